@@ -38,6 +38,8 @@ typedef struct yoke_load_settings {
     size_t stages;       /* a pipeline of so many tensor groups */
     const char *shares;  /* a weight for each rank, such as "2,1,1" */
     const char *experts; /* in a tensor group: "auto", "whole" or "sliced" */
+
+    size_t kv_bits; /* for each number of the cached keys and values: 16, 8 or 4. 0 is 16 */
 } yoke_load_settings;
 
 YOKE_API void yoke_load_defaults(yoke_load_settings *settings, size_t size); /* size is sizeof *settings */

@@ -44,6 +44,7 @@ yoke_model *api_open(const yoke_load_settings *given, yoke_group *group)
         .precise = settings.precise,
         .threads = settings.threads,
         .memory_limit = settings.memory_limit,
+        .kv_bits = settings.kv_bits,
         .wishes = {settings.split, settings.experts, settings.shares, settings.stages},
         .progress = settings.on_download,
         .context = settings.context,

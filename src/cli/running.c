@@ -22,6 +22,8 @@ const struct flag *model_flags_table(struct model_flags *flags)
          .text = &settings->quantize_except},
         {"--precise", NULL, "Keep activations and the cache in F32, to compare with a reference",
          .on = &settings->precise},
+        {"--kv-bits", "16|8|4", "For each number of the cached keys and values (default 16)",
+         .integer = &flags->kv_bits, .most = 16},
         {"--random-weights", NULL, "Make up the weights, to try a model's speed from its config.json alone",
          .on = &settings->random_weights},
         {"--threads", "N", "For each rank (default: a machine's ranks share its cores)",
@@ -57,6 +59,7 @@ int parse_model_flags(const struct usage *usage, struct model_flags *flags, int 
     flags->settings.threads = flags->threads;
     flags->settings.memory_limit = flags->memory_limit;
     flags->settings.step_tokens = flags->step_tokens;
+    flags->settings.kv_bits = flags->kv_bits;
     flags->settings.stages = flags->stages;
     if (flags->pipeline && flags->settings.split && strcmp(flags->settings.split, "tensor") == 0)
         return usage_error(usage->command, "--pipeline contradicts --split tensor");

@@ -8,11 +8,11 @@ enum { LARGEST_TEXT = 256 << 20 };
 
 struct model_flags {
     yoke_load_settings settings;
-    int64_t threads, memory_limit, step_tokens, stages;
+    int64_t threads, memory_limit, step_tokens, stages, kv_bits;
     const char *device;
     bool pipeline, trust_remote_code;
     struct rank_flags ranks;
-    struct flag table[16];
+    struct flag table[20];
 };
 
 /* Sets the defaults, and returns a table for `struct usage` that lives in `flags` and writes to it.

@@ -4,8 +4,13 @@
 #include "graph/graph.h"
 #include "graph/step.h"
 
-/* With `precise`, activations and caches stay in F32. */
-struct device *device_create(size_t threads, bool precise);
+struct device_settings {
+    size_t threads;
+    bool precise;   /* activations stay in F32, and so do keys and values unless `kv_bits` says otherwise */
+    size_t kv_bits; /* 16, 8 or 4; 0 for 16 */
+};
+
+struct device *device_create(const struct device_settings *settings);
 void device_free(struct device *device); /* takes NULL too */
 
 /* Such as "cpu, avx2". */
@@ -13,6 +18,15 @@ const char *device_name(const struct device *device);
 
 /* Reads those of the part's matrices that the device does not hold yet. */
 bool device_load(struct device *device, const struct part *part);
+
+/* The best that the device's threads do in a second. */
+struct limits {
+    double read_bytes;                    /* 0 if the device holds too little to tell */
+    double byte_products, float_products; /* multiply-adds of 8-bit integers, and of F32 */
+};
+
+/* Takes a fraction of a second and no memory: it reads the weights that are loaded. */
+struct limits device_measure(const struct device *device);
 
 /* The bytes that a part needs beside its weights. */
 struct footprint {
@@ -36,6 +50,27 @@ float *program_output(const struct program *program);
 
 /* The step must be within the capacity. A part with no cache needs only its count of rows. */
 void program_start(struct program *program, const struct step *step);
+
+/* Hears of each operation that a program has computed, with times on clock_now. Operations that run as one
+ * are reported as the first of them. */
+typedef void program_observer(void *context, const yoke_array *array, double start, double end);
+void program_observe(struct program *program, program_observer *observer, void *context); /* or NULL */
+
+/* An operation's cache is read and written as records, which are the same on every device and in every
+ * release:
+ *
+ *     OP_ATTENTION   [the run's tokens][shared heads], each a key and then its value, if it has its own
+ *     OP_CONVOLVE    [channels], each the latest inputs in F32, oldest first
+ *     OP_DELTA_RULE  [value heads], each [key width][value width] in F32
+ *
+ * This gives the size of one, or 0 for an operation without a cache. */
+size_t device_record_bytes(const struct device *device, const yoke_array *array);
+
+/* `array` is one of the part's. Attention needs the run's pages, and the others only its slot. */
+void program_read_cache(struct program *program, const yoke_array *array, const struct run *run,
+                        void *records);
+void program_write_cache(struct program *program, const yoke_array *array, const struct run *run,
+                         const void *records);
 
 /* What must happen between the ranks, in place, before a program goes on. */
 struct exchange {

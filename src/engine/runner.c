@@ -122,6 +122,11 @@ void runner_free(struct runner *runner)
     free(runner);
 }
 
+struct program *runner_program(const struct runner *runner)
+{
+    return runner->halves[0];
+}
+
 /* The rows of a step from `first` up to `end`, with their runs in `runs`. */
 static struct step rows_of(const struct step *step, size_t first, size_t end, struct run *runs)
 {

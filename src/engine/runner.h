@@ -13,6 +13,9 @@ bool runner_scratch(const struct device *device, const struct part *part, size_t
 struct runner *runner_create(struct device *device, const struct part *part, const struct capacity *capacity);
 void runner_free(struct runner *runner); /* takes NULL too */
 
+/* The program that holds the cache. */
+struct program *runner_program(const struct runner *runner);
+
 /* `input` is [rows][width], or NULL for a part that starts from the tokens. Returns the part's result, which
  * is valid until the next run, or NULL. `peers` may be NULL for a part without exchanges. */
 const float *runner_run(struct runner *runner, yoke_group *peers, const struct step *step,

@@ -15,8 +15,8 @@ bool stage_open(struct stage *stage, const struct stage_settings *settings, yoke
     char *folder = hub_resolve(settings->model, settings->random ? HUB_TEXT : HUB_ALL, settings->progress,
                                settings->context);
     struct model_source source = {folder, settings->random, settings->quantize, settings->exceptions};
-    bool ok = folder && (stage->model = model_open(&source)) &&
-              (stage->device = device_create(stage->threads, settings->precise));
+    struct device_settings device = {stage->threads, settings->precise, settings->kv_bits};
+    bool ok = folder && (stage->model = model_open(&source)) && (stage->device = device_create(&device));
     free(folder);
     return ok;
 }

@@ -18,6 +18,7 @@ struct stage_settings {
     const char *quantize, *exceptions;
     bool random, precise;
     size_t threads, memory_limit; /* 0 for this rank's share of the cores, and the machine's memory */
+    size_t kv_bits;
     struct wishes wishes;
     hub_progress *progress;
     void *context;

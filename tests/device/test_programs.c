@@ -35,7 +35,7 @@ static yoke_array *add_random(yoke_array **arrays, size_t index, uint64_t bits)
 static void arrays_that_share_memory_keep_their_values(void **state)
 {
     (void)state;
-    struct device *device = device_create(2, true);
+    struct device *device = device_create(&(struct device_settings){.threads = 2, .precise = true});
     for (uint64_t seed = 0; seed < 300; seed++) {
         struct graph *graph = graph_create();
         yoke_array *arrays[ARRAYS] = {

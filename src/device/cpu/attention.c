@@ -8,15 +8,13 @@
 #include <stdalign.h>
 
 #include "device/cpu/instruction.h"
-
-_Static_assert((int)PAGE_TOKENS == (int)STRIP, "a page's keys are one strip");
+#include "device/cpu/page.h"
 
 enum { TILE_QUERIES = 48 };
 
 struct geometry {
-    struct layout layout;
+    struct page_layout page;
     size_t heads, shared_heads, width, value_width;
-    size_t key_bytes, value_strip_bytes, head_bytes; /* in a page */
 };
 
 /* Queries of one run and one shared head, numbered token by token and then head by head. */
@@ -34,31 +32,26 @@ struct work {
     bool store, attend;
 };
 
-static struct geometry geometry_of(const yoke_array *array, bool precise)
+static struct geometry geometry_of(const struct machine *machine, const yoke_array *array)
 {
-    struct format format = format_of_floats(precise ? DTYPE_F32 : DTYPE_F16);
-    struct geometry geometry = {
-        .layout = layout_of(&format),
+    return (struct geometry){
+        .page = page_layout_of(array, machine->cache_bits),
         .heads = array->shape.sizes[1],
         .shared_heads = array->inputs[1]->shape.sizes[1],
         .width = input_width(array, 0),
         .value_width = array->attention.value_width,
     };
-    geometry.key_bytes = strip_bytes(&geometry.layout, geometry.width);
-    geometry.value_strip_bytes = array->inputs[2] ? strip_bytes(&geometry.layout, PAGE_TOKENS) : 0;
-    geometry.head_bytes =
-        geometry.key_bytes + divide_up(geometry.value_width, STRIP) * geometry.value_strip_bytes;
-    return geometry;
 }
 
-struct needs attention_needs(const yoke_array *array, size_t rows, bool precise)
+struct needs attention_needs(const struct machine *machine, const yoke_array *array, size_t rows)
 {
-    struct geometry geometry = geometry_of(array, precise);
+    struct geometry geometry = geometry_of(machine, array);
     return (struct needs){
         .shared =
             rows * (geometry.shared_heads + divide_up(geometry.heads, TILE_QUERIES)) * sizeof(struct tile),
         .own = TILE_QUERIES * round_up(geometry.value_width, STRIP) * sizeof(float),
-        .cache = geometry.shared_heads * geometry.head_bytes,
+        .cache = geometry.shared_heads * geometry.page.bytes,
+        .record = page_record_bytes(&geometry.page),
     };
 }
 
@@ -67,23 +60,19 @@ static uint8_t *page_at(const struct work *work, const struct tile *tile, size_t
     const struct page_table *table =
         &tile->run->tables[work->instruction->array->attention.window ? REACH_WINDOW : REACH_ALL];
     return work->instruction->cache +
-           (page_of(table, position) * work->geometry.shared_heads + tile->head) * work->geometry.head_bytes;
+           (page_of(table, position) * work->geometry.shared_heads + tile->head) * work->geometry.page.bytes;
 }
 
-/* Writes at most STRIP numbers from item `first` on, `step` items apart. They are made finite, because a
- * page's later owner multiplies what it has not yet overwritten by zero. */
-static void store_numbers(const struct work *work, const float *x, size_t count, uint8_t *strip, size_t first,
-                          size_t step)
+void move_attention_cache(const struct machine *machine, const struct instruction *instruction,
+                          const struct run *run, uint8_t *records, bool inwards)
 {
-    if (work->machine->precise) {
-        for (size_t i = 0; i < count; i++)
-            ((float *)strip)[first + i * step] = isfinite(x[i]) ? x[i] : FLT_MAX;
-        return;
-    }
-    uint16_t halves[STRIP];
-    work->machine->kernels->narrow(x, count, halves);
-    for (size_t i = 0; i < count; i++)
-        ((uint16_t *)strip)[first + i * step] = halves[i];
+    struct work work = {machine, instruction, .geometry = geometry_of(machine, instruction->array)};
+    for (size_t position = run->position; position < run->position + run->count; position++)
+        for (struct tile tile = {.run = run}; tile.head < work.geometry.shared_heads; tile.head++) {
+            page_move_record(&work.geometry.page, page_at(&work, &tile, position), position % PAGE_TOKENS,
+                             records, inwards);
+            records += page_record_bytes(&work.geometry.page);
+        }
 }
 
 static void store_run(const struct work *work, const struct tile *tile)
@@ -91,16 +80,11 @@ static void store_run(const struct work *work, const struct tile *tile)
     const struct geometry *geometry = &work->geometry;
     const float *keys = work->instruction->inputs[1], *values = work->instruction->inputs[2];
     for (size_t token = 0; token < tile->run->count; token++) {
-        size_t position = tile->run->position + token, slot = position % PAGE_TOKENS;
+        size_t position = tile->run->position + token;
         size_t line = (tile->row + token) * geometry->shared_heads + tile->head;
-        uint8_t *page = page_at(work, tile, position);
-        for (size_t i = 0; i < geometry->width; i += STRIP)
-            store_numbers(work, keys + line * geometry->width + i, smaller(STRIP, geometry->width - i), page,
-                          i * STRIP + slot, STRIP);
-        for (size_t i = 0; values && i < geometry->value_width; i += STRIP)
-            store_numbers(
-                work, values + line * geometry->value_width + i, smaller(STRIP, geometry->value_width - i),
-                page + geometry->key_bytes + i / STRIP * geometry->value_strip_bytes, slot * STRIP, 1);
+        page_store(work->machine->kernels, &geometry->page, keys + line * geometry->width,
+                   values ? values + line * geometry->value_width : NULL, page_at(work, tile, position),
+                   position % PAGE_TOKENS);
     }
 }
 
@@ -119,7 +103,7 @@ static void attend_page(const struct work *work, struct queries *queries, const 
     const struct attention *settings = &work->instruction->array->attention;
     size_t count = queries->count, strips = divide_up(geometry->value_width, STRIP), seen = 0;
     memset(queries->weights, 0, count * sizeof *queries->weights);
-    kernels->multiply_floats(&geometry->layout, page, geometry->width, queries->vectors, count,
+    kernels->multiply_floats(&geometry->page.layout, page, geometry->width, queries->vectors, count,
                              queries->weights[0]);
     for (size_t i = 0; i < count; i++) {
         size_t earliest = window_start(queries->positions[i], settings->window);
@@ -131,13 +115,13 @@ static void attend_page(const struct work *work, struct queries *queries, const 
             kernels->combine(OP_MULTIPLY, sums, true, &factor, false, STRIP, sums);
         }
     }
-    if (!geometry->value_strip_bytes)
-        kernels->multiply_transposed(&geometry->layout, page, geometry->value_width, queries->weight_rows,
-                                     count, queries->sums);
-    for (size_t strip = 0; geometry->value_strip_bytes && strip < strips; strip++)
-        kernels->multiply_floats(&geometry->layout,
-                                 page + geometry->key_bytes + strip * geometry->value_strip_bytes, seen,
-                                 queries->weight_rows, count, queries->sums + strip * count * STRIP);
+    if (!geometry->page.value_strip_bytes)
+        kernels->multiply_transposed(&geometry->page.layout, page, geometry->value_width,
+                                     queries->weight_rows, count, queries->sums);
+    for (size_t strip = 0; geometry->page.value_strip_bytes && strip < strips; strip++)
+        kernels->multiply_floats(&geometry->page.layout,
+                                 page + geometry->page.key_bytes + strip * geometry->page.value_strip_bytes,
+                                 seen, queries->weight_rows, count, queries->sums + strip * count * STRIP);
 }
 
 static void attend_tile(const struct work *work, const struct tile *tile, float *sums)
@@ -187,8 +171,7 @@ void run_attention(const struct machine *machine, const struct instruction *inst
 {
     const struct step *step = machine->step;
     struct tile *tiles = (struct tile *)machine->shared;
-    struct work work = {machine, instruction, geometry_of(instruction->array, machine->precise),
-                        tiles,   true,        false};
+    struct work work = {machine, instruction, geometry_of(machine, instruction->array), tiles, true, false};
     size_t count = 0, group = work.geometry.heads / work.geometry.shared_heads;
     for (size_t head = 0; head < work.geometry.shared_heads; head++)
         for (size_t r = 0, row = 0; r < step->run_count; row += step->runs[r++].count)

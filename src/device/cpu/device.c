@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/system.h"
 #include "device/cpu/instruction.h"
 #include "graph/memory.h"
 
@@ -25,15 +26,22 @@ struct program {
     struct machine machine;
     struct region scratch, cache;
     float *input, *output;
+    program_observer *observer;
+    void *context;
     size_t count, next;
     struct instruction instructions[];
 };
 
-struct device *device_create(size_t threads, bool precise)
+struct device *device_create(const struct device_settings *settings)
 {
-    struct machine machine = {.kernels = kernels_choose(), .precise = precise};
+    if (settings->kv_bits && settings->kv_bits != 16) {
+        error_set("keys and values can have 16 bits, not %zu", settings->kv_bits);
+        return NULL;
+    }
+    struct machine machine = {.kernels = kernels_choose(), .precise = settings->precise};
+    machine.cache_bits = settings->kv_bits ? settings->kv_bits : settings->precise ? 32 : 16;
     struct device *device = machine.kernels ? allocate(1, sizeof *device) : NULL;
-    if (!device || !(machine.pool = pool_create(threads))) {
+    if (!device || !(machine.pool = pool_create(settings->threads))) {
         free(device);
         return NULL;
     }
@@ -96,13 +104,21 @@ bool device_load(struct device *device, const struct part *part)
     return ok;
 }
 
-static struct needs needs_of(const yoke_array *array, size_t rows, bool precise)
+struct limits device_measure(const struct device *device)
+{
+    struct region largest = {0};
+    for (const struct shelf *shelf = device->shelves; shelf; shelf = shelf->next)
+        largest = shelf->memory.size > largest.size ? shelf->memory : largest;
+    return measure_limits(&device->machine, &largest);
+}
+
+static struct needs needs_of(const struct machine *machine, const yoke_array *array, size_t rows)
 {
     switch (array->operation) {
     case OP_MATMUL:
         return matmul_needs(array, rows);
     case OP_ATTENTION:
-        return attention_needs(array, rows, precise);
+        return attention_needs(machine, array, rows);
     case OP_CONVOLVE:
     case OP_DELTA_RULE:
         return recurrent_needs(array);
@@ -155,7 +171,7 @@ static bool survey_part(const struct device *device, const struct part *part, si
         const yoke_array *array = part->arrays[i];
         if (!is_computed(part, array))
             continue;
-        struct needs needs = needs_of(array, rows, device->machine.precise);
+        struct needs needs = needs_of(&device->machine, array, rows);
         survey->shared = larger(survey->shared, round_up(needs.shared, LINE));
         survey->own = larger(survey->own, round_up(needs.own, LINE));
         *(array->operation == OP_ATTENTION ? &footprint->page[reach_of(array)] : &footprint->slot) +=
@@ -207,7 +223,7 @@ static bool assemble(struct program *program, const struct device *device, const
         };
         for (size_t j = 0; j < MOST_INPUTS; j++)
             instruction.inputs[j] = array->inputs[j] ? floats + offsets[array->inputs[j]->index] : NULL;
-        cache += needs_of(array, capacity->rows, device->machine.precise).cache *
+        cache += needs_of(&device->machine, array, capacity->rows).cache *
                  (array->operation == OP_ATTENTION ? capacity->pages[reach_of(array)] : capacity->slots);
         if (!shape_varies(&array->shape)) {
             if (!compute_once(&program->machine, &instruction))
@@ -271,6 +287,41 @@ float *program_output(const struct program *program)
     return program->output;
 }
 
+void program_observe(struct program *program, program_observer *observer, void *context)
+{
+    program->observer = observer;
+    program->context = context;
+}
+
+size_t device_record_bytes(const struct device *device, const yoke_array *array)
+{
+    return needs_of(&device->machine, array, 1).record;
+}
+
+static void move_cache(struct program *program, const yoke_array *array, const struct run *run, void *records,
+                       bool inwards)
+{
+    const struct instruction *instruction = program->instructions;
+    while (instruction->array != array)
+        instruction++;
+    if (array->operation == OP_ATTENTION)
+        move_attention_cache(&program->machine, instruction, run, records, inwards);
+    else
+        move_recurrent_cache(instruction, run, records, inwards);
+}
+
+void program_read_cache(struct program *program, const yoke_array *array, const struct run *run,
+                        void *records)
+{
+    move_cache(program, array, run, records, false);
+}
+
+void program_write_cache(struct program *program, const yoke_array *array, const struct run *run,
+                         const void *records)
+{
+    move_cache(program, array, run, (void *)records, true);
+}
+
 void program_start(struct program *program, const struct step *step)
 {
     program->machine.step = step;
@@ -286,7 +337,10 @@ struct exchange program_advance(struct program *program)
         program->next += 1 + instruction->siblings;
         if (is_exchange(instruction->array))
             return begin_exchange(&program->machine, instruction);
+        double start = program->observer ? clock_now() : 0;
         run_instruction(&program->machine, instruction);
+        if (program->observer)
+            program->observer(program->context, instruction->array, start, clock_now());
     }
     program->next = 0;
     return (struct exchange){0};

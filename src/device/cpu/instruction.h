@@ -19,15 +19,16 @@ struct machine {
     const struct kernels *kernels;
     struct pool *pool;
     bool precise;
+    size_t cache_bits; /* of keys and values */
     const struct step *step;
     uint8_t *shared; /* scratch for one instruction */
     uint8_t *own;    /* [threads][own_bytes] */
     size_t own_bytes;
 };
 
-/* Bytes that an operation needs. The cache is for each page or slot. */
+/* Bytes that an operation needs. The cache is for each page or slot, and device.h says what a record is. */
 struct needs {
-    size_t shared, own, cache;
+    size_t shared, own, cache, record;
 };
 
 /* What a pool's thread gets. */
@@ -55,11 +56,17 @@ bool matmuls_are_siblings(const struct instruction *first, const struct instruct
 struct needs matmul_needs(const yoke_array *array, size_t rows);
 void run_matmul(const struct machine *machine, const struct instruction *instruction);
 
-struct needs attention_needs(const yoke_array *array, size_t rows, bool precise);
+struct needs attention_needs(const struct machine *machine, const yoke_array *array, size_t rows);
 void run_attention(const struct machine *machine, const struct instruction *instruction);
+void move_attention_cache(const struct machine *machine, const struct instruction *instruction,
+                          const struct run *run, uint8_t *records, bool inwards);
 
 struct needs recurrent_needs(const yoke_array *array);
 void run_recurrent(const struct machine *machine, const struct instruction *instruction);
+void move_recurrent_cache(const struct instruction *instruction, const struct run *run, uint8_t *records,
+                          bool inwards);
+
+struct limits measure_limits(const struct machine *machine, const struct region *memory);
 
 struct needs exchange_needs(const yoke_array *array, size_t rows);
 struct exchange begin_exchange(const struct machine *machine, const struct instruction *instruction);

@@ -5,7 +5,7 @@
 #include "device/cpu/layout.h"
 #include "graph/graph.h"
 
-enum { MOST_KERNEL_TOKENS = 64 };
+enum { MOST_KERNEL_TOKENS = 64, LIMIT_SCRATCH = 512 };
 
 /* The softmax of one query over the keys so far. Start with {-FLT_MAX, 0}. */
 struct running_softmax {
@@ -52,6 +52,11 @@ struct kernels {
     void (*rms_norm)(const float *x, const float *gain, float epsilon, size_t count, float *out);
     void (*softmax)(const float *x, size_t count, float *out);
     void (*rotate)(float *x, const float *cosines, const float *sines, size_t pairs, bool adjacent);
+
+    /* Reads a multiple of 256 bytes, in 1 or 4 streams. */
+    float (*read_memory)(const uint8_t *memory, size_t size, size_t streams);
+    /* Multiplies bytes or floats from LIMIT_SCRATCH zeros, and returns how many multiply-adds it did. */
+    size_t (*multiply_only)(bool bytes, size_t rounds, float *scratch);
 };
 
 extern const struct kernels PLAIN_KERNELS, AVX2_KERNELS, AVX512_KERNELS;

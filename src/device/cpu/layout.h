@@ -50,6 +50,11 @@ static inline float layout_unit(const struct format *format)
     return format->scale == DTYPE_E4M3 ? code * 256 : code;
 }
 
+static inline void move_bytes(void *held, void *outside, size_t size, bool inwards)
+{
+    memcpy(inwards ? held : outside, inwards ? outside : held, size);
+}
+
 /* 32 activations of one token, as bytes. Each half has its own scale, since trained models have a few
  * activations far larger than the rest, and each of those coarsens the codes that share its scale. */
 struct block {

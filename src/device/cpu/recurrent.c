@@ -13,7 +13,26 @@ static size_t state_floats(const yoke_array *array)
 
 struct needs recurrent_needs(const yoke_array *array)
 {
-    return (struct needs){.cache = round_up(state_floats(array) * sizeof(float), LINE)};
+    size_t record = input_width(array, 1) * (array->operation == OP_CONVOLVE ? 1 : input_width(array, 2));
+    return (struct needs){.cache = round_up(state_floats(array) * sizeof(float), LINE),
+                          .record = record * sizeof(float)};
+}
+
+void move_recurrent_cache(const struct instruction *instruction, const struct run *run, uint8_t *records,
+                          bool inwards)
+{
+    const yoke_array *array = instruction->array;
+    float *state = (float *)(instruction->cache + run->slot * recurrent_needs(array).cache);
+    if (array->operation == OP_CONVOLVE) {
+        move_bytes(state, records, state_floats(array) * sizeof *state, inwards);
+        return;
+    }
+    size_t key_width = input_width(array, 0), width = input_width(array, 2);
+    for (size_t head = 0; head < array->shape.sizes[1]; head++)
+        for (size_t column = 0; column < width; column += STRIP)
+            for (size_t i = 0; i < key_width; i++, state += STRIP)
+                move_bytes(state, records + ((head * key_width + i) * width + column) * sizeof *state,
+                           smaller(STRIP, width - column) * sizeof *state, inwards);
 }
 
 /* Some floats of a run's state, from `first` on. */
