@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/system.h"
+
 /* Shorter chunks read the weights too often. */
 enum { SHORTEST_CHUNK = 32 };
 
@@ -71,17 +73,22 @@ bool scheduler_submit(struct scheduler *scheduler, struct sequence *sequence, co
     return cover(scheduler, sequence, kept) && tokens_append(&sequence->tokens, tokens + kept, count - kept);
 }
 
+static size_t tokens_waiting(const struct scheduler *scheduler)
+{
+    size_t waiting = 0;
+    for (size_t i = 0; i < scheduler->sequence_count; i++)
+        waiting += scheduler->sequences[i].tokens.count - scheduler->sequences[i].sent;
+    return waiting;
+}
+
 /* While a pipeline fills and drains, stages idle for its longest chunk each. So a prompt goes in many more
  * chunks than there are stages, all of one size, and sequences that decode are spread over a step for each
  * stage. */
 static void size_step(struct scheduler *scheduler, size_t *rows, size_t *runs)
 {
-    size_t stages = scheduler->leader->stage.plan.stages, waiting = 0, busy = 0;
-    for (const struct sequence *s = scheduler->sequences;
-         s < scheduler->sequences + scheduler->sequence_count; s++) {
-        waiting += s->tokens.count - s->sent;
-        busy += s->tokens.count > 0;
-    }
+    size_t stages = scheduler->leader->stage.plan.stages, waiting = tokens_waiting(scheduler), busy = 0;
+    for (size_t i = 0; i < scheduler->sequence_count; i++)
+        busy += scheduler->sequences[i].tokens.count > 0;
     *rows = waiting ? scheduler->leader->stage.capacity.rows : 0;
     if (stages > 1) {
         size_t chunk = round_up(divide_up(waiting, 16 * (stages - 1)), SHORTEST_CHUNK);
@@ -150,19 +157,34 @@ static bool read_logits(struct scheduler *scheduler, const struct run *run, cons
     return true;
 }
 
+static void tell_progress(struct scheduler *scheduler, size_t rows)
+{
+    struct forecast *forecast = &scheduler->forecast;
+    size_t total = scheduler->awaited;
+    if (!scheduler->on_progress || forecast->done == total)
+        return;
+    if (rows)
+        forecast_note(forecast, smaller(forecast->done + rows, total), clock_now());
+    scheduler->on_progress(scheduler->progress_context, forecast->done, total,
+                           forecast_seconds(forecast, total));
+}
+
 static bool finish_step(struct scheduler *scheduler, bool wait, bool read)
 {
     const struct run *runs = flight(scheduler, 0);
     const float *states;
-    size_t rows = 0;
-    for (size_t i = 0; i < scheduler->sequence_count && runs[i].count; i++)
-        rows += runs[i].wanted;
-    scheduler->broken = !leader_receive(scheduler->leader, rows, wait, &states);
+    size_t rows = 0, wanted = 0;
+    for (size_t i = 0; i < scheduler->sequence_count && runs[i].count; i++) {
+        rows += runs[i].count;
+        wanted += runs[i].wanted;
+    }
+    scheduler->broken = !leader_receive(scheduler->leader, wanted, wait, &states);
     if (!states)
         return !scheduler->broken;
     scheduler->oldest++;
     scheduler->in_flight--;
-    return !read || read_logits(scheduler, runs, states, rows);
+    tell_progress(scheduler, rows);
+    return !read || read_logits(scheduler, runs, states, wanted);
 }
 
 static bool wind_down(struct scheduler *scheduler, bool ok)
@@ -179,6 +201,9 @@ static bool wind_down(struct scheduler *scheduler, bool ok)
 bool scheduler_run(struct scheduler *scheduler)
 {
     bool ok = !scheduler->broken || failure("a rank was lost earlier; load the model again");
+    scheduler->awaited = tokens_waiting(scheduler);
+    scheduler->forecast = (struct forecast){0};
+    tell_progress(scheduler, 0);
     while (ok && !atomic_load(&scheduler->interrupted)) {
         size_t rows, runs;
         size_step(scheduler, &rows, &runs);

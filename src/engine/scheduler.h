@@ -4,6 +4,7 @@
 
 #include <stdatomic.h>
 
+#include "engine/forecast.h"
 #include "engine/leader.h"
 #include "engine/pages.h"
 
@@ -14,6 +15,10 @@ struct sequence;
 /* Gets the logits that follow the token at `position`, and may change them. It may append a token to the
  * sequence, which is then computed in turn. */
 typedef bool logits_reader(struct sequence *sequence, size_t position, float *logits);
+
+/* Hears how many are done of the tokens that were waiting when a run began: with 0 at first, and then after
+ * each step, before that step's logits are read. `seconds_left` is -1 until it can be told. */
+typedef void progress_listener(void *context, size_t done, size_t total, double seconds_left);
 
 struct sequence {
     struct tokens tokens;
@@ -28,8 +33,12 @@ struct scheduler {
     struct leader *leader;
     struct sequence *sequences;
     size_t sequence_count;
-    atomic_bool interrupted; /* any thread or signal handler may set it */
+    atomic_bool interrupted;        /* any thread or signal handler may set it */
+    progress_listener *on_progress; /* may be NULL */
+    void *progress_context;
 
+    size_t awaited; /* tokens that were waiting when the run began */
+    struct forecast forecast;
     struct page_pool pools[REACHES];
     struct run *flights; /* [depth][sequence_count], a ring; a run of no tokens ends a short step */
     size_t depth, oldest, in_flight;
