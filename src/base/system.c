@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <math.h>
 #include <signal.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -68,6 +69,23 @@ size_t system_peak_memory(void)
         fclose(status);
     return kilobytes << 10;
 #endif
+}
+
+bool system_read_line(char *line, size_t capacity, const char *format, ...)
+{
+    char path[PATH_MAX];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(path, sizeof path, format, arguments);
+    va_end(arguments);
+    FILE *file = fopen(path, "re");
+    bool ok = (file && fgets(line, (int)capacity, file)) ||
+              (file && feof(file) ? failure("%s is empty", path) : system_failure("cannot read %s", path));
+    if (file)
+        fclose(file);
+    if (ok)
+        line[strcspn(line, "\n")] = '\0';
+    return ok;
 }
 
 char *system_program_path(void)

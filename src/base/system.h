@@ -5,6 +5,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "base/error.h"
+
 /* Seconds on a clock that never goes back. Deadlines are times on it. */
 double clock_now(void);
 
@@ -17,6 +19,9 @@ size_t system_cores(void);
 /* Bytes of memory in the machine, and the most that this process has held. */
 size_t system_memory(void);
 size_t system_peak_memory(void);
+
+/* The first line of one of the kernel's files, whose path the format gives. A long one is cut. */
+PRINTF_LIKE(3) bool system_read_line(char *line, size_t capacity, const char *format, ...);
 
 /* The absolute path of the running program. Release it with free. */
 char *system_program_path(void);

@@ -92,8 +92,11 @@ int run_model(const struct model_flags *flags, int argc, char **argv, model_work
     if (status != KEEP_GOING)
         return status;
     yoke_model *model = api_open(&flags->settings, yoke_group_join(NULL));
-    if (model)
+    if (model) {
+        model->settings.metered = flags->metered;
+        model->settings.profile_events = flags->profile_events / yoke_rank_count(model);
         announce_fallbacks(model->group);
+    }
     if (model && yoke_rank(model) == 0 && yoke_warning(model))
         fprintf(stderr, "yoke: warning: %s\n", yoke_warning(model));
     bool ok = model && (yoke_rank(model) == 0 ? work(model, context) : yoke_follow(model));

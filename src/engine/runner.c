@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "base/system.h"
-#include "graph/cost.h"
 
 /* Each half reads all weights, which fewer rows than this would not pay for. Kernels like its multiples. */
 enum { HALF_UNIT = 64 };
@@ -18,6 +17,7 @@ struct carrier {
     bool started, stopping;
     yoke_group *peers;
     struct exchange exchange; /* without items when idle */
+    double began, ended;      /* the latest, until that is recorded */
     char error[ERROR_CAPACITY];
 };
 
@@ -25,6 +25,11 @@ struct runner {
     const struct part *part;
     struct program *halves[2]; /* the first also runs whole steps */
     struct carrier carrier;
+    struct cost cost;
+    struct footprint footprint;
+    struct effort effort;
+    struct profile *profile; /* or NULL */
+    enum activity activity;
     struct run runs[]; /* [slots + 1] */
 };
 
@@ -46,8 +51,10 @@ static void *carry_when_asked(void *argument)
             continue;
         }
         pthread_mutex_unlock(&carrier->lock);
+        carrier->began = clock_now();
         if (!carry_out(carrier->peers, carrier->exchange))
             snprintf(carrier->error, sizeof carrier->error, "%s", error_message());
+        carrier->ended = clock_now();
         pthread_mutex_lock(&carrier->lock);
         carrier->exchange.items = NULL;
         pthread_cond_signal(&carrier->changed);
@@ -57,11 +64,17 @@ static void *carry_when_asked(void *argument)
 }
 
 /* Waits for the exchange under way, which has the group's deadline, and begins the next if it has items. */
-static bool hand_over(struct carrier *carrier, struct exchange next)
+static bool hand_over(struct carrier *carrier, struct exchange next, struct profile *profile)
 {
+    double start = profile_begin(profile);
     pthread_mutex_lock(&carrier->lock);
     while (carrier->exchange.items)
         pthread_cond_wait(&carrier->changed, &carrier->lock);
+    if (carrier->ended) {
+        profile_add(profile, ACTIVITY_CARRYING, carrier->began, carrier->ended, 0);
+        profile_end(profile, ACTIVITY_EXCHANGE, start, 0);
+    }
+    carrier->ended = 0;
     bool ok = !carrier->error[0] || failure("%s", carrier->error);
     carrier->exchange = ok ? next : (struct exchange){0};
     pthread_cond_signal(&carrier->changed);
@@ -93,9 +106,11 @@ struct runner *runner_create(struct device *device, const struct part *part, con
     struct capacity half = *capacity;
     half.rows = half_capacity(part, capacity->rows);
     runner->part = part;
+    runner->cost = parts_cost(part, 1);
     pthread_mutex_init(&carrier->lock, NULL);
     pthread_cond_init(&carrier->changed, NULL);
-    if (device_load(device, part) && (runner->halves[0] = program_create(device, part, capacity, NULL)) &&
+    if (device_footprint(device, part, capacity->rows, &runner->footprint) && device_load(device, part) &&
+        (runner->halves[0] = program_create(device, part, capacity, NULL)) &&
         (half.rows == 0 ||
          ((runner->halves[1] = program_create(device, part, &half, runner->halves[0])) &&
           (carrier->started = system_start_thread(&carrier->thread, carry_when_asked, carrier)))))
@@ -125,6 +140,19 @@ void runner_free(struct runner *runner)
 struct program *runner_program(const struct runner *runner)
 {
     return runner->halves[0];
+}
+
+void runner_observe(struct runner *runner, struct profile *profile, enum activity activity)
+{
+    runner->profile = profile;
+    runner->activity = activity;
+    for (size_t half = 0; activity == ACTIVITY_LAYERS && half < 2 && runner->halves[half]; half++)
+        program_observe(runner->halves[half], profile_operation, profile);
+}
+
+struct effort runner_effort(const struct runner *runner)
+{
+    return runner->effort;
 }
 
 /* The rows of a step from `first` up to `end`, with their runs in `runs`. */
@@ -165,7 +193,7 @@ static bool run_halves(struct runner *runner, yoke_group *peers, const struct st
     runner->carrier.peers = peers;
     for (size_t half = 0, finished = 0; finished < 2; half ^= 1) {
         struct exchange exchange = program_advance(runner->halves[half]);
-        if (!hand_over(&runner->carrier, exchange))
+        if (!hand_over(&runner->carrier, exchange, runner->profile))
             return false;
         finished += !exchange.items;
     }
@@ -178,15 +206,23 @@ static bool run_halves(struct runner *runner, yoke_group *peers, const struct st
 static bool run_whole(struct runner *runner, yoke_group *peers, const struct step *step, const float *input)
 {
     start(runner, 0, step, input, 0);
-    for (struct exchange exchange; (exchange = program_advance(runner->halves[0])).items;)
+    for (struct exchange exchange; (exchange = program_advance(runner->halves[0])).items;) {
+        double began = profile_begin(runner->profile);
         if (!carry_out(peers, exchange))
             return false;
+        profile_end(runner->activity == ACTIVITY_LAYERS ? runner->profile : NULL, ACTIVITY_EXCHANGE, began,
+                    0);
+    }
     return true;
 }
 
 const float *runner_run(struct runner *runner, yoke_group *peers, const struct step *step, const float *input)
 {
     bool halved = runner->halves[1] && step->rows >= 2 * HALF_UNIT;
-    return (halved ? run_halves : run_whole)(runner, peers, step, input) ? program_output(runner->halves[0])
-                                                                         : NULL;
+    double began = profile_begin(runner->profile);
+    if (!(halved ? run_halves : run_whole)(runner, peers, step, input))
+        return NULL;
+    profile_end(runner->profile, runner->activity, began, step->rows);
+    effort_add(&runner->effort, &runner->cost, step, runner->footprint.page, runner->footprint.slot);
+    return program_output(runner->halves[0]);
 }

@@ -5,6 +5,8 @@
 #pragma once
 
 #include "device/device.h"
+#include "engine/profile.h"
+#include "graph/cost.h"
 #include "yoke/comm.h"
 
 /* Bytes beside the part's own footprint. */
@@ -15,6 +17,12 @@ void runner_free(struct runner *runner); /* takes NULL too */
 
 /* The program that holds the cache. */
 struct program *runner_program(const struct runner *runner);
+
+/* Records each run as `activity`, and for layers also what happens within it. */
+void runner_observe(struct runner *runner, struct profile *profile, enum activity activity);
+
+/* Of all runs so far. */
+struct effort runner_effort(const struct runner *runner);
 
 /* `input` is [rows][width], or NULL for a part that starts from the tokens. Returns the part's result, which
  * is valid until the next run, or NULL. `peers` may be NULL for a part without exchanges. */

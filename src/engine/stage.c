@@ -3,10 +3,10 @@
 #include <stdlib.h>
 
 #include "base/system.h"
-#include "graph/cost.h"
 
 bool stage_open(struct stage *stage, const struct stage_settings *settings, yoke_group *job)
 {
+    stage->settings = settings;
     stage->job = job;
     size_t cores = system_cores(), neighbours = group_local_size(job);
     size_t share = cores / neighbours + ((size_t)group_local_rank(job) < cores % neighbours);
@@ -64,8 +64,32 @@ bool stage_load(struct stage *stage, const struct capacity *capacity)
             (stage->head = runner_create(stage->device, head, &(struct capacity){.rows = HEAD_ROWS})));
 }
 
+static bool start_profile(struct stage *stage)
+{
+    const struct graph *graph = stage->portion.parts[PART_LAYERS].output->graph;
+    if (!(stage->profile = profile_create(graph, stage->settings->profile_events)))
+        return false;
+    runner_observe(stage->layers, stage->profile, ACTIVITY_LAYERS);
+    if (stage->head)
+        runner_observe(stage->head, stage->profile, ACTIVITY_HEAD);
+    return true;
+}
+
+/* All ranks measure at once, so that those on one machine share its memory as they will at work. */
+static bool start_meters(struct stage *stage)
+{
+    if (!yoke_group_barrier(stage->job))
+        return false;
+    stage->limits = device_measure(stage->device);
+    return yoke_group_barrier(stage->job) &&
+           (group_local_rank(stage->job) > 0 || (stage->energy = energy_open())) &&
+           (!stage->settings->profile_events || start_profile(stage));
+}
+
 bool stage_start(struct stage *stage)
 {
+    if (stage->settings->metered && !start_meters(stage))
+        return false;
     if (stage->plan.width == 1)
         return true;
     yoke_group_set_timeout(stage->job, STEP_SECONDS);
@@ -73,24 +97,52 @@ bool stage_start(struct stage *stage)
                 yoke_group_split(stage->job, yoke_group_rank(stage->job) / (int)stage->plan.width, 0));
 }
 
+static json_t *json_of_rates(double read_bytes, double integer_products, double float_products)
+{
+    return json_pack("[f, f, f]", read_bytes, integer_products, float_products);
+}
+
+static json_t *readings(const struct stage *stage)
+{
+    double clock = clock_now();
+    struct effort layers = runner_effort(stage->layers);
+    struct effort head = stage->head ? runner_effort(stage->head) : (struct effort){0};
+    const struct limits *limits = &stage->limits;
+    /* Precise activations meet every matrix as floats. */
+    double integer_limit = stage->settings->precise ? limits->float_products : limits->byte_products;
+    return json_pack("{s:f, s:o, s:o, s:o*, s:o*}", "clock", clock, "limits",
+                     json_of_rates(limits->read_bytes, integer_limit, limits->float_products), "effort",
+                     json_of_rates(layers.read_bytes + head.read_bytes,
+                                   layers.integer_products + head.integer_products,
+                                   layers.float_products + head.float_products),
+                     "energy", stage->energy ? energy_read(stage->energy) : NULL, "profile",
+                     stage->profile ? profile_take(stage->profile) : NULL);
+}
+
 json_t *stage_report(const struct stage *stage, const struct capacity *used)
 {
-    json_t *links = json_array();
+    json_t *report = stage->settings->metered ? readings(stage) : json_object(), *links = json_array();
     for (int peer = 0; peer < yoke_group_size(stage->job); peer++) {
         json_t *link =
             json_string(yoke_group_link(stage->job, peer)); /* NULL if a device's name is no UTF-8 */
         json_array_append_new(links, link ? link : json_null());
     }
-    return json_pack("{s:o, s:s, s:I, s:I, s:I, s:I}", "links", links, "device", device_name(stage->device),
-                     "threads", (json_int_t)stage->threads, "weights", (json_int_t)stage->weight_bytes,
-                     "cache", (json_int_t)cache_bytes(&stage->footprint, used), "peak",
-                     (json_int_t)system_peak_memory());
+    json_t *figures =
+        json_pack("{s:o, s:s, s:I, s:I, s:I, s:I}", "links", links, "device", device_name(stage->device),
+                  "threads", (json_int_t)stage->threads, "weights", (json_int_t)stage->weight_bytes, "cache",
+                  (json_int_t)cache_bytes(&stage->footprint, used), "peak", (json_int_t)system_peak_memory());
+    if (json_object_update_new(report, figures) == 0)
+        return report;
+    json_decref(report);
+    return NULL;
 }
 
 void stage_close(struct stage *stage)
 {
     runner_free(stage->layers);
     runner_free(stage->head);
+    profile_free(stage->profile);
+    energy_close(stage->energy);
     device_free(stage->device);
     portion_free(&stage->portion);
     yoke_group_leave(stage->peers);

@@ -2,6 +2,7 @@
  * embedding and the head. */
 #pragma once
 
+#include "base/energy.h"
 #include "cluster/plan.h"
 #include "engine/runner.h"
 #include "hub/hub.h"
@@ -22,9 +23,13 @@ struct stage_settings {
     struct wishes wishes;
     hub_progress *progress;
     void *context;
+    /* Every rank must have the same. They may be set until the stage loads. */
+    bool metered;          /* measures the device's limits, and counts energy */
+    size_t profile_events; /* as in profile_create; 0 for no profile */
 };
 
 struct stage {
+    const struct stage_settings *settings;
     yoke_group *job, *peers; /* the second has the stage's ranks, and is NULL in a plain pipeline */
     struct model *model;
     struct device *device;
@@ -35,9 +40,12 @@ struct stage {
     size_t weight_bytes;
     struct footprint footprint;
     struct capacity capacity;
+    struct limits limits;
+    struct energy *energy;   /* only on a machine's first rank */
+    struct profile *profile; /* or NULL */
 };
 
-/* Fetches the model if need be, and reads its description. */
+/* Fetches the model if need be, and reads its description. The settings must outlive the stage. */
 bool stage_open(struct stage *stage, const struct stage_settings *settings, yoke_group *job);
 
 /* Takes on this rank's portion of `stage->plan`, and lowers `capacity->pages[REACH_ALL]` to what fits beside
@@ -47,10 +55,11 @@ bool stage_assign(struct stage *stage, struct capacity *capacity);
 /* Reads the weights. */
 bool stage_load(struct stage *stage, const struct capacity *capacity);
 
-/* Finds the stage's other ranks. The whole job calls it together. */
+/* Finds the stage's other ranks, and measures if it is metered. The whole job calls it together. */
 bool stage_start(struct stage *stage);
 
-/* Figures for people, once `used` pages and slots were touched. */
+/* Figures for people, once `used` pages and slots were touched. A metered stage adds readings: its `clock`,
+ * `limits`, `effort` and `energy` so far, and its `profile` since the last report. */
 json_t *stage_report(const struct stage *stage, const struct capacity *used);
 
 void stage_close(struct stage *stage);

@@ -14,13 +14,28 @@ static double matrices_read(const yoke_array *array)
     return picks * held + sqrt(-log(held)) * sqrt(picks * held * (1 - held));
 }
 
+static void add_matmul(struct cost *cost, const yoke_array *array)
+{
+    const struct weight *weight = array->weight, *whole = weight->whole ? weight->whole : weight;
+    size_t bytes = weight_matrix_bytes(weight);
+    double products = (double)(weight_matrices(weight) * weight->rows * weight->columns);
+    cost->read_bytes += (size_t)(matrices_read(array) * (double)bytes);
+    if (array->inputs[1]) {
+        cost->expert_chance = (double)shape_back(&array->inputs[1]->shape, 1) / (double)whole->stack;
+        products *= cost->expert_chance;
+    }
+    *(array->inputs[1] ? &cost->expert_bytes : &cost->common_bytes) += weight_matrices(weight) * bytes;
+    bool integers = weight->format.code == CODE_E2M1 || weight->format.code == CODE_UNSIGNED;
+    *(integers ? &cost->integer_products : &cost->float_products) += products;
+}
+
 static void add_array(struct cost *cost, const yoke_array *array, const struct weight *embedding)
 {
     const struct weight *weight = array->weight;
     if (weight && weight != embedding) /* a tied head is held once */
         cost->weight_bytes += weight_matrices(weight) * weight_matrix_bytes(weight);
     if (weight && array->operation == OP_MATMUL)
-        cost->read_bytes += (size_t)(matrices_read(array) * (double)weight_matrix_bytes(weight));
+        add_matmul(cost, array);
     if (is_exchange(array))
         cost->exchanged_bytes +=
             (array->operation == OP_ALL_SUM ? 2 : 1) * shape_items(&array->shape) * sizeof(float);
@@ -29,7 +44,12 @@ static void add_array(struct cost *cost, const yoke_array *array, const struct w
     if (array->operation == OP_ATTENTION) {
         cost->window = larger(cost->window, array->attention.window);
         cost->sees_all |= !array->attention.window;
+        cost->attention_products[array->attention.window ? REACH_WINDOW : REACH_ALL] +=
+            (double)(shape_items(&array->inputs[0]->shape) + shape_items(&array->shape));
     }
+    if (array->operation == OP_DELTA_RULE) /* the state meets a key twice, and a query */
+        cost->float_products +=
+            3 * (double)(shape_items(&array->shape) * shape_back(&array->inputs[0]->shape, 1));
     cost->chooses |= array->operation == OP_CHOOSE;
     cost->recurrent |= array->operation == OP_CONVOLVE || array->operation == OP_DELTA_RULE;
 }
@@ -47,4 +67,23 @@ struct cost parts_cost(const struct part *parts, size_t count)
             embedding = array->operation == OP_EMBED ? array->weight : embedding;
         }
     return cost;
+}
+
+void effort_add(struct effort *effort, const struct cost *cost, const struct step *step,
+                const size_t page_bytes[REACHES], size_t slot_bytes)
+{
+    double rows = (double)step->rows, picked = 1 - pow(1 - cost->expert_chance, rows);
+    effort->read_bytes +=
+        (double)(cost->common_bytes + step->run_count * slot_bytes) + picked * (double)cost->expert_bytes;
+    effort->integer_products += rows * cost->integer_products;
+    effort->float_products += rows * cost->float_products;
+    for (const struct run *run = step->runs; run < step->runs + step->run_count; run++)
+        for (size_t reach = 0; reach < REACHES; reach++) {
+            size_t window = reach == REACH_WINDOW ? cost->window : 0, end = run->position + run->count;
+            size_t read = end - window_start(run->position, window), seen = 0;
+            for (size_t position = run->position; position < end; position++)
+                seen += position + 1 - window_start(position, window);
+            effort->read_bytes += (double)(read * page_bytes[reach]) / PAGE_TOKENS;
+            effort->float_products += (double)seen * cost->attention_products[reach];
+        }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "graph/graph.h"
+#include "graph/step.h"
 
 struct cost {
     size_t weight_bytes;    /* held */
@@ -11,7 +12,24 @@ struct cost {
     bool chooses;           /* whether a layer has experts */
     bool sees_all;          /* whether a layer attends to every earlier token */
     bool recurrent;         /* whether a layer has a state that cannot be rolled back */
+
+    /* For effort_add */
+    size_t common_bytes, expert_bytes; /* of the matrices that every token uses, and of all the others */
+    double expert_chance;              /* that a token picks a given expert */
+    double integer_products, float_products; /* multiply-adds for one token, by the weights' kind of code */
+    double attention_products[REACHES];      /* and for each token that it sees */
 };
 
 /* Of some parts together, in the order that they run. */
 struct cost parts_cost(const struct part *parts, size_t count);
+
+/* The least that steps must read and compute. */
+struct effort {
+    double read_bytes; /* of weights and cache */
+    double integer_products, float_products;
+};
+
+/* Adds a step to `effort`. Its tokens are taken to pick experts evenly and independently. The cache takes
+ * `page_bytes` for each page, and `slot_bytes` for each sequence. */
+void effort_add(struct effort *effort, const struct cost *cost, const struct step *step,
+                const size_t page_bytes[REACHES], size_t slot_bytes);

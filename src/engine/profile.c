@@ -1,0 +1,155 @@
+#include "engine/profile.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct tally {
+    double seconds;
+    size_t calls;
+    size_t place; /* in the list of kinds, while that is being made */
+};
+
+struct event {
+    double start, end;
+    uint32_t tally, rows;
+};
+
+struct profile {
+    const struct graph *graph;
+    struct event *events;
+    size_t count, capacity, dropped;
+    struct tally tallies[]; /* for each activity, and then each array of the graph */
+};
+
+static const char *const ACTIVITY_NAMES[ACTIVITIES] = {"layers", "head", "sampling", "exchange",
+                                                       "exchange in the background"};
+
+static const char *const OPERATION_NAMES[] = {
+    [OP_ZEROS] = "zeros",
+    [OP_POSITIONS] = "positions",
+    [OP_EMBED] = "embed",
+    [OP_SILU] = "silu",
+    [OP_SIGMOID] = "sigmoid",
+    [OP_TANH] = "tanh",
+    [OP_EXP] = "exp",
+    [OP_LOG] = "log",
+    [OP_SOFTPLUS] = "softplus",
+    [OP_SQRT] = "sqrt",
+    [OP_FLOOR] = "floor",
+    [OP_COS] = "cos",
+    [OP_SIN] = "sin",
+    [OP_ADD] = "add",
+    [OP_MULTIPLY] = "multiply",
+    [OP_DIVIDE] = "divide",
+    [OP_MAXIMUM] = "maximum",
+    [OP_SWIGLU] = "swiglu",
+    [OP_RESHAPE] = "reshape",
+    [OP_SLICE] = "slice",
+    [OP_JOIN] = "join",
+    [OP_SUM] = "sum",
+    [OP_SOFTMAX] = "softmax",
+    [OP_RMS_NORM] = "rms_norm",
+    [OP_ROPE] = "rope",
+    [OP_CHOOSE] = "choose",
+    [OP_TAKE] = "take",
+    [OP_MATMUL] = "matmul",
+    [OP_ATTENTION] = "attention",
+    [OP_CONVOLVE] = "convolve",
+    [OP_DELTA_RULE] = "delta_rule",
+    [OP_ALL_SUM] = "all_sum",
+    [OP_ALL_GATHER] = "all_gather",
+};
+
+struct profile *profile_create(const struct graph *graph, size_t most_events)
+{
+    struct profile *profile =
+        allocate(1, sizeof *profile + (ACTIVITIES + graph->count) * sizeof *profile->tallies);
+    if (!profile || !(profile->events = allocate(most_events, sizeof *profile->events))) {
+        free(profile);
+        return NULL;
+    }
+    profile->graph = graph;
+    profile->capacity = most_events;
+    return profile;
+}
+
+void profile_free(struct profile *profile)
+{
+    if (profile)
+        free(profile->events);
+    free(profile);
+}
+
+static void record(struct profile *profile, struct event event)
+{
+    profile->tallies[event.tally].seconds += event.end - event.start;
+    profile->tallies[event.tally].calls++;
+    if (profile->count < (event.tally < ACTIVITY_EXCHANGE ? profile->capacity : profile->capacity / 2))
+        profile->events[profile->count++] = event;
+    else
+        profile->dropped++;
+}
+
+void profile_operation(void *profile, const yoke_array *array, double start, double end)
+{
+    record(profile, (struct event){start, end, ACTIVITIES + array->index, 0});
+}
+
+void profile_add(struct profile *profile, enum activity activity, double start, double end, size_t rows)
+{
+    if (profile)
+        record(profile, (struct event){start, end, activity, rows});
+}
+
+/* "mlp.up_proj" for "layers.7.mlp.up_proj", so that all layers share a name. */
+static const char *within_layer(const char *name)
+{
+    for (const char *dot = name; (dot = strchr(dot + 1, '.'));)
+        if (isdigit((unsigned char)dot[-1]))
+            return dot + 1;
+    return name;
+}
+
+static const char *operation_name(enum operation operation)
+{
+    const char *name = operation < COUNT_OF(OPERATION_NAMES) ? OPERATION_NAMES[operation] : NULL;
+    return name ? name : "operation";
+}
+
+static json_t *describe_kind(const struct profile *profile, size_t index)
+{
+    const yoke_array *array = index < ACTIVITIES ? NULL : profile->graph->arrays[index - ACTIVITIES];
+    const char *name = array ? operation_name(array->operation) : ACTIVITY_NAMES[index];
+    const char *weight = array && array->weight ? array->weight->name : NULL;
+    const struct tally *tally = &profile->tallies[index];
+    return json_pack("{s:s++, s:s*, s:f, s:I}", "name", name, weight ? " " : "",
+                     weight ? within_layer(weight) : "", "weight", weight, "seconds", tally->seconds, "calls",
+                     (json_int_t)tally->calls);
+}
+
+json_t *profile_take(struct profile *profile)
+{
+    size_t tallies = ACTIVITIES + profile->graph->count, dropped = profile->dropped;
+    json_t *kinds = json_array(), *events = json_array();
+    int failed = 0;
+    for (size_t i = 0; i < tallies; i++) {
+        profile->tallies[i].place = json_array_size(kinds);
+        if (i < ACTIVITIES || profile->tallies[i].calls)
+            failed |= json_array_append_new(kinds, describe_kind(profile, i));
+    }
+    for (const struct event *event = profile->events; event < profile->events + profile->count; event++) {
+        failed |=
+            json_array_append_new(events, json_integer((json_int_t)profile->tallies[event->tally].place));
+        failed |= json_array_append_new(events, json_real(event->start));
+        failed |= json_array_append_new(events, json_real(event->end));
+        failed |= json_array_append_new(events, json_integer(event->rows));
+    }
+    memset(profile->tallies, 0, tallies * sizeof *profile->tallies);
+    profile->count = profile->dropped = 0;
+    json_t *taken =
+        json_pack("{s:o, s:o, s:I}", "kinds", kinds, "events", events, "dropped", (json_int_t)dropped);
+    if (failed)
+        json_decref(taken);
+    return failed ? NULL : taken;
+}
