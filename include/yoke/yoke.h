@@ -73,6 +73,10 @@ YOKE_API const char *yoke_warning(const yoke_model *model);
 YOKE_API const int32_t *yoke_tokenize(yoke_model *model, const char *text, size_t size, size_t *count);
 YOKE_API const int32_t *yoke_tokenize_chat(yoke_model *model, const char *json, size_t *count);
 
+/* Hears how many are done of the prompt's tokens that were not cached: with 0 at first, and then after each
+ * step. `seconds_left` allows for later tokens costing more, and is -1 for the first few steps. */
+typedef void yoke_progress(void *context, size_t done, size_t total, double seconds_left);
+
 typedef struct yoke_generate_settings {
     size_t size;
     size_t max_tokens;        /* 100; SIZE_MAX fills the context */
@@ -87,7 +91,8 @@ typedef struct yoke_generate_settings {
     size_t stop_token_count;
     /* Gets the reply as it grows, in whole characters. Returning false ends the reply. May be NULL. */
     bool (*on_text)(void *context, const char *text, size_t size);
-    void *context;
+    void *context;              /* for both callbacks */
+    yoke_progress *on_progress; /* may be NULL */
 } yoke_generate_settings;
 
 YOKE_API void yoke_generate_defaults(yoke_generate_settings *settings, size_t size);
@@ -98,7 +103,7 @@ typedef struct yoke_reply {
     const int32_t *tokens; /* without the stop token */
     size_t token_count;
     const char *finish_reason; /* "stop", "length" or "interrupted" */
-    size_t cached_tokens;      /* of the prompt: those that the call before had computed already */
+    size_t cached_tokens;      /* of the prompt: those that an earlier call had computed or restored */
     double first_token_seconds;
     double prompt_tps, generation_tps; /* tokens a second */
 } yoke_reply;
@@ -107,7 +112,7 @@ typedef struct yoke_reply {
 YOKE_API const yoke_reply *yoke_generate(yoke_model *model, const int32_t *prompt, size_t count,
                                          const yoke_generate_settings *settings);
 
-/* Ends a running yoke_generate soon. Any thread, or a signal handler, may call it. */
+/* Ends a running yoke_generate or yoke_cache_prompt soon. Any thread, or a signal handler, may call it. */
 YOKE_API void yoke_interrupt(yoke_model *model);
 
 /* Calls `on_logits` for each token in turn, with the yoke_vocabulary logits that follow it. If that returns
@@ -115,6 +120,35 @@ YOKE_API void yoke_interrupt(yoke_model *model);
 YOKE_API bool yoke_logits(yoke_model *model, const int32_t *tokens, size_t count,
                           bool (*on_logits)(void *context, size_t position, const float *logits),
                           void *context);
+
+/* A prompt cache is a file with the cache of some tokens, which spares computing them again. It can be
+ * restored on any ranks and split, into the same model with the same `quantize`, `quantize_except`, `kv_bits`
+ * and `precise`. */
+typedef struct yoke_prompt_cache yoke_prompt_cache;
+
+typedef struct yoke_cache_settings {
+    size_t size;
+    const char *path;
+    const char *note;           /* any text to keep in the file; may be NULL */
+    yoke_progress *on_progress; /* may be NULL */
+    void *context;
+} yoke_cache_settings;
+
+YOKE_API void yoke_cache_defaults(yoke_cache_settings *settings, size_t size);
+
+/* Computes those of the tokens that are not cached yet, and writes the file: whole, or not at all. */
+YOKE_API bool yoke_cache_prompt(yoke_model *model, const int32_t *tokens, size_t count,
+                                const yoke_cache_settings *settings);
+
+/* Reads only the file's tokens and note, which stay valid until it is closed. */
+YOKE_API yoke_prompt_cache *yoke_cache_open(const char *path);
+YOKE_API void yoke_cache_close(yoke_prompt_cache *cache); /* takes NULL too */
+YOKE_API const int32_t *yoke_cache_tokens(const yoke_prompt_cache *cache, size_t *count);
+YOKE_API const char *yoke_cache_note(const yoke_prompt_cache *cache);
+
+/* Replaces the model's cache with the file's. A prompt that starts with all of the file's tokens, and has at
+ * least one more, then costs only the rest. The model stays usable if the file is refused. */
+YOKE_API bool yoke_cache_restore(yoke_model *model, const yoke_prompt_cache *cache);
 
 typedef struct yoke_rank_report {
     const char *host, *device;

@@ -88,8 +88,11 @@ static bool generate(struct generation *generation, const int32_t *prompt, size_
     *reply = (yoke_reply){.finish_reason = generation->most ? "interrupted" : "length",
                           .cached_tokens = sequence->sent};
     atomic_store(&model->scheduler.interrupted, generation->most == 0);
-    if (!scheduler_run(&model->scheduler) ||
-        (model->tokenizer && !detokenizer_finish(&generation->detokenizer, &model->reply_text)))
+    model->scheduler.on_progress = generation->settings.on_progress;
+    model->scheduler.progress_context = generation->settings.context;
+    bool ok = scheduler_run(&model->scheduler);
+    model->scheduler.on_progress = NULL;
+    if (!ok || (model->tokenizer && !detokenizer_finish(&generation->detokenizer, &model->reply_text)))
         return false;
     show_text(generation);
     reply->text = model->reply_text.data;

@@ -1,4 +1,5 @@
-#include "api/model.h"
+#include "api/text.h"
+
 #include "base/json.h"
 
 bool api_prepare_text(yoke_model *model)
@@ -12,7 +13,7 @@ bool api_prepare_text(yoke_model *model)
     return model->chat || (model->chat = chat_template_load(folder));
 }
 
-static bool encode(yoke_model *model, const char *text, size_t size, bool add_special)
+bool api_encode(yoke_model *model, const char *text, size_t size, bool add_special)
 {
     struct tokens *prompt = &model->prompt;
     prompt->count = 0;
@@ -30,7 +31,7 @@ static bool encode(yoke_model *model, const char *text, size_t size, bool add_sp
 
 const int32_t *yoke_tokenize(yoke_model *model, const char *text, size_t size, size_t *count)
 {
-    bool ok = api_prepare_text(model) && encode(model, text, size, true);
+    bool ok = api_prepare_text(model) && api_encode(model, text, size, true);
     *count = ok ? model->prompt.count : 0;
     return ok ? model->prompt.ids : NULL;
 }
@@ -39,7 +40,7 @@ bool api_tokenize_request(yoke_model *model, const json_t *request)
 {
     struct buffer text = {0};
     bool ok = api_prepare_text(model) && chat_template_render(model->chat, request, &text) &&
-              encode(model, text.data, text.size, false);
+              api_encode(model, text.data, text.size, false);
     buffer_free(&text);
     return ok;
 }

@@ -12,6 +12,7 @@ static const char HELP[] = "q quits, r starts afresh, h shows this. Ctrl-C ends 
 
 struct chat {
     struct reply_flags reply;
+    struct saved_prompt saved;
     bool verbose;
 };
 
@@ -40,7 +41,8 @@ static char *read_line(bool first)
 static bool take_turn(yoke_model *model, const struct chat *self, json_t *request, const char *line)
 {
     const yoke_reply *reply;
-    if (!add_message(request, "user", line, strlen(line)) || !api_tokenize_request(model, request) ||
+    if (!add_user_message(request, &self->saved, line, strlen(line)) ||
+        !saved_prompt_converse(&self->saved, model, request) || !saved_prompt_restore(&self->saved, model) ||
         !(reply = reply_to_prompt(model, &self->reply, true)))
         return false;
     if (self->verbose)
@@ -83,15 +85,24 @@ static bool converse(yoke_model *model, const struct chat *self, json_t *request
     return ok;
 }
 
+static bool open_saved(const yoke_model *model, struct chat *self)
+{
+    const char *path = self->reply.cache_file;
+    return !path || (saved_prompt_open(&self->saved, model, path) &&
+                     (!self->saved.plain ||
+                      failure("%s holds plain text, which only `yoke generate` continues", path)));
+}
+
 static bool chat(yoke_model *model, void *context)
 {
-    const struct chat *self = context;
+    struct chat *self = context;
     json_t *request = start_conversation(self->reply.system_prompt, self->reply.template_config);
     bool ok =
         request && api_prepare_text(model) &&
         (chat_template_present(model->chat) ||
          failure("%s has no chat template; `yoke generate` continues plain text", model->settings.model)) &&
-        api_load(model, 1) && converse(model, self, request);
+        open_saved(model, self) && api_load(model, 1) && converse(model, self, request);
+    saved_prompt_close(&self->saved);
     json_decref(request);
     return ok;
 }
@@ -113,9 +124,5 @@ int command_chat(int argc, char **argv)
         "tokens, unless -m says otherwise.\n",
         tables, NULL};
     setlocale(LC_CTYPE, ""); /* line editing needs it for characters beyond ASCII */
-    int status = parse_model_flags(&usage, &model, argc, argv);
-    if (status == KEEP_GOING)
-        status = run_model(&model, argc, argv, chat, &self);
-    free(self.reply.stop_tokens.items);
-    return status;
+    return run_replying(&usage, &self.reply, &model, argc, argv, chat, &self);
 }

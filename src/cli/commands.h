@@ -2,6 +2,7 @@
 #pragma once
 
 int command_benchmark(int argc, char **argv);
+int command_cache_prompt(int argc, char **argv);
 int command_chat(int argc, char **argv);
 int command_convert(int argc, char **argv);
 int command_generate(int argc, char **argv);

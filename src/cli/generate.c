@@ -1,6 +1,5 @@
 #include <signal.h>
 #include <stdio.h>
-#include <stdlib.h>
 
 #include "cli/commands.h"
 #include "cli/output.h"
@@ -8,27 +7,36 @@
 
 struct generate {
     struct reply_flags reply;
+    struct saved_prompt saved;
     const char *prompt, *prefill;
     bool plain, verbose, json, interrupted;
 };
 
 static bool tokenize_prompt(yoke_model *model, const struct generate *self, const struct buffer *text)
 {
-    size_t count;
-    if (self->plain || !chat_template_present(model->chat)) {
+    if (self->plain || self->saved.plain || !chat_template_present(model->chat)) {
         if (self->reply.system_prompt || self->prefill || self->reply.template_config)
             return failure(
                 "--system-prompt, --prefill-response and --chat-template-config need a chat template");
-        return yoke_tokenize(model, text->data, text->size, &count);
+        return saved_prompt_continue(&self->saved, model, text->data, text->size);
     }
     json_t *request = start_conversation(self->reply.system_prompt, self->reply.template_config);
     bool ok =
-        request && add_message(request, "user", text->data, text->size) &&
+        request && add_user_message(request, &self->saved, text->data, text->size) &&
         (!self->prefill || (add_message(request, "assistant", self->prefill, strlen(self->prefill)) &&
                             json_object_set_new(request, "continue_final_message", json_true()) == 0)) &&
-        api_tokenize_request(model, request);
+        saved_prompt_converse(&self->saved, model, request);
     json_decref(request);
     return ok;
+}
+
+static void print_speeds(const yoke_model *model, const yoke_reply *reply)
+{
+    fprintf(stderr, "\nPrompt: %zu tokens, ", model->prompt.count);
+    if (reply->cached_tokens)
+        fprintf(stderr, "%zu of them cached, ", reply->cached_tokens);
+    fprintf(stderr, "%.1f tokens/s\nGeneration: %zu tokens, %.1f tokens/s\n", reply->prompt_tps,
+            reply->token_count, reply->generation_tps);
 }
 
 static bool report(yoke_model *model, const struct generate *self, const yoke_reply *reply)
@@ -36,13 +44,13 @@ static bool report(yoke_model *model, const struct generate *self, const yoke_re
     if (!self->json && !self->verbose)
         return true;
     if (!self->json)
-        fprintf(stderr, "\nPrompt: %zu tokens, %.1f tokens/s\nGeneration: %zu tokens, %.1f tokens/s\n",
-                model->prompt.count, reply->prompt_tps, reply->token_count, reply->generation_tps);
+        print_speeds(model, reply);
     json_t *result =
-        json_pack("{s:s%, s:o, s:s, s:I, s:f, s:f, s:f}", "text", reply->text, reply->text_size, "tokens",
-                  json_of_tokens(reply->tokens, reply->token_count), "finish_reason", reply->finish_reason,
-                  "prompt_tokens", (json_int_t)model->prompt.count, "prompt_tps", reply->prompt_tps,
-                  "generation_tps", reply->generation_tps, "ttft_s", reply->first_token_seconds);
+        json_pack("{s:s%, s:o, s:s, s:I, s:I, s:f, s:f, s:f}", "text", reply->text, reply->text_size,
+                  "tokens", json_of_tokens(reply->tokens, reply->token_count), "finish_reason",
+                  reply->finish_reason, "prompt_tokens", (json_int_t)model->prompt.count, "cached_tokens",
+                  (json_int_t)reply->cached_tokens, "prompt_tps", reply->prompt_tps, "generation_tps",
+                  reply->generation_tps, "ttft_s", reply->first_token_seconds);
     return finish_result(model, result, self->json);
 }
 
@@ -52,12 +60,14 @@ static bool generate(yoke_model *model, void *context)
     struct buffer text = {0};
     const yoke_reply *reply = NULL;
     bool ok = read_prompt(self->prompt, &text) && api_prepare_text(model) &&
+              (!self->reply.cache_file || saved_prompt_open(&self->saved, model, self->reply.cache_file)) &&
               tokenize_prompt(model, self, &text) &&
               model_check_tokens(model->leader.stage.model, model->prompt.ids, model->prompt.count) &&
-              api_load(model, 1) && (reply = reply_to_prompt(model, &self->reply, !self->json)) &&
-              report(model, self, reply);
+              api_load(model, 1) && saved_prompt_restore(&self->saved, model) &&
+              (reply = reply_to_prompt(model, &self->reply, !self->json)) && report(model, self, reply);
     self->interrupted = ok && strcmp(reply->finish_reason, "interrupted") == 0;
     buffer_free(&text);
+    saved_prompt_close(&self->saved);
     return ok;
 }
 
@@ -79,9 +89,6 @@ int command_generate(int argc, char **argv)
     const struct usage usage = {"generate", "--model MODEL --prompt TEXT [flags]",
                                 "Streams a reply of at most 100 tokens, unless -m says otherwise.\n", tables,
                                 NULL};
-    int status = parse_model_flags(&usage, &model, argc, argv);
-    if (status == KEEP_GOING)
-        status = run_model(&model, argc, argv, generate, &self);
-    free(self.reply.stop_tokens.items);
+    int status = run_replying(&usage, &self.reply, &model, argc, argv, generate, &self);
     return self.interrupted ? 128 + SIGINT : status;
 }

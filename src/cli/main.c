@@ -12,6 +12,7 @@ static const struct command {
 } commands[] = {
     {"generate", "Answer one prompt", command_generate},
     {"chat", "Talk with a model", command_chat},
+    {"cache_prompt", "Save the cache of a long prompt, to go on from it later", command_cache_prompt},
     {"benchmark", "Measure speed and memory", command_benchmark},
     {"perplexity", "Measure how well a model predicts a text", command_perplexity},
     {"convert", "Write a model in MLX's format, quantised or not", command_convert},
@@ -27,7 +28,7 @@ static void print_usage(FILE *stream)
           "Runs language models that are too big for one computer on the computers you own.\n\n",
           stream);
     for (const struct command *command = commands; command->name; command++)
-        fprintf(stream, "  %-12s%s\n", command->name, command->summary);
+        fprintf(stream, "  %-14s%s\n", command->name, command->summary);
     fputs("\n`yoke COMMAND --help` explains a command, and `yoke --version` prints the version.\n", stream);
 }
 

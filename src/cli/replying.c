@@ -3,8 +3,10 @@
 #include <signal.h>
 #include <sodium.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "base/json.h"
+#include "cli/progress.h"
 
 const struct flag *reply_flags_table(struct reply_flags *flags, int64_t max_tokens)
 {
@@ -17,6 +19,8 @@ const struct flag *reply_flags_table(struct reply_flags *flags, int64_t max_toke
         {"--chat-template-config", "JSON",
          "Variables for the chat template, such as '{\"enable_thinking\": false}'",
          .text = &flags->template_config},
+        {"--prompt-cache-file", "FILE", "Go on from the prompt that `yoke cache_prompt` saved there",
+         .text = &flags->cache_file},
         {"--extra-eos-token", "TOKEN", "Also stop at this token; may be repeated",
          .list = &flags->stop_tokens},
         {"--temp", "T", "Temperature (default 0, which takes the likeliest token)",
@@ -39,11 +43,59 @@ const struct flag *reply_flags_table(struct reply_flags *flags, int64_t max_toke
     return memcpy(flags->table, table, sizeof table);
 }
 
+/* Only rank 0 may have the file, so the ranks get the model's name in their command line. */
+static int run_named_by_file(const char *path, struct model_flags *model, int argc, char **argv,
+                             model_work *work, void *context)
+{
+    yoke_prompt_cache *cache = yoke_cache_open(path);
+    char **words = cache ? allocate(argc + 3, sizeof *words) : NULL;
+    int status;
+    if (words && (cache->file.model || failure("%s does not name its model; give --model", path))) {
+        memcpy(words, argv, argc * sizeof *words);
+        words[argc] = "--model";
+        words[argc + 1] = (char *)(model->settings.model = cache->file.model);
+        status = run_model(model, argc + 2, words, work, context);
+    } else {
+        status = report_failure();
+    }
+    free(words);
+    yoke_cache_close(cache);
+    return status;
+}
+
+int run_replying(const struct usage *usage, struct reply_flags *flags, struct model_flags *model, int argc,
+                 char **argv, model_work *work, void *context)
+{
+    static const char unnamed[] = "";
+    model->settings.model = unnamed;
+    int status = parse_model_flags(usage, model, argc, argv);
+    if (status == KEEP_GOING && flags->cache_file && flags->system_prompt)
+        status = usage_error(usage->command, "the cache file has the system prompt; give it to cache_prompt");
+    else if (status == KEEP_GOING && model->settings.model != unnamed)
+        status = run_model(model, argc, argv, work, context);
+    else if (status == KEEP_GOING)
+        status = flags->cache_file && !group_launched()
+                     ? run_named_by_file(flags->cache_file, model, argc, argv, work, context)
+                     : usage_error(usage->command, "--model is required");
+    free(flags->stop_tokens.items);
+    return status;
+}
+
 bool add_message(json_t *request, const char *role, const char *text, size_t size)
 {
     json_t *message = json_pack("{s:s, s:s%}", "role", role, "content", text, size);
     return json_array_append_new(json_member(request, "messages"), message) == 0 ||
            failure("the %s's message is not valid UTF-8", role);
+}
+
+bool add_user_message(json_t *request, const struct saved_prompt *saved, const char *text, size_t size)
+{
+    bool continues = saved->cache && json_array_size(json_member(request, "messages")) == 0;
+    struct buffer content = {0};
+    bool ok = buffer_append_text(&content, continues ? SAVED_TEXT : "") &&
+              buffer_append(&content, text, size) && add_message(request, "user", content.data, content.size);
+    buffer_free(&content);
+    return ok;
 }
 
 json_t *start_conversation(const char *system_prompt, const char *template_config)
@@ -61,12 +113,27 @@ json_t *start_conversation(const char *system_prompt, const char *template_confi
     return ok ? request : NULL;
 }
 
-static yoke_model *_Atomic replying;
+static yoke_model *_Atomic working;
+static struct sigaction usual_action;
 
 static void interrupt(int number)
 {
     (void)number;
-    yoke_interrupt(replying); // NOLINT(bugprone-signal-handler): it stores to an atomic flag
+    yoke_interrupt(working); // NOLINT(bugprone-signal-handler): it stores to an atomic flag
+}
+
+void begin_interruptible(yoke_model *model)
+{
+    /* A second Ctrl-C ends the program, even in a long step. */
+    struct sigaction action = {.sa_handler = interrupt, .sa_flags = SA_RESTART | SA_RESETHAND};
+    working = model;
+    sigaction(SIGINT, &action, &usual_action);
+}
+
+void end_interruptible(void)
+{
+    sigaction(SIGINT, &usual_action, NULL);
+    hide_progress();
 }
 
 static bool print_text(void *context, const char *text, size_t size)
@@ -104,18 +171,16 @@ const yoke_reply *reply_to_prompt(yoke_model *model, const struct reply_flags *f
     if (flags->seed < 0 && sodium_init() >= 0)
         randombytes_buf(&settings.seed, sizeof settings.seed);
     settings.on_text = stream ? print_text : NULL;
+    settings.on_progress = show_progress;
 
     struct tokens stops = {0};
     const yoke_reply *reply = NULL;
     if (find_stop_tokens(model, &flags->stop_tokens, &stops)) {
         settings.stop_tokens = stops.ids;
         settings.stop_token_count = stops.count;
-        /* A second Ctrl-C ends the program, even in a long step. */
-        struct sigaction action = {.sa_handler = interrupt, .sa_flags = SA_RESTART | SA_RESETHAND}, before;
-        replying = model;
-        sigaction(SIGINT, &action, &before);
+        begin_interruptible(model);
         reply = yoke_generate(model, model->prompt.ids, model->prompt.count, &settings);
-        sigaction(SIGINT, &before, NULL);
+        end_interruptible();
     }
     tokens_free(&stops);
     if (reply && stream && !print_text(NULL, "\n", 1)) {

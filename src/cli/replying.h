@@ -2,21 +2,33 @@
 #pragma once
 
 #include "cli/running.h"
+#include "cli/saved_prompt.h"
 
 struct reply_flags {
     int64_t max_tokens, top_k, seed, penalty_tokens;
     double temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
-    const char *system_prompt, *template_config;
-    struct words stop_tokens; /* the caller frees its items */
-    struct flag table[14];
+    const char *system_prompt, *template_config, *cache_file;
+    struct words stop_tokens;
+    struct flag table[15];
 };
 
 /* Sets the defaults, and returns a table for `struct usage` that lives in `flags` and writes to it. */
 const struct flag *reply_flags_table(struct reply_flags *flags, int64_t max_tokens);
 
+/* Parses the command line, and goes on as run_model. A cache file may stand in for --model. */
+int run_replying(const struct usage *usage, struct reply_flags *flags, struct model_flags *model, int argc,
+                 char **argv, model_work *work, void *context);
+
 /* A chat request that has the system prompt and the template's settings. */
 json_t *start_conversation(const char *system_prompt, const char *template_config);
 bool add_message(json_t *request, const char *role, const char *text, size_t size);
+
+/* Adds a message from the user. The first one continues the saved prompt, if there is one. */
+bool add_user_message(json_t *request, const struct saved_prompt *saved, const char *text, size_t size);
+
+/* Between these, Ctrl-C interrupts the model. */
+void begin_interruptible(yoke_model *model);
+void end_interruptible(void);
 
 /* Answers `model->prompt`, and prints the text as it comes if `stream`. Ctrl-C ends the reply. */
 const yoke_reply *reply_to_prompt(yoke_model *model, const struct reply_flags *flags, bool stream);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/json.h"
+#include "engine/caches.h"
 #include "engine/messages.h"
 
 struct follower {
@@ -43,17 +44,28 @@ static bool answer(struct follower *self, bool ok, const struct capacity *capaci
     return send_json(self->group, 0, MESSAGE_FAILED, json_pack("{s:s}", "error", error_message()));
 }
 
-static bool start(struct follower *self)
+static void join_pipeline(struct follower *self)
 {
     int rank = yoke_group_rank(self->group), width = (int)self->stage.plan.width;
     self->source = rank < width ? 0 : rank - width;
     self->next = rank + width < yoke_group_size(self->group) ? rank + width : 0;
+}
+
+static bool start(struct follower *self)
+{
+    join_pipeline(self);
     return stage_start(&self->stage);
 }
 
 static bool pass_on(struct follower *self)
 {
     return !self->next || group_send(self->group, self->next, self->in.data, self->in.size);
+}
+
+static bool open_cache(struct follower *self)
+{
+    self->source = 0;
+    return pass_on(self);
 }
 
 static bool obey(struct follower *self, enum message_kind kind)
@@ -72,6 +84,10 @@ static bool obey(struct follower *self, enum message_kind kind)
         ok = start(self);
     else if (kind == MESSAGE_REPORT && stage->layers)
         ok = pass_on(self) && send_json(self->group, 0, MESSAGE_REPORT, stage_report(stage, &capacity));
+    else if (kind == MESSAGE_OPEN_CACHE && stage->layers)
+        ok = open_cache(self);
+    else if (kind == MESSAGE_CLOSE_CACHE && stage->layers)
+        join_pipeline(self);
     else
         ok = failure("rank %d sent a message out of turn", self->source);
     json_decref(order);
@@ -109,6 +125,17 @@ static bool compute_head(struct follower *self)
     return logits && write_floats(&self->out, MESSAGE_LOGITS, logits, step.rows * range) && send_out(self, 0);
 }
 
+static bool handle(struct follower *self, enum message_kind kind)
+{
+    if (kind == MESSAGE_STEP && self->stage.layers)
+        return compute_layers(self);
+    if (kind == MESSAGE_HEAD && self->stage.head)
+        return compute_head(self);
+    if ((kind == MESSAGE_READ_CACHE || kind == MESSAGE_WRITE_CACHE) && self->stage.layers)
+        return caches_answer(&self->stage, &self->in, &self->out) && send_out(self, 0);
+    return obey(self, kind);
+}
+
 bool follow(yoke_group *group, const struct stage_settings *settings)
 {
     struct follower self = {.group = group, .settings = settings};
@@ -118,9 +145,7 @@ bool follow(yoke_group *group, const struct stage_settings *settings)
         enum message_kind kind = message_kind(&self.in);
         if (kind == MESSAGE_STOP)
             break;
-        ok = kind == MESSAGE_STEP && self.stage.layers ? compute_layers(&self)
-             : kind == MESSAGE_HEAD && self.stage.head ? compute_head(&self)
-                                                       : obey(&self, kind);
+        ok = handle(&self, kind);
     }
     if (ok)
         pass_on(&self); /* the next may have had the leader's, and left */

@@ -5,7 +5,6 @@
 
 #include "base/json.h"
 #include "base/system.h"
-#include "engine/messages.h"
 
 /* Far above a download of terabytes. */
 static const double LOAD_SECONDS = 48 * 3600;
@@ -170,6 +169,14 @@ void leader_logits(const struct leader *leader, size_t row, float *logits)
     }
 }
 
+bool leader_announce(struct leader *leader, enum message_kind kind)
+{
+    bool ok = true;
+    for (int rank = 1; rank <= last_listener(leader); rank++)
+        ok = send_json(leader->group, rank, kind, json_object()) && ok;
+    return ok;
+}
+
 json_t *leader_report(struct leader *leader, const struct capacity *used)
 {
     json_t *reports = json_pack("[o]", stage_report(&leader->stage, used));
@@ -188,8 +195,8 @@ void leader_close(struct leader *leader)
 {
     char message[ERROR_CAPACITY];
     snprintf(message, sizeof message, "%s", error_message());
-    for (int rank = 1; leader->group && rank <= last_listener(leader); rank++)
-        send_json(leader->group, rank, MESSAGE_STOP, json_object());
+    if (leader->group)
+        leader_announce(leader, MESSAGE_STOP);
     buffer_free(&leader->message);
     buffer_free(&leader->states);
     for (size_t rank = 0; rank < COUNT_OF(leader->ranges); rank++)

@@ -1,6 +1,7 @@
 /* Rank 0: it plans the job, starts the followers, and passes steps through the pipeline. */
 #pragma once
 
+#include "engine/messages.h"
 #include "engine/stage.h"
 #include "graph/cost.h"
 
@@ -31,6 +32,9 @@ bool leader_receive(struct leader *leader, size_t rows, bool wait, const float *
 /* Computes the logits of at most HEAD_ROWS states. Then each row's can be copied out, as [vocabulary]. */
 bool leader_head(struct leader *leader, const float *states, size_t rows);
 void leader_logits(const struct leader *leader, size_t row, float *logits);
+
+/* Sends every follower a message of no content, by the way that steps take. */
+bool leader_announce(struct leader *leader, enum message_kind kind);
 
 /* A list of each rank's stage_report. No step may be in flight. */
 json_t *leader_report(struct leader *leader, const struct capacity *used);

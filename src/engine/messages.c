@@ -90,22 +90,26 @@ struct capacity capacity_in(const json_t *object)
     return (struct capacity){sizes[0], sizes[1], {sizes[2], sizes[3]}};
 }
 
+static void put_run(struct buffer *message, const struct run *run)
+{
+    put(message, run->position);
+    put(message, run->count);
+    put(message, run->wanted);
+    put(message, run->slot);
+    for (const struct page_table *table = run->tables; table < run->tables + REACHES; table++) {
+        put(message, table->first);
+        put(message, table->count);
+        if (table->count)
+            buffer_append(message, table->pages, table->count * sizeof *table->pages);
+    }
+}
+
 bool write_step(struct buffer *message, const struct step *step, const float *states, size_t width)
 {
     begin(message, MESSAGE_STEP);
     put(message, step->run_count);
-    for (const struct run *run = step->runs; run < step->runs + step->run_count; run++) {
-        put(message, run->position);
-        put(message, run->count);
-        put(message, run->wanted);
-        put(message, run->slot);
-        for (const struct page_table *table = run->tables; table < run->tables + REACHES; table++) {
-            put(message, table->first);
-            put(message, table->count);
-            if (table->count)
-                buffer_append(message, table->pages, table->count * sizeof *table->pages);
-        }
-    }
+    for (size_t i = 0; i < step->run_count; i++)
+        put_run(message, &step->runs[i]);
     return states ? buffer_append(message, states, step->rows * width * sizeof *states)
                   : buffer_append(message, step->tokens, step->rows * sizeof *step->tokens);
 }
@@ -183,4 +187,46 @@ const float *read_floats(const struct buffer *message, enum message_kind kind, s
     struct reader reader = reader_of(message);
     bool valid = take(&reader) == kind;
     return take_rest(&reader, valid, count);
+}
+
+bool write_cache_request(struct buffer *message, const struct cache_request *request)
+{
+    begin(message, request->records ? MESSAGE_WRITE_CACHE : MESSAGE_READ_CACHE);
+    put(message, request->place);
+    put(message, request->size);
+    put_run(message, &request->run);
+    return request->records ? buffer_append(message, request->records, request->size) : !message->failed;
+}
+
+/* The rest of a message, which may end within a word. */
+static const void *take_bytes(struct reader *reader, const struct buffer *message, bool valid, size_t size)
+{
+    size_t word = sizeof *reader->words;
+    return take_rest(reader, valid && message->size % word == size % word, size / word);
+}
+
+bool read_cache_request(const struct buffer *message, const struct capacity *capacity,
+                        struct cache_request *request)
+{
+    struct reader reader = reader_of(message);
+    bool writes = take(&reader) == MESSAGE_WRITE_CACHE;
+    request->place = take(&reader);
+    request->size = take(&reader);
+    bool valid = read_run(&reader, capacity, &request->run);
+    const void *rest = take_bytes(&reader, message, valid, writes ? request->size : 0);
+    request->records = writes ? rest : NULL;
+    return rest;
+}
+
+void *write_records(struct buffer *message, size_t size)
+{
+    begin(message, MESSAGE_RECORDS);
+    return buffer_extend(message, size);
+}
+
+const void *read_records(const struct buffer *message, size_t size)
+{
+    struct reader reader = reader_of(message);
+    bool valid = take(&reader) == MESSAGE_RECORDS;
+    return take_bytes(&reader, message, valid, size);
 }

@@ -8,7 +8,10 @@
  *
  * After that, the first stage's ranks hear from the leader, and every later rank from the one in its place in
  * the stage before. The last stage's first rank gives the leader each step's RESULT. The leader passes those
- * states to the first stage's ranks in a HEAD, and each answers with its range of the LOGITS. */
+ * states to the first stage's ranks in a HEAD, and each answers with its range of the LOGITS.
+ *
+ * From OPEN_CACHE, which travels like a step, to CLOSE_CACHE, every rank hears from the leader itself, and
+ * answers each READ_CACHE or WRITE_CACHE with RECORDS. */
 #pragma once
 
 #include <jansson.h>
@@ -24,12 +27,18 @@ enum message_kind {
     MESSAGE_LOAD,
     MESSAGE_START,
     MESSAGE_REPORT,
+    MESSAGE_OPEN_CACHE,
+    MESSAGE_CLOSE_CACHE,
     MESSAGE_STOP,
     /* With a word for each item of some rows */
     MESSAGE_STEP,   /* the runs, and then tokens for the first stage or states for a later one */
     MESSAGE_RESULT, /* states, of the rows that are wanted */
     MESSAGE_HEAD,
     MESSAGE_LOGITS,
+    /* With bytes of a cache */
+    MESSAGE_READ_CACHE,
+    MESSAGE_WRITE_CACHE,
+    MESSAGE_RECORDS, /* none, after a write */
 };
 
 enum message_kind message_kind(const struct buffer *message);
@@ -55,3 +64,21 @@ bool read_step(const struct buffer *message, const struct capacity *capacity, si
 /* How many floats a message has, and those, if they are `count` and it is of this kind. */
 size_t message_floats(const struct buffer *message);
 const float *read_floats(const struct buffer *message, enum message_kind kind, size_t count);
+
+/* For some records of one operation's cache. */
+struct cache_request {
+    size_t place; /* of the operation, in the rank's part */
+    struct run run;
+    size_t size;
+    const void *records; /* to write, or NULL to read */
+};
+
+bool write_cache_request(struct buffer *message, const struct cache_request *request);
+
+/* Checks the run against the capacity. The request points into `message`. */
+bool read_cache_request(const struct buffer *message, const struct capacity *capacity,
+                        struct cache_request *request);
+
+/* These give the bytes of a MESSAGE_RECORDS: to fill, and if they are `size`. */
+void *write_records(struct buffer *message, size_t size);
+const void *read_records(const struct buffer *message, size_t size);

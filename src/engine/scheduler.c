@@ -50,6 +50,24 @@ static bool cover(struct scheduler *scheduler, struct sequence *sequence, size_t
                                          window_start(sequence->sent, cost->window), end));
 }
 
+bool scheduler_check(const struct scheduler *scheduler)
+{
+    return !scheduler->broken || failure("a rank was lost earlier; load the model again");
+}
+
+size_t scheduler_reusable(const struct scheduler *scheduler, const struct sequence *sequence,
+                          const int32_t *tokens, size_t count)
+{
+    const struct cost *cost = &scheduler->leader->cost;
+    size_t kept = 0, most = smaller(count, sequence->sent);
+    while (kept < most && sequence->tokens.ids[kept] == tokens[kept])
+        kept++;
+    /* A recurrent state cannot go back, nor a window to keys that it gave up or never had. */
+    bool lost = (cost->recurrent && kept < sequence->sent) || (cost->window && kept < sequence->assumed) ||
+                window_start(kept, cost->window) / PAGE_TOKENS < sequence->lists[REACH_WINDOW].first;
+    return lost ? 0 : kept;
+}
+
 bool scheduler_submit(struct scheduler *scheduler, struct sequence *sequence, const int32_t *tokens,
                       size_t count, size_t first_wanted)
 {
@@ -61,16 +79,21 @@ bool scheduler_submit(struct scheduler *scheduler, struct sequence *sequence, co
         return failure(
             "%zu tokens are within the model's context of %zu, but memory holds the cache of only %zu", count,
             decoder->context, leader->context);
-    size_t kept = 0, most = smaller(smaller(count, sequence->sent), first_wanted);
-    while (kept < most && sequence->tokens.ids[kept] == tokens[kept])
-        kept++;
-    /* A recurrent state cannot go back, nor a window to pages that it gave up. */
-    if ((leader->cost.recurrent && kept < sequence->sent) ||
-        window_start(kept, leader->cost.window) / PAGE_TOKENS < sequence->lists[REACH_WINDOW].first)
-        kept = 0;
+    size_t kept = scheduler_reusable(scheduler, sequence, tokens, smaller(count, first_wanted));
+    sequence->assumed = smaller(sequence->assumed, kept);
     sequence->sent = sequence->tokens.count = kept;
     sequence->first_wanted = first_wanted;
     return cover(scheduler, sequence, kept) && tokens_append(&sequence->tokens, tokens + kept, count - kept);
+}
+
+bool scheduler_assume(struct scheduler *scheduler, struct sequence *sequence, const int32_t *tokens,
+                      size_t count)
+{
+    if (!scheduler_submit(scheduler, sequence, tokens, count, 0))
+        return false;
+    sequence->sent = sequence->assumed = sequence->first_wanted = count;
+    scheduler->slots_touched = larger(scheduler->slots_touched, sequence - scheduler->sequences + 1);
+    return cover(scheduler, sequence, count);
 }
 
 static size_t tokens_waiting(const struct scheduler *scheduler)
@@ -200,7 +223,7 @@ static bool wind_down(struct scheduler *scheduler, bool ok)
 
 bool scheduler_run(struct scheduler *scheduler)
 {
-    bool ok = !scheduler->broken || failure("a rank was lost earlier; load the model again");
+    bool ok = scheduler_check(scheduler);
     scheduler->awaited = tokens_waiting(scheduler);
     scheduler->forecast = (struct forecast){0};
     tell_progress(scheduler, 0);

@@ -24,6 +24,7 @@ struct sequence {
     struct tokens tokens;
     size_t sent;         /* how many of them are in the cache, or on their way there */
     size_t first_wanted; /* the reader gets the logits from this position on */
+    size_t assumed;      /* how many were never computed, so that sliding layers have only their window */
     logits_reader *read;
     void *context;
     struct page_list lists[REACHES];
@@ -53,9 +54,20 @@ struct scheduler {
 bool scheduler_create(struct scheduler *scheduler, struct leader *leader);
 void scheduler_free(struct scheduler *scheduler);
 
+/* Fails if a rank was lost. */
+bool scheduler_check(const struct scheduler *scheduler);
+
+/* For how many of these tokens the sequence could keep its cache. */
+size_t scheduler_reusable(const struct scheduler *scheduler, const struct sequence *sequence,
+                          const int32_t *tokens, size_t count);
+
 /* Gives a sequence these tokens. It keeps the cache of those that it had already, up to `first_wanted`. */
 bool scheduler_submit(struct scheduler *scheduler, struct sequence *sequence, const int32_t *tokens,
                       size_t count, size_t first_wanted);
+
+/* Gives a sequence these tokens as if they were computed, with pages that the caller must fill. */
+bool scheduler_assume(struct scheduler *scheduler, struct sequence *sequence, const int32_t *tokens,
+                      size_t count);
 
 /* Computes until no sequence has tokens left. After an interruption or a reader's failure, the steps in
  * flight end unread, and the tokens that were not sent are dropped. */

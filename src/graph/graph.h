@@ -80,6 +80,9 @@ struct yoke_array {
     struct shape shape;
     yoke_array *inputs[MOST_INPUTS];
     const struct weight *weight;
+    /* Where a split has made an operation with a cache: the model's own, and where this one's heads start */
+    const yoke_array *whole;
+    size_t first_head;
     union {
         const float *numbers;
         const struct vector *vector;
@@ -97,6 +100,14 @@ struct yoke_array {
 static inline bool is_exchange(const yoke_array *array)
 {
     return array->operation == OP_ALL_SUM || array->operation == OP_ALL_GATHER;
+}
+
+/* How many heads, or channels of a convolution, an operation's cache has. It is 0 if there is no cache. */
+static inline size_t cache_heads(const yoke_array *array)
+{
+    if (array->operation == OP_ATTENTION)
+        return array->inputs[1]->shape.sizes[1];
+    return array->operation == OP_CONVOLVE || array->operation == OP_DELTA_RULE ? array->shape.sizes[1] : 0;
 }
 
 struct graph {

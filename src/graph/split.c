@@ -162,6 +162,7 @@ static yoke_array *record_heads(struct splitter *s, const yoke_array *array, con
                                                          : range.end - range.end % group;
         yoke_array some = *copy;
         some.shape.sizes[1] = end - first;
+        some.first_head = array->operation == OP_ATTENTION ? first / group : first;
         for (size_t i = 0; i < MOST_INPUTS; i++) {
             if (!array->inputs[i])
                 continue;
@@ -188,6 +189,10 @@ static yoke_array *compute_piece(struct splitter *s, const yoke_array *array, co
     if (range.end == 0)
         return NULL;
     copy.shape = resized(array->shape, cut->place, range_size(range));
+    if (cache_heads(array)) {
+        copy.whole = array;
+        copy.first_head = range.first;
+    }
     if (array->operation == OP_ATTENTION || array->operation == OP_DELTA_RULE)
         return record_heads(s, array, &copy, range);
     if (array->operation == OP_SLICE && cut->place == 1)
@@ -326,6 +331,7 @@ static struct value by_inputs(struct splitter *s, const yoke_array *array)
             in[i] = value_of(s, array->inputs[i]);
     size_t partial = partial_inputs(array, in);
     yoke_array copy = *array;
+    copy.whole = cache_heads(array) ? array : NULL;
     for (size_t i = 0; i < MOST_INPUTS; i++)
         if (array->inputs[i])
             copy.inputs[i] = i < partial ? in[i].array : whole(s, array->inputs[i]);

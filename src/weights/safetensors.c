@@ -37,7 +37,7 @@ static bool read_entry(struct tensor *tensor, const json_t *entry, uint64_t star
     tensor->size = ends[1] - ends[0];
     if (start + ends[1] > file_size)
         return failure("%s is cut off: it has %" PRIu64 " bytes, but tensor %s ends at byte %" PRIu64
-                       "; download it again",
+                       "; download or save it again",
                        tensor->path, file_size, tensor->name, start + ends[1]);
     if (tensor->dtype && shape_items(&tensor->shape) * dtype_size(tensor->dtype) != tensor->size)
         return failure("%s: tensor %s has %" PRIu64 " bytes, which does not fit %s %s", tensor->path,
@@ -59,8 +59,8 @@ static json_t *read_header(int descriptor, const char *path, uint64_t file_size,
         return NULL;
     }
     if (seen <= LENGTH_BYTES || *start > file_size) {
-        error_set("%s is cut off: its %" PRIu64 " bytes end within the header; download it again", path,
-                  file_size);
+        error_set("%s is cut off: its %" PRIu64 " bytes end within the header; download or save it again",
+                  path, file_size);
         return NULL;
     }
     char *text = allocate(length, 1);
@@ -71,6 +71,29 @@ static json_t *read_header(int descriptor, const char *path, uint64_t file_size,
     return header;
 }
 
+static json_t *open_header(const char *path, uint64_t *start, uint64_t *file_size)
+{
+    struct stat status;
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) {
+        error_set_system("cannot open %s", path);
+        return NULL;
+    }
+    *file_size = fstat(descriptor, &status) == 0 ? status.st_size : 0;
+    json_t *header = read_header(descriptor, path, *file_size, start);
+    close(descriptor);
+    return header;
+}
+
+json_t *safetensors_metadata(const char *path)
+{
+    uint64_t start, size;
+    json_t *header = open_header(path, &start, &size), *metadata = json_member(header, "__metadata__");
+    metadata = metadata || !header ? json_incref(metadata) : json_object();
+    json_decref(header);
+    return metadata;
+}
+
 static const char *keep_text(struct arena *arena, const char *text)
 {
     return arena_copy(arena, text, strlen(text));
@@ -78,13 +101,8 @@ static const char *keep_text(struct arena *arena, const char *text)
 
 bool safetensors_list(const char *path, struct arena *arena, struct tensors *tensors)
 {
-    struct stat status;
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0)
-        return system_failure("cannot open %s", path);
-    uint64_t start = 0, size = fstat(descriptor, &status) == 0 ? status.st_size : 0;
-    json_t *header = read_header(descriptor, path, size, &start), *entry;
-    close(descriptor);
+    uint64_t start = 0, size = 0;
+    json_t *header = open_header(path, &start, &size), *entry;
     bool ok = header && (path = keep_text(arena, path)) &&
               reserve(&tensors->items, &tensors->capacity, tensors->count + json_object_size(header),
                       sizeof *tensors->items);
@@ -164,6 +182,8 @@ bool safetensors_declare(struct safetensors_writer *writer, const char *name, en
                          const struct shape *shape, uint64_t *offset)
 {
     writer->header = writer->header ? writer->header : json_object();
+    if (json_object_get(writer->header, name))
+        return failure("two tensors cannot both be named %s", name);
     *offset = writer->size;
     writer->size += shape_items(shape) * dtype_size(dtype);
     json_t *sizes = json_array();
@@ -176,10 +196,18 @@ bool safetensors_declare(struct safetensors_writer *writer, const char *name, en
            failure("cannot describe tensor %s", name);
 }
 
+bool safetensors_annotate(struct safetensors_writer *writer, const char *key, const char *text)
+{
+    writer->metadata = writer->metadata ? writer->metadata : json_object();
+    return json_object_set_new(writer->metadata, key, json_string(text)) == 0 ||
+           failure("a header's \"%s\" must be valid UTF-8", key);
+}
+
 bool safetensors_begin(struct safetensors_writer *writer, const char *path, const char *maker)
 {
-    json_object_set_new(writer->header, "__metadata__", json_pack("{s:s}", "format", maker));
-    char *text = json_dumps(writer->header, JSON_COMPACT);
+    bool described = safetensors_annotate(writer, "format", maker) &&
+                     json_object_set(writer->header, "__metadata__", writer->metadata) == 0;
+    char *text = described ? json_dumps(writer->header, JSON_COMPACT) : NULL;
     if (!text)
         return failure("cannot describe the tensors of %s", path);
     uint64_t length = round_up(strlen(text), LENGTH_BYTES);
@@ -208,6 +236,7 @@ bool safetensors_close(struct safetensors_writer *writer, bool keep)
 {
     keep = writer->draft.path && draft_close(&writer->draft, keep);
     json_decref(writer->header);
+    json_decref(writer->metadata);
     *writer = (struct safetensors_writer){0};
     return keep;
 }

@@ -33,6 +33,9 @@ struct tensor *tensors_find(const struct tensors *tensors, const char *key);
 /* Appends a file's tensors after checking that it holds them whole. Their strings live in `arena`. */
 bool safetensors_list(const char *path, struct arena *arena, struct tensors *tensors);
 
+/* The header's texts by their keys, which may be none, or NULL. The caller owns the object. */
+json_t *safetensors_metadata(const char *path);
+
 /* Reads some of a tensor's bytes. No file stays open, since a model may have more than a process may open. */
 bool tensor_read(const struct tensor *tensor, uint64_t offset, void *data, size_t size);
 
@@ -41,7 +44,7 @@ bool tensor_read_floats(const struct tensor *tensor, size_t first, size_t count,
 
 /* A file being written. Declare every tensor, begin, write the bytes in any order, and close. */
 struct safetensors_writer {
-    json_t *header;
+    json_t *header, *metadata;
     uint64_t size, start; /* of all the tensors' bytes */
     struct draft draft;
 };
@@ -49,6 +52,9 @@ struct safetensors_writer {
 /* `offset` receives where the tensor starts among those bytes. A zeroed writer is empty. */
 bool safetensors_declare(struct safetensors_writer *writer, const char *name, enum dtype dtype,
                          const struct shape *shape, uint64_t *offset);
+
+/* Adds to the header's metadata. */
+bool safetensors_annotate(struct safetensors_writer *writer, const char *key, const char *text);
 
 /* `maker` is the header's "format", such as "mlx". */
 bool safetensors_begin(struct safetensors_writer *writer, const char *path, const char *maker);

@@ -120,6 +120,76 @@ static void a_model_goes_on_after_errors_and_interruptions(void **state)
     yoke_close(model);
 }
 
+static void count_progress(void *context, size_t done, size_t total, double seconds_left)
+{
+    size_t *expected = context;
+    assert_int_equal(done, smaller(*expected, total));
+    assert_true(done < total || seconds_left == 0);
+    *expected = done < total ? done + 50 : total;
+}
+
+/* The reply is that of a model which computes the whole prompt. */
+static void assert_reply(yoke_model *model, const yoke_load_settings *settings, const int32_t *prompt,
+                         size_t count, size_t cached)
+{
+    size_t progress = 0;
+    yoke_generate_settings generate;
+    yoke_generate_defaults(&generate, sizeof generate);
+    generate.max_tokens = 20;
+    generate.temperature = 1;
+    yoke_model *fresh = yoke_load(settings);
+    const yoke_reply *expected = yoke_generate(fresh, prompt, count, &generate);
+    generate.on_progress = count_progress;
+    generate.context = &progress;
+    const yoke_reply *reply = yoke_generate(model, prompt, count, &generate);
+    assert_ok(expected && reply);
+    assert_string_equal(reply->text, expected->text);
+    assert_int_equal(reply->cached_tokens, cached);
+    assert_int_equal(progress, count - cached);
+    yoke_close(fresh);
+}
+
+static void a_restored_cache_serves_the_prompts_that_it_can(void **state)
+{
+    (void)state;
+    enum { SAVED = 110 };
+    int32_t prompt[LONGEST];
+    for (size_t i = 0; i < LONGEST; i++)
+        prompt[i] = (int32_t)(random_bits(0, i) % VOCABULARY);
+    for (size_t kind = 0; kind < COUNT_OF(KINDS); kind++) {
+        yoke_load_settings settings = settings_for(KINDS[kind]);
+        yoke_model *saver = yoke_load(&settings), *model = yoke_load(&settings);
+        size_t progress = 0, count;
+        yoke_cache_settings saving;
+        yoke_cache_defaults(&saving, sizeof saving);
+        assert_refused(yoke_cache_prompt(saver, prompt, SAVED, &saving), "no file");
+        saving.path = "cache";
+        saving.note = "a note";
+        saving.on_progress = count_progress;
+        saving.context = &progress;
+        assert_ok(yoke_cache_prompt(saver, prompt, SAVED, &saving));
+        assert_int_equal(progress, SAVED);
+
+        yoke_prompt_cache *cache = yoke_cache_open("cache");
+        assert_ok(cache);
+        assert_memory_equal(yoke_cache_tokens(cache, &count), prompt, SAVED * sizeof *prompt);
+        assert_int_equal(count, SAVED);
+        assert_string_equal(yoke_cache_note(cache), "a note");
+        bool goes_back = !model->leader.cost.window && !model->leader.cost.recurrent;
+        assert_ok(yoke_cache_restore(model, cache));
+        assert_reply(model, &settings, prompt, SAVED - 4, goes_back ? SAVED - 5 : 0);
+        assert_ok(yoke_cache_restore(model, cache));
+        assert_reply(model, &settings, prompt, SAVED + 60, SAVED);
+
+        assert_ok(truncate("cache", 8000) == 0 && remove("cache") == 0);
+        assert_refused(yoke_cache_restore(model, cache), "cut off");
+        assert_reply(model, &settings, prompt, SAVED + 1, 0);
+        yoke_cache_close(cache);
+        yoke_close(saver);
+        yoke_close(model);
+    }
+}
+
 static void settings_of_an_earlier_size_get_defaults(void **state)
 {
     (void)state;
@@ -140,6 +210,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(neighbours_and_cache_hits_change_no_bit),
         cmocka_unit_test(a_model_goes_on_after_errors_and_interruptions),
+        cmocka_unit_test(a_restored_cache_serves_the_prompts_that_it_can),
         cmocka_unit_test(settings_of_an_earlier_size_get_defaults),
     };
     char folder[] = "/tmp/yoke-library-XXXXXX";

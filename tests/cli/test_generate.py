@@ -16,7 +16,17 @@ from hosts import eventually
 from support import YOKE, logits, yoke, yoke_json
 from tokenizers import Tokenizer
 
-COMMANDS = ["generate", "chat", "tokenize", "logits", "benchmark", "perplexity", "convert", "launch"]
+COMMANDS = [
+    "generate",
+    "chat",
+    "cache_prompt",
+    "tokenize",
+    "logits",
+    "benchmark",
+    "perplexity",
+    "convert",
+    "launch",
+]
 
 
 @pytest.fixture

@@ -1,0 +1,9 @@
+/* What is behind a yoke_prompt_cache. */
+#pragma once
+
+#include "api/model.h"
+#include "engine/prompt_file.h"
+
+struct yoke_prompt_cache {
+    struct prompt_file file;
+};

@@ -1,0 +1,28 @@
+/* Reads and writes one sequence's cache as if a single rank held all of it. The leader works out from the
+ * plan which heads each rank has, and asks for just those. */
+#pragma once
+
+#include "engine/scheduler.h"
+
+struct caches {
+    struct scheduler *scheduler;
+    const struct sequence *sequence;
+    struct holding *holdings;
+    size_t holding_count, holding_capacity;
+    struct buffer share; /* one rank's records */
+    bool open;
+};
+
+/* No step may be in flight from the first of these to the second, which must follow even a failure. */
+bool caches_open(struct caches *caches, struct scheduler *scheduler, const struct sequence *sequence);
+bool caches_close(struct caches *caches, bool ok); /* returns whether all went well */
+
+/* `array` is of the model's own graph. `records` is [count][cache_heads][device_record_bytes], for the tokens
+ * from `position` on. A recurrent state is like one token. */
+bool caches_read(struct caches *caches, const yoke_array *array, size_t position, size_t count,
+                 void *records);
+bool caches_write(struct caches *caches, const yoke_array *array, size_t position, size_t count,
+                  const void *records);
+
+/* A follower's answer to MESSAGE_READ_CACHE or MESSAGE_WRITE_CACHE. */
+bool caches_answer(const struct stage *stage, const struct buffer *message, struct buffer *answer);

@@ -1,0 +1,14 @@
+/* What tells one model from another, in every release and wherever its folder is. Unlike model_fingerprint,
+ * it looks at the values of the weights, since two fine-tunes have the same shapes and headers. */
+#pragma once
+
+#include "models/model.h"
+
+struct identity {
+    uint64_t config;  /* whatever its spacing and the order of its keys */
+    uint64_t weights; /* however they are spread over files; 0 if they are random */
+};
+
+/* Reads a sample of every tensor, not the whole model. Saved prompt caches hold the result, so how it is
+ * computed is part of their format. */
+bool model_identify(const struct model *model, struct identity *identity);
