@@ -4,23 +4,32 @@
 #include <sched.h>
 #include <stdalign.h>
 #include <stdatomic.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
+#include "base/seating.h"
 #include "base/system.h"
 
-/* Each thread is dealt neighbouring ranges, which it reads as one long stream of memory. Then it helps the
- * next few threads, so that a slow core holds nobody up. */
-enum { RANGES_PER_THREAD = 32, HELPED_THREADS = 7, SPINS_PER_YIELD = 256, CACHE_LINE = 128 };
+/* Each thread is dealt neighbouring ranges, which it reads as one long stream of memory. Then it helps a few
+ * others, so that a slow core holds nobody up.
+ *
+ * A job starts with one store, whatever the number of threads: each works out its own ranges. It ends in a
+ * counter for each team of neighbours, so that no cache line has many writers. */
+enum { RANGES_PER_THREAD = 32, TEAM = 8, SPINS_PER_YIELD = 256, CACHE_LINE = 128 };
+
+/* A ticket is a job's serial number times this, plus a number of ranges. */
+enum { TICKET = 1 << 16 };
+_Static_assert(POOL_MOST_THREADS *RANGES_PER_THREAD < TICKET, "a ticket holds any number of ranges");
 
 /* Longer than the gaps within a step and between two steps, so that workers sleep only when idle. */
 static const double SPIN_SECONDS = 500e-6;
 
 struct worker {
-    alignas(CACHE_LINE) atomic_long unclaimed; /* of its ranges */
-    size_t end;                                /* of them */
+    alignas(CACHE_LINE) _Atomic uint64_t claimed; /* a ticket: how many of its ranges, in the latest job */
+    alignas(CACHE_LINE) atomic_size_t finished;   /* in a team's first: its workers' ranges, of all jobs */
     struct pool *pool;
     pthread_t thread;
 };
@@ -28,33 +37,58 @@ struct worker {
 /* A thread reads the job only after claiming a range of it, and the job stays until that range is reported.
  * So the caller waits for work, never for a thread that happens to be asleep. */
 struct pool {
+    _Atomic uint64_t ticket; /* the latest job's, with all its ranges */
     pool_work *work;
     void *context;
-    size_t count, ranges;
-    alignas(CACHE_LINE) atomic_size_t finished;
-    alignas(CACHE_LINE) atomic_size_t sleepers;
+    size_t count;
     atomic_bool closing;
+    alignas(CACHE_LINE) uint64_t jobs;
+    size_t owed; /* what the teams' counters come to once the job is done */
+    alignas(CACHE_LINE) atomic_size_t sleepers;
     pthread_mutex_t lock;
     pthread_cond_t wake;
     size_t threads, started;
+    const struct seating *seating;
     struct worker workers[];
 };
 
-static void take_ranges(struct pool *pool, size_t thread, size_t workers)
+/* Does what is left of the owner's ranges. A thread that is late for a job finds them all claimed. */
+static void take_ranges(struct pool *pool, uint64_t ticket, size_t owner, size_t thread)
 {
-    size_t done = 0;
-    for (size_t i = 0; i < workers; i++) {
-        struct worker *owner = &pool->workers[(thread + i) % pool->threads];
-        for (long left;
-             atomic_load(&owner->unclaimed) > 0 && (left = atomic_fetch_sub(&owner->unclaimed, 1)) > 0;
-             done++) {
-            size_t range = owner->end - left;
-            pool->work(pool->context, pool->count * range / pool->ranges,
-                       pool->count * (range + 1) / pool->ranges, thread);
-        }
+    size_t ranges = ticket % TICKET, owners = smaller(pool->threads, ranges), done = 0;
+    if (owner >= owners)
+        return;
+    size_t first = ranges * owner / owners, end = ranges * (owner + 1) / owners;
+    _Atomic uint64_t *claimed = &pool->workers[owner].claimed;
+    for (uint64_t none = ticket - ranges, seen = atomic_load(claimed); seen < none + end - first;) {
+        uint64_t before = seen > none ? seen : none;
+        if (!atomic_compare_exchange_weak(claimed, &seen, before + 1))
+            continue;
+        size_t range = first + before - none;
+        pool->work(pool->context, pool->count * range / ranges, pool->count * (range + 1) / ranges, thread);
+        seen = before + 1;
+        done++;
     }
-    if (done)
-        atomic_fetch_add(&pool->finished, done);
+    if (thread == 0)
+        pool->owed -= done;
+    else if (done)
+        atomic_fetch_add(&pool->workers[thread / TEAM * TEAM].finished, done);
+}
+
+/* Its own ranges, then its team's, and then those of one thread at each doubling of the distance. The near
+ * ones share its caches and memory, and the far ones may have slower cores. */
+static void take_part(struct pool *pool, uint64_t ticket, size_t thread)
+{
+    for (size_t apart = 0; apart < 2 * pool->threads; apart += apart < TEAM ? 1 : apart)
+        take_ranges(pool, ticket, thread ^ apart, thread);
+}
+
+static bool all_finished(const struct pool *pool)
+{
+    size_t finished = 0;
+    for (size_t first = 0; first < pool->threads; first += TEAM)
+        finished += atomic_load(&pool->workers[first].finished);
+    return finished == pool->owed;
 }
 
 /* Yielding lets a thread that holds a range run when there are more threads than cores. */
@@ -64,16 +98,15 @@ static bool spin(size_t turn)
     return turn % SPINS_PER_YIELD == 0 && sched_yield() == 0;
 }
 
-static bool wanted(struct worker *worker)
+static bool has_news(const struct pool *pool, uint64_t ticket)
 {
-    return atomic_load(&worker->unclaimed) > 0 || atomic_load(&worker->pool->closing);
+    return atomic_load(&pool->ticket) != ticket || atomic_load(&pool->closing);
 }
 
-static void await_work(struct worker *worker)
+static void await_news(struct pool *pool, uint64_t ticket)
 {
-    struct pool *pool = worker->pool;
     double since = 0;
-    for (size_t turn = 1; !wanted(worker); turn++) {
+    for (size_t turn = 1; !has_news(pool, ticket); turn++) {
         if (!spin(turn))
             continue;
         since = since ? since : clock_now();
@@ -81,7 +114,7 @@ static void await_work(struct worker *worker)
             continue;
         pthread_mutex_lock(&pool->lock);
         atomic_fetch_add(&pool->sleepers, 1);
-        if (!wanted(worker))
+        if (!has_news(pool, ticket))
             pthread_cond_wait(&pool->wake, &pool->lock);
         atomic_fetch_sub(&pool->sleepers, 1);
         pthread_mutex_unlock(&pool->lock);
@@ -102,14 +135,24 @@ static void *serve(void *argument)
 {
     struct worker *worker = argument;
     struct pool *pool = worker->pool;
-    while (!atomic_load(&pool->closing)) {
-        await_work(worker);
-        take_ranges(pool, worker - pool->workers, smaller(1 + HELPED_THREADS, pool->threads));
+    size_t thread = worker - pool->workers;
+    if (pool->seating)
+        seating_sit(pool->seating, thread);
+    for (uint64_t ticket = 0; !atomic_load(&pool->closing);) {
+        await_news(pool, ticket);
+        ticket = atomic_load(&pool->ticket);
+        if (thread < ticket % TICKET)
+            take_part(pool, ticket, thread);
     }
     return NULL;
 }
 
 struct pool *pool_create(size_t threads)
+{
+    return pool_create_seated(threads, NULL);
+}
+
+struct pool *pool_create_seated(size_t threads, const struct seating *seating)
 {
     if (threads < 1 || threads > POOL_MOST_THREADS) {
         error_set("the number of threads must be from 1 to %d, not %zu", POOL_MOST_THREADS, threads);
@@ -126,6 +169,7 @@ struct pool *pool_create(size_t threads)
     pthread_cond_init(&pool->wake, NULL);
 
     pool->threads = threads;
+    pool->seating = seating;
     for (pool->started = 1; pool->started < threads; pool->started++) {
         struct worker *worker = &pool->workers[pool->started];
         worker->pool = pool;
@@ -157,6 +201,15 @@ size_t pool_threads(const struct pool *pool)
     return pool->threads;
 }
 
+bool pool_map(const struct pool *pool, struct region *region, size_t size)
+{
+    if (!region_map(region, size, true))
+        return false;
+    if (pool->seating)
+        seating_place(pool->seating, region->data, region->size);
+    return true;
+}
+
 void pool_run(struct pool *pool, size_t count, size_t least, pool_work *work, void *context)
 {
     size_t ranges = smaller(count / larger(least, 1), pool->threads * RANGES_PER_THREAD);
@@ -164,21 +217,18 @@ void pool_run(struct pool *pool, size_t count, size_t least, pool_work *work, vo
         work(context, 0, count, 0);
         return;
     }
+    uint64_t ticket = ++pool->jobs * TICKET + ranges;
+    pool->owed += ranges;
     pool->work = work;
     pool->context = context;
     pool->count = count;
-    pool->ranges = ranges;
-    atomic_store_explicit(&pool->finished, 0, memory_order_relaxed);
-    for (size_t i = 0, first = 0; first < ranges; first = pool->workers[i++].end) {
-        struct worker *worker = &pool->workers[i];
-        worker->end = ranges * (i + 1) / smaller(pool->threads, ranges);
-        atomic_store_explicit(&worker->unclaimed, (long)(worker->end - first), memory_order_release);
-    }
-    atomic_thread_fence(memory_order_seq_cst); /* a worker sees its ranges, or we see that it sleeps */
+    atomic_store(&pool->ticket, ticket); /* a worker sees it, or we see that it sleeps */
     wake_workers(pool);
-    take_ranges(pool, 0, pool->threads);
-    for (size_t turn = 1; atomic_load(&pool->finished) < ranges; turn++)
-        spin(turn);
+    take_part(pool, ticket, 0);
+    for (size_t turn = 1; !all_finished(pool); turn++)
+        if (spin(turn) && turn == SPINS_PER_YIELD) /* a whole team may be asleep */
+            for (size_t owner = 0; owner < pool->threads; owner++)
+                take_ranges(pool, ticket, owner, 0);
 }
 
 struct trial {

@@ -6,9 +6,18 @@
 
 enum { POOL_MOST_THREADS = 1024 };
 
+struct region;
+struct seating;
+
+/* The second puts the workers where a seating for as many threads says, which must outlive the pool. The
+ * caller is never bound: its core is left free for it. */
 struct pool *pool_create(size_t threads);
-void pool_free(struct pool *pool); /* takes NULL too */
+struct pool *pool_create_seated(size_t threads, const struct seating *seating); /* or NULL */
+void pool_free(struct pool *pool);                                              /* takes NULL too */
 size_t pool_threads(const struct pool *pool);
+
+/* A dense region for the pool's threads to read, in the memory that is near them. */
+bool pool_map(const struct pool *pool, struct region *region, size_t size);
 
 /* Does the items from `first` up to `end`. */
 typedef void pool_work(void *context, size_t first, size_t end, size_t thread);

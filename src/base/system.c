@@ -5,6 +5,7 @@
 #include <math.h>
 #include <signal.h>
 #include <stdarg.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -33,19 +34,64 @@ void clock_await(pthread_cond_t *condition, pthread_mutex_t *lock, double deadli
     pthread_cond_timedwait(condition, lock, &time);
 }
 
+struct hwloc_topology *system_topology(void)
+{
+    hwloc_topology_t topology;
+    bool begun = hwloc_topology_init(&topology) == 0;
+    if (begun &&
+        hwloc_topology_set_flags(topology, HWLOC_TOPOLOGY_FLAG_IS_THISSYSTEM |
+                                               HWLOC_TOPOLOGY_FLAG_RESTRICT_TO_CPUBINDING) == 0 &&
+        hwloc_topology_load(topology) == 0)
+        return topology;
+    error_set_system("hwloc cannot describe this machine");
+    if (begun)
+        hwloc_topology_destroy(topology);
+    return NULL;
+}
+
+/* Version 2 of control groups has "QUOTA PERIOD" in one file, and version 1 a file for each. */
+static size_t quota_of_group(const char *root, const char *group)
+{
+    char quota[64], period[64] = "", *rest;
+    if (!system_read_line(quota, sizeof quota, "%s/sys/fs/cgroup%s/cpu.max", root, group) &&
+        !(system_read_line(quota, sizeof quota, "%s/sys/fs/cgroup/cpu%s/cpu.cfs_quota_us", root, group) &&
+          system_read_line(period, sizeof period, "%s/sys/fs/cgroup/cpu%s/cpu.cfs_period_us", root, group)))
+        return SIZE_MAX;
+    long long time = strtoll(quota, &rest, 10), every = strtoll(*period ? period : rest, NULL, 10);
+    return time > 0 && every > 0 ? larger(time / every, 1) : SIZE_MAX;
+}
+
+size_t system_quota(const char *root)
+{
+    char line[PATH_MAX];
+    snprintf(line, sizeof line, "%s/proc/self/cgroup", root);
+    FILE *groups = fopen(line, "re");
+    size_t quota = SIZE_MAX;
+    while (groups && fgets(line, sizeof line, groups)) { /* "NUMBER:CONTROLLERS:/GROUP" */
+        line[strcspn(line, "\n")] = '\0';
+        char *group = strchr(line, '/');
+        if (!group || !(strstr(line, "::/") || strstr(line, ":cpu,") || strstr(line, "cpu:/")))
+            continue;
+        quota = smaller(quota, quota_of_group(root, group));
+        for (char *slash; (slash = strrchr(group, '/'));) {
+            *slash = '\0';
+            quota = smaller(quota, quota_of_group(root, group));
+        }
+    }
+    if (groups)
+        fclose(groups);
+    return quota;
+}
+
 size_t system_cores(void)
 {
-    int cores = 0;
-    hwloc_topology_t topology;
-    if (hwloc_topology_init(&topology) == 0) {
-        hwloc_topology_set_flags(topology, HWLOC_TOPOLOGY_FLAG_IS_THISSYSTEM |
-                                               HWLOC_TOPOLOGY_FLAG_RESTRICT_TO_CPUBINDING);
-        if (hwloc_topology_load(topology) == 0)
-            cores = hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_CORE);
-        hwloc_topology_destroy(topology);
-    }
-    long count = cores > 0 ? cores : sysconf(_SC_NPROCESSORS_ONLN);
-    return count > 0 ? count : 1;
+    hwloc_topology_t topology = system_topology();
+    if (!topology)
+        return 1;
+    size_t cores =
+        hwloc_get_nbobjs_by_depth(topology, hwloc_get_type_or_below_depth(topology, HWLOC_OBJ_CORE));
+    hwloc_topology_destroy(topology);
+    return smaller(cores, system_quota(""));
 }
 
 size_t system_memory(void)

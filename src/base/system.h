@@ -13,7 +13,14 @@ double clock_now(void);
 /* As pthread_cond_wait, but it also returns at `deadline`, and after a second at most. */
 void clock_await(pthread_cond_t *condition, pthread_mutex_t *lock, double deadline);
 
-/* Physical cores that this process may run on. */
+/* The part of the machine that this process may run on. Release it with hwloc_topology_destroy. */
+struct hwloc_topology *system_topology(void);
+
+/* How many cores this process's control groups let it keep busy: at least 1, and SIZE_MAX without a limit.
+ * `root` goes before /proc and /sys. */
+size_t system_quota(const char *root);
+
+/* Physical cores that this process may run on and keep busy. */
 size_t system_cores(void);
 
 /* Bytes of memory in the machine, and the most that this process has held. */

@@ -8,6 +8,7 @@ struct device_settings {
     size_t threads;
     bool precise;   /* activations stay in F32, and so do keys and values unless `kv_bits` says otherwise */
     size_t kv_bits; /* 16, 8 or 4; 0 for 16 */
+    const struct seating *seating; /* as in pool_create_seated */
 };
 
 struct device *device_create(const struct device_settings *settings);

@@ -8,14 +8,16 @@ bool stage_open(struct stage *stage, const struct stage_settings *settings, yoke
 {
     stage->settings = settings;
     stage->job = job;
-    size_t cores = system_cores(), neighbours = group_local_size(job);
-    size_t share = cores / neighbours + ((size_t)group_local_rank(job) < cores % neighbours);
-    stage->threads = settings->threads ? settings->threads : larger(share, 1);
+    struct seating_wish wish = {group_local_rank(job), group_local_size(job), settings->threads,
+                                system_quota("")};
+    if (!seating_plan(&stage->seating, system_topology(), &wish))
+        return false;
     stage->memory_limit = settings->memory_limit ? settings->memory_limit : system_memory();
     char *folder = hub_resolve(settings->model, settings->random ? HUB_TEXT : HUB_ALL, settings->progress,
                                settings->context);
     struct model_source source = {folder, settings->random, settings->quantize, settings->exceptions};
-    struct device_settings device = {stage->threads, settings->precise, settings->kv_bits};
+    struct device_settings device = {stage->seating.threads, settings->precise, settings->kv_bits,
+                                     &stage->seating};
     bool ok = folder && (stage->model = model_open(&source)) && (stage->device = device_create(&device));
     free(folder);
     return ok;
@@ -127,10 +129,10 @@ json_t *stage_report(const struct stage *stage, const struct capacity *used)
             json_string(yoke_group_link(stage->job, peer)); /* NULL if a device's name is no UTF-8 */
         json_array_append_new(links, link ? link : json_null());
     }
-    json_t *figures =
-        json_pack("{s:o, s:s, s:I, s:I, s:I, s:I}", "links", links, "device", device_name(stage->device),
-                  "threads", (json_int_t)stage->threads, "weights", (json_int_t)stage->weight_bytes, "cache",
-                  (json_int_t)cache_bytes(&stage->footprint, used), "peak", (json_int_t)system_peak_memory());
+    json_t *figures = json_pack(
+        "{s:o, s:s, s:I, s:I, s:I, s:I}", "links", links, "device", device_name(stage->device), "threads",
+        (json_int_t)stage->seating.threads, "weights", (json_int_t)stage->weight_bytes, "cache",
+        (json_int_t)cache_bytes(&stage->footprint, used), "peak", (json_int_t)system_peak_memory());
     if (json_object_update_new(report, figures) == 0)
         return report;
     json_decref(report);
@@ -144,6 +146,7 @@ void stage_close(struct stage *stage)
     profile_free(stage->profile);
     energy_close(stage->energy);
     device_free(stage->device);
+    seating_free(&stage->seating);
     portion_free(&stage->portion);
     yoke_group_leave(stage->peers);
     model_close(stage->model);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/energy.h"
+#include "base/seating.h"
 #include "cluster/plan.h"
 #include "engine/runner.h"
 #include "hub/hub.h"
@@ -33,7 +34,8 @@ struct stage {
     yoke_group *job, *peers; /* the second has the stage's ranks, and is NULL in a plain pipeline */
     struct model *model;
     struct device *device;
-    size_t threads, memory_limit;
+    struct seating seating;
+    size_t memory_limit;
     struct plan plan;
     struct portion portion;
     struct runner *layers, *head;

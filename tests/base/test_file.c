@@ -1,13 +1,12 @@
 /* Files, and the JSON in them. The tests run in a folder of their own. */
 #include <fcntl.h>
-#include <ftw.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "base/file.h"
 #include "base/json.h"
-#include "unit.h"
+#include "folder.h"
 
 #define save(path, bytes) assert_ok(file_write(path, bytes, sizeof(bytes) - 1))
 
@@ -106,12 +105,6 @@ static void bad_json_is_named(void **state)
     assert_refused(json_read("comma"), "comma is not valid JSON: line 2");
 }
 
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
-{
-    (void)status, (void)kind, (void)place;
-    return remove(path);
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -122,9 +115,5 @@ int main(void)
         cmocka_unit_test(json_is_read_as_python_writes_it),
         cmocka_unit_test(bad_json_is_named),
     };
-    char folder[] = "/tmp/yoke-XXXXXX";
-    if (!mkdtemp(folder) || chdir(folder) != 0)
-        return EXIT_FAILURE;
-    int failures = cmocka_run_group_tests(tests, NULL, NULL);
-    return nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS) != 0 || failures;
+    return cmocka_run_group_tests(tests, enter_folder, remove_folder);
 }

@@ -7,7 +7,7 @@
 #include "base/system.h"
 #include "unit.h"
 
-enum { MOST_ITEMS = 300, MOST_THREADS = 5 };
+enum { MOST_ITEMS = 300, MOST_THREADS = 37 };
 
 /* Workers cannot assert, because cmocka jumps on a failure: they note what was wrong. */
 struct tally {
@@ -32,7 +32,7 @@ static void visit(void *context, size_t first, size_t end, size_t thread)
 static void each_item_is_done_once(void **state)
 {
     (void)state;
-    for (size_t threads = 1; threads <= MOST_THREADS; threads++) {
+    for (size_t threads = 1; threads <= MOST_THREADS; threads += threads < 5 ? 1 : 16) {
         struct pool *pool = pool_create(threads);
         assert_int_equal(pool_threads(pool), threads);
         for (uint64_t job = 0; job < 2000; job++) {

@@ -5,7 +5,7 @@
 #include "base/memory.h"
 #include "base/random.h"
 #include "base/system.h"
-#include "unit.h"
+#include "folder.h"
 
 static void the_program_and_its_cores_are_found(void **state)
 {
@@ -15,6 +15,31 @@ static void the_program_and_its_cores_are_found(void **state)
     assert_string_equal(strrchr(path, '/'), "/test_system");
     free(path);
     assert_in_range(system_cores(), 1, sysconf(_SC_NPROCESSORS_CONF));
+}
+
+static void the_tightest_quota_above_a_group_counts(void **state)
+{
+    (void)state;
+    assert_int_equal(system_quota("."), SIZE_MAX);
+    put_file("0::/jobs/ours\n", "proc/self/cgroup");
+    put_file("max 100000\n", "sys/fs/cgroup/jobs/ours/cpu.max");
+    assert_int_equal(system_quota("."), SIZE_MAX);
+    put_file("650000 100000\n", "sys/fs/cgroup/jobs/cpu.max");
+    assert_int_equal(system_quota("."), 6);
+    put_file("5000 100000\n", "sys/fs/cgroup/cpu.max");
+    assert_int_equal(system_quota("."), 1);
+}
+
+static void a_quota_of_version_1_counts(void **state)
+{
+    (void)state;
+    put_file("3:cpuset:/other\n2:cpu,cpuacct:/ours\n", "proc/self/cgroup");
+    static const char *const groups[][2] = {{"", "-1\n"}, {"/ours", "150000\n"}, {"/other", "50000\n"}};
+    for (size_t i = 0; i < COUNT_OF(groups); i++) {
+        put_file(groups[i][1], "sys/fs/cgroup/cpu%s/cpu.cfs_quota_us", groups[i][0]);
+        put_file("50000\n", "sys/fs/cgroup/cpu%s/cpu.cfs_period_us", groups[i][0]);
+    }
+    assert_int_equal(system_quota("."), 3);
 }
 
 static void only_touched_pages_count_as_memory(void **state)
@@ -57,6 +82,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_program_and_its_cores_are_found),
+        unit_test_in_folder(the_tightest_quota_above_a_group_counts),
+        unit_test_in_folder(a_quota_of_version_1_counts),
         cmocka_unit_test(only_touched_pages_count_as_memory),
         cmocka_unit_test(random_numbers_are_splitmix64),
         cmocka_unit_test(units_are_uniform_along_seeds_and_indices),

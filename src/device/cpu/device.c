@@ -41,7 +41,7 @@ struct device *device_create(const struct device_settings *settings)
     struct machine machine = {.kernels = kernels_choose(), .precise = settings->precise};
     machine.cache_bits = settings->kv_bits ? settings->kv_bits : settings->precise ? 32 : 16;
     struct device *device = machine.kernels ? allocate(1, sizeof *device) : NULL;
-    if (!device || !(machine.pool = pool_create(settings->threads))) {
+    if (!device || !(machine.pool = pool_create_seated(settings->threads, settings->seating))) {
         free(device);
         return NULL;
     }
@@ -94,7 +94,7 @@ bool device_load(struct device *device, const struct part *part)
         if (is_computed(part, array) && array->weight && !find_matrix(device, array->weight))
             size += matrix_describe(&shelf->matrices[shelf->count++], array->weight);
     }
-    bool ok = region_map(&shelf->memory, size, true);
+    bool ok = pool_map(device->machine.pool, &shelf->memory, size);
     uint8_t *memory = shelf->memory.data;
     for (struct matrix *matrix = shelf->matrices; ok && matrix < shelf->matrices + shelf->count; matrix++) {
         size = matrix_describe(matrix, matrix->weight);

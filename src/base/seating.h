@@ -1,0 +1,28 @@
+/* Which of a machine's cores and memory nodes one rank uses. docs/benchmark.md gives the rules. */
+#pragma once
+
+#include <hwloc.h>
+#include <stdbool.h>
+
+/* A zeroed seating binds nothing. */
+struct seating {
+    hwloc_topology_t topology;
+    size_t threads;
+    hwloc_cpuset_t *seats; /* [threads], or NULL to leave the threads to the system */
+    hwloc_nodeset_t nodes; /* for the weights, or NULL likewise */
+};
+
+struct seating_wish {
+    size_t rank, ranks; /* on this machine */
+    size_t threads;     /* 0 for one on each of the rank's cores, within its part of the quota */
+    size_t quota;       /* as system_quota gives it */
+};
+
+/* Takes the topology, which may be NULL after a failure. Free the seating after a failure too. */
+bool seating_plan(struct seating *seating, hwloc_topology_t topology, const struct seating_wish *wish);
+void seating_free(struct seating *seating);
+
+/* These two only affect speed, so a system that refuses is left to its own choice. The first moves the
+ * calling thread for good. The second is for pages that were not touched yet. */
+void seating_sit(const struct seating *seating, size_t thread);
+void seating_place(const struct seating *seating, void *memory, size_t size);
