@@ -282,8 +282,11 @@ bool prompt_file_open(struct prompt_file *file, const char *path)
 {
     /* It stays open, because a new file may take its name while the model loads. */
     *file = (struct prompt_file){.descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
-    if (file->descriptor < 0)
+    struct stat status;
+    if (file->descriptor < 0 || fstat(file->descriptor, &status) != 0)
         return system_failure("cannot open %s", path);
+    if (!S_ISREG(status.st_mode))
+        return failure("%s is no plain file, and so no prompt cache", path);
     size_t note_size;
     bool ok = (file->path = arena_copy(&file->arena, path, strlen(path))) &&
               (file->metadata = safetensors_metadata(path)) && check_format(file) &&

@@ -30,7 +30,7 @@ ROPES = {
 
 def reference(folder, first_seen):
     """What transformers gives for the last tokens, in a model of one layer whose queries see nothing before
-    `first_seen`. That layer's keys and values depend on no other token, so they are computed in short chunks."""
+    `first_seen`. That layer's keys and values depend on no other token, so they can come in short chunks."""
     import torch
     import transformers
 

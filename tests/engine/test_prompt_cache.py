@@ -187,8 +187,16 @@ def test_other_settings_are_refused(tiny_model, path, flags):
     assert f"saved with {flags}, but this run has the default settings" in refusal(model, path)
 
 
+def test_other_kv_bits_are_refused(model, path):
+    save(model, path, "--precise")
+    assert "this run has --kv-bits 16 --precise" in refusal(model, path, "--precise", "--kv-bits", 16)
+    save(model, path, "--kv-bits", 16)
+    assert_continues(model, path, answer(model, DOCUMENT + QUESTION))
+
+
 def test_other_files_are_refused(model, path):
     assert "No such file" in refusal(model, path)
+    assert "no plain file" in refusal(model, path.parent)
     assert "not a prompt cache" in refusal(model, model / "model.safetensors")
     assert "not a safetensors file" in refusal(model, model / "config.json")
     save(model, path)
@@ -237,7 +245,7 @@ def test_a_failed_save_leaves_the_earlier_file(model, path):
 
 
 def test_a_file_of_version_1_still_loads(tiny_copy):
-    """The file has all three kinds of cache. Its model's config is fixed here, since transformers' changes."""
+    """The file has all three kinds of cache. The config is fixed here, since transformers' changes."""
     path = Path(__file__).with_name("prompt_cache_1.safetensors")
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 4, "num_attention_heads": 2}
     sizes |= {"num_key_value_heads": 2, "head_dim": 8, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
