@@ -3,12 +3,27 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/floats.h"
 #include "base/memory.h"
 #include "base/random.h"
 
-struct candidate {
-    float logit; /* less the largest */
-    int32_t token;
+/* Tokens are looked at in runs, and most runs are judged by their largest logit alone. */
+enum { RUN = 64, BISECTIONS = 16 };
+
+/* The choice of one token. Tokens are in order of falling logit, and then of rising number. */
+struct choosing {
+    const struct sampler *sampler;
+    const float *logits;
+    size_t runs, whole_runs;
+    float last[RUN]; /* a run that is not whole, filled up with -INFINITY */
+    float largest;
+    uint64_t seed, draws;
+};
+
+/* A place in that order. The tokens before it have this logit and a lower number, or reach `above`. */
+struct place {
+    float logit, above;
+    size_t token;
 };
 
 /* A million tokens this far below the best have less than 1e-7 of its probability. */
@@ -28,19 +43,20 @@ bool sampler_create(struct sampler *sampler, const struct sampling *sampling, si
            within("repetition_penalty", sampling->repetition_penalty, 0, 1000) &&
            within("presence_penalty", sampling->presence_penalty, -1000, 1000) &&
            within("frequency_penalty", sampling->frequency_penalty, -1000, 1000) &&
-           (sampler->candidates = allocate(vocabulary, sizeof *sampler->candidates)) &&
+           (sampler->peaks = allocate(divide_up(vocabulary, RUN), sizeof *sampler->peaks)) &&
+           (sampler->reach = allocate(divide_up(vocabulary, RUN), sizeof *sampler->reach)) &&
            (sampler->counts = allocate(vocabulary, sizeof *sampler->counts));
 }
 
 void sampler_free(struct sampler *sampler)
 {
-    free(sampler->candidates);
+    free(sampler->peaks);
+    free(sampler->reach);
     free(sampler->counts);
 }
 
 size_t likeliest(const float *logits, size_t count)
 {
-    enum { RUN = 64 };
     size_t best = 0;
     /* Nearly every run has nothing better, and counting that vectorises. */
     for (size_t first = 0; first < count; first += RUN) {
@@ -73,61 +89,186 @@ static void penalise(const struct sampler *sampler, float *logits, const int32_t
     }
 }
 
-static bool precedes(struct candidate a, struct candidate b)
+static const float *run_of(const struct choosing *self, size_t run)
 {
-    return a.logit > b.logit || (a.logit == b.logit && a.token < b.token);
+    return run < self->whole_runs ? self->logits + run * RUN : self->last;
 }
 
-static void sift_down(struct candidate *heap, size_t count, size_t place)
+static struct place place_at(float logit, size_t token)
 {
-    struct candidate moving = heap[place];
-    for (size_t child; (child = 2 * place + 1) < count; place = child) {
-        child += child + 1 < count && precedes(heap[child + 1], heap[child]);
-        if (!precedes(heap[child], moving))
-            break;
-        heap[place] = heap[child];
+    return (struct place){logit, nextafterf(logit, INFINITY), token};
+}
+
+/* The logit with which any token of a run is before a place. That misses only ties in the place's own run. */
+static float bar_in(size_t run, struct place place)
+{
+    return run < place.token / RUN ? place.logit : place.above;
+}
+
+static size_t ties_in_own_run(const struct choosing *self, struct place place)
+{
+    size_t ties = 0;
+    for (size_t token = place.token / RUN * RUN; token < place.token; token++)
+        ties += self->logits[token] == place.logit;
+    return ties;
+}
+
+static float higher(float a, float b)
+{
+    return a > b ? a : b;
+}
+
+/* Folded in quarters, which vectorises. */
+static float peak_of(const float *run)
+{
+    _Static_assert(RUN == 4 * 4 * 4, "three folds");
+    float folded[RUN / 4];
+    for (size_t i = 0; i < RUN / 4; i++)
+        folded[i] = higher(higher(run[i], run[i + 16]), higher(run[i + 32], run[i + 48]));
+#pragma GCC unroll 1
+    for (size_t i = 0; i < RUN / 16; i++)
+        folded[i] = higher(higher(folded[i], folded[i + 4]), higher(folded[i + 8], folded[i + 12]));
+    return higher(higher(folded[0], folded[1]), higher(folded[2], folded[3]));
+}
+
+/* For x from -80 to 0. It is off by at most 4e-6 of itself, about as much as by a logit's rounding. */
+static inline float exponential(float x)
+{
+    float doublings = x * (float)M_LOG2E, shifted = doublings + 0x1.8p23f; /* which ends in the whole part */
+    float part = doublings - (shifted - 0x1.8p23f);
+    float power = (((0.0095828f * part + 0.0559064f) * part + 0.2402410f) * part + 0.6931242f) * part + 1;
+    return float_from_bits(float_bits(power) + (float_bits(shifted) << 23));
+}
+
+/* Without the temperature, the best token's being 1. */
+static inline float weight_of(float logit, float largest)
+{
+    return logit - largest >= NEGLIGIBLE ? exponential(logit - largest) : 0;
+}
+
+/* Adds the weights of a run's tokens to `total`, and of those that reach `bar` to `before`. */
+static void weigh_run(const float *run, float largest, float bar, double *before, double *total)
+{
+    enum { LANES = 8 };
+    float all[LANES] = {0}, some[LANES] = {0}, weights[RUN];
+    for (size_t i = 0; i < RUN; i++)
+        weights[i] = weight_of(run[i], largest);
+    for (size_t first = 0; first < RUN; first += LANES)
+#pragma GCC unroll 2
+        for (size_t i = 0; i < LANES; i++) {
+            float weight = weights[first + i];
+            all[i] += weight;
+            some[i] += run[first + i] >= bar ? weight : 0;
+        }
+    *total += ((all[0] + all[4]) + (all[1] + all[5])) + ((all[2] + all[6]) + (all[3] + all[7]));
+    *before += ((some[0] + some[4]) + (some[1] + some[5])) + ((some[2] + some[6]) + (some[3] + some[7]));
+}
+
+static uint32_t count_reaching(const float *logits, size_t count, float bar)
+{
+    uint32_t reaching = 0;
+    for (size_t i = 0; i < count; i++)
+        reaching += logits[i] >= bar;
+    return reaching;
+}
+
+/* A logit that all of the top k reach, since k peaks do; or else `low`. */
+static float bar_of_top_k(const struct choosing *self, float low)
+{
+    float high = self->largest;
+    for (size_t i = 0; i < BISECTIONS; i++) {
+        float middle = low / 2 + high / 2;
+        bool enough =
+            count_reaching(self->sampler->peaks, self->runs, middle) >= self->sampler->sampling.top_k;
+        *(enough ? &low : &high) = middle;
     }
-    heap[place] = moving;
+    return low;
 }
 
-/* Moves the best to the end, until there are `most` or their weights reach `mass`. Returns where they start.
- */
-static size_t keep_best(struct candidate *heap, size_t count, size_t most, double mass)
+static bool within_top_k(const struct choosing *self, struct place place)
 {
-    for (size_t place = count / 2; place-- > 0;)
-        sift_down(heap, count, place);
-    for (; count > 0 && most > 0 && mass > 0; most--) {
-        struct candidate best = heap[0];
-        heap[0] = heap[--count];
-        sift_down(heap, count, 0);
-        heap[count] = best;
-        mass -= expf(best.logit);
-    }
-    return count;
+    size_t top_k = self->sampler->sampling.top_k, before = ties_in_own_run(self, place);
+    for (size_t run = 0; run < self->runs && before < top_k; run++)
+        if (self->sampler->peaks[run] >= place.logit)
+            before += count_reaching(run_of(self, run), RUN, bar_in(run, place));
+    return before < top_k;
 }
 
-static int32_t draw(struct sampler *sampler, const float *logits, float largest, double chance)
+/* Runs with no token before the place are weighed only while they might change the answer. */
+static bool within_top_p(const struct choosing *self, struct place place)
+{
+    const float *peaks = self->sampler->peaks;
+    double own = weight_of(place.logit, self->largest), top_p = self->sampler->sampling.top_p;
+    double before = own * (double)ties_in_own_run(self, place), total = 0;
+    for (size_t run = 0; run < self->runs; run++)
+        if (peaks[run] >= place.logit)
+            weigh_run(run_of(self, run), self->largest, bar_in(run, place), &before, &total);
+    if (before < top_p * total)
+        return true;
+    double most_left = 0;
+    for (size_t run = 0; run < self->runs; run++)
+        most_left += peaks[run] < place.logit ? RUN * weight_of(peaks[run], self->largest) : 0;
+    for (size_t run = 0; run < self->runs && before >= top_p * total && before < top_p * (total + most_left);
+         run++)
+        if (peaks[run] < place.logit) {
+            weigh_run(run_of(self, run), self->largest, place.above, &before, &total);
+            most_left -= RUN * weight_of(peaks[run], self->largest);
+        }
+    return before < top_p * total;
+}
+
+static double roll(struct choosing *self)
+{
+    return random_unit(self->seed, self->draws++);
+}
+
+/* Picks a run by the weight of its peak and any token in it, which stands by its weight over the peak's. So
+ * the tokens come with their odds, though only the peaks and about RUN others were weighed. */
+static struct place draw_before(struct choosing *self, struct place end)
+{
+    const float *peaks = self->sampler->peaks, temperature = self->sampler->sampling.temperature;
+    double *reach = self->sampler->reach, total = 0;
+    for (size_t run = 0; run < self->runs; run++) {
+        if (peaks[run] >= (run == end.token / RUN ? end.logit : bar_in(run, end)))
+            total += weight_of((peaks[run] - self->largest) / temperature, 0);
+        reach[run] = total;
+    }
+    for (;;) {
+        double point = roll(self) * total;
+        size_t run = 0;
+        for (size_t count = self->runs; count > 1; count -= count / 2)
+            run += reach[run + count / 2 - 1] <= point ? count / 2 : 0;
+        size_t offset = (size_t)(roll(self) * RUN), token = run * RUN + offset;
+        float logit = run_of(self, run)[offset];
+        if (logit >= (token < end.token ? end.logit : end.above) &&
+            roll(self) < weight_of((logit - peaks[run]) / temperature, 0))
+            return place_at(logit, token);
+    }
+}
+
+/* Nothing is sorted. A token is drawn, and if top-k or top-p rule it out, another from those before it. That
+ * keeps the odds among the tokens that are allowed, and about halves the weight that is left each time. */
+static int32_t draw(const struct sampler *sampler, const float *logits, float largest, uint64_t seed)
 {
     const struct sampling *sampling = &sampler->sampling;
-    struct candidate *candidates = sampler->candidates;
+    struct choosing self = {sampler,
+                            logits,
+                            divide_up(sampler->vocabulary, RUN),
+                            sampler->vocabulary / RUN,
+                            .largest = largest,
+                            .seed = seed};
+    for (size_t i = 0, token = self.whole_runs * RUN; i < RUN; i++, token++)
+        self.last[i] = token < sampler->vocabulary ? logits[token] : -INFINITY;
+    for (size_t run = 0; run < self.runs; run++)
+        sampler->peaks[run] = peak_of(run_of(&self, run));
+
+    float least = largest + fmaxf(NEGLIGIBLE * sampling->temperature, logf(sampling->min_p));
+    struct place place = place_at(sampling->top_k ? bar_of_top_k(&self, least) : least, SIZE_MAX);
     bool nucleus = sampling->top_p > 0 && sampling->top_p < 1;
-    float least = fmaxf(NEGLIGIBLE * fmaxf(sampling->temperature, 1), logf(sampling->min_p));
-    size_t count = 0, first = 0;
-    double mass = 0, total = 0;
-    for (size_t i = 0; i < sampler->vocabulary; i++) {
-        float logit = logits[i] - largest;
-        mass += nucleus && logit > NEGLIGIBLE ? expf(logit) : 0;
-        if (logit >= least)
-            candidates[count++] = (struct candidate){logit, (int32_t)i};
-    }
-    if (nucleus || sampling->top_k)
-        first = keep_best(candidates, count, sampling->top_k ? sampling->top_k : count,
-                          nucleus ? mass * sampling->top_p : INFINITY);
-    for (size_t i = first; i < count; i++)
-        total += candidates[i].logit = expf(candidates[i].logit / sampling->temperature);
-    for (double left = chance * total; first + 1 < count && (left -= candidates[first].logit) >= 0;)
-        first++;
-    return candidates[first].token;
+    do
+        place = draw_before(&self, place);
+    while ((sampling->top_k && !within_top_k(&self, place)) || (nucleus && !within_top_p(&self, place)));
+    return (int32_t)place.token;
 }
 
 bool sampler_choose(struct sampler *sampler, float *logits, const int32_t *history, size_t count,
@@ -140,6 +281,6 @@ bool sampler_choose(struct sampler *sampler, float *logits, const int32_t *histo
         return failure("the logits after token %zu are not numbers; the weights may be damaged", count);
     *token = sampler->sampling.temperature == 0
                  ? (int32_t)best
-                 : draw(sampler, logits, logits[best], random_unit(sampler->sampling.seed, count));
+                 : draw(sampler, logits, logits[best], random_bits(sampler->sampling.seed, count));
     return true;
 }

@@ -18,7 +18,8 @@ struct sampling {
 struct sampler {
     struct sampling sampling;
     size_t vocabulary;
-    struct candidate *candidates;
+    float *peaks;  /* for each run of tokens: the largest logit, */
+    double *reach; /* and the weights of the peaks up to it, summed */
     uint32_t *counts;
 };
 

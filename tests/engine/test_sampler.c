@@ -1,36 +1,45 @@
 #include <math.h>
 
 #include "base/memory.h"
+#include "base/random.h"
 #include "engine/sampler.h"
 #include "unit.h"
 
-enum { VOCABULARY = 5, DRAWS = 20000 };
+enum { VOCABULARY = 5, MANY = 333, DRAWS = 20000 };
 
 static const float CHANCES[VOCABULARY] = {0.1f, 0.4f, 0.05f, 0.3f, 0.15f};
 
-/* Tokens must come in these proportions, and those with none never. */
-static void assert_draws(struct sampling sampling, const double weights[VOCABULARY])
+/* Adds to `counts`, and turns `weights` into the counts that they promise. */
+static void count_draws(struct sampling sampling, float *logits, size_t vocabulary, size_t *counts,
+                        double *weights)
 {
     struct sampler sampler;
-    size_t counts[VOCABULARY] = {0};
     double total = 0;
-    assert_ok(sampler_create(&sampler, &sampling, VOCABULARY));
+    assert_ok(sampler_create(&sampler, &sampling, vocabulary));
     for (size_t draw = 0; draw < DRAWS; draw++) {
         static const int32_t history[DRAWS];
-        float logits[VOCABULARY];
         int32_t token;
-        for (size_t i = 0; i < VOCABULARY; i++)
-            logits[i] = logf(CHANCES[i]) + 7;
         assert_ok(sampler_choose(&sampler, logits, history, draw, &token));
+        assert_in_range(token, 0, vocabulary - 1);
         counts[token]++;
     }
     sampler_free(&sampler);
-    for (size_t i = 0; i < VOCABULARY; i++)
+    for (size_t i = 0; i < vocabulary; i++)
         total += weights[i];
-    for (size_t i = 0; i < VOCABULARY; i++) {
-        double mean = DRAWS * weights[i] / total;
-        assert_true(fabs((double)counts[i] - mean) <= 4 * sqrt(mean));
-    }
+    for (size_t i = 0; i < vocabulary; i++)
+        weights[i] *= DRAWS / total;
+}
+
+/* Tokens must come in these proportions, and those with none never. */
+static void assert_draws(struct sampling sampling, double weights[VOCABULARY])
+{
+    float logits[VOCABULARY];
+    size_t counts[VOCABULARY] = {0};
+    for (size_t i = 0; i < VOCABULARY; i++)
+        logits[i] = logf(CHANCES[i]) + 7;
+    count_draws(sampling, logits, VOCABULARY, counts, weights);
+    for (size_t i = 0; i < VOCABULARY; i++)
+        assert_true(fabs((double)counts[i] - weights[i]) <= 4 * sqrt(weights[i]));
 }
 
 static void tokens_come_with_their_probabilities(void **state)
@@ -50,6 +59,63 @@ static void filters_come_before_the_temperature(void **state)
     assert_draws((struct sampling){.temperature = 0.5f, .min_p = 0.2f}, (double[]){100, 1600, 0, 900, 225});
     assert_draws((struct sampling){.temperature = 1, .top_p = 0.75f, .min_p = 0.5f},
                  (double[]){0, 40, 0, 30, 0});
+}
+
+/* The filters by their definitions. */
+static double plain_weight(struct sampling sampling, const float *logits, size_t count, size_t token)
+{
+    double largest = logits[likeliest(logits, count)], total = 0, before = 0;
+    size_t place = 0;
+    for (size_t i = 0; i < count; i++) {
+        bool earlier = logits[i] > logits[token] || (logits[i] == logits[token] && i < token);
+        total += exp(logits[i] - largest);
+        before += earlier ? exp(logits[i] - largest) : 0;
+        place += earlier;
+    }
+    bool allowed = (!sampling.top_k || place < sampling.top_k) &&
+                   (!sampling.top_p || before < sampling.top_p * total) &&
+                   exp(logits[token] - largest) >= sampling.min_p;
+    return allowed ? exp((logits[token] - largest) / sampling.temperature) : 0;
+}
+
+/* Just the allowed tokens come, and their counts pass a chi-squared test at four deviations. */
+static void assert_plain_odds(struct sampling sampling, float logits[MANY])
+{
+    double means[MANY], squares = 0, allowed = 0;
+    size_t counts[MANY] = {0};
+    for (size_t i = 0; i < MANY; i++)
+        means[i] = plain_weight(sampling, logits, MANY, i);
+    count_draws(sampling, logits, MANY, counts, means);
+    for (size_t i = 0; i < MANY; i++) {
+        assert_int_equal(counts[i] > 0, means[i] > 0);
+        allowed += means[i] > 0;
+        squares += means[i] > 0 ? pow((double)counts[i] - means[i], 2) / means[i] : 0;
+    }
+    assert_true(squares <= allowed + 4 * sqrt(2 * allowed));
+}
+
+static void many_tokens_with_ties_keep_their_odds(void **state)
+{
+    (void)state;
+    static const struct sampling cases[] = {
+        {.temperature = 2},
+        {.temperature = 1e-42f},
+        {.temperature = 0.8f, .top_k = 1},
+        {.temperature = 1.5f, .top_k = 4},
+        {.temperature = 1.5f, .top_k = 100},
+        {.temperature = 1, .top_p = 0.02f},
+        {.temperature = 3, .top_p = 0.55f},
+        {.temperature = 2, .top_p = 0.9f, .top_k = 200, .min_p = 0.1f},
+    };
+    for (size_t levels = 1; levels <= 100; levels *= 10) { /* of logits; the last runs have only low ones */
+        float logits[MANY];
+        for (size_t i = 0; i < MANY; i++)
+            logits[i] = i % 50 == 7
+                            ? -INFINITY
+                            : (float)(random_bits(5, i) % levels) * (i < 200 ? 3.0f : 1.0f) / (float)levels;
+        for (size_t i = 0; i < COUNT_OF(cases); i++)
+            assert_plain_odds(cases[i], logits);
+    }
 }
 
 static void penalties_touch_recent_tokens_once(void **state)
@@ -85,6 +151,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(tokens_come_with_their_probabilities),
         cmocka_unit_test(filters_come_before_the_temperature),
+        cmocka_unit_test(many_tokens_with_ties_keep_their_odds),
         cmocka_unit_test(penalties_touch_recent_tokens_once),
         cmocka_unit_test(one_logit_that_is_no_number_is_a_failure),
     };
