@@ -105,7 +105,7 @@ bool region_map(struct region *region, size_t size, bool dense)
     if (data == MAP_FAILED)
         return out_of_memory(size, 1);
 #ifdef MADV_HUGEPAGE
-    madvise(data, size, dense ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+    madvise(data, size, MADV_HUGEPAGE);
 #endif
     *region = (struct region){data, size};
     return true;

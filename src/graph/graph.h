@@ -110,6 +110,12 @@ static inline size_t cache_heads(const yoke_array *array)
     return array->operation == OP_CONVOLVE || array->operation == OP_DELTA_RULE ? array->shape.sizes[1] : 0;
 }
 
+/* Whether each row of the result takes little work, and only that row of the inputs. */
+static inline bool is_rowwise(const yoke_array *array)
+{
+    return array->operation < OP_MATMUL;
+}
+
 struct graph {
     struct arena arena;
     yoke_array **arrays;

@@ -67,7 +67,7 @@ static void release_rooms(struct planner *planner, size_t now)
 {
     size_t kept = 0;
     for (size_t i = 0; i < planner->room_count; i++)
-        if (planner->last_use[planner->rooms[i].owner->index] > now)
+        if (planner->last_use[planner->rooms[i].owner->index] >= now)
             planner->rooms[kept++] = planner->rooms[i];
     planner->room_count = kept;
 }
@@ -81,6 +81,7 @@ static void place(struct planner *planner, size_t rows, struct placement *placem
 {
     const struct part *part = planner->part;
     size_t *offsets = placement->offsets, fixed = 0;
+    bool in_chain = false;
     find_last_uses(planner);
     /* The input is written before anything runs, whatever its place in the order. */
     for (size_t i = 0; i < part->count; i++)
@@ -88,9 +89,14 @@ static void place(struct planner *planner, size_t rows, struct placement *placem
             offsets[part->input->index] = take_room(planner, part->input, floats_of(part->input, rows));
     for (size_t i = 0; i < part->count; i++) {
         const yoke_array *array = part->arrays[i];
-        if (array != part->input && array->operation != OP_RESHAPE && shape_varies(&array->shape))
-            offsets[array->index] = take_room(planner, array, floats_of(array, rows));
-        release_rooms(planner, array->index);
+        if (array == part->input || array->operation == OP_RESHAPE || !shape_varies(&array->shape))
+            continue;
+        /* A device may run neighbouring rowwise operations row by row, so no room changes hands among them.
+         */
+        if (!in_chain || !is_rowwise(array))
+            release_rooms(planner, array->index);
+        in_chain = is_rowwise(array);
+        offsets[array->index] = take_room(planner, array, floats_of(array, rows));
     }
     for (size_t i = 0; i < part->count; i++) {
         const yoke_array *array = part->arrays[i], *storage = storage_of(part, array);

@@ -2,6 +2,7 @@
  * With --time, and optionally a part of a name, this times them instead. */
 #include <float.h>
 #include <math.h>
+#include <stdalign.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -31,6 +32,7 @@ static const struct format FORMATS[] = {
     {CODE_UNSIGNED, 8, 64, DTYPE_BF16, .offset = OFFSET_BIAS},
     {CODE_UNSIGNED, 4, 32, DTYPE_BF16, .offset = OFFSET_MIDDLE},
     {CODE_UNSIGNED, 8, 128, DTYPE_F16, .offset = OFFSET_POINT},
+    {CODE_UNSIGNED, 4, .offset = OFFSET_MIDDLE}, /* as in the cache */
 };
 
 /* One call's inputs. */
@@ -41,12 +43,15 @@ struct trial {
     struct rows rows;
     struct arena arena;
     uint8_t *strip;
-    const float *x[MOST_TOKENS];
-    struct block blocks[MOST_COLUMNS / BLOCK * MOST_TOKENS];
+    const void *x[FORMS][MOST_TOKENS];
+    alignas(LINE) uint8_t lines[FORMS][MOST_TOKENS][6 * MOST_COLUMNS + LINE];
 };
 
+static const struct kernels *sets; /* the first is plain C */
+static size_t set_count;
 static struct trial trial;
-static float inputs[MOST_TOKENS][MOST_COLUMNS], result[RESULT_FLOATS], expected[RESULT_FLOATS];
+static alignas(LINE) float inputs[MOST_TOKENS][MOST_COLUMNS + PARTS], result[RESULT_FLOATS],
+    expected[RESULT_FLOATS];
 
 static void prepare_inputs(size_t columns, size_t tokens)
 {
@@ -58,8 +63,8 @@ static void prepare_inputs(size_t columns, size_t tokens)
             /* The second token is all at the limit, which is where integer sums could overflow. */
             inputs[t][i] = t == 1 ? -3 : (float)(unit * unit * unit * 9);
         }
-        trial.x[t] = inputs[t];
-        PLAIN_KERNELS.quantize(inputs[t], columns, trial.blocks + t, tokens);
+        for (enum form form = 0; form < FORMS; form++)
+            trial.x[form][t] = in_form(sets, form, inputs[t], columns, trial.lines[form][t]);
     }
 }
 
@@ -70,6 +75,8 @@ static void prepare_strip(const struct format *format, size_t columns)
     assert_ok(rows_allocate(&trial.rows, &trial.arena, format, columns));
     trial.rows.count = STRIP;
     random_rows("strip", columns, &trial.rows);
+    for (size_t i = 0; format->code == CODE_E4M3 && i < 2 * columns; i++)
+        trial.rows.codes[i] = i % 0x7f | random_bits(3, i) << 7; /* every code but NaN */
     if (!has_float_codes(format))
         memset(trial.rows.codes, format->code == CODE_E2M1 ? 0x77 : 0xff, format_code_bytes(format, columns));
     for (size_t i = 0; format->offset == OFFSET_POINT && i < STRIP * format_groups(format, columns); i++)
@@ -81,19 +88,26 @@ static void prepare_strip(const struct format *format, size_t columns)
     pack_strip(&trial.layout, &trial.rows, trial.strip);
 }
 
-static void multiply_blocks(const struct kernels *k, float *out)
+static void multiply(multiplier *kernel, enum form form, float *out)
 {
-    k->multiply_blocks(&trial.layout, trial.strip, trial.columns, trial.blocks, trial.tokens, out);
+    kernel(&(struct strip){&trial.layout, trial.strip, trial.columns, USUALLY_AHEAD}, trial.x[form],
+           trial.tokens, out);
+}
+
+static void multiply_fast(const struct kernels *k, float *out)
+{
+    enum form form = form_for(&trial.layout.format);
+    multiply(k->multiply[form], form, out);
 }
 
 static void multiply_floats(const struct kernels *k, float *out)
 {
-    k->multiply_floats(&trial.layout, trial.strip, trial.columns, trial.x, trial.tokens, out);
+    multiply(k->multiply[FORM_FLOATS], FORM_FLOATS, out);
 }
 
 static void multiply_transposed(const struct kernels *k, float *out)
 {
-    k->multiply_transposed(&trial.layout, trial.strip, trial.columns, trial.x, trial.tokens, out);
+    multiply(k->multiply_transposed, FORM_FLOATS, out);
 }
 
 static void expand(const struct kernels *k, float *out)
@@ -102,9 +116,31 @@ static void expand(const struct kernels *k, float *out)
         k->expand(&trial.layout, trial.strip, column, out + column * STRIP);
 }
 
-static void quantize(const struct kernels *k, float *out)
+static void prepare_blocks(const struct kernels *k, float *out)
 {
-    k->quantize(inputs[0], trial.columns, (struct block *)out, 2);
+    k->prepare[FORM_BLOCKS](inputs[0], trial.columns, out);
+}
+
+static void prepare_rounded(const struct kernels *k, float *out)
+{
+    k->prepare[FORM_ROUNDED](inputs[0], trial.columns, out);
+}
+
+static void finish(const struct kernels *k, float *out)
+{
+    k->finish(inputs[0], inputs[2], smaller(trial.columns % 100, STRIP), 2, (float *[]){out + STRIP, out});
+}
+
+static void scramble(const struct kernels *k, float *out)
+{
+    size_t sizes = trial.columns | STRIP;
+    k->scramble(memcpy(out, inputs[0], trial.columns * sizeof *out), trial.columns, sizes & -sizes);
+}
+
+static void convolve(const struct kernels *k, float *out)
+{
+    for (size_t t = 0; t < 3; t++)
+        k->convolve(out + trial.columns, inputs[2], 4 - trial.columns % 2, inputs[t], trial.columns / 4, out);
 }
 
 static void narrow(const struct kernels *k, float *out)
@@ -114,11 +150,12 @@ static void narrow(const struct kernels *k, float *out)
 
 static void weigh(const struct kernels *k, float *out)
 {
-    struct running_softmax softmax = {-FLT_MAX, 0};
-    for (size_t i = 0; i < divide_up(trial.columns, STRIP); i++, out += STRIP + 2) {
+    struct running_softmax softmax = {.largest = -FLT_MAX};
+    for (size_t i = 0; i < divide_up(trial.columns, STRIP); i++, out += 2 * (size_t)STRIP) {
         memcpy(out, inputs[0] + i * STRIP, STRIP * sizeof *out);
-        out[STRIP] = k->weigh(out, i % 7, STRIP - i % 5, 0.3f, &softmax);
-        out[STRIP + 1] = softmax.total;
+        out[i % STRIP] = -INFINITY;
+        out[STRIP] = k->weigh(out, &softmax);
+        memcpy(out + STRIP + 1, softmax.totals, sizeof softmax.totals);
     }
 }
 
@@ -166,14 +203,14 @@ static void visit_products(visitor *visit, size_t columns, size_t tokens)
     static const struct {
         const char *name;
         kernel_call *call;
-    } products[] = {{"multiply_blocks", multiply_blocks},
+    } products[] = {{"multiply_fast", multiply_fast},
                     {"multiply_floats", multiply_floats},
                     {"multiply_transposed", multiply_transposed},
                     {"expand", expand}};
     prepare_inputs(columns, tokens);
     for (const struct format *format = FORMATS; format < FORMATS + COUNT_OF(FORMATS); format++) {
         prepare_strip(format, columns);
-        for (size_t i = has_float_codes(format); i < COUNT_OF(products) - (tokens > 1); i++) {
+        for (size_t i = form_for(format) == FORM_FLOATS; i < COUNT_OF(products) - (tokens > 1); i++) {
             char name[80];
             snprintf(name, sizeof name, "%s %s/%zu x%zu", products[i].name, format_name(format),
                      format->group, tokens);
@@ -189,7 +226,11 @@ static void visit_rows(visitor *visit, size_t columns)
         kernel_call *call;
         enum operation operation;
     } kernels[] = {
-        {"quantize", quantize, 0},
+        {"prepare_blocks", prepare_blocks, 0},
+        {"prepare_rounded", prepare_rounded, 0},
+        {"finish", finish, 0},
+        {"scramble", scramble, 0},
+        {"convolve", convolve, 0},
         {"narrow", narrow, 0},
         {"weigh", weigh, 0},
         {"delta_rule", delta_rule, 0},
@@ -220,12 +261,11 @@ static void run(kernel_call *call, const struct kernels *kernels, float *out)
 
 static void check(const char *name, kernel_call *call)
 {
-    const struct kernels *sets[MOST_KERNEL_SETS];
-    run(call, &PLAIN_KERNELS, expected);
-    for (size_t i = 1, count = kernels_available(sets); i < count; i++) {
-        run(call, sets[i], result);
+    run(call, sets, expected);
+    for (size_t i = 1; i < set_count; i++) {
+        run(call, &sets[i], result);
         if (memcmp((const char *)result, (const char *)expected, sizeof result) != 0)
-            fail_msg("%s with %zu columns: %s differs from plain C", name, trial.columns, sets[i]->name);
+            fail_msg("%s with %zu columns: %s differs from plain C", name, trial.columns, sets[i].name);
     }
 }
 
@@ -239,26 +279,35 @@ static void every_set_gives_the_bits_of_plain_c(void **state)
     }
 }
 
-/* The activation that a kernel multiplies by. */
-static double activation(bool bytes, size_t token, size_t column)
+static const struct block *block_of(size_t token, size_t column)
 {
-    const struct block *block = &trial.blocks[column / BLOCK * trial.tokens + token];
-    return bytes ? (double)block->codes[column % BLOCK] * block->scales[column % BLOCK / HALF]
-                 : inputs[token][column];
+    return (const struct block *)trial.x[FORM_BLOCKS][token] + column / BLOCK;
+}
+
+/* The activation that a kernel multiplies by. */
+static double activation(enum form form, size_t token, size_t column)
+{
+    if (form != FORM_BLOCKS)
+        return ((const float *)trial.x[form][token])[column];
+    const struct block *block = block_of(token, column);
+    return (double)block->codes[column % BLOCK] * block->scales[column % BLOCK / HALF];
 }
 
 static void check_against_doubles(const char *name, kernel_call *call)
 {
-    if (call != multiply_blocks && call != multiply_floats)
+    if (call != multiply_fast && call != multiply_floats)
         return;
+    enum form form = call == multiply_fast ? form_for(&trial.layout.format) : FORM_FLOATS;
     run(call, kernels_choose(), result);
     for (size_t row = 0; row < STRIP; row++) {
         rows_decode(&trial.rows, row, expected);
+        for (size_t i = 0; trial.rows.format.offset && !trial.rows.format.group && i < trial.columns; i++)
+            expected[i] -= 8; /* no file has offsets without scales */
         for (size_t t = 0; t < trial.tokens; t++) {
             double sum = 0, size = 0;
             for (size_t i = 0; i < trial.columns; i++) {
-                sum += expected[i] * activation(call == multiply_blocks, t, i);
-                size += fabs(expected[i] * activation(call == multiply_blocks, t, i));
+                sum += expected[i] * activation(form, t, i);
+                size += fabs(expected[i] * activation(form, t, i));
             }
             double found =
                 result[t * STRIP + row] * trial.rows.factors[row] * layout_unit(&trial.rows.format);
@@ -277,7 +326,7 @@ static void products_are_those_of_the_decoded_weights(void **state)
 
 static void check_alone(const char *name, kernel_call *call)
 {
-    if (call != multiply_blocks && call != multiply_floats)
+    if (call != multiply_fast && call != multiply_floats)
         return;
     size_t columns = trial.columns, tokens = trial.tokens;
     run(call, kernels_choose(), expected);
@@ -301,11 +350,32 @@ static void activations_round_to_the_nearest_byte(void **state)
     prepare_inputs(416, 4);
     for (size_t t = 0; t < 4; t++)
         for (size_t i = 0; i < 416; i++)
-            assert_true(fabs(activation(true, t, i) - inputs[t][i]) <=
-                        0.501 * trial.blocks[i / BLOCK * 4 + t].scales[i % BLOCK / HALF]);
+            assert_true(fabs(activation(FORM_BLOCKS, t, i) - inputs[t][i]) <=
+                        0.501 * block_of(t, i)->scales[i % BLOCK / HALF]);
     inputs[0][5] = NAN;
-    kernels_choose()->quantize(inputs[0], BLOCK, trial.blocks, 1);
-    assert_true(isnan(trial.blocks[0].scales[0]));
+    kernels_choose()->prepare[FORM_BLOCKS](inputs[0], BLOCK, trial.lines[FORM_BLOCKS][0]);
+    assert_true(isnan(block_of(0, 0)->scales[0]));
+}
+
+static void activations_round_to_the_nearest_bf16(void **state)
+{
+    (void)state;
+    prepare_inputs(416, 1);
+    for (size_t i = 0; i < 416; i++)
+        assert_true(fabs(activation(FORM_ROUNDED, 0, i) / inputs[0][i] - 1) <= 0x1p-8);
+    inputs[0][5] = float_from_bits(UINT32_MAX); /* a NaN that would carry into the sign */
+    kernels_choose()->prepare[FORM_ROUNDED](inputs[0], BLOCK, result);
+    assert_true(isnan(result[5]));
+}
+
+static void the_hyperbolic_tangent_is_within_four_places(void **state)
+{
+    (void)state;
+    for (size_t i = 0; i < MOST_COLUMNS; i++)
+        inputs[0][i] = (float)((i % 2 ? 1 : -1) * exp(30 * random_unit(4, i) - 24));
+    kernels_choose()->apply(OP_TANH, inputs[0], MOST_COLUMNS, result);
+    for (size_t i = 0; i < MOST_COLUMNS; i++)
+        assert_true(fabs(result[i] / tanh((double)inputs[0][i]) - 1) <= 4 * FLT_EPSILON);
 }
 
 static void the_exponential_is_within_two_places(void **state)
@@ -323,20 +393,19 @@ static const char *wanted_name;
 /* The best of many short runs, with everything in the caches. */
 static void time_sets(const char *name, kernel_call *call)
 {
-    const struct kernels *sets[MOST_KERNEL_SETS];
     if (!strstr(name, wanted_name))
         return;
     printf("%-40s", name);
     double plain = 0;
-    for (size_t i = 0, count = kernels_available(sets); i < count; i++) {
+    for (size_t i = 0; i < set_count; i++) {
         double best = INFINITY, end = clock_now() + 0.03, start;
-        run(call, sets[i], result);
+        run(call, &sets[i], result);
         while ((start = clock_now()) < end || best == INFINITY) {
-            call(sets[i], result);
+            call(&sets[i], result);
             best = fmin(best, clock_now() - start);
         }
         plain = i ? plain : best;
-        printf("  %s %9.2f us %6.1fx", sets[i]->name, best * 1e6, plain / best);
+        printf("  %s %9.2f us %6.1fx", sets[i].name, best * 1e6, plain / best);
     }
     putchar('\n');
 }
@@ -348,13 +417,17 @@ int main(int argc, char **argv)
         cmocka_unit_test(products_are_those_of_the_decoded_weights),
         cmocka_unit_test(a_token_does_not_depend_on_its_neighbours),
         cmocka_unit_test(activations_round_to_the_nearest_byte),
+        cmocka_unit_test(activations_round_to_the_nearest_bf16),
+        cmocka_unit_test(the_hyperbolic_tangent_is_within_four_places),
         cmocka_unit_test(the_exponential_is_within_two_places),
     };
+    sets = kernels_available(&set_count);
     if (argc < 2 || strcmp(argv[1], "--time") != 0)
         return cmocka_run_group_tests(tests, NULL, NULL);
     wanted_name = argc > 2 ? argv[2] : "";
-    printf("%d rows of %d columns, by 1 and by %d tokens\n", STRIP, MOST_COLUMNS, MOST_TOKENS);
+    printf("%d rows of %d columns, by 1, 8 and %d tokens\n", STRIP, MOST_COLUMNS, MOST_TOKENS);
     visit_products(time_sets, MOST_COLUMNS, 1);
+    visit_products(time_sets, MOST_COLUMNS, 8);
     visit_products(time_sets, MOST_COLUMNS, MOST_TOKENS);
     visit_rows(time_sets, MOST_COLUMNS);
     return 0;

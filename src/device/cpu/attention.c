@@ -1,21 +1,17 @@
-/* Attention over a paged cache, one page at a time with a running softmax.
+/* Shares attention over a paged cache among the threads.
  *
- * For each shared head, a page holds its keys as a strip whose rows are the page's tokens, and its values as
- * strips whose columns are. So both products are the kernels of a matrix in floats. Pages sit at fixed
- * positions and new keys are read back from them, so how a prompt was cut into steps changes nothing. */
-#include <float.h>
-#include <math.h>
-#include <stdalign.h>
-
+ * A tile of queries goes through its context in spans, starts afresh in each, and merges them in order. So
+ * where tiles are too few for the threads, those can take a span each, with the same bits. Pages and spans
+ * sit at fixed positions and new keys are read back from the pages, so how a prompt was cut into steps
+ * changes nothing. */
 #include "device/cpu/instruction.h"
-#include "device/cpu/page.h"
+#include "device/cpu/queries.h"
 
-enum { TILE_QUERIES = 48 };
+enum { SPAN_TOKENS = 16 * PAGE_TOKENS };
 
-struct geometry {
-    struct page_layout page;
-    size_t heads, shared_heads, width, value_width;
-};
+/* For each thread: the tiles that keep it busy, and the outcomes that there is room for when there are fewer.
+ */
+enum { ENOUGH_TILES = 4, SHARED_OUTCOMES = 3 * ENOUGH_TILES };
 
 /* Queries of one run and one shared head, numbered token by token and then head by head. */
 struct tile {
@@ -28,161 +24,243 @@ struct work {
     const struct machine *machine;
     const struct instruction *instruction;
     struct geometry geometry;
-    const struct tile *tiles;
-    bool store, attend;
+    size_t shared_heads, group; /* and the heads to each */
+    struct tile *tiles;
+    size_t tile_count;
+    bool stored;
+
+    /* When threads share spans, they take so many of each tile in a round, after those that are done. */
+    size_t spans, spans_done;
+    size_t outcome_bytes; /* they are [tiles][1 + spans]: the tile's so far, and the round's */
 };
 
-static struct geometry geometry_of(const struct machine *machine, const yoke_array *array)
+static struct work work_of(const struct machine *machine, const yoke_array *array)
 {
-    return (struct geometry){
-        .page = page_layout_of(array, machine->cache_bits),
-        .heads = array->shape.sizes[1],
+    struct work work = {
+        .machine = machine,
+        .geometry = {machine->kernels, array->attention, page_layout_of(array, machine->cache_bits)},
         .shared_heads = array->inputs[1]->shape.sizes[1],
-        .width = input_width(array, 0),
-        .value_width = array->attention.value_width,
+        .group = array->shape.sizes[1] / array->inputs[1]->shape.sizes[1],
     };
+    work.geometry.form = machine->precise ? FORM_FLOATS : form_for(&work.geometry.page.keys.format);
+    return work;
+}
+
+static size_t room_for_outcomes(const struct work *work)
+{
+    return SHARED_OUTCOMES * pool_threads(work->machine->pool) * outcome_bytes(&work->geometry, MOST_QUERIES);
 }
 
 struct needs attention_needs(const struct machine *machine, const yoke_array *array, size_t rows)
 {
-    struct geometry geometry = geometry_of(machine, array);
+    struct work work = work_of(machine, array);
+    size_t tiles = rows * work.shared_heads * divide_up(work.group, MOST_QUERIES);
     return (struct needs){
-        .shared =
-            rows * (geometry.shared_heads + divide_up(geometry.heads, TILE_QUERIES)) * sizeof(struct tile),
-        .own = TILE_QUERIES * round_up(geometry.value_width, STRIP) * sizeof(float),
-        .cache = geometry.shared_heads * geometry.page.bytes,
-        .record = page_record_bytes(&geometry.page),
+        .shared = room_for_outcomes(&work) + tiles * sizeof(struct tile),
+        .own = 2 * outcome_bytes(&work.geometry, MOST_QUERIES) + MOST_QUERIES * query_bytes(&work.geometry),
+        .cache = work.shared_heads * work.geometry.page.bytes,
+        .record = page_record_bytes(&work.geometry.page),
     };
 }
 
 static uint8_t *page_at(const struct work *work, const struct tile *tile, size_t position)
 {
-    const struct page_table *table =
-        &tile->run->tables[work->instruction->array->attention.window ? REACH_WINDOW : REACH_ALL];
-    return work->instruction->cache +
-           (page_of(table, position) * work->geometry.shared_heads + tile->head) * work->geometry.page.bytes;
+    const struct instruction *instruction = work->instruction;
+    size_t page = page_of(&tile->run->tables[reach_of(instruction->array)], position);
+    return instruction->cache + page * instruction->cache_stride + tile->head * work->geometry.page.bytes;
 }
 
 void move_attention_cache(const struct machine *machine, const struct instruction *instruction,
                           const struct run *run, uint8_t *records, bool inwards)
 {
-    struct work work = {machine, instruction, .geometry = geometry_of(machine, instruction->array)};
+    struct work work = work_of(machine, instruction->array);
+    work.instruction = instruction;
+    size_t size = page_record_bytes(&work.geometry.page);
     for (size_t position = run->position; position < run->position + run->count; position++)
-        for (struct tile tile = {.run = run}; tile.head < work.geometry.shared_heads; tile.head++) {
+        for (struct tile tile = {.run = run}; tile.head < work.shared_heads; tile.head++, records += size)
             page_move_record(&work.geometry.page, page_at(&work, &tile, position), position % PAGE_TOKENS,
                              records, inwards);
-            records += page_record_bytes(&work.geometry.page);
-        }
 }
 
-static void store_run(const struct work *work, const struct tile *tile)
+/* A page has one writer: the tile with the first query of its first new token. */
+static void store_pages(const struct work *work, const struct tile *tile)
 {
-    const struct geometry *geometry = &work->geometry;
+    const struct page_layout *layout = &work->geometry.page;
+    const struct run *run = tile->run;
     const float *keys = work->instruction->inputs[1], *values = work->instruction->inputs[2];
-    for (size_t token = 0; token < tile->run->count; token++) {
-        size_t position = tile->run->position + token;
-        size_t line = (tile->row + token) * geometry->shared_heads + tile->head;
-        page_store(work->machine->kernels, &geometry->page, keys + line * geometry->width,
-                   values ? values + line * geometry->value_width : NULL, page_at(work, tile, position),
+    size_t first = divide_up(tile->first, work->group),
+           end = divide_up(tile->first + tile->count, work->group);
+    first = first ? round_up(run->position + first, PAGE_TOKENS) - run->position : 0;
+    end = smaller(round_up(run->position + end, PAGE_TOKENS) - run->position, run->count);
+    for (size_t token = first; token < end; token++) {
+        size_t position = run->position + token, line = (tile->row + token) * work->shared_heads + tile->head;
+        page_store(work->machine->kernels, layout, keys + line * layout->width,
+                   values ? values + line * layout->value_width : NULL, page_at(work, tile, position),
                    position % PAGE_TOKENS);
     }
 }
 
-struct queries {
-    size_t count, positions[TILE_QUERIES], lines[TILE_QUERIES];
-    const float *vectors[TILE_QUERIES], *weight_rows[TILE_QUERIES];
-    struct running_softmax softmaxes[TILE_QUERIES];
-    alignas(LINE) float weights[TILE_QUERIES][PAGE_TOKENS];
-    float *sums; /* [value strips][count][STRIP] */
-};
-
-static void attend_page(const struct work *work, struct queries *queries, const uint8_t *page, size_t start)
+static size_t position_of(const struct work *work, const struct tile *tile, size_t query)
 {
-    const struct kernels *kernels = work->machine->kernels;
-    const struct geometry *geometry = &work->geometry;
-    const struct attention *settings = &work->instruction->array->attention;
-    size_t count = queries->count, strips = divide_up(geometry->value_width, STRIP), seen = 0;
-    memset(queries->weights, 0, count * sizeof *queries->weights);
-    kernels->multiply_floats(&geometry->page.layout, page, geometry->width, queries->vectors, count,
-                             queries->weights[0]);
-    for (size_t i = 0; i < count; i++) {
-        size_t earliest = window_start(queries->positions[i], settings->window);
-        seen = smaller(larger(queries->positions[i] + 1, start) - start, PAGE_TOKENS);
-        float factor = kernels->weigh(queries->weights[i], smaller(larger(earliest, start) - start, seen),
-                                      seen, settings->scale, &queries->softmaxes[i]);
-        for (size_t strip = 0; factor != 1 && strip < strips; strip++) {
-            float *sums = queries->sums + (strip * count + i) * STRIP;
-            kernels->combine(OP_MULTIPLY, sums, true, &factor, false, STRIP, sums);
-        }
-    }
-    if (!geometry->page.value_strip_bytes)
-        kernels->multiply_transposed(&geometry->page.layout, page, geometry->value_width,
-                                     queries->weight_rows, count, queries->sums);
-    for (size_t strip = 0; geometry->page.value_strip_bytes && strip < strips; strip++)
-        kernels->multiply_floats(&geometry->page.layout,
-                                 page + geometry->page.key_bytes + strip * geometry->page.value_strip_bytes,
-                                 seen, queries->weight_rows, count, queries->sums + strip * count * STRIP);
+    return tile->run->position + (tile->first + query) / work->group;
 }
 
-static void attend_tile(const struct work *work, const struct tile *tile, float *sums)
+static size_t line_of(const struct work *work, const struct tile *tile, size_t query)
 {
-    const struct geometry *geometry = &work->geometry;
-    size_t group = geometry->heads / geometry->shared_heads, count = tile->count,
-           width = geometry->value_width;
-    if (count == 0)
-        return;
-    struct queries queries;
-    queries.count = count;
-    queries.sums = memset(sums, 0, count * round_up(width, STRIP) * sizeof *sums);
-    for (size_t i = 0; i < count; i++) {
-        size_t token = (tile->first + i) / group;
-        queries.positions[i] = tile->run->position + token;
-        queries.lines[i] =
-            (tile->row + token) * geometry->heads + tile->head * group + (tile->first + i) % group;
-        queries.vectors[i] = work->instruction->inputs[0] + queries.lines[i] * geometry->width;
-        queries.weight_rows[i] = queries.weights[i];
-        queries.softmaxes[i] = (struct running_softmax){-FLT_MAX, 0};
-    }
-    size_t earliest = window_start(queries.positions[0], work->instruction->array->attention.window);
-    for (size_t start = earliest - earliest % PAGE_TOKENS; start <= queries.positions[count - 1];
-         start += PAGE_TOKENS)
-        attend_page(work, &queries, page_at(work, tile, start), start);
-    for (size_t i = 0; i < count; i++) {
-        float inverse = 1 / queries.softmaxes[i].total;
-        for (size_t first = 0; first < width; first += STRIP)
-            work->machine->kernels->combine(OP_MULTIPLY, sums + first * count + i * STRIP, true, &inverse,
-                                            false, smaller(STRIP, width - first),
-                                            work->instruction->out + queries.lines[i] * width + first);
+    size_t token = (tile->first + query) / work->group, member = (tile->first + query) % work->group;
+    return ((tile->row + token) * work->shared_heads + tile->head) * work->group + member;
+}
+
+static size_t earliest_seen(const struct work *work, const struct tile *tile)
+{
+    return window_start(position_of(work, tile, 0), work->geometry.settings.window);
+}
+
+static size_t span_count(const struct work *work, const struct tile *tile)
+{
+    return position_of(work, tile, tile->count - 1) / SPAN_TOKENS - earliest_seen(work, tile) / SPAN_TOKENS +
+           1;
+}
+
+static uint8_t *own_outcome(const struct work *work, size_t thread, size_t index)
+{
+    return (uint8_t *)own_scratch(work->machine, thread) +
+           index * outcome_bytes(&work->geometry, MOST_QUERIES);
+}
+
+static void gather_queries(const struct work *work, const struct tile *tile, size_t thread,
+                           struct queries *queries)
+{
+    *queries = (struct queries){.geometry = &work->geometry, .scratch = own_outcome(work, thread, 2)};
+    for (size_t i = 0; i < tile->count; i++)
+        queries_add(queries,
+                    work->instruction->inputs[0] + line_of(work, tile, i) * work->geometry.page.width,
+                    position_of(work, tile, i));
+}
+
+/* `span` counts from the tile's first. */
+static void attend_span(const struct work *work, const struct tile *tile, const struct queries *queries,
+                        size_t span, const struct outcome *outcome)
+{
+    size_t earliest = earliest_seen(work, tile), last = queries->positions[tile->count - 1];
+    size_t first = (earliest / SPAN_TOKENS + span) * SPAN_TOKENS,
+           end = smaller(first + SPAN_TOKENS, last + 1);
+    const struct tile *later = tile + (tile + 1 < work->tiles + work->tile_count);
+    outcome_clear(outcome);
+    for (size_t start = larger(first, earliest - earliest % PAGE_TOKENS); start < end; start += PAGE_TOKENS) {
+        const uint8_t *next = start + PAGE_TOKENS <= last ? page_at(work, tile, start + PAGE_TOKENS)
+                                                          : page_at(work, later, earliest_seen(work, later));
+        outcome_add_page(outcome, queries, page_at(work, tile, start), start, next);
     }
 }
 
-static void do_tiles(void *context, size_t first, size_t end, size_t thread)
+static void write_tile(const struct work *work, const struct tile *tile, const struct outcome *outcome)
+{
+    for (size_t i = 0; i < tile->count; i++)
+        outcome_write(&work->geometry, outcome, i,
+                      work->instruction->out + line_of(work, tile, i) * work->geometry.settings.value_width);
+}
+
+static void store_tiles(void *context, size_t first, size_t end, size_t thread)
+{
+    (void)thread;
+    const struct work *work = context;
+    for (size_t i = first; i < end; i++)
+        store_pages(work, &work->tiles[i]);
+}
+
+static void attend_tiles(void *context, size_t first, size_t end, size_t thread)
 {
     const struct work *work = context;
     for (const struct tile *tile = work->tiles + first; tile < work->tiles + end; tile++) {
-        if (work->store && tile->first == 0)
-            store_run(work, tile);
-        if (work->attend)
-            attend_tile(work, tile, own_scratch(work->machine, thread));
+        struct outcome whole = outcome_at(&work->geometry, tile->count, own_outcome(work, thread, 0));
+        struct outcome part = outcome_at(&work->geometry, tile->count, own_outcome(work, thread, 1));
+        struct queries queries;
+        if (!work->stored)
+            store_pages(work, tile);
+        gather_queries(work, tile, thread, &queries);
+        attend_span(work, tile, &queries, 0, &whole);
+        for (size_t span = 1; span < span_count(work, tile); span++) {
+            attend_span(work, tile, &queries, span, &part);
+            outcome_merge(&work->geometry, &whole, &part);
+        }
+        write_tile(work, tile, &whole);
     }
+}
+
+static struct outcome shared_outcome(const struct work *work, size_t tile, size_t index)
+{
+    return outcome_at(&work->geometry, work->tiles[tile].count,
+                      work->machine->shared + (tile * (1 + work->spans) + index) * work->outcome_bytes);
+}
+
+static void attend_spans(void *context, size_t first, size_t end, size_t thread)
+{
+    const struct work *work = context;
+    for (size_t item = first; item < end; item++) {
+        const struct tile *tile = &work->tiles[item / work->spans];
+        size_t span = work->spans_done + item % work->spans;
+        if (span >= span_count(work, tile))
+            continue;
+        struct outcome part = shared_outcome(work, item / work->spans, span ? 1 + item % work->spans : 0);
+        struct queries queries;
+        gather_queries(work, tile, thread, &queries);
+        attend_span(work, tile, &queries, span, &part);
+    }
+}
+
+static void merge_spans(void *context, size_t first, size_t end, size_t thread)
+{
+    (void)thread;
+    const struct work *work = context;
+    for (size_t i = first; i < end; i++) {
+        size_t spans = span_count(work, &work->tiles[i]), done = work->spans_done;
+        struct outcome whole = shared_outcome(work, i, 0);
+        for (size_t span = larger(done, 1); span < smaller(spans, done + work->spans); span++) {
+            struct outcome part = shared_outcome(work, i, 1 + span - done);
+            outcome_merge(&work->geometry, &whole, &part);
+        }
+        if (done < spans && spans <= done + work->spans)
+            write_tile(work, &work->tiles[i], &whole);
+    }
+}
+
+/* Returns the most spans that a tile has. */
+static size_t make_tiles(struct work *work)
+{
+    const struct step *step = work->machine->step;
+    size_t most_spans = 0;
+    work->tiles = (struct tile *)(work->machine->shared + room_for_outcomes(work));
+    for (size_t head = 0; head < work->shared_heads; head++)
+        for (size_t r = 0, row = 0; r < step->run_count; row += step->runs[r++].count)
+            for (size_t first = 0, end = step->runs[r].count * work->group; first < end;
+                 first += MOST_QUERIES) {
+                struct tile *tile = &work->tiles[work->tile_count++];
+                *tile = (struct tile){&step->runs[r], row, head, first, smaller(MOST_QUERIES, end - first)};
+                most_spans = larger(most_spans, span_count(work, tile));
+                work->outcome_bytes =
+                    larger(work->outcome_bytes, outcome_bytes(&work->geometry, tile->count));
+            }
+    return most_spans;
 }
 
 void run_attention(const struct machine *machine, const struct instruction *instruction)
 {
-    const struct step *step = machine->step;
-    struct tile *tiles = (struct tile *)machine->shared;
-    struct work work = {machine, instruction, geometry_of(machine, instruction->array), tiles, true, false};
-    size_t count = 0, group = work.geometry.heads / work.geometry.shared_heads;
-    for (size_t head = 0; head < work.geometry.shared_heads; head++)
-        for (size_t r = 0, row = 0; r < step->run_count; row += step->runs[r++].count)
-            for (size_t first = 0, end = step->runs[r].count * group; first < end; first += TILE_QUERIES)
-                tiles[count++] =
-                    (struct tile){&step->runs[r], row, head, first, smaller(TILE_QUERIES, end - first)};
+    struct work work = work_of(machine, instruction->array);
+    work.instruction = instruction;
+    size_t spans = make_tiles(&work), tiles = work.tile_count, threads = pool_threads(machine->pool);
+    bool by_spans = spans > 1 && threads > 1 && tiles < ENOUGH_TILES * threads;
     /* A tile that is alone in its run and head can store the keys itself, with no wait in between. */
-    if (count > step->run_count * work.geometry.shared_heads) {
-        pool_run(machine->pool, count, 1, do_tiles, &work);
-        work.store = false;
+    work.stored = by_spans || tiles > machine->step->run_count * work.shared_heads;
+    if (work.stored)
+        pool_run(machine->pool, tiles, 1, store_tiles, &work);
+    if (!by_spans) {
+        pool_run(machine->pool, tiles, 1, attend_tiles, &work);
+        return;
     }
-    work.attend = true;
-    pool_run(machine->pool, count, 1, do_tiles, &work);
+    work.spans = smaller(spans, room_for_outcomes(&work) / work.outcome_bytes / tiles - 1);
+    for (; work.spans_done < spans; work.spans_done += work.spans) {
+        pool_run(machine->pool, tiles * work.spans, 1, attend_spans, &work);
+        pool_run(machine->pool, tiles, 1, merge_spans, &work);
+    }
 }

@@ -34,12 +34,13 @@ struct program {
 
 struct device *device_create(const struct device_settings *settings)
 {
-    if (settings->kv_bits && settings->kv_bits != 16) {
-        error_set("keys and values can have 16 bits, not %zu", settings->kv_bits);
+    size_t bits = settings->kv_bits;
+    if (bits && bits != 16 && bits != 8 && bits != 4) {
+        error_set("keys and values can have 16, 8 or 4 bits, not %zu", bits);
         return NULL;
     }
     struct machine machine = {.kernels = kernels_choose(), .precise = settings->precise};
-    machine.cache_bits = settings->kv_bits ? settings->kv_bits : settings->precise ? 32 : 16;
+    machine.cache_bits = bits ? bits : settings->precise ? 32 : 16;
     struct device *device = machine.kernels ? allocate(1, sizeof *device) : NULL;
     if (!device || !(machine.pool = pool_create_seated(settings->threads, settings->seating))) {
         free(device);
@@ -116,7 +117,7 @@ static struct needs needs_of(const struct machine *machine, const yoke_array *ar
 {
     switch (array->operation) {
     case OP_MATMUL:
-        return matmul_needs(array, rows);
+        return matmul_needs(machine, array, rows);
     case OP_ATTENTION:
         return attention_needs(machine, array, rows);
     case OP_CONVOLVE:
@@ -130,7 +131,9 @@ static struct needs needs_of(const struct machine *machine, const yoke_array *ar
     }
 }
 
-static void run_instruction(const struct machine *machine, const struct instruction *instruction)
+/* `next` is the instruction after its siblings, or NULL. */
+static void run_instruction(const struct machine *machine, const struct instruction *instruction,
+                            const struct instruction *next)
 {
     switch (instruction->array->operation) {
     case OP_MATMUL:
@@ -144,13 +147,8 @@ static void run_instruction(const struct machine *machine, const struct instruct
         run_recurrent(machine, instruction);
         break;
     default:
-        run_rowwise(machine, instruction);
+        run_rowwise(machine, instruction, next && next->prepared ? next : NULL);
     }
-}
-
-static enum reach reach_of(const yoke_array *array)
-{
-    return array->attention.window ? REACH_WINDOW : REACH_ALL;
 }
 
 struct survey {
@@ -158,6 +156,11 @@ struct survey {
     struct footprint footprint;
     size_t shared, own;
 };
+
+static size_t *cache_share(struct footprint *footprint, const yoke_array *array)
+{
+    return array->operation == OP_ATTENTION ? &footprint->page[reach_of(array)] : &footprint->slot;
+}
 
 /* The caller frees the placement's offsets, also after a failure. */
 static bool survey_part(const struct device *device, const struct part *part, size_t rows,
@@ -174,8 +177,7 @@ static bool survey_part(const struct device *device, const struct part *part, si
         struct needs needs = needs_of(&device->machine, array, rows);
         survey->shared = larger(survey->shared, round_up(needs.shared, LINE));
         survey->own = larger(survey->own, round_up(needs.own, LINE));
-        *(array->operation == OP_ATTENTION ? &footprint->page[reach_of(array)] : &footprint->slot) +=
-            needs.cache;
+        *cache_share(footprint, array) += needs.cache;
     }
     footprint->scratch = survey->placement.size * sizeof(float) + survey->shared +
                          survey->own * pool_threads(device->machine.pool);
@@ -200,14 +202,34 @@ static bool compute_once(const struct machine *machine, const struct instruction
     if (array->operation == OP_NUMBERS)
         memcpy(instruction->out, array->numbers, shape_items(&array->shape) * sizeof(float));
     else
-        run_instruction(machine, instruction);
+        run_instruction(machine, instruction, NULL);
     return true;
 }
 
-static bool assemble(struct program *program, const struct device *device, const struct part *part,
-                     const struct capacity *capacity, const size_t *offsets, uint8_t *cache)
+/* Returns the instruction that the new one runs with, which may be itself. */
+static struct instruction *append(struct program *program, struct instruction *eldest,
+                                  struct instruction instruction)
 {
+    bool in_chain = eldest && is_rowwise(eldest->array);
+    struct instruction *added = &program->instructions[program->count++];
+    *added = instruction;
+    added->prepared = in_chain && added->form != FORM_FLOATS;
+    if (in_chain ? !is_rowwise(added->array) : !eldest || !matmuls_are_siblings(eldest, added))
+        return added;
+    eldest->siblings++;
+    return eldest;
+}
+
+/* A page holds all layers, and so does a slot. So each kind of cache fills from its start, in huge pages. */
+static bool assemble(struct program *program, const struct device *device, const struct part *part,
+                     const struct capacity *capacity, struct survey *survey, uint8_t *cache)
+{
+    const size_t *offsets = survey->placement.offsets;
     float *floats = program->scratch.data;
+    struct footprint starts = {.page[REACH_WINDOW] =
+                                   survey->footprint.page[REACH_ALL] * capacity->pages[REACH_ALL]};
+    starts.slot =
+        starts.page[REACH_WINDOW] + survey->footprint.page[REACH_WINDOW] * capacity->pages[REACH_WINDOW];
     struct instruction *eldest = NULL;
     program->input = part->input ? floats + offsets[part->input->index] : NULL;
     program->output = floats + offsets[part->output->index];
@@ -219,23 +241,17 @@ static bool assemble(struct program *program, const struct device *device, const
             .array = array,
             .out = floats + offsets[array->index],
             .matrix = array->weight ? find_matrix(device, array->weight) : NULL,
-            .cache = cache,
+            .form = array->operation == OP_MATMUL ? matmul_form(&device->machine, array) : FORM_FLOATS,
+            .cache = cache + *cache_share(&starts, array),
+            .cache_stride = *cache_share(&survey->footprint, array),
         };
         for (size_t j = 0; j < MOST_INPUTS; j++)
             instruction.inputs[j] = array->inputs[j] ? floats + offsets[array->inputs[j]->index] : NULL;
-        cache += needs_of(&device->machine, array, capacity->rows).cache *
-                 (array->operation == OP_ATTENTION ? capacity->pages[reach_of(array)] : capacity->slots);
-        if (!shape_varies(&array->shape)) {
-            if (!compute_once(&program->machine, &instruction))
-                return false;
-            continue;
-        }
-        program->instructions[program->count] = instruction;
-        if (eldest && matmuls_are_siblings(eldest, &instruction))
-            eldest->siblings++;
-        else
-            eldest = &program->instructions[program->count];
-        program->count++;
+        *cache_share(&starts, array) += needs_of(&device->machine, array, capacity->rows).cache;
+        if (shape_varies(&array->shape))
+            eldest = append(program, eldest, instruction);
+        else if (!compute_once(&program->machine, &instruction))
+            return false;
     }
     return true;
 }
@@ -259,8 +275,7 @@ struct program *program_create(struct device *device, const struct part *part,
         program->machine.shared = (uint8_t *)program->scratch.data + survey.placement.size * sizeof(float);
         program->machine.own = program->machine.shared + survey.shared;
         program->machine.own_bytes = survey.own;
-        ok = assemble(program, device, part, capacity, survey.placement.offsets,
-                      (twin ? twin : program)->cache.data);
+        ok = assemble(program, device, part, capacity, &survey, (twin ? twin : program)->cache.data);
     }
     free(survey.placement.offsets);
     if (!ok)
@@ -338,7 +353,8 @@ struct exchange program_advance(struct program *program)
         if (is_exchange(instruction->array))
             return begin_exchange(&program->machine, instruction);
         double start = program->observer ? clock_now() : 0;
-        run_instruction(&program->machine, instruction);
+        run_instruction(&program->machine, instruction,
+                        program->next < program->count ? &program->instructions[program->next] : NULL);
         if (program->observer)
             program->observer(program->context, instruction->array, start, clock_now());
     }

@@ -6,12 +6,18 @@
 #include "device/cpu/matrix.h"
 #include "device/device.h"
 
+/* Fewer items than this are done sooner than another thread hears of them. */
+enum { ITEMS_WORTH_SHARING = 8192 };
+
 struct instruction {
     const yoke_array *array;
     float *out;
     const float *inputs[MOST_INPUTS];
     const struct matrix *matrix;
-    uint8_t *cache;  /* its pages, or its slots */
+    enum form form; /* in which a matmul takes its input */
+    bool prepared;  /* whether the instructions before it leave that in the shared scratch */
+    uint8_t *cache; /* its part of the first page, or slot */
+    size_t cache_stride;
     size_t siblings; /* how many of the next instructions run with this one */
 };
 
@@ -47,13 +53,23 @@ static inline size_t input_width(const yoke_array *array, size_t input)
     return shape_back(&array->inputs[input]->shape, 1);
 }
 
-/* Every operation that has no file of its own. */
+static inline enum reach reach_of(const yoke_array *attention)
+{
+    return attention->attention.window ? REACH_WINDOW : REACH_ALL;
+}
+
+/* Siblings run row by row, so that a row stays in the processor's cache and threads meet once. Then each row
+ * is prepared for `matmul`, unless that is NULL. */
 struct needs rowwise_needs(const yoke_array *array);
-void run_rowwise(const struct machine *machine, const struct instruction *instruction);
+void run_rowwise(const struct machine *machine, const struct instruction *instruction,
+                 const struct instruction *matmul);
 
 /* Products of one input with several matrices share their preparation, and one wait for the threads. */
 bool matmuls_are_siblings(const struct instruction *first, const struct instruction *next);
-struct needs matmul_needs(const yoke_array *array, size_t rows);
+enum form matmul_form(const struct machine *machine, const yoke_array *array);
+struct needs matmul_needs(const struct machine *machine, const yoke_array *array, size_t rows);
+void prepare_matmul(const struct machine *machine, const struct instruction *instruction, size_t first,
+                    size_t end); /* those rows */
 void run_matmul(const struct machine *machine, const struct instruction *instruction);
 
 struct needs attention_needs(const struct machine *machine, const yoke_array *array, size_t rows);

@@ -1,39 +1,76 @@
 #include "device/cpu/kernels.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
 
-size_t kernels_available(const struct kernels *sets[MOST_KERNEL_SETS])
+enum { MOST_SETS = 5 };
+
+static struct kernels sets[MOST_SETS];
+static size_t set_count;
+
+static void add_set(const char *name, void (*install)(struct kernels *))
 {
-    size_t count = 0;
-    sets[count++] = &PLAIN_KERNELS;
+    struct kernels *set = &sets[set_count++];
+    if (set > sets)
+        *set = set[-1];
+    set->name = name;
+    install(set);
+}
+
 #ifdef __x86_64__
-    unsigned a, b, features = 0, d;
-    __get_cpuid(1, &a, &b, &features, &d);
-    if (!__builtin_cpu_supports("avx2") || !(features & bit_FMA) || !(features & bit_F16C))
-        return count;
-    sets[count++] = &AVX2_KERNELS;
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni"))
-        sets[count++] = &AVX512_KERNELS;
+static void add_vector_sets(void)
+{
+    unsigned basic = 0, later = 0, other;
+    __get_cpuid(1, &other, &other, &basic, &other);
+    __get_cpuid_count(7, 1, &later, &other, &other, &other);
+    if (!__builtin_cpu_supports("avx2") || !(basic & bit_FMA) || !(basic & bit_F16C))
+        return;
+    add_set("avx2", install_avx2);
+    if (later & bit_AVXVNNI)
+        add_set("avx_vnni", install_avx_vnni);
+    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl") ||
+        !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vnni"))
+        return;
+    add_set("avx512", install_avx512);
+    /* On Intel's cores, dot products of BF16 are slower than the multiply-adds that they replace. */
+    if (later & bit_AVX512BF16 && __builtin_cpu_is("amd"))
+        add_set("avx512_bf16", install_avx512_bf16);
+}
+#else
+static void add_vector_sets(void)
+{
+}
 #endif
-    return count;
+
+static void add_sets(void)
+{
+    add_set("plain", install_plain);
+    add_vector_sets();
+}
+
+const struct kernels *kernels_available(size_t *count)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, add_sets);
+    *count = set_count;
+    return sets;
 }
 
 const struct kernels *kernels_choose(void)
 {
-    const struct kernels *sets[MOST_KERNEL_SETS];
-    size_t count = kernels_available(sets);
+    size_t count;
+    const struct kernels *available = kernels_available(&count);
     const char *name = getenv("YOKE_ISA");
     if (!name || !*name)
-        return sets[count - 1];
+        return &available[count - 1];
     error_set("YOKE_ISA is '%s', but this processor runs only:", name);
-    for (size_t i = 0; i < count; i++) {
-        if (strcmp(name, sets[i]->name) == 0)
-            return sets[i];
-        error_set("%s %s", error_message(), sets[i]->name);
+    for (const struct kernels *set = available; set < available + count; set++) {
+        if (strcmp(name, set->name) == 0)
+            return set;
+        error_set("%s %s", error_message(), set->name);
     }
     return NULL;
 }

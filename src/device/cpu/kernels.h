@@ -5,44 +5,58 @@
 #include "device/cpu/layout.h"
 #include "graph/graph.h"
 
-enum { MOST_KERNEL_TOKENS = 64, LIMIT_SCRATCH = 512 };
+/* Sums along a row run in PARTS interleaved parts, whatever the width of a vector. */
+enum { MOST_KERNEL_TOKENS = 64, PARTS = 16, LIMIT_SCRATCH = 512 };
 
-/* The softmax of one query over the keys so far. Start with {-FLT_MAX, 0}. */
+/* The softmax of one query over the keys so far. Start with {-FLT_MAX}. */
 struct running_softmax {
-    float largest, total;
+    float largest, totals[PARTS];
 };
+
+/* While kernels read a strip, they ask for the memory that is `ahead` bytes further on. */
+struct strip {
+    const struct layout *layout;
+    const uint8_t *data;
+    size_t columns;
+    ptrdiff_t ahead;
+};
+
+/* Far enough to cover memory's latency, and to cross pages, which hardware prefetchers do not. */
+enum { USUALLY_AHEAD = 4096 };
+
+/* Adds a strip's products with each token's line, without the factors, to sums [tokens][STRIP]. */
+typedef void multiplier(const struct strip *strip, const void *const *x, size_t tokens, float *sums);
 
 struct kernels {
     const char *name;
 
-    /* These three add a strip's products, without its factors, to `sums`. */
+    /* Each takes lines in its form. Floats go with any codes, and the others with those of form_for. */
+    multiplier *multiply[FORMS];
+    /* Gives a line of floats another form, in form_bytes. */
+    void (*prepare[FORMS])(const float *x, size_t count, void *line);
 
-    /* Codes that are not floats. x is [blocks][tokens], and sums [tokens][STRIP]. */
-    void (*multiply_blocks)(const struct layout *layout, const uint8_t *strip, size_t columns,
-                            const struct block *x, size_t tokens, float *sums);
-    /* Any codes. x is [tokens] of [columns], and sums [tokens][STRIP]. */
-    void (*multiply_floats)(const struct layout *layout, const uint8_t *strip, size_t columns,
-                            const float *const *x, size_t tokens, float *sums);
-    /* Any codes. x is [tokens] of [STRIP], and sums [columns / STRIP, rounded up][tokens][STRIP]. */
-    void (*multiply_transposed)(const struct layout *layout, const uint8_t *strip, size_t columns,
-                                const float *const *x, size_t tokens, float *sums);
+    /* Any codes. x is [tokens] of STRIP floats, and sums [columns / STRIP, rounded up][tokens][STRIP]. */
+    multiplier *multiply_transposed;
+
+    /* Multiplies each token's first `count` sums by their rows' factors. */
+    void (*finish)(const float *sums, const float *factors, size_t count, size_t tokens, float *const *out);
 
     /* The values of the block that starts at `column`, without factors, as [BLOCK][STRIP]. */
     void (*expand)(const struct layout *layout, const uint8_t *strip, size_t column, float *values);
 
-    /* Writes a row's blocks `stride` apart. */
-    void (*quantize)(const float *x, size_t count, struct block *blocks, size_t stride);
-
     /* To F16. What does not fit, NaN included, becomes the largest finite value. */
     void (*narrow)(const float *x, size_t count, uint16_t *halves);
 
-    /* Turns STRIP scores, of which those from `first` to `end` count, into weights. Returns the factor for
-     * what was summed with earlier weights. */
-    float (*weigh)(float *scores, size_t first, size_t end, float scale, struct running_softmax *softmax);
+    /* Turns STRIP scores into weights. Returns the factor for what was summed with earlier weights. */
+    float (*weigh)(float *scores, struct running_softmax *softmax);
 
     /* One token of the delta rule on STRIP columns of a state [count][STRIP]. `values` become the result. */
     void (*delta_rule)(float *state, size_t count, const float *q, const float *k, float decay, float beta,
                        float *values);
+
+    /* Shifts one token into the state of some channels. That and the filter are [count][taps]. */
+    void (*convolve)(float *state, const float *filter, size_t taps, const float *x, size_t count,
+                     float *out);
 
     /* In the rest, `out` may be the first input. */
     void (*apply)(enum operation function, const float *x, size_t count, float *out);
@@ -52,19 +66,34 @@ struct kernels {
     void (*rms_norm)(const float *x, const float *gain, float epsilon, size_t count, float *out);
     void (*softmax)(const float *x, size_t count, float *out);
     void (*rotate)(float *x, const float *cosines, const float *sines, size_t pairs, bool adjacent);
+    /* Hadamard's transform, without its factor, of each `group` items. That is a power of two up to STRIP. */
+    void (*scramble)(float *x, size_t count, size_t group);
 
     /* Reads a multiple of 256 bytes, in 1 or 4 streams. */
     float (*read_memory)(const uint8_t *memory, size_t size, size_t streams);
-    /* Multiplies bytes or floats from LIMIT_SCRATCH zeros, and returns how many multiply-adds it did. */
-    size_t (*multiply_only)(bool bytes, size_t rounds, float *scratch);
+    /* Multiplies LIMIT_SCRATCH zeros in some form, and returns how many multiply-adds it did. */
+    size_t (*multiply_only[FORMS])(size_t rounds, float *scratch);
 };
 
-extern const struct kernels PLAIN_KERNELS, AVX2_KERNELS, AVX512_KERNELS;
+/* Returns the line in that form: `x` itself, or `room`. */
+static inline const void *in_form(const struct kernels *kernels, enum form form, const float *x, size_t count,
+                                  void *room)
+{
+    if (form == FORM_FLOATS)
+        return x;
+    kernels->prepare[form](x, count, room);
+    return room;
+}
 
-enum { MOST_KERNEL_SETS = 3 };
+/* Each set starts from the one before it, and replaces what it does better. */
+void install_plain(struct kernels *kernels);
+void install_avx2(struct kernels *kernels);
+void install_avx_vnni(struct kernels *kernels);
+void install_avx512(struct kernels *kernels);
+void install_avx512_bf16(struct kernels *kernels);
 
-/* The sets that this processor can run, from plain C to the fastest. Returns their number. */
-size_t kernels_available(const struct kernels *sets[MOST_KERNEL_SETS]);
+/* The sets that this processor can run, from plain C to the fastest. */
+const struct kernels *kernels_available(size_t *count);
 
 /* The set that YOKE_ISA names, or else the fastest. */
 const struct kernels *kernels_choose(void);

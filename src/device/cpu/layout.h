@@ -7,9 +7,11 @@
  *     offsets  the same
  *     blocks   of 32 columns each
  *
- * A block of float codes is [32][64]. A block of other codes is `bits` words of [64] 32 bits. The four bytes
- * of a word belong to four neighbouring columns, a quad, as integer dot products want. Codes are cut into
- * planes of 8, 4, 2 and 1 bits, low bits first, and a plane of w bits packs 8 / w quads into each word. */
+ * A block of F32 or F16 is [32][64]. One of BF16 or E4M3 is [16][64] pairs of neighbouring columns, with the
+ * first in the high half, as dot products of BF16 want. A block of other codes is `bits` words of [64] 32
+ * bits. The four bytes of a word belong to four neighbouring columns, a quad, as integer dot products want.
+ * Codes are cut into planes of 8, 4, 2 and 1 bits, low bits first, and a plane of w bits packs 8 / w quads
+ * into each word. */
 #pragma once
 
 #include "weights/format.h"
@@ -55,14 +57,44 @@ static inline void move_bytes(void *held, void *outside, size_t size, bool inwar
     memcpy(inwards ? held : outside, inwards ? outside : held, size);
 }
 
+/* How a product takes a line of activations. */
+enum form {
+    FORM_FLOATS,
+    FORM_ROUNDED, /* to BF16: as floats, padded to an even count, and then again in pairs */
+    FORM_BLOCKS,
+    FORMS,
+};
+
+/* A scale's precision is so low that its products with sums of codes are exact. */
+enum { SCALE_BITS = 11 };
+
 /* 32 activations of one token, as bytes. Each half has its own scale, since trained models have a few
  * activations far larger than the rest, and each of those coarsens the codes that share its scale. */
 struct block {
     int8_t codes[BLOCK];
-    int32_t starts[2]; /* -E2M1_LIFT times the sum of each half's codes */
-    float scales[2];   /* what a code of 1 stands for */
-    float sum;         /* of what all the codes stand for */
+    float scales[2]; /* what a code of 1 stands for */
+    float lifts[2];  /* -E2M1_LIFT times the sum of what each half's codes stand for */
+    float sum;       /* of what all the codes stand for */
 };
+
+static inline bool has_paired_codes(const struct format *format)
+{
+    return format->code == CODE_BF16 || format->code == CODE_E4M3;
+}
+
+/* The fastest form that is still far finer than these codes. So only E4M3 meets dot products of BF16: against
+ * weights in BF16, rounded activations would add as much error again. */
+static inline enum form form_for(const struct format *format)
+{
+    return !has_float_codes(format) ? FORM_BLOCKS : format->code == CODE_E4M3 ? FORM_ROUNDED : FORM_FLOATS;
+}
+
+/* Floats are used where they lie, and take none. */
+static inline size_t form_bytes(enum form form, size_t count)
+{
+    size_t blocks = divide_up(count, BLOCK) * sizeof(struct block);
+    return round_up(form == FORM_BLOCKS ? blocks : form == FORM_ROUNDED ? 6 * round_up(count, 2) : 0, LINE);
+}
 
 /* Added to doubled E2M1 values, since dot-product instructions want one side unsigned. */
 enum { E2M1_LIFT = 12 };

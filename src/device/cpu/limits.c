@@ -13,7 +13,7 @@ struct gauge {
     const struct kernels *kernels;
     const uint8_t *memory;
     size_t streams;
-    bool bytes;
+    enum form form;
     atomic_size_t done;
 };
 
@@ -30,7 +30,7 @@ static void multiply(void *context, size_t first, size_t end, size_t thread)
     (void)thread;
     struct gauge *gauge = context;
     alignas(LINE) float scratch[LIMIT_SCRATCH] = {0};
-    gauge->done += gauge->kernels->multiply_only(gauge->bytes, (end - first) * ROUNDS, scratch);
+    gauge->done += gauge->kernels->multiply_only[gauge->form]((end - first) * ROUNDS, scratch);
 }
 
 static double best_rate(const struct machine *machine, size_t count, pool_work *work, struct gauge *gauge)
@@ -54,7 +54,7 @@ struct limits measure_limits(const struct machine *machine, const struct region 
     gauge.streams = 4;
     limits.read_bytes = fmax(limits.read_bytes, best_rate(machine, pieces, read_pieces, &gauge));
     limits.float_products = best_rate(machine, tasks, multiply, &gauge);
-    gauge.bytes = true;
+    gauge.form = FORM_BLOCKS;
     limits.byte_products = best_rate(machine, tasks, multiply, &gauge);
     return limits;
 }

@@ -1,26 +1,25 @@
 /* Products with one matrix, with one for each head, or with chosen experts. They are the same work: lines are
- * sorted into a group for each matrix, and threads share the strips of those matrices. */
+ * sorted by matrix and cut into batches, and threads share the products of batches with strips. */
 #include <stdalign.h>
 
 #include "device/cpu/instruction.h"
 
-struct group {
-    size_t matrix, first, count; /* places in the sorted order */
+/* The lines that a kernel takes at once. */
+struct batch {
+    uint32_t matrix, first, count; /* places in the sorted order */
 };
 
-/* A line of the result, and its batch: the lines that a kernel takes at once. */
-struct line {
-    uint32_t index, batch_first, batch_count;
-};
-
+/* The machine's shared scratch holds the prepared input, and then the three lists. */
 struct product {
     const struct machine *machine;
     const struct instruction *instructions; /* the siblings */
     size_t strips;                          /* of all of them */
     size_t width, repeats;                  /* of the input's lines */
-    struct group *groups;
-    struct line *lines;
-    struct block *blocks; /* batch after batch; NULL if activations stay floats */
+    const uint8_t *input;                   /* in its form */
+    size_t line_bytes;
+    uint32_t *order, *ends; /* the result's lines, and where each matrix's end among them */
+    struct batch *batches;
+    size_t batch_count;
 };
 
 static size_t lines_of(const yoke_array *array, size_t rows)
@@ -28,23 +27,28 @@ static size_t lines_of(const yoke_array *array, size_t rows)
     return rows * shape_items(&array->shape) / shape_back(&array->shape, 1);
 }
 
-static size_t group_bytes(const yoke_array *array)
+enum form matmul_form(const struct machine *machine, const yoke_array *array)
 {
-    return round_up(weight_matrices(array->weight) * sizeof(struct group), LINE);
+    const struct weight *weight = array->weight;
+    return machine->precise || array->transposed || weight->sensitive ? FORM_FLOATS
+                                                                      : form_for(&weight->format);
 }
 
-static size_t line_bytes(size_t lines)
+static size_t prepared_bytes(enum form form, const yoke_array *array, size_t rows)
 {
-    return round_up(lines * sizeof(struct line), LINE);
+    return lines_of(array->inputs[0], rows) * form_bytes(form, input_width(array, 0));
 }
 
-struct needs matmul_needs(const yoke_array *array, size_t rows)
+struct needs matmul_needs(const struct machine *machine, const yoke_array *array, size_t rows)
 {
-    size_t lines = lines_of(array, rows), columns = array->weight->columns;
+    size_t lines = lines_of(array, rows), matrices = weight_matrices(array->weight);
     return (struct needs){
-        .shared =
-            group_bytes(array) + line_bytes(lines) + lines * divide_up(columns, BLOCK) * sizeof(struct block),
-        .own = array->transposed ? MOST_KERNEL_TOKENS * round_up(columns, STRIP) * sizeof(float) : 0,
+        .shared = prepared_bytes(matmul_form(machine, array), array, rows) +
+                  (lines + matrices) * sizeof(uint32_t) +
+                  (matrices + lines / MOST_KERNEL_TOKENS) * sizeof(struct batch),
+        .own = array->transposed
+                   ? MOST_KERNEL_TOKENS * round_up(array->weight->columns, STRIP) * sizeof(float)
+                   : 0,
     };
 }
 
@@ -53,7 +57,24 @@ bool matmuls_are_siblings(const struct instruction *first, const struct instruct
     const yoke_array *a = first->array, *b = next->array;
     return a->operation == OP_MATMUL && b->operation == OP_MATMUL && a->inputs[0] == b->inputs[0] &&
            a->inputs[1] == b->inputs[1] && a->weight->stack == b->weight->stack &&
-           a->weight->origin.matrix == b->weight->origin.matrix && !a->transposed && !b->transposed;
+           first->form == next->form && a->weight->origin.matrix == b->weight->origin.matrix &&
+           !a->transposed && !b->transposed;
+}
+
+void prepare_matmul(const struct machine *machine, const struct instruction *instruction, size_t first,
+                    size_t end)
+{
+    size_t lines = lines_of(instruction->array->inputs[0], 1), width = input_width(instruction->array, 0);
+    for (size_t line = first * lines; line < end * lines; line++)
+        in_form(machine->kernels, instruction->form, instruction->inputs[0] + line * width, width,
+                machine->shared + line * form_bytes(instruction->form, width));
+}
+
+static void prepare_rows(void *context, size_t first, size_t end, size_t thread)
+{
+    (void)thread;
+    const struct product *product = context;
+    prepare_matmul(product->machine, product->instructions, first, end);
 }
 
 /* It is beyond the stack for an expert that another rank has. */
@@ -72,162 +93,137 @@ static void clear_line(const struct product *product, size_t line)
     }
 }
 
-/* Returns the number of groups. */
-static size_t sort_lines(const struct product *product, size_t lines)
+static void make_batches(struct product *product, size_t lines)
 {
-    struct group *groups = product->groups;
-    size_t matrices = weight_matrices(product->instructions->array->weight), used = 0;
-    memset(groups, 0, matrices * sizeof *groups);
+    size_t matrices = weight_matrices(product->instructions->array->weight);
+    uint32_t *ends = memset(product->ends, 0, matrices * sizeof *ends);
     for (size_t line = 0; line < lines; line++) {
         size_t matrix = matrix_of(product->instructions, line);
         if (matrix < matrices)
-            groups[matrix].count++;
+            ends[matrix]++;
         else
             clear_line(product, line);
     }
-    for (size_t matrix = 0, end = 0; matrix < matrices; matrix++)
-        groups[matrix].first = end += groups[matrix].count;
-    for (size_t line = lines; line-- > 0;) {
+    for (size_t matrix = 0, first = 0; matrix < matrices; matrix++) {
+        size_t end = first + ends[matrix];
+        for (ends[matrix] = first; first < end; first += product->batches[product->batch_count++].count)
+            product->batches[product->batch_count] =
+                (struct batch){matrix, first, smaller(MOST_KERNEL_TOKENS, end - first)};
+    }
+    for (size_t line = 0; line < lines; line++) {
         size_t matrix = matrix_of(product->instructions, line);
         if (matrix < matrices)
-            product->lines[--groups[matrix].first].index = line;
-    }
-    for (size_t matrix = 0; matrix < matrices; matrix++) {
-        struct group group = {matrix, groups[matrix].first, groups[matrix].count};
-        for (size_t i = 0; i < group.count; i++) {
-            size_t before = i - i % MOST_KERNEL_TOKENS;
-            product->lines[group.first + i].batch_first = group.first + before;
-            product->lines[group.first + i].batch_count = smaller(MOST_KERNEL_TOKENS, group.count - before);
-        }
-        if (group.count)
-            groups[used++] = group;
-    }
-    return used;
-}
-
-static const float *input_line(const struct product *product, size_t place)
-{
-    return product->instructions->inputs[0] + product->lines[place].index / product->repeats * product->width;
-}
-
-static struct block *batch_blocks(const struct product *product, size_t batch_first)
-{
-    return product->blocks + batch_first * divide_up(product->width, BLOCK);
-}
-
-static void quantize_lines(void *context, size_t first, size_t end, size_t thread)
-{
-    (void)thread;
-    const struct product *product = context;
-    for (size_t place = first; place < end; place++) {
-        const struct line *line = &product->lines[place];
-        product->machine->kernels->quantize(
-            input_line(product, place), product->width,
-            batch_blocks(product, line->batch_first) + place - line->batch_first, line->batch_count);
+            product->order[ends[matrix]++] = line;
     }
 }
 
-static void multiply_strip(const struct product *product, const struct instruction *instruction,
-                           const struct group *group, size_t strip)
+static const void *input_line(const struct product *product, size_t place)
+{
+    return product->input + product->order[place] / (uint32_t)product->repeats * product->line_bytes;
+}
+
+static struct strip strip_of(const struct matrix *matrix, size_t index)
+{
+    return (struct strip){&matrix->layout, matrix->data + index * matrix->strip_bytes,
+                          matrix->weight->columns, USUALLY_AHEAD};
+}
+
+/* `strip` counts through all the siblings. */
+static void multiply_strip(const struct product *product, const struct batch *batch, size_t strip)
 {
     const struct kernels *kernels = product->machine->kernels;
+    const struct instruction *instruction = product->instructions;
+    for (; strip >= instruction->matrix->strips; instruction++)
+        strip -= instruction->matrix->strips;
     const struct matrix *matrix = instruction->matrix;
-    size_t rows = matrix->weight->rows, whole = group->matrix * matrix->strips + strip;
-    const uint8_t *data = matrix->data + whole * matrix->strip_bytes;
-    const float *factors = matrix->factors + whole * STRIP, *x[MOST_KERNEL_TOKENS];
+    size_t rows = matrix->weight->rows, index = batch->matrix * matrix->strips + strip;
+    const float *factors = matrix->factors + index * STRIP;
     alignas(LINE) float sums[MOST_KERNEL_TOKENS * STRIP];
+    const void *x[MOST_KERNEL_TOKENS];
+    float *out[MOST_KERNEL_TOKENS];
     for (size_t row = 0; row < STRIP; row += LINE / sizeof *factors)
         __builtin_prefetch(factors + row);
-    for (size_t first = group->first; first < group->first + group->count; first += MOST_KERNEL_TOKENS) {
-        size_t count = product->lines[first].batch_count;
-        memset(sums, 0, count * STRIP * sizeof *sums);
-        if (product->blocks && !has_float_codes(&matrix->layout.format)) {
-            kernels->multiply_blocks(&matrix->layout, data, product->width, batch_blocks(product, first),
-                                     count, sums);
-        } else {
-            for (size_t i = 0; i < count; i++)
-                x[i] = input_line(product, first + i);
-            kernels->multiply_floats(&matrix->layout, data, product->width, x, count, sums);
-        }
-        for (size_t i = 0; i < count; i++)
-            kernels->combine(OP_MULTIPLY, sums + i * STRIP, true, factors, true,
-                             smaller(STRIP, rows - strip * STRIP),
-                             instruction->out + product->lines[first + i].index * rows + strip * STRIP);
+    for (size_t i = 0; i < batch->count; i++) {
+        x[i] = input_line(product, batch->first + i);
+        out[i] = instruction->out + product->order[batch->first + i] * rows + strip * STRIP;
     }
+    memset(sums, 0, batch->count * STRIP * sizeof *sums);
+    struct strip codes = strip_of(matrix, index);
+    kernels->multiply[instruction->form](&codes, x, batch->count, sums);
+    kernels->finish(sums, factors, smaller(STRIP, rows - strip * STRIP), batch->count, out);
 }
 
+/* Either way, a thread's items are one stretch of memory. */
 static void multiply_strips(void *context, size_t first, size_t end, size_t thread)
 {
     (void)thread;
     const struct product *product = context;
+    bool stacked = product->instructions->array->weight->stack;
     for (size_t item = first; item < end; item++) {
-        const struct instruction *instruction = product->instructions;
-        size_t strip = item % product->strips;
-        for (; strip >= instruction->matrix->strips; instruction++)
-            strip -= instruction->matrix->strips;
-        multiply_strip(product, instruction, &product->groups[item / product->strips], strip);
+        if (stacked)
+            multiply_strip(product, &product->batches[item / product->strips], item % product->strips);
+        else
+            multiply_strip(product, &product->batches[item % product->batch_count],
+                           item / product->batch_count);
     }
 }
 
-static void multiply_batch_transposed(const struct product *product, size_t index, size_t first, float *sums)
+static void multiply_batch_transposed(const struct product *product, const struct batch *batch, float *sums)
 {
+    const struct kernels *kernels = product->machine->kernels;
     const struct matrix *matrix = product->instructions->matrix;
-    size_t columns = matrix->weight->columns, count = product->lines[first].batch_count;
+    size_t columns = matrix->weight->columns, count = batch->count;
     float scaled[MOST_KERNEL_TOKENS][STRIP];
-    const float *x[MOST_KERNEL_TOKENS];
+    const void *x[MOST_KERNEL_TOKENS];
     memset(sums, 0, count * round_up(columns, STRIP) * sizeof *sums);
     for (size_t row = 0; row < product->width; row += STRIP) {
-        size_t whole = index * matrix->strips + row / STRIP;
+        size_t index = batch->matrix * matrix->strips + row / STRIP;
         for (size_t i = 0; i < count; i++) {
             x[i] = memset(scaled[i], 0, sizeof scaled[i]);
-            product->machine->kernels->combine(OP_MULTIPLY, input_line(product, first + i) + row, true,
-                                               matrix->factors + whole * STRIP, true,
-                                               smaller(STRIP, product->width - row), scaled[i]);
+            kernels->combine(OP_MULTIPLY, (const float *)input_line(product, batch->first + i) + row, true,
+                             matrix->factors + index * STRIP, true, smaller(STRIP, product->width - row),
+                             scaled[i]);
         }
-        product->machine->kernels->multiply_transposed(
-            &matrix->layout, matrix->data + whole * matrix->strip_bytes, columns, x, count, sums);
+        struct strip codes = strip_of(matrix, index);
+        kernels->multiply_transposed(&codes, x, count, sums);
     }
     for (size_t column = 0; column < columns; column += STRIP)
         for (size_t i = 0; i < count; i++)
-            memcpy(product->instructions->out + product->lines[first + i].index * columns + column,
+            memcpy(product->instructions->out + product->order[batch->first + i] * columns + column,
                    sums + column * count + i * STRIP, smaller(STRIP, columns - column) * sizeof *sums);
 }
 
-static void multiply_groups_transposed(void *context, size_t first, size_t end, size_t thread)
+static void multiply_batches_transposed(void *context, size_t first, size_t end, size_t thread)
 {
     const struct product *product = context;
-    for (const struct group *group = product->groups + first; group < product->groups + end; group++)
-        for (size_t i = 0; i < group->count; i += MOST_KERNEL_TOKENS)
-            multiply_batch_transposed(product, group->matrix, group->first + i,
-                                      own_scratch(product->machine, thread));
+    for (size_t i = first; i < end; i++)
+        multiply_batch_transposed(product, &product->batches[i], own_scratch(product->machine, thread));
 }
 
 void run_matmul(const struct machine *machine, const struct instruction *instruction)
 {
     const yoke_array *array = instruction->array;
-    size_t lines = lines_of(array, machine->step->rows);
+    size_t rows = machine->step->rows, lines = lines_of(array, rows), width = input_width(array, 0);
+    bool floats = instruction->form == FORM_FLOATS;
     struct product product = {
         .machine = machine,
         .instructions = instruction,
-        .width = input_width(array, 0),
+        .width = width,
         .repeats = lines_of(array, 1) / lines_of(array->inputs[0], 1),
-        .groups = (struct group *)machine->shared,
-        .lines = (struct line *)(machine->shared + group_bytes(array)),
+        .input = floats ? (const uint8_t *)instruction->inputs[0] : machine->shared,
+        .line_bytes = floats ? width * sizeof(float) : form_bytes(instruction->form, width),
+        .order = (uint32_t *)(machine->shared + prepared_bytes(instruction->form, array, rows)),
     };
-    size_t groups = sort_lines(&product, lines);
-    if (groups == 0)
-        return;
-    if (array->transposed) {
-        pool_run(machine->pool, groups, 1, multiply_groups_transposed, &product);
-        return;
-    }
-    for (size_t i = 0; i <= instruction->siblings; i++) {
+    product.ends = product.order + lines;
+    product.batches = (struct batch *)(product.ends + weight_matrices(array->weight));
+    if (!floats && !instruction->prepared)
+        pool_run(machine->pool, rows, ITEMS_WORTH_SHARING / shape_items(&array->inputs[0]->shape),
+                 prepare_rows, &product);
+    make_batches(&product, lines);
+    for (size_t i = 0; i <= instruction->siblings; i++)
         product.strips += instruction[i].matrix->strips;
-        if (!machine->precise && !has_float_codes(&instruction[i].matrix->layout.format))
-            product.blocks = (struct block *)(machine->shared + group_bytes(array) + line_bytes(lines));
-    }
-    if (product.blocks)
-        pool_run(machine->pool, product.groups[groups - 1].first + product.groups[groups - 1].count, 4,
-                 quantize_lines, &product);
-    pool_run(machine->pool, groups * product.strips, 1, multiply_strips, &product);
+    if (array->transposed)
+        pool_run(machine->pool, product.batch_count, 1, multiply_batches_transposed, &product);
+    else
+        pool_run(machine->pool, product.batch_count * product.strips, 1, multiply_strips, &product);
 }

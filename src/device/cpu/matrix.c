@@ -29,6 +29,17 @@ static void transpose(const uint8_t *from, size_t stride, size_t rows, size_t co
         transpose_sized(from, stride, rows, count, 4, to);
 }
 
+SPECIALISED void pack_pairs(const uint8_t *from, size_t stride, size_t rows, size_t count, size_t size,
+                            uint8_t *to)
+{
+    for (size_t row = 0; row < rows; row++, from += stride, to += 2 * size) {
+        for (size_t i = 0; i < count; i += 2)
+            memcpy(to + (i * STRIP + 1) * size, from + i * size, size);
+        for (size_t i = 1; i < count; i += 2)
+            memcpy(to + (i - 1) * STRIP * size, from + i * size, size);
+    }
+}
+
 /* The four codes that start at bit `first`, one in each byte. */
 SPECIALISED uint32_t spread_quad(const uint8_t *stream, size_t first, size_t bits)
 {
@@ -68,7 +79,11 @@ static void pack_block(const struct rows *rows, size_t column, uint8_t *to)
     size_t bits = rows->format.bits, stride = format_code_bytes(&rows->format, rows->columns);
     size_t count = smaller(BLOCK, rows->columns - column);
     const uint8_t *from = rows->codes + column * bits / 8;
-    if (has_float_codes(&rows->format))
+    if (has_paired_codes(&rows->format) && bits == 8)
+        pack_pairs(from, stride, rows->count, count, 1, to);
+    else if (has_paired_codes(&rows->format))
+        pack_pairs(from, stride, rows->count, count, 2, to);
+    else if (has_float_codes(&rows->format))
         transpose(from, stride, rows->count, count, bits / 8, to);
     else if (bits == 4)
         pack_planes(from, stride, rows->count, divide_up(count * 4, 8), 4, to);

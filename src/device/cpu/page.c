@@ -3,59 +3,175 @@
 #include <float.h>
 #include <math.h>
 
+enum { SCALE_BYTES = 2 };
+
 struct page_layout page_layout_of(const yoke_array *attention, size_t bits)
 {
-    struct format format = format_of_floats(bits == 32 ? DTYPE_F32 : DTYPE_F16);
     struct page_layout page = {
-        .layout = layout_of(&format),
         .width = shape_back(&attention->inputs[0]->shape, 1),
         .value_width = attention->inputs[2] ? attention->attention.value_width : 0,
     };
-    page.key_bytes = strip_bytes(&page.layout, page.width);
-    page.value_strip_bytes = page.value_width ? strip_bytes(&page.layout, PAGE_TOKENS) : 0;
+    struct format keys = format_of_floats(bits == 32 ? DTYPE_F32 : DTYPE_F16), values = keys;
+    if (bits < 16) {
+        keys = (struct format){CODE_UNSIGNED, bits, STRIP, DTYPE_BF16, .offset = OFFSET_MIDDLE};
+        values = (struct format){CODE_UNSIGNED, bits, .offset = OFFSET_MIDDLE};
+        size_t widths = page.width | attention->attention.value_width | STRIP;
+        page.scrambled = widths & -widths;
+    }
+    page.keys = layout_of(&keys);
+    page.values = layout_of(&values);
+    page.key_bytes = strip_bytes(&page.keys, page.width);
+    page.value_strip_bytes =
+        strip_bytes(&page.values, PAGE_TOKENS) + (bits < 16 ? PAGE_TOKENS * SCALE_BYTES : 0);
     page.bytes = page.key_bytes + divide_up(page.value_width, STRIP) * page.value_strip_bytes;
     return page;
 }
 
-/* Writes at most STRIP numbers from item `first` on, `step` items apart. They are made finite, because a
- * page's later owner multiplies what it has not yet overwritten by zero. */
-static void store_numbers(const struct kernels *kernels, const struct page_layout *layout, const float *x,
-                          size_t count, uint8_t *strip, size_t first, size_t step)
+/* Up to STRIP numbers of a token's key or value. */
+struct piece {
+    bool of_value;
+    size_t first, count;
+};
+
+static size_t piece_count(const struct page_layout *layout)
 {
-    if (layout->layout.format.bits == 32) {
-        for (size_t i = 0; i < count; i++)
-            ((float *)strip)[first + i * step] = isfinite(x[i]) ? x[i] : FLT_MAX;
-        return;
-    }
-    uint16_t halves[STRIP];
-    kernels->narrow(x, count, halves);
-    for (size_t i = 0; i < count; i++)
-        ((uint16_t *)strip)[first + i * step] = halves[i];
+    return divide_up(layout->width, STRIP) + divide_up(layout->value_width, STRIP);
 }
 
+static struct piece piece_at(const struct page_layout *layout, size_t index)
+{
+    size_t keys = divide_up(layout->width, STRIP), first = (index < keys ? index : index - keys) * STRIP;
+    return (struct piece){index >= keys, first,
+                          smaller(STRIP, (index < keys ? layout->width : layout->value_width) - first)};
+}
+
+static size_t piece_bytes(const struct page_layout *layout, struct piece piece)
+{
+    return (layout->scrambled ? SCALE_BYTES : 0) + divide_up(piece.count * layout->keys.format.bits, 8);
+}
+
+static inline void move_numbers(uint8_t *held, size_t step, uint8_t *record, size_t count, size_t size,
+                                bool into_page)
+{
+    for (size_t i = 0; into_page && i < count; i++)
+        memcpy(held + i * step * size, record + i * size, size);
+    for (size_t i = 0; !into_page && i < count; i++)
+        memcpy(record + i * size, held + i * step * size, size);
+}
+
+static inline void copy_code(uint8_t *to, size_t to_bit, const uint8_t *from, size_t from_bit, size_t bits)
+{
+    unsigned mask = (1u << bits) - 1, code = from[from_bit / 8] >> from_bit % 8 & mask;
+    to[to_bit / 8] = (to[to_bit / 8] & ~(mask << to_bit % 8)) | code << to_bit % 8;
+}
+
+/* `codes` are two blocks, with one plane. */
+static void move_codes(uint8_t *codes, size_t bits, struct piece piece, size_t slot, uint8_t *record,
+                       bool into_page)
+{
+    if (!into_page)
+        memset(record, 0, divide_up(piece.count * bits, 8));
+    for (size_t i = 0; i < piece.count; i++) {
+        size_t row = piece.of_value ? i : slot, column = piece.of_value ? slot : i, start = column / 4 * bits;
+        size_t bit = (start / 8 * STRIP + row) * 32 + column % 4 * 8 + start % 8;
+        if (into_page)
+            copy_code(codes, bit, record, i * bits, bits);
+        else
+            copy_code(record, i * bits, codes, bit, bits);
+    }
+}
+
+static void move_piece(const struct page_layout *layout, struct piece piece, uint8_t *page, size_t slot,
+                       uint8_t *record, bool into_page)
+{
+    size_t bits = layout->keys.format.bits;
+    uint8_t *start = piece.of_value
+                         ? page + layout->key_bytes + piece.first / STRIP * layout->value_strip_bytes
+                         : page + strip_bytes(&layout->keys, piece.first);
+    if (layout->scrambled) {
+        uint8_t *scales = start + (piece.of_value ? strip_bytes(&layout->values, PAGE_TOKENS) : 0);
+        move_bytes(scales + slot * SCALE_BYTES, record, SCALE_BYTES, into_page);
+        move_codes(start + (piece.of_value ? 0 : layout->keys.head_bytes), bits, piece, slot,
+                   record + SCALE_BYTES, into_page);
+    } else if (piece.of_value) {
+        move_bytes(start + slot * STRIP * bits / 8, record, piece.count * bits / 8, into_page);
+    } else if (bits == 16) {
+        move_numbers(start + slot * 2, STRIP, record, piece.count, 2, into_page);
+    } else {
+        move_numbers(start + slot * 4, STRIP, record, piece.count, 4, into_page);
+    }
+}
+
+/* The number that is furthest from zero gets the lowest code, since that is furthest from the middle. */
+static void quantize_piece(const struct kernels *kernels, const struct page_layout *layout,
+                           const float *given, size_t count, uint8_t *record)
+{
+    size_t bits = layout->keys.format.bits;
+    float x[STRIP], extreme = 0, middle = (float)(1 << (bits - 1));
+    for (size_t i = 0; i < count; i++)
+        x[i] = fabsf(given[i]) < 1e30f ? given[i] : 1e30f;
+    kernels->scramble(x, count, layout->scrambled);
+    for (size_t i = 0; i < count; i++)
+        extreme = fabsf(x[i]) > fabsf(extreme) ? x[i] : extreme;
+    uint16_t scale = fabsf(extreme) > 1e-30f ? bf16_from_float(-extreme / middle) : 0;
+    float inverse = scale ? 1 / float_from_bf16(scale) : 0;
+    uint8_t codes[STRIP] = {0};
+    for (size_t i = 0; i < count; i++) {
+        float code = x[i] * inverse + (middle + 0.5f);
+        codes[i] = (uint8_t)(code < 0 ? 0 : code < 2 * middle ? code : 2 * middle - 1);
+    }
+    for (size_t i = 0; bits == 4 && i < STRIP / 2; i++)
+        codes[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+    memcpy(record, &scale, SCALE_BYTES);
+    memcpy(record + SCALE_BYTES, codes, divide_up(count * bits, 8));
+}
+
+/* Numbers are made finite, because a page's later owner multiplies what it has not yet overwritten by zero.
+ */
 void page_store(const struct kernels *kernels, const struct page_layout *layout, const float *key,
                 const float *value, uint8_t *page, size_t slot)
 {
-    for (size_t i = 0; i < layout->width; i += STRIP)
-        store_numbers(kernels, layout, key + i, smaller(STRIP, layout->width - i), page, i * STRIP + slot,
-                      STRIP);
-    for (size_t i = 0; i < layout->value_width; i += STRIP)
-        store_numbers(kernels, layout, value + i, smaller(STRIP, layout->value_width - i),
-                      page + layout->key_bytes + i / STRIP * layout->value_strip_bytes, slot * STRIP, 1);
+    union {
+        float floats[STRIP];
+        uint16_t halves[STRIP];
+        uint8_t bytes[SCALE_BYTES + STRIP];
+    } record;
+    for (size_t index = 0; index < piece_count(layout); index++) {
+        struct piece piece = piece_at(layout, index);
+        const float *x = (piece.of_value ? value : key) + piece.first;
+        if (layout->scrambled)
+            quantize_piece(kernels, layout, x, piece.count, record.bytes);
+        else if (layout->keys.format.bits == 16)
+            kernels->narrow(x, piece.count, record.halves);
+        else
+            for (size_t i = 0; i < piece.count; i++)
+                record.floats[i] = isfinite(x[i]) ? x[i] : FLT_MAX;
+        move_piece(layout, piece, page, slot, (uint8_t *)&record, true);
+    }
+}
+
+void page_value_scales(const struct page_layout *layout, const uint8_t *strip, float scales[PAGE_TOKENS])
+{
+    uint16_t halves[PAGE_TOKENS];
+    memcpy(halves, strip + strip_bytes(&layout->values, PAGE_TOKENS), sizeof halves);
+    for (size_t i = 0; i < PAGE_TOKENS; i++)
+        scales[i] = float_from_bf16(halves[i]);
 }
 
 size_t page_record_bytes(const struct page_layout *layout)
 {
-    return (layout->width + layout->value_width) * layout->layout.format.bits / 8;
+    size_t bytes = 0;
+    for (size_t index = 0; index < piece_count(layout); index++)
+        bytes += piece_bytes(layout, piece_at(layout, index));
+    return bytes;
 }
 
 void page_move_record(const struct page_layout *layout, uint8_t *page, size_t slot, uint8_t *record,
                       bool into_page)
 {
-    size_t size = layout->layout.format.bits / 8;
-    for (size_t i = 0; i < layout->width; i++, record += size)
-        move_bytes(page + (i * STRIP + slot) * size, record, size, into_page);
-    page += layout->key_bytes + slot * STRIP * size;
-    for (size_t i = 0; i < layout->value_width; i += STRIP, page += layout->value_strip_bytes)
-        move_bytes(page, record + i * size, smaller(STRIP, layout->value_width - i) * size, into_page);
+    for (size_t index = 0; index < piece_count(layout); index++) {
+        struct piece piece = piece_at(layout, index);
+        move_piece(layout, piece, page, slot, record, into_page);
+        record += piece_bytes(layout, piece);
+    }
 }

@@ -22,7 +22,7 @@ void move_recurrent_cache(const struct instruction *instruction, const struct ru
                           bool inwards)
 {
     const yoke_array *array = instruction->array;
-    float *state = (float *)(instruction->cache + run->slot * recurrent_needs(array).cache);
+    float *state = (float *)(instruction->cache + run->slot * instruction->cache_stride);
     if (array->operation == OP_CONVOLVE) {
         move_bytes(state, records, state_floats(array) * sizeof *state, inwards);
         return;
@@ -39,8 +39,7 @@ void move_recurrent_cache(const struct instruction *instruction, const struct ru
 static float *state_of(const struct instruction *instruction, const struct run *run, size_t first,
                        size_t count)
 {
-    float *state =
-        (float *)(instruction->cache + run->slot * recurrent_needs(instruction->array).cache) + first;
+    float *state = (float *)(instruction->cache + run->slot * instruction->cache_stride) + first;
     return run->position == 0 ? memset(state, 0, count * sizeof *state) : state;
 }
 
@@ -54,16 +53,9 @@ static void convolve_channels(void *context, size_t first, size_t end, size_t th
     for (const struct run *run = step->runs; run < step->runs + step->run_count; run++) {
         float *state = state_of(instruction, run, first * taps, (end - first) * taps);
         for (size_t last = row + run->count; row < last; row++)
-            for (size_t channel = first; channel < end; channel++) {
-                const float *filter = instruction->inputs[1] + channel * taps;
-                float *recent = state + (channel - first) * taps, sum = 0;
-                for (size_t tap = 0; tap < taps; tap++) {
-                    recent[tap] =
-                        tap + 1 < taps ? recent[tap + 1] : instruction->inputs[0][row * channels + channel];
-                    sum += recent[tap] * filter[tap];
-                }
-                instruction->out[row * channels + channel] = sum;
-            }
+            job->machine->kernels->convolve(state, instruction->inputs[1] + first * taps, taps,
+                                            instruction->inputs[0] + row * channels + first, end - first,
+                                            instruction->out + row * channels + first);
     }
 }
 

@@ -3,9 +3,6 @@
 
 #include "device/cpu/instruction.h"
 
-/* Fewer items than this are done sooner than another thread hears of them. */
-enum { ITEMS_WORTH_SHARING = 8192 };
-
 struct needs rowwise_needs(const yoke_array *array)
 {
     return (struct needs){.own = array->operation == OP_CHOOSE ? input_width(array, 0) * sizeof(float) : 0};
@@ -161,31 +158,53 @@ static void make_line(const struct job *job, size_t line, size_t width, size_t t
     case OP_CHOOSE:
         choose(&array->choice, inputs[0] + line * given, given, own_scratch(job->machine, thread), out);
         break;
-    case OP_TAKE:
+    default: /* OP_TAKE */
         for (size_t i = 0; i < width; i++)
             out[i] = inputs[0][line * given + (size_t)inputs[1][line * width + i]];
-        break;
-    default:
-        kernels->apply(array->operation, inputs[0] + line * width, width, out);
     }
 }
 
-static void make_lines(void *context, size_t first, size_t end, size_t thread)
+static void make_lines(const struct job *job, size_t first, size_t end, size_t thread)
 {
-    const struct job *job = context;
-    const yoke_array *array = job->instruction->array;
-    if (array->operation >= OP_ADD && array->operation <= OP_SWIGLU)
+    const struct instruction *instruction = job->instruction;
+    enum operation operation = instruction->array->operation;
+    size_t width = shape_back(&instruction->array->shape, 1);
+    if (operation >= OP_ADD && operation <= OP_SWIGLU)
         combine_lines(job, first, end);
+    else if (operation >= OP_SILU && operation <= OP_SIN)
+        job->machine->kernels->apply(operation, instruction->inputs[0] + first * width, (end - first) * width,
+                                     instruction->out + first * width);
     else
         for (size_t line = first; line < end; line++)
-            make_line(job, line, shape_back(&array->shape, 1), thread);
+            make_line(job, line, width, thread);
 }
 
-void run_rowwise(const struct machine *machine, const struct instruction *instruction)
+struct chain {
+    const struct machine *machine;
+    const struct instruction *first, *end, *matmul;
+};
+
+static void make_rows(void *context, size_t first, size_t end, size_t thread)
 {
-    const struct shape *shape = &instruction->array->shape;
-    size_t width = shape_back(shape, 1);
-    size_t lines = shape_items(shape) / width * (shape_varies(shape) ? machine->step->rows : 1);
-    pool_run(machine->pool, lines, ITEMS_WORTH_SHARING / width, make_lines,
-             &(struct job){machine, instruction});
+    const struct chain *chain = context;
+    for (size_t row = first; row < end; row++) {
+        for (struct job job = {chain->machine, chain->first}; job.instruction < chain->end;
+             job.instruction++) {
+            const struct shape *shape = &job.instruction->array->shape;
+            size_t lines = shape_items(shape) / shape_back(shape, 1);
+            make_lines(&job, row * lines, (row + 1) * lines, thread);
+        }
+        if (chain->matmul)
+            prepare_matmul(chain->machine, chain->matmul, row, row + 1);
+    }
+}
+
+void run_rowwise(const struct machine *machine, const struct instruction *instruction,
+                 const struct instruction *matmul)
+{
+    struct chain chain = {machine, instruction, instruction + 1 + instruction->siblings, matmul};
+    size_t rows = shape_varies(&instruction->array->shape) ? machine->step->rows : 1, items = 0;
+    for (; instruction < chain.end; instruction++)
+        items += shape_items(&instruction->array->shape);
+    pool_run(machine->pool, rows, ITEMS_WORTH_SHARING / larger(items, 1), make_rows, &chain);
 }

@@ -1,102 +1,40 @@
 /* Products with activations in F32. */
 #pragma once
 
-#include "device/cpu/body/unpack.h"
+#include "device/cpu/body/tiles.h"
 
-/* Columns are summed from zero in stretches, which stay in the first cache while the tokens pass. */
-enum { STRETCH = 128, TILE_TOKENS = 6 };
+enum { READ_STREAMS = 4 };
 
-struct stretch {
-    const uint8_t *codes; /* [count][STRIP] */
-    size_t first, count;  /* columns of x */
-    const float *scales;  /* [STRIP], or NULL */
-};
-
-SPECIALISED enum dtype dtype_of_code(enum code code)
+SPECIALISED void add_pair(struct tile *tile, enum code code, const uint8_t *codes, const void *const *x,
+                          size_t column, size_t count)
 {
-    return code == CODE_F32    ? DTYPE_F32
-           : code == CODE_F16  ? DTYPE_F16
-           : code == CODE_BF16 ? DTYPE_BF16
-                               : DTYPE_E4M3;
-}
-
-SPECIALISED void multiply_tile(enum dtype dtype, size_t tokens, bool fetch, const struct stretch *stretch,
-                               const float *const *x, float *restrict sums)
-{
-    const size_t vectors = tokens == 1 ? LONE_VECTORS : TILE_VECTORS;
-    const size_t column_bytes = STRIP * (dtype == DTYPE_F32 ? 4 : dtype == DTYPE_E4M3 ? 1 : 2);
-    for (size_t row = 0; row < STRIP; row += vectors * LANES) {
-        floats totals[TILE_TOKENS][LONE_VECTORS], weights[LONE_VECTORS];
+    UNROLLED
+    for (size_t i = 0; i < count; i++) {
+        floats weights[LONE_VECTORS];
         UNROLLED
-        for (size_t t = 0; t < tokens; t++) {
-            UNROLLED
-            for (size_t v = 0; v < vectors; v++)
-                totals[t][v] = floats_all(0);
-        }
-        const uint8_t *codes = stretch->codes;
-        for (size_t i = stretch->first; i < stretch->first + stretch->count; i++, codes += column_bytes) {
-            if (fetch && row == 0)
-                prefetch_ahead(codes, column_bytes);
-            UNROLLED
-            for (size_t v = 0; v < vectors; v++)
-                weights[v] = load_numbers(dtype, codes, row + v * LANES);
-            UNROLLED
-            for (size_t t = 0; t < tokens; t++) {
-                UNROLLED
-                for (size_t v = 0; v < vectors; v++)
-                    totals[t][v] = floats_fma(weights[v], floats_all(x[t][i]), totals[t][v]);
-            }
-        }
+        for (size_t v = 0; v < tile->vectors; v++)
+            weights[v] = load_float_codes(code, codes, i, tile->row + v * LANES);
         UNROLLED
-        for (size_t v = 0; v < vectors; v++) {
-            floats scale = stretch->scales ? floats_load(stretch->scales + row + v * LANES) : floats_all(1);
+        for (size_t t = 0; t < tile->tokens; t++) {
+            floats given = floats_all(((const float *)x[t])[column + i]);
             UNROLLED
-            for (size_t t = 0; t < tokens; t++) {
-                float *sum = sums + t * STRIP + row + v * LANES;
-                floats_store(sum, floats_fma(totals[t][v], scale, floats_load(sum)));
-            }
+            for (size_t v = 0; v < tile->vectors; v++)
+                tile->totals[t][v] = floats_fma(weights[v], given, tile->totals[t][v]);
         }
     }
 }
 
-SPECIALISED void multiply_tiles(enum dtype dtype, const struct stretch *stretch, const float *const *x,
-                                size_t tokens, float *sums)
-{
-    for (size_t t = 0; t < tokens;) {
-        size_t left = tokens - t, tile = left == 8 ? 4 : left >= TILE_TOKENS ? TILE_TOKENS : smaller(left, 4);
-        if (tile == TILE_TOKENS)
-            multiply_tile(dtype, TILE_TOKENS, t == 0, stretch, x + t, sums + t * STRIP);
-        else if (tile == 4)
-            multiply_tile(dtype, 4, t == 0, stretch, x + t, sums + t * STRIP);
-        else if (tile == 3)
-            multiply_tile(dtype, 3, t == 0, stretch, x + t, sums + t * STRIP);
-        else if (tile == 2)
-            multiply_tile(dtype, 2, t == 0, stretch, x + t, sums + t * STRIP);
-        else
-            multiply_tile(dtype, 1, true, stretch, x + t, sums + t * STRIP);
-        t += tile;
-    }
-}
-
-static void multiply_stretch(enum code code, const struct stretch *stretch, const float *const *x,
+static void multiply_stretch(enum code code, const struct stretch *stretch, const void *const *x,
                              size_t tokens, float *sums)
 {
     if (code == CODE_F32)
-        multiply_tiles(DTYPE_F32, stretch, x, tokens, sums);
+        multiply_tiles(CODE_F32, stretch, x, tokens, sums);
     else if (code == CODE_F16)
-        multiply_tiles(DTYPE_F16, stretch, x, tokens, sums);
+        multiply_tiles(CODE_F16, stretch, x, tokens, sums);
     else if (code == CODE_BF16)
-        multiply_tiles(DTYPE_BF16, stretch, x, tokens, sums);
+        multiply_tiles(CODE_BF16, stretch, x, tokens, sums);
     else
-        multiply_tiles(DTYPE_E4M3, stretch, x, tokens, sums);
-}
-
-SPECIALISED floats float_code_scales(const struct format *format, const uint8_t *segment, size_t row)
-{
-    if (!format->group)
-        return floats_all(1);
-    return format->shared_scales ? floats_all(dtype_load(format->scale, segment, 0))
-                                 : load_scales(format, segment, 0, row);
+        multiply_tiles(CODE_E4M3, stretch, x, tokens, sums);
 }
 
 static void expand(const struct layout *layout, const uint8_t *strip, size_t column, float *values)
@@ -106,8 +44,8 @@ static void expand(const struct layout *layout, const uint8_t *strip, size_t col
     const uint8_t *block = segment + layout->head_bytes + column % layout->span / BLOCK * layout->block_bytes;
     for (size_t row = 0; row < STRIP && has_float_codes(format); row += LANES) {
         floats scales = float_code_scales(format, segment, row);
-        for (size_t i = row; i < BLOCK * STRIP; i += STRIP)
-            floats_store(values + i, load_numbers(dtype_of_code(format->code), block, i) * scales);
+        for (size_t i = 0; i < BLOCK; i++)
+            floats_store(values + i * STRIP + row, load_float_codes(format->code, block, i, row) * scales);
     }
     uint32_t lift = format->code == CODE_E2M1 ? E2M1_LIFT : 0;
     for (size_t row = 0; row < STRIP && !has_float_codes(format); row += LANES)
@@ -121,28 +59,20 @@ static void expand(const struct layout *layout, const uint8_t *strip, size_t col
         }
 }
 
-static void multiply_floats(const struct layout *layout, const uint8_t *strip, size_t columns,
-                            const float *const *x, size_t tokens, float *sums)
+static void multiply_floats(const struct strip *strip, const void *const *x, size_t tokens, float *sums)
 {
-    const struct format *format = &layout->format;
+    const struct format *format = &strip->layout->format;
     alignas(LINE) float values[BLOCK * STRIP];
-    bool direct = has_float_codes(format);
-    size_t step = !direct ? BLOCK : format->group ? layout->span : STRETCH;
-    const uint8_t *segment = strip;
-    for (size_t first = 0; first < columns; first += step) {
-        struct stretch stretch = {segment + layout->head_bytes, first, smaller(step, columns - first), NULL};
-        if (!direct) {
-            expand(layout, strip, first, values);
-            stretch.codes = (const uint8_t *)values;
-        } else if (format->group) {
-            prefetch_ahead(segment, LINE);
-            for (size_t row = 0; row < STRIP; row += LANES)
-                floats_store(values + row, float_code_scales(format, segment, row));
-            stretch.scales = values;
+    struct stretch stretch;
+    for (size_t first = 0; first < strip->columns; first += stretch.count) {
+        if (has_float_codes(format)) {
+            stretch = stretch_at(strip, first, values);
+        } else {
+            expand(strip->layout, strip->data, first, values);
+            stretch = (struct stretch){(const uint8_t *)values, 0, first,
+                                       smaller(BLOCK, strip->columns - first), NULL};
         }
-        multiply_stretch(direct ? format->code : CODE_F32, &stretch, x, tokens, sums);
-        if (direct)
-            segment += layout->head_bytes + step / BLOCK * layout->block_bytes;
+        multiply_stretch(has_float_codes(format) ? format->code : CODE_F32, &stretch, x, tokens, sums);
     }
 }
 
@@ -168,51 +98,54 @@ static void transpose_block(const float *from, float *to)
         }
 }
 
-static void multiply_transposed(const struct layout *layout, const uint8_t *strip, size_t columns,
-                                const float *const *x, size_t tokens, float *sums)
+static void multiply_transposed(const struct strip *strip, const void *const *x, size_t tokens, float *sums)
 {
     alignas(LINE) float values[BLOCK * STRIP], turned[STRIP * STRIP];
-    for (size_t first = 0; first < columns; first += STRIP, sums += tokens * STRIP) {
+    for (size_t first = 0; first < strip->columns; first += STRIP, sums += tokens * STRIP) {
         for (size_t part = 0; part < STRIP; part += BLOCK) {
-            if (first + part < columns)
-                expand(layout, strip, first + part, values);
+            if (first + part < strip->columns)
+                expand(strip->layout, strip->data, first + part, values);
             else
                 memset(values, 0, sizeof values);
             transpose_block(values, turned + part);
         }
-        multiply_stretch(CODE_F32, &(struct stretch){(const uint8_t *)turned, 0, STRIP, NULL}, x, tokens,
+        multiply_stretch(CODE_F32, &(struct stretch){(const uint8_t *)turned, .count = STRIP}, x, tokens,
                          sums);
     }
 }
 
-static void delta_rule(float *state, size_t count, const float *q, const float *k, float decay, float beta,
-                       float *values)
+static size_t multiply_only_floats(size_t rounds, float *scratch)
 {
-    enum { VECTORS = 4 };
-    for (size_t row = 0; row < STRIP; row += VECTORS * LANES) {
-        floats changes[VECTORS] = {0}, results[VECTORS] = {0};
-        for (size_t i = 0; i < count; i++) {
-            UNROLLED
-            for (size_t v = 0; v < VECTORS; v++)
-                changes[v] = floats_fma(floats_load(state + i * STRIP + row + v * LANES), floats_all(k[i]),
-                                        changes[v]);
-        }
+    floats weights[2], sums[CHAINS] = {0};
+    memcpy(weights, scratch, sizeof weights);
+    for (size_t round = 0; round < rounds; round++) {
         UNROLLED
-        for (size_t v = 0; v < VECTORS; v++)
-            changes[v] =
-                (floats_load(values + row + v * LANES) - changes[v] * floats_all(decay)) * floats_all(beta);
-        for (size_t i = 0; i < count; i++) {
-            UNROLLED
-            for (size_t v = 0; v < VECTORS; v++) {
-                float *cell = state + i * STRIP + row + v * LANES;
-                floats updated =
-                    floats_fma(changes[v], floats_all(k[i]), floats_load(cell) * floats_all(decay));
-                floats_store(cell, updated);
-                results[v] = floats_fma(updated, floats_all(q[i]), results[v]);
-            }
-        }
-        UNROLLED
-        for (size_t v = 0; v < VECTORS; v++)
-            floats_store(values + row + v * LANES, results[v]);
+        for (size_t i = 0; i < CHAINS; i++)
+            sums[i] = floats_fma(weights[i % 2], floats_all(scratch[round % 16 * 32 + i / 2]), sums[i]);
     }
+    memcpy(scratch, sums, sizeof sums);
+    return rounds * CHAINS * LANES;
+}
+
+static float read_memory(const uint8_t *memory, size_t size, size_t streams)
+{
+    floats sums[READ_STREAMS] = {0};
+    size_t apart = size / streams, next = streams == 1 ? LINE : apart;
+    for (size_t at = 0; at < apart; at += READ_STREAMS / streams * LINE) {
+        UNROLLED
+        for (size_t i = 0; i < READ_STREAMS; i++) {
+            prefetch(memory + at + i * next + USUALLY_AHEAD, LINE);
+            sums[i] += floats_load(memory + at + i * next);
+        }
+    }
+    return float_from_bits(words_total(floats_bits(sums[0] + sums[1] + sums[2] + sums[3])));
+}
+
+static void install_floats(struct kernels *kernels)
+{
+    kernels->multiply[FORM_FLOATS] = kernels->multiply[FORM_ROUNDED] = multiply_floats;
+    kernels->multiply_only[FORM_FLOATS] = kernels->multiply_only[FORM_ROUNDED] = multiply_only_floats;
+    kernels->multiply_transposed = multiply_transposed;
+    kernels->expand = expand;
+    kernels->read_memory = read_memory;
 }

@@ -1,8 +1,7 @@
-/* Work along one row, as plain loops that the compiler vectorises for each instruction set. */
+/* Work along one row. */
 #pragma once
 
-/* Sums run in this many interleaved parts, whatever the width of a vector. */
-enum { PARTS = 16 };
+#include "device/cpu/body/unpack.h"
 
 SPECIALISED float greater(float a, float b)
 {
@@ -49,27 +48,82 @@ SPECIALISED float reduce(enum reduction reduction, const float *x, size_t count)
     return result;
 }
 
-/* Within 2 units in the last place. It gives 1 for 0, and 0 below -87; above 88 it stops growing. */
-SPECIALISED float exponential(float x)
+/* e^x is `power` times one more than the result. Below -87.7 the power is 0, and above 88 it stops growing.
+ */
+SPECIALISED floats exponential_parts(floats x, floats *power)
 {
-    float held = x < -87 ? -87 : x > 88 ? 88 : x;
-    float carrier = fmaf(held, 1.44269504f, 0x1.8p23f), twos = carrier - 0x1.8p23f;
-    float r = fmaf(twos, -0x1.7f7d1cp-20f, fmaf(twos, -0x1.62e4p-1f, held)); /* ln 2, in two parts */
-    float series = fmaf(fmaf(fmaf(1.0f / 5040, r, 1.0f / 720), r, 1.0f / 120), r, 1.0f / 24);
-    series = fmaf(fmaf(fmaf(fmaf(series, r, 1.0f / 6), r, 0.5f), r, 1), r, 1);
-    return x < -87 ? 0 : series * float_from_bits((float_bits(carrier) + 127) << 23);
+    static const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1};
+    floats held = floats_lesser(floats_all(88), floats_greater(floats_all(-88), x));
+    floats carrier = floats_fma(held, floats_all(1.44269504f), floats_all(0x1.8p23f));
+    floats twos = carrier - floats_all(0x1.8p23f), series = floats_all(1.0f / 5040);
+    floats rest = floats_fma(twos, floats_all(-0x1.62e4p-1f), held); /* ln 2, in two parts */
+    rest = floats_fma(twos, floats_all(-0x1.7f7d1cp-20f), rest);
+    UNROLLED
+    for (size_t i = 0; i < COUNT_OF(terms); i++)
+        series = floats_fma(series, rest, floats_all(terms[i]));
+    *power = floats_from_bits((floats_bits(carrier) + 127) << 23);
+    return series * rest;
 }
 
-SPECIALISED float silu(float x)
+/* Within 2 units in the last place, and exact for 0. */
+SPECIALISED floats exponential(floats x)
 {
-    return x / (1 + exponential(-x));
+    floats power, more = exponential_parts(x, &power);
+    return floats_fma(more, power, power);
+}
+
+SPECIALISED floats hyperbolic_tangent(floats x)
+{
+    floats power, more = exponential_parts(floats_lesser(floats_all(40), x + x), &power);
+    floats less_one = floats_fma(more, power, power - floats_all(1));
+    return less_one / (less_one + floats_all(2));
+}
+
+/* Functions of one input ignore `b`. */
+SPECIALISED floats compute(enum operation operation, floats a, floats b)
+{
+    switch (operation) {
+    case OP_EXP:
+        return exponential(a);
+    case OP_TANH:
+        return hyperbolic_tangent(a);
+    case OP_SIGMOID:
+        return floats_all(1) / (floats_all(1) + exponential(-a));
+    case OP_SILU:
+        return a / (floats_all(1) + exponential(-a));
+    case OP_SWIGLU:
+        return a / (floats_all(1) + exponential(-a)) * b;
+    case OP_ADD:
+        return a + b;
+    case OP_MULTIPLY:
+        return a * b;
+    case OP_DIVIDE:
+        return a / b;
+    default:
+        return floats_greater(a, b);
+    }
+}
+
+SPECIALISED void compute_all(enum operation operation, const float *a, bool a_wide, const float *b,
+                             bool b_wide, size_t count, float *out)
+{
+    floats left = floats_all(a[0]), right = floats_all(b[0]);
+    size_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        floats_store(out + i, compute(operation, a_wide ? floats_load(a + i) : left,
+                                      b_wide ? floats_load(b + i) : right));
+    if (i == count)
+        return;
+    floats last[2] = {left, right};
+    memcpy(&last[0], a_wide ? a + i : a, (a_wide ? count - i : 0) * sizeof *a);
+    memcpy(&last[1], b_wide ? b + i : b, (b_wide ? count - i : 0) * sizeof *b);
+    last[0] = compute(operation, last[0], last[1]);
+    memcpy(out + i, last, (count - i) * sizeof *out);
 }
 
 static float apply_rare(enum operation function, float x)
 {
     switch (function) {
-    case OP_TANH:
-        return tanhf(x);
     case OP_LOG:
         return logf(x);
     case OP_SOFTPLUS:
@@ -88,54 +142,31 @@ static float apply_rare(enum operation function, float x)
 static void apply(enum operation function, const float *x, size_t count, float *out)
 {
     if (function == OP_SILU)
-        for (size_t i = 0; i < count; i++)
-            out[i] = silu(x[i]);
+        compute_all(OP_SILU, x, true, x, false, count, out);
     else if (function == OP_SIGMOID)
-        for (size_t i = 0; i < count; i++)
-            out[i] = 1 / (1 + exponential(-x[i]));
+        compute_all(OP_SIGMOID, x, true, x, false, count, out);
     else if (function == OP_EXP)
-        for (size_t i = 0; i < count; i++)
-            out[i] = exponential(x[i]);
+        compute_all(OP_EXP, x, true, x, false, count, out);
+    else if (function == OP_TANH)
+        compute_all(OP_TANH, x, true, x, false, count, out);
     else
         for (size_t i = 0; i < count; i++)
             out[i] = apply_rare(function, x[i]);
-}
-
-SPECIALISED float combine_two(enum operation operation, float a, float b)
-{
-    return operation == OP_ADD        ? a + b
-           : operation == OP_MULTIPLY ? a * b
-           : operation == OP_DIVIDE   ? a / b
-           : operation == OP_MAXIMUM  ? greater(a, b)
-                                      : silu(a) * b;
-}
-
-SPECIALISED void combine_as(enum operation operation, const float *a, bool a_wide, const float *b,
-                            bool b_wide, size_t count, float *out)
-{
-    float left = a[0], right = b[0];
-    if (a_wide && b_wide)
-        for (size_t i = 0; i < count; i++)
-            out[i] = combine_two(operation, a[i], b[i]);
-    else if (a_wide)
-        for (size_t i = 0; i < count; i++)
-            out[i] = combine_two(operation, a[i], right);
-    else
-        for (size_t i = 0; i < count; i++)
-            out[i] = combine_two(operation, left, b[b_wide ? i : 0]);
 }
 
 static void combine(enum operation operation, const float *a, bool a_wide, const float *b, bool b_wide,
                     size_t count, float *out)
 {
     if (operation == OP_ADD)
-        combine_as(OP_ADD, a, a_wide, b, b_wide, count, out);
+        compute_all(OP_ADD, a, a_wide, b, b_wide, count, out);
     else if (operation == OP_MULTIPLY)
-        combine_as(OP_MULTIPLY, a, a_wide, b, b_wide, count, out);
+        compute_all(OP_MULTIPLY, a, a_wide, b, b_wide, count, out);
     else if (operation == OP_SWIGLU)
-        combine_as(OP_SWIGLU, a, a_wide, b, b_wide, count, out);
+        compute_all(OP_SWIGLU, a, a_wide, b, b_wide, count, out);
+    else if (operation == OP_DIVIDE)
+        compute_all(OP_DIVIDE, a, a_wide, b, b_wide, count, out);
     else
-        combine_as(operation, a, a_wide, b, b_wide, count, out);
+        compute_all(OP_MAXIMUM, a, a_wide, b, b_wide, count, out);
 }
 
 static void rms_norm(const float *x, const float *gain, float epsilon, size_t count, float *out)
@@ -147,25 +178,45 @@ static void rms_norm(const float *x, const float *gain, float epsilon, size_t co
 
 static void softmax(const float *x, size_t count, float *out)
 {
-    float largest = reduce(LARGEST, x, count);
-    for (size_t i = 0; i < count; i++)
-        out[i] = exponential(x[i] - largest);
+    float shift = -reduce(LARGEST, x, count);
+    combine(OP_ADD, x, true, &shift, false, count, out);
+    apply(OP_EXP, out, count, out);
     float total = reduce(SUM, out, count);
-    for (size_t i = 0; i < count; i++)
-        out[i] /= total;
+    combine(OP_DIVIDE, out, true, &total, false, count, out);
 }
 
-static float weigh(float *scores, size_t first, size_t end, float scale, struct running_softmax *running)
+/* Returns the factor for earlier weights. */
+static float raise_largest(const float *scores, struct running_softmax *running)
 {
-    VECTORISED
-    for (uint32_t i = 0; i < STRIP; i++)
-        scores[i] = i - (uint32_t)first < (uint32_t)(end - first) ? scores[i] * scale : -INFINITY;
-    float largest = greater(reduce(LARGEST, scores, STRIP), running->largest);
-    float factor = exponential(running->largest - largest);
-    VECTORISED
-    for (size_t i = 0; i < STRIP; i++)
-        scores[i] = exponential(scores[i] - largest);
-    *running = (struct running_softmax){largest, running->total * factor + reduce(SUM, scores, STRIP)};
+    float largest = greater(reduce(LARGEST, scores, STRIP), running->largest), factor;
+    floats factors = exponential(floats_all(running->largest - largest));
+    for (size_t i = 0; i < PARTS; i += LANES)
+        floats_store(running->totals + i, floats_load(running->totals + i) * factors);
+    running->largest = largest;
+    memcpy(&factor, &factors, sizeof factor);
+    return factor;
+}
+
+static float weigh(float *scores, struct running_softmax *running)
+{
+    floats largest = floats_all(running->largest);
+    UNROLLED
+    for (size_t i = 0; i < STRIP; i += LANES)
+        largest = floats_greater(floats_load(scores + i), largest);
+    /* Far into a context, few pages hold a new largest score. */
+    bool raised = words_largest(floats_bits(largest - floats_all(running->largest))) > 0;
+    float factor = raised ? raise_largest(scores, running) : 1;
+    largest = floats_all(running->largest);
+    for (size_t part = 0; part < PARTS; part += LANES) {
+        floats total = floats_load(running->totals + part);
+        UNROLLED
+        for (size_t i = part; i < part + STRIP; i += PARTS) {
+            floats weights = exponential(floats_load(scores + i) - largest);
+            floats_store(scores + i, weights);
+            total += weights;
+        }
+        floats_store(running->totals + part, total);
+    }
     return factor;
 }
 
@@ -187,10 +238,12 @@ static void rotate(float *x, const float *cosines, const float *sines, size_t pa
         rotate_pairs(x, x + pairs, 1, cosines, sines, pairs);
 }
 
-static void narrow(const float *x, size_t count, uint16_t *halves)
+static void install_rows(struct kernels *kernels)
 {
-    for (size_t i = 0; i < count; i++) {
-        float magnitude = fabsf(x[i]) < 65504 ? fabsf(x[i]) : 65504;
-        halves[i] = (float_bits(x[i]) >> 16 & 0x8000) | small_float_code(magnitude, 10, -14);
-    }
+    kernels->weigh = weigh;
+    kernels->apply = apply;
+    kernels->combine = combine;
+    kernels->rms_norm = rms_norm;
+    kernels->softmax = softmax;
+    kernels->rotate = rotate;
 }

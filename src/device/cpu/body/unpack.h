@@ -1,14 +1,14 @@
 /* Reads vectors out of a strip. `row` is the first of a vector's rows. */
 #pragma once
 
-/* Far enough ahead to cover memory's latency, and to cross pages, which hardware prefetchers do not. */
-enum { PREFETCH_AHEAD = 4096 };
+/* Enough sums at once to keep any processor's multipliers busy. */
+enum { CHAINS = 12 };
 
-SPECIALISED void prefetch_ahead(const uint8_t *start, size_t size)
+SPECIALISED void prefetch(const uint8_t *start, size_t size)
 {
     UNROLLED
     for (size_t line = 0; line < size; line += LINE)
-        __builtin_prefetch(start + PREFETCH_AHEAD + line);
+        __builtin_prefetch(start + line, 0, 2);
 }
 
 SPECIALISED floats floats_load(const void *from)
@@ -21,6 +21,18 @@ SPECIALISED floats floats_load(const void *from)
 SPECIALISED void floats_store(float *to, floats vector)
 {
     memcpy(to, &vector, sizeof vector);
+}
+
+SPECIALISED words words_load(const void *from)
+{
+    words vector;
+    memcpy(&vector, from, sizeof vector);
+    return vector;
+}
+
+SPECIALISED words floats_bits(floats vector)
+{
+    return words_load(&vector);
 }
 
 SPECIALISED floats floats_from_bits(words bits)
@@ -44,10 +56,33 @@ SPECIALISED floats load_numbers(enum dtype dtype, const uint8_t *numbers, size_t
     }
 }
 
+/* A column of the float codes that start at `codes`, with an even column. */
+SPECIALISED floats load_float_codes(enum code code, const uint8_t *codes, size_t column, size_t row)
+{
+    size_t pair = column / 2 * STRIP + row;
+    switch (code) {
+    case CODE_BF16:
+        return floats_from_bits(column % 2 ? words_load(codes + 4 * pair) << 16
+                                           : words_load(codes + 4 * pair) & 0xffff0000);
+    case CODE_E4M3:
+        return floats_from_e4m3_pairs(codes + 2 * pair, column % 2);
+    default:
+        return load_numbers(code == CODE_F32 ? DTYPE_F32 : DTYPE_F16, codes, column * STRIP + row);
+    }
+}
+
 /* `half` is 1 for the second 16 columns of a block. */
 SPECIALISED floats load_scales(const struct format *format, const uint8_t *segment, size_t half, size_t row)
 {
+    if (!format->group)
+        return floats_all(1);
     return load_numbers(format->scale, segment, (format->group < BLOCK ? half * STRIP : 0) + row);
+}
+
+SPECIALISED floats float_code_scales(const struct format *format, const uint8_t *segment, size_t row)
+{
+    return format->shared_scales ? floats_all(dtype_load(format->scale, segment, 0))
+                                 : load_scales(format, segment, 0, row);
 }
 
 SPECIALISED floats load_offsets(const struct layout *layout, const uint8_t *segment, size_t row,
@@ -74,8 +109,7 @@ SPECIALISED words load_quad(enum code code, size_t bits, const uint8_t *block, s
         size_t width = 8 >> plane;
         if (!(bits & width))
             continue;
-        words word;
-        memcpy(&word, block + ((done + quad * width / 8) * STRIP + row) * sizeof(uint32_t), sizeof word);
+        words word = words_load(block + ((done + quad * width / 8) * STRIP + row) * sizeof(uint32_t));
         codes |= (word >> (quad * width % 8) & ((1u << width) - 1) * 0x01010101) << done;
         done += width;
     }

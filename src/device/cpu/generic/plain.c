@@ -19,6 +19,39 @@ SPECIALISED floats floats_fma(floats a, floats b, floats c)
     return fmaf(a, b, c);
 }
 
+/* These two give `b` unless `a` wins the comparison. */
+SPECIALISED floats floats_greater(floats a, floats b)
+{
+    return a > b ? a : b;
+}
+
+SPECIALISED floats floats_lesser(floats a, floats b)
+{
+    return a < b ? a : b;
+}
+
+/* These three take words as signed. The last two work across the lanes. */
+SPECIALISED words words_greater(words a, words b)
+{
+    return (int32_t)a > (int32_t)b ? a : b;
+}
+
+SPECIALISED int32_t words_largest(words integers)
+{
+    return (int32_t)integers;
+}
+
+SPECIALISED int32_t words_total(words integers)
+{
+    return (int32_t)integers;
+}
+
+/* The low byte of each. */
+SPECIALISED void words_store_bytes(int8_t *to, words integers)
+{
+    *to = (int8_t)integers;
+}
+
 SPECIALISED floats floats_from_signed(words integers)
 {
     return (float)(int32_t)integers;
@@ -45,6 +78,12 @@ SPECIALISED floats floats_from_e4m3(const uint8_t *bytes)
     return float_from_f16(f16_from_e4m3(bytes[0]));
 }
 
+/* The same for the high or the low byte of each pair. */
+SPECIALISED floats floats_from_e4m3_pairs(const uint8_t *bytes, bool low)
+{
+    return floats_from_e4m3(bytes + !low);
+}
+
 /* Looks each byte up in LIFTED_E2M1. */
 SPECIALISED words lift_e2m1(words codes)
 {
@@ -64,6 +103,9 @@ SPECIALISED words dot_quads(words sum, const words *quads, const int8_t *x, size
     return sum;
 }
 
-#include "device/cpu/body/table.h"
+#include "device/cpu/body/install.h"
 
-const struct kernels PLAIN_KERNELS = KERNEL_TABLE("plain");
+void install_plain(struct kernels *kernels)
+{
+    install_all(kernels);
+}

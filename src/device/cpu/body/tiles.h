@@ -1,0 +1,98 @@
+/* Products of float codes, in tiles of rows by tokens whose sums stay in registers. The file that includes
+ * this says how a tile takes a pair of columns. */
+#pragma once
+
+#include "device/cpu/body/unpack.h"
+
+/* Columns are summed from zero in stretches, which stay in the first cache while the tokens pass. */
+enum { STRETCH = 128, TILE_TOKENS = 6 };
+
+struct stretch {
+    const uint8_t *codes;
+    ptrdiff_t ahead;
+    size_t first, count; /* columns of x */
+    const float *scales; /* [STRIP], or NULL */
+};
+
+struct tile {
+    size_t row, vectors, tokens;
+    floats totals[TILE_TOKENS][LONE_VECTORS];
+};
+
+/* Adds the products of the `count` columns, 1 or 2, from `column` on, whose codes start at `codes`. */
+SPECIALISED void add_pair(struct tile *tile, enum code code, const uint8_t *codes, const void *const *x,
+                          size_t column, size_t count);
+
+SPECIALISED size_t column_bytes(enum code code)
+{
+    return STRIP * (code == CODE_F32 ? 4 : code == CODE_E4M3 ? 1 : 2);
+}
+
+SPECIALISED void multiply_tile(enum code code, size_t tokens, bool fetch, const struct stretch *stretch,
+                               const void *const *x, float *restrict sums)
+{
+    const size_t vectors = tokens == 1 ? LONE_VECTORS : TILE_VECTORS, end = stretch->first + stretch->count;
+    const size_t pair_bytes = 2 * column_bytes(code), share = pair_bytes * vectors * LANES / STRIP;
+    for (size_t row = 0; row < STRIP; row += vectors * LANES) {
+        struct tile tile = {.row = row, .vectors = vectors, .tokens = tokens};
+        const uint8_t *codes = stretch->codes;
+        const ptrdiff_t ahead = stretch->ahead + (ptrdiff_t)(row * pair_bytes / STRIP);
+        size_t column = stretch->first;
+        for (; column + 2 <= end; column += 2, codes += pair_bytes) {
+            if (fetch)
+                prefetch(codes + ahead, share);
+            add_pair(&tile, code, codes, x, column, 2);
+        }
+        if (column < end)
+            add_pair(&tile, code, codes, x, column, 1);
+        UNROLLED
+        for (size_t v = 0; v < vectors; v++) {
+            floats scale = stretch->scales ? floats_load(stretch->scales + row + v * LANES) : floats_all(1);
+            UNROLLED
+            for (size_t t = 0; t < tokens; t++) {
+                float *sum = sums + t * STRIP + row + v * LANES;
+                floats_store(sum, floats_fma(tile.totals[t][v], scale, floats_load(sum)));
+            }
+        }
+    }
+}
+
+/* Many tiles share the fetching out among them. Of a few, the first fetches as it goes. */
+SPECIALISED void multiply_tiles(enum code code, const struct stretch *stretch, const void *const *x,
+                                size_t tokens, float *sums)
+{
+    bool shared = tokens >= 4 * TILE_TOKENS;
+    size_t lines = stretch->count * column_bytes(code) / LINE, line = 0;
+    for (size_t t = 0; t < tokens;) {
+        size_t left = tokens - t, tile = left == 8 ? 4 : left >= TILE_TOKENS ? TILE_TOKENS : smaller(left, 4);
+        bool fetch = !shared && t == 0;
+        for (; shared && line * tokens < lines * (t + tile); line++)
+            prefetch(stretch->codes + stretch->ahead + line * LINE, LINE);
+        if (tile == TILE_TOKENS)
+            multiply_tile(code, TILE_TOKENS, fetch, stretch, x + t, sums + t * STRIP);
+        else if (tile == 4)
+            multiply_tile(code, 4, fetch, stretch, x + t, sums + t * STRIP);
+        else if (tile == 3)
+            multiply_tile(code, 3, fetch, stretch, x + t, sums + t * STRIP);
+        else if (tile == 2)
+            multiply_tile(code, 2, fetch, stretch, x + t, sums + t * STRIP);
+        else
+            multiply_tile(code, 1, true, stretch, x + t, sums + t * STRIP);
+        t += tile;
+    }
+}
+
+/* The stretch of float codes that starts at column `first`. Its scales go to `scales`. */
+SPECIALISED struct stretch stretch_at(const struct strip *strip, size_t first, float scales[STRIP])
+{
+    const struct layout *layout = strip->layout;
+    if (!layout->format.group)
+        return (struct stretch){strip->data + first * column_bytes(layout->format.code), strip->ahead, first,
+                                smaller(STRETCH, strip->columns - first), NULL};
+    const uint8_t *segment = strip->data + first / layout->span * layout->segment_bytes;
+    prefetch(segment + strip->ahead, LINE);
+    for (size_t row = 0; row < STRIP; row += LANES)
+        floats_store(scales + row, float_code_scales(&layout->format, segment, row));
+    return (struct stretch){segment + layout->head_bytes, strip->ahead, first,
+                            smaller(layout->span, strip->columns - first), scales};
+}

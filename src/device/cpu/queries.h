@@ -1,0 +1,45 @@
+/* Queries of one shared head, as they meet its pages one at a time with a running softmax. */
+#pragma once
+
+#include "device/cpu/page.h"
+
+enum { MOST_QUERIES = 48 };
+
+/* What is the same for all of an operation's queries. */
+struct geometry {
+    const struct kernels *kernels;
+    struct attention settings;
+    struct page_layout page;
+    enum form form; /* in which queries and weights meet a page */
+};
+
+struct queries {
+    const struct geometry *geometry;
+    size_t count, positions[MOST_QUERIES]; /* in order */
+    const void *lines[MOST_QUERIES];
+    uint8_t *scratch; /* of query_bytes for each */
+};
+
+size_t query_bytes(const struct geometry *geometry);
+void queries_add(struct queries *queries, const float *query, size_t position);
+
+/* What queries have made of some pages. */
+struct outcome {
+    size_t count, strips;
+    float *sums; /* [strips][count][STRIP] */
+    struct running_softmax *softmaxes;
+};
+
+size_t outcome_bytes(const struct geometry *geometry, size_t count);
+struct outcome outcome_at(const struct geometry *geometry, size_t count, void *memory);
+void outcome_clear(const struct outcome *outcome);
+
+/* The page starts at position `start`. `next` is the one to fetch meanwhile. */
+void outcome_add_page(const struct outcome *outcome, const struct queries *queries, const uint8_t *page,
+                      size_t start, const uint8_t *next);
+
+/* A query that saw nothing in one of the two gets just the other's bits. */
+void outcome_merge(const struct geometry *geometry, const struct outcome *outcome,
+                   const struct outcome *later);
+
+void outcome_write(const struct geometry *geometry, const struct outcome *outcome, size_t query, float *out);
