@@ -27,6 +27,9 @@ _Static_assert(POOL_MOST_THREADS *RANGES_PER_THREAD < TICKET, "a ticket holds an
 /* Longer than the gaps within a step and between two steps, so that workers sleep only when idle. */
 static const double SPIN_SECONDS = 500e-6;
 
+/* A system that keeps moving the caller has its reasons, and is not fought more often than this. */
+static const double RETURN_SECONDS = 5e-3;
+
 struct worker {
     alignas(CACHE_LINE) _Atomic uint64_t claimed; /* a ticket: how many of its ranges, in the latest job */
     alignas(CACHE_LINE) atomic_size_t finished;   /* in a team's first: its workers' ranges, of all jobs */
@@ -43,7 +46,8 @@ struct pool {
     size_t count;
     atomic_bool closing;
     alignas(CACHE_LINE) uint64_t jobs;
-    size_t owed; /* what the teams' counters come to once the job is done */
+    double returned; /* when the caller last went to its seat */
+    size_t owed;     /* what the teams' counters come to once the job is done */
     alignas(CACHE_LINE) atomic_size_t sleepers;
     pthread_mutex_t lock;
     pthread_cond_t wake;
@@ -210,6 +214,15 @@ bool pool_map(const struct pool *pool, struct region *region, size_t size)
     return true;
 }
 
+/* The system cannot move a bound worker out of the caller's way, and may be slow to move the caller. */
+static void seat_caller(struct pool *pool)
+{
+    if (!pool->seating || !seating_strayed(pool->seating) || clock_now() < pool->returned + RETURN_SECONDS)
+        return;
+    seating_return(pool->seating);
+    pool->returned = clock_now();
+}
+
 void pool_run(struct pool *pool, size_t count, size_t least, pool_work *work, void *context)
 {
     size_t ranges = smaller(count / larger(least, 1), pool->threads * RANGES_PER_THREAD);
@@ -217,6 +230,7 @@ void pool_run(struct pool *pool, size_t count, size_t least, pool_work *work, vo
         work(context, 0, count, 0);
         return;
     }
+    seat_caller(pool);
     uint64_t ticket = ++pool->jobs * TICKET + ranges;
     pool->owed += ranges;
     pool->work = work;

@@ -10,7 +10,7 @@ struct region;
 struct seating;
 
 /* The second puts the workers where a seating for as many threads says, which must outlive the pool. The
- * caller is never bound: its core is left free for it. */
+ * caller is moved to the first seat when it starts a job, but not left bound. */
 struct pool *pool_create(size_t threads);
 struct pool *pool_create_seated(size_t threads, const struct seating *seating); /* or NULL */
 void pool_free(struct pool *pool);                                              /* takes NULL too */

@@ -1,5 +1,6 @@
 #include "base/seating.h"
 
+#include <sched.h>
 #include <stdlib.h>
 #ifdef __APPLE__
 #include <pthread/qos.h>
@@ -151,6 +152,27 @@ void seating_sit(const struct seating *seating, size_t thread)
 #endif
     if (seating->seats)
         hwloc_set_cpubind(seating->topology, seating->seats[thread], HWLOC_CPUBIND_THREAD);
+}
+
+bool seating_strayed(const struct seating *seating)
+{
+#ifdef __linux__
+    return seating->seats && !hwloc_bitmap_isset(seating->seats[0], sched_getcpu());
+#else
+    (void)seating;
+    return false;
+#endif
+}
+
+void seating_return(const struct seating *seating)
+{
+    hwloc_cpuset_t allowed = hwloc_bitmap_alloc();
+    if (allowed && hwloc_get_cpubind(seating->topology, allowed, HWLOC_CPUBIND_THREAD) == 0 &&
+        hwloc_bitmap_isincluded(seating->seats[0], allowed)) {
+        seating_sit(seating, 0);
+        hwloc_set_cpubind(seating->topology, allowed, HWLOC_CPUBIND_THREAD);
+    }
+    hwloc_bitmap_free(allowed);
 }
 
 /* Such as numactl sets. */

@@ -22,7 +22,15 @@ struct seating_wish {
 bool seating_plan(struct seating *seating, hwloc_topology_t topology, const struct seating_wish *wish);
 void seating_free(struct seating *seating);
 
-/* These two only affect speed, so a system that refuses is left to its own choice. The first moves the
- * calling thread for good. The second is for pages that were not touched yet. */
+/* What follows only affects speed, so a system that refuses is left to its own choice. */
+
+/* Binds the calling thread. */
 void seating_sit(const struct seating *seating, size_t thread);
+
+/* Whether the calling thread runs elsewhere than on seat 0, which takes nanoseconds to tell. The second moves
+ * it there, and leaves it as free as it was. */
+bool seating_strayed(const struct seating *seating);
+void seating_return(const struct seating *seating);
+
+/* For pages that were not touched yet. */
 void seating_place(const struct seating *seating, void *memory, size_t size);

@@ -151,8 +151,13 @@ static void workers_and_weights_are_bound_but_not_the_caller(void **state)
     struct seating *seating = &call.seating;
     assert_ok(seating_plan(seating, system_topology(), &(struct seating_wish){0, 1, 0, SIZE_MAX}));
     struct pool *pool = pool_create_seated(seating->threads, seating);
-    if (seating->seats && hwloc_topology_get_support(seating->topology)->cpubind->set_thisthread_cpubind)
+    if (seating->seats && hwloc_topology_get_support(seating->topology)->cpubind->set_thisthread_cpubind) {
+        seating_sit(seating, 1);
+        assert_true(seating_strayed(seating));
+        hwloc_set_cpubind(seating->topology, hwloc_topology_get_topology_cpuset(seating->topology),
+                          HWLOC_CPUBIND_THREAD);
         assert_ok(pool_try(pool, seating->threads, is_seated, &call));
+    }
 
     struct region region;
     hwloc_membind_policy_t policy;
