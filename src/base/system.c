@@ -1,11 +1,11 @@
 #include "base/system.h"
 
+#include <fcntl.h>
 #include <hwloc.h>
 #include <limits.h>
 #include <math.h>
 #include <signal.h>
 #include <stdarg.h>
-#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -132,6 +132,24 @@ bool system_read_line(char *line, size_t capacity, const char *format, ...)
     if (ok)
         line[strcspn(line, "\n")] = '\0';
     return ok;
+}
+
+void system_read_ahead(const char *path, uint64_t offset, size_t size)
+{
+    enum { PIECE = 128 << 10 }; /* Linux may ignore what one call asks for beyond this */
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0)
+        return;
+    for (size_t done = 0; done < size; done += PIECE) {
+        off_t start = (off_t)(offset + done);
+        int count = (int)smaller(PIECE, size - done);
+#ifdef __APPLE__
+        fcntl(descriptor, F_RDADVISE, &(struct radvisory){.ra_offset = start, .ra_count = count});
+#else
+        posix_fadvise(descriptor, start, count, POSIX_FADV_WILLNEED);
+#endif
+    }
+    close(descriptor);
 }
 
 char *system_program_path(void)

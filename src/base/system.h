@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #include "base/error.h"
 
@@ -29,6 +30,9 @@ size_t system_peak_memory(void);
 
 /* The first line of one of the kernel's files, whose path the format gives. A long one is cut. */
 PRINTF_LIKE(3) bool system_read_line(char *line, size_t capacity, const char *format, ...);
+
+/* Asks the disk for some bytes of a file, and does not wait for them. It is only a hint. */
+void system_read_ahead(const char *path, uint64_t offset, size_t size);
 
 /* The absolute path of the running program. Release it with free. */
 char *system_program_path(void);

@@ -1,22 +1,42 @@
 #include "weights/weight.h"
 
-#include <math.h>
+#include <stdatomic.h>
+#include <stdlib.h>
 
+#include "base/system.h"
 #include "weights/random.h"
 #include "weights/slice.h"
 
-struct workspace {
-    struct rows stored, cropped, recoded; /* `stored` is as wide as the whole weight */
-    float *values;                        /* [columns] */
-    float *largest;                       /* [matrices]: the largest magnitude that this thread saw */
+/* Matrices go in waves of at least this many batches for each thread: enough to keep all busy, and so few
+ * that the system still has in memory what must be read twice. The disk is asked as far ahead. */
+enum { WAVE_BATCHES = 32 };
+
+/* A format with a factor needs a matrix's largest magnitude before any of it is quantised. */
+enum pass { PASS_MEASURE, PASS_HAND_ON, PASSES };
+
+/* One matrix of a weight. */
+struct task {
+    const struct weight_stream *stream;
+    size_t matrix;
+    size_t starts[PASSES];    /* how many batches the tasks before it have */
+    _Atomic uint32_t largest; /* the bits of a magnitude */
 };
 
-struct stream {
-    const struct weight *weight, *whole;
-    bool recode;
+/* A thread's own, for the weight that it last worked on. */
+struct workspace {
+    const struct weight *weight;
+    struct arena arena;
+    struct rows stored, cropped, recoded; /* `stored` is as wide as the whole weight */
+    float *values;                        /* [columns] */
+};
+
+struct loading {
+    struct task *tasks; /* [count + 1], the last only for its starts */
+    size_t count;
     struct workspace *spaces; /* [threads] */
-    rows_sink *sink;
-    void *context;
+    size_t wave;              /* batches */
+    enum pass pass;
+    size_t first; /* the batch at which the pass under way begins */
 };
 
 size_t weight_matrix_bytes(const struct weight *weight)
@@ -33,6 +53,29 @@ static size_t batches_of(const struct weight *weight)
     return divide_up(weight->rows, BATCH_ROWS);
 }
 
+static const struct weight *whole_of(const struct weight *weight)
+{
+    return weight->whole ? weight->whole : weight;
+}
+
+static bool is_recoded(const struct weight *weight)
+{
+    return !format_equal(weight_stored_format(whole_of(weight)), &whole_of(weight)->format);
+}
+
+static bool is_measured(const struct weight *weight)
+{
+    return is_recoded(weight) && weight->format.factored;
+}
+
+/* Gives the source that holds a matrix, and changes `row` from the matrix's into the source's. */
+static const struct source *locate(const struct weight *weight, size_t matrix, size_t *row)
+{
+    bool apart = weight->source_count > 1;
+    *row += (apart ? 0 : matrix * weight->stored_rows) + weight->first_row;
+    return &weight->sources[apart ? matrix : 0];
+}
+
 static bool read_batch(const struct weight *weight, size_t matrix, size_t batch, struct rows *rows)
 {
     size_t first = batch * BATCH_ROWS;
@@ -41,9 +84,8 @@ static bool read_batch(const struct weight *weight, size_t matrix, size_t batch,
         random_rows(weight->name, matrix * batches_of(weight) + batch, rows);
         return true;
     }
-    bool apart = weight->source_count > 1;
-    return source_read(&weight->sources[apart ? matrix : 0],
-                       (apart ? 0 : matrix * weight->stored_rows) + weight->first_row + first, rows);
+    const struct source *source = locate(weight, matrix, &first);
+    return source_read(source, first, rows);
 }
 
 /* A slice's batch lies in one or two of the whole weight's. */
@@ -60,95 +102,153 @@ static bool read_cropped(const struct weight *slice, size_t matrix, size_t batch
     return true;
 }
 
-/* Compared as integers, which vectorises and puts NaN above every number. */
-static bool decode_finite(const struct stream *stream, const struct rows *rows, size_t row, float *values,
-                          float *largest)
+/* Compared as integers, which vectorises and puts NaN above every number. Raises `largest` to the row's. */
+static bool decode_finite(struct workspace *space, const struct rows *rows, size_t row, uint32_t *largest)
 {
-    rows_decode(rows, row, values);
-    int32_t most = 0;
+    rows_decode(rows, row, space->values);
+    int32_t most = (int32_t)*largest;
     for (size_t i = 0; i < rows->columns; i++) {
-        int32_t magnitude = (int32_t)(float_bits(values[i]) & 0x7fffffff);
+        int32_t magnitude = (int32_t)(float_bits(space->values[i]) & 0x7fffffff);
         most = magnitude > most ? magnitude : most;
     }
-    *largest = float_from_bits(most);
-    return *largest < 0x1p60f ||
+    *largest = most;
+    return float_from_bits(most) < 0x1p60f ||
            failure("%s holds NaN, infinity or a value above 1e18, so the file is damaged",
-                   stream->weight->name);
+                   space->weight->name);
 }
 
 /* A slice is measured by its whole matrix, so that it is quantised to the same values on any split. */
-static bool measure_batch(void *context, size_t item, size_t thread)
+static bool measure_batch(struct task *task, size_t batch, struct workspace *space)
 {
-    struct stream *stream = context;
-    struct workspace *space = &stream->spaces[thread];
-    size_t batches = batches_of(stream->whole), matrix = item / batches;
-    float *largest = &space->largest[matrix], in_row = 0;
-    bool ok =
-        read_batch(stream->whole, stream->weight->origin.matrix + matrix, item % batches, &space->stored);
-    for (size_t row = 0; ok && row < space->stored.count; row++) {
-        ok = decode_finite(stream, &space->stored, row, space->values, &in_row);
-        *largest = fmaxf(*largest, in_row);
-    }
+    const struct weight *weight = task->stream->weight;
+    uint32_t largest = 0;
+    bool ok = read_batch(whole_of(weight), weight->origin.matrix + task->matrix, batch, &space->stored);
+    for (size_t row = 0; ok && row < space->stored.count; row++)
+        ok = decode_finite(space, &space->stored, row, &largest);
+    for (uint32_t seen = 0; seen < largest && !atomic_compare_exchange_weak(&task->largest, &seen, largest);)
+        continue;
     return ok;
 }
 
-static bool pass_batch(void *context, size_t item, size_t thread)
+static bool hand_on_batch(struct task *task, size_t batch, struct workspace *space)
 {
-    struct stream *stream = context;
+    const struct weight_stream *stream = task->stream;
     const struct weight *weight = stream->weight;
-    struct workspace *space = &stream->spaces[thread];
-    size_t matrix = item / batches_of(weight), batch = item % batches_of(weight);
     const struct rows *read = weight->whole ? &space->cropped : &space->stored;
-    bool ok = weight->whole ? read_cropped(weight, matrix, batch, space)
-                            : read_batch(weight, matrix, batch, &space->stored);
+    bool recode = is_recoded(weight), ok = weight->whole
+                                               ? read_cropped(weight, task->matrix, batch, space)
+                                               : read_batch(weight, task->matrix, batch, &space->stored);
+    float largest = float_from_bits(atomic_load(&task->largest));
+    uint32_t in_batch = 0;
     space->recoded.count = read->count;
-    for (size_t row = 0; ok && stream->recode && row < read->count; row++) {
-        float largest = stream->spaces[0].largest[matrix], in_row;
+    for (size_t row = 0; ok && recode && row < read->count; row++) {
         space->recoded.factors[row] = largest > 0x1p-80f ? nvfp4_factor(largest) : 1;
-        if ((ok = decode_finite(stream, read, row, space->values, &in_row)))
+        if ((ok = decode_finite(space, read, row, &in_batch)))
             rows_encode(&space->recoded, row, space->values);
     }
     return ok &&
-           stream->sink(stream->context, matrix, batch * BATCH_ROWS, stream->recode ? &space->recoded : read);
+           stream->sink(stream->context, task->matrix, batch * BATCH_ROWS, recode ? &space->recoded : read);
 }
 
-static bool allocate_workspace(const struct stream *stream, struct arena *arena, struct workspace *space)
+static bool prepare(struct workspace *space, const struct weight *weight)
 {
-    const struct weight *weight = stream->weight, *whole = stream->whole;
+    if (space->weight == weight)
+        return true;
+    const struct weight *whole = whole_of(weight);
     const struct format *stored = weight_stored_format(whole);
-    return rows_allocate(&space->stored, arena, stored, whole->columns) &&
-           (!weight->whole || rows_allocate(&space->cropped, arena, stream->recode ? stored : &weight->format,
-                                            weight->columns)) &&
-           (!stream->recode || rows_allocate(&space->recoded, arena, &weight->format, weight->columns)) &&
-           (space->values = arena_allocate(arena, whole->columns, sizeof(float))) &&
-           (space->largest = arena_allocate(arena, weight_matrices(weight), sizeof(float)));
+    struct arena *arena = &space->arena;
+    bool recode = is_recoded(weight);
+    arena_free(arena);
+    bool ok = rows_allocate(&space->stored, arena, stored, whole->columns) &&
+              (!weight->whole ||
+               rows_allocate(&space->cropped, arena, recode ? stored : &weight->format, weight->columns)) &&
+              (!recode || rows_allocate(&space->recoded, arena, &weight->format, weight->columns)) &&
+              (space->values = arena_allocate(arena, whole->columns, sizeof(float)));
+    space->weight = ok ? weight : NULL;
+    return ok;
 }
 
-bool weight_stream(const struct weight *weight, struct pool *pool, rows_sink *sink, void *context)
+/* Gives the task with a batch of the pass, and changes `batch` into that task's own number. */
+static struct task *find_task(const struct loading *loading, size_t *batch)
 {
-    const struct weight *whole = weight->whole ? weight->whole : weight;
-    size_t threads = pool_threads(pool), matrices = weight_matrices(weight);
-    struct arena arena = {0};
-    struct stream stream = {
-        .weight = weight,
-        .whole = whole,
-        .recode = !format_equal(weight_stored_format(whole), &whole->format),
-        .spaces = arena_allocate(&arena, threads, sizeof *stream.spaces),
-        .sink = sink,
-        .context = context,
-    };
-    bool ok = stream.spaces;
-    for (size_t thread = 0; ok && thread < threads; thread++)
-        ok = allocate_workspace(&stream, &arena, &stream.spaces[thread]);
-    if (ok && stream.recode && weight->format.factored) {
-        ok = pool_try(pool, matrices * batches_of(whole), measure_batch, &stream);
-        float *largest = stream.spaces[0].largest;
-        for (size_t thread = 1; thread < threads; thread++)
-            for (size_t matrix = 0; matrix < matrices; matrix++)
-                largest[matrix] = fmaxf(largest[matrix], stream.spaces[thread].largest[matrix]);
+    struct task *task = loading->tasks;
+    for (size_t count = loading->count; count > 1; count -= count / 2)
+        task += task[count / 2].starts[loading->pass] <= *batch ? count / 2 : 0;
+    *batch -= task->starts[loading->pass];
+    return task;
+}
+
+/* The system's own reading ahead sees no pattern in many threads' reads, nor beyond a tensor's end. */
+static void read_ahead(const struct loading *loading, size_t batch)
+{
+    if (batch >= loading->tasks[loading->count].starts[loading->pass])
+        return;
+    const struct task *task = find_task(loading, &batch);
+    const struct weight *weight = task->stream->weight, *whole = whole_of(weight);
+    bool measuring = loading->pass == PASS_MEASURE;
+    if (whole->source_count == 0 || measuring != is_measured(weight))
+        return;
+    size_t row = (measuring ? 0 : weight->origin.row) + batch * BATCH_ROWS;
+    size_t rows = smaller(BATCH_ROWS, whole->rows - row);
+    const struct source *source = locate(whole, weight->origin.matrix + task->matrix, &row);
+    const struct tensor *tensors[] = {source->codes, source->scales, source->offsets};
+    for (size_t i = 0; i < COUNT_OF(tensors); i++) {
+        uint64_t row_bytes = tensors[i] ? tensors[i]->size / source->rows : 0;
+        if (row_bytes)
+            system_read_ahead(tensors[i]->path, tensors[i]->offset + row * row_bytes, rows * row_bytes);
     }
-    ok = ok && pool_try(pool, matrices * batches_of(weight), pass_batch, &stream);
-    arena_free(&arena);
+}
+
+static bool do_batch(void *context, size_t item, size_t thread)
+{
+    const struct loading *loading = context;
+    struct workspace *space = &loading->spaces[thread];
+    size_t batch = loading->first + item;
+    read_ahead(loading, batch + loading->wave);
+    struct task *task = find_task(loading, &batch);
+    return prepare(space, task->stream->weight) &&
+           (loading->pass == PASS_MEASURE ? measure_batch : hand_on_batch)(task, batch, space);
+}
+
+static bool list_tasks(struct loading *loading, const struct weight_stream *streams, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        loading->count += weight_matrices(streams[i].weight);
+    struct task *task = loading->tasks = allocate(loading->count + 1, sizeof *task);
+    for (size_t i = 0; task && i < count; i++) {
+        const struct weight *weight = streams[i].weight;
+        size_t measured = is_measured(weight) ? batches_of(whole_of(weight)) : 0;
+        for (size_t matrix = 0; matrix < weight_matrices(weight); matrix++, task++) {
+            task->stream = &streams[i];
+            task->matrix = matrix;
+            task[1].starts[PASS_MEASURE] = task->starts[PASS_MEASURE] + measured;
+            task[1].starts[PASS_HAND_ON] = task->starts[PASS_HAND_ON] + batches_of(weight);
+        }
+    }
+    return task;
+}
+
+bool weights_stream(const struct weight_stream *streams, size_t count, struct pool *pool)
+{
+    size_t threads = pool_threads(pool);
+    struct loading loading = {.spaces = allocate(threads, sizeof *loading.spaces),
+                              .wave = threads * WAVE_BATCHES};
+    bool ok = loading.spaces && list_tasks(&loading, streams, count);
+    for (size_t first = 0, end = 0; ok && first < loading.count; first = end) {
+        const struct task *tasks = loading.tasks;
+        while (end < loading.count &&
+               tasks[end].starts[PASS_HAND_ON] < tasks[first].starts[PASS_HAND_ON] + loading.wave)
+            end++;
+        for (loading.pass = 0; ok && loading.pass < PASSES; loading.pass++) {
+            loading.first = tasks[first].starts[loading.pass];
+            size_t batches = tasks[end].starts[loading.pass] - loading.first;
+            ok = pool_try(pool, batches, do_batch, &loading);
+        }
+    }
+    for (size_t thread = 0; loading.spaces && thread < threads; thread++)
+        arena_free(&loading.spaces[thread].arena);
+    free(loading.spaces);
+    free(loading.tasks);
     return ok;
 }
 

@@ -45,8 +45,21 @@ size_t weight_matrix_bytes(const struct weight *weight);
 /* Called from any of the pool's threads, once for each batch, with rows in the weight's format. */
 typedef bool rows_sink(void *context, size_t matrix, size_t first_row, const struct rows *rows);
 
-/* Reads the weight batch by batch, quantising if its format is not the stored one. */
-bool weight_stream(const struct weight *weight, struct pool *pool, rows_sink *sink, void *context);
+struct weight_stream {
+    const struct weight *weight;
+    rows_sink *sink;
+    void *context;
+};
+
+/* Reads weights batch by batch, quantising those whose format is not the stored one. The threads share the
+ * batches of neighbouring weights, so a list keeps more of them busy than its weights would one by one. */
+bool weights_stream(const struct weight_stream *streams, size_t count, struct pool *pool);
+
+static inline bool weight_stream(const struct weight *weight, struct pool *pool, rows_sink *sink,
+                                 void *context)
+{
+    return weights_stream(&(struct weight_stream){weight, sink, context}, 1, pool);
+}
 
 /* A small parameter that is used as F32, such as a norm's gains or a bias. */
 struct vector {
