@@ -7,7 +7,9 @@
 #include "base/random.h"
 #include "cli/account.h"
 #include "cli/benchmark_comm.h"
+#include "cli/bookmarks.h"
 #include "cli/commands.h"
+#include "cli/progress.h"
 #include "cli/running.h"
 #include "cli/trace.h"
 #include "engine/sampler.h"
@@ -26,8 +28,9 @@ struct benchmark {
     struct trace trace;
     double limits[RESOURCES];
     size_t depth;
-    int32_t *tokens; /* [depth + prompt] */
-    size_t end;      /* a sequence grows to this length */
+    struct bookmarks bookmarks; /* at the depth */
+    int32_t *tokens;            /* [depth + prompt] */
+    size_t end;                 /* a sequence grows to this length */
     int32_t next[MOST_SEQUENCES];
 };
 
@@ -81,7 +84,7 @@ static bool warm_up(struct benchmark *self)
 {
     struct scheduler *scheduler = &self->model->scheduler;
     struct readings readings = {0};
-    bool ok = submit_all(self, 0, smaller(self->lengths[PROMPT], WARM_UP_TOKENS)) &&
+    bool ok = submit_all(self, MOST_TRIALS + 1, smaller(self->lengths[PROMPT], WARM_UP_TOKENS)) &&
               scheduler_run(scheduler) && ask_for_more(self, smaller(self->lengths[GENERATION], 2)) &&
               scheduler_run(scheduler) && (readings.reports = scheduler_report(scheduler));
     for (enum resource resource = 0; resource < RESOURCES; resource++)
@@ -110,10 +113,22 @@ static bool run_phase(struct benchmark *self, size_t kind, int64_t trial, struct
     return ok;
 }
 
+static bool reach_depth(struct benchmark *self, int64_t trial)
+{
+    struct scheduler *scheduler = &self->model->scheduler;
+    if (!bookmarks_return(&self->bookmarks, self->model) || !submit_all(self, 0, 0))
+        return false;
+    size_t missing = self->depth - scheduler->sequences[0].sent;
+    if (missing == 0)
+        return true;
+    fprintf(stderr, "Computing %zu tokens for a depth of %zu\n", missing, self->depth);
+    bool needed_again = trial + 1 < self->trials || self->depth < self->depths[self->depth_count - 1];
+    return scheduler_run(scheduler) && (!needed_again || bookmarks_set(&self->bookmarks, self->model));
+}
+
 static bool run_trial(struct benchmark *self, int64_t trial, struct figures figures[PHASES])
 {
-    if (!submit_all(self, trial + 1, 0) || !scheduler_run(&self->model->scheduler) ||
-        !submit_all(self, trial + 1, self->lengths[PROMPT]) ||
+    if (!reach_depth(self, trial) || !submit_all(self, trial + 1, self->lengths[PROMPT]) ||
         !run_phase(self, PROMPT, trial, &figures[PROMPT]) || !ask_for_more(self, self->lengths[GENERATION]) ||
         !run_phase(self, GENERATION, trial, &figures[GENERATION]))
         return false;
@@ -182,8 +197,6 @@ static bool measure_depth(struct benchmark *self, json_t *summaries)
     struct figures *figures = allocate(PHASES, sizeof *figures);
     if (!figures)
         return false;
-    if (self->depth_count > 1)
-        fprintf(stderr, "Depth %zu\n", self->depth);
     bool ok = true;
     for (int64_t trial = 0; ok && trial < self->trials; trial++)
         ok = run_trial(self, trial, figures);
@@ -242,10 +255,13 @@ static bool report(const struct benchmark *self, json_t *summaries)
 static bool measure(struct benchmark *self, json_t *summaries)
 {
     bool ok = api_load(self->model, self->batch) && warm_up(self);
+    self->model->scheduler.on_progress = show_progress;
     for (size_t i = 0; ok && i < self->depth_count; i++) {
         self->depth = self->depths[i];
         ok = measure_depth(self, summaries);
     }
+    hide_progress();
+    bookmarks_free(&self->bookmarks);
     return ok;
 }
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import threading
 from itertools import count, pairwise
 
@@ -87,6 +88,30 @@ def test_a_sweep_has_figures_for_each_depth(question):
         assert "--depth takes" in yoke(*question, "--depth", wrong, status=2).stderr
 
 
+DELTA_NET = {"model_type": "qwen3_5_text", **tiny.QWEN3_5}
+
+
+@pytest.mark.parametrize("kind", [{}, {"model_type": "mistral", "sliding_window": 20}, DELTA_NET])
+def test_each_depth_is_computed_once(question, tmp_path, kind):
+    tiny.edit_config(tmp_path, **kind)
+    flags = ["-p", 100, "-g", 2, "-n", 2, "-b", 2, "--depth", "70,200", "--ranks", 2]
+    said = yoke(*question, *flags, env={"TMPDIR": str(tmp_path)}).stderr
+    assert re.findall(r"Computing (\d+) tokens", said) == ["70", "130"]
+    assert os.listdir(tmp_path) == ["config.json"]
+
+
+def assert_slices_nest(trace):
+    """Perfetto drops a slice that only partly overlaps another of its thread."""
+    events = [event for event in json.loads(trace.read_text())["traceEvents"] if event["ph"] == "X"]
+    open_ends = {event["tid"]: [] for event in events}
+    for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):
+        ends, start = open_ends[event["tid"]], round(event["ts"] * 1000)
+        while ends and ends[-1] <= start:
+            ends.pop()
+        ends.append(start + round(event["dur"] * 1000))
+        assert ends[-1] == min(ends), event
+
+
 @pytest.mark.parametrize(
     "ranks, idle",
     [([], {"between steps"}), (["--ranks", 2, "--split", "tensor"], {"waiting", "exchange"})],
@@ -95,6 +120,7 @@ def test_a_profile_accounts_for_all_the_time(question, tmp_path, ranks, idle):
     done = yoke(*question, "-p", 200, "-g", 5, "-n", 2, "--profile", "--json", *ranks, cwd=tmp_path)
     result = json.loads(done.stdout)
     assert slices(tmp_path / result["trace"], "attention", 0)
+    assert_slices_nest(tmp_path / result["trace"])
     for phase, steps in [("prompt", 2), ("generation", 10)]:
         profile = result["profile"][phase]
         assert len(profile["ranks"]) == len(result["ranks"])
