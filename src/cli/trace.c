@@ -29,7 +29,7 @@ static bool finish_event(struct trace *trace, size_t rank, enum track track, con
 {
     json_t *rest =
         json_pack("{s:I, s:I, s:s, s:o*}", "pid", (json_int_t)rank + 1, "tid",
-                  (json_int_t)(rank * TRACKS + track + GROUP_MOST_RANKS), "name", name, "args", arguments);
+                  (json_int_t)rank * TRACKS + track + GROUP_MOST_RANKS, "name", name, "args", arguments);
     bool ok = (rest || failure("rank %zu has an event that cannot be written as JSON", rank)) &&
               json_dump_callback(rest, append_piece, &trace->pending, JSON_COMPACT | JSON_EMBED) == 0 &&
               buffer_append_text(&trace->pending, "}");
