@@ -3,51 +3,70 @@
 
 #include "device/cpu/body/unpack.h"
 
-/* A block of some rows, in registers. */
-struct unpacked {
-    words quads[QUADS];
-    floats scales, others; /* the second half's scales, or the offsets */
-};
-
-SPECIALISED floats add_block(enum code code, size_t bits, const struct unpacked *w, const struct block *x,
-                             floats sum)
+SPECIALISED floats dot_half(const words quads[4], const struct block *x, size_t half, size_t bits)
 {
-    floats halves[2];
-    UNROLLED
-    for (size_t half = 0; half < 2; half++)
-        halves[half] = floats_from_signed(
-            dot_quads((words){0}, w->quads + 4 * half, x->codes + HALF * half, code == CODE_E2M1 ? 5 : bits));
-    floats first = floats_all(x->scales[0]), second = floats_all(x->scales[1]);
-    if (code != CODE_E2M1)
-        return floats_fma(floats_fma(halves[1], second, halves[0] * first), w->scales,
-                          floats_fma(w->others, floats_all(x->sum), sum));
-    sum = floats_fma(floats_fma(halves[0], first, floats_all(x->lifts[0])), w->scales, sum);
-    return floats_fma(floats_fma(halves[1], second, floats_all(x->lifts[1])), w->others, sum);
+    return floats_from_signed(dot_quads((words){0}, quads, x->codes + HALF * half, bits));
 }
 
-/* Unpacks a block of some rows once, and runs every token past it. */
-SPECIALISED void multiply_block(const struct layout *layout, const uint8_t *segment, const uint8_t *block,
-                                size_t row, const void *const *x, size_t index, size_t tokens,
-                                float *restrict sums)
+/* These two unpack some of a block into registers once, and run every token past it. Each half of E2M1 has
+ * its own scales, so a pass takes one half of twice as many rows, and loads each activation half as often. */
+SPECIALISED void pass_e2m1(const struct layout *layout, const uint8_t *segment, const uint8_t *block,
+                           size_t pass, const void *const *x, size_t index, size_t tokens,
+                           float *restrict sums)
 {
-    const struct format *format = &layout->format;
-    struct unpacked w[BLOCK_VECTORS];
+    enum { VECTORS = 2 * BLOCK_VECTORS };
+    const size_t half = pass % 2, row = pass / 2 * VECTORS * LANES;
+    words quads[VECTORS][4];
+    floats scales[VECTORS];
     UNROLLED
-    for (size_t v = 0; v < BLOCK_VECTORS; v++) {
-        size_t first = row + v * LANES;
-        w[v].scales = load_scales(format, segment, 0, first);
-        w[v].others = format->code == CODE_E2M1 ? load_scales(format, segment, 1, first)
-                                                : load_offsets(layout, segment, first, w[v].scales);
+    for (size_t v = 0; v < VECTORS; v++) {
+        scales[v] = load_scales(&layout->format, segment, half, row + v * LANES);
         UNROLLED
-        for (size_t quad = 0; quad < QUADS; quad++)
-            w[v].quads[quad] = load_quad(format->code, format->bits, block, quad, first);
+        for (size_t quad = 0; quad < 4; quad++)
+            quads[v][quad] = load_quad(CODE_E2M1, 4, block + half * HALF * STRIP / 2, quad, row + v * LANES);
     }
     for (size_t t = 0; t < tokens; t++, sums += STRIP) {
         const struct block *given = (const struct block *)x[t] + index;
+        floats products[VECTORS];
+        UNROLLED
+        for (size_t v = 0; v < VECTORS; v++)
+            products[v] = floats_fma(dot_half(quads[v], given, half, 5), floats_all(given->scales[half]),
+                                     floats_all(given->lifts[half]));
+        UNROLLED
+        for (size_t v = 0; v < VECTORS; v++) {
+            float *sum = sums + row + v * LANES;
+            floats_store(sum, floats_fma(products[v], scales[v], floats_load(sum)));
+        }
+    }
+}
+
+SPECIALISED void pass_unsigned(const struct layout *layout, const uint8_t *segment, const uint8_t *block,
+                               size_t pass, const void *const *x, size_t index, size_t tokens,
+                               float *restrict sums)
+{
+    const size_t bits = layout->format.bits, row = pass * BLOCK_VECTORS * LANES;
+    words quads[BLOCK_VECTORS][QUADS];
+    floats scales[BLOCK_VECTORS], offsets[BLOCK_VECTORS];
+    UNROLLED
+    for (size_t v = 0; v < BLOCK_VECTORS; v++) {
+        scales[v] = load_scales(&layout->format, segment, 0, row + v * LANES);
+        offsets[v] = load_offsets(layout, segment, row + v * LANES, scales[v]);
+        UNROLLED
+        for (size_t quad = 0; quad < QUADS; quad++)
+            quads[v][quad] = load_quad(CODE_UNSIGNED, bits, block, quad, row + v * LANES);
+    }
+    for (size_t t = 0; t < tokens; t++, sums += STRIP) {
+        const struct block *given = (const struct block *)x[t] + index;
+        floats products[BLOCK_VECTORS], total = floats_all(given->sum);
+        UNROLLED
+        for (size_t v = 0; v < BLOCK_VECTORS; v++)
+            products[v] = floats_fma(dot_half(quads[v] + 4, given, 1, bits), floats_all(given->scales[1]),
+                                     dot_half(quads[v], given, 0, bits) * floats_all(given->scales[0]));
         UNROLLED
         for (size_t v = 0; v < BLOCK_VECTORS; v++) {
             float *sum = sums + row + v * LANES;
-            floats_store(sum, add_block(format->code, format->bits, &w[v], given, floats_load(sum)));
+            floats_store(sum,
+                         floats_fma(products[v], scales[v], floats_fma(offsets[v], total, floats_load(sum))));
         }
     }
 }
@@ -68,7 +87,10 @@ SPECIALISED void multiply_codes(struct layout layout, const struct strip *strip,
         for (size_t end = smaller(index + layout.span / BLOCK, blocks); index < end; index++) {
             for (size_t pass = 0; pass < passes; pass++) {
                 prefetch(block + ahead + pass * block_bytes / passes, block_bytes / passes);
-                multiply_block(&layout, segment, block, pass * BLOCK_VECTORS * LANES, x, index, tokens, sums);
+                if (layout.format.code == CODE_E2M1)
+                    pass_e2m1(&layout, segment, block, pass, x, index, tokens, sums);
+                else
+                    pass_unsigned(&layout, segment, block, pass, x, index, tokens, sums);
             }
             block += block_bytes;
         }

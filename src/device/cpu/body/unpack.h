@@ -8,7 +8,7 @@ SPECIALISED void prefetch(const uint8_t *start, size_t size)
 {
     UNROLLED
     for (size_t line = 0; line < size; line += LINE)
-        __builtin_prefetch(start + line, 0, 2);
+        __builtin_prefetch(start + line);
 }
 
 SPECIALISED floats floats_load(const void *from)
