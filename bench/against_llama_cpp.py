@@ -1,111 +1,147 @@
-"""Times yoke in NVFP4 and llama.cpp in Q4_0, which has the same 4.5 bits a weight, in turn.
+"""Times yoke and llama.cpp in turn, on random weights of the same shapes and sizes, and prints a table.
 
-Both get random weights in the shape of a dense Qwen3 config. Exits with 1 if a target is missed.
+Exits with 1 if a target is missed. It takes about half an hour on two cores, and 13 GB of disk.
 """
 
 import argparse
-import json
-import shutil
+import re
+import statistics
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import gguf
-import numpy as np
-from measuring import YOKE, ask, compare, report_memory
-
-PROMPT, GENERATED = 512, 64
-LEAST_RATIO = 1.0
-Q4_0 = gguf.GGMLQuantizationType.Q4_0
+from chart import draw_ratios
+from measuring import RATIO_COLUMNS, YOKE, Comparison, ask, print_heading
+from random_gguf import write_gguf
+from shapes import SHAPES, write_config
 
 
-def write_gguf(config: dict[str, Any], path: Path) -> None:
-    hidden, mlp, width = config["hidden_size"], config["intermediate_size"], config["head_dim"]
-    queries, keys = config["num_attention_heads"] * width, config["num_key_value_heads"] * width
-    writer = gguf.GGUFWriter(path, "qwen3")
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(hidden)
-    writer.add_feed_forward_length(mlp)
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_key_length(width)
-    writer.add_value_length(width)
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")
-
-    matrices = {"token_embd": (config["vocab_size"], hidden)}
-    if not config["tie_word_embeddings"]:
-        matrices["output"] = matrices["token_embd"]
-    norms = {"output_norm": hidden}
-    for layer in range(config["num_hidden_layers"]):
-        shapes = {"attn_q": (queries, hidden), "attn_k": (keys, hidden), "attn_v": (keys, hidden)}
-        shapes |= {"attn_output": (hidden, queries), "ffn_down": (hidden, mlp)}
-        shapes |= {"ffn_gate": (mlp, hidden), "ffn_up": (mlp, hidden)}
-        sizes = {"attn_norm": hidden, "ffn_norm": hidden, "attn_q_norm": width, "attn_k_norm": width}
-        matrices |= {f"blk.{layer}.{name}": shape for name, shape in shapes.items()}
-        norms |= {f"blk.{layer}.{name}": size for name, size in sizes.items()}
-
-    random = np.random.default_rng(0)
-    for name, shape in matrices.items():
-        values = random.standard_normal(shape, np.float32) * 0.02
-        writer.add_tensor(f"{name}.weight", gguf.quantize(values, Q4_0), raw_dtype=Q4_0)
-    for name, size in norms.items():
-        writer.add_tensor(f"{name}.weight", np.ones(size, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+@dataclass(frozen=True)
+class Work:
+    name: str
+    prompt: int = 0
+    generated: int = 0
+    depth: int = 0
+    sequences: int = 1
 
 
-def run_yoke(folder: Path, *flags: object) -> Any:
-    """Decodes from an empty cache, as llama-bench does."""
-    command = [YOKE, "benchmark", "--model", folder, "--random-weights", "--quantize", "nvfp4", *flags]
-    prompt = ask(*command, "-p", PROMPT, "-g", 0, "-n", 1, "--json")
-    decode = ask(*command, "-p", 0, "-g", GENERATED, "-n", 1, "--json")
-    return prompt | {"generation_tps": decode["generation_tps"]}
+PROMPT = Work("prompt", prompt=512)
+DECODE = Work("decode", generated=64)
+DEEP = Work("decode behind 4,096", generated=32, depth=4096)
+EIGHT = Work("8 sequences", generated=32, depth=16, sequences=8)
 
 
-def run_peer(program: Path, model: Path, threads: int) -> dict[str, float]:
-    """The better of llama.cpp's two ways to attend."""
-    sizes = ["-p", PROMPT, "-n", GENERATED, "-r", 1]
-    runs = ask(program, "-m", model, "-t", threads, *sizes, "-fa", "on,off", "-o", "json")
-    return {
-        "prompt_tps": max(run["avg_ts"] for run in runs if run["n_prompt"]),
-        "generation_tps": max(run["avg_ts"] for run in runs if run["n_gen"]),
-    }
+@dataclass(frozen=True)
+class Row:
+    shape: str
+    work: Work
+    target: float
+    ours: str = "nvfp4"
+    theirs: str = "Q4_0"
+    ik: bool = False
+    least_share: float = 0
+
+    @property
+    def title(self) -> str:
+        return f"{self.shape} | {self.work.name} | {self.ours}, {'ik ' * self.ik}{self.theirs}"
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether the peer takes most of a minute."""
+        return self.work == DEEP or (self.work == PROMPT and self.theirs != "Q4_0")
 
 
-def report_speed(rounds: list[tuple[Any, Any]]) -> bool:
-    print("| Work | yoke, tokens/s | llama.cpp, tokens/s | Ratio: median (range) |\n|---|---|---|---|")
-    ours, theirs = [pair[0] for pair in rounds], [pair[1] for pair in rounds]
-    works = {f"Prompt, {PROMPT} tokens": "prompt_tps", "Decode": "generation_tps"}
-    return min(compare(work, key, ours, theirs) for work, key in works.items()) >= LEAST_RATIO
+def list_rows() -> list[Row]:
+    rows = []
+    for shape in ["Qwen3-0.6B", "Qwen3-1.7B"]:
+        rows += [
+            Row(shape, PROMPT, 2.2),
+            Row(shape, PROMPT, 1, ik=True),
+            Row(shape, DECODE, 1.4, least_share=0.8),
+        ]
+        rows += [Row(shape, DEEP, 2.2), Row(shape, EIGHT, 3.5)]
+        for formats in [("affine4", "Q4_0"), ("affine8", "Q8_0"), ("mxfp8", "Q8_0"), ("bf16", "BF16")]:
+            rows += [Row(shape, work, 1.2, *formats) for work in (PROMPT, DECODE)]
+    for shape in ["Qwen3-30B-A3B, 12 layers", "Qwen3.5-0.8B"]:
+        rows += [Row(shape, work, 1.3) for work in (PROMPT, DECODE)]
+    return rows
+
+
+def run_yoke(row: Row, folder: Path, threads: int) -> tuple[float, float]:
+    """The speed, and its share of the machine's limit."""
+    work = row.work
+    flags = ["-p", work.prompt, "-g", work.generated, "--depth", work.depth, "-b", work.sequences, "-n", 1]
+    flags += [] if row.ours == "bf16" else ["--quantize", row.ours]
+    result = ask(
+        YOKE, "benchmark", "--model", folder, "--random-weights", "--threads", threads, "--json", *flags
+    )
+    phase = "prompt" if work.prompt else "generation"
+    return result[f"{phase}_tps"], result[f"{phase}_share"]
+
+
+def run_peer(programs: Path, work: Work, model: Path, flags: tuple[object, ...]) -> float:
+    if work.sequences > 1:
+        sizes = ["-npp", work.depth, "-ntg", work.generated, "-npl", work.sequences, "-c", 2048]
+        result = ask(
+            programs / "llama-batched-bench", "-m", model, *sizes, *flags, "--output-format", "jsonl"
+        )
+        return float(result["speed_tg"])
+    sizes = ["-p", work.prompt, "-n", work.generated, "-r", 1, *(["-d", work.depth] if work.depth else [])]
+    (result,) = ask(programs / "llama-bench", "-m", model, *sizes, *flags, "-o", "json")
+    return float(result["avg_ts"])
+
+
+def measure(row: Row, options: argparse.Namespace) -> tuple[Comparison, float]:
+    """The peer runs with whichever of its two settings is faster in the first round."""
+    folder = write_config(row.shape, options.keep)
+    model = folder / f"{row.theirs}.gguf"
+    if not model.exists():
+        write_gguf(SHAPES[row.shape], row.theirs, model)
+    choices = [("-rtr", "1"), ("-rtr", "0")] if row.ik else [("-fa", "on"), ("-fa", "off")]
+    programs = options.ik_llama if row.ik else options.llama
+    ours, theirs = [], []
+    for _ in range(min(options.rounds, options.slow_rounds) if row.is_slow else options.rounds):
+        speeds = {
+            flags: run_peer(programs, row.work, model, (*flags, "-t", options.threads)) for flags in choices
+        }
+        choices = [max(speeds, key=speeds.__getitem__)]
+        theirs.append(speeds[choices[0]])
+        ours.append(run_yoke(row, folder, options.threads))
+    comparison = Comparison(row.title, [speed for speed, _ in ours], theirs, row.target)
+    return comparison, statistics.median(share for _, share in ours)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config", type=Path, help="the config.json of a dense Qwen3 model")
-    parser.add_argument("--llama-bench", type=Path, default="llama-bench")
+    parser.add_argument("llama", type=Path, help="the folder with llama-bench and llama-batched-bench")
+    parser.add_argument("--ik-llama", type=Path, help="the same of ik_llama.cpp, for two more rows")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument(
+        "--slow-rounds", type=int, default=3, help="for the rows in which the peer is slowest"
+    )
+    parser.add_argument("--only", default="", help="a regular expression that picks rows")
+    parser.add_argument("--keep", type=Path, help="a folder in which the peer's files stay for the next run")
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name).resolve()
-        shutil.copy(options.config, folder / "config.json")
-        write_gguf(json.loads(options.config.read_text(encoding="utf-8-sig")), folder / "peer.gguf")
-        rounds = [
-            (
-                run_yoke(folder, "--threads", options.threads),
-                run_peer(options.llama_bench, folder / "peer.gguf", options.threads),
-            )
-            for _ in range(options.rounds)
-        ]
-        split = run_yoke(folder, "--ranks", 2)
-    print(f"{options.config.name}; {rounds[0][0]['ranks'][0]['device']}; {options.threads} threads\n")
-    return not all([report_speed(rounds), report_memory([rounds[0][0], split])])
+    rows = [
+        row for row in list_rows() if re.search(options.only, row.title) and (options.ik_llama or not row.ik)
+    ]
+    if not rows:
+        parser.error(f"no row matches {options.only}")
+    print_heading("Shape", "Work", "Formats", "yoke", "Peer", *RATIO_COLUMNS, "Share of the limit")
+    comparisons, met = [], True
+    with tempfile.TemporaryDirectory() as scratch:
+        options.keep = options.keep or Path(scratch)
+        for row in rows:
+            comparison, share = measure(row, options)
+            comparisons.append(comparison)
+            short = share < row.least_share
+            met &= comparison.report(f"{share:.0%}{', missed' * short}") and not short
+    if options.chart:
+        options.chart.write_text(draw_ratios(comparisons, "yoke's speed, as a multiple of the peer's"))
+    return not met
 
 
 if __name__ == "__main__":

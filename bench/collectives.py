@@ -16,7 +16,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from measuring import YOKE, ask, compare
+from measuring import RATIO_COLUMNS, YOKE, ask, compare, print_heading
 
 SIZE, LARGE = 16 << 10, 16 << 20
 OVER_MLX, OVER_MPI, OVER_ONE_CABLE = 3.0, 1.0, 1.9
@@ -56,9 +56,10 @@ def compare_latency(folder: Path, rounds: int) -> bool:
         ours.append({"us": ask(*launch, *yoke_command(SIZE))["sizes"][0]["all_sum_us"]})
         mlx.append({"us": statistics.median(ask(*launch, sys.executable, __file__, "--mlx-rank"))})
         mpi.append({"us": statistics.median(ask(*MPIRUN.split(), program))})
-    print("| Against | Theirs, us | yoke, us | Ratio: median (range) |\n|---|---|---|---|")
-    ratios = compare("mlx's ring", "us", mlx, ours), compare("Open MPI", "us", mpi, ours)
-    return ratios[0] >= OVER_MLX and ratios[1] >= OVER_MPI
+    print_heading("Against", "Theirs, us", "yoke, us", *RATIO_COLUMNS)
+    return all(
+        [compare("mlx's ring", "us", mlx, ours, OVER_MLX), compare("Open MPI", "us", mpi, ours, OVER_MPI)]
+    )
 
 
 def make_host(stack: ExitStack) -> int:
@@ -101,9 +102,10 @@ def compare_cables(folder: Path, rounds: int) -> bool:
             lay_cable(hosts, cable)
         runs = [[time_cables(folder, hosts, cables) for cables in (2, 1)] for _ in range(rounds)]
     two, one = [run[0] for run in runs], [run[1] for run in runs]
-    print("\n| 16 MiB | Two cables, Gbit/s | One, Gbit/s | Ratio: median (range) |\n|---|---|---|---|")
-    ratios = compare("Message", "message_gb_s", two, one), compare("All-sum", "all_sum_gb_s", two, one)
-    return min(ratios) >= OVER_ONE_CABLE
+    print()
+    print_heading("16 MiB", "Two cables, Gbit/s", "One, Gbit/s", *RATIO_COLUMNS)
+    works = {"Message": "message_gb_s", "All-sum": "all_sum_gb_s"}
+    return all([compare(work, key, two, one, OVER_ONE_CABLE) for work, key in works.items()])
 
 
 def main() -> int:

@@ -5,9 +5,11 @@ import os
 import statistics
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+RATIO_COLUMNS = ("Ratio: median (range)", "Target")
 YOKE = Path(os.environ.get("YOKE_BUILD", Path(__file__).resolve().parent.parent / "build")) / "yoke"
 
 
@@ -19,18 +21,46 @@ def ask(*command: object) -> Any:
     return json.loads(done.stdout)
 
 
-def compare(work: str, key: str, ours: list[Any], theirs: list[Any]) -> float:
-    """Prints a table's row for runs that took turns, and returns the median of their ratios."""
-    ratios = [mine[key] / other[key] for mine, other in zip(ours, theirs, strict=True)]
-    speeds = " | ".join(f"{statistics.median(run[key] for run in runs):.3g}" for runs in (ours, theirs))
-    ratio: float = statistics.median(ratios)
-    print(f"| {work} | {speeds} | {ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}) |")
-    return ratio
+@dataclass(frozen=True)
+class Comparison:
+    """Of runs that took turns."""
+
+    work: str
+    ours: list[float]
+    theirs: list[float]
+    target: float = 0
+
+    @property
+    def ratios(self) -> list[float]:
+        return [mine / other for mine, other in zip(self.ours, self.theirs, strict=True)]
+
+    @property
+    def ratio(self) -> float:
+        return statistics.median(self.ratios)
+
+    def report(self, *more: str) -> bool:
+        """Prints a table's row, and says whether the target is met."""
+        met = self.ratio >= self.target
+        figures = [f"{float(f'{statistics.median(runs):.3g}'):,g}" for runs in (self.ours, self.theirs)]
+        spread = f"{self.ratio:.2f} ({min(self.ratios):.2f} to {max(self.ratios):.2f})"
+        target = f"{self.target:g}{'' if met else ', missed'}" if self.target else ""
+        print("|", " | ".join([self.work, *figures, spread, target, *more]), "|", flush=True)
+        return met
+
+
+def compare(work: str, key: str, ours: list[Any], theirs: list[Any], target: float = 0) -> bool:
+    return Comparison(work, [run[key] for run in ours], [run[key] for run in theirs], target).report()
+
+
+def print_heading(*columns: str) -> None:
+    print("|", " | ".join(columns), "|")
+    print("|---" * len(columns) + "|")
 
 
 def report_memory(results: list[Any]) -> bool:
     """Whether every rank of these benchmarks stayed within its weights and cache, plus 15% plus 100 MB."""
-    print("\n| Rank | Weights and cache, MB | Peak, MB | Allowed, MB |\n|---|---|---|---|")
+    print()
+    print_heading("Rank", "Weights and cache, MB", "Peak, MB", "Allowed, MB")
     met = True
     for result in results:
         for number, rank in enumerate(result["ranks"]):

@@ -10,10 +10,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from measuring import YOKE, ask, compare, report_memory
+from measuring import RATIO_COLUMNS, YOKE, ask, compare, print_heading, report_memory
 
 PROMPT, GENERATED = 1024, 64
-LEAST_RATIO = 0.9
+TARGETS = {("tensor", "decode"): 0.9, ("pipeline", "prompt"): 0.9}
 
 
 def main() -> int:
@@ -32,14 +32,13 @@ def main() -> int:
             for way, flags in ways.items():
                 runs[way].append(ask(*command, "-p", PROMPT, "-g", GENERATED, "-n", 1, *flags))
 
-    print("| Work | Two ranks, tokens/s | One process, tokens/s | Ratio: median (range) |\n|---|---|---|---|")
-    ratios = {
-        (way, work): compare(f"{way.title()} {work}", key, runs[way], runs["alone"])
+    print_heading("Work", "Two ranks, tokens/s", "One process, tokens/s", *RATIO_COLUMNS)
+    met = [
+        compare(f"{way.title()} {work}", key, runs[way], runs["alone"], TARGETS.get((way, work), 0))
         for way in ["tensor", "pipeline"]
         for work, key in [("prompt", "prompt_tps"), ("decode", "generation_tps")]
-    }
-    fast = min(ratios["tensor", "decode"], ratios["pipeline", "prompt"]) >= LEAST_RATIO
-    return not all([fast, report_memory([runs["tensor"][0]])])
+    ]
+    return not all([*met, report_memory([runs["tensor"][0]])])
 
 
 if __name__ == "__main__":

@@ -1,0 +1,64 @@
+"""The sizes of some published models, as much of a config.json as random weights need."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+Config = dict[str, Any]
+
+_QWEN3: Config = {
+    "model_type": "qwen3",
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "tie_word_embeddings": True,
+}
+
+SHAPES: dict[str, Config] = {
+    "Qwen3-0.6B": _QWEN3 | {"hidden_size": 1024, "intermediate_size": 3072},
+    "Qwen3-1.7B": _QWEN3 | {"hidden_size": 2048, "intermediate_size": 6144},
+    # A quarter of its layers, so that both programs' weights fit in 16 GB.
+    "Qwen3-30B-A3B, 12 layers": _QWEN3
+    | {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 12,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+        "tie_word_embeddings": False,
+    },
+    "Qwen3.5-0.8B": {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 24,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "full_attention_interval": 4,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "vocab_size": 248320,
+        "max_position_embeddings": 262144,
+        "tie_word_embeddings": True,
+    },
+}
+
+
+def write_config(name: str, parent: Path) -> Path:
+    """Makes a folder that --random-weights can run."""
+    folder = parent / name.split(",", maxsplit=1)[0]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(SHAPES[name] | {"dtype": "bfloat16"}))
+    return folder
