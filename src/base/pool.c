@@ -28,7 +28,7 @@ _Static_assert(POOL_MOST_THREADS *RANGES_PER_THREAD < TICKET, "a ticket holds an
 static const double SPIN_SECONDS = 500e-6;
 
 /* A system that keeps moving the caller has its reasons, and is not fought more often than this. */
-static const double RETURN_SECONDS = 5e-3;
+static const double RETURN_SECONDS = 0.25;
 
 struct worker {
     alignas(CACHE_LINE) _Atomic uint64_t claimed; /* a ticket: how many of its ranges, in the latest job */
@@ -214,7 +214,7 @@ bool pool_map(const struct pool *pool, struct region *region, size_t size)
     return true;
 }
 
-/* The system cannot move a bound worker out of the caller's way, and may be slow to move the caller. */
+/* Elsewhere, the caller is far from its memory and takes a core from workers that are bound there. */
 static void seat_caller(struct pool *pool)
 {
     if (!pool->seating || !seating_strayed(pool->seating) || clock_now() < pool->returned + RETURN_SECONDS)

@@ -9,7 +9,7 @@
 #include "base/memory.h"
 
 struct core {
-    hwloc_obj_t object, node;
+    hwloc_obj_t object, node, cache; /* the last is its L3, or NULL */
     bool slow;
 };
 
@@ -90,8 +90,14 @@ static void find_share(struct cores cores, size_t rank, size_t ranks, struct cor
     deal(cores, true, rank % parts, parts, share);
 }
 
-/* Threads get a core each only if they fill the share, and otherwise the run of all of it. As a job's shares
- * cover the machine, two jobs then never crowd some cores while others are idle. */
+static bool are_close(struct core a, struct core b)
+{
+    return a.node == b.node && a.cache == b.cache;
+}
+
+/* If threads fill the share, each has a core, but may use any that is close to it: a thread that is tied to a
+ * core which another program takes holds up all the others. Fewer threads have the run of the whole share. As
+ * a job's shares cover the machine, two jobs never crowd some cores while others are idle. */
 static bool assign(struct seating *seating, struct cores share)
 {
     bool ok = (seating->seats = allocate(seating->threads, sizeof *seating->seats));
@@ -99,7 +105,7 @@ static bool assign(struct seating *seating, struct cores share)
         hwloc_cpuset_t seat = seating->seats[thread] = hwloc_bitmap_alloc();
         ok = seat;
         for (size_t i = 0; ok && i < share.count; i++)
-            if (i == thread || seating->threads < share.count)
+            if (seating->threads < share.count || are_close(share.items[i], share.items[thread]))
                 ok = hwloc_bitmap_or(seat, seat, share.items[i].object->cpuset) == 0;
     }
     if (ok && hwloc_get_nbobjs_by_type(seating->topology, HWLOC_OBJ_NUMANODE) > 1)
@@ -121,7 +127,9 @@ bool seating_plan(struct seating *seating, hwloc_topology_t topology, const stru
         return false;
     for (size_t i = 0; i < count; i++) {
         hwloc_obj_t core = hwloc_get_obj_by_depth(topology, depth, i);
-        items[i] = (struct core){core, node_of(core), is_slow(topology, core)};
+        items[i] = (struct core){core, node_of(core),
+                                 hwloc_get_ancestor_obj_by_type(topology, HWLOC_OBJ_L3CACHE, core),
+                                 is_slow(topology, core)};
     }
     struct cores share = {items + count, 0};
     find_share((struct cores){items, count}, wish->rank, wish->ranks, &share);

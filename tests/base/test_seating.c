@@ -40,21 +40,25 @@ static void print_set(struct buffer *text, const char *before, hwloc_const_bitma
     buffer_print(text, "%s%s", before, list);
 }
 
-/* "4 on 0-3": each thread has its own part of these. "2 within 0-3": each may use all. "@1": the nodes. */
+/* "8 on 0-7/2": the threads use these, in 2 groups that are bound apart. "@1": the weights' nodes. */
 static void describe(const struct seating *seating, struct buffer *text)
 {
     hwloc_bitmap_t all = hwloc_bitmap_alloc();
-    int sum = 0;
+    size_t groups = 0;
     for (size_t thread = 0; seating->seats && thread < seating->threads; thread++) {
-        hwloc_bitmap_or(all, all, seating->seats[thread]);
-        sum += hwloc_bitmap_weight(seating->seats[thread]);
+        hwloc_const_cpuset_t seat = seating->seats[thread];
+        int sharing = 0, depth = hwloc_get_type_or_below_depth(seating->topology, HWLOC_OBJ_CORE);
+        for (size_t other = 0; other < seating->threads; other++)
+            sharing += hwloc_bitmap_intersects(seat, seating->seats[other]);
+        assert_in_range(sharing, 1, hwloc_get_nbobjs_inside_cpuset_by_depth(seating->topology, seat, depth));
+        groups += !hwloc_bitmap_intersects(all, seat);
+        hwloc_bitmap_or(all, all, seat);
     }
     buffer_print(text, "%s%zu", text->size ? "; " : "", seating->threads);
-    if (seating->seats) {
-        bool apart = sum == hwloc_bitmap_weight(all);
-        assert_true(apart || sum == (int)seating->threads * hwloc_bitmap_weight(all));
-        print_set(text, apart ? " on " : " within ", all);
-    }
+    if (groups)
+        print_set(text, " on ", all);
+    if (groups > 1)
+        buffer_print(text, "/%zu", groups);
     if (seating->nodes)
         print_set(text, " @", seating->nodes);
     hwloc_bitmap_free(all);
@@ -80,30 +84,30 @@ static void ranks_get_neighbouring_cores_and_whole_nodes(void **state)
 {
     (void)state;
     struct machine server = {SERVER};
-    assert_plan(server, 1, 0, "192 on 0-383 @0-3");
-    assert_plan(server, 2, 0, "96 on 0-191 @0-1; 96 on 192-383 @2-3");
-    assert_plan(server, 3, 0, "64 on 0-127 @0-1; 64 on 128-255 @1-2; 64 on 256-383 @2-3");
+    assert_plan(server, 1, 0, "192 on 0-383/24 @0-3");
+    assert_plan(server, 2, 0, "96 on 0-191/12 @0-1; 96 on 192-383/12 @2-3");
+    assert_plan(server, 3, 0, "64 on 0-127/8 @0-1; 64 on 128-255/8 @1-2; 64 on 256-383/8 @2-3");
     assert_plan((struct machine){.shape = "numa:2 core:5 pu:1"}, 4, 0,
                 "3 on 0-2 @0; 2 on 3-4 @0; 3 on 5-7 @1; 2 on 8-9 @1");
-    assert_plan((struct machine){.shape = "pack:2 [numa] [numa] core:2 pu:1"}, 1, 0, "4 on 0-3 @0,2");
+    assert_plan((struct machine){.shape = "pack:2 [numa] [numa] core:2 pu:1"}, 1, 0, "4 on 0-3/2 @0,2");
     assert_plan((struct machine){.shape = "pu:4"}, 2, 0, "2 on 0-1; 2 on 2-3");
 }
 
 static void a_mask_and_a_quota_are_respected(void **state)
 {
     (void)state;
-    assert_plan((struct machine){SERVER, .mask = "8-191"}, 2, 0, "44 on 8-95 @0; 48 on 96-191 @1");
-    assert_plan((struct machine){SERVER, .mask = "0-99"}, 2, 0, "25 on 0-49 @0; 25 on 50-99 @0-1");
+    assert_plan((struct machine){SERVER, .mask = "8-191"}, 2, 0, "44 on 8-95/6 @0; 48 on 96-191/6 @1");
+    assert_plan((struct machine){SERVER, .mask = "0-99"}, 2, 0, "25 on 0-49/4 @0; 25 on 50-99/4 @0-1");
     assert_plan((struct machine){SERVER, .mask = "96,98"}, 1, 0, "2 on 96,98 @1");
-    assert_plan((struct machine){SERVER, .quota = 9}, 2, 0, "5 within 0-191 @0-1; 4 within 192-383 @2-3");
+    assert_plan((struct machine){SERVER, .quota = 9}, 2, 0, "5 on 0-191 @0-1; 4 on 192-383 @2-3");
     assert_plan((struct machine){SERVER, .quota = 1}, 2, 0, "1; 1");
 }
 
-static void threads_get_a_core_each_only_if_they_fill_them(void **state)
+static void threads_are_grouped_only_if_they_fill_the_cores(void **state)
 {
     (void)state;
     struct machine server = {SERVER};
-    assert_plan(server, 1, 8, "8 within 0-383 @0-3");
+    assert_plan(server, 1, 8, "8 on 0-383 @0-3");
     assert_plan(server, 1, 193, "193");
     assert_plan(server, 2, 192, "192; 192");
     assert_plan((struct machine){.shape = "core:2 pu:1"}, 3, 0, "1; 1; 1");
@@ -116,10 +120,6 @@ static void ranks_share_fast_and_slow_cores_alike(void **state)
     assert_plan(clusters, 2, 0, "10 on 0-9; 10 on 10-19");
     struct machine laptop = {.shape = "core:10 pu:1", .slow = "0-2"};
     assert_plan(laptop, 2, 0, "5 on 0,3-6; 5 on 1-2,7-9");
-    struct seating seating;
-    assert_ok(seating_plan(&seating, topology_of(laptop), &(struct seating_wish){0, 1, 0, SIZE_MAX}));
-    assert_int_equal(hwloc_bitmap_first(seating.seats[0]), 3); /* a fast one is left for the caller */
-    seating_free(&seating);
 }
 
 struct roll_call {
@@ -150,12 +150,18 @@ static void workers_and_weights_are_bound_but_not_the_caller(void **state)
     struct roll_call call = {0};
     struct seating *seating = &call.seating;
     assert_ok(seating_plan(seating, system_topology(), &(struct seating_wish){0, 1, 0, SIZE_MAX}));
+    bool binds =
+        seating->seats && hwloc_topology_get_support(seating->topology)->cpubind->set_thisthread_cpubind;
+    hwloc_const_cpuset_t everywhere = hwloc_topology_get_topology_cpuset(seating->topology);
+    if (binds) { /* as if no two cores were close */
+        hwloc_bitmap_only(seating->seats[0], hwloc_bitmap_first(everywhere));
+        hwloc_bitmap_only(seating->seats[1], hwloc_bitmap_last(everywhere));
+    }
     struct pool *pool = pool_create_seated(seating->threads, seating);
-    if (seating->seats && hwloc_topology_get_support(seating->topology)->cpubind->set_thisthread_cpubind) {
+    if (binds) {
         seating_sit(seating, 1);
         assert_true(seating_strayed(seating));
-        hwloc_set_cpubind(seating->topology, hwloc_topology_get_topology_cpuset(seating->topology),
-                          HWLOC_CPUBIND_THREAD);
+        hwloc_set_cpubind(seating->topology, everywhere, HWLOC_CPUBIND_THREAD);
         assert_ok(pool_try(pool, seating->threads, is_seated, &call));
     }
 
@@ -178,7 +184,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(ranks_get_neighbouring_cores_and_whole_nodes),
         cmocka_unit_test(a_mask_and_a_quota_are_respected),
-        cmocka_unit_test(threads_get_a_core_each_only_if_they_fill_them),
+        cmocka_unit_test(threads_are_grouped_only_if_they_fill_the_cores),
         cmocka_unit_test(ranks_share_fast_and_slow_cores_alike),
         cmocka_unit_test(workers_and_weights_are_bound_but_not_the_caller),
     };
