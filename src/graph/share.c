@@ -31,7 +31,9 @@ struct cut share_out(const struct share *share, size_t size, size_t fine, size_t
     for (size_t i = 0; i < 2; i++)
         for (size_t rank = 0; rank < share->ranks; rank++) {
             struct range range = cut_range(&cuts[i], rank);
-            slowest[i] = fmax(slowest[i], (double)range_size(range) / share->sizes[rank]);
+            double time = (double)range_size(range) / share->sizes[rank];
+            if (time > slowest[i]) /* fmax here crashes GCC 12 on Arm */
+                slowest[i] = time;
             idle[i] += range.end == 0;
         }
     return cuts[slowest[1] <= COARSE_SLACK * slowest[0] && idle[1] <= idle[0]];
