@@ -1,11 +1,20 @@
-/* Products of small integer codes with activations in bytes. */
+/* Products of small integer codes, by dot products that take one token at a time. */
 #pragma once
 
-#include "device/cpu/body/unpack.h"
+#include "device/cpu/body/codes.h"
 
 SPECIALISED floats dot_half(const words quads[4], const struct block *x, size_t half, size_t bits)
 {
     return floats_from_signed(dot_quads((words){0}, quads, x->codes + HALF * half, bits));
+}
+
+/* A lift is taken away exactly, so the bits are the same without one. */
+SPECIALISED floats e2m1_products(const words quads[4], const struct block *x, size_t half)
+{
+    floats dots = dot_half(quads, x, half, 5), scale = floats_all(x->scales[half]);
+    if (SIGNED_DOTS)
+        return dots * scale;
+    return floats_fma(dots, scale, floats_all(x->lifts[half]));
 }
 
 /* These two unpack some of a block into registers once, and run every token past it. Each half of E2M1 has
@@ -30,8 +39,7 @@ SPECIALISED void pass_e2m1(const struct layout *layout, const uint8_t *segment, 
         floats products[VECTORS];
         UNROLLED
         for (size_t v = 0; v < VECTORS; v++)
-            products[v] = floats_fma(dot_half(quads[v], given, half, 5), floats_all(given->scales[half]),
-                                     floats_all(given->lifts[half]));
+            products[v] = e2m1_products(quads[v], given, half);
         UNROLLED
         for (size_t v = 0; v < VECTORS; v++) {
             float *sum = sums + row + v * LANES;
@@ -71,64 +79,18 @@ SPECIALISED void pass_unsigned(const struct layout *layout, const uint8_t *segme
     }
 }
 
-/* What is constant in `layout` shapes the code. */
-SPECIALISED void multiply_codes(struct layout layout, const struct strip *strip, const void *const *x,
-                                size_t tokens, float *restrict sums)
+SPECIALISED void multiply_block(const struct layout *layout, const uint8_t *segment, const uint8_t *block,
+                                ptrdiff_t ahead, const void *const *x, size_t index, size_t tokens,
+                                float *restrict sums)
 {
-    const size_t passes = STRIP / (BLOCK_VECTORS * LANES),
-                 block_bytes = BLOCK * STRIP * layout.format.bits / 8;
-    const size_t blocks = divide_up(strip->columns, BLOCK);
-    const ptrdiff_t ahead = strip->ahead;
-    const uint8_t *segment = strip->data;
-    for (size_t index = 0; index < blocks; segment += layout.segment_bytes) {
-        const uint8_t *block = segment + layout.head_bytes;
-        for (size_t line = 0; line < layout.head_bytes; line += LINE)
-            prefetch(segment + ahead + line, LINE);
-        for (size_t end = smaller(index + layout.span / BLOCK, blocks); index < end; index++) {
-            for (size_t pass = 0; pass < passes; pass++) {
-                prefetch(block + ahead + pass * block_bytes / passes, block_bytes / passes);
-                if (layout.format.code == CODE_E2M1)
-                    pass_e2m1(&layout, segment, block, pass, x, index, tokens, sums);
-                else
-                    pass_unsigned(&layout, segment, block, pass, x, index, tokens, sums);
-            }
-            block += block_bytes;
-        }
+    const size_t passes = STRIP / (BLOCK_VECTORS * LANES);
+    for (size_t pass = 0; pass < passes; pass++) {
+        prefetch_share(layout, block + ahead, pass, passes);
+        if (layout->format.code == CODE_E2M1)
+            pass_e2m1(layout, segment, block, pass, x, index, tokens, sums);
+        else
+            pass_unsigned(layout, segment, block, pass, x, index, tokens, sums);
     }
-}
-
-SPECIALISED struct layout with_codes(struct layout layout, enum code code, size_t bits)
-{
-    layout.format.code = code;
-    layout.format.bits = bits;
-    return layout;
-}
-
-static void multiply_blocks(const struct strip *strip, const void *const *x, size_t tokens, float *sums)
-{
-    const struct layout layout = *strip->layout,
-                        nvfp4 = layout_of(&(struct format){CODE_E2M1, 4, 16, .scale = DTYPE_E4M3});
-    size_t bits = layout.format.bits;
-    bool is_nvfp4 =
-        layout.format.code == CODE_E2M1 && layout.format.group == 16 && layout.format.scale == DTYPE_E4M3;
-    if (is_nvfp4 && tokens == 1)
-        multiply_codes(nvfp4, strip, x, 1, sums);
-    else if (is_nvfp4)
-        multiply_codes(nvfp4, strip, x, tokens, sums);
-    else if (layout.format.code == CODE_E2M1)
-        multiply_codes(with_codes(layout, CODE_E2M1, 4), strip, x, tokens, sums);
-    else if (bits == 2)
-        multiply_codes(with_codes(layout, CODE_UNSIGNED, 2), strip, x, tokens, sums);
-    else if (bits == 3)
-        multiply_codes(with_codes(layout, CODE_UNSIGNED, 3), strip, x, tokens, sums);
-    else if (bits == 4)
-        multiply_codes(with_codes(layout, CODE_UNSIGNED, 4), strip, x, tokens, sums);
-    else if (bits == 5)
-        multiply_codes(with_codes(layout, CODE_UNSIGNED, 5), strip, x, tokens, sums);
-    else if (bits == 6)
-        multiply_codes(with_codes(layout, CODE_UNSIGNED, 6), strip, x, tokens, sums);
-    else
-        multiply_codes(with_codes(layout, CODE_UNSIGNED, 8), strip, x, tokens, sums);
 }
 
 static size_t multiply_only_blocks(size_t rounds, float *scratch)

@@ -53,9 +53,11 @@ static void expand(const struct layout *layout, const uint8_t *strip, size_t col
             floats scales = load_scales(format, segment, quad / 4, row);
             floats offsets = format->offset ? load_offsets(layout, segment, row, scales) : floats_all(0);
             words codes = load_quad(format->code, format->bits, block, quad, row);
-            for (size_t i = 0; i < 4; i++)
+            for (size_t i = 0; i < 4; i++) {
+                words lifted = ((codes >> 8 * i) + (SIGNED_DOTS ? lift : 0)) & 255;
                 floats_store(values + (4 * quad + i) * STRIP + row,
-                             floats_fma(floats_from_signed((codes >> 8 * i & 255) - lift), scales, offsets));
+                             floats_fma(floats_from_signed(lifted - lift), scales, offsets));
+            }
         }
 }
 

@@ -99,7 +99,7 @@ SPECIALISED floats load_offsets(const struct layout *layout, const uint8_t *segm
     }
 }
 
-/* The codes of a quad, one in each byte. */
+/* The codes of a quad, one in each byte. E2M1 gives twice its value, lifted unless SIGNED_DOTS. */
 SPECIALISED words load_quad(enum code code, size_t bits, const uint8_t *block, size_t quad, size_t row)
 {
     words codes = {0};
@@ -110,8 +110,8 @@ SPECIALISED words load_quad(enum code code, size_t bits, const uint8_t *block, s
         if (!(bits & width))
             continue;
         words word = words_load(block + ((done + quad * width / 8) * STRIP + row) * sizeof(uint32_t));
-        codes |= (word >> (quad * width % 8) & ((1u << width) - 1) * 0x01010101) << done;
+        codes |= bytes_field(word, quad * width % 8, width) << done;
         done += width;
     }
-    return code == CODE_E2M1 ? lift_e2m1(codes) : codes;
+    return code == CODE_E2M1 ? bytes_from_e2m1(codes) : codes;
 }

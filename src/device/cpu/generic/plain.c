@@ -8,6 +8,9 @@ typedef uint32_t words;
  * integer codes, for floats with one token, and for floats with several. */
 enum { LANES = 1, BLOCK_VECTORS = 1, LONE_VECTORS = 8, TILE_VECTORS = 4 };
 
+/* Whether dot_quads also takes negative bytes, when `bits` is below 8. */
+enum { SIGNED_DOTS = false };
+
 SPECIALISED floats floats_all(float value)
 {
     return value;
@@ -84,8 +87,14 @@ SPECIALISED floats floats_from_e4m3_pairs(const uint8_t *bytes, bool low)
     return floats_from_e4m3(bytes + !low);
 }
 
-/* Looks each byte up in LIFTED_E2M1. */
-SPECIALISED words lift_e2m1(words codes)
+/* Of each byte, the `width` bits from `shift` up. */
+SPECIALISED words bytes_field(words bytes, size_t shift, size_t width)
+{
+    return bytes >> shift & ((1u << width) - 1) * 0x01010101;
+}
+
+/* Twice the value of each byte's code. Without SIGNED_DOTS, that is looked up in LIFTED_E2M1. */
+SPECIALISED words bytes_from_e2m1(words codes)
 {
     static const uint8_t table[] = {LIFTED_E2M1};
     words lifted = 0;

@@ -8,7 +8,7 @@
 typedef __m256 floats;
 typedef uint32_t words __attribute__((vector_size(32)));
 
-enum { LANES = 8, BLOCK_VECTORS = 1, LONE_VECTORS = 8, TILE_VECTORS = 2 };
+enum { LANES = 8, BLOCK_VECTORS = 1, LONE_VECTORS = 8, TILE_VECTORS = 2, SIGNED_DOTS = false };
 
 SPECIALISED floats floats_all(float value)
 {
@@ -91,7 +91,12 @@ SPECIALISED floats floats_from_e4m3_pairs(const uint8_t *bytes, bool low)
     return _mm256_cvtph_ps(_mm_and_si128(shifted, _mm_set1_epi16(~0x407f)));
 }
 
-SPECIALISED words lift_e2m1(words codes)
+SPECIALISED words bytes_field(words bytes, size_t shift, size_t width)
+{
+    return bytes >> shift & ((1u << width) - 1) * 0x01010101;
+}
+
+SPECIALISED words bytes_from_e2m1(words codes)
 {
     return (words)_mm256_shuffle_epi8(_mm256_setr_epi8(LIFTED_E2M1, LIFTED_E2M1), (__m256i)codes);
 }

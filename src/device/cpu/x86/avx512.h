@@ -8,7 +8,7 @@
 typedef __m512 floats;
 typedef uint32_t words __attribute__((vector_size(64)));
 
-enum { LANES = 16, BLOCK_VECTORS = 2, LONE_VECTORS = 4, TILE_VECTORS = 4 };
+enum { LANES = 16, BLOCK_VECTORS = 2, LONE_VECTORS = 4, TILE_VECTORS = 4, SIGNED_DOTS = false };
 
 SPECIALISED floats floats_all(float value)
 {
@@ -83,7 +83,12 @@ SPECIALISED floats floats_from_e4m3_pairs(const uint8_t *bytes, bool low)
     return _mm512_cvtph_ps(_mm256_and_si256(shifted, _mm256_set1_epi16(~0x407f)));
 }
 
-SPECIALISED words lift_e2m1(words codes)
+SPECIALISED words bytes_field(words bytes, size_t shift, size_t width)
+{
+    return bytes >> shift & ((1u << width) - 1) * 0x01010101;
+}
+
+SPECIALISED words bytes_from_e2m1(words codes)
 {
     return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_setr_epi8(LIFTED_E2M1)), (__m512i)codes);
 }

@@ -1,0 +1,73 @@
+/* Products of small integer codes with activations in bytes, block by block. The file that includes this says
+ * how the tokens pass a block. */
+#pragma once
+
+#include "device/cpu/body/unpack.h"
+
+/* Adds the products of a block with each token's block at `index`, and fetches the one that is `ahead`. */
+SPECIALISED void multiply_block(const struct layout *layout, const uint8_t *segment, const uint8_t *block,
+                                ptrdiff_t ahead, const void *const *x, size_t index, size_t tokens,
+                                float *restrict sums);
+
+/* Unlike the layout's own figure, a constant where the bits are. */
+SPECIALISED size_t bytes_of_block(const struct layout *layout)
+{
+    return BLOCK * STRIP * layout->format.bits / 8;
+}
+
+SPECIALISED void prefetch_share(const struct layout *layout, const uint8_t *block, size_t pass, size_t passes)
+{
+    prefetch(block + pass * bytes_of_block(layout) / passes, bytes_of_block(layout) / passes);
+}
+
+/* What is constant in `layout` shapes the code. */
+SPECIALISED void multiply_codes(struct layout layout, const struct strip *strip, const void *const *x,
+                                size_t tokens, float *restrict sums)
+{
+    const size_t blocks = divide_up(strip->columns, BLOCK);
+    const ptrdiff_t ahead = strip->ahead;
+    const uint8_t *segment = strip->data;
+    for (size_t index = 0; index < blocks; segment += layout.segment_bytes) {
+        const uint8_t *block = segment + layout.head_bytes;
+        for (size_t line = 0; line < layout.head_bytes; line += LINE)
+            prefetch(segment + ahead + line, LINE);
+        for (size_t end = smaller(index + layout.span / BLOCK, blocks); index < end; index++) {
+            multiply_block(&layout, segment, block, ahead, x, index, tokens, sums);
+            block += bytes_of_block(&layout);
+        }
+    }
+}
+
+SPECIALISED struct layout with_codes(struct layout layout, enum code code, size_t bits)
+{
+    layout.format.code = code;
+    layout.format.bits = bits;
+    return layout;
+}
+
+static void multiply_blocks(const struct strip *strip, const void *const *x, size_t tokens, float *sums)
+{
+    const struct layout layout = *strip->layout,
+                        nvfp4 = layout_of(&(struct format){CODE_E2M1, 4, 16, .scale = DTYPE_E4M3});
+    size_t bits = layout.format.bits;
+    bool is_nvfp4 =
+        layout.format.code == CODE_E2M1 && layout.format.group == 16 && layout.format.scale == DTYPE_E4M3;
+    if (is_nvfp4 && tokens == 1)
+        multiply_codes(nvfp4, strip, x, 1, sums);
+    else if (is_nvfp4)
+        multiply_codes(nvfp4, strip, x, tokens, sums);
+    else if (layout.format.code == CODE_E2M1)
+        multiply_codes(with_codes(layout, CODE_E2M1, 4), strip, x, tokens, sums);
+    else if (bits == 2)
+        multiply_codes(with_codes(layout, CODE_UNSIGNED, 2), strip, x, tokens, sums);
+    else if (bits == 3)
+        multiply_codes(with_codes(layout, CODE_UNSIGNED, 3), strip, x, tokens, sums);
+    else if (bits == 4)
+        multiply_codes(with_codes(layout, CODE_UNSIGNED, 4), strip, x, tokens, sums);
+    else if (bits == 5)
+        multiply_codes(with_codes(layout, CODE_UNSIGNED, 5), strip, x, tokens, sums);
+    else if (bits == 6)
+        multiply_codes(with_codes(layout, CODE_UNSIGNED, 6), strip, x, tokens, sums);
+    else
+        multiply_codes(with_codes(layout, CODE_UNSIGNED, 8), strip, x, tokens, sums);
+}
