@@ -20,6 +20,9 @@
  * counter for each team of neighbours, so that no cache line has many writers. */
 enum { RANGES_PER_THREAD = 32, TEAM = 8, SPINS_PER_YIELD = 256, CACHE_LINE = 128 };
 
+/* What a waiting thread fetches in one turn, and in all: a fraction of any second-level cache. */
+enum { FETCH_BYTES = 1 << 10, MOST_FETCHED = 128 << 10 };
+
 /* A ticket is a job's serial number times this, plus a number of ranges. */
 enum { TICKET = 1 << 16 };
 _Static_assert(POOL_MOST_THREADS *RANGES_PER_THREAD < TICKET, "a ticket holds any number of ranges");
@@ -29,6 +32,12 @@ static const double SPIN_SECONDS = 500e-6;
 
 /* A system that keeps moving the caller has its reasons, and is not fought more often than this. */
 static const double RETURN_SECONDS = 0.25;
+
+/* How much of its part of the foreseen memory a waiting thread has asked for. */
+struct foresight {
+    const char *memory;
+    size_t done;
+};
 
 struct worker {
     alignas(CACHE_LINE) _Atomic uint64_t claimed; /* a ticket: how many of its ranges, in the latest job */
@@ -45,9 +54,12 @@ struct pool {
     void *context;
     size_t count;
     atomic_bool closing;
+    _Atomic(const char *) foreseen;
+    atomic_size_t foreseen_size;
     alignas(CACHE_LINE) uint64_t jobs;
-    double returned; /* when the caller last went to its seat */
-    size_t owed;     /* what the teams' counters come to once the job is done */
+    struct foresight sight; /* the caller's */
+    double returned;        /* when the caller last went to its seat */
+    size_t owed;            /* what the teams' counters come to once the job is done */
     alignas(CACHE_LINE) atomic_size_t sleepers;
     pthread_mutex_t lock;
     pthread_cond_t wake;
@@ -95,6 +107,18 @@ static bool all_finished(const struct pool *pool)
     return finished == pool->owed;
 }
 
+/* A little at a time, so that news is not kept waiting. */
+static void look_ahead(const struct pool *pool, size_t thread, struct foresight *sight)
+{
+    const char *memory = atomic_load_explicit(&pool->foreseen, memory_order_relaxed);
+    size_t part = atomic_load_explicit(&pool->foreseen_size, memory_order_relaxed) / pool->threads;
+    if (memory != sight->memory)
+        *sight = (struct foresight){memory, 0};
+    for (size_t end = smaller(sight->done + FETCH_BYTES, smaller(part, MOST_FETCHED)); sight->done < end;
+         sight->done += 64)
+        __builtin_prefetch(memory + thread * part + sight->done, 0, 2);
+}
+
 /* Yielding lets a thread that holds a range run when there are more threads than cores. */
 static bool spin(size_t turn)
 {
@@ -107,10 +131,11 @@ static bool has_news(const struct pool *pool, uint64_t ticket)
     return atomic_load(&pool->ticket) != ticket || atomic_load(&pool->closing);
 }
 
-static void await_news(struct pool *pool, uint64_t ticket)
+static void await_news(struct pool *pool, uint64_t ticket, size_t thread, struct foresight *sight)
 {
     double since = 0;
     for (size_t turn = 1; !has_news(pool, ticket); turn++) {
+        look_ahead(pool, thread, sight);
         if (!spin(turn))
             continue;
         since = since ? since : clock_now();
@@ -142,8 +167,9 @@ static void *serve(void *argument)
     size_t thread = worker - pool->workers;
     if (pool->seating)
         seating_sit(pool->seating, thread);
+    struct foresight sight = {0};
     for (uint64_t ticket = 0; !atomic_load(&pool->closing);) {
-        await_news(pool, ticket);
+        await_news(pool, ticket, thread, &sight);
         ticket = atomic_load(&pool->ticket);
         if (thread < ticket % TICKET)
             take_part(pool, ticket, thread);
@@ -239,10 +265,18 @@ void pool_run(struct pool *pool, size_t count, size_t least, pool_work *work, vo
     atomic_store(&pool->ticket, ticket); /* a worker sees it, or we see that it sleeps */
     wake_workers(pool);
     take_part(pool, ticket, 0);
-    for (size_t turn = 1; !all_finished(pool); turn++)
+    for (size_t turn = 1; !all_finished(pool); turn++) {
+        look_ahead(pool, 0, &pool->sight);
         if (spin(turn) && turn == SPINS_PER_YIELD) /* a whole team may be asleep */
             for (size_t owner = 0; owner < pool->threads; owner++)
                 take_ranges(pool, ticket, owner, 0);
+    }
+}
+
+void pool_foresee(struct pool *pool, const void *memory, size_t size)
+{
+    atomic_store_explicit(&pool->foreseen, memory, memory_order_relaxed);
+    atomic_store_explicit(&pool->foreseen_size, size, memory_order_relaxed);
 }
 
 struct trial {

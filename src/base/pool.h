@@ -26,6 +26,10 @@ typedef void pool_work(void *context, size_t first, size_t end, size_t thread);
  * the same thread unless another is free sooner. One thread at a time may call it. */
 void pool_run(struct pool *pool, size_t count, size_t least, pool_work *work, void *context);
 
-/* The same for items that can fail. Stops early, and gives the caller the message of a failure. */
+/* Names the memory that a later job will read from start to end. Threads that have to wait meanwhile fetch
+ * the starts of their parts, which keeps the memory busy between jobs. */
+void pool_foresee(struct pool *pool, const void *memory, size_t size);
+
+/* pool_run for items that can fail. Stops early, and gives the caller the message of a failure. */
 typedef bool pool_attempt(void *context, size_t item, size_t thread);
 bool pool_try(struct pool *pool, size_t count, pool_attempt *attempt, void *context);

@@ -14,7 +14,7 @@
 #include "cli/trace.h"
 #include "engine/sampler.h"
 
-enum { MOST_TRIALS = 1000, MOST_DEPTHS = 32, WARM_UP_TOKENS = 8 };
+enum { MOST_TRIALS = 1000, MOST_DEPTHS = 32, WARM_UP_TOKENS = 512 };
 enum { PROMPT, GENERATION, PHASES };
 
 static const char *const PHASE_NAMES[PHASES] = {"prompt", "generation"};

@@ -95,14 +95,8 @@ bool device_load(struct device *device, const struct part *part)
         if (is_computed(part, array) && array->weight && !find_matrix(device, array->weight))
             size += matrix_describe(&shelf->matrices[shelf->count++], array->weight);
     }
-    bool ok = pool_map(device->machine.pool, &shelf->memory, size);
-    uint8_t *memory = shelf->memory.data;
-    for (struct matrix *matrix = shelf->matrices; ok && matrix < shelf->matrices + shelf->count; matrix++) {
-        size = matrix_describe(matrix, matrix->weight);
-        ok = matrix_load(matrix, memory, device->machine.pool);
-        memory += size;
-    }
-    return ok;
+    return pool_map(device->machine.pool, &shelf->memory, size) &&
+           matrices_load(shelf->matrices, shelf->count, shelf->memory.data, device->machine.pool);
 }
 
 struct limits device_measure(const struct device *device)
@@ -220,6 +214,18 @@ static struct instruction *append(struct program *program, struct instruction *e
     return eldest;
 }
 
+static void link_matmuls(struct program *program)
+{
+    struct instruction *earlier = NULL, *end = program->instructions + program->count;
+    for (struct instruction *next = program->instructions; next < end; next += 1 + next->siblings) {
+        if (next->array->operation != OP_MATMUL)
+            continue;
+        if (earlier)
+            earlier->later = next;
+        earlier = next;
+    }
+}
+
 /* A page holds all layers, and so does a slot. So each kind of cache fills from its start, in huge pages. */
 static bool assemble(struct program *program, const struct device *device, const struct part *part,
                      const struct capacity *capacity, struct survey *survey, uint8_t *cache)
@@ -253,6 +259,7 @@ static bool assemble(struct program *program, const struct device *device, const
         else if (!compute_once(&program->machine, &instruction))
             return false;
     }
+    link_matmuls(program);
     return true;
 }
 

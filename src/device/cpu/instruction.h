@@ -14,9 +14,10 @@ struct instruction {
     float *out;
     const float *inputs[MOST_INPUTS];
     const struct matrix *matrix;
-    enum form form; /* in which a matmul takes its input */
-    bool prepared;  /* whether the instructions before it leave that in the shared scratch */
-    uint8_t *cache; /* its part of the first page, or slot */
+    enum form form;                  /* in which a matmul takes its input */
+    const struct instruction *later; /* the next matmul after its siblings, or NULL */
+    bool prepared;                   /* whether the instructions before it leave that in the shared scratch */
+    uint8_t *cache;                  /* its part of the first page, or slot */
     size_t cache_stride;
     size_t siblings; /* how many of the next instructions run with this one */
 };

@@ -22,7 +22,7 @@ struct strip {
 };
 
 /* Far enough to cover memory's latency, and to cross pages, which hardware prefetchers do not. */
-enum { USUALLY_AHEAD = 4096 };
+enum { USUALLY_AHEAD = 8192 };
 
 /* Adds a strip's products with each token's line, without the factors, to sums [tokens][STRIP]. */
 typedef void multiplier(const struct strip *strip, const void *const *x, size_t tokens, float *sums);

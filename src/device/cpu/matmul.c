@@ -200,6 +200,16 @@ static void multiply_batches_transposed(void *context, size_t first, size_t end,
         multiply_batch_transposed(product, &product->batches[i], own_scratch(product->machine, thread));
 }
 
+/* Siblings' matrices lie one after another. Which experts a later product will read is not known yet. */
+static void foresee(const struct machine *machine, const struct instruction *later)
+{
+    size_t size = 0;
+    for (size_t i = 0; later && !later->inputs[1] && i <= later->siblings; i++)
+        size +=
+            weight_matrices(later[i].matrix->weight) * later[i].matrix->strips * later[i].matrix->strip_bytes;
+    pool_foresee(machine->pool, size ? later->matrix->data : NULL, size);
+}
+
 void run_matmul(const struct machine *machine, const struct instruction *instruction)
 {
     const yoke_array *array = instruction->array;
@@ -220,6 +230,7 @@ void run_matmul(const struct machine *machine, const struct instruction *instruc
         pool_run(machine->pool, rows, ITEMS_WORTH_SHARING / shape_items(&array->inputs[0]->shape),
                  prepare_rows, &product);
     make_batches(&product, lines);
+    foresee(machine, instruction->later);
     for (size_t i = 0; i <= instruction->siblings; i++)
         product.strips += instruction[i].matrix->strips;
     if (array->transposed)

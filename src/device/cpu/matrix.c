@@ -1,5 +1,7 @@
 #include "device/cpu/matrix.h"
 
+#include <stdlib.h>
+
 #define SPECIALISED static inline __attribute__((always_inline))
 
 size_t matrix_describe(struct matrix *matrix, const struct weight *weight)
@@ -128,10 +130,19 @@ static bool take_batch(void *context, size_t index, size_t first_row, const stru
     return true;
 }
 
-bool matrix_load(struct matrix *matrix, void *memory, struct pool *pool)
+bool matrices_load(struct matrix *matrices, size_t count, uint8_t *memory, struct pool *pool)
 {
-    matrix->data = memory;
-    matrix->factors =
-        (float *)(matrix->data + weight_matrices(matrix->weight) * matrix->strips * matrix->strip_bytes);
-    return weight_stream(matrix->weight, pool, take_batch, matrix);
+    struct weight_stream *streams = allocate(count, sizeof *streams);
+    for (size_t i = 0; streams && i < count; i++) {
+        struct matrix *matrix = &matrices[i];
+        size_t size = matrix_describe(matrix, matrix->weight);
+        matrix->data = memory;
+        matrix->factors =
+            (float *)(memory + weight_matrices(matrix->weight) * matrix->strips * matrix->strip_bytes);
+        streams[i] = (struct weight_stream){matrix->weight, take_batch, matrix};
+        memory += size;
+    }
+    bool ok = streams && weights_stream(streams, count, pool);
+    free(streams);
+    return ok;
 }

@@ -15,8 +15,8 @@ struct matrix {
 /* Describes the matrix, and returns the bytes that it takes. */
 size_t matrix_describe(struct matrix *matrix, const struct weight *weight);
 
-/* Reads the weight into that many zeroed bytes, aligned to a line. */
-bool matrix_load(struct matrix *matrix, void *memory, struct pool *pool);
+/* Reads the weights, one after another, into that many zeroed bytes, aligned to a line. */
+bool matrices_load(struct matrix *matrices, size_t count, uint8_t *memory, struct pool *pool);
 
 /* Lays a batch out as one zeroed strip. */
 void pack_strip(const struct layout *layout, const struct rows *rows, uint8_t *strip);
