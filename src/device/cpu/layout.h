@@ -65,16 +65,20 @@ enum form {
     FORMS,
 };
 
-/* A scale's precision is so low that its products with sums of codes are exact. */
-enum { SCALE_BITS = 11 };
+/* Floats near this are whole numbers, and adding an integer to its bits adds to its value. So a sum of
+ * integers that starts from those bits is a float with no conversion, and adding it to a float rounds that.
+ */
+#define CARRIER 0x1.8p23f
 
 /* 32 activations of one token, as bytes. Each half has its own scale, since trained models have a few
  * activations far larger than the rest, and each of those coarsens the codes that share its scale. */
 struct block {
     int8_t codes[BLOCK];
-    float scales[2]; /* what a code of 1 stands for */
-    float lifts[2];  /* -E2M1_LIFT times the sum of what each half's codes stand for */
-    float sum;       /* of what all the codes stand for */
+    float scales[2];    /* what a code of 1 stands for, in 22 bits so that the biases are exact */
+    float biases[2];    /* -CARRIER times those */
+    uint32_t starts[2]; /* CARRIER's bits, less E2M1_LIFT times the sum of the half's codes */
+    float sum;          /* of what all the codes stand for */
+    uint32_t unused;    /* fills a line */
 };
 
 static inline bool has_paired_codes(const struct format *format)
@@ -89,11 +93,13 @@ static inline enum form form_for(const struct format *format)
     return !has_float_codes(format) ? FORM_BLOCKS : format->code == CODE_E4M3 ? FORM_ROUNDED : FORM_FLOATS;
 }
 
-/* Floats are used where they lie, and take none. */
+/* An odd number of lines, so that tokens fall into different sets of a cache. Floats are used where they lie.
+ */
 static inline size_t form_bytes(enum form form, size_t count)
 {
-    size_t blocks = divide_up(count, BLOCK) * sizeof(struct block);
-    return round_up(form == FORM_BLOCKS ? blocks : form == FORM_ROUNDED ? 6 * round_up(count, 2) : 0, LINE);
+    size_t size =
+        form == FORM_BLOCKS ? divide_up(count, BLOCK) * sizeof(struct block) : 6 * round_up(count, 2);
+    return form == FORM_FLOATS ? 0 : round_up(size, LINE) | LINE;
 }
 
 /* Added to doubled E2M1 values, since dot-product instructions want one side unsigned. */

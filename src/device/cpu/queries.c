@@ -90,7 +90,7 @@ static void add_quantised_values(const struct geometry *geometry, const struct s
                                  const void *const *weights, size_t count, float *sums)
 {
     alignas(LINE) float scales[PAGE_TOKENS], scaled[MOST_QUERIES][PAGE_TOKENS];
-    struct block blocks[MOST_QUERIES][PAGE_TOKENS / BLOCK];
+    alignas(LINE) struct block blocks[MOST_QUERIES][PAGE_TOKENS / BLOCK];
     const void *lines[MOST_QUERIES];
     page_value_scales(&geometry->page, values->data, scales);
     __builtin_prefetch(values->data + geometry->page.value_strip_bytes + values->ahead - LINE);

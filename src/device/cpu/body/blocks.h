@@ -8,13 +8,13 @@ SPECIALISED floats dot_half(const words quads[4], const struct block *x, size_t 
     return floats_from_signed(dot_quads((words){0}, quads, x->codes + HALF * half, bits));
 }
 
-/* A lift is taken away exactly, so the bits are the same without one. */
+/* Both ways give the exact product, rounded once. */
 SPECIALISED floats e2m1_products(const words quads[4], const struct block *x, size_t half)
 {
-    floats dots = dot_half(quads, x, half, 5), scale = floats_all(x->scales[half]);
     if (SIGNED_DOTS)
-        return dots * scale;
-    return floats_fma(dots, scale, floats_all(x->lifts[half]));
+        return dot_half(quads, x, half, 5) * floats_all(x->scales[half]);
+    words carried = dot_quads((words){0} + x->starts[half], quads, x->codes + HALF * half, 5);
+    return floats_fma(floats_from_bits(carried), floats_all(x->scales[half]), floats_all(x->biases[half]));
 }
 
 /* These two unpack some of a block into registers once, and run every token past it. Each half of E2M1 has

@@ -12,20 +12,19 @@ SPECIALISED float quantize_half(const float *restrict x, struct block *restrict 
     UNROLLED
     for (size_t i = 0; i < HALF; i += LANES)
         largest = words_greater(largest, words_load(x + i) & 0x7fffffff);
-    float least_scale = float_from_bits(words_largest(largest)) * (1.001f / 127);
-    float scale = float_from_bits(float_bits(least_scale) & ~0u << (24 - SCALE_BITS));
-    floats inverse = floats_all(scale > 0x1p-120f ? 1 / scale : 0), carrier = floats_all(0x1.8p23f);
+    float scale = float_from_bits(float_bits(float_from_bits(words_largest(largest)) * (1.0f / 127)) & ~3u);
+    floats inverse = floats_all(scale > 0x1p-120f ? 1 / scale : 0), carrier = floats_all(CARRIER);
     UNROLLED
     for (size_t i = 0; i < HALF; i += LANES) {
-        /* Adding 1.5 * 2^23 rounds, and leaves the integer in the low bits. */
         words codes = floats_bits(floats_fma(floats_load(x + i), inverse, carrier)) - floats_bits(carrier);
         words_store_bytes(block->codes + HALF * half + i, codes);
         sums += codes;
     }
-    float sum = (float)words_total(sums) * scale;
-    block->lifts[half] = -E2M1_LIFT * sum;
+    int32_t sum = words_total(sums);
     block->scales[half] = scale;
-    return sum;
+    block->biases[half] = -CARRIER * scale;
+    block->starts[half] = float_bits(CARRIER) - E2M1_LIFT * sum;
+    return (float)sum * scale;
 }
 
 SPECIALISED void quantize_block(const float *x, struct block *block)

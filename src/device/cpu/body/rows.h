@@ -54,8 +54,8 @@ SPECIALISED floats exponential_parts(floats x, floats *power)
 {
     static const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1};
     floats held = floats_lesser(floats_all(88), floats_greater(floats_all(-88), x));
-    floats carrier = floats_fma(held, floats_all(1.44269504f), floats_all(0x1.8p23f));
-    floats twos = carrier - floats_all(0x1.8p23f), series = floats_all(1.0f / 5040);
+    floats carrier = floats_fma(held, floats_all(1.44269504f), floats_all(CARRIER));
+    floats twos = carrier - floats_all(CARRIER), series = floats_all(1.0f / 5040);
     floats rest = floats_fma(twos, floats_all(-0x1.62e4p-1f), held); /* ln 2, in two parts */
     rest = floats_fma(twos, floats_all(-0x1.7f7d1cp-20f), rest);
     UNROLLED
