@@ -20,6 +20,10 @@
  * counter for each team of neighbours, so that no cache line has many writers. */
 enum { RANGES_PER_THREAD = 32, TEAM = 8, SPINS_PER_YIELD = 256, CACHE_LINE = 128 };
 
+/* A claim has to wait for the thread's stores, so it takes this part of an owner's remaining ranges at once.
+ */
+enum { CLAIMED_PART = 3 };
+
 /* What a waiting thread fetches in one turn, and in all: a fraction of any second-level cache. */
 enum { FETCH_BYTES = 1 << 10, MOST_FETCHED = 128 << 10 };
 
@@ -78,12 +82,13 @@ static void take_ranges(struct pool *pool, uint64_t ticket, size_t owner, size_t
     _Atomic uint64_t *claimed = &pool->workers[owner].claimed;
     for (uint64_t none = ticket - ranges, seen = atomic_load(claimed); seen < none + end - first;) {
         uint64_t before = seen > none ? seen : none;
-        if (!atomic_compare_exchange_weak(claimed, &seen, before + 1))
+        size_t range = first + before - none, count = larger((end - range) / CLAIMED_PART, 1);
+        if (!atomic_compare_exchange_weak(claimed, &seen, before + count))
             continue;
-        size_t range = first + before - none;
-        pool->work(pool->context, pool->count * range / ranges, pool->count * (range + 1) / ranges, thread);
-        seen = before + 1;
-        done++;
+        pool->work(pool->context, pool->count * range / ranges, pool->count * (range + count) / ranges,
+                   thread);
+        seen = before + count;
+        done += count;
     }
     if (thread == 0)
         pool->owed -= done;

@@ -4,7 +4,7 @@
 #include "cli/phase.h"
 
 /* In the order of a stage_report's `limits` and `effort`. */
-enum resource { READ_BYTES, INTEGER_PRODUCTS, FLOAT_PRODUCTS, RESOURCES };
+enum resource { READ_BYTES, QUANTIZED_PRODUCTS, FLOAT_PRODUCTS, RESOURCES };
 
 struct account {
     double seconds, tokens;

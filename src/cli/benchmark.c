@@ -157,22 +157,22 @@ static json_t *summarise(const struct benchmark *self, struct figures figures[PH
     double wait = median(figures[PROMPT].seconds, self->trials), prompt_tps = speed(self, PROMPT, wait);
     double generation_tps = speed(self, GENERATION, median(figures[GENERATION].seconds, self->trials));
     double arithmetic =
-        least_seconds(self, prompt, INTEGER_PRODUCTS) + least_seconds(self, prompt, FLOAT_PRODUCTS);
+        least_seconds(self, prompt, QUANTIZED_PRODUCTS) + least_seconds(self, prompt, FLOAT_PRODUCTS);
     double prompt_watts = account_watts(prompt), generation_watts = account_watts(generation);
-    return json_pack("{s:I, s:f, s:f, s:f, s:f, s:f, s:f, s:f, s:o, s:o, s:o, s:o, s:o*}", "depth",
-                     (json_int_t)self->depth, "prompt_tps", prompt_tps, "generation_tps", generation_tps,
-                     "ttft_s", wait, "prompt_share", prompt_tps * arithmetic, "generation_share",
-                     generation_tps * least_seconds(self, generation, READ_BYTES),
-                     "prompt_multiply_adds_per_token",
-                     account_per_token(prompt, INTEGER_PRODUCTS) + account_per_token(prompt, FLOAT_PRODUCTS),
-                     "generation_bytes_per_token", account_per_token(generation, READ_BYTES), "prompt_watts",
-                     real_or_null(prompt_watts), "generation_watts", real_or_null(generation_watts),
-                     "prompt_joules_per_token", real_or_null(prompt_watts ? prompt_watts / prompt_tps : 0),
-                     "generation_joules_per_token",
-                     real_or_null(generation_watts ? generation_watts / generation_tps : 0), "profile",
-                     self->profile ? json_pack("{s:o, s:o}", PHASE_NAMES[PROMPT], account_profile(prompt),
-                                               PHASE_NAMES[GENERATION], account_profile(generation))
-                                   : NULL);
+    return json_pack(
+        "{s:I, s:f, s:f, s:f, s:f, s:f, s:f, s:f, s:o, s:o, s:o, s:o, s:o*}", "depth",
+        (json_int_t)self->depth, "prompt_tps", prompt_tps, "generation_tps", generation_tps, "ttft_s", wait,
+        "prompt_share", prompt_tps * arithmetic, "generation_share",
+        generation_tps * least_seconds(self, generation, READ_BYTES), "prompt_multiply_adds_per_token",
+        account_per_token(prompt, QUANTIZED_PRODUCTS) + account_per_token(prompt, FLOAT_PRODUCTS),
+        "generation_bytes_per_token", account_per_token(generation, READ_BYTES), "prompt_watts",
+        real_or_null(prompt_watts), "generation_watts", real_or_null(generation_watts),
+        "prompt_joules_per_token", real_or_null(prompt_watts ? prompt_watts / prompt_tps : 0),
+        "generation_joules_per_token", real_or_null(generation_watts ? generation_watts / generation_tps : 0),
+        "profile",
+        self->profile ? json_pack("{s:o, s:o}", PHASE_NAMES[PROMPT], account_profile(prompt),
+                                  PHASE_NAMES[GENERATION], account_profile(generation))
+                      : NULL);
 }
 
 static void print_summary(const struct benchmark *self, const json_t *summary)
@@ -237,18 +237,19 @@ static bool report(const struct benchmark *self, json_t *summaries)
 {
     const double *limits = self->limits;
     if (!self->json)
-        fprintf(stderr,
-                "Limits: reading %.1f GB/s; %.0f G multiply-adds/s with integer codes, %.0f G with floats\n",
-                limits[READ_BYTES] / 1e9, limits[INTEGER_PRODUCTS] / 1e9, limits[FLOAT_PRODUCTS] / 1e9);
+        fprintf(
+            stderr,
+            "Limits: reading %.1f GB/s; %.0f G multiply-adds/s with quantised weights, %.0f G with floats\n",
+            limits[READ_BYTES] / 1e9, limits[QUANTIZED_PRODUCTS] / 1e9, limits[FLOAT_PRODUCTS] / 1e9);
     json_t *energy = describe_energy(self);
     if (!energy)
         return false;
     json_t *result = json_copy(json_array_get(summaries, 0));
     json_object_update_new(result,
                            json_pack("{s:f, s:f, s:f, s:o, s:s*, s:O*}", "read_bandwidth", limits[READ_BYTES],
-                                     "integer_multiply_adds", limits[INTEGER_PRODUCTS], "float_multiply_adds",
-                                     limits[FLOAT_PRODUCTS], "energy", energy, "trace", self->trace_path,
-                                     "depths", self->depth_count > 1 ? summaries : NULL));
+                                     "quantized_multiply_adds", limits[QUANTIZED_PRODUCTS],
+                                     "float_multiply_adds", limits[FLOAT_PRODUCTS], "energy", energy, "trace",
+                                     self->trace_path, "depths", self->depth_count > 1 ? summaries : NULL));
     return finish_result(self->model, result, self->json);
 }
 

@@ -20,10 +20,10 @@ const char *device_name(const struct device *device);
 /* Reads those of the part's matrices that the device does not hold yet. */
 bool device_load(struct device *device, const struct part *part);
 
-/* The best that the device's threads do in a second. */
+/* What the device's threads do in a second. */
 struct limits {
-    double read_bytes;                    /* 0 if the device holds too little to tell */
-    double byte_products, float_products; /* multiply-adds of 8-bit integers, and of F32 */
+    double read_bytes;                         /* 0 if the device holds too little to tell */
+    double quantized_products, float_products; /* multiply-adds with weights of 8 bits or less, and others */
 };
 
 /* Takes a fraction of a second and no memory: it reads the weights that are loaded. */

@@ -99,9 +99,9 @@ bool stage_start(struct stage *stage)
                 yoke_group_split(stage->job, yoke_group_rank(stage->job) / (int)stage->plan.width, 0));
 }
 
-static json_t *json_of_rates(double read_bytes, double integer_products, double float_products)
+static json_t *json_of_rates(double read_bytes, double quantized_products, double float_products)
 {
-    return json_pack("[f, f, f]", read_bytes, integer_products, float_products);
+    return json_pack("[f, f, f]", read_bytes, quantized_products, float_products);
 }
 
 static json_t *readings(const struct stage *stage)
@@ -110,12 +110,11 @@ static json_t *readings(const struct stage *stage)
     struct effort layers = runner_effort(stage->layers);
     struct effort head = stage->head ? runner_effort(stage->head) : (struct effort){0};
     const struct limits *limits = &stage->limits;
-    /* Precise activations meet every matrix as floats. */
-    double integer_limit = stage->settings->precise ? limits->float_products : limits->byte_products;
     return json_pack("{s:f, s:o, s:o, s:o*, s:o*}", "clock", clock, "limits",
-                     json_of_rates(limits->read_bytes, integer_limit, limits->float_products), "effort",
+                     json_of_rates(limits->read_bytes, limits->quantized_products, limits->float_products),
+                     "effort",
                      json_of_rates(layers.read_bytes + head.read_bytes,
-                                   layers.integer_products + head.integer_products,
+                                   layers.quantized_products + head.quantized_products,
                                    layers.float_products + head.float_products),
                      "energy", stage->energy ? energy_read(stage->energy) : NULL, "profile",
                      stage->profile ? profile_take(stage->profile) : NULL);

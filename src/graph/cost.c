@@ -25,8 +25,7 @@ static void add_matmul(struct cost *cost, const yoke_array *array)
         products *= cost->expert_chance;
     }
     *(array->inputs[1] ? &cost->expert_bytes : &cost->common_bytes) += weight_matrices(weight) * bytes;
-    bool integers = weight->format.code == CODE_E2M1 || weight->format.code == CODE_UNSIGNED;
-    *(integers ? &cost->integer_products : &cost->float_products) += products;
+    *(weight->format.bits <= 8 ? &cost->quantized_products : &cost->float_products) += products;
 }
 
 static void add_array(struct cost *cost, const yoke_array *array, const struct weight *embedding)
@@ -75,7 +74,7 @@ void effort_add(struct effort *effort, const struct cost *cost, const struct ste
     double rows = (double)step->rows, picked = 1 - pow(1 - cost->expert_chance, rows);
     effort->read_bytes +=
         (double)(cost->common_bytes + step->run_count * slot_bytes) + picked * (double)cost->expert_bytes;
-    effort->integer_products += rows * cost->integer_products;
+    effort->quantized_products += rows * cost->quantized_products;
     effort->float_products += rows * cost->float_products;
     for (const struct run *run = step->runs; run < step->runs + step->run_count; run++)
         for (size_t reach = 0; reach < REACHES; reach++) {

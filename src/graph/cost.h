@@ -16,8 +16,8 @@ struct cost {
     /* For effort_add */
     size_t common_bytes, expert_bytes; /* of the matrices that every token uses, and of all the others */
     double expert_chance;              /* that a token picks a given expert */
-    double integer_products, float_products; /* multiply-adds for one token, by the weights' kind of code */
-    double attention_products[REACHES];      /* and for each token that it sees */
+    double quantized_products, float_products; /* multiply-adds for one token, by the weights' kind of code */
+    double attention_products[REACHES];        /* and for each token that it sees */
 };
 
 /* Of some parts together, in the order that they run. */
@@ -26,7 +26,7 @@ struct cost parts_cost(const struct part *parts, size_t count);
 /* The least that steps must read and compute. */
 struct effort {
     double read_bytes; /* of weights and cache */
-    double integer_products, float_products;
+    double quantized_products, float_products;
 };
 
 /* Adds a step to `effort`. Its tokens are taken to pick experts evenly and independently. The cache takes

@@ -102,9 +102,14 @@ bool device_load(struct device *device, const struct part *part)
 struct limits device_measure(const struct device *device)
 {
     struct region largest = {0};
-    for (const struct shelf *shelf = device->shelves; shelf; shelf = shelf->next)
+    size_t bytes[FORMS] = {0};
+    for (const struct shelf *shelf = device->shelves; shelf; shelf = shelf->next) {
         largest = shelf->memory.size > largest.size ? shelf->memory : largest;
-    return measure_limits(&device->machine, &largest);
+        for (const struct matrix *matrix = shelf->matrices; matrix < shelf->matrices + shelf->count; matrix++)
+            bytes[form_for(&matrix->layout.format)] += matrix->strips * matrix->strip_bytes;
+    }
+    enum form form = bytes[FORM_ROUNDED] > bytes[FORM_BLOCKS] ? FORM_ROUNDED : FORM_BLOCKS;
+    return measure_limits(&device->machine, &largest, device->machine.precise ? FORM_FLOATS : form);
 }
 
 static struct needs needs_of(const struct machine *machine, const yoke_array *array, size_t rows)

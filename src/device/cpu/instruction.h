@@ -83,7 +83,8 @@ void run_recurrent(const struct machine *machine, const struct instruction *inst
 void move_recurrent_cache(const struct instruction *instruction, const struct run *run, uint8_t *records,
                           bool inwards);
 
-struct limits measure_limits(const struct machine *machine, const struct region *memory);
+/* `form` is the one that quantised weights meet. */
+struct limits measure_limits(const struct machine *machine, const struct region *memory, enum form form);
 
 struct needs exchange_needs(const yoke_array *array, size_t rows);
 struct exchange begin_exchange(const struct machine *machine, const struct instruction *instruction);

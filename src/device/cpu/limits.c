@@ -7,7 +7,9 @@
 #include "device/cpu/instruction.h"
 
 /* Memory is read in pieces, up to a total that is far beyond any processor's caches. */
-enum { PIECE = 256 << 10, MOST_PIECES = 8192, PASSES = 5, TASKS_PER_THREAD = 32, ROUNDS = 4096 };
+enum { PIECE = 256 << 10, MOST_PIECES = 8192, TASKS_PER_THREAD = 32, ROUNDS = 4096 };
+
+static const double READ_SECONDS = 0.2, MULTIPLY_SECONDS = 0.02;
 
 struct gauge {
     const struct kernels *kernels;
@@ -33,28 +35,28 @@ static void multiply(void *context, size_t first, size_t end, size_t thread)
     gauge->done += gauge->kernels->multiply_only[gauge->form]((end - first) * ROUNDS, scratch);
 }
 
-static double best_rate(const struct machine *machine, size_t count, pool_work *work, struct gauge *gauge)
+/* Over a stretch of time, as a benchmark's speeds are: a shared machine's best moments are far above it. */
+static double rate(const struct machine *machine, size_t count, pool_work *work, struct gauge *gauge,
+                   double seconds)
 {
-    double best = 0;
-    for (size_t pass = 0; pass < PASSES; pass++) {
-        double start = clock_now();
-        gauge->done = 0;
+    double start = clock_now(), now;
+    gauge->done = 0;
+    do
         pool_run(machine->pool, count, 1, work, gauge);
-        best = fmax(best, (double)gauge->done / fmax(clock_now() - start, 1e-9));
-    }
-    return best;
+    while ((now = clock_now()) < start + seconds);
+    return (double)gauge->done / (now - start);
 }
 
-struct limits measure_limits(const struct machine *machine, const struct region *memory)
+struct limits measure_limits(const struct machine *machine, const struct region *memory, enum form form)
 {
-    struct gauge gauge = {machine->kernels, memory->data, .streams = 1};
+    struct gauge gauge = {machine->kernels, memory->data, .form = FORM_FLOATS};
     size_t pieces = smaller(memory->size / PIECE, MOST_PIECES);
     size_t tasks = TASKS_PER_THREAD * pool_threads(machine->pool);
-    struct limits limits = {.read_bytes = best_rate(machine, pieces, read_pieces, &gauge)};
-    gauge.streams = 4;
-    limits.read_bytes = fmax(limits.read_bytes, best_rate(machine, pieces, read_pieces, &gauge));
-    limits.float_products = best_rate(machine, tasks, multiply, &gauge);
-    gauge.form = FORM_BLOCKS;
-    limits.byte_products = best_rate(machine, tasks, multiply, &gauge);
+    struct limits limits = {.float_products = rate(machine, tasks, multiply, &gauge, MULTIPLY_SECONDS)};
+    gauge.form = form;
+    limits.quantized_products = rate(machine, tasks, multiply, &gauge, MULTIPLY_SECONDS);
+    double seconds = fmin(READ_SECONDS, (double)pieces * 1e-3); /* a small model's says little anyway */
+    for (gauge.streams = 4; pieces && gauge.streams > 0; gauge.streams /= 4)
+        limits.read_bytes = fmax(limits.read_bytes, rate(machine, pieces, read_pieces, &gauge, seconds));
     return limits;
 }

@@ -20,11 +20,10 @@ SPECIALISED floats e2m1_products(const words quads[4], const struct block *x, si
 /* These two unpack some of a block into registers once, and run every token past it. Each half of E2M1 has
  * its own scales, so a pass takes one half of twice as many rows, and loads each activation half as often. */
 SPECIALISED void pass_e2m1(const struct layout *layout, const uint8_t *segment, const uint8_t *block,
-                           size_t pass, const void *const *x, size_t index, size_t tokens,
+                           size_t row, size_t half, const void *const *x, size_t index, size_t tokens,
                            float *restrict sums)
 {
     enum { VECTORS = 2 * BLOCK_VECTORS };
-    const size_t half = pass % 2, row = pass / 2 * VECTORS * LANES;
     words quads[VECTORS][4];
     floats scales[VECTORS];
     UNROLLED
@@ -37,6 +36,8 @@ SPECIALISED void pass_e2m1(const struct layout *layout, const uint8_t *segment, 
     for (size_t t = 0; t < tokens; t++, sums += STRIP) {
         const struct block *given = (const struct block *)x[t] + index;
         floats products[VECTORS];
+        if (half == 0)
+            __builtin_prefetch(given + 1); /* tokens are more streams than a processor follows */
         UNROLLED
         for (size_t v = 0; v < VECTORS; v++)
             products[v] = e2m1_products(quads[v], given, half);
@@ -49,10 +50,10 @@ SPECIALISED void pass_e2m1(const struct layout *layout, const uint8_t *segment, 
 }
 
 SPECIALISED void pass_unsigned(const struct layout *layout, const uint8_t *segment, const uint8_t *block,
-                               size_t pass, const void *const *x, size_t index, size_t tokens,
+                               size_t row, const void *const *x, size_t index, size_t tokens,
                                float *restrict sums)
 {
-    const size_t bits = layout->format.bits, row = pass * BLOCK_VECTORS * LANES;
+    const size_t bits = layout->format.bits;
     words quads[BLOCK_VECTORS][QUADS];
     floats scales[BLOCK_VECTORS], offsets[BLOCK_VECTORS];
     UNROLLED
@@ -66,6 +67,7 @@ SPECIALISED void pass_unsigned(const struct layout *layout, const uint8_t *segme
     for (size_t t = 0; t < tokens; t++, sums += STRIP) {
         const struct block *given = (const struct block *)x[t] + index;
         floats products[BLOCK_VECTORS], total = floats_all(given->sum);
+        __builtin_prefetch(given + 1);
         UNROLLED
         for (size_t v = 0; v < BLOCK_VECTORS; v++)
             products[v] = floats_fma(dot_half(quads[v] + 4, given, 1, bits), floats_all(given->scales[1]),
@@ -84,12 +86,16 @@ SPECIALISED void multiply_block(const struct layout *layout, const uint8_t *segm
                                 float *restrict sums)
 {
     const size_t passes = STRIP / (BLOCK_VECTORS * LANES);
-    for (size_t pass = 0; pass < passes; pass++) {
+    for (size_t pass = 0; layout->format.code == CODE_E2M1 && pass < passes; pass += 2) {
+        UNROLLED
+        for (size_t half = 0; half < 2; half++) {
+            prefetch_share(layout, block + ahead, pass + half, passes);
+            pass_e2m1(layout, segment, block, pass * BLOCK_VECTORS * LANES, half, x, index, tokens, sums);
+        }
+    }
+    for (size_t pass = 0; layout->format.code != CODE_E2M1 && pass < passes; pass++) {
         prefetch_share(layout, block + ahead, pass, passes);
-        if (layout->format.code == CODE_E2M1)
-            pass_e2m1(layout, segment, block, pass, x, index, tokens, sums);
-        else
-            pass_unsigned(layout, segment, block, pass, x, index, tokens, sums);
+        pass_unsigned(layout, segment, block, pass * BLOCK_VECTORS * LANES, x, index, tokens, sums);
     }
 }
 
