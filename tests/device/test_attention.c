@@ -1,0 +1,150 @@
+/* Attention over random shapes and pages, against doubles, and against itself however the work is shared. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/random.h"
+#include "device/device.h"
+#include "graph/operations.h"
+#include "unit.h"
+
+/* Several spans, of which the last is short. */
+enum { TOKENS = 5200, PAGES = TOKENS / PAGE_TOKENS + 1, MOST_ROWS = 150, CHECKED = 160 };
+
+static const struct example {
+    size_t heads, shared_heads, width, value_width, window;
+    bool latent;
+} EXAMPLES[] = {
+    {2, 1, 64, 64, .window = 0},
+    {6, 2, 24, 72, .window = 1500},
+    {50, 1, 8, 6, .window = 70},
+    {3, 1, 80, 32, .latent = true},
+};
+
+static size_t line_width(const struct example *e)
+{
+    return e->heads * e->width + e->shared_heads * (e->width + e->value_width);
+}
+
+/* A token's queries, keys and values. A key's first number is large, as in trained models. */
+static float input(const struct example *e, size_t position, size_t i)
+{
+    bool outlier = i == e->heads * e->width && !e->latent;
+    return (float)(random_unit(position, i) - 0.5) * (outlier ? 16 : 2);
+}
+
+static yoke_array *heads_of(yoke_array *x, size_t first, size_t heads, size_t width)
+{
+    return yoke_reshape(yoke_slice(x, first, heads * width), SHAPE(ROWS, heads, width));
+}
+
+/* The results of the last CHECKED tokens, which go in steps of `rows`. */
+static float *compute(const struct example *e, struct device_settings settings, size_t rows)
+{
+    struct graph *graph = graph_create();
+    size_t width = line_width(e), queries = e->heads * e->width, out_width = e->heads * e->value_width;
+    float *zeros = allocate(width, sizeof *zeros), *results = allocate(CHECKED * out_width, sizeof *results);
+    yoke_array *x = yoke_add(yoke_positions(graph), yoke_numbers(graph, SHAPE(width), zeros));
+    yoke_array *v = heads_of(x, queries + e->shared_heads * e->width, e->shared_heads, e->value_width);
+    yoke_array *y =
+        yoke_attention(heads_of(x, 0, e->heads, e->width), heads_of(x, queries, e->shared_heads, e->width),
+                       e->latent ? NULL : v, (struct attention){0.5f, e->window, e->value_width});
+    struct part part;
+    assert_ok(graph_check(graph) && part_trace(&part, x, y));
+    struct device *device = device_create(&settings);
+    struct program *program =
+        program_create(device, &part, &(struct capacity){MOST_ROWS, 1, {PAGES, PAGES}}, NULL);
+    assert_ok(program);
+    uint32_t pages[PAGES];
+    for (size_t i = 0; i < PAGES; i++)
+        pages[i] = (i * 7 + rows) % PAGES;
+    struct run run = {.tables = {{0, PAGES, pages}, {0, PAGES, pages}}};
+    for (size_t first = TOKENS - CHECKED; run.position < TOKENS; run.position += run.count) {
+        run.count = run.position < first ? smaller(MOST_ROWS, first - run.position)
+                                         : smaller(rows, TOKENS - run.position);
+        for (size_t i = 0; i < run.count * width; i++)
+            program_input(program)[i] = input(e, run.position + i / width, i % width);
+        struct step step = {run.count, NULL, 1, &run};
+        program_start(program, &step);
+        program_advance(program);
+        if (run.position >= first)
+            memcpy(results + (run.position - first) * out_width, program_output(program),
+                   run.count * out_width * sizeof *results);
+    }
+    program_free(program);
+    device_free(device);
+    part_free(&part);
+    graph_free(graph);
+    free(zeros);
+    return results;
+}
+
+static void attend_in_doubles(const struct example *e, size_t position, size_t head, double *out)
+{
+    size_t shared = head / (e->heads / e->shared_heads), key = (e->heads + shared) * e->width;
+    size_t value = e->latent ? key : (e->heads + e->shared_heads) * e->width + shared * e->value_width;
+    double total = 0;
+    for (size_t seen = window_start(position, e->window); seen <= position; seen++) {
+        double score = 0;
+        for (size_t i = 0; i < e->width; i++)
+            score += (double)input(e, position, head * e->width + i) * input(e, seen, key + i);
+        total += score = exp(0.5 * score);
+        for (size_t i = 0; i < e->value_width; i++)
+            out[i] += score * input(e, seen, value + i);
+    }
+    for (size_t i = 0; i < e->value_width; i++)
+        out[i] /= total;
+}
+
+/* The length of the error over that of the result, for some of the tokens. */
+static double error_of(const struct example *e, const float *results)
+{
+    double errors = 0, sizes = 0;
+    for (size_t token = 0; token < CHECKED; token += 53)
+        for (size_t head = 0; head < e->heads; head++) {
+            double expected[128] = {0};
+            attend_in_doubles(e, TOKENS - CHECKED + token, head, expected);
+            for (size_t i = 0; i < e->value_width; i++) {
+                errors += pow(results[(token * e->heads + head) * e->value_width + i] - expected[i], 2);
+                sizes += pow(expected[i], 2);
+            }
+        }
+    return sqrt(errors / sizes);
+}
+
+/* The bounds are four times a number's own rounding, since a score adds up that of many. F32's is that of
+ * sums. */
+static void it_is_near_doubles_and_the_same_however_shared(void **state)
+{
+    (void)state;
+    static const struct {
+        struct device_settings settings;
+        double bound;
+    } ways[] = {{{.precise = true}, 1e-5},
+                {{.kv_bits = 16}, 0x1p-9},
+                {{.kv_bits = 8}, 0x1p-6},
+                {{.kv_bits = 4}, 0x1p-2},
+                {{.precise = true, .kv_bits = 8}, 0x1p-6}};
+    for (const struct example *e = EXAMPLES; e < EXAMPLES + COUNT_OF(EXAMPLES); e++)
+        for (size_t way = 0; way < COUNT_OF(ways); way++) {
+            struct device_settings settings = ways[way].settings;
+            settings.threads = 1;
+            float *alone = compute(e, settings, MOST_ROWS);
+            double error = error_of(e, alone);
+            if (!(error <= ways[way].bound))
+                fail_msg("example %zu, way %zu: the error is %g", (size_t)(e - EXAMPLES), way, error);
+            settings.threads = way % 2 ? 2 : 5;
+            float *shared = compute(e, settings,
+                                    way < 2    ? 1
+                                    : way == 3 ? 147
+                                               : 41); /* 147 takes several rounds */
+            assert_memory_equal(shared, alone, CHECKED * e->heads * e->value_width * sizeof *alone);
+            free(shared);
+            free(alone);
+        }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {cmocka_unit_test(it_is_near_doubles_and_the_same_however_shared)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
