@@ -127,7 +127,8 @@ static float apply_rare(enum operation function, float x)
     case OP_LOG:
         return logf(x);
     case OP_SOFTPLUS:
-        return x > 20 ? x : log1pf(expf(x));
+        /* glibc's log1pf rounds some results differently on x86 and Arm. */
+        return x > 20 ? x : (float)log1p((double)expf(x));
     case OP_SQRT:
         return sqrtf(x);
     case OP_FLOOR:
