@@ -16,7 +16,8 @@ SPECIALISED void add_pair(struct tile *tile, enum code code, const uint8_t *code
             weights[v] = load_float_codes(code, codes, i, tile->row + v * LANES);
         UNROLLED
         for (size_t t = 0; t < tile->tokens; t++) {
-            floats given = floats_all(((const float *)x[t])[column + i]);
+            const float *pair = (const float *)x[t] + column;
+            floats given = count == 2 ? floats_from_pair(pair, i) : floats_all(*pair);
             UNROLLED
             for (size_t v = 0; v < tile->vectors; v++)
                 tile->totals[t][v] = floats_fma(weights[v], given, tile->totals[t][v]);
@@ -125,7 +126,9 @@ static size_t multiply_only_floats(size_t rounds, float *scratch)
         for (size_t i = 0; i < CHAINS; i++)
             sums[i] = floats_fma(weights[i % 2], floats_all(scratch[round % 16 * 32 + i / 2]), sums[i]);
     }
-    memcpy(scratch, sums, sizeof sums);
+    UNROLLED
+    for (size_t i = 0; i < COUNT_OF(sums); i++)
+        floats_store(scratch + i * LANES, sums[i]);
     return rounds * CHAINS * LANES;
 }
 

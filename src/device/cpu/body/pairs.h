@@ -66,7 +66,9 @@ static size_t multiply_only_rounded(size_t rounds, float *scratch)
             sums[i] = dot_pairs(sums[i], words_load(scratch + i % 4 * LANES),
                                 word_at(scratch + round % 16 * 32 + i / 4));
     }
-    memcpy(scratch, sums, sizeof sums);
+    UNROLLED
+    for (size_t i = 0; i < COUNT_OF(sums); i++)
+        floats_store(scratch + i * LANES, sums[i]);
     return rounds * COUNT_OF(sums) * LANES * 2;
 }
 

@@ -10,7 +10,12 @@
 
 /* Called with constants, so that each caller gets its own copy with the loops unrolled into registers. */
 #define SPECIALISED static inline __attribute__((always_inline))
+#ifdef __clang__
+/* Given a count, Clang would unroll by that before it knows the constants, and keep the sums in memory. */
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 24")
+#endif
 
 /* Keeps a short loop whole until the compiler has made it one vector operation. */
 #define VECTORISED _Pragma("GCC unroll 1")

@@ -5,7 +5,7 @@
 #include "device/cpu/body/unpack.h"
 
 /* Columns are summed from zero in stretches, which stay in the first cache while the tokens pass. */
-enum { STRETCH = 128, TILE_TOKENS = 6 };
+enum { STRETCH = 128 };
 
 struct stretch {
     const uint8_t *codes;
@@ -14,9 +14,10 @@ struct stretch {
     const float *scales; /* [STRIP], or NULL */
 };
 
+/* Its totals lie outside it, or Clang would not see that the sizes are constants. */
 struct tile {
     size_t row, vectors, tokens;
-    floats totals[TILE_TOKENS][LONE_VECTORS];
+    floats (*totals)[LONE_VECTORS]; /* [tokens] */
 };
 
 /* Adds the products of the `count` columns, 1 or 2, from `column` on, whose codes start at `codes`. */
@@ -31,10 +32,12 @@ SPECIALISED size_t column_bytes(enum code code)
 SPECIALISED void multiply_tile(enum code code, size_t tokens, bool fetch, const struct stretch *stretch,
                                const void *const *x, float *restrict sums)
 {
-    const size_t vectors = tokens == 1 ? LONE_VECTORS : TILE_VECTORS, end = stretch->first + stretch->count;
+    const size_t vectors = tokens == 1 ? LONE_VECTORS : tokens == 8 ? TILE_VECTORS / 2 : TILE_VECTORS;
+    const size_t end = stretch->first + stretch->count;
     const size_t pair_bytes = 2 * column_bytes(code), share = pair_bytes * vectors * LANES / STRIP;
     for (size_t row = 0; row < STRIP; row += vectors * LANES) {
-        struct tile tile = {.row = row, .vectors = vectors, .tokens = tokens};
+        floats totals[TILE_TOKENS][LONE_VECTORS] = {0};
+        struct tile tile = {row, vectors, tokens, totals};
         const uint8_t *codes = stretch->codes;
         const ptrdiff_t ahead = stretch->ahead + (ptrdiff_t)(row * pair_bytes / STRIP);
         size_t column = stretch->first;
@@ -51,7 +54,7 @@ SPECIALISED void multiply_tile(enum code code, size_t tokens, bool fetch, const 
             UNROLLED
             for (size_t t = 0; t < tokens; t++) {
                 float *sum = sums + t * STRIP + row + v * LANES;
-                floats_store(sum, floats_fma(tile.totals[t][v], scale, floats_load(sum)));
+                floats_store(sum, floats_fma(totals[t][v], scale, floats_load(sum)));
             }
         }
     }
@@ -64,7 +67,9 @@ SPECIALISED void multiply_tiles(enum code code, const struct stretch *stretch, c
     bool shared = tokens >= 4 * TILE_TOKENS;
     size_t lines = stretch->count * column_bytes(code) / LINE, line = 0;
     for (size_t t = 0; t < tokens;) {
-        size_t left = tokens - t, tile = left == 8 ? 4 : left >= TILE_TOKENS ? TILE_TOKENS : smaller(left, 4);
+        size_t left = tokens - t, tile = left >= TILE_TOKENS ? TILE_TOKENS : smaller(left, 4);
+        if (left == 8 && tile == 6) /* which would leave a poor tile of 2 */
+            tile = 4;
         bool fetch = !shared && t == 0;
         for (; shared && line * tokens < lines * (t + tile); line++)
             prefetch(stretch->codes + stretch->ahead + line * LINE, LINE);

@@ -5,8 +5,9 @@ typedef float floats;
 typedef uint32_t words;
 
 /* LANES in a vector; and how many vectors of rows the kernels hold at once, which registers limit: for
- * integer codes, for floats with one token, and for floats with several. */
-enum { LANES = 1, BLOCK_VECTORS = 1, LONE_VECTORS = 8, TILE_VECTORS = 4 };
+ * integer codes, for floats with one token, and for floats with several. Those go TILE_TOKENS at a time:
+ * 6, or 8 over half the rows. */
+enum { LANES = 1, BLOCK_VECTORS = 1, LONE_VECTORS = 8, TILE_VECTORS = 4, TILE_TOKENS = 6 };
 
 /* Whether dot_quads also takes negative bytes, when `bits` is below 8. */
 enum { SIGNED_DOTS = false };
@@ -14,6 +15,12 @@ enum { SIGNED_DOTS = false };
 SPECIALISED floats floats_all(float value)
 {
     return value;
+}
+
+/* floats_all(pair[i]), where both of the pair may be read. */
+SPECIALISED floats floats_from_pair(const float *pair, size_t i)
+{
+    return floats_all(pair[i]);
 }
 
 /* a * b + c, rounded once. */

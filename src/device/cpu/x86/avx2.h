@@ -8,11 +8,23 @@
 typedef __m256 floats;
 typedef uint32_t words __attribute__((vector_size(32)));
 
-enum { LANES = 8, BLOCK_VECTORS = 1, LONE_VECTORS = 8, TILE_VECTORS = 2, SIGNED_DOTS = false };
+enum {
+    LANES = 8,
+    BLOCK_VECTORS = 1,
+    LONE_VECTORS = 8,
+    TILE_VECTORS = 2,
+    TILE_TOKENS = 6,
+    SIGNED_DOTS = false
+};
 
 SPECIALISED floats floats_all(float value)
 {
     return _mm256_set1_ps(value);
+}
+
+SPECIALISED floats floats_from_pair(const float *pair, size_t i)
+{
+    return floats_all(pair[i]);
 }
 
 SPECIALISED floats floats_fma(floats a, floats b, floats c)

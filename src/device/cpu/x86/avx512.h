@@ -8,11 +8,23 @@
 typedef __m512 floats;
 typedef uint32_t words __attribute__((vector_size(64)));
 
-enum { LANES = 16, BLOCK_VECTORS = 2, LONE_VECTORS = 4, TILE_VECTORS = 4, SIGNED_DOTS = false };
+enum {
+    LANES = 16,
+    BLOCK_VECTORS = 2,
+    LONE_VECTORS = 4,
+    TILE_VECTORS = 4,
+    TILE_TOKENS = 6,
+    SIGNED_DOTS = false
+};
 
 SPECIALISED floats floats_all(float value)
 {
     return _mm512_set1_ps(value);
+}
+
+SPECIALISED floats floats_from_pair(const float *pair, size_t i)
+{
+    return floats_all(pair[i]);
 }
 
 SPECIALISED floats floats_fma(floats a, floats b, floats c)
