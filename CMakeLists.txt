@@ -55,16 +55,28 @@ endif()
 
 # Only the kernel files may use newer instructions: the program picks among them as it starts.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
+  set(processor x86)
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni)
   set(avx_vnni ${avx2} -mavxvnni)
   set(avx512_bf16 ${avx512} -mavx512bf16)
-  foreach(set avx2 avx_vnni avx512 avx512_bf16)
-    set_source_files_properties(src/device/cpu/x86/${set}.c PROPERTIES COMPILE_OPTIONS "${${set}}")
-  endforeach()
-else()
-  list(FILTER library_sources EXCLUDE REGEX "/src/device/cpu/x86/")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  set(processor arm)
+  # GCC orders instructions before it assigns registers, and so spills sums that would fit.
+  set(neon $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  set(neon_dotprod ${neon} -march=armv8.2-a+dotprod)
+  set(neon_i8mm ${neon} -march=armv8.2-a+dotprod+i8mm)
+  set(neon_bf16 ${neon} -march=armv8.2-a+bf16)
 endif()
+list(FILTER library_sources EXCLUDE REGEX "/src/device/cpu/(x86|arm)/")
+if(processor)
+  file(GLOB kernel_sources CONFIGURE_DEPENDS src/device/cpu/${processor}/*.c)
+  list(APPEND library_sources ${kernel_sources})
+endif()
+foreach(source ${kernel_sources})
+  get_filename_component(set ${source} NAME_WE)
+  set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${${set}}")
+endforeach()
 
 # Compiled once: the shared library exports include/yoke alone, while the program and the tests
 # link the archive and reach every room.

@@ -91,6 +91,10 @@ void install_avx2(struct kernels *kernels);
 void install_avx_vnni(struct kernels *kernels);
 void install_avx512(struct kernels *kernels);
 void install_avx512_bf16(struct kernels *kernels);
+void install_neon(struct kernels *kernels);
+void install_neon_dotprod(struct kernels *kernels);
+void install_neon_i8mm(struct kernels *kernels);
+void install_neon_bf16(struct kernels *kernels);
 
 /* The sets that this processor can run, from plain C to the fastest. */
 const struct kernels *kernels_available(size_t *count);
