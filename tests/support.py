@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -56,6 +57,10 @@ def logits(model, tokens, *flags, program=yoke, **options):
         ids = ",".join(map(str, tokens))
         program("logits", "--model", model, "--tokens", ids, "--output", output, *flags, **options)
         return load_file(output)["logits"]
+
+
+def assert_same(a, b):
+    assert np.isfinite(a).all() and a.tobytes() == b.tobytes()
 
 
 def distance(a, b):

@@ -1,17 +1,12 @@
 """The same question gets the same bits, however the work is shared."""
 
-import numpy as np
 import pytest
 import tiny
 from hosts import FAR, two_hosts  # noqa: F401
-from support import YOKE, logits, yoke, yoke_json
+from support import YOKE, assert_same, logits, yoke, yoke_json
 
 WAYS = {"f32": [], "precise": ["--precise"], "nvfp4": ["--quantize", "nvfp4"]}
 FAMILIES = ["mistral_old", "qwen3_moe", "mistral3", "qwen3_5_moe", "muse_spark", "deepseek_v3"]
-
-
-def assert_same(a, b):
-    assert np.isfinite(a).all() and a.tobytes() == b.tobytes()
 
 
 @pytest.mark.parametrize("way", WAYS)
