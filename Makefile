@@ -11,7 +11,11 @@ configure = cmake -S . --log-level=WARNING $(CMAKE_FLAGS) -B
 compile = MAKEFLAGS=-s cmake --build
 sources = $(shell find $(wildcard include src tests examples bench scripts) -name '$(1)')
 
-.PHONY: all setup demo test lint format sanitize install package clean python
+# The tests and the lint take in the build for Arm wherever `make cross` has its tools.
+can_cross := $(shell { [ `uname -m` = x86_64 ] && command -v apt-get && scripts/packages.sh check cross; } \
+    >/dev/null 2>&1 && echo yes)
+
+.PHONY: all setup demo test lint format sanitize cross install package clean python cross-setup
 .NOTPARALLEL:
 
 all:
@@ -27,7 +31,7 @@ demo: setup all
 	    --quantize nvfp4 --quantize-except embed_tokens=affine8 --ranks 2 \
 	    --prompt 'Hello! Why is the sky blue? Please answer in a few sentences.'
 
-test: python
+test: python $(if $(can_cross),cross)
 	@scripts/packages.sh install build test
 	$(configure) $(BUILD) -DYOKE_TESTS=ON
 	$(compile) $(BUILD) -j $(JOBS)
@@ -40,7 +44,15 @@ sanitize:
 	$(compile) $(BUILD)/sanitize -j $(JOBS) --target unit_tests
 	ctest --test-dir $(BUILD)/sanitize -j $(JOBS) --output-on-failure --no-tests=error
 
-lint: python
+cross: cross-setup
+	$(compile) $(BUILD)/aarch64 -j $(JOBS) --target yoke_program device_test_kernels
+
+cross-setup:
+	@scripts/packages.sh install build cross
+	scripts/arm_libraries.sh $(BUILD)/aarch64/root
+	$(configure) $(BUILD)/aarch64 -DYOKE_TESTS=ON -DCMAKE_TOOLCHAIN_FILE=cmake/aarch64.cmake
+
+lint: python $(if $(can_cross),cross-setup)
 	@scripts/packages.sh install build test lint
 	@clang-format --dry-run --Werror $(call sources,*.[ch])
 	$(VENV)/bin/python scripts/check_folders.py
@@ -49,6 +61,7 @@ lint: python
 	$(VENV)/bin/mypy $(filter-out tests/%,$(call sources,*.py))
 	$(configure) $(BUILD) -DYOKE_TESTS=ON
 	$(VENV)/bin/python scripts/tidy.py $(BUILD) --jobs $(JOBS)
+	$(if $(can_cross),$(VENV)/bin/python scripts/tidy.py $(BUILD)/aarch64 --jobs $(JOBS) --only 'cpu/(arm|kernels)')
 
 format: python
 	@scripts/packages.sh install lint

@@ -1,44 +1,50 @@
 #!/bin/sh
 # packages.sh check|install GROUP...: finds the system packages that are missing, and names or installs them.
+# packages.sh libraries GROUP...: lists the packages of their libraries.
 set -eu
 
-# A need is a program, a library (.pc), a file of the compiler's (.so), a Python module (.py) or a verbs
-# driver (.driver). A dash stands where the system brings the thing along, or this script cannot provide it.
+# A need is a program, a library (.pc), a header (.h), a file of the compiler's (.so), a Python module (.py) or
+# a verbs driver (.driver). A dash stands where the system brings the thing along, or this script cannot
+# provide it.
 table() {
     cat <<'END'
-group    need               apt-get              dnf               pacman      brew
-build    cc                 build-essential      gcc               gcc         -
-build    cmake              cmake                cmake             cmake       cmake
-build    pkg-config         pkg-config           pkgconf           pkgconf     pkgconf
-build    jansson.pc         libjansson-dev       jansson-devel     jansson     jansson
-build    libpcre2-8.pc      libpcre2-dev         pcre2-devel       pcre2       pcre2
-build    libutf8proc.pc     libutf8proc-dev      utf8proc-devel    libutf8proc utf8proc
-build    libcurl.pc         libcurl4-openssl-dev libcurl-devel     curl        -
-build    libsodium.pc       libsodium-dev        libsodium-devel   libsodium   libsodium
-build    hwloc.pc           libhwloc-dev         hwloc-devel       hwloc       hwloc
-build    libedit.pc         libedit-dev          libedit-devel     libedit     -
-python   ensurepip.py       python3-venv         python3           python      python
-test     cmocka.pc          libcmocka-dev        libcmocka-devel   cmocka      cmocka
-test     git                git                  git               git         -
-test     ps                 procps               procps-ng         procps-ng   -
-test     ssh                openssh-client       openssh-clients   openssh     -
-sanitize libasan.so         -                    libasan           -           -
-sanitize libubsan.so        -                    libubsan          -           -
-lint     clang-format       clang-format         clang-tools-extra clang       llvm
-lint     clang-tidy         clang-tidy           clang-tools-extra clang       llvm
-network  sshd               openssh-server       openssh-server    openssh     -
-network  ip                 iproute2             iproute           iproute2    -
-rdma     libibverbs.pc      libibverbs-dev       rdma-core-devel   rdma-core   -
-rdma     rxe.driver         ibverbs-providers    libibverbs        rdma-core   -
-mpi      ompi_info          openmpi-bin          -                 openmpi     open-mpi
-guest    qemu-system-x86_64 qemu-system-x86      -                 -           -
-guest    busybox            busybox-static       -                 -           -
+group    need                  apt-get               dnf               pacman      brew
+build    cc                    build-essential       gcc               gcc         -
+build    cmake                 cmake                 cmake             cmake       cmake
+build    pkg-config            pkg-config            pkgconf           pkgconf     pkgconf
+build    jansson.pc            libjansson-dev        jansson-devel     jansson     jansson
+build    libpcre2-8.pc         libpcre2-dev          pcre2-devel       pcre2       pcre2
+build    libutf8proc.pc        libutf8proc-dev       utf8proc-devel    libutf8proc utf8proc
+build    libcurl.pc            libcurl4-openssl-dev  libcurl-devel     curl        -
+build    libsodium.pc          libsodium-dev         libsodium-devel   libsodium   libsodium
+build    hwloc.pc              libhwloc-dev          hwloc-devel       hwloc       hwloc
+build    libedit.pc            libedit-dev           libedit-devel     libedit     -
+python   ensurepip.py          python3-venv          python3           python      python
+test     cmocka.pc             libcmocka-dev         libcmocka-devel   cmocka      cmocka
+test     git                   git                   git               git         -
+test     ps                    procps                procps-ng         procps-ng   -
+test     ssh                   openssh-client        openssh-clients   openssh     -
+sanitize libasan.so            -                     libasan           -           -
+sanitize libubsan.so           -                     libubsan          -           -
+lint     clang-format          clang-format          clang-tools-extra clang       llvm
+lint     clang-tidy            clang-tidy            clang-tools-extra clang       llvm
+network  sshd                  openssh-server        openssh-server    openssh     -
+network  ip                    iproute2              iproute           iproute2    -
+rdma     libibverbs.pc         libibverbs-dev        rdma-core-devel   rdma-core   -
+rdma     rxe.driver            ibverbs-providers     libibverbs        rdma-core   -
+mpi      ompi_info             openmpi-bin           -                 openmpi     open-mpi
+guest    qemu-system-x86_64    qemu-system-x86       -                 -           -
+guest    busybox               busybox-static        -                 -           -
+simde    simde/x86/avx512.h    libsimde-dev          simde-devel       simde       -
+cross    aarch64-linux-gnu-gcc gcc-aarch64-linux-gnu -                 -           -
+cross    qemu-aarch64          qemu-user             -                 -           -
 END
 }
 
 present() {
     case $1 in
     *.pc) pkg-config --exists "${1%.pc}" ;;
+    *.h) [ -e "/usr/include/$1" ] ;;
     *.py) python3 -c "import ${1%.py}" ;;
     *.driver) [ -e "/etc/libibverbs.d/$1" ] ;;
     *.so) [ -e "$(cc -print-file-name="$1")" ] ;;
@@ -58,12 +64,15 @@ for candidate in brew pacman dnf apt-get; do
 done
 
 # With no known package manager, the needs themselves are named.
-missing=$(
-    table | awk -v manager=$manager -v groups=" $* " '
-        NR == 1 { column = 2; for (i = 3; i <= NF; i++) if ($i == manager) column = i; next }
-        index(groups, " " $1 " ") && $column != "-" { print $2, $column }' |
-        while read -r need package; do present "$need" || echo "$package"; done | sort -u | xargs
-)
+wanted=$(table | awk -v manager=$manager -v groups=" $* " '
+    NR == 1 { column = 2; for (i = 3; i <= NF; i++) if ($i == manager) column = i; next }
+    index(groups, " " $1 " ") && $column != "-" { print $2, $column }')
+if [ "$action" = libraries ]; then
+    echo "$wanted" | sed -n 's/.*\.pc //p'
+    exit
+fi
+
+missing=$(echo "$wanted" | while read -r need package; do present "$need" || echo "$package"; done | sort -u | xargs)
 [ -n "$missing" ] || exit 0
 if [ $manager = none ]; then
     echo "Missing: $missing. Install them yourself: there is no apt-get, dnf, pacman or brew here." >&2

@@ -272,11 +272,48 @@ static void check(const char *name, kernel_call *call)
 static void every_set_gives_the_bits_of_plain_c(void **state)
 {
     (void)state;
-    static const size_t sizes[][2] = {{8, 1}, {77, 2}, {288, 3}, {130, 5}, {64, 8}, {416, 13}, {32, 64}};
+    static const size_t sizes[][2] = {{8, 1},  {77, 2},  {288, 3},  {130, 5},
+                                      {64, 8}, {45, 15}, {416, 13}, {32, 64}};
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         visit_products(check, sizes[i][0], sizes[i][1]);
         visit_rows(check, sizes[i][0]);
     }
+    printf("Checked against plain C:");
+    for (size_t i = 1; i < set_count; i++)
+        printf(" %s", sets[i].name);
+    putchar('\n');
+}
+
+static void multiply_twice(const struct kernels *k, float *out)
+{
+    multiply_fast(k, out);
+    multiply_fast(k, out);
+}
+
+static void check_adding(const char *name, kernel_call *call)
+{
+    if (call == multiply_fast)
+        check(name, multiply_twice);
+}
+
+static void every_set_adds_to_earlier_sums_alike(void **state)
+{
+    (void)state;
+    visit_products(check_adding, BLOCK, 5);
+}
+
+static void measuring_keeps_to_its_scratch(void **state)
+{
+    (void)state;
+    memset(expected, 0, sizeof expected);
+    for (size_t i = LIMIT_SCRATCH; i < 2 * (size_t)LIMIT_SCRATCH; i++)
+        expected[i] = 1;
+    for (const struct kernels *set = sets; set < sets + set_count; set++)
+        for (enum form form = 0; form < FORMS; form++) {
+            memcpy(result, expected, sizeof result);
+            assert_true(set->multiply_only[form](16, result) > 0);
+            assert_memory_equal(result, expected, 2 * sizeof(float) * LIMIT_SCRATCH);
+        }
 }
 
 static const struct block *block_of(size_t token, size_t column)
@@ -414,6 +451,8 @@ int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_set_gives_the_bits_of_plain_c),
+        cmocka_unit_test(every_set_adds_to_earlier_sums_alike),
+        cmocka_unit_test(measuring_keeps_to_its_scratch),
         cmocka_unit_test(products_are_those_of_the_decoded_weights),
         cmocka_unit_test(a_token_does_not_depend_on_its_neighbours),
         cmocka_unit_test(activations_round_to_the_nearest_byte),
