@@ -9,7 +9,7 @@
 /* Memory is read in pieces, up to a total that is far beyond any processor's caches. */
 enum { PIECE = 256 << 10, MOST_PIECES = 8192, TASKS_PER_THREAD = 32, ROUNDS = 4096 };
 
-static const double READ_SECONDS = 0.2, MULTIPLY_SECONDS = 0.02;
+static const double READ_SECONDS = 0.3, MULTIPLY_SECONDS = 0.02;
 
 struct gauge {
     const struct kernels *kernels;
@@ -55,8 +55,16 @@ struct limits measure_limits(const struct machine *machine, const struct region 
     struct limits limits = {.float_products = rate(machine, tasks, multiply, &gauge, MULTIPLY_SECONDS)};
     gauge.form = form;
     limits.quantized_products = rate(machine, tasks, multiply, &gauge, MULTIPLY_SECONDS);
-    double seconds = fmin(READ_SECONDS, (double)pieces * 1e-3); /* a small model's says little anyway */
-    for (gauge.streams = 4; pieces && gauge.streams > 0; gauge.streams /= 4)
-        limits.read_bytes = fmax(limits.read_bytes, rate(machine, pieces, read_pieces, &gauge, seconds));
+    if (pieces == 0)
+        return limits;
+    /* Processors differ in how many streams they like. The better of two noisy rates is too high, so it is
+     * taken again. */
+    double seconds = fmin(READ_SECONDS, (double)pieces * 1e-3), rates[2];
+    for (size_t i = 0; i < 2; i++) {
+        gauge.streams = i ? 4 : 1;
+        rates[i] = rate(machine, pieces, read_pieces, &gauge, seconds / 4);
+    }
+    gauge.streams = rates[1] > rates[0] ? 4 : 1;
+    limits.read_bytes = rate(machine, pieces, read_pieces, &gauge, seconds);
     return limits;
 }

@@ -143,7 +143,7 @@ static float read_memory(const uint8_t *memory, size_t size, size_t streams)
             sums[i] += floats_load(memory + at + i * next);
         }
     }
-    return float_from_bits(words_total(floats_bits(sums[0] + sums[1] + sums[2] + sums[3])));
+    return float_from_bits(words_largest(floats_bits(sums[0] + sums[1] + sums[2] + sums[3])));
 }
 
 static void install_floats(struct kernels *kernels)
