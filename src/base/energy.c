@@ -66,7 +66,7 @@ static bool consider(struct energy *energy, const struct source *source, const c
     if (!wanted)
         return true;
     if (!read_number(path, &counter.last)) {
-        snprintf(energy->absence, sizeof energy->absence, "%s", error_message());
+        error_copy(energy->absence);
         return true;
     }
     char range[LONGEST_LINE];

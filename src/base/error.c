@@ -47,3 +47,8 @@ const char *error_message(void)
 {
     return message;
 }
+
+void error_copy(char copy[static ERROR_CAPACITY])
+{
+    snprintf(copy, ERROR_CAPACITY, "%s", error_message());
+}

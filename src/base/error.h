@@ -14,6 +14,9 @@ PRINTF_LIKE(1) void error_add_context(const char *format, ...);
 /* Valid until this thread's next failure. It may be an argument of the calls above. */
 const char *error_message(void);
 
+/* Keeps it for later, or for another thread. */
+void error_copy(char copy[static ERROR_CAPACITY]);
+
 /* These are false, so that `return failure(...)` ends a function. As macros, analysers see that too. */
 #define failure(...) (error_set(__VA_ARGS__), false)
 #define system_failure(...) (error_set_system(__VA_ARGS__), false)  /* "...: what errno says" */

@@ -5,7 +5,6 @@
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdint.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -296,7 +295,7 @@ static void attempt_range(void *context, size_t first, size_t end, size_t thread
     struct trial *trial = context;
     for (size_t item = first; item < end && !atomic_load(&trial->failed); item++)
         if (!trial->attempt(trial->context, item, thread) && !atomic_exchange(&trial->failed, true))
-            snprintf(trial->message, sizeof trial->message, "%s", error_message());
+            error_copy(trial->message);
 }
 
 bool pool_try(struct pool *pool, size_t count, pool_attempt *attempt, void *context)

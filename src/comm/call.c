@@ -56,7 +56,7 @@ bool call_end(const struct call *call, bool ok)
         return ok;
     group->failed = true;
     char cause[ERROR_CAPACITY], reason[ERROR_CAPACITY + 16];
-    snprintf(cause, sizeof cause, "%s", error_message());
+    error_copy(cause);
     snprintf(reason, sizeof reason, "it gave up: %s", cause);
     for (int peer = 0; peer < group->size; peer++)
         post_hang_up(group->post, group->places[peer], reason);
@@ -70,7 +70,7 @@ bool call_send(const struct call *call, int peer, const void *data, size_t size)
         return true;
     /* A peer that is gone may have said why. */
     char cause[ERROR_CAPACITY];
-    snprintf(cause, sizeof cause, "%s", error_message());
+    error_copy(cause);
     for (uint64_t subject; member_receive(group, peer, LANE_COLLECTIVES, &subject, group->received, 0, 0);)
         continue;
     return group_lost(group, peer) ? false : failure("%s", cause);

@@ -1,6 +1,5 @@
 #include "comm/group.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -99,7 +98,7 @@ void yoke_group_leave(yoke_group *group)
     if (!group)
         return;
     char error[ERROR_CAPACITY];
-    snprintf(error, sizeof error, "%s", error_message());
+    error_copy(error);
     post_close_mailbox(group->post, group->places[group->rank].mailbox, group->places, group->size);
     for (size_t i = 0; i < COUNT_OF(group->received); i++)
         buffer_free(&group->received[i]);

@@ -171,7 +171,7 @@ static void forward(struct post *post, const struct letter *letter)
 static void report_loss(struct post *post, int neighbour)
 {
     char cause[ERROR_CAPACITY], hearsay[2 * ERROR_CAPACITY];
-    snprintf(cause, sizeof cause, "%s", error_message());
+    error_copy(cause);
     snprintf(hearsay, sizeof hearsay, "its messages come through rank %d on %s, and %s", neighbour,
              post->wiring.roster.ranks[neighbour].host, cause);
     for (int from = 0; from < post->size; from++) {
@@ -428,7 +428,7 @@ static struct post *make(bool alone, const char *backend)
         start(post, clock_now() + JOIN_SECONDS))
         return post;
     char cause[ERROR_CAPACITY];
-    snprintf(cause, sizeof cause, "%s", error_message());
+    error_copy(cause);
     free_post(post, clock_now() + LEAVE_SECONDS);
     error_set("%s", cause);
     return NULL;

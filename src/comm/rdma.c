@@ -17,7 +17,6 @@ void rdma_watch(struct link *link, struct link *side)
 #else
 #include <math.h>
 #include <sodium.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -108,7 +107,7 @@ struct link *rdma_link(const char *device, struct link *side, double deadline)
             return link;
         if (form == 0 || attempts[form].progress > attempts[furthest].progress) {
             furthest = form;
-            snprintf(reason, sizeof reason, "%s", error_message());
+            error_copy(reason);
         }
     }
     error_set("%s", reason);

@@ -1,6 +1,5 @@
 #include "engine/caches.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 /* An operation of some rank, which has a range of the heads of one of the model's. Where there are few heads,
@@ -49,7 +48,7 @@ bool caches_open(struct caches *caches, struct scheduler *scheduler, const struc
 bool caches_close(struct caches *caches, bool ok)
 {
     char message[ERROR_CAPACITY];
-    snprintf(message, sizeof message, "%s", error_message());
+    error_copy(message);
     yoke_group *group = caches->scheduler->leader->group;
     for (int rank = 1; caches->open && rank < yoke_group_size(group); rank++)
         caches->scheduler->broken |= !send_json(group, rank, MESSAGE_CLOSE_CACHE, json_object());

@@ -1,6 +1,5 @@
 #include "engine/leader.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/json.h"
@@ -194,7 +193,7 @@ json_t *leader_report(struct leader *leader, const struct capacity *used)
 void leader_close(struct leader *leader)
 {
     char message[ERROR_CAPACITY];
-    snprintf(message, sizeof message, "%s", error_message());
+    error_copy(message);
     if (leader->group)
         leader_announce(leader, MESSAGE_STOP);
     buffer_free(&leader->message);

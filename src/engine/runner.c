@@ -1,7 +1,6 @@
 #include "engine/runner.h"
 
 #include <pthread.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/system.h"
@@ -53,7 +52,7 @@ static void *carry_when_asked(void *argument)
         pthread_mutex_unlock(&carrier->lock);
         carrier->began = clock_now();
         if (!carry_out(carrier->peers, carrier->exchange))
-            snprintf(carrier->error, sizeof carrier->error, "%s", error_message());
+            error_copy(carrier->error);
         carrier->ended = clock_now();
         pthread_mutex_lock(&carrier->lock);
         carrier->exchange.items = NULL;

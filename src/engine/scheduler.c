@@ -1,6 +1,5 @@
 #include "engine/scheduler.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/system.h"
@@ -213,7 +212,7 @@ static bool finish_step(struct scheduler *scheduler, bool wait, bool read)
 static bool wind_down(struct scheduler *scheduler, bool ok)
 {
     char message[ERROR_CAPACITY];
-    snprintf(message, sizeof message, "%s", error_message());
+    error_copy(message);
     while (scheduler->in_flight && !scheduler->broken)
         finish_step(scheduler, true, false);
     for (size_t i = 0; i < scheduler->sequence_count; i++)

@@ -1,6 +1,5 @@
 #include "graph/graph.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 /* Far above any model's widest array, and low enough that no size made from it overflows. */
@@ -26,7 +25,7 @@ void graph_free(struct graph *graph)
 yoke_array *graph_fail(struct graph *graph)
 {
     if (!graph_failed(graph))
-        snprintf(graph->error, sizeof graph->error, "%s", error_message());
+        error_copy(graph->error);
     return &graph->placeholder;
 }
 

@@ -2,7 +2,6 @@
 
 #include <math.h>
 #include <sched.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
@@ -78,7 +77,7 @@ static void *attend(void *argument)
     bool ours = false, ok = initialise(&ours);
     pthread_mutex_lock(&lock);
     if (!ok)
-        snprintf(obituary, sizeof obituary, "%s", error_message());
+        error_copy(obituary);
     if (ok && stage == STARTING)
         enter(RUNNING);
     for (double quiet_since = 0; ok && stage == RUNNING;) {

@@ -5,7 +5,6 @@
 
 #include <math.h>
 #include <sched.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
@@ -59,7 +58,7 @@ static void lock(struct cable *cable)
 static void lose(struct cable *cable)
 {
     if (!*cable->loss)
-        snprintf(cable->loss, sizeof cable->loss, "%s", error_message());
+        error_copy(cable->loss);
     outbox_free(&cable->outbox);
     pthread_cond_signal(&cable->arrived);
 }
@@ -250,7 +249,7 @@ static void cable_close(struct link *link)
 {
     struct cable *cable = (struct cable *)link;
     char error[ERROR_CAPACITY];
-    snprintf(error, sizeof error, "%s", error_message());
+    error_copy(error);
     lock(cable);
     cable->closing = true;
     if (!*cable->loss)
