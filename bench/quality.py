@@ -41,6 +41,8 @@ def main() -> int:
     measure("as stored", options.model)
     for name in FORMATS:
         measure(name, options.model, "--quantize", name)
+    for bits in ["8", "4"]:
+        measure(f"as stored, `--kv-bits {bits}`", options.model, "--kv-bits", bits)
     for name, mode in [("nvfp4", "nvfp4"), ("affine4", "affine")]:
         with tempfile.TemporaryDirectory() as folder:
             ours, theirs = Path(folder) / "ours", Path(folder) / "theirs"
