@@ -44,7 +44,7 @@ struct mpi_link {
 static bool check(struct mpi_link *link, bool ok)
 {
     if (!ok && !*link->error)
-        error_copy(link->error);
+        snprintf(link->error, sizeof link->error, "%s", error_message());
     return ok;
 }
 
