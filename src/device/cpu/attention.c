@@ -38,7 +38,7 @@ static struct work work_of(const struct machine *machine, const yoke_array *arra
 {
     struct work work = {
         .machine = machine,
-        .geometry = {machine->kernels, array->attention, page_layout_of(array, machine->cache_bits)},
+        .geometry = {machine->kernels, array->attention, .page = page_layout_of(array, machine->cache_bits)},
         .shared_heads = array->inputs[1]->shape.sizes[1],
         .group = array->shape.sizes[1] / array->inputs[1]->shape.sizes[1],
     };
