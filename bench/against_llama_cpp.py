@@ -8,7 +8,9 @@ import re
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 from chart import draw_ratios
@@ -92,24 +94,26 @@ def run_peer(programs: Path, work: Work, model: Path, flags: tuple[object, ...])
     return float(result["avg_ts"])
 
 
-def measure(row: Row, options: argparse.Namespace) -> tuple[Comparison, float]:
-    """The peer runs with whichever of its two settings is faster in the first round."""
-    folder = write_config(row.shape, options.keep)
-    model = folder / f"{row.theirs}.gguf"
+def measure(rows: list[Row], options: argparse.Namespace) -> Iterator[tuple[Row, Comparison, float]]:
+    """The rows share their peer's runs, in whichever of its two settings is faster in the first round."""
+    first = rows[0]
+    folder = write_config(first.shape, options.keep)
+    model = folder / f"{first.theirs}.gguf"
     if not model.exists():
-        write_gguf(SHAPES[row.shape], row.theirs, model)
-    choices = [("-rtr", "1"), ("-rtr", "0")] if row.ik else [("-fa", "on"), ("-fa", "off")]
-    programs = options.ik_llama if row.ik else options.llama
+        write_gguf(SHAPES[first.shape], first.theirs, model)
+    choices = [("-rtr", "1"), ("-rtr", "0")] if first.ik else [("-fa", "on"), ("-fa", "off")]
+    programs = options.ik_llama if first.ik else options.llama
     ours, theirs = [], []
-    for _ in range(min(options.rounds, options.slow_rounds) if row.is_slow else options.rounds):
+    for _ in range(min(options.rounds, options.slow_rounds) if first.is_slow else options.rounds):
         speeds = {
-            flags: run_peer(programs, row.work, model, (*flags, "-t", options.threads)) for flags in choices
+            flags: run_peer(programs, first.work, model, (*flags, "-t", options.threads)) for flags in choices
         }
         choices = [max(speeds, key=speeds.__getitem__)]
         theirs.append(speeds[choices[0]])
-        ours.append(run_yoke(row, folder, options.threads))
-    comparison = Comparison(row.title, [speed for speed, _ in ours], theirs, row.target)
-    return comparison, statistics.median(share for _, share in ours)
+        ours.append([run_yoke(row, folder, options.threads) for row in rows])
+    for row, runs in zip(rows, zip(*ours, strict=True), strict=True):
+        comparison = Comparison(row.title, [speed for speed, _ in runs], theirs, row.target)
+        yield row, comparison, statistics.median(share for _, share in runs)
 
 
 def main() -> int:
@@ -117,7 +121,7 @@ def main() -> int:
     parser.add_argument("llama", type=Path, help="the folder with llama-bench and llama-batched-bench")
     parser.add_argument("--ik-llama", type=Path, help="the same of ik_llama.cpp, for two more rows")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
         "--slow-rounds", type=int, default=3, help="for the rows in which the peer is slowest"
     )
@@ -134,8 +138,10 @@ def main() -> int:
     comparisons, met = [], True
     with tempfile.TemporaryDirectory() as scratch:
         options.keep = options.keep or Path(scratch)
-        for row in rows:
-            comparison, share = measure(row, options)
+        groups = groupby(rows, lambda row: (row.shape, row.work, row.theirs, row.ik))
+        for row, comparison, share in (
+            result for _, group in groups for result in measure(list(group), options)
+        ):
             comparisons.append(comparison)
             short = share < row.least_share
             met &= comparison.report(f"{share:.0%}{', missed' * short}") and not short
