@@ -23,8 +23,7 @@
 #define _mm512_cvtepu8_epi32(vector) CONVERT(vector, uint8_t, int32_t)
 #define _mm512_testn_epi16_mask(a, b) (__mmask32) ~simde_mm512_test_epi16_mask(a, b)
 #define _mm512_cvtph_ps emulated_cvtph
-#define _mm512_reduce_add_epi32(vector) emulated_reduce(vector, 0)
-#define _mm512_reduce_max_epi32(vector) emulated_reduce(vector, 1)
+#define _mm512_reduce_max_epi32 emulated_reduce_max
 
 static inline __m512 emulated_cvtph(__m256i halves)
 {
@@ -34,12 +33,12 @@ static inline __m512 emulated_cvtph(__m256i halves)
     return simde__m512_from_private(floats);
 }
 
-static inline int32_t emulated_reduce(__m512i vector, int largest)
+static inline int32_t emulated_reduce_max(__m512i vector)
 {
     SIXTEEN(int32_t) lanes = (SIXTEEN(int32_t))vector;
     int32_t result = lanes[0];
     for (int i = 1; i < 16; i++)
-        result = !largest ? (int32_t)((uint32_t)result + lanes[i]) : lanes[i] > result ? lanes[i] : result;
+        result = lanes[i] > result ? lanes[i] : result;
     return result;
 }
 

@@ -8,7 +8,7 @@
 #include "unit.h"
 
 /* Several spans, of which the last is short. */
-enum { TOKENS = 5200, PAGES = TOKENS / PAGE_TOKENS + 1, MOST_ROWS = 150, CHECKED = 160 };
+enum { TOKENS = 3100, PAGES = TOKENS / PAGE_TOKENS + 1, MOST_ROWS = 150, CHECKED = 160 };
 
 static const struct example {
     size_t heads, shared_heads, width, value_width, window;

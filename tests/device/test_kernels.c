@@ -389,7 +389,7 @@ static void activations_round_to_the_nearest_byte(void **state)
         for (size_t i = 0; i < 416; i++)
             assert_true(fabs(activation(FORM_BLOCKS, t, i) - inputs[t][i]) <=
                         0.501 * block_of(t, i)->scales[i % BLOCK / HALF]);
-    inputs[0][5] = NAN;
+    inputs[0][5] = inputs[0][6] = inputs[0][7] = NAN; /* whose codes may be anything */
     kernels_choose()->prepare[FORM_BLOCKS](inputs[0], BLOCK, trial.lines[FORM_BLOCKS][0]);
     assert_true(isnan(block_of(0, 0)->scales[0]));
 }

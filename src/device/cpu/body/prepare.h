@@ -23,7 +23,7 @@ SPECIALISED float quantize_half(const float *restrict x, struct block *restrict 
     int32_t sum = words_total(sums);
     block->scales[half] = scale;
     block->biases[half] = -CARRIER * scale;
-    block->starts[half] = float_bits(CARRIER) - E2M1_LIFT * sum;
+    block->starts[half] = float_bits(CARRIER) - E2M1_LIFT * (uint32_t)sum;
     return (float)sum * scale;
 }
 

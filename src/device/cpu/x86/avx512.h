@@ -52,9 +52,14 @@ SPECIALISED int32_t words_largest(words integers)
     return _mm512_reduce_max_epi32((__m512i)integers);
 }
 
+/* GCC's own reduction ends in a signed sum, which must not overflow. */
 SPECIALISED int32_t words_total(words integers)
 {
-    return _mm512_reduce_add_epi32((__m512i)integers);
+    __m256i half = _mm256_add_epi32(_mm512_castsi512_si256((__m512i)integers),
+                                    _mm512_extracti64x4_epi64((__m512i)integers, 1));
+    __m128i quarter = _mm_add_epi32(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1));
+    quarter = _mm_add_epi32(quarter, _mm_shuffle_epi32(quarter, 0x4e));
+    return _mm_cvtsi128_si32(_mm_add_epi32(quarter, _mm_shuffle_epi32(quarter, 0xb1)));
 }
 
 SPECIALISED void words_store_bytes(int8_t *to, words integers)
