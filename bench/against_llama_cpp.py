@@ -1,6 +1,6 @@
 """Times yoke and llama.cpp in turn, on random weights of the same shapes and sizes, and prints a table.
 
-Exits with 1 if a target is missed. It takes about half an hour on two cores, and 13 GB of disk.
+Exits with 1 if a target is missed. It takes about 45 minutes on two cores, and 13 GB of disk.
 """
 
 import argparse
@@ -57,14 +57,12 @@ class Row:
 def list_rows() -> list[Row]:
     rows = []
     for shape in ["Qwen3-0.6B", "Qwen3-1.7B"]:
-        rows += [
-            Row(shape, PROMPT, 2.2),
-            Row(shape, PROMPT, 1, ik=True),
-            Row(shape, DECODE, 1.4, least_share=0.8),
-        ]
+        rows += [Row(shape, PROMPT, 1, ik=True), Row(shape, PROMPT, 2.2), Row(shape, PROMPT, 1.2, "affine4")]
+        rows += [Row(shape, DECODE, 1.4, least_share=0.8), Row(shape, DECODE, 1.2, "affine4")]
         rows += [Row(shape, DEEP, 2.2), Row(shape, EIGHT, 3.5)]
-        for formats in [("affine4", "Q4_0"), ("affine8", "Q8_0"), ("mxfp8", "Q8_0"), ("bf16", "BF16")]:
-            rows += [Row(shape, work, 1.2, *formats) for work in (PROMPT, DECODE)]
+        for work in (PROMPT, DECODE):
+            rows += [Row(shape, work, 1.2, ours, "Q8_0") for ours in ("affine8", "mxfp8")]
+            rows += [Row(shape, work, 1.2, "bf16", "BF16")]
     for shape in ["Qwen3-30B-A3B, 12 layers", "Qwen3.5-0.8B"]:
         rows += [Row(shape, work, 1.3) for work in (PROMPT, DECODE)]
     return rows
