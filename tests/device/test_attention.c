@@ -56,7 +56,7 @@ static float *compute(const struct example *e, struct device_settings settings, 
     assert_ok(program);
     uint32_t pages[PAGES];
     for (size_t i = 0; i < PAGES; i++)
-        pages[i] = (i * 7 + rows) % PAGES;
+        pages[i] = (PAGES - i + rows) % PAGES;
     struct run run = {.tables = {{0, PAGES, pages}, {0, PAGES, pages}}};
     for (size_t first = TOKENS - CHECKED; run.position < TOKENS; run.position += run.count) {
         run.count = run.position < first ? smaller(MOST_ROWS, first - run.position)
