@@ -1,0 +1,59 @@
+/* A reply's reasoning, answer and tool calls, in the syntax of a model's family. docs/tools.md lists those.
+ */
+#pragma once
+
+#include "text/chat.h"
+#include "text/grammar.h"
+
+/* By what the template writes. One that knows no tools gets a syntax too, which conversation_render teaches
+ * the model. */
+const struct syntax *syntax_of(const struct chat_template *chat);
+const char *syntax_name(const struct syntax *syntax);
+
+/* As chat_template_render, for conversations as clients really send them: with arguments as JSON strings,
+ * content in parts, developer messages, and system messages anywhere. */
+bool conversation_render(const struct chat_template *chat, const json_t *request, struct buffer *prompt);
+
+enum tool_choice { TOOLS_AUTO, TOOLS_NONE, TOOLS_REQUIRED };
+
+/* What a reply should be like. All that it points to must outlive the parsers made from it. */
+struct reply_form {
+    const struct syntax *syntax; /* NULL takes all text as the answer */
+    const struct buffer *prompt; /* whose end shows what the reply starts in, such as open reasoning */
+    const json_t *tools;         /* [{"type": "function", "function": {name, parameters, strict}}], or NULL */
+    enum tool_choice choice;
+    const char *tool;     /* the only one that may be called, or NULL */
+    bool single_call;     /* at most one */
+    const json_t *schema; /* of the answer, or NULL */
+    const json_t *stops;  /* strings that end the answer, or NULL. Reasoning and calls may have them */
+};
+
+/* Gives a finished grammar, or NULL if the form leaves the model free. */
+bool reply_grammar(const struct reply_form *form, struct grammar **grammar);
+
+enum piece_kind { PIECE_REASONING, PIECE_ANSWER, PIECE_CALL };
+
+/* Reasoning and the answer come as soon as they cannot be the start of a marker, in whole characters. A call
+ * comes when it is complete. */
+struct piece {
+    enum piece_kind kind;
+    const char *text; /* never empty. For a call, its arguments as a JSON object */
+    size_t size;
+    const char *name; /* of the tool */
+};
+
+typedef bool piece_reader(void *context, const struct piece *piece);
+
+/* How the text is cut into pushes changes only how the pieces are cut. */
+struct reply_parser *reply_parser_create(const struct reply_form *form, piece_reader *read, void *context);
+void reply_parser_free(struct reply_parser *parser); /* takes NULL too */
+bool reply_parser_push(struct reply_parser *parser, const char *text, size_t size);
+
+/* The stop string that ended the answer, or NULL. Later text is ignored. */
+const json_t *reply_parser_stop(const struct reply_parser *parser);
+
+/* Whether the reply is inside its reasoning. */
+bool reply_parser_reasoning(const struct reply_parser *parser);
+
+/* Gives what was held back. A call that is cut off or malformed becomes part of the answer. */
+bool reply_parser_finish(struct reply_parser *parser);
