@@ -45,17 +45,24 @@ SPECIALISED struct layout with_codes(struct layout layout, enum code code, size_
     return layout;
 }
 
+SPECIALISED bool is_nvfp4(const struct format *format)
+{
+    return format->code == CODE_E2M1 && format->group == 16 && format->scale == DTYPE_E4M3;
+}
+
+SPECIALISED struct layout nvfp4_layout(void)
+{
+    return layout_of(&(struct format){CODE_E2M1, 4, 16, .scale = DTYPE_E4M3});
+}
+
 static void multiply_blocks(const struct strip *strip, const void *const *x, size_t tokens, float *sums)
 {
-    const struct layout layout = *strip->layout,
-                        nvfp4 = layout_of(&(struct format){CODE_E2M1, 4, 16, .scale = DTYPE_E4M3});
+    const struct layout layout = *strip->layout;
     size_t bits = layout.format.bits;
-    bool is_nvfp4 =
-        layout.format.code == CODE_E2M1 && layout.format.group == 16 && layout.format.scale == DTYPE_E4M3;
-    if (is_nvfp4 && tokens == 1)
-        multiply_codes(nvfp4, strip, x, 1, sums);
-    else if (is_nvfp4)
-        multiply_codes(nvfp4, strip, x, tokens, sums);
+    if (is_nvfp4(&layout.format) && tokens == 1)
+        multiply_codes(nvfp4_layout(), strip, x, 1, sums);
+    else if (is_nvfp4(&layout.format))
+        multiply_codes(nvfp4_layout(), strip, x, tokens, sums);
     else if (layout.format.code == CODE_E2M1)
         multiply_codes(with_codes(layout, CODE_E2M1, 4), strip, x, tokens, sums);
     else if (bits == 2)

@@ -21,7 +21,122 @@ SPECIALISED words dot_quads(words sum, const words *quads, const int8_t *x, size
 
 #include "device/cpu/body/install.h"
 
+/* Sixteen registers cannot keep codes as blocks.h does and still overlap enough sums. So for many tokens a
+ * block of NVFP4 is unpacked into memory, and the registers go to a tile of sums. The arithmetic is the same.
+ */
+enum { STRIP_VECTORS = STRIP / LANES, HELD_VECTORS = 4, HELD_TOKENS = 2, TOKENS_WORTH_UNPACKING = 4 };
+
+struct unpacked_half {
+    words quads[4][STRIP_VECTORS];
+    floats scales[STRIP_VECTORS];
+};
+
+/* These hold the compiler to the order as written, and make it load again what it would otherwise spill. */
+#define NOW(vector) __asm__ volatile("" : "+x"(vector))
+#define FORGET() __asm__ volatile("" ::: "memory")
+
+/* Unlike the broadcast of integers, this one takes none of the arithmetic units of AMD's processors. */
+SPECIALISED __m256i word_everywhere(const void *word)
+{
+    __m256i vector;
+    __asm__("vbroadcastss %1, %0" : "=x"(vector) : "m"(*(const char(*)[4])word));
+    return vector;
+}
+
+SPECIALISED void multiply_unpacked(const struct unpacked_half *codes, size_t half, size_t first_vector,
+                                   const struct block *const x[HELD_TOKENS], float *restrict sums)
+{
+    __m256i tile[HELD_TOKENS][HELD_VECTORS] = {0}, given[HELD_TOKENS];
+    UNROLLED
+    for (size_t quad = 0; quad < 4; quad++) {
+        UNROLLED
+        for (size_t t = 0; t < HELD_TOKENS; t++)
+            given[t] = word_everywhere(x[t]->codes + HALF * half + 4 * quad);
+        UNROLLED
+        for (size_t v = 0; v < HELD_VECTORS; v++) {
+            __m256i weights = (__m256i)codes->quads[quad][first_vector + v];
+            NOW(weights);
+            UNROLLED
+            for (size_t t = 0; t < HELD_TOKENS; t++) {
+                tile[t][v] = _mm256_add_epi16(tile[t][v], _mm256_maddubs_epi16(weights, given[t]));
+                NOW(tile[t][v]);
+            }
+        }
+    }
+    UNROLLED
+    for (size_t i = 0; i < HELD_TOKENS * HELD_VECTORS; i++) {
+        size_t t = i / HELD_VECTORS, v = i % HELD_VECTORS;
+        tile[t][v] = _mm256_add_epi32(_mm256_madd_epi16(tile[t][v], _mm256_set1_epi16(1)),
+                                      word_everywhere(&x[t]->starts[half]));
+        NOW(tile[t][v]);
+    }
+    UNROLLED
+    for (size_t i = 0; i < HELD_TOKENS * HELD_VECTORS; i++) {
+        size_t t = i / HELD_VECTORS, v = i % HELD_VECTORS;
+        tile[t][v] = (__m256i)floats_fma((floats)tile[t][v], floats_all(x[t]->scales[half]),
+                                         floats_all(x[t]->biases[half]));
+        NOW(tile[t][v]);
+    }
+    UNROLLED
+    for (size_t i = 0; i < HELD_TOKENS * HELD_VECTORS; i++) {
+        size_t t = i / HELD_VECTORS, v = i % HELD_VECTORS;
+        float *sum = sums + t * STRIP + (first_vector + v) * LANES;
+        floats_store(sum, floats_fma((floats)tile[t][v], codes->scales[first_vector + v], floats_load(sum)));
+    }
+}
+
+SPECIALISED void unpack_half(const struct layout *layout, const uint8_t *segment, size_t half,
+                             ptrdiff_t ahead, struct unpacked_half *codes)
+{
+    const uint8_t *packed = segment + layout->head_bytes + half * HALF * STRIP / 2;
+    prefetch(segment + ahead + half * LINE, LINE);
+    UNROLLED
+    for (size_t v = 0; v < STRIP_VECTORS; v++) {
+        prefetch(packed + ahead + v * LINE, LINE);
+        codes->scales[v] = load_scales(&layout->format, segment, half, v * LANES);
+        UNROLLED
+        for (size_t quad = 0; quad < 4; quad++)
+            codes->quads[quad][v] = load_quad(CODE_E2M1, 4, packed, quad, v * LANES);
+    }
+}
+
+static void multiply_many(const struct strip *strip, const void *const *x, size_t tokens, float *sums)
+{
+    const struct layout layout = nvfp4_layout();
+    for (size_t index = 0; index < divide_up(strip->columns, BLOCK); index++) {
+        struct unpacked_half halves[2];
+        UNROLLED
+        for (size_t half = 0; half < 2; half++)
+            unpack_half(&layout, strip->data + index * layout.segment_bytes, half, strip->ahead,
+                        &halves[half]);
+        for (size_t first = 0; first < tokens; first += HELD_TOKENS) {
+            const struct block *given[HELD_TOKENS];
+            UNROLLED
+            for (size_t t = 0; t < HELD_TOKENS; t++) {
+                given[t] = (const struct block *)x[first + t] + index;
+                __builtin_prefetch(given[t] + 1);
+            }
+            UNROLLED
+            for (size_t i = 0; i < 2 * STRIP_VECTORS / HELD_VECTORS; i++) {
+                FORGET();
+                multiply_unpacked(&halves[i % 2], i % 2, i / 2 * HELD_VECTORS, given, sums + first * STRIP);
+            }
+        }
+    }
+}
+
+static void multiply_any(const struct strip *strip, const void *const *x, size_t tokens, float *sums)
+{
+    bool many = is_nvfp4(&strip->layout->format) && tokens >= TOKENS_WORTH_UNPACKING;
+    size_t paired = many ? tokens - tokens % HELD_TOKENS : 0;
+    if (paired)
+        multiply_many(strip, x, paired, sums);
+    if (paired < tokens)
+        multiply_blocks(strip, x + paired, tokens - paired, sums + paired * STRIP);
+}
+
 void install_avx2(struct kernels *kernels)
 {
     install_all(kernels);
+    kernels->multiply[FORM_BLOCKS] = multiply_any;
 }
