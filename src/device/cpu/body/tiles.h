@@ -29,21 +29,29 @@ SPECIALISED size_t column_bytes(enum code code)
     return STRIP * (code == CODE_F32 ? 4 : code == CODE_E4M3 ? 1 : 2);
 }
 
+/* Few tokens take more rows, to have enough sums under way. */
+SPECIALISED size_t tile_vectors(size_t tokens)
+{
+    if (tokens <= 2)
+        return tokens == 1 ? LONE_VECTORS : smaller(LONE_VECTORS, 2 * TILE_VECTORS);
+    return tokens == 8 ? TILE_VECTORS / 2 : TILE_VECTORS;
+}
+
 SPECIALISED void multiply_tile(enum code code, size_t tokens, bool fetch, const struct stretch *stretch,
                                const void *const *x, float *restrict sums)
 {
-    const size_t vectors = tokens == 1 ? LONE_VECTORS : tokens == 8 ? TILE_VECTORS / 2 : TILE_VECTORS;
+    const size_t vectors = tile_vectors(tokens);
     const size_t end = stretch->first + stretch->count;
     const size_t pair_bytes = 2 * column_bytes(code), share = pair_bytes * vectors * LANES / STRIP;
+    const uint8_t *fetched = stretch->codes + stretch->ahead; /* in order, though rows are read in passes */
     for (size_t row = 0; row < STRIP; row += vectors * LANES) {
         floats totals[TILE_TOKENS][LONE_VECTORS] = {0};
         struct tile tile = {row, vectors, tokens, totals};
         const uint8_t *codes = stretch->codes;
-        const ptrdiff_t ahead = stretch->ahead + (ptrdiff_t)(row * pair_bytes / STRIP);
         size_t column = stretch->first;
-        for (; column + 2 <= end; column += 2, codes += pair_bytes) {
+        for (; column + 2 <= end; column += 2, codes += pair_bytes, fetched += share) {
             if (fetch)
-                prefetch(codes + ahead, share);
+                prefetch(fetched, share);
             add_pair(&tile, code, codes, x, column, 2);
         }
         if (column < end)
