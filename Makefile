@@ -36,7 +36,7 @@ test: python $(if $(can_cross),cross)
 	$(configure) $(BUILD) -DYOKE_TESTS=ON
 	$(compile) $(BUILD) -j $(JOBS)
 	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
-	YOKE_BUILD=$(BUILD) $(VENV)/bin/python -m pytest $(PYTEST_FLAGS)
+	YOKE_BUILD=$(BUILD) $(VENV)/bin/python -m pytest -n $(JOBS) --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
 
 sanitize:
 	@scripts/packages.sh install build test sanitize
