@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/system.h"
+#include "comm/mpi.h"
 
 struct command {
     struct arena arena;
@@ -84,6 +85,17 @@ static void add_variables(struct command *command, const struct hosts *hosts)
     }
 }
 
+/* mlx looks for libmpi.so, which Linux has only with the development package. */
+static void name_library(struct command *command)
+{
+    if (getenv(MPI_LIBRARY_VARIABLE))
+        add_split(command, "-x " MPI_LIBRARY_VARIABLE);
+#ifndef __APPLE__
+    else
+        add_split(command, "-x " MPI_LIBRARY_VARIABLE "=" MPI_LINUX_LIBRARY);
+#endif
+}
+
 static void add_program(struct command *command, const struct job *job)
 {
     if (job->led) {
@@ -104,6 +116,8 @@ void mpirun_become(const struct job *job, char *const *arguments, size_t count)
     add_hosts(&command, job->hosts);
     add_variables(&command, job->hosts);
     add_split(&command, "-x YOKE_BACKEND=mpi");
+    if (!job->led)
+        name_library(&command);
     if (job->folder) {
         add(&command, "--wdir");
         add(&command, job->folder);

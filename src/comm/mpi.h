@@ -4,6 +4,9 @@
 #include "comm/link.h"
 #include "comm/roster.h"
 
+#define MPI_LIBRARY_VARIABLE "MLX_MPI_LIBNAME"
+#define MPI_LINUX_LIBRARY "libmpi.so.40"
+
 /* Whether such a launcher started this process as one of several ranks. */
 bool mpi_launched(void);
 

@@ -1,9 +1,16 @@
 import re
+import signal
 import subprocess
 
 import pytest
 from hosts import eventually
 from support import run
+
+
+def heed_signals():
+    """Under nohup, or in a script's background, the tests inherit these as ignored."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
 
 
 class Running:
@@ -19,7 +26,7 @@ class Running:
                 stderr=stderr,
                 bufsize=0,
                 start_new_session=True,
-                **options,
+                **({"preexec_fn": heed_signals} | options),
             )
 
     stdout = property(lambda self: self.paths[0].read_text())

@@ -5,13 +5,12 @@
 #include <string.h>
 
 #include "base/memory.h"
-
-#define LIBRARY_VARIABLE "MLX_MPI_LIBNAME"
+#include "comm/mpi.h"
 
 #ifdef __APPLE__
 static const char *const LIBRARIES[] = {"libmpi.dylib", "/opt/homebrew/lib/libmpi.dylib"};
 #else
-static const char *const LIBRARIES[] = {"libmpi.so.40"};
+static const char *const LIBRARIES[] = {MPI_LINUX_LIBRARY};
 #endif
 
 struct mpi mpi;
@@ -19,12 +18,12 @@ struct mpi mpi;
 /* Open MPI's plugins look for its symbols among the global ones. */
 static void *open_library(void)
 {
-    const char *chosen = getenv(LIBRARY_VARIABLE);
+    const char *chosen = getenv(MPI_LIBRARY_VARIABLE);
     void *library = chosen ? dlopen(chosen, RTLD_NOW | RTLD_GLOBAL) : NULL;
     for (size_t i = 0; !chosen && !library && i < COUNT_OF(LIBRARIES); i++)
         library = dlopen(LIBRARIES[i], RTLD_NOW | RTLD_GLOBAL);
     if (!library)
-        error_set("%s; install Open MPI, or give its library's path in " LIBRARY_VARIABLE, dlerror());
+        error_set("%s; install Open MPI, or give its library's path in " MPI_LIBRARY_VARIABLE, dlerror());
     return library;
 }
 
