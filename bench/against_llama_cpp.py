@@ -1,6 +1,6 @@
 """Times yoke and llama.cpp in turn, on random weights of the same shapes and sizes, and prints a table.
 
-Exits with 1 if a target is missed. It takes 45 to 90 minutes on two cores, and 13 GB of disk.
+Exits with 1 if a target is missed. Allow an hour or more on two cores, and 13 GB of disk.
 """
 
 import argparse
