@@ -130,11 +130,29 @@ static bool load_tokens(struct chat_template *chat, const char *folder, json_t *
     return ok;
 }
 
+static bool load_given(struct source *source, const char *text)
+{
+    source->template = jinja_parse(text, strlen(text));
+    if (!source->template)
+        return failure_within("the given chat template");
+    source->origin = format_text("the given text");
+    return source->origin;
+}
+
 struct chat_template *chat_template_load(const char *folder)
+{
+    return chat_template_load_with(folder, NULL);
+}
+
+struct chat_template *chat_template_load_with(const char *folder, const char *source)
 {
     json_t *config = json_read_object(folder, "tokenizer_config.json", false);
     struct chat_template *chat = config ? allocate(1, sizeof *chat) : NULL;
-    if (chat && !(load_templates(chat, folder, config) && load_tokens(chat, folder, config))) {
+    bool ok =
+        chat &&
+        (source ? load_given(&chat->sources[USE_DEFAULT], source) : load_templates(chat, folder, config)) &&
+        load_tokens(chat, folder, config);
+    if (!ok) {
         chat_template_free(chat);
         chat = NULL;
     }

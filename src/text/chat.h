@@ -12,6 +12,9 @@ struct chat_template;
  * there is no template, or one that does not parse, so that plain prompts still work. */
 struct chat_template *chat_template_load(const char *folder);
 
+/* The same, but the Jinja in `source` replaces the folder's templates, and must parse. NULL replaces none. */
+struct chat_template *chat_template_load_with(const char *folder, const char *source);
+
 bool chat_template_present(const struct chat_template *chat);
 
 /* Appends the prompt to `text`, or nothing if it fails. Any number of threads may call it at once.
