@@ -136,7 +136,7 @@ static bool encode_around(struct encoding *encoding, const struct added_set *set
 static bool encode_normalized(struct encoding *encoding, struct piece piece)
 {
     const struct tokenizer *tokenizer = encoding->tokenizer;
-    return normalize(&tokenizer->normalizer, encoding->splitting.matcher, &piece, &encoding->normalized) &&
+    return normalize(&tokenizer->normalizer, encoding->splitting.searcher, &piece, &encoding->normalized) &&
            encode_around(encoding, &tokenizer->added_normalized, piece, encode_words);
 }
 
@@ -149,10 +149,11 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_
     size_t valid = valid_size(whole.text), count = tokens->count;
     if (valid < size)
         return failure("the text is not valid UTF-8 at byte %zu", valid);
-    struct matcher *matcher = matcher_create();
+    struct searcher *searcher = searcher_create();
     struct encoding encoding = {.tokenizer = tokenizer, .tokens = tokens};
-    encoding.splitting = (struct splitting){&tokenizer->splitter, matcher, encode_word, .context = &encoding};
-    bool ok = matcher &&
+    encoding.splitting =
+        (struct splitting){&tokenizer->splitter, searcher, encode_word, .context = &encoding};
+    bool ok = searcher &&
               (!add_special || tokens_append(tokens, tokenizer->before.ids, tokenizer->before.count)) &&
               encode_around(&encoding, &tokenizer->added_raw, whole, encode_normalized) &&
               (!add_special || tokens_append(tokens, tokenizer->after.ids, tokenizer->after.count));
@@ -161,7 +162,7 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_
     buffer_free(&encoding.normalized);
     splitting_free(&encoding.splitting);
     bpe_work_free(&encoding.work);
-    matcher_free(matcher);
+    searcher_free(searcher);
     return ok;
 }
 
@@ -180,6 +181,26 @@ int32_t tokenizer_end(const struct tokenizer *tokenizer)
 size_t tokenizer_size(const struct tokenizer *tokenizer)
 {
     return larger(tokenizer->bpe.vocabulary.size, tokenizer->added.size);
+}
+
+bool tokenizer_added(const struct tokenizer *tokenizer, struct tokens *tokens)
+{
+    const struct added_set *sets[] = {&tokenizer->added_raw, &tokenizer->added_normalized};
+    for (size_t s = 0; s < COUNT_OF(sets); s++)
+        for (size_t i = 0; i < sets[s]->count; i++)
+            if (!tokens_append(tokens, &sets[s]->tokens[i].id, 1))
+                return false;
+    return true;
+}
+
+bool tokenizer_bytes(const struct tokenizer *tokenizer, int32_t token, struct buffer *bytes)
+{
+    return detokenizer_push(&(struct detokenizer){tokenizer, .started = true, .raw = true}, token, bytes);
+}
+
+bool tokenizer_first_bytes(const struct tokenizer *tokenizer, int32_t token, struct buffer *bytes)
+{
+    return detokenizer_push(&(struct detokenizer){tokenizer, .raw = true}, token, bytes);
 }
 
 bool detokenizer_push(struct detokenizer *detokenizer, int32_t token, struct buffer *text)

@@ -27,12 +27,23 @@ int32_t tokenizer_end(const struct tokenizer *tokenizer);
 /* The highest id + 1. */
 size_t tokenizer_size(const struct tokenizer *tokenizer);
 
+/* Appends the ids of the added tokens, special or not. */
+bool tokenizer_added(const struct tokenizer *tokenizer, struct tokens *tokens);
+
+/* Appends the bytes that a token stands for in the middle of a text, which may be part of a character. An id
+ * without a token gives nothing. */
+bool tokenizer_bytes(const struct tokenizer *tokenizer, int32_t token, struct buffer *bytes);
+
+/* The same for a text's first token, from which some decoders drop spaces. */
+bool tokenizer_first_bytes(const struct tokenizer *tokenizer, int32_t token, struct buffer *bytes);
+
 /* Turns a stream of ids into text. Set `tokenizer` and zero the rest; there is nothing to free. */
 struct detokenizer {
     const struct tokenizer *tokenizer;
     uint8_t pending[4]; /* the start of a character that a later token may complete */
     uint8_t pending_size;
     bool started;
+    bool raw; /* passes bytes on unchecked, for tokenizer_bytes */
 };
 
 /* Appends whole, valid UTF-8 characters only: invalid bytes become U+FFFD. Special tokens are printed, and

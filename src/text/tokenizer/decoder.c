@@ -82,6 +82,10 @@ static void put_byte(const struct decoder *decoder, struct detokenizer *stream, 
     stream->started = true;
     if (stripped)
         return;
+    if (stream->raw) {
+        buffer_append(text, &byte, 1);
+        return;
+    }
     if (stream->pending_size && !continues(stream, byte))
         give_up_pending(decoder, stream, text);
     stream->pending[stream->pending_size++] = byte;

@@ -59,10 +59,10 @@ static bool lowercase(struct span text, struct buffer *out)
 }
 
 /* Stops early once `out` is longer than `limit`. */
-static bool replace(const struct normalizer_step *step, struct matcher *matcher, struct piece *piece,
+static bool replace(const struct normalizer_step *step, struct searcher *searcher, struct piece *piece,
                     size_t limit, struct buffer *out)
 {
-    struct search search = {.pattern = step->pattern, .matcher = matcher, .text = piece->text};
+    struct search search = {.pattern = step->pattern, .searcher = searcher, .text = piece->text};
     size_t copied = 0, second = 0;
     character_next(piece->text, &second);
     for (; out->size <= limit && search_next(&search); copied = search.end) {
@@ -75,7 +75,7 @@ static bool replace(const struct normalizer_step *step, struct matcher *matcher,
     return !search.failed && buffer_append(out, piece->text.data + copied, piece->text.size - copied);
 }
 
-static bool run_step(const struct normalizer_step *step, struct matcher *matcher, struct piece *piece,
+static bool run_step(const struct normalizer_step *step, struct searcher *searcher, struct piece *piece,
                      size_t limit, struct buffer *out)
 {
     struct span text = piece->text;
@@ -88,7 +88,7 @@ static bool run_step(const struct normalizer_step *step, struct matcher *matcher
         return buffer_append(out, step->text.data, step->text.size) &&
                buffer_append(out, text.data, text.size);
     case NORMALIZE_REPLACE:
-        return replace(step, matcher, piece, limit, out);
+        return replace(step, searcher, piece, limit, out);
     case NORMALIZE_STRIP:
         break;
     }
@@ -97,7 +97,7 @@ static bool run_step(const struct normalizer_step *step, struct matcher *matcher
     return buffer_append(out, piece->text.data, piece->text.size);
 }
 
-bool normalize(const struct normalizer *normalizer, struct matcher *matcher, struct piece *piece,
+bool normalize(const struct normalizer *normalizer, struct searcher *searcher, struct piece *piece,
                struct buffer *storage)
 {
     size_t limit = MOST_GROWTH * piece->text.size + GROWTH_ALLOWANCE;
@@ -105,7 +105,7 @@ bool normalize(const struct normalizer *normalizer, struct matcher *matcher, str
     for (size_t i = 0; ok && piece->text.size && i < normalizer->count; i++) {
         struct buffer out = {0};
         ok =
-            run_step(&normalizer->steps[i], matcher, piece, limit, &out) &&
+            run_step(&normalizer->steps[i], searcher, piece, limit, &out) &&
             (out.size <= limit || failure("the normalizer makes the text over %d times longer", MOST_GROWTH));
         buffer_free(storage);
         *storage = out;

@@ -36,5 +36,5 @@ static inline struct piece piece_between(struct piece piece, size_t start, size_
 }
 
 /* Points `piece` at its normal form, which may lie in `storage`. */
-bool normalize(const struct normalizer *normalizer, struct matcher *matcher, struct piece *piece,
+bool normalize(const struct normalizer *normalizer, struct searcher *searcher, struct piece *piece,
                struct buffer *storage);

@@ -15,7 +15,7 @@ struct pattern {
     pcre2_code *code;
 };
 
-struct matcher {
+struct searcher {
     pcre2_match_data *data;
     pcre2_match_context *context;
 };
@@ -171,40 +171,40 @@ void pattern_free(struct pattern *pattern)
     free(pattern);
 }
 
-struct matcher *matcher_create(void)
+struct searcher *searcher_create(void)
 {
-    struct matcher *matcher = allocate(1, sizeof *matcher);
-    if (!matcher)
+    struct searcher *searcher = allocate(1, sizeof *searcher);
+    if (!searcher)
         return NULL;
-    *matcher = (struct matcher){pcre2_match_data_create(1, NULL), pcre2_match_context_create(NULL)};
-    if (!matcher->data || !matcher->context) {
-        matcher_free(matcher);
+    *searcher = (struct searcher){pcre2_match_data_create(1, NULL), pcre2_match_context_create(NULL)};
+    if (!searcher->data || !searcher->context) {
+        searcher_free(searcher);
         pcre_failure(PCRE2_ERROR_NOMEMORY);
         return NULL;
     }
-    pcre2_set_heap_limit(matcher->context, HEAP_KIB);
-    return matcher;
+    pcre2_set_heap_limit(searcher->context, HEAP_KIB);
+    return searcher;
 }
 
-void matcher_free(struct matcher *matcher)
+void searcher_free(struct searcher *searcher)
 {
-    if (!matcher)
+    if (!searcher)
         return;
-    pcre2_match_data_free(matcher->data);
-    pcre2_match_context_free(matcher->context);
-    free(matcher);
+    pcre2_match_data_free(searcher->data);
+    pcre2_match_context_free(searcher->context);
+    free(searcher);
 }
 
 /* The text is valid already. Were PCRE2 to check it on each call, a walk would take quadratic time. */
 static int match(const struct search *search, size_t from, uint32_t options)
 {
     return pcre2_match(search->pattern->code, (PCRE2_SPTR)search->text.data, search->text.size, from,
-                       options | PCRE2_NO_UTF_CHECK, search->matcher->data, search->matcher->context);
+                       options | PCRE2_NO_UTF_CHECK, search->searcher->data, search->searcher->context);
 }
 
 static bool search_from(struct search *search, size_t from)
 {
-    pcre2_set_match_limit(search->matcher->context,
+    pcre2_set_match_limit(search->searcher->context,
                           smaller(STEPS + STEPS_PER_BYTE * search->text.size, UINT32_MAX));
     int status = match(search, from, 0);
     if (status == PCRE2_ERROR_JIT_STACKLIMIT)
@@ -216,7 +216,7 @@ static bool search_from(struct search *search, size_t from)
         pcre_failure(status);
         return failure_within("the tokenizer's regex cannot search this text");
     }
-    const PCRE2_SIZE *bounds = pcre2_get_ovector_pointer(search->matcher->data);
+    const PCRE2_SIZE *bounds = pcre2_get_ovector_pointer(search->searcher->data);
     search->start = bounds[0];
     search->end = bounds[1];
     return true;

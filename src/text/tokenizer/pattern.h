@@ -10,13 +10,13 @@ struct pattern *pattern_read(const json_t *part); /* its "pattern": {"String" or
 void pattern_free(struct pattern *pattern);       /* takes NULL too */
 
 /* One thread's memory for searching. Searches may share it, even while they interleave. */
-struct matcher *matcher_create(void);
-void matcher_free(struct matcher *matcher); /* takes NULL too */
+struct searcher *searcher_create(void);
+void searcher_free(struct searcher *searcher); /* takes NULL too */
 
 /* A walk over the matches in a text. Set the first three members and zero the rest. */
 struct search {
     const struct pattern *pattern;
-    struct matcher *matcher;
+    struct searcher *searcher;
     struct span text;
     size_t start, end; /* of the latest match */
     bool begun, failed;

@@ -28,11 +28,11 @@ static bool read_model(struct bpe *bpe, const json_t *model, const struct tables
     return true;
 }
 
-static bool add_normalized(struct tokenizer *tokenizer, struct added_token token, struct matcher *matcher)
+static bool add_normalized(struct tokenizer *tokenizer, struct added_token token, struct searcher *searcher)
 {
     struct buffer storage = {0};
     struct piece piece = {.text = token.text};
-    bool ok = normalize(&tokenizer->normalizer, matcher, &piece, &storage);
+    bool ok = normalize(&tokenizer->normalizer, searcher, &piece, &storage);
     if (ok && piece.text.size && !span_equals(piece.text, token.text) &&
         vocabulary_find(&tokenizer->respelled, piece.text) < 0)
         ok = vocabulary_add(&tokenizer->respelled, piece.text, token.id);
@@ -43,7 +43,7 @@ static bool add_normalized(struct tokenizer *tokenizer, struct added_token token
 }
 
 /* The library takes no notice of a token's "id": one that is new gets the next after the vocabulary's. */
-static bool read_added_token(struct tokenizer *tokenizer, const json_t *entry, struct matcher *matcher)
+static bool read_added_token(struct tokenizer *tokenizer, const json_t *entry, struct searcher *searcher)
 {
     struct added_token token = {
         .single_word = part_flag(entry, "single_word", false),
@@ -63,7 +63,7 @@ static bool read_added_token(struct tokenizer *tokenizer, const json_t *entry, s
         if (!vocabulary_add(&tokenizer->added, token.text, token.id))
             return false;
     }
-    return part_flag(entry, "normalized", false) ? add_normalized(tokenizer, token, matcher)
+    return part_flag(entry, "normalized", false) ? add_normalized(tokenizer, token, searcher)
                                                  : added_insert(&tokenizer->added_raw, token);
 }
 
@@ -71,12 +71,12 @@ static bool read_added_tokens(struct tokenizer *tokenizer, const json_t *list)
 {
     if (list && !json_is_array(list))
         return failure("added_tokens must be a list");
-    struct matcher *matcher = matcher_create();
-    bool ok = matcher;
+    struct searcher *searcher = searcher_create();
+    bool ok = searcher;
     for (size_t i = 0; ok && i < json_array_size(list); i++)
-        ok = read_added_token(tokenizer, json_array_get(list, i), matcher) ||
+        ok = read_added_token(tokenizer, json_array_get(list, i), searcher) ||
              failure_within("added_tokens, entry %zu", i + 1);
-    matcher_free(matcher);
+    searcher_free(searcher);
     return ok;
 }
 

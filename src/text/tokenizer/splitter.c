@@ -124,7 +124,8 @@ static bool add_run(struct cutting *cutting, size_t end, bool matched)
 static bool cut(struct splitting *splitting, size_t step, struct piece piece)
 {
     struct cutting cutting = {.splitting = splitting, .step = step, .piece = piece};
-    struct search search = {splitting->splitter->steps[step].pattern, splitting->matcher, .text = piece.text};
+    struct search search = {splitting->splitter->steps[step].pattern, splitting->searcher,
+                            .text = piece.text};
     bool ok = true;
     while (ok && search_next(&search))
         ok = (search.start == cutting.end || add_run(&cutting, search.start, false)) &&

@@ -23,7 +23,7 @@ void splitter_free(struct splitter *splitter);
 /* The cutting of one text. Set the first four members and zero the rest. */
 struct splitting {
     const struct splitter *splitter;
-    struct matcher *matcher;
+    struct searcher *searcher;
     bool (*take)(void *context, struct span word); /* gets each word in order, never an empty one */
     void *context;
     struct buffer rewritten[3 * MOST_PARTS]; /* by step */
