@@ -1,0 +1,63 @@
+/* Tokens in tries, so that a prefix is matched once for all tokens that share it. */
+#pragma once
+
+#include "text/grammar.h"
+
+enum { LONGEST_SPELLING = 255 }; /* bytes; a longer token is never allowed */
+
+/* Characters come in kinds that most rules treat alike. A set of kinds has a bit for each. */
+enum {
+    KIND_LOWER = 1,
+    KIND_WIDE = 2, /* beyond ASCII */
+    KIND_UPPER = 4,
+    KIND_DIGIT = 8,
+    KIND_SPACE = 16,
+    KIND_CONTROL = 32,
+    KIND_ESCAPED = 64,
+    KIND_SIGNS = 128, /* the first of 23 that the other signs share */
+    KIND_BROKEN = 1 << 30,
+};
+
+static inline uint32_t kind_of(uint8_t byte)
+{
+    if (byte <= ' ')
+        return byte == ' ' ? KIND_SPACE : byte ? KIND_CONTROL : KIND_BROKEN;
+    if (byte >= 0x80)
+        return KIND_WIDE;
+    if ((byte | ' ') >= 'a' && (byte | ' ') <= 'z')
+        return byte >= 'a' ? KIND_LOWER : KIND_UPPER;
+    if (byte >= '0' && byte <= '9')
+        return KIND_DIGIT;
+    return byte == '"' || byte == '\\' ? KIND_ESCAPED : KIND_SIGNS << byte % 23;
+}
+
+/* Nodes are in depth-first order, and tokens in the order of their nodes. */
+struct trie_node {
+    uint32_t end;         /* of the nodes below it */
+    uint32_t first_token; /* its own last until the next node's first */
+    uint32_t kinds;       /* of all that the tokens below it go on with */
+    uint8_t longest;      /* the most characters that one goes on with */
+    uint8_t byte, depth;
+};
+
+struct trie {
+    struct trie_node *nodes; /* [count + 1]: the root first, and last one that only ends the tokens */
+    size_t count, capacity;
+    int32_t *tokens;
+};
+
+/* What the tokens stand for at one place in a text. */
+struct reading {
+    struct buffer bytes;
+    uint32_t *starts;     /* [vocabulary + 1] */
+    struct trie tries[2]; /* of ordinary and of added tokens */
+};
+
+enum token_role { TOKEN_ORDINARY, TOKEN_ADDED, TOKEN_STOP, TOKEN_UNUSED };
+
+struct lexicon {
+    size_t vocabulary;
+    uint8_t *roles; /* [vocabulary] */
+    struct tokens stops;
+    struct reading later, first; /* `first` is zeroed unless the decoder treats a first token differently */
+};
