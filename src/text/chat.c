@@ -1,5 +1,6 @@
 #include "text/chat.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,6 +9,7 @@
 #include "base/memory.h"
 #include "text/chat_request.h"
 #include "text/jinja/jinja.h"
+#include "text/reply/syntax.h"
 
 /* Of a model's named templates, transformers picks only these two unasked. */
 enum use { USE_DEFAULT, USE_TOOLS, USE_COUNT };
@@ -16,20 +18,32 @@ static const char *const use_names[] = {"default", "tool_use"};
 struct source {
     char *origin;                    /* the file, for errors; NULL if there is no such template */
     struct jinja_template *template; /* NULL if it is faulty */
-    char *fault;                     /* and then, why */
+    char *text;
+    char *fault; /* and then, why */
+};
+
+/* Studied when it is first asked for, since that takes many renders. */
+struct findings {
+    pthread_mutex_t lock;
+    struct syntax syntax;
 };
 
 struct chat_template {
     struct source sources[USE_COUNT];
     json_t *tokens; /* special tokens by name, such as bos_token */
+    struct findings *findings;
 };
 
-/* `template` is NULL if it has just failed. The fault is kept for whoever tries to render it. */
-static bool set_source(struct source *source, const char *folder, const char *file,
-                       struct jinja_template *template)
+static bool parse_source(struct source *source, const char *text, size_t size)
 {
-    source->template = template;
-    source->fault = template ? NULL : format_text("%s", error_message());
+    return (source->text = format_text("%s", text)) && (source->template = jinja_parse(text, size));
+}
+
+/* `text` is NULL if getting it has just failed. A fault is kept for whoever tries to render it. */
+static bool set_source(struct source *source, const char *folder, const char *file, const char *text,
+                       size_t size)
+{
+    source->fault = text && parse_source(source, text, size) ? NULL : format_text("%s", error_message());
     source->origin = format_text("%s/%s", folder, file);
     return source->origin && (source->template || source->fault);
 }
@@ -41,7 +55,7 @@ static bool load_file(struct source *source, const char *folder, const char *fil
     if (ok && !source->origin && file_exists(path)) {
         struct buffer text = {0};
         bool readable = file_read_text(path, JINJA_SOURCE_LIMIT, &text);
-        ok = set_source(source, folder, file, readable ? jinja_parse(text.data, text.size) : NULL);
+        ok = set_source(source, folder, file, readable ? text.data : NULL, text.size);
         buffer_free(&text);
     }
     free(path);
@@ -66,12 +80,10 @@ static bool load_member(struct chat_template *chat, const char *folder, const ch
 {
     for (enum use use = 0; use < USE_COUNT; use++) {
         const json_t *text = find_named(json_member(object, "chat_template"), use);
-        struct jinja_template *template = NULL;
-        if (json_is_string(text))
-            template = jinja_parse(json_string_value(text), json_string_length(text));
-        else if (text)
+        if (text && !json_is_string(text))
             error_set("chat_template must be a string, or a list of named templates");
-        if (text && !set_source(&chat->sources[use], folder, file, template))
+        if (text &&
+            !set_source(&chat->sources[use], folder, file, json_string_value(text), json_string_length(text)))
             return false;
     }
     return true;
@@ -83,7 +95,7 @@ static bool load_processor_file(struct chat_template *chat, const char *folder)
     static const char file[] = "chat_template.json";
     json_t *object = json_read_object(folder, file, false);
     bool ok = object ? load_member(chat, folder, file, object)
-                     : set_source(&chat->sources[USE_DEFAULT], folder, file, NULL);
+                     : set_source(&chat->sources[USE_DEFAULT], folder, file, NULL, 0);
     json_decref(object);
     return ok;
 }
@@ -132,11 +144,17 @@ static bool load_tokens(struct chat_template *chat, const char *folder, json_t *
 
 static bool load_given(struct source *source, const char *text)
 {
-    source->template = jinja_parse(text, strlen(text));
-    if (!source->template)
+    if (!parse_source(source, text, strlen(text)))
         return failure_within("the given chat template");
     source->origin = format_text("the given text");
     return source->origin;
+}
+
+static bool prepare_findings(struct chat_template *chat)
+{
+    if ((chat->findings = allocate(1, sizeof *chat->findings)))
+        pthread_mutex_init(&chat->findings->lock, NULL);
+    return chat->findings;
 }
 
 struct chat_template *chat_template_load(const char *folder)
@@ -151,7 +169,7 @@ struct chat_template *chat_template_load_with(const char *folder, const char *so
     bool ok =
         chat &&
         (source ? load_given(&chat->sources[USE_DEFAULT], source) : load_templates(chat, folder, config)) &&
-        load_tokens(chat, folder, config);
+        load_tokens(chat, folder, config) && prepare_findings(chat);
     if (!ok) {
         chat_template_free(chat);
         chat = NULL;
@@ -163,6 +181,24 @@ struct chat_template *chat_template_load_with(const char *folder, const char *so
 bool chat_template_present(const struct chat_template *chat)
 {
     return chat->sources[USE_DEFAULT].origin || chat->sources[USE_TOOLS].origin;
+}
+
+bool chat_template_mentions(const struct chat_template *chat, const char *word)
+{
+    for (size_t i = 0; i < USE_COUNT; i++)
+        if (chat->sources[i].text && strstr(chat->sources[i].text, word))
+            return true;
+    return false;
+}
+
+const struct syntax *syntax_of(const struct chat_template *chat)
+{
+    struct findings *findings = chat->findings;
+    pthread_mutex_lock(&findings->lock);
+    if (!findings->syntax.markup)
+        syntax_study(&findings->syntax, chat);
+    pthread_mutex_unlock(&findings->lock);
+    return &findings->syntax;
 }
 
 static bool render_source(const struct source *source, const json_t *variables, struct buffer *prompt)
@@ -198,8 +234,12 @@ void chat_template_free(struct chat_template *chat)
     for (size_t i = 0; i < USE_COUNT; i++) {
         free(chat->sources[i].origin);
         jinja_free(chat->sources[i].template);
+        free(chat->sources[i].text);
         free(chat->sources[i].fault);
     }
+    if (chat->findings)
+        pthread_mutex_destroy(&chat->findings->lock);
+    free(chat->findings);
     json_decref(chat->tokens);
     free(chat);
 }

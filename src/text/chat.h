@@ -16,6 +16,7 @@ struct chat_template *chat_template_load(const char *folder);
 struct chat_template *chat_template_load_with(const char *folder, const char *source);
 
 bool chat_template_present(const struct chat_template *chat);
+bool chat_template_mentions(const struct chat_template *chat, const char *word); /* in its Jinja */
 
 /* Appends the prompt to `text`, or nothing if it fails. Any number of threads may call it at once.
  *

@@ -67,9 +67,7 @@ static const char *reasoning_field(const json_t *message)
 static bool add_message(json_t *messages, const json_t *message)
 {
     size_t index = json_array_size(messages);
-    const char *media = find_media(message), *field = reasoning_field(message);
-    if (media)
-        return failure("messages[%zu] holds '%s': images, audio and video are not supported", index, media);
+    const char *field = reasoning_field(message);
     if (!push(messages, json_object()))
         return false;
     json_t *copy = json_array_get(messages, index), *reasoning = field ? json_member(message, field) : NULL;
@@ -88,13 +86,23 @@ static bool check_objects(const char *name, const json_t *array)
     return true;
 }
 
-static bool read_messages(json_t *variables, const json_t *messages)
+bool chat_messages_check(const json_t *messages)
 {
     if (!check_objects("messages", messages))
         return false;
     if (json_array_size(messages) == 0)
         return failure("messages must hold at least one message");
-    bool ok = put(variables, "messages", json_array());
+    for (size_t i = 0; i < json_array_size(messages); i++) {
+        const char *media = find_media(json_array_get(messages, i));
+        if (media)
+            return failure("messages[%zu] holds '%s': images, audio and video are not supported", i, media);
+    }
+    return true;
+}
+
+static bool read_messages(json_t *variables, const json_t *messages)
+{
+    bool ok = chat_messages_check(messages) && put(variables, "messages", json_array());
     for (size_t i = 0; ok && i < json_array_size(messages); i++)
         ok = add_message(json_member(variables, "messages"), json_array_get(messages, i));
     return ok;

@@ -18,4 +18,7 @@ bool chat_request_read(struct chat_request *request, const json_t *body, const j
 /* Cuts a rendered `prompt` off where the continued message ends, if there is one. */
 bool chat_request_finish(const struct chat_request *request, struct buffer *prompt);
 
+/* Refuses all but an array of one or more objects that hold no media. */
+bool chat_messages_check(const json_t *messages);
+
 void chat_request_free(struct chat_request *request);

@@ -6,7 +6,7 @@
 #include "text/grammar.h"
 
 /* By what the template writes. One that knows no tools gets a syntax too, which conversation_render teaches
- * the model. */
+ * the model. It lives as long as the template, and any thread may ask for it. */
 const struct syntax *syntax_of(const struct chat_template *chat);
 const char *syntax_name(const struct syntax *syntax);
 
@@ -22,7 +22,7 @@ struct reply_form {
     const struct buffer *prompt; /* whose end shows what the reply starts in, such as open reasoning */
     const json_t *tools;         /* [{"type": "function", "function": {name, parameters, strict}}], or NULL */
     enum tool_choice choice;
-    const char *tool;     /* the only one that may be called, or NULL */
+    const char *tool;     /* the one to call, once, or NULL */
     bool single_call;     /* at most one */
     const json_t *schema; /* of the answer, or NULL */
     const json_t *stops;  /* strings that end the answer, or NULL. Reasoning and calls may have them */

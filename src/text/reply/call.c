@@ -1,0 +1,276 @@
+/* JSON is copied here as text, so that a number keeps its digits and may be of any size. */
+#include "text/reply/call.h"
+
+#include <ctype.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/json.h"
+#include "base/memory.h"
+#include "text/reply/schema.h"
+
+enum { MOST_DEPTH = 256 };
+
+struct copier {
+    struct span rest;
+    struct buffer *copy;
+    const json_t *schema;
+    struct descent path[MOST_DEPTH];
+    size_t depth;
+    size_t members;              /* of the outermost object, */
+    struct span name, arguments; /* and the values of two of them */
+};
+
+static bool copy_value(struct copier *copier);
+
+static struct span take(struct copier *copier, size_t size)
+{
+    struct span taken = span_between(copier->rest, 0, size);
+    copier->rest = span_between(copier->rest, size, copier->rest.size);
+    return taken;
+}
+
+static char next_byte(struct copier *copier)
+{
+    take(copier, skip_blanks(copier->rest, 0));
+    return copier->rest.size ? copier->rest.data[0] : '\0';
+}
+
+static bool put(struct copier *copier, struct span text)
+{
+    return buffer_append(copier->copy, text.data, text.size);
+}
+
+/* Copies the first byte of `spaced` if it is next, and spaces it as templates do. */
+static bool copy_sign(struct copier *copier, const char *spaced)
+{
+    return next_byte(copier) == spaced[0] && take(copier, 1).size && put(copier, span_of(spaced));
+}
+
+static bool put_string(struct copier *copier, struct span text)
+{
+    json_t *string = json_stringn_nocheck(text.data, text.size);
+    char *quoted = json_dumps(string, JSON_ENCODE_ANY);
+    bool ok = quoted && put(copier, span_of(quoted));
+    free(quoted);
+    json_decref(string);
+    return ok;
+}
+
+static json_t *decode_string(struct span token)
+{
+    bool quoted = token.size && token.data[0] == '"';
+    return quoted ? json_loadb(token.data, token.size, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL) : NULL;
+}
+
+static struct span take_token(struct copier *copier)
+{
+    bool quoted = next_byte(copier) == '"';
+    const char *text = copier->rest.data;
+    size_t size = quoted;
+    while (size < copier->rest.size && (quoted ? text[size] != '"' : !strchr(",:]} \t\n\r", text[size])))
+        size += 1 + (quoted && text[size] == '\\');
+    return take(copier, smaller(size + quoted, copier->rest.size));
+}
+
+static bool skip_one(struct span text, size_t *at, const char *set)
+{
+    bool found = *at < text.size && text.data[*at] && strchr(set, text.data[*at]);
+    *at += found;
+    return found;
+}
+
+static bool skip_digits(struct span text, size_t *at)
+{
+    size_t start = *at;
+    while (*at < text.size && isdigit((unsigned char)text.data[*at]))
+        ++*at;
+    return *at > start;
+}
+
+/* Of a whole token or value, by its spelling. 0 if that is not JSON's. */
+static unsigned spelled_type(struct span text)
+{
+    size_t at = 0;
+    if (skip_one(text, &at, "\"[{"))
+        return text.data[0] == '"' ? TYPE_STRING : text.data[0] == '[' ? TYPE_ARRAY : TYPE_OBJECT;
+    if (span_equals(text, span_of("true")) || span_equals(text, span_of("false")))
+        return TYPE_BOOLEAN;
+    if (span_equals(text, span_of("null")))
+        return TYPE_NULL;
+    skip_one(text, &at, "-");
+    if (!skip_one(text, &at, "0") && !skip_digits(text, &at))
+        return 0;
+    size_t whole = at;
+    if (skip_one(text, &at, ".") && !skip_digits(text, &at))
+        return 0;
+    if (skip_one(text, &at, "eE") && (skip_one(text, &at, "+-"), !skip_digits(text, &at)))
+        return 0;
+    return at < text.size ? 0 : at == whole ? TYPE_INTEGER : TYPE_FRACTION;
+}
+
+/* Copies `text` if all of it is one value of one of the `types`, and otherwise nothing. */
+static bool copy_whole(struct copier *copier, struct span text, unsigned types)
+{
+    struct span rest = copier->rest;
+    size_t start = copier->copy->size;
+    copier->rest = trim_blanks(text);
+    bool ok = types && copy_value(copier) && !copier->rest.size &&
+              spelled_type((struct span){copier->copy->data + start, copier->copy->size - start}) & types;
+    if (!ok)
+        buffer_truncate(copier->copy, start);
+    copier->rest = rest;
+    return ok;
+}
+
+/* Copies what is spelled in a string that the schema has no place for. Some templates spell as Python does.
+ */
+static bool copy_unquoted(struct copier *copier, struct span text, unsigned types)
+{
+    static const char *const words[][2] = {{"True", "true"}, {"False", "false"}, {"None", "null"}};
+    for (size_t i = 0; i < COUNT_OF(words); i++)
+        if (span_equals(trim_blanks(text), span_of(words[i][0])))
+            text = span_of(words[i][1]);
+    return copy_whole(copier, text, types);
+}
+
+static bool put_as_integer(struct copier *copier, struct span number)
+{
+    size_t start = copier->copy->size;
+    if (!put(copier, number))
+        return false;
+    double value = strtod(copier->copy->data + start, NULL);
+    if (value != trunc(value) || fabs(value) >= 0x1p53)
+        return true;
+    buffer_truncate(copier->copy, start);
+    return buffer_print(copier->copy, "%lld", (long long)value);
+}
+
+static bool copy_scalar(struct copier *copier)
+{
+    struct span token = take_token(copier);
+    unsigned type = spelled_type(token),
+             types = argument_types(copier->schema, copier->path, copier->depth, (struct span){0});
+    if (type == TYPE_STRING) {
+        json_t *string = decode_string(token);
+        bool ok = string && ((!(types & TYPE_STRING) && copy_unquoted(copier, span_of_json(string), types)) ||
+                             put(copier, token));
+        json_decref(string);
+        return ok;
+    }
+    if (type == TYPE_FRACTION && (types & TYPE_NUMBER) == TYPE_INTEGER)
+        return put_as_integer(copier, token);
+    bool misplaced = type != TYPE_NULL && !(types & type) && types & TYPE_STRING;
+    return type && (misplaced ? put_string(copier, token) : put(copier, token));
+}
+
+static bool copy_inner(struct copier *copier, struct descent step)
+{
+    if (copier->depth == MOST_DEPTH)
+        return false;
+    copier->path[copier->depth++] = step;
+    bool ok = copy_value(copier);
+    copier->depth--;
+    return ok;
+}
+
+static bool copy_member(struct copier *copier)
+{
+    struct span token = take_token(copier);
+    json_t *string = decode_string(token);
+    const char *key = json_string_value(string);
+    bool ok = key && put(copier, token) && copy_sign(copier, ": ");
+    const char *start = copier->rest.data;
+    ok = ok && copy_inner(copier, (struct descent){.key = key});
+    if (ok && copier->depth == 0) {
+        struct span value = trim_blanks((struct span){start, copier->rest.data - start});
+        copier->members++;
+        if (strcmp(key, "name") == 0)
+            copier->name = value;
+        else if (strcmp(key, "arguments") == 0 || strcmp(key, "parameters") == 0)
+            copier->arguments = value;
+    }
+    json_decref(string);
+    return ok;
+}
+
+static bool copy_value(struct copier *copier)
+{
+    bool object = copy_sign(copier, "{");
+    if (!object && !copy_sign(copier, "["))
+        return copy_scalar(copier);
+    for (size_t i = 0; !copy_sign(copier, object ? "}" : "]"); i++)
+        if ((i && !copy_sign(copier, ", ")) ||
+            !(object ? copy_member(copier) : copy_inner(copier, (struct descent){.index = i})))
+            return false;
+    return true;
+}
+
+/* A value without quotes is a string only if the schema, or the parameter's own tag, leaves nothing else. */
+static bool copy_bare(struct copier *copier, struct span value, struct span is_string)
+{
+    unsigned types = argument_types(copier->schema, copier->path, copier->depth, value);
+    unsigned others = span_equals(is_string, span_of("true"))    ? 0
+                      : span_equals(is_string, span_of("false")) ? types
+                                                                 : types & ~TYPE_STRING;
+    return (types & TYPE_STRING ? copy_whole(copier, value, others) : copy_unquoted(copier, value, types)) ||
+           put_string(copier, value);
+}
+
+static bool copy_parameters(struct copier *copier, const struct scan *scan, struct span text)
+{
+    const struct parameter *parameters = (const void *)scan->parameters.data;
+    bool ok = !scan->parameters.failed && put(copier, span_of("{"));
+    for (size_t i = 0; ok && i < scan->parameters.size / sizeof *parameters; i++) {
+        struct span name = trim_blanks(span_in(text, parameters[i].key));
+        char *key = strndup(name.data, name.size);
+        copier->path[0].key = key;
+        copier->depth = 1;
+        ok = key && put(copier, span_of(i ? ", " : "")) && put_string(copier, name) &&
+             put(copier, span_of(": ")) &&
+             copy_bare(copier, span_in(text, parameters[i].value), span_in(text, parameters[i].is_string));
+        free(key);
+    }
+    return ok && put(copier, span_of("}"));
+}
+
+static const json_t *find_labelled(const json_t *tools, struct span label, const char *id_mark)
+{
+    for (size_t end = label.size; id_mark && end-- > 0;)
+        if (span_starts_with(span_between(label, end, label.size), span_of(id_mark)))
+            return tool_find(tools, span_between(label, 0, end));
+    return tool_find(tools, label);
+}
+
+/* Narrows `json` from an object of a name and arguments to those arguments. */
+static const json_t *find_in_object(struct copier *copier, const json_t *tools, struct span *json)
+{
+    if (!copy_whole(copier, *json, TYPE_OBJECT) || (!copier->arguments.data && copier->members > 1))
+        return NULL;
+    *json = copier->arguments.data && spelled_type(copier->arguments) != TYPE_NULL ? copier->arguments
+                                                                                   : span_of("{}");
+    buffer_truncate(copier->copy, 0);
+    json_t *name = decode_string(copier->name);
+    const json_t *tool = tool_find(tools, span_of_json(name));
+    json_decref(name);
+    return tool;
+}
+
+const char *call_read(const struct scan *scan, struct span text, const json_t *tools,
+                      struct buffer *arguments)
+{
+    const struct markup *markup = scan->markup;
+    struct copier copier = {.copy = arguments};
+    struct span json = span_in(text, scan->json);
+    buffer_truncate(arguments, 0);
+    const json_t *tool = markup->arguments_key
+                             ? find_in_object(&copier, tools, &json)
+                             : find_labelled(tools, trim_blanks(span_in(text, scan->name)), markup->id_mark);
+    copier.schema = json_member(tool, "parameters");
+    json_t *encoded = decode_string(json); /* some models write the arguments as their clients do */
+    bool ok = tool &&
+              (markup->parameter ? copy_parameters(&copier, scan, text)
+                                 : copy_whole(&copier, encoded ? span_of_json(encoded) : json, TYPE_OBJECT));
+    json_decref(encoded);
+    return ok ? json_text(tool, "name") : NULL;
+}
