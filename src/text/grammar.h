@@ -12,21 +12,22 @@ void grammar_free(struct grammar *grammar); /* takes NULL too */
 
 typedef uint32_t grammar_rule;
 
-/* Only here can an added token, such as <tool_call>, stand for its spelling. */
+/* Only here can an added token, such as <tool_call>, stand for its spelling, unless that is whitespace. */
 grammar_rule grammar_literal(struct grammar *grammar, const char *text);
 grammar_rule grammar_sequence(struct grammar *grammar, const grammar_rule *rules, size_t count);
 grammar_rule grammar_choice(struct grammar *grammar, const grammar_rule *rules, size_t count);
 grammar_rule grammar_repeat(struct grammar *grammar, grammar_rule rule, size_t least,
                             size_t most); /* SIZE_MAX for no limit */
 
-/* Any text, even none, that has none of the markers in it. */
+/* Any valid UTF-8 without U+0000, even none, that has none of the markers in it. No marker may be empty. */
 grammar_rule grammar_text_without(struct grammar *grammar, const char *const *markers, size_t count);
 
 /* JSON that is valid under `schema`, whose references start from `root`. An unsupported keyword is an error
  * that names it. */
 grammar_rule grammar_json(struct grammar *grammar, const json_t *schema, const json_t *root);
 
-/* The same, but a string that is the whole value has no quotes or escapes, and never has `marker` in it. */
+/* The same, but a string that is the whole value has no quotes or escapes, and no string has `marker` in it.
+ */
 grammar_rule grammar_bare_json(struct grammar *grammar, const json_t *schema, const json_t *root,
                                const char *marker);
 
@@ -39,14 +40,15 @@ struct lexicon *lexicon_create(const struct tokenizer *tokenizer, size_t vocabul
                                const struct tokens *stops);
 void lexicon_free(struct lexicon *lexicon); /* takes NULL too */
 
-/* Follows one reply. The grammar and the lexicon must outlive it. */
+/* Follows one reply, whose text is what a new detokenizer gives: the first token may lose a space. The
+ * grammar and the lexicon must outlive it. */
 struct matcher *matcher_create(const struct grammar *grammar, const struct lexicon *lexicon);
 void matcher_free(struct matcher *matcher); /* takes NULL too */
 
 /* Sets the logits of the tokens that may not come next to -INFINITY. Fails if that would be all of them. */
 bool matcher_mask(struct matcher *matcher, float *logits);
 
-/* Fails for a token that was masked. */
+/* Fails for a token that was masked, and then changes nothing. */
 bool matcher_accept(struct matcher *matcher, int32_t token);
 
 /* Whether the text is whole, and nothing but a stop token could follow. */

@@ -278,6 +278,7 @@ def test_random_walks_are_valid(small, seed):
 def test_masks_equal_what_is_accepted(small):
     schemas = [
         {"type": "string", "maxLength": 5},
+        {"type": "string", "pattern": r"^.{2}\S{1,3}$"},
         {"type": "string", "minLength": 3, "pattern": "^[a-z ]{0,6}$"},
         {"properties": {"name": {"const": 1}}, "additionalProperties": {"const": 2}, "maxProperties": 1},
     ]

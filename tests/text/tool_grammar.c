@@ -3,17 +3,16 @@
  *   "texts"             gives "accepted": whether the masks let each through, as the tokenizer cuts it
  *   "walks", "seed"     gives "walks": the text of each random walk through the masks, or null if it ran long
  *   "compare"           checks every mask of those walks against matcher_accept, token by token
- * A result has "error" if the grammar is refused, and else the microseconds of compiling and of each mask.
+ * A result has "error" if the grammar is refused, and the processor's microseconds for "compile" and "masks".
  */
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "base/json.h"
 #include "base/memory.h"
 #include "base/random.h"
-#include "base/system.h"
 #include "text/grammar.h"
 
 enum { LONGEST_WALK = 400 };
@@ -29,15 +28,15 @@ struct bench {
     json_t *times;
 };
 
-static json_t *microseconds_since(double start)
+static json_t *microseconds_since(clock_t start)
 {
-    return json_integer((json_int_t)((clock_now() - start) * 1e6));
+    return json_integer((json_int_t)(clock() - start) * 1000000 / CLOCKS_PER_SEC);
 }
 
 static bool mask(struct bench *bench, struct matcher *matcher)
 {
     memset(bench->logits, 0, bench->vocabulary * sizeof *bench->logits);
-    double start = clock_now();
+    clock_t start = clock();
     bool ok = matcher_mask(matcher, bench->logits);
     json_array_append_new(bench->times, microseconds_since(start));
     return ok;
@@ -137,7 +136,7 @@ static bool compile(struct grammar *grammar, const json_t *request)
 
 static json_t *run_case(struct bench *bench, const json_t *request)
 {
-    double start = clock_now();
+    clock_t start = clock();
     if (!compile(bench->grammar, request))
         return json_pack("{ssso}", "error", error_message(), "compile", microseconds_since(start));
     json_t *result =

@@ -4,6 +4,8 @@
 #include "text/grammar/schema.h"
 
 struct chain {
+    grammar_rule
+        lead; /* what all members start with. It is shared, so that a wide object is opened only after it */
     grammar_rule comma, close;
     grammar_rule members; /* one or more from here on, and the closing bracket */
     bool may_close;       /* here */
@@ -16,10 +18,12 @@ static grammar_rule after_member(struct grammar *grammar, const struct chain *ch
 }
 
 /* Starts with any number of `extra` members. */
-static struct chain chain_start(struct compiler *compiler, const char *close, grammar_rule extra)
+static struct chain chain_start(struct compiler *compiler, const char *start, const char *close,
+                                grammar_rule extra)
 {
     struct grammar *grammar = compiler->grammar;
-    struct chain chain = {rule_text(grammar, ",", compiler->gap),
+    grammar_rule lead = rule_pair(grammar, compiler->gap, rule_text(grammar, start, RULE_EMPTY));
+    struct chain chain = {lead, rule_text(grammar, ",", lead),
                           rule_pair(grammar, compiler->gap, rule_text(grammar, close, RULE_EMPTY)),
                           extra == RULE_NEVER ? RULE_NEVER : rule_declare(grammar), true};
     rule_define(grammar, chain.members, rule_step(grammar, extra, after_member(grammar, &chain)));
@@ -30,7 +34,7 @@ static grammar_rule chain_finish(struct compiler *compiler, const struct chain *
                                  size_t most)
 {
     struct grammar *grammar = compiler->grammar;
-    grammar_rule inside = rule_either(grammar, rule_pair(grammar, compiler->gap, chain->members),
+    grammar_rule inside = rule_either(grammar, rule_pair(grammar, chain->lead, chain->members),
                                       chain->may_close ? chain->close : RULE_NEVER);
     return rule_text(grammar, open, rule_limit(grammar, inside, most));
 }
@@ -72,7 +76,7 @@ grammar_rule schema_array(struct compiler *compiler)
         prefix = larger(prefix, json_array_size(json_member(schema, prefix_keyword(schema))));
     }
     grammar_rule later = item_rule(compiler, prefix);
-    struct chain chain = chain_start(compiler, "]", later);
+    struct chain chain = chain_start(compiler, "", "]", later);
     for (size_t i = larger(least, prefix); i-- > 0 && !grammar->failed;) {
         grammar_rule item = i < prefix ? item_rule(compiler, i) : later;
         chain.members = rule_step(grammar, item, after_member(grammar, &chain));
@@ -89,7 +93,7 @@ static bool any_part_has(const struct compiler *compiler, const char *keyword)
     return false;
 }
 
-/* The property called `name`, or for NULL any that is not among `names`. */
+/* The property called `name`, or for NULL any that is not among `names`, from after its first quote. */
 static grammar_rule property_rule(struct compiler *compiler, const json_t *name, const json_t *names)
 {
     struct grammar *grammar = compiler->grammar;
@@ -109,7 +113,7 @@ static grammar_rule property_rule(struct compiler *compiler, const json_t *name,
         if (json_is_false(value->parts[i].schema))
             return RULE_NEVER;
     grammar_rule space = rule_optional(grammar, spell_range(grammar, ' ', ' ', SPELL_BARE));
-    grammar_rule rest = rule_text(grammar, ":", rule_pair(grammar, space, value->rule));
+    grammar_rule rest = rule_text(grammar, "\":", rule_pair(grammar, space, value->rule));
 
     struct job *key = schema_job(compiler, compiler->count + 1);
     if (!key)
@@ -118,6 +122,7 @@ static grammar_rule property_rule(struct compiler *compiler, const json_t *name,
         add_member(key, compiler->parts[i], "propertyNames");
     const json_t *string = name ? name : schema_keep(compiler, json_pack("{ss}", "type", "string"));
     key->parts[key->count++] = (struct part){string, name != NULL, .name = "#"};
+    key->form = STRING_KEY;
     key->taken = name || json_object_size(names) == 0 ? NULL : names;
     return rule_pair(grammar, key->rule, rest);
 }
@@ -131,7 +136,8 @@ struct names {
 
 static void add_name(struct compiler *compiler, struct names *names, const char *name, bool required)
 {
-    if (!name || !rules_spend(compiler->grammar, 128 + 2 * strlen(name)))
+    if (!rules_spend(compiler->grammar, 4) || !name ||
+        !rules_spend(compiler->grammar, 128 + (2 + compiler->count) * strlen(name)))
         return;
     const json_t *before = json_object_get(names->required, name);
     if (json_is_true(before))
@@ -181,8 +187,9 @@ grammar_rule schema_object(struct compiler *compiler)
     /* Whoever lists properties wants no others, unless the schema speaks of those. */
     bool open = !any_part_has(compiler, "properties") || any_part_has(compiler, "additionalProperties") ||
                 any_part_has(compiler, "propertyNames");
-    struct chain chain = chain_start(
-        compiler, "}", open && !names.complete ? property_rule(compiler, NULL, names.required) : RULE_NEVER);
+    struct chain chain =
+        chain_start(compiler, "\"", "}",
+                    open && !names.complete ? property_rule(compiler, NULL, names.required) : RULE_NEVER);
     for (size_t i = json_array_size(names.list); i-- > 0 && !grammar->failed;) {
         const json_t *name = json_array_get(names.list, i);
         bool required = json_is_true(json_object_get(names.required, json_string_value(name)));

@@ -1,5 +1,7 @@
 /* oneOf is anyOf where no value fits two branches. What is found of a branch here is only ever a necessary
  * condition, so a missed keyword can refuse a schema but never let a wrong value through. */
+#include <string.h>
+
 #include "text/grammar/schema.h"
 
 static const json_t *find(struct compiler *compiler, const json_t *schema, const char *keyword)
@@ -39,14 +41,15 @@ static bool disjoint(struct compiler *compiler, const json_t *a, const json_t *b
     const json_t *ours, *theirs;
     for (size_t i = 0; (ours = listed_value(compiler, a, i)); i++)
         for (size_t j = 0; (theirs = listed_value(compiler, b, j)); j++)
-            if (may_equal(ours, theirs))
+            if (!rules_spend(compiler->grammar, json_string_length(ours)) || may_equal(ours, theirs))
                 return false;
     return listed_value(compiler, a, 0) && listed_value(compiler, b, 0);
 }
 
 static bool lists(struct compiler *compiler, const json_t *names, const json_t *name)
 {
-    for (size_t i = 0; i < json_array_size(names) && rules_spend(compiler->grammar, 4); i++)
+    for (size_t i = 0;
+         i < json_array_size(names) && rules_spend(compiler->grammar, 4 + json_string_length(name)); i++)
         if (json_equal(json_array_get(names, i), name))
             return true;
     return false;
@@ -66,7 +69,7 @@ static bool tell_apart(struct compiler *compiler, const json_t *ours, const json
     json_object_foreach((json_t *)find(compiler, ours, "properties"), key, property)
     {
         const json_t *other = json_member(their_properties, key);
-        if (rules_spend(compiler->grammar, 4) && other && !json_is_false(property) &&
+        if (rules_spend(compiler->grammar, 4 + strlen(key)) && other && !json_is_false(property) &&
             disjoint(compiler, property, other))
             return json_array_append_new(json_member(exclusion, "required"), json_string(key)) == 0;
     }
@@ -74,14 +77,18 @@ static bool tell_apart(struct compiler *compiler, const json_t *ours, const json
     /* A property that we require and they forbid. */
     bool closed = json_is_false(json_member(holder, "additionalProperties")) &&
                   !json_member(holder, "patternProperties");
-    for (size_t i = 0; closed && i < json_array_size(our_names) && rules_spend(compiler->grammar, 4); i++)
-        if ((key = json_string_value(json_array_get(our_names, i))) && !json_member(their_properties, key))
+    for (size_t i = 0; closed && i < json_array_size(our_names); i++) {
+        const json_t *name = json_array_get(our_names, i);
+        if (rules_spend(compiler->grammar, 4 + json_string_length(name)) && json_is_string(name) &&
+            !json_member(their_properties, json_string_value(name)))
             return true;
+    }
 
     /* One that they require and we can do without. */
     for (size_t i = 0; i < json_array_size(their_names); i++) {
         const json_t *name = json_array_get(their_names, i);
-        if (json_is_string(name) && !lists(compiler, our_names, name))
+        if (rules_spend(compiler->grammar, 4 + json_string_length(name)) && json_is_string(name) &&
+            !lists(compiler, our_names, name))
             return json_object_set_new(json_member(exclusion, "properties"), json_string_value(name),
                                        json_false()) == 0;
     }

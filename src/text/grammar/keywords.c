@@ -5,7 +5,7 @@
 
 #include "text/grammar/schema.h"
 
-enum { DEEPEST_SEARCH = 32 };
+enum { DEEPEST_SEARCH = 32, TYPE_COUNT = 7 };
 
 static bool is_schema(const json_t *value)
 {
@@ -34,8 +34,8 @@ static bool are_names(const json_t *list)
 static unsigned type_named(const json_t *name)
 {
     static const char *const names[] = {"null", "boolean", "integer", "number", "string", "array", "object"};
-    for (size_t i = 0; is_name(name) && i < COUNT_OF(names); i++)
-        if (strcmp(json_string_value(name), names[i]) == 0)
+    for (size_t i = 0; i < TYPE_COUNT; i++)
+        if (span_equals(schema_span(name), (struct span){names[i], strlen(names[i])}))
             return 1 << i == TYPE_FRACTION ? TYPE_NUMBER : 1 << i;
     return 0;
 }
@@ -45,7 +45,7 @@ static bool are_types(const json_t *value)
     for (size_t i = 0; i < json_array_size(value); i++)
         if (!type_named(json_array_get(value, i)))
             return false;
-    return json_is_array(value) || type_named(value);
+    return json_is_array(value) ? json_array_size(value) <= TYPE_COUNT : type_named(value);
 }
 
 /* For keywords that are supported only where they say nothing. */
@@ -116,6 +116,15 @@ static const struct keyword {
     {.name = "$recursiveRef"},
 };
 
+/* How much there is to read in a value, short of the schemas within it. */
+static size_t extent_of(const json_t *value)
+{
+    size_t extent = json_string_length(value);
+    for (size_t i = 0; i < json_array_size(value); i++)
+        extent += 1 + json_string_length(json_array_get(value, i));
+    return extent;
+}
+
 bool schema_check(struct compiler *compiler, struct part *part)
 {
     const char *name;
@@ -125,7 +134,7 @@ bool schema_check(struct compiler *compiler, struct part *part)
         const struct keyword *keyword = keywords, *end = keywords + COUNT_OF(keywords);
         while (keyword < end && strcmp(keyword->name, name) != 0)
             keyword++;
-        if (!rules_spend(compiler->grammar, COUNT_OF(keywords) + json_array_size(value)))
+        if (!rules_spend(compiler->grammar, COUNT_OF(keywords) + (keyword < end ? extent_of(value) : 0)))
             return false;
         if (keyword == end || json_is_null(value))
             continue;
@@ -140,7 +149,9 @@ bool schema_check(struct compiler *compiler, struct part *part)
 unsigned schema_types(const json_t *schema)
 {
     const json_t *type = json_member(schema, "type");
-    unsigned types = type ? type_named(type) : TYPE_ANY;
+    if (!type || json_array_size(type) > TYPE_COUNT)
+        return TYPE_ANY;
+    unsigned types = type_named(type);
     for (size_t i = 0; i < json_array_size(type); i++)
         types |= type_named(json_array_get(type, i));
     return types | (json_is_true(json_member(schema, "nullable")) ? TYPE_NULL : 0);
@@ -177,7 +188,7 @@ static const char *read_segment(const char *at, char *name)
 const json_t *schema_resolve(struct compiler *compiler, const json_t *reference)
 {
     char name[1024];
-    if (!is_name(reference) || json_string_length(reference) >= sizeof name ||
+    if (json_string_length(reference) >= sizeof name || !is_name(reference) ||
         !rules_spend(compiler->grammar, json_string_length(reference)))
         return NULL;
     const char *at = json_string_value(reference);

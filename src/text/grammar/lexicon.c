@@ -32,18 +32,23 @@ static bool add_node(struct trie *trie, struct trie_node node)
     return true;
 }
 
+static bool starts_character(char byte)
+{
+    return (byte & 0xc0) != 0x80;
+}
+
 /* Tells each node on a token's path about the rest of it. */
 static void summarise(struct trie *trie, const uint32_t *path, struct span text)
 {
     uint32_t kinds = valid_size(text) < text.size ? KIND_BROKEN : 0;
-    trie->nodes[path[text.size]].end = trie->count;
-    for (size_t depth = text.size, length = 0; depth-- > 0;) {
+    struct trie_node *last = &trie->nodes[path[text.size]];
+    last->end = trie->count;
+    for (size_t depth = text.size; depth-- > 0;) {
         struct trie_node *node = &trie->nodes[path[depth]];
-        bool inside = (text.data[depth] & 0xc0) == 0x80;
-        kinds |= kind_of(text.data[depth]);
-        length += !inside;
-        node->kinds |= inside ? KIND_BROKEN : kinds;
-        node->longest = larger(node->longest, length);
+        bool starts = starts_character(text.data[depth]);
+        kinds |= starts ? kind_of(text.data[depth]) : 0;
+        node->kinds |= starts ? kinds : KIND_BROKEN;
+        node->longest = larger(node->longest, last->length - node->length);
         node->end = trie->count;
     }
 }
@@ -52,7 +57,8 @@ static bool build_trie(struct trie *trie, struct entry *entries, size_t count)
 {
     qsort(entries, count, sizeof *entries, compare_entries);
     trie->tokens = allocate(count, sizeof *trie->tokens);
-    if (!trie->tokens || !add_node(trie, (struct trie_node){.end = 1}))
+    trie->lengths = allocate(count, sizeof *trie->lengths);
+    if (!trie->tokens || !trie->lengths || !add_node(trie, (struct trie_node){.end = 1}))
         return false;
     uint32_t path[LONGEST_SPELLING + 1] = {0};
     struct span previous = {0};
@@ -62,13 +68,15 @@ static bool build_trie(struct trie *trie, struct entry *entries, size_t count)
         while (depth < smaller(previous.size, text.size) && previous.data[depth] == text.data[depth])
             depth++;
         for (; depth < text.size; depth++) {
+            struct trie_node node = {.first_token = i, .byte = text.data[depth], .depth = depth + 1};
+            node.length = trie->nodes[path[depth]].length + starts_character(text.data[depth]);
             path[depth + 1] = trie->count;
-            if (!add_node(trie,
-                          (struct trie_node){.first_token = i, .byte = text.data[depth], .depth = depth + 1}))
+            if (!add_node(trie, node))
                 return false;
         }
         summarise(trie, path, text);
         trie->tokens[i] = entries[i].token;
+        trie->lengths[i] = trie->nodes[path[text.size]].length;
         previous = text;
     }
     if (!add_node(trie, (struct trie_node){.first_token = count}))
@@ -113,6 +121,7 @@ static void reading_free(struct reading *reading)
     for (size_t i = 0; i < COUNT_OF(reading->tries); i++) {
         free(reading->tries[i].nodes);
         free(reading->tries[i].tokens);
+        free(reading->tries[i].lengths);
     }
     *reading = (struct reading){0};
 }

@@ -28,27 +28,18 @@ static uint32_t common_next(const struct row *row, size_t low, size_t high)
     return differences ? 0 : row->next[low];
 }
 
-/* The same for all characters beyond ASCII. */
-static uint32_t common_wide_next(struct states *states, const struct row *row)
+/* The same for all characters that start with a byte. Its second rules out overlong forms and surrogates. */
+static uint32_t character_target(struct states *states, const struct row *row, uint8_t lead)
 {
-    static const struct {
-        uint8_t size, lead[2], second[2];
-    } forms[] = {
-        {2, {0xc2, 0xdf}, {0x80, 0xbf}}, {3, {0xe0, 0xe0}, {0xa0, 0xbf}}, {3, {0xe1, 0xec}, {0x80, 0xbf}},
-        {3, {0xed, 0xed}, {0x80, 0x9f}}, {3, {0xee, 0xef}, {0x80, 0xbf}}, {4, {0xf0, 0xf0}, {0x90, 0xbf}},
-        {4, {0xf1, 0xf3}, {0x80, 0xbf}}, {4, {0xf4, 0xf4}, {0x80, 0x8f}},
-    };
-    uint32_t common = 0;
-    for (size_t i = 0; i < COUNT_OF(forms); i++) {
-        uint32_t state = common_next(row, forms[i].lead[0], forms[i].lead[1]);
-        for (size_t at = 1; state && at < forms[i].size; at++)
-            state = common_next(states_row(states, state, false), at == 1 ? forms[i].second[0] : 0x80,
-                                at == 1 ? forms[i].second[1] : 0xbf);
-        if (!state || (common && state != common))
-            return 0;
-        common = state;
+    uint32_t state = row->next[lead];
+    uint8_t low = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
+    uint8_t high = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
+    for (int left = (lead >= 0xc0) + (lead >= 0xe0) + (lead >= 0xf0); state && left > 0; left--) {
+        state = common_next(states_row(states, state, false), low, high);
+        low = 0x80;
+        high = 0xbf;
     }
-    return common;
+    return state;
 }
 
 /* Finds the kinds of characters that lead where most text does. */
@@ -56,15 +47,16 @@ static struct row *sort_row(struct states *states, struct row *row)
 {
     if (row->sorted)
         return row;
-    uint32_t wide = common_wide_next(states, row);
+    uint32_t wide = character_target(states, row, 0xe4);
     row->sorted = true;
     row->target = wide ? wide : common_next(row, 'a', 'z');
-    if (!row->target)
-        return row;
-    row->kinds = (KIND_BROKEN - 1) & ~(wide ? 0 : KIND_WIDE);
-    for (uint8_t byte = 1; byte < 0x80; byte++)
-        if (row->next[byte] != row->target)
-            row->kinds &= ~kind_of(byte);
+    row->kinds = row->target ? KIND_BROKEN - 1 : 0;
+    for (uint8_t lead = 1; lead <= 0xf4; lead = lead == 0x7f ? 0xc2 : lead + 1) {
+        uint32_t kind = kind_of(lead);
+        row->possible |= row->next[lead] ? kind : 0;
+        if (row->kinds & kind && character_target(states, row, lead) != row->target)
+            row->kinds &= ~kind;
+    }
     return row;
 }
 
@@ -73,6 +65,7 @@ static void measure_room(struct states *states, struct row *row)
     const struct row *at = sort_row(states, row);
     for (row->room = 1; at->target && row->room < FARTHEST_LOOK; row->room++) {
         const struct row *next = sort_row(states, states_row(states, at->target, false));
+        row->full = !(row->kinds & next->possible);
         if (next == at)
             row->room = LONGEST_SPELLING;
         if (next == at || row->kinds & ~next->kinds)
@@ -82,17 +75,17 @@ static void measure_room(struct states *states, struct row *row)
 }
 
 /* Returns whether it allowed any token. */
-static bool walk(struct matcher *matcher, const struct trie *trie, bool literal)
+static bool walk(struct matcher *matcher, const struct trie *shared, bool literal)
 {
     struct states *states = &matcher->states;
-    const struct trie_node *nodes = trie->nodes;
-    const int32_t *tokens = trie->tokens;
+    const struct trie trie = *shared;
     uint8_t *allowed = matcher->allowed;
     const struct row *path[LONGEST_SPELLING + 1] = {NULL};
     bool any = false;
-    for (size_t at = 0, after, count = trie->count; at < count; at = after) {
-        const struct trie_node *node = &nodes[at];
+    for (size_t at = 0, after; at < trie.count; at = after) {
+        const struct trie_node *node = &trie.nodes[at];
         uint32_t state = at ? path[node->depth - 1]->next[node->byte] : matcher->state;
+        size_t longest = node->length;
         after = node->end;
         if (!state)
             continue;
@@ -100,14 +93,13 @@ static bool walk(struct matcher *matcher, const struct trie *trie, bool literal)
             struct row *row = states_row(states, state, literal);
             if (!row->room && !literal)
                 measure_room(states, row);
-            if (node->kinds & ~row->kinds || node->longest > row->room)
+            if (node->kinds & ~row->kinds || (node->longest > row->room && !row->full))
                 after = at + 1;
+            longest += row->room;
             path[node->depth] = row;
         }
-        size_t end = nodes[after].first_token;
-        any |= node->first_token < end;
-        for (size_t i = node->first_token; i < end; i++)
-            allowed[tokens[i]] = true;
+        for (size_t i = node->first_token, end = trie.nodes[after].first_token; i < end; i++)
+            any |= allowed[trie.tokens[i]] = trie.lengths[i] <= longest;
     }
     return any;
 }

@@ -76,7 +76,8 @@ static bool is_below(struct decimal a, struct decimal b)
 {
     if (a.sign != b.sign)
         return a.sign < b.sign;
-    return a.sign * (a.exponent != b.exponent ? a.exponent - b.exponent : strcmp(a.digits, b.digits)) < 0;
+    int order = a.exponent != b.exponent ? a.exponent - b.exponent : strcmp(a.digits, b.digits);
+    return a.sign < 0 ? order > 0 : order < 0;
 }
 
 static struct decimal greater(struct decimal a, struct decimal b)

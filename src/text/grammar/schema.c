@@ -69,7 +69,6 @@ struct job *schema_job(struct compiler *compiler, size_t count)
     if (!job)
         return NULL;
     job->rule = rule_declare(compiler->grammar);
-    job->spelling = SPELL_QUOTED;
     if (compiler->last_job)
         compiler->last_job->next = job;
     return compiler->last_job = job;
@@ -154,7 +153,7 @@ static bool add_part(struct compiler *compiler, struct part draft)
         fail_at(compiler, part, "the schema", fault);
         return false;
     }
-    for (const struct part *outer = part; outer->same_value && !part->constant; outer = outer->parent)
+    for (const struct part *outer = part; outer->parent && outer->same_value; outer = outer->parent)
         if (outer->parent->schema == part->schema)
             return schema_refuse(compiler, part->parent, "$ref", "leads back to itself");
     for (size_t i = 0; i < compiler->count; i++)
@@ -172,7 +171,8 @@ static grammar_rule shape_anew(struct compiler *compiler)
     unsigned types = TYPE_ANY, hints = 0;
     for (size_t i = 0; i < compiler->count; i++) {
         const struct part *part = compiler->parts[i];
-        if (part->constant && constant && !json_equal(constant, part->schema))
+        if (!rules_spend(grammar, 64 + json_string_length(constant)) ||
+            (part->constant && constant && !json_equal(constant, part->schema)))
             return RULE_NEVER;
         constant = part->constant ? part->schema : constant;
         types &= schema_types(part->schema);
@@ -203,7 +203,7 @@ static uint32_t extend_key(struct compiler *compiler, uint32_t key, const void *
 /* Equal lists of parts share a rule, which is what ends a recursive schema. */
 static grammar_rule shape(struct compiler *compiler)
 {
-    uint32_t key = extend_key(compiler, 0, compiler->job->taken, compiler->job->spelling);
+    uint32_t key = extend_key(compiler, 0, compiler->job->taken, compiler->job->form);
     for (size_t i = 0; i < compiler->count; i++)
         if (compiler->parts[i]->hints || compiler->parts[i]->constant)
             key = extend_key(compiler, key, compiler->parts[i]->schema, 0);
@@ -285,7 +285,7 @@ grammar_rule grammar_bare_json(struct grammar *grammar, const json_t *schema, co
     grammar_rule rule = job ? job->rule : RULE_NEVER;
     if (job) {
         job->parts[job->count++] = (struct part){schema, .name = "#"};
-        job->spelling = marker ? SPELL_BARE : SPELL_QUOTED;
+        job->form = marker ? STRING_BARE : STRING_QUOTED;
     }
     for (; job && !grammar->failed; job = job->next)
         run_job(&compiler, job);

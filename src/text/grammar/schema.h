@@ -35,12 +35,18 @@ struct part {
     unsigned hints; /* the types that its keywords are about; none if it only leads to other parts */
 };
 
+enum string_form {
+    STRING_QUOTED,
+    STRING_KEY, /* with escapes, but the object writes the quotes */
+    STRING_BARE,
+};
+
 /* A value that waits for its rule. */
 struct job {
     struct job *next;
     grammar_rule rule;
-    enum spelling_kind spelling; /* of a string */
-    const json_t *taken;         /* an object whose keys the string may not be, or NULL */
+    enum string_form form;
+    const json_t *taken; /* an object whose keys the string may not be, or NULL */
     size_t count;
     struct part parts[];
 };

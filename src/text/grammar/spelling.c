@@ -103,9 +103,3 @@ grammar_rule spell_text(struct grammar *grammar, struct span text, enum spelling
     }
     return rule;
 }
-
-grammar_rule spell_string(struct grammar *grammar, grammar_rule content, enum spelling_kind kind)
-{
-    grammar_rule quote = kind == SPELL_QUOTED ? spell_range(grammar, '"', '"', SPELL_BARE) : RULE_EMPTY;
-    return rule_pair(grammar, quote, rule_pair(grammar, content, quote));
-}

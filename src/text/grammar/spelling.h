@@ -13,6 +13,3 @@ enum spelling_kind {
 
 grammar_rule spell_range(struct grammar *grammar, uint32_t low, uint32_t high, enum spelling_kind kind);
 grammar_rule spell_text(struct grammar *grammar, struct span text, enum spelling_kind kind);
-
-/* Puts quotes around the rule if the kind has them. */
-grammar_rule spell_string(struct grammar *grammar, grammar_rule content, enum spelling_kind kind);

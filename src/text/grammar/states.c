@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_WORK = 1 << 26, DEEPEST_UNION = 1024, SPARE_STATES = 1 << 16, SPARE_ROWS = 2 << 20 };
+enum { MOST_WORK = 1 << 27, DEEPEST_UNION = 1024, SPARE_STATES = 1 << 16, SPARE_ROWS = 8 << 20 };
 
 static bool check(struct states *states, bool ok)
 {
@@ -25,16 +25,14 @@ static struct state *state_at(const struct states *states, uint32_t number)
 
 static uint32_t join(struct states *states, struct stack first, uint32_t others)
 {
-    if (!spend(states, sizeof(struct state)))
-        return 0;
+    size_t count = states->all.count;
     uint32_t number = interner_add(&states->all, (uint32_t[]){first.rule, first.budget, first.under, others});
-    check(states, number);
-    return number;
+    return check(states, number) && spend(states, number > count ? sizeof(struct state) : 4) ? number : 0;
 }
 
 static void push(struct states *states, struct stacks *stacks, struct stack stack)
 {
-    if (spend(states, sizeof stack) &&
+    if (spend(states, 4) &&
         check(states, reserve(&stacks->items, &stacks->capacity, stacks->count + 1, sizeof stack)))
         stacks->items[stacks->count++] = stack;
 }

@@ -11,11 +11,12 @@ struct row {
     uint32_t next[256]; /* by byte */
     bool may_end, may_go_on;
 
-    /* The matcher's notes: characters of these kinds all lead to `target`, and any `room` of them are taken.
-     */
+    /* The matcher's notes, in the lexicon's kinds of characters. */
     bool sorted;
-    uint8_t room;
-    uint32_t kinds, target;
+    uint32_t kinds, target; /* all characters of these kinds lead to that state */
+    uint32_t possible;      /* those of which any leads anywhere */
+    uint8_t room;           /* any so many characters of `kinds` are taken */
+    bool full;              /* and then no more */
 };
 
 struct stack {

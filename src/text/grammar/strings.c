@@ -104,6 +104,11 @@ static void require_length(struct automaton *automaton, size_t least)
     automaton_link(automaton, at, automaton_loop(automaton, long_enough.end));
 }
 
+static enum spelling_kind spelling_of(const struct job *job)
+{
+    return job->form == STRING_BARE ? SPELL_BARE : SPELL_QUOTED;
+}
+
 static grammar_rule make_content(struct compiler *compiler, const json_t *constant, size_t least, size_t most)
 {
     struct automaton automaton = {.grammar = compiler->grammar};
@@ -126,13 +131,13 @@ static grammar_rule make_content(struct compiler *compiler, const json_t *consta
         forbid_markers(&automaton, &compiler->marker, 1);
     forbid_keys(&automaton, compiler->job->taken);
     require_length(&automaton, least);
-    return automaton_finish(&automaton, compiler->job->spelling, most);
+    return automaton_finish(&automaton, spelling_of(compiler->job), most);
 }
 
 grammar_rule schema_string(struct compiler *compiler, const json_t *constant)
 {
     struct grammar *grammar = compiler->grammar;
-    enum spelling_kind spelling = compiler->job->spelling;
+    enum spelling_kind spelling = spelling_of(compiler->job);
     size_t least = schema_least(compiler, "minLength"), most = schema_most(compiler, "maxLength");
     struct buffer description = {0};
     buffer_print(&description, "string %d %zu %zu", spelling, least, most);
@@ -161,5 +166,7 @@ grammar_rule schema_string(struct compiler *compiler, const json_t *constant)
     else if (!(content = rules_recall(grammar, &description)))
         content = rules_keep(grammar, &description, make_content(compiler, NULL, least, most));
     buffer_free(&description);
-    return spell_string(grammar, content, spelling);
+    grammar_rule quote =
+        compiler->job->form == STRING_QUOTED ? spell_range(grammar, '"', '"', SPELL_BARE) : RULE_EMPTY;
+    return rule_pair(grammar, quote, rule_pair(grammar, content, quote));
 }
