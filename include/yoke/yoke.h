@@ -93,6 +93,7 @@ typedef struct yoke_generate_settings {
     bool (*on_text)(void *context, const char *text, size_t size);
     void *context;              /* for both callbacks */
     yoke_progress *on_progress; /* may be NULL */
+    const char *json_schema; /* the reply is JSON that is valid under it, unless it is cut off; may be NULL */
 } yoke_generate_settings;
 
 YOKE_API void yoke_generate_defaults(yoke_generate_settings *settings, size_t size);

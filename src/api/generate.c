@@ -1,14 +1,15 @@
-#include "api/model.h"
-#include "base/system.h"
-#include "engine/sampler.h"
+#include "api/generate.h"
 
-struct generation {
+#include "base/json.h"
+#include "base/system.h"
+
+struct replying {
     yoke_model *model;
     yoke_generate_settings settings;
-    struct sampler sampler;
-    struct detokenizer detokenizer;
+    struct generation generation;
     struct tokens stops;
-    size_t most, sampled, shown;
+    struct grammar *grammar;
+    size_t shown;
     double first_time, last_time;
 };
 
@@ -25,97 +26,96 @@ void yoke_interrupt(yoke_model *model)
     atomic_store(&model->scheduler.interrupted, true);
 }
 
-static bool gather_stops(struct generation *generation)
+struct grammar *api_compile_schema(const char *text)
 {
-    const struct tokenizer *tokenizer = generation->model->tokenizer;
-    const struct model *model = generation->model->leader.stage.model;
-    const char *end_of_turn = model->family->end_of_turn;
-    int32_t named[] = {tokenizer ? tokenizer_end(tokenizer) : -1,
-                       tokenizer && end_of_turn ? tokenizer_find(tokenizer, end_of_turn) : -1};
-    return tokens_append(&generation->stops, named, COUNT_OF(named)) &&
-           tokens_append(&generation->stops, model->stops.ids, model->stops.count) &&
-           tokens_append(&generation->stops, generation->settings.stop_tokens,
-                         generation->settings.stop_token_count);
+    json_t *schema = json_parse("the JSON schema", text, strlen(text));
+    struct grammar *grammar = schema ? grammar_create() : NULL;
+    if (grammar && !grammar_finish(grammar, grammar_json(grammar, schema, schema))) {
+        grammar_free(grammar);
+        grammar = NULL;
+    }
+    json_decref(schema);
+    return grammar;
+}
+
+static bool constrain(struct replying *self)
+{
+    yoke_model *model = self->model;
+    return !self->settings.json_schema ||
+           ((self->grammar = api_compile_schema(self->settings.json_schema)) &&
+            (model->lexicon || (model->lexicon = language_lexicon(&model->language))) &&
+            (self->generation.matcher = matcher_create(self->grammar, model->lexicon)));
 }
 
 /* Returns whether the caller wants more. */
-static bool show_text(struct generation *generation)
+static bool show_text(struct replying *self)
 {
-    const struct buffer *text = &generation->model->reply_text;
-    size_t first = generation->shown;
-    generation->shown = text->size;
-    return first == text->size || !generation->settings.on_text ||
-           generation->settings.on_text(generation->settings.context, text->data + first, text->size - first);
+    const struct buffer *text = &self->model->reply_text;
+    size_t first = self->shown;
+    self->shown = text->size;
+    return first == text->size || !self->settings.on_text ||
+           self->settings.on_text(self->settings.context, text->data + first, text->size - first);
 }
 
 static bool take_token(struct sequence *sequence, size_t position, float *logits)
 {
-    struct generation *generation = sequence->context;
-    yoke_model *model = generation->model;
-    int32_t token;
-    if (!sampler_choose(&generation->sampler, logits, sequence->tokens.ids, position + 1, &token))
+    struct replying *self = sequence->context;
+    struct generation *generation = &self->generation;
+    yoke_model *model = self->model;
+    if (!generation_advance(generation, logits, sequence->tokens.ids, position + 1, &model->reply_text) ||
+        !tokens_append(&model->reply_tokens, &generation->token, !generation->stopped))
         return false;
-    generation->last_time = clock_now();
-    if (generation->sampled++ == 0)
-        generation->first_time = generation->last_time;
-    for (size_t i = 0; i < generation->stops.count; i++)
-        if (token == generation->stops.ids[i]) {
-            model->reply.finish_reason = "stop";
-            return true;
-        }
-    if (!tokens_append(&model->reply_tokens, &token, 1) ||
-        !(model->tokenizer
-              ? detokenizer_push(&generation->detokenizer, token, &model->reply_text)
-              : buffer_print(&model->reply_text, "%s%d", generation->sampled > 1 ? " " : "", token)))
-        return false;
-    bool wanted = show_text(generation);
-    if (generation->sampled == generation->most)
-        model->reply.finish_reason = "length";
-    return !wanted || generation->sampled == generation->most || tokens_append(&sequence->tokens, &token, 1);
+    self->last_time = clock_now();
+    if (generation->sampled == 1)
+        self->first_time = self->last_time;
+    if (generation->finish)
+        model->reply.finish_reason = generation->finish;
+    return !show_text(self) || generation->finish || tokens_append(&sequence->tokens, &generation->token, 1);
 }
 
-static bool generate(struct generation *generation, const int32_t *prompt, size_t count)
+static bool generate(struct replying *self, const int32_t *prompt, size_t count)
 {
-    yoke_model *model = generation->model;
+    yoke_model *model = self->model;
     yoke_reply *reply = &model->reply;
+    struct generation *generation = &self->generation;
     struct sequence *sequence = &model->scheduler.sequences[0];
     double start = clock_now();
     if (!scheduler_submit(&model->scheduler, sequence, prompt, count, count - 1))
         return false;
     sequence->read = take_token;
-    sequence->context = generation;
-    generation->most = smaller(generation->settings.max_tokens, yoke_context(model) - count);
+    sequence->context = self;
+    generation->most = smaller(self->settings.max_tokens, yoke_context(model) - count);
     *reply = (yoke_reply){.finish_reason = generation->most ? "interrupted" : "length",
                           .cached_tokens = sequence->sent};
     atomic_store(&model->scheduler.interrupted, generation->most == 0);
-    model->scheduler.on_progress = generation->settings.on_progress;
-    model->scheduler.progress_context = generation->settings.context;
+    model->scheduler.on_progress = self->settings.on_progress;
+    model->scheduler.progress_context = self->settings.context;
     bool ok = scheduler_run(&model->scheduler);
     model->scheduler.on_progress = NULL;
-    if (!ok || (model->tokenizer && !detokenizer_finish(&generation->detokenizer, &model->reply_text)))
+    if (!ok || !generation_flush(generation, &model->reply_text))
         return false;
-    show_text(generation);
+    show_text(self);
     reply->text = model->reply_text.data;
     reply->text_size = model->reply_text.size;
     reply->tokens = model->reply_tokens.ids;
     reply->token_count = model->reply_tokens.count;
     if (generation->sampled > 0) {
-        reply->first_token_seconds = generation->first_time - start;
+        reply->first_token_seconds = self->first_time - start;
         reply->prompt_tps = (double)(count - reply->cached_tokens) / reply->first_token_seconds;
     }
-    if (generation->last_time > generation->first_time)
-        reply->generation_tps =
-            (double)(generation->sampled - 1) / (generation->last_time - generation->first_time);
+    if (self->last_time > self->first_time)
+        reply->generation_tps = (double)(generation->sampled - 1) / (self->last_time - self->first_time);
     return true;
 }
 
 const yoke_reply *yoke_generate(yoke_model *model, const int32_t *prompt, size_t count,
                                 const yoke_generate_settings *given)
 {
-    struct generation generation = {.model = model};
-    const yoke_generate_settings *settings = &generation.settings;
-    yoke_generate_defaults(&generation.settings, sizeof *settings);
-    if (!api_adopt(&generation.settings, sizeof *settings, given) || !api_prepare_text(model))
+    struct replying self = {.model = model,
+                            .generation = {.language = &model->language, .stops = &self.stops}};
+    const yoke_generate_settings *settings = &self.settings;
+    yoke_generate_defaults(&self.settings, sizeof *settings);
+    if (!api_adopt(&self.settings, sizeof *settings, given) || !api_prepare_text(model))
         return NULL;
     struct sampling sampling = {
         .temperature = settings->temperature,
@@ -125,17 +125,19 @@ const yoke_reply *yoke_generate(yoke_model *model, const int32_t *prompt, size_t
         .repetition_penalty = settings->repetition_penalty,
         .presence_penalty = settings->presence_penalty,
         .frequency_penalty = settings->frequency_penalty,
-        .penalty_tokens = settings->penalty_tokens,
+        .penalty_tokens = {settings->penalty_tokens, settings->penalty_tokens, settings->penalty_tokens},
         .seed = settings->seed,
     };
-    generation.detokenizer.tokenizer = model->tokenizer;
     model->reply_tokens.count = 0;
     buffer_truncate(&model->reply_text, 0);
     bool ok = (count > 0 || failure("the prompt is empty")) && buffer_append(&model->reply_text, "", 0) &&
-              sampler_create(&generation.sampler, &sampling, yoke_vocabulary(model)) &&
-              gather_stops(&generation) && generate(&generation, prompt, count);
-    sampler_free(&generation.sampler);
-    tokens_free(&generation.stops);
+              tokens_append(&self.stops, model->language.stops.ids, model->language.stops.count) &&
+              tokens_append(&self.stops, settings->stop_tokens, settings->stop_token_count) &&
+              constrain(&self) && generation_start(&self.generation, &sampling) &&
+              generate(&self, prompt, count);
+    generation_free(&self.generation);
+    grammar_free(self.grammar);
+    tokens_free(&self.stops);
     return ok ? &model->reply : NULL;
 }
 

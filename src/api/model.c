@@ -55,10 +55,14 @@ yoke_model *api_open(const yoke_load_settings *given, yoke_group *group)
     return NULL;
 }
 
+bool api_load_for(yoke_model *model, const struct demand *demand)
+{
+    return leader_load(&model->leader, demand) && scheduler_create(&model->scheduler, &model->leader);
+}
+
 bool api_load(yoke_model *model, size_t sequences)
 {
-    return leader_load(&model->leader, model->step_rows, sequences) &&
-           scheduler_create(&model->scheduler, &model->leader);
+    return api_load_for(model, &(struct demand){.rows = model->step_rows, .sequences = sequences});
 }
 
 yoke_model *yoke_load(const yoke_load_settings *settings)
@@ -77,8 +81,8 @@ void yoke_close(yoke_model *model)
     scheduler_free(&model->scheduler);
     leader_close(&model->leader);
     yoke_group_leave(model->group);
-    tokenizer_free(model->tokenizer);
-    chat_template_free(model->chat);
+    lexicon_free(model->lexicon);
+    language_free(&model->language);
     tokens_free(&model->prompt);
     tokens_free(&model->reply_tokens);
     buffer_free(&model->reply_text);
@@ -114,7 +118,7 @@ size_t yoke_vocabulary(const yoke_model *model)
 
 size_t yoke_context(const yoke_model *model)
 {
-    return model->leader.context;
+    return model->leader.budget.context;
 }
 
 const char *yoke_warning(const yoke_model *model)

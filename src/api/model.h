@@ -1,9 +1,8 @@
 /* What is behind a yoke_model. The program reaches in for what the public API does not offer yet. */
 #pragma once
 
+#include "engine/generation.h"
 #include "engine/scheduler.h"
-#include "text/chat.h"
-#include "text/tokenizer.h"
 #include "yoke/yoke.h"
 
 struct yoke_model {
@@ -12,8 +11,8 @@ struct yoke_model {
     yoke_group *group;
     struct leader leader;
     struct scheduler scheduler;
-    struct tokenizer *tokenizer; /* these two are loaded when first needed */
-    struct chat_template *chat;
+    struct language language; /* these two are loaded when first needed */
+    struct lexicon *lexicon;
 
     /* What the latest calls returned */
     struct tokens prompt, reply_tokens;
@@ -28,12 +27,12 @@ struct yoke_model {
  * group, which may be NULL after a failure. */
 yoke_model *api_open(const yoke_load_settings *given, yoke_group *group);
 bool api_load(yoke_model *model, size_t sequences);
+bool api_load_for(yoke_model *model, const struct demand *demand);
 
 /* Fails on other ranks than 0. */
 bool api_leads(const yoke_model *model);
 
-/* Loads the tokenizer and the chat template. Random weights need neither: without a tokenizer, their ids are
- * a text's bytes, and their replies are written as numbers. */
+/* Loads `model->language`. */
 bool api_prepare_text(yoke_model *model);
 
 /* Fills `model->prompt`. */

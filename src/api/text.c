@@ -4,29 +4,16 @@
 
 bool api_prepare_text(yoke_model *model)
 {
-    if (!api_leads(model))
-        return false;
-    const char *folder = model->leader.stage.model->checkpoint.folder;
-    if (!model->tokenizer && (!model->settings.random || tokenizer_present(folder)) &&
-        !(model->tokenizer = tokenizer_load(folder)))
-        return false;
-    return model->chat || (model->chat = chat_template_load(folder));
+    return api_leads(model) &&
+           language_load(&model->language, model->leader.stage.model, model->settings.random, NULL);
 }
 
 bool api_encode(yoke_model *model, const char *text, size_t size, bool add_special)
 {
     struct tokens *prompt = &model->prompt;
     prompt->count = 0;
-    if (!reserve(&prompt->ids, &prompt->capacity, 1, sizeof *prompt->ids)) /* NULL would mean a failure */
-        return false;
-    if (model->tokenizer)
-        return tokenizer_encode(model->tokenizer, text, size, add_special, prompt);
-    for (size_t i = 0; i < size; i++) {
-        int32_t id = (int32_t)((uint8_t)text[i] % yoke_vocabulary(model));
-        if (!tokens_append(prompt, &id, 1))
-            return false;
-    }
-    return true;
+    return reserve(&prompt->ids, &prompt->capacity, 1, sizeof *prompt->ids) && /* NULL would mean a failure */
+           language_encode(&model->language, text, size, add_special, prompt);
 }
 
 const int32_t *yoke_tokenize(yoke_model *model, const char *text, size_t size, size_t *count)
@@ -39,7 +26,7 @@ const int32_t *yoke_tokenize(yoke_model *model, const char *text, size_t size, s
 bool api_tokenize_request(yoke_model *model, const json_t *request)
 {
     struct buffer text = {0};
-    bool ok = api_prepare_text(model) && chat_template_render(model->chat, request, &text) &&
+    bool ok = api_prepare_text(model) && chat_template_render(model->language.chat, request, &text) &&
               api_encode(model, text.data, text.size, false);
     buffer_free(&text);
     return ok;

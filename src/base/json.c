@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <utf8proc.h>
 
 #include "base/file.h"
 #include "base/memory.h"
@@ -33,20 +34,51 @@ static bool replace_non_finite(const char *text, size_t size, struct buffer *cop
     return copied > 0 && buffer_append(copy, text + copied, size - copied);
 }
 
+static const size_t PARSING = JSON_DECODE_ANY | JSON_ALLOW_NUL;
+
+static json_t *explained(json_t *value, const char *name, const json_error_t *error)
+{
+    if (!value && json_error_code(error) == json_error_premature_end_of_input)
+        error_set("%s is cut off: its JSON ends early, at line %d", name, error->line);
+    else if (!value)
+        error_set("%s is not valid JSON: line %d, column %d: %s", name, error->line, error->column,
+                  error->text);
+    return value;
+}
+
 json_t *json_parse(const char *name, const char *text, size_t size)
 {
-    const size_t flags = JSON_DECODE_ANY | JSON_ALLOW_NUL;
     json_error_t error;
-    json_t *value = json_loadb(text, size, flags, &error);
+    json_t *value = json_loadb(text, size, PARSING, &error);
     struct buffer copy = {0};
     if (!value && replace_non_finite(text, size, &copy))
-        value = json_loadb(copy.data, copy.size, flags, &error);
+        value = json_loadb(copy.data, copy.size, PARSING, &error);
     buffer_free(&copy);
-    if (!value && json_error_code(&error) == json_error_premature_end_of_input)
-        error_set("%s is cut off: its JSON ends early, at line %d", name, error.line);
-    else if (!value)
-        error_set("%s is not valid JSON: line %d, column %d: %s", name, error.line, error.column, error.text);
-    return value;
+    return explained(value, name, &error);
+}
+
+static bool nests_within(const json_t *value, size_t depth)
+{
+    json_t *object = (json_t *)value; /* jansson's iterators only read, but lack const */
+    bool within = depth > 0 || !(json_is_array(value) || json_is_object(value));
+    for (size_t i = 0; within && i < json_array_size(value); i++)
+        within = nests_within(json_array_get(value, i), depth - 1);
+    for (void *entry = json_object_iter(object); within && entry;
+         entry = json_object_iter_next(object, entry))
+        within = nests_within(json_object_iter_value(entry), depth - 1);
+    return within;
+}
+
+json_t *json_parse_strictly(const char *name, const char *text, size_t size, size_t depth)
+{
+    size_t mark = size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+    json_error_t error;
+    json_t *value = explained(json_loadb(text + mark, size - mark, PARSING, &error), name, &error);
+    if (value ? nests_within(value, depth) : json_error_code(&error) != json_error_stack_overflow)
+        return value;
+    error_set("%s nests deeper than the limit of %zu", name, depth);
+    json_decref(value);
+    return NULL;
 }
 
 json_t *json_read(const char *path)
@@ -81,6 +113,42 @@ bool json_write(const char *folder, const char *name, const json_t *value)
     free(text);
     free(path);
     return ok;
+}
+
+static int append_piece(const char *piece, size_t size, void *text)
+{
+    return buffer_append(text, piece, size) ? 0 : -1;
+}
+
+bool json_append(struct buffer *text, const json_t *value)
+{
+    text->failed |= json_dump_callback(value, append_piece, text, JSON_COMPACT) != 0;
+    return !text->failed || failure("out of memory for some JSON");
+}
+
+json_t *json_of_bytes(const char *bytes, size_t size)
+{
+    json_t *string = json_stringn(size ? bytes : "", size);
+    struct buffer mended = {0};
+    for (size_t i = 0; !string && i < size;) {
+        int32_t character;
+        utf8proc_ssize_t length =
+            utf8proc_iterate((const uint8_t *)bytes + i, (utf8proc_ssize_t)(size - i), &character);
+        if (length > 0)
+            buffer_append(&mended, bytes + i, length);
+        else
+            buffer_append_text(&mended, "\xef\xbf\xbd");
+        i += length > 0 ? length : 1;
+    }
+    if (!string && !mended.failed)
+        string = json_stringn(mended.data, mended.size);
+    buffer_free(&mended);
+    return string;
+}
+
+json_t *json_of_text(const char *text)
+{
+    return json_of_bytes(text, strlen(text));
 }
 
 json_t *json_member(const json_t *object, const char *key)

@@ -99,7 +99,7 @@ static bool chat(yoke_model *model, void *context)
     json_t *request = start_conversation(self->reply.system_prompt, self->reply.template_config);
     bool ok =
         request && api_prepare_text(model) &&
-        (chat_template_present(model->chat) ||
+        (chat_template_present(model->language.chat) ||
          failure("%s has no chat template; `yoke generate` continues plain text", model->settings.model)) &&
         open_saved(model, self) && api_load(model, 1) && converse(model, self, request);
     saved_prompt_close(&self->saved);
@@ -116,8 +116,12 @@ int command_chat(int argc, char **argv)
          .truth = &self.verbose},
         {0},
     };
-    const struct flag *tables[] = {own, reply_flags_table(&self.reply, 256), model_flags_table(&model),
-                                   model.ranks.table, NULL};
+    const struct flag *tables[] = {own,
+                                   reply_flags_table(&self.reply, 256),
+                                   self.reply.sampling.table,
+                                   model_flags_table(&model),
+                                   model.ranks.table,
+                                   NULL};
     const struct usage usage = {
         "chat", "--model MODEL [flags]",
         "Answers line after line, and keeps the cache between turns. Replies have at most 256\n"

@@ -1,6 +1,7 @@
 #include <signal.h>
 #include <stdio.h>
 
+#include "api/generate.h"
 #include "cli/commands.h"
 #include "cli/output.h"
 #include "cli/replying.h"
@@ -8,13 +9,13 @@
 struct generate {
     struct reply_flags reply;
     struct saved_prompt saved;
-    const char *prompt, *prefill;
+    const char *prompt, *prefill, *schema;
     bool plain, verbose, json, interrupted;
 };
 
 static bool tokenize_prompt(yoke_model *model, const struct generate *self, const struct buffer *text)
 {
-    if (self->plain || self->saved.plain || !chat_template_present(model->chat)) {
+    if (self->plain || self->saved.plain || !chat_template_present(model->language.chat)) {
         if (self->reply.system_prompt || self->prefill || self->reply.template_config)
             return failure(
                 "--system-prompt, --prefill-response and --chat-template-config need a chat template");
@@ -54,12 +55,26 @@ static bool report(yoke_model *model, const struct generate *self, const yoke_re
     return finish_result(model, result, self->json);
 }
 
+/* A bad schema is refused before the weights are read. */
+static bool read_schema(struct generate *self, struct buffer *schema)
+{
+    if (!self->schema)
+        return true;
+    bool inline_json = strchr(self->schema, '{') || strcmp(self->schema, "true") == 0;
+    bool ok = inline_json ? buffer_append_text(schema, self->schema)
+                          : file_read_text(self->schema, LARGEST_TEXT, schema);
+    struct grammar *grammar = ok ? api_compile_schema(self->reply.schema = schema->data) : NULL;
+    ok = grammar || failure_within("--json-schema");
+    grammar_free(grammar);
+    return ok;
+}
+
 static bool generate(yoke_model *model, void *context)
 {
     struct generate *self = context;
-    struct buffer text = {0};
+    struct buffer text = {0}, schema = {0};
     const yoke_reply *reply = NULL;
-    bool ok = read_prompt(self->prompt, &text) && api_prepare_text(model) &&
+    bool ok = read_schema(self, &schema) && read_prompt(self->prompt, &text) && api_prepare_text(model) &&
               (!self->reply.cache_file || saved_prompt_open(&self->saved, model, self->reply.cache_file)) &&
               tokenize_prompt(model, self, &text) &&
               model_check_tokens(model->leader.stage.model, model->prompt.ids, model->prompt.count) &&
@@ -67,6 +82,7 @@ static bool generate(yoke_model *model, void *context)
               (reply = reply_to_prompt(model, &self->reply, !self->json)) && report(model, self, reply);
     self->interrupted = ok && strcmp(reply->finish_reason, "interrupted") == 0;
     buffer_free(&text);
+    buffer_free(&schema);
     saved_prompt_close(&self->saved);
     return ok;
 }
@@ -78,14 +94,20 @@ int command_generate(int argc, char **argv)
     const struct flag own[] = {
         {"-p, --prompt", "TEXT", "The user's message; - reads it from stdin", .text = &self.prompt},
         {"--prefill-response", "TEXT", "How the reply starts", .text = &self.prefill},
+        {"--json-schema", "JSON", "Make the reply valid under this schema; a file's name will do too",
+         .text = &self.schema},
         {"--ignore-chat-template", NULL, "Continue the prompt as plain text", .on = &self.plain},
         {"--verbose", "True|False", "Whether to print speed and memory on stderr (default True)",
          .truth = &self.verbose},
         {"--json", NULL, "Print one object with the reply and its figures", .on = &self.json},
         {0},
     };
-    const struct flag *tables[] = {own, reply_flags_table(&self.reply, 100), model_flags_table(&model),
-                                   model.ranks.table, NULL};
+    const struct flag *tables[] = {own,
+                                   reply_flags_table(&self.reply, 100),
+                                   self.reply.sampling.table,
+                                   model_flags_table(&model),
+                                   model.ranks.table,
+                                   NULL};
     const struct usage usage = {"generate", "--model MODEL --prompt TEXT [flags]",
                                 "Streams a reply of at most 100 tokens, unless -m says otherwise.\n", tables,
                                 NULL};

@@ -76,6 +76,7 @@ int run_job(const struct rank_flags *flags, struct job *job)
         return report_failure();
     }
     job->show = show;
+    job->patience = flags->patience;
     int status;
     return job_run(job, &status) ? status : report_failure();
 }

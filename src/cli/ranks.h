@@ -9,6 +9,7 @@ struct rank_flags {
     int64_t ranks; /* 0 when not given */
     const char *hosts, *hostfile, *backend;
     struct words mpi_arguments;
+    double patience; /* as in a job; a command sets it itself */
     struct flag table[6];
 };
 

@@ -10,11 +10,9 @@
 
 const struct flag *reply_flags_table(struct reply_flags *flags, int64_t max_tokens)
 {
-    *flags = (struct reply_flags){
-        .max_tokens = max_tokens, .seed = -1, .penalty_tokens = 20, .top_p = 1, .repetition_penalty = 1};
+    *flags = (struct reply_flags){.seed = -1};
+    sampling_flags_table(&flags->sampling, max_tokens);
     const struct flag table[COUNT_OF(flags->table)] = {
-        {"-m, --max-tokens", "N", "The longest reply; -1 fills the context", .integer = &flags->max_tokens,
-         .least = -1, .most = 0x1p53},
         {"--system-prompt", "TEXT", "The system message", .text = &flags->system_prompt},
         {"--chat-template-config", "JSON",
          "Variables for the chat template, such as '{\"enable_thinking\": false}'",
@@ -23,21 +21,6 @@ const struct flag *reply_flags_table(struct reply_flags *flags, int64_t max_toke
          .text = &flags->cache_file},
         {"--extra-eos-token", "TOKEN", "Also stop at this token; may be repeated",
          .list = &flags->stop_tokens},
-        {"--temp", "T", "Temperature (default 0, which takes the likeliest token)",
-         .real = &flags->temperature, .most = 1000},
-        {"--top-p", "P", "Keep the likeliest tokens that reach this probability", .real = &flags->top_p,
-         .most = 1},
-        {"--top-k", "N", "Keep this many tokens", .integer = &flags->top_k, .most = 0x1p31},
-        {"--min-p", "P", "Keep the tokens with at least this share of the likeliest's probability",
-         .real = &flags->min_p, .most = 1},
-        {"--repetition-penalty", "X", "Divide the logits of recent tokens by this",
-         .real = &flags->repetition_penalty, .most = 1000},
-        {"--presence-penalty", "X", "Take this from the logits of recent tokens",
-         .real = &flags->presence_penalty, .least = -1000, .most = 1000},
-        {"--frequency-penalty", "X", "The same, for each time that they came",
-         .real = &flags->frequency_penalty, .least = -1000, .most = 1000},
-        {"--repetition-context-size", "N", "How many tokens are recent (default 20)",
-         .integer = &flags->penalty_tokens, .most = 0x1p31},
         {"--seed", "N", "Makes sampling repeatable", .integer = &flags->seed, .most = 0x1p63},
     };
     return memcpy(flags->table, table, sizeof table);
@@ -145,7 +128,8 @@ static bool print_text(void *context, const char *text, size_t size)
 static bool find_stop_tokens(const yoke_model *model, const struct words *names, struct tokens *stops)
 {
     for (size_t i = 0; i < names->count; i++) {
-        int32_t id = model->tokenizer ? tokenizer_find(model->tokenizer, names->items[i]) : -1;
+        int32_t id =
+            model->language.tokenizer ? tokenizer_find(model->language.tokenizer, names->items[i]) : -1;
         if (id < 0)
             return failure("--extra-eos-token: '%s' is not a token of this model", names->items[i]);
         if (!tokens_append(stops, &id, 1))
@@ -158,15 +142,16 @@ const yoke_reply *reply_to_prompt(yoke_model *model, const struct reply_flags *f
 {
     yoke_generate_settings settings;
     yoke_generate_defaults(&settings, sizeof settings);
-    settings.max_tokens = flags->max_tokens < 0 ? SIZE_MAX : (size_t)flags->max_tokens;
-    settings.temperature = (float)flags->temperature;
-    settings.top_p = (float)flags->top_p;
-    settings.min_p = (float)flags->min_p;
-    settings.top_k = flags->top_k;
-    settings.repetition_penalty = (float)flags->repetition_penalty;
-    settings.presence_penalty = (float)flags->presence_penalty;
-    settings.frequency_penalty = (float)flags->frequency_penalty;
-    settings.penalty_tokens = flags->penalty_tokens;
+    settings.max_tokens = flags->sampling.max_tokens < 0 ? SIZE_MAX : (size_t)flags->sampling.max_tokens;
+    settings.temperature = (float)flags->sampling.temperature;
+    settings.top_p = (float)flags->sampling.top_p;
+    settings.min_p = (float)flags->sampling.min_p;
+    settings.top_k = flags->sampling.top_k;
+    settings.repetition_penalty = (float)flags->sampling.repetition_penalty;
+    settings.presence_penalty = (float)flags->sampling.presence_penalty;
+    settings.frequency_penalty = (float)flags->sampling.frequency_penalty;
+    settings.penalty_tokens = flags->sampling.penalty_tokens;
+    settings.json_schema = flags->schema;
     settings.seed = flags->seed;
     if (flags->seed < 0 && sodium_init() >= 0)
         randombytes_buf(&settings.seed, sizeof settings.seed);

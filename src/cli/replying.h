@@ -1,18 +1,21 @@
-/* What `generate` and `chat` share: sampling flags, the conversation, and streaming a reply. */
+/* What `generate` and `chat` share: flags, the conversation, and streaming a reply. */
 #pragma once
 
 #include "cli/running.h"
+#include "cli/sampling.h"
 #include "cli/saved_prompt.h"
 
 struct reply_flags {
-    int64_t max_tokens, top_k, seed, penalty_tokens;
-    double temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
+    struct sampling_flags sampling;
+    int64_t seed;
     const char *system_prompt, *template_config, *cache_file;
+    const char *schema; /* a command sets this itself */
     struct words stop_tokens;
-    struct flag table[15];
+    struct flag table[6];
 };
 
-/* Sets the defaults, and returns a table for `struct usage` that lives in `flags` and writes to it. */
+/* Sets the defaults, and returns a table for `struct usage` that lives in `flags` and writes to it.
+ * `flags->sampling.table` is another. */
 const struct flag *reply_flags_table(struct reply_flags *flags, int64_t max_tokens);
 
 /* Parses the command line, and goes on as run_model. A cache file may stand in for --model. */

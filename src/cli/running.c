@@ -94,6 +94,7 @@ int run_model(const struct model_flags *flags, int argc, char **argv, model_work
     yoke_model *model = api_open(&flags->settings, yoke_group_join(NULL));
     if (model) {
         model->settings.metered = flags->metered;
+        model->settings.serving = flags->serving;
         model->settings.profile_events = flags->profile_events / yoke_rank_count(model);
         announce_fallbacks(model->group);
     }

@@ -11,7 +11,7 @@ struct model_flags {
     int64_t threads, memory_limit, step_tokens, stages, kv_bits;
     const char *device;
     bool pipeline, trust_remote_code;
-    bool metered;          /* as in stage_settings; a command sets these two itself */
+    bool metered, serving; /* as in stage_settings; a command sets these three itself */
     size_t profile_events; /* for all ranks together */
     struct rank_flags ranks;
     struct flag table[20];

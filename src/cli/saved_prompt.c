@@ -61,7 +61,7 @@ bool saved_prompt_converse(const struct saved_prompt *saved, yoke_model *model, 
         return api_tokenize_request(model, request);
     struct buffer text = {0};
     const char *mark;
-    bool ok = chat_template_render(model->chat, request, &text) &&
+    bool ok = chat_template_render(model->language.chat, request, &text) &&
               ((mark = strstr(text.data, SAVED_TEXT)) ||
                failure("the chat template drops or changes the first message, which the file continues"));
     if (ok)

@@ -69,7 +69,7 @@ static void take_signal(struct supervisor *supervisor, int number)
     tell_audience(supervisor, ORDER_SIGNAL, passed, strlen(passed));
     if (number == SIGINT && supervisor->job->led && supervisor->members[0].stage == STAGE_RUNNING)
         return;
-    end_within(supervisor, supervisor->signal ? 0 : AFTER_SIGNAL);
+    end_within(supervisor, supervisor->signal ? 0 : AFTER_SIGNAL + supervisor->job->patience);
     supervisor->signal = number;
 }
 

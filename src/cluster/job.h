@@ -10,6 +10,7 @@ struct job {
     const char *folder; /* NULL for ours, on the hosts that have it */
     int first_port;     /* counts up over all addresses; 0 picks free ports */
     int ports_per_ip;
+    double patience; /* more seconds than usual for the ranks to end by themselves after a signal */
 
     /* If set, the words are given to yoke itself, and rank 0 stands in for this process: it alone gets
      * stdin, stdout and Ctrl-C, and the job ends when it does. Otherwise all ranks are alike. */

@@ -112,7 +112,8 @@ static bool read_shares(struct plan *plan, size_t ranks, const char *text)
                    ranks, text);
 }
 
-static bool cut_layers(struct plan *plan, const struct model *model)
+/* One sequence decodes as fast on any cut, so it is made for prompts. Many keep all stages busy at once. */
+static bool cut_layers(struct plan *plan, const struct model *model, bool batched)
 {
     size_t layers = model->decoder.layers;
     double *costs = allocate(layers + 1, sizeof *costs), speeds[GROUP_MOST_RANKS] = {0};
@@ -125,8 +126,8 @@ static bool cut_layers(struct plan *plan, const struct model *model)
     }
     for (size_t rank = 0; rank < plan->stages * plan->width; rank++)
         speeds[rank / plan->width] += plan->shares[rank];
-    ok = ok && plan_pipeline(costs, layers, costs[layers] / TOKENS_FOR_EACH_DECODED, speeds, plan->stages,
-                             plan->bounds);
+    ok = ok && plan_pipeline(costs, layers, costs[layers] / (batched ? 1 : TOKENS_FOR_EACH_DECODED), speeds,
+                             plan->stages, plan->bounds);
     free(costs);
     return ok;
 }
@@ -176,7 +177,7 @@ bool plan_make(struct plan *plan, const struct model *model, size_t ranks, const
 {
     *plan = (struct plan){0};
     return choose_stages(plan, ranks, wishes) && read_shares(plan, ranks, wishes->shares) &&
-           cut_layers(plan, model) && place_experts(plan, model, wishes->experts);
+           cut_layers(plan, model, wishes->batched) && place_experts(plan, model, wishes->experts);
 }
 
 json_t *plan_to_json(const struct plan *plan)

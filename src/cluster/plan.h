@@ -11,6 +11,7 @@
 struct wishes {
     const char *split, *experts, *shares;
     size_t stages;
+    bool batched; /* whether many sequences will decode at once */
 };
 
 struct plan {

@@ -147,7 +147,8 @@ int signals_catch(void)
         sigaction(caught[i], NULL, &handlers_before[i]);
         bool under_nohup = caught[i] == SIGHUP && handlers_before[i].sa_handler == SIG_IGN;
         if (!under_nohup)
-            sigaction(caught[i], &(struct sigaction){.sa_handler = note_signal}, NULL);
+            sigaction(caught[i], &(struct sigaction){.sa_handler = note_signal, .sa_flags = SA_RESTART},
+                      NULL);
     }
     return signal_pipe[0];
 }

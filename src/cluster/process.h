@@ -1,4 +1,4 @@
-/* Child processes and signals, for a program that has one thread. */
+/* Child processes, for a program that has one thread; and signals. */
 #pragma once
 
 #include <stdbool.h>

@@ -16,7 +16,7 @@ struct follower {
     int source, next; /* the ranks that messages come from, and go on to; the second is 0 in the last stage */
 };
 
-static bool take_layers(struct follower *self, const json_t *order, struct capacity *capacity)
+static bool take_layers(struct follower *self, const json_t *order, const struct capacity *least)
 {
     const char *version = json_text(order, "version");
     if (!version || strcmp(version, YOKE_VERSION) != 0)
@@ -29,18 +29,18 @@ static bool take_layers(struct follower *self, const json_t *order, struct capac
                        self->settings->model);
     return plan_from_json(&stage->plan, json_member(order, "plan"), stage->model,
                           yoke_group_size(self->group)) &&
-           stage_assign(stage, capacity);
+           stage_assign(stage, least);
 }
 
 static bool load(struct follower *self, const struct capacity *capacity)
 {
-    return (self->runs = allocate(capacity->slots, sizeof *self->runs)) && stage_load(&self->stage, capacity);
+    return (self->runs = allocate(capacity->rows, sizeof *self->runs)) && stage_load(&self->stage, capacity);
 }
 
-static bool answer(struct follower *self, bool ok, const struct capacity *capacity)
+static bool answer(struct follower *self, bool ok)
 {
     if (ok)
-        return send_json(self->group, 0, MESSAGE_READY, with_capacity(json_object(), capacity));
+        return send_json(self->group, 0, MESSAGE_READY, room_to_json(&self->stage.room));
     return send_json(self->group, 0, MESSAGE_FAILED, json_pack("{s:s}", "error", error_message()));
 }
 
@@ -77,9 +77,9 @@ static bool obey(struct follower *self, enum message_kind kind)
     const struct stage *stage = &self->stage;
     bool ok = true;
     if (kind == MESSAGE_ASSIGN && !stage->model)
-        ok = answer(self, take_layers(self, order, &capacity), &capacity);
+        ok = answer(self, take_layers(self, order, &capacity));
     else if (kind == MESSAGE_LOAD && stage->portion.parts[PART_LAYERS].output && !self->runs)
-        ok = answer(self, load(self, &capacity), &capacity);
+        ok = answer(self, load(self, &capacity));
     else if (kind == MESSAGE_START && stage->layers)
         ok = start(self);
     else if (kind == MESSAGE_REPORT && stage->layers)

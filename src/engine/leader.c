@@ -25,6 +25,8 @@ static bool plan(struct leader *leader)
     struct part all;
     bool ok = part_trace(&all, NULL, model->logits);
     leader->cost = parts_cost(&all, 1);
+    leader->keeping = (struct keeping){leader->cost.sees_all, leader->cost.recurrent, leader->cost.window};
+    leader->wishes.batched = leader->stage.settings->serving;
     part_free(&all);
     return ok && plan_make(&leader->stage.plan, model, yoke_group_size(leader->group), &leader->wishes);
 }
@@ -40,8 +42,7 @@ static bool blame(const struct leader *leader, int rank)
     return last_rank(leader) > 0 && failure_within("rank %d on %s", rank, group_host(leader->group, rank));
 }
 
-/* Lowers the capacity to what each follower answers. */
-static bool await_followers(struct leader *leader, struct capacity *capacity)
+static bool await_followers(struct leader *leader)
 {
     double deadline = clock_now() + LOAD_SECONDS;
     for (int rank = 1; rank <= last_rank(leader); rank++) {
@@ -52,8 +53,7 @@ static bool await_followers(struct leader *leader, struct capacity *capacity)
         const char *error = json_text(answer, "error");
         bool ready =
             message_kind(&leader->message) == MESSAGE_READY || failure("%s", error ? error : "out of turn");
-        capacity->pages[REACH_ALL] =
-            smaller(capacity->pages[REACH_ALL], capacity_in(answer).pages[REACH_ALL]);
+        leader->rooms[rank] = room_in(answer);
         json_decref(answer);
         if (!ready)
             return blame(leader, rank);
@@ -73,25 +73,22 @@ static bool tell_followers(struct leader *leader, enum message_kind kind, const 
     return true;
 }
 
-bool leader_load(struct leader *leader, size_t step_rows, size_t sequences)
+bool leader_load(struct leader *leader, const struct demand *demand)
 {
     if (!plan(leader))
         return false;
     struct stage *stage = &leader->stage;
-    size_t context = stage->model->decoder.context, whole = divide_up(context, PAGE_TOKENS);
-    size_t window = smaller(divide_up(leader->cost.window + step_rows, PAGE_TOKENS) + 1, whole);
-    struct capacity capacity = {
-        step_rows,
-        sequences,
-        {leader->cost.sees_all ? whole * sequences : 0, leader->cost.window ? window * sequences : 0}};
-    if (!stage_assign(stage, &capacity))
+    size_t context = stage->model->decoder.context;
+    const struct capacity least = budget_least(demand, &leader->keeping, context),
+                          *agreed = &leader->budget.capacity;
+    if (!stage_assign(stage, &least))
         return blame(leader, 0);
-    leader->started = tell_followers(leader, MESSAGE_ASSIGN, &capacity) &&
-                      await_followers(leader, &capacity) && tell_followers(leader, MESSAGE_LOAD, &capacity) &&
-                      stage_load(stage, &capacity) && await_followers(leader, &capacity) &&
-                      tell_followers(leader, MESSAGE_START, &capacity);
-    leader->context =
-        leader->cost.sees_all ? smaller(context, capacity.pages[REACH_ALL] * PAGE_TOKENS) : context;
+    leader->rooms[0] = stage->room;
+    if (!tell_followers(leader, MESSAGE_ASSIGN, &least) || !await_followers(leader))
+        return false;
+    leader->budget = budget_make(demand, &leader->keeping, context, leader->rooms, last_rank(leader) + 1);
+    leader->started = tell_followers(leader, MESSAGE_LOAD, agreed) && stage_load(stage, agreed) &&
+                      await_followers(leader) && tell_followers(leader, MESSAGE_START, agreed);
     return leader->started && stage_start(stage);
 }
 

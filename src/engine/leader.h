@@ -9,7 +9,9 @@ struct leader {
     yoke_group *group;
     struct stage stage;
     struct cost cost; /* of the whole model */
-    size_t context;   /* the model's, or less if memory is short */
+    struct keeping keeping;
+    struct room rooms[GROUP_MOST_RANKS];
+    struct budget budget;
     bool started;
     struct wishes wishes;
     struct buffer message, states;          /* the second holds a step's result */
@@ -20,7 +22,7 @@ struct leader {
 
 /* Between these two, the stage's model can be looked at. Nothing slow but a download has happened. */
 bool leader_open(struct leader *leader, yoke_group *group, const struct stage_settings *settings);
-bool leader_load(struct leader *leader, size_t step_rows, size_t sequences);
+bool leader_load(struct leader *leader, const struct demand *demand);
 
 /* Computes the first stage's layers and passes the step on. */
 bool leader_send(struct leader *leader, const struct step *step);

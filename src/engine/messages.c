@@ -82,12 +82,41 @@ json_t *with_capacity(json_t *object, const struct capacity *capacity)
     return NULL;
 }
 
+static void read_sizes(const json_t *object, const char *key, size_t sizes[static 4])
+{
+    for (size_t i = 0; i < 4; i++)
+        sizes[i] = json_integer_value(json_array_get(json_member(object, key), i));
+}
+
 struct capacity capacity_in(const json_t *object)
 {
-    uint32_t sizes[4];
-    for (size_t i = 0; i < COUNT_OF(sizes); i++)
-        sizes[i] = json_integer_value(json_array_get(json_member(object, "capacity"), i));
-    return (struct capacity){sizes[0], sizes[1], {sizes[2], sizes[3]}};
+    size_t sizes[4];
+    read_sizes(object, "capacity", sizes);
+    return (struct capacity){
+        (uint32_t)sizes[0], (uint32_t)sizes[1], {(uint32_t)sizes[2], (uint32_t)sizes[3]}};
+}
+
+json_t *room_to_json(const struct room *room)
+{
+    const struct footprint *footprint = &room->footprint;
+    return json_pack("{s:[I, I, I, I]}", "room", (json_int_t)room->bytes,
+                     (json_int_t)footprint->page[REACH_ALL], (json_int_t)footprint->page[REACH_WINDOW],
+                     (json_int_t)footprint->slot);
+}
+
+struct room room_in(const json_t *object)
+{
+    size_t sizes[4];
+    read_sizes(object, "room", sizes);
+    return (struct room){sizes[0], {.page = {sizes[1], sizes[2]}, .slot = sizes[3]}};
+}
+
+static void put_table(struct buffer *message, const struct page_table *table)
+{
+    put(message, table->first);
+    put(message, table->count);
+    if (table->count)
+        buffer_append(message, table->pages, table->count * sizeof *table->pages);
 }
 
 static void put_run(struct buffer *message, const struct run *run)
@@ -96,12 +125,10 @@ static void put_run(struct buffer *message, const struct run *run)
     put(message, run->count);
     put(message, run->wanted);
     put(message, run->slot);
-    for (const struct page_table *table = run->tables; table < run->tables + REACHES; table++) {
-        put(message, table->first);
-        put(message, table->count);
-        if (table->count)
-            buffer_append(message, table->pages, table->count * sizeof *table->pages);
-    }
+    put(message, run->restored);
+    put_table(message, &run->snapshots);
+    for (size_t reach = 0; reach < REACHES; reach++)
+        put_table(message, &run->tables[reach]);
 }
 
 bool write_step(struct buffer *message, const struct step *step, const float *states, size_t width)
@@ -130,23 +157,30 @@ bool write_result(struct buffer *message, const struct step *step, const float *
     return !message->failed;
 }
 
+static bool read_table(struct reader *reader, size_t limit, struct page_table *table)
+{
+    table->first = take(reader);
+    table->count = take(reader);
+    bool valid = (table->pages = take_words(reader, table->count));
+    for (size_t i = 0; valid && i < table->count; i++)
+        valid = table->pages[i] < limit;
+    return valid;
+}
+
 static bool read_run(struct reader *reader, const struct capacity *capacity, struct run *run)
 {
     run->position = take(reader);
     run->count = take(reader);
     run->wanted = take(reader);
     run->slot = take(reader);
-    bool valid = run->count > 0 && run->wanted <= run->count && run->slot < capacity->slots;
-    for (size_t reach = 0; reach < REACHES; reach++) {
+    run->restored = take(reader);
+    bool valid = run->count > 0 && run->wanted <= run->count && run->slot < capacity->slots &&
+                 run->restored < capacity->slots && read_table(reader, capacity->slots, &run->snapshots);
+    for (size_t reach = 0; valid && reach < REACHES; reach++) {
         struct page_table *table = &run->tables[reach];
-        table->first = take(reader);
-        table->count = take(reader);
-        table->pages = take_words(reader, table->count);
-        valid = valid && table->pages &&
+        valid = read_table(reader, capacity->pages[reach], table) &&
                 (!capacity->pages[reach] ||
                  table->first + table->count == divide_up(run->position + run->count, PAGE_TOKENS));
-        for (size_t i = 0; valid && i < table->count; i++)
-            valid = table->pages[i] < capacity->pages[reach];
     }
     return valid;
 }
@@ -165,7 +199,7 @@ bool read_step(const struct buffer *message, const struct capacity *capacity, si
     struct reader reader = reader_of(message);
     bool valid = take(&reader) == MESSAGE_STEP;
     *step = (struct step){.run_count = take(&reader), .runs = runs};
-    valid = valid && step->run_count <= capacity->slots;
+    valid = valid && step->run_count <= capacity->rows;
     for (size_t i = 0; valid && i < step->run_count; i++) {
         valid = read_run(&reader, capacity, &runs[i]);
         step->rows += runs[i].count;

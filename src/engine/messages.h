@@ -2,7 +2,7 @@
  *
  * A job starts with three rounds between the leader and each follower, in which either may give up:
  *
- *     ASSIGN  the plan and capacity wanted      READY  the capacity that fits
+ *     ASSIGN  the plan and the least capacity   READY  the room for a cache
  *     LOAD    the capacity agreed               READY
  *     START
  *
@@ -17,7 +17,7 @@
 #include <jansson.h>
 
 #include "comm/group.h"
-#include "graph/step.h"
+#include "engine/budget.h"
 
 enum message_kind {
     /* With a JSON object */
@@ -51,13 +51,16 @@ json_t *message_json(const struct buffer *message);
 json_t *with_capacity(json_t *object, const struct capacity *capacity);
 struct capacity capacity_in(const json_t *object);
 
+json_t *room_to_json(const struct room *room);
+struct room room_in(const json_t *object);
+
 /* These replace `message`. `states` is [rows][width]; without them a step carries its tokens. */
 bool write_step(struct buffer *message, const struct step *step, const float *states, size_t width);
 bool write_result(struct buffer *message, const struct step *step, const float *states, size_t width);
 bool write_floats(struct buffer *message, enum message_kind kind, const float *floats, size_t count);
 
 /* Checks a step against the capacity. It points into `message` and `runs`, which has room for a run in every
- * slot. A `width` of 0 expects tokens, and gives no states. */
+ * row. A `width` of 0 expects tokens, and gives no states. */
 bool read_step(const struct buffer *message, const struct capacity *capacity, size_t width, struct run *runs,
                struct step *step, const float **states);
 

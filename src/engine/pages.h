@@ -1,16 +1,41 @@
-/* The leader's account of cache pages. Every rank has the same page numbers, for its own layers. */
+/* The leader's account of cache pages. Every rank has the same page numbers, for its own layers.
+ *
+ * Ranks compute steps in the order that they were sent. So a page counts as filled once its step is sent, and
+ * may go to another holder while earlier steps still read it. */
 #pragma once
 
 #include <stdbool.h>
 
 #include "graph/step.h"
 
-/* A zeroed pool with a limit is full. Returned pages go out again first, so that few are ever touched. */
+/* Beside a pool for each reach, there is one of slots for recurrent states. */
+enum { POOL_SLOTS = REACHES, POOLS };
+
+/* Returned pages go out again first, so that few are ever touched. */
 struct page_pool {
     size_t limit, touched;
-    uint32_t *returned;
-    size_t returned_count, capacity;
+    uint32_t *holders;  /* [limit] */
+    uint32_t *returned; /* [limit] */
+    size_t returned_count;
 };
+
+bool page_pool_create(struct page_pool *pool, size_t limit);
+void page_pool_free(struct page_pool *pool);
+
+static inline size_t pages_held(const struct page_pool *pool)
+{
+    return pool->touched - pool->returned_count;
+}
+
+static inline size_t pages_left(const struct page_pool *pool)
+{
+    return pool->limit - pages_held(pool);
+}
+
+/* Each gives a page one more holder, who must drop it. For the first, one must be left. */
+uint32_t page_take(struct page_pool *pool);
+uint32_t page_share(struct page_pool *pool, uint32_t page);
+void page_drop(struct page_pool *pool, uint32_t page);
 
 /* The pages of one sequence. A zeroed list is empty. */
 struct page_list {
@@ -21,3 +46,5 @@ struct page_list {
 /* Makes the list hold exactly the pages for the positions from `start` up to `end`. `start` never moves back
  * while the list has pages. Fails if the pool runs out. */
 bool pages_cover(struct page_pool *pool, struct page_list *list, size_t start, size_t end);
+
+void pages_drop(struct page_pool *pool, struct page_list *list);

@@ -29,7 +29,7 @@ struct runner {
     struct effort effort;
     struct profile *profile; /* or NULL */
     enum activity activity;
-    struct run runs[]; /* [slots + 1] */
+    struct run runs[]; /* [rows + 1] */
 };
 
 static bool carry_out(yoke_group *peers, struct exchange exchange)
@@ -98,7 +98,7 @@ bool runner_scratch(const struct device *device, const struct part *part, size_t
 
 struct runner *runner_create(struct device *device, const struct part *part, const struct capacity *capacity)
 {
-    struct runner *runner = allocate(1, sizeof *runner + (capacity->slots + 1) * sizeof *runner->runs);
+    struct runner *runner = allocate(1, sizeof *runner + (capacity->rows + 1) * sizeof *runner->runs);
     if (!runner)
         return NULL;
     struct carrier *carrier = &runner->carrier;
@@ -167,6 +167,7 @@ static struct step rows_of(const struct step *step, size_t first, size_t end, st
         *run = step->runs[i];
         run->position += from - row;
         run->count = to - from;
+        run->restored = from == row ? run->restored : 0;
     }
     return some;
 }

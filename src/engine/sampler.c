@@ -35,14 +35,28 @@ static bool within(const char *name, float value, float least, float most)
            failure("%s is %g, but must be from %g to %g", name, value, least, most);
 }
 
-bool sampler_create(struct sampler *sampler, const struct sampling *sampling, size_t vocabulary)
+bool sampling_check(const struct sampling *sampling, size_t vocabulary)
 {
-    *sampler = (struct sampler){.sampling = *sampling, .vocabulary = vocabulary};
+    for (const struct score *bias = sampling->biases; bias && bias < sampling->biases + sampling->bias_count;
+         bias++)
+        if (bias->token < 0 || (size_t)bias->token >= vocabulary)
+            return failure("logit_bias has the token %d, but the vocabulary has %zu", bias->token,
+                           vocabulary);
     return within("temperature", sampling->temperature, 0, 1000) && within("top_p", sampling->top_p, 0, 1) &&
            within("min_p", sampling->min_p, 0, 1) &&
            within("repetition_penalty", sampling->repetition_penalty, 0, 1000) &&
            within("presence_penalty", sampling->presence_penalty, -1000, 1000) &&
            within("frequency_penalty", sampling->frequency_penalty, -1000, 1000) &&
+           within("xtc_probability", sampling->xtc_probability, 0, 1) &&
+           within("xtc_threshold", sampling->xtc_threshold, 0, 0.5f);
+}
+
+bool sampler_create(struct sampler *sampler, const struct sampling *sampling, size_t vocabulary)
+{
+    *sampler = (struct sampler){.sampling = *sampling, .vocabulary = vocabulary};
+    return sampling_check(sampling, vocabulary) &&
+           (sampler->trimmed =
+                allocate(sampling->xtc_probability ? vocabulary : 0, sizeof *sampler->trimmed)) &&
            (sampler->peaks = allocate(divide_up(vocabulary, RUN), sizeof *sampler->peaks)) &&
            (sampler->reach = allocate(divide_up(vocabulary, RUN), sizeof *sampler->reach)) &&
            (sampler->counts = allocate(vocabulary, sizeof *sampler->counts));
@@ -53,6 +67,7 @@ void sampler_free(struct sampler *sampler)
     free(sampler->peaks);
     free(sampler->reach);
     free(sampler->counts);
+    free(sampler->trimmed);
 }
 
 size_t likeliest(const float *logits, size_t count)
@@ -74,7 +89,8 @@ size_t likeliest(const float *logits, size_t count)
     return best;
 }
 
-static void penalise(const struct sampler *sampler, float *logits, const int32_t *recent, size_t count)
+static void penalise(const struct sampler *sampler, enum penalty penalty, float *logits,
+                     const int32_t *recent, size_t count)
 {
     const struct sampling *sampling = &sampler->sampling;
     float repetition = sampling->repetition_penalty ? sampling->repetition_penalty : 1;
@@ -82,9 +98,11 @@ static void penalise(const struct sampler *sampler, float *logits, const int32_t
         sampler->counts[recent[i]]++;
     for (size_t i = 0; i < count; i++) {
         float *logit = &logits[recent[i]], times = (float)sampler->counts[recent[i]];
-        if (times)
-            *logit = (*logit < 0 ? *logit * repetition : *logit / repetition) - sampling->presence_penalty -
-                     times * sampling->frequency_penalty;
+        if (times && penalty == PENALTY_REPETITION)
+            *logit = *logit < 0 ? *logit * repetition : *logit / repetition;
+        else if (times)
+            *logit -= penalty == PENALTY_PRESENCE ? sampling->presence_penalty
+                                                  : times * sampling->frequency_penalty;
         sampler->counts[recent[i]] = 0;
     }
 }
@@ -246,41 +264,118 @@ static struct place draw_before(struct choosing *self, struct place end)
     }
 }
 
+static void survey(struct choosing *self, const struct sampler *sampler, const float *logits, float largest,
+                   uint64_t seed)
+{
+    *self = (struct choosing){sampler,
+                              logits,
+                              divide_up(sampler->vocabulary, RUN),
+                              sampler->vocabulary / RUN,
+                              .largest = largest,
+                              .seed = seed};
+    for (size_t i = 0, token = self->whole_runs * RUN; i < RUN; i++, token++)
+        self->last[i] = token < sampler->vocabulary ? logits[token] : -INFINITY;
+    for (size_t run = 0; run < self->runs; run++)
+        sampler->peaks[run] = peak_of(run_of(self, run));
+}
+
+static bool has_nucleus(const struct sampling *sampling)
+{
+    return sampling->top_p > 0 && sampling->top_p < 1;
+}
+
 /* Nothing is sorted. A token is drawn, and if top-k or top-p rule it out, another from those before it. That
  * keeps the odds among the tokens that are allowed, and about halves the weight that is left each time. */
 static int32_t draw(const struct sampler *sampler, const float *logits, float largest, uint64_t seed)
 {
     const struct sampling *sampling = &sampler->sampling;
-    struct choosing self = {sampler,
-                            logits,
-                            divide_up(sampler->vocabulary, RUN),
-                            sampler->vocabulary / RUN,
-                            .largest = largest,
-                            .seed = seed};
-    for (size_t i = 0, token = self.whole_runs * RUN; i < RUN; i++, token++)
-        self.last[i] = token < sampler->vocabulary ? logits[token] : -INFINITY;
-    for (size_t run = 0; run < self.runs; run++)
-        sampler->peaks[run] = peak_of(run_of(&self, run));
-
+    struct choosing self;
+    survey(&self, sampler, logits, largest, seed);
     float least = largest + fmaxf(NEGLIGIBLE * sampling->temperature, logf(sampling->min_p));
     struct place place = place_at(sampling->top_k ? bar_of_top_k(&self, least) : least, SIZE_MAX);
-    bool nucleus = sampling->top_p > 0 && sampling->top_p < 1;
     do
         place = draw_before(&self, place);
-    while ((sampling->top_k && !within_top_k(&self, place)) || (nucleus && !within_top_p(&self, place)));
+    while ((sampling->top_k && !within_top_k(&self, place)) ||
+           (has_nucleus(sampling) && !within_top_p(&self, place)));
     return (int32_t)place.token;
+}
+
+/* The least logit that top-p and min-p allow. */
+static float bar_of_nucleus(const struct choosing *self)
+{
+    const struct sampling *sampling = &self->sampler->sampling;
+    float low = self->largest + NEGLIGIBLE, high = has_nucleus(sampling) ? self->largest : -INFINITY;
+    for (size_t i = 0; i < 2 * BISECTIONS && low < high; i++) {
+        float middle = low / 2 + high / 2;
+        *(within_top_p(self, place_at(middle, 0)) ? &high : &low) = middle;
+    }
+    return fmaxf(high, self->largest + logf(sampling->min_p));
+}
+
+static int32_t draw_without_top_choices(const struct sampler *sampler, const float *logits, float largest,
+                                        uint64_t seed)
+{
+    struct choosing self;
+    survey(&self, sampler, logits, largest, seed);
+    const struct sampling *sampling = &sampler->sampling;
+    float bar = bar_of_nucleus(&self), ceiling = INFINITY, *trimmed = sampler->trimmed;
+    double kept = 0, total = 0;
+    for (size_t run = 0; run < self.runs; run++)
+        weigh_run(run_of(&self, run), largest, bar, &kept, &total);
+    float threshold = largest + logf(sampling->xtc_threshold * (float)kept);
+    for (size_t i = 0; i < sampler->vocabulary; i++)
+        if (logits[i] >= bar && logits[i] > threshold)
+            ceiling = fminf(ceiling, logits[i]);
+    for (size_t i = 0; i < sampler->vocabulary; i++)
+        trimmed[i] = logits[i] >= bar && logits[i] <= ceiling ? logits[i] : -INFINITY;
+    for (size_t i = 0; i < sampling->spared.count; i++) {
+        size_t token = sampling->spared.ids[i];
+        if (token < sampler->vocabulary && logits[token] >= bar)
+            trimmed[token] = logits[token];
+    }
+    struct sampler rest = *sampler;
+    rest.sampling.top_p = rest.sampling.min_p = 0;
+    return draw(&rest, trimmed, trimmed[likeliest(trimmed, sampler->vocabulary)], seed);
 }
 
 bool sampler_choose(struct sampler *sampler, float *logits, const int32_t *history, size_t count,
                     int32_t *token)
 {
-    size_t recent = smaller(count, sampler->sampling.penalty_tokens);
-    penalise(sampler, logits, history + count - recent, recent);
+    const struct sampling *sampling = &sampler->sampling;
+    for (size_t i = 0; i < sampling->bias_count; i++)
+        logits[sampling->biases[i].token] += sampling->biases[i].value;
+    for (enum penalty penalty = 0; penalty < PENALTIES; penalty++) {
+        size_t recent = smaller(count, sampling->penalty_tokens[penalty]);
+        penalise(sampler, penalty, logits, history + count - recent, recent);
+    }
     size_t best = likeliest(logits, sampler->vocabulary);
     if (!isfinite(logits[best]))
         return failure("the logits after token %zu are not numbers; the weights may be damaged", count);
-    *token = sampler->sampling.temperature == 0
+    uint64_t seed = random_bits(sampling->seed, count);
+    bool excludes = random_unit(~seed, 0) < sampling->xtc_probability;
+    *token = sampling->temperature == 0
                  ? (int32_t)best
-                 : draw(sampler, logits, logits[best], random_bits(sampler->sampling.seed, count));
+                 : (excludes ? draw_without_top_choices : draw)(sampler, logits, logits[best], seed);
     return true;
+}
+
+size_t score_tokens(const float *logits, size_t count, int32_t token, size_t most, struct score *scores)
+{
+    float largest = logits[likeliest(logits, count)], bar = most ? -INFINITY : INFINITY;
+    double total = 0;
+    size_t found = 0;
+    for (size_t i = 0; i < count; i++) {
+        total += logits[i] - largest >= NEGLIGIBLE ? expf(logits[i] - largest) : 0;
+        if (!(logits[i] > bar))
+            continue;
+        size_t place = found < most ? ++found : most;
+        for (; place > 1 && scores[place - 1].value < logits[i]; place--)
+            scores[place] = scores[place - 1];
+        scores[place] = (struct score){(int32_t)i, logits[i]};
+        bar = found == most ? scores[most].value : bar;
+    }
+    scores[0] = (struct score){token, logits[token]};
+    for (size_t i = 0; i <= found; i++)
+        scores[i].value = (float)(scores[i].value - largest - log(total));
+    return 1 + found;
 }

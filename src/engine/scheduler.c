@@ -9,30 +9,42 @@ enum { SHORTEST_CHUNK = 32 };
 
 bool scheduler_create(struct scheduler *scheduler, struct leader *leader)
 {
-    const struct capacity *capacity = &leader->stage.capacity;
+    const struct budget *budget = &leader->budget;
+    const struct capacity *capacity = &budget->capacity;
     size_t stages = leader->stage.plan.stages, depth = stages == 1 ? 1 : stages + 1;
     *scheduler = (struct scheduler){
         .leader = leader,
-        .sequences = allocate(capacity->slots, sizeof *scheduler->sequences),
-        .pools = {{.limit = capacity->pages[REACH_ALL]}, {.limit = capacity->pages[REACH_WINDOW]}},
-        .flights = allocate(depth * capacity->slots, sizeof *scheduler->flights),
+        .sequences = allocate(budget->sequences, sizeof *scheduler->sequences),
+        .prefixes = {scheduler->pools, leader->keeping},
+        .flights = allocate(depth * budget->sequences, sizeof *scheduler->flights),
         .depth = depth,
         .tokens = allocate(capacity->rows, sizeof *scheduler->tokens),
         .logits = allocate(leader->stage.model->decoder.vocabulary, sizeof *scheduler->logits),
     };
-    scheduler->sequence_count = scheduler->sequences ? capacity->slots : 0;
-    return scheduler->sequences && scheduler->flights && scheduler->tokens && scheduler->logits;
+    memcpy(scheduler->prefixes.most, budget->kept, sizeof budget->kept);
+    scheduler->sequence_count = scheduler->sequences ? budget->sequences : 0;
+    struct page_list *snapshots = &scheduler->snapshots;
+    bool ok = scheduler->sequences && scheduler->flights && scheduler->tokens && scheduler->logits &&
+              reserve(&snapshots->pages, &snapshots->capacity, 2 * capacity->rows, sizeof *snapshots->pages);
+    for (size_t pool = 0; ok && pool < POOLS; pool++)
+        ok = page_pool_create(&scheduler->pools[pool],
+                              pool < REACHES ? capacity->pages[pool] : capacity->slots);
+    for (size_t i = 0; ok && i < scheduler->sequence_count; i++)
+        page_take(&scheduler->pools[POOL_SLOTS]);
+    return ok;
 }
 
 void scheduler_free(struct scheduler *scheduler)
 {
+    prefixes_prune(&scheduler->prefixes, 0);
     for (size_t i = 0; i < scheduler->sequence_count; i++) {
         tokens_free(&scheduler->sequences[i].tokens);
         for (size_t reach = 0; reach < REACHES; reach++)
             free(scheduler->sequences[i].lists[reach].pages);
     }
-    for (size_t reach = 0; reach < REACHES; reach++)
-        free(scheduler->pools[reach].returned);
+    for (size_t pool = 0; pool < POOLS; pool++)
+        page_pool_free(&scheduler->pools[pool]);
+    free(scheduler->snapshots.pages);
     free(scheduler->sequences);
     free(scheduler->flights);
     free(scheduler->tokens);
@@ -42,11 +54,15 @@ void scheduler_free(struct scheduler *scheduler)
 /* Gives the sequence the pages with which to compute from what was sent up to `end`. */
 static bool cover(struct scheduler *scheduler, struct sequence *sequence, size_t end)
 {
-    const struct cost *cost = &scheduler->leader->cost;
-    return (!cost->sees_all ||
-            pages_cover(&scheduler->pools[REACH_ALL], &sequence->lists[REACH_ALL], 0, end)) &&
-           (!cost->window || pages_cover(&scheduler->pools[REACH_WINDOW], &sequence->lists[REACH_WINDOW],
-                                         window_start(sequence->sent, cost->window), end));
+    const struct keeping *keeping = &scheduler->leader->keeping;
+    struct page_list *all = &sequence->lists[REACH_ALL];
+    if (keeping->sees_all) {
+        prefixes_spare(&scheduler->prefixes, larger(divide_up(end, PAGE_TOKENS), all->count) - all->count);
+        if (!pages_cover(&scheduler->pools[REACH_ALL], all, 0, end))
+            return false;
+    }
+    return !keeping->window || pages_cover(&scheduler->pools[REACH_WINDOW], &sequence->lists[REACH_WINDOW],
+                                           window_start(sequence->sent, keeping->window), end);
 }
 
 bool scheduler_check(const struct scheduler *scheduler)
@@ -57,13 +73,14 @@ bool scheduler_check(const struct scheduler *scheduler)
 size_t scheduler_reusable(const struct scheduler *scheduler, const struct sequence *sequence,
                           const int32_t *tokens, size_t count)
 {
-    const struct cost *cost = &scheduler->leader->cost;
+    const struct keeping *keeping = &scheduler->leader->keeping;
     size_t kept = 0, most = smaller(count, sequence->sent);
     while (kept < most && sequence->tokens.ids[kept] == tokens[kept])
         kept++;
     /* A recurrent state cannot go back, nor a window to keys that it gave up or never had. */
-    bool lost = (cost->recurrent && kept < sequence->sent) || (cost->window && kept < sequence->assumed) ||
-                window_start(kept, cost->window) / PAGE_TOKENS < sequence->lists[REACH_WINDOW].first;
+    bool lost = (keeping->recurrent && kept < sequence->sent) ||
+                (keeping->window && kept < sequence->assumed) ||
+                window_start(kept, keeping->window) / PAGE_TOKENS < sequence->lists[REACH_WINDOW].first;
     return lost ? 0 : kept;
 }
 
@@ -74,10 +91,10 @@ bool scheduler_submit(struct scheduler *scheduler, struct sequence *sequence, co
     const struct decoder *decoder = &leader->stage.model->decoder;
     if (!model_check_tokens(leader->stage.model, tokens, count))
         return false;
-    if (count > leader->context)
+    if (count > leader->budget.context)
         return failure(
             "%zu tokens are within the model's context of %zu, but memory holds the cache of only %zu", count,
-            decoder->context, leader->context);
+            decoder->context, leader->budget.context);
     size_t kept = scheduler_reusable(scheduler, sequence, tokens, smaller(count, first_wanted));
     sequence->assumed = smaller(sequence->assumed, kept);
     sequence->sent = sequence->tokens.count = kept;
@@ -95,29 +112,46 @@ bool scheduler_assume(struct scheduler *scheduler, struct sequence *sequence, co
     return cover(scheduler, sequence, count);
 }
 
+struct sequence *scheduler_vacancy(const struct scheduler *scheduler)
+{
+    for (size_t i = 0; i < scheduler->sequence_count; i++)
+        if (scheduler->sequences[i].tokens.count == 0 && scheduler->sequences[i].flights == 0)
+            return &scheduler->sequences[i];
+    return NULL;
+}
+
+static struct cached cached_of(struct sequence *sequence, size_t count)
+{
+    return (struct cached){sequence->tokens.ids, count, sequence->lists};
+}
+
+static bool keeps_prefixes(const struct scheduler *scheduler)
+{
+    return scheduler->prefixes.most[REACH_ALL] > 0;
+}
+
+void scheduler_release(struct scheduler *scheduler, struct sequence *sequence)
+{
+    if (keeps_prefixes(scheduler))
+        prefixes_add(&scheduler->prefixes, cached_of(sequence, sequence->sent), &(struct page_table){0},
+                     true);
+    for (size_t reach = 0; reach < REACHES; reach++)
+        pages_drop(&scheduler->pools[reach], &sequence->lists[reach]);
+    sequence->tokens.count = sequence->sent = sequence->assumed = sequence->skipped = 0;
+    sequence->read = NULL;
+}
+
+static size_t waiting_in(const struct sequence *sequence)
+{
+    return sequence->tokens.count - sequence->sent;
+}
+
 static size_t tokens_waiting(const struct scheduler *scheduler)
 {
     size_t waiting = 0;
     for (size_t i = 0; i < scheduler->sequence_count; i++)
-        waiting += scheduler->sequences[i].tokens.count - scheduler->sequences[i].sent;
+        waiting += waiting_in(&scheduler->sequences[i]);
     return waiting;
-}
-
-/* While a pipeline fills and drains, stages idle for its longest chunk each. So a prompt goes in many more
- * chunks than there are stages, all of one size, and sequences that decode are spread over a step for each
- * stage. */
-static void size_step(struct scheduler *scheduler, size_t *rows, size_t *runs)
-{
-    size_t stages = scheduler->leader->stage.plan.stages, waiting = tokens_waiting(scheduler), busy = 0;
-    for (size_t i = 0; i < scheduler->sequence_count; i++)
-        busy += scheduler->sequences[i].tokens.count > 0;
-    *rows = waiting ? scheduler->leader->stage.capacity.rows : 0;
-    if (stages > 1) {
-        size_t chunk = round_up(divide_up(waiting, 16 * (stages - 1)), SHORTEST_CHUNK);
-        scheduler->chunk = larger(scheduler->in_flight ? scheduler->chunk : 0, chunk);
-        *rows = smaller(*rows, scheduler->chunk);
-    }
-    *runs = divide_up(busy, stages);
 }
 
 static struct run *flight(const struct scheduler *scheduler, size_t age)
@@ -125,39 +159,132 @@ static struct run *flight(const struct scheduler *scheduler, size_t age)
     return scheduler->flights + (scheduler->oldest + age) % scheduler->depth * scheduler->sequence_count;
 }
 
-static bool send_step(struct scheduler *scheduler, size_t most_rows, size_t most_runs)
+static void hold_for_step(struct scheduler *scheduler, uint32_t slot)
+{
+    scheduler->snapshots.pages[scheduler->snapshots.count++] = slot;
+}
+
+/* Takes slots for the states at the ends of a run's pages, the last one first in case they run out. */
+static struct page_table plan_snapshots(struct scheduler *scheduler, size_t position, size_t end)
+{
+    uint32_t *slots = scheduler->snapshots.pages + scheduler->snapshots.count;
+    size_t first = position / PAGE_TOKENS;
+    size_t count = scheduler->prefixes.most[POOL_SLOTS] ? end / PAGE_TOKENS - first : 0;
+    for (size_t i = count; i-- > 0;)
+        slots[i] = prefixes_take_slot(&scheduler->prefixes);
+    scheduler->snapshots.count += count;
+    return (struct page_table){first, count, slots};
+}
+
+/* A prompt looks for a kept prefix before each of its chunks, and ends those with a page if it can. So
+ * prompts that start alike take turns at their common part. */
+static bool add_run(struct scheduler *scheduler, struct step *step, struct sequence *sequence, size_t most)
+{
+    size_t position = sequence->sent, slot = sequence - scheduler->sequences;
+    uint32_t restored = 0;
+    if (keeps_prefixes(scheduler) && position < sequence->first_wanted &&
+        !prefixes_resume(&scheduler->prefixes, cached_of(sequence, sequence->first_wanted), &position,
+                         &restored))
+        return false;
+    if (restored)
+        hold_for_step(scheduler, restored);
+    sequence->skipped += position - sequence->sent;
+    sequence->sent = position;
+    size_t end = position + smaller(waiting_in(sequence), most);
+    if (keeps_prefixes(scheduler) && end < sequence->tokens.count &&
+        end / PAGE_TOKENS > position / PAGE_TOKENS)
+        end -= end % PAGE_TOKENS;
+    if (!cover(scheduler, sequence, end))
+        return false;
+
+    struct run *run = flight(scheduler, scheduler->in_flight) + step->run_count++;
+    *run = (struct run){.position = position,
+                        .count = end - position,
+                        .wanted = end - smaller(larger(sequence->first_wanted, position), end),
+                        .slot = slot,
+                        .restored = restored,
+                        .snapshots = plan_snapshots(scheduler, position, end)};
+    for (size_t reach = 0; reach < REACHES; reach++) {
+        const struct page_list *list = &sequence->lists[reach];
+        run->tables[reach] = (struct page_table){list->first, list->count, list->pages};
+    }
+    memcpy(scheduler->tokens + step->rows, sequence->tokens.ids + position,
+           run->count * sizeof *scheduler->tokens);
+    step->rows += run->count;
+    scheduler->slots_touched = larger(scheduler->slots_touched, slot + 1);
+    return true;
+}
+
+/* Sequences that decode go first, spread over a step for each stage. */
+static bool add_decoding(struct scheduler *scheduler, struct step *step)
+{
+    const struct stage *stage = &scheduler->leader->stage;
+    size_t count = scheduler->sequence_count, decoding = 0;
+    for (const struct sequence *sequence = scheduler->sequences; sequence < scheduler->sequences + count;
+         sequence++)
+        decoding += sequence->tokens.count > 0 && waiting_in(sequence) <= 1;
+    size_t most = smaller(divide_up(decoding, stage->plan.stages), stage->capacity.rows);
+    for (size_t i = 0; i < count && step->rows < most; i++) {
+        struct sequence *sequence = &scheduler->sequences[scheduler->decode_turn++ % count];
+        if (waiting_in(sequence) == 1 && !add_run(scheduler, step, sequence, 1))
+            return false;
+    }
+    return true;
+}
+
+/* While a pipeline fills and drains, stages idle for its longest chunk each. So prompts go in many more
+ * chunks than there are stages, all of one size. */
+static bool add_prompts(struct scheduler *scheduler, struct step *step)
+{
+    const struct stage *stage = &scheduler->leader->stage;
+    size_t count = scheduler->sequence_count, stages = stage->plan.stages, most = stage->capacity.rows;
+    if (stages > 1) {
+        size_t chunk = round_up(divide_up(tokens_waiting(scheduler), 16 * (stages - 1)), SHORTEST_CHUNK);
+        scheduler->chunk = larger(scheduler->in_flight ? scheduler->chunk : 0, chunk);
+        most = smaller(most, step->rows + scheduler->chunk);
+    }
+    for (size_t i = 0; i < count && step->rows < most; i++) {
+        struct sequence *sequence = &scheduler->sequences[scheduler->prompt_turn++ % count];
+        if (waiting_in(sequence) <= 1)
+            continue;
+        if (!add_run(scheduler, step, sequence, most - step->rows))
+            return false;
+        const struct run *run = &step->runs[step->run_count - 1];
+        if (run->position + run->count < sequence->tokens.count)
+            break;
+    }
+    return true;
+}
+
+static void note_sent(struct scheduler *scheduler, const struct run *run)
+{
+    struct sequence *sequence = &scheduler->sequences[run->slot];
+    sequence->sent += run->count;
+    sequence->flights++;
+    size_t before = run->position / PAGE_TOKENS, after = sequence->sent / PAGE_TOKENS;
+    bool ends_prompt = after == sequence->first_wanted / PAGE_TOKENS;
+    if (keeps_prefixes(scheduler) && after > before)
+        prefixes_add(&scheduler->prefixes, cached_of(sequence, sequence->sent), &run->snapshots, ends_prompt);
+}
+
+static bool send_step(struct scheduler *scheduler)
 {
     struct run *runs = flight(scheduler, scheduler->in_flight);
     struct step step = {.tokens = scheduler->tokens, .runs = runs};
-    for (size_t i = 0; i < scheduler->sequence_count && step.rows < most_rows && step.run_count < most_runs;
-         i++) {
-        size_t slot = scheduler->turn++ % scheduler->sequence_count;
-        struct sequence *sequence = &scheduler->sequences[slot];
-        size_t count = smaller(sequence->tokens.count - sequence->sent, most_rows - step.rows),
-               end = sequence->sent + count;
-        if (count == 0)
-            continue;
-        if (!cover(scheduler, sequence, end))
-            return false;
-        struct run *run = &runs[step.run_count++];
-        *run = (struct run){.position = sequence->sent, .count = count, .slot = slot};
-        run->wanted = end - smaller(larger(sequence->first_wanted, sequence->sent), end);
-        for (size_t reach = 0; reach < REACHES; reach++) {
-            const struct page_list *list = &sequence->lists[reach];
-            run->tables[reach] = (struct page_table){list->first, list->count, list->pages};
-        }
-        memcpy(scheduler->tokens + step.rows, sequence->tokens.ids + sequence->sent,
-               count * sizeof *scheduler->tokens);
-        step.rows += count;
-        scheduler->slots_touched = larger(scheduler->slots_touched, slot + 1);
+    bool ok = add_decoding(scheduler, &step) && add_prompts(scheduler, &step);
+    if (ok) {
+        for (size_t i = 0; i < step.run_count; i++)
+            note_sent(scheduler, &runs[i]);
+        if (step.run_count < scheduler->sequence_count)
+            runs[step.run_count] = (struct run){0};
+        scheduler->in_flight++;
+        ok = leader_send(scheduler->leader, &step);
+        scheduler->broken = !ok;
     }
-    for (size_t i = 0; i < step.run_count; i++)
-        scheduler->sequences[runs[i].slot].sent += runs[i].count;
-    if (step.run_count < scheduler->sequence_count)
-        runs[step.run_count] = (struct run){0};
-    scheduler->in_flight++;
-    scheduler->broken = !leader_send(scheduler->leader, &step);
-    return !scheduler->broken;
+    for (struct page_list *held = &scheduler->snapshots; held->count > 0;)
+        if (held->pages[--held->count])
+            page_drop(&scheduler->pools[POOL_SLOTS], held->pages[held->count]);
+    return ok;
 }
 
 static bool read_logits(struct scheduler *scheduler, const struct run *run, const float *states, size_t rows)
@@ -173,7 +300,8 @@ static bool read_logits(struct scheduler *scheduler, const struct run *run, cons
             run++;
         struct sequence *sequence = &scheduler->sequences[run->slot];
         leader_logits(scheduler->leader, row % HEAD_ROWS, scheduler->logits);
-        if (!sequence->read(sequence, run->position + run->count - run->wanted + done, scheduler->logits))
+        if (sequence->read &&
+            !sequence->read(sequence, run->position + run->count - run->wanted + done, scheduler->logits))
             return false;
     }
     return true;
@@ -205,6 +333,8 @@ static bool finish_step(struct scheduler *scheduler, bool wait, bool read)
         return !scheduler->broken;
     scheduler->oldest++;
     scheduler->in_flight--;
+    for (size_t i = 0; i < scheduler->sequence_count && runs[i].count; i++)
+        scheduler->sequences[runs[i].slot].flights--;
     tell_progress(scheduler, rows);
     return !read || read_logits(scheduler, runs, states, wanted);
 }
@@ -220,22 +350,26 @@ static bool wind_down(struct scheduler *scheduler, bool ok)
     return ok ? !scheduler->broken : failure("%s", message);
 }
 
+bool scheduler_busy(const struct scheduler *scheduler)
+{
+    return scheduler->in_flight || tokens_waiting(scheduler);
+}
+
+bool scheduler_advance(struct scheduler *scheduler)
+{
+    if (scheduler->in_flight < scheduler->depth && tokens_waiting(scheduler))
+        return send_step(scheduler) && finish_step(scheduler, false, true);
+    return !scheduler->in_flight || finish_step(scheduler, true, true);
+}
+
 bool scheduler_run(struct scheduler *scheduler)
 {
     bool ok = scheduler_check(scheduler);
     scheduler->awaited = tokens_waiting(scheduler);
     scheduler->forecast = (struct forecast){0};
     tell_progress(scheduler, 0);
-    while (ok && !atomic_load(&scheduler->interrupted)) {
-        size_t rows, runs;
-        size_step(scheduler, &rows, &runs);
-        if (rows && scheduler->in_flight < scheduler->depth)
-            ok = send_step(scheduler, rows, runs) && finish_step(scheduler, false, true);
-        else if (scheduler->in_flight)
-            ok = finish_step(scheduler, true, true);
-        else
-            break;
-    }
+    while (ok && !atomic_load(&scheduler->interrupted) && scheduler_busy(scheduler))
+        ok = scheduler_advance(scheduler);
     return wind_down(scheduler, ok);
 }
 

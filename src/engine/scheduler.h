@@ -6,7 +6,7 @@
 
 #include "engine/forecast.h"
 #include "engine/leader.h"
-#include "engine/pages.h"
+#include "engine/prefixes.h"
 
 enum { USUAL_STEP_ROWS = 256, MOST_STEP_ROWS = 8192, MOST_SEQUENCES = 256 };
 
@@ -25,6 +25,8 @@ struct sequence {
     size_t sent;         /* how many of them are in the cache, or on their way there */
     size_t first_wanted; /* the reader gets the logits from this position on */
     size_t assumed;      /* how many were never computed, so that sliding layers have only their window */
+    size_t skipped;      /* how many came from kept prefixes */
+    size_t flights;      /* steps with some of them that have yet to come back */
     logits_reader *read;
     void *context;
     struct page_list lists[REACHES];
@@ -40,11 +42,13 @@ struct scheduler {
 
     size_t awaited; /* tokens that were waiting when the run began */
     struct forecast forecast;
-    struct page_pool pools[REACHES];
-    struct run *flights; /* [depth][sequence_count], a ring; a run of no tokens ends a short step */
+    struct page_pool pools[POOLS];
+    struct prefixes prefixes;
+    struct page_list snapshots; /* the slots that the step being made writes or reads */
+    struct run *flights;        /* [depth][sequence_count], a ring; a run of no tokens ends a short step */
     size_t depth, oldest, in_flight;
     size_t chunk; /* the most rows in a step, until the pipeline is empty again */
-    size_t turn, slots_touched;
+    size_t decode_turn, prompt_turn, slots_touched;
     int32_t *tokens; /* [step rows] */
     float *logits;   /* [vocabulary] */
     bool broken;     /* a rank was lost, so nothing more can run */
@@ -68,6 +72,19 @@ bool scheduler_submit(struct scheduler *scheduler, struct sequence *sequence, co
 /* Gives a sequence these tokens as if they were computed, with pages that the caller must fill. */
 bool scheduler_assume(struct scheduler *scheduler, struct sequence *sequence, const int32_t *tokens,
                       size_t count);
+
+/* A sequence without tokens that no step in flight belongs to, or NULL. */
+struct sequence *scheduler_vacancy(const struct scheduler *scheduler);
+
+/* Empties a sequence, whose steps in flight then end unread. Its reader may call this. A sequence that was
+ * given kept prefixes must be released before it gets other tokens. */
+void scheduler_release(struct scheduler *scheduler, struct sequence *sequence);
+
+/* Whether tokens wait, or steps are in flight. */
+bool scheduler_busy(const struct scheduler *scheduler);
+
+/* Sends one step, or else waits for one to come back. */
+bool scheduler_advance(struct scheduler *scheduler);
 
 /* Computes until no sequence has tokens left. After an interruption or a reader's failure, the steps in
  * flight end unread, and the tokens that were not sent are dropped. */

@@ -1,6 +1,7 @@
 #include "engine/stage.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "base/system.h"
 
@@ -23,37 +24,37 @@ bool stage_open(struct stage *stage, const struct stage_settings *settings, yoke
     return ok;
 }
 
-static size_t cache_bytes(const struct footprint *footprint, const struct capacity *capacity)
+/* A server's cache grows until it is full. So without a limit it leaves memory to other ranks and programs.
+ */
+static size_t room_beside(const struct stage *stage, size_t taken)
 {
-    return footprint->page[REACH_ALL] * capacity->pages[REACH_ALL] +
-           footprint->page[REACH_WINDOW] * capacity->pages[REACH_WINDOW] + footprint->slot * capacity->slots;
+    size_t all = stage->memory_limit - taken, share = stage->memory_limit / group_local_size(stage->job);
+    if (!stage->settings->serving || stage->settings->memory_limit)
+        return all;
+    return larger(share - smaller(taken, share), all / group_local_size(stage->job) / 4) / 4 * 3;
 }
 
-bool stage_assign(struct stage *stage, struct capacity *capacity)
+bool stage_assign(struct stage *stage, const struct capacity *least)
 {
     const struct part *parts = stage->portion.parts;
     const size_t rank = yoke_group_rank(stage->job), *bounds = stage->plan.bounds + rank / stage->plan.width;
-    struct footprint head = {0};
+    struct footprint head = {0}, *layers = &stage->room.footprint;
     size_t spare;
     if (!plan_portion(&stage->plan, stage->model, rank, &stage->portion) ||
-        !device_footprint(stage->device, &parts[PART_LAYERS], capacity->rows, &stage->footprint) ||
-        !runner_scratch(stage->device, &parts[PART_LAYERS], capacity->rows, &spare) ||
+        !device_footprint(stage->device, &parts[PART_LAYERS], least->rows, layers) ||
+        !runner_scratch(stage->device, &parts[PART_LAYERS], least->rows, &spare) ||
         (parts[PART_HEAD].output && !device_footprint(stage->device, &parts[PART_HEAD], HEAD_ROWS, &head)))
         return false;
     stage->weight_bytes = parts_cost(parts, COUNT_OF(stage->portion.parts)).weight_bytes;
 
-    struct capacity least = *capacity;
-    least.pages[REACH_ALL] = 1;
-    size_t other = stage->footprint.scratch + spare + head.scratch + cache_bytes(&stage->footprint, &least);
+    size_t cache = cache_bytes(layers, least), other = layers->scratch + spare + head.scratch + cache;
     if (stage->weight_bytes + other > stage->memory_limit)
         return failure(
             "the model does not fit: %zu layers need %.3g GB of weights and %.3g GB beside them, but the "
             "memory limit is %.3g GB; add ranks, or use --quantize",
             bounds[1] - bounds[0], (double)stage->weight_bytes / 1e9, (double)other / 1e9,
             (double)stage->memory_limit / 1e9);
-    size_t room = stage->memory_limit - stage->weight_bytes - other, page = stage->footprint.page[REACH_ALL];
-    if (page)
-        capacity->pages[REACH_ALL] = smaller(capacity->pages[REACH_ALL], 1 + room / page);
+    stage->room.bytes = cache + room_beside(stage, stage->weight_bytes + other);
     return true;
 }
 
@@ -88,9 +89,15 @@ static bool start_meters(struct stage *stage)
            (!stage->settings->profile_events || start_profile(stage));
 }
 
+static json_t *report_to_pulse(void *stage)
+{
+    return stage_report(stage, &(struct capacity){0});
+}
+
 bool stage_start(struct stage *stage)
 {
-    if (stage->settings->metered && !start_meters(stage))
+    if ((stage->settings->metered && !start_meters(stage)) ||
+        (stage->settings->serving && !(stage->pulse = pulse_start(stage->job, report_to_pulse, stage))))
         return false;
     if (stage->plan.width == 1)
         return true;
@@ -129,9 +136,10 @@ json_t *stage_report(const struct stage *stage, const struct capacity *used)
         json_array_append_new(links, link ? link : json_null());
     }
     json_t *figures = json_pack(
-        "{s:o, s:s, s:I, s:I, s:I, s:I}", "links", links, "device", device_name(stage->device), "threads",
-        (json_int_t)stage->seating.threads, "weights", (json_int_t)stage->weight_bytes, "cache",
-        (json_int_t)cache_bytes(&stage->footprint, used), "peak", (json_int_t)system_peak_memory());
+        "{s:i, s:o, s:s, s:I, s:I, s:I, s:I}", "pid", (int)getpid(), "links", links, "device",
+        device_name(stage->device), "threads", (json_int_t)stage->seating.threads, "weights",
+        (json_int_t)stage->weight_bytes, "cache", (json_int_t)cache_bytes(&stage->room.footprint, used),
+        "peak", (json_int_t)system_peak_memory());
     if (json_object_update_new(report, figures) == 0)
         return report;
     json_decref(report);
@@ -140,6 +148,7 @@ json_t *stage_report(const struct stage *stage, const struct capacity *used)
 
 void stage_close(struct stage *stage)
 {
+    pulse_stop(stage->pulse);
     runner_free(stage->layers);
     runner_free(stage->head);
     profile_free(stage->profile);

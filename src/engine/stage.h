@@ -5,6 +5,8 @@
 #include "base/energy.h"
 #include "base/seating.h"
 #include "cluster/plan.h"
+#include "engine/budget.h"
+#include "engine/pulse.h"
 #include "engine/runner.h"
 #include "hub/hub.h"
 
@@ -26,6 +28,7 @@ struct stage_settings {
     void *context;
     /* Every rank must have the same. They may be set until the stage loads. */
     bool metered;          /* measures the device's limits, and counts energy */
+    bool serving;          /* has a pulse, and is sparing with memory; not with `metered` */
     size_t profile_events; /* as in profile_create; 0 for no profile */
 };
 
@@ -40,19 +43,19 @@ struct stage {
     struct portion portion;
     struct runner *layers, *head;
     size_t weight_bytes;
-    struct footprint footprint;
+    struct room room;
     struct capacity capacity;
     struct limits limits;
     struct energy *energy;   /* only on a machine's first rank */
     struct profile *profile; /* or NULL */
+    struct pulse *pulse;     /* or NULL */
 };
 
 /* Fetches the model if need be, and reads its description. The settings must outlive the stage. */
 bool stage_open(struct stage *stage, const struct stage_settings *settings, yoke_group *job);
 
-/* Takes on this rank's portion of `stage->plan`, and lowers `capacity->pages[REACH_ALL]` to what fits beside
- * it. */
-bool stage_assign(struct stage *stage, struct capacity *capacity);
+/* Takes on this rank's portion of `stage->plan`, and works out the room beside it. */
+bool stage_assign(struct stage *stage, const struct capacity *least);
 
 /* Reads the weights. */
 bool stage_load(struct stage *stage, const struct capacity *capacity);

@@ -21,6 +21,9 @@ struct run {
     size_t wanted; /* how many of them, at the end, need logits */
     size_t slot;   /* of the sequence's recurrent state, which starts from zero at position 0 */
     struct page_table tables[REACHES];
+    /* Snapshots are recurrent states in slots above the sequences', so 0 stands for none. */
+    size_t restored;             /* the one that the run starts from */
+    struct page_table snapshots; /* where the state goes at the end of each of these pages */
 };
 
 struct step {
@@ -39,6 +42,13 @@ struct capacity {
 static inline uint32_t page_of(const struct page_table *table, size_t position)
 {
     return table->pages[position / PAGE_TOKENS - table->first];
+}
+
+/* The slot for a snapshot after the token at `position`, or 0. */
+static inline size_t snapshot_after(const struct run *run, size_t position)
+{
+    bool listed = position / PAGE_TOKENS - run->snapshots.first < run->snapshots.count;
+    return listed && (position + 1) % PAGE_TOKENS == 0 ? page_of(&run->snapshots, position) : 0;
 }
 
 /* The earliest position that the token at `position` sees. A window of 0 has no limit. */

@@ -62,5 +62,6 @@ static yoke_array *layer(const struct scope *s, const void *self, size_t index, 
     return yoke_add(x, y);
 }
 
+/* Kimi K2 is of this family, and its first configs lack the end of its turns. */
 const struct family DEEPSEEK_V3 = {
-    sizeof(struct deepseek_v3), configure, decoder_embed, layer, decoder_head, NULL};
+    sizeof(struct deepseek_v3), configure, decoder_embed, layer, decoder_head, "<|im_end|>"};

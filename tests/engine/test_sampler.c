@@ -122,14 +122,64 @@ static void penalties_touch_recent_tokens_once(void **state)
 {
     (void)state;
     struct sampler sampler;
-    struct sampling sampling = {
-        .repetition_penalty = 2, .presence_penalty = 1, .frequency_penalty = 0.25f, .penalty_tokens = 3};
+    struct sampling sampling = {.repetition_penalty = 2,
+                                .presence_penalty = 1,
+                                .frequency_penalty = 0.25f,
+                                .penalty_tokens = {3, 3, 3}};
     float logits[VOCABULARY] = {3, 8, -2, 1, 1};
     int32_t token;
     assert_ok(sampler_create(&sampler, &sampling, VOCABULARY));
     assert_ok(sampler_choose(&sampler, logits, (int32_t[]){0, 1, 2, 1}, 4, &token));
     assert_true(token == 0 && logits[0] == 3 && logits[1] == 2.5f && logits[2] == -5.25f);
     sampler_free(&sampler);
+}
+
+static void biases_come_first_and_each_penalty_has_its_reach(void **state)
+{
+    (void)state;
+    struct sampler sampler;
+    struct sampling sampling = {.repetition_penalty = 2,
+                                .presence_penalty = 1,
+                                .frequency_penalty = 0.25f,
+                                .penalty_tokens = {1, 2, 4},
+                                .biases = &(struct score){1, 4},
+                                .bias_count = 1};
+    float logits[VOCABULARY] = {3, 8, -2, 1, 1};
+    int32_t token;
+    assert_ok(sampler_create(&sampler, &sampling, VOCABULARY));
+    assert_ok(sampler_choose(&sampler, logits, (int32_t[]){0, 1, 2, 1}, 4, &token));
+    assert_true(token == 1 && logits[0] == 2.75f && logits[1] == 4.5f && logits[2] == -3.25f);
+    sampler_free(&sampler);
+    assert_refused(sampling_check(&sampling, 1), "logit_bias");
+}
+
+static void xtc_leaves_the_least_of_the_top_choices(void **state)
+{
+    (void)state;
+    struct sampling xtc = {.temperature = 1, .xtc_probability = 1, .xtc_threshold = 0.16f}, other = xtc;
+    assert_draws(xtc, (double[]){10, 0, 5, 30, 15});
+    other.top_p = 0.75f; /* which lifts 15% over the threshold */
+    assert_draws(other, (double[]){0, 0, 0, 0, 15});
+    other.spared = (struct tokens){&(int32_t){1}, 1, 1};
+    assert_draws(other, (double[]){0, 40, 0, 0, 15});
+    other = xtc;
+    other.top_k = 2;
+    assert_draws(other, (double[]){0, 0, 0, 30, 15});
+    xtc.xtc_probability = 0.5f;
+    assert_draws(xtc, (double[]){10 + 10 / 0.6, 40, 5 + 5 / 0.6, 30 + 30 / 0.6, 15 + 15 / 0.6});
+}
+
+static void scores_are_of_the_likeliest_possible_tokens(void **state)
+{
+    (void)state;
+    const float logits[VOCABULARY] = {1, -INFINITY, 1 + logf(2), -INFINITY, 1};
+    struct score scores[1 + VOCABULARY];
+    assert_int_equal(score_tokens(logits, VOCABULARY, 4, 0, scores), 1);
+    assert_int_equal(score_tokens(logits, VOCABULARY, 4, VOCABULARY, scores), 4);
+    for (size_t i = 0; i < 4; i++) {
+        assert_int_equal(scores[i].token, ((int[]){4, 2, 0, 4})[i]);
+        assert_true(fabsf(scores[i].value - logf(i == 1 ? 0.5f : 0.25f)) < 1e-6);
+    }
 }
 
 static void one_logit_that_is_no_number_is_a_failure(void **state)
@@ -153,6 +203,9 @@ int main(void)
         cmocka_unit_test(filters_come_before_the_temperature),
         cmocka_unit_test(many_tokens_with_ties_keep_their_odds),
         cmocka_unit_test(penalties_touch_recent_tokens_once),
+        cmocka_unit_test(biases_come_first_and_each_penalty_has_its_reach),
+        cmocka_unit_test(xtc_leaves_the_least_of_the_top_choices),
+        cmocka_unit_test(scores_are_of_the_likeliest_possible_tokens),
         cmocka_unit_test(one_logit_that_is_no_number_is_a_failure),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -18,11 +18,16 @@ struct needs recurrent_needs(const yoke_array *array)
                           .record = record * sizeof(float)};
 }
 
+static float *slot_at(const struct instruction *instruction, size_t slot)
+{
+    return (float *)(instruction->cache + slot * instruction->cache_stride);
+}
+
 void move_recurrent_cache(const struct instruction *instruction, const struct run *run, uint8_t *records,
                           bool inwards)
 {
     const yoke_array *array = instruction->array;
-    float *state = (float *)(instruction->cache + run->slot * instruction->cache_stride);
+    float *state = slot_at(instruction, run->slot);
     if (array->operation == OP_CONVOLVE) {
         move_bytes(state, records, state_floats(array) * sizeof *state, inwards);
         return;
@@ -39,8 +44,19 @@ void move_recurrent_cache(const struct instruction *instruction, const struct ru
 static float *state_of(const struct instruction *instruction, const struct run *run, size_t first,
                        size_t count)
 {
-    float *state = (float *)(instruction->cache + run->slot * instruction->cache_stride) + first;
+    float *state = slot_at(instruction, run->slot) + first;
+    if (run->restored)
+        return memcpy(state, slot_at(instruction, run->restored) + first, count * sizeof *state);
     return run->position == 0 ? memset(state, 0, count * sizeof *state) : state;
+}
+
+static void take_snapshot(const struct instruction *instruction, const struct run *run, size_t token,
+                          size_t first, size_t count)
+{
+    size_t slot = snapshot_after(run, run->position + token);
+    if (slot)
+        memcpy(slot_at(instruction, slot) + first, slot_at(instruction, run->slot) + first,
+               count * sizeof(float));
 }
 
 static void convolve_channels(void *context, size_t first, size_t end, size_t thread)
@@ -52,10 +68,12 @@ static void convolve_channels(void *context, size_t first, size_t end, size_t th
     size_t channels = input_width(instruction->array, 0), taps = input_width(instruction->array, 1), row = 0;
     for (const struct run *run = step->runs; run < step->runs + step->run_count; run++) {
         float *state = state_of(instruction, run, first * taps, (end - first) * taps);
-        for (size_t last = row + run->count; row < last; row++)
+        for (size_t token = 0; token < run->count; token++, row++) {
             job->machine->kernels->convolve(state, instruction->inputs[1] + first * taps, taps,
                                             instruction->inputs[0] + row * channels + first, end - first,
                                             instruction->out + row * channels + first);
+            take_snapshot(instruction, run, token, first * taps, (end - first) * taps);
+        }
     }
 }
 
@@ -75,13 +93,14 @@ static void update_strips(void *context, size_t first, size_t end, size_t thread
         size_t bytes = smaller(STRIP, width - column) * sizeof(float);
         for (const struct run *run = step->runs; run < step->runs + step->run_count; run++) {
             float *state = state_of(instruction, run, item * key_width * STRIP, key_width * STRIP);
-            for (size_t last = row + run->count; row < last; row++) {
+            for (size_t token = 0; token < run->count; token++, row++) {
                 size_t line = row * heads + head, key = line / (heads / key_heads) * key_width;
                 float values[STRIP] = {0};
                 memcpy(values, inputs[2] + line * width + column, bytes);
                 job->machine->kernels->delta_rule(state, key_width, inputs[0] + key, inputs[1] + key,
                                                   inputs[3][line], inputs[4][line], values);
                 memcpy(instruction->out + line * width + column, values, bytes);
+                take_snapshot(instruction, run, token, item * key_width * STRIP, key_width * STRIP);
             }
         }
     }

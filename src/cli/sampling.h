@@ -1,0 +1,16 @@
+/* The flags that say how long a reply is, and how its tokens are chosen. */
+#pragma once
+
+#include "cli/options.h"
+#include "engine/sampler.h"
+
+struct sampling_flags {
+    int64_t max_tokens, top_k, penalty_tokens;
+    double temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
+    struct flag table[10];
+};
+
+/* Sets the defaults, and returns a table for `struct usage` that lives in `flags` and writes to it. */
+const struct flag *sampling_flags_table(struct sampling_flags *flags, int64_t max_tokens);
+
+struct sampling sampling_of(const struct sampling_flags *flags);
