@@ -5,6 +5,7 @@ project(yoke VERSION 0.1.0 LANGUAGES C
 include(CheckIncludeFile)
 include(CMakeDependentOption)
 include(GNUInstallDirs)
+include(cmake/embed.cmake)
 
 option(YOKE_TESTS "Build the unit tests, test tools and examples" OFF)
 # Only with the tests, so that a newer compiler's warning never stops a user's build.
@@ -37,10 +38,10 @@ find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(libraries REQUIRED IMPORTED_TARGET
                   jansson libpcre2-8>=10.40 libutf8proc libcurl libsodium hwloc)
-pkg_check_modules(editing REQUIRED IMPORTED_TARGET libedit)
+pkg_check_modules(program_libraries REQUIRED IMPORTED_TARGET libedit libmicrohttpd>=0.9.71)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
-file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c)
+file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c src/server/*.c)
 list(REMOVE_ITEM library_sources ${program_sources})
 
 # The verbs library and Open MPI are loaded at run time. Verbs still need their header, for its inline calls.
@@ -91,8 +92,9 @@ target_link_libraries(yoke PRIVATE yoke_objects)
 target_include_directories(yoke INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 set_target_properties(yoke PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 
-add_executable(yoke_program ${program_sources})
-target_link_libraries(yoke_program PRIVATE yoke_rooms PkgConfig::editing)
+embed(${PROJECT_BINARY_DIR}/page.c server/page.h src/server/page/index.html src/server/page/page.css src/server/page/page.js)
+add_executable(yoke_program ${program_sources} ${PROJECT_BINARY_DIR}/page.c)
+target_link_libraries(yoke_program PRIVATE yoke_rooms PkgConfig::program_libraries)
 set_target_properties(yoke_program PROPERTIES OUTPUT_NAME yoke)
 
 if(YOKE_TESTS)

@@ -19,6 +19,7 @@ build    libcurl.pc            libcurl4-openssl-dev  libcurl-devel     curl     
 build    libsodium.pc          libsodium-dev         libsodium-devel   libsodium   libsodium
 build    hwloc.pc              libhwloc-dev          hwloc-devel       hwloc       hwloc
 build    libedit.pc            libedit-dev           libedit-devel     libedit     -
+build    libmicrohttpd.pc      libmicrohttpd-dev     libmicrohttpd-devel libmicrohttpd libmicrohttpd
 python   ensurepip.py          python3-venv          python3           python      python
 test     cmocka.pc             libcmocka-dev         libcmocka-devel   cmocka      cmocka
 test     git                   git                   git               git         -
@@ -35,6 +36,8 @@ rdma     rxe.driver            ibverbs-providers     libibverbs        rdma-core
 mpi      ompi_info             openmpi-bin           -                 openmpi     open-mpi
 guest    qemu-system-x86_64    qemu-system-x86       -                 -           -
 guest    busybox               busybox-static        -                 -           -
+browser  chromium              chromium              chromium          chromium    -
+browser  chromedriver          chromium-driver       chromedriver      chromium    -
 simde    simde/x86/avx512.h    libsimde-dev          simde-devel       simde       -
 cross    aarch64-linux-gnu-gcc gcc-aarch64-linux-gnu -                 -           -
 cross    qemu-aarch64          qemu-user             -                 -           -

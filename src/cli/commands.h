@@ -9,4 +9,5 @@ int command_generate(int argc, char **argv);
 int command_launch(int argc, char **argv);
 int command_logits(int argc, char **argv);
 int command_perplexity(int argc, char **argv);
+int command_server(int argc, char **argv);
 int command_tokenize(int argc, char **argv);

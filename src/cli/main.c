@@ -12,6 +12,8 @@ static const struct command {
 } commands[] = {
     {"generate", "Answer one prompt", command_generate},
     {"chat", "Talk with a model", command_chat},
+    {"server", "Serve a model to OpenAI's and Anthropic's clients", command_server},
+    {"serve", "The same", command_server},
     {"cache_prompt", "Save the cache of a long prompt, to go on from it later", command_cache_prompt},
     {"benchmark", "Measure speed and memory", command_benchmark},
     {"perplexity", "Measure how well a model predicts a text", command_perplexity},

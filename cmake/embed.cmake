@@ -1,0 +1,13 @@
+# embed(OUTPUT HEADER FILE...): writes C with an array for each file, named as the file is but with _ for the dot.
+function(embed output header)
+  set(source "#include \"${header}\"\n")
+  foreach(path ${ARGN})
+    get_filename_component(name ${path} NAME)
+    string(MAKE_C_IDENTIFIER ${name} name)
+    file(READ ${path} bytes HEX)
+    string(REGEX REPLACE "(..)" "0x\\1," bytes ${bytes})
+    string(APPEND source "const unsigned char ${name}[] = {${bytes}0};\n")
+  endforeach()
+  file(CONFIGURE OUTPUT ${output} CONTENT "${source}")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ARGN})
+endfunction()

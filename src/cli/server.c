@@ -1,0 +1,234 @@
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/json.h"
+#include "base/system.h"
+#include "cli/commands.h"
+#include "cli/replying.h"
+#include "cluster/process.h"
+#include "comm/address.h"
+#include "comm/stream.h"
+#include "server/server.h"
+
+/* In seconds: how often the ranks are looked at, and how long a step may still take once all else is over. */
+static const double WATCH_SECONDS = 0.25, LAST_STEP_SECONDS = 5;
+
+#define EXPOSED "other computers could reach %s; give --api-key, or --no-api-key to let anyone in"
+
+struct serve {
+    struct server_settings settings;
+    struct sampling_flags sampling;
+    int64_t port, sequences, prompts, queue, kept_prompts, kept_bytes, draft_tokens;
+    double drain_seconds;
+    const char *template, *template_arguments, *log_level, *adapter, *draft_model;
+    bool keyless, exposed, default_template;
+    struct server *server;
+    int signals;
+    atomic_bool ended;
+};
+
+/* A line is dropped rather than wait for a reader of stderr that has stopped. */
+static void log_line(const char *line)
+{
+    struct pollfd watch = {.fd = STDERR_FILENO, .events = POLLOUT};
+    if (poll(&watch, 1, 0) == 1)
+        fprintf(stderr, "%s\n", line);
+}
+
+/* The first signal drains the server, and a second or the end of that time aborts it. */
+static void *supervise(void *argument)
+{
+    struct serve *self = argument;
+    double deadline = INFINITY;
+    while (!self->ended) {
+        stream_wait(&(struct pollfd){.fd = self->signals, .events = POLLIN}, 1, clock_now() + WATCH_SECONDS);
+        while (signals_next()) {
+            if (isinf(deadline))
+                log_line("Finishing the requests under way; another signal ends them");
+            deadline = fmin(deadline, clock_now() + (isinf(deadline) ? self->drain_seconds : 0));
+            server_drain(self->server);
+        }
+        server_watch(self->server);
+        if (clock_now() >= deadline)
+            server_abort(self->server);
+        if (clock_now() >= deadline + LAST_STEP_SECONDS) {
+            log_line("yoke: a step has not ended, so the server stops without it");
+            _exit(EXIT_FAILURE);
+        }
+    }
+    return NULL;
+}
+
+static bool run_supervised(struct serve *self)
+{
+    pthread_t supervisor;
+    if ((self->signals = signals_catch()) < 0 || !system_start_thread(&supervisor, supervise, self))
+        return false;
+    bool ok = server_run(self->server);
+    self->ended = true;
+    pthread_join(supervisor, NULL);
+    return ok;
+}
+
+/* --chat-template is Jinja, or a file that has it. */
+static bool load_language(const struct serve *self, yoke_model *model)
+{
+    struct language *language = &model->language;
+    const struct model *described = model->leader.stage.model;
+    struct buffer file = {0};
+    const char *template = self->template && *self->template ? self->template : NULL;
+    bool named = template && !strstr(template, "{{") && !strstr(template, "{%");
+    bool ok =
+        (!named || file_read_text(template, LARGEST_TEXT, &file) || failure_within("--chat-template")) &&
+        language_load(language, described, model->settings.random, named ? file.data : template);
+    buffer_free(&file);
+    if (!ok || chat_template_present(language->chat))
+        return ok;
+    chat_template_free(language->chat);
+    language->chat = NULL;
+    return language_load(language, described, model->settings.random, PLAIN_TEMPLATE);
+}
+
+static void announce(const struct serve *self, const yoke_model *model)
+{
+    const struct budget *budget = &model->leader.budget;
+    if (budget->sequences < (size_t)self->sequences)
+        fprintf(stderr, "yoke: warning: memory allows only %zu requests at once\n", budget->sequences);
+    if (budget->context < model->leader.stage.model->decoder.context)
+        fprintf(stderr, "yoke: warning: memory holds a context of only %zu tokens\n", budget->context);
+    if (model->settings.random)
+        fputs("The weights are random.\n", stderr);
+    fprintf(stderr, "Serving %s at %s\n", self->settings.name, server_url(self->server));
+}
+
+static bool serve(yoke_model *model, void *context)
+{
+    struct serve *self = context;
+    const struct demand demand = {model->step_rows, self->sequences, true,
+                                  self->kept_prompts ? self->kept_bytes : 0};
+    bool ok = (!self->exposed || failure(EXPOSED, self->settings.host)) && load_language(self, model) &&
+              (self->server = server_create(&self->settings, &model->language)) &&
+              api_load_for(model, &demand) && server_open(self->server, &model->scheduler);
+    if (ok)
+        announce(self, model);
+    ok = ok && run_supervised(self);
+    server_free(self->server);
+    return ok;
+}
+
+/* Every rank runs this, but only rank 0 needs the key, which may be in its environment alone. */
+static int check_access(struct serve *self, const char *command)
+{
+    struct server_settings *settings = &self->settings;
+    struct address address;
+    if (strcasecmp(settings->host, "localhost") == 0)
+        settings->host = "127.0.0.1";
+    if (!address_make(&address, settings->host, 0))
+        return usage_error(command, "--host: %s", error_message());
+    if (settings->api_key && (self->keyless || !*settings->api_key))
+        return usage_error(command, "%s",
+                           self->keyless ? "--api-key contradicts --no-api-key" : "--api-key is empty");
+    const char *variable = getenv("YOKE_API_KEY");
+    if (!settings->api_key && !self->keyless && variable && *variable)
+        settings->api_key = variable;
+    self->exposed = !settings->api_key && !self->keyless && !address_is_loopback(&address);
+    return self->exposed && !group_launched() ? usage_error(command, EXPOSED, settings->host) : KEEP_GOING;
+}
+
+static int settle(struct serve *self, const struct model_flags *model, const char *command)
+{
+    struct server_settings *settings = &self->settings;
+    if (self->adapter || self->draft_model) {
+        error_set("%s is not supported", self->adapter ? "--adapter-path" : "--draft-model");
+        return report_failure();
+    }
+    const char *arguments = self->template_arguments;
+    settings->template_variables = json_parse("--chat-template-args", arguments, strlen(arguments));
+    if (!json_is_object(settings->template_variables))
+        return usage_error(command, "--chat-template-args must be a JSON object");
+    settings->name = model->settings.model;
+    settings->port = (int)self->port;
+    settings->queue = self->queue;
+    settings->prompts = self->prompts;
+    settings->kept_prompts = self->kept_prompts;
+    settings->max_tokens = self->sampling.max_tokens < 0 ? SIZE_MAX : (size_t)self->sampling.max_tokens;
+    settings->sampling = sampling_of(&self->sampling);
+    settings->log =
+        strcmp(self->log_level, "DEBUG") == 0 || strcmp(self->log_level, "INFO") == 0 ? log_line : NULL;
+    return check_access(self, command);
+}
+
+int command_server(int argc, char **argv)
+{
+    struct serve self = {.settings.host = "127.0.0.1",
+                         .port = 8080,
+                         .sequences = 32,
+                         .prompts = 8,
+                         .queue = 128,
+                         .kept_prompts = 32,
+                         .kept_bytes = INT64_MAX,
+                         .drain_seconds = 30,
+                         .template_arguments = "{}",
+                         .log_level = "INFO"};
+    struct server_settings *settings = &self.settings;
+    struct model_flags model;
+    const struct flag own[] = {
+        {"--host", "ADDRESS", "Where to listen (default 127.0.0.1); any other computer needs the key",
+         .text = &settings->host},
+        {"--port", "N", "Default 8080; 0 takes a free one", .integer = &self.port, .most = LAST_PORT},
+        {"--api-key", "KEY", "What clients must send (default: the variable YOKE_API_KEY)",
+         .text = &settings->api_key},
+        {"--no-api-key", NULL, "Let anyone in who reaches the address", .on = &self.keyless},
+        {"--allowed-origins", "A,B", "Other sites whose pages may use the server, or *",
+         .text = &settings->origins},
+        {"--allowed-hosts", "A,B", "More names by which clients may call this computer, or *",
+         .text = &settings->hosts},
+        {"--decode-concurrency", "N", "The most replies at once (default 32)", .integer = &self.sequences,
+         .least = 1, .most = MOST_SEQUENCES},
+        {"--prompt-concurrency", "N", "How many of those may be in their prompts (default 8)",
+         .integer = &self.prompts, .least = 1, .most = MOST_SEQUENCES},
+        {"--max-queue", "N", "The most requests that wait; more get 429 (default 128)",
+         .integer = &self.queue, .most = 0x1p31},
+        {"--prompt-cache-size", "N", "The most conversations to keep cached (default 32)",
+         .integer = &self.kept_prompts, .most = 0x1p31},
+        {"--prompt-cache-bytes", "SIZE", "The most memory for those, on all ranks together",
+         .bytes = &self.kept_bytes},
+        {"--chat-template", "JINJA", "Replaces the model's; a file's name will do too",
+         .text = &self.template},
+        {"--chat-template-args", "JSON",
+         "Variables for the chat template, such as '{\"enable_thinking\": false}'",
+         .text = &self.template_arguments},
+        {"--drain-seconds", "S", "How long requests may go on after SIGTERM (default 30)",
+         .real = &self.drain_seconds, .most = 86400},
+        {"--log-level", "DEBUG|INFO|WARNING|ERROR|CRITICAL",
+         "The first two print a line for each request (default INFO)", .text = &self.log_level},
+        {"--use-default-chat-template", NULL,
+         "Accepted for mlx-lm's sake; a model without a template gets a plain one",
+         .on = &self.default_template},
+        {"--adapter-path", "FOLDER", "Not supported", .text = &self.adapter},
+        {"--draft-model", "MODEL", "Not supported", .text = &self.draft_model},
+        {"--num-draft-tokens", "N", "Accepted for mlx-lm's sake", .integer = &self.draft_tokens,
+         .most = 0x1p31},
+        {0},
+    };
+    const struct flag *tables[] = {own, sampling_flags_table(&self.sampling, 512), model_flags_table(&model),
+                                   model.ranks.table, NULL};
+    const struct usage usage = {
+        argv[0], "--model MODEL [flags]",
+        "Serves OpenAI's and Anthropic's APIs, and a page to chat on.\n"
+        "The flags for sampling apply to requests that do not say; replies have at most 512 tokens.\n",
+        tables, NULL};
+    int status = parse_model_flags(&usage, &model, argc, argv);
+    if (status == KEEP_GOING)
+        status = settle(&self, &model, usage.command);
+    model.serving = true;
+    model.ranks.patience = self.drain_seconds + LAST_STEP_SECONDS;
+    if (status == KEEP_GOING)
+        status = run_model(&model, argc, argv, serve, &self);
+    json_decref(settings->template_variables);
+    return status;
+}

@@ -1,0 +1,238 @@
+/* Anthropic's messages. A request is rewritten as a chat's, in place. */
+#include "server/history.h"
+#include "server/transaction.h"
+
+static json_t *anthropic_error(int status, const char *code, const char *message)
+{
+    (void)code;
+    const char *type = status == 401   ? "authentication_error"
+                       : status == 403 ? "permission_error"
+                       : status == 404 ? "not_found_error"
+                       : status == 413 ? "request_too_large"
+                       : status == 429 ? "rate_limit_error"
+                       : status == 503 ? "overloaded_error"
+                       : status >= 500 ? "api_error"
+                                       : "invalid_request_error";
+    return json_pack("{s:s, s:{s:s, s:o}}", "type", "error", "error", "type", type, "message",
+                     json_of_text(message));
+}
+
+static bool add_block(json_t *messages, const char *role, const json_t *block, bool continues)
+{
+    const char *type = type_of(block, "text");
+    if (strcmp(type, "thinking") == 0)
+        return field_needed(block, "thinking", JSON_STRING) &&
+               history_add_reasoning(messages, json_member(block, "thinking"));
+    if (strcmp(type, "tool_use") == 0)
+        return field_needed(block, "id", JSON_STRING) && field_needed(block, "name", JSON_STRING) &&
+               field_needed(block, "input", JSON_OBJECT) &&
+               history_add_call(messages, json_member(block, "id"), json_member(block, "name"),
+                                json_member(block, "input"));
+    if (strcmp(type, "tool_result") == 0)
+        return field_needed(block, "tool_use_id", JSON_STRING) &&
+               history_add_result(messages, json_member(block, "tool_use_id"), json_member(block, "content"),
+                                  json_is_true(json_member(block, "is_error")));
+    return strcmp(type, "redacted_thinking") == 0 ||
+           (check_text_part(block) &&
+            history_add_text(messages, role, json_member(block, "text"), continues));
+}
+
+static bool add_content(json_t *messages, const char *role, json_t *content)
+{
+    if (json_is_string(content))
+        return history_add_text(messages, role, content, false);
+    for (size_t i = 0; i < json_array_size(content); i++)
+        if (!add_block(messages, role, json_array_get(content, i), i > 0))
+            return failure_within("content[%zu]", i);
+    return json_is_array(content) || failure("content must be a string or an array");
+}
+
+static bool add_message(json_t *messages, const json_t *message)
+{
+    if (!json_text_is(message, "role", "user") && !json_text_is(message, "role", "assistant") &&
+        !json_text_is(message, "role", "system"))
+        return failure("role must be user, assistant or system");
+    return add_content(messages, json_text(message, "role"), json_member(message, "content"));
+}
+
+/* A last message from the assistant is the start of its reply. */
+static bool rewrite_messages(json_t *body)
+{
+    json_t *given = json_member(body, "messages"), *system = json_member(body, "system"),
+           *messages = json_array();
+    bool ok = field_needed(body, "messages", JSON_ARRAY) &&
+              (json_array_size(given) || failure("messages must hold at least one message")) &&
+              (!system || add_content(messages, "system", system) || failure_within("system"));
+    for (size_t i = 0; ok && i < json_array_size(given); i++)
+        ok = add_message(messages, json_array_get(given, i)) || failure_within("messages[%zu]", i);
+    const json_t *last = json_array_get(messages, json_array_size(messages) - 1);
+    if (json_text_is(last, "role", "assistant") && !json_member(last, "tool_calls"))
+        field_set(body, "continue_final_message", json_true());
+    field_set(body, "messages", messages);
+    return ok;
+}
+
+static bool rewrite_tools(json_t *body)
+{
+    json_t *tools = json_member(body, "tools"), *choice = json_member(body, "tool_choice");
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        const json_t *tool = json_array_get(tools, i);
+        if (strcmp(type_of(tool, "custom"), "custom") != 0)
+            return failure("tools[%zu]: tools of type '%.40s' are not supported", i, type_of(tool, ""));
+        if (!field_needed(tool, "input_schema", JSON_OBJECT))
+            return failure_within("tools[%zu]", i);
+        json_array_set_new(tools, i, function_of(tool, "input_schema"));
+    }
+    if (!choice)
+        return true;
+    const char *type = type_of(choice, "");
+    field_set(body, "parallel_tool_calls",
+              json_boolean(!json_is_true(json_member(choice, "disable_parallel_tool_use"))));
+    if (strcmp(type, "tool") == 0 && json_text(choice, "name"))
+        field_set(body, "tool_choice", json_pack("{s:O}", "function", choice));
+    else if (strcmp(type, "any") == 0 || strcmp(type, "auto") == 0 || strcmp(type, "none") == 0)
+        field_set(body, "tool_choice", json_string(strcmp(type, "any") == 0 ? "required" : type));
+    else
+        return failure("tool_choice must have the type auto, any or none, or be a tool with a name");
+    return true;
+}
+
+static bool rewrite_options(json_t *body)
+{
+    static const char *const unsupported[] = {"mcp_servers", "container", NULL};
+    if (!field_is(body, "thinking", JSON_OBJECT) || !field_is(body, "output_config", JSON_OBJECT) ||
+        !field_is(body, "stop_sequences", JSON_ARRAY) ||
+        !field_is(body, "chat_template_kwargs", JSON_OBJECT) || !fields_unsupported(body, unsupported))
+        return false;
+    const json_t *thinking = json_member(body, "thinking"), *output = json_member(body, "output_config");
+    json_t *format = json_member(output, "format");
+    if (thinking) {
+        json_t *variables =
+            json_pack("{s:b}", "enable_thinking", !json_text_is(thinking, "type", "disabled"));
+        json_object_update(variables, json_member(body, "chat_template_kwargs"));
+        field_set(body, "chat_template_kwargs", variables);
+    }
+    field_set(body, "reasoning_effort", json_incref(json_member(output, "effort")));
+    field_set(body, "response_format", json_incref(format ? format : json_member(body, "output_format")));
+    field_set(body, "stop", json_incref(json_member(body, "stop_sequences")));
+    field_set(body, "n", NULL);
+    return true;
+}
+
+static bool rewrite(json_t *body)
+{
+    return rewrite_messages(body) && rewrite_tools(body) && rewrite_options(body);
+}
+
+static bool read_request(struct transaction *transaction, struct order *order)
+{
+    return (json_member(order->body, "max_tokens") || failure("max_tokens is required")) &&
+           rewrite(order->body) && order_read_chat(order, transaction->server);
+}
+
+json_t *count_message_tokens(struct server *server, json_t *body)
+{
+    struct order order = {.body = body};
+    json_t *count = rewrite(body) && order_read_conversation(&order, server)
+                        ? json_pack("{s:I}", "input_tokens", (json_int_t)order.prompts->count)
+                        : NULL;
+    order_free(&order);
+    return count;
+}
+
+/* What jansson cannot hold, such as a huge integer, must not cost the call. */
+static json_t *input_of(const struct block *call)
+{
+    json_t *input = json_parse("a call", call->text.data, call->text.size);
+    if (!input)
+        input = json_loadb(call->text.data, call->text.size, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, NULL);
+    return input ? input : json_pack("{s:o}", "arguments", block_text(call));
+}
+
+/* Unless it is `filled`, as a stream opens it. Nothing signs the reasoning, but clients insist on the member.
+ */
+static json_t *json_of_block(const struct block *block, bool filled)
+{
+    if (block->kind == PIECE_CALL)
+        return json_pack("{s:s, s:s+, s:O, s:o}", "type", "tool_use", "id", "toolu_", block->key, "name",
+                         block->name, "input", filled ? input_of(block) : json_object());
+    json_t *text = filled ? block_text(block) : json_string("");
+    return block->kind == PIECE_ANSWER
+               ? json_pack("{s:s, s:o}", "type", "text", "text", text)
+               : json_pack("{s:s, s:o, s:s}", "type", "thinking", "thinking", text, "signature", "");
+}
+
+/* Here the input is only what was not cached. */
+static json_t *json_of_usage(const struct transaction *transaction)
+{
+    struct usage_counts usage = transaction_usage(transaction);
+    return json_pack("{s:I, s:i, s:I, s:I}", "input_tokens", usage.prompt - usage.cached,
+                     "cache_creation_input_tokens", 0, "cache_read_input_tokens", usage.cached,
+                     "output_tokens", usage.generated);
+}
+
+static json_t *json_of_ending(const struct transaction *transaction)
+{
+    const struct reply *choice = transaction->choices;
+    const char *reason = !transaction->ended       ? NULL
+                         : choice->outcome.cut_off ? "max_tokens"
+                         : choice->outcome.stop    ? "stop_sequence"
+                         : choice->calls           ? "tool_use"
+                                                   : "end_turn";
+    return json_pack("{s:s?, s:O?}", "stop_reason", reason, "stop_sequence", choice->outcome.stop);
+}
+
+static json_t *whole(struct transaction *transaction)
+{
+    json_t *content = json_array();
+    for (size_t i = 0; i < transaction->choices->block_count; i++)
+        list_add(content, json_of_block(&transaction->choices->blocks[i], true));
+    json_t *message =
+        json_pack("{s:s+, s:s, s:s, s:o, s:o, s:o}", "id", "msg_", transaction->key, "type", "message",
+                  "role", "assistant", "model", json_of_text(transaction->server->settings->name), "content",
+                  content, "usage", json_of_usage(transaction));
+    json_object_update_new(message, json_of_ending(transaction));
+    return message;
+}
+
+static json_t *json_of_change(struct reply *choice)
+{
+    static const char *const forms[][2] = {[PIECE_REASONING] = {"thinking_delta", "thinking"},
+                                           [PIECE_ANSWER] = {"text_delta", "text"},
+                                           [PIECE_CALL] = {"input_json_delta", "partial_json"}};
+    const char *const *form = forms[last_block(choice)->kind];
+    return json_pack("{s:s, s:o}", "type", form[0], form[1], take_new_text(choice));
+}
+
+static json_t *event_of(struct transaction *transaction, enum moment moment, struct reply *choice)
+{
+    json_int_t index = choice ? (json_int_t)choice->block_count - 1 : 0;
+    switch (moment) {
+    case MOMENT_BEGIN:
+        return json_pack("{s:s, s:o}", "type", "message_start", "message", whole(transaction));
+    case MOMENT_BLOCK_OPENS:
+        return json_pack("{s:s, s:I, s:o}", "type", "content_block_start", "index", index, "content_block",
+                         json_of_block(last_block(transaction->choices), false));
+    case MOMENT_BLOCK_GROWS:
+        return json_pack("{s:s, s:I, s:o}", "type", "content_block_delta", "index", index, "delta",
+                         json_of_change(transaction->choices));
+    case MOMENT_BLOCK_CLOSES:
+        return json_pack("{s:s, s:I}", "type", "content_block_stop", "index", index);
+    case MOMENT_CHOICE_ENDS:
+        return json_pack("{s:s, s:o, s:o}", "type", "message_delta", "delta", json_of_ending(transaction),
+                         "usage", json_of_usage(transaction));
+    case MOMENT_END:
+        return json_pack("{s:s}", "type", "message_stop");
+    case MOMENT_SILENCE:
+        return json_pack("{s:s}", "type", "ping");
+    default:
+        return anthropic_error(transaction->status, NULL, error_message());
+    }
+}
+
+static void tell(struct transaction *transaction, enum moment moment, struct reply *choice)
+{
+    transaction_send(transaction, event_of(transaction, moment, choice));
+}
+
+const struct dialect MESSAGES_DIALECT = {true, read_request, whole, tell, anthropic_error};

@@ -1,0 +1,61 @@
+/* Gives waiting tasks sequences as memory allows, in the order that they came, and keeps the scheduler going.
+ * Any thread may make any call, but only one runs it. */
+#pragma once
+
+#include "server/seat.h"
+#include "server/server.h"
+
+enum batcher_state { BATCHER_LOADING, BATCHER_READY, BATCHER_DRAINING, BATCHER_BROKEN };
+
+/* A count, and how fast it grew in the last few seconds. */
+struct meter {
+    uint64_t total;
+    double rate, time;
+};
+
+struct batcher_figures {
+    enum batcher_state state;
+    size_t running, waiting;          /* choices, and tasks */
+    struct meter computed, generated; /* tokens of prompts, and of replies */
+    uint64_t cached, first_tokens;
+    double first_token_seconds; /* summed */
+    struct capacity used;
+    size_t kept_tokens, kept_prompts;
+};
+
+struct batcher {
+    const struct server_settings *settings;
+    const struct language *language;
+    struct scheduler *scheduler; /* this and the next are set by opening */
+    struct booking *bookings;    /* one for each sequence */
+
+    pthread_mutex_t lock; /* of the rest */
+    pthread_cond_t changed;
+    struct task *tasks; /* from joining to leaving, oldest first */
+    bool blocked;       /* whether a task had to wait, although a sequence may be vacant */
+    struct batcher_figures figures;
+    char breakage[ERROR_CAPACITY];
+};
+
+void batcher_create(struct batcher *batcher, const struct server_settings *settings,
+                    const struct language *language);
+void batcher_free(struct batcher *batcher);
+
+bool batcher_open(struct batcher *batcher, struct scheduler *scheduler);
+
+/* Waits so long at most, and returns whether it was ever opened. */
+bool batcher_await(struct batcher *batcher, double seconds);
+
+/* Fails, with the status for HTTP, if the queue is full or no more tasks are taken. A task that joined must
+ * leave, which ends its work. */
+bool batcher_join(struct batcher *batcher, struct task *task, int *status);
+void batcher_leave(struct batcher *batcher, struct task *task);
+
+/* Returns once it has drained, or fails once it is broken. */
+bool batcher_run(struct batcher *batcher);
+
+void batcher_drain(struct batcher *batcher);
+void batcher_fail_tasks(struct batcher *batcher, const char *message);
+void batcher_break(struct batcher *batcher, const char *message);
+
+struct batcher_figures batcher_figures(struct batcher *batcher);

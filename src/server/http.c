@@ -1,0 +1,270 @@
+#include "server/http.h"
+
+#include <microhttpd.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "base/system.h"
+#include "comm/stream.h"
+#include "server/guard.h"
+#include "server/routes.h"
+
+enum { LARGEST_BODY = 32 << 20, ALL_BODIES = 512 << 20, MOST_CONNECTIONS = 512, STACK_BYTES = 8 << 20 };
+
+/* In seconds: for a client that sends nothing, for one that reads nothing, and for the last replies. */
+enum { IDLE_SECONDS = 60, STALLED_SECONDS = 600, PARTING_SECONDS = 2 };
+
+struct http {
+    struct server *server;
+    struct MHD_Daemon *daemon;
+    atomic_size_t visits, body_bytes;
+};
+
+struct visit {
+    struct request request;
+    size_t body_bytes, counted; /* the second also among all bodies */
+    int refusal;                /* the status for a body that is still coming, or 0 */
+    bool unread;                /* whether it was refused before its body */
+    size_t sent;                /* of the transaction's events */
+};
+
+static const char *header(struct MHD_Connection *connection, const char *name)
+{
+    return MHD_lookup_connection_value(connection, MHD_HEADER_KIND, name);
+}
+
+static void add_headers(struct MHD_Response *response, struct MHD_Connection *connection,
+                        const struct request *request)
+{
+    const struct transaction *transaction = &request->transaction;
+    const char *origin = header(connection, "Origin"),
+               *asked = header(connection, "Access-Control-Request-Headers");
+    bool welcome = origin && transaction->status != 403,
+         busy = transaction->status == 429 || transaction->status == 503;
+    const char *const headers[][2] = {
+        {"Content-Type", request->type},
+        {"Cache-Control", "no-store"},
+        {"X-Content-Type-Options", "nosniff"},
+        {"Content-Security-Policy",
+         "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"},
+        {"Retry-After", busy ? "1" : NULL},
+        {"WWW-Authenticate", transaction->status == 401 ? "Bearer" : NULL},
+        {"Allow",
+         transaction->status == 405 && request->route ? request->route->posted ? "POST" : "GET, HEAD" : NULL},
+        {"X-Accel-Buffering", transaction->joined ? "no" : NULL},
+        {"Access-Control-Allow-Origin", welcome ? origin : NULL},
+        {"Access-Control-Allow-Methods", welcome && request->preflight ? "GET, POST" : NULL},
+        {"Access-Control-Allow-Headers", welcome && request->preflight ? asked : NULL},
+    };
+    for (size_t i = 0; i < COUNT_OF(headers); i++)
+        if (headers[i][1])
+            MHD_add_response_header(response, headers[i][0], headers[i][1]);
+}
+
+static ssize_t read_events(void *context, uint64_t position, char *bytes, size_t capacity)
+{
+    (void)position;
+    struct visit *visit = context;
+    struct buffer *events = &visit->request.transaction.events;
+    if (visit->sent == events->size) {
+        buffer_truncate(events, visit->sent = 0);
+        transaction_await_events(&visit->request.transaction);
+    }
+    if (events->failed || events->size == 0)
+        return events->failed ? MHD_CONTENT_READER_END_WITH_ERROR : MHD_CONTENT_READER_END_OF_STREAM;
+    size_t size = smaller(events->size - visit->sent, capacity);
+    memcpy(bytes, events->data + visit->sent, size);
+    visit->sent += size;
+    return (ssize_t)size;
+}
+
+static enum MHD_Result respond(struct MHD_Connection *connection, struct visit *visit)
+{
+    struct request *request = &visit->request;
+    bool streams = request->transaction.joined;
+    if (streams)
+        request->type = "text/event-stream; charset=utf-8";
+    struct MHD_Response *response =
+        streams ? MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, 16 << 10, read_events, visit, NULL)
+                : MHD_create_response_from_buffer(request->content.size, request->content.data,
+                                                  MHD_RESPMEM_PERSISTENT);
+    if (!response)
+        return MHD_NO;
+    add_headers(response, connection, request);
+    /* The time that the answer took must not count as the client's, and turning the timeout off resets it. */
+    MHD_set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT, 0);
+    MHD_set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT, STALLED_SECONDS);
+    enum MHD_Result result = MHD_queue_response(connection, request->transaction.status, response);
+    MHD_destroy_response(response);
+    return result;
+}
+
+static int refuse_size(void)
+{
+    error_set("the request's body is larger than the limit of %d MiB", LARGEST_BODY >> 20);
+    return 413;
+}
+
+/* Gives 0, or the status with which to refuse a request by its headers. */
+static int screen(struct MHD_Connection *connection, const struct request *request, const char *path,
+                  const char *method)
+{
+    const struct server *server = request->transaction.server;
+    const struct route *route = request->route;
+    const char *host = header(connection, "Host"), *length = header(connection, "Content-Length"),
+               *encoding = header(connection, "Content-Encoding");
+    if (!guard_host(server, host) || !guard_origin(server, header(connection, "Origin"), host))
+        return 403;
+    if (!request->preflight && !(route && route->open) &&
+        !guard_key(server, header(connection, "Authorization"), header(connection, "x-api-key")))
+        return 401;
+    if (!route) {
+        error_set("there is no route %.200s", path);
+        return 404;
+    }
+    bool gets = strcmp(method, "GET") == 0 || strcmp(method, "HEAD") == 0;
+    if (!request->preflight && !(route->posted ? strcmp(method, "POST") == 0 : gets)) {
+        error_set("%.200s takes %s, not %.20s", path, route->posted ? "POST" : "GET", method);
+        return 405;
+    }
+    if (encoding && strcmp(encoding, "identity") != 0) {
+        error_set("bodies with Content-Encoding %.20s are not supported", encoding);
+        return 415;
+    }
+    return length && strtoull(length, NULL, 10) > LARGEST_BODY ? refuse_size() : 0;
+}
+
+static enum MHD_Result begin_visit(struct http *http, struct MHD_Connection *connection, const char *path,
+                                   const char *method, void **state)
+{
+    struct visit *visit = *state = allocate(1, sizeof *visit);
+    if (!visit)
+        return MHD_NO;
+    http->visits++;
+    const struct route *route = route_for(path);
+    const struct dialect *usual = header(connection, "anthropic-version") ? &MESSAGES_DIALECT : &CHAT_DIALECT;
+    visit->request = (struct request){
+        route, strcmp(method, "OPTIONS") == 0,
+        .transaction = {http->server, route && route->dialect ? route->dialect : usual,
+                        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd,
+                        .status = STATUS_GONE}};
+    int status = screen(connection, &visit->request, path, method);
+    if (status == 0)
+        return MHD_YES;
+    visit->unread = true;
+    request_refuse(&visit->request, status);
+    return respond(connection, visit);
+}
+
+/* A body without a stated length can be refused only at its end. One that is absurd loses its connection. */
+static enum MHD_Result add_to_body(struct http *http, struct visit *visit, const char *data, size_t size)
+{
+    visit->body_bytes += size;
+    if (visit->body_bytes > LARGEST_BODY)
+        visit->refusal = 413;
+    if (!visit->refusal) {
+        visit->counted += size;
+        if ((http->body_bytes += size) > ALL_BODIES || !buffer_append(&visit->request.body, data, size))
+            visit->refusal = 429;
+    }
+    return visit->body_bytes <= ALL_BODIES ? MHD_YES : MHD_NO;
+}
+
+static enum MHD_Result handle(void *context, struct MHD_Connection *connection, const char *path,
+                              const char *method, const char *version, const char *data, size_t *size,
+                              void **state)
+{
+    (void)version;
+    struct visit *visit = *state;
+    size_t count = *size;
+    *size = 0;
+    if (!visit)
+        return begin_visit(context, connection, path, method, state);
+    if (count)
+        return add_to_body(context, visit, data, count);
+    if (visit->refusal == 429)
+        error_set("the server holds too many large requests");
+    if (visit->refusal)
+        request_refuse(&visit->request, visit->refusal == 413 ? refuse_size() : visit->refusal);
+    else if (visit->request.preflight)
+        visit->request.transaction.status = 204;
+    else
+        request_answer(&visit->request, path);
+    return respond(connection, visit);
+}
+
+/* Closing a socket with unread bytes resets it, and a client that is still sending would never see why. */
+static void discard_rest(int socket)
+{
+    char bytes[16 << 10];
+    shutdown(socket, SHUT_WR);
+    for (double deadline = clock_now() + PARTING_SECONDS; clock_now() < deadline;) {
+        stream_wait(&(struct pollfd){.fd = socket, .events = POLLIN}, 1, deadline);
+        ssize_t count = recv(socket, bytes, sizeof bytes, MSG_DONTWAIT);
+        if (count == 0 || (count < 0 && !stream_busy()))
+            return;
+    }
+}
+
+static void end_visit(void *context, struct MHD_Connection *connection, void **state,
+                      enum MHD_RequestTerminationCode how)
+{
+    struct http *http = context;
+    struct visit *visit = *state;
+    if (!visit)
+        return;
+    request_free(&visit->request);
+    if (visit->unread && how == MHD_REQUEST_TERMINATED_COMPLETED_OK)
+        discard_rest(visit->request.transaction.socket);
+    MHD_set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT, IDLE_SECONDS);
+    http->body_bytes -= visit->counted;
+    http->visits--;
+    free(visit);
+    *state = NULL;
+}
+
+/* A connection takes three descriptors, and macOS starts programs with 256. Returns how many fit. */
+static unsigned make_room_for_connections(void)
+{
+    enum { OTHERS = 128, WANTED = 3 * MOST_CONNECTIONS + 8 * OTHERS };
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur < WANTED) {
+        limit.rlim_cur = limit.rlim_max < WANTED ? limit.rlim_max : WANTED;
+        setrlimit(RLIMIT_NOFILE, &limit);
+    }
+    return smaller(MOST_CONNECTIONS, (larger(sysconf(_SC_OPEN_MAX), 2 * OTHERS) - OTHERS) / 3);
+}
+
+bool http_start(struct server *server)
+{
+    struct http *http = server->http = allocate(1, sizeof *http);
+    int listener = http ? address_bind(&server->address) : -1;
+    if (listener < 0 || (listen(listener, MOST_CONNECTIONS) != 0 &&
+                         !system_failure("cannot listen on %s", server->address.text))) {
+        stream_close(&listener);
+        return false;
+    }
+    http->server = server;
+    sigset_t all, before; /* its threads inherit the mask */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    http->daemon = MHD_start_daemon(
+        MHD_USE_THREAD_PER_CONNECTION | MHD_USE_INTERNAL_POLLING_THREAD | MHD_USE_AUTO | MHD_USE_ITC, 0, NULL,
+        NULL, handle, http, MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_NOTIFY_COMPLETED, end_visit, http,
+        MHD_OPTION_CONNECTION_LIMIT, make_room_for_connections(), MHD_OPTION_CONNECTION_TIMEOUT, IDLE_SECONDS,
+        MHD_OPTION_THREAD_STACK_SIZE, (size_t)STACK_BYTES, MHD_OPTION_END);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return http->daemon || failure("libmicrohttpd cannot start on %s", server->address.text);
+}
+
+void http_stop(struct http *http)
+{
+    if (http && http->daemon) {
+        for (double deadline = clock_now() + PARTING_SECONDS; http->visits && clock_now() < deadline;)
+            poll(NULL, 0, 10);
+        MHD_stop_daemon(http->daemon);
+    }
+    free(http);
+}

@@ -1,0 +1,196 @@
+/* OpenAI's chat completions, and its older completions of plain text. */
+#include "server/fields.h"
+#include "server/transaction.h"
+
+json_t *openai_error(int status, const char *code, const char *message)
+{
+    const char *type = status == 401   ? "authentication_error"
+                       : status == 403 ? "permission_error"
+                       : status == 429 ? "rate_limit_error"
+                       : status >= 500 ? "server_error"
+                                       : "invalid_request_error";
+    return json_pack("{s:{s:o, s:s, s:n, s:s?}}", "error", "message", json_of_text(message), "type", type,
+                     "param", "code", code);
+}
+
+static bool is_chat(const struct transaction *transaction)
+{
+    return transaction->dialect == &CHAT_DIALECT;
+}
+
+static json_t *json_of_usage(const struct transaction *transaction)
+{
+    struct usage_counts usage = transaction_usage(transaction);
+    return json_pack("{s:I, s:I, s:I, s:{s:I}, s:{s:I}}", "prompt_tokens", usage.prompt, "completion_tokens",
+                     usage.generated, "total_tokens", usage.prompt + usage.generated, "prompt_tokens_details",
+                     "cached_tokens", usage.cached, "completion_tokens_details", "reasoning_tokens",
+                     usage.reasoning);
+}
+
+/* Takes `choices`, and `usage`, which may be NULL. */
+static json_t *envelope(const struct transaction *transaction, json_t *choices, json_t *usage)
+{
+    const char *object = !is_chat(transaction)              ? "text_completion"
+                         : transaction->task->order.streams ? "chat.completion.chunk"
+                                                            : "chat.completion";
+    return json_pack("{s:s+, s:s, s:I, s:o, s:s, s:o, s:o*}", "id",
+                     is_chat(transaction) ? "chatcmpl-" : "cmpl-", transaction->key, "object", object,
+                     "created", (json_int_t)transaction->created, "model",
+                     json_of_text(transaction->server->settings->name), "system_fingerprint",
+                     "yoke-" YOKE_VERSION, "choices", choices, "usage", usage);
+}
+
+static const char *finish_reason(const struct reply *choice)
+{
+    return choice->outcome.cut_off ? "length" : choice->calls ? "tool_calls" : "stop";
+}
+
+/* A character counts with the token that has its first byte. */
+static size_t count_characters(const json_t *bytes)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < json_array_size(bytes); i++)
+        count += (json_integer_value(json_array_get(bytes, i)) & 0xc0) != 0x80;
+    return count;
+}
+
+/* Completions have their scores in columns. mlx-lm gives the chat's form there too, so both are. */
+static void add_columns(json_t *logprobs, struct reply *choice)
+{
+    json_t *tokens = json_array(), *values = json_array(), *tops = json_array(), *offsets = json_array();
+    const json_t *scores = json_member(logprobs, "content");
+    for (size_t i = 0; i < json_array_size(scores); i++) {
+        const json_t *entry = json_array_get(scores, i), *others = json_member(entry, "top_logprobs");
+        json_t *top = json_member(entry, "logprob") ? json_object() : json_null();
+        for (size_t k = 0; k < json_array_size(others); k++) {
+            const json_t *other = json_array_get(others, k), *token = json_member(other, "token");
+            if (!json_object_getn(top, json_string_value(token), json_string_length(token)))
+                json_object_setn(top, json_string_value(token), json_string_length(token),
+                                 json_member(other, "logprob"));
+        }
+        json_array_append(tokens, json_member(entry, "token"));
+        json_array_append(values, json_object_get(entry, "logprob"));
+        list_add(tops, top);
+        list_add(offsets, json_integer((json_int_t)choice->characters_told));
+        choice->characters_told += count_characters(json_member(entry, "bytes"));
+    }
+    json_object_update_new(logprobs, json_pack("{s:o, s:o, s:o, s:o}", "tokens", tokens, "token_logprobs",
+                                               values, "top_logprobs", tops, "text_offset", offsets));
+}
+
+/* Takes `content`, which is a message, a change to one, or a text. */
+static json_t *json_of_choice(const struct transaction *transaction, struct reply *choice, json_t *content,
+                              bool ended)
+{
+    const struct order *order = &transaction->task->order;
+    bool scored = order->scored && (!order->streams || choice->scores_told < json_array_size(choice->scores));
+    json_t *logprobs = scored ? json_pack("{s:o}", "content", take_new_scores(choice)) : NULL;
+    if (logprobs && !is_chat(transaction))
+        add_columns(logprobs, choice);
+    return json_pack("{s:I, s:o, s:o?, s:s?}", "index", (json_int_t)choice->index,
+                     !is_chat(transaction) ? "text"
+                     : order->streams      ? "delta"
+                                           : "message",
+                     content, "logprobs", logprobs, "finish_reason", ended ? finish_reason(choice) : NULL);
+}
+
+static json_t *joined_text(const struct reply *choice, enum piece_kind kind)
+{
+    struct buffer text = {0};
+    for (size_t i = 0; i < choice->block_count; i++)
+        if (choice->blocks[i].kind == kind)
+            buffer_append(&text, choice->blocks[i].text.data, choice->blocks[i].text.size);
+    json_t *string = text.failed ? NULL : json_of_bytes(text.data, text.size);
+    buffer_free(&text);
+    return string;
+}
+
+static json_t *json_of_call(const struct block *block)
+{
+    return json_pack("{s:s+, s:s, s:{s:O, s:o}}", "id", "call_", block->key, "type", "function", "function",
+                     "name", block->name, "arguments", block_text(block));
+}
+
+/* Clients read one name or the other. Takes `text`. */
+static json_t *with_reasoning(json_t *message, json_t *text)
+{
+    if (json_string_length(text))
+        json_object_update_new(message,
+                               json_pack("{s:O, s:O}", "reasoning", text, "reasoning_content", text));
+    json_decref(text);
+    return message;
+}
+
+static json_t *json_of_message(const struct reply *choice)
+{
+    json_t *calls = choice->calls ? json_array() : NULL, *text = joined_text(choice, PIECE_ANSWER);
+    for (size_t i = 0; i < choice->block_count; i++)
+        if (choice->blocks[i].kind == PIECE_CALL)
+            list_add(calls, json_of_call(&choice->blocks[i]));
+    json_t *message = json_pack("{s:s, s:O, s:o*}", "role", "assistant", "content",
+                                calls && !json_string_length(text) ? json_null() : text, "tool_calls", calls);
+    json_decref(text);
+    return with_reasoning(message, joined_text(choice, PIECE_REASONING));
+}
+
+static json_t *whole(struct transaction *transaction)
+{
+    json_t *choices = json_array();
+    for (size_t i = 0; i < transaction->choice_count; i++) {
+        struct reply *choice = &transaction->choices[i];
+        json_t *content = is_chat(transaction) ? json_of_message(choice) : joined_text(choice, PIECE_ANSWER);
+        list_add(choices, json_of_choice(transaction, choice, content, true));
+    }
+    return envelope(transaction, choices, json_of_usage(transaction));
+}
+
+static json_t *json_of_change(struct reply *choice)
+{
+    const struct block *block = last_block(choice);
+    if (block->kind == PIECE_REASONING)
+        return with_reasoning(json_object(), take_new_text(choice));
+    if (block->kind == PIECE_ANSWER)
+        return json_pack("{s:o}", "content", take_new_text(choice));
+    json_t *call = json_of_call(block);
+    field_set(call, "index", json_integer((json_int_t)choice->calls - 1));
+    return json_pack("{s:[o]}", "tool_calls", call);
+}
+
+static void send_choice(struct transaction *transaction, struct reply *choice, json_t *content, bool ended)
+{
+    transaction_send(
+        transaction,
+        envelope(transaction, json_pack("[o]", json_of_choice(transaction, choice, content, ended)), NULL));
+}
+
+static void tell(struct transaction *transaction, enum moment moment, struct reply *choice)
+{
+    const json_t *options = json_member(transaction->task->order.body, "stream_options");
+    bool chat = is_chat(transaction);
+    for (size_t i = 0; moment == MOMENT_BEGIN && chat && i < transaction->choice_count; i++)
+        send_choice(transaction, &transaction->choices[i],
+                    json_pack("{s:s, s:s}", "role", "assistant", "content", ""), false);
+    if (moment == MOMENT_BLOCK_GROWS)
+        send_choice(transaction, choice, chat ? json_of_change(choice) : take_new_text(choice), false);
+    if (moment == MOMENT_CHOICE_ENDS)
+        send_choice(transaction, choice, chat ? json_object() : json_string(""), true);
+    if (moment == MOMENT_END && json_is_true(json_member(options, "include_usage")))
+        transaction_send(transaction, envelope(transaction, json_array(), json_of_usage(transaction)));
+    if (moment == MOMENT_FAILURE)
+        transaction_send(transaction, openai_error(transaction->status, NULL, error_message()));
+    if (moment == MOMENT_END || moment == MOMENT_FAILURE)
+        buffer_append_text(&transaction->events, "data: [DONE]\n\n");
+}
+
+static bool read_chat(struct transaction *transaction, struct order *order)
+{
+    return order_read_chat(order, transaction->server);
+}
+
+static bool read_completion(struct transaction *transaction, struct order *order)
+{
+    return order_read_completion(order, transaction->server);
+}
+
+const struct dialect CHAT_DIALECT = {false, read_chat, whole, tell, openai_error};
+const struct dialect COMPLETION_DIALECT = {false, read_completion, whole, tell, openai_error};

@@ -1,0 +1,43 @@
+/* What a request asks of the model, in the same form for every API. */
+#pragma once
+
+#include "engine/sampler.h"
+#include "text/reply.h"
+
+enum { MOST_CHOICES = 128, MOST_ALTERNATIVES = 20 };
+
+/* A zeroed order is empty. */
+struct order {
+    json_t *body;           /* owns all JSON that the rest points to */
+    struct tokens *prompts; /* each gets `copies` choices */
+    size_t prompt_count, copies;
+    size_t max_tokens;
+    struct sampling sampling;
+    struct score *biases;
+    bool endless; /* no token stops it */
+    bool streams;
+    bool scored; /* with so many `alternatives` to each token */
+    size_t alternatives;
+    json_t *echoes; /* or NULL: the prompts' texts, which start the answers and are scored too */
+
+    struct buffer text; /* of a conversation */
+    struct reply_form form;
+    struct grammar *grammar; /* or NULL */
+    const struct lexicon *lexicon;
+};
+
+static inline size_t order_choices(const struct order *order)
+{
+    return order->prompt_count * order->copies;
+}
+
+struct server;
+
+/* These fill an order from its body: one with OpenAI's fields for a chat, or for a completion. */
+bool order_read_chat(struct order *order, struct server *server);
+bool order_read_completion(struct order *order, struct server *server);
+
+/* The part of the first that gives the prompt. */
+bool order_read_conversation(struct order *order, const struct server *server);
+
+void order_free(struct order *order);

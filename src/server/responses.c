@@ -1,0 +1,291 @@
+/* OpenAI's responses. A request is rewritten as a chat's, in place. Nothing is stored between requests. */
+#include "server/history.h"
+#include "server/transaction.h"
+
+static bool add_message(json_t *messages, const json_t *item)
+{
+    json_t *content = json_member(item, "content");
+    if (!field_needed(item, "role", JSON_STRING))
+        return false;
+    if (json_is_string(content))
+        return history_add_text(messages, json_text(item, "role"), content, false);
+    for (size_t i = 0; i < json_array_size(content); i++) {
+        const json_t *part = json_array_get(content, i);
+        if (!check_text_part(part) ||
+            !history_add_text(messages, json_text(item, "role"), json_member(part, "text"), i > 0))
+            return failure_within("content[%zu]", i);
+    }
+    return json_is_array(content) || failure("content must be a string or an array");
+}
+
+static bool add_reasoning(json_t *messages, const json_t *item)
+{
+    const json_t *parts =
+        json_member(item, json_array_size(json_member(item, "content")) ? "content" : "summary");
+    struct buffer text = {0};
+    for (size_t i = 0; i < json_array_size(parts); i++) {
+        const json_t *part = json_member(json_array_get(parts, i), "text");
+        buffer_append_text(&text, i ? "\n\n" : "");
+        if (json_is_string(part))
+            buffer_append(&text, json_string_value(part), json_string_length(part));
+    }
+    json_t *string = json_of_bytes(text.data, text.size);
+    bool ok = !text.failed && history_add_reasoning(messages, string);
+    json_decref(string);
+    buffer_free(&text);
+    return ok;
+}
+
+static bool add_item(json_t *messages, const json_t *item)
+{
+    const char *type = type_of(item, "message");
+    json_t *id = json_member(item, "call_id");
+    if (strcmp(type, "message") == 0)
+        return add_message(messages, item);
+    if (strcmp(type, "reasoning") == 0)
+        return add_reasoning(messages, item);
+    if (strcmp(type, "function_call") == 0)
+        return field_needed(item, "call_id", JSON_STRING) && field_needed(item, "name", JSON_STRING) &&
+               field_needed(item, "arguments", JSON_STRING) &&
+               history_add_call(messages, id, json_member(item, "name"), json_member(item, "arguments"));
+    if (strcmp(type, "function_call_output") == 0)
+        return field_needed(item, "call_id", JSON_STRING) &&
+               history_add_result(messages, id, json_member(item, "output"), false);
+    return failure("items of type '%.40s' are not supported", type);
+}
+
+static bool rewrite_input(json_t *body)
+{
+    json_t *input = json_member(body, "input"), *instructions = json_member(body, "instructions"),
+           *messages = json_array();
+    bool ok = field_is(body, "instructions", JSON_STRING) &&
+              (!instructions || history_add_text(messages, "system", instructions, false)) &&
+              (json_is_string(input)
+                   ? history_add_text(messages, "user", input, false)
+                   : json_array_size(input) || failure("input is required, as a string or items"));
+    for (size_t i = 0; ok && i < json_array_size(input); i++)
+        ok = add_item(messages, json_array_get(input, i)) || failure_within("input[%zu]", i);
+    field_set(body, "messages", messages);
+    return ok;
+}
+
+static bool rewrite_tools(json_t *body)
+{
+    json_t *given = json_member(body, "tools"), *choice = json_member(body, "tool_choice"),
+           *tools = json_array();
+    bool ok = field_is(body, "tools", JSON_ARRAY);
+    for (size_t i = 0; ok && i < json_array_size(given); i++) {
+        json_t *tool = json_array_get(given, i);
+        ok = list_add(tools, json_text_is(tool, "type", "function") ? function_of(tool, "parameters")
+                                                                    : json_incref(tool));
+    }
+    field_set(body, "tools", tools);
+    if (json_text_is(choice, "type", "function"))
+        field_set(body, "tool_choice", json_pack("{s:O}", "function", choice));
+    return ok;
+}
+
+static bool rewrite_options(json_t *body)
+{
+    static const char *const stateful[] = {"previous_response_id", "conversation", "prompt", "background",
+                                           NULL};
+    if (!fields_unsupported(body, stateful))
+        return failure("%s, since responses are not stored; send the whole conversation as input",
+                       error_message());
+    size_t most = 0;
+    const json_t *included = json_member(body, "include");
+    for (size_t i = 0; i < json_array_size(included); i++) {
+        const char *name = json_string_value(json_array_get(included, i));
+        if (name && strcmp(name, "message.output_text.logprobs") == 0)
+            field_set(body, "logprobs", json_true());
+    }
+    field_set(body, "max_completion_tokens", json_incref(json_member(body, "max_output_tokens")));
+    field_set(body, "reasoning_effort", json_incref(json_member(json_member(body, "reasoning"), "effort")));
+    field_set(body, "response_format", json_incref(json_member(json_member(body, "text"), "format")));
+    field_set(body, "n", NULL);
+    return field_is(body, "reasoning", JSON_OBJECT) && field_is(body, "text", JSON_OBJECT) &&
+           field_count(body, "max_output_tokens", -1, INT32_MAX, &most);
+}
+
+/* A response repeats the settings that it was asked for. */
+static json_t *copy_settings(const json_t *body, const struct sampling *usual)
+{
+    json_t *settings = json_pack("{s:n, s:n, s:{}, s:b, s:n, s:f, s:f, s:{s:{s:s}}, s:s, s:[], s:n}",
+                                 "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", true,
+                                 "reasoning", "temperature", usual->temperature, "top_p", usual->top_p,
+                                 "text", "format", "type", "text", "tool_choice", "auto", "tools", "user");
+    for (void *entry = json_object_iter(settings); entry; entry = json_object_iter_next(settings, entry))
+        if (json_member(body, json_object_iter_key(entry)))
+            json_object_iter_set_new(settings, entry,
+                                     json_deep_copy(json_member(body, json_object_iter_key(entry))));
+    return settings;
+}
+
+static bool read_request(struct transaction *transaction, struct order *order)
+{
+    transaction->settings = copy_settings(order->body, &transaction->server->settings->sampling);
+    return rewrite_options(order->body) && rewrite_input(order->body) && rewrite_tools(order->body) &&
+           order_read_chat(order, transaction->server);
+}
+
+/* The words for each kind of block. */
+static const struct wording {
+    const char *id, *item, *part, *events;
+} WORDINGS[] = {
+    [PIECE_REASONING] = {"rs_", "reasoning", "reasoning_text", "response.reasoning_text"},
+    [PIECE_ANSWER] = {"msg_", "message", "output_text", "response.output_text"},
+    [PIECE_CALL] = {"fc_", "function_call", NULL, "response.function_call_arguments"},
+};
+
+static json_t *scores_of(const struct reply *choice, const struct block *block)
+{
+    json_t *scores = json_array();
+    for (size_t i = block->first_score; i < block->end_score; i++)
+        json_array_append(scores, json_array_get(choice->scores, i));
+    return scores;
+}
+
+static json_t *json_of_part(const struct reply *choice, const struct block *block)
+{
+    json_t *part = json_pack("{s:s, s:o}", "type", WORDINGS[block->kind].part, "text", block_text(block));
+    if (block->kind == PIECE_ANSWER)
+        json_object_update_new(part,
+                               json_pack("{s:[], s:o}", "annotations", "logprobs", scores_of(choice, block)));
+    return part;
+}
+
+static json_t *json_of_item(const struct reply *choice, const struct block *block, bool done)
+{
+    const struct wording *wording = &WORDINGS[block->kind];
+    bool cut_off = choice->outcome.cut_off && block == last_block(choice) && block->kind != PIECE_CALL;
+    json_t *item =
+        json_pack("{s:s+, s:s, s:s}", "id", wording->id, block->key, "type", wording->item, "status",
+                  !done     ? "in_progress"
+                  : cut_off ? "incomplete"
+                            : "completed");
+    if (block->kind == PIECE_CALL) {
+        json_object_update_new(item, json_pack("{s:s+, s:O, s:o}", "call_id", "call_", block->key, "name",
+                                               block->name, "arguments", block_text(block)));
+        return item;
+    }
+    field_set(item, "content", done ? json_pack("[o]", json_of_part(choice, block)) : json_array());
+    if (block->kind == PIECE_ANSWER)
+        field_set(item, "role", json_string("assistant"));
+    else
+        field_set(item, "summary", json_array());
+    return item;
+}
+
+static json_t *json_of_usage(const struct transaction *transaction)
+{
+    struct usage_counts usage = transaction_usage(transaction);
+    return json_pack("{s:I, s:{s:I, s:i}, s:I, s:{s:I}, s:I}", "input_tokens", usage.prompt,
+                     "input_tokens_details", "cached_tokens", usage.cached, "cache_write_tokens", 0,
+                     "output_tokens", usage.generated, "output_tokens_details", "reasoning_tokens",
+                     usage.reasoning, "total_tokens", usage.prompt + usage.generated);
+}
+
+static const char *status_of(const struct transaction *transaction)
+{
+    return transaction->status != 200              ? "failed"
+           : !transaction->ended                   ? "in_progress"
+           : transaction->choices->outcome.cut_off ? "incomplete"
+                                                   : "completed";
+}
+
+static json_t *whole(struct transaction *transaction)
+{
+    const struct reply *choice = transaction->choices;
+    json_t *output = json_array(), *error = NULL;
+    if (transaction->status != 200)
+        error = json_pack("{s:s, s:o}", "code", "server_error", "message", json_of_text(error_message()));
+    for (size_t i = 0; i < choice->block_count; i++)
+        list_add(output, json_of_item(choice, &choice->blocks[i], true));
+    json_t *response =
+        json_pack("{s:s+, s:s, s:I, s:o, s:s, s:o?, s:o?, s:o, s:o?, s:b, s:n}", "id", "resp_",
+                  transaction->key, "object", "response", "created_at", (json_int_t)transaction->created,
+                  "model", json_of_text(transaction->server->settings->name), "status",
+                  status_of(transaction), "error", error, "incomplete_details",
+                  choice->outcome.cut_off ? json_pack("{s:s}", "reason", "max_output_tokens") : NULL,
+                  "output", output, "usage", transaction->ended ? json_of_usage(transaction) : NULL, "store",
+                  false, "previous_response_id");
+    json_object_update(response, transaction->settings);
+    return response;
+}
+
+/* The event's type is `subject`.`verb`. Takes `members`. */
+static void send_event(struct transaction *transaction, const char *subject, const char *verb,
+                       json_t *members)
+{
+    json_t *event = json_pack("{s:s++, s:I}", "type", subject, ".", verb, "sequence_number",
+                              (json_int_t)transaction->event_count);
+    json_object_update_new(event, members);
+    transaction_send(transaction, event);
+}
+
+static void send_response(struct transaction *transaction, const char *verb)
+{
+    send_event(transaction, "response", verb, json_pack("{s:o}", "response", whole(transaction)));
+}
+
+static void send_item(struct transaction *transaction, const struct reply *choice, bool done)
+{
+    send_event(transaction, "response.output_item", done ? "done" : "added",
+               json_pack("{s:I, s:o}", "output_index", (json_int_t)choice->block_count - 1, "item",
+                         json_of_item(choice, last_block(choice), done)));
+}
+
+/* About something within the last item. */
+static void send_within(struct transaction *transaction, const char *subject, const char *verb,
+                        json_t *members)
+{
+    const struct reply *choice = transaction->choices;
+    const struct block *block = last_block(choice);
+    json_object_update_new(members,
+                           json_pack("{s:s+, s:I, s:o*}", "item_id", WORDINGS[block->kind].id, block->key,
+                                     "output_index", (json_int_t)choice->block_count - 1, "content_index",
+                                     block->kind == PIECE_CALL ? NULL : json_integer(0)));
+    send_event(transaction, subject, verb, members);
+}
+
+static void tell_of_block(struct transaction *transaction, enum moment moment, struct reply *choice)
+{
+    const struct block *block = last_block(choice);
+    const char *events = WORDINGS[block->kind].events;
+    bool answer = block->kind == PIECE_ANSWER, call = block->kind == PIECE_CALL;
+    if (moment == MOMENT_BLOCK_GROWS) {
+        json_t *scores = take_new_scores(choice);
+        send_within(
+            transaction, events, "delta",
+            json_pack("{s:o, s:O*}", "delta", take_new_text(choice), "logprobs", answer ? scores : NULL));
+        json_decref(scores);
+        return;
+    }
+    bool done = moment == MOMENT_BLOCK_CLOSES;
+    if (done)
+        send_within(transaction, events, "done",
+                    json_pack("{s:o, s:O*, s:o*}", call ? "arguments" : "text", block_text(block), "name",
+                              call ? block->name : NULL, "logprobs",
+                              answer ? scores_of(choice, block) : NULL));
+    else
+        send_item(transaction, choice, false);
+    if (!call)
+        send_within(transaction, "response.content_part", done ? "done" : "added",
+                    json_pack("{s:o}", "part", json_of_part(choice, block)));
+    if (done)
+        send_item(transaction, choice, true);
+}
+
+static void tell(struct transaction *transaction, enum moment moment, struct reply *choice)
+{
+    if (moment == MOMENT_BEGIN)
+        send_response(transaction, "created");
+    if (moment == MOMENT_BEGIN || moment == MOMENT_END || moment == MOMENT_FAILURE)
+        send_response(transaction, status_of(transaction));
+    else if (moment == MOMENT_SILENCE && transaction->choices->block_count == 0)
+        send_response(transaction, "in_progress"); /* some clients time out on comments alone */
+    else if (choice && moment != MOMENT_CHOICE_ENDS)
+        tell_of_block(transaction, moment, choice);
+}
+
+const struct dialect RESPONSES_DIALECT = {true, read_request, whole, tell, openai_error};

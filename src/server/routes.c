@@ -1,0 +1,178 @@
+#include "server/routes.h"
+
+#include <stdio.h>
+
+#include "base/system.h"
+#include "server/fields.h"
+#include "server/page.h"
+#include "server/status.h"
+
+/* A small model is there before a script's first request gives up. */
+static const double LOADING_SECONDS = 60;
+
+static const char MODEL_PATH[] = "/v1/models/";
+
+/* Takes `value`, which is NULL after a failure. */
+static bool give_json(struct request *request, json_t *value)
+{
+    bool ok = value && json_append(&request->content, value);
+    json_decref(value);
+    request->type = "application/json";
+    return ok;
+}
+
+static json_t *take_body(struct request *request)
+{
+    struct buffer *text = &request->body;
+    json_t *body =
+        json_parse_strictly("the request's body", text->size ? text->data : "", text->size, DEEPEST_BODY);
+    buffer_free(text);
+    if (json_is_object(body) || !body)
+        return body;
+    error_set("the request's body must be a JSON object");
+    json_decref(body);
+    return NULL;
+}
+
+static bool answer_with_model(struct request *request, const char *path)
+{
+    (void)path;
+    struct transaction *transaction = &request->transaction;
+    json_t *body = take_body(request);
+    transaction->status = 400;
+    return body && transaction_begin(transaction, body) &&
+           (transaction->task->order.streams || give_json(request, transaction_await(transaction)));
+}
+
+static bool count_tokens(struct request *request, const char *path)
+{
+    (void)path;
+    json_t *body = take_body(request),
+           *count = body ? count_message_tokens(request->transaction.server, body) : NULL;
+    request->transaction.status = count ? 200 : 400;
+    return give_json(request, count);
+}
+
+static bool give_models(struct request *request, const char *path)
+{
+    const struct server *server = request->transaction.server;
+    const char *name = strlen(path) > strlen(MODEL_PATH) ? path + strlen(MODEL_PATH) : NULL;
+    if (name && strcmp(name, server->settings->name) != 0 && strcmp(name, "default_model") != 0) {
+        request->transaction.status = 404;
+        request->transaction.code = "model_not_found";
+        return failure("this server has no model %.200s", name);
+    }
+    json_t *model = status_model(server), *id = json_member(model, "id");
+    return give_json(request, name ? model
+                                   : json_pack("{s:s, s:[o], s:b, s:O, s:O}", "object", "list", "data", model,
+                                               "has_more", false, "first_id", id, "last_id", id));
+}
+
+static bool give_health(struct request *request, const char *path)
+{
+    (void)path;
+    const char *health = status_health(request->transaction.server);
+    bool well = strcmp(health, "ok") == 0;
+    request->transaction.status = well ? 200 : 503;
+    return give_json(request, json_pack("{s:s, s:o*}", "status", health, "reason",
+                                        well ? NULL : json_of_text(error_message())));
+}
+
+static bool give_status(struct request *request, const char *path)
+{
+    (void)path;
+    return give_json(request, status_whole(request->transaction.server));
+}
+
+static bool give_metrics(struct request *request, const char *path)
+{
+    (void)path;
+    request->type = "text/plain; version=0.0.4; charset=utf-8";
+    return status_metrics(request->transaction.server, &request->content);
+}
+
+static bool give_page(struct request *request, const char *path)
+{
+    bool style = strstr(path, ".css"), script = strstr(path, ".js");
+    request->type = style    ? "text/css; charset=utf-8"
+                    : script ? "text/javascript; charset=utf-8"
+                             : "text/html; charset=utf-8";
+    return buffer_append_text(&request->content, (const char *)(style    ? page_css
+                                                                : script ? page_js
+                                                                         : index_html));
+}
+
+static const struct route ROUTES[] = {
+    {"/v1/chat/completions", true, false, &CHAT_DIALECT, answer_with_model},
+    {"/chat/completions", true, false, &CHAT_DIALECT, answer_with_model},
+    {"/v1/completions", true, false, &COMPLETION_DIALECT, answer_with_model},
+    {"/v1/responses", true, false, &RESPONSES_DIALECT, answer_with_model},
+    {"/v1/messages", true, false, &MESSAGES_DIALECT, answer_with_model},
+    {"/v1/messages/count_tokens", true, false, &MESSAGES_DIALECT, count_tokens},
+    {"/v1/models", false, false, NULL, give_models},
+    {"/status", false, false, NULL, give_status},
+    {"/metrics", false, false, NULL, give_metrics},
+    {"/health", false, true, NULL, give_health},
+    {"", false, true, NULL, give_page},
+    {"/page.css", false, true, NULL, give_page},
+    {"/page.js", false, true, NULL, give_page},
+};
+
+const struct route *route_for(const char *path)
+{
+    for (const struct route *route = ROUTES; route < ROUTES + COUNT_OF(ROUTES); route++) {
+        size_t size = strlen(route->path);
+        if (strncmp(path, route->path, size) == 0 &&
+            (!path[size] || (path[size] == '/' && (!path[size + 1] || route->answer == give_models))))
+            return route;
+    }
+    return NULL;
+}
+
+void request_refuse(struct request *request, int status)
+{
+    struct transaction *transaction = &request->transaction;
+    transaction->status = status;
+    buffer_free(&request->content);
+    give_json(request, transaction->dialect->error(status, transaction->code, error_message()));
+}
+
+void request_answer(struct request *request, const char *path)
+{
+    struct transaction *transaction = &request->transaction;
+    transaction->status = 200;
+    if (!request->route->open && !batcher_await(&transaction->server->batcher, LOADING_SECONDS)) {
+        status_health(transaction->server);
+        request_refuse(request, 503);
+    } else if (!request->route->answer(request, path)) {
+        request_refuse(request, transaction->status == 200 ? 500 : transaction->status);
+    }
+}
+
+static void log_request(const struct request *request)
+{
+    const struct transaction *transaction = &request->transaction;
+    struct server *server = transaction->server;
+    int status = transaction->joined ? STATUS_GONE : transaction->status;
+    char line[256];
+    int size = snprintf(line, sizeof line, "POST %s %d", request->route->path, status);
+    if (status == 200) {
+        struct usage_counts usage = transaction_usage(transaction);
+        snprintf(line + size, sizeof line - size,
+                 ": %lld prompt tokens (%lld cached), %lld generated, %.2f s", (long long)usage.prompt,
+                 (long long)usage.cached, (long long)usage.generated,
+                 clock_now() - transaction->task->queued_at);
+    }
+    server->answered[status]++;
+    if (server->settings->log)
+        server->settings->log(line);
+}
+
+void request_free(struct request *request)
+{
+    if (request->route && request->route->answer == answer_with_model && !request->preflight)
+        log_request(request);
+    transaction_free(&request->transaction);
+    buffer_free(&request->body);
+    buffer_free(&request->content);
+}

@@ -1,0 +1,36 @@
+/* What each route answers, apart from how HTTP carries it. */
+#pragma once
+
+#include "server/transaction.h"
+
+enum { DEEPEST_BODY = 128 };
+
+/* Set the members up to the transaction, and zero the rest. */
+struct request {
+    const struct route *route;      /* NULL if there is none for the path */
+    bool preflight;                 /* a browser asks whether it may */
+    struct transaction transaction; /* has the status, whatever the route */
+    struct buffer body;
+
+    /* The answer, unless that is the transaction's stream */
+    const char *type;
+    struct buffer content;
+};
+
+struct route {
+    const char *path;
+    bool posted; /* or else it is got */
+    bool open;   /* to those without the key, and while the model loads */
+    const struct dialect *dialect;
+    bool (*answer)(struct request *request, const char *path);
+};
+
+const struct route *route_for(const char *path);
+
+/* Both fill in the answer. The first waits for it, unless it is a stream. The second
+ * gives the thread's error message in the form of the transaction's dialect. */
+void request_answer(struct request *request, const char *path);
+void request_refuse(struct request *request, int status);
+
+/* Logs it, if it was for the model. */
+void request_free(struct request *request);

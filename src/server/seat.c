@@ -1,0 +1,125 @@
+#include "server/seat.h"
+
+#include <math.h>
+
+static const struct tokens *prompt_of(const struct order *order, size_t choice)
+{
+    return &order->prompts[choice / order->copies];
+}
+
+size_t seat_length(const struct order *order, size_t choice, size_t context)
+{
+    size_t prompt = prompt_of(order, choice)->count;
+    return prompt + smaller(order->max_tokens, context - prompt);
+}
+
+static bool post_piece(void *context, const struct piece *piece)
+{
+    const struct seat *seat = context;
+    return task_post(seat->task, &(struct news){seat->choice, NEWS_PIECE, .piece = *piece});
+}
+
+/* `logits` is NULL for a prompt's first token. */
+static bool post_scores(const struct seat *seat, const float *logits, int32_t token)
+{
+    const struct order *order = &seat->task->order;
+    if (!order->scored)
+        return true;
+    struct score scores[1 + MOST_ALTERNATIVES] = {{token, NAN}};
+    size_t count = logits ? score_tokens(logits, seat->generation.language->vocabulary, token,
+                                         order->alternatives, scores)
+                          : 1;
+    return task_post(seat->task,
+                     &(struct news){seat->choice, NEWS_SCORES, .scores = scores, .score_count = count});
+}
+
+static bool parse_text(struct seat *seat)
+{
+    bool ok = seat->text.size == 0 || reply_parser_push(seat->parser, seat->text.data, seat->text.size);
+    buffer_truncate(&seat->text, 0);
+    return ok;
+}
+
+static bool finish(struct seat *seat, const struct sequence *sequence)
+{
+    const struct generation *generation = &seat->generation;
+    struct outcome *outcome = &seat->outcome;
+    if (!generation_flush(&seat->generation, &seat->text) || !parse_text(seat) ||
+        !reply_parser_finish(seat->parser))
+        return false;
+    outcome->stop = reply_parser_stop(seat->parser);
+    outcome->cut_off = !outcome->stop && (!generation->finish || strcmp(generation->finish, "length") == 0);
+    outcome->tokens = generation->sampled;
+    outcome->cached_tokens = sequence->skipped;
+    seat->finished = true;
+    return task_post(seat->task, &(struct news){seat->choice, NEWS_OUTCOME, .outcome = *outcome});
+}
+
+static bool advance(struct seat *seat, struct sequence *sequence, size_t position, float *logits)
+{
+    struct generation *generation = &seat->generation;
+    if (position + 1 < seat->prompt_tokens)
+        return post_scores(seat, logits, sequence->tokens.ids[position + 1]);
+    seat->prompted = true;
+    if (generation->most == 0)
+        return finish(seat, sequence);
+    seat->outcome.reasoning_tokens += reply_parser_reasoning(seat->parser);
+    if (!generation_advance(generation, logits, sequence->tokens.ids, position + 1, &seat->text) ||
+        (!generation->stopped && !post_scores(seat, logits, generation->token)) || !parse_text(seat))
+        return false;
+    return generation->finish || reply_parser_stop(seat->parser)
+               ? finish(seat, sequence)
+               : tokens_append(&sequence->tokens, &generation->token, 1);
+}
+
+/* One task's failure must not end the step for the others. */
+static bool read_logits(struct sequence *sequence, size_t position, float *logits)
+{
+    struct seat *seat = sequence->context;
+    if (!seat->task->over && !advance(seat, sequence, position, logits))
+        task_fail(seat->task, 500, error_message());
+    return true;
+}
+
+static bool echo(struct seat *seat)
+{
+    const struct order *order = &seat->task->order;
+    const json_t *text = json_array_get(order->echoes, seat->choice / order->copies);
+    const struct piece piece = {PIECE_ANSWER, json_string_value(text), json_string_length(text), NULL};
+    return post_scores(seat, NULL, prompt_of(order, seat->choice)->ids[0]) && post_piece(seat, &piece);
+}
+
+void seat_take(struct seat *seat, struct task *task, size_t choice, const struct language *language,
+               struct scheduler *scheduler, struct sequence *sequence)
+{
+    static const struct tokens none = {0};
+    const struct order *order = &task->order;
+    const struct tokens *prompt = prompt_of(order, choice);
+    task->holders++;
+    *seat = (struct seat){
+        task, choice, prompt->count,
+        .generation = {language, order->endless && !order->grammar ? &none : &language->stops,
+                       .most = seat_length(order, choice, scheduler->leader->budget.context) - prompt->count,
+                       /* A completion goes on within a text, so its first space counts. */
+                       .detokenizer.started = !order->form.syntax && !order->grammar}};
+    struct sampling sampling = order->sampling;
+    sampling.seed += choice % order->copies;
+    sequence->read = read_logits;
+    sequence->context = seat;
+    if (!generation_start(&seat->generation, &sampling) ||
+        (order->grammar && !(seat->generation.matcher = matcher_create(order->grammar, order->lexicon))) ||
+        !(seat->parser = reply_parser_create(&order->form, post_piece, seat)) ||
+        (order->echoes && !echo(seat)) ||
+        !scheduler_submit(scheduler, sequence, prompt->ids, prompt->count,
+                          order->echoes && order->scored ? 0 : prompt->count - 1))
+        task_fail(task, 500, error_message());
+}
+
+void seat_leave(struct seat *seat)
+{
+    generation_free(&seat->generation);
+    reply_parser_free(seat->parser);
+    buffer_free(&seat->text);
+    task_release(seat->task);
+    *seat = (struct seat){0};
+}

@@ -1,0 +1,25 @@
+/* One choice of a task, while it has a sequence: it turns logits into the task's news. */
+#pragma once
+
+#include "engine/generation.h"
+#include "engine/scheduler.h"
+#include "server/task.h"
+
+/* A zeroed seat is empty. */
+struct seat {
+    struct task *task; /* which it holds */
+    size_t choice, prompt_tokens;
+    struct generation generation;
+    struct reply_parser *parser;
+    struct buffer text; /* of the latest token */
+    struct outcome outcome;
+    bool prompted, finished;
+};
+
+/* How long a choice's sequence can get. */
+size_t seat_length(const struct order *order, size_t choice, size_t context);
+
+/* A failure here or later fails the task, which the seat's owner then sees is over. */
+void seat_take(struct seat *seat, struct task *task, size_t choice, const struct language *language,
+               struct scheduler *scheduler, struct sequence *sequence);
+void seat_leave(struct seat *seat);

@@ -1,0 +1,111 @@
+#include <math.h>
+#include <sodium.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "base/json.h"
+#include "server/http.h"
+#include "server/service.h"
+
+const char PLAIN_TEMPLATE[] =
+    "{% set roles = role_mapping | default({'system': 'SYSTEM: ', 'user': 'USER: ', "
+    "'assistant': 'ASSISTANT: ', 'stop': '\\n'}) %}"
+    "{% for message in messages %}"
+    "{{ roles.get(message.role, '') }}{{ message.content }}{{ roles.get('stop', '') }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ roles.get('assistant', '').rstrip() }}{% endif %}";
+
+struct server *server_create(const struct server_settings *settings, const struct language *language)
+{
+    struct server *server = allocate(1, sizeof *server);
+    if (!server)
+        return NULL;
+    *server = (struct server){.settings = settings,
+                              .language = language,
+                              .syntax = syntax_of(language->chat),
+                              .created = time(NULL),
+                              .lexicon_lock = PTHREAD_MUTEX_INITIALIZER};
+    batcher_create(&server->batcher, settings, language);
+    bool ok = (sodium_init() >= 0 || failure("libsodium cannot start")) &&
+              address_make(&server->address, settings->host, settings->port) && http_start(server);
+    snprintf(server->url, sizeof server->url, "http://%s", server->address.text);
+    if (!ok)
+        server_free(server);
+    return ok ? server : NULL;
+}
+
+const char *server_url(const struct server *server)
+{
+    return server->url;
+}
+
+bool server_open(struct server *server, struct scheduler *scheduler)
+{
+    return batcher_open(&server->batcher, scheduler);
+}
+
+bool server_run(struct server *server)
+{
+    return batcher_run(&server->batcher);
+}
+
+const struct lexicon *server_lexicon(struct server *server)
+{
+    pthread_mutex_lock(&server->lexicon_lock);
+    if (!server->lexicon)
+        server->lexicon = language_lexicon(server->language);
+    const struct lexicon *lexicon = server->lexicon;
+    pthread_mutex_unlock(&server->lexicon_lock);
+    return lexicon;
+}
+
+bool server_check_ranks(const struct server *server, double seconds)
+{
+    const struct leader *leader = server_leader(server);
+    json_t *reports = pulse_read(leader->stage.pulse);
+    bool ok = true;
+    for (int rank = 0; ok && rank < (int)json_array_size(reports); rank++) {
+        const json_t *report = json_array_get(reports, rank);
+        double silence = json_number_value(json_member(report, "silence"));
+        ok = (!json_text(report, "lost") || failure("%s", json_text(report, "lost"))) &&
+             (silence < seconds || failure("rank %d on %s has not answered for %.0f s", rank,
+                                           group_host(leader->group, rank), silence));
+    }
+    json_decref(reports);
+    return ok;
+}
+
+void server_watch(struct server *server)
+{
+    if (!server_check_ranks(server, INFINITY))
+        batcher_break(&server->batcher, error_message());
+    else if (!server_check_ranks(server, HOPELESS_SECONDS))
+        batcher_fail_tasks(&server->batcher, error_message());
+}
+
+void server_drain(struct server *server)
+{
+    batcher_drain(&server->batcher);
+}
+
+void server_abort(struct server *server)
+{
+    batcher_drain(&server->batcher);
+    batcher_fail_tasks(&server->batcher, "the server shut down before the reply was finished");
+}
+
+void server_free(struct server *server)
+{
+    if (!server)
+        return;
+    char message[ERROR_CAPACITY];
+    error_copy(message);
+    server_abort(server);
+    http_stop(server->http);
+    batcher_free(&server->batcher);
+    lexicon_free(server->lexicon);
+    pthread_mutex_destroy(&server->lexicon_lock);
+    free(server);
+    error_set("%s", message);
+}

@@ -1,0 +1,110 @@
+/* One request to the model and its reply, on its connection's thread. It gathers a task's news into choices,
+ * which a dialect writes in its API's form: whole at the end, or as events while they grow. */
+#pragma once
+
+#include "server/service.h"
+
+enum { ID_CAPACITY = 40 };
+
+/* As nginx logs a client that left. */
+enum { STATUS_GONE = 499 };
+
+/* A stretch of reasoning or of the answer, or one call. */
+struct block {
+    enum piece_kind kind;
+    struct buffer text;
+    size_t told;                   /* bytes of it that were sent */
+    size_t first_score, end_score; /* of the choice's, those of its tokens */
+    json_t *name;
+    char key[ID_CAPACITY]; /* random */
+};
+
+struct reply {
+    size_t index;
+    struct block *blocks;
+    size_t block_count, capacity, calls;
+    json_t *scores; /* OpenAI's logprobs for a chat, with each token's id */
+    size_t scores_told, characters_told;
+    struct outcome outcome;
+};
+
+/* What a stream tells of. The three for blocks concern the choice's last. */
+enum moment {
+    MOMENT_BEGIN,
+    MOMENT_BLOCK_OPENS,
+    MOMENT_BLOCK_GROWS,
+    MOMENT_BLOCK_CLOSES,
+    MOMENT_CHOICE_ENDS,
+    MOMENT_END,
+    MOMENT_SILENCE, /* after a comment that says how far the prompt is */
+    MOMENT_FAILURE, /* with the thread's error message */
+};
+
+struct transaction;
+
+struct dialect {
+    bool names_events;
+    bool (*read)(struct transaction *transaction, struct order *order);
+    json_t *(*whole)(struct transaction *transaction);
+    void (*tell)(struct transaction *transaction, enum moment moment,
+                 struct reply *choice);                                  /* which may be NULL */
+    json_t *(*error)(int status, const char *code, const char *message); /* `code` may be NULL */
+};
+
+extern const struct dialect CHAT_DIALECT, COMPLETION_DIALECT, RESPONSES_DIALECT, MESSAGES_DIALECT;
+
+/* Anthropic's count_tokens, which asks nothing of the model. Takes the reference to `body`. */
+json_t *count_message_tokens(struct server *server, json_t *body);
+
+/* Of three dialects. */
+json_t *openai_error(int status, const char *code, const char *message);
+
+/* Set the first three members, and zero the rest. */
+struct transaction {
+    struct server *server;
+    const struct dialect *dialect;
+    int socket;
+
+    struct task *task;
+    json_t *settings; /* what a dialect keeps of the request */
+    char key[ID_CAPACITY];
+    int64_t created;
+    struct reply *choices;
+    size_t choice_count, ended;
+    bool joined, over;
+    int status; /* for HTTP, and OpenAI's `code` or NULL */
+    const char *code;
+    struct buffer events; /* that were not sent yet */
+    size_t event_count;
+};
+
+/* Takes the reference to `body`, and queues what it asks for. */
+bool transaction_begin(struct transaction *transaction, json_t *body);
+
+/* Waits for the whole reply. */
+json_t *transaction_await(struct transaction *transaction);
+
+/* Waits until there are `events`, or the stream is `over`. */
+void transaction_await_events(struct transaction *transaction);
+
+void transaction_free(struct transaction *transaction);
+
+/* For dialects. This one takes the reference to `event`. */
+void transaction_send(struct transaction *transaction, json_t *event);
+
+struct usage_counts {
+    json_int_t prompt, cached, generated, reasoning;
+};
+
+struct usage_counts transaction_usage(const struct transaction *transaction);
+
+static inline struct block *last_block(const struct reply *choice)
+{
+    return &choice->blocks[choice->block_count - 1];
+}
+
+/* A block's whole text; or what is new in the last one, and the scores that are new, which then count as
+ * told. */
+json_t *block_text(const struct block *block);
+json_t *take_new_text(struct reply *choice);
+json_t *take_new_scores(struct reply *choice);
