@@ -63,6 +63,13 @@ def list_tensors(config: Config) -> Tensors:
     return tensors
 
 
+def add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
+    """Made up, since llama-server needs a text for every token."""
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens + [f"w{number}" for number in range(len(tokens), size)])
+
+
 def describe(writer: gguf.GGUFWriter, config: Config) -> None:
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -74,7 +81,7 @@ def describe(writer: gguf.GGUFWriter, config: Config) -> None:
     writer.add_value_length(config["head_dim"])
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")
+    add_vocabulary(writer, config["vocab_size"])
     if "num_experts" in config:
         writer.add_expert_count(config["num_experts"])
         writer.add_expert_used_count(config["num_experts_per_tok"])

@@ -81,10 +81,11 @@ int run_job(const struct rank_flags *flags, struct job *job)
     return job_run(job, &status) ? status : report_failure();
 }
 
-/* Every rank fetches its own weights, so each needs our way to the hub. The hostfile's word comes first. */
-static bool share_hub_settings(struct hosts *hosts)
+/* Every rank fetches its own weights, so each needs our way to the hub, and rank 0 may be a server on another
+ * host. The hostfile's word comes first. */
+static bool share_variables(struct hosts *hosts)
 {
-    static const char *const names[] = {"HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE"};
+    static const char *const names[] = {"HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "YOKE_API_KEY"};
     bool ok = true;
     for (size_t i = 0; ok && i < COUNT_OF(names); i++) {
         const char *value = getenv(names[i]);
@@ -102,7 +103,7 @@ static bool share_hub_settings(struct hosts *hosts)
 
 static int run_led(const struct rank_flags *flags, struct hosts *hosts, char **argv)
 {
-    if (!share_hub_settings(hosts))
+    if (!share_variables(hosts))
         return report_failure();
     /* A rank 0 that is killed while it edits a line leaves the terminal without echo. */
     struct termios terminal;

@@ -355,9 +355,20 @@ bool scheduler_busy(const struct scheduler *scheduler)
     return scheduler->in_flight || tokens_waiting(scheduler);
 }
 
+/* One step more than there are stages keeps them busy with prompts. For decoding it would only split the
+ * sequences further, and each step reads all weights. */
+static bool should_send(const struct scheduler *scheduler)
+{
+    size_t longest = 0;
+    for (size_t i = 0; i < scheduler->sequence_count; i++)
+        longest = larger(longest, waiting_in(&scheduler->sequences[i]));
+    return longest &&
+           scheduler->in_flight < (longest > 1 ? scheduler->depth : scheduler->leader->stage.plan.stages);
+}
+
 bool scheduler_advance(struct scheduler *scheduler)
 {
-    if (scheduler->in_flight < scheduler->depth && tokens_waiting(scheduler))
+    if (should_send(scheduler))
         return send_step(scheduler) && finish_step(scheduler, false, true);
     return !scheduler->in_flight || finish_step(scheduler, true, true);
 }

@@ -13,15 +13,18 @@ static json_t *message_of(json_t *messages, const char *role, bool continues)
                : NULL;
 }
 
-/* A message's member becomes a list of parts once it has two. */
+/* Content becomes a list of parts once it has two. Only the assistant's were written as one text. */
 static bool extend(json_t *message, json_t *text)
 {
     json_t *content = json_member(message, "content");
     if (json_is_string(content) && json_string_length(content) == 0)
         return json_object_set(message, "content", text) == 0 || failure("out of memory");
     if (json_is_string(content))
-        field_set(message, "content", json_pack("[{s:s, s:O}]", "type", "text", "text", content));
-    return list_add(json_member(message, "content"), json_pack("{s:s, s:O}", "type", "text", "text", text));
+        field_set(message, "content", json_pack("[{s:O}]", "text", content));
+    json_t *parts = json_member(message, "content");
+    return (json_text_is(message, "role", "assistant") ||
+            list_add(parts, json_pack("{s:s}", "text", "\n\n"))) &&
+           list_add(parts, json_pack("{s:O}", "text", text));
 }
 
 bool history_add_text(json_t *messages, const char *role, json_t *text, bool continues)

@@ -22,6 +22,8 @@ struct order {
 
     struct buffer text; /* of a conversation */
     struct reply_form form;
+    size_t reasoning_budget; /* in tokens, after which come those of `conclusion` */
+    struct tokens conclusion;
     struct grammar *grammar; /* or NULL */
     const struct lexicon *lexicon;
 };
@@ -39,5 +41,12 @@ bool order_read_completion(struct order *order, struct server *server);
 
 /* The part of the first that gives the prompt. */
 bool order_read_conversation(struct order *order, const struct server *server);
+
+/* The parts that both share: how tokens are chosen, the answer's schema, room for prompts, and the grammar.
+ */
+bool order_read_settings(struct order *order, const struct server *server);
+bool order_read_format(struct order *order);
+bool order_make_prompts(struct order *order, size_t count);
+bool order_finish(struct order *order, struct server *server);
 
 void order_free(struct order *order);

@@ -55,6 +55,18 @@ static bool finish(struct seat *seat, const struct sequence *sequence)
     return task_post(seat->task, &(struct news){seat->choice, NEWS_OUTCOME, .outcome = *outcome});
 }
 
+/* Reasoning that has used up its budget gets no other choice than to end, though not within a character. */
+static void curb_reasoning(struct seat *seat, float *logits)
+{
+    const struct order *order = &seat->task->order;
+    if (seat->outcome.reasoning_tokens++ < order->reasoning_budget || order->conclusion.count == 0 ||
+        seat->generation.detokenizer.pending_size)
+        return;
+    size_t forced = order->conclusion.ids[seat->concluded++ % order->conclusion.count];
+    for (size_t token = 0; token < seat->generation.language->vocabulary; token++)
+        logits[token] = token == forced ? 0 : -INFINITY;
+}
+
 static bool advance(struct seat *seat, struct sequence *sequence, size_t position, float *logits)
 {
     struct generation *generation = &seat->generation;
@@ -63,7 +75,8 @@ static bool advance(struct seat *seat, struct sequence *sequence, size_t positio
     seat->prompted = true;
     if (generation->most == 0)
         return finish(seat, sequence);
-    seat->outcome.reasoning_tokens += reply_parser_reasoning(seat->parser);
+    if (reply_parser_reasoning(seat->parser))
+        curb_reasoning(seat, logits);
     if (!generation_advance(generation, logits, sequence->tokens.ids, position + 1, &seat->text) ||
         (!generation->stopped && !post_scores(seat, logits, generation->token)) || !parse_text(seat))
         return false;

@@ -13,6 +13,7 @@ struct seat {
     struct reply_parser *parser;
     struct buffer text; /* of the latest token */
     struct outcome outcome;
+    size_t concluded; /* tokens of the order's conclusion */
     bool prompted, finished;
 };
 

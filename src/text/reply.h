@@ -9,6 +9,7 @@
  * the model. It lives as long as the template, and any thread may ask for it. */
 const struct syntax *syntax_of(const struct chat_template *chat);
 const char *syntax_name(const struct syntax *syntax);
+const char *syntax_reasoning_end(const struct syntax *syntax);
 
 /* As chat_template_render, for conversations as clients really send them: with arguments as JSON strings,
  * content in parts, developer messages, and system messages anywhere. */

@@ -57,7 +57,8 @@ static float *compute(const struct example *e, struct device_settings settings, 
     uint32_t pages[PAGES];
     for (size_t i = 0; i < PAGES; i++)
         pages[i] = (PAGES - i + rows) % PAGES;
-    struct run run = {.tables = {{0, PAGES, pages}, {0, PAGES, pages}}};
+    struct run run = {window_start(TOKENS - CHECKED, e->window),
+                      .tables = {{0, PAGES, pages}, {0, PAGES, pages}}};
     for (size_t first = TOKENS - CHECKED; run.position < TOKENS; run.position += run.count) {
         run.count = run.position < first ? smaller(MOST_ROWS, first - run.position)
                                          : smaller(rows, TOKENS - run.position);

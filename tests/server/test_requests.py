@@ -56,6 +56,7 @@ def server(model):
         ({"logit_bias": {"é" * 50 + "x": 1}}, "logit_bias"),
         ({"adapters": "folder"}, "adapters"),
         ({"draft_model": "folder"}, "draft_model"),
+        ({"typical_p": 0.5}, "typical_p"),
         ({"grammar": "root ::= 'a'"}, "grammar"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"tool_choice": "required"}, "no tools"),
@@ -315,6 +316,34 @@ def test_flags_give_the_template_and_the_defaults(model, tmp_path):
         assert said(server, role_mapping={"user": "Q ", "assistant": "A ", "stop": "."}) == continued(
             "Q Hi.A"
         )
+
+
+def test_efforts_and_budgets_of_reasoning(model):
+    template = """{% if reasoning_effort | default('low') not in ('low', 'xhigh') %}{{ raise_exception('No such effort') }}
+        {% endif %}{{ messages[0].content }}{{ reasoning_effort }}{{ thinking }}<assistant><think>"""
+
+    def length(**request):
+        return server.json(CHAT, HELLO | request)["usage"]["prompt_tokens"]
+
+    with serving(model, "--chat-template", template) as server:
+        for wanted, given in {"none": "lowFalse", "medium": "low", "high": "xhigh", "max": "xhigh"}.items():
+            assert length(reasoning_effort=wanted) == length() + len(given)
+        assert "No such effort" in server.refusal(CHAT, HELLO | {"reasoning_effort": "heroic"})
+        letters = {str(token): 100 for token in range(64, 90)}
+        request = HELLO | {
+            "max_tokens": 20,
+            "logit_bias": letters,
+            "thinking": {"type": "enabled", "budget_tokens": 5},
+        }
+        thinking, text = server.json("/v1/messages", request)["content"]
+        assert (len(thinking["thinking"]), len(text["text"])) == (5, 20 - 5 - len("</think>"))
+
+
+def test_blocks_of_text_stay_apart(server):
+    def count(content):
+        return server.json("/v1/messages/count_tokens", {"messages": user(content)})["input_tokens"]
+
+    assert count([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]) == count("a\n\nb")
 
 
 def random_schema(chance, depth=0):

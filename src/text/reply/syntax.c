@@ -101,6 +101,11 @@ const char *syntax_name(const struct syntax *syntax)
     return syntax->markup->name;
 }
 
+const char *syntax_reasoning_end(const struct syntax *syntax)
+{
+    return syntax->thinking->close;
+}
+
 struct span first_word(const char *pattern)
 {
     pattern += strspn(pattern, BLANKS);

@@ -44,41 +44,41 @@ SPECIALISED __m256i word_everywhere(const void *word)
 }
 
 SPECIALISED void multiply_unpacked(const struct unpacked_half *codes, size_t half, size_t first_vector,
-                                   const struct block *const x[HELD_TOKENS], float *restrict sums)
+                                   const struct block *const *x, size_t tokens, float *restrict sums)
 {
     __m256i tile[HELD_TOKENS][HELD_VECTORS] = {0}, given[HELD_TOKENS];
     UNROLLED
     for (size_t quad = 0; quad < 4; quad++) {
         UNROLLED
-        for (size_t t = 0; t < HELD_TOKENS; t++)
+        for (size_t t = 0; t < tokens; t++)
             given[t] = word_everywhere(x[t]->codes + HALF * half + 4 * quad);
         UNROLLED
         for (size_t v = 0; v < HELD_VECTORS; v++) {
             __m256i weights = (__m256i)codes->quads[quad][first_vector + v];
             NOW(weights);
             UNROLLED
-            for (size_t t = 0; t < HELD_TOKENS; t++) {
+            for (size_t t = 0; t < tokens; t++) {
                 tile[t][v] = _mm256_add_epi16(tile[t][v], _mm256_maddubs_epi16(weights, given[t]));
                 NOW(tile[t][v]);
             }
         }
     }
     UNROLLED
-    for (size_t i = 0; i < HELD_TOKENS * HELD_VECTORS; i++) {
+    for (size_t i = 0; i < tokens * HELD_VECTORS; i++) {
         size_t t = i / HELD_VECTORS, v = i % HELD_VECTORS;
         tile[t][v] = _mm256_add_epi32(_mm256_madd_epi16(tile[t][v], _mm256_set1_epi16(1)),
                                       word_everywhere(&x[t]->starts[half]));
         NOW(tile[t][v]);
     }
     UNROLLED
-    for (size_t i = 0; i < HELD_TOKENS * HELD_VECTORS; i++) {
+    for (size_t i = 0; i < tokens * HELD_VECTORS; i++) {
         size_t t = i / HELD_VECTORS, v = i % HELD_VECTORS;
         tile[t][v] = (__m256i)floats_fma((floats)tile[t][v], floats_all(x[t]->scales[half]),
                                          floats_all(x[t]->biases[half]));
         NOW(tile[t][v]);
     }
     UNROLLED
-    for (size_t i = 0; i < HELD_TOKENS * HELD_VECTORS; i++) {
+    for (size_t i = 0; i < tokens * HELD_VECTORS; i++) {
         size_t t = i / HELD_VECTORS, v = i % HELD_VECTORS;
         float *sum = sums + t * STRIP + (first_vector + v) * LANES;
         floats_store(sum, floats_fma((floats)tile[t][v], codes->scales[first_vector + v], floats_load(sum)));
@@ -100,6 +100,22 @@ SPECIALISED void unpack_half(const struct layout *layout, const uint8_t *segment
     }
 }
 
+SPECIALISED void multiply_halves(const struct unpacked_half *halves, const void *const *x, size_t index,
+                                 size_t tokens, float *sums)
+{
+    const struct block *given[HELD_TOKENS];
+    UNROLLED
+    for (size_t t = 0; t < tokens; t++) {
+        given[t] = (const struct block *)x[t] + index;
+        __builtin_prefetch(given[t] + 1);
+    }
+    UNROLLED
+    for (size_t i = 0; i < 2 * STRIP_VECTORS / HELD_VECTORS; i++) {
+        FORGET();
+        multiply_unpacked(&halves[i % 2], i % 2, i / 2 * HELD_VECTORS, given, tokens, sums);
+    }
+}
+
 static void multiply_many(const struct strip *strip, const void *const *x, size_t tokens, float *sums)
 {
     const struct layout layout = nvfp4_layout();
@@ -109,30 +125,18 @@ static void multiply_many(const struct strip *strip, const void *const *x, size_
         for (size_t half = 0; half < 2; half++)
             unpack_half(&layout, strip->data + index * layout.segment_bytes, half, strip->ahead,
                         &halves[half]);
-        for (size_t first = 0; first < tokens; first += HELD_TOKENS) {
-            const struct block *given[HELD_TOKENS];
-            UNROLLED
-            for (size_t t = 0; t < HELD_TOKENS; t++) {
-                given[t] = (const struct block *)x[first + t] + index;
-                __builtin_prefetch(given[t] + 1);
-            }
-            UNROLLED
-            for (size_t i = 0; i < 2 * STRIP_VECTORS / HELD_VECTORS; i++) {
-                FORGET();
-                multiply_unpacked(&halves[i % 2], i % 2, i / 2 * HELD_VECTORS, given, sums + first * STRIP);
-            }
-        }
+        size_t first = 0;
+        for (; first + HELD_TOKENS <= tokens; first += HELD_TOKENS)
+            multiply_halves(halves, x + first, index, HELD_TOKENS, sums + first * STRIP);
+        if (first < tokens)
+            multiply_halves(halves, x + first, index, 1, sums + first * STRIP);
     }
 }
 
 static void multiply_any(const struct strip *strip, const void *const *x, size_t tokens, float *sums)
 {
     bool many = is_nvfp4(&strip->layout->format) && tokens >= TOKENS_WORTH_UNPACKING;
-    size_t paired = many ? tokens - tokens % HELD_TOKENS : 0;
-    if (paired)
-        multiply_many(strip, x, paired, sums);
-    if (paired < tokens)
-        multiply_blocks(strip, x + paired, tokens - paired, sums + paired * STRIP);
+    (many ? multiply_many : multiply_blocks)(strip, x, tokens, sums);
 }
 
 void install_avx2(struct kernels *kernels)
