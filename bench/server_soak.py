@@ -101,9 +101,8 @@ def main() -> int:
         before = busy_seconds(processes)
         time.sleep(IDLE_SECONDS)
         idle = (busy_seconds(processes) - before) / IDLE_SECONDS
-    print(
-        f"\n{dict(outcomes)}; then {status['status']} with {status['running']} running; idle at {idle:.2%} of a core"
-    )
+    print(f"\n{dict(outcomes)}; then {status['status']} with {status['running']} running")
+    print(f"Idle at {idle:.2%} of a core")
     flat = all(last <= 1.05 * half for half, last in zip(memory[PARTS // 2 - 1], memory[-1], strict=True))
     return not (
         flat and not outcomes["wrong"] and (status["status"], status["running"]) == ("ok", 0) and idle < 0.01

@@ -45,7 +45,7 @@ yoke_model *api_open(const yoke_load_settings *given, yoke_group *group)
         .threads = settings.threads,
         .memory_limit = settings.memory_limit,
         .kv_bits = settings.kv_bits,
-        .wishes = {settings.split, settings.experts, settings.shares, settings.stages},
+        .wishes = {settings.split, settings.experts, settings.shares, .stages = settings.stages},
         .progress = settings.on_download,
         .context = settings.context,
     };

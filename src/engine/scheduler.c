@@ -15,7 +15,7 @@ bool scheduler_create(struct scheduler *scheduler, struct leader *leader)
     *scheduler = (struct scheduler){
         .leader = leader,
         .sequences = allocate(budget->sequences, sizeof *scheduler->sequences),
-        .prefixes = {scheduler->pools, leader->keeping},
+        .prefixes = {.pools = scheduler->pools, .keeping = leader->keeping},
         .flights = allocate(depth * budget->sequences, sizeof *scheduler->flights),
         .depth = depth,
         .tokens = allocate(capacity->rows, sizeof *scheduler->tokens),

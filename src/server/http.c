@@ -166,7 +166,8 @@ static enum MHD_Result add_to_body(struct http *http, struct visit *visit, const
         visit->refusal = 413;
     if (!visit->refusal) {
         visit->counted += size;
-        if ((http->body_bytes += size) > ALL_BODIES || !buffer_append(&visit->request.body, data, size))
+        if (atomic_fetch_add(&http->body_bytes, size) + size > ALL_BODIES ||
+            !buffer_append(&visit->request.body, data, size))
             visit->refusal = 429;
     }
     return visit->body_bytes <= ALL_BODIES ? MHD_YES : MHD_NO;

@@ -36,21 +36,34 @@ static bool add_reasoning(json_t *messages, const json_t *item)
     return ok;
 }
 
+/* What the model calls a function, which may be in a namespace. */
+static json_t *full_name(const char *space, const json_t *function)
+{
+    return json_pack("s++", space ? space : "", space ? "__" : "", json_text(function, "name"));
+}
+
+static bool add_call(json_t *messages, const json_t *item)
+{
+    json_t *name = full_name(json_text(item, "namespace"), item);
+    bool ok = field_needed(item, "call_id", JSON_STRING) && field_needed(item, "name", JSON_STRING) &&
+              field_needed(item, "arguments", JSON_STRING) &&
+              history_add_call(messages, json_member(item, "call_id"), name, json_member(item, "arguments"));
+    json_decref(name);
+    return ok;
+}
+
 static bool add_item(json_t *messages, const json_t *item)
 {
     const char *type = type_of(item, "message");
-    json_t *id = json_member(item, "call_id");
     if (strcmp(type, "message") == 0)
         return add_message(messages, item);
     if (strcmp(type, "reasoning") == 0)
         return add_reasoning(messages, item);
     if (strcmp(type, "function_call") == 0)
-        return field_needed(item, "call_id", JSON_STRING) && field_needed(item, "name", JSON_STRING) &&
-               field_needed(item, "arguments", JSON_STRING) &&
-               history_add_call(messages, id, json_member(item, "name"), json_member(item, "arguments"));
+        return add_call(messages, item);
     if (strcmp(type, "function_call_output") == 0)
         return field_needed(item, "call_id", JSON_STRING) &&
-               history_add_result(messages, id, json_member(item, "output"), false);
+               history_add_result(messages, json_member(item, "call_id"), json_member(item, "output"), false);
     return failure("items of type '%.40s' are not supported", type);
 }
 
@@ -69,16 +82,30 @@ static bool rewrite_input(json_t *body)
     return ok;
 }
 
-static bool rewrite_tools(json_t *body)
+/* Tools of other types stay as they are, to be refused like a chat's. */
+static bool add_tools(json_t *tools, const json_t *holder, const char *space)
 {
-    json_t *given = json_member(body, "tools"), *choice = json_member(body, "tool_choice"),
-           *tools = json_array();
-    bool ok = field_is(body, "tools", JSON_ARRAY);
+    const json_t *given = json_member(holder, "tools");
+    bool ok = field_is(holder, "tools", JSON_ARRAY);
     for (size_t i = 0; ok && i < json_array_size(given); i++) {
         json_t *tool = json_array_get(given, i);
-        ok = list_add(tools, json_text_is(tool, "type", "function") ? function_of(tool, "parameters")
-                                                                    : json_incref(tool));
+        if (json_text_is(tool, "type", "namespace") && !space) {
+            ok = field_needed(tool, "name", JSON_STRING) && add_tools(tools, tool, json_text(tool, "name"));
+        } else if (json_text_is(tool, "type", "function")) {
+            json_t *function = function_of(tool, "parameters");
+            field_set(json_member(function, "function"), "name", full_name(space, tool));
+            ok = list_add(tools, function);
+        } else {
+            ok = list_add(tools, json_incref(tool));
+        }
     }
+    return ok;
+}
+
+static bool rewrite_tools(json_t *body)
+{
+    json_t *choice = json_member(body, "tool_choice"), *tools = json_array();
+    bool ok = add_tools(tools, body, NULL);
     field_set(body, "tools", tools);
     if (json_text_is(choice, "type", "function"))
         field_set(body, "tool_choice", json_pack("{s:O}", "function", choice));
@@ -154,8 +181,27 @@ static json_t *json_of_part(const struct reply *choice, const struct block *bloc
     return part;
 }
 
-static json_t *json_of_item(const struct reply *choice, const struct block *block, bool done)
+/* Undoes full_name. */
+static json_t *names_of(const struct transaction *transaction, const struct block *call)
 {
+    const json_t *tools = json_member(transaction->settings, "tools");
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        const json_t *space = json_array_get(tools, i), *members = json_member(space, "tools");
+        for (size_t k = 0; k < json_array_size(members); k++) {
+            json_t *member = json_array_get(members, k), *name = full_name(json_text(space, "name"), member);
+            bool found = json_equal(name, call->name);
+            json_decref(name);
+            if (found)
+                return json_pack("{s:O, s:O}", "name", json_member(member, "name"), "namespace",
+                                 json_member(space, "name"));
+        }
+    }
+    return json_pack("{s:O}", "name", call->name);
+}
+
+static json_t *json_of_item(const struct transaction *transaction, const struct block *block, bool done)
+{
+    const struct reply *choice = transaction->choices;
     const struct wording *wording = &WORDINGS[block->kind];
     bool cut_off = choice->outcome.cut_off && block == last_block(choice) && block->kind != PIECE_CALL;
     json_t *item =
@@ -164,8 +210,9 @@ static json_t *json_of_item(const struct reply *choice, const struct block *bloc
                   : cut_off ? "incomplete"
                             : "completed");
     if (block->kind == PIECE_CALL) {
-        json_object_update_new(item, json_pack("{s:s+, s:O, s:o}", "call_id", "call_", block->key, "name",
-                                               block->name, "arguments", block_text(block)));
+        json_object_update_new(
+            item, json_pack("{s:s+, s:o}", "call_id", "call_", block->key, "arguments", block_text(block)));
+        json_object_update_new(item, names_of(transaction, block));
         return item;
     }
     field_set(item, "content", done ? json_pack("[o]", json_of_part(choice, block)) : json_array());
@@ -200,7 +247,7 @@ static json_t *whole(struct transaction *transaction)
     if (transaction->status != 200)
         error = json_pack("{s:s, s:o}", "code", "server_error", "message", json_of_text(error_message()));
     for (size_t i = 0; i < choice->block_count; i++)
-        list_add(output, json_of_item(choice, &choice->blocks[i], true));
+        list_add(output, json_of_item(transaction, &choice->blocks[i], true));
     json_t *response =
         json_pack("{s:s+, s:s, s:I, s:o, s:s, s:o?, s:o?, s:o, s:o?, s:b, s:n}", "id", "resp_",
                   transaction->key, "object", "response", "created_at", (json_int_t)transaction->created,
@@ -232,7 +279,7 @@ static void send_item(struct transaction *transaction, const struct reply *choic
 {
     send_event(transaction, "response.output_item", done ? "done" : "added",
                json_pack("{s:I, s:o}", "output_index", (json_int_t)choice->block_count - 1, "item",
-                         json_of_item(choice, last_block(choice), done)));
+                         json_of_item(transaction, last_block(choice), done)));
 }
 
 /* About something within the last item. */

@@ -242,7 +242,7 @@ struct usage_counts transaction_usage(const struct transaction *transaction)
 {
     const struct order *order = &transaction->task->order;
     struct usage_counts usage = {0};
-    for (size_t first = 0; first < transaction->choice_count; first += order->copies) {
+    for (size_t prompt = 0, first = 0; first < transaction->choice_count; prompt++, first += order->copies) {
         size_t cached = SIZE_MAX;
         for (size_t i = first; i < first + order->copies; i++) {
             const struct outcome *outcome = &transaction->choices[i].outcome;
@@ -250,7 +250,7 @@ struct usage_counts transaction_usage(const struct transaction *transaction)
             usage.generated += (json_int_t)outcome->tokens;
             usage.reasoning += (json_int_t)outcome->reasoning_tokens;
         }
-        usage.prompt += (json_int_t)order->prompts[first / order->copies].count;
+        usage.prompt += (json_int_t)order->prompts[prompt].count;
         usage.cached += (json_int_t)cached;
     }
     return usage;

@@ -242,6 +242,24 @@ def test_a_call_s_round_trip_through_messages(script, streamed):
     assert (message.content[0].text, message.stop_reason) == (SUNNY, "end_turn")
 
 
+def test_a_function_keeps_its_namespace(script):
+    tools = [
+        {
+            "type": "namespace",
+            "name": "sky",
+            "description": "",
+            "tools": [{"type": "function", "name": "look"}],
+        }
+    ]
+    request = {"model": "any", "tools": tools, "parallel_tool_calls": False}
+    [call] = script.openai().responses.create(**request, input="Hello", tool_choice="required").output
+    assert (call.namespace, call.name, call.arguments) == ("sky", "look", "{}")
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sun"}
+    assert (
+        script.openai().responses.create(**request, input=[*user("Hello"), call, result]).output_text == SUNNY
+    )
+
+
 def test_a_call_that_is_cut_off_is_text(script):
     question, rest = user("How is the weather?"), 'One moment.\n<tool_call>\n{"name": "wea'
     [choice] = (

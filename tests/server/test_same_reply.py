@@ -70,7 +70,7 @@ def test_eviction_changes_no_reply(model, kind, flags):
         ThreadPoolExecutor(6) as pool,
     ):
         replies, cached = zip(*pool.map(lambda prompt: ask(server, prompt), prompts), strict=True)
-        assert list(replies) == expected and 0 < sum(cached)
+        assert list(replies) == expected and sum(cached) > 0
         status = server.await_status(running=0)
         if flags[0] == "--prompt-cache-bytes":
             assert 0 < sum(rank["cache_bytes"] for rank in status["ranks"]) <= 1.5e6
