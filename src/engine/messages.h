@@ -21,7 +21,8 @@
 
 enum message_kind {
     /* With a JSON object */
-    MESSAGE_ASSIGN = 1,
+    MESSAGE_SURVEY = 1, /* between the leader and each follower, before there is a plan */
+    MESSAGE_ASSIGN,
     MESSAGE_READY,
     MESSAGE_FAILED,
     MESSAGE_LOAD,
