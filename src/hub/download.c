@@ -16,7 +16,7 @@
 #include "base/system.h"
 
 /* In stall timeouts. One who waits must outlast the retries of the one who fetches. */
-enum { RETRY_PATIENCE = 4, LOCK_PATIENCE = 10 };
+enum { LOCK_PATIENCE = 10 };
 
 struct transfer {
     struct repository *repository;
@@ -239,14 +239,20 @@ static bool download_under_lock(struct transfer *transfer)
     return ok;
 }
 
+bool download_check_hash(const struct repository *repository, const struct hub_file *file)
+{
+    return is_hash(file->hash, file->large ? SHA256_DIGITS : SHA1_DIGITS) ||
+           failure(
+               "the hub gives no hash for %s of %s; if the model is gated, accept its terms and set HF_TOKEN",
+               file->name, repository->id);
+}
+
 bool download(struct repository *repository, const struct hub_file *file)
 {
     if (download_is_done(repository, file))
         return true;
-    if (!is_hash(file->hash, file->large ? SHA256_DIGITS : SHA1_DIGITS))
-        return failure(
-            "the hub gives no hash for %s of %s; if the model is gated, accept its terms and set HF_TOKEN",
-            file->name, repository->id);
+    if (!download_check_hash(repository, file))
+        return false;
     struct transfer transfer = {.repository = repository, .file = file};
     bool ok = find_link(repository, file, transfer.link) &&
               repository_path(repository, transfer.blob, "blobs/%s", file->hash) &&

@@ -13,6 +13,9 @@
 /* Less than this in a timeout counts as silence, so that a trickle cannot hold us for ever. */
 enum { LEAST_PROGRESS = 1024 };
 
+/* A server that ignores ranges sends a file's start again for each, which only a short one can afford. */
+enum { MOST_SKIPPED = 16 << 20 };
+
 struct attempt {
     struct http_request *request;
     uint64_t first, position; /* the offset asked for, and that of the reply's next byte */
@@ -26,6 +29,16 @@ enum outcome { DONE, TRY_AGAIN, FAILED };
 static bool is_success(long status)
 {
     return status == 200 || status == 206;
+}
+
+static bool is_cancelled(const struct http_request *request)
+{
+    return request->cancelled && *request->cancelled;
+}
+
+static uint64_t end_of(const struct http_request *request)
+{
+    return request->end ? request->end : request->size;
 }
 
 /* A request for headers need not follow the hub to its storage. */
@@ -62,11 +75,28 @@ static size_t on_header(char *line, size_t one, size_t length, void *context)
     keep_header(line, length, "Link:", reply->link, sizeof reply->link);
     keep_header(line, length, "ETag:", reply->etag, sizeof reply->etag);
     keep_header(line, length, "Content-Length:", reply->length, sizeof reply->length);
+    keep_header(line, length, "Content-Range:", reply->range, sizeof reply->range);
     struct http_origin *origin = &attempt->request->origin;
     keep_header(line, length, "X-Repo-Commit:", origin->commit, sizeof origin->commit);
     keep_header(line, length, "X-Linked-Etag:", origin->etag, sizeof origin->etag);
     keep_header(line, length, "X-Linked-Size:", origin->size, sizeof origin->size);
     return length <= 2 && is_described(attempt->request) ? 0 : one * length;
+}
+
+static bool check_range(const struct attempt *attempt)
+{
+    const struct http_request *request = attempt->request;
+    if (request->reply.status == 200)
+        return !request->end || attempt->first <= MOST_SKIPPED ||
+               failure(
+                   "%s ignores range requests; fetch the model on rank 0's machine with `yoke pull --whole`, "
+                   "and it streams to the others from there",
+                   request->url);
+    char start[32];
+    int length = snprintf(start, sizeof start, "bytes %llu-", (unsigned long long)attempt->first);
+    return strncmp(request->reply.range, start, length) == 0 ||
+           failure("%s sent the range '%s' when asked for %s; a mirror or proxy may be altering it",
+                   request->url, request->reply.range, start);
 }
 
 static size_t on_body(char *data, size_t one, size_t size, void *context)
@@ -75,17 +105,20 @@ static size_t on_body(char *data, size_t one, size_t size, void *context)
     struct http_request *request = attempt->request;
     if (!is_success(request->reply.status) || !request->receive)
         return 0;
-    /* A server that ignores the range sends again what we have. */
+    if ((attempt->refused = !check_range(attempt)))
+        return 0;
+    /* A server that ignores the range sends again what we have, and goes on beyond what we want. */
     size_t known = smaller(request->offset - attempt->position, size);
-    attempt->position += size;
+    size_t taken = request->end ? smaller(request->end - attempt->position, size) : size;
+    attempt->position += taken;
     if (request->size && attempt->position > request->size) {
         error_set("%s is longer than the hub's listing says", request->url);
         attempt->refused = true;
-    } else if (known < size) {
-        attempt->refused = !request->receive(request->context, request->offset, data + known, size - known);
+    } else if (known < taken) {
+        attempt->refused = !request->receive(request->context, request->offset, data + known, taken - known);
         request->offset = attempt->position;
     }
-    return attempt->refused ? 0 : one * size;
+    return attempt->refused ? 0 : one * taken;
 }
 
 static int on_tick(void *context, curl_off_t total, curl_off_t heard, curl_off_t to_send, curl_off_t sent)
@@ -96,7 +129,7 @@ static int on_tick(void *context, curl_off_t total, curl_off_t heard, curl_off_t
         attempt->heard = heard;
         attempt->deadline = clock_now() + attempt->request->timeout;
     }
-    return clock_now() > attempt->deadline;
+    return clock_now() > attempt->deadline || is_cancelled(attempt->request);
 }
 
 static void start_curl(void)
@@ -150,7 +183,7 @@ static enum outcome judge_transfer(const struct http_request *request, CURLcode 
 {
     switch (code) {
     case CURLE_OK:
-        if (request->offset >= request->size)
+        if (request->offset >= end_of(request))
             return DONE;
         error_set("%s ends early", request->url);
         return TRY_AGAIN;
@@ -177,11 +210,13 @@ static enum outcome try_once(CURL *curl, struct http_request *request)
     request->offset = request->size ? request->offset : 0;
     struct attempt attempt = {
         .request = request, .first = request->offset, .deadline = clock_now() + request->timeout};
-    char range[32], detail[CURL_ERROR_SIZE] = "";
-    snprintf(range, sizeof range, "%llu-", (unsigned long long)request->offset);
+    char range[48], detail[CURL_ERROR_SIZE] = "";
+    int length = snprintf(range, sizeof range, "%llu-", (unsigned long long)request->offset);
+    if (request->end)
+        snprintf(range + length, sizeof range - length, "%llu", (unsigned long long)request->end - 1);
     curl_easy_setopt(curl, CURLOPT_URL, request->url);
     curl_easy_setopt(curl, request->receive ? CURLOPT_HTTPGET : CURLOPT_NOBODY, 1L);
-    curl_easy_setopt(curl, CURLOPT_RANGE, request->offset ? range : NULL);
+    curl_easy_setopt(curl, CURLOPT_RANGE, request->offset || request->end ? range : NULL);
     curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT_MS, (long)(request->timeout * 1000) + 1);
     curl_easy_setopt(curl, CURLOPT_HEADERDATA, &attempt);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, &attempt);
@@ -191,11 +226,18 @@ static enum outcome try_once(CURL *curl, struct http_request *request)
     curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, NULL);
     if (attempt.refused)
         return FAILED;
-    if (is_described(request) || (request->size && request->offset == request->size))
+    if (is_described(request) || (request->size && request->offset == end_of(request)))
         return DONE;
     if (!is_success(request->reply.status) && (code == CURLE_OK || code == CURLE_WRITE_ERROR))
         return judge_status(request);
     return judge_transfer(request, code, *detail ? detail : curl_easy_strerror(code));
+}
+
+static bool pause_for(const struct http_request *request, double seconds)
+{
+    for (double end = clock_now() + seconds; clock_now() < end && !is_cancelled(request);)
+        poll(NULL, 0, 20);
+    return !is_cancelled(request);
 }
 
 bool http_get(struct http *http, struct http_request *request)
@@ -215,9 +257,8 @@ bool http_get(struct http *http, struct http_request *request)
         curl_off_t asked = 0;
         curl_easy_getinfo(http->curl, CURLINFO_RETRY_AFTER, &asked);
         double pause = asked > 0 ? (double)asked : 0.0625 * (1 << smaller(failures, 7));
-        if (clock_now() + pause > deadline)
+        if (clock_now() + pause > deadline || !pause_for(request, pause))
             return false;
-        poll(NULL, 0, (int)(pause * 1000));
     }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <curl/curl.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -19,17 +20,18 @@ struct http_request {
     double timeout;  /* seconds of silence that end an attempt */
     double patience; /* seconds without new bytes after which no further attempt starts */
 
-    /* Of a file that never changes, the bytes from `offset` to `size` are received once each, in order.
-     * With a `size` of 0, every attempt starts again at offset 0. */
-    uint64_t offset, size;
+    /* Of a file that never changes, the bytes from `offset` to `end` are received once each, in order. An
+     * `end` of 0 is the file's `size`. With a `size` of 0, every attempt starts again at offset 0. */
+    uint64_t offset, end, size;
     bool (*receive)(void *context, uint64_t offset, const void *data, size_t size); /* NULL: headers only */
     void *context;
+    const atomic_bool *cancelled; /* or NULL */
 
     struct http_reply {
         long status;
         char code[64], message[512]; /* X-Error-Code and X-Error-Message */
         char link[2048];
-        char etag[128], length[32];
+        char etag[128], length[32], range[80];
     } reply;
 
     /* What the hub says of a file before it redirects to where that is stored. */

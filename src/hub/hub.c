@@ -11,6 +11,7 @@
 #include "base/json.h"
 #include "base/memory.h"
 #include "hub/download.h"
+#include "hub/upstream.h"
 
 static const char *const text_files[] = {
     "config.json",           "generation_config.json",
@@ -146,27 +147,94 @@ static bool select_weights(struct selection *selection, const char *snapshot)
                    repository->settings.cache, index_file);
 }
 
-static bool complete_snapshot(struct repository *repository, enum hub_files files, bool online,
-                              char snapshot[PATH_MAX])
+static json_t *describe_file(const struct repository *repository, const char *snapshot, const char *name)
+{
+    struct hub_file file;
+    if (!listing_find(repository, name, &file) && !download_is_done(repository, &file)) {
+        error_set("%s has no %s", repository->id, name);
+        return NULL;
+    }
+    if (download_is_done(repository, &file) && !file.large)
+        return store_describe_file(snapshot, name);
+    if (!download_check_hash(repository, &file))
+        return NULL;
+    return json_pack("{s:s, s:s, s:I}", "name", name, "key", file.hash, "size", (json_int_t)file.size);
+}
+
+/* The manifest of the selected files. */
+static json_t *describe(const struct selection *selection, const char *snapshot)
+{
+    const struct repository *repository = selection->repository;
+    json_t *files = json_array(), *unused;
+    json_t *manifest =
+        json_pack("{s:s, s:o, s:s, s:o}", "name", repository->id, "revision",
+                  json_of_text(repository->revision), "commit", repository->commit, "files", files);
+    bool ok = manifest || failure("out of memory");
+    const char *name;
+    json_object_foreach(selection->names, name, unused)
+    {
+        ok = ok && json_array_append_new(files, describe_file(repository, snapshot, name)) == 0;
+    }
+    if (!ok)
+        json_decref(manifest);
+    return ok ? manifest : NULL;
+}
+
+/* What is wanted of a model, and what came of it. */
+struct resolution {
+    enum hub_files files;
+    bool described; /* the weights are not fetched, but become `store` */
+    struct store *store;
+    char snapshot[PATH_MAX];
+};
+
+static bool complete_snapshot(struct repository *repository, struct resolution *resolution, bool online)
 {
     struct selection selection = {repository, online, json_object()};
+    char *snapshot = resolution->snapshot;
     bool ok = repository_path(repository, snapshot, "snapshots/%s", repository->commit) &&
               select_name(&selection, "config.json");
     for (size_t i = 0; i < COUNT_OF(text_files); i++)
         ok = ok && select_matches(&selection, text_files[i]);
-    ok = ok && (files == HUB_TEXT || select_weights(&selection, snapshot)) && obtain(&selection);
+    if (resolution->described)
+        ok =
+            ok && obtain(&selection) && select_weights(&selection, snapshot) &&
+            (online || check_cached(&selection)) &&
+            (resolution->store = store_open(describe(&selection, snapshot))) &&
+            (!store_is_whole(resolution->store) || obtain(&selection)); /* links files of an earlier commit */
+    else
+        ok = ok && (resolution->files == HUB_TEXT || select_weights(&selection, snapshot)) &&
+             obtain(&selection);
     json_decref(selection.names);
     return ok;
 }
 
-static bool resolve(struct repository *repository, enum hub_files files, char snapshot[PATH_MAX])
+/* Without the hub or a whole copy, the slices of an earlier run may do. Failing leaves the error as it is. */
+static bool recall_slices(struct repository *repository, struct resolution *resolution)
+{
+    char cause[ERROR_CAPACITY];
+    error_copy(cause);
+    struct store *store =
+        store_open(store_recall(repository->settings.slices, repository->id, repository->revision));
+    if (store && store->commit &&
+        repository_path(repository, resolution->snapshot, "snapshots/%s", store->commit) &&
+        folder_exists(resolution->snapshot)) {
+        store->offline = true;
+        resolution->store = store;
+        return true;
+    }
+    store_close(store);
+    return failure("%s", cause);
+}
+
+static bool resolve(struct repository *repository, struct resolution *resolution)
 {
     if (!repository->settings.offline && listing_from_hub(repository)) {
-        if (!complete_snapshot(repository, files, true, snapshot))
+        if (!complete_snapshot(repository, resolution, true))
             return false;
         /* A revision moves to a new commit only once that is whole, so that the old one works offline
          * until then. A cache that is read-only keeps the old one. */
-        if (files == HUB_ALL)
+        if (resolution->store ? store_is_whole(resolution->store) : resolution->files == HUB_ALL)
             listing_record_commit(repository);
         return true;
     }
@@ -174,23 +242,71 @@ static bool resolve(struct repository *repository, enum hub_files files, char sn
     snprintf(cause, sizeof cause, "%s",
              repository->settings.offline ? "HF_HUB_OFFLINE forbids downloads" : error_message());
     bool cached = listing_from_cache(repository);
-    if (cached && complete_snapshot(repository, files, false, snapshot))
+    if ((cached && complete_snapshot(repository, resolution, false)) ||
+        (resolution->described && recall_slices(repository, resolution)))
         return true;
     if (!cached && repository->refusal)
         return failure("%s", cause);
     return failure("%s, and %s", error_message(), cause);
 }
 
-char *hub_resolve(const char *model, enum hub_files files, hub_progress *progress, void *context)
+static char *find_folder(const char *model, struct resolution *resolution, hub_progress *progress,
+                         void *context)
 {
     if (folder_exists(model))
         return format_text("%s", model);
     struct repository repository;
-    char snapshot[PATH_MAX];
     bool ok = repository_open(&repository, model);
     repository.progress = progress;
     repository.context = context;
-    ok = ok && resolve(&repository, files, snapshot);
+    ok = ok && resolve(&repository, resolution);
     repository_close(&repository);
-    return ok ? format_text("%s", snapshot) : NULL;
+    return ok ? format_text("%s", resolution->snapshot) : NULL;
+}
+
+char *hub_resolve(const char *model, enum hub_files files, hub_progress *progress, void *context)
+{
+    return find_folder(model, &(struct resolution){.files = files}, progress, context);
+}
+
+char *hub_open(const char *model, struct store **store, hub_progress *progress, void *context)
+{
+    struct resolution resolution = {.files = HUB_ALL, .described = true};
+    char *folder = find_folder(model, &resolution, progress, context);
+    if (!folder)
+        store_close(resolution.store);
+    if ((*store = folder ? resolution.store : NULL))
+        (*store)->supplier = upstream_supply;
+    return folder;
+}
+
+static bool select_shard(struct selection *selection, const struct shard *shard)
+{
+    json_t *entry = json_pack("{s:I, s:s}", "size", (json_int_t)shard->size,
+                              is_hash(shard->key, SHA256_DIGITS) ? "lfs_sha256" : "blob_id", shard->key);
+    return (json_object_set_new(selection->repository->listing, shard->name, entry) == 0 ||
+            failure("out of memory")) &&
+           select_name(selection, shard->name);
+}
+
+bool hub_complete(struct store *store, hub_progress *progress, void *context)
+{
+    struct repository repository;
+    struct selection selection = {&repository, true, json_object()};
+    bool ok = repository_open(&repository, store->name);
+    repository.revision = store->revision;
+    memcpy(repository.commit, store->commit, SHA1_DIGITS);
+    repository.listing = json_object();
+    repository.progress = progress;
+    repository.context = context;
+    for (size_t i = 0; ok && i < store->count; i++)
+        ok = select_shard(&selection, &store->shards[i]);
+    ok = ok && obtain(&selection);
+    for (size_t i = 0; ok && i < store->count; i++)
+        store->shards[i].whole = true;
+    if (ok)
+        listing_record_commit(&repository);
+    json_decref(selection.names);
+    repository_close(&repository);
+    return ok;
 }

@@ -1,7 +1,10 @@
 /* Finds a model: in a local folder, in the Hugging Face cache, or on the hub. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
+
+struct store;
 
 /* Called as `file` arrives, also while another process is the one fetching it. `done` equals `total`
  * once, when the file is whole and checked. Files that were cached already are not reported. */
@@ -16,3 +19,10 @@ enum hub_files {
  * ORG/NAME or ORG/NAME@REVISION, after downloading what that lacks. Any number of processes may ask
  * at once. `progress` may be NULL. Release the result with free. */
 char *hub_resolve(const char *model, enum hub_files files, hub_progress *progress, void *context);
+
+/* The same without fetching weights. For an id it also gives a store of them, which the caller closes. That
+ * asks the hub for what is read before there is a plan. */
+char *hub_open(const char *model, struct store **store, hub_progress *progress, void *context);
+
+/* Brings all of such a store's files whole into the Hugging Face cache. */
+bool hub_complete(struct store *store, hub_progress *progress, void *context);

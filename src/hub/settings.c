@@ -9,6 +9,7 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "hub/pack.h"
 
 enum { LONGEST_TOKEN = 16 << 10, LONGEST_TIMEOUT = 3600 };
 
@@ -50,6 +51,15 @@ static char *find_home(void)
 {
     const char *home = variable("HF_HOME", NULL), *caches = variable("XDG_CACHE_HOME", NULL);
     return home ? expand(home, "") : expand(caches ? caches : "~/.cache", "/huggingface");
+}
+
+static char *find_slices(const char *home)
+{
+    const char *named = variable("YOKE_CACHE", NULL);
+    char *root = named ? expand(named, "") : format_text("%s/yoke", home);
+    char *slices = root ? format_text("%s/slices-%d", root, PACK_VERSION) : NULL;
+    free(root);
+    return slices;
 }
 
 static bool accept_token(struct hub_settings *settings, const char *source, const char *text)
@@ -122,8 +132,8 @@ bool hub_settings_read(struct hub_settings *settings)
     const char *cache = variable("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE");
     char *home = find_home();
     bool ok = home && (settings->cache = cache ? expand(cache, "") : format_text("%s/hub", home)) &&
-              read_token(settings, home) && read_endpoint(settings) &&
-              read_timeout("HF_HUB_ETAG_TIMEOUT", &settings->answer_timeout) &&
+              (settings->slices = find_slices(home)) && read_token(settings, home) &&
+              read_endpoint(settings) && read_timeout("HF_HUB_ETAG_TIMEOUT", &settings->answer_timeout) &&
               read_timeout("HF_HUB_DOWNLOAD_TIMEOUT", &settings->stall_timeout);
     free(home);
     return ok;
@@ -133,6 +143,7 @@ void hub_settings_free(struct hub_settings *settings)
 {
     free(settings->endpoint);
     free(settings->cache);
+    free(settings->slices);
     free(settings->token);
     *settings = (struct hub_settings){0};
 }

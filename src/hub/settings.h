@@ -3,10 +3,13 @@
 
 #include <stdbool.h>
 
+/* In stall timeouts: how long a file may make no progress. */
+enum { RETRY_PATIENCE = 4 };
+
 struct hub_settings {
-    char *endpoint; /* without a final slash */
-    char *cache;
-    char *token;                                   /* NULL if there is none */
+    char *endpoint;       /* without a final slash */
+    char *cache, *slices; /* the Hugging Face cache, and our store for one version of its format */
+    char *token;          /* NULL if there is none */
     const char *authority_file, *authority_folder; /* certificates to trust; NULL for the system's */
     bool offline;
     double answer_timeout, stall_timeout; /* seconds of silence: for a listing, and within a file */

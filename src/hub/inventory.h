@@ -1,0 +1,15 @@
+/* What this machine's two caches hold. */
+#pragma once
+
+#include <jansson.h>
+#include <stdbool.h>
+
+/* For each model by its name, the "slice_bytes" in our store and the "whole_bytes" in the Hugging Face cache.
+ */
+json_t *inventory_list(void);
+
+/* Deletes a model from both, by the name that the list has. The folder of that name is never touched. */
+bool inventory_remove(const char *name);
+
+/* Deletes a folder and what is in it, and follows no link. It need not exist. */
+bool tree_remove(const char *path);

@@ -1,0 +1,271 @@
+#include "hub/shard.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/system.h"
+
+/* A draft is written in one go, so one of this age is that of a process that was killed. */
+enum { ABANDONED_SECONDS = 3600 };
+
+static bool holds_table(const struct shard *shard, const struct pack *pack, const struct patches *table)
+{
+    uint64_t size = pack_data_start(table->count);
+    for (size_t i = 0; i < table->count; i++)
+        if (!patch_fits(&table->items[i], shard->size) || (size += patch_size(&table->items[i])) > pack->size)
+            return false;
+    return size == pack->size;
+}
+
+/* Takes over the pack if it succeeds. */
+static bool enter(struct shard *shard, const struct pack *pack, const struct patch *patches, size_t count)
+{
+    struct patches *held = &shard->held;
+    if (!reserve(&shard->packs, &shard->pack_capacity, shard->pack_count + 1, sizeof *shard->packs) ||
+        !reserve(&held->items, &held->capacity, held->count + count, sizeof *held->items) ||
+        !reserve(&shard->lodgings, &shard->lodging_capacity, shard->lodging_count + count,
+                 sizeof *shard->lodgings))
+        return false;
+    uint64_t offset = pack_data_start(count);
+    for (size_t i = 0; i < count; i++) {
+        struct patch *patch = &held->items[held->count++];
+        *patch = patches[i];
+        patch->shard = shard->number;
+        patch->tag = shard->lodging_count;
+        shard->lodgings[shard->lodging_count++] = (struct lodging){shard->pack_count, offset};
+        offset += patch_size(patch);
+    }
+    shard->packs[shard->pack_count++] = *pack;
+    return true;
+}
+
+static void sweep_draft(DIR *folder, const char *name)
+{
+    struct stat status;
+    if (strstr(name, ".part") && fstatat(dirfd(folder), name, &status, 0) == 0 &&
+        time(NULL) - status.st_mtime > ABANDONED_SECONDS)
+        unlinkat(dirfd(folder), name, 0);
+}
+
+bool shard_scan(struct shard *shard)
+{
+    DIR *folder = opendir(shard->folder);
+    if (!folder)
+        return true;
+    struct patches table = {0};
+    bool ok = true;
+    for (struct dirent *item; ok && (item = readdir(folder));) {
+        sweep_draft(folder, item->d_name);
+        struct pack pack = {0};
+        bool usable = is_pack_name(item->d_name) && pack_open(&pack, shard->folder, item->d_name, &table) &&
+                      holds_table(shard, &pack, &table);
+        if (!usable || !(ok = enter(shard, &pack, table.items, table.count)))
+            free(pack.path);
+    }
+    closedir(folder);
+    free(table.items);
+    patches_sort(&shard->held);
+    return ok;
+}
+
+void shard_free(struct shard *shard)
+{
+    for (size_t i = 0; i < shard->pack_count; i++)
+        free(shard->packs[i].path);
+    free(shard->packs);
+    free(shard->held.items);
+    free(shard->lodgings);
+}
+
+bool shard_keep(struct shard *shard, const struct patch *patches, size_t count, const void *data,
+                bool checked)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    struct pack pack;
+    bool ok = (pack_write(&pack, shard->folder, patches, count, data) && (!checked || pack_approve(&pack))) ||
+              failure("%s; make room, or set YOKE_CACHE to another disk", error_message());
+    pack.wanted = true;
+    pthread_mutex_lock(&lock);
+    ok = ok && enter(shard, &pack, patches, count);
+    patches_sort(&shard->held);
+    pthread_mutex_unlock(&lock);
+    if (!ok)
+        free(pack.path);
+    return ok;
+}
+
+static struct pack *pack_of(const struct shard *shard, const struct patch *holder)
+{
+    return &shard->packs[shard->lodgings[holder->tag].pack];
+}
+
+/* From the first byte to the last of a part, in the pack of the patch that holds it. */
+static struct extent hull_in_pack(const struct shard *shard, const struct patch *part,
+                                  const struct patch *holder)
+{
+    return patch_hull(&(struct patch){
+        .start = shard->lodgings[holder->tag].offset,
+        .stride = extent_size(holder->bytes),
+        .rows = {part->rows.first - holder->rows.first, part->rows.end - holder->rows.first},
+        .bytes = {part->bytes.first - holder->bytes.first, part->bytes.end - holder->bytes.first}});
+}
+
+struct reading {
+    const struct shard *shard;
+    const struct patch *patch;
+    char *data;
+    size_t pitch;
+};
+
+static bool read_part(void *context, const struct patch *part, const struct patch *holder)
+{
+    const struct reading *reading = context;
+    const struct shard *shard = reading->shard;
+    if (!holder)
+        return failure("byte %llu of %s is not on this machine", (unsigned long long)patch_hull(part).first,
+                       shard->path);
+    const char *data;
+    void *memory = pack_read(pack_of(shard, holder), hull_in_pack(shard, part, holder), &data);
+    if (!memory)
+        return false;
+    size_t offset = (part->rows.first - reading->patch->rows.first) * reading->pitch + part->bytes.first -
+                    reading->patch->bytes.first;
+    patch_copy(part, reading->data + offset, reading->pitch, data, extent_size(holder->bytes));
+    free(memory);
+    return true;
+}
+
+static bool read_whole(const struct shard *shard, const struct patch *patch, void *data, size_t pitch)
+{
+    int descriptor = open(shard->path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0)
+        return system_failure("cannot open %s", shard->path);
+    struct extent hull = patch_hull(patch);
+    bool direct = pitch == patch->stride || extent_size(patch->rows) == 1;
+    void *memory = direct ? NULL : allocate(extent_size(hull), 1);
+    bool ok = (direct || memory) &&
+              file_read_at(descriptor, shard->path, hull.first, direct ? data : memory, extent_size(hull));
+    if (ok && !direct)
+        patch_copy(patch, data, pitch, memory, patch->stride);
+    free(memory);
+    close(descriptor);
+    return ok;
+}
+
+bool shard_read(const struct shard *shard, const struct patch *patch, void *data, size_t pitch)
+{
+    if (shard->whole)
+        return patch_size(patch) == 0 || read_whole(shard, patch, data, pitch);
+    return patches_cover(&shard->held, patch, read_part, &(struct reading){shard, patch, data, pitch});
+}
+
+static bool read_part_ahead(void *context, const struct patch *part, const struct patch *holder)
+{
+    const struct shard *shard = context;
+    if (holder) {
+        struct extent hull = hull_in_pack(shard, part, holder);
+        system_read_ahead(pack_of(shard, holder)->path, hull.first, extent_size(hull));
+    }
+    return true;
+}
+
+void shard_read_ahead(const struct shard *shard, const struct patch *patch)
+{
+    if (!shard->whole)
+        patches_cover(&shard->held, patch, read_part_ahead, (void *)shard);
+    else if (patch_size(patch))
+        system_read_ahead(shard->path, patch_hull(patch).first, extent_size(patch_hull(patch)));
+}
+
+struct inquiry {
+    struct shard *shard;
+    struct patches *missing;
+};
+
+static bool note_part(void *context, const struct patch *part, const struct patch *holder)
+{
+    const struct inquiry *inquiry = context;
+    if (holder)
+        pack_of(inquiry->shard, holder)->wanted = true;
+    return holder || patches_add(inquiry->missing, part);
+}
+
+bool shard_find_missing(struct shard *shard, const struct patch *patch, struct patches *missing)
+{
+    return shard->whole || patches_cover(&shard->held, patch, note_part, &(struct inquiry){shard, missing});
+}
+
+static bool is_unchecked(const struct pack *pack)
+{
+    return !pack->checked && !pack->dropped;
+}
+
+bool shard_in_doubt(const struct shard *shard)
+{
+    for (size_t i = 0; !shard->whole && i < shard->pack_count; i++)
+        if (shard->packs[i].wanted && is_unchecked(&shard->packs[i]))
+            return true;
+    return false;
+}
+
+bool shard_list_unchecked(const struct shard *shard, struct patches *list)
+{
+    for (size_t i = 0; i < shard->held.count; i++)
+        if (is_unchecked(pack_of(shard, &shard->held.items[i])) && !patches_add(list, &shard->held.items[i]))
+            return false;
+    return true;
+}
+
+static void delete_dropped(struct shard *shard)
+{
+    struct patches *held = &shard->held;
+    size_t kept = 0;
+    for (size_t i = 0; i < held->count; i++)
+        if (!pack_of(shard, &held->items[i])->dropped)
+            held->items[kept++] = held->items[i];
+    held->count = kept;
+    for (size_t i = 0; i < shard->pack_count; i++) {
+        struct pack *pack = &shard->packs[i];
+        if (pack->dropped && pack->path) {
+            pack_delete(pack);
+            free(pack->path);
+            pack->path = NULL;
+        }
+    }
+}
+
+bool shard_settle(struct shard *shard, bool approved)
+{
+    for (size_t i = 0; i < shard->pack_count; i++) {
+        if (!is_unchecked(&shard->packs[i]))
+            continue;
+        if (approved && !pack_approve(&shard->packs[i]))
+            return false;
+        shard->packs[i].dropped = !approved;
+    }
+    delete_dropped(shard);
+    return true;
+}
+
+void shard_verify(struct shard *shard)
+{
+    for (struct pack *pack = shard->packs; pack && pack < shard->packs + shard->pack_count; pack++)
+        pack->dropped = pack->dropped || (pack->wanted && !pack_verify(pack));
+    delete_dropped(shard);
+}
+
+void shard_forget_header(struct shard *shard)
+{
+    for (size_t i = 0; i < shard->held.count && shard->held.items[i].start == 0; i++) {
+        struct pack *pack = pack_of(shard, &shard->held.items[i]);
+        pack->dropped = !pack->checked;
+    }
+    delete_dropped(shard);
+}

@@ -1,0 +1,61 @@
+/* One weight file as this machine has it: whole, or as patches in the packs of a folder. */
+#pragma once
+
+#include "hub/pack.h"
+
+struct shard {
+    const char *name; /* within the model */
+    const char *key;  /* the hub's hash of the file, or for a plain folder one of its place, size and time */
+    const char *path; /* where the whole file is or would be */
+    const char *folder; /* of its packs */
+    uint64_t number, size;
+    bool whole;
+    bool streamed; /* rank 0 has it whole */
+
+    struct pack *packs;
+    struct patches held; /* sorted. A tag is an index into `lodgings` */
+    struct lodging {
+        size_t pack;
+        uint64_t offset;
+    } * lodgings;
+    size_t pack_count, pack_capacity, lodging_count, lodging_capacity;
+};
+
+/* Some bytes that belong to no tensor. */
+static inline struct patch shard_bytes(const struct shard *shard, struct extent extent)
+{
+    return (struct patch){.shard = shard->number, .stride = shard->size, .rows = {0, 1}, .bytes = extent};
+}
+
+/* Finds the packs that earlier runs left. Those that cannot be read are as good as absent. */
+bool shard_scan(struct shard *shard);
+void shard_free(struct shard *shard);
+
+/* Adds a pack. Many threads may do so at once, but not while any makes one of the calls below. */
+bool shard_keep(struct shard *shard, const struct patch *patches, size_t count, const void *data,
+                bool checked);
+
+/* Puts the patch's rows `pitch` bytes apart. If that is its stride, what lies between them may be filled too.
+ * No file stays open, since a model may have more than a process may open. Any number of threads may read. */
+bool shard_read(const struct shard *shard, const struct patch *patch, void *data, size_t pitch);
+
+/* Asks the disk for the patch, and does not wait. */
+void shard_read_ahead(const struct shard *shard, const struct patch *patch);
+
+/* Appends what this machine lacks of the patch, and marks the packs that have the rest as wanted. */
+bool shard_find_missing(struct shard *shard, const struct patch *patch, struct patches *missing);
+
+/* Whether a wanted pack is unchecked. */
+bool shard_in_doubt(const struct shard *shard);
+
+/* Appends the patches of all unchecked packs. */
+bool shard_list_unchecked(const struct shard *shard, struct patches *list);
+
+/* Approves the unchecked packs, or deletes them. */
+bool shard_settle(struct shard *shard, bool approved);
+
+/* Drops the wanted packs that are damaged. */
+void shard_verify(struct shard *shard);
+
+/* Deletes the unchecked packs that hold the header. */
+void shard_forget_header(struct shard *shard);

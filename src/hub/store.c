@@ -1,0 +1,284 @@
+#include "hub/store.h"
+
+#include <dirent.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "base/file.h"
+#include "base/json.h"
+#include "base/random.h"
+#include "hub/inventory.h"
+#include "hub/repository.h"
+
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#endif
+
+char *store_place(const char *root, const char *name)
+{
+    char readable[65];
+    size_t length = strlen(name), kept = smaller(length, sizeof readable - 1);
+    for (size_t i = 0; i <= kept; i++) {
+        char letter = name[length - kept + i];
+        bool plain = (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z') ||
+                     (letter >= '0' && letter <= '9') || letter == '.' || !letter;
+        readable[i] = (char)(plain ? letter : '-');
+    }
+    return format_text("%s/%016" PRIx64 "-%s", root, hash_bytes(0, name, length), readable);
+}
+
+/* Takes `text`, which may be NULL after a failure. */
+static const char *adopt_text(struct store *store, char *text)
+{
+    const char *copy = text ? arena_copy(&store->arena, text, strlen(text)) : NULL;
+    free(text);
+    return copy;
+}
+
+static bool read_manifest(struct store *store)
+{
+    const json_t *files = json_member(store->manifest, "files");
+    store->name = json_text(store->manifest, "name");
+    store->revision = json_text(store->manifest, "revision");
+    store->commit = json_text(store->manifest, "commit");
+    size_t count = json_array_size(files);
+    bool ok = store->name && count > 0 && count <= MOST_SHARDS &&
+              (!store->commit ||
+               (is_hash(store->commit, SHA1_DIGITS) && store->revision && is_plain_path(store->revision)));
+    if (ok && !(store->shards = arena_allocate(&store->arena, count, sizeof *store->shards)))
+        return false;
+    for (; ok && store->count < count; store->count++) {
+        const json_t *file = json_array_get(files, store->count);
+        json_int_t size = json_integer_value(json_member(file, "size"));
+        struct shard *shard = &store->shards[store->count];
+        *shard = (struct shard){.name = json_text(file, "name"),
+                                .key = json_text(file, "key"),
+                                .number = store->count,
+                                .size = size,
+                                .streamed = json_is_true(json_member(file, "whole"))};
+        ok = shard->name && size >= 0 && (!store->commit || is_plain_path(shard->name)) &&
+             (is_hash(shard->key, SHA256_DIGITS) || is_hash(shard->key, SHA1_DIGITS));
+    }
+    return ok || failure("the list of the weight files of %s is malformed, or longer than %d",
+                         store->name ? store->name : "the model", MOST_SHARDS);
+}
+
+static struct store *store_create(json_t *manifest)
+{
+    struct store *store = manifest ? allocate(1, sizeof *store) : NULL;
+    if (!store) {
+        json_decref(manifest);
+        return NULL;
+    }
+    store->manifest = manifest;
+    if (read_manifest(store))
+        return store;
+    store_close(store);
+    return NULL;
+}
+
+json_t *store_describe_file(const char *folder, const char *name)
+{
+    char *path = format_text("%s/%s", folder, name), key[SHA256_DIGITS + 1];
+    struct stat status;
+    bool ok = path && (stat(path, &status) == 0 || system_failure("cannot open %s", path));
+    free(path);
+    if (!ok)
+        return NULL;
+    uint64_t facts[] = {hash_bytes(0, name, strlen(name)), status.st_ino, status.st_size,
+                        status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+    uint8_t digest[SHA256_DIGITS / 2];
+    crypto_hash_sha256(digest, (const uint8_t *)facts, sizeof facts);
+    sodium_bin2hex(key, sizeof key, digest, sizeof digest);
+    json_t *file = json_pack("{s:s, s:s, s:I}", "name", name, "key", key, "size", (json_int_t)status.st_size);
+    if (!file)
+        error_set("out of memory");
+    return file;
+}
+
+struct store *store_of_folder(const char *folder, json_t *names)
+{
+    char *full = realpath(folder, NULL);
+    json_t *files = json_array(), *unused;
+    json_t *manifest = json_pack("{s:o, s:o}", "name", json_of_text(full ? full : folder), "files", files);
+    free(full);
+    bool ok = manifest || failure("out of memory");
+    const char *name;
+    json_object_foreach(names, name, unused)
+    {
+        ok = ok && json_array_append_new(files, store_describe_file(folder, name)) == 0;
+    }
+    struct store *store = ok ? store_create(json_incref(manifest)) : NULL;
+    json_decref(manifest);
+    for (size_t i = 0; store && ok && i < store->count; i++) {
+        struct shard *shard = &store->shards[i];
+        shard->whole = true;
+        ok = (shard->path = adopt_text(store, format_text("%s/%s", folder, shard->name)));
+    }
+    if (!ok)
+        store_close(store);
+    return ok ? store : NULL;
+}
+
+static bool find_in_cache(struct store *store, struct shard *shard, const struct repository *repository)
+{
+    char paths[2][PATH_MAX];
+    if (!repository_path(repository, paths[0], "snapshots/%s/%s", store->commit, shard->name) ||
+        !repository_path(repository, paths[1], "blobs/%s", shard->key))
+        return false;
+    const char *path = paths[0];
+    for (size_t i = 0; !shard->whole && i < COUNT_OF(paths); i++) {
+        struct stat status;
+        shard->whole = stat(paths[i], &status) == 0 && S_ISREG(status.st_mode) &&
+                       (uint64_t)status.st_size == shard->size;
+        path = shard->whole ? paths[i] : path;
+    }
+    return (shard->path = arena_copy(&store->arena, path, strlen(path)));
+}
+
+/* A folder has no revisions, so what its files once were is of no more use. */
+static void remove_outdated(const struct store *store)
+{
+    DIR *folder = opendir(store->folder);
+    for (struct dirent *item; folder && (item = readdir(folder));) {
+        bool outdated = is_hash(item->d_name, SHA256_DIGITS);
+        for (size_t i = 0; outdated && i < store->count; i++)
+            outdated = strcmp(item->d_name, store->shards[i].key) != 0;
+        char *path = outdated ? format_text("%s/%s", store->folder, item->d_name) : NULL;
+        if (path)
+            tree_remove(path);
+        free(path);
+    }
+    if (folder)
+        closedir(folder);
+}
+
+static bool find_shards(struct store *store, const struct repository *repository)
+{
+    store->offline = repository->settings.offline;
+    for (struct shard *shard = store->shards; shard < store->shards + store->count; shard++) {
+        if (store->commit
+                ? !find_in_cache(store, shard, repository)
+                : !(shard->path = adopt_text(store, format_text("%s/%s", store->name, shard->name))))
+            return false;
+        if (shard->whole)
+            continue;
+        if (!store->folder &&
+            !(store->folder = adopt_text(store, store_place(repository->settings.slices, store->name))))
+            return false;
+        if (!(shard->folder = adopt_text(store, format_text("%s/%s", store->folder, shard->key))) ||
+            !shard_scan(shard))
+            return false;
+    }
+    if (store->folder && !store->commit)
+        remove_outdated(store);
+    return store_record(store, false);
+}
+
+struct store *store_open(json_t *manifest)
+{
+    struct store *store = store_create(manifest);
+    struct repository repository = {0};
+    bool ok = store &&
+              (store->commit ? repository_open(&repository, store->name)
+                             : hub_settings_read(&repository.settings)) &&
+              find_shards(store, &repository);
+    repository_close(&repository);
+    if (!ok)
+        store_close(store);
+    return ok ? store : NULL;
+}
+
+void store_close(struct store *store)
+{
+    if (!store)
+        return;
+    for (size_t i = 0; i < store->count; i++)
+        shard_free(&store->shards[i]);
+    json_decref(store->manifest);
+    arena_free(&store->arena);
+    free(store);
+}
+
+json_t *store_describe(const struct store *store)
+{
+    json_t *manifest = json_deep_copy(store->manifest);
+    for (size_t i = 0; i < store->count; i++)
+        json_object_set_new(json_array_get(json_member(manifest, "files"), i), "whole",
+                            json_boolean(store->shards[i].whole));
+    return manifest;
+}
+
+static char *manifest_path(const char *folder, const char *revision)
+{
+    return format_text("%s/%016" PRIx64 ".json", folder,
+                       revision ? hash_bytes(0, revision, strlen(revision)) : 0);
+}
+
+bool store_record(const struct store *store, bool replace)
+{
+    if (!store->folder)
+        return true;
+    char *path = manifest_path(store->folder, store->revision);
+    json_t *saved = path && file_exists(path) ? json_read(path) : NULL;
+    bool current = saved && (!replace || json_equal(saved, store->manifest));
+    bool ok = current || (path && folder_create(store->folder) &&
+                          json_write(store->folder, strrchr(path, '/') + 1, store->manifest));
+    json_decref(saved);
+    free(path);
+    return ok || failure("%s; make room, or set YOKE_CACHE to another disk", error_message());
+}
+
+json_t *store_recall(const char *root, const char *name, const char *revision)
+{
+    char *folder = store_place(root, name), *path = folder ? manifest_path(folder, revision) : NULL;
+    json_t *manifest = path ? json_read(path) : NULL;
+    free(folder);
+    free(path);
+    return manifest;
+}
+
+bool store_is_whole(const struct store *store)
+{
+    for (size_t i = 0; i < store->count; i++)
+        if (!store->shards[i].whole)
+            return false;
+    return true;
+}
+
+bool store_check(const struct store *store, const struct patch *patches, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (patches[i].shard >= store->count ||
+            !patch_fits(&patches[i], store->shards[patches[i].shard].size))
+            return failure("a rank names bytes that %s does not have", store->name);
+    return true;
+}
+
+bool store_find_missing(struct store *store, const struct patches *wanted, struct patches *missing)
+{
+    for (struct shard *shard = store->shards; shard < store->shards + store->count; shard++)
+        for (size_t i = 0; i < shard->pack_count; i++)
+            shard->packs[i].wanted = false;
+    for (size_t i = 0; i < wanted->count; i++)
+        if (!shard_find_missing(&store->shards[wanted->items[i].shard], &wanted->items[i], missing))
+            return false;
+    return true;
+}
+
+bool store_obtain(struct store *store, const struct patches *wanted)
+{
+    struct patches missing = {0};
+    bool ok = store_find_missing(store, wanted, &missing) && patches_tidy(&missing) &&
+              (missing.count == 0 || store->supplier(store->context, store, &missing));
+    free(missing.items);
+    return ok;
+}
+
+void store_forget_headers(struct store *store)
+{
+    for (size_t i = 0; i < store->count; i++)
+        shard_forget_header(&store->shards[i]);
+}

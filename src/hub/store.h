@@ -1,0 +1,64 @@
+/* A model's weight files as this machine has them.
+ *
+ * A manifest says which they are, the same on every rank. It has the model's "name", which is its id or the
+ * full path of its folder on rank 0, for an id its "revision" and "commit", and "files", each with a "name",
+ * a "key" and a "size". */
+#pragma once
+
+#include <jansson.h>
+
+#include "base/memory.h"
+#include "hub/shard.h"
+
+enum { MOST_SHARDS = 1 << 16 };
+
+struct store;
+
+/* Makes the store have a tidy list of patches that it lacks. */
+typedef bool store_supplier(void *context, struct store *store, const struct patches *missing);
+
+struct store {
+    json_t *manifest;
+    const char *name, *revision, *commit; /* the last two are NULL for a folder */
+    const char *folder;                   /* for slices; NULL if every file was whole */
+    struct shard *shards;
+    size_t count;
+    bool offline; /* the hub cannot be asked */
+    store_supplier *supplier;
+    void *context;
+    struct arena arena;
+};
+
+/* Of files in a plain folder, whose names are the keys of an object. */
+struct store *store_of_folder(const char *folder, json_t *names);
+
+/* Takes the reference to the manifest, which may be NULL after a failure, and checks it. */
+struct store *store_open(json_t *manifest);
+void store_close(struct store *store); /* takes NULL too */
+
+/* An entry of "files" for one that is here, and has no hash. */
+json_t *store_describe_file(const char *folder, const char *name);
+
+/* The manifest for other ranks: each file also says whether it is "whole" here. */
+json_t *store_describe(const struct store *store);
+
+/* Saves the manifest beside the slices, if there may be any, and reads one back. */
+bool store_record(const struct store *store, bool replace);
+json_t *store_recall(const char *root, const char *name, const char *revision);
+
+/* The folder under `root` for the slices of all revisions of a model. Release it with free. */
+char *store_place(const char *root, const char *name);
+
+bool store_is_whole(const struct store *store);
+
+/* Fails unless each patch lies in its file. */
+bool store_check(const struct store *store, const struct patch *patches, size_t count);
+
+/* Appends what this machine lacks of a list. Only the packs that have the rest are then wanted. */
+bool store_find_missing(struct store *store, const struct patches *wanted, struct patches *missing);
+
+/* Has the supplier bring what it lacks. It is for the little that is read before there is a plan. */
+bool store_obtain(struct store *store, const struct patches *wanted);
+
+/* After the model failed to open: headers that were never checked may be why, and must not stay. */
+void store_forget_headers(struct store *store);
