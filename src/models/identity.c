@@ -1,9 +1,12 @@
 #include "models/identity.h"
 
+#include <stdlib.h>
+
 #include "base/random.h"
 
 /* The tensors share so many pieces, and each has at least one. */
 enum { PIECES = 8192, PIECE_BYTES = 4096 };
+enum { GLANCED_TENSORS = 256 };
 
 /* Tools and people change these without making another model. */
 static const char *const incidental[] = {"_name_or_path", "transformers_version", "eos_token_id"};
@@ -35,31 +38,74 @@ static uint64_t hash_json(json_t *value)
     return hash;
 }
 
+struct sample {
+    size_t pieces, size; /* of each piece */
+};
+
+static struct sample sample_of(const struct tensor *tensor, size_t most_pieces)
+{
+    return (struct sample){smaller(divide_up(tensor->size, PIECE_BYTES), most_pieces),
+                           smaller(tensor->size, PIECE_BYTES)};
+}
+
 /* The pieces are evenly spaced from the tensor's end, where added tokens are, to its start. */
-static bool hash_tensor(const struct tensor *tensor, size_t most_pieces, uint64_t *hash)
+static uint64_t piece_offset(const struct tensor *tensor, struct sample sample, size_t index)
+{
+    uint64_t last = tensor->size - sample.size;
+    return last - last * index / larger(sample.pieces - 1, 1);
+}
+
+static bool want_pieces(const struct tensor *tensor, size_t most_pieces, struct patches *wanted)
+{
+    struct sample sample = sample_of(tensor, most_pieces);
+    for (size_t i = 0; !tensor->shard->whole && i < sample.pieces; i++)
+        if (!tensor_want(tensor, piece_offset(tensor, sample, i), sample.size, wanted))
+            return false;
+    return true;
+}
+
+static bool add_hash(const struct tensor *tensor, size_t most_pieces, uint64_t *sum)
 {
     uint8_t piece[PIECE_BYTES];
-    size_t size = smaller(tensor->size, sizeof piece);
-    size_t pieces = smaller(divide_up(tensor->size, sizeof piece), most_pieces);
-    *hash = hash_bytes(tensor->size, tensor->name, strlen(tensor->name));
-    for (size_t i = 0; i < pieces; i++) {
-        uint64_t last = tensor->size - size;
-        if (!tensor_read(tensor, last - last * i / larger(pieces - 1, 1), piece, size))
+    struct sample sample = sample_of(tensor, most_pieces);
+    uint64_t hash = hash_bytes(tensor->size, tensor->name, strlen(tensor->name));
+    for (size_t i = 0; i < sample.pieces; i++) {
+        if (!tensor_read(tensor, piece_offset(tensor, sample, i), piece, sample.size))
             return false;
-        *hash = hash_bytes(*hash, piece, size);
+        hash = hash_bytes(hash, piece, sample.size);
     }
+    *sum += hash;
     return true;
+}
+
+/* Adds the hash of every `step`th tensor. */
+static bool add_hashes(const struct checkpoint *checkpoint, size_t step, size_t most_pieces, uint64_t *sum)
+{
+    const struct tensors *tensors = &checkpoint->tensors;
+    struct patches wanted = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && i < tensors->count; i += step)
+        ok = want_pieces(&tensors->items[i], most_pieces, &wanted);
+    ok = ok && (wanted.count == 0 || store_obtain(checkpoint->store, &wanted));
+    free(wanted.items);
+    for (size_t i = 0; ok && i < tensors->count; i += step)
+        ok = add_hash(&tensors->items[i], most_pieces, sum);
+    return ok;
 }
 
 bool model_identify(const struct model *model, struct identity *identity)
 {
-    const struct tensors *tensors = &model->checkpoint.tensors;
+    size_t count = larger(model->checkpoint.tensors.count, 1);
     *identity = (struct identity){.config = hash_json(model->config)};
-    for (size_t i = 0; i < tensors->count; i++) {
-        uint64_t hash;
-        if (!hash_tensor(&tensors->items[i], divide_up(PIECES, tensors->count), &hash))
-            return false;
-        identity->weights += hash;
-    }
-    return true;
+    return add_hashes(&model->checkpoint, 1, divide_up(PIECES, count), &identity->weights);
+}
+
+bool model_glance(const struct model *model, uint64_t *hash)
+{
+    /* A step with a factor in common with a layer's count of tensors would never see some kinds. */
+    size_t step = model->checkpoint.tensors.count / GLANCED_TENSORS + 1;
+    while (step % 2 == 0 || step % 3 == 0)
+        step++;
+    *hash = hash_json(model->config);
+    return add_hashes(&model->checkpoint, step, 2, hash);
 }

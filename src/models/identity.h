@@ -9,6 +9,9 @@ struct identity {
     uint64_t weights; /* however they are spread over files; 0 if they are random */
 };
 
-/* Reads a sample of every tensor, not the whole model. Saved prompt caches hold the result, so how it is
- * computed is part of their format. */
+/* Reads a sample of every tensor, not the whole model, and fetches what this machine lacks of it. Saved
+ * prompt caches hold the result, so how it is computed is part of their format. */
 bool model_identify(const struct model *model, struct identity *identity);
+
+/* One number from a far smaller sample, with which ranks compare their folders at each start. */
+bool model_glance(const struct model *model, uint64_t *hash);

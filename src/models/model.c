@@ -150,16 +150,28 @@ static bool add_stops(struct model *model, const char *file, const json_t *confi
 
 struct model *model_open(const struct model_source *source)
 {
+    return model_open_with(source, NULL, NULL);
+}
+
+struct model *model_open_with(const struct model_source *source, struct store *store, json_t *config)
+{
     struct model *model = allocate(1, sizeof *model);
+    if (!model) {
+        store_close(store);
+        return NULL;
+    }
+    model->checkpoint.store = store;
+    model->config = config ? json_incref(config) : json_read_object(source->folder, "config.json", true);
     json_t *text = NULL, *generation = NULL;
-    bool ok = model && (model->config = json_read_object(source->folder, "config.json", true)) &&
-              (text = text_config(model, source)) && open_checkpoint(model, source) &&
+    bool ok = model->config && (text = text_config(model, source)) && open_checkpoint(model, source) &&
               (model->graph = graph_create()) && record(model, text) &&
-              (generation = json_read_object(source->folder, "generation_config.json", false)) &&
+              (config || (generation = json_read_object(source->folder, "generation_config.json", false))) &&
               add_stops(model, "config.json", model->config) && add_stops(model, "config.json", text) &&
               add_stops(model, "generation_config.json", generation);
     json_decref(text);
     json_decref(generation);
+    if (!ok && store)
+        store_forget_headers(store);
     if (!ok)
         model_close(model);
     return ok ? model : NULL;

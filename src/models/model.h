@@ -24,6 +24,11 @@ struct model {
 };
 
 struct model *model_open(const struct model_source *source);
+
+/* The same with the weights of a store, which it takes, and with this config. Either may be NULL for the
+ * folder's own. */
+struct model *model_open_with(const struct model_source *source, struct store *store, json_t *config);
+
 void model_close(struct model *model); /* takes NULL too */
 
 /* Equal on two machines if they would compute the same graph in the same formats. */

@@ -49,21 +49,18 @@ bool checkpoint_open(struct checkpoint *checkpoint)
 {
     if (checkpoint->random)
         return true;
-    json_t *names = json_object(), *unused;
-    bool ok = find_files(checkpoint->folder, names);
-    const char *name;
-    json_object_foreach(names, name, unused)
-    {
-        char *path = ok ? format_text("%s/%s", checkpoint->folder, name) : NULL;
-        ok = path && safetensors_list(path, &checkpoint->arena, &checkpoint->tensors);
-        free(path);
-    }
+    json_t *names = json_object();
+    if (!checkpoint->store && find_files(checkpoint->folder, names))
+        checkpoint->store = store_of_folder(checkpoint->folder, names);
     json_decref(names);
-    return ok && tensors_sort(&checkpoint->tensors);
+    return checkpoint->store &&
+           safetensors_list_store(checkpoint->store, &checkpoint->arena, &checkpoint->tensors) &&
+           tensors_sort(&checkpoint->tensors);
 }
 
 void checkpoint_close(struct checkpoint *checkpoint)
 {
+    store_close(checkpoint->store);
     free(checkpoint->tensors.items);
     arena_free(&checkpoint->arena);
     *checkpoint = (struct checkpoint){0};
@@ -173,13 +170,21 @@ const struct vector *checkpoint_vector(struct checkpoint *checkpoint, const char
     return vector->name ? checkpoint->vectors = vector : NULL;
 }
 
-bool checkpoint_copies(const struct checkpoint *checkpoint, const char *name, const char *other)
+bool checkpoint_copies(struct checkpoint *checkpoint, const char *name, const char *other)
 {
     const struct tensor *a = checkpoint_peek(checkpoint, name), *b = checkpoint_peek(checkpoint, other);
     char first[1 << 14], second[sizeof first];
     size_t size = a && b && a->size == b->size ? smaller(a->size, sizeof first) : 0;
-    return size && tensor_read(a, 0, first, size) && tensor_read(b, 0, second, size) &&
-           memcmp(first, second, size) == 0;
+    if (size == 0)
+        return false;
+    struct patches wanted = {0};
+    bool ok = tensor_want(a, 0, size, &wanted) && tensor_want(b, 0, size, &wanted) &&
+              store_obtain(checkpoint->store, &wanted) && tensor_read(a, 0, first, size) &&
+              tensor_read(b, 0, second, size);
+    free(wanted.items);
+    if (!ok)
+        error_copy(checkpoint->unread);
+    return ok && memcmp(first, second, size) == 0;
 }
 
 void checkpoint_skip(struct checkpoint *checkpoint, const char *pattern)
@@ -192,6 +197,8 @@ void checkpoint_skip(struct checkpoint *checkpoint, const char *pattern)
 
 bool checkpoint_check_used(const struct checkpoint *checkpoint)
 {
+    if (*checkpoint->unread)
+        return failure("%s", checkpoint->unread);
     const struct tensor *first = NULL;
     size_t count = 0;
     for (size_t i = 0; i < checkpoint->tensors.count; i++)

@@ -9,11 +9,13 @@ struct checkpoint {
     const json_t *quantization; /* the config's, or NULL */
     enum dtype dtype;           /* the config's */
     struct policy policy;
+    struct store *store; /* which it closes. If it is NULL, the weights are the folder's */
 
     struct arena arena;
     struct tensors tensors;
     struct weight *weights; /* all that were asked for, latest first */
     struct vector *vectors;
+    char unread[ERROR_CAPACITY]; /* why checkpoint_copies could not tell */
 };
 
 /* Reads the files' headers, unless the weights are random. Set the first group of members before. */
@@ -31,8 +33,9 @@ const struct weight *checkpoint_weight(struct checkpoint *checkpoint, const stru
 const struct vector *checkpoint_vector(struct checkpoint *checkpoint, const char *name,
                                        const struct shape *shape, float typical);
 
-/* Whether two matrices start with the same bytes, as copies of a tied one do. */
-bool checkpoint_copies(const struct checkpoint *checkpoint, const char *name, const char *other);
+/* Whether two matrices start with the same bytes, as copies of a tied one do. A failure to read them
+ * is that of checkpoint_check_used. */
+bool checkpoint_copies(struct checkpoint *checkpoint, const char *name, const char *other);
 
 /* Leaves out, knowingly, the tensors that match a shell pattern. */
 void checkpoint_skip(struct checkpoint *checkpoint, const char *pattern);

@@ -263,11 +263,55 @@ static size_t coarse_row(const struct source *source, size_t row, size_t unit)
     return row / source->slab_rows * divide_up(source->slab_rows, unit) + row % source->slab_rows / unit;
 }
 
-static bool read_scales(const struct source *source, size_t first, struct rows *rows)
+/* The same for a run of rows, with all of each. */
+static struct patch coarse_patch(const struct source *source, const struct tensor *tensor, struct extent rows,
+                                 size_t unit)
+{
+    struct patch patch = tensor_patch(tensor);
+    patch.rows =
+        (struct extent){coarse_row(source, rows.first, unit), coarse_row(source, rows.end - 1, unit) + 1};
+    return patch;
+}
+
+static struct patch fine_patch(const struct tensor *tensor, struct extent rows, size_t first_byte,
+                               size_t end_byte)
+{
+    struct patch patch = tensor_patch(tensor);
+    patch.rows = rows;
+    patch.bytes = (struct extent){first_byte, end_byte};
+    return patch;
+}
+
+void source_locate(const struct source *source, struct extent rows, struct extent columns,
+                   struct patch patches[static SOURCE_TENSORS])
+{
+    const struct format *format = &source->format;
+    size_t first_scale = format_scale_bytes(format, columns.first - columns.first % larger(format->group, 1));
+    size_t end_scale = format_scale_bytes(format, columns.end);
+    memset(patches, 0, SOURCE_TENSORS * sizeof *patches);
+    patches[SOURCE_CODES] = fine_patch(source->codes, rows, format_code_bytes(format, columns.first),
+                                       format_code_bytes(format, columns.end));
+    if (source->scales)
+        patches[SOURCE_SCALES] = source->block_rows == 1
+                                     ? fine_patch(source->scales, rows, first_scale, end_scale)
+                                     : coarse_patch(source, source->scales, rows, source->block_rows);
+    if (source->offsets)
+        patches[SOURCE_OFFSETS] = format->offset == OFFSET_BIAS
+                                      ? fine_patch(source->offsets, rows, first_scale, end_scale)
+                                      : coarse_patch(source, source->offsets, rows, 32 / format->bits);
+    if (source->factors)
+        patches[SOURCE_FACTORS] = tensor_patch(source->factors);
+}
+
+/* Into rows that are as wide as the tensor's. */
+static bool read_patch(const struct tensor *tensor, const struct patch *patch, uint8_t *rows)
+{
+    return shard_read(tensor->shard, patch, rows + patch->bytes.first, patch->stride);
+}
+
+static bool read_block_scales(const struct source *source, size_t first, struct rows *rows)
 {
     size_t size = format_scale_bytes(&source->format, rows->columns);
-    if (source->block_rows == 1)
-        return tensor_read(source->scales, first * size, rows->scales, rows->count * size);
     for (size_t i = 0; i < rows->count; i++) {
         size_t row = coarse_row(source, first + i, source->block_rows);
         if (i > 0 && row == coarse_row(source, first + i - 1, source->block_rows))
@@ -278,11 +322,9 @@ static bool read_scales(const struct source *source, size_t first, struct rows *
     return true;
 }
 
-static bool read_offsets(const struct source *source, size_t first, struct rows *rows)
+static bool read_zero_points(const struct source *source, size_t first, struct rows *rows)
 {
     size_t size = format_offset_bytes(&source->format, rows->columns), bits = source->format.bits;
-    if (source->format.offset == OFFSET_BIAS)
-        return tensor_read(source->offsets, first * size, rows->offsets, rows->count * size);
     /* Zero points are packed down the rows: a word holds those of one group in neighbouring rows. */
     uint32_t *words = allocate(size, sizeof *words);
     bool ok = words;
@@ -312,11 +354,16 @@ static bool read_factors(const struct source *source, size_t first, struct rows 
     return true;
 }
 
-bool source_read(const struct source *source, size_t first, struct rows *rows)
+bool source_read(const struct source *source, size_t first, struct extent columns, struct rows *rows)
 {
-    size_t size = format_code_bytes(&source->format, rows->columns);
-    return tensor_read(source->codes, first * size, rows->codes, rows->count * size) &&
-           (!source->scales || read_scales(source, first, rows)) &&
-           (!source->offsets || read_offsets(source, first, rows)) &&
+    struct patch patches[SOURCE_TENSORS];
+    source_locate(source, (struct extent){first, first + rows->count}, columns, patches);
+    return read_patch(source->codes, &patches[SOURCE_CODES], rows->codes) &&
+           (!source->scales ||
+            (source->block_rows == 1 ? read_patch(source->scales, &patches[SOURCE_SCALES], rows->scales)
+                                     : read_block_scales(source, first, rows))) &&
+           (!source->offsets || (source->format.offset == OFFSET_BIAS
+                                     ? read_patch(source->offsets, &patches[SOURCE_OFFSETS], rows->offsets)
+                                     : read_zero_points(source, first, rows))) &&
            (!source->factors || read_factors(source, first, rows));
 }

@@ -22,5 +22,11 @@ struct tensor *source_codes(const struct tensors *tensors, const char *name);
 bool source_find(const struct tensors *tensors, const json_t *quantization, const char *name,
                  const struct shape *shape, struct source *source);
 
-/* Reads `rows->count` rows from `first` on. */
-bool source_read(const struct source *source, size_t first, struct rows *rows);
+/* Reads `rows->count` rows from `first` on. They are as wide as the source, but only these columns of them
+ * may be used. */
+bool source_read(const struct source *source, size_t first, struct extent columns, struct rows *rows);
+
+/* What it takes to read some rows and columns. Those of tensors that the source lacks are empty. */
+enum { SOURCE_CODES, SOURCE_SCALES, SOURCE_OFFSETS, SOURCE_FACTORS, SOURCE_TENSORS };
+void source_locate(const struct source *source, struct extent rows, struct extent columns,
+                   struct patch patches[static SOURCE_TENSORS]);

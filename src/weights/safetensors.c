@@ -1,7 +1,6 @@
 #include "weights/safetensors.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -9,7 +8,7 @@
 
 #include "base/json.h"
 
-enum { LENGTH_BYTES = 8, LARGEST_HEADER = 100 << 20 };
+enum { LENGTH_BYTES = 8, OPENING_BYTES = 64, LARGEST_HEADER = 100 << 20 };
 
 static bool read_sizes(const json_t *list, size_t most, size_t *sizes)
 {
@@ -45,50 +44,60 @@ static bool read_entry(struct tensor *tensor, const json_t *entry, uint64_t star
     return true;
 }
 
-static json_t *read_header(int descriptor, const char *path, uint64_t file_size, uint64_t *start)
+/* The start of a file: enough to tell the header's length, or a Git LFS pointer. */
+static struct patch opening_of(const struct shard *shard)
 {
-    uint8_t first[64] = {0};
-    size_t seen = smaller(sizeof first, file_size);
-    if (!file_read_at(descriptor, path, 0, first, seen) || !file_refuse_pointer(path, first, seen))
-        return NULL;
+    return shard_bytes(shard, (struct extent){0, smaller(OPENING_BYTES, shard->size)});
+}
+
+static bool find_header(const struct shard *shard, struct patch *header)
+{
+    uint8_t first[OPENING_BYTES] = {0};
+    struct patch opening = opening_of(shard);
+    size_t seen = patch_size(&opening);
+    if (!shard_read(shard, &opening, first, 0) || !file_refuse_pointer(shard->path, first, seen))
+        return false;
     uint64_t length;
     memcpy(&length, first, LENGTH_BYTES);
-    *start = LENGTH_BYTES + length;
-    if (seen > LENGTH_BYTES && (length > LARGEST_HEADER || first[LENGTH_BYTES] != '{')) {
-        error_set("%s is not a safetensors file", path);
+    if (seen > LENGTH_BYTES && (length > LARGEST_HEADER || first[LENGTH_BYTES] != '{'))
+        return failure("%s is not a safetensors file", shard->path);
+    if (seen <= LENGTH_BYTES || LENGTH_BYTES + length > shard->size)
+        return failure("%s is cut off: its %" PRIu64
+                       " bytes end within the header; download or save it again",
+                       shard->path, shard->size);
+    *header = shard_bytes(shard, (struct extent){LENGTH_BYTES, LENGTH_BYTES + length});
+    return true;
+}
+
+static json_t *read_header(const struct shard *shard, uint64_t *start)
+{
+    struct patch patch;
+    if (!find_header(shard, &patch))
         return NULL;
-    }
-    if (seen <= LENGTH_BYTES || *start > file_size) {
-        error_set("%s is cut off: its %" PRIu64 " bytes end within the header; download or save it again",
-                  path, file_size);
-        return NULL;
-    }
-    char *text = allocate(length, 1);
+    *start = patch.bytes.end;
+    char *text = allocate(patch_size(&patch), 1);
     json_t *header = NULL;
-    if (text && file_read_at(descriptor, path, LENGTH_BYTES, text, length))
-        header = json_parse(path, text, length);
+    if (text && shard_read(shard, &patch, text, 0))
+        header = json_parse(shard->path, text, patch_size(&patch));
     free(text);
     return header;
 }
 
-static json_t *open_header(const char *path, uint64_t *start, uint64_t *file_size)
+static bool open_file(struct shard *shard, const char *path)
 {
     struct stat status;
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0) {
-        error_set_system("cannot open %s", path);
-        return NULL;
-    }
-    *file_size = fstat(descriptor, &status) == 0 ? status.st_size : 0;
-    json_t *header = read_header(descriptor, path, *file_size, start);
-    close(descriptor);
-    return header;
+    if (stat(path, &status) != 0)
+        return system_failure("cannot open %s", path);
+    *shard = (struct shard){.path = path, .size = status.st_size, .whole = true};
+    return true;
 }
 
 json_t *safetensors_metadata(const char *path)
 {
-    uint64_t start, size;
-    json_t *header = open_header(path, &start, &size), *metadata = json_member(header, "__metadata__");
+    struct shard shard;
+    uint64_t start;
+    json_t *header = open_file(&shard, path) ? read_header(&shard, &start) : NULL;
+    json_t *metadata = json_member(header, "__metadata__");
     metadata = metadata || !header ? json_incref(metadata) : json_object();
     json_decref(header);
     return metadata;
@@ -99,13 +108,12 @@ static const char *keep_text(struct arena *arena, const char *text)
     return arena_copy(arena, text, strlen(text));
 }
 
-bool safetensors_list(const char *path, struct arena *arena, struct tensors *tensors)
+static bool list_shard(const struct shard *shard, struct arena *arena, struct tensors *tensors)
 {
-    uint64_t start = 0, size = 0;
-    json_t *header = open_header(path, &start, &size), *entry;
-    bool ok = header && (path = keep_text(arena, path)) &&
-              reserve(&tensors->items, &tensors->capacity, tensors->count + json_object_size(header),
-                      sizeof *tensors->items);
+    uint64_t start = 0;
+    json_t *header = read_header(shard, &start), *entry;
+    bool ok = header && reserve(&tensors->items, &tensors->capacity,
+                                tensors->count + json_object_size(header), sizeof *tensors->items);
     const char *name;
     json_object_foreach(header, name, entry)
     {
@@ -113,11 +121,48 @@ bool safetensors_list(const char *path, struct arena *arena, struct tensors *ten
             continue;
         const char *type = json_text(entry, "dtype");
         struct tensor *tensor = &tensors->items[tensors->count++];
-        *tensor = (struct tensor){
-            .name = keep_text(arena, name), .path = path, .type = keep_text(arena, type ? type : "untyped")};
-        ok = tensor->name && tensor->type && read_entry(tensor, entry, start, size);
+        *tensor = (struct tensor){.name = keep_text(arena, name),
+                                  .path = shard->path,
+                                  .shard = shard,
+                                  .type = keep_text(arena, type ? type : "untyped")};
+        ok = tensor->name && tensor->type && read_entry(tensor, entry, start, shard->size);
     }
     json_decref(header);
+    return ok;
+}
+
+bool safetensors_list(const char *path, struct arena *arena, struct tensors *tensors)
+{
+    struct shard *shard = arena_allocate(arena, 1, sizeof *shard);
+    return shard && (path = keep_text(arena, path)) && open_file(shard, path) &&
+           list_shard(shard, arena, tensors);
+}
+
+/* In two waves, since a header's length is in its file. */
+static bool obtain_headers(struct store *store)
+{
+    struct patches wanted = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && i < store->count; i++) {
+        struct patch opening = opening_of(&store->shards[i]);
+        ok = patches_add(&wanted, &opening);
+    }
+    ok = ok && store_obtain(store, &wanted);
+    for (size_t i = 0; ok && i < store->count; i++) {
+        struct patch header;
+        ok = store->shards[i].whole ||
+             (find_header(&store->shards[i], &header) && patches_add(&wanted, &header));
+    }
+    ok = ok && store_obtain(store, &wanted);
+    free(wanted.items);
+    return ok;
+}
+
+bool safetensors_list_store(struct store *store, struct arena *arena, struct tensors *tensors)
+{
+    bool ok = obtain_headers(store);
+    for (size_t i = 0; ok && i < store->count; i++)
+        ok = list_shard(&store->shards[i], arena, tensors);
     return ok;
 }
 
@@ -156,15 +201,33 @@ struct tensor *tensors_find(const struct tensors *tensors, const char *key)
                           : NULL;
 }
 
+struct patch tensor_patch(const struct tensor *tensor)
+{
+    uint64_t stride =
+        tensor->dtype ? shape_back(&tensor->shape, 1) * dtype_size(tensor->dtype) : tensor->size;
+    return (struct patch){.shard = tensor->shard->number,
+                          .start = tensor->offset,
+                          .stride = stride,
+                          .rows = {0, stride ? tensor->size / stride : 0},
+                          .bytes = {0, stride}};
+}
+
+bool tensor_want(const struct tensor *tensor, uint64_t offset, size_t size, struct patches *wanted)
+{
+    struct patch all = tensor_patch(tensor);
+    return patches_add_clipped(wanted, &all, (struct extent){all.start + offset, all.start + offset + size});
+}
+
 bool tensor_read(const struct tensor *tensor, uint64_t offset, void *data, size_t size)
 {
     if (offset > tensor->size || size > tensor->size - offset)
         return failure("%s: a read goes beyond tensor %s", tensor->path, tensor->name);
-    int descriptor = open(tensor->path, O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0)
-        return system_failure("cannot open %s", tensor->path);
-    bool ok = file_read_at(descriptor, tensor->path, tensor->offset + offset, data, size);
-    close(descriptor);
+    struct extent extent = {tensor->offset + offset, tensor->offset + offset + size};
+    struct patch all = tensor_patch(tensor), parts[CLIPPED_PARTS];
+    bool ok = true;
+    for (size_t i = 0, count = patch_clip(&all, extent, parts); ok && i < count; i++)
+        ok = shard_read(tensor->shard, &parts[i], (char *)data + (patch_hull(&parts[i]).first - extent.first),
+                        all.stride);
     return ok;
 }
 

@@ -6,10 +6,12 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/shape.h"
+#include "hub/store.h"
 #include "weights/dtype.h"
 
 struct tensor {
     const char *name, *path;
+    const struct shard *shard;
     const char *type; /* as the file names it */
     enum dtype dtype;
     struct shape shape;
@@ -33,10 +35,18 @@ struct tensor *tensors_find(const struct tensors *tensors, const char *key);
 /* Appends a file's tensors after checking that it holds them whole. Their strings live in `arena`. */
 bool safetensors_list(const char *path, struct arena *arena, struct tensors *tensors);
 
+/* The same for all of a store's files, whose headers it obtains. */
+bool safetensors_list_store(struct store *store, struct arena *arena, struct tensors *tensors);
+
 /* The header's texts by their keys, which may be none, or NULL. The caller owns the object. */
 json_t *safetensors_metadata(const char *path);
 
-/* Reads some of a tensor's bytes. No file stays open, since a model may have more than a process may open. */
+/* All of a tensor, whose last axis makes a row. */
+struct patch tensor_patch(const struct tensor *tensor);
+
+/* Appends the patches that tensor_read would read. */
+bool tensor_want(const struct tensor *tensor, uint64_t offset, size_t size, struct patches *wanted);
+
 bool tensor_read(const struct tensor *tensor, uint64_t offset, void *data, size_t size);
 
 /* Reads `count` numbers from item `first` on. The dtype is F32 to U8. */

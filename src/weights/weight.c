@@ -3,7 +3,6 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "base/system.h"
 #include "weights/random.h"
 #include "weights/slice.h"
 
@@ -63,9 +62,20 @@ static bool is_recoded(const struct weight *weight)
     return !format_equal(weight_stored_format(whole_of(weight)), &whole_of(weight)->format);
 }
 
-static bool is_measured(const struct weight *weight)
+bool weight_is_measured(const struct weight *weight)
 {
     return is_recoded(weight) && weight->format.factored;
+}
+
+/* Whether streaming has to measure it first. */
+static bool is_measured(const struct weight *weight)
+{
+    return weight_is_measured(weight) && !whole_of(weight)->largest;
+}
+
+static struct extent columns_of(const struct weight *weight)
+{
+    return (struct extent){weight->origin.column, weight->origin.column + weight->columns};
 }
 
 /* Gives the source that holds a matrix, and changes `row` from the matrix's into the source's. */
@@ -85,13 +95,44 @@ static bool read_batch(const struct weight *weight, size_t matrix, size_t batch,
         return true;
     }
     const struct source *source = locate(weight, matrix, &first);
-    return source_read(source, first, rows);
+    return source_read(source, first, columns_of(weight), rows);
 }
 
-/* A slice's batch lies in one or two of the whole weight's. */
+/* Gives the source of some rows of a weight or a slice, and what they take of its tensors. */
+static const struct source *find_patches(const struct weight *weight, size_t matrix, size_t first,
+                                         size_t count, struct patch patches[static SOURCE_TENSORS])
+{
+    first += weight->origin.row;
+    const struct source *source = locate(whole_of(weight), weight->origin.matrix + matrix, &first);
+    source_locate(source, (struct extent){first, first + count}, columns_of(weight), patches);
+    return source;
+}
+
+bool weight_want(const struct weight *weight, struct patches *wanted)
+{
+    for (size_t matrix = 0; matrix < weight_matrices(weight); matrix++) {
+        struct patch patches[SOURCE_TENSORS];
+        find_patches(weight, matrix, 0, weight->rows, patches);
+        for (size_t i = 0; i < SOURCE_TENSORS; i++)
+            if (!patches_add(wanted, &patches[i]))
+                return false;
+    }
+    return true;
+}
+
 static bool read_cropped(const struct weight *slice, size_t matrix, size_t batch, struct workspace *space)
 {
     size_t count = space->cropped.count = smaller(BATCH_ROWS, slice->rows - batch * BATCH_ROWS);
+    if (slice->whole->source_count) {
+        size_t row = slice->origin.row + batch * BATCH_ROWS;
+        const struct source *source = locate(slice->whole, slice->origin.matrix + matrix, &row);
+        space->stored.count = count;
+        if (!source_read(source, row, columns_of(slice), &space->stored))
+            return false;
+        rows_crop(&space->stored, 0, slice->origin.column, count, &space->cropped, 0);
+        return true;
+    }
+    /* Random rows come only by the whole weight's batches, and a slice's lies in one or two of those. */
     for (size_t done = 0, some; done < count; done += some) {
         size_t row = slice->origin.row + batch * BATCH_ROWS + done;
         some = smaller(count - done, BATCH_ROWS - row % BATCH_ROWS);
@@ -117,28 +158,45 @@ static bool decode_finite(struct workspace *space, const struct rows *rows, size
                    space->weight->name);
 }
 
+/* A batch of a weight or a slice, as stored. */
+static const struct rows *read_own(const struct weight *weight, size_t matrix, size_t batch,
+                                   struct workspace *space)
+{
+    if (weight->whole)
+        return read_cropped(weight, matrix, batch, space) ? &space->cropped : NULL;
+    return read_batch(weight, matrix, batch, &space->stored) ? &space->stored : NULL;
+}
+
+/* `rows` may be NULL after a failure. */
+static bool measure_rows(struct workspace *space, const struct rows *rows, _Atomic uint32_t *so_far)
+{
+    uint32_t largest = 0;
+    bool ok = rows;
+    for (size_t row = 0; ok && row < rows->count; row++)
+        ok = decode_finite(space, rows, row, &largest);
+    for (uint32_t seen = 0; seen < largest && !atomic_compare_exchange_weak(so_far, &seen, largest);)
+        continue;
+    return ok;
+}
+
 /* A slice is measured by its whole matrix, so that it is quantised to the same values on any split. */
 static bool measure_batch(struct task *task, size_t batch, struct workspace *space)
 {
     const struct weight *weight = task->stream->weight;
-    uint32_t largest = 0;
-    bool ok = read_batch(whole_of(weight), weight->origin.matrix + task->matrix, batch, &space->stored);
-    for (size_t row = 0; ok && row < space->stored.count; row++)
-        ok = decode_finite(space, &space->stored, row, &largest);
-    for (uint32_t seen = 0; seen < largest && !atomic_compare_exchange_weak(&task->largest, &seen, largest);)
-        continue;
-    return ok;
+    return measure_rows(space, read_own(whole_of(weight), weight->origin.matrix + task->matrix, batch, space),
+                        &task->largest);
 }
 
 static bool hand_on_batch(struct task *task, size_t batch, struct workspace *space)
 {
     const struct weight_stream *stream = task->stream;
     const struct weight *weight = stream->weight;
-    const struct rows *read = weight->whole ? &space->cropped : &space->stored;
-    bool recode = is_recoded(weight), ok = weight->whole
-                                               ? read_cropped(weight, task->matrix, batch, space)
-                                               : read_batch(weight, task->matrix, batch, &space->stored);
-    float largest = float_from_bits(atomic_load(&task->largest));
+    const struct rows *read = read_own(weight, task->matrix, batch, space);
+    if (!read)
+        return false;
+    bool recode = is_recoded(weight), ok = true;
+    _Atomic uint32_t *agreed = whole_of(weight)->largest;
+    float largest = float_from_bits(agreed ? agreed[weight->origin.matrix + task->matrix] : task->largest);
     uint32_t in_batch = 0;
     space->recoded.count = read->count;
     for (size_t row = 0; ok && recode && row < read->count; row++) {
@@ -188,15 +246,15 @@ static void read_ahead(const struct loading *loading, size_t batch)
     bool measuring = loading->pass == PASS_MEASURE;
     if (whole->source_count == 0 || measuring != is_measured(weight))
         return;
-    size_t row = (measuring ? 0 : weight->origin.row) + batch * BATCH_ROWS;
-    size_t rows = smaller(BATCH_ROWS, whole->rows - row);
-    const struct source *source = locate(whole, weight->origin.matrix + task->matrix, &row);
+    const struct weight *read = measuring ? whole : weight;
+    size_t row = batch * BATCH_ROWS, matrix = task->matrix + (measuring ? weight->origin.matrix : 0);
+    struct patch patches[SOURCE_TENSORS];
+    const struct source *source =
+        find_patches(read, matrix, row, smaller(BATCH_ROWS, read->rows - row), patches);
     const struct tensor *tensors[] = {source->codes, source->scales, source->offsets};
-    for (size_t i = 0; i < COUNT_OF(tensors); i++) {
-        uint64_t row_bytes = tensors[i] ? tensors[i]->size / source->rows : 0;
-        if (row_bytes)
-            system_read_ahead(tensors[i]->path, tensors[i]->offset + row * row_bytes, rows * row_bytes);
-    }
+    for (size_t i = 0; i < COUNT_OF(tensors); i++)
+        if (tensors[i])
+            shard_read_ahead(tensors[i]->shard, &patches[i]);
 }
 
 static bool do_batch(void *context, size_t item, size_t thread)
@@ -228,6 +286,13 @@ static bool list_tasks(struct loading *loading, const struct weight_stream *stre
     return task;
 }
 
+static void free_spaces(struct workspace *spaces, size_t count)
+{
+    for (size_t thread = 0; spaces && thread < count; thread++)
+        arena_free(&spaces[thread].arena);
+    free(spaces);
+}
+
 bool weights_stream(const struct weight_stream *streams, size_t count, struct pool *pool)
 {
     size_t threads = pool_threads(pool);
@@ -245,10 +310,33 @@ bool weights_stream(const struct weight_stream *streams, size_t count, struct po
             ok = pool_try(pool, batches, do_batch, &loading);
         }
     }
-    for (size_t thread = 0; loading.spaces && thread < threads; thread++)
-        arena_free(&loading.spaces[thread].arena);
-    free(loading.spaces);
+    free_spaces(loading.spaces, threads);
     free(loading.tasks);
+    return ok;
+}
+
+struct measuring {
+    const struct weight *weight;
+    struct workspace *spaces; /* [threads] */
+};
+
+static bool measure_own(void *context, size_t item, size_t thread)
+{
+    const struct measuring *measuring = context;
+    const struct weight *weight = measuring->weight;
+    struct workspace *space = &measuring->spaces[thread];
+    size_t matrix = item / batches_of(weight);
+    return prepare(space, weight) &&
+           measure_rows(space, read_own(weight, matrix, item % batches_of(weight), space),
+                        &whole_of(weight)->largest[weight->origin.matrix + matrix]);
+}
+
+bool weight_measure(const struct weight *weight, struct pool *pool)
+{
+    struct measuring measuring = {weight, allocate(pool_threads(pool), sizeof *measuring.spaces)};
+    bool ok = measuring.spaces &&
+              pool_try(pool, weight_matrices(weight) * batches_of(weight), measure_own, &measuring);
+    free_spaces(measuring.spaces, pool_threads(pool));
     return ok;
 }
 

@@ -25,6 +25,9 @@ struct weight {
         size_t matrix, row, column;
     } origin;
 
+    /* [matrices]: the bits of each one's largest magnitude, if ranks measure it together. Not in a slice. */
+    _Atomic uint32_t *largest;
+
     struct weight *next;
 };
 
@@ -41,6 +44,15 @@ static inline size_t weight_matrices(const struct weight *weight)
 
 /* The bytes of one matrix. */
 size_t weight_matrix_bytes(const struct weight *weight);
+
+/* Appends the parts of files that streaming it reads, if a slice needs no measuring of its whole. */
+bool weight_want(const struct weight *weight, struct patches *wanted);
+
+/* Whether quantising it needs the largest magnitude of each matrix. */
+bool weight_is_measured(const struct weight *weight);
+
+/* Raises the whole weight's `largest` to what this one holds. */
+bool weight_measure(const struct weight *weight, struct pool *pool);
 
 /* Called from any of the pool's threads, once for each batch, with rows in the weight's format. */
 typedef bool rows_sink(void *context, size_t matrix, size_t first_row, const struct rows *rows);
