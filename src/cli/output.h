@@ -5,7 +5,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* "Downloading FILE: 3 of 9 MB", now and then, and when `done` reaches `total`. Small totals show nothing. */
+/* "Fetching FILE: 3 of 9 MB", now and then, and when `done` reaches `total`. Small totals show nothing. Those
+ * that are under way at once have a line each. */
 void show_transfer(const char *verb, const char *what, uint64_t done, uint64_t total);
 
 /* A hub_progress. */

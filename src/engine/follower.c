@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "engine/caches.h"
 #include "engine/messages.h"
+#include "engine/supply.h"
 
 struct follower {
     yoke_group *group;
@@ -21,13 +22,14 @@ static bool take_layers(struct follower *self, const json_t *order, const struct
     const char *version = json_text(order, "version");
     if (!version || strcmp(version, YOKE_VERSION) != 0)
         return failure("it runs yoke " YOKE_VERSION ", but rank 0 runs %s", version ? version : "another");
-    if (!stage_open(&self->stage, self->settings, self->group))
-        return false;
+    json_int_t protocol = json_integer_value(json_member(order, "protocol"));
+    if (protocol != PROTOCOL_VERSION)
+        return failure(
+            "its build of yoke speaks protocol %d, but rank 0's speaks %lld; install one build on all",
+            PROTOCOL_VERSION, (long long)protocol);
     struct stage *stage = &self->stage;
-    if ((json_int_t)model_fingerprint(stage->model) != json_integer_value(json_member(order, "fingerprint")))
-        return failure("%s is another model there than on rank 0, or has other formats",
-                       self->settings->model);
-    return plan_from_json(&stage->plan, json_member(order, "plan"), stage->model,
+    return stage_join(stage, self->settings, self->group, json_member(order, "model")) &&
+           plan_from_json(&stage->plan, json_member(order, "plan"), stage->model,
                           yoke_group_size(self->group)) &&
            stage_assign(stage, least);
 }
@@ -39,9 +41,19 @@ static bool load(struct follower *self, const struct capacity *capacity)
 
 static bool answer(struct follower *self, bool ok)
 {
-    if (ok)
-        return send_json(self->group, 0, MESSAGE_READY, room_to_json(&self->stage.room));
-    return send_json(self->group, 0, MESSAGE_FAILED, json_pack("{s:s}", "error", error_message()));
+    if (!ok)
+        return send_json(self->group, 0, MESSAGE_FAILED,
+                         json_pack("{s:o}", "error", json_of_text(error_message())));
+    json_t *body = room_to_json(&self->stage.room);
+    json_object_set_new(body, "has_files", json_boolean(stage_has_files(&self->stage)));
+    return send_json(self->group, 0, MESSAGE_READY, body);
+}
+
+/* The leader hears of a failure within the rounds, and then stops the job. */
+static void take_supplies(struct follower *self, const json_t *order)
+{
+    struct haul hauls[GROUP_MOST_RANKS];
+    supply_run(&self->stage, json_is_true(json_member(order, "pulling")), hauls);
 }
 
 static void join_pipeline(struct follower *self)
@@ -78,6 +90,8 @@ static bool obey(struct follower *self, enum message_kind kind)
     bool ok = true;
     if (kind == MESSAGE_ASSIGN && !stage->model)
         ok = answer(self, take_layers(self, order, &capacity));
+    else if (kind == MESSAGE_SUPPLY && stage->portion.parts[PART_LAYERS].output && !self->settings->random)
+        take_supplies(self, order);
     else if (kind == MESSAGE_LOAD && stage->portion.parts[PART_LAYERS].output && !self->runs)
         ok = answer(self, load(self, &capacity));
     else if (kind == MESSAGE_START && stage->layers)

@@ -4,8 +4,9 @@
 
 #include "base/json.h"
 #include "base/system.h"
+#include "engine/parcel.h"
 
-/* Far above a download of terabytes. */
+/* Far above reading terabytes. */
 static const double LOAD_SECONDS = 48 * 3600;
 
 static int last_rank(const struct leader *leader)
@@ -42,18 +43,34 @@ static bool blame(const struct leader *leader, int rank)
     return last_rank(leader) > 0 && failure_within("rank %d on %s", rank, group_host(leader->group, rank));
 }
 
+/* A follower that is opening the model may first ask for its headers. */
+static bool await_answer(struct leader *leader, int rank, double deadline)
+{
+    struct buffer reply = {0};
+    struct parcel request;
+    bool ok;
+    while ((ok = group_receive(leader->group, rank, &leader->message, deadline - clock_now())) &&
+           message_kind(&leader->message) == MESSAGE_ASK_BYTES &&
+           (ok = read_parcel(&leader->message, &request) &&
+                 parcel_serve(leader->stage.model->checkpoint.store, &request, &reply) &&
+                 group_send(leader->group, rank, reply.data, reply.size)))
+        continue;
+    buffer_free(&reply);
+    return ok;
+}
+
 static bool await_followers(struct leader *leader)
 {
     double deadline = clock_now() + LOAD_SECONDS;
     for (int rank = 1; rank <= last_rank(leader); rank++) {
         json_t *answer = NULL;
-        if (!group_receive(leader->group, rank, &leader->message, deadline - clock_now()) ||
-            !(answer = message_json(&leader->message)))
+        if (!await_answer(leader, rank, deadline) || !(answer = message_json(&leader->message)))
             return false;
         const char *error = json_text(answer, "error");
         bool ready =
             message_kind(&leader->message) == MESSAGE_READY || failure("%s", error ? error : "out of turn");
         leader->rooms[rank] = room_in(answer);
+        leader->lacking |= json_is_false(json_member(answer, "has_files"));
         json_decref(answer);
         if (!ready)
             return blame(leader, rank);
@@ -61,16 +78,49 @@ static bool await_followers(struct leader *leader)
     return true;
 }
 
-static bool tell_followers(struct leader *leader, enum message_kind kind, const struct capacity *capacity)
+/* Takes the reference to the order. */
+static bool tell_followers(struct leader *leader, enum message_kind kind, json_t *order)
 {
-    json_int_t fingerprint = (json_int_t)model_fingerprint(leader->stage.model);
-    for (int rank = 1; rank <= last_rank(leader); rank++) {
-        json_t *order = json_pack("{s:s, s:I, s:o}", "version", YOKE_VERSION, "fingerprint", fingerprint,
-                                  "plan", plan_to_json(&leader->stage.plan));
-        if (!send_json(leader->group, rank, kind, with_capacity(order, capacity)))
+    bool ok = true;
+    for (int rank = 1; ok && rank <= last_rank(leader); rank++)
+        ok = send_json(leader->group, rank, kind, json_incref(order));
+    json_decref(order);
+    return ok;
+}
+
+static bool assign_followers(struct leader *leader, const struct capacity *least)
+{
+    if (last_rank(leader) == 0)
+        return true;
+    json_t *model = stage_introduce(&leader->stage);
+    json_t *order = json_pack("{s:s, s:i, s:o, s:o}", "version", YOKE_VERSION, "protocol", PROTOCOL_VERSION,
+                              "plan", plan_to_json(&leader->stage.plan), "model", model);
+    return model && tell_followers(leader, MESSAGE_ASSIGN, with_capacity(order, least)) &&
+           await_followers(leader);
+}
+
+/* A lone rank needs everything, so it may as well have whole files, which other programs can use. */
+static bool supply_ranks(struct leader *leader)
+{
+    struct stage *stage = &leader->stage;
+    const struct stage_settings *settings = stage->settings;
+    struct store *store = stage->model->checkpoint.store;
+    if (!store)
+        return true;
+    uint64_t lacked = 0;
+    if (last_rank(leader) == 0 && !store->offline && !store_is_whole(store)) {
+        for (size_t i = 0; i < store->count; i++)
+            lacked += store->shards[i].whole ? 0 : store->shards[i].size;
+        if (!hub_complete(store, settings->progress, settings->context))
             return false;
     }
-    return true;
+    if (!leader->lacking && store_is_whole(store) && !settings->pulling)
+        return true;
+    bool ok = tell_followers(leader, MESSAGE_SUPPLY, json_pack("{s:b}", "pulling", settings->pulling)) &&
+              supply_run(stage, settings->pulling, leader->hauls);
+    leader->hauls[0].added += smaller(lacked, leader->hauls[0].needed);
+    leader->hauls[0].downloaded += lacked;
+    return ok;
 }
 
 bool leader_load(struct leader *leader, const struct demand *demand)
@@ -84,11 +134,14 @@ bool leader_load(struct leader *leader, const struct demand *demand)
     if (!stage_assign(stage, &least))
         return blame(leader, 0);
     leader->rooms[0] = stage->room;
-    if (!tell_followers(leader, MESSAGE_ASSIGN, &least) || !await_followers(leader))
+    if (!assign_followers(leader, &least) || !supply_ranks(leader))
         return false;
     leader->budget = budget_make(demand, &leader->keeping, context, leader->rooms, last_rank(leader) + 1);
-    leader->started = tell_followers(leader, MESSAGE_LOAD, agreed) && stage_load(stage, agreed) &&
-                      await_followers(leader) && tell_followers(leader, MESSAGE_START, agreed);
+    if (stage->settings->pulling)
+        return true;
+    leader->started = tell_followers(leader, MESSAGE_LOAD, with_capacity(json_object(), agreed)) &&
+                      stage_load(stage, agreed) && await_followers(leader) &&
+                      tell_followers(leader, MESSAGE_START, json_object());
     return leader->started && stage_start(stage);
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/messages.h"
-#include "engine/stage.h"
+#include "engine/supply.h"
 #include "graph/cost.h"
 
 struct leader {
@@ -12,6 +12,8 @@ struct leader {
     struct keeping keeping;
     struct room rooms[GROUP_MOST_RANKS];
     struct budget budget;
+    bool lacking;                        /* some rank has no whole files */
+    struct haul hauls[GROUP_MOST_RANKS]; /* after a pull */
     bool started;
     struct wishes wishes;
     struct buffer message, states;          /* the second holds a step's result */
@@ -20,7 +22,8 @@ struct leader {
     size_t head_rows;
 };
 
-/* Between these two, the stage's model can be looked at. Nothing slow but a download has happened. */
+/* Between these two, the stage's model can be looked at. No weights have been fetched, and no follower has
+ * been told anything. */
 bool leader_open(struct leader *leader, yoke_group *group, const struct stage_settings *settings);
 bool leader_load(struct leader *leader, const struct demand *demand);
 

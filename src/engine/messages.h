@@ -6,6 +6,9 @@
  *     LOAD    the capacity agreed               READY
  *     START
  *
+ * A follower without the model's headers may ASK_BYTES before its first READY. If any rank lacks whole files,
+ * SUPPLY comes before LOAD, and starts the rounds of supply.h.
+ *
  * After that, the first stage's ranks hear from the leader, and every later rank from the one in its place in
  * the stage before. The last stage's first rank gives the leader each step's RESULT. The leader passes those
  * states to the first stage's ranks in a HEAD, and each answers with its range of the LOGITS.
@@ -19,12 +22,16 @@
 #include "comm/group.h"
 #include "engine/budget.h"
 
+/* Raise it when a message changes, since builds between two releases have the same version. */
+enum { PROTOCOL_VERSION = 1 };
+
 enum message_kind {
     /* With a JSON object */
     MESSAGE_SURVEY = 1, /* between the leader and each follower, before there is a plan */
     MESSAGE_ASSIGN,
     MESSAGE_READY,
     MESSAGE_FAILED,
+    MESSAGE_SUPPLY,
     MESSAGE_LOAD,
     MESSAGE_START,
     MESSAGE_REPORT,
@@ -40,6 +47,12 @@ enum message_kind {
     MESSAGE_READ_CACHE,
     MESSAGE_WRITE_CACHE,
     MESSAGE_RECORDS, /* none, after a write */
+    /* With a parcel */
+    MESSAGE_ASK_BYTES,
+    MESSAGE_KEEP_BYTES,
+    MESSAGE_REPLY,
+    MESSAGE_PROGRESS,
+    MESSAGE_ROUND_END,
 };
 
 enum message_kind message_kind(const struct buffer *message);

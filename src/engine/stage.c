@@ -3,9 +3,12 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/json.h"
 #include "base/system.h"
+#include "engine/parcel.h"
+#include "models/identity.h"
 
-bool stage_open(struct stage *stage, const struct stage_settings *settings, yoke_group *job)
+static bool prepare_device(struct stage *stage, const struct stage_settings *settings, yoke_group *job)
 {
     stage->settings = settings;
     stage->job = job;
@@ -14,14 +17,93 @@ bool stage_open(struct stage *stage, const struct stage_settings *settings, yoke
     if (!seating_plan(&stage->seating, system_topology(), &wish))
         return false;
     stage->memory_limit = settings->memory_limit ? settings->memory_limit : system_memory();
-    char *folder = hub_resolve(settings->model, settings->random ? HUB_TEXT : HUB_ALL, settings->progress,
-                               settings->context);
-    struct model_source source = {folder, settings->random, settings->quantize, settings->exceptions};
     struct device_settings device = {stage->seating.threads, settings->precise, settings->kv_bits,
                                      &stage->seating};
-    bool ok = folder && (stage->model = model_open(&source)) && (stage->device = device_create(&device));
+    return (stage->device = device_create(&device));
+}
+
+static bool open_model(struct stage *stage, const char *folder, struct store *store, json_t *config)
+{
+    const struct stage_settings *settings = stage->settings;
+    struct model_source source = {folder, settings->random, settings->quantize, settings->exceptions};
+    return (stage->model = model_open_with(&source, store, config));
+}
+
+bool stage_open(struct stage *stage, const struct stage_settings *settings, yoke_group *job)
+{
+    if (!prepare_device(stage, settings, job))
+        return false;
+    struct store *store = NULL;
+    char *folder = settings->random
+                       ? hub_resolve(settings->model, HUB_TEXT, settings->progress, settings->context)
+                       : hub_open(settings->model, &store, settings->progress, settings->context);
+    bool ok = folder && open_model(stage, folder, store, NULL);
     free(folder);
     return ok;
+}
+
+json_t *stage_introduce(const struct stage *stage)
+{
+    const struct model *model = stage->model;
+    const struct store *store = model->checkpoint.store;
+    uint64_t glance = 0;
+    if (store && !store->commit && !model_glance(model, &glance))
+        return NULL;
+    json_t *introduction = json_pack("{s:O, s:o*, s:I, s:I}", "config", model->config, "manifest",
+                                     store ? store_describe(store) : NULL, "glance", (json_int_t)glance,
+                                     "fingerprint", (json_int_t)model_fingerprint(model));
+    if (!introduction)
+        error_set("out of memory");
+    return introduction;
+}
+
+static bool is_same(const json_t *introduction, const char *key, uint64_t own)
+{
+    return json_integer_value(json_member(introduction, key)) == (json_int_t)own;
+}
+
+static bool check_folder(const struct stage *stage, const json_t *introduction)
+{
+    uint64_t glance;
+    return model_glance(stage->model, &glance) &&
+           (is_same(introduction, "glance", glance) ||
+            failure(
+                "the folder %s has another config or other weights there than on rank 0; move it away, and "
+                "rank 0 streams its own",
+                stage->settings->model));
+}
+
+/* A folder of the same name serves if it holds a whole model. An id means the commit that rank 0 found. */
+static bool open_introduced(struct stage *stage, const json_t *introduction)
+{
+    const char *name = stage->settings->model;
+    json_t *manifest = json_member(introduction, "manifest"), *config = json_member(introduction, "config");
+    if (!config || !manifest != stage->settings->random)
+        return failure("--random-weights must be given to all ranks or to none");
+    if (!manifest)
+        return open_model(stage, name, NULL, config);
+    if (!json_member(manifest, "commit") && folder_exists(name) && open_model(stage, name, NULL, NULL))
+        return check_folder(stage, introduction);
+    struct store *store = store_open(json_incref(manifest));
+    if (!store)
+        return false;
+    store->supplier = parcel_ask_leader;
+    store->context = stage->job;
+    return open_model(stage, name, store, config);
+}
+
+bool stage_join(struct stage *stage, const struct stage_settings *settings, yoke_group *job,
+                const json_t *introduction)
+{
+    return prepare_device(stage, settings, job) && open_introduced(stage, introduction) &&
+           (is_same(introduction, "fingerprint", model_fingerprint(stage->model)) ||
+            failure("%s is another model there than on rank 0, or has other formats", settings->model));
+}
+
+bool stage_has_files(const struct stage *stage)
+{
+    const struct store *store = stage->model ? stage->model->checkpoint.store : NULL;
+    return !store || store_is_whole(store);
 }
 
 /* A server's cache grows until it is full. So without a limit it leaves memory to other ranks and programs.

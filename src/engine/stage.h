@@ -30,6 +30,7 @@ struct stage_settings {
     bool metered;          /* measures the device's limits, and counts energy */
     bool serving;          /* has a pulse, and is sparing with memory; not with `metered` */
     size_t profile_events; /* as in profile_create; 0 for no profile */
+    bool pulling;          /* loading ends when the weights are on the ranks' disks. Rank 0's decides */
 };
 
 struct stage {
@@ -51,8 +52,17 @@ struct stage {
     struct pulse *pulse;     /* or NULL */
 };
 
-/* Fetches the model if need be, and reads its description. The settings must outlive the stage. */
+/* Reads the model's description, and fetches that if need be, but no weights. The settings must outlive the
+ * stage. */
 bool stage_open(struct stage *stage, const struct stage_settings *settings, yoke_group *job);
+
+/* What rank 0 tells the others of its model, and how they open it from that. */
+json_t *stage_introduce(const struct stage *stage);
+bool stage_join(struct stage *stage, const struct stage_settings *settings, yoke_group *job,
+                const json_t *introduction);
+
+/* Whether all weight files are whole on this machine. */
+bool stage_has_files(const struct stage *stage);
 
 /* Takes on this rank's portion of `stage->plan`, and works out the room beside it. */
 bool stage_assign(struct stage *stage, const struct capacity *least);

@@ -1,0 +1,96 @@
+#include "engine/parcel.h"
+
+#include <string.h>
+
+#include "engine/stage.h"
+
+/* Above the largest header of a safetensors file. */
+enum { LARGEST_REPLY = 256 << 20 };
+
+struct parcel_head {
+    uint32_t kind;
+    uint16_t thread;
+    uint8_t checked, failed;
+    uint64_t count;
+};
+
+bool write_parcel(struct buffer *message, const struct parcel *parcel)
+{
+    struct parcel_head head = {parcel->kind, (uint16_t)parcel->thread, parcel->checked, parcel->failed,
+                               parcel->count};
+    buffer_truncate(message, 0);
+    return buffer_append(message, &head, sizeof head) &&
+           buffer_append(message, parcel->patches, parcel->count * sizeof *parcel->patches) &&
+           buffer_append(message, parcel->data, parcel->size);
+}
+
+bool read_parcel(const struct buffer *message, struct parcel *parcel)
+{
+    struct parcel_head head = {0};
+    if (message->size >= sizeof head)
+        memcpy(&head, message->data, sizeof head);
+    if (head.kind < MESSAGE_ASK_BYTES || head.kind > MESSAGE_ROUND_END ||
+        head.count > (message->size - sizeof head) / sizeof *parcel->patches)
+        return failure("a rank sent a message out of turn");
+    size_t start = sizeof head + head.count * sizeof *parcel->patches;
+    *parcel = (struct parcel){.kind = head.kind,
+                              .thread = head.thread,
+                              .checked = head.checked,
+                              .failed = head.failed,
+                              .patches = (const void *)(message->data + sizeof head),
+                              .count = head.count,
+                              .data = message->data + start,
+                              .size = message->size - start};
+    return true;
+}
+
+static bool check_request(const struct store *store, const struct parcel *request)
+{
+    bool ok = store && request->count > 0 && store_check(store, request->patches, request->count);
+    uint64_t size = 0;
+    for (size_t i = 0; ok && i < request->count; i++)
+        ok = request->patches[i].shard == request->patches[0].shard &&
+             (size += patch_size(&request->patches[i])) <= LARGEST_REPLY;
+    if (ok && request->kind == MESSAGE_KEEP_BYTES)
+        ok = size == request->size && store->shards[request->patches[0].shard].folder;
+    return ok || failure("a rank sent a request for weights that makes no sense");
+}
+
+bool parcel_serve(struct store *store, const struct parcel *request, struct buffer *reply)
+{
+    if (!check_request(store, request) ||
+        !write_parcel(reply, &(struct parcel){.kind = MESSAGE_REPLY, .thread = request->thread}))
+        return false;
+    struct shard *shard = &store->shards[request->patches[0].shard];
+    if (request->kind == MESSAGE_KEEP_BYTES)
+        return shard_keep(shard, request->patches, request->count, request->data, request->checked);
+    for (const struct patch *patch = request->patches; patch < request->patches + request->count; patch++) {
+        void *data = buffer_extend(reply, patch_size(patch));
+        if (!data || !shard_read(shard, patch, data, extent_size(patch->bytes)))
+            return false;
+    }
+    return true;
+}
+
+bool parcel_ask_leader(void *group, struct store *store, const struct patches *missing)
+{
+    struct buffer message = {0};
+    bool ok = true;
+    for (size_t first = 0, count; ok && first < missing->count; first += count) {
+        const struct patch *patches = missing->items + first;
+        struct shard *shard = &store->shards[patches->shard];
+        for (count = 1; first + count < missing->count && patches[count].shard == patches->shard;)
+            count++;
+        struct parcel reply;
+        /* The leader attends to one rank after another. */
+        ok = write_parcel(&message,
+                          &(struct parcel){.kind = MESSAGE_ASK_BYTES, .patches = patches, .count = count}) &&
+             group_send(group, 0, message.data, message.size) &&
+             group_receive(group, 0, &message, STEP_SECONDS) && read_parcel(&message, &reply) &&
+             (reply.size == patches_size(patches, count) ||
+              failure("rank 0 sent other bytes than were asked for")) &&
+             shard_keep(shard, patches, count, reply.data, shard->streamed);
+    }
+    buffer_free(&message);
+    return ok;
+}

@@ -1,0 +1,28 @@
+/* Messages about bytes of weight files. */
+#pragma once
+
+#include "engine/messages.h"
+#include "hub/store.h"
+
+struct parcel {
+    enum message_kind kind;
+    size_t thread; /* that waits for the reply */
+    bool checked;  /* the bytes to keep are from a whole file */
+    bool failed;   /* the data is a message that says why */
+    const struct patch *patches;
+    size_t count;
+    const char *data;
+    size_t size;
+};
+
+/* Replaces `message`. More data may be appended. */
+bool write_parcel(struct buffer *message, const struct parcel *parcel);
+
+/* The parcel points into `message`. Its patches are not checked. */
+bool read_parcel(const struct buffer *message, struct parcel *parcel);
+
+/* Does what a MESSAGE_ASK_BYTES or MESSAGE_KEEP_BYTES of one file says, and writes the MESSAGE_REPLY. */
+bool parcel_serve(struct store *store, const struct parcel *request, struct buffer *reply);
+
+/* A store_supplier for a follower that is opening the model. The context is the job's group. */
+bool parcel_ask_leader(void *group, struct store *store, const struct patches *missing);

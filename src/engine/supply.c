@@ -1,0 +1,232 @@
+#include "engine/supply.h"
+
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+
+#include "engine/supplying.h"
+
+/* Sparing the links a byte is worth this many of imbalance between the ranks' downloads. */
+enum { LOCALITY = 8 };
+
+bool supply_gather(struct supply *supply, size_t skipped)
+{
+    supply->all.count = 0;
+    for (size_t rank = 0; rank < supply->ranks; rank++) {
+        const struct buffer *result = &supply->round.results[rank];
+        for (size_t offset = skipped; offset + sizeof(struct patch) <= result->size;
+             offset += sizeof(struct patch)) {
+            struct patch patch;
+            memcpy(&patch, result->data + offset, sizeof patch);
+            patch.tag = rank;
+            if (!store_check(supply->store, &patch, 1) || !patches_add(&supply->all, &patch))
+                return false;
+        }
+    }
+    return true;
+}
+
+bool supply_leader_has(const struct supply *supply, size_t shard)
+{
+    return supply->rank == 0 ? supply->store->shards[shard].whole : supply->store->shards[shard].streamed;
+}
+
+size_t supply_assign(struct supply *supply, const struct stretch *stretch)
+{
+    if (supply_leader_has(supply, stretch->shard))
+        return 0;
+    uint64_t own[GROUP_MOST_RANKS] = {0}, size = extent_size(stretch->extent), least = UINT64_MAX;
+    for (size_t i = stretch->first; i < stretch->end; i++) {
+        struct patch parts[CLIPPED_PARTS];
+        const struct patch *patch = &supply->all.items[i];
+        own[patch->tag] += patches_size(parts, patch_clip(patch, stretch->extent, parts));
+    }
+    /* Of the ranks that may ask the hub, one that has a part in it, or else any. */
+    size_t chosen = 0, worst = 0;
+    for (size_t rank = 0; rank < supply->ranks; rank++) {
+        size_t handicap = 2 * (supply->standings[rank].offline != 0) + (own[rank] == 0);
+        uint64_t cost = supply->loads[rank] + LOCALITY * (size - smaller(own[rank], size));
+        if (rank == 0 || handicap < worst || (handicap == worst && cost < least))
+            chosen = rank, worst = handicap, least = cost;
+    }
+    supply->loads[chosen] += size;
+    return chosen;
+}
+
+void supply_show(struct supply *supply, size_t slot, const char *what, uint64_t done)
+{
+    const struct stage_settings *settings = supply->stage->settings;
+    if (supply->rank == 0 && settings->progress && supply->totals[slot] && done + 1 != supply->shown[slot])
+        settings->progress(settings->context, what, done, supply->totals[slot]);
+    supply->shown[slot] = done + 1;
+}
+
+typedef bool array_visitor(void *context, const yoke_array *array);
+
+static bool visit_portion(const struct portion *portion, array_visitor *visit, void *context)
+{
+    for (const struct part *part = portion->parts; part < portion->parts + COUNT_OF(portion->parts); part++)
+        for (size_t i = 0; i < part->count; i++)
+            if (part->arrays[i] != part->input && !visit(context, part->arrays[i]))
+                return false;
+    return true;
+}
+
+static bool want_array(void *needs, const yoke_array *array)
+{
+    if (array->operation != OP_VECTOR)
+        return !array->weight || weight_want(array->weight, needs);
+    return tensor_want(array->vector->tensor, 0, array->vector->tensor->size, needs);
+}
+
+static bool verify_shard(void *store, size_t item, size_t thread)
+{
+    (void)thread;
+    shard_verify(&((struct store *)store)->shards[item]);
+    return true;
+}
+
+static void measure_disk(const char *folder, struct standing *standing)
+{
+    struct stat status;
+    struct statvfs disk;
+    bool measured = folder && stat(folder, &status) == 0 && statvfs(folder, &disk) == 0 && disk.f_blocks > 0;
+    standing->disk = measured ? (uint64_t)status.st_dev : 0;
+    standing->room = measured ? (uint64_t)disk.f_bavail * disk.f_frsize : UINT64_MAX;
+}
+
+static bool take_stock(void *context, struct buffer *result)
+{
+    struct supply *supply = context;
+    struct store *store = supply->store;
+    struct patches missing = {0};
+    bool ok = visit_portion(&supply->stage->portion, want_array, &supply->needs) &&
+              patches_tidy(&supply->needs) && store_find_missing(store, &supply->needs, &missing);
+    if (ok && supply->pulling) {
+        missing.count = 0;
+        ok = crew_try(store->count, verify_shard, store) &&
+             store_find_missing(store, &supply->needs, &missing);
+    }
+    struct standing standing = {.haul = {.needed = patches_size(supply->needs.items, supply->needs.count),
+                                         .added = patches_size(missing.items, missing.count)},
+                                .offline = store->offline};
+    for (size_t i = 0; i < store->count; i++)
+        standing.doubtful |= shard_in_doubt(&store->shards[i]);
+    measure_disk(store->folder, &standing);
+    ok = ok && buffer_append(result, &standing, sizeof standing) &&
+         buffer_append(result, missing.items, missing.count * sizeof *missing.items);
+    free(missing.items);
+    return ok;
+}
+
+/* Gives each weight that is quantised by its largest magnitude a place for that, all in one array. */
+static _Atomic uint32_t *place_magnitudes(struct checkpoint *checkpoint, size_t *count)
+{
+    *count = 0;
+    for (const struct weight *weight = checkpoint->weights; weight; weight = weight->next)
+        *count += weight_is_measured(weight) ? weight_matrices(weight) : 0;
+    _Atomic uint32_t *all = arena_allocate(&checkpoint->arena, *count, sizeof *all), *next = all;
+    for (struct weight *weight = checkpoint->weights; all && weight; weight = weight->next)
+        if (weight_is_measured(weight)) {
+            weight->largest = next;
+            next += weight_matrices(weight);
+        }
+    return all;
+}
+
+static bool measure_array(void *pool, const yoke_array *array)
+{
+    return !array->weight || !weight_is_measured(array->weight) || weight_measure(array->weight, pool);
+}
+
+/* No rank of a tensor split has a whole matrix to measure, but together their slices are all of it. */
+static bool measure_slices(void *context, struct buffer *result)
+{
+    struct stage *stage = ((struct supply *)context)->stage;
+    size_t count;
+    _Atomic uint32_t *largest = place_magnitudes(&stage->model->checkpoint, &count);
+    struct pool *pool = largest ? pool_create(stage->seating.threads) : NULL;
+    bool ok = pool && visit_portion(&stage->portion, measure_array, pool);
+    pool_free(pool);
+    for (size_t i = 0; ok && i < count; i++)
+        ok = buffer_append(result, &(uint32_t){largest[i]}, sizeof(uint32_t));
+    return ok;
+}
+
+static bool agree_on_magnitudes(void *context, struct buffer *result)
+{
+    (void)result;
+    struct supply *supply = context;
+    for (size_t rank = 0; rank < supply->ranks; rank++) {
+        const struct buffer *theirs = &supply->round.results[rank];
+        if (theirs->size != supply->round.results[supply->rank].size)
+            return failure("rank %zu quantises other matrices", rank);
+        const uint32_t *next = (const void *)theirs->data;
+        for (struct weight *weight = supply->stage->model->checkpoint.weights; weight; weight = weight->next)
+            for (size_t i = 0; weight->largest && i < weight_matrices(weight); i++)
+                weight->largest[i] = (uint32_t)larger(weight->largest[i], *next++);
+    }
+    return true;
+}
+
+static bool must_measure(const struct supply *supply)
+{
+    const struct weight *weight = supply->stage->model->checkpoint.weights;
+    while (weight && !weight_is_measured(weight))
+        weight = weight->next;
+    return weight && supply->stage->plan.width > 1 && !supply->pulling;
+}
+
+static bool conclude(void *context, struct buffer *result)
+{
+    struct supply *supply = context;
+    struct haul haul = supply->standings[supply->rank].haul;
+    haul.downloaded = supply->upstream.downloaded;
+    return store_record(supply->store, true) && buffer_append(result, &haul, sizeof haul);
+}
+
+static void copy_results(const struct supply *supply, void *items, size_t size)
+{
+    for (size_t rank = 0; rank < supply->ranks; rank++)
+        if (supply->round.results[rank].size >= size)
+            memcpy((char *)items + rank * size, supply->round.results[rank].data, size);
+}
+
+static bool run_rounds(struct supply *supply)
+{
+    struct round *round = &supply->round;
+    if (!round_run(round, take_stock))
+        return false;
+    copy_results(supply, supply->standings, sizeof *supply->standings);
+    bool lacking = false, doubtful = false;
+    for (size_t rank = 0; rank < supply->ranks; rank++) {
+        lacking |= supply->standings[rank].haul.added > 0;
+        doubtful |= supply->standings[rank].doubtful > 0;
+    }
+    return (!lacking || delivery_run(supply)) &&
+           (!(lacking || doubtful) || !supply->store->commit || audit_run(supply)) &&
+           (!must_measure(supply) ||
+            (round_run(round, measure_slices) && round_run(round, agree_on_magnitudes))) &&
+           round_run(round, conclude);
+}
+
+bool supply_run(struct stage *stage, bool pulling, struct haul *hauls)
+{
+    struct store *store = stage->model->checkpoint.store;
+    struct supply supply = {.stage = stage,
+                            .store = store,
+                            .round = {.group = stage->job, .store = store, .context = &supply},
+                            .upstream = {.store = store, .cancelled = &supply.round.stopped},
+                            .rank = yoke_group_rank(stage->job),
+                            .ranks = yoke_group_size(stage->job),
+                            .pulling = pulling};
+    bool ok = run_rounds(&supply);
+    if (ok)
+        copy_results(&supply, hauls, sizeof *hauls);
+    round_free(&supply.round);
+    upstream_close(&supply.upstream);
+    free(supply.needs.items);
+    free(supply.all.items);
+    free(supply.stretches.items);
+    return ok;
+}

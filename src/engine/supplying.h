@@ -1,0 +1,46 @@
+/* What the parts of supply.h share.
+ *
+ * It is a series of rounds. Each rank hears all results, and so works out by itself who does what. */
+#pragma once
+
+#include "engine/round.h"
+#include "engine/supply.h"
+#include "hub/upstream.h"
+
+/* The first round's result, which the patches that the rank lacks follow. */
+struct standing {
+    struct haul haul;
+    uint64_t disk, room; /* the device that holds the store, and its free bytes */
+    uint64_t doubtful;   /* it needs packs that were never checked */
+    uint64_t offline;
+};
+
+struct supply {
+    struct stage *stage;
+    struct store *store;
+    struct round round;
+    struct upstream upstream;
+    size_t rank, ranks;
+    bool pulling;
+    struct patches needs;
+    struct standing standings[GROUP_MOST_RANKS];
+    struct patches all;         /* what the ranks lack, or later hold, with their numbers as tags */
+    struct stretches stretches; /* this rank's work */
+    uint64_t loads[GROUP_MOST_RANKS];
+    uint64_t totals[GROUP_MOST_RANKS], shown[GROUP_MOST_RANKS]; /* of progress */
+};
+
+/* Replaces `all` with the patches that follow `skipped` bytes in each rank's last result. */
+bool supply_gather(struct supply *supply, size_t skipped);
+
+bool supply_leader_has(const struct supply *supply, size_t shard);
+
+/* The rank that is to read a stretch of `all`. Every rank must ask about the same ones in the same order. */
+size_t supply_assign(struct supply *supply, const struct stretch *stretch);
+
+/* Tells the person at rank 0, if the figure has changed. */
+void supply_show(struct supply *supply, size_t slot, const char *what, uint64_t done);
+
+/* The rounds that fetch what is lacking, and that check the files that slices came from. */
+bool delivery_run(struct supply *supply);
+bool audit_run(struct supply *supply);
