@@ -4,8 +4,13 @@
 #include <stdlib.h>
 
 #include "engine/supplying.h"
+#include "models/identity.h"
 
 enum { CHUNKS_IN_STRETCH = 4 };
+
+/* Rank 0 is given the sample that identifies the model if its share is so many times as large. That spares a
+ * prompt cache a request to the hub for each piece. */
+enum { SAMPLES_IN_SHARE = 16 };
 
 /* A part of a file, being put together. */
 struct assembly {
@@ -88,6 +93,28 @@ static bool assemble(struct assembly *self)
     return ok && fill_gaps(self);
 }
 
+/* `next` is the first patch of the sample that may lie in this part of the file or a later one. */
+static bool take_sample(const struct assembly *self, size_t *next, struct keepsake *keepsake)
+{
+    const struct patches *sample = &self->supply->sample;
+    const struct stretch *stretch = &self->stretch;
+    const struct patch *items = sample->items;
+    while (*next < sample->count &&
+           (items[*next].shard < stretch->shard ||
+            (items[*next].shard == stretch->shard && patch_hull(&items[*next]).end <= stretch->extent.first)))
+        ++*next;
+    struct patches *parts = &keepsake->parts;
+    size_t before = parts->count;
+    for (size_t i = *next; i < sample->count && items[i].shard == stretch->shard &&
+                           patch_hull(&items[i]).first < stretch->extent.end;
+         i++)
+        if (!patches_add_clipped(parts, &items[i], stretch->extent))
+            return false;
+    return parts->count == before ||
+           stretch_cut(stretch, self->data,
+                       &(struct patches){parts->items + before, parts->count - before, 0}, &keepsake->bytes);
+}
+
 /* A round's result has one of these for each file. */
 enum verdict { VERDICT_NONE, VERDICT_DOUBTED, VERDICT_RIGHT, VERDICT_WRONG };
 
@@ -104,13 +131,14 @@ static bool check_file(void *context, size_t item, size_t thread)
         .supply = supply, .thread = thread, .stretch = supply->stretches.items[item], .agreed = true};
     const struct shard *shard = &supply->store->shards[self.stretch.shard];
     size_t chunk = stretch_longest(supply->store) / CHUNKS_IN_STRETCH;
+    size_t sampled = 0;
     struct checksum checksum;
     checksum_start(&checksum, is_hash(shard->key, SHA256_DIGITS), shard->size);
     bool ok = (self.data = allocate(chunk, 1)) && (self.spare = allocate(chunk, 1)) &&
               (self.filled = allocate(chunk, 1));
     for (uint64_t first = 0; ok && self.agreed && first < shard->size; first += chunk) {
         self.stretch.extent = (struct extent){first, smaller(first + chunk, shard->size)};
-        if ((ok = assemble(&self))) {
+        if ((ok = assemble(&self) && take_sample(&self, &sampled, &supply->keepsakes[item]))) {
             checksum_add(&checksum, self.data, extent_size(self.stretch.extent));
             supply->round.progress[0] += extent_size(self.stretch.extent);
         }
@@ -183,6 +211,16 @@ static bool choose_files(struct supply *supply)
     return true;
 }
 
+static bool choose_sample(struct supply *supply)
+{
+    struct patches *sample = &supply->sample;
+    if (!model_want_sample(supply->stage->model, sample) || !patches_tidy(sample))
+        return false;
+    if (patches_size(sample->items, sample->count) > supply->standings[0].haul.needed / SAMPLES_IN_SHARE)
+        sample->count = 0;
+    return (supply->keepsakes = allocate(supply->stretches.count, sizeof *supply->keepsakes));
+}
+
 static bool check_files(void *context, struct buffer *result)
 {
     struct supply *supply = context;
@@ -190,7 +228,7 @@ static bool check_files(void *context, struct buffer *result)
     if (!checking.verdicts)
         return false;
     memset(checking.verdicts, VERDICT_NONE, supply->store->count);
-    return supply_gather(supply, 0) && choose_files(supply) &&
+    return supply_gather(supply, 0) && choose_files(supply) && choose_sample(supply) &&
            crew_try(supply->stretches.count, check_file, &checking);
 }
 
@@ -214,6 +252,27 @@ static bool settle(void *context, struct buffer *result)
     return ok;
 }
 
+static bool give_samples(void *context, struct buffer *result)
+{
+    (void)result;
+    struct supply *supply = context;
+    struct buffer message = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && i < supply->stretches.count; i++) {
+        const struct keepsake *keepsake = &supply->keepsakes[i];
+        struct parcel reply, request = {.kind = MESSAGE_KEEP_BYTES,
+                                        .checked = true,
+                                        .patches = keepsake->parts.items,
+                                        .count = keepsake->parts.count,
+                                        .data = keepsake->bytes.data,
+                                        .size = keepsake->bytes.size};
+        if (request.count && !supply_leader_has(supply, supply->stretches.items[i].shard))
+            ok = write_parcel(&message, &request) && round_call(&supply->round, 0, &message, &reply);
+    }
+    buffer_free(&message);
+    return ok;
+}
+
 static void show_checked(void *supply, const uint64_t *done)
 {
     supply_show(supply, 0, "the ranks' slices to check their hashes", done[0]);
@@ -227,5 +286,12 @@ bool audit_run(struct supply *supply)
     round->show = show_checked;
     bool ok = round_run(round, check_files);
     round->show = NULL;
-    return ok && round_run(round, settle);
+    ok = ok && round_run(round, settle) && round_run(round, give_samples);
+    for (size_t i = 0; supply->keepsakes && i < supply->stretches.count; i++) {
+        free(supply->keepsakes[i].parts.items);
+        buffer_free(&supply->keepsakes[i].bytes);
+    }
+    free(supply->keepsakes);
+    free(supply->sample.items);
+    return ok;
 }

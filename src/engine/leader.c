@@ -59,23 +59,29 @@ static bool await_answer(struct leader *leader, int rank, double deadline)
     return ok;
 }
 
-static bool await_followers(struct leader *leader)
+static bool take_answer(struct leader *leader, int rank)
+{
+    json_t *answer = message_json(&leader->message);
+    if (!answer)
+        return false;
+    const char *error = json_text(answer, "error");
+    bool ready =
+        message_kind(&leader->message) == MESSAGE_READY || failure("%s", error ? error : "out of turn");
+    leader->rooms[rank] = room_in(answer);
+    leader->lacking |= json_is_false(json_member(answer, "has_files"));
+    json_decref(answer);
+    return ready || blame(leader, rank);
+}
+
+/* Followers that may be waiting for headers are all heard out, so that they can then be stopped in peace. */
+static bool await_followers(struct leader *leader, bool hear_out)
 {
     double deadline = clock_now() + LOAD_SECONDS;
-    for (int rank = 1; rank <= last_rank(leader); rank++) {
-        json_t *answer = NULL;
-        if (!await_answer(leader, rank, deadline) || !(answer = message_json(&leader->message)))
-            return false;
-        const char *error = json_text(answer, "error");
-        bool ready =
-            message_kind(&leader->message) == MESSAGE_READY || failure("%s", error ? error : "out of turn");
-        leader->rooms[rank] = room_in(answer);
-        leader->lacking |= json_is_false(json_member(answer, "has_files"));
-        json_decref(answer);
-        if (!ready)
-            return blame(leader, rank);
-    }
-    return true;
+    char first[ERROR_CAPACITY] = "";
+    for (int rank = 1; rank <= last_rank(leader) && (hear_out || !*first); rank++)
+        if ((!await_answer(leader, rank, deadline) || !take_answer(leader, rank)) && !*first)
+            error_copy(first);
+    return !*first || failure("%s", first);
 }
 
 /* Takes the reference to the order. */
@@ -96,7 +102,7 @@ static bool assign_followers(struct leader *leader, const struct capacity *least
     json_t *order = json_pack("{s:s, s:i, s:o, s:o}", "version", YOKE_VERSION, "protocol", PROTOCOL_VERSION,
                               "plan", plan_to_json(&leader->stage.plan), "model", model);
     return model && tell_followers(leader, MESSAGE_ASSIGN, with_capacity(order, least)) &&
-           await_followers(leader);
+           await_followers(leader, true);
 }
 
 /* A lone rank needs everything, so it may as well have whole files, which other programs can use. */
@@ -140,7 +146,7 @@ bool leader_load(struct leader *leader, const struct demand *demand)
     if (stage->settings->pulling)
         return true;
     leader->started = tell_followers(leader, MESSAGE_LOAD, with_capacity(json_object(), agreed)) &&
-                      stage_load(stage, agreed) && await_followers(leader) &&
+                      stage_load(stage, agreed) && await_followers(leader, false) &&
                       tell_followers(leader, MESSAGE_START, json_object());
     return leader->started && stage_start(stage);
 }

@@ -26,6 +26,11 @@ struct supply {
     struct standing standings[GROUP_MOST_RANKS];
     struct patches all;         /* what the ranks lack, or later hold, with their numbers as tags */
     struct stretches stretches; /* this rank's work */
+    struct patches sample;      /* of the model's identity, if rank 0 is to get it */
+    struct keepsake {           /* [stretches]: that of each file that this rank checked */
+        struct patches parts;
+        struct buffer bytes;
+    } * keepsakes;
     uint64_t loads[GROUP_MOST_RANKS];
     uint64_t totals[GROUP_MOST_RANKS], shown[GROUP_MOST_RANKS]; /* of progress */
 };

@@ -50,7 +50,7 @@ static bool read_manifest(struct store *store)
     if (ok && !(store->shards = arena_allocate(&store->arena, count, sizeof *store->shards)))
         return false;
     for (; ok && store->count < count; store->count++) {
-        const json_t *file = json_array_get(files, store->count);
+        json_t *file = json_array_get(files, store->count);
         json_int_t size = json_integer_value(json_member(file, "size"));
         struct shard *shard = &store->shards[store->count];
         *shard = (struct shard){.name = json_text(file, "name"),
@@ -58,6 +58,7 @@ static bool read_manifest(struct store *store)
                                 .number = store->count,
                                 .size = size,
                                 .streamed = json_is_true(json_member(file, "whole"))};
+        json_object_del(file, "whole"); /* so that ranks with one store record the same */
         ok = shard->name && size >= 0 && (!store->commit || is_plain_path(shard->name)) &&
              (is_hash(shard->key, SHA256_DIGITS) || is_hash(shard->key, SHA1_DIGITS));
     }

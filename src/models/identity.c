@@ -58,7 +58,7 @@ static uint64_t piece_offset(const struct tensor *tensor, struct sample sample, 
 static bool want_pieces(const struct tensor *tensor, size_t most_pieces, struct patches *wanted)
 {
     struct sample sample = sample_of(tensor, most_pieces);
-    for (size_t i = 0; !tensor->shard->whole && i < sample.pieces; i++)
+    for (size_t i = 0; i < sample.pieces; i++)
         if (!tensor_want(tensor, piece_offset(tensor, sample, i), sample.size, wanted))
             return false;
     return true;
@@ -78,26 +78,42 @@ static bool add_hash(const struct tensor *tensor, size_t most_pieces, uint64_t *
     return true;
 }
 
-/* Adds the hash of every `step`th tensor. */
+/* These two are of every `step`th tensor. */
+static bool want_tensors(const struct tensors *tensors, size_t step, size_t most_pieces,
+                         struct patches *wanted)
+{
+    for (size_t i = 0; i < tensors->count; i += step)
+        if (!want_pieces(&tensors->items[i], most_pieces, wanted))
+            return false;
+    return true;
+}
+
 static bool add_hashes(const struct checkpoint *checkpoint, size_t step, size_t most_pieces, uint64_t *sum)
 {
     const struct tensors *tensors = &checkpoint->tensors;
     struct patches wanted = {0};
-    bool ok = true;
-    for (size_t i = 0; ok && i < tensors->count; i += step)
-        ok = want_pieces(&tensors->items[i], most_pieces, &wanted);
-    ok = ok && (wanted.count == 0 || store_obtain(checkpoint->store, &wanted));
+    bool ok = checkpoint->random ||
+              (want_tensors(tensors, step, most_pieces, &wanted) && store_obtain(checkpoint->store, &wanted));
     free(wanted.items);
     for (size_t i = 0; ok && i < tensors->count; i += step)
         ok = add_hash(&tensors->items[i], most_pieces, sum);
     return ok;
 }
 
+static size_t pieces_for_each(const struct model *model)
+{
+    return divide_up(PIECES, larger(model->checkpoint.tensors.count, 1));
+}
+
 bool model_identify(const struct model *model, struct identity *identity)
 {
-    size_t count = larger(model->checkpoint.tensors.count, 1);
     *identity = (struct identity){.config = hash_json(model->config)};
-    return add_hashes(&model->checkpoint, 1, divide_up(PIECES, count), &identity->weights);
+    return add_hashes(&model->checkpoint, 1, pieces_for_each(model), &identity->weights);
+}
+
+bool model_want_sample(const struct model *model, struct patches *wanted)
+{
+    return want_tensors(&model->checkpoint.tensors, 1, pieces_for_each(model), wanted);
 }
 
 bool model_glance(const struct model *model, uint64_t *hash)

@@ -13,5 +13,8 @@ struct identity {
  * prompt caches hold the result, so how it is computed is part of their format. */
 bool model_identify(const struct model *model, struct identity *identity);
 
+/* Appends the patches of that sample. */
+bool model_want_sample(const struct model *model, struct patches *wanted);
+
 /* One number from a far smaller sample, with which ranks compare their folders at each start. */
 bool model_glance(const struct model *model, uint64_t *hash);
