@@ -1,7 +1,9 @@
 """A hub on loopback that speaks as the real one does, with faults to order."""
 
+import functools
 import hashlib
 import json
+import os
 import threading
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -20,6 +22,7 @@ def is_large(name):
     return name.endswith((".safetensors", ".bin"))
 
 
+@functools.cache
 def etag(name, data):
     return hashlib.sha256(data).hexdigest() if is_large(name) else git_hash(data)
 
@@ -100,17 +103,23 @@ class Handler(BaseHTTPRequestHandler):
         data = hub.commits[commit][name]
         if self.command == "HEAD":
             return self.reply(200, data, headers)
-        start = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
-        hub.fetches.append((name, start))
-        fault = hub.faults[name].pop(0) if hub.faults[name] else None
+        first, _, last = self.headers.get("Range", "bytes=0-")[6:].partition("-")
+        start, end = int(first), int(last) + 1 if last else None
+        with hub.lock:
+            hub.fetches.append((name, start))
+            fault = hub.faults[name].pop(0) if hub.faults[name] else hub.fault_at(name, start, end)
         if isinstance(fault, int):
             return self.reply(fault)
-        start = 0 if fault == "no ranges" else start
-        if start:
-            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
-        body = {"damage": data[::-1], "pad": data + b"more"}.get(fault, data)[start:]
+        start, end = {"no ranges": (0, None), "other range": (start - 1, end)}.get(fault, (start, end))
+        if start or end:
+            headers["Content-Range"] = f"bytes {start}-{(end or len(data)) - 1}/{len(data)}"
+        body = (data[::-1] if fault == "damage" else data + b"more" if fault == "pad" else data)[start:end]
+        if fault == "flip":
+            body = body[:-1] + bytes([body[-1] ^ 1])
         sent = len(body) // 2 if fault in ("cut", "stall") else len(body)
-        self.reply(206 if start else 200, body[:sent], headers, len(body))
+        with hub.lock:
+            hub.sent += sent
+        self.reply(206 if start or end else 200, body[:sent], headers, len(body))
         if fault == "cut":
             self.close_connection = True
         if fault == "stall" and hub.proceed.wait(60):
@@ -118,6 +127,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Server(ThreadingHTTPServer):
+    request_queue_size = 64
+
     def __init__(self, hub):
         super().__init__(("127.0.0.1", 0), Handler)
         self.hub = hub
@@ -137,6 +148,9 @@ class Hub:
         self.commits, self.revisions = {}, {}
         self.gate = self.stale_commit = None
         self.faults = defaultdict(list)  # what the next requests meet, by file or by the verb in the path
+        self.fault_at = lambda name, start, end: None  # what a file's request meets when that list is empty
+        self.lock = threading.Lock()
+        self.sent = 0  # bytes of files
         self.proceed = threading.Event()  # ends a "stall"
         self.fetches = []  # (file, first byte)
         self.tokens = {False: set(), True: set()}  # by whether the storage saw them
@@ -159,3 +173,16 @@ def hub():
     hub = Hub()
     yield hub
     hub.stop()
+
+
+@pytest.fixture
+def cache(hub, tmp_path, monkeypatch):
+    """An empty cache, in an environment that knows no hub but ours."""
+    for name in list(os.environ):
+        if name.startswith(
+            ("HF_", "HUGGING", "TRANSFORMERS_", "XDG_", "YOKE_CACHE")
+        ) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("HF_ENDPOINT", hub.url + "/")
+    return tmp_path / ".cache/huggingface/hub"

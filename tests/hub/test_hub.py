@@ -35,17 +35,6 @@ def contents(folder):
 
 
 @pytest.fixture
-def cache(hub, tmp_path, monkeypatch):
-    """An empty cache, in an environment that knows no hub but ours."""
-    for name in list(os.environ):
-        if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_", "XDG_")) or name.lower().endswith("_proxy"):
-            monkeypatch.delenv(name)
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("HF_ENDPOINT", hub.url + "/")
-    return tmp_path / ".cache/huggingface/hub"
-
-
-@pytest.fixture
 def fetch(hub, cache):
     return lambda model=hub.model, files="all", **env: Path(
         run(RESOLVE, model, files, env=env).stdout.splitlines()[-1]

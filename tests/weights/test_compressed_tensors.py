@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import tiny
+from hub.machines import streamed_logits
 from support import UNEVEN_TENSOR_SPLIT, distance, logits, yoke
 
 PRESETS = [
@@ -87,6 +88,8 @@ def test_every_format(tiny_model, tmp_path, scheme):
     assert distance(logits(source, tiny.TOKENS, "--precise"), expected) > 0.01
     assert distance(logits(tmp_path, tiny.TOKENS, "--precise"), expected) < 1e-3
     assert distance(logits(tmp_path, tiny.TOKENS, "--precise", *UNEVEN_TENSOR_SPLIT), expected) < 1e-3
+    if scheme in ("W4A16_ASYM", "INT4_per_channel", "FP8_DYNAMIC"):  # each places its scales in another way
+        assert distance(streamed_logits(tmp_path, tiny.TOKENS, "--precise"), expected) < 1e-3
     assert np.std(logits(tmp_path, tiny.TOKENS, "--ranks", 2) - expected) < 0.03 * expected.std()
 
 

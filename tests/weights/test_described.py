@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from hub.machines import streamed_logits
 from safetensors.torch import load_file, save_file
-from support import UNEVEN_TENSOR_SPLIT, distance, logits, yoke
+from support import distance, logits, yoke
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 E4M3 = torch.float8_e4m3fn
@@ -116,8 +117,8 @@ def folders(tiny_model, tmp_path):
 def test_the_logits_are_those_of_the_values(folders, tmp_path, dialect):
     encoded, floats = folders(dialect)
     expected = tiny.reference_logits(floats)
-    for split in [["--ranks", 2], UNEVEN_TENSOR_SPLIT]:
-        assert distance(logits(encoded, tiny.TOKENS, "--precise", *split), expected) < 1e-3
+    assert distance(logits(encoded, tiny.TOKENS, "--precise", "--ranks", 2), expected) < 1e-3
+    assert distance(streamed_logits(encoded, tiny.TOKENS, "--precise"), expected) < 1e-3
     yoke("convert", "--hf-path", encoded, "--mlx-path", tmp_path / "back", "-d")
     assert distance(logits(tmp_path / "back", tiny.TOKENS, "--precise"), expected) < 1e-3
 

@@ -4,7 +4,8 @@ import mlx_reference as mlx
 import numpy as np
 import pytest
 import tiny
-from support import UNEVEN_TENSOR_SPLIT, distance, logits, yoke_json
+from hub.machines import streamed_logits
+from support import UNEVEN_TENSOR_SPLIT, assert_same, distance, logits, yoke_json
 
 AFFINE = [{"bits": bits, "group_size": group} for bits in (2, 3, 4, 5, 6, 8) for group in (32, 64, 128)]
 FORMATS = [{"mode": "nvfp4"}, {"mode": "mxfp4"}, {"mode": "mxfp8"}, *AFFINE]
@@ -28,7 +29,9 @@ def test_every_format(tiny_model, tmp_path, quantization):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_scales_in_half_precision(tiny_model, tmp_path, dtype):
-    assert_runs_as_in_mlx(mlx.convert(tiny_model("llama", aligned=True, dtype=dtype), tmp_path, bits=5))
+    folder = mlx.convert(tiny_model("llama", aligned=True, dtype=dtype), tmp_path, bits=5)
+    assert_runs_as_in_mlx(folder)
+    assert_same(streamed_logits(folder, mlx.TOKENS), logits(folder, mlx.TOKENS, *UNEVEN_TENSOR_SPLIT))
 
 
 @pytest.mark.parametrize(
