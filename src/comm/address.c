@@ -27,7 +27,7 @@ static bool describe(struct address *address)
     return true;
 }
 
-static bool copy_from(struct address *address, const struct sockaddr *source)
+bool address_copy(struct address *address, const struct sockaddr *source)
 {
     if (!source || (source->sa_family != AF_INET && source->sa_family != AF_INET6))
         return false;
@@ -37,10 +37,10 @@ static bool copy_from(struct address *address, const struct sockaddr *source)
     return describe(address);
 }
 
-static bool read_local_end(int descriptor, struct address *address)
+bool address_of_socket(int socket, struct address *address)
 {
     *address = (struct address){.size = sizeof address->six};
-    if (getsockname(descriptor, &address->any, &address->size) != 0)
+    if (getsockname(socket, &address->any, &address->size) != 0)
         return system_failure("cannot read a socket's address");
     return describe(address);
 }
@@ -54,7 +54,7 @@ bool address_make(struct address *address, const char *ip, int port)
     struct addrinfo hints = {.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM}, *found;
     if (getaddrinfo(ip, service, &hints, &found) != 0)
         return failure("'%s' is not an IP address", ip);
-    bool ok = copy_from(address, found->ai_addr);
+    bool ok = address_copy(address, found->ai_addr);
     freeaddrinfo(found);
     return ok;
 }
@@ -85,7 +85,7 @@ static unsigned find_ours(const char *ip, unsigned index, struct address *found)
         return 0;
     unsigned match = 0;
     for (const struct ifaddrs *one = all; one && !match; one = one->ifa_next)
-        if (copy_from(found, one->ifa_addr) &&
+        if (address_copy(found, one->ifa_addr) &&
             (ip ? strcmp(found->ip, ip) == 0
                 : found->any.sa_family == AF_INET && if_nametoindex(one->ifa_name) == index))
             match = if_nametoindex(one->ifa_name);
@@ -118,7 +118,7 @@ bool address_facing(const struct address *target, struct address *ours)
         return false;
     int descriptor = socket(far.any.sa_family, SOCK_DGRAM, 0);
     bool ok = descriptor >= 0 && connect(descriptor, &far.any, far.size) == 0
-                  ? read_local_end(descriptor, ours)
+                  ? address_of_socket(descriptor, ours)
                   : system_failure("cannot reach %s", target->ip);
     if (descriptor >= 0)
         close(descriptor);
@@ -147,7 +147,7 @@ int address_bind(struct address *address)
     setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &reuse, sizeof reuse);
     if (bind(descriptor, &address->any, address->size) != 0)
         error_set_system("cannot listen on %s", reuse ? address->text : address->ip);
-    else if (read_local_end(descriptor, address))
+    else if (address_of_socket(descriptor, address))
         return descriptor;
     close(descriptor);
     return -1;
@@ -179,5 +179,5 @@ bool address_connected(int socket)
 unsigned address_interface(int socket)
 {
     struct address ours, found;
-    return read_local_end(socket, &ours) ? find_ours(ours.ip, 0, &found) : 0;
+    return address_of_socket(socket, &ours) ? find_ours(ours.ip, 0, &found) : 0;
 }

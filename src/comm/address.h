@@ -20,6 +20,8 @@ struct address {
 
 bool address_make(struct address *address, const char *ip, int port);
 bool address_parse(struct address *address, const char *text);
+bool address_copy(struct address *address, const struct sockaddr *source); /* false unless that is of IP */
+bool address_of_socket(int socket, struct address *address);               /* its own end */
 
 bool address_is_loopback(const struct address *address);
 bool address_is_ours(const struct address *address);

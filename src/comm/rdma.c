@@ -9,6 +9,11 @@ struct link *rdma_link(const char *device, struct link *side, double deadline)
     return NULL;
 }
 
+struct link *rdma_guess(const char *device, struct link *side, double deadline)
+{
+    return rdma_link(device, side, deadline);
+}
+
 void rdma_watch(struct link *link, struct link *side)
 {
     (void)link;
@@ -26,7 +31,7 @@ void rdma_watch(struct link *link, struct link *side)
 #include "comm/rdma/packet.h"
 
 /* A driver may accept a route along which nothing arrives. So each has this long to prove itself. */
-static const double TRIAL_SECONDS = 1.5;
+static const double TRIAL_SECONDS = 1.5, GUESS_SECONDS = 0.3;
 
 struct offer {
     struct port_address address;
@@ -65,8 +70,8 @@ static bool same_routes(const struct attempt *a, const struct attempt *b)
 }
 
 /* The ends agree after each step, so both take the same next one. */
-static struct link *try_form(const char *device, struct link *side, double deadline, struct attempt *attempts,
-                             int form)
+static struct link *try_form(const char *device, struct link *side, double patience, double deadline,
+                             struct attempt *attempts, int form)
 {
     struct attempt *attempt = &attempts[form];
     struct offer *ours = &attempt->ours, *theirs = &attempt->theirs;
@@ -85,7 +90,7 @@ static struct link *try_form(const char *device, struct link *side, double deadl
     attempt->progress = NOT_CROSSED;
     uint64_t seed = (uint64_t)(ours->seed[0] ^ theirs->seed[0]) << 32 | (ours->seed[1] ^ theirs->seed[1]);
     struct link *link = port_link(port, seed);
-    double trial_end = fmin(clock_now() + TRIAL_SECONDS, deadline);
+    double trial_end = fmin(clock_now() + patience, deadline);
     if (link_agree(side, link && cross(link, device, trial_end), deadline))
         return link;
     if (link)
@@ -93,7 +98,7 @@ static struct link *try_form(const char *device, struct link *side, double deadl
     return NULL;
 }
 
-struct link *rdma_link(const char *device, struct link *side, double deadline)
+static struct link *try_forms(const char *device, struct link *side, double patience, double deadline)
 {
     bool ready =
         verbs_find(device) == DEVICE_FOUND && (sodium_init() >= 0 || failure("cannot start libsodium"));
@@ -102,7 +107,7 @@ struct link *rdma_link(const char *device, struct link *side, double deadline)
     struct attempt attempts[PORT_FORMS] = {0};
     char reason[ERROR_CAPACITY];
     for (int form = 0, furthest = 0; form < PORT_FORMS; form++) {
-        struct link *link = try_form(device, side, deadline, attempts, form);
+        struct link *link = try_form(device, side, patience, deadline, attempts, form);
         if (link || clock_now() >= deadline)
             return link;
         if (form == 0 || attempts[form].progress > attempts[furthest].progress) {
@@ -112,6 +117,16 @@ struct link *rdma_link(const char *device, struct link *side, double deadline)
     }
     error_set("%s", reason);
     return NULL;
+}
+
+struct link *rdma_link(const char *device, struct link *side, double deadline)
+{
+    return try_forms(device, side, TRIAL_SECONDS, deadline);
+}
+
+struct link *rdma_guess(const char *device, struct link *side, double deadline)
+{
+    return try_forms(device, side, GUESS_SECONDS, deadline);
 }
 
 void rdma_watch(struct link *link, struct link *side)

@@ -56,6 +56,7 @@ struct switchboard {
     struct lines *lines;
     int listeners[ROSTER_MOST_ADDRESSES], listener_count;
     size_t most_answered;
+    bool canvassing;
     struct call *calls;
     struct pollfd *watches;
     size_t call_count, call_capacity, watch_capacity;
@@ -159,6 +160,12 @@ bool switchboard_explore(struct switchboard *board, int peer)
     return add_dialled(board, peer, EXPLORING);
 }
 
+bool switchboard_canvass(struct switchboard *board, int peer)
+{
+    board->canvassing = true;
+    return switchboard_explore(board, peer);
+}
+
 bool switchboard_dialling(const struct switchboard *board)
 {
     for (size_t i = 0; i < board->call_count; i++)
@@ -238,7 +245,7 @@ static bool continue_dialled(struct switchboard *board, struct call *call)
             return failure("rank %d on %s should be at %s, but another program or another version of yoke "
                            "answers there",
                            peer, host, address);
-        if (is_redundant(board, call)) {
+        if (!board->canvassing && is_redundant(board, call)) {
             hang_up(call, EALREADY);
             return true;
         }

@@ -21,6 +21,10 @@ bool switchboard_seek(struct switchboard *board, int peer);
 
 /* Dials each address of a peer that listens, for a line through every interface of ours that reaches it. */
 bool switchboard_explore(struct switchboard *board, int peer);
+
+/* The same, but for a line to every address that answers. */
+bool switchboard_canvass(struct switchboard *board, int peer);
+
 bool switchboard_dialling(const struct switchboard *board);
 
 /* Makes the error say why seeking has not found the peer. */

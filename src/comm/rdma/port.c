@@ -9,7 +9,7 @@
 #include "comm/rdma/verbs.h"
 #include "comm/stream.h"
 
-enum { PORT_NUMBER = 1, GIDS_SEARCHED = 32, HOP_LIMIT = 64, POLL_BATCH = 32 };
+enum { HOP_LIMIT = 64, POLL_BATCH = 32 };
 
 /* In packets. No queue comes near 1,023 frames, where Apple's driver is reported to stop whatever it grants.
  * The small lane's receives also take the notes that answer both lanes' data. */
@@ -75,22 +75,6 @@ static bool succeeded(const struct port *port, int result, const char *action)
     return result == 0 || system_failure("%s cannot %s", port->device, action);
 }
 
-/* RoCE lists an address once for each of its versions, and the last one can be routed. */
-static int find_ipv4_gid(const struct port *port, int count)
-{
-    static const uint8_t prefix[12] = {[10] = 0xff, [11] = 0xff};
-    union ibv_gid gid, first;
-    int found = -1;
-    for (int index = 0; index < count && index < GIDS_SEARCHED; index++) {
-        if (verbs.query_gid(port->context, PORT_NUMBER, index, &gid) != 0 ||
-            memcmp(gid.raw, prefix, sizeof prefix) != 0)
-            continue;
-        first = found < 0 ? gid : first;
-        found = memcmp(gid.raw, first.raw, sizeof gid.raw) == 0 ? index : found;
-    }
-    return found;
-}
-
 static bool choose_route(struct port *port, const struct form *form)
 {
     struct ibv_port_attr state = {0};
@@ -98,7 +82,7 @@ static bool choose_route(struct port *port, const struct form *form)
         return false;
     if (state.state != IBV_PORT_ACTIVE)
         return failure("%s is down; check its cable, and that its network interface is up", port->device);
-    int told = form->tells_ipv4 ? find_ipv4_gid(port, state.gid_tbl_len) : 0;
+    int told = form->tells_ipv4 ? verbs_ipv4_gid(port->context, state.gid_tbl_len) : 0;
     if (told < 0)
         return failure("%s has no IPv4 address; give its network interface one", port->device);
     union ibv_gid gid;
@@ -182,6 +166,15 @@ static bool register_slots(struct port *port)
             verbs.reg_mr(port->domain, port->memory.data, port->memory.size, ACCESS_FORMS[i]);
     return port->registration || system_failure("%s cannot lock %zu KiB of memory (see `ulimit -l`)",
                                                 port->device, port->memory.size >> 10);
+}
+
+size_t port_locked_bytes(void)
+{
+    size_t bytes = 0;
+    for (enum lane lane = 0; lane < LANES; lane++)
+        bytes += (WISHES[lane].receives + WISHES[lane].window + WISHES[lane].notes) *
+                 round_up(lane_bytes(lane), sysconf(_SC_PAGESIZE));
+    return bytes;
 }
 
 static bool create_domain(struct port *port)

@@ -40,6 +40,8 @@ struct port *port_open(const char *device, int form, struct port_address *addres
 bool port_connect(struct port *port, const struct port_address *peer);
 void port_close(struct port *port); /* takes NULL too */
 
+size_t port_locked_bytes(void); /* the most that a port registers */
+
 const char *port_device(const struct port *port);
 
 /* How many slots a lane has for data. The peer keeps more receives posted than that. */

@@ -5,7 +5,7 @@
 #ifndef YOKE_VERBS
 enum device_search verbs_find(const char *name)
 {
-    error_set("cannot use %s: this yoke was built without RDMA, for lack of infiniband/verbs.h", name);
+    error_set("cannot use %s: " VERBS_UNBUILT, name);
     return DEVICES_ABSENT;
 }
 #else
@@ -27,6 +27,8 @@ enum device_search verbs_find(const char *name)
 #define NO_LIBRARY_ADVICE "install rdma-core"
 #define NO_DEVICE_ADVICE "see what `ibv_devices` says"
 #endif
+
+enum { GIDS_SEARCHED = 32 };
 
 struct verbs verbs;
 static char load_error[ERROR_CAPACITY / 2]; /* empty if the library is loaded */
@@ -66,7 +68,7 @@ static void load(void)
     path = path ? path : LIBRARY;
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library)
-        snprintf(load_error, sizeof load_error, "%s; " NO_LIBRARY_ADVICE, dlerror());
+        snprintf(load_error, sizeof load_error, "%s", dlerror());
     bool events = true;
     for (size_t i = 0; library && i < COUNT_OF(symbols); i++) {
         void *function = dlsym(library, symbols[i].name);
@@ -79,13 +81,18 @@ static void load(void)
         verbs.create_comp_channel = NULL;
 }
 
-/* Opens the device too, if `context` is given. */
-static enum device_search search(const char *name, struct ibv_context **context)
+bool verbs_load(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load);
-    if (*load_error) {
-        error_set("cannot use %s: %s", name, load_error);
+    return !*load_error || failure("%s", load_error);
+}
+
+/* Opens the device too, if `context` is given. */
+static enum device_search search(const char *name, struct ibv_context **context)
+{
+    if (!verbs_load()) {
+        error_set("cannot use %s: %s; " NO_LIBRARY_ADVICE, name, load_error);
         return DEVICES_ABSENT;
     }
     int count = 0, found = -1;
@@ -119,5 +126,21 @@ struct ibv_context *verbs_open(const char *name)
     struct ibv_context *context = NULL;
     search(name, &context);
     return context;
+}
+
+/* RoCE lists an address once for each of its versions, and the last one can be routed. */
+int verbs_ipv4_gid(struct ibv_context *context, int count)
+{
+    static const uint8_t prefix[12] = {[10] = 0xff, [11] = 0xff};
+    union ibv_gid gid, first;
+    int found = -1;
+    for (int index = 0; index < count && index < GIDS_SEARCHED; index++) {
+        if (verbs.query_gid(context, PORT_NUMBER, index, &gid) != 0 ||
+            memcmp(gid.raw, prefix, sizeof prefix) != 0)
+            continue;
+        first = found < 0 ? gid : first;
+        found = memcmp(gid.raw, first.raw, sizeof gid.raw) == 0 ? index : found;
+    }
+    return found;
 }
 #endif

@@ -6,6 +6,7 @@
 #include <stdbool.h>
 
 #define VERBS_LIBRARY_VARIABLE "YOKE_VERBS_LIBRARY" /* a path to load in place of the system's */
+#define VERBS_UNBUILT "this yoke was built without RDMA, for lack of infiniband/verbs.h"
 
 enum device_search { DEVICE_FOUND, DEVICE_UNKNOWN, DEVICES_ABSENT /* this host has no RDMA at all */ };
 
@@ -43,6 +44,12 @@ extern struct verbs {
     void (*ack_cq_events)(struct ibv_cq *queue, unsigned count);
 } verbs;
 
-/* After it has succeeded once, the table above is filled. */
+enum { PORT_NUMBER = 1 }; /* the only port of a device that is used */
+
+/* After either has succeeded once, the table above is filled. */
+bool verbs_load(void);
 struct ibv_context *verbs_open(const char *name);
+
+/* The index of the GID that holds the port's IPv4 address, among its first `count`, or -1. */
+int verbs_ipv4_gid(struct ibv_context *context, int count);
 #endif
