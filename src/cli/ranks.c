@@ -83,7 +83,7 @@ int run_job(const struct rank_flags *flags, struct job *job)
 
 /* Every rank fetches its own weights, so each needs our way to the hub, and rank 0 may be a server on another
  * host. The hostfile's word comes first. */
-static bool share_variables(struct hosts *hosts)
+bool share_variables(struct hosts *hosts)
 {
     static const char *const names[] = {"HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "YOKE_API_KEY"};
     bool ok = true;

@@ -24,12 +24,15 @@ const struct flag *rank_flags_table(struct rank_flags *flags);
  * which it may catch. The other ranks get no input, and what they print goes to stderr. */
 int start_ranks(const struct rank_flags *flags, int argc, char **argv);
 
-/* What `yoke launch` shares with the above.. */
+/* What `yoke launch` and `yoke doctor` share with the above. */
 struct hosts;
 struct job;
 
 /* Fills a zeroed `hosts`, which the caller frees. Returns KEEP_GOING, or the exit status. */
 int choose_hosts(const char *command, const struct rank_flags *flags, int repeats, struct hosts *hosts);
+
+/* Adds those of our variables that a rank needs to get a model. */
+bool share_variables(struct hosts *hosts);
 
 /* Runs the job with its output on ours, reports a failure, and returns the exit status. */
 int run_job(const struct rank_flags *flags, struct job *job);

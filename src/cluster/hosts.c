@@ -136,7 +136,7 @@ static bool take_cables(struct hosts *hosts, const json_t *entries)
     return ok || failure("out of memory");
 }
 
-static bool take_file(struct hosts *hosts, const json_t *file)
+bool hosts_add_json(struct hosts *hosts, const json_t *file)
 {
     const json_t *entries = json_is_array(file) ? file : json_member(file, "hosts");
     if (json_array_size(entries) == 0)
@@ -164,7 +164,7 @@ bool hosts_add_file(struct hosts *hosts, const char *path)
     struct buffer text = {0};
     json_t *file =
         file_read_text(path, LARGEST_HOSTFILE, &text) ? json_parse(path, text.data, text.size) : NULL;
-    bool ok = file && (take_file(hosts, file) || failure_within("%s", path));
+    bool ok = file && (hosts_add_json(hosts, file) || failure_within("%s", path));
     json_decref(file);
     buffer_free(&text);
     return ok;

@@ -31,6 +31,7 @@ struct hosts {
 
 bool hosts_add_list(struct hosts *hosts, const char *names, int repeats); /* "a,b" twice is a, a, b, b */
 bool hosts_add_file(struct hosts *hosts, const char *path);
+bool hosts_add_json(struct hosts *hosts, const json_t *file);
 
 /* Takes NAME=VALUE, or NAME for an empty value. A later one beats an earlier. */
 bool hosts_add_variable(struct hosts *hosts, const char *assignment);

@@ -229,7 +229,8 @@ static bool judge(const struct supervisor *supervisor, int *status)
         const struct member *member = &supervisor->members[supervisor->failures[i]];
         if ((leader_explained && explained(member)) || (named && member->never_started))
             continue;
-        error_set("%s%s%s", named ? error_message() : "", named ? "; " : "", member->fate);
+        error_set("%s%s%s%s%s", named ? error_message() : "", named ? "; " : "", member->fate,
+                  member->advice ? "\n" : "", member->advice ? member->advice : "");
         named++;
     }
     *status = leader_explained ? leader->ending : EXIT_SUCCESS;
@@ -249,7 +250,7 @@ bool job_run(const struct job *job, int *status)
     supervisor->deadline = INFINITY;
     supervisor->input = -1;
     bool attached = job->led && job->hosts->items[0].local;
-    if (!attached && (supervisor->input = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3)) < 0)
+    if (!attached && !job->inner && (supervisor->input = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3)) < 0)
         supervisor->input = open("/dev/null", O_RDONLY | O_CLOEXEC);
     for (int rank = 0; rank < supervisor->count; rank++)
         supervisor->members[rank] =

@@ -16,6 +16,8 @@ struct job {
      * stdin, stdout and Ctrl-C, and the job ends when it does. Otherwise all ranks are alike. */
     bool led;
 
+    bool inner; /* the words are given to yoke itself, on ranks that are all alike and get no stdin */
+
     /* Takes a rank's output, for our STDOUT_FILENO or STDERR_FILENO. Failing ends the job. */
     bool (*show)(int descriptor, const char *data, size_t size);
 

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/system.h"
+#include "cluster/shell.h"
 
 enum { NOISE_KEPT = 1000, SSH_FAILED = 255, NOT_FOUND = 127 };
 
@@ -17,22 +18,11 @@ enum { NOISE_KEPT = 1000, SSH_FAILED = 255, NOT_FOUND = 127 };
 static const char REMOTE_SCRIPT[] =
     "test -x \"$0\" && exec \"$0\" launch " AGENT_FLAG "; exec yoke launch " AGENT_FLAG;
 
-/* Quotes for any login shell. Inside single quotes, fish still reads a backslash and csh a `!`. */
-static void append_quoted(struct buffer *line, const char *word)
-{
-    buffer_append_text(line, " '");
-    for (; *word; word++)
-        buffer_print(line, strchr("'\\!", *word) ? "'\\%c'" : "%c", *word);
-    buffer_append_text(line, "'");
-}
-
 /* The program's path is the only text that a remote shell sees. All else goes through the channel. */
 static bool start_remote(struct member *member, const char *program)
 {
     struct buffer line = {0};
-    buffer_append_text(&line, "exec sh -c");
-    append_quoted(&line, REMOTE_SCRIPT);
-    append_quoted(&line, program);
+    shell_append(&line, (const char *[]){"exec", "sh", "-c", REMOTE_SCRIPT, program, NULL});
     const char *command[] = {"ssh",     "-T",
                              "-o",      "BatchMode=yes",
                              "-o",      "ConnectTimeout=10",
@@ -102,8 +92,10 @@ void member_fail(struct member *member, const char *format, ...)
     vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
     member->never_started = member->stage != STAGE_RUNNING;
-    snprintf(member->fate, sizeof member->fate, "%s rank %d on %s: %s",
-             member->never_started ? "cannot start" : "lost", member->rank, member->host->name, cause);
+    member->cause = snprintf(member->fate, sizeof member->fate,
+                             "%s rank %d on %s: ", member->never_started ? "cannot start" : "lost",
+                             member->rank, member->host->name);
+    snprintf(member->fate + member->cause, sizeof member->fate - member->cause, "%s", cause);
     member->stage = STAGE_ENDED;
     hang_up(member);
 }
@@ -144,11 +136,12 @@ static void find_greeting(struct member *member)
         return;
     }
     *end = '\0';
-    if (strcmp(start + length, YOKE_VERSION) == 0)
+    if (strcmp(start + length, YOKE_VERSION) == 0) {
         member->framed = true;
-    else
-        member_fail(member, "it has yoke %.20s, and this is " YOKE_VERSION "; install one version everywhere",
-                    start + length);
+    } else {
+        member->advice = "Install one version of yoke everywhere.";
+        member_fail(member, "it has yoke %.20s, and this is " YOKE_VERSION, start + length);
+    }
     buffer_remove_front(incoming, end + 1 - incoming->data);
 }
 
@@ -185,16 +178,16 @@ static void explain_disappearance(struct member *member)
     while (noise->size && isspace((unsigned char)noise->data[noise->size - 1]))
         buffer_truncate(noise, noise->size - 1);
     int ending = member->agent.ending;
-    const char *advice = "";
-    if (!member->framed && ending == SSH_FAILED)
-        advice = "\nCheck that ssh reaches that host without asking anything.";
+    member->refused = !member->framed && ending == SSH_FAILED;
+    if (member->refused)
+        member->advice = "Check that ssh reaches that host without asking anything.";
     if (!member->framed && ending == NOT_FOUND)
-        advice = "\nInstall yoke there, at the same path as here or in the PATH of an ssh command.";
+        member->advice = "Install yoke there, at the same path as here or in the PATH of an ssh command.";
     if (noise->size)
-        member_fail(member, "%s%s", noise->data, advice);
+        member_fail(member, "%s", noise->data);
     else
-        member_fail(member, "%s %s %d%s", member->host->local ? "its agent" : "ssh",
-                    ending < 0 ? "was killed by signal" : "exited with status", abs(ending), advice);
+        member_fail(member, "%s %s %d", member->host->local ? "its agent" : "ssh",
+                    ending < 0 ? "was killed by signal" : "exited with status", abs(ending));
 }
 
 const struct frame *member_next_output(struct member *member)

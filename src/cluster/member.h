@@ -37,6 +37,9 @@ struct member {
     int ending; /* the exit status, or minus the signal, if `ran` */
     bool ran, never_started;
     char fate[ERROR_CAPACITY]; /* how it ended, as a sentence that names it */
+    size_t cause;              /* where in that the cause of a member_fail starts */
+    const char *advice;        /* what to do about it, or NULL */
+    bool refused;              /* ssh did not get in */
 };
 
 /* Starts the agent. An `attached` rank gets our stdin, stdout, stderr and process group. */

@@ -110,7 +110,7 @@ static void order_command(const struct job *job, struct channel *channel)
     free(ours);
     if (job->folder)
         channel_print(channel, ORDER_FOLDER, "%s", job->folder);
-    if (job->led)
+    if (job->led || job->inner)
         channel_send(channel, ORDER_SELF, NULL, 0);
     if (job->runner)
         channel_print(channel, ORDER_WORD, "%s", job->runner);
@@ -176,6 +176,19 @@ static bool order_start(const struct job *job, struct member *members)
     buffer_free(&names);
     buffer_free(&addresses);
     return ok;
+}
+
+void start_apart(const struct job *job, struct member *members)
+{
+    call_agents(job, members);
+    for (struct member *member = members; member < members + job->hosts->count; member++) {
+        if (member->stage != STAGE_GREETED)
+            continue;
+        order_variables(job->hosts, &member->channel);
+        order_command(job, &member->channel);
+        channel_send(&member->channel, ORDER_START, NULL, 0);
+        member->stage = STAGE_RUNNING;
+    }
 }
 
 bool start_advance(const struct job *job, struct member *members)

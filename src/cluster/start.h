@@ -8,3 +8,7 @@
 /* Does what can be done now, and returns whether the ranks were told to start. What goes wrong ends the
  * member concerned. */
 bool start_advance(const struct job *job, struct member *members);
+
+/* The same for commands that are not ranks of one job. Each starts once its own host is ready, whatever
+ * becomes of the others. */
+void start_apart(const struct job *job, struct member *members);
