@@ -1,0 +1,170 @@
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "cli/commands.h"
+#include "cli/doctor_report.h"
+#include "cli/doctor_verify.h"
+#include "cli/output.h"
+#include "cluster/doctor/diagnosis.h"
+#include "cluster/doctor/layout.h"
+#include "cluster/doctor/probing.h"
+
+enum { SIGNALLED = 128 };
+
+static const char description[] =
+    "Checks ssh, versions, memory, RDMA devices and cables, finds which cable leads where, and measures\n"
+    "every link. It names the fix for each fault and prints the network commands needed, but changes\n"
+    "nothing. The exit status is 1 if there is a fault. Run it while no job is using the cables.\n"
+    "\n"
+    "  yoke doctor --hosts localhost,studio.local --output hosts.json\n"
+    "  yoke doctor --hostfile hosts.json --verify ORG/NAME\n";
+
+struct doctor {
+    const char *list, *hostfile, *backend, *output;
+    struct words variables;
+    double seconds;
+    bool ignore_unreachable, json, examiner, verifier;
+    struct verification verification;
+
+    struct hosts hosts;
+    struct survey *survey;
+};
+
+static void print_note(const char *text)
+{
+    fprintf(stderr, "%s\n", text);
+}
+
+static int read_hosts(struct doctor *self)
+{
+    if (self->list && self->hostfile)
+        return usage_error("doctor", "give --hosts or --hostfile, not both");
+    if (self->hostfile && !hosts_add_file(&self->hosts, self->hostfile))
+        return report_failure();
+    if (!self->hostfile && !hosts_add_list(&self->hosts, self->list ? self->list : "localhost", 1))
+        return usage_error("doctor", "--hosts: %s", error_message());
+    for (size_t i = 0; i < self->variables.count; i++)
+        if (!hosts_add_variable(&self->hosts, self->variables.items[i]))
+            return usage_error("doctor", "--env: %s", error_message());
+    if (self->verification.model && self->hosts.count < 2)
+        return usage_error("doctor", "--verify needs two hosts or more; a host may be listed twice");
+    return KEEP_GOING;
+}
+
+/* A hostfile that no job would take is one more thing to diagnose. Returns the backend that the links must
+ * suit, or NULL. */
+static const char *settle_backend(struct doctor *self)
+{
+    struct hosts *hosts = &self->hosts;
+    if (self->hostfile && !hosts_settle(hosts, self->backend)) {
+        survey_find(self->survey, FAULT, -1,
+                    survey_text(self->survey, "%s: %s", self->hostfile, error_message()), WRITE_ANEW);
+        json_decref(hosts->cables);
+        hosts->cables = NULL;
+    }
+    hosts->backend = self->backend ? self->backend : hosts->backend ? hosts->backend : "auto";
+    return hosts_need_rdma(hosts) || hosts_use(hosts, "ring") ? hosts->backend : NULL;
+}
+
+static bool write_hostfile(const char *path, const json_t *hostfile)
+{
+    char *text = json_dumps(hostfile, JSON_INDENT(4)), *lines = text ? format_text("%s\n", text) : NULL;
+    bool ok = lines ? file_write(path, lines, strlen(lines)) : failure("out of memory");
+    free(text);
+    free(lines);
+    return ok;
+}
+
+/* A hostfile that silently lacked a host would pass for a whole one. */
+static void save(const struct doctor *self, const json_t *hostfile)
+{
+    if (!hostfile)
+        fprintf(stderr, "Did not write %s: no job can run on these hosts\n", self->output);
+    else if (!self->ignore_unreachable &&
+             json_array_size(json_member(hostfile, "hosts")) < (size_t)self->hosts.count)
+        fprintf(stderr, "Did not write %s, which would lack a host; --ignore-unreachable allows that\n",
+                self->output);
+    else if (write_hostfile(self->output, hostfile))
+        fprintf(stderr, "Wrote %s\n", self->output);
+    else
+        survey_find(self->survey, FAULT, -1, error_message(),
+                    "Give --output a path in a folder that you may write to.");
+}
+
+static int examine(struct doctor *self)
+{
+    struct survey *survey = self->survey = survey_create(&self->hosts);
+    const char *backend = survey ? settle_backend(self) : NULL;
+    int signal = 0;
+    if (!survey || !probe_hosts(survey, self->seconds, print_note, &signal))
+        return report_failure();
+    if (signal)
+        return SIGNALLED + signal;
+    diagnose(survey, hosts_need_rdma(&self->hosts));
+    json_t *hostfile = layout_hostfile(survey, backend), *verdict = NULL;
+    if (self->output)
+        save(self, hostfile);
+    int status = self->verification.model ? verify_cluster(&self->verification, hostfile, survey, &verdict)
+                                          : KEEP_GOING;
+    json_t *report = status == KEEP_GOING ? survey_json(survey) : NULL;
+    json_object_set_new(report, "hostfile", hostfile ? hostfile : json_null());
+    json_object_set_new(report, "verification", verdict ? verdict : json_null());
+    if (report && !self->json)
+        print_report(report);
+    if (status == KEEP_GOING && (!report || (self->json && !print_json(json_incref(report)))))
+        status = report_failure();
+    json_decref(report);
+    return status != KEEP_GOING ? status : survey_faults(survey) ? EXIT_FAILURE : EXIT_SUCCESS;
+}
+
+static int run(struct doctor *self)
+{
+    if (self->examiner)
+        return examiner_serve() ? EXIT_SUCCESS : report_failure();
+    if (self->verifier)
+        return verify_as_rank(&self->verification);
+    int status = read_hosts(self);
+    return status == KEEP_GOING ? examine(self) : status;
+}
+
+int command_doctor(int argc, char **argv)
+{
+    struct doctor self = {.seconds = 30};
+    const struct flag own[] = {
+        {"--hosts", "A,B", "Examine these hosts, over ssh (default: this computer, which is localhost).",
+         .text = &self.list},
+        {"--hostfile", "FILE", "Examine the hosts of this file, and check what it says of them.",
+         .text = &self.hostfile},
+        {"-o, --output, --output-hostfile", "FILE", "Write a hostfile of the links that work.",
+         .text = &self.output},
+        {"--backend", "auto|ring|jaccl|jaccl-ring",
+         "What the links must suit: ring is TCP, jaccl is RDMA, and auto takes the best that they allow. "
+         "Overrides the hostfile.",
+         .text = &self.backend},
+        {"--env", "NAME=VALUE", "Set a variable on every host, and in the hostfile. May be repeated.",
+         .list = &self.variables},
+        {"--ignore-unreachable", NULL,
+         "Write the hostfile even if it lacks hosts that could not be examined.",
+         .on = &self.ignore_unreachable},
+        {"--timeout", "SECONDS", "How long a host may take over one step (default 30).",
+         .real = &self.seconds, .least = 0.1, .most = 3600},
+        {"--json", NULL, "Print one object with the hosts, links, findings and hostfile.", .on = &self.json},
+        {0},
+    };
+    const struct flag inner[] = {
+        {EXAMINER_FLAG, NULL, "Serve the doctor, which runs this on each host.", .on = &self.examiner},
+        {VERIFIER_FLAG, NULL, "Be a rank of --verify, which runs this on each host.", .on = &self.verifier},
+        {0},
+    };
+    const struct flag *tables[] = {own, verification_table(&self.verification), inner, NULL};
+    const struct usage usage = {"doctor", "--hosts A,B|--hostfile FILE [flags]", description, tables, NULL};
+    int status = parse_flags(&usage, argc, argv);
+    if (status == KEEP_GOING)
+        status = run(&self);
+    survey_free(self.survey);
+    hosts_free(&self.hosts);
+    free(self.variables.items);
+    return status;
+}
