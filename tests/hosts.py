@@ -14,6 +14,7 @@ but a remote command gets none of the test's environment, and neither host reach
 Nothing outside the two namespaces is changed, and they vanish with their last process.
 """
 
+import itertools
 import os
 import shlex
 import shutil
@@ -30,6 +31,7 @@ from support import YOKE, run
 NEAR, FAR, NOWHERE = "10.77.0.1", "10.77.0.2", "10.77.0.9"
 PATH = os.environ["PATH"] + ":/usr/sbin:/sbin"
 PROGRAMS = ["unshare", "nsenter", "ip", "ssh", "ssh-keygen", "sshd"]
+INDEXES = itertools.count(1000)
 
 
 def eventually(condition, seconds=20):
@@ -56,6 +58,14 @@ class Namespace:
     def ip(self, words):
         run(*self.enter, "ip", *words.split(), env={"PATH": PATH})
 
+    def join(self, ours, other, theirs):
+        """Adds a veth pair. The kernel may take a second to see a link whose ends have the same index."""
+        ends = [f"name {shlex.quote(name)} index {next(INDEXES)}" for name in (ours, theirs)]
+        self.shell(f"ip link add {ends[0]} type veth peer {ends[1]} netns {other.holder.pid}")
+
+    def shell(self, script):
+        return run(*self.enter, "sh", "-ec", script, env={"PATH": PATH}).stdout
+
     def processes(self):
         """The command lines of the live processes in here, by id."""
         found = {}
@@ -78,7 +88,7 @@ class TwoHosts:
 
     def __init__(self, folder, near, far):
         self.near, self.far = near, far
-        near.ip(f"link add cable type veth peer name cable netns {far.holder.pid}")
+        near.join("cable", far, "cable")
         for side, number in [(near, 1), (far, 2)]:
             side.ip(f"address add 10.77.0.{number}/24 dev cable")
             side.ip(f"address add fe80::{number}/64 dev cable nodad")
@@ -148,14 +158,18 @@ class TwoHosts:
         assert self.processes() == {}
 
 
-@pytest.fixture
-def two_hosts(tmp_path_factory):
+def require_namespaces(programs):
     if sys.platform != "linux" or os.geteuid() != 0:
         pytest.skip("needs root on Linux, for network namespaces")
-    if missing := [name for name in PROGRAMS if not shutil.which(name, path=PATH)]:
+    if missing := [name for name in programs if not shutil.which(name, path=PATH)]:
         pytest.skip(f"needs {', '.join(missing)}")
     if run("unshare", "--net", "--mount", "true", status=None).returncode != 0:
         pytest.skip("needs the right to make namespaces")
+
+
+@pytest.fixture
+def two_hosts(tmp_path_factory):
+    require_namespaces(PROGRAMS)
     with closing(Namespace()) as near, closing(Namespace()) as far:
         hosts = TwoHosts(tmp_path_factory.mktemp("hosts"), near, far)
         yield hosts

@@ -2,14 +2,12 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
-import sys
 from contextlib import ExitStack, closing
 
 import pytest
-from hosts import PATH, Namespace
+from hosts import PATH, Namespace, require_namespaces
 from support import run
 
 SECRET = "a secret of the tests"
@@ -90,11 +88,6 @@ class Network:
 @pytest.fixture
 def network():
     """Gives a Network of so many hosts."""
-    if sys.platform != "linux" or os.geteuid() != 0:
-        pytest.skip("needs root on Linux, for network namespaces")
-    if missing := [name for name in ["unshare", "nsenter", "ip", "tc"] if not shutil.which(name, path=PATH)]:
-        pytest.skip(f"needs {', '.join(missing)}")
-    if run("unshare", "--net", "--mount", "true", status=None).returncode != 0:
-        pytest.skip("needs the right to make namespaces")
+    require_namespaces(["unshare", "nsenter", "ip", "tc"])
     with ExitStack() as stack:
         yield lambda count: Network(stack, count)

@@ -24,6 +24,8 @@ The stand-in takes the forms of Apple's technical note, and refuses the others. 
 | shallow | grants queues of 40 frames |
 | no-flow-control | drops a send that finds no receive, as RoCE does |
 | down, busy | has its port down, or no queue pair left |
+
+SHIM_HOST=RANK gives a process only that rank's devices, and SHIM_UNPLUGGED=RANK has those that face it down.
 """
 
 import json

@@ -69,13 +69,18 @@ __attribute__((constructor)) static void make_devices(void)
 {
     int ranks = (int)setting("SHIM_RANKS"), cables = (int)setting("SHIM_CABLES");
     require(ranks * ranks * cables <= MOST_DEVICES, "too many devices");
+    bool apart = getenv("SHIM_HOST");
     for (int i = 0; i < ranks * ranks * cables; i++) {
-        int rank = i / cables / ranks, peer = i / cables % ranks, cable = i % cables;
-        if (rank == peer)
+        int rank = i / cables / ranks, peer = i / cables % ranks,
+            cable = apart && rank > peer ? cables - 1 - i % cables : i % cables;
+        if (rank == peer || (apart && rank != (int)setting("SHIM_HOST")))
             continue;
         struct device *device = &devices[device_count++];
         *device = (struct device){.rank = rank, .peer = peer, .cable = cable};
-        snprintf(device->verbs.name, sizeof device->verbs.name, "rdma_%d_%d_%d", rank, peer, cable);
+        if (apart)
+            snprintf(device->verbs.name, sizeof device->verbs.name, "rdma_en%d", device_count + 1);
+        else
+            snprintf(device->verbs.name, sizeof device->verbs.name, "rdma_%d_%d_%d", rank, peer, cable);
     }
 }
 
@@ -102,7 +107,8 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
     struct device *ours = (struct device *)device;
     if (!ours->meter)
-        ours->meter = map_file(shared_path("%s", device->name), sizeof *ours->meter, true);
+        ours->meter = map_file(shared_path("rdma_%d_%d_%d", ours->rank, ours->peer, ours->cable),
+                               sizeof *ours->meter, true);
     struct context *context = calloc(1, sizeof *context);
     context->verbs = (struct ibv_context){.device = device, .ops = operations};
     return &context->verbs;
@@ -122,10 +128,10 @@ int ibv_close_device(struct ibv_context *context)
 
 int ibv_query_port(struct ibv_context *context, uint8_t port_num, struct _compat_ibv_port_attr *port_attr)
 {
-    (void)context;
     require(port_num == 1, "a device has only port 1");
+    bool unplugged = getenv("SHIM_UNPLUGGED") && device_of(context)->peer == (int)setting("SHIM_UNPLUGGED");
     struct ibv_port_attr *state = (struct ibv_port_attr *)port_attr;
-    state->state = quirk("down") ? IBV_PORT_DOWN : IBV_PORT_ACTIVE;
+    state->state = quirk("down") || unplugged ? IBV_PORT_DOWN : IBV_PORT_ACTIVE;
     state->max_mtu = state->active_mtu = IBV_MTU_4096;
     state->gid_tbl_len = GIDS;
     state->lid = 1;

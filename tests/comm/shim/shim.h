@@ -2,7 +2,8 @@
  * rules aborts the program with the rule on stderr, so that no fallback can hide it. tests/comm/rdma_shim.py
  * sets it up, and lists its variables.
  *
- * Device rdma_A_B_K is rank A's end of cable K to rank B. */
+ * Device rdma_A_B_K is rank A's end of cable K to rank B. With SHIM_HOST, a process has only that rank's,
+ * which are then called rdma_en2 and so on. A pair's cables cross, so that names give no clue. */
 #pragma once
 
 #include <infiniband/verbs.h>
