@@ -33,13 +33,13 @@ static void take_row(struct assembly *self, size_t offset, const char *row, size
 
 static bool collect(struct assembly *self, size_t rank, const struct patches *parts)
 {
-    struct buffer message = {0};
+    struct desk *desk = &self->supply->desks[self->thread];
     struct parcel reply, request = {.kind = MESSAGE_ASK_BYTES,
                                     .thread = self->thread,
                                     .patches = parts->items,
                                     .count = parts->count};
-    bool ok = write_parcel(&message, &request) &&
-              round_call(&self->supply->round, (int)rank, &message, &reply) &&
+    bool ok = write_parcel(&desk->message, &request) &&
+              round_call(&self->supply->round, (int)rank, &desk->message, &desk->answer, &reply) &&
               (reply.size == patches_size(parts->items, parts->count) ||
                failure("rank %zu sent other bytes than were asked for", rank));
     for (size_t i = 0; ok && i < parts->count; i++) {
@@ -48,7 +48,6 @@ static bool collect(struct assembly *self, size_t rank, const struct patches *pa
         for (size_t row = 0; row < extent_size(part->rows); row++, reply.data += width)
             take_row(self, offset + row * part->stride, reply.data, width);
     }
-    buffer_free(&message);
     return ok;
 }
 
@@ -134,8 +133,11 @@ static bool check_file(void *context, size_t item, size_t thread)
     size_t sampled = 0;
     struct checksum checksum;
     checksum_start(&checksum, is_hash(shard->key, SHA256_DIGITS), shard->size);
-    bool ok = (self.data = allocate(chunk, 1)) && (self.spare = allocate(chunk, 1)) &&
-              (self.filled = allocate(chunk, 1));
+    if (!(self.data = supply_scratch(supply, thread, 3 * chunk)))
+        return false;
+    self.spare = self.data + chunk;
+    self.filled = (uint8_t *)self.spare + chunk;
+    bool ok = true;
     for (uint64_t first = 0; ok && self.agreed && first < shard->size; first += chunk) {
         self.stretch.extent = (struct extent){first, smaller(first + chunk, shard->size)};
         if ((ok = assemble(&self) && take_sample(&self, &sampled, &supply->keepsakes[item]))) {
@@ -145,9 +147,6 @@ static bool check_file(void *context, size_t item, size_t thread)
     }
     checking->verdicts[shard->number] =
         self.agreed && checksum_matches(&checksum, shard->key) ? VERDICT_RIGHT : VERDICT_WRONG;
-    free(self.data);
-    free(self.spare);
-    free(self.filled);
     return ok;
 }
 
@@ -256,7 +255,7 @@ static bool give_samples(void *context, struct buffer *result)
 {
     (void)result;
     struct supply *supply = context;
-    struct buffer message = {0};
+    struct desk *desk = &supply->desks[0];
     bool ok = true;
     for (size_t i = 0; ok && i < supply->stretches.count; i++) {
         const struct keepsake *keepsake = &supply->keepsakes[i];
@@ -267,9 +266,9 @@ static bool give_samples(void *context, struct buffer *result)
                                         .data = keepsake->bytes.data,
                                         .size = keepsake->bytes.size};
         if (request.count && !supply_leader_has(supply, supply->stretches.items[i].shard))
-            ok = write_parcel(&message, &request) && round_call(&supply->round, 0, &message, &reply);
+            ok = write_parcel(&desk->message, &request) &&
+                 round_call(&supply->round, 0, &desk->message, &desk->answer, &reply);
     }
-    buffer_free(&message);
     return ok;
 }
 

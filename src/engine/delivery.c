@@ -46,16 +46,15 @@ static bool plan_stretches(void *context, struct buffer *result)
 static bool hand_over(struct supply *supply, size_t thread, size_t rank, const struct stretch *stretch,
                       const char *data, const struct patches *parts)
 {
-    struct buffer message = {0};
+    struct desk *desk = &supply->desks[thread];
     struct parcel reply, request = {.kind = MESSAGE_KEEP_BYTES,
                                     .thread = thread,
                                     .checked = supply_leader_has(supply, stretch->shard),
                                     .patches = parts->items,
                                     .count = parts->count};
-    bool ok = write_parcel(&message, &request) && stretch_cut(stretch, data, parts, &message) &&
-              round_call(&supply->round, (int)rank, &message, &reply);
+    bool ok = write_parcel(&desk->message, &request) && stretch_cut(stretch, data, parts, &desk->message) &&
+              round_call(&supply->round, (int)rank, &desk->message, &desk->answer, &reply);
     supply->round.progress[rank] += ok ? patches_size(parts->items, parts->count) : 0;
-    buffer_free(&message);
     return ok;
 }
 
@@ -64,7 +63,7 @@ static bool deliver_stretch(void *context, size_t item, size_t thread)
     struct supply *supply = context;
     const struct stretch *stretch = &supply->stretches.items[item];
     struct patches parts = {0};
-    char *data = allocate(extent_size(stretch->extent), 1);
+    char *data = supply_scratch(supply, thread, extent_size(stretch->extent));
     bool ok = data && !supply->round.stopped &&
               upstream_read(&supply->upstream, thread, &supply->store->shards[stretch->shard],
                             stretch->extent, data);
@@ -73,7 +72,6 @@ static bool deliver_stretch(void *context, size_t item, size_t thread)
         ok = stretch_parts(stretch, &supply->all, rank, &parts) &&
              (parts.count == 0 || hand_over(supply, thread, rank, stretch, data, &parts));
     }
-    free(data);
     free(parts.items);
     return ok;
 }

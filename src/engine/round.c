@@ -68,11 +68,12 @@ static void lose(struct meeting *self, int peer)
     pthread_mutex_unlock(&self->lock);
 }
 
-static bool call_peer(struct meeting *self, size_t thread, int rank, struct buffer *message)
+static bool call_peer(struct meeting *self, size_t thread, int rank, const struct buffer *message,
+                      struct buffer *answer)
 {
-    struct buffer reply = {0};
+    buffer_free(answer);
     pthread_mutex_lock(&self->lock);
-    self->calls[thread].reply = &reply;
+    self->calls[thread].reply = answer;
     self->calls[thread].rank = rank;
     pthread_mutex_unlock(&self->lock);
     bool sent = group_send(self->round->group, rank, message->data, message->size);
@@ -83,25 +84,19 @@ static bool call_peer(struct meeting *self, size_t thread, int rank, struct buff
     bool ok = !self->calls[thread].reply;
     self->calls[thread].reply = NULL;
     pthread_mutex_unlock(&self->lock);
-    buffer_free(message);
-    *message = reply;
     return ok;
 }
 
-bool round_call(struct round *round, int rank, struct buffer *message, struct parcel *reply)
+bool round_call(struct round *round, int rank, const struct buffer *message, struct buffer *answer,
+                struct parcel *reply)
 {
     struct meeting *self = round->meeting;
     struct parcel request;
     if (round->stopped || !read_parcel(message, &request))
         return false;
-    if (rank != self->rank)
-        return call_peer(self, request.thread, rank, message) && read_parcel(message, reply) &&
-               (!reply->failed || stop_as_told(self, reply));
-    struct buffer answer = {0};
-    bool ok = parcel_serve(round->store, &request, &answer);
-    buffer_free(message);
-    *message = answer;
-    return ok && read_parcel(message, reply);
+    return (rank == self->rank ? parcel_serve(round->store, &request, answer)
+                               : call_peer(self, request.thread, rank, message, answer)) &&
+           read_parcel(answer, reply) && (!reply->failed || stop_as_told(self, reply));
 }
 
 static bool take_reply(struct meeting *self, int peer, size_t thread)
@@ -199,7 +194,7 @@ static void tell_all(struct meeting *self, const struct parcel *parcel)
 static void beat(struct meeting *self)
 {
     struct round *round = self->round;
-    uint64_t news[GROUP_MOST_RANKS];
+    uint64_t news[GROUP_MOST_RANKS] = {0};
     for (int rank = 0; rank < self->ranks; rank++)
         news[rank] = atomic_exchange(&round->progress[rank], 0);
     struct parcel parcel = {

@@ -28,6 +28,7 @@ struct round {
 bool round_run(struct round *round, round_work *work);
 void round_free(struct round *round);
 
-/* For a thread of the work's crew: has a rank, which may be this one, serve the request in `message`, and
- * replaces that with the reply. The request must name the thread. */
-bool round_call(struct round *round, int rank, struct buffer *message, struct parcel *reply);
+/* For a thread of the work's crew: has a rank, which may be this one, serve the request in `message`, which
+ * must name the thread. The reply points into `answer`. */
+bool round_call(struct round *round, int rank, const struct buffer *message, struct buffer *answer,
+                struct parcel *reply);

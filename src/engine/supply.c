@@ -3,6 +3,9 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #include "engine/supplying.h"
 
@@ -24,6 +27,12 @@ bool supply_gather(struct supply *supply, size_t skipped)
         }
     }
     return true;
+}
+
+char *supply_scratch(struct supply *supply, size_t thread, size_t size)
+{
+    buffer_truncate(&supply->desks[thread].bytes, 0);
+    return buffer_extend(&supply->desks[thread].bytes, size);
 }
 
 bool supply_leader_has(const struct supply *supply, size_t shard)
@@ -228,5 +237,13 @@ bool supply_run(struct stage *stage, bool pulling, struct haul *hauls)
     free(supply.needs.items);
     free(supply.all.items);
     free(supply.stretches.items);
+    for (struct desk *desk = supply.desks; desk < supply.desks + CREW_THREADS; desk++) {
+        buffer_free(&desk->bytes);
+        buffer_free(&desk->message);
+        buffer_free(&desk->answer);
+    }
+#ifdef __GLIBC__
+    malloc_trim(0); /* it would keep the messages' buffers, and the weights are about to need the room */
+#endif
     return ok;
 }

@@ -31,12 +31,19 @@ struct supply {
         struct patches parts;
         struct buffer bytes;
     } * keepsakes;
+    /* For each thread of a crew. They last, since an allocator keeps much of what threads take and free. */
+    struct desk {
+        struct buffer bytes, message, answer;
+    } desks[CREW_THREADS];
     uint64_t loads[GROUP_MOST_RANKS];
     uint64_t totals[GROUP_MOST_RANKS], shown[GROUP_MOST_RANKS]; /* of progress */
 };
 
 /* Replaces `all` with the patches that follow `skipped` bytes in each rank's last result. */
 bool supply_gather(struct supply *supply, size_t skipped);
+
+/* Room for so many bytes on a thread's desk. What was there is lost. */
+char *supply_scratch(struct supply *supply, size_t thread, size_t size);
 
 bool supply_leader_has(const struct supply *supply, size_t shard);
 

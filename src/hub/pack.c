@@ -46,33 +46,50 @@ static bool find_mark(const struct pack *pack, char path[PATH_MAX])
            failure("the path %.200s... is too long", path);
 }
 
-bool pack_write(struct pack *pack, const char *folder, const struct patch *patches, size_t count,
-                const void *data)
+/* The header and the table, and enough of the data to end with a whole block, if there is enough. */
+static bool write_front(struct buffer *front, const struct patch *patches, size_t count, const void *data)
 {
     struct pack_header header = {.version = PACK_VERSION, .count = count};
     memcpy(header.magic, MAGIC, sizeof header.magic);
-    struct buffer file = {0};
-    buffer_append(&file, &header, sizeof header);
+    buffer_append(front, &header, sizeof header);
     for (size_t i = 0; i < count; i++) {
         struct patch patch = patches[i];
         patch.shard = patch.tag = 0;
-        buffer_append(&file, &patch, sizeof patch);
+        buffer_append(front, &patch, sizeof patch);
     }
-    buffer_append(&file, data, patches_size(patches, count));
-    *pack = (struct pack){.size = file.size};
+    return buffer_append(front, data,
+                         smaller(round_up(front->size, BLOCK) - front->size, patches_size(patches, count)));
+}
+
+/* By its content, so that a mark that outlives a pack cannot vouch for other bytes. */
+static char *name_pack(const char *folder, const char *sums, size_t size)
+{
+    uint8_t digest[NAME_BYTES];
+    char name[2 * NAME_BYTES + 1];
+    crypto_generichash(digest, sizeof digest, (const uint8_t *)sums, size, NULL, 0);
+    return format_text("%s/%s%s", folder, sodium_bin2hex(name, sizeof name, digest, sizeof digest), SUFFIX);
+}
+
+bool pack_write(struct pack *pack, const char *folder, const struct patch *patches, size_t count,
+                const void *data)
+{
+    *pack = (struct pack){.size = pack_data_start(count) + patches_size(patches, count)};
     size_t blocks = divide_up(pack->size, BLOCK);
-    char *sums = buffer_extend(&file, blocks * SUM), name[2 * NAME_BYTES + 1];
-    if (sums) {
-        for (size_t i = 0; i < blocks; i++)
-            sum_block(file.data + i * BLOCK, smaller(BLOCK, pack->size - i * BLOCK), i, sums + i * SUM);
-        /* Named by its content, so that a mark that outlives it cannot vouch for other bytes. */
-        uint8_t digest[NAME_BYTES];
-        crypto_generichash(digest, sizeof digest, (const uint8_t *)sums, blocks * SUM, NULL, 0);
-        sodium_bin2hex(name, sizeof name, digest, sizeof digest);
-    }
-    bool ok = sums && (pack->path = format_text("%s/%s%s", folder, name, SUFFIX)) && folder_create(folder) &&
-              file_write(pack->path, file.data, file.size);
-    buffer_free(&file);
+    struct buffer front = {0};
+    char *sums = allocate(blocks, SUM);
+    bool ok = sums && write_front(&front, patches, count, data);
+    const char *rest = ok ? (const char *)data + (front.size - pack_data_start(count)) : NULL;
+    for (size_t i = 0, start = 0; ok && i < blocks; i++, start += BLOCK)
+        sum_block(start < front.size ? front.data + start : rest + (start - front.size),
+                  smaller(BLOCK, pack->size - start), i, sums + i * SUM);
+    struct draft draft;
+    ok = ok && (pack->path = name_pack(folder, sums, blocks * SUM)) && folder_create(folder) &&
+         draft_open(&draft, pack->path) &&
+         draft_close(&draft, draft_write(&draft, front.data, front.size) &&
+                                 draft_write(&draft, rest, pack->size - front.size) &&
+                                 draft_write(&draft, sums, blocks * SUM));
+    buffer_free(&front);
+    free(sums);
     return ok;
 }
 
