@@ -56,6 +56,9 @@ static void sweep_draft(DIR *folder, const char *name)
 
 bool shard_scan(struct shard *shard)
 {
+    for (; shard->pack_count > 0; shard->pack_count--)
+        free(shard->packs[shard->pack_count - 1].path);
+    shard->held.count = shard->lodging_count = 0;
     DIR *folder = opendir(shard->folder);
     if (!folder)
         return true;

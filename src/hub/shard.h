@@ -27,7 +27,7 @@ static inline struct patch shard_bytes(const struct shard *shard, struct extent 
     return (struct patch){.shard = shard->number, .stride = shard->size, .rows = {0, 1}, .bytes = extent};
 }
 
-/* Finds the packs that earlier runs left. Those that cannot be read are as good as absent. */
+/* Finds the packs that are on the disk now. Those that cannot be read are as good as absent. */
 bool shard_scan(struct shard *shard);
 void shard_free(struct shard *shard);
 

@@ -272,8 +272,15 @@ bool store_find_missing(struct store *store, const struct patches *wanted, struc
 bool store_obtain(struct store *store, const struct patches *wanted)
 {
     struct patches missing = {0};
-    bool ok = store_find_missing(store, wanted, &missing) && patches_tidy(&missing) &&
-              (missing.count == 0 || store->supplier(store->context, store, &missing));
+    bool ok = store_find_missing(store, wanted, &missing);
+    if (ok && missing.count) { /* ranks that share the store may have added them */
+        for (size_t i = 0; ok && i < store->count; i++)
+            ok = store->shards[i].whole || shard_scan(&store->shards[i]);
+        missing.count = 0;
+        ok = ok && store_find_missing(store, wanted, &missing);
+    }
+    ok = ok && patches_tidy(&missing) &&
+         (missing.count == 0 || store->supplier(store->context, store, &missing));
     free(missing.items);
     return ok;
 }

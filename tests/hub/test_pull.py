@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from hub.machines import Machines, streamed_logits
 from safetensors.numpy import load_file, save
-from support import UNEVEN_TENSOR_SPLIT, YOKE, assert_same, logits, needs_root, run, yoke, yoke_json
+from support import UNEVEN_TENSOR_SPLIT, YOKE, assert_same, logits, needs_root, run, tool, yoke, yoke_json
 
 HIDDEN, VOCABULARY = 256, 512
 FIRST, SECOND = "model-1.safetensors", "model-2.safetensors"
@@ -359,14 +359,34 @@ def test_the_caches_are_listed_and_emptied(hub, machines, folder):
     assert "no cache holds" in refusal(machines, hub, "--remove")
 
 
-def test_a_terminal_shows_a_line_for_each_rank(hub, machines):
+def test_ranks_with_one_store_keep_the_model_once_and_show_a_line_each(hub, machines, cache):
     screen, terminal = pty.openpty()
     hub.publish(model_files(layers=6))
     command = [YOKE, "pull", "--model", hub.model, "--ranks", "4", *TENSOR]
     subprocess.run(command, stdout=subprocess.DEVNULL, stderr=terminal, check=True, timeout=60)
     shown = os.read(screen, 1 << 16).decode()
     os.close(screen), os.close(terminal)
-    assert all(f"the share of rank {rank}" in shown for rank in range(4))
+    assert all(f"the share of rank {rank}" in shown for rank in range(4)) and "\x1b[4A" in shown
+    hub.fetches.clear()
+    yoke("pull", "--model", hub.model, "--ranks", 2, *PIPELINE)
+    stored = sum(path.stat().st_size for path in cache.parent.rglob("*.pack"))
+    assert hub.fetches == [] and stored < 1.05 * size_of(model_files(layers=6))
+
+
+@pytest.mark.parametrize(
+    "protocol, file, words",
+    [
+        (-1, {}, "but rank 0's speaks"),
+        (0, {"name": "../../out"}, "is malformed"),
+        (0, {"key": "../../out"}, "is malformed"),
+    ],
+)
+def test_a_follower_refuses_another_protocol_and_wrong_names(cache, protocol, file, words):
+    files = [{"name": FIRST, "key": "0" * 64, "size": 9} | file]
+    manifest = {"name": "a/b", "revision": "main", "commit": "0" * 40, "files": files}
+    model = json.dumps({"config": {}, "manifest": manifest})
+    done = yoke("launch", "-p", 0, "-n", 2, "--", tool("hub/tool_assign"), protocol, model)
+    assert words in done.stdout and not cache.parent.exists()
 
 
 @pytest.mark.parametrize(
