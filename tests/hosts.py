@@ -58,10 +58,10 @@ class Namespace:
     def ip(self, words):
         run(*self.enter, "ip", *words.split(), env={"PATH": PATH})
 
-    def join(self, ours, other, theirs):
+    def join(self, ours, other, theirs, settings=""):
         """Adds a veth pair. The kernel may take a second to see a link whose ends have the same index."""
         ends = [f"name {shlex.quote(name)} index {next(INDEXES)}" for name in (ours, theirs)]
-        self.shell(f"ip link add {ends[0]} type veth peer {ends[1]} netns {other.holder.pid}")
+        self.shell(f"ip link add {ends[0]} {settings} type veth peer {ends[1]} netns {other.holder.pid}")
 
     def shell(self, script):
         return run(*self.enter, "sh", "-ec", script, env={"PATH": PATH}).stdout

@@ -210,7 +210,7 @@ static void check_all_down(struct survey *survey, bool off)
                 check_down(survey, outlet);
 }
 
-/* Where a host was lost, or a wire's other end is at fault, idleness is no news. */
+/* Where the other end is at fault, idleness is no news. */
 static void check_idle(struct survey *survey, struct outlet *outlet)
 {
     int partners;
@@ -227,14 +227,19 @@ static void check_idle(struct survey *survey, struct outlet *outlet)
                     : "If it should, give both ends of its cable an address, in a network of their own.");
 }
 
+static bool met_everyone(const struct survey *survey, int host)
+{
+    for (int peer = 0; peer < survey->count; peer++)
+        if (peer != host && (survey->sites[peer].lost || !survey_pair(survey, host, peer)->reached[1]))
+            return false;
+    return survey->count > 1 && !survey->sites[host].lost;
+}
+
 void diagnose(struct survey *survey, bool need_rdma)
 {
-    bool whole = survey->count > 1;
-    for (int host = 0; host < survey->count; host++) {
-        whole = whole && !survey->sites[host].lost;
+    for (int host = 0; host < survey->count; host++)
         if (survey->sites[host].facts)
             check_host(survey, host, need_rdma);
-    }
     check_all_down(survey, true);
     check_all_down(survey, false);
     address_wires(survey);
@@ -245,8 +250,9 @@ void diagnose(struct survey *survey, bool need_rdma)
     for (int host = 0; host < survey->count; host++) {
         if (survey->sites[host].facts)
             check_claims(survey, host);
+        bool met = met_everyone(survey, host);
         for (struct outlet *outlet = survey->sites[host].outlets; outlet != survey->sites[host].end; outlet++)
-            if (whole)
+            if (met)
                 check_idle(survey, outlet);
     }
 }

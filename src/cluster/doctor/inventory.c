@@ -65,7 +65,7 @@ static int prefix_of(const struct address *address, const struct sockaddr *mask)
     return prefix;
 }
 
-static bool add_interface(json_t *outlets, const struct ifaddrs *entry)
+static bool add_interface(json_t *outlets, json_t *identity, const struct ifaddrs *entry)
 {
     json_t *name = json_of_text(entry->ifa_name), *outlet = find_outlet(outlets, name);
     if (!outlet) {
@@ -76,22 +76,24 @@ static bool add_interface(json_t *outlets, const struct ifaddrs *entry)
     }
     json_decref(name);
     struct address address;
-    if (!address_copy(&address, entry->ifa_addr) ||
-        (address.any.sa_family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&address.six.sin6_addr)))
+    if (!address_copy(&address, entry->ifa_addr))
+        return outlet;
+    json_array_append_new(identity, json_of_text(address.ip));
+    if (address.any.sa_family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&address.six.sin6_addr))
         return outlet;
     json_t *item =
         json_pack("{s:s, s:i}", "ip", address.ip, "prefix", prefix_of(&address, entry->ifa_netmask));
     return json_array_append_new(json_member(outlet, "addresses"), item) == 0;
 }
 
-static bool add_interfaces(json_t *outlets)
+static bool add_interfaces(json_t *outlets, json_t *identity)
 {
     struct ifaddrs *all;
     if (getifaddrs(&all) != 0)
         return system_failure("cannot list the network interfaces");
     bool ok = true;
     for (const struct ifaddrs *entry = all; ok && entry; entry = entry->ifa_next)
-        ok = entry->ifa_flags & IFF_LOOPBACK || add_interface(outlets, entry);
+        ok = entry->ifa_flags & IFF_LOOPBACK || add_interface(outlets, identity, entry);
     freeifaddrs(all);
     return ok || failure("out of memory");
 }
@@ -125,15 +127,16 @@ json_t *inventory_take(double deadline)
     uname(&system);
     size_t lockable = devices_lockable_bytes();
     json_t *facts =
-        json_pack("{s:s, s:o, s:o, s:o, s:o, s:I, s:I, s:I, s:o*, s:o*, s:I, s:[]}", "version", YOKE_VERSION,
-                  "name", json_of_text(system.nodename), "system", json_of_text(system.sysname), "release",
-                  json_of_text(system.release), "processor", json_of_text(system.machine), "cores",
+        json_pack("{s:s, s:o, s:o, s:o, s:o, s:I, s:I, s:I, s:o*, s:o*, s:I, s:[o], s:[]}", "version",
+                  YOKE_VERSION, "name", json_of_text(system.nodename), "system", json_of_text(system.sysname),
+                  "release", json_of_text(system.release), "processor", json_of_text(system.machine), "cores",
                   (json_int_t)system_cores(), "memory_bytes", (json_int_t)system_memory(), "installed_bytes",
                   (json_int_t)installed_memory(), "available_bytes", available_memory(), "lockable_bytes",
                   lockable > INT64_MAX ? NULL : json_integer((json_int_t)lockable), "cable_locks_bytes",
-                  (json_int_t)devices_cable_bytes(), "outlets");
+                  (json_int_t)devices_cable_bytes(), "identity", json_of_text(system.nodename), "outlets");
     json_t *outlets = json_member(facts, "outlets");
-    if ((facts || failure("out of memory")) && add_interfaces(outlets) && add_devices(facts, outlets)) {
+    if ((facts || failure("out of memory")) && add_interfaces(outlets, json_member(facts, "identity")) &&
+        add_devices(facts, outlets)) {
         mac_describe(facts, deadline);
         return facts;
     }

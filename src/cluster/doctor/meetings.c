@@ -125,9 +125,22 @@ static bool is_claimed(const struct meeting *meeting, const struct outlet *a, co
     return false;
 }
 
-/* Gives CLUES if they are not worth trying. A packet sent on a guess may reach another program's queue pair,
- * so nothing is guessed about a device whose wire is known, or about a Thunderbolt cable that has shown its
- * other end. */
+static bool carry_tcp(const struct pair *pair, const struct outlet *a, const struct outlet *b)
+{
+    for (size_t i = 0; i < pair->count; i++)
+        if (pair->paths[i].kind == LINK_TCP && pair->paths[i].ends[0] == a && pair->paths[i].ends[1] == b)
+            return true;
+    return false;
+}
+
+/* A Thunderbolt cable has one other end, whereas RoCE may be routed beyond its wire. */
+static bool is_spoken_for(const struct meeting *meeting, const struct outlet *outlet)
+{
+    return meeting->survey->sites[outlet->host].mac && (outlet->wire || outlet->cables);
+}
+
+/* Gives CLUES if they are not worth trying. Over Thunderbolt a packet sent on a guess may reach another
+ * program's queue pair, so guesses are kept to devices of which nothing is known. */
 static enum clue clue_for(const struct meeting *meeting, const struct outlet *a, const struct outlet *b)
 {
     if (!a->active || !b->active || outlet_is(a, "infiniband") != outlet_is(b, "infiniband") ||
@@ -135,10 +148,13 @@ static enum clue clue_for(const struct meeting *meeting, const struct outlet *a,
         return CLUES;
     if (a->wire && a->wire == b->wire)
         return outlets_network(a, b) ? CLUE_WIRE : CLUE_NETWORK;
-    if (is_claimed(meeting, a, b) && !(a->wire && json_member(a->facts, "faces")))
+    if (is_spoken_for(meeting, a) || is_spoken_for(meeting, b))
+        return CLUES;
+    if (is_claimed(meeting, a, b))
         return CLUE_HOSTFILE;
-    if (a->wire || b->wire || (site_of(meeting, 0)->mac && a->cables) ||
-        (site_of(meeting, 1)->mac && b->cables))
+    if (carry_tcp(meeting->pair, a, b))
+        return CLUE_NETWORK;
+    if (a->wire || b->wire)
         return CLUES;
     return outlets_network(a, b) ? CLUE_NETWORK : strcmp(a->device, b->device) == 0 ? CLUE_NAME : CLUE_NONE;
 }
@@ -215,7 +231,9 @@ static void end_trial(struct meeting *meeting, const struct panel *panel)
     const json_t *figures = panel_answer(panel, meeting->hosts[0]);
     bool works = figures && panel_answer(panel, meeting->hosts[1]);
     bool present = panel_has(panel, meeting->hosts[0]) && panel_has(panel, meeting->hosts[1]);
-    if (!works && (!present || (meeting->guessing && !trial->ends[0]->wire)))
+    bool expected =
+        !meeting->guessing || (trial->ends[0]->wire && trial->ends[0]->wire == trial->ends[1]->wire);
+    if (!works && !(present && expected))
         return;
     trial->failure = works ? NULL : survey_text(meeting->survey, "%s", error_message());
     trial->gauge = (struct gauge){json_number_value(json_member(figures, "round_trip")),

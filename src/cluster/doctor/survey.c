@@ -60,22 +60,6 @@ static bool read_outlet(struct outlet *outlet, int host, const json_t *facts)
     return outlet->interface || (outlet->device && !outlet->address_count);
 }
 
-static bool has_addresses_of(const struct site *a, const struct site *b)
-{
-    for (struct outlet *outlet = b->outlets; outlet != b->end; outlet++)
-        for (int i = 0; i < outlet->address_count; i++)
-            if (!site_address(a, outlet->addresses[i].ip))
-                return false;
-    return true;
-}
-
-/* A name alone would not do: new computers often share one. */
-static bool same_computer(const struct site *a, const struct site *b)
-{
-    return json_equal(json_member(a->facts, "name"), json_member(b->facts, "name")) &&
-           has_addresses_of(a, b) && has_addresses_of(b, a);
-}
-
 bool survey_admit(struct survey *survey, int host, json_t *facts)
 {
     struct site *site = &survey->sites[host];
@@ -92,7 +76,7 @@ bool survey_admit(struct survey *survey, int host, json_t *facts)
     site->end = site->outlets + count;
     site->mac = json_text_is(facts, "system", "macOS");
     for (int other = host - 1; other >= 0; other--)
-        if (same_computer(site, &survey->sites[other]))
+        if (json_equal(json_member(facts, "identity"), json_member(survey->sites[other].facts, "identity")))
             site->computer = other;
     return true;
 }
@@ -154,6 +138,7 @@ static json_t *json_of_site(const struct site *site)
                                "commands", site->commands);
     json_object_update(object, site->facts);
     json_object_del(object, "beacon");
+    json_object_del(object, "identity");
     return object;
 }
 
