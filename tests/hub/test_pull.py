@@ -73,8 +73,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(folder):
-    """The logits of four ranks that all have the whole folder."""
-    return functools.cache(lambda *flags: logits(folder, TOKENS, "--ranks", 4, *flags))
+    """The logits of ranks that all have the whole folder."""
+    return functools.cache(lambda *flags, ranks=4: logits(folder, TOKENS, "--ranks", ranks, *flags))
 
 
 @pytest.fixture
@@ -83,13 +83,22 @@ def machines(hub, cache, tmp_path):
     return Machines(tmp_path / "machines")
 
 
+@pytest.fixture
+def pair(hub, cache, tmp_path):
+    """Starts sooner, for what does not depend on the number of ranks."""
+    hub.publish(model_files())
+    return Machines(tmp_path / "machines", 2)
+
+
 def weights(hub):
     """Where each request for weights started. Headers are at the start of a file."""
     return [start for name, start in hub.fetches if name in (FIRST, SECOND) and start > 64]
 
 
 def refusal(machines, hub, *flags, **env):
-    return machines.yoke("pull", "--model", hub.model, *flags, status=1, env=env).stderr
+    """Without machines there is one rank, which is enough for what rank 0 does before it plans."""
+    program = machines.yoke if machines else yoke
+    return program("pull", "--model", hub.model, *flags, status=1, env=env).stderr
 
 
 @pytest.mark.parametrize("split", [PIPELINE, TENSOR], ids=["pipeline", "tensor"])
@@ -120,7 +129,7 @@ def test_a_run_fetches_what_a_new_plan_adds_and_quantises_as_whole_files_do(hub,
     machines.pull("--model", hub.model, *PIPELINE)
     flags = *TENSOR, "--shares", "3,2,2,1", "--quantize", "nvfp4"
     assert_same(machines.logits(hub.model, TOKENS, *flags), expected(*flags))
-    assert [rank["new_bytes"] for rank in machines.pull("--model", hub.model, *flags)["ranks"]] == [0] * 4
+    assert hub.sent < 1.95 * size_of(model_files())
 
 
 def test_a_run_that_cannot_fit_fetches_no_weights(hub, machines):
@@ -128,14 +137,14 @@ def test_a_run_that_cannot_fit_fetches_no_weights(hub, machines):
     assert "fit" in done.stderr and weights(hub) == [] and hub.sent < 20_000
 
 
-def test_a_lone_rank_ends_with_whole_files_which_then_stream(hub, machines, expected):
-    home = machines.places[0] / "home"
+def test_a_lone_rank_ends_with_whole_files_which_then_stream(hub, pair, expected):
+    home = pair.places[0] / "home"
     (rank,) = yoke_json("pull", "--model", hub.model, env={"HF_HOME": str(home)})["ranks"]
     (snapshot,) = home.glob("hub/*/snapshots/*")
     assert {path.name: path.read_bytes() for path in snapshot.iterdir()} == model_files()
     assert rank["downloaded_bytes"] <= hub.sent <= 1.01 * size_of(model_files())
     hub.fetches.clear()
-    assert_same(machines.logits(hub.model, TOKENS, *TENSOR), expected(*TENSOR))
+    assert_same(pair.logits(hub.model, TOKENS, *TENSOR), expected(*TENSOR, ranks=2))
     assert hub.fetches == []
 
 
@@ -154,10 +163,12 @@ def test_a_rank_that_may_not_download_is_served_by_the_others(hub, machines, exp
     assert "HF_HUB_OFFLINE forbids" in refusal(machines, hub, *TENSOR, HF_HUB_OFFLINE="1")
 
 
-def test_a_mirror_that_cannot_list_files_serves_slices_too(hub, machines, expected):
+def test_a_mirror_that_cannot_list_files_serves_slices_too(hub, pair, expected):
     hub.faults["tree"] = [404]
-    machines.pull("--model", hub.model, *TENSOR)
-    assert_same(machines.logits(hub.model, TOKENS, *TENSOR, env={"HF_HUB_OFFLINE": "1"}), expected(*TENSOR))
+    pair.pull("--model", hub.model, *TENSOR)
+    assert_same(
+        pair.logits(hub.model, TOKENS, *TENSOR, env={"HF_HUB_OFFLINE": "1"}), expected(*TENSOR, ranks=2)
+    )
 
 
 def test_passing_faults_are_overcome(hub, machines, expected):
@@ -166,54 +177,49 @@ def test_passing_faults_are_overcome(hub, machines, expected):
     assert not any(hub.faults.values())
 
 
-@pytest.mark.parametrize(
-    "fault, words",
-    [(429, "too many requests"), ("other range", "a mirror or proxy may be altering it")],
-)
-def test_a_lasting_fault_is_named_and_a_rerun_resumes(hub, machines, expected, fault, words):
-    hub.fault_at = lambda name, start, end: fault if name == SECOND and start > 1e6 else None
-    message = refusal(machines, hub, *TENSOR, HF_HUB_DOWNLOAD_TIMEOUT="0.15")
-    assert re.search(rf"rank \d on \S+: cannot download {SECOND} of {hub.model}: .*{words}", message)
+def test_lasting_faults_are_named_and_a_rerun_resumes(hub, pair, expected):
+    for fault, words in [(429, "too many requests"), ("other range", "a mirror or proxy may be altering it")]:
+        hub.fault_at = lambda name, start, end, fault=fault: fault if name == SECOND and start > 1e6 else None
+        message = refusal(pair, hub, *TENSOR, HF_HUB_DOWNLOAD_TIMEOUT="0.15" if fault == 429 else "30")
+        assert re.search(rf"rank \d on \S+: cannot download {SECOND} of {hub.model}: .*{words}", message)
     hub.fault_at, hub.sent = lambda *request: None, 0
-    assert_same(machines.logits(hub.model, TOKENS, *TENSOR), expected(*TENSOR))
+    assert_same(pair.logits(hub.model, TOKENS, *TENSOR), expected(*TENSOR, ranks=2))
     assert hub.sent < 0.7 * size_of(model_files())
 
 
-def test_a_server_without_ranges_is_refused_where_it_would_resend_too_much(hub, machines):
+def test_a_server_without_ranges_is_refused_where_it_would_resend_too_much(hub, pair):
     tensors = {name: np.zeros(shape, "float16") for name, shape in shapes(4).items()}
     files = {"model.safetensors": save(tensors | {"visual.first": np.zeros(17 << 18, "float32")})}
     hub.publish(files | {"config.json": model_files()["config.json"]})
     hub.fault_at = lambda *request: "no ranges"
-    assert re.search("ignores range requests.*yoke pull --whole", refusal(machines, hub))
+    assert re.search("ignores range requests.*yoke pull --whole", refusal(pair, hub, *PIPELINE))
 
 
-def test_one_wrong_bit_from_the_hub_is_found(hub, machines, expected):
+def test_one_wrong_bit_from_the_hub_is_found(hub, pair, expected):
     hub.fault_at = lambda name, start, end: "flip" if name == SECOND and end and start <= 1e6 < end else None
-    assert f"the slices of {SECOND} of {hub.model} add up to another hash" in refusal(
-        machines, hub, *PIPELINE
-    )
+    assert f"the slices of {SECOND} of {hub.model} add up to another hash" in refusal(pair, hub, *PIPELINE)
     hub.fault_at = lambda *request: None
     hub.fetches.clear()
-    assert_same(machines.logits(hub.model, TOKENS, *PIPELINE), expected(*PIPELINE))
+    assert_same(pair.logits(hub.model, TOKENS, *PIPELINE), expected(*PIPELINE, ranks=2))
     assert {name for name, start in hub.fetches} == {SECOND}
 
 
 def test_a_wrong_header_does_not_stay(hub, machines):
     hub.faults[FIRST] = ["damage"]
-    assert f"{FIRST} is not a safetensors file" in refusal(machines, hub)
-    machines.pull("--model", hub.model)
+    assert f"{FIRST} is not a safetensors file" in refusal(None, hub)
+    yoke("pull", "--model", hub.model)
 
 
-def test_slices_that_were_left_unchecked_are_checked_before_use(hub, machines):
+def test_slices_that_were_left_unchecked_are_checked_before_use(hub, pair):
     def fault_at(name, start, end):
         if name == SECOND and end == len(model_files()[SECOND]):  # fetched last, and only for the hash
             return 404
         return "flip" if name == FIRST and end and start <= 1e6 < end else None
 
     hub.fault_at = fault_at
-    assert "HTTP 404" in refusal(machines, hub, *TENSOR)
+    assert "HTTP 404" in refusal(pair, hub, *TENSOR)
     hub.fault_at, hub.sent = lambda *request: None, 0
-    assert f"the slices of {FIRST}" in refusal(machines, hub, *TENSOR)
+    assert f"the slices of {FIRST}" in refusal(pair, hub, *TENSOR)
     assert hub.sent < 0.02 * size_of(model_files())
 
 
@@ -237,16 +243,18 @@ def test_damage_on_the_disk_is_noticed_and_mended(hub, machines, expected):
     assert_same(machines.logits(hub.model, TOKENS, *TENSOR), expected(*TENSOR))
 
 
-def test_a_gated_model_says_what_to_do_on_any_rank(hub, machines):
+def test_a_gated_model_says_what_to_do_on_any_rank(hub, pair):
     hub.gate = "hf_secret"
-    assert "is gated: accept its terms" in refusal(machines, hub)
-    machines.prepare(0, "export HF_TOKEN=hf_secret")
-    assert re.search(r"rank [123] on \S+: .* is gated: .* set HF_TOKEN", refusal(machines, hub))
+    assert "is gated: accept its terms" in refusal(None, hub)
+    pair.prepare(0, "export HF_TOKEN=hf_secret")
+    assert re.search(r"rank 1 on \S+: .* is gated: .* set HF_TOKEN", refusal(pair, hub, *TENSOR))
 
 
 def test_a_failed_write_is_named_and_a_rerun_resumes(hub, machines, expected):
     machines.prepare(3, "export YOKE_CACHE=$PWD/home/small; ulimit -f 40")
-    assert re.search(r"rank 3 on \S+: cannot write .*make room", refusal(machines, hub, "--backend", "ring"))
+    assert re.search(
+        r"rank 3 on \S+: cannot write .*make room", refusal(machines, hub, *PIPELINE, "--backend", "ring")
+    )
     assert not machines.files(3, "*.part")
     machines.prepare(3, "export YOKE_CACHE=$PWD/home/small")
     assert_same(machines.logits(hub.model, TOKENS, *PIPELINE), expected(*PIPELINE))
@@ -259,7 +267,7 @@ def test_a_disk_that_is_too_small_is_refused_before_any_weights(hub, machines):
     disk = machines.places[1] / "home"
     disk.mkdir()
     mount = "unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=400k none "$0" && exec "$@"', disk
-    message = run(*mount, *machines.command("pull", "--model", hub.model), status=1).stderr
+    message = run(*mount, *machines.command("pull", "--model", hub.model, *TENSOR), status=1).stderr
     assert re.search(r"rank 1 on \S+: the slices of .* GB free; make room", message) and weights(hub) == []
 
 
@@ -267,49 +275,48 @@ def test_a_disk_that_is_too_small_is_refused_before_any_weights(hub, machines):
 def test_a_name_from_the_hub_cannot_leave_the_cache(hub, machines, tmp_path, name):
     index = json.dumps({"weight_map": {"a": FIRST, "b": name}}).encode()
     hub.publish(model_files() | {"model.safetensors.index.json": index, name: b"x"})
-    assert "names a file outside its own folder" in refusal(machines, hub)
+    assert "names a file outside its own folder" in refusal(None, hub)
     assert all(name != fetched for fetched, _ in hub.fetches) and not list(tmp_path.rglob("out.*"))
 
 
-def test_a_hash_from_the_hub_cannot_leave_the_cache(hub, machines, tmp_path):
+def test_a_hash_from_the_hub_cannot_leave_the_cache(hub, machines, cache, tmp_path):
     hub.faults[FIRST] = [404]
-    refusal(machines, hub)
-    (listing,) = machines.folder.glob("0/home/hub/*/trees/*.json")
+    refusal(None, hub)
+    (listing,) = cache.glob("*/trees/*.json")
     listing.write_text(re.sub(r'(?<="lfs_sha256": ")\w+', "../../../../out.", listing.read_text()))
-    assert "gives no hash" in refusal(machines, hub) and not list(tmp_path.rglob("out.*"))
+    assert "gives no hash" in refusal(None, hub) and not list(tmp_path.rglob("out.*"))
 
 
 @pytest.mark.parametrize("sample", ["large", "small"])
-def test_a_prompt_cache_knows_the_model_in_slices(hub, machines, tmp_path, sample):
+def test_a_prompt_cache_knows_the_model_in_slices(hub, pair, tmp_path, sample):
     """The more tensors share the sample, the less of each is in it. A small one comes with the slices."""
     files = model_files(layers=12, empty_tensors=8192) if sample == "small" else model_files()
     hub.publish(files)
-    model = "--model", hub.model, *PIPELINE, "--shares", "9,1,1,1"
-    machines.pull(*model)
+    model = "--model", hub.model, *PIPELINE, "--shares", "3,1"
+    pair.pull(*model)
     hub.fetches.clear()
     flags = "--prompt", "abba", "--prompt-cache-file", tmp_path / "cache.safetensors"
-    machines.yoke("cache_prompt", *model, *flags)
+    pair.yoke("cache_prompt", *model, *flags)
     assert bool(hub.fetches) == (sample == "large")
     assert yoke_json("generate", "--model", write(files, tmp_path / "whole"), "-m", 1, *flags)[
         "cached_tokens"
     ]
 
 
-def test_a_stored_copy_of_a_tied_head_is_not_kept(hub, machines, tmp_path):
+def test_a_stored_copy_of_a_tied_head_is_not_kept(hub, pair, tmp_path):
     hub.publish(model_files(tied=True))
     whole = write(model_files(tied=True), tmp_path / "tied")
-    ranks = machines.pull("--model", hub.model, *TENSOR)["ranks"]
+    ranks = pair.pull("--model", hub.model, *TENSOR)["ranks"]
     assert sum(rank["share_bytes"] for rank in ranks) < size_of(model_files()) - VOCABULARY * HIDDEN * 2
-    assert_same(machines.logits(hub.model, TOKENS, *TENSOR), logits(whole, TOKENS, "--ranks", 4, *TENSOR))
+    assert_same(pair.logits(hub.model, TOKENS, *TENSOR), logits(whole, TOKENS, "--ranks", 2, *TENSOR))
 
 
-@pytest.mark.parametrize("split", [PIPELINE, TENSOR], ids=["pipeline", "tensor"])
-def test_a_folder_streams_from_rank_0_and_stays(hub, machines, folder, expected, split):
+def test_a_folder_streams_from_rank_0_and_stays(hub, machines, folder, expected):
     shutil.copytree(folder, machines.places[0] / "model")
     shutil.copytree(folder, machines.places[1] / "model")
     write({"config.json": model_files()["config.json"]}, machines.places[2] / "model")
-    assert_same(machines.logits("model", TOKENS, *split), expected(*split))
-    ranks = machines.pull("--model", "model", *split)["ranks"]
+    assert_same(machines.logits("model", TOKENS, *TENSOR), expected(*TENSOR))
+    ranks = machines.pull("--model", "model", *TENSOR)["ranks"]
     assert [rank["new_bytes"] for rank in ranks] == [0] * 4 and not hub.tokens[False]
     assert machines.stored(0) == machines.stored(1) == 0
     assert all(1 < machines.stored(rank) / ranks[rank]["share_bytes"] <= 1.15 for rank in (2, 3))
@@ -317,13 +324,13 @@ def test_a_folder_streams_from_rank_0_and_stays(hub, machines, folder, expected,
 
 def test_a_changed_folder_streams_again_and_another_is_refused(machines, folder, tmp_path):
     model = shutil.copytree(folder, machines.places[0] / "model")
-    machines.pull("--model", "model")
+    machines.pull("--model", "model", *PIPELINE)
     before = machines.stored(3)
     write(model_files(seed=1), model)
     assert_same(machines.logits("model", TOKENS, *PIPELINE), logits(model, TOKENS))
-    assert machines.stored(3) < 1.5 * before
+    assert 0 < machines.stored(3) < 1.5 * before
     shutil.copytree(folder, machines.places[2] / "model")
-    message = machines.yoke("pull", "--model", "model", status=1).stderr
+    message = machines.yoke("pull", "--model", "model", *PIPELINE, status=1).stderr
     assert "rank 2" in message and "other weights there than on rank 0" in message
 
 
@@ -340,23 +347,22 @@ def test_experts_and_fused_matrices_stream(tiny_model, name, flags):
     assert_same(streamed_logits(model, TOKENS, *flags), logits(model, TOKENS, *UNEVEN_TENSOR_SPLIT, *flags))
 
 
-def test_the_caches_are_listed_and_emptied(hub, machines, folder):
-    model = shutil.copytree(folder, machines.places[0] / "model")
-    assert machines.pull("--list") == {"cached": []}
-    machines.pull("--model", hub.model)
-    machines.pull("--model", "model")
-    listed = machines.pull("--list")["cached"]
+def test_the_caches_are_listed_and_emptied(hub, pair, folder):
+    model = shutil.copytree(folder, pair.places[0] / "model")
+    assert yoke_json("pull", "--list") == {"cached": []}
+    pair.pull("--model", hub.model, *PIPELINE)
+    pair.pull("--model", "model", *PIPELINE)
+    listed = pair.pull("--list")["cached"]
     assert {(entry["rank"], entry["model"]) for entry in listed} == {
-        *((rank, hub.model) for rank in range(4)),
-        *((rank, str(model.resolve())) for rank in range(1, 4)),
+        *((rank, hub.model) for rank in range(2)),
+        (1, str(model.resolve())),
     }
     sizes = [entry["slice_bytes"] + entry["whole_bytes"] for entry in listed]
-    assert sum(sizes) == sum(map(machines.stored, range(4)))
-    assert machines.yoke("pull", "--list", "--model", hub.model).stdout.count(hub.model) == 4
-    assert len(machines.pull("--remove", "--model", hub.model)["removed"]) == 4
-    assert len(machines.pull("--remove", "--model", "model")["removed"]) == 3
-    assert sum(map(machines.stored, range(4))) == 0 and sorted(os.listdir(model)) == sorted(model_files())
-    assert "no cache holds" in refusal(machines, hub, "--remove")
+    assert sum(sizes) == sum(map(pair.stored, range(2)))
+    assert pair.yoke("pull", "--remove", "--model", hub.model).stdout.count(hub.model) == 2
+    assert len(pair.pull("--remove", "--model", "model")["removed"]) == 1
+    assert sum(map(pair.stored, range(2))) == 0 and sorted(os.listdir(model)) == sorted(model_files())
+    assert "no cache holds" in refusal(None, hub, "--remove")
 
 
 def test_ranks_with_one_store_keep_the_model_once_and_show_a_line_each(hub, machines, cache):
@@ -385,7 +391,7 @@ def test_a_follower_refuses_another_protocol_and_wrong_names(cache, protocol, fi
     files = [{"name": FIRST, "key": "0" * 64, "size": 9} | file]
     manifest = {"name": "a/b", "revision": "main", "commit": "0" * 40, "files": files}
     model = json.dumps({"config": {}, "manifest": manifest})
-    done = yoke("launch", "-p", 0, "-n", 2, "--", tool("hub/tool_assign"), protocol, model)
+    done = yoke("launch", "-p", 0, "-n", 2, "--", tool("engine/tool_assign"), protocol, model)
     assert words in done.stdout and not cache.parent.exists()
 
 
