@@ -2,7 +2,8 @@
 
 The guest runs this computer's programs from a read-only view of its files, and can write to one folder. It
 has no network card. Inside are two switches, and each of five ranks has a device on both, so every pair has
-two cables. The processor is emulated, so speeds mean nothing.
+two cables. The processor is emulated, so speeds mean nothing. Its `ssh` reaches the HOSTS, which are the
+guest itself with only the devices of one rank.
 
 Debian's kernel package is downloaded and unpacked into the build folder once. It is never installed.
 """
@@ -21,10 +22,23 @@ import pytest
 from support import BUILD, run
 
 RANKS, CABLES = 5, 2
+HOSTS = ["ash", "elm"]
 DEVICES = [(rank, cable) for rank in range(RANKS) for cable in range(CABLES)]
 MODULES = "virtio_pci 9pnet_virtio 9p veth bridge sch_netem crc32_generic rdma_rxe"
 PROGRAMS = ["qemu-system-x86_64", "busybox", "apt-get", "dpkg-deb", "ip", "rdma", "tc"]
 PATH = "/usr/local/bin:/usr/bin:/usr/sbin:/bin:/sbin"
+
+# There is one processor, since two spin on each other's locks whenever this computer is busy.
+# The emulator copies memory a byte at a time for ERMS, and walks each level of page tables. It translates
+# code anew for each address that it is loaded at, and is slow to read any clock but the processor's.
+PROCESSOR = "max,-erms,-fsrm,-la57"
+KERNEL_FLAGS = "console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0 norandmaps tsc=reliable"
+KERNEL_FLAGS += " cryptomgr.notests"
+
+SSH = """#!/bin/sh
+while [ "$1" != -- ]; do shift; done
+exec unshare --mount sh -c "mount --bind /dev/$2 /dev/infiniband && $3"
+"""
 
 INIT = """#!/busybox sh
 for module in /*.ko; do /busybox insmod $module; done
@@ -35,7 +49,7 @@ share work {folder} rw,cache=mmap
 /busybox mount -t sysfs none /host/sys
 /busybox mount -t devtmpfs none /host/dev
 /busybox mkdir /host/dev/shm
-PATH={path} TMPDIR=/dev/shm /busybox chroot /host /bin/sh {folder}/script
+PATH={folder}:{path} TMPDIR=/dev/shm /busybox chroot /host /bin/sh {folder}/script
 /busybox sync
 /busybox poweroff -f
 """
@@ -70,6 +84,12 @@ def modules_in_order(tree):
     return {f"{number:02}-{name}.ko": code for number, (name, code) in enumerate(ordered.items())}
 
 
+def unpacked(image):
+    """QEMU also boots the ELF file inside a kernel's image, which the guest would take seconds to unpack."""
+    start = image.find(b"\xfd7zXZ\0\0")
+    return lzma.LZMADecompressor().decompress(image[start:]) if start >= 0 else image
+
+
 def kernel():
     """The folder with `linux` and `modules.cpio`."""
     cache = BUILD / "guest-kernel"
@@ -84,26 +104,42 @@ def kernel():
             pytest.skip(f"needs Debian's kernel package, linux-image-amd64: {done and done.stderr}")
         tree = Path(scratch) / "tree"
         run("dpkg-deb", "--extract", next(Path(scratch).glob("*.deb")), tree)
-        shutil.copy(next(tree.rglob("vmlinuz*")), cache / "linux")
+        (cache / "linux").write_bytes(unpacked(next(tree.rglob("vmlinuz*")).read_bytes()))
         (tree / "modules.cpio").write_bytes(archive(modules_in_order(tree)))
         (tree / "modules.cpio").rename(cache / "modules.cpio")
     return cache
 
 
+def mac(rank, cable):
+    return f"02:00:00:00:0{cable}:0{rank}"
+
+
 def network():
     """This kernel's soft-RoCE knows only one namespace, in which every address is local. So what the guest
-    sends to the switches' networks is routed as if it were not."""
+    sends to the switches' networks is routed as if it were not. Neighbours are known from the
+    start, since soft-RoCE waits a second for each that it has to ask for."""
     ip = ["link set lo up", "rule add priority 2 table local", "rule delete priority 0"]
     ip += ["rule add priority 1 iif lo to 10.88.0.0/16 table main"]
     ip += [f"link add switch{cable} mtu 4200 up type bridge mcast_snooping 0" for cable in range(CABLES)]
     for rank, cable in DEVICES:
         name = f"{rank}_{cable}"
-        ip += [f"link add card{name} mtu 4200 up type veth peer name jack{name} mtu 4200"]
+        ip += [f"link add card{name} mtu 4200 type veth peer name jack{name} mtu 4200"]
+        ip += [f"link set card{name} address {mac(rank, cable)} up"]
         ip += [f"link set jack{name} master switch{cable} up"]
         ip += [f"address add 10.88.{cable}.{rank + 1}/24 dev card{name}"]
+        for peer in range(RANKS):
+            ip += [f"neighbour add 10.88.{cable}.{peer + 1} lladdr {mac(peer, cable)} dev card{name}"]
     settings = ["ipv4/conf/all/accept_local", "ipv4/conf/all/arp_ignore", "ipv6/conf/default/disable_ipv6"]
     lines = [f"echo 1 >/proc/sys/net/{setting}" for setting in settings] + [batch("ip", ip)]
     return [*lines, batch("rdma", [f"link add rxe{r}_{c} type rxe netdev card{r}_{c}" for r, c in DEVICES])]
+
+
+def hosts():
+    """The verbs library leaves out a device whose file is missing. Those are numbered as they were added."""
+    lines = [f"mkdir /dev/{name}" for name in HOSTS]
+    for number, (rank, _) in enumerate(DEVICES[: len(HOSTS) * CABLES]):
+        lines += [f"cp -a /dev/infiniband/uverbs{number} /dev/{HOSTS[rank]}"]
+    return lines
 
 
 def batch(program, lines):
@@ -151,7 +187,14 @@ def run_in_guest(folder, commands, seconds=120):
     """Boots once, and runs `commands`, {name: (percentage of packets lost, words)}, for `seconds` each at
     most. Returns their outcomes by name."""
     require_rig()
-    lines = ["set -e", f"cd {shlex.quote(str(folder))}", "ulimit -l unlimited", *network(), "set +e"]
+    lines = [
+        "set -e",
+        f"cd {shlex.quote(str(folder))}",
+        "ulimit -l unlimited",
+        *network(),
+        *hosts(),
+        "set +e",
+    ]
     cards = [f"card{rank}_{cable}" for rank, cable in DEVICES]
     for name, (loss, words) in commands.items():
         lines += [
@@ -161,6 +204,8 @@ def run_in_guest(folder, commands, seconds=120):
             batch("tc", [f"qdisc delete dev {card} root" for card in cards]),
         ]
     (folder / "script").write_text("\n".join(lines) + "\n")
+    (folder / "ssh").write_text(SSH)
+    (folder / "ssh").chmod(0o755)
 
     cache = kernel()
     init = INIT.format(folder=shlex.quote(str(folder)), path=PATH).encode()
@@ -169,10 +214,10 @@ def run_in_guest(folder, commands, seconds=120):
     (folder / "initrd").write_bytes((cache / "modules.cpio").read_bytes() + ours)
     share = "local,security_model=none,multidevs=remap"
     console = run(
-        *["qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-smp", 2, "-m", 2048, "-no-reboot"],
+        *["qemu-system-x86_64", "-accel", "tcg", "-cpu", PROCESSOR, "-smp", 1, "-m", 2048, "-no-reboot"],
         *["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio"],
         *["-kernel", cache / "linux", "-initrd", folder / "initrd"],
-        *["-append", "console=ttyS0 quiet panic=-1 mitigations=off"],
+        *["-append", KERNEL_FLAGS],
         *["-virtfs", f"{share},mount_tag=root,path=/,readonly=on"],
         *["-virtfs", f"{share},mount_tag=work,path={str(folder).replace(',', ',,')}"],
         timeout=120 + seconds * len(commands),

@@ -1,10 +1,11 @@
 """Whole jobs over real verbs: soft-RoCE in one boot of a guest."""
 
 import json
+import shlex
 
 import pytest
 from comm.rdma_shim import LIBRARY
-from comm.roce_guest import CABLES, hostfile, run_in_guest
+from comm.roce_guest import CABLES, HOSTS, hostfile, run_in_guest
 from support import YOKE, tool, yoke_json
 
 # name: (percentage of packets lost, ranks, backend, largest message)
@@ -15,12 +16,17 @@ CONFORMANCE = {
     "5-jaccl": (0, 5, "jaccl", 2000),
     "2-jaccl-lossy": (1, 2, "jaccl", 300_000),
 }
+# A cable knows nothing of types, and the other tests combine them all. This takes F16, F64, I32 and U16.
+CONFORM = [tool("comm/tool_conformance"), "--type-step", 3]
 GENERATION = {"sound": 0, "lossy": 1}
+DOCTOR = [YOKE, "doctor", "--hosts", ",".join(HOSTS), "--json"]
 
 
 def generate(tiny_model):
-    """The model is wide enough for a prompt's sums to be striped, whatever the cables measure."""
-    model = tiny_model("llama", text=True, hidden_size=600)
+    """The model is wide enough for a prompt's sums to be striped, whatever the cables measure. It is
+    small otherwise, since emulated arithmetic is slow."""
+    small = {"num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 8, "intermediate_size": 16}
+    model = tiny_model("llama", text=True, hidden_size=600, **small)
     flags = ["--temp", 1, "--seed", 1, "--split", "tensor", "--threads", 1]
     return ["generate", "--model", model, "-p", "Hello " * 25, "-m", 24, *flags]
 
@@ -30,13 +36,19 @@ def guest(tmp_path_factory, tiny_model):
     if not LIBRARY.exists():
         pytest.skip("needs a build with infiniband/verbs.h")
     folder = tmp_path_factory.mktemp("guest")
-    commands = {}
+    # The jobs of two ranks run on the hostfile that the doctor writes, which is told only the hosts' names.
+    hostfiles = {ranks: hostfile(folder, ranks) for ranks in (3, 4, 5)} | {2: folder / "found.json"}
+    commands = {"doctor": (0, [*DOCTOR, "--output", hostfiles[2]])}
     for name, (loss, ranks, backend, largest) in CONFORMANCE.items():
-        launch = [YOKE, "launch", "-p", 0, "--hostfile", hostfile(folder, ranks), "--backend", backend]
-        commands[name] = (loss, [*launch, "--", tool("comm/tool_conformance"), "--largest", largest])
+        launch = [YOKE, "launch", "-p", 0, "--hostfile", hostfiles[ranks], "--backend", backend]
+        commands[name] = (loss, [*launch, "--", *CONFORM, "--largest", largest])
     for name, loss in GENERATION.items():
-        job = ["--hostfile", hostfile(folder, 2), "--backend", "jaccl", "--json"]
+        job = ["--hostfile", hostfiles[2], "--json"]
         commands[name] = (loss, [YOKE, *generate(tiny_model), *job])
+    doctor = shlex.join(map(str, [*DOCTOR, "--output", "rest.json"]))
+    commands["downed"] = (0, ["sh", "-c", f"ip link set card1_1 down && exec {doctor}"])
+    rest = [YOKE, "launch", "-p", 0, "--hostfile", "rest.json"]
+    commands["rest"] = (0, [*rest, "--", *CONFORM, "--largest", 8])
     return run_in_guest(folder, commands)
 
 
@@ -60,3 +72,31 @@ def test_a_model_generates_the_same_tokens_as_over_tcp(guest, tiny_model, name):
     check(guest[name], GENERATION[name], 2)
     expected = yoke_json(*generate(tiny_model), "--ranks", 2, "--backend", "ring")["tokens"]
     assert json.loads(guest[name].stdout)["tokens"] == expected and len(set(expected)) > 5
+
+
+def cables_in(report):
+    cables = [link for link in report["links"] if link["kind"] == "RDMA"]
+    assert all(link["latency_us"] > 0 and link["gbit_s"] > 0 for link in cables)
+    return sorted([(end["host"], end["device"]) for end in link["ends"]] for link in cables)
+
+
+def test_the_doctor_finds_both_cables(guest):
+    assert guest["doctor"].status == 0, guest["doctor"].stdout
+    report = json.loads(guest["doctor"].stdout)
+    assert cables_in(report) == [[("ash", f"rxe0_{c}"), ("elm", f"rxe1_{c}")] for c in range(CABLES)]
+    devices = [outlet for outlet in report["hosts"][1]["outlets"] if "device" in outlet]
+    assert sorted((one["device"], one["interface"], one["gid"], one["active"]) for one in devices) == [
+        (f"rxe1_{c}", f"card1_{c}", f"10.88.{c}.2", True) for c in range(CABLES)
+    ]
+    assert report["hostfile"]["backend"] == "jaccl"
+
+
+def test_the_doctor_names_a_downed_cable_and_the_other_still_runs(guest):
+    assert guest["downed"].status == 1, guest["downed"].stderr
+    report = json.loads(guest["downed"].stdout)
+    [fault] = [finding for finding in report["findings"] if finding["severity"] == "fault"]
+    assert fault["problem"].startswith("rxe1_1 on elm is down, and so is its cable to rxe0_1 on ash")
+    assert [host["commands"] for host in report["hosts"]] == [[], ["sudo ip link set dev card1_1 up"]]
+    assert cables_in(report) == [[("ash", "rxe0_0"), ("elm", "rxe1_0")]]
+    assert guest["rest"].status == 0, guest["rest"].stderr
+    assert guest["rest"].stdout.count(" passed") == 2 and "rank 0 to rank 1: RDMA\n" in guest["rest"].stdout

@@ -1,9 +1,10 @@
 /* One rank's check of every call of yoke/comm.h, against arithmetic done here. It suits any launcher, backend
  * and number of ranks:
  *
- *     tool_conformance [--largest BYTES] [--seed N] [--backend NAME]
+ *     tool_conformance [--largest BYTES] [--type-step N] [--seed N] [--backend NAME]
  *
- * It prints its link to each peer and then "rank R of N passed", or exits with 1. */
+ * A type step of N combines only every Nth type, for slow hosts. It prints its link to each peer and then
+ * "rank R of N passed", or exits with 1. */
 #include <math.h>
 #include <pthread.h>
 #include <stdint.h>
@@ -323,15 +324,19 @@ int main(int argc, char **argv)
 {
     const char *backend = NULL;
     uint64_t seed = 1;
+    int type_step = 1;
     for (int i = 1; i < argc; i += 2) {
         if (i + 1 < argc && strcmp(argv[i], "--largest") == 0) {
             largest = strtoull(argv[i + 1], NULL, 10);
+        } else if (i + 1 < argc && strcmp(argv[i], "--type-step") == 0 && strtol(argv[i + 1], NULL, 10) > 0) {
+            type_step = (int)strtol(argv[i + 1], NULL, 10);
         } else if (i + 1 < argc && strcmp(argv[i], "--seed") == 0) {
             seed = strtoull(argv[i + 1], NULL, 10);
         } else if (i + 1 < argc && strcmp(argv[i], "--backend") == 0) {
             backend = argv[i + 1];
         } else {
-            fputs("usage: tool_conformance [--largest BYTES] [--seed N] [--backend NAME]\n", stderr);
+            fputs("usage: tool_conformance [--largest BYTES] [--type-step N] [--seed N] [--backend NAME]\n",
+                  stderr);
             return 2;
         }
     }
@@ -348,7 +353,7 @@ int main(int argc, char **argv)
     size_t peak = peak_megabytes();
     if (whole.size > 1)
         check_messages(&whole, largest, whole.size / 2, 1);
-    check_sizes(&whole, largest, 1);
+    check_sizes(&whole, largest, type_step);
     check_splits(&whole);
     require(&whole, yoke_group_barrier(whole.group), NULL);
     yoke_group_leave(whole.group);
