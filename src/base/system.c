@@ -61,26 +61,66 @@ static size_t quota_of_group(const char *root, const char *group)
     return time > 0 && every > 0 ? larger(time / every, 1) : SIZE_MAX;
 }
 
-size_t system_quota(const char *root)
+/* Above memory.high a process lives, but crawls. */
+static size_t memory_of_group(const char *root, const char *group)
+{
+    static const char *const files[][2] = {
+        {"", "memory.max"}, {"", "memory.high"}, {"/memory", "memory.limit_in_bytes"}};
+    size_t least = SIZE_MAX;
+    for (size_t i = 0; i < COUNT_OF(files); i++) {
+        char line[64];
+        if (system_read_line(line, sizeof line, "%s/sys/fs/cgroup%s%s/%s", root, files[i][0], group,
+                             files[i][1]) &&
+            strtoull(line, NULL, 10) > 0)
+            least = smaller(least, strtoull(line, NULL, 10));
+    }
+    return least;
+}
+
+/* Whether a line of "NUMBER:CONTROLLERS:/GROUP" is of version 2, which lists none, or lists this one. */
+static bool controls(const char *line, const char *controller)
+{
+    const char *name = line + strcspn(line, ":");
+    if (strncmp(name, "::", 2) == 0)
+        return true;
+    for (size_t size; *name++ && *name != '/'; name += size)
+        if ((size = strcspn(name, ",:")) == strlen(controller) && strncmp(name, controller, size) == 0)
+            return true;
+    return false;
+}
+
+/* Among this process's groups, and all above them. */
+static size_t tightest_limit(const char *root, const char *controller,
+                             size_t limit_of(const char *root, const char *group))
 {
     char line[PATH_MAX];
     snprintf(line, sizeof line, "%s/proc/self/cgroup", root);
     FILE *groups = fopen(line, "re");
-    size_t quota = SIZE_MAX;
-    while (groups && fgets(line, sizeof line, groups)) { /* "NUMBER:CONTROLLERS:/GROUP" */
+    size_t least = SIZE_MAX;
+    while (groups && fgets(line, sizeof line, groups)) {
         line[strcspn(line, "\n")] = '\0';
         char *group = strchr(line, '/');
-        if (!group || !(strstr(line, "::/") || strstr(line, ":cpu,") || strstr(line, "cpu:/")))
+        if (!group || !controls(line, controller))
             continue;
-        quota = smaller(quota, quota_of_group(root, group));
+        least = smaller(least, limit_of(root, group));
         for (char *slash; (slash = strrchr(group, '/'));) {
             *slash = '\0';
-            quota = smaller(quota, quota_of_group(root, group));
+            least = smaller(least, limit_of(root, group));
         }
     }
     if (groups)
         fclose(groups);
-    return quota;
+    return least;
+}
+
+size_t system_quota(const char *root)
+{
+    return tightest_limit(root, "cpu", quota_of_group);
+}
+
+size_t system_memory_quota(const char *root)
+{
+    return tightest_limit(root, "memory", memory_of_group);
 }
 
 size_t system_cores(void)
@@ -96,7 +136,7 @@ size_t system_cores(void)
 
 size_t system_memory(void)
 {
-    return (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+    return smaller((size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE), system_memory_quota(""));
 }
 
 size_t system_peak_memory(void)

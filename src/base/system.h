@@ -20,11 +20,12 @@ struct hwloc_topology *system_topology(void);
 /* How many cores this process's control groups let it keep busy: at least 1, and SIZE_MAX without a limit.
  * `root` goes before /proc and /sys. */
 size_t system_quota(const char *root);
+size_t system_memory_quota(const char *root); /* the same for bytes */
 
 /* Physical cores that this process may run on and keep busy. */
 size_t system_cores(void);
 
-/* Bytes of memory in the machine, and the most that this process has held. */
+/* Bytes of memory in the machine or its quota, and the most that this process has held. */
 size_t system_memory(void);
 size_t system_peak_memory(void);
 

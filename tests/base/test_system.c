@@ -42,6 +42,21 @@ static void a_quota_of_version_1_counts(void **state)
     assert_int_equal(system_quota("."), 3);
 }
 
+static void the_tightest_memory_limit_of_either_version_counts(void **state)
+{
+    (void)state;
+    put_file("4:cpu:/other\n3:blkio,memory:/old\n0::/jobs/ours\n", "proc/self/cgroup");
+    put_file("max\n", "sys/fs/cgroup/jobs/ours/memory.max");
+    put_file("1000\n", "sys/fs/cgroup/memory/other/memory.limit_in_bytes");
+    assert_int_equal(system_memory_quota("."), SIZE_MAX);
+    put_file("9000000000\n", "sys/fs/cgroup/jobs/memory.max");
+    assert_int_equal(system_memory_quota("."), 9000000000);
+    put_file("8000000000\n", "sys/fs/cgroup/jobs/ours/memory.high");
+    assert_int_equal(system_memory_quota("."), 8000000000);
+    put_file("7000000000\n", "sys/fs/cgroup/memory/old/memory.limit_in_bytes");
+    assert_int_equal(system_memory_quota("."), 7000000000);
+}
+
 static void only_touched_pages_count_as_memory(void **state)
 {
     (void)state;
@@ -84,6 +99,7 @@ int main(void)
         cmocka_unit_test(the_program_and_its_cores_are_found),
         unit_test_in_folder(the_tightest_quota_above_a_group_counts),
         unit_test_in_folder(a_quota_of_version_1_counts),
+        unit_test_in_folder(the_tightest_memory_limit_of_either_version_counts),
         cmocka_unit_test(only_touched_pages_count_as_memory),
         cmocka_unit_test(random_numbers_are_splitmix64),
         cmocka_unit_test(units_are_uniform_along_seeds_and_indices),
