@@ -6,7 +6,9 @@ import itertools
 import json
 import random
 import shutil
+import string
 import unicodedata
+from collections import Counter
 
 import pytest
 import tiktoken
@@ -143,8 +145,12 @@ def sentencepiece(splitter=None, normalizer=None, decoder=None, byte_count=256, 
     tokenizer.post_processor = processors.TemplateProcessing(
         "<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)]
     )
+    # The trainer's own limit breaks ties between characters differently in each run.
+    common = [letter for letter, _ in Counter("".join(corpus(1, 400))).most_common(200)]
+    alphabet = sorted({*common, *string.ascii_letters, "▁"})
+    fallback = [f"<0x{b:02X}>" for b in range(byte_count)]
     train(
-        tokenizer, limit_alphabet=200, special_tokens=SPECIALS + [f"<0x{b:02X}>" for b in range(byte_count)]
+        tokenizer, initial_alphabet=alphabet, limit_alphabet=len(alphabet), special_tokens=SPECIALS + fallback
     )
     description = json.loads(tokenizer.to_str())
     del description["added_tokens"][len(SPECIALS) :]  # the bytes are ordinary tokens
