@@ -5,8 +5,6 @@ The programs take turns. The cables need root on Linux and iproute2. Exits with 
 
 import argparse
 import json
-import os
-import secrets
 import statistics
 import subprocess
 import sys
@@ -17,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from measuring import RATIO_COLUMNS, YOKE, ask, compare, print_heading
+from network import Pair
 
 SIZE, LARGE = 16 << 10, 16 << 20
 OVER_MLX, OVER_MPI, OVER_ONE_CABLE = 3.0, 1.0, 1.9
@@ -62,45 +61,16 @@ def compare_latency(folder: Path, rounds: int) -> bool:
     )
 
 
-def make_host(stack: ExitStack) -> int:
-    """The id of a process that holds a new network namespace until the stack closes."""
-    command = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
-    holder = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
-    if not (holder.stdout and holder.stdout.readline()):
-        sys.exit("cannot make a network namespace")
-    return holder.pid
+def time_cables(pair: Pair, cables: list[int]) -> Any:
+    return {key: value * 8 for key, value in pair.ask(cables, *yoke_command(LARGE))["sizes"][0].items()}
 
 
-def on(host: int) -> list[str]:
-    return ["nsenter", f"--net=/proc/{host}/ns/net"]
-
-
-def lay_cable(hosts: list[int], cable: int) -> None:
-    name = f"cable{cable}"
-    steps = [(hosts[0], f"ip link add {name} type veth peer name {name} netns {hosts[1]}")]
-    for rank, host in enumerate(hosts):
-        steps += [(host, f"ip address add 10.78.{cable}.{rank + 1}/24 dev {name}")]
-        steps += [(host, f"ip link set {name} up"), (host, f"tc qdisc add dev {name} root {SHAPE}")]
-    for host, words in steps:
-        subprocess.run(on(host) + words.split(), check=True)
-
-
-def time_cables(folder: Path, hosts: list[int], cables: int) -> Any:
-    path = folder / "ranks.json"
-    path.write_text(json.dumps([[f"10.78.{c}.{rank}:32323" for c in range(cables)] for rank in (1, 2)]))
-    job = ["env", f"MLX_HOSTFILE={path}", "YOKE_BACKEND=ring"]
-    first, second = ([*on(hosts[r]), *job, f"MLX_RANK={r}", *yoke_command(LARGE)] for r in range(2))
-    with subprocess.Popen(second):
-        return {key: value * 8 for key, value in ask(*first)["sizes"][0].items()}
-
-
-def compare_cables(folder: Path, rounds: int) -> bool:
-    os.environ["YOKE_SECRET"] = secrets.token_hex()
+def compare_cables(rounds: int) -> bool:
     with ExitStack() as stack:
-        hosts = [make_host(stack), make_host(stack)]
+        pair = Pair(stack)
         for cable in range(2):
-            lay_cable(hosts, cable)
-        runs = [[time_cables(folder, hosts, cables) for cables in (2, 1)] for _ in range(rounds)]
+            pair.lay_cable(cable, SHAPE)
+        runs = [[time_cables(pair, cables) for cables in ([0, 1], [0])] for _ in range(rounds)]
     two, one = [run[0] for run in runs], [run[1] for run in runs]
     print()
     print_heading("16 MiB", "Two cables, Gbit/s", "One, Gbit/s", *RATIO_COLUMNS)
@@ -117,11 +87,12 @@ def main() -> int:
     if options.mlx_rank:
         mlx_rank()
         return 0
-    parts = {"latency": compare_latency, "cables": compare_cables}
-    with tempfile.TemporaryDirectory() as folder:
-        met = [
-            part(Path(folder), options.rounds) for name, part in parts.items() if options.only in (None, name)
-        ]
+    met = []
+    if options.only != "cables":
+        with tempfile.TemporaryDirectory() as folder:
+            met.append(compare_latency(Path(folder), options.rounds))
+    if options.only != "latency":
+        met.append(compare_cables(options.rounds))
     return not all(met)
 
 

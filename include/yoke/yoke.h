@@ -28,9 +28,10 @@ typedef struct yoke_load_settings {
     bool precise;         /* F32 activations and cache */
     bool random_weights;  /* needs only config.json */
     size_t threads;       /* 0 shares a machine's cores among its ranks */
-    size_t memory_limit;  /* bytes for this rank; 0 for the machine's memory */
+    size_t memory_limit;  /* bytes for this rank, the program included; 0 for the machine's memory */
     size_t step_tokens;   /* the most that one step computes; 0 leaves it to yoke */
-    /* Called while a file downloads, the last time with `done` equal to `total`. May be NULL. */
+    /* Called on rank 0 while a file or a rank's share comes, the last time with `done` equal to `total`.
+     * `file` says which, for people. May be NULL. */
     void (*on_download)(void *context, const char *file, uint64_t done, uint64_t total);
     void *context;
     /* How ranks share the model. Rank 0's settings decide, and NULL or 0 leaves a choice to yoke. */
@@ -40,6 +41,8 @@ typedef struct yoke_load_settings {
     const char *experts; /* in a tensor group: "auto", "whole" or "sliced" */
 
     size_t kv_bits; /* for each number of the cached keys and values: 16, 8 or 4. 0 is 16 */
+    /* Loading fails unless a sequence of so many tokens fits. With 0, yoke_context tells what does. */
+    size_t context_tokens;
 } yoke_load_settings;
 
 YOKE_API void yoke_load_defaults(yoke_load_settings *settings, size_t size); /* size is sizeof *settings */

@@ -45,7 +45,12 @@ yoke_model *api_open(const yoke_load_settings *given, yoke_group *group)
         .threads = settings.threads,
         .memory_limit = settings.memory_limit,
         .kv_bits = settings.kv_bits,
-        .wishes = {settings.split, settings.experts, settings.shares, .stages = settings.stages},
+        .wishes = {settings.split,
+                   settings.experts,
+                   settings.shares,
+                   settings.stages,
+                   {1, settings.context_tokens},
+                   .rows = model->step_rows},
         .progress = settings.on_download,
         .context = settings.context,
     };
@@ -55,8 +60,15 @@ yoke_model *api_open(const yoke_load_settings *given, yoke_group *group)
     return NULL;
 }
 
+void api_expect(yoke_model *model, size_t tokens)
+{
+    struct load *load = &model->leader.wishes.load;
+    load->context = larger(load->context, tokens);
+}
+
 bool api_load_for(yoke_model *model, const struct demand *demand)
 {
+    api_expect(model, model->prompt.count);
     return leader_load(&model->leader, demand) && scheduler_create(&model->scheduler, &model->leader);
 }
 

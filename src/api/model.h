@@ -29,6 +29,9 @@ yoke_model *api_open(const yoke_load_settings *given, yoke_group *group);
 bool api_load(yoke_model *model, size_t sequences);
 bool api_load_for(yoke_model *model, const struct demand *demand);
 
+/* Before loading: makes that fail unless sequences of this length fit, as `prompt` must too. */
+void api_expect(yoke_model *model, size_t tokens);
+
 /* Fails on other ranks than 0. */
 bool api_leads(const yoke_model *model);
 

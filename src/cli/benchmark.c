@@ -290,6 +290,7 @@ static bool benchmark(yoke_model *model, void *context)
         return failure("--depth, -p and -g come to %zu tokens, which is beyond the model's context of %zu",
                        longest, limit);
     self->model = model;
+    api_expect(model, longest);
     json_t *summaries = json_array();
     bool ok = (self->tokens = allocate(longest, sizeof *self->tokens)) &&
               (self->profile ? measure_traced : measure)(self, summaries) && report(self, summaries);

@@ -40,6 +40,7 @@ static bool write_logits(yoke_model *model, void *context)
     struct shape shape = SHAPE(tokens->count, yoke_vocabulary(model));
     uint64_t offset;
     self->row_bytes = yoke_vocabulary(model) * sizeof(float);
+    api_expect(model, tokens->count);
     bool ok = model_check_tokens(model->leader.stage.model, tokens->ids, tokens->count) &&
               api_load(model, 1) &&
               safetensors_declare(&self->writer, "logits", DTYPE_F32, &shape, &offset) &&

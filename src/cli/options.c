@@ -76,7 +76,7 @@ static int print_help(const struct usage *usage)
     return EXIT_SUCCESS;
 }
 
-static bool parse_bytes(const char *text, int64_t *bytes)
+bool parse_bytes(const char *text, int64_t *bytes)
 {
     static const char prefixes[] = "KMGTkmgt";
     char *unit;

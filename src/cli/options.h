@@ -41,6 +41,9 @@ struct usage {
 /* Parses argv[1..]. Returns KEEP_GOING, or the exit status after help or a usage error was printed. */
 int parse_flags(const struct usage *usage, int argc, char **argv);
 
+/* The error says what was expected. */
+bool parse_bytes(const char *text, int64_t *bytes);
+
 /* Print to stderr and return the exit status. */
 PRINTF_LIKE(2) int usage_error(const char *command, const char *format, ...);
 int report_failure(void); /* this thread's error message */

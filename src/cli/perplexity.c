@@ -176,6 +176,7 @@ static bool load_other(struct perplexity *self)
     settings.model = self->other_name;
     settings.quantize = settings.quantize_except = NULL;
     settings.precise = true;
+    settings.memory_limit = self->model->settings.memory_limit;
     settings.kv_bits = 0;
     size_t vocabulary = yoke_vocabulary(self->model);
     if (!(self->other = api_open(&settings, group_alone())))

@@ -28,13 +28,16 @@ const struct flag *model_flags_table(struct model_flags *flags)
          .on = &settings->random_weights},
         {"--threads", "N", "For each rank (default: a machine's ranks share its cores)",
          .integer = &flags->threads, .least = 1, .most = POOL_MOST_THREADS},
-        {"--memory-limit", "SIZE", "For each rank, such as 24GB (default: the machine's memory)",
-         .bytes = &flags->memory_limit},
+        {"--memory-limit", "SIZE,...",
+         "For each rank, such as 24GB or 8GB,24GB (default: the machine's memory)",
+         .text = &flags->memory_limits},
+        {"--context", "N", "Tokens that must fit (default: as many as do)", .integer = &flags->context,
+         .least = 1, .most = LARGEST_SIZE},
         {"--prefill-step-size", "N", "The most tokens that one step computes (default 256)",
          .integer = &flags->step_tokens, .least = 1, .most = MOST_STEP_ROWS},
         {"--device", "auto|cpu|gpu", "What computes; only the CPU is supported", .text = &flags->device},
         {"--split", "auto|pipeline|tensor",
-         "How ranks share the model: by layers, or within each (default: pipeline)",
+         "How ranks share the model: by layers, or within each (default: whichever is faster)",
          .text = &settings->split},
         {"--stages", "N", "Make a pipeline of N tensor groups", .integer = &flags->stages, .least = 1,
          .most = GROUP_MOST_RANKS},
@@ -49,6 +52,30 @@ const struct flag *model_flags_table(struct model_flags *flags)
     return memcpy(flags->table, table, sizeof table);
 }
 
+/* Returns how many there are, or 0. */
+static size_t read_limits(const char *list, int64_t limits[GROUP_MOST_RANKS])
+{
+    for (size_t count = 0; count < GROUP_MOST_RANKS; list++) {
+        char item[64];
+        size_t size = strcspn(list, ",");
+        snprintf(item, sizeof item, "%.*s", (int)smaller(size, sizeof item), list);
+        if (!parse_bytes(item, &limits[count++]))
+            return 0;
+        if (!*(list += size))
+            return count;
+    }
+    return failure("at most %d sizes", GROUP_MOST_RANKS);
+}
+
+bool memory_limit_of(const struct model_flags *flags, size_t rank, size_t ranks, size_t *bytes)
+{
+    int64_t limits[GROUP_MOST_RANKS] = {0};
+    size_t count = flags->memory_limits ? read_limits(flags->memory_limits, limits) : 1;
+    *bytes = limits[count == 1 ? 0 : rank];
+    return count == 1 || count == ranks ||
+           failure("--memory-limit has %zu sizes for %zu rank%s", count, ranks, ranks > 1 ? "s" : "");
+}
+
 int parse_model_flags(const struct usage *usage, struct model_flags *flags, int argc, char **argv)
 {
     int status = parse_flags(usage, argc, argv);
@@ -56,8 +83,12 @@ int parse_model_flags(const struct usage *usage, struct model_flags *flags, int 
         return status;
     if (!flags->settings.model)
         return usage_error(usage->command, "--model is required");
+    int64_t limits[GROUP_MOST_RANKS];
+    if (flags->memory_limits && !read_limits(flags->memory_limits, limits))
+        return usage_error(usage->command, "--memory-limit takes %s, or one for each rank, not '%s'",
+                           error_message(), flags->memory_limits);
     flags->settings.threads = flags->threads;
-    flags->settings.memory_limit = flags->memory_limit;
+    flags->settings.context_tokens = flags->context;
     flags->settings.step_tokens = flags->step_tokens;
     flags->settings.kv_bits = flags->kv_bits;
     flags->settings.stages = flags->stages;
@@ -86,12 +117,23 @@ static void announce_fallbacks(const yoke_group *group)
                     group_host(group, peer), yoke_group_link(group, peer));
 }
 
+static yoke_model *open_model(const struct model_flags *flags)
+{
+    yoke_group *group = yoke_group_join(NULL);
+    yoke_load_settings settings = flags->settings;
+    if (!group || flags->imagined ||
+        memory_limit_of(flags, yoke_group_rank(group), yoke_group_size(group), &settings.memory_limit))
+        return api_open(&settings, group);
+    yoke_group_leave(group);
+    return NULL;
+}
+
 int run_model(const struct model_flags *flags, int argc, char **argv, model_work *work, void *context)
 {
     int status = start_ranks(&flags->ranks, argc, argv);
     if (status != KEEP_GOING)
         return status;
-    yoke_model *model = api_open(&flags->settings, yoke_group_join(NULL));
+    yoke_model *model = open_model(flags);
     if (model) {
         model->settings.metered = flags->metered;
         model->settings.serving = flags->serving;

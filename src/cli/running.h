@@ -8,10 +8,11 @@ enum { LARGEST_TEXT = 256 << 20 };
 
 struct model_flags {
     yoke_load_settings settings;
-    int64_t threads, memory_limit, step_tokens, stages, kv_bits;
-    const char *device;
+    int64_t threads, step_tokens, stages, kv_bits, context;
+    const char *device, *memory_limits;
     bool pipeline, trust_remote_code;
-    bool metered, serving; /* as in stage_settings; a command sets these three itself */
+    bool metered, serving; /* as in stage_settings; a command sets these four itself */
+    bool imagined;         /* the memory limits are not for the ranks that run */
     size_t profile_events; /* for all ranks together */
     struct rank_flags ranks;
     struct flag table[20];
@@ -23,6 +24,9 @@ const struct flag *model_flags_table(struct model_flags *flags);
 
 /* Parses the command line, and checks the flags above. Returns KEEP_GOING, or the exit status. */
 int parse_model_flags(const struct usage *usage, struct model_flags *flags, int argc, char **argv);
+
+/* A rank's own --memory-limit, or 0. Fails if that is a list for another count of ranks. */
+bool memory_limit_of(const struct model_flags *flags, size_t rank, size_t ranks, size_t *bytes);
 
 /* The text of a flag such as --prompt, or stdin for "-". */
 bool read_prompt(const char *flag, struct buffer *text);

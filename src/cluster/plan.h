@@ -4,15 +4,21 @@
 #pragma once
 
 #include "comm/group.h"
+#include "device/device.h"
 #include "graph/share.h"
 #include "models/model.h"
 
-/* What a person asked for, as in yoke_load_settings. */
-struct wishes {
-    const char *split, *experts, *shares;
-    size_t stages;
-    bool batched; /* whether many sequences will decode at once */
-};
+/* The most rows that the head takes at once, since each has a whole vocabulary of logits. */
+enum { HEAD_ROWS = 32 };
+
+/* A tensor group runs a step as two halves. Each reads all weights, which fewer rows than this would not pay
+ * for. Kernels like its multiples. */
+enum { HALF_UNIT = 64 };
+
+/* Most tokens are in prompts: so many for each that is decoded. They pass the layers, but not the head. */
+enum { PROMPT_TOKENS_EACH = 8 };
+
+static const double LEAST_SHARE = 1e-6;
 
 struct plan {
     size_t stages, width;
@@ -22,11 +28,24 @@ struct plan {
     bool whole_experts;
 };
 
-bool plan_make(struct plan *plan, const struct model *model, size_t ranks, const struct wishes *wishes);
+/* From a list such as "2,1,1". */
+bool plan_read_shares(struct plan *plan, const char *text);
 
 /* A plan as it travels between ranks. */
 json_t *plan_to_json(const struct plan *plan);
 bool plan_from_json(struct plan *plan, const json_t *json, const struct model *model, size_t ranks);
+
+/* How many steps may be in flight. */
+static inline size_t plan_depth(const struct plan *plan)
+{
+    return plan->stages == 1 ? 1 : plan->stages + 1;
+}
+
+/* The most rows for a step, when prompts of so many tokens wait. */
+size_t plan_chunk(const struct plan *plan, size_t tokens);
+
+/* The bytes that a rank holds beside its weights, cache and scratch. */
+size_t plan_overhead(const struct plan *plan, const struct model *model, size_t rank);
 
 /* What one rank computes. */
 struct portion {
@@ -36,11 +55,15 @@ struct portion {
 
 enum { PART_LAYERS, PART_HEAD };
 
-/* Free the portion after a failure too. */
+/* Free the portion after a failure too. A stage that `leads` has the embedding and the head. */
 bool plan_portion(const struct plan *plan, const struct model *model, size_t rank, struct portion *portion);
+bool portion_make(struct portion *portion, const struct model *model, const struct share *share, bool leads,
+                  size_t first, size_t end);
 void portion_free(struct portion *portion);
 
-/* Cuts layers into stages whose costs go with their speeds as nearly as they can. The first also bears
- * `head_cost`. */
-bool plan_pipeline(const double *layer_costs, size_t layers, double head_cost, const double *speeds,
-                   size_t stages, size_t *bounds);
+/* For steps of so many rows, with the scratch of both halves. */
+bool portion_footprint(const struct portion *portion, const struct device *device, size_t rows,
+                       struct footprint *layers, struct footprint *head);
+
+/* The most rows in the second half of a part's step, or 0 if there never is one. */
+size_t half_capacity(const struct part *part, size_t rows);

@@ -34,7 +34,14 @@ struct footprint {
     size_t page[REACHES]; /* for each page */
     size_t slot;          /* for each sequence */
     size_t scratch;
+    size_t padding; /* by which the matrices grow in the device's layout */
 };
+
+static inline size_t cache_bytes(const struct footprint *footprint, const struct capacity *capacity)
+{
+    return footprint->page[REACH_ALL] * capacity->pages[REACH_ALL] +
+           footprint->page[REACH_WINDOW] * capacity->pages[REACH_WINDOW] + footprint->slot * capacity->slots;
+}
 
 bool device_footprint(const struct device *device, const struct part *part, size_t rows,
                       struct footprint *footprint);

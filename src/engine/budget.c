@@ -5,12 +5,6 @@
 /* Four million tokens. Evicting looks at every node. */
 enum { MOST_NODES = 1 << 16 };
 
-size_t cache_bytes(const struct footprint *footprint, const struct capacity *capacity)
-{
-    return footprint->page[REACH_ALL] * capacity->pages[REACH_ALL] +
-           footprint->page[REACH_WINDOW] * capacity->pages[REACH_WINDOW] + footprint->slot * capacity->slots;
-}
-
 static struct capacity plus(struct capacity base, size_t times, struct capacity unit)
 {
     base.slots += times * unit.slots;
@@ -22,9 +16,8 @@ static struct capacity plus(struct capacity base, size_t times, struct capacity 
 /* What a sequence takes however long it is. */
 static struct capacity of_sequence(const struct demand *demand, const struct keeping *keeping, size_t context)
 {
-    size_t window =
-        smaller(divide_up(keeping->window + demand->rows, PAGE_TOKENS) + 1, divide_up(context, PAGE_TOKENS));
-    return (struct capacity){.slots = 1, .pages[REACH_WINDOW] = keeping->window ? window : 0};
+    return (struct capacity){.slots = 1,
+                             .pages[REACH_WINDOW] = window_pages(keeping->window, demand->rows, context)};
 }
 
 struct capacity budget_least(const struct demand *demand, const struct keeping *keeping, size_t context)

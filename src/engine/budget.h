@@ -23,8 +23,6 @@ struct budget {
     size_t kept[POOLS]; /* as `most` in struct prefixes */
 };
 
-size_t cache_bytes(const struct footprint *footprint, const struct capacity *capacity);
-
 /* What every room must hold. */
 struct capacity budget_least(const struct demand *demand, const struct keeping *keeping, size_t context);
 

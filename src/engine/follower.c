@@ -7,6 +7,7 @@
 #include "engine/caches.h"
 #include "engine/messages.h"
 #include "engine/supply.h"
+#include "engine/survey.h"
 
 struct follower {
     yoke_group *group;
@@ -19,14 +20,6 @@ struct follower {
 
 static bool take_layers(struct follower *self, const json_t *order, const struct capacity *least)
 {
-    const char *version = json_text(order, "version");
-    if (!version || strcmp(version, YOKE_VERSION) != 0)
-        return failure("it runs yoke " YOKE_VERSION ", but rank 0 runs %s", version ? version : "another");
-    json_int_t protocol = json_integer_value(json_member(order, "protocol"));
-    if (protocol != PROTOCOL_VERSION)
-        return failure(
-            "its build of yoke speaks protocol %d, but rank 0's speaks %lld; install one build on all",
-            PROTOCOL_VERSION, (long long)protocol);
     struct stage *stage = &self->stage;
     return stage_join(stage, self->settings, self->group, json_member(order, "model")) &&
            plan_from_json(&stage->plan, json_member(order, "plan"), stage->model,
@@ -41,12 +34,9 @@ static bool load(struct follower *self, const struct capacity *capacity)
 
 static bool answer(struct follower *self, bool ok)
 {
-    if (!ok)
-        return send_json(self->group, 0, MESSAGE_FAILED,
-                         json_pack("{s:o}", "error", json_of_text(error_message())));
-    json_t *body = room_to_json(&self->stage.room);
+    json_t *body = ok ? room_to_json(&self->stage.room) : NULL;
     json_object_set_new(body, "has_files", json_boolean(stage_has_files(&self->stage)));
-    return send_json(self->group, 0, MESSAGE_READY, body);
+    return send_answer(self->group, body);
 }
 
 /* The leader hears of a failure within the rounds, and then stops the job. */
@@ -88,7 +78,9 @@ static bool obey(struct follower *self, enum message_kind kind)
     struct capacity capacity = capacity_in(order);
     const struct stage *stage = &self->stage;
     bool ok = true;
-    if (kind == MESSAGE_ASSIGN && !stage->model)
+    if (kind == MESSAGE_SURVEY && !stage->model)
+        ok = survey_follow(self->group, self->settings, order);
+    else if (kind == MESSAGE_ASSIGN && !stage->model)
         ok = answer(self, take_layers(self, order, &capacity));
     else if (kind == MESSAGE_SUPPLY && stage->portion.parts[PART_LAYERS].output && !self->settings->random)
         take_supplies(self, order);

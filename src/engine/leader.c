@@ -5,6 +5,7 @@
 #include "base/json.h"
 #include "base/system.h"
 #include "engine/parcel.h"
+#include "engine/survey.h"
 
 /* Far above reading terabytes. */
 static const double LOAD_SECONDS = 48 * 3600;
@@ -20,7 +21,7 @@ bool leader_open(struct leader *leader, yoke_group *group, const struct stage_se
     return stage_open(&leader->stage, settings, group);
 }
 
-static bool plan(struct leader *leader)
+static bool plan(struct leader *leader, const struct demand *demand)
 {
     const struct model *model = leader->stage.model;
     struct part all;
@@ -28,19 +29,15 @@ static bool plan(struct leader *leader)
     leader->cost = parts_cost(&all, 1);
     leader->keeping = (struct keeping){leader->cost.sees_all, leader->cost.recurrent, leader->cost.window};
     leader->wishes.batched = leader->stage.settings->serving;
+    leader->wishes.load.sequences = demand->elastic ? 1 : demand->sequences;
     part_free(&all);
-    return ok && plan_make(&leader->stage.plan, model, yoke_group_size(leader->group), &leader->wishes);
+    return ok && survey_plan(&leader->stage, &leader->wishes);
 }
 
 /* Once the job has started, the ranks up to this one hear from the leader. */
 static int last_listener(const struct leader *leader)
 {
     return leader->started ? (int)smaller(leader->stage.plan.width, last_rank(leader)) : last_rank(leader);
-}
-
-static bool blame(const struct leader *leader, int rank)
-{
-    return last_rank(leader) > 0 && failure_within("rank %d on %s", rank, group_host(leader->group, rank));
 }
 
 /* A follower that is opening the model may first ask for its headers. */
@@ -61,16 +58,13 @@ static bool await_answer(struct leader *leader, int rank, double deadline)
 
 static bool take_answer(struct leader *leader, int rank)
 {
-    json_t *answer = message_json(&leader->message);
+    json_t *answer = read_answer(leader->group, rank, &leader->message);
     if (!answer)
         return false;
-    const char *error = json_text(answer, "error");
-    bool ready =
-        message_kind(&leader->message) == MESSAGE_READY || failure("%s", error ? error : "out of turn");
     leader->rooms[rank] = room_in(answer);
     leader->lacking |= json_is_false(json_member(answer, "has_files"));
     json_decref(answer);
-    return ready || blame(leader, rank);
+    return true;
 }
 
 /* Followers that may be waiting for headers are all heard out, so that they can then be stopped in peace. */
@@ -99,8 +93,7 @@ static bool assign_followers(struct leader *leader, const struct capacity *least
     if (last_rank(leader) == 0)
         return true;
     json_t *model = stage_introduce(&leader->stage);
-    json_t *order = json_pack("{s:s, s:i, s:o, s:o}", "version", YOKE_VERSION, "protocol", PROTOCOL_VERSION,
-                              "plan", plan_to_json(&leader->stage.plan), "model", model);
+    json_t *order = json_pack("{s:o, s:o}", "plan", plan_to_json(&leader->stage.plan), "model", model);
     return model && tell_followers(leader, MESSAGE_ASSIGN, with_capacity(order, least)) &&
            await_followers(leader, true);
 }
@@ -131,14 +124,14 @@ static bool supply_ranks(struct leader *leader)
 
 bool leader_load(struct leader *leader, const struct demand *demand)
 {
-    if (!plan(leader))
+    if (!plan(leader, demand))
         return false;
     struct stage *stage = &leader->stage;
     size_t context = stage->model->decoder.context;
     const struct capacity least = budget_least(demand, &leader->keeping, context),
                           *agreed = &leader->budget.capacity;
     if (!stage_assign(stage, &least))
-        return blame(leader, 0);
+        return last_rank(leader) > 0 && failure_within("rank 0 on %s", group_host(leader->group, 0));
     leader->rooms[0] = stage->room;
     if (!assign_followers(leader, &least) || !supply_ranks(leader))
         return false;

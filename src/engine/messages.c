@@ -71,6 +71,24 @@ json_t *message_json(const struct buffer *message)
     return json_parse("a rank's message", message->data + start, message->size - start);
 }
 
+bool send_answer(yoke_group *group, json_t *body)
+{
+    return body ? send_json(group, 0, MESSAGE_READY, body)
+                : send_json(group, 0, MESSAGE_FAILED,
+                            json_pack("{s:o}", "error", json_of_text(error_message())));
+}
+
+json_t *read_answer(const yoke_group *group, int rank, const struct buffer *message)
+{
+    json_t *answer = message_json(message);
+    if (!answer || message_kind(message) == MESSAGE_READY)
+        return answer;
+    const char *error = json_text(answer, "error");
+    error_set("rank %d on %s: %s", rank, group_host(group, rank), error ? error : "out of turn");
+    json_decref(answer);
+    return NULL;
+}
+
 json_t *with_capacity(json_t *object, const struct capacity *capacity)
 {
     json_t *sizes =

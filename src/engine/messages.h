@@ -1,7 +1,8 @@
 /* What ranks tell each other. All run one version of yoke, so this is no stable format.
  *
- * A job starts with three rounds between the leader and each follower, in which either may give up:
+ * A job starts with these rounds between the leader and each follower, in which either may give up:
  *
+ *     SURVEY  its version, and what to time     READY  the memory and the speeds
  *     ASSIGN  the plan and the least capacity   READY  the room for a cache
  *     LOAD    the capacity agreed               READY
  *     START
@@ -27,7 +28,7 @@ enum { PROTOCOL_VERSION = 1 };
 
 enum message_kind {
     /* With a JSON object */
-    MESSAGE_SURVEY = 1, /* between the leader and each follower, before there is a plan */
+    MESSAGE_SURVEY = 1,
     MESSAGE_ASSIGN,
     MESSAGE_READY,
     MESSAGE_FAILED,
@@ -60,6 +61,12 @@ enum message_kind message_kind(const struct buffer *message);
 /* Takes the reference to `body`, and fails if that is NULL. */
 bool send_json(yoke_group *group, int peer, enum message_kind kind, json_t *body);
 json_t *message_json(const struct buffer *message);
+
+/* A follower's answer to the leader: READY with this body, whose reference it takes, or if there is none,
+ * FAILED with the thread's error. The second gives that body, or fails with that error and the rank's name.
+ */
+bool send_answer(yoke_group *group, json_t *body);
+json_t *read_answer(const yoke_group *group, int rank, const struct buffer *message);
 
 /* Returns `object`, with the capacity added, or NULL. */
 json_t *with_capacity(json_t *object, const struct capacity *capacity);

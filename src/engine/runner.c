@@ -4,9 +4,7 @@
 #include <stdlib.h>
 
 #include "base/system.h"
-
-/* Each half reads all weights, which fewer rows than this would not pay for. Kernels like its multiples. */
-enum { HALF_UNIT = 64 };
+#include "cluster/plan.h"
 
 /* A thread that does one exchange at a time. */
 struct carrier {
@@ -78,21 +76,6 @@ static bool hand_over(struct carrier *carrier, struct exchange next, struct prof
     carrier->exchange = ok ? next : (struct exchange){0};
     pthread_cond_signal(&carrier->changed);
     pthread_mutex_unlock(&carrier->lock);
-    return ok;
-}
-
-/* The most rows in a second half, or 0 if there never is one. */
-static size_t half_capacity(const struct part *part, size_t rows)
-{
-    return rows >= 2 * HALF_UNIT && parts_cost(part, 1).exchanged_bytes ? rows / 2 + HALF_UNIT / 2 : 0;
-}
-
-bool runner_scratch(const struct device *device, const struct part *part, size_t rows, size_t *bytes)
-{
-    struct footprint half = {0};
-    rows = half_capacity(part, rows);
-    bool ok = rows == 0 || device_footprint(device, part, rows, &half);
-    *bytes = half.scratch;
     return ok;
 }
 

@@ -9,9 +9,6 @@
 #include "graph/cost.h"
 #include "yoke/comm.h"
 
-/* Bytes beside the part's own footprint. */
-bool runner_scratch(const struct device *device, const struct part *part, size_t rows, size_t *bytes);
-
 struct runner *runner_create(struct device *device, const struct part *part, const struct capacity *capacity);
 void runner_free(struct runner *runner); /* takes NULL too */
 

@@ -4,14 +4,11 @@
 
 #include "base/system.h"
 
-/* Shorter chunks read the weights too often. */
-enum { SHORTEST_CHUNK = 32 };
-
 bool scheduler_create(struct scheduler *scheduler, struct leader *leader)
 {
     const struct budget *budget = &leader->budget;
     const struct capacity *capacity = &budget->capacity;
-    size_t stages = leader->stage.plan.stages, depth = stages == 1 ? 1 : stages + 1;
+    size_t depth = plan_depth(&leader->stage.plan);
     *scheduler = (struct scheduler){
         .leader = leader,
         .sequences = allocate(budget->sequences, sizeof *scheduler->sequences),
@@ -232,14 +229,13 @@ static bool add_decoding(struct scheduler *scheduler, struct step *step)
     return true;
 }
 
-/* While a pipeline fills and drains, stages idle for its longest chunk each. So prompts go in many more
- * chunks than there are stages, all of one size. */
+/* Chunks keep their size while any are in flight. */
 static bool add_prompts(struct scheduler *scheduler, struct step *step)
 {
     const struct stage *stage = &scheduler->leader->stage;
     size_t count = scheduler->sequence_count, stages = stage->plan.stages, most = stage->capacity.rows;
     if (stages > 1) {
-        size_t chunk = round_up(divide_up(tokens_waiting(scheduler), 16 * (stages - 1)), SHORTEST_CHUNK);
+        size_t chunk = plan_chunk(&stage->plan, tokens_waiting(scheduler));
         scheduler->chunk = larger(scheduler->in_flight ? scheduler->chunk : 0, chunk);
         most = smaller(most, step->rows + scheduler->chunk);
     }

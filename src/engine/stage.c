@@ -8,13 +8,18 @@
 #include "engine/parcel.h"
 #include "models/identity.h"
 
+bool stage_seat(struct seating *seating, const struct stage_settings *settings, const yoke_group *job)
+{
+    struct seating_wish wish = {group_local_rank(job), group_local_size(job), settings->threads,
+                                system_quota("")};
+    return seating_plan(seating, system_topology(), &wish);
+}
+
 static bool prepare_device(struct stage *stage, const struct stage_settings *settings, yoke_group *job)
 {
     stage->settings = settings;
     stage->job = job;
-    struct seating_wish wish = {group_local_rank(job), group_local_size(job), settings->threads,
-                                system_quota("")};
-    if (!seating_plan(&stage->seating, system_topology(), &wish))
+    if (!stage_seat(&stage->seating, settings, job))
         return false;
     stage->memory_limit = settings->memory_limit ? settings->memory_limit : system_memory();
     struct device_settings device = {stage->seating.threads, settings->precise, settings->kv_bits,
@@ -29,10 +34,20 @@ static bool open_model(struct stage *stage, const char *folder, struct store *st
     return (stage->model = model_open_with(&source, store, config));
 }
 
+static bool open_config_file(struct stage *stage, const char *path)
+{
+    json_t *config = json_read(path);
+    bool ok = config && open_model(stage, path, NULL, config);
+    json_decref(config);
+    return ok;
+}
+
 bool stage_open(struct stage *stage, const struct stage_settings *settings, yoke_group *job)
 {
     if (!prepare_device(stage, settings, job))
         return false;
+    if (settings->random && file_exists(settings->model))
+        return open_config_file(stage, settings->model);
     struct store *store = NULL;
     char *folder = settings->random
                        ? hub_resolve(settings->model, HUB_TEXT, settings->progress, settings->context)
@@ -120,16 +135,15 @@ bool stage_assign(struct stage *stage, const struct capacity *least)
 {
     const struct part *parts = stage->portion.parts;
     const size_t rank = yoke_group_rank(stage->job), *bounds = stage->plan.bounds + rank / stage->plan.width;
-    struct footprint head = {0}, *layers = &stage->room.footprint;
-    size_t spare;
+    struct footprint head, *layers = &stage->room.footprint;
     if (!plan_portion(&stage->plan, stage->model, rank, &stage->portion) ||
-        !device_footprint(stage->device, &parts[PART_LAYERS], least->rows, layers) ||
-        !runner_scratch(stage->device, &parts[PART_LAYERS], least->rows, &spare) ||
-        (parts[PART_HEAD].output && !device_footprint(stage->device, &parts[PART_HEAD], HEAD_ROWS, &head)))
+        !portion_footprint(&stage->portion, stage->device, least->rows, layers, &head))
         return false;
     stage->weight_bytes = parts_cost(parts, COUNT_OF(stage->portion.parts)).weight_bytes;
 
-    size_t cache = cache_bytes(layers, least), other = layers->scratch + spare + head.scratch + cache;
+    size_t cache = cache_bytes(layers, least), other = layers->scratch + layers->padding + head.scratch +
+                                                       head.padding + cache +
+                                                       plan_overhead(&stage->plan, stage->model, rank);
     if (stage->weight_bytes + other > stage->memory_limit)
         return failure(
             "the model does not fit: %zu layers need %.3g GB of weights and %.3g GB beside them, but the "

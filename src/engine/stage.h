@@ -4,14 +4,11 @@
 
 #include "base/energy.h"
 #include "base/seating.h"
-#include "cluster/plan.h"
+#include "cluster/planner.h"
 #include "engine/budget.h"
 #include "engine/pulse.h"
 #include "engine/runner.h"
 #include "hub/hub.h"
-
-/* The most rows that the head takes at once, since each has a whole vocabulary of logits. */
-enum { HEAD_ROWS = 32 };
 
 /* A dead rank is noticed at once. This ends the wait for a frozen one, and is far above one step on slow
  * processors. */
@@ -63,6 +60,9 @@ bool stage_join(struct stage *stage, const struct stage_settings *settings, yoke
 
 /* Whether all weight files are whole on this machine. */
 bool stage_has_files(const struct stage *stage);
+
+/* The cores for this rank. Free the seating after a failure too. */
+bool stage_seat(struct seating *seating, const struct stage_settings *settings, const yoke_group *job);
 
 /* Takes on this rank's portion of `stage->plan`, and works out the room beside it. */
 bool stage_assign(struct stage *stage, const struct capacity *least);

@@ -35,6 +35,11 @@ static void add_array(struct cost *cost, const yoke_array *array, const struct w
         cost->weight_bytes += weight_matrices(weight) * weight_matrix_bytes(weight);
     if (weight && array->operation == OP_MATMUL)
         add_matmul(cost, array);
+    cost->exchanges += is_exchange(array);
+    cost->operations += !is_rowwise(array) && !is_exchange(array);
+    if (shape_varies(&array->shape) && array->operation != OP_RESHAPE &&
+        (is_rowwise(array) || array->operation == OP_CONVOLVE))
+        cost->items += shape_items(&array->shape);
     if (is_exchange(array))
         cost->exchanged_bytes +=
             (array->operation == OP_ALL_SUM ? 2 : 1) * shape_items(&array->shape) * sizeof(float);
@@ -46,9 +51,11 @@ static void add_array(struct cost *cost, const yoke_array *array, const struct w
         cost->attention_products[array->attention.window ? REACH_WINDOW : REACH_ALL] +=
             (double)(shape_items(&array->inputs[0]->shape) + shape_items(&array->shape));
     }
-    if (array->operation == OP_DELTA_RULE) /* the state meets a key twice, and a query */
-        cost->float_products +=
-            3 * (double)(shape_items(&array->shape) * shape_back(&array->inputs[0]->shape, 1));
+    if (array->operation == OP_DELTA_RULE) { /* the state meets a key twice, and a query */
+        double products = 3 * (double)(shape_items(&array->shape) * shape_back(&array->inputs[0]->shape, 1));
+        cost->float_products += products;
+        cost->state_products += products;
+    }
     cost->chooses |= array->operation == OP_CHOOSE;
     cost->recurrent |= array->operation == OP_CONVOLVE || array->operation == OP_DELTA_RULE;
 }
@@ -68,6 +75,35 @@ struct cost parts_cost(const struct part *parts, size_t count)
     return cost;
 }
 
+void cost_add(struct cost *cost, const struct cost *more)
+{
+    cost->weight_bytes += more->weight_bytes;
+    cost->read_bytes += more->read_bytes;
+    cost->exchanged_bytes += more->exchanged_bytes;
+    cost->exchanges += more->exchanges;
+    cost->operations += more->operations;
+    cost->items += more->items;
+    cost->window = larger(cost->window, more->window);
+    cost->chooses |= more->chooses;
+    cost->sees_all |= more->sees_all;
+    cost->recurrent |= more->recurrent;
+    cost->common_bytes += more->common_bytes;
+    cost->expert_bytes += more->expert_bytes;
+    cost->expert_chance = more->expert_bytes ? more->expert_chance : cost->expert_chance;
+    cost->quantized_products += more->quantized_products;
+    cost->float_products += more->float_products;
+    cost->state_products += more->state_products;
+    for (size_t reach = 0; reach < REACHES; reach++)
+        cost->attention_products[reach] += more->attention_products[reach];
+}
+
+/* How many tokens the first so many see between them. */
+static double seen_by(size_t tokens, size_t window)
+{
+    double early = (double)(window ? smaller(tokens, window) : tokens);
+    return early * (early + 1) / 2 + ((double)tokens - early) * (double)window;
+}
+
 void effort_add(struct effort *effort, const struct cost *cost, const struct step *step,
                 const size_t page_bytes[REACHES], size_t slot_bytes)
 {
@@ -76,13 +112,14 @@ void effort_add(struct effort *effort, const struct cost *cost, const struct ste
         (double)(cost->common_bytes + step->run_count * slot_bytes) + picked * (double)cost->expert_bytes;
     effort->quantized_products += rows * cost->quantized_products;
     effort->float_products += rows * cost->float_products;
+    effort->cache_products += rows * cost->state_products;
     for (const struct run *run = step->runs; run < step->runs + step->run_count; run++)
         for (size_t reach = 0; reach < REACHES; reach++) {
             size_t window = reach == REACH_WINDOW ? cost->window : 0, end = run->position + run->count;
-            size_t read = end - window_start(run->position, window), seen = 0;
-            for (size_t position = run->position; position < end; position++)
-                seen += position + 1 - window_start(position, window);
+            size_t read = end - window_start(run->position, window);
+            double seen = seen_by(end, window) - seen_by(run->position, window);
             effort->read_bytes += (double)(read * page_bytes[reach]) / PAGE_TOKENS;
-            effort->float_products += (double)seen * cost->attention_products[reach];
+            effort->float_products += seen * cost->attention_products[reach];
+            effort->cache_products += seen * cost->attention_products[reach];
         }
 }

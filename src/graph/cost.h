@@ -8,25 +8,32 @@ struct cost {
     size_t weight_bytes;    /* held */
     size_t read_bytes;      /* of weights, for one token */
     size_t exchanged_bytes; /* for one token; a sum crosses the cables twice, a gather once */
-    size_t window;          /* the widest, of the layers that have one */
-    bool chooses;           /* whether a layer has experts */
-    bool sees_all;          /* whether a layer attends to every earlier token */
-    bool recurrent;         /* whether a layer has a state that cannot be rolled back */
+    size_t exchanges;
+    size_t operations; /* that need more than their own row, and so are a job each */
+    size_t items;      /* that the others compute for one token */
+    size_t window;     /* the widest, of the layers that have one */
+    bool chooses;      /* whether a layer has experts */
+    bool sees_all;     /* whether a layer attends to every earlier token */
+    bool recurrent;    /* whether a layer has a state that cannot be rolled back */
 
     /* For effort_add */
     size_t common_bytes, expert_bytes; /* of the matrices that every token uses, and of all the others */
     double expert_chance;              /* that a token picks a given expert */
     double quantized_products, float_products; /* multiply-adds for one token, by the weights' kind of code */
+    double state_products;                     /* those of the float ones that meet a recurrent state */
     double attention_products[REACHES];        /* and for each token that it sees */
 };
 
 /* Of some parts together, in the order that they run. */
 struct cost parts_cost(const struct part *parts, size_t count);
 
+void cost_add(struct cost *cost, const struct cost *more);
+
 /* The least that steps must read and compute. */
 struct effort {
     double read_bytes; /* of weights and cache */
     double quantized_products, float_products;
+    double cache_products; /* those of the float ones that meet a cache rather than weights */
 };
 
 /* Adds a step to `effort`. Its tokens are taken to pick experts evenly and independently. The cache takes

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "base/random.h"
+
 /* Far above any model's widest array, and low enough that no size made from it overflows. */
 static const size_t MOST_ITEMS = 1 << 28;
 
@@ -49,6 +51,17 @@ yoke_array *graph_record(struct graph *graph, const yoke_array *array)
     copy->graph = graph;
     copy->index = graph->count;
     return graph->arrays[graph->count++] = copy;
+}
+
+uint64_t array_fingerprint(uint64_t hash, const yoke_array *array)
+{
+    const struct format *format = array->weight ? &array->weight->format : &(struct format){0};
+    uint64_t facts[] = {array->operation, shape_items(&array->shape),
+                        format->code,     format->bits,
+                        format->group,    array->operation == OP_ATTENTION ? array->attention.window : 0};
+    for (size_t i = 0; i < COUNT_OF(facts); i++)
+        hash = random_bits(hash, facts[i]);
+    return hash;
 }
 
 bool part_trace(struct part *part, const yoke_array *input, const yoke_array *output)

@@ -142,6 +142,9 @@ bool graph_check(const struct graph *graph);
 /* Adds a copy of `array`. */
 yoke_array *graph_record(struct graph *graph, const yoke_array *array);
 
+/* Continues a hash with what decides an operation's cost and rounding. */
+uint64_t array_fingerprint(uint64_t hash, const yoke_array *array);
+
 /* What it takes to compute `output` from `input`, which is NULL to start from the tokens. That includes every
  * exchange between the two, since other ranks may need it. */
 struct part {

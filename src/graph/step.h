@@ -4,6 +4,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "base/memory.h"
+
 enum { PAGE_TOKENS = 64 };
 
 /* Layers that see every earlier token, and layers that see a window, draw on separate sets of pages. */
@@ -49,6 +51,12 @@ static inline size_t snapshot_after(const struct run *run, size_t position)
 {
     bool listed = position / PAGE_TOKENS - run->snapshots.first < run->snapshots.count;
     return listed && (position + 1) % PAGE_TOKENS == 0 ? page_of(&run->snapshots, position) : 0;
+}
+
+/* The most pages that a window holds of a sequence, in steps of so many rows. */
+static inline size_t window_pages(size_t window, size_t rows, size_t context)
+{
+    return window ? smaller(divide_up(window + rows, PAGE_TOKENS) + 1, divide_up(context, PAGE_TOKENS)) : 0;
 }
 
 /* The earliest position that the token at `position` sees. A window of 0 has no limit. */

@@ -15,7 +15,7 @@ void config_require(const struct scope *s, bool condition, const char *format, .
     va_start(arguments, format);
     vsnprintf(reason, sizeof reason, format, arguments);
     va_end(arguments);
-    graph_refuse(s->graph, "%s/config.json: %s", s->checkpoint->folder, reason);
+    graph_refuse(s->graph, "%s: %s", s->checkpoint->config_path, reason);
 }
 
 static void refuse(const struct scope *s, const char *key, const json_t *value, const char *wanted)

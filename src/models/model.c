@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/file.h"
 #include "base/json.h"
-#include "base/random.h"
 
 /* A type without a family wraps a text model, whose config is text_config. */
 static const struct type {
@@ -42,16 +42,16 @@ static const char *const unneeded[] = {
     "*.self_attn.[kv]_scale",
 };
 
-static const struct type *find_type(const char *folder, const json_t *config)
+static const struct type *find_type(const char *path, const json_t *config)
 {
     const char *name = json_text(config, "model_type");
     for (size_t i = 0; name && i < COUNT_OF(types); i++)
         if (strcmp(name, types[i].name) == 0)
             return &types[i];
     if (name)
-        error_set("%s/config.json: model_type %.80s is not supported; these are:", folder, name);
+        error_set("%s: model_type %.80s is not supported; these are:", path, name);
     else
-        error_set("%s/config.json: model_type is missing; these are supported:", folder);
+        error_set("%s: model_type is missing; these are supported:", path);
     for (size_t i = 0; i < COUNT_OF(types); i++)
         error_set("%s %s", error_message(), types[i].name);
     return NULL;
@@ -60,13 +60,13 @@ static const struct type *find_type(const char *folder, const json_t *config)
 /* The text model's config, with what it leaves to the outer one. The caller owns it. */
 static json_t *text_config(struct model *model, const struct model_source *source)
 {
+    const char *path = model->checkpoint.config_path;
     json_t *nested = json_member(model->config, "text_config");
-    const struct type *outer = find_type(source->folder, model->config), *inner = outer;
-    if (outer && !outer->family && !(inner = find_type(source->folder, nested)))
+    const struct type *outer = find_type(path, model->config), *inner = outer;
+    if (outer && !outer->family && !(inner = find_type(path, nested)))
         error_add_context("in text_config");
     if (inner && !inner->family)
-        error_set("%s/config.json: text_config has model_type %s, which is no text model", source->folder,
-                  inner->name);
+        error_set("%s: text_config has model_type %s, which is no text model", path, inner->name);
     if (!inner || !inner->family)
         return NULL;
     model->type = outer->name;
@@ -153,6 +153,16 @@ struct model *model_open(const struct model_source *source)
     return model_open_with(source, NULL, NULL);
 }
 
+static bool take_config(struct model *model, const struct model_source *source, json_t *given)
+{
+    char *path = format_text(given && file_exists(source->folder) ? "%s" : "%s/config.json", source->folder);
+    bool ok =
+        path && (model->checkpoint.config_path = arena_copy(&model->checkpoint.arena, path, strlen(path)));
+    free(path);
+    return ok && (model->config =
+                      given ? json_incref(given) : json_read_object(source->folder, "config.json", true));
+}
+
 struct model *model_open_with(const struct model_source *source, struct store *store, json_t *config)
 {
     struct model *model = allocate(1, sizeof *model);
@@ -161,10 +171,9 @@ struct model *model_open_with(const struct model_source *source, struct store *s
         return NULL;
     }
     model->checkpoint.store = store;
-    model->config = config ? json_incref(config) : json_read_object(source->folder, "config.json", true);
     json_t *text = NULL, *generation = NULL;
-    bool ok = model->config && (text = text_config(model, source)) && open_checkpoint(model, source) &&
-              (model->graph = graph_create()) && record(model, text) &&
+    bool ok = take_config(model, source, config) && (text = text_config(model, source)) &&
+              open_checkpoint(model, source) && (model->graph = graph_create()) && record(model, text) &&
               (config || (generation = json_read_object(source->folder, "generation_config.json", false))) &&
               add_stops(model, "config.json", model->config) && add_stops(model, "config.json", text) &&
               add_stops(model, "generation_config.json", generation);
@@ -191,15 +200,8 @@ void model_close(struct model *model)
 uint64_t model_fingerprint(const struct model *model)
 {
     uint64_t hash = 0;
-    for (size_t i = 0; i < model->graph->count; i++) {
-        const yoke_array *array = model->graph->arrays[i];
-        const struct format *format = array->weight ? &array->weight->format : &(struct format){0};
-        uint64_t facts[] = {array->operation, shape_items(&array->shape),
-                            format->code,     format->bits,
-                            format->group,    array->operation == OP_ATTENTION ? array->attention.window : 0};
-        for (size_t j = 0; j < COUNT_OF(facts); j++)
-            hash = random_bits(hash, facts[j]);
-    }
+    for (size_t i = 0; i < model->graph->count; i++)
+        hash = array_fingerprint(hash, model->graph->arrays[i]);
     return hash;
 }
 

@@ -4,7 +4,7 @@
 #include "weights/policy.h"
 
 struct checkpoint {
-    const char *folder;
+    const char *folder, *config_path;
     bool random;
     const json_t *quantization; /* the config's, or NULL */
     enum dtype dtype;           /* the config's */

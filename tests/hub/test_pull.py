@@ -137,6 +137,12 @@ def test_a_run_that_cannot_fit_fetches_no_weights(hub, machines):
     assert "fit" in done.stderr and weights(hub) == [] and hub.sent < 20_000
 
 
+def test_a_plan_needs_only_the_headers(hub, pair):
+    plan = yoke_json("plan", "--model", hub.model, "--machines", "2xm3-ultra")
+    assert plan["from_headers"] and weights(hub) == [] and hub.sent < 20_000
+    assert plan["weights_bytes"] == pytest.approx(size_of(model_files()), rel=0.01)
+
+
 def test_a_lone_rank_ends_with_whole_files_which_then_stream(hub, pair, expected):
     home = pair.places[0] / "home"
     (rank,) = yoke_json("pull", "--model", hub.model, env={"HF_HOME": str(home)})["ranks"]

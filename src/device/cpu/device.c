@@ -161,6 +161,12 @@ static size_t *cache_share(struct footprint *footprint, const yoke_array *array)
     return array->operation == OP_ATTENTION ? &footprint->page[reach_of(array)] : &footprint->slot;
 }
 
+static size_t padding_of(const struct weight *weight)
+{
+    size_t stored = weight_matrices(weight) * weight_matrix_bytes(weight);
+    return larger(matrix_describe(&(struct matrix){0}, weight), stored) - stored;
+}
+
 /* The caller frees the placement's offsets, also after a failure. */
 static bool survey_part(const struct device *device, const struct part *part, size_t rows,
                         struct survey *survey)
@@ -177,6 +183,7 @@ static bool survey_part(const struct device *device, const struct part *part, si
         survey->shared = larger(survey->shared, round_up(needs.shared, LINE));
         survey->own = larger(survey->own, round_up(needs.own, LINE));
         *cache_share(footprint, array) += needs.cache;
+        footprint->padding += array->weight ? padding_of(array->weight) : 0;
     }
     footprint->scratch = survey->placement.size * sizeof(float) + survey->shared +
                          survey->own * pool_threads(device->machine.pool);
@@ -277,11 +284,7 @@ struct program *program_create(struct device *device, const struct part *part,
     bool ok = survey_part(device, part, capacity->rows, &survey) &&
               (program = allocate(1, sizeof *program + part->count * sizeof *program->instructions)) &&
               region_map(&program->scratch, footprint->scratch, false) &&
-              (twin || region_map(&program->cache,
-                                  footprint->page[REACH_ALL] * capacity->pages[REACH_ALL] +
-                                      footprint->page[REACH_WINDOW] * capacity->pages[REACH_WINDOW] +
-                                      footprint->slot * capacity->slots,
-                                  false));
+              (twin || region_map(&program->cache, cache_bytes(footprint, capacity), false));
     if (ok) {
         program->machine = device->machine;
         program->machine.shared = (uint8_t *)program->scratch.data + survey.placement.size * sizeof(float);

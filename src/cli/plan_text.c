@@ -1,0 +1,118 @@
+#include "cli/plan_text.h"
+
+#include <stdio.h>
+
+#include "base/json.h"
+
+struct phrase {
+    char text[64];
+};
+
+static double number(const json_t *object, const char *key)
+{
+    return json_number_value(json_member(object, key));
+}
+
+/* To three digits, but never with an exponent. */
+static struct phrase figure(double value, const char *unit)
+{
+    struct phrase phrase;
+    snprintf(phrase.text, sizeof phrase.text, "%.*f%s", (value < 99.95) + (value < 9.995) + (value < 0.9995),
+             value, unit);
+    return phrase;
+}
+
+static struct phrase gigabytes(const json_t *object, const char *key)
+{
+    return figure(number(object, key) / 1e9, " GB");
+}
+
+static struct phrase split_of(const json_t *plan)
+{
+    struct phrase phrase;
+    const char *experts = json_text(plan, "experts");
+    int size = json_text_is(plan, "split", "tensor") && number(plan, "stages") > 1
+                   ? snprintf(phrase.text, sizeof phrase.text, "%.0f tensor stages", number(plan, "stages"))
+                   : snprintf(phrase.text, sizeof phrase.text, "%s", json_text(plan, "split"));
+    if (experts)
+        snprintf(phrase.text + size, sizeof phrase.text - size, ", %s experts", experts);
+    return phrase;
+}
+
+static void print_ranks(const json_t *ranks)
+{
+    static const char row[] = "%4s  %-18s %7s %6s %10s %10s %10s %10s %10s\n";
+    printf(row, "Rank", "Machine", "Layers", "Share", "Weights", "Cache", "Scratch", "In all", "May use");
+    for (size_t i = 0; i < json_array_size(ranks); i++) {
+        const json_t *rank = json_array_get(ranks, i);
+        char index[24], layers[48] = "none", share[24];
+        double first = number(rank, "first_layer"), count = number(rank, "layers");
+        snprintf(index, sizeof index, "%zu", i);
+        snprintf(share, sizeof share, "%.0f%%", 100 * number(rank, "share"));
+        if (count)
+            snprintf(layers, sizeof layers, "%.0f-%.0f", first, first + count - 1);
+        printf(row, index, json_text(rank, "host"), layers, share, gigabytes(rank, "weights_bytes").text,
+               gigabytes(rank, "cache_bytes").text, gigabytes(rank, "scratch_bytes").text,
+               gigabytes(rank, "memory_bytes").text, gigabytes(rank, "limit_bytes").text);
+    }
+}
+
+static const char SPLIT_ROW[] = "%-2s%-34s %12s %9s %9s %16s  %s\n";
+
+static void print_split(const char *mark, const json_t *plan)
+{
+    char longest[24];
+    snprintf(longest, sizeof longest, "%.0f", number(plan, "longest_context"));
+    if (!json_is_true(json_member(plan, "fits")))
+        printf("%-2s%-34s %s too large\n", mark, split_of(plan).text, gigabytes(plan, "missing_bytes").text);
+    else
+        printf(SPLIT_ROW, mark, split_of(plan).text, figure(number(plan, "ttft_s"), " s").text,
+               figure(number(plan, "generation_tps"), "").text,
+               json_member(plan, "generation_joules_per_token")
+                   ? figure(number(plan, "generation_joules_per_token"), "").text
+                   : "unknown",
+               longest, json_text(plan, "bottleneck"));
+}
+
+static void print_fewer(const json_t *fewer)
+{
+    const json_t *ranks = json_member(fewer, "ranks");
+    printf("\nFewer machines decode faster: rank%s", json_array_size(ranks) > 1 ? "s" : "");
+    for (size_t i = 0; i < json_array_size(ranks); i++)
+        printf("%s %.0f", i ? "," : "", json_number_value(json_array_get(ranks, i)));
+    printf(" alone should give %s tokens/s, and the first token after %s.\n",
+           figure(number(fewer, "generation_tps"), "").text, figure(number(fewer, "ttft_s"), " s").text);
+}
+
+static void print_remedies(const json_t *plan)
+{
+    const json_t *remedies = json_member(plan, "remedies");
+    printf("\nIt does not fit, by %s.%s\n", gigabytes(plan, "missing_bytes").text,
+           json_array_size(remedies) ? " It would with any one of these:" : "");
+    for (size_t i = 0; i < json_array_size(remedies); i++)
+        printf("  %s\n", json_string_value(json_array_get(remedies, i)));
+}
+
+void print_plan(const json_t *plan)
+{
+    const json_t *others = json_member(plan, "other_splits");
+    printf("%s of weights, by the %s, with a context of %.0f tokens:\n\n",
+           gigabytes(plan, "weights_bytes").text,
+           json_is_true(json_member(plan, "from_headers")) ? "tensors' headers" : "config alone",
+           number(plan, "context"));
+    print_ranks(json_member(plan, "ranks"));
+    if (!json_is_true(json_member(plan, "fits"))) {
+        print_remedies(plan);
+        return;
+    }
+    printf("\nEstimates for a prompt of that length, from %s:\n\n",
+           json_is_true(json_member(plan, "measured_machines")) ? "a short timing of the machines"
+                                                                : "the machines' descriptions");
+    printf(SPLIT_ROW, "", "Split", "First token", "Tokens/s", "J/token", "Longest context",
+           "Decoding is bound by");
+    print_split("*", plan);
+    for (size_t i = 0; i < json_array_size(others); i++)
+        print_split("", json_array_get(others, i));
+    if (json_member(plan, "fewer_machines"))
+        print_fewer(json_member(plan, "fewer_machines"));
+}

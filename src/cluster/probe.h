@@ -1,0 +1,24 @@
+/* Times a device on a few made-up layers, and a link, before any model is loaded. */
+#pragma once
+
+#include "cluster/machines.h"
+#include "device/device.h"
+#include "models/model.h"
+
+/* Kernels differ in speed by format and by width, so the layers resemble the model. */
+struct probe {
+    char formats[2]
+                [16]; /* as format_name gives them: the one that a token reads most of, and another or "" */
+    size_t width;
+    size_t bytes;   /* about the most that the weights may take */
+    double seconds; /* for each of up to three timings */
+};
+
+/* Sets the formats and the width. */
+void probe_resemble(struct probe *probe, const struct model *model);
+
+/* Makes a device of its own, and so keeps no memory. */
+bool probe_run(const struct probe *probe, const struct device_settings *settings, struct speeds *speeds);
+
+/* Both ranks call this, and one of them `leads`. No other messages may pass between them meanwhile. */
+bool probe_link(yoke_group *group, int peer, bool leads, double deadline, struct link_facts *link);

@@ -1,0 +1,181 @@
+#include "engine/survey.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/json.h"
+#include "base/system.h"
+#include "cluster/presets.h"
+#include "cluster/probe.h"
+#include "engine/messages.h"
+
+/* The probe's weights go far beyond any processor's caches, unless the model's own do not. */
+static const size_t MOST_PROBE_BYTES = 512 << 20;
+
+/* A smaller model has loaded and answered before timing would end. */
+static const size_t WORTH_TIMING_BYTES = 64 << 20;
+
+static const double RUN_SECONDS = 0.1, MOST_SECONDS = 10, ANSWER_SECONDS = 300;
+
+/* Where nothing is timed, all ranks count as these. Only a choice between whole and sliced experts rests on
+ * it. */
+static const char STAND_IN[] = "m5-ultra";
+
+/* The system keeps a part of the machine's memory, and the ranks there get equal parts of the rest. */
+static double own_memory(const yoke_group *job, const struct stage_settings *settings)
+{
+    size_t all = system_memory(), kept = smaller(all / 16, (size_t)8 << 30);
+    return (double)(settings->memory_limit ? settings->memory_limit : (all - kept) / group_local_size(job));
+}
+
+/* Links from even ranks go first, so that the pairs need not wait for each other. */
+static bool time_links(yoke_group *job, struct link_facts *onward)
+{
+    int rank = yoke_group_rank(job), size = yoke_group_size(job);
+    for (int turn = 0; size > 1 && turn < 2; turn++) {
+        bool leads = turn == rank % 2;
+        struct link_facts backward;
+        if (!probe_link(job, (rank + (leads ? 1 : size - 1)) % size, leads, clock_now() + ANSWER_SECONDS,
+                        leads ? onward : &backward))
+            return false;
+    }
+    return true;
+}
+
+static double joules_so_far(struct energy *energy)
+{
+    json_t *reading = energy ? energy_read(energy) : NULL;
+    double joules = json_number_value(json_member(reading, "joules"));
+    json_decref(reading);
+    return joules;
+}
+
+static bool time_device(const yoke_group *job, const struct stage_settings *settings, struct probe probe,
+                        struct machine_facts *machine)
+{
+    struct seating seating;
+    struct energy *energy = energy_open();
+    double start = clock_now();
+    probe.bytes = smaller(smaller(probe.bytes, MOST_PROBE_BYTES), (size_t)machine->memory / 2);
+    bool ok =
+        stage_seat(&seating, settings, job) &&
+        probe_run(&probe,
+                  &(struct device_settings){seating.threads, settings->precise, settings->kv_bits, &seating},
+                  &machine->speeds);
+    machine->operation_seconds = 0; /* the probe's matrices bear that */
+    machine->watts = joules_so_far(energy) / (clock_now() - start) / group_local_size(job);
+    energy_close(energy);
+    seating_free(&seating);
+    return ok;
+}
+
+/* Ranks on one machine share its memory's bandwidth here as they will at work. */
+static bool examine(yoke_group *job, const struct stage_settings *settings, const struct probe *probe,
+                    struct machine_facts *machine, struct link_facts *onward)
+{
+    const char *link;
+    if (!preset_machine(STAND_IN, machine, &link) || !preset_link(link, onward))
+        return false;
+    snprintf(machine->name, sizeof machine->name, "%s", group_host(job, yoke_group_rank(job)));
+    machine->memory = own_memory(job, settings);
+    return probe->seconds == 0 || (time_links(job, onward) && yoke_group_barrier(job) &&
+                                   time_device(job, settings, *probe, machine));
+}
+
+static bool check_version(const json_t *order)
+{
+    const char *version = json_text(order, "version");
+    json_int_t protocol = json_integer_value(json_member(order, "protocol"));
+    if (!version || strcmp(version, YOKE_VERSION) != 0)
+        return failure("it runs yoke " YOKE_VERSION ", but rank 0 runs %s", version ? version : "another");
+    return protocol == PROTOCOL_VERSION ||
+           failure("its build of yoke speaks protocol %d, but rank 0's speaks %lld; install one build on all",
+                   PROTOCOL_VERSION, (long long)protocol);
+}
+
+bool survey_follow(yoke_group *job, const struct stage_settings *settings, const json_t *order)
+{
+    struct probe probe = {.width = json_integer_value(json_member(order, "width")),
+                          .bytes = json_integer_value(json_member(order, "bytes")),
+                          .seconds = fmin(json_number_value(json_member(order, "seconds")), MOST_SECONDS)};
+    for (size_t i = 0; i < COUNT_OF(probe.formats); i++) {
+        const char *name = json_string_value(json_array_get(json_member(order, "formats"), i));
+        snprintf(probe.formats[i], sizeof probe.formats[i], "%s", name ? name : "");
+    }
+    struct machine_facts machine;
+    struct link_facts onward;
+    if (!check_version(order) || !examine(job, settings, &probe, &machine, &onward))
+        return send_answer(job, NULL);
+    return send_answer(
+        job, json_pack("{s:o, s:o}", "machine", machine_to_json(&machine), "link", link_to_json(&onward)));
+}
+
+static bool hear(yoke_group *job, int rank, struct cluster *cluster)
+{
+    struct buffer message = {0};
+    json_t *answer =
+        group_receive(job, rank, &message, ANSWER_SECONDS) ? read_answer(job, rank, &message) : NULL;
+    bool ok = answer && machine_from_json(&cluster->machines[rank], json_member(answer, "machine")) &&
+              link_from_json(&cluster->links[rank], json_member(answer, "link"));
+    json_decref(answer);
+    buffer_free(&message);
+    return ok;
+}
+
+static bool ask_all(const struct stage *stage, const struct probe *probe, struct cluster *cluster)
+{
+    int size = yoke_group_size(stage->job);
+    cluster->count = size;
+    cluster->timed = probe->seconds > 0;
+    bool ok = true;
+    for (int rank = 1; ok && rank < size; rank++)
+        ok = send_json(stage->job, rank, MESSAGE_SURVEY,
+                       json_pack("{s:s, s:i, s:[s, s], s:I, s:I, s:f}", "version", YOKE_VERSION, "protocol",
+                                 PROTOCOL_VERSION, "formats", probe->formats[0], probe->formats[1], "width",
+                                 (json_int_t)probe->width, "bytes", (json_int_t)probe->bytes, "seconds",
+                                 probe->seconds));
+    ok = ok && examine(stage->job, stage->settings, probe, &cluster->machines[0], &cluster->links[0]);
+    for (int rank = 1; ok && rank < size; rank++)
+        ok = hear(stage->job, rank, cluster);
+    return ok;
+}
+
+/* Timing needs every rank, so a round without it first finds those that would refuse. */
+bool survey_lead(const struct stage *stage, const struct ledger *ledger, double seconds,
+                 struct cluster *cluster)
+{
+    struct probe probe = {.bytes = ledger->whole.cost.weight_bytes / yoke_group_size(stage->job) * 3 / 4};
+    probe_resemble(&probe, stage->model);
+    if (!ask_all(stage, &probe, cluster))
+        return false;
+    probe.seconds = seconds;
+    return seconds == 0 || ask_all(stage, &probe, cluster);
+}
+
+/* Ranks on one machine are equals, so with a given split there is nothing to find out. */
+static bool is_worth_timing(const struct stage *stage, const struct ledger *ledger,
+                            const struct wishes *wishes, size_t stages)
+{
+    int size = yoke_group_size(stage->job);
+    return size > 1 && ledger->whole.cost.weight_bytes >= WORTH_TIMING_BYTES &&
+           !(stages && (wishes->shares || group_local_size(stage->job) == size));
+}
+
+bool survey_plan(struct stage *stage, const struct wishes *wishes)
+{
+    struct ledger ledger = {0};
+    struct outlook outlook;
+    struct cluster *cluster = allocate(1, sizeof *cluster);
+    size_t stages;
+    bool ok = cluster && wishes_stages(wishes, yoke_group_size(stage->job), &stages) &&
+              ledger_open(&ledger, stage->model, stage->device, wishes->rows) &&
+              survey_lead(stage, &ledger, is_worth_timing(stage, &ledger, wishes, stages) ? RUN_SECONDS : 0,
+                          cluster) &&
+              planner_choose(&ledger, cluster, wishes, &outlook) && outlook_check(&outlook, wishes);
+    if (ok)
+        stage->plan = outlook.scheme.plan;
+    ledger_close(&ledger);
+    free(cluster);
+    return ok;
+}

@@ -1,0 +1,15 @@
+/* Finds out what a job's ranks and links can do, and makes a plan of that. */
+#pragma once
+
+#include "engine/stage.h"
+
+/* For rank 0, whose stage is open. Every rank tells its memory. Unless `seconds` is 0, they also time their
+ * links, and then their devices, all at once and for up to three times that long. */
+bool survey_lead(const struct stage *stage, const struct ledger *ledger, double seconds,
+                 struct cluster *cluster);
+
+/* Another rank's part, on a MESSAGE_SURVEY. */
+bool survey_follow(yoke_group *job, const struct stage_settings *settings, const json_t *order);
+
+/* Surveys as far as the wishes leave a choice, and sets the stage's plan. Fails if none fits. */
+bool survey_plan(struct stage *stage, const struct wishes *wishes);
