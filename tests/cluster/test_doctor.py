@@ -13,7 +13,7 @@ from hosts import FAR, NEAR, eventually, two_hosts  # noqa: F401
 from safetensors.numpy import load_file, save_file
 from support import tool, yoke
 
-CONFORMANCE = [tool("comm/tool_conformance"), "--largest", 8]
+CONFORMANCE = [tool("comm/tool_conformance"), "--largest", 8, "--type-step", 12]
 AWKWARD = "a'$(b);`c`*"  # the name of an interface
 
 

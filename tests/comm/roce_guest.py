@@ -25,6 +25,7 @@ RANKS, CABLES = 5, 2
 HOSTS = ["ash", "elm"]
 DEVICES = [(rank, cable) for rank in range(RANKS) for cable in range(CABLES)]
 MODULES = "virtio_pci 9pnet_virtio 9p veth bridge sch_netem crc32_generic rdma_rxe"
+UNUSED = "sound drivers/gpu drivers/media drivers/scsi drivers/usb drivers/net/*/* drivers/infiniband/hw"
 PROGRAMS = ["qemu-system-x86_64", "busybox", "apt-get", "dpkg-deb", "ip", "rdma", "tc"]
 PATH = "/usr/local/bin:/usr/bin:/usr/sbin:/bin:/sbin"
 
@@ -33,7 +34,7 @@ PATH = "/usr/local/bin:/usr/bin:/usr/sbin:/bin:/sbin"
 # code anew for each address that it is loaded at, and is slow to read any clock but the processor's.
 PROCESSOR = "max,-erms,-fsrm,-la57"
 KERNEL_FLAGS = "console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0 norandmaps tsc=reliable"
-KERNEL_FLAGS += " cryptomgr.notests"
+KERNEL_FLAGS += " cryptomgr.notests transparent_hugepage=never"
 
 SSH = """#!/bin/sh
 while [ "$1" != -- ]; do shift; done
@@ -49,7 +50,7 @@ share work {folder} rw,cache=mmap
 /busybox mount -t sysfs none /host/sys
 /busybox mount -t devtmpfs none /host/dev
 /busybox mkdir /host/dev/shm
-PATH={folder}:{path} TMPDIR=/dev/shm /busybox chroot /host /bin/sh {folder}/script
+PATH={folder}:{path} TMPDIR=/dev/shm GNUTLS_NO_IMPLICIT_INIT=1 /busybox chroot /host /bin/sh {folder}/script
 /busybox sync
 /busybox poweroff -f
 """
@@ -103,7 +104,9 @@ def kernel():
         if not done or done.returncode != 0:
             pytest.skip(f"needs Debian's kernel package, linux-image-amd64: {done and done.stderr}")
         tree = Path(scratch) / "tree"
-        run("dpkg-deb", "--extract", next(Path(scratch).glob("*.deb")), tree)
+        tree.mkdir()
+        unpack = 'dpkg-deb --fsys-tarfile ../*.deb | tar -x "$@"'
+        run("sh", "-c", unpack, "sh", *[f"--exclude=kernel/{part}" for part in UNUSED.split()], cwd=tree)
         (cache / "linux").write_bytes(unpacked(next(tree.rglob("vmlinuz*")).read_bytes()))
         (tree / "modules.cpio").write_bytes(archive(modules_in_order(tree)))
         (tree / "modules.cpio").rename(cache / "modules.cpio")
@@ -214,7 +217,7 @@ def run_in_guest(folder, commands, seconds=120):
     (folder / "initrd").write_bytes((cache / "modules.cpio").read_bytes() + ours)
     share = "local,security_model=none,multidevs=remap"
     console = run(
-        *["qemu-system-x86_64", "-accel", "tcg", "-cpu", PROCESSOR, "-smp", 1, "-m", 2048, "-no-reboot"],
+        *["qemu-system-x86_64", "-accel", "tcg", "-cpu", PROCESSOR, "-smp", 1, "-m", 768, "-no-reboot"],
         *["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio"],
         *["-kernel", cache / "linux", "-initrd", folder / "initrd"],
         *["-append", KERNEL_FLAGS],
