@@ -19,7 +19,9 @@ from network import Pair
 from shapes import write_config
 
 GENERATED, MEMORY_TARGET, SPEED_TARGET = 48, 0.05, 0.2
-RATES = ["100mbit", "1gbit"]
+# With each rate, its burst. Below a whole 64 KB segment the shaper cuts packets in software, which at 1 Gbit/s takes
+# a third of two cores from the ranks.
+RATES = {"100mbit": "3100b", "1gbit": "70kb"}
 
 # Shape, format, context, split, and a cable's rate or "" for shared memory. None was used to tune the method.
 CASES = [
@@ -32,7 +34,8 @@ CASES = [
     ("Qwen3-0.6B", "mxfp8", 2048, "", ""),
     ("Qwen3.5-0.8B", "nvfp4", 1024, "", ""),
     ("Qwen3.5-0.8B", "affine4", 768, "tensor", "1gbit"),
-    ("Qwen3-30B-A3B, 12 layers", "nvfp4", 768, "pipeline", ""),
+    ("Qwen3-30B-A3B, 12 layers", "mxfp4", 512, "tensor", ""),
+    ("Qwen3-30B-A3B, 12 layers", "affine4", 1024, "pipeline", "1gbit"),
 ]
 
 
@@ -69,14 +72,14 @@ def main() -> int:
     met = True
     with ExitStack() as stack:
         parent, pair = Path(stack.enter_context(tempfile.TemporaryDirectory())), Pair(stack)
-        for cable, rate in enumerate(RATES):
-            pair.lay_cable(cable, f"tbf rate {rate} burst 3100b latency 50ms")
+        for cable, (rate, burst) in enumerate(RATES.items()):
+            pair.lay_cable(cable, f"tbf rate {rate} burst {burst} latency 50ms")
         for shape, kind, context, split, rate in CASES:
             flags: list[object] = ["--model", write_config(shape, parent), "--random-weights", "--json"]
             flags += ["--quantize", kind] if kind else []
             flags += ["--split", split, "--shares", "1,1", "--threads", 1] if split else []
             flags += ["--ranks", 2] if split and not rate else []
-            run = partial(pair.ask, [RATES.index(rate)]) if rate else ask
+            run = partial(pair.ask, [list(RATES).index(rate)]) if rate else ask
             way = (
                 f"{split.title()}, {rate.replace('bit', 'bit/s') or 'shared memory'}" if split else "One rank"
             )

@@ -7,6 +7,10 @@ enum { PROMPT_SAMPLES = 8 };
 
 enum { HUGE_PAGES_BYTES = 8 << 20 }; /* one for each of a layer's few large arrays */
 
+/* One half of a step computes while the other's sums travel, and a prompt's experts are fetched while others
+ * compute. Neither is smooth, so this much of the shorter still shows. Fitted to Qwen3-0.6B over 1 Gbit/s. */
+static const double UNHIDDEN = 1.0 / 3;
+
 static size_t prompt_rows(const struct scheme *scheme, size_t tokens)
 {
     return smaller(smaller(plan_chunk(&scheme->plan, tokens), scheme->sheets[0]->ledger->rows), tokens);
@@ -80,7 +84,7 @@ static struct delay computing(const struct machine_facts *machine, const struct 
     if (run.count == 1) /* its experts may all be on one rank */
         effort.read_bytes += (double)(cost->read_bytes - cost->common_bytes) -
                              cost->expert_chance * (double)cost->expert_bytes;
-    return (struct delay){{
+    struct delay delay = {{
         [CAUSE_BANDWIDTH] = effort.read_bytes / speeds->bandwidth,
         [CAUSE_ARITHMETIC] = effort.quantized_products / speeds->quantized_products +
                              (effort.float_products - effort.cache_products) / speeds->float_products +
@@ -88,6 +92,11 @@ static struct delay computing(const struct machine_facts *machine, const struct 
                              (double)(run.count * cost->items) / speeds->items,
         [CAUSE_OPERATIONS] = (double)cost->operations * machine->operation_seconds,
     }};
+    double further = 1 - pow(1 - cost->expert_chance, (double)run.count) - cost->expert_chance;
+    delay.of[CAUSE_BANDWIDTH] -=
+        (1 - UNHIDDEN) *
+        fmin(further * (double)cost->expert_bytes / speeds->bandwidth, delay.of[CAUSE_ARITHMETIC]);
+    return delay;
 }
 
 static struct delay sending(const struct link_facts *link, double messages, double bytes)
@@ -127,8 +136,9 @@ static struct delay stage_delay(const struct scheme *scheme, size_t stage, const
         return slowest;
     struct link_facts link = cluster_link_among(scheme->cluster, first, width);
     struct delay exchanges = exchanging(&link, width, &tallies[first].cost, run.count);
-    add_delay(&delay, halves > 1 ? longer(slowest, exchanges) : slowest, 1);
-    add_delay(&delay, halves > 1 ? delay : exchanges, 1);
+    bool link_is_slower = delay_seconds(&exchanges) > delay_seconds(&slowest);
+    add_delay(&delay, link_is_slower ? exchanges : slowest, (double)halves);
+    add_delay(&delay, link_is_slower ? slowest : exchanges, halves > 1 ? 2 * UNHIDDEN : 1);
     return delay;
 }
 

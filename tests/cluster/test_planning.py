@@ -54,8 +54,8 @@ def test_muse_fits_on_two_macs_only_when_quantised(plan):
     published = plan(MUSE, "2xm5-ultra-512", *shapes["MUSE_NVFP4"])
     routers = 62 * 256 * 8192 * 2  # its files have them in F32, which the config does not say
     assert (published["weights_bytes"] + routers) / GB == pytest.approx(528.9, abs=0.1)
-    slow = plan(MUSE, "2xm5-ultra-512", *shapes["MUSE_NVFP4"], "--split", "tensor", "--link", "10gbe")
-    assert (published["experts"], slow["experts"]) == ("sliced", "whole")
+    four = [MUSE, "4xm5-ultra-512", *shapes["MUSE_NVFP4"], "--split", "tensor"]
+    assert (plan(*four)["experts"], plan(*four, "--link", "10gbe")["experts"]) == ("sliced", "whole")
 
 
 @needs_shared
