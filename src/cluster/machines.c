@@ -153,10 +153,10 @@ static bool read_machines(struct cluster *cluster, const json_t *list)
         return failure("machines must be a list of at least one");
     for (size_t i = 0; i < json_array_size(list); i++) {
         const json_t *item = json_array_get(list, i), *count = json_member(item, "count");
-        json_int_t copies = count ? json_integer_value(count) : 1;
-        if (copies < 1 || copies > GROUP_MOST_RANKS - (json_int_t)cluster->count)
+        double copies = count ? json_number_value(count) : 1;
+        if (copies < 1 || copies > GROUP_MOST_RANKS - (double)cluster->count || copies != (int)copies)
             return failure("there may be 1 to %d machines, in whole numbers", GROUP_MOST_RANKS);
-        for (; copies-- > 0; cluster->count++)
+        for (int copy = 0; copy < (int)copies; copy++, cluster->count++)
             if (!read_machine(&cluster->machines[cluster->count], &best[cluster->count], item))
                 return failure_within("machine %zu", i + 1);
     }
