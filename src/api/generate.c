@@ -79,8 +79,10 @@ static bool generate(struct replying *self, const int32_t *prompt, size_t count)
     yoke_reply *reply = &model->reply;
     struct generation *generation = &self->generation;
     struct sequence *sequence = &model->scheduler.sequences[0];
+    atomic_store(&model->scheduler.interrupted, false);
     double start = clock_now();
-    if (!scheduler_submit(&model->scheduler, sequence, prompt, count, count - 1))
+    if (!scheduler_mend(&model->scheduler) ||
+        !scheduler_submit(&model->scheduler, sequence, prompt, count, count - 1))
         return false;
     sequence->read = take_token;
     sequence->context = self;

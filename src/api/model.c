@@ -34,7 +34,7 @@ yoke_model *api_open(const yoke_load_settings *given, yoke_group *group)
     bool ok =
         api_adopt(&settings, sizeof settings, given) && (settings.model || failure("no model was named")) &&
         (settings.step_tokens <= MOST_STEP_ROWS || failure("step_tokens may be at most %d", MOST_STEP_ROWS));
-    model->group = group;
+    model->followed = group;
     model->step_rows = settings.step_tokens ? settings.step_tokens : USUAL_STEP_ROWS;
     model->settings = (struct stage_settings){
         .model = settings.model,
@@ -54,7 +54,13 @@ yoke_model *api_open(const yoke_load_settings *given, yoke_group *group)
         .progress = settings.on_download,
         .context = settings.context,
     };
-    if (ok && (yoke_group_rank(group) > 0 || leader_open(&model->leader, group, &model->settings)))
+    ok = ok && (model->settings.pulse = pulse_create()) && pulse_start(model->settings.pulse, group);
+    if (ok && yoke_group_rank(group) == 0) {
+        model->followed = NULL;
+        ok = leader_open(&model->leader, group, &model->settings);
+        recovery_open(&model->recovery, &model->leader);
+    }
+    if (ok)
         return model;
     yoke_close(model);
     return NULL;
@@ -69,7 +75,7 @@ void api_expect(yoke_model *model, size_t tokens)
 bool api_load_for(yoke_model *model, const struct demand *demand)
 {
     api_expect(model, model->prompt.count);
-    return leader_load(&model->leader, demand) && scheduler_create(&model->scheduler, &model->leader);
+    return recovery_load(&model->recovery, demand) && scheduler_create(&model->scheduler, &model->recovery);
 }
 
 bool api_load(yoke_model *model, size_t sequences)
@@ -92,7 +98,9 @@ void yoke_close(yoke_model *model)
         return;
     scheduler_free(&model->scheduler);
     leader_close(&model->leader);
-    yoke_group_leave(model->group);
+    recovery_close(&model->recovery);
+    pulse_free(model->settings.pulse);
+    yoke_group_leave(model->followed);
     lexicon_free(model->lexicon);
     language_free(&model->language);
     tokens_free(&model->prompt);
@@ -104,17 +112,17 @@ void yoke_close(yoke_model *model)
 
 int yoke_rank(const yoke_model *model)
 {
-    return yoke_group_rank(model->group);
+    return yoke_group_rank(api_group(model));
 }
 
 int yoke_rank_count(const yoke_model *model)
 {
-    return yoke_group_size(model->group);
+    return yoke_group_size(api_group(model));
 }
 
 bool yoke_follow(yoke_model *model)
 {
-    return yoke_rank(model) > 0 ? follow(model->group, &model->settings)
+    return yoke_rank(model) > 0 ? follow(api_group(model), &model->settings)
                                 : failure("rank 0 leads, and cannot follow");
 }
 
@@ -155,7 +163,7 @@ const yoke_rank_report *yoke_report(yoke_model *model, int rank)
     }
     model->report = (yoke_rank_report){
         .links = model->report_links,
-        .host = group_host(model->group, rank),
+        .host = group_host(api_group(model), rank),
         .device = json_text(report, "device"),
         .first_layer = bounds[0],
         .layer_count = bounds[1] - bounds[0],

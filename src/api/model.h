@@ -8,8 +8,9 @@
 struct yoke_model {
     struct stage_settings settings;
     size_t step_rows;
-    yoke_group *group;
+    yoke_group *followed; /* NULL on rank 0, where the leader has the group */
     struct leader leader;
+    struct recovery recovery;
     struct scheduler scheduler;
     struct language language; /* these two are loaded when first needed */
     struct lexicon *lexicon;
@@ -22,6 +23,12 @@ struct yoke_model {
     yoke_rank_report report;
     const char *report_links[GROUP_MOST_RANKS];
 };
+
+/* On rank 0 it lasts only until the next fault. */
+static inline yoke_group *api_group(const yoke_model *model)
+{
+    return model->followed ? model->followed : model->leader.group;
+}
 
 /* yoke_load in two halves, so that a bad prompt can be refused before the weights are read. It takes the
  * group, which may be NULL after a failure. */

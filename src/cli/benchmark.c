@@ -205,7 +205,7 @@ static bool measure_depth(struct benchmark *self, json_t *summaries)
          (json_array_append_new(summaries, summary) == 0 || failure("the result cannot be written as JSON"));
     for (size_t kind = 0; kind < PHASES; kind++) {
         if (ok && self->profile)
-            account_print_profile(&figures[kind].account, PHASE_NAMES[kind], self->model->group);
+            account_print_profile(&figures[kind].account, PHASE_NAMES[kind], api_group(self->model));
         account_free(&figures[kind].account);
     }
     if (ok && !self->json)
@@ -221,7 +221,8 @@ static json_t *describe_energy(const struct benchmark *self)
     json_t *machines = readings.reports ? json_array() : NULL;
     for (size_t rank = 0; rank < json_array_size(readings.reports); rank++) {
         const json_t *energy = reading_of(&readings, rank, "energy");
-        const char *host = group_host(self->model->group, (int)rank), *absence = json_text(energy, "absent");
+        const char *host = group_host(api_group(self->model), (int)rank),
+                   *absence = json_text(energy, "absent");
         if (energy)
             json_array_append_new(machines, json_pack("{s:s, s:O*, s:s*}", "host", host, "counters",
                                                       json_member(energy, "counters"), "absent", absence));
@@ -270,7 +271,7 @@ static bool measure_traced(struct benchmark *self, json_t *summaries)
 {
     struct trace *trace = &self->trace;
     if (!trace_close(trace,
-                     trace_open(trace, self->trace_path, self->model->group) && measure(self, summaries)))
+                     trace_open(trace, self->trace_path, api_group(self->model)) && measure(self, summaries)))
         return false;
     fprintf(stderr, "Wrote %s, for ui.perfetto.dev: %zu events", self->trace_path, trace->written);
     if (trace->dropped)

@@ -76,7 +76,8 @@ static bool converse(yoke_model *model, const struct chat *self, json_t *request
         if (quit)
             break;
         /* A person can go on after a message that was too long. A script should hear of it. */
-        if (!ok && isatty(STDIN_FILENO) && !model->scheduler.broken) {
+        if (!ok && isatty(STDIN_FILENO) &&
+            (!model->scheduler.broken || recovery_possible(&model->recovery))) {
             report_failure();
             keep_messages(messages, before);
             ok = true;

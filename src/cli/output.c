@@ -1,5 +1,6 @@
 #include "cli/output.h"
 
+#include <poll.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -113,4 +114,11 @@ json_t *json_of_tokens(const int32_t *tokens, size_t count)
             return NULL;
         }
     return list;
+}
+
+void log_line(const char *line)
+{
+    struct pollfd watch = {.fd = STDERR_FILENO, .events = POLLOUT};
+    if (poll(&watch, 1, 0) == 1)
+        fprintf(stderr, "%s\n", line);
 }

@@ -16,3 +16,6 @@ void show_download(void *context, const char *file, uint64_t done, uint64_t tota
 bool print_json(json_t *object);
 
 json_t *json_of_tokens(const int32_t *tokens, size_t count);
+
+/* Prints a line on stderr, or drops it rather than wait for a reader that has stopped. */
+void log_line(const char *line);

@@ -7,6 +7,8 @@
 #include "cli/running.h"
 #include "hub/inventory.h"
 
+enum { ANSWER_SECONDS = 1800 }; /* for a rank to list or remove terabytes */
+
 struct pull {
     struct model_flags model;
     bool whole, list, remove, json;
@@ -15,7 +17,7 @@ struct pull {
 static json_t *json_of_haul(const yoke_model *model, int rank)
 {
     const struct haul *haul = &model->leader.hauls[rank];
-    return json_pack("{s:s, s:I, s:I, s:I}", "host", group_host(model->group, rank), "share_bytes",
+    return json_pack("{s:s, s:I, s:I, s:I}", "host", group_host(api_group(model), rank), "share_bytes",
                      (json_int_t)haul->needed, "new_bytes", (json_int_t)haul->added, "downloaded_bytes",
                      (json_int_t)haul->downloaded);
 }
@@ -37,7 +39,7 @@ static bool pull_shares(yoke_model *model, void *context)
     for (int rank = 0; rank < yoke_rank_count(model); rank++) {
         const struct haul *haul = &model->leader.hauls[rank];
         printf("Rank %d on %s has its share of %.3f GB, of which %.3f GB are new\n", rank,
-               group_host(model->group, rank), (double)haul->needed / 1e9, (double)haul->added / 1e9);
+               group_host(api_group(model), rank), (double)haul->needed / 1e9, (double)haul->added / 1e9);
     }
     return true;
 }
@@ -88,7 +90,7 @@ static json_t *obey(yoke_group *group, const json_t *order, bool remove)
 static json_t *receive_json(yoke_group *group, int peer)
 {
     struct buffer message = {0};
-    json_t *body = group_receive(group, peer, &message, STEP_SECONDS) ? message_json(&message) : NULL;
+    json_t *body = group_receive(group, peer, &message, ANSWER_SECONDS) ? message_json(&message) : NULL;
     buffer_free(&message);
     return body;
 }

@@ -1,6 +1,7 @@
 #include "cli/ranks.h"
 
 #include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <termios.h>
@@ -9,6 +10,7 @@
 #include "cluster/job.h"
 #include "cluster/mpirun.h"
 #include "cluster/process.h"
+#include "comm/roster.h"
 #include "comm/stream.h"
 
 const struct flag *rank_flags_table(struct rank_flags *flags)
@@ -27,8 +29,44 @@ const struct flag *rank_flags_table(struct rank_flags *flags)
              .text = &flags->backend},
             {"--mpi-arg", "WORDS", "Give these words to mpirun, with the mpi backend. May be repeated.",
              .list = &flags->mpi_arguments},
+            {"--timeout", "S", "How long a rank may be silent before it counts as lost (default 10).",
+             .real = &flags->timeout, .least = LEAST_TIMEOUT, .most = MOST_TIMEOUT},
+            {"--no-encryption", NULL, "Leave TCP between hosts unencrypted, for private cables.",
+             .on = &flags->plain},
         }};
     return flags->table;
+}
+
+static bool set_variable(const char *name, const char *value)
+{
+    return !value || setenv(name, value, 1) == 0 || system_failure("cannot set a variable");
+}
+
+/* The links read these flags from the environment, so that they reach any program's ranks. */
+static bool export_flags(const struct rank_flags *flags)
+{
+    char seconds[32];
+    snprintf(seconds, sizeof seconds, "%g", flags->timeout);
+    return set_variable(TIMEOUT_VARIABLE, flags->timeout ? seconds : NULL) &&
+           set_variable(ENCRYPTION_VARIABLE, flags->plain ? "off" : NULL);
+}
+
+/* The hostfile's word comes first. */
+static bool share(struct hosts *hosts, const char *const *names, size_t count)
+{
+    bool ok = true;
+    for (size_t i = 0; ok && i < count; i++) {
+        const char *value = getenv(names[i]);
+        if (!value)
+            continue;
+        char *assignment = format_text("%s=%s", names[i], value);
+        bool given = false;
+        for (size_t k = 0; assignment && k < hosts->variable_count; k++)
+            given = given || strncmp(hosts->variables[k], assignment, strlen(names[i]) + 1) == 0;
+        ok = assignment && (given || hosts_add_variable(hosts, assignment));
+        free(assignment);
+    }
+    return ok;
 }
 
 int choose_hosts(const char *command, const struct rank_flags *flags, int repeats, struct hosts *hosts)
@@ -46,7 +84,10 @@ int choose_hosts(const char *command, const struct rank_flags *flags, int repeat
     }
     if (flags->mpi_arguments.count && !hosts_use(hosts, "mpi"))
         return usage_error(command, "--mpi-arg needs --backend mpi");
-    return KEEP_GOING;
+    static const char *const names[] = {TIMEOUT_VARIABLE, ENCRYPTION_VARIABLE};
+    return hosts->count == 1 || (export_flags(flags) && share(hosts, names, COUNT_OF(names)))
+               ? KEEP_GOING
+               : report_failure();
 }
 
 /* Waits for a slow reader, such as a pager, but only a second once a signal has come. That is why each
@@ -82,23 +123,11 @@ int run_job(const struct rank_flags *flags, struct job *job)
 }
 
 /* Every rank fetches its own weights, so each needs our way to the hub, and rank 0 may be a server on another
- * host. The hostfile's word comes first. */
+ * host. */
 bool share_variables(struct hosts *hosts)
 {
     static const char *const names[] = {"HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "YOKE_API_KEY"};
-    bool ok = true;
-    for (size_t i = 0; ok && i < COUNT_OF(names); i++) {
-        const char *value = getenv(names[i]);
-        if (!value)
-            continue;
-        char *assignment = format_text("%s=%s", names[i], value);
-        bool given = false;
-        for (size_t k = 0; assignment && k < hosts->variable_count; k++)
-            given = given || strncmp(hosts->variables[k], assignment, strlen(names[i]) + 1) == 0;
-        ok = assignment && (given || hosts_add_variable(hosts, assignment));
-        free(assignment);
-    }
-    return ok;
+    return share(hosts, names, COUNT_OF(names));
 }
 
 static int run_led(const struct rank_flags *flags, struct hosts *hosts, char **argv)
@@ -119,9 +148,9 @@ int start_ranks(const struct rank_flags *flags, int argc, char **argv)
     (void)argc; /* argv ends with NULL */
     bool listed = flags->hosts || flags->hostfile;
     if (group_launched()) {
-        bool ok = !flags->backend || setenv("YOKE_BACKEND", flags->backend, 1) == 0 ||
-                  system_failure("cannot set a variable");
-        return ok ? KEEP_GOING : report_failure();
+        /* After a fault, the launcher's choice of backend stands. */
+        const char *backend = getenv(PLACE_VARIABLE) ? NULL : flags->backend;
+        return set_variable("YOKE_BACKEND", backend) && export_flags(flags) ? KEEP_GOING : report_failure();
     }
     if (!listed && flags->ranks <= 1)
         return KEEP_GOING;

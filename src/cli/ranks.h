@@ -9,8 +9,10 @@ struct rank_flags {
     int64_t ranks; /* 0 when not given */
     const char *hosts, *hostfile, *backend;
     struct words mpi_arguments;
+    double timeout; /* 0 when not given */
+    bool plain;
     double patience; /* as in a job; a command sets it itself */
-    struct flag table[6];
+    struct flag table[8];
 };
 
 /* Sets the defaults, and returns a table for `struct usage` that lives in `flags` and writes to it. */

@@ -5,10 +5,11 @@
 
 #include "base/pool.h"
 #include "cli/output.h"
+#include "cluster/job.h"
 
 const struct flag *model_flags_table(struct model_flags *flags)
 {
-    *flags = (struct model_flags){.device = "auto"};
+    *flags = (struct model_flags){.restarts = 5, .device = "auto"};
     yoke_load_settings *settings = &flags->settings;
     yoke_load_defaults(settings, sizeof *settings);
     settings->on_download = show_download;
@@ -45,6 +46,8 @@ const struct flag *model_flags_table(struct model_flags *flags)
          .text = &settings->shares},
         {"--experts", "auto|whole|sliced",
          "In a tensor split, give each rank whole experts or a slice of all", .text = &settings->experts},
+        {"--restarts", "N", "How often in a row lost ranks are started again for one request (default 5)",
+         .integer = &flags->restarts, .most = 1e6},
         {"--pipeline", NULL, "The same as --split pipeline", .on = &flags->pipeline},
         {"--trust-remote-code", NULL, "Accepted for mlx-lm's sake; yoke never runs a model's code",
          .on = &flags->trust_remote_code},
@@ -107,6 +110,14 @@ bool read_prompt(const char *flag, struct buffer *text)
     return strcmp(flag, "-") == 0 ? file_read_text(flag, LARGEST_TEXT, text) : buffer_append_text(text, flag);
 }
 
+static void tell_news(const char *news)
+{
+    struct buffer line = {0};
+    if (buffer_print(&line, "yoke: %s", news))
+        log_line(line.data);
+    buffer_free(&line);
+}
+
 /* The lower rank of each pair tells. */
 static void announce_fallbacks(const yoke_group *group)
 {
@@ -117,12 +128,27 @@ static void announce_fallbacks(const yoke_group *group)
                     group_host(group, peer), yoke_group_link(group, peer));
 }
 
+/* A rank that was started again has the limit of its place in the first job. */
+static bool find_memory_limit(const struct model_flags *flags, const yoke_group *group, size_t *bytes)
+{
+    char *text = getenv(PLACE_VARIABLE);
+    size_t place = text ? strtoul(text, &text, 10) : (size_t)yoke_group_rank(group);
+    size_t places = text && *text ? strtoul(text + 1, NULL, 10) : (size_t)yoke_group_size(group);
+    return memory_limit_of(flags, place % GROUP_MOST_RANKS, places, bytes);
+}
+
+/* Figures that were taken across a fault would mislead. */
+static bool connect_recovery(const struct model_flags *flags, yoke_model *model)
+{
+    return recovery_connect(&model->recovery,
+                            (struct recovery_settings){flags->metered ? 0 : flags->restarts, tell_news});
+}
+
 static yoke_model *open_model(const struct model_flags *flags)
 {
     yoke_group *group = yoke_group_join(NULL);
     yoke_load_settings settings = flags->settings;
-    if (!group || flags->imagined ||
-        memory_limit_of(flags, yoke_group_rank(group), yoke_group_size(group), &settings.memory_limit))
+    if (!group || flags->imagined || find_memory_limit(flags, group, &settings.memory_limit))
         return api_open(&settings, group);
     yoke_group_leave(group);
     return NULL;
@@ -138,11 +164,12 @@ int run_model(const struct model_flags *flags, int argc, char **argv, model_work
         model->settings.metered = flags->metered;
         model->settings.serving = flags->serving;
         model->settings.profile_events = flags->profile_events / yoke_rank_count(model);
-        announce_fallbacks(model->group);
+        announce_fallbacks(api_group(model));
     }
     if (model && yoke_rank(model) == 0 && yoke_warning(model))
         fprintf(stderr, "yoke: warning: %s\n", yoke_warning(model));
-    bool ok = model && (yoke_rank(model) == 0 ? work(model, context) : yoke_follow(model));
+    bool ok = model && (yoke_rank(model) == 0 ? connect_recovery(flags, model) && work(model, context)
+                                              : yoke_follow(model));
     status = ok ? EXIT_SUCCESS : report_failure();
     yoke_close(model);
     return status;

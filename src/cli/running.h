@@ -8,14 +8,14 @@ enum { LARGEST_TEXT = 256 << 20 };
 
 struct model_flags {
     yoke_load_settings settings;
-    int64_t threads, step_tokens, stages, kv_bits, context;
+    int64_t threads, step_tokens, stages, kv_bits, context, restarts;
     const char *device, *memory_limits;
     bool pipeline, trust_remote_code;
     bool metered, serving; /* as in stage_settings; a command sets these four itself */
     bool imagined;         /* the memory limits are not for the ranks that run */
     size_t profile_events; /* for all ranks together */
     struct rank_flags ranks;
-    struct flag table[20];
+    struct flag table[21];
 };
 
 /* Sets the defaults, and returns a table for `struct usage` that lives in `flags` and writes to it.

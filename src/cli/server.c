@@ -8,13 +8,14 @@
 #include "base/json.h"
 #include "base/system.h"
 #include "cli/commands.h"
+#include "cli/output.h"
 #include "cli/replying.h"
 #include "cluster/process.h"
 #include "comm/address.h"
 #include "comm/stream.h"
 #include "server/server.h"
 
-/* In seconds: how often the ranks are looked at, and how long a step may still take once all else is over. */
+/* In seconds: how often the time is looked at, and how long a step may still take once all else is over. */
 static const double WATCH_SECONDS = 0.25, LAST_STEP_SECONDS = 5;
 
 #define EXPOSED "other computers could reach %s; give --api-key, or --no-api-key to let anyone in"
@@ -31,14 +32,6 @@ struct serve {
     atomic_bool ended;
 };
 
-/* A line is dropped rather than wait for a reader of stderr that has stopped. */
-static void log_line(const char *line)
-{
-    struct pollfd watch = {.fd = STDERR_FILENO, .events = POLLOUT};
-    if (poll(&watch, 1, 0) == 1)
-        fprintf(stderr, "%s\n", line);
-}
-
 /* The first signal drains the server, and a second or the end of that time aborts it. */
 static void *supervise(void *argument)
 {
@@ -52,7 +45,6 @@ static void *supervise(void *argument)
             deadline = fmin(deadline, clock_now() + (isinf(deadline) ? self->drain_seconds : 0));
             server_drain(self->server);
         }
-        server_watch(self->server);
         if (clock_now() >= deadline)
             server_abort(self->server);
         if (clock_now() >= deadline + LAST_STEP_SECONDS) {

@@ -40,7 +40,9 @@ struct agent {
     int file_count;
     bool started;
 
-    struct process rank;
+    struct process rank, former; /* the second was killed, and may take long to give its memory back */
+    struct channel line;
+    int line_ends[2]; /* ours, and until it has started, the rank's */
     struct backlog input;
     bool input_ended, finished;
     int shared_interrupts; /* reached an attached rank without our help */
@@ -136,15 +138,72 @@ static bool write_file(struct agent *agent, const char *variable, const char *te
     return ok && set_variable(variable, path);
 }
 
+static bool open_line(struct agent *agent)
+{
+    int *ends = agent->line_ends;
+    char number[16];
+    if (ends[0] >= 0 || socketpair(AF_UNIX, SOCK_STREAM, 0, ends) != 0)
+        return system_failure("cannot open a line to the rank");
+    fcntl(ends[0], F_SETFD, FD_CLOEXEC);
+    fcntl(ends[0], F_SETFL, O_NONBLOCK);
+    snprintf(number, sizeof number, "%d", ends[1]);
+    return set_variable(LINE_VARIABLE, number);
+}
+
+static void tend_line(struct agent *agent)
+{
+    int *end = &agent->line_ends[0];
+    if (*end < 0)
+        return;
+    if (!backlog_write(&agent->line.outgoing, *end))
+        backlog_free(&agent->line.outgoing);
+    channel_read(end, &agent->line.incoming);
+    for (const struct frame *wish; (wish = channel_next(&agent->line));)
+        channel_send(&agent->channel, REPORT_WISH, wish->body.data, wish->body.size);
+    if (*end < 0)
+        channel_send(&agent->channel, REPORT_WISH, NULL, 0);
+}
+
 static bool start_rank(struct agent *agent)
 {
-    if (!agent->command || agent->started)
+    if (!agent->words || agent->started)
         return failure("the launcher's orders make no sense");
     agent->started = true;
     release_ports(agent);
+    process_free(&agent->former);
     struct process_options options = {
         .standard = agent->attached ? agent->standard : NULL, .detached = !agent->attached, .mortal = true};
-    return process_start(&agent->rank, agent->command, options);
+    bool ok = process_start(&agent->rank, agent->command, options);
+    stream_close(&agent->line_ends[1]);
+    return ok;
+}
+
+static void report_address(struct agent *agent)
+{
+    const char *connection = getenv("SSH_CONNECTION"); /* client's address and port, then the server's */
+    char ip[ADDRESS_TEXT];
+    struct address address;
+    bool known = connection && sscanf(connection, "%*s %*s %79s", ip) == 1 && address_make(&address, ip, 0) &&
+                 address_make_shareable(&address);
+    channel_print(&agent->channel, REPORT_ADDRESS, "%s", known ? address.ip : "");
+}
+
+static void forget_rank(struct agent *agent)
+{
+    if (agent->rank.id) {
+        process_signal(&agent->rank, SIGKILL);
+        agent->former = agent->rank;
+        agent->rank = NO_PROCESS;
+    }
+    while (agent->file_count) {
+        unlink(agent->files[--agent->file_count]);
+        free(agent->files[agent->file_count]);
+    }
+    release_ports(agent);
+    arena_free(&agent->arena);
+    backlog_free(&agent->input);
+    agent->words = 0;
+    agent->started = agent->input_ended = false;
 }
 
 /* An attached rank shares a process group with us and the launcher. Ctrl-C reaches all three, and then
@@ -180,6 +239,15 @@ static bool obey(struct agent *agent, const struct frame *order)
         return add_word(agent, text);
     case ORDER_ATTACH:
         attach(agent, text);
+        return true;
+    case ORDER_LINE:
+        return open_line(agent);
+    case ORDER_NEWS:
+        channel_send(&agent->line, ORDER_NEWS, text, order->body.size);
+        return true;
+    case ORDER_RENEW:
+        forget_rank(agent);
+        report_address(agent);
         return true;
     case ORDER_START:
         return start_rank(agent);
@@ -258,6 +326,8 @@ static bool can_take_output(const struct agent *agent)
 static void tend_rank(struct agent *agent)
 {
     feed_rank(agent);
+    tend_line(agent);
+    process_reap(&agent->former);
     if (can_take_output(agent))
         carry_output(agent, 1);
     if (clock_now() >= agent->kill_time)
@@ -271,7 +341,8 @@ static void tend_rank(struct agent *agent)
     else
         channel_print(&agent->channel, REPORT_ENDED, "%d was killed by signal %d (%s)", ending, -ending,
                       strsignal(-ending));
-    agent->finished = true;
+    process_free(&agent->rank);
+    agent->finished = agent->kill_time < INFINITY;
 }
 
 static void wait_for_news(const struct agent *agent)
@@ -284,6 +355,8 @@ static void wait_for_news(const struct agent *agent)
         {.fd = agent->input.size && !agent->finished ? pipes[STDIN_FILENO] : -1, .events = POLLOUT},
         {.fd = can_take_output(agent) ? pipes[STDOUT_FILENO] : -1, .events = POLLIN},
         {.fd = can_take_output(agent) ? pipes[STDERR_FILENO] : -1, .events = POLLIN},
+        {.fd = agent->finished ? -1 : agent->line_ends[0],
+         .events = agent->line.outgoing.size ? POLLIN | POLLOUT : POLLIN},
     };
     stream_wait(watches, COUNT_OF(watches), clock_now() < agent->kill_time ? agent->kill_time : INFINITY);
 }
@@ -292,12 +365,7 @@ static void greet(struct agent *agent)
 {
     static const char greeting[] = AGENT_GREETING YOKE_VERSION "\n";
     agent->channel.failed = !backlog_add(&agent->channel.outgoing, greeting, strlen(greeting), NULL, 0);
-    const char *connection = getenv("SSH_CONNECTION"); /* client's address and port, then the server's */
-    char ip[ADDRESS_TEXT];
-    struct address address;
-    bool known = connection && sscanf(connection, "%*s %*s %79s", ip) == 1 && address_make(&address, ip, 0) &&
-                 address_make_shareable(&address);
-    channel_print(&agent->channel, REPORT_ADDRESS, "%s", known ? address.ip : "");
+    report_address(agent);
 }
 
 bool agent_serve(void)
@@ -308,6 +376,8 @@ bool agent_serve(void)
                           .reports = STDOUT_FILENO,
                           .signals = signals_catch(),
                           .rank = NO_PROCESS,
+                          .former = NO_PROCESS,
+                          .line_ends = {-1, -1},
                           .kill_time = INFINITY};
     if (agent.signals < 0)
         return false;
@@ -326,16 +396,12 @@ bool agent_serve(void)
         }
     }
 
-    process_free(&agent.rank);
-    for (int i = 0; i < agent.file_count; i++) {
-        unlink(agent.files[i]);
-        free(agent.files[i]);
-    }
-    release_ports(&agent);
+    forget_rank(&agent);
+    process_free(&agent.former);
     free(agent.held);
     free(agent.command);
-    arena_free(&agent.arena);
-    backlog_free(&agent.input);
+    stream_close(&agent.line_ends[0]);
+    channel_free(&agent.line);
     channel_free(&agent.channel);
     signals_release();
     return !agent.channel.failed || failure("the launcher's orders make no sense");

@@ -4,5 +4,5 @@
 
 #include <stdbool.h>
 
-/* Serves the launcher on stdin and stdout until the rank has ended. SIGPIPE must be ignored. */
+/* Serves the launcher on stdin and stdout until that hangs up. SIGPIPE must be ignored. */
 bool agent_serve(void);

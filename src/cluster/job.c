@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "base/system.h"
-#include "cluster/start.h"
+#include "cluster/deputy.h"
 
 /* In seconds. */
 enum {
@@ -30,14 +30,15 @@ struct supervisor {
     int count;
     struct member members[GROUP_MOST_RANKS];
     struct buffer lines[GROUP_MOST_RANKS]; /* each follower's unfinished line */
-    bool noticed[GROUP_MOST_RANKS];
+    struct lineup lineup;
+    struct deputy deputy;
     int failures[GROUP_MOST_RANKS], failure_count; /* ranks, in the order that we heard of them */
 
     int signals, input;
     int signal; /* that ends the job */
     bool started, dismissed;
     char *trouble; /* an error of our own */
-    double start_deadline, deadline;
+    double deadline;
 };
 
 static void end_within(struct supervisor *supervisor, double seconds)
@@ -120,7 +121,8 @@ static void show_labelled(struct supervisor *supervisor, int rank, const struct 
     struct buffer *line = &supervisor->lines[rank];
     for (size_t i = 0; i < text->size; i++) {
         if (line->size == 0)
-            buffer_print(line, "[rank %d on %s] ", rank, supervisor->members[rank].host->name);
+            buffer_print(line, "[rank %d on %s] ", supervisor->members[rank].rank,
+                         supervisor->members[rank].host->name);
         if (text->data[i] != '\n')
             buffer_append(line, &text->data[i], 1);
         if (text->data[i] == '\n' || line->size >= LONGEST_LINE)
@@ -128,43 +130,68 @@ static void show_labelled(struct supervisor *supervisor, int rank, const struct 
     }
 }
 
-/* yoke exits with 1 or 2 only after saying why. */
-static bool explained(const struct member *member)
+static void tell_loss(struct supervisor *supervisor, const struct member *member)
 {
-    return member->ran && (member->ending == 1 || member->ending == 2);
+    struct buffer line = {0};
+    if (buffer_print(&line, "yoke: %s\n", member->fate))
+        show(supervisor, STDERR_FILENO, &line);
+    buffer_free(&line);
 }
 
-static void notice_end(struct supervisor *supervisor, const struct member *member)
+static void notice_end(struct supervisor *supervisor, struct member *member)
 {
-    supervisor->noticed[member->rank] = true;
-    finish_line(supervisor, member->rank);
+    int place = (int)(member - supervisor->members);
+    member->noticed = true;
+    finish_line(supervisor, place);
     if (member->dismissed)
         return;
+    if (place == 0)
+        deputy_resign(&supervisor->deputy);
+    if (place > 0 && supervisor->deputy.restarts) {
+        if (member_crashed(member))
+            tell_loss(supervisor, member);
+        return;
+    }
     if (supervisor->job->note)
         supervisor->job->note(member->fate);
     if (!member->ran || member->ending != 0) {
-        supervisor->failures[supervisor->failure_count++] = member->rank;
+        supervisor->failures[supervisor->failure_count++] = place;
         /* A follower may only have seen its leader leave, which has yet to say why. */
-        bool leader_may_know = supervisor->job->led && member->rank > 0 && explained(member);
+        bool leader_may_know = supervisor->job->led && member->rank > 0 && member_explained(member);
         end_within(supervisor, leader_may_know ? FOR_LEADER : AFTER_FAILURE);
     } else if (supervisor->job->led && member->rank == 0) {
         end_within(supervisor, AFTER_LEADER);
     }
 }
 
+/* A follower that was lost just before the leader said that it restarts them no longer ends the job. */
+static void take_wish(struct supervisor *supervisor, const struct buffer *wish)
+{
+    bool restarted = supervisor->deputy.restarts;
+    deputy_hear(&supervisor->deputy, wish);
+    if (!restarted && supervisor->deputy.restarts && !supervisor->signal && !supervisor->trouble &&
+        !supervisor->dismissed) {
+        supervisor->failure_count = 0;
+        supervisor->deadline = INFINITY;
+    }
+}
+
 static void tend(struct supervisor *supervisor, struct member *member)
 {
+    int place = (int)(member - supervisor->members);
     member_exchange(member);
     for (const struct frame *output; (output = member_next_output(member));) {
-        if (member->rank < audience(supervisor))
+        if (output->kind == REPORT_WISH)
+            take_wish(supervisor, &output->body);
+        else if (place < audience(supervisor))
             show(supervisor, output->kind == REPORT_STDOUT ? STDOUT_FILENO : STDERR_FILENO, &output->body);
         else
-            show_labelled(supervisor, member->rank, &output->body);
+            show_labelled(supervisor, place, &output->body);
     }
     bool owes_answer = member->stage == STAGE_CALLED || member->stage == STAGE_RESERVING;
-    if (owes_answer && clock_now() >= supervisor->start_deadline)
+    if (owes_answer && clock_now() >= member->called + START_SECONDS)
         member_fail(member, "it did not answer within %d s", START_SECONDS);
-    if (member->stage == STAGE_ENDED && !supervisor->noticed[member->rank])
+    if (member->stage == STAGE_ENDED && !member->noticed)
         notice_end(supervisor, member);
 }
 
@@ -177,7 +204,8 @@ static void take_turn(struct supervisor *supervisor)
     };
     for (int rank = 0; rank < supervisor->count; rank++)
         member_watch(&supervisor->members[rank], watches + 2 + rank * MEMBER_WATCHES);
-    stream_wait(watches, 2 + supervisor->count * MEMBER_WATCHES, supervisor->deadline);
+    stream_wait(watches, 2 + supervisor->count * MEMBER_WATCHES,
+                fmin(supervisor->deadline, deputy_due(&supervisor->deputy)));
     for (int number; (number = signals_next());)
         take_signal(supervisor, number);
     if (watches[1].revents)
@@ -197,8 +225,11 @@ static bool any_agent_left(const struct supervisor *supervisor)
 static void supervise(struct supervisor *supervisor)
 {
     do {
-        if (!supervisor->started)
-            supervisor->started = start_advance(supervisor->job, supervisor->members);
+        if (!supervisor->started) {
+            start_calling(supervisor->job, supervisor->members);
+            supervisor->started = start_advance(&supervisor->lineup);
+        }
+        deputy_act(&supervisor->deputy);
         take_turn(supervisor);
     } while (any_agent_left(supervisor) && clock_now() < supervisor->deadline);
 
@@ -223,11 +254,11 @@ static bool judge(const struct supervisor *supervisor, int *status)
     }
     if (supervisor->trouble)
         return failure("%s", supervisor->trouble);
-    bool leader_explained = leader_decides && explained(leader);
+    bool leader_explained = leader_decides && member_explained(leader);
     int named = 0;
     for (int i = 0; i < supervisor->failure_count && named < MOST_NAMED; i++) {
         const struct member *member = &supervisor->members[supervisor->failures[i]];
-        if ((leader_explained && explained(member)) || (named && member->never_started))
+        if ((leader_explained && member_explained(member)) || (named && member->never_started))
             continue;
         error_set("%s%s%s%s%s", named ? error_message() : "", named ? "; " : "", member->fate,
                   member->advice ? "\n" : "", member->advice ? member->advice : "");
@@ -246,7 +277,6 @@ bool job_run(const struct job *job, int *status)
     }
     supervisor->job = job;
     supervisor->count = job->hosts->count;
-    supervisor->start_deadline = clock_now() + START_SECONDS;
     supervisor->deadline = INFINITY;
     supervisor->input = -1;
     bool attached = job->led && job->hosts->items[0].local;
@@ -255,14 +285,19 @@ bool job_run(const struct job *job, int *status)
     for (int rank = 0; rank < supervisor->count; rank++)
         supervisor->members[rank] =
             (struct member){.rank = rank, .host = &job->hosts->items[rank], .agent = NO_PROCESS};
+    supervisor->deputy = (struct deputy){.job = job, .members = supervisor->members};
 
-    supervise(supervisor);
-    bool ok = judge(supervisor, status);
+    bool ok = lineup_make(&supervisor->lineup, job, supervisor->members, NULL);
+    if (ok)
+        supervise(supervisor);
+    ok = ok && judge(supervisor, status);
 
     for (int rank = 0; rank < supervisor->count; rank++) {
         member_free(&supervisor->members[rank]);
         buffer_free(&supervisor->lines[rank]);
     }
+    lineup_free(&supervisor->lineup);
+    deputy_free(&supervisor->deputy);
     stream_close(&supervisor->input);
     free(supervisor->trouble);
     free(supervisor);

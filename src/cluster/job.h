@@ -3,6 +3,9 @@
 
 #include "cluster/hosts.h"
 
+/* For ranks that start after the first: "2/4" in the third of the job's four places, whatever its rank is. */
+#define PLACE_VARIABLE "YOKE_PLACE"
+
 struct job {
     const struct hosts *hosts;
     char *const *words; /* the command, up to a NULL */

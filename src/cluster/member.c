@@ -53,11 +53,30 @@ static bool start_local(struct member *member, const char *program, bool attache
 void member_call(struct member *member, bool attached)
 {
     member->stage = STAGE_CALLED;
+    member->called = clock_now();
     char *program = system_program_path();
     if (!program ||
         !(member->host->local ? start_local(member, program, attached) : start_remote(member, program)))
         member_fail(member, "%s", error_message());
     free(program);
+}
+
+void member_renew(struct member *member)
+{
+    struct member next = {
+        .rank = member->rank, .host = member->host, .agent = NO_PROCESS, .lasting = member->lasting};
+    if (member->framed && member->agent.pipes[STDIN_FILENO] >= 0) {
+        channel_send(&member->channel, ORDER_RENEW, NULL, 0);
+        next.stage = STAGE_CALLED;
+        next.agent = member->agent;
+        next.channel = member->channel;
+        next.framed = next.renewing = true;
+        next.called = clock_now();
+        member->agent = NO_PROCESS;
+        member->channel = (struct channel){0};
+    }
+    member_free(member);
+    *member = next;
 }
 
 void member_watch(const struct member *member, struct pollfd watches[MEMBER_WATCHES])
@@ -152,6 +171,7 @@ static void take_report(struct member *member, const struct frame *report)
     if (report->kind == REPORT_ADDRESS && member->stage == STAGE_CALLED) {
         snprintf(member->ip, sizeof member->ip, "%s", text);
         member->stage = STAGE_GREETED;
+        member->renewing = false;
     } else if (report->kind == REPORT_RESERVED && member->awaited > 0 && address_parse(&address, text)) {
         buffer_print(&member->addresses, "%s\"%s\"", member->addresses.size ? ", " : "", address.text);
         member->stage = --member->awaited ? STAGE_RESERVING : STAGE_RESERVED;
@@ -163,7 +183,8 @@ static void take_report(struct member *member, const struct frame *report)
         member->stage = STAGE_ENDED;
         snprintf(member->fate, sizeof member->fate, "rank %d on %s%s", member->rank, member->host->name,
                  text);
-        hang_up(member);
+        if (!member->lasting)
+            hang_up(member);
     } else if (report->kind == REPORT_FAILED) {
         member->stage = STAGE_RESERVED; /* it was told to run, but never did */
         member_fail(member, "%s", text);
@@ -195,7 +216,9 @@ const struct frame *member_next_output(struct member *member)
     if (!member->framed)
         find_greeting(member);
     for (const struct frame *report; member->framed && (report = channel_next(&member->channel));) {
-        if (report->kind == REPORT_STDOUT || report->kind == REPORT_STDERR)
+        if (member->renewing && report->kind != REPORT_ADDRESS)
+            continue;
+        if (report->kind == REPORT_STDOUT || report->kind == REPORT_STDERR || report->kind == REPORT_WISH)
             return report;
         if (member->stage != STAGE_ENDED)
             take_report(member, report);

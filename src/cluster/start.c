@@ -11,15 +11,50 @@
 
 enum { MOST_LOGINS = 8 }; /* under way to one host: sshd begins to drop them at ten */
 
-static bool all_at(const struct job *job, const struct member *members, enum stage stage)
+static bool add_row(json_t *cables, const json_t *row, const bool *chosen)
 {
-    for (int rank = 0; rank < job->hosts->count; rank++)
-        if (members[rank].stage != stage)
+    json_t *kept = json_array();
+    bool ok = json_array_append_new(cables, kept) == 0;
+    for (size_t place = 0; ok && place < json_array_size(row); place++)
+        ok = (chosen && !chosen[place]) || json_array_append(kept, json_array_get(row, place)) == 0;
+    return ok;
+}
+
+/* After a loss, the cables that still work will do, and TCP stands in for the others. */
+bool lineup_make(struct lineup *lineup, const struct job *job, struct member *members, const bool *chosen)
+{
+    const struct hosts *hosts = job->hosts;
+    *lineup = (struct lineup){.job = job,
+                              .cables = hosts->cables ? json_array() : NULL,
+                              .backend = chosen && hosts->cables ? "auto" : hosts->backend,
+                              .rejoins = chosen};
+    for (int place = 0; place < hosts->count; place++) {
+        if (chosen && !chosen[place])
+            continue;
+        members[place].rank = lineup->count;
+        lineup->members[lineup->count++] = &members[place];
+        if (hosts->cables && !add_row(lineup->cables, json_array_get(hosts->cables, place), chosen))
+            return failure("out of memory");
+    }
+    return true;
+}
+
+void lineup_free(struct lineup *lineup)
+{
+    json_decref(lineup->cables);
+    json_decref(lineup->invitation);
+    *lineup = (struct lineup){0};
+}
+
+static bool all_at(const struct lineup *lineup, enum stage stage)
+{
+    for (int rank = lineup->rejoins; rank < lineup->count; rank++)
+        if (lineup->members[rank]->stage != stage)
             return false;
     return true;
 }
 
-static void call_agents(const struct job *job, struct member *members)
+void start_calling(const struct job *job, struct member *members)
 {
     for (int rank = 0; rank < job->hosts->count; rank++) {
         const struct host *host = members[rank].host;
@@ -46,17 +81,17 @@ static bool first_address(const struct member *member, struct address *address)
 }
 
 /* Other hosts cannot reach our loopback, so with any of them we listen on the address that faces it. */
-static bool choose_address(const struct job *job, const struct member *members, int rank,
-                           struct address *address)
+static bool choose_address(const struct lineup *lineup, const struct member *member, struct address *address)
 {
-    if (!first_address(&members[rank], address))
+    if (!first_address(member, address))
         return false;
-    if (!members[rank].host->local || !address_is_loopback(address))
+    if (!member->host->local || !address_is_loopback(address))
         return true;
-    for (int other = 0; other < job->hosts->count; other++) {
+    for (int rank = 0; rank < lineup->count; rank++) {
+        const struct member *other = lineup->members[rank];
         struct address far;
-        if (!members[other].host->local && first_address(&members[other], &far) && !address_is_loopback(&far))
-            return address_facing(&far, address) || failure_within("host %s", members[other].host->name);
+        if (!other->host->local && first_address(other, &far) && !address_is_loopback(&far))
+            return address_facing(&far, address) || failure_within("host %s", other->host->name);
     }
     return true;
 }
@@ -68,6 +103,8 @@ static void order_variables(const struct hosts *hosts, struct channel *channel)
     channel_print(channel, ORDER_VARIABLE, "MLX_JACCL_RING");
     channel_print(channel, ORDER_VARIABLE, ADDRESSES_VARIABLE);
     channel_print(channel, ORDER_VARIABLE, SIDE_VARIABLE);
+    channel_print(channel, ORDER_VARIABLE, PLACE_VARIABLE);
+    channel_print(channel, ORDER_VARIABLE, LINE_VARIABLE);
     for (size_t i = 0; i < hosts->variable_count; i++)
         channel_print(channel, ORDER_VARIABLE, "%s", hosts->variables[i]);
 }
@@ -82,15 +119,16 @@ static void check_devices(const struct hosts *hosts, struct member *member)
                           cables_device(hosts->cables, member->rank, peer, cable), 0, peer);
 }
 
-static bool reserve_ports(const struct job *job, struct member *members, int rank, int *port)
+static bool reserve_ports(const struct lineup *lineup, struct member *member, int *port)
 {
-    struct member *member = &members[rank];
+    const struct job *job = lineup->job;
     struct address first, address;
-    if (!choose_address(job, members, rank, &first))
+    if (!choose_address(lineup, member, &first))
         return false;
     member->stage = STAGE_RESERVING;
     order_variables(job->hosts, &member->channel);
-    check_devices(job->hosts, member);
+    if (!lineup->rejoins)
+        check_devices(job->hosts, member);
     for (int i = 0; i == 0 || i < member->host->ip_count; i++) {
         for (int k = 0; k < job->ports_per_ip; k++) {
             if (!address_make(&address, i == 0 ? first.ip : member->host->ips[i], *port ? (*port)++ : 0))
@@ -119,68 +157,96 @@ static void order_command(const struct job *job, struct channel *channel)
 }
 
 /* MLX's coordinator takes rank 0's first port, which is free for it, since a program has one back end. */
-static void order_backend(const struct hosts *hosts, const struct member *first, const char *cables,
-                          struct channel *channel)
+static void order_backend(const struct lineup *lineup, const char *cables, struct channel *channel)
 {
-    channel_print(channel, ORDER_VARIABLE, "YOKE_BACKEND=%s", hosts->backend);
+    channel_print(channel, ORDER_VARIABLE, "YOKE_BACKEND=%s", lineup->backend);
     if (!cables)
         return;
-    const char *address = first->addresses.data + 1; /* inside its quotes */
+    const char *address = lineup->members[0]->addresses.data + 1; /* inside its quotes */
     channel_print(channel, ORDER_VARIABLE, "MLX_JACCL_COORDINATOR=%.*s", (int)strcspn(address, "\""),
                   address);
     channel_print(channel, ORDER_FILE, CABLES_VARIABLE "=%s\n", cables);
-    if (hosts_use(hosts, "jaccl-ring"))
+    if (strcmp(lineup->backend, "jaccl-ring") == 0)
         channel_print(channel, ORDER_VARIABLE, "MLX_JACCL_RING=1");
 }
 
-static bool order_start(const struct job *job, struct member *members)
+/* What all ranks are told alike. */
+struct terms {
+    char secret[2 * KEY_BYTES + 1];
+    struct buffer names, addresses;
+    char *cables;
+};
+
+static bool draw_up(const struct lineup *lineup, struct terms *terms)
 {
     if (sodium_init() < 0)
         return failure("cannot start libsodium");
     uint8_t random[KEY_BYTES];
-    char secret[2 * KEY_BYTES + 1];
     randombytes_buf(random, sizeof random);
-    sodium_bin2hex(secret, sizeof secret, random, sizeof random);
-
-    int count = job->hosts->count;
-    struct buffer names = {0}, addresses = {0};
-    char *cables = job->hosts->cables ? json_dumps(job->hosts->cables, 0) : NULL;
-    bool ok = cables || !job->hosts->cables || failure("out of memory");
-    for (int rank = 0; ok && rank < count; rank++)
-        ok = !members[rank].addresses.failed &&
-             buffer_print(&names, "%s%s", rank ? "," : "", members[rank].host->name) &&
-             buffer_print(&addresses, "%s[%s]%s", rank ? ", " : "[", members[rank].addresses.data,
-                          rank == count - 1 ? "]" : "");
-    for (int rank = 0; ok && rank < count; rank++) {
-        struct channel *channel = &members[rank].channel;
-        order_command(job, channel);
-        channel_print(channel, ORDER_VARIABLE, RANK_VARIABLE "=%d", rank);
-        channel_print(channel, ORDER_VARIABLE, HOSTS_VARIABLE "=%s", names.data);
-        channel_print(channel, ORDER_VARIABLE, SECRET_VARIABLE "=%s", secret);
-        channel_print(channel, ORDER_FILE, "%s=%s\n",
-                      hosts_need_rdma(job->hosts) ? SIDE_VARIABLE : ADDRESSES_VARIABLE,
-                      count > 1 ? addresses.data : "");
-        order_backend(job->hosts, &members[0], cables, channel);
-        channel_send(channel, ORDER_START, NULL, 0);
-        if (job->led && rank > 0)
-            channel_send(channel, ORDER_INPUT, NULL, 0);
-        members[rank].stage = STAGE_RUNNING;
-        if (job->note) {
-            char text[ERROR_CAPACITY];
-            snprintf(text, sizeof text, "rank %d on %s starts, at %s", rank, members[rank].host->name,
-                     members[rank].addresses.data);
-            job->note(text);
-        }
+    sodium_bin2hex(terms->secret, sizeof terms->secret, random, sizeof random);
+    bool ok = !lineup->cables || (terms->cables = json_dumps(lineup->cables, 0)) || failure("out of memory");
+    for (int rank = 0; ok && rank < lineup->count; rank++) {
+        const struct member *member = lineup->members[rank];
+        ok = !member->addresses.failed &&
+             buffer_print(&terms->names, "%s%s", rank ? "," : "", member->host->name) &&
+             buffer_print(&terms->addresses, "%s[%s]%s", rank ? ", " : "[", member->addresses.data,
+                          rank == lineup->count - 1 ? "]" : "");
     }
-    free(cables);
-    buffer_free(&names);
-    buffer_free(&addresses);
+    return ok;
+}
+
+static void order_rank(const struct lineup *lineup, const struct terms *terms, struct member *member)
+{
+    const struct job *job = lineup->job;
+    struct channel *channel = &member->channel;
+    order_command(job, channel);
+    channel_print(channel, ORDER_VARIABLE, RANK_VARIABLE "=%d", member->rank);
+    channel_print(channel, ORDER_VARIABLE, HOSTS_VARIABLE "=%s", terms->names.data);
+    channel_print(channel, ORDER_VARIABLE, SECRET_VARIABLE "=%s", terms->secret);
+    channel_print(channel, ORDER_FILE, "%s=%s\n",
+                  hosts_need_rdma(job->hosts) ? SIDE_VARIABLE : ADDRESSES_VARIABLE,
+                  lineup->count > 1 ? terms->addresses.data : "");
+    order_backend(lineup, terms->cables, channel);
+    if (lineup->rejoins)
+        channel_print(channel, ORDER_VARIABLE, PLACE_VARIABLE "=%d/%d",
+                      (int)(member->host - job->hosts->items), job->hosts->count);
+    if (job->led && member->rank == 0)
+        channel_send(channel, ORDER_LINE, NULL, 0);
+    channel_send(channel, ORDER_START, NULL, 0);
+    if (job->led && member->rank > 0)
+        channel_send(channel, ORDER_INPUT, NULL, 0);
+    member->stage = STAGE_RUNNING;
+    if (job->note) {
+        char text[ERROR_CAPACITY];
+        snprintf(text, sizeof text, "rank %d on %s starts, at %s", member->rank, member->host->name,
+                 member->addresses.data);
+        job->note(text);
+    }
+}
+
+static bool invite(struct lineup *lineup, const struct terms *terms)
+{
+    lineup->invitation = json_pack("{s:o, s:s, s:s, s:o, s:O*}", "hosts", json_of_text(terms->names.data),
+                                   "secret", terms->secret, "backend", lineup->backend, "addresses",
+                                   json_loads(terms->addresses.data, 0, NULL), "cables", lineup->cables);
+    return lineup->invitation || failure("out of memory");
+}
+
+static bool order_start(struct lineup *lineup)
+{
+    struct terms terms = {0};
+    bool ok = draw_up(lineup, &terms) && (!lineup->rejoins || invite(lineup, &terms));
+    for (int rank = lineup->rejoins; ok && rank < lineup->count; rank++)
+        order_rank(lineup, &terms, lineup->members[rank]);
+    free(terms.cables);
+    buffer_free(&terms.names);
+    buffer_free(&terms.addresses);
     return ok;
 }
 
 void start_apart(const struct job *job, struct member *members)
 {
-    call_agents(job, members);
+    start_calling(job, members);
     for (struct member *member = members; member < members + job->hosts->count; member++) {
         if (member->stage != STAGE_GREETED)
             continue;
@@ -191,23 +257,22 @@ void start_apart(const struct job *job, struct member *members)
     }
 }
 
-bool start_advance(const struct job *job, struct member *members)
+bool start_advance(struct lineup *lineup)
 {
-    call_agents(job, members);
-    if (all_at(job, members, STAGE_GREETED)) {
+    if (all_at(lineup, STAGE_GREETED)) {
         /* A lone rank listens nowhere, so a port that is taken must not stop it. */
-        int port = job->hosts->count > 1 ? job->first_port : 0;
-        for (int rank = 0; rank < job->hosts->count; rank++) {
-            if (!reserve_ports(job, members, rank, &port)) {
-                member_fail(&members[rank], "%s", error_message());
+        int port = lineup->count > 1 ? lineup->job->first_port : 0;
+        for (int rank = lineup->rejoins; rank < lineup->count; rank++) {
+            if (!reserve_ports(lineup, lineup->members[rank], &port)) {
+                member_fail(lineup->members[rank], "%s", error_message());
                 break;
             }
         }
     }
-    if (!all_at(job, members, STAGE_RESERVED))
+    if (!all_at(lineup, STAGE_RESERVED))
         return false;
-    if (order_start(job, members))
+    if (order_start(lineup))
         return true;
-    member_fail(&members[0], "%s", error_message());
+    member_fail(lineup->members[0], "%s", error_message());
     return false;
 }

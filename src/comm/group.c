@@ -52,6 +52,11 @@ yoke_group *group_alone(void)
     return whole_job(post_alone());
 }
 
+yoke_group *group_accept(const struct invitation *invitation)
+{
+    return whole_job(post_accept(invitation));
+}
+
 struct wish {
     int32_t color, key;
     uint32_t mailbox;
@@ -127,6 +132,11 @@ const char *yoke_group_link(const yoke_group *group, int peer)
                                            : "no such rank";
 }
 
+const struct roster *group_roster(const yoke_group *group)
+{
+    return post_roster(group->post);
+}
+
 int group_local_rank(const yoke_group *group)
 {
     const struct roster *roster = post_roster(group->post);
@@ -155,6 +165,8 @@ bool member_send(yoke_group *group, int peer, enum lane lane, uint64_t subject, 
     bool ok = size <= GROUP_LARGEST_MESSAGE
                   ? post_send(group->post, group->places[peer], lane, subject, data, size)
                   : failure("%zu bytes are more than a message's limit of %d", size, GROUP_LARGEST_MESSAGE);
+    if (!ok && post_abandoned(group->post))
+        return false;
     return ok ||
            failure_within("cannot send to rank %d on %s", group->places[peer].rank, group_host(group, peer));
 }
@@ -168,6 +180,8 @@ bool member_receive(yoke_group *group, int peer, enum lane lane, uint64_t *subje
     if (arrival == ARRIVED)
         return true;
     if (arrival == LOST) {
+        if (post_abandoned(group->post))
+            return false;
         group->lost[peer] = true;
         return failure_within("lost rank %d on %s", from, group_host(group, peer));
     }
@@ -192,7 +206,34 @@ bool group_receive(yoke_group *group, int peer, struct buffer *message, double s
 
 bool group_lost(const yoke_group *group, int peer)
 {
-    return peer >= 0 && peer < group->size && group->lost[peer];
+    return peer >= 0 && peer < group->size && (group->lost[peer] || post_abandoned(group->post));
+}
+
+bool group_send_beat(yoke_group *group, int peer, const void *data, size_t size)
+{
+    return member_send(group, peer, LANE_PULSE, 0, data, size);
+}
+
+enum arrival group_take_beat(yoke_group *group, int peer, struct buffer *message)
+{
+    uint64_t subject;
+    return post_receive(group->post, group->places[group->rank].mailbox, LANE_PULSE, group->places[peer].rank,
+                        &subject, message, 0);
+}
+
+uint64_t group_heard(const yoke_group *group, int peer)
+{
+    return post_heard(group->post, group->places[peer].rank);
+}
+
+uint64_t group_naps(const yoke_group *group)
+{
+    return post_naps(group->post);
+}
+
+void group_abandon(yoke_group *group, const char *reason)
+{
+    post_abandon(group->post, reason);
 }
 
 bool yoke_group_send(yoke_group *group, const void *data, size_t size, int peer)

@@ -6,8 +6,10 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #include "base/buffer.h"
+#include "comm/link.h"
 #include "yoke/comm.h"
 
 enum { GROUP_MOST_RANKS = 128, GROUP_LARGEST_MESSAGE = 1 << 30 };
@@ -18,6 +20,11 @@ bool group_launched(void);
 /* A group of one, whatever the environment says. */
 yoke_group *group_alone(void);
 
+/* As yoke_group_join, but by a struct from roster.h in place of the environment. */
+struct invitation;
+yoke_group *group_accept(const struct invitation *invitation);
+
+const struct roster *group_roster(const yoke_group *group);
 int group_local_rank(const yoke_group *group); /* among the job's ranks on this host */
 int group_local_size(const yoke_group *group);
 const char *group_host(const yoke_group *group, int rank);
@@ -33,3 +40,15 @@ bool group_receive(yoke_group *group, int peer, struct buffer *message, double s
 
 /* After a failed receive: whether the peer is gone, rather than late. */
 bool group_lost(const yoke_group *group, int peer);
+
+/* Heartbeats pass all other messages that wait to be received, and outlast abandonment. Taking one never
+ * waits, and its error gives only the cause. */
+bool group_send_beat(yoke_group *group, int peer, const void *data, size_t size);
+enum arrival group_take_beat(yoke_group *group, int peer, struct buffer *message);
+
+uint64_t group_heard(const yoke_group *group, int peer); /* how many messages came from it, for any group */
+uint64_t group_naps(const yoke_group *group); /* grows ten times a second while some thread waits for one */
+
+/* Gives the job up on this rank. In all its groups, whatever waits or comes later fails with the first
+ * reason. */
+void group_abandon(yoke_group *group, const char *reason);

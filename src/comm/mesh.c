@@ -20,11 +20,19 @@ struct mesh {
 
 static const struct pollfd NOTHING = {.fd = -1};
 
+static bool advance(struct mesh *mesh, struct pollfd other)
+{
+    const atomic_bool *called_off = mesh->roster->called_off;
+    if (called_off && *called_off)
+        return failure("a rank ended while the job was joining");
+    return switchboard_advance(mesh->board, other, mesh->deadline);
+}
+
 static bool await_line(struct mesh *mesh, int peer, bool sought)
 {
     const struct roster *roster = mesh->roster;
     while (mesh->lines[peer].first < 0 && clock_now() < mesh->deadline)
-        if (!switchboard_advance(mesh->board, NOTHING, mesh->deadline))
+        if (!advance(mesh, NOTHING))
             return false;
     if (mesh->lines[peer].first >= 0)
         return true;
@@ -59,7 +67,7 @@ static bool talk(struct mesh *mesh, enum direction direction, int peer, void *da
         if (clock_now() >= mesh->deadline)
             return failure("rank %d on %s had not found the other ranks within %g s", peer, host,
                            mesh->seconds);
-        if (!switchboard_advance(mesh->board, (struct pollfd){socket, (short)direction, 0}, mesh->deadline))
+        if (!advance(mesh, (struct pollfd){socket, (short)direction, 0}))
             return false;
     }
 }
@@ -111,7 +119,7 @@ static bool explore(struct mesh *mesh, bool ring)
             ok = switchboard_explore(mesh->board, peer);
     while (ok && switchboard_dialling(mesh->board))
         ok = clock_now() < mesh->deadline
-                 ? switchboard_advance(mesh->board, NOTHING, mesh->deadline)
+                 ? advance(mesh, NOTHING)
                  : failure("the ranks had not all answered within %g s", mesh->seconds);
     return ok;
 }

@@ -20,7 +20,7 @@ enum { MOST_SPARES = 16, LARGEST_SPARE = 32 << 20 };
  * the short one is for when the peer may need this core. */
 static const double LONG_SPIN = 2e-3, SHORT_SPIN = 50e-6;
 
-static const double RELAY_NAP = 0.1; /* how soon a relay sees that it should stop */
+static const double NAP = 0.1; /* how soon a thread that waits sees that it should stop */
 
 /* It follows a message's data, which so stays aligned, and in place when the label is taken off. */
 struct label {
@@ -56,6 +56,7 @@ struct peer {
     struct queue hung_up;  /* on every mailbox */
     bool reading, relayed; /* whether some thread reads the link, and whether that is `relay` */
     pthread_t relay;
+    uint64_t heard;
 };
 
 struct post {
@@ -72,6 +73,8 @@ struct post {
     uint32_t mailboxes_opened;
     struct queue spares; /* with their buffers, so that a steady exchange allocates nothing */
     int spare_count;
+    uint64_t naps;
+    char abandonment[ERROR_CAPACITY]; /* its reason, or empty */
     struct peer peers[GROUP_MOST_RANKS];
 };
 
@@ -137,6 +140,7 @@ static void file(struct post *post, struct letter *letter)
     struct mailbox *mailbox = *find_mailbox(post, label.mailbox);
     struct queue *hung_up = &post->peers[label.from].hung_up;
     bool wanted = label.to == post->rank && !hung_up->first;
+    post->peers[label.from].heard++;
     if (wanted && label.mailbox == EVERY_MAILBOX)
         push(hung_up, letter);
     else if (wanted && mailbox)
@@ -229,7 +233,7 @@ static void *relay(void *argument)
     struct peer *peer = argument;
     struct post *post = peer->post;
     pthread_mutex_lock(&post->lock);
-    while (!post->stopping && read_link(post, (int)(peer - post->peers), clock_now() + RELAY_NAP) != LOST)
+    while (!post->stopping && read_link(post, (int)(peer - post->peers), clock_now() + NAP) != LOST)
         continue;
     pthread_mutex_unlock(&post->lock);
     return NULL;
@@ -243,6 +247,13 @@ static bool hung_up(const struct queue *queue)
     return queue->first;
 }
 
+static bool is_abandoned(const struct post *post, enum lane lane)
+{
+    if (*post->abandonment && lane != LANE_PULSE)
+        error_set("%s", post->abandonment);
+    return *post->abandonment && lane != LANE_PULSE;
+}
+
 enum arrival post_receive(struct post *post, uint32_t mailbox, enum lane lane, int from, uint64_t *subject,
                           struct buffer *message, double deadline)
 {
@@ -252,7 +263,8 @@ enum arrival post_receive(struct post *post, uint32_t mailbox, enum lane lane, i
     struct queue *queues = (*find_mailbox(post, mailbox))->from[from];
     enum arrival arrival = ARRIVED;
     for (bool idle = false; !queues[lane].first;) {
-        if (hung_up(&queues[LANE_HANG_UP]) || hung_up(&post->peers[from].hung_up)) {
+        if (is_abandoned(post, lane) || hung_up(&queues[LANE_HANG_UP]) ||
+            hung_up(&post->peers[from].hung_up)) {
             arrival = LOST;
             break;
         }
@@ -262,6 +274,7 @@ enum arrival post_receive(struct post *post, uint32_t mailbox, enum lane lane, i
             break;
         }
         bool spinning = now < spin_until;
+        post->naps += !spinning && now < deadline;
         if (idle && spinning) {
             pthread_mutex_unlock(&post->lock);
             sched_yield();
@@ -269,11 +282,11 @@ enum arrival post_receive(struct post *post, uint32_t mailbox, enum lane lane, i
             idle = false;
         } else if (post->peers[neighbour].reading) {
             if (!spinning && now < deadline)
-                clock_await(&post->changed, &post->lock, deadline);
+                clock_await(&post->changed, &post->lock, fmin(deadline, now + NAP));
             idle = true;
         } else {
             post->peers[neighbour].reading = true;
-            idle = read_link(post, neighbour, spinning ? 0 : deadline) != ARRIVED;
+            idle = read_link(post, neighbour, spinning ? 0 : fmin(deadline, now + NAP)) != ARRIVED;
             post->peers[neighbour].reading = false;
         }
     }
@@ -291,11 +304,44 @@ bool post_send(struct post *post, struct place to, enum lane lane, uint64_t subj
                size_t size)
 {
     pthread_mutex_lock(&post->lock);
-    bool gone = hung_up(&post->peers[to.rank].hung_up);
+    bool gone = is_abandoned(post, lane) || hung_up(&post->peers[to.rank].hung_up);
     pthread_mutex_unlock(&post->lock);
     struct label label = {
         .subject = subject, .mailbox = to.mailbox, .from = post->rank, .to = to.rank, .lane = lane};
     return !gone && dispatch(post, label, data, size);
+}
+
+void post_abandon(struct post *post, const char *reason)
+{
+    pthread_mutex_lock(&post->lock);
+    if (!*post->abandonment)
+        snprintf(post->abandonment, sizeof post->abandonment, "%s", reason);
+    pthread_cond_broadcast(&post->changed);
+    pthread_mutex_unlock(&post->lock);
+}
+
+bool post_abandoned(struct post *post)
+{
+    pthread_mutex_lock(&post->lock);
+    bool abandoned = is_abandoned(post, LANE_MESSAGES);
+    pthread_mutex_unlock(&post->lock);
+    return abandoned;
+}
+
+uint64_t post_heard(struct post *post, int from)
+{
+    pthread_mutex_lock(&post->lock);
+    uint64_t heard = post->peers[from].heard;
+    pthread_mutex_unlock(&post->lock);
+    return heard;
+}
+
+uint64_t post_naps(struct post *post)
+{
+    pthread_mutex_lock(&post->lock);
+    uint64_t naps = post->naps;
+    pthread_mutex_unlock(&post->lock);
+    return naps;
 }
 
 void post_hang_up(struct post *post, struct place to, const char *reason)
@@ -371,10 +417,10 @@ void post_close_mailbox(struct post *post, uint32_t mailbox, const struct place 
     *found = closed ? closed->next : NULL;
     free_mailbox(post, closed);
     others = post->mailboxes;
+    double deadline = clock_now() + (*post->abandonment ? 0 : LEAVE_SECONDS);
     pthread_mutex_unlock(&post->lock);
     if (others)
         return;
-    double deadline = clock_now() + LEAVE_SECONDS;
     await_departures(post, deadline);
     free_post(post, deadline);
 }
@@ -415,7 +461,7 @@ static bool start(struct post *post, double deadline)
     return true;
 }
 
-static struct post *make(bool alone, const char *backend)
+static struct post *make(bool alone, const char *backend, const struct invitation *invitation, double seconds)
 {
     struct post *post = allocate(1, sizeof *post);
     if (!post)
@@ -424,24 +470,34 @@ static struct post *make(bool alone, const char *backend)
     pthread_cond_init(&post->changed, NULL);
     if (alone)
         roster_of_one(&post->wiring.roster);
-    if ((alone || wiring_open(&post->wiring, backend, JOIN_SECONDS)) &&
-        start(post, clock_now() + JOIN_SECONDS))
+    if ((alone || wiring_open(&post->wiring, backend, invitation, seconds)) &&
+        start(post, clock_now() + seconds))
         return post;
     char cause[ERROR_CAPACITY];
     error_copy(cause);
-    free_post(post, clock_now() + LEAVE_SECONDS);
+    free_post(post, clock_now() + (invitation ? 0 : LEAVE_SECONDS));
     error_set("%s", cause);
     return NULL;
 }
 
 struct post *post_join(const char *backend)
 {
-    return make(false, backend);
+    return make(false, backend, NULL, JOIN_SECONDS);
+}
+
+/* Invited ranks start together, so they need only the time to try their cables. */
+struct post *post_accept(const struct invitation *invitation)
+{
+    double seconds;
+    if (!roster_read_timeout(&seconds))
+        return NULL;
+    seconds += (double)json_array_size(invitation->addresses) * (invitation->cables ? 5 : 1);
+    return make(false, invitation->backend, invitation, seconds);
 }
 
 struct post *post_alone(void)
 {
-    return make(true, NULL);
+    return make(true, NULL, NULL, 0);
 }
 
 const struct roster *post_roster(const struct post *post)

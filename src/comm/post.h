@@ -6,7 +6,7 @@
 #include "comm/routes.h"
 
 /* Messages from one rank keep their order within a lane of a mailbox, and pass those in other lanes. */
-enum lane { LANE_MESSAGES, LANE_COLLECTIVES, LANES };
+enum lane { LANE_MESSAGES, LANE_COLLECTIVES, LANE_PULSE, LANES };
 
 /* A mailbox of some rank. Each rank numbers its own, from 0. */
 struct place {
@@ -16,6 +16,7 @@ struct place {
 
 /* These give a post with mailbox 0 open. */
 struct post *post_join(const char *backend);
+struct post *post_accept(const struct invitation *invitation);
 struct post *post_alone(void);
 
 const struct roster *post_roster(const struct post *post);
@@ -33,6 +34,15 @@ bool post_send(struct post *post, struct place to, enum lane lane, uint64_t subj
                size_t size);
 enum arrival post_receive(struct post *post, uint32_t mailbox, enum lane lane, int from, uint64_t *subject,
                           struct buffer *message, double deadline);
+
+/* From now on, and for this reason, sending and receiving fail in all lanes but LANE_PULSE, also in threads
+ * that wait already. Leaving no longer waits for anyone. The second says whether, and makes the reason the
+ * error. */
+void post_abandon(struct post *post, const char *reason);
+bool post_abandoned(struct post *post);
+
+uint64_t post_heard(struct post *post, int from); /* how many of its messages have come */
+uint64_t post_naps(struct post *post); /* grows ten times a second while some thread waits for one */
 
 /* Ends this rank's messages to a mailbox: after those already sent, receiving is LOST, for this reason. */
 void post_hang_up(struct post *post, struct place to, const char *reason);

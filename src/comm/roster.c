@@ -114,9 +114,8 @@ static bool check_cables(const struct roster *roster)
            failure_within(CABLES_VARIABLE);
 }
 
-static void read_names(struct roster *roster)
+static void take_names(struct roster *roster, const char *names)
 {
-    const char *names = getenv(HOSTS_VARIABLE);
     for (int rank = 0; names && *names && rank < roster->size; rank++) {
         int length = (int)strcspn(names, ",");
         snprintf(roster->ranks[rank].host, sizeof roster->ranks[rank].host, "%.*s", length, names);
@@ -124,9 +123,8 @@ static void read_names(struct roster *roster)
     }
 }
 
-static bool read_secret(struct roster *roster)
+static bool take_secret(struct roster *roster, const char *secret)
 {
-    const char *secret = getenv(SECRET_VARIABLE);
     if (!secret || strlen(secret) < SHORTEST_SECRET)
         return failure("every rank needs the same " SECRET_VARIABLE
                        ", of at least %d characters; `yoke launch` sets one",
@@ -145,6 +143,7 @@ bool roster_launched(void)
 void roster_of_one(struct roster *roster)
 {
     roster->size = 1;
+    roster->timeout = USUAL_TIMEOUT;
     snprintf(roster->ranks[0].host, sizeof roster->ranks[0].host, "localhost");
 }
 
@@ -159,17 +158,47 @@ static bool read_job(struct roster *roster, const char *rank)
         return failure_within(CABLES_VARIABLE);
     if ((addresses && !read_addresses(roster, addresses)) || !read_rank(roster, rank))
         return false;
-    read_names(roster);
+    take_names(roster, getenv(HOSTS_VARIABLE));
     bool listed = roster->ranks[0].address_count > 0;
-    return roster->size == 1 ||
-           ((listed || read_coordinator(roster)) && check_cables(roster) && read_secret(roster));
+    return roster->size == 1 || ((listed || read_coordinator(roster)) && check_cables(roster) &&
+                                 take_secret(roster, getenv(SECRET_VARIABLE)));
 }
 
-bool roster_read(struct roster *roster)
+static bool accept_invitation(struct roster *roster, const struct invitation *invitation)
+{
+    roster->cables = json_incref(invitation->cables);
+    roster->called_off = invitation->called_off;
+    if (!take_addresses(roster, invitation->addresses))
+        return false;
+    take_names(roster, invitation->hosts);
+    return check_cables(roster) && take_secret(roster, invitation->secret);
+}
+
+bool roster_read_timeout(double *seconds)
+{
+    const char *text = getenv(TIMEOUT_VARIABLE);
+    json_t *number = text ? json_loads(text, JSON_DECODE_ANY, NULL) : NULL; /* whatever the locale */
+    *seconds = text ? json_number_value(number) : USUAL_TIMEOUT;
+    json_decref(number);
+    return (*seconds >= LEAST_TIMEOUT && *seconds <= MOST_TIMEOUT) ||
+           failure(TIMEOUT_VARIABLE " is '%s', but must be from %g to %g seconds", text, LEAST_TIMEOUT,
+                   MOST_TIMEOUT);
+}
+
+static bool read_encryption(struct roster *roster)
+{
+    const char *text = getenv(ENCRYPTION_VARIABLE);
+    roster->plain = text && strcmp(text, "off") == 0;
+    return !text || roster->plain || strcmp(text, "on") == 0 ||
+           failure(ENCRYPTION_VARIABLE " is '%s', but must be on or off", text);
+}
+
+bool roster_read(struct roster *roster, const struct invitation *invitation)
 {
     const char *rank = variable("JACCL_RANK", RANK_VARIABLE);
     roster->size = 1;
-    if (rank && !read_job(roster, rank))
+    if (!roster_read_timeout(&roster->timeout) || !read_encryption(roster) ||
+        !(invitation ? accept_invitation(roster, invitation) : !rank || read_job(roster, rank)))
         return false;
     if (roster->size == 1 && !*roster->ranks[0].host)
         roster_of_one(roster);

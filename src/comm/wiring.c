@@ -182,13 +182,14 @@ static bool wire_mpi(struct wiring *wiring, enum backend backend, double seconds
 {
     if (backend != AUTO && backend != MPI)
         return failure("ranks that mpirun or srun started use the backend mpi, not %s", NAMES[backend]);
-    bool ok = mpi_join(&wiring->roster, wiring->links, clock_now() + seconds);
+    bool ok = roster_read_timeout(&wiring->roster.timeout) &&
+              mpi_join(&wiring->roster, wiring->links, clock_now() + seconds);
     for (int peer = 0; ok && peer < wiring->roster.size; peer++)
         ok = !wiring->links[peer] || (wiring->descriptions[peer] = format_text("MPI"));
     return ok;
 }
 
-bool wiring_open(struct wiring *wiring, const char *name, double seconds)
+bool wiring_open(struct wiring *wiring, const char *name, const struct invitation *invitation, double seconds)
 {
     name = name ? name : getenv("YOKE_BACKEND");
     enum backend backend = AUTO;
@@ -197,7 +198,7 @@ bool wiring_open(struct wiring *wiring, const char *name, double seconds)
             return failure("there is no backend '%s', only auto, shm, ring, jaccl, jaccl-ring and mpi", name);
     if (!roster_launched() && mpi_launched())
         return wire_mpi(wiring, backend, seconds);
-    if (!roster_read(&wiring->roster))
+    if (!roster_read(&wiring->roster, invitation))
         return false;
     backend = name ? backend : implied_backend(&wiring->roster);
     return check_backend(&wiring->roster, backend) && wire_all(wiring, backend, seconds);

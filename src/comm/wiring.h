@@ -11,8 +11,10 @@ struct wiring {
     char *descriptions[GROUP_MOST_RANKS]; /* of the links, for people */
 };
 
-/* Takes a zeroed wiring, which must be closed also after a failure. `name` is yoke_group_join's backend. */
-bool wiring_open(struct wiring *wiring, const char *name, double seconds);
+/* Takes a zeroed wiring, which must be closed also after a failure. `name` is yoke_group_join's backend, and
+ * the invitation may be NULL. */
+bool wiring_open(struct wiring *wiring, const char *name, const struct invitation *invitation,
+                 double seconds);
 
 /* Delivers what is still queued, until `deadline` at most. */
 void wiring_close(struct wiring *wiring, double deadline);

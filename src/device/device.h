@@ -1,6 +1,7 @@
 /* Holds weights and caches, and runs parts of a graph. The graph must outlive it. */
 #pragma once
 
+#include "base/vigil.h"
 #include "graph/graph.h"
 #include "graph/step.h"
 
@@ -9,6 +10,7 @@ struct device_settings {
     bool precise;   /* activations stay in F32, and so do keys and values unless `kv_bits` says otherwise */
     size_t kv_bits; /* 16, 8 or 4; 0 for 16 */
     const struct seating *seating; /* as in pool_create_seated */
+    struct vigil *vigil;           /* hears of loading and computing, and may call the first off; or NULL */
 };
 
 struct device *device_create(const struct device_settings *settings);

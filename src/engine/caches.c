@@ -1,5 +1,6 @@
 #include "engine/caches.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 /* An operation of some rank, which has a range of the heads of one of the model's. Where there are few heads,
@@ -105,7 +106,7 @@ static const void *ask(struct caches *caches, int rank, const struct cache_reque
     bool answered = rank == 0 ? serve(&leader->stage, request, message)
                               : write_cache_request(message, request) &&
                                     group_send(leader->group, rank, message->data, message->size) &&
-                                    group_receive(leader->group, rank, message, STEP_SECONDS);
+                                    group_receive(leader->group, rank, message, INFINITY);
     const void *records = answered ? read_records(message, request->records ? 0 : request->size) : NULL;
     caches->scheduler->broken = !records;
     return records;

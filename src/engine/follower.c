@@ -21,7 +21,8 @@ struct follower {
 static bool take_layers(struct follower *self, const json_t *order, const struct capacity *least)
 {
     struct stage *stage = &self->stage;
-    return stage_join(stage, self->settings, self->group, json_member(order, "model")) &&
+    return survey_check_stamp(order) &&
+           stage_join(stage, self->settings, self->group, json_member(order, "model")) &&
            plan_from_json(&stage->plan, json_member(order, "plan"), stage->model,
                           yoke_group_size(self->group)) &&
            stage_assign(stage, least);
@@ -105,6 +106,18 @@ static bool send_out(struct follower *self, int rank)
     return group_send(self->group, rank, self->out.data, self->out.size);
 }
 
+/* Rank 0 must hear of spoiled numbers before it sees them. */
+static const float *compute(struct follower *self, struct runner *runner, const struct step *step,
+                            const float *input)
+{
+    const struct vigil *vigil = pulse_vigil(self->settings->pulse);
+    uint64_t before = vigil->spoiled;
+    const float *output = runner_run(runner, self->stage.peers, step, input);
+    if (vigil->spoiled != before)
+        pulse_publish(self->settings->pulse, NULL);
+    return output;
+}
+
 static bool compute_layers(struct follower *self)
 {
     struct stage *stage = &self->stage;
@@ -112,7 +125,7 @@ static bool compute_layers(struct follower *self)
     struct step step;
     const float *states;
     if (!read_step(&self->in, &stage->capacity, stage->head ? 0 : width, self->runs, &step, &states) ||
-        !(states = runner_run(stage->layers, stage->peers, &step, states)))
+        !(states = compute(self, stage->layers, &step, states)))
         return false;
     if (self->next)
         return write_step(&self->out, &step, states, width) && send_out(self, self->next);
@@ -127,7 +140,7 @@ static bool compute_head(struct follower *self)
            range = shape_items(&stage->portion.parts[PART_HEAD].output->shape);
     struct step step = {.rows = smaller(message_floats(&self->in) / width, HEAD_ROWS)};
     const float *states = read_floats(&self->in, MESSAGE_HEAD, step.rows * width);
-    const float *logits = states ? runner_run(stage->head, stage->peers, &step, states) : NULL;
+    const float *logits = states ? compute(self, stage->head, &step, states) : NULL;
     return logits && write_floats(&self->out, MESSAGE_LOGITS, logits, step.rows * range) && send_out(self, 0);
 }
 
@@ -146,15 +159,19 @@ bool follow(yoke_group *group, const struct stage_settings *settings)
 {
     struct follower self = {.group = group, .settings = settings};
     bool ok = true;
-    /* The leader may idle for as long as a person thinks. The link notices a host that is gone. */
+    /* The leader may idle for as long as a person thinks. The pulse ends the wait after a fault. */
     while (ok && (ok = group_receive(group, self.source, &self.in, INFINITY))) {
         enum message_kind kind = message_kind(&self.in);
         if (kind == MESSAGE_STOP)
             break;
+        vigil_advance(pulse_vigil(settings->pulse));
         ok = handle(&self, kind);
     }
     if (ok)
         pass_on(&self); /* the next may have had the leader's, and left */
+    else
+        ok = pulse_complain(settings->pulse);
+    pulse_stop(settings->pulse);
     free(self.runs);
     buffer_free(&self.in);
     buffer_free(&self.out);

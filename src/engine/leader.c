@@ -1,5 +1,6 @@
 #include "engine/leader.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/json.h"
@@ -7,8 +8,8 @@
 #include "engine/parcel.h"
 #include "engine/survey.h"
 
-/* Far above reading terabytes. */
-static const double LOAD_SECONDS = 48 * 3600;
+/* For a follower to open the model, in which the pulse sees no progress. Far above reading all headers. */
+static const double OPEN_SECONDS = 1800;
 
 static int last_rank(const struct leader *leader)
 {
@@ -18,20 +19,58 @@ static int last_rank(const struct leader *leader)
 bool leader_open(struct leader *leader, yoke_group *group, const struct stage_settings *settings)
 {
     *leader = (struct leader){.group = group, .wishes = settings->wishes};
-    return stage_open(&leader->stage, settings, group);
+    return stage_open(&leader->stage, settings, group) && (leader->own = group_alone());
 }
 
-static bool plan(struct leader *leader, const struct demand *demand)
+static bool is_same_plan(const struct plan *a, const struct plan *b)
 {
-    const struct model *model = leader->stage.model;
+    json_t *first = plan_to_json(a), *second = plan_to_json(b);
+    bool same = json_equal(first, second);
+    json_decref(first);
+    json_decref(second);
+    return same;
+}
+
+bool leader_plan(struct leader *leader, const struct demand *demand, const struct wishes *wishes,
+                 const struct plan *given)
+{
+    struct stage *stage = &leader->stage;
+    if (given && stage->loaded && is_same_plan(given, &stage->plan))
+        return true;
+    if (leader->planned && !stage_unload(stage))
+        return false;
+    leader->planned = true;
     struct part all;
-    bool ok = part_trace(&all, NULL, model->logits);
+    bool ok = part_trace(&all, NULL, stage->model->logits);
     leader->cost = parts_cost(&all, 1);
     leader->keeping = (struct keeping){leader->cost.sees_all, leader->cost.recurrent, leader->cost.window};
-    leader->wishes.batched = leader->stage.settings->serving;
-    leader->wishes.load.sequences = demand->elastic ? 1 : demand->sequences;
     part_free(&all);
-    return ok && survey_plan(&leader->stage, &leader->wishes);
+    struct wishes settled = *wishes;
+    settled.batched = stage->settings->serving;
+    settled.load.sequences = demand->elastic ? 1 : demand->sequences;
+    if (given)
+        stage->plan = *given;
+    return ok && (given || survey_plan(stage, &settled));
+}
+
+void leader_part(struct leader *leader)
+{
+    pulse_stop(leader->stage.settings->pulse);
+    if (leader->group != leader->own)
+        group_abandon(leader->group, "the job was given up");
+    stage_part(&leader->stage);
+    if (leader->group != leader->own)
+        yoke_group_leave(leader->group);
+    leader->group = leader->own;
+    leader->started = false;
+}
+
+bool leader_rejoin(struct leader *leader, yoke_group *group)
+{
+    if (!group)
+        return false;
+    leader->group = leader->stage.job = group;
+    return pulse_start(leader->stage.settings->pulse, group);
 }
 
 /* Once the job has started, the ranks up to this one hear from the leader. */
@@ -68,11 +107,11 @@ static bool take_answer(struct leader *leader, int rank)
 }
 
 /* Followers that may be waiting for headers are all heard out, so that they can then be stopped in peace. */
-static bool await_followers(struct leader *leader, bool hear_out)
+static bool await_followers(struct leader *leader, bool opening)
 {
-    double deadline = clock_now() + LOAD_SECONDS;
+    double deadline = opening ? clock_now() + OPEN_SECONDS : INFINITY;
     char first[ERROR_CAPACITY] = "";
-    for (int rank = 1; rank <= last_rank(leader) && (hear_out || !*first); rank++)
+    for (int rank = 1; rank <= last_rank(leader) && (opening || !*first); rank++)
         if ((!await_answer(leader, rank, deadline) || !take_answer(leader, rank)) && !*first)
             error_copy(first);
     return !*first || failure("%s", first);
@@ -94,7 +133,7 @@ static bool assign_followers(struct leader *leader, const struct capacity *least
         return true;
     json_t *model = stage_introduce(&leader->stage);
     json_t *order = json_pack("{s:o, s:o}", "plan", plan_to_json(&leader->stage.plan), "model", model);
-    return model && tell_followers(leader, MESSAGE_ASSIGN, with_capacity(order, least)) &&
+    return model && tell_followers(leader, MESSAGE_ASSIGN, survey_stamp(with_capacity(order, least))) &&
            await_followers(leader, true);
 }
 
@@ -124,20 +163,20 @@ static bool supply_ranks(struct leader *leader)
 
 bool leader_load(struct leader *leader, const struct demand *demand)
 {
-    if (!plan(leader, demand))
-        return false;
     struct stage *stage = &leader->stage;
     size_t context = stage->model->decoder.context;
     const struct capacity least = budget_least(demand, &leader->keeping, context),
                           *agreed = &leader->budget.capacity;
-    if (!stage_assign(stage, &least))
+    if (!stage->loaded && !stage_assign(stage, &least))
         return last_rank(leader) > 0 && failure_within("rank 0 on %s", group_host(leader->group, 0));
     leader->rooms[0] = stage->room;
+    leader->lacking = false;
     if (!assign_followers(leader, &least) || !supply_ranks(leader))
         return false;
     leader->budget = budget_make(demand, &leader->keeping, context, leader->rooms, last_rank(leader) + 1);
     if (stage->settings->pulling)
         return true;
+    pulse_expect_progress(stage->settings->pulse);
     leader->started = tell_followers(leader, MESSAGE_LOAD, with_capacity(json_object(), agreed)) &&
                       stage_load(stage, agreed) && await_followers(leader, false) &&
                       tell_followers(leader, MESSAGE_START, json_object());
@@ -169,7 +208,7 @@ bool leader_receive(struct leader *leader, size_t rows, bool wait, const float *
 {
     int last = yoke_group_size(leader->group) - (int)leader->stage.plan.width;
     *states = NULL;
-    if (last > 0 && !group_receive(leader->group, last, &leader->states, wait ? STEP_SECONDS : 0))
+    if (last > 0 && !group_receive(leader->group, last, &leader->states, wait ? INFINITY : 0))
         return !wait && !group_lost(leader->group, last);
     return (*states =
                 read_floats(&leader->states, MESSAGE_RESULT, rows * leader->stage.model->decoder.hidden));
@@ -199,7 +238,7 @@ bool leader_head(struct leader *leader, const float *states, size_t rows)
         return false;
     size_t count = range_of(leader, 0);
     for (size_t rank = 1; rank < stage->plan.width; rank++) {
-        if (!group_receive(leader->group, (int)rank, &leader->ranges[rank], STEP_SECONDS) ||
+        if (!group_receive(leader->group, (int)rank, &leader->ranges[rank], INFINITY) ||
             !logits_of(leader, rank))
             return false;
         count += range_of(leader, rank);
@@ -232,7 +271,7 @@ json_t *leader_report(struct leader *leader, const struct capacity *used)
     for (int rank = 1; ok && rank <= last_listener(leader); rank++)
         ok = send_json(leader->group, rank, MESSAGE_REPORT, with_capacity(json_object(), used));
     for (int rank = 1; ok && rank <= last_rank(leader); rank++)
-        ok = group_receive(leader->group, rank, &leader->message, STEP_SECONDS) &&
+        ok = group_receive(leader->group, rank, &leader->message, INFINITY) &&
              json_array_append_new(reports, message_json(&leader->message)) == 0;
     if (!ok)
         json_decref(reports);
@@ -243,12 +282,17 @@ void leader_close(struct leader *leader)
 {
     char message[ERROR_CAPACITY];
     error_copy(message);
-    if (leader->group)
+    if (leader->group) {
+        pulse_stop(leader->stage.settings->pulse);
         leader_announce(leader, MESSAGE_STOP);
+    }
     buffer_free(&leader->message);
     buffer_free(&leader->states);
     for (size_t rank = 0; rank < COUNT_OF(leader->ranges); rank++)
         buffer_free(&leader->ranges[rank]);
     stage_close(&leader->stage);
+    if (leader->group != leader->own)
+        yoke_group_leave(leader->group);
+    yoke_group_leave(leader->own);
     error_set("%s", message);
 }

@@ -6,7 +6,7 @@
 #include "graph/cost.h"
 
 struct leader {
-    yoke_group *group;
+    yoke_group *group, *own; /* the second is of this rank alone, for between two jobs */
     struct stage stage;
     struct cost cost; /* of the whole model */
     struct keeping keeping;
@@ -14,7 +14,7 @@ struct leader {
     struct budget budget;
     bool lacking;                        /* some rank has no whole files */
     struct haul hauls[GROUP_MOST_RANKS]; /* after a pull */
-    bool started;
+    bool planned, started;
     struct wishes wishes;
     struct buffer message, states;          /* the second holds a step's result */
     const float *logits;                    /* this rank's range, for `head_rows` rows */
@@ -22,10 +22,19 @@ struct leader {
     size_t head_rows;
 };
 
-/* Between these two, the stage's model can be looked at. No weights have been fetched, and no follower has
- * been told anything. */
+/* Takes the group, also when it fails. Then the stage's model can be looked at: no weights have been fetched,
+ * and no follower has been told anything. */
 bool leader_open(struct leader *leader, yoke_group *group, const struct stage_settings *settings);
+
+/* Settles on the `given` plan, or if that is NULL makes one. Weights that it leaves on this rank stay loaded.
+ */
+bool leader_plan(struct leader *leader, const struct demand *demand, const struct wishes *wishes,
+                 const struct plan *given);
 bool leader_load(struct leader *leader, const struct demand *demand);
+
+/* Gives the job up, and is alone until it takes the group of another, which is NULL after a failure. */
+void leader_part(struct leader *leader);
+bool leader_rejoin(struct leader *leader, yoke_group *group);
 
 /* Computes the first stage's layers and passes the step on. */
 bool leader_send(struct leader *leader, const struct step *step);
@@ -44,5 +53,5 @@ bool leader_announce(struct leader *leader, enum message_kind kind);
 /* A list of each rank's stage_report. No step may be in flight. */
 json_t *leader_report(struct leader *leader, const struct capacity *used);
 
-/* Stops the followers, and leaves the thread's error message as it is. */
+/* Stops the followers and leaves the group, but keeps the thread's error message as it is. */
 void leader_close(struct leader *leader);

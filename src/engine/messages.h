@@ -7,8 +7,8 @@
  *     LOAD    the capacity agreed               READY
  *     START
  *
- * A follower without the model's headers may ASK_BYTES before its first READY. If any rank lacks whole files,
- * SUPPLY comes before LOAD, and starts the rounds of supply.h.
+ * A plan that is used again needs no SURVEY. A follower without the model's headers may ASK_BYTES before its
+ * first READY. If any rank lacks whole files, SUPPLY comes before LOAD, and starts the rounds of supply.h.
  *
  * After that, the first stage's ranks hear from the leader, and every later rank from the one in its place in
  * the stage before. The last stage's first rank gives the leader each step's RESULT. The leader passes those
@@ -24,7 +24,7 @@
 #include "engine/budget.h"
 
 /* Raise it when a message changes, since builds between two releases have the same version. */
-enum { PROTOCOL_VERSION = 1 };
+enum { PROTOCOL_VERSION = 2 };
 
 enum message_kind {
     /* With a JSON object */

@@ -1,5 +1,6 @@
 #include "engine/parcel.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "engine/stage.h"
@@ -86,7 +87,7 @@ bool parcel_ask_leader(void *group, struct store *store, const struct patches *m
         ok = write_parcel(&message,
                           &(struct parcel){.kind = MESSAGE_ASK_BYTES, .patches = patches, .count = count}) &&
              group_send(group, 0, message.data, message.size) &&
-             group_receive(group, 0, &message, STEP_SECONDS) && read_parcel(&message, &reply) &&
+             group_receive(group, 0, &message, INFINITY) && read_parcel(&message, &reply) &&
              (reply.size == patches_size(patches, count) ||
               failure("rank 0 sent other bytes than were asked for")) &&
              shard_keep(shard, patches, count, reply.data, shard->streamed);

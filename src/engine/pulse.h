@@ -1,17 +1,45 @@
-/* Tells rank 0 which ranks still answer, whatever they compute and however long a step takes. */
+/* Tells slow ranks from dead ones, on a thread of its own. Rank 0 and each follower trade heartbeats,
+ * whatever they compute and however long that takes.
+ *
+ * The first fault that a rank finds is its *verdict*. That abandons the job there, so every wait ends with
+ * it, and calls off the vigil. Followers judge only rank 0, and leave all else to it: were they to end on
+ * finding a neighbour gone, nobody could tell who went first. */
 #pragma once
 
 #include <jansson.h>
 
+#include "base/vigil.h"
 #include "yoke/comm.h"
 
-/* Gives an object with a rank's figures. It runs on the pulse's own thread. */
-typedef json_t *pulse_reporter(void *context);
+/* Ranks that answer may be without progress for so many timeouts. */
+enum { STALL_TIMEOUTS = 6 };
 
-/* The whole job calls it together. */
-struct pulse *pulse_start(yoke_group *job, pulse_reporter *report, void *context);
-void pulse_stop(struct pulse *pulse); /* takes NULL too */
+/* One pulse serves one job after another. */
+struct pulse *pulse_create(void);
+void pulse_free(struct pulse *pulse); /* takes NULL too */
+bool pulse_start(struct pulse *pulse, yoke_group *job);
+void pulse_stop(struct pulse *pulse); /* before the job is left; harmless when stopped */
 
-/* For any thread of rank 0: a list of each rank's latest figures. They also have its `silence` in seconds,
- * and once it is gone the reason as `lost`. */
+struct vigil *pulse_vigil(struct pulse *pulse); /* gives NULL for NULL */
+
+/* Beats now. `figures` is an object for rank 0 to keep, whose reference it takes, or NULL. */
+void pulse_publish(struct pulse *pulse, json_t *figures);
+
+/* For a follower that failed: tells rank 0 the thread's error, and waits for its word. Returns whether rank 0
+ * was ending the job in peace anyway. */
+bool pulse_complain(struct pulse *pulse);
+
+/* The rest are for rank 0. From this call on, it is a fault to be kept waiting while no rank makes progress.
+ */
+void pulse_expect_progress(struct pulse *pulse);
+
+/* Fails with the verdict if there is one within `seconds`. `culprit` gets the rank at fault, or 0 for none.
+ */
+bool pulse_check(struct pulse *pulse, double seconds, int *culprit);
+
+/* Fails, naming the rank that last spoiled its numbers. */
+bool pulse_blame_numbers(struct pulse *pulse);
+
+/* For any thread: a list of each rank's figures, with its `host`, `pid`, `peak` memory, `links`, seconds of
+ * `silence`, and `state`: loading, ready, silent, lost or stopped. */
 json_t *pulse_read(struct pulse *pulse);

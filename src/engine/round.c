@@ -7,7 +7,7 @@
 #include "base/system.h"
 #include "engine/stage.h"
 
-/* Ranks tell their progress this often, so one that is silent for STEP_SECONDS is frozen. */
+/* Ranks tell their progress this often. */
 static const double BEAT_SECONDS = 0.25;
 
 struct meeting {
@@ -20,7 +20,6 @@ struct meeting {
     bool announced;
     struct {
         bool ended;
-        double heard;
     } peers[GROUP_MOST_RANKS];
     struct buffer results[GROUP_MOST_RANKS], in, out;
     uint64_t done[GROUP_MOST_RANKS];
@@ -173,13 +172,7 @@ static bool listen_to(struct meeting *self, int peer)
 {
     yoke_group *group = self->round->group;
     bool came = group_receive(group, peer, &self->in, 0);
-    if (came)
-        self->peers[peer].heard = clock_now();
-    bool ok = came ? handle(self, peer)
-                   : !group_lost(group, peer) && (clock_now() < self->peers[peer].heard + STEP_SECONDS ||
-                                                  failure("rank %d on %s was silent for %d s", peer,
-                                                          group_host(group, peer), STEP_SECONDS));
-    if (!ok)
+    if (came ? !handle(self, peer) : group_lost(group, peer))
         lose(self, peer);
     return came;
 }
@@ -217,28 +210,13 @@ static void announce(struct meeting *self)
     self->announced = true;
 }
 
-/* A rank that has ended sends nothing but replies, so only a call to it runs against the deadline. */
-static void excuse_silence(struct meeting *self, int peer)
-{
-    bool called = false;
-    pthread_mutex_lock(&self->lock);
-    for (size_t thread = 0; thread < CREW_THREADS; thread++)
-        called |= self->calls[thread].reply && self->calls[thread].rank == peer;
-    pthread_mutex_unlock(&self->lock);
-    if (self->peers[peer].ended && !called)
-        self->peers[peer].heard = clock_now();
-}
-
 static void attend(struct meeting *self)
 {
-    for (int peer = 0; peer < self->ranks; peer++)
-        self->peers[peer].heard = clock_now();
     for (double due = 0;;) {
         if (self->worked && !self->announced)
             announce(self);
         bool waiting = !self->announced, busy = false;
         for (int peer = 0; peer < self->ranks; peer++) {
-            excuse_silence(self, peer);
             busy |= is_awaited(self, peer) && listen_to(self, peer);
             waiting |= is_awaited(self, peer);
         }

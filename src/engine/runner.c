@@ -6,6 +6,12 @@
 #include "base/system.h"
 #include "cluster/plan.h"
 
+/* Follows the numbers through one run. */
+struct inspection {
+    struct vigil *vigil; /* or NULL */
+    bool spoiled;
+};
+
 /* A thread that does one exchange at a time. */
 struct carrier {
     pthread_t thread;
@@ -13,6 +19,7 @@ struct carrier {
     pthread_cond_t changed;
     bool started, stopping;
     yoke_group *peers;
+    struct inspection *inspection;
     struct exchange exchange; /* without items when idle */
     double began, ended;      /* the latest, until that is recorded */
     char error[ERROR_CAPACITY];
@@ -22,6 +29,7 @@ struct runner {
     const struct part *part;
     struct program *halves[2]; /* the first also runs whole steps */
     struct carrier carrier;
+    struct inspection inspection;
     struct cost cost;
     struct footprint footprint;
     struct effort effort;
@@ -30,12 +38,24 @@ struct runner {
     struct run runs[]; /* [rows + 1] */
 };
 
-static bool carry_out(yoke_group *peers, struct exchange exchange)
+static void inspect(struct inspection *inspection, const float *items, size_t count, bool own)
 {
-    if (!exchange.gathers)
-        return yoke_group_all_sum(peers, exchange.items, exchange.items, exchange.count, YOKE_F32);
-    const float *own = exchange.items + yoke_group_rank(peers) * exchange.count;
-    return yoke_group_all_gather(peers, own, exchange.items, exchange.count * sizeof *own);
+    if (!inspection->vigil || inspection->spoiled || all_finite(items, count))
+        return;
+    inspection->spoiled = true;
+    inspection->vigil->spoiled += own;
+}
+
+static bool carry_out(yoke_group *peers, struct exchange exchange, struct inspection *inspection)
+{
+    const float *own = exchange.items + (exchange.gathers ? yoke_group_rank(peers) * exchange.count : 0);
+    inspect(inspection, own, exchange.count, true);
+    bool ok = exchange.gathers
+                  ? yoke_group_all_gather(peers, own, exchange.items, exchange.count * sizeof *own)
+                  : yoke_group_all_sum(peers, own, exchange.items, exchange.count, YOKE_F32);
+    inspect(inspection, exchange.items, exchange.count * (exchange.gathers ? yoke_group_size(peers) : 1),
+            false);
+    return ok;
 }
 
 static void *carry_when_asked(void *argument)
@@ -49,7 +69,7 @@ static void *carry_when_asked(void *argument)
         }
         pthread_mutex_unlock(&carrier->lock);
         carrier->began = clock_now();
-        if (!carry_out(carrier->peers, carrier->exchange))
+        if (!carry_out(carrier->peers, carrier->exchange, carrier->inspection))
             error_copy(carrier->error);
         carrier->ended = clock_now();
         pthread_mutex_lock(&carrier->lock);
@@ -79,7 +99,8 @@ static bool hand_over(struct carrier *carrier, struct exchange next, struct prof
     return ok;
 }
 
-struct runner *runner_create(struct device *device, const struct part *part, const struct capacity *capacity)
+struct runner *runner_create(struct device *device, const struct part *part, const struct capacity *capacity,
+                             struct vigil *vigil)
 {
     struct runner *runner = allocate(1, sizeof *runner + (capacity->rows + 1) * sizeof *runner->runs);
     if (!runner)
@@ -88,6 +109,8 @@ struct runner *runner_create(struct device *device, const struct part *part, con
     struct capacity half = *capacity;
     half.rows = half_capacity(part, capacity->rows);
     runner->part = part;
+    runner->inspection.vigil = vigil;
+    carrier->inspection = &runner->inspection;
     runner->cost = parts_cost(part, 1);
     pthread_mutex_init(&carrier->lock, NULL);
     pthread_cond_init(&carrier->changed, NULL);
@@ -191,7 +214,7 @@ static bool run_whole(struct runner *runner, yoke_group *peers, const struct ste
     start(runner, 0, step, input, 0);
     for (struct exchange exchange; (exchange = program_advance(runner->halves[0])).items;) {
         double began = profile_begin(runner->profile);
-        if (!carry_out(peers, exchange))
+        if (!carry_out(peers, exchange, &runner->inspection))
             return false;
         profile_end(runner->activity == ACTIVITY_LAYERS ? runner->profile : NULL, ACTIVITY_EXCHANGE, began,
                     0);
@@ -203,8 +226,13 @@ const float *runner_run(struct runner *runner, yoke_group *peers, const struct s
 {
     bool halved = runner->halves[1] && step->rows >= 2 * HALF_UNIT;
     double began = profile_begin(runner->profile);
+    const struct part *part = runner->part;
+    runner->inspection.spoiled = false;
+    inspect(&runner->inspection, input, input ? step->rows * shape_items(&part->input->shape) : 0, false);
     if (!(halved ? run_halves : run_whole)(runner, peers, step, input))
         return NULL;
+    inspect(&runner->inspection, program_output(runner->halves[0]),
+            step->rows * shape_items(&part->output->shape), true);
     profile_end(runner->profile, runner->activity, began, step->rows);
     effort_add(&runner->effort, &runner->cost, step, runner->footprint.page, runner->footprint.slot);
     return program_output(runner->halves[0]);

@@ -4,12 +4,17 @@
  * results with the ranks. That changes no bit, as a token's result does not depend on how steps are cut. */
 #pragma once
 
+#include <float.h>
+#include <math.h>
+
 #include "device/device.h"
 #include "engine/profile.h"
 #include "graph/cost.h"
 #include "yoke/comm.h"
 
-struct runner *runner_create(struct device *device, const struct part *part, const struct capacity *capacity);
+/* The vigil, if there is one, hears when this rank is the first to get something that is no number. */
+struct runner *runner_create(struct device *device, const struct part *part, const struct capacity *capacity,
+                             struct vigil *vigil);
 void runner_free(struct runner *runner); /* takes NULL too */
 
 /* The program that holds the cache. */
@@ -25,3 +30,11 @@ struct effort runner_effort(const struct runner *runner);
  * is valid until the next run, or NULL. `peers` may be NULL for a part without exchanges. */
 const float *runner_run(struct runner *runner, yoke_group *peers, const struct step *step,
                         const float *input);
+
+static inline bool all_finite(const float *items, size_t count)
+{
+    int others = 0;
+    for (size_t i = 0; i < count; i++)
+        others |= !(fabsf(items[i]) <= FLT_MAX);
+    return !others;
+}

@@ -4,25 +4,31 @@
 
 #include "base/system.h"
 
-bool scheduler_create(struct scheduler *scheduler, struct leader *leader)
+static void free_accounts(struct scheduler *scheduler)
 {
+    for (size_t pool = 0; pool < POOLS; pool++) {
+        page_pool_free(&scheduler->pools[pool]);
+        scheduler->pools[pool] = (struct page_pool){0};
+    }
+    free(scheduler->flights);
+    scheduler->flights = NULL;
+}
+
+/* Sets up what follows from the leader's plan and budget. No page may be held. */
+static bool open_accounts(struct scheduler *scheduler)
+{
+    const struct leader *leader = scheduler->leader;
     const struct budget *budget = &leader->budget;
     const struct capacity *capacity = &budget->capacity;
-    size_t depth = plan_depth(&leader->stage.plan);
-    *scheduler = (struct scheduler){
-        .leader = leader,
-        .sequences = allocate(budget->sequences, sizeof *scheduler->sequences),
-        .prefixes = {.pools = scheduler->pools, .keeping = leader->keeping},
-        .flights = allocate(depth * budget->sequences, sizeof *scheduler->flights),
-        .depth = depth,
-        .tokens = allocate(capacity->rows, sizeof *scheduler->tokens),
-        .logits = allocate(leader->stage.model->decoder.vocabulary, sizeof *scheduler->logits),
-    };
+    free_accounts(scheduler);
+    scheduler->depth = plan_depth(&leader->stage.plan);
+    scheduler->sequence_count = budget->sequences;
+    scheduler->slots_touched = 0;
+    scheduler->plans++;
+    scheduler->prefixes = (struct prefixes){.pools = scheduler->pools, .keeping = leader->keeping};
     memcpy(scheduler->prefixes.most, budget->kept, sizeof budget->kept);
-    scheduler->sequence_count = scheduler->sequences ? budget->sequences : 0;
-    struct page_list *snapshots = &scheduler->snapshots;
-    bool ok = scheduler->sequences && scheduler->flights && scheduler->tokens && scheduler->logits &&
-              reserve(&snapshots->pages, &snapshots->capacity, 2 * capacity->rows, sizeof *snapshots->pages);
+    bool ok =
+        (scheduler->flights = allocate(scheduler->depth * budget->sequences, sizeof *scheduler->flights));
     for (size_t pool = 0; ok && pool < POOLS; pool++)
         ok = page_pool_create(&scheduler->pools[pool],
                               pool < REACHES ? capacity->pages[pool] : capacity->slots);
@@ -31,19 +37,34 @@ bool scheduler_create(struct scheduler *scheduler, struct leader *leader)
     return ok;
 }
 
+bool scheduler_create(struct scheduler *scheduler, struct recovery *recovery)
+{
+    const struct demand *demand = &recovery->demand;
+    *scheduler = (struct scheduler){
+        .recovery = recovery,
+        .leader = recovery->leader,
+        .sequences = allocate(demand->sequences, sizeof *scheduler->sequences),
+        .tokens = allocate(demand->rows, sizeof *scheduler->tokens),
+        .logits = allocate(recovery->leader->stage.model->decoder.vocabulary, sizeof *scheduler->logits),
+    };
+    scheduler->sequence_capacity = scheduler->sequences ? demand->sequences : 0;
+    struct page_list *snapshots = &scheduler->snapshots;
+    return scheduler->sequences && scheduler->tokens && scheduler->logits &&
+           reserve(&snapshots->pages, &snapshots->capacity, 2 * demand->rows, sizeof *snapshots->pages) &&
+           open_accounts(scheduler);
+}
+
 void scheduler_free(struct scheduler *scheduler)
 {
     prefixes_prune(&scheduler->prefixes, 0);
-    for (size_t i = 0; i < scheduler->sequence_count; i++) {
+    for (size_t i = 0; i < scheduler->sequence_capacity; i++) {
         tokens_free(&scheduler->sequences[i].tokens);
         for (size_t reach = 0; reach < REACHES; reach++)
             free(scheduler->sequences[i].lists[reach].pages);
     }
-    for (size_t pool = 0; pool < POOLS; pool++)
-        page_pool_free(&scheduler->pools[pool]);
+    free_accounts(scheduler);
     free(scheduler->snapshots.pages);
     free(scheduler->sequences);
-    free(scheduler->flights);
     free(scheduler->tokens);
     free(scheduler->logits);
 }
@@ -64,7 +85,7 @@ static bool cover(struct scheduler *scheduler, struct sequence *sequence, size_t
 
 bool scheduler_check(const struct scheduler *scheduler)
 {
-    return !scheduler->broken || failure("a rank was lost earlier; load the model again");
+    return !scheduler->broken || failure("%s", scheduler->recovery->cause);
 }
 
 size_t scheduler_reusable(const struct scheduler *scheduler, const struct sequence *sequence,
@@ -95,7 +116,8 @@ bool scheduler_submit(struct scheduler *scheduler, struct sequence *sequence, co
     size_t kept = scheduler_reusable(scheduler, sequence, tokens, smaller(count, first_wanted));
     sequence->assumed = smaller(sequence->assumed, kept);
     sequence->sent = sequence->tokens.count = kept;
-    sequence->first_wanted = first_wanted;
+    sequence->first_wanted = sequence->unread = first_wanted;
+    sequence->setbacks = 0;
     return cover(scheduler, sequence, kept) && tokens_append(&sequence->tokens, tokens + kept, count - kept);
 }
 
@@ -104,7 +126,7 @@ bool scheduler_assume(struct scheduler *scheduler, struct sequence *sequence, co
 {
     if (!scheduler_submit(scheduler, sequence, tokens, count, 0))
         return false;
-    sequence->sent = sequence->assumed = sequence->first_wanted = count;
+    sequence->sent = sequence->assumed = sequence->first_wanted = sequence->unread = count;
     scheduler->slots_touched = larger(scheduler->slots_touched, sequence - scheduler->sequences + 1);
     return cover(scheduler, sequence, count);
 }
@@ -127,15 +149,31 @@ static bool keeps_prefixes(const struct scheduler *scheduler)
     return scheduler->prefixes.most[REACH_ALL] > 0;
 }
 
+static void forget_cache(struct scheduler *scheduler, struct sequence *sequence)
+{
+    for (size_t reach = 0; reach < REACHES; reach++)
+        pages_drop(&scheduler->pools[reach], &sequence->lists[reach]);
+    sequence->sent = sequence->assumed = sequence->skipped = 0;
+}
+
 void scheduler_release(struct scheduler *scheduler, struct sequence *sequence)
 {
     if (keeps_prefixes(scheduler))
         prefixes_add(&scheduler->prefixes, cached_of(sequence, sequence->sent), &(struct page_table){0},
                      true);
-    for (size_t reach = 0; reach < REACHES; reach++)
-        pages_drop(&scheduler->pools[reach], &sequence->lists[reach]);
-    sequence->tokens.count = sequence->sent = sequence->assumed = sequence->skipped = 0;
+    forget_cache(scheduler, sequence);
+    sequence->tokens.count = 0;
     sequence->read = NULL;
+}
+
+/* With the thread's error. Returns whether the run goes on. */
+static bool fail_sequence(struct scheduler *scheduler, struct sequence *sequence, bool passing)
+{
+    forget_cache(scheduler, sequence);
+    scheduler_release(scheduler, sequence);
+    if (sequence->fail)
+        sequence->fail(sequence, passing);
+    return sequence->fail;
 }
 
 static size_t waiting_in(const struct sequence *sequence)
@@ -283,6 +321,19 @@ static bool send_step(struct scheduler *scheduler)
     return ok;
 }
 
+/* The kept prefixes may have what spoiled the logits. */
+static bool give_logits(struct scheduler *scheduler, struct sequence *sequence, size_t position)
+{
+    const struct stage *stage = &scheduler->leader->stage;
+    sequence->unread = position + 1;
+    sequence->setbacks = 0;
+    if (all_finite(scheduler->logits, stage->model->decoder.vocabulary))
+        return sequence->read(sequence, position, scheduler->logits);
+    prefixes_prune(&scheduler->prefixes, 0);
+    pulse_blame_numbers(stage->settings->pulse);
+    return fail_sequence(scheduler, sequence, false);
+}
+
 static bool read_logits(struct scheduler *scheduler, const struct run *run, const float *states, size_t rows)
 {
     size_t hidden = scheduler->leader->stage.model->decoder.hidden;
@@ -297,7 +348,7 @@ static bool read_logits(struct scheduler *scheduler, const struct run *run, cons
         struct sequence *sequence = &scheduler->sequences[run->slot];
         leader_logits(scheduler->leader, row % HEAD_ROWS, scheduler->logits);
         if (sequence->read &&
-            !sequence->read(sequence, run->position + run->count - run->wanted + done, scheduler->logits))
+            !give_logits(scheduler, sequence, run->position + run->count - run->wanted + done))
             return false;
     }
     return true;
@@ -342,8 +393,8 @@ static bool wind_down(struct scheduler *scheduler, bool ok)
     while (scheduler->in_flight && !scheduler->broken)
         finish_step(scheduler, true, false);
     for (size_t i = 0; i < scheduler->sequence_count; i++)
-        scheduler->sequences[i].tokens.count = scheduler->sequences[i].sent;
-    return ok ? !scheduler->broken : failure("%s", message);
+        scheduler->sequences[i].tokens.count = scheduler->sequences[i].unread = scheduler->sequences[i].sent;
+    return ok || failure("%s", message);
 }
 
 bool scheduler_busy(const struct scheduler *scheduler)
@@ -362,19 +413,70 @@ static bool should_send(const struct scheduler *scheduler)
            scheduler->in_flight < (longest > 1 ? scheduler->depth : scheduler->leader->stage.plan.stages);
 }
 
+static void await_tokens(struct scheduler *scheduler)
+{
+    scheduler->awaited = tokens_waiting(scheduler);
+    scheduler->forecast = (struct forecast){0};
+    tell_progress(scheduler, 0);
+}
+
+/* Forgets all that the ranks hold or were sent. Doing so again changes nothing. */
+static void rewind_sequences(struct scheduler *scheduler)
+{
+    prefixes_prune(&scheduler->prefixes, 0);
+    scheduler->in_flight = 0;
+    for (size_t i = 0; i < scheduler->sequence_capacity; i++) {
+        struct sequence *sequence = &scheduler->sequences[i];
+        if (!sequence->flights && !waiting_in(sequence) && sequence->unread >= sequence->tokens.count)
+            sequence->tokens.count = 0;
+        sequence->setbacks += sequence->sent > 0;
+        sequence->first_wanted = sequence->unread;
+        sequence->flights = 0;
+        forget_cache(scheduler, sequence);
+    }
+}
+
+/* A request that brings a rank down whenever it runs must not keep all others waiting. */
+static bool can_resume(const struct scheduler *scheduler, const struct sequence *sequence)
+{
+    if (sequence->setbacks > scheduler->recovery->settings.restarts)
+        return failure("ranks were lost %zu times before the next token; last, %s", sequence->setbacks,
+                       scheduler->recovery->cause);
+    return (sequence < scheduler->sequences + scheduler->sequence_count &&
+            sequence->tokens.count <= scheduler->leader->budget.context) ||
+           failure(NO_ROOM_LEFT);
+}
+
+bool scheduler_mend(struct scheduler *scheduler)
+{
+    bool failed = scheduler->broken;
+    if (!failed && !recovery_due(scheduler->recovery, !scheduler_busy(scheduler)))
+        return true;
+    rewind_sequences(scheduler);
+    scheduler->broken =
+        !recovery_run(scheduler->recovery, failed, &scheduler->interrupted) || !open_accounts(scheduler);
+    bool ok = !scheduler->broken;
+    for (size_t i = 0; ok && i < scheduler->sequence_capacity; i++) {
+        struct sequence *sequence = &scheduler->sequences[i];
+        ok = !sequence->tokens.count || can_resume(scheduler, sequence) ||
+             fail_sequence(scheduler, sequence, true);
+    }
+    if (ok)
+        await_tokens(scheduler);
+    return ok;
+}
+
 bool scheduler_advance(struct scheduler *scheduler)
 {
-    if (should_send(scheduler))
-        return send_step(scheduler) && finish_step(scheduler, false, true);
-    return !scheduler->in_flight || finish_step(scheduler, true, true);
+    bool ok = should_send(scheduler) ? send_step(scheduler) && finish_step(scheduler, false, true)
+                                     : !scheduler->in_flight || finish_step(scheduler, true, true);
+    return ok || (scheduler->broken && scheduler_mend(scheduler));
 }
 
 bool scheduler_run(struct scheduler *scheduler)
 {
-    bool ok = scheduler_check(scheduler);
-    scheduler->awaited = tokens_waiting(scheduler);
-    scheduler->forecast = (struct forecast){0};
-    tell_progress(scheduler, 0);
+    bool ok = !scheduler->broken || scheduler_mend(scheduler);
+    await_tokens(scheduler);
     while (ok && !atomic_load(&scheduler->interrupted) && scheduler_busy(scheduler))
         ok = scheduler_advance(scheduler);
     return wind_down(scheduler, ok);
@@ -382,8 +484,14 @@ bool scheduler_run(struct scheduler *scheduler)
 
 json_t *scheduler_report(struct scheduler *scheduler)
 {
-    struct capacity used = {.slots = scheduler->slots_touched};
-    for (size_t reach = 0; reach < REACHES; reach++)
-        used.pages[reach] = scheduler->pools[reach].touched;
-    return leader_report(scheduler->leader, &used);
+    for (size_t tries = 0; !scheduler->broken || scheduler_mend(scheduler); tries++) {
+        struct capacity used = {.slots = scheduler->slots_touched};
+        for (size_t reach = 0; reach < REACHES; reach++)
+            used.pages[reach] = scheduler->pools[reach].touched;
+        json_t *reports = leader_report(scheduler->leader, &used);
+        scheduler->broken = !reports;
+        if (reports || tries > scheduler->recovery->settings.restarts)
+            return reports;
+    }
+    return NULL;
 }

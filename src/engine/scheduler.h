@@ -5,16 +5,22 @@
 #include <stdatomic.h>
 
 #include "engine/forecast.h"
-#include "engine/leader.h"
 #include "engine/prefixes.h"
+#include "engine/recovery.h"
 
 enum { USUAL_STEP_ROWS = 256, MOST_STEP_ROWS = 8192, MOST_SEQUENCES = 256 };
+
+#define NO_ROOM_LEFT "a rank was lost, and the others have no memory for this request"
 
 struct sequence;
 
 /* Gets the logits that follow the token at `position`, and may change them. It may append a token to the
  * sequence, which is then computed in turn. */
 typedef bool logits_reader(struct sequence *sequence, size_t position, float *logits);
+
+/* Hears that the sequence was emptied, with the thread's error. If that is `passing`, it is worth trying
+ * again. */
+typedef void failure_listener(struct sequence *sequence, bool passing);
 
 /* Hears how many are done of the tokens that were waiting when a run began: with 0 at first, and then after
  * each step, before that step's logits are read. `seconds_left` is -1 until it can be told. */
@@ -27,19 +33,24 @@ struct sequence {
     size_t assumed;      /* how many were never computed, so that sliding layers have only their window */
     size_t skipped;      /* how many came from kept prefixes */
     size_t flights;      /* steps with some of them that have yet to come back */
+    size_t unread;       /* the reader has had all logits that it wants before this position */
+    size_t setbacks;     /* faults since it last had any */
     logits_reader *read;
+    failure_listener *fail; /* without one, the sequence's failure is that of the run */
     void *context;
     struct page_list lists[REACHES];
 };
 
 struct scheduler {
+    struct recovery *recovery;
     struct leader *leader;
-    struct sequence *sequences;
-    size_t sequence_count;
+    struct sequence *sequences; /* [sequence_capacity], of which the ranks have memory for the first few */
+    size_t sequence_count, sequence_capacity;
     atomic_bool interrupted;        /* any thread or signal handler may set it */
     progress_listener *on_progress; /* may be NULL */
     void *progress_context;
 
+    size_t plans;   /* how many it has had */
     size_t awaited; /* tokens that were waiting when the run began */
     struct forecast forecast;
     struct page_pool pools[POOLS];
@@ -51,15 +62,20 @@ struct scheduler {
     size_t decode_turn, prompt_turn, slots_touched;
     int32_t *tokens; /* [step rows] */
     float *logits;   /* [vocabulary] */
-    bool broken;     /* a rank was lost, so nothing more can run */
+    bool broken;     /* there was a fault, so nothing can run until it is mended */
 };
 
-/* The leader must be loaded, and outlive the scheduler. */
-bool scheduler_create(struct scheduler *scheduler, struct leader *leader);
+/* The recovery's leader must be loaded. Both must outlive the scheduler. */
+bool scheduler_create(struct scheduler *scheduler, struct recovery *recovery);
 void scheduler_free(struct scheduler *scheduler);
 
-/* Fails if a rank was lost. */
+/* Fails while it is broken. */
 bool scheduler_check(const struct scheduler *scheduler);
+
+/* After a fault, or when it is idle and a host has come back, gets a new job and with it a new budget.
+ * Sequences under way are then computed again from their start, but no reader gets any logits twice. The
+ * others are emptied. It may be tried again after a failure. */
+bool scheduler_mend(struct scheduler *scheduler);
 
 /* For how many of these tokens the sequence could keep its cache. */
 size_t scheduler_reusable(const struct scheduler *scheduler, const struct sequence *sequence,
@@ -83,7 +99,7 @@ void scheduler_release(struct scheduler *scheduler, struct sequence *sequence);
 /* Whether tokens wait, or steps are in flight. */
 bool scheduler_busy(const struct scheduler *scheduler);
 
-/* Sends one step, or else waits for one to come back. */
+/* Sends one step, or else waits for one to come back. It mends what breaks. */
 bool scheduler_advance(struct scheduler *scheduler);
 
 /* Computes until no sequence has tokens left. After an interruption or a reader's failure, the steps in

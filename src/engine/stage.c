@@ -1,10 +1,11 @@
 #include "engine/stage.h"
 
+#include <math.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "base/json.h"
 #include "base/system.h"
+#include "engine/messages.h"
 #include "engine/parcel.h"
 #include "models/identity.h"
 
@@ -23,7 +24,7 @@ static bool prepare_device(struct stage *stage, const struct stage_settings *set
         return false;
     stage->memory_limit = settings->memory_limit ? settings->memory_limit : system_memory();
     struct device_settings device = {stage->seating.threads, settings->precise, settings->kv_bits,
-                                     &stage->seating};
+                                     &stage->seating, pulse_vigil(settings->pulse)};
     return (stage->device = device_create(&device));
 }
 
@@ -154,13 +155,29 @@ bool stage_assign(struct stage *stage, const struct capacity *least)
     return true;
 }
 
+static json_t *figures_of(const struct stage *stage)
+{
+    const size_t *bounds = stage->plan.bounds + yoke_group_rank(stage->job) / stage->plan.width;
+    json_t *figures = room_to_json(&stage->room);
+    json_object_update_new(
+        figures, json_pack("{s:s, s:I, s:I, s:I, s:I, s:I}", "device", device_name(stage->device), "threads",
+                           (json_int_t)stage->seating.threads, "first_layer", (json_int_t)bounds[0], "layers",
+                           (json_int_t)(bounds[1] - bounds[0]), "weights", (json_int_t)stage->weight_bytes,
+                           "cache_limit", (json_int_t)cache_bytes(&stage->room.footprint, &stage->capacity)));
+    return figures;
+}
+
 bool stage_load(struct stage *stage, const struct capacity *capacity)
 {
     const struct part *layers = &stage->portion.parts[PART_LAYERS], *head = &stage->portion.parts[PART_HEAD];
+    struct vigil *vigil = yoke_group_size(stage->job) > 1 ? pulse_vigil(stage->settings->pulse) : NULL;
     stage->capacity = *capacity;
-    return (stage->layers = runner_create(stage->device, layers, capacity)) &&
-           (!head->output ||
-            (stage->head = runner_create(stage->device, head, &(struct capacity){.rows = HEAD_ROWS})));
+    bool ok = (stage->layers = runner_create(stage->device, layers, capacity, vigil)) &&
+              (!head->output || (stage->head = runner_create(stage->device, head,
+                                                             &(struct capacity){.rows = HEAD_ROWS}, vigil)));
+    if ((stage->loaded = ok))
+        pulse_publish(stage->settings->pulse, figures_of(stage));
+    return ok;
 }
 
 static bool start_profile(struct stage *stage)
@@ -185,19 +202,13 @@ static bool start_meters(struct stage *stage)
            (!stage->settings->profile_events || start_profile(stage));
 }
 
-static json_t *report_to_pulse(void *stage)
-{
-    return stage_report(stage, &(struct capacity){0});
-}
-
 bool stage_start(struct stage *stage)
 {
-    if ((stage->settings->metered && !start_meters(stage)) ||
-        (stage->settings->serving && !(stage->pulse = pulse_start(stage->job, report_to_pulse, stage))))
+    if (stage->settings->metered && !start_meters(stage))
         return false;
     if (stage->plan.width == 1)
         return true;
-    yoke_group_set_timeout(stage->job, STEP_SECONDS);
+    yoke_group_set_timeout(stage->job, INFINITY);
     return (stage->peers =
                 yoke_group_split(stage->job, yoke_group_rank(stage->job) / (int)stage->plan.width, 0));
 }
@@ -232,27 +243,47 @@ json_t *stage_report(const struct stage *stage, const struct capacity *used)
         json_array_append_new(links, link ? link : json_null());
     }
     json_t *figures = json_pack(
-        "{s:i, s:o, s:s, s:I, s:I, s:I, s:I}", "pid", (int)getpid(), "links", links, "device",
-        device_name(stage->device), "threads", (json_int_t)stage->seating.threads, "weights",
-        (json_int_t)stage->weight_bytes, "cache", (json_int_t)cache_bytes(&stage->room.footprint, used),
-        "peak", (json_int_t)system_peak_memory());
+        "{s:o, s:s, s:I, s:I, s:I, s:I}", "links", links, "device", device_name(stage->device), "threads",
+        (json_int_t)stage->seating.threads, "weights", (json_int_t)stage->weight_bytes, "cache",
+        (json_int_t)cache_bytes(&stage->room.footprint, used), "peak", (json_int_t)system_peak_memory());
     if (json_object_update_new(report, figures) == 0)
         return report;
     json_decref(report);
     return NULL;
 }
 
-void stage_close(struct stage *stage)
+void stage_part(struct stage *stage)
 {
-    pulse_stop(stage->pulse);
     runner_free(stage->layers);
     runner_free(stage->head);
-    profile_free(stage->profile);
-    energy_close(stage->energy);
+    yoke_group_leave(stage->peers);
+    stage->layers = stage->head = NULL;
+    stage->job = stage->peers = NULL;
+}
+
+static void free_weights(struct stage *stage)
+{
     device_free(stage->device);
     seating_free(&stage->seating);
     portion_free(&stage->portion);
-    yoke_group_leave(stage->peers);
+    stage->device = NULL;
+    stage->seating = (struct seating){0};
+    stage->portion = (struct portion){0};
+    stage->loaded = false;
+}
+
+bool stage_unload(struct stage *stage)
+{
+    free_weights(stage);
+    return prepare_device(stage, stage->settings, stage->job);
+}
+
+void stage_close(struct stage *stage)
+{
+    stage_part(stage);
+    profile_free(stage->profile);
+    energy_close(stage->energy);
+    free_weights(stage);
     model_close(stage->model);
     *stage = (struct stage){0};
 }

@@ -10,10 +10,6 @@
 #include "engine/runner.h"
 #include "hub/hub.h"
 
-/* A dead rank is noticed at once. This ends the wait for a frozen one, and is far above one step on slow
- * processors. */
-enum { STEP_SECONDS = 1800 };
-
 struct stage_settings {
     const char *model; /* a folder or an id */
     const char *quantize, *exceptions;
@@ -23,9 +19,10 @@ struct stage_settings {
     struct wishes wishes;
     hub_progress *progress;
     void *context;
+    struct pulse *pulse; /* of the job; may be NULL for a stage that is never loaded */
     /* Every rank must have the same. They may be set until the stage loads. */
     bool metered;          /* measures the device's limits, and counts energy */
-    bool serving;          /* has a pulse, and is sparing with memory; not with `metered` */
+    bool serving;          /* is sparing with memory */
     size_t profile_events; /* as in profile_create; 0 for no profile */
     bool pulling;          /* loading ends when the weights are on the ranks' disks. Rank 0's decides */
 };
@@ -46,7 +43,7 @@ struct stage {
     struct limits limits;
     struct energy *energy;   /* only on a machine's first rank */
     struct profile *profile; /* or NULL */
-    struct pulse *pulse;     /* or NULL */
+    bool loaded;             /* the device holds all of the portion's weights */
 };
 
 /* Reads the model's description, and fetches that if need be, but no weights. The settings must outlive the
@@ -67,7 +64,7 @@ bool stage_seat(struct seating *seating, const struct stage_settings *settings, 
 /* Takes on this rank's portion of `stage->plan`, and works out the room beside it. */
 bool stage_assign(struct stage *stage, const struct capacity *least);
 
-/* Reads the weights. */
+/* Reads the weights, unless they are loaded, and tells the pulse the stage's figures. */
 bool stage_load(struct stage *stage, const struct capacity *capacity);
 
 /* Finds the stage's other ranks, and measures if it is metered. The whole job calls it together. */
@@ -76,5 +73,9 @@ bool stage_start(struct stage *stage);
 /* Figures for people, once `used` pages and slots were touched. A metered stage adds readings: its `clock`,
  * `limits`, `effort` and `energy` so far, and its `profile` since the last report. */
 json_t *stage_report(const struct stage *stage, const struct capacity *used);
+
+/* Lets go of the job, and of the cache. The second also frees the weights, and takes its seats anew. */
+void stage_part(struct stage *stage);
+bool stage_unload(struct stage *stage);
 
 void stage_close(struct stage *stage);

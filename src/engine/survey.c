@@ -58,11 +58,11 @@ static bool time_device(const yoke_group *job, const struct stage_settings *sett
     struct energy *energy = energy_open();
     double start = clock_now();
     probe.bytes = smaller(smaller(probe.bytes, MOST_PROBE_BYTES), (size_t)machine->memory / 2);
-    bool ok =
-        stage_seat(&seating, settings, job) &&
-        probe_run(&probe,
-                  &(struct device_settings){seating.threads, settings->precise, settings->kv_bits, &seating},
-                  &machine->speeds);
+    bool ok = stage_seat(&seating, settings, job) &&
+              probe_run(&probe,
+                        &(struct device_settings){seating.threads, settings->precise, settings->kv_bits,
+                                                  &seating, NULL},
+                        &machine->speeds);
     machine->operation_seconds = 0; /* the probe's matrices bear that */
     machine->watts = joules_so_far(energy) / (clock_now() - start) / group_local_size(job);
     energy_close(energy);
@@ -83,7 +83,16 @@ static bool examine(yoke_group *job, const struct stage_settings *settings, cons
                                    time_device(job, settings, *probe, machine));
 }
 
-static bool check_version(const json_t *order)
+json_t *survey_stamp(json_t *order)
+{
+    if (json_object_update_new(
+            order, json_pack("{s:s, s:i}", "version", YOKE_VERSION, "protocol", PROTOCOL_VERSION)) == 0)
+        return order;
+    json_decref(order);
+    return NULL;
+}
+
+bool survey_check_stamp(const json_t *order)
 {
     const char *version = json_text(order, "version");
     json_int_t protocol = json_integer_value(json_member(order, "protocol"));
@@ -105,7 +114,7 @@ bool survey_follow(yoke_group *job, const struct stage_settings *settings, const
     }
     struct machine_facts machine;
     struct link_facts onward;
-    if (!check_version(order) || !examine(job, settings, &probe, &machine, &onward))
+    if (!survey_check_stamp(order) || !examine(job, settings, &probe, &machine, &onward))
         return send_answer(job, NULL);
     return send_answer(
         job, json_pack("{s:o, s:o}", "machine", machine_to_json(&machine), "link", link_to_json(&onward)));
@@ -131,10 +140,9 @@ static bool ask_all(const struct stage *stage, const struct probe *probe, struct
     bool ok = true;
     for (int rank = 1; ok && rank < size; rank++)
         ok = send_json(stage->job, rank, MESSAGE_SURVEY,
-                       json_pack("{s:s, s:i, s:[s, s], s:I, s:I, s:f}", "version", YOKE_VERSION, "protocol",
-                                 PROTOCOL_VERSION, "formats", probe->formats[0], probe->formats[1], "width",
-                                 (json_int_t)probe->width, "bytes", (json_int_t)probe->bytes, "seconds",
-                                 probe->seconds));
+                       survey_stamp(json_pack("{s:[s, s], s:I, s:I, s:f}", "formats", probe->formats[0],
+                                              probe->formats[1], "width", (json_int_t)probe->width, "bytes",
+                                              (json_int_t)probe->bytes, "seconds", probe->seconds)));
     ok = ok && examine(stage->job, stage->settings, probe, &cluster->machines[0], &cluster->links[0]);
     for (int rank = 1; ok && rank < size; rank++)
         ok = hear(stage->job, rank, cluster);

@@ -13,3 +13,7 @@ bool survey_follow(yoke_group *job, const struct stage_settings *settings, const
 
 /* Surveys as far as the wishes leave a choice, and sets the stage's plan. Fails if none fits. */
 bool survey_plan(struct stage *stage, const struct wishes *wishes);
+
+/* Adds this build's version to an order that may be a follower's first, and checks it there. */
+json_t *survey_stamp(json_t *order);
+bool survey_check_stamp(const json_t *order);

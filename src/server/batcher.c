@@ -7,6 +7,7 @@
 #include "base/system.h"
 
 static const double RATE_SECONDS = 2;
+static const double WATCH_SECONDS = 0.05; /* how often the ranks are looked at while nothing is computed */
 
 struct booking {
     struct seat seat;
@@ -33,7 +34,7 @@ void batcher_create(struct batcher *batcher, const struct server_settings *setti
 
 void batcher_free(struct batcher *batcher)
 {
-    for (size_t i = 0; batcher->bookings && i < batcher->scheduler->sequence_count; i++)
+    for (size_t i = 0; batcher->bookings && i < batcher->scheduler->sequence_capacity; i++)
         seat_leave(&batcher->bookings[i].seat);
     free(batcher->bookings);
     pthread_cond_destroy(&batcher->changed);
@@ -48,12 +49,22 @@ static void reach(struct batcher *batcher, enum batcher_state state)
     pthread_cond_broadcast(&batcher->changed);
 }
 
+static void note_plan(struct batcher *batcher)
+{
+    const struct leader *leader = batcher->scheduler->leader;
+    batcher->figures.context = leader->budget.context;
+    batcher->figures.sequences = leader->budget.sequences;
+    batcher->figures.stages = leader->stage.plan.stages;
+}
+
 bool batcher_open(struct batcher *batcher, struct scheduler *scheduler)
 {
-    if (!(batcher->bookings = allocate(scheduler->sequence_count, sizeof *batcher->bookings)))
+    if (!(batcher->bookings = allocate(scheduler->sequence_capacity, sizeof *batcher->bookings)))
         return false;
     pthread_mutex_lock(&batcher->lock);
     batcher->scheduler = scheduler;
+    batcher->stage_settings = scheduler->leader->stage.settings;
+    note_plan(batcher);
     reach(batcher, BATCHER_READY);
     pthread_mutex_unlock(&batcher->lock);
     return true;
@@ -96,21 +107,21 @@ bool batcher_join(struct batcher *batcher, struct task *task, int *status)
 {
     pthread_mutex_lock(&batcher->lock);
     const struct batcher_figures *figures = &batcher->figures;
-    size_t vacant = batcher->blocked ? 0 : batcher->scheduler->sequence_count - figures->running;
-    bool ready = figures->state == BATCHER_READY,
-         ok = ready && count_waiting(batcher) < batcher->settings->queue + vacant;
+    size_t vacant = batcher->blocked ? 0 : figures->sequences - smaller(figures->running, figures->sequences);
+    bool ready = (figures->state == BATCHER_READY || failure("the server is shutting down")) &&
+                 (!*batcher->outage || failure("%s", batcher->outage));
+    bool ok = ready && (count_waiting(batcher) < batcher->settings->queue + vacant ||
+                        failure("the server is busy, and its queue of %zu requests is full",
+                                batcher->settings->queue));
     if (ok) {
         task->queued_at = clock_now();
         *link_to(batcher, NULL) = task;
         pthread_cond_broadcast(&batcher->changed);
     }
     pthread_mutex_unlock(&batcher->lock);
-    if (ok)
-        return true;
-    *status = ready ? 429 : 503;
-    return ready ? failure("the server is busy, and its queue of %zu requests is full",
-                           batcher->settings->queue)
-                 : failure("the server is shutting down");
+    if (!ok)
+        *status = ready ? 429 : 503;
+    return ok;
 }
 
 void batcher_leave(struct batcher *batcher, struct task *task)
@@ -121,21 +132,28 @@ void batcher_leave(struct batcher *batcher, struct task *task)
     pthread_mutex_unlock(&batcher->lock);
 }
 
+/* A count starts again after a fault. */
+static size_t growth(size_t before, size_t now)
+{
+    return now - smaller(before, now);
+}
+
 static void count_tokens(struct batcher_figures *figures, struct booking *booking,
                          const struct sequence *sequence)
 {
     const struct seat *seat = &booking->seat;
-    size_t done = smaller(sequence->sent, seat->prompt_tokens), computed = done - sequence->skipped;
+    size_t done = smaller(sequence->sent, seat->prompt_tokens), cached = smaller(sequence->skipped, done),
+           computed = done - cached;
     double now = clock_now();
-    meter_add(&figures->computed, computed - booking->counted.computed, now);
+    meter_add(&figures->computed, growth(booking->counted.computed, computed), now);
     meter_add(&figures->generated, seat->generation.sampled - booking->counted.generated, now);
-    figures->cached += sequence->skipped - booking->counted.cached;
+    figures->cached += growth(booking->counted.cached, cached);
     if (seat->prompted && !booking->counted.prompted) {
         figures->first_tokens++;
         figures->first_token_seconds += now - seat->task->queued_at;
     }
     booking->counted.computed = computed;
-    booking->counted.cached = sequence->skipped;
+    booking->counted.cached = cached;
     booking->counted.generated = seat->generation.sampled;
     booking->counted.prompted = seat->prompted;
     if (seat->choice == 0)
@@ -147,7 +165,7 @@ static void sweep(struct batcher *batcher)
 {
     struct scheduler *scheduler = batcher->scheduler;
     struct batcher_figures *figures = &batcher->figures;
-    for (size_t i = 0; i < scheduler->sequence_count; i++) {
+    for (size_t i = 0; i < scheduler->sequence_capacity; i++) {
         struct booking *booking = &batcher->bookings[i];
         if (!booking->seat.task)
             continue;
@@ -168,14 +186,18 @@ static void sweep(struct batcher *batcher)
         figures->used.pages[reach] = pages_held(&scheduler->pools[reach]);
 }
 
+static size_t pages_for(const struct leader *leader, const struct task *task, size_t choice)
+{
+    size_t length = seat_length(&task->order, choice, leader->budget.context);
+    return leader->keeping.sees_all ? divide_up(length, PAGE_TOKENS) : 0;
+}
+
 /* Seats a task's next choice if it can. */
 static bool book(struct batcher *batcher, struct task *task)
 {
     struct scheduler *scheduler = batcher->scheduler;
     const struct leader *leader = scheduler->leader;
-    size_t length = seat_length(&task->order, task->seated, leader->budget.context);
-    size_t pages = leader->keeping.sees_all ? divide_up(length, PAGE_TOKENS) : 0, promised = pages,
-           prompts = 0;
+    size_t pages = pages_for(leader, task, task->seated), promised = pages, prompts = 0;
     for (const struct booking *other = batcher->bookings;
          other < batcher->bookings + scheduler->sequence_count; other++) {
         promised += other->pages;
@@ -201,59 +223,92 @@ static void admit(struct batcher *batcher)
             batcher->blocked = !book(batcher, task);
 }
 
-/* Returns whether there is more to compute. */
-static bool await_work(struct batcher *batcher)
+static void fail_tasks(struct batcher *batcher, const char *message)
 {
-    for (;;) {
-        sweep(batcher);
-        if (batcher->figures.state == BATCHER_BROKEN)
-            return false;
-        admit(batcher);
-        if (batcher->figures.running || scheduler_busy(batcher->scheduler))
-            return true;
-        if (batcher->figures.state == BATCHER_DRAINING)
-            return false;
-        pthread_cond_wait(&batcher->changed, &batcher->lock);
+    for (struct task *task = batcher->tasks; task; task = task->next)
+        task_fail(task, 503, message);
+}
+
+/* A new plan may have less memory than was promised. */
+static void promise_again(struct batcher *batcher)
+{
+    const struct scheduler *scheduler = batcher->scheduler;
+    size_t left = scheduler->pools[REACH_ALL].limit;
+    note_plan(batcher);
+    for (size_t i = 0; i < scheduler->sequence_count; i++) {
+        struct booking *booking = &batcher->bookings[i];
+        struct seat *seat = &booking->seat;
+        if (!seat->task || seat->finished || seat->task->over)
+            continue;
+        booking->pages = pages_for(scheduler->leader, seat->task, seat->choice);
+        if (booking->pages <= left && seat_fit(seat, batcher->figures.context))
+            left -= booking->pages;
+        else
+            task_fail(seat->task, 503, NO_ROOM_LEFT);
     }
+}
+
+/* Computes a step, or else looks after the ranks. It needs the lock, but lets go of it meanwhile. */
+static bool take_turn(struct batcher *batcher, bool busy)
+{
+    struct scheduler *scheduler = batcher->scheduler;
+    size_t plans = scheduler->plans;
+    pthread_mutex_unlock(&batcher->lock);
+    bool ok = busy ? scheduler_advance(scheduler) : scheduler_mend(scheduler);
+    pthread_mutex_lock(&batcher->lock);
+    snprintf(batcher->outage, sizeof batcher->outage, "%s", ok ? "" : error_message());
+    if (!ok)
+        fail_tasks(batcher, batcher->outage);
+    else if (scheduler->plans != plans)
+        promise_again(batcher);
+    return ok || (scheduler->broken && recovery_possible(scheduler->recovery));
 }
 
 bool batcher_run(struct batcher *batcher)
 {
+    bool ok = true;
     pthread_mutex_lock(&batcher->lock);
-    while (await_work(batcher)) {
-        pthread_mutex_unlock(&batcher->lock);
-        if (!scheduler_advance(batcher->scheduler))
-            batcher_break(batcher, error_message());
-        pthread_mutex_lock(&batcher->lock);
+    for (double due = 0; ok;) {
+        sweep(batcher);
+        if (!*batcher->outage)
+            admit(batcher);
+        bool busy = !*batcher->outage && scheduler_busy(batcher->scheduler);
+        if (!busy && !batcher->figures.running && batcher->figures.state == BATCHER_DRAINING)
+            break;
+        if (busy || clock_now() >= due) {
+            ok = take_turn(batcher, busy);
+            due = busy ? due : clock_now() + WATCH_SECONDS;
+        } else if (!batcher->figures.running) {
+            clock_await(&batcher->changed, &batcher->lock, due);
+        }
     }
-    bool ok = batcher->figures.state != BATCHER_BROKEN || failure("%s", batcher->breakage);
     pthread_mutex_unlock(&batcher->lock);
-    return ok;
+    return ok || failure("%s", batcher->outage);
+}
+
+/* Once nobody waits for them, the ranks need not come back. */
+static void lose_interest(struct batcher *batcher)
+{
+    bool wanted = false;
+    for (const struct task *task = batcher->tasks; task; task = task->next)
+        wanted |= !task->over;
+    if (!wanted && batcher->scheduler && batcher->figures.state == BATCHER_DRAINING)
+        batcher->scheduler->interrupted = true;
 }
 
 void batcher_drain(struct batcher *batcher)
 {
     pthread_mutex_lock(&batcher->lock);
     reach(batcher, BATCHER_DRAINING);
+    lose_interest(batcher);
     pthread_mutex_unlock(&batcher->lock);
 }
 
 void batcher_fail_tasks(struct batcher *batcher, const char *message)
 {
     pthread_mutex_lock(&batcher->lock);
-    for (struct task *task = batcher->tasks; task; task = task->next)
-        task_fail(task, 503, message);
-    pthread_mutex_unlock(&batcher->lock);
-}
-
-void batcher_break(struct batcher *batcher, const char *message)
-{
-    pthread_mutex_lock(&batcher->lock);
-    if (batcher->figures.state != BATCHER_BROKEN)
-        snprintf(batcher->breakage, sizeof batcher->breakage, "%s", message);
-    reach(batcher, BATCHER_BROKEN);
-    for (struct task *task = batcher->tasks; task; task = task->next)
-        task_fail(task, 503, message);
+    fail_tasks(batcher, message);
+    lose_interest(batcher);
     pthread_mutex_unlock(&batcher->lock);
 }
 

@@ -5,7 +5,7 @@
 #include "server/seat.h"
 #include "server/server.h"
 
-enum batcher_state { BATCHER_LOADING, BATCHER_READY, BATCHER_DRAINING, BATCHER_BROKEN };
+enum batcher_state { BATCHER_LOADING, BATCHER_READY, BATCHER_DRAINING };
 
 /* A count, and how fast it grew in the last few seconds. */
 struct meter {
@@ -15,8 +15,9 @@ struct meter {
 
 struct batcher_figures {
     enum batcher_state state;
-    size_t running, waiting;          /* choices, and tasks */
-    struct meter computed, generated; /* tokens of prompts, and of replies */
+    size_t context, sequences, stages; /* of the latest plan */
+    size_t running, waiting;           /* choices, and tasks */
+    struct meter computed, generated;  /* tokens of prompts, and of replies */
     uint64_t cached, first_tokens;
     double first_token_seconds; /* summed */
     struct capacity used;
@@ -26,15 +27,16 @@ struct batcher_figures {
 struct batcher {
     const struct server_settings *settings;
     const struct language *language;
-    struct scheduler *scheduler; /* this and the next are set by opening */
-    struct booking *bookings;    /* one for each sequence */
+    struct scheduler *scheduler; /* this and the next two are set by opening */
+    const struct stage_settings *stage_settings;
+    struct booking *bookings; /* one for each sequence */
 
     pthread_mutex_t lock; /* of the rest */
     pthread_cond_t changed;
     struct task *tasks; /* from joining to leaving, oldest first */
     bool blocked;       /* whether a task had to wait, although a sequence may be vacant */
     struct batcher_figures figures;
-    char breakage[ERROR_CAPACITY];
+    char outage[ERROR_CAPACITY]; /* why nothing can be computed, or empty */
 };
 
 void batcher_create(struct batcher *batcher, const struct server_settings *settings,
@@ -51,11 +53,11 @@ bool batcher_await(struct batcher *batcher, double seconds);
 bool batcher_join(struct batcher *batcher, struct task *task, int *status);
 void batcher_leave(struct batcher *batcher, struct task *task);
 
-/* Returns once it has drained, or fails once it is broken. */
+/* Returns once it has drained, or fails at a fault that cannot be mended. While the ranks are too few, tasks
+ * fail and none are taken. */
 bool batcher_run(struct batcher *batcher);
 
 void batcher_drain(struct batcher *batcher);
 void batcher_fail_tasks(struct batcher *batcher, const char *message);
-void batcher_break(struct batcher *batcher, const char *message);
 
 struct batcher_figures batcher_figures(struct batcher *batcher);

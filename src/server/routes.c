@@ -55,7 +55,7 @@ static bool count_tokens(struct request *request, const char *path)
 
 static bool give_models(struct request *request, const char *path)
 {
-    const struct server *server = request->transaction.server;
+    struct server *server = request->transaction.server;
     const char *name = strlen(path) > strlen(MODEL_PATH) ? path + strlen(MODEL_PATH) : NULL;
     if (name && strcmp(name, server->settings->name) != 0 && strcmp(name, "default_model") != 0) {
         request->transaction.status = 404;
@@ -74,8 +74,13 @@ static bool give_health(struct request *request, const char *path)
     const char *health = status_health(request->transaction.server);
     bool well = strcmp(health, "ok") == 0;
     request->transaction.status = well ? 200 : 503;
-    return give_json(request, json_pack("{s:s, s:o*}", "status", health, "reason",
-                                        well ? NULL : json_of_text(error_message())));
+    json_t *body =
+        json_pack("{s:s, s:o*}", "status", health, "reason", well ? NULL : json_of_text(error_message()));
+    json_t *missing = status_missing(request->transaction.server);
+    if (json_array_size(missing))
+        json_object_set(body, "missing", missing);
+    json_decref(missing);
+    return give_json(request, body);
 }
 
 static bool give_status(struct request *request, const char *path)

@@ -10,7 +10,7 @@ static const struct tokens *prompt_of(const struct order *order, size_t choice)
 size_t seat_length(const struct order *order, size_t choice, size_t context)
 {
     size_t prompt = prompt_of(order, choice)->count;
-    return prompt + smaller(order->max_tokens, context - prompt);
+    return smaller(prompt + smaller(order->max_tokens, context), context);
 }
 
 static bool post_piece(void *context, const struct piece *piece)
@@ -50,7 +50,7 @@ static bool finish(struct seat *seat, const struct sequence *sequence)
     outcome->stop = reply_parser_stop(seat->parser);
     outcome->cut_off = !outcome->stop && (!generation->finish || strcmp(generation->finish, "length") == 0);
     outcome->tokens = generation->sampled;
-    outcome->cached_tokens = sequence->skipped;
+    outcome->cached_tokens = smaller(sequence->skipped, seat->prompt_tokens - 1);
     seat->finished = true;
     return task_post(seat->task, &(struct news){seat->choice, NEWS_OUTCOME, .outcome = *outcome});
 }
@@ -94,6 +94,21 @@ static bool read_logits(struct sequence *sequence, size_t position, float *logit
     return true;
 }
 
+static void fail(struct sequence *sequence, bool passing)
+{
+    const struct seat *seat = sequence->context;
+    task_fail(seat->task, passing ? 503 : 500, error_message());
+}
+
+bool seat_fit(struct seat *seat, size_t context)
+{
+    struct generation *generation = &seat->generation;
+    if (seat->prompt_tokens + generation->sampled >= context)
+        return false;
+    generation->most = seat_length(&seat->task->order, seat->choice, context) - seat->prompt_tokens;
+    return true;
+}
+
 static bool echo(struct seat *seat)
 {
     const struct order *order = &seat->task->order;
@@ -109,22 +124,25 @@ void seat_take(struct seat *seat, struct task *task, size_t choice, const struct
     const struct order *order = &task->order;
     const struct tokens *prompt = prompt_of(order, choice);
     task->holders++;
-    *seat = (struct seat){
-        task, choice, prompt->count,
-        .generation = {language, order->endless && !order->grammar ? &none : &language->stops,
-                       .most = seat_length(order, choice, scheduler->leader->budget.context) - prompt->count,
-                       /* A completion goes on within a text, so its first space counts. */
-                       .detokenizer.started = !order->form.syntax && !order->grammar}};
+    *seat =
+        (struct seat){task, choice, prompt->count,
+                      .generation = {language, order->endless && !order->grammar ? &none : &language->stops,
+                                     /* A completion goes on within a text, so its first space counts. */
+                                     .detokenizer.started = !order->form.syntax && !order->grammar}};
     struct sampling sampling = order->sampling;
     sampling.seed += choice % order->copies;
     sequence->read = read_logits;
+    sequence->fail = fail;
     sequence->context = seat;
-    if (!generation_start(&seat->generation, &sampling) ||
-        (order->grammar && !(seat->generation.matcher = matcher_create(order->grammar, order->lexicon))) ||
-        !(seat->parser = reply_parser_create(&order->form, post_piece, seat)) ||
-        (order->echoes && !echo(seat)) ||
-        !scheduler_submit(scheduler, sequence, prompt->ids, prompt->count,
-                          order->echoes && order->scored ? 0 : prompt->count - 1))
+    if (!seat_fit(seat, scheduler->leader->budget.context))
+        task_fail(task, 503, NO_ROOM_LEFT);
+    else if (!generation_start(&seat->generation, &sampling) ||
+             (order->grammar &&
+              !(seat->generation.matcher = matcher_create(order->grammar, order->lexicon))) ||
+             !(seat->parser = reply_parser_create(&order->form, post_piece, seat)) ||
+             (order->echoes && !echo(seat)) ||
+             !scheduler_submit(scheduler, sequence, prompt->ids, prompt->count,
+                               order->echoes && order->scored ? 0 : prompt->count - 1))
         task_fail(task, 500, error_message());
 }
 

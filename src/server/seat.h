@@ -23,4 +23,7 @@ size_t seat_length(const struct order *order, size_t choice, size_t context);
 /* A failure here or later fails the task, which the seat's owner then sees is over. */
 void seat_take(struct seat *seat, struct task *task, size_t choice, const struct language *language,
                struct scheduler *scheduler, struct sequence *sequence);
+/* Limits the reply to a context, unless that leaves it no token. */
+bool seat_fit(struct seat *seat, size_t context);
+
 void seat_leave(struct seat *seat);

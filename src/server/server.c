@@ -1,4 +1,3 @@
-#include <math.h>
 #include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -58,30 +57,6 @@ const struct lexicon *server_lexicon(struct server *server)
     const struct lexicon *lexicon = server->lexicon;
     pthread_mutex_unlock(&server->lexicon_lock);
     return lexicon;
-}
-
-bool server_check_ranks(const struct server *server, double seconds)
-{
-    const struct leader *leader = server_leader(server);
-    json_t *reports = pulse_read(leader->stage.pulse);
-    bool ok = true;
-    for (int rank = 0; ok && rank < (int)json_array_size(reports); rank++) {
-        const json_t *report = json_array_get(reports, rank);
-        double silence = json_number_value(json_member(report, "silence"));
-        ok = (!json_text(report, "lost") || failure("%s", json_text(report, "lost"))) &&
-             (silence < seconds || failure("rank %d on %s has not answered for %.0f s", rank,
-                                           group_host(leader->group, rank), silence));
-    }
-    json_decref(reports);
-    return ok;
-}
-
-void server_watch(struct server *server)
-{
-    if (!server_check_ranks(server, INFINITY))
-        batcher_break(&server->batcher, error_message());
-    else if (!server_check_ranks(server, HOPELESS_SECONDS))
-        batcher_fail_tasks(&server->batcher, error_message());
 }
 
 void server_drain(struct server *server)

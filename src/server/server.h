@@ -34,12 +34,11 @@ const char *server_url(const struct server *server);
 /* The scheduler's ranks must be `serving`. */
 bool server_open(struct server *server, struct scheduler *scheduler);
 
-/* Computes until the server has drained, or fails when a rank is lost. */
+/* Computes until the server has drained, or fails at a fault that cannot be mended. */
 bool server_run(struct server *server);
 
-/* Another thread calls these meanwhile. The first, a few times a second, fails the requests that a silent
- * rank holds up. The second refuses new requests, and the third also fails those that are left. */
-void server_watch(struct server *server);
+/* Another thread calls these meanwhile. The first refuses new requests, and the second also fails those that
+ * are left. */
 void server_drain(struct server *server);
 void server_abort(struct server *server);
 

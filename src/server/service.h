@@ -5,9 +5,6 @@
 #include "server/batcher.h"
 #include "server/server.h"
 
-/* A rank that was silent for the first is unhealthy, and after the second requests no longer wait for it. */
-enum { SILENT_SECONDS = 3, HOPELESS_SECONDS = 30 };
-
 struct server {
     const struct server_settings *settings;
     const struct language *language;
@@ -22,13 +19,15 @@ struct server {
     struct lexicon *lexicon; /* made when first needed */
 };
 
-/* The leader, once the batcher is open. Only what loading settled may be read. */
-static inline const struct leader *server_leader(const struct server *server)
+/* Once the batcher is open. These outlast every fault, and any thread may use them. */
+static inline const struct model *server_model(const struct server *server)
 {
-    return server->batcher.scheduler->leader;
+    return server->batcher.scheduler->leader->stage.model;
+}
+
+static inline const struct stage_settings *server_stage_settings(const struct server *server)
+{
+    return server->batcher.stage_settings;
 }
 
 const struct lexicon *server_lexicon(struct server *server);
-
-/* Fails, and says why, if a rank is lost or was silent for so long. */
-bool server_check_ranks(const struct server *server, double seconds);

@@ -5,6 +5,25 @@
 
 #include "server/fields.h"
 
+static json_t *status_of_recovery(const struct server *server)
+{
+    return recovery_status(server->batcher.scheduler->recovery);
+}
+
+static bool check_ranks(const struct server *server)
+{
+    json_t *reports = pulse_read(server_stage_settings(server)->pulse), *status = status_of_recovery(server);
+    bool ok = !json_text(status, "reason") || failure("%s", json_text(status, "reason"));
+    for (size_t rank = 0; ok && rank < json_array_size(reports); rank++) {
+        const json_t *report = json_array_get(reports, rank);
+        ok = json_text_is(report, "state", "ready") ||
+             failure("rank %zu on %s is %s", rank, json_text(report, "host"), json_text(report, "state"));
+    }
+    json_decref(reports);
+    json_decref(status);
+    return ok;
+}
+
 const char *status_health(struct server *server)
 {
     enum batcher_state state = batcher_figures(&server->batcher).state;
@@ -12,17 +31,26 @@ const char *status_health(struct server *server)
         error_set("the model is still loading");
         return "loading";
     }
-    if (batcher_await(&server->batcher, 0) && !server_check_ranks(server, SILENT_SECONDS))
+    if (batcher_await(&server->batcher, 0) && !check_ranks(server))
         return "unhealthy";
     if (state != BATCHER_READY)
         error_set("the server is shutting down");
     return state == BATCHER_READY ? "ok" : "draining";
 }
 
-/* With the members of OpenAI and Anthropic, and vLLM's for the context. */
-json_t *status_model(const struct server *server)
+json_t *status_missing(struct server *server)
 {
-    json_int_t context = (json_int_t)server_leader(server)->budget.context;
+    if (!batcher_await(&server->batcher, 0))
+        return json_array();
+    json_t *status = status_of_recovery(server), *missing = json_incref(json_member(status, "missing"));
+    json_decref(status);
+    return missing;
+}
+
+/* With the members of OpenAI and Anthropic, and vLLM's for the context. */
+json_t *status_model(struct server *server)
+{
+    json_int_t context = (json_int_t)batcher_figures(&server->batcher).context;
     char date[32];
     strftime(date, sizeof date, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&(time_t){server->created}, &(struct tm){0}));
     return json_pack("{s:o, s:s, s:I, s:s, s:s, s:o, s:s, s:s, s:I, s:I}", "id",
@@ -32,47 +60,49 @@ json_t *status_model(const struct server *server)
                      "max_input_tokens", context - 1, "max_model_len", context);
 }
 
-static json_t *json_of_rank(const struct leader *leader, int rank, const json_t *report,
-                            const struct capacity *used)
+/* A rank that is loading has yet to tell most of this. */
+static json_t *json_of_rank(const json_t *report, const struct capacity *used)
 {
-    const struct plan *plan = &leader->stage.plan;
-    const size_t *bounds = plan->bounds + rank / plan->width;
-    const struct footprint *footprint = &leader->rooms[rank].footprint;
-    const char *state = json_member(report, "lost")                                           ? "lost"
-                        : json_number_value(json_member(report, "silence")) >= SILENT_SECONDS ? "silent"
-                                                                                              : "ready";
-    return json_pack(
-        "{s:o, s:O, s:s, s:O, s:O, s:I, s:I, s:O, s:I, s:I, s:f, s:O}", "host",
-        json_of_text(group_host(leader->group, rank)), "pid", json_member(report, "pid"), "state", state,
-        "device", json_member(report, "device"), "threads", json_member(report, "threads"), "first_layer",
-        (json_int_t)bounds[0], "layers", (json_int_t)(bounds[1] - bounds[0]), "weights_bytes",
-        json_member(report, "weights"), "cache_bytes", (json_int_t)cache_bytes(footprint, used),
-        "cache_limit_bytes", (json_int_t)cache_bytes(footprint, &leader->budget.capacity), "peak_memory",
-        json_number_value(json_member(report, "peak")) / 1e9, "links", json_member(report, "links"));
+    static const char *const numbers[][2] = {
+        {"pid", "pid"},       {"threads", "threads"},       {"first_layer", "first_layer"},
+        {"layers", "layers"}, {"weights_bytes", "weights"}, {"cache_limit_bytes", "cache_limit"}};
+    const struct room room = room_in(report);
+    json_t *links = json_member(report, "links");
+    json_t *rank = json_pack("{s:O, s:O, s:s, s:I, s:f, s:o}", "host", json_member(report, "host"), "state",
+                             json_member(report, "state"), "device",
+                             json_text(report, "device") ? json_text(report, "device") : "", "cache_bytes",
+                             (json_int_t)cache_bytes(&room.footprint, used), "peak_memory",
+                             json_number_value(json_member(report, "peak")) / 1e9, "links",
+                             links ? json_incref(links) : json_array());
+    for (size_t i = 0; i < COUNT_OF(numbers); i++)
+        json_object_set_new(rank, numbers[i][0],
+                            json_integer(json_integer_value(json_member(report, numbers[i][1]))));
+    if (!json_member(report, "pid"))
+        json_object_set_new(rank, "pid", json_null());
+    return rank;
 }
 
-static json_t *json_of_ranks(const struct leader *leader, const struct capacity *used)
+static json_t *json_of_ranks(const struct server *server, const struct capacity *used)
 {
-    json_t *reports = pulse_read(leader->stage.pulse), *ranks = json_array();
-    for (int rank = 0; rank < (int)json_array_size(reports); rank++)
-        list_add(ranks, json_of_rank(leader, rank, json_array_get(reports, rank), used));
+    json_t *reports = pulse_read(server_stage_settings(server)->pulse), *ranks = json_array();
+    for (size_t rank = 0; rank < json_array_size(reports); rank++)
+        list_add(ranks, json_of_rank(json_array_get(reports, rank), used));
     json_decref(reports);
     return ranks;
 }
 
 json_t *status_whole(struct server *server)
 {
-    const struct leader *leader = server_leader(server);
     struct batcher_figures figures = batcher_figures(&server->batcher);
     return json_pack(
-        "{s:s, s:o, s:s, s:b, s:I, s:I, s:I, s:I, s:I, s:f, s:f, s:I, s:I, s:o}", "version", YOKE_VERSION,
-        "model", json_of_text(server->settings->name), "status", status_health(server), "random_weights",
-        leader->stage.settings->random, "context", (json_int_t)leader->budget.context, "stages",
-        (json_int_t)leader->stage.plan.stages, "concurrency", (json_int_t)leader->budget.sequences, "running",
+        "{s:s, s:o, s:s, s:b, s:I, s:I, s:I, s:I, s:I, s:f, s:f, s:I, s:I, s:o, s:o}", "version",
+        YOKE_VERSION, "model", json_of_text(server->settings->name), "status", status_health(server),
+        "random_weights", server_stage_settings(server)->random, "context", (json_int_t)figures.context,
+        "stages", (json_int_t)figures.stages, "concurrency", (json_int_t)figures.sequences, "running",
         (json_int_t)figures.running, "waiting", (json_int_t)figures.waiting, "prompt_tps",
         round(figures.computed.rate * 10) / 10, "generation_tps", round(figures.generated.rate * 10) / 10,
         "cached_prompts", (json_int_t)figures.kept_prompts, "cached_tokens", (json_int_t)figures.kept_tokens,
-        "ranks", json_of_ranks(leader, &figures.used));
+        "ranks", json_of_ranks(server, &figures.used), "missing", status_missing(server));
 }
 
 static void describe(struct buffer *text, const char *name, const char *type, const char *help)
@@ -122,7 +152,7 @@ bool status_metrics(struct server *server, struct buffer *text)
     buffer_print(text,
                  "yoke_time_to_first_token_seconds_sum %.6f\nyoke_time_to_first_token_seconds_count %llu\n",
                  figures.first_token_seconds, (unsigned long long)figures.first_tokens);
-    json_t *ranks = json_of_ranks(server_leader(server), &figures.used);
+    json_t *ranks = json_of_ranks(server, &figures.used);
     add_rank_metrics(text, ranks);
     json_decref(ranks);
     return !text->failed;

@@ -26,14 +26,14 @@ static void tell(struct transaction *transaction, enum moment moment, struct rep
 
 static bool check_lengths(struct transaction *transaction, const struct order *order)
 {
-    const struct leader *leader = server_leader(transaction->server);
-    size_t context = leader->budget.context;
+    const struct model *model = server_model(transaction->server);
+    size_t context = batcher_figures(&transaction->server->batcher).context;
     for (const struct tokens *prompt = order->prompts; prompt < order->prompts + order->prompt_count;
          prompt++) {
         if (prompt->count == 0)
             return failure("the prompt is empty");
         if (prompt->count < context) {
-            if (!model_check_tokens(leader->stage.model, prompt->ids, prompt->count))
+            if (!model_check_tokens(model, prompt->ids, prompt->count))
                 return false;
             continue;
         }
@@ -42,7 +42,7 @@ static bool check_lengths(struct transaction *transaction, const struct order *o
         return failure(
             "prompt is too long: %zu tokens > %zu maximum; the maximum context length is %zu tokens%s",
             prompt->count, context - 1, context,
-            context < leader->stage.model->decoder.context ? ", which is what memory holds" : "");
+            context < model->decoder.context ? ", which is what memory holds" : "");
     }
     return true;
 }
@@ -65,9 +65,7 @@ bool transaction_begin(struct transaction *transaction, json_t *body)
             (struct reply){.index = i, .scores = json_array()};
     make_key(transaction->key);
     transaction->created = time(NULL);
-    transaction->status = 503;
-    transaction->joined = server_check_ranks(server, HOPELESS_SECONDS) &&
-                          batcher_join(&server->batcher, transaction->task, &transaction->status);
+    transaction->joined = batcher_join(&server->batcher, transaction->task, &transaction->status);
     if (!transaction->joined)
         return false;
     transaction->status = 200;

@@ -39,7 +39,8 @@ def test_64_greedy_tokens(real_model, reference, split):
 def test_nvfp4_gives_the_same_bits_on_a_pipeline(real_model, reference):
     alone = logits(real_model, reference[0], "--quantize", "nvfp4", "--threads", 1)
     assert np.array_equal(
-        logits(real_model, reference[0], "--quantize", "nvfp4", "--ranks", 4, "--pipeline", "--threads", 2), alone
+        logits(real_model, reference[0], "--quantize", "nvfp4", "--ranks", 4, "--pipeline", "--threads", 2),
+        alone,
     )
 
 

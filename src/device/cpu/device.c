@@ -39,7 +39,8 @@ struct device *device_create(const struct device_settings *settings)
         error_set("keys and values can have 16, 8 or 4 bits, not %zu", bits);
         return NULL;
     }
-    struct machine machine = {.kernels = kernels_choose(), .precise = settings->precise};
+    struct machine machine = {
+        .kernels = kernels_choose(), .vigil = settings->vigil, .precise = settings->precise};
     machine.cache_bits = bits ? bits : settings->precise ? 32 : 16;
     struct device *device = machine.kernels ? allocate(1, sizeof *device) : NULL;
     if (!device || !(machine.pool = pool_create_seated(settings->threads, settings->seating))) {
@@ -95,8 +96,14 @@ bool device_load(struct device *device, const struct part *part)
         if (is_computed(part, array) && array->weight && !find_matrix(device, array->weight))
             size += matrix_describe(&shelf->matrices[shelf->count++], array->weight);
     }
+    if (shelf->count == 0) {
+        device->shelves = shelf->next;
+        free(shelf);
+        return true;
+    }
     return pool_map(device->machine.pool, &shelf->memory, size) &&
-           matrices_load(shelf->matrices, shelf->count, shelf->memory.data, device->machine.pool);
+           matrices_load(shelf->matrices, shelf->count, shelf->memory.data, device->machine.pool,
+                         device->machine.vigil);
 }
 
 struct limits device_measure(const struct device *device)
@@ -370,6 +377,7 @@ struct exchange program_advance(struct program *program)
         double start = program->observer ? clock_now() : 0;
         run_instruction(&program->machine, instruction,
                         program->next < program->count ? &program->instructions[program->next] : NULL);
+        vigil_advance(program->machine.vigil);
         if (program->observer)
             program->observer(program->context, instruction->array, start, clock_now());
     }

@@ -25,6 +25,7 @@ struct instruction {
 struct machine {
     const struct kernels *kernels;
     struct pool *pool;
+    struct vigil *vigil;
     bool precise;
     size_t cache_bits; /* of keys and values */
     const struct step *step;

@@ -119,30 +119,40 @@ void pack_strip(const struct layout *layout, const struct rows *rows, uint8_t *s
     }
 }
 
+struct filling {
+    struct matrix *matrix;
+    struct vigil *vigil;
+};
+
 static bool take_batch(void *context, size_t index, size_t first_row, const struct rows *rows)
 {
-    struct matrix *matrix = context;
+    const struct filling *filling = context;
+    struct matrix *matrix = filling->matrix;
     size_t strip = index * matrix->strips + first_row / STRIP;
     pack_strip(&matrix->layout, rows, matrix->data + strip * matrix->strip_bytes);
     for (size_t row = 0; row < rows->count; row++)
         matrix->factors[strip * STRIP + row] =
             (rows->format.factored ? rows->factors[row] : 1) * layout_unit(&rows->format);
-    return true;
+    return vigil_advance(filling->vigil);
 }
 
-bool matrices_load(struct matrix *matrices, size_t count, uint8_t *memory, struct pool *pool)
+bool matrices_load(struct matrix *matrices, size_t count, uint8_t *memory, struct pool *pool,
+                   struct vigil *vigil)
 {
     struct weight_stream *streams = allocate(count, sizeof *streams);
-    for (size_t i = 0; streams && i < count; i++) {
+    struct filling *fillings = allocate(count, sizeof *fillings);
+    for (size_t i = 0; streams && fillings && i < count; i++) {
         struct matrix *matrix = &matrices[i];
         size_t size = matrix_describe(matrix, matrix->weight);
         matrix->data = memory;
         matrix->factors =
             (float *)(memory + weight_matrices(matrix->weight) * matrix->strips * matrix->strip_bytes);
-        streams[i] = (struct weight_stream){matrix->weight, take_batch, matrix};
+        fillings[i] = (struct filling){matrix, vigil};
+        streams[i] = (struct weight_stream){matrix->weight, take_batch, &fillings[i]};
         memory += size;
     }
-    bool ok = streams && weights_stream(streams, count, pool);
+    bool ok = streams && fillings && weights_stream(streams, count, pool);
+    free(fillings);
     free(streams);
     return ok;
 }

@@ -1,6 +1,7 @@
 /* A weight in the CPU's layout. */
 #pragma once
 
+#include "base/vigil.h"
 #include "device/cpu/layout.h"
 #include "weights/weight.h"
 
@@ -16,7 +17,8 @@ struct matrix {
 size_t matrix_describe(struct matrix *matrix, const struct weight *weight);
 
 /* Reads the weights, one after another, into that many zeroed bytes, aligned to a line. */
-bool matrices_load(struct matrix *matrices, size_t count, uint8_t *memory, struct pool *pool);
+bool matrices_load(struct matrix *matrices, size_t count, uint8_t *memory, struct pool *pool,
+                   struct vigil *vigil);
 
 /* Lays a batch out as one zeroed strip. */
 void pack_strip(const struct layout *layout, const struct rows *rows, uint8_t *strip);
