@@ -14,6 +14,7 @@ but a remote command gets none of the test's environment, and neither host reach
 Nothing outside the two namespaces is changed, and they vanish with their last process.
 """
 
+import ctypes
 import itertools
 import os
 import shlex
@@ -22,7 +23,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,30 @@ class Namespace:
     def shell(self, script):
         return run(*self.enter, "sh", "-ec", script, env={"PATH": PATH}).stdout
 
+    def start_sshd(self, folder):
+        """With the folder of TwoHosts.write_settings. It insists on /run/sshd, so it gets a /run of its own."""
+        script = 'mount -t tmpfs none /run && mkdir -m 755 /run/sshd && exec "$0" -D -e -f "$1"'
+        program, log = shutil.which("sshd", path=PATH), folder / f"sshd-{self.holder.pid}.log"
+        with log.open("w") as errors:
+            sshd = subprocess.Popen(
+                [*self.enter, "unshare", "--mount", "sh", "-c", script, program, folder / "sshd_config"],
+                stderr=errors,
+            )
+        eventually(lambda: log.read_text().count("listening") == 2 or sshd.poll() is not None)
+        assert sshd.poll() is None, log.read_text()
+        return sshd
+
+    @contextmanager
+    def entered(self):
+        """Moves the calling thread in here, and with it the threads and programs that it starts."""
+        setns = ctypes.CDLL(None).setns
+        with open("/proc/thread-self/ns/net") as home, open(f"/proc/{self.holder.pid}/ns/net") as inside:
+            assert setns(inside.fileno(), 0) == 0
+            try:
+                yield
+            finally:
+                assert setns(home.fileno(), 0) == 0
+
     def processes(self):
         """The command lines of the live processes in here, by id."""
         found = {}
@@ -74,6 +99,7 @@ class Namespace:
                 if os.readlink(folder / "ns/net") == self.identity:
                     found[int(folder.name)] = (folder / "cmdline").read_text(errors="replace")
         del found[self.holder.pid]
+        found.pop(os.getpid(), None)
         return found
 
     def close(self):
@@ -96,16 +122,7 @@ class TwoHosts:
             side.ip("link set cable up")
         self.write_settings(folder)
         self.path = f"{folder}/bin:{PATH}"
-        # sshd insists on /run/sshd, so it gets a /run of its own.
-        script = 'mount -t tmpfs none /run && mkdir -m 755 /run/sshd && exec "$0" -D -e -f "$1"'
-        sshd, log = shutil.which("sshd", path=PATH), folder / "sshd.log"
-        with log.open("w") as errors:
-            self.sshd = subprocess.Popen(
-                [*far.enter, "unshare", "--mount", "sh", "-c", script, sshd, folder / "sshd_config"],
-                stderr=errors,
-            )
-        eventually(lambda: log.read_text().count("listening") == 2 or self.sshd.poll() is not None)
-        assert self.sshd.poll() is None, log.read_text()
+        self.sshd = far.start_sshd(folder)
 
     @staticmethod
     def write_settings(folder):

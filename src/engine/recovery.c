@@ -11,12 +11,11 @@
  * at the roll. */
 static const double ANSWER_SECONDS = 2, VERDICT_SECONDS = 0.3, NAP_SECONDS = 0.005;
 
-/* In timeouts: the longest pause between attempts, the longest time on the bench, how long a refusal stands,
- * and after how long a service a host's strikes are forgotten. */
-enum { LONGEST_PAUSE = 3, LONGEST_BENCH = 64, REFUSAL_STANDS = 6, FORGIVEN_AFTER = 6 };
+/* In timeouts: the longest pause between attempts, the longest time on the bench, and how long a refusal stands. */
+enum { LONGEST_PAUSE = 3, LONGEST_BENCH = 64, REFUSAL_STANDS = 6 };
 
-/* A host goes to the bench with its third strike. A failure to join costs every request a long wait, so it
- * counts as several. */
+/* A host with more strikes than the first goes to the bench, and each timeout of service takes one off. A failure to
+ * join costs every request a long wait, so it counts as several. */
 enum { STRIKES_ALLOWED = 2, STRIKES_FOR_JOINING = 4 };
 
 PRINTF_LIKE(2) static void tell(const struct recovery *self, const char *format, ...)
@@ -105,14 +104,14 @@ static int place_of(const struct recovery *self, int rank)
     return place;
 }
 
-static void strike(struct recovery *self, int place, size_t count)
+static void strike(struct recovery *self, int place, double count)
 {
     struct place_record *record = &self->places[place];
     record->strikes += count;
     if (record->strikes > STRIKES_ALLOWED)
         record->benched_until =
             clock_now() +
-            self->timeout * fmin(exp2((double)(record->strikes - STRIKES_ALLOWED - 1)), LONGEST_BENCH);
+            self->timeout * fmin(exp2(record->strikes - STRIKES_ALLOWED - 1), LONGEST_BENCH);
 }
 
 /* Followers are killed before the links close, so that they have no time to complain. */
@@ -143,9 +142,8 @@ static void go_down(struct recovery *self)
 {
     double served = (clock_now() - self->up_since) / self->timeout;
     self->streak = served < 1 ? self->streak : 0;
-    for (int place = 1; served >= FORGIVEN_AFTER && place < self->place_count; place++)
-        if (self->places[place].serves)
-            self->places[place].strikes = 0;
+    for (struct place_record *record = self->places; record < self->places + self->place_count; record++)
+        record->strikes -= record->serves ? fmin(served, record->strikes) : 0;
     self->hopeless_at = clock_now() + self->timeout;
     self->down = true;
 }

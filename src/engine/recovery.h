@@ -15,7 +15,7 @@ struct recovery_settings {
 struct place_record {
     bool serves;  /* it is a rank of the latest job */
     bool refused; /* it was one of the last ranks that could not load the model */
-    size_t strikes;
+    double strikes;
     double benched_until; /* it is used before that only if the others cannot do without */
 };
 

@@ -196,7 +196,7 @@ def endless(tiny_copy, request):
     model = tiny_copy("llama", text=True)
     tiny.edit_config(model, max_position_embeddings=2**20)
     command = [YOKE, "generate", "--model", model, "-m", "-1", "--temp", "1", "--ranks", "3"]
-    command += ["--split", request.param]
+    command += ["--split", request.param, "--restarts", "0"]
     job = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True)
     job.stdout.read(1)
     family = psutil.Process(job.pid).children(recursive=True)
@@ -209,7 +209,7 @@ def endless(tiny_copy, request):
 
 
 @pytest.mark.parametrize("rank", "012")
-def test_a_dead_rank_ends_the_job_and_is_named(endless, rank):
+def test_without_restarts_a_dead_rank_ends_the_job_and_is_named(endless, rank):
     job, ranks = endless
     ranks[rank].kill()
     assert f"rank {rank}" in job.communicate(timeout=60)[1].decode()

@@ -152,8 +152,8 @@ def test_health_is_green_only_while_every_rank_answers(endless):
 
 
 @pytest.mark.parametrize("split", ["pipeline", "tensor"])
-def test_a_dead_rank_fails_its_requests_and_the_server(endless, split):
-    with serving(endless, *SPLITS[split]) as server:
+def test_without_restarts_a_dead_rank_fails_its_requests_and_the_server(endless, split):
+    with serving(endless, *SPLITS[split], "--restarts", 0) as server:
         connection = server.send(PATH, FOREVER)
         os.kill(server.await_status(running=1)["ranks"][1]["pid"], signal.SIGKILL)
         response = connection.getresponse()

@@ -1,0 +1,215 @@
+"""Seeded faults against a server on four hosts, while eight clients stream from it.
+
+Each host is a network namespace with a cable to each of two switches, and all but the first run a real sshd.
+CHAOS_FAULTS and CHAOS_SEED choose a longer run or another, and `pytest -s` shows what happened.
+"""
+
+import itertools
+import json
+import os
+import random
+import signal
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+
+import pytest
+from hosts import PATH, PROGRAMS, Namespace, TwoHosts, eventually, require_namespaces
+from serving import serving
+
+FAULTS, SEED = int(os.environ.get("CHAOS_FAULTS", 0)), int(os.environ.get("CHAOS_SEED", 1))
+KINDS, PHASES = ["kill", "freeze", "cut", "partition"], ["load", "prompt", "decode"]
+HOSTS, CLIENTS, TIMEOUT, PATIENCE = 4, 8, 1, 120
+SWITCHES = ["red", "blue"]
+
+# Large enough to be caught loading. Without a tokenizer, a reply's text is its ids.
+CONFIG = {
+    "model_type": "llama",
+    "hidden_size": 256,
+    "intermediate_size": 768,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "vocab_size": 16384,
+    "max_position_embeddings": 1024,
+    "tie_word_embeddings": False,
+}
+
+
+def address(host, switch):
+    return f"10.80.{SWITCHES.index(switch)}.{host + 1}"
+
+
+class Cluster:
+    def __init__(self, stack, folder):
+        self.room, *self.hosts = [stack.enter_context(closing(Namespace())) for _ in range(HOSTS + 1)]
+        for switch in SWITCHES:
+            self.room.ip(f"link add {switch} up type bridge mcast_snooping 0")
+            for number, host in enumerate(self.hosts):
+                self.room.join(f"{switch}{number}", host, switch, f"up master {switch}")
+                host.shell(f"ip address add {address(number, switch)}/24 dev {switch}; ip link set {switch} up")
+                host.ip("link set lo up")
+        eventually(lambda: self.room.shell("bridge link").count("forwarding") == HOSTS * len(SWITCHES))
+        TwoHosts.write_settings(folder)
+        self.daemons = {host.start_sshd(folder).pid for host in self.hosts[1:]}
+        self.environment = os.environ | {"PATH": f"{folder}/bin:{PATH}"}
+        self.hostfile = folder / "hosts.json"
+        ips = [[address(host, switch) for switch in SWITCHES] for host in range(HOSTS)]
+        self.hostfile.write_text(json.dumps([{"ssh": each[0], "ips": each} for each in ips]))
+
+    def processes(self, host):
+        return {pid: words for pid, words in self.hosts[host].processes().items() if pid not in self.daemons}
+
+    def ranks(self, host):
+        return [pid for pid, words in self.processes(host).items() if "\0server\0" in words]
+
+    @contextmanager
+    def unplugged(self, cables):
+        """Packets vanish, and neither end is told."""
+        self.room.shell(";".join(f"bridge link set dev {switch}{host} state 0" for host, switch in cables))
+        yield
+        self.room.shell(";".join(f"bridge link set dev {switch}{host} state 3" for host, switch in cables))
+
+
+def send(pids, number):
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def streamed(server, request, heard=lambda: None):
+    with closing(server.send("/v1/completions", request | {"stream": True})) as connection:
+        response, text, last = connection.getresponse(), "", None
+        assert response.status == 200, response.read()
+        for line in response:
+            if line.startswith(b"data: {"):
+                last = json.loads(line[6:])
+                assert "error" not in last, last
+                text += last["choices"][0]["text"]
+                heard()
+        assert last["choices"][0]["finish_reason"] == "length"
+        return text.split()
+
+
+class Clients:
+    def __init__(self, server, requests):
+        self.server, self.requests = server, requests
+        self.phases, self.replies = [None] * CLIENTS, []
+        self.open, self.over = threading.Event(), False
+
+    def work(self, client):
+        chance = random.Random(client)
+        while self.open.wait() and not self.over:
+            number = chance.randrange(len(self.requests))
+            self.phases[client] = "prompt"
+            reply = streamed(self.server, self.requests[number], lambda: self.phases.__setitem__(client, "decode"))
+            self.phases[client] = None
+            self.replies.append((number, reply))
+
+
+class Chaos:
+    def __init__(self, cluster, clients, futures):
+        self.cluster, self.clients, self.futures = cluster, clients, futures
+        self.chance, self.counts = random.Random(SEED), Counter()
+
+    def states(self):
+        for future in self.futures:
+            assert not future.done(), future.exception()
+        return [rank["state"] for rank in self.clients.server.json("/status")["ranks"]]
+
+    def gather(self):
+        """Hosts are taken back between requests."""
+        if self.states() != ["ready"] * HOSTS:
+            self.clients.open.clear()
+            eventually(lambda: self.states() == ["ready"] * HOSTS, PATIENCE)
+            self.clients.open.set()
+
+    def reach(self, phase):
+        """Loading follows a kill, and is short, so that may take several."""
+        while phase == "load":
+            self.gather()
+            send(self.cluster.ranks(self.chance.randrange(1, HOSTS)), signal.SIGKILL)
+            self.counts["kill", "to bring on a load"] += 1
+            deadline = time.monotonic() + 5 * TIMEOUT
+            while time.monotonic() < deadline:
+                if "loading" in self.states()[1:]:
+                    return
+        eventually(lambda: set(self.states()) == {"ready"} and phase in self.clients.phases, PATIENCE)
+
+    def fault(self, kind, phase):
+        chance, cluster = self.chance, self.cluster
+        host, whole_host = chance.randrange(1, HOSTS), chance.random() < 0.3
+        seconds = TIMEOUT * chance.choice([0.3, 1.5, 2.5])
+        self.reach(phase)
+        pids = list(cluster.processes(host)) if whole_host else cluster.ranks(host)
+        if kind == "kill":
+            send(pids, signal.SIGKILL)
+        elif kind == "freeze":
+            send(pids, signal.SIGSTOP)
+            time.sleep(seconds)
+            send(pids, signal.SIGCONT)
+        else:
+            hosts = chance.sample(range(HOSTS), 1 + (kind == "partition" and whole_host))
+            switches = SWITCHES if kind == "partition" else [chance.choice(SWITCHES)]
+            with cluster.unplugged(list(itertools.product(hosts, switches))):
+                time.sleep(seconds)
+        self.counts[kind, phase] += 1
+
+    def run(self, count):
+        """Kinds and phases both take turns, and as their counts are coprime, every pair comes up."""
+        for kind, phase, _ in zip(itertools.cycle(KINDS), itertools.cycle(PHASES), range(count)):
+            self.fault(kind, phase)
+            if self.chance.random() < 0.8:
+                self.gather()
+            time.sleep(TIMEOUT * self.chance.choice([0, 0.1, 1.1]))
+        self.gather()
+
+
+@pytest.mark.races
+@pytest.mark.parametrize(("split", "faults"), [("pipeline", 6), ("tensor", 4)])
+def test_no_token_is_lost_or_repeated_and_no_process_left(tmp_path, split, faults):
+    require_namespaces([*PROGRAMS, "bridge"])
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    chance = random.Random(SEED)
+    requests = [
+        {
+            "prompt": [chance.randrange(256) for _ in range(chance.randrange(20, 300))],
+            "max_tokens": chance.randrange(20, 100),
+            "temperature": 1,
+            "seed": number,
+        }
+        for number in range(12)
+    ]
+    with ExitStack() as stack:
+        cluster = Cluster(stack, tmp_path)
+        flags = ["--random-weights", "--quantize", "nvfp4", "--hostfile", cluster.hostfile, "--split", split]
+        flags += ["--threads", 1, "--timeout", TIMEOUT, "--restarts", 50, "--prompt-cache-size", 2]
+        with (
+            cluster.hosts[0].entered(),
+            serving(tmp_path, *flags, env=cluster.environment) as server,
+            ThreadPoolExecutor(CLIENTS) as pool,
+        ):
+            expected = list(pool.map(lambda request: streamed(server, request), requests))
+            clients = Clients(server, requests)
+            chaos = Chaos(cluster, clients, [pool.submit(clients.work, client) for client in range(CLIENTS)])
+            try:
+                clients.open.set()
+                chaos.run(FAULTS or faults)
+            finally:
+                clients.over = True
+                clients.open.set()
+                (tmp_path / "server.log").write_text(log := server.stderr)
+            for future in chaos.futures:
+                future.result(PATIENCE)
+        with suppress(AssertionError):
+            eventually(lambda: not any(map(cluster.processes, range(HOSTS))), PATIENCE)
+        assert [cluster.processes(host) for host in range(HOSTS)] == [{}] * HOSTS
+
+    equal = sum(reply == expected[number] for number, reply in clients.replies)
+    plans = Counter(line for line in log.splitlines() if "running on" in line)
+    print(f"\n{dict(chaos.counts)}\n{dict(plans)}\n{equal} of {len(clients.replies)} replies were equal")
+    assert plans and len(clients.replies) >= CLIENTS
+    assert all(len(reply) == requests[number]["max_tokens"] for number, reply in clients.replies)
+    assert split == "tensor" or equal == len(clients.replies)
