@@ -2,6 +2,7 @@
 BUILD ?= build
 VENV ?= .venv
 PREFIX ?= /usr/local
+FUZZ_SECONDS ?= 60
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 # Homebrew keeps clang-tidy off the path.
@@ -15,7 +16,7 @@ sources = $(shell find $(wildcard include src tests examples bench scripts) -nam
 can_cross := $(shell { [ `uname -m` = x86_64 ] && command -v apt-get && scripts/packages.sh check cross; } \
     >/dev/null 2>&1 && echo yes)
 
-.PHONY: all setup demo test lint format sanitize cross install package clean python cross-setup
+.PHONY: all setup demo test lint format sanitize races fuzz cross install package clean python cross-setup
 .NOTPARALLEL:
 
 all:
@@ -43,6 +44,23 @@ sanitize:
 	$(configure) $(BUILD)/sanitize -DYOKE_TESTS=ON -DYOKE_SANITIZE=address,undefined
 	$(compile) $(BUILD)/sanitize -j $(JOBS) --target unit_tests
 	ctest --test-dir $(BUILD)/sanitize -j $(JOBS) --output-on-failure --no-tests=error
+
+# The thread sanitizer cannot start where the kernel spreads addresses widely.
+races: fixed_addresses = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+races: export TSAN_OPTIONS = halt_on_error=1 abort_on_error=1 second_deadlock_stack=1
+races: python
+	@scripts/packages.sh install build test races
+	$(configure) $(BUILD)/races -DYOKE_TESTS=ON -DYOKE_SANITIZE=thread
+	$(compile) $(BUILD)/races -j $(JOBS) --target race_tests
+	$(fixed_addresses) ctest --test-dir $(BUILD)/races -R 'test_pool|^comm/' --output-on-failure --no-tests=error
+	YOKE_BUILD=$(BUILD)/races $(fixed_addresses) $(VENV)/bin/python -m pytest -m races $(PYTEST_FLAGS)
+
+fuzz:
+	@scripts/packages.sh install build python test fuzz
+	$(configure) $(BUILD)/fuzz -DYOKE_TESTS=ON -DYOKE_SANITIZE=address,undefined,fuzzer-no-link \
+	    -DCMAKE_C_COMPILER=clang -DCMAKE_BUILD_TYPE=None
+	$(compile) $(BUILD)/fuzz -j $(JOBS) --target fuzzer
+	python3 scripts/fuzz.py $(BUILD)/fuzz $(FUZZ_TARGETS) --seconds $(FUZZ_SECONDS) --jobs $(JOBS)
 
 cross: cross-setup
 	$(compile) $(BUILD)/aarch64 -j $(JOBS) --target yoke_program device_test_kernels

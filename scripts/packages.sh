@@ -3,9 +3,9 @@
 # packages.sh libraries GROUP...: lists the packages of their libraries.
 set -eu
 
-# A need is a program, a library (.pc), a header (.h), a file of the compiler's (.so), a Python module (.py) or
-# a verbs driver (.driver). A dash stands where the system brings the thing along, or this script cannot
-# provide it.
+# A need is a program, a library (.pc), a header (.h), a file of the compiler's (.so), one of clang's (.runtime),
+# a Python module (.py) or a verbs driver (.driver). A dash stands where the system brings the thing along, or
+# this script cannot provide it.
 table() {
     cat <<'END'
 group    need                  apt-get               dnf               pacman      brew
@@ -27,6 +27,10 @@ test     ps                    procps                procps-ng         procps-ng
 test     ssh                   openssh-client        openssh-clients   openssh     -
 sanitize libasan.so            -                     libasan           -           -
 sanitize libubsan.so           -                     libubsan          -           -
+races    libtsan.so            -                     libtsan           -           -
+fuzz     clang                 clang                 clang             clang       -
+fuzz     llvm-symbolizer       llvm                  llvm              llvm        -
+fuzz     fuzzer.runtime        libclang-rt-dev       compiler-rt       compiler-rt -
 lint     clang-format          clang-format          clang-tools-extra clang       llvm
 lint     clang-tidy            clang-tidy            clang-tools-extra clang       llvm
 network  sshd                  openssh-server        openssh-server    openssh     -
@@ -51,6 +55,7 @@ present() {
     *.py) python3 -c "import ${1%.py}" ;;
     *.driver) [ -e "/etc/libibverbs.d/$1" ] ;;
     *.so) [ -e "$(cc -print-file-name="$1")" ] ;;
+    *.runtime) ls "$(clang -print-runtime-dir)/libclang_rt.${1%.runtime}"* ;;
     *) command -v "$1" || [ -x "/usr/sbin/$1" ] ;;
     esac >/dev/null 2>&1
 }

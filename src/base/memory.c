@@ -8,6 +8,16 @@
 #include <string.h>
 #include <sys/mman.h>
 
+/* The address sanitizer takes a block for one allocation, unless it is told of gaps between the parts. */
+#ifdef YOKE_ADDRESS_SANITIZER
+#include <sanitizer/asan_interface.h>
+enum { ARENA_GAP = alignof(max_align_t) };
+#else
+#define ASAN_POISON_MEMORY_REGION(start, size) (void)0
+#define ASAN_UNPOISON_MEMORY_REGION(start, size) (void)0
+enum { ARENA_GAP = 0 };
+#endif
+
 enum { ARENA_BLOCK = 64 << 10 };
 
 struct arena_block {
@@ -64,17 +74,19 @@ void *arena_allocate(struct arena *arena, size_t count, size_t size)
         return out_of_memory(count, size);
     size_t bytes = round_up(count * size, alignof(max_align_t));
     struct arena_block *block = arena->last;
-    if (!block || block->capacity - block->used < bytes) {
-        size_t capacity = larger(bytes, ARENA_BLOCK);
+    if (!block || block->capacity - block->used < bytes + ARENA_GAP) {
+        size_t capacity = larger(bytes + ARENA_GAP, ARENA_BLOCK);
         block = allocate(1, sizeof *block + capacity);
         if (!block)
             return NULL;
         block->previous = arena->last;
         block->capacity = capacity;
         arena->last = block;
+        ASAN_POISON_MEMORY_REGION(block->data, capacity);
     }
     void *memory = block->data + block->used;
-    block->used += bytes;
+    ASAN_UNPOISON_MEMORY_REGION(memory, count * size);
+    block->used += bytes + ARENA_GAP;
     arena->size += bytes;
     return memory;
 }

@@ -122,5 +122,6 @@ bool plan_from_json(struct plan *plan, const json_t *json, const struct model *m
     }
     for (size_t rank = 0; ok && rank < ranks; rank++)
         ok = is_share(plan->shares[rank] = json_number_value(json_array_get(shares, rank)));
-    return ok || failure("rank 0 sent a plan that makes no sense");
+    return (ok && plan->bounds[plan->stages] == model->decoder.layers) ||
+           failure("rank 0 sent a plan that makes no sense");
 }

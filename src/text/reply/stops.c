@@ -54,7 +54,8 @@ bool stops_pass(struct stops *stops, struct span text)
     size_t at = 0;
     for (; at < text.size && !stops->found; at++) {
         size_t open = 0, whole = 0;
-        for (struct stop *stop = stops->items; stop < stops->items + stops->count; stop++) {
+        for (size_t i = 0; i < stops->count; i++) {
+            struct stop *stop = &stops->items[i];
             stop->matched = extend(stop, stop->matched, text.data[at]);
             open = larger(open, stop->matched);
             if (stop->matched == stop->text.size && stop->matched > whole) {

@@ -1,0 +1,12 @@
+/* Whether a part can compute what another rank asks of it. Devices take that for granted. The runs must
+ * already be within the capacity. */
+#pragma once
+
+#include "graph/graph.h"
+#include "graph/step.h"
+
+/* Fails unless each run lists all pages that its attention will read. */
+bool part_check_step(const struct part *part, const struct step *step);
+
+/* Fails unless the operation at this place in the part has a cache with records for the run. */
+bool part_check_cache(const struct part *part, size_t place, const struct run *run);

@@ -1,0 +1,35 @@
+/* Sections: a JSON Schema; a text to match; a marker, with which strings are bare. */
+#include "fuzz/walk.h"
+
+static void check_document(const struct buffer *text)
+{
+    json_error_t error;
+    json_t *value = json_loadb(text->data, text->size, JSON_DECODE_ANY | JSON_ALLOW_NUL, &error);
+    require(value || json_error_code(&error) == json_error_null_byte_in_key);
+    json_decref(value);
+}
+
+bool fuzz_grammar(const struct input *input)
+{
+    json_t *schema = section_json(input->sections[0]);
+    if (!schema)
+        return false;
+    struct span marker = input->sections[2];
+    bool bare = marker.data[0] && valid_size(marker) == marker.size;
+    struct grammar *grammar = grammar_create();
+    bool compiled =
+        attempt(grammar_finish(grammar, bare ? grammar_bare_json(grammar, schema, schema, marker.data)
+                                             : grammar_json(grammar, schema, schema)));
+    json_decref(schema);
+    struct buffer text = {0};
+    if (compiled)
+        follow_text(grammar, input->sections[1]);
+    if (compiled && walk(grammar, input->seed, &text)) {
+        require(is_utf8(&text));
+        if (!bare)
+            check_document(&text);
+    }
+    buffer_free(&text);
+    grammar_free(grammar);
+    return compiled;
+}

@@ -1,0 +1,119 @@
+/* Sections: config.json; the header of model.safetensors, without which weights are random; how to run it.
+ *
+ * An entry of the header may be short for one that follows the one before: ["F32", 8, 32]. */
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/random.h"
+#include "cluster/planner.h"
+#include "fuzz/harness.h"
+
+enum { LARGEST_RUN = 1 << 20, MOST_WALKED = 2000, STEP_ROWS = 3 };
+
+static json_t *spell_out(const json_t *entry, json_int_t *end)
+{
+    json_t *shape = json_copy((json_t *)entry);
+    json_array_remove(shape, 0);
+    const char *type = json_string_value(json_array_get(entry, 0));
+    uint64_t size = type ? dtype_size(dtype_named(type)) : 0;
+    for (size_t i = 0; i < json_array_size(shape); i++)
+        size *= json_integer_value(json_array_get(shape, i));
+    json_int_t start = *end;
+    *end += (json_int_t)(size % LARGEST_RUN);
+    return json_pack("{ss? so s[II]}", "dtype", type, "shape", shape, "data_offsets", start, *end);
+}
+
+static void put_weights(struct span section, uint64_t seed)
+{
+    json_t *header = section_json(section), *entry;
+    json_int_t size = 0;
+    const char *name;
+    json_object_foreach(header, name, entry)
+    {
+        if (json_is_array(entry))
+            json_object_set_new(header, name, spell_out(entry, &size));
+    }
+    struct buffer file = {0};
+    buffer_extend(&file, sizeof(uint64_t));
+    require(json_is_object(header) ? json_append(&file, header)
+                                   : buffer_append(&file, section.data, section.size));
+    memcpy(file.data, &(uint64_t){file.size - sizeof(uint64_t)}, sizeof(uint64_t));
+    require(buffer_extend(&file, size));
+    memset(file.data + file.size - size, (uint8_t)seed, size);
+    scratch_put("model.safetensors", (struct span){file.data, file.size});
+    buffer_free(&file);
+    json_decref(header);
+}
+
+/* Exchanges bring nothing from the other ranks, which changes only the numbers. */
+static void run_part(struct device *device, const struct part *part)
+{
+    const struct page_table table = {0, 1, &(uint32_t){0}};
+    const struct run run = {.count = STEP_ROWS, .wanted = 1, .tables = {table, table}};
+    const struct step step = {STEP_ROWS, (int32_t[STEP_ROWS]){0}, 1, &run};
+    struct program *program = NULL;
+    if (attempt(device_load(device, part)) &&
+        attempt(program = program_create(device, part, &(struct capacity){STEP_ROWS, 1, {1, 1}}, NULL)))
+        for (program_start(program, &step); program_advance(program).items;)
+            continue;
+    program_free(program);
+}
+
+static void run_portion(const struct model *model, const struct plan *plan, size_t rank,
+                        struct device *device)
+{
+    struct portion portion;
+    struct footprint layers, head;
+    bool small = attempt(plan_portion(plan, model, rank, &portion)) &&
+                 attempt(portion_footprint(&portion, device, STEP_ROWS, &layers, &head)) &&
+                 parts_cost(portion.parts, COUNT_OF(portion.parts)).weight_bytes < LARGEST_RUN &&
+                 layers.scratch + head.scratch + layers.padding + head.padding < 4 * LARGEST_RUN &&
+                 cache_bytes(&layers, &(struct capacity){STEP_ROWS, 1, {1, 1}}) < LARGEST_RUN;
+    for (size_t i = 0; small && i < COUNT_OF(portion.parts) && portion.parts[i].output; i++)
+        run_part(device, &portion.parts[i]);
+    portion_free(&portion);
+}
+
+static void plan_and_run(const struct model *model, const json_t *options, uint64_t seed)
+{
+    static struct cluster cluster;
+    size_t ranks = 1 + ((size_t)json_integer_value(json_member(options, "ranks")) - 1) % 4;
+    require(cluster_describe(&cluster, "4xdgx-spark", NULL));
+    cluster.count = ranks;
+    struct device_settings settings = {.threads = 1,
+                                       .precise = json_is_true(json_member(options, "precise")),
+                                       .kv_bits = json_integer_value(json_member(options, "kv_bits"))};
+    struct wishes wishes = {.split = json_text(options, "split"),
+                            .experts = json_text(options, "experts"),
+                            .shares = json_text(options, "shares"),
+                            .load = {1, 0},
+                            .rows = STEP_ROWS};
+    struct device *device;
+    struct ledger ledger = {0};
+    struct outlook outlook;
+    if (attempt(device = device_create(&settings)) &&
+        attempt(ledger_open(&ledger, model, device, STEP_ROWS)) &&
+        attempt(planner_choose(&ledger, &cluster, &wishes, &outlook)))
+        run_portion(model, &outlook.scheme.plan, random_mix(seed) % ranks, device);
+    ledger_close(&ledger);
+    device_free(device);
+}
+
+bool fuzz_model(const struct input *input)
+{
+    json_t *options = section_json(input->sections[2]);
+    struct model_source source = {scratch_folder(), input->sections[1].size == 0,
+                                  json_text(options, "quantize"), json_text(options, "except")};
+    scratch_put("config.json", input->sections[0]);
+    if (!source.random)
+        put_weights(input->sections[1], input->seed);
+    struct model *model;
+    bool opened = attempt(model = model_open(&source));
+    if (opened && model->graph->count < MOST_WALKED)
+        plan_and_run(model, options, input->seed);
+    model_close(model);
+    json_decref(options);
+    return opened;
+}

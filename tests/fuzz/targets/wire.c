@@ -1,0 +1,200 @@
+/* A JSON object, with a member for each kind of message to read. Those of words are nested lists of them. */
+#include <stdlib.h>
+
+#include "cluster/channel.h"
+#include "engine/caches.h"
+#include "engine/parcel.h"
+#include "fuzz/harness.h"
+#include "graph/admission.h"
+
+enum { FILE_BYTES = 600, FILE_BYTE = 'w' };
+
+/* The first has a recurrent state, and the second a window. */
+static const char *const CONFIGS[] = {
+    "{\"model_type\": \"qwen3_5_text\", \"full_attention_interval\": 2, \"linear_num_key_heads\": 1, "
+    "\"linear_num_value_heads\": 1, \"linear_key_head_dim\": 4, \"linear_value_head_dim\": 4}",
+    "{\"model_type\": \"qwen2\", \"use_sliding_window\": true, \"sliding_window\": 70, "
+    "\"max_window_layers\": 1}"};
+
+static struct stage *stage_of(size_t kind)
+{
+    static struct stage stages[COUNT_OF(CONFIGS)];
+    struct stage *stage = &stages[kind];
+    if (stage->model)
+        return stage;
+    json_t *config = json_loads(CONFIGS[kind], 0, NULL);
+    json_object_update_new(config, json_pack("{si si si si si si si}", "num_hidden_layers", 2, "hidden_size",
+                                             8, "vocab_size", 9, "intermediate_size", 8, "head_dim", 8,
+                                             "num_attention_heads", 1, "num_key_value_heads", 1));
+    stage->capacity = (struct capacity){8, 3, {4, kind * 3}};
+    stage->plan = (struct plan){1, 1, {0, 2}, {1}, false};
+    require((stage->model = model_open_with(&(struct model_source){"", .random = true}, NULL, config)) &&
+            (stage->device = device_create(&(struct device_settings){.threads = 1})) &&
+            plan_portion(&stage->plan, stage->model, 0, &stage->portion) &&
+            (stage->layers = runner_create(stage->device, stage->portion.parts, &stage->capacity, NULL)));
+    json_decref(config);
+    return stage;
+}
+
+/* Numbers take `width` bytes each. */
+static void flatten(const json_t *value, size_t width, struct buffer *bytes)
+{
+    if (json_is_integer(value))
+        buffer_append(bytes, &(json_int_t){json_integer_value(value)}, width);
+    buffer_append(bytes, json_string_value(value), json_string_length(value));
+    for (size_t i = 0; i < json_array_size(value); i++)
+        flatten(json_array_get(value, i), width, bytes);
+}
+
+/* With no spare room, so that reading past its end is seen. */
+static struct buffer message_of(const json_t *value, size_t width, size_t zeros)
+{
+    struct buffer loose = {0};
+    flatten(value, width, &loose);
+    struct buffer message = {.data = allocate(loose.size + zeros + 1, 1), .size = loose.size + zeros};
+    require(message.data && !loose.failed);
+    memcpy(message.data, loose.data, loose.size);
+    buffer_free(&loose);
+    return message;
+}
+
+/* A changed count of rows would never fit the tokens, so those are filled up. */
+static bool take_step(struct stage *stage, const json_t *value)
+{
+    bool read = false;
+    for (size_t more = 0; !read && more <= stage->capacity.rows; more++) {
+        struct buffer message = message_of(value, 4, 4 * more), again = {0};
+        struct run runs[8];
+        struct step step;
+        const float *states;
+        read = attempt(read_step(&message, &stage->capacity, 0, runs, &step, &states));
+        if (read)
+            require(write_step(&again, &step, NULL, 0) && !memcmp(again.data, message.data, again.size));
+        if (read && attempt(part_check_step(stage->portion.parts, &step)))
+            attempt(runner_run(stage->layers, NULL, &step, NULL));
+        buffer_free(&message);
+        buffer_free(&again);
+    }
+    return read;
+}
+
+/* It is tried at every place of the part. */
+static bool take_cache_request(struct stage *stage, const json_t *value)
+{
+    bool writes = json_integer_value(json_array_get(value, 0)) == MESSAGE_WRITE_CACHE;
+    size_t records = writes ? (size_t)json_integer_value(json_array_get(value, 2)) % 4096 : 0;
+    struct buffer message = message_of(value, 4, records), answer = {0};
+    struct cache_request request;
+    bool read = attempt(read_cache_request(&message, &stage->capacity, &request)), served = false;
+    for (request.place = 0; read && request.place <= stage->portion.parts->count; request.place++) {
+        struct buffer moved = {0};
+        require(write_cache_request(&moved, &request));
+        if (attempt(part_check_cache(stage->portion.parts, request.place, &request.run)) &&
+            attempt(caches_answer(stage, &moved, &answer)))
+            require((served = read_records(&answer, writes ? 0 : request.size)));
+        buffer_free(&moved);
+    }
+    buffer_free(&message);
+    buffer_free(&answer);
+    return served;
+}
+
+/* Whatever is asked, only bytes of the model's one file may come back. */
+static bool take_parcel(struct stage *stage, const json_t *value)
+{
+    (void)stage;
+    char bytes[FILE_BYTES];
+    scratch_put("weights", (struct span){memset(bytes, FILE_BYTE, sizeof bytes), sizeof bytes});
+    json_t *names = json_pack("{sb}", "weights", true);
+    struct store *store = store_of_folder(scratch_folder(), names);
+    struct buffer message = message_of(value, 8, 0), answer = {0};
+    struct parcel request, reply;
+    bool served = attempt(read_parcel(&message, &request)) && attempt(parcel_serve(store, &request, &answer));
+    if (served)
+        require(read_parcel(&answer, &reply) && reply.size == patches_size(request.patches, request.count) &&
+                strspn(reply.data, (char[]){FILE_BYTE, 0}) == reply.size);
+    buffer_free(&message);
+    buffer_free(&answer);
+    store_close(store);
+    json_decref(names);
+    return served;
+}
+
+static bool take_plan(struct stage *stage, const json_t *value)
+{
+    struct plan plan, again;
+    size_t ranks = 1 + (json_array_size(json_member(value, "shares")) - 1) % GROUP_MOST_RANKS;
+    if (!attempt(plan_from_json(&plan, value, stage->model, ranks)))
+        return false;
+    json_t *json = plan_to_json(&plan);
+    require(plan_from_json(&again, json, stage->model, ranks));
+    require(plan.bounds[plan.stages] == stage->model->decoder.layers);
+    json_decref(json);
+    for (size_t rank = 0; rank < ranks; rank++) {
+        struct portion portion;
+        attempt(plan_portion(&plan, stage->model, rank, &portion));
+        portion_free(&portion);
+    }
+    return true;
+}
+
+static bool take_answer(struct stage *stage, const json_t *value)
+{
+    struct buffer message = message_of(value, 4, 0);
+    json_t *body;
+    bool read = attempt(body = message_json(&message));
+    cache_bytes((struct footprint[]){room_in(body).footprint}, (struct capacity[]){capacity_in(body)});
+    attempt(read_floats(&message, MESSAGE_HEAD, stage->model->decoder.hidden));
+    json_decref(body);
+    buffer_free(&message);
+    return read;
+}
+
+/* Gives the frames again as bytes, which arrived so many at a time. */
+static bool read_frames(const struct buffer *bytes, size_t piece, struct buffer *frames)
+{
+    struct channel channel = {0};
+    for (size_t at = 0; at < bytes->size; at += piece) {
+        buffer_append(&channel.incoming, bytes->data + at, smaller(piece, bytes->size - at));
+        for (const struct frame *frame; (frame = channel_next(&channel));) {
+            require(frame->kind <= REPORT_FAILED && frame->body.data[frame->body.size] == '\0');
+            buffer_append(frames, &(uint8_t){frame->kind}, 1);
+            number_encode(buffer_extend(frames, NUMBER_BYTES), frame->body.size);
+            buffer_append(frames, frame->body.data, frame->body.size);
+        }
+    }
+    bool ok = !channel.failed;
+    channel_free(&channel);
+    return ok;
+}
+
+static bool take_frames(struct stage *stage, const json_t *value)
+{
+    (void)stage;
+    struct buffer bytes = message_of(value, 1, 0), whole = {0}, cut = {0};
+    bool ok = read_frames(&bytes, LARGEST_INPUT, &whole);
+    require(read_frames(&bytes, 1, &cut) == ok && cut.size == whole.size);
+    require(!cut.size ||
+            (!memcmp(cut.data, bytes.data, cut.size) && !memcmp(whole.data, bytes.data, cut.size)));
+    buffer_free(&bytes);
+    buffer_free(&whole);
+    buffer_free(&cut);
+    return ok;
+}
+
+bool fuzz_wire(const struct input *input)
+{
+    static const struct {
+        const char *key;
+        bool (*take)(struct stage *stage, const json_t *value);
+    } kinds[] = {{"step", take_step}, {"cache", take_cache_request}, {"parcel", take_parcel},
+                 {"plan", take_plan}, {"answer", take_answer},       {"frames", take_frames}};
+    json_t *json = section_json(input->sections[0]);
+    struct stage *stage = stage_of(json_is_true(json_member(json, "window")));
+    bool ok = json;
+    for (size_t i = 0; i < COUNT_OF(kinds); i++)
+        if (json_member(json, kinds[i].key))
+            ok = kinds[i].take(stage, json_member(json, kinds[i].key)) && ok;
+    json_decref(json);
+    return ok;
+}
