@@ -172,7 +172,7 @@ struct link *bond_link(struct link *const *cables, int count, bool leader, struc
         links_close(cables, count);
         return NULL;
     }
-    bond->link = (struct link){bond_send, bond_receive, bond_settle, bond_close};
+    bond->link = (struct link){bond_send, bond_receive, bond_settle, bond_close, NULL};
     memcpy(bond->cables, cables, count * sizeof *cables);
     bond->count = count;
     share_out(bond, gauges);

@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 #include <string.h>
 #include <sys/uio.h>
 
@@ -29,7 +30,13 @@ struct link {
     bool (*settle)(struct link *link);
 
     void (*close)(struct link *link);
+
+    /* For a link over one cable: a count that grows whenever anything comes in. Any thread may call it. */
+    uint64_t (*heard)(struct link *link);
 };
+
+/* How a link's error begins when the other end ended it. */
+#define LINK_CLOSED "it closed the connection"
 
 static inline bool link_send(struct link *link, const void *data, size_t size)
 {

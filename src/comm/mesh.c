@@ -9,13 +9,13 @@
 
 #include "base/error.h"
 #include "base/system.h"
-#include "comm/stream.h"
 
 struct mesh {
     struct roster *roster;
     struct lines *lines;
     struct switchboard *board;
     double seconds, deadline;
+    struct buffer message;
 };
 
 static const struct pollfd NOTHING = {.fd = -1};
@@ -31,10 +31,10 @@ static bool advance(struct mesh *mesh, struct pollfd other)
 static bool await_line(struct mesh *mesh, int peer, bool sought)
 {
     const struct roster *roster = mesh->roster;
-    while (mesh->lines[peer].first < 0 && clock_now() < mesh->deadline)
+    while (!mesh->lines[peer].first && clock_now() < mesh->deadline)
         if (!advance(mesh, NOTHING))
             return false;
-    if (mesh->lines[peer].first >= 0)
+    if (mesh->lines[peer].first)
         return true;
     if (!sought)
         return failure("rank %d on %s did not connect to %s within %g s", peer, roster->ranks[peer].host,
@@ -45,31 +45,37 @@ static bool await_line(struct mesh *mesh, int peer, bool sought)
 
 static bool seek(struct mesh *mesh, int peer)
 {
-    return mesh->lines[peer].first >= 0 ||
-           (switchboard_seek(mesh->board, peer) && await_line(mesh, peer, true));
+    return mesh->lines[peer].first || (switchboard_seek(mesh->board, peer) && await_line(mesh, peer, true));
 }
 
-enum direction { HEAR = POLLIN, SAY = POLLOUT };
+static bool lost(const struct mesh *mesh, int peer)
+{
+    return failure_within("lost rank %d on %s while the job was joining", peer,
+                          mesh->roster->ranks[peer].host);
+}
+
+static bool say(struct mesh *mesh, int peer, const void *data, size_t size)
+{
+    return link_send(mesh->lines[peer].first->link, data, size) || lost(mesh, peer);
+}
 
 /* Calls are answered meanwhile. */
-static bool talk(struct mesh *mesh, enum direction direction, int peer, void *data, size_t size)
+static bool hear(struct mesh *mesh, int peer, void *data, size_t size)
 {
-    int socket = mesh->lines[peer].first;
-    const char *host = mesh->roster->ranks[peer].host;
-    for (size_t done = 0;;) {
-        char *rest = (char *)data + done;
-        ssize_t count = direction == SAY ? send(socket, rest, size - done, MSG_NOSIGNAL)
-                                         : recv(socket, rest, size - done, 0);
-        if (count == 0 || (count < 0 && !stream_busy()))
-            return failure("lost rank %d on %s while the job was joining", peer, host);
-        if (count > 0 && (done += count) == size)
-            return true;
+    const struct line *line = mesh->lines[peer].first;
+    enum arrival arrival;
+    while ((arrival = line->link->receive(line->link, &mesh->message, 0)) == LATE) {
         if (clock_now() >= mesh->deadline)
-            return failure("rank %d on %s had not found the other ranks within %g s", peer, host,
-                           mesh->seconds);
-        if (!advance(mesh, (struct pollfd){socket, (short)direction, 0}))
+            return failure("rank %d on %s had not found the other ranks within %g s", peer,
+                           mesh->roster->ranks[peer].host, mesh->seconds);
+        if (!advance(mesh, (struct pollfd){.fd = line->socket, .events = POLLIN}))
             return false;
     }
+    bool ok = arrival == ARRIVED && (mesh->message.size == size || failure("it spoke out of turn"));
+    if (!ok)
+        return lost(mesh, peer);
+    memcpy(data, mesh->message.data, size);
+    return true;
 }
 
 /* Returns once every rank has come here: a byte goes up the chain and back. */
@@ -78,9 +84,9 @@ static bool await_everyone(struct mesh *mesh)
     int rank = mesh->roster->rank;
     bool first = rank == 0, last = rank == mesh->roster->size - 1;
     char word = 0;
-    return (first || talk(mesh, HEAR, rank - 1, &word, 1)) &&
-           (last || (talk(mesh, SAY, rank + 1, &word, 1) && talk(mesh, HEAR, rank + 1, &word, 1))) &&
-           (first || talk(mesh, SAY, rank - 1, &word, 1));
+    return (first || hear(mesh, rank - 1, &word, 1)) &&
+           (last || (say(mesh, rank + 1, &word, 1) && hear(mesh, rank + 1, &word, 1))) &&
+           (first || say(mesh, rank - 1, &word, 1));
 }
 
 /* Only rank 0's address is known. The others tell it where they listen, and it tells them all. */
@@ -90,12 +96,12 @@ static bool learn_addresses(struct mesh *mesh)
     char texts[GROUP_MOST_RANKS][sizeof roster->ranks[0].addresses[0].text] = {{0}};
     size_t size = roster->size * sizeof *texts;
     snprintf(texts[roster->rank], sizeof *texts, "%s", roster->ranks[roster->rank].addresses[0].text);
-    bool ok = roster->rank == 0 || (seek(mesh, 0) && talk(mesh, SAY, 0, texts[roster->rank], sizeof *texts) &&
-                                    talk(mesh, HEAR, 0, texts, size));
+    bool ok = roster->rank == 0 || (seek(mesh, 0) && say(mesh, 0, texts[roster->rank], sizeof *texts) &&
+                                    hear(mesh, 0, texts, size));
     for (int peer = 1; ok && roster->rank == 0 && peer < roster->size; peer++)
-        ok = await_line(mesh, peer, false) && talk(mesh, HEAR, peer, texts[peer], sizeof *texts);
+        ok = await_line(mesh, peer, false) && hear(mesh, peer, texts[peer], sizeof *texts);
     for (int peer = 1; ok && roster->rank == 0 && peer < roster->size; peer++)
-        ok = talk(mesh, SAY, peer, texts, size);
+        ok = say(mesh, peer, texts, size);
     for (int peer = 1; ok && peer < roster->size; peer++)
         ok = roster_add_address(roster, peer, texts[peer]);
     return ok;
@@ -115,7 +121,7 @@ static bool explore(struct mesh *mesh, bool ring)
     bool ok = true;
     /* Ranks on one host have no cables to add up. */
     for (int peer = 0; ok && peer < roster->size; peer++)
-        if (dials(roster, peer, ring) && (mesh->lines[peer].first < 0 || !roster_is_local(roster, peer)))
+        if (dials(roster, peer, ring) && (!mesh->lines[peer].first || !roster_is_local(roster, peer)))
             ok = switchboard_explore(mesh->board, peer);
     while (ok && switchboard_dialling(mesh->board))
         ok = clock_now() < mesh->deadline
@@ -124,25 +130,19 @@ static bool explore(struct mesh *mesh, bool ring)
     return ok;
 }
 
-void lines_close(struct lines *lines)
-{
-    for (int i = 0; i < ROSTER_MOST_ADDRESSES; i++)
-        stream_close(&lines->sockets[i]);
-    lines->first = -1;
-}
-
 bool mesh_connect(struct roster *roster, bool ring, double seconds, struct lines *lines)
 {
     int rank = roster->rank, size = roster->size;
-    memset(lines, -1, size * sizeof *lines);
+    memset(lines, 0, size * sizeof *lines);
     if (size == 1)
         return true;
-    struct mesh mesh = {roster, lines, switchboard_open(roster, lines), seconds, clock_now() + seconds};
+    struct mesh mesh = {roster, lines, switchboard_open(roster, lines), seconds, clock_now() + seconds, {0}};
     bool ok = mesh.board && (!roster->coordinated || learn_addresses(&mesh)) &&
               (rank == size - 1 || seek(&mesh, rank + 1)) &&
               (rank == 0 || await_line(&mesh, rank - 1, false)) && await_everyone(&mesh) &&
               explore(&mesh, ring) && await_everyone(&mesh);
     switchboard_close(mesh.board);
+    buffer_free(&mesh.message);
     for (int peer = 0; !ok && peer < size; peer++)
         lines_close(&lines[peer]);
     return ok;

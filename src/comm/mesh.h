@@ -7,5 +7,3 @@
  * With `ring`, it looks for none but neighbours, which the last and the first rank are too. Completes the
  * roster's addresses if they come from a coordinator. On failure no line is open. */
 bool mesh_connect(struct roster *roster, bool ring, double seconds, struct lines *lines);
-
-void lines_close(struct lines *lines);

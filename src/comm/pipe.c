@@ -2,6 +2,7 @@
  * message is handed to nobody; a courier thread delivers the rest. */
 #include "comm/pipe.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,6 +16,8 @@ static const double CHECK_SECONDS = 0.01;
 struct piped {
     struct link link;
     struct pipe *pipe;
+    double timeout;
+    _Atomic uint64_t heard; /* bytes */
 
     pthread_mutex_t lock; /* guards this paragraph */
     pthread_cond_t changed;
@@ -30,12 +33,16 @@ struct piped {
     double next_check;
 };
 
-static bool broken(int cause)
+static bool broken(const struct piped *self, int cause)
 {
     if (cause == EPIPE || cause == ECONNRESET)
-        return failure("it closed the connection");
+        return failure(LINK_CLOSED);
+    if (cause == EPROTO)
+        return failure(LINK_CLOSED " in the middle of an encrypted record");
+    if (cause == EBADMSG)
+        return failure("what came from it was changed, repeated or left out on the way; check that network");
     if (cause == ETIMEDOUT)
-        return failure("its host has not answered for %d s", SILENT_SECONDS);
+        return failure("its host has not answered for %g s", self->timeout);
     return failure("%s", strerror(cause));
 }
 
@@ -87,7 +94,7 @@ static int write_or_queue(struct piped *self, const struct iovec *parts, int cou
 {
     uint8_t header[NUMBER_BYTES];
     number_encode(header, (uint32_t)size);
-    struct iovec all[1 + LINK_MOST_PARTS] = {{header, sizeof header}}, rest[1 + LINK_MOST_PARTS];
+    struct iovec all[PIPE_MOST_PARTS] = {{header, sizeof header}}, rest[PIPE_MOST_PARTS];
     memcpy(all + 1, parts, count * sizeof *parts);
     ssize_t written = self->backlog.size == 0 ? self->pipe->write(self->pipe, all, 1 + count) : 0;
     if (written < 0)
@@ -108,7 +115,7 @@ static bool send_message(struct link *link, const struct iovec *parts, int count
     if (!cause && room && (cause = write_or_queue(self, parts, count, size)))
         stop_sending(self, cause);
     pthread_mutex_unlock(&self->lock);
-    return cause ? broken(cause) : room;
+    return cause ? broken(self, cause) : room;
 }
 
 /* Reads what has come of the next message. Returns 0 once it is whole, or else an errno. */
@@ -125,6 +132,7 @@ static int read_message(struct piped *self)
         if (count <= 0)
             return count == 0 ? EAGAIN : (int)-count;
         self->received += count;
+        atomic_fetch_add_explicit(&self->heard, count, memory_order_relaxed);
         if (self->received == NUMBER_BYTES) {
             size_t size = number_decode(self->header);
             if (size > LINK_LARGEST_MESSAGE)
@@ -163,7 +171,7 @@ static enum arrival receive_message(struct link *link, struct buffer *message, d
         /* A socket tells its error once, so a sender may have got the real one. */
         self->receive_error = cause == EPIPE ? self->send_error : cause;
         pthread_mutex_unlock(&self->lock);
-        broken(self->receive_error);
+        broken(self, self->receive_error);
         return LOST;
     }
     link_hand_over(&self->incoming, message);
@@ -203,12 +211,18 @@ static void close_link(struct link *link)
     free(self);
 }
 
-struct link *pipe_link(struct pipe *pipe)
+static uint64_t heard(struct link *link)
+{
+    return ((struct piped *)link)->heard;
+}
+
+struct link *pipe_link(struct pipe *pipe, double timeout)
 {
     struct piped *self = allocate(1, sizeof *self);
     if (!self)
         return NULL;
-    self->link = (struct link){send_message, receive_message, settle, close_link};
+    self->link = (struct link){send_message, receive_message, settle, close_link, heard};
+    self->timeout = timeout;
     self->pipe = pipe;
     pthread_mutex_init(&self->lock, NULL);
     pthread_cond_init(&self->changed, NULL);

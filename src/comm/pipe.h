@@ -5,12 +5,13 @@
 
 #include "comm/link.h"
 
-/* A host that acknowledges nothing for this many seconds is gone, which a pipe reports as ETIMEDOUT. */
-enum { SILENT_SECONDS = 10 };
+enum { PIPE_MOST_PARTS = 1 + LINK_MOST_PARTS };
 
 /* One thread at a time writes, and one reads. Each kind of pipe starts its own struct with this one. */
 struct pipe {
-    /* These never wait. They return the bytes moved, or 0 if none can be yet, or minus an errno. */
+    /* These never wait. They return the bytes moved, or 0 if none can be yet, or minus an errno: EBADMSG
+     * for bytes that were tampered with, and EPROTO for an end in the middle of a record. What a write does
+     * not take must come first in the next. */
     ssize_t (*write)(struct pipe *pipe, const struct iovec *parts, int count);
     ssize_t (*read)(struct pipe *pipe, void *data, size_t size);
 
@@ -24,5 +25,5 @@ struct pipe {
     void (*close)(struct pipe *pipe);
 };
 
-/* Takes over the pipe, unless it fails. */
-struct link *pipe_link(struct pipe *pipe);
+/* Takes over the pipe, unless it fails. `timeout` is the silence that the pipe reports as ETIMEDOUT. */
+struct link *pipe_link(struct pipe *pipe, double timeout);

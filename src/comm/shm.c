@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <math.h>
 #include <sodium.h>
 #include <stdalign.h>
 #include <stdatomic.h>
@@ -194,7 +195,7 @@ struct link *shm_link(struct link *bell, bool maker, int peers, double deadline)
     if (link_agree(bell, shm && (!maker || map(shm, &offer, true)), deadline) && shm) {
         shm->pipe = (struct pipe){shm_write,     shm_read, shm_await_room, shm_await_data,
                                   shm_delivered, shm_stop, shm_close};
-        link = maker || map(shm, &offer, false) ? pipe_link(&shm->pipe) : NULL;
+        link = maker || map(shm, &offer, false) ? pipe_link(&shm->pipe, INFINITY) : NULL;
         if (!link_agree(bell, link, deadline) && link) {
             link->close(link);
             link = NULL;

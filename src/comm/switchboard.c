@@ -1,12 +1,3 @@
-/* The handshake has three turns:
- *
- *     listener: mark, nonce
- *     dialler:  its rank, nonce, proof
- *     listener: proof, or zeros to refuse
- *
- * A proof is a MAC of the prover's role, the job's size, both ranks and both nonces, so it cannot be
- * replayed, reflected or passed on to a third rank. The dialler proves first, so that a stranger who
- * connects gets nothing to guess the secret from. */
 #include "comm/switchboard.h"
 
 #include <math.h>
@@ -16,26 +7,13 @@
 
 #include "base/memory.h"
 #include "base/system.h"
-#include "comm/stream.h"
+#include "comm/handshake.h"
+#include "comm/tcp.h"
 
-enum { NONCE_BYTES = 32, SPARE_CALLS = 64 };
+enum { SPARE_CALLS = 64 };
 
 /* How long exploring waits for a host to accept a call, and then for a busy rank to speak. */
 static const double ACCEPT_SECONDS = 2, SPEAK_SECONDS = 20;
-
-static const char MARK[8] = "yoke 2\r\n"; /* the number is the version of the wire format */
-
-/* The turns in the order sent. They hold only bytes, so there is no padding. */
-struct transcript {
-    struct {
-        char mark[sizeof MARK];
-        uint8_t nonce[NONCE_BYTES];
-    } challenge;
-    struct {
-        uint8_t rank[NUMBER_BYTES], nonce[NONCE_BYTES], proof[crypto_auth_BYTES];
-    } response;
-    uint8_t verdict[crypto_auth_BYTES];
-};
 
 enum purpose { UNUSED, ANSWERING, SEEKING, EXPLORING };
 
@@ -48,7 +26,7 @@ struct call {
     int cause;           /* the errno of the last try */
     bool responded;
     size_t heard; /* bytes of the awaited turn */
-    struct transcript said;
+    struct handshake said;
 };
 
 struct switchboard {
@@ -62,23 +40,11 @@ struct switchboard {
     size_t call_count, call_capacity, watch_capacity;
 };
 
-static void prove(const struct roster *roster, const struct transcript *said, char role, int listener,
-                  uint8_t *proof)
+void lines_close(struct lines *lines)
 {
-    uint8_t facts[1 + 2 * NUMBER_BYTES + sizeof said->challenge + NUMBER_BYTES + NONCE_BYTES] = {role};
-    number_encode(facts + 1, roster->size);
-    number_encode(facts + 1 + NUMBER_BYTES, listener);
-    size_t used = 1 + 2 * NUMBER_BYTES;
-    memcpy(facts + used, said, sizeof facts - used);
-    crypto_auth(proof, facts, sizeof facts, roster->key);
-}
-
-static bool proved(const struct roster *roster, const struct transcript *said, char role, int listener,
-                   const uint8_t *proof)
-{
-    uint8_t expected[crypto_auth_BYTES];
-    prove(roster, said, role, listener, expected);
-    return sodium_memcmp(expected, proof, sizeof expected) == 0;
+    for (int i = 0; i < ROSTER_MOST_ADDRESSES; i++)
+        links_close(&lines->at[i].link, 1);
+    *lines = (struct lines){0};
 }
 
 static void hang_up(struct call *call, int cause)
@@ -111,13 +77,21 @@ static bool hear(struct call *call, void *turn, size_t size)
     return call->heard == 0;
 }
 
-static void establish(struct switchboard *board, struct call *call, int peer)
+static bool establish(struct switchboard *board, struct call *call, int peer)
 {
     struct lines *lines = &board->lines[peer];
-    lines->sockets[call->index] = call->socket;
-    if (lines->first < 0)
-        lines->first = call->socket;
+    struct line *line = &lines->at[call->index];
+    bool dialled = call->purpose != ANSWERING;
+    struct ciphers ciphers;
+    if (!handshake_conclude(&call->said, board->roster, peer, dialled, &ciphers))
+        return false;
+    *line = (struct line){tcp_link(call->socket, &ciphers, board->roster->timeout), call->socket, dialled,
+                          ciphers.out.kind != CIPHER_NONE};
+    sodium_memzero(&ciphers, sizeof ciphers);
+    if (line->link && !lines->first)
+        lines->first = line;
     *call = (struct call){.socket = -1};
+    return line->link;
 }
 
 static void drop(struct call *call)
@@ -136,17 +110,20 @@ static struct call *add_call(struct switchboard *board)
     return &board->calls[board->call_count++];
 }
 
-static bool add_dialled(struct switchboard *board, int peer, enum purpose purpose)
+static bool add_one_dialled(struct switchboard *board, int peer, int index, enum purpose purpose)
 {
-    for (int index = 0; index < board->roster->ranks[peer].address_count; index++) {
-        if (board->lines[peer].sockets[index] >= 0)
-            continue;
-        struct call *call = add_call(board);
-        if (!call)
-            return false;
+    struct call *call = add_call(board);
+    if (call)
         *call = (struct call){
             .purpose = purpose, .socket = -1, .peer = peer, .index = index, .began = clock_now()};
-    }
+    return call;
+}
+
+static bool add_dialled(struct switchboard *board, int peer, enum purpose purpose)
+{
+    for (int index = 0; index < board->roster->ranks[peer].address_count; index++)
+        if (!board->lines[peer].at[index].link && !add_one_dialled(board, peer, index, purpose))
+            return false;
     return true;
 }
 
@@ -164,6 +141,12 @@ bool switchboard_canvass(struct switchboard *board, int peer)
 {
     board->canvassing = true;
     return switchboard_explore(board, peer);
+}
+
+bool switchboard_dial(struct switchboard *board, int peer, int index)
+{
+    board->canvassing = true;
+    return add_one_dialled(board, peer, index, EXPLORING);
 }
 
 bool switchboard_dialling(const struct switchboard *board)
@@ -200,8 +183,7 @@ static double tend_dialled(const struct switchboard *board, struct call *call, d
         limit = call->began +
                 (call->socket >= 0 && address_connected(call->socket) ? SPEAK_SECONDS : ACCEPT_SECONDS);
     /* Every address gets its try, however slow this host is. */
-    if ((now >= limit && call->retry > 0) ||
-        (call->purpose == SEEKING && board->lines[call->peer].first >= 0)) {
+    if ((now >= limit && call->retry > 0) || (call->purpose == SEEKING && board->lines[call->peer].first)) {
         drop(call);
         return now;
     }
@@ -222,8 +204,8 @@ static bool is_redundant(const struct switchboard *board, const struct call *cal
     bool one_only = call->purpose == SEEKING || roster_is_local(board->roster, call->peer);
     int rivals[2 * ROSTER_MOST_ADDRESSES], count = 0;
     for (int index = 0; index < ROSTER_MOST_ADDRESSES; index++)
-        if (board->lines[call->peer].sockets[index] >= 0)
-            rivals[count++] = board->lines[call->peer].sockets[index];
+        if (board->lines[call->peer].at[index].link)
+            rivals[count++] = board->lines[call->peer].at[index].socket;
     for (const struct call *other = board->calls; other < board->calls + board->call_count; other++)
         if (other->purpose == call->purpose && other->peer == call->peer && other->socket >= 0 &&
             other->responded)
@@ -234,14 +216,22 @@ static bool is_redundant(const struct switchboard *board, const struct call *cal
     return false;
 }
 
+/* Names alone do not show it, since two hosts may have the same. */
+static bool stays_on_host(const struct switchboard *board, const struct call *call)
+{
+    const struct address *target = target_of(board, call);
+    return roster_is_local(board->roster, call->peer) &&
+           (address_is_loopback(target) || address_is_ours(target));
+}
+
 static bool continue_dialled(struct switchboard *board, struct call *call)
 {
     const struct roster *roster = board->roster;
-    struct transcript *said = &call->said;
+    struct handshake *said = &call->said;
     int peer = call->peer;
     const char *host = roster->ranks[peer].host, *address = target_of(board, call)->text;
     if (!call->responded && hear(call, &said->challenge, sizeof said->challenge)) {
-        if (memcmp(said->challenge.mark, MARK, sizeof MARK) != 0)
+        if (!handshake_is_ours(said))
             return failure("rank %d on %s should be at %s, but another program or another version of yoke "
                            "answers there",
                            peer, host, address);
@@ -249,16 +239,14 @@ static bool continue_dialled(struct switchboard *board, struct call *call)
             hang_up(call, EALREADY);
             return true;
         }
-        number_encode(said->response.rank, roster->rank);
-        randombytes_buf(said->response.nonce, NONCE_BYTES);
-        prove(roster, said, 'D', peer, said->response.proof);
+        handshake_respond(said, roster, peer, stays_on_host(board, call));
         call->responded = say(call, &said->response, sizeof said->response);
-    } else if (call->responded && hear(call, said->verdict, sizeof said->verdict)) {
-        if (!proved(roster, said, 'L', peer, said->verdict))
+    } else if (call->responded && hear(call, &said->verdict, sizeof said->verdict)) {
+        if (!handshake_accept(said, roster, peer))
             return failure("rank %d on %s (%s) belongs to another job: its " SECRET_VARIABLE
                            " or its list of ranks differs",
                            peer, host, address);
-        establish(board, call, peer);
+        return establish(board, call, peer);
     }
     return true;
 }
@@ -284,27 +272,23 @@ static bool answer(struct switchboard *board, int index)
         return false;
     }
     *call = (struct call){.purpose = ANSWERING, .socket = socket, .index = index, .began = clock_now()};
-    memcpy(call->said.challenge.mark, MARK, sizeof MARK);
-    randombytes_buf(call->said.challenge.nonce, NONCE_BYTES);
+    handshake_challenge(&call->said);
     say(call, &call->said.challenge, sizeof call->said.challenge);
     return true;
 }
 
-static void continue_answered(struct switchboard *board, struct call *call)
+static bool continue_answered(struct switchboard *board, struct call *call)
 {
-    const struct roster *roster = board->roster;
-    struct transcript *said = &call->said;
+    struct handshake *said = &call->said;
     if (!hear(call, &said->response, sizeof said->response))
-        return;
-    uint32_t peer = number_decode(said->response.rank);
-    bool welcome = peer != (uint32_t)roster->rank && peer < (uint32_t)roster->size &&
-                   board->lines[peer].sockets[call->index] < 0 &&
-                   proved(roster, said, 'D', roster->rank, said->response.proof);
-    if (welcome)
-        prove(roster, said, 'L', roster->rank, said->verdict);
-    if (say(call, said->verdict, sizeof said->verdict) && welcome)
-        establish(board, call, (int)peer);
+        return true;
+    int peer = handshake_judge(said, board->roster);
+    bool welcome = peer >= 0 && !board->lines[peer].at[call->index].link;
+    if (!welcome)
+        memset(&said->verdict, 0, sizeof said->verdict);
+    bool ok = !say(call, &said->verdict, sizeof said->verdict) || !welcome || establish(board, call, peer);
     drop(call);
+    return ok;
 }
 
 bool switchboard_advance(struct switchboard *board, struct pollfd other, double deadline)
@@ -325,7 +309,8 @@ bool switchboard_advance(struct switchboard *board, struct pollfd other, double 
     for (size_t i = 0; i < count; i++) {
         struct call *call = &board->calls[i];
         if (watches[i].revents && call->purpose == ANSWERING) {
-            continue_answered(board, call);
+            if (!continue_answered(board, call))
+                return false;
         } else if (watches[i].revents && !continue_dialled(board, call)) {
             if (call->purpose == SEEKING)
                 return false;

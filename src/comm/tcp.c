@@ -9,15 +9,16 @@
 #include <unistd.h>
 
 #include "base/memory.h"
-#include "comm/pipe.h"
+#include "comm/sealed.h"
 #include "comm/stream.h"
 
-/* A busy rank's kernel still answers these probes. */
-enum { PROBE_EVERY = 2, PROBES = 3, PROBE_AFTER = SILENT_SECONDS - PROBES * PROBE_EVERY };
+/* A busy rank's kernel still answers probes, but not each of several that come close together. */
+enum { FEWEST_PROBES = 3, FEWEST_RESENDS = 2, PROBES_A_TIMEOUT = 10 };
 
 struct tcp {
     struct pipe pipe;
     int socket;
+    double timeout;
 };
 
 static int socket_of(const struct pipe *pipe)
@@ -46,16 +47,16 @@ static void tcp_await_room(struct pipe *pipe, int tries)
 
 /* Keepalive rests while data is unacknowledged, and Linux resends for a quarter of an hour. Its
  * TCP_USER_TIMEOUT is no cure, for that also drops a peer that is merely too busy to read. */
-static bool host_is_silent(int socket)
+static bool host_is_silent(const struct tcp *tcp)
 {
 #ifdef __linux__
     struct tcp_info state;
     socklen_t size = sizeof state;
-    return getsockopt(socket, IPPROTO_TCP, TCP_INFO, &state, &size) == 0 &&
-           state.tcpi_retransmits + state.tcpi_probes >= PROBES &&
-           state.tcpi_last_ack_recv >= SILENT_SECONDS * 1000;
+    return getsockopt(tcp->socket, IPPROTO_TCP, TCP_INFO, &state, &size) == 0 &&
+           (state.tcpi_retransmits >= FEWEST_RESENDS || state.tcpi_probes >= FEWEST_PROBES) &&
+           smaller(state.tcpi_last_ack_recv, state.tcpi_last_data_recv) >= (size_t)(tcp->timeout * 1000);
 #else
-    (void)socket;
+    (void)tcp;
     return false;
 #endif
 }
@@ -64,7 +65,7 @@ static int tcp_await_data(struct pipe *pipe, double deadline)
 {
     struct pollfd watch = {.fd = socket_of(pipe), .events = POLLIN};
     stream_wait(&watch, 1, deadline);
-    return !watch.revents && host_is_silent(watch.fd) ? ETIMEDOUT : 0;
+    return !watch.revents && host_is_silent((struct tcp *)pipe) ? ETIMEDOUT : 0;
 }
 
 /* A closed socket answers new data with a reset, and forgets what the peer has not acknowledged. */
@@ -90,19 +91,21 @@ static void tcp_close(struct pipe *pipe)
     free(pipe);
 }
 
-static bool set_options(int socket)
+/* These count whole seconds. */
+static bool set_options(int socket, double timeout)
 {
-    static const struct {
+    int interval = (int)fmax(timeout / PROBES_A_TIMEOUT, 1);
+    const struct {
         int level, name, value;
     } options[] = {
         {SOL_SOCKET, SO_KEEPALIVE, 1},
-        {IPPROTO_TCP, TCP_KEEPINTVL, PROBE_EVERY},
-        {IPPROTO_TCP, TCP_KEEPCNT, PROBES},
+        {IPPROTO_TCP, TCP_KEEPINTVL, interval},
+        {IPPROTO_TCP, TCP_KEEPCNT, (int)fmax(ceil(timeout / interval), FEWEST_PROBES)},
 #ifdef __APPLE__
-        {IPPROTO_TCP, TCP_KEEPALIVE, PROBE_AFTER},
-        {IPPROTO_TCP, TCP_RXT_CONNDROPTIME, SILENT_SECONDS},
+        {IPPROTO_TCP, TCP_KEEPALIVE, interval},
+        {IPPROTO_TCP, TCP_RXT_CONNDROPTIME, (int)ceil(timeout)},
 #else
-        {IPPROTO_TCP, TCP_KEEPIDLE, PROBE_AFTER},
+        {IPPROTO_TCP, TCP_KEEPIDLE, interval},
 #endif
     };
     for (size_t i = 0; i < COUNT_OF(options); i++)
@@ -113,17 +116,20 @@ static bool set_options(int socket)
     return true;
 }
 
-struct link *tcp_link(int socket)
+struct link *tcp_link(int socket, const struct ciphers *ciphers, double timeout)
 {
-    struct tcp *tcp = set_options(socket) ? allocate(1, sizeof *tcp) : NULL;
-    if (tcp)
-        *tcp = (struct tcp){
-            {tcp_write, tcp_read, tcp_await_room, tcp_await_data, tcp_delivered, tcp_stop, tcp_close},
-            socket};
-    struct link *link = tcp ? pipe_link(&tcp->pipe) : NULL;
-    if (!link) {
+    struct tcp *tcp = set_options(socket, timeout) ? allocate(1, sizeof *tcp) : NULL;
+    if (!tcp) {
         close(socket);
-        free(tcp);
+        return NULL;
     }
+    *tcp = (struct tcp){
+        {tcp_write, tcp_read, tcp_await_room, tcp_await_data, tcp_delivered, tcp_stop, tcp_close},
+        socket,
+        timeout};
+    struct pipe *pipe = ciphers->out.kind == CIPHER_NONE ? &tcp->pipe : sealed_pipe(&tcp->pipe, ciphers);
+    struct link *link = pipe ? pipe_link(pipe, timeout) : NULL;
+    if (pipe && !link)
+        pipe->close(pipe);
     return link;
 }

@@ -12,7 +12,6 @@
 #include "comm/rdma/cables.h"
 #include "comm/shm.h"
 #include "comm/stream.h"
-#include "comm/tcp.h"
 
 enum backend { AUTO, SHM, RING, JACCL, JACCL_RING, MPI, BACKENDS };
 
@@ -27,6 +26,7 @@ struct pair {
     double deadline;
     struct link *tcp[ROSTER_MOST_ADDRESSES]; /* NULL once another link has taken it over */
     int tcp_count;
+    bool encrypted;
     struct buffer description, remarks; /* of the link, and on those that failed */
 };
 
@@ -39,6 +39,8 @@ static struct link *join_cables(struct pair *pair, const char *kind, struct link
         buffer_print(&pair->description, " over %d cables", count);
         link = bond_link(cables, count, pair->leader, &pair->description, pair->deadline);
     }
+    if (cables == pair->tcp && pair->encrypted)
+        buffer_append_text(&pair->description, ", encrypted");
     memset(cables, 0, count * sizeof *cables);
     return link;
 }
@@ -110,9 +112,10 @@ static bool wire_pair(struct wiring *wiring, struct pair *pair, struct lines *li
 {
     bool ok = true;
     for (int i = 0; i < ROSTER_MOST_ADDRESSES; i++) {
-        if (lines->sockets[i] >= 0 && !(pair->tcp[pair->tcp_count++] = tcp_link(lines->sockets[i])))
-            ok = false;
-        lines->sockets[i] = -1;
+        if (lines->at[i].link)
+            pair->tcp[pair->tcp_count++] = lines->at[i].link;
+        pair->encrypted = pair->encrypted || lines->at[i].encrypted;
+        lines->at[i].link = NULL;
     }
     if (ok && pair->tcp_count > 0)
         ok = (wiring->links[pair->peer] = open_link(pair)) &&

@@ -8,7 +8,7 @@ from hosts import FAR, NEAR, eventually, two_hosts  # noqa: F401
 from support import run, tool, yoke
 
 GROUP = tool("comm/tool_group")
-CHALLENGE, RESPONSE, VERDICT = 40, 68, 32  # bytes in the handshake's turns
+CHALLENGE, RESPONSE, VERDICT = 40, 70, 33  # bytes in the handshake's turns
 
 
 @pytest.fixture(params=["shm", "ring"])
@@ -142,7 +142,10 @@ def test_a_bad_environment_is_explained(tmp_path, text, env, words):
 
 def test_a_vanished_host_is_noticed_and_a_busy_rank_is_not_mistaken_for_one(start, two_hosts):  # noqa: F811
     def pair(addresses, sides, length):
-        ranks = [start(r, addresses, "await", str(length), prefix=sides[r].enter) for r in range(2)]
+        ranks = [
+            start(r, addresses, "await", str(length), prefix=sides[r].enter, YOKE_TIMEOUT="1")
+            for r in range(2)
+        ]
         assert [rank.stdout.readline() for rank in ranks] == ["joined\n"] * 2
         return ranks
 
@@ -155,6 +158,6 @@ def test_a_vanished_host_is_noticed_and_a_busy_rank_is_not_mistaken_for_one(star
     for ranks in idle, sending:
         ranks[0].release()
     for ranks in idle, sending:
-        assert f"lost rank 1 on {FAR}: its host has not answered for 10 s" in ranks[0].finish(1)
+        assert f"lost rank 1 on {FAR}: its host has not answered for 1 s" in ranks[0].finish(1)
     busy[1].release()
     assert [rank.finish() for rank in busy] == [f"{24 << 20} bytes came\n"] * 2

@@ -89,7 +89,7 @@ def test_auto_takes_the_cables_that_work(tmp_path):
     cabling = Cabling(tmp_path, 3, apart=True)
     cabling.hosts[0]["rdma"][2] = cabling.hosts[2]["rdma"][0] = None
     ways = links(conform(cabling, 1000, "--backend", "auto"))
-    assert (ways[0, 1], ways[1, 2], ways[0, 2]) == ("RDMA", "RDMA", "TCP")
+    assert (ways[0, 1], ways[1, 2], ways[0, 2]) == ("RDMA", "RDMA", "TCP, encrypted")
 
 
 @pytest.mark.parametrize(
@@ -104,14 +104,14 @@ def test_auto_says_why_it_falls_back_and_jaccl_does_not_fall_back(tmp_path, chan
     cabling = Cabling(tmp_path, 2, apart=True)
     cabling.env |= change
     way = links(conform(cabling, 1000, "--backend", "auto"))[0, 1]
-    assert way.startswith("TCP; RDMA through rdma_0_1_0 failed") and words in way
+    assert way.startswith("TCP, encrypted; RDMA through rdma_0_1_0 failed") and words in way
     assert words.replace("0_1", "1_0") in conform(cabling, status=1).stderr.replace("0_1", "1_0")
 
 
 def test_a_broken_cable_ends_the_job_and_is_named(tmp_path, tiny_model):
     cabling = Cabling(tmp_path, 2)
     model = tiny_model("llama", text=True)
-    command = [YOKE, "chat", "--model", model, "--hostfile", cabling.hostfile]
+    command = [YOKE, "chat", "--restarts", "0", "--model", model, "--hostfile", cabling.hostfile]
     with (tmp_path / "out").open("w") as out, (tmp_path / "err").open("w") as err:
         job = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=out, stderr=err, bufsize=0)
     job.stdin.write(b"Hello\n")

@@ -76,8 +76,8 @@ def test_ranks_meet_through_a_coordinator_and_say_why_rdma_failed(start_rank, ne
         override = {} if prefix else {"JACCL_RANK": str(rank), "MLX_RANK": "9"}
         ranks.append(start_rank(rank, None, *host.enter, *BRIEFLY, "--backend", "auto", **env, **override))
     links = links_of(ranks)
-    assert links[0, 1].startswith("TCP; RDMA through rdma_none failed: ")
-    assert links[0, 2] == "TCP"
+    assert links[0, 1].startswith("TCP, encrypted; RDMA through rdma_none failed: ")
+    assert links[0, 2] == "TCP, encrypted"
     assert links[2, 1] == "shared memory"
 
 
@@ -141,7 +141,7 @@ def test_a_mesh_uses_each_cable_once(network, start_on):
     links = links_of(start_on(net, addresses, CONFORMANCE, "--largest", 32 << 20))
     assert {pair: links[pair].split(" (")[0] for pair in counts} == {
         (0, 1): "TCP over 2 cables",
-        (0, 2): "TCP",
+        (0, 2): "TCP, encrypted",
         (1, 2): "TCP over 3 cables",
     }
     assert all(net.sent(1, cable) > 1 << 20 for cable in (0, 1, 3, 4, 5))

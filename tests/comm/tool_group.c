@@ -136,6 +136,19 @@ static void refusals(void)
     puts(error_message());
 }
 
+/* Both ranks send a text, and check the other's. */
+static void recite(void)
+{
+    struct buffer text = {0};
+    while (text.size < 300000)
+        require(buffer_append_text(&text, "the plain text, "));
+    require(group_send(group, 1 - rank, text.data, text.size) &&
+            group_receive(group, 1 - rank, &message, 20));
+    require(strcmp(message.data, text.data) == 0 || failure("the text is wrong"));
+    puts(yoke_group_link(group, 1 - rank));
+    buffer_free(&text);
+}
+
 /* After a line of input, sends `length` bytes if any, and then waits for a message. */
 static void await(size_t length)
 {
@@ -153,7 +166,11 @@ int main(int argc, char **argv)
     static const struct {
         const char *name;
         void (*act)(void);
-    } scenes[] = {{"exchange", exchange}, {"farewell", farewell}, {"ignore", ignore}, {"refusals", refusals}};
+    } scenes[] = {{"exchange", exchange},
+                  {"farewell", farewell},
+                  {"ignore", ignore},
+                  {"refusals", refusals},
+                  {"recite", recite}};
     require(argc >= 2 || failure("name a scene"));
     group = yoke_group_join(NULL);
     require(group);

@@ -140,7 +140,7 @@ def test_links_are_reported_and_a_fallback_is_announced(tiny_model, tmp_path):
     assert "to ranks 1-2: shared memory" in report and "warning" not in report
     mesh = Cabling(tmp_path, ranks=2, apart=True, quirks="down")
     report = yoke(*question, "--hostfile", mesh.hostfile, "--backend", "auto").stderr
-    assert "warning: rank 0 reaches rank 1 on Localhost by TCP; RDMA through rdma_0_1_0 failed" in report
+    assert "warning: rank 0 reaches rank 1 on Localhost by TCP, encrypted; RDMA through rdma_0_1_0" in report
 
 
 def test_a_batch_is_halved_too(tiny_model):

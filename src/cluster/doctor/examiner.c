@@ -13,10 +13,9 @@
 #include "cluster/doctor/beacon.h"
 #include "cluster/doctor/inventory.h"
 #include "comm/gauge.h"
-#include "comm/mesh.h"
 #include "comm/rdma.h"
 #include "comm/shm.h"
-#include "comm/tcp.h"
+#include "comm/switchboard.h"
 
 enum { DIALLER, LISTENER }; /* the ranks of a meeting, which is a job of two */
 
@@ -27,7 +26,6 @@ struct examiner {
     struct roster roster;
     struct switchboard *board;
     struct lines lines[2];
-    struct link *links[ROSTER_MOST_ADDRESSES]; /* made from the lines as they are needed */
 };
 
 static void end_meeting(struct examiner *self)
@@ -36,8 +34,6 @@ static void end_meeting(struct examiner *self)
     self->board = NULL;
     lines_close(&self->lines[DIALLER]);
     lines_close(&self->lines[LISTENER]);
-    links_close(self->links, ROSTER_MOST_ADDRESSES);
-    memset(self->links, 0, sizeof self->links);
 }
 
 static bool begin_meeting(struct examiner *self, const json_t *request, int rank)
@@ -46,6 +42,7 @@ static bool begin_meeting(struct examiner *self, const json_t *request, int rank
     struct roster *roster = &self->roster;
     roster->rank = rank;
     roster->size = 2;
+    roster->timeout = USUAL_TIMEOUT;
     roster->ranks[LISTENER].address_count = 0;
     const json_t *addresses = json_member(request, "addresses");
     const char *key = json_text(request, "key");
@@ -95,9 +92,9 @@ static json_t *do_dial(struct examiner *self, const json_t *request)
         return NULL;
     json_t *sources = json_array();
     for (int i = 0; i < self->roster.ranks[LISTENER].address_count; i++) {
-        int socket = self->lines[LISTENER].sockets[i];
+        const struct line *line = &self->lines[LISTENER].at[i];
         struct address ours;
-        bool connected = socket >= 0 && address_of_socket(socket, &ours);
+        bool connected = line->link && address_of_socket(line->socket, &ours);
         json_array_append_new(sources, connected ? json_string(ours.ip) : json_null());
     }
     return json_pack("{s:o}", "from", sources);
@@ -107,11 +104,8 @@ static struct link **find_line(struct examiner *self, size_t index)
 {
     if (index >= ROSTER_MOST_ADDRESSES)
         return NULL;
-    int *socket = &self->lines[self->roster.rank == DIALLER ? LISTENER : DIALLER].sockets[index];
-    if (*socket >= 0)
-        self->links[index] = tcp_link(*socket);
-    *socket = -1;
-    return self->links[index] ? &self->links[index] : NULL;
+    struct line *line = &self->lines[self->roster.rank == DIALLER ? LISTENER : DIALLER].at[index];
+    return line->link ? &line->link : NULL;
 }
 
 static bool measure_cable(const struct examiner *self, const json_t *request, struct link *side,
@@ -200,7 +194,6 @@ bool examiner_serve(void)
         return false;
     self->requests = STDIN_FILENO;
     self->beacons = -1;
-    memset(self->lines, -1, sizeof self->lines);
     struct buffer input = {0};
     bool ok = true;
     while (ok && self->requests >= 0) {

@@ -1,0 +1,8 @@
+/* A pipe whose bytes cross another pipe in encrypted records. */
+#pragma once
+
+#include "comm/cipher.h"
+#include "comm/pipe.h"
+
+/* Takes over `carrier`, also when it fails. */
+struct pipe *sealed_pipe(struct pipe *carrier, const struct ciphers *ciphers);
