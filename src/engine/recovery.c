@@ -11,11 +11,12 @@
  * at the roll. */
 static const double ANSWER_SECONDS = 2, VERDICT_SECONDS = 0.3, NAP_SECONDS = 0.005;
 
-/* In timeouts: the longest pause between attempts, the longest time on the bench, and how long a refusal stands. */
+/* In timeouts: the longest pause between attempts, the longest time on the bench, and how long a refusal
+ * stands. */
 enum { LONGEST_PAUSE = 3, LONGEST_BENCH = 64, REFUSAL_STANDS = 6 };
 
-/* A host with more strikes than the first goes to the bench, and each timeout of service takes one off. A failure to
- * join costs every request a long wait, so it counts as several. */
+/* A host with more strikes than the first goes to the bench, and each timeout of service takes one off. A
+ * failure to join costs every request a long wait, so it counts as several. */
 enum { STRIKES_ALLOWED = 2, STRIKES_FOR_JOINING = 4 };
 
 PRINTF_LIKE(2) static void tell(const struct recovery *self, const char *format, ...)
@@ -110,8 +111,7 @@ static void strike(struct recovery *self, int place, double count)
     record->strikes += count;
     if (record->strikes > STRIKES_ALLOWED)
         record->benched_until =
-            clock_now() +
-            self->timeout * fmin(exp2(record->strikes - STRIKES_ALLOWED - 1), LONGEST_BENCH);
+            clock_now() + self->timeout * fmin(exp2(record->strikes - STRIKES_ALLOWED - 1), LONGEST_BENCH);
 }
 
 /* Followers are killed before the links close, so that they have no time to complain. */

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/system.h"
+#include "engine/sequences.h"
 
 static void free_accounts(struct scheduler *scheduler)
 {
@@ -69,116 +70,9 @@ void scheduler_free(struct scheduler *scheduler)
     free(scheduler->logits);
 }
 
-/* Gives the sequence the pages with which to compute from what was sent up to `end`. */
-static bool cover(struct scheduler *scheduler, struct sequence *sequence, size_t end)
-{
-    const struct keeping *keeping = &scheduler->leader->keeping;
-    struct page_list *all = &sequence->lists[REACH_ALL];
-    if (keeping->sees_all) {
-        prefixes_spare(&scheduler->prefixes, larger(divide_up(end, PAGE_TOKENS), all->count) - all->count);
-        if (!pages_cover(&scheduler->pools[REACH_ALL], all, 0, end))
-            return false;
-    }
-    return !keeping->window || pages_cover(&scheduler->pools[REACH_WINDOW], &sequence->lists[REACH_WINDOW],
-                                           window_start(sequence->sent, keeping->window), end);
-}
-
 bool scheduler_check(const struct scheduler *scheduler)
 {
     return !scheduler->broken || failure("%s", scheduler->recovery->cause);
-}
-
-size_t scheduler_reusable(const struct scheduler *scheduler, const struct sequence *sequence,
-                          const int32_t *tokens, size_t count)
-{
-    const struct keeping *keeping = &scheduler->leader->keeping;
-    size_t kept = 0, most = smaller(count, sequence->sent);
-    while (kept < most && sequence->tokens.ids[kept] == tokens[kept])
-        kept++;
-    /* A recurrent state cannot go back, nor a window to keys that it gave up or never had. */
-    bool lost = (keeping->recurrent && kept < sequence->sent) ||
-                (keeping->window && kept < sequence->assumed) ||
-                window_start(kept, keeping->window) / PAGE_TOKENS < sequence->lists[REACH_WINDOW].first;
-    return lost ? 0 : kept;
-}
-
-bool scheduler_submit(struct scheduler *scheduler, struct sequence *sequence, const int32_t *tokens,
-                      size_t count, size_t first_wanted)
-{
-    const struct leader *leader = scheduler->leader;
-    const struct decoder *decoder = &leader->stage.model->decoder;
-    if (!model_check_tokens(leader->stage.model, tokens, count))
-        return false;
-    if (count > leader->budget.context)
-        return failure(
-            "%zu tokens are within the model's context of %zu, but memory holds the cache of only %zu", count,
-            decoder->context, leader->budget.context);
-    size_t kept = scheduler_reusable(scheduler, sequence, tokens, smaller(count, first_wanted));
-    sequence->assumed = smaller(sequence->assumed, kept);
-    sequence->sent = sequence->tokens.count = kept;
-    sequence->first_wanted = sequence->unread = first_wanted;
-    sequence->setbacks = 0;
-    return cover(scheduler, sequence, kept) && tokens_append(&sequence->tokens, tokens + kept, count - kept);
-}
-
-bool scheduler_assume(struct scheduler *scheduler, struct sequence *sequence, const int32_t *tokens,
-                      size_t count)
-{
-    if (!scheduler_submit(scheduler, sequence, tokens, count, 0))
-        return false;
-    sequence->sent = sequence->assumed = sequence->first_wanted = sequence->unread = count;
-    scheduler->slots_touched = larger(scheduler->slots_touched, sequence - scheduler->sequences + 1);
-    return cover(scheduler, sequence, count);
-}
-
-struct sequence *scheduler_vacancy(const struct scheduler *scheduler)
-{
-    for (size_t i = 0; i < scheduler->sequence_count; i++)
-        if (scheduler->sequences[i].tokens.count == 0 && scheduler->sequences[i].flights == 0)
-            return &scheduler->sequences[i];
-    return NULL;
-}
-
-static struct cached cached_of(struct sequence *sequence, size_t count)
-{
-    return (struct cached){sequence->tokens.ids, count, sequence->lists};
-}
-
-static bool keeps_prefixes(const struct scheduler *scheduler)
-{
-    return scheduler->prefixes.most[REACH_ALL] > 0;
-}
-
-static void forget_cache(struct scheduler *scheduler, struct sequence *sequence)
-{
-    for (size_t reach = 0; reach < REACHES; reach++)
-        pages_drop(&scheduler->pools[reach], &sequence->lists[reach]);
-    sequence->sent = sequence->assumed = sequence->skipped = 0;
-}
-
-void scheduler_release(struct scheduler *scheduler, struct sequence *sequence)
-{
-    if (keeps_prefixes(scheduler))
-        prefixes_add(&scheduler->prefixes, cached_of(sequence, sequence->sent), &(struct page_table){0},
-                     true);
-    forget_cache(scheduler, sequence);
-    sequence->tokens.count = 0;
-    sequence->read = NULL;
-}
-
-/* With the thread's error. Returns whether the run goes on. */
-static bool fail_sequence(struct scheduler *scheduler, struct sequence *sequence, bool passing)
-{
-    forget_cache(scheduler, sequence);
-    scheduler_release(scheduler, sequence);
-    if (sequence->fail)
-        sequence->fail(sequence, passing);
-    return sequence->fail;
-}
-
-static size_t waiting_in(const struct sequence *sequence)
-{
-    return sequence->tokens.count - sequence->sent;
 }
 
 static size_t tokens_waiting(const struct scheduler *scheduler)
@@ -229,7 +123,7 @@ static bool add_run(struct scheduler *scheduler, struct step *step, struct seque
     if (keeps_prefixes(scheduler) && end < sequence->tokens.count &&
         end / PAGE_TOKENS > position / PAGE_TOKENS)
         end -= end % PAGE_TOKENS;
-    if (!cover(scheduler, sequence, end))
+    if (!sequence_cover(scheduler, sequence, end))
         return false;
 
     struct run *run = flight(scheduler, scheduler->in_flight) + step->run_count++;
@@ -331,7 +225,7 @@ static bool give_logits(struct scheduler *scheduler, struct sequence *sequence, 
         return sequence->read(sequence, position, scheduler->logits);
     prefixes_prune(&scheduler->prefixes, 0);
     pulse_blame_numbers(stage->settings->pulse);
-    return fail_sequence(scheduler, sequence, false);
+    return sequence_fail(scheduler, sequence, false);
 }
 
 static bool read_logits(struct scheduler *scheduler, const struct run *run, const float *states, size_t rows)
@@ -432,7 +326,7 @@ static void rewind_sequences(struct scheduler *scheduler)
         sequence->setbacks += sequence->sent > 0;
         sequence->first_wanted = sequence->unread;
         sequence->flights = 0;
-        forget_cache(scheduler, sequence);
+        sequence_forget_cache(scheduler, sequence);
     }
 }
 
@@ -459,7 +353,7 @@ bool scheduler_mend(struct scheduler *scheduler)
     for (size_t i = 0; ok && i < scheduler->sequence_capacity; i++) {
         struct sequence *sequence = &scheduler->sequences[i];
         ok = !sequence->tokens.count || can_resume(scheduler, sequence) ||
-             fail_sequence(scheduler, sequence, true);
+             sequence_fail(scheduler, sequence, true);
     }
     if (ok)
         await_tokens(scheduler);

@@ -49,7 +49,9 @@ class Cluster:
             self.room.ip(f"link add {switch} up type bridge mcast_snooping 0")
             for number, host in enumerate(self.hosts):
                 self.room.join(f"{switch}{number}", host, switch, f"up master {switch}")
-                host.shell(f"ip address add {address(number, switch)}/24 dev {switch}; ip link set {switch} up")
+                host.shell(
+                    f"ip address add {address(number, switch)}/24 dev {switch}; ip link set {switch} up"
+                )
                 host.ip("link set lo up")
         eventually(lambda: self.room.shell("bridge link").count("forwarding") == HOSTS * len(SWITCHES))
         TwoHosts.write_settings(folder)
@@ -104,7 +106,9 @@ class Clients:
         while self.open.wait() and not self.over:
             number = chance.randrange(len(self.requests))
             self.phases[client] = "prompt"
-            reply = streamed(self.server, self.requests[number], lambda: self.phases.__setitem__(client, "decode"))
+            reply = streamed(
+                self.server, self.requests[number], lambda: self.phases.__setitem__(client, "decode")
+            )
             self.phases[client] = None
             self.replies.append((number, reply))
 

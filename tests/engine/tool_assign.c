@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "engine/follower.h"
 #include "engine/messages.h"
+#include "engine/survey.h"
 
 static bool ask(yoke_group *group, enum message_kind kind, json_t *order)
 {
@@ -22,7 +23,7 @@ static bool ask(yoke_group *group, enum message_kind kind, json_t *order)
 static bool lead(yoke_group *group, int offset, const char *model)
 {
     json_t *survey = json_pack("{s:s, s:i}", "version", YOKE_VERSION, "protocol", PROTOCOL_VERSION + offset);
-    json_t *order = json_pack("{s:o}", "model", json_parse("MODEL", model, strlen(model)));
+    json_t *order = survey_stamp(json_pack("{s:o}", "model", json_parse("MODEL", model, strlen(model))));
     bool accepted = ask(group, MESSAGE_SURVEY, survey) && ask(group, MESSAGE_ASSIGN, json_incref(order));
     json_decref(order);
     return !accepted && puts(error_message()) != EOF && send_json(group, 1, MESSAGE_STOP, json_object());
@@ -31,11 +32,13 @@ static bool lead(yoke_group *group, int offset, const char *model)
 int main(int argc, char **argv)
 {
     yoke_group *group = argc == 3 ? yoke_group_join(NULL) : NULL;
-    bool ok =
-        group && (yoke_group_rank(group) == 0 ? lead(group, (int)strtol(argv[1], NULL, 10), argv[2])
-                                              : follow(group, &(struct stage_settings){.model = "a/b"}));
+    struct stage_settings settings = {.model = "a/b", .pulse = pulse_create()};
+    bool ok = group && settings.pulse && pulse_start(settings.pulse, group) &&
+              (yoke_group_rank(group) == 0 ? lead(group, (int)strtol(argv[1], NULL, 10), argv[2])
+                                           : follow(group, &settings));
     if (!ok)
         fprintf(stderr, "%s\n", error_message());
+    pulse_free(settings.pulse);
     yoke_group_leave(group);
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }
