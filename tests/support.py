@@ -16,6 +16,17 @@ SHARED = ROOT.parent / "shared" / "data"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 UNEVEN_TENSOR_SPLIT = ["--split", "tensor", "--ranks", 3, "--shares", "3,2,2"]
 
+# This also spares Open MPI the search for network cards.
+MPI_ON_LOOPBACK = {
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_btl_tcp_if_include": "127.0.0.0/8",
+    "OMPI_MCA_oob_tcp_if_include": "127.0.0.0/8",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+}
+
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the published files in ../shared/data")
 

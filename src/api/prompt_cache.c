@@ -60,6 +60,15 @@ const char *yoke_cache_note(const yoke_prompt_cache *cache)
 
 bool yoke_cache_restore(yoke_model *model, const yoke_prompt_cache *cache)
 {
-    return api_leads(model) && prompt_file_check(&cache->file, &model->settings, model->leader.stage.model) &&
-           prompt_file_restore(&cache->file, &model->scheduler, model->scheduler.sequences);
+    struct scheduler *scheduler = &model->scheduler;
+    if (!api_leads(model) || !prompt_file_check(&cache->file, &model->settings, model->leader.stage.model))
+        return false;
+    for (size_t faults = 0; faults <= model->recovery.settings.restarts && scheduler_mend(scheduler);
+         faults++) {
+        if (prompt_file_restore(&cache->file, scheduler, scheduler->sequences))
+            return true;
+        if (!scheduler->broken)
+            break;
+    }
+    return false;
 }

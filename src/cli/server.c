@@ -103,7 +103,7 @@ static bool serve(yoke_model *model, void *context)
     const struct demand demand = {model->step_rows, self->sequences, true,
                                   self->kept_prompts ? self->kept_bytes : 0};
     bool ok = (!self->exposed || failure(EXPOSED, self->settings.host)) && load_language(self, model) &&
-              (self->server = server_create(&self->settings, &model->language)) &&
+              (self->server = server_create(&self->settings, &model->language, &model->recovery)) &&
               api_load_for(model, &demand) && server_open(self->server, &model->scheduler);
     if (ok)
         announce(self, model);

@@ -8,7 +8,7 @@
 /* The pause before a host is called again doubles from this, up to the timeout. */
 static const double FIRST_PAUSE = 0.1;
 
-enum { ACTS_PER_TIMEOUT = 8 };
+enum { ACTS_PER_TIMEOUT = 8, RENEWAL_TIMEOUTS = 2 };
 
 static int places(const struct deputy *deputy)
 {
@@ -69,6 +69,9 @@ static void mind_absence(struct deputy *deputy, int place, double now)
     struct member *member = &deputy->members[place];
     double *pause = &deputy->absences[place].pause, *next = &deputy->absences[place].next;
     char **reason = &deputy->absences[place].reason;
+    /* A new connection is quicker than one whose packets were lost for long. */
+    if (member->renewing && now >= member->called + RENEWAL_TIMEOUTS * deputy->timeout)
+        member_fail(member, "it does not answer");
     if (member->stage == STAGE_GREETED) {
         free(*reason);
         *reason = NULL;

@@ -283,8 +283,10 @@ bool job_run(const struct job *job, int *status)
     if (!attached && !job->inner && (supervisor->input = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3)) < 0)
         supervisor->input = open("/dev/null", O_RDONLY | O_CLOEXEC);
     for (int rank = 0; rank < supervisor->count; rank++)
-        supervisor->members[rank] =
-            (struct member){.rank = rank, .host = &job->hosts->items[rank], .agent = NO_PROCESS};
+        supervisor->members[rank] = (struct member){.rank = rank,
+                                                    .host = &job->hosts->items[rank],
+                                                    .agent = NO_PROCESS,
+                                                    .watched = job->led && rank > 0};
     supervisor->deputy = (struct deputy){.job = job, .members = supervisor->members};
 
     bool ok = lineup_make(&supervisor->lineup, job, supervisor->members, NULL);

@@ -27,7 +27,7 @@ static bool start_remote(struct member *member, const char *program)
                              "-o",      "BatchMode=yes",
                              "-o",      "ConnectTimeout=10",
                              "-o",      "ServerAliveInterval=5",
-                             "-o",      "ServerAliveCountMax=3",
+                             "-o",      member->watched ? "ServerAliveCountMax=120" : "ServerAliveCountMax=3",
                              "--",      member->host->name,
                              line.data, NULL};
     bool ok =
@@ -63,8 +63,11 @@ void member_call(struct member *member, bool attached)
 
 void member_renew(struct member *member)
 {
-    struct member next = {
-        .rank = member->rank, .host = member->host, .agent = NO_PROCESS, .lasting = member->lasting};
+    struct member next = {.rank = member->rank,
+                          .host = member->host,
+                          .agent = NO_PROCESS,
+                          .watched = member->watched,
+                          .lasting = member->lasting};
     if (member->framed && member->agent.pipes[STDIN_FILENO] >= 0) {
         channel_send(&member->channel, ORDER_RENEW, NULL, 0);
         next.stage = STAGE_CALLED;

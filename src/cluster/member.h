@@ -27,6 +27,7 @@ struct member {
     struct channel channel;
     bool framed;         /* the greeting is past */
     bool dismissed;      /* it was told to stop, so how it ends is no news */
+    bool watched;        /* by a leader, so that ssh may outlast a lost cable */
     bool lasting;        /* its agent is kept when the rank ends */
     bool renewing;       /* what the agent still says of its former rank is no news */
     double called;       /* when it was last called or renewed */

@@ -350,8 +350,6 @@ static bool read_cache(const struct prompt_file *file, const struct entry *entry
 bool prompt_file_restore(const struct prompt_file *file, struct scheduler *scheduler,
                          struct sequence *sequence)
 {
-    if (!scheduler_mend(scheduler))
-        return false;
     struct entries entries = {0};
     struct caches caches;
     bool ok = caches_open(&caches, scheduler, sequence) &&

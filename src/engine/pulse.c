@@ -15,6 +15,9 @@ static const double BEAT_SECONDS = 0.1;
 /* A rank is shown as silent after this long, or half the timeout. */
 static const double NOTABLE_SILENCE = 3;
 
+/* Filling memory may take long, so that is progress too. But heartbeats alone touch new pages of a link. */
+enum { NOTABLE_GROWTH = 64 << 20 };
+
 /* Times are counted in beats, so that they do not grow while this rank itself is suspended. */
 struct record {
     json_t *report;
@@ -74,7 +77,7 @@ static void send_to(struct pulse *pulse, int rank, const json_t *beat)
         group_send_beat(pulse->group, rank, pulse->message.data, pulse->message.size);
 }
 
-/* Takes the reference to `news`, an object. Memory that grows is progress too: filling it may take long. */
+/* Takes the reference to `news`, an object. */
 static void beat(struct pulse *pulse, json_t *news)
 {
     for (int rank = 1; pulse->rank == 0 && rank < pulse->size; rank++)
@@ -85,7 +88,7 @@ static void beat(struct pulse *pulse, json_t *news)
         json_object_set(news, "links", links);
     json_object_update_new(
         news, json_pack("{s:i, s:I, s:I, s:I, s:I}", "pid", (int)getpid(), "peak", (json_int_t)peak,
-                        "progress", (json_int_t)(pulse->vigil.progress + peak), "naps",
+                        "progress", (json_int_t)(pulse->vigil.progress + peak / NOTABLE_GROWTH), "naps",
                         (json_int_t)group_naps(pulse->group), "spoiled", (json_int_t)pulse->vigil.spoiled));
     json_object_update(report, news);
     if (pulse->rank > 0)

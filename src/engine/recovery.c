@@ -276,6 +276,7 @@ static bool explain_outage(struct recovery *self, const json_t *roll)
                      json_text(json_array_get(missing, i), "reason"));
     error_set("%s%s%s", text.size ? text.data : "", text.size ? "with the rest, " : "", self->refusal);
     error_copy(self->cause);
+    self->short_of_hosts = json_array_size(missing) > 0;
     post_status(self, roll);
     json_decref(missing);
     buffer_free(&text);
@@ -284,6 +285,7 @@ static bool explain_outage(struct recovery *self, const json_t *roll)
 
 static bool keep_trying(struct recovery *self, const atomic_bool *interrupted)
 {
+    self->short_of_hosts = false;
     for (size_t attempts = 0; self->down;) {
         json_t *roll = liaison_roll(self->liaison);
         bool chosen[GROUP_MOST_RANKS] = {0};
@@ -340,8 +342,12 @@ bool recovery_load(struct recovery *self, const struct demand *demand)
     self->demand = *demand;
     bool ok = load(self);
     self->up_since = clock_now();
-    return ok || (!pulse_check(self->leader->stage.settings->pulse, 0, &culprit) &&
-                  recovery_run(self, true, &never));
+    if (ok || pulse_check(self->leader->stage.settings->pulse, 0, &culprit))
+        return ok;
+    while (!(ok = recovery_run(self, true, &never)) && self->short_of_hosts &&
+           self->leader->stage.settings->serving)
+        stream_wait(NULL, 0, clock_now() + VERDICT_SECONDS);
+    return ok;
 }
 
 bool recovery_due(struct recovery *self, bool idle)

@@ -29,8 +29,9 @@ struct recovery {
     int place_count, suspect;
     struct place_record places[GROUP_MOST_RANKS];
 
-    bool down;     /* there is no job */
-    size_t streak; /* faults without a calm time between them */
+    bool down;           /* there is no job */
+    bool short_of_hosts; /* that is why the last run gave up */
+    size_t streak;       /* faults without a calm time between them */
     double up_since, recalled_at, next_attempt, hopeless_at, refused_until;
     char cause[ERROR_CAPACITY], refusal[ERROR_CAPACITY];
 
@@ -49,7 +50,8 @@ static inline bool recovery_possible(const struct recovery *recovery)
     return recovery->liaison && recovery->settings.restarts && recovery->place_count > 1;
 }
 
-/* Has the leader plan and load, whatever faults come between. */
+/* Has the leader plan and load, whatever faults come between. A server waits for hosts that it cannot do
+ * without. */
 bool recovery_load(struct recovery *recovery, const struct demand *demand);
 
 /* Whether there was a fault, which becomes the error, or if the leader is `idle`, a host to take back. */

@@ -55,6 +55,7 @@ static void note_plan(struct batcher *batcher)
     batcher->figures.context = leader->budget.context;
     batcher->figures.sequences = leader->budget.sequences;
     batcher->figures.stages = leader->stage.plan.stages;
+    batcher->figures.restarts = batcher->scheduler->plans - 1;
 }
 
 bool batcher_open(struct batcher *batcher, struct scheduler *scheduler)
@@ -63,7 +64,6 @@ bool batcher_open(struct batcher *batcher, struct scheduler *scheduler)
         return false;
     pthread_mutex_lock(&batcher->lock);
     batcher->scheduler = scheduler;
-    batcher->stage_settings = scheduler->leader->stage.settings;
     note_plan(batcher);
     reach(batcher, BATCHER_READY);
     pthread_mutex_unlock(&batcher->lock);

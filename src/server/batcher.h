@@ -16,8 +16,9 @@ struct meter {
 struct batcher_figures {
     enum batcher_state state;
     size_t context, sequences, stages; /* of the latest plan */
-    size_t running, waiting;           /* choices, and tasks */
-    struct meter computed, generated;  /* tokens of prompts, and of replies */
+    size_t restarts;
+    size_t running, waiting;          /* choices, and tasks */
+    struct meter computed, generated; /* tokens of prompts, and of replies */
     uint64_t cached, first_tokens;
     double first_token_seconds; /* summed */
     struct capacity used;
@@ -27,9 +28,8 @@ struct batcher_figures {
 struct batcher {
     const struct server_settings *settings;
     const struct language *language;
-    struct scheduler *scheduler; /* this and the next two are set by opening */
-    const struct stage_settings *stage_settings;
-    struct booking *bookings; /* one for each sequence */
+    struct scheduler *scheduler; /* this and the next are set by opening */
+    struct booking *bookings;    /* one for each sequence */
 
     pthread_mutex_t lock; /* of the rest */
     pthread_cond_t changed;

@@ -15,13 +15,17 @@ const char PLAIN_TEMPLATE[] =
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ roles.get('assistant', '').rstrip() }}{% endif %}";
 
-struct server *server_create(const struct server_settings *settings, const struct language *language)
+struct server *server_create(const struct server_settings *settings, const struct language *language,
+                             struct recovery *recovery)
 {
     struct server *server = allocate(1, sizeof *server);
     if (!server)
         return NULL;
     *server = (struct server){.settings = settings,
                               .language = language,
+                              .model = recovery->leader->stage.model,
+                              .stage_settings = recovery->leader->stage.settings,
+                              .recovery = recovery,
                               .syntax = syntax_of(language->chat),
                               .created = time(NULL),
                               .lexicon_lock = PTHREAD_MUTEX_INITIALIZER};

@@ -8,6 +8,9 @@
 struct server {
     const struct server_settings *settings;
     const struct language *language;
+    const struct model *model;
+    const struct stage_settings *stage_settings;
+    struct recovery *recovery; /* only for its status */
     const struct syntax *syntax;
     struct address address;
     char url[ADDRESS_TEXT + 16];
@@ -18,16 +21,5 @@ struct server {
     pthread_mutex_t lexicon_lock;
     struct lexicon *lexicon; /* made when first needed */
 };
-
-/* Once the batcher is open. These outlast every fault, and any thread may use them. */
-static inline const struct model *server_model(const struct server *server)
-{
-    return server->batcher.scheduler->leader->stage.model;
-}
-
-static inline const struct stage_settings *server_stage_settings(const struct server *server)
-{
-    return server->batcher.stage_settings;
-}
 
 const struct lexicon *server_lexicon(struct server *server);

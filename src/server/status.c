@@ -5,22 +5,24 @@
 
 #include "server/fields.h"
 
-static json_t *status_of_recovery(const struct server *server)
+static bool check_job(const struct server *server)
 {
-    return recovery_status(server->batcher.scheduler->recovery);
+    json_t *status = recovery_status(server->recovery);
+    bool ok = !json_text(status, "reason") || failure("%s", json_text(status, "reason"));
+    json_decref(status);
+    return ok;
 }
 
 static bool check_ranks(const struct server *server)
 {
-    json_t *reports = pulse_read(server_stage_settings(server)->pulse), *status = status_of_recovery(server);
-    bool ok = !json_text(status, "reason") || failure("%s", json_text(status, "reason"));
+    json_t *reports = pulse_read(server->stage_settings->pulse);
+    bool ok = true;
     for (size_t rank = 0; ok && rank < json_array_size(reports); rank++) {
         const json_t *report = json_array_get(reports, rank);
         ok = json_text_is(report, "state", "ready") ||
              failure("rank %zu on %s is %s", rank, json_text(report, "host"), json_text(report, "state"));
     }
     json_decref(reports);
-    json_decref(status);
     return ok;
 }
 
@@ -28,10 +30,11 @@ const char *status_health(struct server *server)
 {
     enum batcher_state state = batcher_figures(&server->batcher).state;
     if (state == BATCHER_LOADING) {
-        error_set("the model is still loading");
+        if (check_job(server))
+            error_set("the model is still loading");
         return "loading";
     }
-    if (batcher_await(&server->batcher, 0) && !check_ranks(server))
+    if (!check_job(server) || (batcher_await(&server->batcher, 0) && !check_ranks(server)))
         return "unhealthy";
     if (state != BATCHER_READY)
         error_set("the server is shutting down");
@@ -40,9 +43,8 @@ const char *status_health(struct server *server)
 
 json_t *status_missing(struct server *server)
 {
-    if (!batcher_await(&server->batcher, 0))
-        return json_array();
-    json_t *status = status_of_recovery(server), *missing = json_incref(json_member(status, "missing"));
+    json_t *status = recovery_status(server->recovery),
+           *missing = json_incref(json_member(status, "missing"));
     json_decref(status);
     return missing;
 }
@@ -84,7 +86,7 @@ static json_t *json_of_rank(const json_t *report, const struct capacity *used)
 
 static json_t *json_of_ranks(const struct server *server, const struct capacity *used)
 {
-    json_t *reports = pulse_read(server_stage_settings(server)->pulse), *ranks = json_array();
+    json_t *reports = pulse_read(server->stage_settings->pulse), *ranks = json_array();
     for (size_t rank = 0; rank < json_array_size(reports); rank++)
         list_add(ranks, json_of_rank(json_array_get(reports, rank), used));
     json_decref(reports);
@@ -94,15 +96,15 @@ static json_t *json_of_ranks(const struct server *server, const struct capacity 
 json_t *status_whole(struct server *server)
 {
     struct batcher_figures figures = batcher_figures(&server->batcher);
-    return json_pack(
-        "{s:s, s:o, s:s, s:b, s:I, s:I, s:I, s:I, s:I, s:f, s:f, s:I, s:I, s:o, s:o}", "version",
-        YOKE_VERSION, "model", json_of_text(server->settings->name), "status", status_health(server),
-        "random_weights", server_stage_settings(server)->random, "context", (json_int_t)figures.context,
-        "stages", (json_int_t)figures.stages, "concurrency", (json_int_t)figures.sequences, "running",
-        (json_int_t)figures.running, "waiting", (json_int_t)figures.waiting, "prompt_tps",
-        round(figures.computed.rate * 10) / 10, "generation_tps", round(figures.generated.rate * 10) / 10,
-        "cached_prompts", (json_int_t)figures.kept_prompts, "cached_tokens", (json_int_t)figures.kept_tokens,
-        "ranks", json_of_ranks(server, &figures.used), "missing", status_missing(server));
+    return json_pack("{s:s, s:o, s:s, s:b, s:I, s:I, s:I, s:I, s:I, s:f, s:f, s:I, s:I, s:o, s:o}", "version",
+                     YOKE_VERSION, "model", json_of_text(server->settings->name), "status",
+                     status_health(server), "random_weights", server->stage_settings->random, "context",
+                     (json_int_t)figures.context, "stages", (json_int_t)figures.stages, "concurrency",
+                     (json_int_t)figures.sequences, "running", (json_int_t)figures.running, "waiting",
+                     (json_int_t)figures.waiting, "prompt_tps", round(figures.computed.rate * 10) / 10,
+                     "generation_tps", round(figures.generated.rate * 10) / 10, "cached_prompts",
+                     (json_int_t)figures.kept_prompts, "cached_tokens", (json_int_t)figures.kept_tokens,
+                     "ranks", json_of_ranks(server, &figures.used), "missing", status_missing(server));
 }
 
 static void describe(struct buffer *text, const char *name, const char *type, const char *help)
@@ -147,6 +149,7 @@ bool status_metrics(struct server *server, struct buffer *text)
     add_metric(text, "prompt_tokens_total", "Tokens of prompts that were computed.", figures.computed.total);
     add_metric(text, "cached_tokens_total", "Tokens of prompts that came from the cache.", figures.cached);
     add_metric(text, "generated_tokens_total", "Tokens of replies.", figures.generated.total);
+    add_metric(text, "restarts_total", "Times that the ranks were started again.", figures.restarts);
     add_metric(text, "cache_tokens", "Tokens of the prefixes that are kept.", figures.kept_tokens);
     describe(text, "time_to_first_token_seconds", "summary", "From joining the queue to the first token.");
     buffer_print(text,

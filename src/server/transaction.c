@@ -26,7 +26,7 @@ static void tell(struct transaction *transaction, enum moment moment, struct rep
 
 static bool check_lengths(struct transaction *transaction, const struct order *order)
 {
-    const struct model *model = server_model(transaction->server);
+    const struct model *model = transaction->server->model;
     size_t context = batcher_figures(&transaction->server->batcher).context;
     for (const struct tokens *prompt = order->prompts; prompt < order->prompts + order->prompt_count;
          prompt++) {

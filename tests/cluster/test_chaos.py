@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import random
+import re
 import signal
 import threading
 import time
@@ -95,6 +96,11 @@ def streamed(server, request, heard=lambda: None):
         return text.split()
 
 
+def plans_of(server):
+    """The count of ranks in each plan so far."""
+    return [HOSTS, *map(int, re.findall(r"running on (\d)", server.stderr))]
+
+
 class Clients:
     def __init__(self, server, requests):
         self.server, self.requests = server, requests
@@ -105,12 +111,13 @@ class Clients:
         chance = random.Random(client)
         while self.open.wait() and not self.over:
             number = chance.randrange(len(self.requests))
-            self.phases[client] = "prompt"
+            self.phases[client], before = "prompt", len(plans_of(self.server))
             reply = streamed(
                 self.server, self.requests[number], lambda: self.phases.__setitem__(client, "decode")
             )
             self.phases[client] = None
-            self.replies.append((number, reply))
+            plans = plans_of(self.server)[before - 1 :]
+            self.replies.append((number, reply, set(plans) == {HOSTS}))
 
 
 class Chaos:
@@ -190,6 +197,7 @@ def test_no_token_is_lost_or_repeated_and_no_process_left(tmp_path, split, fault
         cluster = Cluster(stack, tmp_path)
         flags = ["--random-weights", "--quantize", "nvfp4", "--hostfile", cluster.hostfile, "--split", split]
         flags += ["--threads", 1, "--timeout", TIMEOUT, "--restarts", 50, "--prompt-cache-size", 2]
+        flags += ["--log-level", "WARNING"]
         with (
             cluster.hosts[0].entered(),
             serving(tmp_path, *flags, env=cluster.environment) as server,
@@ -204,16 +212,19 @@ def test_no_token_is_lost_or_repeated_and_no_process_left(tmp_path, split, fault
             finally:
                 clients.over = True
                 clients.open.set()
-                (tmp_path / "server.log").write_text(log := server.stderr)
+                (tmp_path / "server.log").write_text(server.stderr)
+                plans = plans_of(server)
             for future in chaos.futures:
                 future.result(PATIENCE)
         with suppress(AssertionError):
             eventually(lambda: not any(map(cluster.processes, range(HOSTS))), PATIENCE)
         assert [cluster.processes(host) for host in range(HOSTS)] == [{}] * HOSTS
 
-    equal = sum(reply == expected[number] for number, reply in clients.replies)
-    plans = Counter(line for line in log.splitlines() if "running on" in line)
-    print(f"\n{dict(chaos.counts)}\n{dict(plans)}\n{equal} of {len(clients.replies)} replies were equal")
-    assert plans and len(clients.replies) >= CLIENTS
-    assert all(len(reply) == requests[number]["max_tokens"] for number, reply in clients.replies)
-    assert split == "tensor" or equal == len(clients.replies)
+    # A tensor split over other ranks rounds differently, so such replies need only be whole.
+    equal = [
+        reply == expected[number] for number, reply, whole in clients.replies if whole or split != "tensor"
+    ]
+    print(f"\n{dict(chaos.counts)}\nPlans by their ranks: {dict(Counter(plans))}")
+    print(f"{len(clients.replies)} replies, of which {len(equal)} had to be equal and {sum(equal)} were")
+    assert len(plans) > 1 and equal and all(equal)
+    assert all(len(reply) == requests[number]["max_tokens"] for number, reply, _ in clients.replies)

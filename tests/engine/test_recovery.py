@@ -3,6 +3,8 @@
 import ctypes
 import json
 import os
+import re
+import shutil
 import signal
 import sys
 import time
@@ -15,7 +17,7 @@ from hosts import eventually, require_namespaces
 from running import Running
 from safetensors.numpy import load_file, save_file
 from serving import serving
-from support import YOKE, yoke
+from support import MPI_ON_LOOPBACK, YOKE, yoke
 
 pytestmark = pytest.mark.races
 
@@ -170,6 +172,15 @@ def test_under_launch_a_frozen_rank_is_named_and_ends_the_job(model, begin):
     assert "yoke: rank 1 on 127.0.0.1 has not answered for 1 s\n" in job.stderr
 
 
+@pytest.mark.skipif(not shutil.which("ompi_info"), reason="needs Open MPI")
+def test_under_mpi_a_frozen_rank_is_named_and_ends_the_job(model, begin):
+    flags = ["--ranks", 2, "--backend", "mpi", "--timeout", 1]
+    job = begin(*reply_of(model, *flags, length=-1), env=os.environ | MPI_ON_LOOPBACK)
+    job.in_mid_reply(1, signal.SIGSTOP)
+    job.finish(1)
+    assert re.search(r"yoke: rank 1 on \S+ has not answered for 1 s", job.stderr)
+
+
 class Hosts:
     """This computer under three names. `ssh` fails for one that is down, and counts the calls."""
 
@@ -228,6 +239,7 @@ def test_the_survivors_finish_a_stream_and_the_host_is_taken_back(model, hosts):
         again = await_hosts(server, "localhost", "ash", "elm")
         assert [rank["layers"] for rank in again["ranks"]] == [rank["layers"] for rank in first]
         assert again["missing"] == [] and text_of(server, request) == expected
+        assert server.metric("restarts_total") == 2
 
 
 def test_too_few_hosts_give_503_until_one_is_back(tmp_path, hosts):

@@ -206,8 +206,9 @@ async function refresh() {
   } catch {
     // The health says enough, and `ask` has asked for the key if that was the trouble.
   }
+  const well = health.missing?.map(({ host, reason }) => `${host} is missing: ${reason}`).join("; ") ?? "All ranks answer";
   $("health").className = health.status;
-  $("health").textContent = health.reason ?? (health.status === "ok" ? "All ranks answer" : "The server does not answer");
+  $("health").textContent = health.reason ?? (health.status === "ok" ? well : "The server does not answer");
 }
 
 for (;;) {
