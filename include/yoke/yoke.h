@@ -47,8 +47,9 @@ typedef struct yoke_load_settings {
 
 YOKE_API void yoke_load_defaults(yoke_load_settings *settings, size_t size); /* size is sizeof *settings */
 
-/* Joins the job's other ranks, if there are any, and loads the model across them. The settings and their
- * strings must stay valid until yoke_close. */
+/* Joins the job's other ranks, if there are any, and loads the model across them. From then on, a rank that
+ * ends or is silent for YOKE_TIMEOUT seconds, 10 by default, makes the others' calls fail. The settings and
+ * their strings must stay valid until yoke_close. */
 YOKE_API yoke_model *yoke_load(const yoke_load_settings *settings);
 
 /* On rank 0 this also ends the other ranks' yoke_follow. Takes NULL too. */

@@ -9,7 +9,8 @@
 struct vigil {
     _Atomic uint64_t progress; /* grows with every small piece of work */
     _Atomic uint64_t spoiled;  /* how often the work made something that is no number out of numbers */
-    atomic_bool called_off;
+    atomic_bool engaged;       /* it does work that should make progress, and runs no code of its caller's */
+    atomic_bool called_off, stuck;
 };
 
 /* Notes progress, and fails if the work is no longer wanted. Takes NULL too. */

@@ -14,6 +14,7 @@ struct liaison {
     int address_count, place_count;
     double timeout;
     bool restarts;
+    const atomic_bool *stuck;
     int line; /* stays open until the end, so that its thread can be woken */
     pthread_t thread;
     atomic_bool rank_ended; /* in a chosen place */
@@ -77,7 +78,8 @@ static void *attend(void *argument)
         for (const struct frame *news; (news = channel_next(&self->channel));)
             take_news(self, &news->body);
         if (line >= 0 && clock_now() >= due) {
-            say(self, json_pack("{s:f, s:b}", "timeout", self->timeout, "restarts", self->restarts));
+            if (!*self->stuck)
+                say(self, json_pack("{s:f, s:b}", "timeout", self->timeout, "restarts", self->restarts));
             due = clock_now() + self->timeout / BEATS_PER_TIMEOUT;
         }
         pthread_mutex_unlock(&self->lock);
@@ -85,7 +87,7 @@ static void *attend(void *argument)
     return NULL;
 }
 
-struct liaison *liaison_open(const struct roster *first, bool restarts)
+struct liaison *liaison_open(const struct roster *first, bool restarts, const atomic_bool *stuck)
 {
     const char *number = getenv(LINE_VARIABLE);
     int line = number ? (int)strtol(number, NULL, 10) : -1;
@@ -100,6 +102,7 @@ struct liaison *liaison_open(const struct roster *first, bool restarts)
                              .place_count = first->size,
                              .timeout = first->timeout,
                              .restarts = restarts,
+                             .stuck = stuck,
                              .line = line,
                              .lock = PTHREAD_MUTEX_INITIALIZER,
                              .changed = PTHREAD_COND_INITIALIZER};

@@ -15,8 +15,9 @@
 /* Whether this process has such a line. */
 bool liaison_offered(void);
 
-/* With `restarts`, the loss of a follower no longer ends the job. */
-struct liaison *liaison_open(const struct roster *first, bool restarts);
+/* With `restarts`, the loss of a follower no longer ends the job. Heartbeats stop while `*stuck`, so that the
+ * launcher does. */
+struct liaison *liaison_open(const struct roster *first, bool restarts, const atomic_bool *stuck);
 void liaison_close(struct liaison *liaison); /* takes NULL too */
 
 void liaison_recall(struct liaison *liaison);

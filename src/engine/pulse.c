@@ -97,6 +97,11 @@ static void beat(struct pulse *pulse, json_t *news)
     json_decref(news);
 }
 
+static void take_leave(struct pulse *pulse)
+{
+    beat(pulse, json_pack("{s:o}", "left", *pulse->verdict ? json_of_text(pulse->verdict) : json_true()));
+}
+
 static void listen_to(struct pulse *pulse, int rank)
 {
     struct record *record = &pulse->records[rank];
@@ -183,16 +188,20 @@ static void judge_progress(struct pulse *pulse, double seconds)
         record->unnapped = moved(&record->naps, figure_of(record, "naps")) ? 0 : record->unnapped + seconds;
         stuck = !stuck && record->unnapped > pulse->timeout ? rank : stuck;
     }
-    bool waits = pulse->expects_progress && pulse->records[0].unnapped < pulse->timeout;
-    pulse->stalled = waits && !progressed ? pulse->stalled + seconds : 0;
+    bool waits = pulse->records[0].unnapped < pulse->timeout;
+    bool expected = pulse->expects_progress && (waits || pulse->vigil.engaged);
+    pulse->stalled = expected && !progressed ? pulse->stalled + seconds : 0;
     if (pulse->stalled < STALL_TIMEOUTS * pulse->timeout)
         return;
-    if (stuck)
+    stuck = waits ? stuck : 0;
+    if (stuck || !waits)
         error_set("rank %d on %s answers, but has made no progress for %.0f s", stuck, host_of(pulse, stuck),
                   pulse->stalled);
     else
         error_set("the ranks answer, but have waited for each other for %.0f s", pulse->stalled);
     convict(pulse, stuck);
+    if (!waits && !atomic_exchange(&pulse->vigil.stuck, true))
+        take_leave(pulse);
 }
 
 static void *keep_beating(void *argument)
@@ -280,9 +289,9 @@ void pulse_stop(struct pulse *pulse)
     char error[ERROR_CAPACITY];
     error_copy(error);
     if (pulse->group && pulse->rank == 0)
-        beat(pulse, json_pack("{s:o}", "left", *pulse->verdict ? json_of_text(pulse->verdict) : json_true()));
+        take_leave(pulse);
     error_set("%s", error);
-    pulse->threaded = false;
+    pulse->threaded = pulse->vigil.stuck = false;
     pulse->group = NULL;
     pthread_mutex_unlock(&pulse->lock);
 }

@@ -29,7 +29,9 @@ void pulse_publish(struct pulse *pulse, json_t *figures);
  * was ending the job in peace anyway. */
 bool pulse_complain(struct pulse *pulse);
 
-/* The rest are for rank 0. From this call on, it is a fault to be kept waiting while no rank makes progress.
+/* The rest are for rank 0. From this call on, it is a fault to wait or be engaged while no rank makes
+ * progress. If rank 0 is stuck itself, nothing can act on the verdict: the followers end, and its vigil says
+ * so.
  */
 void pulse_expect_progress(struct pulse *pulse);
 

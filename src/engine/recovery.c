@@ -11,9 +11,9 @@
  * at the roll. */
 static const double ANSWER_SECONDS = 2, VERDICT_SECONDS = 0.3, NAP_SECONDS = 0.005;
 
-/* In timeouts: the longest pause between attempts, the longest time on the bench, and how long a refusal
- * stands. */
-enum { LONGEST_PAUSE = 3, LONGEST_BENCH = 64, REFUSAL_STANDS = 6 };
+/* In timeouts: the longest pause between attempts, the longest time on the bench, how long a host that is
+ * back waits for requests to end, and how long a refusal stands. */
+enum { LONGEST_PAUSE = 3, LONGEST_BENCH = 64, LONGEST_DRAIN = 3, REFUSAL_STANDS = 6 };
 
 /* A host with more strikes than the first goes to the bench, and each timeout of service takes one off. A
  * failure to join costs every request a long wait, so it counts as several. */
@@ -30,6 +30,11 @@ PRINTF_LIKE(2) static void tell(const struct recovery *self, const char *format,
         self->settings.tell(news);
 }
 
+static struct pulse *pulse_of(const struct recovery *self)
+{
+    return self->leader->stage.settings->pulse;
+}
+
 void recovery_open(struct recovery *self, struct leader *leader)
 {
     *self = (struct recovery){.leader = leader,
@@ -44,7 +49,8 @@ bool recovery_connect(struct recovery *self, struct recovery_settings settings)
 {
     self->settings = settings;
     return !liaison_offered() ||
-           (self->liaison = liaison_open(group_roster(self->leader->group), settings.restarts > 0));
+           (self->liaison = liaison_open(group_roster(self->leader->group), settings.restarts > 0,
+                                         &pulse_vigil(pulse_of(self))->stuck));
 }
 
 void recovery_close(struct recovery *self)
@@ -71,7 +77,7 @@ static json_t *list_missing(const struct recovery *self, const json_t *roll)
                              : !ready                   ? "it does not answer"
                              : clock_now() < self->places[place].benched_until
                                  ? "it failed too often, and will be tried again later"
-                                 : "it will be taken back once no request runs";
+                                 : "it is about to be taken back";
         if (self->down ? !ready : !self->places[place].serves)
             json_array_append_new(
                 missing, json_pack("{s:O, s:s}", "host", json_member(entry, "host"), "reason", reason));
@@ -145,6 +151,7 @@ static void go_down(struct recovery *self)
     for (struct place_record *record = self->places; record < self->places + self->place_count; record++)
         record->strikes -= record->serves ? fmin(served, record->strikes) : 0;
     self->hopeless_at = clock_now() + self->timeout;
+    self->returned_at = 0;
     self->down = true;
 }
 
@@ -152,7 +159,7 @@ static void go_down(struct recovery *self)
 static bool find_fault(struct recovery *self, double seconds)
 {
     int culprit;
-    if (pulse_check(self->leader->stage.settings->pulse, seconds, &culprit))
+    if (pulse_check(pulse_of(self), seconds, &culprit))
         return false;
     if (culprit) {
         self->suspect = place_of(self, culprit);
@@ -342,7 +349,7 @@ bool recovery_load(struct recovery *self, const struct demand *demand)
     self->demand = *demand;
     bool ok = load(self);
     self->up_since = clock_now();
-    if (ok || pulse_check(self->leader->stage.settings->pulse, 0, &culprit))
+    if (ok || pulse_check(pulse_of(self), 0, &culprit))
         return ok;
     while (!(ok = recovery_run(self, true, &never)) && self->short_of_hosts &&
            self->leader->stage.settings->serving)
@@ -353,7 +360,7 @@ bool recovery_load(struct recovery *self, const struct demand *demand)
 bool recovery_due(struct recovery *self, bool idle)
 {
     int culprit;
-    if (self->down || !pulse_check(self->leader->stage.settings->pulse, 0, &culprit))
+    if (self->down || !pulse_check(pulse_of(self), 0, &culprit))
         return true;
     if (yoke_group_size(self->leader->group) == self->place_count)
         return false;
@@ -363,5 +370,6 @@ bool recovery_due(struct recovery *self, bool idle)
         returned |= is_in_state(roll, place, "ready") && clock_now() >= self->places[place].benched_until;
     post_status(self, roll);
     json_decref(roll);
-    return returned && idle;
+    self->returned_at = !returned ? 0 : self->returned_at ? self->returned_at : clock_now();
+    return returned && (idle || clock_now() >= self->returned_at + LONGEST_DRAIN * self->timeout);
 }

@@ -32,6 +32,7 @@ struct recovery {
     bool down;           /* there is no job */
     bool short_of_hosts; /* that is why the last run gave up */
     size_t streak;       /* faults without a calm time between them */
+    double returned_at;  /* since when a host waits to be taken back, or 0 */
     double up_since, recalled_at, next_attempt, hopeless_at, refused_until;
     char cause[ERROR_CAPACITY], refusal[ERROR_CAPACITY];
 
@@ -54,7 +55,8 @@ static inline bool recovery_possible(const struct recovery *recovery)
  * without. */
 bool recovery_load(struct recovery *recovery, const struct demand *demand);
 
-/* Whether there was a fault, which becomes the error, or if the leader is `idle`, a host to take back. */
+/* Whether there was a fault, which becomes the error, or a host to take back: once the leader is `idle`, or
+ * it has waited too long for that. */
 bool recovery_due(struct recovery *recovery, bool idle);
 
 /* Replaces the job, whose caches are lost. If it has `failed`, the thread's error says how. It gives up when

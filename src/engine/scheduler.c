@@ -195,6 +195,11 @@ static void note_sent(struct scheduler *scheduler, const struct run *run)
         prefixes_add(&scheduler->prefixes, cached_of(sequence, sequence->sent), &run->snapshots, ends_prompt);
 }
 
+static void engage(const struct scheduler *scheduler, bool engaged)
+{
+    pulse_vigil(scheduler->leader->stage.settings->pulse)->engaged = engaged;
+}
+
 static bool send_step(struct scheduler *scheduler)
 {
     struct run *runs = flight(scheduler, scheduler->in_flight);
@@ -206,7 +211,9 @@ static bool send_step(struct scheduler *scheduler)
         if (step.run_count < scheduler->sequence_count)
             runs[step.run_count] = (struct run){0};
         scheduler->in_flight++;
+        engage(scheduler, true);
         ok = leader_send(scheduler->leader, &step);
+        engage(scheduler, false);
         scheduler->broken = !ok;
     }
     for (struct page_list *held = &scheduler->snapshots; held->count > 0;)
@@ -232,9 +239,12 @@ static bool read_logits(struct scheduler *scheduler, const struct run *run, cons
 {
     size_t hidden = scheduler->leader->stage.model->decoder.hidden;
     for (size_t row = 0, done = 0; row < rows; row++, done++) {
-        if (row % HEAD_ROWS == 0)
+        if (row % HEAD_ROWS == 0) {
+            engage(scheduler, true);
             scheduler->broken =
                 !leader_head(scheduler->leader, states + row * hidden, smaller(HEAD_ROWS, rows - row));
+            engage(scheduler, false);
+        }
         if (scheduler->broken)
             return false;
         for (; done == run->wanted; done = 0)
@@ -269,7 +279,9 @@ static bool finish_step(struct scheduler *scheduler, bool wait, bool read)
         rows += runs[i].count;
         wanted += runs[i].wanted;
     }
+    engage(scheduler, true);
     scheduler->broken = !leader_receive(scheduler->leader, wanted, wait, &states);
+    engage(scheduler, false);
     if (!states)
         return !scheduler->broken;
     scheduler->oldest++;

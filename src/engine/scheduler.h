@@ -72,7 +72,7 @@ void scheduler_free(struct scheduler *scheduler);
 /* Fails while it is broken. */
 bool scheduler_check(const struct scheduler *scheduler);
 
-/* After a fault, or when it is idle and a host has come back, gets a new job and with it a new budget.
+/* After a fault, or to take a host back, gets a new job and with it a new budget.
  * Sequences under way are then computed again from their start, but no reader gets any logits twice. The
  * others are emptied. It may be tried again after a failure. */
 bool scheduler_mend(struct scheduler *scheduler);

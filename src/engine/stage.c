@@ -172,9 +172,13 @@ bool stage_load(struct stage *stage, const struct capacity *capacity)
     const struct part *layers = &stage->portion.parts[PART_LAYERS], *head = &stage->portion.parts[PART_HEAD];
     struct vigil *vigil = yoke_group_size(stage->job) > 1 ? pulse_vigil(stage->settings->pulse) : NULL;
     stage->capacity = *capacity;
+    if (vigil)
+        vigil->engaged = true;
     bool ok = (stage->layers = runner_create(stage->device, layers, capacity, vigil)) &&
               (!head->output || (stage->head = runner_create(stage->device, head,
                                                              &(struct capacity){.rows = HEAD_ROWS}, vigil)));
+    if (vigil)
+        vigil->engaged = false;
     if ((stage->loaded = ok))
         pulse_publish(stage->settings->pulse, figures_of(stage));
     return ok;

@@ -7,7 +7,7 @@
 #include "base/system.h"
 
 static const double RATE_SECONDS = 2;
-static const double WATCH_SECONDS = 0.05; /* how often the ranks are looked at while nothing is computed */
+static const double WATCH_SECONDS = 0.05; /* how often the ranks are looked at */
 
 struct booking {
     struct seat seat;
@@ -215,9 +215,10 @@ static bool book(struct batcher *batcher, struct task *task)
     return true;
 }
 
+/* Tasks wait while a host does, so that it is taken back between requests. */
 static void admit(struct batcher *batcher)
 {
-    batcher->blocked = false;
+    batcher->blocked = batcher->scheduler->recovery->returned_at && batcher->figures.state == BATCHER_READY;
     for (struct task *task = batcher->tasks; task && !batcher->blocked; task = task->next)
         while (is_waiting(task) && !batcher->blocked)
             batcher->blocked = !book(batcher, task);
@@ -249,12 +250,12 @@ static void promise_again(struct batcher *batcher)
 }
 
 /* Computes a step, or else looks after the ranks. It needs the lock, but lets go of it meanwhile. */
-static bool take_turn(struct batcher *batcher, bool busy)
+static bool take_turn(struct batcher *batcher, bool computes)
 {
     struct scheduler *scheduler = batcher->scheduler;
     size_t plans = scheduler->plans;
     pthread_mutex_unlock(&batcher->lock);
-    bool ok = busy ? scheduler_advance(scheduler) : scheduler_mend(scheduler);
+    bool ok = computes ? scheduler_advance(scheduler) : scheduler_mend(scheduler);
     pthread_mutex_lock(&batcher->lock);
     snprintf(batcher->outage, sizeof batcher->outage, "%s", ok ? "" : error_message());
     if (!ok)
@@ -275,9 +276,11 @@ bool batcher_run(struct batcher *batcher)
         bool busy = !*batcher->outage && scheduler_busy(batcher->scheduler);
         if (!busy && !batcher->figures.running && batcher->figures.state == BATCHER_DRAINING)
             break;
-        if (busy || clock_now() >= due) {
-            ok = take_turn(batcher, busy);
-            due = busy ? due : clock_now() + WATCH_SECONDS;
+        if (clock_now() >= due) {
+            ok = take_turn(batcher, false);
+            due = clock_now() + WATCH_SECONDS;
+        } else if (busy) {
+            ok = take_turn(batcher, true);
         } else if (!batcher->figures.running) {
             clock_await(&batcher->changed, &batcher->lock, due);
         }

@@ -8,7 +8,7 @@ import shutil
 import signal
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import numpy as np
 import psutil
@@ -142,19 +142,31 @@ def test_a_step_may_take_longer_than_the_timeout(model):
     assert len(json.loads(done.stdout)["tokens"]) == 1
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs ptrace, to stop a single thread")
+def stall(pid):
+    """Stops the first thread of a stopped process for good, lets the others go on, and waits for its end."""
+    ptrace, seize, interrupt = ctypes.CDLL(None).ptrace, 0x4206, 0x4207
+    if sys.platform != "linux" or ptrace(seize, pid, None, None) or ptrace(interrupt, pid, None, None):
+        pytest.skip("needs the right to trace a thread on Linux")
+    os.kill(pid, signal.SIGCONT)
+    eventually(lambda: (change := os.waitpid(pid, os.WNOHANG))[0] and not os.WIFSTOPPED(change[1]), 60)
+
+
 def test_a_rank_that_answers_but_does_no_work_is_caught(model, begin):
     command = reply_of(model, *SPLITS["pipeline"], "--timeout", 0.5)
     job = begin(*command)
-    pid = job.in_mid_reply(1, signal.SIGSTOP)
-    ptrace, seize, interrupt = ctypes.CDLL(None).ptrace, 0x4206, 0x4207
-    if ptrace(seize, pid, None, None) or ptrace(interrupt, pid, None, None):
-        pytest.skip("needs the right to trace a process")
-    os.kill(pid, signal.SIGCONT)
-    while os.WIFSTOPPED(os.waitpid(pid, 0)[1]):
-        continue
+    stall(job.in_mid_reply(1, signal.SIGSTOP))
     job.finish(0)
     assert "rank 1 on 127.0.0.1" in job.stderr and job.stdout == yoke(*command).stdout
+
+
+def test_so_is_such_a_leader(model, begin):
+    flags = ["--ranks", 2, "--timeout", 0.5, "--prefill-step-size", 4096, "-p", "a" * 100_000]
+    job = begin(*reply_of(model, *flags))
+    eventually(lambda: len(pids := job.ranks()) == 2 and psutil.Process(pids[1]).cpu_times().user > 0.5)
+    os.kill(leader := job.ranks()[0], signal.SIGSTOP)
+    stall(leader)
+    job.finish(1)
+    assert "rank 0 on 127.0.0.1" in job.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(("number", "words"), [(signal.SIGKILL, "killed"), (signal.SIGSTOP, "not answered")])
@@ -240,6 +252,16 @@ def test_the_survivors_finish_a_stream_and_the_host_is_taken_back(model, hosts):
         assert [rank["layers"] for rank in again["ranks"]] == [rank["layers"] for rank in first]
         assert again["missing"] == [] and text_of(server, request) == expected
         assert server.metric("restarts_total") == 2
+
+
+def test_a_host_is_taken_back_although_a_reply_goes_on_and_on(model, hosts):
+    with serving(model, *hosts.flags, "--timeout", 0.5, **hosts.options) as server:
+        hosts.switch_off("elm")
+        await_hosts(server, "localhost", "ash")
+        with closing(server.send(PATH, SHORT | {"max_tokens": 500_000})):
+            server.await_status(running=1)
+            hosts.switch_on("elm")
+            assert await_hosts(server, "localhost", "ash", "elm")["running"] == 1
 
 
 def test_too_few_hosts_give_503_until_one_is_back(tmp_path, hosts):
