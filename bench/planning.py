@@ -19,8 +19,8 @@ from network import Pair
 from shapes import write_config
 
 GENERATED, MEMORY_TARGET, SPEED_TARGET = 48, 0.05, 0.2
-# With each rate, its burst. Below a whole 64 KB segment the shaper cuts packets in software, which at 1 Gbit/s takes
-# a third of two cores from the ranks.
+# With each rate, its burst. Below a whole 64 KB segment the shaper cuts packets in software, which at
+# 1 Gbit/s takes a third of two cores from the ranks.
 RATES = {"100mbit": "3100b", "1gbit": "70kb"}
 
 # Shape, format, context, split, and a cable's rate or "" for shared memory. None was used to tune the method.

@@ -68,7 +68,7 @@ class Namespace:
         return run(*self.enter, "sh", "-ec", script, env={"PATH": PATH}).stdout
 
     def start_sshd(self, folder):
-        """With the folder of TwoHosts.write_settings. It insists on /run/sshd, so it gets a /run of its own."""
+        """With the folder of TwoHosts.write_settings. It insists on /run/sshd, so it gets its own /run."""
         script = 'mount -t tmpfs none /run && mkdir -m 755 /run/sshd && exec "$0" -D -e -f "$1"'
         program, log = shutil.which("sshd", path=PATH), folder / f"sshd-{self.holder.pid}.log"
         with log.open("w") as errors:

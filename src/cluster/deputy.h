@@ -20,7 +20,7 @@ struct deputy {
     json_t *told; /* the latest roll */
 };
 
-void deputy_hear(struct deputy *deputy, const struct buffer *wish);
+void deputy_hear(struct deputy *deputy, const struct buffer *text);
 
 /* Does what can be done now. The second says by when it should be called again. */
 void deputy_act(struct deputy *deputy);

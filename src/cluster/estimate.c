@@ -197,7 +197,7 @@ static struct delay round_trip(const struct scheme *scheme, const struct tally *
 
 struct delay estimate_token(const struct scheme *scheme, size_t context)
 {
-    struct tally tallies[GROUP_MOST_RANKS];
+    struct tally tallies[GROUP_MOST_RANKS] = {0};
     tally_ranks(scheme, tallies);
     struct delay pace, delay = head_delay(scheme);
     add_delay(&delay, round_trip(scheme, tallies, (struct run){.position = context - 1, .count = 1}, &pace),
@@ -207,7 +207,7 @@ struct delay estimate_token(const struct scheme *scheme, size_t context)
 
 struct delay estimate_prompt(const struct scheme *scheme, size_t tokens)
 {
-    struct tally tallies[GROUP_MOST_RANKS];
+    struct tally tallies[GROUP_MOST_RANKS] = {0};
     tally_ranks(scheme, tallies);
     size_t rows = prompt_rows(scheme, tokens);
     size_t before = tokens - rows, samples = smaller(divide_up(before, rows), PROMPT_SAMPLES);

@@ -17,13 +17,13 @@ bool liaison_offered(void);
 
 /* With `restarts`, the loss of a follower no longer ends the job. Heartbeats stop while `*stuck`, so that the
  * launcher does. */
-struct liaison *liaison_open(const struct roster *first, bool restarts, const atomic_bool *stuck);
-void liaison_close(struct liaison *liaison); /* takes NULL too */
+struct liaison *self_open(const struct roster *first, bool restarts, const atomic_bool *stuck);
+void liaison_close(struct liaison *self); /* takes NULL too */
 
-void liaison_recall(struct liaison *liaison);
+void liaison_recall(struct liaison *self);
 
 /* For any thread: the roll, or NULL if there was none since the last recall. Release it with json_decref. */
-json_t *liaison_roll(struct liaison *liaison);
+json_t *liaison_roll(struct liaison *self);
 
 /* Has ranks started in the `chosen` places, which must be ready, and joins them. */
-yoke_group *liaison_start(struct liaison *liaison, const bool *chosen);
+yoke_group *liaison_start(struct liaison *self, const bool *chosen);

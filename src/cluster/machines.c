@@ -148,7 +148,7 @@ bool link_from_json(struct link_facts *link, const json_t *json)
 /* Neighbours get their kinds' best link if it is the same, and otherwise Ethernet. */
 static bool read_machines(struct cluster *cluster, const json_t *list)
 {
-    const char *best[GROUP_MOST_RANKS];
+    const char *best[GROUP_MOST_RANKS] = {0};
     if (json_array_size(list) == 0)
         return failure("machines must be a list of at least one");
     for (size_t i = 0; i < json_array_size(list); i++) {

@@ -51,7 +51,7 @@ static bool find_speeds(struct ledger *ledger, const struct cluster *cluster, do
     struct cluster *one = allocate(1, sizeof *one);
     struct scheme alone = {
         one, {1, 1, .bounds = {0, ledger->model->decoder.layers}}, {ledger_sheet(ledger, 1, NULL, false)}};
-    double measured[GROUP_MOST_RANKS];
+    double measured[GROUP_MOST_RANKS] = {0};
     bool ok = one && alone.sheets[0];
     for (size_t rank = 0; ok && rank < cluster->count; rank++) {
         one->machines[0] = cluster->machines[rank];
@@ -184,7 +184,7 @@ static bool try_shares(struct ledger *ledger, const struct wishes *wishes, const
 bool planner_try(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes,
                  size_t stages, struct outlook *outlook)
 {
-    double speeds[GROUP_MOST_RANKS];
+    double speeds[GROUP_MOST_RANKS] = {0};
     size_t width = cluster->count / stages;
     *outlook = (struct outlook){
         .scheme = {cluster,

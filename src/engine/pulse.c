@@ -83,13 +83,13 @@ static void beat(struct pulse *pulse, json_t *news)
     for (int rank = 1; pulse->rank == 0 && rank < pulse->size; rank++)
         send_to(pulse, rank, news);
     json_t *report = pulse->records[pulse->rank].report, *links = links_of(pulse->group);
-    uint64_t peak = system_peak_memory();
+    uint64_t peak = system_peak_memory(), progress = pulse->vigil.progress + peak / NOTABLE_GROWTH;
     if (!json_equal(links, json_member(report, "links")))
         json_object_set(news, "links", links);
-    json_object_update_new(
-        news, json_pack("{s:i, s:I, s:I, s:I, s:I}", "pid", (int)getpid(), "peak", (json_int_t)peak,
-                        "progress", (json_int_t)(pulse->vigil.progress + peak / NOTABLE_GROWTH), "naps",
-                        (json_int_t)group_naps(pulse->group), "spoiled", (json_int_t)pulse->vigil.spoiled));
+    json_object_update_new(news, json_pack("{s:i, s:I, s:I, s:I, s:I}", "pid", (int)getpid(), "peak",
+                                           (json_int_t)peak, "progress", (json_int_t)progress, "naps",
+                                           (json_int_t)group_naps(pulse->group), "spoiled",
+                                           (json_int_t)pulse->vigil.spoiled));
     json_object_update(report, news);
     if (pulse->rank > 0)
         send_to(pulse, 0, news);
@@ -115,7 +115,7 @@ static void listen_to(struct pulse *pulse, int rank)
         error_set("rank 0 on %s gave up: %s", host_of(pulse, 0), json_string_value(left));
         convict(pulse, 0);
     } else if (left) {
-        pulse->parted = pulse->vigil.called_off = true;
+        pulse->vigil.called_off = pulse->parted = true;
         pthread_cond_broadcast(&pulse->changed);
     } else if (arrival == LOST) {
         error_add_context("lost rank %d on %s", rank, host_of(pulse, rank));
@@ -264,8 +264,9 @@ bool pulse_start(struct pulse *pulse, yoke_group *job)
     pulse->rank = yoke_group_rank(job);
     pulse->size = yoke_group_size(job);
     pulse->timeout = group_roster(job)->timeout;
-    pulse->stopping = pulse->expects_progress = pulse->vigil.called_off = false;
-    pulse->culprit = pulse->spoiler = *pulse->verdict = 0;
+    pulse->vigil.called_off = pulse->stopping = pulse->expects_progress = false;
+    pulse->culprit = pulse->spoiler = 0;
+    *pulse->verdict = '\0';
     pulse->vigil.spoiled = 0;
     bool ok = true;
     for (int rank = 0; rank < pulse->size; rank++)
@@ -291,7 +292,7 @@ void pulse_stop(struct pulse *pulse)
     if (pulse->group && pulse->rank == 0)
         take_leave(pulse);
     error_set("%s", error);
-    pulse->threaded = pulse->vigil.stuck = false;
+    pulse->vigil.stuck = pulse->threaded = false;
     pulse->group = NULL;
     pthread_mutex_unlock(&pulse->lock);
 }

@@ -40,29 +40,29 @@ struct recovery {
     json_t *status;
 };
 
-void recovery_open(struct recovery *recovery, struct leader *leader);
-void recovery_close(struct recovery *recovery); /* takes a zeroed one too */
+void recovery_open(struct recovery *self, struct leader *leader);
+void recovery_close(struct recovery *self); /* takes a zeroed one too */
 
 /* Takes up this process's line to its launcher, if it has one. Without that, every fault is final. */
-bool recovery_connect(struct recovery *recovery, struct recovery_settings settings);
+bool recovery_connect(struct recovery *self, struct recovery_settings settings);
 
-static inline bool recovery_possible(const struct recovery *recovery)
+static inline bool recovery_possible(const struct recovery *self)
 {
-    return recovery->liaison && recovery->settings.restarts && recovery->place_count > 1;
+    return self->liaison && self->settings.restarts && self->place_count > 1;
 }
 
 /* Has the leader plan and load, whatever faults come between. A server waits for hosts that it cannot do
  * without. */
-bool recovery_load(struct recovery *recovery, const struct demand *demand);
+bool recovery_load(struct recovery *self, const struct demand *demand);
 
 /* Whether there was a fault, which becomes the error, or a host to take back: once the leader is `idle`, or
  * it has waited too long for that. */
-bool recovery_due(struct recovery *recovery, bool idle);
+bool recovery_due(struct recovery *self, bool idle);
 
 /* Replaces the job, whose caches are lost. If it has `failed`, the thread's error says how. It gives up when
  * too many attempts fail, or the hosts have been too few for a while, and may be called again. */
-bool recovery_run(struct recovery *recovery, bool failed, const atomic_bool *interrupted);
+bool recovery_run(struct recovery *self, bool failed, const atomic_bool *interrupted);
 
 /* For any thread: `missing`, a list of each `host` that is no rank with its `reason`, and while there is no
  * job, the `reason` for that. Release it with json_decref. */
-json_t *recovery_status(struct recovery *recovery);
+json_t *recovery_status(struct recovery *self);

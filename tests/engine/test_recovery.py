@@ -199,8 +199,8 @@ class Hosts:
     def __init__(self, folder):
         self.folder = folder
         (folder / "ssh").write_text(
-            f'#!/bin/sh\nwhile [ "$1" != -- ]; do shift; done; cd {folder}; echo >>calls; mkdir -p $2; cd $2\n'
-            'if [ -e down ]; then echo "no route" >&2; exit 255; fi; echo $$ >agent\n'
+            f'#!/bin/sh\nwhile [ "$1" != -- ]; do shift; done; cd {folder}; echo >>calls\n'
+            'mkdir -p $2; cd $2; if [ -e down ]; then echo "no route" >&2; exit 255; fi; echo $$ >agent\n'
             'export HF_HOME="$PWD/home"; exec $HIDING sh -c "$3"\n'
         )
         (folder / "ssh").chmod(0o755)

@@ -320,7 +320,8 @@ def test_flags_give_the_template_and_the_defaults(model, tmp_path):
 
 def test_efforts_and_budgets_of_reasoning(model):
     template = """{% if reasoning_effort | default('low') not in ('low', 'xhigh') %}
-        {{ raise_exception('No such effort') }}{% endif %}{{ messages[0].content }}{{ reasoning_effort }}{{ thinking }}<assistant><think>"""
+        {{ raise_exception('No such effort') }}{% endif -%}
+        {{ messages[0].content }}{{ reasoning_effort }}{{ thinking }}<assistant><think>"""
 
     def length(**request):
         return server.json(CHAT, HELLO | request)["usage"]["prompt_tokens"]
