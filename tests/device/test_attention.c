@@ -37,6 +37,18 @@ static yoke_array *heads_of(yoke_array *x, size_t first, size_t heads, size_t wi
     return yoke_reshape(yoke_slice(x, first, heads * width), SHAPE(ROWS, heads, width));
 }
 
+static void feed(const struct example *e, struct program *program, size_t position, const struct run *run)
+{
+    size_t width = line_width(e);
+    float *floats = program_input(program);
+    for (size_t token = 0; token < run->count; token++)
+        for (size_t i = 0; i < width; i++)
+            floats[token * width + i] = input(e, position + token, i);
+    struct step step = {run->count, NULL, 1, run};
+    program_start(program, &step);
+    program_advance(program);
+}
+
 /* The results of the last CHECKED tokens, which go in steps of `rows`. */
 static float *compute(const struct example *e, struct device_settings settings, size_t rows)
 {
@@ -57,19 +69,19 @@ static float *compute(const struct example *e, struct device_settings settings, 
     uint32_t pages[PAGES];
     for (size_t i = 0; i < PAGES; i++)
         pages[i] = (PAGES - i + rows) % PAGES;
-    struct run run = {window_start(TOKENS - CHECKED, e->window),
-                      .tables = {{0, PAGES, pages}, {0, PAGES, pages}}};
-    for (size_t first = TOKENS - CHECKED; run.position < TOKENS; run.position += run.count) {
-        run.count = run.position < first ? smaller(MOST_ROWS, first - run.position)
-                                         : smaller(rows, TOKENS - run.position);
-        for (size_t i = 0; i < run.count * width; i++)
-            program_input(program)[i] = input(e, run.position + i / width, i % width);
-        struct step step = {run.count, NULL, 1, &run};
-        program_start(program, &step);
-        program_advance(program);
-        if (run.position >= first)
-            memcpy(results + (run.position - first) * out_width, program_output(program),
-                   run.count * out_width * sizeof *results);
+    size_t first = TOKENS - CHECKED;
+    for (size_t position = window_start(first, e->window), count; position < first; position += count) {
+        /* Only the cache matters here, so each page poses as a sequence's first, and attends to no other. */
+        struct page_table table = {0, 1, &pages[position / PAGE_TOKENS]};
+        count = smaller(PAGE_TOKENS - position % PAGE_TOKENS, first - position);
+        feed(e, program, position, &(struct run){position % PAGE_TOKENS, count, .tables = {table, table}});
+    }
+    struct run run = {first, .tables = {{0, PAGES, pages}, {0, PAGES, pages}}};
+    for (; run.position < TOKENS; run.position += run.count) {
+        run.count = smaller(rows, TOKENS - run.position);
+        feed(e, program, run.position, &run);
+        memcpy(results + (run.position - first) * out_width, program_output(program),
+               run.count * out_width * sizeof *results);
     }
     program_free(program);
     device_free(device);
