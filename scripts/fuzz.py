@@ -13,6 +13,8 @@ from pathlib import Path
 SEEDS = Path(__file__).resolve().parent.parent / "tests/fuzz/seeds"
 # A template may take 512 MiB, and the sanitizer keeps freed memory for a while.
 FLAGS = "-max_len=8192 -timeout=60 -malloc_limit_mb=1024 -rss_limit_mb=3072 -entropic_scale_per_exec_time=1"
+# Checking all of the haystack at each search would make a replacement quadratic.
+SANITIZERS = {"ASAN_OPTIONS": "intercept_memmem=0", "UBSAN_OPTIONS": "print_stacktrace=1"}
 
 
 def run(build: Path, target: str, seconds: float) -> tuple[bool, float]:
@@ -28,7 +30,7 @@ def run(build: Path, target: str, seconds: float) -> tuple[bool, float]:
                 folder / "corpus",
                 SEEDS / target,
             ],
-            env=os.environ | {"YOKE_FUZZ": target, "UBSAN_OPTIONS": "print_stacktrace=1"},
+            env=os.environ | {"YOKE_FUZZ": target, **SANITIZERS},
             stderr=log,
         )
         _, fuzzer.returncode, usage = os.wait4(fuzzer.pid, 0)

@@ -26,7 +26,7 @@ static bool check_name(const char *name)
 {
     if (!*name)
         return failure("a host's name is empty");
-    bool plain = name[0] != '-' && strlen(name) <= LONGEST_HOST_NAME;
+    bool plain = name[0] != '-' && !strstr(name, "@-") && strlen(name) <= LONGEST_HOST_NAME;
     for (const char *c = name; *c; c++)
         plain =
             plain && (isalnum((unsigned char)*c) || (unsigned char)*c >= 0x80 || strchr("._-@:%/[]+", *c));

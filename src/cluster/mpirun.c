@@ -96,6 +96,20 @@ static void name_library(struct command *command)
 #endif
 }
 
+/* Even after --, mpirun takes a colon for the start of another program, and --mca and its kin for settings of
+ * its own, which it passes through ssh. */
+static bool check_word(const char *word)
+{
+    size_t length = strlen(word);
+    bool setting =
+        word[0] == '-' && length > 3 && !strpbrk(word, " =") && strcmp(word + length - 3, "mca") == 0;
+    return (!setting && strcmp(word, ":") != 0) ||
+           failure(
+               "mpirun would take the word '%s' for its own; join it to its flag with =, or give mpirun's "
+               "arguments with --mpi-arg",
+               word);
+}
+
 static void add_program(struct command *command, const struct job *job)
 {
     if (job->led) {
@@ -106,7 +120,7 @@ static void add_program(struct command *command, const struct job *job)
     if (job->runner)
         add(command, job->runner);
     for (char *const *word = job->words; *word; word++)
-        add(command, *word);
+        add(command, check_word(*word) ? *word : NULL);
 }
 
 void mpirun_become(const struct job *job, char *const *arguments, size_t count)

@@ -47,7 +47,8 @@ bool read_parcel(const struct buffer *message, struct parcel *parcel)
 
 static bool check_request(const struct store *store, const struct parcel *request)
 {
-    bool ok = store && request->count > 0 && store_check(store, request->patches, request->count);
+    bool ok = store && (request->kind == MESSAGE_ASK_BYTES || request->kind == MESSAGE_KEEP_BYTES) &&
+              request->count > 0 && store_check(store, request->patches, request->count);
     uint64_t size = 0;
     for (size_t i = 0; ok && i < request->count; i++)
         ok = request->patches[i].shard == request->patches[0].shard &&

@@ -15,6 +15,8 @@
 /* A draft is written in one go, so one of this age is that of a process that was killed. */
 enum { ABANDONED_SECONDS = 3600 };
 
+enum { READ_AT_ONCE = 4 << 20 };
+
 static bool holds_table(const struct shard *shard, const struct pack *pack, const struct patches *table)
 {
     uint64_t size = pack_data_start(table->count);
@@ -145,19 +147,32 @@ static bool read_part(void *context, const struct patch *part, const struct patc
     return true;
 }
 
+/* Rows that lie apart are read with what is between them, a few at a time. */
+static bool read_rows(int descriptor, const char *path, const struct patch *patch, char *data, size_t pitch)
+{
+    uint64_t at_once = smaller(larger(READ_AT_ONCE / patch->stride, 1), extent_size(patch->rows));
+    char *memory = allocate((at_once - 1) * patch->stride + extent_size(patch->bytes), 1);
+    bool ok = memory;
+    for (struct patch part = *patch; ok && part.rows.first < patch->rows.end; part.rows.first += at_once) {
+        part.rows.end = smaller(part.rows.first + at_once, patch->rows.end);
+        struct extent hull = patch_hull(&part);
+        if ((ok = file_read_at(descriptor, path, hull.first, memory, extent_size(hull))))
+            patch_copy(&part, data + (part.rows.first - patch->rows.first) * pitch, pitch, memory,
+                       patch->stride);
+    }
+    free(memory);
+    return ok;
+}
+
 static bool read_whole(const struct shard *shard, const struct patch *patch, void *data, size_t pitch)
 {
     int descriptor = open(shard->path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0)
         return system_failure("cannot open %s", shard->path);
     struct extent hull = patch_hull(patch);
-    bool direct = pitch == patch->stride || extent_size(patch->rows) == 1;
-    void *memory = direct ? NULL : allocate(extent_size(hull), 1);
-    bool ok = (direct || memory) &&
-              file_read_at(descriptor, shard->path, hull.first, direct ? data : memory, extent_size(hull));
-    if (ok && !direct)
-        patch_copy(patch, data, pitch, memory, patch->stride);
-    free(memory);
+    bool ok = pitch == patch->stride || extent_size(patch->rows) == 1
+                  ? file_read_at(descriptor, shard->path, hull.first, data, extent_size(hull))
+                  : read_rows(descriptor, shard->path, patch, data, pitch);
     close(descriptor);
     return ok;
 }

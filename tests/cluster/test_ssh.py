@@ -9,7 +9,7 @@ import signal
 
 import pytest
 from hosts import FAR, NEAR, NOWHERE, eventually, two_hosts  # noqa: F401
-from support import YOKE, tool
+from support import YOKE, tool, yoke
 
 ACT = [tool("cli/tool_ranks"), "act"]
 AWKWARD = 'it\'s "$(echo a)" `echo b`; \\ ! * é'
@@ -41,6 +41,19 @@ def test_text_stays_text(two_hosts, tmp_path):
     flags = ["--hosts", "far", "--env", f"A={AWKWARD}"]
     done = two_hosts.run(program, "launch", *flags, "--", "sh", "-c", script, "sh", *words, cwd=folder)
     assert done.stdout.split("|") == [str(folder), AWKWARD, *words, ""]
+
+
+@pytest.mark.parametrize("name", ["-oX", "me@-oX", "a b", "a\nb", "$(a)", "`a`", "a'b", "a|b", "a*", "a\0b"])
+def test_a_hostfile_gives_ssh_only_names(tmp_path, name):
+    (tmp_path / "hosts.json").write_text(json.dumps([{"ssh": name}]))
+    done = yoke("launch", "--hostfile", tmp_path / "hosts.json", "--", "true", env={"PATH": ""}, status=1)
+    assert "is not a host name" in done.stderr or "needs a name" in done.stderr
+
+
+@pytest.mark.parametrize("word", [":", "--mca", "-gmca"])
+def test_no_word_of_the_command_becomes_mpiruns(word):
+    done = yoke("launch", "--backend", "mpi", "--", "echo", word, "a", "b", env={"PATH": ""}, status=1)
+    assert f"mpirun would take the word '{word}'" in done.stderr
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])

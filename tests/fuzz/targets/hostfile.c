@@ -12,7 +12,7 @@ static void check_hosts(const struct hosts *hosts)
 {
     require(hosts->count > 0 && hosts->count <= GROUP_MOST_RANKS);
     for (const struct host *host = hosts->items; host < hosts->items + hosts->count; host++) {
-        require(host->name[0] && host->name[0] != '-' &&
+        require(host->name[0] && host->name[0] != '-' && !strstr(host->name, "@-") &&
                 !strpbrk(host->name, " \t\n\r'\"`$\\;&|<>(){}*?!#~,"));
         require(host->ip_count <= HOST_MOST_IPS);
     }

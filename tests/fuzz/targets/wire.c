@@ -91,7 +91,7 @@ static bool take_cache_request(struct stage *stage, const json_t *value)
         require(write_cache_request(&moved, &request));
         if (attempt(part_check_cache(stage->portion.parts, request.place, &request.run)) &&
             attempt(caches_answer(stage, &moved, &answer)))
-            require((served = read_records(&answer, writes ? 0 : request.size)));
+            require((served = read_records(&answer, request.records ? 0 : request.size)));
         buffer_free(&moved);
     }
     buffer_free(&message);
