@@ -28,6 +28,14 @@ if(YOKE_VERBS)
   target_compile_definitions(comm_test_rdma PRIVATE SHIM_LIBRARY="$<TARGET_FILE:verbs_shim>")
 endif()
 
+# Fails one allocation of the program that it is preloaded into.
+if(CMAKE_SYSTEM_NAME STREQUAL Linux AND NOT YOKE_SANITIZE)
+  add_library(stingy MODULE cli/stingy.c)
+  target_include_directories(stingy PRIVATE ../src)
+  target_link_libraries(stingy PRIVATE ${CMAKE_DL_LIBS})
+  set_target_properties(stingy PROPERTIES C_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY cli)
+endif()
+
 # The kernels' harness again, with the x86 sets that a processor may lack emulated on AVX2.
 find_path(SIMDE_FOLDER simde/x86/avx512.h)
 if(processor STREQUAL x86 AND SIMDE_FOLDER)

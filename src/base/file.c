@@ -2,6 +2,8 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,6 +18,12 @@ bool file_exists(const char *path)
 {
     struct stat status;
     return stat(path, &status) == 0 && !S_ISDIR(status.st_mode);
+}
+
+bool folder_has(const char *folder, const char *name)
+{
+    char path[PATH_MAX];
+    return (size_t)snprintf(path, sizeof path, "%s/%s", folder, name) < sizeof path && file_exists(path);
 }
 
 bool folder_exists(const char *path)
@@ -47,8 +55,16 @@ bool file_refuse_pointer(const char *path, const void *start, size_t size)
     return true;
 }
 
+static bool too_large(const char *path, size_t limit)
+{
+    return failure("%s is larger than the limit of %zu bytes", path, limit);
+}
+
 static bool read_to_end(int descriptor, const char *path, size_t limit, struct buffer *text)
 {
+    struct stat status;
+    if (fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode) && (uint64_t)status.st_size > limit)
+        return too_large(path, limit);
     for (;;) {
         char piece[1 << 16];
         ssize_t count = read(descriptor, piece, sizeof piece);
@@ -57,7 +73,7 @@ static bool read_to_end(int descriptor, const char *path, size_t limit, struct b
         if (count < 0)
             return system_failure("cannot read %s", path);
         if ((size_t)count > limit - text->size)
-            return failure("%s is larger than the limit of %zu bytes", path, limit);
+            return too_large(path, limit);
         if (!buffer_append(text, piece, count))
             return false;
         if (count == 0)
@@ -140,6 +156,27 @@ bool file_write_all(int descriptor, const char *path, const void *data, size_t s
     return true;
 }
 
+static struct draft *open_drafts;
+static pthread_mutex_t drafts_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void list_draft(struct draft *draft, bool open)
+{
+    pthread_mutex_lock(&drafts_lock);
+    struct draft **link = &open_drafts;
+    while (*link && *link != draft)
+        link = &(*link)->next;
+    *link = open ? draft : draft->next;
+    pthread_mutex_unlock(&drafts_lock);
+}
+
+void drafts_abandon(void)
+{
+    pthread_mutex_lock(&drafts_lock);
+    for (const struct draft *draft = open_drafts; draft; draft = draft->next)
+        unlink(draft->temporary);
+    pthread_mutex_unlock(&drafts_lock);
+}
+
 bool draft_open(struct draft *draft, const char *path)
 {
     static atomic_uint serial;
@@ -151,8 +188,10 @@ bool draft_open(struct draft *draft, const char *path)
     if (draft->path && draft->temporary) {
         draft->descriptor =
             open(draft->temporary, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0666);
-        if (draft->descriptor >= 0)
+        if (draft->descriptor >= 0) {
+            list_draft(draft, true);
             return true;
+        }
         error_set_system("cannot create %s", path);
     }
     return draft_close(draft, false);
@@ -168,6 +207,7 @@ bool draft_close(struct draft *draft, bool keep)
     if (keep && (fsync(draft->descriptor) != 0 || rename(draft->temporary, draft->path) != 0))
         keep = system_failure("cannot write %s", draft->path);
     if (draft->descriptor >= 0) {
+        list_draft(draft, false);
         close(draft->descriptor);
         if (!keep)
             unlink(draft->temporary);

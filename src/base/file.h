@@ -8,6 +8,7 @@
 #include "base/buffer.h"
 
 bool file_exists(const char *path);
+bool folder_has(const char *folder, const char *name); /* a file */
 bool folder_exists(const char *path);
 bool folder_create(const char *path); /* with its parents */
 
@@ -21,10 +22,11 @@ bool file_read_text(const char *path, size_t limit, struct buffer *text);
 bool file_read_at(int descriptor, const char *path, uint64_t offset, void *data, size_t size);
 bool file_write_all(int descriptor, const char *path, const void *data, size_t size);
 
-/* A file that appears under its name whole or not at all. */
+/* A file that appears under its name whole or not at all. An open one must not be moved. */
 struct draft {
     int descriptor;
     char *path, *temporary;
+    struct draft *next;
 };
 
 bool draft_open(struct draft *draft, const char *path);
@@ -32,5 +34,8 @@ bool draft_write(struct draft *draft, const void *data, size_t size);
 
 /* Publishes the file if `keep`, else removes it. Returns whether it was published. */
 bool draft_close(struct draft *draft, bool keep);
+
+/* Removes all that are open, for a process that is about to end. */
+void drafts_abandon(void);
 
 bool file_write(const char *path, const void *data, size_t size); /* through a draft */

@@ -5,9 +5,27 @@
 #include <utf8proc.h>
 
 #include "base/file.h"
+#include "base/json_memory.h"
 #include "base/memory.h"
 
 enum { LARGEST_FILE = 256 << 20 };
+
+/* Two bytes of text can be a value, which then takes up to a hundred times that. */
+static bool check_values(const char *name, const char *text, size_t size)
+{
+    size_t values = 0;
+    bool quoted = false;
+    for (size_t i = 0; size > JSON_MOST_VALUES && i < size; i++) {
+        if (quoted && text[i] == '\\')
+            i++;
+        else if (text[i] == '"')
+            quoted = !quoted;
+        else if (!quoted && (text[i] == ',' || text[i] == '[' || text[i] == '{') &&
+                 ++values > JSON_MOST_VALUES)
+            return failure("%s has more than the limit of %d JSON values", name, JSON_MOST_VALUES);
+    }
+    return true;
+}
 
 /* Copies `text` with null for each number that Python writes and JSON lacks. */
 static bool replace_non_finite(const char *text, size_t size, struct buffer *copy)
@@ -38,7 +56,9 @@ static const size_t PARSING = JSON_DECODE_ANY | JSON_ALLOW_NUL;
 
 static json_t *explained(json_t *value, const char *name, const json_error_t *error)
 {
-    if (!value && json_error_code(error) == json_error_premature_end_of_input)
+    if (!value && !error->text[0])
+        error_set("out of memory for the JSON of %s", name);
+    else if (!value && json_error_code(error) == json_error_premature_end_of_input)
         error_set("%s is cut off: its JSON ends early, at line %d", name, error->line);
     else if (!value)
         error_set("%s is not valid JSON: line %d, column %d: %s", name, error->line, error->column,
@@ -48,11 +68,15 @@ static json_t *explained(json_t *value, const char *name, const json_error_t *er
 
 json_t *json_parse(const char *name, const char *text, size_t size)
 {
+    if (!check_values(name, text, size))
+        return NULL;
     json_error_t error;
-    json_t *value = json_loadb(text, size, PARSING, &error);
+    json_t *value = json_load_watched(text, size, PARSING, &error);
     struct buffer copy = {0};
-    if (!value && replace_non_finite(text, size, &copy))
-        value = json_loadb(copy.data, copy.size, PARSING, &error);
+    if (!value && error.text[0] && replace_non_finite(text, size, &copy))
+        value = json_load_watched(copy.data, copy.size, PARSING, &error);
+    if (copy.failed)
+        error.text[0] = '\0';
     buffer_free(&copy);
     return explained(value, name, &error);
 }
@@ -71,10 +95,13 @@ static bool nests_within(const json_t *value, size_t depth)
 
 json_t *json_parse_strictly(const char *name, const char *text, size_t size, size_t depth)
 {
+    if (!check_values(name, text, size))
+        return NULL;
     size_t mark = size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
     json_error_t error;
-    json_t *value = explained(json_loadb(text + mark, size - mark, PARSING, &error), name, &error);
-    if (value ? nests_within(value, depth) : json_error_code(&error) != json_error_stack_overflow)
+    json_t *value = explained(json_load_watched(text + mark, size - mark, PARSING, &error), name, &error);
+    if (value ? nests_within(value, depth)
+              : !error.text[0] || json_error_code(&error) != json_error_stack_overflow)
         return value;
     error_set("%s nests deeper than the limit of %zu", name, depth);
     json_decref(value);

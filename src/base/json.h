@@ -7,6 +7,8 @@
 
 #include "base/buffer.h"
 
+enum { JSON_MOST_VALUES = 1 << 23 }; /* in one text. An empty array or object counts twice */
+
 /* Errors start with `name` and give the line. Python's NaN and Infinity are read as null. Strings
  * may hold NUL. */
 json_t *json_parse(const char *name, const char *text, size_t size);

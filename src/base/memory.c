@@ -8,6 +8,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "base/shortage.h"
+
 /* The address sanitizer takes a block for one allocation, unless it is told of gaps between the parts. */
 #ifdef YOKE_ADDRESS_SANITIZER
 #include <sanitizer/asan_interface.h>
@@ -31,8 +33,16 @@ static bool fits(size_t count, size_t size)
     return size == 0 || count <= PTRDIFF_MAX / 2 / size;
 }
 
+static _Thread_local size_t shortages;
+
+size_t memory_shortages(void)
+{
+    return shortages;
+}
+
 static void *out_of_memory(size_t count, size_t size)
 {
+    shortages++;
     error_set("out of memory: cannot allocate %.0f bytes", (double)count * (double)size);
     return NULL;
 }

@@ -9,6 +9,7 @@
 #include "base/json.h"
 #include "base/system.h"
 #include "cli/commands.h"
+#include "cli/exhaustion.h"
 #include "cli/options.h"
 #include "cli/output.h"
 #include "hub/hub.h"
@@ -134,14 +135,26 @@ static bool write_config(const struct convert *self, const struct model *model, 
     return ok;
 }
 
-static void remove_folder(const char *folder)
+/* It is opened at once, since removing it must need no memory. */
+struct workplace {
+    const char *path;
+    DIR *listing;
+};
+
+static bool make_workplace(struct workplace *place)
 {
-    DIR *listing = opendir(folder);
-    for (struct dirent *entry; listing && (entry = readdir(listing));)
-        unlinkat(dirfd(listing), entry->d_name, 0);
-    if (listing)
-        closedir(listing);
-    rmdir(folder);
+    return folder_create(place->path) && ((place->listing = opendir(place->path)) ||
+                                          system_failure("cannot open the folder %s", place->path));
+}
+
+static void remove_workplace(void *context)
+{
+    const struct workplace *place = context;
+    if (place->listing)
+        rewinddir(place->listing);
+    for (struct dirent *entry; place->listing && (entry = readdir(place->listing));)
+        unlinkat(dirfd(place->listing), entry->d_name, 0);
+    rmdir(place->path);
 }
 
 /* The folder is made under another name, and its config last, so that not even a crash leaves a seeming
@@ -149,6 +162,8 @@ static void remove_folder(const char *folder)
 static bool write_model(struct convert *self, struct model *model, const char *target)
 {
     char *draft = format_text("%s.%d.part", target, (int)getpid());
+    if (!draft)
+        return false;
     json_t *quantization = json_object();
     struct export_settings settings = {
         .folder = draft,
@@ -160,15 +175,20 @@ static bool write_model(struct convert *self, struct model *model, const char *t
         .progress = show_progress,
         .context = self,
     };
+    struct workplace place = {draft, NULL};
+    exhaustion_undo(remove_workplace, &place);
     signal(SIGINT, stop);
     signal(SIGTERM, stop);
-    bool ok =
-        draft && settings.pool && folder_create(draft) && copy_text_files(model->checkpoint.folder, draft) &&
-        export_checkpoint(&model->checkpoint, &settings, quantization) &&
-        show_progress(self, self->bytes, self->bytes) && write_config(self, model, quantization, draft) &&
-        (rename(draft, target) == 0 || system_failure("cannot create %s", target));
-    if (!ok && draft)
-        remove_folder(draft);
+    bool ok = settings.pool && make_workplace(&place) && copy_text_files(model->checkpoint.folder, draft) &&
+              export_checkpoint(&model->checkpoint, &settings, quantization) &&
+              show_progress(self, self->bytes, self->bytes) &&
+              write_config(self, model, quantization, draft) &&
+              (rename(draft, target) == 0 || system_failure("cannot create %s", target));
+    if (!ok)
+        remove_workplace(&place);
+    exhaustion_undo(NULL, NULL);
+    if (place.listing)
+        closedir(place.listing);
     pool_free(settings.pool);
     json_decref(quantization);
     free(draft);

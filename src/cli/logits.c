@@ -72,6 +72,8 @@ int command_logits(int argc, char **argv)
         return status;
     if (!self.list || !self.output)
         return usage_error(usage.command, "--tokens and --output are required");
+    if (!reserve(&self.tokens.ids, &self.tokens.capacity, strlen(self.list), sizeof *self.tokens.ids))
+        return report_failure();
     status = parse_tokens(self.list, &self.tokens)
                  ? run_model(&model, argc, argv, write_logits, &self)
                  : usage_error(usage.command, "--tokens: %s", error_message());

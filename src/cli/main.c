@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "cli/commands.h"
+#include "cli/exhaustion.h"
 #include "cli/options.h"
 
 static const struct command {
@@ -63,6 +64,7 @@ int main(int argc, char **argv)
     /* A closed pipe or a full quota is an error to report, and no reason to die without cleaning up. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
+    exhaustion_watch();
     int status = dispatch(argc, argv);
     if (status == EXIT_SUCCESS && (fflush(stdout) != 0 || ferror(stdout))) {
         error_set("cannot write to standard output");

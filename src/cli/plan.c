@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/json.h"
+#include "base/shortage.h"
 #include "cli/advice.h"
 #include "cli/commands.h"
 #include "cli/output.h"
@@ -163,6 +164,7 @@ static bool plan(yoke_model *model, void *context)
                               : survey_lead(stage, &self->ledger, PROBE_SECONDS, &self->cluster)) &&
               planner_choose(&self->ledger, &self->cluster, wishes, &outlook) &&
               ((result = describe(self, &outlook)) || failure("the plan cannot be written as JSON"));
+    ok = ok && (memory_shortages() == 0 || failure("out of memory while comparing plans"));
     if (ok && !self->json)
         print_plan(result);
     ok = ok && (!self->json || print_json(json_incref(result))) && outlook_check(&outlook, wishes);

@@ -8,14 +8,6 @@
 
 enum { LARGEST_TEXT = 256 << 20 };
 
-static bool folder_has(const char *folder, const char *name)
-{
-    char *path = format_text("%s/%s", folder, name);
-    bool found = path && file_exists(path);
-    free(path);
-    return found;
-}
-
 bool tokenizer_present(const char *folder)
 {
     return folder_has(folder, "tokenizer.json") || folder_has(folder, "tiktoken.model");

@@ -8,7 +8,7 @@
 
 #include "base/json.h"
 
-enum { LENGTH_BYTES = 8, OPENING_BYTES = 64, LARGEST_HEADER = 100 << 20 };
+enum { LENGTH_BYTES = 8, OPENING_BYTES = 64, LARGEST_HEADER = 100 << 20, MOST_TENSORS = 1 << 21 };
 
 static bool read_sizes(const json_t *list, size_t most, size_t *sizes)
 {
@@ -59,8 +59,11 @@ static bool find_header(const struct shard *shard, struct patch *header)
         return false;
     uint64_t length;
     memcpy(&length, first, LENGTH_BYTES);
-    if (seen > LENGTH_BYTES && (length > LARGEST_HEADER || first[LENGTH_BYTES] != '{'))
+    if (seen > LENGTH_BYTES && first[LENGTH_BYTES] != '{')
         return failure("%s is not a safetensors file", shard->path);
+    if (seen > LENGTH_BYTES && length > LARGEST_HEADER)
+        return failure("%s is not a safetensors file, or its header is larger than the limit of %d bytes",
+                       shard->path, LARGEST_HEADER);
     if (seen <= LENGTH_BYTES || LENGTH_BYTES + length > shard->size)
         return failure("%s is cut off: its %" PRIu64
                        " bytes end within the header; download or save it again",
@@ -112,8 +115,11 @@ static bool list_shard(const struct shard *shard, struct arena *arena, struct te
 {
     uint64_t start = 0;
     json_t *header = read_header(shard, &start), *entry;
-    bool ok = header && reserve(&tensors->items, &tensors->capacity,
-                                tensors->count + json_object_size(header), sizeof *tensors->items);
+    bool ok = header &&
+              (tensors->count + json_object_size(header) <= MOST_TENSORS ||
+               failure("%s brings the model beyond the limit of %d tensors", shard->path, MOST_TENSORS)) &&
+              reserve(&tensors->items, &tensors->capacity, tensors->count + json_object_size(header),
+                      sizeof *tensors->items);
     const char *name;
     json_object_foreach(header, name, entry)
     {

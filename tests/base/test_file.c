@@ -31,6 +31,30 @@ static void every_encoding_gives_utf8(void **state)
     assert_text("big", "hé😀");
 }
 
+static void a_large_file_is_refused_unread(void **state)
+{
+    (void)state;
+    struct buffer text = {0};
+    save("huge", "");
+    assert_int_equal(truncate("huge", (off_t)1 << 40), 0);
+    assert_refused(file_read_text("huge", (size_t)1 << 39, &text), "huge is larger than the limit");
+}
+
+static void only_values_count_towards_their_limit(void **state)
+{
+    (void)state;
+    size_t size = JSON_MOST_VALUES + 8;
+    char *text = memset(allocate(size, 1), ',', size);
+    assert_refused(json_parse("it", text, size), "it has more than the limit of 8388608 JSON values");
+    assert_refused(json_parse_strictly("it", text, size, 9), "it has more than the limit");
+    text[0] = text[2] = text[size - 1] = '"';
+    text[1] = '\\';
+    json_t *string = json_parse("it", text, size);
+    assert_int_equal(json_string_length(string), size - 3);
+    json_decref(string);
+    free(text);
+}
+
 static void unreadable_text_is_named(void **state)
 {
     (void)state;
@@ -109,6 +133,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_encoding_gives_utf8),
+        cmocka_unit_test(a_large_file_is_refused_unread),
+        cmocka_unit_test(only_values_count_towards_their_limit),
         cmocka_unit_test(unreadable_text_is_named),
         cmocka_unit_test(reads_reach_past_4_gib),
         cmocka_unit_test(a_draft_appears_whole_or_not_at_all),

@@ -131,8 +131,8 @@ json_t *tables_find(struct tables *tables, const char *path, struct span file)
     if (rest)
         return rest;
     json_t *whole = json_parse(path, file.data, file.size); /* for an error with the right line */
-    if (whole)
-        error_set("%s must hold a JSON object", path);
+    if (whole) /* only memory can have stopped the reading of a valid object */
+        error_set(json_object_size(whole) ? "out of memory for %s" : "%s must hold a JSON object", path);
     json_decref(whole);
     return NULL;
 }
