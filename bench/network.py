@@ -30,13 +30,14 @@ class Pair:
     def _on(self, rank: int) -> list[str]:
         return ["nsenter", f"--net=/proc/{self.hosts[rank]}/ns/net"]
 
-    def lay_cable(self, cable: int, shape: str) -> None:
+    def lay_cable(self, cable: int, shape: str | None = None) -> None:
         """`shape` is a queue as tc takes it."""
         name = f"cable{cable}"
         steps = [(0, f"ip link add {name} type veth peer name {name} netns {self.hosts[1]}")]
         for rank in range(2):
             steps += [(rank, f"ip address add 10.78.{cable}.{rank + 1}/24 dev {name}")]
-            steps += [(rank, f"ip link set {name} up"), (rank, f"tc qdisc add dev {name} root {shape}")]
+            steps += [(rank, f"ip link set {name} up")]
+            steps += [(rank, f"tc qdisc add dev {name} root {shape}")] if shape else []
         for rank, words in steps:
             subprocess.run(self._on(rank) + words.split(), check=True)
 

@@ -48,7 +48,8 @@ YOKE_API int yoke_group_size(const yoke_group *group);
 /* How long each later call may take: 600 s at first, and in a new sub-group as in its parent. */
 YOKE_API void yoke_group_set_timeout(yoke_group *group, double seconds);
 
-/* For people: how this rank reaches a peer. If better links failed, each reason follows a semicolon. */
+/* For people: how this rank reaches a peer at present. Each link that failed, and each cable that is down,
+ * follows a semicolon. Any thread may call it, and the text stays as it is until the group is left. */
 YOKE_API const char *yoke_group_link(const yoke_group *group, int peer);
 
 /* Messages between two ranks arrive in order. Sending does not wait for the peer, and `data` is free on

@@ -71,6 +71,11 @@ bool address_parse(struct address *address, const char *text)
     return address_make(address, ip, (int)strtol(colon + 1, NULL, 10));
 }
 
+int address_port(const struct address *address)
+{
+    return ntohs(address->any.sa_family == AF_INET ? address->four.sin_port : address->six.sin6_port);
+}
+
 bool address_is_loopback(const struct address *address)
 {
     return strncmp(address->ip, "127.", 4) == 0 || strcmp(address->ip, "::1") == 0;
@@ -143,7 +148,7 @@ int address_bind(struct address *address)
     if (descriptor < 0)
         return -1;
     /* A chosen port may still have the last job's closed connections. A free one is shared with nobody. */
-    int reuse = (address->any.sa_family == AF_INET ? address->four.sin_port : address->six.sin6_port) != 0;
+    int reuse = address_port(address) != 0;
     setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &reuse, sizeof reuse);
     if (bind(descriptor, &address->any, address->size) != 0)
         error_set_system("cannot listen on %s", reuse ? address->text : address->ip);

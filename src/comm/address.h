@@ -23,6 +23,7 @@ bool address_parse(struct address *address, const char *text);
 bool address_copy(struct address *address, const struct sockaddr *source); /* false unless that is of IP */
 bool address_of_socket(int socket, struct address *address);               /* its own end */
 
+int address_port(const struct address *address);
 bool address_is_loopback(const struct address *address);
 bool address_is_ours(const struct address *address);
 

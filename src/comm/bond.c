@@ -1,186 +1,216 @@
-/* Every message starts on the quickest cable, which so fixes their order. A small one goes there whole. For a
- * large one only its size does, and its bytes follow in stripes, each cut among the cables by their speed.
- * Both ends work out the same cuts, so the pieces need no labels, and the receiver always knows which cable
- * to wait on. Stripes are small enough for the other cables' buffers to fill meanwhile. */
 #include "comm/bond.h"
 
 #include <math.h>
-#include <pthread.h>
-#include <stdint.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/memory.h"
-#include "comm/gauge.h"
+#include "base/system.h"
+#include "comm/bond/parts.h"
 
-enum { STRIPE = 512 << 10, SMALLEST_STRIPED = 8 << 10, WHOLE_SHARE = 1 << 12 };
+/* Longer than TCP takes to resend a packet twice, so that a little loss moves nothing. */
+static const double MOST_PATIENCE = 0.7;
+enum { PATIENCES_A_TIMEOUT = 5, TICKS_A_PATIENCE = 4 };
 
-struct bond {
-    struct link link;
-    struct link *cables[BOND_MOST_CABLES], *quickest;
-    int count;
-    size_t cuts[BOND_MOST_CABLES + 1]; /* from 0 to WHOLE_SHARE */
-    size_t smallest_striped;
-
-    pthread_mutex_t lock; /* held while sending */
-    bool torn;            /* a message went out in part, so no other can follow */
-
-    struct buffer incoming, piece; /* this paragraph belongs to the receiving thread */
-    size_t expected;               /* the size of the striped message under way, or 0 */
-    size_t next_piece;
-};
-
-/* Piece i of a message goes over cable i % count. It may be empty, and is then not sent. */
-static size_t piece_start(const struct bond *bond, size_t size, size_t piece)
+void bond_transmit(struct bond *bond, int way, const struct iovec *parts, int count, struct trailer trailer)
 {
-    size_t stripe = smaller(piece / bond->count * STRIPE, size);
-    return stripe + smaller(STRIPE, size - stripe) * bond->cuts[piece % bond->count] / WHOLE_SHARE;
+    struct link *link = bond->ways[way].facts.link;
+    if (!link)
+        return;
+    atomic_store_explicit(&bond->untold, 0, memory_order_relaxed);
+    trailer.arrived = bond->incoming.arrived;
+    trailer.taken = bond->incoming.taken;
+    struct iovec all[LINK_MOST_PARTS];
+    for (int i = 0; i < count; i++)
+        all[i] = parts[i];
+    all[count] = (struct iovec){&trailer, sizeof trailer};
+    link->send(link, all, count + 1);
 }
 
-static bool send_stripes(struct bond *bond, const struct iovec *parts, int count, size_t size)
+void bond_note(struct bond *bond, int way)
 {
-    for (size_t piece = 0, start = 0, end; start < size; piece++, start = end) {
-        end = piece_start(bond, size, piece + 1);
-        struct link *cable = bond->cables[piece % bond->count];
-        struct iovec slice[LINK_MOST_PARTS];
-        if (end > start && !cable->send(cable, slice, parts_slice(parts, count, start, end - start, slice)))
-            return false;
-    }
-    return true;
+    bond_transmit(bond, way, NULL, 0,
+                  (struct trailer){.number = ++bond->notes,
+                                   .hearing = bond->hearing,
+                                   .parcel = PARCEL_NOTE,
+                                   .next_way = (uint16_t)bond->quickest});
 }
 
-static bool bond_send(struct link *link, const struct iovec *parts, int count)
+static bool settle(struct link *link)
 {
     struct bond *bond = (struct bond *)link;
-    size_t size = parts_size(parts, count);
-    uint32_t striped = size >= bond->smallest_striped || count == LINK_MOST_PARTS ? (uint32_t)size : 0;
-    struct iovec first[LINK_MOST_PARTS];
-    int used = parts_slice(parts, count, 0, size - striped, first);
-    first[used++] = (struct iovec){&striped, sizeof striped};
+    incoming_sweep(bond, UINT32_MAX);
+    incoming_discard(bond);
+    pthread_mutex_lock(&bond->outgoing.lock);
+    outgoing_advance(bond);
+    if (bond->untold)
+        bond_note(bond, bond->quickest);
+    bool done = bond->ended || !bond->outgoing.first;
+    pthread_mutex_unlock(&bond->outgoing.lock);
+    return done;
+}
 
+static void stop_threads(struct bond *bond)
+{
     pthread_mutex_lock(&bond->lock);
-    bool ok = (!bond->torn || failure("one of its cables has failed")) &&
-              bond->quickest->send(bond->quickest, first, used);
-    if (ok && !(ok = send_stripes(bond, parts, count, striped)))
-        bond->torn = true;
+    bond->ended = true;
+    keeper_wake(bond);
+    pthread_cond_broadcast(&bond->changed);
     pthread_mutex_unlock(&bond->lock);
-    return ok;
-}
-
-static enum arrival garbled(void)
-{
-    error_set("its cables disagree about a message");
-    return LOST;
-}
-
-static enum arrival receive_first(struct bond *bond, double deadline)
-{
-    enum arrival arrival = bond->quickest->receive(bond->quickest, &bond->incoming, deadline);
-    if (arrival != ARRIVED)
-        return arrival;
-    uint32_t striped;
-    if (bond->incoming.size < sizeof striped)
-        return garbled();
-    size_t size = bond->incoming.size - sizeof striped;
-    memcpy(&striped, bond->incoming.data + size, sizeof striped);
-    buffer_truncate(&bond->incoming, size);
-    bond->expected = striped;
-    bond->next_piece = 0;
-    if (striped > LINK_LARGEST_MESSAGE || (striped && size))
-        return garbled();
-    return buffer_extend(&bond->incoming, striped) ? ARRIVED : LOST;
-}
-
-static enum arrival receive_stripes(struct bond *bond, double deadline)
-{
-    for (size_t start; (start = piece_start(bond, bond->expected, bond->next_piece)) < bond->expected;
-         bond->next_piece++) {
-        size_t size = piece_start(bond, bond->expected, bond->next_piece + 1) - start;
-        if (size == 0)
-            continue;
-        struct link *cable = bond->cables[bond->next_piece % bond->count];
-        enum arrival arrival = cable->receive(cable, &bond->piece, deadline);
-        if (arrival != ARRIVED)
-            return arrival;
-        if (bond->piece.size != size)
-            return garbled();
-        memcpy(bond->incoming.data + start, bond->piece.data, size);
+    for (int i = 0; i < bond->mender_count; i++) {
+        struct mender *mender = bond->menders[i];
+        if (mender->interrupt)
+            mender->interrupt(mender);
+        pthread_join(mender->thread, NULL);
+        mender->free(mender);
     }
-    bond->expected = 0;
-    return ARRIVED;
+    if (bond->has_keeper)
+        pthread_join(bond->keeper, NULL);
 }
 
-static enum arrival bond_receive(struct link *link, struct buffer *message, double deadline)
+static void close_bond(struct link *link)
 {
     struct bond *bond = (struct bond *)link;
-    enum arrival arrival = bond->expected ? ARRIVED : receive_first(bond, deadline);
-    if (arrival == ARRIVED)
-        arrival = receive_stripes(bond, deadline);
-    if (arrival == ARRIVED)
-        link_hand_over(&bond->incoming, message);
-    return arrival;
-}
-
-static bool bond_settle(struct link *link)
-{
-    struct bond *bond = (struct bond *)link;
-    bool settled = true;
-    for (int i = 0; i < bond->count; i++)
-        settled = bond->cables[i]->settle(bond->cables[i]) && settled;
-    return settled;
-}
-
-static void bond_close(struct link *link)
-{
-    struct bond *bond = (struct bond *)link;
-    links_close(bond->cables, bond->count);
+    stop_threads(bond);
+    for (struct way *way = bond->ways; way < bond->ways + bond->count; way++) {
+        links_close((struct link *[]){way->facts.link, way->fresh, way->retired}, 3);
+        buffer_free(&way->parcel);
+        pthread_mutex_destroy(&way->reading);
+    }
+    for (int i = 0; i < TALK_DEPTH; i++)
+        buffer_free(&bond->talk.words[i]);
+    outgoing_free(&bond->outgoing);
+    incoming_free(&bond->incoming);
+    pthread_cond_destroy(&bond->changed);
+    pthread_cond_destroy(&bond->needed);
+    pthread_mutex_destroy(&bond->outgoing.lock);
     pthread_mutex_destroy(&bond->lock);
-    buffer_free(&bond->incoming);
-    buffer_free(&bond->piece);
     free(bond);
 }
 
-static void share_out(struct bond *bond, const struct gauge *gauges)
+struct bond *bond_open(const struct way_facts *ways, int count, double timeout)
 {
-    double speeds[BOND_MOST_CABLES + 1] = {0}, slowest_trip = 0; /* of the cables before each */
-    int quickest = 0;
-    for (int i = 0; i < bond->count; i++) {
-        speeds[i + 1] = speeds[i] + gauges[i].speed;
-        quickest = gauges[i].round_trip < gauges[quickest].round_trip ? i : quickest;
-        slowest_trip = fmax(slowest_trip, gauges[i].round_trip);
-    }
-    for (int i = 1; i <= bond->count; i++)
-        bond->cuts[i] = (size_t)(speeds[i] / speeds[bond->count] * WHOLE_SHARE);
-    bond->quickest = bond->cables[quickest];
-    /* Striping pays once a message keeps one cable busy for longer than any takes to answer. */
-    bond->smallest_striped =
-        (size_t)fmin(fmax(gauges[quickest].speed * slowest_trip, SMALLEST_STRIPED), STRIPE / 4.0);
-}
-
-struct link *bond_link(struct link *const *cables, int count, bool leader, struct buffer *description,
-                       double deadline)
-{
-    struct gauge gauges[BOND_MOST_CABLES] = {{0}};
-    bool ok = true;
-    for (int i = 0; ok && i < count; i++)
-        ok = (gauge_link(cables[i], leader, &gauges[i], deadline) ||
-              failure_within("cable %d of %d", i + 1, count)) &&
-             buffer_print(description, "%s%.3g%s", i ? " + " : " (", gauges[i].speed * 8e-9,
-                          i + 1 < count ? "" : " Gbit/s)");
-    struct bond *bond = ok ? allocate(1, sizeof *bond) : NULL;
+    struct bond *bond = allocate(1, sizeof *bond + count * sizeof *bond->ways);
     if (!bond) {
-        links_close(cables, count);
+        for (int i = 0; i < count; i++)
+            links_close(&ways[i].link, 1);
         return NULL;
     }
-    bond->link = (struct link){bond_send, bond_receive, bond_settle, bond_close, NULL};
-    memcpy(bond->cables, cables, count * sizeof *cables);
+    bond->link = (struct link){
+        .send = outgoing_send, .receive = incoming_receive, .settle = settle, .close = close_bond};
     bond->count = count;
-    share_out(bond, gauges);
+    bond->timeout = timeout;
+    bond->patience = fmin(timeout / PATIENCES_A_TIMEOUT, MOST_PATIENCE);
+    bond->tick = bond->patience / TICKS_A_PATIENCE;
     pthread_mutex_init(&bond->lock, NULL);
+    pthread_mutex_init(&bond->outgoing.lock, NULL);
+    pthread_cond_init(&bond->changed, NULL);
+    pthread_cond_init(&bond->needed, NULL);
+    uint32_t open = 0;
+    for (int i = 0; i < count; i++) {
+        bond->ways[i].facts = ways[i];
+        bond->ways[i].opened = ways[i].link;
+        pthread_mutex_init(&bond->ways[i].reading, NULL);
+        open |= (uint32_t)bond->ways[i].opened << i;
+    }
+    bond->hearing = bond->working = bond->peer.hearing = open;
+    outgoing_move(bond, open, 0);
+    bond->incoming.next_way = bond->quickest;
+    talk_start(bond);
+    if ((bond->has_keeper = system_start_thread(&bond->keeper, keeper_run, bond)))
+        return bond;
+    close_bond(&bond->link);
+    return NULL;
+}
+
+struct link *bond_link(struct bond *bond)
+{
     return &bond->link;
 }
 
-struct link *bond_quickest(const struct link *bond)
+static void describe_used(const struct bond *bond, uint32_t used, struct buffer *text)
 {
-    return ((const struct bond *)bond)->quickest;
+    const struct way_facts *first = &bond->ways[__builtin_ctz(used)].facts;
+    int count = __builtin_popcount(used);
+    buffer_append_text(text, first->kind == WAY_RDMA ? "RDMA" : "TCP");
+    if (count > 1)
+        buffer_print(text, " over %d cables", count);
+    bool measured = count > 1;
+    for (int i = 0; i < bond->count; i++)
+        measured = measured && (!has_way(used, i) || bond->ways[i].facts.gauge.speed > 0);
+    for (int i = 0, told = 0; measured && i < bond->count; i++) {
+        if (!has_way(used, i))
+            continue;
+        told++;
+        buffer_print(text, "%s%.3g%s", told > 1 ? " + " : " (", bond->ways[i].facts.gauge.speed * 8e-9,
+                     told < count ? "" : " Gbit/s)");
+    }
+    if (first->encrypted)
+        buffer_append_text(text, ", encrypted");
+}
+
+void bond_describe(struct bond *bond, struct buffer *text)
+{
+    pthread_mutex_lock(&bond->lock);
+    describe_used(bond, bond->used, text);
+    for (int i = 0; i < bond->count; i++) {
+        const struct way *way = &bond->ways[i];
+        /* A peer that has left did not take the cables down. */
+        if (!has_way(bond->working, i) && !(way->opened && link_was_closed(way->facts.trouble)))
+            buffer_print(text, "; %s %s%s%s", way->facts.name, way->opened ? "is down" : "failed",
+                         *way->facts.trouble ? ": " : "", way->facts.trouble);
+    }
+    pthread_mutex_unlock(&bond->lock);
+}
+
+static void *mend(void *argument)
+{
+    struct mender *mender = argument;
+    mender->run(mender);
+    return NULL;
+}
+
+bool bond_employ(struct bond *bond, struct mender *mender)
+{
+    mender->bond = bond;
+    if (!system_start_thread(&mender->thread, mend, mender)) {
+        mender->free(mender);
+        return false;
+    }
+    bond->menders[bond->mender_count++] = mender;
+    return true;
+}
+
+const atomic_bool *bond_ended(const struct bond *bond)
+{
+    return &bond->ended;
+}
+
+bool bond_pause(struct bond *bond, double seconds)
+{
+    pthread_mutex_lock(&bond->lock);
+    for (double end = clock_now() + seconds; !bond->ended && clock_now() < end;)
+        clock_await(&bond->changed, &bond->lock, end);
+    pthread_mutex_unlock(&bond->lock);
+    return !bond->ended;
+}
+
+uint32_t bond_working(const struct bond *bond)
+{
+    return bond->working;
+}
+
+uint32_t bond_ailing(const struct bond *bond)
+{
+    return bond->ailing;
+}
+
+void bond_replace(struct bond *bond, int way, struct link *link)
+{
+    pthread_mutex_lock(&bond->lock);
+    struct link *unused = bond->ways[way].fresh;
+    bond->ways[way].fresh = link;
+    bond->ailing &= ~((uint32_t)1 << way);
+    keeper_wake(bond);
+    pthread_mutex_unlock(&bond->lock);
+    links_close(&unused, 1);
 }

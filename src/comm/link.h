@@ -38,6 +38,11 @@ struct link {
 /* How a link's error begins when the other end ended it. */
 #define LINK_CLOSED "it closed the connection"
 
+static inline bool link_was_closed(const char *error)
+{
+    return strncmp(error, LINK_CLOSED, sizeof LINK_CLOSED - 1) == 0;
+}
+
 static inline bool link_send(struct link *link, const void *data, size_t size)
 {
     return link->send(link, &(struct iovec){(void *)data, size}, 1);

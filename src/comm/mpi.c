@@ -12,6 +12,10 @@
 #include "comm/mpi/runtime.h"
 
 enum { PIECE_BYTES = 1 << 20, NAME_BYTES = LONGEST_HOST_NAME + 1 };
+
+/* Enough for MPI to end in order if the other ranks have given up too. */
+static const double FORSAKEN_SECONDS = 0.5;
+
 enum tag { TAG_MORE, TAG_LAST, TAG_GOODBYE };
 
 struct piece {
@@ -205,6 +209,15 @@ static void mpi_close(struct link *base)
     mpi_unlock();
 }
 
+void mpi_forsake(void)
+{
+    if (!mpi_lock())
+        return;
+    mpi_doubt(1);
+    mpi_limit_doubt(FORSAKEN_SECONDS);
+    mpi_unlock();
+}
+
 /* The size that the launcher announces, or 0. */
 static long announced_size(void)
 {
@@ -257,6 +270,7 @@ static bool begin_copy(struct roster *roster, struct meeting *meeting)
               mpi_succeeded(mpi.Comm_idup(mpi.world, &meeting->group, &meeting->request));
     roster->size = ok ? size : roster->size;
     mpi_doubt(1);
+    mpi_limit_doubt(roster->timeout);
     mpi_unlock();
     return ok;
 }

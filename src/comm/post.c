@@ -12,6 +12,7 @@
 
 #include "base/memory.h"
 #include "base/system.h"
+#include "comm/sayings.h"
 
 enum { JOIN_SECONDS = 60, LEAVE_SECONDS = 10 };
 enum { MOST_SPARES = 16, LARGEST_SPARE = 32 << 20 };
@@ -51,7 +52,6 @@ struct mailbox {
 
 struct peer {
     struct post *post;
-    char *way;             /* describes the route, if there is no link */
     int arrives_by;        /* the rank whose link brings this one's messages */
     struct queue hung_up;  /* on every mailbox */
     bool reading, relayed; /* whether some thread reads the link, and whether that is `relay` */
@@ -74,6 +74,7 @@ struct post {
     struct queue spares; /* with their buffers, so that a steady exchange allocates nothing */
     int spare_count;
     uint64_t naps;
+    struct saying *sayings;
     char abandonment[ERROR_CAPACITY]; /* its reason, or empty */
     struct peer peers[GROUP_MOST_RANKS];
 };
@@ -379,12 +380,11 @@ static void free_post(struct post *post, double deadline)
         if (post->peers[peer].relayed)
             pthread_join(post->peers[peer].relay, NULL);
     wiring_close(&post->wiring, deadline);
-    for (int peer = 0; peer < post->size; peer++) {
+    for (int peer = 0; peer < post->size; peer++)
         free_queue(&post->peers[peer].hung_up);
-        free(post->peers[peer].way);
-    }
     free_mailbox(post, post->mailboxes);
     free_queue(&post->spares);
+    sayings_free(post->sayings);
     pthread_cond_destroy(&post->changed);
     pthread_mutex_destroy(&post->lock);
     free(post);
@@ -428,14 +428,7 @@ void post_close_mailbox(struct post *post, uint32_t mailbox, const struct place 
 static bool start_peer(struct post *post, int rank)
 {
     struct peer *peer = &post->peers[rank];
-    if (!post->wiring.links[rank]) {
-        int next = post->routes.next[post->rank][rank];
-        peer->way = rank == post->rank
-                        ? format_text("this rank")
-                        : format_text("forwarded by rank %d, over %s", next, post->wiring.descriptions[next]);
-        return peer->way;
-    }
-    if (!post->forwards)
+    if (!post->wiring.links[rank] || !post->forwards)
         return true;
     peer->reading = true;
     return peer->relayed = system_start_thread(&peer->relay, relay, peer);
@@ -510,7 +503,18 @@ const struct routes *post_routes(const struct post *post)
     return &post->routes;
 }
 
-const char *post_describe(const struct post *post, int peer)
+const char *post_describe(struct post *post, int peer)
 {
-    return post->peers[peer].way ? post->peers[peer].way : post->wiring.descriptions[peer];
+    if (peer == post->rank)
+        return "this rank";
+    struct buffer text = {0};
+    int next = post->routes.next[post->rank][peer];
+    if (next != peer)
+        buffer_print(&text, "forwarded by rank %d, over ", next);
+    wiring_describe(&post->wiring, next, &text);
+    pthread_mutex_lock(&post->lock);
+    const char *kept = text.failed ? NULL : sayings_keep(&post->sayings, text.data);
+    pthread_mutex_unlock(&post->lock);
+    buffer_free(&text);
+    return kept ? kept : "out of memory";
 }

@@ -21,7 +21,7 @@ struct post *post_alone(void);
 
 const struct roster *post_roster(const struct post *post);
 const struct routes *post_routes(const struct post *post);
-const char *post_describe(const struct post *post, int peer);
+const char *post_describe(struct post *post, int peer); /* the text lasts as long as the post */
 
 bool post_open_mailbox(struct post *post, uint32_t *mailbox);
 

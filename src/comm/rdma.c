@@ -1,26 +1,25 @@
 #include "comm/rdma.h"
 
+#include <math.h>
+
 #include "comm/rdma/verbs.h"
 
-#ifndef YOKE_VERBS
-struct link *rdma_link(const char *device, struct link *side, double deadline)
+/* A driver may accept a route along which nothing arrives. So each has this long to prove itself. */
+static const double LONGEST_TRIAL = 1.5;
+
+struct rdma_cable rdma_cable(const char *device, double timeout)
 {
-    link_agree(side, verbs_find(device) == DEVICE_FOUND, deadline);
+    return (struct rdma_cable){device, timeout, fmin(fmax(timeout / 4, RDMA_BRIEF_TRIAL), LONGEST_TRIAL), -1,
+                               NULL};
+}
+
+#ifndef YOKE_VERBS
+struct link *rdma_open(struct rdma_cable *cable, struct link *side, double deadline)
+{
+    link_agree(side, verbs_find(cable->device) == DEVICE_FOUND, deadline);
     return NULL;
 }
-
-struct link *rdma_guess(const char *device, struct link *side, double deadline)
-{
-    return rdma_link(device, side, deadline);
-}
-
-void rdma_watch(struct link *link, struct link *side)
-{
-    (void)link;
-    side->close(side);
-}
 #else
-#include <math.h>
 #include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
@@ -30,8 +29,7 @@ void rdma_watch(struct link *link, struct link *side)
 #include "comm/rdma/link.h"
 #include "comm/rdma/packet.h"
 
-/* A driver may accept a route along which nothing arrives. So each has this long to prove itself. */
-static const double TRIAL_SECONDS = 1.5, GUESS_SECONDS = 0.3;
+static const double NAP = 0.05; /* how soon a trial sees that it is called off */
 
 struct offer {
     struct port_address address;
@@ -46,18 +44,24 @@ struct attempt {
     enum progress progress;
 };
 
-static bool cross(struct link *link, const char *device, double deadline)
+static bool is_over(const struct rdma_cable *cable, double deadline)
+{
+    return clock_now() >= deadline || (cable->called_off && *cable->called_off);
+}
+
+static bool cross(struct link *link, const struct rdma_cable *cable, double deadline)
 {
     /* It takes a packet in each lane. */
     struct buffer message = {0};
     size_t size = packet_room(LANE_BULK) + 1;
     char *zeros = allocate(size, 1);
-    enum arrival arrival =
-        zeros && link_send(link, zeros, size) ? link->receive(link, &message, deadline) : LOST;
+    enum arrival arrival = zeros && link_send(link, zeros, size) ? LATE : LOST;
+    while (arrival == LATE && !is_over(cable, deadline))
+        arrival = link->receive(link, &message, fmin(deadline, clock_now() + NAP));
     if (arrival == LATE)
         error_set("nothing arrives through %s; check that its cable leads to the device listed for the other "
                   "end, and that both have an IPv4 address",
-                  device);
+                  cable->device);
     free(zeros);
     buffer_free(&message);
     return arrival == ARRIVED;
@@ -70,13 +74,13 @@ static bool same_routes(const struct attempt *a, const struct attempt *b)
 }
 
 /* The ends agree after each step, so both take the same next one. */
-static struct link *try_form(const char *device, struct link *side, double patience, double deadline,
+static struct link *try_form(const struct rdma_cable *cable, struct link *side, double deadline,
                              struct attempt *attempts, int form)
 {
     struct attempt *attempt = &attempts[form];
     struct offer *ours = &attempt->ours, *theirs = &attempt->theirs;
     randombytes_buf(ours->seed, sizeof ours->seed);
-    struct port *port = port_open(device, form, &ours->address);
+    struct port *port = port_open(cable->device, form, &ours->address);
     bool ok = link_agree(side, port, deadline) && link_swap(side, ours, theirs, sizeof *ours, deadline);
     for (int earlier = 0; earlier < form; earlier++)
         ok = ok && (attempts[earlier].progress == NOT_OPENED || !same_routes(&attempts[earlier], attempt));
@@ -89,26 +93,30 @@ static struct link *try_form(const char *device, struct link *side, double patie
     }
     attempt->progress = NOT_CROSSED;
     uint64_t seed = (uint64_t)(ours->seed[0] ^ theirs->seed[0]) << 32 | (ours->seed[1] ^ theirs->seed[1]);
-    struct link *link = port_link(port, seed);
-    double trial_end = fmin(clock_now() + patience, deadline);
-    if (link_agree(side, link && cross(link, device, trial_end), deadline))
+    struct link *link = port_link(port, seed, cable->timeout);
+    double trial_end = fmin(clock_now() + cable->trial, deadline);
+    if (link_agree(side, link && cross(link, cable, trial_end), deadline))
         return link;
     if (link)
         link->close(link);
     return NULL;
 }
 
-static struct link *try_forms(const char *device, struct link *side, double patience, double deadline)
+struct link *rdma_open(struct rdma_cable *cable, struct link *side, double deadline)
 {
-    bool ready =
-        verbs_find(device) == DEVICE_FOUND && (sodium_init() >= 0 || failure("cannot start libsodium"));
-    if (!link_agree(side, ready, deadline))
+    bool ready = verbs_find(cable->device) == DEVICE_FOUND &&
+                 (sodium_init() >= 0 || failure("cannot start libsodium"));
+    int forms[2] = {cable->form, -1};
+    if (!link_agree(side, ready, deadline) || !link_swap(side, forms, forms + 1, sizeof *forms, deadline))
         return NULL;
     struct attempt attempts[PORT_FORMS] = {0};
+    if (forms[0] >= 0 && forms[0] == forms[1])
+        return try_form(cable, side, deadline, attempts, cable->form);
     char reason[ERROR_CAPACITY];
     for (int form = 0, furthest = 0; form < PORT_FORMS; form++) {
-        struct link *link = try_form(device, side, patience, deadline, attempts, form);
-        if (link || clock_now() >= deadline)
+        struct link *link = try_form(cable, side, deadline, attempts, form);
+        cable->form = link ? form : -1;
+        if (link || is_over(cable, deadline))
             return link;
         if (form == 0 || attempts[form].progress > attempts[furthest].progress) {
             furthest = form;
@@ -117,20 +125,5 @@ static struct link *try_forms(const char *device, struct link *side, double pati
     }
     error_set("%s", reason);
     return NULL;
-}
-
-struct link *rdma_link(const char *device, struct link *side, double deadline)
-{
-    return try_forms(device, side, TRIAL_SECONDS, deadline);
-}
-
-struct link *rdma_guess(const char *device, struct link *side, double deadline)
-{
-    return try_forms(device, side, GUESS_SECONDS, deadline);
-}
-
-void rdma_watch(struct link *link, struct link *side)
-{
-    port_link_watch(link, side);
 }
 #endif

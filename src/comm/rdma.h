@@ -1,16 +1,24 @@
 /* Links over RDMA: Thunderbolt between Macs, RoCE and InfiniBand. docs/rdma.md describes the protocol. */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "comm/link.h"
 
-/* Opens one cable. Both ends call it together, each with its own device, and talk over `side`. It succeeds at
- * both, once packets have crossed each way, or fails at both with a reason. `side` can still be used then,
- * unless it is what failed. */
-struct link *rdma_link(const char *device, struct link *side, double deadline);
+/* One end of a cable. */
+struct rdma_cable {
+    const char *device;
+    double timeout;                /* the silence after which its link is lost */
+    double trial;                  /* how long packets may take to cross it at first */
+    int form;                      /* of addressing, as it last worked; or -1 */
+    const atomic_bool *called_off; /* if it is there and becomes set, opening gives up */
+};
 
-/* The same for devices that may well have no cable between them. It gives up sooner. */
-struct link *rdma_guess(const char *device, struct link *side, double deadline);
+struct rdma_cable rdma_cable(const char *device, double timeout);
 
-/* Hands a link from rdma_link the side link, once that has nothing more to carry; both ends must. It closes
- * when the peer's process dies, which the cable would show only by 10 s of silence. */
-void rdma_watch(struct link *link, struct link *side);
+/* For devices that may well have no cable between them. */
+static const double RDMA_BRIEF_TRIAL = 0.3;
+
+/* Both ends call it together, and talk over `side`. It succeeds at both, once packets have crossed each way,
+ * or fails at both with a reason. `side` can still be used then, unless it is what failed. */
+struct link *rdma_open(struct rdma_cable *cable, struct link *side, double deadline);

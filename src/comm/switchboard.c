@@ -85,8 +85,9 @@ static bool establish(struct switchboard *board, struct call *call, int peer)
     struct ciphers ciphers;
     if (!handshake_conclude(&call->said, board->roster, peer, dialled, &ciphers))
         return false;
-    *line = (struct line){tcp_link(call->socket, &ciphers, board->roster->timeout), call->socket, dialled,
-                          ciphers.out.kind != CIPHER_NONE};
+    *line = (struct line){tcp_link(call->socket, &ciphers, board->roster->timeout), call->socket,
+                          &board->roster->ranks[dialled ? peer : board->roster->rank].addresses[call->index],
+                          dialled, ciphers.out.kind != CIPHER_NONE};
     sodium_memzero(&ciphers, sizeof ciphers);
     if (line->link && !lines->first)
         lines->first = line;

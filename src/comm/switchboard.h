@@ -7,8 +7,9 @@
 #include "comm/roster.h"
 
 struct line {
-    struct link *link; /* NULL if there is no connection */
-    int socket;        /* the link's */
+    struct link *link;              /* NULL if there is no connection */
+    int socket;                     /* the link's */
+    const struct address *listener; /* in the roster */
     bool dialled, encrypted;
 };
 

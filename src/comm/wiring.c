@@ -5,128 +5,48 @@
 
 #include "base/memory.h"
 #include "base/system.h"
-#include "comm/bond.h"
 #include "comm/mesh.h"
 #include "comm/mpi.h"
-#include "comm/rdma.h"
+#include "comm/pair.h"
 #include "comm/rdma/cables.h"
-#include "comm/shm.h"
 #include "comm/stream.h"
 
 enum backend { AUTO, SHM, RING, JACCL, JACCL_RING, MPI, BACKENDS };
 
 static const char *const NAMES[BACKENDS] = {"auto", "shm", "ring", "jaccl", "jaccl-ring", "mpi"};
 
-/* Both ranks of a pair take the same steps, and talk over their first TCP link. */
-struct pair {
-    const struct roster *roster;
-    enum backend backend;
-    int peer;
-    bool leader; /* the lower rank */
-    double deadline;
-    struct link *tcp[ROSTER_MOST_ADDRESSES]; /* NULL once another link has taken it over */
-    int tcp_count;
-    bool encrypted;
-    struct buffer description, remarks; /* of the link, and on those that failed */
-};
-
-/* Takes over the cables. */
-static struct link *join_cables(struct pair *pair, const char *kind, struct link **cables, int count)
+static struct link *open_link(struct pair *pair, enum backend backend)
 {
-    buffer_append_text(&pair->description, kind);
-    struct link *link = cables[0];
-    if (count > 1) {
-        buffer_print(&pair->description, " over %d cables", count);
-        link = bond_link(cables, count, pair->leader, &pair->description, pair->deadline);
-    }
-    if (cables == pair->tcp && pair->encrypted)
-        buffer_append_text(&pair->description, ", encrypted");
-    memset(cables, 0, count * sizeof *cables);
-    return link;
-}
-
-static struct link *open_shm(struct pair *pair)
-{
-    int peers = roster_count_local(pair->roster, pair->roster->size) - 1;
-    struct link *link = shm_link(pair->tcp[0], pair->leader, peers, pair->deadline);
-    if (link) {
-        pair->tcp[0] = NULL;
-        buffer_append_text(&pair->description, "shared memory");
-    }
-    return link;
-}
-
-/* With `auto`, the cables that work will do. */
-static struct link *open_rdma(struct pair *pair)
-{
-    const struct roster *roster = pair->roster;
-    struct link *cables[MOST_CABLES];
-    int count = 0;
-    for (int cable = 0; cable < cables_count(roster->cables, roster->rank, pair->peer); cable++) {
-        const char *device = cables_device(roster->cables, roster->rank, pair->peer, cable);
-        if ((cables[count] = rdma_link(device, pair->tcp[0], pair->deadline))) {
-            count++;
-        } else if (pair->backend == AUTO) {
-            buffer_print(&pair->remarks, "; RDMA through %s failed: %s", device, error_message());
-        } else {
-            links_close(cables, count);
-            error_add_context("RDMA through %s failed", device);
-            return NULL;
-        }
-    }
-    struct link *link = count ? join_cables(pair, "RDMA", cables, count) : NULL;
-    if (link) {
-        rdma_watch(count > 1 ? bond_quickest(link) : link, pair->tcp[0]);
-        pair->tcp[0] = NULL;
-    }
-    return link;
-}
-
-static struct link *open_best(struct pair *pair)
-{
-    struct link *link = NULL;
-    if (roster_is_local(pair->roster, pair->peer) && !(link = open_shm(pair)))
-        buffer_print(&pair->remarks, "; shared memory failed: %s", error_message());
-    if (link || (link = open_rdma(pair)))
-        return link;
-    /* A description without a link is of cables that opened and then broke, maybe at this end alone. */
-    return pair->description.size ? NULL : join_cables(pair, "TCP", pair->tcp, pair->tcp_count);
-}
-
-static struct link *open_link(struct pair *pair)
-{
-    uint8_t ours = pair->backend, theirs;
-    if (!link_swap(pair->tcp[0], &ours, &theirs, 1, pair->deadline))
+    uint8_t ours = backend, theirs;
+    if (!link_swap(pair->lines[0].link, &ours, &theirs, 1, pair->deadline))
         return NULL;
     if (theirs != ours) {
         error_set("it asks for the backend %s, and this rank for %s", NAMES[theirs % BACKENDS], NAMES[ours]);
         return NULL;
     }
-    return pair->backend == AUTO   ? open_best(pair)
-           : pair->backend == SHM  ? open_shm(pair)
-           : pair->backend == RING ? join_cables(pair, "TCP", pair->tcp, pair->tcp_count)
-                                   : open_rdma(pair);
+    pair->shared_memory = backend == AUTO ? OPTIONAL : backend == SHM ? REQUIRED : UNWANTED;
+    pair->rdma = backend == AUTO ? OPTIONAL : backend >= JACCL ? REQUIRED : UNWANTED;
+    return pair_link(pair);
 }
 
-static bool wire_pair(struct wiring *wiring, struct pair *pair, struct lines *lines)
+static bool wire_pair(struct wiring *wiring, enum backend backend, int peer, struct lines *lines,
+                      double deadline)
 {
-    bool ok = true;
-    for (int i = 0; i < ROSTER_MOST_ADDRESSES; i++) {
+    struct pair pair = {.roster = &wiring->roster, .peer = peer, .deadline = deadline};
+    for (int i = 0; i < ROSTER_MOST_ADDRESSES; i++)
         if (lines->at[i].link)
-            pair->tcp[pair->tcp_count++] = lines->at[i].link;
-        pair->encrypted = pair->encrypted || lines->at[i].encrypted;
-        lines->at[i].link = NULL;
-    }
-    if (ok && pair->tcp_count > 0)
-        ok = (wiring->links[pair->peer] = open_link(pair)) &&
-             buffer_append(&pair->description, pair->remarks.data, pair->remarks.size);
-    else if (ok && pair->backend != AUTO && pair->backend != RING)
-        ok = failure("there is no TCP route to it, which %s needs for setting up", NAMES[pair->backend]);
-    wiring->descriptions[pair->peer] = pair->description.data;
-    buffer_free(&pair->remarks);
-    links_close(pair->tcp, pair->tcp_count);
-    return ok ||
-           failure_within("cannot join rank %d on %s", pair->peer, pair->roster->ranks[pair->peer].host);
+            pair.lines[pair.line_count++] = lines->at[i];
+    *lines = (struct lines){0};
+    bool ok = true;
+    if (pair.line_count > 0)
+        ok = (wiring->links[peer] = open_link(&pair, backend)) && !pair.description.failed;
+    else if (backend != AUTO && backend != RING)
+        ok = failure("there is no TCP route to it, which %s needs for setting up", NAMES[backend]);
+    wiring->bonds[peer] = pair.bond;
+    wiring->descriptions[peer] = pair.description.data;
+    for (int i = 0; i < pair.line_count; i++)
+        links_close(&pair.lines[i].link, 1);
+    return ok || failure_within("cannot join rank %d on %s", peer, wiring->roster.ranks[peer].host);
 }
 
 /* Without YOKE_BACKEND, this is what MLX would do with mlx.launch's variables. */
@@ -169,13 +89,8 @@ static bool wire_all(struct wiring *wiring, enum backend backend, double seconds
     /* Every rank takes its peers in rising order, so no circle of ranks can wait for each other. */
     for (int peer = 0; peer < roster->size; peer++) {
         int distance = abs(peer - roster->rank);
-        struct pair pair = {.roster = roster,
-                            .backend = backend,
-                            .peer = peer,
-                            .leader = roster->rank < peer,
-                            .deadline = clock_now() + seconds};
         if (ok && distance > 0 && (backend != JACCL_RING || distance == 1 || distance == roster->size - 1))
-            ok = wire_pair(wiring, &pair, &lines[peer]);
+            ok = wire_pair(wiring, backend, peer, &lines[peer], clock_now() + seconds);
         lines_close(&lines[peer]);
     }
     return ok;
@@ -185,6 +100,7 @@ static bool wire_mpi(struct wiring *wiring, enum backend backend, double seconds
 {
     if (backend != AUTO && backend != MPI)
         return failure("ranks that mpirun or srun started use the backend mpi, not %s", NAMES[backend]);
+    wiring->over_mpi = true;
     bool ok = roster_read_timeout(&wiring->roster.timeout) &&
               mpi_join(&wiring->roster, wiring->links, clock_now() + seconds);
     for (int peer = 0; ok && peer < wiring->roster.size; peer++)
@@ -207,9 +123,19 @@ bool wiring_open(struct wiring *wiring, const char *name, const struct invitatio
     return check_backend(&wiring->roster, backend) && wire_all(wiring, backend, seconds);
 }
 
+void wiring_describe(const struct wiring *wiring, int peer, struct buffer *text)
+{
+    if (wiring->bonds[peer])
+        bond_describe(wiring->bonds[peer], text);
+    if (wiring->descriptions[peer])
+        buffer_append_text(text, wiring->descriptions[peer]);
+}
+
 /* The links take turns, since ranks that leave together may each be waiting for another to read. */
 void wiring_close(struct wiring *wiring, double deadline)
 {
+    if (wiring->over_mpi && clock_now() >= deadline)
+        mpi_forsake();
     for (;;) {
         bool waiting = false;
         for (int peer = 0; peer < wiring->roster.size; peer++) {

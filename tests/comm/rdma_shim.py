@@ -38,7 +38,7 @@ import pytest
 from support import tool
 
 LIBRARY = tool("comm/libverbs_shim.so")
-CUT, BROKEN = 1, 2
+SOUND, CUT, BROKEN, DOWN = range(4)
 Meter = namedtuple("Meter", "fault packets bytes dropped damaged")
 
 
@@ -84,6 +84,8 @@ class Cabling:
         return {path.name: Meter(*struct.unpack("5Q", path.read_bytes())) for path in paths}
 
     def spoil(self, device, fault):
-        """From now on an open device's packets vanish (CUT), or its sends fail (BROKEN)."""
+        """From now on a device's packets vanish (CUT), its sends fail (BROKEN), it is SOUND again, or it is
+        DOWN, which also ends its queue pairs for good."""
+        (self.folder / device).touch()
         with (self.folder / device).open("r+b") as meter:
             meter.write(struct.pack("Q", fault))

@@ -117,6 +117,13 @@ def mac(rank, cable):
     return f"02:00:00:00:0{cable}:0{rank}"
 
 
+def neighbours(rank, cable):
+    return [
+        f"neighbour replace 10.88.{cable}.{peer + 1} lladdr {mac(peer, cable)} dev card{rank}_{cable}"
+        for peer in range(RANKS)
+    ]
+
+
 def network():
     """This kernel's soft-RoCE knows only one namespace, in which every address is local. So what the guest
     sends to the switches' networks is routed as if it were not. Neighbours are known from the
@@ -130,11 +137,15 @@ def network():
         ip += [f"link set card{name} address {mac(rank, cable)} up"]
         ip += [f"link set jack{name} master switch{cable} up"]
         ip += [f"address add 10.88.{cable}.{rank + 1}/24 dev card{name}"]
-        for peer in range(RANKS):
-            ip += [f"neighbour add 10.88.{cable}.{peer + 1} lladdr {mac(peer, cable)} dev card{name}"]
+        ip += neighbours(rank, cable)
     settings = ["ipv4/conf/all/accept_local", "ipv4/conf/all/arp_ignore", "ipv6/conf/default/disable_ipv6"]
     lines = [f"echo 1 >/proc/sys/net/{setting}" for setting in settings] + [batch("ip", ip)]
     return [*lines, batch("rdma", [f"link add rxe{r}_{c} type rxe netdev card{r}_{c}" for r, c in DEVICES])]
+
+
+def plug(rank, cable):
+    """Commands that bring a card back up, which has forgotten its neighbours."""
+    return batch("ip", [f"link set card{rank}_{cable} up", *neighbours(rank, cable)])
 
 
 def hosts():
@@ -203,7 +214,7 @@ def run_in_guest(folder, commands, seconds=120):
         lines += [
             batch("tc", [f"qdisc add dev {card} root netem limit 100000 loss {loss}%" for card in cards]),
             f"timeout -k 5 {seconds} {shlex.join(map(str, words))} </dev/null >{name}.out 2>{name}.err",
-            f"echo $? >{name}.status; tc -json -statistics qdisc >{name}.queues",
+            f"echo $? >{name}.status; cat /proc/uptime >{name}.time; tc -json -statistics qdisc >{name}.queues",
             batch("tc", [f"qdisc delete dev {card} root" for card in cards]),
         ]
     (folder / "script").write_text("\n".join(lines) + "\n")

@@ -98,6 +98,13 @@ def test_a_failure_of_rank_0_ends_the_job(generate):
     assert "/absent" in done.stderr
 
 
+def test_an_abandoned_job_does_not_wait_for_a_rank_that_never_ends():
+    done = mpirun(
+        2, tool("comm/tool_group"), "abandon", env={"YOKE_TIMEOUT": "1000"}, status=None, timeout=60
+    )
+    assert done.stdout == "joined\n" * 2 and done.returncode != 0
+
+
 def test_what_cannot_work_is_refused_by_name(generate):
     assert "not ring" in mpirun(2, YOKE, *generate, "--backend", "ring", status=1).stderr
     absent = {"OMPI_COMM_WORLD_SIZE": "2", "MLX_MPI_LIBNAME": "/absent/libmpi.so"}

@@ -25,6 +25,7 @@
 enum { PATIENCE = 60, LARGEST = 3 << 20 };
 
 static char folder[] = "/tmp/yoke-shim-XXXXXX";
+static double timeout, trial;
 static char noise[LARGEST + 4096];
 
 static struct end {
@@ -37,7 +38,9 @@ static struct end {
 static void *open_end(void *argument)
 {
     struct end *end = argument;
-    end->link = rdma_link(end->device, end->side, clock_now() + PATIENCE);
+    struct rdma_cable cable = rdma_cable(end->device, timeout);
+    cable.trial = trial;
+    end->link = rdma_open(&cable, end->side, clock_now() + PATIENCE);
     snprintf(end->error, sizeof end->error, "%s", error_message());
     return NULL;
 }
@@ -72,6 +75,8 @@ static void close_cable(void)
 static int set_up(void **state)
 {
     (void)state;
+    timeout = PATIENCE;
+    trial = rdma_cable("", timeout).trial;
     struct address address;
     assert_ok(address_make(&address, "127.0.0.1", 0));
     int listener = address_bind(&address);
@@ -204,25 +209,20 @@ static void what_was_sent_before_closing_arrives(void **state)
 static void a_cut_cable_is_an_error_at_both_ends(void **state)
 {
     (void)state;
+    timeout = 1;
     assert_ok(open_cable("", NULL));
     ends[0].meter->fault = ends[1].meter->fault = FAULT_CUT;
     send_noise(0, 0, LARGEST);
-    expect_loss(0, "nothing has come through rdma_0_1_0");
+    expect_loss(0, "nothing has come through rdma_0_1_0 for 1 s");
     expect_loss(1, "nothing has come through rdma_1_0_0");
 }
 
-static void a_failed_completion_is_an_error_which_the_side_link_passes_on(void **state)
+static void a_failed_completion_is_an_error(void **state)
 {
     (void)state;
     assert_ok(open_cable("", NULL));
-    for (int i = 0; i < 2; i++) {
-        rdma_watch(ends[i].link, ends[i].side);
-        ends[i].side = NULL;
-    }
     ends[0].meter->fault = FAULT_BROKEN;
     expect_loss(0, "a send on rdma_0_1_0 failed");
-    close_link(&ends[0].link);
-    expect_loss(1, "it closed the connection");
 }
 
 static void both_ends_learn_why_a_cable_cannot_open(void **state)
@@ -232,11 +232,13 @@ static void both_ends_learn_why_a_cable_cannot_open(void **state)
                    "at the other end, there is no RDMA device rdma_en9, only rdma_0");
     assert_refused(open_cable("down", NULL), "rdma_0_1_0 is down");
     assert_refused(open_cable("busy", NULL), "no queue pair left");
+    trial = RDMA_BRIEF_TRIAL;
     assert_refused(open_cable("", "rdma_1_0_1"), "nothing arrives through rdma_0_1_0");
     assert_non_null(strstr(ends[1].error, "nothing arrives through rdma_1_0_1"));
     assert_ok(open_cable("", NULL));
     close_cable();
-    assert_refused(rdma_link("rdma_0_1_0", ends[0].side, clock_now() + 0.05), "did not answer");
+    struct rdma_cable cable = rdma_cable("rdma_0_1_0", timeout);
+    assert_refused(rdma_open(&cable, ends[0].side, clock_now() + 0.05), "did not answer");
 }
 
 static uint64_t sum_of(const struct packet *packet)
@@ -390,7 +392,7 @@ int main(void)
         cable_test(unread_messages_wait_at_the_sender),
         cable_test(what_was_sent_before_closing_arrives),
         cable_test(a_cut_cable_is_an_error_at_both_ends),
-        cable_test(a_failed_completion_is_an_error_which_the_side_link_passes_on),
+        cable_test(a_failed_completion_is_an_error),
         cable_test(both_ends_learn_why_a_cable_cannot_open),
     };
     return cmocka_run_group_tests(tests, install_shim, remove_shim);

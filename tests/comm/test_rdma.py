@@ -108,15 +108,15 @@ def test_auto_says_why_it_falls_back_and_jaccl_does_not_fall_back(tmp_path, chan
     assert words.replace("0_1", "1_0") in conform(cabling, status=1).stderr.replace("0_1", "1_0")
 
 
-def test_a_broken_cable_ends_the_job_and_is_named(tmp_path, tiny_model):
+def test_a_broken_cable_changes_no_reply(tmp_path, tiny_model):
     cabling = Cabling(tmp_path, 2)
-    model = tiny_model("llama", text=True)
-    command = [YOKE, "chat", "--restarts", "0", "--model", model, "--hostfile", cabling.hostfile]
-    with (tmp_path / "out").open("w") as out, (tmp_path / "err").open("w") as err:
-        job = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=out, stderr=err, bufsize=0)
-    job.stdin.write(b"Hello\n")
+    command = ["chat", "--model", tiny_model("llama", text=True), "--temp", 1, "--seed", 1, "-m", 24]
+    job = [YOKE, *map(str, command), "--hostfile", cabling.hostfile, "--restarts", "0"]
+    with (tmp_path / "out").open("w") as out:
+        chat = subprocess.Popen(job, stdin=subprocess.PIPE, stdout=out, bufsize=0)
+    chat.stdin.write(b"Hello\n")
     eventually(lambda: (tmp_path / "out").read_bytes().strip())
     cabling.spoil("rdma_0_1_0", BROKEN)
-    job.communicate(b"Hello again\n", timeout=60)
-    assert job.returncode == 1
-    assert re.search(r"rank 1 on 127.0.0.1.*a send on rdma_0_1_0 failed", (tmp_path / "err").read_text())
+    chat.communicate(b"Hello again\n", timeout=60)
+    assert chat.returncode == 0
+    assert (tmp_path / "out").read_bytes().decode() == yoke(*command, stdin="Hello\nHello again\n").stdout

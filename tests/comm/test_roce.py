@@ -1,12 +1,13 @@
 """Whole jobs over real verbs: soft-RoCE in one boot of a guest."""
 
 import json
+import re
 import shlex
 
 import pytest
 from comm.rdma_shim import LIBRARY
-from comm.roce_guest import CABLES, HOSTS, hostfile, run_in_guest
-from support import YOKE, tool, yoke_json
+from comm.roce_guest import CABLES, HOSTS, hostfile, plug, run_in_guest
+from support import YOKE, tool, yoke, yoke_json
 
 # name: (percentage of packets lost, ranks, backend, largest message)
 CONFORMANCE = {
@@ -20,6 +21,38 @@ CONFORMANCE = {
 CONFORM = [tool("comm/tool_conformance"), "--type-step", 3]
 GENERATION = {"sound": 0, "lossy": 1}
 DOCTOR = [YOKE, "doctor", "--hosts", ",".join(HOSTS), "--json"]
+
+# It tells how much of the reply had come when the cable went.
+PULL = f"""
+"$@" >/dev/shm/reply &
+until [ -s /dev/shm/reply ]; do sleep 0.1; done
+ip link set card1_0 down
+echo "$(wc -c </dev/shm/reply) bytes" >&2
+wait $!
+status=$?
+cat /dev/shm/reply
+{plug(1, 0)}
+exit $status
+"""
+
+# Each step waits for what a rank says of its link, and then for messages to arrive.
+DETOUR = f"""
+await() {{ while read -r line; do echo "$line"; case $line in $1) return; esac; done; exit 1; }}
+flows() {{ await "$1"; await lap; }}
+mkfifo /dev/shm/input
+exec 3<>/dev/shm/input
+{{ "$@" <&3; echo "status $?"; }} | {{
+await "RDMA over 2 cables*"
+ip link set card1_0 down
+ip link set card0_1 down
+flows "TCP*"
+{plug(1, 0)}
+{plug(0, 1)}
+flows "RDMA over 2 cables*"
+echo >&3
+cat
+}}
+"""
 
 
 def generate(tiny_model):
@@ -45,6 +78,10 @@ def guest(tmp_path_factory, tiny_model):
     for name, loss in GENERATION.items():
         job = ["--hostfile", hostfiles[2], "--json"]
         commands[name] = (loss, [YOKE, *generate(tiny_model), *job])
+    job = [YOKE, *generate(tiny_model), "--hostfile", hostfiles[2], "--restarts", 0]
+    commands["pulled"] = (0, ["sh", "-c", PULL, "sh", *job])
+    stream = [YOKE, "launch", "-p", 0, "--hostfile", hostfiles[2], "--", tool("comm/tool_group"), "stream"]
+    commands["detour"] = (0, ["sh", "-c", DETOUR, "sh", *stream])
     doctor = shlex.join(map(str, [*DOCTOR, "--output", "rest.json"]))
     commands["downed"] = (0, ["sh", "-c", f"ip link set card1_1 down && exec {doctor}"])
     rest = [YOKE, "launch", "-p", 0, "--hostfile", "rest.json"]
@@ -72,6 +109,20 @@ def test_a_model_generates_the_same_tokens_as_over_tcp(guest, tiny_model, name):
     check(guest[name], GENERATION[name], 2)
     expected = yoke_json(*generate(tiny_model), "--ranks", 2, "--backend", "ring")["tokens"]
     assert json.loads(guest[name].stdout)["tokens"] == expected and len(set(expected)) > 5
+
+
+def test_a_cable_that_is_pulled_in_mid_reply_changes_nothing_of_it(guest, tiny_model):
+    pulled = guest["pulled"]
+    assert pulled.status == 0, pulled.stderr
+    expected = yoke(*generate(tiny_model), "--ranks", 2, "--backend", "ring").stdout
+    assert pulled.stdout.split() == expected.split()
+    assert 0 < int(re.search(r"(\d+) bytes", pulled.stderr)[1]) < len(expected.encode()) * 3 // 4
+
+
+def test_messages_move_to_tcp_and_back(guest):
+    detour = guest["detour"]
+    assert detour.status == 0 and detour.stdout.endswith("status 0\n"), detour.stdout + detour.stderr
+    assert re.search(r"TCP.*; RDMA through rxe._0 is down.*; RDMA through rxe._1 is down", detour.stdout)
 
 
 def cables_in(report):

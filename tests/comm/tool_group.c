@@ -1,5 +1,7 @@
 /* One rank of a job, which acts out the scene named by its first argument. */
+#include <limits.h>
 #include <math.h>
+#include <poll.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -149,11 +151,61 @@ static void recite(void)
     buffer_free(&text);
 }
 
+static bool has_input(void)
+{
+    struct pollfd watch = {.fd = STDIN_FILENO, .events = POLLIN};
+    return poll(&watch, 1, 0) > 0;
+}
+
+static void tell_link(const char **last)
+{
+    const char *link = yoke_group_link(group, 1 - rank);
+    if (link != *last)
+        puts(link);
+    *last = link;
+}
+
+/* Both ranks keep several numbered messages on their way, until rank 0 has input and says so. They tell each
+ * change of their link, and each time that LAP more messages have come. */
+static void stream(void)
+{
+    enum { AHEAD = 8, LAP = 30 };
+    int peer = 1 - rank, sent = 0, came = 0, end = INT_MAX;
+    const char *first = yoke_group_link(group, peer), *last = NULL;
+    char *copy = format_text("%s", first);
+    while (came < end) {
+        for (; sent < came + AHEAD && sent < end; sent++) {
+            bool ending = rank == 0 && end == INT_MAX && has_input();
+            end = ending ? sent + 2 * AHEAD : end;
+            send_pattern(peer, ending, 2 * sent + rank, length_of(2 * sent + rank));
+        }
+        for (tell_link(&last); !group_receive(group, peer, &message, 0.05); tell_link(&last))
+            require(!group_lost(group, peer));
+        check_pattern(2 * came + peer, length_of(2 * came + peer));
+        end = message.data[0] ? came + 2 * AHEAD : end;
+        if (++came % LAP == 0)
+            puts("lap");
+        usleep(1000);
+    }
+    require(strcmp(first, copy) == 0 || failure("an old description has changed"));
+    free(copy);
+}
+
+/* After a line of input, rank 0 gives the job up, with much unsent. */
+static void abandon(void)
+{
+    puts("joined");
+    if (rank == 1)
+        pause();
+    getchar();
+    send_pattern(1, 0, 1, LARGE);
+    group_abandon(group, "it was told to");
+}
+
 /* After a line of input, sends `length` bytes if any, and then waits for a message. */
 static void await(size_t length)
 {
     puts("joined");
-    fflush(stdout);
     getchar();
     if (length)
         send_pattern(1 - rank, 0, 1, length);
@@ -166,11 +218,9 @@ int main(int argc, char **argv)
     static const struct {
         const char *name;
         void (*act)(void);
-    } scenes[] = {{"exchange", exchange},
-                  {"farewell", farewell},
-                  {"ignore", ignore},
-                  {"refusals", refusals},
-                  {"recite", recite}};
+    } scenes[] = {{"exchange", exchange}, {"farewell", farewell}, {"ignore", ignore},  {"refusals", refusals},
+                  {"recite", recite},     {"stream", stream},     {"abandon", abandon}};
+    setvbuf(stdout, NULL, _IOLBF, 0);
     require(argc >= 2 || failure("name a scene"));
     group = yoke_group_join(NULL);
     require(group);

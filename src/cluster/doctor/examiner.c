@@ -112,8 +112,9 @@ static bool measure_cable(const struct examiner *self, const json_t *request, st
                           struct gauge *gauge)
 {
     const char *device = json_text(request, "device");
-    struct link *cable = (json_is_true(json_member(request, "guess")) ? rdma_guess : rdma_link)(
-        device ? device : "", side, self->deadline);
+    struct rdma_cable end = rdma_cable(device ? device : "", USUAL_TIMEOUT);
+    end.trial = json_is_true(json_member(request, "guess")) ? RDMA_BRIEF_TRIAL : end.trial;
+    struct link *cable = rdma_open(&end, side, self->deadline);
     /* Neither end closes it before the other has the figures. */
     bool ok =
         cable && link_agree(side, gauge_link(cable, self->roster.rank == DIALLER, gauge, self->deadline),

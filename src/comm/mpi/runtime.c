@@ -12,7 +12,7 @@
 #include "comm/mpi/library.h"
 
 /* A rank that exits before MPI has ended makes mpirun stop the others. */
-enum { END_SECONDS = 600, DOUBTFUL_END_SECONDS = 10 };
+enum { END_SECONDS = 600 };
 
 /* A message is late by this share of the quiet before it. Below the shortest nap, a yield is truer. */
 static const double NAP_SHARE = 1.0 / 32, SHORTEST_NAP = 20e-6, LONGEST_NAP = 1e-3;
@@ -23,6 +23,7 @@ static enum { UNBORN, STARTING, RUNNING, ENDING, ENDED } stage;
 static char obituary[ERROR_CAPACITY] = "MPI has ended";
 static struct mpi_chore *chores;
 static int doubts;
+static double doubtful_seconds = END_SECONDS;
 static pid_t owner; /* a forked child has no part in MPI */
 
 static void enter(int next)
@@ -104,7 +105,7 @@ static void end(void)
         return;
     fflush(NULL); /* mpirun may stop this rank while it waits */
     pthread_mutex_lock(&lock);
-    double deadline = clock_now() + (doubts ? DOUBTFUL_END_SECONDS : END_SECONDS);
+    double deadline = clock_now() + (doubts ? doubtful_seconds : END_SECONDS);
     if (stage == RUNNING)
         enter(ENDING);
     while (stage == ENDING && clock_now() < deadline)
@@ -170,4 +171,9 @@ bool mpi_nap(double start)
 void mpi_doubt(int change)
 {
     doubts += change;
+}
+
+void mpi_limit_doubt(double seconds)
+{
+    doubtful_seconds = fmin(doubtful_seconds, seconds);
 }

@@ -28,3 +28,4 @@ bool mpi_nap(double start);
 
 /* Counts the peers that may never come to MPI's end, which is then not awaited for long. */
 void mpi_doubt(int change);
+void mpi_limit_doubt(double seconds); /* to at most this long */

@@ -5,15 +5,17 @@
 
 #include <math.h>
 #include <sched.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
 #include "base/system.h"
 #include "comm/rdma/outbox.h"
 
-/* Each end speaks at least once a beat. Beats are counted, not timed, so that a job can be suspended. */
-static const double BEAT = 0.5;
-enum { SILENT_BEATS = 20 };
+/* Each end speaks in every second beat at least. Beats are counted, not timed, so that a job can be
+ * suspended. */
+static const double LONGEST_BEAT = 0.2;
+enum { BEATS_A_TIMEOUT = 20 };
 
 static const double DOZE = 2e-3; /* how soon the courier notices that the program has stopped calling */
 
@@ -28,6 +30,7 @@ struct cable {
     struct link link;
     pthread_t courier;
     bool has_courier;
+    _Atomic uint64_t heard; /* packets */
 
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t arrived, needed;
@@ -39,7 +42,6 @@ struct cable {
     struct port *port;
     struct inbox inbox;
     struct outbox outbox;
-    struct link *witness;
     int silent_beats;
     uint64_t completions;
 };
@@ -72,9 +74,10 @@ static bool take_packet(void *context, enum lane lane, const void *data)
         packet->checksum != packet_sum(packet, packet_sum_data(packet, cable->outbox.seed)))
         return true;
     cable->silent_beats = 0;
+    atomic_fetch_add_explicit(&cable->heard, 1, memory_order_relaxed);
     outbox_hear(&cable->outbox, &packet->report);
     if (packet->kind == PACKET_GOODBYE)
-        return failure("it closed the connection");
+        return failure(LINK_CLOSED);
     return packet->kind != PACKET_DATA || inbox_add(&cable->inbox, lane, packet);
 }
 
@@ -107,22 +110,17 @@ static bool advance(struct cable *cable)
     return true;
 }
 
-static bool witness_stays(struct link *witness)
+static double beat_seconds(const struct cable *cable)
 {
-    struct buffer nothing = {0};
-    bool stays = !witness || witness->receive(witness, &nothing, 0) != LOST;
-    buffer_free(&nothing);
-    return stays;
+    return fmin(cable->outbox.timeout / BEATS_A_TIMEOUT, LONGEST_BEAT);
 }
 
 static bool beat(struct cable *cable)
 {
-    if (++cable->silent_beats > SILENT_BEATS)
+    if (cable->silent_beats++ * beat_seconds(cable) > cable->outbox.timeout)
         return failure("nothing has come through %s for %g s; check that cable and that host",
-                       port_device(cable->port), SILENT_BEATS * BEAT);
-    /* After a quiet beat, so that whatever the peer sent before it left has been taken. */
-    bool ok = (cable->silent_beats == 1 || witness_stays(cable->witness)) &&
-              (cable->outbox.spoke || outbox_note(&cable->outbox, PACKET_NOTE));
+                       port_device(cable->port), cable->outbox.timeout);
+    bool ok = cable->outbox.spoke || outbox_note(&cable->outbox, PACKET_NOTE);
     cable->outbox.spoke = false;
     return ok;
 }
@@ -130,7 +128,7 @@ static bool beat(struct cable *cable)
 static void *attend(void *argument)
 {
     struct cable *cable = argument;
-    double beat_time = clock_now() + BEAT, busy_time = 0;
+    double beat_time = clock_now() + beat_seconds(cable), busy_time = 0;
     uint64_t completions = 0;
     pthread_mutex_lock(&cable->lock);
     while (!cable->closing && !*cable->loss) {
@@ -145,7 +143,7 @@ static void *attend(void *argument)
         busy_time = cable->completions != completions ? now : busy_time;
         completions = cable->completions;
         bool beating = now >= beat_time;
-        double wake = beat_time = beating ? now + BEAT : beat_time;
+        double wake = beat_time = beating ? now + beat_seconds(cable) : beat_time;
         if (!outbox_check_time(&cable->outbox, now, &wake) || !report(cable, !more) ||
             (beating && !beat(cable))) {
             lose(cable);
@@ -259,8 +257,6 @@ static void cable_close(struct link *link)
     if (cable->has_courier)
         pthread_join(cable->courier, NULL);
     port_close(cable->port);
-    if (cable->witness)
-        cable->witness->close(cable->witness);
     inbox_free(&cable->inbox);
     outbox_free(&cable->outbox);
     pthread_cond_destroy(&cable->arrived);
@@ -270,17 +266,21 @@ static void cable_close(struct link *link)
     error_set("%s", error);
 }
 
-struct link *port_link(struct port *port, uint64_t seed)
+static uint64_t cable_heard(struct link *link)
+{
+    return ((struct cable *)link)->heard;
+}
+
+struct link *port_link(struct port *port, uint64_t seed, double timeout)
 {
     struct cable *cable = allocate(1, sizeof *cable);
     if (!cable) {
         port_close(port);
         return NULL;
     }
-    cable->link = (struct link){
-        .send = cable_send, .receive = cable_receive, .settle = cable_settle, .close = cable_close};
+    cable->link = (struct link){cable_send, cable_receive, cable_settle, cable_close, cable_heard};
     cable->port = port;
-    cable->outbox = (struct outbox){.port = port, .inbox = &cable->inbox, .seed = seed};
+    cable->outbox = (struct outbox){.port = port, .inbox = &cable->inbox, .seed = seed, .timeout = timeout};
     pthread_mutex_init(&cable->lock, NULL);
     pthread_cond_init(&cable->arrived, NULL);
     pthread_cond_init(&cable->needed, NULL);
@@ -289,12 +289,4 @@ struct link *port_link(struct port *port, uint64_t seed)
         return &cable->link;
     cable_close(&cable->link);
     return NULL;
-}
-
-void port_link_watch(struct link *link, struct link *witness)
-{
-    struct cable *cable = (struct cable *)link;
-    lock(cable);
-    cable->witness = witness;
-    pthread_mutex_unlock(&cable->lock);
 }

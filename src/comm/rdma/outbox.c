@@ -7,9 +7,9 @@
 #include "base/memory.h"
 #include "comm/link.h"
 
-/* The wait for a report doubles from the first to the longest. The last comes after about 20 s. */
+/* The wait for a report doubles from the first to the longest. */
 static const double FIRST_PATIENCE = 0.01, LONGEST_PATIENCE = 0.25;
-enum { MOST_SILENCES = 84 };
+enum { SHORT_SILENCES = 5, TIMEOUTS_OF_REPEATS = 2 };
 
 struct piece {
     struct piece *next;
@@ -187,7 +187,8 @@ bool outbox_check_time(struct outbox *outbox, double now, double *wake)
         if (window->first == window->next)
             continue;
         if (window->probe_time && now >= window->probe_time) {
-            if (++window->silences > MOST_SILENCES)
+            if ((++window->silences - SHORT_SILENCES) * LONGEST_PATIENCE >
+                TIMEOUTS_OF_REPEATS * outbox->timeout)
                 return failure("packets sent through %s keep getting lost; check the cable",
                                port_device(outbox->port));
             mark(window, &window->flights[slot_of(outbox, lane, window->first)], FLIGHT_LOST);

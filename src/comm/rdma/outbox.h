@@ -18,11 +18,12 @@ struct window {
     double probe_time; /* 0 until the timer has seen this silence */
 };
 
-/* Set the first three, and zero the rest. */
+/* Set the first four, and zero the rest. */
 struct outbox {
     struct port *port;
     struct inbox *inbox; /* whose report each packet carries */
     uint64_t seed;       /* of checksums, so that a stray packet of another link fails them */
+    double timeout;
 
     struct window windows[LANES];
     uint64_t messages, cost; /* of all that were added */

@@ -130,6 +130,7 @@ int ibv_query_port(struct ibv_context *context, uint8_t port_num, struct _compat
 {
     require(port_num == 1, "a device has only port 1");
     bool unplugged = getenv("SHIM_UNPLUGGED") && device_of(context)->peer == (int)setting("SHIM_UNPLUGGED");
+    unplugged = unplugged || device_of(context)->meter->fault == FAULT_DOWN;
     struct ibv_port_attr *state = (struct ibv_port_attr *)port_attr;
     state->state = quirk("down") || unplugged ? IBV_PORT_DOWN : IBV_PORT_ACTIVE;
     state->max_mtu = state->active_mtu = IBV_MTU_4096;

@@ -2,6 +2,7 @@
 #include "shim.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -40,6 +41,7 @@ struct pair {
     struct queue sends, receives;
     uint64_t sent, next_frame, seed, draws;
     double loss, damage;
+    bool severed;
     bool held; /* whether a send waits for a receive, or is dropped as on RoCE */
 };
 
@@ -55,13 +57,19 @@ struct completions {
     atomic_int unacknowledged;
 };
 
+static _Atomic uint32_t *last_number;
+
+static void map_numbers(void)
+{
+    last_number = map_file(shared_path("numbers"), sizeof *last_number, true);
+}
+
 /* No two on one computer are alike. */
 static uint32_t new_number(void)
 {
-    static _Atomic uint32_t *last;
-    if (!last)
-        last = map_file(shared_path("numbers"), sizeof *last, true);
-    return ++*last;
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, map_numbers);
+    return ++*last_number;
 }
 
 static int open_bell(uint32_t number)
@@ -319,7 +327,8 @@ static void transmit(struct pair *pair)
     const struct ibv_comp_channel *channel = pair->verbs.send_cq->channel;
     for (; pair->sent < pair->sends.posted; pair->sent++) {
         struct request *send = &pair->sends.requests[pair->sent % MOST_FRAMES];
-        bool open = pair->theirs && pair->theirs->listening && meter->fault == FAULT_NONE;
+        pair->severed = pair->severed || meter->fault == FAULT_DOWN;
+        bool open = !pair->severed && pair->theirs && pair->theirs->listening && meter->fault == FAULT_NONE;
         bool awaited = open && pair->theirs->arrived < pair->theirs->posted;
         if (open && !awaited && pair->held)
             return;

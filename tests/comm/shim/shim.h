@@ -20,7 +20,12 @@ struct meter {
     _Atomic uint64_t packets, bytes, dropped, damaged;
 };
 
-enum fault { FAULT_NONE, FAULT_CUT /* packets vanish */, FAULT_BROKEN /* sends complete with an error */ };
+enum fault {
+    FAULT_NONE,
+    FAULT_CUT,    /* packets vanish */
+    FAULT_BROKEN, /* sends complete with an error */
+    FAULT_DOWN,   /* the port is down, and a queue pair that sends meanwhile never delivers again */
+};
 
 struct device {
     struct ibv_device verbs;
