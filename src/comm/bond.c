@@ -114,6 +114,7 @@ struct bond *bond_open(const struct way_facts *ways, int count, double timeout)
     }
     bond->hearing = bond->working = bond->peer.hearing = open;
     outgoing_move(bond, open, 0);
+    bond->shown = bond->used;
     bond->incoming.next_way = bond->quickest;
     talk_start(bond);
     if ((bond->has_keeper = system_start_thread(&bond->keeper, keeper_run, bond)))
@@ -151,7 +152,7 @@ static void describe_used(const struct bond *bond, uint32_t used, struct buffer 
 void bond_describe(struct bond *bond, struct buffer *text)
 {
     pthread_mutex_lock(&bond->lock);
-    describe_used(bond, bond->used, text);
+    describe_used(bond, bond->shown, text);
     for (int i = 0; i < bond->count; i++) {
         const struct way *way = &bond->ways[i];
         /* A peer that has left did not take the cables down. */

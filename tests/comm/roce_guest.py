@@ -214,7 +214,7 @@ def run_in_guest(folder, commands, seconds=120):
         lines += [
             batch("tc", [f"qdisc add dev {card} root netem limit 100000 loss {loss}%" for card in cards]),
             f"timeout -k 5 {seconds} {shlex.join(map(str, words))} </dev/null >{name}.out 2>{name}.err",
-            f"echo $? >{name}.status; cat /proc/uptime >{name}.time; tc -json -statistics qdisc >{name}.queues",
+            f"echo $? >{name}.status; tc -json -statistics qdisc >{name}.queues",
             batch("tc", [f"qdisc delete dev {card} root" for card in cards]),
         ]
     (folder / "script").write_text("\n".join(lines) + "\n")

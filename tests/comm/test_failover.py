@@ -152,6 +152,7 @@ def test_rdma_moves_to_the_other_cable_then_to_tcp_and_back(rig, fault, ends):
     stream.end()
 
 
+@pytest.mark.races
 def test_rdma_needs_no_tcp_to_go_on_or_to_be_set_up_again(rig):
     hosts = rig(tcp=1, rdma=2)
     stream = Stream(hosts.start())

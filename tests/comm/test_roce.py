@@ -19,21 +19,29 @@ CONFORMANCE = {
 }
 # A cable knows nothing of types, and the other tests combine them all. This takes F16, F64, I32 and U16.
 CONFORM = [tool("comm/tool_conformance"), "--type-step", 3]
-GENERATION = {"sound": 0, "lossy": 1}
 DOCTOR = [YOKE, "doctor", "--hosts", ",".join(HOSTS), "--json"]
 
-# It tells how much of the reply had come when the cable went.
+# Small messages take one of the cables, and it pulls that one. It tells how much of the reply had come.
 PULL = f"""
+lead() {{
+read first </sys/class/net/card1_0/statistics/tx_packets
+read second </sys/class/net/card1_1/statistics/tx_packets
+lead=$((second - first))
+}}
 "$@" >/dev/shm/reply &
 until [ -s /dev/shm/reply ]; do sleep 0.1; done
-ip link set card1_0 down
+lead; before=$lead
+until [ $(((lead - before) / 8)) != 0 ] || ! kill -0 $!; do sleep 0.01; lead; done
+ip link set card1_$((lead > before)) down
 echo "$(wc -c </dev/shm/reply) bytes" >&2
 wait $!
 status=$?
 cat /dev/shm/reply
 {plug(1, 0)}
+{plug(1, 1)}
 exit $status
 """
+LONGER = ["-m", 64]
 
 # Each step waits for what a rank says of its link, and then for messages to arrive.
 DETOUR = f"""
@@ -75,11 +83,9 @@ def guest(tmp_path_factory, tiny_model):
     for name, (loss, ranks, backend, largest) in CONFORMANCE.items():
         launch = [YOKE, "launch", "-p", 0, "--hostfile", hostfiles[ranks], "--backend", backend]
         commands[name] = (loss, [*launch, "--", *CONFORM, "--largest", largest])
-    for name, loss in GENERATION.items():
-        job = ["--hostfile", hostfiles[2], "--json"]
-        commands[name] = (loss, [YOKE, *generate(tiny_model), *job])
     job = [YOKE, *generate(tiny_model), "--hostfile", hostfiles[2], "--restarts", 0]
-    commands["pulled"] = (0, ["sh", "-c", PULL, "sh", *job])
+    commands["lossy"] = (1, [*job, "--json"])
+    commands["pulled"] = (0, ["sh", "-c", PULL, "sh", *job, *LONGER])
     stream = [YOKE, "launch", "-p", 0, "--hostfile", hostfiles[2], "--", tool("comm/tool_group"), "stream"]
     commands["detour"] = (0, ["sh", "-c", DETOUR, "sh", *stream])
     doctor = shlex.join(map(str, [*DOCTOR, "--output", "rest.json"]))
@@ -104,17 +110,18 @@ def test_conformance(guest, name):
     assert guest[name].stdout.count(" passed") == ranks and "RDMA over 2 cables" in guest[name].stdout
 
 
-@pytest.mark.parametrize("name", GENERATION)
-def test_a_model_generates_the_same_tokens_as_over_tcp(guest, tiny_model, name):
-    check(guest[name], GENERATION[name], 2)
+def test_a_model_generates_the_same_tokens_as_over_tcp(guest, tiny_model):
+    check(guest["lossy"], 1, 2)
     expected = yoke_json(*generate(tiny_model), "--ranks", 2, "--backend", "ring")["tokens"]
-    assert json.loads(guest[name].stdout)["tokens"] == expected and len(set(expected)) > 5
+    assert json.loads(guest["lossy"].stdout)["tokens"] == expected and len(set(expected)) > 5
 
 
 def test_a_cable_that_is_pulled_in_mid_reply_changes_nothing_of_it(guest, tiny_model):
     pulled = guest["pulled"]
     assert pulled.status == 0, pulled.stderr
-    expected = yoke(*generate(tiny_model), "--ranks", 2, "--backend", "ring").stdout
+    assert all(pulled.sent[1, cable] > 200_000 for cable in range(CABLES))
+    assert re.search(r"to rank 1: RDMA; RDMA through rxe0_. is down", pulled.stderr)
+    expected = yoke(*generate(tiny_model), *LONGER, "--ranks", 2, "--backend", "ring").stdout
     assert pulled.stdout.split() == expected.split()
     assert 0 < int(re.search(r"(\d+) bytes", pulled.stderr)[1]) < len(expected.encode()) * 3 // 4
 

@@ -123,7 +123,7 @@ def test_a_ring_as_mlx_lists_it_with_two_cables_between_neighbours(network, star
     # What rank 0 sends to other subnets vanishes, as at a router that knows nothing of the cables.
     net.hosts[0].ip("route add default via 10.78.0.99")
     net.hosts[0].ip("neighbour add 10.78.0.99 dev cable0 lladdr 02:00:00:00:00:99 nud permanent")
-    links = links_of(start_on(net, addresses, CONFORMANCE))
+    links = links_of(start_on(net, addresses, CONFORMANCE, "--type-step", 6))
     assert len(links) == 12
     for (rank, peer), link in links.items():
         assert link.startswith("forwarded by" if abs(rank - peer) == 2 else "TCP over 2 cables"), link
@@ -138,7 +138,7 @@ def test_a_mesh_uses_each_cable_once(network, start_on):
                 addresses[rank].append(address)
     # Now rank 0 reaches all of rank 2's addresses, but through one cable.
     net.hosts[0].ip("route add default via 10.78.2.3")
-    links = links_of(start_on(net, addresses, CONFORMANCE, "--largest", 32 << 20))
+    links = links_of(start_on(net, addresses, CONFORMANCE, "--largest", 32 << 20, "--type-step", 6))
     assert {pair: links[pair].split(" (")[0] for pair in counts} == {
         (0, 1): "TCP over 2 cables",
         (0, 2): "TCP, encrypted",

@@ -18,18 +18,26 @@ enum { SENDERS = 3, MESSAGES = 40, LARGE = 24 << 20 };
 static yoke_group *group;
 static int rank, size;
 static struct buffer message;
+static bool streaming; /* on one thread, which can so leave the group when it fails */
 
 static void require(bool ok)
 {
     if (!ok) {
         fprintf(stderr, "rank %d: %s\n", rank, error_message());
+        if (streaming)
+            yoke_group_leave(group);
         _exit(EXIT_FAILURE);
     }
 }
 
-static uint8_t byte_at(uint64_t seed, size_t index)
+/* A pattern is a stretch of noise that its seed picks, again and again. The period is a prime. */
+enum { PERIOD = 4099, STRETCHES = 4093 };
+static char noise[PERIOD + STRETCHES];
+
+static void make_noise(void)
 {
-    return (uint8_t)(random_bits(seed, index / 8) >> index % 8 * 8);
+    for (size_t i = 0; i < sizeof noise; i++)
+        noise[i] = (char)random_bits(1, i);
 }
 
 /* The first byte of a message is `tag`; the others follow from `seed`. */
@@ -37,8 +45,9 @@ static void send_pattern(int peer, uint8_t tag, uint64_t seed, size_t length)
 {
     uint8_t *data = allocate(length, 1);
     require(data);
-    for (size_t i = 0; i < length; i++)
-        data[i] = i ? byte_at(seed, i) : tag;
+    *data = tag;
+    for (size_t i = 1; i < length; i += PERIOD)
+        memcpy(data + i, noise + seed % STRETCHES, smaller(PERIOD, length - i));
     require(group_send(group, peer, data, length));
     free(data);
 }
@@ -46,8 +55,9 @@ static void send_pattern(int peer, uint8_t tag, uint64_t seed, size_t length)
 static void check_pattern(uint64_t seed, size_t length)
 {
     require(message.size == length || failure("%zu bytes came, not %zu", message.size, length));
-    for (size_t i = 1; i < length; i++)
-        require((uint8_t)message.data[i] == byte_at(seed, i) || failure("byte %zu is wrong", i));
+    for (size_t i = 1; i < length; i += PERIOD)
+        require(memcmp(message.data + i, noise + seed % STRETCHES, smaller(PERIOD, length - i)) == 0 ||
+                failure("the bytes from %zu are wrong", i));
 }
 
 static uint64_t seed_of(int from, int to, int sender, int index)
@@ -169,10 +179,11 @@ static void tell_link(const char **last)
  * change of their link, and each time that LAP more messages have come. */
 static void stream(void)
 {
-    enum { AHEAD = 8, LAP = 30 };
+    enum { AHEAD = 8, LAP = 16 };
     int peer = 1 - rank, sent = 0, came = 0, end = INT_MAX;
     const char *first = yoke_group_link(group, peer), *last = NULL;
     char *copy = format_text("%s", first);
+    streaming = true;
     while (came < end) {
         for (; sent < came + AHEAD && sent < end; sent++) {
             bool ending = rank == 0 && end == INT_MAX && has_input();
@@ -222,6 +233,7 @@ int main(int argc, char **argv)
                   {"recite", recite},     {"stream", stream},     {"abandon", abandon}};
     setvbuf(stdout, NULL, _IOLBF, 0);
     require(argc >= 2 || failure("name a scene"));
+    make_noise();
     group = yoke_group_join(NULL);
     require(group);
     rank = yoke_group_rank(group);

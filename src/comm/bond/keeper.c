@@ -122,6 +122,7 @@ static void steer(struct keeper *keeper)
     keeper->spoiled = working ? 0 : keeper->spoiled;
     pthread_mutex_lock(&bond->lock);
     bond->working = working;
+    bond->shown = bond->used;
     for (int way = 0; way < bond->count; way++)
         if (has_way(working, way) && !bond->ways[way].broken)
             *bond->ways[way].facts.trouble = '\0';

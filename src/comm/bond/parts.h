@@ -120,6 +120,7 @@ struct bond {
     pthread_mutex_t lock;
     pthread_cond_t changed, needed; /* the second wakes the keeper */
     bool urgent;
+    uint32_t shown; /* `used`, but changed together with `working` */
     char loss[ERROR_CAPACITY];
 
     struct outgoing outgoing;
