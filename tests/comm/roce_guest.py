@@ -160,9 +160,14 @@ def batch(program, lines):
     return "\n".join([f"{program} -b - <<END", *lines, "END"])
 
 
-def hostfile(folder, ranks):
+def hostfile(folder, ranks, both=True):
+    """Unless each pair has `both` cables, the pairs take turns between the switches."""
+
+    def entry(rank, peer):
+        return [f"rxe{rank}_{cable}" for cable in range(CABLES) if both or cable == (rank + peer) % CABLES]
+
     def row(rank):
-        return [None if peer == rank else [f"rxe{rank}_{c}" for c in range(CABLES)] for peer in range(ranks)]
+        return [None if peer == rank else entry(rank, peer) for peer in range(ranks)]
 
     path = folder / f"hosts-{ranks}.json"
     path.write_text(json.dumps([{"ssh": "127.0.0.1", "rdma": row(rank)} for rank in range(ranks)]))

@@ -78,7 +78,10 @@ def guest(tmp_path_factory, tiny_model):
         pytest.skip("needs a build with infiniband/verbs.h")
     folder = tmp_path_factory.mktemp("guest")
     # The jobs of two ranks run on the hostfile that the doctor writes, which is told only the hosts' names.
-    hostfiles = {ranks: hostfile(folder, ranks) for ranks in (3, 4, 5)} | {2: folder / "found.json"}
+    # Five ranks have one cable a pair, since measuring twenty is slow here.
+    hostfiles = {ranks: hostfile(folder, ranks, ranks < 5) for ranks in (3, 4, 5)} | {
+        2: folder / "found.json"
+    }
     commands = {"doctor": (0, [*DOCTOR, "--output", hostfiles[2]])}
     for name, (loss, ranks, backend, largest) in CONFORMANCE.items():
         launch = [YOKE, "launch", "-p", 0, "--hostfile", hostfiles[ranks], "--backend", backend]
@@ -107,7 +110,8 @@ def check(outcome, loss, ranks):
 def test_conformance(guest, name):
     loss, ranks, _, _ = CONFORMANCE[name]
     check(guest[name], loss, ranks)
-    assert guest[name].stdout.count(" passed") == ranks and "RDMA over 2 cables" in guest[name].stdout
+    assert guest[name].stdout.count(" passed") == ranks
+    assert (": RDMA over 2 cables" if ranks < 5 else ": RDMA\n") in guest[name].stdout
 
 
 def test_a_model_generates_the_same_tokens_as_over_tcp(guest, tiny_model):
