@@ -17,7 +17,7 @@ bool liaison_offered(void);
 
 /* With `restarts`, the loss of a follower no longer ends the job. Heartbeats stop while `*stuck`, so that the
  * launcher does. */
-struct liaison *self_open(const struct roster *first, bool restarts, const atomic_bool *stuck);
+struct liaison *liaison_open(const struct roster *first, bool restarts, const atomic_bool *stuck);
 void liaison_close(struct liaison *self); /* takes NULL too */
 
 void liaison_recall(struct liaison *self);
