@@ -112,7 +112,9 @@ struct bond *bond_open(const struct way_facts *ways, int count, double timeout)
         pthread_mutex_init(&bond->ways[i].reading, NULL);
         open |= (uint32_t)bond->ways[i].opened << i;
     }
-    bond->hearing = bond->working = bond->peer.hearing = open;
+    bond->hearing = open;
+    bond->working = open;
+    bond->peer.hearing = open;
     outgoing_move(bond, open, 0);
     bond->shown = bond->used;
     bond->incoming.next_way = bond->quickest;

@@ -12,10 +12,10 @@
 
 #include "base/memory.h"
 #include "base/system.h"
+#include "comm/letters.h"
 #include "comm/sayings.h"
 
 enum { JOIN_SECONDS = 60, LEAVE_SECONDS = 10 };
-enum { MOST_SPARES = 16, LARGEST_SPARE = 32 << 20 };
 
 /* Waking costs more than a small message's journey. The long spin bridges a layer's work between two sums;
  * the short one is for when the peer may need this core. */
@@ -23,26 +23,9 @@ static const double LONG_SPIN = 2e-3, SHORT_SPIN = 50e-6;
 
 static const double NAP = 0.1; /* how soon a thread that waits sees that it should stop */
 
-/* It follows a message's data, which so stays aligned, and in place when the label is taken off. */
-struct label {
-    uint64_t subject;
-    uint32_t mailbox;
-    uint8_t from, to, lane, unused;
-};
-
 /* A message in this lane is the reason why no more will come. It may be meant for every mailbox. */
 enum { LANE_HANG_UP = LANES };
 static const uint32_t EVERY_MAILBOX = UINT32_MAX;
-
-struct letter {
-    struct letter *next;
-    struct label label;
-    struct buffer data;
-};
-
-struct queue {
-    struct letter *first, *last;
-};
 
 struct mailbox {
     struct mailbox *next;
@@ -71,62 +54,14 @@ struct post {
     pthread_cond_t changed;
     struct mailbox *mailboxes;
     uint32_t mailboxes_opened;
-    struct queue spares; /* with their buffers, so that a steady exchange allocates nothing */
-    int spare_count;
+    struct spares spares;
     uint64_t naps;
     struct saying *sayings;
     char abandonment[ERROR_CAPACITY]; /* its reason, or empty */
     struct peer peers[GROUP_MOST_RANKS];
 };
 
-static void push(struct queue *queue, struct letter *letter)
-{
-    letter->next = NULL;
-    *(queue->first ? &queue->last->next : &queue->first) = letter;
-    queue->last = letter;
-}
-
-static struct letter *pop(struct queue *queue)
-{
-    struct letter *letter = queue->first;
-    if (letter)
-        queue->first = letter->next;
-    return letter;
-}
-
-static void free_letter(struct letter *letter)
-{
-    buffer_free(&letter->data);
-    free(letter);
-}
-
-static void free_queue(struct queue *queue)
-{
-    while (queue->first)
-        free_letter(pop(queue));
-}
-
-/* From here to file, calls need the lock. */
-static struct letter *take_spare(struct post *post)
-{
-    if (post->spare_count == 0)
-        return allocate(1, sizeof(struct letter));
-    post->spare_count--;
-    return pop(&post->spares);
-}
-
-static void recycle(struct post *post, struct letter *letter)
-{
-    if (post->spare_count == MOST_SPARES || letter->data.capacity > LARGEST_SPARE) {
-        free_letter(letter);
-        return;
-    }
-    /* The latest is the likeliest to be in the cache. */
-    letter->next = post->spares.first;
-    post->spares.first = letter;
-    post->spare_count++;
-}
-
+/* These two need the lock. */
 static struct mailbox **find_mailbox(struct post *post, uint32_t number)
 {
     struct mailbox **found = &post->mailboxes;
@@ -143,11 +78,11 @@ static void file(struct post *post, struct letter *letter)
     bool wanted = label.to == post->rank && !hung_up->first;
     post->peers[label.from].heard++;
     if (wanted && label.mailbox == EVERY_MAILBOX)
-        push(hung_up, letter);
+        queue_push(hung_up, letter);
     else if (wanted && mailbox)
-        push(&mailbox->from[label.from][label.lane], letter);
+        queue_push(&mailbox->from[label.from][label.lane], letter);
     else
-        recycle(post, letter);
+        spares_return(&post->spares, letter);
 }
 
 static bool dispatch(struct post *post, struct label label, const void *data, size_t size)
@@ -189,7 +124,7 @@ static void report_loss(struct post *post, int neighbour)
         if (letter) {
             buffer_append_text(&letter->data, reason);
             pthread_mutex_lock(&post->lock);
-            push(&post->peers[from].hung_up, letter);
+            queue_push(&post->peers[from].hung_up, letter);
             pthread_mutex_unlock(&post->lock);
         }
     }
@@ -211,7 +146,7 @@ static bool take_label(const struct post *post, struct letter *letter)
 static enum arrival read_link(struct post *post, int neighbour, double deadline)
 {
     struct link *link = post->wiring.links[neighbour];
-    struct letter *letter = take_spare(post);
+    struct letter *letter = spares_take(&post->spares);
     pthread_mutex_unlock(&post->lock);
     enum arrival arrival = letter ? link->receive(link, &letter->data, deadline) : LOST;
     if (arrival == ARRIVED && !take_label(post, letter))
@@ -224,7 +159,7 @@ static enum arrival read_link(struct post *post, int neighbour, double deadline)
     if (arrival == ARRIVED)
         file(post, letter);
     else if (letter)
-        recycle(post, letter);
+        spares_return(&post->spares, letter);
     pthread_cond_broadcast(&post->changed);
     return arrival;
 }
@@ -292,10 +227,10 @@ enum arrival post_receive(struct post *post, uint32_t mailbox, enum lane lane, i
         }
     }
     if (arrival == ARRIVED) {
-        struct letter *letter = pop(&queues[lane]);
+        struct letter *letter = queue_pop(&queues[lane]);
         *subject = letter->label.subject;
         link_hand_over(&letter->data, message);
-        recycle(post, letter);
+        spares_return(&post->spares, letter);
     }
     pthread_mutex_unlock(&post->lock);
     return arrival;
@@ -369,7 +304,7 @@ static void free_mailbox(const struct post *post, struct mailbox *mailbox)
 {
     for (int from = 0; mailbox && from < post->size; from++)
         for (int lane = 0; lane <= LANE_HANG_UP; lane++)
-            free_queue(&mailbox->from[from][lane]);
+            queue_free(&mailbox->from[from][lane]);
     free(mailbox);
 }
 
@@ -381,9 +316,9 @@ static void free_post(struct post *post, double deadline)
             pthread_join(post->peers[peer].relay, NULL);
     wiring_close(&post->wiring, deadline);
     for (int peer = 0; peer < post->size; peer++)
-        free_queue(&post->peers[peer].hung_up);
+        queue_free(&post->peers[peer].hung_up);
     free_mailbox(post, post->mailboxes);
-    free_queue(&post->spares);
+    queue_free(&post->spares.queue);
     sayings_free(post->sayings);
     pthread_cond_destroy(&post->changed);
     pthread_mutex_destroy(&post->lock);

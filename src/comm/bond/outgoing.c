@@ -145,7 +145,8 @@ void outgoing_move(struct bond *bond, uint32_t working, uint32_t spoiled)
 {
     struct outgoing *outgoing = &bond->outgoing;
     outgoing->split = split_among(bond, working);
-    int quickest = bond->quickest = outgoing->split.ways[0];
+    int quickest = outgoing->split.ways[0];
+    bond->quickest = quickest;
     uint32_t used = 0;
     for (int i = 0; i < outgoing->split.count; i++)
         used |= (uint32_t)1 << outgoing->split.ways[i];
