@@ -360,15 +360,6 @@ void post_close_mailbox(struct post *post, uint32_t mailbox, const struct place 
     free_post(post, deadline);
 }
 
-static bool start_peer(struct post *post, int rank)
-{
-    struct peer *peer = &post->peers[rank];
-    if (!post->wiring.links[rank] || !post->forwards)
-        return true;
-    peer->reading = true;
-    return peer->relayed = system_start_thread(&peer->relay, relay, peer);
-}
-
 static bool start(struct post *post, double deadline)
 {
     const struct roster *roster = &post->wiring.roster;
@@ -383,9 +374,12 @@ static bool start(struct post *post, double deadline)
     for (int rank = 0; rank < post->size; rank++)
         post->peers[rank] = (struct peer){
             .post = post, .arrives_by = routes_before(&post->routes, rank, post->rank, post->rank)};
-    for (int rank = 0; rank < post->size; rank++)
-        if (!start_peer(post, rank))
+    for (int rank = 0; post->forwards && rank < post->size; rank++) {
+        struct peer *peer = &post->peers[rank];
+        peer->reading = post->wiring.links[rank];
+        if (peer->reading && !(peer->relayed = system_start_thread(&peer->relay, relay, peer)))
             return false;
+    }
     return true;
 }
 

@@ -66,8 +66,9 @@ static struct kept *make_piece(struct outgoing *outgoing, size_t size)
 void outgoing_advance(struct bond *bond)
 {
     struct outgoing *outgoing = &bond->outgoing;
-    while (outgoing->first != outgoing->unsent && outgoing->first->trailer.number < bond->peer.arrived) {
-        struct kept *piece = outgoing->first;
+    for (struct kept *piece = outgoing->first;
+         piece && piece != outgoing->unsent && piece->trailer.number < bond->peer.arrived;
+         piece = outgoing->first) {
         outgoing->first = piece->next;
         outgoing->held -= piece->data.size;
         recycle(outgoing, piece);
