@@ -1,11 +1,14 @@
 #include "weights/stated.h"
 
+#define PCRE2_CODE_UNIT_WIDTH 8
 #include <fnmatch.h>
-#include <regex.h>
+#include <pcre2.h>
 #include <stdio.h>
 
 #include "base/json.h"
 #include "weights/safetensors.h"
+
+enum { MOST_PATTERNS = 1 << 16, LONGEST_PATTERN = 4096, MOST_MATCH_STEPS = 100000 };
 
 /* compressed-tensors describes weights for groups of modules. Published files have one such group. */
 static const json_t *first_scheme(const json_t *quantization)
@@ -28,33 +31,60 @@ void stated_block(const json_t *quantization, size_t block[2])
         block[i] = stated_size(json_array_get(sizes, i));
 }
 
-/* A pattern is a module or its parent, with shell wildcards, or a regular expression after "re:". */
-static bool covers(const char *pattern, const char *name)
+static bool search(const char *expression, const char *name, bool *found)
 {
-    if (strncmp(pattern, "re:", 3) != 0) {
-        char parent[512];
-        snprintf(parent, sizeof parent, "%s.*", tensor_key(pattern));
-        return fnmatch(tensor_key(pattern), name, 0) == 0 || fnmatch(parent, name, 0) == 0;
+    int status;
+    PCRE2_SIZE offset;
+    pcre2_code *code =
+        pcre2_compile((PCRE2_SPTR)expression, PCRE2_ZERO_TERMINATED, 0, &status, &offset, NULL);
+    pcre2_match_data *data = pcre2_match_data_create(1, NULL);
+    pcre2_match_context *limits = pcre2_match_context_create(NULL);
+    if (code && data && limits) {
+        pcre2_set_match_limit(limits, MOST_MATCH_STEPS);
+        status = pcre2_match(code, (PCRE2_SPTR)name, PCRE2_ZERO_TERMINATED, 0, 0, data, limits);
+    } else if (code) {
+        status = PCRE2_ERROR_NOMEMORY;
     }
-    regex_t expression;
-    if (regcomp(&expression, pattern + 3, REG_EXTENDED | REG_NOSUB) != 0)
-        return false;
-    bool found = regexec(&expression, name, 0, NULL, 0) == 0;
-    regfree(&expression);
-    return found;
+    *found = code && status >= 0;
+    pcre2_match_context_free(limits);
+    pcre2_match_data_free(data);
+    pcre2_code_free(code);
+    if (*found || status == PCRE2_ERROR_NOMATCH)
+        return true;
+    PCRE2_UCHAR cause[128];
+    pcre2_get_error_message(status, cause, sizeof cause);
+    return failure("the pattern re:%.80s cannot be used: %s", expression, (const char *)cause);
 }
 
-static bool left_out(const json_t *quantization, const char *name)
+/* A pattern is a module or its parent, with shell wildcards, or a regular expression after "re:". */
+static bool covers(const char *pattern, const char *name, bool *covered)
+{
+    if (strlen(pattern) > LONGEST_PATTERN)
+        return failure("a pattern is longer than the limit of %d bytes", LONGEST_PATTERN);
+    if (strncmp(pattern, "re:", 3) == 0)
+        return search(pattern + 3, name, covered);
+    char parent[LONGEST_PATTERN + sizeof ".*"];
+    snprintf(parent, sizeof parent, "%s.*", tensor_key(pattern));
+    *covered = fnmatch(tensor_key(pattern), name, 0) == 0 || fnmatch(parent, name, 0) == 0;
+    return true;
+}
+
+static bool find_left_out(const json_t *quantization, const char *name, bool *left_out)
 {
     static const char *const lists[] = {"modules_to_not_convert", "ignore", "exclude_modules"};
+    *left_out = strcmp(name, "embed_tokens") == 0 || strcmp(name, "lm_head") == 0;
     for (size_t list = 0; list < COUNT_OF(lists); list++) {
-        json_t *patterns = json_member(quantization, lists[list]), *pattern;
-        size_t index;
-        json_array_foreach(patterns, index,
-                           pattern) if (json_is_string(pattern) &&
-                                        covers(json_string_value(pattern), name)) return true;
+        const json_t *patterns = json_member(quantization, lists[list]);
+        if (json_array_size(patterns) > MOST_PATTERNS)
+            return failure("config.json: %s has more than the limit of %d patterns", lists[list],
+                           MOST_PATTERNS);
+        for (size_t i = 0; !*left_out && i < json_array_size(patterns); i++) {
+            const char *pattern = json_string_value(json_array_get(patterns, i));
+            if (pattern && !covers(pattern, name, left_out))
+                return failure_within("config.json: %s", lists[list]);
+        }
     }
-    return strcmp(name, "embed_tokens") == 0 || strcmp(name, "lm_head") == 0;
+    return true;
 }
 
 static bool stated_by_mlx(const json_t *quantization, struct format *format)
@@ -79,7 +109,10 @@ bool stated_format(const json_t *quantization, const char *name, struct format *
     const char *method = json_text(quantization, "quant_method");
     if (!method && json_member(quantization, "bits"))
         return stated_by_mlx(quantization, format);
-    if (left_out(quantization, name))
+    bool left_out;
+    if (!find_left_out(quantization, name, &left_out))
+        return false;
+    if (left_out)
         return true;
     const json_t *scheme = first_scheme(quantization);
     size_t bits = stated_size(json_member(scheme, "num_bits")), block[2];

@@ -106,6 +106,26 @@ def test_a_wrong_config(model, changes, cause):
     assert "config.json" in message and cause in message
 
 
+@pytest.mark.parametrize(
+    ("patterns", "cause"),
+    [
+        (["re:(((a{255}){255}){255}){255}"], "too large"),
+        (["re:" + "(" * 4000], "nested"),
+        (["re:(.*)*\\d$"], "match limit"),
+        (["*" * 5000], "limit of 4096 bytes"),
+        ([""] * 70000, "limit of 65536 patterns"),
+    ],
+)
+def test_patterns_of_modules_are_bounded(model, patterns, cause):
+    tiny.edit_config(model, quantization_config={"quant_method": "fp8", "ignore": patterns})
+    assert cause in refusal(model, "--random-weights")
+
+
+def test_a_header_beyond_the_limit(model):
+    (model / "model.safetensors").write_bytes(struct.pack("<Q", 101 << 20) + b"{}")
+    assert "larger than the limit" in refusal(model)
+
+
 def test_a_config_that_is_not_json(model):
     (model / "config.json").write_text('{\n"hidden_size": 78,\n}')
     message = refusal(model)

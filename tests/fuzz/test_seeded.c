@@ -1,6 +1,6 @@
 /* Runs every seed of every target, and then mutants of them that are the same each time. */
 #include <signal.h>
-#include <stdio.h>
+#include <unistd.h>
 
 #include "base/random.h"
 #include "fuzz/mutate.h"
@@ -15,7 +15,7 @@ static struct buffer current;
 
 static void show_input(int number)
 {
-    (void)!fwrite(current.data, 1, current.size, stderr);
+    (void)!write(STDERR_FILENO, current.data, current.size);
     signal(number, SIG_DFL);
 }
 
