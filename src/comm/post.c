@@ -13,9 +13,10 @@
 #include "base/memory.h"
 #include "base/system.h"
 #include "comm/letters.h"
+#include "comm/rdma/cables.h"
 #include "comm/sayings.h"
 
-enum { JOIN_SECONDS = 60, LEAVE_SECONDS = 10 };
+enum { SILENT_CABLE_SECONDS = 9, JOIN_SECONDS = 60, LEAVE_SECONDS = 10 };
 
 /* Waking costs more than a small message's journey. The long spin bridges a layer's work between two sums;
  * the short one is for when the peer may need this core. */
@@ -413,7 +414,9 @@ struct post *post_accept(const struct invitation *invitation)
     double seconds;
     if (!roster_read_timeout(&seconds))
         return NULL;
-    seconds += (double)json_array_size(invitation->addresses) * (invitation->cables ? 5 : 1);
+    int size = (int)json_array_size(invitation->addresses);
+    for (int peer = 0; peer < size; peer++)
+        seconds += 1 + SILENT_CABLE_SECONDS * cables_count(invitation->cables, 0, peer);
     return make(false, invitation->backend, invitation, seconds);
 }
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from hosts import FAR, two_hosts  # noqa: F401
-from support import YOKE, run, tool, yoke, yoke_json
+from support import MPI_ON_LOOPBACK, YOKE, run, tool, yoke, yoke_json
 
 pytestmark = pytest.mark.skipif(not shutil.which("ompi_info"), reason="needs Open MPI")
 
@@ -15,13 +15,8 @@ CONFORMANCE = tool("comm/tool_conformance")
 
 @pytest.fixture(autouse=True)
 def on_this_computer(monkeypatch):
-    """Keeps Open MPI on loopback, which also spares it the search for network cards."""
-    settings = {"pml": "ob1", "btl": "self,vader", "btl_tcp_if_include": "127.0.0.0/8"}
-    settings |= {"oob_tcp_if_include": "127.0.0.0/8", "rmaps_base_oversubscribe": "1"}
-    for name, value in settings.items():
-        monkeypatch.setenv(f"OMPI_MCA_{name}", value)
-    monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT", "1")
-    monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
+    for name, value in MPI_ON_LOOPBACK.items():
+        monkeypatch.setenv(name, value)
 
 
 def mpirun(ranks, *command, **options):
