@@ -156,8 +156,17 @@ static void it_is_near_doubles_and_the_same_however_shared(void **state)
         }
 }
 
+static void a_long_operation_shows_progress_as_it_goes(void **state)
+{
+    (void)state;
+    struct vigil vigil = {0};
+    free(compute(&EXAMPLES[2], (struct device_settings){.threads = 1, .vigil = &vigil}, MOST_ROWS));
+    assert_true(vigil.progress >= CHECKED);
+}
+
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(it_is_near_doubles_and_the_same_however_shared)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(a_long_operation_shows_progress_as_it_goes),
+                                       cmocka_unit_test(it_is_near_doubles_and_the_same_however_shared)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.races
 
 PATH = "/v1/completions"
 SHORT = {"prompt": "b", "max_tokens": 20, "temperature": 1, "seed": 1}
+LONG_STEP = 2000 if "TSAN_OPTIONS" in os.environ else 8000  # tokens that take some seconds
 SAMPLED = ["--temp", 1, "--seed", 7]
 SPLITS = {
     "pipeline": ["--ranks", 3, "--split", "pipeline"],
@@ -52,9 +53,9 @@ def begin(tmp_path):
                 with suppress(psutil.Error):
                     if "launch" not in process.cmdline():
                         variables = process.environ()
-                        found[int(variables.get("MLX_RANK") or variables["OMPI_COMM_WORLD_RANK"])] = (
-                            process.pid
-                        )
+                        # One that is just starting or ending has none.
+                        if rank := variables.get("MLX_RANK") or variables.get("OMPI_COMM_WORLD_RANK"):
+                            found[int(rank)] = process.pid
             return found
 
         def in_mid_reply(self, rank, number):
@@ -138,7 +139,7 @@ def test_a_pause_of_a_rank_or_of_all_is_no_fault(model, begin):
 def test_a_step_may_take_longer_than_the_timeout(model):
     flags = ["--ranks", 2, "--split", "tensor", "--threads", 1, "--timeout", 0.5, "--restarts", 0]
     flags += ["--prefill-step-size", 8192, "--precise", "--ignore-chat-template", "--json"]
-    done = yoke("generate", "--model", model, "-m", 1, "-p", "-", *flags, stdin="a" * 8000)
+    done = yoke("generate", "--model", model, "-m", 1, "-p", "-", *flags, stdin="a" * LONG_STEP)
     assert len(json.loads(done.stdout)["tokens"]) == 1
 
 
@@ -160,9 +161,9 @@ def test_a_rank_that_answers_but_does_no_work_is_caught(model, begin):
 
 
 def test_so_is_such_a_leader(model, begin):
-    flags = ["--ranks", 2, "--timeout", 0.5, "--prefill-step-size", 4096, "-p", "a" * 100_000]
+    flags = ["--ranks", 2, "--timeout", 0.5, "--prefill-step-size", LONG_STEP // 2, "-p", "a" * 100_000]
     job = begin(*reply_of(model, *flags))
-    eventually(lambda: len(pids := job.ranks()) == 2 and psutil.Process(pids[1]).cpu_times().user > 0.5)
+    eventually(lambda: len(pids := job.ranks()) == 2 and psutil.Process(pids[1]).cpu_times().user > 0.5, 200)
     os.kill(leader := job.ranks()[0], signal.SIGSTOP)
     stall(leader)
     job.finish(1)

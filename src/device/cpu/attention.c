@@ -185,6 +185,8 @@ static void attend_tiles(void *context, size_t first, size_t end, size_t thread)
             outcome_merge(&work->geometry, &whole, &part);
         }
         write_tile(work, tile, &whole);
+        if (tile->count == MOST_QUERIES) /* a long prompt's attention may outlast any timeout */
+            vigil_advance(work->machine->vigil);
     }
 }
 

@@ -151,6 +151,8 @@ static void multiply_strip(const struct product *product, const struct batch *ba
     struct strip codes = strip_of(matrix, index);
     kernels->multiply[instruction->form](&codes, x, batch->count, sums);
     kernels->finish(sums, factors, smaller(STRIP, rows - strip * STRIP), batch->count, out);
+    if (strip % 16 == 0 && batch->count == MOST_KERNEL_TOKENS) /* as in attention */
+        vigil_advance(product->machine->vigil);
 }
 
 /* Either way, a thread's items are one stretch of memory. */
