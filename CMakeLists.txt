@@ -47,6 +47,12 @@ file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
 file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c src/server/*.c)
 list(REMOVE_ITEM library_sources ${program_sources})
 
+if(APPLE)
+  list(FILTER library_sources EXCLUDE REGEX "/src/base/system_linux\\.c")
+else()
+  list(FILTER library_sources EXCLUDE REGEX "/src/base/system_macos\\.c")
+endif()
+
 # The verbs library and Open MPI are loaded at run time. Verbs still need their header, for its inline calls.
 check_include_file(infiniband/verbs.h YOKE_VERBS)
 if(YOKE_VERBS)

@@ -13,6 +13,7 @@
 #include <utf8proc.h>
 
 #include "base/memory.h"
+#include "base/system.h"
 
 bool file_exists(const char *path)
 {
@@ -204,7 +205,7 @@ bool draft_write(struct draft *draft, const void *data, size_t size)
 
 bool draft_close(struct draft *draft, bool keep)
 {
-    if (keep && (fsync(draft->descriptor) != 0 || rename(draft->temporary, draft->path) != 0))
+    if (keep && (!system_sync(draft->descriptor) || rename(draft->temporary, draft->path) != 0))
         keep = system_failure("cannot write %s", draft->path);
     if (draft->descriptor >= 0) {
         list_draft(draft, false);

@@ -9,6 +9,7 @@
 #include <sys/mman.h>
 
 #include "base/shortage.h"
+#include "base/system.h"
 
 /* The address sanitizer takes a block for one allocation, unless it is told of gaps between the parts. */
 #ifdef YOKE_ADDRESS_SANITIZER
@@ -126,9 +127,7 @@ bool region_map(struct region *region, size_t size, bool dense)
     void *data = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, -1, 0);
     if (data == MAP_FAILED)
         return out_of_memory(size, 1);
-#ifdef MADV_HUGEPAGE
-    madvise(data, size, MADV_HUGEPAGE);
-#endif
+    system_prefer_large_pages(data, size);
     *region = (struct region){data, size};
     return true;
 }

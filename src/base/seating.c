@@ -1,12 +1,9 @@
 #include "base/seating.h"
 
-#include <sched.h>
 #include <stdlib.h>
-#ifdef __APPLE__
-#include <pthread/qos.h>
-#endif
 
 #include "base/memory.h"
+#include "base/system.h"
 
 struct core {
     hwloc_obj_t object, node, cache; /* the last is its L3, or NULL */
@@ -154,22 +151,14 @@ void seating_free(struct seating *seating)
 
 void seating_sit(const struct seating *seating, size_t thread)
 {
-#ifdef __APPLE__
-    /* macOS binds no thread, but gives this class the fast cores first. */
-    pthread_set_qos_class_self_np(QOS_CLASS_USER_INTERACTIVE, 0);
-#endif
     if (seating->seats)
         hwloc_set_cpubind(seating->topology, seating->seats[thread], HWLOC_CPUBIND_THREAD);
 }
 
 bool seating_strayed(const struct seating *seating)
 {
-#ifdef __linux__
-    return seating->seats && !hwloc_bitmap_isset(seating->seats[0], sched_getcpu());
-#else
-    (void)seating;
-    return false;
-#endif
+    int core = seating->seats ? system_current_core() : -1;
+    return core >= 0 && !hwloc_bitmap_isset(seating->seats[0], core);
 }
 
 void seating_return(const struct seating *seating)

@@ -1,6 +1,5 @@
 #include "base/system.h"
 
-#include <fcntl.h>
 #include <hwloc.h>
 #include <limits.h>
 #include <math.h>
@@ -9,19 +8,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
-#ifdef __APPLE__
-#include <mach-o/dyld.h>
-#endif
 
 #include "base/memory.h"
 
 double clock_now(void)
 {
     struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
+    clock_gettime(SYSTEM_CLOCK, &time);
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
@@ -134,27 +129,14 @@ size_t system_cores(void)
     return smaller(cores, system_quota(""));
 }
 
-size_t system_memory(void)
+size_t system_installed_memory(void)
 {
-    return smaller((size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE), system_memory_quota(""));
+    return (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
 }
 
-size_t system_peak_memory(void)
+size_t system_memory(void)
 {
-#ifdef __APPLE__
-    struct rusage usage;
-    return getrusage(RUSAGE_SELF, &usage) == 0 ? usage.ru_maxrss : 0;
-#else
-    /* Linux's getrusage would count the memory of the parent that we were forked from. */
-    size_t kilobytes = 0;
-    FILE *status = fopen("/proc/self/status", "re");
-    for (char line[256]; status && fgets(line, sizeof line, status);)
-        if (strncmp(line, "VmHWM:", 6) == 0)
-            kilobytes = strtoull(line + 6, NULL, 10);
-    if (status)
-        fclose(status);
-    return kilobytes << 10;
-#endif
+    return smaller(system_installed_memory(), system_memory_quota(""));
 }
 
 bool system_read_line(char *line, size_t capacity, const char *format, ...)
@@ -174,43 +156,12 @@ bool system_read_line(char *line, size_t capacity, const char *format, ...)
     return ok;
 }
 
-void system_read_ahead(const char *path, uint64_t offset, size_t size)
-{
-    enum { PIECE = 128 << 10 }; /* Linux may ignore what one call asks for beyond this */
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0)
-        return;
-    for (size_t done = 0; done < size; done += PIECE) {
-        off_t start = (off_t)(offset + done);
-        int count = (int)smaller(PIECE, size - done);
-#ifdef __APPLE__
-        fcntl(descriptor, F_RDADVISE, &(struct radvisory){.ra_offset = start, .ra_count = count});
-#else
-        posix_fadvise(descriptor, start, count, POSIX_FADV_WILLNEED);
-#endif
-    }
-    close(descriptor);
-}
-
-char *system_program_path(void)
-{
-    char link[PATH_MAX] = "/proc/self/exe";
-#ifdef __APPLE__
-    uint32_t size = sizeof link;
-    _NSGetExecutablePath(link, &size);
-#endif
-    char *path = realpath(link, NULL);
-    if (!path)
-        error_set_system("cannot find the running program");
-    return path;
-}
-
 bool system_start_thread(pthread_t *thread, void *(*body)(void *), void *argument)
 {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int cause = pthread_create(thread, NULL, body, argument);
+    int cause = system_create_thread(thread, body, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return cause == 0 || failure("cannot start a thread: %s", strerror(cause));
 }

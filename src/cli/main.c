@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/system.h"
 #include "cli/commands.h"
 #include "cli/exhaustion.h"
 #include "cli/options.h"
@@ -45,8 +46,10 @@ static int dispatch(int argc, char **argv)
         return EXIT_USAGE;
     }
     for (const struct command *command = commands; command->name; command++)
-        if (strcmp(argv[1], command->name) == 0)
+        if (strcmp(argv[1], command->name) == 0) {
+            system_stay_awake("yoke is running a job");
             return command->run(argc - 1, argv + 1);
+        }
     if (strcmp(argv[1], "--version") == 0) {
         puts("yoke " YOKE_VERSION);
         return EXIT_SUCCESS;
@@ -64,6 +67,7 @@ int main(int argc, char **argv)
     /* A closed pipe or a full quota is an error to report, and no reason to die without cleaning up. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
+    system_prepare_program();
     exhaustion_watch();
     int status = dispatch(argc, argv);
     if (status == EXIT_SUCCESS && (fflush(stdout) != 0 || ferror(stdout))) {

@@ -85,14 +85,13 @@ static void add_variables(struct command *command, const struct hosts *hosts)
     }
 }
 
-/* mlx looks for libmpi.so, which Linux has only with the development package. */
 static void name_library(struct command *command)
 {
     if (getenv(MPI_LIBRARY_VARIABLE))
         add_split(command, "-x " MPI_LIBRARY_VARIABLE);
-#ifndef __APPLE__
+#ifdef SYSTEM_MPI_LIBRARY_FOR_MLX
     else
-        add_split(command, "-x " MPI_LIBRARY_VARIABLE "=" MPI_LINUX_LIBRARY);
+        add_split(command, "-x " MPI_LIBRARY_VARIABLE "=" SYSTEM_MPI_LIBRARY_FOR_MLX);
 #endif
 }
 

@@ -4,11 +4,9 @@
 #include <signal.h>
 #include <sys/wait.h>
 #include <unistd.h>
-#ifdef __linux__
-#include <sys/prctl.h>
-#endif
 
 #include "base/memory.h"
+#include "base/system.h"
 #include "comm/stream.h"
 
 static const int caught[] = {SIGINT, SIGTERM, SIGHUP, SIGCHLD};
@@ -35,10 +33,8 @@ static void become(const char *const *command, struct process_options options, c
 {
     if (options.detached)
         setsid();
-#ifdef __linux__
     if (options.mortal)
-        prctl(PR_SET_PDEATHSIG, SIGKILL);
-#endif
+        system_end_with_parent();
     for (int i = 0; i < 3; i++)
         dup2(standard[i], i);
     static const int restored[] = {SIGINT, SIGTERM, SIGPIPE, SIGXFSZ};

@@ -16,7 +16,7 @@ struct process {
 struct process_options {
     const int *standard; /* three descriptors to give it in place of pipes, or NULL */
     bool detached;       /* in a session of its own: beyond the terminal's signals, and ended as a group */
-    bool mortal;         /* on Linux, it is killed if this process is */
+    bool mortal;         /* it is killed if this process is */
 };
 
 /* Looks for command[0] in PATH. */

@@ -5,7 +5,6 @@
 #include "comm/roster.h"
 
 #define MPI_LIBRARY_VARIABLE "MLX_MPI_LIBNAME"
-#define MPI_LINUX_LIBRARY "libmpi.so.40"
 
 /* Whether such a launcher started this process as one of several ranks. */
 bool mpi_launched(void);

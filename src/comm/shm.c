@@ -142,21 +142,11 @@ struct offer {
     uint64_t capacity;
 };
 
-/* Linux would otherwise find its /dev/shm full only at a write, and answer with SIGBUS. */
-static bool set_size(int descriptor, size_t size)
-{
-#ifdef __linux__
-    return (errno = posix_fallocate(descriptor, 0, (off_t)size)) == 0;
-#else
-    return ftruncate(descriptor, (off_t)size) == 0;
-#endif
-}
-
 static bool map(struct shm *shm, const struct offer *offer, bool maker)
 {
     size_t size = memory_size(offer->capacity);
     int descriptor = shm_open(offer->name, maker ? O_RDWR | O_CREAT | O_EXCL : O_RDWR, S_IRUSR | S_IWUSR);
-    bool ok = descriptor >= 0 && (!maker || set_size(descriptor, size));
+    bool ok = descriptor >= 0 && (!maker || system_size_shared_memory(descriptor, size));
     char *memory = ok ? mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0) : MAP_FAILED;
     ok = memory != MAP_FAILED ||
          system_failure("cannot %s %zu KiB of shared memory", maker ? "make" : "open", size >> 10);

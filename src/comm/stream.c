@@ -18,7 +18,7 @@ struct backlog_piece {
 void stream_wait(struct pollfd *watches, size_t count, double deadline)
 {
     double seconds = fmin(fmax(deadline - clock_now(), 0), 1);
-    if (poll(watches, (nfds_t)count, (int)ceil(seconds * 1000)) < 0)
+    if (system_poll(watches, count, (int)ceil(seconds * 1000)) < 0)
         for (size_t i = 0; i < count; i++)
             watches[i].revents = 0;
 }

@@ -4,16 +4,15 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <stdlib.h>
-#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include "base/memory.h"
+#include "base/system.h"
 #include "comm/sealed.h"
 #include "comm/stream.h"
 
-/* A busy rank's kernel still answers probes, but not each of several that come close together. */
-enum { FEWEST_PROBES = 3, FEWEST_RESENDS = 2, PROBES_A_TIMEOUT = 10 };
+enum { PROBES_A_TIMEOUT = 10 };
 
 struct tcp {
     struct pipe pipe;
@@ -45,39 +44,17 @@ static void tcp_await_room(struct pipe *pipe, int tries)
     stream_wait(&(struct pollfd){.fd = socket_of(pipe), .events = POLLOUT}, 1, INFINITY);
 }
 
-/* Keepalive rests while data is unacknowledged, and Linux resends for a quarter of an hour. Its
- * TCP_USER_TIMEOUT is no cure, for that also drops a peer that is merely too busy to read. */
-static bool host_is_silent(const struct tcp *tcp)
-{
-#ifdef __linux__
-    struct tcp_info state;
-    socklen_t size = sizeof state;
-    return getsockopt(tcp->socket, IPPROTO_TCP, TCP_INFO, &state, &size) == 0 &&
-           (state.tcpi_retransmits >= FEWEST_RESENDS || state.tcpi_probes >= FEWEST_PROBES) &&
-           smaller(state.tcpi_last_ack_recv, state.tcpi_last_data_recv) >= (size_t)(tcp->timeout * 1000);
-#else
-    (void)tcp;
-    return false;
-#endif
-}
-
 static int tcp_await_data(struct pipe *pipe, double deadline)
 {
     struct pollfd watch = {.fd = socket_of(pipe), .events = POLLIN};
     stream_wait(&watch, 1, deadline);
-    return !watch.revents && host_is_silent((struct tcp *)pipe) ? ETIMEDOUT : 0;
+    return !watch.revents && system_tcp_is_silent(watch.fd, ((struct tcp *)pipe)->timeout) ? ETIMEDOUT : 0;
 }
 
 /* A closed socket answers new data with a reset, and forgets what the peer has not acknowledged. */
 static bool tcp_delivered(struct pipe *pipe)
 {
-    int unacknowledged = 0;
-#ifdef __APPLE__
-    getsockopt(socket_of(pipe), SOL_SOCKET, SO_NWRITE, &unacknowledged, &(socklen_t){sizeof unacknowledged});
-#else
-    ioctl(socket_of(pipe), TIOCOUTQ, &unacknowledged);
-#endif
-    return unacknowledged == 0;
+    return system_tcp_unacknowledged(socket_of(pipe)) == 0;
 }
 
 static void tcp_stop(struct pipe *pipe)
@@ -100,20 +77,14 @@ static bool set_options(int socket, double timeout)
     } options[] = {
         {SOL_SOCKET, SO_KEEPALIVE, 1},
         {IPPROTO_TCP, TCP_KEEPINTVL, interval},
-        {IPPROTO_TCP, TCP_KEEPCNT, (int)fmax(ceil(timeout / interval), FEWEST_PROBES)},
-#ifdef __APPLE__
-        {IPPROTO_TCP, TCP_KEEPALIVE, interval},
-        {IPPROTO_TCP, TCP_RXT_CONNDROPTIME, (int)ceil(timeout)},
-#else
-        {IPPROTO_TCP, TCP_KEEPIDLE, interval},
-#endif
+        {IPPROTO_TCP, TCP_KEEPCNT, (int)fmax(ceil(timeout / interval), SYSTEM_TCP_FEWEST_PROBES)},
     };
-    for (size_t i = 0; i < COUNT_OF(options); i++)
-        /* macOS says EINVAL if the peer has already left, which the first receive will report. */
-        if (setsockopt(socket, options[i].level, options[i].name, &options[i].value, sizeof(int)) != 0 &&
-            errno != EINVAL)
-            return system_failure("cannot set up a TCP connection");
-    return true;
+    /* macOS says EINVAL if the peer has already left, which the first receive will report. */
+    bool ok = system_tcp_set_patience(socket, interval, (int)ceil(timeout)) || errno == EINVAL;
+    for (size_t i = 0; ok && i < COUNT_OF(options); i++)
+        ok = setsockopt(socket, options[i].level, options[i].name, &options[i].value, sizeof(int)) == 0 ||
+             errno == EINVAL;
+    return ok || system_failure("cannot set up a TCP connection");
 }
 
 struct link *tcp_link(int socket, const struct ciphers *ciphers, double timeout)

@@ -184,7 +184,7 @@ static bool fill_partial(struct transfer *transfer)
 
 static bool publish_blob(const struct transfer *transfer)
 {
-    if (fsync(transfer->descriptor) == 0 &&
+    if (system_sync(transfer->descriptor) &&
         (rename(transfer->partial, transfer->blob) == 0 || is_whole(transfer->blob, transfer->file)))
         return true;
     return system_failure("cannot write %s", transfer->blob);

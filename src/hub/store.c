@@ -9,12 +9,9 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/random.h"
+#include "base/system.h"
 #include "hub/inventory.h"
 #include "hub/repository.h"
-
-#ifdef __APPLE__
-#define st_mtim st_mtimespec
-#endif
 
 char *store_place(const char *root, const char *name)
 {
@@ -88,8 +85,9 @@ json_t *store_describe_file(const char *folder, const char *name)
     free(path);
     if (!ok)
         return NULL;
-    uint64_t facts[] = {hash_bytes(0, name, strlen(name)), status.st_ino, status.st_size,
-                        status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+    struct timespec modified = system_modified_time(&status);
+    uint64_t facts[] = {hash_bytes(0, name, strlen(name)), status.st_ino, status.st_size, modified.tv_sec,
+                        modified.tv_nsec};
     uint8_t digest[SHA256_DIGITS / 2];
     crypto_hash_sha256(digest, (const uint8_t *)facts, sizeof facts);
     sodium_bin2hex(key, sizeof key, digest, sizeof digest);

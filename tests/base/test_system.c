@@ -1,5 +1,7 @@
 /* The machine, and random numbers. */
+#include <fcntl.h>
 #include <stdlib.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/memory.h"
@@ -71,6 +73,66 @@ static void only_touched_pages_count_as_memory(void **state)
     assert_null(region.data);
 }
 
+static void less_memory_is_available_than_installed(void **state)
+{
+    (void)state;
+    size_t available;
+    assert_true(system_available_memory(&available));
+    assert_in_range(available, 1 << 20, system_installed_memory());
+}
+
+static void *fill_stack(void *filled)
+{
+    volatile char room[2 << 20];
+    for (size_t i = sizeof room; i > 0; i -= 1024)
+        room[i - 1] = 1;
+    *(bool *)filled = room[1023];
+    return NULL;
+}
+
+static void a_thread_has_megabytes_of_stack(void **state)
+{
+    (void)state;
+    pthread_t thread;
+    bool filled = false;
+    assert_ok(system_start_thread(&thread, fill_stack, &filled));
+    pthread_join(thread, NULL);
+    assert_true(filled);
+}
+
+static void a_device_can_be_polled(void **state)
+{
+    (void)state;
+    struct pollfd watches[] = {{.fd = -1, .events = POLLIN}, {open("/dev/null", O_RDWR), POLLOUT, 0}};
+    assert_int_equal(system_poll(watches, COUNT_OF(watches), 10000), 1);
+    assert_int_equal(watches[1].revents, POLLOUT);
+    close(watches[1].fd);
+}
+
+/* Only its end closes the child's copy of the pipe. */
+static void a_child_ends_with_its_parent(void **state)
+{
+    (void)state;
+    int life[2], ready[2];
+    assert_int_equal(pipe(life), 0);
+    assert_int_equal(pipe(ready), 0);
+    pid_t parent = fork();
+    if (parent == 0) {
+        if (fork() != 0)
+            _exit(read(ready[0], &(char){0}, 1) != 1);
+        system_end_with_parent();
+        if (write(ready[1], "", 1) == 1)
+            sleep(60);
+        _exit(0);
+    }
+    close(life[1]);
+    assert_int_equal(waitpid(parent, NULL, 0), parent);
+    assert_int_equal(system_poll(&(struct pollfd){life[0], POLLIN, 0}, 1, 30000), 1);
+    close(life[0]);
+    close(ready[0]);
+    close(ready[1]);
+}
+
 static void random_numbers_are_splitmix64(void **state)
 {
     (void)state;
@@ -101,6 +163,10 @@ int main(void)
         unit_test_in_folder(a_quota_of_version_1_counts),
         unit_test_in_folder(the_tightest_memory_limit_of_either_version_counts),
         cmocka_unit_test(only_touched_pages_count_as_memory),
+        cmocka_unit_test(less_memory_is_available_than_installed),
+        cmocka_unit_test(a_thread_has_megabytes_of_stack),
+        cmocka_unit_test(a_device_can_be_polled),
+        cmocka_unit_test(a_child_ends_with_its_parent),
         cmocka_unit_test(random_numbers_are_splitmix64),
         cmocka_unit_test(units_are_uniform_along_seeds_and_indices),
     };

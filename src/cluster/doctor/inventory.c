@@ -3,43 +3,20 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <stdint.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/utsname.h>
-#include <unistd.h>
-#ifdef __APPLE__
-#include <sys/sysctl.h>
-#endif
 
+#include "base/memory.h"
 #include "base/system.h"
 #include "cluster/doctor/mac.h"
 #include "comm/address.h"
 #include "comm/rdma/devices.h"
 
-static size_t installed_memory(void)
-{
-    return (size_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-}
-
-/* What a new program could have without swapping, or NULL if the system does not say. */
 static json_t *available_memory(void)
 {
-#ifdef __APPLE__
-    int percent;
-    bool known = sysctlbyname("kern.memorystatus_level", &percent, &(size_t){sizeof percent}, NULL, 0) == 0;
-    return known ? json_integer((json_int_t)(installed_memory() / 100 * percent)) : NULL;
-#else
-    static const char key[] = "MemAvailable:";
-    FILE *file = fopen("/proc/meminfo", "re");
-    json_t *bytes = NULL;
-    for (char line[128]; file && !bytes && fgets(line, sizeof line, file);)
-        if (strncmp(line, key, strlen(key)) == 0)
-            bytes = json_integer(strtoll(line + strlen(key), NULL, 10) * 1024);
-    if (file)
-        fclose(file);
-    return bytes;
-#endif
+    size_t bytes;
+    return system_available_memory(&bytes) ? json_integer((json_int_t)bytes) : NULL;
 }
 
 static json_t *find_outlet(const json_t *outlets, const json_t *interface)
@@ -56,11 +33,8 @@ static int prefix_of(const struct address *address, const struct sockaddr *mask)
     bool four = address->any.sa_family == AF_INET;
     size_t start = four ? offsetof(struct sockaddr_in, sin_addr) : offsetof(struct sockaddr_in6, sin6_addr);
     size_t end = start + (four ? sizeof(struct in_addr) : sizeof(struct in6_addr));
-#ifdef __APPLE__
-    end = mask && mask->sa_len < end ? mask->sa_len : end; /* its trailing zeros are left out */
-#endif
     int prefix = 0;
-    for (size_t i = start; mask && i < end; i++)
+    for (size_t i = start; mask && i < smaller(end, system_netmask_size(mask)); i++)
         prefix += __builtin_popcount(((const uint8_t *)mask)[i]);
     return prefix;
 }
@@ -126,14 +100,14 @@ json_t *inventory_take(double deadline)
     struct utsname system = {0};
     uname(&system);
     size_t lockable = devices_lockable_bytes();
-    json_t *facts =
-        json_pack("{s:s, s:o, s:o, s:o, s:o, s:I, s:I, s:I, s:o*, s:o*, s:I, s:[o], s:[]}", "version",
-                  YOKE_VERSION, "name", json_of_text(system.nodename), "system", json_of_text(system.sysname),
-                  "release", json_of_text(system.release), "processor", json_of_text(system.machine), "cores",
-                  (json_int_t)system_cores(), "memory_bytes", (json_int_t)system_memory(), "installed_bytes",
-                  (json_int_t)installed_memory(), "available_bytes", available_memory(), "lockable_bytes",
-                  lockable > INT64_MAX ? NULL : json_integer((json_int_t)lockable), "cable_locks_bytes",
-                  (json_int_t)devices_cable_bytes(), "identity", json_of_text(system.nodename), "outlets");
+    json_t *facts = json_pack(
+        "{s:s, s:o, s:o, s:o, s:o, s:I, s:I, s:I, s:o*, s:o*, s:I, s:[o], s:[]}", "version", YOKE_VERSION,
+        "name", json_of_text(system.nodename), "system", json_of_text(system.sysname), "release",
+        json_of_text(system.release), "processor", json_of_text(system.machine), "cores",
+        (json_int_t)system_cores(), "memory_bytes", (json_int_t)system_memory(), "installed_bytes",
+        (json_int_t)system_installed_memory(), "available_bytes", available_memory(), "lockable_bytes",
+        lockable > INT64_MAX ? NULL : json_integer((json_int_t)lockable), "cable_locks_bytes",
+        (json_int_t)devices_cable_bytes(), "identity", json_of_text(system.nodename), "outlets");
     json_t *outlets = json_member(facts, "outlets");
     if ((facts || failure("out of memory")) && add_interfaces(outlets, json_member(facts, "identity")) &&
         add_devices(facts, outlets)) {

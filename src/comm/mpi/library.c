@@ -5,13 +5,10 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "base/system.h"
 #include "comm/mpi.h"
 
-#ifdef __APPLE__
-static const char *const LIBRARIES[] = {"libmpi.dylib", "/opt/homebrew/lib/libmpi.dylib"};
-#else
-static const char *const LIBRARIES[] = {MPI_LINUX_LIBRARY};
-#endif
+static const char *const LIBRARIES[] = {SYSTEM_MPI_LIBRARIES};
 
 struct mpi mpi;
 

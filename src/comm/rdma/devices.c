@@ -8,34 +8,17 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
-#ifdef __linux__
-#include <linux/capability.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-#endif
 
 #include "base/memory.h"
 #include "base/system.h"
 #include "comm/rdma/port.h"
 #include "comm/rdma/verbs.h"
 
-/* The root of a container usually lacks this right, so being root does not tell. */
-static bool may_exceed_limit(void)
-{
-#ifdef __linux__
-    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
-    struct __user_cap_data_struct rights[_LINUX_CAPABILITY_U32S_3] = {0};
-    return syscall(SYS_capget, &header, rights) == 0 && rights[0].effective & CAP_TO_MASK(CAP_IPC_LOCK);
-#else
-    return false;
-#endif
-}
-
 size_t devices_lockable_bytes(void)
 {
     struct rlimit limit;
     bool bound = getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
-    return bound && !may_exceed_limit() ? limit.rlim_cur : SIZE_MAX;
+    return bound && !system_may_lock_any_memory() ? limit.rlim_cur : SIZE_MAX;
 }
 
 #ifndef YOKE_VERBS

@@ -17,16 +17,7 @@ enum device_search verbs_find(const char *name)
 
 #include "base/buffer.h"
 #include "base/memory.h"
-
-#ifdef __APPLE__
-#define LIBRARY "librdma.dylib"
-#define NO_LIBRARY_ADVICE "RDMA needs macOS 26.2 or later"
-#define NO_DEVICE_ADVICE "it takes Thunderbolt 5, and `rdma_ctl enable` in Recovery"
-#else
-#define LIBRARY "libibverbs.so.1"
-#define NO_LIBRARY_ADVICE "install rdma-core"
-#define NO_DEVICE_ADVICE "see what `ibv_devices` says"
-#endif
+#include "base/system.h"
 
 enum { GIDS_SEARCHED = 32 };
 
@@ -65,7 +56,7 @@ static void load(void)
         {SYMBOL(ack_cq_events), true},
     };
     const char *path = getenv(VERBS_LIBRARY_VARIABLE);
-    path = path ? path : LIBRARY;
+    path = path ? path : SYSTEM_VERBS_LIBRARY;
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library)
         snprintf(load_error, sizeof load_error, "%s", dlerror());
@@ -92,7 +83,7 @@ bool verbs_load(void)
 static enum device_search search(const char *name, struct ibv_context **context)
 {
     if (!verbs_load()) {
-        error_set("cannot use %s: %s; " NO_LIBRARY_ADVICE, name, load_error);
+        error_set("cannot use %s: %s; " SYSTEM_VERBS_LIBRARY_ADVICE, name, load_error);
         return DEVICES_ABSENT;
     }
     int count = 0, found = -1;
@@ -107,7 +98,7 @@ static enum device_search search(const char *name, struct ibv_context **context)
     if (result == DEVICE_UNKNOWN)
         error_set("there is no RDMA device %s, only %s", name, names.data);
     else if (result == DEVICES_ABSENT)
-        error_set("there is no RDMA device %s, nor any other; " NO_DEVICE_ADVICE, name);
+        error_set("there is no RDMA device %s, nor any other; " SYSTEM_VERBS_DEVICE_ADVICE, name);
     else if (context && !(*context = verbs.open_device(devices[found])))
         error_set_system("cannot open %s", name);
     buffer_free(&names);
