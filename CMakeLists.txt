@@ -39,9 +39,19 @@ endif()
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
+# Apple's SDK has libcurl and libedit, but nothing that tells pkg-config so.
+if(APPLE)
+  set(curl_library curl)
+  set(edit_library edit)
+else()
+  set(curl_module libcurl)
+  set(edit_module libedit)
+endif()
 pkg_check_modules(libraries REQUIRED IMPORTED_TARGET
-                  jansson libpcre2-8>=10.40 libutf8proc libcurl libsodium hwloc)
-pkg_check_modules(program_libraries REQUIRED IMPORTED_TARGET libedit libmicrohttpd>=0.9.71)
+                  jansson libpcre2-8>=10.40 libutf8proc ${curl_module} libsodium hwloc)
+pkg_check_modules(program_libraries REQUIRED IMPORTED_TARGET ${edit_module} libmicrohttpd>=0.9.71)
+target_link_libraries(PkgConfig::libraries INTERFACE ${curl_library})
+target_link_libraries(PkgConfig::program_libraries INTERFACE ${edit_library})
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
 file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c src/server/*.c)

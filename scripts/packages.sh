@@ -5,7 +5,7 @@ set -eu
 
 # A need is a program, a library (.pc), a header (.h), a file of the compiler's (.so), one of clang's (.runtime),
 # a Python module (.py) or a verbs driver (.driver). A dash stands where the system brings the thing along, or
-# this script cannot provide it.
+# this script cannot provide it. tomllib came with Python 3.11, and Apple's Python is older.
 table() {
     cat <<'END'
 group    need                  apt-get               dnf               pacman      brew
@@ -21,6 +21,7 @@ build    hwloc.pc              libhwloc-dev          hwloc-devel       hwloc    
 build    libedit.pc            libedit-dev           libedit-devel     libedit     -
 build    libmicrohttpd.pc      libmicrohttpd-dev     libmicrohttpd-devel libmicrohttpd libmicrohttpd
 python   ensurepip.py          python3-venv          python3           python      python
+python   tomllib.py            -                     -                 -           python
 test     cmocka.pc             libcmocka-dev         libcmocka-devel   cmocka      cmocka
 test     git                   git                   git               git         -
 test     ps                    procps                procps-ng         procps-ng   -

@@ -1,6 +1,10 @@
 # ROOM/test_NAME.c is a cmocka program that ctest runs. ROOM/tool_NAME.c is a program that the
 # Python tests drive. Both are built as tests/ROOM/FILE in the build folder.
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
+# Homebrew has version 2, which deprecates assertions that version 1 has no others for.
+if(cmocka_VERSION VERSION_GREATER_EQUAL 2)
+  target_compile_options(PkgConfig::cmocka INTERFACE -Wno-deprecated-declarations)
+endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} test_*.c tool_*.c)
 if(NOT YOKE_VERBS)

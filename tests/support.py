@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import tempfile
 from pathlib import Path
@@ -27,6 +28,20 @@ MPI_ON_LOOPBACK = {
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
 }
 
+
+def has_loopbacks(count):
+    """Linux answers to all of 127.0.0.0/8, and macOS only to the first address and its aliases."""
+    try:
+        for number in range(1, count + 1):
+            with socket.socket() as probe:
+                probe.bind((f"127.0.0.{number}", 0))
+    except OSError:
+        return False
+    return True
+
+
+LOOPBACK_ADVICE = "needs more loopback addresses: `sudo ifconfig lo0 alias 127.0.0.2`, and so on"
+needs_second_loopback = pytest.mark.skipif(not has_loopbacks(2), reason=LOOPBACK_ADVICE)
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the published files in ../shared/data")
 

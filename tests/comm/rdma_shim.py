@@ -35,7 +35,7 @@ from collections import namedtuple
 from pathlib import Path
 
 import pytest
-from support import tool
+from support import LOOPBACK_ADVICE, has_loopbacks, tool
 
 LIBRARY = tool("comm/libverbs_shim.so")
 SOUND, CUT, BROKEN, DOWN = range(4)
@@ -49,6 +49,8 @@ class Cabling:
     def __init__(
         self, folder, ranks, cables=1, *, ring=False, apart=False, quirks="", loss=0, damage=0, seed=1
     ):
+        if apart and not has_loopbacks(ranks):
+            pytest.skip(LOOPBACK_ADVICE)
         if not LIBRARY.exists():
             pytest.skip("needs a build with infiniband/verbs.h")
         self.folder = Path(tempfile.mkdtemp(prefix="shim", dir=folder))
