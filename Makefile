@@ -7,6 +7,8 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 # Homebrew keeps clang-tidy off the path.
 export PATH := $(PATH):/opt/homebrew/opt/llvm/bin:/usr/local/opt/llvm/bin
+# Apple's make would start simple commands itself, and look for them in the old path.
+SHELL := /usr/bin/env sh
 
 configure = cmake -S . --log-level=WARNING $(CMAKE_FLAGS) -B
 compile = MAKEFLAGS=-s cmake --build
@@ -16,7 +18,7 @@ sources = $(shell find $(wildcard include src tests examples bench scripts) -nam
 can_cross := $(shell { [ `uname -m` = x86_64 ] && command -v apt-get && scripts/packages.sh check cross; } \
     >/dev/null 2>&1 && echo yes)
 
-.PHONY: all setup demo test lint format sanitize races fuzz cross install package clean python cross-setup
+.PHONY: all setup demo test lint format sanitize races fuzz cross macos install package clean python cross-setup
 .NOTPARALLEL:
 
 all:
@@ -69,6 +71,14 @@ cross-setup:
 	@scripts/packages.sh install build cross
 	scripts/arm_libraries.sh $(BUILD)/aarch64/root
 	$(configure) $(BUILD)/aarch64 -DYOKE_TESTS=ON -DCMAKE_TOOLCHAIN_FILE=cmake/aarch64.cmake
+
+# Unoptimised, because nothing here can run it. Without a zig on the path, the Python environment has one.
+has_zig := $(shell command -v zig)
+macos: $(if $(has_zig),,python)
+	@scripts/packages.sh install build rdma python
+	$(if $(has_zig),python3,$(VENV)/bin/python) scripts/macos_root.py $(BUILD)/macos/root $(MACOS_HEADERS)
+	$(configure) $(BUILD)/macos -DCMAKE_TOOLCHAIN_FILE=cmake/macos.cmake -DCMAKE_BUILD_TYPE=None
+	$(compile) $(BUILD)/macos -j $(JOBS) --target yoke_program yoke
 
 lint: python $(if $(can_cross),cross-setup)
 	@scripts/packages.sh install build test lint
