@@ -1,6 +1,7 @@
 """Checks that C files include only their own folder and those before it: check_folders.py [ROOT].
 
 tests/ROOM may include what src/ROOM may, and the tests' own headers. Examples see include/yoke alone.
+In the library and the program, only src/base/system* may hold what one operating system alone has.
 """
 
 import re
@@ -14,6 +15,12 @@ LEVEL_OF = {"public": 0} | {
     room: level for level, rooms in enumerate(LEVELS.split(), 1) for room in rooms.split(",")
 }
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
+SYSTEM_MACRO = re.compile(r"\b(__(linux|gnu_linux|APPLE|MACH|GLIBC|unix)\w*|TARGET_OS_\w+)")
+SYSTEM_HEADER = re.compile(
+    r"(linux|asm|mach|mach-o|malloc|pthread|dispatch|os|IOKit|CoreFoundation)/.*"
+    r"|(malloc|endian|byteswap|features|xlocale|libproc)\.h"
+    r"|sys/(auxv|epoll|event|eventfd|inotify|prctl|sendfile|signalfd|syscall|sysctl|sysinfo|timerfd|vfs)\.h"
+)
 
 
 def room_of(path: Path) -> str:
@@ -31,11 +38,20 @@ def may_include(source: Path, header: Path) -> bool:
     return inner == outer or LEVEL_OF.get(inner, len(LEVEL_OF)) < LEVEL_OF[outer]
 
 
+def system_specific(line: str) -> str | None:
+    if (header := INCLUDE.match(line)) and SYSTEM_HEADER.fullmatch(header[1]):
+        return header[1]
+    return macro[0] if (macro := SYSTEM_MACRO.search(line)) else None
+
+
 def findings(root: Path, source: Path) -> Iterator[str]:
     if room_of(source) not in LEVEL_OF:
         yield f"{source}: its folder is not among the levels of scripts/{Path(__file__).name}"
         return
+    portable = source.parts[0] != "tests" and not str(source).startswith("src/base/system")
     for number, line in enumerate((root / source).read_text().splitlines(), 1):
+        if portable and (name := system_specific(line)):
+            yield f"{source}:{number}: {name} is not on every system; put its use behind src/base/system.h"
         if match := INCLUDE.match(line):
             places = (root / place / match[1] for place in (source.parent, "include", "src", "tests"))
             header = next((place.resolve() for place in places if place.is_file()), None)

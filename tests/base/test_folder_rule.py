@@ -6,6 +6,14 @@ from support import ROOT, run
 HEADERS = ["include/yoke/yoke.h", "src/base/a.h", "src/hub/a.h", "src/train/a.h", "tests/unit.h"]
 
 
+def check(root, source, line, allowed):
+    for name, text in (dict.fromkeys(HEADERS, "") | {source: line + "\n"}).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    done = run(sys.executable, ROOT / "scripts/check_folders.py", root, status=0 if allowed else 1)
+    assert (source in done.stdout) != allowed
+
+
 @pytest.mark.parametrize(
     "source, include, allowed",
     [
@@ -25,8 +33,24 @@ HEADERS = ["include/yoke/yoke.h", "src/base/a.h", "src/hub/a.h", "src/train/a.h"
     ],
 )
 def test_folders_see_only_those_before_them(tmp_path, source, include, allowed):
-    for name, text in (dict.fromkeys(HEADERS, "") | {source: f"#include {include}\n"}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    done = run(sys.executable, ROOT / "scripts/check_folders.py", tmp_path, status=0 if allowed else 1)
-    assert (source in done.stdout) != allowed
+    check(tmp_path, source, f"#include {include}", allowed)
+
+
+@pytest.mark.parametrize(
+    "source, line, allowed",
+    [
+        ("src/base/system_linux.c", "#include <linux/capability.h>", True),
+        ("src/base/system.h", "#ifdef __APPLE__", True),
+        ("tests/hub/b.c", "#ifdef __APPLE__", True),
+        ("src/hub/b.c", "#include <pthread.h>", True),
+        ("src/hub/b.c", "#ifdef __aarch64__", True),
+        ("src/hub/b.c", "#ifdef __linux__", False),
+        ("src/base/b.c", "#elif defined(__aarch64__) && defined(__APPLE__)", False),
+        ("src/hub/system.c", "#if __GLIBC_PREREQ(2, 30)", False),
+        ("src/hub/b.c", "#include <sys/prctl.h>", False),
+        ("src/hub/b.c", "#include <mach-o/dyld.h>", False),
+        ("examples/b.c", "#include <linux/types.h>", False),
+    ],
+)
+def test_only_the_system_files_know_the_system(tmp_path, source, line, allowed):
+    check(tmp_path, source, line, allowed)
