@@ -1,0 +1,55 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  linux:
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    # Debian 12 has the LLVM that the lint expects, and the packages for Arm and soft-RoCE.
+    # The tests of several hosts make network namespaces.
+    container:
+      image: debian:12
+      options: --init --privileged --shm-size 2g
+    steps:
+      # Without git, the next step would unpack an archive, and the tests of the package need a clone.
+      - run: apt-get update -qq && apt-get install -y -qq --no-install-recommends ca-certificates git
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0
+      - run: chown -R root .
+      - run: .ci/run
+
+  macos:
+    runs-on: macos-26
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0
+      - run: make demo
+      - run: sudo ifconfig lo0 alias 127.0.0.2 && sudo ifconfig lo0 alias 127.0.0.3
+      - run: make test
+
+  homebrew:
+    runs-on: macos-26
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0
+      # The formula builds the branch main.
+      - run: git checkout -B main
+      - run: brew tap local/yoke "$PWD"
+      - run: brew install --HEAD local/yoke/yoke
+      - run: brew test local/yoke/yoke
