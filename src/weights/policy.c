@@ -3,7 +3,8 @@
 #include <fnmatch.h>
 #include <stdio.h>
 
-static bool parse_exception(struct exception *exception, struct arena *arena, const char *text, size_t size)
+static bool parse_exception(struct policy_exception *exception, struct arena *arena, const char *text,
+                            size_t size)
 {
     char *copy = arena_copy(arena, text, size), *pattern = arena_allocate(arena, size + 3, 1);
     if (!copy || !pattern)
@@ -12,7 +13,7 @@ static bool parse_exception(struct exception *exception, struct arena *arena, co
     if (equals)
         *equals = '\0';
     snprintf(pattern, size + 3, "*%s*", tensor_key(copy));
-    *exception = (struct exception){.text = copy, .pattern = pattern, .quantize = equals};
+    *exception = (struct policy_exception){.text = copy, .pattern = pattern, .quantize = equals};
     if (!*copy)
         return failure("an exception to quantising has an empty pattern");
     return !equals || format_parse(equals + 1, &exception->format);
@@ -40,9 +41,9 @@ bool policy_parse(struct policy *policy, struct arena *arena, const char *format
 
 void policy_apply(const struct policy *policy, struct weight *weight)
 {
-    const struct exception *first = NULL;
+    const struct policy_exception *first = NULL;
     for (size_t i = 0; i < policy->exception_count; i++) {
-        struct exception *exception = &policy->exceptions[i];
+        struct policy_exception *exception = &policy->exceptions[i];
         if (fnmatch(exception->pattern, weight->name, 0) == 0) {
             exception->matched = true;
             first = first ? first : exception;

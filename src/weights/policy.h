@@ -3,7 +3,7 @@
 
 #include "weights/weight.h"
 
-struct exception {
+struct policy_exception {
     const char *text, *pattern;
     bool quantize, matched;
     struct format format;
@@ -12,7 +12,7 @@ struct exception {
 struct policy {
     bool quantize;
     struct format format;
-    struct exception *exceptions;
+    struct policy_exception *exceptions;
     size_t exception_count;
 };
 
