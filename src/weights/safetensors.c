@@ -292,7 +292,8 @@ bool safetensors_write(const struct safetensors_writer *writer, uint64_t offset,
                        size_t size)
 {
     for (size_t done = 0; done < size;) {
-        ssize_t count = pwrite(writer->draft.descriptor, (const char *)data + done, size - done,
+        size_t piece = smaller(size - done, 1 << 30); /* macOS refuses 2 GiB and more */
+        ssize_t count = pwrite(writer->draft.descriptor, (const char *)data + done, piece,
                                (off_t)(writer->start + offset + done));
         if (count < 0 && errno != EINTR)
             return system_failure("cannot write %s", writer->draft.path);
