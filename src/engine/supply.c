@@ -3,10 +3,8 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
 
+#include "base/system.h"
 #include "engine/supplying.h"
 
 /* Sparing the links a byte is worth this many of imbalance between the ranks' downloads. */
@@ -242,8 +240,6 @@ bool supply_run(struct stage *stage, bool pulling, struct haul *hauls)
         buffer_free(&desk->message);
         buffer_free(&desk->answer);
     }
-#ifdef __GLIBC__
-    malloc_trim(0); /* it would keep the messages' buffers, and the weights are about to need the room */
-#endif
+    system_trim_heap(); /* it would keep the messages' buffers, and the weights are about to need the room */
     return ok;
 }

@@ -4,11 +4,9 @@
 #include <stdlib.h>
 #ifdef __x86_64__
 #include <cpuid.h>
-#elif defined(__aarch64__) && defined(__APPLE__)
-#include <sys/sysctl.h>
-#elif defined(__aarch64__)
-#include <sys/auxv.h>
 #endif
+
+#include "base/system.h"
 
 enum { MOST_SETS = 5 };
 
@@ -44,29 +42,15 @@ static void add_vector_sets(void)
         add_set("avx512_bf16", install_avx512_bf16);
 }
 #elif defined(__aarch64__)
-/* An extension, as macOS names it and as Linux does: by a bit in an entry of the auxiliary vector. */
-#ifdef __APPLE__
-#define HAS(name, entry, bit) is_on("hw.optional.arm." name)
-
-static bool is_on(const char *name)
-{
-    int value = 0;
-    size_t size = sizeof value;
-    return sysctlbyname(name, &value, &size, NULL, 0) == 0 && value;
-}
-#else
-#define HAS(name, entry, bit) (getauxval(entry) & (bit))
-#endif
-
 static void add_vector_sets(void)
 {
     add_set("neon", install_neon);
-    if (!HAS("FEAT_DotProd", AT_HWCAP, HWCAP_ASIMDDP))
+    if (!system_has_extension(ARM_DOT_PRODUCT))
         return;
     add_set("neon_dotprod", install_neon_dotprod);
-    if (HAS("FEAT_I8MM", AT_HWCAP2, HWCAP2_I8MM))
+    if (system_has_extension(ARM_I8MM))
         add_set("neon_i8mm", install_neon_i8mm);
-    if (HAS("FEAT_BF16", AT_HWCAP2, HWCAP2_BF16))
+    if (system_has_extension(ARM_BF16))
         add_set("neon_bf16", install_neon_bf16);
 }
 #else

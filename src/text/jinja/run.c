@@ -3,9 +3,8 @@
 #include <locale.h>
 #include <stdarg.h>
 #include <stdio.h>
-#ifdef __APPLE__
-#include <xlocale.h>
-#endif
+
+#include "base/system.h"
 
 static bool reaches_end(struct run *run, void (*body)(struct run *, void *), void *context)
 {
