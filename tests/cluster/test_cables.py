@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from comm.rdma_shim import Cabling
-from support import run, yoke
+from support import needs_second_loopback, run, yoke
 
 SHOW = 'echo "$MLX_RANK $MLX_JACCL_COORDINATOR ${MLX_JACCL_RING-mesh} $(cat "$MLX_IBV_DEVICES")'
 SHOW += ' ${MLX_HOSTFILE-no TCP}"'
@@ -27,6 +27,7 @@ def test_the_environment_is_that_of_mlx_launch(tmp_path, ring):
     assert sorted(yoke("launch", *flags).stdout.splitlines()) == sorted(expected)
 
 
+@needs_second_loopback
 def test_ranks_learn_the_backend_and_every_address_and_no_file_is_left(tmp_path):
     cabling = Cabling(tmp_path, 2)
     cabling.hosts[1]["ips"].append("127.0.0.2")

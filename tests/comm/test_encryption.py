@@ -6,7 +6,9 @@ from contextlib import suppress
 
 import pytest
 from comm.test_group import CHALLENGE, RESPONSE, VERDICT, connect
-from support import tool
+from support import needs_second_loopback, tool
+
+pytestmark = needs_second_loopback
 
 GROUP = tool("comm/tool_group")
 TEXT = b"the plain text, "  # what the scene "recite" repeats

@@ -1,5 +1,6 @@
 """Jobs over Open MPI, started by mpirun itself or through --backend mpi."""
 
+import ctypes.util
 import json
 import shutil
 import sys
@@ -105,7 +106,7 @@ def test_what_cannot_work_is_refused_by_name(generate):
     assert "not ring" in mpirun(2, YOKE, *generate, "--backend", "ring", status=1).stderr
     absent = {"OMPI_COMM_WORLD_SIZE": "2", "MLX_MPI_LIBNAME": "/absent/libmpi.so"}
     assert "/absent/libmpi.so" in yoke(*generate, env=absent, status=1).stderr
-    foreign = absent | {"MLX_MPI_LIBNAME": "libm.so.6"}
+    foreign = absent | {"MLX_MPI_LIBNAME": ctypes.util.find_library("m")}
     assert "is not Open MPI" in yoke(*generate, env=foreign, status=1).stderr
     assert "srun --mpi=pmix" in yoke(*generate, env={"SLURM_STEP_NUM_TASKS": "2"}, status=1).stderr
     assert "Open MPI sees 1" in yoke(*generate, env={"PMI_SIZE": "2"}, status=1).stderr

@@ -6,7 +6,7 @@ from itertools import combinations
 from pathlib import Path
 
 import pytest
-from support import run, tool
+from support import needs_second_loopback, run, tool
 
 CONFORMANCE, GROUP = tool("comm/tool_conformance"), tool("comm/tool_group")
 BRIEFLY = CONFORMANCE, "--largest", 1000
@@ -98,6 +98,7 @@ def test_mlx_launchs_variables_ask_for_rdma(start_rank, free_addresses, cables, 
         ("mpi", {}, "mpirun"),
     ],
 )
+@needs_second_loopback
 def test_a_backend_that_cannot_be_had_is_explained(start_rank, cables, backend, env, words):
     env = {name: cables(2, pairs) for name, pairs in env.items()}
     assert words in start_rank(
