@@ -73,6 +73,8 @@ else()
   unset(YOKE_VERBS CACHE) # look again next time
 endif()
 
+include(cmake/ggml.cmake)
+
 # Only the kernel files may use newer instructions: the program picks among them as it starts.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   set(processor x86)
@@ -102,6 +104,7 @@ endforeach()
 # link the archive and reach every room.
 add_library(yoke_objects OBJECT ${library_sources})
 target_include_directories(yoke_objects PUBLIC include src)
+target_include_directories(yoke_objects SYSTEM PUBLIC ${ggml_headers})
 target_link_libraries(yoke_objects PUBLIC PkgConfig::libraries Threads::Threads m ${CMAKE_DL_LIBS})
 add_library(yoke_rooms STATIC)
 target_link_libraries(yoke_rooms PUBLIC yoke_objects)

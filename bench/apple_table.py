@@ -24,7 +24,9 @@ PUBLISHED: list[tuple[str, str, list[str], list[float]]] = [
 
 
 def plan(folder: Path, flags: list[str], count: int, split: str) -> Any:
-    machines = ["--machines", f"{count}xm5-ultra-512", "--split", split]
+    """As MLX runs them: with the weights as stored, and its waits for the GPU in the link's latency."""
+    machine = {"preset": "m5-ultra-512", "count": count, "device": "cpu", "synchronisation_us": 0}
+    machines = ["--machines", json.dumps([machine]), "--split", split]
     return ask(YOKE, "plan", "--model", folder, *flags, *machines, "--context", CONTEXT, "--json")
 
 

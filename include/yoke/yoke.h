@@ -28,7 +28,7 @@ typedef struct yoke_load_settings {
     bool precise;         /* F32 activations and cache */
     bool random_weights;  /* needs only config.json */
     size_t threads;       /* 0 shares a machine's cores among its ranks */
-    size_t memory_limit;  /* bytes for this rank, the program included; 0 for the machine's memory */
+    size_t memory_limit;  /* bytes for this rank, the program included; 0 for the device's memory */
     size_t step_tokens;   /* the most that one step computes; 0 leaves it to yoke */
     /* Called on rank 0 while a file or a rank's share comes, the last time with `done` equal to `total`.
      * `file` says which, for people. May be NULL. */
@@ -43,6 +43,10 @@ typedef struct yoke_load_settings {
     size_t kv_bits; /* for each number of the cached keys and values: 16, 8 or 4. 0 is 16 */
     /* Loading fails unless a sequence of so many tokens fits. With 0, yoke_context tells what does. */
     size_t context_tokens;
+    /* What computes on this rank. NULL stands for YOKE_DEVICE, or else "auto", which takes a real GPU if
+     * there is one, and else the "cpu". "gpu" takes any that ggml lists, "gpu:N" the Nth from 0, and
+     * "ggml:NAME" any device of ggml's by its name. */
+    const char *device;
 } yoke_load_settings;
 
 YOKE_API void yoke_load_defaults(yoke_load_settings *settings, size_t size); /* size is sizeof *settings */
@@ -162,6 +166,12 @@ typedef struct yoke_rank_report {
     size_t peak_bytes;                /* of the rank's whole process */
     const char *experts;              /* "whole" or "sliced" where ranks share a layer's experts, else NULL */
     const char *const *links;         /* how it reaches each rank, as yoke_group_link says */
+    /* On a GPU */
+    size_t added_bytes;      /* by which its types are wider than the weights' own */
+    double weight_error;     /* that they add: a root mean square, over that of the weights */
+    size_t synchronisations; /* how often the latest step waited for it */
+    const char *fallbacks;   /* the operations that it left to the CPU, or NULL */
+    const char *remark;      /* why "auto" passed over a GPU, or NULL */
 } yoke_rank_report;
 
 /* Asks a rank for its figures, which stay valid until the next call. */

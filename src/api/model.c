@@ -40,6 +40,7 @@ yoke_model *api_open(const yoke_load_settings *given, yoke_group *group)
         .model = settings.model,
         .quantize = settings.quantize,
         .exceptions = settings.quantize_except,
+        .device = settings.device,
         .random = settings.random_weights,
         .precise = settings.precise,
         .threads = settings.threads,
@@ -171,6 +172,11 @@ const yoke_rank_report *yoke_report(yoke_model *model, int rank)
         .weight_bytes = json_integer_value(json_member(report, "weights")),
         .cache_bytes = json_integer_value(json_member(report, "cache")),
         .peak_bytes = json_integer_value(json_member(report, "peak")),
+        .added_bytes = json_integer_value(json_member(report, "added")),
+        .weight_error = json_number_value(json_member(report, "weight_error")),
+        .synchronisations = json_integer_value(json_member(report, "synchronisations")),
+        .fallbacks = json_text(report, "fallbacks"),
+        .remark = json_text(report, "remark"),
         .experts = plan->width == 1 || !model->leader.cost.chooses ? NULL
                    : plan->whole_experts                           ? "whole"
                                                                    : "sliced",

@@ -1,6 +1,9 @@
 /* F32, F16 and BF16 as bits. Narrowing rounds to the nearest, ties to even. Loops of these vectorise. */
 #pragma once
 
+#include <float.h>
+#include <math.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -45,4 +48,12 @@ static inline uint16_t f16_from_float(float value)
     uint32_t normal = (rest - (112u << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
     uint32_t code = rest < 113u << 23 ? subnormal : normal < 0x7c00 ? normal : 0x7c00;
     return (uint16_t)(sign | (rest > 0x7f800000 ? 0x7e00 : code));
+}
+
+static inline bool all_finite(const float *items, size_t count)
+{
+    int others = 0;
+    for (size_t i = 0; i < count; i++)
+        others |= !(fabsf(items[i]) <= FLT_MAX);
+    return !others;
 }

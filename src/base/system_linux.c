@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <linux/capability.h>
 #include <malloc.h>
 #include <netinet/in.h>
@@ -25,6 +26,19 @@
 int system_current_core(void)
 {
     return sched_getcpu();
+}
+
+/* The last is Windows' bridge for Linux guests. */
+bool system_may_have_gpu(void)
+{
+    static const char *const patterns[] = {"/dev/dri/renderD*", "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"};
+    bool found = false;
+    for (size_t i = 0; !found && i < COUNT_OF(patterns); i++) {
+        glob_t paths = {0};
+        found = glob(patterns[i], 0, NULL, &paths) == 0;
+        globfree(&paths);
+    }
+    return found;
 }
 
 bool system_has_extension(enum arm_extension extension)

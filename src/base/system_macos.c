@@ -47,6 +47,11 @@ bool system_has_extension(enum arm_extension extension)
     return read_setting(names[extension], &present) && present;
 }
 
+bool system_may_have_gpu(void)
+{
+    return true;
+}
+
 /* Unlike the resident size, the footprint counts compressed pages and the GPU's buffers. */
 size_t system_peak_memory(void)
 {

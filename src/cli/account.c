@@ -82,8 +82,11 @@ double account_per_token(const struct account *account, enum resource resource)
 double limit_of_ranks(const struct readings *readings, enum resource resource)
 {
     double sum = 0;
-    for (size_t rank = 0; rank < json_array_size(readings->reports); rank++)
+    for (size_t rank = 0; rank < json_array_size(readings->reports); rank++) {
+        if (!amount(readings, rank, "limits", FLOAT_PRODUCTS)) /* a GPU's are not measured */
+            return 0;
         sum += amount(readings, rank, "limits", resource);
+    }
     return sum;
 }
 

@@ -75,7 +75,9 @@ static bool fits(struct ledger *ledger, const struct cluster *cluster, const str
 static bool fits_with(const yoke_load_settings *settings, const struct cluster *cluster,
                       const struct wishes *wishes)
 {
-    yoke_model *other = api_open(settings, group_alone());
+    yoke_load_settings imagined = *settings;
+    imagined.device = "cpu";
+    yoke_model *other = api_open(&imagined, group_alone());
     struct ledger ledger = {0};
     bool found = other &&
                  ledger_open(&ledger, other->leader.stage.model, other->leader.stage.device, wishes->rows) &&

@@ -151,6 +151,11 @@ static json_t *real_or_null(double figure)
     return figure ? json_real(figure) : json_null();
 }
 
+static json_t *share_or_null(const struct benchmark *self, double share)
+{
+    return self->limits[FLOAT_PRODUCTS] ? json_real(share) : json_null();
+}
+
 static json_t *summarise(const struct benchmark *self, struct figures figures[PHASES])
 {
     const struct account *prompt = &figures[PROMPT].account, *generation = &figures[GENERATION].account;
@@ -160,10 +165,11 @@ static json_t *summarise(const struct benchmark *self, struct figures figures[PH
         least_seconds(self, prompt, QUANTIZED_PRODUCTS) + least_seconds(self, prompt, FLOAT_PRODUCTS);
     double prompt_watts = account_watts(prompt), generation_watts = account_watts(generation);
     return json_pack(
-        "{s:I, s:f, s:f, s:f, s:f, s:f, s:f, s:f, s:o, s:o, s:o, s:o, s:o*}", "depth",
+        "{s:I, s:f, s:f, s:f, s:o, s:o, s:f, s:f, s:o, s:o, s:o, s:o, s:o*}", "depth",
         (json_int_t)self->depth, "prompt_tps", prompt_tps, "generation_tps", generation_tps, "ttft_s", wait,
-        "prompt_share", prompt_tps * arithmetic, "generation_share",
-        generation_tps * least_seconds(self, generation, READ_BYTES), "prompt_multiply_adds_per_token",
+        "prompt_share", share_or_null(self, prompt_tps * arithmetic), "generation_share",
+        share_or_null(self, generation_tps * least_seconds(self, generation, READ_BYTES)),
+        "prompt_multiply_adds_per_token",
         account_per_token(prompt, QUANTIZED_PRODUCTS) + account_per_token(prompt, FLOAT_PRODUCTS),
         "generation_bytes_per_token", account_per_token(generation, READ_BYTES), "prompt_watts",
         real_or_null(prompt_watts), "generation_watts", real_or_null(generation_watts),
@@ -237,7 +243,7 @@ static json_t *describe_energy(const struct benchmark *self)
 static bool report(const struct benchmark *self, json_t *summaries)
 {
     const double *limits = self->limits;
-    if (!self->json)
+    if (!self->json && limits[FLOAT_PRODUCTS])
         fprintf(
             stderr,
             "Limits: reading %.1f GB/s; %.0f G multiply-adds/s with quantised weights, %.0f G with floats\n",

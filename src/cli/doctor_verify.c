@@ -88,6 +88,7 @@ static bool run_split(const struct verification *self, yoke_group *group, const 
     settings.quantize = self->quantize;
     settings.random_weights = self->random_weights;
     settings.precise = true;
+    settings.device = "cpu"; /* a GPU rounds by more than the limit */
     settings.split = split;
     settings.on_download = show_download;
     yoke_model *model = api_open(&settings, yoke_group_split(group, 0, yoke_group_rank(group)));

@@ -176,6 +176,7 @@ static bool load_other(struct perplexity *self)
     settings.model = self->other_name;
     settings.quantize = settings.quantize_except = NULL;
     settings.precise = true;
+    settings.device = "cpu"; /* no other keeps activations in F32 */
     settings.memory_limit = self->model->settings.memory_limit;
     settings.kv_bits = 0;
     size_t vocabulary = yoke_vocabulary(self->model);
@@ -210,8 +211,12 @@ static bool measure(yoke_model *model, void *context)
 {
     struct perplexity *self = context;
     self->model = model;
-    bool ok = api_prepare_text(model) && read_data(self) && (!self->other_name || load_other(self)) &&
-              api_load(model, 1) && score_windows(self) && report(self);
+    bool ok = api_prepare_text(model) && read_data(self);
+    model->prompt.count = 0; /* only a window must fit, and not the whole text */
+    for (size_t i = 0; i < self->end_count; i++)
+        api_expect(model, self->ends[i] - (i ? self->ends[i - 1] : 0));
+    ok = ok && (!self->other_name || load_other(self)) && api_load(model, 1) && score_windows(self) &&
+         report(self);
     yoke_close(self->other);
     tokens_free(&self->tokens);
     free(self->ends);

@@ -10,6 +10,7 @@
 #include "cli/output.h"
 #include "cli/plan_text.h"
 #include "cli/running.h"
+#include "device/ggml/footprint.h"
 #include "engine/survey.h"
 
 enum { USUAL_CONTEXT = 8192 };
@@ -17,7 +18,7 @@ enum { USUAL_CONTEXT = 8192 };
 static const double PROBE_SECONDS = 0.5;
 
 static const char *const CAUSE_NAMES[CAUSES] = {"memory bandwidth", "arithmetic", "starting operations",
-                                                "link latency", "link speed"};
+                                                "link latency",     "link speed", "waiting for GPUs"};
 
 struct planning {
     struct question question;
@@ -78,13 +79,18 @@ static json_t *json_of_rank(const struct planning *self, const struct outlook *o
     double shares = 0;
     for (size_t member = 0; member < plan->width; member++)
         shares += plan->shares[stage * plan->width + member];
-    return json_pack(
-        "{s:o, s:I, s:I, s:I, s:f, s:I, s:I, s:I, s:I, s:I, s:I}", "host", json_of_text(machine->name),
-        "stage", (json_int_t)stage, "first_layer", (json_int_t)plan->bounds[stage], "layers",
-        (json_int_t)(plan->bounds[stage + 1] - plan->bounds[stage]), "share", plan->shares[rank] / shares,
-        "weights_bytes", (json_int_t)held.weights, "cache_bytes", (json_int_t)held.cache, "scratch_bytes",
-        (json_int_t)held.scratch, "memory_bytes", (json_int_t)occupancy_peak(&held), "reserved_bytes",
-        (json_int_t)held.unused, "limit_bytes", (json_int_t)machine->memory);
+    double error = 0;
+    gpu_expected_error(machine->kind, self->ledger.model->graph, &error);
+    return json_pack("{s:o, s:I, s:I, s:I, s:f, s:I, s:I, s:I, s:I, s:I, s:f, s:I, s:I, s:I}", "host",
+                     json_of_text(machine->name), "stage", (json_int_t)stage, "first_layer",
+                     (json_int_t)plan->bounds[stage], "layers",
+                     (json_int_t)(plan->bounds[stage + 1] - plan->bounds[stage]), "share",
+                     plan->shares[rank] / shares, "weights_bytes", (json_int_t)held.weights, "cache_bytes",
+                     (json_int_t)held.cache, "scratch_bytes", (json_int_t)held.scratch, "memory_bytes",
+                     (json_int_t)(occupancy_peak(&held) - held.added), "device_memory_bytes",
+                     (json_int_t)occupancy_peak(&held), "weight_error", error, "synchronisations",
+                     (json_int_t)estimate_synchronisations(&outlook->scheme, rank), "reserved_bytes",
+                     (json_int_t)held.unused, "limit_bytes", (json_int_t)machine->memory);
 }
 
 /* Splits that the model does not allow are left out. */

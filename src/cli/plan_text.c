@@ -1,5 +1,6 @@
 #include "cli/plan_text.h"
 
+#include <math.h>
 #include <stdio.h>
 
 #include "base/json.h"
@@ -53,8 +54,20 @@ static void print_ranks(const json_t *ranks)
             snprintf(layers, sizeof layers, "%.0f-%.0f", first, first + count - 1);
         printf(row, index, json_text(rank, "host"), layers, share, gigabytes(rank, "weights_bytes").text,
                gigabytes(rank, "cache_bytes").text, gigabytes(rank, "scratch_bytes").text,
-               gigabytes(rank, "memory_bytes").text, gigabytes(rank, "limit_bytes").text);
+               gigabytes(rank, "device_memory_bytes").text, gigabytes(rank, "limit_bytes").text);
     }
+    double added = 0, error = 0, waits = 0;
+    for (size_t i = 0; i < json_array_size(ranks); i++) {
+        const json_t *rank = json_array_get(ranks, i);
+        added += number(rank, "device_memory_bytes") - number(rank, "memory_bytes");
+        error = fmax(error, number(rank, "weight_error"));
+        waits = fmax(waits, number(rank, "synchronisations"));
+    }
+    if (waits)
+        printf("\nThat includes %s for the GPUs' wider types, which add an error of about %.2g%% to the "
+               "weights.\n"
+               "A rank waits for its GPU up to %.0f times a token.\n",
+               figure(added / 1e9, " GB").text, 100 * error, waits);
 }
 
 static const char SPLIT_ROW[] = "%-2s%-34s %12s %9s %9s %16s  %s\n";

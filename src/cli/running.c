@@ -7,9 +7,11 @@
 #include "cli/output.h"
 #include "cluster/job.h"
 
+enum { ITEM_BYTES = 64 };
+
 const struct flag *model_flags_table(struct model_flags *flags)
 {
-    *flags = (struct model_flags){.restarts = 5, .device = "auto"};
+    *flags = (struct model_flags){.restarts = 5};
     yoke_load_settings *settings = &flags->settings;
     yoke_load_defaults(settings, sizeof *settings);
     settings->on_download = show_download;
@@ -30,13 +32,15 @@ const struct flag *model_flags_table(struct model_flags *flags)
         {"--threads", "N", "For each rank (default: a machine's ranks share its cores)",
          .integer = &flags->threads, .least = 1, .most = POOL_MOST_THREADS},
         {"--memory-limit", "SIZE,...",
-         "For each rank, such as 24GB or 8GB,24GB (default: the machine's memory)",
+         "For each rank, such as 24GB or 8GB,24GB (default: the device's memory)",
          .text = &flags->memory_limits},
         {"--context", "N", "Tokens that must fit (default: as many as do)", .integer = &flags->context,
          .least = 1, .most = LARGEST_SIZE},
         {"--prefill-step-size", "N", "The most tokens that one step computes (default 256)",
          .integer = &flags->step_tokens, .least = 1, .most = MOST_STEP_ROWS},
-        {"--device", "auto|cpu|gpu", "What computes; only the CPU is supported", .text = &flags->device},
+        {"--device", "DEVICE,...",
+         "For each rank: auto, cpu, gpu, gpu:N or ggml:NAME (default: a real GPU if there is one)",
+         .text = &flags->devices},
         {"--split", "auto|pipeline|tensor",
          "How ranks share the model: by layers, or within each (default: whichever is faster)",
          .text = &settings->split},
@@ -55,28 +59,39 @@ const struct flag *model_flags_table(struct model_flags *flags)
     return memcpy(flags->table, table, sizeof table);
 }
 
-/* Returns how many there are, or 0. */
-static size_t read_limits(const char *list, int64_t limits[GROUP_MOST_RANKS])
+/* Some flags take one item for all ranks, or one for each, between commas. */
+static size_t count_items(const char *list)
 {
-    for (size_t count = 0; count < GROUP_MOST_RANKS; list++) {
-        char item[64];
-        size_t size = strcspn(list, ",");
-        snprintf(item, sizeof item, "%.*s", (int)smaller(size, sizeof item), list);
-        if (!parse_bytes(item, &limits[count++]))
-            return 0;
-        if (!*(list += size))
-            return count;
-    }
-    return failure("at most %d sizes", GROUP_MOST_RANKS);
+    size_t count = 1;
+    for (; *list; list++)
+        count += *list == ',';
+    return count;
+}
+
+static const char *item_at(const char *list, size_t index, char item[ITEM_BYTES])
+{
+    for (; index > 0; index--)
+        list += strcspn(list, ",") + 1;
+    snprintf(item, ITEM_BYTES, "%.*s", (int)smaller(strcspn(list, ","), ITEM_BYTES), list);
+    return item;
+}
+
+static bool item_for(const char *flag, const char *list, size_t rank, size_t ranks, char item[ITEM_BYTES])
+{
+    size_t count = count_items(list);
+    item_at(list, rank < count ? rank : 0, item);
+    return count == 1 || count == ranks ||
+           failure("%s has %zu values for %zu rank%s", flag, count, ranks, ranks > 1 ? "s" : "");
 }
 
 bool memory_limit_of(const struct model_flags *flags, size_t rank, size_t ranks, size_t *bytes)
 {
-    int64_t limits[GROUP_MOST_RANKS] = {0};
-    size_t count = flags->memory_limits ? read_limits(flags->memory_limits, limits) : 1;
-    *bytes = limits[count == 1 ? 0 : rank];
-    return count == 1 || count == ranks ||
-           failure("--memory-limit has %zu sizes for %zu rank%s", count, ranks, ranks > 1 ? "s" : "");
+    char item[ITEM_BYTES];
+    int64_t limit = 0;
+    bool ok = !flags->memory_limits || (item_for("--memory-limit", flags->memory_limits, rank, ranks, item) &&
+                                        parse_bytes(item, &limit));
+    *bytes = limit;
+    return ok;
 }
 
 int parse_model_flags(const struct usage *usage, struct model_flags *flags, int argc, char **argv)
@@ -86,10 +101,11 @@ int parse_model_flags(const struct usage *usage, struct model_flags *flags, int 
         return status;
     if (!flags->settings.model)
         return usage_error(usage->command, "--model is required");
-    int64_t limits[GROUP_MOST_RANKS];
-    if (flags->memory_limits && !read_limits(flags->memory_limits, limits))
-        return usage_error(usage->command, "--memory-limit takes %s, or one for each rank, not '%s'",
-                           error_message(), flags->memory_limits);
+    char item[ITEM_BYTES];
+    for (size_t i = 0; flags->memory_limits && i < count_items(flags->memory_limits); i++)
+        if (!parse_bytes(item_at(flags->memory_limits, i, item), &(int64_t){0}))
+            return usage_error(usage->command, "--memory-limit takes %s, or one for each rank, not '%s'",
+                               error_message(), flags->memory_limits);
     flags->settings.threads = flags->threads;
     flags->settings.context_tokens = flags->context;
     flags->settings.step_tokens = flags->step_tokens;
@@ -99,10 +115,10 @@ int parse_model_flags(const struct usage *usage, struct model_flags *flags, int 
         return usage_error(usage->command, "--pipeline contradicts --split tensor");
     if (flags->pipeline)
         flags->settings.split = "pipeline";
-    if (strcmp(flags->device, "gpu") != 0)
-        return KEEP_GOING;
-    error_set("--device gpu is not supported; yoke runs on the CPU");
-    return report_failure();
+    for (size_t i = 0; flags->devices && i < count_items(flags->devices); i++)
+        if (!device_check_name(item_at(flags->devices, i, item)))
+            return usage_error(usage->command, "--device: %s", error_message());
+    return KEEP_GOING;
 }
 
 bool read_prompt(const char *flag, struct buffer *text)
@@ -128,13 +144,17 @@ static void announce_fallbacks(const yoke_group *group)
                     group_host(group, peer), yoke_group_link(group, peer));
 }
 
-/* A rank that was started again has the limit of its place in the first job. */
-static bool find_memory_limit(const struct model_flags *flags, const yoke_group *group, size_t *bytes)
+/* A rank that was started again has those of its place in the first job. */
+static bool find_own_settings(const struct model_flags *flags, const yoke_group *group,
+                              yoke_load_settings *settings, char device[ITEM_BYTES])
 {
     char *text = getenv(PLACE_VARIABLE);
     size_t place = text ? strtoul(text, &text, 10) : (size_t)yoke_group_rank(group);
     size_t places = text && *text ? strtoul(text + 1, NULL, 10) : (size_t)yoke_group_size(group);
-    return memory_limit_of(flags, place % GROUP_MOST_RANKS, places, bytes);
+    settings->device = flags->imagined ? "cpu" : flags->devices ? device : NULL;
+    return flags->imagined ||
+           (memory_limit_of(flags, place, places, &settings->memory_limit) &&
+            (!flags->devices || item_for("--device", flags->devices, place, places, device)));
 }
 
 /* Figures that were taken across a fault would mislead. */
@@ -144,11 +164,11 @@ static bool connect_recovery(const struct model_flags *flags, yoke_model *model)
                             (struct recovery_settings){flags->metered ? 0 : flags->restarts, tell_news});
 }
 
-static yoke_model *open_model(const struct model_flags *flags)
+static yoke_model *open_model(const struct model_flags *flags, char device[ITEM_BYTES])
 {
     yoke_group *group = yoke_group_join(NULL);
     yoke_load_settings settings = flags->settings;
-    if (!group || flags->imagined || find_memory_limit(flags, group, &settings.memory_limit))
+    if (!group || find_own_settings(flags, group, &settings, device))
         return api_open(&settings, group);
     yoke_group_leave(group);
     return NULL;
@@ -159,7 +179,8 @@ int run_model(const struct model_flags *flags, int argc, char **argv, model_work
     int status = start_ranks(&flags->ranks, argc, argv);
     if (status != KEEP_GOING)
         return status;
-    yoke_model *model = open_model(flags);
+    char device[ITEM_BYTES];
+    yoke_model *model = open_model(flags, device);
     if (model) {
         model->settings.metered = flags->metered;
         model->settings.serving = flags->serving;
@@ -175,6 +196,11 @@ int run_model(const struct model_flags *flags, int argc, char **argv, model_work
     return status;
 }
 
+static bool is_gpu(const yoke_rank_report *report)
+{
+    return strncmp(report->device, "cpu", 3) != 0;
+}
+
 static void print_rank(int rank, const yoke_rank_report *report)
 {
     fprintf(stderr, "Rank %d on %s (%s, %zu thread%s): ", rank, report->host, report->device, report->threads,
@@ -188,6 +214,23 @@ static void print_rank(int rank, const yoke_rank_report *report)
     fprintf(stderr, ", weights %.3f GB, cache %.3f GB, peak memory %.3f GB\n",
             (double)report->weight_bytes / 1e9, (double)report->cache_bytes / 1e9,
             (double)report->peak_bytes / 1e9);
+    if (is_gpu(report))
+        fprintf(stderr, "  its types add %.3f GB and an error of %.2g%% to the weights\n",
+                (double)report->added_bytes / 1e9, 100 * report->weight_error);
+    if (report->synchronisations)
+        fprintf(stderr, "  a step waits for it %zu times\n", report->synchronisations);
+    if (report->fallbacks)
+        fprintf(stderr, "  it left to the CPU: %s\n", report->fallbacks);
+    if (report->remark)
+        fprintf(stderr, "  %s\n", report->remark);
+}
+
+void announce_gpus(yoke_model *model)
+{
+    const yoke_rank_report *report;
+    for (int rank = 0; rank < yoke_rank_count(model) && (report = yoke_report(model, rank)); rank++)
+        if (is_gpu(report) || report->remark)
+            print_rank(rank, report);
 }
 
 /* To the later ranks, with one line for neighbours that it reaches alike. */
@@ -208,12 +251,14 @@ static json_t *json_of_rank(const yoke_rank_report *report, int ranks)
     json_t *links = json_array();
     for (int peer = 0; peer < ranks; peer++)
         json_array_append_new(links, json_string(report->links[peer]));
-    return json_pack("{s:s, s:s, s:I, s:I, s:I, s:I, s:I, s:f, s:s*, s:o}", "host", report->host, "device",
-                     report->device, "threads", (json_int_t)report->threads, "first_layer",
-                     (json_int_t)report->first_layer, "layers", (json_int_t)report->layer_count,
-                     "weights_bytes", (json_int_t)report->weight_bytes, "cache_bytes",
-                     (json_int_t)report->cache_bytes, "peak_memory", (double)report->peak_bytes / 1e9,
-                     "experts", report->experts, "links", links);
+    return json_pack(
+        "{s:s, s:s, s:I, s:I, s:I, s:I, s:I, s:f, s:s*, s:o, s:I, s:f, s:I, s:s*, s:s*}", "host",
+        report->host, "device", report->device, "threads", (json_int_t)report->threads, "first_layer",
+        (json_int_t)report->first_layer, "layers", (json_int_t)report->layer_count, "weights_bytes",
+        (json_int_t)report->weight_bytes, "cache_bytes", (json_int_t)report->cache_bytes, "peak_memory",
+        (double)report->peak_bytes / 1e9, "experts", report->experts, "links", links, "added_bytes",
+        (json_int_t)report->added_bytes, "weight_error", report->weight_error, "synchronisations",
+        (json_int_t)report->synchronisations, "fallbacks", report->fallbacks, "remark", report->remark);
 }
 
 bool finish_result(yoke_model *model, json_t *result, bool as_json)

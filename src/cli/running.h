@@ -9,7 +9,7 @@ enum { LARGEST_TEXT = 256 << 20 };
 struct model_flags {
     yoke_load_settings settings;
     int64_t threads, step_tokens, stages, kv_bits, context, restarts;
-    const char *device, *memory_limits;
+    const char *devices, *memory_limits;
     bool pipeline, trust_remote_code;
     bool metered, serving; /* as in stage_settings; a command sets these four itself */
     bool imagined;         /* the memory limits are not for the ranks that run */
@@ -36,6 +36,9 @@ typedef bool model_work(yoke_model *model, void *context);
 
 /* Starts the ranks that the flags ask for, does `work` on rank 0, and returns the exit status. */
 int run_model(const struct model_flags *flags, int argc, char **argv, model_work *work, void *context);
+
+/* Describes on stderr the ranks of a loaded model that have a GPU, or passed one over. */
+void announce_gpus(yoke_model *model);
 
 /* Adds `ranks`, `peak_memory` and `random_weights` to a result, which may be NULL after a failure. Prints the
  * result as JSON, or else the ranks' figures on stderr. Takes the reference. */

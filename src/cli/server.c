@@ -104,7 +104,10 @@ static bool serve(yoke_model *model, void *context)
                                   self->kept_prompts ? self->kept_bytes : 0};
     bool ok = (!self->exposed || failure(EXPOSED, self->settings.host)) && load_language(self, model) &&
               (self->server = server_create(&self->settings, &model->language, &model->recovery)) &&
-              api_load_for(model, &demand) && server_open(self->server, &model->scheduler);
+              api_load_for(model, &demand);
+    if (ok)
+        announce_gpus(model);
+    ok = ok && server_open(self->server, &model->scheduler);
     if (ok)
         announce(self, model);
     ok = ok && run_supervised(self);

@@ -37,14 +37,35 @@ struct occupancy estimate_occupancy(const struct scheme *scheme, size_t rank, co
         head->footprint.scratch / HEAD_ROWS * smaller(load.sequences, HEAD_ROWS);
     const struct capacity one = {
         .slots = 1, .pages = {[REACH_ALL] = divide_up(load.context, PAGE_TOKENS), [REACH_WINDOW] = pages}};
+    bool is_gpu = scheme->cluster->machines[rank].kind != DEVICE_CPU;
+    size_t padding = footprint->padding + head->footprint.padding;
+    if (is_gpu) /* it takes all at once */
+        scratch = footprint->scratch + head->footprint.scratch;
     return (struct occupancy){
         .weights = layers->cost.weight_bytes + head->cost.weight_bytes,
         .cache = load.sequences * cache_bytes(footprint, &one),
-        .scratch =
-            scratch + footprint->padding + head->footprint.padding + plan_overhead(plan, ledger->model, rank),
+        .scratch = scratch + (is_gpu ? 0 : padding) + plan_overhead(plan, ledger->model, rank),
+        .added = is_gpu ? padding : 0,
         .unused = footprint->scratch + head->footprint.scratch - scratch +
                   load.sequences * (most_pages - pages) * footprint->page[REACH_WINDOW],
     };
+}
+
+static size_t synchronisations_in(const struct machine_facts *machine, const struct cost *cost)
+{
+    return machine->kind == DEVICE_CPU || !cost->items ? 0 : cost->exchanges + 1;
+}
+
+size_t estimate_synchronisations(const struct scheme *scheme, size_t rank)
+{
+    const struct plan *plan = &scheme->plan;
+    const struct machine_facts *machine = &scheme->cluster->machines[rank];
+    size_t stage = rank / plan->width;
+    struct tally layers = sheet_sum(scheme->sheets[stage], rank % plan->width, stage == 0,
+                                    plan->bounds[stage], plan->bounds[stage + 1]);
+    return synchronisations_in(machine, &layers.cost) +
+           (stage == 0 ? synchronisations_in(machine, &sheet_entry(scheme->sheets[0], rank, ENTRY_HEAD)->cost)
+                       : 0);
 }
 
 double delay_seconds(const struct delay *delay)
@@ -91,6 +112,8 @@ static struct delay computing(const struct machine_facts *machine, const struct 
                              effort.cache_products / speeds->cache_products +
                              (double)(run.count * cost->items) / speeds->items,
         [CAUSE_OPERATIONS] = (double)cost->operations * machine->operation_seconds,
+        [CAUSE_SYNCHRONISATIONS] =
+            (double)synchronisations_in(machine, cost) * machine->synchronisation_seconds,
     }};
     double further = 1 - pow(1 - cost->expert_chance, (double)run.count) - cost->expert_chance;
     delay.of[CAUSE_BANDWIDTH] -=

@@ -19,19 +19,32 @@ struct load {
 struct occupancy {
     size_t weights, cache;
     size_t scratch; /* with the program itself */
+    size_t added;   /* by which a GPU's types are wider than the weights' own */
     size_t unused;  /* what it must have room for, but plain decoding does not touch */
 };
 
 static inline size_t occupancy_peak(const struct occupancy *held)
 {
-    return held->weights + held->cache + held->scratch;
+    return held->weights + held->added + held->cache + held->scratch;
 }
 
 /* If the rank had these `layers`, which for the first stage start with the embedding. */
 struct occupancy estimate_occupancy(const struct scheme *scheme, size_t rank, const struct tally *layers,
                                     struct load load);
 
-enum cause { CAUSE_BANDWIDTH, CAUSE_ARITHMETIC, CAUSE_OPERATIONS, CAUSE_LATENCY, CAUSE_LINK_SPEED, CAUSES };
+/* How often the rank waits for its GPU in a step: before each exchange, after its layers, and after the head.
+ */
+size_t estimate_synchronisations(const struct scheme *scheme, size_t rank);
+
+enum cause {
+    CAUSE_BANDWIDTH,
+    CAUSE_ARITHMETIC,
+    CAUSE_OPERATIONS,
+    CAUSE_LATENCY,
+    CAUSE_LINK_SPEED,
+    CAUSE_SYNCHRONISATIONS,
+    CAUSES
+};
 
 /* Seconds, by what they are spent on. */
 struct delay {

@@ -30,11 +30,12 @@ static bool sort_layers(struct ledger *ledger)
 bool ledger_open(struct ledger *ledger, const struct model *model, const struct device *device, size_t rows)
 {
     size_t layers = model->decoder.layers;
-    *ledger = (struct ledger){model, device, .rows = rows};
+    *ledger = (struct ledger){model, device_facts(device)->traits, .rows = rows};
     const struct sheet *alone;
     if (!(ledger->entry_of = arena_allocate(&ledger->arena, layers, sizeof(size_t))) ||
         !(ledger->examples = arena_allocate(&ledger->arena, ENTRY_FIRST_KIND + layers, sizeof(size_t))) ||
-        !sort_layers(ledger) || !(alone = ledger_sheet(ledger, 1, NULL, false)))
+        !sort_layers(ledger) ||
+        !(alone = ledger_sheet(ledger, &(struct machine_facts){.kind = DEVICE_CPU}, 1, NULL, false)))
         return false;
     ledger->whole = sheet_sum(alone, 0, true, 0, layers);
     tally_add(&ledger->whole, sheet_entry(alone, 0, ENTRY_HEAD));
@@ -46,9 +47,22 @@ void ledger_close(struct ledger *ledger)
     arena_free(&ledger->arena);
 }
 
-/* The first stage's portion with no layers is the embedding and the head. */
-static bool tally_member(const struct ledger *ledger, const struct share *share, struct tally *tallies)
+/* A GPU reads its weights in the types that it holds them in. A tied head's holder is the embedding. */
+static void widen(struct tally *tally, const struct tally *holder)
 {
+    struct cost *cost = &tally->cost;
+    double growth = 1 + (double)holder->footprint.padding / (double)larger(holder->cost.weight_bytes, 1);
+    size_t *figures[] = {&cost->read_bytes, &cost->common_bytes, &cost->expert_bytes};
+    for (size_t i = 0; i < COUNT_OF(figures); i++)
+        *figures[i] = (size_t)((double)*figures[i] * growth);
+}
+
+/* The first stage's portion with no layers is the embedding and the head. */
+static bool tally_member(const struct ledger *ledger, const struct share *share, enum device_kind kind,
+                         struct tally *tallies)
+{
+    struct device_traits traits = ledger->traits;
+    traits.kind = kind;
     bool ok = true;
     for (size_t entry = ENTRY_HEAD; ok && entry < ledger->entries; entry++) {
         bool ends = entry == ENTRY_HEAD;
@@ -57,7 +71,7 @@ static bool tally_member(const struct ledger *ledger, const struct share *share,
         struct portion portion;
         struct footprint head;
         ok = portion_make(&portion, ledger->model, share, ends, first, first + !ends) &&
-             portion_footprint(&portion, ledger->device, ledger->rows, &layers->footprint, &head);
+             portion_footprint(&portion, &traits, ledger->rows, &layers->footprint, &head);
         layers->cost = parts_cost(&portion.parts[PART_LAYERS], 1);
         if (ok && ends) {
             tallies[entry] = (struct tally){parts_cost(&portion.parts[PART_HEAD], 1), head};
@@ -66,24 +80,31 @@ static bool tally_member(const struct ledger *ledger, const struct share *share,
         }
         portion_free(&portion);
     }
+    if (ok && kind != DEVICE_CPU) {
+        for (size_t entry = ENTRY_FIRST_KIND; entry < ledger->entries; entry++)
+            widen(&tallies[entry], &tallies[entry]);
+        widen(&tallies[ENTRY_HEAD],
+              &tallies[tallies[ENTRY_HEAD].footprint.padding ? ENTRY_HEAD : ENTRY_EMBEDDING]);
+    }
     return ok;
 }
 
-static bool is_sheet_for(const struct sheet *sheet, size_t width, const double *shares, bool whole_experts)
+static bool is_sheet_for(const struct sheet *sheet, const struct machine_facts *machines, size_t width,
+                         const double *shares, bool whole_experts)
 {
     bool same = sheet->width == width && sheet->whole_experts == whole_experts;
     for (size_t member = 0; same && member < width; member++)
-        same = sheet->shares[member] == shares[member];
+        same = sheet->shares[member] == shares[member] && sheet->kinds[member] == machines[member].kind;
     return same;
 }
 
-const struct sheet *ledger_sheet(struct ledger *ledger, size_t width, const double *shares,
-                                 bool whole_experts)
+const struct sheet *ledger_sheet(struct ledger *ledger, const struct machine_facts *machines, size_t width,
+                                 const double *shares, bool whole_experts)
 {
     static const double ALONE[] = {1};
     shares = width == 1 ? ALONE : shares;
     struct sheet *sheet = ledger->sheets;
-    while (sheet && !is_sheet_for(sheet, width, shares, whole_experts))
+    while (sheet && !is_sheet_for(sheet, machines, width, shares, whole_experts))
         sheet = sheet->next;
     if (sheet || !(sheet = arena_allocate(&ledger->arena, 1,
                                           sizeof *sheet + width * ledger->entries * sizeof *sheet->tallies)))
@@ -92,6 +113,7 @@ const struct sheet *ledger_sheet(struct ledger *ledger, size_t width, const doub
     memcpy(sheet->shares, shares, width * sizeof *shares);
     for (size_t member = 0; member < width; member++)
         if (!tally_member(ledger, &(struct share){member, width, shares, whole_experts},
+                          sheet->kinds[member] = machines[member].kind,
                           sheet->tallies + member * ledger->entries)) {
             error_add_context("rank %zu", member);
             return NULL;

@@ -2,6 +2,7 @@
  * and walked once for each kind, and not for each layer of each plan that is tried. */
 #pragma once
 
+#include "cluster/machines.h"
 #include "cluster/plan.h"
 #include "graph/cost.h"
 
@@ -10,11 +11,12 @@ struct tally {
     struct footprint footprint;
 };
 
-/* For the ranks of a stage with some shares. */
+/* For the ranks of a stage with some shares and devices. */
 struct sheet {
     const struct ledger *ledger;
     size_t width;
     double shares[GROUP_MOST_RANKS];
+    enum device_kind kinds[GROUP_MOST_RANKS];
     bool whole_experts;
     struct sheet *next;
     struct tally tallies[]; /* [width][entries] */
@@ -24,12 +26,12 @@ enum { ENTRY_EMBEDDING, ENTRY_HEAD, ENTRY_FIRST_KIND };
 
 struct ledger {
     const struct model *model;
-    const struct device *device; /* says how large caches and scratch are */
+    struct device_traits traits; /* of every rank, but for the kind */
     size_t rows;                 /* in a step, at most */
     size_t entries;
     size_t *entry_of;   /* [layers] */
     size_t *examples;   /* [entries]: a layer of each kind */
-    struct tally whole; /* all on one rank */
+    struct tally whole; /* all on one CPU */
     struct sheet *sheets;
     struct arena arena;
 };
@@ -38,9 +40,9 @@ struct ledger {
 bool ledger_open(struct ledger *ledger, const struct model *model, const struct device *device, size_t rows);
 void ledger_close(struct ledger *ledger);
 
-/* The ledger owns it. */
-const struct sheet *ledger_sheet(struct ledger *ledger, size_t width, const double *shares,
-                                 bool whole_experts);
+/* For so many machines. The ledger owns it. */
+const struct sheet *ledger_sheet(struct ledger *ledger, const struct machine_facts *machines, size_t width,
+                                 const double *shares, bool whole_experts);
 
 static inline const struct tally *sheet_entry(const struct sheet *sheet, size_t member, size_t entry)
 {

@@ -26,6 +26,7 @@ static const struct field MACHINE_FIELDS[] = {
     {"attention_tflops", offsetof(struct machine_facts, speeds.cache_products), 0.5e12, true},
     {"items_per_ns", offsetof(struct machine_facts, speeds.items), 1e9, true},
     {"operation_us", offsetof(struct machine_facts, operation_seconds), 1e-6, true},
+    {"synchronisation_us", offsetof(struct machine_facts, synchronisation_seconds), 1e-6, true},
     {"watts", offsetof(struct machine_facts, watts), 1, true},
     {0},
 };
@@ -36,6 +37,8 @@ static const struct field LINK_FIELDS[] = {
     {"ports", offsetof(struct link_facts, ports), 1, true},
     {0},
 };
+
+static const char *const KIND_NAMES[DEVICE_KINDS] = {"cpu", "gpu", "gpu-without-nvfp4"};
 
 static const double LEAST_FIGURE = 1e-9, MOST_FIGURE = 1e9;
 
@@ -85,7 +88,9 @@ static bool fields_from_json(void *facts, const struct field *fields, const char
 
 json_t *machine_to_json(const struct machine_facts *machine)
 {
-    return fields_to_json(machine, MACHINE_FIELDS, json_pack("{s:o}", "name", json_of_text(machine->name)));
+    return fields_to_json(
+        machine, MACHINE_FIELDS,
+        json_pack("{s:o, s:s}", "name", json_of_text(machine->name), "device", KIND_NAMES[machine->kind]));
 }
 
 json_t *link_to_json(const struct link_facts *link)
@@ -110,13 +115,24 @@ static const char *preset_in(const json_t *json)
     return json_is_string(json) ? json_string_value(json) : json_text(json, "preset");
 }
 
+static bool read_kind(enum device_kind *kind, const json_t *json)
+{
+    for (enum device_kind each = 0; each < DEVICE_KINDS; each++)
+        if (json_is_string(json) && strcmp(json_string_value(json), KIND_NAMES[each]) == 0) {
+            *kind = each;
+            return true;
+        }
+    return !json || failure("device must be cpu, gpu or gpu-without-nvfp4");
+}
+
 static bool read_machine(struct machine_facts *machine, const char **link, const json_t *json)
 {
-    static const char *const others[] = {"preset", "name", "count", NULL};
+    static const char *const others[] = {"preset", "name", "count", "device", NULL};
     *machine = (struct machine_facts){.name = "unnamed"};
     *link = NULL;
     if ((preset_in(json) && !preset_machine(preset_in(json), machine, link)) ||
-        !fields_from_json(machine, MACHINE_FIELDS, others, json))
+        !fields_from_json(machine, MACHINE_FIELDS, others, json) ||
+        !read_kind(&machine->kind, json_member(json, "device")))
         return false;
     if (json_text(json, "name"))
         snprintf(machine->name, sizeof machine->name, "%s", json_text(json, "name"));

@@ -4,6 +4,7 @@
 #include <jansson.h>
 
 #include "comm/group.h"
+#include "device/device.h"
 
 /* What a device does in a second. A step's time is the sum of what it needs of each. */
 struct speeds {
@@ -23,10 +24,12 @@ static inline struct speeds speeds_from(double bandwidth, double products)
 /* What one rank has. */
 struct machine_facts {
     char name[64];
+    enum device_kind kind;
     double memory; /* bytes that it may fill */
     struct speeds speeds;
-    double operation_seconds; /* what starting any operation costs */
-    double watts;             /* at work; 0 if that is not known */
+    double operation_seconds;       /* what starting any operation costs */
+    double synchronisation_seconds; /* what it costs to hand a GPU work and get the result */
+    double watts;                   /* at work; 0 if that is not known */
 };
 
 struct link_facts {

@@ -65,7 +65,7 @@ size_t half_capacity(const struct part *part, size_t rows)
     return rows >= 2 * HALF_UNIT && parts_cost(part, 1).exchanges ? rows / 2 + HALF_UNIT / 2 : 0;
 }
 
-bool portion_footprint(const struct portion *portion, const struct device *device, size_t rows,
+bool portion_footprint(const struct portion *portion, const struct device_traits *device, size_t rows,
                        struct footprint *layers, struct footprint *head)
 {
     const struct part *parts = portion->parts;
@@ -75,6 +75,9 @@ bool portion_footprint(const struct portion *portion, const struct device *devic
               (!half_rows || device_footprint(device, &parts[PART_LAYERS], half_rows, &half)) &&
               (!parts[PART_HEAD].output || device_footprint(device, &parts[PART_HEAD], HEAD_ROWS, head));
     layers->scratch += half.scratch;
+    if (parts_cost(parts, COUNT_OF(portion->parts)).weight_bytes <
+        parts_cost(&parts[PART_LAYERS], 1).weight_bytes + parts_cost(&parts[PART_HEAD], 1).weight_bytes)
+        head->padding = 0; /* it is tied to the embedding */
     return ok;
 }
 

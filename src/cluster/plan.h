@@ -62,7 +62,7 @@ bool portion_make(struct portion *portion, const struct model *model, const stru
 void portion_free(struct portion *portion);
 
 /* For steps of so many rows, with the scratch of both halves. */
-bool portion_footprint(const struct portion *portion, const struct device *device, size_t rows,
+bool portion_footprint(const struct portion *portion, const struct device_traits *device, size_t rows,
                        struct footprint *layers, struct footprint *head);
 
 /* The most rows in the second half of a part's step, or 0 if there never is one. */

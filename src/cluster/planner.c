@@ -49,12 +49,14 @@ static double typical_seconds(const struct scheme *scheme)
 static bool find_speeds(struct ledger *ledger, const struct cluster *cluster, double *speeds)
 {
     struct cluster *one = allocate(1, sizeof *one);
-    struct scheme alone = {
-        one, {1, 1, .bounds = {0, ledger->model->decoder.layers}}, {ledger_sheet(ledger, 1, NULL, false)}};
+    struct scheme alone = {one, .plan = {1, 1, .bounds = {0, ledger->model->decoder.layers}}};
     double measured[GROUP_MOST_RANKS] = {0};
-    bool ok = one && alone.sheets[0];
+    bool ok = one;
     for (size_t rank = 0; ok && rank < cluster->count; rank++) {
         one->machines[0] = cluster->machines[rank];
+        ok = (alone.sheets[0] = ledger_sheet(ledger, one->machines, 1, NULL, false));
+        if (!ok)
+            break;
         measured[rank] = 1 / typical_seconds(&alone);
         size_t like = 0;
         while (fabs(log(measured[rank] / measured[like])) > log(SAME_SPEED))
@@ -98,7 +100,8 @@ static bool find_sheets(struct ledger *ledger, struct scheme *scheme)
     const struct plan *plan = &scheme->plan;
     for (size_t stage = 0; stage < plan->stages; stage++)
         if (!(scheme->sheets[stage] =
-                  ledger_sheet(ledger, plan->width, plan->shares + stage * plan->width, plan->whole_experts)))
+                  ledger_sheet(ledger, scheme->cluster->machines + stage * plan->width, plan->width,
+                               plan->shares + stage * plan->width, plan->whole_experts)))
             return false;
     return true;
 }
@@ -179,8 +182,17 @@ static bool try_shares(struct ledger *ledger, const struct wishes *wishes, const
     return true;
 }
 
+static bool has_gpu(const struct cluster *cluster)
+{
+    size_t rank = 0;
+    while (rank < cluster->count && cluster->machines[rank].kind == DEVICE_CPU)
+        rank++;
+    return rank < cluster->count;
+}
+
 /* Slices load every rank alike whichever experts a token picks. Whole experts need smaller sums where each
- * one's output is normalised, and divide better where they are narrow. */
+ * one's output is normalised, and divide better where they are narrow. A GPU with whole experts computes
+ * every pick, also those of other ranks, so it has them only where slices do not fit. */
 bool planner_try(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes,
                  size_t stages, struct outlook *outlook)
 {
@@ -193,7 +205,8 @@ bool planner_try(struct ledger *ledger, const struct cluster *cluster, const str
     whole.scheme.plan.whole_experts = true;
     if (!find_speeds(ledger, cluster, speeds) || !try_shares(ledger, wishes, speeds, outlook))
         return false;
-    if (width == 1 || !ledger->whole.cost.chooses || !is_word(wishes->experts, "auto"))
+    if (width == 1 || !ledger->whole.cost.chooses || !is_word(wishes->experts, "auto") ||
+        (has_gpu(cluster) && outlook->fits))
         return true;
     if (!try_shares(ledger, wishes, speeds, &whole))
         return false;
@@ -244,6 +257,6 @@ bool outlook_check(const struct outlook *outlook, const struct wishes *wishes)
                   outlook->longest);
     return failure(
         "%s: rank %zu on %s needs %.3g GB for weights and %.3g GB beside them, but may use %.3g GB",
-        error_message(), worst, cluster->machines[worst].name, (double)held.weights / 1e9,
+        error_message(), worst, cluster->machines[worst].name, (double)(held.weights + held.added) / 1e9,
         (double)(held.cache + held.scratch + held.unused) / 1e9, cluster->machines[worst].memory / 1e9);
 }

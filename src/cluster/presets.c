@@ -14,12 +14,13 @@ enum { MOST_GIB = 1 << 20 };
 
 static const struct {
     const char *name, *link;
-    double gib, gpu_share, bandwidth, products, watts;
+    double gib, gpu_share, bandwidth, products, watts, synchronisation_seconds;
+    enum device_kind kind;
 } machines[] = {
-    {"m3-ultra", "tb5", 512, 0.75, 819e9, 10e12, 200},
-    {"m5-ultra", "tb5", 512, 0.75, 1200e9, 46e12, 300},
-    {"dgx-spark", "10gbe", 128, 0.9, 273e9, 23e12, 140},
-    {"strix-halo", "10gbe", 128, 0.75, 256e9, 8e12, 120},
+    {"m3-ultra", "tb5", 512, 0.75, 819e9, 10e12, 200, 150e-6, DEVICE_GPU_WITHOUT_NVFP4},
+    {"m5-ultra", "tb5", 512, 0.75, 1200e9, 46e12, 300, 150e-6, DEVICE_GPU_WITHOUT_NVFP4},
+    {"dgx-spark", "10gbe", 128, 0.9, 273e9, 23e12, 140, 30e-6, DEVICE_GPU},
+    {"strix-halo", "10gbe", 128, 0.75, 256e9, 8e12, 120, 100e-6, DEVICE_GPU},
 };
 
 static const struct {
@@ -51,9 +52,11 @@ bool preset_machine(const char *name, struct machine_facts *machine, const char 
         if (strncasecmp(name, machines[i].name, length) != 0 || !read_size(name + length, &gib))
             continue;
         *machine = (struct machine_facts){
+            .kind = machines[i].kind,
             .memory = gib * 0x1p30 * machines[i].gpu_share,
             .speeds = speeds_from(bandwidth, products),
             .operation_seconds = OPERATION_SECONDS,
+            .synchronisation_seconds = machines[i].synchronisation_seconds,
             .watts = machines[i].watts,
         };
         snprintf(machine->name, sizeof machine->name, "%s-%.0f", machines[i].name, gib);

@@ -22,11 +22,11 @@ enum {
 
 enum work { WORK_MATRICES, WORK_ATTENTION, WORK_ITEMS, WORKS };
 
-/* What one run of a part did, and the mean seconds for each kind of work. */
+/* What one run of a part did, and its mean seconds: for each kind of work, and in all. */
 struct timing {
     struct cost cost;
     struct effort effort;
-    double seconds[WORKS];
+    double seconds[WORKS], whole;
 };
 
 static bool is_quantized(const struct format *format)
@@ -108,18 +108,18 @@ static yoke_array *attend(yoke_array *x)
 static void observe(void *context, const yoke_array *array, double start, double end)
 {
     struct timing *timing = context;
-    timing->seconds[is_rowwise(array)               ? WORK_ITEMS
-                    : array->operation == OP_MATMUL ? WORK_MATRICES
-                                                    : WORK_ATTENTION] += end - start;
+    if (array)
+        timing->seconds[is_rowwise(array)               ? WORK_ITEMS
+                        : array->operation == OP_MATMUL ? WORK_MATRICES
+                                                        : WORK_ATTENTION] += end - start;
 }
 
-static void run_once(struct program *program, const struct step *step, size_t width)
+static bool run_once(struct program *program, const struct step *step, size_t width)
 {
     float *input = program_input(program);
     for (size_t i = 0; i < step->rows * width; i++)
         input[i] = (float)(i % 61) - 30;
-    program_start(program, step);
-    program_advance(program);
+    return program_start(program, step) && program_advance(program, &(struct exchange){0});
 }
 
 /* The first run touches memory for the first time, and does not count. */
@@ -137,19 +137,33 @@ static bool time_part(struct device *device, const yoke_array *input, const yoke
         program = program_create(device, &part, &(struct capacity){rows, 1, {[REACH_ALL] = PAGES}}, NULL);
     *timing = (struct timing){.cost = parts_cost(&part, 1)};
     effort_add(&timing->effort, &timing->cost, &step, (size_t[REACHES]){0}, 0);
-    if (program) {
-        run_once(program, &step, shape_items(&input->shape));
+    bool ok = program && run_once(program, &step, shape_items(&input->shape));
+    if (ok) {
         program_observe(program, observe, timing);
         size_t runs = 0;
-        for (double end = clock_now() + seconds; runs == 0 || clock_now() < end; runs++)
-            run_once(program, &step, shape_items(&input->shape));
+        double start = clock_now();
+        for (; ok && (runs == 0 || clock_now() < start + seconds); runs++)
+            ok = run_once(program, &step, shape_items(&input->shape));
+        timing->whole = (clock_now() - start) / (double)runs;
         for (size_t work = 0; work < WORKS; work++)
             timing->seconds[work] /= (double)runs;
     }
-    bool ok = program;
     program_free(program);
     part_free(&part);
     return ok;
+}
+
+/* A GPU does not tell its operations apart. So a part counts as its matrices, or as its attention if it has
+ * none, less what a part with next to no work takes. */
+static bool time_work(struct device *device, const yoke_array *input, const yoke_array *output, size_t rows,
+                      double seconds, double idle, struct timing *timing)
+{
+    if (!time_part(device, input, output, rows, seconds, timing))
+        return false;
+    if (device_facts(device)->traits.kind != DEVICE_CPU)
+        timing->seconds[timing->cost.weight_bytes ? WORK_MATRICES : WORK_ATTENTION] =
+            fmax(timing->whole - idle, timing->whole / 4);
+    return true;
 }
 
 static size_t layer_bytes(const struct format *format, size_t width)
@@ -164,7 +178,8 @@ static double products_of(const struct timing *timing)
 }
 
 /* A matrix takes a time for its bytes and one for its products. One token and many give two equations. */
-static void solve(const struct timing *one, const struct timing *many, struct speeds *speeds)
+static void solve(const struct timing *one, const struct timing *many, const struct timing *attending,
+                  struct speeds *speeds)
 {
     double alone = one->seconds[WORK_MATRICES] / products_of(one),
            together = many->seconds[WORK_MATRICES] / products_of(many);
@@ -172,13 +187,16 @@ static void solve(const struct timing *one, const struct timing *many, struct sp
     product = product < together / 2 ? together / 2 : product > alone * 0.9 ? alone * 0.9 : product;
     speeds->quantized_products = speeds->float_products = 1 / product;
     speeds->bandwidth = one->effort.read_bytes / ((alone - product) * products_of(one));
-    speeds->cache_products = many->effort.cache_products / many->seconds[WORK_ATTENTION];
-    speeds->items = (double)(PROMPT_ROWS * many->cost.items) / many->seconds[WORK_ITEMS];
+    speeds->cache_products = attending->effort.cache_products / attending->seconds[WORK_ATTENTION];
+    speeds->items = many->seconds[WORK_ITEMS]
+                        ? (double)(PROMPT_ROWS * many->cost.items) / many->seconds[WORK_ITEMS]
+                        : speeds_from(speeds->bandwidth, 0).items;
 }
 
 static bool time_layers(struct device *device, struct graph *graph, const struct probe *probe,
-                        const struct format formats[2], struct speeds *speeds)
+                        const struct format formats[2], struct machine_facts *machine)
 {
+    struct speeds *speeds = &machine->speeds;
     size_t width = smaller(round_up(larger(probe->width, 1), WIDTH_UNIT), MOST_WIDTH);
     size_t kinds = *probe->formats[1] ? 2 : 1;
     while (width > WIDTH_UNIT &&
@@ -191,12 +209,19 @@ static bool time_layers(struct device *device, struct graph *graph, const struct
     size_t left = probe->bytes - smaller(other ? layer_bytes(&formats[1], width) : 0, probe->bytes);
     for (size_t i = smaller(left / layer_bytes(&formats[0], width), MOST_LAYERS); i > 1; i--)
         last = mlp(last, &formats[0]);
-    struct timing one, many;
-    if (!graph_check(graph) || !time_part(device, input, last, 1, probe->seconds, &one) ||
-        !time_part(device, input, attended, PROMPT_ROWS, probe->seconds, &many))
+    yoke_array *trifle = yoke_scale(input, 2);
+    bool is_gpu = device_facts(device)->traits.kind != DEVICE_CPU;
+    struct timing one, many, apart = {0};
+    if (!graph_check(graph) || (is_gpu && !time_part(device, input, trifle, 1, probe->seconds / 4, &apart)))
         return false;
-    solve(&one, &many, speeds);
-    if (other && !time_part(device, input, other, PROMPT_ROWS, probe->seconds, &many))
+    double idle = machine->synchronisation_seconds = apart.whole;
+    machine->operation_seconds = 0; /* the matrices bear that */
+    if (!time_work(device, input, last, 1, probe->seconds, idle, &one) ||
+        !time_work(device, input, is_gpu ? first : attended, PROMPT_ROWS, probe->seconds, idle, &many) ||
+        (is_gpu && !time_work(device, first, attended, PROMPT_ROWS, probe->seconds, idle, &apart)))
+        return false;
+    solve(&one, &many, is_gpu ? &apart : &many, speeds);
+    if (other && !time_work(device, input, other, PROMPT_ROWS, probe->seconds, idle, &many))
         return false;
     if (other)
         *(is_quantized(&formats[1]) ? &speeds->quantized_products : &speeds->float_products) =
@@ -204,14 +229,15 @@ static bool time_layers(struct device *device, struct graph *graph, const struct
     return true;
 }
 
-bool probe_run(const struct probe *probe, const struct device_settings *settings, struct speeds *speeds)
+bool probe_run(const struct probe *probe, const struct device_settings *settings,
+               struct machine_facts *machine)
 {
     struct format formats[2];
     struct graph *graph = graph_create();
     struct device *device = graph ? device_create(settings) : NULL;
     bool ok = device && format_named(probe->formats[0], &formats[0]) &&
               (!*probe->formats[1] || format_named(probe->formats[1], &formats[1])) &&
-              time_layers(device, graph, probe, formats, speeds);
+              time_layers(device, graph, probe, formats, machine);
     device_free(device);
     graph_free(graph);
     return ok;

@@ -11,13 +11,38 @@ struct device_settings {
     size_t kv_bits; /* 16, 8 or 4; 0 for 16 */
     const struct seating *seating; /* as in pool_create_seated */
     struct vigil *vigil;           /* hears of loading and computing, and may call the first off; or NULL */
+    const char *name;              /* "auto", "gpu", "gpu:N", "ggml:NAME", or "cpu" and NULL */
+    size_t local_rank, local_size; /* a machine's ranks take its GPUs in turn */
 };
+
+bool device_check_name(const char *name);
 
 struct device *device_create(const struct device_settings *settings);
 void device_free(struct device *device); /* takes NULL too */
 
-/* Such as "cpu, avx2". */
-const char *device_name(const struct device *device);
+/* Devices of one kind need the same memory. Any of ggml's counts as a GPU. */
+enum device_kind { DEVICE_CPU, DEVICE_GPU, DEVICE_GPU_WITHOUT_NVFP4, DEVICE_KINDS };
+
+/* All that a footprint depends on, so that one can be had for a device that is elsewhere. */
+struct device_traits {
+    enum device_kind kind;
+    size_t threads, cache_bits;
+    bool precise;
+};
+
+struct device_facts {
+    struct device_traits traits;
+    char name[128]; /* such as "cpu, avx2" */
+    size_t memory;  /* that this rank may fill; 0 if it is the machine's */
+    /* So far */
+    size_t added_bytes;  /* by which the weights grew in a GPU's types */
+    double weight_error; /* that those added: its root mean square over the weights', in some of their rows */
+    size_t synchronisations; /* how often the host waited for a GPU */
+    char fallbacks[256];     /* the operations that a GPU left to the CPU, between commas */
+    char remark[256];        /* why "auto" passed over a GPU */
+};
+
+const struct device_facts *device_facts(const struct device *device);
 
 /* Reads those of the part's matrices that the device does not hold yet. */
 bool device_load(struct device *device, const struct part *part);
@@ -28,7 +53,7 @@ struct limits {
     double quantized_products, float_products; /* multiply-adds with weights of 8 bits or less, and others */
 };
 
-/* Takes a fraction of a second and no memory: it reads the weights that are loaded. */
+/* Takes a fraction of a second and no memory: it reads the weights that are loaded. A GPU gives zeros. */
 struct limits device_measure(const struct device *device);
 
 /* The bytes that a part needs beside its weights. */
@@ -45,7 +70,7 @@ static inline size_t cache_bytes(const struct footprint *footprint, const struct
            footprint->page[REACH_WINDOW] * capacity->pages[REACH_WINDOW] + footprint->slot * capacity->slots;
 }
 
-bool device_footprint(const struct device *device, const struct part *part, size_t rows,
+bool device_footprint(const struct device_traits *traits, const struct part *part, size_t rows,
                       struct footprint *footprint);
 
 /* Readies a loaded part. Cache pages take memory only once they are used. A program with a `twin`, of the
@@ -59,14 +84,14 @@ float *program_input(struct program *program);
 float *program_output(const struct program *program);
 
 /* The step must be within the capacity. A part with no cache needs only its count of rows. */
-void program_start(struct program *program, const struct step *step);
+bool program_start(struct program *program, const struct step *step);
 
 /* Hears of each operation that a program has computed, with times on clock_now. Operations that run as one
- * are reported as the first of them. */
+ * are reported as the first of them. A GPU reports all between two exchanges as one, without an array. */
 typedef void program_observer(void *context, const yoke_array *array, double start, double end);
 void program_observe(struct program *program, program_observer *observer, void *context); /* or NULL */
 
-/* An operation's cache is read and written as records, which are the same on every device and in every
+/* An operation's cache is read and written as records, which have one form on every device and in every
  * release:
  *
  *     OP_ATTENTION   [the run's tokens][shared heads], each a key and then its value, if it has its own
@@ -77,9 +102,9 @@ void program_observe(struct program *program, program_observer *observer, void *
 size_t device_record_bytes(const struct device *device, const yoke_array *array);
 
 /* `array` is one of the part's. Attention needs the run's pages, and the others only its slot. */
-void program_read_cache(struct program *program, const yoke_array *array, const struct run *run,
+bool program_read_cache(struct program *program, const yoke_array *array, const struct run *run,
                         void *records);
-void program_write_cache(struct program *program, const yoke_array *array, const struct run *run,
+bool program_write_cache(struct program *program, const yoke_array *array, const struct run *run,
                          const void *records);
 
 /* What must happen between the ranks, in place, before a program goes on. */
@@ -90,4 +115,4 @@ struct exchange {
 };
 
 /* Runs up to the next exchange. At the end, that has no items. */
-struct exchange program_advance(struct program *program);
+bool program_advance(struct program *program, struct exchange *exchange);

@@ -84,11 +84,9 @@ static bool serve(const struct stage *stage, const struct cache_request *request
     void *records = write_records(answer, request->records ? 0 : request->size);
     if (!records)
         return false;
-    if (request->records)
-        program_write_cache(runner_program(stage->layers), array, &request->run, request->records);
-    else
-        program_read_cache(runner_program(stage->layers), array, &request->run, records);
-    return true;
+    struct program *program = runner_program(stage->layers);
+    return request->records ? program_write_cache(program, array, &request->run, request->records)
+                            : program_read_cache(program, array, &request->run, records);
 }
 
 bool caches_answer(const struct stage *stage, const struct buffer *message, struct buffer *answer)

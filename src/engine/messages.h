@@ -24,7 +24,7 @@
 #include "engine/budget.h"
 
 /* Raise it when a message changes, since builds between two releases have the same version. */
-enum { PROTOCOL_VERSION = 2 };
+enum { PROTOCOL_VERSION = 3 };
 
 enum message_kind {
     /* With a JSON object */

@@ -22,8 +22,8 @@ struct profile {
     struct tally tallies[]; /* for each activity, and then each array of the graph */
 };
 
-static const char *const ACTIVITY_NAMES[ACTIVITIES] = {"layers", "head", "sampling", "exchange",
-                                                       "exchange in the background"};
+static const char *const ACTIVITY_NAMES[ACTIVITIES] = {
+    "layers", "head", "sampling", "exchange", "exchange in the background", "on the GPU"};
 
 static const char *const OPERATION_NAMES[] = {
     [OP_ZEROS] = "zeros",
@@ -93,7 +93,7 @@ static void record(struct profile *profile, struct event event)
 
 void profile_operation(void *profile, const yoke_array *array, double start, double end)
 {
-    record(profile, (struct event){start, end, ACTIVITIES + array->index, 0});
+    record(profile, (struct event){start, end, array ? ACTIVITIES + array->index : ACTIVITY_GPU, 0});
 }
 
 void profile_add(struct profile *profile, enum activity activity, double start, double end, size_t rows)

@@ -12,6 +12,7 @@ enum activity {
     ACTIVITY_SAMPLING,
     ACTIVITY_EXCHANGE, /* as long as it holds a step up, which includes waiting for slower ranks */
     ACTIVITY_CARRYING, /* an exchange on a second thread, beside the step */
+    ACTIVITY_GPU,      /* the layers' operations there */
     ACTIVITIES,
 };
 

@@ -27,6 +27,8 @@ struct carrier {
 
 struct runner {
     const struct part *part;
+    const struct device_facts *facts;
+    size_t synchronisations;
     struct program *halves[2]; /* the first also runs whole steps */
     struct carrier carrier;
     struct inspection inspection;
@@ -109,13 +111,14 @@ struct runner *runner_create(struct device *device, const struct part *part, con
     struct capacity half = *capacity;
     half.rows = half_capacity(part, capacity->rows);
     runner->part = part;
+    runner->facts = device_facts(device);
     runner->inspection.vigil = vigil;
     carrier->inspection = &runner->inspection;
     runner->cost = parts_cost(part, 1);
     pthread_mutex_init(&carrier->lock, NULL);
     pthread_cond_init(&carrier->changed, NULL);
-    if (device_footprint(device, part, capacity->rows, &runner->footprint) && device_load(device, part) &&
-        (runner->halves[0] = program_create(device, part, capacity, NULL)) &&
+    if (device_footprint(&runner->facts->traits, part, capacity->rows, &runner->footprint) &&
+        device_load(device, part) && (runner->halves[0] = program_create(device, part, capacity, NULL)) &&
         (half.rows == 0 ||
          ((runner->halves[1] = program_create(device, part, &half, runner->halves[0])) &&
           (carrier->started = system_start_thread(&carrier->thread, carry_when_asked, carrier)))))
@@ -160,6 +163,11 @@ struct effort runner_effort(const struct runner *runner)
     return runner->effort;
 }
 
+size_t runner_synchronisations(const struct runner *runner)
+{
+    return runner ? runner->synchronisations : 0;
+}
+
 /* The rows of a step from `first` up to `end`, with their runs in `runs`. */
 static struct step rows_of(const struct step *step, size_t first, size_t end, struct run *runs)
 {
@@ -178,14 +186,14 @@ static struct step rows_of(const struct step *step, size_t first, size_t end, st
     return some;
 }
 
-static void start(const struct runner *runner, size_t half, const struct step *step, const float *input,
+static bool start(const struct runner *runner, size_t half, const struct step *step, const float *input,
                   size_t first_row)
 {
     size_t width = input ? shape_items(&runner->part->input->shape) : 0;
     if (input)
         memcpy(program_input(runner->halves[half]), input + first_row * width,
                step->rows * width * sizeof *input);
-    program_start(runner->halves[half], step);
+    return program_start(runner->halves[half], step);
 }
 
 /* The first half is always a turn ahead, so the second finds its keys and states in the cache. */
@@ -194,12 +202,13 @@ static bool run_halves(struct runner *runner, yoke_group *peers, const struct st
     size_t middle = (step->rows + HALF_UNIT) / 2 / HALF_UNIT * HALF_UNIT;
     struct step first = rows_of(step, 0, middle, runner->runs);
     struct step second = rows_of(step, middle, step->rows, runner->runs + first.run_count);
-    start(runner, 0, &first, input, 0);
-    start(runner, 1, &second, input, middle);
+    if (!start(runner, 0, &first, input, 0) || !start(runner, 1, &second, input, middle))
+        return false;
     runner->carrier.peers = peers;
     for (size_t half = 0, finished = 0; finished < 2; half ^= 1) {
-        struct exchange exchange = program_advance(runner->halves[half]);
-        if (!hand_over(&runner->carrier, exchange, runner->profile))
+        struct exchange exchange;
+        bool advanced = program_advance(runner->halves[half], &exchange);
+        if (!hand_over(&runner->carrier, exchange, runner->profile) || !advanced)
             return false;
         finished += !exchange.items;
     }
@@ -211,15 +220,16 @@ static bool run_halves(struct runner *runner, yoke_group *peers, const struct st
 
 static bool run_whole(struct runner *runner, yoke_group *peers, const struct step *step, const float *input)
 {
-    start(runner, 0, step, input, 0);
-    for (struct exchange exchange; (exchange = program_advance(runner->halves[0])).items;) {
+    bool ok = start(runner, 0, step, input, 0);
+    for (struct exchange exchange;
+         ok && (ok = program_advance(runner->halves[0], &exchange)) && exchange.items;) {
         double began = profile_begin(runner->profile);
         if (!carry_out(peers, exchange, &runner->inspection))
             return false;
         profile_end(runner->activity == ACTIVITY_LAYERS ? runner->profile : NULL, ACTIVITY_EXCHANGE, began,
                     0);
     }
-    return true;
+    return ok;
 }
 
 const float *runner_run(struct runner *runner, yoke_group *peers, const struct step *step, const float *input)
@@ -227,12 +237,14 @@ const float *runner_run(struct runner *runner, yoke_group *peers, const struct s
     bool halved = runner->halves[1] && step->rows >= 2 * HALF_UNIT;
     double began = profile_begin(runner->profile);
     const struct part *part = runner->part;
+    size_t waited = runner->facts->synchronisations;
     runner->inspection.spoiled = false;
     inspect(&runner->inspection, input, input ? step->rows * shape_items(&part->input->shape) : 0, false);
     if (!(halved ? run_halves : run_whole)(runner, peers, step, input))
         return NULL;
     inspect(&runner->inspection, program_output(runner->halves[0]),
             step->rows * shape_items(&part->output->shape), true);
+    runner->synchronisations = runner->facts->synchronisations - waited;
     profile_end(runner->profile, runner->activity, began, step->rows);
     effort_add(&runner->effort, &runner->cost, step, runner->footprint.page, runner->footprint.slot);
     return program_output(runner->halves[0]);

@@ -4,9 +4,6 @@
  * results with the ranks. That changes no bit, as a token's result does not depend on how steps are cut. */
 #pragma once
 
-#include <float.h>
-#include <math.h>
-
 #include "device/device.h"
 #include "engine/profile.h"
 #include "graph/cost.h"
@@ -26,15 +23,10 @@ void runner_observe(struct runner *runner, struct profile *profile, enum activit
 /* Of all runs so far. */
 struct effort runner_effort(const struct runner *runner);
 
+/* How often the latest run waited for a GPU. Takes NULL too. */
+size_t runner_synchronisations(const struct runner *runner);
+
 /* `input` is [rows][width], or NULL for a part that starts from the tokens. Returns the part's result, which
  * is valid until the next run, or NULL. `peers` may be NULL for a part without exchanges. */
 const float *runner_run(struct runner *runner, yoke_group *peers, const struct step *step,
                         const float *input);
-
-static inline bool all_finite(const float *items, size_t count)
-{
-    int others = 0;
-    for (size_t i = 0; i < count; i++)
-        others |= !(fabsf(items[i]) <= FLT_MAX);
-    return !others;
-}

@@ -9,23 +9,40 @@
 #include "engine/parcel.h"
 #include "models/identity.h"
 
-bool stage_seat(struct seating *seating, const struct stage_settings *settings, const yoke_group *job)
+bool stage_seat(struct seating *seating, struct device_settings *device,
+                const struct stage_settings *settings, const yoke_group *job)
 {
     struct seating_wish wish = {group_local_rank(job), group_local_size(job), settings->threads,
                                 system_quota("")};
-    return seating_plan(seating, system_topology(), &wish);
+    const char *usual = getenv("YOKE_DEVICE");
+    bool ok = seating_plan(seating, system_topology(), &wish);
+    *device = (struct device_settings){
+        .threads = seating->threads,
+        .precise = settings->precise,
+        .kv_bits = settings->kv_bits,
+        .seating = seating,
+        .name = settings->device  ? settings->device
+                : usual && *usual ? usual
+                                  : "auto",
+        .local_rank = group_local_rank(job),
+        .local_size = group_local_size(job),
+    };
+    return ok;
 }
 
 static bool prepare_device(struct stage *stage, const struct stage_settings *settings, yoke_group *job)
 {
+    struct device_settings device;
     stage->settings = settings;
     stage->job = job;
-    if (!stage_seat(&stage->seating, settings, job))
+    if (!stage_seat(&stage->seating, &device, settings, job))
         return false;
-    stage->memory_limit = settings->memory_limit ? settings->memory_limit : system_memory();
-    struct device_settings device = {stage->seating.threads, settings->precise, settings->kv_bits,
-                                     &stage->seating, pulse_vigil(settings->pulse)};
-    return (stage->device = device_create(&device));
+    device.vigil = pulse_vigil(settings->pulse);
+    if (!(stage->device = device_create(&device)))
+        return false;
+    size_t own = device_facts(stage->device)->memory;
+    stage->memory_limit = settings->memory_limit ? settings->memory_limit : own ? own : system_memory();
+    return true;
 }
 
 static bool open_model(struct stage *stage, const char *folder, struct store *store, json_t *config)
@@ -138,7 +155,7 @@ bool stage_assign(struct stage *stage, const struct capacity *least)
     const size_t rank = yoke_group_rank(stage->job), *bounds = stage->plan.bounds + rank / stage->plan.width;
     struct footprint head, *layers = &stage->room.footprint;
     if (!plan_portion(&stage->plan, stage->model, rank, &stage->portion) ||
-        !portion_footprint(&stage->portion, stage->device, least->rows, layers, &head))
+        !portion_footprint(&stage->portion, &device_facts(stage->device)->traits, least->rows, layers, &head))
         return false;
     stage->weight_bytes = parts_cost(parts, COUNT_OF(stage->portion.parts)).weight_bytes;
 
@@ -155,15 +172,30 @@ bool stage_assign(struct stage *stage, const struct capacity *least)
     return true;
 }
 
+static json_t *text_or_nothing(const char *text)
+{
+    return *text ? json_of_text(text) : NULL;
+}
+
+/* What the pulse and a report both tell. */
+static json_t *holdings_of(const struct stage *stage)
+{
+    const struct device_facts *facts = device_facts(stage->device);
+    return json_pack("{s:o, s:I, s:I, s:I, s:f, s:o*, s:o*}", "device", json_of_text(facts->name), "threads",
+                     (json_int_t)stage->seating.threads, "weights", (json_int_t)stage->weight_bytes, "added",
+                     (json_int_t)facts->added_bytes, "weight_error", facts->weight_error, "fallbacks",
+                     text_or_nothing(facts->fallbacks), "remark", text_or_nothing(facts->remark));
+}
+
 static json_t *figures_of(const struct stage *stage)
 {
     const size_t *bounds = stage->plan.bounds + yoke_group_rank(stage->job) / stage->plan.width;
     json_t *figures = room_to_json(&stage->room);
-    json_object_update_new(
-        figures, json_pack("{s:s, s:I, s:I, s:I, s:I, s:I}", "device", device_name(stage->device), "threads",
-                           (json_int_t)stage->seating.threads, "first_layer", (json_int_t)bounds[0], "layers",
-                           (json_int_t)(bounds[1] - bounds[0]), "weights", (json_int_t)stage->weight_bytes,
-                           "cache_limit", (json_int_t)cache_bytes(&stage->room.footprint, &stage->capacity)));
+    json_object_update_new(figures, holdings_of(stage));
+    json_object_update_new(figures,
+                           json_pack("{s:I, s:I, s:I}", "first_layer", (json_int_t)bounds[0], "layers",
+                                     (json_int_t)(bounds[1] - bounds[0]), "cache_limit",
+                                     (json_int_t)cache_bytes(&stage->room.footprint, &stage->capacity)));
     return figures;
 }
 
@@ -247,10 +279,12 @@ json_t *stage_report(const struct stage *stage, const struct capacity *used)
         json_array_append_new(links, link ? link : json_null());
     }
     json_t *figures = json_pack(
-        "{s:o, s:s, s:I, s:I, s:I, s:I}", "links", links, "device", device_name(stage->device), "threads",
-        (json_int_t)stage->seating.threads, "weights", (json_int_t)stage->weight_bytes, "cache",
-        (json_int_t)cache_bytes(&stage->room.footprint, used), "peak", (json_int_t)system_peak_memory());
-    if (json_object_update_new(report, figures) == 0)
+        "{s:o, s:I, s:I, s:I}", "links", links, "cache",
+        (json_int_t)cache_bytes(&stage->room.footprint, used), "peak", (json_int_t)system_peak_memory(),
+        "synchronisations",
+        (json_int_t)(runner_synchronisations(stage->layers) + runner_synchronisations(stage->head)));
+    if (json_object_update_new(report, figures) == 0 &&
+        json_object_update_new(report, holdings_of(stage)) == 0)
         return report;
     json_decref(report);
     return NULL;

@@ -13,8 +13,9 @@
 struct stage_settings {
     const char *model; /* a folder or an id */
     const char *quantize, *exceptions;
+    const char *device; /* as in yoke_load_settings */
     bool random, precise;
-    size_t threads, memory_limit; /* 0 for this rank's share of the cores, and the machine's memory */
+    size_t threads, memory_limit; /* 0 for this rank's share of the cores, and the device's memory */
     size_t kv_bits;
     struct wishes wishes;
     hub_progress *progress;
@@ -58,8 +59,9 @@ bool stage_join(struct stage *stage, const struct stage_settings *settings, yoke
 /* Whether all weight files are whole on this machine. */
 bool stage_has_files(const struct stage *stage);
 
-/* The cores for this rank. Free the seating after a failure too. */
-bool stage_seat(struct seating *seating, const struct stage_settings *settings, const yoke_group *job);
+/* The cores for this rank, and the settings for its device. Free the seating after a failure too. */
+bool stage_seat(struct seating *seating, struct device_settings *device,
+                const struct stage_settings *settings, const yoke_group *job);
 
 /* Takes on this rank's portion of `stage->plan`, and works out the room beside it. */
 bool stage_assign(struct stage *stage, const struct capacity *least);

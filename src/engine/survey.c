@@ -23,10 +23,12 @@ static const double RUN_SECONDS = 0.1, MOST_SECONDS = 10, ANSWER_SECONDS = 300;
 static const char STAND_IN[] = "m5-ultra";
 
 /* The system keeps a part of the machine's memory, and the ranks there get equal parts of the rest. */
-static double own_memory(const yoke_group *job, const struct stage_settings *settings)
+static double own_memory(const yoke_group *job, const struct stage_settings *settings,
+                         const struct device_facts *device)
 {
     size_t all = system_memory(), kept = smaller(all / 16, (size_t)8 << 30);
-    return (double)(settings->memory_limit ? settings->memory_limit : (all - kept) / group_local_size(job));
+    size_t usual = device->memory ? device->memory : (all - kept) / group_local_size(job);
+    return (double)(settings->memory_limit ? settings->memory_limit : usual);
 }
 
 /* Links from even ranks go first, so that the pairs need not wait for each other. */
@@ -55,15 +57,11 @@ static bool time_device(const yoke_group *job, const struct stage_settings *sett
                         struct machine_facts *machine)
 {
     struct seating seating;
+    struct device_settings device;
     struct energy *energy = energy_open();
     double start = clock_now();
     probe.bytes = smaller(smaller(probe.bytes, MOST_PROBE_BYTES), (size_t)machine->memory / 2);
-    bool ok = stage_seat(&seating, settings, job) &&
-              probe_run(&probe,
-                        &(struct device_settings){seating.threads, settings->precise, settings->kv_bits,
-                                                  &seating, NULL},
-                        &machine->speeds);
-    machine->operation_seconds = 0; /* the probe's matrices bear that */
+    bool ok = stage_seat(&seating, &device, settings, job) && probe_run(&probe, &device, machine);
     machine->watts = joules_so_far(energy) / (clock_now() - start) / group_local_size(job);
     energy_close(energy);
     seating_free(&seating);
@@ -71,14 +69,16 @@ static bool time_device(const yoke_group *job, const struct stage_settings *sett
 }
 
 /* Ranks on one machine share its memory's bandwidth here as they will at work. */
-static bool examine(yoke_group *job, const struct stage_settings *settings, const struct probe *probe,
-                    struct machine_facts *machine, struct link_facts *onward)
+static bool examine(yoke_group *job, const struct stage_settings *settings, const struct device_facts *device,
+                    const struct probe *probe, struct machine_facts *machine, struct link_facts *onward)
 {
     const char *link;
     if (!preset_machine(STAND_IN, machine, &link) || !preset_link(link, onward))
         return false;
     snprintf(machine->name, sizeof machine->name, "%s", group_host(job, yoke_group_rank(job)));
-    machine->memory = own_memory(job, settings);
+    machine->memory = own_memory(job, settings, device);
+    machine->kind = device->traits.kind;
+    machine->synchronisation_seconds = 0;
     return probe->seconds == 0 || (time_links(job, onward) && yoke_group_barrier(job) &&
                                    time_device(job, settings, *probe, machine));
 }
@@ -103,6 +103,21 @@ bool survey_check_stamp(const json_t *order)
                    PROTOCOL_VERSION, (long long)protocol);
 }
 
+/* A follower has no device until it has a plan. */
+static bool try_device(const yoke_group *job, const struct stage_settings *settings,
+                       struct device_facts *facts)
+{
+    struct seating seating;
+    struct device_settings wanted;
+    struct device *device = stage_seat(&seating, &wanted, settings, job) ? device_create(&wanted) : NULL;
+    bool ok = device;
+    if (ok)
+        *facts = *device_facts(device);
+    device_free(device);
+    seating_free(&seating);
+    return ok;
+}
+
 bool survey_follow(yoke_group *job, const struct stage_settings *settings, const json_t *order)
 {
     struct probe probe = {.width = json_integer_value(json_member(order, "width")),
@@ -114,7 +129,9 @@ bool survey_follow(yoke_group *job, const struct stage_settings *settings, const
     }
     struct machine_facts machine;
     struct link_facts onward;
-    if (!survey_check_stamp(order) || !examine(job, settings, &probe, &machine, &onward))
+    struct device_facts device;
+    if (!survey_check_stamp(order) || !try_device(job, settings, &device) ||
+        !examine(job, settings, &device, &probe, &machine, &onward))
         return send_answer(job, NULL);
     return send_answer(
         job, json_pack("{s:o, s:o}", "machine", machine_to_json(&machine), "link", link_to_json(&onward)));
@@ -132,9 +149,13 @@ static bool hear(yoke_group *job, int rank, struct cluster *cluster)
     return ok;
 }
 
-static bool ask_all(const struct stage *stage, const struct probe *probe, struct cluster *cluster)
+static bool ask_all(const struct stage *stage, const struct ledger *ledger, double seconds,
+                    struct cluster *cluster)
 {
     int size = yoke_group_size(stage->job);
+    struct probe *probe =
+        &(struct probe){.bytes = ledger->whole.cost.weight_bytes / size * 3 / 4, .seconds = seconds};
+    probe_resemble(probe, stage->model);
     cluster->count = size;
     cluster->timed = probe->seconds > 0;
     bool ok = true;
@@ -143,7 +164,8 @@ static bool ask_all(const struct stage *stage, const struct probe *probe, struct
                        survey_stamp(json_pack("{s:[s, s], s:I, s:I, s:f}", "formats", probe->formats[0],
                                               probe->formats[1], "width", (json_int_t)probe->width, "bytes",
                                               (json_int_t)probe->bytes, "seconds", probe->seconds)));
-    ok = ok && examine(stage->job, stage->settings, probe, &cluster->machines[0], &cluster->links[0]);
+    ok = ok && examine(stage->job, stage->settings, device_facts(stage->device), probe, &cluster->machines[0],
+                       &cluster->links[0]);
     for (int rank = 1; ok && rank < size; rank++)
         ok = hear(stage->job, rank, cluster);
     return ok;
@@ -153,21 +175,24 @@ static bool ask_all(const struct stage *stage, const struct probe *probe, struct
 bool survey_lead(const struct stage *stage, const struct ledger *ledger, double seconds,
                  struct cluster *cluster)
 {
-    struct probe probe = {.bytes = ledger->whole.cost.weight_bytes / yoke_group_size(stage->job) * 3 / 4};
-    probe_resemble(&probe, stage->model);
-    if (!ask_all(stage, &probe, cluster))
-        return false;
-    probe.seconds = seconds;
-    return seconds == 0 || ask_all(stage, &probe, cluster);
+    return ask_all(stage, ledger, 0, cluster) && ask_all(stage, ledger, seconds, cluster);
 }
 
-/* Ranks on one machine are equals, so with a given split there is nothing to find out. */
+static bool has_one_kind(const struct cluster *cluster)
+{
+    size_t rank = 1;
+    while (rank < cluster->count && cluster->machines[rank].kind == cluster->machines[0].kind)
+        rank++;
+    return rank == cluster->count;
+}
+
+/* Like devices on one machine are equals, so with a given split there is nothing to find out. */
 static bool is_worth_timing(const struct stage *stage, const struct ledger *ledger,
-                            const struct wishes *wishes, size_t stages)
+                            const struct cluster *cluster, const struct wishes *wishes, size_t stages)
 {
     int size = yoke_group_size(stage->job);
     return size > 1 && ledger->whole.cost.weight_bytes >= WORTH_TIMING_BYTES &&
-           !(stages && (wishes->shares || group_local_size(stage->job) == size));
+           !(stages && (wishes->shares || (group_local_size(stage->job) == size && has_one_kind(cluster))));
 }
 
 bool survey_plan(struct stage *stage, const struct wishes *wishes)
@@ -178,8 +203,9 @@ bool survey_plan(struct stage *stage, const struct wishes *wishes)
     size_t stages;
     bool ok = cluster && wishes_stages(wishes, yoke_group_size(stage->job), &stages) &&
               ledger_open(&ledger, stage->model, stage->device, wishes->rows) &&
-              survey_lead(stage, &ledger, is_worth_timing(stage, &ledger, wishes, stages) ? RUN_SECONDS : 0,
-                          cluster) &&
+              ask_all(stage, &ledger, 0, cluster) &&
+              (!is_worth_timing(stage, &ledger, cluster, wishes, stages) ||
+               ask_all(stage, &ledger, RUN_SECONDS, cluster)) &&
               planner_choose(&ledger, cluster, wishes, &outlook) && outlook_check(&outlook, wishes);
     if (ok)
         stage->plan = outlook.scheme.plan;

@@ -3,8 +3,8 @@
 
 #include "engine/stage.h"
 
-/* For rank 0, whose stage is open. Every rank tells its memory. Unless `seconds` is 0, they also time their
- * links, and then their devices, all at once and for up to three times that long. */
+/* For rank 0, whose stage is open. Every rank tells its device and memory. They also time their
+ * links, and then their devices, all at once and for a few times `seconds`. */
 bool survey_lead(const struct stage *stage, const struct ledger *ledger, double seconds,
                  struct cluster *cluster);
 

@@ -66,8 +66,9 @@ json_t *status_model(struct server *server)
 static json_t *json_of_rank(const json_t *report, const struct capacity *used)
 {
     static const char *const numbers[][2] = {
-        {"pid", "pid"},       {"threads", "threads"},       {"first_layer", "first_layer"},
-        {"layers", "layers"}, {"weights_bytes", "weights"}, {"cache_limit_bytes", "cache_limit"}};
+        {"pid", "pid"},          {"threads", "threads"},       {"first_layer", "first_layer"},
+        {"layers", "layers"},    {"weights_bytes", "weights"}, {"cache_limit_bytes", "cache_limit"},
+        {"added_bytes", "added"}};
     const struct room room = room_in(report);
     json_t *links = json_member(report, "links");
     json_t *rank = json_pack("{s:O, s:O, s:s, s:I, s:f, s:o}", "host", json_member(report, "host"), "state",
@@ -79,6 +80,12 @@ static json_t *json_of_rank(const json_t *report, const struct capacity *used)
     for (size_t i = 0; i < COUNT_OF(numbers); i++)
         json_object_set_new(rank, numbers[i][0],
                             json_integer(json_integer_value(json_member(report, numbers[i][1]))));
+    json_object_set_new(rank, "weight_error",
+                        json_real(json_number_value(json_member(report, "weight_error"))));
+    if (json_text(report, "fallbacks"))
+        json_object_set(rank, "fallbacks", json_member(report, "fallbacks"));
+    if (json_text(report, "remark"))
+        json_object_set(rank, "remark", json_member(report, "remark"));
     if (!json_member(report, "pid"))
         json_object_set_new(rank, "pid", json_null());
     return rank;

@@ -129,18 +129,16 @@ static void decode_codes(const struct format *format, const uint8_t *codes, size
     }
 }
 
-static float offset_of(const struct rows *rows, size_t index, float scale)
+float rows_scale(const struct rows *rows, size_t row, size_t group, float *offset)
 {
-    switch (rows->format.offset) {
-    case OFFSET_BIAS:
-        return dtype_load(rows->format.scale, rows->offsets, index);
-    case OFFSET_MIDDLE:
-        return -scale * (float)(1 << (rows->format.bits - 1));
-    case OFFSET_POINT:
-        return -scale * rows->offsets[index];
-    default:
-        return 0;
-    }
+    const struct format *format = &rows->format;
+    size_t index = row * format_groups(format, rows->columns) + group;
+    float scale = dtype_load(format->scale, rows->scales, index);
+    *offset = format->offset == OFFSET_BIAS     ? dtype_load(format->scale, rows->offsets, index)
+              : format->offset == OFFSET_MIDDLE ? -scale * (float)(1 << (format->bits - 1))
+              : format->offset == OFFSET_POINT  ? -scale * rows->offsets[index]
+                                                : 0;
+    return scale;
 }
 
 void rows_decode(const struct rows *rows, size_t row, float *values)
@@ -149,8 +147,7 @@ void rows_decode(const struct rows *rows, size_t row, float *values)
     size_t columns = rows->columns, groups = format_groups(format, columns);
     decode_codes(format, rows->codes + row * format_code_bytes(format, columns), columns, values);
     for (size_t group = 0; group < groups; group++) {
-        float scale = dtype_load(format->scale, rows->scales, row * groups + group);
-        float offset = offset_of(rows, row * groups + group, scale);
+        float offset, scale = rows_scale(rows, row, group, &offset);
         for (size_t i = group * format->group; i < smaller((group + 1) * format->group, columns); i++)
             values[i] = values[i] * scale + offset;
     }

@@ -71,6 +71,9 @@ static inline unsigned code_at(const uint8_t *row, size_t column, size_t bits)
 /* Twice the value of each E2M1 code. */
 extern const int8_t E2M1_DOUBLED[16];
 
+/* The scale and the offset of one of a row's groups. */
+float rows_scale(const struct rows *rows, size_t row, size_t group, float *offset);
+
 /* `values` is [columns]. Encoding keeps the row's factor, which must be set. */
 void rows_decode(const struct rows *rows, size_t row, float *values);
 void rows_encode(struct rows *rows, size_t row, const float *values);

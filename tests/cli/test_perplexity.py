@@ -61,6 +61,11 @@ def test_a_bad_row_is_named(model, tmp_path, row):
     assert "rows.jsonl, line 3" in done.stderr
 
 
+def test_a_text_may_be_longer_than_the_context(model):
+    result = yoke_json("perplexity", "--model", model, "--data-path", "-", stdin="ox" * 1024)
+    assert result["tokens"] == 4 * 511
+
+
 def test_another_vocabulary_is_refused(model, tiny_model):
     flags = ["--data-path", "-", "--against", tiny_model("llama")]
     assert "vocabulary" in yoke("perplexity", "--model", model, *flags, stdin=TEXT, status=1).stderr

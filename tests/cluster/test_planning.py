@@ -14,6 +14,11 @@ QWEN, MISTRAL, MUSE = shapes["LARGE_SHAPES"]
 GB = 1e9
 
 
+def as_cpus(preset, count=1):
+    """With the preset's speeds, but holding weights and cache as our CPU does."""
+    return json.dumps([{"preset": preset, "count": count, "device": "cpu"}])
+
+
 @pytest.fixture
 def plan(tmp_path):
     def ask(name, machines, *flags, status=0):
@@ -21,7 +26,8 @@ def plan(tmp_path):
         model = shapes["write_config"](name, tmp_path)
         result = yoke_json("plan", "--model", model, "--machines", machines, *flags, status=status)
         spare = [
-            rank["limit_bytes"] - rank["memory_bytes"] - rank["reserved_bytes"] for rank in result["ranks"]
+            rank["limit_bytes"] - rank["device_memory_bytes"] - rank["reserved_bytes"]
+            for rank in result["ranks"]
         ]
         assert result["fits"] == (min(spare) >= 0)
         return result
@@ -49,13 +55,14 @@ def test_muse_fits_on_two_macs_only_when_quantised(plan):
     assert whole["missing_bytes"] == pytest.approx(
         whole["weights_bytes"] - sum(each(whole, "limit_bytes")), rel=0.01
     )
-    assert whole["remedies"] == ["--quantize affine6", "3 more machines like rank 0"]
+    assert whole["remedies"] == ["--quantize nvfp4", "3 more machines like rank 0"]
     assert plan(MUSE, "2xm5-ultra-512", "--quantize", "nvfp4")["fits"]
     published = plan(MUSE, "2xm5-ultra-512", *shapes["MUSE_NVFP4"])
     routers = 62 * 256 * 8192 * 2  # its files have them in F32, which the config does not say
     assert (published["weights_bytes"] + routers) / GB == pytest.approx(528.9, abs=0.1)
-    four = [MUSE, "4xm5-ultra-512", *shapes["MUSE_NVFP4"], "--split", "tensor"]
+    four = [MUSE, as_cpus("m5-ultra-512", 4), *shapes["MUSE_NVFP4"], "--split", "tensor"]
     assert (plan(*four)["experts"], plan(*four, "--link", "10gbe")["experts"]) == ("sliced", "whole")
+    assert plan(MUSE, "4xm5-ultra-512", *four[2:], "--link", "10gbe")["experts"] == "sliced"
 
 
 @needs_shared
@@ -79,7 +86,7 @@ def test_the_documented_errors_beside_apples_table_are_current():
 def test_the_links_decide_the_split(plan):
     assert plan(QWEN, "4xm5-ultra")["stages"] == 1
     assert plan(QWEN, "4xm5-ultra", "--link", "1gbe")["stages"] == 4
-    islands = plan(QWEN, {"machines": [{"preset": "m5-ultra", "count": 4}], "links": ["tb5", "1gbe", "tb5"]})
+    islands = plan(QWEN, {"machines": json.loads(as_cpus("m5-ultra", 4)), "links": ["tb5", "1gbe", "tb5"]})
     assert (islands["split"], each(islands, "stage")) == ("tensor", [0, 0, 1, 1])
     others = {other["stages"]: other for other in islands["other_splits"]}
     assert others[4]["bottleneck"] == "memory bandwidth" and others[1]["bottleneck"].startswith("link")
@@ -100,14 +107,15 @@ def test_faster_machines_get_more_until_they_are_full(plan):
 
 
 def test_it_says_when_fewer_machines_are_faster(plan):
-    mixed = plan(QWEN, "strix-halo,2xm5-ultra-96")
+    macs = as_cpus("m5-ultra-96", 2)
+    mixed = plan(QWEN, ["strix-halo", *json.loads(macs)])
     assert mixed["fewer_machines"]["ranks"] == [1, 2]
-    assert mixed["fewer_machines"]["generation_tps"] == plan(QWEN, "2xm5-ultra-96")["generation_tps"]
+    assert mixed["fewer_machines"]["generation_tps"] == plan(QWEN, macs)["generation_tps"]
     assert plan(QWEN, "4xm5-ultra")["fewer_machines"] is None
 
 
 def test_every_remedy_works(plan):
-    tight = [MISTRAL, "m3-ultra-192", "--context", 100_000]
+    tight = [MISTRAL, as_cpus("m3-ultra-192"), "--context", 100_000]
     assert plan(*tight, status=1)["remedies"][1:] == ["--kv-bits 8", "1 more machine like rank 0"]
     for remedy in plan(*tight, status=1)["remedies"][:2]:
         assert plan(*tight, *remedy.split())["fits"]
@@ -148,7 +156,7 @@ def test_64_ranks(plan):
 )
 def test_a_run_holds_the_weights_and_cache_that_were_planned(tiny_model, name, split):
     flags = ["--model", tiny_model(name), "--shares", "3,2,2,1", "--experts", "sliced", *split]
-    planned = yoke_json("plan", *flags, "--machines", "4xm3-ultra", "--context", 128)
+    planned = yoke_json("plan", *flags, "--machines", as_cpus("m3-ultra", 4), "--context", 128)
     real = yoke_json("benchmark", *flags, "--ranks", 4, "-p", 120, "-g", 8, "-n", 1)
     assert planned["from_headers"]
     for key in ["layers", "cache_bytes"]:
@@ -192,7 +200,7 @@ def test_two_ranks_run_what_neither_could_alone(middling):
 def test_a_prompt_that_cannot_fit_is_refused_with_the_length_that_would(middling):
     flags = ["--model", middling, "--random-weights", "--memory-limit", "300MB"]
     message = yoke("benchmark", *flags, "-p", 9000, "-g", 1, status=1).stderr
-    longest = yoke_json("plan", *flags, "--machines", "m3-ultra")["longest_context"]
+    longest = yoke_json("plan", *flags, "--machines", as_cpus("m3-ultra"))["longest_context"]
     assert f"with 9001 tokens, though it does with {longest}" in message
 
 
@@ -212,7 +220,7 @@ def test_the_text_has_the_ranks_and_calls_estimates_so(tmp_path):
         part in text for part in ["dgx-spark-128", "Estimates", "* pipeline", "  tensor", "Fewer machines"]
     )
     done = yoke("plan", "--model", model, "--machines", "strix-halo-32", status=1)
-    assert "It does not fit, by 28." in done.stdout and "--quantize affine6" in done.stdout
+    assert "It does not fit, by 28." in done.stdout and "--quantize nvfp4" in done.stdout
     assert "rank 0 on strix-halo-32 needs 53.8 GB" in done.stderr
 
 
@@ -232,7 +240,7 @@ def test_the_text_has_the_ranks_and_calls_estimates_so(tmp_path):
         (["--machines", '{"machines": ["m5-ultra"], "link": "wifi"}'], 1, "'wifi' is no link"),
         (["--machines", "m5-ultra", "--context", 300_000], 1, "beyond the model's context of 262144"),
         (["--machines", "3xm5-ultra", "--stages", 2], 1, "2 stages cannot"),
-        (["--machines", "3xm5-ultra", "--memory-limit", "1GB,2GB"], 1, "2 sizes for 3 ranks"),
+        (["--machines", "3xm5-ultra", "--memory-limit", "1GB,2GB"], 1, "2 values for 3 ranks"),
         (["--machines", "m5-ultra", "--memory-limit", "1GB,"], 2, "one for each rank"),
         (["--machines", "m5-ultra", "--ranks", 2], 2, "contradicts"),
         (["--link", "tb5"], 2, "needs --machines"),

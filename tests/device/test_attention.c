@@ -45,8 +45,7 @@ static void feed(const struct example *e, struct program *program, size_t positi
         for (size_t i = 0; i < width; i++)
             floats[token * width + i] = input(e, position + token, i);
     struct step step = {run->count, NULL, 1, run};
-    program_start(program, &step);
-    program_advance(program);
+    assert_true(program_start(program, &step) && program_advance(program, &(struct exchange){0}));
 }
 
 /* The results of the last CHECKED tokens, which go in steps of `rows`. */

@@ -52,8 +52,9 @@ static void arrays_that_share_memory_keep_their_values(void **state)
         for (int round = 0; round < 2; round++) {
             memcpy(program_input(program), values[0], sizeof values[0]);
             struct step step = {.rows = TOKENS};
-            program_start(program, &step);
-            assert_null(program_advance(program).items);
+            struct exchange exchange = {0};
+            assert_true(program_start(program, &step) && program_advance(program, &exchange));
+            assert_null(exchange.items);
             assert_memory_equal(program_output(program), values[ARRAYS - 1], sizeof values[0]);
         }
         program_free(program);

@@ -48,7 +48,7 @@ static struct work work_of(const struct machine *machine, const yoke_array *arra
 
 static size_t room_for_outcomes(const struct work *work)
 {
-    return SHARED_OUTCOMES * pool_threads(work->machine->pool) * outcome_bytes(&work->geometry, MOST_QUERIES);
+    return SHARED_OUTCOMES * work->machine->threads * outcome_bytes(&work->geometry, MOST_QUERIES);
 }
 
 struct needs attention_needs(const struct machine *machine, const yoke_array *array, size_t rows)
@@ -59,7 +59,6 @@ struct needs attention_needs(const struct machine *machine, const yoke_array *ar
         .shared = room_for_outcomes(&work) + tiles * sizeof(struct tile),
         .own = 2 * outcome_bytes(&work.geometry, MOST_QUERIES) + MOST_QUERIES * query_bytes(&work.geometry),
         .cache = work.shared_heads * work.geometry.page.bytes,
-        .record = page_record_bytes(&work.geometry.page),
     };
 }
 
@@ -250,7 +249,7 @@ void run_attention(const struct machine *machine, const struct instruction *inst
 {
     struct work work = work_of(machine, instruction->array);
     work.instruction = instruction;
-    size_t spans = make_tiles(&work), tiles = work.tile_count, threads = pool_threads(machine->pool);
+    size_t spans = make_tiles(&work), tiles = work.tile_count, threads = machine->threads;
     bool by_spans = spans > 1 && threads > 1 && tiles < ENOUGH_TILES * threads;
     /* A tile that is alone in its run and head can store the keys itself, with no wait in between. */
     work.stored = by_spans || tiles > machine->step->run_count * work.shared_heads;

@@ -1,11 +1,12 @@
 /* The CPU as a device: it turns a part into a list of instructions, and runs them in order. */
-#include "device/device.h"
+#include "device/cpu/cpu.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/system.h"
 #include "device/cpu/instruction.h"
+#include "device/exchange.h"
 #include "graph/memory.h"
 
 /* The matrices of one call of device_load, in the order of their use. */
@@ -16,62 +17,40 @@ struct shelf {
     struct matrix matrices[];
 };
 
-struct device {
+struct cpu {
+    struct device device;
     struct machine machine;
     struct shelf *shelves;
-    char name[32];
 };
 
-struct program {
+struct listing {
+    struct program program;
     struct machine machine;
     struct region scratch, cache;
-    float *input, *output;
-    program_observer *observer;
-    void *context;
     size_t count, next;
     struct instruction instructions[];
 };
 
-struct device *device_create(const struct device_settings *settings)
+static struct machine machine_of(const struct device_traits *traits)
 {
-    size_t bits = settings->kv_bits;
-    if (bits && bits != 16 && bits != 8 && bits != 4) {
-        error_set("keys and values can have 16, 8 or 4 bits, not %zu", bits);
-        return NULL;
-    }
-    struct machine machine = {
-        .kernels = kernels_choose(), .vigil = settings->vigil, .precise = settings->precise};
-    machine.cache_bits = bits ? bits : settings->precise ? 32 : 16;
-    struct device *device = machine.kernels ? allocate(1, sizeof *device) : NULL;
-    if (!device || !(machine.pool = pool_create_seated(settings->threads, settings->seating))) {
-        free(device);
-        return NULL;
-    }
-    device->machine = machine;
-    snprintf(device->name, sizeof device->name, "cpu, %s", machine.kernels->name);
-    return device;
+    return (struct machine){
+        .threads = traits->threads, .precise = traits->precise, .cache_bits = traits->cache_bits};
 }
 
-void device_free(struct device *device)
+static void free_cpu(struct device *device)
 {
-    if (!device)
-        return;
-    for (struct shelf *shelf; (shelf = device->shelves); free(shelf)) {
-        device->shelves = shelf->next;
+    struct cpu *cpu = (struct cpu *)device;
+    for (struct shelf *shelf; (shelf = cpu->shelves); free(shelf)) {
+        cpu->shelves = shelf->next;
         region_unmap(&shelf->memory);
     }
-    pool_free(device->machine.pool);
-    free(device);
+    pool_free(cpu->machine.pool);
+    free(cpu);
 }
 
-const char *device_name(const struct device *device)
+static const struct matrix *find_matrix(const struct cpu *cpu, const struct weight *weight)
 {
-    return device->name;
-}
-
-static const struct matrix *find_matrix(const struct device *device, const struct weight *weight)
-{
-    for (const struct shelf *shelf = device->shelves; shelf; shelf = shelf->next)
+    for (const struct shelf *shelf = cpu->shelves; shelf; shelf = shelf->next)
         for (size_t i = 0; i < shelf->count; i++)
             if (shelf->matrices[i].weight == weight)
                 return &shelf->matrices[i];
@@ -83,40 +62,42 @@ static bool is_computed(const struct part *part, const yoke_array *array)
     return array != part->input && array->operation != OP_RESHAPE;
 }
 
-bool device_load(struct device *device, const struct part *part)
+static bool load(struct device *device, const struct part *part)
 {
+    struct cpu *cpu = (struct cpu *)device;
     struct shelf *shelf = allocate(1, sizeof *shelf + part->count * sizeof *shelf->matrices);
     if (!shelf)
         return false;
-    shelf->next = device->shelves;
-    device->shelves = shelf;
+    shelf->next = cpu->shelves;
+    cpu->shelves = shelf;
     size_t size = 0;
     for (size_t i = 0; i < part->count; i++) {
         const yoke_array *array = part->arrays[i];
-        if (is_computed(part, array) && array->weight && !find_matrix(device, array->weight))
+        if (is_computed(part, array) && array->weight && !find_matrix(cpu, array->weight))
             size += matrix_describe(&shelf->matrices[shelf->count++], array->weight);
     }
     if (shelf->count == 0) {
-        device->shelves = shelf->next;
+        cpu->shelves = shelf->next;
         free(shelf);
         return true;
     }
-    return pool_map(device->machine.pool, &shelf->memory, size) &&
-           matrices_load(shelf->matrices, shelf->count, shelf->memory.data, device->machine.pool,
-                         device->machine.vigil);
+    return pool_map(cpu->machine.pool, &shelf->memory, size) &&
+           matrices_load(shelf->matrices, shelf->count, shelf->memory.data, cpu->machine.pool,
+                         cpu->machine.vigil);
 }
 
-struct limits device_measure(const struct device *device)
+static struct limits measure(const struct device *device)
 {
+    const struct cpu *cpu = (const struct cpu *)device;
     struct region largest = {0};
     size_t bytes[FORMS] = {0};
-    for (const struct shelf *shelf = device->shelves; shelf; shelf = shelf->next) {
+    for (const struct shelf *shelf = cpu->shelves; shelf; shelf = shelf->next) {
         largest = shelf->memory.size > largest.size ? shelf->memory : largest;
         for (const struct matrix *matrix = shelf->matrices; matrix < shelf->matrices + shelf->count; matrix++)
             bytes[form_for(&matrix->layout.format)] += matrix->strips * matrix->strip_bytes;
     }
     enum form form = bytes[FORM_ROUNDED] > bytes[FORM_BLOCKS] ? FORM_ROUNDED : FORM_BLOCKS;
-    return measure_limits(&device->machine, &largest, device->machine.precise ? FORM_FLOATS : form);
+    return measure_limits(&cpu->machine, &largest, cpu->machine.precise ? FORM_FLOATS : form);
 }
 
 static struct needs needs_of(const struct machine *machine, const yoke_array *array, size_t rows)
@@ -131,7 +112,7 @@ static struct needs needs_of(const struct machine *machine, const yoke_array *ar
         return recurrent_needs(array);
     case OP_ALL_SUM:
     case OP_ALL_GATHER:
-        return exchange_needs(array, rows);
+        return (struct needs){.shared = exchange_scratch_bytes(array, rows)};
     default:
         return rowwise_needs(array);
     }
@@ -163,19 +144,8 @@ struct survey {
     size_t shared, own;
 };
 
-static size_t *cache_share(struct footprint *footprint, const yoke_array *array)
-{
-    return array->operation == OP_ATTENTION ? &footprint->page[reach_of(array)] : &footprint->slot;
-}
-
-static size_t padding_of(const struct weight *weight)
-{
-    size_t stored = weight_matrices(weight) * weight_matrix_bytes(weight);
-    return larger(matrix_describe(&(struct matrix){0}, weight), stored) - stored;
-}
-
 /* The caller frees the placement's offsets, also after a failure. */
-static bool survey_part(const struct device *device, const struct part *part, size_t rows,
+static bool survey_part(const struct machine *machine, const struct part *part, size_t rows,
                         struct survey *survey)
 {
     *survey = (struct survey){0};
@@ -186,22 +156,24 @@ static bool survey_part(const struct device *device, const struct part *part, si
         const yoke_array *array = part->arrays[i];
         if (!is_computed(part, array))
             continue;
-        struct needs needs = needs_of(&device->machine, array, rows);
+        struct needs needs = needs_of(machine, array, rows);
         survey->shared = larger(survey->shared, round_up(needs.shared, LINE));
         survey->own = larger(survey->own, round_up(needs.own, LINE));
         *cache_share(footprint, array) += needs.cache;
-        footprint->padding += array->weight ? padding_of(array->weight) : 0;
+        footprint->padding +=
+            array->weight ? growth_of(array->weight, matrix_describe(&(struct matrix){0}, array->weight)) : 0;
     }
-    footprint->scratch = survey->placement.size * sizeof(float) + survey->shared +
-                         survey->own * pool_threads(device->machine.pool);
+    footprint->scratch =
+        survey->placement.size * sizeof(float) + survey->shared + survey->own * machine->threads;
     return true;
 }
 
-bool device_footprint(const struct device *device, const struct part *part, size_t rows,
-                      struct footprint *footprint)
+bool cpu_footprint(const struct device_traits *traits, const struct part *part, size_t rows,
+                   struct footprint *footprint)
 {
     struct survey survey;
-    bool ok = survey_part(device, part, rows, &survey);
+    struct machine machine = machine_of(traits);
+    bool ok = survey_part(&machine, part, rows, &survey);
     *footprint = survey.footprint;
     free(survey.placement.offsets);
     return ok;
@@ -219,12 +191,31 @@ static bool compute_once(const struct machine *machine, const struct instruction
     return true;
 }
 
+float *cpu_constant(const yoke_array *array, struct pool *pool)
+{
+    if (array->operation == OP_RESHAPE)
+        return cpu_constant(array->inputs[0], pool);
+    struct machine machine = {
+        .kernels = kernels_choose(), .pool = pool, .own = allocate(rowwise_needs(array).own, 1)};
+    struct instruction instruction = {array, .out = allocate(shape_items(&array->shape), sizeof(float))};
+    bool ok = machine.kernels && machine.own && instruction.out;
+    for (size_t i = 0; ok && i < MOST_INPUTS; i++)
+        ok = !array->inputs[i] || (instruction.inputs[i] = cpu_constant(array->inputs[i], pool));
+    ok = ok && compute_once(&machine, &instruction);
+    for (size_t i = 0; i < MOST_INPUTS; i++)
+        free((void *)instruction.inputs[i]);
+    free(machine.own);
+    if (!ok)
+        free(instruction.out);
+    return ok ? instruction.out : NULL;
+}
+
 /* Returns the instruction that the new one runs with, which may be itself. */
-static struct instruction *append(struct program *program, struct instruction *eldest,
+static struct instruction *append(struct listing *listing, struct instruction *eldest,
                                   struct instruction instruction)
 {
     bool in_chain = eldest && is_rowwise(eldest->array);
-    struct instruction *added = &program->instructions[program->count++];
+    struct instruction *added = &listing->instructions[listing->count++];
     *added = instruction;
     added->prepared = in_chain && added->form != FORM_FLOATS;
     if (in_chain ? !is_rowwise(added->array) : !eldest || !matmuls_are_siblings(eldest, added))
@@ -233,10 +224,10 @@ static struct instruction *append(struct program *program, struct instruction *e
     return eldest;
 }
 
-static void link_matmuls(struct program *program)
+static void link_matmuls(struct listing *listing)
 {
-    struct instruction *earlier = NULL, *end = program->instructions + program->count;
-    for (struct instruction *next = program->instructions; next < end; next += 1 + next->siblings) {
+    struct instruction *earlier = NULL, *end = listing->instructions + listing->count;
+    for (struct instruction *next = listing->instructions; next < end; next += 1 + next->siblings) {
         if (next->array->operation != OP_MATMUL)
             continue;
         if (earlier)
@@ -246,18 +237,18 @@ static void link_matmuls(struct program *program)
 }
 
 /* A page holds all layers, and so does a slot. So each kind of cache fills from its start, in huge pages. */
-static bool assemble(struct program *program, const struct device *device, const struct part *part,
+static bool assemble(struct listing *listing, const struct cpu *cpu, const struct part *part,
                      const struct capacity *capacity, struct survey *survey, uint8_t *cache)
 {
     const size_t *offsets = survey->placement.offsets;
-    float *floats = program->scratch.data;
+    float *floats = listing->scratch.data;
     struct footprint starts = {.page[REACH_WINDOW] =
                                    survey->footprint.page[REACH_ALL] * capacity->pages[REACH_ALL]};
     starts.slot =
         starts.page[REACH_WINDOW] + survey->footprint.page[REACH_WINDOW] * capacity->pages[REACH_WINDOW];
     struct instruction *eldest = NULL;
-    program->input = part->input ? floats + offsets[part->input->index] : NULL;
-    program->output = floats + offsets[part->output->index];
+    listing->program.input = part->input ? floats + offsets[part->input->index] : NULL;
+    listing->program.output = floats + offsets[part->output->index];
     for (size_t i = 0; i < part->count; i++) {
         const yoke_array *array = part->arrays[i];
         if (!is_computed(part, array))
@@ -265,122 +256,129 @@ static bool assemble(struct program *program, const struct device *device, const
         struct instruction instruction = {
             .array = array,
             .out = floats + offsets[array->index],
-            .matrix = array->weight ? find_matrix(device, array->weight) : NULL,
-            .form = array->operation == OP_MATMUL ? matmul_form(&device->machine, array) : FORM_FLOATS,
+            .matrix = array->weight ? find_matrix(cpu, array->weight) : NULL,
+            .form = array->operation == OP_MATMUL ? matmul_form(&cpu->machine, array) : FORM_FLOATS,
             .cache = cache + *cache_share(&starts, array),
             .cache_stride = *cache_share(&survey->footprint, array),
         };
         for (size_t j = 0; j < MOST_INPUTS; j++)
             instruction.inputs[j] = array->inputs[j] ? floats + offsets[array->inputs[j]->index] : NULL;
-        *cache_share(&starts, array) += needs_of(&device->machine, array, capacity->rows).cache;
+        *cache_share(&starts, array) += needs_of(&cpu->machine, array, capacity->rows).cache;
         if (shape_varies(&array->shape))
-            eldest = append(program, eldest, instruction);
-        else if (!compute_once(&program->machine, &instruction))
+            eldest = append(listing, eldest, instruction);
+        else if (!compute_once(&listing->machine, &instruction))
             return false;
     }
-    link_matmuls(program);
+    link_matmuls(listing);
     return true;
 }
 
-struct program *program_create(struct device *device, const struct part *part,
-                               const struct capacity *capacity, const struct program *twin)
+static void free_program(struct program *program)
 {
+    struct listing *listing = (struct listing *)program;
+    region_unmap(&listing->scratch);
+    region_unmap(&listing->cache);
+    free(listing);
+}
+
+static struct program *create_program(struct device *device, const struct part *part,
+                                      const struct capacity *capacity, const struct program *twin)
+{
+    const struct cpu *cpu = (struct cpu *)device;
+    struct listing *listing = allocate(1, sizeof *listing + part->count * sizeof *listing->instructions);
+    if (!listing)
+        return NULL;
     struct survey survey;
-    const struct footprint *footprint = &survey.footprint;
-    struct program *program = NULL;
-    bool ok = survey_part(device, part, capacity->rows, &survey) &&
-              (program = allocate(1, sizeof *program + part->count * sizeof *program->instructions)) &&
-              region_map(&program->scratch, footprint->scratch, false) &&
-              (twin || region_map(&program->cache, cache_bytes(footprint, capacity), false));
+    bool ok = survey_part(&cpu->machine, part, capacity->rows, &survey) &&
+              region_map(&listing->scratch, survey.footprint.scratch, false) &&
+              (twin || region_map(&listing->cache, cache_bytes(&survey.footprint, capacity), false));
     if (ok) {
-        program->machine = device->machine;
-        program->machine.shared = (uint8_t *)program->scratch.data + survey.placement.size * sizeof(float);
-        program->machine.own = program->machine.shared + survey.shared;
-        program->machine.own_bytes = survey.own;
-        ok = assemble(program, device, part, capacity, &survey, (twin ? twin : program)->cache.data);
+        listing->program.calls = device->calls;
+        listing->machine = cpu->machine;
+        listing->machine.shared = (uint8_t *)listing->scratch.data + survey.placement.size * sizeof(float);
+        listing->machine.own = listing->machine.shared + survey.shared;
+        listing->machine.own_bytes = survey.own;
+        ok = assemble(listing, cpu, part, capacity, &survey,
+                      (twin ? (const struct listing *)twin : listing)->cache.data);
     }
     free(survey.placement.offsets);
     if (!ok)
-        program_free(program);
-    return ok ? program : NULL;
+        free_program(&listing->program);
+    return ok ? &listing->program : NULL;
 }
 
-void program_free(struct program *program)
-{
-    if (!program)
-        return;
-    region_unmap(&program->scratch);
-    region_unmap(&program->cache);
-    free(program);
-}
-
-float *program_input(struct program *program)
-{
-    return program->input;
-}
-
-float *program_output(const struct program *program)
-{
-    return program->output;
-}
-
-void program_observe(struct program *program, program_observer *observer, void *context)
-{
-    program->observer = observer;
-    program->context = context;
-}
-
-size_t device_record_bytes(const struct device *device, const yoke_array *array)
-{
-    return needs_of(&device->machine, array, 1).record;
-}
-
-static void move_cache(struct program *program, const yoke_array *array, const struct run *run, void *records,
+static bool move_cache(struct program *program, const yoke_array *array, const struct run *run, void *records,
                        bool inwards)
 {
-    const struct instruction *instruction = program->instructions;
+    const struct listing *listing = (struct listing *)program;
+    const struct instruction *instruction = listing->instructions;
     while (instruction->array != array)
         instruction++;
     if (array->operation == OP_ATTENTION)
-        move_attention_cache(&program->machine, instruction, run, records, inwards);
+        move_attention_cache(&listing->machine, instruction, run, records, inwards);
     else
         move_recurrent_cache(instruction, run, records, inwards);
+    return true;
 }
 
-void program_read_cache(struct program *program, const yoke_array *array, const struct run *run,
-                        void *records)
+static bool start(struct program *program, const struct step *step)
 {
-    move_cache(program, array, run, records, false);
+    struct listing *listing = (struct listing *)program;
+    listing->machine.step = step;
+    listing->next = 0;
+    return true;
 }
 
-void program_write_cache(struct program *program, const yoke_array *array, const struct run *run,
-                         const void *records)
+static struct exchange begin_exchange(const struct machine *machine, const struct instruction *instruction)
 {
-    move_cache(program, array, run, (void *)records, true);
+    const yoke_array *array = instruction->array;
+    size_t rows = machine->step->rows;
+    float *own;
+    struct exchange exchange = exchange_begin(array, rows, (float *)machine->shared, instruction->out, &own);
+    if (instruction->inputs[0] && instruction->inputs[0] != own)
+        memcpy(own, instruction->inputs[0], rows * shape_items(&array->inputs[0]->shape) * sizeof *own);
+    return exchange;
 }
 
-void program_start(struct program *program, const struct step *step)
+static bool advance(struct program *program, struct exchange *exchange)
 {
-    program->machine.step = step;
-    program->next = 0;
-}
-
-struct exchange program_advance(struct program *program)
-{
-    if (program->next > 0)
-        end_exchange(&program->machine, &program->instructions[program->next - 1]);
-    while (program->next < program->count) {
-        const struct instruction *instruction = &program->instructions[program->next];
-        program->next += 1 + instruction->siblings;
-        if (is_exchange(instruction->array))
-            return begin_exchange(&program->machine, instruction);
-        double start = program->observer ? clock_now() : 0;
-        run_instruction(&program->machine, instruction,
-                        program->next < program->count ? &program->instructions[program->next] : NULL);
-        vigil_advance(program->machine.vigil);
-        if (program->observer)
-            program->observer(program->context, instruction->array, start, clock_now());
+    struct listing *listing = (struct listing *)program;
+    const struct machine *machine = &listing->machine;
+    if (listing->next > 0) {
+        const struct instruction *last = &listing->instructions[listing->next - 1];
+        exchange_end(last->array, machine->step->rows, (float *)machine->shared, last->out);
     }
-    program->next = 0;
-    return (struct exchange){0};
+    while (listing->next < listing->count) {
+        const struct instruction *instruction = &listing->instructions[listing->next];
+        listing->next += 1 + instruction->siblings;
+        if (is_exchange(instruction->array)) {
+            *exchange = begin_exchange(machine, instruction);
+            return true;
+        }
+        double began = program->observer ? clock_now() : 0;
+        run_instruction(machine, instruction,
+                        listing->next < listing->count ? &listing->instructions[listing->next] : NULL);
+        vigil_advance(machine->vigil);
+        if (program->observer)
+            program->observer(program->context, instruction->array, began, clock_now());
+    }
+    listing->next = 0;
+    return true;
+}
+
+struct device *cpu_create(const struct device_settings *settings, const struct device_traits *traits)
+{
+    static const struct device_calls calls = {free_cpu,     load,  measure, create_program,
+                                              free_program, start, advance, move_cache};
+    struct machine machine = machine_of(traits);
+    machine.kernels = kernels_choose();
+    machine.vigil = settings->vigil;
+    struct cpu *cpu = machine.kernels ? allocate(1, sizeof *cpu) : NULL;
+    if (!cpu || !(machine.pool = pool_create_seated(settings->threads, settings->seating))) {
+        free(cpu);
+        return NULL;
+    }
+    *cpu = (struct cpu){{&calls, {.traits = *traits}}, .machine = machine};
+    snprintf(cpu->device.facts.name, sizeof cpu->device.facts.name, "cpu, %s", machine.kernels->name);
+    return &cpu->device;
 }

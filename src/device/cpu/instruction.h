@@ -2,9 +2,9 @@
 #pragma once
 
 #include "base/pool.h"
+#include "device/calls.h"
 #include "device/cpu/kernels.h"
 #include "device/cpu/matrix.h"
-#include "device/device.h"
 
 /* Fewer items than this are done sooner than another thread hears of them. */
 enum { ITEMS_WORTH_SHARING = 8192 };
@@ -26,6 +26,7 @@ struct machine {
     const struct kernels *kernels;
     struct pool *pool;
     struct vigil *vigil;
+    size_t threads;
     bool precise;
     size_t cache_bits; /* of keys and values */
     const struct step *step;
@@ -34,9 +35,9 @@ struct machine {
     size_t own_bytes;
 };
 
-/* Bytes that an operation needs. The cache is for each page or slot, and device.h says what a record is. */
+/* Bytes that an operation needs. The cache is for each page or slot. */
 struct needs {
-    size_t shared, own, cache, record;
+    size_t shared, own, cache;
 };
 
 /* What a pool's thread gets. */
@@ -48,16 +49,6 @@ struct job {
 static inline void *own_scratch(const struct machine *machine, size_t thread)
 {
     return machine->own + thread * machine->own_bytes;
-}
-
-static inline size_t input_width(const yoke_array *array, size_t input)
-{
-    return shape_back(&array->inputs[input]->shape, 1);
-}
-
-static inline enum reach reach_of(const yoke_array *attention)
-{
-    return attention->attention.window ? REACH_WINDOW : REACH_ALL;
 }
 
 /* Siblings run row by row, so that a row stays in the processor's cache and threads meet once. Then each row
@@ -86,7 +77,3 @@ void move_recurrent_cache(const struct instruction *instruction, const struct ru
 
 /* `form` is the one that quantised weights meet. */
 struct limits measure_limits(const struct machine *machine, const struct region *memory, enum form form);
-
-struct needs exchange_needs(const yoke_array *array, size_t rows);
-struct exchange begin_exchange(const struct machine *machine, const struct instruction *instruction);
-void end_exchange(const struct machine *machine, const struct instruction *instruction);

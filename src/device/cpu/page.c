@@ -126,27 +126,65 @@ static void quantize_piece(const struct kernels *kernels, const struct page_layo
     memcpy(record + SCALE_BYTES, codes, divide_up(count * bits, 8));
 }
 
+union piece_record {
+    float floats[STRIP];
+    uint16_t halves[STRIP];
+    uint8_t bytes[SCALE_BYTES + STRIP];
+};
+
 /* Numbers are made finite, because a page's later owner multiplies what it has not yet overwritten by zero.
  */
+static inline void encode_piece(const struct kernels *kernels, const struct page_layout *layout,
+                                const float *x, size_t count, union piece_record *record)
+{
+    if (layout->scrambled)
+        quantize_piece(kernels, layout, x, count, record->bytes);
+    else if (layout->keys.format.bits == 16)
+        kernels->narrow(x, count, record->halves);
+    else
+        for (size_t i = 0; i < count; i++)
+            record->floats[i] = isfinite(x[i]) ? x[i] : FLT_MAX;
+}
+
+static void decode_piece(const struct kernels *kernels, const struct page_layout *layout,
+                         const uint8_t *record, size_t count, float *x)
+{
+    size_t bits = layout->keys.format.bits;
+    if (!layout->scrambled) {
+        for (size_t i = 0; i < count; i++)
+            x[i] = dtype_load(format_dtype(&layout->keys.format), record, i);
+        return;
+    }
+    float scale = dtype_load(DTYPE_BF16, record, 0) / (float)layout->scrambled;
+    for (size_t i = 0; i < count; i++)
+        x[i] = scale * (float)((int)code_at(record + SCALE_BYTES, i, bits) - (1 << (bits - 1)));
+    kernels->scramble(x, count, layout->scrambled);
+}
+
 void page_store(const struct kernels *kernels, const struct page_layout *layout, const float *key,
                 const float *value, uint8_t *page, size_t slot)
 {
-    union {
-        float floats[STRIP];
-        uint16_t halves[STRIP];
-        uint8_t bytes[SCALE_BYTES + STRIP];
-    } record;
+    union piece_record record;
     for (size_t index = 0; index < piece_count(layout); index++) {
         struct piece piece = piece_at(layout, index);
-        const float *x = (piece.of_value ? value : key) + piece.first;
-        if (layout->scrambled)
-            quantize_piece(kernels, layout, x, piece.count, record.bytes);
-        else if (layout->keys.format.bits == 16)
-            kernels->narrow(x, piece.count, record.halves);
-        else
-            for (size_t i = 0; i < piece.count; i++)
-                record.floats[i] = isfinite(x[i]) ? x[i] : FLT_MAX;
+        encode_piece(kernels, layout, (piece.of_value ? value : key) + piece.first, piece.count, &record);
         move_piece(layout, piece, page, slot, (uint8_t *)&record, true);
+    }
+}
+
+void page_convert_record(const struct kernels *kernels, const struct page_layout *layout, bool of_value,
+                         float *numbers, uint8_t *record, bool into_numbers)
+{
+    for (size_t index = 0; index < piece_count(layout); index++) {
+        struct piece piece = piece_at(layout, index);
+        if (piece.of_value == of_value && into_numbers) {
+            decode_piece(kernels, layout, record, piece.count, numbers + piece.first);
+        } else if (piece.of_value == of_value) {
+            union piece_record encoded;
+            encode_piece(kernels, layout, numbers + piece.first, piece.count, &encoded);
+            memcpy(record, &encoded, piece_bytes(layout, piece));
+        }
+        record += piece_bytes(layout, piece);
     }
 }
 

@@ -34,3 +34,7 @@ void page_value_scales(const struct page_layout *layout, const uint8_t *strip, f
 size_t page_record_bytes(const struct page_layout *layout);
 void page_move_record(const struct page_layout *layout, uint8_t *page, size_t slot, uint8_t *record,
                       bool into_page);
+
+/* Between a record's key, or its value, and plain numbers. */
+void page_convert_record(const struct kernels *kernels, const struct page_layout *layout, bool of_value,
+                         float *numbers, uint8_t *record, bool into_numbers);

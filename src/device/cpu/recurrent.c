@@ -13,9 +13,7 @@ static size_t state_floats(const yoke_array *array)
 
 struct needs recurrent_needs(const yoke_array *array)
 {
-    size_t record = input_width(array, 1) * (array->operation == OP_CONVOLVE ? 1 : input_width(array, 2));
-    return (struct needs){.cache = round_up(state_floats(array) * sizeof(float), LINE),
-                          .record = record * sizeof(float)};
+    return (struct needs){.cache = round_up(state_floats(array) * sizeof(float), LINE)};
 }
 
 static float *slot_at(const struct instruction *instruction, size_t slot)

@@ -55,8 +55,9 @@ static void run_part(struct device *device, const struct part *part)
     const struct step step = {STEP_ROWS, (int32_t[STEP_ROWS]){0}, 1, &run};
     struct program *program = NULL;
     if (attempt(device_load(device, part)) &&
-        attempt(program = program_create(device, part, &(struct capacity){STEP_ROWS, 1, {1, 1}}, NULL)))
-        for (program_start(program, &step); program_advance(program).items;)
+        attempt(program = program_create(device, part, &(struct capacity){STEP_ROWS, 1, {1, 1}}, NULL)) &&
+        attempt(program_start(program, &step)))
+        for (struct exchange exchange; attempt(program_advance(program, &exchange)) && exchange.items;)
             continue;
     program_free(program);
 }
@@ -66,11 +67,12 @@ static void run_portion(const struct model *model, const struct plan *plan, size
 {
     struct portion portion;
     struct footprint layers, head;
-    bool small = attempt(plan_portion(plan, model, rank, &portion)) &&
-                 attempt(portion_footprint(&portion, device, STEP_ROWS, &layers, &head)) &&
-                 parts_cost(portion.parts, COUNT_OF(portion.parts)).weight_bytes < LARGEST_RUN &&
-                 layers.scratch + head.scratch + layers.padding + head.padding < 4 * LARGEST_RUN &&
-                 cache_bytes(&layers, &(struct capacity){STEP_ROWS, 1, {1, 1}}) < LARGEST_RUN;
+    bool small =
+        attempt(plan_portion(plan, model, rank, &portion)) &&
+        attempt(portion_footprint(&portion, &device_facts(device)->traits, STEP_ROWS, &layers, &head)) &&
+        parts_cost(portion.parts, COUNT_OF(portion.parts)).weight_bytes < LARGEST_RUN &&
+        layers.scratch + head.scratch + layers.padding + head.padding < 4 * LARGEST_RUN &&
+        cache_bytes(&layers, &(struct capacity){STEP_ROWS, 1, {1, 1}}) < LARGEST_RUN;
     for (size_t i = 0; small && i < COUNT_OF(portion.parts) && portion.parts[i].output; i++)
         run_part(device, &portion.parts[i]);
     portion_free(&portion);

@@ -1,0 +1,11 @@
+/* The CPU as a device, and what it does for the others. */
+#pragma once
+
+#include "device/calls.h"
+
+struct device *cpu_create(const struct device_settings *settings, const struct device_traits *traits);
+bool cpu_footprint(const struct device_traits *traits, const struct part *part, size_t rows,
+                   struct footprint *footprint);
+
+/* The items of an array that does not depend on the tokens. Release them with free. */
+float *cpu_constant(const yoke_array *array, struct pool *pool);

@@ -1,0 +1,142 @@
+/* Chooses a device, and passes calls on to its kind. */
+#include "device/calls.h"
+
+#include <stdio.h>
+
+#include "device/cpu/cpu.h"
+#include "device/cpu/page.h"
+#include "device/ggml/footprint.h"
+#include "device/ggml/gpu.h"
+
+static bool parse_wish(const char *name, struct gpu_wish *wish)
+{
+    int end = 0;
+    *wish = (struct gpu_wish){.real = strcmp(name, "auto") == 0, .number = -1};
+    if (strncmp(name, "ggml:", 5) == 0 && name[5])
+        wish->name = name + 5;
+    return wish->real || wish->name || strcmp(name, "gpu") == 0 || strcmp(name, "cpu") == 0 ||
+           (sscanf(name, "gpu:%*1[0-9]%n", &end) == 0 && end &&
+            sscanf(name, "gpu:%3d%n", &wish->number, &end) == 1 && !name[end]) ||
+           failure("the device must be auto, cpu, gpu, gpu:N or ggml:NAME, not '%.80s'", name);
+}
+
+bool device_check_name(const char *name)
+{
+    return parse_wish(name, &(struct gpu_wish){0});
+}
+
+struct device *device_create(const struct device_settings *settings)
+{
+    size_t bits = settings->kv_bits;
+    if (bits && bits != 16 && bits != 8 && bits != 4) {
+        error_set("keys and values can have 16, 8 or 4 bits, not %zu", bits);
+        return NULL;
+    }
+    size_t usual_bits = settings->precise ? 32 : 16;
+    struct device_traits traits = {DEVICE_CPU, settings->threads, bits ? bits : usual_bits,
+                                   settings->precise};
+    struct gpu_wish wish;
+    if (!settings->name || strcmp(settings->name, "cpu") == 0)
+        return cpu_create(settings, &traits);
+    if (!parse_wish(settings->name, &wish))
+        return NULL;
+    if (wish.real && !gpu_is_likely())
+        return cpu_create(settings, &traits);
+    struct device *device = gpu_create(settings, &traits, &wish);
+    if (device || !wish.real)
+        return device;
+    char cause[ERROR_CAPACITY];
+    error_copy(cause);
+    if ((device = cpu_create(settings, &traits)))
+        snprintf(device->facts.remark, sizeof device->facts.remark, "no GPU is used: %.200s", cause);
+    return device;
+}
+
+void device_free(struct device *device)
+{
+    if (device)
+        device->calls->free(device);
+}
+
+const struct device_facts *device_facts(const struct device *device)
+{
+    return &device->facts;
+}
+
+bool device_load(struct device *device, const struct part *part)
+{
+    return device->calls->load(device, part);
+}
+
+struct limits device_measure(const struct device *device)
+{
+    return device->calls->measure ? device->calls->measure(device) : (struct limits){0};
+}
+
+bool device_footprint(const struct device_traits *traits, const struct part *part, size_t rows,
+                      struct footprint *footprint)
+{
+    return (traits->kind == DEVICE_CPU ? cpu_footprint : gpu_footprint)(traits, part, rows, footprint);
+}
+
+size_t device_record_bytes(const struct device *device, const yoke_array *array)
+{
+    if (array->operation == OP_ATTENTION) {
+        struct page_layout layout = page_layout_of(array, device->facts.traits.cache_bits);
+        return page_record_bytes(&layout);
+    }
+    if (array->operation == OP_DELTA_RULE)
+        return input_width(array, 1) * input_width(array, 2) * sizeof(float);
+    return array->operation == OP_CONVOLVE ? input_width(array, 1) * sizeof(float) : 0;
+}
+
+struct program *program_create(struct device *device, const struct part *part,
+                               const struct capacity *capacity, const struct program *twin)
+{
+    return device->calls->create_program(device, part, capacity, twin);
+}
+
+void program_free(struct program *program)
+{
+    if (program)
+        program->calls->free_program(program);
+}
+
+float *program_input(struct program *program)
+{
+    return program->input;
+}
+
+float *program_output(const struct program *program)
+{
+    return program->output;
+}
+
+void program_observe(struct program *program, program_observer *observer, void *context)
+{
+    program->observer = observer;
+    program->context = context;
+}
+
+bool program_start(struct program *program, const struct step *step)
+{
+    return program->calls->start(program, step);
+}
+
+bool program_advance(struct program *program, struct exchange *exchange)
+{
+    *exchange = (struct exchange){0};
+    return program->calls->advance(program, exchange);
+}
+
+bool program_read_cache(struct program *program, const yoke_array *array, const struct run *run,
+                        void *records)
+{
+    return program->calls->move_cache(program, array, run, records, false);
+}
+
+bool program_write_cache(struct program *program, const yoke_array *array, const struct run *run,
+                         const void *records)
+{
+    return program->calls->move_cache(program, array, run, (void *)records, true);
+}

@@ -1,0 +1,125 @@
+#include "device/ggml/library.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/system.h"
+
+struct ggml_functions ggml;
+static char load_error[ERROR_CAPACITY]; /* empty if the library is loaded */
+static _Thread_local char complaint[256];
+
+static void hear(enum ggml_log_level level, const char *text, void *context)
+{
+    (void)context;
+    if (level == GGML_LOG_LEVEL_ERROR)
+        snprintf(complaint, sizeof complaint, "; %.*s", (int)smaller(strcspn(text, "\n"), 200), text);
+}
+
+const char *library_complaint(void)
+{
+    static _Thread_local char told[sizeof complaint];
+    memcpy(told, complaint, sizeof told);
+    *complaint = 0;
+    return told;
+}
+
+static bool find_functions(void *library, const char *path)
+{
+#define SYMBOL(name) {"ggml_" #name, &ggml.name},
+    static const struct {
+        const char *name;
+        void *place;
+    } symbols[] = {GGML_FUNCTIONS(SYMBOL)};
+    for (size_t i = 0; i < COUNT_OF(symbols); i++) {
+        void *function = dlsym(library, symbols[i].name);
+        if (!function)
+            return failure("%s has no %s", path, symbols[i].name);
+        memcpy(symbols[i].place, &function, sizeof function);
+    }
+    return true;
+}
+
+/* Its structs and functions change from one minor version to the next. */
+static bool check_version(const char *path)
+{
+    return strncmp(ggml.version(), YOKE_GGML_VERSION ".", strlen(YOKE_GGML_VERSION ".")) == 0 ||
+           failure("%s is ggml %s, but this yoke was built for " YOKE_GGML_VERSION "; build yoke again", path,
+                   ggml.version());
+}
+
+/* Back ends are linked into the library, or lie near it. ggml's own search would also load whatever the
+ * current folder has under such a name. */
+static void load_back_ends(void *library)
+{
+    static const char *const places[] = {"ggml/backends0", "ggml", "../libexec", "../bin", "."};
+    Dl_info info;
+    char *path =
+        dladdr(dlsym(library, "ggml_backend_load_all"), &info) ? realpath(info.dli_fname, NULL) : NULL;
+    for (size_t i = 0; path && i < COUNT_OF(places) && ggml.backend_dev_count() == 0; i++) {
+        char *folder = format_text("%.*s/%s", (int)(strrchr(path, '/') - path), path, places[i]);
+        if (folder && folder_exists(folder))
+            ggml.backend_load_all_from_path(folder);
+        free(folder);
+    }
+    free(path);
+}
+
+/* The library stays for good, since drivers cannot be unloaded. */
+static void load(void)
+{
+    const char *path = getenv("YOKE_GGML_LIBRARY");
+    path = path && *path ? path : file_exists(YOKE_GGML_LIBRARY) ? YOKE_GGML_LIBRARY : SYSTEM_GGML_LIBRARY;
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    if (!library)
+        error_set("ggml cannot be loaded: %s", dlerror());
+    if (!library || !find_functions(library, path) || !check_version(path)) {
+        error_copy(load_error);
+        return;
+    }
+    ggml.log_set(hear, NULL);
+    load_back_ends(library);
+}
+
+bool library_load(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load);
+    return !*load_error || failure("%s", load_error);
+}
+
+bool pile_open(struct pile *pile, size_t tensors, size_t more_bytes)
+{
+    size_t size = (tensors + 1) * ggml.tensor_overhead() + more_bytes;
+    *pile = (struct pile){.memory = malloc(size)};
+    if (!pile->memory)
+        return failure("out of memory");
+    pile->context = ggml.init((struct ggml_init_params){size, pile->memory, .no_alloc = true});
+    return true;
+}
+
+bool pile_place(struct pile *pile, ggml_backend_t backend, const char *purpose)
+{
+    ggml_backend_buffer_type_t kind = ggml.backend_get_default_buffer_type(backend);
+    size_t size = ggml.backend_alloc_ctx_tensors_from_buft_size(pile->context, kind);
+    return size == 0 || (pile->buffer = ggml.backend_alloc_ctx_tensors_from_buft(pile->context, kind)) ||
+           failure(
+               "the device is out of memory: it refused %.3g GB for %s%s; give a lower --memory-limit, add "
+               "ranks, or use --quantize",
+               (double)size / 1e9, purpose, library_complaint());
+}
+
+void pile_close(struct pile *pile)
+{
+    if (pile->buffer)
+        ggml.backend_buffer_free(pile->buffer);
+    if (pile->context)
+        ggml.free(pile->context);
+    free(pile->memory);
+    *pile = (struct pile){0};
+}

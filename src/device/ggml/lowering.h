@@ -1,0 +1,63 @@
+/* Turns a part into ggml's tensors, for one outline. Comments give ggml's sizes in round brackets, innermost
+ * first, so [tokens, heads, width] is (width, heads, tokens). Every array's tensor is contiguous. */
+#pragma once
+
+#include "device/ggml/constants.h"
+#include "device/ggml/outline.h"
+
+/* What must be computed, in order. An exchange has a node that is never run, with its input as second source.
+ */
+struct root {
+    tensor *node;
+    const yoke_array *exchange; /* or NULL */
+};
+
+/* Places in a stack or table of which this rank has a range. */
+struct narrowed {
+    const tensor *given;
+    size_t first;
+    tensor *places; /* (count), each within the range */
+    tensor *kept;   /* (1, count): 1 where the given place was, else 0 */
+};
+
+struct lowering {
+    struct unit *unit;
+    const struct part *part;
+    const struct constants *constants;
+    const struct cache *cache;
+    const struct outline *outline;
+    struct arena *arena;
+    struct ggml_context *context;
+    tensor **tensors; /* by an array's index in the graph */
+    struct root *roots;
+    struct feed *feeds;
+    size_t root_count, feed_count;
+    struct narrowed narrowed; /* the latest */
+};
+
+/* Opens the pile. The members up to the arena are given, and the last root is the part's output. */
+bool lower_part(struct lowering *l, struct pile *pile);
+
+/* For the files that lower some operations. */
+tensor *lower(struct lowering *l, const yoke_array *array);
+tensor *lower_embedding(struct lowering *l, const yoke_array *array);
+tensor *lower_matmul(struct lowering *l, const yoke_array *array);
+tensor *lower_choice(struct lowering *l, const yoke_array *array);
+tensor *lower_attention(struct lowering *l, const yoke_array *array);
+tensor *lower_recurrent(struct lowering *l, const yoke_array *array);
+
+void add_root(struct lowering *l, tensor *node);
+tensor *feed_of(struct lowering *l, enum feed_kind kind, size_t which, size_t width, size_t height);
+
+/* A size of 0 stands for what is left. */
+tensor *reshaped(struct lowering *l, tensor *x, size_t a, size_t b, size_t c, size_t d);
+
+/* A range of an axis. The first is a view, and the second contiguous. */
+tensor *viewed(struct lowering *l, tensor *x, size_t axis, size_t first, size_t count);
+tensor *narrowed(struct lowering *l, tensor *x, size_t axis, size_t first, size_t count);
+
+/* With zeros, along the first axis. */
+tensor *padded(struct lowering *l, tensor *x, size_t width);
+
+tensor *swapped(struct lowering *l, tensor *x, size_t axis); /* that and the next, as a view */
+tensor *scaled(struct lowering *l, tensor *x, float factor);

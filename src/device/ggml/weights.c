@@ -1,0 +1,203 @@
+/* Streams weights into the device. Each batch is repacked on its way, so the host never holds a matrix. */
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "device/ggml/unit.h"
+
+/* What one call of device_load was asked for. */
+struct rack {
+    struct rack *next;
+    struct pile piles[2]; /* on the device, and on the host */
+    size_t count;
+    struct place {
+        const yoke_array *array;
+        const struct held *held; /* `own`, or an earlier one's */
+        struct held own;
+    } places[];
+};
+
+struct filling {
+    struct unit *unit;
+    pthread_mutex_t *lock; /* for the device and the loss */
+    const struct held *held;
+    uint8_t *staged; /* all of a transposed weight */
+};
+
+static const struct place *find_place(const struct unit *unit, const yoke_array *array,
+                                      const struct held *like)
+{
+    for (const struct rack *rack = unit->racks; rack; rack = rack->next)
+        for (const struct place *place = rack->places; place < rack->places + rack->count; place++)
+            if (like ? place->held->weight == like->weight && place->held->transposed == like->transposed &&
+                           place->held->on_host == like->on_host
+                     : place->array == array)
+                return place;
+    return NULL;
+}
+
+const struct held *weights_find(const struct unit *unit, const yoke_array *array)
+{
+    return find_place(unit, array, NULL)->held;
+}
+
+static tensor *new_matrix(struct ggml_context *context, const struct held *held)
+{
+    return ggml.new_tensor_4d(context, TYPE_FACTS[held->form.type].number, (int64_t)held->form.columns,
+                              (int64_t)held->form.rows, (int64_t)weight_matrices(held->weight), 1);
+}
+
+/* A weight stays on the host if its operation must run there, as when it is too large for the device. */
+static bool choose_home(const struct unit *unit, const yoke_array *array, struct held *held)
+{
+    struct pile trial;
+    if (!pile_open(&trial, 4, 0))
+        return false;
+    struct ggml_context *context = trial.context;
+    bool chosen = array->inputs[1];
+    tensor *matrix = new_matrix(context, held),
+           *place = ggml.new_tensor_4d(context, GGML_TYPE_I32, 1, 1, 1, 1);
+    tensor *x = ggml.new_tensor_4d(context, GGML_TYPE_F32, matrix->ne[0], 1, chosen ? 1 : matrix->ne[2], 1);
+    held->on_host = !unit_takes(unit, array->operation == OP_EMBED ? ggml.get_rows(context, matrix, place)
+                                      : chosen ? ggml.mul_mat_id(context, matrix, x, place)
+                                               : ggml.mul_mat(context, matrix, x));
+    pile_close(&trial);
+    return true;
+}
+
+static bool add_place(struct unit *unit, struct rack *rack, const yoke_array *array)
+{
+    struct place *place = &rack->places[rack->count];
+    struct held *held = &place->own;
+    *held = (struct held){array->weight, matrix_form_of(array, unit->refused),
+                          .transposed = array->operation == OP_MATMUL && array->transposed};
+    if (!choose_home(unit, array, held))
+        return false;
+    const struct place *same = find_place(unit, NULL, held);
+    place->array = array;
+    place->held = same ? same->held : held;
+    rack->count++;
+    if (same)
+        return true;
+    held->matrix = new_matrix(rack->piles[held->on_host].context, held);
+    if (held->form.factored)
+        held->factors = ggml.new_tensor_4d(rack->piles[0].context, GGML_TYPE_F32, held->matrix->ne[1],
+                                           held->matrix->ne[2], 1, 1);
+    unit->device.facts.added_bytes += growth_of(held->weight, held->form.bytes);
+    return true;
+}
+
+static void hand_over(const struct filling *filling, size_t matrix, size_t first_row, const struct rows *rows,
+                      const uint8_t *packed)
+{
+    const struct held *held = filling->held;
+    size_t line = matrix * held->form.rows + first_row, bytes = held->matrix->nb[1];
+    ggml.backend_tensor_set(held->matrix, packed, line * bytes, rows->count * bytes);
+    if (held->factors)
+        ggml.backend_tensor_set(held->factors, rows->factors, line * sizeof(float),
+                                rows->count * sizeof(float));
+}
+
+static void stage_transposed(const struct filling *filling, size_t matrix, size_t first_row,
+                             const struct rows *rows, const uint8_t *packed)
+{
+    const size_t *strides = filling->held->matrix->nb;
+    uint8_t *corner = filling->staged + matrix * strides[2] + first_row * strides[0];
+    for (size_t row = 0; row < rows->count; row++)
+        for (size_t column = 0; column < rows->columns; column++, packed += strides[0])
+            memcpy(corner + column * strides[1] + row * strides[0], packed, strides[0]);
+}
+
+/* The batch's first row stands for all in the loss. */
+static bool take_batch(void *context, size_t matrix, size_t first_row, const struct rows *rows)
+{
+    const struct filling *filling = context;
+    struct unit *unit = filling->unit;
+    enum type type = filling->held->form.type;
+    size_t bytes = type_row_bytes(type, rows->columns);
+    float *values = allocate(2 * type_columns(type, rows->columns), sizeof *values);
+    uint8_t *packed = values ? allocate(rows->count, bytes) : NULL;
+    bool ok = packed;
+    if (ok) {
+        struct loss loss = {0};
+        for (size_t row = 0; row < rows->count; row++)
+            type_pack_row(type, rows, row, values, packed + row * bytes);
+        loss_add(&loss, type, rows, 0, packed, values);
+        pthread_mutex_lock(filling->lock);
+        (filling->staged ? stage_transposed : hand_over)(filling, matrix, first_row, rows, packed);
+        unit->loss = (struct loss){unit->loss.error + loss.error, unit->loss.size + loss.size};
+        pthread_mutex_unlock(filling->lock);
+    }
+    free(packed);
+    free(values);
+    return ok && vigil_advance(unit->vigil);
+}
+
+/* Only latent attention has such weights, and they are small. */
+static bool load_transposed(struct filling filling)
+{
+    size_t size = ggml.nbytes(filling.held->matrix);
+    bool ok = (filling.staged = allocate(size, 1)) &&
+              weight_stream(filling.held->weight, filling.unit->pool, take_batch, &filling);
+    if (ok)
+        ggml.backend_tensor_set(filling.held->matrix, filling.staged, 0, size);
+    free(filling.staged);
+    return ok;
+}
+
+static bool fill(struct unit *unit, const struct rack *rack)
+{
+    pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    struct weight_stream *streams = allocate(rack->count, sizeof *streams);
+    struct filling *fillings = allocate(rack->count, sizeof *fillings);
+    size_t count = 0;
+    bool ok = streams && fillings;
+    for (size_t i = 0; ok && i < rack->count; i++) {
+        const struct held *held = &rack->places[i].own;
+        fillings[i] = (struct filling){unit, &lock, .held = held};
+        if (held->matrix && held->transposed)
+            ok = load_transposed(fillings[i]);
+        else if (held->matrix)
+            streams[count++] = (struct weight_stream){held->weight, take_batch, &fillings[i]};
+    }
+    ok = ok && weights_stream(streams, count, unit->pool);
+    unit->device.facts.weight_error = loss_ratio(&unit->loss);
+    free(fillings);
+    free(streams);
+    return ok;
+}
+
+bool weights_load(struct device *device, const struct part *part)
+{
+    struct unit *unit = (struct unit *)device;
+    size_t count = 0;
+    for (size_t i = 0; i < part->count; i++)
+        count += part->arrays[i] != part->input && part->arrays[i]->weight &&
+                 !find_place(unit, part->arrays[i], NULL);
+    if (count == 0)
+        return true;
+    struct rack *rack = allocate(1, sizeof *rack + count * sizeof *rack->places);
+    if (!rack)
+        return false;
+    rack->next = unit->racks;
+    unit->racks = rack;
+    bool ok = pile_open(&rack->piles[0], 2 * count, 0) && pile_open(&rack->piles[1], count, 0);
+    for (size_t i = 0; ok && i < part->count; i++) {
+        const yoke_array *array = part->arrays[i];
+        if (array != part->input && array->weight && !find_place(unit, array, NULL))
+            ok = add_place(unit, rack, array);
+    }
+    for (size_t home = 0; ok && home < COUNT_OF(rack->piles); home++)
+        if ((ok = pile_place(&rack->piles[home], home ? unit->host : unit->backend, "weights")) &&
+            rack->piles[home].buffer)
+            ggml.backend_buffer_set_usage(rack->piles[home].buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    return ok && fill(unit, rack);
+}
+
+void weights_free(struct unit *unit)
+{
+    for (struct rack *rack; (rack = unit->racks); free(rack)) {
+        unit->racks = rack->next;
+        pile_close(&rack->piles[0]);
+        pile_close(&rack->piles[1]);
+    }
+}
