@@ -18,7 +18,7 @@ sources = $(shell find $(wildcard include src tests examples bench scripts) -nam
 can_cross := $(shell { [ `uname -m` = x86_64 ] && command -v apt-get && scripts/packages.sh check cross; } \
     >/dev/null 2>&1 && echo yes)
 
-.PHONY: all setup demo test lint format sanitize races fuzz cross macos install package clean python cross-setup
+.PHONY: all setup ggml demo check-machine test lint format sanitize races fuzz cross macos install package clean python cross-setup
 .NOTPARALLEL:
 
 all:
@@ -27,16 +27,26 @@ all:
 	$(compile) $(BUILD) -j $(JOBS) --target yoke_program yoke
 
 setup:
-	@scripts/packages.sh install build rdma
+	@scripts/packages.sh install build rdma gpu
+
+ggml:
+	@scripts/ggml.sh $(CURDIR)/.ggml
+
+# It needs no Python packages and no model, so that anyone can run it.
+check-machine: ggml
+	@scripts/packages.sh install build python test
+	$(configure) $(BUILD) -DYOKE_TESTS=ON -DYOKE_WERROR=OFF
+	$(compile) $(BUILD) -j $(JOBS) --target yoke_program device_test_kernels device_test_gpu
+	YOKE_BUILD=$(BUILD) python3 bench/check_machine.py $(if $(DEVICE),--device $(DEVICE))
 
 demo: setup all
 	$(BUILD)/yoke generate --model HuggingFaceTB/SmolLM2-360M-Instruct \
 	    --quantize nvfp4 --quantize-except embed_tokens=affine8 --ranks 2 \
 	    --prompt 'Hello! Why is the sky blue? Please answer in a few sentences.'
 
-test: python $(if $(can_cross),cross)
-	@scripts/packages.sh install build test
-	$(configure) $(BUILD) -DYOKE_TESTS=ON
+test: python ggml $(if $(can_cross),cross)
+	@scripts/packages.sh install build test vulkan
+	$(configure) $(BUILD) -DYOKE_TESTS=ON -DYOKE_WERROR=ON
 	$(compile) $(BUILD) -j $(JOBS)
 	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
 	YOKE_BUILD=$(BUILD) $(VENV)/bin/python -m pytest -n $(JOBS) --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
@@ -70,17 +80,17 @@ cross: cross-setup
 cross-setup:
 	@scripts/packages.sh install build cross
 	scripts/arm_libraries.sh $(BUILD)/aarch64/root
-	$(configure) $(BUILD)/aarch64 -DYOKE_TESTS=ON -DCMAKE_TOOLCHAIN_FILE=cmake/aarch64.cmake
+	$(configure) $(BUILD)/aarch64 -DYOKE_TESTS=ON -DYOKE_GGML=OFF -DCMAKE_TOOLCHAIN_FILE=cmake/aarch64.cmake
 
 # Unoptimised, because nothing here can run it. Without a zig on the path, the Python environment has one.
 has_zig := $(shell command -v zig)
-macos: $(if $(has_zig),,python)
+macos: ggml $(if $(has_zig),,python)
 	@scripts/packages.sh install build rdma python
-	$(if $(has_zig),python3,$(VENV)/bin/python) scripts/macos_root.py $(BUILD)/macos/root $(MACOS_HEADERS)
+	$(if $(has_zig),python3,$(VENV)/bin/python) scripts/macos_root.py $(BUILD)/macos/root
 	$(configure) $(BUILD)/macos -DCMAKE_TOOLCHAIN_FILE=cmake/macos.cmake -DCMAKE_BUILD_TYPE=None
 	$(compile) $(BUILD)/macos -j $(JOBS) --target yoke_program yoke
 
-lint: python $(if $(can_cross),cross-setup)
+lint: python ggml $(if $(can_cross),cross-setup)
 	@scripts/packages.sh install build test lint
 	@clang-format --dry-run --Werror $(call sources,*.[ch])
 	$(VENV)/bin/python scripts/check_folders.py
@@ -89,7 +99,7 @@ lint: python $(if $(can_cross),cross-setup)
 	$(VENV)/bin/mypy $(filter-out tests/%,$(call sources,*.py))
 	$(configure) $(BUILD) -DYOKE_TESTS=ON
 	$(VENV)/bin/python scripts/tidy.py $(BUILD) --jobs $(JOBS)
-	$(if $(can_cross),$(VENV)/bin/python scripts/tidy.py $(BUILD)/aarch64 --jobs $(JOBS) --only 'cpu/(arm|kernels)')
+	$(if $(can_cross),$(VENV)/bin/python scripts/tidy.py $(BUILD)/aarch64 --jobs $(JOBS) --only 'cpu/(arm|kernels)|ggml/absent')
 
 format: python
 	@scripts/packages.sh install lint

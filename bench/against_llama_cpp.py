@@ -9,7 +9,7 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 
@@ -29,6 +29,8 @@ class Work:
 
 
 PROMPT = Work("prompt", prompt=512)
+SHORT_PROMPT = Work("prompt of 128", prompt=128)
+SHALLOW = Work("decode behind 1,024", generated=32, depth=1024)
 DECODE = Work("decode", generated=64)
 DEEP = Work("decode behind 4,096", generated=32, depth=4096)
 EIGHT = Work("8 sequences", generated=32, depth=16, sequences=8)
@@ -43,6 +45,7 @@ class Row:
     theirs: str = "Q4_0"
     ik: bool = False
     least_share: float = 0
+    device: str = "cpu"
 
     @property
     def title(self) -> str:
@@ -68,16 +71,27 @@ def list_rows() -> list[Row]:
     return rows
 
 
+def list_ggml_rows(device: str) -> list[Row]:
+    """The same kernels lie beneath both, so these show what our lowering costs."""
+    pairs = [("affine4", "Q4_1"), ("nvfp4", "NVFP4"), ("affine8", "Q8_0"), ("bf16", "BF16")]
+    rows = [Row("Qwen3-0.6B", work, 0.95, *pair) for pair in pairs for work in (SHORT_PROMPT, DECODE)]
+    rows += [Row("Qwen3-0.6B", work, 0.95, *pairs[2]) for work in (SHALLOW, EIGHT)]
+    for shape in ["Qwen3-30B-A3B, 12 layers", "Qwen3.5-0.8B"]:
+        rows += [Row(shape, work, 0.95, *pairs[0]) for work in (SHORT_PROMPT, DECODE)]
+    return [replace(row, device=device) for row in rows]
+
+
 def run_yoke(row: Row, folder: Path, threads: int) -> tuple[float, float]:
     """The speed, and its share of the machine's limit."""
     work = row.work
     flags = ["-p", work.prompt, "-g", work.generated, "--depth", work.depth, "-b", work.sequences, "-n", 1]
+    flags += ["--device", row.device]
     flags += [] if row.ours == "bf16" else ["--quantize", row.ours]
     result = ask(
         YOKE, "benchmark", "--model", folder, "--random-weights", "--threads", threads, "--json", *flags
     )
     phase = "prompt" if work.prompt else "generation"
-    return result[f"{phase}_tps"], result[f"{phase}_share"]
+    return result[f"{phase}_tps"], result.get(f"{phase}_share") or 0
 
 
 def run_peer(programs: Path, work: Work, model: Path, flags: tuple[object, ...]) -> float:
@@ -118,6 +132,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama", type=Path, help="the folder with llama-bench and llama-batched-bench")
     parser.add_argument("--ik-llama", type=Path, help="the same of ik_llama.cpp, for two more rows")
+    parser.add_argument("--device", help="compare one of ggml's instead, such as gpu or ggml:CPU")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
@@ -127,9 +142,8 @@ def main() -> int:
     parser.add_argument("--keep", type=Path, help="a folder in which the peer's files stay for the next run")
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     options = parser.parse_args()
-    rows = [
-        row for row in list_rows() if re.search(options.only, row.title) and (options.ik_llama or not row.ik)
-    ]
+    rows = list_ggml_rows(options.device) if options.device else list_rows()
+    rows = [row for row in rows if re.search(options.only, row.title) and (options.ik_llama or not row.ik)]
     if not rows:
         parser.error(f"no row matches {options.only}")
     print_heading("Shape", "Work", "Formats", "yoke", "Peer", *RATIO_COLUMNS, "Share of the limit")
@@ -142,7 +156,7 @@ def main() -> int:
         ):
             comparisons.append(comparison)
             short = share < row.least_share
-            met &= comparison.report(f"{share:.0%}{', missed' * short}") and not short
+            met &= comparison.report(f"{share:.0%}{', missed' * short}" if share else "") and not short
     if options.chart:
         options.chart.write_text(draw_ratios(comparisons, "yoke's speed, as a multiple of the peer's"))
     return not met

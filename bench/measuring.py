@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+os.environ.setdefault("YOKE_DEVICE", "cpu")
+
 RATIO_COLUMNS = ("Ratio: median (range)", "Target")
 YOKE = Path(os.environ.get("YOKE_BUILD", Path(__file__).resolve().parent.parent / "build")) / "yoke"
 

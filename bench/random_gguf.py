@@ -100,7 +100,12 @@ def describe(writer: gguf.GGUFWriter, config: Config) -> None:
 def write_gguf(config: Config, format_name: str, path: Path) -> None:
     kind = gguf.GGMLQuantizationType[format_name]
     random = np.random.default_rng(0)
-    sample = gguf.quantize(random.standard_normal((SAMPLE_BLOCKS, 32), np.float32) * 0.02, kind).ravel()
+    if format_name == "NVFP4":  # gguf only reads it: four scales, and then 64 codes
+        sample = random.integers(256, size=(SAMPLE_BLOCKS, 36), dtype=np.uint8)
+        sample[:, :4] = 4
+    else:
+        sample = gguf.quantize(random.standard_normal((SAMPLE_BLOCKS, 32), np.float32) * 0.02, kind)
+    sample = sample.ravel()
     unfinished = path.with_suffix(".part")
     writer = gguf.GGUFWriter(unfinished, ARCHITECTURES[config["model_type"]])
     describe(writer, config)

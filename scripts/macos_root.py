@@ -1,4 +1,4 @@
-"""Fills the folder that cmake/macos.cmake builds against: macos_root.py FOLDER [HEADER_FOLDER...].
+"""Fills the folder that cmake/macos.cmake builds against: macos_root.py FOLDER.
 
 zig brings macOS's C library. Of each other library, this takes the headers that Linux has, and writes a stub
 that names its symbols. So the linker finds what is undefined, and no header of glibc is in sight.
@@ -100,7 +100,7 @@ def add_stub(root: Path, module: str, name: str) -> None:
     )
 
 
-def main(root: Path, header_folders: list[str]) -> None:
+def main(root: Path) -> None:
     add_tools(root)
     write(root / "include/linux/types.h", KERNEL_TYPES)
     # Debian keeps the headers that depend on the processor in a folder of its own.
@@ -112,10 +112,7 @@ def main(root: Path, header_folders: list[str]) -> None:
                 sys.exit(f"Found no {pattern} of {module}.")
         if name:
             add_stub(root, module, name)
-    for folder in header_folders:
-        if not add_headers(root, Path(folder), "**/*.h"):
-            sys.exit(f"Found no headers in {folder}.")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve(), sys.argv[2:])
+    main(Path(sys.argv[1]).resolve())

@@ -4,8 +4,9 @@
 set -eu
 
 # A need is a program, a library (.pc), a header (.h), a file of the compiler's (.so), one of clang's (.runtime),
-# a Python module (.py) or a verbs driver (.driver). A dash stands where the system brings the thing along, or
-# this script cannot provide it. tomllib came with Python 3.11, and Apple's Python is older.
+# a Python module (.py), a verbs driver (.driver) or a Vulkan one (.vulkan). A dash stands where the system brings
+# the thing along, or this script cannot provide it.
+# tomllib came with Python 3.11, and Apple's Python is older.
 table() {
     cat <<'END'
 group    need                  apt-get               dnf               pacman      brew
@@ -38,6 +39,8 @@ network  sshd                  openssh-server        openssh-server    openssh  
 network  ip                    iproute2              iproute           iproute2    -
 rdma     libibverbs.pc         libibverbs-dev        rdma-core-devel   rdma-core   -
 rdma     rxe.driver            ibverbs-providers     libibverbs        rdma-core   -
+gpu      ggml.pc               -                     -                 -           ggml
+vulkan   lvp_icd.vulkan        mesa-vulkan-drivers   mesa-vulkan-drivers vulkan-swrast -
 mpi      ompi_info             openmpi-bin           -                 openmpi     open-mpi
 guest    qemu-system-x86_64    qemu-system-x86       -                 -           -
 guest    busybox               busybox-static        -                 -           -
@@ -55,6 +58,7 @@ present() {
     *.h) [ -e "/usr/include/$1" ] ;;
     *.py) python3 -c "import ${1%.py}" ;;
     *.driver) [ -e "/etc/libibverbs.d/$1" ] ;;
+    *.vulkan) ls "/usr/share/vulkan/icd.d/${1%.vulkan}"* ;;
     *.so) [ -e "$(cc -print-file-name="$1")" ] ;;
     *.runtime) ls "$(clang -print-runtime-dir)/libclang_rt.${1%.runtime}"* ;;
     *) command -v "$1" || [ -x "/usr/sbin/$1" ] ;;

@@ -19,7 +19,7 @@ foreach(source ${sources})
   set_target_properties(${room}_${name} PROPERTIES OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY ${room})
   if(name MATCHES "^test_")
     add_test(NAME ${room}/${name} COMMAND ${room}_${name})
-    set_tests_properties(${room}/${name} PROPERTIES TIMEOUT 300)
+    set_tests_properties(${room}/${name} PROPERTIES TIMEOUT 300 ENVIRONMENT YOKE_DEVICE=cpu)
   endif()
 endforeach()
 

@@ -9,6 +9,8 @@ from support import REAL_MODEL
 
 # Otherwise huggingface_hub calls the real hub even when a test points it at a mock.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Most tests ask for equal bits, which a GPU does not give.
+os.environ["YOKE_DEVICE"] = "cpu"
 
 REAL_FILES = [
     "config.json",

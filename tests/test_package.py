@@ -30,6 +30,7 @@ def outside(tmp_path_factory):
     clone = folder / "a clone"
     run("git", "clone", "--quiet", ROOT.as_uri(), clone)
     settings = ["BUILD=build", "DESTDIR=", f"PREFIX={folder / 'installed'}"]
+    settings += ["CMAKE_FLAGS=-DCMAKE_BUILD_TYPE=None"]  # optimising would take most of the time
     run("make", "install", "package", *settings, cwd=clone, env={"MAKEFLAGS": ""}, timeout=900)
     (package,) = clone.glob("build/yoke-*.tar.gz")
     (folder / "unpacked").mkdir()
