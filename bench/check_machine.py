@@ -21,7 +21,7 @@ from typing import Any
 from measuring import YOKE, print_heading
 from shapes import LARGE_SHAPES, SHAPES, Config, write_config
 
-TOKENS, VOCABULARY, MOST_ERROR, SECONDS = 100, 512, 0.04, 1800
+TOKENS, VOCABULARY, SECONDS = 97, 512, 1800
 NARROW: Config = {
     "num_hidden_layers": 4,
     "hidden_size": 512,
@@ -37,7 +37,8 @@ FAMILIES: dict[str, Config] = {
     "Qwen3.5": SHAPES["Qwen3.5-0.8B"] | NARROW | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
     "Muse": LARGE_SHAPES["Muse-Spark-Open"]
     | NARROW
-    | {"num_local_experts": 16, "moe_hidden_size": 256, "sliding_window": 40, "layer_types": None},
+    | {"num_local_experts": 16, "moe_hidden_size": 256, "sliding_window": 40, "layer_types": None}
+    | {"qk_scale_factor": 1},
     "DeepSeek": NARROW
     | {"model_type": "deepseek_v3", "num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": 256}
     | {
@@ -78,14 +79,20 @@ def logits(folder: Path, *flags: object) -> list[list[float]]:
     return [numbers[first : first + VOCABULARY] for first in range(0, len(numbers), VOCABULARY)]
 
 
+def error_of(found: list[list[float]], expected: list[list[float]]) -> float:
+    errors = [math.dist(found[i], expected[i]) / math.hypot(*expected[i]) for i in range(TOKENS)]
+    return statistics.median(errors) if all(map(math.isfinite, errors)) else math.inf
+
+
 def compare(folder: Path, device: str, split: list[object]) -> str:
+    """Random weights magnify rounding, each family's differently. So the CPU's own sets the limit."""
     flags: list[object] = ["--quantize", "nvfp4", "--timeout", 120]
     expected = logits(folder, *flags, "--device", "cpu", "--precise")
+    limit = 1.5 * error_of(logits(folder, *flags, "--device", "cpu"), expected) + 0.01
     flags += ["--device", device, *split]
-    found = logits(folder, *flags, "--prefill-step-size", TOKENS - 1)
-    errors = [math.dist(a, b) / math.hypot(*a) for a, b in zip(expected, found)]  # noqa: B905 (Apple has Python 3.9)
-    summary = f"error {statistics.median(errors):.2%}"
-    if not all(map(math.isfinite, errors)) or statistics.median(errors) > MOST_ERROR:
+    error = error_of(logits(folder, *flags, "--prefill-step-size", TOKENS - 1), expected)
+    summary = f"error {error:.1%}, of {limit:.1%} allowed"
+    if not error <= limit < 0.2:
         raise CheckError(summary)
     fallbacks = benchmark(folder, *flags, "-p1", "-g1", "-n1")["ranks"][0].get("fallbacks")
     return f"{summary}; left to the CPU: {fallbacks or 'nothing'}"
