@@ -10,6 +10,8 @@
 #include "base/memory.h"
 #include "base/system.h"
 
+enum { LARGE_PAGE = 2 << 20 };
+
 struct ggml_functions ggml;
 static char load_error[ERROR_CAPACITY]; /* empty if the library is loaded */
 static _Thread_local char complaint[256];
@@ -107,11 +109,19 @@ bool pile_place(struct pile *pile, ggml_backend_t backend, const char *purpose)
 {
     ggml_backend_buffer_type_t kind = ggml.backend_get_default_buffer_type(backend);
     size_t size = ggml.backend_alloc_ctx_tensors_from_buft_size(pile->context, kind);
-    return size == 0 || (pile->buffer = ggml.backend_alloc_ctx_tensors_from_buft(pile->context, kind)) ||
-           failure(
-               "the device is out of memory: it refused %.3g GB for %s%s; give a lower --memory-limit, add "
-               "ranks, or use --quantize",
-               (double)size / 1e9, purpose, library_complaint());
+    if (size == 0)
+        return true;
+    if (!(pile->buffer = ggml.backend_alloc_ctx_tensors_from_buft(pile->context, kind)))
+        return failure(
+            "the device is out of memory: it refused %.3g GB for %s%s; give a lower --memory-limit, add "
+            "ranks, or use --quantize",
+            (double)size / 1e9, purpose, library_complaint());
+    if (size > 2 * LARGE_PAGE &&
+        ggml.backend_dev_type(ggml.backend_get_device(backend)) == GGML_BACKEND_DEVICE_TYPE_CPU) {
+        char *start = ggml.backend_buffer_get_base(pile->buffer);
+        system_prefer_large_pages(start + LARGE_PAGE - (uintptr_t)start % LARGE_PAGE, size - LARGE_PAGE);
+    }
+    return true;
 }
 
 void pile_close(struct pile *pile)

@@ -22,7 +22,7 @@ typedef struct ggml_tensor tensor;
     EACH(backend_alloc_ctx_tensors_from_buft) EACH(backend_alloc_ctx_tensors_from_buft_size) \
     EACH(backend_buffer_free) EACH(backend_buffer_clear) EACH(backend_buffer_get_type) \
     EACH(backend_buffer_set_usage) EACH(backend_view_init) EACH(backend_tensor_set) EACH(backend_tensor_get) \
-    EACH(backend_tensor_copy) \
+    EACH(backend_tensor_copy) EACH(backend_get_device) EACH(backend_buffer_get_base) \
     EACH(new_tensor_4d) EACH(reshape_4d) EACH(view_4d) EACH(permute) EACH(cont) EACH(cast) EACH(repeat_4d) \
     EACH(concat) EACH(pad) EACH(fill) EACH(get_rows) EACH(set_rows) EACH(unary) EACH(log) EACH(sqrt) EACH(cos) \
     EACH(sin) EACH(add) EACH(sub) EACH(mul) EACH(div) EACH(scale_bias) EACH(clamp) EACH(swiglu_split) \
