@@ -108,7 +108,7 @@ static void a_manifest_cannot_leave_the_caches(void **state)
         told_store("\"name\": \"a/b\", \"revision\": \"main\", \"commit\": \"..\"", "weights", KEY),
         "malformed");
     assert_refused(
-        told_store("\"name\": \"../b\", \"revision\": \"main\", \"commit\": \"" KEY "\"", "weights", KEY),
+        told_store("\"name\": \"../none\", \"revision\": \"main\", \"commit\": \"" KEY "\"", "weights", KEY),
         "no model id");
     assert_false(folder_exists("cache"));
     char *place = store_place("cache", "../../other");
