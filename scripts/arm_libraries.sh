@@ -9,10 +9,11 @@ packages=$("$(dirname "$0")/packages.sh" libraries build test rdma)
 state=$(mktemp -d)
 trap 'rm -rf "$state"' EXIT
 mkdir -p "$1" "$state/lists/partial" "$state/archives/partial"
+touch "$state/status" # apt puts its lock beside this
 
 arm_apt() {
     apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o APT::Sandbox::User="$(id -un)" \
-        -o Dir::State="$state" -o Dir::State::status=/dev/null -o Dir::Cache="$state" "$@"
+        -o Dir::State="$state" -o Dir::State::status="$state/status" -o Dir::Cache="$state" "$@"
 }
 
 # One broken source must not stop packages that come from another.
