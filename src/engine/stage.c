@@ -278,11 +278,10 @@ json_t *stage_report(const struct stage *stage, const struct capacity *used)
             json_string(yoke_group_link(stage->job, peer)); /* NULL if a device's name is no UTF-8 */
         json_array_append_new(links, link ? link : json_null());
     }
-    json_t *figures = json_pack(
-        "{s:o, s:I, s:I, s:I}", "links", links, "cache",
-        (json_int_t)cache_bytes(&stage->room.footprint, used), "peak", (json_int_t)system_peak_memory(),
-        "synchronisations",
-        (json_int_t)(runner_synchronisations(stage->layers) + runner_synchronisations(stage->head)));
+    size_t waits = runner_synchronisations(stage->layers) + runner_synchronisations(stage->head);
+    json_t *figures = json_pack("{s:o, s:I, s:I, s:I}", "links", links, "cache",
+                                (json_int_t)cache_bytes(&stage->room.footprint, used), "peak",
+                                (json_int_t)system_peak_memory(), "synchronisations", (json_int_t)waits);
     if (json_object_update_new(report, figures) == 0 &&
         json_object_update_new(report, holdings_of(stage)) == 0)
         return report;
