@@ -31,6 +31,7 @@ class Comparison:
     ours: list[float]
     theirs: list[float]
     target: float = 0
+    at_most: bool = False
 
     @property
     def ratios(self) -> list[float]:
@@ -42,7 +43,7 @@ class Comparison:
 
     def report(self, *more: str) -> bool:
         """Prints a table's row, and says whether the target is met."""
-        met = self.ratio >= self.target
+        met = self.ratio <= self.target if self.at_most else self.ratio >= self.target
         figures = [f"{float(f'{statistics.median(runs):.3g}'):,g}" for runs in (self.ours, self.theirs)]
         spread = f"{self.ratio:.2f} ({min(self.ratios):.2f} to {max(self.ratios):.2f})"
         target = f"{self.target:g}{'' if met else ', missed'}" if self.target else ""

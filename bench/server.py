@@ -124,6 +124,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_config(SHAPE, Path(scratch))
         ours: list[object] = [*YOKE_SERVER, "--model", folder, "--random-weights", "--quantize", "nvfp4"]
+        ours += ["--speculate", "off"]  # random weights repeat themselves, which would be easy to guess
         parts = {
             "llama": partial(against_llama, ours, folder, options),
             "prefix": partial(repeated_prefix, ours, min(options.rounds, 3)),

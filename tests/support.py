@@ -74,6 +74,12 @@ def yoke_json(*arguments, **options):
     return json.loads(yoke(*arguments, "--json", **options).stdout)
 
 
+def require_ggml():
+    done = yoke("generate", "--model", "none", "--device", "ggml:CPU", status=1)
+    if "ggml" in done.stderr:
+        pytest.skip(done.stderr)
+
+
 def logits(model, tokens, *flags, program=yoke, **options):
     """What `yoke logits` writes, read back by the safetensors library."""
     from safetensors.numpy import load_file

@@ -167,7 +167,43 @@ def random_values(name, shape):
     return values * 0.3 + ("norm" in name)
 
 
-def make(name, folder, *, aligned=False, dtype="float32", loudness=1, save=None, **changes):
+def add_prediction_layer(folder):
+    """As Qwen and DeepSeek publish it. Its projection mostly passes the next token's embedding on, so that with
+    a loud embedding it often agrees with the model."""
+    from safetensors.numpy import load_file, save_file
+
+    weights, config = load_file(folder / "model.safetensors"), read_config(folder)
+    text = config.get("text_config", config)
+    hidden, layers = text["hidden_size"], text["num_hidden_layers"]
+    if config["model_type"] == "deepseek_v3":
+        like, root = layers - 1, f"model.layers.{layers}."
+        block, (projection, *norms) = root, ["eh_proj", "enorm", "hnorm", "shared_head.norm"]
+        weights[f"{root}embed_tokens.weight"] = weights["model.embed_tokens.weight"]
+        weights[f"{root}shared_head.head.weight"] = weights["lm_head.weight"]
+    else:
+        like, root, block = 3, "mtp.", "mtp.layers.0."
+        projection, *norms = ["fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"]
+    shapes = {f"{root}{norm}.weight": (hidden,) for norm in norms}
+    for name, array in weights.items():
+        if "visual" not in name and (rest := name.partition(f".layers.{like}.")[2]):
+            shapes[block + rest] = array.shape
+    weights |= {name: random_values(name, shape).astype(np.float32) for name, shape in shapes.items()}
+    mixing = np.eye(hidden, 2 * hidden) + 0.3 * random_values(projection, (hidden, 2 * hidden))
+    weights[f"{root}{projection}.weight"] = mixing.astype(np.float32)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def scale_tensor(folder, ending, factor=1, shift=0, noise=0):
+    from safetensors.numpy import load_file, save_file
+
+    weights = load_file(folder / "model.safetensors")
+    name = min((name for name in weights if name.endswith(ending)), key=len)
+    values = weights[name] * factor + shift + noise * random_values("noise", weights[name].shape)
+    save_file(weights | {name: values.astype(np.float32)}, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def make(name, folder, *, aligned=False, dtype="float32", loudness=1, save=None, predicts=False, **changes):
     """Writes a case to `folder`, and returns that. `loudness` scales the embedding, and `save` has arguments
     for save_pretrained."""
     import torch
@@ -193,6 +229,8 @@ def make(name, folder, *, aligned=False, dtype="float32", loudness=1, save=None,
                 tensor.mul_(32).round_().div_(32)
         model.get_input_embeddings().weight.mul_(loudness)
     model.to(getattr(torch, dtype)).save_pretrained(folder, **(save or {}))
+    if predicts:
+        add_prediction_layer(Path(folder))
     if name.endswith("_old"):
         rope = read_config(folder)["rope_parameters"]
         theta, rope["type"] = rope.pop("rope_theta"), rope.pop("rope_type")

@@ -47,6 +47,11 @@ typedef struct yoke_load_settings {
      * there is one, and else the "cpu". "gpu" takes any that ggml lists, "gpu:N" the Nth from 0, and
      * "ggml:NAME" any device of ggml's by its name. */
     const char *device;
+    /* What guesses tokens, so that one step can check several: "auto", which NULL stands for, "off",
+     * "lookup", "draft" or "mtp". On the CPU it never changes a reply. Rank 0's settings decide. */
+    const char *speculate;
+    const char *draft_model; /* a smaller model with the same vocabulary; may be NULL */
+    size_t draft_tokens;     /* the most guesses in a step, of which at most 63 are used. 0 is 15 */
 } yoke_load_settings;
 
 YOKE_API void yoke_load_defaults(yoke_load_settings *settings, size_t size); /* size is sizeof *settings */
@@ -115,6 +120,8 @@ typedef struct yoke_reply {
     size_t cached_tokens;      /* of the prompt: those that an earlier call had computed or restored */
     double first_token_seconds;
     double prompt_tps, generation_tps; /* tokens a second */
+    size_t guessed_tokens,
+        accepted_tokens; /* how many guesses were computed, and how many of them were right */
 } yoke_reply;
 
 /* The reply stays valid until the next call. */

@@ -87,6 +87,8 @@ static bool generate(struct replying *self, const int32_t *prompt, size_t count)
     sequence->read = take_token;
     sequence->context = self;
     generation->most = smaller(self->settings.max_tokens, yoke_context(model) - count);
+    sequence->guesses.allowance =
+        (struct allowance){count + generation->most, SIZE_MAX, &generation->sampler};
     *reply = (yoke_reply){.finish_reason = generation->most ? "interrupted" : "length",
                           .cached_tokens = sequence->sent};
     atomic_store(&model->scheduler.interrupted, generation->most == 0);
@@ -101,6 +103,8 @@ static bool generate(struct replying *self, const int32_t *prompt, size_t count)
     reply->text_size = model->reply_text.size;
     reply->tokens = model->reply_tokens.ids;
     reply->token_count = model->reply_tokens.count;
+    reply->guessed_tokens = sequence->guesses.tally.guessed;
+    reply->accepted_tokens = sequence->guesses.tally.accepted;
     if (generation->sampled > 0) {
         reply->first_token_seconds = self->first_time - start;
         reply->prompt_tps = (double)(count - reply->cached_tokens) / reply->first_token_seconds;

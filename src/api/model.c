@@ -52,6 +52,7 @@ yoke_model *api_open(const yoke_load_settings *given, yoke_group *group)
                    settings.stages,
                    {1, settings.context_tokens},
                    .rows = model->step_rows},
+        .speculation = {settings.speculate, settings.draft_model, .most = settings.draft_tokens},
         .progress = settings.on_download,
         .context = settings.context,
     };

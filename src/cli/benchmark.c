@@ -12,6 +12,7 @@
 #include "cli/progress.h"
 #include "cli/running.h"
 #include "cli/trace.h"
+#include "engine/guesser.h"
 #include "engine/sampler.h"
 
 enum { MOST_TRIALS = 1000, MOST_DEPTHS = 32, WARM_UP_TOKENS = 512 };
@@ -32,6 +33,7 @@ struct benchmark {
     int32_t *tokens;            /* [depth + prompt] */
     size_t end;                 /* a sequence grows to this length */
     int32_t next[MOST_SEQUENCES];
+    struct guess_tally guesses; /* of the trials at this depth */
 };
 
 /* Of one phase at one depth. */
@@ -74,9 +76,11 @@ static bool ask_for_more(struct benchmark *self, size_t count)
 {
     struct scheduler *scheduler = &self->model->scheduler;
     self->end += count;
-    for (size_t s = 0; count && s < scheduler->sequence_count; s++)
+    for (size_t s = 0; count && s < scheduler->sequence_count; s++) {
+        scheduler->sequences[s].guesses.allowance = (struct allowance){self->end + 1, SIZE_MAX, NULL};
         if (!tokens_append(&scheduler->sequences[s].tokens, &self->next[s], 1))
             return false;
+    }
     return true;
 }
 
@@ -132,6 +136,10 @@ static bool run_trial(struct benchmark *self, int64_t trial, struct figures figu
         !run_phase(self, PROMPT, trial, &figures[PROMPT]) || !ask_for_more(self, self->lengths[GENERATION]) ||
         !run_phase(self, GENERATION, trial, &figures[GENERATION]))
         return false;
+    for (int64_t s = 0; s < self->batch; s++) {
+        self->guesses.guessed += self->model->scheduler.sequences[s].guesses.tally.guessed;
+        self->guesses.accepted += self->model->scheduler.sequences[s].guesses.tally.accepted;
+    }
     fprintf(stderr, "Trial %d: prompt_tps=%.1f, generation_tps=%.1f\n", (int)trial + 1,
             speed(self, PROMPT, figures[PROMPT].seconds[trial]),
             speed(self, GENERATION, figures[GENERATION].seconds[trial]));
@@ -165,7 +173,7 @@ static json_t *summarise(const struct benchmark *self, struct figures figures[PH
         least_seconds(self, prompt, QUANTIZED_PRODUCTS) + least_seconds(self, prompt, FLOAT_PRODUCTS);
     double prompt_watts = account_watts(prompt), generation_watts = account_watts(generation);
     return json_pack(
-        "{s:I, s:f, s:f, s:f, s:o, s:o, s:f, s:f, s:o, s:o, s:o, s:o, s:o*}", "depth",
+        "{s:I, s:f, s:f, s:f, s:o, s:o, s:f, s:f, s:o, s:o, s:o, s:o, s:o, s:o*}", "depth",
         (json_int_t)self->depth, "prompt_tps", prompt_tps, "generation_tps", generation_tps, "ttft_s", wait,
         "prompt_share", share_or_null(self, prompt_tps * arithmetic), "generation_share",
         share_or_null(self, generation_tps * least_seconds(self, generation, READ_BYTES)),
@@ -175,7 +183,7 @@ static json_t *summarise(const struct benchmark *self, struct figures figures[PH
         real_or_null(prompt_watts), "generation_watts", real_or_null(generation_watts),
         "prompt_joules_per_token", real_or_null(prompt_watts ? prompt_watts / prompt_tps : 0),
         "generation_joules_per_token", real_or_null(generation_watts ? generation_watts / generation_tps : 0),
-        "profile",
+        "speculation", json_of_guesses(self->guesses.guessed, self->guesses.accepted), "profile",
         self->profile ? json_pack("{s:o, s:o}", PHASE_NAMES[PROMPT], account_profile(prompt),
                                   PHASE_NAMES[GENERATION], account_profile(generation))
                       : NULL);
@@ -196,6 +204,7 @@ static void print_summary(const struct benchmark *self, const json_t *summary)
             printf("%s %s=%.3f", i ? "," : "", keys[i], json_number_value(json_member(summary, keys[i])));
     putchar('\n');
     fflush(stdout);
+    print_guesses(self->guesses.guessed, self->guesses.accepted);
 }
 
 static bool measure_depth(struct benchmark *self, json_t *summaries)
@@ -204,6 +213,7 @@ static bool measure_depth(struct benchmark *self, json_t *summaries)
     if (!figures)
         return false;
     bool ok = true;
+    self->guesses = (struct guess_tally){0};
     for (int64_t trial = 0; ok && trial < self->trials; trial++)
         ok = run_trial(self, trial, figures);
     json_t *summary = ok ? summarise(self, figures) : NULL;
@@ -346,7 +356,8 @@ int command_benchmark(int argc, char **argv)
         {"--json", NULL, "Print one object with the medians and each rank's memory", .on = &self.json},
         {0},
     };
-    const struct flag *tables[] = {own, model_flags_table(&model), model.ranks.table, NULL};
+    const struct flag *tables[] = {own, model_flags_table(&model), speculation_flags_table(&model, true),
+                                   model.ranks.table, NULL};
     const struct usage usage = {
         "benchmark", "--model MODEL [flags]",
         "Times a random prompt and greedy decoding. Speeds are tokens a second, over all sequences, and\n"

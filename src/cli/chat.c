@@ -45,9 +45,11 @@ static bool take_turn(yoke_model *model, const struct chat *self, json_t *reques
         !saved_prompt_converse(&self->saved, model, request) || !saved_prompt_restore(&self->saved, model) ||
         !(reply = reply_to_prompt(model, &self->reply, true)))
         return false;
-    if (self->verbose)
+    if (self->verbose) {
         fprintf(stderr, "Prompt: %zu tokens, %zu of them cached. Generation: %zu tokens, %.1f tokens/s\n",
                 model->prompt.count, reply->cached_tokens, reply->token_count, reply->generation_tps);
+        print_guesses(reply->guessed_tokens, reply->accepted_tokens);
+    }
     return add_message(request, "assistant", reply->text, reply->text_size);
 }
 
@@ -121,6 +123,7 @@ int command_chat(int argc, char **argv)
                                    reply_flags_table(&self.reply, 256),
                                    self.reply.sampling.table,
                                    model_flags_table(&model),
+                                   speculation_flags_table(&model, false),
                                    model.ranks.table,
                                    NULL};
     const struct usage usage = {

@@ -203,13 +203,14 @@ static bool convert(struct convert *self)
     char *target = format_text("%.*s", (int)length, self->target), *folder = NULL;
     struct stat status;
     struct model *model = NULL;
-    bool ok = target &&
-              (lstat(target, &status) != 0 ||
-               failure("%s exists already; remove it, or choose another --mlx-path", target)) &&
-              (folder = hub_resolve(self->source, HUB_ALL, show_download, NULL)) &&
-              (model = model_open(&(struct model_source){folder, false, self->quantize ? self->format : NULL,
-                                                         self->exceptions})) &&
-              add_exceptions(self, model) && write_model(self, model, target);
+    bool ok =
+        target &&
+        (lstat(target, &status) != 0 ||
+         failure("%s exists already; remove it, or choose another --mlx-path", target)) &&
+        (folder = hub_resolve(self->source, HUB_ALL, show_download, NULL)) &&
+        (model = model_open(&(struct model_source){folder, .quantize = self->quantize ? self->format : NULL,
+                                                   .exceptions = self->exceptions})) &&
+        add_exceptions(self, model) && write_model(self, model, target);
     if (ok && model->warning)
         fprintf(stderr, "yoke: warning: %s\n", model->warning);
     if (ok && self->json)

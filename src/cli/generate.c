@@ -5,6 +5,7 @@
 #include "cli/commands.h"
 #include "cli/output.h"
 #include "cli/replying.h"
+#include "engine/guesser.h"
 
 struct generate {
     struct reply_flags reply;
@@ -38,6 +39,7 @@ static void print_speeds(const yoke_model *model, const yoke_reply *reply)
         fprintf(stderr, "%zu of them cached, ", reply->cached_tokens);
     fprintf(stderr, "%.1f tokens/s\nGeneration: %zu tokens, %.1f tokens/s\n", reply->prompt_tps,
             reply->token_count, reply->generation_tps);
+    print_guesses(reply->guessed_tokens, reply->accepted_tokens);
 }
 
 static bool report(yoke_model *model, const struct generate *self, const yoke_reply *reply)
@@ -47,11 +49,12 @@ static bool report(yoke_model *model, const struct generate *self, const yoke_re
     if (!self->json)
         print_speeds(model, reply);
     json_t *result =
-        json_pack("{s:s%, s:o, s:s, s:I, s:I, s:f, s:f, s:f}", "text", reply->text, reply->text_size,
+        json_pack("{s:s%, s:o, s:s, s:I, s:I, s:f, s:f, s:f, s:o}", "text", reply->text, reply->text_size,
                   "tokens", json_of_tokens(reply->tokens, reply->token_count), "finish_reason",
                   reply->finish_reason, "prompt_tokens", (json_int_t)model->prompt.count, "cached_tokens",
                   (json_int_t)reply->cached_tokens, "prompt_tps", reply->prompt_tps, "generation_tps",
-                  reply->generation_tps, "ttft_s", reply->first_token_seconds);
+                  reply->generation_tps, "ttft_s", reply->first_token_seconds, "speculation",
+                  json_of_guesses(reply->guessed_tokens, reply->accepted_tokens));
     return finish_result(model, result, self->json);
 }
 
@@ -106,6 +109,7 @@ int command_generate(int argc, char **argv)
                                    reply_flags_table(&self.reply, 100),
                                    self.reply.sampling.table,
                                    model_flags_table(&model),
+                                   speculation_flags_table(&model, false),
                                    model.ranks.table,
                                    NULL};
     const struct usage usage = {"generate", "--model MODEL --prompt TEXT [flags]",

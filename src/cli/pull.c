@@ -178,7 +178,8 @@ int command_pull(int argc, char **argv)
         {"--json", NULL, "Print one object", .on = &self.json},
         {0},
     };
-    const struct flag *tables[] = {own, model_flags_table(&self.model), self.model.ranks.table, NULL};
+    const struct flag *tables[] = {own, model_flags_table(&self.model),
+                                   speculation_flags_table(&self.model, false), self.model.ranks.table, NULL};
     const struct usage usage = {
         "pull", "--model MODEL [flags]",
         "Brings each rank the weights that a run with these flags needs, and checks those that it has.\n",

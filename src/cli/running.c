@@ -6,12 +6,13 @@
 #include "base/pool.h"
 #include "cli/output.h"
 #include "cluster/job.h"
+#include "engine/guesser.h"
 
 enum { ITEM_BYTES = 64 };
 
 const struct flag *model_flags_table(struct model_flags *flags)
 {
-    *flags = (struct model_flags){.restarts = 5};
+    *flags = (struct model_flags){.restarts = 5, .guesses = USUAL_GUESSES};
     yoke_load_settings *settings = &flags->settings;
     yoke_load_defaults(settings, sizeof *settings);
     settings->on_download = show_download;
@@ -57,6 +58,37 @@ const struct flag *model_flags_table(struct model_flags *flags)
          .on = &flags->trust_remote_code},
     };
     return memcpy(flags->table, table, sizeof table);
+}
+
+const struct flag *speculation_flags_table(struct model_flags *flags, bool plain)
+{
+    flags->guesses_unasked = !plain;
+    const struct flag table[COUNT_OF(flags->speculation_table)] = {
+        {"--speculate", "auto|off|lookup|draft|mtp",
+         plain ? "What guesses tokens for a step to check (default off)"
+               : "What guesses tokens for a step to check (default auto: all that the model has)",
+         .text = &flags->settings.speculate},
+        {"--draft-model", "MODEL", "A smaller model with the same vocabulary, to guess with",
+         .text = &flags->settings.draft_model},
+        {"--num-draft-tokens", "N", "The most guesses in a step (default 15); fewer are made unless they pay",
+         .integer = &flags->guesses, .most = 0x1p31},
+        {"--always-guess", NULL, "Make that many whether or not they pay, to measure them",
+         .on = &flags->always_guess},
+    };
+    return memcpy(flags->speculation_table, table, sizeof table);
+}
+
+static bool settle_speculation(struct model_flags *flags)
+{
+    yoke_load_settings *settings = &flags->settings;
+    bool asked = settings->speculate || settings->draft_model || flags->always_guess;
+    if (!speculation_check(
+            &(struct speculation_settings){settings->speculate, .draft = settings->draft_model}))
+        return false;
+    if (flags->guesses == 0 || !(asked || flags->guesses_unasked))
+        settings->speculate = "off";
+    settings->draft_tokens = flags->guesses;
+    return true;
 }
 
 /* Some flags take one item for all ranks, or one for each, between commas. */
@@ -118,7 +150,7 @@ int parse_model_flags(const struct usage *usage, struct model_flags *flags, int 
     for (size_t i = 0; flags->devices && i < count_items(flags->devices); i++)
         if (!device_check_name(item_at(flags->devices, i, item)))
             return usage_error(usage->command, "--device: %s", error_message());
-    return KEEP_GOING;
+    return settle_speculation(flags) ? KEEP_GOING : usage_error(usage->command, "%s", error_message());
 }
 
 bool read_prompt(const char *flag, struct buffer *text)
@@ -184,6 +216,7 @@ int run_model(const struct model_flags *flags, int argc, char **argv, model_work
     if (model) {
         model->settings.metered = flags->metered;
         model->settings.serving = flags->serving;
+        model->settings.speculation.always = flags->always_guess;
         model->settings.profile_events = flags->profile_events / yoke_rank_count(model);
         announce_fallbacks(api_group(model));
     }
@@ -194,6 +227,13 @@ int run_model(const struct model_flags *flags, int argc, char **argv, model_work
     status = ok ? EXIT_SUCCESS : report_failure();
     yoke_close(model);
     return status;
+}
+
+void print_guesses(size_t guessed, size_t accepted)
+{
+    if (guessed)
+        fprintf(stderr, "Speculation: %zu of %zu guesses accepted (%.0f%%)\n", accepted, guessed,
+                100 * (double)accepted / (double)guessed);
 }
 
 static bool is_gpu(const yoke_rank_report *report)

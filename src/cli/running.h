@@ -8,19 +8,23 @@ enum { LARGEST_TEXT = 256 << 20 };
 
 struct model_flags {
     yoke_load_settings settings;
-    int64_t threads, step_tokens, stages, kv_bits, context, restarts;
+    int64_t threads, step_tokens, stages, kv_bits, context, restarts, guesses;
     const char *devices, *memory_limits;
-    bool pipeline, trust_remote_code;
+    bool pipeline, trust_remote_code, always_guess;
     bool metered, serving; /* as in stage_settings; a command sets these four itself */
     bool imagined;         /* the memory limits are not for the ranks that run */
+    bool guesses_unasked;  /* whether --speculate is auto by default */
     size_t profile_events; /* for all ranks together */
     struct rank_flags ranks;
-    struct flag table[21];
+    struct flag table[21], speculation_table[5];
 };
 
 /* Sets the defaults, and returns a table for `struct usage` that lives in `flags` and writes to it.
  * `flags->ranks.table` is another. */
 const struct flag *model_flags_table(struct model_flags *flags);
+
+/* One more, for commands that decode. Without it they never guess, and with it, they do unless `plain`. */
+const struct flag *speculation_flags_table(struct model_flags *flags, bool plain);
 
 /* Parses the command line, and checks the flags above. Returns KEEP_GOING, or the exit status. */
 int parse_model_flags(const struct usage *usage, struct model_flags *flags, int argc, char **argv);
@@ -36,6 +40,9 @@ typedef bool model_work(yoke_model *model, void *context);
 
 /* Starts the ranks that the flags ask for, does `work` on rank 0, and returns the exit status. */
 int run_model(const struct model_flags *flags, int argc, char **argv, model_work *work, void *context);
+
+/* A line on stderr, if there were any. */
+void print_guesses(size_t guessed, size_t accepted);
 
 /* Describes on stderr the ranks of a loaded model that have a GPU, or passed one over. */
 void announce_gpus(yoke_model *model);

@@ -23,9 +23,9 @@ static const double WATCH_SECONDS = 0.25, LAST_STEP_SECONDS = 5;
 struct serve {
     struct server_settings settings;
     struct sampling_flags sampling;
-    int64_t port, sequences, prompts, queue, kept_prompts, kept_bytes, draft_tokens;
+    int64_t port, sequences, prompts, queue, kept_prompts, kept_bytes;
     double drain_seconds;
-    const char *template, *template_arguments, *log_level, *adapter, *draft_model;
+    const char *template, *template_arguments, *log_level, *adapter;
     bool keyless, exposed, default_template;
     struct server *server;
     int signals;
@@ -101,7 +101,7 @@ static bool serve(yoke_model *model, void *context)
 {
     struct serve *self = context;
     const struct demand demand = {model->step_rows, self->sequences, true,
-                                  self->kept_prompts ? self->kept_bytes : 0};
+                                  .prefix_bytes = self->kept_prompts ? self->kept_bytes : 0};
     bool ok = (!self->exposed || failure(EXPOSED, self->settings.host)) && load_language(self, model) &&
               (self->server = server_create(&self->settings, &model->language, &model->recovery)) &&
               api_load_for(model, &demand);
@@ -137,8 +137,8 @@ static int check_access(struct serve *self, const char *command)
 static int settle(struct serve *self, const struct model_flags *model, const char *command)
 {
     struct server_settings *settings = &self->settings;
-    if (self->adapter || self->draft_model) {
-        error_set("%s is not supported", self->adapter ? "--adapter-path" : "--draft-model");
+    if (self->adapter) {
+        error_set("--adapter-path is not supported");
         return report_failure();
     }
     const char *arguments = self->template_arguments;
@@ -205,13 +205,14 @@ int command_server(int argc, char **argv)
          "Accepted for mlx-lm's sake; a model without a template gets a plain one",
          .on = &self.default_template},
         {"--adapter-path", "FOLDER", "Not supported", .text = &self.adapter},
-        {"--draft-model", "MODEL", "Not supported", .text = &self.draft_model},
-        {"--num-draft-tokens", "N", "Accepted for mlx-lm's sake", .integer = &self.draft_tokens,
-         .most = 0x1p31},
         {0},
     };
-    const struct flag *tables[] = {own, sampling_flags_table(&self.sampling, 512), model_flags_table(&model),
-                                   model.ranks.table, NULL};
+    const struct flag *tables[] = {own,
+                                   sampling_flags_table(&self.sampling, 512),
+                                   model_flags_table(&model),
+                                   speculation_flags_table(&model, false),
+                                   model.ranks.table,
+                                   NULL};
     const struct usage usage = {
         argv[0], "--model MODEL [flags]",
         "Serves OpenAI's and Anthropic's APIs, and a page to chat on.\n"

@@ -23,25 +23,47 @@ size_t plan_chunk(const struct plan *plan, size_t tokens)
                              : round_up(divide_up(tokens, 16 * (plan->stages - 1)), SHORTEST_CHUNK);
 }
 
+static size_t description_bytes(const struct model *model)
+{
+    return model ? model->graph->arena.size + model->checkpoint.arena.size : 0;
+}
+
 size_t plan_overhead(const struct plan *plan, const struct model *model, size_t rank)
 {
     size_t tokenizer = rank == 0 && !model->checkpoint.random ? model->decoder.vocabulary * TOKEN_BYTES : 0;
-    return PROGRAM_BYTES + tokenizer + model->graph->arena.size + model->checkpoint.arena.size +
+    return PROGRAM_BYTES + tokenizer + description_bytes(model) +
+           description_bytes(rank == 0 ? model->guesser.draft : NULL) +
            smaller((plan->width - 1) * PEER_BYTES, ALL_PEERS_BYTES);
+}
+
+/* Fills two parts: the layers between some states, and if there are `logits`, the head after `last`. */
+static bool add_parts(struct graph *graph, const struct share *share, bool embeds, yoke_array *const *states,
+                      size_t count, const yoke_array *last, const yoke_array *logits, struct part parts[2])
+{
+    if (!graph)
+        return part_trace(&parts[0], embeds ? NULL : states[0], states[count - 1]) &&
+               (!logits || part_trace(&parts[1], last, logits));
+    return split_layers(graph, share, embeds, states, count, &parts[0]) &&
+           (!logits || split_head(graph, share, last, logits, &parts[1]));
+}
+
+static bool add_guesser(struct portion *portion, const struct guesser *guesser, const struct share *share)
+{
+    if (!guesser->logits || (guesser->draft && share->rank > 0))
+        return true;
+    return add_parts(guesser->draft ? NULL : portion->graph, share, guesser->draft,
+                     (yoke_array *[]){guesser->input, guesser->states}, 2, guesser->states, guesser->logits,
+                     portion->parts + PART_GUESS_LAYERS);
 }
 
 bool portion_make(struct portion *portion, const struct model *model, const struct share *share, bool leads,
                   size_t first, size_t end)
 {
-    struct part *layers = &portion->parts[PART_LAYERS], *head = &portion->parts[PART_HEAD];
-    const yoke_array *last = model->states[model->decoder.layers];
     *portion = (struct portion){0};
-    if (share->ranks == 1)
-        return part_trace(layers, leads ? NULL : model->states[first], model->states[end]) &&
-               (!leads || part_trace(head, last, model->logits));
-    return (portion->graph = graph_create()) &&
-           split_layers(portion->graph, share, leads, model->states + first, end - first + 1, layers) &&
-           (!leads || split_head(portion->graph, share, last, model->logits, head));
+    return (share->ranks == 1 || (portion->graph = graph_create())) &&
+           add_parts(portion->graph, share, leads, model->states + first, end - first + 1,
+                     model->states[model->decoder.layers], leads ? model->logits : NULL, portion->parts) &&
+           (!leads || add_guesser(portion, &model->guesser, share));
 }
 
 bool plan_portion(const struct plan *plan, const struct model *model, size_t rank, struct portion *portion)
@@ -65,20 +87,41 @@ size_t half_capacity(const struct part *part, size_t rows)
     return rows >= 2 * HALF_UNIT && parts_cost(part, 1).exchanges ? rows / 2 + HALF_UNIT / 2 : 0;
 }
 
+/* Matrices that an earlier part has, as with a tied head, are not padded again. */
+static bool part_footprint(const struct portion *portion, enum part_kind kind,
+                           const struct device_traits *device, size_t rows, struct footprint *footprint)
+{
+    const struct part *part = &portion->parts[kind];
+    size_t half_rows = is_head(kind) ? 0 : half_capacity(part, rows);
+    struct footprint half = {0};
+    if (!device_footprint(device, part, is_head(kind) ? HEAD_ROWS : rows, footprint) ||
+        (half_rows && !device_footprint(device, part, half_rows, &half)))
+        return false;
+    footprint->scratch += half.scratch;
+    size_t all = parts_cost(part, 1).weight_bytes, own = parts_cost(portion->parts, kind + 1).weight_bytes -
+                                                         parts_cost(portion->parts, kind).weight_bytes;
+    if (own < all)
+        footprint->padding = (size_t)((double)footprint->padding * (double)own / (double)all);
+    return true;
+}
+
 bool portion_footprint(const struct portion *portion, const struct device_traits *device, size_t rows,
                        struct footprint *layers, struct footprint *head)
 {
-    const struct part *parts = portion->parts;
-    size_t half_rows = half_capacity(&parts[PART_LAYERS], rows);
-    struct footprint half = *head = (struct footprint){0};
-    bool ok = device_footprint(device, &parts[PART_LAYERS], rows, layers) &&
-              (!half_rows || device_footprint(device, &parts[PART_LAYERS], half_rows, &half)) &&
-              (!parts[PART_HEAD].output || device_footprint(device, &parts[PART_HEAD], HEAD_ROWS, head));
-    layers->scratch += half.scratch;
-    if (parts_cost(parts, COUNT_OF(portion->parts)).weight_bytes <
-        parts_cost(&parts[PART_LAYERS], 1).weight_bytes + parts_cost(&parts[PART_HEAD], 1).weight_bytes)
-        head->padding = 0; /* it is tied to the embedding */
-    return ok;
+    *head = (struct footprint){0};
+    if (!part_footprint(portion, PART_LAYERS, device, rows, layers))
+        return false;
+    for (enum part_kind kind = PART_HEAD; kind < PARTS && portion->parts[kind].output; kind++) {
+        struct footprint more;
+        if (!part_footprint(portion, kind, device, rows, &more))
+            return false;
+        head->scratch += more.scratch;
+        head->padding += more.padding;
+        layers->slot += more.slot;
+        for (size_t reach = 0; reach < REACHES; reach++)
+            layers->page[reach] += more.page[reach];
+    }
+    return true;
 }
 
 static bool is_share(double share)

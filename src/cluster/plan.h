@@ -47,13 +47,20 @@ size_t plan_chunk(const struct plan *plan, size_t tokens);
 /* The bytes that a rank holds beside its weights, cache and scratch. */
 size_t plan_overhead(const struct plan *plan, const struct model *model, size_t rank);
 
+/* Only ranks of the first stage have more than layers. They share a prediction layer as they do the head, but
+ * a draft is rank 0's alone: it is too small to pay for exchanges. */
+enum part_kind { PART_LAYERS, PART_HEAD, PART_GUESS_LAYERS, PART_GUESS_HEAD, PARTS };
+
+static inline bool is_head(enum part_kind kind)
+{
+    return kind == PART_HEAD || kind == PART_GUESS_HEAD;
+}
+
 /* What one rank computes. */
 struct portion {
-    struct graph *graph;  /* NULL if the parts are of the model's own graph */
-    struct part parts[2]; /* only ranks of the first stage have a head */
+    struct graph *graph;      /* NULL if the parts are of the model's own graph */
+    struct part parts[PARTS]; /* without an output where it has none */
 };
-
-enum { PART_LAYERS, PART_HEAD };
 
 /* Free the portion after a failure too. A stage that `leads` has the embedding and the head. */
 bool plan_portion(const struct plan *plan, const struct model *model, size_t rank, struct portion *portion);
@@ -61,7 +68,8 @@ bool portion_make(struct portion *portion, const struct model *model, const stru
                   size_t first, size_t end);
 void portion_free(struct portion *portion);
 
-/* For steps of so many rows, with the scratch of both halves. */
+/* For steps of so many rows, with the scratch of both halves. `layers` has the caches of all parts, and
+ * `head` the scratch and padding of all but the layers. */
 bool portion_footprint(const struct portion *portion, const struct device_traits *device, size_t rows,
                        struct footprint *layers, struct footprint *head);
 

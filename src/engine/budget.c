@@ -47,8 +47,9 @@ static size_t on_all_ranks(const struct room *rooms, size_t ranks, struct capaci
     return bytes;
 }
 
-/* Further sequences get at most half of the room, the prefixes' extras a quarter of the rest, and pages all
- * that is left. Where a model needs no such pages, the extras get it all. */
+/* Further sequences get at most half of the room, guesses an eighth of the rest, the prefixes' extras a
+ * quarter of what then remains, and pages all that is left. Where a model needs no such pages, the extras get
+ * it all. */
 struct budget budget_make(const struct demand *demand, const struct keeping *keeping, size_t context,
                           const struct room *rooms, size_t ranks)
 {
@@ -59,6 +60,10 @@ struct budget budget_make(const struct demand *demand, const struct keeping *kee
     size_t more = smaller(demand->sequences - capacity.slots, fitting(rooms, ranks, capacity, sequence, 2));
     capacity = plus(capacity, more, sequence);
     struct budget budget = {.sequences = capacity.slots};
+
+    const struct capacity state = {.slots = keeping->recurrent},
+                          promised = plus(capacity, divide_up(demand->context, PAGE_TOKENS), page);
+    capacity = plus(capacity, smaller(demand->guesses, fitting(rooms, ranks, promised, state, 8)), state);
 
     size_t page_bytes = on_all_ranks(rooms, ranks, page), extra_bytes = on_all_ranks(rooms, ranks, extra);
     size_t extras = 0, allowed = demand->prefix_bytes;

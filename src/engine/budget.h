@@ -14,6 +14,8 @@ struct demand {
     size_t rows, sequences;
     bool elastic;        /* whether fewer sequences will do */
     size_t prefix_bytes; /* the most that kept prefixes may take on all ranks together; 0 keeps none */
+    size_t guesses;      /* recurrent states to go back to after wrong guesses, if there is room */
+    size_t context;      /* that those must leave room for */
 };
 
 struct budget {

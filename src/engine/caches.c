@@ -61,11 +61,13 @@ bool caches_close(struct caches *caches, bool ok)
 /* Some of the sequence's tokens, with only the pages that they are on. */
 static struct run run_of(const struct caches *caches, size_t position, size_t count)
 {
-    struct run run = {
-        .position = position, .count = count, .slot = caches->sequence - caches->scheduler->sequences};
+    const struct sequence *sequence = caches->sequence;
+    struct run run = {position, count,
+                      .slot = sequence->restored ? sequence->restored
+                                                 : (size_t)(sequence - caches->scheduler->sequences)};
     size_t end = divide_up(position + count, PAGE_TOKENS);
     for (size_t reach = 0; reach < REACHES; reach++) {
-        const struct page_list *list = &caches->sequence->lists[reach];
+        const struct page_list *list = &sequence->lists[reach];
         size_t first = larger(position / PAGE_TOKENS, list->first);
         run.tables[reach] = list->count && first < end
                                 ? (struct page_table){first, end - first, list->pages + (first - list->first)}
@@ -84,7 +86,7 @@ static bool serve(const struct stage *stage, const struct cache_request *request
     void *records = write_records(answer, request->records ? 0 : request->size);
     if (!records)
         return false;
-    struct program *program = runner_program(stage->layers);
+    struct program *program = runner_program(stage->runners[PART_LAYERS]);
     return request->records ? program_write_cache(program, array, &request->run, request->records)
                             : program_read_cache(program, array, &request->run, records);
 }

@@ -87,13 +87,13 @@ static bool obey(struct follower *self, enum message_kind kind)
         take_supplies(self, order);
     else if (kind == MESSAGE_LOAD && stage->portion.parts[PART_LAYERS].output && !self->runs)
         ok = answer(self, load(self, &capacity));
-    else if (kind == MESSAGE_START && stage->layers)
+    else if (kind == MESSAGE_START && stage->loaded)
         ok = start(self);
-    else if (kind == MESSAGE_REPORT && stage->layers)
+    else if (kind == MESSAGE_REPORT && stage->loaded)
         ok = pass_on(self) && send_json(self->group, 0, MESSAGE_REPORT, stage_report(stage, &capacity));
-    else if (kind == MESSAGE_OPEN_CACHE && stage->layers)
+    else if (kind == MESSAGE_OPEN_CACHE && stage->loaded)
         ok = open_cache(self);
-    else if (kind == MESSAGE_CLOSE_CACHE && stage->layers)
+    else if (kind == MESSAGE_CLOSE_CACHE && stage->loaded)
         join_pipeline(self);
     else
         ok = failure("rank %d sent a message out of turn", self->source);
@@ -107,15 +107,24 @@ static bool send_out(struct follower *self, int rank)
 }
 
 /* Rank 0 must hear of spoiled numbers before it sees them. */
-static const float *compute(struct follower *self, struct runner *runner, const struct step *step,
+static const float *compute(struct follower *self, enum part_kind kind, const struct step *step,
                             const float *input)
 {
     const struct vigil *vigil = pulse_vigil(self->settings->pulse);
     uint64_t before = vigil->spoiled;
-    const float *output = runner_run(runner, self->stage.peers, step, input);
+    const float *output = runner_run(self->stage.runners[kind], self->stage.peers, step, input);
     if (vigil->spoiled != before)
         pulse_publish(self->settings->pulse, NULL);
     return output;
+}
+
+static const float *compute_step(struct follower *self, enum part_kind kind, struct step *step)
+{
+    const struct stage *stage = &self->stage;
+    const float *input;
+    return read_step(&self->in, &stage->capacity, stage_input_width(stage, kind), self->runs, step, &input)
+               ? compute(self, kind, step, input)
+               : NULL;
 }
 
 static bool compute_layers(struct follower *self)
@@ -123,34 +132,38 @@ static bool compute_layers(struct follower *self)
     struct stage *stage = &self->stage;
     size_t width = stage->model->decoder.hidden;
     struct step step;
-    const float *states;
-    if (!read_step(&self->in, &stage->capacity, stage->head ? 0 : width, self->runs, &step, &states) ||
-        !(states = compute(self, stage->layers, &step, states)))
+    const float *states = compute_step(self, PART_LAYERS, &step);
+    if (!states)
         return false;
     if (self->next)
-        return write_step(&self->out, &step, states, width) && send_out(self, self->next);
+        return write_step(&self->out, MESSAGE_STEP, &step, states, width) && send_out(self, self->next);
     bool answers = yoke_group_rank(self->group) % stage->plan.width == 0;
     return !answers || (write_result(&self->out, &step, states, width) && send_out(self, 0));
 }
 
-static bool compute_head(struct follower *self)
+static bool compute_head(struct follower *self, enum part_kind kind)
 {
     struct stage *stage = &self->stage;
-    size_t width = stage->model->decoder.hidden,
-           range = shape_items(&stage->portion.parts[PART_HEAD].output->shape);
+    size_t width = stage_input_width(stage, kind),
+           range = shape_items(&stage->portion.parts[kind].output->shape);
     struct step step = {.rows = smaller(message_floats(&self->in) / width, HEAD_ROWS)};
-    const float *states = read_floats(&self->in, MESSAGE_HEAD, step.rows * width);
-    const float *logits = states ? compute(self, stage->head, &step, states) : NULL;
+    const float *states = read_floats(&self->in, message_kind(&self->in), step.rows * width);
+    const float *logits = states ? compute(self, kind, &step, states) : NULL;
     return logits && write_floats(&self->out, MESSAGE_LOGITS, logits, step.rows * range) && send_out(self, 0);
 }
 
 static bool handle(struct follower *self, enum message_kind kind)
 {
-    if (kind == MESSAGE_STEP && self->stage.layers)
+    struct runner *const *runners = self->stage.runners;
+    if (kind == MESSAGE_STEP && runners[PART_LAYERS])
         return compute_layers(self);
-    if (kind == MESSAGE_HEAD && self->stage.head)
-        return compute_head(self);
-    if ((kind == MESSAGE_READ_CACHE || kind == MESSAGE_WRITE_CACHE) && self->stage.layers)
+    if (kind == MESSAGE_HEAD && runners[PART_HEAD])
+        return compute_head(self, PART_HEAD);
+    if (kind == MESSAGE_GUESS_STEP && runners[PART_GUESS_LAYERS])
+        return compute_step(self, PART_GUESS_LAYERS, &(struct step){0});
+    if (kind == MESSAGE_GUESS_HEAD && runners[PART_GUESS_HEAD])
+        return compute_head(self, PART_GUESS_HEAD);
+    if ((kind == MESSAGE_READ_CACHE || kind == MESSAGE_WRITE_CACHE) && runners[PART_LAYERS])
         return caches_answer(&self->stage, &self->in, &self->out) && send_out(self, 0);
     return obey(self, kind);
 }

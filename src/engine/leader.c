@@ -5,6 +5,7 @@
 
 #include "base/json.h"
 #include "base/system.h"
+#include "engine/guesser.h"
 #include "engine/parcel.h"
 #include "engine/survey.h"
 
@@ -19,7 +20,8 @@ static int last_rank(const struct leader *leader)
 bool leader_open(struct leader *leader, yoke_group *group, const struct stage_settings *settings)
 {
     *leader = (struct leader){.group = group, .wishes = settings->wishes};
-    return stage_open(&leader->stage, settings, group) && (leader->own = group_alone());
+    return stage_open(&leader->stage, settings, group) && guesser_open(&leader->stage) &&
+           (leader->own = group_alone());
 }
 
 static bool is_same_plan(const struct plan *a, const struct plan *b)
@@ -31,6 +33,27 @@ static bool is_same_plan(const struct plan *a, const struct plan *b)
     return same;
 }
 
+static bool trace_cost(const yoke_array *input, const yoke_array *output, struct cost *cost)
+{
+    struct part part = {0};
+    bool ok = !output || part_trace(&part, input, output);
+    *cost = parts_cost(&part, 1);
+    part_free(&part);
+    return ok;
+}
+
+static bool note_costs(struct leader *leader)
+{
+    const struct model *model = leader->stage.model;
+    if (!trace_cost(NULL, model->logits, &leader->cost) ||
+        !trace_cost(model->guesser.input, model->guesser.states, &leader->guesser_cost))
+        return false;
+    struct cost both = leader->cost;
+    cost_add(&both, &leader->guesser_cost);
+    leader->keeping = (struct keeping){both.sees_all, both.recurrent, both.window};
+    return true;
+}
+
 bool leader_plan(struct leader *leader, const struct demand *demand, const struct wishes *wishes,
                  const struct plan *given)
 {
@@ -40,17 +63,12 @@ bool leader_plan(struct leader *leader, const struct demand *demand, const struc
     if (leader->planned && !stage_unload(stage))
         return false;
     leader->planned = true;
-    struct part all;
-    bool ok = part_trace(&all, NULL, stage->model->logits);
-    leader->cost = parts_cost(&all, 1);
-    leader->keeping = (struct keeping){leader->cost.sees_all, leader->cost.recurrent, leader->cost.window};
-    part_free(&all);
     struct wishes settled = *wishes;
     settled.batched = stage->settings->serving;
     settled.load.sequences = demand->elastic ? 1 : demand->sequences;
     if (given)
         stage->plan = *given;
-    return ok && (given || survey_plan(stage, &settled));
+    return (given || survey_plan(stage, &settled)) && note_costs(leader);
 }
 
 void leader_part(struct leader *leader)
@@ -173,7 +191,10 @@ bool leader_load(struct leader *leader, const struct demand *demand)
     leader->lacking = false;
     if (!assign_followers(leader, &least) || !supply_ranks(leader))
         return false;
-    leader->budget = budget_make(demand, &leader->keeping, context, leader->rooms, last_rank(leader) + 1);
+    struct demand settled = *demand;
+    settled.context = leader->wishes.load.context;
+    settled.guesses = guesser_states_wanted(stage, demand->sequences);
+    leader->budget = budget_make(&settled, &leader->keeping, context, leader->rooms, last_rank(leader) + 1);
     if (stage->settings->pulling)
         return true;
     pulse_expect_progress(stage->settings->pulse);
@@ -196,12 +217,13 @@ bool leader_send(struct leader *leader, const struct step *step)
     struct stage *stage = &leader->stage;
     size_t hidden = stage->model->decoder.hidden, width = stage->plan.width;
     const float *states;
-    if (!write_step(&leader->message, step, NULL, 0) || !send_to(leader, 1, width) ||
-        !(states = runner_run(stage->layers, stage->peers, step, NULL)))
+    if (!write_step(&leader->message, MESSAGE_STEP, step, NULL, 0) || !send_to(leader, 1, width) ||
+        !(states = runner_run(stage->runners[PART_LAYERS], stage->peers, step, NULL)))
         return false;
     if (stage->plan.stages == 1)
         return write_result(&leader->states, step, states, hidden);
-    return write_step(&leader->message, step, states, hidden) && send_to(leader, width, width + 1);
+    return write_step(&leader->message, MESSAGE_STEP, step, states, hidden) &&
+           send_to(leader, width, width + 1);
 }
 
 bool leader_receive(struct leader *leader, size_t rows, bool wait, const float **states)
@@ -214,10 +236,26 @@ bool leader_receive(struct leader *leader, size_t rows, bool wait, const float *
                 read_floats(&leader->states, MESSAGE_RESULT, rows * leader->stage.model->decoder.hidden));
 }
 
+/* How many ranks have a share of a part. */
+static size_t sharers(const struct leader *leader, enum part_kind kind)
+{
+    return kind >= PART_GUESS_LAYERS && leader->stage.model->guesser.draft ? 1 : leader->stage.plan.width;
+}
+
+const float *leader_guess(struct leader *leader, const struct step *step, const float *input)
+{
+    struct stage *stage = &leader->stage;
+    size_t ranks = sharers(leader, PART_GUESS_LAYERS), width = stage_input_width(stage, PART_GUESS_LAYERS);
+    if (ranks > 1 &&
+        (!write_step(&leader->message, MESSAGE_GUESS_STEP, step, input, width) || !send_to(leader, 1, ranks)))
+        return NULL;
+    return runner_run(stage->runners[PART_GUESS_LAYERS], stage->peers, step, input);
+}
+
 static size_t range_of(const struct leader *leader, size_t rank)
 {
     return rank ? message_floats(&leader->ranges[rank]) / leader->head_rows
-                : shape_items(&leader->stage.portion.parts[PART_HEAD].output->shape);
+                : shape_items(&leader->stage.portion.parts[leader->head].output->shape);
 }
 
 static const float *logits_of(const struct leader *leader, size_t rank)
@@ -227,29 +265,32 @@ static const float *logits_of(const struct leader *leader, size_t rank)
                 : leader->logits;
 }
 
-bool leader_head(struct leader *leader, const float *states, size_t rows)
+bool leader_head(struct leader *leader, enum part_kind head, const float *states, size_t rows)
 {
     struct stage *stage = &leader->stage;
-    const struct decoder *decoder = &stage->model->decoder;
+    size_t ranks = sharers(leader, head), vocabulary = stage->model->decoder.vocabulary;
+    leader->head = head;
     leader->head_rows = rows;
-    if (!write_floats(&leader->message, MESSAGE_HEAD, states, rows * decoder->hidden) ||
-        !send_to(leader, 1, stage->plan.width) ||
-        !(leader->logits = runner_run(stage->head, stage->peers, &(struct step){.rows = rows}, states)))
+    if (!write_floats(&leader->message, head == PART_HEAD ? MESSAGE_HEAD : MESSAGE_GUESS_HEAD, states,
+                      rows * stage_input_width(stage, head)) ||
+        !send_to(leader, 1, ranks) ||
+        !(leader->logits =
+              runner_run(stage->runners[head], stage->peers, &(struct step){.rows = rows}, states)))
         return false;
     size_t count = range_of(leader, 0);
-    for (size_t rank = 1; rank < stage->plan.width; rank++) {
+    for (size_t rank = 1; rank < ranks; rank++) {
         if (!group_receive(leader->group, (int)rank, &leader->ranges[rank], INFINITY) ||
             !logits_of(leader, rank))
             return false;
         count += range_of(leader, rank);
     }
-    return count == decoder->vocabulary ||
-           failure("the ranks sent %zu logits for a vocabulary of %zu", count, decoder->vocabulary);
+    return ranks == 1 || count == vocabulary ||
+           failure("the ranks sent %zu logits for a vocabulary of %zu", count, vocabulary);
 }
 
 void leader_logits(const struct leader *leader, size_t row, float *logits)
 {
-    for (size_t rank = 0; rank < leader->stage.plan.width; rank++) {
+    for (size_t rank = 0; rank < sharers(leader, leader->head); rank++) {
         size_t count = range_of(leader, rank);
         memcpy(logits, logits_of(leader, rank) + row * count, count * sizeof *logits);
         logits += count;

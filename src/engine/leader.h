@@ -8,8 +8,8 @@
 struct leader {
     yoke_group *group, *own; /* the second is of this rank alone, for between two jobs */
     struct stage stage;
-    struct cost cost; /* of the whole model */
-    struct keeping keeping;
+    struct cost cost, guesser_cost; /* of the whole model, and of its guesser's layers */
+    struct keeping keeping;         /* of both, which share their pages and slots */
     struct room rooms[GROUP_MOST_RANKS];
     struct budget budget;
     bool lacking;                        /* some rank has no whole files */
@@ -20,6 +20,7 @@ struct leader {
     const float *logits;                    /* this rank's range, for `head_rows` rows */
     struct buffer ranges[GROUP_MOST_RANKS]; /* the other ranks' */
     size_t head_rows;
+    enum part_kind head; /* that gave them */
 };
 
 /* Takes the group, also when it fails. Then the stage's model can be looked at: no weights have been fetched,
@@ -43,8 +44,12 @@ bool leader_send(struct leader *leader, const struct step *step);
  * it must `wait`, it gives NULL if they are not there yet. With one stage, call it after each step. */
 bool leader_receive(struct leader *leader, size_t rows, bool wait, const float **states);
 
-/* Computes the logits of at most HEAD_ROWS states. Then each row's can be copied out, as [vocabulary]. */
-bool leader_head(struct leader *leader, const float *states, size_t rows);
+/* Computes the guesser's layers. `input` is NULL for a draft. Gives all rows' states, or NULL. */
+const float *leader_guess(struct leader *leader, const struct step *step, const float *input);
+
+/* Computes the logits of at most HEAD_ROWS states, with the model's head or the guesser's. Then each row's
+ * can be copied out, as [its vocabulary]. */
+bool leader_head(struct leader *leader, enum part_kind head, const float *states, size_t rows);
 void leader_logits(const struct leader *leader, size_t row, float *logits);
 
 /* Sends every follower a message of no content, by the way that steps take. */

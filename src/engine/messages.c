@@ -144,19 +144,21 @@ static void put_run(struct buffer *message, const struct run *run)
     put(message, run->wanted);
     put(message, run->slot);
     put(message, run->restored);
+    put(message, run->by_token);
     put_table(message, &run->snapshots);
     for (size_t reach = 0; reach < REACHES; reach++)
         put_table(message, &run->tables[reach]);
 }
 
-bool write_step(struct buffer *message, const struct step *step, const float *states, size_t width)
+bool write_step(struct buffer *message, enum message_kind kind, const struct step *step, const float *states,
+                size_t width)
 {
-    begin(message, MESSAGE_STEP);
+    begin(message, kind);
     put(message, step->run_count);
     for (size_t i = 0; i < step->run_count; i++)
         put_run(message, &step->runs[i]);
-    return states ? buffer_append(message, states, step->rows * width * sizeof *states)
-                  : buffer_append(message, step->tokens, step->rows * sizeof *step->tokens);
+    return buffer_append(message, step->tokens, step->rows * sizeof *step->tokens) &&
+           (!states || buffer_append(message, states, step->rows * width * sizeof *states));
 }
 
 bool write_floats(struct buffer *message, enum message_kind kind, const float *floats, size_t count)
@@ -192,8 +194,11 @@ static bool read_run(struct reader *reader, const struct capacity *capacity, str
     run->wanted = take(reader);
     run->slot = take(reader);
     run->restored = take(reader);
-    bool valid = run->count > 0 && run->wanted <= run->count && run->slot < capacity->slots &&
-                 run->restored < capacity->slots && read_table(reader, capacity->slots, &run->snapshots);
+    size_t by_token = take(reader);
+    run->by_token = by_token;
+    bool valid = by_token <= 1 && run->count > 0 && run->wanted <= run->count &&
+                 run->slot < capacity->slots && run->restored < capacity->slots &&
+                 read_table(reader, capacity->slots, &run->snapshots);
     for (size_t reach = 0; valid && reach < REACHES; reach++) {
         struct page_table *table = &run->tables[reach];
         valid = read_table(reader, capacity->pages[reach], table) &&
@@ -215,17 +220,17 @@ bool read_step(const struct buffer *message, const struct capacity *capacity, si
                struct step *step, const float **states)
 {
     struct reader reader = reader_of(message);
-    bool valid = take(&reader) == MESSAGE_STEP;
+    size_t kind = take(&reader);
+    bool valid = kind == MESSAGE_STEP || kind == MESSAGE_GUESS_STEP;
     *step = (struct step){.run_count = take(&reader), .runs = runs};
     valid = valid && step->run_count <= capacity->rows;
     for (size_t i = 0; valid && i < step->run_count; i++) {
         valid = read_run(&reader, capacity, &runs[i]);
         step->rows += runs[i].count;
     }
-    const void *rest =
-        take_rest(&reader, valid && step->rows <= capacity->rows, step->rows * larger(width, 1));
+    step->tokens = (const int32_t *)take_words(&reader, step->rows);
+    const void *rest = take_rest(&reader, valid && step->rows <= capacity->rows, step->rows * width);
     *states = width ? rest : NULL;
-    step->tokens = width ? NULL : rest;
     return rest;
 }
 

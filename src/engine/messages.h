@@ -12,7 +12,8 @@
  *
  * After that, the first stage's ranks hear from the leader, and every later rank from the one in its place in
  * the stage before. The last stage's first rank gives the leader each step's RESULT. The leader passes those
- * states to the first stage's ranks in a HEAD, and each answers with its range of the LOGITS.
+ * states to the first stage's ranks in a HEAD, and each answers with its range of the LOGITS. GUESS_STEP and
+ * GUESS_HEAD do the same for a prediction layer, within the first stage.
  *
  * From OPEN_CACHE, which travels like a step, to CLOSE_CACHE, every rank hears from the leader itself, and
  * answers each READ_CACHE or WRITE_CACHE with RECORDS. */
@@ -24,7 +25,7 @@
 #include "engine/budget.h"
 
 /* Raise it when a message changes, since builds between two releases have the same version. */
-enum { PROTOCOL_VERSION = 3 };
+enum { PROTOCOL_VERSION = 4 };
 
 enum message_kind {
     /* With a JSON object */
@@ -40,7 +41,7 @@ enum message_kind {
     MESSAGE_CLOSE_CACHE,
     MESSAGE_STOP,
     /* With a word for each item of some rows */
-    MESSAGE_STEP,   /* the runs, and then tokens for the first stage or states for a later one */
+    MESSAGE_STEP,   /* the runs, the tokens, and for a later stage the states */
     MESSAGE_RESULT, /* states, of the rows that are wanted */
     MESSAGE_HEAD,
     MESSAGE_LOGITS,
@@ -54,6 +55,9 @@ enum message_kind {
     MESSAGE_REPLY,
     MESSAGE_PROGRESS,
     MESSAGE_ROUND_END,
+    /* As STEP and HEAD */
+    MESSAGE_GUESS_STEP,
+    MESSAGE_GUESS_HEAD,
 };
 
 enum message_kind message_kind(const struct buffer *message);
@@ -75,13 +79,14 @@ struct capacity capacity_in(const json_t *object);
 json_t *room_to_json(const struct room *room);
 struct room room_in(const json_t *object);
 
-/* These replace `message`. `states` is [rows][width]; without them a step carries its tokens. */
-bool write_step(struct buffer *message, const struct step *step, const float *states, size_t width);
+/* These replace `message`. `states` is [rows][width], and a step's may be NULL. */
+bool write_step(struct buffer *message, enum message_kind kind, const struct step *step, const float *states,
+                size_t width);
 bool write_result(struct buffer *message, const struct step *step, const float *states, size_t width);
 bool write_floats(struct buffer *message, enum message_kind kind, const float *floats, size_t count);
 
-/* Checks a step against the capacity. It points into `message` and `runs`, which has room for a run in every
- * row. A `width` of 0 expects tokens, and gives no states. */
+/* Checks either kind of step against the capacity. It points into `message` and `runs`, which has room for a
+ * run in every row. A `width` of 0 gives no states. */
 bool read_step(const struct buffer *message, const struct capacity *capacity, size_t width, struct run *runs,
                struct step *step, const float **states);
 

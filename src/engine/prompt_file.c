@@ -76,7 +76,7 @@ struct entries {
 static bool list_caches(const struct stage *stage, size_t tokens, struct entries *entries)
 {
     const struct model *model = stage->model;
-    for (size_t i = 0, layer = 0; i < model->graph->count; i++) {
+    for (size_t i = 0, layer = 0; i < model->logits->index; i++) {
         const yoke_array *array = model->graph->arrays[i];
         if (cache_heads(array) == 0)
             continue;
@@ -360,7 +360,7 @@ bool prompt_file_restore(const struct prompt_file *file, struct scheduler *sched
     for (size_t i = 0; ok && i < entries.count; i++)
         ok = read_cache(file, &entries.items[i], &caches);
     if (!ok)
-        sequence->sent = sequence->tokens.count = 0;
+        scheduler_submit(scheduler, sequence, file->tokens, 0, 0);
     free(entries.items);
     return caches_close(&caches, ok);
 }

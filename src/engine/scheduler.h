@@ -5,6 +5,8 @@
 #include <stdatomic.h>
 
 #include "engine/forecast.h"
+#include "engine/guesses.h"
+#include "engine/odds.h"
 #include "engine/prefixes.h"
 #include "engine/recovery.h"
 
@@ -28,7 +30,7 @@ typedef void progress_listener(void *context, size_t done, size_t total, double 
 
 struct sequence {
     struct tokens tokens;
-    size_t sent;         /* how many of them are in the cache, or on their way there */
+    size_t sent;         /* how many of them and its guesses are in the cache, or on their way there */
     size_t first_wanted; /* the reader gets the logits from this position on */
     size_t assumed;      /* how many were never computed, so that sliding layers have only their window */
     size_t skipped;      /* how many came from kept prefixes */
@@ -39,6 +41,26 @@ struct sequence {
     failure_listener *fail; /* without one, the sequence's failure is that of the run */
     void *context;
     struct page_list lists[REACHES];
+    uint32_t restored; /* a slot that has its recurrent state in place of its own, or 0 */
+    struct guesses guesses;
+    struct trail trail;
+    struct drafting drafting;
+};
+
+/* A step that was sent. A run of no tokens has become void. */
+struct flight {
+    struct run *runs; /* [sequence_count] */
+    size_t run_count, rows;
+    double sent_at;
+    bool decodes;  /* it has no prompt */
+    bool hindered; /* it follows a prompt, so its time says little */
+};
+
+/* Where the guesser's steps are made. */
+struct workbench {
+    struct run *runs; /* [sequence_capacity] */
+    int32_t *tokens;  /* [step rows] */
+    struct buffer input;
 };
 
 struct scheduler {
@@ -55,14 +77,18 @@ struct scheduler {
     struct forecast forecast;
     struct page_pool pools[POOLS];
     struct prefixes prefixes;
-    struct page_list snapshots; /* the slots that the step being made writes or reads */
-    struct run *flights;        /* [depth][sequence_count], a ring; a run of no tokens ends a short step */
+    struct page_list snapshots; /* the slots that the prompts of the step being made write */
+    struct flight *flights;     /* [depth], a ring */
+    struct run *runs;           /* of all flights */
     size_t depth, oldest, in_flight;
     size_t chunk; /* the most rows in a step, until the pipeline is empty again */
     size_t decode_turn, prompt_turn, slots_touched;
     int32_t *tokens; /* [step rows] */
-    float *logits;   /* [vocabulary] */
-    bool broken;     /* there was a fault, so nothing can run until it is mended */
+    float *states;   /* [HEAD_ROWS][hidden] */
+    float *logits;   /* [vocabulary], or the draft's if that is larger */
+    struct odds odds;
+    struct workbench workbench;
+    bool broken; /* there was a fault, so nothing can run until it is mended */
 };
 
 /* The recovery's leader must be loaded. Both must outlive the scheduler. */
@@ -89,10 +115,10 @@ bool scheduler_submit(struct scheduler *scheduler, struct sequence *sequence, co
 bool scheduler_assume(struct scheduler *scheduler, struct sequence *sequence, const int32_t *tokens,
                       size_t count);
 
-/* A sequence without tokens that no step in flight belongs to, or NULL. */
+/* A sequence without tokens, or NULL. */
 struct sequence *scheduler_vacancy(const struct scheduler *scheduler);
 
-/* Empties a sequence, whose steps in flight then end unread. Its reader may call this. A sequence that was
+/* Empties a sequence, whose steps in flight then end unread. A sequence that was
  * given kept prefixes must be released before it gets other tokens. */
 void scheduler_release(struct scheduler *scheduler, struct sequence *sequence);
 

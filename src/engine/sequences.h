@@ -1,12 +1,7 @@
-/* Inside the scheduler: one sequence's tokens and pages, apart from the steps that compute them. */
+/* Inside the scheduler: one sequence's tokens, pages and states, apart from the steps that compute them. */
 #pragma once
 
 #include "engine/scheduler.h"
-
-static inline struct cached cached_of(struct sequence *sequence, size_t count)
-{
-    return (struct cached){sequence->tokens.ids, count, sequence->lists};
-}
 
 static inline bool keeps_prefixes(const struct scheduler *scheduler)
 {
@@ -15,11 +10,57 @@ static inline bool keeps_prefixes(const struct scheduler *scheduler)
 
 static inline size_t waiting_in(const struct sequence *sequence)
 {
-    return sequence->tokens.count - sequence->sent;
+    return sequence->tokens.count - smaller(sequence->sent, sequence->tokens.count);
 }
 
-/* Gives the sequence the pages with which to compute from what was sent up to `end`. */
+static inline size_t guessed_end(const struct sequence *sequence)
+{
+    return sequence->tokens.count + sequence->guesses.count;
+}
+
+/* The most guesses that a sequence has, and the most tokens that its guesser is behind. Both together fit a
+ * step, and so the pages that a window is given. */
+static inline size_t unsettled_limit(const struct scheduler *scheduler)
+{
+    return smaller(MOST_UNSETTLED, scheduler->leader->stage.capacity.rows / 2);
+}
+
+/* Drops the slot that `*held` is, if any, and shares another, which may be 0 too. */
+void replace_slot(struct scheduler *scheduler, uint32_t *held, uint32_t slot);
+
+/* Gives the sequence the pages with which to compute up to `end`. */
 bool sequence_cover(struct scheduler *scheduler, struct sequence *sequence, size_t end);
+
+/* A run that takes the snapshots of the trail. It lasts until the sequence is next covered. */
+struct run sequence_run(const struct scheduler *scheduler, const struct sequence *sequence, size_t position,
+                        size_t end);
+
+/* Skips ahead in a prompt, if a prefix of it was kept. */
+bool sequence_resume(struct scheduler *scheduler, struct sequence *sequence);
+
+/* Adds to the kept prefixes, if a page ends between these positions. */
+void sequence_keep_pages(struct scheduler *scheduler, struct sequence *sequence, size_t position, size_t end,
+                         const struct page_table *snapshots);
+
+bool sequence_add_guess(struct sequence *sequence, struct guess guess);
+
+/* Drops all guesses, and goes back to where no more than the first `known` tokens were sent. Runs beyond
+ * those become void. */
+void sequence_retract(struct scheduler *scheduler, struct sequence *sequence, size_t known);
+
+static inline uint32_t trail_slot(const struct trail *trail, size_t position)
+{
+    return position - trail->first < trail->count ? trail->slots[position - trail->first] : 0;
+}
+
+/* Takes slots for the states to go back to, from that after the last known token up to `end`. Returns how far
+ * it has them. */
+size_t sequence_lay_trail(struct scheduler *scheduler, struct sequence *sequence, size_t end);
+
+/* Takes one of the kept prefixes' slots for the state after an unsent token, if it can. */
+void sequence_mark_trail(struct scheduler *scheduler, struct sequence *sequence, size_t position);
+
+void sequence_trim_trail(struct scheduler *scheduler, struct sequence *sequence, size_t first);
 
 /* Drops its pages, and keeps its tokens. */
 void sequence_forget_cache(struct scheduler *scheduler, struct sequence *sequence);

@@ -45,34 +45,42 @@ static bool prepare_device(struct stage *stage, const struct stage_settings *set
     return true;
 }
 
-static bool open_model(struct stage *stage, const char *folder, struct store *store, json_t *config)
+static struct model *open_model(const struct stage_settings *settings, const char *folder, bool is_draft,
+                                struct store *store, json_t *config)
 {
-    const struct stage_settings *settings = stage->settings;
-    struct model_source source = {folder, settings->random, settings->quantize, settings->exceptions};
-    return (stage->model = model_open_with(&source, store, config));
+    struct model_source source = {folder, settings->random, settings->quantize, settings->exceptions,
+                                  is_draft};
+    return model_open_with(&source, store, config);
 }
 
-static bool open_config_file(struct stage *stage, const char *path)
+static struct model *open_named(const struct stage_settings *settings, const char *name, bool is_draft)
 {
-    json_t *config = json_read(path);
-    bool ok = config && open_model(stage, path, NULL, config);
-    json_decref(config);
-    return ok;
+    struct store *store = NULL;
+    struct model *model;
+    if (settings->random && file_exists(name)) {
+        json_t *config = json_read(name);
+        model = config ? open_model(settings, name, is_draft, NULL, config) : NULL;
+        json_decref(config);
+        return model;
+    }
+    char *folder =
+        settings->random || is_draft
+            ? hub_resolve(name, settings->random ? HUB_TEXT : HUB_ALL, settings->progress, settings->context)
+            : hub_open(name, &store, settings->progress, settings->context);
+    model = folder ? open_model(settings, folder, is_draft, store, NULL) : NULL;
+    free(folder);
+    return model;
 }
 
 bool stage_open(struct stage *stage, const struct stage_settings *settings, yoke_group *job)
 {
-    if (!prepare_device(stage, settings, job))
-        return false;
-    if (settings->random && file_exists(settings->model))
-        return open_config_file(stage, settings->model);
-    struct store *store = NULL;
-    char *folder = settings->random
-                       ? hub_resolve(settings->model, HUB_TEXT, settings->progress, settings->context)
-                       : hub_open(settings->model, &store, settings->progress, settings->context);
-    bool ok = folder && open_model(stage, folder, store, NULL);
-    free(folder);
-    return ok;
+    return prepare_device(stage, settings, job) &&
+           (stage->model = open_named(settings, settings->model, false));
+}
+
+struct model *stage_open_draft(const struct stage_settings *settings)
+{
+    return open_named(settings, settings->speculation.draft, true);
 }
 
 json_t *stage_introduce(const struct stage *stage)
@@ -82,9 +90,10 @@ json_t *stage_introduce(const struct stage *stage)
     uint64_t glance = 0;
     if (store && !store->commit && !model_glance(model, &glance))
         return NULL;
-    json_t *introduction = json_pack("{s:O, s:o*, s:I, s:I}", "config", model->config, "manifest",
-                                     store ? store_describe(store) : NULL, "glance", (json_int_t)glance,
-                                     "fingerprint", (json_int_t)model_fingerprint(model));
+    json_t *introduction =
+        json_pack("{s:O, s:o*, s:I, s:I, s:b}", "config", model->config, "manifest",
+                  store ? store_describe(store) : NULL, "glance", (json_int_t)glance, "fingerprint",
+                  (json_int_t)model_fingerprint(model), "predicts", model->guesser.input != NULL);
     if (!introduction)
         error_set("out of memory");
     return introduction;
@@ -109,26 +118,29 @@ static bool check_folder(const struct stage *stage, const json_t *introduction)
 /* A folder of the same name serves if it holds a whole model. An id means the commit that rank 0 found. */
 static bool open_introduced(struct stage *stage, const json_t *introduction)
 {
-    const char *name = stage->settings->model;
+    const struct stage_settings *settings = stage->settings;
+    const char *name = settings->model;
     json_t *manifest = json_member(introduction, "manifest"), *config = json_member(introduction, "config");
-    if (!config || !manifest != stage->settings->random)
+    if (!config || !manifest != settings->random)
         return failure("--random-weights must be given to all ranks or to none");
     if (!manifest)
-        return open_model(stage, name, NULL, config);
-    if (!json_member(manifest, "commit") && folder_exists(name) && open_model(stage, name, NULL, NULL))
+        return (stage->model = open_model(settings, name, false, NULL, config));
+    if (!json_member(manifest, "commit") && folder_exists(name) &&
+        (stage->model = open_model(settings, name, false, NULL, NULL)))
         return check_folder(stage, introduction);
     struct store *store = store_open(json_incref(manifest));
     if (!store)
         return false;
     store->supplier = parcel_ask_leader;
     store->context = stage->job;
-    return open_model(stage, name, store, config);
+    return (stage->model = open_model(settings, name, false, store, config));
 }
 
 bool stage_join(struct stage *stage, const struct stage_settings *settings, yoke_group *job,
                 const json_t *introduction)
 {
     return prepare_device(stage, settings, job) && open_introduced(stage, introduction) &&
+           (!json_is_true(json_member(introduction, "predicts")) || model_add_prediction(stage->model)) &&
            (is_same(introduction, "fingerprint", model_fingerprint(stage->model)) ||
             failure("%s is another model there than on rank 0, or has other formats", settings->model));
 }
@@ -201,14 +213,18 @@ static json_t *figures_of(const struct stage *stage)
 
 bool stage_load(struct stage *stage, const struct capacity *capacity)
 {
-    const struct part *layers = &stage->portion.parts[PART_LAYERS], *head = &stage->portion.parts[PART_HEAD];
+    const struct part *parts = stage->portion.parts;
     struct vigil *vigil = yoke_group_size(stage->job) > 1 ? pulse_vigil(stage->settings->pulse) : NULL;
     stage->capacity = *capacity;
     if (vigil)
         vigil->engaged = true;
-    bool ok = (stage->layers = runner_create(stage->device, layers, capacity, vigil)) &&
-              (!head->output || (stage->head = runner_create(stage->device, head,
-                                                             &(struct capacity){.rows = HEAD_ROWS}, vigil)));
+    bool ok = true;
+    /* A guess that is no number is only wrong, and so no rank's fault. */
+    for (enum part_kind kind = 0; ok && kind < PARTS && parts[kind].output; kind++)
+        ok = (stage->runners[kind] =
+                  runner_create(stage->device, &parts[kind],
+                                is_head(kind) ? &(struct capacity){.rows = HEAD_ROWS} : capacity,
+                                kind < PART_GUESS_LAYERS ? vigil : NULL));
     if (vigil)
         vigil->engaged = false;
     if ((stage->loaded = ok))
@@ -221,9 +237,9 @@ static bool start_profile(struct stage *stage)
     const struct graph *graph = stage->portion.parts[PART_LAYERS].output->graph;
     if (!(stage->profile = profile_create(graph, stage->settings->profile_events)))
         return false;
-    runner_observe(stage->layers, stage->profile, ACTIVITY_LAYERS);
-    if (stage->head)
-        runner_observe(stage->head, stage->profile, ACTIVITY_HEAD);
+    runner_observe(stage->runners[PART_LAYERS], stage->profile, ACTIVITY_LAYERS);
+    if (stage->runners[PART_HEAD])
+        runner_observe(stage->runners[PART_HEAD], stage->profile, ACTIVITY_HEAD);
     return true;
 }
 
@@ -257,15 +273,17 @@ static json_t *json_of_rates(double read_bytes, double quantized_products, doubl
 static json_t *readings(const struct stage *stage)
 {
     double clock = clock_now();
-    struct effort layers = runner_effort(stage->layers);
-    struct effort head = stage->head ? runner_effort(stage->head) : (struct effort){0};
+    struct effort sum = {0};
+    for (enum part_kind kind = 0; kind < PARTS && stage->runners[kind]; kind++) {
+        struct effort effort = runner_effort(stage->runners[kind]);
+        sum.read_bytes += effort.read_bytes;
+        sum.quantized_products += effort.quantized_products;
+        sum.float_products += effort.float_products;
+    }
     const struct limits *limits = &stage->limits;
     return json_pack("{s:f, s:o, s:o, s:o*, s:o*}", "clock", clock, "limits",
                      json_of_rates(limits->read_bytes, limits->quantized_products, limits->float_products),
-                     "effort",
-                     json_of_rates(layers.read_bytes + head.read_bytes,
-                                   layers.quantized_products + head.quantized_products,
-                                   layers.float_products + head.float_products),
+                     "effort", json_of_rates(sum.read_bytes, sum.quantized_products, sum.float_products),
                      "energy", stage->energy ? energy_read(stage->energy) : NULL, "profile",
                      stage->profile ? profile_take(stage->profile) : NULL);
 }
@@ -278,7 +296,8 @@ json_t *stage_report(const struct stage *stage, const struct capacity *used)
             json_string(yoke_group_link(stage->job, peer)); /* NULL if a device's name is no UTF-8 */
         json_array_append_new(links, link ? link : json_null());
     }
-    size_t waits = runner_synchronisations(stage->layers) + runner_synchronisations(stage->head);
+    size_t waits = runner_synchronisations(stage->runners[PART_LAYERS]) +
+                   runner_synchronisations(stage->runners[PART_HEAD]);
     json_t *figures = json_pack("{s:o, s:I, s:I, s:I}", "links", links, "cache",
                                 (json_int_t)cache_bytes(&stage->room.footprint, used), "peak",
                                 (json_int_t)system_peak_memory(), "synchronisations", (json_int_t)waits);
@@ -291,10 +310,11 @@ json_t *stage_report(const struct stage *stage, const struct capacity *used)
 
 void stage_part(struct stage *stage)
 {
-    runner_free(stage->layers);
-    runner_free(stage->head);
+    for (enum part_kind kind = 0; kind < PARTS; kind++) {
+        runner_free(stage->runners[kind]);
+        stage->runners[kind] = NULL;
+    }
     yoke_group_leave(stage->peers);
-    stage->layers = stage->head = NULL;
     stage->job = stage->peers = NULL;
 }
 

@@ -1,5 +1,5 @@
 /* What one rank holds: its share of a stage's layers with their cache, and in the first stage also of the
- * embedding and the head. */
+ * embedding, the head and the guesser. */
 #pragma once
 
 #include "base/energy.h"
@@ -10,6 +10,13 @@
 #include "engine/runner.h"
 #include "hub/hub.h"
 
+/* As in yoke_load_settings. */
+struct speculation_settings {
+    const char *method, *draft;
+    size_t most;
+    bool always; /* it guesses as much as it may, whatever that costs */
+};
+
 struct stage_settings {
     const char *model; /* a folder or an id */
     const char *quantize, *exceptions;
@@ -18,6 +25,7 @@ struct stage_settings {
     size_t threads, memory_limit; /* 0 for this rank's share of the cores, and the device's memory */
     size_t kv_bits;
     struct wishes wishes;
+    struct speculation_settings speculation; /* rank 0's decide */
     hub_progress *progress;
     void *context;
     struct pulse *pulse; /* of the job; may be NULL for a stage that is never loaded */
@@ -37,7 +45,7 @@ struct stage {
     size_t memory_limit;
     struct plan plan;
     struct portion portion;
-    struct runner *layers, *head;
+    struct runner *runners[PARTS]; /* NULL for a part that it lacks */
     size_t weight_bytes;
     struct room room;
     struct capacity capacity;
@@ -50,6 +58,9 @@ struct stage {
 /* Reads the model's description, and fetches that if need be, but no weights. The settings must outlive the
  * stage. */
 bool stage_open(struct stage *stage, const struct stage_settings *settings, yoke_group *job);
+
+/* Rank 0 opens a draft in the same way, but fetches all of it. */
+struct model *stage_open_draft(const struct stage_settings *settings);
 
 /* What rank 0 tells the others of its model, and how they open it from that. */
 json_t *stage_introduce(const struct stage *stage);
@@ -71,6 +82,13 @@ bool stage_load(struct stage *stage, const struct capacity *capacity);
 
 /* Finds the stage's other ranks, and measures if it is metered. The whole job calls it together. */
 bool stage_start(struct stage *stage);
+
+/* The floats that a part takes for each row: none if it starts from the tokens. */
+static inline size_t stage_input_width(const struct stage *stage, enum part_kind kind)
+{
+    const yoke_array *input = stage->portion.parts[kind].input;
+    return input ? shape_items(&input->shape) : 0;
+}
 
 /* Figures for people, once `used` pages and slots were touched. A metered stage adds readings: its `clock`,
  * `limits`, `effort` and `energy` so far, and its `profile` since the last report. */

@@ -70,9 +70,12 @@ void supply_show(struct supply *supply, size_t slot, const char *what, uint64_t 
 
 typedef bool array_visitor(void *context, const yoke_array *array);
 
-static bool visit_portion(const struct portion *portion, array_visitor *visit, void *context)
+/* A draft has files of its own. */
+static bool visit_portion(const struct stage *stage, array_visitor *visit, void *context)
 {
-    for (const struct part *part = portion->parts; part < portion->parts + COUNT_OF(portion->parts); part++)
+    const struct part *parts = stage->portion.parts;
+    for (const struct part *part = parts;
+         part < parts + (stage->model->guesser.draft ? PART_GUESS_LAYERS : PARTS); part++)
         for (size_t i = 0; i < part->count; i++)
             if (part->arrays[i] != part->input && !visit(context, part->arrays[i]))
                 return false;
@@ -107,8 +110,8 @@ static bool take_stock(void *context, struct buffer *result)
     struct supply *supply = context;
     struct store *store = supply->store;
     struct patches missing = {0};
-    bool ok = visit_portion(&supply->stage->portion, want_array, &supply->needs) &&
-              patches_tidy(&supply->needs) && store_find_missing(store, &supply->needs, &missing);
+    bool ok = visit_portion(supply->stage, want_array, &supply->needs) && patches_tidy(&supply->needs) &&
+              store_find_missing(store, &supply->needs, &missing);
     if (ok && supply->pulling) {
         missing.count = 0;
         ok = crew_try(store->count, verify_shard, store) &&
@@ -153,7 +156,7 @@ static bool measure_slices(void *context, struct buffer *result)
     size_t count;
     _Atomic uint32_t *largest = place_magnitudes(&stage->model->checkpoint, &count);
     struct pool *pool = largest ? pool_create(stage->seating.threads) : NULL;
-    bool ok = pool && visit_portion(&stage->portion, measure_array, pool);
+    bool ok = pool && visit_portion(stage, measure_array, pool);
     pool_free(pool);
     for (size_t i = 0; ok && i < count; i++)
         ok = buffer_append(result, &(uint32_t){largest[i]}, sizeof(uint32_t));

@@ -195,6 +195,20 @@ static bool is_worth_timing(const struct stage *stage, const struct ledger *ledg
            !(stages && (wishes->shares || (group_local_size(stage->job) == size && has_one_kind(cluster))));
 }
 
+/* A guesser that nobody asked for gives way to the model itself. */
+static bool choose(struct stage *stage, struct ledger *ledger, const struct cluster *cluster,
+                   const struct wishes *wishes, struct outlook *outlook)
+{
+    if (!planner_choose(ledger, cluster, wishes, outlook))
+        return false;
+    if (outlook->fits || !stage->model->guesser.optional)
+        return outlook_check(outlook, wishes);
+    model_drop_guesser(stage->model);
+    ledger_close(ledger);
+    return ledger_open(ledger, stage->model, stage->device, wishes->rows) &&
+           choose(stage, ledger, cluster, wishes, outlook);
+}
+
 bool survey_plan(struct stage *stage, const struct wishes *wishes)
 {
     struct ledger ledger = {0};
@@ -206,7 +220,7 @@ bool survey_plan(struct stage *stage, const struct wishes *wishes)
               ask_all(stage, &ledger, 0, cluster) &&
               (!is_worth_timing(stage, &ledger, cluster, wishes, stages) ||
                ask_all(stage, &ledger, RUN_SECONDS, cluster)) &&
-              planner_choose(&ledger, cluster, wishes, &outlook) && outlook_check(&outlook, wishes);
+              choose(stage, &ledger, cluster, wishes, &outlook);
     if (ok)
         stage->plan = outlook.scheme.plan;
     ledger_close(&ledger);

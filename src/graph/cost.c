@@ -28,10 +28,10 @@ static void add_matmul(struct cost *cost, const yoke_array *array)
     *(weight->format.bits <= 8 ? &cost->quantized_products : &cost->float_products) += products;
 }
 
-static void add_array(struct cost *cost, const yoke_array *array, const struct weight *embedding)
+static void add_array(struct cost *cost, const yoke_array *array, bool counted)
 {
     const struct weight *weight = array->weight;
-    if (weight && weight != embedding) /* a tied head is held once */
+    if (weight && !counted)
         cost->weight_bytes += weight_matrices(weight) * weight_matrix_bytes(weight);
     if (weight && array->operation == OP_MATMUL)
         add_matmul(cost, array);
@@ -60,6 +60,20 @@ static void add_array(struct cost *cost, const yoke_array *array, const struct w
     cost->recurrent |= array->operation == OP_CONVOLVE || array->operation == OP_DELTA_RULE;
 }
 
+/* Whether one of these parts ends with the matrix, as a head does. */
+static bool ends_any(const struct part *parts, size_t count, const struct weight *weight)
+{
+    for (const struct part *part = parts; part < parts + count; part++) {
+        size_t i = part->count;
+        while (i > 0 && !part->arrays[i - 1]->weight)
+            i--;
+        if (i > 0 && part->arrays[i - 1]->weight == weight)
+            return true;
+    }
+    return false;
+}
+
+/* An embedding or a head is held once, although a tied head or a prediction layer uses it again. */
 struct cost parts_cost(const struct part *parts, size_t count)
 {
     struct cost cost = {0};
@@ -67,10 +81,11 @@ struct cost parts_cost(const struct part *parts, size_t count)
     for (const struct part *part = parts; part < parts + count; part++)
         for (size_t i = 0; i < part->count; i++) {
             const yoke_array *array = part->arrays[i];
+            const struct weight *weight = array->weight;
             if (array == part->input)
                 continue;
-            add_array(&cost, array, embedding);
-            embedding = array->operation == OP_EMBED ? array->weight : embedding;
+            add_array(&cost, array, weight && (weight == embedding || ends_any(parts, part - parts, weight)));
+            embedding = array->operation == OP_EMBED ? weight : embedding;
         }
     return cost;
 }

@@ -36,6 +36,12 @@ bool graph_check(const struct graph *graph)
     return !graph_failed(graph) || failure("%s", graph->error);
 }
 
+void graph_rewind(struct graph *graph, size_t count)
+{
+    graph->count = count;
+    graph->error[0] = '\0';
+}
+
 yoke_array *graph_record(struct graph *graph, const yoke_array *array)
 {
     if (graph_failed(graph))

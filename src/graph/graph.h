@@ -139,6 +139,9 @@ static inline bool graph_failed(const struct graph *graph)
 /* Fails with the first error, if there was one. */
 bool graph_check(const struct graph *graph);
 
+/* Forgets all but the first arrays, and any error. */
+void graph_rewind(struct graph *graph, size_t count);
+
 /* Adds a copy of `array`. */
 yoke_array *graph_record(struct graph *graph, const yoke_array *array);
 

@@ -86,7 +86,7 @@ static const struct weight *slice(struct splitter *s, const struct weight *weigh
                                   struct range range)
 {
     struct weight wanted = weight_slice(weight, axis, range);
-    for (size_t i = 0; i < s->start; i++) { /* a tied head finds the embedding's */
+    for (size_t i = 0; i < s->start; i++) { /* a tied head or a prediction layer finds what is held */
         const struct weight *held = s->graph->arrays[i]->weight;
         if (held && held->whole == weight && held->stack == wanted.stack && held->rows == wanted.rows &&
             held->columns == wanted.columns &&

@@ -26,6 +26,7 @@ struct run {
     /* Snapshots are recurrent states in slots above the sequences', so 0 stands for none. */
     size_t restored;             /* the one that the run starts from */
     struct page_table snapshots; /* where the state goes at the end of each of these pages */
+    bool by_token;               /* the snapshots are listed for tokens instead */
 };
 
 struct step {
@@ -49,8 +50,8 @@ static inline uint32_t page_of(const struct page_table *table, size_t position)
 /* The slot for a snapshot after the token at `position`, or 0. */
 static inline size_t snapshot_after(const struct run *run, size_t position)
 {
-    bool listed = position / PAGE_TOKENS - run->snapshots.first < run->snapshots.count;
-    return listed && (position + 1) % PAGE_TOKENS == 0 ? page_of(&run->snapshots, position) : 0;
+    size_t unit = run->by_token ? 1 : PAGE_TOKENS, place = position / unit - run->snapshots.first;
+    return place < run->snapshots.count && (position + 1) % unit == 0 ? run->snapshots.pages[place] : 0;
 }
 
 /* The most pages that a window holds of a sequence, in steps of so many rows. */

@@ -62,6 +62,17 @@ static yoke_array *layer(const struct scope *s, const void *self, size_t index, 
     return yoke_add(x, y);
 }
 
+/* It is stored as one more layer, with copies of the embedding and the head. */
+static yoke_array *predict(const struct scope *s, const void *self, yoke_array *state, yoke_array *next)
+{
+    const struct deepseek_v3 *m = self;
+    struct scope last = enter_layer(s, m->decoder.layers);
+    next = rms_norm(&last, "enorm", next, m->decoder.epsilon);
+    state = rms_norm(&last, "hnorm", state, m->decoder.epsilon);
+    yoke_array *x = linear(&last, "eh_proj", yoke_join(next, state), m->decoder.hidden);
+    return rms_norm(&last, "shared_head.norm", layer(&last, m, m->dense_layers, x), m->decoder.epsilon);
+}
+
 /* Kimi K2 is of this family, and its first configs lack the end of its turns. */
 const struct family DEEPSEEK_V3 = {
-    sizeof(struct deepseek_v3), configure, decoder_embed, layer, decoder_head, "<|im_end|>"};
+    sizeof(struct deepseek_v3), configure, decoder_embed, layer, decoder_head, "<|im_end|>", predict};

@@ -1,6 +1,5 @@
 #include "models/model.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/file.h"
@@ -99,33 +98,36 @@ static bool open_checkpoint(struct model *model, const struct model_source *sour
     const char *dtype = json_string_value(either(model, "dtype", "torch_dtype"));
     checkpoint->dtype = dtype ? dtype_of_torch(dtype) : DTYPE_BF16;
     checkpoint->random = source->random;
+    checkpoint->borrowed_policy = source->is_draft;
     checkpoint->quantization = either(model, "quantization_config", "quantization");
     return (checkpoint->folder = arena_copy(&checkpoint->arena, source->folder, strlen(source->folder))) &&
            policy_parse(&checkpoint->policy, &checkpoint->arena, source->quantize, source->exceptions) &&
            checkpoint_open(checkpoint);
 }
 
-static bool record(struct model *model, const json_t *config)
+static bool record(struct model *model)
 {
     const struct family *family = model->family;
     struct graph *graph = model->graph;
-    struct scope root = {
-        .graph = graph, .checkpoint = &model->checkpoint, .config = config, .warning = &model->warning};
-    struct decoder *self = arena_allocate(&graph->arena, 1, family->size);
+    struct scope *root = &model->root;
+    *root = (struct scope){.graph = graph,
+                           .checkpoint = &model->checkpoint,
+                           .config = model->text_config,
+                           .warning = &model->warning};
+    struct decoder *self = model->self = arena_allocate(&graph->arena, 1, family->size);
     if (!self)
         return false;
-    family->configure(&root, self);
+    family->configure(root, self);
     if (!graph_check(graph) ||
         !(model->states = arena_allocate(&graph->arena, self->layers + 1, sizeof *model->states)))
         return false;
-    model->states[0] = family->embed(&root, self);
+    model->states[0] = family->embed(root, self);
     for (size_t i = 0; i < self->layers && !graph_failed(graph); i++) {
-        struct scope layer = root;
-        snprintf(layer.path, sizeof layer.path, "layers.%zu.", i);
+        struct scope layer = enter_layer(root, i);
         model->states[i + 1] = family->layer(&layer, self, i, model->states[i]);
     }
     if (!graph_failed(graph))
-        model->logits = family->head(&root, self, model->states[self->layers]);
+        model->logits = family->head(root, self, model->states[self->layers]);
     model->decoder = *self;
     for (size_t i = 0; i < COUNT_OF(unneeded); i++)
         checkpoint_skip(&model->checkpoint, unneeded[i]);
@@ -171,13 +173,13 @@ struct model *model_open_with(const struct model_source *source, struct store *s
         return NULL;
     }
     model->checkpoint.store = store;
-    json_t *text = NULL, *generation = NULL;
-    bool ok = take_config(model, source, config) && (text = text_config(model, source)) &&
-              open_checkpoint(model, source) && (model->graph = graph_create()) && record(model, text) &&
+    json_t *generation = NULL;
+    bool ok = take_config(model, source, config) && (model->text_config = text_config(model, source)) &&
+              open_checkpoint(model, source) && (model->graph = graph_create()) && record(model) &&
               (config || (generation = json_read_object(source->folder, "generation_config.json", false))) &&
-              add_stops(model, "config.json", model->config) && add_stops(model, "config.json", text) &&
+              add_stops(model, "config.json", model->config) &&
+              add_stops(model, "config.json", model->text_config) &&
               add_stops(model, "generation_config.json", generation);
-    json_decref(text);
     json_decref(generation);
     if (!ok && store)
         store_forget_headers(store);
@@ -190,11 +192,46 @@ void model_close(struct model *model)
 {
     if (!model)
         return;
+    model_close(model->guesser.draft);
     tokens_free(&model->stops);
     graph_free(model->graph);
     checkpoint_close(&model->checkpoint);
+    json_decref(model->text_config);
     json_decref(model->config);
     free(model);
+}
+
+bool model_add_prediction(struct model *model)
+{
+    if (!model->family->predict)
+        return failure("models of type %s have no prediction layer", model->type);
+    const struct scope *root = &model->root;
+    size_t hidden = model->decoder.hidden;
+    yoke_array *input =
+        graph_record(model->graph, &(yoke_array){.operation = OP_ZEROS, .shape = SHAPE(ROWS, 2 * hidden)});
+    yoke_array *state = rms_norm(root, "norm", yoke_slice(input, 0, hidden), model->decoder.epsilon);
+    state = yoke_add(state, yoke_slice(input, hidden, hidden));
+    state =
+        model->family->predict(root, model->self, state, yoke_embed(model->graph, model->decoder.embedding));
+    model->guesser = (struct guesser){
+        .input = input, .states = state, .logits = yoke_matmul(state, model->logits->weight)};
+    if (graph_check(model->graph))
+        return true;
+    model_drop_guesser(model);
+    return failure_within("%s has no prediction layer that can be used", model->checkpoint.folder);
+}
+
+void model_add_draft(struct model *model, struct model *draft)
+{
+    model->guesser =
+        (struct guesser){draft, .states = draft->states[draft->decoder.layers], .logits = draft->logits};
+}
+
+void model_drop_guesser(struct model *model)
+{
+    model_close(model->guesser.draft);
+    model->guesser = (struct guesser){0};
+    graph_rewind(model->graph, model->logits->index + 1);
 }
 
 uint64_t model_fingerprint(const struct model *model)

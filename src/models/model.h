@@ -8,18 +8,33 @@ struct model_source {
     const char *folder;
     bool random;
     const char *quantize, *exceptions; /* as policy_parse takes them */
+    bool is_draft;                     /* the exceptions are another model's, and need not match */
+};
+
+/* What guesses a model's next tokens. It is zeroed if nothing does. */
+struct guesser {
+    struct model *draft; /* NULL for the prediction layer, whose arrays are in the model's own graph */
+    /* The prediction layer's: [tokens, 2 * hidden]. A row has either the last layer's state in its first
+     * half, or in its second what the prediction layer itself gave for the token before. The other half is
+     * zero. */
+    yoke_array *input;
+    yoke_array *states, *logits;
+    bool optional; /* a plan may go without it */
 };
 
 struct model {
-    json_t *config; /* config.json */
+    json_t *config, *text_config; /* config.json, and what the family reads of it */
     const char *type, *warning;
     const char *mlx_root; /* what precedes "layers" in mlx-lm's names */
     const struct family *family;
     struct decoder decoder;
+    struct decoder *self; /* the family's whole struct */
+    struct scope root;
     struct checkpoint checkpoint;
     struct graph *graph;
     yoke_array **states; /* [layers + 1]: what each layer takes, and then what the head does */
     yoke_array *logits;
+    struct guesser guesser;
     struct tokens stops; /* from config.json and generation_config.json */
 };
 
@@ -30,6 +45,13 @@ struct model *model_open(const struct model_source *source);
 struct model *model_open_with(const struct model_source *source, struct store *store, json_t *config);
 
 void model_close(struct model *model); /* takes NULL too */
+
+/* Makes the checkpoint's prediction layer the model's guesser. After a failure the model is as it was. */
+bool model_add_prediction(struct model *model);
+
+/* Makes a smaller model, which it takes, the guesser. */
+void model_add_draft(struct model *model, struct model *draft);
+void model_drop_guesser(struct model *model);
 
 /* Equal on two machines if they would compute the same graph in the same formats. */
 uint64_t model_fingerprint(const struct model *model);

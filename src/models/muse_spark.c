@@ -138,4 +138,5 @@ static yoke_array *head(const struct scope *s, const void *self, yoke_array *x)
     return yoke_scale(yoke_apply(OP_TANH, logits), m->cap);
 }
 
-const struct family MUSE_SPARK = {sizeof(struct muse_spark), configure, embed, layer, head, "<|eot|>"};
+const struct family MUSE_SPARK = {sizeof(struct muse_spark), configure, embed, layer, head,
+                                  .end_of_turn = "<|eot|>"};

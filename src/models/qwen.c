@@ -63,5 +63,5 @@ static yoke_array *moe_layer(const struct scope *s, const void *self, size_t ind
 
 const struct family QWEN2 = TRANSFORMER_FAMILY(configure_qwen2);
 const struct family QWEN3 = TRANSFORMER_FAMILY(configure_qwen3);
-const struct family QWEN3_MOE = {
-    sizeof(struct qwen3_moe), configure_moe, decoder_embed, moe_layer, decoder_head, NULL};
+const struct family QWEN3_MOE = {sizeof(struct qwen3_moe), configure_moe, decoder_embed, moe_layer,
+                                 .head = decoder_head};

@@ -58,11 +58,8 @@ static yoke_array *feed_forward(const struct scope *s, const struct qwen3_5 *m, 
     return yoke_add(mixture(&mlp, &m->experts, x), shared);
 }
 
-static yoke_array *layer(const struct scope *s, const void *self, size_t index, yoke_array *x)
+static yoke_array *block(const struct scope *s, const struct qwen3_5 *m, bool attends, yoke_array *x)
 {
-    const struct qwen3_5 *m = self;
-    bool attends = config_layer_word(s, "layer_types", index, "linear_attention|full_attention",
-                                     (index + 1) % config_size(s, "full_attention_interval", 4) == 0);
     yoke_array *h = rms_norm(s, "input_layernorm", x, m->decoder.epsilon);
     x = yoke_add(x, attends ? attention(s, "self_attn", &m->attention, 0, h)
                             : delta_net(s, "linear_attn", &m->delta_net, h));
@@ -70,7 +67,24 @@ static yoke_array *layer(const struct scope *s, const void *self, size_t index, 
     return yoke_add(x, feed_forward(s, m, h));
 }
 
+static yoke_array *layer(const struct scope *s, const void *self, size_t index, yoke_array *x)
+{
+    bool attends = config_layer_word(s, "layer_types", index, "linear_attention|full_attention",
+                                     (index + 1) % config_size(s, "full_attention_interval", 4) == 0);
+    return block(s, self, attends, x);
+}
+
+static yoke_array *predict(const struct scope *s, const void *self, yoke_array *state, yoke_array *next)
+{
+    const struct qwen3_5 *m = self;
+    struct scope mtp = enter(s, "mtp"), first = enter(&mtp, "layers.0");
+    next = rms_norm(&mtp, "pre_fc_norm_embedding", next, m->decoder.epsilon);
+    state = rms_norm(&mtp, "pre_fc_norm_hidden", state, m->decoder.epsilon);
+    yoke_array *x = linear(&mtp, "fc", yoke_join(next, state), m->decoder.hidden);
+    return rms_norm(&mtp, "norm", block(&first, m, true, x), m->decoder.epsilon);
+}
+
 const struct family QWEN3_5 = {sizeof(struct qwen3_5), configure_dense, decoder_embed, layer,
-                               decoder_head,           "<|im_end|>"};
+                               decoder_head,           "<|im_end|>",    predict};
 const struct family QWEN3_5_MOE = {sizeof(struct qwen3_5), configure_moe, decoder_embed, layer,
-                                   decoder_head,           "<|im_end|>"};
+                                   decoder_head,           "<|im_end|>",  predict};

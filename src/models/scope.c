@@ -21,6 +21,13 @@ struct scope enter(const struct scope *s, const char *name)
     return inner;
 }
 
+struct scope enter_layer(const struct scope *s, size_t index)
+{
+    char name[32];
+    snprintf(name, sizeof name, "layers.%zu", index);
+    return enter(s, name);
+}
+
 bool has(const struct scope *s, const char *name)
 {
     return checkpoint_peek(s->checkpoint, full_name(s, name).text);

@@ -17,6 +17,7 @@ struct scope {
 };
 
 struct scope enter(const struct scope *s, const char *name);
+struct scope enter_layer(const struct scope *s, size_t index);
 
 /* Whether the checkpoint has this tensor or matrix. Random weights have none. */
 bool has(const struct scope *s, const char *name);

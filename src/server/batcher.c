@@ -14,6 +14,7 @@ struct booking {
     size_t pages; /* all that it may need are promised to it, so that no reply runs out of memory */
     struct {
         size_t computed, cached, generated;
+        struct guess_tally guesses;
         bool prompted;
     } counted;
 };
@@ -148,6 +149,11 @@ static void count_tokens(struct batcher_figures *figures, struct booking *bookin
     meter_add(&figures->computed, growth(booking->counted.computed, computed), now);
     meter_add(&figures->generated, seat->generation.sampled - booking->counted.generated, now);
     figures->cached += growth(booking->counted.cached, cached);
+    if (seat->prompted) {
+        figures->guessed += sequence->guesses.tally.guessed - booking->counted.guesses.guessed;
+        figures->accepted += sequence->guesses.tally.accepted - booking->counted.guesses.accepted;
+        booking->counted.guesses = sequence->guesses.tally;
+    }
     if (seat->prompted && !booking->counted.prompted) {
         figures->first_tokens++;
         figures->first_token_seconds += now - seat->task->queued_at;

@@ -19,7 +19,7 @@ struct batcher_figures {
     size_t restarts;
     size_t running, waiting;          /* choices, and tasks */
     struct meter computed, generated; /* tokens of prompts, and of replies */
-    uint64_t cached, first_tokens;
+    uint64_t cached, guessed, accepted, first_tokens;
     double first_token_seconds; /* summed */
     struct capacity used;
     size_t kept_tokens, kept_prompts;

@@ -90,7 +90,9 @@ static bool read_sampling(struct order *order, const struct server *server)
     struct sampling *sampling = &order->sampling;
     *sampling = server->settings->sampling;
     size_t *recent = sampling->penalty_tokens;
-    return field_real(body, "temperature", &sampling->temperature) &&
+    order->guesses = SIZE_MAX;
+    return field_count(body, "num_draft_tokens", 0, LARGEST_COUNT, &order->guesses) &&
+           field_real(body, "temperature", &sampling->temperature) &&
            field_real(body, "top_p", &sampling->top_p) && field_real(body, "min_p", &sampling->min_p) &&
            field_count(body, "top_k", -1, LARGEST_COUNT, &sampling->top_k) &&
            field_real(body, "repetition_penalty", &sampling->repetition_penalty) &&

@@ -12,6 +12,7 @@ struct order {
     struct tokens *prompts; /* each gets `copies` choices */
     size_t prompt_count, copies;
     size_t max_tokens;
+    size_t guesses; /* the most in a step */
     struct sampling sampling;
     struct score *biases;
     bool endless; /* no token stops it */

@@ -144,6 +144,9 @@ void seat_take(struct seat *seat, struct task *task, size_t choice, const struct
              !scheduler_submit(scheduler, sequence, prompt->ids, prompt->count,
                                order->echoes && order->scored ? 0 : prompt->count - 1))
         task_fail(task, 500, error_message());
+    else
+        sequence->guesses.allowance = (struct allowance){prompt->count + seat->generation.most,
+                                                         order->guesses, &seat->generation.sampler};
 }
 
 void seat_leave(struct seat *seat)

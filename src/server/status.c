@@ -3,6 +3,7 @@
 #include <math.h>
 #include <time.h>
 
+#include "engine/guesser.h"
 #include "server/fields.h"
 
 static bool check_job(const struct server *server)
@@ -103,15 +104,16 @@ static json_t *json_of_ranks(const struct server *server, const struct capacity 
 json_t *status_whole(struct server *server)
 {
     struct batcher_figures figures = batcher_figures(&server->batcher);
-    return json_pack("{s:s, s:o, s:s, s:b, s:I, s:I, s:I, s:I, s:I, s:f, s:f, s:I, s:I, s:o, s:o}", "version",
-                     YOKE_VERSION, "model", json_of_text(server->settings->name), "status",
+    return json_pack("{s:s, s:o, s:s, s:b, s:I, s:I, s:I, s:I, s:I, s:f, s:f, s:I, s:I, s:o, s:o, s:o}",
+                     "version", YOKE_VERSION, "model", json_of_text(server->settings->name), "status",
                      status_health(server), "random_weights", server->stage_settings->random, "context",
                      (json_int_t)figures.context, "stages", (json_int_t)figures.stages, "concurrency",
                      (json_int_t)figures.sequences, "running", (json_int_t)figures.running, "waiting",
                      (json_int_t)figures.waiting, "prompt_tps", round(figures.computed.rate * 10) / 10,
                      "generation_tps", round(figures.generated.rate * 10) / 10, "cached_prompts",
                      (json_int_t)figures.kept_prompts, "cached_tokens", (json_int_t)figures.kept_tokens,
-                     "ranks", json_of_ranks(server, &figures.used), "missing", status_missing(server));
+                     "speculation", json_of_guesses(figures.guessed, figures.accepted), "ranks",
+                     json_of_ranks(server, &figures.used), "missing", status_missing(server));
 }
 
 static void describe(struct buffer *text, const char *name, const char *type, const char *help)
@@ -156,6 +158,8 @@ bool status_metrics(struct server *server, struct buffer *text)
     add_metric(text, "prompt_tokens_total", "Tokens of prompts that were computed.", figures.computed.total);
     add_metric(text, "cached_tokens_total", "Tokens of prompts that came from the cache.", figures.cached);
     add_metric(text, "generated_tokens_total", "Tokens of replies.", figures.generated.total);
+    add_metric(text, "guessed_tokens_total", "Guesses that were computed.", figures.guessed);
+    add_metric(text, "accepted_tokens_total", "Guesses that were computed and right.", figures.accepted);
     add_metric(text, "restarts_total", "Times that the ranks were started again.", figures.restarts);
     add_metric(text, "cache_tokens", "Tokens of the prefixes that are kept.", figures.kept_tokens);
     describe(text, "time_to_first_token_seconds", "summary", "From joining the queue to the first token.");

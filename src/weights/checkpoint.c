@@ -207,5 +207,5 @@ bool checkpoint_check_used(const struct checkpoint *checkpoint)
     if (first)
         return failure("%s: tensor %s has no place in the model that config.json describes (%zu in all)",
                        first->path, first->name, count);
-    return policy_check(&checkpoint->policy);
+    return checkpoint->borrowed_policy || policy_check(&checkpoint->policy);
 }

@@ -9,7 +9,8 @@ struct checkpoint {
     const json_t *quantization; /* the config's, or NULL */
     enum dtype dtype;           /* the config's */
     struct policy policy;
-    struct store *store; /* which it closes. If it is NULL, the weights are the folder's */
+    bool borrowed_policy; /* its exceptions need not match */
+    struct store *store;  /* which it closes. If it is NULL, the weights are the folder's */
 
     struct arena arena;
     struct tensors tensors;

@@ -17,7 +17,7 @@ import pytest
 import tiny
 from hosts import eventually
 from serving import serving
-from support import ROOT, UNEVEN_TENSOR_SPLIT, YOKE, logits, yoke, yoke_json
+from support import ROOT, UNEVEN_TENSOR_SPLIT, YOKE, logits, require_ggml, yoke, yoke_json
 
 DEVICE = os.environ.get("YOKE_TEST_DEVICE", "ggml:CPU")
 ON_DEVICE = ["--device", DEVICE, "--threads", 1]
@@ -42,9 +42,8 @@ def probe(model, *flags, **options):
 @pytest.fixture(scope="module")
 def model(tiny_model):
     """Muse's own query scale is made for wide heads, and would magnify any rounding a hundredfold."""
-    done = yoke("generate", "--model", "none", "--device", DEVICE, status=1)
-    if "ggml" in done.stderr and "YOKE_TEST_DEVICE" not in os.environ:
-        pytest.skip(done.stderr)
+    if "YOKE_TEST_DEVICE" not in os.environ:
+        require_ggml()
     return lambda name, **options: tiny_model(
         name, **options, **{"qk_scale_factor": 1.0} if "muse" in name else {}
     )

@@ -140,7 +140,7 @@ static void a_budget_fits_every_rank(void **state)
         uint64_t draw = 0;
         struct keeping keeping = {seed % 4 != 3, seed % 4 == 1, seed % 4 >= 2 ? WINDOW : 0};
         struct demand demand = {256, 1 + seed % 33, seed % 3,
-                                seed % 5 ? random_bits(seed, draw++) % 99999 : 0};
+                                seed % 5 ? random_bits(seed, draw++) % 99999 : 0, .guesses = seed % 7};
         struct capacity least = budget_least(&demand, &keeping, 5000);
         struct room rooms[3];
         for (struct room *room = rooms; room < rooms + COUNT_OF(rooms); room++) {

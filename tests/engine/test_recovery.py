@@ -109,6 +109,19 @@ def test_states_and_windows_are_computed_again(tiny_model, begin, family):
     assert "running on 2 of 2" in job.stderr and job.stdout == yoke(*command).stdout
 
 
+@pytest.mark.parametrize(("split", "drafted"), [("pipeline", True), ("both", False)])
+def test_guesses_go_on_after_a_loss(tiny_model, begin, split, drafted):
+    model = tiny_model("qwen3_5_text", text=True, predicts=True, max_position_embeddings=4096)
+    command = reply_of(model, *SPLITS[split], length=400)
+    guesser = ["--speculate", "draft", "--draft-model", model] if drafted else ["--speculate", "mtp"]
+    job = begin(*command, *guesser, "--always-guess", "--num-draft-tokens", 3)
+    job.in_mid_reply(1, signal.SIGKILL)
+    job.finish(0)
+    assert "lost rank 1" in job.stderr and job.stdout == yoke(*command, "--speculate", "off").stdout
+    accepted, guessed = map(int, re.search(r"(\d+) of (\d+) guesses", job.stderr).groups())
+    assert guessed > 250 and (accepted > 250 or not drafted)
+
+
 def test_a_chat_outlasts_a_loss_between_turns(model, begin):
     command = ["chat", "--model", model, "-m", 30, "--ranks", 2, *SAMPLED]
     chat = begin(*command)

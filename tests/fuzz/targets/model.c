@@ -107,7 +107,7 @@ bool fuzz_model(const struct input *input)
 {
     json_t *options = section_json(input->sections[2]);
     struct model_source source = {scratch_folder(), input->sections[1].size == 0,
-                                  json_text(options, "quantize"), json_text(options, "except")};
+                                  json_text(options, "quantize"), .exceptions = json_text(options, "except")};
     scratch_put("config.json", input->sections[0]);
     if (!source.random)
         put_weights(input->sections[1], input->seed);

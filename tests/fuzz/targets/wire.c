@@ -31,7 +31,8 @@ static struct stage *stage_of(size_t kind)
     require((stage->model = model_open_with(&(struct model_source){"", .random = true}, NULL, config)) &&
             (stage->device = device_create(&(struct device_settings){.threads = 1})) &&
             plan_portion(&stage->plan, stage->model, 0, &stage->portion) &&
-            (stage->layers = runner_create(stage->device, stage->portion.parts, &stage->capacity, NULL)));
+            (stage->runners[PART_LAYERS] =
+                 runner_create(stage->device, stage->portion.parts, &stage->capacity, NULL)));
     json_decref(config);
     return stage;
 }
@@ -69,9 +70,10 @@ static bool take_step(struct stage *stage, const json_t *value)
         const float *states;
         read = attempt(read_step(&message, &stage->capacity, 0, runs, &step, &states));
         if (read)
-            require(write_step(&again, &step, NULL, 0) && !memcmp(again.data, message.data, again.size));
+            require(write_step(&again, message_kind(&message), &step, NULL, 0) &&
+                    !memcmp(again.data, message.data, again.size));
         if (read && attempt(part_check_step(stage->portion.parts, &step)))
-            attempt(runner_run(stage->layers, NULL, &step, NULL));
+            attempt(runner_run(stage->runners[PART_LAYERS], NULL, &step, NULL));
         buffer_free(&message);
         buffer_free(&again);
     }

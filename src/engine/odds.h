@@ -1,0 +1,49 @@
+/* What guesses have gained and cost so far, and from that, how many are worth checking. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* A guess is graded by its evidence: the length of the match that it continues, or else the probability that
+ * the guesser gave it. Each grade has a hit rate of its own. */
+enum { MATCH_GRADES = 8, GRADES = 2 * MATCH_GRADES };
+
+size_t grade_of_match(size_t length);
+size_t grade_of_probability(double probability);
+
+/* A mean that favours recent values. */
+struct trend {
+    double value, weight;
+};
+
+/* The logarithm of a step's seconds is a level, and a rise for each doubling of its rows. */
+enum { TIME_TERMS = 10 };
+
+struct odds {
+    struct trend hits[GRADES];
+    struct trend guesser; /* its hit rate over all grades, for guesses that it has yet to make */
+    struct trend round;   /* the seconds in which it makes one */
+    bool timed;
+    double terms[TIME_TERMS], covariance[TIME_TERMS][TIME_TERMS]; /* of a Kalman filter */
+};
+
+void odds_start(struct odds *odds);
+
+/* Once for every token, whether or not its guess was ever sent. */
+void odds_note_guess(struct odds *odds, size_t grade, bool hit);
+void odds_note_round(struct odds *odds, double seconds);
+void odds_note_step(struct odds *odds, size_t rows, double seconds); /* from sending it to its last token */
+
+/* The guesses that one sequence could add to a step. */
+struct prospect {
+    const double *chances; /* [most + 1]: of each, if those before it hit */
+    size_t made, most;     /* any beyond `made` cost a round each */
+    size_t sequences;      /* in the step, which are taken to guess as much */
+    size_t stages;         /* that it could keep busy with further steps; 1 if none */
+};
+
+/* The count that gives the most tokens a second. */
+size_t odds_choose(const struct odds *odds, const struct prospect *prospect);
+
+/* Whether to send a step behind one in flight, if it is of use with this chance and takes so many rounds. */
+bool odds_favour_ahead(const struct odds *odds, double chance, size_t rounds, size_t stages);

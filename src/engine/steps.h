@@ -1,0 +1,34 @@
+/* Inside the scheduler: the steps that are in flight. sending.c makes them, and reading.c ends them. */
+#pragma once
+
+#include "engine/scheduler.h"
+
+/* The oldest has the age 0. */
+static inline struct flight *flight_at(const struct scheduler *scheduler, size_t age)
+{
+    return &scheduler->flights[(scheduler->oldest + age) % scheduler->depth];
+}
+
+/* These stand around all work with the ranks. The second takes how it went: a failure there is a fault. */
+static inline void engage(const struct scheduler *scheduler)
+{
+    pulse_vigil(scheduler->leader->stage.settings->pulse)->engaged = true;
+}
+
+static inline bool disengage(struct scheduler *scheduler, bool ok)
+{
+    pulse_vigil(scheduler->leader->stage.settings->pulse)->engaged = false;
+    scheduler->broken = !ok;
+    return ok;
+}
+
+size_t tokens_waiting(const struct scheduler *scheduler);
+
+/* Sends a step if there is work and room for one. */
+bool send_step(struct scheduler *scheduler);
+
+/* Ends the oldest step, unless it is not back yet and need not `wait`. */
+bool finish_step(struct scheduler *scheduler, bool wait, bool read);
+
+/* Tells the listener that so many more rows are done. */
+void tell_progress(struct scheduler *scheduler, size_t rows);

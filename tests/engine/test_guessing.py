@@ -1,0 +1,152 @@
+"""Guesses that are right and wrong as a test decides, down to the bits of every logit."""
+
+import json
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import tiny
+from support import YOKE, assert_same, distance, logits, require_ggml, run, tool
+
+PROMPT = tiny.TOKENS[:50]
+
+
+def verdicts_of(seed, count=160):
+    """Stretches of hits and of misses, short and long."""
+    chance = random.Random(seed)
+    return "".join(chance.choice("yyn") * chance.choice([1, 1, 2, 3, 9, 40]) for _ in range(count))[:count]
+
+
+@pytest.fixture
+def decode(tmp_path):
+    def decode(model, verdicts, ranks=1, **order):
+        order = {"model": model, "prompt": PROMPT, "verdicts": verdicts, "split": "pipeline"} | order
+        launch = [YOKE, "launch", "-p", 0, "-n", ranks, "--"] if ranks > 1 else []
+        text = json.dumps(order | {"logits": tmp_path / "logits"}, default=str)
+        trial = SimpleNamespace(**json.loads(run(*launch, tool("engine/tool_guessing"), text).stdout))
+        trial.logits = np.fromfile(tmp_path / "logits", np.float32).reshape(len(verdicts), -1)
+        return trial
+
+    return decode
+
+
+def plain_logits(model, trial, *flags):
+    return logits(model, trial.tokens, *flags)[len(PROMPT) - 1 :]
+
+
+# The model and its draft differ in what they keep: all keys, a window, a recurrent state.
+PAIRS = [
+    ("llama", "qwen3_5_text"),
+    ("llama", "mistral_old"),
+    ("mistral_old", "qwen2_yarn_old"),
+    ("muse_spark", "qwen3_5_text"),
+    ("qwen3_5_text", "qwen3_5_text"),
+    ("qwen3_5_text", "mistral_old"),
+    ("qwen3_5_text", None),
+    ("deepseek_v3", None),
+]
+
+
+def models_of(tiny_model, name, draft):
+    return {"model": tiny_model(name, predicts=not draft), "draft": draft and tiny_model(draft)}
+
+
+@pytest.mark.parametrize(("name", "draft"), PAIRS)
+def test_any_verdicts_leave_every_bit(tiny_model, decode, name, draft):
+    models = models_of(tiny_model, name, draft)
+    alone = "draft" if draft else "mtp"
+    for seed, (ranks, method, most, rows) in enumerate(
+        [(1, alone, 63, 0), (3, alone, 5, 0), (2, "auto", 63, 0), (3, "auto", 2, 13), (2, alone, 1, 4)]
+    ):
+        trial = decode(
+            verdicts=verdicts_of(seed), ranks=ranks, speculate=method, most=most, rows=rows, **models
+        )
+        assert 0 < trial.accepted < trial.guessed
+        assert_same(trial.logits, plain_logits(models["model"], trial))
+
+
+@pytest.mark.parametrize("draft", ["llama", "mistral_old", "qwen3_5_text"])
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_draft_guesses_what_it_would_say_alone(tiny_model, decode, draft, ranks):
+    trial = decode(
+        tiny_model("llama"), verdicts_of(7), ranks, speculate="draft", draft=tiny_model(draft), most=4
+    )
+    said = plain_logits(tiny_model(draft), trial).argmax(axis=1)
+    firsts = {place: chain[0] for place, chain in enumerate(trial.guesses) if chain}
+    assert len(firsts) > 120 and firsts == {place: said[place] for place in firsts}
+
+
+def test_guesses_go_ahead_on_a_pipeline(tiny_model, decode):
+    def unsettled(ranks):
+        trial = decode(tiny_model("qwen3_5_text"), "y" * 100, ranks, speculate="lookup", most=3)
+        assert trial.accepted == trial.guessed
+        return max(map(len, trial.guesses))
+
+    assert unsettled(1) == 3 < unsettled(3) <= 11
+
+
+@pytest.mark.parametrize(("name", "draft"), PAIRS[2:])
+def test_tensor_splits_and_quantised_caches(tiny_model, decode, name, draft):
+    models = models_of(tiny_model, name, draft)
+    trial = decode(verdicts=verdicts_of(8), ranks=2, split="tensor", kv_bits=8, most=4, **models)
+    flags = ["--ranks", 2, "--split", "tensor", "--kv-bits", 8]
+    assert trial.accepted > 50
+    assert_same(trial.logits, plain_logits(models["model"], trial, *flags))
+
+
+@pytest.mark.parametrize(("name", "draft"), [PAIRS[3], *PAIRS[-2:]])
+def test_the_gpu_path(tiny_model, decode, name, draft):
+    require_ggml()
+    models = models_of(tiny_model, name, draft)
+    trial = decode(verdicts=verdicts_of(9, 90), ranks=2, device="ggml:CPU", precise=True, most=4, **models)
+    assert trial.accepted > 20
+    assert distance(trial.logits, plain_logits(models["model"], trial, "--precise")) < 2e-3
+
+
+def reference_predictor(folder):
+    """Gives a function from tokens to the logits of the next few guesses, by transformers' MtpModel."""
+    import torch
+    from transformers.modeling_layers import MtpModel
+
+    kind = tiny.read_config(folder)["model_type"]
+    model = tiny.model_class(kind).from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
+    config = model.config.get_text_config()
+    config.num_mtp_layers, config.mtp_layer_types = 1, ["full_attention"]
+    if kind == "deepseek_v3":  # transformers expects the published model's 61 layers
+        model._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{config.num_hidden_layers}.*"]
+    predictor = MtpModel.from_pretrained(model)
+
+    @torch.no_grad()
+    def predict(tokens, guesses):
+        states = model.get_decoder()(input_ids=torch.tensor([tokens[:-1]])).last_hidden_state
+        for count in range(len(guesses)):
+            following = torch.tensor([tokens[1:] + guesses[:count]])
+            positions = torch.arange(following.shape[1])[None]
+            if kind != "deepseek_v3":
+                positions = positions[None]
+            last = predictor.forward_layer(0, states, positions, None, input_ids=following)[:, -1:]
+            states = torch.cat([states, last], dim=1)
+            yield predictor.shared_head(last)[0, 0].numpy()
+
+    return predict
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe_text", "deepseek_v3"])
+def test_the_prediction_layer_guesses_as_transformers_does(tiny_model, decode, name):
+    model = tiny_model(name, predicts=True)
+    predict, verdicts = reference_predictor(model), "n" + "nynyynnyyy" * 3
+    trial = decode(model, verdicts, speculate="mtp", most=3, precise=True)
+    checked = set()
+    for place, chain in enumerate(trial.guesses):
+        if verdicts[place - 1] == "n" and chain:
+            for guess, expected in zip(
+                chain, predict(trial.tokens[: len(PROMPT) + place], chain), strict=True
+            ):
+                assert expected[guess] > expected.max() - 1e-4
+                checked.add((place, guess))
+    assert len(checked) > 20
+    split = decode(model, verdicts, 3, split="tensor", speculate="mtp", most=3, precise=True)
+    assert split.guesses == trial.guesses

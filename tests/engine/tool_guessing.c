@@ -1,0 +1,81 @@
+/* tool_guessing JSON, on any ranks: decodes with as many guesses as allowed, but takes each token from
+ * `verdicts`: the guess for a 'y', and another for an 'n'. It prints the tokens and the guesses that stood at
+ * each, and writes all logits to the file `logits`. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "api/model.h"
+#include "base/json.h"
+
+struct trial {
+    const char *verdicts;
+    size_t vocabulary;
+    FILE *logits;
+    json_t *guesses;
+};
+
+static bool judge(struct sequence *sequence, size_t position, float *logits)
+{
+    struct trial *trial = sequence->context;
+    const struct guesses *guesses = &sequence->guesses;
+    json_t *chain = json_array();
+    for (size_t i = 0; i < guesses->count; i++)
+        json_array_append_new(chain, json_integer(guesses->items[i].token));
+    json_array_append_new(trial->guesses, chain);
+    fwrite(logits, sizeof *logits, trial->vocabulary, trial->logits);
+    size_t guess = guesses->count ? (size_t)guesses->items[0].token : 0;
+    size_t shift = *trial->verdicts == 'y' ? 0 : 1 + position % (trial->vocabulary - 1);
+    return !*++trial->verdicts ||
+           tokens_append(&sequence->tokens, &(int32_t){(int32_t)((guess + shift) % trial->vocabulary)}, 1);
+}
+
+static bool lead(yoke_model *model, const json_t *order)
+{
+    struct scheduler *scheduler = &model->scheduler;
+    struct sequence *sequence = scheduler->sequences;
+    struct trial trial = {json_text(order, "verdicts"), yoke_vocabulary(model),
+                          fopen(json_text(order, "logits"), "wb"), json_array()};
+    int32_t prompt[256];
+    size_t count = smaller(json_array_size(json_member(order, "prompt")), COUNT_OF(prompt));
+    for (size_t i = 0; i < count; i++)
+        prompt[i] = (int32_t)json_integer_value(json_array_get(json_member(order, "prompt"), i));
+    model->settings.speculation.always = true;
+    bool ok = trial.logits && scheduler_submit(scheduler, sequence, prompt, count, count - 1);
+    sequence->read = judge;
+    sequence->context = &trial;
+    sequence->guesses.allowance = (struct allowance){count + strlen(trial.verdicts), SIZE_MAX, NULL};
+    ok = ok && scheduler_run(scheduler);
+    json_t *tokens = json_array();
+    for (size_t i = 0; i < sequence->tokens.count; i++)
+        json_array_append_new(tokens, json_integer(sequence->tokens.ids[i]));
+    const struct guess_tally *tally = &sequence->guesses.tally;
+    json_t *result = json_pack("{s:o, s:o, s:I, s:I}", "tokens", tokens, "guesses", trial.guesses, "guessed",
+                               (json_int_t)tally->guessed, "accepted", (json_int_t)tally->accepted);
+    json_dumpf(result, stdout, 0);
+    json_decref(result);
+    return trial.logits && fclose(trial.logits) == 0 && ok;
+}
+
+int main(int argc, char **argv)
+{
+    json_t *order = argc == 2 ? json_parse("the order", argv[1], strlen(argv[1])) : NULL;
+    yoke_load_settings settings;
+    yoke_load_defaults(&settings, sizeof settings);
+    settings.model = json_text(order, "model");
+    settings.speculate = json_text(order, "speculate");
+    settings.draft_model = json_text(order, "draft");
+    settings.split = json_text(order, "split");
+    settings.device = json_text(order, "device");
+    settings.draft_tokens = json_integer_value(json_member(order, "most"));
+    settings.step_tokens = json_integer_value(json_member(order, "rows"));
+    settings.kv_bits = json_integer_value(json_member(order, "kv_bits"));
+    settings.precise = json_is_true(json_member(order, "precise"));
+    settings.threads = 1;
+    yoke_model *model = order ? yoke_load(&settings) : NULL;
+    bool ok = model && (yoke_rank(model) == 0 ? lead(model, order) : yoke_follow(model));
+    if (!ok)
+        fprintf(stderr, "%s\n", yoke_error());
+    yoke_close(model);
+    json_decref(order);
+    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+}
