@@ -21,6 +21,9 @@ static const double MOST_HIT_WEIGHT = 48, MOST_ROUND_WEIGHT = 8;
 static const double RISE_DOUBT = 0.15, LEVEL_DOUBT = 0.5, LEVEL_WANDER = 0.02, STEP_NOISE = 0.1;
 static const double OUTLIER = 2.5; /* in deviations; a stall counts as no more */
 
+/* Steps of one size do not tell what fewer rows would save, so one in so many has half of its guesses. */
+enum { PROBE_PERIOD = 16 };
+
 static const double MARGIN = 1.03; /* by which guessing must beat plain decoding */
 
 /* What a wasted step delays others by, as a share of what it might have saved: ranks may share a memory bus,
@@ -113,9 +116,8 @@ void odds_note_step(struct odds *odds, size_t rows, double seconds)
         surprise -= weights[i] * odds->terms[i];
         variance += weights[i] * gains[i];
     }
-    if (!odds->timed) {
+    if (odds->steps++ == 0) {
         odds->terms[0] += surprise;
-        odds->timed = true;
         return;
     }
     surprise = copysign(fmin(fabs(surprise), OUTLIER * sqrt(variance)), surprise);
@@ -145,14 +147,14 @@ static double overlap(size_t stages)
 bool odds_favour_ahead(const struct odds *odds, double chance, size_t rounds, size_t stages)
 {
     double saved = step_seconds(odds, 1) * overlap(stages);
-    return odds->timed && (chance - WASTE * (1 - chance)) * saved > (double)rounds * odds->round.value;
+    return odds->steps && (chance - WASTE * (1 - chance)) * saved > (double)rounds * odds->round.value;
 }
 
 size_t odds_choose(const struct odds *odds, const struct prospect *prospect)
 {
     double tokens = 1, chance = 1, best = 0;
     size_t choice = 0;
-    for (size_t count = 0; odds->timed && count <= prospect->most; count++) {
+    for (size_t count = 0; odds->steps && count <= prospect->most; count++) {
         chance *= prospect->chances[count];
         bool followed = odds_favour_ahead(odds, chance, count >= prospect->made, prospect->stages);
         double seconds = step_seconds(odds, prospect->sequences * (1 + count)) *
@@ -165,5 +167,5 @@ size_t odds_choose(const struct odds *odds, const struct prospect *prospect)
         }
         tokens += chance;
     }
-    return choice;
+    return odds->steps % PROBE_PERIOD == PROBE_PERIOD / 2 ? choice / 2 : choice;
 }

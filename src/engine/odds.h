@@ -23,7 +23,7 @@ struct odds {
     struct trend hits[GRADES];
     struct trend guesser; /* its hit rate over all grades, for guesses that it has yet to make */
     struct trend round;   /* the seconds in which it makes one */
-    bool timed;
+    size_t steps;         /* that were timed */
     double terms[TIME_TERMS], covariance[TIME_TERMS][TIME_TERMS]; /* of a Kalman filter */
 };
 

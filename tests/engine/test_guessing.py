@@ -136,7 +136,8 @@ def reference_predictor(folder):
 
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe_text", "deepseek_v3"])
 def test_the_prediction_layer_guesses_as_transformers_does(tiny_model, decode, name):
-    model = tiny_model(name, predicts=True)
+    """transformers makes it like the last layer, which has full attention in the published models."""
+    model = tiny_model(name, predicts=True, num_hidden_layers=4)
     predict, verdicts = reference_predictor(model), "n" + "nynyynnyyy" * 3
     trial = decode(model, verdicts, speculate="mtp", most=3, precise=True)
     checked = set()

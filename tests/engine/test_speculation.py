@@ -20,11 +20,12 @@ PREDICTING = FAMILIES[-3:]
 ALWAYS = ["--always-guess", "--num-draft-tokens", 3]
 SAMPLINGS = [[], ["--temp", 1.5, "--top-k", 5, "--seed", 11]]
 PROMPT = "Some words, and then some more of them: aaaaaaaaaaaaaaaaaaaa"
+SLACK = 1 << 20  # a process's own memory varies a little
 
 # Penalties steer a reply so that it only repeats its last token, never repeats any, or often does.
 REPEATING = ["--presence-penalty", -100, "--repetition-context-size", 1]
 NEVER_REPEATING = ["--presence-penalty", 100, "--repetition-context-size", 500]
-OFTEN_REPEATING = ["--presence-penalty", -100, "--frequency-penalty", 30, "--repetition-context-size", 6]
+OFTEN_REPEATING = ["--presence-penalty", -100, "--frequency-penalty", 60, "--repetition-context-size", 2]
 
 
 @pytest.fixture
@@ -59,7 +60,7 @@ def situations(method, name, model, changed):
         return [(model, [], ["--draft-model", draft]) for draft in drafts]
     norm, shift = ("shared_head.norm.weight", 0) if name == "deepseek_v3" else ("mtp.norm.weight", -2)
     contrary = changed(model, norm, factor=-1, shift=shift)
-    return [(model, REPEATING, []), (contrary, [], []), (model, [], [])]
+    return [(model, REPEATING, []), (contrary, NEVER_REPEATING, []), (model, OFTEN_REPEATING, [])]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -127,8 +128,8 @@ def test_an_unasked_prediction_layer_gives_way_when_memory_is_short(text_model):
         ]
         return yoke(*command, "--threads", 1, "--speculate", method, "--memory-limit", limit, status=None)
 
-    limits = range(1 << 15, 1 << 28, 1 << 15)
-    least = limits[bisect.bisect(limits, False, key=lambda limit: attempt("lookup", limit).returncode == 0)]
+    limits = range(SLACK, 1 << 28, SLACK)
+    least = SLACK + limits[bisect.bisect(limits, False, key=lambda limit: attempt("lookup", limit).returncode == 0)]
     assert "does not fit" in attempt("mtp", least).stderr
     plain, auto = (json.loads(attempt(method, least).stdout) for method in ["lookup", "auto"])
     assert auto["tokens"] == plain["tokens"]
