@@ -25,7 +25,7 @@ SLACK = 1 << 20  # a process's own memory varies a little
 # Penalties steer a reply so that it only repeats its last token, never repeats any, or often does.
 REPEATING = ["--presence-penalty", -100, "--repetition-context-size", 1]
 NEVER_REPEATING = ["--presence-penalty", 100, "--repetition-context-size", 500]
-OFTEN_REPEATING = ["--presence-penalty", -100, "--frequency-penalty", 60, "--repetition-context-size", 2]
+OFTEN_REPEATING = ["--presence-penalty", -100, "--frequency-penalty", 60, "--repetition-context-size", 9]
 
 
 @pytest.fixture
