@@ -101,7 +101,8 @@ static bool part_footprint(const struct portion *portion, enum part_kind kind,
     size_t all = parts_cost(part, 1).weight_bytes, own = parts_cost(portion->parts, kind + 1).weight_bytes -
                                                          parts_cost(portion->parts, kind).weight_bytes;
     if (own < all)
-        footprint->padding = (size_t)((double)footprint->padding * (double)own / (double)all);
+        footprint->padding =
+            is_head(kind) ? 0 : (size_t)((double)footprint->padding * (double)own / (double)all);
     return true;
 }
 
