@@ -22,8 +22,12 @@ FAMILIES = [
 TOKENS = tiny.TOKENS[:45]
 
 
-def convert(source, target, **quantization):
-    """The steps of mlx_lm.convert that need no tokenizer. `quantization` is for quantize_model."""
+def published(tiny_model, name, **options):
+    """A case that mlx-lm can load and quantise. Qwen publishes its experts stacked."""
+    return tiny_model(name, aligned=True, **options, **{"stacked": True} if name == "qwen3_5_moe" else {})
+
+
+def load(source):
     from mlx_lm import utils
 
     # mlx-lm reads these families only with the names of transformers 4.
@@ -32,7 +36,14 @@ def convert(source, target, **quantization):
         rope = given["rope_parameters"]
         older = {"rope_theta": rope["rope_theta"], "rope_scaling": rope}
         older |= {"num_experts": given["num_local_experts"]} if given["model_type"] == "qwen3_moe" else {}
-    model, config = utils.load_model(Path(source), model_config=older)
+    return utils.load_model(Path(source), model_config=older)
+
+
+def convert(source, target, **quantization):
+    """The steps of mlx_lm.convert that need no tokenizer. `quantization` is for quantize_model."""
+    from mlx_lm import utils
+
+    model, config = load(source)
     if quantization:
         model, config = utils.quantize_model(
             model, config, **{"group_size": None, "bits": None} | quantization
@@ -46,6 +57,18 @@ def save(model, config, folder):
     utils.save_model(folder, model)
     utils.save_config(config, Path(folder) / "config.json")
     return folder
+
+
+def adapted_logits(model, config, folder):
+    """Of a model with LoRA layers. mlx-lm computes Muse only on Metal, so it fuses that into `folder` for yoke."""
+    import mlx.core as mx
+    from mlx.utils import tree_unflatten
+
+    if config["model_type"] != "muse_spark":
+        return np.array(model(mx.array([TOKENS]))[0])
+    fused = [(name, module.fuse()) for name, module in model.named_modules() if hasattr(module, "fuse")]
+    model.update_modules(tree_unflatten(fused))
+    return logits(save(model, config, folder), TOKENS, "--precise")
 
 
 def reference_logits(folder, tokens=TOKENS):

@@ -203,7 +203,18 @@ def scale_tensor(folder, ending, factor=1, shift=0, noise=0):
     return folder
 
 
-def make(name, folder, *, aligned=False, dtype="float32", loudness=1, save=None, predicts=False, **changes):
+def make(
+    name,
+    folder,
+    *,
+    aligned=False,
+    dtype="float32",
+    loudness=1,
+    save=None,
+    predicts=False,
+    stacked=False,
+    **changes,
+):
     """Writes a case to `folder`, and returns that. `loudness` scales the embedding, and `save` has arguments
     for save_pretrained."""
     import torch
@@ -228,7 +239,9 @@ def make(name, folder, *, aligned=False, dtype="float32", loudness=1, save=None,
             if aligned and "norm" in key:  # mlx-lm rounds some gains to BF16
                 tensor.mul_(32).round_().div_(32)
         model.get_input_embeddings().weight.mul_(loudness)
-    model.to(getattr(torch, dtype)).save_pretrained(folder, **(save or {}))
+    model.to(getattr(torch, dtype)).save_pretrained(
+        folder, **{"save_original_format": not stacked} | (save or {})
+    )
     if predicts:
         add_prediction_layer(Path(folder))
     if name.endswith("_old"):
@@ -275,7 +288,7 @@ TEMPLATE = (
 )
 
 
-def text_model(folder, name="llama", **options):
+def text_model(folder, name="llama", ends=False, **options):
     """A case with a chat template, and a tokenizer whose tokens are single bytes. A loud embedding keeps
     greedy replies from repeating one token."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -289,6 +302,7 @@ def text_model(folder, name="llama", **options):
         name, folder, **{"vocab_size": 260, "tie_word_embeddings": False, "loudness": 12, **options}
     )
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    described = {"tokenizer_class": "PreTrainedTokenizerFast"} | ({"eos_token": "<end>"} if ends else {})
+    (folder / "tokenizer_config.json").write_text(json.dumps(described))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     return folder

@@ -50,8 +50,9 @@ typedef struct yoke_load_settings {
     /* What guesses tokens, so that one step can check several: "auto", which NULL stands for, "off",
      * "lookup", "draft" or "mtp". On the CPU it never changes a reply. Rank 0's settings decide. */
     const char *speculate;
-    const char *draft_model; /* a smaller model with the same vocabulary; may be NULL */
-    size_t draft_tokens;     /* the most guesses in a step, of which at most 63 are used. 0 is 15 */
+    const char *draft_model;  /* a smaller model with the same vocabulary; may be NULL */
+    size_t draft_tokens;      /* the most guesses in a step, of which at most 63 are used. 0 is 15 */
+    const char *adapter_path; /* a folder with a LoRA adapter of mlx-lm or PEFT, or NULL. Rank 0's decides */
 } yoke_load_settings;
 
 YOKE_API void yoke_load_defaults(yoke_load_settings *settings, size_t size); /* size is sizeof *settings */

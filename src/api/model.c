@@ -38,6 +38,7 @@ yoke_model *api_open(const yoke_load_settings *given, yoke_group *group)
     model->step_rows = settings.step_tokens ? settings.step_tokens : USUAL_STEP_ROWS;
     model->settings = (struct stage_settings){
         .model = settings.model,
+        .adapter = settings.adapter_path,
         .quantize = settings.quantize,
         .exceptions = settings.quantize_except,
         .device = settings.device,

@@ -21,6 +21,8 @@ static const struct command {
     {"benchmark", "Measure speed and memory", command_benchmark},
     {"perplexity", "Measure how well a model predicts a text", command_perplexity},
     {"convert", "Write a model in MLX's format, quantised or not", command_convert},
+    {"lora", "Fine-tune a model with a LoRA adapter", command_lora},
+    {"fuse", "Write a model with a LoRA adapter added in", command_fuse},
     {"tokenize", "Show the tokens of a text or a conversation", command_tokenize},
     {"logits", "Write the logits of some tokens to a file", command_logits},
     {"pull", "Fetch each machine's share of a model, or manage what was fetched", command_pull},

@@ -8,6 +8,7 @@
 #include "cli/commands.h"
 #include "cli/running.h"
 #include "engine/sampler.h"
+#include "text/samples.h"
 
 /* The models take turns over this many tokens, so that few logits are held. */
 enum { PIECE = 128 };
@@ -43,40 +44,17 @@ static bool add_windows(struct perplexity *self)
     return true;
 }
 
-static bool tokenize_row(yoke_model *model, json_t *row)
+static bool add_row(void *context, json_t *row, bool *enough)
 {
-    json_t *text = json_member(row, "text"), *prompt = json_member(row, "prompt"),
-           *completion = json_member(row, "completion");
+    struct perplexity *self = context;
+    json_t *text = json_member(row, "text");
     size_t count;
-    if (prompt && completion)
-        json_object_set_new(row, "messages",
-                            json_pack("[{s:s, s:O}, {s:s, s:O}]", "role", "user", "content", prompt, "role",
-                                      "assistant", "content", completion));
-    if (json_member(row, "messages"))
-        return json_object_set_new(row, "add_generation_prompt", json_false()) == 0 &&
-               api_tokenize_request(model, row);
-    if (!json_is_string(text))
-        return failure("a row needs \"text\", \"messages\", or \"prompt\" and \"completion\"");
-    return yoke_tokenize(model, json_string_value(text), json_string_length(text), &count);
-}
-
-static bool read_rows(struct perplexity *self, const struct buffer *text)
-{
-    size_t number = 1;
-    for (const char *line = text->data, *end = line + text->size;
-         line < end && self->end_count != (size_t)self->samples; number++) {
-        const char *next = memchr(line, '\n', end - line);
-        size_t size = (next ? next : end) - line;
-        if (strspn(line, " \t\r") < size) {
-            json_t *row = json_parse("the row", line, size);
-            bool ok = row && tokenize_row(self->model, row) && add_windows(self);
-            json_decref(row);
-            if (!ok)
-                return failure_within("%s, line %zu", self->data, number);
-        }
-        line += size + 1;
-    }
-    return true;
+    bool ok =
+        text ? yoke_tokenize(self->model, json_string_value(text), json_string_length(text), &count) != NULL
+             : api_tokenize_request(self->model, row);
+    ok = ok && add_windows(self);
+    *enough = self->end_count == (size_t)self->samples;
+    return ok;
 }
 
 /* Line ends are no part of what a text says. */
@@ -98,7 +76,7 @@ static bool read_data(struct perplexity *self)
         return false;
     drop_carriage_returns(&text);
     bool ok = extension && (strcasecmp(extension, ".jsonl") == 0 || strcasecmp(extension, ".ndjson") == 0)
-                  ? read_rows(self, &text)
+                  ? samples_visit(self->data, &text, add_row, self)
                   : (yoke_tokenize(self->model, text.data, text.size, &count) && add_windows(self)) ||
                         failure_within("%s", self->data);
     buffer_free(&text);
@@ -174,7 +152,7 @@ static bool load_other(struct perplexity *self)
 {
     yoke_load_settings settings = self->settings;
     settings.model = self->other_name;
-    settings.quantize = settings.quantize_except = NULL;
+    settings.quantize = settings.quantize_except = settings.adapter_path = NULL;
     settings.precise = true;
     settings.device = "cpu"; /* no other keeps activations in F32 */
     settings.memory_limit = self->model->settings.memory_limit;

@@ -20,18 +20,24 @@ static size_t usable_columns(void)
     return (ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col ? size.ws_col : 80) - 1;
 }
 
-static void draw(size_t done, size_t total, double seconds_left)
+struct time_left time_left(double seconds_left)
 {
-    char left[48] = "", line[160];
+    struct time_left left = {""};
     long seconds = lround(ceil(seconds_left));
     if (seconds >= 3600)
-        snprintf(left, sizeof left, ", %ld:%02ld:%02ld left", seconds / 3600, seconds / 60 % 60,
+        snprintf(left.text, sizeof left.text, ", %ld:%02ld:%02ld left", seconds / 3600, seconds / 60 % 60,
                  seconds % 60);
     else if (seconds >= 0)
-        snprintf(left, sizeof left, ", %ld:%02ld left", seconds / 60, seconds % 60);
+        snprintf(left.text, sizeof left.text, ", %ld:%02ld left", seconds / 60, seconds % 60);
+    return left;
+}
+
+static void draw(size_t done, size_t total, double seconds_left)
+{
+    char line[160];
     size_t width = sizeof FULL - 1;
     snprintf(line, sizeof line, "Prompt [%-*.*s] %zu of %zu tokens%s", (int)width,
-             (int)(width * done / total), FULL, done, total, left);
+             (int)(width * done / total), FULL, done, total, time_left(seconds_left).text);
     fprintf(stderr, "\r%.*s\033[K", (int)usable_columns(), line);
     visible = true;
 }

@@ -19,6 +19,7 @@ const struct flag *model_flags_table(struct model_flags *flags)
     rank_flags_table(&flags->ranks);
     const struct flag table[COUNT_OF(flags->table)] = {
         {"--model", "MODEL", "A folder, or a Hugging Face id such as ORG/NAME", .text = &settings->model},
+        {"--adapter-path", "FOLDER", "A LoRA adapter of mlx-lm or PEFT", .text = &settings->adapter_path},
         {"--quantize", "nvfp4|mxfp4|mxfp8|affine2|affine3|affine4|affine5|affine6|affine8",
          "Quantise every float matrix but routers while loading", .text = &settings->quantize},
         {"--quantize-except", "PATTERN[=FORMAT],...",

@@ -16,7 +16,7 @@ struct model_flags {
     bool guesses_unasked;  /* whether --speculate is auto by default */
     size_t profile_events; /* for all ranks together */
     struct rank_flags ranks;
-    struct flag table[21], speculation_table[5];
+    struct flag table[22], speculation_table[5];
 };
 
 /* Sets the defaults, and returns a table for `struct usage` that lives in `flags` and writes to it.

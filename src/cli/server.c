@@ -25,7 +25,7 @@ struct serve {
     struct sampling_flags sampling;
     int64_t port, sequences, prompts, queue, kept_prompts, kept_bytes;
     double drain_seconds;
-    const char *template, *template_arguments, *log_level, *adapter;
+    const char *template, *template_arguments, *log_level;
     bool keyless, exposed, default_template;
     struct server *server;
     int signals;
@@ -137,10 +137,6 @@ static int check_access(struct serve *self, const char *command)
 static int settle(struct serve *self, const struct model_flags *model, const char *command)
 {
     struct server_settings *settings = &self->settings;
-    if (self->adapter) {
-        error_set("--adapter-path is not supported");
-        return report_failure();
-    }
     const char *arguments = self->template_arguments;
     settings->template_variables = json_parse("--chat-template-args", arguments, strlen(arguments));
     if (!json_is_object(settings->template_variables))
@@ -204,7 +200,6 @@ int command_server(int argc, char **argv)
         {"--use-default-chat-template", NULL,
          "Accepted for mlx-lm's sake; a model without a template gets a plain one",
          .on = &self.default_template},
-        {"--adapter-path", "FOLDER", "Not supported", .text = &self.adapter},
         {0},
     };
     const struct flag *tables[] = {own,

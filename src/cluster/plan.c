@@ -25,7 +25,9 @@ size_t plan_chunk(const struct plan *plan, size_t tokens)
 
 static size_t description_bytes(const struct model *model)
 {
-    return model ? model->graph->arena.size + model->checkpoint.arena.size : 0;
+    const struct adapter *adapter = model ? model->root.adapter : NULL;
+    return (model ? model->graph->arena.size + model->checkpoint.arena.size : 0) +
+           (adapter ? adapter->checkpoint.arena.size : 0);
 }
 
 size_t plan_overhead(const struct plan *plan, const struct model *model, size_t rank)

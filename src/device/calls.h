@@ -15,6 +15,7 @@ struct device_calls {
     bool (*advance)(struct program *program, struct exchange *exchange);
     bool (*move_cache)(struct program *program, const yoke_array *array, const struct run *run, void *records,
                        bool inwards);
+    bool (*refresh)(struct device *device); /* may be NULL */
 };
 
 struct device {

@@ -68,6 +68,11 @@ bool device_load(struct device *device, const struct part *part)
     return device->calls->load(device, part);
 }
 
+bool device_refresh(struct device *device)
+{
+    return device->calls->refresh ? device->calls->refresh(device) : failure("only the CPU can train");
+}
+
 struct limits device_measure(const struct device *device)
 {
     return device->calls->measure ? device->calls->measure(device) : (struct limits){0};

@@ -47,6 +47,9 @@ const struct device_facts *device_facts(const struct device *device);
 /* Reads those of the part's matrices that the device does not hold yet. */
 bool device_load(struct device *device, const struct part *part);
 
+/* Reads again those whose values are a parameter's. Only the CPU can. */
+bool device_refresh(struct device *device);
+
 /* What the device's threads do in a second. */
 struct limits {
     double read_bytes;                         /* 0 if the device holds too little to tell */

@@ -13,14 +13,14 @@ static size_t widest_range(const struct gather *gather)
 /* A gather's scratch is [ranks][rows * widest range], each rank's rows without gaps. */
 size_t exchange_scratch_bytes(const yoke_array *array, size_t rows)
 {
-    if (array->operation == OP_ALL_SUM)
+    if (array->operation != OP_ALL_GATHER)
         return 0;
     return array->gather.ranks * rows * widest_range(&array->gather) * sizeof(float);
 }
 
 struct exchange exchange_begin(const yoke_array *array, size_t rows, float *scratch, float *out, float **own)
 {
-    if (array->operation == OP_ALL_SUM) {
+    if (array->operation != OP_ALL_GATHER) {
         *own = out;
         return (struct exchange){out, rows * shape_items(&array->shape), false};
     }
@@ -31,7 +31,7 @@ struct exchange exchange_begin(const yoke_array *array, size_t rows, float *scra
 
 void exchange_end(const yoke_array *array, size_t rows, const float *scratch, float *out)
 {
-    if (array->operation == OP_ALL_SUM)
+    if (array->operation != OP_ALL_GATHER)
         return;
     size_t width = shape_items(&array->shape), count = rows * widest_range(&array->gather);
     for (size_t rank = 0; rank < array->gather.ranks; rank++) {

@@ -86,7 +86,7 @@ bool guesser_open(struct stage *stage)
         model->guesser.optional = !settings->random && model_add_prediction(model);
         return true;
     }
-    struct model *draft = stage_open_draft(settings);
+    struct model *draft = stage_open_draft(stage);
     if (!draft)
         return failure_within("the draft");
     model_add_draft(model, draft);

@@ -6,7 +6,6 @@
 #include "base/json.h"
 #include "base/system.h"
 #include "engine/guesser.h"
-#include "engine/parcel.h"
 #include "engine/survey.h"
 
 /* For a follower to open the model, in which the pulse sees no progress. Far above reading all headers. */
@@ -97,22 +96,6 @@ static int last_listener(const struct leader *leader)
     return leader->started ? (int)smaller(leader->stage.plan.width, last_rank(leader)) : last_rank(leader);
 }
 
-/* A follower that is opening the model may first ask for its headers. */
-static bool await_answer(struct leader *leader, int rank, double deadline)
-{
-    struct buffer reply = {0};
-    struct parcel request;
-    bool ok;
-    while ((ok = group_receive(leader->group, rank, &leader->message, deadline - clock_now())) &&
-           message_kind(&leader->message) == MESSAGE_ASK_BYTES &&
-           (ok = read_parcel(&leader->message, &request) &&
-                 parcel_serve(leader->stage.model->checkpoint.store, &request, &reply) &&
-                 group_send(leader->group, rank, reply.data, reply.size)))
-        continue;
-    buffer_free(&reply);
-    return ok;
-}
-
 static bool take_answer(struct leader *leader, int rank)
 {
     json_t *answer = read_answer(leader->group, rank, &leader->message);
@@ -130,7 +113,9 @@ static bool await_followers(struct leader *leader, bool opening)
     double deadline = opening ? clock_now() + OPEN_SECONDS : INFINITY;
     char first[ERROR_CAPACITY] = "";
     for (int rank = 1; rank <= last_rank(leader) && (opening || !*first); rank++)
-        if ((!await_answer(leader, rank, deadline) || !take_answer(leader, rank)) && !*first)
+        if ((!stage_await_answer(&leader->stage, rank, &leader->message, deadline) ||
+             !take_answer(leader, rank)) &&
+            !*first)
             error_copy(first);
     return !*first || failure("%s", first);
 }
@@ -161,16 +146,14 @@ static bool supply_ranks(struct leader *leader)
     struct stage *stage = &leader->stage;
     const struct stage_settings *settings = stage->settings;
     struct store *store = stage->model->checkpoint.store;
-    if (!store)
-        return true;
     uint64_t lacked = 0;
-    if (last_rank(leader) == 0 && !store->offline && !store_is_whole(store)) {
+    if (store && last_rank(leader) == 0 && !store->offline && !store_is_whole(store)) {
         for (size_t i = 0; i < store->count; i++)
             lacked += store->shards[i].whole ? 0 : store->shards[i].size;
         if (!hub_complete(store, settings->progress, settings->context))
             return false;
     }
-    if (!leader->lacking && store_is_whole(store) && !settings->pulling)
+    if (!leader->lacking && stage_has_files(stage) && !(store && settings->pulling))
         return true;
     bool ok = tell_followers(leader, MESSAGE_SUPPLY, json_pack("{s:b}", "pulling", settings->pulling)) &&
               supply_run(stage, settings->pulling, leader->hauls);

@@ -12,13 +12,13 @@ struct parcel_head {
     uint32_t kind;
     uint16_t thread;
     uint8_t checked, failed;
-    uint64_t count;
+    uint32_t count, store;
 };
 
 bool write_parcel(struct buffer *message, const struct parcel *parcel)
 {
-    struct parcel_head head = {parcel->kind, (uint16_t)parcel->thread, parcel->checked, parcel->failed,
-                               parcel->count};
+    struct parcel_head head = {parcel->kind,   (uint16_t)parcel->thread, parcel->checked,
+                               parcel->failed, (uint32_t)parcel->count,  (uint32_t)parcel->store};
     buffer_truncate(message, 0);
     return buffer_append(message, &head, sizeof head) &&
            buffer_append(message, parcel->patches, parcel->count * sizeof *parcel->patches) &&
@@ -35,6 +35,7 @@ bool read_parcel(const struct buffer *message, struct parcel *parcel)
         return failure("a rank sent a message out of turn");
     size_t start = sizeof head + head.count * sizeof *parcel->patches;
     *parcel = (struct parcel){.kind = head.kind,
+                              .store = head.store,
                               .thread = head.thread,
                               .checked = head.checked,
                               .failed = head.failed,
@@ -85,8 +86,10 @@ bool parcel_ask_leader(void *group, struct store *store, const struct patches *m
             count++;
         struct parcel reply;
         /* The leader attends to one rank after another. */
-        ok = write_parcel(&message,
-                          &(struct parcel){.kind = MESSAGE_ASK_BYTES, .patches = patches, .count = count}) &&
+        ok = write_parcel(&message, &(struct parcel){.kind = MESSAGE_ASK_BYTES,
+                                                     .store = store->kind,
+                                                     .patches = patches,
+                                                     .count = count}) &&
              group_send(group, 0, message.data, message.size) &&
              group_receive(group, 0, &message, INFINITY) && read_parcel(&message, &reply) &&
              (reply.size == patches_size(patches, count) ||

@@ -120,6 +120,8 @@ static bool find_origin(const struct stage_settings *settings, const struct mode
         buffer_print(flags, " --quantize %s", settings->quantize);
     if (settings->exceptions)
         buffer_print(flags, " --quantize-except %s", settings->exceptions);
+    if (model->root.adapter)
+        buffer_append_text(flags, " --adapter-path");
     if (settings->kv_bits && (settings->kv_bits != 16 || settings->precise))
         buffer_print(flags, " --kv-bits %zu", settings->kv_bits);
     if (settings->precise)

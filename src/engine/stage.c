@@ -45,21 +45,24 @@ static bool prepare_device(struct stage *stage, const struct stage_settings *set
     return true;
 }
 
-static struct model *open_model(const struct stage_settings *settings, const char *folder, bool is_draft,
+static struct model *open_model(const struct stage *stage, const char *folder, bool is_draft,
                                 struct store *store, json_t *config)
 {
-    struct model_source source = {folder, settings->random, settings->quantize, settings->exceptions,
-                                  is_draft};
+    const struct stage_settings *settings = stage->settings;
+    struct model_source source = {
+        folder,  settings->random, settings->quantize, settings->exceptions, is_draft ? NULL : stage->adapter,
+        is_draft};
     return model_open_with(&source, store, config);
 }
 
-static struct model *open_named(const struct stage_settings *settings, const char *name, bool is_draft)
+static struct model *open_named(const struct stage *stage, const char *name, bool is_draft)
 {
+    const struct stage_settings *settings = stage->settings;
     struct store *store = NULL;
     struct model *model;
     if (settings->random && file_exists(name)) {
         json_t *config = json_read(name);
-        model = config ? open_model(settings, name, is_draft, NULL, config) : NULL;
+        model = config ? open_model(stage, name, is_draft, NULL, config) : NULL;
         json_decref(config);
         return model;
     }
@@ -67,7 +70,7 @@ static struct model *open_named(const struct stage_settings *settings, const cha
         settings->random || is_draft
             ? hub_resolve(name, settings->random ? HUB_TEXT : HUB_ALL, settings->progress, settings->context)
             : hub_open(name, &store, settings->progress, settings->context);
-    model = folder ? open_model(settings, folder, is_draft, store, NULL) : NULL;
+    model = folder ? open_model(stage, folder, is_draft, store, NULL) : NULL;
     free(folder);
     return model;
 }
@@ -75,12 +78,13 @@ static struct model *open_named(const struct stage_settings *settings, const cha
 bool stage_open(struct stage *stage, const struct stage_settings *settings, yoke_group *job)
 {
     return prepare_device(stage, settings, job) &&
-           (stage->model = open_named(settings, settings->model, false));
+           (!settings->adapter || (stage->adapter = adapter_open(settings->adapter))) &&
+           (stage->model = open_named(stage, settings->model, false));
 }
 
-struct model *stage_open_draft(const struct stage_settings *settings)
+struct model *stage_open_draft(const struct stage *stage)
 {
-    return open_named(settings, settings->speculation.draft, true);
+    return open_named(stage, stage->settings->speculation.draft, true);
 }
 
 json_t *stage_introduce(const struct stage *stage)
@@ -91,9 +95,10 @@ json_t *stage_introduce(const struct stage *stage)
     if (store && !store->commit && !model_glance(model, &glance))
         return NULL;
     json_t *introduction =
-        json_pack("{s:O, s:o*, s:I, s:I, s:b}", "config", model->config, "manifest",
+        json_pack("{s:O, s:o*, s:I, s:I, s:b, s:o}", "config", model->config, "manifest",
                   store ? store_describe(store) : NULL, "glance", (json_int_t)glance, "fingerprint",
-                  (json_int_t)model_fingerprint(model), "predicts", model->guesser.input != NULL);
+                  (json_int_t)model_fingerprint(model), "predicts", model->guesser.input != NULL, "adapter",
+                  model_store(model, STORE_ADAPTER) ? adapter_describe(stage->adapter) : json_null());
     if (!introduction)
         error_set("out of memory");
     return introduction;
@@ -124,31 +129,51 @@ static bool open_introduced(struct stage *stage, const json_t *introduction)
     if (!config || !manifest != settings->random)
         return failure("--random-weights must be given to all ranks or to none");
     if (!manifest)
-        return (stage->model = open_model(settings, name, false, NULL, config));
+        return (stage->model = open_model(stage, name, false, NULL, config));
     if (!json_member(manifest, "commit") && folder_exists(name) &&
-        (stage->model = open_model(settings, name, false, NULL, NULL)))
+        (stage->model = open_model(stage, name, false, NULL, NULL)))
         return check_folder(stage, introduction);
     struct store *store = store_open(json_incref(manifest));
     if (!store)
         return false;
     store->supplier = parcel_ask_leader;
     store->context = stage->job;
-    return (stage->model = open_model(settings, name, false, store, config));
+    return (stage->model = open_model(stage, name, false, store, config));
 }
 
 bool stage_join(struct stage *stage, const struct stage_settings *settings, yoke_group *job,
                 const json_t *introduction)
 {
-    return prepare_device(stage, settings, job) && open_introduced(stage, introduction) &&
+    const json_t *adapter = json_member(introduction, "adapter");
+    return prepare_device(stage, settings, job) &&
+           (!adapter || (stage->adapter = adapter_join(adapter, parcel_ask_leader, job))) &&
+           open_introduced(stage, introduction) &&
            (!json_is_true(json_member(introduction, "predicts")) || model_add_prediction(stage->model)) &&
            (is_same(introduction, "fingerprint", model_fingerprint(stage->model)) ||
             failure("%s is another model there than on rank 0, or has other formats", settings->model));
 }
 
+bool stage_await_answer(const struct stage *stage, int rank, struct buffer *message, double deadline)
+{
+    struct buffer reply = {0};
+    struct parcel request;
+    bool ok;
+    while ((ok = group_receive(stage->job, rank, message, deadline - clock_now())) &&
+           message_kind(message) == MESSAGE_ASK_BYTES &&
+           (ok = read_parcel(message, &request) &&
+                 parcel_serve(model_store(stage->model, request.store), &request, &reply) &&
+                 group_send(stage->job, rank, reply.data, reply.size)))
+        continue;
+    buffer_free(&reply);
+    return ok;
+}
+
 bool stage_has_files(const struct stage *stage)
 {
-    const struct store *store = stage->model ? stage->model->checkpoint.store : NULL;
-    return !store || store_is_whole(store);
+    for (size_t kind = 0; stage->model && kind < STORE_KINDS; kind++)
+        if (model_store(stage->model, kind) && !store_is_whole(model_store(stage->model, kind)))
+            return false;
+    return true;
 }
 
 /* A server's cache grows until it is full. So without a limit it leaves memory to other ranks and programs.
@@ -342,5 +367,6 @@ void stage_close(struct stage *stage)
     energy_close(stage->energy);
     free_weights(stage);
     model_close(stage->model);
+    adapter_close(stage->adapter);
     *stage = (struct stage){0};
 }

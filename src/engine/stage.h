@@ -18,7 +18,8 @@ struct speculation_settings {
 };
 
 struct stage_settings {
-    const char *model; /* a folder or an id */
+    const char *model;   /* a folder or an id */
+    const char *adapter; /* a folder, or NULL; rank 0's decides */
     const char *quantize, *exceptions;
     const char *device; /* as in yoke_load_settings */
     bool random, precise;
@@ -40,6 +41,7 @@ struct stage {
     const struct stage_settings *settings;
     yoke_group *job, *peers; /* the second has the stage's ranks, and is NULL in a plain pipeline */
     struct model *model;
+    struct adapter *adapter; /* which it closes. A new one is set before the stage is opened */
     struct device *device;
     struct seating seating;
     size_t memory_limit;
@@ -60,12 +62,16 @@ struct stage {
 bool stage_open(struct stage *stage, const struct stage_settings *settings, yoke_group *job);
 
 /* Rank 0 opens a draft in the same way, but fetches all of it. */
-struct model *stage_open_draft(const struct stage_settings *settings);
+struct model *stage_open_draft(const struct stage *stage);
 
 /* What rank 0 tells the others of its model, and how they open it from that. */
 json_t *stage_introduce(const struct stage *stage);
 bool stage_join(struct stage *stage, const struct stage_settings *settings, yoke_group *job,
                 const json_t *introduction);
+
+/* Rank 0 receives another's next message, by a time on clock_now. One that is joining may first ask for
+ * headers, and gets them. */
+bool stage_await_answer(const struct stage *stage, int rank, struct buffer *message, double deadline);
 
 /* Whether all weight files are whole on this machine. */
 bool stage_has_files(const struct stage *stage);

@@ -82,11 +82,14 @@ static bool visit_portion(const struct stage *stage, array_visitor *visit, void 
     return true;
 }
 
-static bool want_array(void *needs, const yoke_array *array)
+static bool want_array(void *context, const yoke_array *array)
 {
+    struct supply *supply = context;
+    if (supply->store->kind != (array->weight && array->weight->adapted ? STORE_ADAPTER : STORE_MODEL))
+        return true;
     if (array->operation != OP_VECTOR)
-        return !array->weight || weight_want(array->weight, needs);
-    return tensor_want(array->vector->tensor, 0, array->vector->tensor->size, needs);
+        return !array->weight || weight_want(array->weight, &supply->needs);
+    return tensor_want(array->vector->tensor, 0, array->vector->tensor->size, &supply->needs);
 }
 
 static bool verify_shard(void *store, size_t item, size_t thread)
@@ -110,7 +113,7 @@ static bool take_stock(void *context, struct buffer *result)
     struct supply *supply = context;
     struct store *store = supply->store;
     struct patches missing = {0};
-    bool ok = visit_portion(supply->stage, want_array, &supply->needs) && patches_tidy(&supply->needs) &&
+    bool ok = visit_portion(supply->stage, want_array, supply) && patches_tidy(&supply->needs) &&
               store_find_missing(store, &supply->needs, &missing);
     if (ok && supply->pulling) {
         missing.count = 0;
@@ -184,7 +187,7 @@ static bool must_measure(const struct supply *supply)
     const struct weight *weight = supply->stage->model->checkpoint.weights;
     while (weight && !weight_is_measured(weight))
         weight = weight->next;
-    return weight && supply->stage->plan.width > 1 && !supply->pulling;
+    return weight && supply->store->kind == STORE_MODEL && supply->stage->plan.width > 1 && !supply->pulling;
 }
 
 static bool conclude(void *context, struct buffer *result)
@@ -220,9 +223,8 @@ static bool run_rounds(struct supply *supply)
            round_run(round, conclude);
 }
 
-bool supply_run(struct stage *stage, bool pulling, struct haul *hauls)
+static bool supply_store(struct stage *stage, struct store *store, bool pulling, struct haul *hauls)
 {
-    struct store *store = stage->model->checkpoint.store;
     struct supply supply = {.stage = stage,
                             .store = store,
                             .round = {.group = stage->job, .store = store, .context = &supply},
@@ -242,6 +244,24 @@ bool supply_run(struct stage *stage, bool pulling, struct haul *hauls)
         buffer_free(&desk->bytes);
         buffer_free(&desk->message);
         buffer_free(&desk->answer);
+    }
+    return ok;
+}
+
+bool supply_run(struct stage *stage, bool pulling, struct haul *hauls)
+{
+    size_t ranks = yoke_group_size(stage->job);
+    bool ok = true;
+    memset(hauls, 0, ranks * sizeof *hauls);
+    for (size_t kind = 0; ok && kind < STORE_KINDS; kind++) {
+        struct store *store = model_store(stage->model, kind);
+        struct haul more[GROUP_MOST_RANKS] = {0};
+        ok = !store || supply_store(stage, store, pulling, more);
+        for (size_t rank = 0; rank < ranks; rank++) {
+            hauls[rank].needed += more[rank].needed;
+            hauls[rank].added += more[rank].added;
+            hauls[rank].downloaded += more[rank].downloaded;
+        }
     }
     system_trim_heap(); /* it would keep the messages' buffers, and the weights are about to need the room */
     return ok;

@@ -78,7 +78,7 @@ bool part_trace(struct part *part, const yoke_array *input, const yoke_array *ou
         return false;
     part->arrays[output->index] = output;
     for (size_t i = end; i-- > 0;) {
-        if (is_exchange(output->graph->arrays[i]) && (!input || i > input->index))
+        if (output->graph->arrays[i]->operation >= OP_ACCUMULATE && (!input || i > input->index))
             part->arrays[i] = output->graph->arrays[i];
         const yoke_array *array = part->arrays[i];
         for (size_t j = 0; array && array != input && j < MOST_INPUTS; j++)

@@ -42,11 +42,18 @@ enum operation {
     OP_ROPE,
     OP_CHOOSE,
     OP_TAKE,
+    OP_PUT, /* the reverse of that, into zeros */
     OP_MATMUL,
     /* Across tokens, with a state for each sequence */
     OP_ATTENTION,
     OP_CONVOLVE,
     OP_DELTA_RULE,
+    /* Only in gradient.c, which describes them */
+    OP_ATTENTION_BACK,
+    OP_CONVOLVE_BACK,
+    OP_DELTA_RULE_BACK,
+    OP_ACCUMULATE,
+    OP_TURN,
     /* Across the ranks that share a layer */
     OP_ALL_SUM,
     OP_ALL_GATHER,
@@ -97,9 +104,10 @@ struct yoke_array {
     };
 };
 
+/* Whether a program pauses there, for its host to change the items. */
 static inline bool is_exchange(const yoke_array *array)
 {
-    return array->operation == OP_ALL_SUM || array->operation == OP_ALL_GATHER;
+    return array->operation >= OP_TURN;
 }
 
 /* How many heads, or channels of a convolution, an operation's cache has. It is 0 if there is no cache. */
@@ -149,7 +157,7 @@ yoke_array *graph_record(struct graph *graph, const yoke_array *array);
 uint64_t array_fingerprint(uint64_t hash, const yoke_array *array);
 
 /* What it takes to compute `output` from `input`, which is NULL to start from the tokens. That includes every
- * exchange between the two, since other ranks may need it. */
+ * exchange between the two, since other ranks may need it, and all that adds to a gradient. */
 struct part {
     const yoke_array *input, *output;
     const yoke_array **arrays; /* in order, `input` among them */

@@ -39,7 +39,8 @@ static bool works_in_place(const yoke_array *array)
 {
     enum operation operation = array->operation;
     return (operation >= OP_SILU && operation <= OP_SWIGLU) || operation == OP_SOFTMAX ||
-           operation == OP_RMS_NORM || operation == OP_ROPE || operation == OP_ALL_SUM;
+           operation == OP_RMS_NORM || operation == OP_ROPE || operation == OP_ALL_SUM ||
+           operation == OP_TURN;
 }
 
 static size_t take_room(struct planner *planner, const yoke_array *array, size_t size)

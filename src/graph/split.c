@@ -295,6 +295,8 @@ static struct value product(struct splitter *s, const yoke_array *array)
     const struct weight *weight = array->weight;
     if (array->inputs[1] && s->share->whole_experts)
         return by_experts(s, array);
+    if (weight->adapted && weight->adapted->low_rank.down == weight && saves_weights(s, array->inputs[0], 1))
+        return by_columns(s, array);
     if (array->transposed || weight->sensitive)
         return by_inputs(s, array);
     if (array->shape.axes > 2 || saves_weights(s, array->inputs[0], 1))
@@ -312,6 +314,9 @@ static size_t partial_inputs(const yoke_array *array, const struct value *in)
     case OP_SUM:
     case OP_MULTIPLY:
         return in[0].partial;
+    case OP_MATMUL: /* an adapter's product then shares the sum of its matrix's */
+        return in[0].partial && array->weight->adapted &&
+               array->weight->adapted->low_rank.up == array->weight;
     case OP_ADD:
         return in[0].partial && in[1].partial ? 2 : 0;
     case OP_SWIGLU:
@@ -335,8 +340,8 @@ static struct value by_inputs(struct splitter *s, const yoke_array *array)
     for (size_t i = 0; i < MOST_INPUTS; i++)
         if (array->inputs[i])
             copy.inputs[i] = i < partial ? in[i].array : whole(s, array->inputs[i]);
-    bool keeps_lines =
-        partial && array->operation != OP_ADD && shape_equal(&array->shape, &array->inputs[0]->shape);
+    bool keeps_lines = partial && (array->operation != OP_ADD || in[0].chosen == in[1].chosen) &&
+                       shape_equal(&array->shape, &array->inputs[0]->shape);
     return (struct value){graph_record(s->graph, &copy), partial > 0, keeps_lines ? in[0].chosen : NULL};
 }
 

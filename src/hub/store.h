@@ -12,12 +12,15 @@
 
 enum { MOST_SHARDS = 1 << 16 };
 
+enum store_kind { STORE_MODEL, STORE_ADAPTER, STORE_KINDS };
+
 struct store;
 
 /* Makes the store have a tidy list of patches that it lacks. */
 typedef bool store_supplier(void *context, struct store *store, const struct patches *missing);
 
 struct store {
+    enum store_kind kind;
     json_t *manifest;
     const char *name, *revision, *commit; /* the last two are NULL for a folder */
     const char *folder;                   /* for slices; NULL if every file was whole */

@@ -107,8 +107,10 @@ static size_t pieces_for_each(const struct model *model)
 
 bool model_identify(const struct model *model, struct identity *identity)
 {
-    *identity = (struct identity){.config = hash_json(model->config)};
-    return add_hashes(&model->checkpoint, 1, pieces_for_each(model), &identity->weights);
+    const struct adapter *adapter = model_store(model, STORE_ADAPTER) ? model->root.adapter : NULL;
+    *identity = (struct identity){hash_json(model->config), adapter ? hash_json(adapter->config) : 0};
+    return add_hashes(&model->checkpoint, 1, pieces_for_each(model), &identity->weights) &&
+           (!adapter || add_hashes(&adapter->checkpoint, 1, pieces_for_each(model), &identity->weights));
 }
 
 bool model_want_sample(const struct model *model, struct patches *wanted)

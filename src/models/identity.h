@@ -6,7 +6,7 @@
 
 struct identity {
     uint64_t config;  /* whatever its spacing and the order of its keys */
-    uint64_t weights; /* however they are spread over files; 0 if they are random */
+    uint64_t weights; /* however they are spread over files, and any adapter; 0 if they are random */
 };
 
 /* Reads a sample of every tensor, not the whole model, and fetches what this machine lacks of it. Saved

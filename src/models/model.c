@@ -105,19 +105,28 @@ static bool open_checkpoint(struct model *model, const struct model_source *sour
            checkpoint_open(checkpoint);
 }
 
-static bool record(struct model *model)
+static bool check_used(struct checkpoint *checkpoint)
+{
+    for (size_t i = 0; i < COUNT_OF(unneeded); i++)
+        checkpoint_skip(checkpoint, unneeded[i]);
+    return checkpoint_check_used(checkpoint);
+}
+
+static bool record(struct model *model, struct adapter *adapter)
 {
     const struct family *family = model->family;
     struct graph *graph = model->graph;
     struct scope *root = &model->root;
     *root = (struct scope){.graph = graph,
                            .checkpoint = &model->checkpoint,
+                           .adapter = adapter,
                            .config = model->text_config,
                            .warning = &model->warning};
     struct decoder *self = model->self = arena_allocate(&graph->arena, 1, family->size);
     if (!self)
         return false;
     family->configure(root, self);
+    root->layers = self->layers;
     if (!graph_check(graph) ||
         !(model->states = arena_allocate(&graph->arena, self->layers + 1, sizeof *model->states)))
         return false;
@@ -129,9 +138,9 @@ static bool record(struct model *model)
     if (!graph_failed(graph))
         model->logits = family->head(root, self, model->states[self->layers]);
     model->decoder = *self;
-    for (size_t i = 0; i < COUNT_OF(unneeded); i++)
-        checkpoint_skip(&model->checkpoint, unneeded[i]);
-    return graph_check(graph) && checkpoint_check_used(&model->checkpoint);
+    return graph_check(graph) && check_used(&model->checkpoint) &&
+           (!adapter || check_used(&adapter->checkpoint) ||
+            failure_within("the adapter is for another model, or adapts what is not supported"));
 }
 
 static bool add_stops(struct model *model, const char *file, const json_t *config)
@@ -175,7 +184,8 @@ struct model *model_open_with(const struct model_source *source, struct store *s
     model->checkpoint.store = store;
     json_t *generation = NULL;
     bool ok = take_config(model, source, config) && (model->text_config = text_config(model, source)) &&
-              open_checkpoint(model, source) && (model->graph = graph_create()) && record(model) &&
+              open_checkpoint(model, source) && (model->graph = graph_create()) &&
+              record(model, source->adapter) &&
               (config || (generation = json_read_object(source->folder, "generation_config.json", false))) &&
               add_stops(model, "config.json", model->config) &&
               add_stops(model, "config.json", model->text_config) &&
@@ -213,8 +223,10 @@ bool model_add_prediction(struct model *model)
     state = yoke_add(state, yoke_slice(input, hidden, hidden));
     state =
         model->family->predict(root, model->self, state, yoke_embed(model->graph, model->decoder.embedding));
-    model->guesser = (struct guesser){
-        .input = input, .states = state, .logits = yoke_matmul(state, model->logits->weight)};
+    const yoke_array *head =
+        model->logits->weight ? model->logits : model->logits->inputs[0]; /* if adapted */
+    model->guesser =
+        (struct guesser){.input = input, .states = state, .logits = yoke_matmul(state, head->weight)};
     if (graph_check(model->graph))
         return true;
     model_drop_guesser(model);
@@ -232,6 +244,14 @@ void model_drop_guesser(struct model *model)
     model_close(model->guesser.draft);
     model->guesser = (struct guesser){0};
     graph_rewind(model->graph, model->logits->index + 1);
+}
+
+struct store *model_store(const struct model *model, size_t kind)
+{
+    const struct adapter *adapter = model->root.adapter;
+    return kind == STORE_MODEL                ? model->checkpoint.store
+           : kind == STORE_ADAPTER && adapter ? adapter->checkpoint.store
+                                              : NULL;
 }
 
 uint64_t model_fingerprint(const struct model *model)

@@ -8,6 +8,7 @@ struct model_source {
     const char *folder;
     bool random;
     const char *quantize, *exceptions; /* as policy_parse takes them */
+    struct adapter *adapter;           /* may be NULL. It must outlast the model, and serves no other */
     bool is_draft;                     /* the exceptions are another model's, and need not match */
 };
 
@@ -52,6 +53,8 @@ bool model_add_prediction(struct model *model);
 /* Makes a smaller model, which it takes, the guesser. */
 void model_add_draft(struct model *model, struct model *draft);
 void model_drop_guesser(struct model *model);
+
+struct store *model_store(const struct model *model, size_t kind); /* NULL if it has none of that kind */
 
 /* Equal on two machines if they would compute the same graph in the same formats. */
 uint64_t model_fingerprint(const struct model *model);

@@ -52,13 +52,17 @@ static yoke_array *gated_attention(const struct scope *s, const struct muse_spar
     const size_t heads[] = {a->heads, a->shared_heads, a->shared_heads, a->heads};
     struct scope in = enter(s, "self_attn");
     yoke_array *parts[PARTS], *fused = NULL;
-    if (has(&in, "qkvg_proj"))
-        fused = linear(&in, "qkvg_proj", x, 2 * (a->heads + a->shared_heads) * a->width);
-    for (size_t i = 0, first = 0; i < PARTS; first += heads[i++] * a->width)
+    struct scope part = in;
+    part.joined = (struct placing){"qkvg_proj", .rows = 2 * (a->heads + a->shared_heads) * a->width};
+    if (has(&in, part.joined.name))
+        fused = linear(&in, part.joined.name, x, part.joined.rows);
+    for (size_t i = 0; i < PARTS; part.joined.first_row += heads[i++] * a->width) {
+        part.joined.interleaved = i <= K && a->width % 2 == 0 ? a->width : 0;
         parts[i] = split_heads(
-            fused ? yoke_slice(fused, first, heads[i] * a->width)
-                  : linear_biased(&in, names[i], x, heads[i] * a->width, a->input_bias && i != GATE),
+            fused ? yoke_slice(fused, part.joined.first_row, heads[i] * a->width)
+                  : linear_biased(&part, names[i], x, heads[i] * a->width, a->input_bias && i != GATE),
             heads[i]);
+    }
 
     bool local = (m->decoder.layers - 1 - index) % 4 != 0;
     const json_t *theta = config_entry(s, "layer_rope_theta", index);

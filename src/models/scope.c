@@ -33,7 +33,7 @@ bool has(const struct scope *s, const char *name)
     return checkpoint_peek(s->checkpoint, full_name(s, name).text);
 }
 
-const struct weight *find_weight(const struct scope *s, struct weight wanted)
+struct weight *find_weight(const struct scope *s, struct weight wanted)
 {
     if (graph_failed(s->graph))
         return NULL;
@@ -41,7 +41,7 @@ const struct weight *find_weight(const struct scope *s, struct weight wanted)
                 mlx_name = full_name(s, wanted.mlx_name ? wanted.mlx_name : wanted.name);
     wanted.name = name.text;
     wanted.mlx_name = wanted.mlx_name || !wanted.stored_rows ? mlx_name.text : NULL;
-    const struct weight *weight = checkpoint_weight(s->checkpoint, &wanted);
+    struct weight *weight = checkpoint_weight(s->checkpoint, &wanted);
     if (!weight)
         graph_fail(s->graph);
     return weight;
@@ -53,16 +53,41 @@ yoke_array *parameter(const struct scope *s, const char *name, struct shape shap
     return vector ? yoke_vector(s->graph, vector) : graph_fail(s->graph);
 }
 
-yoke_array *apply_weight(const struct scope *s, struct weight wanted, yoke_array *x)
+static bool adapt(const struct scope *s, struct weight *weight, bool chosen)
+{
+    if (!s->adapter || !weight->mlx_name || (weight->stack && !chosen))
+        return true;
+    struct name name = full_name(s, s->joined.name ? s->joined.name : "");
+    struct placing own = {.name = weight->mlx_name}, joined = s->joined;
+    joined.name = name.text;
+    if (s->adapter->design.rank)
+        return adapter_grow(s->adapter, weight, s->joined.name ? joined : own, s->layers);
+    return adapter_attach(s->adapter, weight, own) &&
+           (weight->low_rank.down || !s->joined.name || adapter_attach(s->adapter, weight, joined));
+}
+
+static yoke_array *product(yoke_array *x, const struct weight *weight, yoke_array *places)
+{
+    return places ? yoke_matmul_chosen(x, weight, places) : yoke_matmul(x, weight);
+}
+
+yoke_array *apply_weight(const struct scope *s, struct weight wanted, yoke_array *x, yoke_array *places)
 {
     wanted.columns = width_of(x);
-    const struct weight *weight = find_weight(s, wanted);
-    return weight ? yoke_matmul(x, weight) : graph_fail(s->graph);
+    struct weight *weight = find_weight(s, wanted);
+    if (!weight || !adapt(s, weight, places))
+        return graph_fail(s->graph);
+    const struct low_rank *low_rank = &weight->low_rank;
+    yoke_array *y = product(x, weight, places);
+    if (!low_rank->down)
+        return y;
+    yoke_array *narrow = yoke_scale(product(x, low_rank->down, places), low_rank->scale);
+    return yoke_add(y, product(narrow, low_rank->up, places));
 }
 
 yoke_array *linear(const struct scope *s, const char *name, yoke_array *x, size_t width)
 {
-    return apply_weight(s, (struct weight){.name = name, .rows = width}, x);
+    return apply_weight(s, (struct weight){.name = name, .rows = width}, x, NULL);
 }
 
 yoke_array *linear_biased(const struct scope *s, const char *name, yoke_array *x, size_t width, bool bias)

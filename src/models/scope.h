@@ -3,13 +3,16 @@
 #pragma once
 
 #include "graph/operations.h"
-#include "weights/checkpoint.h"
+#include "weights/adapter.h"
 
 enum { LONGEST_PATH = 128 };
 
 struct scope {
     struct graph *graph;
     struct checkpoint *checkpoint;
+    struct adapter *adapter; /* may be NULL */
+    size_t layers;           /* of the model, once it is configured */
+    struct placing joined;   /* if mlx-lm makes the next matrix part of a larger one in this scope */
     const json_t *config;    /* the text model's */
     const char **warning;    /* for a config that is valid but known to be wrong */
     float norm_offset;       /* 1 where norms store their gain less one */
@@ -23,12 +26,14 @@ struct scope enter_layer(const struct scope *s, size_t index);
 bool has(const struct scope *s, const char *name);
 
 /* `wanted` has names within the scope. NULL after a failure. */
-const struct weight *find_weight(const struct scope *s, struct weight wanted);
+struct weight *find_weight(const struct scope *s, struct weight wanted);
 
 /* Random weights are near `typical`. */
 yoke_array *parameter(const struct scope *s, const char *name, struct shape shape, float typical);
 
-yoke_array *apply_weight(const struct scope *s, struct weight wanted, yoke_array *x);
+/* The product with a weight, and with what the adapter adds to it. `places` chooses from a stack, or is NULL.
+ */
+yoke_array *apply_weight(const struct scope *s, struct weight wanted, yoke_array *x, yoke_array *places);
 yoke_array *linear(const struct scope *s, const char *name, yoke_array *x, size_t width);
 yoke_array *linear_biased(const struct scope *s, const char *name, yoke_array *x, size_t width, bool bias);
 

@@ -84,7 +84,16 @@ static bool find_source(struct checkpoint *checkpoint, const struct weight *weig
     struct shape shape = !star && weight->stack && !(codes && codes->shape.axes == 2)
                              ? SHAPE(slabs, weight->stored_rows, weight->columns)
                              : SHAPE(slabs * weight->stored_rows, weight->columns);
+    if (weight->transposed)
+        shape = SHAPE(weight->columns, weight->stored_rows);
+    if (weight->adapted && (!codes || !dtype_is_float(codes->dtype))) {
+        error_set(codes ? "tensor %s does not hold floats" : "tensor %s is missing", name);
+        free(name);
+        return false;
+    }
     bool ok = source_find(&checkpoint->tensors, checkpoint->quantization, name, &shape, source);
+    source->transposed = weight->transposed;
+    source->interleaved = weight->interleaved;
     source->format.shared_scales =
         ok && source->block_rows % BATCH_ROWS == 0 && weight->first_row % BATCH_ROWS == 0 &&
         (source->slab_rows == weight->stored_rows || weight->stored_rows % BATCH_ROWS == 0);
@@ -112,7 +121,7 @@ static const char *keep_name(struct checkpoint *checkpoint, const char *name)
     return arena_copy(&checkpoint->arena, name, strlen(name));
 }
 
-const struct weight *checkpoint_weight(struct checkpoint *checkpoint, const struct weight *wanted)
+struct weight *checkpoint_weight(struct checkpoint *checkpoint, const struct weight *wanted)
 {
     struct shape shape =
         SHAPE(weight_matrices(wanted), larger(wanted->rows, wanted->stored_rows), wanted->columns);

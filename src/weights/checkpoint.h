@@ -28,7 +28,7 @@ const struct tensor *checkpoint_peek(const struct checkpoint *checkpoint, const 
 
 /* Finds the weight whose name, stack, rows and columns are those of `wanted`, and takes from it the other
  * members that are set. A * in the name stands for the number of each matrix in the stack. */
-const struct weight *checkpoint_weight(struct checkpoint *checkpoint, const struct weight *wanted);
+struct weight *checkpoint_weight(struct checkpoint *checkpoint, const struct weight *wanted);
 
 /* Axes of size 1 may differ from the file's. */
 const struct vector *checkpoint_vector(struct checkpoint *checkpoint, const char *name,

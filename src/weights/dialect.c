@@ -289,8 +289,12 @@ void source_locate(const struct source *source, struct extent rows, struct exten
     size_t first_scale = format_scale_bytes(format, columns.first - columns.first % larger(format->group, 1));
     size_t end_scale = format_scale_bytes(format, columns.end);
     memset(patches, 0, SOURCE_TENSORS * sizeof *patches);
-    patches[SOURCE_CODES] = fine_patch(source->codes, rows, format_code_bytes(format, columns.first),
-                                       format_code_bytes(format, columns.end));
+    if (source->interleaved)
+        rows = (struct extent){rows.first - rows.first % source->interleaved,
+                               round_up(rows.end, source->interleaved)};
+    struct extent down = source->transposed ? columns : rows, across = source->transposed ? rows : columns;
+    patches[SOURCE_CODES] = fine_patch(source->codes, down, format_code_bytes(format, across.first),
+                                       format_code_bytes(format, across.end));
     if (source->scales)
         patches[SOURCE_SCALES] = source->block_rows == 1
                                      ? fine_patch(source->scales, rows, first_scale, end_scale)
@@ -354,10 +358,29 @@ static bool read_factors(const struct source *source, size_t first, struct rows 
     return true;
 }
 
+static bool read_transposed(const struct source *source, const struct patch *patch, size_t first,
+                            struct rows *rows)
+{
+    size_t size = dtype_size(source->codes->dtype), columns = extent_size(patch->rows),
+           pitch = extent_size(patch->bytes);
+    uint8_t *stored = allocate(columns, pitch);
+    bool ok = stored && shard_read(source->codes->shard, patch, stored, pitch);
+    for (size_t row = 0; ok && row < rows->count; row++) {
+        size_t place = interleaved_row(first + row, source->interleaved) * size - patch->bytes.first;
+        for (size_t i = 0; i < columns; i++)
+            memcpy(rows->codes + (row * rows->columns + patch->rows.first + i) * size,
+                   stored + i * pitch + place, size);
+    }
+    free(stored);
+    return ok;
+}
+
 bool source_read(const struct source *source, size_t first, struct extent columns, struct rows *rows)
 {
     struct patch patches[SOURCE_TENSORS];
     source_locate(source, (struct extent){first, first + rows->count}, columns, patches);
+    if (source->transposed)
+        return read_transposed(source, &patches[SOURCE_CODES], first, rows);
     return read_patch(source->codes, &patches[SOURCE_CODES], rows->codes) &&
            (!source->scales ||
             (source->block_rows == 1 ? read_patch(source->scales, &patches[SOURCE_SCALES], rows->scales)

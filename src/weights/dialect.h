@@ -11,8 +11,16 @@ struct source {
     const struct tensor *codes, *scales, *offsets, *factors;
     size_t rows, slab_rows; /* in all, and along the tensors' axis of rows */
     size_t block_rows;      /* that share their scales */
+    bool transposed;        /* as in struct weight; set after it was found by the tensor's own shape */
+    size_t interleaved;
     enum { FACTOR_PLAIN, FACTOR_INVERSE, FACTOR_LARGEST } factor_form;
 };
+
+/* Where a row is stored if each head of `width` rows has its halves in turns, as RoPE's pairs. 0 for none. */
+static inline size_t interleaved_row(size_t row, size_t width)
+{
+    return width ? row - row % width + row % (width / 2) * 2 + row % width / (width / 2) : row;
+}
 
 /* The tensor with the codes of matrix `name`, or NULL. */
 struct tensor *source_codes(const struct tensors *tensors, const char *name);

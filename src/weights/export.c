@@ -59,6 +59,8 @@ static void choose_format(const struct exporter *exporter, struct weight *weight
     const struct export_settings *settings = exporter->settings;
     weight->format = weight->sources[0].format;
     enum dtype stored = format_dtype(&weight->format), dtype = settings->dtype;
+    if (weight->low_rank.down && weight->format.offset == OFFSET_MIDDLE) /* which is only ever read */
+        weight->format.offset = OFFSET_BIAS;
     if (!stored && !settings->dequantize && dialect_holds(settings, weight))
         return;
     if (!dtype || (stored == DTYPE_F32 && weight->sensitive))
@@ -257,8 +259,11 @@ static bool write_item(struct exporter *exporter, const struct item *item)
     bool ok = item->vector ? write_vector(exporter, item)
                            : settings->progress(settings->context, exporter->done, exporter->total);
     exporter->item = item;
-    for (size_t i = 0; ok && i < COUNT_OF(item->weights) && (exporter->weight = item->weights[i]); i++)
-        ok = weight_stream(exporter->weight, settings->pool, write_rows, exporter);
+    for (size_t i = 0; ok && i < COUNT_OF(item->weights) && (exporter->weight = item->weights[i]); i++) {
+        ok = weight_fold(item->weights[i], settings->pool) &&
+             weight_stream(exporter->weight, settings->pool, write_rows, exporter);
+        weight_unfold(item->weights[i]);
+    }
     exporter->done += item->size;
     return ok;
 }

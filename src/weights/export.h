@@ -15,7 +15,8 @@ struct export_settings {
     void *context;
 };
 
-/* Quantises as the checkpoint's policy says. What the dialect cannot hold counts as floats. `quantization`
- * receives what config.json should say about the result, and stays empty if nothing is quantised. */
+/* Adds any adapter in, and quantises as the checkpoint's policy says. What the dialect cannot hold counts as
+ * floats. `quantization` receives what config.json should say about the result, and stays empty if nothing is
+ * quantised. */
 bool export_checkpoint(struct checkpoint *checkpoint, const struct export_settings *settings,
                        json_t *quantization);

@@ -25,7 +25,8 @@ struct tensors {
     size_t count, capacity;
 };
 
-/* "layers.0.mlp" for that name under "model.", "model.language_model." or "language_model.model.". */
+/* "layers.0.mlp" for that name under "model.", "model.language_model." or "language_model.model.", and
+ * under PEFT's prefix before those. */
 const char *tensor_key(const char *name);
 
 /* Gives each tensor its key and sorts by it. Fails if two have the same. */

@@ -9,6 +9,7 @@ static bool has_row_scales(const struct weight *weight)
 
 size_t weight_column_unit(const struct weight *weight)
 {
+    weight = weight->adapted ? weight->adapted : weight; /* so that both take the same range of their input */
     return has_row_scales(weight) ? 32 : larger(weight->format.group, 1);
 }
 
@@ -19,6 +20,8 @@ struct weight weight_slice(const struct weight *whole, enum weight_axis axis, st
                            .rows = whole->rows,
                            .columns = whole->columns,
                            .format = whole->format,
+                           .sensitive = whole->sensitive,
+                           .adapted = whole->adapted,
                            .whole = whole};
     size_t count = range_size(range);
     if (axis == WEIGHT_MATRICES) {

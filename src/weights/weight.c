@@ -27,6 +27,7 @@ struct workspace {
     struct arena arena;
     struct rows stored, cropped, recoded; /* `stored` is as wide as the whole weight */
     float *values;                        /* [columns] */
+    size_t matrix, first_row;             /* of the batch that was last read */
 };
 
 struct loading {
@@ -59,7 +60,8 @@ static const struct weight *whole_of(const struct weight *weight)
 
 static bool is_recoded(const struct weight *weight)
 {
-    return !format_equal(weight_stored_format(whole_of(weight)), &whole_of(weight)->format);
+    return weight->low_rank.up_values ||
+           !format_equal(weight_stored_format(whole_of(weight)), &whole_of(weight)->format);
 }
 
 bool weight_is_measured(const struct weight *weight)
@@ -90,6 +92,11 @@ static bool read_batch(const struct weight *weight, size_t matrix, size_t batch,
 {
     size_t first = batch * BATCH_ROWS;
     rows->count = smaller(BATCH_ROWS, weight->rows - first);
+    if (weight->parameter) {
+        memcpy(rows->codes, weight->parameter->values + parameter_offset(weight, matrix, first),
+               rows->count * rows->columns * sizeof(float));
+        return true;
+    }
     if (weight->source_count == 0) {
         random_rows(weight->name, matrix * batches_of(weight) + batch, rows);
         return true;
@@ -143,10 +150,26 @@ static bool read_cropped(const struct weight *slice, size_t matrix, size_t batch
     return true;
 }
 
+static void add_low_rank(struct workspace *space, size_t row)
+{
+    const struct weight *weight = space->weight;
+    const struct low_rank *low_rank = &weight->low_rank;
+    size_t rank = low_rank->down->rows, columns = weight->columns;
+    const float *up = low_rank->up_values + (space->matrix * weight->rows + space->first_row + row) * rank;
+    const float *down = low_rank->down_values + space->matrix * rank * columns;
+    for (size_t i = 0; i < rank; i++, down += columns) {
+        float factor = low_rank->scale * up[i];
+        for (size_t column = 0; column < columns; column++)
+            space->values[column] += factor * down[column];
+    }
+}
+
 /* Compared as integers, which vectorises and puts NaN above every number. Raises `largest` to the row's. */
 static bool decode_finite(struct workspace *space, const struct rows *rows, size_t row, uint32_t *largest)
 {
     rows_decode(rows, row, space->values);
+    if (space->weight->low_rank.up_values)
+        add_low_rank(space, row);
     int32_t most = (int32_t)*largest;
     for (size_t i = 0; i < rows->columns; i++) {
         int32_t magnitude = (int32_t)(float_bits(space->values[i]) & 0x7fffffff);
@@ -162,6 +185,8 @@ static bool decode_finite(struct workspace *space, const struct rows *rows, size
 static const struct rows *read_own(const struct weight *weight, size_t matrix, size_t batch,
                                    struct workspace *space)
 {
+    space->matrix = matrix;
+    space->first_row = batch * BATCH_ROWS;
     if (weight->whole)
         return read_cropped(weight, matrix, batch, space) ? &space->cropped : NULL;
     return read_batch(weight, matrix, batch, &space->stored) ? &space->stored : NULL;
@@ -338,6 +363,40 @@ bool weight_measure(const struct weight *weight, struct pool *pool)
               pool_try(pool, weight_matrices(weight) * batches_of(weight), measure_own, &measuring);
     free_spaces(measuring.spaces, pool_threads(pool));
     return ok;
+}
+
+struct decoding {
+    size_t rows; /* of each matrix */
+    float *values;
+};
+
+static bool decode_rows(void *context, size_t matrix, size_t first_row, const struct rows *rows)
+{
+    const struct decoding *decoding = context;
+    for (size_t row = 0; row < rows->count; row++)
+        rows_decode(rows, row,
+                    decoding->values + (matrix * decoding->rows + first_row + row) * rows->columns);
+    return true;
+}
+
+static bool decode_whole(const struct weight *weight, struct pool *pool, float **values)
+{
+    *values = allocate(weight_matrices(weight) * weight->rows * weight->columns, sizeof **values);
+    return *values && weight_stream(weight, pool, decode_rows, &(struct decoding){weight->rows, *values});
+}
+
+bool weight_fold(struct weight *weight, struct pool *pool)
+{
+    struct low_rank *low_rank = &weight->low_rank;
+    return !low_rank->down || (decode_whole(low_rank->down, pool, &low_rank->down_values) &&
+                               decode_whole(low_rank->up, pool, &low_rank->up_values));
+}
+
+void weight_unfold(struct weight *weight)
+{
+    free(weight->low_rank.down_values);
+    free(weight->low_rank.up_values);
+    weight->low_rank.down_values = weight->low_rank.up_values = NULL;
 }
 
 bool vector_read(const struct vector *vector, float *values)

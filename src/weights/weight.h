@@ -5,19 +5,49 @@
 #include "base/pool.h"
 #include "weights/dialect.h"
 
+/* Floats in memory that training changes: [stack][rows][columns]. */
+struct parameter {
+    const char *name; /* "layers.0.mlp.up_proj.lora_a" */
+    size_t layer, stack, rows, columns;
+    bool is_up;
+    size_t interleaved, interleaved_rows; /* files have so many of the first rows as interleaved_row says */
+    float *values, *gradient;             /* NULL on ranks that do not have the layer */
+    struct parameter *next;
+};
+
+static inline size_t parameter_items(const struct parameter *parameter)
+{
+    return larger(parameter->stack, 1) * parameter->rows * parameter->columns;
+}
+
+/* What an adapter adds to a matrix: scale * up * down. It is zeroed if nothing. */
+struct low_rank {
+    const struct weight *down, *up;
+    float scale;
+    /* If these are set, streaming adds it in: [matrices, rank, columns] and [matrices, rows, rank]. */
+    float *down_values, *up_values;
+};
+
 /* One matrix, or a stack of them, such as one for each expert or head. */
 struct weight {
     const char *name; /* "layers.0.mlp.up_proj" */
     size_t stack;     /* 0 for a lone matrix */
     size_t rows, columns;
     struct format format;
-    bool sensitive; /* a router, which is not quantised */
+    bool sensitive; /* a router or an adapter's factor, which is not quantised */
 
     /* One source holds every matrix, or each has its own. Without any, the weights are random. */
     const struct source *sources;
     size_t source_count;
     size_t stored_rows, first_row; /* each matrix is a part of `stored_rows` rows in its source */
     const char *mlx_name;          /* NULL if MLX has no tensor for just this part */
+    bool transposed;               /* the source is a lone matrix of floats, with a row for each column */
+    size_t interleaved;            /* the width for interleaved_row in such a source */
+
+    const struct parameter *parameter; /* in place of sources */
+
+    struct low_rank low_rank;
+    const struct weight *adapted; /* the weight whose low_rank has this one */
 
     /* A slice has no sources of its own, and starts at `origin` in the whole weight. */
     const struct weight *whole;
@@ -40,6 +70,12 @@ static inline const struct format *weight_stored_format(const struct weight *wei
 static inline size_t weight_matrices(const struct weight *weight)
 {
     return larger(weight->stack, 1);
+}
+
+/* Where a row of a weight starts in its parameter. */
+static inline size_t parameter_offset(const struct weight *weight, size_t matrix, size_t row)
+{
+    return (matrix * weight->stored_rows + weight->first_row + row) * weight->columns;
 }
 
 /* The bytes of one matrix. */
@@ -72,6 +108,10 @@ static inline bool weight_stream(const struct weight *weight, struct pool *pool,
 {
     return weights_stream(&(struct weight_stream){weight, sink, context}, 1, pool);
 }
+
+/* Between these, a weight streams with its low_rank added in. The first may fail halfway. */
+bool weight_fold(struct weight *weight, struct pool *pool);
+void weight_unfold(struct weight *weight);
 
 /* A small parameter that is used as F32, such as a norm's gains or a bias. */
 struct vector {

@@ -129,7 +129,10 @@ def test_an_unasked_prediction_layer_gives_way_when_memory_is_short(text_model):
         return yoke(*command, "--threads", 1, "--speculate", method, "--memory-limit", limit, status=None)
 
     limits = range(SLACK, 1 << 28, SLACK)
-    least = SLACK + limits[bisect.bisect(limits, False, key=lambda limit: attempt("lookup", limit).returncode == 0)]
+    least = (
+        SLACK
+        + limits[bisect.bisect(limits, False, key=lambda limit: attempt("lookup", limit).returncode == 0)]
+    )
     assert "does not fit" in attempt("mtp", least).stderr
     plain, auto = (json.loads(attempt(method, least).stdout) for method in ["lookup", "auto"])
     assert auto["tokens"] == plain["tokens"]

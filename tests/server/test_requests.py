@@ -283,7 +283,6 @@ def test_bad_flags(model, server):
     assert "--host" in refusal("--host", "no address")
     assert "--chat-template-args" in refusal("--chat-template-args", "[]")
     assert "--chat-template" in refusal("--chat-template", "absent.jinja", status=1)
-    assert "--adapter-path" in refusal("--adapter-path", "folder", status=1)
     assert f"127.0.0.1:{server.port}" in refusal("--port", server.port, "--ranks", 2, status=1)
 
 

@@ -39,9 +39,7 @@ def test_scales_in_half_precision(tiny_model, tmp_path, dtype):
 )
 @pytest.mark.parametrize("name", mlx.FAMILIES)
 def test_every_family_with_its_renamed_stacked_and_shifted_tensors(tiny_model, tmp_path, name, quantization):
-    source = tiny_model(name, aligned=True)
-    if name == "qwen3_5_moe":  # as published, with its experts stacked
-        source = tiny.make(name, tmp_path / "source", aligned=True, save={"save_original_format": False})
+    source = mlx.published(tiny_model, name)
     folder = mlx.convert(source, tmp_path / "mlx", **quantization)
     assert_runs_as_in_mlx(folder)
     if not quantization:

@@ -86,6 +86,15 @@ static bool load(struct device *device, const struct part *part)
                          cpu->machine.vigil);
 }
 
+static bool refresh(struct device *device)
+{
+    struct cpu *cpu = (struct cpu *)device;
+    for (struct shelf *shelf = cpu->shelves; shelf; shelf = shelf->next)
+        if (!matrices_refresh(shelf->matrices, shelf->count, cpu->machine.pool, cpu->machine.vigil))
+            return false;
+    return true;
+}
+
 static struct limits measure(const struct device *device)
 {
     const struct cpu *cpu = (const struct cpu *)device;
@@ -110,6 +119,14 @@ static struct needs needs_of(const struct machine *machine, const yoke_array *ar
     case OP_CONVOLVE:
     case OP_DELTA_RULE:
         return recurrent_needs(array);
+    case OP_ATTENTION_BACK:
+        return attention_back_needs(array, rows);
+    case OP_CONVOLVE_BACK:
+    case OP_DELTA_RULE_BACK:
+        return recurrent_back_needs(array, rows);
+    case OP_ACCUMULATE:
+        return accumulate_needs(array, rows);
+    case OP_TURN:
     case OP_ALL_SUM:
     case OP_ALL_GATHER:
         return (struct needs){.shared = exchange_scratch_bytes(array, rows)};
@@ -132,6 +149,16 @@ static void run_instruction(const struct machine *machine, const struct instruct
     case OP_CONVOLVE:
     case OP_DELTA_RULE:
         run_recurrent(machine, instruction);
+        break;
+    case OP_ATTENTION_BACK:
+        run_attention_back(machine, instruction);
+        break;
+    case OP_CONVOLVE_BACK:
+    case OP_DELTA_RULE_BACK:
+        run_recurrent_back(machine, instruction);
+        break;
+    case OP_ACCUMULATE:
+        run_accumulate(machine, instruction);
         break;
     default:
         run_rowwise(machine, instruction, next && next->prepared ? next : NULL);
@@ -368,8 +395,8 @@ static bool advance(struct program *program, struct exchange *exchange)
 
 struct device *cpu_create(const struct device_settings *settings, const struct device_traits *traits)
 {
-    static const struct device_calls calls = {free_cpu,     load,  measure, create_program,
-                                              free_program, start, advance, move_cache};
+    static const struct device_calls calls = {free_cpu, load,    measure,    create_program, free_program,
+                                              start,    advance, move_cache, refresh};
     struct machine machine = machine_of(traits);
     machine.kernels = kernels_choose();
     machine.vigil = settings->vigil;

@@ -51,6 +51,15 @@ static inline void *own_scratch(const struct machine *machine, size_t thread)
     return machine->own + thread * machine->own_bytes;
 }
 
+/* The run of a step that has this number, and its first row. */
+static inline const struct run *run_at(const struct step *step, size_t index, size_t *row)
+{
+    *row = 0;
+    for (size_t i = 0; i < index; i++)
+        *row += step->runs[i].count;
+    return &step->runs[index];
+}
+
 /* Siblings run row by row, so that a row stays in the processor's cache and threads meet once. Then each row
  * is prepared for `matmul`, unless that is NULL. */
 struct needs rowwise_needs(const yoke_array *array);
@@ -74,6 +83,15 @@ struct needs recurrent_needs(const yoke_array *array);
 void run_recurrent(const struct machine *machine, const struct instruction *instruction);
 void move_recurrent_cache(const struct instruction *instruction, const struct run *run, uint8_t *records,
                           bool inwards);
+
+struct needs attention_back_needs(const yoke_array *array, size_t rows);
+void run_attention_back(const struct machine *machine, const struct instruction *instruction);
+
+struct needs recurrent_back_needs(const yoke_array *array, size_t rows);
+void run_recurrent_back(const struct machine *machine, const struct instruction *instruction);
+
+struct needs accumulate_needs(const yoke_array *array, size_t rows);
+void run_accumulate(const struct machine *machine, const struct instruction *instruction);
 
 /* `form` is the one that quantised weights meet. */
 struct limits measure_limits(const struct machine *machine, const struct region *memory, enum form form);

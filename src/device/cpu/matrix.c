@@ -136,23 +136,36 @@ static bool take_batch(void *context, size_t index, size_t first_row, const stru
     return vigil_advance(filling->vigil);
 }
 
-bool matrices_load(struct matrix *matrices, size_t count, uint8_t *memory, struct pool *pool,
-                   struct vigil *vigil)
+static bool fill(struct matrix *matrices, size_t count, bool all, struct pool *pool, struct vigil *vigil)
 {
     struct weight_stream *streams = allocate(count, sizeof *streams);
     struct filling *fillings = allocate(count, sizeof *fillings);
+    size_t chosen = 0;
     for (size_t i = 0; streams && fillings && i < count; i++) {
-        struct matrix *matrix = &matrices[i];
+        fillings[i] = (struct filling){&matrices[i], vigil};
+        if (all || matrices[i].weight->parameter)
+            streams[chosen++] = (struct weight_stream){matrices[i].weight, take_batch, &fillings[i]};
+    }
+    bool ok = streams && fillings && weights_stream(streams, chosen, pool);
+    free(fillings);
+    free(streams);
+    return ok;
+}
+
+bool matrices_load(struct matrix *matrices, size_t count, uint8_t *memory, struct pool *pool,
+                   struct vigil *vigil)
+{
+    for (struct matrix *matrix = matrices; matrix < matrices + count; matrix++) {
         size_t size = matrix_describe(matrix, matrix->weight);
         matrix->data = memory;
         matrix->factors =
             (float *)(memory + weight_matrices(matrix->weight) * matrix->strips * matrix->strip_bytes);
-        fillings[i] = (struct filling){matrix, vigil};
-        streams[i] = (struct weight_stream){matrix->weight, take_batch, &fillings[i]};
         memory += size;
     }
-    bool ok = streams && fillings && weights_stream(streams, count, pool);
-    free(fillings);
-    free(streams);
-    return ok;
+    return fill(matrices, count, true, pool, vigil);
+}
+
+bool matrices_refresh(struct matrix *matrices, size_t count, struct pool *pool, struct vigil *vigil)
+{
+    return fill(matrices, count, false, pool, vigil);
 }

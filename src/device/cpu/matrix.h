@@ -20,5 +20,8 @@ size_t matrix_describe(struct matrix *matrix, const struct weight *weight);
 bool matrices_load(struct matrix *matrices, size_t count, uint8_t *memory, struct pool *pool,
                    struct vigil *vigil);
 
+/* Reads again those of them that have a parameter. */
+bool matrices_refresh(struct matrix *matrices, size_t count, struct pool *pool, struct vigil *vigil);
+
 /* Lays a batch out as one zeroed strip. */
 void pack_strip(const struct layout *layout, const struct rows *rows, uint8_t *strip);

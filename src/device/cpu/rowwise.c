@@ -1,6 +1,7 @@
 /* Operations that make each line of their result, a run along its last axis, on its own. */
 #include <math.h>
 
+#include "device/cpu/dense.h"
 #include "device/cpu/instruction.h"
 
 struct needs rowwise_needs(const yoke_array *array)
@@ -77,6 +78,10 @@ static void sum_line(const yoke_array *array, const float *x, size_t line, size_
     for (size_t place = 1; place < array->place; place++)
         stride *= shape_back(shape, place);
     x += line * width / stride * stride * terms + line * width % stride;
+    if (array->place == 1 && terms > PARTS) {
+        *out = dense_sum(x, terms);
+        return;
+    }
     memset(out, 0, width * sizeof *out);
     for (size_t term = 0; term < terms; term++)
         for (size_t i = 0; i < width; i++)
@@ -157,6 +162,11 @@ static void make_line(const struct job *job, size_t line, size_t width, size_t t
         break;
     case OP_CHOOSE:
         choose(&array->choice, inputs[0] + line * given, given, own_scratch(job->machine, thread), out);
+        break;
+    case OP_PUT:
+        memset(out, 0, width * sizeof *out);
+        for (size_t i = line * given; i < (line + 1) * given; i++)
+            out[(size_t)inputs[1][i]] += inputs[0][i];
         break;
     default: /* OP_TAKE */
         for (size_t i = 0; i < width; i++)

@@ -178,9 +178,9 @@ static void free_unit(struct device *device)
 struct device *gpu_create(const struct device_settings *settings, const struct device_traits *traits,
                           const struct gpu_wish *wish)
 {
-    static const struct device_calls calls = {free_unit,       weights_load,      NULL,
-                                              routine_create,  routine_free,      routine_start,
-                                              routine_advance, routine_move_cache};
+    static const struct device_calls calls = {free_unit,       weights_load,       NULL,
+                                              routine_create,  routine_free,       routine_start,
+                                              routine_advance, routine_move_cache, NULL};
     size_t sharers;
     ggml_backend_dev_t chosen = library_load() ? pick(settings, wish, &sharers) : NULL;
     struct unit *unit = chosen ? allocate(1, sizeof *unit) : NULL;

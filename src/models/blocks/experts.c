@@ -21,7 +21,7 @@ struct experts_block experts_configure(const struct scope *s)
 
 yoke_array *router(const struct scope *s, const char *name, yoke_array *x, size_t width)
 {
-    return apply_weight(s, (struct weight){.name = name, .rows = width, .sensitive = true}, x);
+    return apply_weight(s, (struct weight){.name = name, .rows = width, .sensitive = true}, x, NULL);
 }
 
 struct routing route(const struct scope *s, const struct experts_block *e, yoke_array *x)
@@ -54,15 +54,13 @@ static yoke_array *project(const struct scope *s, const struct experts_block *e,
                                                       : apart,
                             .stack = e->count,
                             .rows = width,
-                            .columns = width_of(x),
                             .mlx_name = mlx};
     if (projection != DOWN && has(s, "experts.gate_up_proj")) {
         wanted.name = "experts.gate_up_proj";
         wanted.stored_rows = 2 * width;
         wanted.first_row = projection == UP ? width : 0;
     }
-    const struct weight *stack = find_weight(s, wanted);
-    return stack ? yoke_matmul_chosen(x, stack, places) : graph_fail(s->graph);
+    return apply_weight(s, wanted, x, places);
 }
 
 yoke_array *run_experts(const struct scope *s, const struct experts_block *e, struct routing routing,

@@ -35,7 +35,7 @@ static yoke_array *into_latent(const struct scope *s, const struct latent_attent
 {
     if (has(s, "embed_q"))
         return apply_weight(s, (struct weight){.name = "embed_q", .stack = a->heads, .rows = a->latent_width},
-                            q);
+                            q, NULL);
     const struct weight *keys = find_weight(s, part_of_kv_b(a, 0, a->plain_width));
     return keys ? yoke_matmul_transposed(q, keys) : graph_fail(s->graph);
 }
@@ -43,7 +43,8 @@ static yoke_array *into_latent(const struct scope *s, const struct latent_attent
 static yoke_array *out_of_latent(const struct scope *s, const struct latent_attention_block *a, yoke_array *y)
 {
     struct weight apart = {.name = "unembed_out", .stack = a->heads, .rows = a->value_width};
-    return apply_weight(s, has(s, apart.name) ? apart : part_of_kv_b(a, a->plain_width, a->value_width), y);
+    return apply_weight(s, has(s, apart.name) ? apart : part_of_kv_b(a, a->plain_width, a->value_width), y,
+                        NULL);
 }
 
 yoke_array *latent_attention(const struct scope *s, const char *name, const struct latent_attention_block *a,

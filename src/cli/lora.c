@@ -1,0 +1,278 @@
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/json.h"
+#include "cli/commands.h"
+#include "cli/output.h"
+#include "cli/progress.h"
+#include "cli/running.h"
+#include "train/training.h"
+
+/* Of the flags of commands that run a model, those that mean the same here. */
+static const char *const SHARED_FLAGS[] = {"--model",    "--quantize",         "--quantize-except",
+                                           "--precise",  "--threads",          "--memory-limit",
+                                           "--pipeline", "--trust-remote-code"};
+
+struct progress {
+    size_t iterations, tokens;
+    double loss, seconds;
+};
+
+struct lora {
+    struct model_flags model;
+    struct training training;
+    const char *type, *optimizer, *schedule, *config;
+    int64_t layers, rank, batch, iterations, accumulation, longest, seed, warmup;
+    int64_t report_period, validation_period, saving_period, validation_batches, test_batches;
+    bool json;
+    struct progress recent, all; /* since the last line, and since the start */
+    json_t *losses, *validation_losses, *test_loss;
+};
+
+static void add_progress(struct progress *progress, const struct training_report *report)
+{
+    *progress = (struct progress){progress->iterations + 1, progress->tokens + report->tokens,
+                                  progress->loss + report->loss, progress->seconds + report->seconds};
+}
+
+static void tell_iteration(struct lora *self, const struct training_report *report)
+{
+    const struct progress *recent = &self->recent, *all = &self->all;
+    size_t left = self->training.iterations - report->iteration;
+    add_progress(&self->recent, report);
+    add_progress(&self->all, report);
+    json_array_append_new(self->losses, json_real(report->loss));
+    if (left && report->iteration % self->report_period)
+        return;
+    fprintf(stderr, "Iter %zu: train loss %.3f, learning rate %.3e, %.1f tokens/s%s\n", report->iteration,
+            recent->loss / (double)recent->iterations, report->rate, (double)recent->tokens / recent->seconds,
+            time_left(left ? (double)left * all->seconds / (double)all->iterations : -1).text);
+    self->recent = (struct progress){0};
+}
+
+static void tell_data(const struct training_report *report)
+{
+    const struct dataset *dataset = report->dataset;
+    fprintf(stderr, "%s: %zu rows, %zu tokens\n", report->path, dataset->count, dataset->tokens.count);
+    if (dataset->cut)
+        fprintf(stderr, "yoke: warning: %zu rows were cut off at --max-seq-length or the model's context\n",
+                dataset->cut);
+    if (dataset->dropped)
+        fprintf(stderr, "yoke: warning: %zu rows were left out, with no token to predict\n",
+                dataset->dropped);
+}
+
+static void tell(void *context, const struct training_report *report)
+{
+    struct lora *self = context;
+    if (report->kind == REPORT_DATA) {
+        tell_data(report);
+    } else if (report->kind == REPORT_RESUMED) {
+        fprintf(stderr, "Iter %zu: resumed from %s\n", report->iteration, report->path);
+    } else if (report->kind == REPORT_SAVED) {
+        fprintf(stderr, "Iter %zu: saved the adapter in %s\n", report->iteration, report->path);
+    } else if (report->data == DATA_TRAIN) {
+        tell_iteration(self, report);
+    } else if (report->data == DATA_VALID) {
+        fprintf(stderr, "Iter %zu: validation loss %.3f, in %.1f s\n", report->iteration, report->loss,
+                report->seconds);
+        json_array_append_new(
+            self->validation_losses,
+            json_pack("{s:I, s:f}", "iteration", (json_int_t)report->iteration, "loss", report->loss));
+    } else {
+        self->test_loss = json_real(report->loss);
+        if (!self->json)
+            printf("Test loss %.3f, perplexity %.3f\n", report->loss, exp(report->loss));
+    }
+}
+
+static bool report(const struct lora *self, json_t *summary)
+{
+    const json_t *ranks = json_member(summary, "ranks");
+    for (size_t rank = 0; !self->json && rank < json_array_size(ranks); rank++) {
+        const json_t *figures = json_array_get(ranks, rank);
+        long long first = json_integer_value(json_member(figures, "first_layer"));
+        fprintf(stderr, "Rank %zu on %s: layers %lld-%lld, peak memory %.3f GB\n", rank,
+                json_text(figures, "host"), first,
+                first + json_integer_value(json_member(figures, "layers")) - 1,
+                json_number_value(json_member(figures, "peak_memory")));
+    }
+    if (!self->json)
+        return true;
+    json_t *result = json_pack("{s:O, s:O, s:O?, s:I, s:f}", "losses", self->losses, "validation_losses",
+                               self->validation_losses, "test_loss", self->test_loss, "trained_tokens",
+                               (json_int_t)self->all.tokens, "training_tps",
+                               self->all.tokens ? (double)self->all.tokens / self->all.seconds : 0);
+    json_object_update(result, summary);
+    return print_json(result);
+}
+
+/* A count of -1 becomes the largest. */
+static void settle(struct lora *self)
+{
+    const yoke_load_settings *load = &self->model.settings;
+    struct training *training = &self->training;
+    training->stage =
+        (struct stage_settings){.model = load->model,
+                                .adapter = training->trains || !*training->folder ? NULL : training->folder,
+                                .quantize = load->quantize,
+                                .exceptions = load->quantize_except,
+                                .precise = load->precise,
+                                .threads = load->threads,
+                                .progress = show_download};
+    training->split = self->model.pipeline ? "pipeline" : training->split;
+    training->seed = self->seed;
+    training->batch = self->batch;
+    training->iterations = self->iterations;
+    training->accumulation = self->accumulation;
+    training->validation_period = self->validation_period;
+    training->saving_period = self->saving_period;
+    training->batches[DATA_VALID] = self->validation_batches;
+    training->batches[DATA_TEST] = self->test_batches;
+    training->dataset.longest = self->longest;
+    training->design.rank = self->rank;
+    training->design.layers = self->layers ? (size_t)self->layers : SIZE_MAX;
+    training->optimizer.warmup = self->warmup;
+    training->optimizer.kind = strcmp(self->optimizer, "sgd") == 0    ? OPTIMIZER_SGD
+                               : strcmp(self->optimizer, "adam") == 0 ? OPTIMIZER_ADAM
+                                                                      : OPTIMIZER_ADAMW;
+    training->optimizer.schedule = strcmp(self->schedule, "linear") == 0   ? SCHEDULE_LINEAR
+                                   : strcmp(self->schedule, "cosine") == 0 ? SCHEDULE_COSINE
+                                                                           : SCHEDULE_CONSTANT;
+    training->listener = tell;
+    training->context = self;
+}
+
+static int run(struct lora *self)
+{
+    yoke_group *job = yoke_group_join(NULL);
+    json_t *summary = NULL;
+    settle(self);
+    self->losses = json_array();
+    self->validation_losses = json_array();
+    bool ok = job &&
+              memory_limit_of(&self->model, yoke_group_rank(job), yoke_group_size(job),
+                              &self->training.stage.memory_limit) &&
+              training_run(&self->training, job, &summary) &&
+              (yoke_group_rank(job) > 0 || report(self, summary));
+    int status = ok ? EXIT_SUCCESS : report_failure();
+    yoke_group_leave(job);
+    json_decref(summary);
+    json_decref(self->losses);
+    json_decref(self->validation_losses);
+    json_decref(self->test_loss);
+    return status;
+}
+
+static int check_flags(const struct lora *self, const char *command)
+{
+    const struct training *training = &self->training;
+    if (self->config)
+        return usage_error(command, "--config is not supported; every setting has a flag");
+    if (strcmp(self->type, "lora") != 0)
+        return usage_error(command, "--fine-tune-type %s is not supported", self->type);
+    if (!training->data || !(training->trains || training->tests))
+        return usage_error(command, "it needs --data, and --train or --test");
+    if (training->trains && !*training->folder)
+        return usage_error(command, "--train needs an --adapter-path that is not empty");
+    if (self->model.pipeline && strcmp(training->split, "data") == 0)
+        return usage_error(command, "--pipeline contradicts --split data");
+    return KEEP_GOING;
+}
+
+int command_lora(int argc, char **argv)
+{
+    struct lora self = {.training = {.folder = "adapters",
+                                     .split = "auto",
+                                     .design.scale = 20,
+                                     .optimizer = {.rate = 1e-5, .weight_decay = 0.01}},
+                        .type = "lora",
+                        .optimizer = "adam",
+                        .schedule = "constant",
+                        .layers = 16,
+                        .rank = 8,
+                        .batch = 4,
+                        .iterations = 1000,
+                        .accumulation = 1,
+                        .longest = 2048,
+                        .report_period = 10,
+                        .validation_period = 200,
+                        .saving_period = 100,
+                        .validation_batches = 25,
+                        .test_batches = 500};
+    struct training *training = &self.training;
+    struct optimizer *optimizer = &training->optimizer;
+    const struct flag own[] = {
+        {"--train", NULL, "Train an adapter on train.jsonl, and validate it on any valid.jsonl",
+         .on = &training->trains},
+        {"--test", NULL, "Give the adapter's loss on test.jsonl", .on = &training->tests},
+        {"--data", "FOLDER", "With those files", .text = &training->data},
+        {"--adapter-path", "FOLDER", "For the adapter (default adapters); an empty one tests the model alone",
+         .text = &training->folder},
+        {"--resume-adapter-file", "FILE", "An adapters.safetensors to start from", .text = &training->start},
+        {"--mask-prompt", NULL, "Train on the last message only", .on = &training->dataset.mask_prompt},
+        {"--max-seq-length", "N", "Cut rows off after so many tokens (default 2048)",
+         .integer = &self.longest, .least = 2, .most = 1 << 20},
+        {"--num-layers", "N", "Adapt the last N (default 16; -1 is all)", .integer = &self.layers,
+         .least = -1, .most = 1e6},
+        {"--rank", "N", "Of each matrix's adapter (default 8)", .integer = &self.rank, .least = 1,
+         .most = 4096},
+        {"--scale", "X", "What multiplies its product (default 20)", .real = &training->design.scale,
+         .most = 1e9},
+        {"--keys", "NAME,...", "The matrices to adapt, such as q_proj,v_proj (default: all but routers)",
+         .text = &training->design.keys},
+        {"--iters", "N", "Batches to train on (default 1000)", .integer = &self.iterations, .least = 1,
+         .most = 1e9},
+        {"--batch-size", "N", "Rows in each, over all ranks (default 4)", .integer = &self.batch, .least = 1,
+         .most = 65536},
+        {"--grad-accumulation-steps", "N", "Batches for each update (default 1)",
+         .integer = &self.accumulation, .least = 1, .most = 1e6},
+        {"--grad-checkpoint", NULL, "Compute each layer again on the way back, to save memory",
+         .on = &training->recomputes},
+        {"--optimizer", "adam|adamw|sgd", "How the adapter follows its gradient (default adam)",
+         .text = &self.optimizer},
+        {"--learning-rate", "X", "At its highest (default 1e-5)", .real = &optimizer->rate, .most = 1e6},
+        {"--lr-schedule", "constant|linear|cosine", "How that falls to zero (default constant)",
+         .text = &self.schedule},
+        {"--warmup", "N", "Updates in which it first rises", .integer = &self.warmup, .most = 1e9},
+        {"--weight-decay", "X", "For adamw (default 0.01)", .real = &optimizer->weight_decay, .most = 1e6},
+        {"--max-grad-norm", "X", "Clip the gradient to this length", .real = &optimizer->largest_norm,
+         .most = 1e9},
+        {"--no-bias-correction", NULL, "Run Adam as mlx-lm does", .on = &optimizer->biased},
+        {"--seed", "N", "For the first values and the order of rows (default 0)", .integer = &self.seed,
+         .most = 0x1p53},
+        {"--no-shuffle", NULL, "Take the rows in the file's order", .on = &training->in_order},
+        {"--steps-per-report", "N", "Batches between lines of progress (default 10)",
+         .integer = &self.report_period, .least = 1, .most = 1e9},
+        {"--steps-per-eval", "N", "Between validations (default 200)", .integer = &self.validation_period,
+         .least = 1, .most = 1e9},
+        {"--save-every", "N", "Between checkpoints (default 100)", .integer = &self.saving_period, .least = 1,
+         .most = 1e9},
+        {"--val-batches", "N", "For a validation (default 25; -1 is all)",
+         .integer = &self.validation_batches, .least = -1, .most = 1e9},
+        {"--test-batches", "N", "For the test (default 500; -1 is all)", .integer = &self.test_batches,
+         .least = -1, .most = 1e9},
+        {"--split", "auto|data|pipeline",
+         "Whether ranks share each batch or the layers (default: the batch, if the model fits)",
+         .text = &training->split},
+        {"--fine-tune-type", "lora|dora|full", "Only lora is supported", .text = &self.type},
+        {"-c, --config", "FILE", "Not supported", .text = &self.config},
+        {"--json", NULL, "Print one object with the losses and the speed", .on = &self.json},
+        {0},
+    };
+    struct flag shared[COUNT_OF(SHARED_FLAGS) + 1] = {0};
+    for (const struct flag *flag = model_flags_table(&self.model); flag->names; flag++)
+        for (size_t i = 0; i < COUNT_OF(SHARED_FLAGS); i++)
+            if (strcmp(flag->names, SHARED_FLAGS[i]) == 0)
+                shared[i] = *flag;
+    const struct usage usage = {
+        "lora", "--model MODEL --data FOLDER (--train | --test) [flags]",
+        "Fine-tunes on the CPU, and writes an adapter that yoke and mlx-lm load. If a run was\n"
+        "ended early, the same command goes on from its last checkpoint.\n",
+        (const struct flag *[]){own, shared, self.model.ranks.table, NULL}, NULL};
+    int status = parse_model_flags(&usage, &self.model, argc, argv);
+    status = status == KEEP_GOING ? check_flags(&self, usage.command) : status;
+    status = status == KEEP_GOING ? start_ranks(&self.model.ranks, argc, argv) : status;
+    return status == KEEP_GOING ? run(&self) : status;
+}

@@ -1,0 +1,189 @@
+/* The gradients of attention. Threads share the sequences' key heads. A tile of queries gets its weights
+ * again, so no tokens-by-tokens matrix is held, and all five products run on the float kernel. */
+#include "device/cpu/dense.h"
+#include "device/cpu/instruction.h"
+
+enum { TILE = STRIP, SQUARE = TILE * STRIP };
+
+/* One key head of one sequence, in blocks of STRIP tokens. */
+struct head {
+    const struct kernels *kernels;
+    struct attention settings;
+    size_t tokens, width, value_width;
+    float *keys, *key_gradients;     /* [blocks][width][STRIP]; the keys are scaled */
+    float *values, *value_gradients; /* [blocks][value width][STRIP] */
+    float *key_strips;               /* [strips of the width][tokens][STRIP] */
+    float *weights, *slopes;         /* [blocks][TILE][STRIP]: a tile's, and the gradients of its scores */
+    float *turned;      /* [width + value width][TILE]: its queries, and its results' gradients */
+    float *line, *sums; /* [blocks * STRIP], and [TILE][STRIP] */
+};
+
+/* A tile's queries, results and results' gradients, and where its own gradients go. */
+struct tile {
+    size_t first;
+    struct lines q, y, g;
+    float *out;
+    size_t out_pitch;
+};
+
+/* Returns the floats that it takes. `memory` may be NULL, to count them. */
+static size_t lay_out(struct head *head, const yoke_array *array, size_t tokens, float *memory)
+{
+    *head = (struct head){.settings = array->attention,
+                          .tokens = tokens,
+                          .width = input_width(array, 0),
+                          .value_width = array->attention.value_width};
+    size_t padded = round_up(tokens, STRIP), taken = 0;
+    const struct {
+        float **place;
+        size_t size;
+    } parts[] = {
+        {&head->keys, padded * head->width},
+        {&head->key_gradients, padded * head->width},
+        {&head->values, padded * head->value_width},
+        {&head->value_gradients, padded * head->value_width},
+        {&head->key_strips, padded * round_up(head->width, STRIP)},
+        {&head->weights, padded * TILE},
+        {&head->slopes, padded * TILE},
+        {&head->turned, (head->width + head->value_width) * TILE},
+        {&head->line, padded},
+        {&head->sums, SQUARE},
+    };
+    for (size_t i = 0; i < COUNT_OF(parts); taken += parts[i++].size)
+        *parts[i].place = memory ? memory + taken : NULL;
+    return taken;
+}
+
+struct needs attention_back_needs(const yoke_array *array, size_t rows)
+{
+    return (struct needs){.own = lay_out(&(struct head){0}, array, rows, NULL) * sizeof(float)};
+}
+
+static struct lines some_of(struct lines lines, size_t first, size_t most)
+{
+    return (struct lines){lines.first + first * lines.pitch, lines.pitch, smaller(most, lines.count - first)};
+}
+
+static void take_keys(const struct head *head, struct lines keys, struct lines values)
+{
+    memset(head->keys, 0, (size_t)(head->key_strips - head->keys) * sizeof(float));
+    for (size_t first = 0; first < head->tokens; first += STRIP) {
+        dense_transpose(some_of(keys, first, STRIP), head->width, head->settings.scale,
+                        head->keys + first * head->width, STRIP);
+        dense_transpose(some_of(values, first, STRIP), head->value_width, 1,
+                        head->values + first * head->value_width, STRIP);
+    }
+    for (size_t column = 0; column < head->width; column += STRIP)
+        dense_pack((struct lines){keys.first + column, keys.pitch, keys.count}, head->width - column,
+                   head->key_strips + column * head->tokens);
+}
+
+/* Turns a query's scores into weights, and the gradients of its weights into those of its scores. */
+static void weigh_query(const struct head *head, const struct tile *tile, size_t query, size_t start,
+                        size_t end)
+{
+    size_t position = tile->first + query, earliest = window_start(position, head->settings.window);
+    float mean = dense_dot(tile->y.first + query * tile->y.pitch, tile->g.first + query * tile->g.pitch,
+                           head->value_width),
+          scale = head->settings.scale;
+    float *restrict line = head->line;
+    for (size_t key = start; key < end; key += STRIP)
+        memcpy(line + key, head->weights + key * TILE + query * STRIP, STRIP * sizeof *line);
+    head->kernels->softmax(line + earliest, position + 1 - earliest, line + earliest);
+    memset(line + start, 0, (earliest - start) * sizeof *line);
+    memset(line + position + 1, 0, (end - position - 1) * sizeof *line);
+    for (size_t key = start; key < end; key += STRIP) {
+        float *restrict slopes = head->slopes + key * TILE + query * STRIP;
+        memcpy(head->weights + key * TILE + query * STRIP, line + key, STRIP * sizeof *line);
+        for (size_t i = 0; i < STRIP; i++)
+            slopes[i] = line[key + i] * (slopes[i] - mean) * scale;
+    }
+}
+
+static void pass_tile(const struct head *head, const struct tile *tile)
+{
+    const struct kernels *kernels = head->kernels;
+    size_t count = tile->q.count, width = head->width, value_width = head->value_width;
+    size_t start = window_start(tile->first, head->settings.window) / STRIP * STRIP, end = tile->first + TILE;
+    memset(head->weights + start * TILE, 0, (end - start) * TILE * sizeof(float));
+    memset(head->slopes + start * TILE, 0, (end - start) * TILE * sizeof(float));
+    for (size_t key = start; key < end; key += STRIP) {
+        dense_multiply(kernels, tile->q, head->keys + key * width, width, head->weights + key * TILE);
+        dense_multiply(kernels, tile->g, head->values + key * value_width, value_width,
+                       head->slopes + key * TILE);
+    }
+    for (size_t query = 0; query < count; query++)
+        weigh_query(head, tile, query, start, end);
+
+    struct lines q = {head->turned, TILE, width}, g = {head->turned + width * TILE, TILE, value_width};
+    dense_transpose(tile->q, width, 1, head->turned, TILE);
+    dense_transpose(tile->g, value_width, 1, head->turned + width * TILE, TILE);
+    for (size_t key = start; key < end; key += STRIP) {
+        dense_multiply(kernels, q, head->slopes + key * TILE, count, head->key_gradients + key * width);
+        dense_multiply(kernels, g, head->weights + key * TILE, count,
+                       head->value_gradients + key * value_width);
+    }
+    for (size_t column = 0; column < width; column += STRIP) {
+        memset(head->sums, 0, SQUARE * sizeof(float));
+        for (size_t key = start; key < end; key += STRIP)
+            dense_multiply(kernels, (struct lines){head->slopes + key * TILE, STRIP, count},
+                           head->key_strips + column * head->tokens + key * STRIP,
+                           smaller(STRIP, head->tokens - key), head->sums);
+        for (size_t query = 0; query < count; query++)
+            memcpy(tile->out + query * tile->out_pitch + column, head->sums + query * STRIP,
+                   smaller(STRIP, width - column) * sizeof(float));
+    }
+}
+
+/* One head of an input, for a sequence that starts at `row`. */
+static struct lines head_of(const struct instruction *instruction, size_t input, size_t index, size_t row,
+                            size_t tokens)
+{
+    size_t pitch = shape_items(&instruction->array->inputs[input]->shape);
+    return (struct lines){instruction->inputs[input] + row * pitch +
+                              index * input_width(instruction->array, input),
+                          pitch, tokens};
+}
+
+static void give_blocks(const float *blocks, size_t width, size_t tokens, float *out, size_t pitch)
+{
+    for (size_t first = 0; first < tokens; first += STRIP)
+        dense_transpose((struct lines){blocks + first * width, STRIP, width}, smaller(STRIP, tokens - first),
+                        1, out + first * pitch, pitch);
+}
+
+static void pass_heads(void *context, size_t first, size_t end, size_t thread)
+{
+    const struct job *job = context;
+    const struct instruction *instruction = job->instruction;
+    const yoke_array *array = instruction->array;
+    size_t heads = array->inputs[0]->shape.sizes[1], shared = array->inputs[1]->shape.sizes[1];
+    size_t group = heads / shared, pitch = shape_items(&array->shape);
+    for (size_t item = first; item < end; item++) {
+        size_t row, index = item % shared, tokens = run_at(job->machine->step, item / shared, &row)->count;
+        float *out = instruction->out + row * pitch;
+        struct head head;
+        lay_out(&head, array, tokens, own_scratch(job->machine, thread));
+        head.kernels = job->machine->kernels;
+        take_keys(&head, head_of(instruction, 1, index, row, tokens),
+                  head_of(instruction, array->inputs[2] ? 2 : 1, index, row, tokens));
+        for (size_t member = index * group; member < (index + 1) * group; member++)
+            for (size_t token = 0; token < tokens; token += TILE) {
+                size_t count = smaller(TILE, tokens - token);
+                pass_tile(&head, &(struct tile){token, head_of(instruction, 0, member, row + token, count),
+                                                head_of(instruction, 3, member, row + token, count),
+                                                head_of(instruction, 4, member, row + token, count),
+                                                out + token * pitch + member * head.width, pitch});
+                vigil_advance(job->machine->vigil);
+            }
+        give_blocks(head.key_gradients, head.width, tokens, out + (heads + index) * head.width, pitch);
+        give_blocks(head.value_gradients, head.value_width, tokens,
+                    out + (heads + shared) * head.width + index * head.value_width, pitch);
+    }
+}
+
+void run_attention_back(const struct machine *machine, const struct instruction *instruction)
+{
+    pool_run(machine->pool, machine->step->run_count * instruction->array->inputs[1]->shape.sizes[1], 1,
+             pass_heads, &(struct job){machine, instruction});
+}

@@ -1,0 +1,63 @@
+#include "device/cpu/dense.h"
+
+void dense_multiply(const struct kernels *kernels, struct lines x, const float *strip, size_t depth,
+                    float *sums)
+{
+    const struct layout layout = layout_of(&(struct format){.code = CODE_F32, .bits = 32});
+    const void *lines[MOST_KERNEL_TOKENS];
+    for (size_t first = 0, count; first < x.count; first += count) {
+        count = smaller(MOST_KERNEL_TOKENS, x.count - first);
+        for (size_t i = 0; i < count; i++)
+            lines[i] = x.first + (first + i) * x.pitch;
+        kernels->multiply[FORM_FLOATS](&(struct strip){&layout, (const uint8_t *)strip, depth, 0}, lines,
+                                       count, sums + first * STRIP);
+    }
+}
+
+void dense_pack(struct lines from, size_t width, float *strip)
+{
+    for (size_t i = 0; i < from.count; i++, strip += STRIP) {
+        if (width >= STRIP)
+            memcpy(strip, from.first + i * from.pitch, STRIP * sizeof *strip);
+        else
+            memcpy(memset(strip, 0, STRIP * sizeof *strip), from.first + i * from.pitch,
+                   width * sizeof *strip);
+    }
+}
+
+void dense_transpose(struct lines from, size_t width, float factor, float *to, size_t pitch)
+{
+    for (size_t i = 0; i < from.count; i++)
+        for (size_t column = 0; column < width; column++)
+            to[column * pitch + i] = factor * from.first[i * from.pitch + column];
+}
+
+static float sum_of_parts(float parts[PARTS])
+{
+    for (size_t half = PARTS / 2; half > 0; half /= 2)
+        for (size_t i = 0; i < half; i++)
+            parts[i] += parts[half + i];
+    return parts[0];
+}
+
+float dense_sum(const float *x, size_t count)
+{
+    float parts[PARTS] = {0};
+    for (; count >= PARTS; count -= PARTS, x += PARTS)
+        for (size_t i = 0; i < PARTS; i++)
+            parts[i] += x[i];
+    for (size_t i = 0; i < count; i++)
+        parts[i] += x[i];
+    return sum_of_parts(parts);
+}
+
+float dense_dot(const float *a, const float *b, size_t count)
+{
+    float parts[PARTS] = {0};
+    for (; count >= PARTS; count -= PARTS, a += PARTS, b += PARTS)
+        for (size_t i = 0; i < PARTS; i++)
+            parts[i] += a[i] * b[i];
+    for (size_t i = 0; i < count; i++)
+        parts[i] += a[i] * b[i];
+    return sum_of_parts(parts);
+}

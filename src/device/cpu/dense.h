@@ -1,0 +1,24 @@
+/* Products of plain floats, for operations on the way back, whose both sides are activations. */
+#pragma once
+
+#include "device/cpu/kernels.h"
+
+/* Lines of floats that lie `pitch` apart. */
+struct lines {
+    const float *first;
+    size_t pitch, count;
+};
+
+/* Adds the products of each line's first `depth` items with a strip [depth][STRIP] to sums [lines][STRIP]. */
+void dense_multiply(const struct kernels *kernels, struct lines x, const float *strip, size_t depth,
+                    float *sums);
+
+/* Writes the first `width` items of each line, at most STRIP, as a strip [lines][STRIP] with zeros beside. */
+void dense_pack(struct lines from, size_t width, float *strip);
+
+/* Writes the first `width` items of each line, times a factor, as a column of [width][pitch]. */
+void dense_transpose(struct lines from, size_t width, float factor, float *to, size_t pitch);
+
+/* These two sum in PARTS parts. */
+float dense_sum(const float *x, size_t count);
+float dense_dot(const float *a, const float *b, size_t count);

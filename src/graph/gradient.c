@@ -1,0 +1,336 @@
+/* Five operations serve the way back alone. Where one has several results, they lie side by side in a row.
+ *
+ *     OP_TURN             y: pauses, and gives y's gradient g
+ *     OP_ACCUMULATE       g, x, places: adds the products of their lines to the gradient of its weight
+ *     OP_ATTENTION_BACK   q, k, v, y, g: the gradients of q, k, and the values, even if k has those
+ *     OP_CONVOLVE_BACK    g, filter: the gradient of x
+ *     OP_DELTA_RULE_BACK  q, k, v, decay joined to beta, g: the gradients of q, k, v, decay and beta */
+#include "graph/gradient.h"
+
+#include "graph/operations.h"
+
+/* What the walk has for one of the forward part's arrays. */
+struct node {
+    yoke_array *value, *gradient;
+    bool needed; /* whether a gradient that is wanted passes through it */
+};
+
+struct walk {
+    struct graph *graph;
+    const struct part *forward;
+    struct node *nodes; /* by index in the forward part's graph */
+    /* The array whose gradient is being passed on, that gradient, its value, and those of its inputs. */
+    const yoke_array *array;
+    yoke_array *g, *y, *x[MOST_INPUTS];
+};
+
+static size_t width(const yoke_array *x)
+{
+    return shape_back(&x->shape, 1);
+}
+
+static yoke_array *record(const struct walk *w, yoke_array array)
+{
+    return graph_record(w->graph, &array);
+}
+
+static yoke_array *zeros(const struct walk *w, struct shape shape, size_t last)
+{
+    shape.sizes[shape.axes - 1] = last;
+    return record(w, (yoke_array){.operation = OP_ZEROS, .shape = shape});
+}
+
+static yoke_array *one_minus(yoke_array *x)
+{
+    return yoke_shift(yoke_scale(x, -1), 1);
+}
+
+static bool needs(const struct walk *w, size_t input)
+{
+    return w->array->inputs[input] && w->nodes[w->array->inputs[input]->index].needed;
+}
+
+/* Adds to an input's gradient, summing over the axes along which it was broadcast. */
+static void give(struct walk *w, size_t input, yoke_array *gradient)
+{
+    struct node *node = &w->nodes[w->array->inputs[input]->index];
+    for (size_t place = 1; place < gradient->shape.axes; place++)
+        if (shape_back(&node->value->shape, place) != shape_back(&gradient->shape, place))
+            gradient = yoke_sum(gradient, place);
+    node->gradient = node->gradient ? yoke_add(node->gradient, gradient) : gradient;
+}
+
+/* Of silu, from its sigmoid and its value. */
+static yoke_array *silu_slope(yoke_array *sigmoid, yoke_array *silu)
+{
+    return yoke_add(yoke_multiply(one_minus(sigmoid), silu), sigmoid);
+}
+
+static yoke_array *slope(const struct walk *w)
+{
+    yoke_array *x = w->x[0], *y = w->y;
+    switch (w->array->operation) {
+    case OP_SILU:
+        return silu_slope(yoke_apply(OP_SIGMOID, x), y);
+    case OP_SIGMOID:
+        return yoke_multiply(one_minus(y), y);
+    case OP_TANH:
+        return one_minus(yoke_multiply(y, y));
+    case OP_EXP:
+        return y;
+    case OP_LOG:
+        return yoke_divide(yoke_scalar(w->graph, 1), x);
+    case OP_SOFTPLUS:
+        return yoke_apply(OP_SIGMOID, x);
+    case OP_SQRT:
+        return yoke_divide(yoke_scalar(w->graph, 0.5f), y);
+    case OP_COS:
+        return yoke_scale(yoke_apply(OP_SIN, x), -1);
+    default: /* OP_SIN */
+        return yoke_apply(OP_COS, x);
+    }
+}
+
+/* 1 where the first input is the maximum, ties included, and else 0. */
+static yoke_array *first_wins(const struct walk *w)
+{
+    yoke_array *shortfall = yoke_apply(OP_FLOOR, yoke_add(yoke_scale(w->y, -1), w->x[0]));
+    return yoke_shift(yoke_maximum(shortfall, yoke_scalar(w->graph, -1)), 1);
+}
+
+static yoke_array *of_operand(const struct walk *w, size_t input)
+{
+    switch (w->array->operation) {
+    case OP_ADD:
+        return w->g;
+    case OP_MULTIPLY:
+        return yoke_multiply(w->g, w->x[1 - input]);
+    case OP_DIVIDE:
+        return yoke_divide(input ? yoke_scale(yoke_multiply(w->g, w->y), -1) : w->g, w->x[1]);
+    default: /* OP_MAXIMUM */
+        return yoke_multiply(input ? one_minus(first_wins(w)) : first_wins(w), w->g);
+    }
+}
+
+static void through_swiglu(struct walk *w)
+{
+    yoke_array *sigmoid = yoke_apply(OP_SIGMOID, w->x[0]), *silu = yoke_multiply(w->x[0], sigmoid);
+    if (needs(w, 0))
+        give(w, 0, yoke_multiply(yoke_multiply(w->x[1], silu_slope(sigmoid, silu)), w->g));
+    if (needs(w, 1))
+        give(w, 1, yoke_multiply(silu, w->g));
+}
+
+/* Puts zeros on both sides, up to the width of `whole`. */
+static yoke_array *widen(const struct walk *w, yoke_array *x, size_t first, const yoke_array *whole)
+{
+    size_t rest = width(whole) - first - width(x);
+    x = first ? yoke_join(zeros(w, whole->shape, first), x) : x;
+    return rest ? yoke_join(x, zeros(w, whole->shape, rest)) : x;
+}
+
+static yoke_array *mean_product(yoke_array *a, yoke_array *b)
+{
+    return yoke_scale(yoke_sum(yoke_multiply(a, b), 1), 1 / (float)width(a));
+}
+
+static yoke_array *through_norm(const struct walk *w)
+{
+    yoke_array *x = w->x[0], *g = w->x[1] ? yoke_multiply(w->g, w->x[1]) : w->g;
+    yoke_array *square = yoke_shift(mean_product(x, x), w->array->epsilon);
+    yoke_array *along = yoke_scale(yoke_divide(mean_product(g, x), square), -1);
+    yoke_array *factor = yoke_divide(yoke_scalar(w->graph, 1), yoke_apply(OP_SQRT, square));
+    return yoke_multiply(yoke_add(yoke_multiply(x, along), g), factor);
+}
+
+static void through_matmul(struct walk *w)
+{
+    const struct weight *weight = w->array->weight;
+    if (weight->parameter)
+        record(w, (yoke_array){.operation = OP_ACCUMULATE,
+                               .shape = SHAPE(ROWS, 1),
+                               .inputs = {w->g, w->x[0], w->x[1]},
+                               .weight = weight});
+    if (!needs(w, 0))
+        return;
+    yoke_array back = *w->y;
+    back.inputs[0] = w->g;
+    back.transposed = !back.transposed;
+    back.shape.sizes[back.shape.axes - 1] = width(w->x[0]);
+    yoke_array *gradient = record(w, back);
+    give(w, 0, gradient->shape.axes > w->x[0]->shape.axes ? yoke_flatten(yoke_sum(gradient, 2)) : gradient);
+}
+
+/* The next result of an operation that has several. */
+static yoke_array *take_result(yoke_array *results, size_t *first, struct shape shape)
+{
+    *first += shape_items(&shape);
+    return yoke_reshape(yoke_slice(results, *first - shape_items(&shape), shape_items(&shape)), shape);
+}
+
+static size_t input_items(const struct walk *w, size_t count)
+{
+    size_t items = 0;
+    for (size_t i = 0; i < count; i++)
+        items += shape_items(&w->x[i]->shape);
+    return items;
+}
+
+/* Returns where the results go on. */
+static size_t give_results(struct walk *w, yoke_array *results, size_t count)
+{
+    size_t first = 0;
+    for (size_t i = 0; i < count; i++) {
+        yoke_array *gradient = take_result(results, &first, w->x[i]->shape);
+        if (needs(w, i))
+            give(w, i, gradient);
+    }
+    return first;
+}
+
+static void through_attention(struct walk *w)
+{
+    struct shape values = SHAPE(ROWS, w->x[1]->shape.sizes[1], width(w->y));
+    yoke_array *results =
+        record(w, (yoke_array){.operation = OP_ATTENTION_BACK,
+                               .shape = SHAPE(ROWS, input_items(w, 2) + shape_items(&values)),
+                               .inputs = {w->x[0], w->x[1], w->x[2], w->y, w->g},
+                               .attention = w->array->attention});
+    size_t first = give_results(w, results, 2), holder = w->x[2] ? 2 : 1;
+    if (needs(w, holder))
+        give(w, holder, widen(w, take_result(results, &first, values), 0, w->x[holder]));
+}
+
+static void through_delta_rule(struct walk *w)
+{
+    yoke_array *gates = yoke_join(w->x[3], w->x[4]);
+    give_results(w,
+                 record(w, (yoke_array){.operation = OP_DELTA_RULE_BACK,
+                                        .shape = SHAPE(ROWS, input_items(w, MOST_INPUTS)),
+                                        .inputs = {w->x[0], w->x[1], w->x[2], gates, w->g}}),
+                 MOST_INPUTS);
+}
+
+/* For operations whose other inputs are constants or places. */
+static yoke_array *of_first_input(const struct walk *w)
+{
+    const yoke_array *array = w->array;
+    yoke_array *g = w->g, *x = w->x[0];
+    switch (array->operation) {
+    case OP_RESHAPE:
+        return yoke_reshape(g, x->shape);
+    case OP_SLICE:
+        return widen(w, g, array->first, x);
+    case OP_SUM:
+        return yoke_add(zeros(w, x->shape, width(x)), g);
+    case OP_SOFTMAX:
+        return yoke_multiply(yoke_add(g, yoke_scale(yoke_sum(yoke_multiply(g, w->y), 1), -1)), w->y);
+    case OP_RMS_NORM:
+        return through_norm(w);
+    case OP_ROPE:
+        return yoke_rope(g, w->x[1], yoke_scale(w->x[2], -1), array->adjacent);
+    case OP_TAKE:
+        return record(w, (yoke_array){.operation = OP_PUT, .shape = x->shape, .inputs = {g, w->x[1]}});
+    case OP_CONVOLVE:
+        return record(w,
+                      (yoke_array){.operation = OP_CONVOLVE_BACK, .shape = x->shape, .inputs = {g, w->x[1]}});
+    default:
+        return array->operation <= OP_SIN ? yoke_multiply(g, slope(w))
+                                          : graph_refuse(w->graph, "an exchange has no gradient");
+    }
+}
+
+static void pass_back(struct walk *w)
+{
+    enum operation operation = w->array->operation;
+    if (operation == OP_MATMUL) {
+        through_matmul(w);
+    } else if (operation == OP_ATTENTION) {
+        through_attention(w);
+    } else if (operation == OP_DELTA_RULE) {
+        through_delta_rule(w);
+    } else if (operation == OP_SWIGLU) {
+        through_swiglu(w);
+    } else if (operation == OP_JOIN || (operation >= OP_ADD && operation <= OP_MAXIMUM)) {
+        for (size_t i = 0; i < 2; i++)
+            if (needs(w, i))
+                give(w, i,
+                     operation == OP_JOIN ? yoke_slice(w->g, i * width(w->x[0]), width(w->x[i]))
+                                          : of_operand(w, i));
+    } else if (needs(w, 1) || needs(w, 2)) {
+        graph_refuse(w->graph, "gains, angles and filters have no gradient");
+    } else {
+        give(w, 0, of_first_input(w));
+    }
+}
+
+static void copy_array(struct walk *w, const yoke_array *array)
+{
+    struct node *node = &w->nodes[array->index];
+    yoke_array copy = *array;
+    bool steps = array->operation == OP_CHOOSE || array->operation == OP_FLOOR;
+    node->needed = array->weight && array->weight->parameter;
+    for (size_t i = 0; i < MOST_INPUTS; i++)
+        if (array->inputs[i]) {
+            copy.inputs[i] = w->nodes[array->inputs[i]->index].value;
+            node->needed |= !steps && w->nodes[array->inputs[i]->index].needed;
+        }
+    node->value = record(w, copy);
+}
+
+/* The copies that nothing uses are never computed. */
+static void compute_again(struct walk *w, const yoke_array *after, const yoke_array *last)
+{
+    for (size_t i = 0; i < w->forward->count; i++) {
+        const yoke_array *array = w->forward->arrays[i];
+        if (array->index > after->index && array->index <= last->index && shape_varies(&array->shape))
+            copy_array(w, array);
+    }
+}
+
+static void walk_back(struct walk *w, const struct differentiation *settings)
+{
+    size_t landmarks = settings->landmark_count;
+    for (size_t i = w->forward->count; i-- > 0 && !graph_failed(w->graph);) {
+        const yoke_array *array = w->array = w->forward->arrays[i];
+        const struct node *node = &w->nodes[array->index];
+        if (landmarks > 1 && array == settings->landmarks[landmarks - 1]) {
+            landmarks--;
+            compute_again(w, settings->landmarks[landmarks - 1], array);
+        }
+        if (!node->needed || !node->gradient || array == w->forward->input || graph_failed(w->graph))
+            continue;
+        w->g = node->gradient;
+        w->y = node->value;
+        for (size_t j = 0; j < MOST_INPUTS; j++)
+            w->x[j] = array->inputs[j] ? w->nodes[array->inputs[j]->index].value : NULL;
+        pass_back(w);
+    }
+}
+
+bool gradient_trace(struct graph *graph, const struct part *forward, const struct differentiation *settings,
+                    struct part *part)
+{
+    struct walk w = {graph, forward,
+                     .nodes = arena_allocate(&graph->arena, forward->output->index + 1, sizeof *w.nodes)};
+    if (!w.nodes)
+        return false;
+    struct node *input = forward->input ? &w.nodes[forward->input->index] : &(struct node){0},
+                *output = &w.nodes[forward->output->index];
+    if (forward->input)
+        *input =
+            (struct node){zeros(&w, forward->input->shape, width(forward->input)), NULL, settings->of_input};
+    for (size_t i = 0; i < forward->count; i++)
+        if (forward->arrays[i] != forward->input)
+            copy_array(&w, forward->arrays[i]);
+    yoke_array *shown = settings->probabilities ? yoke_softmax(output->value) : output->value;
+    output->gradient =
+        record(&w, (yoke_array){.operation = OP_TURN, .shape = shown->shape, .inputs = {shown}});
+    walk_back(&w, settings);
+    /* A part ends with its output. */
+    const yoke_array *end =
+        input->gradient ? yoke_reshape(input->gradient, input->value->shape) : zeros(&w, SHAPE(ROWS, 1), 1);
+    return graph_check(graph) &&
+           (input->gradient || !settings->of_input || failure("the input has no effect")) &&
+           part_trace(part, input->value, end);
+}

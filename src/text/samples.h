@@ -1,0 +1,13 @@
+/* Data sets in JSONL, with the three forms of row that mlx-lm takes. */
+#pragma once
+
+#include <jansson.h>
+#include <stdbool.h>
+
+#include "base/buffer.h"
+
+/* The row has "text", or else is a chat request without a generation prompt. It may set `enough`. */
+typedef bool sample_visitor(void *context, json_t *row, bool *enough);
+
+/* Passes over blank lines. Errors start with `name` and the line's number. */
+bool samples_visit(const char *name, const struct buffer *text, sample_visitor *visit, void *context);

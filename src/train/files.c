@@ -1,0 +1,328 @@
+/* The adapter in mlx-lm's form, and the checkpoint of an unfinished run. docs/training.md describes both.
+ * Rank 0 has the files, and the tensors pass through it one at a time. */
+#include <errno.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/json.h"
+#include "base/random.h"
+#include "models/identity.h"
+#include "train/trainer.h"
+
+static const char CHECKPOINT[] = "checkpoint.safetensors", VERSION[] = "1";
+
+/* What a file has of each parameter, by the ends of the tensors' names. */
+static const char *const SUFFIXES[STATES] = {
+    [STATE_VALUES] = "", [STATE_MEAN] = ".mean", [STATE_SQUARE] = ".square"};
+
+/* One tensor on its way. */
+struct transfer {
+    struct trainer *trainer;
+    struct safetensors_writer writer;
+    struct tensors tensors;
+    uint64_t offset;
+    const struct parameter *parameter;
+    float *own; /* NULL if this rank does not have it */
+    struct buffer name, held, stored;
+};
+
+static bool leads(const struct trainer *trainer)
+{
+    return yoke_group_rank(trainer->job) == 0;
+}
+
+/* mlx-lm stores a lone matrix transposed. */
+static struct shape stored_shape(const struct parameter *parameter)
+{
+    return parameter->stack ? SHAPE(parameter->stack, parameter->rows, parameter->columns)
+                            : SHAPE(parameter->columns, parameter->rows);
+}
+
+static void rearrange(const struct transfer *transfer, bool inwards)
+{
+    const struct parameter *parameter = transfer->parameter;
+    float *held = (float *)transfer->held.data, *stored = (float *)transfer->stored.data;
+    for (size_t i = 0; i < parameter_items(parameter); i++) {
+        size_t row = i / parameter->columns;
+        row = row < parameter->interleaved_rows ? interleaved_row(row, parameter->interleaved) : row;
+        size_t place = parameter->stack ? i : i % parameter->columns * parameter->rows + row;
+        *(inwards ? &held[i] : &stored[place]) = inwards ? stored[place] : held[i];
+    }
+}
+
+static bool each_tensor(struct transfer *transfer, size_t states, bool (*move)(struct transfer *))
+{
+    const struct trainer *trainer = transfer->trainer;
+    for (const struct parameter *parameter = trainer_parameters(trainer); parameter;
+         parameter = parameter->next)
+        for (size_t state = 0; state < states; state++) {
+            if (!SUFFIXES[state])
+                continue;
+            transfer->parameter = parameter;
+            transfer->own =
+                parameter->values ? parameter->values + state * trainer->section.parameters : NULL;
+            buffer_truncate(&transfer->name, 0);
+            buffer_truncate(&transfer->held, 0);
+            buffer_truncate(&transfer->stored, 0);
+            vigil_advance(pulse_vigil(trainer->stage.settings->pulse));
+            if (!buffer_print(&transfer->name, "%s%s%s", trainer->stage.model->mlx_root, parameter->name,
+                              SUFFIXES[state]) ||
+                !buffer_extend(&transfer->held, parameter_items(parameter) * sizeof(float)) ||
+                !buffer_extend(&transfer->stored, transfer->held.size) || !move(transfer))
+                return false;
+        }
+    return true;
+}
+
+static void transfer_free(struct transfer *transfer)
+{
+    free(transfer->tensors.items);
+    buffer_free(&transfer->name);
+    buffer_free(&transfer->held);
+    buffer_free(&transfer->stored);
+}
+
+static bool declare_tensor(struct transfer *transfer)
+{
+    struct shape shape = stored_shape(transfer->parameter);
+    return safetensors_declare(&transfer->writer, transfer->name.data, DTYPE_F32, &shape, &(uint64_t){0});
+}
+
+static bool write_tensor(struct transfer *transfer)
+{
+    const struct trainer *trainer = transfer->trainer;
+    size_t size = transfer->held.size;
+    int owner = 0;
+    while (trainer->stage.plan.bounds[owner + 1] <= transfer->parameter->layer)
+        owner++;
+    if (transfer->own)
+        memcpy(transfer->held.data, transfer->own, size);
+    if (owner && !yoke_group_broadcast(trainer->job, transfer->held.data, size, owner))
+        return false;
+    if (!leads(trainer))
+        return true;
+    rearrange(transfer, false);
+    transfer->offset += size;
+    return safetensors_write(&transfer->writer, transfer->offset - size, transfer->stored.data, size);
+}
+
+static bool read_stored(struct transfer *transfer)
+{
+    struct tensor *tensor = tensors_find(&transfer->tensors, tensor_key(transfer->name.data));
+    struct shape shape = stored_shape(transfer->parameter);
+    if (!tensor)
+        return failure("tensor %s is missing", transfer->name.data);
+    if (!shape_equal(&tensor->shape, &shape) || !dtype_is_float(tensor->dtype))
+        return failure("tensor %s is %s %s, and not floats of shape %s", tensor->name, tensor->type,
+                       shape_text(&tensor->shape).text, shape_text(&shape).text);
+    tensor->used = true;
+    if (!tensor_read_floats(tensor, 0, shape_items(&shape), (float *)transfer->stored.data))
+        return false;
+    rearrange(transfer, true);
+    return true;
+}
+
+static bool read_tensor(struct transfer *transfer)
+{
+    if ((leads(transfer->trainer) && !read_stored(transfer)) ||
+        !yoke_group_broadcast(transfer->trainer->job, transfer->held.data, transfer->held.size, 0))
+        return false;
+    if (transfer->own)
+        memcpy(transfer->own, transfer->held.data, transfer->held.size);
+    return true;
+}
+
+static bool read_file(struct trainer *trainer, const char *path, size_t states)
+{
+    struct transfer transfer = {.trainer = trainer};
+    struct tensors *tensors = &transfer.tensors;
+    if (leads(trainer) && !(safetensors_list(path, &trainer->arena, tensors) && tensors_sort(tensors))) {
+        transfer_free(&transfer);
+        return false;
+    }
+    bool ok = each_tensor(&transfer, states, read_tensor);
+    for (size_t i = 0; ok && i < tensors->count; i++)
+        ok = tensors->items[i].used || failure("tensor %s has no place", tensors->items[i].name);
+    transfer_free(&transfer);
+    return ok || !leads(trainer) ? ok
+                                 : failure_within("%s does not fit --num-layers, --rank and --keys", path);
+}
+
+static json_t *json_of_hash(uint64_t hash)
+{
+    return json_sprintf("%016" PRIx64, hash);
+}
+
+/* All that decides where a run goes from a checkpoint, under the names of its flags. */
+static json_t *describe_run(const struct trainer *trainer)
+{
+    const struct training *settings = trainer->settings;
+    const struct optimizer *optimizer = &settings->optimizer;
+    struct identity identity;
+    if (!model_identify(trainer->stage.model, &identity))
+        return NULL;
+    json_t *run = json_pack(
+        "{s:o, s:[s?, s?], s:o, s:[I, b], s:I, s:I, s:I, s:f, s:[i, f, b], s:[f, i, I], s:f}", "--model",
+        json_of_hash(identity.config ^ identity.weights), "--quantize", settings->stage.quantize,
+        settings->stage.exceptions, "--data", json_of_hash(dataset_hash(&trainer->data[DATA_TRAIN])),
+        "--seed", (json_int_t)settings->seed, settings->in_order, "--batch-size", (json_int_t)settings->batch,
+        "--iters", (json_int_t)settings->iterations, "--grad-accumulation-steps",
+        (json_int_t)settings->accumulation, "--scale", settings->design.scale, "--optimizer",
+        (int)optimizer->kind, optimizer->weight_decay, optimizer->biased, "--learning-rate", optimizer->rate,
+        (int)optimizer->schedule, (json_int_t)optimizer->warmup, "--max-grad-norm", optimizer->largest_norm);
+    if (!run)
+        error_set("cannot describe the run");
+    return run;
+}
+
+static bool annotate(struct trainer *trainer, struct safetensors_writer *writer)
+{
+    json_t *run = describe_run(trainer);
+    char *text = run ? json_dumps(run, JSON_COMPACT) : NULL,
+         *iteration = format_text("%zu", trainer->iteration);
+    bool ok = run && iteration && (text || failure("out of memory")) &&
+              safetensors_annotate(writer, "version", VERSION) && safetensors_annotate(writer, "run", text) &&
+              safetensors_annotate(writer, "iteration", iteration);
+    json_decref(run);
+    free(text);
+    free(iteration);
+    return ok;
+}
+
+static bool write_file(struct trainer *trainer, const char *name)
+{
+    struct transfer transfer = {.trainer = trainer};
+    bool whole = name == CHECKPOINT;
+    size_t states = whole ? optimizer_states(&trainer->optimizer) : 1;
+    char *path = format_text("%s/%s", trainer->settings->folder, name);
+    bool ok =
+        path &&
+        (!leads(trainer) ||
+         (each_tensor(&transfer, states, declare_tensor) && (!whole || annotate(trainer, &transfer.writer)) &&
+          safetensors_begin(&transfer.writer, path, whole ? "yoke-training" : "mlx"))) &&
+        each_tensor(&transfer, states, write_tensor);
+    ok = leads(trainer) ? safetensors_close(&transfer.writer, ok) : ok;
+    transfer_free(&transfer);
+    free(path);
+    return ok;
+}
+
+/* The matrices' names within a layer. */
+static json_t *list_keys(const struct trainer *trainer)
+{
+    json_t *keys = json_array();
+    for (const struct parameter *parameter = trainer_parameters(trainer); parameter;
+         parameter = parameter->next) {
+        const char *name = strchr(strchr(parameter->name, '.') + 1, '.') + 1;
+        json_t *key = json_stringn(name, strrchr(name, '.') - name);
+        size_t i = 0;
+        while (i < json_array_size(keys) && !json_equal(json_array_get(keys, i), key))
+            i++;
+        if (i == json_array_size(keys))
+            json_array_append(keys, key);
+        json_decref(key);
+    }
+    return keys;
+}
+
+static bool write_config(const struct trainer *trainer)
+{
+    const struct adapter_design *design = &trainer->settings->design;
+    json_t *config = json_pack("{s:s, s:o, s:I, s:{s:I, s:f, s:f, s:o}}", "fine_tune_type", "lora", "model",
+                               json_of_text(trainer->stage.settings->model), "num_layers",
+                               (json_int_t)smaller(design->layers, trainer->stage.model->decoder.layers),
+                               "lora_parameters", "rank", (json_int_t)design->rank, "scale", design->scale,
+                               "dropout", 0.0, "keys", list_keys(trainer));
+    bool ok = json_write(trainer->settings->folder, "adapter_config.json", config);
+    json_decref(config);
+    return ok;
+}
+
+static bool remove_checkpoint(const struct trainer *trainer)
+{
+    char *path = format_text("%s/%s", trainer->settings->folder, CHECKPOINT);
+    bool ok = path && (unlink(path) == 0 || errno == ENOENT || system_failure("cannot remove %s", path));
+    free(path);
+    return ok;
+}
+
+bool trainer_save(struct trainer *trainer, bool done)
+{
+    char *numbered = format_text("%07zu_adapters.safetensors", trainer->iteration);
+    bool ok = numbered && (done || write_file(trainer, CHECKPOINT)) &&
+              write_file(trainer, "adapters.safetensors") && (!leads(trainer) || write_config(trainer)) &&
+              (done || write_file(trainer, numbered)) &&
+              (!done || !leads(trainer) || remove_checkpoint(trainer));
+    free(numbered);
+    if (ok)
+        trainer_tell(trainer, (struct training_report){REPORT_SAVED, .path = trainer->settings->folder});
+    return ok;
+}
+
+static bool check_run(const struct trainer *trainer, const char *text)
+{
+    json_t *saved = json_parse("its run", text, strlen(text)), *run = saved ? describe_run(trainer) : NULL,
+           *value;
+    bool ok = run;
+    const char *flag;
+    json_object_foreach(run, flag, value)
+    {
+        ok = ok &&
+             (json_equal(value, json_object_get(saved, flag)) ||
+              failure("it is of an unfinished run with another %s; give that run's flags, choose another "
+                      "--adapter-path, or remove it",
+                      flag));
+    }
+    json_decref(saved);
+    json_decref(run);
+    return ok;
+}
+
+static bool read_progress(struct trainer *trainer, const char *path)
+{
+    json_t *metadata = safetensors_metadata(path);
+    const char *iteration = json_text(metadata, "iteration"), *run = json_text(metadata, "run");
+    if (!metadata)
+        return false;
+    trainer->iteration = iteration ? strtoul(iteration, NULL, 10) : 0;
+    bool ok = json_text_is(metadata, "format", "yoke-training") &&
+                      json_text_is(metadata, "version", VERSION) && run && trainer->iteration
+                  ? check_run(trainer, run)
+                  : failure("it is no checkpoint of training, or one of a later yoke");
+    json_decref(metadata);
+    return ok || failure_within("%s", path);
+}
+
+/* As in mlx-lm and PEFT, so that a new adapter adds nothing. */
+static void draw_values(const struct trainer *trainer)
+{
+    for (const struct parameter *parameter = trainer_parameters(trainer); parameter;
+         parameter = parameter->next) {
+        uint64_t seed = hash_bytes(trainer->settings->seed, parameter->name, strlen(parameter->name));
+        for (size_t i = 0; parameter->values && !parameter->is_up && i < parameter_items(parameter); i++)
+            parameter->values[i] = (float)((2 * random_unit(seed, i) - 1) / sqrt((double)parameter->columns));
+    }
+}
+
+bool trainer_restore(struct trainer *trainer)
+{
+    const struct training *settings = trainer->settings;
+    char *path = format_text("%s/%s", settings->folder, CHECKPOINT);
+    bool ok =
+        path &&
+        (!leads(trainer) ||
+         (folder_create(settings->folder) &&
+          (access(settings->folder, W_OK) == 0 || system_failure("cannot write to %s", settings->folder)) &&
+          (!file_exists(path) || read_progress(trainer, path)))) &&
+        yoke_group_broadcast(trainer->job, &trainer->iteration, sizeof trainer->iteration, 0);
+    if (ok && trainer->iteration && (ok = read_file(trainer, path, optimizer_states(&trainer->optimizer))))
+        trainer_tell(trainer, (struct training_report){REPORT_RESUMED, .path = path});
+    else if (ok && settings->start)
+        ok = read_file(trainer, settings->start, 1);
+    else if (ok)
+        draw_values(trainer);
+    free(path);
+    return ok;
+}

@@ -1,0 +1,198 @@
+/* Brings the ranks from nothing to where they can train, and takes that down again. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/json.h"
+#include "base/system.h"
+#include "engine/messages.h"
+#include "engine/supply.h"
+#include "engine/survey.h"
+#include "train/trainer.h"
+
+/* Steps of fewer tokens would read the weights too often. */
+enum { LEAST_ROWS = 256 };
+
+static bool read_data(struct trainer *trainer)
+{
+    static const char *const names[] = {"train", "valid", "test"};
+    const struct training *settings = trainer->settings;
+    const struct model *model = trainer->stage.model;
+    struct dataset_settings cutting = {smaller(settings->dataset.longest, model->decoder.context),
+                                       settings->dataset.mask_prompt};
+    struct language language = {0};
+    bool ok = (folder_exists(settings->data) ||
+               failure("%s is no folder; --data takes one with train.jsonl, valid.jsonl or test.jsonl",
+                       settings->data)) &&
+              language_load(&language, model, false, NULL);
+    for (enum data_kind kind = 0; ok && kind < DATA_KINDS; kind++) {
+        struct dataset *dataset = &trainer->data[kind];
+        char *path = format_text("%s/%s.jsonl", settings->data, names[kind]);
+        bool wanted = kind == DATA_TEST ? settings->tests : settings->trains;
+        if ((ok = path) && wanted && (kind != DATA_VALID || file_exists(path)) &&
+            (ok = dataset_read(dataset, path, model, &language, cutting) &&
+                  (dataset->count || kind == DATA_VALID || failure("%s has no rows", path))))
+            trainer_tell(trainer, (struct training_report){REPORT_DATA, kind, path, .dataset = dataset});
+        free(path);
+    }
+    language_free(&language);
+    return ok;
+}
+
+static bool introduce(struct trainer *trainer)
+{
+    struct buffer message = {0};
+    bool ok = true;
+    for (int rank = 1; ok && rank < yoke_group_size(trainer->job); rank++) {
+        json_t *model = stage_introduce(&trainer->stage), *answer = NULL;
+        ok =
+            model &&
+            send_json(trainer->job, rank, MESSAGE_ASSIGN, survey_stamp(json_pack("{s:o}", "model", model))) &&
+            stage_await_answer(&trainer->stage, rank, &message, INFINITY) &&
+            (answer = read_answer(trainer->job, rank, &message));
+        json_decref(answer);
+    }
+    buffer_free(&message);
+    return ok;
+}
+
+static bool join(struct trainer *trainer)
+{
+    struct buffer message = {0};
+    json_t *order = group_receive(trainer->job, 0, &message, INFINITY) ? message_json(&message) : NULL;
+    bool ok =
+        order && survey_check_stamp(order) &&
+        stage_join(&trainer->stage, &trainer->stage_settings, trainer->job, json_member(order, "model")) &&
+        send_answer(trainer->job, json_object());
+    json_decref(order);
+    buffer_free(&message);
+    return ok;
+}
+
+static bool open_model(struct trainer *trainer)
+{
+    const struct training *settings = trainer->settings;
+    struct stage *stage = &trainer->stage;
+    if (settings->trains && !(stage->adapter = adapter_create(&settings->design)))
+        return false;
+    if (yoke_group_rank(trainer->job) > 0)
+        return join(trainer);
+    return stage_open(stage, &trainer->stage_settings, trainer->job) &&
+           (!settings->trains || adapter_check_design(stage->adapter)) && read_data(trainer) &&
+           introduce(trainer);
+}
+
+static bool share_data(struct trainer *trainer)
+{
+    size_t rows = LEAST_ROWS;
+    for (enum data_kind kind = 0; kind < DATA_KINDS; kind++) {
+        if (!dataset_share(&trainer->data[kind], trainer->job))
+            return false;
+        rows = larger(rows, dataset_longest(&trainer->data[kind]));
+    }
+    size_t pages = rows / PAGE_TOKENS + MOST_RUNS;
+    trainer->capacity = (struct capacity){rows, 1, {pages, pages}};
+    return true;
+}
+
+static bool place_parameters(struct trainer *trainer)
+{
+    const struct section *section = &trainer->section;
+    float *next = trainer->states = arena_allocate(
+        &trainer->arena, optimizer_states(&trainer->optimizer) * section->parameters, sizeof(float));
+    for (struct parameter *parameter = trainer_parameters(trainer); next && parameter;
+         parameter = parameter->next)
+        if (parameter->layer >= section->first && parameter->layer < section->end) {
+            parameter->values = next;
+            parameter->gradient = next + STATE_GRADIENT * section->parameters;
+            next += parameter_items(parameter);
+        }
+    return next;
+}
+
+/* A lone rank takes whole files, which other programs can use. */
+static bool fetch_weights(struct trainer *trainer)
+{
+    struct stage *stage = &trainer->stage;
+    struct store *store = model_store(stage->model, STORE_MODEL);
+    if (yoke_group_size(trainer->job) == 1 && !store->offline && !store_is_whole(store) &&
+        !hub_complete(store, stage->settings->progress, stage->settings->context))
+        return false;
+    int32_t lacking = !stage_has_files(stage);
+    if (!yoke_group_all_max(trainer->job, &lacking, &lacking, 1, YOKE_I32))
+        return false;
+    stage->portion = trainer->section.forward;
+    bool ok = !lacking || supply_run(stage, false, (struct haul[GROUP_MOST_RANKS]){0});
+    stage->portion = (struct portion){0};
+    return ok;
+}
+
+static bool create_programs(struct trainer *trainer)
+{
+    const struct section *section = &trainer->section;
+    struct device *device = trainer->stage.device;
+    struct arena *arena = &trainer->arena;
+    size_t passes = section_passes(section, trainer, trainer->stage.plan.stages - 1 - trainer->place),
+           rows = trainer->capacity.rows, pages = trainer->capacity.pages[REACH_ALL];
+    if (!(trainer->pages = arena_allocate(arena, pages, sizeof *trainer->pages)) ||
+        !(trainer->passes = arena_allocate(arena, passes, sizeof *trainer->passes)) ||
+        !device_load(device, &section->layers))
+        return false;
+    for (size_t page = 0; page < pages; page++)
+        trainer->pages[page] = (uint32_t)page;
+    for (; trainer->pass_count < passes; trainer->pass_count++) {
+        struct pass *pass = &trainer->passes[trainer->pass_count];
+        if (!(pass->tokens = arena_allocate(arena, rows, sizeof *pass->tokens)) ||
+            !(pass->targets = arena_allocate(arena, rows, sizeof *pass->targets)) ||
+            !(pass->program =
+                  program_create(device, &section->layers, &trainer->capacity, trainer->passes->program)))
+            return false;
+    }
+    return !section->ends || (device_load(device, &section->head) &&
+                              (trainer->head = program_create(device, &section->head,
+                                                              &(struct capacity){.rows = LOSS_ROWS}, NULL)));
+}
+
+/* The pulse ends every wait after a fault, so the collectives need no timeout. */
+bool trainer_open(struct trainer *trainer, const struct training *settings, yoke_group *job)
+{
+    *trainer = (struct trainer){settings, settings->stage, settings->optimizer, .job = job};
+    trainer->optimizer.updates = divide_up(settings->iterations, settings->accumulation);
+    trainer->stage_settings.device = "cpu";
+    yoke_group_set_timeout(job, INFINITY);
+    struct pulse *pulse = trainer->stage_settings.pulse = pulse_create();
+    const size_t *bounds = trainer->stage.plan.bounds;
+    if (!pulse || !pulse_start(pulse, job) || !open_model(trainer) || !share_data(trainer) ||
+        !trainer_arrange(trainer) ||
+        !section_make(&trainer->section, trainer, bounds[trainer->place], bounds[trainer->place + 1]) ||
+        !place_parameters(trainer) || (settings->trains && !trainer_restore(trainer)) ||
+        !fetch_weights(trainer))
+        return false;
+    pulse_expect_progress(pulse);
+    system_trim_heap();
+    return create_programs(trainer);
+}
+
+bool trainer_close(struct trainer *trainer, bool ok)
+{
+    struct pulse *pulse = trainer->stage_settings.pulse;
+    struct buffer message = {0};
+    /* Rank 0 would take it for a fault if another left first. */
+    if (pulse && yoke_group_rank(trainer->job) > 0)
+        ok = (ok && group_receive(trainer->job, 0, &message, INFINITY)) || pulse_complain(pulse);
+    if (pulse)
+        pulse_stop(pulse);
+    for (int rank = 1; ok && yoke_group_rank(trainer->job) == 0 && rank < yoke_group_size(trainer->job);
+         rank++)
+        send_json(trainer->job, rank, MESSAGE_STOP, json_object());
+    buffer_free(&message);
+    program_free(trainer->head);
+    for (size_t i = trainer->pass_count; i-- > 0;)
+        program_free(trainer->passes[i].program);
+    stage_close(&trainer->stage);
+    section_free(&trainer->section);
+    for (enum data_kind kind = 0; kind < DATA_KINDS; kind++)
+        dataset_free(&trainer->data[kind]);
+    arena_free(&trainer->arena);
+    pulse_free(pulse);
+    return ok;
+}

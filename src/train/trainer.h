@@ -1,0 +1,93 @@
+/* Inside training: what one rank has, and what the files of this folder do with it. */
+#pragma once
+
+#include "comm/group.h"
+#include "train/training.h"
+
+enum {
+    MOST_RUNS = 16, /* examples in a step */
+    LOSS_ROWS = 64, /* that the head takes at once */
+};
+
+/* Some layers, with the way back through them. */
+struct section {
+    size_t first, end;
+    bool learns, passes_back; /* whether it has parameters, and whether earlier layers do */
+    bool ends;                /* it has the head */
+    size_t parameters;        /* floats */
+    struct portion forward;
+    struct graph *graphs[2];
+    struct part layers, head; /* as gradient_trace makes them */
+};
+
+/* A step, and the program that keeps its activations until its gradient comes. */
+struct pass {
+    struct program *program;
+    struct step step;
+    struct run runs[MOST_RUNS];
+    int32_t *tokens, *targets; /* [rows]; a target may be -1 for none */
+    float *turn;               /* [rows][hidden]: the layers' result, and then its gradient */
+};
+
+struct trainer {
+    const struct training *settings;
+    struct stage_settings stage_settings;
+    struct optimizer optimizer;
+    yoke_group *job;
+    struct stage stage; /* its plan has one stage if each rank has all layers */
+    struct dataset data[DATA_KINDS];
+    size_t place;             /* of this rank's stage */
+    size_t replica, replicas; /* this rank's turn among those with the same layers */
+    struct capacity capacity;
+    struct section section;
+    struct program *head;
+    struct pass *passes;
+    size_t pass_count;
+    uint32_t *pages;  /* 0, 1, 2 and so on */
+    float *states;    /* as optimizer_update takes them */
+    size_t iteration; /* how many are done */
+    struct arena arena;
+};
+
+/* Free a section after a failure too. */
+bool section_make(struct section *section, const struct trainer *trainer, size_t first, size_t end);
+void section_free(struct section *section);
+
+/* How many steps a stage has under way at once. */
+size_t section_passes(const struct section *section, const struct trainer *trainer, size_t later_stages);
+
+/* All that a rank needs for it. */
+bool section_bytes(const struct section *section, const struct trainer *trainer, size_t later_stages,
+                   size_t threads, size_t *bytes);
+
+/* The rest are collectives. Close it after a failure too. That takes how all went, and a rank that only
+ * heard of rank 0's failure has nothing to report. */
+bool trainer_open(struct trainer *trainer, const struct training *settings, yoke_group *job);
+bool trainer_close(struct trainer *trainer, bool ok);
+
+/* Settles the plan, and each rank's place in it. */
+bool trainer_arrange(struct trainer *trainer);
+
+/* Gives the sum of the losses of some examples. Unless `weight` is 0, it adds so much of the gradient of each
+ * token's loss to this rank's. */
+bool trainer_pass(struct trainer *trainer, const struct dataset *dataset, const struct example *examples,
+                  size_t count, float weight, double *loss);
+
+/* Sets the parameters: from an unfinished run's checkpoint, from the adapter to start with, or anew. */
+bool trainer_restore(struct trainer *trainer);
+
+/* Writes the adapter, and a checkpoint unless it is `done`. */
+bool trainer_save(struct trainer *trainer, bool done);
+
+static inline void trainer_tell(const struct trainer *trainer, struct training_report report)
+{
+    report.iteration = trainer->iteration;
+    if (yoke_group_rank(trainer->job) == 0)
+        trainer->settings->listener(trainer->settings->context, &report);
+}
+
+/* The first of a new adapter's, or NULL. */
+static inline struct parameter *trainer_parameters(const struct trainer *trainer)
+{
+    return trainer->stage.adapter ? trainer->stage.adapter->parameters : NULL;
+}

@@ -1,0 +1,42 @@
+/* Trains a LoRA adapter. Every rank runs the same loop: on all layers and some of each batch, or as a stage
+ * of a pipeline. Only rank 0 reads the data and writes files. */
+#pragma once
+
+#include "engine/stage.h"
+#include "train/dataset.h"
+#include "train/optimizer.h"
+
+enum data_kind { DATA_TRAIN, DATA_VALID, DATA_TEST, DATA_KINDS };
+
+struct training_report {
+    enum { REPORT_DATA, REPORT_RESUMED, REPORT_LOSS, REPORT_SAVED } kind;
+    enum data_kind data;
+    const char *path;              /* that was read or saved */
+    const struct dataset *dataset; /* that was read */
+    size_t iteration;              /* how many are done */
+    double loss, seconds;          /* of one iteration, or of an evaluation */
+    /* For DATA_TRAIN */
+    size_t tokens; /* that the iteration computed */
+    double rate;
+};
+
+struct training {
+    struct stage_settings stage; /* its adapter is tested if nothing is trained */
+    const char *data, *folder;   /* with the JSONL files, and for the adapter */
+    const char *start;           /* an adapter's file to start from, or NULL */
+    const char *split;           /* "data", "pipeline", or anything else to choose */
+    bool trains, tests, recomputes, in_order;
+    uint64_t seed;
+    size_t batch, iterations, accumulation;
+    size_t validation_period, saving_period;
+    size_t batches[DATA_KINDS]; /* the most for an evaluation */
+    struct dataset_settings dataset;
+    struct adapter_design design;
+    struct optimizer optimizer;                                            /* but for its count of updates */
+    void (*listener)(void *context, const struct training_report *report); /* on rank 0 */
+    void *context;
+};
+
+/* The whole job calls it together. On rank 0, `summary` gets an object with the `split`, the
+ * `trainable_parameters`, the `peak_memory` and the `ranks`. Release that after a failure too. */
+bool training_run(const struct training *settings, yoke_group *job, json_t **summary);
