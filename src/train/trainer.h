@@ -5,8 +5,8 @@
 #include "train/training.h"
 
 enum {
-    MOST_RUNS = 16, /* examples in a step */
-    LOSS_ROWS = 64, /* that the head takes at once */
+    MOST_RUNS = 16,  /* examples in a step */
+    LOSS_ROWS = 128, /* that the head takes at once */
 };
 
 /* Some layers, with the way back through them. */

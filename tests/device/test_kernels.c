@@ -105,6 +105,11 @@ static void multiply_floats(const struct kernels *k, float *out)
     multiply(k->multiply[FORM_FLOATS], FORM_FLOATS, out);
 }
 
+static void multiply_rounded(const struct kernels *k, float *out)
+{
+    multiply(k->multiply[FORM_ROUNDED], FORM_ROUNDED, out);
+}
+
 static void multiply_transposed(const struct kernels *k, float *out)
 {
     multiply(k->multiply_transposed, FORM_FLOATS, out);
@@ -216,6 +221,8 @@ static void visit_products(visitor *visit, size_t columns, size_t tokens)
                      format->group, tokens);
             visit(name, products[i].call);
         }
+        if (format->code == CODE_BF16)
+            visit("multiply_rounded bf16", multiply_rounded);
     }
 }
 

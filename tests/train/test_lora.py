@@ -154,6 +154,36 @@ def test_every_familys_gradients_are_pytorchs(tiny_model, data, tmp_path, name):
     assert_same(flat(factors_in(tmp_path)), flat(after))
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "affine6"])
+def test_fast_gradients_are_near_the_precise_ones_and_equal_on_any_processor(
+    tiny_model, data, tmp_path, format
+):
+    model = tiny_model("llama", text=True, ends=True, aligned=True, num_hidden_layers=2)
+    start, resuming = random_start(model, data, tmp_path)
+    step = [
+        "--iters",
+        1,
+        "--optimizer",
+        "sgd",
+        "--learning-rate",
+        1,
+        "--quantize",
+        format,
+        "--val-batches",
+        0,
+    ]
+    precise = command(model, data, tmp_path, *step, *resuming)
+    fast = [word for word in precise if word != "--precise"]
+
+    def gradient(*words, **options):
+        yoke(*words, **options)
+        return flat(start) - flat(factors_in(tmp_path))
+
+    found, expected = gradient(*fast), gradient(*precise)
+    assert 0 < np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
+    assert_same(gradient(*fast, "--threads", 2, env={"YOKE_ISA": "plain"}), found)
+
+
 @pytest.mark.parametrize(
     ("optimizer", "schedule", "clip", "together"),
     [("adam", "constant", 0, 1), ("adamw", "cosine", 0.05, 2), ("sgd", "linear", 0, 1)],

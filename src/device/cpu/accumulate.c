@@ -5,7 +5,9 @@
 #include "device/cpu/dense.h"
 #include "device/cpu/instruction.h"
 
-enum { DEPTH = 128 }; /* lines at once */
+/* So many lines go at once, each with so many neighbouring strips of the wider side. */
+enum { DEPTH = 32, STRIPS = 4, BAND = STRIPS * STRIP };
+enum { AHEAD = 4 }; /* lines, since they lie too far apart for the processor to foresee */
 
 /* The gradient's or the input's lines, of which one may serve several. */
 struct side {
@@ -31,51 +33,62 @@ struct needs accumulate_needs(const yoke_array *array, size_t rows)
     return (struct needs){.own = rows * lines_in_row(array, 0) * sizeof(uint32_t)};
 }
 
-static struct lines line_at(const struct side *side, uint32_t line, size_t first)
+static const float *line_at(const struct side *side, uint32_t line)
 {
-    return (struct lines){side->lines + line / (uint32_t)side->repeats * side->width + first, 0, 1};
+    return side->lines + line / (uint32_t)side->repeats * side->width;
 }
 
-/* Adds to at most STRIP by STRIP items of a gradient. */
+/* Adds to at most STRIP by BAND items of a gradient. */
 static void add_block(const struct work *work, const uint32_t *order, size_t count, size_t wide,
                       size_t narrow, float *gradient)
 {
-    alignas(LINE) float strip[DEPTH * STRIP], turned[STRIP * DEPTH], sums[STRIP * STRIP];
-    size_t across = smaller(STRIP, work->wide.width - wide),
+    alignas(LINE) float strips[STRIPS][DEPTH * STRIP], turned[STRIP * DEPTH], sums[STRIPS][STRIP * STRIP];
+    size_t across = smaller(BAND, work->wide.width - wide),
            down = smaller(STRIP, work->narrow.width - narrow);
-    memset(sums, 0, down * STRIP * sizeof *sums);
+    for (size_t strip = 0; strip < STRIPS; strip++)
+        memset(sums[strip], 0, down * STRIP * sizeof(float));
     for (size_t first = 0, depth; first < count; first += depth) {
         depth = smaller(DEPTH, count - first);
         for (size_t i = 0; i < depth; i++) {
-            dense_pack(line_at(&work->wide, order[first + i], wide), across, strip + i * STRIP);
-            dense_transpose(line_at(&work->narrow, order[first + i], narrow), down, 1, turned + i, DEPTH);
+            const float *line = line_at(&work->wide, order[first + i]) + wide,
+                        *later = line_at(&work->wide, order[smaller(first + i + AHEAD, count - 1)]) + wide;
+            for (size_t column = 0; column < across; column += LINE / sizeof *later)
+                __builtin_prefetch(later + column);
+            for (size_t column = 0; column < across; column += STRIP)
+                dense_pack((struct lines){line + column, 0, 1}, across - column,
+                           strips[column / STRIP] + i * STRIP);
+            line = line_at(&work->narrow, order[first + i]) + narrow;
+            for (size_t j = 0; j < down; j++)
+                turned[j * DEPTH + i] = line[j];
         }
-        dense_multiply(work->machine->kernels, (struct lines){turned, DEPTH, down}, strip, depth, sums);
+        for (size_t strip = 0; strip * STRIP < across; strip++)
+            dense_multiply(work->machine->kernels, (struct lines){turned, DEPTH, down}, strips[strip], depth,
+                           sums[strip]);
     }
     for (size_t i = 0; i < down; i++)
         for (size_t j = 0; j < across; j++)
             gradient[(narrow + i) * work->narrow.stride + (wide + j) * work->wide.stride] +=
-                sums[i * STRIP + j];
+                sums[j / STRIP][i * STRIP + j % STRIP];
 }
 
-/* An item is a strip of a matrix. */
-static void add_strips(void *context, size_t first, size_t end, size_t thread)
+/* An item is a band of a matrix. */
+static void add_bands(void *context, size_t first, size_t end, size_t thread)
 {
     const struct work *work = context;
     const struct weight *weight = work->instruction->array->weight;
     const float *places = work->instruction->inputs[2];
     uint32_t *order = own_scratch(work->machine, thread);
-    size_t strips = divide_up(work->wide.width, STRIP), count = 0;
+    size_t bands = divide_up(work->wide.width, BAND), count = 0;
     for (size_t item = first; item < end; item++) {
-        size_t matrix = item / strips;
-        if (item == first || item % strips == 0) {
+        size_t matrix = item / bands;
+        if (item == first || item % bands == 0) {
             count = 0;
             for (size_t line = 0; line < work->lines; line++)
                 if ((places ? (size_t)places[line] : line % weight_matrices(weight)) == matrix)
                     order[count++] = (uint32_t)line;
         }
         for (size_t narrow = 0; count && narrow < work->narrow.width; narrow += STRIP)
-            add_block(work, order, count, item % strips * STRIP, narrow,
+            add_block(work, order, count, item % bands * BAND, narrow,
                       weight->parameter->gradient + parameter_offset(weight, matrix, 0));
     }
 }
@@ -90,6 +103,5 @@ void run_accumulate(const struct machine *machine, const struct instruction *ins
     bool tall = weight->rows > weight->columns;
     struct work work = {machine, instruction, tall ? result : input, tall ? input : result,
                         machine->step->rows * lines_in_row(array, 0)};
-    pool_run(machine->pool, weight_matrices(weight) * divide_up(work.wide.width, STRIP), 1, add_strips,
-             &work);
+    pool_run(machine->pool, weight_matrices(weight) * divide_up(work.wide.width, BAND), 1, add_bands, &work);
 }

@@ -68,11 +68,12 @@ static void take_keys(const struct head *head, struct lines keys, struct lines v
 {
     memset(head->keys, 0, (size_t)(head->key_strips - head->keys) * sizeof(float));
     for (size_t first = 0; first < head->tokens; first += STRIP) {
-        dense_transpose(some_of(keys, first, STRIP), head->width, head->settings.scale,
-                        head->keys + first * head->width, STRIP);
-        dense_transpose(some_of(values, first, STRIP), head->value_width, 1,
+        dense_transpose(some_of(keys, first, STRIP), head->width, head->keys + first * head->width, STRIP);
+        dense_transpose(some_of(values, first, STRIP), head->value_width,
                         head->values + first * head->value_width, STRIP);
     }
+    head->kernels->combine(OP_MULTIPLY, head->keys, true, &head->settings.scale, false,
+                           round_up(head->tokens, STRIP) * head->width, head->keys);
     for (size_t column = 0; column < head->width; column += STRIP)
         dense_pack((struct lines){keys.first + column, keys.pitch, keys.count}, head->width - column,
                    head->key_strips + column * head->tokens);
@@ -116,8 +117,8 @@ static void pass_tile(const struct head *head, const struct tile *tile)
         weigh_query(head, tile, query, start, end);
 
     struct lines q = {head->turned, TILE, width}, g = {head->turned + width * TILE, TILE, value_width};
-    dense_transpose(tile->q, width, 1, head->turned, TILE);
-    dense_transpose(tile->g, value_width, 1, head->turned + width * TILE, TILE);
+    dense_transpose(tile->q, width, head->turned, TILE);
+    dense_transpose(tile->g, value_width, head->turned + width * TILE, TILE);
     for (size_t key = start; key < end; key += STRIP) {
         dense_multiply(kernels, q, head->slopes + key * TILE, count, head->key_gradients + key * width);
         dense_multiply(kernels, g, head->weights + key * TILE, count,
@@ -149,7 +150,7 @@ static void give_blocks(const float *blocks, size_t width, size_t tokens, float 
 {
     for (size_t first = 0; first < tokens; first += STRIP)
         dense_transpose((struct lines){blocks + first * width, STRIP, width}, smaller(STRIP, tokens - first),
-                        1, out + first * pitch, pitch);
+                        out + first * pitch, pitch);
 }
 
 static void pass_heads(void *context, size_t first, size_t end, size_t thread)

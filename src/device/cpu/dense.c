@@ -25,11 +25,16 @@ void dense_pack(struct lines from, size_t width, float *strip)
     }
 }
 
-void dense_transpose(struct lines from, size_t width, float factor, float *to, size_t pitch)
+void dense_transpose(struct lines from, size_t width, float *to, size_t pitch)
 {
+    size_t lines = from.count - from.count % 4, columns = width - width % 4;
+    for (size_t column = 0; column < columns; column += 4)
+        for (size_t i = 0; i < lines; i += 4)
+            transpose_square(from.first + i * from.pitch + column, from.pitch, to + column * pitch + i,
+                             pitch);
     for (size_t i = 0; i < from.count; i++)
-        for (size_t column = 0; column < width; column++)
-            to[column * pitch + i] = factor * from.first[i * from.pitch + column];
+        for (size_t column = i < lines ? columns : 0; column < width; column++)
+            memcpy(to + column * pitch + i, from.first + i * from.pitch + column, sizeof *to);
 }
 
 static float sum_of_parts(float parts[PARTS])

@@ -16,8 +16,8 @@ void dense_multiply(const struct kernels *kernels, struct lines x, const float *
 /* Writes the first `width` items of each line, at most STRIP, as a strip [lines][STRIP] with zeros beside. */
 void dense_pack(struct lines from, size_t width, float *strip);
 
-/* Writes the first `width` items of each line, times a factor, as a column of [width][pitch]. */
-void dense_transpose(struct lines from, size_t width, float factor, float *to, size_t pitch);
+/* Writes the first `width` items of each line as a column of [width][pitch]. It keeps all their bits. */
+void dense_transpose(struct lines from, size_t width, float *to, size_t pitch);
 
 /* These two sum in PARTS parts. */
 float dense_sum(const float *x, size_t count);

@@ -30,7 +30,8 @@ typedef void multiplier(const struct strip *strip, const void *const *x, size_t 
 struct kernels {
     const char *name;
 
-    /* Each takes lines in its form. Floats go with any codes, and the others with those of form_for. */
+    /* Each takes lines in its form. Floats go with any codes, and the others with those of form_for.
+     * Rounded lines also go with BF16. */
     multiplier *multiply[FORMS];
     /* Gives a line of floats another form, in form_bytes. */
     void (*prepare[FORMS])(const float *x, size_t count, void *line);

@@ -57,6 +57,28 @@ static inline void move_bytes(void *held, void *outside, size_t size, bool inwar
     memcpy(inwards ? held : outside, inwards ? outside : held, size);
 }
 
+typedef uint32_t four_words __attribute__((vector_size(16)));
+
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (four_words){__VA_ARGS__})
+#endif
+
+/* Four floats by four, whose lines lie a pitch apart. */
+static inline void transpose_square(const float *from, size_t from_pitch, float *to, size_t to_pitch)
+{
+    four_words in[4];
+    for (size_t i = 0; i < 4; i++)
+        memcpy(&in[i], from + i * from_pitch, sizeof *in);
+    four_words low01 = SHUFFLE(in[0], in[1], 0, 4, 1, 5), high01 = SHUFFLE(in[0], in[1], 2, 6, 3, 7);
+    four_words low23 = SHUFFLE(in[2], in[3], 0, 4, 1, 5), high23 = SHUFFLE(in[2], in[3], 2, 6, 3, 7);
+    four_words out[] = {SHUFFLE(low01, low23, 0, 1, 4, 5), SHUFFLE(low01, low23, 2, 3, 6, 7),
+                        SHUFFLE(high01, high23, 0, 1, 4, 5), SHUFFLE(high01, high23, 2, 3, 6, 7)};
+    for (size_t i = 0; i < 4; i++)
+        memcpy(to + i * to_pitch, &out[i], sizeof *out);
+}
+
 /* How a product takes a line of activations. */
 enum form {
     FORM_FLOATS,

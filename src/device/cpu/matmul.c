@@ -4,9 +4,6 @@
 
 #include "device/cpu/instruction.h"
 
-/* A transposed product's sums for so many columns stay in the second cache. */
-enum { MOST_COLUMNS = 512 };
-
 /* The lines that a kernel takes at once. */
 struct batch {
     uint32_t matrix, first, count; /* places in the sorted order */
@@ -23,7 +20,6 @@ struct product {
     uint32_t *order, *ends; /* the result's lines, and where each matrix's end among them */
     struct batch *batches;
     size_t batch_count;
-    size_t columns; /* that a thread takes at once, if it is transposed */
 };
 
 static size_t lines_of(const yoke_array *array, size_t rows)
@@ -43,24 +39,17 @@ static size_t prepared_bytes(enum form form, const yoke_array *array, size_t row
     return lines_of(array->inputs[0], rows) * form_bytes(form, input_width(array, 0));
 }
 
-/* A transposed product's pieces start at multiples of this. */
-static size_t column_step(const struct weight *weight)
-{
-    size_t span = layout_of(&weight->format).span;
-    return span % STRIP ? 2 * span : span;
-}
-
 struct needs matmul_needs(const struct machine *machine, const yoke_array *array, size_t rows)
 {
+    if (array->transposed && !array->weight->stack)
+        return matmul_back_needs(machine, array, rows);
     size_t lines = lines_of(array, rows), matrices = weight_matrices(array->weight);
     return (struct needs){
         .shared = prepared_bytes(matmul_form(machine, array), array, rows) +
                   (lines + matrices) * sizeof(uint32_t) +
                   (matrices + lines / MOST_KERNEL_TOKENS) * sizeof(struct batch),
         .own = array->transposed
-                   ? MOST_KERNEL_TOKENS *
-                         round_up(smaller(array->weight->columns, MOST_COLUMNS), column_step(array->weight)) *
-                         sizeof(float)
+                   ? MOST_KERNEL_TOKENS * round_up(array->weight->columns, STRIP) * sizeof(float)
                    : 0,
     };
 }
@@ -183,55 +172,36 @@ static void multiply_strips(void *context, size_t first, size_t end, size_t thre
     }
 }
 
-/* Those of the result's columns from `first` on that go together. */
-static void multiply_batch_transposed(const struct product *product, const struct batch *batch, size_t first,
-                                      float *sums)
+static void multiply_batch_transposed(const struct product *product, const struct batch *batch, float *sums)
 {
     const struct kernels *kernels = product->machine->kernels;
     const struct matrix *matrix = product->instructions->matrix;
-    size_t width = matrix->weight->columns, columns = smaller(product->columns, width - first),
-           count = batch->count;
-    alignas(LINE) float scaled[MOST_KERNEL_TOKENS][STRIP];
+    size_t columns = matrix->weight->columns, count = batch->count;
+    float scaled[MOST_KERNEL_TOKENS][STRIP];
     const void *x[MOST_KERNEL_TOKENS];
     memset(sums, 0, count * round_up(columns, STRIP) * sizeof *sums);
     for (size_t row = 0; row < product->width; row += STRIP) {
-        size_t index = batch->matrix * matrix->strips + row / STRIP,
-               rows = smaller(STRIP, product->width - row);
+        size_t index = batch->matrix * matrix->strips + row / STRIP;
         for (size_t i = 0; i < count; i++) {
-            x[i] = rows < STRIP ? memset(scaled[i], 0, sizeof scaled[i]) : scaled[i];
+            x[i] = memset(scaled[i], 0, sizeof scaled[i]);
             kernels->combine(OP_MULTIPLY, (const float *)input_line(product, batch->first + i) + row, true,
-                             matrix->factors + index * STRIP, true, rows, scaled[i]);
+                             matrix->factors + index * STRIP, true, smaller(STRIP, product->width - row),
+                             scaled[i]);
         }
         struct strip codes = strip_of(matrix, index);
-        codes.data += strip_bytes(&matrix->layout, first);
-        codes.columns = columns;
         kernels->multiply_transposed(&codes, x, count, sums);
     }
     for (size_t column = 0; column < columns; column += STRIP)
         for (size_t i = 0; i < count; i++)
-            memcpy(product->instructions->out + product->order[batch->first + i] * width + first + column,
+            memcpy(product->instructions->out + product->order[batch->first + i] * columns + column,
                    sums + column * count + i * STRIP, smaller(STRIP, columns - column) * sizeof *sums);
-    vigil_advance(product->machine->vigil);
 }
 
 static void multiply_batches_transposed(void *context, size_t first, size_t end, size_t thread)
 {
     const struct product *product = context;
-    for (size_t item = first; item < end; item++)
-        multiply_batch_transposed(product, &product->batches[item % product->batch_count],
-                                  item / product->batch_count * product->columns,
-                                  own_scratch(product->machine, thread));
-}
-
-/* Few batches are cut into more pieces, so that every thread gets some. */
-static void run_transposed(struct product *product)
-{
-    const struct weight *weight = product->instructions->array->weight;
-    size_t pieces = larger(divide_up(weight->columns, MOST_COLUMNS),
-                           divide_up(4 * product->machine->threads, larger(product->batch_count, 1)));
-    product->columns = round_up(divide_up(weight->columns, pieces), column_step(weight));
-    pool_run(product->machine->pool, product->batch_count * divide_up(weight->columns, product->columns), 1,
-             multiply_batches_transposed, product);
+    for (size_t i = first; i < end; i++)
+        multiply_batch_transposed(product, &product->batches[i], own_scratch(product->machine, thread));
 }
 
 /* Siblings' matrices lie one after another. Which experts a later product will read is not known yet. */
@@ -247,6 +217,10 @@ static void foresee(const struct machine *machine, const struct instruction *lat
 void run_matmul(const struct machine *machine, const struct instruction *instruction)
 {
     const yoke_array *array = instruction->array;
+    if (array->transposed && !array->weight->stack) {
+        run_matmul_back(machine, instruction);
+        return;
+    }
     size_t rows = machine->step->rows, lines = lines_of(array, rows), width = input_width(array, 0);
     bool floats = instruction->form == FORM_FLOATS;
     struct product product = {
@@ -268,7 +242,7 @@ void run_matmul(const struct machine *machine, const struct instruction *instruc
     for (size_t i = 0; i <= instruction->siblings; i++)
         product.strips += instruction[i].matrix->strips;
     if (array->transposed)
-        run_transposed(&product);
+        pool_run(machine->pool, product.batch_count, 1, multiply_batches_transposed, &product);
     else
         pool_run(machine->pool, product.batch_count * product.strips, 1, multiply_strips, &product);
 }

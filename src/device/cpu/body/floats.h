@@ -82,23 +82,9 @@ static void multiply_floats(const struct strip *strip, const void *const *x, siz
 /* Writes [BLOCK][STRIP] as the first BLOCK columns of [STRIP][STRIP], four by four. */
 static void transpose_block(const float *from, float *to)
 {
-    typedef float four __attribute__((vector_size(16)));
     for (size_t column = 0; column < BLOCK; column += 4)
-        for (size_t row = 0; row < STRIP; row += 4) {
-            four in[4], out[4];
-            for (size_t i = 0; i < 4; i++)
-                memcpy(&in[i], from + (column + i) * STRIP + row, sizeof(four));
-            four low01 = {in[0][0], in[1][0], in[0][1], in[1][1]},
-                 high01 = {in[0][2], in[1][2], in[0][3], in[1][3]};
-            four low23 = {in[2][0], in[3][0], in[2][1], in[3][1]},
-                 high23 = {in[2][2], in[3][2], in[2][3], in[3][3]};
-            out[0] = (four){low01[0], low01[1], low23[0], low23[1]};
-            out[1] = (four){low01[2], low01[3], low23[2], low23[3]};
-            out[2] = (four){high01[0], high01[1], high23[0], high23[1]};
-            out[3] = (four){high01[2], high01[3], high23[2], high23[3]};
-            for (size_t i = 0; i < 4; i++)
-                memcpy(to + (row + i) * STRIP + column, &out[i], sizeof(four));
-        }
+        for (size_t row = 0; row < STRIP; row += 4)
+            transpose_square(from + column * STRIP + row, STRIP, to + row * STRIP + column, STRIP);
 }
 
 static void multiply_transposed(const struct strip *strip, const void *const *x, size_t tokens, float *sums)

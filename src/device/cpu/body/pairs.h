@@ -1,4 +1,5 @@
-/* Products of E4M3 codes as pairs of BF16. The file that includes this supplies the first two functions. */
+/* Products of E4M3 or BF16 codes as pairs of BF16. The file that includes this supplies the first two
+ * functions. */
 #pragma once
 
 #include "device/cpu/body/tiles.h"
@@ -46,13 +47,15 @@ static void multiply_rounded(const struct strip *strip, const void *const *x, si
     struct stretch stretch;
     for (size_t first = 0; first < strip->columns; first += stretch.count) {
         stretch = stretch_at(strip, first, scales);
-        if (tokens <= TILE_TOKENS || stretch.count > STRETCH) {
-            multiply_tiles(CODE_E4M3, &stretch, pairs, tokens, sums);
-            continue;
+        if (strip->layout->format.code == CODE_E4M3) {
+            if (tokens <= TILE_TOKENS || stretch.count > STRETCH) {
+                multiply_tiles(CODE_E4M3, &stretch, pairs, tokens, sums);
+                continue;
+            }
+            widen(&stretch, widened);
+            stretch.codes = (const uint8_t *)widened;
+            stretch.ahead = 0;
         }
-        widen(&stretch, widened);
-        stretch.codes = (const uint8_t *)widened;
-        stretch.ahead = 0;
         multiply_tiles(CODE_BF16, &stretch, pairs, tokens, sums);
     }
 }
