@@ -11,6 +11,7 @@ class Yoke < Formula
   depends_on "jansson"
   depends_on "libmicrohttpd"
   depends_on "libsodium"
+  depends_on "libyaml"
   depends_on "pcre2"
   depends_on "utf8proc"
 

@@ -21,6 +21,7 @@ LIBRARIES = {
     "hwloc": ("hwloc", "hwloc.h hwloc/**/*.h"),
     "libedit": ("edit", "editline/*.h"),
     "libmicrohttpd": ("microhttpd", "microhttpd.h"),
+    "yaml-0.1": ("yaml", "yaml.h"),
     "libibverbs": (None, "infiniband/*.h rdma/ib_user_*.h"),
 }
 

@@ -21,6 +21,7 @@ build    libsodium.pc          libsodium-dev         libsodium-devel   libsodium
 build    hwloc.pc              libhwloc-dev          hwloc-devel       hwloc       hwloc
 build    libedit.pc            libedit-dev           libedit-devel     libedit     -
 build    libmicrohttpd.pc      libmicrohttpd-dev     libmicrohttpd-devel libmicrohttpd libmicrohttpd
+build    yaml-0.1.pc           libyaml-dev           libyaml-devel     libyaml     libyaml
 python   ensurepip.py          python3-venv          python3           python      python
 python   tomllib.py            -                     -                 -           python
 test     cmocka.pc             libcmocka-dev         libcmocka-devel   cmocka      cmocka

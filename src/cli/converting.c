@@ -201,6 +201,8 @@ static bool convert(struct conversion *self)
         (lstat(target, &status) != 0 ||
          failure("%s exists already; remove it, or choose another %s", target, self->target_flag)) &&
         (!self->adapter || (adapter = adapter_open(self->adapter))) &&
+        (!adapter || !adapter->full || strcmp(self->dialect, "mlx") == 0 ||
+         failure("a full adapter fuses only into --dialect mlx; convert that")) &&
         (folder = hub_resolve(self->source, HUB_ALL, show_download, NULL)) &&
         (model = model_open(&(struct model_source){folder, .quantize = self->quantize ? self->format : NULL,
                                                    .exceptions = self->exceptions, .adapter = adapter})) &&

@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "cli/commands.h"
+#include "cli/lora_config.h"
 #include "cli/output.h"
 #include "cli/progress.h"
 #include "cli/running.h"
@@ -23,7 +24,7 @@ struct lora {
     struct model_flags model;
     struct training training;
     const char *type, *optimizer, *schedule, *config;
-    int64_t layers, rank, batch, iterations, accumulation, longest, seed, warmup;
+    int64_t layers, rank, batch, iterations, accumulation, longest, seed, warmup, decay;
     int64_t report_period, validation_period, saving_period, validation_batches, test_batches;
     bool json;
     struct progress recent, all; /* since the last line, and since the start */
@@ -134,12 +135,9 @@ static void settle(struct lora *self)
     training->design.rank = self->rank;
     training->design.layers = self->layers ? (size_t)self->layers : SIZE_MAX;
     training->optimizer.warmup = self->warmup;
-    training->optimizer.kind = strcmp(self->optimizer, "sgd") == 0    ? OPTIMIZER_SGD
-                               : strcmp(self->optimizer, "adam") == 0 ? OPTIMIZER_ADAM
-                                                                      : OPTIMIZER_ADAMW;
-    training->optimizer.schedule = strcmp(self->schedule, "linear") == 0   ? SCHEDULE_LINEAR
-                                   : strcmp(self->schedule, "cosine") == 0 ? SCHEDULE_COSINE
-                                                                           : SCHEDULE_CONSTANT;
+    training->optimizer.decay = self->decay;
+    training->design.full = strcmp(self->type, "full") == 0;
+    optimizer_name(&training->optimizer, self->optimizer, self->schedule); /* the flags take no other words */
     training->listener = tell;
     training->context = self;
 }
@@ -168,10 +166,8 @@ static int run(struct lora *self)
 static int check_flags(const struct lora *self, const char *command)
 {
     const struct training *training = &self->training;
-    if (self->config)
-        return usage_error(command, "--config is not supported; every setting has a flag");
-    if (strcmp(self->type, "lora") != 0)
-        return usage_error(command, "--fine-tune-type %s is not supported", self->type);
+    if (strcmp(self->type, "dora") == 0)
+        return usage_error(command, "--fine-tune-type dora is not supported");
     if (!training->data || !(training->trains || training->tests))
         return usage_error(command, "it needs --data, and --train or --test");
     if (training->trains && !*training->folder)
@@ -179,6 +175,24 @@ static int check_flags(const struct lora *self, const char *command)
     if (self->model.pipeline && strcmp(training->split, "data") == 0)
         return usage_error(command, "--pipeline contradicts --split data");
     return KEEP_GOING;
+}
+
+/* Makes `words` the file's flags and then those given. Other ranks get them, and so need no file. */
+static int add_config(struct lora *self, const struct usage *usage, char **argv, struct arena *arena,
+                      struct words *words)
+{
+    static char none[] = "--config=";
+    struct usage in_file = *usage;
+    in_file.command = "lora -c FILE";
+    if (!words_append(words, argv[0]) ||
+        (self->config && *self->config && !lora_config_read(self->config, arena, words)))
+        return report_failure();
+    int status = parse_flags(&in_file, (int)words->count, words->items);
+    bool ok = true;
+    for (char **word = argv + 1; ok && *word; word++)
+        ok = words_append(words, *word);
+    self->model.ranks.mpi_arguments.count = 0;
+    return ok && words_append(words, none) ? status : report_failure();
 }
 
 int command_lora(int argc, char **argv)
@@ -233,9 +247,15 @@ int command_lora(int argc, char **argv)
         {"--optimizer", "adam|adamw|sgd", "How the adapter follows its gradient (default adam)",
          .text = &self.optimizer},
         {"--learning-rate", "X", "At its highest (default 1e-5)", .real = &optimizer->rate, .most = 1e6},
-        {"--lr-schedule", "constant|linear|cosine", "How that falls to zero (default constant)",
+        {"--lr-schedule", "constant|linear|cosine", "How that falls (default constant)",
          .text = &self.schedule},
         {"--warmup", "N", "Updates in which it first rises", .integer = &self.warmup, .most = 1e9},
+        {"--decay-steps", "N", "Updates in which it then falls (default: the rest)", .integer = &self.decay,
+         .most = 1e9},
+        {"--first-learning-rate", "X", "From which it rises (default 0)", .real = &optimizer->first_rate,
+         .most = 1e6},
+        {"--last-learning-rate", "X", "To which it falls (default 0)", .real = &optimizer->last_rate,
+         .most = 1e6},
         {"--weight-decay", "X", "For adamw (default 0.01)", .real = &optimizer->weight_decay, .most = 1e6},
         {"--max-grad-norm", "X", "Clip the gradient to this length", .real = &optimizer->largest_norm,
          .most = 1e9},
@@ -256,8 +276,10 @@ int command_lora(int argc, char **argv)
         {"--split", "auto|data|pipeline",
          "Whether ranks share each batch or the layers (default: the batch, if the model fits)",
          .text = &training->split},
-        {"--fine-tune-type", "lora|dora|full", "Only lora is supported", .text = &self.type},
-        {"-c, --config", "FILE", "Not supported", .text = &self.config},
+        {"--fine-tune-type", "lora|dora|full",
+         "Train factors (the default), or the layers themselves; dora is not supported", .text = &self.type},
+        {"-c, --config", "FILE", "mlx-lm's YAML file of settings, which flags override",
+         .text = &self.config},
         {"--json", NULL, "Print one object with the losses and the speed", .on = &self.json},
         {0},
     };
@@ -271,8 +293,16 @@ int command_lora(int argc, char **argv)
         "Fine-tunes on the CPU, and writes an adapter that yoke and mlx-lm load. If a run was\n"
         "ended early, the same command goes on from its last checkpoint.\n",
         (const struct flag *[]){own, shared, self.model.ranks.table, NULL}, NULL};
-    int status = parse_model_flags(&usage, &self.model, argc, argv);
+    struct arena arena = {0};
+    struct words words = {0};
+    int status = parse_flags(&usage, argc, argv);
+    status = status == KEEP_GOING ? add_config(&self, &usage, argv, &arena, &words) : status;
+    status =
+        status == KEEP_GOING ? parse_model_flags(&usage, &self.model, (int)words.count, words.items) : status;
     status = status == KEEP_GOING ? check_flags(&self, usage.command) : status;
-    status = status == KEEP_GOING ? start_ranks(&self.model.ranks, argc, argv) : status;
-    return status == KEEP_GOING ? run(&self) : status;
+    status = status == KEEP_GOING ? start_ranks(&self.model.ranks, (int)words.count, words.items) : status;
+    status = status == KEEP_GOING ? run(&self) : status;
+    free(words.items);
+    arena_free(&arena);
+    return status;
 }

@@ -85,11 +85,14 @@ static bool visit_portion(const struct stage *stage, array_visitor *visit, void 
 static bool want_array(void *context, const yoke_array *array)
 {
     struct supply *supply = context;
-    if (supply->store->kind != (array->weight && array->weight->adapted ? STORE_ADAPTER : STORE_MODEL))
+    const struct vector *vector = array->operation == OP_VECTOR ? array->vector : NULL;
+    bool adapted = vector ? vector->substitute != NULL : array->weight && array->weight->adapted;
+    if (supply->store->kind != (adapted ? STORE_ADAPTER : STORE_MODEL))
         return true;
-    if (array->operation != OP_VECTOR)
+    if (!vector)
         return !array->weight || weight_want(array->weight, &supply->needs);
-    return tensor_want(array->vector->tensor, 0, array->vector->tensor->size, &supply->needs);
+    const struct tensor *tensor = adapted ? vector->substitute : vector->tensor;
+    return tensor_want(tensor, 0, tensor->size, &supply->needs);
 }
 
 static bool verify_shard(void *store, size_t item, size_t thread)
@@ -253,7 +256,7 @@ bool supply_run(struct stage *stage, bool pulling, struct haul *hauls)
     size_t ranks = yoke_group_size(stage->job);
     bool ok = true;
     memset(hauls, 0, ranks * sizeof *hauls);
-    for (size_t kind = 0; ok && kind < STORE_KINDS; kind++) {
+    for (size_t kind = STORE_KINDS; ok && kind-- > 0;) { /* the model's ends by measuring all weights */
         struct store *store = model_store(stage->model, kind);
         struct haul more[GROUP_MOST_RANKS] = {0};
         ok = !store || supply_store(stage, store, pulling, more);

@@ -1,11 +1,14 @@
 /* Five operations serve the way back alone. Where one has several results, they lie side by side in a row.
  *
  *     OP_TURN             y: pauses, and gives y's gradient g
- *     OP_ACCUMULATE       g, x, places: adds the products of their lines to the gradient of its weight
+ *     OP_ACCUMULATE       g, x, places: adds the products of their lines to the gradient of its weight.
+ *                         For a vector it takes g alone, and adds its rows
  *     OP_ATTENTION_BACK   q, k, v, y, g: the gradients of q, k, and the values, even if k has those
  *     OP_CONVOLVE_BACK    g, filter: the gradient of x
  *     OP_DELTA_RULE_BACK  q, k, v, decay joined to beta, g: the gradients of q, k, v, decay and beta */
 #include "graph/gradient.h"
+
+#include <stdlib.h>
 
 #include "graph/operations.h"
 
@@ -50,13 +53,19 @@ static bool needs(const struct walk *w, size_t input)
     return w->array->inputs[input] && w->nodes[w->array->inputs[input]->index].needed;
 }
 
-/* Adds to an input's gradient, summing over the axes along which it was broadcast. */
+/* Adds to an input's gradient, summing over the axes along which it was broadcast, but not over tokens. */
 static void give(struct walk *w, size_t input, yoke_array *gradient)
 {
     struct node *node = &w->nodes[w->array->inputs[input]->index];
-    for (size_t place = 1; place < gradient->shape.axes; place++)
-        if (shape_back(&node->value->shape, place) != shape_back(&gradient->shape, place))
+    struct shape shape = node->value->shape;
+    bool varies = shape_varies(&gradient->shape);
+    for (size_t place = 1; place + varies <= gradient->shape.axes; place++)
+        if (shape_back(&shape, place) != shape_back(&gradient->shape, place))
             gradient = yoke_sum(gradient, place);
+    if (varies && !shape_varies(&shape))
+        shape = SHAPE(ROWS, shape_items(&shape)); /* of a vector */
+    if (gradient->shape.axes != shape.axes)
+        gradient = yoke_reshape(gradient, shape);
     node->gradient = node->gradient ? yoke_add(node->gradient, gradient) : gradient;
 }
 
@@ -98,6 +107,13 @@ static yoke_array *first_wins(const struct walk *w)
     return yoke_shift(yoke_maximum(shortfall, yoke_scalar(w->graph, -1)), 1);
 }
 
+static yoke_array *transposed(yoke_array *x)
+{
+    const size_t *sizes = x->shape.sizes;
+    return yoke_reshape(yoke_swap(yoke_reshape(x, SHAPE(sizes[0], sizes[1], 1, sizes[2], 1))),
+                        SHAPE(sizes[0], sizes[2], sizes[1]));
+}
+
 static yoke_array *of_operand(const struct walk *w, size_t input)
 {
     switch (w->array->operation) {
@@ -107,6 +123,10 @@ static yoke_array *of_operand(const struct walk *w, size_t input)
         return yoke_multiply(w->g, w->x[1 - input]);
     case OP_DIVIDE:
         return yoke_divide(input ? yoke_scale(yoke_multiply(w->g, w->y), -1) : w->g, w->x[1]);
+    case OP_JOIN:
+        return yoke_slice(w->g, input * width(w->x[0]), width(w->x[input]));
+    case OP_PRODUCT:
+        return input ? yoke_product(transposed(w->x[0]), w->g) : yoke_product(w->g, transposed(w->x[1]));
     default: /* OP_MAXIMUM */
         return yoke_multiply(input ? one_minus(first_wins(w)) : first_wins(w), w->g);
     }
@@ -134,13 +154,17 @@ static yoke_array *mean_product(yoke_array *a, yoke_array *b)
     return yoke_scale(yoke_sum(yoke_multiply(a, b), 1), 1 / (float)width(a));
 }
 
-static yoke_array *through_norm(const struct walk *w)
+static void through_norm(struct walk *w)
 {
+    if (needs(w, 1))
+        give(w, 1, yoke_multiply(yoke_rms_norm(w->x[0], NULL, w->array->epsilon), w->g));
+    if (!needs(w, 0))
+        return;
     yoke_array *x = w->x[0], *g = w->x[1] ? yoke_multiply(w->g, w->x[1]) : w->g;
     yoke_array *square = yoke_shift(mean_product(x, x), w->array->epsilon);
     yoke_array *along = yoke_scale(yoke_divide(mean_product(g, x), square), -1);
     yoke_array *factor = yoke_divide(yoke_scalar(w->graph, 1), yoke_apply(OP_SQRT, square));
-    return yoke_multiply(yoke_add(yoke_multiply(x, along), g), factor);
+    give(w, 0, yoke_multiply(yoke_add(yoke_multiply(x, along), g), factor));
 }
 
 static void through_matmul(struct walk *w)
@@ -218,15 +242,26 @@ static yoke_array *of_first_input(const struct walk *w)
     yoke_array *g = w->g, *x = w->x[0];
     switch (array->operation) {
     case OP_RESHAPE:
-        return yoke_reshape(g, x->shape);
+        return record(
+            w,
+            (yoke_array){.operation = OP_RESHAPE, .shape = x->shape, .inputs = {g}, .length = array->length});
+    case OP_SWAP:
+        return yoke_swap(g);
+    case OP_PICK:
+    case OP_SPREAD:
+        return record(w, (yoke_array){.operation = array->operation == OP_PICK ? OP_SPREAD : OP_PICK,
+                                      .shape = x->shape,
+                                      .inputs = {g, w->x[1]}});
+    case OP_ALL_SUM:
+        return record(
+            w,
+            (yoke_array){.operation = OP_ALL_SUM, .shape = x->shape, .inputs = {g}, .group = array->group});
     case OP_SLICE:
         return widen(w, g, array->first, x);
     case OP_SUM:
         return yoke_add(zeros(w, x->shape, width(x)), g);
     case OP_SOFTMAX:
         return yoke_multiply(yoke_add(g, yoke_scale(yoke_sum(yoke_multiply(g, w->y), 1), -1)), w->y);
-    case OP_RMS_NORM:
-        return through_norm(w);
     case OP_ROPE:
         return yoke_rope(g, w->x[1], yoke_scale(w->x[2], -1), array->adjacent);
     case OP_TAKE:
@@ -235,8 +270,11 @@ static yoke_array *of_first_input(const struct walk *w)
         return record(w,
                       (yoke_array){.operation = OP_CONVOLVE_BACK, .shape = x->shape, .inputs = {g, w->x[1]}});
     default:
-        return array->operation <= OP_SIN ? yoke_multiply(g, slope(w))
-                                          : graph_refuse(w->graph, "an exchange has no gradient");
+        return array->operation <= OP_SIN
+                   ? yoke_multiply(g, slope(w))
+                   : graph_refuse(
+                         w->graph,
+                         "a gradient cannot pass through that of attention, a maximum or the delta rule");
     }
 }
 
@@ -249,32 +287,46 @@ static void pass_back(struct walk *w)
         through_attention(w);
     } else if (operation == OP_DELTA_RULE) {
         through_delta_rule(w);
+    } else if (operation == OP_VECTOR) {
+        record(w, (yoke_array){.operation = OP_ACCUMULATE,
+                               .shape = SHAPE(ROWS, 1),
+                               .inputs = {w->g},
+                               .vector = w->array->vector});
+    } else if (operation == OP_RMS_NORM) {
+        through_norm(w);
     } else if (operation == OP_SWIGLU) {
         through_swiglu(w);
-    } else if (operation == OP_JOIN || (operation >= OP_ADD && operation <= OP_MAXIMUM)) {
+    } else if (operation == OP_JOIN || operation == OP_PRODUCT ||
+               (operation >= OP_ADD && operation <= OP_MAXIMUM)) {
         for (size_t i = 0; i < 2; i++)
             if (needs(w, i))
-                give(w, i,
-                     operation == OP_JOIN ? yoke_slice(w->g, i * width(w->x[0]), width(w->x[i]))
-                                          : of_operand(w, i));
-    } else if (needs(w, 1) || needs(w, 2)) {
-        graph_refuse(w->graph, "gains, angles and filters have no gradient");
+                give(w, i, of_operand(w, i));
+    } else if (operation <= OP_CONVOLVE && (needs(w, 1) || needs(w, 2))) {
+        graph_refuse(w->graph, "angles and filters have no gradient");
     } else {
         give(w, 0, of_first_input(w));
     }
+}
+
+static bool passes_gradient(const struct walk *w, const yoke_array *array)
+{
+    size_t inputs = array->operation == OP_CHOOSE || array->operation == OP_FLOOR  ? 0
+                    : array->operation == OP_PICK || array->operation == OP_SPREAD ? 1
+                                                                                   : MOST_INPUTS;
+    for (size_t i = 0; i < inputs; i++)
+        if (array->inputs[i] && w->nodes[array->inputs[i]->index].needed)
+            return true;
+    return array->operation == OP_VECTOR ? array->vector->parameter != NULL
+                                         : array->weight && array->weight->parameter;
 }
 
 static void copy_array(struct walk *w, const yoke_array *array)
 {
     struct node *node = &w->nodes[array->index];
     yoke_array copy = *array;
-    bool steps = array->operation == OP_CHOOSE || array->operation == OP_FLOOR;
-    node->needed = array->weight && array->weight->parameter;
     for (size_t i = 0; i < MOST_INPUTS; i++)
-        if (array->inputs[i]) {
-            copy.inputs[i] = w->nodes[array->inputs[i]->index].value;
-            node->needed |= !steps && w->nodes[array->inputs[i]->index].needed;
-        }
+        copy.inputs[i] = array->inputs[i] ? w->nodes[array->inputs[i]->index].value : NULL;
+    node->needed = passes_gradient(w, array);
     node->value = record(w, copy);
 }
 
@@ -298,7 +350,8 @@ static void walk_back(struct walk *w, const struct differentiation *settings)
             landmarks--;
             compute_again(w, settings->landmarks[landmarks - 1], array);
         }
-        if (!node->needed || !node->gradient || array == w->forward->input || graph_failed(w->graph))
+        if (!node->gradient || array == w->forward->input || !passes_gradient(w, array) ||
+            graph_failed(w->graph))
             continue;
         w->g = node->gradient;
         w->y = node->value;
@@ -333,4 +386,32 @@ bool gradient_trace(struct graph *graph, const struct part *forward, const struc
     return graph_check(graph) &&
            (input->gradient || !settings->of_input || failure("the input has no effect")) &&
            part_trace(part, input->value, end);
+}
+
+bool gradient_record(yoke_array *result, yoke_array *const *arrays, size_t count, yoke_array **gradients)
+{
+    struct graph *graph = result->graph;
+    struct part forward = {0};
+    struct walk w = {graph, &forward, .nodes = allocate(graph->count, sizeof *w.nodes)};
+    bool ok = w.nodes && part_trace(&forward, NULL, result);
+    for (size_t i = 0; ok && i < count; i++)
+        w.nodes[arrays[i]->index].needed = true;
+    for (size_t i = 0; ok && i < forward.count; i++) {
+        struct node *node = &w.nodes[forward.arrays[i]->index];
+        node->value = graph->arrays[forward.arrays[i]->index];
+        node->needed |= passes_gradient(&w, node->value);
+    }
+    if (ok) {
+        w.nodes[result->index].gradient =
+            yoke_shift(record(&w, (yoke_array){.operation = OP_ZEROS, .shape = result->shape}), 1);
+        walk_back(&w, &(struct differentiation){0});
+    }
+    for (size_t i = 0; ok && i < count; i++) {
+        yoke_array *found = w.nodes[arrays[i]->index].gradient;
+        gradients[i] =
+            found ? found : record(&w, (yoke_array){.operation = OP_ZEROS, .shape = arrays[i]->shape});
+    }
+    part_free(&forward);
+    free(w.nodes);
+    return ok && graph_check(graph);
 }

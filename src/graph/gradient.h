@@ -4,7 +4,7 @@
 #include "graph/graph.h"
 
 struct differentiation {
-    bool of_input;      /* besides that of each weight with a parameter */
+    bool of_input;      /* besides that of each weight and vector with a parameter */
     bool probabilities; /* the pause shows the softmax of the output, but still takes the output's gradient */
     /* If there are any, only these arrays are kept for the way back, and what lies between two is computed
      * again. They are in order, and the last is the output. */
@@ -17,3 +17,6 @@ struct differentiation {
  * that of the input, if it is wanted. Each run of a step must be a whole sequence. */
 bool gradient_trace(struct graph *graph, const struct part *forward, const struct differentiation *settings,
                     struct part *part);
+
+/* For arrays of fixed shape: records in their own graph the gradients of the sum of a result's items. */
+bool gradient_record(yoke_array *result, yoke_array *const *arrays, size_t count, yoke_array **gradients);

@@ -48,6 +48,11 @@ enum operation {
     OP_ATTENTION,
     OP_CONVOLVE,
     OP_DELTA_RULE,
+    /* On arrays of fixed shape, for array.h */
+    OP_SWAP,    /* [a, i, b, j, c] to [a, j, b, i, c] */
+    OP_PRODUCT, /* [a, m, k] and [a, k, n] to [a, m, n] */
+    OP_PICK,    /* [a, i, c] and indices [a or 1, n] to [a, n, c] */
+    OP_SPREAD,  /* the reverse of that, into zeros */
     /* Only in gradient.c, which describes them */
     OP_ATTENTION_BACK,
     OP_CONVOLVE_BACK,
@@ -101,6 +106,9 @@ struct yoke_array {
         struct choice choice;
         struct attention attention;
         struct gather gather;
+        /* For array.h */
+        size_t length; /* of the sequences, if a reshape is between a fixed shape and one of tokens */
+        struct yoke_group *group; /* of a sum */
     };
 };
 
@@ -129,6 +137,7 @@ struct graph {
     yoke_array **arrays;
     size_t count, capacity;
     yoke_array placeholder;
+    struct yoke_graph *owner;   /* if it is array.h's */
     char error[ERROR_CAPACITY]; /* empty until something fails */
 };
 

@@ -250,6 +250,21 @@ yoke_array *yoke_matmul_chosen(yoke_array *x, const struct weight *stack, yoke_a
                                .weight = stack});
 }
 
+yoke_array *yoke_swap(yoke_array *x)
+{
+    const size_t *sizes = x->shape.sizes;
+    return record("swap", x->shape.axes == 5,
+                  (yoke_array){.operation = OP_SWAP,
+                               .shape = SHAPE(sizes[0], sizes[3], sizes[2], sizes[1], sizes[4]),
+                               .inputs = {x}});
+}
+
+yoke_array *yoke_product(yoke_array *a, yoke_array *b)
+{
+    return record("product", a->shape.axes == 3 && has_shape(b, SHAPE(a->shape.sizes[0], width(a), width(b))),
+                  (yoke_array){.operation = OP_PRODUCT, .shape = with_width(a, width(b)), .inputs = {a, b}});
+}
+
 yoke_array *yoke_attention(yoke_array *q, yoke_array *k, yoke_array *v, struct attention settings)
 {
     settings.value_width = v ? width(v) : settings.value_width;

@@ -50,6 +50,10 @@ yoke_array *yoke_matmul_transposed(yoke_array *x, const struct weight *weight); 
  * [tokens, picks] names. */
 yoke_array *yoke_matmul_chosen(yoke_array *x, const struct weight *stack, yoke_array *places);
 
+/* Of arrays that have the shapes that graph.h gives. */
+yoke_array *yoke_swap(yoke_array *x);
+yoke_array *yoke_product(yoke_array *a, yoke_array *b);
+
 /* Causal attention over the sequence so far: q [tokens, heads, width], k [tokens, shared heads, width] and
  * v [tokens, shared heads, value width] or NULL give [tokens, heads, value width]. */
 yoke_array *yoke_attention(yoke_array *q, yoke_array *k, yoke_array *v, struct attention settings);

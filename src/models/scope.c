@@ -47,23 +47,38 @@ struct weight *find_weight(const struct scope *s, struct weight wanted)
     return weight;
 }
 
-yoke_array *parameter(const struct scope *s, const char *name, struct shape shape, float typical)
+static yoke_array *find_vector(const struct scope *s, const char *name, struct shape shape, float typical,
+                               float offset)
 {
-    const struct vector *vector = checkpoint_vector(s->checkpoint, full_name(s, name).text, &shape, typical);
-    return vector ? yoke_vector(s->graph, vector) : graph_fail(s->graph);
+    struct vector *vector = checkpoint_vector(s->checkpoint, full_name(s, name).text, &shape, typical);
+    bool ok = vector && (!s->adapter || (adapter_is_new(s->adapter)
+                                             ? adapter_grow_vector(s->adapter, vector, offset, s->layers)
+                                             : adapter_attach_vector(s->adapter, vector, offset)));
+    return ok ? yoke_shift(yoke_vector(s->graph, vector), offset) : graph_fail(s->graph);
 }
 
+yoke_array *parameter(const struct scope *s, const char *name, struct shape shape, float typical)
+{
+    return find_vector(s, name, shape, typical, 0);
+}
+
+/* No trainer gives factors to a stack with a matrix for each head. */
 static bool adapt(const struct scope *s, struct weight *weight, bool chosen)
 {
-    if (!s->adapter || !weight->mlx_name || (weight->stack && !chosen))
+    if (!s->adapter || !weight->mlx_name || (weight->stack && !chosen && !s->adapter->full))
         return true;
     struct name name = full_name(s, s->joined.name ? s->joined.name : "");
     struct placing own = {.name = weight->mlx_name}, joined = s->joined;
     joined.name = name.text;
-    if (s->adapter->design.rank)
+    if (adapter_is_new(s->adapter))
         return adapter_grow(s->adapter, weight, s->joined.name ? joined : own, s->layers);
-    return adapter_attach(s->adapter, weight, own) &&
-           (weight->low_rank.down || !s->joined.name || adapter_attach(s->adapter, weight, joined));
+    if (!adapter_attach(s->adapter, weight, own) ||
+        (s->joined.name && !weight->low_rank.down && !weight->adapted &&
+         !adapter_attach(s->adapter, weight, joined)))
+        return false;
+    if (weight->adapted)
+        policy_apply(&s->checkpoint->policy, weight);
+    return true;
 }
 
 static yoke_array *product(yoke_array *x, const struct weight *weight, yoke_array *places)
@@ -100,7 +115,7 @@ yoke_array *linear_biased(const struct scope *s, const char *name, yoke_array *x
 yoke_array *norm_gain(const struct scope *s, const char *name, size_t width)
 {
     struct scope inner = enter(s, name);
-    return yoke_shift(parameter(&inner, "weight", SHAPE(width), 1 - s->norm_offset), s->norm_offset);
+    return find_vector(&inner, "weight", SHAPE(width), 1 - s->norm_offset, s->norm_offset);
 }
 
 yoke_array *rms_norm(const struct scope *s, const char *name, yoke_array *x, float epsilon)

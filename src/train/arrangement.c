@@ -90,13 +90,12 @@ static bool try_stages(struct arranger *self, double slack, size_t *bounds)
 static bool arrange_stages(struct arranger *self, struct plan *plan)
 {
     *plan = (struct plan){.stages = self->ranks, .width = 1};
-    if (self->ranks > self->layers || !measure_work(self)) {
-        self->failed = true;
-        return self->ranks <= self->layers
-                   ? false
-                   : failure("a pipeline of %zu ranks needs as many layers, and the model has %zu",
-                             self->ranks, self->layers);
-    }
+    self->failed |=
+        self->ranks > self->layers
+            ? !failure_of_all(self->trainer,
+                              "a pipeline of %zu ranks needs as many layers, and the model has %zu",
+                              self->ranks, self->layers)
+            : !measure_work(self);
     for (int attempt = 0; pow(SLACK_GROWTH, attempt) < MOST_SLACK && !self->failed; attempt++)
         if (try_stages(self, pow(SLACK_GROWTH, attempt), plan->bounds))
             return true;
@@ -122,7 +121,8 @@ bool trainer_arrange(struct trainer *trainer)
     if (self.failed)
         return false;
     if (!ok)
-        return failure(
+        return failure_of_all(
+            trainer,
             "training does not fit: rank %zu on %s needs %.3g GB, but may use %.3g GB; add ranks, use "
             "--quantize or --grad-checkpoint, or lower --max-seq-length or --num-layers",
             self.rank, group_host(trainer->job, (int)self.rank), (double)self.needed / 1e9,

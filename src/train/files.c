@@ -33,22 +33,30 @@ static bool leads(const struct trainer *trainer)
     return yoke_group_rank(trainer->job) == 0;
 }
 
-/* mlx-lm stores a lone matrix transposed. */
+/* mlx-lm stores a lone matrix's factors transposed. */
+static bool is_transposed(const struct parameter *parameter)
+{
+    return !parameter->stack && parameter->role <= FACTOR_UP;
+}
+
 static struct shape stored_shape(const struct parameter *parameter)
 {
-    return parameter->stack ? SHAPE(parameter->stack, parameter->rows, parameter->columns)
-                            : SHAPE(parameter->columns, parameter->rows);
+    return parameter->stack                  ? SHAPE(parameter->stack, parameter->rows, parameter->columns)
+           : parameter->role == WHOLE_VECTOR ? SHAPE(parameter->columns)
+           : is_transposed(parameter)        ? SHAPE(parameter->columns, parameter->rows)
+                                             : SHAPE(parameter->rows, parameter->columns);
 }
 
 static void rearrange(const struct transfer *transfer, bool inwards)
 {
     const struct parameter *parameter = transfer->parameter;
     float *held = (float *)transfer->held.data, *stored = (float *)transfer->stored.data;
-    for (size_t i = 0; i < parameter_items(parameter); i++) {
-        size_t row = i / parameter->columns;
-        row = row < parameter->interleaved_rows ? interleaved_row(row, parameter->interleaved) : row;
-        size_t place = parameter->stack ? i : i % parameter->columns * parameter->rows + row;
-        *(inwards ? &held[i] : &stored[place]) = inwards ? stored[place] : held[i];
+    size_t columns = parameter->columns, step = is_transposed(parameter) ? parameter->rows : 1;
+    for (size_t row = 0; row < parameter_items(parameter) / columns; row++, held += columns) {
+        size_t place = row < parameter->interleaved_rows ? interleaved_row(row, parameter->interleaved) : row;
+        float *line = stored + (is_transposed(parameter) ? place : place * columns);
+        for (size_t i = 0; i < columns; i++)
+            *(inwards ? &held[i] : &line[i * step]) = inwards ? line[i * step] : held[i];
     }
 }
 
@@ -146,8 +154,9 @@ static bool read_file(struct trainer *trainer, const char *path, size_t states)
     for (size_t i = 0; ok && i < tensors->count; i++)
         ok = tensors->items[i].used || failure("tensor %s has no place", tensors->items[i].name);
     transfer_free(&transfer);
-    return ok || !leads(trainer) ? ok
-                                 : failure_within("%s does not fit --num-layers, --rank and --keys", path);
+    return ok || !leads(trainer)
+               ? ok
+               : failure_within("%s does not fit --fine-tune-type, --num-layers, --rank and --keys", path);
 }
 
 static json_t *json_of_hash(uint64_t hash)
@@ -159,19 +168,20 @@ static json_t *json_of_hash(uint64_t hash)
 static json_t *describe_run(const struct trainer *trainer)
 {
     const struct training *settings = trainer->settings;
-    const struct optimizer *optimizer = &settings->optimizer;
+    const struct optimizer *optimizer = &trainer->optimizer;
     struct identity identity;
     if (!model_identify(trainer->stage.model, &identity))
         return NULL;
     json_t *run = json_pack(
-        "{s:o, s:[s?, s?], s:o, s:[I, b], s:I, s:I, s:I, s:f, s:[i, f, b], s:[f, i, I], s:f}", "--model",
-        json_of_hash(identity.config ^ identity.weights), "--quantize", settings->stage.quantize,
+        "{s:o, s:[s?, s?], s:o, s:[I, b], s:I, s:I, s:I, s:f, s:[i, f, b], s:[f, i, I, I, f, f], s:f}",
+        "--model", json_of_hash(identity.config ^ identity.weights), "--quantize", settings->stage.quantize,
         settings->stage.exceptions, "--data", json_of_hash(dataset_hash(&trainer->data[DATA_TRAIN])),
         "--seed", (json_int_t)settings->seed, settings->in_order, "--batch-size", (json_int_t)settings->batch,
         "--iters", (json_int_t)settings->iterations, "--grad-accumulation-steps",
         (json_int_t)settings->accumulation, "--scale", settings->design.scale, "--optimizer",
         (int)optimizer->kind, optimizer->weight_decay, optimizer->biased, "--learning-rate", optimizer->rate,
-        (int)optimizer->schedule, (json_int_t)optimizer->warmup, "--max-grad-norm", optimizer->largest_norm);
+        (int)optimizer->schedule, (json_int_t)optimizer->warmup, (json_int_t)optimizer->decay,
+        optimizer->first_rate, optimizer->last_rate, "--max-grad-norm", optimizer->largest_norm);
     if (!run)
         error_set("cannot describe the run");
     return run;
@@ -216,7 +226,7 @@ static json_t *list_keys(const struct trainer *trainer)
     for (const struct parameter *parameter = trainer_parameters(trainer); parameter;
          parameter = parameter->next) {
         const char *name = strchr(strchr(parameter->name, '.') + 1, '.') + 1;
-        json_t *key = json_stringn(name, strrchr(name, '.') - name);
+        json_t *key = json_stringn(name, strlen(name) - strlen(".lora_a"));
         size_t i = 0;
         while (i < json_array_size(keys) && !json_equal(json_array_get(keys, i), key))
             i++;
@@ -230,11 +240,13 @@ static json_t *list_keys(const struct trainer *trainer)
 static bool write_config(const struct trainer *trainer)
 {
     const struct adapter_design *design = &trainer->settings->design;
-    json_t *config = json_pack("{s:s, s:o, s:I, s:{s:I, s:f, s:f, s:o}}", "fine_tune_type", "lora", "model",
-                               json_of_text(trainer->stage.settings->model), "num_layers",
-                               (json_int_t)smaller(design->layers, trainer->stage.model->decoder.layers),
-                               "lora_parameters", "rank", (json_int_t)design->rank, "scale", design->scale,
-                               "dropout", 0.0, "keys", list_keys(trainer));
+    json_t *config = json_pack(
+        "{s:s, s:o, s:I, s:o}", "fine_tune_type", design->full ? "full" : "lora", "model",
+        json_of_text(trainer->stage.settings->model), "num_layers",
+        (json_int_t)smaller(design->layers, trainer->stage.model->decoder.layers), "lora_parameters",
+        design->full ? json_null()
+                     : json_pack("{s:I, s:f, s:f, s:o}", "rank", (json_int_t)design->rank, "scale",
+                                 design->scale, "dropout", 0.0, "keys", list_keys(trainer)));
     bool ok = json_write(trainer->settings->folder, "adapter_config.json", config);
     json_decref(config);
     return ok;
@@ -301,9 +313,23 @@ static void draw_values(const struct trainer *trainer)
     for (const struct parameter *parameter = trainer_parameters(trainer); parameter;
          parameter = parameter->next) {
         uint64_t seed = hash_bytes(trainer->settings->seed, parameter->name, strlen(parameter->name));
-        for (size_t i = 0; parameter->values && !parameter->is_up && i < parameter_items(parameter); i++)
+        for (size_t i = 0;
+             parameter->values && parameter->role == FACTOR_DOWN && i < parameter_items(parameter); i++)
             parameter->values[i] = (float)((2 * random_unit(seed, i) - 1) / sqrt((double)parameter->columns));
     }
+}
+
+static bool copy_values(const struct trainer *trainer)
+{
+    const struct checkpoint *checkpoint = &trainer->stage.model->checkpoint;
+    struct pool *pool = pool_create(trainer->stage.seating.threads);
+    bool ok = pool;
+    for (const struct weight *weight = checkpoint->weights; ok && weight; weight = weight->next)
+        ok = !weight->parameter || !weight->parameter->values || weight_seed_parameter(weight, pool);
+    for (const struct vector *vector = checkpoint->vectors; ok && vector; vector = vector->next)
+        ok = !vector->parameter || !vector->parameter->values || vector_seed_parameter(vector);
+    pool_free(pool);
+    return ok;
 }
 
 bool trainer_restore(struct trainer *trainer)
@@ -321,6 +347,8 @@ bool trainer_restore(struct trainer *trainer)
         trainer_tell(trainer, (struct training_report){REPORT_RESUMED, .path = path});
     else if (ok && settings->start)
         ok = read_file(trainer, settings->start, 1);
+    else if (ok && settings->design.full)
+        ok = copy_values(trainer);
     else if (ok)
         draw_values(trainer);
     free(path);

@@ -126,6 +126,31 @@ static bool fetch_weights(struct trainer *trainer)
     return ok;
 }
 
+static void free_passes(struct trainer *trainer)
+{
+    for (size_t i = trainer->pass_count; i-- > 0;) {
+        program_free(trainer->passes[i].program);
+        trainer->passes[i].program = NULL;
+    }
+}
+
+static bool renew_passes(struct trainer *trainer)
+{
+    free_passes(trainer);
+    for (size_t i = 0; i < trainer->pass_count; i++)
+        if (!(trainer->passes[i].program = program_create(trainer->stage.device, &trainer->section.layers,
+                                                          &trainer->capacity, trainer->passes->program)))
+            return false;
+    return true;
+}
+
+/* A program reads vectors only as it is made. */
+bool trainer_refresh(struct trainer *trainer)
+{
+    return device_refresh(trainer->stage.device) &&
+           (!trainer->settings->design.full || renew_passes(trainer));
+}
+
 static bool create_programs(struct trainer *trainer)
 {
     const struct section *section = &trainer->section;
@@ -142,11 +167,11 @@ static bool create_programs(struct trainer *trainer)
     for (; trainer->pass_count < passes; trainer->pass_count++) {
         struct pass *pass = &trainer->passes[trainer->pass_count];
         if (!(pass->tokens = arena_allocate(arena, rows, sizeof *pass->tokens)) ||
-            !(pass->targets = arena_allocate(arena, rows, sizeof *pass->targets)) ||
-            !(pass->program =
-                  program_create(device, &section->layers, &trainer->capacity, trainer->passes->program)))
+            !(pass->targets = arena_allocate(arena, rows, sizeof *pass->targets)))
             return false;
     }
+    if (!renew_passes(trainer))
+        return false;
     return !section->ends || (device_load(device, &section->head) &&
                               (trainer->head = program_create(device, &section->head,
                                                               &(struct capacity){.rows = LOSS_ROWS}, NULL)));
@@ -156,7 +181,9 @@ static bool create_programs(struct trainer *trainer)
 bool trainer_open(struct trainer *trainer, const struct training *settings, yoke_group *job)
 {
     *trainer = (struct trainer){settings, settings->stage, settings->optimizer, .job = job};
-    trainer->optimizer.updates = divide_up(settings->iterations, settings->accumulation);
+    size_t updates = divide_up(settings->iterations, settings->accumulation);
+    if (!trainer->optimizer.decay)
+        trainer->optimizer.decay = updates - smaller(trainer->optimizer.warmup, updates);
     trainer->stage_settings.device = "cpu";
     yoke_group_set_timeout(job, INFINITY);
     struct pulse *pulse = trainer->stage_settings.pulse = pulse_create();
@@ -164,8 +191,8 @@ bool trainer_open(struct trainer *trainer, const struct training *settings, yoke
     if (!pulse || !pulse_start(pulse, job) || !open_model(trainer) || !share_data(trainer) ||
         !trainer_arrange(trainer) ||
         !section_make(&trainer->section, trainer, bounds[trainer->place], bounds[trainer->place + 1]) ||
-        !place_parameters(trainer) || (settings->trains && !trainer_restore(trainer)) ||
-        !fetch_weights(trainer))
+        !place_parameters(trainer) || !fetch_weights(trainer) ||
+        (settings->trains && !trainer_restore(trainer)))
         return false;
     pulse_expect_progress(pulse);
     system_trim_heap();
@@ -178,7 +205,8 @@ bool trainer_close(struct trainer *trainer, bool ok)
     struct buffer message = {0};
     /* Rank 0 would take it for a fault if another left first. */
     if (pulse && yoke_group_rank(trainer->job) > 0)
-        ok = (ok && group_receive(trainer->job, 0, &message, INFINITY)) || pulse_complain(pulse);
+        ok = ((ok || trainer->failed_alike) && group_receive(trainer->job, 0, &message, INFINITY)) ||
+             pulse_complain(pulse);
     if (pulse)
         pulse_stop(pulse);
     for (int rank = 1; ok && yoke_group_rank(trainer->job) == 0 && rank < yoke_group_size(trainer->job);
@@ -186,8 +214,7 @@ bool trainer_close(struct trainer *trainer, bool ok)
         send_json(trainer->job, rank, MESSAGE_STOP, json_object());
     buffer_free(&message);
     program_free(trainer->head);
-    for (size_t i = trainer->pass_count; i-- > 0;)
-        program_free(trainer->passes[i].program);
+    free_passes(trainer);
     stage_close(&trainer->stage);
     section_free(&trainer->section);
     for (enum data_kind kind = 0; kind < DATA_KINDS; kind++)

@@ -43,9 +43,10 @@ struct trainer {
     struct program *head;
     struct pass *passes;
     size_t pass_count;
-    uint32_t *pages;  /* 0, 1, 2 and so on */
-    float *states;    /* as optimizer_update takes them */
-    size_t iteration; /* how many are done */
+    uint32_t *pages;   /* 0, 1, 2 and so on */
+    float *states;     /* as optimizer_update takes them */
+    size_t iteration;  /* how many are done */
+    bool failed_alike; /* every rank has found the same error */
     struct arena arena;
 };
 
@@ -59,6 +60,9 @@ size_t section_passes(const struct section *section, const struct trainer *train
 /* All that a rank needs for it. */
 bool section_bytes(const struct section *section, const struct trainer *trainer, size_t later_stages,
                    size_t threads, size_t *bytes);
+
+/* Has the device take the parameters as they now are. */
+bool trainer_refresh(struct trainer *trainer);
 
 /* The rest are collectives. Close it after a failure too. That takes how all went, and a rank that only
  * heard of rank 0's failure has nothing to report. */
@@ -78,6 +82,9 @@ bool trainer_restore(struct trainer *trainer);
 
 /* Writes the adapter, and a checkpoint unless it is `done`. */
 bool trainer_save(struct trainer *trainer, bool done);
+
+/* As failure, for what every rank finds, and so only rank 0 reports. */
+#define failure_of_all(trainer, ...) ((trainer)->failed_alike = true, failure(__VA_ARGS__))
 
 static inline void trainer_tell(const struct trainer *trainer, struct training_report report)
 {

@@ -37,7 +37,7 @@ static bool evaluate(struct trainer *trainer, enum data_kind kind)
                           &loss))
             return false;
     if (!isfinite(sum))
-        return failure("the loss is no number; the weights or the adapter may be damaged");
+        return failure_of_all(trainer, "the loss is no number; the weights or the adapter may be damaged");
     if (count)
         trainer_tell(trainer,
                      (struct training_report){
@@ -63,19 +63,18 @@ static bool update(struct trainer *trainer, size_t done)
 {
     size_t count = trainer->section.parameters;
     float *gradient = trainer->states + STATE_GRADIENT * count;
-    double squares = 0;
     if (trainer->replicas > 1 && !yoke_group_all_sum(trainer->job, gradient, gradient, count, YOKE_F32))
         return false;
-    for (size_t i = 0; i < count; i++)
-        squares += (double)gradient[i] * gradient[i];
+    double squares = optimizer_squares(trainer->states, count);
     if (trainer->replicas == 1 && !yoke_group_all_sum(trainer->job, &squares, &squares, 1, YOKE_F64))
         return false;
     if (!isfinite(squares))
-        return failure(
+        return failure_of_all(
+            trainer,
             "the gradient of iteration %zu is no number; lower --learning-rate, or set --max-grad-norm",
             trainer->iteration);
     optimizer_update(&trainer->optimizer, done, sqrt(squares), trainer->states, count);
-    return device_refresh(trainer->stage.device);
+    return trainer_refresh(trainer);
 }
 
 static bool iterate(struct trainer *trainer, struct feed *feed)
@@ -91,7 +90,8 @@ static bool iterate(struct trainer *trainer, struct feed *feed)
         (++trainer->iteration == first + together && !update(trainer, done)))
         return false;
     if (!isfinite(loss))
-        return failure("the loss of iteration %zu is no number; lower --learning-rate", trainer->iteration);
+        return failure_of_all(trainer, "the loss of iteration %zu is no number; lower --learning-rate",
+                              trainer->iteration);
     trainer_tell(trainer,
                  (struct training_report){REPORT_LOSS, DATA_TRAIN, .loss = loss / (double)counts.targets,
                                           .seconds = clock_now() - start, .tokens = counts.tokens,

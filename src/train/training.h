@@ -1,4 +1,4 @@
-/* Trains a LoRA adapter. Every rank runs the same loop: on all layers and some of each batch, or as a stage
+/* Trains an adapter. Every rank runs the same loop: on all layers and some of each batch, or as a stage
  * of a pipeline. Only rank 0 reads the data and writes files. */
 #pragma once
 
@@ -32,7 +32,7 @@ struct training {
     size_t batches[DATA_KINDS]; /* the most for an evaluation */
     struct dataset_settings dataset;
     struct adapter_design design;
-    struct optimizer optimizer;                                            /* but for its count of updates */
+    struct optimizer optimizer;                                            /* a decay of 0 lasts to the end */
     void (*listener)(void *context, const struct training_report *report); /* on rank 0 */
     void *context;
 };

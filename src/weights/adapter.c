@@ -64,6 +64,8 @@ static bool read_peft(struct adapter *adapter)
 static bool read_mlx(struct adapter *adapter)
 {
     const char *type = json_text(adapter->config, "fine_tune_type");
+    if ((adapter->full = type && strcmp(type, "full") == 0))
+        return true;
     if (type && strcmp(type, "lora") != 0)
         return failure("fine_tune_type %.40s is not supported; fuse the adapter with mlx-lm", type);
     return read_scale(adapter, json_member(adapter->config, "lora_parameters"), "scale") ||
@@ -196,8 +198,41 @@ static bool find_factors(struct adapter *adapter, struct weight *weight, struct 
            (low_rank->up = checkpoint_weight(checkpoint, &up));
 }
 
+static bool substitute(struct adapter *adapter, struct weight *weight, struct placing placing)
+{
+    if (!checkpoint_peek(&adapter->checkpoint, placing.name))
+        return true;
+    const struct weight *found = checkpoint_weight(
+        &adapter->checkpoint, &(struct weight){placing.name, weight->stack, weight->rows, weight->columns,
+                                               .stored_rows = placing.rows, .first_row = placing.first_row,
+                                               .interleaved = placing.interleaved, .adapted = weight});
+    if (!found)
+        return failure_within("the adapter does not fit the model");
+    weight->format = found->format;
+    weight->sources = found->sources;
+    weight->source_count = found->source_count;
+    weight->stored_rows = found->stored_rows;
+    weight->first_row = found->first_row;
+    weight->adapted = weight;
+    return true;
+}
+
+bool adapter_attach_vector(struct adapter *adapter, struct vector *vector, float offset)
+{
+    if (!adapter->full || !tensors_find(&adapter->checkpoint.tensors, vector->name))
+        return true;
+    const struct vector *found = checkpoint_vector(&adapter->checkpoint, vector->name, &vector->shape, 0);
+    if (!found)
+        return failure_within("the adapter does not fit the model");
+    vector->substitute = found->tensor;
+    vector->offset = offset;
+    return true;
+}
+
 bool adapter_attach(struct adapter *adapter, struct weight *weight, struct placing placing)
 {
+    if (adapter->full)
+        return substitute(adapter, weight, placing);
     char *down = format_text("%s.lora_%c", placing.name, adapter->peft ? 'A' : 'a'),
          *up = format_text("%s.lora_%c", placing.name, adapter->peft ? 'B' : 'b');
     bool ok = down && up &&

@@ -1,11 +1,12 @@
-/* A LoRA adapter, as mlx-lm or PEFT saves it: for some of a model's matrices, two thin ones whose product is
- * added to it. */
+/* An adapter, as mlx-lm or PEFT saves it. For some of a model's matrices it has two thin ones, whose product
+ * is added. A `full` one has new values for matrices and vectors instead. */
 #pragma once
 
 #include "weights/checkpoint.h"
 
 /* What a new adapter is to be. */
 struct adapter_design {
+    bool full;
     size_t rank, layers; /* it is in so many of the last layers */
     double scale;
     const char *keys; /* the ends of matrices' names, between commas; NULL for all but routers */
@@ -14,14 +15,14 @@ struct adapter_design {
 struct adapter {
     struct checkpoint checkpoint;
     json_t *config; /* adapter_config.json */
-    bool peft;
+    bool peft, full;
     double scale; /* in PEFT's, before the rank divides it */
     /* A new one has these in place of a config and files. */
     struct adapter_design design;
     struct parameter *parameters, *last; /* in the model's order */
 };
 
-/* One whose factors are parameters, as yet without values. */
+/* One of parameters, as yet without values. */
 struct adapter *adapter_create(const struct adapter_design *design);
 
 /* Reads the config and the header, and no weights. */
@@ -40,12 +41,19 @@ struct placing {
     size_t interleaved; /* as in a weight. Only the first parts may be */
 };
 
-/* Gives a weight new factors, if the design has any for that place in a model of so many layers. Weights with
- * one place share their parameters. */
+static inline bool adapter_is_new(const struct adapter *adapter)
+{
+    return !adapter->config;
+}
+
+/* These give a weight or a vector what the design has for that place in a model of so many layers. Weights
+ * with one place share their parameters. mlx-lm holds a vector with `offset` added. */
+bool adapter_grow_vector(struct adapter *adapter, struct vector *vector, float offset, size_t layers);
 bool adapter_grow(struct adapter *adapter, struct weight *weight, struct placing placing, size_t layers);
 
 /* Fails unless the design gave parameters, and each of its keys did. */
 bool adapter_check_design(const struct adapter *adapter);
 
-/* Sets a weight's low_rank, if the adapter has one in that place. */
+/* These give them what an adapter from a file has in that place, if anything. */
 bool adapter_attach(struct adapter *adapter, struct weight *weight, struct placing placing);
+bool adapter_attach_vector(struct adapter *adapter, struct vector *vector, float offset);

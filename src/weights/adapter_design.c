@@ -7,7 +7,8 @@ struct adapter *adapter_create(const struct adapter_design *design)
 {
     struct adapter *adapter = allocate(1, sizeof *adapter);
     if (adapter)
-        *adapter = (struct adapter){.checkpoint = {.random = true, .dtype = DTYPE_F32}, .design = *design};
+        *adapter = (struct adapter){
+            .checkpoint = {.random = true, .dtype = DTYPE_F32}, .full = design->full, .design = *design};
     return adapter;
 }
 
@@ -29,13 +30,15 @@ static bool is_wanted(const struct adapter_design *design, const struct weight *
     for (const char *key = design->keys; key; key = next_key(key))
         if (ends_with(name, strlen(name), key))
             return true;
-    return !design->keys && !weight->sensitive;
+    return !design->keys && (design->full || !weight->sensitive);
 }
 
 static struct parameter *add_parameter(struct adapter *adapter, const char *module, struct parameter like)
 {
     struct arena *arena = &adapter->checkpoint.arena;
-    char *name = format_text("%s.lora_%c", module, like.is_up ? 'b' : 'a');
+    static const char *const ends[] = {
+        [FACTOR_DOWN] = ".lora_a", [FACTOR_UP] = ".lora_b", [WHOLE_MATRIX] = ".weight", [WHOLE_VECTOR] = ""};
+    char *name = format_text("%s%s", module, ends[like.role]);
     struct parameter *parameter = name ? arena_allocate(arena, 1, sizeof *parameter) : NULL;
     like.name = parameter ? arena_copy(arena, name, strlen(name)) : NULL;
     free(name);
@@ -54,48 +57,85 @@ static const struct weight *view(struct adapter *adapter, const struct parameter
                                                                     .rows = rows,
                                                                     .columns = parameter->columns,
                                                                     .sensitive = true,
-                                                                    .stored_rows = parameter->rows,
-                                                                    .first_row = first_row,
                                                                     .parameter = parameter,
+                                                                    .parameter_row = first_row,
                                                                     .adapted = adapted});
+}
+
+/* Whether the design has the layer of that name. */
+static bool find_layer(const struct adapter *adapter, const char *name, size_t layers, size_t *layer)
+{
+    static const char root[] = "layers.";
+    return strncmp(name, root, strlen(root)) == 0 &&
+           layers - (*layer = strtoul(name + strlen(root), NULL, 10)) <= adapter->design.layers;
+}
+
+static bool add_parameters(struct adapter *adapter, const struct weight *weight, struct placing placing,
+                           size_t layer)
+{
+    size_t rows = larger(placing.rows, weight->rows), rank = adapter->design.rank;
+    if (adapter->full)
+        return add_parameter(
+            adapter, placing.name,
+            (struct parameter){NULL, layer, weight->stack, rows, weight->columns, .role = WHOLE_MATRIX});
+    return add_parameter(
+               adapter, placing.name,
+               (struct parameter){NULL, layer, weight->stack, rank, weight->columns, .role = FACTOR_DOWN}) &&
+           add_parameter(adapter, placing.name,
+                         (struct parameter){NULL, layer, weight->stack, rows, rank, .role = FACTOR_UP});
 }
 
 bool adapter_grow(struct adapter *adapter, struct weight *weight, struct placing placing, size_t layers)
 {
-    static const char root[] = "layers.";
-    const struct adapter_design *design = &adapter->design;
-    if (strncmp(placing.name, root, strlen(root)) != 0 || !is_wanted(design, weight, placing.name))
+    size_t layer;
+    if (!find_layer(adapter, placing.name, layers, &layer) ||
+        !is_wanted(&adapter->design, weight, placing.name))
         return true;
-    size_t layer = strtoul(placing.name + strlen(root), NULL, 10), rows = larger(placing.rows, weight->rows);
-    if (layers - layer > design->layers)
-        return true;
-    const struct parameter *down = adapter->parameters;
-    if (placing.first_row) {
-        while (down->next != adapter->last)
-            down = down->next;
-    } else if (!(down = add_parameter(adapter, placing.name,
-                                      (struct parameter){NULL, layer, weight->stack, design->rank,
-                                                         weight->columns, .is_up = false})) ||
-               !add_parameter(
-                   adapter, placing.name,
-                   (struct parameter){NULL, layer, weight->stack, rows, design->rank, .is_up = true})) {
+    if (adapter->full && !format_dtype(&weight->format))
+        return failure("%s is in %s, but a full fine-tune needs floats", weight->name,
+                       format_name(&weight->format));
+    if (!placing.first_row && !add_parameters(adapter, weight, placing, layer))
         return false;
+    struct parameter *down = adapter->parameters, *last = down;
+    for (struct parameter *parameter = down; parameter; parameter = parameter->next) {
+        down = parameter->role == FACTOR_DOWN ? parameter : down;
+        last = parameter->role == WHOLE_VECTOR ? last : parameter;
     }
     if (placing.interleaved) {
-        adapter->last->interleaved = placing.interleaved;
-        adapter->last->interleaved_rows = placing.first_row + weight->rows;
+        last->interleaved = placing.interleaved;
+        last->interleaved_rows = placing.first_row + weight->rows;
+    }
+    if (adapter->full) {
+        weight->format = format_of_floats(DTYPE_F32);
+        weight->parameter = last;
+        weight->parameter_row = placing.first_row;
+        return true;
     }
     struct low_rank *low_rank = &weight->low_rank;
-    low_rank->scale = (float)design->scale;
-    return (low_rank->down = view(adapter, down, weight, 0, design->rank)) &&
-           (low_rank->up = view(adapter, down->next, weight, placing.first_row, weight->rows));
+    low_rank->scale = (float)adapter->design.scale;
+    return (low_rank->down = view(adapter, down, weight, 0, down->rows)) &&
+           (low_rank->up = view(adapter, last, weight, placing.first_row, weight->rows));
+}
+
+/* A filter and a router's bias have no gradient, and mlx-lm holds Muse's gates in another form. */
+bool adapter_grow_vector(struct adapter *adapter, struct vector *vector, float offset, size_t layers)
+{
+    size_t layer;
+    if (!adapter->full || adapter->design.keys || !find_layer(adapter, vector->name, layers, &layer) ||
+        vector->shape.axes != 1 || strstr(vector->name, "correction_bias") ||
+        strstr(vector->name, "residual_gate"))
+        return true;
+    vector->offset = offset;
+    return (vector->parameter = add_parameter(
+                adapter, vector->name,
+                (struct parameter){NULL, layer, 0, 1, vector->shape.sizes[0], .role = WHOLE_VECTOR}));
 }
 
 bool adapter_check_design(const struct adapter *adapter)
 {
     for (const char *key = adapter->design.keys; key; key = next_key(key)) {
         const struct parameter *found = adapter->parameters;
-        while (found && !ends_with(found->name, strlen(found->name) - strlen(".lora_a"), key))
+        while (found && !ends_with(found->name, strrchr(found->name, '.') - found->name, key))
             found = found->next;
         if (!found)
             return failure("no matrix of those layers has the key '%.*s'; keys look like mlp.down_proj",

@@ -168,14 +168,15 @@ static bool check_vector(struct tensor *tensor, const char *name, const struct s
                    tensor->name, tensor->type, shape_text(&tensor->shape).text, shape_text(shape).text);
 }
 
-const struct vector *checkpoint_vector(struct checkpoint *checkpoint, const char *name,
-                                       const struct shape *shape, float typical)
+struct vector *checkpoint_vector(struct checkpoint *checkpoint, const char *name, const struct shape *shape,
+                                 float typical)
 {
     struct tensor *tensor = tensors_find(&checkpoint->tensors, name);
     struct vector *vector = arena_allocate(&checkpoint->arena, 1, sizeof *vector);
     if (!vector || (!checkpoint->random && !check_vector(tensor, name, shape)))
         return NULL;
-    *vector = (struct vector){keep_name(checkpoint, name), *shape, tensor, typical, checkpoint->vectors};
+    *vector =
+        (struct vector){keep_name(checkpoint, name), *shape, tensor, typical, .next = checkpoint->vectors};
     return vector->name ? checkpoint->vectors = vector : NULL;
 }
 

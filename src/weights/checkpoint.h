@@ -31,8 +31,8 @@ const struct tensor *checkpoint_peek(const struct checkpoint *checkpoint, const 
 struct weight *checkpoint_weight(struct checkpoint *checkpoint, const struct weight *wanted);
 
 /* Axes of size 1 may differ from the file's. */
-const struct vector *checkpoint_vector(struct checkpoint *checkpoint, const char *name,
-                                       const struct shape *shape, float typical);
+struct vector *checkpoint_vector(struct checkpoint *checkpoint, const char *name, const struct shape *shape,
+                                 float typical);
 
 /* Whether two matrices start with the same bytes, as copies of a tied one do. A failure to read them
  * is that of checkpoint_check_used. */

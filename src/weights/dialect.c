@@ -375,12 +375,25 @@ static bool read_transposed(const struct source *source, const struct patch *pat
     return ok;
 }
 
+static bool read_interleaved(const struct source *source, struct patch patch, size_t first, struct rows *rows)
+{
+    for (size_t i = 0; i < rows->count; i++) {
+        size_t row = interleaved_row(first + i, source->interleaved);
+        patch.rows = (struct extent){row, row + 1};
+        if (!read_patch(source->codes, &patch, rows->codes + i * patch.stride))
+            return false;
+    }
+    return true;
+}
+
 bool source_read(const struct source *source, size_t first, struct extent columns, struct rows *rows)
 {
     struct patch patches[SOURCE_TENSORS];
     source_locate(source, (struct extent){first, first + rows->count}, columns, patches);
     if (source->transposed)
         return read_transposed(source, &patches[SOURCE_CODES], first, rows);
+    if (source->interleaved)
+        return read_interleaved(source, patches[SOURCE_CODES], first, rows);
     return read_patch(source->codes, &patches[SOURCE_CODES], rows->codes) &&
            (!source->scales ||
             (source->block_rows == 1 ? read_patch(source->scales, &patches[SOURCE_SCALES], rows->scales)

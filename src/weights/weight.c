@@ -399,11 +399,41 @@ void weight_unfold(struct weight *weight)
     weight->low_rank.down_values = weight->low_rank.up_values = NULL;
 }
 
+bool weight_seed_parameter(const struct weight *weight, struct pool *pool)
+{
+    struct weight stored = *weight;
+    stored.parameter = NULL;
+    stored.format = *weight_stored_format(&stored);
+    struct decoding decoding = {weight->parameter->rows,
+                                weight->parameter->values + parameter_offset(weight, 0, 0)};
+    return weight_stream(&stored, pool, decode_rows, &decoding);
+}
+
+static void shift(float *values, size_t count, float term)
+{
+    for (size_t i = 0; term != 0 && i < count; i++)
+        values[i] += term;
+}
+
 bool vector_read(const struct vector *vector, float *values)
 {
     size_t count = shape_items(&vector->shape);
-    if (vector->tensor)
-        return tensor_read_floats(vector->tensor, 0, count, values);
-    random_vector(vector->name, vector->typical, count, values);
+    const struct tensor *tensor = vector->substitute ? vector->substitute : vector->tensor;
+    if (vector->parameter)
+        memcpy(values, vector->parameter->values, count * sizeof *values);
+    else if (!tensor)
+        random_vector(vector->name, vector->typical, count, values);
+    else if (!tensor_read_floats(tensor, 0, count, values))
+        return false;
+    shift(values, count, -vector->offset);
+    return true;
+}
+
+bool vector_seed_parameter(const struct vector *vector)
+{
+    size_t count = shape_items(&vector->shape);
+    if (!tensor_read_floats(vector->tensor, 0, count, vector->parameter->values))
+        return false;
+    shift(vector->parameter->values, count, vector->offset);
     return true;
 }

@@ -9,7 +9,7 @@
 struct parameter {
     const char *name; /* "layers.0.mlp.up_proj.lora_a" */
     size_t layer, stack, rows, columns;
-    bool is_up;
+    enum { FACTOR_DOWN, FACTOR_UP, WHOLE_MATRIX, WHOLE_VECTOR } role; /* a vector is one row */
     size_t interleaved, interleaved_rows; /* files have so many of the first rows as interleaved_row says */
     float *values, *gradient;             /* NULL on ranks that do not have the layer */
     struct parameter *next;
@@ -42,12 +42,13 @@ struct weight {
     size_t stored_rows, first_row; /* each matrix is a part of `stored_rows` rows in its source */
     const char *mlx_name;          /* NULL if MLX has no tensor for just this part */
     bool transposed;               /* the source is a lone matrix of floats, with a row for each column */
-    size_t interleaved;            /* the width for interleaved_row in such a source */
+    size_t interleaved;            /* the width for interleaved_row in a source of floats */
 
-    const struct parameter *parameter; /* in place of sources */
+    const struct parameter *parameter; /* has the values, from `parameter_row` on, whatever the sources do */
+    size_t parameter_row;
 
     struct low_rank low_rank;
-    const struct weight *adapted; /* the weight whose low_rank has this one */
+    const struct weight *adapted; /* if the adapter has its bytes: the weight that it adds to, or itself */
 
     /* A slice has no sources of its own, and starts at `origin` in the whole weight. */
     const struct weight *whole;
@@ -64,7 +65,8 @@ struct weight {
 /* What the files hold, before any quantising. */
 static inline const struct format *weight_stored_format(const struct weight *weight)
 {
-    return weight->source_count ? &weight->sources[0].format : &weight->format;
+    static const struct format floats = {.code = CODE_F32, .bits = 32};
+    return weight->parameter ? &floats : weight->source_count ? &weight->sources[0].format : &weight->format;
 }
 
 static inline size_t weight_matrices(const struct weight *weight)
@@ -75,7 +77,7 @@ static inline size_t weight_matrices(const struct weight *weight)
 /* Where a row of a weight starts in its parameter. */
 static inline size_t parameter_offset(const struct weight *weight, size_t matrix, size_t row)
 {
-    return (matrix * weight->stored_rows + weight->first_row + row) * weight->columns;
+    return (matrix * weight->parameter->rows + weight->parameter_row + row) * weight->columns;
 }
 
 /* The bytes of one matrix. */
@@ -119,7 +121,15 @@ struct vector {
     struct shape shape;
     const struct tensor *tensor; /* NULL for random values near `typical` */
     float typical;
+    /* Where an adapter has it, one of these has the values, with `offset` added. */
+    const struct tensor *substitute;
+    const struct parameter *parameter;
+    float offset;
     struct vector *next;
 };
 
 bool vector_read(const struct vector *vector, float *values);
+
+/* These give a parameter the values that the model's files have. */
+bool weight_seed_parameter(const struct weight *weight, struct pool *pool);
+bool vector_seed_parameter(const struct vector *vector);

@@ -468,7 +468,7 @@ def test_a_start_of_another_shape_is_refused(model, data, tmp_path):
         ([2, "--rank", 4], "not floats of shape"),
     ]:
         said = yoke(*command(model, data, tmp_path, *resuming, "--num-layers", *flags), status=1).stderr
-        assert "does not fit --num-layers, --rank and --keys" in said and words in said
+        assert "does not fit --fine-tune-type, --num-layers, --rank and --keys" in said and words in said
 
 
 def test_a_run_that_diverges_stops_and_keeps_the_last_adapter(model, data, tmp_path):
@@ -478,3 +478,100 @@ def test_a_run_that_diverges_stops_and_keeps_the_last_adapter(model, data, tmp_p
         in yoke(*command(model, data, tmp_path, *flags), status=1).stderr
     )
     assert np.isfinite(flat(factors_in(tmp_path))).all()
+
+
+FULL = ["--fine-tune-type", "full", "--val-batches", 0]
+
+
+@pytest.mark.parametrize("name", ["qwen2_yarn_old", "qwen3_moe", "qwen3_5_moe", "muse_spark", "deepseek_v3"])
+def test_a_full_fine_tune_follows_pytorch(tiny_model, data, tmp_path, name):
+    """Two steps, the second of which must see the first's gains. PyTorch trains the tensors that changed."""
+    import torch
+
+    model, rate = tiny_model(name, text=True, ends=True), 0.1
+    flags = [*FULL, "--iters", 2, "--batch-size", len(TEXTS), "--optimizer", "sgd", "--learning-rate", rate]
+    yoke(*command(model, data, tmp_path, *flags, "--num-layers", 2, "--ranks", 2, "--pipeline"))
+    reference = Reference(model, {})
+    count = reference.model.config.get_text_config().num_hidden_layers
+    frozen = "visual|vision|audio|kv_b_proj|conv1d|residual_gate|correction_bias"
+    trained = [
+        data.requires_grad_()
+        for key, data in reference.model.named_parameters()
+        if re.search(rf"layers\.({count - 2}|{count - 1})\.", key) and not re.search(frozen, key)
+    ]
+    optimizer = torch.optim.SGD(trained, rate)
+    for _ in range(2):
+        optimizer.zero_grad()
+        reference.loss(TEXTS).backward()
+        optimizer.step()
+    expected = reference.model(input_ids=torch.tensor([mlx.TOKENS])).logits[0].detach().numpy()
+    assert distance(logits(model, mlx.TOKENS, "--precise"), expected) > 0.05
+    for split in [[], ["--ranks", 2, "--split", "tensor"]]:
+        assert (
+            distance(logits(model, mlx.TOKENS, "--precise", "--adapter-path", tmp_path, *split), expected)
+            < 1e-3
+        )
+    yoke("fuse", "--model", model, "--adapter-path", tmp_path, "--save-path", tmp_path / "fused")
+    assert distance(logits(tmp_path / "fused", mlx.TOKENS, "--precise"), expected) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "muse_spark", "deepseek_v3"])
+def test_mlx_lm_loads_a_full_fine_tune(tiny_model, data, tmp_path, name):
+    from mlx_lm.tuner.utils import load_adapters
+
+    source = mlx.published(tiny_model, name, text=True, ends=True)
+    words = command(source, data, tmp_path, *FULL, "--iters", 2, "--learning-rate", 0.003, "--num-layers", 2)
+    assert "a full fine-tune needs floats" in yoke(*words, "--quantize", "nvfp4", status=1).stderr
+    yoke(*words)
+    model, config = mlx.load(source)
+    load_adapters(model, tmp_path)
+    ours = logits(source, mlx.TOKENS, "--precise", "--adapter-path", tmp_path)
+    assert distance(ours, mlx.adapted_logits(model, config, tmp_path / "fused")) < 1e-3
+
+
+CONFIG = """
+# As mlx-lm's examples have it
+model: "{model}"
+train: true
+test: False
+resume_adapter_file: null
+iters: 1000
+steps_per_report: 1
+lr_schedule:
+  name: cosine_decay
+  warmup: 2
+  warmup_init: 1e-3
+  arguments: [5e-3, 2, 2e-3]
+learning_rate: 1e-5
+optimizer: adamw
+optimizer_config:
+  adamw: {{weight_decay: 0.5, bias_correction: true}}
+lora_parameters:
+  keys: ["self_attn.q_proj", "self_attn.v_proj"]
+  rank: 2
+  scale: 7.0
+  dropout: 0.0
+"""
+
+
+def test_mlx_lms_config_file(model, data, tmp_path):
+    path, text = tmp_path / "config.yaml", CONFIG.format(model=model)
+    words = ["lora", "-c", path, "--data", data, "--adapter-path", tmp_path, "--iters", 6]
+    path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    rates = re.findall(r"learning rate ([\d.e-]+)", yoke(*words, "--ranks", 2).stderr)
+    assert list(map(float, rates)) == [3e-3, 5e-3, 5e-3, 3.5e-3, 2e-3, 2e-3]
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["lora_parameters"] == {
+        "rank": 2,
+        "scale": 7,
+        "dropout": 0,
+        "keys": ["self_attn.q_proj", "self_attn.v_proj"],
+    }
+    for old, new, status, said in [
+        ("dropout: 0.0", "dropout: 0.1", 1, "config.yaml: dropout is not supported"),
+        ("weight_decay", "betas", 1, "betas is not supported"),
+        ("cosine_decay", "step_decay", 1, "needs the name cosine_decay"),
+        ("rank: 2", "rank: 2: 3", 1, "config.yaml, line 20: "),
+        ("iters", "epochs", 2, "lora -c FILE: unknown flag --epochs"),
+    ]:
+        path.write_text(text.replace(old, new))
+        assert said in yoke(*words, status=status).stderr

@@ -268,3 +268,23 @@ def test_a_missing_folder_or_file_is_named(adapted, tmp_path):
     assert "adapter_config.json" in refusal(tmp_path)
     shutil.copy(original / "adapter_config.json", tmp_path)
     assert "adapters.safetensors" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["llama_llama3", "qwen3_5_moe", "muse_spark", "deepseek_v3"])
+def test_a_full_fine_tune_of_mlx_lm(tiny_model, tmp_path, name):
+    import mlx.core as mx
+    from mlx.utils import tree_flatten
+
+    source = mlx.convert(mlx.published(tiny_model, name), tmp_path / "model")
+    model, config = mlx.load(source)
+    changed = {
+        key: data * mx.array(1 + 0.3 * tiny.random_values(key, data.shape), mx.float32)
+        for key, data in tree_flatten(model.parameters())
+        if ".layers.2." in key and "vision" not in key
+    }
+    model.load_weights(list(changed.items()), strict=False)
+    mx.save_safetensors(str(tmp_path / "adapters.safetensors"), changed)
+    (tmp_path / "adapter_config.json").write_text('{"fine_tune_type": "full"}')
+    whole = mlx.save(model, config, tmp_path / "whole")
+    for flags in [[], ["--quantize", "nvfp4", *TENSOR, "--shares", "1,1"]]:
+        assert_same(with_adapter(source, tmp_path, *flags), logits(whole, TOKENS, "--precise", *flags))

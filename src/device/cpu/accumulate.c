@@ -97,6 +97,14 @@ void run_accumulate(const struct machine *machine, const struct instruction *ins
 {
     const yoke_array *array = instruction->array;
     const struct weight *weight = array->weight;
+    if (!weight) {
+        float *sum = array->vector->parameter->gradient;
+        size_t width = input_width(array, 0);
+        for (size_t row = 0; row < machine->step->rows; row++)
+            machine->kernels->combine(OP_ADD, sum, true, instruction->inputs[0] + row * width, true, width,
+                                      sum);
+        return;
+    }
     struct side result = {instruction->inputs[0], weight->rows, 1, weight->columns},
                 input = {instruction->inputs[1], weight->columns,
                          lines_in_row(array, 0) / lines_in_row(array, 1), 1};

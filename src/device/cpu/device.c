@@ -21,6 +21,7 @@ struct cpu {
     struct device device;
     struct machine machine;
     struct shelf *shelves;
+    struct region scratch; /* for cpu_compute */
 };
 
 struct listing {
@@ -44,6 +45,7 @@ static void free_cpu(struct device *device)
         cpu->shelves = shelf->next;
         region_unmap(&shelf->memory);
     }
+    region_unmap(&cpu->scratch);
     pool_free(cpu->machine.pool);
     free(cpu);
 }
@@ -235,6 +237,47 @@ float *cpu_constant(const yoke_array *array, struct pool *pool)
     if (!ok)
         free(instruction.out);
     return ok ? instruction.out : NULL;
+}
+
+bool cpu_compute(struct device *device, const struct lone_operation *operation)
+{
+    struct cpu *cpu = (struct cpu *)device;
+    const yoke_array *array = operation->array;
+    struct machine machine = cpu->machine;
+    struct instruction instruction = {array, .out = operation->out};
+    memcpy(instruction.inputs, operation->inputs, sizeof instruction.inputs);
+    if (array->operation >= OP_SWAP && array->operation <= OP_SPREAD)
+        return run_fixed(&machine, &instruction);
+    if (array->weight) {
+        machine.precise = false;
+        instruction.matrix = find_matrix(cpu, array->weight);
+        instruction.form = matmul_form(&machine, array);
+    }
+    struct needs needs = needs_of(&machine, array, operation->rows);
+    size_t runs = operation->rows / operation->length, each = divide_up(operation->length, PAGE_TOKENS);
+    size_t cache = round_up(needs.cache * (array->operation == OP_ATTENTION ? runs * each : 1), LINE),
+           shared = round_up(needs.shared, LINE), own = round_up(needs.own, LINE);
+    size_t lists = cache + shared + own * machine.threads,
+           size = lists + runs * (sizeof(struct run) + each * sizeof(uint32_t));
+    if (size > cpu->scratch.size) {
+        region_unmap(&cpu->scratch);
+        if (!region_map(&cpu->scratch, size, false))
+            return false;
+    }
+    instruction.cache = memset(cpu->scratch.data, 0, cache);
+    instruction.cache_stride = needs.cache;
+    struct run *run = (struct run *)(instruction.cache + lists);
+    uint32_t *pages = (uint32_t *)(run + runs);
+    for (size_t i = 0; i < runs * each; i++)
+        pages[i] = (uint32_t)i;
+    for (size_t i = 0; i < runs; i++, pages += each)
+        run[i] = (struct run){.count = operation->length, .tables = {{0, each, pages}, {0, each, pages}}};
+    machine.step = &(struct step){operation->rows, NULL, runs, run};
+    machine.shared = instruction.cache + cache;
+    machine.own = machine.shared + shared;
+    machine.own_bytes = own;
+    run_instruction(&machine, &instruction, NULL);
+    return true;
 }
 
 /* Returns the instruction that the new one runs with, which may be itself. */

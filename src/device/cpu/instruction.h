@@ -84,6 +84,9 @@ void run_recurrent(const struct machine *machine, const struct instruction *inst
 void move_recurrent_cache(const struct instruction *instruction, const struct run *run, uint8_t *records,
                           bool inwards);
 
+/* OP_SWAP to OP_SPREAD. It fails for a bad index. */
+bool run_fixed(const struct machine *machine, const struct instruction *instruction);
+
 struct needs matmul_back_needs(const struct machine *machine, const yoke_array *array, size_t rows);
 void run_matmul_back(const struct machine *machine, const struct instruction *instruction);
 
