@@ -30,7 +30,7 @@ endif()
 # reads errno or the exception flags after arithmetic, and saying so lets plain loops vectorise.
 add_compile_options(-ffp-contract=off -fno-math-errno -fno-trapping-math)
 if(YOKE_SANITIZE)
-  add_compile_options(-fsanitize=${YOKE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g -O1)
+  add_compile_options(-fsanitize=${YOKE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1 -O1)
   add_link_options(-fsanitize=${YOKE_SANITIZE})
 endif()
 if(YOKE_SANITIZE MATCHES address)

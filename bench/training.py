@@ -56,7 +56,7 @@ def train_with_peft(options: argparse.Namespace) -> dict[str, Any]:
         logits = model(input_ids=batch[:, :-1], use_cache=False).logits
         loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())
         del logits
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
@@ -99,9 +99,9 @@ def compare_speed(options: argparse.Namespace) -> bool:
             ("Tokens/s", "training_tps", LEAST_SPEED),
             ("GB", "peak_memory", MOST_MEMORY),
         ]:
-            figures = [[runs[side][key] for runs in rounds] for side in (0, place)]
+            own, peer = ([runs[side][key] for runs in rounds] for side in (0, place))
             met.append(
-                Comparison(f"{name}, against {dtype}", *figures, target, at_most=name == "GB").report()
+                Comparison(f"{name}, against {dtype}", own, peer, target, at_most=name == "GB").report()
             )
     return all(met)
 

@@ -60,7 +60,7 @@ def save(model, config, folder):
 
 
 def adapted_logits(model, config, folder):
-    """Of a model with LoRA layers. mlx-lm computes Muse only on Metal, so it fuses that into `folder` for yoke."""
+    """Of a model with an adapter. mlx-lm computes Muse only on Metal, so it fuses that for yoke."""
     import mlx.core as mx
     from mlx.utils import tree_unflatten
 

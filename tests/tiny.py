@@ -168,8 +168,8 @@ def random_values(name, shape):
 
 
 def add_prediction_layer(folder):
-    """As Qwen and DeepSeek publish it. Its projection mostly passes the next token's embedding on, so that with
-    a loud embedding it often agrees with the model."""
+    """As Qwen and DeepSeek publish it. Its projection mostly passes the next token's embedding on, so that
+    with a loud embedding it often agrees with the model."""
     from safetensors.numpy import load_file, save_file
 
     weights, config = load_file(folder / "model.safetensors"), read_config(folder)

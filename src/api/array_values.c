@@ -88,9 +88,11 @@ yoke_array *array_variable(struct graph *graph, struct shape shape, float **valu
     return variable;
 }
 
+/* `values` is NULL after a failure. */
 static yoke_array *make_variable(yoke_graph *graph, const size_t *sizes, size_t axes, float **values)
 {
     struct shape shape;
+    *values = NULL;
     return graph && shape_of_sizes(&shape, sizes, axes)
                ? array_result(array_variable(graph->graph, shape, values))
                : NULL;
@@ -100,8 +102,8 @@ yoke_array *yoke_array_variable(yoke_graph *graph, const float *values, const si
 {
     float *own;
     yoke_array *variable = make_variable(graph, sizes, axes, &own);
-    if (variable && values)
-        memcpy(own, values, shape_items(&variable->shape) * sizeof *own);
+    if (own && values)
+        memcpy(own, values, yoke_array_items(variable) * sizeof *own);
     return variable;
 }
 
@@ -114,7 +116,7 @@ yoke_array *yoke_array_uniform(yoke_graph *graph, uint64_t seed, const size_t *s
 {
     float *values;
     yoke_array *variable = make_variable(graph, sizes, axes, &values);
-    for (size_t i = 0, count = yoke_array_items(variable); variable && i < count; i++)
+    for (size_t i = 0, count = yoke_array_items(variable); values && i < count; i++)
         values[i] = (float)(random_bits(seed, i) >> 40) * 0x1p-24f;
     return variable;
 }
@@ -124,7 +126,7 @@ yoke_array *yoke_array_normal(yoke_graph *graph, uint64_t seed, float deviation,
 {
     float *values;
     yoke_array *variable = make_variable(graph, sizes, axes, &values);
-    for (size_t i = 0, count = yoke_array_items(variable); variable && i < count; i++)
+    for (size_t i = 0, count = yoke_array_items(variable); values && i < count; i++)
         values[i] = (float)(deviation * sqrt(-2 * log(1 - random_unit(seed, 2 * i))) *
                             cos(2 * M_PI * random_unit(seed, 2 * i + 1)));
     return variable;

@@ -144,8 +144,8 @@ static bool compute_layers(struct follower *self)
 static bool compute_head(struct follower *self, enum part_kind kind)
 {
     struct stage *stage = &self->stage;
-    size_t width = stage_input_width(stage, kind),
-           range = shape_items(&stage->portion.parts[kind].output->shape);
+    const struct part *head = &stage->portion.parts[kind];
+    size_t width = shape_items(&head->input->shape), range = shape_items(&head->output->shape);
     struct step step = {.rows = smaller(message_floats(&self->in) / width, HEAD_ROWS)};
     const float *states = read_floats(&self->in, message_kind(&self->in), step.rows * width);
     const float *logits = states ? compute(self, kind, &step, states) : NULL;

@@ -69,7 +69,7 @@ static bool score_rows(struct journey *journey, struct pass *pass, const size_t 
         return false;
     for (size_t i = 0; i < count; i++) {
         float *probability = turn.items + i * decoder->vocabulary + pass->targets[rows[i]];
-        journey->loss -= log(*probability < FLT_MIN ? FLT_MIN : *probability);
+        journey->loss -= logf(*probability < FLT_MIN ? FLT_MIN : *probability);
         *probability -= 1;
     }
     if (journey->weight == 0)

@@ -19,7 +19,8 @@ struct adapter {
     double scale; /* in PEFT's, before the rank divides it */
     /* A new one has these in place of a config and files. */
     struct adapter_design design;
-    struct parameter *parameters, *last; /* in the model's order */
+    struct parameter *parameters, *last;        /* in the model's order */
+    struct parameter *latest[WHOLE_VECTOR + 1]; /* by role */
 };
 
 /* One of parameters, as yet without values. */

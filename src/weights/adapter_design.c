@@ -46,7 +46,7 @@ static struct parameter *add_parameter(struct adapter *adapter, const char *modu
         return NULL;
     *parameter = like;
     *(adapter->last ? &adapter->last->next : &adapter->parameters) = parameter;
-    return adapter->last = parameter;
+    return adapter->last = adapter->latest[like.role] = parameter;
 }
 
 static const struct weight *view(struct adapter *adapter, const struct parameter *parameter,
@@ -96,11 +96,8 @@ bool adapter_grow(struct adapter *adapter, struct weight *weight, struct placing
                        format_name(&weight->format));
     if (!placing.first_row && !add_parameters(adapter, weight, placing, layer))
         return false;
-    struct parameter *down = adapter->parameters, *last = down;
-    for (struct parameter *parameter = down; parameter; parameter = parameter->next) {
-        down = parameter->role == FACTOR_DOWN ? parameter : down;
-        last = parameter->role == WHOLE_VECTOR ? last : parameter;
-    }
+    struct parameter *down = adapter->latest[FACTOR_DOWN],
+                     *last = adapter->latest[adapter->full ? WHOLE_MATRIX : FACTOR_UP];
     if (placing.interleaved) {
         last->interleaved = placing.interleaved;
         last->interleaved_rows = placing.first_row + weight->rows;
