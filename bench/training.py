@@ -34,7 +34,8 @@ def write_rows(folder: Path, length: int) -> None:
 def train_with_peft(options: argparse.Namespace) -> dict[str, Any]:
     import peft
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from tokenizers import Tokenizer
+    from transformers import AutoModelForCausalLM
 
     base = AutoModelForCausalLM.from_pretrained(options.model, dtype=getattr(torch, options.dtype))
     config = peft.LoraConfig(r=RANK, lora_alpha=RANK * SCALE, target_modules="all-linear")
@@ -44,12 +45,11 @@ def train_with_peft(options: argparse.Namespace) -> dict[str, Any]:
         key = name.removeprefix("base_model.model.").removesuffix(".default.weight").lower()
         data.data = torch.tensor(start.pop(key).T.copy())
     assert not start
-    tokenizer, optimizer = (
-        AutoTokenizer.from_pretrained(options.model),
-        torch.optim.Adam(factors.values(), RATE),
-    )
+    # AutoTokenizer would cut some numbers otherwise: docs/tokenizers.md has that.
+    tokenizer = Tokenizer.from_file(str(Path(options.model) / "tokenizer.json"))
+    optimizer = torch.optim.Adam(factors.values(), RATE)
     lines = (options.folder / "train.jsonl").read_text().splitlines()[: options.steps * BATCH]
-    rows = torch.tensor([tokenizer.encode(json.loads(line)["text"])[: options.length] for line in lines])
+    rows = torch.tensor([tokenizer.encode(json.loads(line)["text"]).ids[: options.length] for line in lines])
     losses, seconds = [], []
     for batch in rows.split(BATCH):
         began = time.perf_counter()
@@ -107,27 +107,29 @@ def compare_speed(options: argparse.Namespace) -> bool:
 
 
 def compare_curves(options: argparse.Namespace) -> bool:
-    expected, alone = theirs(options, "float32")["losses"], ours(options)
-    limit = ["--memory-limit", int(0.9e9 * alone["peak_memory"])]
-    shared, staged = ours(options, "--ranks", 2), ours(options, "--ranks", 2, *limit)
+    """The first run rounds keys and values to F16, and has no target."""
+    expected = theirs(options, "float32")["losses"]
+    rounded, alone = ours(options), ours(options, "--precise")
+    two, limit = ["--precise", "--ranks", 2], ["--memory-limit", int(0.9e9 * alone["peak_memory"])]
+    shared, staged = ours(options, *two), ours(options, *two, *limit)
     print(f"PEFT's loss goes from {expected[0]:.4f} to {expected[-1]:.4f}.")
     print_heading("Run", "Against", "Largest difference in a loss", "Peak memory, GB")
-    worst = 0.0
+    departures = []
     for name, run, other, losses in [
-        ("One rank", alone, "PEFT", expected),
-        (f"Two, {shared['split']}", shared, "One rank", alone["losses"]),
-        (f"Two, {staged['split']}", staged, "One rank", alone["losses"]),
+        ("One rank", rounded, "PEFT", expected),
+        ("One rank, precise", alone, "PEFT", expected),
+        (f"Two, {shared['split']}", shared, "That", alone["losses"]),
+        (f"Two, {staged['split']}", staged, "That", alone["losses"]),
     ]:
-        departure = float(abs(np.array(run["losses"]) - losses).max())
-        worst = max(worst, departure)
-        print(f"| {name} | {other} | {departure:.2g} | {run['peak_memory']:.2f} |")
-    return worst < MOST_DEPARTURE and (shared["split"], staged["split"]) == ("data", "pipeline")
+        departures.append(float(abs(np.array(run["losses"]) - losses).max()))
+        print(f"| {name} | {other} | {departures[-1]:.2g} | {run['peak_memory']:.2f} |")
+    return max(departures[1:]) < MOST_DEPARTURE and (shared["split"], staged["split"]) == ("data", "pipeline")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=["speed", "curve", "peft"], help="the last is one run of the peer")
-    parser.add_argument("model")
+    parser.add_argument("model", help="a folder")
     parser.add_argument("--length", type=int, help="of a row; 257 for speed, and 65 for the curve")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--rounds", type=int, default=5)

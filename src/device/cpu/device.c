@@ -111,62 +111,6 @@ static struct limits measure(const struct device *device)
     return measure_limits(&cpu->machine, &largest, cpu->machine.precise ? FORM_FLOATS : form);
 }
 
-static struct needs needs_of(const struct machine *machine, const yoke_array *array, size_t rows)
-{
-    switch (array->operation) {
-    case OP_MATMUL:
-        return matmul_needs(machine, array, rows);
-    case OP_ATTENTION:
-        return attention_needs(machine, array, rows);
-    case OP_CONVOLVE:
-    case OP_DELTA_RULE:
-        return recurrent_needs(array);
-    case OP_ATTENTION_BACK:
-        return attention_back_needs(array, rows);
-    case OP_CONVOLVE_BACK:
-    case OP_DELTA_RULE_BACK:
-        return recurrent_back_needs(array, rows);
-    case OP_ACCUMULATE:
-        return accumulate_needs(array, rows);
-    case OP_TURN:
-    case OP_ALL_SUM:
-    case OP_ALL_GATHER:
-        return (struct needs){.shared = exchange_scratch_bytes(array, rows)};
-    default:
-        return rowwise_needs(array);
-    }
-}
-
-/* `next` is the instruction after its siblings, or NULL. */
-static void run_instruction(const struct machine *machine, const struct instruction *instruction,
-                            const struct instruction *next)
-{
-    switch (instruction->array->operation) {
-    case OP_MATMUL:
-        run_matmul(machine, instruction);
-        break;
-    case OP_ATTENTION:
-        run_attention(machine, instruction);
-        break;
-    case OP_CONVOLVE:
-    case OP_DELTA_RULE:
-        run_recurrent(machine, instruction);
-        break;
-    case OP_ATTENTION_BACK:
-        run_attention_back(machine, instruction);
-        break;
-    case OP_CONVOLVE_BACK:
-    case OP_DELTA_RULE_BACK:
-        run_recurrent_back(machine, instruction);
-        break;
-    case OP_ACCUMULATE:
-        run_accumulate(machine, instruction);
-        break;
-    default:
-        run_rowwise(machine, instruction, next && next->prepared ? next : NULL);
-    }
-}
-
 struct survey {
     struct placement placement;
     struct footprint footprint;

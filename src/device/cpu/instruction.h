@@ -60,6 +60,11 @@ static inline const struct run *run_at(const struct step *step, size_t index, si
     return &step->runs[index];
 }
 
+/* These two go to the right one of those below. `next` is the instruction after its siblings, or NULL. */
+struct needs needs_of(const struct machine *machine, const yoke_array *array, size_t rows);
+void run_instruction(const struct machine *machine, const struct instruction *instruction,
+                     const struct instruction *next);
+
 /* Siblings run row by row, so that a row stays in the processor's cache and threads meet once. Then each row
  * is prepared for `matmul`, unless that is NULL. */
 struct needs rowwise_needs(const yoke_array *array);
