@@ -85,7 +85,7 @@ def test_only_the_first_machine_needs_the_files(model, data, tmp_path):
 def test_a_killed_run_resumes_to_the_same_bits(model, data, tmp_path, ranks, victim):
     flags = [
         "--iters",
-        60,
+        90,
         "--batch-size",
         2,
         "--save-every",
