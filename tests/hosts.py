@@ -184,6 +184,13 @@ def require_namespaces(programs):
         pytest.skip("needs the right to make namespaces")
 
 
+def launch_hiding(folder, ranks):
+    """The words that start yoke on ranks of which only the first sees the folder."""
+    require_namespaces(["unshare"])
+    hiding = '[ "$MLX_RANK" = 0 ] || mount -t tmpfs none "$0" && exec "$@"'
+    return ["launch", "-p", 0, "-n", ranks, "--", "unshare", "--mount", "sh", "-c", hiding, folder, YOKE]
+
+
 @pytest.fixture
 def two_hosts(tmp_path_factory):
     require_namespaces(PROGRAMS)

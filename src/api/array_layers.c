@@ -126,9 +126,8 @@ const yoke_matrix *yoke_array_quantize(yoke_array *weights, const char *format)
     yoke_matrix *matrix = source.values ? arena_allocate(&weights->graph->arena, 1, sizeof *matrix) : NULL;
     if (!matrix)
         return NULL;
-    *matrix = (yoke_matrix){
-        {"the matrix", 0, sizes[0], sizes[1], parsed, .stored_rows = sizes[0], .parameter = &source},
-        weights->graph};
+    *matrix =
+        (yoke_matrix){{"the matrix", 0, sizes[0], sizes[1], parsed, .parameter = &source}, weights->graph};
     const yoke_array *user = &(yoke_array){.operation = OP_MATMUL, .weight = &matrix->weight};
     bool ok = device_load(weights->graph->owner->device, &(struct part){NULL, user, &user, 1});
     matrix->weight.parameter = NULL;

@@ -17,15 +17,6 @@ struct reader {
 
 typedef bool member_reader(struct reader *reader, const char *key, const yaml_node_t *value);
 
-bool words_append(struct words *words, char *word)
-{
-    if (!word || !reserve(&words->items, &words->capacity, words->count + 2, sizeof word))
-        return false;
-    words->items[words->count++] = word;
-    words->items[words->count] = NULL;
-    return true;
-}
-
 static const char *text_of(const yaml_node_t *node)
 {
     return node && node->type == YAML_SCALAR_NODE ? (const char *)node->data.scalar.value : NULL;

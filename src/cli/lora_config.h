@@ -6,5 +6,3 @@
 
 /* Appends them. Their texts live in the arena. */
 bool lora_config_read(const char *path, struct arena *arena, struct words *words);
-
-bool words_append(struct words *words, char *word); /* fails for NULL, which stands for a failure before */

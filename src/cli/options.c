@@ -110,6 +110,15 @@ static bool parse_number(const struct flag *flag, const char *text)
     return true;
 }
 
+bool words_append(struct words *words, char *word)
+{
+    if (!word || !reserve(&words->items, &words->capacity, words->count + 2, sizeof word))
+        return false;
+    words->items[words->count++] = word;
+    words->items[words->count] = NULL;
+    return true;
+}
+
 /* On failure, the error message says what the flag takes. */
 static bool store(const struct flag *flag, char *text)
 {
@@ -124,13 +133,8 @@ static bool store(const struct flag *flag, char *text)
         *flag->text = text;
         return true;
     }
-    if (flag->list) {
-        struct words *list = flag->list;
-        if (!reserve(&list->items, &list->capacity, list->count + 1, sizeof *list->items))
-            return false;
-        list->items[list->count++] = text;
-        return true;
-    }
+    if (flag->list)
+        return words_append(flag->list, text);
     return flag->bytes ? parse_bytes(text, flag->bytes) : parse_number(flag, text);
 }
 

@@ -15,6 +15,9 @@ struct words {
     size_t count, capacity;
 };
 
+/* Keeps a NULL after the last. Fails for NULL, which stands for a failure before. */
+bool words_append(struct words *words, char *word);
+
 /* Exactly one target is set. It holds the default until the flag is given. */
 struct flag {
     const char *names; /* "-m, --max-tokens" */

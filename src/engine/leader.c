@@ -140,19 +140,14 @@ static bool assign_followers(struct leader *leader, const struct capacity *least
            await_followers(leader, true);
 }
 
-/* A lone rank needs everything, so it may as well have whole files, which other programs can use. */
 static bool supply_ranks(struct leader *leader)
 {
     struct stage *stage = &leader->stage;
     const struct stage_settings *settings = stage->settings;
     struct store *store = stage->model->checkpoint.store;
-    uint64_t lacked = 0;
-    if (store && last_rank(leader) == 0 && !store->offline && !store_is_whole(store)) {
-        for (size_t i = 0; i < store->count; i++)
-            lacked += store->shards[i].whole ? 0 : store->shards[i].size;
-        if (!hub_complete(store, settings->progress, settings->context))
-            return false;
-    }
+    uint64_t lacked;
+    if (!stage_complete_files(stage, &lacked))
+        return false;
     if (!leader->lacking && stage_has_files(stage) && !(store && settings->pulling))
         return true;
     bool ok = tell_followers(leader, MESSAGE_SUPPLY, json_pack("{s:b}", "pulling", settings->pulling)) &&

@@ -168,6 +168,17 @@ bool stage_await_answer(const struct stage *stage, int rank, struct buffer *mess
     return ok;
 }
 
+bool stage_complete_files(const struct stage *stage, uint64_t *fetched)
+{
+    struct store *store = stage->model->checkpoint.store;
+    *fetched = 0;
+    if (!store || yoke_group_size(stage->job) > 1 || store->offline || store_is_whole(store))
+        return true;
+    for (size_t i = 0; i < store->count; i++)
+        *fetched += store->shards[i].whole ? 0 : store->shards[i].size;
+    return hub_complete(store, stage->settings->progress, stage->settings->context);
+}
+
 bool stage_has_files(const struct stage *stage)
 {
     for (size_t kind = 0; stage->model && kind < STORE_KINDS; kind++)

@@ -73,6 +73,10 @@ bool stage_join(struct stage *stage, const struct stage_settings *settings, yoke
  * headers, and gets them. */
 bool stage_await_answer(const struct stage *stage, int rank, struct buffer *message, double deadline);
 
+/* A lone rank needs everything, so it may as well fetch whole files, which other programs can use. `fetched`
+ * gets their bytes. */
+bool stage_complete_files(const struct stage *stage, uint64_t *fetched);
+
 /* Whether all weight files are whole on this machine. */
 bool stage_has_files(const struct stage *stage);
 

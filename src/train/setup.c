@@ -40,17 +40,20 @@ static bool read_data(struct trainer *trainer)
 
 static bool introduce(struct trainer *trainer)
 {
+    if (yoke_group_size(trainer->job) == 1)
+        return true;
     struct buffer message = {0};
-    bool ok = true;
+    json_t *model = stage_introduce(&trainer->stage);
+    bool ok = model;
     for (int rank = 1; ok && rank < yoke_group_size(trainer->job); rank++) {
-        json_t *model = stage_introduce(&trainer->stage), *answer = NULL;
+        json_t *answer = NULL;
         ok =
-            model &&
-            send_json(trainer->job, rank, MESSAGE_ASSIGN, survey_stamp(json_pack("{s:o}", "model", model))) &&
+            send_json(trainer->job, rank, MESSAGE_ASSIGN, survey_stamp(json_pack("{s:O}", "model", model))) &&
             stage_await_answer(&trainer->stage, rank, &message, INFINITY) &&
             (answer = read_answer(trainer->job, rank, &message));
         json_decref(answer);
     }
+    json_decref(model);
     buffer_free(&message);
     return ok;
 }
@@ -109,13 +112,10 @@ static bool place_parameters(struct trainer *trainer)
     return next;
 }
 
-/* A lone rank takes whole files, which other programs can use. */
 static bool fetch_weights(struct trainer *trainer)
 {
     struct stage *stage = &trainer->stage;
-    struct store *store = model_store(stage->model, STORE_MODEL);
-    if (yoke_group_size(trainer->job) == 1 && !store->offline && !store_is_whole(store) &&
-        !hub_complete(store, stage->settings->progress, stage->settings->context))
+    if (!stage_complete_files(stage, &(uint64_t){0}))
         return false;
     int32_t lacking = !stage_has_files(stage);
     if (!yoke_group_all_max(trainer->job, &lacking, &lacking, 1, YOKE_I32))

@@ -9,7 +9,7 @@ import signal
 import numpy as np
 import psutil
 import pytest
-from hosts import eventually, require_namespaces
+from hosts import eventually, launch_hiding
 from running import Running
 from support import YOKE, assert_same, distance, logits, yoke, yoke_json
 from train.tuning import command, factors_in, flat, random_start, texts_of, write_data
@@ -64,7 +64,6 @@ def test_what_one_rank_cannot_hold_becomes_a_pipeline(model, tmp_path):
 
 
 def test_only_the_first_machine_needs_the_files(model, data, tmp_path):
-    require_namespaces(["unshare"])
     first = tmp_path / "first"
     words = command(
         shutil.copytree(model, first / "model"),
@@ -73,9 +72,7 @@ def test_only_the_first_machine_needs_the_files(model, data, tmp_path):
         *LEARNING,
         "--pipeline",
     )
-    hiding = '[ "$MLX_RANK" = 0 ] || mount -t tmpfs none "$0" && exec "$@"'
-    launch = ["launch", "-p", 0, "-n", 2, "--", "unshare", "--mount", "sh", "-c", hiding, first, YOKE]
-    apart = yoke_json(*launch, *words, env={"YOKE_CACHE": str(tmp_path / "cache")})
+    apart = yoke_json(*launch_hiding(first, 2), *words, env={"YOKE_CACHE": str(tmp_path / "cache")})
     assert apart["losses"] == yoke_json(*words, "--ranks", 2)["losses"]
 
 

@@ -9,11 +9,11 @@ import mlx_reference as mlx
 import numpy as np
 import pytest
 import tiny
-from hosts import require_namespaces
+from hosts import launch_hiding
 from mlx_reference import TOKENS
 from safetensors.numpy import load_file, save_file
 from serving import serving
-from support import UNEVEN_TENSOR_SPLIT, YOKE, assert_same, distance, logits, require_ggml, yoke, yoke_json
+from support import UNEVEN_TENSOR_SPLIT, assert_same, distance, logits, require_ggml, yoke, yoke_json
 
 FAMILIES = ["llama_llama3", "qwen3_moe", "mistral3", "qwen3_5_moe", "muse_spark", "deepseek_v3"]
 TENSOR = ["--split", "tensor", "--ranks", 2]
@@ -171,14 +171,11 @@ def test_the_gpu_path(adapted):
 
 
 def test_only_the_first_machine_needs_it_and_a_change_reaches_the_others(adapted, tmp_path):
-    require_namespaces(["unshare"])
     model, original, _ = adapted("qwen3_moe")
     adapter = shutil.copytree(original, tmp_path / "adapter")
-    hiding = '[ "$MLX_RANK" = 0 ] || mount -t tmpfs none "$0" && exec "$@"'
 
     def apart(*words):
-        launch = ["launch", "-p", 0, "-n", 3, "--", "unshare", "--mount", "sh", "-c", hiding, adapter, YOKE]
-        return yoke(*launch, *words, env={"YOKE_CACHE": str(tmp_path / "cache")})
+        return yoke(*launch_hiding(adapter, 3), *words, env={"YOKE_CACHE": str(tmp_path / "cache")})
 
     seen = []
     for split in ["tensor", "tensor", "pipeline"]:

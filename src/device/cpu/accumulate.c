@@ -23,14 +23,9 @@ struct work {
     size_t lines;
 };
 
-static size_t lines_in_row(const yoke_array *array, size_t input)
-{
-    return shape_items(&array->inputs[input]->shape) / input_width(array, input);
-}
-
 struct needs accumulate_needs(const yoke_array *array, size_t rows)
 {
-    return (struct needs){.own = rows * lines_in_row(array, 0) * sizeof(uint32_t)};
+    return (struct needs){.own = lines_of(array->inputs[0], rows) * sizeof(uint32_t)};
 }
 
 static const float *line_at(const struct side *side, uint32_t line)
@@ -107,9 +102,9 @@ void run_accumulate(const struct machine *machine, const struct instruction *ins
     }
     struct side result = {instruction->inputs[0], weight->rows, 1, weight->columns},
                 input = {instruction->inputs[1], weight->columns,
-                         lines_in_row(array, 0) / lines_in_row(array, 1), 1};
+                         lines_of(array->inputs[0], 1) / lines_of(array->inputs[1], 1), 1};
     bool tall = weight->rows > weight->columns;
     struct work work = {machine, instruction, tall ? result : input, tall ? input : result,
-                        machine->step->rows * lines_in_row(array, 0)};
+                        lines_of(array->inputs[0], machine->step->rows)};
     pool_run(machine->pool, weight_matrices(weight) * divide_up(work.wide.width, BAND), 1, add_bands, &work);
 }

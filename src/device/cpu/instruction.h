@@ -51,6 +51,11 @@ static inline void *own_scratch(const struct machine *machine, size_t thread)
     return machine->own + thread * machine->own_bytes;
 }
 
+static inline size_t lines_of(const yoke_array *array, size_t rows)
+{
+    return rows * shape_items(&array->shape) / shape_back(&array->shape, 1);
+}
+
 /* The run of a step that has this number, and its first row. */
 static inline const struct run *run_at(const struct step *step, size_t index, size_t *row)
 {

@@ -22,11 +22,6 @@ struct product {
     size_t batch_count;
 };
 
-static size_t lines_of(const yoke_array *array, size_t rows)
-{
-    return rows * shape_items(&array->shape) / shape_back(&array->shape, 1);
-}
-
 enum form matmul_form(const struct machine *machine, const yoke_array *array)
 {
     const struct weight *weight = array->weight;

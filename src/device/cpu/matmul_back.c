@@ -23,7 +23,7 @@ static struct work work_of(const struct machine *machine, const yoke_array *arra
 {
     bool rounded = !machine->precise && array->weight->format.bits <= 8;
     struct format format = format_of_floats(rounded ? DTYPE_BF16 : DTYPE_F32);
-    size_t lines = rows * shape_items(&array->shape) / array->weight->columns;
+    size_t lines = lines_of(array, rows);
     return (struct work){machine,
                          NULL,
                          rounded ? FORM_ROUNDED : FORM_FLOATS,
