@@ -386,6 +386,7 @@ static void a_token_does_not_depend_on_its_neighbours(void **state)
     (void)state;
     for (size_t tokens = 2; tokens < 10; tokens++)
         visit_products(check_alone, 288, tokens);
+    visit_products(check_alone, 287, 17); /* so many that every set converts E4M3 beforehand */
 }
 
 static void activations_round_to_the_nearest_byte(void **state)

@@ -45,24 +45,26 @@ SPECIALISED struct layout with_codes(struct layout layout, enum code code, size_
     return layout;
 }
 
-SPECIALISED bool is_nvfp4(const struct format *format)
+SPECIALISED bool is_e2m1(const struct format *format, size_t group, enum dtype scale)
 {
-    return format->code == CODE_E2M1 && format->group == 16 && format->scale == DTYPE_E4M3;
+    return format->code == CODE_E2M1 && format->group == group && format->scale == scale;
 }
 
-SPECIALISED struct layout nvfp4_layout(void)
+/* A layout of such a format, in constants. Its scales are bytes. */
+SPECIALISED struct layout e2m1_layout(size_t group, enum dtype scale)
 {
-    return layout_of(&(struct format){CODE_E2M1, 4, 16, .scale = DTYPE_E4M3});
+    size_t head = BLOCK / group * STRIP, block = BLOCK * STRIP / 2;
+    return (struct layout){{CODE_E2M1, 4, group, .scale = scale}, BLOCK, head, head, block, head + block};
 }
 
 static void multiply_blocks(const struct strip *strip, const void *const *x, size_t tokens, float *sums)
 {
     const struct layout layout = *strip->layout;
     size_t bits = layout.format.bits;
-    if (is_nvfp4(&layout.format) && tokens == 1)
-        multiply_codes(nvfp4_layout(), strip, x, 1, sums);
-    else if (is_nvfp4(&layout.format))
-        multiply_codes(nvfp4_layout(), strip, x, tokens, sums);
+    if (is_e2m1(&layout.format, 16, DTYPE_E4M3) && tokens == 1)
+        multiply_codes(e2m1_layout(16, DTYPE_E4M3), strip, x, 1, sums);
+    else if (is_e2m1(&layout.format, 16, DTYPE_E4M3))
+        multiply_codes(e2m1_layout(16, DTYPE_E4M3), strip, x, tokens, sums);
     else if (layout.format.code == CODE_E2M1)
         multiply_codes(with_codes(layout, CODE_E2M1, 4), strip, x, tokens, sums);
     else if (bits == 2)

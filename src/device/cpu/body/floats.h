@@ -13,7 +13,7 @@ SPECIALISED void add_pair(struct tile *tile, enum code code, const uint8_t *code
         floats weights[LONE_VECTORS];
         UNROLLED
         for (size_t v = 0; v < tile->vectors; v++)
-            weights[v] = load_float_codes(code, codes, i, tile->row + v * LANES);
+            weights[v] = load_float_codes(code, codes, i, v * LANES);
         UNROLLED
         for (size_t t = 0; t < tile->tokens; t++) {
             const float *pair = (const float *)x[t] + column;
@@ -62,20 +62,43 @@ static void expand(const struct layout *layout, const uint8_t *strip, size_t col
         }
 }
 
+/* E4M3 takes as long to convert as a tile to use it. So many tokens get it converted once. */
+SPECIALISED void widen_e4m3(struct stretch *stretch, float *values)
+{
+    const uint8_t *codes = stretch->codes;
+    for (size_t column = 0; column < stretch->count; column += 2, codes += 2 * STRIP) {
+        prefetch(codes + stretch->ahead, 2 * STRIP);
+        UNROLLED
+        for (size_t row = 0; row < STRIP; row += LANES) {
+            floats first = load_float_codes(CODE_E4M3, codes, 0, row),
+                   second = load_float_codes(CODE_E4M3, codes, 1, row);
+            floats_store(values + column * STRIP + row, first);
+            floats_store(values + (column + 1) * STRIP + row, second);
+        }
+    }
+    stretch->codes = (const uint8_t *)values;
+    stretch->ahead = 0;
+}
+
 static void multiply_floats(const struct strip *strip, const void *const *x, size_t tokens, float *sums)
 {
     const struct format *format = &strip->layout->format;
-    alignas(LINE) float values[BLOCK * STRIP];
+    alignas(LINE) float scales[STRIP], values[STRETCH * STRIP];
     struct stretch stretch;
     for (size_t first = 0; first < strip->columns; first += stretch.count) {
-        if (has_float_codes(format)) {
-            stretch = stretch_at(strip, first, values);
-        } else {
+        enum code code = CODE_F32;
+        if (!has_float_codes(format)) {
             expand(strip->layout, strip->data, first, values);
             stretch = (struct stretch){(const uint8_t *)values, 0, first,
                                        smaller(BLOCK, strip->columns - first), NULL};
+        } else {
+            stretch = stretch_at(strip, first, scales);
+            if (format->code == CODE_E4M3 && tokens > 2 * TILE_TOKENS && stretch.count <= STRETCH)
+                widen_e4m3(&stretch, values);
+            else
+                code = format->code;
         }
-        multiply_stretch(has_float_codes(format) ? format->code : CODE_F32, &stretch, x, tokens, sums);
+        multiply_stretch(code, &stretch, x, tokens, sums);
     }
 }
 

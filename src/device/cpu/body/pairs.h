@@ -17,7 +17,7 @@ SPECIALISED void add_pair(struct tile *tile, enum code code, const uint8_t *code
     (void)count;
     UNROLLED
     for (size_t v = 0; v < tile->vectors; v++) {
-        size_t row = tile->row + v * LANES;
+        size_t row = v * LANES;
         words weights = code == CODE_BF16 ? words_load(codes + 4 * row) : bf16_from_e4m3(codes + 2 * row);
         UNROLLED
         for (size_t t = 0; t < tile->tokens; t++)

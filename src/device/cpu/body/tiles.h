@@ -16,17 +16,24 @@ struct stretch {
 
 /* Its totals lie outside it, or Clang would not see that the sizes are constants. */
 struct tile {
-    size_t row, vectors, tokens;
+    size_t vectors, tokens;
     floats (*totals)[LONE_VECTORS]; /* [tokens] */
 };
 
-/* Adds the products of the `count` columns, 1 or 2, from `column` on, whose codes start at `codes`. */
+/* Adds the products of the `count` columns, 1 or 2, from `column` on. `codes` are those of the tile's first
+ * row. */
 SPECIALISED void add_pair(struct tile *tile, enum code code, const uint8_t *codes, const void *const *x,
                           size_t column, size_t count);
 
 SPECIALISED size_t column_bytes(enum code code)
 {
     return STRIP * (code == CODE_F32 ? 4 : code == CODE_E4M3 ? 1 : 2);
+}
+
+/* From one row to the next: a code, or a pair of them. */
+SPECIALISED size_t row_bytes(enum code code)
+{
+    return code == CODE_F32 || code == CODE_BF16 ? 4 : 2;
 }
 
 /* Few tokens take more rows, to have enough sums under way. */
@@ -46,8 +53,8 @@ SPECIALISED void multiply_tile(enum code code, size_t tokens, bool fetch, const 
     const uint8_t *fetched = stretch->codes + stretch->ahead; /* in order, though rows are read in passes */
     for (size_t row = 0; row < STRIP; row += vectors * LANES) {
         floats totals[TILE_TOKENS][LONE_VECTORS] = {0};
-        struct tile tile = {row, vectors, tokens, totals};
-        const uint8_t *codes = stretch->codes;
+        struct tile tile = {vectors, tokens, totals};
+        const uint8_t *codes = stretch->codes + row * row_bytes(code);
         size_t column = stretch->first;
         for (; column + 2 <= end; column += 2, codes += pair_bytes, fetched += share) {
             if (fetch)

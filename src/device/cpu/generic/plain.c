@@ -6,7 +6,7 @@ typedef uint32_t words;
 
 /* LANES in a vector; and how many vectors of rows the kernels hold at once, which registers limit: for
  * integer codes, for floats with one token, and for floats with several. Those go TILE_TOKENS at a time:
- * 6, or 8 over half the rows. */
+ * 4 or 6, or 8 over half the rows. */
 enum { LANES = 1, BLOCK_VECTORS = 1, LONE_VECTORS = 8, TILE_VECTORS = 4, TILE_TOKENS = 6 };
 
 /* Whether dot_quads also takes negative bytes, when `bits` is below 8. */

@@ -21,19 +21,20 @@ SPECIALISED words dot_quads(words sum, const words *quads, const int8_t *x, size
 
 #include "device/cpu/body/install.h"
 
-/* Sixteen registers cannot keep codes as blocks.h does and still overlap enough sums. So for many tokens a
- * block of NVFP4 is unpacked into memory, and the registers go to a tile of sums. The arithmetic is the same.
- */
-enum { STRIP_VECTORS = STRIP / LANES, HELD_VECTORS = 4, HELD_TOKENS = 2, TOKENS_WORTH_UNPACKING = 4 };
+/* Sixteen registers cannot keep codes as blocks.h does and still overlap enough sums. So for several tokens a
+ * block of E2M1 is unpacked into memory, and the registers go to a tile of sums. For one they go to its
+ * activations. The arithmetic is the same. */
+enum { STRIP_VECTORS = STRIP / LANES, HELD_VECTORS = 4, HELD_TOKENS = 2 };
 
 struct unpacked_half {
     words quads[4][STRIP_VECTORS];
     floats scales[STRIP_VECTORS];
 };
 
-/* These hold the compiler to the order as written, and make it load again what it would otherwise spill. */
+/* These hold the compiler to the order as written, and make it store and load what is held in memory, of
+ * which it would otherwise spill copies. */
 #define NOW(vector) __asm__ volatile("" : "+x"(vector))
-#define FORGET() __asm__ volatile("" ::: "memory")
+#define FORGET(held) __asm__ volatile("" ::"r"(held) : "memory")
 
 /* Unlike the broadcast of integers, this one takes none of the arithmetic units of AMD's processors. */
 SPECIALISED __m256i word_everywhere(const void *word)
@@ -85,10 +86,15 @@ SPECIALISED void multiply_unpacked(const struct unpacked_half *codes, size_t hal
     }
 }
 
+SPECIALISED const uint8_t *codes_of_half(const struct layout *layout, const uint8_t *segment, size_t half)
+{
+    return segment + layout->head_bytes + half * HALF * STRIP / 2;
+}
+
 SPECIALISED void unpack_half(const struct layout *layout, const uint8_t *segment, size_t half,
                              ptrdiff_t ahead, struct unpacked_half *codes)
 {
-    const uint8_t *packed = segment + layout->head_bytes + half * HALF * STRIP / 2;
+    const uint8_t *packed = codes_of_half(layout, segment, half);
     prefetch(segment + ahead + half * LINE, LINE);
     UNROLLED
     for (size_t v = 0; v < STRIP_VECTORS; v++) {
@@ -97,6 +103,7 @@ SPECIALISED void unpack_half(const struct layout *layout, const uint8_t *segment
         UNROLLED
         for (size_t quad = 0; quad < 4; quad++)
             codes->quads[quad][v] = load_quad(CODE_E2M1, 4, packed, quad, v * LANES);
+        FORGET(codes);
     }
 }
 
@@ -111,32 +118,69 @@ SPECIALISED void multiply_halves(const struct unpacked_half *halves, const void 
     }
     UNROLLED
     for (size_t i = 0; i < 2 * STRIP_VECTORS / HELD_VECTORS; i++) {
-        FORGET();
+        FORGET(halves);
         multiply_unpacked(&halves[i % 2], i % 2, i / 2 * HELD_VECTORS, given, tokens, sums);
     }
 }
 
-static void multiply_many(const struct strip *strip, const void *const *x, size_t tokens, float *sums)
+SPECIALISED void multiply_several(const struct layout *layout, const uint8_t *segment, ptrdiff_t ahead,
+                                  const void *const *x, size_t index, size_t tokens, float *sums)
 {
-    const struct layout layout = nvfp4_layout();
-    for (size_t index = 0; index < divide_up(strip->columns, BLOCK); index++) {
-        struct unpacked_half halves[2];
+    struct unpacked_half halves[2];
+    UNROLLED
+    for (size_t half = 0; half < 2; half++)
+        unpack_half(layout, segment, half, ahead, &halves[half]);
+    size_t first = 0;
+    for (; first + HELD_TOKENS <= tokens; first += HELD_TOKENS)
+        multiply_halves(halves, x + first, index, HELD_TOKENS, sums + first * STRIP);
+    if (first < tokens)
+        multiply_halves(halves, x + first, index, 1, sums + first * STRIP);
+}
+
+SPECIALISED void multiply_lone(const struct layout *layout, const uint8_t *segment, size_t half,
+                               ptrdiff_t ahead, const struct block *x, float *restrict sums)
+{
+    const uint8_t *packed = codes_of_half(layout, segment, half);
+    const struct block given = *x; /* out of reach of FORGET */
+    prefetch(segment + ahead + half * LINE, LINE);
+    UNROLLED
+    for (size_t row = 0; row < STRIP; row += LANES) {
+        words quads[4];
+        prefetch(packed + ahead + row / LANES * LINE, LINE);
+        UNROLLED
+        for (size_t quad = 0; quad < 4; quad++)
+            quads[quad] = load_quad(CODE_E2M1, 4, packed, quad, row);
+        floats_store(sums + row,
+                     floats_fma(e2m1_products(quads, &given, half),
+                                load_scales(&layout->format, segment, half, row), floats_load(sums + row)));
+        FORGET(sums);
+    }
+}
+
+SPECIALISED void multiply_e2m1(struct layout layout, const struct strip *strip, const void *const *x,
+                               size_t tokens, float *sums)
+{
+    const size_t blocks = divide_up(strip->columns, BLOCK);
+    const ptrdiff_t ahead = strip->ahead;
+    const uint8_t *segment = strip->data;
+    for (size_t index = 0; tokens > 1 && index < blocks; index++, segment += layout.segment_bytes)
+        multiply_several(&layout, segment, ahead, x, index, tokens, sums);
+    for (size_t index = 0; tokens == 1 && index < blocks; index++, segment += layout.segment_bytes) {
         UNROLLED
         for (size_t half = 0; half < 2; half++)
-            unpack_half(&layout, strip->data + index * layout.segment_bytes, half, strip->ahead,
-                        &halves[half]);
-        size_t first = 0;
-        for (; first + HELD_TOKENS <= tokens; first += HELD_TOKENS)
-            multiply_halves(halves, x + first, index, HELD_TOKENS, sums + first * STRIP);
-        if (first < tokens)
-            multiply_halves(halves, x + first, index, 1, sums + first * STRIP);
+            multiply_lone(&layout, segment, half, ahead, (const struct block *)x[0] + index, sums);
     }
 }
 
 static void multiply_any(const struct strip *strip, const void *const *x, size_t tokens, float *sums)
 {
-    bool many = is_nvfp4(&strip->layout->format) && tokens >= TOKENS_WORTH_UNPACKING;
-    (many ? multiply_many : multiply_blocks)(strip, x, tokens, sums);
+    const struct format *format = &strip->layout->format;
+    if (is_e2m1(format, 16, DTYPE_E4M3))
+        multiply_e2m1(e2m1_layout(16, DTYPE_E4M3), strip, x, tokens, sums);
+    else if (is_e2m1(format, 32, DTYPE_E8M0))
+        multiply_e2m1(e2m1_layout(32, DTYPE_E8M0), strip, x, tokens, sums);
+    else
+        multiply_blocks(strip, x, tokens, sums);
 }
 
 void install_avx2(struct kernels *kernels)

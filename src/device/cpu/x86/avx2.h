@@ -13,7 +13,7 @@ enum {
     BLOCK_VECTORS = 1,
     LONE_VECTORS = 8,
     TILE_VECTORS = 2,
-    TILE_TOKENS = 6,
+    TILE_TOKENS = 4, /* the sums of 6 would fit, but GCC spills some, which costs a quarter of the speed */
     SIGNED_DOTS = false
 };
 
@@ -96,10 +96,11 @@ SPECIALISED floats floats_from_e4m3(const uint8_t *bytes)
     return _mm256_cvtph_ps(_mm_and_si128(shifted, _mm_set1_epi16(~0x4000))); /* the sign came twice */
 }
 
+/* One product does the work of two shifts, on other units than the conversion needs. */
 SPECIALISED floats floats_from_e4m3_pairs(const uint8_t *bytes, bool low)
 {
     __m128i pairs = _mm_loadu_si128((const void *)bytes);
-    __m128i shifted = _mm_srai_epi16(low ? _mm_slli_epi16(pairs, 8) : pairs, 1);
+    __m128i shifted = low ? _mm_maddubs_epi16(_mm_set1_epi16(128), pairs) : _mm_srai_epi16(pairs, 1);
     return _mm256_cvtph_ps(_mm_and_si128(shifted, _mm_set1_epi16(~0x407f)));
 }
 
