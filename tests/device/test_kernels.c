@@ -90,7 +90,7 @@ static void prepare_strip(const struct format *format, size_t columns)
 
 static void multiply(multiplier *kernel, enum form form, float *out)
 {
-    kernel(&(struct strip){&trial.layout, trial.strip, trial.columns, USUALLY_AHEAD}, trial.x[form],
+    kernel(&(struct strip){&trial.layout, trial.strip, trial.columns, .ahead = USUALLY_AHEAD}, trial.x[form],
            trial.tokens, out);
 }
 

@@ -9,8 +9,8 @@ void dense_multiply(const struct kernels *kernels, struct lines x, const float *
         count = smaller(MOST_KERNEL_TOKENS, x.count - first);
         for (size_t i = 0; i < count; i++)
             lines[i] = x.first + (first + i) * x.pitch;
-        kernels->multiply[FORM_FLOATS](&(struct strip){&layout, (const uint8_t *)strip, depth, 0}, lines,
-                                       count, sums + first * STRIP);
+        kernels->multiply[FORM_FLOATS](&(struct strip){&layout, (const uint8_t *)strip, depth, .ahead = 0},
+                                       lines, count, sums + first * STRIP);
     }
 }
 

@@ -13,12 +13,14 @@ struct running_softmax {
     float largest, totals[PARTS];
 };
 
-/* While kernels read a strip, they ask for the memory that is `ahead` bytes further on. */
+/* While kernels read a strip, they ask for the memory that is `ahead` bytes further on. Some processors
+ * bring two streams sooner than one. So for floats without scales, `apart` may put half of that amount so
+ * many bytes further again. */
 struct strip {
     const struct layout *layout;
     const uint8_t *data;
     size_t columns;
-    ptrdiff_t ahead;
+    ptrdiff_t ahead, apart;
 };
 
 /* Far enough to cover memory's latency, and to cross pages, which hardware prefetchers do not. */

@@ -122,7 +122,7 @@ static const void *input_line(const struct product *product, size_t place)
 static struct strip strip_of(const struct matrix *matrix, size_t index)
 {
     return (struct strip){&matrix->layout, matrix->data + index * matrix->strip_bytes,
-                          matrix->weight->columns, USUALLY_AHEAD};
+                          matrix->weight->columns, .ahead = USUALLY_AHEAD};
 }
 
 /* `strip` counts through all the siblings. */

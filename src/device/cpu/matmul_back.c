@@ -103,8 +103,9 @@ static void multiply_block(const struct work *work, size_t column, size_t first_
             const uint8_t *tokens = turned_at(work, first_batch + i, strip),
                           *next = turned_at(work, first_batch + (i + 1) % batches,
                                             smaller(strip + (i + 1) / batches, matrix->strips - 1));
-            kernels->multiply[work->form](&(struct strip){&work->layout, tokens, rows, next - tokens}, lines,
-                                          columns, sums[i]);
+            kernels->multiply[work->form](
+                &(struct strip){&work->layout, tokens, rows, .ahead = next - tokens}, lines, columns,
+                sums[i]);
         }
     }
     for (size_t i = 0, line = first_batch * STRIP; i < batches; i++, line += STRIP)

@@ -102,6 +102,19 @@ static void add_quantised_values(const struct geometry *geometry, const struct s
     geometry->kernels->multiply[geometry->form](values, lines, count, sums);
 }
 
+/* A page of floats asks for the two halves of the next at once. */
+static struct strip strip_at(const struct page_layout *layout, const uint8_t *page, size_t offset,
+                             size_t columns, const uint8_t *next)
+{
+    struct strip strip = {offset ? &layout->values : &layout->keys, page + offset, columns,
+                          .ahead = next - page};
+    if (!layout->scrambled) {
+        strip.ahead -= (ptrdiff_t)offset / 2;
+        strip.apart = (ptrdiff_t)layout->bytes / 2;
+    }
+    return strip;
+}
+
 void outcome_add_page(const struct outcome *outcome, const struct queries *queries, const uint8_t *page,
                       size_t start, const uint8_t *next)
 {
@@ -112,7 +125,7 @@ void outcome_add_page(const struct outcome *outcome, const struct queries *queri
     const void *weights[MOST_QUERIES];
     for (size_t i = 0; i < count; i++)
         weights[i] = scores[i];
-    struct strip keys = {&layout->keys, page, layout->width, next - page};
+    struct strip keys = strip_at(layout, page, 0, layout->width, next);
     memset(scores, 0, count * sizeof *scores);
     geometry->kernels->multiply[geometry->form](&keys, queries->lines, count, scores[0]);
     weigh_scores(outcome, queries, start, scores);
@@ -121,8 +134,9 @@ void outcome_add_page(const struct outcome *outcome, const struct queries *queri
         geometry->kernels->multiply_transposed(&keys, weights, count, outcome->sums);
         return;
     }
-    struct strip values = {&layout->values, page + layout->key_bytes, seen, keys.ahead};
-    for (size_t strip = 0; strip < outcome->strips; strip++, values.data += layout->value_strip_bytes) {
+    for (size_t strip = 0; strip < outcome->strips; strip++) {
+        struct strip values =
+            strip_at(layout, page, layout->key_bytes + strip * layout->value_strip_bytes, seen, next);
         if (layout->scrambled)
             add_quantised_values(geometry, &values, weights, count, sums_of(outcome, strip, 0));
         else

@@ -1,4 +1,5 @@
-/* Sections: config.json; the header of model.safetensors, without which weights are random; how to run it.
+/* Sections: config.json; the header of model.safetensors, without which weights are random; how to run it;
+ * an adapter's config and header, if there is one.
  *
  * An entry of the header may be short for one that follows the one before: ["F32", 8, 32]. */
 #include <fcntl.h>
@@ -25,7 +26,7 @@ static json_t *spell_out(const json_t *entry, json_int_t *end)
     return json_pack("{ss? so s[II]}", "dtype", type, "shape", shape, "data_offsets", start, *end);
 }
 
-static void put_weights(struct span section, uint64_t seed)
+static void put_weights(const char *file_name, struct span section, uint64_t seed)
 {
     json_t *header = section_json(section), *entry;
     json_int_t size = 0;
@@ -42,7 +43,7 @@ static void put_weights(struct span section, uint64_t seed)
     memcpy(file.data, &(uint64_t){file.size - sizeof(uint64_t)}, sizeof(uint64_t));
     require(buffer_extend(&file, size));
     memset(file.data + file.size - size, (uint8_t)seed, size);
-    scratch_put("model.safetensors", (struct span){file.data, file.size});
+    scratch_put(file_name, (struct span){file.data, file.size});
     buffer_free(&file);
     json_decref(header);
 }
@@ -103,6 +104,14 @@ static void plan_and_run(const struct model *model, const json_t *options, uint6
     device_free(device);
 }
 
+static struct adapter *open_adapter(struct span config, struct span header, uint64_t seed)
+{
+    scratch_put("adapter_config.json", config);
+    put_weights("adapters.safetensors", header, seed);
+    put_weights("adapter_model.safetensors", header, seed);
+    return adapter_open(scratch_folder());
+}
+
 bool fuzz_model(const struct input *input)
 {
     json_t *options = section_json(input->sections[2]);
@@ -110,12 +119,16 @@ bool fuzz_model(const struct input *input)
                                   json_text(options, "quantize"), .exceptions = json_text(options, "except")};
     scratch_put("config.json", input->sections[0]);
     if (!source.random)
-        put_weights(input->sections[1], input->seed);
-    struct model *model;
-    bool opened = attempt(model = model_open(&source));
+        put_weights("model.safetensors", input->sections[1], input->seed);
+    struct model *model = NULL;
+    bool opened =
+        (input->count <= 3 ||
+         attempt(source.adapter = open_adapter(input->sections[3], input->sections[4], input->seed))) &&
+        attempt(model = model_open(&source));
     if (opened && model->graph->count < MOST_WALKED)
         plan_and_run(model, options, input->seed);
     model_close(model);
+    adapter_close(source.adapter);
     json_decref(options);
     return opened;
 }

@@ -89,8 +89,8 @@ static void multiply_floats(const struct strip *strip, const void *const *x, siz
         enum code code = CODE_F32;
         if (!has_float_codes(format)) {
             expand(strip->layout, strip->data, first, values);
-            stretch = (struct stretch){(const uint8_t *)values, 0, first,
-                                       smaller(BLOCK, strip->columns - first), NULL};
+            stretch = (struct stretch){
+                (const uint8_t *)values, 0, 0, first, smaller(BLOCK, strip->columns - first), NULL};
         } else {
             stretch = stretch_at(strip, first, scales);
             if (format->code == CODE_E4M3 && tokens > 2 * TILE_TOKENS && stretch.count <= STRETCH)

@@ -9,10 +9,32 @@ enum { STRETCH = 128 };
 
 struct stretch {
     const uint8_t *codes;
-    ptrdiff_t ahead;
+    ptrdiff_t ahead, apart;
     size_t first, count; /* columns of x */
     const float *scales; /* [STRIP], or NULL */
 };
+
+/* Goes through the memory that a stretch asks for, in pieces of up to a line. It takes its places in turn. */
+struct fetcher {
+    const uint8_t *next, *other;
+    size_t stride;
+};
+
+SPECIALISED struct fetcher fetcher_of(const struct stretch *stretch, size_t piece)
+{
+    const uint8_t *start = stretch->codes + stretch->ahead;
+    return stretch->apart ? (struct fetcher){start, start + stretch->apart, piece}
+                          : (struct fetcher){start, start + piece, 2 * piece};
+}
+
+SPECIALISED void fetch_pieces(struct fetcher *fetcher, size_t count)
+{
+    UNROLLED
+    for (size_t i = 0; i < count; i++) {
+        __builtin_prefetch(fetcher->next);
+        *fetcher = (struct fetcher){fetcher->other, fetcher->next + fetcher->stride, fetcher->stride};
+    }
+}
 
 /* Its totals lie outside it, or Clang would not see that the sizes are constants. */
 struct tile {
@@ -50,15 +72,16 @@ SPECIALISED void multiply_tile(enum code code, size_t tokens, bool fetch, const 
     const size_t vectors = tile_vectors(tokens);
     const size_t end = stretch->first + stretch->count;
     const size_t pair_bytes = 2 * column_bytes(code), share = pair_bytes * vectors * LANES / STRIP;
-    const uint8_t *fetched = stretch->codes + stretch->ahead; /* in order, though rows are read in passes */
+    struct fetcher fetcher =
+        fetcher_of(stretch, smaller(share, LINE)); /* in order, though rows are read in passes */
     for (size_t row = 0; row < STRIP; row += vectors * LANES) {
         floats totals[TILE_TOKENS][LONE_VECTORS] = {0};
         struct tile tile = {vectors, tokens, totals};
         const uint8_t *codes = stretch->codes + row * row_bytes(code);
         size_t column = stretch->first;
-        for (; column + 2 <= end; column += 2, codes += pair_bytes, fetched += share) {
+        for (; column + 2 <= end; column += 2, codes += pair_bytes) {
             if (fetch)
-                prefetch(fetched, share);
+                fetch_pieces(&fetcher, divide_up(share, LINE));
             add_pair(&tile, code, codes, x, column, 2);
         }
         if (column < end)
@@ -81,13 +104,14 @@ SPECIALISED void multiply_tiles(enum code code, const struct stretch *stretch, c
 {
     bool shared = tokens >= 4 * TILE_TOKENS;
     size_t lines = stretch->count * column_bytes(code) / LINE, line = 0;
+    struct fetcher fetcher = fetcher_of(stretch, LINE);
     for (size_t t = 0; t < tokens;) {
         size_t left = tokens - t, tile = left >= TILE_TOKENS ? TILE_TOKENS : smaller(left, 4);
         if (left == 8 && tile == 6) /* which would leave a poor tile of 2 */
             tile = 4;
         bool fetch = !shared && t == 0;
         for (; shared && line * tokens < lines * (t + tile); line++)
-            prefetch(stretch->codes + stretch->ahead + line * LINE, LINE);
+            fetch_pieces(&fetcher, 1);
         if (tile == TILE_TOKENS)
             multiply_tile(code, TILE_TOKENS, fetch, stretch, x + t, sums + t * STRIP);
         else if (tile == 4)
@@ -106,13 +130,23 @@ SPECIALISED void multiply_tiles(enum code code, const struct stretch *stretch, c
 SPECIALISED struct stretch stretch_at(const struct strip *strip, size_t first, float scales[STRIP])
 {
     const struct layout *layout = strip->layout;
-    if (!layout->format.group)
-        return (struct stretch){strip->data + first * column_bytes(layout->format.code), strip->ahead, first,
-                                smaller(STRETCH, strip->columns - first), NULL};
+    if (!layout->format.group) {
+        ptrdiff_t offset = (ptrdiff_t)(first * column_bytes(layout->format.code));
+        return (struct stretch){strip->data + offset,
+                                strip->ahead - (strip->apart ? offset / 2 : 0),
+                                strip->apart,
+                                first,
+                                smaller(STRETCH, strip->columns - first),
+                                NULL};
+    }
     const uint8_t *segment = strip->data + first / layout->span * layout->segment_bytes;
     prefetch(segment + strip->ahead, LINE);
     for (size_t row = 0; row < STRIP; row += LANES)
         floats_store(scales + row, float_code_scales(&layout->format, segment, row));
-    return (struct stretch){segment + layout->head_bytes, strip->ahead, first,
-                            smaller(layout->span, strip->columns - first), scales};
+    return (struct stretch){segment + layout->head_bytes,
+                            strip->ahead,
+                            0,
+                            first,
+                            smaller(layout->span, strip->columns - first),
+                            scales};
 }
