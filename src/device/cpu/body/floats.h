@@ -8,11 +8,13 @@ enum { READ_STREAMS = 4 };
 SPECIALISED void add_pair(struct tile *tile, enum code code, const uint8_t *codes, const void *const *x,
                           size_t column, size_t count)
 {
+    /* A lone token's many rows would crowd its sums out of the registers. */
+    const size_t held = tile->tokens > 1 ? tile->vectors : 0;
     UNROLLED
     for (size_t i = 0; i < count; i++) {
         floats weights[LONE_VECTORS];
         UNROLLED
-        for (size_t v = 0; v < tile->vectors; v++)
+        for (size_t v = 0; v < held; v++)
             weights[v] = load_float_codes(code, codes, i, v * LANES);
         UNROLLED
         for (size_t t = 0; t < tile->tokens; t++) {
@@ -20,7 +22,9 @@ SPECIALISED void add_pair(struct tile *tile, enum code code, const uint8_t *code
             floats given = count == 2 ? floats_from_pair(pair, i) : floats_all(*pair);
             UNROLLED
             for (size_t v = 0; v < tile->vectors; v++)
-                tile->totals[t][v] = floats_fma(weights[v], given, tile->totals[t][v]);
+                tile->totals[t][v] =
+                    floats_fma(held ? weights[v] : load_float_codes(code, codes, i, v * LANES), given,
+                               tile->totals[t][v]);
         }
     }
 }
@@ -85,6 +89,14 @@ static void multiply_floats(const struct strip *strip, const void *const *x, siz
     const struct format *format = &strip->layout->format;
     alignas(LINE) float scales[STRIP], values[STRETCH * STRIP];
     struct stretch stretch;
+    if (tokens == 1 &&
+        format->code == CODE_E4M3) { /* whose stretches are too short to pay for the choices below */
+        for (size_t first = 0; first < strip->columns; first += stretch.count) {
+            stretch = stretch_at(strip, first, scales);
+            multiply_tile(CODE_E4M3, 1, true, &stretch, x, sums);
+        }
+        return;
+    }
     for (size_t first = 0; first < strip->columns; first += stretch.count) {
         enum code code = CODE_F32;
         if (!has_float_codes(format)) {
