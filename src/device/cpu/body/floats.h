@@ -66,7 +66,7 @@ static void expand(const struct layout *layout, const uint8_t *strip, size_t col
         }
 }
 
-/* E4M3 takes as long to convert as a tile to use it. So many tokens get it converted once. */
+/* Converting E4M3 takes about as long as a tile's products, so for many tokens it is done once. */
 SPECIALISED void widen_e4m3(struct stretch *stretch, float *values)
 {
     const uint8_t *codes = stretch->codes;
@@ -89,8 +89,8 @@ static void multiply_floats(const struct strip *strip, const void *const *x, siz
     const struct format *format = &strip->layout->format;
     alignas(LINE) float scales[STRIP], values[STRETCH * STRIP];
     struct stretch stretch;
-    if (tokens == 1 &&
-        format->code == CODE_E4M3) { /* whose stretches are too short to pay for the choices below */
+    /* With scales for every block, these stretches are too short to pay for the choices below. */
+    if (tokens == 1 && format->code == CODE_E4M3) {
         for (size_t first = 0; first < strip->columns; first += stretch.count) {
             stretch = stretch_at(strip, first, scales);
             multiply_tile(CODE_E4M3, 1, true, &stretch, x, sums);
@@ -101,8 +101,8 @@ static void multiply_floats(const struct strip *strip, const void *const *x, siz
         enum code code = CODE_F32;
         if (!has_float_codes(format)) {
             expand(strip->layout, strip->data, first, values);
-            stretch = (struct stretch){
-                (const uint8_t *)values, 0, 0, first, smaller(BLOCK, strip->columns - first), NULL};
+            stretch = (struct stretch){(const uint8_t *)values, first,
+                                       .count = smaller(BLOCK, strip->columns - first)};
         } else {
             stretch = stretch_at(strip, first, scales);
             if (format->code == CODE_E4M3 && tokens > 2 * TILE_TOKENS && stretch.count <= STRETCH)

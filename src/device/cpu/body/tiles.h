@@ -9,12 +9,13 @@ enum { STRETCH = 128 };
 
 struct stretch {
     const uint8_t *codes;
-    ptrdiff_t ahead, apart;
     size_t first, count; /* columns of x */
     const float *scales; /* [STRIP], or NULL */
+    ptrdiff_t ahead, apart;
 };
 
-/* Goes through the memory that a stretch asks for, in pieces of up to a line. It takes its places in turn. */
+/* Goes through the memory that a stretch asks for, in order though rows are read in passes, and in pieces of
+ * up to a line. It takes its two places in turn. */
 struct fetcher {
     const uint8_t *next, *other;
     size_t stride;
@@ -72,8 +73,7 @@ SPECIALISED void multiply_tile(enum code code, size_t tokens, bool fetch, const 
     const size_t vectors = tile_vectors(tokens);
     const size_t end = stretch->first + stretch->count;
     const size_t pair_bytes = 2 * column_bytes(code), share = pair_bytes * vectors * LANES / STRIP;
-    struct fetcher fetcher =
-        fetcher_of(stretch, smaller(share, LINE)); /* in order, though rows are read in passes */
+    struct fetcher fetcher = fetcher_of(stretch, smaller(share, LINE));
     for (size_t row = 0; row < STRIP; row += vectors * LANES) {
         floats totals[TILE_TOKENS][LONE_VECTORS] = {0};
         struct tile tile = {vectors, tokens, totals};
@@ -132,21 +132,13 @@ SPECIALISED struct stretch stretch_at(const struct strip *strip, size_t first, f
     const struct layout *layout = strip->layout;
     if (!layout->format.group) {
         ptrdiff_t offset = (ptrdiff_t)(first * column_bytes(layout->format.code));
-        return (struct stretch){strip->data + offset,
-                                strip->ahead - (strip->apart ? offset / 2 : 0),
-                                strip->apart,
-                                first,
-                                smaller(STRETCH, strip->columns - first),
-                                NULL};
+        return (struct stretch){strip->data + offset, first, smaller(STRETCH, strip->columns - first),
+                                .ahead = strip->ahead - (strip->apart ? offset / 2 : 0), strip->apart};
     }
     const uint8_t *segment = strip->data + first / layout->span * layout->segment_bytes;
     prefetch(segment + strip->ahead, LINE);
     for (size_t row = 0; row < STRIP; row += LANES)
         floats_store(scales + row, float_code_scales(&layout->format, segment, row));
-    return (struct stretch){segment + layout->head_bytes,
-                            strip->ahead,
-                            0,
-                            first,
-                            smaller(layout->span, strip->columns - first),
-                            scales};
+    return (struct stretch){segment + layout->head_bytes, first,
+                            smaller(layout->span, strip->columns - first), scales, .ahead = strip->ahead};
 }

@@ -141,7 +141,7 @@ SPECIALISED void multiply_lone(const struct layout *layout, const uint8_t *segme
                                ptrdiff_t ahead, const struct block *x, float *restrict sums)
 {
     const uint8_t *packed = codes_of_half(layout, segment, half);
-    const struct block given = *x; /* out of reach of FORGET */
+    const struct block given = *x; /* out of reach of FORGET, which keeps the rows in order */
     prefetch(segment + ahead + half * LINE, LINE);
     UNROLLED
     for (size_t row = 0; row < STRIP; row += LANES) {
