@@ -2,6 +2,7 @@
  * and RDMA links have a beat of their own, so silence means that a way is down. Only a way's link knows
  * whether the peer's host still answers, so a peer that is merely frozen is not given up here. */
 #include <math.h>
+#include <stdio.h>
 
 #include "base/system.h"
 #include "comm/bond/parts.h"
@@ -40,6 +41,19 @@ void keeper_lose(struct bond *bond)
     pthread_cond_broadcast(&bond->changed);
 }
 
+/* The caller holds all locks, and closes the result. The peer may have given its call up just as we took it,
+ * so the end of such a link says nothing of the peer, which still has the one before. */
+static struct link *take_back(struct way *way)
+{
+    struct link *abandoned = way->facts.link;
+    way->facts.link = way->retired;
+    way->retired = NULL;
+    way->untried = false;
+    if (link_was_closed(way->facts.trouble))
+        snprintf(way->facts.trouble, sizeof way->facts.trouble, "a new connection was given up");
+    return abandoned;
+}
+
 /* A link that was replaced stays open until the new one is heard, or the peer might take that for our end. */
 static void renew(struct keeper *keeper, int index)
 {
@@ -53,13 +67,20 @@ static void renew(struct keeper *keeper, int index)
     pthread_mutex_lock(&way->reading);
     pthread_mutex_lock(&bond->outgoing.lock);
     pthread_mutex_lock(&bond->lock);
-    struct link *unwanted[] = {way->retired, way->broken ? way->facts.link : NULL};
-    way->retired = way->broken ? NULL : way->facts.link;
-    if (way->broken && link_was_closed(way->facts.trouble))
-        keeper->since_closed = 0;
-    way->facts.link = way->fresh;
-    way->opened = true;
-    way->fresh = NULL;
+    struct link *link = way->facts.link, *unwanted[2] = {NULL};
+    if (way->broken && way->untried && link->heard(link) == way->heard) {
+        unwanted[0] = take_back(way);
+    } else {
+        unwanted[0] = way->retired;
+        unwanted[1] = way->broken ? link : NULL;
+        way->retired = way->broken ? NULL : link;
+        if (way->broken && link_was_closed(way->facts.trouble))
+            keeper->since_closed = 0;
+        way->facts.link = way->fresh;
+        way->untried = way->fresh;
+        way->opened = true;
+        way->fresh = NULL;
+    }
     way->broken = false;
     pthread_mutex_unlock(&bond->lock);
     pthread_mutex_unlock(&bond->outgoing.lock);
@@ -84,6 +105,7 @@ static bool is_heard(struct keeper *keeper, struct way *way, double seconds)
         way->silence = keeper->silence = 0;
         links_close(&way->retired, 1);
         way->retired = NULL;
+        way->untried = false;
     }
     way->heard = heard;
     return way->silence < keeper->bond->patience;

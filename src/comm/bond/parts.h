@@ -45,6 +45,7 @@ struct way {
     bool opened;          /* ever; the same */
 
     struct link *retired; /* this paragraph is the keeper's */
+    bool untried;         /* the link is a mender's, and has not been heard */
     uint64_t heard;
     double silence, downtime;
 };
