@@ -73,7 +73,8 @@ yoke_array *yoke_array_attention(yoke_array *q, yoke_array *k, yoke_array *v, fl
     if (!starts_alike(v, k, 3, 4))
         return array_refuse("attention", k, v);
     return as_sequences(
-        yoke_attention(as_tokens(q), as_tokens(k), as_tokens(v), (struct attention){scale, window, 0}), q);
+        yoke_attention(as_tokens(q), as_tokens(k), as_tokens(v), scale, (struct kv_cache){.window = window}),
+        q);
 }
 
 yoke_array *yoke_array_delta_rule(yoke_array *q, yoke_array *k, yoke_array *v, yoke_array *decay,

@@ -112,7 +112,7 @@ static yoke_array *reduce(yoke_array *x, int axis, enum reduction reduction)
         result = yoke_scale(yoke_sum(lines, inner > 1 ? 2 : 1), reduction == MEAN ? 1 / (float)size : 1);
     } else {
         result = yoke_choose(lines, (struct choice){1, 1, 1});
-        result = reduction == MAX ? yoke_take(lines, result) : result;
+        result = reduction == MAX ? yoke_take(lines, result) : yoke_cast(result, ITEM_F32, 0);
     }
     return array_result(yoke_reshape(result, replaced(&x->shape, found, &(struct shape){0})));
 }

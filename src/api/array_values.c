@@ -172,6 +172,12 @@ static bool compute(yoke_graph *self, const yoke_array *array)
     size_t items = own->rows * shape_items(&array->shape);
     for (size_t i = 0; i < MOST_INPUTS; i++)
         operation.inputs[i] = array->inputs[i] ? self->evaluations[array->inputs[i]->index].values : NULL;
+    if (array->operation == OP_KV_WRITE) /* attention stores the keys and values */
+        return true;
+    for (size_t i = 0; array->operation == OP_ATTENTION && i < COUNT_OF(operation.written); i++) {
+        const yoke_array *written = array->inputs[ATTENTION_CACHE]->inputs[i];
+        operation.written[i] = written ? self->evaluations[written->index].values : NULL;
+    }
     if (array->operation == OP_NUMBERS || array->operation == OP_RESHAPE) {
         own->values = array->operation == OP_NUMBERS ? array->numbers : operation.inputs[0];
         return true;

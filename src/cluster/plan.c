@@ -63,7 +63,8 @@ bool portion_make(struct portion *portion, const struct model *model, const stru
 {
     *portion = (struct portion){0};
     return (share->ranks == 1 || (portion->graph = graph_create())) &&
-           add_parts(portion->graph, share, leads, model->states + first, end - first + 1,
+           boundary_cut(&portion->layers, model->states, model->decoder.layers, first, end, leads) &&
+           add_parts(portion->graph, share, leads, portion->layers.states, end - first + 1,
                      model->states[model->decoder.layers], leads ? model->logits : NULL, portion->parts) &&
            (!leads || add_guesser(portion, &model->guesser, share));
 }
@@ -81,12 +82,14 @@ void portion_free(struct portion *portion)
     for (size_t i = 0; i < COUNT_OF(portion->parts); i++)
         part_free(&portion->parts[i]);
     graph_free(portion->graph);
-    portion->graph = NULL;
+    graph_free(portion->layers.graph);
+    portion->graph = portion->layers.graph = NULL;
 }
 
 size_t half_capacity(const struct part *part, size_t rows)
 {
-    return rows >= 2 * HALF_UNIT && parts_cost(part, 1).exchanges ? rows / 2 + HALF_UNIT / 2 : 0;
+    struct cost cost = parts_cost(part, 1);
+    return rows >= 2 * HALF_UNIT && cost.exchanges && !cost.whole_runs ? rows / 2 + HALF_UNIT / 2 : 0;
 }
 
 /* Matrices that an earlier part has, as with a tied head, are not padded again. */

@@ -5,6 +5,7 @@
 
 #include "comm/group.h"
 #include "device/device.h"
+#include "graph/boundary.h"
 #include "graph/share.h"
 #include "models/model.h"
 
@@ -58,8 +59,9 @@ static inline bool is_head(enum part_kind kind)
 
 /* What one rank computes. */
 struct portion {
-    struct graph *graph;      /* NULL if the parts are of the model's own graph */
-    struct part parts[PARTS]; /* without an output where it has none */
+    struct graph *graph;       /* NULL if the parts are of the model's own graph */
+    struct stage_graph layers; /* with what crosses the stage's cuts */
+    struct part parts[PARTS];  /* without an output where it has none */
 };
 
 /* Free the portion after a failure too. A stage that `leads` has the embedding and the head. */

@@ -102,7 +102,7 @@ static yoke_array *attend(yoke_array *x)
     size_t heads = shape_back(&x->shape, 1) / HEAD_WIDTH, shared = heads / 4;
     yoke_array *q = yoke_reshape(yoke_rms_norm(x, NULL, 1e-6f), SHAPE(ROWS, heads, HEAD_WIDTH));
     yoke_array *k = yoke_reshape(yoke_slice(x, 0, shared * HEAD_WIDTH), SHAPE(ROWS, shared, HEAD_WIDTH));
-    return yoke_add(x, yoke_flatten(yoke_attention(q, k, k, (struct attention){.scale = 1.f / HEAD_WIDTH})));
+    return yoke_add(x, yoke_flatten(yoke_attention(q, k, k, 1.f / HEAD_WIDTH, (struct kv_cache){0})));
 }
 
 static void observe(void *context, const yoke_array *array, double start, double end)

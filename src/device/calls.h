@@ -30,20 +30,15 @@ struct program {
     void *context;
 };
 
-static inline size_t input_width(const yoke_array *array, size_t input)
+static inline enum reach reach_of(const yoke_array *cache)
 {
-    return shape_back(&array->inputs[input]->shape, 1);
-}
-
-static inline enum reach reach_of(const yoke_array *attention)
-{
-    return attention->attention.window ? REACH_WINDOW : REACH_ALL;
+    return cache->kv_cache.window ? REACH_WINDOW : REACH_ALL;
 }
 
 /* The figure to which an operation's cache adds. */
 static inline size_t *cache_share(struct footprint *footprint, const yoke_array *array)
 {
-    return array->operation == OP_ATTENTION ? &footprint->page[reach_of(array)] : &footprint->slot;
+    return array->operation == OP_KV_WRITE ? &footprint->page[reach_of(array)] : &footprint->slot;
 }
 
 /* By how much a weight that takes `held` bytes has grown. */

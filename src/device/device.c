@@ -86,7 +86,7 @@ bool device_footprint(const struct device_traits *traits, const struct part *par
 
 size_t device_record_bytes(const struct device *device, const yoke_array *array)
 {
-    if (array->operation == OP_ATTENTION) {
+    if (array->operation == OP_KV_WRITE) {
         struct page_layout layout = page_layout_of(array, device->facts.traits.cache_bits);
         return page_record_bytes(&layout);
     }

@@ -97,7 +97,7 @@ void program_observe(struct program *program, program_observer *observer, void *
 /* An operation's cache is read and written as records, which have one form on every device and in every
  * release:
  *
- *     OP_ATTENTION   [the run's tokens][shared heads], each a key and then its value, if it has its own
+ *     OP_KV_WRITE    [the run's tokens][shared heads], each a key and then its value, if it has its own
  *     OP_CONVOLVE    [channels], each the latest inputs in F32, oldest first
  *     OP_DELTA_RULE  [value heads], each [key width][value width] in F32
  *

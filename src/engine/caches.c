@@ -22,8 +22,8 @@ static bool add_holdings(struct caches *caches, int rank, const struct part *par
         if (!reserve(&caches->holdings, &caches->holding_capacity, caches->holding_count + 1,
                      sizeof *caches->holdings))
             return false;
-        caches->holdings[caches->holding_count++] = (struct holding){
-            array->whole ? array->whole : array, {array->first_head, array->first_head + heads}, rank, place};
+        caches->holdings[caches->holding_count++] =
+            (struct holding){cache_owner(array), {array->first_head, array->first_head + heads}, rank, place};
     }
     return true;
 }

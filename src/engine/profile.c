@@ -25,42 +25,6 @@ struct profile {
 static const char *const ACTIVITY_NAMES[ACTIVITIES] = {
     "layers", "head", "sampling", "exchange", "exchange in the background", "on the GPU"};
 
-static const char *const OPERATION_NAMES[] = {
-    [OP_ZEROS] = "zeros",
-    [OP_POSITIONS] = "positions",
-    [OP_EMBED] = "embed",
-    [OP_SILU] = "silu",
-    [OP_SIGMOID] = "sigmoid",
-    [OP_TANH] = "tanh",
-    [OP_EXP] = "exp",
-    [OP_LOG] = "log",
-    [OP_SOFTPLUS] = "softplus",
-    [OP_SQRT] = "sqrt",
-    [OP_FLOOR] = "floor",
-    [OP_COS] = "cos",
-    [OP_SIN] = "sin",
-    [OP_ADD] = "add",
-    [OP_MULTIPLY] = "multiply",
-    [OP_DIVIDE] = "divide",
-    [OP_MAXIMUM] = "maximum",
-    [OP_SWIGLU] = "swiglu",
-    [OP_RESHAPE] = "reshape",
-    [OP_SLICE] = "slice",
-    [OP_JOIN] = "join",
-    [OP_SUM] = "sum",
-    [OP_SOFTMAX] = "softmax",
-    [OP_RMS_NORM] = "rms_norm",
-    [OP_ROPE] = "rope",
-    [OP_CHOOSE] = "choose",
-    [OP_TAKE] = "take",
-    [OP_MATMUL] = "matmul",
-    [OP_ATTENTION] = "attention",
-    [OP_CONVOLVE] = "convolve",
-    [OP_DELTA_RULE] = "delta_rule",
-    [OP_ALL_SUM] = "all_sum",
-    [OP_ALL_GATHER] = "all_gather",
-};
-
 struct profile *profile_create(const struct graph *graph, size_t most_events)
 {
     struct profile *profile =
@@ -111,16 +75,10 @@ static const char *within_layer(const char *name)
     return name;
 }
 
-static const char *operation_name(enum operation operation)
-{
-    const char *name = operation < COUNT_OF(OPERATION_NAMES) ? OPERATION_NAMES[operation] : NULL;
-    return name ? name : "operation";
-}
-
 static json_t *describe_kind(const struct profile *profile, size_t index)
 {
     const yoke_array *array = index < ACTIVITIES ? NULL : profile->graph->arrays[index - ACTIVITIES];
-    const char *name = array ? operation_name(array->operation) : ACTIVITY_NAMES[index];
+    const char *name = array ? operation_of(array)->name : ACTIVITY_NAMES[index];
     const char *weight = array && array->weight ? array->weight->name : NULL;
     const struct tally *tally = &profile->tallies[index];
     return json_pack("{s:s++, s:s*, s:f, s:I}", "name", name, weight ? " " : "",

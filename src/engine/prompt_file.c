@@ -84,8 +84,8 @@ static bool list_caches(const struct stage *stage, size_t tokens, struct entries
             return false;
         while (model->states[layer + 1]->index < i)
             layer++;
-        bool attends = array->operation == OP_ATTENTION;
-        size_t position = attends ? window_start(tokens, array->attention.window) : 0;
+        bool attends = array->operation == OP_KV_WRITE;
+        size_t position = attends ? window_start(tokens, array->kv_cache.window) : 0;
         struct entry *entry = &entries->items[entries->count++];
         *entry = (struct entry){.dtype = DTYPE_U8,
                                 .shape = SHAPE(attends ? tokens - position : 1, cache_heads(array),

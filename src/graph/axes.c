@@ -21,57 +21,60 @@ bool axis_divides(const yoke_array *array, size_t place)
 {
     if (!shape_varies(&array->shape))
         return false;
-    switch (array->operation) {
-    case OP_RESHAPE:
-        return place == outermost_axis(array);
-    case OP_SLICE:
-    case OP_CONVOLVE:
+    switch (operation_of(array)->split) {
+    case SPLIT_NONE:
+        break;
+    case SPLIT_ANY:
+    case SPLIT_BROADCAST:
         return true;
-    case OP_JOIN:
-    case OP_SOFTMAX:
-    case OP_RMS_NORM:
-    case OP_ROPE:
+    case SPLIT_OUTERMOST:
+        return place == outermost_axis(array);
+    case SPLIT_OUTER:
         return place > 1;
-    case OP_MATMUL:
+    case SPLIT_MATMUL:
         return place == 1 ? !array->transposed : place == 2 && array->weight->stack && !array->inputs[1];
-    case OP_ATTENTION:
-    case OP_DELTA_RULE:
+    case SPLIT_HEADS:
         return place == 2;
-    default:
-        return array->operation >= OP_SILU && array->operation <= OP_SWIGLU;
     }
+    return false;
+}
+
+/* Some inputs have one head for a group of the result's. Attention's indices serve all heads. */
+static struct scaling heads_in_input(const yoke_array *array, const yoke_array *x)
+{
+    size_t place = x->type == ITEM_I32 ? 0 : x->shape.axes - shape_varies(&x->shape);
+    return (struct scaling){place, 1,
+                            .divisor = place ? array->shape.sizes[1] / shape_back(&x->shape, place) : 1};
 }
 
 struct scaling axis_in_input(const yoke_array *array, size_t place, size_t input)
 {
     const yoke_array *x = array->inputs[input];
     struct scaling scaling = {.place = place, .multiplier = 1, .divisor = 1};
-    switch (array->operation) {
-    case OP_RESHAPE:
+    switch (operation_of(array)->split) {
+    case SPLIT_NONE:
+        scaling.place = 0;
+        break;
+    case SPLIT_ANY: /* a convolution's filter has a row for each channel */
+        scaling.place += input;
+        scaling.offset = array->operation == OP_SLICE && place == 1 ? array->first : 0;
+        break;
+    case SPLIT_BROADCAST:
+        scaling.place = shape_back(&x->shape, place) == shape_back(&array->shape, place) ? place : 0;
+        break;
+    case SPLIT_OUTERMOST:
         scaling.place = outermost_axis(x);
         scaling.multiplier = axis_stride(array, place);
         scaling.divisor = axis_stride(x, scaling.place);
         break;
-    case OP_SLICE:
-        scaling.offset = place == 1 ? array->first : 0;
+    case SPLIT_OUTER: /* gains and angles lack the axis */
+        scaling.place = x->shape.axes == array->shape.axes ? place : 0;
         break;
-    case OP_CONVOLVE: /* the filter has a row for each channel */
-        scaling.place = 1 + input;
-        break;
-    case OP_RMS_NORM:
-    case OP_ROPE:
-        scaling.place = input == 0 ? place : 0;
-        break;
-    case OP_MATMUL:
+    case SPLIT_MATMUL:
         scaling.place = place == 2 ? 2 : 0;
         break;
-    case OP_ATTENTION:
-    case OP_DELTA_RULE: /* some inputs have one head for a group of the result's */
-        scaling.place = x->shape.axes - 1;
-        scaling.divisor = array->shape.sizes[1] / x->shape.sizes[1];
-        break;
-    default:
-        scaling.place = shape_back(&x->shape, place) == shape_back(&array->shape, place) ? place : 0;
+    case SPLIT_HEADS:
+        return heads_in_input(array, x);
     }
     return scaling;
 }

@@ -28,34 +28,55 @@ static void add_matmul(struct cost *cost, const yoke_array *array)
     *(weight->format.bits <= 8 ? &cost->quantized_products : &cost->float_products) += products;
 }
 
+static void add_attention(struct cost *cost, const yoke_array *array)
+{
+    const struct kv_cache *cache = kv_cache_of(array);
+    cost->whole_runs |= cache->transient || array->attention.mask == MASK_NONE;
+    cost->attention_products[cache->window ? REACH_WINDOW : REACH_ALL] +=
+        (double)(shape_items(&array->inputs[ATTENTION_QUERIES]->shape) + shape_items(&array->shape));
+    if (cache->transient)
+        return;
+    cost->window = larger(cost->window, cache->window);
+    cost->sees_all |= !cache->window;
+}
+
+static void add_work(struct cost *cost, const yoke_array *array)
+{
+    size_t items = shape_items(&array->shape);
+    switch (operation_of(array)->cost) {
+    case COST_NONE:
+        break;
+    case COST_ITEMS:
+        cost->items += shape_varies(&array->shape) ? items : 0;
+        break;
+    case COST_MATMUL:
+        add_matmul(cost, array);
+        break;
+    case COST_ATTENTION:
+        add_attention(cost, array);
+        break;
+    case COST_DELTA_RULE: { /* the state meets a key twice, and a query */
+        double products = 3 * (double)(items * input_width(array, 0));
+        cost->float_products += products;
+        cost->state_products += products;
+        break;
+    }
+    case COST_COLLECTIVE:
+        cost->exchanges++;
+        cost->exchanged_bytes += (array->operation == OP_ALL_SUM ? 2 : 1) * items * sizeof(float);
+        break;
+    }
+}
+
 static void add_array(struct cost *cost, const yoke_array *array, bool counted)
 {
     const struct weight *weight = array->weight;
     if (weight && !counted)
         cost->weight_bytes += weight_matrices(weight) * weight_matrix_bytes(weight);
-    if (weight && array->operation == OP_MATMUL)
-        add_matmul(cost, array);
-    cost->exchanges += is_exchange(array);
-    cost->operations += !is_rowwise(array) && !is_exchange(array);
-    if (shape_varies(&array->shape) && array->operation != OP_RESHAPE &&
-        (is_rowwise(array) || array->operation == OP_CONVOLVE))
-        cost->items += shape_items(&array->shape);
-    if (is_exchange(array))
-        cost->exchanged_bytes +=
-            (array->operation == OP_ALL_SUM ? 2 : 1) * shape_items(&array->shape) * sizeof(float);
     if (array->operation == OP_VECTOR)
         cost->weight_bytes += shape_items(&array->shape) * sizeof(float);
-    if (array->operation == OP_ATTENTION) {
-        cost->window = larger(cost->window, array->attention.window);
-        cost->sees_all |= !array->attention.window;
-        cost->attention_products[array->attention.window ? REACH_WINDOW : REACH_ALL] +=
-            (double)(shape_items(&array->inputs[0]->shape) + shape_items(&array->shape));
-    }
-    if (array->operation == OP_DELTA_RULE) { /* the state meets a key twice, and a query */
-        double products = 3 * (double)(shape_items(&array->shape) * shape_back(&array->inputs[0]->shape, 1));
-        cost->float_products += products;
-        cost->state_products += products;
-    }
+    add_work(cost, array);
+    cost->operations += !is_rowwise(array) && !is_exchange(array) && array->type != ITEM_KV_CACHE;
     cost->chooses |= array->operation == OP_CHOOSE;
     cost->recurrent |= array->operation == OP_CONVOLVE || array->operation == OP_DELTA_RULE;
 }
@@ -101,6 +122,7 @@ void cost_add(struct cost *cost, const struct cost *more)
     cost->window = larger(cost->window, more->window);
     cost->chooses |= more->chooses;
     cost->sees_all |= more->sees_all;
+    cost->whole_runs |= more->whole_runs;
     cost->recurrent |= more->recurrent;
     cost->common_bytes += more->common_bytes;
     cost->expert_bytes += more->expert_bytes;

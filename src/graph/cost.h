@@ -14,6 +14,7 @@ struct cost {
     size_t window;     /* the widest, of the layers that have one */
     bool chooses;      /* whether a layer has experts */
     bool sees_all;     /* whether a layer attends to every earlier token */
+    bool whole_runs;   /* whether a layer needs all of a run's tokens in one step */
     bool recurrent;    /* whether a layer has a state that cannot be rolled back */
 
     /* For effort_add */

@@ -3,7 +3,8 @@
  *     OP_TURN             y: pauses, and gives y's gradient g
  *     OP_ACCUMULATE       g, x, places: adds the products of their lines to the gradient of its weight.
  *                         For a vector it takes g alone, and adds its rows
- *     OP_ATTENTION_BACK   q, k, v, y, g: the gradients of q, k, and the values, even if k has those
+ *     OP_ATTENTION_BACK   q, k, v, y, g: the gradients of q, k, and the values, even if k has those. The
+ *                         last two together are the gradient of the KV cache
  *     OP_CONVOLVE_BACK    g, filter: the gradient of x
  *     OP_DELTA_RULE_BACK  q, k, v, decay joined to beta, g: the gradients of q, k, v, decay and beta */
 #include "graph/gradient.h"
@@ -214,15 +215,28 @@ static size_t give_results(struct walk *w, yoke_array *results, size_t count)
 
 static void through_attention(struct walk *w)
 {
-    struct shape values = SHAPE(ROWS, w->x[1]->shape.sizes[1], width(w->y));
+    const yoke_array *cache = w->x[ATTENTION_CACHE];
+    if (w->x[ATTENTION_SINKS] || w->x[ATTENTION_INDICES] || w->array->attention.mask != MASK_CAUSAL) {
+        graph_refuse(w->graph, "only causal attention without sinks or indices has a gradient");
+        return;
+    }
+    size_t cached = cache->shape.sizes[1] * (input_width(cache, 0) + width(w->y));
     yoke_array *results =
         record(w, (yoke_array){.operation = OP_ATTENTION_BACK,
-                               .shape = SHAPE(ROWS, input_items(w, 2) + shape_items(&values)),
-                               .inputs = {w->x[0], w->x[1], w->x[2], w->y, w->g},
-                               .attention = w->array->attention});
-    size_t first = give_results(w, results, 2), holder = w->x[2] ? 2 : 1;
+                               .shape = SHAPE(ROWS, input_items(w, 1) + cached),
+                               .inputs = {w->x[0], cache->inputs[0], cache->inputs[1], w->y, w->g},
+                               .attention_back = {w->array->attention.scale, cache->kv_cache}});
+    yoke_array *gradient = yoke_slice(results, give_results(w, results, 1), cached);
+    struct node *node = &w->nodes[w->array->inputs[ATTENTION_CACHE]->index];
+    node->gradient = node->gradient ? yoke_add(node->gradient, gradient) : gradient;
+}
+
+static void through_kv_write(struct walk *w)
+{
+    struct shape values = SHAPE(ROWS, w->x[0]->shape.sizes[1], w->array->kv_cache.value_width);
+    size_t first = give_results(w, w->g, 1), holder = w->x[1] ? 1 : 0;
     if (needs(w, holder))
-        give(w, holder, widen(w, take_result(results, &first, values), 0, w->x[holder]));
+        give(w, holder, widen(w, take_result(w->g, &first, values), 0, w->x[holder]));
 }
 
 static void through_delta_rule(struct walk *w)
@@ -235,85 +249,118 @@ static void through_delta_rule(struct walk *w)
                  MOST_INPUTS);
 }
 
-/* For operations whose other inputs are constants or places. */
-static yoke_array *of_first_input(const struct walk *w)
+static void through_operands(struct walk *w)
 {
-    const yoke_array *array = w->array;
-    yoke_array *g = w->g, *x = w->x[0];
-    switch (array->operation) {
-    case OP_RESHAPE:
-        return record(
-            w,
-            (yoke_array){.operation = OP_RESHAPE, .shape = x->shape, .inputs = {g}, .length = array->length});
-    case OP_SWAP:
-        return yoke_swap(g);
-    case OP_PICK:
-    case OP_SPREAD:
-        return record(w, (yoke_array){.operation = array->operation == OP_PICK ? OP_SPREAD : OP_PICK,
-                                      .shape = x->shape,
-                                      .inputs = {g, w->x[1]}});
-    case OP_ALL_SUM:
-        return record(
-            w,
-            (yoke_array){.operation = OP_ALL_SUM, .shape = x->shape, .inputs = {g}, .group = array->group});
-    case OP_SLICE:
-        return widen(w, g, array->first, x);
-    case OP_SUM:
-        return yoke_add(zeros(w, x->shape, width(x)), g);
-    case OP_SOFTMAX:
-        return yoke_multiply(yoke_add(g, yoke_scale(yoke_sum(yoke_multiply(g, w->y), 1), -1)), w->y);
-    case OP_ROPE:
-        return yoke_rope(g, w->x[1], yoke_scale(w->x[2], -1), array->adjacent);
-    case OP_TAKE:
-        return record(w, (yoke_array){.operation = OP_PUT, .shape = x->shape, .inputs = {g, w->x[1]}});
-    case OP_CONVOLVE:
-        return record(w,
-                      (yoke_array){.operation = OP_CONVOLVE_BACK, .shape = x->shape, .inputs = {g, w->x[1]}});
-    default:
-        return array->operation <= OP_SIN
-                   ? yoke_multiply(g, slope(w))
-                   : graph_refuse(
-                         w->graph,
-                         "a gradient cannot pass through that of attention, a maximum or the delta rule");
-    }
+    for (size_t i = 0; i < 2; i++)
+        if (needs(w, i))
+            give(w, i, of_operand(w, i));
+}
+
+/* Gives the first input the result of another operation, on the gradient and the second input. */
+static void give_reverse(struct walk *w, enum operation reverse)
+{
+    yoke_array back = *w->array;
+    back.operation = reverse;
+    back.shape = w->x[0]->shape;
+    back.inputs[0] = w->g;
+    back.inputs[1] = w->x[1];
+    give(w, 0, record(w, back));
 }
 
 static void pass_back(struct walk *w)
 {
-    enum operation operation = w->array->operation;
-    if (operation == OP_MATMUL) {
-        through_matmul(w);
-    } else if (operation == OP_ATTENTION) {
-        through_attention(w);
-    } else if (operation == OP_DELTA_RULE) {
-        through_delta_rule(w);
-    } else if (operation == OP_VECTOR) {
+    const yoke_array *array = w->array;
+    yoke_array *g = w->g, *x = w->x[0];
+    if ((array->operation == OP_ROPE || array->operation == OP_CONVOLVE) && (needs(w, 1) || needs(w, 2))) {
+        graph_refuse(w->graph, "angles and filters have no gradient");
+        return;
+    }
+    switch (array->operation) {
+    case OP_VECTOR:
         record(w, (yoke_array){.operation = OP_ACCUMULATE,
                                .shape = SHAPE(ROWS, 1),
-                               .inputs = {w->g},
-                               .vector = w->array->vector});
-    } else if (operation == OP_RMS_NORM) {
-        through_norm(w);
-    } else if (operation == OP_SWIGLU) {
+                               .inputs = {g},
+                               .vector = array->vector});
+        break;
+    case ANY_UNARY:
+        give(w, 0, yoke_multiply(g, slope(w)));
+        break;
+    case OP_ADD:
+    case OP_MULTIPLY:
+    case OP_DIVIDE:
+    case OP_MAXIMUM:
+    case OP_JOIN:
+    case OP_PRODUCT:
+        through_operands(w);
+        break;
+    case OP_SWIGLU:
         through_swiglu(w);
-    } else if (operation == OP_JOIN || operation == OP_PRODUCT ||
-               (operation >= OP_ADD && operation <= OP_MAXIMUM)) {
-        for (size_t i = 0; i < 2; i++)
-            if (needs(w, i))
-                give(w, i, of_operand(w, i));
-    } else if (operation <= OP_CONVOLVE && (needs(w, 1) || needs(w, 2))) {
-        graph_refuse(w->graph, "angles and filters have no gradient");
-    } else {
-        give(w, 0, of_first_input(w));
+        break;
+    case OP_RESHAPE:
+    case OP_ALL_SUM:
+        give_reverse(w, array->operation);
+        break;
+    case OP_SLICE:
+        give(w, 0, widen(w, g, array->first, x));
+        break;
+    case OP_SUM:
+        give(w, 0, yoke_add(zeros(w, x->shape, width(x)), g));
+        break;
+    case OP_SOFTMAX:
+        give(w, 0, yoke_multiply(yoke_add(g, yoke_scale(yoke_sum(yoke_multiply(g, w->y), 1), -1)), w->y));
+        break;
+    case OP_RMS_NORM:
+        through_norm(w);
+        break;
+    case OP_ROPE:
+        give(w, 0, yoke_rope(g, w->x[1], yoke_scale(w->x[2], -1), array->adjacent));
+        break;
+    case OP_TAKE:
+        give_reverse(w, OP_PUT);
+        break;
+    case OP_PUT:
+        give_reverse(w, OP_TAKE);
+        break;
+    case OP_MATMUL:
+        through_matmul(w);
+        break;
+    case OP_KV_WRITE:
+        through_kv_write(w);
+        break;
+    case OP_ATTENTION:
+        through_attention(w);
+        break;
+    case OP_CONVOLVE:
+        give_reverse(w, OP_CONVOLVE_BACK);
+        break;
+    case OP_DELTA_RULE:
+        through_delta_rule(w);
+        break;
+    case OP_SWAP:
+        give(w, 0, yoke_swap(g));
+        break;
+    case OP_PICK:
+        give_reverse(w, OP_SPREAD);
+        break;
+    case OP_SPREAD:
+        give_reverse(w, OP_PICK);
+        break;
+    case OP_FAILED:
+    case OP_NUMBERS:
+    case OP_ZEROS:
+    case OP_POSITIONS:
+    case OP_EMBED:
+    case OP_CAST:
+    case OP_CHOOSE:
+    case OP_ALL_GATHER:
+    case ANY_BACKWARD:
+        graph_refuse(w->graph, "a gradient cannot pass through that of attention or the delta rule");
     }
 }
 
 static bool passes_gradient(const struct walk *w, const yoke_array *array)
 {
-    size_t inputs = array->operation == OP_CHOOSE || array->operation == OP_FLOOR  ? 0
-                    : array->operation == OP_PICK || array->operation == OP_SPREAD ? 1
-                                                                                   : MOST_INPUTS;
-    for (size_t i = 0; i < inputs; i++)
+    for (size_t i = 0; i < operation_of(array)->differentiable_inputs; i++)
         if (array->inputs[i] && w->nodes[array->inputs[i]->index].needed)
             return true;
     return array->operation == OP_VECTOR ? array->vector->parameter != NULL

@@ -7,6 +7,9 @@
 /* Far above any model's widest array, and low enough that no size made from it overflows. */
 static const size_t MOST_ITEMS = 1 << 28;
 
+#define OPERATION_ROW(id, ...) [OP_##id] = {__VA_ARGS__},
+const struct operation_info OPERATION_TABLE[] = {OPERATIONS(OPERATION_ROW)};
+
 struct graph *graph_create(void)
 {
     struct graph *graph = allocate(1, sizeof *graph);
@@ -64,7 +67,7 @@ uint64_t array_fingerprint(uint64_t hash, const yoke_array *array)
     const struct format *format = array->weight ? &array->weight->format : &(struct format){0};
     uint64_t facts[] = {array->operation, shape_items(&array->shape),
                         format->code,     format->bits,
-                        format->group,    array->operation == OP_ATTENTION ? array->attention.window : 0};
+                        format->group,    array->operation == OP_KV_WRITE ? array->kv_cache.window : 0};
     for (size_t i = 0; i < COUNT_OF(facts); i++)
         hash = random_bits(hash, facts[i]);
     return hash;
@@ -78,7 +81,7 @@ bool part_trace(struct part *part, const yoke_array *input, const yoke_array *ou
         return false;
     part->arrays[output->index] = output;
     for (size_t i = end; i-- > 0;) {
-        if (output->graph->arrays[i]->operation >= OP_ACCUMULATE && (!input || i > input->index))
+        if (has_flag(output->graph->arrays[i], HAS_EFFECT) && (!input || i > input->index))
             part->arrays[i] = output->graph->arrays[i];
         const yoke_array *array = part->arrays[i];
         for (size_t j = 0; array && array != input && j < MOST_INPUTS; j++)

@@ -1,75 +1,33 @@
-/* A graph of lazy F32 arrays. Making an array records an operation, and a device computes it later.
+/* A graph of lazy arrays. Making an array records an operation, and a device computes it later.
  *
  * The graph keeps its first error. From then on every operation returns a placeholder, so code that records
  * operations checks once, at the end. */
 #pragma once
 
 #include "base/shape.h"
+#include "graph/operation_table.h"
 #include "weights/weight.h"
-
-enum operation {
-    OP_FAILED,
-    /* Leaves */
-    OP_NUMBERS,
-    OP_VECTOR,
-    OP_ZEROS,
-    OP_POSITIONS,
-    OP_EMBED,
-    /* One item from one item */
-    OP_SILU,
-    OP_SIGMOID,
-    OP_TANH,
-    OP_EXP,
-    OP_LOG,
-    OP_SOFTPLUS,
-    OP_SQRT,
-    OP_FLOOR,
-    OP_COS,
-    OP_SIN,
-    /* One item from two, broadcast */
-    OP_ADD,
-    OP_MULTIPLY,
-    OP_DIVIDE,
-    OP_MAXIMUM,
-    OP_SWIGLU,
-    /* Along the last axes */
-    OP_RESHAPE,
-    OP_SLICE,
-    OP_JOIN,
-    OP_SUM,
-    OP_SOFTMAX,
-    OP_RMS_NORM,
-    OP_ROPE,
-    OP_CHOOSE,
-    OP_TAKE,
-    OP_PUT, /* the reverse of that, into zeros */
-    OP_MATMUL,
-    /* Across tokens, with a state for each sequence */
-    OP_ATTENTION,
-    OP_CONVOLVE,
-    OP_DELTA_RULE,
-    /* On arrays of fixed shape, for array.h */
-    OP_SWAP,    /* [a, i, b, j, c] to [a, j, b, i, c] */
-    OP_PRODUCT, /* [a, m, k] and [a, k, n] to [a, m, n] */
-    OP_PICK,    /* [a, i, c] and indices [a or 1, n] to [a, n, c] */
-    OP_SPREAD,  /* the reverse of that, into zeros */
-    /* Only in gradient.c, which describes them */
-    OP_ATTENTION_BACK,
-    OP_CONVOLVE_BACK,
-    OP_DELTA_RULE_BACK,
-    OP_ACCUMULATE,
-    OP_TURN,
-    /* Across the ranks that share a layer */
-    OP_ALL_SUM,
-    OP_ALL_GATHER,
-};
 
 enum { MOST_INPUTS = 5, MOST_CHOICE_GROUPS = 256 };
 
-struct attention {
-    float scale;
+/* Numbers and indices both take four bytes. A KV cache is a handle that only attention reads. */
+enum item_type { ITEM_F32, ITEM_I32, ITEM_KV_CACHE };
+
+struct kv_cache {
     size_t window;      /* how many tokens a query sees, its own included; 0 for all */
     size_t value_width; /* without values: they are the first so many items of each key */
+    bool transient;     /* it holds only this step's tokens, and takes no pages */
+};
+
+enum attention_mask {
+    MASK_CAUSAL,
+    MASK_NONE, /* a query also sees the later tokens of its run */
+};
+
+struct attention {
+    float scale;
+    enum attention_mask mask;
+    size_t first_kv_head, kv_heads; /* of the cache's, which a tensor split may narrow */
 };
 
 /* Pick `count` from the best `kept_groups` of `groups`, which are ranked by the sum of their two best. */
@@ -89,6 +47,7 @@ struct yoke_array {
     struct graph *graph;
     size_t index; /* in the graph. Inputs come before their users */
     enum operation operation;
+    enum item_type type;
     struct shape shape;
     yoke_array *inputs[MOST_INPUTS];
     const struct weight *weight;
@@ -104,7 +63,13 @@ struct yoke_array {
         bool adjacent; /* RoPE's pairs */
         bool transposed;
         struct choice choice;
+        struct kv_cache kv_cache;
         struct attention attention;
+        struct {
+            float scale;
+            struct kv_cache cache;
+        } attention_back;
+        size_t index_limit; /* of a cast to indices */
         struct gather gather;
         /* For array.h */
         size_t length; /* of the sequences, if a reshape is between a fixed shape and one of tokens */
@@ -112,24 +77,59 @@ struct yoke_array {
     };
 };
 
-/* Whether a program pauses there, for its host to change the items. */
+static inline const struct operation_info *operation_of(const yoke_array *array)
+{
+    return &OPERATION_TABLE[array->operation];
+}
+
+static inline bool has_flag(const yoke_array *array, enum operation_flag flag)
+{
+    return operation_of(array)->flags & flag;
+}
+
 static inline bool is_exchange(const yoke_array *array)
 {
-    return array->operation >= OP_TURN;
+    return has_flag(array, PAUSES);
 }
 
-/* How many heads, or channels of a convolution, an operation's cache has. It is 0 if there is no cache. */
-static inline size_t cache_heads(const yoke_array *array)
-{
-    if (array->operation == OP_ATTENTION)
-        return array->inputs[1]->shape.sizes[1];
-    return array->operation == OP_CONVOLVE || array->operation == OP_DELTA_RULE ? array->shape.sizes[1] : 0;
-}
-
-/* Whether each row of the result takes little work, and only that row of the inputs. */
 static inline bool is_rowwise(const yoke_array *array)
 {
-    return array->operation < OP_MATMUL;
+    return has_flag(array, ROWWISE);
+}
+
+static inline size_t input_width(const yoke_array *array, size_t input)
+{
+    return shape_back(&array->inputs[input]->shape, 1);
+}
+
+/* How many heads, or channels of a convolution, an operation keeps from step to step. It may be 0. */
+static inline size_t cache_heads(const yoke_array *array)
+{
+    bool transient = array->operation == OP_KV_WRITE && array->kv_cache.transient;
+    return has_flag(array, HAS_CACHE) && !transient ? array->shape.sizes[1] : 0;
+}
+
+/* The operation of the model's own graph that a cache belongs to. */
+static inline const yoke_array *cache_owner(const yoke_array *array)
+{
+    return array->whole ? array->whole : array;
+}
+
+/* The inputs of OP_ATTENTION. The last two may be NULL. */
+enum { ATTENTION_QUERIES, ATTENTION_CACHE, ATTENTION_SINKS, ATTENTION_INDICES };
+
+static inline const struct kv_cache *kv_cache_of(const yoke_array *attention)
+{
+    return &attention->inputs[ATTENTION_CACHE]->kv_cache;
+}
+
+/* Every index in an array of ITEM_I32 is below this. Indices come from OP_CHOOSE, so devices need not check
+ * them; only a cast, whose input another rank has sent, clamps its results. */
+static inline size_t index_limit_of(const yoke_array *indices)
+{
+    while (indices->operation == OP_RESHAPE)
+        indices = indices->inputs[0];
+    return indices->operation == OP_CAST ? indices->index_limit : input_width(indices, 0);
 }
 
 struct graph {

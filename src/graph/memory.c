@@ -23,30 +23,31 @@ static const yoke_array *storage_of(const struct part *part, const yoke_array *a
     return array;
 }
 
+static void note_uses(struct planner *planner, const yoke_array *array, size_t now)
+{
+    for (size_t i = 0; i < MOST_INPUTS; i++)
+        if (array->inputs[i])
+            planner->last_use[storage_of(planner->part, array->inputs[i])->index] = now;
+}
+
 static void find_last_uses(struct planner *planner)
 {
     const struct part *part = planner->part;
     for (size_t i = 0; i < part->count; i++) {
         const yoke_array *array = part->arrays[i];
-        for (size_t j = 0; array != part->input && j < MOST_INPUTS; j++)
-            if (array->inputs[j])
-                planner->last_use[storage_of(part, array->inputs[j])->index] = array->index;
+        if (array == part->input)
+            continue;
+        note_uses(planner, array, array->index);
+        if (array->operation == OP_ATTENTION) /* which may store the keys and values itself */
+            note_uses(planner, array->inputs[ATTENTION_CACHE], array->index);
     }
     planner->last_use[storage_of(part, part->output)->index] = SIZE_MAX;
-}
-
-static bool works_in_place(const yoke_array *array)
-{
-    enum operation operation = array->operation;
-    return (operation >= OP_SILU && operation <= OP_SWIGLU) || operation == OP_SOFTMAX ||
-           operation == OP_RMS_NORM || operation == OP_ROPE || operation == OP_ALL_SUM ||
-           operation == OP_TURN;
 }
 
 static size_t take_room(struct planner *planner, const yoke_array *array, size_t size)
 {
     struct room *rooms = planner->rooms;
-    if (array != planner->part->input && works_in_place(array) &&
+    if (array != planner->part->input && has_flag(array, IN_PLACE) &&
         shape_equal(&array->shape, &array->inputs[0]->shape)) {
         const yoke_array *input = storage_of(planner->part, array->inputs[0]);
         for (size_t i = 0; i < planner->room_count; i++)

@@ -1,9 +1,25 @@
 #include "graph/operations.h"
 
-/* Records `array` if its inputs `fit`, and else names them. */
+/* The type that an operation wants at one of its inputs. */
+static enum item_type input_type(const yoke_array *array, size_t input)
+{
+    enum operation operation = array->operation;
+    if (operation == OP_CAST)
+        return array->type == ITEM_F32 ? ITEM_I32 : ITEM_F32;
+    if (operation == OP_ATTENTION && input == ATTENTION_CACHE)
+        return ITEM_KV_CACHE;
+    bool indices = operation == OP_ATTENTION ? input == ATTENTION_INDICES
+                                             : input == 1 && (operation == OP_TAKE || operation == OP_MATMUL);
+    return indices ? ITEM_I32 : ITEM_F32;
+}
+
+/* Records `array` if its inputs `fit` and have the right types, and else names them. */
 static yoke_array *record(const char *name, bool fit, yoke_array array)
 {
     struct graph *graph = array.inputs[0]->graph;
+    for (size_t i = 0; i < MOST_INPUTS; i++)
+        if (array.inputs[i] && array.inputs[i]->type != input_type(&array, i))
+            return graph_refuse(graph, "input %zu of %s has the wrong type", i + 1, name);
     if (fit)
         return graph_record(graph, &array);
     struct buffer shapes = {0};
@@ -77,8 +93,7 @@ yoke_array *yoke_embed(struct graph *graph, const struct weight *weight)
 
 yoke_array *yoke_apply(enum operation function, yoke_array *x)
 {
-    return record("a function", function >= OP_SILU && function <= OP_SIN,
-                  (yoke_array){.operation = function, .shape = x->shape, .inputs = {x}});
+    return record("a function", true, (yoke_array){.operation = function, .shape = x->shape, .inputs = {x}});
 }
 
 static yoke_array *broadcast(const char *name, enum operation operation, yoke_array *a, yoke_array *b)
@@ -129,13 +144,21 @@ yoke_array *yoke_scale(yoke_array *x, float factor)
     return factor == 1 ? x : yoke_multiply(x, yoke_scalar(x->graph, factor));
 }
 
+yoke_array *yoke_cast(yoke_array *x, enum item_type type, size_t index_limit)
+{
+    yoke_array cast = {.operation = OP_CAST, .type = type, .shape = x->shape, .inputs = {x}};
+    cast.index_limit = index_limit;
+    return x->type == type ? x : record("cast", type == ITEM_F32 || index_limit > 0, cast);
+}
+
 yoke_array *yoke_reshape(yoke_array *x, struct shape shape)
 {
     if (shape_varies(&shape) != shape_varies(&x->shape) || shape_back(&shape, 1) == ROWS ||
         shape_items(&shape) != shape_items(&x->shape))
         return graph_refuse(x->graph, "reshape cannot make %s from %s", shape_text(&shape).text,
                             shape_text(&x->shape).text);
-    return graph_record(x->graph, &(yoke_array){.operation = OP_RESHAPE, .shape = shape, .inputs = {x}});
+    return graph_record(
+        x->graph, &(yoke_array){.operation = OP_RESHAPE, .type = x->type, .shape = shape, .inputs = {x}});
 }
 
 yoke_array *yoke_flatten(yoke_array *x)
@@ -197,15 +220,15 @@ yoke_array *yoke_choose(yoke_array *scores, struct choice choice)
                choice.count <= width(scores) / choice.groups * choice.kept_groups;
     return record("choose", fit,
                   (yoke_array){.operation = OP_CHOOSE,
+                               .type = ITEM_I32,
                                .shape = with_width(scores, choice.count),
                                .inputs = {scores},
                                .choice = choice});
 }
 
-/* Places come from yoke_choose alone, so devices need not check them. */
 static bool places_below(const yoke_array *places, size_t limit)
 {
-    return places->operation == OP_CHOOSE && width(places->inputs[0]) <= limit;
+    return places->type == ITEM_I32 && index_limit_of(places) <= limit;
 }
 
 yoke_array *yoke_take(yoke_array *x, yoke_array *places)
@@ -265,17 +288,37 @@ yoke_array *yoke_product(yoke_array *a, yoke_array *b)
                   (yoke_array){.operation = OP_PRODUCT, .shape = with_width(a, width(b)), .inputs = {a, b}});
 }
 
-yoke_array *yoke_attention(yoke_array *q, yoke_array *k, yoke_array *v, struct attention settings)
+yoke_array *yoke_kv_write(yoke_array *k, yoke_array *v, struct kv_cache settings)
 {
     settings.value_width = v ? width(v) : settings.value_width;
-    bool fit = has_heads(q) && has_heads(k) && width(q) == width(k) &&
-               q->shape.sizes[1] % k->shape.sizes[1] == 0 &&
-               (v ? has_shape(v, with_width(k, width(v))) : settings.value_width <= width(k));
+    bool fit = has_heads(k) && (v ? has_shape(v, with_width(k, width(v))) : settings.value_width <= width(k));
+    return record("kv_write", fit,
+                  (yoke_array){.operation = OP_KV_WRITE,
+                               .type = ITEM_KV_CACHE,
+                               .shape = with_width(k, 1),
+                               .inputs = {k, v},
+                               .kv_cache = settings});
+}
+
+yoke_array *yoke_attend(yoke_array *q, yoke_array *cache, yoke_array *sinks, yoke_array *indices,
+                        struct attention settings)
+{
+    settings.first_kv_head = 0;
+    settings.kv_heads = cache->shape.sizes[1];
+    bool fit = cache->type == ITEM_KV_CACHE && has_heads(q) && width(q) == input_width(cache, 0) &&
+               q->shape.sizes[1] % settings.kv_heads == 0 &&
+               (!sinks || has_shape(sinks, SHAPE(q->shape.sizes[1]))) &&
+               (!indices || has_shape(indices, SHAPE(ROWS, width(indices))));
     return record("attention", fit,
                   (yoke_array){.operation = OP_ATTENTION,
-                               .shape = with_width(q, settings.value_width),
-                               .inputs = {q, k, v},
+                               .shape = with_width(q, cache->kv_cache.value_width),
+                               .inputs = {q, cache, sinks, indices},
                                .attention = settings});
+}
+
+yoke_array *yoke_attention(yoke_array *q, yoke_array *k, yoke_array *v, float scale, struct kv_cache cache)
+{
+    return yoke_attend(q, yoke_kv_write(k, v, cache), NULL, NULL, (struct attention){.scale = scale});
 }
 
 yoke_array *yoke_convolve(yoke_array *x, yoke_array *filter)

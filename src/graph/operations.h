@@ -10,7 +10,7 @@ yoke_array *yoke_vector(struct graph *graph, const struct vector *vector);
 yoke_array *yoke_positions(struct graph *graph);                          /* [tokens, 1] */
 yoke_array *yoke_embed(struct graph *graph, const struct weight *weight); /* [tokens, columns] */
 
-/* OP_SILU to OP_SIN, item by item. */
+/* One of ANY_UNARY, item by item. */
 yoke_array *yoke_apply(enum operation function, yoke_array *x);
 
 /* These broadcast as NumPy does. */
@@ -21,6 +21,9 @@ yoke_array *yoke_maximum(yoke_array *a, yoke_array *b);
 yoke_array *yoke_swiglu(yoke_array *gate, yoke_array *up); /* silu(gate) * up */
 yoke_array *yoke_shift(yoke_array *x, float term);
 yoke_array *yoke_scale(yoke_array *x, float factor);
+
+/* Between indices and numbers. Numbers become indices below `index_limit`, which is otherwise 0. */
+yoke_array *yoke_cast(yoke_array *x, enum item_type type, size_t index_limit);
 
 yoke_array *yoke_reshape(yoke_array *x, struct shape shape);
 yoke_array *yoke_flatten(yoke_array *x); /* [tokens, the rest] */
@@ -50,13 +53,24 @@ yoke_array *yoke_matmul_transposed(yoke_array *x, const struct weight *weight); 
  * [tokens, picks] names. */
 yoke_array *yoke_matmul_chosen(yoke_array *x, const struct weight *stack, yoke_array *places);
 
-/* Of arrays that have the shapes that graph.h gives. */
-yoke_array *yoke_swap(yoke_array *x);
-yoke_array *yoke_product(yoke_array *a, yoke_array *b);
+/* For array.h. OP_PICK takes [a, i, c] and indices [a or 1, n] to [a, n, c], and OP_SPREAD reverses that. */
+yoke_array *yoke_swap(yoke_array *x);                   /* [a, i, b, j, c] to [a, j, b, i, c] */
+yoke_array *yoke_product(yoke_array *a, yoke_array *b); /* [a, m, k] and [a, k, n] to [a, m, n] */
 
-/* Causal attention over the sequence so far: q [tokens, heads, width], k [tokens, shared heads, width] and
- * v [tokens, shared heads, value width] or NULL give [tokens, heads, value width]. */
-yoke_array *yoke_attention(yoke_array *q, yoke_array *k, yoke_array *v, struct attention settings);
+/* A KV cache that holds k [tokens, KV heads, width], and v [tokens, KV heads, value width] or NULL. Any later
+ * layer of the same stage may attend to it. */
+yoke_array *yoke_kv_write(yoke_array *k, yoke_array *v, struct kv_cache settings);
+
+/* q [tokens, heads, width] gives [tokens, heads, value width].
+ *
+ * `sinks` is NULL or [heads]: a logit for each head that joins its softmax, and has no value.
+ * `indices` is NULL or [tokens, n]: a query sees only the keys at these positions, and only if its mask lets
+ * it. In a transient cache they count from the start of the run. A query that sees no key gives zeros. */
+yoke_array *yoke_attend(yoke_array *q, yoke_array *cache, yoke_array *sinks, yoke_array *indices,
+                        struct attention settings);
+
+/* Causal attention over a cache of its own. */
+yoke_array *yoke_attention(yoke_array *q, yoke_array *k, yoke_array *v, float scale, struct kv_cache cache);
 
 /* Causal, and each channel apart: x [tokens, channels], filter [channels, taps]. */
 yoke_array *yoke_convolve(yoke_array *x, yoke_array *filter);

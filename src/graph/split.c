@@ -162,13 +162,20 @@ static yoke_array *record_heads(struct splitter *s, const yoke_array *array, con
                                                          : range.end - range.end % group;
         yoke_array some = *copy;
         some.shape.sizes[1] = end - first;
-        some.first_head = array->operation == OP_ATTENTION ? first / group : first;
+        some.first_head = first;
         for (size_t i = 0; i < MOST_INPUTS; i++) {
             if (!array->inputs[i])
                 continue;
             struct scaling in = axis_in_input(array, 2, i);
-            some.inputs[i] = narrow(copy->inputs[i], in.place, first / in.divisor - range.first / in.divisor,
-                                    divide_up(end, in.divisor) - first / in.divisor);
+            bool all_heads = shape_equal(&copy->inputs[i]->shape, &array->inputs[i]->shape);
+            size_t offset = first / in.divisor - (all_heads ? 0 : range.first / in.divisor);
+            size_t count = divide_up(end, in.divisor) - first / in.divisor;
+            if (array->inputs[i]->type == ITEM_KV_CACHE) {
+                some.attention.first_kv_head = offset;
+                some.attention.kv_heads = count;
+            } else if (in.place) {
+                some.inputs[i] = narrow(copy->inputs[i], in.place, offset, count);
+            }
         }
         yoke_array *next = yoke_flatten(graph_record(s->graph, &some));
         all = all ? yoke_join(all, next) : next;
@@ -190,7 +197,7 @@ static yoke_array *compute_piece(struct splitter *s, const yoke_array *array, co
         return NULL;
     copy.shape = resized(array->shape, cut->place, range_size(range));
     if (cache_heads(array)) {
-        copy.whole = array;
+        copy.whole = cache_owner(array);
         copy.first_head = range.first;
     }
     if (array->operation == OP_ATTENTION || array->operation == OP_DELTA_RULE)
@@ -224,7 +231,9 @@ static yoke_array *piece(struct splitter *s, const yoke_array *array, const stru
     } else {
         yoke_array *all = whole(s, array);
         struct range range = own(s, cut);
-        made->array = range.end ? narrow(all, cut->place, range.first, range_size(range)) : NULL;
+        if (range.end)
+            made->array =
+                array->type == ITEM_KV_CACHE ? all : narrow(all, cut->place, range.first, range_size(range));
     }
     claim(s, array);
     made->cut = *cut;
@@ -336,7 +345,7 @@ static struct value by_inputs(struct splitter *s, const yoke_array *array)
             in[i] = value_of(s, array->inputs[i]);
     size_t partial = partial_inputs(array, in);
     yoke_array copy = *array;
-    copy.whole = cache_heads(array) ? array : NULL;
+    copy.whole = cache_heads(array) ? cache_owner(array) : NULL;
     for (size_t i = 0; i < MOST_INPUTS; i++)
         if (array->inputs[i])
             copy.inputs[i] = i < partial ? in[i].array : whole(s, array->inputs[i]);

@@ -58,7 +58,7 @@ static float *compute(const struct example *e, struct device_settings settings, 
     yoke_array *v = heads_of(x, queries + e->shared_heads * e->width, e->shared_heads, e->value_width);
     yoke_array *y =
         yoke_attention(heads_of(x, 0, e->heads, e->width), heads_of(x, queries, e->shared_heads, e->width),
-                       e->latent ? NULL : v, (struct attention){0.5f, e->window, e->value_width});
+                       e->latent ? NULL : v, 0.5f, (struct kv_cache){e->window, e->value_width, false});
     struct part part;
     assert_ok(graph_check(graph) && part_trace(&part, x, y));
     struct device *device = device_create(&settings);

@@ -246,8 +246,8 @@ static void load_memories(struct pair *pair)
     float taps[40 * 4];
     for (size_t i = 0; i < COUNT_OF(taps); i++)
         taps[i] = (float)random_unit(1, i) - 0.5f;
-    yoke_array *parts[] = {yoke_attention(q, k, heads_of(x, 120, 2, 20), (struct attention){.scale = 1}),
-                           yoke_attention(q, k, NULL, (struct attention){1, 37, 12}),
+    yoke_array *parts[] = {yoke_attention(q, k, heads_of(x, 120, 2, 20), 1, (struct kv_cache){0}),
+                           yoke_attention(q, k, NULL, 1, (struct kv_cache){37, 12, false}),
                            yoke_convolve(yoke_slice(x, 0, 40), yoke_numbers(pair->graph, SHAPE(40, 4), taps)),
                            yoke_delta_rule(yoke_scale(heads_of(x, 0, 2, 20), 0.3f), yoke_scale(k, 0.3f),
                                            heads_of(x, 40, 4, 13), yoke_slice(gates, 0, 4),

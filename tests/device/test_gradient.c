@@ -102,7 +102,7 @@ static yoke_array *binary(size_t index, yoke_array *x)
 
 static yoke_array *larger_one(struct bench *b, size_t index, yoke_array *x)
 {
-    struct attention attention = {.scale = 0.6f, .value_width = 70};
+    struct kv_cache cache = {.value_width = 70};
     switch (index) {
     case 0:
         return yoke_join(yoke_sum(heads(x, 3, 4, 20), 1), yoke_sum(heads(x, 0, 4, 3), 1));
@@ -121,11 +121,11 @@ static yoke_array *larger_one(struct bench *b, size_t index, yoke_array *x)
         return yoke_take(x, places(b, WIDTH));
     case 8:
     case 9:
-        attention.window = index == 8 ? 0 : 11;
-        return yoke_attention(heads(x, 0, 4, 10), heads(x, 40, 2, 10), heads(x, 60, 2, 14), attention);
+        cache.window = index == 8 ? 0 : 11;
+        return yoke_attention(heads(x, 0, 4, 10), heads(x, 40, 2, 10), heads(x, 60, 2, 14), 0.6f, cache);
     case 10:
         return yoke_attention(heads(yoke_join(x, yoke_apply(OP_SIN, x)), 9, 2, 80), heads(x, 0, 1, 80), NULL,
-                              attention);
+                              0.6f, cache);
     case 11:
         return yoke_convolve(x, constant(b, SHAPE(WIDTH, 4)));
     case 12:
@@ -151,7 +151,7 @@ static yoke_array *larger_one(struct bench *b, size_t index, yoke_array *x)
     }
 }
 
-static yoke_array *operation_of(struct bench *b, size_t index, yoke_array *x)
+static yoke_array *example_of(struct bench *b, size_t index, yoke_array *x)
 {
     enum { UNARY = OP_SIN - OP_SILU + 1, BINARY = 15 };
     if (index >= UNARY)
@@ -238,7 +238,7 @@ static void every_operation_agrees_with_differences_and_when_computed_again(void
         b->graph = graph_create();
         yoke_array *x =
             graph_record(b->graph, &(yoke_array){.operation = OP_ZEROS, .shape = SHAPE(ROWS, WIDTH)});
-        yoke_array *y = operation_of(b, index, x);
+        yoke_array *y = example_of(b, index, x);
         for (int again = 0; (more = y) && again < 2; again++)
             differentiate(b, index, x, y, again);
         graph_free(b->graph);

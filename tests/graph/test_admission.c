@@ -7,7 +7,7 @@ static struct graph *attend(size_t window, struct part *part)
 {
     struct graph *graph = graph_create();
     yoke_array *x = yoke_reshape(yoke_positions(graph), SHAPE(ROWS, 1, 1));
-    yoke_array *y = yoke_attention(x, x, x, (struct attention){1, window, 1});
+    yoke_array *y = yoke_attention(x, x, x, 1, (struct kv_cache){.window = window});
     assert_ok(graph_check(graph) && part_trace(part, NULL, y));
     return graph;
 }
@@ -47,8 +47,8 @@ static void a_request_names_a_cache_and_its_pages(void **state)
     struct part part = {0};
     struct graph *graph = attend(0, &part);
     struct run own = run_with(REACH_ALL, 3), none = run_with(REACH_ALL, 4);
-    assert_ok(part_check_cache(&part, part.count - 1, &own));
-    assert_refused(part_check_cache(&part, part.count - 1, &none), "not here");
+    assert_ok(part_check_cache(&part, part.count - 2, &own));
+    assert_refused(part_check_cache(&part, part.count - 2, &none), "not here");
     assert_refused(part_check_cache(&part, 0, &own), "not here");
     assert_refused(part_check_cache(&part, part.count, &own), "not here");
     part_free(&part);

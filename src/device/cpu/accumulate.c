@@ -71,7 +71,7 @@ static void add_bands(void *context, size_t first, size_t end, size_t thread)
 {
     const struct work *work = context;
     const struct weight *weight = work->instruction->array->weight;
-    const float *places = work->instruction->inputs[2];
+    const int32_t *places = indices_of(work->instruction, 2);
     uint32_t *order = own_scratch(work->machine, thread);
     size_t bands = divide_up(work->wide.width, BAND), count = 0;
     for (size_t item = first; item < end; item++) {

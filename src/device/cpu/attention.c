@@ -23,7 +23,11 @@ struct tile {
 struct work {
     const struct machine *machine;
     const struct instruction *instruction;
+    const yoke_array *cache;
+    struct attention settings;
     struct geometry geometry;
+    uint8_t *pages;
+    size_t page_stride;
     size_t shared_heads, group; /* and the heads to each */
     struct tile *tiles;
     size_t tile_count;
@@ -36,11 +40,18 @@ struct work {
 
 static struct work work_of(const struct machine *machine, const yoke_array *array)
 {
+    bool attends = array->operation == OP_ATTENTION;
+    const yoke_array *cache = attends ? array->inputs[ATTENTION_CACHE] : array;
+    struct attention settings =
+        attends ? array->attention : (struct attention){.kv_heads = cache->shape.sizes[1]};
     struct work work = {
         .machine = machine,
-        .geometry = {machine->kernels, array->attention, .page = page_layout_of(array, machine->cache_bits)},
-        .shared_heads = array->inputs[1]->shape.sizes[1],
-        .group = array->shape.sizes[1] / array->inputs[1]->shape.sizes[1],
+        .cache = cache,
+        .settings = settings,
+        .geometry = {machine->kernels, settings.scale, cache->kv_cache.value_width,
+                     .page = page_layout_of(cache, machine->cache_bits)},
+        .shared_heads = settings.kv_heads,
+        .group = array->shape.sizes[1] / settings.kv_heads,
     };
     work.geometry.form = machine->precise ? FORM_FLOATS : form_for(&work.geometry.page.keys.format);
     return work;
@@ -51,29 +62,58 @@ static size_t room_for_outcomes(const struct work *work)
     return SHARED_OUTCOMES * work->machine->threads * outcome_bytes(&work->geometry, MOST_QUERIES);
 }
 
+static size_t page_bytes(const struct work *work)
+{
+    return work->cache->shape.sizes[1] * work->geometry.page.bytes;
+}
+
+/* A transient cache holds each token at its row in the step. */
+static size_t transient_bytes(const struct work *work, size_t rows)
+{
+    return work->cache->kv_cache.transient ? round_up(divide_up(rows, PAGE_TOKENS) * page_bytes(work), LINE)
+                                           : 0;
+}
+
+static struct work work_for(const struct machine *machine, const struct instruction *instruction)
+{
+    struct work work = work_of(machine, instruction->array);
+    bool transient = work.cache->kv_cache.transient;
+    work.instruction = instruction;
+    work.pages = transient ? machine->shared + room_for_outcomes(&work) : instruction->cache;
+    work.page_stride = transient ? page_bytes(&work) : instruction->cache_stride;
+    return work;
+}
+
 struct needs attention_needs(const struct machine *machine, const yoke_array *array, size_t rows)
 {
     struct work work = work_of(machine, array);
     size_t tiles = rows * work.shared_heads * divide_up(work.group, MOST_QUERIES);
     return (struct needs){
-        .shared = room_for_outcomes(&work) + tiles * sizeof(struct tile),
+        .shared = room_for_outcomes(&work) + transient_bytes(&work, rows) + tiles * sizeof(struct tile),
         .own = 2 * outcome_bytes(&work.geometry, MOST_QUERIES) + MOST_QUERIES * query_bytes(&work.geometry),
-        .cache = work.shared_heads * work.geometry.page.bytes,
+        .cache = cache_heads(array) ? page_bytes(&work) : 0,
     };
+}
+
+/* The position in the cache of a run's first token. */
+static size_t run_start(const struct work *work, const struct tile *tile)
+{
+    return work->cache->kv_cache.transient ? tile->row : tile->run->position;
 }
 
 static uint8_t *page_at(const struct work *work, const struct tile *tile, size_t position)
 {
-    const struct instruction *instruction = work->instruction;
-    size_t page = page_of(&tile->run->tables[reach_of(instruction->array)], position);
-    return instruction->cache + page * instruction->cache_stride + tile->head * work->geometry.page.bytes;
+    size_t page = work->cache->kv_cache.transient
+                      ? position / PAGE_TOKENS
+                      : page_of(&tile->run->tables[reach_of(work->cache)], position);
+    return work->pages + page * work->page_stride +
+           (work->settings.first_kv_head + tile->head) * work->geometry.page.bytes;
 }
 
 void move_attention_cache(const struct machine *machine, const struct instruction *instruction,
                           const struct run *run, uint8_t *records, bool inwards)
 {
-    struct work work = work_of(machine, instruction->array);
-    work.instruction = instruction;
+    struct work work = work_for(machine, instruction);
     size_t size = page_record_bytes(&work.geometry.page);
     for (size_t position = run->position; position < run->position + run->count; position++)
         for (struct tile tile = {.run = run}; tile.head < work.shared_heads; tile.head++, records += size)
@@ -86,22 +126,36 @@ static void store_pages(const struct work *work, const struct tile *tile)
 {
     const struct page_layout *layout = &work->geometry.page;
     const struct run *run = tile->run;
-    const float *keys = work->instruction->inputs[1], *values = work->instruction->inputs[2];
+    const float *keys = work->instruction->written[0], *values = work->instruction->written[1];
+    size_t start = run_start(work, tile), head = work->settings.first_kv_head + tile->head;
     size_t first = divide_up(tile->first, work->group),
            end = divide_up(tile->first + tile->count, work->group);
-    first = first ? round_up(run->position + first, PAGE_TOKENS) - run->position : 0;
-    end = smaller(round_up(run->position + end, PAGE_TOKENS) - run->position, run->count);
+    first = first ? round_up(start + first, PAGE_TOKENS) - start : 0;
+    end = smaller(round_up(start + end, PAGE_TOKENS) - start, run->count);
     for (size_t token = first; token < end; token++) {
-        size_t position = run->position + token, line = (tile->row + token) * work->shared_heads + tile->head;
+        size_t position = start + token, line = (tile->row + token) * work->cache->shape.sizes[1] + head;
         page_store(work->machine->kernels, layout, keys + line * layout->width,
                    values ? values + line * layout->value_width : NULL, page_at(work, tile, position),
                    position % PAGE_TOKENS);
     }
 }
 
-static size_t position_of(const struct work *work, const struct tile *tile, size_t query)
+static struct visible_keys visible_to(const struct work *work, const struct tile *tile, size_t query)
 {
-    return tile->run->position + (tile->first + query) / work->group;
+    const yoke_array *array = work->instruction->array;
+    size_t token = (tile->first + query) / work->group, start = run_start(work, tile);
+    size_t origin = work->cache->kv_cache.transient ? start : 0;
+    struct visible_keys visible = {
+        .range = {larger(window_start(start + token, work->cache->kv_cache.window), origin),
+                  start + (work->settings.mask == MASK_CAUSAL ? token + 1 : tile->run->count)},
+        .index_origin = origin,
+    };
+    if (array->inputs[ATTENTION_INDICES]) {
+        visible.index_count = input_width(array, ATTENTION_INDICES);
+        visible.indices =
+            indices_of(work->instruction, ATTENTION_INDICES) + (tile->row + token) * visible.index_count;
+    }
+    return visible;
 }
 
 static size_t line_of(const struct work *work, const struct tile *tile, size_t query)
@@ -112,13 +166,17 @@ static size_t line_of(const struct work *work, const struct tile *tile, size_t q
 
 static size_t earliest_seen(const struct work *work, const struct tile *tile)
 {
-    return window_start(position_of(work, tile, 0), work->geometry.settings.window);
+    return visible_to(work, tile, 0).range.first;
+}
+
+static size_t latest_seen(const struct work *work, const struct tile *tile)
+{
+    return visible_to(work, tile, tile->count - 1).range.end - 1;
 }
 
 static size_t span_count(const struct work *work, const struct tile *tile)
 {
-    return position_of(work, tile, tile->count - 1) / SPAN_TOKENS - earliest_seen(work, tile) / SPAN_TOKENS +
-           1;
+    return latest_seen(work, tile) / SPAN_TOKENS - earliest_seen(work, tile) / SPAN_TOKENS + 1;
 }
 
 static uint8_t *own_outcome(const struct work *work, size_t thread, size_t index)
@@ -134,14 +192,14 @@ static void gather_queries(const struct work *work, const struct tile *tile, siz
     for (size_t i = 0; i < tile->count; i++)
         queries_add(queries,
                     work->instruction->inputs[0] + line_of(work, tile, i) * work->geometry.page.width,
-                    position_of(work, tile, i));
+                    visible_to(work, tile, i));
 }
 
 /* `span` counts from the tile's first. */
 static void attend_span(const struct work *work, const struct tile *tile, const struct queries *queries,
                         size_t span, const struct outcome *outcome)
 {
-    size_t earliest = earliest_seen(work, tile), last = queries->positions[tile->count - 1];
+    size_t earliest = earliest_seen(work, tile), last = latest_seen(work, tile);
     size_t first = (earliest / SPAN_TOKENS + span) * SPAN_TOKENS,
            end = smaller(first + SPAN_TOKENS, last + 1);
     const struct tile *later = tile + (tile + 1 < work->tiles + work->tile_count);
@@ -155,9 +213,13 @@ static void attend_span(const struct work *work, const struct tile *tile, const 
 
 static void write_tile(const struct work *work, const struct tile *tile, const struct outcome *outcome)
 {
-    for (size_t i = 0; i < tile->count; i++)
+    const float *sinks = work->instruction->inputs[ATTENTION_SINKS];
+    for (size_t i = 0; i < tile->count; i++) {
+        size_t line = line_of(work, tile, i);
         outcome_write(&work->geometry, outcome, i,
-                      work->instruction->out + line_of(work, tile, i) * work->geometry.settings.value_width);
+                      sinks ? &sinks[line % (work->shared_heads * work->group)] : NULL,
+                      work->instruction->out + line * work->geometry.value_width);
+    }
 }
 
 static void store_tiles(void *context, size_t first, size_t end, size_t thread)
@@ -231,7 +293,8 @@ static size_t make_tiles(struct work *work)
 {
     const struct step *step = work->machine->step;
     size_t most_spans = 0;
-    work->tiles = (struct tile *)(work->machine->shared + room_for_outcomes(work));
+    work->tiles =
+        (struct tile *)(work->machine->shared + room_for_outcomes(work) + transient_bytes(work, step->rows));
     for (size_t head = 0; head < work->shared_heads; head++)
         for (size_t r = 0, row = 0; r < step->run_count; row += step->runs[r++].count)
             for (size_t first = 0, end = step->runs[r].count * work->group; first < end;
@@ -247,14 +310,18 @@ static size_t make_tiles(struct work *work)
 
 void run_attention(const struct machine *machine, const struct instruction *instruction)
 {
-    struct work work = work_of(machine, instruction->array);
-    work.instruction = instruction;
+    struct work work = work_for(machine, instruction);
     size_t spans = make_tiles(&work), tiles = work.tile_count, threads = machine->threads;
     bool by_spans = spans > 1 && threads > 1 && tiles < ENOUGH_TILES * threads;
+    bool attends = instruction->array->operation == OP_ATTENTION, transient = work.cache->kv_cache.transient;
     /* A tile that is alone in its run and head can store the keys itself, with no wait in between. */
-    work.stored = by_spans || tiles > machine->step->run_count * work.shared_heads;
-    if (work.stored)
-        pool_run(machine->pool, tiles, 1, store_tiles, &work);
+    bool alone = attends && !by_spans && !transient && tiles == machine->step->run_count * work.shared_heads;
+    memset(work.pages, 0, transient_bytes(&work, machine->step->rows));
+    if (instruction->written[0] && !alone) /* in a transient cache, runs share pages */
+        pool_run(machine->pool, tiles, transient ? tiles : 1, store_tiles, &work);
+    work.stored = !instruction->written[0] || !alone;
+    if (!attends)
+        return;
     if (!by_spans) {
         pool_run(machine->pool, tiles, 1, attend_tiles, &work);
         return;

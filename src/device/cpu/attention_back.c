@@ -8,7 +8,8 @@ enum { TILE = STRIP, SQUARE = TILE * STRIP };
 /* One key head of one sequence, in blocks of STRIP tokens. */
 struct head {
     const struct kernels *kernels;
-    struct attention settings;
+    float scale;
+    size_t window;
     size_t tokens, width, value_width;
     float *keys, *key_gradients;     /* [blocks][width][STRIP]; the keys are scaled */
     float *values, *value_gradients; /* [blocks][value width][STRIP] */
@@ -29,10 +30,11 @@ struct tile {
 /* Returns the floats that it takes. `memory` may be NULL, to count them. */
 static size_t lay_out(struct head *head, const yoke_array *array, size_t tokens, float *memory)
 {
-    *head = (struct head){.settings = array->attention,
+    *head = (struct head){.scale = array->attention_back.scale,
+                          .window = array->attention_back.cache.window,
                           .tokens = tokens,
                           .width = input_width(array, 0),
-                          .value_width = array->attention.value_width};
+                          .value_width = array->attention_back.cache.value_width};
     size_t padded = round_up(tokens, STRIP), taken = 0;
     const struct {
         float **place;
@@ -72,7 +74,7 @@ static void take_keys(const struct head *head, struct lines keys, struct lines v
         dense_transpose(some_of(values, first, STRIP), head->value_width,
                         head->values + first * head->value_width, STRIP);
     }
-    head->kernels->combine(OP_MULTIPLY, head->keys, true, &head->settings.scale, false,
+    head->kernels->combine(OP_MULTIPLY, head->keys, true, &head->scale, false,
                            round_up(head->tokens, STRIP) * head->width, head->keys);
     for (size_t column = 0; column < head->width; column += STRIP)
         dense_pack((struct lines){keys.first + column, keys.pitch, keys.count}, head->width - column,
@@ -83,10 +85,10 @@ static void take_keys(const struct head *head, struct lines keys, struct lines v
 static void weigh_query(const struct head *head, const struct tile *tile, size_t query, size_t start,
                         size_t end)
 {
-    size_t position = tile->first + query, earliest = window_start(position, head->settings.window);
+    size_t position = tile->first + query, earliest = window_start(position, head->window);
     float mean = dense_dot(tile->y.first + query * tile->y.pitch, tile->g.first + query * tile->g.pitch,
                            head->value_width),
-          scale = head->settings.scale;
+          scale = head->scale;
     float *restrict line = head->line;
     for (size_t key = start; key < end; key += STRIP)
         memcpy(line + key, head->weights + key * TILE + query * STRIP, STRIP * sizeof *line);
@@ -105,7 +107,7 @@ static void pass_tile(const struct head *head, const struct tile *tile)
 {
     const struct kernels *kernels = head->kernels;
     size_t count = tile->q.count, width = head->width, value_width = head->value_width;
-    size_t start = window_start(tile->first, head->settings.window) / STRIP * STRIP, end = tile->first + TILE;
+    size_t start = window_start(tile->first, head->window) / STRIP * STRIP, end = tile->first + TILE;
     memset(head->weights + start * TILE, 0, (end - start) * TILE * sizeof(float));
     memset(head->slopes + start * TILE, 0, (end - start) * TILE * sizeof(float));
     for (size_t key = start; key < end; key += STRIP) {

@@ -15,6 +15,7 @@ float *cpu_constant(const yoke_array *array, struct pool *pool);
 struct lone_operation {
     const yoke_array *array;
     const float *inputs[MOST_INPUTS];
+    const float *written[2]; /* for attention: the keys and values of its cache */
     float *out;
     size_t rows, length;
 };

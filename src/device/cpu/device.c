@@ -190,7 +190,8 @@ bool cpu_compute(struct device *device, const struct lone_operation *operation)
     struct machine machine = cpu->machine;
     struct instruction instruction = {array, .out = operation->out};
     memcpy(instruction.inputs, operation->inputs, sizeof instruction.inputs);
-    if (array->operation >= OP_SWAP && array->operation <= OP_SPREAD)
+    memcpy(instruction.written, operation->written, sizeof instruction.written);
+    if (has_flag(array, FIXED))
         return run_fixed(&machine, &instruction);
     if (array->weight) {
         machine.precise = false;
@@ -198,6 +199,8 @@ bool cpu_compute(struct device *device, const struct lone_operation *operation)
         instruction.form = matmul_form(&machine, array);
     }
     struct needs needs = needs_of(&machine, array, operation->rows);
+    if (array->operation == OP_ATTENTION)
+        needs.cache = needs_of(&machine, array->inputs[ATTENTION_CACHE], operation->rows).cache;
     size_t runs = operation->rows / operation->length, each = divide_up(operation->length, PAGE_TOKENS);
     size_t cache = round_up(needs.cache * (array->operation == OP_ATTENTION ? runs * each : 1), LINE),
            shared = round_up(needs.shared, LINE), own = round_up(needs.own, LINE);
@@ -222,6 +225,30 @@ bool cpu_compute(struct device *device, const struct lone_operation *operation)
     machine.own_bytes = own;
     run_instruction(&machine, &instruction, NULL);
     return true;
+}
+
+static struct instruction *find_instruction(struct listing *listing, const yoke_array *array)
+{
+    struct instruction *instruction = listing->instructions;
+    while (instruction->array != array)
+        instruction++;
+    return instruction;
+}
+
+/* Attention stores the keys and values itself if it follows at once and reads all heads. It always does so
+ * for a transient cache, which is in its scratch. */
+static void attach_cache(struct listing *listing, struct instruction *attention)
+{
+    const yoke_array *cache = attention->array->inputs[ATTENTION_CACHE];
+    struct instruction *writer = find_instruction(listing, cache);
+    bool follows = writer == &listing->instructions[listing->count - 1];
+    attention->cache = writer->cache;
+    attention->cache_stride = writer->cache_stride;
+    if (cache->kv_cache.transient ||
+        (follows && attention->array->attention.kv_heads == cache_heads(cache))) {
+        memcpy(attention->written, writer->inputs, sizeof attention->written);
+        writer->written[0] = NULL;
+    }
 }
 
 /* Returns the instruction that the new one runs with, which may be itself. */
@@ -277,6 +304,10 @@ static bool assemble(struct listing *listing, const struct cpu *cpu, const struc
         };
         for (size_t j = 0; j < MOST_INPUTS; j++)
             instruction.inputs[j] = array->inputs[j] ? floats + offsets[array->inputs[j]->index] : NULL;
+        if (array->operation == OP_KV_WRITE)
+            memcpy(instruction.written, instruction.inputs, sizeof instruction.written);
+        if (array->operation == OP_ATTENTION)
+            attach_cache(listing, &instruction);
         *cache_share(&starts, array) += needs_of(&cpu->machine, array, capacity->rows).cache;
         if (shape_varies(&array->shape))
             eldest = append(listing, eldest, instruction);
@@ -324,11 +355,9 @@ static struct program *create_program(struct device *device, const struct part *
 static bool move_cache(struct program *program, const yoke_array *array, const struct run *run, void *records,
                        bool inwards)
 {
-    const struct listing *listing = (struct listing *)program;
-    const struct instruction *instruction = listing->instructions;
-    while (instruction->array != array)
-        instruction++;
-    if (array->operation == OP_ATTENTION)
+    struct listing *listing = (struct listing *)program;
+    const struct instruction *instruction = find_instruction(listing, array);
+    if (array->operation == OP_KV_WRITE)
         move_attention_cache(&listing->machine, instruction, run, records, inwards);
     else
         move_recurrent_cache(instruction, run, records, inwards);
@@ -369,6 +398,8 @@ static bool advance(struct program *program, struct exchange *exchange)
             *exchange = begin_exchange(machine, instruction);
             return true;
         }
+        if (instruction->array->operation == OP_KV_WRITE && !instruction->written[0])
+            continue;
         double began = program->observer ? clock_now() : 0;
         run_instruction(machine, instruction,
                         listing->next < listing->count ? &listing->instructions[listing->next] : NULL);

@@ -7,6 +7,7 @@ struct needs needs_of(const struct machine *machine, const yoke_array *array, si
     switch (array->operation) {
     case OP_MATMUL:
         return matmul_needs(machine, array, rows);
+    case OP_KV_WRITE:
     case OP_ATTENTION:
         return attention_needs(machine, array, rows);
     case OP_CONVOLVE:
@@ -23,9 +24,11 @@ struct needs needs_of(const struct machine *machine, const yoke_array *array, si
     case OP_ALL_SUM:
     case OP_ALL_GATHER:
         return (struct needs){.shared = exchange_scratch_bytes(array, rows)};
-    default:
-        return rowwise_needs(array);
+    case ANY_ROWWISE:
+    case ANY_FIXED:
+        break;
     }
+    return rowwise_needs(array);
 }
 
 void run_instruction(const struct machine *machine, const struct instruction *instruction,
@@ -35,6 +38,7 @@ void run_instruction(const struct machine *machine, const struct instruction *in
     case OP_MATMUL:
         run_matmul(machine, instruction);
         break;
+    case OP_KV_WRITE:
     case OP_ATTENTION:
         run_attention(machine, instruction);
         break;
@@ -52,7 +56,12 @@ void run_instruction(const struct machine *machine, const struct instruction *in
     case OP_ACCUMULATE:
         run_accumulate(machine, instruction);
         break;
-    default:
+    case ANY_ROWWISE:
         run_rowwise(machine, instruction, next && next->prepared ? next : NULL);
+        break;
+    case ANY_FIXED: /* cpu_compute and the host do these */
+    case ANY_COLLECTIVE:
+    case OP_TURN:
+        break;
     }
 }

@@ -19,7 +19,8 @@ struct instruction {
     bool prepared;                   /* whether the instructions before it leave that in the shared scratch */
     uint8_t *cache;                  /* its part of the first page, or slot */
     size_t cache_stride;
-    size_t siblings; /* how many of the next instructions run with this one */
+    const float *written[2]; /* the keys and values that it stores in a KV cache, if any */
+    size_t siblings;         /* how many of the next instructions run with this one */
 };
 
 struct machine {
@@ -56,6 +57,11 @@ static inline size_t lines_of(const yoke_array *array, size_t rows)
     return rows * shape_items(&array->shape) / shape_back(&array->shape, 1);
 }
 
+static inline const int32_t *indices_of(const struct instruction *instruction, size_t input)
+{
+    return (const int32_t *)instruction->inputs[input];
+}
+
 /* The run of a step that has this number, and its first row. */
 static inline const struct run *run_at(const struct step *step, size_t index, size_t *row)
 {
@@ -84,6 +90,7 @@ void prepare_matmul(const struct machine *machine, const struct instruction *ins
                     size_t end); /* those rows */
 void run_matmul(const struct machine *machine, const struct instruction *instruction);
 
+/* These three serve OP_KV_WRITE too. Attention may do its work, which spares the threads a barrier. */
 struct needs attention_needs(const struct machine *machine, const yoke_array *array, size_t rows);
 void run_attention(const struct machine *machine, const struct instruction *instruction);
 void move_attention_cache(const struct machine *machine, const struct instruction *instruction,
@@ -94,7 +101,7 @@ void run_recurrent(const struct machine *machine, const struct instruction *inst
 void move_recurrent_cache(const struct instruction *instruction, const struct run *run, uint8_t *records,
                           bool inwards);
 
-/* OP_SWAP to OP_SPREAD. It fails for a bad index. */
+/* One of ANY_FIXED. It fails for a bad index. */
 bool run_fixed(const struct machine *machine, const struct instruction *instruction);
 
 struct needs matmul_back_needs(const struct machine *machine, const yoke_array *array, size_t rows);

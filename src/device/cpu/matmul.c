@@ -78,7 +78,7 @@ static void prepare_rows(void *context, size_t first, size_t end, size_t thread)
 static size_t matrix_of(const struct instruction *instruction, size_t line)
 {
     const struct weight *weight = instruction->array->weight;
-    return instruction->inputs[1] ? (size_t)instruction->inputs[1][line] - weight->origin.matrix
+    return instruction->inputs[1] ? (size_t)indices_of(instruction, 1)[line] - weight->origin.matrix
                                   : line % weight_matrices(weight);
 }
 

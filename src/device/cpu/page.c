@@ -5,17 +5,17 @@
 
 enum { SCALE_BYTES = 2 };
 
-struct page_layout page_layout_of(const yoke_array *attention, size_t bits)
+struct page_layout page_layout_of(const yoke_array *cache, size_t bits)
 {
     struct page_layout page = {
-        .width = shape_back(&attention->inputs[0]->shape, 1),
-        .value_width = attention->inputs[2] ? attention->attention.value_width : 0,
+        .width = input_width(cache, 0),
+        .value_width = cache->inputs[1] ? cache->kv_cache.value_width : 0,
     };
     struct format keys = format_of_floats(bits == 32 ? DTYPE_F32 : DTYPE_F16), values = keys;
     if (bits < 16) {
         keys = (struct format){CODE_UNSIGNED, bits, STRIP, DTYPE_BF16, .offset = OFFSET_MIDDLE};
         values = (struct format){CODE_UNSIGNED, bits, .offset = OFFSET_MIDDLE};
-        size_t widths = page.width | attention->attention.value_width | STRIP;
+        size_t widths = page.width | cache->kv_cache.value_width | STRIP;
         page.scrambled = widths & -widths;
     }
     page.keys = layout_of(&keys);

@@ -21,7 +21,7 @@ struct page_layout {
     size_t key_bytes, value_strip_bytes, bytes;
 };
 
-struct page_layout page_layout_of(const yoke_array *attention, size_t bits);
+struct page_layout page_layout_of(const yoke_array *cache, size_t bits);
 
 void page_store(const struct kernels *kernels, const struct page_layout *layout, const float *key,
                 const float *value, uint8_t *page, size_t slot);

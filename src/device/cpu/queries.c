@@ -23,19 +23,19 @@ static void match_page(const struct geometry *geometry, const float *x, size_t c
         geometry->kernels->scramble(out, count, geometry->page.scrambled);
 }
 
-void queries_add(struct queries *queries, const float *query, size_t position)
+void queries_add(struct queries *queries, const float *query, struct visible_keys visible)
 {
     const struct geometry *geometry = queries->geometry;
     uint8_t *own = queries->scratch + queries->count * query_bytes(geometry);
-    match_page(geometry, query, geometry->page.width, geometry->settings.scale, (float *)own);
+    match_page(geometry, query, geometry->page.width, geometry->scale, (float *)own);
     queries->lines[queries->count] = in_form(geometry->kernels, geometry->form, (float *)own,
                                              geometry->page.width, own + float_bytes(geometry));
-    queries->positions[queries->count++] = position;
+    queries->visible[queries->count++] = visible;
 }
 
 static size_t sum_bytes(const struct geometry *geometry, size_t count)
 {
-    return count * round_up(geometry->settings.value_width, STRIP) * sizeof(float);
+    return count * round_up(geometry->value_width, STRIP) * sizeof(float);
 }
 
 size_t outcome_bytes(const struct geometry *geometry, size_t count)
@@ -45,7 +45,7 @@ size_t outcome_bytes(const struct geometry *geometry, size_t count)
 
 struct outcome outcome_at(const struct geometry *geometry, size_t count, void *memory)
 {
-    return (struct outcome){count, divide_up(geometry->settings.value_width, STRIP), memory,
+    return (struct outcome){count, divide_up(geometry->value_width, STRIP), memory,
                             (struct running_softmax *)((uint8_t *)memory + sum_bytes(geometry, count))};
 }
 
@@ -67,17 +67,30 @@ static size_t tokens_before(size_t position, size_t start)
     return smaller(larger(position, start) - start, PAGE_TOKENS);
 }
 
+static void mask_scores(const struct visible_keys *visible, size_t start, float scores[PAGE_TOKENS])
+{
+    for (size_t slot = tokens_before(visible->range.first, start); slot-- > 0;)
+        scores[slot] = -INFINITY;
+    for (size_t slot = tokens_before(visible->range.end, start); slot < PAGE_TOKENS; slot++)
+        scores[slot] = -INFINITY;
+    if (!visible->indices)
+        return;
+    bool chosen[PAGE_TOKENS] = {0};
+    for (size_t i = 0; i < visible->index_count; i++) {
+        size_t slot = visible->index_origin + (size_t)visible->indices[i] - start;
+        if (slot < PAGE_TOKENS)
+            chosen[slot] = true;
+    }
+    for (size_t slot = 0; slot < PAGE_TOKENS; slot++)
+        scores[slot] = chosen[slot] ? scores[slot] : -INFINITY;
+}
+
 static void weigh_scores(const struct outcome *outcome, const struct queries *queries, size_t start,
                          float scores[][PAGE_TOKENS])
 {
     const struct geometry *geometry = queries->geometry;
     for (size_t i = 0; i < queries->count; i++) {
-        size_t position = queries->positions[i];
-        for (size_t slot = tokens_before(window_start(position, geometry->settings.window), start);
-             slot-- > 0;)
-            scores[i][slot] = -INFINITY;
-        for (size_t slot = tokens_before(position + 1, start); slot < PAGE_TOKENS; slot++)
-            scores[i][slot] = -INFINITY;
+        mask_scores(&queries->visible[i], start, scores[i]);
         float factor = geometry->kernels->weigh(scores[i], &outcome->softmaxes[i]);
         for (size_t strip = 0; factor != 1 && strip < outcome->strips; strip++) {
             float *sums = sums_of(outcome, strip, i);
@@ -120,7 +133,7 @@ void outcome_add_page(const struct outcome *outcome, const struct queries *queri
 {
     const struct geometry *geometry = queries->geometry;
     const struct page_layout *layout = &geometry->page;
-    size_t count = queries->count, seen = tokens_before(queries->positions[count - 1] + 1, start);
+    size_t count = queries->count, seen = tokens_before(queries->visible[count - 1].range.end, start);
     alignas(LINE) float scores[MOST_QUERIES][PAGE_TOKENS];
     const void *weights[MOST_QUERIES];
     for (size_t i = 0; i < count; i++)
@@ -130,7 +143,7 @@ void outcome_add_page(const struct outcome *outcome, const struct queries *queri
     geometry->kernels->multiply[geometry->form](&keys, queries->lines, count, scores[0]);
     weigh_scores(outcome, queries, start, scores);
     if (!layout->value_width) {
-        keys.columns = geometry->settings.value_width;
+        keys.columns = geometry->value_width;
         geometry->kernels->multiply_transposed(&keys, weights, count, outcome->sums);
         return;
     }
@@ -166,13 +179,16 @@ void outcome_merge(const struct geometry *geometry, const struct outcome *outcom
     }
 }
 
-void outcome_write(const struct geometry *geometry, const struct outcome *outcome, size_t query, float *out)
+void outcome_write(const struct geometry *geometry, const struct outcome *outcome, size_t query,
+                   const float *sink, float *out)
 {
-    size_t width = geometry->settings.value_width;
+    size_t width = geometry->value_width;
     float total = 0;
     for (size_t part = 0; part < PARTS; part++)
         total += outcome->softmaxes[query].totals[part];
+    if (sink)
+        total += expf(*sink - outcome->softmaxes[query].largest);
     for (size_t first = 0; first < width; first += STRIP)
-        match_page(geometry, sums_of(outcome, first / STRIP, query), smaller(STRIP, width - first), 1 / total,
-                   out + first);
+        match_page(geometry, sums_of(outcome, first / STRIP, query), smaller(STRIP, width - first),
+                   total == 0 ? 0 : 1 / total, out + first);
 }

@@ -2,26 +2,36 @@
 #pragma once
 
 #include "device/cpu/page.h"
+#include "weights/slice.h"
 
 enum { MOST_QUERIES = 48 };
 
 /* What is the same for all of an operation's queries. */
 struct geometry {
     const struct kernels *kernels;
-    struct attention settings;
+    float scale;
+    size_t value_width;
     struct page_layout page;
     enum form form; /* in which queries and weights meet a page */
 };
 
+/* The positions that a query sees: a range, or those of its indices that fall into it. */
+struct visible_keys {
+    struct range range;
+    const int32_t *indices; /* or NULL */
+    size_t index_count, index_origin;
+};
+
 struct queries {
     const struct geometry *geometry;
-    size_t count, positions[MOST_QUERIES]; /* in order */
+    size_t count;
+    struct visible_keys visible[MOST_QUERIES]; /* in order */
     const void *lines[MOST_QUERIES];
     uint8_t *scratch; /* of query_bytes for each */
 };
 
 size_t query_bytes(const struct geometry *geometry);
-void queries_add(struct queries *queries, const float *query, size_t position);
+void queries_add(struct queries *queries, const float *query, struct visible_keys visible);
 
 /* What queries have made of some pages. */
 struct outcome {
@@ -42,4 +52,6 @@ void outcome_add_page(const struct outcome *outcome, const struct queries *queri
 void outcome_merge(const struct geometry *geometry, const struct outcome *outcome,
                    const struct outcome *later);
 
-void outcome_write(const struct geometry *geometry, const struct outcome *outcome, size_t query, float *out);
+/* `sink` is NULL, or a logit that joins the softmax. */
+void outcome_write(const struct geometry *geometry, const struct outcome *outcome, size_t query,
+                   const float *sink, float *out);

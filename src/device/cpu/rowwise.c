@@ -49,7 +49,7 @@ static size_t take_best(float *scores, size_t count)
 }
 
 static void choose(const struct choice *choice, const float *given, size_t width, float *scores,
-                   float *places)
+                   int32_t *places)
 {
     size_t size = width / choice->groups;
     float merits[MOST_CHOICE_GROUPS];
@@ -68,7 +68,7 @@ static void choose(const struct choice *choice, const float *given, size_t width
         memcpy(scores + group * size, given + group * size, size * sizeof *scores);
     }
     for (size_t i = 0; i < choice->count; i++)
-        places[i] = (float)take_best(scores, width);
+        places[i] = (int32_t)take_best(scores, width);
 }
 
 static void sum_line(const yoke_array *array, const float *x, size_t line, size_t width, float *out)
@@ -124,14 +124,32 @@ static void rotate_line(const struct job *job, size_t line, size_t width)
                                   pairs, array->adjacent);
 }
 
-static void make_line(const struct job *job, size_t line, size_t width, size_t thread)
+static void cast_items(const yoke_array *array, const float *x, size_t count, float *out)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (array->type == ITEM_F32)
+            out[i] = (float)((const int32_t *)x)[i];
+        else
+            ((int32_t *)out)[i] = (int32_t)fminf(fmaxf(x[i], 0), (float)(array->index_limit - 1));
+    }
+}
+
+/* Returns how many lines it has made, of those up to `end`. */
+static size_t make_line(const struct job *job, size_t line, size_t end, size_t thread)
 {
     const struct kernels *kernels = job->machine->kernels;
     const yoke_array *array = job->instruction->array;
     const float *const *inputs = job->instruction->inputs;
+    const int32_t *indices = indices_of(job->instruction, 1);
+    size_t width = shape_back(&array->shape, 1), given = array->inputs[0] ? input_width(array, 0) : 0;
     float *out = job->instruction->out + line * width;
-    size_t given = array->operation > OP_EMBED ? input_width(array, 0) : 0; /* leaves have no input */
     switch (array->operation) {
+    case ANY_UNARY:
+        kernels->apply(array->operation, inputs[0] + line * width, (end - line) * width, out);
+        return end - line;
+    case ANY_BINARY:
+        combine_lines(job, line, end);
+        return end - line;
     case OP_ZEROS:
         memset(out, 0, width * sizeof *out);
         break;
@@ -140,6 +158,9 @@ static void make_line(const struct job *job, size_t line, size_t width, size_t t
         break;
     case OP_EMBED:
         embed(kernels, job->instruction->matrix, job->machine->step->tokens[line], out);
+        break;
+    case OP_CAST:
+        cast_items(array, inputs[0] + line * width, width, out);
         break;
     case OP_SLICE:
         memcpy(out, inputs[0] + line * given + array->first, width * sizeof *out);
@@ -161,32 +182,25 @@ static void make_line(const struct job *job, size_t line, size_t width, size_t t
         rotate_line(job, line, width);
         break;
     case OP_CHOOSE:
-        choose(&array->choice, inputs[0] + line * given, given, own_scratch(job->machine, thread), out);
+        choose(&array->choice, inputs[0] + line * given, given, own_scratch(job->machine, thread),
+               (int32_t *)out);
+        break;
+    case OP_TAKE:
+        for (size_t i = 0; i < width; i++)
+            out[i] = inputs[0][line * given + (size_t)indices[line * width + i]];
         break;
     case OP_PUT:
         memset(out, 0, width * sizeof *out);
         for (size_t i = line * given; i < (line + 1) * given; i++)
-            out[(size_t)inputs[1][i]] += inputs[0][i];
+            out[indices[i]] += inputs[0][i];
         break;
-    default: /* OP_TAKE */
-        for (size_t i = 0; i < width; i++)
-            out[i] = inputs[0][line * given + (size_t)inputs[1][line * width + i]];
+    case OP_FAILED: /* none of these is an instruction of a chain */
+    case ANY_CONSTANT:
+    case OP_RESHAPE:
+    case ANY_NOT_ROWWISE:
+        break;
     }
-}
-
-static void make_lines(const struct job *job, size_t first, size_t end, size_t thread)
-{
-    const struct instruction *instruction = job->instruction;
-    enum operation operation = instruction->array->operation;
-    size_t width = shape_back(&instruction->array->shape, 1);
-    if (operation >= OP_ADD && operation <= OP_SWIGLU)
-        combine_lines(job, first, end);
-    else if (operation >= OP_SILU && operation <= OP_SIN)
-        job->machine->kernels->apply(operation, instruction->inputs[0] + first * width, (end - first) * width,
-                                     instruction->out + first * width);
-    else
-        for (size_t line = first; line < end; line++)
-            make_line(job, line, width, thread);
+    return 1;
 }
 
 struct chain {
@@ -202,7 +216,8 @@ static void make_rows(void *context, size_t first, size_t end, size_t thread)
              job.instruction++) {
             const struct shape *shape = &job.instruction->array->shape;
             size_t lines = shape_items(shape) / shape_back(shape, 1);
-            make_lines(&job, row * lines, (row + 1) * lines, thread);
+            for (size_t line = row * lines; line < (row + 1) * lines;)
+                line += make_line(&job, line, (row + 1) * lines, thread);
         }
         if (chain->matmul)
             prepare_matmul(chain->machine, chain->matmul, row, row + 1);

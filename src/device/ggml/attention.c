@@ -20,31 +20,44 @@ static tensor *heads_of(struct lowering *l, const struct cache_form *form, const
 static tensor *written(struct lowering *l, const struct bin *bin, size_t table)
 {
     size_t rows = l->outline->rows;
-    tensor *x = heads_of(l, &bin->form, bin->array->inputs[1 + table], bin->form.widths[table]);
+    tensor *x = heads_of(l, &bin->form, bin->array->inputs[table], bin->form.widths[table]);
     return ggml.set_rows(l->context, bin->tables[table], reshaped(l, x, 0, rows, 1, 1),
                          feed_of(l, FEED_LINES, reach_of(bin->array), rows, 1));
 }
 
-/* (width, lines, heads) */
-static tensor *lines_of(struct lowering *l, tensor *table, size_t heads, size_t width, struct range lines)
+/* The table of keys stands for the cache. That of values is kept beside it. */
+tensor *lower_kv_write(struct lowering *l, const yoke_array *array)
 {
-    return ggml.view_4d(l->context, table, (int64_t)width, (int64_t)range_size(lines), (int64_t)heads, 1,
-                        table->nb[1], table->nb[1] / heads, table->nb[2], lines.first * table->nb[1]);
+    const struct bin *bin = cache_bin(l->cache, array);
+    tensor *keys = written(l, bin, 0);
+    l->values[array->index] = bin->tables[1] ? written(l, bin, 1) : keys;
+    return keys;
+}
+
+/* (width, lines, heads) */
+static tensor *lines_of(struct lowering *l, const yoke_array *array, tensor *table, size_t width)
+{
+    const yoke_array *cache = array->inputs[ATTENTION_CACHE];
+    struct range lines = l->outline->lines[reach_of(cache)];
+    size_t head_bytes = table->nb[1] / cache_heads(cache);
+    return ggml.view_4d(l->context, table, (int64_t)width, (int64_t)range_size(lines),
+                        (int64_t)array->attention.kv_heads, 1, table->nb[1], head_bytes, table->nb[2],
+                        lines.first * table->nb[1] + array->attention.first_kv_head * head_bytes);
 }
 
 tensor *lower_attention(struct lowering *l, const yoke_array *array)
 {
-    const struct bin *bin = cache_bin(l->cache, array);
-    const struct cache_form *form = &bin->form;
-    struct range lines = l->outline->lines[reach_of(array)];
-    tensor *q = heads_of(l, form, array->inputs[0], form->widths[0]);
-    tensor *keys = written(l, bin, 0), *values = bin->tables[1] ? written(l, bin, 1) : keys;
+    const yoke_array *cache = array->inputs[ATTENTION_CACHE];
+    const struct cache_form *form = &cache_bin(l->cache, cache)->form;
+    struct range lines = l->outline->lines[reach_of(cache)];
+    tensor *q = heads_of(l, form, array->inputs[ATTENTION_QUERIES], form->widths[0]);
+    tensor *keys = lower(l, cache), *values = l->values[cache->index];
     tensor *y = ggml.flash_attn_ext(
-        l->context, swapped(l, q, 1), lines_of(l, keys, form->heads, form->widths[0], lines),
-        lines_of(l, values, form->heads, form->value_width, lines),
-        feed_of(l, FEED_MASK, array->attention.window, range_size(lines), l->outline->rows),
+        l->context, swapped(l, q, 1), lines_of(l, array, keys, form->widths[0]),
+        lines_of(l, array, values, form->value_width),
+        feed_of(l, FEED_MASK, cache->kv_cache.window, range_size(lines), l->outline->rows),
         array->attention.scale, 0, 0);
     y->op_params[3] = GGML_PREC_F32;
     add_root(l, y);
-    return narrowed(l, scrambled(l, form, y), 0, 0, array->attention.value_width);
+    return narrowed(l, scrambled(l, form, y), 0, 0, cache->kv_cache.value_width);
 }

@@ -7,7 +7,7 @@
 
 static size_t sort_of(const yoke_array *array)
 {
-    return array->operation == OP_ATTENTION ? reach_of(array) : SORT_RECURRENT;
+    return array->operation == OP_KV_WRITE ? reach_of(array) : SORT_RECURRENT;
 }
 
 struct cache *cache_create(struct unit *unit, const struct part *part, const struct capacity *capacity)
@@ -24,7 +24,7 @@ struct cache *cache_create(struct unit *unit, const struct part *part, const str
                                       ? capacity->slots + 1
                                       : round_up(capacity->pages[sort] * PAGE_TOKENS, LINE_UNIT);
         if (sort == REACH_WINDOW)
-            cache->window = larger(cache->window, array->attention.window);
+            cache->window = larger(cache->window, array->kv_cache.window);
     }
     if (cache)
         cache->unit = unit;
@@ -188,7 +188,7 @@ bool cache_move(struct cache *cache, const yoke_array *array, const struct run *
                 bool inwards)
 {
     const struct bin *bin = cache_bin(cache, array);
-    if (array->operation == OP_ATTENTION)
+    if (array->operation == OP_KV_WRITE)
         return move_attention(cache, bin, run, records, inwards);
     if (!cache_reserve(cache, SORT_RECURRENT, run->slot + 2))
         return false;
@@ -201,7 +201,7 @@ bool cache_move(struct cache *cache, const yoke_array *array, const struct run *
 void cache_scrub(const struct cache *cache, const struct step *step)
 {
     for (const struct bin *bin = cache->bins; bin < cache->bins + cache->count; bin++) {
-        void *zeros = bin->array->operation == OP_ATTENTION ? allocate(1, bin->tables[0]->nb[1]) : NULL;
+        void *zeros = bin->array->operation == OP_KV_WRITE ? allocate(1, bin->tables[0]->nb[1]) : NULL;
         for (const struct run *run = step->runs; zeros && run < step->runs + step->run_count; run++)
             for (size_t position = run->position; position < run->position + run->count; position++)
                 for (size_t i = 0; i < COUNT_OF(bin->tables) && bin->tables[i]; i++)

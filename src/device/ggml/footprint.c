@@ -56,8 +56,8 @@ struct cache_form cache_form_of(const yoke_array *array, size_t cache_bits)
                     : cache_bits == 8  ? TYPE_Q8_0
                     : cache_bits == 16 ? TYPE_F16
                                        : TYPE_F32;
-        pad_heads(&form, input_width(array, 1), array->attention.value_width);
-        form.widths[1] = array->inputs[2] ? form.value_width : 0;
+        pad_heads(&form, input_width(array, 0), array->kv_cache.value_width);
+        form.widths[1] = array->inputs[1] ? form.value_width : 0;
         form.scrambled = cache_bits >= 16 ? 0 : form.widths[0] % 64 ? 32 : 64;
     }
     return form;
@@ -84,7 +84,7 @@ bool gpu_footprint(const struct device_traits *traits, const struct part *part, 
             continue;
         struct cache_form form = cache_form_of(array, traits->cache_bits);
         *cache_share(footprint, array) += (cache_line_bytes(&form, 0) + cache_line_bytes(&form, 1)) *
-                                          (array->operation == OP_ATTENTION ? PAGE_TOKENS : 1);
+                                          (array->operation == OP_KV_WRITE ? PAGE_TOKENS : 1);
     }
     return ok;
 }

@@ -120,7 +120,8 @@ static tensor *lower_pair(struct lowering *l, const yoke_array *array)
     tensor *a = broadcast(l, array->inputs[swaps], array);
     if (operation == OP_SWIGLU)
         return ggml.swiglu_split(l->context, a, broadcast(l, second, array));
-    if (operation <= OP_MULTIPLY && !shape_varies(&second->shape) && shape_items(&second->shape) == 1) {
+    if ((operation == OP_ADD || operation == OP_MULTIPLY) && !shape_varies(&second->shape) &&
+        shape_items(&second->shape) == 1) {
         float number = l->constants->of[second->index].first;
         return operation == OP_ADD ? ggml.scale_bias(l->context, a, 1, number) : scaled(l, a, number);
     }
@@ -200,9 +201,11 @@ static tensor *lower_operation(struct lowering *l, const yoke_array *array)
 {
     if (array == l->part->input)
         return feed_of(l, FEED_STATES, 0, shape_items(&array->shape), l->outline->rows);
-    if (array->operation >= OP_ADD && array->operation <= OP_SWIGLU)
-        return lower_pair(l, array);
     switch (array->operation) {
+    case ANY_BINARY:
+        return lower_pair(l, array);
+    case OP_KV_WRITE:
+        return lower_kv_write(l, array);
     case OP_ZEROS:
         return spread_as(l, l->constants->zero, array);
     case OP_POSITIONS:
@@ -230,8 +233,10 @@ tensor *lower(struct lowering *l, const yoke_array *array)
 {
     if (!shape_varies(&array->shape))
         return l->constants->of[array->index].tensor;
-    if (!l->tensors[array->index])
-        l->tensors[array->index] = shaped_as(l, lower_operation(l, array), array);
+    if (!l->tensors[array->index]) {
+        tensor *result = lower_operation(l, array);
+        l->tensors[array->index] = array->type == ITEM_KV_CACHE ? result : shaped_as(l, result, array);
+    }
     return l->tensors[array->index];
 }
 
@@ -241,14 +246,16 @@ bool lower_part(struct lowering *l, struct pile *pile)
     const struct part *part = l->part;
     size_t most = part->count + l->cache->count * l->outline->bundle_count;
     l->tensors = arena_allocate(l->arena, part->output->index + 1, sizeof *l->tensors);
+    l->values = arena_allocate(l->arena, part->output->index + 1, sizeof *l->values);
     l->roots = arena_allocate(l->arena, part->count + 1, sizeof *l->roots);
     l->feeds = arena_allocate(l->arena, FEED_FROM + REACHES + l->cache->count + 3 * l->outline->bundle_count,
                               sizeof *l->feeds);
-    if (!l->tensors || !l->roots || !l->feeds || !pile_open(pile, TENSORS_EACH * most, 0))
+    if (!l->tensors || !l->values || !l->roots || !l->feeds || !pile_open(pile, TENSORS_EACH * most, 0))
         return false;
     l->context = pile->context;
     for (size_t i = 0; i < part->count; i++)
-        if (is_exchange(part->arrays[i]) || cache_heads(part->arrays[i]))
+        if (is_exchange(part->arrays[i]) || cache_heads(part->arrays[i]) ||
+            part->arrays[i]->operation == OP_ATTENTION)
             lower(l, part->arrays[i]);
     add_root(l, lower(l, part->output));
     return true;

@@ -28,7 +28,7 @@ struct lowering {
     const struct outline *outline;
     struct arena *arena;
     struct ggml_context *context;
-    tensor **tensors; /* by an array's index in the graph */
+    tensor **tensors, **values; /* by an array's index in the graph; the second for KV caches */
     struct root *roots;
     struct feed *feeds;
     size_t root_count, feed_count;
@@ -43,6 +43,7 @@ tensor *lower(struct lowering *l, const yoke_array *array);
 tensor *lower_embedding(struct lowering *l, const yoke_array *array);
 tensor *lower_matmul(struct lowering *l, const yoke_array *array);
 tensor *lower_choice(struct lowering *l, const yoke_array *array);
+tensor *lower_kv_write(struct lowering *l, const yoke_array *array);
 tensor *lower_attention(struct lowering *l, const yoke_array *array);
 tensor *lower_recurrent(struct lowering *l, const yoke_array *array);
 

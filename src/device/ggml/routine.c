@@ -82,9 +82,26 @@ static bool rehearse(struct routine *routine, size_t rows)
     return ok;
 }
 
+/* ggml runs the families that it was written for, and is not extended. */
+static bool check_operations(const struct part *part)
+{
+    for (size_t i = 0; i < part->count; i++) {
+        const yoke_array *array = part->arrays[i];
+        bool attends = array->operation == OP_ATTENTION;
+        if (array->operation == OP_CAST)
+            return failure("ggml cannot pass indices between stages; use --device cpu");
+        if (attends && (array->inputs[ATTENTION_SINKS] || array->inputs[ATTENTION_INDICES] ||
+                        array->attention.mask != MASK_CAUSAL || kv_cache_of(array)->transient))
+            return failure("ggml runs only causal attention without sinks or indices; use --device cpu");
+    }
+    return true;
+}
+
 struct program *routine_create(struct device *device, const struct part *part,
                                const struct capacity *capacity, const struct program *twin)
 {
+    if (!check_operations(part))
+        return NULL;
     struct routine *routine = allocate(1, sizeof *routine + capacity->rows * sizeof *routine->bundles);
     if (!routine)
         return NULL;

@@ -27,8 +27,7 @@ size_t layer_window(const struct scope *s, size_t layer, size_t window, bool sli
 
 yoke_array *attend(yoke_array *q, yoke_array *k, yoke_array *v, size_t window)
 {
-    return yoke_attention(q, k, v,
-                          (struct attention){.scale = 1 / sqrtf((float)width_of(q)), .window = window});
+    return yoke_attention(q, k, v, 1 / sqrtf((float)width_of(q)), (struct kv_cache){.window = window});
 }
 
 yoke_array *attention(const struct scope *s, const char *name, const struct attention_block *a, size_t window,

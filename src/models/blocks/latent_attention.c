@@ -66,7 +66,6 @@ yoke_array *latent_attention(const struct scope *s, const char *name, const stru
     yoke_array *k = yoke_join(latent, rope(&a->rope, yoke_slice(kv, a->latent_width, a->rotary_width)));
 
     float scale = a->rope.all_dim_scale * a->rope.all_dim_scale / sqrtf((float)width);
-    yoke_array *y =
-        yoke_attention(q, k, NULL, (struct attention){.scale = scale, .value_width = a->latent_width});
+    yoke_array *y = yoke_attention(q, k, NULL, scale, (struct kv_cache){.value_width = a->latent_width});
     return linear_biased(&in, "o_proj", yoke_flatten(out_of_latent(&in, a, y)), width_of(x), a->bias);
 }
