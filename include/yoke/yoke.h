@@ -175,11 +175,13 @@ typedef struct yoke_rank_report {
     const char *experts;              /* "whole" or "sliced" where ranks share a layer's experts, else NULL */
     const char *const *links;         /* how it reaches each rank, as yoke_group_link says */
     /* On a GPU */
-    size_t added_bytes;      /* by which its types are wider than the weights' own */
-    double weight_error;     /* that they add: a root mean square, over that of the weights */
-    size_t synchronisations; /* how often the latest step waited for it */
-    const char *fallbacks;   /* the operations that it left to the CPU, or NULL */
-    const char *remark;      /* why "auto" passed over a GPU, or NULL */
+    size_t added_bytes;            /* by which its types are wider than the weights' own */
+    double weight_error;           /* that they add: a root mean square, over that of the weights */
+    size_t synchronisations;       /* how often the latest step waited for it */
+    const char *fallbacks;         /* the operations that it left to the CPU, or NULL */
+    const char *remark;            /* why a GPU, or yoke's own kernels for it, were passed over; or NULL */
+    size_t total_synchronisations; /* since the model was loaded */
+    size_t expired_waits; /* how often the GPU gave up waiting for a collective, and went on from it later */
 } yoke_rank_report;
 
 /* Asks a rank for its figures, which stay valid until the next call. */

@@ -57,12 +57,19 @@ static bool show_text(struct replying *self)
            self->settings.on_text(self->settings.context, text->data + first, text->size - first);
 }
 
-static bool take_token(struct sequence *sequence, size_t position, float *logits)
+static bool describe_token(struct sequence *sequence, size_t position, struct sample_request *request)
 {
+    (void)position;
+    return generation_describe(&((struct replying *)sequence->context)->generation, request);
+}
+
+static bool take_token(struct sequence *sequence, size_t position, const struct sample *sample)
+{
+    (void)position;
     struct replying *self = sequence->context;
     struct generation *generation = &self->generation;
     yoke_model *model = self->model;
-    if (!generation_advance(generation, logits, sequence->tokens.ids, position + 1, &model->reply_text) ||
+    if (!generation_advance(generation, sample, &model->reply_text) ||
         !tokens_append(&model->reply_tokens, &generation->token, !generation->stopped))
         return false;
     self->last_time = clock_now();
@@ -84,11 +91,14 @@ static bool generate(struct replying *self, const int32_t *prompt, size_t count)
     if (!scheduler_mend(&model->scheduler) ||
         !scheduler_submit(&model->scheduler, sequence, prompt, count, count - 1))
         return false;
-    sequence->read = take_token;
+    static const struct token_consumer consumer = {describe_token, take_token};
+    sequence->read = NULL;
+    sequence->consumer = &consumer;
+    sequence->sequential = generation->matcher;
     sequence->context = self;
     generation->most = smaller(self->settings.max_tokens, yoke_context(model) - count);
     sequence->guesses.allowance =
-        (struct allowance){count + generation->most, SIZE_MAX, &generation->sampler};
+        (struct allowance){count + generation->most, SIZE_MAX, &generation->sampling};
     *reply = (yoke_reply){.finish_reason = generation->most ? "interrupted" : "length",
                           .cached_tokens = sequence->sent};
     atomic_store(&model->scheduler.interrupted, generation->most == 0);

@@ -176,6 +176,8 @@ const yoke_rank_report *yoke_report(yoke_model *model, int rank)
         .peak_bytes = json_integer_value(json_member(report, "peak")),
         .added_bytes = json_integer_value(json_member(report, "added")),
         .weight_error = json_number_value(json_member(report, "weight_error")),
+        .total_synchronisations = json_integer_value(json_member(report, "total_synchronisations")),
+        .expired_waits = json_integer_value(json_member(report, "expired_waits")),
         .synchronisations = json_integer_value(json_member(report, "synchronisations")),
         .fallbacks = json_text(report, "fallbacks"),
         .remark = json_text(report, "remark"),

@@ -13,7 +13,6 @@
 #include "cli/running.h"
 #include "cli/trace.h"
 #include "engine/guesser.h"
-#include "engine/sampler.h"
 
 enum { MOST_TRIALS = 1000, MOST_DEPTHS = 32, WARM_UP_TOKENS = 512 };
 enum { PROMPT, GENERATION, PHASES };
@@ -42,16 +41,15 @@ struct figures {
     struct account account;
 };
 
-static bool take_likeliest(struct sequence *sequence, size_t position, float *logits)
+static bool take_likeliest(struct sequence *sequence, size_t position, const struct sample *sample)
 {
     struct benchmark *self = sequence->context;
-    struct profile *profile = self->model->leader.stage.profile;
     int32_t *next = &self->next[sequence - self->model->scheduler.sequences];
-    double start = profile_begin(profile);
-    *next = (int32_t)likeliest(logits, yoke_vocabulary(self->model));
-    profile_end(profile, ACTIVITY_SAMPLING, start, 1);
+    *next = sample->token;
     return position + 1 >= self->end || tokens_append(&sequence->tokens, next, 1);
 }
+
+static const struct token_consumer GREEDY = {NULL, take_likeliest};
 
 /* Every sequence has its own tokens. Those of the depth are the same in each trial and begin those of the
  * next depth, and so stay cached. */
@@ -64,7 +62,7 @@ static bool submit_all(struct benchmark *self, size_t trial, size_t prompt)
         for (size_t i = 0; i < count; i++)
             self->tokens[i] = (int32_t)(random_bits(s + (i < depth ? 0 : trial * MOST_SEQUENCES), i) %
                                         yoke_vocabulary(self->model));
-        sequence->read = take_likeliest;
+        sequence->consumer = &GREEDY;
         sequence->context = self;
         if (!scheduler_submit(scheduler, sequence, self->tokens, count, prompt ? count - 1 : count))
             return false;

@@ -7,7 +7,7 @@
 #include "base/json.h"
 #include "cli/commands.h"
 #include "cli/running.h"
-#include "engine/sampler.h"
+#include "device/sampler.h"
 #include "text/samples.h"
 
 /* The models take turns over this many tokens, so that few logits are held. */

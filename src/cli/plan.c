@@ -80,7 +80,7 @@ static json_t *json_of_rank(const struct planning *self, const struct outlook *o
     for (size_t member = 0; member < plan->width; member++)
         shares += plan->shares[stage * plan->width + member];
     double error = 0;
-    gpu_expected_error(machine->kind, self->ledger.model->graph, &error);
+    ggml_device_expected_error(machine->kind, self->ledger.model->graph, &error);
     return json_pack("{s:o, s:I, s:I, s:I, s:f, s:I, s:I, s:I, s:I, s:I, s:f, s:I, s:I, s:I}", "host",
                      json_of_text(machine->name), "stage", (json_int_t)stage, "first_layer",
                      (json_int_t)plan->bounds[stage], "layers",

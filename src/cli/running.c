@@ -237,6 +237,11 @@ void print_guesses(size_t guessed, size_t accepted)
                 100 * (double)accepted / (double)guessed);
 }
 
+static bool is_ggml(const yoke_rank_report *report)
+{
+    return strncmp(report->device, "ggml", 4) == 0;
+}
+
 static bool is_gpu(const yoke_rank_report *report)
 {
     return strncmp(report->device, "cpu", 3) != 0;
@@ -255,11 +260,12 @@ static void print_rank(int rank, const yoke_rank_report *report)
     fprintf(stderr, ", weights %.3f GB, cache %.3f GB, peak memory %.3f GB\n",
             (double)report->weight_bytes / 1e9, (double)report->cache_bytes / 1e9,
             (double)report->peak_bytes / 1e9);
-    if (is_gpu(report))
+    if (is_ggml(report))
         fprintf(stderr, "  its types add %.3f GB and an error of %.2g%% to the weights\n",
                 (double)report->added_bytes / 1e9, 100 * report->weight_error);
     if (report->synchronisations)
-        fprintf(stderr, "  a step waits for it %zu times\n", report->synchronisations);
+        fprintf(stderr, "  a step waits for it %zu time%s\n", report->synchronisations,
+                report->synchronisations == 1 ? "" : "s");
     if (report->fallbacks)
         fprintf(stderr, "  it left to the CPU: %s\n", report->fallbacks);
     if (report->remark)
@@ -293,13 +299,15 @@ static json_t *json_of_rank(const yoke_rank_report *report, int ranks)
     for (int peer = 0; peer < ranks; peer++)
         json_array_append_new(links, json_string(report->links[peer]));
     return json_pack(
-        "{s:s, s:s, s:I, s:I, s:I, s:I, s:I, s:f, s:s*, s:o, s:I, s:f, s:I, s:s*, s:s*}", "host",
+        "{s:s, s:s, s:I, s:I, s:I, s:I, s:I, s:f, s:s*, s:o, s:I, s:f, s:I, s:s*, s:s*, s:I, s:I}", "host",
         report->host, "device", report->device, "threads", (json_int_t)report->threads, "first_layer",
         (json_int_t)report->first_layer, "layers", (json_int_t)report->layer_count, "weights_bytes",
         (json_int_t)report->weight_bytes, "cache_bytes", (json_int_t)report->cache_bytes, "peak_memory",
         (double)report->peak_bytes / 1e9, "experts", report->experts, "links", links, "added_bytes",
         (json_int_t)report->added_bytes, "weight_error", report->weight_error, "synchronisations",
-        (json_int_t)report->synchronisations, "fallbacks", report->fallbacks, "remark", report->remark);
+        (json_int_t)report->synchronisations, "fallbacks", report->fallbacks, "remark", report->remark,
+        "total_synchronisations", (json_int_t)report->total_synchronisations, "expired_waits",
+        (json_int_t)report->expired_waits);
 }
 
 bool finish_result(yoke_model *model, json_t *result, bool as_json)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/options.h"
-#include "engine/sampler.h"
+#include "device/sampling.h"
 
 struct sampling_flags {
     int64_t max_tokens, top_k, penalty_tokens;

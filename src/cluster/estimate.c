@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "device/host_queue.h"
+
 /* A prompt's steps differ in the cache behind them. So many stand for all. */
 enum { PROMPT_SAMPLES = 8 };
 
@@ -37,7 +39,7 @@ struct occupancy estimate_occupancy(const struct scheme *scheme, size_t rank, co
         head->footprint.scratch / HEAD_ROWS * smaller(load.sequences, HEAD_ROWS);
     const struct capacity one = {
         .slots = 1, .pages = {[REACH_ALL] = divide_up(load.context, PAGE_TOKENS), [REACH_WINDOW] = pages}};
-    bool is_gpu = scheme->cluster->machines[rank].kind != DEVICE_CPU;
+    bool is_gpu = device_kind_info(scheme->cluster->machines[rank].kind)->is_gpu;
     size_t padding = footprint->padding + head->footprint.padding;
     if (is_gpu) /* it takes all at once */
         scratch = footprint->scratch + head->footprint.scratch;
@@ -51,20 +53,32 @@ struct occupancy estimate_occupancy(const struct scheme *scheme, size_t rank, co
     };
 }
 
-static size_t synchronisations_in(const struct machine_facts *machine, const struct cost *cost)
+static bool is_asynchronous(const struct scheme *scheme, size_t rank)
 {
-    return machine->kind == DEVICE_CPU || !cost->items ? 0 : cost->exchanges + 1;
+    return device_kind_info(scheme->cluster->machines[rank].kind)->asynchronous;
+}
+
+/* The waits that leave a GPU idle while it computes one part. An asynchronous one has them only at the ends
+ * of a pipeline's stages: with one stage, the next step is queued before the host waits. */
+static size_t stalls_in(const struct scheme *scheme, size_t rank, const struct cost *cost)
+{
+    if (!device_kind_info(scheme->cluster->machines[rank].kind)->is_gpu || !cost->items)
+        return 0;
+    return is_asynchronous(scheme, rank) ? scheme->plan.stages > 1 : cost->exchanges + 1;
 }
 
 size_t estimate_synchronisations(const struct scheme *scheme, size_t rank)
 {
     const struct plan *plan = &scheme->plan;
-    const struct machine_facts *machine = &scheme->cluster->machines[rank];
     size_t stage = rank / plan->width;
+    if (is_asynchronous(scheme, rank)) { /* for the states that it sends on, and for the tokens */
+        bool sends = stage + 1 < plan->stages || (stage > 0 && rank % plan->width == 0);
+        return (size_t)sends + (rank == 0);
+    }
     struct tally layers = sheet_sum(scheme->sheets[stage], rank % plan->width, stage == 0,
                                     plan->bounds[stage], plan->bounds[stage + 1]);
-    return synchronisations_in(machine, &layers.cost) +
-           (stage == 0 ? synchronisations_in(machine, &sheet_entry(scheme->sheets[0], rank, ENTRY_HEAD)->cost)
+    return stalls_in(scheme, rank, &layers.cost) +
+           (stage == 0 ? stalls_in(scheme, rank, &sheet_entry(scheme->sheets[0], rank, ENTRY_HEAD)->cost)
                        : 0);
 }
 
@@ -95,8 +109,10 @@ static struct delay longer(struct delay a, struct delay b)
     return delay_seconds(&a) < delay_seconds(&b) ? b : a;
 }
 
-static struct delay computing(const struct machine_facts *machine, const struct tally *tally, struct run run)
+static struct delay computing(const struct scheme *scheme, size_t rank, const struct tally *tally,
+                              struct run run)
 {
+    const struct machine_facts *machine = &scheme->cluster->machines[rank];
     const struct speeds *speeds = &machine->speeds;
     const struct cost *cost = &tally->cost;
     struct effort effort = {0};
@@ -112,8 +128,7 @@ static struct delay computing(const struct machine_facts *machine, const struct 
                              effort.cache_products / speeds->cache_products +
                              (double)(run.count * cost->items) / speeds->items,
         [CAUSE_OPERATIONS] = (double)cost->operations * machine->operation_seconds,
-        [CAUSE_SYNCHRONISATIONS] =
-            (double)synchronisations_in(machine, cost) * machine->synchronisation_seconds,
+        [CAUSE_SYNCHRONISATIONS] = (double)stalls_in(scheme, rank, cost) * machine->synchronisation_seconds,
     }};
     double further = 1 - pow(1 - cost->expert_chance, (double)run.count) - cost->expert_chance;
     delay.of[CAUSE_BANDWIDTH] -=
@@ -149,12 +164,12 @@ static struct delay stage_delay(const struct scheme *scheme, size_t stage, const
                                 struct run run)
 {
     size_t width = scheme->plan.width, first = stage * width,
-           halves = width > 1 && run.count >= 2 * HALF_UNIT ? 2 : 1;
+           halves = width > 1 && run.count >= 2 * HALF_UNIT && !is_asynchronous(scheme, first) ? 2 : 1;
     struct delay slowest = {0}, delay = {0};
     run.position += (run.count - run.count / halves) / 2;
     run.count /= halves;
     for (size_t rank = first; rank < first + width; rank++)
-        slowest = longer(slowest, computing(&scheme->cluster->machines[rank], &tallies[rank], run));
+        slowest = longer(slowest, computing(scheme, rank, &tallies[rank], run));
     if (width == 1)
         return slowest;
     struct link_facts link = cluster_link_among(scheme->cluster, first, width);

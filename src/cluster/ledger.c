@@ -80,7 +80,7 @@ static bool tally_member(const struct ledger *ledger, const struct share *share,
         }
         portion_free(&portion);
     }
-    if (ok && kind != DEVICE_CPU) {
+    if (ok && device_kind_info(kind)->is_gpu) {
         for (size_t entry = ENTRY_FIRST_KIND; entry < ledger->entries; entry++)
             widen(&tallies[entry], &tallies[entry]);
         widen(&tallies[ENTRY_HEAD],

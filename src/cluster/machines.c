@@ -38,8 +38,6 @@ static const struct field LINK_FIELDS[] = {
     {0},
 };
 
-static const char *const KIND_NAMES[DEVICE_KINDS] = {"cpu", "gpu", "gpu-without-nvfp4"};
-
 static const double LEAST_FIGURE = 1e-9, MOST_FIGURE = 1e9;
 
 static json_t *fields_to_json(const void *facts, const struct field *fields, json_t *object)
@@ -88,9 +86,9 @@ static bool fields_from_json(void *facts, const struct field *fields, const char
 
 json_t *machine_to_json(const struct machine_facts *machine)
 {
-    return fields_to_json(
-        machine, MACHINE_FIELDS,
-        json_pack("{s:o, s:s}", "name", json_of_text(machine->name), "device", KIND_NAMES[machine->kind]));
+    return fields_to_json(machine, MACHINE_FIELDS,
+                          json_pack("{s:o, s:s}", "name", json_of_text(machine->name), "device",
+                                    device_kind_info(machine->kind)->name));
 }
 
 json_t *link_to_json(const struct link_facts *link)
@@ -118,11 +116,11 @@ static const char *preset_in(const json_t *json)
 static bool read_kind(enum device_kind *kind, const json_t *json)
 {
     for (enum device_kind each = 0; each < DEVICE_KINDS; each++)
-        if (json_is_string(json) && strcmp(json_string_value(json), KIND_NAMES[each]) == 0) {
+        if (json_is_string(json) && strcmp(json_string_value(json), device_kind_info(each)->name) == 0) {
             *kind = each;
             return true;
         }
-    return !json || failure("device must be cpu, gpu or gpu-without-nvfp4");
+    return !json || failure("device must be cpu, gpu-native, gpu or gpu-without-nvfp4");
 }
 
 static bool read_machine(struct machine_facts *machine, const char **link, const json_t *json)

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/json.h"
+#include "device/host_queue.h"
 #include "graph/cost.h"
 #include "graph/split.h"
 
@@ -86,18 +87,13 @@ void portion_free(struct portion *portion)
     portion->graph = portion->layers.graph = NULL;
 }
 
-size_t half_capacity(const struct part *part, size_t rows)
-{
-    struct cost cost = parts_cost(part, 1);
-    return rows >= 2 * HALF_UNIT && cost.exchanges && !cost.whole_runs ? rows / 2 + HALF_UNIT / 2 : 0;
-}
-
 /* Matrices that an earlier part has, as with a tied head, are not padded again. */
 static bool part_footprint(const struct portion *portion, enum part_kind kind,
                            const struct device_traits *device, size_t rows, struct footprint *footprint)
 {
     const struct part *part = &portion->parts[kind];
-    size_t half_rows = is_head(kind) ? 0 : half_capacity(part, rows);
+    size_t half_rows =
+        is_head(kind) || device_kind_info(device->kind)->asynchronous ? 0 : half_capacity(part, rows);
     struct footprint half = {0};
     if (!device_footprint(device, part, is_head(kind) ? HEAD_ROWS : rows, footprint) ||
         (half_rows && !device_footprint(device, part, half_rows, &half)))

@@ -9,13 +9,6 @@
 #include "graph/share.h"
 #include "models/model.h"
 
-/* The most rows that the head takes at once, since each has a whole vocabulary of logits. */
-enum { HEAD_ROWS = 32 };
-
-/* A tensor group runs a step as two halves. Each reads all weights, which fewer rows than this would not pay
- * for. Kernels like its multiples. */
-enum { HALF_UNIT = 64 };
-
 /* Most tokens are in prompts: so many for each that is decoded. They pass the layers, but not the head. */
 enum { PROMPT_TOKENS_EACH = 8 };
 
@@ -74,6 +67,3 @@ void portion_free(struct portion *portion);
  * `head` the scratch and padding of all but the layers. */
 bool portion_footprint(const struct portion *portion, const struct device_traits *device, size_t rows,
                        struct footprint *layers, struct footprint *head);
-
-/* The most rows in the second half of a part's step, or 0 if there never is one. */
-size_t half_capacity(const struct part *part, size_t rows);

@@ -182,16 +182,16 @@ static bool try_shares(struct ledger *ledger, const struct wishes *wishes, const
     return true;
 }
 
-static bool has_gpu(const struct cluster *cluster)
+static bool wastes_picks(const struct cluster *cluster)
 {
     size_t rank = 0;
-    while (rank < cluster->count && cluster->machines[rank].kind == DEVICE_CPU)
+    while (rank < cluster->count && !device_kind_info(cluster->machines[rank].kind)->computes_every_pick)
         rank++;
     return rank < cluster->count;
 }
 
 /* Slices load every rank alike whichever experts a token picks. Whole experts need smaller sums where each
- * one's output is normalised, and divide better where they are narrow. A GPU with whole experts computes
+ * one's output is normalised, and divide better where they are narrow. ggml with whole experts computes
  * every pick, also those of other ranks, so it has them only where slices do not fit. */
 bool planner_try(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes,
                  size_t stages, struct outlook *outlook)
@@ -206,7 +206,7 @@ bool planner_try(struct ledger *ledger, const struct cluster *cluster, const str
     if (!find_speeds(ledger, cluster, speeds) || !try_shares(ledger, wishes, speeds, outlook))
         return false;
     if (width == 1 || !ledger->whole.cost.chooses || !is_word(wishes->experts, "auto") ||
-        (has_gpu(cluster) && outlook->fits))
+        (wastes_picks(cluster) && outlook->fits))
         return true;
     if (!try_shares(ledger, wishes, speeds, &whole))
         return false;

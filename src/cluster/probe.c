@@ -20,6 +20,8 @@ enum {
     EXPANSION = 2
 };
 
+static const double STEP_SECONDS = 240;
+
 enum work { WORK_MATRICES, WORK_ATTENTION, WORK_ITEMS, WORKS };
 
 /* What one run of a part did, and its mean seconds: for each kind of work, and in all. */
@@ -28,6 +30,11 @@ struct timing {
     struct effort effort;
     double seconds[WORKS], whole;
 };
+
+static bool is_gpu(const struct device *device)
+{
+    return device_kind_info(device_facts(device)->traits.kind)->is_gpu;
+}
 
 static bool is_quantized(const struct format *format)
 {
@@ -105,21 +112,21 @@ static yoke_array *attend(yoke_array *x)
     return yoke_add(x, yoke_flatten(yoke_attention(q, k, k, 1.f / HEAD_WIDTH, (struct kv_cache){0})));
 }
 
-static void observe(void *context, const yoke_array *array, double start, double end)
+static void observe(void *context, const struct program_event *event)
 {
     struct timing *timing = context;
+    const yoke_array *array = event->array;
     if (array)
         timing->seconds[is_rowwise(array)               ? WORK_ITEMS
                         : array->operation == OP_MATMUL ? WORK_MATRICES
-                                                        : WORK_ATTENTION] += end - start;
+                                                        : WORK_ATTENTION] += event->end - event->start;
 }
 
-static bool run_once(struct program *program, const struct step *step, size_t width)
+static bool run_once(struct program *program, const struct submission *submission)
 {
-    float *input = program_input(program);
-    for (size_t i = 0; i < step->rows * width; i++)
-        input[i] = (float)(i % 61) - 30;
-    return program_start(program, step) && program_advance(program, &(struct exchange){0});
+    bool done;
+    return program_submit(program, submission) && program_wait(program, clock_now() + STEP_SECONDS, &done) &&
+           (done || failure("the device has not finished a trial step in %g s", STEP_SECONDS));
 }
 
 /* The first run touches memory for the first time, and does not count. */
@@ -133,34 +140,42 @@ static bool time_part(struct device *device, const yoke_array *input, const yoke
     const struct step step = {.rows = rows, .run_count = 1, .runs = &run};
     struct part part;
     struct program *program = NULL;
-    if (part_trace(&part, input, output) && device_load(device, &part))
-        program = program_create(device, &part, &(struct capacity){rows, 1, {[REACH_ALL] = PAGES}}, NULL);
+    size_t count = rows * shape_items(&input->shape);
+    float *floats = allocate(count, sizeof *floats);
+    for (size_t i = 0; floats && i < count; i++)
+        floats[i] = (float)(i % 61) - 30;
+    const struct submission submission = {&step, .input = floats};
+    if (part_trace(&part, input, output) && floats && device_load(device, &part))
+        program = program_create(device, &part,
+                                 &(struct program_settings){.capacity = {rows, 1, {[REACH_ALL] = PAGES}}});
     *timing = (struct timing){.cost = parts_cost(&part, 1)};
     effort_add(&timing->effort, &timing->cost, &step, (size_t[REACHES]){0}, 0);
-    bool ok = program && run_once(program, &step, shape_items(&input->shape));
+    bool ok = program && run_once(program, &submission);
     if (ok) {
-        program_observe(program, observe, timing);
+        if (!is_gpu(device))
+            program_observe(program, observe, timing);
         size_t runs = 0;
         double start = clock_now();
         for (; ok && (runs == 0 || clock_now() < start + seconds); runs++)
-            ok = run_once(program, &step, shape_items(&input->shape));
+            ok = run_once(program, &submission);
         timing->whole = (clock_now() - start) / (double)runs;
         for (size_t work = 0; work < WORKS; work++)
             timing->seconds[work] /= (double)runs;
     }
     program_free(program);
+    free(floats);
     part_free(&part);
     return ok;
 }
 
-/* A GPU does not tell its operations apart. So a part counts as its matrices, or as its attention if it has
- * none, less what a part with next to no work takes. */
+/* Timing a GPU's operations apart would slow them. So a part counts as its matrices, or as its attention if
+ * it has none, less what a part with next to no work takes. */
 static bool time_work(struct device *device, const yoke_array *input, const yoke_array *output, size_t rows,
                       double seconds, double idle, struct timing *timing)
 {
     if (!time_part(device, input, output, rows, seconds, timing))
         return false;
-    if (device_facts(device)->traits.kind != DEVICE_CPU)
+    if (is_gpu(device))
         timing->seconds[timing->cost.weight_bytes ? WORK_MATRICES : WORK_ATTENTION] =
             fmax(timing->whole - idle, timing->whole / 4);
     return true;
@@ -210,17 +225,17 @@ static bool time_layers(struct device *device, struct graph *graph, const struct
     for (size_t i = smaller(left / layer_bytes(&formats[0], width), MOST_LAYERS); i > 1; i--)
         last = mlp(last, &formats[0]);
     yoke_array *trifle = yoke_scale(input, 2);
-    bool is_gpu = device_facts(device)->traits.kind != DEVICE_CPU;
+    bool on_gpu = is_gpu(device);
     struct timing one, many, apart = {0};
-    if (!graph_check(graph) || (is_gpu && !time_part(device, input, trifle, 1, probe->seconds / 4, &apart)))
+    if (!graph_check(graph) || (on_gpu && !time_part(device, input, trifle, 1, probe->seconds / 4, &apart)))
         return false;
     double idle = machine->synchronisation_seconds = apart.whole;
     machine->operation_seconds = 0; /* the matrices bear that */
     if (!time_work(device, input, last, 1, probe->seconds, idle, &one) ||
-        !time_work(device, input, is_gpu ? first : attended, PROMPT_ROWS, probe->seconds, idle, &many) ||
-        (is_gpu && !time_work(device, first, attended, PROMPT_ROWS, probe->seconds, idle, &apart)))
+        !time_work(device, input, on_gpu ? first : attended, PROMPT_ROWS, probe->seconds, idle, &many) ||
+        (on_gpu && !time_work(device, first, attended, PROMPT_ROWS, probe->seconds, idle, &apart)))
         return false;
-    solve(&one, &many, is_gpu ? &apart : &many, speeds);
+    solve(&one, &many, on_gpu ? &apart : &many, speeds);
     if (other && !time_work(device, input, other, PROMPT_ROWS, probe->seconds, idle, &many))
         return false;
     if (other)

@@ -4,28 +4,40 @@
 
 #include "device/device.h"
 
+struct program_calls {
+    struct program *(*create)(struct device *device, const struct part *part,
+                              const struct program_settings *settings);
+    void (*free)(struct program *program);
+    bool (*submit)(struct program *program, const struct submission *submission);
+    bool (*sample)(struct program *program, const struct sample_request *requests, size_t *count);
+    bool (*wait)(struct program *program, double deadline, bool *done); /* NULL if submitting does the work */
+    bool (*move_cache)(struct program *program, const yoke_array *array, const struct run *run, void *records,
+                       bool inwards);
+};
+
 struct device_calls {
     void (*free)(struct device *device);
     bool (*load)(struct device *device, const struct part *part);
-    struct limits (*measure)(const struct device *device); /* may be NULL */
-    struct program *(*create_program)(struct device *device, const struct part *part,
-                                      const struct capacity *capacity, const struct program *twin);
-    void (*free_program)(struct program *program);
-    bool (*start)(struct program *program, const struct step *step);
-    bool (*advance)(struct program *program, struct exchange *exchange);
-    bool (*move_cache)(struct program *program, const yoke_array *array, const struct run *run, void *records,
-                       bool inwards);
-    bool (*refresh)(struct device *device); /* may be NULL */
+    const struct program_calls *programs;
+    /* These may be NULL. */
+    struct limits (*measure)(const struct device *device);
+    bool (*refresh)(struct device *device);
+    bool (*poll)(struct device *device, bool *busy);
+    const struct host_program_calls *host_programs;
 };
 
 struct device {
     const struct device_calls *calls;
     struct device_facts facts;
+    int32_t sampled[HEAD_ROWS]; /* by row, where the host samples */
 };
 
 struct program {
-    const struct device_calls *calls;
-    float *input, *output;
+    struct device *device;
+    const struct part *part;
+    struct program_settings settings;
+    const float *output;
+    struct sample samples[HEAD_ROWS];
     program_observer *observer;
     void *context;
 };

@@ -40,9 +40,9 @@ struct device *device_create(const struct device_settings *settings)
         return cpu_create(settings, &traits);
     if (!parse_wish(settings->name, &wish))
         return NULL;
-    if (wish.real && !gpu_is_likely())
+    if (wish.real && !ggml_device_is_likely())
         return cpu_create(settings, &traits);
-    struct device *device = gpu_create(settings, &traits, &wish);
+    struct device *device = ggml_device_create(settings, &traits, &wish);
     if (device || !wish.real)
         return device;
     char cause[ERROR_CAPACITY];
@@ -78,10 +78,27 @@ struct limits device_measure(const struct device *device)
     return device->calls->measure ? device->calls->measure(device) : (struct limits){0};
 }
 
+static const struct {
+    struct device_kind_info info;
+    bool (*footprint)(const struct device_traits *traits, const struct part *part, size_t rows,
+                      struct footprint *footprint);
+} KINDS[DEVICE_KINDS] = {
+    [DEVICE_CPU] = {{.name = "cpu"}, cpu_footprint},
+    [DEVICE_GGML] = {{"gpu", .is_gpu = true, .computes_every_pick = true}, ggml_device_footprint},
+    [DEVICE_GGML_WITHOUT_NVFP4] = {{"gpu-without-nvfp4", .is_gpu = true, .computes_every_pick = true},
+                                   ggml_device_footprint},
+    [DEVICE_NATIVE_GPU] = {{"gpu-native", .is_gpu = true, .asynchronous = true}, cpu_footprint},
+};
+
+const struct device_kind_info *device_kind_info(enum device_kind kind)
+{
+    return &KINDS[kind].info;
+}
+
 bool device_footprint(const struct device_traits *traits, const struct part *part, size_t rows,
                       struct footprint *footprint)
 {
-    return (traits->kind == DEVICE_CPU ? cpu_footprint : gpu_footprint)(traits, part, rows, footprint);
+    return KINDS[traits->kind].footprint(traits, part, rows, footprint);
 }
 
 size_t device_record_bytes(const struct device *device, const yoke_array *array)
@@ -95,26 +112,53 @@ size_t device_record_bytes(const struct device *device, const yoke_array *array)
     return array->operation == OP_CONVOLVE ? input_width(array, 1) * sizeof(float) : 0;
 }
 
-struct program *program_create(struct device *device, const struct part *part,
-                               const struct capacity *capacity, const struct program *twin)
+bool device_poll(struct device *device, bool *busy)
 {
-    return device->calls->create_program(device, part, capacity, twin);
+    *busy = false;
+    return !device->calls->poll || device->calls->poll(device, busy);
+}
+
+static const struct program_calls *calls_of(const struct program *program)
+{
+    return program->device->calls->programs;
+}
+
+struct program *program_create(struct device *device, const struct part *part,
+                               const struct program_settings *settings)
+{
+    return device->calls->programs->create(device, part, settings);
 }
 
 void program_free(struct program *program)
 {
     if (program)
-        program->calls->free_program(program);
+        calls_of(program)->free(program);
 }
 
-float *program_input(struct program *program)
+bool program_submit(struct program *program, const struct submission *submission)
 {
-    return program->input;
+    return calls_of(program)->submit(program, submission);
 }
 
-float *program_output(const struct program *program)
+bool program_sample(struct program *program, const struct sample_request *requests, size_t *count)
+{
+    return calls_of(program)->sample(program, requests, count);
+}
+
+bool program_wait(struct program *program, double deadline, bool *done)
+{
+    *done = true;
+    return !calls_of(program)->wait || calls_of(program)->wait(program, deadline, done);
+}
+
+const float *program_output(const struct program *program)
 {
     return program->output;
+}
+
+const struct sample *program_samples(const struct program *program)
+{
+    return program->samples;
 }
 
 void program_observe(struct program *program, program_observer *observer, void *context)
@@ -123,25 +167,14 @@ void program_observe(struct program *program, program_observer *observer, void *
     program->context = context;
 }
 
-bool program_start(struct program *program, const struct step *step)
-{
-    return program->calls->start(program, step);
-}
-
-bool program_advance(struct program *program, struct exchange *exchange)
-{
-    *exchange = (struct exchange){0};
-    return program->calls->advance(program, exchange);
-}
-
 bool program_read_cache(struct program *program, const yoke_array *array, const struct run *run,
                         void *records)
 {
-    return program->calls->move_cache(program, array, run, records, false);
+    return calls_of(program)->move_cache(program, array, run, records, false);
 }
 
 bool program_write_cache(struct program *program, const yoke_array *array, const struct run *run,
                          const void *records)
 {
-    return program->calls->move_cache(program, array, run, (void *)records, true);
+    return calls_of(program)->move_cache(program, array, run, (void *)records, true);
 }

@@ -2,7 +2,7 @@
 
 #include "graph/share.h"
 
-static size_t widest_range(const struct gather *gather)
+size_t exchange_widest_range(const struct gather *gather)
 {
     size_t widest = 0;
     for (size_t rank = 0; rank < gather->ranks; rank++)
@@ -15,7 +15,7 @@ size_t exchange_scratch_bytes(const yoke_array *array, size_t rows)
 {
     if (array->operation != OP_ALL_GATHER)
         return 0;
-    return array->gather.ranks * rows * widest_range(&array->gather) * sizeof(float);
+    return array->gather.ranks * rows * exchange_widest_range(&array->gather) * sizeof(float);
 }
 
 struct exchange exchange_begin(const yoke_array *array, size_t rows, float *scratch, float *out, float **own)
@@ -24,7 +24,7 @@ struct exchange exchange_begin(const yoke_array *array, size_t rows, float *scra
         *own = out;
         return (struct exchange){out, rows * shape_items(&array->shape), false};
     }
-    size_t count = rows * widest_range(&array->gather);
+    size_t count = rows * exchange_widest_range(&array->gather);
     *own = scratch + array->gather.rank * count;
     return (struct exchange){scratch, count, true};
 }
@@ -33,7 +33,7 @@ void exchange_end(const yoke_array *array, size_t rows, const float *scratch, fl
 {
     if (array->operation != OP_ALL_GATHER)
         return;
-    size_t width = shape_items(&array->shape), count = rows * widest_range(&array->gather);
+    size_t width = shape_items(&array->shape), count = rows * exchange_widest_range(&array->gather);
     for (size_t rank = 0; rank < array->gather.ranks; rank++) {
         struct range range = cut_range(array->gather.cut, rank);
         const float *from = scratch + rank * count;

@@ -2,9 +2,12 @@
  * `begin` and `end`, which leaves the result in `out`. */
 #pragma once
 
-#include "device/device.h"
+#include "device/host_program.h"
 
 size_t exchange_scratch_bytes(const yoke_array *array, size_t rows);
+
+/* The floats that each rank has in a gather, for one row. */
+size_t exchange_widest_range(const struct gather *gather);
 
 /* The caller then puts the operation's input, if it has one, at `own`. */
 struct exchange exchange_begin(const yoke_array *array, size_t rows, float *scratch, float *out, float **own);

@@ -165,20 +165,37 @@ static bool add_guessing(struct scheduler *scheduler, struct step *step, struct 
     return add_input(scheduler, sequence->drafting.link.data, 1, 1);
 }
 
-/* Logits that are no numbers make a guess of the lowest grade. */
-static struct guess choose(struct scheduler *scheduler, const struct sequence *sequence, size_t row)
+/* Samples a token after each run, as the sequence's own sampling would. */
+static bool sample_guesses(struct scheduler *scheduler, const struct step *step, struct sample *samples)
 {
-    size_t vocabulary = scheduler->leader->stage.model->decoder.vocabulary;
-    struct sampler *sampler = sequence->guesses.allowance.sampler;
-    float *logits = scheduler->logits;
-    leader_logits(scheduler->leader, row, logits);
-    for (size_t token = decoder_of(scheduler)->vocabulary; token < vocabulary; token++)
-        logits[token] = -INFINITY;
-    int32_t token = sampler ? 0 : (int32_t)likeliest(logits, vocabulary);
-    struct score score = {.value = -INFINITY};
-    if (!sampler || sampler_choose(sampler, logits, sequence->tokens.ids, guessed_end(sequence), &token))
-        score_tokens(logits, vocabulary, token, 0, &score);
-    return (struct guess){token, .grade = grade_of_probability(expf(score.value))};
+    static const struct sampling greedy = {0};
+    const struct stage *stage = &scheduler->leader->stage;
+    struct runner *head = stage->runners[PART_GUESS_HEAD];
+    struct sample_request requests[HEAD_ROWS];
+    for (size_t i = 0; i < step->run_count; i++) {
+        const struct sequence *sequence = &scheduler->sequences[step->runs[i].slot];
+        const struct sampling *sampling = sequence->guesses.allowance.sampling;
+        requests[i] = (struct sample_request){i,
+                                              stage->model->decoder.vocabulary,
+                                              sampling ? sampling : &greedy,
+                                              sequence->tokens.ids,
+                                              guessed_end(sequence),
+                                              .scored = true};
+    }
+    for (size_t first = 0, count; first < step->run_count; first += count) {
+        count = step->run_count - first;
+        if (!runner_sample(head, requests + first, &count) || !runner_wait(head))
+            return false;
+        memcpy(samples + first, program_samples(runner_program(head)), count * sizeof *samples);
+    }
+    return true;
+}
+
+/* Logits that are no numbers make a guess of the lowest grade. */
+static struct guess guess_of(const struct sample *sample)
+{
+    float probability = sample->status == SAMPLE_OK ? expf(sample->scores[0].value) : 0;
+    return (struct guess){sample->token, .grade = grade_of_probability(probability)};
 }
 
 static bool guess_from(struct scheduler *scheduler, const struct step *step)
@@ -194,15 +211,18 @@ static bool guess_from(struct scheduler *scheduler, const struct step *step)
         if (!buffer_append(lasts, states + (rows - 1) * bytes, bytes))
             return false;
     }
+    struct sample samples[HEAD_ROWS];
     engage(scheduler);
-    bool ok = disengage(scheduler, leader_head(scheduler->leader, PART_GUESS_HEAD, (const float *)lasts->data,
-                                               step->run_count));
+    bool ok = leader_head(scheduler->leader, PART_GUESS_HEAD, (const float *)lasts->data, NULL,
+                          step->run_count, false) &&
+              sample_guesses(scheduler, step, samples);
+    disengage(scheduler, ok);
     for (size_t i = 0; ok && i < step->run_count; i++) {
         struct sequence *sequence = &scheduler->sequences[step->runs[i].slot];
         struct drafting *drafting = &sequence->drafting;
         buffer_truncate(&drafting->link, 0);
         ok = buffer_append(&drafting->link, lasts->data + i * bytes, bytes) &&
-             sequence_add_guess(sequence, choose(scheduler, sequence, i));
+             sequence_add_guess(sequence, guess_of(&samples[i]));
         drafting->linked = guessed_end(sequence);
     }
     return ok;

@@ -9,6 +9,8 @@
 #include "engine/supply.h"
 #include "engine/survey.h"
 
+static const double POLL_SECONDS = 0.1;
+
 struct follower {
     yoke_group *group;
     const struct stage_settings *settings;
@@ -106,50 +108,47 @@ static bool send_out(struct follower *self, int rank)
     return group_send(self->group, rank, self->out.data, self->out.size);
 }
 
-/* Rank 0 must hear of spoiled numbers before it sees them. */
-static const float *compute(struct follower *self, enum part_kind kind, const struct step *step,
-                            const float *input)
-{
-    const struct vigil *vigil = pulse_vigil(self->settings->pulse);
-    uint64_t before = vigil->spoiled;
-    const float *output = runner_run(self->stage.runners[kind], self->stage.peers, step, input);
-    if (vigil->spoiled != before)
-        pulse_publish(self->settings->pulse, NULL);
-    return output;
-}
-
-static const float *compute_step(struct follower *self, enum part_kind kind, struct step *step)
+static bool submit_step(struct follower *self, enum part_kind kind, struct step *step, bool downloads)
 {
     const struct stage *stage = &self->stage;
     const float *input;
-    return read_step(&self->in, &stage->capacity, stage_input_width(stage, kind), self->runs, step, &input)
-               ? compute(self, kind, step, input)
-               : NULL;
+    return read_step(&self->in, &stage->capacity, stage_input_width(stage, kind), self->runs, step, &input) &&
+           runner_submit(stage->runners[kind], &(struct submission){step, input, .downloads = downloads});
 }
 
 static bool compute_layers(struct follower *self)
 {
     struct stage *stage = &self->stage;
-    size_t width = stage->model->decoder.hidden;
+    size_t width = stage_output_width(stage, PART_LAYERS);
+    bool answers = !self->next && yoke_group_rank(self->group) % stage->plan.width == 0;
     struct step step;
-    const float *states = compute_step(self, PART_LAYERS, &step);
+    if (!submit_step(self, PART_LAYERS, &step, self->next || answers))
+        return false;
+    if (!self->next && !answers)
+        return true;
+    const float *states = runner_output(stage->runners[PART_LAYERS]);
     if (!states)
         return false;
-    if (self->next)
-        return write_step(&self->out, MESSAGE_STEP, &step, states, width) && send_out(self, self->next);
-    bool answers = yoke_group_rank(self->group) % stage->plan.width == 0;
-    return !answers || (write_result(&self->out, &step, states, width) && send_out(self, 0));
+    return answers ? write_result(&self->out, &step, states, width) && send_out(self, 0)
+                   : write_step(&self->out, MESSAGE_STEP, &step, states, width) && send_out(self, self->next);
 }
 
 static bool compute_head(struct follower *self, enum part_kind kind)
 {
-    struct stage *stage = &self->stage;
-    const struct part *head = &stage->portion.parts[kind];
-    size_t width = shape_items(&head->input->shape), range = shape_items(&head->output->shape);
-    struct step step = {.rows = smaller(message_floats(&self->in) / width, HEAD_ROWS)};
-    const float *states = read_floats(&self->in, message_kind(&self->in), step.rows * width);
-    const float *logits = states ? compute(self, kind, &step, states) : NULL;
-    return logits && write_floats(&self->out, MESSAGE_LOGITS, logits, step.rows * range) && send_out(self, 0);
+    size_t width = stage_input_width(&self->stage, kind);
+    size_t count = smaller(larger(message_words(&self->in) / width, 1), HEAD_ROWS);
+    const float *states = read_words(&self->in, message_kind(&self->in), count * width);
+    return states && stage_submit_head(&self->stage, kind, states, NULL, count, false);
+}
+
+static bool compute_head_of_rows(struct follower *self)
+{
+    size_t count = smaller(larger(message_words(&self->in), 1), HEAD_ROWS);
+    const uint32_t *rows = read_words(&self->in, MESSAGE_HEAD_ROWS, count);
+    for (size_t i = 0; rows && i < count; i++)
+        if (rows[i] >= self->stage.capacity.rows)
+            return failure("rank 0 asked for the logits of a row that no step has");
+    return rows && stage_submit_head(&self->stage, PART_HEAD, NULL, rows, count, false);
 }
 
 static bool handle(struct follower *self, enum message_kind kind)
@@ -159,8 +158,10 @@ static bool handle(struct follower *self, enum message_kind kind)
         return compute_layers(self);
     if (kind == MESSAGE_HEAD && runners[PART_HEAD])
         return compute_head(self, PART_HEAD);
+    if (kind == MESSAGE_HEAD_ROWS && runners[PART_HEAD] && self->stage.plan.stages == 1)
+        return compute_head_of_rows(self);
     if (kind == MESSAGE_GUESS_STEP && runners[PART_GUESS_LAYERS])
-        return compute_step(self, PART_GUESS_LAYERS, &(struct step){0});
+        return submit_step(self, PART_GUESS_LAYERS, &(struct step){0}, false);
     if (kind == MESSAGE_GUESS_HEAD && runners[PART_GUESS_HEAD])
         return compute_head(self, PART_GUESS_HEAD);
     if ((kind == MESSAGE_READ_CACHE || kind == MESSAGE_WRITE_CACHE) && runners[PART_LAYERS])
@@ -168,12 +169,24 @@ static bool handle(struct follower *self, enum message_kind kind)
     return obey(self, kind);
 }
 
+/* The leader may idle for as long as a person thinks. The pulse ends the wait after a fault, and so does a
+ * failure of the work that the device has yet to do. */
+static bool await_message(struct follower *self)
+{
+    for (bool busy = false; !self->stage.loaded || device_poll(self->stage.device, &busy);) {
+        if (group_receive(self->group, self->source, &self->in, busy ? POLL_SECONDS : INFINITY))
+            return true;
+        if (!busy || group_lost(self->group, self->source))
+            break;
+    }
+    return false;
+}
+
 bool follow(yoke_group *group, const struct stage_settings *settings)
 {
     struct follower self = {.group = group, .settings = settings};
     bool ok = true;
-    /* The leader may idle for as long as a person thinks. The pulse ends the wait after a fault. */
-    while (ok && (ok = group_receive(group, self.source, &self.in, INFINITY))) {
+    while (ok && (ok = await_message(&self))) {
         enum message_kind kind = message_kind(&self.in);
         if (kind == MESSAGE_STOP)
             break;

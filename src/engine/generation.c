@@ -55,22 +55,27 @@ bool language_encode(const struct language *language, const char *text, size_t s
 bool generation_start(struct generation *generation, const struct sampling *sampling)
 {
     generation->detokenizer.tokenizer = generation->language->tokenizer;
-    return sampler_create(&generation->sampler, sampling, generation->language->vocabulary);
+    generation->sampling = *sampling;
+    return sampling_check(sampling, generation->language->vocabulary);
 }
 
 void generation_free(struct generation *generation)
 {
-    sampler_free(&generation->sampler);
     matcher_free(generation->matcher);
 }
 
-bool generation_advance(struct generation *generation, float *logits, const int32_t *history, size_t count,
-                        struct buffer *text)
+bool generation_describe(struct generation *generation, struct sample_request *request)
+{
+    request->sampling = &generation->sampling;
+    return !generation->matcher || (request->allowed = matcher_allowed(generation->matcher));
+}
+
+bool generation_advance(struct generation *generation, const struct sample *sample, struct buffer *text)
 {
     struct matcher *matcher = generation->matcher;
-    if ((matcher && !matcher_mask(matcher, logits)) ||
-        !sampler_choose(&generation->sampler, logits, history, count, &generation->token))
-        return false;
+    if (sample->status != SAMPLE_OK)
+        return failure("no token can be sampled: the mask, biases and penalties leave no finite logit");
+    generation->token = sample->token;
     generation->sampled++;
     for (size_t i = 0; i < generation->stops->count; i++)
         generation->stopped |= generation->token == generation->stops->ids[i];

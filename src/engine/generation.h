@@ -1,7 +1,7 @@
-/* One reply as it is written: from logits to a token, its text, and whether that was the last. */
+/* One reply as it is written: what to sample, each token's text, and whether that was the last. */
 #pragma once
 
-#include "engine/sampler.h"
+#include "device/sampling.h"
 #include "models/model.h"
 #include "text/chat.h"
 #include "text/grammar.h"
@@ -33,7 +33,7 @@ struct generation {
     size_t most;             /* tokens, at least 1 */
     struct matcher *matcher; /* or NULL; generation_free frees it */
 
-    struct sampler sampler;
+    struct sampling sampling;
     struct detokenizer detokenizer;
     size_t sampled;     /* with a stop token */
     int32_t token;      /* the latest */
@@ -44,9 +44,11 @@ struct generation {
 bool generation_start(struct generation *generation, const struct sampling *sampling);
 void generation_free(struct generation *generation);
 
-/* Chooses the token after `history`, and appends its text. It leaves the logits as they were sampled from. */
-bool generation_advance(struct generation *generation, float *logits, const int32_t *history, size_t count,
-                        struct buffer *text);
+/* Gives a request the sampling and the mask for the next token. */
+bool generation_describe(struct generation *generation, struct sample_request *request);
+
+/* Takes the next token, and appends its text. */
+bool generation_advance(struct generation *generation, const struct sample *sample, struct buffer *text);
 
 /* Appends the text that was held back. */
 bool generation_flush(struct generation *generation, struct buffer *text);

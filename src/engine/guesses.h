@@ -3,17 +3,18 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "device/sampling.h"
 #include "engine/lookup.h"
-#include "engine/sampler.h"
 #include "graph/step.h"
 
 enum { MOST_UNSETTLED = PAGE_TOKENS }; /* guesses of one sequence, over all steps in flight */
 
 /* A reader that appends tokens sets this after it has submitted them. A zeroed one allows no guesses. */
 struct allowance {
-    size_t longest;          /* the reader appends none beyond this count */
-    size_t most;             /* guesses in a step */
-    struct sampler *sampler; /* its own, with which the guesser draws alike; NULL takes the likeliest */
+    size_t longest; /* the reader appends none beyond this count */
+    size_t most;    /* guesses in a step */
+    const struct sampling
+        *sampling; /* its own, with which the guesser draws alike; NULL takes the likeliest */
 };
 
 struct guess_tally {

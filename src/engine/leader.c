@@ -172,6 +172,9 @@ bool leader_load(struct leader *leader, const struct demand *demand)
     struct demand settled = *demand;
     settled.context = leader->wishes.load.context;
     settled.guesses = guesser_states_wanted(stage, demand->sequences);
+    if (stage_is_asynchronous(stage) &&
+        stage->plan.stages == 1) /* to take back a step that was queued ahead */
+        settled.guesses += 2 * demand->sequences;
     leader->budget = budget_make(&settled, &leader->keeping, context, leader->rooms, last_rank(leader) + 1);
     if (stage->settings->pulling)
         return true;
@@ -190,17 +193,20 @@ static bool send_to(struct leader *leader, size_t first, size_t end)
     return true;
 }
 
-bool leader_send(struct leader *leader, const struct step *step)
+bool leader_send(struct leader *leader, const struct step *step, bool downloads)
 {
     struct stage *stage = &leader->stage;
-    size_t hidden = stage->model->decoder.hidden, width = stage->plan.width;
-    const float *states;
+    struct runner *layers = stage->runners[PART_LAYERS];
+    size_t width = stage->plan.width;
+    bool passes_on = stage->plan.stages > 1;
     if (!write_step(&leader->message, MESSAGE_STEP, step, NULL, 0) || !send_to(leader, 1, width) ||
-        !(states = runner_run(stage->runners[PART_LAYERS], stage->peers, step, NULL)))
+        !runner_submit(layers, &(struct submission){step, .downloads = downloads || passes_on}))
         return false;
-    if (stage->plan.stages == 1)
-        return write_result(&leader->states, step, states, hidden);
-    return write_step(&leader->message, MESSAGE_STEP, step, states, hidden) &&
+    if (!passes_on)
+        return true;
+    const float *states = runner_output(layers);
+    return states &&
+           write_step(&leader->message, MESSAGE_STEP, step, states, stage_output_width(stage, PART_LAYERS)) &&
            send_to(leader, width, width + 1);
 }
 
@@ -208,71 +214,35 @@ bool leader_receive(struct leader *leader, size_t rows, bool wait, const float *
 {
     int last = yoke_group_size(leader->group) - (int)leader->stage.plan.width;
     *states = NULL;
-    if (last > 0 && !group_receive(leader->group, last, &leader->states, wait ? INFINITY : 0))
+    if (!group_receive(leader->group, last, &leader->states, wait ? INFINITY : 0))
         return !wait && !group_lost(leader->group, last);
     return (*states =
-                read_floats(&leader->states, MESSAGE_RESULT, rows * leader->stage.model->decoder.hidden));
-}
-
-/* How many ranks have a share of a part. */
-static size_t sharers(const struct leader *leader, enum part_kind kind)
-{
-    return kind >= PART_GUESS_LAYERS && leader->stage.model->guesser.draft ? 1 : leader->stage.plan.width;
+                read_words(&leader->states, MESSAGE_RESULT, rows * leader->stage.model->decoder.hidden));
 }
 
 const float *leader_guess(struct leader *leader, const struct step *step, const float *input)
 {
     struct stage *stage = &leader->stage;
-    size_t ranks = sharers(leader, PART_GUESS_LAYERS), width = stage_input_width(stage, PART_GUESS_LAYERS);
+    struct runner *layers = stage->runners[PART_GUESS_LAYERS];
+    size_t ranks = stage_sharers(stage, PART_GUESS_LAYERS),
+           width = stage_input_width(stage, PART_GUESS_LAYERS);
     if (ranks > 1 &&
         (!write_step(&leader->message, MESSAGE_GUESS_STEP, step, input, width) || !send_to(leader, 1, ranks)))
         return NULL;
-    return runner_run(stage->runners[PART_GUESS_LAYERS], stage->peers, step, input);
+    return runner_submit(layers, &(struct submission){step, input, .downloads = true}) ? runner_output(layers)
+                                                                                       : NULL;
 }
 
-static size_t range_of(const struct leader *leader, size_t rank)
-{
-    return rank ? message_floats(&leader->ranges[rank]) / leader->head_rows
-                : shape_items(&leader->stage.portion.parts[leader->head].output->shape);
-}
-
-static const float *logits_of(const struct leader *leader, size_t rank)
-{
-    return rank ? read_floats(&leader->ranges[rank], MESSAGE_LOGITS,
-                              leader->head_rows * range_of(leader, rank))
-                : leader->logits;
-}
-
-bool leader_head(struct leader *leader, enum part_kind head, const float *states, size_t rows)
+bool leader_head(struct leader *leader, enum part_kind head, const float *states, const uint32_t *rows,
+                 size_t count, bool downloads)
 {
     struct stage *stage = &leader->stage;
-    size_t ranks = sharers(leader, head), vocabulary = stage->model->decoder.vocabulary;
-    leader->head = head;
-    leader->head_rows = rows;
-    if (!write_floats(&leader->message, head == PART_HEAD ? MESSAGE_HEAD : MESSAGE_GUESS_HEAD, states,
-                      rows * stage_input_width(stage, head)) ||
-        !send_to(leader, 1, ranks) ||
-        !(leader->logits =
-              runner_run(stage->runners[head], stage->peers, &(struct step){.rows = rows}, states)))
-        return false;
-    size_t count = range_of(leader, 0);
-    for (size_t rank = 1; rank < ranks; rank++) {
-        if (!group_receive(leader->group, (int)rank, &leader->ranges[rank], INFINITY) ||
-            !logits_of(leader, rank))
-            return false;
-        count += range_of(leader, rank);
-    }
-    return ranks == 1 || count == vocabulary ||
-           failure("the ranks sent %zu logits for a vocabulary of %zu", count, vocabulary);
-}
-
-void leader_logits(const struct leader *leader, size_t row, float *logits)
-{
-    for (size_t rank = 0; rank < sharers(leader, leader->head); rank++) {
-        size_t count = range_of(leader, rank);
-        memcpy(logits, logits_of(leader, rank) + row * count, count * sizeof *logits);
-        logits += count;
-    }
+    bool written = states
+                       ? write_words(&leader->message, head == PART_HEAD ? MESSAGE_HEAD : MESSAGE_GUESS_HEAD,
+                                     states, count * stage_input_width(stage, head))
+                       : write_words(&leader->message, MESSAGE_HEAD_ROWS, rows, count);
+    return written && send_to(leader, 1, stage_sharers(stage, head)) &&
+           stage_submit_head(stage, head, states, rows, count, downloads);
 }
 
 bool leader_announce(struct leader *leader, enum message_kind kind)
@@ -307,8 +277,6 @@ void leader_close(struct leader *leader)
     }
     buffer_free(&leader->message);
     buffer_free(&leader->states);
-    for (size_t rank = 0; rank < COUNT_OF(leader->ranges); rank++)
-        buffer_free(&leader->ranges[rank]);
     stage_close(&leader->stage);
     if (leader->group != leader->own)
         yoke_group_leave(leader->group);

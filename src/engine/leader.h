@@ -16,11 +16,7 @@ struct leader {
     struct haul hauls[GROUP_MOST_RANKS]; /* after a pull */
     bool planned, started;
     struct wishes wishes;
-    struct buffer message, states;          /* the second holds a step's result */
-    const float *logits;                    /* this rank's range, for `head_rows` rows */
-    struct buffer ranges[GROUP_MOST_RANKS]; /* the other ranks' */
-    size_t head_rows;
-    enum part_kind head; /* that gave them */
+    struct buffer message, states; /* the second holds a step's result from the last stage */
 };
 
 /* Takes the group, also when it fails. Then the stage's model can be looked at: no weights have been fetched,
@@ -37,20 +33,21 @@ bool leader_load(struct leader *leader, const struct demand *demand);
 void leader_part(struct leader *leader);
 bool leader_rejoin(struct leader *leader, yoke_group *group);
 
-/* Computes the first stage's layers and passes the step on. */
-bool leader_send(struct leader *leader, const struct step *step);
+/* Submits the first stage's layers, and passes the step on. With one stage, their output stays on the device,
+ * and comes to the host too if it `downloads`. */
+bool leader_send(struct leader *leader, const struct step *step, bool downloads);
 
-/* Gives the last layer's states for the `rows` that the oldest step wanted, valid until the next call. Unless
- * it must `wait`, it gives NULL if they are not there yet. With one stage, call it after each step. */
+/* With several stages: gives the last layer's states for the `rows` that the oldest step wanted, valid until
+ * the next call. Unless it must `wait`, it gives NULL if they are not there yet. */
 bool leader_receive(struct leader *leader, size_t rows, bool wait, const float **states);
 
 /* Computes the guesser's layers. `input` is NULL for a draft. Gives all rows' states, or NULL. */
 const float *leader_guess(struct leader *leader, const struct step *step, const float *input);
 
-/* Computes the logits of at most HEAD_ROWS states, with the model's head or the guesser's. Then each row's
- * can be copied out, as [its vocabulary]. */
-bool leader_head(struct leader *leader, enum part_kind head, const float *states, size_t rows);
-void leader_logits(const struct leader *leader, size_t row, float *logits);
+/* As stage_submit_head, on all ranks that share the head, for at most HEAD_ROWS rows. The head's runner then
+ * has all logits. */
+bool leader_head(struct leader *leader, enum part_kind head, const float *states, const uint32_t *rows,
+                 size_t count, bool downloads);
 
 /* Sends every follower a message of no content, by the way that steps take. */
 bool leader_announce(struct leader *leader, enum message_kind kind);

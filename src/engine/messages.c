@@ -161,10 +161,10 @@ bool write_step(struct buffer *message, enum message_kind kind, const struct ste
            (!states || buffer_append(message, states, step->rows * width * sizeof *states));
 }
 
-bool write_floats(struct buffer *message, enum message_kind kind, const float *floats, size_t count)
+bool write_words(struct buffer *message, enum message_kind kind, const void *words, size_t count)
 {
     begin(message, kind);
-    return buffer_append(message, floats, count * sizeof *floats);
+    return buffer_append(message, words, count * sizeof(uint32_t));
 }
 
 bool write_result(struct buffer *message, const struct step *step, const float *states, size_t width)
@@ -234,12 +234,12 @@ bool read_step(const struct buffer *message, const struct capacity *capacity, si
     return rest;
 }
 
-size_t message_floats(const struct buffer *message)
+size_t message_words(const struct buffer *message)
 {
     return larger(reader_of(message).left, 1) - 1;
 }
 
-const float *read_floats(const struct buffer *message, enum message_kind kind, size_t count)
+const void *read_words(const struct buffer *message, enum message_kind kind, size_t count)
 {
     struct reader reader = reader_of(message);
     bool valid = take(&reader) == kind;

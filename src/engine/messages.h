@@ -12,7 +12,9 @@
  *
  * After that, the first stage's ranks hear from the leader, and every later rank from the one in its place in
  * the stage before. The last stage's first rank gives the leader each step's RESULT. The leader passes those
- * states to the first stage's ranks in a HEAD, and each answers with its range of the LOGITS. GUESS_STEP and
+ * states to the first stage's ranks in a HEAD, and each answers with its range of the LOGITS. With one stage
+ * there is no RESULT, and HEAD_ROWS names rows of the step before. A STEP may have pending tokens, which the
+ * leader's TOKENS then give. LOGITS and TOKENS travel within the stage's own group. GUESS_STEP and
  * GUESS_HEAD do the same for a prediction layer, within the first stage.
  *
  * From OPEN_CACHE, which travels like a step, to CLOSE_CACHE, every rank hears from the leader itself, and
@@ -25,7 +27,7 @@
 #include "engine/budget.h"
 
 /* Raise it when a message changes, since builds between two releases have the same version. */
-enum { PROTOCOL_VERSION = 4 };
+enum { PROTOCOL_VERSION = 5 };
 
 enum message_kind {
     /* With a JSON object */
@@ -58,6 +60,9 @@ enum message_kind {
     /* As STEP and HEAD */
     MESSAGE_GUESS_STEP,
     MESSAGE_GUESS_HEAD,
+    /* With integers */
+    MESSAGE_HEAD_ROWS,
+    MESSAGE_TOKENS,
 };
 
 enum message_kind message_kind(const struct buffer *message);
@@ -83,16 +88,16 @@ struct room room_in(const json_t *object);
 bool write_step(struct buffer *message, enum message_kind kind, const struct step *step, const float *states,
                 size_t width);
 bool write_result(struct buffer *message, const struct step *step, const float *states, size_t width);
-bool write_floats(struct buffer *message, enum message_kind kind, const float *floats, size_t count);
+bool write_words(struct buffer *message, enum message_kind kind, const void *words, size_t count);
 
 /* Checks either kind of step against the capacity. It points into `message` and `runs`, which has room for a
  * run in every row. A `width` of 0 gives no states. */
 bool read_step(const struct buffer *message, const struct capacity *capacity, size_t width, struct run *runs,
                struct step *step, const float **states);
 
-/* How many floats a message has, and those, if they are `count` and it is of this kind. */
-size_t message_floats(const struct buffer *message);
-const float *read_floats(const struct buffer *message, enum message_kind kind, size_t count);
+/* How many words a message has, and those, if they are `count` and it is of this kind. */
+size_t message_words(const struct buffer *message);
+const void *read_words(const struct buffer *message, enum message_kind kind, size_t count);
 
 /* For some records of one operation's cache. */
 struct cache_request {

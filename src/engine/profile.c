@@ -4,7 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* The most kernels that a GPU runs for one operation, and for the input of the next. */
+enum { KERNELS = 6 };
+
 struct tally {
+    const char *kernel; /* or NULL */
     double seconds;
     size_t calls;
     size_t place; /* in the list of kinds, while that is being made */
@@ -19,7 +23,7 @@ struct profile {
     const struct graph *graph;
     struct event *events;
     size_t count, capacity, dropped;
-    struct tally tallies[]; /* for each activity, and then each array of the graph */
+    struct tally tallies[]; /* for each activity, and then [the graph's arrays][KERNELS] */
 };
 
 static const char *const ACTIVITY_NAMES[ACTIVITIES] = {
@@ -28,7 +32,7 @@ static const char *const ACTIVITY_NAMES[ACTIVITIES] = {
 struct profile *profile_create(const struct graph *graph, size_t most_events)
 {
     struct profile *profile =
-        allocate(1, sizeof *profile + (ACTIVITIES + graph->count) * sizeof *profile->tallies);
+        allocate(1, sizeof *profile + (ACTIVITIES + KERNELS * graph->count) * sizeof *profile->tallies);
     if (!profile || !(profile->events = allocate(most_events, sizeof *profile->events))) {
         free(profile);
         return NULL;
@@ -55,9 +59,29 @@ static void record(struct profile *profile, struct event event)
         profile->dropped++;
 }
 
-void profile_operation(void *profile, const yoke_array *array, double start, double end)
+static size_t tally_of(struct profile *profile, const struct program_event *event)
 {
-    record(profile, (struct event){start, end, array ? ACTIVITIES + array->index : ACTIVITY_GPU, 0});
+    if (event->kind != EVENT_OPERATION)
+        return event->kind == EVENT_COLLECTIVE ? ACTIVITY_EXCHANGE : ACTIVITY_CARRYING;
+    if (!event->array)
+        return ACTIVITY_GPU;
+    size_t first = ACTIVITIES + KERNELS * event->array->index, index = first;
+    while (index + 1 < first + KERNELS && profile->tallies[index].calls &&
+           profile->tallies[index].kernel != event->kernel)
+        index++;
+    profile->tallies[index].kernel = event->kernel;
+    return index;
+}
+
+void profile_event(void *profile, const struct program_event *event)
+{
+    record(profile, (struct event){event->start, event->end, tally_of(profile, event), 0});
+}
+
+void profile_ignore(void *profile, const struct program_event *event)
+{
+    (void)profile;
+    (void)event;
 }
 
 void profile_add(struct profile *profile, enum activity activity, double start, double end, size_t rows)
@@ -77,10 +101,13 @@ static const char *within_layer(const char *name)
 
 static json_t *describe_kind(const struct profile *profile, size_t index)
 {
-    const yoke_array *array = index < ACTIVITIES ? NULL : profile->graph->arrays[index - ACTIVITIES];
-    const char *name = array ? operation_of(array)->name : ACTIVITY_NAMES[index];
-    const char *weight = array && array->weight ? array->weight->name : NULL;
+    const yoke_array *array =
+        index < ACTIVITIES ? NULL : profile->graph->arrays[(index - ACTIVITIES) / KERNELS];
     const struct tally *tally = &profile->tallies[index];
+    const char *name = tally->kernel ? tally->kernel
+                       : array       ? operation_of(array)->name
+                                     : ACTIVITY_NAMES[index];
+    const char *weight = array && array->weight ? array->weight->name : NULL;
     return json_pack("{s:s++, s:s*, s:f, s:I}", "name", name, weight ? " " : "",
                      weight ? within_layer(weight) : "", "weight", weight, "seconds", tally->seconds, "calls",
                      (json_int_t)tally->calls);
@@ -88,7 +115,7 @@ static json_t *describe_kind(const struct profile *profile, size_t index)
 
 json_t *profile_take(struct profile *profile)
 {
-    size_t tallies = ACTIVITIES + profile->graph->count, dropped = profile->dropped;
+    size_t tallies = ACTIVITIES + KERNELS * profile->graph->count, dropped = profile->dropped;
     json_t *kinds = json_array(), *events = json_array();
     int failed = 0;
     for (size_t i = 0; i < tallies; i++) {

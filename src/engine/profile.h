@@ -4,7 +4,7 @@
 #include <jansson.h>
 
 #include "base/system.h"
-#include "graph/graph.h"
+#include "device/device.h"
 
 enum activity {
     ACTIVITY_LAYERS, /* a step, with its operations and exchanges */
@@ -12,7 +12,7 @@ enum activity {
     ACTIVITY_SAMPLING,
     ACTIVITY_EXCHANGE, /* as long as it holds a step up, which includes waiting for slower ranks */
     ACTIVITY_CARRYING, /* an exchange on a second thread, beside the step */
-    ACTIVITY_GPU,      /* the layers' operations there */
+    ACTIVITY_GPU,      /* the layers' operations, where ggml runs them */
     ACTIVITIES,
 };
 
@@ -21,8 +21,9 @@ enum activity {
 struct profile *profile_create(const struct graph *graph, size_t most_events);
 void profile_free(struct profile *profile); /* takes NULL too */
 
-/* A program_observer. */
-void profile_operation(void *profile, const yoke_array *array, double start, double end);
+/* Both are a program_observer. The second only makes a GPU's submissions wait, so that they can be timed. */
+void profile_event(void *profile, const struct program_event *event);
+void profile_ignore(void *profile, const struct program_event *event);
 
 /* These three do nothing without a profile. `rows` is 0 where it does not apply. */
 void profile_add(struct profile *profile, enum activity activity, double start, double end, size_t rows);

@@ -1,127 +1,112 @@
 #include "engine/runner.h"
 
-#include <pthread.h>
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/system.h"
-#include "cluster/plan.h"
+#include "comm/group.h"
+#include "engine/messages.h"
 
-/* Follows the numbers through one run. */
-struct inspection {
-    struct vigil *vigil; /* or NULL */
-    bool spoiled;
-};
-
-/* A thread that does one exchange at a time. */
-struct carrier {
-    pthread_t thread;
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
-    bool started, stopping;
-    yoke_group *peers;
-    struct inspection *inspection;
-    struct exchange exchange; /* without items when idle */
-    double began, ended;      /* the latest, until that is recorded */
-    char error[ERROR_CAPACITY];
-};
+static const double WAIT_SECONDS = 0.1; /* between looks at the job */
 
 struct runner {
-    const struct part *part;
+    struct runner_settings settings;
+    struct program *program;
     const struct device_facts *facts;
+    yoke_group *peers;
+    struct buffer message;
     size_t synchronisations;
-    struct program *halves[2]; /* the first also runs whole steps */
-    struct carrier carrier;
-    struct inspection inspection;
     struct cost cost;
     struct footprint footprint;
     struct effort effort;
     struct profile *profile; /* or NULL */
     enum activity activity;
-    struct run runs[]; /* [rows + 1] */
 };
 
-static void inspect(struct inspection *inspection, const float *items, size_t count, bool own)
+static bool send_floats(struct runner *runner, int peer, enum message_kind kind, const float *floats,
+                        size_t count)
 {
-    if (!inspection->vigil || inspection->spoiled || all_finite(items, count))
-        return;
-    inspection->spoiled = true;
-    inspection->vigil->spoiled += own;
+    return write_words(&runner->message, kind, floats, count) &&
+           group_send(runner->peers, peer, runner->message.data, runner->message.size);
 }
 
-static bool carry_out(yoke_group *peers, struct exchange exchange, struct inspection *inspection)
+static bool gather_logits(struct runner *runner, const struct collective *collective)
 {
-    const float *own = exchange.items + (exchange.gathers ? yoke_group_rank(peers) * exchange.count : 0);
-    inspect(inspection, own, exchange.count, true);
-    bool ok = exchange.gathers
-                  ? yoke_group_all_gather(peers, own, exchange.items, exchange.count * sizeof *own)
-                  : yoke_group_all_sum(peers, own, exchange.items, exchange.count, YOKE_F32);
-    inspect(inspection, exchange.items, exchange.count * (exchange.gathers ? yoke_group_size(peers) : 1),
-            false);
-    return ok;
-}
-
-static void *carry_when_asked(void *argument)
-{
-    struct carrier *carrier = argument;
-    pthread_mutex_lock(&carrier->lock);
-    while (!carrier->stopping) {
-        if (!carrier->exchange.items) {
-            pthread_cond_wait(&carrier->changed, &carrier->lock);
-            continue;
-        }
-        pthread_mutex_unlock(&carrier->lock);
-        carrier->began = clock_now();
-        if (!carry_out(carrier->peers, carrier->exchange, carrier->inspection))
-            error_copy(carrier->error);
-        carrier->ended = clock_now();
-        pthread_mutex_lock(&carrier->lock);
-        carrier->exchange.items = NULL;
-        pthread_cond_signal(&carrier->changed);
+    size_t rows = collective->rows, vocabulary = runner->settings.program.vocabulary, column = 0;
+    if (yoke_group_rank(runner->peers) > 0)
+        return send_floats(runner, 0, MESSAGE_LOGITS, collective->items, rows * collective->count);
+    for (int rank = 0; rank < yoke_group_size(runner->peers); rank++) {
+        if (rank > 0 && !group_receive(runner->peers, rank, &runner->message, INFINITY))
+            return false;
+        size_t count = rank ? message_words(&runner->message) / rows : collective->count;
+        const float *logits =
+            rank ? read_words(&runner->message, MESSAGE_LOGITS, rows * count) : collective->items;
+        if (!logits)
+            return false;
+        for (size_t row = 0; column + count <= vocabulary && row < rows; row++)
+            memcpy(collective->gathered + row * vocabulary + column, logits + row * count,
+                   count * sizeof *logits);
+        column += count;
     }
-    pthread_mutex_unlock(&carrier->lock);
-    return NULL;
+    return column == vocabulary ||
+           failure("the ranks sent %zu logits for a vocabulary of %zu", column, vocabulary);
 }
 
-/* Waits for the exchange under way, which has the group's deadline, and begins the next if it has items. */
-static bool hand_over(struct carrier *carrier, struct exchange next, struct profile *profile)
+static bool broadcast(struct runner *runner, const struct collective *collective)
 {
-    double start = profile_begin(profile);
-    pthread_mutex_lock(&carrier->lock);
-    while (carrier->exchange.items)
-        pthread_cond_wait(&carrier->changed, &carrier->lock);
-    if (carrier->ended) {
-        profile_add(profile, ACTIVITY_CARRYING, carrier->began, carrier->ended, 0);
-        profile_end(profile, ACTIVITY_EXCHANGE, start, 0);
+    if (yoke_group_rank(runner->peers) == 0) {
+        for (int rank = 1; rank < yoke_group_size(runner->peers); rank++)
+            if (!send_floats(runner, rank, MESSAGE_TOKENS, collective->items, collective->count))
+                return false;
+        return true;
     }
-    carrier->ended = 0;
-    bool ok = !carrier->error[0] || failure("%s", carrier->error);
-    carrier->exchange = ok ? next : (struct exchange){0};
-    pthread_cond_signal(&carrier->changed);
-    pthread_mutex_unlock(&carrier->lock);
-    return ok;
+    if (!group_receive(runner->peers, 0, &runner->message, INFINITY))
+        return false;
+    const float *words = read_words(&runner->message, MESSAGE_TOKENS, collective->count);
+    return words && memcpy(collective->items, words, collective->count * sizeof *words);
 }
 
-struct runner *runner_create(struct device *device, const struct part *part, const struct capacity *capacity,
-                             struct vigil *vigil)
+static bool run_collective(void *context, const struct collective *collective)
 {
-    struct runner *runner = allocate(1, sizeof *runner + (capacity->rows + 1) * sizeof *runner->runs);
+    struct runner *runner = context;
+    float *items = collective->items;
+    size_t count = collective->count;
+    if (!runner->peers)
+        return failure("a step came before the ranks of its stage had met");
+    switch (collective->kind) {
+    case COLLECTIVE_ALL_REDUCE:
+        return yoke_group_all_sum(runner->peers, items, items, count, YOKE_F32);
+    case COLLECTIVE_ALL_GATHER:
+        return yoke_group_all_gather(runner->peers, items + yoke_group_rank(runner->peers) * count, items,
+                                     count * sizeof *items);
+    case COLLECTIVE_GATHER_LOGITS:
+        return gather_logits(runner, collective);
+    case COLLECTIVE_BROADCAST:
+        break;
+    }
+    return broadcast(runner, collective);
+}
+
+/* Rank 0 must hear of such numbers before it sees them. */
+static void report_nonfinite(void *context)
+{
+    struct pulse *pulse = ((struct runner *)context)->settings.pulse;
+    pulse_vigil(pulse)->spoiled++;
+    pulse_publish(pulse, NULL);
+}
+
+struct runner *runner_create(struct device *device, const struct part *part,
+                             const struct runner_settings *settings)
+{
+    struct runner *runner = allocate(1, sizeof *runner);
     if (!runner)
         return NULL;
-    struct carrier *carrier = &runner->carrier;
-    struct capacity half = *capacity;
-    half.rows = half_capacity(part, capacity->rows);
-    runner->part = part;
-    runner->facts = device_facts(device);
-    runner->inspection.vigil = vigil;
-    carrier->inspection = &runner->inspection;
-    runner->cost = parts_cost(part, 1);
-    pthread_mutex_init(&carrier->lock, NULL);
-    pthread_cond_init(&carrier->changed, NULL);
-    if (device_footprint(&runner->facts->traits, part, capacity->rows, &runner->footprint) &&
-        device_load(device, part) && (runner->halves[0] = program_create(device, part, capacity, NULL)) &&
-        (half.rows == 0 ||
-         ((runner->halves[1] = program_create(device, part, &half, runner->halves[0])) &&
-          (carrier->started = system_start_thread(&carrier->thread, carry_when_asked, carrier)))))
+    *runner = (struct runner){*settings, .facts = device_facts(device), .cost = parts_cost(part, 1)};
+    struct program_settings *program = &runner->settings.program;
+    program->collectives =
+        (struct collectives){run_collective, settings->reports_nonfinite ? report_nonfinite : NULL, runner};
+    if (device_footprint(&runner->facts->traits, part, program->capacity.rows, &runner->footprint) &&
+        device_load(device, part) && (runner->program = program_create(device, part, program)))
         return runner;
     runner_free(runner);
     return NULL;
@@ -131,31 +116,26 @@ void runner_free(struct runner *runner)
 {
     if (!runner)
         return;
-    struct carrier *carrier = &runner->carrier;
-    pthread_mutex_lock(&carrier->lock);
-    carrier->stopping = true;
-    pthread_cond_signal(&carrier->changed);
-    pthread_mutex_unlock(&carrier->lock);
-    if (carrier->started)
-        pthread_join(carrier->thread, NULL);
-    pthread_cond_destroy(&carrier->changed);
-    pthread_mutex_destroy(&carrier->lock);
-    program_free(runner->halves[1]);
-    program_free(runner->halves[0]);
+    program_free(runner->program);
+    buffer_free(&runner->message);
     free(runner);
+}
+
+void runner_connect(struct runner *runner, yoke_group *peers)
+{
+    runner->peers = peers;
 }
 
 struct program *runner_program(const struct runner *runner)
 {
-    return runner->halves[0];
+    return runner->program;
 }
 
 void runner_observe(struct runner *runner, struct profile *profile, enum activity activity)
 {
     runner->profile = profile;
     runner->activity = activity;
-    for (size_t half = 0; activity == ACTIVITY_LAYERS && half < 2 && runner->halves[half]; half++)
-        program_observe(runner->halves[half], profile_operation, profile);
+    program_observe(runner->program, activity == ACTIVITY_LAYERS ? profile_event : profile_ignore, profile);
 }
 
 struct effort runner_effort(const struct runner *runner)
@@ -168,84 +148,51 @@ size_t runner_synchronisations(const struct runner *runner)
     return runner ? runner->synchronisations : 0;
 }
 
-/* The rows of a step from `first` up to `end`, with their runs in `runs`. */
-static struct step rows_of(const struct step *step, size_t first, size_t end, struct run *runs)
+bool runner_submit(struct runner *runner, const struct submission *submission)
 {
-    struct step some = {
-        .rows = end - first, .tokens = step->tokens ? step->tokens + first : NULL, .runs = runs};
-    for (size_t i = 0, row = 0; i < step->run_count; row += step->runs[i++].count) {
-        size_t from = larger(row, first), to = smaller(row + step->runs[i].count, end);
-        if (from >= to)
-            continue;
-        struct run *run = &runs[some.run_count++];
-        *run = step->runs[i];
-        run->position += from - row;
-        run->count = to - from;
-        run->restored = from == row ? run->restored : 0;
-    }
-    return some;
-}
-
-static bool start(const struct runner *runner, size_t half, const struct step *step, const float *input,
-                  size_t first_row)
-{
-    size_t width = input ? shape_items(&runner->part->input->shape) : 0;
-    if (input)
-        memcpy(program_input(runner->halves[half]), input + first_row * width,
-               step->rows * width * sizeof *input);
-    return program_start(runner->halves[half], step);
-}
-
-/* The first half is always a turn ahead, so the second finds its keys and states in the cache. */
-static bool run_halves(struct runner *runner, yoke_group *peers, const struct step *step, const float *input)
-{
-    size_t middle = (step->rows + HALF_UNIT) / 2 / HALF_UNIT * HALF_UNIT;
-    struct step first = rows_of(step, 0, middle, runner->runs);
-    struct step second = rows_of(step, middle, step->rows, runner->runs + first.run_count);
-    if (!start(runner, 0, &first, input, 0) || !start(runner, 1, &second, input, middle))
+    double began = profile_begin(runner->profile);
+    size_t waited = runner->facts->synchronisations;
+    if (!program_submit(runner->program, submission))
         return false;
-    runner->carrier.peers = peers;
-    for (size_t half = 0, finished = 0; finished < 2; half ^= 1) {
-        struct exchange exchange;
-        bool advanced = program_advance(runner->halves[half], &exchange);
-        if (!hand_over(&runner->carrier, exchange, runner->profile) || !advanced)
-            return false;
-        finished += !exchange.items;
-    }
-    size_t width = shape_items(&runner->part->output->shape);
-    memcpy(program_output(runner->halves[0]) + middle * width, program_output(runner->halves[1]),
-           second.rows * width * sizeof(float));
+    runner->synchronisations = runner->facts->synchronisations - waited;
+    profile_end(runner->profile, runner->activity, began, submission->step->rows);
+    effort_add(&runner->effort, &runner->cost, submission->step, runner->footprint.page,
+               runner->footprint.slot);
     return true;
 }
 
-static bool run_whole(struct runner *runner, yoke_group *peers, const struct step *step, const float *input)
+bool runner_sample(struct runner *runner, const struct sample_request *requests, size_t *count)
 {
-    bool ok = start(runner, 0, step, input, 0);
-    for (struct exchange exchange;
-         ok && (ok = program_advance(runner->halves[0], &exchange)) && exchange.items;) {
-        double began = profile_begin(runner->profile);
-        if (!carry_out(peers, exchange, &runner->inspection))
-            return false;
-        profile_end(runner->activity == ACTIVITY_LAYERS ? runner->profile : NULL, ACTIVITY_EXCHANGE, began,
-                    0);
-    }
+    double began = profile_begin(runner->profile);
+    size_t waited = runner->facts->synchronisations;
+    bool ok = program_sample(runner->program, requests, count);
+    runner->synchronisations += runner->facts->synchronisations - waited;
+    profile_end(runner->profile, ACTIVITY_SAMPLING, began, *count);
     return ok;
 }
 
-const float *runner_run(struct runner *runner, yoke_group *peers, const struct step *step, const float *input)
+bool runner_wait(struct runner *runner)
 {
-    bool halved = runner->halves[1] && step->rows >= 2 * HALF_UNIT;
-    double began = profile_begin(runner->profile);
-    const struct part *part = runner->part;
+    const struct vigil *vigil = pulse_vigil(runner->settings.pulse);
     size_t waited = runner->facts->synchronisations;
-    runner->inspection.spoiled = false;
-    inspect(&runner->inspection, input, input ? step->rows * shape_items(&part->input->shape) : 0, false);
-    if (!(halved ? run_halves : run_whole)(runner, peers, step, input))
-        return NULL;
-    inspect(&runner->inspection, program_output(runner->halves[0]),
-            step->rows * shape_items(&part->output->shape), true);
-    runner->synchronisations = runner->facts->synchronisations - waited;
-    profile_end(runner->profile, runner->activity, began, step->rows);
-    effort_add(&runner->effort, &runner->cost, step, runner->footprint.page, runner->footprint.slot);
-    return program_output(runner->halves[0]);
+    double patience = runner->settings.stall_seconds, stalled = 0;
+    for (bool done = false;;) {
+        uint64_t progress = vigil ? vigil->progress : 0;
+        if (!program_wait(runner->program, clock_now() + WAIT_SECONDS, &done))
+            return false;
+        if (done)
+            break;
+        if (vigil && vigil->called_off)
+            return failure("the work was called off");
+        stalled = vigil && vigil->progress != progress ? 0 : stalled + WAIT_SECONDS;
+        if (patience && stalled > patience)
+            return failure("%s has made no progress for %.0f s", runner->facts->name, patience);
+    }
+    runner->synchronisations += runner->facts->synchronisations - waited;
+    return true;
+}
+
+const float *runner_output(struct runner *runner)
+{
+    return runner_wait(runner) ? program_output(runner->program) : NULL;
 }

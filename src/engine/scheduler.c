@@ -13,8 +13,10 @@ static void free_accounts(struct scheduler *scheduler)
     }
     free(scheduler->flights);
     free(scheduler->runs);
+    free(scheduler->run_ends);
     scheduler->flights = NULL;
     scheduler->runs = NULL;
+    scheduler->run_ends = NULL;
 }
 
 /* Sets up what follows from the leader's plan and budget. No page may be held. */
@@ -24,17 +26,21 @@ static bool open_accounts(struct scheduler *scheduler)
     const struct budget *budget = &leader->budget;
     const struct capacity *capacity = &budget->capacity;
     free_accounts(scheduler);
-    scheduler->depth = plan_depth(&leader->stage.plan);
+    scheduler->depth = plan_depth(&leader->stage.plan) + 1; /* a step may be sent while one is being read */
     scheduler->sequence_count = budget->sequences;
     scheduler->slots_touched = 0;
     scheduler->plans++;
     scheduler->prefixes = (struct prefixes){.pools = scheduler->pools, .keeping = leader->keeping};
     memcpy(scheduler->prefixes.most, budget->kept, sizeof budget->kept);
     odds_start(&scheduler->odds);
-    bool ok = (scheduler->flights = allocate(scheduler->depth, sizeof *scheduler->flights)) &&
-              (scheduler->runs = allocate(scheduler->depth * budget->sequences, sizeof *scheduler->runs));
-    for (size_t i = 0; ok && i < scheduler->depth; i++)
+    bool ok =
+        (scheduler->flights = allocate(scheduler->depth, sizeof *scheduler->flights)) &&
+        (scheduler->runs = allocate(scheduler->depth * budget->sequences, sizeof *scheduler->runs)) &&
+        (scheduler->run_ends = allocate(scheduler->depth * budget->sequences, sizeof *scheduler->run_ends));
+    for (size_t i = 0; ok && i < scheduler->depth; i++) {
         scheduler->flights[i].runs = scheduler->runs + i * budget->sequences;
+        scheduler->flights[i].run_ends = scheduler->run_ends + i * budget->sequences;
+    }
     for (size_t pool = 0; ok && pool < POOLS; pool++)
         ok = page_pool_create(&scheduler->pools[pool],
                               pool < REACHES ? capacity->pages[pool] : capacity->slots);
@@ -46,15 +52,14 @@ static bool open_accounts(struct scheduler *scheduler)
 bool scheduler_create(struct scheduler *scheduler, struct recovery *recovery)
 {
     const struct demand *demand = &recovery->demand;
-    const struct model *model = recovery->leader->stage.model, *draft = model->guesser.draft;
-    size_t vocabulary = larger(model->decoder.vocabulary, draft ? draft->decoder.vocabulary : 0);
+    const struct model *model = recovery->leader->stage.model;
     *scheduler = (struct scheduler){
         .recovery = recovery,
         .leader = recovery->leader,
         .sequences = allocate(demand->sequences, sizeof *scheduler->sequences),
         .tokens = allocate(demand->rows, sizeof *scheduler->tokens),
         .states = allocate(HEAD_ROWS * model->decoder.hidden, sizeof *scheduler->states),
-        .logits = allocate(vocabulary, sizeof *scheduler->logits),
+        .logits = allocate(model->decoder.vocabulary, sizeof *scheduler->logits),
         .workbench.runs = allocate(demand->sequences, sizeof *scheduler->workbench.runs),
         .workbench.tokens = allocate(demand->rows, sizeof *scheduler->workbench.tokens),
     };

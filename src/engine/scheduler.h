@@ -20,6 +20,17 @@ struct sequence;
  * sequence, which is then computed in turn. */
 typedef bool logits_reader(struct sequence *sequence, size_t position, float *logits);
 
+/* Most sequences want only a token, which the device samples.
+ *
+ * `describe` adjusts a greedy request for the token after `position`. It may be called again for one
+ * position, and before the tokens up to there were taken, unless the sequence is `sequential`. `take` gets
+ * the sample. It may append that token to the sequence, and no other. */
+struct token_consumer {
+    bool (*describe)(struct sequence *sequence, size_t position,
+                     struct sample_request *request); /* or NULL */
+    bool (*take)(struct sequence *sequence, size_t position, const struct sample *sample);
+};
+
 /* Hears that the sequence was emptied, with the thread's error. If that is `passing`, it is worth trying
  * again. */
 typedef void failure_listener(struct sequence *sequence, bool passing);
@@ -37,7 +48,9 @@ struct sequence {
     size_t flights;      /* steps with some of them that have yet to come back */
     size_t unread;       /* the reader has had all logits that it wants before this position */
     size_t setbacks;     /* faults since it last had any */
-    logits_reader *read;
+    logits_reader *read; /* or else NULL, and this */
+    const struct token_consumer *consumer;
+    bool sequential;
     failure_listener *fail; /* without one, the sequence's failure is that of the run */
     void *context;
     struct page_list lists[REACHES];
@@ -49,11 +62,12 @@ struct sequence {
 
 /* A step that was sent. A run of no tokens has become void. */
 struct flight {
-    struct run *runs; /* [sequence_count] */
+    struct run *runs;   /* [sequence_count] */
+    uint32_t *run_ends; /* the row after each run's last */
     size_t run_count, rows;
     double sent_at;
     bool decodes;  /* it has no prompt */
-    bool hindered; /* it follows a prompt, so its time says little */
+    bool hindered; /* it follows a prompt or was queued ahead, so its time says little */
 };
 
 /* Where the guesser's steps are made. */
@@ -79,13 +93,14 @@ struct scheduler {
     struct prefixes prefixes;
     struct page_list snapshots; /* the slots that the prompts of the step being made write */
     struct flight *flights;     /* [depth], a ring */
-    struct run *runs;           /* of all flights */
+    struct run *runs;           /* of all flights, as are their */
+    uint32_t *run_ends;
     size_t depth, oldest, in_flight;
     size_t chunk; /* the most rows in a step, until the pipeline is empty again */
     size_t decode_turn, prompt_turn, slots_touched;
     int32_t *tokens; /* [step rows] */
     float *states;   /* [HEAD_ROWS][hidden] */
-    float *logits;   /* [vocabulary], or the draft's if that is larger */
+    float *logits;   /* [vocabulary], for a logits_reader */
     struct odds odds;
     struct workbench workbench;
     bool broken; /* there was a fault, so nothing can run until it is mended */

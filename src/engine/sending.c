@@ -73,6 +73,22 @@ static void gather(struct scheduler *scheduler, struct batch *batch)
     }
 }
 
+static bool add_decode_run(struct scheduler *scheduler, struct step *step, struct sequence *sequence,
+                           size_t end)
+{
+    size_t page_end = end - end % PAGE_TOKENS;
+    if (scheduler->prefixes.most[POOL_SLOTS] && page_end > sequence->sent)
+        sequence_mark_trail(scheduler, sequence, page_end - 1);
+    return add_run(scheduler, step, sequence, end);
+}
+
+/* Whether a step can take its tokens from the one before, on the device. */
+static bool can_queue_ahead(const struct scheduler *scheduler)
+{
+    const struct stage *stage = &scheduler->leader->stage;
+    return stage_is_asynchronous(stage) && stage->plan.stages == 1 && !has_guesser(scheduler);
+}
+
 /* While prompts wait, a guess would only take the place of a token that is sure to be needed. */
 static bool add_decoding(struct scheduler *scheduler, struct step *step)
 {
@@ -83,12 +99,10 @@ static bool add_decoding(struct scheduler *scheduler, struct step *step)
         return false;
     for (size_t i = 0; i < batch.count; i++) {
         struct sequence *sequence = batch.sequences[i];
-        size_t end = batch.ends[i], page_end = end - end % PAGE_TOKENS;
-        if (end <= sequence->sent)
-            continue;
-        if (scheduler->prefixes.most[POOL_SLOTS] && page_end > sequence->sent)
-            sequence_mark_trail(scheduler, sequence, page_end - 1);
-        if (!add_run(scheduler, step, sequence, end))
+        size_t end = batch.ends[i];
+        if (can_queue_ahead(scheduler) && end == sequence->tokens.count)
+            sequence_lay_trail(scheduler, sequence, end);
+        if (end > sequence->sent && !add_decode_run(scheduler, step, sequence, end))
             return false;
     }
     return true;
@@ -142,38 +156,85 @@ static void note_sent(struct scheduler *scheduler, struct flight *flight, const 
     struct sequence *sequence = &scheduler->sequences[run->slot];
     sequence->sent += run->count;
     sequence->flights++;
-    sequence->guesses.tally.guessed +=
-        sequence->sent - smaller(larger(sequence->tokens.count, run->position), sequence->sent);
+    if (sequence->guesses.count)
+        sequence->guesses.tally.guessed +=
+            sequence->sent - smaller(larger(sequence->tokens.count, run->position), sequence->sent);
     replace_slot(scheduler, &sequence->restored, 0);
     flight->decodes &= run->by_token;
     if (!run->by_token)
         sequence_keep_pages(scheduler, sequence, run->position, sequence->sent, &run->snapshots);
 }
 
-static bool launch(struct scheduler *scheduler, const struct step *step)
+static bool launch(struct scheduler *scheduler, const struct step *step, bool ahead)
 {
     struct flight *flight = flight_at(scheduler, scheduler->in_flight);
-    bool hindered = scheduler->in_flight && !flight_at(scheduler, scheduler->in_flight - 1)->decodes;
-    *flight = (struct flight){flight->runs, step->run_count, step->rows, clock_now(), true, hindered};
-    for (size_t i = 0; i < step->run_count; i++)
+    bool hindered =
+        ahead || (scheduler->in_flight && !flight_at(scheduler, scheduler->in_flight - 1)->decodes);
+    *flight = (struct flight){flight->runs, flight->run_ends, step->run_count, step->rows, clock_now(),
+                              true,         hindered};
+    for (size_t i = 0, rows = 0; i < step->run_count; i++) {
         note_sent(scheduler, flight, &step->runs[i]);
+        flight->run_ends[i] = rows += step->runs[i].count;
+    }
     scheduler->in_flight++;
     engage(scheduler);
-    return disengage(scheduler, leader_send(scheduler->leader, step)) && drafter_follow(scheduler, step);
+    return disengage(scheduler, leader_send(scheduler->leader, step, guesser_hears(scheduler))) &&
+           drafter_follow(scheduler, step);
 }
 
 /* One step more than there are stages keeps them busy with prompts. For decoding it would only split the
  * sequences further, and each step reads all weights. */
 bool send_step(struct scheduler *scheduler)
 {
-    if (scheduler->in_flight >=
-        (prompts_wait(scheduler) ? scheduler->depth : scheduler->leader->stage.plan.stages))
+    const struct plan *plan = &scheduler->leader->stage.plan;
+    if (scheduler->in_flight >= (prompts_wait(scheduler) ? plan_depth(plan) : plan->stages))
         return true;
     struct step step = {.tokens = scheduler->tokens,
                         .runs = flight_at(scheduler, scheduler->in_flight)->runs};
     bool ok = add_decoding(scheduler, &step) && add_prompts(scheduler, &step) &&
-              (step.rows == 0 || launch(scheduler, &step));
+              (step.rows == 0 || launch(scheduler, &step, false));
     for (struct page_list *held = &scheduler->snapshots; held->count > 0;)
         replace_slot(scheduler, &held->pages[--held->count], 0);
     return ok;
+}
+
+/* A reply's last token is never computed. */
+static bool goes_on(const struct scheduler *scheduler, const struct sequence *sequence)
+{
+    return sequence->tokens.count + 1 <
+           smaller(sequence->guesses.allowance.longest, scheduler->leader->budget.context);
+}
+
+/* The step is taken back if the reply turns out to end, so a recurrent state must have been saved. */
+static bool may_go_ahead(struct scheduler *scheduler, const struct logits_row *row)
+{
+    struct sequence *sequence = row->sequence;
+    size_t count = sequence->tokens.count;
+    return row->position + 1 == count && sequence->sent == count &&
+           !speculation_is_promising(scheduler, sequence) &&
+           sequence_lay_trail(scheduler, sequence, count) == count;
+}
+
+bool send_step_ahead(struct scheduler *scheduler, const struct logits_batch *batch)
+{
+    if (!can_queue_ahead(scheduler) || tokens_waiting(scheduler) || atomic_load(&scheduler->interrupted))
+        return true;
+    for (const struct logits_row *row = batch->rows; row < batch->rows + batch->count; row++)
+        if (goes_on(scheduler, row->sequence) && !may_go_ahead(scheduler, row))
+            return true;
+    struct step step = {.tokens = scheduler->tokens, .runs = flight_at(scheduler, 0)->runs};
+    for (size_t i = 0; i < batch->count; i++) {
+        struct sequence *sequence = batch->rows[i].sequence;
+        struct tokens *tokens = &sequence->tokens;
+        if (!goes_on(scheduler, sequence))
+            continue;
+        if (!reserve(&tokens->ids, &tokens->capacity, tokens->count + 1, sizeof *tokens->ids))
+            return false;
+        tokens->ids[tokens->count] = pending_token((int32_t)i);
+        sequence->guesses.count = 0;
+        sequence_lay_trail(scheduler, sequence, tokens->count + 1);
+        if (!add_decode_run(scheduler, &step, sequence, tokens->count + 1))
+            return false;
+    }
+    return step.rows == 0 || launch(scheduler, &step, true);
 }

@@ -259,6 +259,7 @@ void scheduler_release(struct scheduler *scheduler, struct sequence *sequence)
     sequence_forget_cache(scheduler, sequence);
     sequence->tokens.count = 0;
     sequence->read = NULL;
+    sequence->consumer = NULL;
 }
 
 bool sequence_fail(struct scheduler *scheduler, struct sequence *sequence, bool passing)

@@ -10,6 +10,8 @@ enum {
     NEARBY_LENGTH = 2,  /* so many more tokens */
 };
 
+static const double PROMISING_CHANCE = 0.35;
+
 static const struct stage *stage_of(const struct scheduler *scheduler)
 {
     return &scheduler->leader->stage;
@@ -83,6 +85,17 @@ static bool look_up(const struct scheduler *scheduler, struct sequence *sequence
             return false;
     }
     return true;
+}
+
+/* Queueing ahead saves a small part of a step, and an accepted draft token a whole one. */
+bool speculation_is_promising(const struct scheduler *scheduler, const struct sequence *sequence)
+{
+    const struct stage *stage = stage_of(scheduler);
+    if (!guesser_looks_up(stage) || sequence->guesses.allowance.most == 0)
+        return false;
+    struct match match = lookup_match(sequence->tokens.ids, sequence->tokens.count, sequence->guesses.habit);
+    return is_forced(scheduler) ||
+           scheduler->odds.hits[grade_of_match(match.length)].value >= PROMISING_CHANCE;
 }
 
 struct outlay {
@@ -164,6 +177,9 @@ void speculation_settle(struct scheduler *scheduler, struct sequence *sequence, 
     bool tried = guesses->count > 0 && sequence->tokens.count > known;
     bool hit = tried && sequence->tokens.ids[known] == guess->token;
     guesses->ripe = true;
+    if (guesses->count == 0 &&
+        sequence->tokens.count > known) /* a step that was queued ahead has this token */
+        return;
     if (tried)
         odds_note_guess(&scheduler->odds, guess->grade, hit);
     if (!hit) {

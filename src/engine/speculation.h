@@ -20,3 +20,6 @@ bool speculation_plan(struct scheduler *scheduler, struct batch *batch);
 
 /* Follows a reader that had the logits after all `known` tokens, and may have appended one. */
 void speculation_settle(struct scheduler *scheduler, struct sequence *sequence, size_t known);
+
+/* Whether draft tokens are likely to gain more for the next step than queueing it ahead would. */
+bool speculation_is_promising(const struct scheduler *scheduler, const struct sequence *sequence);

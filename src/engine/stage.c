@@ -5,6 +5,7 @@
 
 #include "base/json.h"
 #include "base/system.h"
+#include "comm/roster.h"
 #include "engine/messages.h"
 #include "engine/parcel.h"
 #include "models/identity.h"
@@ -247,6 +248,27 @@ static json_t *figures_of(const struct stage *stage)
     return figures;
 }
 
+static struct runner_settings runner_settings_for(const struct stage *stage, enum part_kind kind)
+{
+    const struct model *draft = kind >= PART_GUESS_LAYERS ? stage->model->guesser.draft : NULL;
+    bool alone = yoke_group_size(stage->job) == 1, shared = stage_sharers(stage, kind) > 1;
+    struct runner_settings settings = {
+        .program = {stage->capacity, .shares_tokens = shared},
+        .pulse = stage->settings->pulse,
+        /* A guess that is no number is only wrong, and so no rank's fault. */
+        .reports_nonfinite = !alone && kind < PART_GUESS_LAYERS,
+        .stall_seconds = alone ? STALL_TIMEOUTS * group_roster(stage->job)->timeout : 0,
+    };
+    if (is_head(kind)) {
+        size_t vocabulary = (draft ? draft : stage->model)->decoder.vocabulary;
+        settings.program =
+            (struct program_settings){.capacity.rows = HEAD_ROWS,
+                                      .vocabulary = yoke_group_rank(stage->job) == 0 ? vocabulary : 0,
+                                      .gathers_logits = shared};
+    }
+    return settings;
+}
+
 bool stage_load(struct stage *stage, const struct capacity *capacity)
 {
     const struct part *parts = stage->portion.parts;
@@ -255,12 +277,10 @@ bool stage_load(struct stage *stage, const struct capacity *capacity)
     if (vigil)
         vigil->engaged = true;
     bool ok = true;
-    /* A guess that is no number is only wrong, and so no rank's fault. */
-    for (enum part_kind kind = 0; ok && kind < PARTS && parts[kind].output; kind++)
-        ok = (stage->runners[kind] =
-                  runner_create(stage->device, &parts[kind],
-                                is_head(kind) ? &(struct capacity){.rows = HEAD_ROWS} : capacity,
-                                kind < PART_GUESS_LAYERS ? vigil : NULL));
+    for (enum part_kind kind = 0; ok && kind < PARTS && parts[kind].output; kind++) {
+        struct runner_settings settings = runner_settings_for(stage, kind);
+        ok = (stage->runners[kind] = runner_create(stage->device, &parts[kind], &settings));
+    }
     if (vigil)
         vigil->engaged = false;
     if ((stage->loaded = ok))
@@ -297,8 +317,18 @@ bool stage_start(struct stage *stage)
     if (stage->plan.width == 1)
         return true;
     yoke_group_set_timeout(stage->job, INFINITY);
-    return (stage->peers =
-                yoke_group_split(stage->job, yoke_group_rank(stage->job) / (int)stage->plan.width, 0));
+    stage->peers = yoke_group_split(stage->job, yoke_group_rank(stage->job) / (int)stage->plan.width, 0);
+    for (enum part_kind kind = 0; kind < PARTS && stage->runners[kind]; kind++)
+        runner_connect(stage->runners[kind], stage->peers);
+    return stage->peers;
+}
+
+bool stage_submit_head(struct stage *stage, enum part_kind head, const float *states, const uint32_t *rows,
+                       size_t count, bool downloads)
+{
+    const struct program *source = states ? NULL : runner_program(stage->runners[PART_LAYERS]);
+    return runner_submit(stage->runners[head], &(struct submission){&(struct step){.rows = count}, states,
+                                                                    source, rows, downloads});
 }
 
 static json_t *json_of_rates(double read_bytes, double quantized_products, double float_products)
@@ -334,9 +364,12 @@ json_t *stage_report(const struct stage *stage, const struct capacity *used)
     }
     size_t waits = runner_synchronisations(stage->runners[PART_LAYERS]) +
                    runner_synchronisations(stage->runners[PART_HEAD]);
-    json_t *figures = json_pack("{s:o, s:I, s:I, s:I}", "links", links, "cache",
+    const struct device_facts *facts = device_facts(stage->device);
+    json_t *figures = json_pack("{s:o, s:I, s:I, s:I, s:I, s:I}", "links", links, "cache",
                                 (json_int_t)cache_bytes(&stage->room.footprint, used), "peak",
-                                (json_int_t)system_peak_memory(), "synchronisations", (json_int_t)waits);
+                                (json_int_t)system_peak_memory(), "synchronisations", (json_int_t)waits,
+                                "total_synchronisations", (json_int_t)facts->synchronisations,
+                                "expired_waits", (json_int_t)facts->expired_waits);
     if (json_object_update_new(report, figures) == 0 &&
         json_object_update_new(report, holdings_of(stage)) == 0)
         return report;
@@ -346,6 +379,10 @@ json_t *stage_report(const struct stage *stage, const struct capacity *used)
 
 void stage_part(struct stage *stage)
 {
+    bool busy = false;
+    /* Steps may still be queued, whose collectives the peers will never join. */
+    if (stage->peers && (!device_poll(stage->device, &busy) || busy))
+        group_abandon(stage->peers, "the job has ended");
     for (enum part_kind kind = 0; kind < PARTS; kind++) {
         runner_free(stage->runners[kind]);
         stage->runners[kind] = NULL;

@@ -93,6 +93,26 @@ bool stage_load(struct stage *stage, const struct capacity *capacity);
 /* Finds the stage's other ranks, and measures if it is metered. The whole job calls it together. */
 bool stage_start(struct stage *stage);
 
+/* How many ranks have a share of a part. A draft model is rank 0's alone. */
+static inline size_t stage_sharers(const struct stage *stage, enum part_kind kind)
+{
+    return kind >= PART_GUESS_LAYERS && stage->model->guesser.draft ? 1 : stage->plan.width;
+}
+
+static inline bool stage_is_asynchronous(const struct stage *stage)
+{
+    return device_kind_info(device_facts(stage->device)->traits.kind)->asynchronous;
+}
+
+/* Starts a head on some states, or if those are NULL, on these rows of what the layers gave last. */
+bool stage_submit_head(struct stage *stage, enum part_kind head, const float *states, const uint32_t *rows,
+                       size_t count, bool downloads);
+
+static inline size_t stage_output_width(const struct stage *stage, enum part_kind kind)
+{
+    return shape_items(&stage->portion.parts[kind].output->shape);
+}
+
 /* The floats that a part takes for each row: none if it starts from the tokens. */
 static inline size_t stage_input_width(const struct stage *stage, enum part_kind kind)
 {

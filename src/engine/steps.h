@@ -27,6 +27,19 @@ size_t tokens_waiting(const struct scheduler *scheduler);
 /* Sends a step if there is work and room for one. */
 bool send_step(struct scheduler *scheduler);
 
+/* Rows whose logits are computed together. */
+struct logits_batch {
+    size_t count;
+    uint32_t step_rows[HEAD_ROWS];
+    struct logits_row {
+        struct sequence *sequence;
+        size_t position;
+    } rows[HEAD_ROWS];
+};
+
+/* While the device samples all of a batch, queues the step that takes those tokens, if that pays. */
+bool send_step_ahead(struct scheduler *scheduler, const struct logits_batch *batch);
+
 /* Ends the oldest step, unless it is not back yet and need not `wait`. */
 bool finish_step(struct scheduler *scheduler, bool wait, bool read);
 

@@ -31,7 +31,7 @@ struct run {
 
 struct step {
     size_t rows;
-    const int32_t *tokens; /* [rows], run after run. Only the embedding reads them */
+    const int32_t *tokens; /* [rows], run after run, or pending_token. Only the embedding reads them */
     size_t run_count;
     const struct run *runs;
 };
@@ -41,6 +41,21 @@ struct capacity {
     size_t rows, slots;
     size_t pages[REACHES];
 };
+
+/* Stands for the token that the device's latest sampling gave for this row of logits. It is its own inverse.
+ */
+static inline int32_t pending_token(int32_t row)
+{
+    return -1 - row;
+}
+
+static inline bool has_pending_tokens(const struct step *step)
+{
+    for (size_t row = 0; step->tokens && row < step->rows; row++)
+        if (step->tokens[row] < 0)
+            return true;
+    return false;
+}
 
 static inline uint32_t page_of(const struct page_table *table, size_t position)
 {

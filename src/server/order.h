@@ -1,10 +1,10 @@
 /* What a request asks of the model, in the same form for every API. */
 #pragma once
 
-#include "engine/sampler.h"
+#include "device/sampling.h"
 #include "text/reply.h"
 
-enum { MOST_CHOICES = 128, MOST_ALTERNATIVES = 20 };
+enum { MOST_CHOICES = 128 };
 
 /* A zeroed order is empty. */
 struct order {

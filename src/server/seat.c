@@ -19,17 +19,10 @@ static bool post_piece(void *context, const struct piece *piece)
     return task_post(seat->task, &(struct news){seat->choice, NEWS_PIECE, .piece = *piece});
 }
 
-/* `logits` is NULL for a prompt's first token. */
-static bool post_scores(const struct seat *seat, const float *logits, int32_t token)
+static bool post_scores(const struct seat *seat, const struct score *scores, size_t count)
 {
-    const struct order *order = &seat->task->order;
-    if (!order->scored)
-        return true;
-    struct score scores[1 + MOST_ALTERNATIVES] = {{token, NAN}};
-    size_t count = logits ? score_tokens(logits, seat->generation.language->vocabulary, token,
-                                         order->alternatives, scores)
-                          : 1;
-    return task_post(seat->task,
+    return !seat->task->order.scored ||
+           task_post(seat->task,
                      &(struct news){seat->choice, NEWS_SCORES, .scores = scores, .score_count = count});
 }
 
@@ -56,40 +49,61 @@ static bool finish(struct seat *seat, const struct sequence *sequence)
 }
 
 /* Reasoning that has used up its budget gets no other choice than to end, though not within a character. */
-static void curb_reasoning(struct seat *seat, float *logits)
+static bool must_conclude(const struct seat *seat)
 {
     const struct order *order = &seat->task->order;
-    if (seat->outcome.reasoning_tokens++ < order->reasoning_budget || order->conclusion.count == 0 ||
-        seat->generation.detokenizer.pending_size)
-        return;
-    size_t forced = order->conclusion.ids[seat->concluded++ % order->conclusion.count];
-    for (size_t token = 0; token < seat->generation.language->vocabulary; token++)
-        logits[token] = token == forced ? 0 : -INFINITY;
+    return reply_parser_reasoning(seat->parser) &&
+           seat->outcome.reasoning_tokens >= order->reasoning_budget && order->conclusion.count > 0 &&
+           !seat->generation.detokenizer.pending_size;
 }
 
-static bool advance(struct seat *seat, struct sequence *sequence, size_t position, float *logits)
+/* One task's failure must not end the step for the others. */
+static bool describe_token(struct sequence *sequence, size_t position, struct sample_request *request)
+{
+    struct seat *seat = sequence->context;
+    const struct order *order = &seat->task->order;
+    if (seat->task->over)
+        return true;
+    request->scored = order->scored;
+    request->alternatives = order->alternatives;
+    if (position + 1 < seat->prompt_tokens) {
+        request->mode = SAMPLE_SCORE;
+        request->token = sequence->tokens.ids[position + 1];
+        return true;
+    }
+    if (must_conclude(seat)) {
+        request->mode = SAMPLE_FORCE;
+        request->token = order->conclusion.ids[seat->concluded % order->conclusion.count];
+    }
+    if (seat->generation.most > 0 && !generation_describe(&seat->generation, request))
+        task_fail(seat->task, 500, error_message());
+    return true;
+}
+
+static bool advance(struct seat *seat, struct sequence *sequence, size_t position,
+                    const struct sample *sample)
 {
     struct generation *generation = &seat->generation;
     if (position + 1 < seat->prompt_tokens)
-        return post_scores(seat, logits, sequence->tokens.ids[position + 1]);
+        return post_scores(seat, sample->scores, sample->score_count);
     seat->prompted = true;
     if (generation->most == 0)
         return finish(seat, sequence);
-    if (reply_parser_reasoning(seat->parser))
-        curb_reasoning(seat, logits);
-    if (!generation_advance(generation, logits, sequence->tokens.ids, position + 1, &seat->text) ||
-        (!generation->stopped && !post_scores(seat, logits, generation->token)) || !parse_text(seat))
+    seat->concluded += must_conclude(seat);
+    seat->outcome.reasoning_tokens += reply_parser_reasoning(seat->parser);
+    if (!generation_advance(generation, sample, &seat->text) ||
+        (!generation->stopped && !post_scores(seat, sample->scores, sample->score_count)) ||
+        !parse_text(seat))
         return false;
     return generation->finish || reply_parser_stop(seat->parser)
                ? finish(seat, sequence)
                : tokens_append(&sequence->tokens, &generation->token, 1);
 }
 
-/* One task's failure must not end the step for the others. */
-static bool read_logits(struct sequence *sequence, size_t position, float *logits)
+static bool take_token(struct sequence *sequence, size_t position, const struct sample *sample)
 {
     struct seat *seat = sequence->context;
-    if (!seat->task->over && !advance(seat, sequence, position, logits))
+    if (!seat->task->over && !advance(seat, sequence, position, sample))
         task_fail(seat->task, 500, error_message());
     return true;
 }
@@ -114,13 +128,15 @@ static bool echo(struct seat *seat)
     const struct order *order = &seat->task->order;
     const json_t *text = json_array_get(order->echoes, seat->choice / order->copies);
     const struct piece piece = {PIECE_ANSWER, json_string_value(text), json_string_length(text), NULL};
-    return post_scores(seat, NULL, prompt_of(order, seat->choice)->ids[0]) && post_piece(seat, &piece);
+    return post_scores(seat, &(struct score){prompt_of(order, seat->choice)->ids[0], NAN}, 1) &&
+           post_piece(seat, &piece);
 }
 
 void seat_take(struct seat *seat, struct task *task, size_t choice, const struct language *language,
                struct scheduler *scheduler, struct sequence *sequence)
 {
     static const struct tokens none = {0};
+    static const struct token_consumer consumer = {describe_token, take_token};
     const struct order *order = &task->order;
     const struct tokens *prompt = prompt_of(order, choice);
     task->holders++;
@@ -131,7 +147,8 @@ void seat_take(struct seat *seat, struct task *task, size_t choice, const struct
                                      .detokenizer.started = !order->form.syntax && !order->grammar}};
     struct sampling sampling = order->sampling;
     sampling.seed += choice % order->copies;
-    sequence->read = read_logits;
+    sequence->consumer = &consumer;
+    sequence->sequential = order->grammar || order->conclusion.count > 0;
     sequence->fail = fail;
     sequence->context = seat;
     if (!seat_fit(seat, scheduler->leader->budget.context))
@@ -146,7 +163,7 @@ void seat_take(struct seat *seat, struct task *task, size_t choice, const struct
         task_fail(task, 500, error_message());
     else
         sequence->guesses.allowance = (struct allowance){prompt->count + seat->generation.most,
-                                                         order->guesses, &seat->generation.sampler};
+                                                         order->guesses, &seat->generation.sampling};
 }
 
 void seat_leave(struct seat *seat)

@@ -45,8 +45,9 @@ void lexicon_free(struct lexicon *lexicon); /* takes NULL too */
 struct matcher *matcher_create(const struct grammar *grammar, const struct lexicon *lexicon);
 void matcher_free(struct matcher *matcher); /* takes NULL too */
 
-/* Sets the logits of the tokens that may not come next to -INFINITY. Fails if that would be all of them. */
-bool matcher_mask(struct matcher *matcher, float *logits);
+/* Gives [vocabulary], with 0 for each token that may not come next, until the next token is accepted. Fails
+ * if that would be all of them. */
+const uint8_t *matcher_allowed(struct matcher *matcher);
 
 /* Fails for a token that was masked, and then changes nothing. */
 bool matcher_accept(struct matcher *matcher, int32_t token);

@@ -59,13 +59,13 @@ static void fill_step(struct journey *journey, const int32_t *tokens, struct pas
 static bool score_rows(struct journey *journey, struct pass *pass, const size_t *rows, size_t count)
 {
     const struct decoder *decoder = &journey->trainer->stage.model->decoder;
-    struct program *head = journey->trainer->head;
+    struct host_program *head = journey->trainer->head;
     struct step step = {.rows = count};
     struct exchange turn;
     size_t hidden = decoder->hidden;
     for (size_t i = 0; i < count; i++)
-        memcpy(program_input(head) + i * hidden, pass->turn + rows[i] * hidden, hidden * sizeof(float));
-    if (!program_start(head, &step) || !program_advance(head, &turn))
+        memcpy(head->input + i * hidden, pass->turn + rows[i] * hidden, hidden * sizeof(float));
+    if (!host_program_start(head, &step) || !host_program_advance(head, &turn))
         return false;
     for (size_t i = 0; i < count; i++) {
         float *probability = turn.items + i * decoder->vocabulary + pass->targets[rows[i]];
@@ -74,9 +74,9 @@ static bool score_rows(struct journey *journey, struct pass *pass, const size_t 
     }
     if (journey->weight == 0)
         return true;
-    if (!program_advance(head, &turn))
+    if (!host_program_advance(head, &turn))
         return false;
-    const float *gradient = program_output(head);
+    const float *gradient = head->output;
     for (size_t i = 0; i < count; i++)
         for (size_t j = 0; j < hidden; j++)
             pass->turn[rows[i] * hidden + j] = journey->weight * gradient[i * hidden + j];
@@ -106,9 +106,8 @@ static bool go_forth(struct journey *journey, struct pass *pass)
     int rank = yoke_group_rank(trainer->job);
     size_t bytes = pass->step.rows * row_bytes(trainer);
     struct exchange turn;
-    if ((trainer->place &&
-         !yoke_group_receive(trainer->job, program_input(pass->program), bytes, rank - 1)) ||
-        !program_start(pass->program, &pass->step) || !program_advance(pass->program, &turn))
+    if ((trainer->place && !yoke_group_receive(trainer->job, pass->program->input, bytes, rank - 1)) ||
+        !host_program_start(pass->program, &pass->step) || !host_program_advance(pass->program, &turn))
         return false;
     pass->turn = turn.items;
     return trainer->section.ends ? score(journey, pass)
@@ -120,9 +119,9 @@ static bool go_back(const struct trainer *trainer, const struct pass *pass)
     int rank = yoke_group_rank(trainer->job);
     size_t bytes = pass->step.rows * row_bytes(trainer);
     return (trainer->section.ends || yoke_group_receive(trainer->job, pass->turn, bytes, rank + 1)) &&
-           program_advance(pass->program, &(struct exchange){0}) &&
+           host_program_advance(pass->program, &(struct exchange){0}) &&
            (!trainer->section.passes_back ||
-            yoke_group_send(trainer->job, program_output(pass->program), bytes, rank - 1));
+            yoke_group_send(trainer->job, pass->program->output, bytes, rank - 1));
 }
 
 bool trainer_pass(struct trainer *trainer, const struct dataset *dataset, const struct example *examples,

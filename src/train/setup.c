@@ -129,7 +129,7 @@ static bool fetch_weights(struct trainer *trainer)
 static void free_passes(struct trainer *trainer)
 {
     for (size_t i = trainer->pass_count; i-- > 0;) {
-        program_free(trainer->passes[i].program);
+        host_program_free(trainer->passes[i].program);
         trainer->passes[i].program = NULL;
     }
 }
@@ -138,8 +138,9 @@ static bool renew_passes(struct trainer *trainer)
 {
     free_passes(trainer);
     for (size_t i = 0; i < trainer->pass_count; i++)
-        if (!(trainer->passes[i].program = program_create(trainer->stage.device, &trainer->section.layers,
-                                                          &trainer->capacity, trainer->passes->program)))
+        if (!(trainer->passes[i].program =
+                  host_program_create(trainer->stage.device, &trainer->section.layers, &trainer->capacity,
+                                      trainer->passes->program)))
             return false;
     return true;
 }
@@ -173,8 +174,8 @@ static bool create_programs(struct trainer *trainer)
     if (!renew_passes(trainer))
         return false;
     return !section->ends || (device_load(device, &section->head) &&
-                              (trainer->head = program_create(device, &section->head,
-                                                              &(struct capacity){.rows = LOSS_ROWS}, NULL)));
+                              (trainer->head = host_program_create(
+                                   device, &section->head, &(struct capacity){.rows = LOSS_ROWS}, NULL)));
 }
 
 /* The pulse ends every wait after a fault, so the collectives need no timeout. */
@@ -213,7 +214,7 @@ bool trainer_close(struct trainer *trainer, bool ok)
          rank++)
         send_json(trainer->job, rank, MESSAGE_STOP, json_object());
     buffer_free(&message);
-    program_free(trainer->head);
+    host_program_free(trainer->head);
     free_passes(trainer);
     stage_close(&trainer->stage);
     section_free(&trainer->section);

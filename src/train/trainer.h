@@ -2,6 +2,7 @@
 #pragma once
 
 #include "comm/group.h"
+#include "device/host_program.h"
 #include "train/training.h"
 
 enum {
@@ -22,7 +23,7 @@ struct section {
 
 /* A step, and the program that keeps its activations until its gradient comes. */
 struct pass {
-    struct program *program;
+    struct host_program *program;
     struct step step;
     struct run runs[MOST_RUNS];
     int32_t *tokens, *targets; /* [rows]; a target may be -1 for none */
@@ -40,7 +41,7 @@ struct trainer {
     size_t replica, replicas; /* this rank's turn among those with the same layers */
     struct capacity capacity;
     struct section section;
-    struct program *head;
+    struct host_program *head;
     struct pass *passes;
     size_t pass_count;
     uint32_t *pages;   /* 0, 1, 2 and so on */

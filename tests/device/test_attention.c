@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/random.h"
-#include "device/device.h"
+#include "device/host_program.h"
 #include "graph/operations.h"
 #include "unit.h"
 
@@ -37,15 +37,16 @@ static yoke_array *heads_of(yoke_array *x, size_t first, size_t heads, size_t wi
     return yoke_reshape(yoke_slice(x, first, heads * width), SHAPE(ROWS, heads, width));
 }
 
-static void feed(const struct example *e, struct program *program, size_t position, const struct run *run)
+static void feed(const struct example *e, struct host_program *program, size_t position,
+                 const struct run *run)
 {
     size_t width = line_width(e);
-    float *floats = program_input(program);
+    float *floats = program->input;
     for (size_t token = 0; token < run->count; token++)
         for (size_t i = 0; i < width; i++)
             floats[token * width + i] = input(e, position + token, i);
     struct step step = {run->count, NULL, 1, run};
-    assert_true(program_start(program, &step) && program_advance(program, &(struct exchange){0}));
+    assert_true(host_program_start(program, &step) && host_program_advance(program, &(struct exchange){0}));
 }
 
 /* The results of the last CHECKED tokens, which go in steps of `rows`. */
@@ -62,8 +63,8 @@ static float *compute(const struct example *e, struct device_settings settings, 
     struct part part;
     assert_ok(graph_check(graph) && part_trace(&part, x, y));
     struct device *device = device_create(&settings);
-    struct program *program =
-        program_create(device, &part, &(struct capacity){MOST_ROWS, 1, {PAGES, PAGES}}, NULL);
+    struct host_program *program =
+        host_program_create(device, &part, &(struct capacity){MOST_ROWS, 1, {PAGES, PAGES}}, NULL);
     assert_ok(program);
     uint32_t pages[PAGES];
     for (size_t i = 0; i < PAGES; i++)
@@ -79,10 +80,10 @@ static float *compute(const struct example *e, struct device_settings settings, 
     for (; run.position < TOKENS; run.position += run.count) {
         run.count = smaller(rows, TOKENS - run.position);
         feed(e, program, run.position, &run);
-        memcpy(results + (run.position - first) * out_width, program_output(program),
+        memcpy(results + (run.position - first) * out_width, program->output,
                run.count * out_width * sizeof *results);
     }
-    program_free(program);
+    host_program_free(program);
     device_free(device);
     part_free(&part);
     graph_free(graph);

@@ -45,7 +45,8 @@ static void load_pair(struct pair *pair, const yoke_array *input, const yoke_arr
     assert_ok(graph_check(pair->graph) && part_trace(&pair->part, input, output));
     for (size_t i = 0; i < 2; i++)
         assert_ok(device_load(pair->devices[i], &pair->part) &&
-                  (pair->programs[i] = program_create(pair->devices[i], &pair->part, &capacity, NULL)));
+                  (pair->programs[i] = program_create(pair->devices[i], &pair->part,
+                                                      &(struct program_settings){.capacity = capacity})));
 }
 
 static void close_pair(struct pair *pair, const char *fallbacks)
@@ -62,12 +63,11 @@ static void close_pair(struct pair *pair, const char *fallbacks)
 static void run_pair(const struct pair *pair, const struct step *step, uint64_t seed, float loudness)
 {
     size_t count = pair->part.input ? step->rows * shape_items(&pair->part.input->shape) : 0;
-    for (size_t side = 0; side < 2; side++) {
-        for (size_t i = 0; i < count; i++)
-            program_input(pair->programs[side])[i] = loudness * (float)(2 * random_unit(seed, i) - 1);
-        assert_ok(program_start(pair->programs[side], step) &&
-                  program_advance(pair->programs[side], &(struct exchange){0}));
-    }
+    static float input[MOST_ROWS * 768];
+    for (size_t i = 0; i < count; i++)
+        input[i] = loudness * (float)(2 * random_unit(seed, i) - 1);
+    for (size_t side = 0; side < 2; side++)
+        assert_ok(program_submit(pair->programs[side], &(struct submission){step, input, .downloads = true}));
 }
 
 /* The length of the difference over that of the result, for the worst row. */

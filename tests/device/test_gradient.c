@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/random.h"
-#include "device/device.h"
+#include "device/host_program.h"
 #include "graph/gradient.h"
 #include "graph/operations.h"
 #include "unit.h"
@@ -22,7 +22,7 @@ static const struct step STEP = {ROWS_IN_ALL, NULL, COUNT_OF(RUNS), RUNS};
 struct bench {
     struct graph *graph;
     struct device *device;
-    struct program *program;
+    struct host_program *program;
     struct weight weight;
     struct parameter parameter;
     float values[MOST_ITEMS], gradient[MOST_ITEMS], to_x[MOST_ITEMS];
@@ -166,13 +166,13 @@ static yoke_array *example_of(struct bench *b, size_t index, yoke_array *x)
 static double measure(struct bench *b, bool of_weight, uint64_t direction, float distance,
                       struct exchange *turn)
 {
-    float *x = program_input(b->program);
+    float *x = b->program->input;
     for (size_t i = 0; i < (size_t)ROWS_IN_ALL * WIDTH; i++)
         x[i] = noise(1, i) + (of_weight ? 0 : distance * noise(direction, i));
     for (size_t i = 0; i < parameter_items(&b->parameter); i++)
         b->values[i] = noise(2, i) + (of_weight ? distance * noise(direction, i) : 0);
-    assert_ok(device_refresh(b->device) && program_start(b->program, &STEP) &&
-              program_advance(b->program, turn));
+    assert_ok(device_refresh(b->device) && host_program_start(b->program, &STEP) &&
+              host_program_advance(b->program, turn));
     double sum = 0;
     for (size_t i = 0; i < turn->count; i++)
         sum += (double)turn->items[i] * noise(3, i);
@@ -206,23 +206,23 @@ static void differentiate(struct bench *b, size_t index, yoke_array *x, yoke_arr
     struct differentiation settings = {true, false, (yoke_array *[]){x, y}, again ? 2 : 0};
     assert_ok(graph_check(b->graph) && part_trace(&forward, x, y) &&
               gradient_trace(graph, &forward, &settings, &part));
-    assert_ok(
-        (b->device = device_create(&(struct device_settings){.threads = 1 + again, .precise = true})) &&
-        device_load(b->device, &part) &&
-        (b->program = program_create(b->device, &part, &(struct capacity){ROWS_IN_ALL, 1, {5, 5}}, NULL)));
+    assert_ok((b->device = device_create(&(struct device_settings){.threads = 1 + again, .precise = true})) &&
+              device_load(b->device, &part) &&
+              (b->program =
+                   host_program_create(b->device, &part, &(struct capacity){ROWS_IN_ALL, 1, {5, 5}}, NULL)));
     measure(b, false, 0, 0, &turn);
     for (size_t i = 0; i < turn.count; i++)
         turn.items[i] = noise(3, i);
     memset(b->gradient, 0, sizeof b->gradient);
-    assert_ok(program_advance(b->program, &turn) && !turn.items);
+    assert_ok(host_program_advance(b->program, &turn) && !turn.items);
     size_t count = (size_t)ROWS_IN_ALL * WIDTH;
     if (again)
-        assert_memory_equal(b->to_x, program_output(b->program), count * sizeof(float));
+        assert_memory_equal(b->to_x, b->program->output, count * sizeof(float));
     else
-        check(b, index, false, memcpy(b->to_x, program_output(b->program), count * sizeof(float)), count);
+        check(b, index, false, memcpy(b->to_x, b->program->output, count * sizeof(float)), count);
     if (b->weight.parameter)
         check(b, index, true, b->gradient, parameter_items(&b->parameter));
-    program_free(b->program);
+    host_program_free(b->program);
     device_free(b->device);
     part_free(&forward);
     part_free(&part);

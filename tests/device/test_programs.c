@@ -1,6 +1,6 @@
 /* Random graphs on the CPU, against the same arithmetic with a buffer for every array. */
 #include "base/random.h"
-#include "device/device.h"
+#include "device/host_program.h"
 #include "graph/operations.h"
 #include "unit.h"
 
@@ -46,18 +46,18 @@ static void arrays_that_share_memory_keep_their_values(void **state)
             arrays[i] = add_random(arrays, i, random_bits(seed, i));
         struct part part;
         assert_ok(graph_check(graph) && part_trace(&part, arrays[0], arrays[ARRAYS - 1]));
-        struct program *program =
-            program_create(device, &part, &(struct capacity){.rows = TOKENS + seed % 3}, NULL);
+        struct host_program *program =
+            host_program_create(device, &part, &(struct capacity){.rows = TOKENS + seed % 3}, NULL);
         assert_ok(program);
         for (int round = 0; round < 2; round++) {
-            memcpy(program_input(program), values[0], sizeof values[0]);
+            memcpy(program->input, values[0], sizeof values[0]);
             struct step step = {.rows = TOKENS};
             struct exchange exchange = {0};
-            assert_true(program_start(program, &step) && program_advance(program, &exchange));
+            assert_true(host_program_start(program, &step) && host_program_advance(program, &exchange));
             assert_null(exchange.items);
-            assert_memory_equal(program_output(program), values[ARRAYS - 1], sizeof values[0]);
+            assert_memory_equal(program->output, values[ARRAYS - 1], sizeof values[0]);
         }
-        program_free(program);
+        host_program_free(program);
         part_free(&part);
         graph_free(graph);
     }

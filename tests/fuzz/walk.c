@@ -1,4 +1,5 @@
 #include "fuzz/walk.h"
+#include "text/masking.h"
 
 #include <string.h>
 
@@ -67,7 +68,7 @@ bool walk(const struct grammar *grammar, uint64_t seed, struct buffer *text)
     int32_t token = -1;
     for (size_t step = 0; matcher && token != STOP && step < LONGEST_WALK; step++) {
         float logits[VOCABULARY] = {0};
-        if (!within_limit(attempt(matcher_mask(matcher, logits))))
+        if (!within_limit(attempt(mask_logits(matcher, logits, COUNT_OF(logits)))))
             break;
         int32_t other = (int32_t)(random_bits(~seed, step) % VOCABULARY);
         require(logits[other] == 0 || !attempt(matcher_accept(matcher, other)));

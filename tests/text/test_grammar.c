@@ -5,6 +5,7 @@
 #include "base/json.h"
 #include "folder.h"
 #include "text/grammar.h"
+#include "text/masking.h"
 
 static const char description[] =
     "{\"decoder\": {\"type\": \"Sequence\", \"decoders\": [{\"type\": \"Metaspace\", \"replacement\": \"_\"},"
@@ -61,7 +62,7 @@ static unsigned allowed(struct matcher *matcher)
     for (size_t i = 0; i < VOCABULARY; i++)
         logits[i] = (float)i;
     unsigned bits = 0;
-    if (matcher_mask(matcher, logits))
+    if (mask_logits(matcher, logits, VOCABULARY))
         for (size_t i = 0; i < VOCABULARY; i++)
             bits |= (logits[i] == (float)i) << i | (logits[i] != (float)i && logits[i] != -INFINITY)
                                                        << VOCABULARY;

@@ -14,6 +14,7 @@
 #include "base/memory.h"
 #include "base/random.h"
 #include "text/grammar.h"
+#include "text/masking.h"
 
 enum { LONGEST_WALK = 400 };
 
@@ -37,7 +38,7 @@ static bool mask(struct bench *bench, struct matcher *matcher)
 {
     memset(bench->logits, 0, bench->vocabulary * sizeof *bench->logits);
     clock_t start = clock();
-    bool ok = matcher_mask(matcher, bench->logits);
+    bool ok = mask_logits(matcher, bench->logits, bench->vocabulary);
     json_array_append_new(bench->times, microseconds_since(start));
     return ok;
 }

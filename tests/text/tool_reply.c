@@ -12,6 +12,7 @@
 
 #include "base/json.h"
 #include "base/random.h"
+#include "text/masking.h"
 #include "text/reply/syntax.h"
 
 enum { RANDOM_CUTS = 16, LONGEST_WALK = 20000 };
@@ -110,7 +111,7 @@ static bool walk(struct matcher *matcher, const struct tokenizer *tokenizer, uin
         for (size_t id = 0; id < size; id++)
             logits[id] = (id < 256 ? 0.f : 2.5f) - (float)log(-log(random_unit(seed, step * size + id)));
         ok = (step < LONGEST_WALK || failure("the walk does not end: %s", text->data)) &&
-             matcher_mask(matcher, logits);
+             mask_logits(matcher, logits, size);
         int32_t best = 0;
         for (size_t id = 0; id < size; id++)
             best = logits[id] > logits[best] ? (int32_t)id : best;

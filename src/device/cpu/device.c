@@ -7,6 +7,7 @@
 #include "base/system.h"
 #include "device/cpu/instruction.h"
 #include "device/exchange.h"
+#include "device/host_queue.h"
 #include "graph/memory.h"
 
 /* The matrices of one call of device_load, in the order of their use. */
@@ -25,7 +26,7 @@ struct cpu {
 };
 
 struct listing {
-    struct program program;
+    struct host_program program;
     struct machine machine;
     struct region scratch, cache;
     size_t count, next;
@@ -318,7 +319,7 @@ static bool assemble(struct listing *listing, const struct cpu *cpu, const struc
     return true;
 }
 
-static void free_program(struct program *program)
+static void free_program(struct host_program *program)
 {
     struct listing *listing = (struct listing *)program;
     region_unmap(&listing->scratch);
@@ -326,8 +327,8 @@ static void free_program(struct program *program)
     free(listing);
 }
 
-static struct program *create_program(struct device *device, const struct part *part,
-                                      const struct capacity *capacity, const struct program *twin)
+static struct host_program *create_program(struct device *device, const struct part *part,
+                                           const struct capacity *capacity, const struct host_program *twin)
 {
     const struct cpu *cpu = (struct cpu *)device;
     struct listing *listing = allocate(1, sizeof *listing + part->count * sizeof *listing->instructions);
@@ -338,7 +339,7 @@ static struct program *create_program(struct device *device, const struct part *
               region_map(&listing->scratch, survey.footprint.scratch, false) &&
               (twin || region_map(&listing->cache, cache_bytes(&survey.footprint, capacity), false));
     if (ok) {
-        listing->program.calls = device->calls;
+        listing->program.calls = device->calls->host_programs;
         listing->machine = cpu->machine;
         listing->machine.shared = (uint8_t *)listing->scratch.data + survey.placement.size * sizeof(float);
         listing->machine.own = listing->machine.shared + survey.shared;
@@ -352,8 +353,8 @@ static struct program *create_program(struct device *device, const struct part *
     return ok ? &listing->program : NULL;
 }
 
-static bool move_cache(struct program *program, const yoke_array *array, const struct run *run, void *records,
-                       bool inwards)
+static bool move_cache(struct host_program *program, const yoke_array *array, const struct run *run,
+                       void *records, bool inwards)
 {
     struct listing *listing = (struct listing *)program;
     const struct instruction *instruction = find_instruction(listing, array);
@@ -364,7 +365,7 @@ static bool move_cache(struct program *program, const yoke_array *array, const s
     return true;
 }
 
-static bool start(struct program *program, const struct step *step)
+static bool start(struct host_program *program, const struct step *step)
 {
     struct listing *listing = (struct listing *)program;
     listing->machine.step = step;
@@ -383,7 +384,7 @@ static struct exchange begin_exchange(const struct machine *machine, const struc
     return exchange;
 }
 
-static bool advance(struct program *program, struct exchange *exchange)
+static bool advance(struct host_program *program, struct exchange *exchange)
 {
     struct listing *listing = (struct listing *)program;
     const struct machine *machine = &listing->machine;
@@ -405,7 +406,8 @@ static bool advance(struct program *program, struct exchange *exchange)
                         listing->next < listing->count ? &listing->instructions[listing->next] : NULL);
         vigil_advance(machine->vigil);
         if (program->observer)
-            program->observer(program->context, instruction->array, began, clock_now());
+            program->observer(program->context, &(struct program_event){EVENT_OPERATION, instruction->array,
+                                                                        NULL, began, clock_now()});
     }
     listing->next = 0;
     return true;
@@ -413,8 +415,10 @@ static bool advance(struct program *program, struct exchange *exchange)
 
 struct device *cpu_create(const struct device_settings *settings, const struct device_traits *traits)
 {
-    static const struct device_calls calls = {free_cpu, load,    measure,    create_program, free_program,
-                                              start,    advance, move_cache, refresh};
+    static const struct host_program_calls programs = {create_program, free_program, start, advance,
+                                                       move_cache};
+    static const struct device_calls calls = {free_cpu, load, &HOST_QUEUE_CALLS, measure,
+                                              refresh,  NULL, &programs};
     struct machine machine = machine_of(traits);
     machine.kernels = kernels_choose();
     machine.vigil = settings->vigil;
@@ -423,7 +427,7 @@ struct device *cpu_create(const struct device_settings *settings, const struct d
         free(cpu);
         return NULL;
     }
-    *cpu = (struct cpu){{&calls, {.traits = *traits}}, .machine = machine};
+    *cpu = (struct cpu){{&calls, .facts.traits = *traits}, .machine = machine};
     snprintf(cpu->device.facts.name, sizeof cpu->device.facts.name, "cpu, %s", machine.kernels->name);
     return &cpu->device;
 }

@@ -1,13 +1,13 @@
 /* What a build without ggml has in the place of the other files that use it. */
 #include "device/ggml/gpu.h"
 
-bool gpu_is_likely(void)
+bool ggml_device_is_likely(void)
 {
     return false;
 }
 
-struct device *gpu_create(const struct device_settings *settings, const struct device_traits *traits,
-                          const struct gpu_wish *wish)
+struct device *ggml_device_create(const struct device_settings *settings, const struct device_traits *traits,
+                                  const struct gpu_wish *wish)
 {
     (void)settings;
     (void)traits;

@@ -65,11 +65,11 @@ struct cache_form cache_form_of(const yoke_array *array, size_t cache_bits)
 
 static unsigned refused_by(enum device_kind kind)
 {
-    return kind == DEVICE_GPU_WITHOUT_NVFP4 ? 1u << TYPE_NVFP4 : 0;
+    return kind == DEVICE_GGML_WITHOUT_NVFP4 ? 1u << TYPE_NVFP4 : 0;
 }
 
-bool gpu_footprint(const struct device_traits *traits, const struct part *part, size_t rows,
-                   struct footprint *footprint)
+bool ggml_device_footprint(const struct device_traits *traits, const struct part *part, size_t rows,
+                           struct footprint *footprint)
 {
     struct placement placement;
     bool ok = place_arrays(part, rows + SMALL_GRAPHS * smaller(rows, FEW_ROWS), &placement);
@@ -107,10 +107,10 @@ static bool sample_loss(enum type type, const struct format *format, struct loss
     return ok;
 }
 
-bool gpu_expected_error(enum device_kind kind, const struct graph *graph, double *error)
+bool ggml_device_expected_error(enum device_kind kind, const struct graph *graph, double *error)
 {
     struct loss all = {0}, one;
-    for (size_t i = 0; kind != DEVICE_CPU && i < graph->count; i++) {
+    for (size_t i = 0; (kind == DEVICE_GGML || kind == DEVICE_GGML_WITHOUT_NVFP4) && i < graph->count; i++) {
         const struct weight *weight = graph->arrays[i]->weight;
         if (!weight)
             continue;

@@ -34,8 +34,8 @@ static inline size_t cache_line_bytes(const struct cache_form *form, size_t tabl
 /* Steps of up to so many rows have so many graphs kept for them, beside one for all larger steps. */
 enum { FEW_ROWS = 16, SMALL_GRAPHS = 3 };
 
-bool gpu_footprint(const struct device_traits *traits, const struct part *part, size_t rows,
-                   struct footprint *footprint);
+bool ggml_device_footprint(const struct device_traits *traits, const struct part *part, size_t rows,
+                           struct footprint *footprint);
 
 /* What device_facts would give as `weight_error` for the graph's formats, from made-up weights. */
-bool gpu_expected_error(enum device_kind kind, const struct graph *graph, double *error);
+bool ggml_device_expected_error(enum device_kind kind, const struct graph *graph, double *error);

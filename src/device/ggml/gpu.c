@@ -7,6 +7,7 @@
 
 #include "base/system.h"
 #include "device/ggml/routine.h"
+#include "device/host_queue.h"
 
 enum { MOST_GPUS = 64 };
 
@@ -14,7 +15,7 @@ enum { MOST_GPUS = 64 };
  */
 static const size_t MOST_KEPT = (size_t)4 << 30;
 
-bool gpu_is_likely(void)
+bool ggml_device_is_likely(void)
 {
     return system_may_have_gpu();
 }
@@ -154,7 +155,7 @@ static void describe(struct unit *unit, size_t sharers)
     ggml_backend_dev_t chosen = unit->chosen;
     struct device_facts *facts = &unit->device.facts;
     size_t available = 0, total = 0;
-    facts->traits.kind = unit->refused >> TYPE_NVFP4 & 1 ? DEVICE_GPU_WITHOUT_NVFP4 : DEVICE_GPU;
+    facts->traits.kind = unit->refused >> TYPE_NVFP4 & 1 ? DEVICE_GGML_WITHOUT_NVFP4 : DEVICE_GGML;
     snprintf(facts->name, sizeof facts->name, "ggml %s, %s", ggml.backend_dev_name(chosen),
              ggml.backend_dev_description(chosen));
     if (ggml.backend_dev_type(chosen) != GGML_BACKEND_DEVICE_TYPE_CPU)
@@ -175,18 +176,19 @@ static void free_unit(struct device *device)
     free(unit);
 }
 
-struct device *gpu_create(const struct device_settings *settings, const struct device_traits *traits,
-                          const struct gpu_wish *wish)
+struct device *ggml_device_create(const struct device_settings *settings, const struct device_traits *traits,
+                                  const struct gpu_wish *wish)
 {
-    static const struct device_calls calls = {free_unit,       weights_load,       NULL,
-                                              routine_create,  routine_free,       routine_start,
-                                              routine_advance, routine_move_cache, NULL};
+    static const struct host_program_calls programs = {routine_create, routine_free, routine_start,
+                                                       routine_advance, routine_move_cache};
+    static const struct device_calls calls = {free_unit, weights_load, &HOST_QUEUE_CALLS,
+                                              .host_programs = &programs};
     size_t sharers;
     ggml_backend_dev_t chosen = library_load() ? pick(settings, wish, &sharers) : NULL;
     struct unit *unit = chosen ? allocate(1, sizeof *unit) : NULL;
     if (!unit)
         return NULL;
-    *unit = (struct unit){{&calls, {.traits = *traits}}, .chosen = chosen, .vigil = settings->vigil};
+    *unit = (struct unit){{&calls, .facts.traits = *traits}, .chosen = chosen, .vigil = settings->vigil};
     ggml_backend_dev_t host = ggml.backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
     if ((host || failure("ggml's CPU back end is not installed")) &&
         (unit->backend = start_backend(chosen, settings->threads)) &&

@@ -10,7 +10,7 @@ struct gpu_wish {
 };
 
 /* Whether this build and this machine may have a GPU. Finding out for sure takes loading the drivers. */
-bool gpu_is_likely(void);
+bool ggml_device_is_likely(void);
 
-struct device *gpu_create(const struct device_settings *settings, const struct device_traits *traits,
-                          const struct gpu_wish *wish);
+struct device *ggml_device_create(const struct device_settings *settings, const struct device_traits *traits,
+                                  const struct gpu_wish *wish);

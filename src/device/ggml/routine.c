@@ -8,7 +8,7 @@
 #include "device/ggml/pass.h"
 
 struct routine {
-    struct program program;
+    struct host_program program;
     struct unit *unit;
     const struct part *part;
     struct constants constants;
@@ -97,15 +97,15 @@ static bool check_operations(const struct part *part)
     return true;
 }
 
-struct program *routine_create(struct device *device, const struct part *part,
-                               const struct capacity *capacity, const struct program *twin)
+struct host_program *routine_create(struct device *device, const struct part *part,
+                                    const struct capacity *capacity, const struct host_program *twin)
 {
     if (!check_operations(part))
         return NULL;
     struct routine *routine = allocate(1, sizeof *routine + capacity->rows * sizeof *routine->bundles);
     if (!routine)
         return NULL;
-    routine->program.calls = device->calls;
+    routine->program.calls = device->calls->host_programs;
     routine->unit = (struct unit *)device;
     routine->part = part;
     routine->outline.bundles = routine->bundles;
@@ -120,7 +120,7 @@ struct program *routine_create(struct device *device, const struct part *part,
     return NULL;
 }
 
-void routine_free(struct program *program)
+void routine_free(struct host_program *program)
 {
     struct routine *routine = (struct routine *)program;
     for (size_t i = 0; i < COUNT_OF(routine->passes); i++)
@@ -134,7 +134,7 @@ void routine_free(struct program *program)
 }
 
 /* A twin's start may still replace the cache's tables, so the pass is chosen later. */
-bool routine_start(struct program *program, const struct step *step)
+bool routine_start(struct host_program *program, const struct step *step)
 {
     struct routine *routine = (struct routine *)program;
     routine->step = step;
@@ -184,7 +184,7 @@ static void finish(struct routine *routine)
         cache_scrub(routine->cache, routine->step);
 }
 
-bool routine_advance(struct program *program, struct exchange *exchange)
+bool routine_advance(struct host_program *program, struct exchange *exchange)
 {
     struct routine *routine = (struct routine *)program;
     if (routine->part->output == routine->part->input)
@@ -199,7 +199,8 @@ bool routine_advance(struct program *program, struct exchange *exchange)
         if (!piece_run(piece, routine->unit))
             return false;
         if (program->observer)
-            program->observer(program->context, NULL, start, clock_now());
+            program->observer(program->context,
+                              &(struct program_event){EVENT_OPERATION, .start = start, .end = clock_now()});
         if (piece->exchange) {
             *exchange = begin_exchange(routine, piece);
             return true;
@@ -209,7 +210,7 @@ bool routine_advance(struct program *program, struct exchange *exchange)
     return true;
 }
 
-bool routine_move_cache(struct program *program, const yoke_array *array, const struct run *run,
+bool routine_move_cache(struct host_program *program, const yoke_array *array, const struct run *run,
                         void *records, bool inwards)
 {
     return cache_move(((struct routine *)program)->cache, array, run, records, inwards);

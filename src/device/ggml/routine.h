@@ -2,11 +2,12 @@
 #pragma once
 
 #include "device/ggml/unit.h"
+#include "device/host_program.h"
 
-struct program *routine_create(struct device *device, const struct part *part,
-                               const struct capacity *capacity, const struct program *twin);
-void routine_free(struct program *program);
-bool routine_start(struct program *program, const struct step *step);
-bool routine_advance(struct program *program, struct exchange *exchange);
-bool routine_move_cache(struct program *program, const yoke_array *array, const struct run *run,
+struct host_program *routine_create(struct device *device, const struct part *part,
+                                    const struct capacity *capacity, const struct host_program *twin);
+void routine_free(struct host_program *program);
+bool routine_start(struct host_program *program, const struct step *step);
+bool routine_advance(struct host_program *program, struct exchange *exchange);
+bool routine_move_cache(struct host_program *program, const yoke_array *array, const struct run *run,
                         void *records, bool inwards);

@@ -1,6 +1,5 @@
 /* A mask is one walk of the lexicon's tries through the grammar's states. It leaves a branch at the first
  * byte that is refused, and takes a branch whole where the state takes any characters like those in it. */
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -127,16 +126,10 @@ static bool is_sound(const struct matcher *matcher)
     return !matcher->states.failed || failure("the matcher has failed before");
 }
 
-bool matcher_mask(struct matcher *matcher, float *logits)
+const uint8_t *matcher_allowed(struct matcher *matcher)
 {
-    if (!is_sound(matcher) || (matcher->masked != matcher->state && !find_allowed(matcher)))
-        return false;
-    const uint8_t *restrict allowed = matcher->allowed;
-    for (size_t i = 0, count = matcher->lexicon->vocabulary; i < count; i++) {
-        float logit = logits[i];
-        logits[i] = allowed[i] ? logit : -INFINITY;
-    }
-    return true;
+    bool known = is_sound(matcher) && (matcher->masked == matcher->state || find_allowed(matcher));
+    return known ? matcher->allowed : NULL;
 }
 
 static uint32_t state_after(struct matcher *matcher, size_t token)

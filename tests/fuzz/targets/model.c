@@ -9,6 +9,7 @@
 #include "base/file.h"
 #include "base/random.h"
 #include "cluster/planner.h"
+#include "device/host_program.h"
 #include "fuzz/harness.h"
 
 enum { LARGEST_RUN = 1 << 20, MOST_WALKED = 2000, STEP_ROWS = 3 };
@@ -54,13 +55,14 @@ static void run_part(struct device *device, const struct part *part)
     const struct page_table table = {0, 1, &(uint32_t){0}};
     const struct run run = {.count = STEP_ROWS, .wanted = 1, .tables = {table, table}};
     const struct step step = {STEP_ROWS, (int32_t[STEP_ROWS]){0}, 1, &run};
-    struct program *program = NULL;
+    struct host_program *program = NULL;
     if (attempt(device_load(device, part)) &&
-        attempt(program = program_create(device, part, &(struct capacity){STEP_ROWS, 1, {1, 1}}, NULL)) &&
-        attempt(program_start(program, &step)))
-        for (struct exchange exchange; attempt(program_advance(program, &exchange)) && exchange.items;)
+        attempt(program =
+                    host_program_create(device, part, &(struct capacity){STEP_ROWS, 1, {1, 1}}, NULL)) &&
+        attempt(host_program_start(program, &step)))
+        for (struct exchange exchange; attempt(host_program_advance(program, &exchange)) && exchange.items;)
             continue;
-    program_free(program);
+    host_program_free(program);
 }
 
 static void run_portion(const struct model *model, const struct plan *plan, size_t rank,

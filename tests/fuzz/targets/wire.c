@@ -32,7 +32,8 @@ static struct stage *stage_of(size_t kind)
             (stage->device = device_create(&(struct device_settings){.threads = 1})) &&
             plan_portion(&stage->plan, stage->model, 0, &stage->portion) &&
             (stage->runners[PART_LAYERS] =
-                 runner_create(stage->device, stage->portion.parts, &stage->capacity, NULL)));
+                 runner_create(stage->device, stage->portion.parts,
+                               &(struct runner_settings){.program.capacity = stage->capacity})));
     json_decref(config);
     return stage;
 }
@@ -73,7 +74,7 @@ static bool take_step(struct stage *stage, const json_t *value)
             require(write_step(&again, message_kind(&message), &step, NULL, 0) &&
                     !memcmp(again.data, message.data, again.size));
         if (read && attempt(part_check_step(stage->portion.parts, &step)))
-            attempt(runner_run(stage->runners[PART_LAYERS], NULL, &step, NULL));
+            attempt(runner_submit(stage->runners[PART_LAYERS], &(struct submission){.step = &step}));
         buffer_free(&message);
         buffer_free(&again);
     }
@@ -146,7 +147,7 @@ static bool take_answer(struct stage *stage, const json_t *value)
     json_t *body;
     bool read = attempt(body = message_json(&message));
     cache_bytes((struct footprint[]){room_in(body).footprint}, (struct capacity[]){capacity_in(body)});
-    attempt(read_floats(&message, MESSAGE_HEAD, stage->model->decoder.hidden));
+    attempt(read_words(&message, MESSAGE_HEAD, stage->model->decoder.hidden));
     json_decref(body);
     buffer_free(&message);
     return read;

@@ -1,4 +1,4 @@
-#include "engine/sampler.h"
+#include "device/sampler.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -55,8 +55,8 @@ bool sampler_create(struct sampler *sampler, const struct sampling *sampling, si
 {
     *sampler = (struct sampler){.sampling = *sampling, .vocabulary = vocabulary};
     return sampling_check(sampling, vocabulary) &&
-           (sampler->trimmed =
-                allocate(sampling->xtc_probability ? vocabulary : 0, sizeof *sampler->trimmed)) &&
+           (sampler->logits = allocate(vocabulary, sizeof *sampler->logits)) &&
+           (sampler->trimmed = allocate(vocabulary, sizeof *sampler->trimmed)) &&
            (sampler->peaks = allocate(divide_up(vocabulary, RUN), sizeof *sampler->peaks)) &&
            (sampler->reach = allocate(divide_up(vocabulary, RUN), sizeof *sampler->reach)) &&
            (sampler->counts = allocate(vocabulary, sizeof *sampler->counts));
@@ -67,7 +67,9 @@ void sampler_free(struct sampler *sampler)
     free(sampler->peaks);
     free(sampler->reach);
     free(sampler->counts);
+    free(sampler->logits);
     free(sampler->trimmed);
+    *sampler = (struct sampler){0};
 }
 
 size_t likeliest(const float *logits, size_t count)
@@ -378,4 +380,51 @@ size_t score_tokens(const float *logits, size_t count, int32_t token, size_t mos
     for (size_t i = 0; i <= found; i++)
         scores[i].value = (float)(scores[i].value - largest - log(total));
     return 1 + found;
+}
+
+static void mask_logits(const struct sample_request *request, float *restrict logits)
+{
+    const uint8_t *restrict allowed = request->allowed;
+    size_t vocabulary = request->vocabulary;
+    for (size_t i = 0; request->mode == SAMPLE_FORCE && i < vocabulary; i++)
+        logits[i] = i == (size_t)request->token ? 0 : -INFINITY;
+    for (size_t i = 0; allowed && i < vocabulary; i++) {
+        float logit = logits[i];
+        logits[i] = allowed[i] ? logit : -INFINITY;
+    }
+}
+
+bool sampler_serve(struct sampler *sampler, const struct sample_request *request, const float *logits,
+                   size_t width, struct sample *sample)
+{
+    size_t vocabulary = request->vocabulary;
+    if (sampler->vocabulary != vocabulary) {
+        sampler_free(sampler);
+        if (!sampler_create(sampler, &(struct sampling){0}, vocabulary)) {
+            sampler_free(sampler);
+            return false;
+        }
+    }
+    *sample = (struct sample){.status = SAMPLE_NONFINITE};
+    width = smaller(width, vocabulary);
+    if (!all_finite(logits, width))
+        return true;
+    memcpy(sampler->logits, logits, width * sizeof *logits);
+    for (size_t i = width; i < vocabulary; i++)
+        sampler->logits[i] = -INFINITY;
+    if (request->mode == SAMPLE_SCORE) {
+        sample->token = request->token;
+    } else {
+        sampler->sampling = *request->sampling;
+        mask_logits(request, sampler->logits);
+        sample->status = SAMPLE_NO_TOKEN;
+        if (!sampler_choose(sampler, sampler->logits, request->history, request->history_count,
+                            &sample->token))
+            return true;
+    }
+    sample->status = SAMPLE_OK;
+    if (request->scored)
+        sample->score_count =
+            score_tokens(sampler->logits, vocabulary, sample->token, request->alternatives, sample->scores);
+    return true;
 }

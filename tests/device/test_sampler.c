@@ -2,7 +2,7 @@
 
 #include "base/memory.h"
 #include "base/random.h"
-#include "engine/sampler.h"
+#include "device/sampler.h"
 #include "unit.h"
 
 enum { VOCABULARY = 5, MANY = 333, DRAWS = 20000 };
