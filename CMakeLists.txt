@@ -100,6 +100,11 @@ foreach(source ${kernel_sources})
   set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${${set}}")
 endforeach()
 
+# The GPU kernels are compiled at run time, from their text.
+file(GLOB gpu_kernels CONFIGURE_DEPENDS src/device/gpu/kernels/*.h src/device/gpu/*/*_prelude.h src/device/gpu/*/*_abi.h)
+embed(${PROJECT_BINARY_DIR}/gpu_kernels.c device/gpu/embedded.h ${gpu_kernels})
+list(APPEND library_sources ${PROJECT_BINARY_DIR}/gpu_kernels.c)
+
 # Compiled once: the shared library exports include/yoke alone, while the program and the tests
 # link the archive and reach every room.
 add_library(yoke_objects OBJECT ${library_sources})

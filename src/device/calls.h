@@ -20,7 +20,7 @@ struct device_calls {
     bool (*load)(struct device *device, const struct part *part);
     const struct program_calls *programs;
     /* These may be NULL. */
-    struct limits (*measure)(const struct device *device);
+    struct limits (*measure)(struct device *device);
     bool (*refresh)(struct device *device);
     bool (*poll)(struct device *device, bool *busy);
     const struct host_program_calls *host_programs;
@@ -51,6 +51,19 @@ static inline enum reach reach_of(const yoke_array *cache)
 static inline size_t *cache_share(struct footprint *footprint, const yoke_array *array)
 {
     return array->operation == OP_KV_WRITE ? &footprint->page[reach_of(array)] : &footprint->slot;
+}
+
+/* How many of a machine's ranks have the same GPU as this one, when they take its GPUs in turn. */
+static inline size_t gpu_sharers(size_t local_rank, size_t local_size, size_t gpus)
+{
+    return divide_up(larger(local_size, 1) - local_rank % gpus, gpus);
+}
+
+/* A tenth of a rank's share, up to 4 GiB, is kept for the driver and for what no footprint counts. */
+static inline size_t gpu_usable_memory(size_t available, size_t total, size_t sharers)
+{
+    size_t share = smaller(available, total / sharers);
+    return share - smaller(share / 10, (size_t)4 << 30);
 }
 
 /* By how much a weight that takes `held` bytes has grown. */

@@ -7,6 +7,9 @@
 #include "device/cpu/page.h"
 #include "device/ggml/footprint.h"
 #include "device/ggml/gpu.h"
+#include "device/gpu/cuda/cuda.h"
+#include "device/gpu/emulator/emulator.h"
+#include "device/gpu/gpu.h"
 
 static bool parse_wish(const char *name, struct gpu_wish *wish)
 {
@@ -15,14 +18,45 @@ static bool parse_wish(const char *name, struct gpu_wish *wish)
     if (strncmp(name, "ggml:", 5) == 0 && name[5])
         wish->name = name + 5;
     return wish->real || wish->name || strcmp(name, "gpu") == 0 || strcmp(name, "cpu") == 0 ||
+           strcmp(name, "emulator") == 0 ||
            (sscanf(name, "gpu:%*1[0-9]%n", &end) == 0 && end &&
             sscanf(name, "gpu:%3d%n", &wish->number, &end) == 1 && !name[end]) ||
-           failure("the device must be auto, cpu, gpu, gpu:N or ggml:NAME, not '%.80s'", name);
+           failure("the device must be auto, cpu, gpu, gpu:N, ggml:NAME or emulator, not '%.80s'", name);
 }
 
 bool device_check_name(const char *name)
 {
     return parse_wish(name, &(struct gpu_wish){0});
+}
+
+/* Tries our own kernels, then ggml, and for "auto" then the CPU. The device's remark says what was passed
+ * over. */
+static struct device *create_for_wish(const struct device_settings *settings,
+                                      const struct device_traits *traits, const struct gpu_wish *wish)
+{
+    char passed_over[ERROR_CAPACITY] = "";
+    bool present = false;
+    struct device *device = NULL;
+    if (!wish->name)
+        device = gpu_create(cuda_create(wish->number, settings->local_rank, settings->local_size, &present),
+                            settings, traits);
+    if (!device && present)
+        snprintf(passed_over, sizeof passed_over, "yoke's own kernels are not used: %.600s", error_message());
+    if (!device && (!wish->real || ggml_device_is_likely())) {
+        device = ggml_device_create(settings, traits, wish);
+        size_t used = strlen(passed_over);
+        if (!device)
+            snprintf(passed_over + used, sizeof passed_over - used, "%s%s%.600s", used ? "; " : "",
+                     wish->real ? "no GPU is used: " : "", error_message());
+    }
+    if (!device && !wish->real)
+        error_set("%s", passed_over);
+    else if (!device)
+        device = cpu_create(settings, traits);
+    if (device)
+        snprintf(device->facts.remark, sizeof device->facts.remark, "%.*s",
+                 (int)sizeof device->facts.remark - 1, passed_over);
+    return device;
 }
 
 struct device *device_create(const struct device_settings *settings)
@@ -38,18 +72,9 @@ struct device *device_create(const struct device_settings *settings)
     struct gpu_wish wish;
     if (!settings->name || strcmp(settings->name, "cpu") == 0)
         return cpu_create(settings, &traits);
-    if (!parse_wish(settings->name, &wish))
-        return NULL;
-    if (wish.real && !ggml_device_is_likely())
-        return cpu_create(settings, &traits);
-    struct device *device = ggml_device_create(settings, &traits, &wish);
-    if (device || !wish.real)
-        return device;
-    char cause[ERROR_CAPACITY];
-    error_copy(cause);
-    if ((device = cpu_create(settings, &traits)))
-        snprintf(device->facts.remark, sizeof device->facts.remark, "no GPU is used: %.200s", cause);
-    return device;
+    if (strcmp(settings->name, "emulator") == 0)
+        return gpu_create(emulator_create(settings->threads, settings->vigil), settings, &traits);
+    return parse_wish(settings->name, &wish) ? create_for_wish(settings, &traits, &wish) : NULL;
 }
 
 void device_free(struct device *device)
@@ -73,7 +98,7 @@ bool device_refresh(struct device *device)
     return device->calls->refresh ? device->calls->refresh(device) : failure("only the CPU can train");
 }
 
-struct limits device_measure(const struct device *device)
+struct limits device_measure(struct device *device)
 {
     return device->calls->measure ? device->calls->measure(device) : (struct limits){0};
 }
@@ -87,7 +112,7 @@ static const struct {
     [DEVICE_GGML] = {{"gpu", .is_gpu = true, .computes_every_pick = true}, ggml_device_footprint},
     [DEVICE_GGML_WITHOUT_NVFP4] = {{"gpu-without-nvfp4", .is_gpu = true, .computes_every_pick = true},
                                    ggml_device_footprint},
-    [DEVICE_NATIVE_GPU] = {{"gpu-native", .is_gpu = true, .asynchronous = true}, cpu_footprint},
+    [DEVICE_NATIVE_GPU] = {{"gpu-native", .is_gpu = true, .asynchronous = true}, gpu_footprint},
 };
 
 const struct device_kind_info *device_kind_info(enum device_kind kind)

@@ -51,7 +51,7 @@ struct device_facts {
     size_t synchronisations; /* how often the host waited for a GPU */
     size_t expired_waits;    /* how often a GPU gave up waiting for a collective, and was started again */
     char fallbacks[256];     /* the operations that a GPU left to the CPU, between commas */
-    char remark[256];        /* why a GPU, or our kernels for it, were passed over */
+    char remark[512];        /* why a GPU, or our kernels for it, were passed over */
 };
 
 const struct device_facts *device_facts(const struct device *device);
@@ -69,7 +69,7 @@ struct limits {
 };
 
 /* Takes a fraction of a second and no memory: it reads the weights that are loaded. ggml gives zeros. */
-struct limits device_measure(const struct device *device);
+struct limits device_measure(struct device *device);
 
 /* The bytes that a part needs beside its weights. */
 struct footprint {

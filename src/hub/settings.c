@@ -53,10 +53,19 @@ static char *find_home(void)
     return home ? expand(home, "") : expand(caches ? caches : "~/.cache", "/huggingface");
 }
 
-static char *find_slices(const char *home)
+char *hub_own_cache(void)
 {
     const char *named = variable("YOKE_CACHE", NULL);
-    char *root = named ? expand(named, "") : format_text("%s/yoke", home);
+    if (named)
+        return expand(named, "");
+    char *home = find_home(), *root = home ? format_text("%s/yoke", home) : NULL;
+    free(home);
+    return root;
+}
+
+static char *find_slices(void)
+{
+    char *root = hub_own_cache();
     char *slices = root ? format_text("%s/slices-%d", root, PACK_VERSION) : NULL;
     free(root);
     return slices;
@@ -132,8 +141,8 @@ bool hub_settings_read(struct hub_settings *settings)
     const char *cache = variable("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE");
     char *home = find_home();
     bool ok = home && (settings->cache = cache ? expand(cache, "") : format_text("%s/hub", home)) &&
-              (settings->slices = find_slices(home)) && read_token(settings, home) &&
-              read_endpoint(settings) && read_timeout("HF_HUB_ETAG_TIMEOUT", &settings->answer_timeout) &&
+              (settings->slices = find_slices()) && read_token(settings, home) && read_endpoint(settings) &&
+              read_timeout("HF_HUB_ETAG_TIMEOUT", &settings->answer_timeout) &&
               read_timeout("HF_HUB_DOWNLOAD_TIMEOUT", &settings->stall_timeout);
     free(home);
     return ok;

@@ -18,3 +18,6 @@ struct hub_settings {
 /* Free the settings whether or not this succeeds. */
 bool hub_settings_read(struct hub_settings *settings);
 void hub_settings_free(struct hub_settings *settings);
+
+/* The folder for what yoke itself keeps, which may not exist yet. Release it with free. */
+char *hub_own_cache(void);

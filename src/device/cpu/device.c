@@ -98,7 +98,7 @@ static bool refresh(struct device *device)
     return true;
 }
 
-static struct limits measure(const struct device *device)
+static struct limits measure(struct device *device)
 {
     const struct cpu *cpu = (const struct cpu *)device;
     struct region largest = {0};

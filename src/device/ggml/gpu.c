@@ -11,10 +11,6 @@
 
 enum { MOST_GPUS = 64 };
 
-/* A tenth of the memory, up to this, is kept for the driver, attention's masks, and a table while it grows.
- */
-static const size_t MOST_KEPT = (size_t)4 << 30;
-
 bool ggml_device_is_likely(void)
 {
     return system_may_have_gpu();
@@ -88,7 +84,7 @@ static ggml_backend_dev_t pick(const struct device_settings *settings, const str
         return gpus[wish->number];
     if (wish->name || wish->number >= 0 || (count = keep_best(gpus, count, wish->real)) == 0)
         return refuse_wish(wish);
-    *sharers = divide_up(larger(settings->local_size, 1) - settings->local_rank % count, count);
+    *sharers = gpu_sharers(settings->local_rank, settings->local_size, count);
     return gpus[settings->local_rank % count];
 }
 
@@ -160,8 +156,7 @@ static void describe(struct unit *unit, size_t sharers)
              ggml.backend_dev_description(chosen));
     if (ggml.backend_dev_type(chosen) != GGML_BACKEND_DEVICE_TYPE_CPU)
         ggml.backend_dev_memory(chosen, &available, &total);
-    size_t share = smaller(available, total / sharers);
-    facts->memory = share - smaller(share / 10, MOST_KEPT);
+    facts->memory = gpu_usable_memory(available, total, sharers);
 }
 
 static void free_unit(struct device *device)

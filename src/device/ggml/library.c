@@ -8,6 +8,7 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "base/symbols.h"
 #include "base/system.h"
 
 enum { LARGE_PAGE = 2 << 20 };
@@ -34,17 +35,8 @@ const char *library_complaint(void)
 static bool find_functions(void *library, const char *path)
 {
 #define SYMBOL(name) {"ggml_" #name, &ggml.name},
-    static const struct {
-        const char *name;
-        void *place;
-    } symbols[] = {GGML_FUNCTIONS(SYMBOL)};
-    for (size_t i = 0; i < COUNT_OF(symbols); i++) {
-        void *function = dlsym(library, symbols[i].name);
-        if (!function)
-            return failure("%s has no %s", path, symbols[i].name);
-        memcpy(symbols[i].place, &function, sizeof function);
-    }
-    return true;
+    static const struct symbol symbols[] = {GGML_FUNCTIONS(SYMBOL)};
+    return symbols_find(library, path, symbols, COUNT_OF(symbols));
 }
 
 /* Its structs and functions change from one minor version to the next. */

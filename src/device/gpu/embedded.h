@@ -1,0 +1,8 @@
+/* The kernels' source files, which the build turns into these arrays. Each ends with a NUL. */
+#pragma once
+
+extern const unsigned char arguments_h[], common_h[], dequantize_h[], kv_page_h[], rowwise_h[];
+extern const unsigned char attention_h[], embed_h[], kv_write_h[], matmul_h[], matmul_transposed_h[],
+    moe_sort_h[];
+extern const unsigned char convolve_h[], delta_rule_h[], roofline_h[], sample_h[], transfer_h[];
+extern const unsigned char cuda_prelude_h[], emulator_abi_h[], emulator_prelude_h[];

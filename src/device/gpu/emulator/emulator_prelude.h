@@ -1,0 +1,281 @@
+/* The kernel language on the host. kernels/common.h describes it. Each thread of a block is a fiber. */
+
+typedef unsigned char uchar;
+typedef unsigned short ushort;
+typedef unsigned int uint;
+typedef unsigned long ulong;
+#define bool _Bool
+#define true 1
+#define false 0
+
+typedef struct __attribute__((aligned(8), may_alias)) {
+    uint x, y;
+} words2;
+
+typedef struct __attribute__((aligned(16), may_alias)) {
+    uint x, y, z, w;
+} words4;
+
+float expf(float), logf(float), log1pf(float), tanhf(float), sinf(float), cosf(float);
+#define sqrtf __builtin_sqrtf
+#define floorf __builtin_floorf
+#define fabsf __builtin_fabsf
+#define fmaf __builtin_fmaf
+
+#define DEVICE
+#define THREADGROUP
+#define THREAD
+#define COHERENT
+#define UNROLL
+#define INLINE static inline
+
+/* The checks are for the kernel's own reads and writes. */
+#define UNCHECKED __attribute__((no_sanitize_thread, no_sanitize("undefined")))
+
+static _Thread_local struct emulator_block *running;
+
+#define KERNEL(name, most_threads)                                                                           \
+    static void name##_body(char *const *buffers, const uint *arguments, uint thread_index,                  \
+                            uint thread_count, uint block_x, uint block_y, uint block_z);                    \
+    const uint name##_most_threads = most_threads;                                                           \
+    UNCHECKED void name##_entry(struct emulator_block *block)                                                \
+    {                                                                                                        \
+        running = block;                                                                                     \
+        name##_body(block->buffers, block->arguments, block->thread, block->threads, block->index[0],        \
+                    block->index[1], block->index[2]);                                                       \
+    }                                                                                                        \
+    static void name##_body(char *const *buffers, const uint *arguments, uint thread_index,                  \
+                            uint thread_count, uint block_x, uint block_y, uint block_z)
+
+#define BUFFER(type, name, index) type *name = (type *)buffers[index]
+#define ARGUMENTS(type, name) const type name = *(const type *)arguments
+#define SHARED(type, name, count) type *name = (type *)shared_array(__COUNTER__, (count) * sizeof(type))
+
+UNCHECKED static void *shared_array(uint declaration, ulong size)
+{
+    return running->shared(running, declaration, size);
+}
+
+/* The compiler calls these before each read and write when it is asked for the thread sanitizer. Its own
+ * runtime knows neither fibers nor barriers, so the emulator stands in for it. */
+#ifdef EMULATOR_CHECKS
+#define HOOK UNCHECKED __attribute__((visibility("hidden")))
+#define ACCESS_HOOK(name, size, writes)                                                                      \
+    HOOK void name(void *address)                                                                            \
+    {                                                                                                        \
+        running->access(running, address, size, writes);                                                     \
+    }
+#define ACCESS_HOOKS(size)                                                                                   \
+    ACCESS_HOOK(__tsan_read##size, size, 0)                                                                  \
+    ACCESS_HOOK(__tsan_write##size, size, 1)                                                                 \
+    ACCESS_HOOK(__tsan_unaligned_read##size, size, 0)                                                        \
+    ACCESS_HOOK(__tsan_unaligned_write##size, size, 1)
+ACCESS_HOOKS(1)
+ACCESS_HOOKS(2)
+ACCESS_HOOKS(4)
+ACCESS_HOOKS(8)
+ACCESS_HOOKS(16)
+
+HOOK void __tsan_read_range(void *address, long size)
+{
+    running->access(running, address, size, 0);
+}
+
+HOOK void __tsan_write_range(void *address, long size)
+{
+    running->access(running, address, size, 1);
+}
+
+/* Clang calls the next two where GCC calls those above. */
+HOOK void *__tsan_memset(void *to, int byte, ulong size)
+{
+    __tsan_write_range(to, size);
+    for (ulong i = 0; i < size; i++)
+        ((volatile char *)to)[i] = byte;
+    return to;
+}
+
+HOOK void *__tsan_memcpy(void *to, void *from, ulong size)
+{
+    __tsan_read_range(from, size);
+    __tsan_write_range(to, size);
+    for (ulong i = 0; i < size; i++)
+        ((volatile char *)to)[i] = ((char *)from)[i];
+    return to;
+}
+
+HOOK void __tsan_init(void)
+{
+}
+
+HOOK void __tsan_func_entry(void *caller)
+{
+}
+
+HOOK void __tsan_func_exit()
+{
+}
+#endif
+
+INLINE uint float_bits(float x)
+{
+    return (union {
+               float number;
+               uint bits;
+           }){.number = x}
+        .bits;
+}
+
+INLINE float bits_float(uint bits)
+{
+    return (union {
+               float number;
+               uint bits;
+           }){.bits = bits}
+        .number;
+}
+
+INLINE uint bf16_bits(float x)
+{
+    uint bits = float_bits(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE uint f16_bits(float x)
+{
+    uint sign = float_bits(x) >> 16 & 0x8000, rest = float_bits(x) & 0x7fffffff;
+    uint subnormal = float_bits(bits_float(rest) + 0.5f) - float_bits(0.5f);
+    uint normal = (rest - (112u << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
+    return x != x ? 0x7fff : sign | (rest < 113u << 23 ? subnormal : normal < 0x7c00 ? normal : 0x7c00);
+}
+
+#define F16_VALUE(half)                                                                                      \
+    (((half)&0x7fff) < 0x400                                                                                 \
+         ? (float)((half)&0x3ff) * ((half)&0x8000 ? -0x1p-24f : 0x1p-24f)                                    \
+         : BITS_VALUE(((half)&0x8000) << 16 |                                                                \
+                      ((((half)&0x7fff) << 13) + ((((half)&0x7c00) == 0x7c00 ? 224u : 112u) << 23))))
+#define BITS_VALUE(word)                                                                                     \
+    ((union {                                                                                                \
+         float number;                                                                                       \
+         uint bits;                                                                                          \
+     }){.bits = (word)}                                                                                      \
+         .number)
+
+INLINE float f16_float(uint half)
+{
+    return F16_VALUE(half);
+}
+
+INLINE uint bf16x2_from_floats(float low, float high)
+{
+    return bf16_bits(low) | bf16_bits(high) << 16;
+}
+
+INLINE uint f16x2_from_floats(float low, float high)
+{
+    return f16_bits(low) | f16_bits(high) << 16;
+}
+
+/* In doubles, since a subnormal float takes some processors a hundred times as long. */
+INLINE uint bf16x2_multiply(uint a, uint b)
+{
+    return bf16x2_from_floats((float)((double)bits_float(a << 16) * bits_float(b << 16)),
+                              (float)((double)bits_float(a & 0xffff0000) * bits_float(b & 0xffff0000)));
+}
+
+#define load_streaming(pointer) (*(pointer))
+
+UNCHECKED static uint flag_load(const uint *word)
+{
+    uint value = *(const volatile uint *)word;
+    __asm__ volatile("" ::: "memory");
+    return value;
+}
+
+UNCHECKED static void flag_store(uint *word, uint value)
+{
+    *(volatile uint *)word = value;
+}
+
+UNCHECKED static void system_fence(void)
+{
+#ifdef __x86_64__
+    __asm__ volatile("mfence" ::: "memory");
+#else
+    __asm__ volatile("dmb ish" ::: "memory");
+#endif
+}
+
+UNCHECKED static void spin_pause(void)
+{
+    running->pause();
+}
+
+UNCHECKED static void barrier(void)
+{
+    running->stop(running, STOP_BARRIER);
+}
+
+#define fragment_row(lane) ((lane) / 4)
+#define fragment_column(lane) ((lane) % 4)
+#define QUAD_LOW_BIT 1
+#define QUAD_HIGH_BIT 2
+
+UNCHECKED static uint shuffle_xor_word(uint word, uint mask)
+{
+    struct emulator_block *block = running;
+    uint lane = block->thread % WARP_LANES;
+    block->operands[lane][0] = word;
+    for (uint i = 0; lane == WARP_LANES - 1 && i < WARP_LANES; i++)
+        block->shuffled[i] = block->operands[i][0];
+    block->stop(block, STOP_SHUFFLE);
+    return block->shuffled[lane ^ mask];
+}
+
+/* The fragments are those of PTX's mma.m16n8k16. */
+UNCHECKED static void multiply_fragments(struct emulator_block *block, bool f16)
+{
+    typedef float row __attribute__((vector_size(8 * sizeof(float)), aligned(4)));
+    float items[WARP_LANES * 6][2];
+    const uint *words = block->operands[0];
+    for (uint i = 0; !f16 && i < WARP_LANES * 6; i++) {
+        items[i][0] = BITS_VALUE(words[i] << 16);
+        items[i][1] = BITS_VALUE(words[i] & 0xffff0000);
+    }
+    for (uint i = 0; f16 && i < WARP_LANES * 6; i++) {
+        items[i][0] = F16_VALUE(words[i]);
+        items[i][1] = F16_VALUE(words[i] >> 16);
+    }
+    row b[16];
+    for (uint k = 0; k < 16; k++)
+        for (uint n = 0; n < 8; n++)
+            b[k][n] = items[(4 * n + k % 8 / 2) * 6 + 4 + k / 8][k % 2];
+    for (uint m = 0; m < 8; m++) {
+        row upper = {0}, lower = {0};
+#pragma GCC unroll 16
+        for (uint k = 0; k < 16; k++) {
+            upper += items[(4 * m + k % 8 / 2) * 6 + k / 8 * 2][k % 2] * b[k];
+            lower += items[(4 * m + k % 8 / 2) * 6 + k / 8 * 2 + 1][k % 2] * b[k];
+        }
+        *(row *)block->products[m] = upper;
+        *(row *)block->products[m + 8] = lower;
+    }
+}
+
+UNCHECKED static void mma(float *sums, const uint *a, uint b0, uint b1, bool f16)
+{
+    struct emulator_block *block = running;
+    uint lane = block->thread % WARP_LANES, *operands = block->operands[lane];
+    for (uint i = 0; i < 4; i++)
+        operands[i] = a[i];
+    operands[4] = b0;
+    operands[5] = b1;
+    if (lane == WARP_LANES - 1)
+        multiply_fragments(block, f16);
+    block->stop(block, f16 ? STOP_MMA_F16 : STOP_MMA_BF16);
+    for (uint i = 0; i < 4; i++)
+        sums[i] += block->products[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+}
+
+#define mma_bf16(sums, a, b0, b1) mma(sums, a, b0, b1, false)
+#define mma_f16(sums, a, b0, b1) mma(sums, a, b0, b1, true)

@@ -1,0 +1,35 @@
+/* The kernels that a device's programs need. Equal source texts are one kernel, so all layers share theirs.
+ */
+#pragma once
+
+#include "base/buffer.h"
+#include "base/pool.h"
+#include "base/vigil.h"
+#include "device/gpu/runtime.h"
+
+struct kernel_entry {
+    char name[64];
+    char *text;
+    struct gpu_kernel *kernel; /* NULL until the table is compiled */
+    struct kernel_entry *next;
+};
+
+/* A zeroed one is empty. */
+struct kernel_table {
+    struct kernel_entry *first;
+};
+
+/* The text is `defines`, which may be NULL, kernels/common.h, and the `files`, of which the last is NULL. */
+struct kernel_entry *kernel_table_add(struct kernel_table *table, const char *name,
+                                      const struct buffer *defines, const unsigned char *const *files);
+#define KERNEL_FILES(...) ((const unsigned char *const[]){__VA_ARGS__, NULL})
+
+static inline void define(struct buffer *defines, const char *name, size_t value)
+{
+    buffer_print(defines, "#define %s %zu\n", name, value);
+}
+
+/* Compiles those that are new, side by side. */
+bool kernel_table_compile(struct kernel_table *table, struct gpu_runtime *runtime, struct pool *pool,
+                          struct vigil *vigil);
+void kernel_table_free(struct kernel_table *table);

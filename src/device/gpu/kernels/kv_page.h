@@ -1,0 +1,64 @@
+/* A page of the KV cache is [KV heads][PAGE_TOKENS] entries. An entry is the key's chunks, then the value's
+ * unless they are the key's first, and then for 8 or 4 bits a BF16 scale for each chunk. Numbers are those of
+ * the CPU's records, with Hadamard's transform over HADAMARD of them if they are quantised.
+ *
+ * The host defines KEY_DIM, VALUE_DIM, HAS_VALUES, KV_BITS, ENTRY_BYTES, TRANSIENT, CACHE_GROUP and TERMS. */
+
+#define KEY_CHUNKS ((KEY_DIM + CHUNK - 1) / CHUNK)
+#define VALUE_CHUNKS ((VALUE_DIM + CHUNK - 1) / CHUNK)
+#define FIRST_VALUE_CHUNK (HAS_VALUES ? KEY_CHUNKS : 0)
+#define ENTRY_CHUNKS (KEY_CHUNKS + (HAS_VALUES ? VALUE_CHUNKS : 0))
+#define CHUNK_BYTES (CHUNK * KV_BITS / 8)
+
+/* A transient cache holds each token at its row in the step. */
+INLINE uint cache_position(DEVICE const struct step_row *rows, uint row)
+{
+    return TRANSIENT ? row : rows[row].position;
+}
+
+INLINE ulong entry_offset(DEVICE const struct step_row *rows, uint table, uint page_units, uint head,
+                          uint position)
+{
+    uint page =
+        TRANSIENT ? position / PAGE_TOKENS : ((DEVICE const uint *)rows)[table + position / PAGE_TOKENS];
+    return (ulong)page * page_units * 16 + (head * PAGE_TOKENS + position % PAGE_TOKENS) * ENTRY_BYTES;
+}
+
+/* A warp holds a chunk as two neighbouring numbers in each lane. These four are for that form. */
+INLINE void load_pair(DEVICE const float *line, uint width, uint index, THREAD float *x)
+{
+    x[0] = index < width ? line[index] : 0.0f;
+    x[1] = index + 1 < width ? line[index + 1] : 0.0f;
+}
+
+INLINE void hadamard(THREAD float *x, uint lane)
+{
+    if (HADAMARD < 2)
+        return;
+    float sum = x[0] + x[1];
+    x[1] = x[0] - x[1];
+    x[0] = sum;
+    UNROLL
+    for (uint mask = 1; 2 * mask < HADAMARD; mask *= 2) {
+        UNROLL
+        for (uint i = 0; i < 2; i++) {
+            float other = shuffle_xor(x[i], mask);
+            x[i] = lane & mask ? other - x[i] : x[i] + other;
+        }
+    }
+}
+
+/* Attention's operands are F16, or three BF16 terms. A NaN stays one. */
+INLINE uint next_operand(THREAD float *x)
+{
+#if TERMS == 1
+    return f16x2_from_floats(x[0] > 65504.0f    ? 65504.0f
+                             : x[0] < -65504.0f ? -65504.0f
+                                                : x[0],
+                             x[1] > 65504.0f    ? 65504.0f
+                             : x[1] < -65504.0f ? -65504.0f
+                                                : x[1]);
+#else
+    return next_term(&x[0], &x[1]);
+#endif
+}

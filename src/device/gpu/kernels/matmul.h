@@ -1,0 +1,231 @@
+/* Products with up to four matrices that share an input: lone ones, one for each head, or chosen experts. A
+ * warp takes PANELS panels and TOKEN_TILES tiles of tokens.
+ *
+ * Both kernels cut k into the same segments, sum each from zero, and add them in order. So a token's bits do
+ * not depend on how many others there are. */
+
+#define BLOCK_TOKENS (TOKEN_TILES * TILE_TOKENS)
+#define SUMS (PANELS * TOKEN_TILES * 4)
+
+/* A block's share of the work. */
+struct task {
+    DEVICE float *out;
+    DEVICE const uchar *matrix; /* NULL for an expert that another rank has, whose results are zeros */
+    DEVICE const uint *order;   /* for experts: the lines of its tokens */
+    uint rows, first_panel;
+    uint first_line, count;
+};
+
+#define DECLARE_MATMUL_BUFFERS                                                                               \
+    BUFFER(DEVICE float, out0, 0);                                                                           \
+    BUFFER(DEVICE float, out1, 1);                                                                           \
+    BUFFER(DEVICE float, out2, 2);                                                                           \
+    BUFFER(DEVICE float, out3, 3);                                                                           \
+    BUFFER(DEVICE const uchar, weights0, 4);                                                                 \
+    BUFFER(DEVICE const uchar, weights1, 5);                                                                 \
+    BUFFER(DEVICE const uchar, weights2, 6);                                                                 \
+    BUFFER(DEVICE const uchar, weights3, 7);                                                                 \
+    BUFFER(DEVICE const ushort, input, 8);                                                                   \
+    BUFFER(DEVICE const uint, routing, 9);                                                                   \
+    DEVICE float *const outs[] = {out0, out1, out2, out3};                                                   \
+    DEVICE const uchar *const weights[] = {weights0, weights1, weights2, weights3}
+
+INLINE uint panels_of(uint rows)
+{
+    return (rows + TILE_ROWS - 1) / TILE_ROWS;
+}
+
+/* block_x counts tiles of tokens, block_y groups of panels through all matrices, and block_z heads. */
+INLINE struct task find_task(struct matmul_arguments a, DEVICE float *THREAD const *outs,
+                             DEVICE const uchar *THREAD const *weights, DEVICE const uint *routing,
+                             uint block_panels, uint block_x, uint block_y, uint block_z)
+{
+    struct task task = {outs[0], weights[0], 0, a.rows[0], block_y * block_panels, 0, 0};
+    UNROLL
+    for (uint i = 1; i < MOST_FUSED_MATRICES; i++) {
+        uint taken = (panels_of(task.rows) + block_panels - 1) / block_panels * block_panels;
+        if (task.first_panel >= taken) {
+            task.first_panel -= taken;
+            task.out = outs[i];
+            task.matrix = weights[i];
+            task.rows = a.rows[i];
+        }
+    }
+    uint matrix = block_z;
+    if (a.order) {
+        DEVICE const struct expert_tile *tile = (DEVICE const struct expert_tile *)routing + block_x;
+        matrix = tile->expert;
+        task.order = routing + a.order + tile->first;
+        task.count = tile->count;
+    } else {
+        task.first_line = block_x * BLOCK_TOKENS * a.stack + block_z;
+        task.count = lesser(a.tokens - block_x * BLOCK_TOKENS, BLOCK_TOKENS);
+    }
+    task.matrix = matrix == ~0u ? 0 : task.matrix + (ulong)matrix * panels_of(task.rows) * a.panel.bytes;
+    return task;
+}
+
+INLINE uint line_of(struct task task, struct matmul_arguments a, uint token)
+{
+    return task.order ? task.order[token] : task.first_line + token * a.stack;
+}
+
+/* Tokens and panels beyond the last repeat that one, and their results are dropped. */
+INLINE DEVICE const ushort *input_line(DEVICE const ushort *input, struct task task,
+                                       struct matmul_arguments a, uint token)
+{
+    return input + (ulong)(line_of(task, a, lesser(token, task.count - 1)) / a.repeats) * (TERMS * CHUNK) *
+                       a.panel.chunks;
+}
+
+INLINE DEVICE const uchar *panel_at(struct task task, struct matmul_arguments a, uint panel)
+{
+    return task.matrix + (ulong)lesser(panel, panels_of(task.rows) - 1) * a.panel.bytes;
+}
+
+/* `index` is into a warp's sums, which are [PANELS][TOKEN_TILES][4]. */
+INLINE void store_sum(struct task task, struct matmul_arguments a, uint first_panel, uint index, uint lane,
+                      float sum)
+{
+    uint panel = first_panel + index / (4 * TOKEN_TILES), row = fragment_row(lane) + index % 4 / 2 * 8;
+    uint token = index / 4 % TOKEN_TILES * TILE_TOKENS + 2 * fragment_column(lane) + index % 2;
+    if (token < task.count && panel * TILE_ROWS + row < task.rows)
+        task.out[(ulong)line_of(task, a, token) * task.rows + panel * TILE_ROWS + row] =
+            task.matrix ? sum * factor_of(panel_at(task, a, panel), a.panel, row) : 0.0f;
+}
+
+#if TOKEN_TILES < 8
+
+/* Enough chunks are asked for at once to keep the memory busy. */
+#define DEPTH (BITS * TERMS <= 4 ? 4 : BITS * TERMS <= 8 ? 2 : 1)
+
+/* For decoding, which reads each weight once: the block's warps take a segment each. */
+KERNEL(matmul_split_k, MATMUL_WARPS *WARP_LANES)
+{
+    DECLARE_MATMUL_BUFFERS;
+    ARGUMENTS(struct matmul_arguments, a);
+    SHARED(float, partial_sums, MATMUL_WARPS *SUMS *WARP_LANES);
+    struct task task = find_task(a, outs, weights, routing, PANELS, block_x, block_y, block_z);
+    if (task.count == 0)
+        return;
+    uint warp = thread_index / WARP_LANES, warps = thread_count / WARP_LANES,
+         lane = thread_index % WARP_LANES;
+    uint g = fragment_row(lane), c = fragment_column(lane);
+    DEVICE const ushort *lines[TOKEN_TILES];
+    UNROLL
+    for (uint t = 0; t < TOKEN_TILES; t++)
+        lines[t] = input_line(input, task, a, t * TILE_TOKENS + g);
+
+    float sums[SUMS] = {0.0f};
+    uint end = task.matrix ? lesser((warp + 1) * a.segment, a.panel.chunks) : 0;
+    for (uint chunk = warp * a.segment; chunk < end; chunk += DEPTH) {
+        struct packed packed[DEPTH][PANELS];
+        UNROLL
+        for (uint i = 0; i < DEPTH * PANELS; i++)
+            load_packed(panel_at(task, a, task.first_panel + i % PANELS), a.panel,
+                        lesser(chunk + i / PANELS, end - 1), g, c, &packed[i / PANELS][i % PANELS]);
+        UNROLL
+        for (uint ahead = 0; ahead < DEPTH; ahead++) {
+            if (chunk + ahead >= end)
+                break;
+            struct weight_fragments fragments[PANELS];
+            UNROLL
+            for (uint p = 0; p < PANELS; p++)
+                unpack(&packed[ahead][p], &fragments[p]);
+            UNROLL
+            for (uint t = 0; t < TOKEN_TILES; t++) {
+                if (t * TILE_TOKENS >= task.count)
+                    break;
+                struct input_fragments x;
+                load_input(lines[t], a.panel.chunks, chunk + ahead, c, &x);
+                UNROLL
+                for (uint p = 0; p < PANELS; p++)
+                    multiply_chunk(sums + (p * TOKEN_TILES + t) * 4, &fragments[p], &x);
+            }
+        }
+    }
+
+    UNROLL
+    for (uint i = 0; i < SUMS; i++)
+        partial_sums[(warp * SUMS + i) * WARP_LANES + lane] = sums[i];
+    barrier();
+    for (uint i = warp; i < SUMS; i += warps) {
+        float total = 0.0f;
+        for (uint segment = 0; segment < warps; segment++)
+            total += partial_sums[(segment * SUMS + i) * WARP_LANES + lane];
+        store_sum(task, a, task.first_panel, i, lane, total);
+    }
+}
+
+#else
+
+#define THREADS (PREFILL_WARPS * WARP_LANES)
+#define LINE_VECTORS (CHUNK / 8 + 1) /* one more, so that the lanes read different banks */
+#define THREAD_VECTORS (CHUNK / 8 * BLOCK_TOKENS / THREADS)
+
+/* For prefill: the warps take other panels and share a chunk of the input, while the next is on its way. */
+KERNEL(matmul_tiled, THREADS)
+{
+    DECLARE_MATMUL_BUFFERS;
+    ARGUMENTS(struct matmul_arguments, a);
+    SHARED(words4, staged, 2 * BLOCK_TOKENS * LINE_VECTORS);
+    struct task task =
+        find_task(a, outs, weights, routing, PREFILL_WARPS * PANELS, block_x, block_y, block_z);
+    if (task.count == 0)
+        return;
+    uint lane = thread_index % WARP_LANES, g = fragment_row(lane), c = fragment_column(lane);
+    uint first_panel = task.first_panel + thread_index / WARP_LANES * PANELS,
+         chunks = task.matrix ? a.panel.chunks : 0;
+    uint own_token = thread_index / (THREADS / BLOCK_TOKENS),
+         own_vector = thread_index % (THREADS / BLOCK_TOKENS) * THREAD_VECTORS;
+    DEVICE const words4 *line = (DEVICE const words4 *)input_line(input, task, a, own_token) + own_vector;
+
+    float sums[SUMS] = {0.0f}, totals[SUMS] = {0.0f};
+    struct packed packed[PANELS];
+    words4 next[THREAD_VECTORS];
+    /* Each round multiplies the chunk before, and fetches its own. */
+    for (uint round = 0, left = a.segment; round <= chunks; round++) {
+        struct weight_fragments fragments[PANELS];
+        UNROLL
+        for (uint p = 0; p < PANELS; p++) {
+            if (round > 0)
+                unpack(&packed[p], &fragments[p]);
+            if (round < chunks)
+                load_packed(panel_at(task, a, first_panel + p), a.panel, round, g, c, &packed[p]);
+        }
+        UNROLL
+        for (uint i = 0; i < THREAD_VECTORS; i++)
+            if (round < chunks)
+                next[i] = line[round * (CHUNK / 8) + i];
+        UNROLL
+        for (uint t = 0; t < TOKEN_TILES; t++) {
+            if (round == 0 || t * TILE_TOKENS >= task.count)
+                break;
+            THREADGROUP const words4 *from =
+                staged + ((round - 1) % 2 * BLOCK_TOKENS + t * TILE_TOKENS + g) * LINE_VECTORS + 2 * c;
+            words4 low = from[0], high = from[1];
+            struct input_fragments x = {{{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}}};
+            UNROLL
+            for (uint p = 0; p < PANELS; p++)
+                multiply_chunk(sums + (p * TOKEN_TILES + t) * 4, &fragments[p], &x);
+        }
+        if (round > 0 && (--left == 0 || round == chunks)) {
+            left = a.segment;
+            UNROLL
+            for (uint i = 0; i < SUMS; i++) {
+                totals[i] += sums[i];
+                sums[i] = 0.0f;
+            }
+        }
+        UNROLL
+        for (uint i = 0; i < THREAD_VECTORS; i++)
+            if (round < chunks)
+                staged[(round % 2 * BLOCK_TOKENS + own_token) * LINE_VECTORS + own_vector + i] = next[i];
+        barrier();
+    }
+    UNROLL
+    for (uint i = 0; i < SUMS; i++)
+        store_sum(task, a, first_panel, i, lane, totals[i]);
+}
+
+#endif

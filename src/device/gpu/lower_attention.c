@@ -1,0 +1,202 @@
+/* Lowers a KV cache's writes, and attention over it. */
+#include "device/gpu/embedded.h"
+#include "device/gpu/lowering.h"
+
+/* A step of few rows has too few tiles of queries to fill a GPU, so each span gets a warp. That takes memory
+ * for the partial results, which is planned for so many spans, up to a limit. */
+enum { MOST_SPLIT_ROWS = 32, PLANNED_SPANS = 256, MOST_PARTIAL_BYTES = 256 << 20 };
+
+enum { THREADS = ATTENTION_WARPS * WARP_LANES, PARTIAL_EXTRA_FLOATS = 4 };
+
+size_t attention_spans(size_t context)
+{
+    size_t spans = SPANS_PER_OCTAVE;
+    for (size_t end = SPANS_PER_OCTAVE * SHORTEST_SPAN; end < context; end *= 2)
+        spans += SPANS_PER_OCTAVE;
+    return spans;
+}
+
+static size_t terms_of(const struct lowering *l)
+{
+    return l->traits.precise ? 3 : 1;
+}
+
+static struct entry_layout layout_of_cache(const struct lowering *l, const yoke_array *cache)
+{
+    return entry_layout_of(cache, l->traits.cache_bits);
+}
+
+static size_t page_bytes(const struct lowering *l, const yoke_array *cache)
+{
+    return cache->shape.sizes[1] * PAGE_TOKENS * layout_of_cache(l, cache).bytes;
+}
+
+static size_t index_count(const yoke_array *attention)
+{
+    return attention->inputs[ATTENTION_INDICES] ? input_width(attention, ATTENTION_INDICES) : 0;
+}
+
+/* The most keys that a query walks over, or 0 if that grows with the context. */
+static size_t bounded_keys(const yoke_array *attention)
+{
+    return index_count(attention) ? index_count(attention) : kv_cache_of(attention)->window;
+}
+
+static size_t uniform_span(const yoke_array *attention)
+{
+    return round_up(divide_up(bounded_keys(attention), SPANS_PER_OCTAVE), SHORTEST_SPAN);
+}
+
+static size_t value_chunks(const yoke_array *attention)
+{
+    return divide_up(kv_cache_of(attention)->value_width, CHUNK);
+}
+
+static size_t slice_chunks(const struct lowering *l, const yoke_array *attention)
+{
+    return smaller(value_chunks(attention), terms_of(l) == 1 ? 2 : 1);
+}
+
+static size_t partial_row_bytes(const yoke_array *attention)
+{
+    return attention->shape.sizes[1] * (value_chunks(attention) * CHUNK + PARTIAL_EXTRA_FLOATS) *
+           sizeof(float);
+}
+
+/* A window may start and end within a span, and a run's later tokens may reach one more. */
+static size_t spans_for(const yoke_array *attention, size_t growing_spans)
+{
+    return bounded_keys(attention) ? bounded_keys(attention) / uniform_span(attention) + 3 : growing_spans;
+}
+
+static size_t split_bytes(const struct lowering *l, const yoke_array *attention)
+{
+    size_t wanted = smaller(l->rows, MOST_SPLIT_ROWS) * spans_for(attention, PLANNED_SPANS) *
+                    partial_row_bytes(attention);
+    return smaller(wanted, MOST_PARTIAL_BYTES);
+}
+
+/* For the kernels of either operation. */
+static struct attention_arguments arguments_of(const struct lowering *l, const yoke_array *array,
+                                               const struct step_shape *shape)
+{
+    bool attends = array->operation == OP_ATTENTION;
+    const yoke_array *cache = attends ? array->inputs[ATTENTION_CACHE] : array;
+    size_t stride = cache->kv_cache.transient ? page_bytes(l, cache) : l->footprint.page[reach_of(cache)];
+    struct attention_arguments a = {stride / CACHE_UNIT, shape->rows * array->shape.sizes[1],
+                                    array->shape.sizes[1], .window = cache->kv_cache.window};
+    if (!attends)
+        return a;
+    size_t spans = spans_for(array, shape->spans);
+    bool splits = shape->rows <= MOST_SPLIT_ROWS &&
+                  shape->rows * spans * partial_row_bytes(array) <= split_bytes(l, array);
+    a.kv_heads = array->attention.kv_heads;
+    a.first_kv_head = array->attention.first_kv_head;
+    a.spans = splits ? spans : 1;
+    a.index_count = index_count(array);
+    a.scale = array->attention.scale;
+    return a;
+}
+
+/* These kernels have a warp for each chunk of each line. The node's grid has the chunks of a line. */
+static size_t configure_chunks(const struct lowering *l, const struct node *node,
+                               const struct step_shape *shape, struct gpu_launch *launch)
+{
+    struct attention_arguments a = arguments_of(l, node->array, shape);
+    launch->grid[0] = divide_up((size_t)a.lines * node->launch.grid[0], ATTENTION_WARPS);
+    memcpy(launch->arguments, &a, sizeof a);
+    return 0;
+}
+
+static struct gpu_launch launch_for_chunks(size_t chunks)
+{
+    return (struct gpu_launch){.grid = {chunks, 1, 1}, THREADS, .outputs = 1};
+}
+
+static size_t configure_attention(const struct lowering *l, const struct node *node,
+                                  const struct step_shape *shape, struct gpu_launch *launch)
+{
+    struct attention_arguments a = arguments_of(l, node->array, shape);
+    size_t slices = divide_up(value_chunks(node->array), slice_chunks(l, node->array));
+    launch->grid[0] = shape->rows;
+    launch->grid[1] = a.kv_heads * divide_up(a.heads / a.kv_heads, TILE_ROWS) * slices;
+    launch->grid[2] = divide_up(a.spans, ATTENTION_WARPS);
+    memcpy(launch->arguments, &a, sizeof a);
+    return a.spans > 1;
+}
+
+static struct buffer defines_for(const struct lowering *l, const yoke_array *cache)
+{
+    struct entry_layout entry = layout_of_cache(l, cache);
+    struct buffer defines = {0};
+    define(&defines, "KEY_DIM", entry.key_dim);
+    define(&defines, "VALUE_DIM", entry.value_dim);
+    define(&defines, "HAS_VALUES", entry.has_values);
+    define(&defines, "KV_BITS", entry.bits);
+    define(&defines, "HADAMARD", entry.hadamard);
+    define(&defines, "ENTRY_BYTES", entry.bytes);
+    define(&defines, "TRANSIENT", cache->kv_cache.transient);
+    define(&defines, "CACHE_GROUP", reach_of(cache));
+    define(&defines, "TERMS", terms_of(l));
+    return defines;
+}
+
+void lower_paged_kv_write(struct lowering *l, const yoke_array *array)
+{
+    size_t bytes = page_bytes(l, array);
+    struct value *pages =
+        array->kv_cache.transient
+            ? add_value(l,
+                        (struct value){VALUE_SCRATCH, .least_bytes = divide_up(l->rows, PAGE_TOKENS) * bytes})
+            : add_cache(l, (enum cache_pool)reach_of(array), bytes);
+    struct buffer defines = defines_for(l, array);
+    lowered_of(l, array)->value = pages;
+    add_node(l, (struct node){array,
+                              configure_chunks,
+                              {add_kernel(l, "kv_write", &defines, KERNEL_FILES(kv_page_h, kv_write_h))},
+                              {pages, value_of(l, array->inputs[0]), value_of(l, array->inputs[1]), l->step},
+                              .launch = launch_for_chunks(layout_of_cache(l, array).chunks)});
+}
+
+static struct kernel_entry *add_attention_kernel(struct lowering *l, const yoke_array *array,
+                                                 const char *name, bool splits)
+{
+    struct buffer defines = defines_for(l, array->inputs[ATTENTION_CACHE]);
+    define(&defines, "GROUP", array->shape.sizes[1] / array->attention.kv_heads);
+    define(&defines, "CAUSAL", array->attention.mask == MASK_CAUSAL);
+    define(&defines, "HAS_SINKS", array->inputs[ATTENTION_SINKS] != NULL);
+    define(&defines, "HAS_INDICES", index_count(array) > 0);
+    define(&defines, "SLICE_CHUNKS", slice_chunks(l, array));
+    define(&defines, "UNIFORM_SPAN", uniform_span(array));
+    define(&defines, "SPLIT_KV", splits);
+    return add_kernel(l, name, &defines, KERNEL_FILES(kv_page_h, attention_h));
+}
+
+void lower_paged_attention(struct lowering *l, const yoke_array *array)
+{
+    yoke_array *const *inputs = array->inputs;
+    size_t key_chunks = divide_up(input_width(array, ATTENTION_QUERIES), CHUNK);
+    size_t query_bytes = array->shape.sizes[1] * terms_of(l) * key_chunks * CHUNK * sizeof(uint16_t);
+    struct value *queries = add_value(l, (struct value){VALUE_SCRATCH, .row_bytes = query_bytes});
+    add_node(l, (struct node){array,
+                              configure_chunks,
+                              {add_attention_kernel(l, array, "attention_queries", false)},
+                              {queries, value_of(l, inputs[ATTENTION_QUERIES])},
+                              .launch = launch_for_chunks(key_chunks)});
+
+    struct value *partials = add_value(l, (struct value){VALUE_SCRATCH, .row_bytes = partial_row_bytes(array),
+                                                         .least_bytes = split_bytes(l, array)});
+    add_node(l, (struct node){array,
+                              configure_attention,
+                              {add_attention_kernel(l, array, "attention", false),
+                               add_attention_kernel(l, array, "attention", true)},
+                              {partials, queries, value_of(l, inputs[ATTENTION_CACHE]), l->step,
+                               value_of(l, inputs[ATTENTION_INDICES])},
+                              .launch = {.threads = THREADS, .outputs = 1}});
+
+    add_node(l, (struct node){array,
+                              configure_chunks,
+                              {add_attention_kernel(l, array, "attention_merge", false)},
+                              {add_result(l, array), partials, l->step, value_of(l, inputs[ATTENTION_SINKS])},
+                              .launch = launch_for_chunks(value_chunks(array))});
+}

@@ -1,0 +1,240 @@
+/* Lowers what reads weights: products, the sorting of experts' picks, and the embedding. */
+#include "device/gpu/embedded.h"
+#include "device/gpu/lowering.h"
+#include "device/gpu/weights.h"
+
+/* A matmul's variants, by the tiles of tokens that a warp takes. The last is the kernel for prefill. */
+static const size_t TOKEN_TILES[MOST_VARIANTS] = {1, 4, 8};
+enum { TILED = MOST_VARIANTS - 1 };
+
+enum {
+    LEAST_SEGMENT = 4,
+    TRANSPOSED_TOKEN_TILES = 4,
+    TRANSPOSED_THREADS = 128,
+    EMBED_THREADS = 128,
+    EMBED_THREAD_COLUMNS = 16
+};
+enum { FIRST_WEIGHT = MOST_FUSED_MATRICES, INPUT = 2 * MOST_FUSED_MATRICES, ROUTING };
+
+static size_t terms_of(const struct lowering *l, const yoke_array *matmul)
+{
+    return l->traits.precise || matmul->weight->sensitive ? 3 : 1;
+}
+
+struct operand *operand_of(struct lowering *l, const yoke_array *matmul)
+{
+    struct operand **place = &lowered_of(l, matmul->inputs[0])->operands;
+    struct operand wanted = {input_width(matmul, 0), .terms = terms_of(l, matmul)};
+    while (*place && ((*place)->width != wanted.width || (*place)->terms != wanted.terms))
+        place = &(*place)->next;
+    if (!*place && (*place = arena_allocate(&l->arena, 1, sizeof **place)))
+        **place = wanted;
+    l->failed |= !*place;
+    return *place;
+}
+
+static struct value *add_weight(struct lowering *l, const yoke_array *array)
+{
+    return add_value(l, (struct value){VALUE_WEIGHT, .array = array});
+}
+
+static size_t picks_of(const yoke_array *matmul)
+{
+    return matmul->inputs[1] ? input_width(matmul, 1) : 0;
+}
+
+static size_t panels_for_warp(size_t terms)
+{
+    return terms == 1 ? 2 : 1;
+}
+
+/* By the tokens that one matrix meets. Three terms, or F32 weights, leave the tiled kernel too few registers.
+ */
+static size_t variant_for(const struct lowering *l, const yoke_array *matmul, size_t rows)
+{
+    const struct weight *weight = matmul->weight, *whole = weight->whole ? weight->whole : weight;
+    size_t tokens = picks_of(matmul) ? divide_up(rows * picks_of(matmul), whole->stack) : rows, variant = 0;
+    size_t last = terms_of(l, matmul) == 1 && weight->format.bits < 32 ? TILED : TILED - 1;
+    while (variant < last && tokens > TOKEN_TILES[variant] * TILE_TOKENS)
+        variant++;
+    return variant;
+}
+
+static size_t most_tiles(const yoke_array *matmul, size_t rows, size_t variant)
+{
+    size_t lines = rows * picks_of(matmul);
+    return smaller(lines, lines / (TOKEN_TILES[variant] * TILE_TOKENS) + matmul->weight->stack + 1);
+}
+
+static size_t configure_sort(const struct lowering *l, const struct node *node,
+                             const struct step_shape *shape, struct gpu_launch *launch)
+{
+    const yoke_array *matmul = node->array;
+    size_t variant = variant_for(l, matmul, shape->rows);
+    SET_ARGUMENTS(launch, struct moe_sort_arguments, shape->rows * picks_of(matmul),
+                  matmul->weight->origin.matrix, matmul->weight->stack, TOKEN_TILES[variant] * TILE_TOKENS,
+                  most_tiles(matmul, shape->rows, variant));
+    return 0;
+}
+
+/* The projections of one set of experts share it, if they cut the picks into the same tiles. */
+static struct value *routing_of(struct lowering *l, const yoke_array *matmul)
+{
+    const struct weight *weight = matmul->weight;
+    struct lowered *picks = lowered_of(l, matmul->inputs[1]);
+    const yoke_array *earlier = picks->routed;
+    if (earlier && earlier->weight->stack == weight->stack &&
+        earlier->weight->origin.matrix == weight->origin.matrix &&
+        variant_for(l, earlier, l->rows) == variant_for(l, matmul, l->rows))
+        return picks->routing;
+    if (weight->stack > MOST_ROUTED_EXPERTS)
+        l->failed = !failure("the GPU kernels take at most %d experts on a rank, not %zu",
+                             MOST_ROUTED_EXPERTS, weight->stack);
+    size_t bytes = picks_of(matmul) * (sizeof(struct expert_tile) + sizeof(uint32_t));
+    picks->routed = matmul;
+    picks->routing = add_value(l, (struct value){VALUE_SCRATCH, .row_bytes = bytes});
+    add_node(l, (struct node){matmul,
+                              configure_sort,
+                              {add_kernel(l, "moe_sort", NULL, KERNEL_FILES(moe_sort_h))},
+                              {picks->routing, picks->value},
+                              .launch = {.grid = {1, 1, 1},
+                                         smaller(round_up(weight->stack + 1, WARP_LANES), MOST_BLOCK_THREADS),
+                                         .outputs = 1}});
+    return picks->routing;
+}
+
+static struct matmul_arguments arguments_of(const yoke_array *matmul)
+{
+    const struct weight *weight = matmul->weight;
+    struct panel_layout panel = panel_layout_of(weight);
+    size_t lines = shape_items(&matmul->shape) / shape_back(&matmul->shape, 1);
+    return (struct matmul_arguments){
+        .panel = panel,
+        .rows = {weight->rows},
+        .columns = weight->columns,
+        .segment = larger(divide_up(panel.chunks, MATMUL_WARPS), LEAST_SEGMENT),
+        .tokens = picks_of(matmul) ? 0 : lines / weight_matrices(weight), /* for each row of a step */
+        .stack = picks_of(matmul) ? 1 : weight_matrices(weight),
+        .repeats = lines / (shape_items(&matmul->inputs[0]->shape) / input_width(matmul, 0)),
+    };
+}
+
+static size_t configure_matmul(const struct lowering *l, const struct node *node,
+                               const struct step_shape *shape, struct gpu_launch *launch)
+{
+    const yoke_array *matmul = node->array;
+    struct matmul_arguments a;
+    memcpy(&a, launch->arguments, sizeof a);
+    size_t variant = variant_for(l, matmul, shape->rows), tiles = most_tiles(matmul, shape->rows, variant);
+    size_t block_rows =
+        panels_for_warp(terms_of(l, matmul)) * TILE_ROWS * (variant == TILED ? PREFILL_WARPS : 1);
+    a.tokens *= shape->rows;
+    a.order = tiles * sizeof(struct expert_tile) / sizeof(uint32_t);
+    launch->grid[0] = picks_of(matmul) ? tiles : divide_up(a.tokens, TOKEN_TILES[variant] * TILE_TOKENS);
+    for (size_t i = 0; i < MOST_FUSED_MATRICES; i++)
+        launch->grid[1] += divide_up(a.rows[i], block_rows);
+    launch->grid[2] = a.stack;
+    launch->threads = WARP_LANES * (variant == TILED ? PREFILL_WARPS : divide_up(a.panel.chunks, a.segment));
+    memcpy(launch->arguments, &a, sizeof a);
+    return variant;
+}
+
+static size_t configure_transposed(const struct lowering *l, const struct node *node,
+                                   const struct step_shape *shape, struct gpu_launch *launch)
+{
+    (void)l;
+    struct matmul_arguments a = arguments_of(node->array);
+    a.tokens *= shape->rows;
+    launch->grid[0] = divide_up(a.tokens, TRANSPOSED_TOKEN_TILES * TILE_TOKENS);
+    launch->grid[1] = a.panel.chunks;
+    launch->grid[2] = a.stack;
+    memcpy(launch->arguments, &a, sizeof a);
+    return 0;
+}
+
+static struct kernel_entry *add_matmul_kernel(struct lowering *l, const yoke_array *matmul, const char *name,
+                                              size_t token_tiles, const unsigned char *file)
+{
+    struct buffer defines = {0};
+    define_format(&defines, &matmul->weight->format, terms_of(l, matmul));
+    define(&defines, "PANELS", panels_for_warp(terms_of(l, matmul)));
+    define(&defines, "TOKEN_TILES", token_tiles);
+    return add_kernel(l, name, &defines, KERNEL_FILES(dequantize_h, file));
+}
+
+static void lower_transposed(struct lowering *l, const yoke_array *matmul, struct value *input)
+{
+    if (picks_of(matmul))
+        l->failed = !failure("only the CPU can multiply by the transposes of chosen experts");
+    add_node(l, (struct node){matmul,
+                              configure_transposed,
+                              {add_matmul_kernel(l, matmul, "matmul_transposed", TRANSPOSED_TOKEN_TILES,
+                                                 matmul_transposed_h)},
+                              {add_result(l, matmul), add_weight(l, matmul), input},
+                              .launch = {.threads = TRANSPOSED_THREADS, .outputs = 1}});
+}
+
+static bool can_fuse(struct lowering *l, const yoke_array *first, const yoke_array *next)
+{
+    return next->operation == OP_MATMUL && next != l->part->input && !next->transposed &&
+           next->inputs[1] == first->inputs[1] && operand_of(l, next) == operand_of(l, first) &&
+           format_equal(&next->weight->format, &first->weight->format) &&
+           next->weight->stack == first->weight->stack &&
+           next->weight->origin.matrix == first->weight->origin.matrix;
+}
+
+size_t lower_matmuls(struct lowering *l, size_t place)
+{
+    const yoke_array *first = l->part->arrays[place];
+    struct operand *operand = operand_of(l, first);
+    if (!operand->value)
+        lower_operand(l, first, operand);
+    if (first->transposed) {
+        lower_transposed(l, first, operand->value);
+        return place + 1;
+    }
+    struct node node = {first, configure_matmul, .launch.outputs = MOST_FUSED_MATRICES};
+    struct matmul_arguments a = arguments_of(first);
+    node.buffers[INPUT] = operand->value;
+    node.buffers[ROUTING] = picks_of(first) ? routing_of(l, first) : NULL;
+    for (size_t count = 0; place < l->part->count && count < MOST_FUSED_MATRICES; place++) {
+        const yoke_array *array = l->part->arrays[place];
+        if (array->operation == OP_RESHAPE || !shape_varies(&array->shape))
+            continue;
+        if (!can_fuse(l, first, array))
+            break;
+        a.rows[count] = array->weight->rows;
+        node.buffers[count] = add_result(l, array);
+        node.buffers[FIRST_WEIGHT + count++] = add_weight(l, array);
+    }
+    memcpy(node.launch.arguments, &a, sizeof a);
+    for (size_t variant = 0; variant <= variant_for(l, first, l->rows); variant++)
+        node.variants[variant] = add_matmul_kernel(
+            l, first, variant == TILED ? "matmul_tiled" : "matmul_split_k", TOKEN_TILES[variant], matmul_h);
+    add_node(l, node);
+    return place;
+}
+
+static size_t configure_embed(const struct lowering *l, const struct node *node,
+                              const struct step_shape *shape, struct gpu_launch *launch)
+{
+    (void)l;
+    const struct weight *weight = node->array->weight;
+    launch->grid[0] = divide_up(weight->columns, EMBED_THREADS * EMBED_THREAD_COLUMNS);
+    launch->grid[1] = shape->rows;
+    SET_ARGUMENTS(launch, struct embed_arguments, panel_layout_of(weight), weight->origin.row, weight->rows,
+                  weight->columns);
+    return 0;
+}
+
+void lower_embed(struct lowering *l, const yoke_array *array)
+{
+    struct buffer defines = {0};
+    define_format(&defines, &array->weight->format, 1);
+    add_node(l, (struct node){array,
+                              configure_embed,
+                              {add_kernel(l, "embed", &defines, KERNEL_FILES(dequantize_h, embed_h))},
+                              {add_result(l, array), add_weight(l, array), l->step,
+                               add_value(l, (struct value){.kind = VALUE_SAMPLED})},
+                              .launch = {.grid[2] = 1, .threads = EMBED_THREADS, .outputs = 1}});
+}

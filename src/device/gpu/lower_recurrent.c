@@ -1,0 +1,64 @@
+/* Lowers the operations that carry a state of fixed size from token to token. */
+#include "device/gpu/embedded.h"
+#include "device/gpu/lowering.h"
+
+enum { THREADS = 4 * WARP_LANES, CHANNEL_LANES = 4 };
+
+static size_t configure_convolve(const struct lowering *l, const struct node *node,
+                                 const struct step_shape *shape, struct gpu_launch *launch)
+{
+    size_t channels = input_width(node->array, 0);
+    launch->grid[0] = divide_up(channels, THREADS);
+    launch->grid[1] = shape->rows;
+    launch->grid[2] = 1;
+    SET_ARGUMENTS(launch, struct recurrent_arguments, l->footprint.slot / CACHE_UNIT, .channels = channels);
+    return 0;
+}
+
+static size_t configure_delta_rule(const struct lowering *l, const struct node *node,
+                                   const struct step_shape *shape, struct gpu_launch *launch)
+{
+    const yoke_array *array = node->array;
+    size_t channels = input_width(array, 2), heads = array->shape.sizes[1];
+    launch->grid[0] = divide_up(channels * CHANNEL_LANES, THREADS);
+    launch->grid[1] = heads;
+    launch->grid[2] = shape->rows;
+    SET_ARGUMENTS(launch, struct recurrent_arguments, l->footprint.slot / CACHE_UNIT, channels, heads,
+                  array->inputs[0]->shape.sizes[1]);
+    return 0;
+}
+
+/* The buffers are the result, the states, the inputs and the step. */
+static void add_recurrent(struct lowering *l, struct node node, size_t state_floats)
+{
+    const yoke_array *array = node.array;
+    struct value **buffer = node.buffers;
+    *buffer++ = add_result(l, array);
+    *buffer++ = lowered_of(l, array)->state = add_cache(l, POOL_STATES, state_floats * sizeof(float));
+    for (size_t i = 0; i < MOST_INPUTS && array->inputs[i]; i++)
+        *buffer++ = value_of(l, array->inputs[i]);
+    *buffer = l->step;
+    node.launch = (struct gpu_launch){.threads = THREADS, .outputs = 2};
+    add_node(l, node);
+}
+
+void lower_convolve(struct lowering *l, const yoke_array *array)
+{
+    struct buffer defines = {0};
+    define(&defines, "TAPS", input_width(array, 1));
+    add_recurrent(l,
+                  (struct node){array, configure_convolve,
+                                .variants = {add_kernel(l, "convolve", &defines, KERNEL_FILES(convolve_h))}},
+                  shape_items(&array->inputs[1]->shape));
+}
+
+void lower_delta_rule(struct lowering *l, const yoke_array *array)
+{
+    struct buffer defines = {0};
+    define(&defines, "KEY_DIM", input_width(array, 0));
+    add_recurrent(
+        l,
+        (struct node){array, configure_delta_rule,
+                      .variants = {add_kernel(l, "delta_rule", &defines, KERNEL_FILES(delta_rule_h))}},
+        shape_items(&array->shape) * input_width(array, 0));
+}

@@ -1,0 +1,203 @@
+#include "device/gpu/lowering.h"
+
+#include "device/exchange.h"
+#include "device/gpu/weights.h"
+#include "graph/share.h"
+
+enum { CONSTANT_ALIGNMENT = 64 };
+
+const yoke_array *storage_of(const struct lowering *l, const yoke_array *array)
+{
+    while (array->operation == OP_RESHAPE && array != l->part->input)
+        array = array->inputs[0];
+    return array;
+}
+
+struct lowered *lowered_of(const struct lowering *l, const yoke_array *array)
+{
+    return &l->arrays[storage_of(l, array)->index];
+}
+
+struct value *add_value(struct lowering *l, struct value value)
+{
+    struct value *copy = l->failed ? NULL : arena_allocate(&l->arena, 1, sizeof *copy);
+    if (!copy) {
+        l->failed = true;
+        return &l->spare_value;
+    }
+    *copy = value;
+    copy->first_node = copy->last_node = l->node_count;
+    copy->next = l->values;
+    if (value.kind == VALUE_CONSTANT) {
+        copy->offset = l->constant_bytes;
+        l->constant_bytes += round_up(value.least_bytes, CONSTANT_ALIGNMENT);
+    }
+    return l->values = copy;
+}
+
+static size_t item_bytes(const yoke_array *array)
+{
+    return shape_items(&array->shape) * sizeof(float);
+}
+
+struct value *value_of(struct lowering *l, const yoke_array *array)
+{
+    struct lowered *lowered = array ? lowered_of(l, array) : NULL;
+    if (lowered && !lowered->value && !shape_varies(&array->shape))
+        lowered->value =
+            add_value(l, (struct value){VALUE_CONSTANT, .least_bytes = item_bytes(array), .array = array});
+    return lowered ? lowered->value : NULL;
+}
+
+struct value *add_result(struct lowering *l, const yoke_array *array)
+{
+    return lowered_of(l, array)->value =
+               add_value(l, (struct value){VALUE_SCRATCH, .row_bytes = item_bytes(array)});
+}
+
+struct value *add_cache(struct lowering *l, enum cache_pool pool, size_t bytes)
+{
+    size_t *stride = pool == POOL_STATES ? &l->footprint.slot : &l->footprint.page[pool];
+    struct value *value =
+        add_value(l, (struct value){VALUE_CACHE, *stride, .least_bytes = bytes, .pool = pool});
+    *stride += round_up(bytes, CACHE_UNIT);
+    return value;
+}
+
+struct node *add_node(struct lowering *l, struct node node)
+{
+    struct node *copy = l->failed ? NULL : arena_allocate(&l->arena, 1, sizeof *copy);
+    if (!copy) {
+        l->failed = true;
+        return &l->spare_node;
+    }
+    *copy = node;
+    for (size_t i = 0; i < MOST_KERNEL_BUFFERS; i++)
+        if (node.buffers[i])
+            node.buffers[i]->last_node = l->node_count;
+    l->node_count++;
+    *l->last_node = copy;
+    l->last_node = &copy->next;
+    return copy;
+}
+
+struct kernel_entry *add_kernel(struct lowering *l, const char *name, struct buffer *defines,
+                                const unsigned char *const *files)
+{
+    struct kernel_entry *entry =
+        l->kernels && !l->failed ? kernel_table_add(l->kernels, name, defines, files) : NULL;
+    l->failed |= l->kernels && !entry;
+    if (defines)
+        buffer_free(defines);
+    return entry;
+}
+
+/* Its buffers are its result, its input if it has one, and for a gather every rank's range. */
+static void lower_collective(struct lowering *l, const yoke_array *array)
+{
+    struct node node = {array, .buffers = {add_result(l, array), value_of(l, array->inputs[0])}};
+    if (array->operation == OP_ALL_GATHER)
+        node.buffers[2] = add_value(
+            l, (struct value){VALUE_CONSTANT, .data = array->gather.cut->ranges,
+                              .least_bytes = array->gather.ranks * sizeof *array->gather.cut->ranges});
+    size_t bytes = larger(l->rows * item_bytes(array), exchange_scratch_bytes(array, l->rows));
+    l->collective_bytes = larger(l->collective_bytes, bytes);
+    add_node(l, node);
+}
+
+static size_t lower_array(struct lowering *l, size_t place)
+{
+    const yoke_array *array = l->part->arrays[place];
+    switch (array->operation) {
+    case OP_EMBED:
+        lower_embed(l, array);
+        break;
+    case OP_MATMUL:
+        return lower_matmuls(l, place);
+    case OP_KV_WRITE:
+        lower_paged_kv_write(l, array);
+        break;
+    case OP_ATTENTION:
+        lower_paged_attention(l, array);
+        break;
+    case OP_CONVOLVE:
+        lower_convolve(l, array);
+        break;
+    case OP_DELTA_RULE:
+        lower_delta_rule(l, array);
+        break;
+    case ANY_COLLECTIVE:
+        lower_collective(l, array);
+        break;
+    case OP_ZEROS:
+    case OP_POSITIONS:
+    case ANY_UNARY:
+    case ANY_BINARY:
+    case OP_CAST:
+    case OP_SLICE:
+    case OP_JOIN:
+    case OP_SUM:
+    case OP_SOFTMAX:
+    case OP_RMS_NORM:
+    case OP_ROPE:
+    case OP_CHOOSE:
+    case OP_TAKE:
+        return lower_chain(l, place);
+    case OP_RESHAPE:
+    case ANY_CONSTANT:
+        break;
+    case OP_FAILED:
+    case OP_PUT:
+    case ANY_FIXED:
+    case ANY_BACKWARD:
+        l->failed = !failure("only the CPU can compute %s", operation_of(array)->name);
+    }
+    return place + 1;
+}
+
+static void find_uses(struct lowering *l)
+{
+    const struct part *part = l->part;
+    for (size_t place = 0; place < part->count; place++) {
+        const yoke_array *array = part->arrays[place];
+        if (array == part->input || array->operation == OP_RESHAPE)
+            continue;
+        bool multiplies = array->operation == OP_MATMUL;
+        if (multiplies)
+            operand_of(l, array);
+        if (array->weight)
+            l->footprint.padding += growth_of(array->weight, gpu_weight_bytes(array->weight));
+        for (size_t i = multiplies; i < MOST_INPUTS; i++)
+            if (array->inputs[i])
+                lowered_of(l, array->inputs[i])->last_plain_use = array->index;
+    }
+    lowered_of(l, part->output)->last_plain_use = SIZE_MAX;
+}
+
+bool lower_to_nodes(struct lowering *l, const struct device_traits *traits, const struct part *part,
+                    size_t rows, struct kernel_table *kernels)
+{
+    *l = (struct lowering){*traits, part, rows, kernels, .last_node = &l->nodes};
+    if (!(l->arrays = arena_allocate(&l->arena, part->output->index + 1, sizeof *l->arrays)))
+        return false;
+    find_uses(l);
+    l->step = add_value(l, (struct value){.kind = VALUE_STEP});
+    l->input = part->input ? add_result(l, part->input) : NULL;
+    for (size_t place = 0; place < part->count && !l->failed;) {
+        const yoke_array *array = part->arrays[place];
+        place = array == part->input || !shape_varies(&array->shape) ? place + 1 : lower_array(l, place);
+    }
+    if (l->failed)
+        return false;
+    l->output = value_of(l, part->output);
+    l->output->last_node = l->node_count;
+    if (!place_scratch(l))
+        return false;
+    l->footprint.scratch = l->scratch_bytes + l->constant_bytes;
+    return true;
+}
+
+void lowering_free(struct lowering *l)
+{
+    arena_free(&l->arena);
+}

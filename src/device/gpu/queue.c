@@ -1,0 +1,487 @@
+#include "device/gpu/queue.h"
+
+#include <stdlib.h>
+
+#include "base/system.h"
+#include "device/gpu/embedded.h"
+
+static const double USUAL_WAIT_SECONDS = 0.1, MOST_WAIT_SECONDS = 2;
+static const double SPIN_SECONDS = 0.05;  /* for which the host spins before it naps */
+static const double QUERY_SECONDS = 0.01; /* between its questions to the driver, while it waits */
+static const double STALL_SECONDS = 300, CANCEL_SECONDS = 10;
+
+enum { NAP_NANOSECONDS = 50000 };
+
+struct entry {
+    struct command_list *list;
+    size_t served;   /* the commands before this one have no collective left */
+    uint32_t ticket; /* that covers it */
+    struct entry *next;
+};
+
+struct gpu_queue {
+    struct gpu *gpu;
+    struct gpu_runtime *runtime;
+    struct gpu_buffer *state, *flag_memory;
+    struct queue_flags *flags;
+    struct kernel_entry *signal_kernel;
+    bool gated, guarded, stuck;
+    uint32_t spins;
+    double polled;            /* when the driver was last asked */
+    uint32_t ticket, awaited; /* the latest that was given, and waited for */
+
+    /* Held while launching. The proxy never waits for it with a collective unanswered, since a full queue may
+     * keep a launch from returning until then. */
+    pthread_mutex_t launch_lock;
+
+    pthread_mutex_t lock; /* for the rest */
+    pthread_cond_t changed;
+    struct entry *first, **last;
+    const struct collectives *listener; /* for a NaN or an infinity */
+    uint32_t nonfinite_count;
+    size_t expired_waits;
+    pthread_t proxy;
+    bool has_proxy, resuming;
+    atomic_bool failed;
+    char error[ERROR_CAPACITY];
+};
+
+static uint32_t load_flag(const unsigned *flag)
+{
+    return atomic_load((const _Atomic unsigned *)flag);
+}
+
+static void store_flag(unsigned *flag, uint32_t value)
+{
+    atomic_store((_Atomic unsigned *)flag, value);
+}
+
+/* Keeps the thread's error if it is the first, and ends the GPU's waits. */
+static bool fail(struct gpu_queue *queue)
+{
+    pthread_mutex_lock(&queue->lock);
+    if (!queue->failed)
+        error_copy(queue->error);
+    queue->failed = true;
+    store_flag(&queue->flags->aborted, 1);
+    store_flag(&queue->flags->gate, 1);
+    pthread_cond_broadcast(&queue->changed);
+    pthread_mutex_unlock(&queue->lock);
+    return false;
+}
+
+static bool is_sound(const struct gpu_queue *queue)
+{
+    return !queue->failed || failure("%s", queue->error);
+}
+
+static bool fail_device(struct gpu_queue *queue)
+{
+    error_add_context("%s has failed", queue->runtime->name);
+    return fail(queue);
+}
+
+/* One turn of a wait that began at `start`. */
+static void back_off(const struct gpu_queue *queue, double start)
+{
+    if (queue->runtime->in_software || clock_now() > start + SPIN_SECONDS)
+        nanosleep(&(struct timespec){.tv_nsec = NAP_NANOSECONDS}, NULL);
+    else
+        system_relax();
+}
+
+struct gpu_view gpu_queue_state(const struct gpu_queue *queue)
+{
+    return view_of(queue->state);
+}
+
+static struct gpu_launch signal_launch(const struct gpu_queue *queue, struct signal_arguments arguments)
+{
+    struct gpu_launch launch = {queue->signal_kernel->kernel,
+                                {1, 1, 1},
+                                WARP_LANES,
+                                .outputs = 2,
+                                .buffers = {view_of(queue->state), view_of(queue->flag_memory)}};
+    memcpy(launch.arguments, &arguments, sizeof arguments);
+    return launch;
+}
+
+static struct gpu_launch launch_of(const struct gpu_queue *queue, const struct command *command)
+{
+    struct signal_arguments request = {.requests = true, .spins = queue->gated ? 0 : queue->spins};
+    struct gpu_launch launch = command->collective.items ? signal_launch(queue, request) : command->launch;
+    if (queue->guarded)
+        launch.halt =
+            view_within(view_of(queue->state), offsetof(struct queue_state, halted), sizeof(uint32_t));
+    return launch;
+}
+
+static bool launch_command(struct gpu_queue *queue, const struct command *command)
+{
+    struct gpu_runtime *runtime = queue->runtime;
+    struct gpu_launch launch = launch_of(queue, command);
+    if (!runtime->calls->launch(runtime, &launch))
+        return false;
+    if (!command->collective.items || !queue->gated)
+        return true;
+    struct gpu_view gate =
+        view_within(view_of(queue->flag_memory), offsetof(struct queue_flags, gate), sizeof(uint32_t));
+    SET_ARGUMENTS(&launch, struct signal_arguments, .spins = 1);
+    return runtime->calls->gate(runtime, gate) && runtime->calls->launch(runtime, &launch);
+}
+
+static bool launch_from(struct gpu_queue *queue, const struct command_list *list, size_t first,
+                        size_t *timestamps)
+{
+    struct gpu_runtime *runtime = queue->runtime;
+    if (list->graph && first == 0 && !timestamps)
+        return runtime->calls->replay(runtime, list->graph);
+    for (size_t i = first; i < list->count; i++)
+        if (!launch_command(queue, &list->commands[i]) ||
+            (timestamps && !runtime->calls->timestamp(runtime, (*timestamps)++)))
+            return false;
+    return true;
+}
+
+/* The next command from `place` on that is a collective, or the count. */
+static size_t next_collective(const struct command_list *list, size_t place)
+{
+    while (place < list->count && !list->commands[place].collective.items)
+        place++;
+    return place;
+}
+
+static bool record_graph(struct gpu_queue *queue, struct command_list *list)
+{
+    if (list->count == 0 || (queue->gated && next_collective(list, 0) < list->count))
+        return true;
+    struct gpu_launch *launches = allocate(list->count, sizeof *launches);
+    for (size_t i = 0; launches && i < list->count; i++)
+        launches[i] = launch_of(queue, &list->commands[i]);
+    list->graph = launches ? queue->runtime->calls->record(queue->runtime, launches, list->count) : NULL;
+    free(launches);
+    return list->graph;
+}
+
+static bool is_finished(const struct gpu_queue *queue, uint32_t ticket)
+{
+    return ticket == 0 || (int32_t)(load_flag(&queue->flags->finished) - ticket) >= 0;
+}
+
+static uint32_t next_ticket(const struct gpu_queue *queue)
+{
+    return queue->ticket + 1 + (queue->ticket == UINT32_MAX);
+}
+
+/* Under the lock: takes out the entries that have run, or all. */
+static struct entry *detach(struct gpu_queue *queue, bool all)
+{
+    struct entry *first = queue->first, **end = &first;
+    while (*end && (all || (!queue->resuming && is_finished(queue, (*end)->ticket))))
+        end = &(*end)->next;
+    queue->first = *end;
+    *end = NULL;
+    if (!queue->first)
+        queue->last = &queue->first;
+    return first;
+}
+
+static void free_entries(const struct gpu_queue *queue, struct entry *first)
+{
+    for (struct entry *entry; (entry = first); free(entry)) {
+        first = entry->next;
+        command_list_release(entry->list, queue->gpu);
+    }
+}
+
+bool gpu_queue_submit(struct gpu_queue *queue, struct command_list *list, size_t *timestamps)
+{
+    struct entry *entry = !list->failed && is_sound(queue) ? allocate(1, sizeof *entry) : NULL;
+    if (!entry)
+        return false;
+    *entry = (struct entry){list, next_collective(list, 0), .ticket = next_ticket(queue)};
+    list->holders++;
+    pthread_mutex_lock(&queue->launch_lock);
+    bool ok = ++list->submissions != 2 || record_graph(queue, list);
+    pthread_mutex_lock(&queue->lock);
+    *queue->last = entry;
+    queue->last = &entry->next;
+    if (list->collectives && list->collectives->on_nonfinite)
+        queue->listener = list->collectives;
+    if (entry->served < list->count)
+        pthread_cond_broadcast(&queue->changed);
+    pthread_mutex_unlock(&queue->lock);
+    ok = ok && launch_from(queue, list, 0, timestamps);
+    pthread_mutex_unlock(&queue->launch_lock);
+    return ok || fail_device(queue);
+}
+
+static void report_nonfinite(struct gpu_queue *queue)
+{
+    pthread_mutex_lock(&queue->lock);
+    uint32_t count = load_flag(&queue->flags->nonfinite_count);
+    if (count != queue->nonfinite_count && queue->listener)
+        queue->listener->on_nonfinite(queue->listener->context);
+    queue->nonfinite_count = count;
+    pthread_mutex_unlock(&queue->lock);
+}
+
+/* Lets go of the lists that have run. A driver may block while it frees a graph, so the proxy must not wait
+ * for that. */
+static void take_stock(struct gpu_queue *queue)
+{
+    pthread_mutex_lock(&queue->lock);
+    struct entry *finished = detach(queue, false);
+    queue->gpu->device.facts.expired_waits = queue->expired_waits;
+    pthread_mutex_unlock(&queue->lock);
+    free_entries(queue, finished);
+}
+
+bool gpu_queue_mark(struct gpu_queue *queue, uint32_t *ticket)
+{
+    struct command_list *list = command_list_create(NULL);
+    if (!list)
+        return false;
+    command_list_add(
+        list, &(struct command){
+                  .launch = signal_launch(queue, (struct signal_arguments){.ticket = next_ticket(queue)})});
+    bool ok = gpu_queue_submit(queue, list, NULL);
+    command_list_release(list, queue->gpu);
+    if (ok)
+        *ticket = queue->ticket = next_ticket(queue);
+    take_stock(queue);
+    return ok;
+}
+
+/* Asks the driver now and then, unless the proxy is launching. */
+static bool check_device(struct gpu_queue *queue)
+{
+    bool idle;
+    if (clock_now() < queue->polled + QUERY_SECONDS || pthread_mutex_trylock(&queue->launch_lock) != 0)
+        return is_sound(queue);
+    queue->polled = clock_now();
+    bool ok = queue->runtime->calls->query(queue->runtime, &idle);
+    pthread_mutex_unlock(&queue->launch_lock);
+    return (ok || fail_device(queue)) && is_sound(queue);
+}
+
+bool gpu_queue_wait(struct gpu_queue *queue, uint32_t ticket, double deadline, bool *done)
+{
+    for (double start = clock_now(); !(*done = is_finished(queue, ticket));) {
+        if (!check_device(queue))
+            return false;
+        if (clock_now() > deadline)
+            return true;
+        back_off(queue, start);
+    }
+    if (ticket && (int32_t)(ticket - queue->awaited) > 0) {
+        queue->awaited = ticket;
+        queue->gpu->device.facts.synchronisations++;
+    }
+    report_nonfinite(queue);
+    take_stock(queue);
+    return is_sound(queue);
+}
+
+bool gpu_queue_finish(struct gpu_queue *queue, uint32_t ticket)
+{
+    const struct vigil *vigil = queue->gpu->vigil;
+    double stalled = 0;
+    for (bool done = is_finished(queue, ticket); !done;) {
+        uint64_t progress = vigil ? vigil->progress : 0;
+        if (!gpu_queue_wait(queue, ticket, clock_now() + USUAL_WAIT_SECONDS, &done))
+            return false;
+        stalled = vigil && vigil->progress != progress ? 0 : stalled + USUAL_WAIT_SECONDS;
+        if (!done && vigil && vigil->called_off)
+            return failure("the work was called off");
+        if (stalled > STALL_SECONDS)
+            return failure("%s has made no progress for %.0f s", queue->runtime->name, STALL_SECONDS);
+    }
+    return is_sound(queue);
+}
+
+bool gpu_queue_drain(struct gpu_queue *queue)
+{
+    return gpu_queue_finish(queue, queue->ticket);
+}
+
+bool gpu_queue_poll(struct gpu_queue *queue, bool *busy)
+{
+    *busy = !is_finished(queue, queue->ticket);
+    take_stock(queue);
+    return *busy ? check_device(queue) : is_sound(queue);
+}
+
+static bool await_idle(struct gpu_queue *queue, double seconds)
+{
+    bool idle = false;
+    for (double start = clock_now(); queue->runtime->calls->query(queue->runtime, &idle);
+         back_off(queue, start))
+        if (idle || clock_now() > start + seconds)
+            return idle || failure("its queue has not come to rest in %.0f s", seconds);
+    return false;
+}
+
+/* Goes on after the collective that the entry has just had served. */
+static bool resume(struct gpu_queue *queue, const struct entry *entry, size_t place)
+{
+    static const uint32_t running = 0;
+    struct gpu_view halted =
+        view_within(view_of(queue->state), offsetof(struct queue_state, halted), sizeof running);
+    pthread_mutex_lock(&queue->launch_lock);
+    pthread_mutex_lock(&queue->lock);
+    queue->expired_waits++;
+    queue->resuming = true;
+    pthread_mutex_unlock(&queue->lock);
+    bool ok =
+        await_idle(queue, STALL_SECONDS) && queue->runtime->calls->write(queue->runtime, halted, &running);
+    for (size_t first = place + 1; ok && entry; entry = entry->next, first = 0)
+        ok = launch_from(queue, entry->list, first, NULL);
+    pthread_mutex_lock(&queue->lock);
+    queue->resuming = false;
+    pthread_mutex_unlock(&queue->lock);
+    pthread_mutex_unlock(&queue->launch_lock);
+    return ok || fail_device(queue);
+}
+
+/* Waits until one of two flags has this number, or the queue has failed. */
+static bool await_flag(const struct gpu_queue *queue, const unsigned *flag, const unsigned *other,
+                       uint32_t number)
+{
+    for (double start = clock_now(); load_flag(flag) != number && load_flag(other) != number;
+         back_off(queue, start))
+        if (queue->failed)
+            return false;
+    return true;
+}
+
+/* The entry lasts until the collective is answered, and beyond that only if the wait has expired. */
+static bool serve_collective(struct gpu_queue *queue, const struct entry *entry, size_t place)
+{
+    struct queue_flags *flags = queue->flags;
+    const struct collectives *collectives = entry->list->collectives;
+    uint32_t number = load_flag(&flags->answered) + 1;
+    if (!await_flag(queue, &flags->requested, &flags->requested, number))
+        return false;
+    report_nonfinite(queue);
+    if (!collectives->run(collectives->context, &entry->list->commands[place].collective))
+        return fail(queue);
+    vigil_advance(queue->gpu->vigil);
+    store_flag(&flags->answered, number);
+    if (queue->gated)
+        store_flag(&flags->gate, 1);
+    return await_flag(queue, &flags->passed, &flags->expired, number) &&
+           (load_flag(&flags->passed) == number || resume(queue, entry, place));
+}
+
+static void *run_proxy(void *argument)
+{
+    struct gpu_queue *queue = argument;
+    pthread_mutex_lock(&queue->lock);
+    while (!queue->failed) {
+        struct entry *entry = queue->first;
+        while (entry && entry->served == entry->list->count)
+            entry = entry->next;
+        if (!entry) {
+            pthread_cond_wait(&queue->changed, &queue->lock);
+            continue;
+        }
+        size_t place = entry->served;
+        entry->served = next_collective(entry->list, place + 1);
+        pthread_mutex_unlock(&queue->lock);
+        serve_collective(queue, entry, place);
+        pthread_mutex_lock(&queue->lock);
+    }
+    pthread_mutex_unlock(&queue->lock);
+    return NULL;
+}
+
+bool gpu_queue_start_proxy(struct gpu_queue *queue)
+{
+    queue->guarded = true;
+    queue->has_proxy = queue->has_proxy || system_start_thread(&queue->proxy, run_proxy, queue);
+    return queue->has_proxy;
+}
+
+static bool reset(struct gpu_queue *queue)
+{
+    static const struct queue_state zeros;
+    memset(queue->flags, 0, sizeof *queue->flags);
+    queue->flags->finished = queue->awaited = queue->ticket;
+    queue->nonfinite_count = 0;
+    queue->listener = NULL;
+    queue->failed = false;
+    return queue->runtime->calls->write(queue->runtime, view_of(queue->state), &zeros);
+}
+
+void gpu_queue_cancel(struct gpu_queue *queue)
+{
+    char error[ERROR_CAPACITY];
+    error_copy(error);
+    error_set("the GPU's work was given up");
+    fail(queue);
+    if (queue->has_proxy)
+        pthread_join(queue->proxy, NULL);
+    queue->has_proxy = false;
+    bool idle, rests = !queue->stuck && await_idle(queue, CANCEL_SECONDS);
+    queue->stuck = !rests && queue->runtime->calls->query(queue->runtime, &idle);
+    free_entries(queue, detach(queue, true));
+    if (rests && !reset(queue))
+        fail_device(queue);
+    error_set("%s", error);
+}
+
+bool gpu_queue_is_stuck(const struct gpu_queue *queue)
+{
+    return queue && queue->stuck;
+}
+
+/* YOKE_GPU_WAIT_MS also has kernels spin on a GPU that ranks share. */
+static bool choose_waits(struct gpu_queue *queue)
+{
+    const char *given = getenv("YOKE_GPU_WAIT_MS");
+    char *end = NULL;
+    double seconds = given && *given ? (double)strtol(given, &end, 10) / 1e3 : USUAL_WAIT_SECONDS;
+    if ((end && *end) || seconds < 0 || seconds > MOST_WAIT_SECONDS)
+        return failure("YOKE_GPU_WAIT_MS must be a whole number from 0 to %.0f, not '%.40s'",
+                       1e3 * MOST_WAIT_SECONDS, given);
+    queue->gated = queue->runtime->time_sliced && !end;
+    queue->spins = larger((size_t)(seconds / queue->runtime->spin_seconds), 1);
+    return true;
+}
+
+struct gpu_queue *gpu_queue_create(struct gpu *gpu)
+{
+    struct gpu_queue *queue = allocate(1, sizeof *queue);
+    if (!queue)
+        return NULL;
+    queue->gpu = gpu;
+    queue->runtime = gpu->runtime;
+    queue->last = &queue->first;
+    pthread_mutex_init(&queue->launch_lock, NULL);
+    pthread_mutex_init(&queue->lock, NULL);
+    pthread_cond_init(&queue->changed, NULL);
+    queue->signal_kernel = kernel_table_add(&gpu->kernels, "signal_host", NULL, KERNEL_FILES(transfer_h));
+    if (queue->signal_kernel && choose_waits(queue) &&
+        (queue->state = gpu_allocate(gpu, GPU_MEMORY_DEVICE, sizeof(struct queue_state), "its queue")) &&
+        (queue->flag_memory = gpu_allocate(gpu, GPU_MEMORY_HOST, sizeof *queue->flags, "its queue")))
+        queue->flags = queue->flag_memory->host;
+    if (queue->flags && reset(queue))
+        return queue;
+    gpu_queue_free(queue);
+    return NULL;
+}
+
+void gpu_queue_free(struct gpu_queue *queue)
+{
+    if (!queue)
+        return;
+    if (queue->flags)
+        gpu_queue_cancel(queue);
+    gpu_release(queue->gpu, queue->state);
+    gpu_release(queue->gpu, queue->flag_memory);
+    pthread_cond_destroy(&queue->changed);
+    pthread_mutex_destroy(&queue->lock);
+    pthread_mutex_destroy(&queue->launch_lock);
+    free(queue);
+}
