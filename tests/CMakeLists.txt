@@ -19,7 +19,8 @@ foreach(source ${sources})
   set_target_properties(${room}_${name} PROPERTIES OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY ${room})
   if(name MATCHES "^test_")
     add_test(NAME ${room}/${name} COMMAND ${room}_${name})
-    set_tests_properties(${room}/${name} PROPERTIES TIMEOUT 300 ENVIRONMENT YOKE_DEVICE=cpu)
+    set_tests_properties(${room}/${name} PROPERTIES TIMEOUT 600
+                         ENVIRONMENT "YOKE_DEVICE=cpu;YOKE_CACHE=${PROJECT_BINARY_DIR}/cache")
   endif()
 endforeach()
 

@@ -19,7 +19,7 @@ static const struct {
 } machines[] = {
     {"m3-ultra", "tb5", 512, 0.75, 819e9, 10e12, 200, 150e-6, DEVICE_GGML_WITHOUT_NVFP4},
     {"m5-ultra", "tb5", 512, 0.75, 1200e9, 46e12, 300, 150e-6, DEVICE_GGML_WITHOUT_NVFP4},
-    {"dgx-spark", "10gbe", 128, 0.9, 273e9, 23e12, 140, 30e-6, DEVICE_GGML},
+    {"dgx-spark", "10gbe", 128, 0.9, 273e9, 23e12, 140, 30e-6, DEVICE_NATIVE_GPU},
     {"strix-halo", "10gbe", 128, 0.75, 256e9, 8e12, 120, 100e-6, DEVICE_GGML},
 };
 

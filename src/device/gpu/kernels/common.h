@@ -1,12 +1,14 @@
 /* Kernels are written in the part of C that CUDA and Metal share. A target's prelude supplies the rest:
  *
- *     KERNEL(name, most_threads)   starts one. Its body has thread_index, thread_count, and block_x to
- * block_z BUFFER, ARGUMENTS, SHARED    declare, in that body, a buffer by its index, the arguments, and
- * shared memory DEVICE, THREADGROUP, THREAD  say where a pointer leads; COHERENT, that the host uses that
- * memory meanwhile barrier()                    for all threads of a block shuffle_xor_word(word, mask) for
- * all lanes of a warp mma_bf16, mma_f16            add a 16 x 16 matrix times a 16 x 8 one to F32 sums, for
- * all lanes of a warp flag_load, flag_store        for words that several threads or the host may write; and
- * system_fence() load_streaming, words2, words4, and the conversions between F32, F16 and BF16
+ *     KERNEL(name, most_threads)    starts one, with thread_index, thread_count, and block_x to block_z
+ *     BUFFER, ARGUMENTS, SHARED     declare a buffer by its index, the arguments, and shared memory
+ *     DEVICE, THREADGROUP, THREAD   say where a pointer leads
+ *     COHERENT                      says that the host uses that memory meanwhile
+ *     barrier()                     for all threads of a block
+ *     shuffle_xor_word(word, mask)  for all lanes of a warp
+ *     mma_bf16, mma_f16             add a 16 x 16 matrix times a 16 x 8 one to F32 sums, for all lanes too
+ *     flag_load, flag_store         for words that several threads or the host may write
+ *     system_fence, load_streaming, words2, words4, and the conversions between F32, F16 and BF16
  *
  * A lane with fragment_row g and fragment_column c holds, as pairs in a word:
  *
@@ -80,8 +82,7 @@ INLINE float block_reduce(float x, bool largest, THREADGROUP float *scratch, uin
 }
 
 /* Gives two numbers as BF16s, and leaves what the rounding lost. Three such terms add up to an F32, which is
- * how
- * --precise and routers use the matrix units. */
+ * how --precise and routers use the matrix units. */
 INLINE uint next_term(THREAD float *low, THREAD float *high)
 {
     uint pair = bf16x2_from_floats(*low, *high);

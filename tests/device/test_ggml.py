@@ -1,7 +1,7 @@
 """Models on one of ggml's devices, against our CPU.
 
 The device is ggml's own CPU, since lavapipe takes half a minute or more to compile a model's shaders. Only
-the last two tests need Vulkan. YOKE_TEST_DEVICE names another for all: docs/gpus.md has the command.
+the last two tests need Vulkan. YOKE_TEST_GGML names another for all: docs/gpus.md has the command.
 """
 
 import os
@@ -19,7 +19,7 @@ from hosts import eventually
 from serving import serving
 from support import ROOT, UNEVEN_TENSOR_SPLIT, YOKE, logits, require_ggml, yoke, yoke_json
 
-DEVICE = os.environ.get("YOKE_TEST_DEVICE", "ggml:CPU")
+DEVICE = os.environ.get("YOKE_TEST_GGML", "ggml:CPU")
 ON_DEVICE = ["--device", DEVICE, "--threads", 1]
 LAVAPIPE = {"GGML_VK_VISIBLE_DEVICES": "0"}
 FAMILIES = ["llama", "mistral_old", "qwen2_yarn_old", "qwen3_yarn", "qwen3_moe", "mistral3"]
@@ -42,7 +42,7 @@ def probe(model, *flags, **options):
 @pytest.fixture(scope="module")
 def model(tiny_model):
     """Muse's own query scale is made for wide heads, and would magnify any rounding a hundredfold."""
-    if "YOKE_TEST_DEVICE" not in os.environ:
+    if "YOKE_TEST_GGML" not in os.environ:
         require_ggml()
     return lambda name, **options: tiny_model(
         name, **options, **{"qk_scale_factor": 1.0} if "muse" in name else {}
@@ -154,7 +154,7 @@ def test_a_lost_rank_comes_back_on_its_own_device(model):
 def test_a_narrow_muse_of_62_layers_waits_as_often_as_planned(model):
     folder = model("muse_spark", num_hidden_layers=62)
     flags = "--ranks", 4, "--split", "tensor", "--experts", "sliced", "--timeout", 60
-    planned = yoke_json("plan", "--model", folder, *flags[2:], "--machines", "4xdgx-spark", "--context", 512)
+    planned = yoke_json("plan", "--model", folder, *flags[2:], "--machines", "4xstrix-halo", "--context", 512)
     found = probe(folder, *ON_DEVICE, *flags)
     assert [rank["synchronisations"] for rank in found] == [
         rank["synchronisations"] for rank in planned["ranks"]
@@ -177,7 +177,7 @@ def test_a_refused_nvfp4_takes_what_plan_says_and_that_decides(model):
         > found["weights_bytes"] / 2
     )
     limit = planned["device_memory_bytes"] + planned["reserved_bytes"] - found["added_bytes"] // 2
-    for machine, fits in [("m5-ultra", False), ("dgx-spark", True)]:
+    for machine, fits in [("m5-ultra", False), ("strix-halo", True)]:
         asked = "--machines", machine, "--context", 64, "--memory-limit", limit
         assert yoke_json("plan", "--model", *flags, *asked, status=None)["fits"] == fits
 
@@ -266,7 +266,7 @@ def test_a_device_that_runs_out_of_memory_says_so(model, tiny_copy):
     ("device", "status", "words"),
     [
         *(
-            (name, 2, "auto, cpu, gpu, gpu:N or ggml:NAME")
+            (name, 2, "auto, cpu, gpu, gpu:N, ggml:NAME or emulator")
             for name in ["cuda", "gpu:", "gpu:-1", "gpu:1x", "cpu,"]
         ),
         ("cpu,cpu", 1, "2 values for 1 rank"),

@@ -1,0 +1,225 @@
+/* The conformance suite, for attention and the recurrent operations. */
+#include "device/traffic.h"
+
+/* Queries, keys, values and weights are rounded to F16. With --precise they are whole F32s. */
+static const double ROUNDED_ERROR = 0.002, PRECISE_ERROR = 2e-5;
+
+static const struct example {
+    const char *name;
+    size_t heads, kv_heads, key_dim, value_dim, kv_bits;
+    struct kv_cache cache; /* with a value_width if the values are in the keys */
+    enum attention_mask mask;
+    bool precise, sinks;
+    size_t indices;
+} EXAMPLES[] = {
+    {"grouped", 6, 2, 72, 150, .kv_bits = 16},
+    {"one head each", 2, 2, 20, 20, .precise = true},
+    {"sliding", 3, 1, 64, 64, 16, .cache.window = 37},
+    {"latent", 18, 1, 330, 130, 16, .cache.value_width = 130},
+    {"8 bits", 4, 2, 96, 80, .kv_bits = 8},
+    {"4 bits", 5, 1, 128, 64, .kv_bits = 4},
+    {"latent in 4 bits, precise", 2, 1, 85, 75, 4, .cache.value_width = 75, .precise = true},
+    {"sinks", 4, 2, 32, 32, 16, .cache.window = 9, .sinks = true},
+    {"indices", 4, 1, 32, 32, 16, .indices = 70},
+    {"no mask", 4, 2, 32, 32, 16, .mask = MASK_NONE},
+    {"no cache and no mask", 2, 2, 40, 40, 16, .cache.transient = true, .mask = MASK_NONE},
+    {"no cache, with indices", 2, 1, 32, 32, 16, .cache.transient = true, .indices = 100},
+};
+
+enum { INDEX_LIMIT = 120 };
+
+/* Two layers attend to the one cache. */
+static void load_example(struct pair *pair, const struct example *e, struct capacity capacity)
+{
+    size_t queries = e->heads * e->key_dim, keys = e->kv_heads * e->key_dim;
+    *pair = pair_of(tested_device(e->precise, e->kv_bits), e->kv_bits);
+    yoke_array *x = input_of(pair->graph, larger(queries + keys + e->kv_heads * e->value_dim, INDEX_LIMIT));
+    yoke_array *q = heads_of(x, 0, e->heads, e->key_dim);
+    yoke_array *v = e->cache.value_width ? NULL : heads_of(x, queries + keys, e->kv_heads, e->value_dim);
+    yoke_array *sinks = e->sinks ? yoke_scale(random_constant(pair->graph, SHAPE(e->heads)), 8) : NULL;
+    yoke_array *indices =
+        e->indices ? yoke_choose(yoke_slice(x, 0, INDEX_LIMIT), (struct choice){e->indices, 1, 1}) : NULL;
+    yoke_array *cache = yoke_kv_write(heads_of(x, queries, e->kv_heads, e->key_dim), v, e->cache);
+    struct attention settings = {6 / sqrtf((float)e->key_dim), .mask = e->mask};
+    yoke_array *y = yoke_attend(q, cache, sinks, indices, settings);
+    if (e->sinks)
+        y = yoke_join(y, yoke_attend(yoke_scale(q, -1), cache, sinks, indices, settings));
+    load_pair(pair, x, y, (struct program_settings){.capacity = capacity});
+}
+
+static const yoke_array *cache_in(const struct pair *pair, enum operation operation)
+{
+    size_t place = 0;
+    while (pair->part.arrays[place]->operation != operation)
+        place++;
+    return pair->part.arrays[place];
+}
+
+static void *read_records(const struct pair *pair, size_t side, const yoke_array *cache,
+                          const struct run *run, size_t *size)
+{
+    *size = run->count * cache_heads(cache) * device_record_bytes(pair->devices[side], cache);
+    void *records = allocate(*size, 1);
+    assert_ok(program_read_cache(pair->programs[side], cache, run, records));
+    return records;
+}
+
+static void assert_same_records(const struct pair *pair, const yoke_array *cache, const struct run *run)
+{
+    size_t size;
+    void *expected = read_records(pair, ORACLE, cache, run, &size),
+         *found = read_records(pair, TESTED, cache, run, &size);
+    assert_memory_equal(expected, found, size);
+    free(expected);
+    free(found);
+}
+
+/* Steps of many rows, and then of few, which are split over the spans. */
+static void each_kind_of_attention(void **state)
+{
+    (void)state;
+    static const size_t counts[][2] = {{45, 3}, {26, 11}, {1, 1}, {3, 1}};
+    for (const struct example *e = EXAMPLES; e < EXAMPLES + COUNT_OF(EXAMPLES); e++) {
+        struct pair pair;
+        struct traffic t = {0};
+        load_example(&pair, e, (struct capacity){48, SEQUENCES + SNAPSHOTS, {PAGES, PAGES}});
+        for (size_t i = 0; i < COUNT_OF(counts); i++) {
+            struct run runs[] = {next_run(&t, 0, counts[i][0]), next_run(&t, 1, counts[i][1])};
+            assert_below(error_of(&pair, &(struct step){runs[0].count + runs[1].count, NULL, 2, runs}, i),
+                         e->precise ? PRECISE_ERROR : ROUNDED_ERROR, e->name);
+            /* An odd count of 4-bit codes ends with one that means nothing. */
+            if (!e->cache.transient && e->key_dim % 2 == 0)
+                assert_same_records(&pair, cache_in(&pair, OP_KV_WRITE), runs);
+        }
+        close_pair(&pair);
+    }
+}
+
+/* Gives both sides the same records, of random F16s. */
+static void fill_cache(const struct pair *pair, const struct run *run)
+{
+    const yoke_array *cache = cache_in(pair, OP_KV_WRITE);
+    size_t count = run->count * cache_heads(cache) * device_record_bytes(pair->devices[ORACLE], cache) /
+                   sizeof(uint16_t);
+    uint16_t *records = allocate(count, sizeof *records);
+    for (size_t i = 0; i < count; i++)
+        records[i] = f16_from_float((float)(2 * random_unit(5, i) - 1));
+    for (size_t side = 0; side < SIDES; side++)
+        assert_ok(program_write_cache(pair->programs[side], cache, run, records));
+    free(records);
+}
+
+/* The step crosses into longer spans. Its first tokens go again alone, and must keep their bits. */
+static void check_long_context(const struct example *e, size_t first_page)
+{
+    enum { CONTEXT = 4090, COUNT = 34, USED = 66 };
+    uint32_t pages[USED];
+    for (size_t i = 0; i < USED; i++)
+        pages[i] = first_page + i * 7 % USED;
+    struct pair pair;
+    struct run run = {.count = CONTEXT, .tables = {{0, USED, pages}, {0, USED, pages}}};
+    load_example(&pair, e, (struct capacity){COUNT, 1, {first_page + USED, first_page + USED}});
+    fill_cache(&pair, &run);
+    run.position = CONTEXT;
+    run.count = COUNT;
+    assert_below(error_of(&pair, &(struct step){COUNT, NULL, 1, &run}, 1), ROUNDED_ERROR, e->name);
+    size_t bytes = shape_items(&pair.part.output->shape) * sizeof(float);
+    void *together = memcpy(allocate(COUNT, bytes), program_output(pair.programs[TESTED]), COUNT * bytes);
+    for (run.count = 1; run.count < 10; run.count += 8) {
+        run_pair(&pair, &(struct step){run.count, NULL, 1, &run}, 1, 1);
+        assert_memory_equal(together, program_output(pair.programs[TESTED]), run.count * bytes);
+    }
+    free(together);
+    close_pair(&pair);
+}
+
+static void a_long_context_gives_the_same_bits_split_or_not(void **state)
+{
+    (void)state;
+    check_long_context(&(struct example){"all of it", 2, 1, 64, 64, .kv_bits = 16}, 0);
+    check_long_context(&(struct example){"a window", 2, 1, 64, 64, 16, .cache.window = 2100}, 0);
+}
+
+static void pages_beyond_4_gib_are_found(void **state)
+{
+    (void)state;
+    size_t page_bytes = PAGE_TOKENS * 2 * 64 * sizeof(uint16_t);
+    check_long_context(&(struct example){"far pages", 2, 1, 64, 64, 16, .cache.window = 2100},
+                       ((size_t)4 << 30) / page_bytes);
+}
+
+static void sequences_share_steps_pages_and_snapshots(void **state)
+{
+    (void)state;
+    struct pair pair = pair_of(tested_device(true, 0), 0);
+    load_memories(&pair);
+    drive(&pair, 22, PRECISE_ERROR);
+    close_pair(&pair);
+}
+
+/* The state goes from the oracle to the device, which goes on from it and takes a snapshot for each token. */
+static void states_move_between_devices_also_beyond_4_gib(void **state)
+{
+    (void)state;
+    enum {
+        HEADS = 2,
+        KEY_DIM = 32,
+        CHANNELS = 40,
+        SLOT_BYTES = (HEADS * KEY_DIM * CHANNELS + CHANNELS * 3) * sizeof(float)
+    };
+    const uint32_t slot = ((size_t)4 << 30) / SLOT_BYTES + 1, snapshots[] = {slot + 1, 0, slot + 2};
+    struct pair pair = pair_of(tested_device(false, 0), 0);
+    yoke_array *x = input_of(pair.graph, HEADS * CHANNELS), *k = yoke_scale(heads_of(x, 3, 1, KEY_DIM), 0.2f);
+    yoke_array *gates = yoke_apply(OP_SIGMOID, yoke_slice(x, 0, HEADS));
+    yoke_array *convolved =
+        yoke_convolve(yoke_slice(x, 0, CHANNELS), random_constant(pair.graph, SHAPE(CHANNELS, 3)));
+    yoke_array *recalled =
+        yoke_delta_rule(heads_of(x, 0, 1, KEY_DIM), k, heads_of(x, 0, HEADS, CHANNELS), gates, gates);
+    load_pair(&pair, x, SIDE_BY_SIDE(convolved, recalled),
+              (struct program_settings){.capacity = {5, .slots = slot + 3}});
+    float *input = random_input(&pair.part, 5, 9, 1);
+    run_program(pair.programs[ORACLE], &(struct step){5, NULL, 1, &(struct run){.count = 5, .slot = slot}},
+                input);
+    free(input);
+    for (size_t i = 0; i < 2; i++) {
+        const struct run run = {.count = 1, .slot = slot};
+        size_t size;
+        void *records = read_records(&pair, ORACLE, i ? convolved : recalled, &run, &size);
+        assert_ok(program_write_cache(pair.programs[TESTED], i ? convolved : recalled, &run, records));
+        assert_same_records(&pair, i ? convolved : recalled, &run);
+        free(records);
+    }
+    struct run run = {5, 3, .slot = slot, .snapshots = {5, 3, snapshots}, .by_token = true};
+    assert_below(error_of(&pair, &(struct step){3, NULL, 1, &run}, 1), PRECISE_ERROR, "going on");
+    run = (struct run){6, 2, .slot = 0, .restored = slot + 1};
+    assert_below(error_of(&pair, &(struct step){2, NULL, 1, &run}, 2), PRECISE_ERROR, "from a snapshot");
+    close_pair(&pair);
+}
+
+static void a_sequence_of_nans_spoils_no_later_one(void **state)
+{
+    (void)state;
+    struct pair pair = pair_of(tested_device(true, 0), 0);
+    struct traffic t = {0};
+    load_memories(&pair);
+    struct run run = next_run(&t, 0, 70);
+    run_pair(&pair, &(struct step){run.count, NULL, 1, &run}, 1, NAN);
+    assert_false(all_finite(program_output(pair.programs[TESTED]), shape_items(&pair.part.output->shape)));
+    drive(&pair, 2, PRECISE_ERROR);
+    close_pair(&pair);
+}
+
+int main(int argc, char **argv)
+{
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(each_kind_of_attention),
+        cmocka_unit_test(a_long_context_gives_the_same_bits_split_or_not),
+        cmocka_unit_test(pages_beyond_4_gib_are_found),
+        cmocka_unit_test(sequences_share_steps_pages_and_snapshots),
+        cmocka_unit_test(states_move_between_devices_also_beyond_4_gib),
+        cmocka_unit_test(a_sequence_of_nans_spoils_no_later_one),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
