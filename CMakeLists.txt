@@ -133,6 +133,8 @@ if(YOKE_TESTS)
   add_custom_target(race_tests DEPENDS yoke_program ${threaded})
   list(FILTER units INCLUDE REGEX "_test_")
   add_custom_target(unit_tests DEPENDS ${units})
+  list(FILTER units INCLUDE REGEX "^device_test_(kernels|ggml|gpu_)")
+  add_custom_target(machine_checks DEPENDS yoke_program ${units})
 
   file(GLOB examples CONFIGURE_DEPENDS examples/*.c)
   foreach(source ${examples})

@@ -18,7 +18,7 @@ sources = $(shell find $(wildcard include src tests examples bench scripts) -nam
 can_cross := $(shell { [ `uname -m` = x86_64 ] && command -v apt-get && scripts/packages.sh check cross; } \
     >/dev/null 2>&1 && echo yes)
 
-.PHONY: all setup ggml demo check-machine test lint format sanitize races fuzz cross macos install package clean python cross-setup
+.PHONY: all setup ggml demo checks check-machine carry test lint format sanitize races fuzz cross macos install package clean python cross-setup
 .NOTPARALLEL:
 
 all:
@@ -32,12 +32,17 @@ setup:
 ggml:
 	@scripts/ggml.sh $(CURDIR)/.ggml
 
-# It needs no Python packages and no model, so that anyone can run it.
-check-machine: ggml
+# These need no Python packages, so that anyone can run them.
+checks: ggml
 	@scripts/packages.sh install build python test
 	$(configure) $(BUILD) -DYOKE_TESTS=ON -DYOKE_WERROR=OFF
-	$(compile) $(BUILD) -j $(JOBS) --target yoke_program device_test_kernels device_test_gpu
+	$(compile) $(BUILD) -j $(JOBS) --target machine_checks
+
+check-machine: checks
 	YOKE_BUILD=$(BUILD) python3 bench/check_machine.py $(if $(DEVICE),--device $(DEVICE))
+
+carry: checks
+	python3 scripts/carry.py $(BUILD) $(BUILD)/carry $(CARRY_LIBRARIES)
 
 demo: setup all
 	$(BUILD)/yoke generate --model HuggingFaceTB/SmolLM2-360M-Instruct \

@@ -1,6 +1,6 @@
 """Checks that this machine and its GPU compute what they should, and prints a report to send in.
 
-It needs only the build. The report names no host or user. Exits with 1 if a check fails.
+It needs only the build and Python's own library. The report names no host or user. A failure exits with 1.
 """
 
 import argparse
@@ -13,63 +13,32 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+import gpu_checks
+from checking import FAMILIES, VOCABULARY, CheckError, benchmark, require, run, write_model
 from measuring import YOKE, print_heading
-from shapes import LARGE_SHAPES, SHAPES, Config, write_config
+from shapes import write_config
 
-TOKENS, VOCABULARY, SECONDS = 97, 512, 1800
-NARROW: Config = {
-    "num_hidden_layers": 4,
-    "hidden_size": 512,
-    "intermediate_size": 1024,
-    "moe_intermediate_size": 256,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "vocab_size": VOCABULARY,
-    "dtype": "bfloat16",
-}
-FAMILIES: dict[str, Config] = {
-    "Qwen3": SHAPES["Qwen3-0.6B"] | NARROW,
-    "Qwen3.5": SHAPES["Qwen3.5-0.8B"] | NARROW | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
-    "Muse": LARGE_SHAPES["Muse-Spark-Open"]
-    | NARROW
-    | {"num_local_experts": 16, "moe_hidden_size": 256, "sliding_window": 40, "layer_types": None}
-    | {"qk_scale_factor": 1},
-    "DeepSeek": NARROW
-    | {"model_type": "deepseek_v3", "num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": 256}
-    | {
-        "n_routed_experts": 16,
-        "num_experts_per_tok": 4,
-        "n_group": 4,
-        "topk_group": 2,
-        "first_k_dense_replace": 1,
-    },
-}
+TOKENS = 65
+REAL_MODEL, MOST_PERPLEXITY_CHANGE = "HuggingFaceTB/SmolLM2-135M-Instruct", 0.005
+CONFORMANCE = ["weights", "rowwise", "caches", "sampling", "splits"]
+
+TENSOR_SPLIT: list[object] = ["--ranks", 2, "--split", "tensor"]
+
+Checks = dict[str, Callable[[], str]]
 
 
-class CheckError(Exception):
+class SkippedError(CheckError):
     pass
 
 
-def run(*command: object, **variables: str) -> str:
-    words = [str(word) for word in command]
-    done = subprocess.run(words, capture_output=True, text=True, env=os.environ | variables, timeout=SECONDS)
-    if done.returncode != 0:
-        raise CheckError(f"exit {done.returncode}: {' '.join(done.stderr.split())[-600:]}")
-    return done.stdout
-
-
 def run_harness(name: str, device: str) -> str:
-    run(YOKE.parent / "tests/device" / name, YOKE_TEST_DEVICE=device)
+    run(YOKE.parent / "tests/device" / name, YOKE_TEST_DEVICE=device, YOKE_TEST_GGML=device)
     return ""
-
-
-def benchmark(folder: Path, *flags: object) -> Any:
-    return json.loads(run(YOKE, "benchmark", "--model", folder, "--random-weights", "--json", *flags))
 
 
 def logits(folder: Path, *flags: object) -> list[list[float]]:
@@ -92,14 +61,27 @@ def compare(folder: Path, device: str, split: list[object]) -> str:
     flags += ["--device", device, *split]
     error = error_of(logits(folder, *flags, "--prefill-step-size", TOKENS - 1), expected)
     summary = f"error {error:.1%}, of {limit:.1%} allowed"
-    if not error <= limit < 0.2:
-        raise CheckError(summary)
+    require(error <= limit < 0.2, summary)
     fallbacks = benchmark(folder, *flags, "-p1", "-g1", "-n1")["ranks"][0].get("fallbacks")
     return f"{summary}; left to the CPU: {fallbacks or 'nothing'}"
 
 
+def compare_perplexity(model: str, device: str) -> str:
+    text = Path(__file__).resolve().parent.parent / "docs/architecture.md"
+    flags: list[object] = ["--model", model, "--quantize", "nvfp4", "--data-path", text, "--json"]
+    flags += ["--sequence-length", 257, "--num-samples", 1]
+    try:
+        expected = json.loads(run(YOKE, "perplexity", *flags, "--device", "cpu", "--precise"))["perplexity"]
+    except CheckError as error:
+        raise SkippedError(f"name a model's folder with --model; {error}") from error
+    found = json.loads(run(YOKE, "perplexity", *flags, "--device", device))["perplexity"]
+    summary = f"{found:.3f}, and {expected:.3f} with --precise on the CPU"
+    require(abs(found / expected - 1) <= MOST_PERPLEXITY_CHANGE, summary)
+    return summary
+
+
 def time_model(folder: Path, *flags: object) -> str:
-    result = benchmark(folder, "--quantize", "nvfp4", "-p", 256, "-g", 32, "-n", 3, *flags)
+    result = benchmark(folder, "--quantize", "nvfp4", "-p", 256, "-g", 32, "-n", 3, "--timeout", 120, *flags)
     rank = result["ranks"][0]
     return (
         f"{rank['device']}: prompt {result['prompt_tps']:.0f} and "
@@ -108,31 +90,69 @@ def time_model(folder: Path, *flags: object) -> str:
     )
 
 
-def list_checks(parent: Path, device: str, timed: bool) -> dict[str, Callable[[], str]]:
-    checks: dict[str, Callable[[], str]] = {"CPU kernels": partial(run_harness, "test_kernels", device)}
-    if device != "cpu":
-        checks["GPU types and operations"] = partial(run_harness, "test_gpu", device)
-    tensor: list[object] = ["--ranks", 2, "--split", "tensor"]
-    for name, config in FAMILIES.items():
-        (parent / name).mkdir()
-        (parent / name / "config.json").write_text(json.dumps(config))
-        checks[name] = partial(compare, parent / name, device, [])
-    checks["Muse on two tensor ranks"] = partial(compare, parent / "Muse", device, tensor)
-    if timed:
-        folder = write_config("Qwen3-0.6B", parent)
-        for each in dict.fromkeys(["cpu", device]):
-            checks[f"Qwen3-0.6B on {each}"] = partial(time_model, folder, "--device", each)
-        checks["The same on two tensor ranks"] = partial(time_model, folder, "--device", device, *tensor)
+def describe(parent: Path, device: str) -> str:
+    folder = write_model(parent / "probe", FAMILIES["Qwen3"] | gpu_checks.SMALL)
+    rank = benchmark(folder, "--device", device, "-p1", "-g1", "-n1")["ranks"][0]
+    return f"{rank['device']} ({rank['remark']})" if "remark" in rank else str(rank["device"])
+
+
+def time_on_ggml(parent: Path, folder: Path) -> str:
+    for device in ("ggml:CUDA0", "ggml:Vulkan0"):
+        try:
+            describe(parent, device)
+        except CheckError:
+            continue
+        return time_model(folder, "--device", device)
+    raise SkippedError("this ggml does not have the GPU")
+
+
+def list_checks(parent: Path, device: str, kind: str, model: str) -> Checks:
+    """`kind` is the first word of the device's name."""
+    checks: Checks = {"CPU kernels": partial(run_harness, "test_kernels", device)}
+    if kind == "ggml":
+        checks["ggml's types and operations"] = partial(run_harness, "test_ggml", device)
+    elif kind != "cpu":
+        checks |= {
+            f"Conformance: {name}": partial(run_harness, f"test_gpu_{name}", device) for name in CONFORMANCE
+        }
+    checks |= {
+        name: partial(compare, write_model(parent / name, config), device, [])
+        for name, config in FAMILIES.items()
+    }
+    checks["Muse on two tensor ranks"] = partial(compare, parent / "Muse", device, TENSOR_SPLIT)
+    if kind in ("cpu", "ggml"):
+        return checks
+    return checks | {
+        "The real model's perplexity": partial(compare_perplexity, model, device),
+        "62 layers on four tensor ranks": partial(gpu_checks.count_host_waits, parent, device),
+        "A rank is lost in a collective": partial(gpu_checks.lose_ranks, parent, device),
+        "Waits expire": partial(gpu_checks.expire_waits, parent, device),
+        **{
+            f"Same bits: {name}": partial(gpu_checks.compare_bits, parent, device, name)
+            for name in ("Muse", "Qwen3.5")
+        },
+    }
+
+
+def list_timings(parent: Path, device: str, kind: str) -> Checks:
+    folder = write_config("Qwen3-0.6B", parent)
+    checks: Checks = {
+        f"Qwen3-0.6B on {each}": partial(time_model, folder, "--device", each) for each in ("cpu", device)
+    }
+    checks["The same on two tensor ranks"] = partial(time_model, folder, "--device", device, *TENSOR_SPLIT)
+    if kind not in ("cpu", "ggml"):
+        checks["The same through ggml"] = partial(time_on_ggml, parent, folder)
     return checks
 
 
-def find_device(parent: Path) -> tuple[str, str]:
-    """The GPU if there is one, and else the CPU and the reason."""
-    (parent / "config.json").write_text(json.dumps(FAMILIES["Qwen3"]))
+def find_device(parent: Path, wanted: str | None) -> tuple[str, str]:
+    """Unless one is wanted, the GPU if there is one, and else the CPU. Gives its name too."""
     try:
-        return "gpu", benchmark(parent, "--device", "gpu", "-p1", "-g1", "-n1")["ranks"][0]["device"]
+        return wanted or "gpu", describe(parent, wanted or "gpu")
     except CheckError as error:
-        return "cpu", f"none ({error})"
+        if wanted:
+            sys.exit(str(error))
+        return "cpu", f"cpu ({error})"
 
 
 def without_paths(text: str, scratch: str) -> str:
@@ -143,19 +163,30 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", help="as for yoke (default: any GPU)")
     parser.add_argument("--untimed", action="store_true", help="leave the speeds out")
+    parser.add_argument("--model", default=REAL_MODEL, help="a small trained model, or its folder")
     options = parser.parse_args()
     failures = 0
     with tempfile.TemporaryDirectory() as scratch:
-        device, gpu = (options.device, options.device) if options.device else find_device(Path(scratch))
+        device, name = find_device(Path(scratch), options.device)
         print(f"{run(YOKE, '--version').strip()} on {platform.platform()}, {os.cpu_count()} processors")
-        print(f"GPU: {without_paths(gpu, scratch)}\n")
-        print_heading("Check", "Result", "Notes")
-        for name, check in list_checks(Path(scratch), device, not options.untimed).items():
+        print(f"Device: {without_paths(name, scratch)}\n")
+        print_heading("Check", "Result", "Seconds", "Notes")
+        kind = name.split()[0]
+        checks = list_checks(Path(scratch), device, kind, options.model)
+        if not options.untimed and kind != "emulator":
+            checks |= list_timings(Path(scratch), device, kind)
+        for title, check in checks.items():
+            start = time.monotonic()
             try:
                 verdict, notes = "passed", check()
-            except (CheckError, subprocess.TimeoutExpired) as error:
+            except SkippedError as error:
+                verdict, notes = "skipped", str(error)
+            except (CheckError, OSError, subprocess.TimeoutExpired) as error:
                 verdict, notes, failures = "FAILED", str(error), failures + 1
-            print(f"| {name} | {verdict} | {without_paths(notes, scratch)} |", flush=True)
+            print(
+                f"| {title} | {verdict} | {time.monotonic() - start:.0f} | {without_paths(notes, scratch)} |",
+                flush=True,
+            )
     print(
         f"\n{failures} checks failed." if failures else "\nAll checks passed.", "Please send in this report."
     )

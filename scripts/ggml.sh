@@ -16,4 +16,4 @@ for manager in micromamba mamba conda; do
         exit
     fi
 done
-echo "No ggml 0.12 or later, and no micromamba, mamba or conda to get one: yoke will run without GPUs." >&2
+echo "No ggml 0.12 or later, and no micromamba, mamba or conda to get one: yoke will use only NVIDIA GPUs." >&2

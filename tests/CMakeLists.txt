@@ -33,6 +33,18 @@ if(YOKE_VERBS)
   target_compile_definitions(comm_test_rdma PRIVATE SHIM_LIBRARY="$<TARGET_FILE:verbs_shim>")
 endif()
 
+# The stand-in for NVIDIA's driver and NVRTC. The tests' Python environment has their headers on Linux.
+file(GLOB wheel_headers ${PROJECT_SOURCE_DIR}/.venv/lib/python*/site-packages/nvidia/cu13/include)
+find_path(CUDA_HEADERS nvrtc.h HINTS ${wheel_headers} /usr/local/cuda/include)
+if(CUDA_HEADERS AND CMAKE_SYSTEM_NAME STREQUAL Linux AND NOT CMAKE_CROSSCOMPILING)
+  file(GLOB shim_sources CONFIGURE_DEPENDS device/shim/*.c)
+  add_library(cuda_shim MODULE ${shim_sources})
+  target_include_directories(cuda_shim PRIVATE .)
+  target_include_directories(cuda_shim SYSTEM PRIVATE ${CUDA_HEADERS})
+  target_link_libraries(cuda_shim PRIVATE yoke_rooms -Wl,--exclude-libs,ALL)
+  set_target_properties(cuda_shim PROPERTIES LIBRARY_OUTPUT_DIRECTORY device)
+endif()
+
 # Fails one allocation of the program that it is preloaded into.
 if(CMAKE_SYSTEM_NAME STREQUAL Linux AND NOT YOKE_SANITIZE)
   add_library(stingy MODULE cli/stingy.c)

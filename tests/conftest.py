@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from support import REAL_MODEL
+from support import BUILD, GGML_DEVICE, NATIVE_DEVICE, REAL_MODEL, require_ggml
 
 # Otherwise huggingface_hub calls the real hub even when a test points it at a mock.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -50,3 +50,26 @@ def tiny_model(tmp_path_factory):
 def tiny_copy(tiny_model, tmp_path):
     """The same, as a copy for one test to change."""
     return lambda name, **options: shutil.copytree(tiny_model(name, **options), tmp_path / name)
+
+
+@pytest.fixture(scope="session")
+def tame_model(tiny_model):
+    """For comparing devices. Muse's query scale is made for wide heads, and magnifies rounding 100 times."""
+    return lambda name, **options: tiny_model(
+        name, **options, **{"qk_scale_factor": 1.0} if "muse" in name else {}
+    )
+
+
+@pytest.fixture
+def native_gpu(monkeypatch):
+    """The device that runs our own kernels. Those that it compiles are kept in the build folder."""
+    monkeypatch.setenv("YOKE_CACHE", str(BUILD / "cache"))
+    return NATIVE_DEVICE
+
+
+@pytest.fixture(params=["native", "ggml"])
+def gpu(request, native_gpu):
+    if request.param == "native":
+        return native_gpu
+    require_ggml()
+    return GGML_DEVICE

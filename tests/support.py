@@ -15,6 +15,8 @@ BUILD = Path(os.environ.get("YOKE_BUILD", ROOT / "build")).resolve()
 YOKE = BUILD / "yoke"
 SHARED = ROOT.parent / "shared" / "data"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GGML_DEVICE = os.environ.get("YOKE_TEST_GGML", "ggml:CPU")
+NATIVE_DEVICE = os.environ.get("YOKE_TEST_DEVICE", "emulator")
 UNEVEN_TENSOR_SPLIT = ["--split", "tensor", "--ranks", 3, "--shares", "3,2,2"]
 
 # This also spares Open MPI the search for network cards.

@@ -203,6 +203,15 @@ def scale_tensor(folder, ending, factor=1, shift=0, noise=0):
     return folder
 
 
+def plant_nan(folder, name, place):
+    from safetensors.numpy import load_file, save_file
+
+    weights = load_file(folder / "model.safetensors")
+    weights[name][place] = np.nan
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
 def make(
     name,
     folder,

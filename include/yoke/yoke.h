@@ -44,8 +44,8 @@ typedef struct yoke_load_settings {
     /* Loading fails unless a sequence of so many tokens fits. With 0, yoke_context tells what does. */
     size_t context_tokens;
     /* What computes on this rank. NULL stands for YOKE_DEVICE, or else "auto", which takes a real GPU if
-     * there is one, and else the "cpu". "gpu" takes any that ggml lists, "gpu:N" the Nth from 0, and
-     * "ggml:NAME" any device of ggml's by its name. */
+     * there is one, and else the "cpu". "gpu" takes any GPU, "gpu:N" the Nth from 0, and "ggml:NAME" any
+     * device of ggml's by its name. The "emulator" runs our GPU kernels on the host, for tests. */
     const char *device;
     /* What guesses tokens, so that one step can check several: "auto", which NULL stands for, "off",
      * "lookup", "draft" or "mtp". On the CPU it never changes a reply. Rank 0's settings decide. */

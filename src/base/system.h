@@ -19,14 +19,12 @@
 #define SYSTEM_VERBS_LIBRARY "librdma.dylib"
 #define SYSTEM_VERBS_LIBRARY_ADVICE "RDMA needs macOS 26.2 or later"
 #define SYSTEM_VERBS_DEVICE_ADVICE "it takes Thunderbolt 5, and `rdma_ctl enable` in Recovery"
-#define SYSTEM_GGML_LIBRARY "libggml.0.dylib"
 #define SYSTEM_MPI_LIBRARIES "libmpi.dylib", "/opt/homebrew/lib/libmpi.dylib"
 #else
 #define SYSTEM_CLOCK CLOCK_MONOTONIC
 #define SYSTEM_VERBS_LIBRARY "libibverbs.so.1"
 #define SYSTEM_VERBS_LIBRARY_ADVICE "install rdma-core"
 #define SYSTEM_VERBS_DEVICE_ADVICE "see what `ibv_devices` says"
-#define SYSTEM_GGML_LIBRARY "libggml.so.0"
 #define SYSTEM_MPI_LIBRARIES "libmpi.so.40"
 /* mlx looks for libmpi.so, which Linux has only with the development package. */
 #define SYSTEM_MPI_LIBRARY_FOR_MLX SYSTEM_MPI_LIBRARIES

@@ -63,11 +63,12 @@ static void print_ranks(const json_t *ranks)
         error = fmax(error, number(rank, "weight_error"));
         waits = fmax(waits, number(rank, "synchronisations"));
     }
+    if (added)
+        printf("\nThat includes %s for the GPUs' layouts and types.\n", figure(added / 1e9, " GB").text);
+    if (error)
+        printf("Those add an error of about %.2g%% to the weights.\n", 100 * error);
     if (waits)
-        printf("\nThat includes %s for the GPUs' wider types, which add an error of about %.2g%% to the "
-               "weights.\n"
-               "A rank waits for its GPU up to %.0f times a token.\n",
-               figure(added / 1e9, " GB").text, 100 * error, waits);
+        printf("%sHost waits for a GPU, a token and rank: up to %.0f.\n", added ? "" : "\n", waits);
 }
 
 static const char SPLIT_ROW[] = "%-2s%-34s %12s %9s %9s %16s  %s\n";

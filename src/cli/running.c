@@ -41,7 +41,7 @@ const struct flag *model_flags_table(struct model_flags *flags)
         {"--prefill-step-size", "N", "The most tokens that one step computes (default 256)",
          .integer = &flags->step_tokens, .least = 1, .most = MOST_STEP_ROWS},
         {"--device", "DEVICE,...",
-         "For each rank: auto, cpu, gpu, gpu:N or ggml:NAME (default: a real GPU if there is one)",
+         "For each rank: auto, cpu, gpu, gpu:N, ggml:NAME or emulator (default: a GPU if there is one)",
          .text = &flags->devices},
         {"--split", "auto|pipeline|tensor",
          "How ranks share the model: by layers, or within each (default: whichever is faster)",

@@ -1,154 +1,36 @@
-"""Models on one of ggml's devices, against our CPU.
+"""What is particular to ggml's devices. test_devices.py has the rest.
 
 The device is ggml's own CPU, since lavapipe takes half a minute or more to compile a model's shaders. Only
 the last two tests need Vulkan. YOKE_TEST_GGML names another for all: docs/gpus.md has the command.
 """
 
 import os
-import random
 import resource
-import signal
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import psutil
 import pytest
 import tiny
-from hosts import eventually
-from serving import serving
-from support import ROOT, UNEVEN_TENSOR_SPLIT, YOKE, logits, require_ggml, yoke, yoke_json
+from device.comparing import (
+    GPU_ERROR,
+    QUANTIZED_ERROR,
+    assert_serves_as_our_cpu,
+    error_on_device,
+    float_error,
+    probe,
+)
+from support import GGML_DEVICE as DEVICE
+from support import ROOT, YOKE, require_ggml, yoke, yoke_json
 
-DEVICE = os.environ.get("YOKE_TEST_GGML", "ggml:CPU")
 ON_DEVICE = ["--device", DEVICE, "--threads", 1]
 LAVAPIPE = {"GGML_VK_VISIBLE_DEVICES": "0"}
-FAMILIES = ["llama", "mistral_old", "qwen2_yarn_old", "qwen3_yarn", "qwen3_moe", "mistral3"]
-FAMILIES += ["qwen3_5", "qwen3_5_moe", "muse_spark_dense", "deepseek_v3", "deepseek_v3_plain"]
-MEMORIES = ["mistral_old", "qwen3_5_moe", "muse_spark_dense", "deepseek_v3"]
-FORMATS = ["nvfp4", "mxfp4", "mxfp8", *(f"affine{bits}" for bits in (2, 3, 4, 5, 6, 8))]
-
-# For the median token, as a share of its logits' length. GPUs round F32 to F16 in products and in attention.
-GPU_ERROR = 0.02
-FLOAT_ERROR = 1e-4 if DEVICE == "ggml:CPU" else GPU_ERROR
-QUANTIZED_ERROR = 0.04
-# These have no type of their own, so their weights are rounded once more.
-WIDENED, WIDENED_ERROR = ["mxfp8", "affine6", "affine8"], 0.06
-
-
-def probe(model, *flags, **options):
-    return yoke_json("benchmark", "--model", model, "-p2", "-g2", "-n1", *flags, **options)["ranks"]
 
 
 @pytest.fixture(scope="module")
-def model(tiny_model):
-    """Muse's own query scale is made for wide heads, and would magnify any rounding a hundredfold."""
+def model(tame_model):
     if "YOKE_TEST_GGML" not in os.environ:
         require_ggml()
-    return lambda name, **options: tiny_model(
-        name, **options, **{"qk_scale_factor": 1.0} if "muse" in name else {}
-    )
-
-
-def error_of(found, expected):
-    assert np.isfinite(found).all()
-    return np.median(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1))
-
-
-def error_on_device(folder, *flags, own=(), **options):
-    expected = logits(folder, tiny.TOKENS, *flags, "--precise", "--device", "cpu")
-    return error_of(logits(folder, tiny.TOKENS, *flags, *ON_DEVICE, *own, **options), expected)
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_every_family(model, name):
-    assert error_on_device(model(name), "--precise") < FLOAT_ERROR
-    (rank,) = probe(model(name), *ON_DEVICE, "--precise")
-    assert rank["device"].startswith("ggml ") and "fallbacks" not in rank and rank["synchronisations"] == 2
-
-
-@pytest.mark.parametrize("format", ["float16", "bfloat16", *FORMATS])
-def test_every_format(model, format):
-    folder = model("qwen3_moe", aligned=True, dtype=format if "float" in format else "bfloat16")
-    flags = [] if "float" in format else ["--quantize", format]
-    assert error_on_device(folder, *flags) < (WIDENED_ERROR if format in WIDENED else QUANTIZED_ERROR)
-    assert "fallbacks" not in probe(folder, *ON_DEVICE, *flags)[0]
-
-
-@pytest.mark.parametrize("name", MEMORIES)
-@pytest.mark.parametrize(
-    "split",
-    [
-        ["--ranks", 3, "--prefill-step-size", 7, "--device", f"cpu,{DEVICE},{DEVICE}"],
-        [*UNEVEN_TENSOR_SPLIT, "--experts", "whole", "--device", f"{DEVICE},cpu,{DEVICE}"],
-        ["--ranks", 4, "--stages", 2, "--experts", "sliced"],
-    ],
-    ids=["pipeline", "tensor", "both"],
-)
-def test_every_split_alone_and_beside_a_cpu(model, name, split):
-    assert error_on_device(model(name), "--precise", own=split) < FLOAT_ERROR
-
-
-@pytest.mark.parametrize("name", ["llama", "deepseek_v3"])
-@pytest.mark.parametrize("bits", [8, 4])
-def test_a_quantised_cache_is_about_as_good_as_ours(model, name, bits):
-    folder = model(name, aligned=True)
-    ours = error_on_device(folder, own=["--kv-bits", bits, "--device", "cpu"])
-    assert error_on_device(folder, own=["--kv-bits", bits]) < ours * 1.2 + FLOAT_ERROR
-
-
-@pytest.mark.parametrize(("name", "bits"), [*((name, 16) for name in MEMORIES), ("llama", 8)])
-def test_prompt_caches_pass_between_devices(model, tmp_path, name, bits):
-    """A cache of noise would give other tokens."""
-    flags = ["--model", model(name, text=True), "--kv-bits", bits]
-    document, path = "Two oxen under one yoke pull more than either alone. " * 3 + "\n", tmp_path / "cache"
-    expected = yoke_json("generate", *flags, "--prompt", document + " Why?", "-m", 3)["tokens"]
-    for saver, reader in [(DEVICE, "cpu"), ("cpu", DEVICE)]:
-        yoke("cache_prompt", *flags, "--prompt", document, "--prompt-cache-file", path, "--device", saver)
-        reply = yoke_json(
-            "generate", *flags, "--prompt", " Why?", "-m", 3, "--prompt-cache-file", path, "--device", reader
-        )
-        assert reply["tokens"] == expected and reply["cached_tokens"] > 128
-
-
-def scores_of(server, prompt):
-    """The logarithms of the next token's best chances, and how many tokens were cached."""
-    reply = server.json(
-        "/v1/completions", {"prompt": prompt, "max_tokens": 3, "temperature": 0, "logprobs": 5}
-    )
-    best = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
-    return [entry["logprob"] for entry in best], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-
-def assert_serves_as_our_cpu(folder, flags, own, tolerance, clients=8, **options):
-    """Gives the ranks' status."""
-    chance = random.Random(1)
-    prompts = [
-        tiny.TOKENS[: 80 + 9 * i] + chance.choices(range(tiny.VOCABULARY), k=9) for i in range(clients)
-    ]
-    with serving(folder, *flags, "--precise", "--device", "cpu") as server:
-        expected = np.array([scores_of(server, prompt)[0] for prompt in prompts])
-    with serving(folder, *flags, *own, **options) as server, ThreadPoolExecutor(clients) as pool:
-        for _ in range(2):
-            found, cached = zip(*pool.map(lambda prompt: scores_of(server, prompt), prompts), strict=True)
-            assert error_of(np.array(found), expected) < tolerance
-        assert max(cached) >= 64
-        return server.json("/status")["ranks"]
-
-
-@pytest.mark.parametrize("name", MEMORIES)
-def test_batches_and_kept_prefixes(model, name):
-    assert_serves_as_our_cpu(model(name, text=True), ["--precise"], [*ON_DEVICE, "--ranks", 2], FLOAT_ERROR)
-
-
-def test_a_lost_rank_comes_back_on_its_own_device(model):
-    flags = "--device", f"cpu,{DEVICE}", "--ranks", 2, "--threads", 1, "--precise"
-    with serving(model("qwen3_5", text=True), *flags) as server:
-        before, _ = scores_of(server, tiny.TOKENS)
-        pid = server.json("/status")["ranks"][1]["pid"]
-        os.kill(pid, signal.SIGKILL)
-        eventually(lambda: not psutil.pid_exists(pid))
-        assert scores_of(server, tiny.TOKENS)[0] == before
-        assert [rank["device"][:3] for rank in server.json("/status")["ranks"]] == ["cpu", "ggm"]
+    return tame_model
 
 
 def test_a_narrow_muse_of_62_layers_waits_as_often_as_planned(model):
@@ -168,7 +50,7 @@ def test_a_narrow_muse_of_62_layers_waits_as_often_as_planned(model):
 def test_a_refused_nvfp4_takes_what_plan_says_and_that_decides(model):
     flags = [model("llama", aligned=True), "--quantize", "nvfp4"]
     refusal = {"env": {"YOKE_GGML_REFUSE": "nvfp4"}}
-    assert error_on_device(*flags, **refusal) < QUANTIZED_ERROR
+    assert error_on_device(DEVICE, *flags, **refusal) < QUANTIZED_ERROR
     (found,) = probe(*flags, *ON_DEVICE, **refusal)
     (planned,) = yoke_json("plan", "--model", *flags, "--machines", "m5-ultra", "--context", 64)["ranks"]
     assert (
@@ -199,12 +81,6 @@ def test_a_gpu_is_timed_for_a_plan(model):
     assert cpu["device"] == "cpu" and "synchronisation_us" not in cpu
 
 
-def test_the_real_model_answers(model, real_model):
-    question = "-p", "What is the capital of France?", "--quantize", "nvfp4", "-m", 12, "--device", DEVICE
-    reply = yoke_json("generate", "--model", real_model, *question)
-    assert "Paris" in reply["text"] and "fallbacks" not in reply["ranks"][0]
-
-
 def assert_q6_k_costs_no_perplexity(folder, tokens, device):
     """`tokens` is a multiple of the head's 32 rows: lavapipe takes minutes to compile NVFP4 for 2 to 8."""
     text = (ROOT / "docs" / "architecture.md").read_text()
@@ -228,7 +104,7 @@ def test_q6_k_costs_the_real_model_no_perplexity(real_model):
 
 def test_an_operation_that_the_device_lacks_is_reported(model):
     refusal = {"env": {"YOKE_GGML_REFUSE": "mul_mat_id,rope,get_rows"}}
-    assert error_on_device(model("qwen3_moe"), "--precise", **refusal) < FLOAT_ERROR
+    assert error_on_device(DEVICE, model("qwen3_moe"), "--precise", **refusal) < float_error(DEVICE)
     report = yoke("benchmark", "--model", model("qwen3_moe"), "-p2", "-g2", *ON_DEVICE, **refusal).stderr
     assert "it left to the CPU: GET_ROWS, ROPE, MUL_MAT_ID" in report
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tiny
-from support import YOKE, assert_same, distance, logits, require_ggml, run, tool
+from support import YOKE, assert_same, distance, logits, run, tool
 
 PROMPT = tiny.TOKENS[:50]
 
@@ -96,10 +96,9 @@ def test_tensor_splits_and_quantised_caches(tiny_model, decode, name, draft):
 
 
 @pytest.mark.parametrize(("name", "draft"), [PAIRS[3], *PAIRS[-2:]])
-def test_the_gpu_path(tiny_model, decode, name, draft):
-    require_ggml()
+def test_the_gpu_path(tiny_model, decode, gpu, name, draft):
     models = models_of(tiny_model, name, draft)
-    trial = decode(verdicts=verdicts_of(9, 90), ranks=2, device="ggml:CPU", precise=True, most=4, **models)
+    trial = decode(verdicts=verdicts_of(9, 90), ranks=2, device=gpu, precise=True, most=4, **models)
     assert trial.accepted > 20
     assert distance(trial.logits, plain_logits(models["model"], trial, "--precise")) < 2e-3
 

@@ -10,12 +10,12 @@ import sys
 import time
 from contextlib import closing, suppress
 
-import numpy as np
 import psutil
 import pytest
+import tiny
 from hosts import eventually, require_namespaces
 from running import Running
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 from serving import serving
 from support import MPI_ON_LOOPBACK, YOKE, yoke
 
@@ -335,13 +335,6 @@ def test_a_model_that_only_the_leader_has_streams_again_for_a_new_plan(model, ho
         assert list((tmp_path / "elm").rglob("*.pack"))
 
 
-def spoil(folder, name, place):
-    weights = load_file(folder / "model.safetensors")
-    weights[name][place] = np.nan
-    save_file(weights, folder / "model.safetensors")
-    return folder
-
-
 @pytest.mark.parametrize(
     ("flags", "name", "place", "rank"),
     [
@@ -352,7 +345,7 @@ def spoil(folder, name, place):
     ],
 )
 def test_logits_that_are_no_numbers_name_their_rank(tiny_copy, flags, name, place, rank):
-    model = spoil(tiny_copy("llama", text=True), name, place)
+    model = tiny.plant_nan(tiny_copy("llama", text=True), name, place)
     said = yoke("generate", "--model", model, *flags, status=1).stderr
     assert f"rank {rank} on " in said and "computed values that are not numbers" in said
 
@@ -363,7 +356,7 @@ def test_they_fail_one_request_and_leave_no_trace(tiny_copy, family, flags):
     model = tiny_copy(family, text=True)
     embedding = next(name for name in load_file(model / "model.safetensors") if "embed_tokens" in name)
     request = SHORT | {"prompt": [5] * 70, "temperature": 0, "logit_bias": {"9": -100}}
-    with serving(spoil(model, embedding, (9, 0)), *flags) as server:
+    with serving(tiny.plant_nan(model, embedding, (9, 0)), *flags) as server:
         expected = text_of(server, request)
         for _ in range(2):
             assert "rank 0 on" in server.refusal(PATH, {"prompt": [9] * 300}, 500)

@@ -13,7 +13,7 @@ from hosts import launch_hiding
 from mlx_reference import TOKENS
 from safetensors.numpy import load_file, save_file
 from serving import serving
-from support import UNEVEN_TENSOR_SPLIT, assert_same, distance, logits, require_ggml, yoke, yoke_json
+from support import UNEVEN_TENSOR_SPLIT, assert_same, distance, logits, yoke, yoke_json
 
 FAMILIES = ["llama_llama3", "qwen3_moe", "mistral3", "qwen3_5_moe", "muse_spark", "deepseek_v3"]
 TENSOR = ["--split", "tensor", "--ranks", 2]
@@ -105,7 +105,7 @@ def test_it_adds_no_exchange_and_no_cache_to_a_tensor_split(adapted, name, exper
         "--model",
         model,
         "--machines",
-        "3xdgx-spark",
+        "3xstrix-halo",
         "--split",
         "tensor",
         "--shares",
@@ -164,10 +164,9 @@ def test_some_layers_of_a_quantised_model_and_a_large_rank(tiny_model, tmp_path)
     assert all(np.array_equal(found[name], data) for name, data in untouched.items() if "_proj" in name)
 
 
-def test_the_gpu_path(adapted):
-    require_ggml()
+def test_the_gpu_path(adapted, gpu):
     model, adapter, expected = adapted("qwen3_moe")
-    assert distance(with_adapter(model, adapter, "--device", "ggml:CPU", *TENSOR), expected) < 2e-3
+    assert distance(with_adapter(model, adapter, "--device", gpu, *TENSOR), expected) < 2e-3
 
 
 def test_only_the_first_machine_needs_it_and_a_change_reaches_the_others(adapted, tmp_path):

@@ -82,7 +82,7 @@ def compress(source, folder, preset, changes):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_every_format(tiny_model, tmp_path, scheme):
+def test_every_format(tiny_model, native_gpu, tmp_path, scheme):
     source = tiny_model("llama_llama3", aligned=True, head_dim=96)
     expected = compress(source, tmp_path, *SCHEMES[scheme])
     assert distance(logits(source, tiny.TOKENS, "--precise"), expected) > 0.01
@@ -90,6 +90,8 @@ def test_every_format(tiny_model, tmp_path, scheme):
     assert distance(logits(tmp_path, tiny.TOKENS, "--precise", *UNEVEN_TENSOR_SPLIT), expected) < 1e-3
     if scheme in ("W4A16_ASYM", "INT4_per_channel", "FP8_DYNAMIC"):  # each places its scales in another way
         assert distance(streamed_logits(tmp_path, tiny.TOKENS, "--precise"), expected) < 1e-3
+    if scheme in ("NVFP4", "FP8", "FP8_BLOCK", "W4A16_ASYM", "INT4_as_in_Kimi", "INT4_per_channel"):
+        assert distance(logits(tmp_path, tiny.TOKENS, "--precise", "--device", native_gpu), expected) < 1e-3
     assert np.std(logits(tmp_path, tiny.TOKENS, "--ranks", 2) - expected) < 0.03 * expected.std()
 
 

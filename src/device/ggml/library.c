@@ -39,12 +39,14 @@ static bool find_functions(void *library, const char *path)
     return symbols_find(library, path, symbols, COUNT_OF(symbols));
 }
 
-/* Its structs and functions change from one minor version to the next. */
+/* Its structs and functions may change from one minor version to the next. */
 static bool check_version(const char *path)
 {
-    return strncmp(ggml.version(), YOKE_GGML_VERSION ".", strlen(YOKE_GGML_VERSION ".")) == 0 ||
-           failure("%s is ggml %s, but this yoke was built for " YOKE_GGML_VERSION "; build yoke again", path,
-                   ggml.version());
+    char *rest;
+    long major = strtol(ggml.version(), &rest, 10), minor = *rest == '.' ? strtol(rest + 1, NULL, 10) : -1;
+    return (major == YOKE_GGML_MAJOR && minor == YOKE_GGML_MINOR) ||
+           failure("%s is ggml %s, but this yoke was built for %d.%d; build yoke again", path, ggml.version(),
+                   YOKE_GGML_MAJOR, YOKE_GGML_MINOR);
 }
 
 /* Back ends are linked into the library, or lie near it. ggml's own search would also load whatever the
@@ -68,7 +70,7 @@ static void load_back_ends(void *library)
 static void load(void)
 {
     const char *path = getenv("YOKE_GGML_LIBRARY");
-    path = path && *path ? path : file_exists(YOKE_GGML_LIBRARY) ? YOKE_GGML_LIBRARY : SYSTEM_GGML_LIBRARY;
+    path = path && *path ? path : file_exists(YOKE_GGML_LIBRARY) ? YOKE_GGML_LIBRARY : YOKE_GGML_NAME;
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library)
         error_set("ggml cannot be loaded: %s", dlerror());

@@ -25,7 +25,7 @@ static tensor *apply_delta_rule(struct lowering *l, struct turn *turn)
     tensor *const *in = turn->inputs;
     size_t side = (size_t)in[2]->ne[0], heads = (size_t)in[2]->ne[1], count = (size_t)in[2]->ne[3];
     size_t rows = (size_t)in[2]->ne[2] * count;
-#if YOKE_GGML_MINOR >= 15
+#if YOKE_GGML_MAJOR > 0 || YOKE_GGML_MINOR >= 15
     tensor *both = ggml.gated_delta_net(l->context, in[0], in[1], in[2], in[3], in[4],
                                         reshaped(l, turn->state, side, side, heads, count), 1);
 #else

@@ -14,7 +14,7 @@
 enum { OLDEST_MAJOR = 12, MOST_ARCHITECTURES = 256, FIRST_SPECIFIC_CAPABILITY = 90 };
 
 /* Only what the source asks for is fused, so that a kernel's variants round alike. */
-#define OPTIONS "--fmad=false", "--std=c++17", "--ptxas-options=-v"
+#define OPTIONS "--fmad=false", "--std=c++17", "--disable-warnings", "--ptxas-options=-v"
 
 static struct {
     int (*Version)(int *, int *);

@@ -341,32 +341,23 @@ INLINE void attend_span(THREAD const struct tile *tile, struct range range, uint
         result->softmaxes[query].total = quad_reduce(result->softmaxes[query].total, false);
 }
 
-INLINE void merge_result(THREAD struct result *whole, THREAD const struct result *part)
-{
-    UNROLL
-    for (uint query = 0; query < 2; query++) {
-        float factors[2];
-        merge_softmax(&whole->softmaxes[query], part->softmaxes[query], factors);
-        UNROLL
-        for (uint i = 0; i < SLICE_CHUNKS * 8 * 2; i++)
-            whole->sums[i / 2][2 * query + i % 2] = whole->sums[i / 2][2 * query + i % 2] * factors[0] +
-                                                    part->sums[i / 2][2 * query + i % 2] * factors[1];
-    }
-}
-
+/* Merges a span's result into the warp's earlier ones. Those are in memory, since registers are too few. */
 INLINE void store_result(THREAD const struct tile *tile, THREAD const struct result *result, uint query,
-                         DEVICE float *partial)
+                         bool is_first, THREAD struct softmax *whole, DEVICE float *partial)
 {
+    float factors[2];
+    merge_softmax(whole, result->softmaxes[query], factors);
     UNROLL
     for (uint i = 0; i < SLICE_CHUNKS * 8 * 2; i++) {
         uint chunk = tile->first_chunk + i / 16;
+        DEVICE float *item = partial + chunk * CHUNK + 8 * (2 * tile->c + i % 2) + i / 2 % 8;
+        float sum = result->sums[i / 2][2 * query + i % 2];
         if (chunk < VALUE_CHUNKS)
-            partial[chunk * CHUNK + 8 * (2 * tile->c + i % 2) + i / 2 % 8] =
-                result->sums[i / 2][2 * query + i % 2];
+            *item = is_first ? sum : *item * factors[0] + sum * factors[1];
     }
     if (tile->first_chunk == 0 && tile->c == 0) {
-        partial[VALUE_CHUNKS * CHUNK] = result->softmaxes[query].largest;
-        partial[VALUE_CHUNKS * CHUNK + 1] = result->softmaxes[query].total;
+        partial[VALUE_CHUNKS * CHUNK] = whole->largest;
+        partial[VALUE_CHUNKS * CHUNK + 1] = whole->total;
     }
 }
 
@@ -415,26 +406,18 @@ KERNEL(attention, ATTENTION_WARPS *WARP_LANES)
     }
 
     struct range range = walked(tile.any_visible, a.index_count);
-    uint span = span_of(range.first), last = span_of(range.end - 1);
-    struct result result;
-#if SPLIT_KV
-    span += block_z * ATTENTION_WARPS + warp;
-    if (span > last)
-        return;
-    attend_span(&tile, range, span, &result);
-#else
-    clear_result(&result);
-    for (; span <= last; span++) {
-        struct result part;
-        attend_span(&tile, range, span, &part);
-        merge_result(&result, &part);
+    uint first = span_of(range.first) + (SPLIT_KV ? block_z * ATTENTION_WARPS + warp : 0);
+    uint last = lesser(span_of(range.end - 1), SPLIT_KV ? first : ~0u);
+    struct softmax wholes[2] = {{-LARGEST_FLOAT, 0.0f}, {-LARGEST_FLOAT, 0.0f}};
+    for (uint span = first; span <= last; span++) {
+        struct result result;
+        attend_span(&tile, range, span, &result);
+        UNROLL
+        for (uint i = 0; i < 2; i++)
+            if (wanted[i])
+                store_result(&tile, &result, i, span == first, &wholes[i],
+                             partials + ((ulong)lines[i] * a.spans + span % a.spans) * PARTIAL_FLOATS);
     }
-#endif
-    UNROLL
-    for (uint i = 0; i < 2; i++)
-        if (wanted[i])
-            store_result(&tile, &result, i,
-                         partials + ((ulong)lines[i] * a.spans + span % a.spans) * PARTIAL_FLOATS);
 }
 
 #endif
