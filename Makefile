@@ -12,13 +12,14 @@ SHELL := /usr/bin/env sh
 
 configure = cmake -S . --log-level=WARNING $(CMAKE_FLAGS) -B
 compile = MAKEFLAGS=-s cmake --build
+pytest = $(VENV)/bin/python -m pytest -n $(JOBS) --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
 sources = $(shell find $(wildcard include src tests examples bench scripts) -name '$(1)')
 
 # The tests and the lint take in the build for Arm wherever `make cross` has its tools.
 can_cross := $(shell { [ `uname -m` = x86_64 ] && command -v apt-get && scripts/packages.sh check cross; } \
     >/dev/null 2>&1 && echo yes)
 
-.PHONY: all setup ggml demo checks check-machine carry test lint format sanitize races fuzz cross macos install package clean python cross-setup
+.PHONY: all setup ggml demo checks check-machine carry test lint format sanitize sanitize-server races quick-races races-build fuzz cross macos install package clean python cross-setup
 .NOTPARALLEL:
 
 all:
@@ -54,23 +55,33 @@ test: python ggml $(if $(can_cross),cross)
 	$(configure) $(BUILD) -DYOKE_TESTS=ON -DYOKE_WERROR=ON
 	$(compile) $(BUILD) -j $(JOBS)
 	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
-	YOKE_BUILD=$(BUILD) $(VENV)/bin/python -m pytest -n $(JOBS) --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
+	YOKE_BUILD=$(BUILD) $(pytest)
 
 sanitize:
 	@scripts/packages.sh install build test sanitize
 	$(configure) $(BUILD)/sanitize -DYOKE_TESTS=ON -DYOKE_SANITIZE=address,undefined
-	$(compile) $(BUILD)/sanitize -j $(JOBS) --target unit_tests
+	$(compile) $(BUILD)/sanitize -j $(JOBS) --target unit_tests yoke_program
 	ctest --test-dir $(BUILD)/sanitize -j $(JOBS) --output-on-failure --no-tests=error
 
+sanitize-server: export ASAN_OPTIONS = abort_on_error=1
+sanitize-server: python sanitize
+	YOKE_BUILD=$(BUILD)/sanitize $(pytest) tests/server
+
 # The thread sanitizer cannot start where the kernel spreads addresses widely.
-races: fixed_addresses = $(shell setarch -R true 2>/dev/null && echo setarch -R)
-races: export TSAN_OPTIONS = halt_on_error=1 abort_on_error=1 second_deadlock_stack=1
-races: python
+races quick-races: fixed_addresses = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+races quick-races: export TSAN_OPTIONS = halt_on_error=1 abort_on_error=1 second_deadlock_stack=1
+races-build:
 	@scripts/packages.sh install build test races
 	$(configure) $(BUILD)/races -DYOKE_TESTS=ON -DYOKE_SANITIZE=thread
 	$(compile) $(BUILD)/races -j $(JOBS) --target race_tests
+
+races: python races-build
 	$(fixed_addresses) ctest --test-dir $(BUILD)/races -R 'test_pool|^comm/' --output-on-failure --no-tests=error
 	YOKE_BUILD=$(BUILD)/races $(fixed_addresses) $(VENV)/bin/python -m pytest -m races $(PYTEST_FLAGS)
+
+quick-races: python races-build
+	$(fixed_addresses) ctest --test-dir $(BUILD)/races -R test_pool --output-on-failure --no-tests=error
+	YOKE_BUILD=$(BUILD)/races $(fixed_addresses) $(pytest) -m quick_races
 
 fuzz:
 	@scripts/packages.sh install build python test fuzz

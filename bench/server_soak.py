@@ -1,21 +1,27 @@
 """Sends a server 2,000 mixed requests from 8 clients, some bad and some abandoned, and then lets it idle.
 
-The flags go to `yoke server`. Exits with 1 if a rank's memory grows by more than 5% in the second half, if a
-request gets a wrong status, or if the idle ranks use 1% of a core.
+After the first 500, the model's files are replaced and the last rank is killed. Other flags go to
+`yoke server`. Exits with 1 if that changes a reply, if a rank's memory grows by more than 5% in the second
+half, if a request gets a wrong status, or if the idle ranks use 1% of a core.
 """
 
+import argparse
 import contextlib
 import json
+import os
 import random
+import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import psutil
-from measuring import print_heading
+from measuring import YOKE, print_heading
 from serving import YOKE_SERVER, Server, serving
 
 REQUESTS, PARTS, IDLE_SECONDS = 2000, 4, 20
@@ -85,14 +91,57 @@ def busy_seconds(processes: list[psutil.Process]) -> float:
     return sum(float(times.user + times.system) for times in map(psutil.Process.cpu_times, processes))
 
 
+def link_model(model: str, folder: Path) -> None:
+    command = [str(YOKE), "pull", "--model", model, "--whole", "--json"]
+    for path in Path(json.loads(subprocess.check_output(command))["folder"]).resolve().iterdir():
+        (folder / path.name).symlink_to(path)
+
+
+def replace_weights(folder: Path) -> None:
+    """With zeros, under the same headers."""
+    for path in folder.glob("*.safetensors"):
+        with path.open("rb") as old, (folder / "new").open("wb") as new:
+            size = old.read(8)
+            new.write(size + old.read(int.from_bytes(size, "little")))
+            new.truncate(path.stat().st_size)
+        (folder / "new").replace(path)
+
+
+def survives_new_files(server: Server, folder: Path) -> bool:
+    def answer() -> Any:
+        return server.ask(
+            "/v1/completions", {"prompt": "The wind", "max_tokens": 20, "temperature": 0, "logprobs": 1}
+        )["choices"]
+
+    expected, ranks = answer(), server.ask("/status")["ranks"]
+    replace_weights(folder)
+    if len(ranks) > 1:
+        psutil.Process(ranks[-1]["pid"]).kill()
+    return bool(answer() == expected)
+
+
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", required=True)
+    options, flags = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as folder:
+        link_model(options.model, model := Path(tempfile.mkdtemp(dir=folder)))
+        os.environ["YOKE_CACHE"] = folder
+        return soak(model, flags)
+
+
+def soak(model: Path, flags: list[str]) -> int:
     outcomes: Counter[str] = Counter()
-    memory = []
-    with serving(*YOKE_SERVER, *sys.argv[1:]) as server, ThreadPoolExecutor(8) as pool:
-        ranks = [psutil.Process(rank["pid"]) for rank in server.ask("/status")["ranks"]]
-        print_heading("Requests", *(f"Rank {number}, MB" for number in range(len(ranks))))
+    memory: list[list[float]] = []
+    with serving(*YOKE_SERVER, "--model", model, *flags) as server, ThreadPoolExecutor(8) as pool:
+        print_heading(
+            "Requests", *(f"Rank {number}, MB" for number, _ in enumerate(server.ask("/status")["ranks"]))
+        )
         for end in range(REQUESTS // PARTS, REQUESTS + 1, REQUESTS // PARTS):
+            if len(memory) == 1 and not survives_new_files(server, model):
+                sys.exit("a reply changed with the model's files")
             outcomes.update(pool.map(partial(visit, server), range(end - REQUESTS // PARTS, end)))
+            ranks = [psutil.Process(rank["pid"]) for rank in server.ask("/status")["ranks"]]
             memory.append([rank.memory_info().rss / 1e6 for rank in ranks])
             print(f"| {end} |", " | ".join(f"{size:.0f}" for size in memory[-1]), "|", flush=True)
         time.sleep(2)

@@ -17,7 +17,7 @@ def main() -> None:
     expected = {}
     for name in tiny.CASES:
         with tempfile.TemporaryDirectory() as folder:
-            expected[name] = tiny.reference_logits(tiny.make(name, folder))
+            expected[name] = tiny.reference_logits(tiny.make(name, folder), dtype="float64")
     metadata = {"made_by": f"transformers {transformers.__version__}"}
     save_file(expected, TESTS / "models" / "expected_logits.safetensors", metadata)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from support import BUILD, GGML_DEVICE, NATIVE_DEVICE, REAL_MODEL, require_ggml
+from support import BUILD, GGML_DEVICE, NATIVE_DEVICE, NEEDS_HARDWARE, NEEDS_SHARED, REAL_MODEL, require_ggml
 
 # Otherwise huggingface_hub calls the real hub even when a test points it at a mock.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -20,6 +20,25 @@ REAL_FILES = [
     "tokenizer_config.json",
     "model.safetensors",
 ]
+
+
+def refuse_skip(report):
+    """CI installs all software. It may lack only hardware, and the files that are no part of the project."""
+    if report.skipped and os.environ.get("YOKE_CI") and isinstance(report.longrepr, tuple):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if not reason.startswith((NEEDS_HARDWARE, NEEDS_SHARED)):
+            report.outcome, report.longrepr = "failed", f"In CI this test must run, but it {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return refuse_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return refuse_skip((yield))
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ SHARED = ROOT.parent / "shared" / "data"
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GGML_DEVICE = os.environ.get("YOKE_TEST_GGML", "ggml:CPU")
 NATIVE_DEVICE = os.environ.get("YOKE_TEST_DEVICE", "emulator")
+SANITIZED = "ASAN_OPTIONS" in os.environ or "TSAN_OPTIONS" in os.environ
 UNEVEN_TENSOR_SPLIT = ["--split", "tensor", "--ranks", 3, "--shares", "3,2,2"]
 
 # This also spares Open MPI the search for network cards.
@@ -42,10 +43,11 @@ def has_loopbacks(count):
     return True
 
 
+NEEDS_HARDWARE, NEEDS_SHARED = "needs hardware: ", "needs the published files in ../shared/data"
 LOOPBACK_ADVICE = "needs more loopback addresses: `sudo ifconfig lo0 alias 127.0.0.2`, and so on"
 needs_second_loopback = pytest.mark.skipif(not has_loopbacks(2), reason=LOOPBACK_ADVICE)
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the published files in ../shared/data")
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=NEEDS_SHARED)
 
 
 def tool(name):

@@ -278,17 +278,17 @@ def edit_config(folder, **changes):
     (Path(folder) / "config.json").write_text(json.dumps(config, indent=2))
 
 
-def reference_logits(folder, tokens=TOKENS):
-    """What transformers computes from a folder, in F32."""
+def reference_logits(folder, tokens=TOKENS, dtype="float32"):
+    """What transformers computes from a folder. In float64 that depends less on the processor."""
     import torch
 
     kind = read_config(folder)["model_type"]
     model, problems = model_class(kind).from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+        folder, dtype=getattr(torch, dtype), experts_implementation="eager", output_loading_info=True
     )
     assert not problems["missing_keys"]
     with torch.no_grad():
-        return model(input_ids=torch.tensor([tokens])).logits[0].numpy()
+        return model(input_ids=torch.tensor([tokens])).logits[0].float().numpy()
 
 
 TEMPLATE = (

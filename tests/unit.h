@@ -5,11 +5,21 @@
 #include <stdarg.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include <cmocka.h>
 
 #include "base/error.h"
+
+/* For a test that lacks software, which CI must have. */
+#define skip_outside_ci(reason)                                                                              \
+    do {                                                                                                     \
+        if (getenv("YOKE_CI"))                                                                               \
+            fail_msg("%s", reason);                                                                          \
+        print_message("%s\n", reason);                                                                       \
+        skip();                                                                                              \
+    } while (0)
 
 #define assert_ok(call)                                                                                      \
     do {                                                                                                     \

@@ -83,7 +83,8 @@ YOKE_API const char *yoke_warning(const yoke_model *model);
 
 /* These two give ids that stay valid until the next call of either. The first takes text as it is, and adds
  * what the tokenizer puts around it, such as BOS. The second takes JSON, a list of messages or the body of a
- * chat request, and applies the model's chat template. */
+ * chat request, and applies the model's chat template. There, only the template and the assistant's messages
+ * make control tokens. */
 YOKE_API const int32_t *yoke_tokenize(yoke_model *model, const char *text, size_t size, size_t *count);
 YOKE_API const int32_t *yoke_tokenize_chat(yoke_model *model, const char *json, size_t *count);
 
@@ -91,15 +92,19 @@ YOKE_API const int32_t *yoke_tokenize_chat(yoke_model *model, const char *json, 
  * step. `seconds_left` allows for later tokens costing more, and is -1 for the first few steps. */
 typedef void yoke_progress(void *context, size_t done, size_t total, double seconds_left);
 
+/* For a count below, as NAN is for a number: what the model's generation_config.json says. */
+#define YOKE_FROM_MODEL (SIZE_MAX - 1)
+
+/* All that says how to sample starts as the model's own. The values here hold where that is silent. */
 typedef struct yoke_generate_settings {
     size_t size;
-    size_t max_tokens;        /* 100; SIZE_MAX fills the context */
+    size_t max_tokens;        /* SIZE_MAX, which runs to a stop token or the end of the context */
     float temperature;        /* 0, which takes the likeliest token */
     float top_p, min_p;       /* 1 and 0, which keep all */
     float repetition_penalty; /* 1, which is none */
     float presence_penalty, frequency_penalty;
     size_t top_k;          /* 0, which keeps all */
-    size_t penalty_tokens; /* 20: how far the penalties look back */
+    size_t penalty_tokens; /* 20: how far the penalties look back. The model's own see the whole context */
     uint64_t seed;
     const int32_t *stop_tokens; /* beside the model's own */
     size_t stop_token_count;

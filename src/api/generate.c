@@ -1,7 +1,12 @@
 #include "api/generate.h"
 
+#include <math.h>
+
 #include "base/json.h"
 #include "base/system.h"
+#include "engine/sampling_defaults.h"
+
+_Static_assert(YOKE_FROM_MODEL == SAMPLING_OPEN, "the settings are passed on as they are");
 
 struct replying {
     yoke_model *model;
@@ -16,7 +21,7 @@ struct replying {
 void yoke_generate_defaults(yoke_generate_settings *settings, size_t size)
 {
     const yoke_generate_settings defaults = {
-        .size = size, .max_tokens = 100, .top_p = 1, .repetition_penalty = 1, .penalty_tokens = 20};
+        size, SIZE_MAX, NAN, NAN, NAN, NAN, NAN, NAN, YOKE_FROM_MODEL, .penalty_tokens = YOKE_FROM_MODEL};
     memset(settings, 0, size);
     memcpy(settings, &defaults, smaller(size, sizeof defaults));
 }
@@ -69,7 +74,8 @@ static bool take_token(struct sequence *sequence, size_t position, const struct 
     struct replying *self = sequence->context;
     struct generation *generation = &self->generation;
     yoke_model *model = self->model;
-    if (!generation_advance(generation, sample, &model->reply_text) ||
+    if (!generation_match(generation, sample) ||
+        !generation_advance(generation, sample, &model->reply_text) ||
         !tokens_append(&model->reply_tokens, &generation->token, !generation->stopped))
         return false;
     self->last_time = clock_now();
@@ -144,6 +150,7 @@ const yoke_reply *yoke_generate(yoke_model *model, const int32_t *prompt, size_t
         .penalty_tokens = {settings->penalty_tokens, settings->penalty_tokens, settings->penalty_tokens},
         .seed = settings->seed,
     };
+    sampling_inherit(&sampling, &model->language.sampling);
     model->reply_tokens.count = 0;
     buffer_truncate(&model->reply_text, 0);
     bool ok = (count > 0 || failure("the prompt is empty")) && buffer_append(&model->reply_text, "", 0) &&

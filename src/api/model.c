@@ -89,6 +89,9 @@ bool api_load(yoke_model *model, size_t sequences)
 yoke_model *yoke_load(const yoke_load_settings *settings)
 {
     yoke_model *model = api_open(settings, yoke_group_join(NULL));
+    /* The tokenizer is read with the weights. A fault in it matters only to the calls that need it. */
+    if (model && yoke_rank(model) == 0)
+        api_prepare_text(model);
     if (!model || yoke_rank(model) > 0 || api_load(model, 1))
         return model;
     yoke_close(model);

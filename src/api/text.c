@@ -8,17 +8,17 @@ bool api_prepare_text(yoke_model *model)
            language_load(&model->language, model->leader.stage.model, model->settings.random, NULL);
 }
 
-bool api_encode(yoke_model *model, const char *text, size_t size, bool add_special)
+bool api_encode(yoke_model *model, const char *text, size_t size, enum text_form form)
 {
     struct tokens *prompt = &model->prompt;
     prompt->count = 0;
     return reserve(&prompt->ids, &prompt->capacity, 1, sizeof *prompt->ids) && /* NULL would mean a failure */
-           language_encode(&model->language, text, size, add_special, prompt);
+           language_encode(&model->language, text, size, form, prompt);
 }
 
 const int32_t *yoke_tokenize(yoke_model *model, const char *text, size_t size, size_t *count)
 {
-    bool ok = api_prepare_text(model) && api_encode(model, text, size, true);
+    bool ok = api_prepare_text(model) && api_encode(model, text, size, TEXT_PLAIN);
     *count = ok ? model->prompt.count : 0;
     return ok ? model->prompt.ids : NULL;
 }
@@ -27,7 +27,7 @@ bool api_tokenize_request(yoke_model *model, const json_t *request)
 {
     struct buffer text = {0};
     bool ok = api_prepare_text(model) && chat_template_render(model->language.chat, request, &text) &&
-              api_encode(model, text.data, text.size, false);
+              api_encode(model, text.data, text.size, TEXT_RENDERED);
     buffer_free(&text);
     return ok;
 }

@@ -3,7 +3,6 @@
 #include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
@@ -67,6 +66,6 @@ void buffer_remove_front(struct buffer *buffer, size_t size)
 
 void buffer_free(struct buffer *buffer)
 {
-    free(buffer->data);
+    deallocate(buffer->data);
     *buffer = (struct buffer){0};
 }

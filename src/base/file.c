@@ -4,7 +4,6 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <pthread.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -174,48 +173,58 @@ void drafts_abandon(void)
 {
     pthread_mutex_lock(&drafts_lock);
     for (const struct draft *draft = open_drafts; draft; draft = draft->next)
-        unlink(draft->temporary);
+        unlink(draft->file.path);
     pthread_mutex_unlock(&drafts_lock);
+}
+
+bool file_check_replaceable(const char *path, bool (*is_ours)(const char *path), const char *kind)
+{
+    struct stat status;
+    if (stat(path, &status) != 0 || (S_ISREG(status.st_mode) && (status.st_size == 0 || is_ours(path))))
+        return true;
+    return failure("%s exists and is not %s, so it is left as it is; choose another name, or remove it", path,
+                   kind);
+}
+
+static bool open_draft(struct draft *draft, const char *path, unsigned mode)
+{
+    *draft = (struct draft){.file.descriptor = -1, .path = format_text("%s", path)};
+    if (!draft->path || !temporary_file_create(&draft->file, path, mode))
+        return draft_close(draft, false);
+    list_draft(draft, true);
+    return true;
 }
 
 bool draft_open(struct draft *draft, const char *path)
 {
-    static atomic_uint serial;
-    *draft = (struct draft){
-        .descriptor = -1,
-        .path = format_text("%s", path),
-        .temporary = format_text("%s.%d-%u.part", path, (int)getpid(), atomic_fetch_add(&serial, 1)),
-    };
-    if (draft->path && draft->temporary) {
-        draft->descriptor =
-            open(draft->temporary, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0666);
-        if (draft->descriptor >= 0) {
-            list_draft(draft, true);
-            return true;
-        }
-        error_set_system("cannot create %s", path);
-    }
-    return draft_close(draft, false);
+    struct stat status;
+    bool replaces = stat(path, &status) == 0 && S_ISREG(status.st_mode);
+    if (!open_draft(draft, path, replaces ? 0600 : 0666))
+        return false;
+    if (replaces)
+        fchmod(draft->file.descriptor, status.st_mode & 0777);
+    return true;
+}
+
+bool draft_open_private(struct draft *draft, const char *path)
+{
+    return open_draft(draft, path, 0600);
 }
 
 bool draft_write(struct draft *draft, const void *data, size_t size)
 {
-    return file_write_all(draft->descriptor, draft->path, data, size);
+    return file_write_all(draft->file.descriptor, draft->path, data, size);
 }
 
 bool draft_close(struct draft *draft, bool keep)
 {
-    if (keep && (!system_sync(draft->descriptor) || rename(draft->temporary, draft->path) != 0))
-        keep = system_failure("cannot write %s", draft->path);
-    if (draft->descriptor >= 0) {
+    keep = keep && (system_sync(draft->file.descriptor) || system_failure("cannot write %s", draft->path));
+    if (draft->file.path) {
         list_draft(draft, false);
-        close(draft->descriptor);
-        if (!keep)
-            unlink(draft->temporary);
+        keep = temporary_close(&draft->file, keep ? draft->path : NULL);
     }
     free(draft->path);
-    free(draft->temporary);
-    *draft = (struct draft){.descriptor = -1};
+    draft->path = NULL;
     return keep;
 }
 

@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #include "base/buffer.h"
+#include "base/temporary.h"
 
 bool file_exists(const char *path);
 bool folder_has(const char *folder, const char *name); /* a file */
@@ -24,12 +25,18 @@ bool file_write_all(int descriptor, const char *path, const void *data, size_t s
 
 /* A file that appears under its name whole or not at all. An open one must not be moved. */
 struct draft {
-    int descriptor;
-    char *path, *temporary;
+    struct temporary file;
+    char *path;
     struct draft *next;
 };
 
+/* Fails if the path names anything but an empty file or one that `is_ours`, since a command replaces only
+ * what it wrote. `kind` names such a file, as in "a prompt cache". */
+bool file_check_replaceable(const char *path, bool (*is_ours)(const char *path), const char *kind);
+
+/* The file keeps the permissions of one that it replaces, unless it is private: only for its owner. */
 bool draft_open(struct draft *draft, const char *path);
+bool draft_open_private(struct draft *draft, const char *path);
 bool draft_write(struct draft *draft, const void *data, size_t size);
 
 /* Publishes the file if `keep`, else removes it. Returns whether it was published. */

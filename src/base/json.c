@@ -149,7 +149,7 @@ static int append_piece(const char *piece, size_t size, void *text)
 
 bool json_append(struct buffer *text, const json_t *value)
 {
-    text->failed |= json_dump_callback(value, append_piece, text, JSON_COMPACT) != 0;
+    text->failed |= json_dump_callback(value, append_piece, text, JSON_COMPACT | JSON_ENCODE_ANY) != 0;
     return !text->failed || failure("out of memory for some JSON");
 }
 

@@ -3,6 +3,9 @@
 #include <stdbool.h>
 #include <stdlib.h>
 
+#include "base/memory.h"
+#include "base/memory_tracker.h"
+
 /* The first allocation that fails gets the spare, and the text ends there. So the lexer, whose buffer doubles
  * and holds one token, never sees a failure. */
 struct loading {
@@ -15,18 +18,19 @@ struct loading {
 static _Thread_local struct loading *current;
 static void (*on_failure)(void);
 
+/* Only a parse can be refused by a memory tracker. */
 static void *take_memory(size_t size)
 {
-    void *memory = malloc(size);
+    void *memory = !current || memory_may_allocate(size) ? malloc(size) : NULL;
     if (memory)
-        return memory;
+        return memory_charge(memory);
     if (!current) {
         on_failure();
         return NULL;
     }
     current->starved = true;
     if (size <= current->spare_size) {
-        memory = current->spare;
+        memory = memory_charge(current->spare);
         current->spare = NULL;
     }
     return memory;
@@ -35,7 +39,7 @@ static void *take_memory(size_t size)
 void json_watch_memory(void (*give_up)(void))
 {
     on_failure = give_up;
-    json_set_alloc_funcs(take_memory, free);
+    json_set_alloc_funcs(take_memory, deallocate);
 }
 
 static size_t give_byte(void *byte, size_t room, void *context)

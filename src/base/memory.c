@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "base/memory_tracker.h"
 #include "base/shortage.h"
 #include "base/system.h"
 
@@ -50,8 +51,15 @@ static void *out_of_memory(size_t count, size_t size)
 
 void *allocate(size_t count, size_t size)
 {
-    void *memory = fits(count, size) ? calloc(larger(count * size, 1), 1) : NULL;
-    return memory ? memory : out_of_memory(count, size);
+    void *memory =
+        fits(count, size) && memory_may_allocate(count * size) ? calloc(larger(count * size, 1), 1) : NULL;
+    return memory ? memory_charge(memory) : out_of_memory(count, size);
+}
+
+void deallocate(void *memory)
+{
+    memory_refund(memory);
+    free(memory);
 }
 
 char *format_text(const char *format, ...)
@@ -61,7 +69,7 @@ char *format_text(const char *format, ...)
     char *text;
     int length = vasprintf(&text, format, arguments);
     va_end(arguments);
-    return length >= 0 ? text : out_of_memory(strlen(format), 1);
+    return length >= 0 ? memory_charge(text) : out_of_memory(strlen(format), 1);
 }
 
 bool reserve(void *items, size_t *capacity, size_t needed, size_t item_size)
@@ -69,11 +77,17 @@ bool reserve(void *items, size_t *capacity, size_t needed, size_t item_size)
     if (needed <= *capacity)
         return true;
     size_t count = larger(needed, larger(*capacity * 2, 8));
-    void *memory;
-    memcpy(&memory, items, sizeof memory);
-    memory = fits(count, item_size) ? realloc(memory, larger(count * item_size, 1)) : NULL;
-    if (!memory)
+    if (!fits(count, item_size) || !memory_may_allocate(count * item_size))
         return out_of_memory(count, item_size);
+    void *before;
+    memcpy(&before, items, sizeof before);
+    memory_refund(before);
+    void *memory = realloc(before, larger(count * item_size, 1));
+    if (!memory) {
+        memory_charge(before);
+        return out_of_memory(count, item_size);
+    }
+    memory_charge(memory);
     memcpy(items, &memory, sizeof memory);
     *capacity = count;
     return true;
@@ -115,7 +129,7 @@ void arena_free(struct arena *arena)
     while (arena->last) {
         struct arena_block *block = arena->last;
         arena->last = block->previous;
-        free(block);
+        deallocate(block);
     }
     arena->size = 0;
 }

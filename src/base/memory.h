@@ -31,6 +31,9 @@ static inline size_t round_up(size_t value, size_t unit)
 /* Zeroed, and never NULL for a count of 0. Release it with free. */
 void *allocate(size_t count, size_t size);
 
+/* As free, and refunds the thread's memory tracker. Code that works for a request frees with this. */
+void deallocate(void *memory);
+
 /* A new string. Release it with free. */
 PRINTF_LIKE(1) char *format_text(const char *format, ...);
 

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -137,6 +138,12 @@ size_t system_installed_memory(void)
 size_t system_memory(void)
 {
     return smaller(system_installed_memory(), system_memory_quota(""));
+}
+
+size_t system_address_space(void)
+{
+    struct rlimit limit;
+    return getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY ? limit.rlim_cur : SIZE_MAX;
 }
 
 bool system_read_line(char *line, size_t capacity, const char *format, ...)

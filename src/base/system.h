@@ -74,6 +74,16 @@ bool system_may_lock_any_memory(void);
 void system_prefer_large_pages(void *memory, size_t size);
 void system_trim_heap(void);
 
+/* The usable bytes of a block from malloc. */
+size_t system_block_size(void *block);
+
+/* For a program with many threads and a memory limit: has malloc give large blocks back at once, and map
+ * little for each thread. */
+void system_bound_heap(void);
+
+/* The bytes that this process may map, as `ulimit -v` sets them, or SIZE_MAX. */
+size_t system_address_space(void);
+
 /* Gives a new object of shm_open its size, once. Sets errno. */
 bool system_size_shared_memory(int descriptor, size_t size);
 
@@ -88,6 +98,7 @@ void system_read_ahead(const char *path, uint64_t offset, size_t size);
 bool system_sync(int descriptor);
 
 struct timespec system_modified_time(const struct stat *status);
+struct timespec system_changed_time(const struct stat *status); /* which no program can set */
 
 /* As poll, for any kind of descriptor. */
 int system_poll(struct pollfd *watches, size_t count, int milliseconds);
@@ -119,6 +130,9 @@ void system_end_with_parent(void);
 
 /* Starts a thread that takes no signals, which belong to the program's own threads. */
 bool system_start_thread(pthread_t *thread, void *(*body)(void *), void *argument);
+
+/* Has the calling thread give way to those that compute. A refusal is no error. */
+void system_lower_priority(void);
 
 /* Its part that differs: pthread_create, with a stack and a priority that are fit for computing. */
 int system_create_thread(pthread_t *thread, void *(*body)(void *), void *argument);

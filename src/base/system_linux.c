@@ -16,6 +16,7 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -101,6 +102,28 @@ void system_trim_heap(void)
 #endif
 }
 
+size_t system_block_size(void *block)
+{
+    return malloc_usable_size(block);
+}
+
+/* glibc maps 64 MiB for each of up to eight arenas a core, and raises the threshold as it sees large blocks.
+ */
+void system_bound_heap(void)
+{
+#ifdef __GLIBC__
+    mallopt(M_ARENA_MAX, 4);
+    mallopt(M_MMAP_THRESHOLD, 1 << 20);
+#endif
+}
+
+/* Linux keeps a nice value for each thread. */
+void system_lower_priority(void)
+{
+    enum { NICER = 10 };
+    setpriority(PRIO_PROCESS, (id_t)syscall(SYS_gettid), getpriority(PRIO_PROCESS, (id_t)getpid()) + NICER);
+}
+
 /* After ftruncate, Linux would find its /dev/shm full only at a write, and answer with SIGBUS. */
 bool system_size_shared_memory(int descriptor, size_t size)
 {
@@ -127,6 +150,11 @@ bool system_sync(int descriptor)
 struct timespec system_modified_time(const struct stat *status)
 {
     return status->st_mtim;
+}
+
+struct timespec system_changed_time(const struct stat *status)
+{
+    return status->st_ctim;
 }
 
 int system_poll(struct pollfd *watches, size_t count, int milliseconds)

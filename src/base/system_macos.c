@@ -85,6 +85,20 @@ void system_trim_heap(void)
     malloc_zone_pressure_relief(NULL, 0);
 }
 
+size_t system_block_size(void *block)
+{
+    return malloc_size(block);
+}
+
+void system_bound_heap(void)
+{
+}
+
+void system_lower_priority(void)
+{
+    pthread_set_qos_class_self_np(QOS_CLASS_UTILITY, 0);
+}
+
 bool system_size_shared_memory(int descriptor, size_t size)
 {
     return ftruncate(descriptor, (off_t)size) == 0;
@@ -112,6 +126,11 @@ bool system_sync(int descriptor)
 struct timespec system_modified_time(const struct stat *status)
 {
     return status->st_mtimespec;
+}
+
+struct timespec system_changed_time(const struct stat *status)
+{
+    return status->st_ctimespec;
 }
 
 /* Leaves the watches alone if it fails. */

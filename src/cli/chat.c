@@ -120,17 +120,15 @@ int command_chat(int argc, char **argv)
         {0},
     };
     const struct flag *tables[] = {own,
-                                   reply_flags_table(&self.reply, 256),
+                                   reply_flags_table(&self.reply),
                                    self.reply.sampling.table,
                                    model_flags_table(&model),
                                    speculation_flags_table(&model, false),
                                    model.ranks.table,
                                    NULL};
-    const struct usage usage = {
-        "chat", "--model MODEL [flags]",
-        "Answers line after line, and keeps the cache between turns. Replies have at most 256\n"
-        "tokens, unless -m says otherwise.\n",
-        tables, NULL};
+    const struct usage usage = {"chat", "--model MODEL [flags]",
+                                "Answers line after line, and keeps the cache between turns.\n", tables,
+                                NULL};
     setlocale(LC_CTYPE, ""); /* line editing needs it for characters beyond ASCII */
     return run_replying(&usage, &self.reply, &model, argc, argv, chat, &self);
 }

@@ -1,13 +1,12 @@
 #include "cli/converting.h"
 
-#include <dirent.h>
 #include <fnmatch.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
+#include "base/folder.h"
 #include "base/json.h"
 #include "base/system.h"
 #include "cli/exhaustion.h"
@@ -84,37 +83,28 @@ static bool add_exceptions(const struct conversion *self, struct model *model)
     return ok;
 }
 
-static bool copy_text_files(const char *from, const char *to)
+struct copying {
+    const char *target;
+    size_t source_length;
+};
+
+static bool copy_companion(void *context, const char *path, const char *name)
 {
-    static const char *const patterns[] = {"tokenizer*",
-                                           "tokenization_*.py",
-                                           "*.jinja",
-                                           "*.model",
-                                           "chat_template.json",
-                                           "generation_config.json",
-                                           "special_tokens_map.json",
-                                           "added_tokens.json",
-                                           "vocab.json",
-                                           "merges.txt",
-                                           "LICENSE*"};
-    DIR *listing = opendir(from);
-    bool ok = listing || system_failure("cannot open the folder %s", from);
-    for (struct dirent *entry; ok && (entry = readdir(listing));) {
-        bool wanted = false;
-        for (size_t i = 0; i < COUNT_OF(patterns); i++)
-            wanted = wanted || fnmatch(patterns[i], entry->d_name, FNM_PERIOD) == 0;
-        char *source = format_text("%s/%s", from, entry->d_name),
-             *target = format_text("%s/%s", to, entry->d_name);
-        struct buffer text = {0};
-        ok = source && target &&
-             (!wanted || !file_exists(source) ||
-              (file_read_text(source, 1 << 30, &text) && file_write(target, text.data, text.size)));
-        buffer_free(&text);
-        free(source);
-        free(target);
-    }
-    if (listing)
-        closedir(listing);
+    const struct copying *copying = context;
+    const char *within = path + copying->source_length + 1;
+    if (strcmp(within, "additional_chat_templates") == 0)
+        return folder_visit(path, "*", copy_companion, context);
+    bool wanted = false;
+    for (const char *const *pattern = HUB_COMPANION_FILES; *pattern; pattern++)
+        wanted |= *name != '.' && fnmatch(*pattern, within, FNM_PATHNAME) == 0;
+    if (!wanted || !file_exists(path))
+        return true;
+    char *target = format_text("%s/%s", copying->target, within);
+    struct buffer text = {0};
+    bool ok = target && parent_create(target) && file_read_text(path, 1 << 30, &text) &&
+              file_write(target, text.data, text.size);
+    buffer_free(&text);
+    free(target);
     return ok;
 }
 
@@ -127,38 +117,25 @@ static bool write_config(const struct conversion *self, const struct model *mode
     return ok;
 }
 
-/* It is opened at once, since removing it must need no memory. */
-struct workplace {
-    const char *path;
-    DIR *listing;
-};
-
-static bool make_workplace(struct workplace *place)
+static void remove_folder(void *folder)
 {
-    return folder_create(place->path) && ((place->listing = opendir(place->path)) ||
-                                          system_failure("cannot open the folder %s", place->path));
-}
-
-static void remove_workplace(void *context)
-{
-    const struct workplace *place = context;
-    if (place->listing)
-        rewinddir(place->listing);
-    for (struct dirent *entry; place->listing && (entry = readdir(place->listing));)
-        unlinkat(dirfd(place->listing), entry->d_name, 0);
-    rmdir(place->path);
+    temporary_close(folder, NULL);
 }
 
 /* The folder is made under another name, and its config last, so that not even a crash leaves a seeming
  * model. */
 static bool write_model(struct conversion *self, struct model *model, const char *target)
 {
-    char *draft = format_text("%s.%d.part", target, (int)getpid());
-    if (!draft)
+    const char *source = model->checkpoint.folder;
+    struct temporary folder;
+    signal(SIGINT, stop);
+    signal(SIGTERM, stop);
+    if (!parent_create(target) || !temporary_folder_create(&folder, target))
         return false;
+    exhaustion_undo(remove_folder, &folder);
     json_t *quantization = json_object();
     struct export_settings settings = {
-        .folder = draft,
+        .folder = folder.path,
         .modelopt = strcmp(self->dialect, "modelopt") == 0,
         .mlx_root = model->mlx_root,
         .dequantize = self->dequantize,
@@ -167,23 +144,15 @@ static bool write_model(struct conversion *self, struct model *model, const char
         .progress = show_progress,
         .context = self,
     };
-    struct workplace place = {draft, NULL};
-    exhaustion_undo(remove_workplace, &place);
-    signal(SIGINT, stop);
-    signal(SIGTERM, stop);
-    bool ok = settings.pool && make_workplace(&place) && copy_text_files(model->checkpoint.folder, draft) &&
+    bool ok = settings.pool &&
+              folder_visit(source, "*", copy_companion, &(struct copying){folder.path, strlen(source)}) &&
               export_checkpoint(&model->checkpoint, &settings, quantization) &&
               show_progress(self, self->bytes, self->bytes) &&
-              write_config(self, model, quantization, draft) &&
-              (rename(draft, target) == 0 || system_failure("cannot create %s", target));
-    if (!ok)
-        remove_workplace(&place);
+              write_config(self, model, quantization, folder.path);
     exhaustion_undo(NULL, NULL);
-    if (place.listing)
-        closedir(place.listing);
+    ok = temporary_close(&folder, ok ? target : NULL);
     pool_free(settings.pool);
     json_decref(quantization);
-    free(draft);
     return ok;
 }
 
@@ -203,7 +172,7 @@ static bool convert(struct conversion *self)
         (!self->adapter || (adapter = adapter_open(self->adapter))) &&
         (!adapter || !adapter->full || strcmp(self->dialect, "mlx") == 0 ||
          failure("a full adapter fuses only into --dialect mlx; convert that")) &&
-        (folder = hub_resolve(self->source, HUB_ALL, show_download, NULL)) &&
+        (folder = hub_resolve(self->source, HUB_COPY, show_download, NULL)) &&
         (model = model_open(&(struct model_source){folder, .quantize = self->quantize ? self->format : NULL,
                                                    .exceptions = self->exceptions, .adapter = adapter})) &&
         add_exceptions(self, model) && write_model(self, model, target);
@@ -226,7 +195,7 @@ int run_conversion(struct conversion *self, struct usage usage, int argc, char *
     self->mode = "affine";
     self->dialect = "mlx";
     const struct flag shared[] = {
-        {"-q, --quantize", NULL, "Quantise every float matrix but routers", .on = &self->quantize},
+        {"-q, --quantize", NULL, "Quantise every wider matrix but routers", .on = &self->quantize},
         {"--q-mode", "affine|nvfp4|mxfp4|mxfp8", "The format (default affine)", .text = &self->mode},
         {"--q-bits", "N", "For affine: 2, 3, 4, 5, 6 or 8 (default 4)", .integer = &self->bits, .least = 1,
          .most = 32},
@@ -235,7 +204,7 @@ int run_conversion(struct conversion *self, struct usage usage, int argc, char *
         {"--quant-predicate", "mixed_2_6|mixed_3_4|mixed_3_6|mixed_4_6",
          "The first number of bits, and the second where it matters most", .text = &self->recipe},
         {"--quantize-except", "PATTERN[=FORMAT],...",
-         "Leave the matrices with PATTERN in their names in floats, or give them FORMAT",
+         "Leave the matrices with PATTERN in their names as stored, or give them FORMAT",
          .text = &self->exceptions},
         {"--dialect", "mlx|modelopt", "ModelOpt's gives NVFP4 a tensor scale (default mlx)",
          .text = &self->dialect},

@@ -1,8 +1,11 @@
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/file.h"
+#include "base/folder.h"
+#include "base/random.h"
 #include "cli/commands.h"
 #include "cli/doctor_report.h"
 #include "cli/doctor_verify.h"
@@ -10,6 +13,7 @@
 #include "cluster/doctor/diagnosis.h"
 #include "cluster/doctor/layout.h"
 #include "cluster/doctor/probing.h"
+#include "hub/settings.h"
 
 enum { SIGNALLED = 128 };
 
@@ -68,10 +72,39 @@ static const char *settle_backend(struct doctor *self)
     return hosts_need_rdma(hosts) || hosts_use(hosts, "ring") ? hosts->backend : NULL;
 }
 
+/* An empty file in our cache, named by a hostfile's text, says that the doctor wrote that. */
+static char *receipt_of(const char *text)
+{
+    char *root = hub_own_cache();
+    char *path =
+        root ? format_text("%s/hostfiles-1/%016" PRIx64, root, hash_bytes(0, text, strlen(text))) : NULL;
+    free(root);
+    return path;
+}
+
+static bool is_unedited(const char *path)
+{
+    struct buffer text = {0};
+    char *receipt = file_read_text(path, LARGEST_HOSTFILE, &text) ? receipt_of(text.data) : NULL;
+    bool unedited = receipt && file_exists(receipt);
+    free(receipt);
+    buffer_free(&text);
+    return unedited;
+}
+
+static bool check_output(const char *path)
+{
+    return file_check_replaceable(path, is_unedited, "a hostfile as the doctor wrote it");
+}
+
 static bool write_hostfile(const char *path, const json_t *hostfile)
 {
     char *text = json_dumps(hostfile, JSON_INDENT(4)), *lines = text ? format_text("%s\n", text) : NULL;
-    bool ok = lines ? file_write(path, lines, strlen(lines)) : failure("out of memory");
+    bool ok = lines ? check_output(path) && file_write(path, lines, strlen(lines)) : failure("out of memory");
+    char *receipt = ok ? receipt_of(lines) : NULL;
+    if (receipt && parent_create(receipt))
+        file_write(receipt, "", 0);
+    free(receipt);
     free(text);
     free(lines);
     return ok;
@@ -126,6 +159,8 @@ static int run(struct doctor *self)
     if (self->verifier)
         return verify_as_rank(&self->verification);
     int status = read_hosts(self);
+    if (status == KEEP_GOING && self->output && !check_output(self->output))
+        return report_failure();
     return status == KEEP_GOING ? examine(self) : status;
 }
 

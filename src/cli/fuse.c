@@ -14,8 +14,8 @@ int command_fuse(int argc, char **argv)
     };
     const struct usage usage = {
         "fuse", "--model MODEL --adapter-path FOLDER --save-path FOLDER [flags]",
-        "Adds an adapter into a model's weights, and writes that as `convert` does. A quantised matrix is\n"
-        "quantised again, unless -d asks for floats.\n",
+        "Adds an adapter into a model's weights, and writes that as `convert` does. Adapted matrices are\n"
+        "written in floats, unless -q asks to quantise them.\n",
         (const struct flag *[]){own, NULL}, NULL};
     return run_conversion(&self, usage, argc, argv);
 }

@@ -106,15 +106,14 @@ int command_generate(int argc, char **argv)
         {0},
     };
     const struct flag *tables[] = {own,
-                                   reply_flags_table(&self.reply, 100),
+                                   reply_flags_table(&self.reply),
                                    self.reply.sampling.table,
                                    model_flags_table(&model),
                                    speculation_flags_table(&model, false),
                                    model.ranks.table,
                                    NULL};
     const struct usage usage = {"generate", "--model MODEL --prompt TEXT [flags]",
-                                "Streams a reply of at most 100 tokens, unless -m says otherwise.\n", tables,
-                                NULL};
+                                "Streams the reply to one prompt.\n", tables, NULL};
     int status = run_replying(&usage, &self.reply, &model, argc, argv, generate, &self);
     return self.interrupted ? 128 + SIGINT : status;
 }

@@ -33,6 +33,17 @@ static bool write_row(void *context, size_t position, const float *logits)
     return safetensors_write(&self->writer, position * self->row_bytes, logits, self->row_bytes);
 }
 
+static bool holds_only_logits(const char *path)
+{
+    struct arena arena = {0};
+    struct tensors tensors = {0};
+    bool holds = safetensors_list(path, &arena, &tensors) && tensors.count == 1 &&
+                 strcmp(tensors.items->name, "logits") == 0;
+    free(tensors.items);
+    arena_free(&arena);
+    return holds;
+}
+
 static bool write_logits(yoke_model *model, void *context)
 {
     struct logits *self = context;
@@ -42,6 +53,7 @@ static bool write_logits(yoke_model *model, void *context)
     self->row_bytes = yoke_vocabulary(model) * sizeof(float);
     api_expect(model, tokens->count);
     bool ok = model_check_tokens(model->leader.stage.model, tokens->ids, tokens->count) &&
+              file_check_replaceable(self->output, holds_only_logits, "a file of logits") &&
               api_load(model, 1) &&
               safetensors_declare(&self->writer, "logits", DTYPE_F32, &shape, &offset) &&
               safetensors_begin(&self->writer, self->output, "pt") &&

@@ -1,4 +1,5 @@
 #include <math.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -14,6 +15,8 @@
 static const char *const SHARED_FLAGS[] = {"--model",    "--quantize",         "--quantize-except",
                                            "--precise",  "--threads",          "--memory-limit",
                                            "--pipeline", "--trust-remote-code"};
+
+enum { SAVING_SECONDS = 60 }; /* after SIGTERM, for the ranks to end an iteration and save */
 
 struct progress {
     size_t iterations, tokens;
@@ -64,6 +67,23 @@ static void tell_data(const struct training_report *report)
                 dataset->dropped);
 }
 
+static atomic_bool interrupted;
+static volatile sig_atomic_t interrupting_signal;
+
+static void interrupt(int number)
+{
+    interrupting_signal = number;
+    interrupted = true;
+}
+
+/* Until there is progress to save, and for a second time, a signal ends the program at once. */
+static void catch_signals(void)
+{
+    struct sigaction action = {.sa_handler = interrupt, .sa_flags = SA_RESTART | SA_RESETHAND};
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+}
+
 static void tell(void *context, const struct training_report *report)
 {
     struct lora *self = context;
@@ -74,6 +94,8 @@ static void tell(void *context, const struct training_report *report)
     } else if (report->kind == REPORT_SAVED) {
         fprintf(stderr, "Iter %zu: saved the adapter in %s\n", report->iteration, report->path);
     } else if (report->data == DATA_TRAIN) {
+        if (self->all.iterations == 0)
+            catch_signals();
         tell_iteration(self, report);
     } else if (report->data == DATA_VALID) {
         fprintf(stderr, "Iter %zu: validation loss %.3f, in %.1f s\n", report->iteration, report->loss,
@@ -138,6 +160,7 @@ static void settle(struct lora *self)
     training->optimizer.decay = self->decay;
     training->design.full = strcmp(self->type, "full") == 0;
     optimizer_name(&training->optimizer, self->optimizer, self->schedule); /* the flags take no other words */
+    training->interrupted = &interrupted;
     training->listener = tell;
     training->context = self;
 }
@@ -160,7 +183,7 @@ static int run(struct lora *self)
     json_decref(self->losses);
     json_decref(self->validation_losses);
     json_decref(self->test_loss);
-    return status;
+    return !ok && interrupted ? 128 + interrupting_signal : status;
 }
 
 static int check_flags(const struct lora *self, const char *command)
@@ -291,7 +314,7 @@ int command_lora(int argc, char **argv)
     const struct usage usage = {
         "lora", "--model MODEL --data FOLDER (--train | --test) [flags]",
         "Fine-tunes on the CPU, and writes an adapter that yoke and mlx-lm load. If a run was\n"
-        "ended early, the same command goes on from its last checkpoint.\n",
+        "interrupted, the same command goes on from its last checkpoint.\n",
         (const struct flag *[]){own, shared, self.model.ranks.table, NULL}, NULL};
     struct arena arena = {0};
     struct words words = {0};
@@ -300,6 +323,7 @@ int command_lora(int argc, char **argv)
     status =
         status == KEEP_GOING ? parse_model_flags(&usage, &self.model, (int)words.count, words.items) : status;
     status = status == KEEP_GOING ? check_flags(&self, usage.command) : status;
+    self.model.ranks.patience = SAVING_SECONDS;
     status = status == KEEP_GOING ? start_ranks(&self.model.ranks, (int)words.count, words.items) : status;
     status = status == KEEP_GOING ? run(&self) : status;
     free(words.items);

@@ -11,6 +11,7 @@
 #include "cli/plan_text.h"
 #include "cli/running.h"
 #include "device/ggml/footprint.h"
+#include "engine/plan_history.h"
 #include "engine/survey.h"
 
 enum { USUAL_CONTEXT = 8192 };
@@ -168,8 +169,10 @@ static bool plan(yoke_model *model, void *context)
     bool ok = ledger_open(&self->ledger, stage->model, stage->device, wishes->rows) &&
               (self->machines ? name_machines(self)
                               : survey_lead(stage, &self->ledger, PROBE_SECONDS, &self->cluster)) &&
-              planner_choose(&self->ledger, &self->cluster, wishes, &outlook) &&
-              ((result = describe(self, &outlook)) || failure("the plan cannot be written as JSON"));
+              planner_choose(&self->ledger, &self->cluster, wishes, &outlook);
+    if (ok && !self->machines)
+        plan_history_recall(stage, &self->ledger, wishes, &outlook);
+    ok = ok && ((result = describe(self, &outlook)) || failure("the plan cannot be written as JSON"));
     ok = ok && (memory_shortages() == 0 || failure("out of memory while comparing plans"));
     if (ok && !self->json)
         print_plan(result);

@@ -75,12 +75,26 @@ static json_t *list_here(const json_t *order)
     return chosen;
 }
 
+/* Leaves the model's entry with what went, and adds what other programs' files take. */
+static bool remove_here(const json_t *order, const json_t *models)
+{
+    const char *name = json_text(order, "model");
+    json_t *sizes = json_member(models, name), *after = inventory_remove(name) ? list_here(order) : NULL;
+    json_int_t kept = json_integer_value(json_member(json_member(after, name), "whole_bytes"));
+    json_object_set_new(sizes, "whole_bytes",
+                        json_integer(json_integer_value(json_member(sizes, "whole_bytes")) - kept));
+    json_object_set_new(sizes, "kept_bytes", json_integer(kept));
+    bool ok = after;
+    json_decref(after);
+    return ok;
+}
+
 /* All list before any removes, since ranks may share a cache. */
 static json_t *obey(yoke_group *group, const json_t *order, bool remove)
 {
     json_t *models = list_here(order);
     bool ok = yoke_group_barrier(group) && models &&
-              (!remove || json_object_size(models) == 0 || inventory_remove(json_text(order, "model")));
+              (!remove || json_object_size(models) == 0 || remove_here(order, models));
     json_t *answer = ok ? json_pack("{s:O}", "models", models)
                         : json_pack("{s:o}", "error", json_of_text(error_message()));
     json_decref(models);
@@ -130,6 +144,10 @@ static void print_entries(const json_t *entries, bool removed)
         printf("%4d  %-16s  %10.3f  %10.3f  %s\n", (int)json_integer_value(json_member(entry, "rank")),
                json_text(entry, "host"), json_number_value(json_member(entry, "slice_bytes")) / 1e9,
                json_number_value(json_member(entry, "whole_bytes")) / 1e9, json_text(entry, "model"));
+        double kept = json_number_value(json_member(entry, "kept_bytes"));
+        if (kept > 0)
+            printf("      Kept %.3f GB that other programs put there; `hf cache rm model/%s` deletes those\n",
+                   kept / 1e9, json_text(entry, "model"));
     }
 }
 
@@ -174,7 +192,8 @@ int command_pull(int argc, char **argv)
         {"--whole", NULL, "Fetch whole files onto this machine, whether or not it could run them",
          .on = &self.whole},
         {"--list", NULL, "Show what each rank's caches hold", .on = &self.list},
-        {"--remove", NULL, "Delete the model's slices and downloaded files on each rank", .on = &self.remove},
+        {"--remove", NULL, "Delete the model's slices on each rank, and the files that yoke downloaded",
+         .on = &self.remove},
         {"--json", NULL, "Print one object", .on = &self.json},
         {0},
     };

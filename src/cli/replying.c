@@ -8,10 +8,10 @@
 #include "base/json.h"
 #include "cli/progress.h"
 
-const struct flag *reply_flags_table(struct reply_flags *flags, int64_t max_tokens)
+const struct flag *reply_flags_table(struct reply_flags *flags)
 {
     *flags = (struct reply_flags){.seed = -1};
-    sampling_flags_table(&flags->sampling, max_tokens);
+    sampling_flags_table(&flags->sampling);
     const struct flag table[COUNT_OF(flags->table)] = {
         {"--system-prompt", "TEXT", "The system message", .text = &flags->system_prompt},
         {"--chat-template-config", "JSON",
@@ -143,14 +143,15 @@ const yoke_reply *reply_to_prompt(yoke_model *model, const struct reply_flags *f
     yoke_generate_settings settings;
     yoke_generate_defaults(&settings, sizeof settings);
     settings.max_tokens = flags->sampling.max_tokens < 0 ? SIZE_MAX : (size_t)flags->sampling.max_tokens;
-    settings.temperature = (float)flags->sampling.temperature;
-    settings.top_p = (float)flags->sampling.top_p;
-    settings.min_p = (float)flags->sampling.min_p;
-    settings.top_k = flags->sampling.top_k;
-    settings.repetition_penalty = (float)flags->sampling.repetition_penalty;
-    settings.presence_penalty = (float)flags->sampling.presence_penalty;
-    settings.frequency_penalty = (float)flags->sampling.frequency_penalty;
-    settings.penalty_tokens = flags->sampling.penalty_tokens;
+    struct sampling sampling = sampling_of(&flags->sampling);
+    settings.temperature = sampling.temperature;
+    settings.top_p = sampling.top_p;
+    settings.min_p = sampling.min_p;
+    settings.top_k = sampling.top_k;
+    settings.repetition_penalty = sampling.repetition_penalty;
+    settings.presence_penalty = sampling.presence_penalty;
+    settings.frequency_penalty = sampling.frequency_penalty;
+    settings.penalty_tokens = sampling.penalty_tokens[PENALTY_REPETITION];
     settings.json_schema = flags->schema;
     settings.seed = flags->seed;
     if (flags->seed < 0 && sodium_init() >= 0)

@@ -16,7 +16,7 @@ struct reply_flags {
 
 /* Sets the defaults, and returns a table for `struct usage` that lives in `flags` and writes to it.
  * `flags->sampling.table` is another. */
-const struct flag *reply_flags_table(struct reply_flags *flags, int64_t max_tokens);
+const struct flag *reply_flags_table(struct reply_flags *flags);
 
 /* Parses the command line, and goes on as run_model. A cache file may stand in for --model. */
 int run_replying(const struct usage *usage, struct reply_flags *flags, struct model_flags *model, int argc,

@@ -21,7 +21,7 @@ const struct flag *model_flags_table(struct model_flags *flags)
         {"--model", "MODEL", "A folder, or a Hugging Face id such as ORG/NAME", .text = &settings->model},
         {"--adapter-path", "FOLDER", "A LoRA adapter of mlx-lm or PEFT", .text = &settings->adapter_path},
         {"--quantize", "nvfp4|mxfp4|mxfp8|affine2|affine3|affine4|affine5|affine6|affine8",
-         "Quantise every float matrix but routers while loading", .text = &settings->quantize},
+         "Quantise every wider matrix but routers while loading", .text = &settings->quantize},
         {"--quantize-except", "PATTERN[=FORMAT],...",
          "Leave the matrices with PATTERN in their names as stored, or give them FORMAT",
          .text = &settings->quantize_except},
@@ -52,6 +52,8 @@ const struct flag *model_flags_table(struct model_flags *flags)
          .text = &settings->shares},
         {"--experts", "auto|whole|sliced",
          "In a tensor split, give each rank whole experts or a slice of all", .text = &settings->experts},
+        {"--replan", NULL, "Choose the split anew, and not as the last run on these hosts did",
+         .on = &flags->replan},
         {"--restarts", "N", "How often in a row lost ranks are started again for one request (default 5)",
          .integer = &flags->restarts, .most = 1e6},
         {"--pipeline", NULL, "The same as --split pipeline", .on = &flags->pipeline},
@@ -216,6 +218,7 @@ int run_model(const struct model_flags *flags, int argc, char **argv, model_work
     yoke_model *model = open_model(flags, device);
     if (model) {
         model->settings.metered = flags->metered;
+        model->leader.wishes.replan = flags->replan;
         model->settings.serving = flags->serving;
         model->settings.speculation.always = flags->always_guess;
         model->settings.profile_events = flags->profile_events / yoke_rank_count(model);

@@ -11,6 +11,7 @@ struct sampling_flags {
 };
 
 /* Sets the defaults, and returns a table for `struct usage` that lives in `flags` and writes to it. */
-const struct flag *sampling_flags_table(struct sampling_flags *flags, int64_t max_tokens);
+const struct flag *sampling_flags_table(struct sampling_flags *flags);
 
+/* What was not given is left open, as sampling_inherit takes it. */
 struct sampling sampling_of(const struct sampling_flags *flags);

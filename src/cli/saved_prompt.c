@@ -1,5 +1,6 @@
 #include "cli/saved_prompt.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 
 #include "api/text.h"
@@ -9,14 +10,20 @@
  * back. So they are not cached. */
 enum { UNSETTLED_TOKENS = 8 };
 
+static json_t *template_of(const yoke_model *model)
+{
+    return json_sprintf("%016" PRIx64, chat_template_hash(model->language.chat));
+}
+
 char *saved_prompt_prepare(yoke_model *model, const struct buffer *text, bool plain)
 {
     struct tokens *prompt = &model->prompt;
-    if (!api_encode(model, text->data, text->size, plain) ||
+    if (!api_encode(model, text->data, text->size, plain ? TEXT_PLAIN : TEXT_RENDERED) ||
         !model_check_tokens(model->leader.stage.model, prompt->ids, prompt->count))
         return NULL;
     prompt->count -= smaller(UNSETTLED_TOKENS, larger(prompt->count, 1) - 1);
-    json_t *note = json_pack("{s:s%, s:b}", "text", text->data, text->size, "plain", plain);
+    json_t *note = json_pack("{s:s%, s:b, s:o*}", "text", text->data, text->size, "plain", plain, "template",
+                             plain ? NULL : template_of(model));
     char *dumped = json_dumps(note, JSON_COMPACT);
     json_decref(note);
     if (!dumped)
@@ -32,6 +39,12 @@ bool saved_prompt_open(struct saved_prompt *saved, const yoke_model *model, cons
     const char *note = yoke_cache_note(saved->cache);
     saved->note = json_parse(path, note, strlen(note));
     saved->plain = json_is_true(json_member(saved->note, "plain"));
+    json_t *then = json_member(saved->note, "template"), *now = template_of(model);
+    bool changed = then && !json_equal(then, now);
+    json_decref(now);
+    if (changed)
+        return failure(
+            "%s was saved with another chat template than the model has now; save the prompt again", path);
     return json_text(saved->note, "text") ||
            failure("%s lacks its prompt's text, as another program than `yoke cache_prompt` saved it", path);
 }
@@ -46,11 +59,12 @@ void saved_prompt_close(struct saved_prompt *saved)
 bool saved_prompt_continue(const struct saved_prompt *saved, yoke_model *model, const char *text, size_t size)
 {
     if (!saved->cache)
-        return api_encode(model, text, size, true);
+        return api_encode(model, text, size, TEXT_PLAIN);
     const json_t *start = json_member(saved->note, "text");
     struct buffer whole = {0};
     bool ok = buffer_append(&whole, json_string_value(start), json_string_length(start)) &&
-              buffer_append(&whole, text, size) && api_encode(model, whole.data, whole.size, saved->plain);
+              buffer_append(&whole, text, size) &&
+              api_encode(model, whole.data, whole.size, saved->plain ? TEXT_PLAIN : TEXT_RENDERED);
     buffer_free(&whole);
     return ok;
 }

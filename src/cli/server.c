@@ -13,6 +13,7 @@
 #include "cluster/process.h"
 #include "comm/address.h"
 #include "comm/stream.h"
+#include "engine/sampling_defaults.h"
 #include "server/server.h"
 
 /* In seconds: how often the time is looked at, and how long a step may still take once all else is over. */
@@ -102,9 +103,10 @@ static bool serve(yoke_model *model, void *context)
     struct serve *self = context;
     const struct demand demand = {model->step_rows, self->sequences, true,
                                   .prefix_bytes = self->kept_prompts ? self->kept_bytes : 0};
-    bool ok = (!self->exposed || failure(EXPOSED, self->settings.host)) && load_language(self, model) &&
-              (self->server = server_create(&self->settings, &model->language, &model->recovery)) &&
-              api_load_for(model, &demand);
+    bool ok = (!self->exposed || failure(EXPOSED, self->settings.host)) && load_language(self, model);
+    sampling_inherit(&self->settings.sampling, &model->language.sampling);
+    ok = ok && (self->server = server_create(&self->settings, &model->language, &model->recovery)) &&
+         api_load_for(model, &demand);
     if (ok)
         announce_gpus(model);
     ok = ok && server_open(self->server, &model->scheduler);
@@ -203,20 +205,20 @@ int command_server(int argc, char **argv)
         {0},
     };
     const struct flag *tables[] = {own,
-                                   sampling_flags_table(&self.sampling, 512),
+                                   sampling_flags_table(&self.sampling),
                                    model_flags_table(&model),
                                    speculation_flags_table(&model, false),
                                    model.ranks.table,
                                    NULL};
-    const struct usage usage = {
-        argv[0], "--model MODEL [flags]",
-        "Serves OpenAI's and Anthropic's APIs, and a page to chat on.\n"
-        "The flags for sampling apply to requests that do not say; replies have at most 512 tokens.\n",
-        tables, NULL};
+    const struct usage usage = {argv[0], "--model MODEL [flags]",
+                                "Serves OpenAI's and Anthropic's APIs, and a page to chat on.\n"
+                                "The flags for sampling apply to requests that do not say.\n",
+                                tables, NULL};
     int status = parse_model_flags(&usage, &model, argc, argv);
     if (status == KEEP_GOING)
         status = settle(&self, &model, usage.command);
     model.serving = true;
+    system_bound_heap();
     model.ranks.patience = self.drain_seconds + LAST_STEP_SECONDS;
     if (status == KEEP_GOING)
         status = run_model(&model, argc, argv, serve, &self);

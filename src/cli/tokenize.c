@@ -30,11 +30,23 @@ static json_t *read_request(const struct tokenize *self)
     return ok ? request : NULL;
 }
 
-static bool render(const struct tokenize *self, const char *folder, struct buffer *text)
+/* The model need not be one that yoke runs. Its config only says more of which tokens end a reply. */
+static bool encode_chat(const struct tokenize *self, const char *folder, const struct tokenizer *tokenizer,
+                        struct buffer *text, struct tokens *tokens)
 {
     json_t *request = read_request(self);
     struct chat_template *chat = request ? chat_template_load(folder) : NULL;
-    bool ok = chat && chat_template_render(chat, request, text) && buffer_append(text, "", 0);
+    struct model *model = chat ? model_open(&(struct model_source){folder, .random = true}) : NULL;
+    struct tokens stops = {0};
+    struct buffer escaped = {0};
+    bool ok = chat && language_stops(tokenizer, model, &stops) &&
+              chat_template_protect(chat, tokenizer, &stops) &&
+              chat_template_render(chat, request, &escaped) &&
+              tokenizer_encode_escaped(tokenizer, escaped.data, escaped.size, tokens) &&
+              text_unescape(escaped.data, escaped.size, text);
+    buffer_free(&escaped);
+    tokens_free(&stops);
+    model_close(model);
     chat_template_free(chat);
     json_decref(request);
     return ok;
@@ -80,8 +92,10 @@ int command_tokenize(int argc, char **argv)
     struct tokenizer *tokenizer = folder ? tokenizer_load(folder) : NULL;
     struct buffer text = {0};
     struct tokens tokens = {0};
-    bool ok = tokenizer && (self.prompt ? read_prompt(self.prompt, &text) : render(&self, folder, &text)) &&
-              tokenizer_encode(tokenizer, text.data, text.size, self.prompt, &tokens) &&
+    bool ok = tokenizer &&
+              (self.prompt ? read_prompt(self.prompt, &text) &&
+                                 tokenizer_encode(tokenizer, text.data, text.size, true, &tokens)
+                           : encode_chat(&self, folder, tokenizer, &text, &tokens)) &&
               print(&self, &text, &tokens);
     tokens_free(&tokens);
     buffer_free(&text);

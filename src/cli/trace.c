@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/json.h"
+#include "base/pinned_file.h"
 
 enum { FLUSH_BYTES = 1 << 16 };
 
@@ -55,10 +56,21 @@ static bool add_slice(struct trace *trace, size_t rank, enum track track, const 
     return finish_event(trace, rank, track, name, arguments);
 }
 
+static const char OPENING[] = "{\"traceEvents\":[";
+
+static bool is_trace(const char *path)
+{
+    char start[sizeof OPENING - 1];
+    struct pinned_file file;
+    return pinned_file_open(&file, path, false) && pinned_file_read(&file, 0, start, sizeof start) &&
+           memcmp(start, OPENING, sizeof start) == 0;
+}
+
 bool trace_open(struct trace *trace, const char *path, const yoke_group *group)
 {
     *trace = (struct trace){.origin = clock_now()};
-    bool ok = draft_open(&trace->draft, path) && buffer_append_text(&trace->pending, "{\"traceEvents\":[");
+    bool ok = file_check_replaceable(path, is_trace, "a trace") && draft_open(&trace->draft, path) &&
+              buffer_append_text(&trace->pending, OPENING);
     for (int rank = 0; ok && rank < yoke_group_size(group); rank++) {
         ok = add_name(trace, rank, TRACK_STEPS, "process_name",
                       json_sprintf("rank %d on %s", rank, group_host(group, rank)));

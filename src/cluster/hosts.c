@@ -10,8 +10,6 @@
 #include "comm/rdma/cables.h"
 #include "comm/roster.h"
 
-enum { LARGEST_HOSTFILE = 4 << 20 };
-
 static const char *copy_trimmed(struct hosts *hosts, const char *text, size_t size)
 {
     for (; size && isspace((unsigned char)*text); size--)

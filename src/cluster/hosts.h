@@ -7,7 +7,7 @@
 #include "base/memory.h"
 #include "comm/group.h"
 
-enum { HOST_MOST_IPS = 16 };
+enum { HOST_MOST_IPS = 16, LARGEST_HOSTFILE = 4 << 20 };
 
 #define BACKEND_NAMES "auto|shm|ring|jaccl|jaccl-ring|mpi"
 

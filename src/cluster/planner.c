@@ -235,6 +235,43 @@ bool planner_choose(struct ledger *ledger, const struct cluster *cluster, const 
     return true;
 }
 
+static bool is_as_wished(const struct plan *plan, const struct wishes *wishes)
+{
+    struct plan wished = *plan;
+    size_t ranks = plan->stages * plan->width, stages;
+    if (!wishes_stages(wishes, ranks, &stages) || (stages && stages != plan->stages) ||
+        (wishes->shares && !plan_read_shares(&wished, wishes->shares)))
+        return false;
+    for (size_t rank = 0; rank < ranks; rank++)
+        if (wished.shares[rank] != plan->shares[rank])
+            return false;
+    return plan->width == 1 || !is_word(wishes->experts, plan->whole_experts ? "sliced" : "whole");
+}
+
+static bool holds_load(const struct outlook *outlook, struct load load)
+{
+    for (size_t rank = 0; rank < outlook->scheme.cluster->count; rank++)
+        if (missing_on(outlook, rank, load) > 0)
+            return false;
+    return true;
+}
+
+bool planner_judge(struct ledger *ledger, const struct wishes *wishes, const struct outlook *best,
+                   const struct plan *plan, struct outlook *outlook)
+{
+    *outlook = (struct outlook){.scheme = {best->scheme.cluster, .plan = *plan}};
+    if (!is_as_wished(plan, wishes))
+        return true;
+    if (!find_sheets(ledger, &outlook->scheme))
+        return false;
+    struct load load = least_load(wishes);
+    load.context = larger(load.context, smaller(best->longest, roomy_context(ledger, wishes)) / 2);
+    outlook->fits = holds_load(outlook, load);
+    outlook->longest = cutting_longest(&outlook->scheme, load.sequences);
+    outlook->seconds = typical_seconds(&outlook->scheme);
+    return true;
+}
+
 bool planner_pipeline_fits(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes)
 {
     struct scheme scheme = {cluster, .plan = {cluster->count, .width = 1}};

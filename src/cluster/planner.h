@@ -9,6 +9,7 @@ struct wishes {
     size_t stages;
     struct load load; /* that must fit; with a context of 0, any will do */
     size_t rows;      /* in a step, at most */
+    bool replan;      /* whether earlier plans are left aside */
     bool batched;     /* whether many sequences will decode at once */
 };
 
@@ -30,6 +31,11 @@ bool planner_try(struct ledger *ledger, const struct cluster *cluster, const str
 /* Among the counts that the wishes allow. */
 bool planner_choose(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes,
                     struct outlook *outlook);
+
+/* Makes the outlook of a given plan. It does not fit unless the wishes allow it, and it holds their load and
+ * about as much context as the `best` plan that could be made. */
+bool planner_judge(struct ledger *ledger, const struct wishes *wishes, const struct outlook *best,
+                   const struct plan *plan, struct outlook *outlook);
 
 /* A quick answer, for when only the memory matters. */
 bool planner_pipeline_fits(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes);

@@ -33,22 +33,14 @@ static void take_row(struct assembly *self, size_t offset, const char *row, size
 
 static bool collect(struct assembly *self, size_t rank, const struct patches *parts)
 {
-    struct desk *desk = &self->supply->desks[self->thread];
-    struct parcel reply, request = {.kind = MESSAGE_ASK_BYTES,
-                                    .thread = self->thread,
-                                    .patches = parts->items,
-                                    .count = parts->count};
-    bool ok = write_parcel(&desk->message, &request) &&
-              round_call(&self->supply->round, (int)rank, &desk->message, &desk->answer, &reply) &&
-              (reply.size == patches_size(parts->items, parts->count) ||
-               failure("rank %zu sent other bytes than were asked for", rank));
-    for (size_t i = 0; ok && i < parts->count; i++) {
+    const char *data = supply_ask(self->supply, self->thread, rank, parts);
+    for (size_t i = 0; data && i < parts->count; i++) {
         const struct patch *part = &parts->items[i];
         size_t offset = patch_hull(part).first - self->stretch.extent.first, width = extent_size(part->bytes);
-        for (size_t row = 0; row < extent_size(part->rows); row++, reply.data += width)
-            take_row(self, offset + row * part->stride, reply.data, width);
+        for (size_t row = 0; row < extent_size(part->rows); row++, data += width)
+            take_row(self, offset + row * part->stride, data, width);
     }
-    return ok;
+    return data;
 }
 
 /* The first byte from `from` on that is filled or not, or the end. */

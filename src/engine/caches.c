@@ -3,6 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "graph/admission.h"
+
 /* An operation of some rank, which has a range of the heads of one of the model's. Where there are few heads,
  * several ranks have the same. */
 struct holding {
@@ -79,9 +81,10 @@ static struct run run_of(const struct caches *caches, size_t position, size_t co
 static bool serve(const struct stage *stage, const struct cache_request *request, struct buffer *answer)
 {
     const struct part *part = &stage->portion.parts[PART_LAYERS];
-    const yoke_array *array = request->place < part->count ? part->arrays[request->place] : NULL;
-    if (!array ||
-        request->size != request->run.count * cache_heads(array) * device_record_bytes(stage->device, array))
+    if (!part_check_cache(part, request->place, &request->run))
+        return false;
+    const yoke_array *array = part->arrays[request->place];
+    if (request->size != request->run.count * cache_heads(array) * device_record_bytes(stage->device, array))
         return failure("its cache has another form than rank 0's; give every rank the same flags");
     void *records = write_records(answer, request->records ? 0 : request->size);
     if (!records)

@@ -4,30 +4,12 @@
 
 #include "engine/supplying.h"
 
-/* Ranks on one disk fill it together. */
-static bool check_room(const struct supply *supply)
-{
-    const struct standing *own = &supply->standings[supply->rank];
-    const yoke_group *job = supply->stage->job;
-    uint64_t needed = 0;
-    for (size_t rank = 0; rank < supply->ranks; rank++)
-        if (supply->standings[rank].disk == own->disk &&
-            strcmp(group_host(job, (int)rank), group_host(job, (int)supply->rank)) == 0)
-            needed += supply->standings[rank].haul.added;
-    needed += needed / 256; /* for checksums and tables */
-    return own->haul.added == 0 || needed <= own->room ||
-           failure(
-               "the slices of %s need %.3g GB more, but the disk of %s has %.3g GB free; make room, or set "
-               "YOKE_CACHE to another disk",
-               supply->store->name, (double)needed / 1e9, supply->store->folder, (double)own->room / 1e9);
-}
-
 static bool plan_stretches(void *context, struct buffer *result)
 {
     (void)result;
     struct supply *supply = context;
     struct stretches *stretches = &supply->stretches;
-    if (!check_room(supply))
+    if (!supply_check_room(supply))
         return false;
     /* A follower may have the same model in other files, and only the leader reads a folder for others. */
     if (supply->rank > 0 && !supply->store->commit)

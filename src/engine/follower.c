@@ -8,6 +8,7 @@
 #include "engine/messages.h"
 #include "engine/supply.h"
 #include "engine/survey.h"
+#include "graph/admission.h"
 
 static const double POLL_SECONDS = 0.1;
 
@@ -39,6 +40,7 @@ static bool answer(struct follower *self, bool ok)
 {
     json_t *body = ok ? room_to_json(&self->stage.room) : NULL;
     json_object_set_new(body, "has_files", json_boolean(stage_has_files(&self->stage)));
+    json_object_set_new(body, "stamp", stage_stamp(&self->stage));
     return send_answer(self->group, body);
 }
 
@@ -108,11 +110,12 @@ static bool send_out(struct follower *self, int rank)
     return group_send(self->group, rank, self->out.data, self->out.size);
 }
 
-static bool submit_step(struct follower *self, enum part_kind kind, struct step *step, bool downloads)
+bool follower_submit(const struct stage *stage, enum part_kind kind, const struct buffer *message,
+                     struct run *runs, struct step *step, bool downloads)
 {
-    const struct stage *stage = &self->stage;
     const float *input;
-    return read_step(&self->in, &stage->capacity, stage_input_width(stage, kind), self->runs, step, &input) &&
+    return read_step(message, &stage->capacity, stage_input_width(stage, kind), runs, step, &input) &&
+           part_check_step(&stage->portion.parts[kind], step) &&
            runner_submit(stage->runners[kind], &(struct submission){step, input, .downloads = downloads});
 }
 
@@ -122,7 +125,7 @@ static bool compute_layers(struct follower *self)
     size_t width = stage_output_width(stage, PART_LAYERS);
     bool answers = !self->next && yoke_group_rank(self->group) % stage->plan.width == 0;
     struct step step;
-    if (!submit_step(self, PART_LAYERS, &step, self->next || answers))
+    if (!follower_submit(stage, PART_LAYERS, &self->in, self->runs, &step, self->next || answers))
         return false;
     if (!self->next && !answers)
         return true;
@@ -161,7 +164,8 @@ static bool handle(struct follower *self, enum message_kind kind)
     if (kind == MESSAGE_HEAD_ROWS && runners[PART_HEAD] && self->stage.plan.stages == 1)
         return compute_head_of_rows(self);
     if (kind == MESSAGE_GUESS_STEP && runners[PART_GUESS_LAYERS])
-        return submit_step(self, PART_GUESS_LAYERS, &(struct step){0}, false);
+        return follower_submit(&self->stage, PART_GUESS_LAYERS, &self->in, self->runs, &(struct step){0},
+                               false);
     if (kind == MESSAGE_GUESS_HEAD && runners[PART_GUESS_HEAD])
         return compute_head(self, PART_GUESS_HEAD);
     if ((kind == MESSAGE_READ_CACHE || kind == MESSAGE_WRITE_CACHE) && runners[PART_LAYERS])

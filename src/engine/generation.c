@@ -1,16 +1,17 @@
 #include "engine/generation.h"
 
-static bool gather_stops(struct language *language, const struct model *model)
+#include "engine/sampling_defaults.h"
+
+bool language_stops(const struct tokenizer *tokenizer, const struct model *model, struct tokens *stops)
 {
-    const struct tokenizer *tokenizer = language->tokenizer;
-    const char *end_of_turn = model->family->end_of_turn;
+    const char *end_of_turn = model ? model->family->end_of_turn : NULL;
     int32_t named[] = {tokenizer ? tokenizer_end(tokenizer) : -1,
                        tokenizer && end_of_turn ? tokenizer_find(tokenizer, end_of_turn) : -1};
-    language->stops.count = 0;
+    stops->count = 0;
     for (size_t i = 0; i < COUNT_OF(named); i++)
-        if (named[i] >= 0 && !tokens_append(&language->stops, &named[i], 1))
+        if (named[i] >= 0 && !tokens_append(stops, &named[i], 1))
             return false;
-    return tokens_append(&language->stops, model->stops.ids, model->stops.count);
+    return !model || tokens_append(stops, model->stops.ids, model->stops.count);
 }
 
 bool language_load(struct language *language, const struct model *model, bool random, const char *template)
@@ -20,8 +21,12 @@ bool language_load(struct language *language, const struct model *model, bool ra
     if (!language->tokenizer && (!random || tokenizer_present(folder)) &&
         !(language->tokenizer = tokenizer_load(folder)))
         return false;
-    return language->chat ||
-           (gather_stops(language, model) && (language->chat = chat_template_load_with(folder, template)));
+    if (!language->chat && !(language_stops(language->tokenizer, model, &language->stops) &&
+                             sampling_of_model(model, &language->sampling) &&
+                             (language->chat = chat_template_load_with(folder, template))))
+        return false;
+    return !language->tokenizer ||
+           chat_template_protect(language->chat, language->tokenizer, &language->stops);
 }
 
 void language_free(struct language *language)
@@ -39,17 +44,39 @@ struct lexicon *language_lexicon(const struct language *language)
     return NULL;
 }
 
-bool language_encode(const struct language *language, const char *text, size_t size, bool add_special,
+bool language_encode(const struct language *language, const char *text, size_t size, enum text_form form,
                      struct tokens *tokens)
 {
     if (language->tokenizer)
-        return tokenizer_encode(language->tokenizer, text, size, add_special, tokens);
+        return form == TEXT_RENDERED
+                   ? tokenizer_encode_escaped(language->tokenizer, text, size, tokens)
+                   : tokenizer_encode(language->tokenizer, text, size, form == TEXT_PLAIN, tokens);
     for (size_t i = 0; i < size; i++) {
         int32_t id = (int32_t)((uint8_t)text[i] % language->vocabulary);
         if (!tokens_append(tokens, &id, 1))
             return false;
     }
     return true;
+}
+
+/* A text's start has the tokens of the whole, but for the last few. */
+bool language_encode_prompt(const struct language *language, const char *text, size_t size,
+                            enum text_form form, size_t context, struct tokens *tokens, bool *whole)
+{
+    enum { UNSETTLED_TOKENS = 4096, USUAL_TOKEN_BYTES = 4 };
+    size_t enough = context + UNSETTLED_TOKENS, first = tokens->count;
+    *whole = false;
+    for (size_t end = enough * USUAL_TOKEN_BYTES; end < size / 2; end *= 2) {
+        while ((text[end] & 0xc0) == 0x80 && end < size - 1)
+            end++;
+        if (!language_encode(language, text, end, form, tokens))
+            return false;
+        if (tokens->count - first > enough)
+            return true;
+        tokens->count = first;
+    }
+    *whole = true;
+    return language_encode(language, text, size, form, tokens);
 }
 
 bool generation_start(struct generation *generation, const struct sampling *sampling)
@@ -70,21 +97,35 @@ bool generation_describe(struct generation *generation, struct sample_request *r
     return !generation->matcher || (request->allowed = matcher_allowed(generation->matcher));
 }
 
+static bool is_stop(const struct generation *generation, int32_t token)
+{
+    for (size_t i = 0; i < generation->stops->count; i++)
+        if (token == generation->stops->ids[i])
+            return true;
+    return false;
+}
+
+bool generation_match(const struct generation *generation, const struct sample *sample)
+{
+    return !generation->matcher || sample->status != SAMPLE_OK || is_stop(generation, sample->token) ||
+           matcher_accept(generation->matcher, sample->token);
+}
+
+const char *generation_finish_after(const struct generation *generation, const struct sample *sample)
+{
+    if (is_stop(generation, sample->token) || (generation->matcher && matcher_ended(generation->matcher)))
+        return "stop";
+    return generation->sampled + 1 >= generation->most ? "length" : NULL;
+}
+
 bool generation_advance(struct generation *generation, const struct sample *sample, struct buffer *text)
 {
-    struct matcher *matcher = generation->matcher;
     if (sample->status != SAMPLE_OK)
         return failure("no token can be sampled: the mask, biases and penalties leave no finite logit");
+    generation->finish = generation_finish_after(generation, sample);
     generation->token = sample->token;
     generation->sampled++;
-    for (size_t i = 0; i < generation->stops->count; i++)
-        generation->stopped |= generation->token == generation->stops->ids[i];
-    if (!generation->stopped && matcher && !matcher_accept(matcher, generation->token))
-        return false;
-    if (generation->stopped || (matcher && matcher_ended(matcher)))
-        generation->finish = "stop";
-    else if (generation->sampled == generation->most)
-        generation->finish = "length";
+    generation->stopped = is_stop(generation, sample->token);
     if (generation->stopped)
         return true;
     return generation->language->tokenizer

@@ -13,18 +13,33 @@ struct language {
     struct chat_template *chat;
     struct tokens stops;
     size_t vocabulary;
+    struct sampling sampling; /* that generation_config.json asks for */
 };
 
 /* Fills what a zeroed language still lacks. `template` is Jinja to use in place of the model's, or NULL. */
 bool language_load(struct language *language, const struct model *model, bool random, const char *template);
 void language_free(struct language *language);
 
+/* The tokens that end a reply. Either source may be NULL. */
+bool language_stops(const struct tokenizer *tokenizer, const struct model *model, struct tokens *stops);
+
 /* For matchers. Release it with lexicon_free. */
 struct lexicon *language_lexicon(const struct language *language);
 
-/* As tokenizer_encode. */
-bool language_encode(const struct language *language, const char *text, size_t size, bool add_special,
+enum text_form {
+    TEXT_PLAIN,    /* which gets what the tokenizer puts around a text, such as BOS */
+    TEXT_FRAGMENT, /* which does not */
+    TEXT_RENDERED, /* by the chat template */
+};
+
+/* Appends a text's tokens. */
+bool language_encode(const struct language *language, const char *text, size_t size, enum text_form form,
                      struct tokens *tokens);
+
+/* The same for a prompt, but of one far beyond `context` tokens only a start, which is beyond it too. Then it
+ * is not `whole`. */
+bool language_encode_prompt(const struct language *language, const char *text, size_t size,
+                            enum text_form form, size_t context, struct tokens *tokens, bool *whole);
 
 /* Set the members up to `matcher`, and zero the rest. */
 struct generation {
@@ -44,10 +59,16 @@ struct generation {
 bool generation_start(struct generation *generation, const struct sampling *sampling);
 void generation_free(struct generation *generation);
 
+/* Has the matcher follow a sampled token, unless that ends the reply. This and its masks may take long. */
+bool generation_match(const struct generation *generation, const struct sample *sample);
+
+/* What `finish` will be after a sample that any matcher has followed. */
+const char *generation_finish_after(const struct generation *generation, const struct sample *sample);
+
 /* Gives a request the sampling and the mask for the next token. */
 bool generation_describe(struct generation *generation, struct sample_request *request);
 
-/* Takes the next token, and appends its text. */
+/* Takes the next token, and appends its text. Any matcher must have followed it. */
 bool generation_advance(struct generation *generation, const struct sample *sample, struct buffer *text);
 
 /* Appends the text that was held back. */

@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "base/system.h"
 #include "engine/guesser.h"
+#include "engine/plan_history.h"
 #include "engine/survey.h"
 
 /* For a follower to open the model, in which the pulse sees no progress. Far above reading all headers. */
@@ -18,7 +19,7 @@ static int last_rank(const struct leader *leader)
 
 bool leader_open(struct leader *leader, yoke_group *group, const struct stage_settings *settings)
 {
-    *leader = (struct leader){.group = group, .wishes = settings->wishes};
+    *leader = (struct leader){.group = group, .wishes = settings->wishes, .stamps = json_array()};
     return stage_open(&leader->stage, settings, group) && guesser_open(&leader->stage) &&
            (leader->own = group_alone());
 }
@@ -103,6 +104,8 @@ static bool take_answer(struct leader *leader, int rank)
         return false;
     leader->rooms[rank] = room_in(answer);
     leader->lacking |= json_is_false(json_member(answer, "has_files"));
+    if (!leader->stage.stamps)
+        json_array_append(leader->stamps, json_member(answer, "stamp"));
     json_decref(answer);
     return true;
 }
@@ -148,7 +151,10 @@ static bool supply_ranks(struct leader *leader)
     uint64_t lacked;
     if (!stage_complete_files(stage, &lacked))
         return false;
-    if (!leader->lacking && stage_has_files(stage) && !(store && settings->pulling))
+    bool sliced = leader->lacking || !stage_has_files(stage);
+    if (sliced || stage->plan_timed || leader->wishes.replan)
+        plan_history_add(stage, sliced);
+    if (!sliced && !(store && settings->pulling))
         return true;
     bool ok = tell_followers(leader, MESSAGE_SUPPLY, json_pack("{s:b}", "pulling", settings->pulling)) &&
               supply_run(stage, settings->pulling, leader->hauls);
@@ -182,6 +188,8 @@ bool leader_load(struct leader *leader, const struct demand *demand)
     leader->started = tell_followers(leader, MESSAGE_LOAD, with_capacity(json_object(), agreed)) &&
                       stage_load(stage, agreed) && await_followers(leader, false) &&
                       tell_followers(leader, MESSAGE_START, json_object());
+    if (leader->started && !stage->stamps)
+        stage->stamps = json_incref(leader->stamps);
     return leader->started && stage_start(stage);
 }
 
@@ -277,6 +285,7 @@ void leader_close(struct leader *leader)
     }
     buffer_free(&leader->message);
     buffer_free(&leader->states);
+    json_decref(leader->stamps);
     stage_close(&leader->stage);
     if (leader->group != leader->own)
         yoke_group_leave(leader->group);

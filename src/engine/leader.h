@@ -14,6 +14,7 @@ struct leader {
     struct budget budget;
     bool lacking;                        /* some rank has no whole files */
     struct haul hauls[GROUP_MOST_RANKS]; /* after a pull */
+    json_t *stamps;                      /* that followers have answered with */
     bool planned, started;
     struct wishes wishes;
     struct buffer message, states; /* the second holds a step's result from the last stage */

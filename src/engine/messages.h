@@ -27,7 +27,7 @@
 #include "engine/budget.h"
 
 /* Raise it when a message changes, since builds between two releases have the same version. */
-enum { PROTOCOL_VERSION = 5 };
+enum { PROTOCOL_VERSION = 6 };
 
 enum message_kind {
     /* With a JSON object */

@@ -1,6 +1,7 @@
 #include "engine/parcel.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "engine/stage.h"
@@ -59,13 +60,28 @@ static bool check_request(const struct store *store, const struct parcel *reques
     return ok || failure("a rank sent a request for weights that makes no sense");
 }
 
+static bool are_checked(const struct shard *shard, const struct patch *patches, size_t count)
+{
+    struct patches found = {0};
+    for (size_t i = 0; i < count && shard_find_checked(shard, &patches[i], &found);)
+        i++;
+    bool checked = patches_size(found.items, found.count) == patches_size(patches, count);
+    free(found.items);
+    return checked;
+}
+
 bool parcel_serve(struct store *store, const struct parcel *request, struct buffer *reply)
 {
-    if (!check_request(store, request) ||
-        !write_parcel(reply, &(struct parcel){.kind = MESSAGE_REPLY, .thread = request->thread}))
+    if (!check_request(store, request))
         return false;
     struct shard *shard = &store->shards[request->patches[0].shard];
-    if (request->kind == MESSAGE_KEEP_BYTES)
+    bool keeps = request->kind == MESSAGE_KEEP_BYTES;
+    if (!write_parcel(reply, &(struct parcel){
+                                 .kind = MESSAGE_REPLY,
+                                 .thread = request->thread,
+                                 .checked = !keeps && are_checked(shard, request->patches, request->count)}))
+        return false;
+    if (keeps)
         return shard_keep(shard, request->patches, request->count, request->data, request->checked);
     for (const struct patch *patch = request->patches; patch < request->patches + request->count; patch++) {
         void *data = buffer_extend(reply, patch_size(patch));
@@ -94,7 +110,7 @@ bool parcel_ask_leader(void *group, struct store *store, const struct patches *m
              group_receive(group, 0, &message, INFINITY) && read_parcel(&message, &reply) &&
              (reply.size == patches_size(patches, count) ||
               failure("rank 0 sent other bytes than were asked for")) &&
-             shard_keep(shard, patches, count, reply.data, shard->streamed);
+             shard_keep(shard, patches, count, reply.data, reply.checked);
     }
     buffer_free(&message);
     return ok;

@@ -8,7 +8,7 @@ struct parcel {
     enum message_kind kind;
     size_t store;  /* the kind that a follower asks about while it opens the model */
     size_t thread; /* that waits for the reply */
-    bool checked;  /* the bytes to keep are from a whole file */
+    bool checked;  /* the bytes are from a whole file, or from checked packs */
     bool failed;   /* the data is a message that says why */
     const struct patch *patches;
     size_t count;

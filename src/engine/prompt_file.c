@@ -133,13 +133,18 @@ static bool find_origin(const struct stage_settings *settings, const struct mode
     return buffer_append(flags, "", 0);
 }
 
+static bool is_prompt_file(const char *path)
+{
+    json_t *metadata = safetensors_metadata(path);
+    bool is = json_text_is(metadata, "format", FORMAT);
+    json_decref(metadata);
+    return is;
+}
+
 bool prompt_file_probe(const char *path)
 {
-    struct stat status;
     struct draft draft;
-    if (stat(path, &status) == 0 && !S_ISREG(status.st_mode))
-        return failure("cannot save the cache as %s, which is there and is no plain file", path);
-    if (!draft_open(&draft, path))
+    if (!file_check_replaceable(path, is_prompt_file, "a prompt cache") || !draft_open_private(&draft, path))
         return false;
     draft_close(&draft, false);
     return true;
@@ -206,14 +211,15 @@ bool prompt_file_save(const char *path, const char *note, const struct stage_set
     struct entry tokens = {.name = "tokens", .dtype = DTYPE_I32, .shape = SHAPE(sequence->sent)};
     struct entry text = {.name = "note", .dtype = DTYPE_U8, .shape = SHAPE(strlen(note))};
     struct entries entries = {0};
-    struct safetensors_writer writer = {0};
+    struct safetensors_writer writer = {.is_private = true};
     struct caches caches;
     bool ok = caches_open(&caches, scheduler, sequence) && list_caches(stage, sequence->sent, &entries) &&
               write_metadata(&writer, settings, stage->model) && declare(&writer, &tokens);
     for (size_t i = 0; ok && i < entries.count; i++)
         ok = declare(&writer, &entries.items[i]);
-    ok = ok && declare(&writer, &text) && safetensors_begin(&writer, path, FORMAT) &&
-         write_whole(&writer, &tokens, sequence->tokens.ids) && write_whole(&writer, &text, note);
+    ok = ok && declare(&writer, &text) && prompt_file_probe(path) &&
+         safetensors_begin(&writer, path, FORMAT) && write_whole(&writer, &tokens, sequence->tokens.ids) &&
+         write_whole(&writer, &text, note);
     for (size_t i = 0; ok && i < entries.count; i++)
         ok = write_cache(&writer, &entries.items[i], &caches);
     free(entries.items);

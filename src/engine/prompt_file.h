@@ -17,7 +17,8 @@ struct prompt_file {
     struct arena arena;
 };
 
-/* Fails if the file could not be made, so that a person hears of it before a long computation. */
+/* Fails if the file could not be made or would replace another kind, so that a person hears of it before a
+ * long computation. */
 bool prompt_file_probe(const char *path);
 
 /* Saves all of a sequence, which must be computed, with any text as a note. */

@@ -129,7 +129,8 @@ static void rewind_sequences(struct scheduler *scheduler)
     scheduler->in_flight = 0;
     for (size_t i = 0; i < scheduler->sequence_capacity; i++) {
         struct sequence *sequence = &scheduler->sequences[i];
-        if (!sequence->flights && !waiting_in(sequence) && sequence->unread >= sequence->tokens.count)
+        if (!sequence->held && !sequence->flights && !waiting_in(sequence) &&
+            sequence->unread >= sequence->tokens.count)
             sequence->tokens.count = 0;
         sequence->setbacks += sequence->sent > 0;
         sequence->first_wanted = sequence->unread;

@@ -51,6 +51,7 @@ struct sequence {
     logits_reader *read; /* or else NULL, and this */
     const struct token_consumer *consumer;
     bool sequential;
+    bool held;              /* its consumer has taken a sample, and will append that token later */
     failure_listener *fail; /* without one, the sequence's failure is that of the run */
     void *context;
     struct page_list lists[REACHES];
@@ -129,9 +130,6 @@ bool scheduler_submit(struct scheduler *scheduler, struct sequence *sequence, co
 /* Gives a sequence these tokens as if they were computed, with pages that the caller must fill. */
 bool scheduler_assume(struct scheduler *scheduler, struct sequence *sequence, const int32_t *tokens,
                       size_t count);
-
-/* A sequence without tokens, or NULL. */
-struct sequence *scheduler_vacancy(const struct scheduler *scheduler);
 
 /* Empties a sequence, whose steps in flight then end unread. A sequence that was
  * given kept prefixes must be released before it gets other tokens. */

@@ -234,14 +234,6 @@ bool scheduler_assume(struct scheduler *scheduler, struct sequence *sequence, co
     return sequence_cover(scheduler, sequence, count);
 }
 
-struct sequence *scheduler_vacancy(const struct scheduler *scheduler)
-{
-    for (size_t i = 0; i < scheduler->sequence_count; i++)
-        if (scheduler->sequences[i].tokens.count == 0)
-            return &scheduler->sequences[i];
-    return NULL;
-}
-
 void sequence_forget_cache(struct scheduler *scheduler, struct sequence *sequence)
 {
     shorten(scheduler, sequence, 0);
@@ -260,6 +252,7 @@ void scheduler_release(struct scheduler *scheduler, struct sequence *sequence)
     sequence->tokens.count = 0;
     sequence->read = NULL;
     sequence->consumer = NULL;
+    sequence->held = false;
 }
 
 bool sequence_fail(struct scheduler *scheduler, struct sequence *sequence, bool passing)

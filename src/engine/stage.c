@@ -88,18 +88,23 @@ struct model *stage_open_draft(const struct stage *stage)
     return open_named(stage, stage->settings->speculation.draft, true);
 }
 
-json_t *stage_introduce(const struct stage *stage)
+json_t *stage_stamp(const struct stage *stage)
+{
+    const struct store *store = stage->model ? stage->model->checkpoint.store : NULL;
+    return json_integer(store ? (json_int_t)store_stamp(store) : 0);
+}
+
+json_t *stage_introduce(struct stage *stage)
 {
     const struct model *model = stage->model;
     const struct store *store = model->checkpoint.store;
-    uint64_t glance = 0;
-    if (store && !store->commit && !model_glance(model, &glance))
+    if (store && !store->commit && !stage->glance && !model_glance(model, &stage->glance))
         return NULL;
-    json_t *introduction =
-        json_pack("{s:O, s:o*, s:I, s:I, s:b, s:o}", "config", model->config, "manifest",
-                  store ? store_describe(store) : NULL, "glance", (json_int_t)glance, "fingerprint",
-                  (json_int_t)model_fingerprint(model), "predicts", model->guesser.input != NULL, "adapter",
-                  model_store(model, STORE_ADAPTER) ? adapter_describe(stage->adapter) : json_null());
+    json_t *introduction = json_pack(
+        "{s:O, s:O*, s:o*, s:I, s:I, s:b, s:o}", "config", model->config, "stamps", stage->stamps, "manifest",
+        store ? store_describe(store) : NULL, "glance", (json_int_t)stage->glance, "fingerprint",
+        (json_int_t)model_fingerprint(model), "predicts", model->guesser.input != NULL, "adapter",
+        model_store(model, STORE_ADAPTER) ? adapter_describe(stage->adapter) : json_null());
     if (!introduction)
         error_set("out of memory");
     return introduction;
@@ -121,7 +126,29 @@ static bool check_folder(const struct stage *stage, const json_t *introduction)
                 stage->settings->model));
 }
 
-/* A folder of the same name serves if it holds a whole model. An id means the commit that rank 0 found. */
+/* Whether this rank's whole files are ones that the job has loaded from, if it has. */
+static bool has_original_files(const struct store *store, const json_t *introduction)
+{
+    const json_t *stamps = json_member(introduction, "stamps");
+    for (size_t i = 0; i < json_array_size(stamps); i++)
+        if (json_integer_value(json_array_get(stamps, i)) == (json_int_t)store_stamp(store))
+            return true;
+    return !stamps;
+}
+
+/* A folder of the same name serves if it holds a whole model. */
+static struct model *open_own_folder(const struct stage *stage, const json_t *introduction)
+{
+    const char *name = stage->settings->model;
+    json_t *config = json_member(introduction, "stamps") ? json_member(introduction, "config") : NULL;
+    struct model *model = folder_exists(name) ? open_model(stage, name, false, NULL, config) : NULL;
+    if (!model || has_original_files(model->checkpoint.store, introduction))
+        return model;
+    model_close(model);
+    return NULL;
+}
+
+/* An id means the commit that rank 0 found. */
 static bool open_introduced(struct stage *stage, const json_t *introduction)
 {
     const struct stage_settings *settings = stage->settings;
@@ -131,10 +158,13 @@ static bool open_introduced(struct stage *stage, const json_t *introduction)
         return failure("--random-weights must be given to all ranks or to none");
     if (!manifest)
         return (stage->model = open_model(stage, name, false, NULL, config));
-    if (!json_member(manifest, "commit") && folder_exists(name) &&
-        (stage->model = open_model(stage, name, false, NULL, NULL)))
+    if (!json_member(manifest, "commit") && (stage->model = open_own_folder(stage, introduction)))
         return check_folder(stage, introduction);
-    struct store *store = store_open(json_incref(manifest));
+    struct store *store = store_open(json_deep_copy(manifest), true);
+    if (store && store->commit && !has_original_files(store, introduction)) {
+        store_close(store);
+        store = store_open(json_incref(manifest), false);
+    }
     if (!store)
         return false;
     store->supplier = parcel_ask_leader;
@@ -173,7 +203,8 @@ bool stage_complete_files(const struct stage *stage, uint64_t *fetched)
 {
     struct store *store = stage->model->checkpoint.store;
     *fetched = 0;
-    if (!store || yoke_group_size(stage->job) > 1 || store->offline || store_is_whole(store))
+    if (!store || yoke_group_size(stage->job) > 1 || store->offline || store_is_whole(store) ||
+        store_has_slices(store))
         return true;
     for (size_t i = 0; i < store->count; i++)
         *fetched += store->shards[i].whole ? 0 : store->shards[i].size;
@@ -188,14 +219,27 @@ bool stage_has_files(const struct stage *stage)
     return true;
 }
 
-/* A server's cache grows until it is full. So without a limit it leaves memory to other ranks and programs.
- */
-static size_t room_beside(const struct stage *stage, size_t taken)
+/* Shares out what is left beside the weights and scratch. Under `ulimit -v` the KV cache counts even while it
+ * is untouched, and so do the threads' stacks. A server's cache grows until it is full, so without a limit it
+ * leaves memory to other ranks and programs. */
+static void share_memory(struct stage *stage, size_t taken)
 {
-    size_t all = stage->memory_limit - taken, share = stage->memory_limit / group_local_size(stage->job);
-    if (!stage->settings->serving || stage->settings->memory_limit)
-        return all;
-    return larger(share - smaller(taken, share), all / group_local_size(stage->job) / 4) / 4 * 3;
+    enum { LEAST_REQUEST_BYTES = 2 << 20, MOST_REQUEST_BYTES = 1 << 30 }; /* the overhead has the first */
+    const struct stage_settings *settings = stage->settings;
+    bool in_host = !device_facts(stage->device)->memory;
+    size_t space = system_address_space(), mappable = (space - smaller(taken, space)) / 2;
+    size_t left = smaller(stage->memory_limit - taken, in_host ? mappable : SIZE_MAX);
+    size_t ranks = group_local_size(stage->job), share = stage->memory_limit / ranks;
+    bool limited = settings->memory_limit && in_host;
+    size_t requests =
+        limited ? left / 3 : smaller(larger(in_host ? left / 4 : 0, system_memory() / 32), mappable / 3);
+    requests =
+        settings->serving && yoke_group_rank(stage->job) == 0 ? smaller(requests, MOST_REQUEST_BYTES) : 0;
+    stage->request_bytes = larger(requests, LEAST_REQUEST_BYTES);
+    if (settings->serving && !settings->memory_limit)
+        stage->room.bytes = larger(smaller(share - smaller(taken, share), left), left / ranks / 4) / 4 * 3;
+    else
+        stage->room.bytes = left - (limited ? requests : 0);
 }
 
 bool stage_assign(struct stage *stage, const struct capacity *least)
@@ -217,7 +261,8 @@ bool stage_assign(struct stage *stage, const struct capacity *least)
             "memory limit is %.3g GB; add ranks, or use --quantize",
             bounds[1] - bounds[0], (double)stage->weight_bytes / 1e9, (double)other / 1e9,
             (double)stage->memory_limit / 1e9);
-    stage->room.bytes = cache + room_beside(stage, stage->weight_bytes + other);
+    share_memory(stage, stage->weight_bytes + other);
+    stage->room.bytes += cache;
     return true;
 }
 
@@ -416,5 +461,6 @@ void stage_close(struct stage *stage)
     free_weights(stage);
     model_close(stage->model);
     adapter_close(stage->adapter);
+    json_decref(stage->stamps);
     *stage = (struct stage){0};
 }

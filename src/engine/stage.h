@@ -42,14 +42,20 @@ struct stage {
     yoke_group *job, *peers; /* the second has the stage's ranks, and is NULL in a plain pipeline */
     struct model *model;
     struct adapter *adapter; /* which it closes. A new one is set before the stage is opened */
+    /* On rank 0. Ranks that start later must not use files that have changed since these were taken. */
+    uint64_t glance; /* 0 until it is introduced */
+    json_t *stamps;  /* of every rank's whole files; NULL until the model has loaded */
     struct device *device;
     struct seating seating;
     size_t memory_limit;
     struct plan plan;
+    uint64_t plan_key; /* on rank 0: as plan_history_key */
+    bool plan_timed;   /* it rests on timings, so another start might choose another */
     struct portion portion;
     struct runner *runners[PARTS]; /* NULL for a part that it lacks */
     size_t weight_bytes;
     struct room room;
+    size_t request_bytes; /* on a server's rank 0: for all that requests hold beside the KV cache */
     struct capacity capacity;
     struct limits limits;
     struct energy *energy;   /* only on a machine's first rank */
@@ -65,7 +71,7 @@ bool stage_open(struct stage *stage, const struct stage_settings *settings, yoke
 struct model *stage_open_draft(const struct stage *stage);
 
 /* What rank 0 tells the others of its model, and how they open it from that. */
-json_t *stage_introduce(const struct stage *stage);
+json_t *stage_introduce(struct stage *stage);
 bool stage_join(struct stage *stage, const struct stage_settings *settings, yoke_group *job,
                 const json_t *introduction);
 
@@ -73,9 +79,12 @@ bool stage_join(struct stage *stage, const struct stage_settings *settings, yoke
  * headers, and gets them. */
 bool stage_await_answer(const struct stage *stage, int rank, struct buffer *message, double deadline);
 
-/* A lone rank needs everything, so it may as well fetch whole files, which other programs can use. `fetched`
- * gets their bytes. */
+/* A lone rank needs everything, so unless it has slices it fetches whole files, which other programs can use.
+ * `fetched` gets their bytes. */
 bool stage_complete_files(const struct stage *stage, uint64_t *fetched);
+
+/* As store_stamp, of the model's files. */
+json_t *stage_stamp(const struct stage *stage);
 
 /* Whether all weight files are whole on this machine. */
 bool stage_has_files(const struct stage *stage);

@@ -33,6 +33,37 @@ char *supply_scratch(struct supply *supply, size_t thread, size_t size)
     return buffer_extend(&supply->desks[thread].bytes, size);
 }
 
+const char *supply_ask(struct supply *supply, size_t thread, size_t rank, const struct patches *parts)
+{
+    struct desk *desk = &supply->desks[thread];
+    struct parcel reply,
+        request = {
+            .kind = MESSAGE_ASK_BYTES, .thread = thread, .patches = parts->items, .count = parts->count};
+    bool ok = write_parcel(&desk->message, &request) &&
+              round_call(&supply->round, (int)rank, &desk->message, &desk->answer, &reply) &&
+              (reply.size == patches_size(parts->items, parts->count) ||
+               failure("rank %zu sent other bytes than were asked for", rank));
+    return ok ? reply.data : NULL;
+}
+
+/* Ranks on one disk fill it together. */
+bool supply_check_room(const struct supply *supply)
+{
+    const struct standing *own = &supply->standings[supply->rank];
+    const yoke_group *job = supply->stage->job;
+    uint64_t needed = 0;
+    for (size_t rank = 0; rank < supply->ranks; rank++)
+        if (supply->standings[rank].disk == own->disk &&
+            strcmp(group_host(job, (int)rank), group_host(job, (int)supply->rank)) == 0)
+            needed += supply->standings[rank].haul.added;
+    needed += needed / 256; /* for checksums and tables */
+    return own->haul.added == 0 || needed <= own->room ||
+           failure(
+               "the slices of %s need %.3g GB more, but the disk of %s has %.3g GB free; make room, or set "
+               "YOKE_CACHE to another disk",
+               supply->store->name, (double)needed / 1e9, supply->store->folder, (double)own->room / 1e9);
+}
+
 bool supply_leader_has(const struct supply *supply, size_t shard)
 {
     return supply->rank == 0 ? supply->store->shards[shard].whole : supply->store->shards[shard].streamed;
@@ -111,28 +142,32 @@ static void measure_disk(const char *folder, struct standing *standing)
     standing->room = measured ? (uint64_t)disk.f_bavail * disk.f_frsize : UINT64_MAX;
 }
 
+static bool list_needs(void *context, struct buffer *result)
+{
+    (void)result;
+    struct supply *supply = context;
+    struct store *store = supply->store;
+    return visit_portion(supply->stage, want_array, supply) && patches_tidy(&supply->needs) &&
+           (!supply->pulling || (store_find_missing(store, &supply->needs, &supply->missing) &&
+                                 crew_try(store->count, verify_shard, store)));
+}
+
 static bool take_stock(void *context, struct buffer *result)
 {
     struct supply *supply = context;
     struct store *store = supply->store;
-    struct patches missing = {0};
-    bool ok = visit_portion(supply->stage, want_array, supply) && patches_tidy(&supply->needs) &&
-              store_find_missing(store, &supply->needs, &missing);
-    if (ok && supply->pulling) {
-        missing.count = 0;
-        ok = crew_try(store->count, verify_shard, store) &&
-             store_find_missing(store, &supply->needs, &missing);
-    }
+    struct patches *missing = &supply->missing;
+    missing->count = 0;
+    if (!store_scan(store) || !store_find_missing(store, &supply->needs, missing))
+        return false;
     struct standing standing = {.haul = {.needed = patches_size(supply->needs.items, supply->needs.count),
-                                         .added = patches_size(missing.items, missing.count)},
+                                         .added = patches_size(missing->items, missing->count)},
                                 .offline = store->offline};
     for (size_t i = 0; i < store->count; i++)
         standing.doubtful |= shard_in_doubt(&store->shards[i]);
     measure_disk(store->folder, &standing);
-    ok = ok && buffer_append(result, &standing, sizeof standing) &&
-         buffer_append(result, missing.items, missing.count * sizeof *missing.items);
-    free(missing.items);
-    return ok;
+    return buffer_append(result, &standing, sizeof standing) &&
+           buffer_append(result, missing->items, missing->count * sizeof *missing->items);
 }
 
 /* Gives each weight that is quantised by its largest magnitude a place for that, all in one array. */
@@ -197,6 +232,7 @@ static bool conclude(void *context, struct buffer *result)
 {
     struct supply *supply = context;
     struct haul haul = supply->standings[supply->rank].haul;
+    haul.added += supply->from_peers;
     haul.downloaded = supply->upstream.downloaded;
     return store_record(supply->store, true) && buffer_append(result, &haul, sizeof haul);
 }
@@ -208,17 +244,28 @@ static void copy_results(const struct supply *supply, void *items, size_t size)
             memcpy((char *)items + rank * size, supply->round.results[rank].data, size);
 }
 
+static bool find_standings(struct supply *supply, bool *lacking, bool *doubtful)
+{
+    if (!round_run(&supply->round, take_stock))
+        return false;
+    copy_results(supply, supply->standings, sizeof *supply->standings);
+    *lacking = *doubtful = false;
+    for (size_t rank = 0; rank < supply->ranks; rank++) {
+        *lacking |= supply->standings[rank].haul.added > 0;
+        *doubtful |= supply->standings[rank].doubtful > 0;
+    }
+    return true;
+}
+
 static bool run_rounds(struct supply *supply)
 {
     struct round *round = &supply->round;
-    if (!round_run(round, take_stock))
+    bool lacking, doubtful;
+    if (!round_run(round, list_needs) || !find_standings(supply, &lacking, &doubtful))
         return false;
-    copy_results(supply, supply->standings, sizeof *supply->standings);
-    bool lacking = false, doubtful = false;
-    for (size_t rank = 0; rank < supply->ranks; rank++) {
-        lacking |= supply->standings[rank].haul.added > 0;
-        doubtful |= supply->standings[rank].doubtful > 0;
-    }
+    if (lacking && supply->store->commit &&
+        !(peer_fetch_run(supply) && find_standings(supply, &lacking, &doubtful)))
+        return false;
     return (!lacking || delivery_run(supply)) &&
            (!(lacking || doubtful) || !supply->store->commit || audit_run(supply)) &&
            (!must_measure(supply) ||
@@ -241,6 +288,7 @@ static bool supply_store(struct stage *stage, struct store *store, bool pulling,
     round_free(&supply.round);
     upstream_close(&supply.upstream);
     free(supply.needs.items);
+    free(supply.missing.items);
     free(supply.all.items);
     free(supply.stretches.items);
     for (struct desk *desk = supply.desks; desk < supply.desks + CREW_THREADS; desk++) {

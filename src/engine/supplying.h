@@ -22,7 +22,7 @@ struct supply {
     struct upstream upstream;
     size_t rank, ranks;
     bool pulling;
-    struct patches needs;
+    struct patches needs, missing; /* this rank's */
     struct standing standings[GROUP_MOST_RANKS];
     struct patches all;         /* what the ranks lack, or later hold, with their numbers as tags */
     struct stretches stretches; /* this rank's work */
@@ -35,6 +35,7 @@ struct supply {
     struct desk {
         struct buffer bytes, message, answer;
     } desks[CREW_THREADS];
+    uint64_t from_peers; /* bytes that this rank took from other ranks' disks */
     uint64_t loads[GROUP_MOST_RANKS];
     uint64_t totals[GROUP_MOST_RANKS], shown[GROUP_MOST_RANKS]; /* of progress */
 };
@@ -53,6 +54,14 @@ size_t supply_assign(struct supply *supply, const struct stretch *stretch);
 /* Tells the person at rank 0, if the figure has changed. */
 void supply_show(struct supply *supply, size_t slot, const char *what, uint64_t done);
 
-/* The rounds that fetch what is lacking, and that check the files that slices came from. */
+/* Has a rank, which may be this one, send some parts of one file. They lie on the thread's desk. */
+const char *supply_ask(struct supply *supply, size_t thread, size_t rank, const struct patches *parts);
+
+/* Fails if this rank's disk cannot take what it lacks. */
+bool supply_check_room(const struct supply *supply);
+
+/* The rounds that take what is lacking from other ranks' slices, that fetch the rest, and that check the
+ * files that slices came from. */
+bool peer_fetch_run(struct supply *supply);
 bool delivery_run(struct supply *supply);
 bool audit_run(struct supply *supply);

@@ -9,6 +9,7 @@
 #include "cluster/presets.h"
 #include "cluster/probe.h"
 #include "engine/messages.h"
+#include "engine/plan_history.h"
 
 /* The probe's weights go far beyond any processor's caches, unless the model's own do not. */
 static const size_t MOST_PROBE_BYTES = 512 << 20;
@@ -202,7 +203,7 @@ static bool choose(struct stage *stage, struct ledger *ledger, const struct clus
     if (!planner_choose(ledger, cluster, wishes, outlook))
         return false;
     if (outlook->fits || !stage->model->guesser.optional)
-        return outlook_check(outlook, wishes);
+        return true;
     model_drop_guesser(stage->model);
     ledger_close(ledger);
     return ledger_open(ledger, stage->model, stage->device, wishes->rows) &&
@@ -217,12 +218,16 @@ bool survey_plan(struct stage *stage, const struct wishes *wishes)
     size_t stages;
     bool ok = cluster && wishes_stages(wishes, yoke_group_size(stage->job), &stages) &&
               ledger_open(&ledger, stage->model, stage->device, wishes->rows) &&
-              ask_all(stage, &ledger, 0, cluster) &&
-              (!is_worth_timing(stage, &ledger, cluster, wishes, stages) ||
-               ask_all(stage, &ledger, RUN_SECONDS, cluster)) &&
-              choose(stage, &ledger, cluster, wishes, &outlook);
-    if (ok)
+              ask_all(stage, &ledger, 0, cluster) && choose(stage, &ledger, cluster, wishes, &outlook);
+    stage->plan_timed = ok && !plan_history_recall(stage, &ledger, wishes, &outlook) &&
+                        is_worth_timing(stage, &ledger, cluster, wishes, stages);
+    if (stage->plan_timed)
+        ok = ask_all(stage, &ledger, RUN_SECONDS, cluster) &&
+             choose(stage, &ledger, cluster, wishes, &outlook);
+    if ((ok = ok && outlook_check(&outlook, wishes))) {
         stage->plan = outlook.scheme.plan;
+        stage->plan_key = plan_history_key(stage, cluster, wishes);
+    }
     ledger_close(&ledger);
     free(cluster);
     return ok;

@@ -11,7 +11,8 @@ bool survey_lead(const struct stage *stage, const struct ledger *ledger, double 
 /* Another rank's part, on a MESSAGE_SURVEY. */
 bool survey_follow(yoke_group *job, const struct stage_settings *settings, const json_t *order);
 
-/* Surveys as far as the wishes leave a choice, and sets the stage's plan. Fails if none fits. */
+/* Surveys as far as the wishes and earlier plans leave a choice, and sets the stage's plan. Fails if none
+ * fits. */
 bool survey_plan(struct stage *stage, const struct wishes *wishes);
 
 /* Adds this build's version to an order that may be a follower's first, and checks it there. */

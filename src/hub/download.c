@@ -14,6 +14,7 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/system.h"
+#include "hub/receipts.h"
 
 /* In stall timeouts. One who waits must outlast the retries of the one who fetches. */
 enum { LOCK_PATIENCE = 10 };
@@ -184,10 +185,10 @@ static bool fill_partial(struct transfer *transfer)
 
 static bool publish_blob(const struct transfer *transfer)
 {
-    if (system_sync(transfer->descriptor) &&
-        (rename(transfer->partial, transfer->blob) == 0 || is_whole(transfer->blob, transfer->file)))
-        return true;
-    return system_failure("cannot write %s", transfer->blob);
+    if (!system_sync(transfer->descriptor) || rename(transfer->partial, transfer->blob) != 0)
+        return is_whole(transfer->blob, transfer->file) || system_failure("cannot write %s", transfer->blob);
+    receipt_write(transfer->repository, transfer->blob);
+    return true;
 }
 
 /* A wrong hash earns one more try from the start, because the bytes that we resumed may be at fault. */
@@ -197,6 +198,7 @@ static bool fetch_blob(struct transfer *transfer)
         transfer->descriptor = open(transfer->partial, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
         if (transfer->descriptor < 0)
             return system_failure("cannot create %s", transfer->partial);
+        receipt_write(transfer->repository, transfer->partial);
         bool ok = fill_partial(transfer);
         bool damaged = ok && !checksum_matches(&transfer->checksum, transfer->file->hash);
         ok = ok && !damaged && publish_blob(transfer);

@@ -20,6 +20,30 @@ static const char *const text_files[] = {
     "tiktoken.model",        "chat_template.jinja",
     "chat_template.json",    "additional_chat_templates/*.jinja",
 };
+const char *const HUB_COMPANION_FILES[] = {"generation_config.json",
+                                           "tokenizer*.json",
+                                           "special_tokens_map.json",
+                                           "added_tokens.json",
+                                           "vocab.json",
+                                           "vocab.txt",
+                                           "merges.txt",
+                                           "tekken.json",
+                                           "*.model",
+                                           "tokenizer.model.v*",
+                                           "*.tiktoken",
+                                           "*.jinja",
+                                           "chat_template.json",
+                                           "additional_chat_templates/*.jinja",
+                                           "*processor_config.json",
+                                           "tokenization_*.py",
+                                           "configuration_*.py",
+                                           "*processing_*.py",
+                                           "*_processor.py",
+                                           "tool_declaration_*.py",
+                                           "LICENSE*",
+                                           "NOTICE*",
+                                           NULL};
+
 static const char index_file[] = "model.safetensors.index.json";
 
 /* A run over a set of files, kept as the keys of an object. */
@@ -196,11 +220,13 @@ static bool complete_snapshot(struct repository *repository, struct resolution *
               select_name(&selection, "config.json");
     for (size_t i = 0; i < COUNT_OF(text_files); i++)
         ok = ok && select_matches(&selection, text_files[i]);
+    for (size_t i = 0; online && resolution->files == HUB_COPY && HUB_COMPANION_FILES[i]; i++)
+        ok = ok && select_matches(&selection, HUB_COMPANION_FILES[i]);
     if (resolution->described)
         ok =
             ok && obtain(&selection) && select_weights(&selection, snapshot) &&
             (online || check_cached(&selection)) &&
-            (resolution->store = store_open(describe(&selection, snapshot))) &&
+            (resolution->store = store_open(describe(&selection, snapshot), true)) &&
             (!store_is_whole(resolution->store) || obtain(&selection)); /* links files of an earlier commit */
     else
         ok = ok && (resolution->files == HUB_TEXT || select_weights(&selection, snapshot)) &&
@@ -215,7 +241,7 @@ static bool recall_slices(struct repository *repository, struct resolution *reso
     char cause[ERROR_CAPACITY];
     error_copy(cause);
     struct store *store =
-        store_open(store_recall(repository->settings.slices, repository->id, repository->revision));
+        store_open(store_recall(repository->settings.slices, repository->id, repository->revision), true);
     if (store && store->commit &&
         repository_path(repository, resolution->snapshot, "snapshots/%s", store->commit) &&
         folder_exists(resolution->snapshot)) {
@@ -234,7 +260,7 @@ static bool resolve(struct repository *repository, struct resolution *resolution
             return false;
         /* A revision moves to a new commit only once that is whole, so that the old one works offline
          * until then. A cache that is read-only keeps the old one. */
-        if (resolution->store ? store_is_whole(resolution->store) : resolution->files == HUB_ALL)
+        if (resolution->store ? store_is_whole(resolution->store) : resolution->files != HUB_TEXT)
             listing_record_commit(repository);
         return true;
     }
@@ -303,7 +329,7 @@ bool hub_complete(struct store *store, hub_progress *progress, void *context)
         ok = select_shard(&selection, &store->shards[i]);
     ok = ok && obtain(&selection);
     for (size_t i = 0; ok && i < store->count; i++)
-        store->shards[i].whole = true;
+        ok = store->shards[i].whole || shard_pin(&store->shards[i], true);
     if (ok)
         listing_record_commit(&repository);
     json_decref(selection.names);

@@ -13,7 +13,12 @@ typedef void hub_progress(void *context, const char *file, uint64_t done, uint64
 enum hub_files {
     HUB_TEXT, /* configs, tokenizer and template files */
     HUB_ALL,  /* those and the weights */
+    HUB_COPY, /* those, and all of HUB_COMPANION_FILES */
 };
+
+/* Shell patterns for the files that a model's tokenizer, templates, processor and licence are in, for yoke or
+ * transformers. It ends with NULL. */
+extern const char *const HUB_COMPANION_FILES[];
 
 /* The folder to load `model` from: `model` itself if it is a folder, else the cache's snapshot of
  * ORG/NAME or ORG/NAME@REVISION, after downloading what that lacks. Any number of processes may ask

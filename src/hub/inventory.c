@@ -1,52 +1,12 @@
 #include "hub/inventory.h"
 
-#include <dirent.h>
-#include <errno.h>
-#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "base/json.h"
-#include "hub/repository.h"
+#include "hub/receipts.h"
 #include "hub/store.h"
-
-typedef bool entry_visitor(void *context, const char *path, const char *name);
-
-/* Ranks that share a cache work on it at once, so anything may have vanished. */
-static bool visit_entries(const char *path, const char *pattern, entry_visitor *visit, void *context)
-{
-    DIR *folder = opendir(path);
-    if (!folder)
-        return errno == ENOENT || errno == ENOTDIR || system_failure("cannot open the folder %s", path);
-    bool ok = true;
-    for (struct dirent *item; ok && (item = readdir(folder));) {
-        const char *name = item->d_name;
-        if (strcmp(name, ".") == 0 || strcmp(name, "..") == 0 || fnmatch(pattern, name, 0) != 0)
-            continue;
-        char *inner = format_text("%s/%s", path, name);
-        ok = inner && visit(context, inner, name);
-        free(inner);
-    }
-    closedir(folder);
-    return ok;
-}
-
-static bool remove_entry(void *context, const char *path, const char *name)
-{
-    (void)name;
-    struct stat status;
-    bool folder = lstat(path, &status) == 0 && S_ISDIR(status.st_mode);
-    return (!folder || visit_entries(path, "*", remove_entry, context)) &&
-           ((folder ? rmdir : unlink)(path) == 0 || errno == ENOENT ||
-            system_failure("cannot delete %s", path));
-}
-
-bool tree_remove(const char *path)
-{
-    return remove_entry(NULL, path, NULL);
-}
 
 static bool add_size(void *total, const char *path, const char *name)
 {
@@ -55,7 +15,7 @@ static bool add_size(void *total, const char *path, const char *name)
     if (lstat(path, &status) != 0)
         return true;
     *(json_int_t *)total += S_ISREG(status.st_mode) ? status.st_size : 0;
-    return !S_ISDIR(status.st_mode) || visit_entries(path, "*", add_size, total);
+    return !S_ISDIR(status.st_mode) || folder_visit(path, "*", add_size, total);
 }
 
 static bool list_model(json_t *list, const char *name, const char *path, const char *key)
@@ -63,7 +23,7 @@ static bool list_model(json_t *list, const char *name, const char *path, const c
     json_int_t bytes = 0;
     if (!json_object_get(list, name))
         json_object_set_new(list, name, json_pack("{s:i, s:i}", "slice_bytes", 0, "whole_bytes", 0));
-    return visit_entries(path, "*", add_size, &bytes) &&
+    return folder_visit(path, "*", add_size, &bytes) &&
            (json_object_set_new(json_object_get(list, name), key, json_integer(bytes)) == 0 ||
             failure("cannot list %s", path));
 }
@@ -80,7 +40,7 @@ static bool list_slices(void *list, const char *path, const char *name)
 {
     (void)name;
     json_t *manifest = NULL;
-    bool ok = visit_entries(path, "*.json", keep_manifest, &manifest);
+    bool ok = folder_visit(path, "*.json", keep_manifest, &manifest);
     const char *model = json_text(manifest, "name");
     ok = ok && (!model || list_model(list, model, path, "slice_bytes"));
     json_decref(manifest);
@@ -101,12 +61,21 @@ json_t *inventory_list(void)
     struct hub_settings settings;
     json_t *list = json_object();
     bool ok = hub_settings_read(&settings) && (list || failure("out of memory")) &&
-              visit_entries(settings.slices, "*", list_slices, list) &&
-              visit_entries(settings.cache, "models--*--*", list_whole, list);
+              folder_visit(settings.slices, "*", list_slices, list) &&
+              folder_visit(settings.cache, "models--*--*", list_whole, list);
     hub_settings_free(&settings);
     if (!ok)
         json_decref(list);
     return ok ? list : NULL;
+}
+
+char *inventory_plans_folder(const char *name)
+{
+    char *root = hub_own_cache(), *plans = root ? format_text("%s/plans-1", root) : NULL;
+    char *folder = plans ? store_place(plans, name) : NULL;
+    free(root);
+    free(plans);
+    return folder;
 }
 
 bool inventory_remove(const char *name)
@@ -115,10 +84,10 @@ bool inventory_remove(const char *name)
     bool is_id = *name != '/';
     bool ok = is_id ? repository_open(&repository, name) : hub_settings_read(&repository.settings);
     char *slices = ok ? store_place(repository.settings.slices, name) : NULL;
-    char *whole = slices && is_id ? format_text("%s/%s", repository.settings.cache, repository.folder) : NULL;
-    ok = slices && tree_remove(slices) && (!is_id || (whole && tree_remove(whole)));
+    char *plans = slices ? inventory_plans_folder(name) : NULL;
+    ok = plans && tree_remove(plans) && (!is_id || receipts_remove_files(&repository)) && tree_remove(slices);
     free(slices);
-    free(whole);
+    free(plans);
     repository_close(&repository);
     return ok;
 }

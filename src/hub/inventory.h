@@ -8,8 +8,9 @@
  */
 json_t *inventory_list(void);
 
-/* Deletes a model from both, by the name that the list has. The folder of that name is never touched. */
-bool inventory_remove(const char *name);
+/* Where the plans that a model has run with are kept. Release it with free. */
+char *inventory_plans_folder(const char *name);
 
-/* Deletes a folder and what is in it, and follows no link. It need not exist. */
-bool tree_remove(const char *path);
+/* Deletes what yoke fetched of a model from both, by the name that the list has. The folder of that name is
+ * never touched. */
+bool inventory_remove(const char *name);

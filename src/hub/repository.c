@@ -74,14 +74,6 @@ bool repository_path(const struct repository *repository, char path[PATH_MAX], c
     return length < PATH_MAX || failure("the path %.200s... is too long", path);
 }
 
-bool parent_create(const char *path)
-{
-    char *parent = format_text("%.*s", (int)(strrchr(path, '/') - path), path);
-    bool ok = parent && folder_create(parent);
-    free(parent);
-    return ok;
-}
-
 char *repository_file_url(const struct repository *repository, const char *revision, const char *name)
 {
     struct buffer url = {0};

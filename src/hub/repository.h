@@ -6,6 +6,7 @@
 #include <stdbool.h>
 
 #include "base/error.h"
+#include "base/folder.h"
 #include "hub/checksum.h"
 #include "hub/http.h"
 #include "hub/hub.h"
@@ -44,5 +45,3 @@ bool repository_get(struct repository *repository, struct http_request *request)
 
 /* Whether `name` is a relative path that stays inside its folder and is safe to print. */
 bool is_plain_path(const char *name);
-
-bool parent_create(const char *path);

@@ -1,19 +1,12 @@
 #include "hub/shard.h"
 
 #include <dirent.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <time.h>
-#include <unistd.h>
 
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/system.h"
-
-/* A draft is written in one go, so one of this age is that of a process that was killed. */
-enum { ABANDONED_SECONDS = 3600 };
 
 enum { READ_AT_ONCE = 4 << 20 };
 
@@ -48,12 +41,9 @@ static bool enter(struct shard *shard, const struct pack *pack, const struct pat
     return true;
 }
 
-static void sweep_draft(DIR *folder, const char *name)
+bool shard_pin(struct shard *shard, bool stays_open)
 {
-    struct stat status;
-    if (strstr(name, ".part") && fstatat(dirfd(folder), name, &status, 0) == 0 &&
-        time(NULL) - status.st_mtime > ABANDONED_SECONDS)
-        unlinkat(dirfd(folder), name, 0);
+    return shard->whole = pinned_file_open(&shard->file, shard->path, stays_open);
 }
 
 bool shard_scan(struct shard *shard)
@@ -64,10 +54,10 @@ bool shard_scan(struct shard *shard)
     DIR *folder = opendir(shard->folder);
     if (!folder)
         return true;
+    temporaries_sweep(shard->folder);
     struct patches table = {0};
     bool ok = true;
     for (struct dirent *item; ok && (item = readdir(folder));) {
-        sweep_draft(folder, item->d_name);
         struct pack pack = {0};
         bool usable = is_pack_name(item->d_name) && pack_open(&pack, shard->folder, item->d_name, &table) &&
                       holds_table(shard, &pack, &table);
@@ -84,9 +74,25 @@ void shard_free(struct shard *shard)
 {
     for (size_t i = 0; i < shard->pack_count; i++)
         free(shard->packs[i].path);
+    pinned_file_close(&shard->file);
     free(shard->packs);
     free(shard->held.items);
     free(shard->lodgings);
+}
+
+static bool write_pack(const struct shard *shard, struct pack *pack, const struct patch *patches,
+                       size_t count, const void *data, bool checked)
+{
+    return (pack_write(pack, shard->folder, patches, count, data) && (!checked || pack_approve(pack))) ||
+           failure("%s; make room, or set YOKE_CACHE to another disk", error_message());
+}
+
+bool shard_write(const struct shard *shard, const struct patch *patches, size_t count, const void *data)
+{
+    struct pack pack;
+    bool ok = write_pack(shard, &pack, patches, count, data, true);
+    free(pack.path);
+    return ok;
 }
 
 bool shard_keep(struct shard *shard, const struct patch *patches, size_t count, const void *data,
@@ -94,8 +100,7 @@ bool shard_keep(struct shard *shard, const struct patch *patches, size_t count, 
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     struct pack pack;
-    bool ok = (pack_write(&pack, shard->folder, patches, count, data) && (!checked || pack_approve(&pack))) ||
-              failure("%s; make room, or set YOKE_CACHE to another disk", error_message());
+    bool ok = write_pack(shard, &pack, patches, count, data, checked);
     pack.wanted = true;
     pthread_mutex_lock(&lock);
     ok = ok && enter(shard, &pack, patches, count);
@@ -148,7 +153,7 @@ static bool read_part(void *context, const struct patch *part, const struct patc
 }
 
 /* Rows that lie apart are read with what is between them, a few at a time. */
-static bool read_rows(int descriptor, const char *path, const struct patch *patch, char *data, size_t pitch)
+static bool read_rows(const struct pinned_file *file, const struct patch *patch, char *data, size_t pitch)
 {
     uint64_t at_once = smaller(larger(READ_AT_ONCE / patch->stride, 1), extent_size(patch->rows));
     char *memory = allocate((at_once - 1) * patch->stride + extent_size(patch->bytes), 1);
@@ -156,7 +161,7 @@ static bool read_rows(int descriptor, const char *path, const struct patch *patc
     for (struct patch part = *patch; ok && part.rows.first < patch->rows.end; part.rows.first += at_once) {
         part.rows.end = smaller(part.rows.first + at_once, patch->rows.end);
         struct extent hull = patch_hull(&part);
-        if ((ok = file_read_at(descriptor, path, hull.first, memory, extent_size(hull))))
+        if ((ok = pinned_file_read(file, hull.first, memory, extent_size(hull))))
             patch_copy(&part, data + (part.rows.first - patch->rows.first) * pitch, pitch, memory,
                        patch->stride);
     }
@@ -166,15 +171,10 @@ static bool read_rows(int descriptor, const char *path, const struct patch *patc
 
 static bool read_whole(const struct shard *shard, const struct patch *patch, void *data, size_t pitch)
 {
-    int descriptor = open(shard->path, O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0)
-        return system_failure("cannot open %s", shard->path);
     struct extent hull = patch_hull(patch);
-    bool ok = pitch == patch->stride || extent_size(patch->rows) == 1
-                  ? file_read_at(descriptor, shard->path, hull.first, data, extent_size(hull))
-                  : read_rows(descriptor, shard->path, patch, data, pitch);
-    close(descriptor);
-    return ok;
+    return pitch == patch->stride || extent_size(patch->rows) == 1
+               ? pinned_file_read(&shard->file, hull.first, data, extent_size(hull))
+               : read_rows(&shard->file, patch, data, pitch);
 }
 
 bool shard_read(const struct shard *shard, const struct patch *patch, void *data, size_t pitch)
@@ -203,8 +203,8 @@ void shard_read_ahead(const struct shard *shard, const struct patch *patch)
 }
 
 struct inquiry {
-    struct shard *shard;
-    struct patches *missing;
+    const struct shard *shard;
+    struct patches *result;
 };
 
 static bool note_part(void *context, const struct patch *part, const struct patch *holder)
@@ -212,12 +212,24 @@ static bool note_part(void *context, const struct patch *part, const struct patc
     const struct inquiry *inquiry = context;
     if (holder)
         pack_of(inquiry->shard, holder)->wanted = true;
-    return holder || patches_add(inquiry->missing, part);
+    return holder || patches_add(inquiry->result, part);
 }
 
 bool shard_find_missing(struct shard *shard, const struct patch *patch, struct patches *missing)
 {
     return shard->whole || patches_cover(&shard->held, patch, note_part, &(struct inquiry){shard, missing});
+}
+
+static bool add_if_checked(void *context, const struct patch *part, const struct patch *holder)
+{
+    const struct inquiry *inquiry = context;
+    return !holder || !pack_of(inquiry->shard, holder)->checked || patches_add(inquiry->result, part);
+}
+
+bool shard_find_checked(const struct shard *shard, const struct patch *patch, struct patches *found)
+{
+    return shard->whole ? patches_add(found, patch)
+                        : patches_cover(&shard->held, patch, add_if_checked, &(struct inquiry){shard, found});
 }
 
 static bool is_unchecked(const struct pack *pack)

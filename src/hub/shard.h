@@ -1,16 +1,18 @@
 /* One weight file as this machine has it: whole, or as patches in the packs of a folder. */
 #pragma once
 
+#include "base/pinned_file.h"
 #include "hub/pack.h"
 
 struct shard {
-    const char *name; /* within the model */
-    const char *key;  /* the hub's hash of the file, or for a plain folder one of its place, size and time */
-    const char *path; /* where the whole file is or would be */
+    const char *name;   /* within the model */
+    const char *key;    /* the hub's hash of the file, or for a plain folder one of its name and stamp */
+    const char *path;   /* where the whole file is or would be */
     const char *folder; /* of its packs */
     uint64_t number, size;
     bool whole;
-    bool streamed; /* rank 0 has it whole */
+    struct pinned_file file; /* if it is whole */
+    bool streamed;           /* rank 0 has it whole */
 
     struct pack *packs;
     struct patches held; /* sorted. A tag is an index into `lodgings` */
@@ -27,6 +29,9 @@ static inline struct patch shard_bytes(const struct shard *shard, struct extent 
     return (struct patch){.shard = shard->number, .stride = shard->size, .rows = {0, 1}, .bytes = extent};
 }
 
+/* Takes the file at its path as the whole one, with the bytes that it has now. */
+bool shard_pin(struct shard *shard, bool stays_open);
+
 /* Finds the packs that are on the disk now. Those that cannot be read are as good as absent. */
 bool shard_scan(struct shard *shard);
 void shard_free(struct shard *shard);
@@ -35,8 +40,11 @@ void shard_free(struct shard *shard);
 bool shard_keep(struct shard *shard, const struct patch *patches, size_t count, const void *data,
                 bool checked);
 
+/* Writes a checked pack, which the next scan finds. Other threads may read meanwhile. */
+bool shard_write(const struct shard *shard, const struct patch *patches, size_t count, const void *data);
+
 /* Puts the patch's rows `pitch` bytes apart. If that is its stride, what lies between them may be filled too.
- * No file stays open, since a model may have more than a process may open. Any number of threads may read. */
+ * Any number of threads may read. */
 bool shard_read(const struct shard *shard, const struct patch *patch, void *data, size_t pitch);
 
 /* Asks the disk for the patch, and does not wait. */
@@ -44,6 +52,9 @@ void shard_read_ahead(const struct shard *shard, const struct patch *patch);
 
 /* Appends what this machine lacks of the patch, and marks the packs that have the rest as wanted. */
 bool shard_find_missing(struct shard *shard, const struct patch *patch, struct patches *missing);
+
+/* Appends what this machine has of the patch in a whole file or in checked packs. */
+bool shard_find_checked(const struct shard *shard, const struct patch *patch, struct patches *found);
 
 /* Whether a wanted pack is unchecked. */
 bool shard_in_doubt(const struct shard *shard);

@@ -2,15 +2,17 @@
 
 #include <dirent.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <time.h>
 
 #include "base/file.h"
+#include "base/folder.h"
 #include "base/json.h"
 #include "base/random.h"
 #include "base/system.h"
-#include "hub/inventory.h"
 #include "hub/repository.h"
 
 char *store_place(const char *root, const char *name)
@@ -77,21 +79,44 @@ static struct store *store_create(json_t *manifest)
     return NULL;
 }
 
+struct key {
+    char text[SHA256_DIGITS + 1];
+};
+
+/* Stores of the first release have keys without the file's stamp. */
+static struct key key_of(const char *name, const struct stat *status, bool stamped)
+{
+    struct timespec modified = system_modified_time(status);
+    uint64_t facts[] = {hash_bytes(0, name, strlen(name)),
+                        status->st_ino,
+                        status->st_size,
+                        modified.tv_sec,
+                        modified.tv_nsec,
+                        file_stamp(status)};
+    uint8_t digest[SHA256_DIGITS / 2];
+    struct key key;
+    crypto_hash_sha256(digest, (const uint8_t *)facts, sizeof facts - (stamped ? 0 : sizeof *facts));
+    sodium_bin2hex(key.text, sizeof key.text, digest, sizeof digest);
+    return key;
+}
+
+static double seconds_since(struct timespec then)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (double)(now.tv_sec - then.tv_sec) + (double)(now.tv_nsec - then.tv_nsec) / 1e9;
+}
+
 json_t *store_describe_file(const char *folder, const char *name)
 {
-    char *path = format_text("%s/%s", folder, name), key[SHA256_DIGITS + 1];
+    char *path = format_text("%s/%s", folder, name);
     struct stat status;
     bool ok = path && (stat(path, &status) == 0 || system_failure("cannot open %s", path));
     free(path);
     if (!ok)
         return NULL;
-    struct timespec modified = system_modified_time(&status);
-    uint64_t facts[] = {hash_bytes(0, name, strlen(name)), status.st_ino, status.st_size, modified.tv_sec,
-                        modified.tv_nsec};
-    uint8_t digest[SHA256_DIGITS / 2];
-    crypto_hash_sha256(digest, (const uint8_t *)facts, sizeof facts);
-    sodium_bin2hex(key, sizeof key, digest, sizeof digest);
-    json_t *file = json_pack("{s:s, s:s, s:I}", "name", name, "key", key, "size", (json_int_t)status.st_size);
+    json_t *file = json_pack("{s:s, s:s, s:I}", "name", name, "key", key_of(name, &status, true).text, "size",
+                             (json_int_t)status.st_size);
     if (!file)
         error_set("out of memory");
     return file;
@@ -113,28 +138,58 @@ struct store *store_of_folder(const char *folder, json_t *names)
     json_decref(manifest);
     for (size_t i = 0; store && ok && i < store->count; i++) {
         struct shard *shard = &store->shards[i];
-        shard->whole = true;
-        ok = (shard->path = adopt_text(store, format_text("%s/%s", folder, shard->name)));
+        ok = (shard->path = adopt_text(store, format_text("%s/%s", folder, shard->name))) &&
+             shard_pin(shard, true) &&
+             (strcmp(shard->key, key_of(shard->name, &shard->file.status, true).text) == 0 ||
+              failure("%s is being written", shard->path));
     }
     if (!ok)
         store_close(store);
     return ok ? store : NULL;
 }
 
-static bool find_in_cache(struct store *store, struct shard *shard, const struct repository *repository)
+static bool find_in_cache(struct store *store, struct shard *shard, const struct repository *repository,
+                          bool uses_whole)
 {
     char paths[2][PATH_MAX];
     if (!repository_path(repository, paths[0], "snapshots/%s/%s", store->commit, shard->name) ||
         !repository_path(repository, paths[1], "blobs/%s", shard->key))
         return false;
-    const char *path = paths[0];
-    for (size_t i = 0; !shard->whole && i < COUNT_OF(paths); i++) {
+    const char *found = NULL;
+    for (size_t i = 0; uses_whole && !found && i < COUNT_OF(paths); i++) {
         struct stat status;
-        shard->whole = stat(paths[i], &status) == 0 && S_ISREG(status.st_mode) &&
-                       (uint64_t)status.st_size == shard->size;
-        path = shard->whole ? paths[i] : path;
+        if (stat(paths[i], &status) == 0 && S_ISREG(status.st_mode) &&
+            (uint64_t)status.st_size == shard->size)
+            found = paths[i];
     }
-    return (shard->path = arena_copy(&store->arena, path, strlen(path)));
+    shard->path = adopt_text(store, format_text("%s", found ? found : paths[0]));
+    return shard->path && (!found || shard_pin(shard, true));
+}
+
+static bool is_younger(void *seconds, const char *path, const char *name)
+{
+    (void)name;
+    struct stat status;
+    return stat(path, &status) == 0 && seconds_since(system_modified_time(&status)) < *(double *)seconds;
+}
+
+/* Slices under a file's unstamped key move to its own, if all were written after it last changed. Ages need
+ * no agreement between the hosts' clocks. */
+static bool migrate_slices(const struct store *store, const struct shard *shard)
+{
+    json_t *file = json_array_get(json_member(store->manifest, "files"), shard->number);
+    const char *key = json_text(file, "unstamped_key");
+    if (!is_hash(key, SHA256_DIGITS))
+        return true;
+    char *former = format_text("%s/%s", store->folder, key);
+    double age = json_number_value(json_member(file, "age"));
+    if (former && folder_visit(former, "*.pack", is_younger, &age))
+        rename(former, shard->folder);
+    json_object_del(file, "unstamped_key");
+    json_object_del(file, "age");
+    bool ok = former;
+    free(former);
+    return ok;
 }
 
 /* A folder has no revisions, so what its files once were is of no more use. */
@@ -154,12 +209,12 @@ static void remove_outdated(const struct store *store)
         closedir(folder);
 }
 
-static bool find_shards(struct store *store, const struct repository *repository)
+static bool find_shards(struct store *store, const struct repository *repository, bool uses_whole)
 {
     store->offline = repository->settings.offline;
     for (struct shard *shard = store->shards; shard < store->shards + store->count; shard++) {
         if (store->commit
-                ? !find_in_cache(store, shard, repository)
+                ? !find_in_cache(store, shard, repository, uses_whole)
                 : !(shard->path = adopt_text(store, format_text("%s/%s", store->name, shard->name))))
             return false;
         if (shard->whole)
@@ -168,7 +223,7 @@ static bool find_shards(struct store *store, const struct repository *repository
             !(store->folder = adopt_text(store, store_place(repository->settings.slices, store->name))))
             return false;
         if (!(shard->folder = adopt_text(store, format_text("%s/%s", store->folder, shard->key))) ||
-            !shard_scan(shard))
+            !migrate_slices(store, shard) || !shard_scan(shard))
             return false;
     }
     if (store->folder && !store->commit)
@@ -176,14 +231,14 @@ static bool find_shards(struct store *store, const struct repository *repository
     return store_record(store, false);
 }
 
-struct store *store_open(json_t *manifest)
+struct store *store_open(json_t *manifest, bool uses_whole)
 {
     struct store *store = store_create(manifest);
     struct repository repository = {0};
     bool ok = store &&
               (store->commit ? repository_open(&repository, store->name)
                              : hub_settings_read(&repository.settings)) &&
-              find_shards(store, &repository);
+              find_shards(store, &repository, uses_whole);
     repository_close(&repository);
     if (!ok)
         store_close(store);
@@ -204,9 +259,15 @@ void store_close(struct store *store)
 json_t *store_describe(const struct store *store)
 {
     json_t *manifest = json_deep_copy(store->manifest);
-    for (size_t i = 0; i < store->count; i++)
-        json_object_set_new(json_array_get(json_member(manifest, "files"), i), "whole",
-                            json_boolean(store->shards[i].whole));
+    for (const struct shard *shard = store->shards; shard < store->shards + store->count; shard++) {
+        const struct stat *status = &shard->file.status;
+        json_t *file = json_array_get(json_member(manifest, "files"), shard->number);
+        json_object_set_new(file, "whole", json_boolean(shard->whole));
+        if (store->commit)
+            continue;
+        json_object_set_new(file, "unstamped_key", json_string(key_of(shard->name, status, false).text));
+        json_object_set_new(file, "age", json_real(seconds_since(system_changed_time(status))));
+    }
     return manifest;
 }
 
@@ -247,6 +308,32 @@ bool store_is_whole(const struct store *store)
     return true;
 }
 
+uint64_t store_stamp(const struct store *store)
+{
+    uint64_t stamp = 0;
+    for (size_t i = 0; i < store->count; i++)
+        stamp += store->shards[i].whole ? file_stamp(&store->shards[i].file.status) : 0;
+    return stamp;
+}
+
+bool store_has_slices(const struct store *store)
+{
+    uint64_t held = 0, size = 0;
+    for (const struct shard *shard = store->shards; shard < store->shards + store->count; shard++) {
+        held += patches_size(shard->held.items, shard->held.count);
+        size += shard->whole ? 0 : shard->size;
+    }
+    return held > size / 16;
+}
+
+bool store_scan(struct store *store)
+{
+    for (size_t i = 0; i < store->count; i++)
+        if (!store->shards[i].whole && !shard_scan(&store->shards[i]))
+            return false;
+    return true;
+}
+
 bool store_check(const struct store *store, const struct patch *patches, size_t count)
 {
     for (size_t i = 0; i < count; i++)
@@ -272,10 +359,8 @@ bool store_obtain(struct store *store, const struct patches *wanted)
     struct patches missing = {0};
     bool ok = store_find_missing(store, wanted, &missing);
     if (ok && missing.count) { /* ranks that share the store may have added them */
-        for (size_t i = 0; ok && i < store->count; i++)
-            ok = store->shards[i].whole || shard_scan(&store->shards[i]);
         missing.count = 0;
-        ok = ok && store_find_missing(store, wanted, &missing);
+        ok = store_scan(store) && store_find_missing(store, wanted, &missing);
     }
     ok = ok && patches_tidy(&missing) &&
          (missing.count == 0 || store->supplier(store->context, store, &missing));

@@ -35,8 +35,9 @@ struct store {
 /* Of files in a plain folder, whose names are the keys of an object. */
 struct store *store_of_folder(const char *folder, json_t *names);
 
-/* Takes the reference to the manifest, which may be NULL after a failure, and checks it. */
-struct store *store_open(json_t *manifest);
+/* Takes the reference to the manifest, which may be NULL after a failure, and checks it. Unless it
+ * `uses_whole`, it leaves the Hugging Face cache's files aside. */
+struct store *store_open(json_t *manifest, bool uses_whole);
 void store_close(struct store *store); /* takes NULL too */
 
 /* An entry of "files" for one that is here, and has no hash. */
@@ -53,6 +54,15 @@ json_t *store_recall(const char *root, const char *name, const char *revision);
 char *store_place(const char *root, const char *name);
 
 bool store_is_whole(const struct store *store);
+
+/* Whether it holds a good part of its other files, and not just their headers. */
+bool store_has_slices(const struct store *store);
+
+/* Differs between two stores of one machine if their whole files were written in between. */
+uint64_t store_stamp(const struct store *store);
+
+/* Finds the packs that are on the disk now. */
+bool store_scan(struct store *store);
 
 /* Fails unless each patch lies in its file. */
 bool store_check(const struct store *store, const struct patch *patches, size_t count);

@@ -112,6 +112,20 @@ static bool check_used(struct checkpoint *checkpoint)
     return checkpoint_check_used(checkpoint);
 }
 
+static bool warn_of_idle_policy(struct model *model)
+{
+    const struct policy *policy = &model->checkpoint.policy;
+    if (!policy->quantize || policy->applied)
+        return true;
+    char *text = format_text(
+        "%s%snothing is quantised to %s: no matrix that could take it is stored with more than %zu bits",
+        model->warning ? model->warning : "", model->warning ? "; " : "", format_name(&policy->format),
+        policy->format.bits);
+    bool ok = text && (model->warning = arena_copy(&model->checkpoint.arena, text, strlen(text)));
+    free(text);
+    return ok;
+}
+
 static bool record(struct model *model, struct adapter *adapter)
 {
     const struct family *family = model->family;
@@ -182,15 +196,14 @@ struct model *model_open_with(const struct model_source *source, struct store *s
         return NULL;
     }
     model->checkpoint.store = store;
-    json_t *generation = NULL;
     bool ok = take_config(model, source, config) && (model->text_config = text_config(model, source)) &&
               open_checkpoint(model, source) && (model->graph = graph_create()) &&
-              record(model, source->adapter) &&
-              (config || (generation = json_read_object(source->folder, "generation_config.json", false))) &&
+              record(model, source->adapter) && warn_of_idle_policy(model) &&
+              (config || (model->generation_config =
+                              json_read_object(source->folder, "generation_config.json", false))) &&
               add_stops(model, "config.json", model->config) &&
               add_stops(model, "config.json", model->text_config) &&
-              add_stops(model, "generation_config.json", generation);
-    json_decref(generation);
+              add_stops(model, "generation_config.json", model->generation_config);
     if (!ok && store)
         store_forget_headers(store);
     if (!ok)
@@ -206,6 +219,7 @@ void model_close(struct model *model)
     tokens_free(&model->stops);
     graph_free(model->graph);
     checkpoint_close(&model->checkpoint);
+    json_decref(model->generation_config);
     json_decref(model->text_config);
     json_decref(model->config);
     free(model);

@@ -77,7 +77,7 @@ static bool adapt(const struct scope *s, struct weight *weight, bool chosen)
          !adapter_attach(s->adapter, weight, joined)))
         return false;
     if (weight->adapted)
-        policy_apply(&s->checkpoint->policy, weight);
+        policy_apply(&s->checkpoint->policy, weight, s->checkpoint->dtype);
     return true;
 }
 

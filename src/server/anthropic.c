@@ -132,7 +132,7 @@ static bool read_request(struct transaction *transaction, struct order *order)
 
 json_t *count_message_tokens(struct server *server, json_t *body)
 {
-    struct order order = {.body = body};
+    struct order order = {.body = body, .context = INT32_MAX}; /* a count is asked for any length */
     json_t *count = rewrite(body) && order_read_conversation(&order, server)
                         ? json_pack("{s:I}", "input_tokens", (json_int_t)order.prompts->count)
                         : NULL;

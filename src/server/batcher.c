@@ -5,19 +5,11 @@
 #include <stdlib.h>
 
 #include "base/system.h"
+#include "server/admission.h"
 
 static const double RATE_SECONDS = 2;
 static const double WATCH_SECONDS = 0.05; /* how often the ranks are looked at */
-
-struct booking {
-    struct seat seat;
-    size_t pages; /* all that it may need are promised to it, so that no reply runs out of memory */
-    struct {
-        size_t computed, cached, generated;
-        struct guess_tally guesses;
-        bool prompted;
-    } counted;
-};
+static const double MASK_SECONDS = 0.05;  /* how long a step waits for all of its masks */
 
 static void meter_add(struct meter *meter, size_t count, double now)
 {
@@ -30,15 +22,14 @@ void batcher_create(struct batcher *batcher, const struct server_settings *setti
                     const struct language *language)
 {
     *batcher = (struct batcher){settings, language, .lock = PTHREAD_MUTEX_INITIALIZER,
-                                .changed = PTHREAD_COND_INITIALIZER};
+                                .changed = PTHREAD_COND_INITIALIZER, .vacated = PTHREAD_COND_INITIALIZER};
 }
 
 void batcher_free(struct batcher *batcher)
 {
-    for (size_t i = 0; batcher->bookings && i < batcher->scheduler->sequence_capacity; i++)
-        seat_leave(&batcher->bookings[i].seat);
-    free(batcher->bookings);
+    deallocate(batcher->seats);
     pthread_cond_destroy(&batcher->changed);
+    pthread_cond_destroy(&batcher->vacated);
     pthread_mutex_destroy(&batcher->lock);
 }
 
@@ -57,11 +48,12 @@ static void note_plan(struct batcher *batcher)
     batcher->figures.sequences = leader->budget.sequences;
     batcher->figures.stages = leader->stage.plan.stages;
     batcher->figures.restarts = batcher->scheduler->plans - 1;
+    batcher->request_memory.limit = leader->stage.request_bytes;
 }
 
 bool batcher_open(struct batcher *batcher, struct scheduler *scheduler)
 {
-    if (!(batcher->bookings = allocate(scheduler->sequence_capacity, sizeof *batcher->bookings)))
+    if (!(batcher->seats = allocate(scheduler->sequence_capacity, sizeof(struct seat *))))
         return false;
     pthread_mutex_lock(&batcher->lock);
     batcher->scheduler = scheduler;
@@ -84,7 +76,7 @@ bool batcher_await(struct batcher *batcher, double seconds)
 
 static bool is_waiting(const struct task *task)
 {
-    return !task->over && task->seated < order_choices(&task->order);
+    return !task->over && task->running < task->unfinished;
 }
 
 static size_t count_waiting(const struct batcher *batcher)
@@ -103,9 +95,31 @@ static struct task **link_to(struct batcher *batcher, const struct task *task)
     return link;
 }
 
+static void wake(void *context)
+{
+    struct batcher *batcher = context;
+    pthread_mutex_lock(&batcher->lock);
+    pthread_cond_broadcast(&batcher->changed);
+    pthread_mutex_unlock(&batcher->lock);
+}
+
+static bool equip(struct batcher *batcher, struct task *task)
+{
+    size_t choices = order_choices(&task->order);
+    if (!(task->seats = allocate(choices, sizeof *task->seats)))
+        return false;
+    for (; task->unfinished < choices; task->unfinished++)
+        seat_create(&task->seats[task->unfinished], task, task->unfinished, batcher->language);
+    return !task->order.grammar || (task->masks = mask_worker_start(task, wake, batcher));
+}
+
 /* Tasks that only wait for the current step to end are not in the queue. */
 bool batcher_join(struct batcher *batcher, struct task *task, int *status)
 {
+    if (!equip(batcher, task)) {
+        *status = 503;
+        return false;
+    }
     pthread_mutex_lock(&batcher->lock);
     const struct batcher_figures *figures = &batcher->figures;
     size_t vacant = batcher->blocked ? 0 : figures->sequences - smaller(figures->running, figures->sequences);
@@ -130,7 +144,20 @@ void batcher_leave(struct batcher *batcher, struct task *task)
     pthread_mutex_lock(&batcher->lock);
     task->over = true;
     *link_to(batcher, task) = task->next;
+    pthread_cond_broadcast(&batcher->changed);
     pthread_mutex_unlock(&batcher->lock);
+}
+
+void batcher_await_task(struct batcher *batcher, struct task *task)
+{
+    pthread_mutex_lock(&batcher->lock);
+    while (task->running)
+        pthread_cond_wait(&batcher->vacated, &batcher->lock);
+    pthread_mutex_unlock(&batcher->lock);
+    mask_worker_stop(task->masks);
+    for (size_t i = 0; task->seats && i < order_choices(&task->order); i++)
+        seat_free(&task->seats[i]);
+    deallocate(task->seats);
 }
 
 /* A count starts again after a fault. */
@@ -139,51 +166,141 @@ static size_t growth(size_t before, size_t now)
     return now - smaller(before, now);
 }
 
-static void count_tokens(struct batcher_figures *figures, struct booking *booking,
-                         const struct sequence *sequence)
+/* Of a seat that runs. */
+static void count_computed(struct batcher_figures *figures, struct seat *seat)
 {
-    const struct seat *seat = &booking->seat;
+    const struct sequence *sequence = seat->sequence;
     size_t done = smaller(sequence->sent, seat->prompt_tokens), cached = smaller(sequence->skipped, done),
            computed = done - cached;
     double now = clock_now();
-    meter_add(&figures->computed, growth(booking->counted.computed, computed), now);
-    meter_add(&figures->generated, seat->generation.sampled - booking->counted.generated, now);
-    figures->cached += growth(booking->counted.cached, cached);
-    if (seat->prompted) {
-        figures->guessed += sequence->guesses.tally.guessed - booking->counted.guesses.guessed;
-        figures->accepted += sequence->guesses.tally.accepted - booking->counted.guesses.accepted;
-        booking->counted.guesses = sequence->guesses.tally;
-    }
-    if (seat->prompted && !booking->counted.prompted) {
+    meter_add(&figures->computed, growth(seat->counted.computed, computed), now);
+    figures->cached += growth(seat->counted.cached, cached);
+    figures->guessed += sequence->guesses.tally.guessed - seat->counted.guesses.guessed;
+    figures->accepted += sequence->guesses.tally.accepted - seat->counted.guesses.accepted;
+    if (seat->prompted && !seat->counted.prompted) {
         figures->first_tokens++;
         figures->first_token_seconds += now - seat->task->queued_at;
     }
-    booking->counted.computed = computed;
-    booking->counted.cached = cached;
-    booking->counted.generated = seat->generation.sampled;
-    booking->counted.prompted = seat->prompted;
+    seat->counted.computed = computed;
+    seat->counted.cached = cached;
+    seat->counted.guesses = sequence->guesses.tally;
+    seat->counted.prompted = seat->prompted;
     if (seat->choice == 0)
         seat->task->progress = done;
 }
 
-/* Counts what the last step did, and empties the seats that are done. */
+static void count_generated(struct batcher_figures *figures, struct seat *seat)
+{
+    if (seat->generation.sampled > seat->counted.generated)
+        meter_add(&figures->generated, seat->generation.sampled - seat->counted.generated, clock_now());
+    seat->counted.generated = seat->generation.sampled;
+}
+
+static void run_seat(struct batcher *batcher, struct seat *seat)
+{
+    size_t vacancy = 0;
+    while (batcher->seats[vacancy])
+        vacancy++;
+    batcher->seats[vacancy] = seat;
+    batcher->figures.running++;
+    seat->task->running++;
+    seat->counted.computed = seat->counted.cached = 0;
+    seat->counted.guesses = batcher->scheduler->sequences[vacancy].guesses.tally = (struct guess_tally){0};
+    seat_run(seat, batcher->scheduler, &batcher->scheduler->sequences[vacancy]);
+}
+
+static void vacate(struct batcher *batcher, struct seat *seat)
+{
+    batcher->seats[seat->sequence - batcher->scheduler->sequences] = NULL;
+    batcher->figures.running--;
+    seat_vacate(seat, batcher->scheduler);
+    if (--seat->task->running == 0)
+        pthread_cond_broadcast(&batcher->vacated);
+}
+
+/* Returns whether one of its choices has finished since the last time. */
+static bool poll_task(struct batcher *batcher, struct task *task)
+{
+    size_t before = task->unfinished;
+    task->unfinished = 0;
+    for (struct seat *seat = task->seats; seat < task->seats + order_choices(&task->order); seat++) {
+        seat_poll(seat);
+        count_generated(&batcher->figures, seat);
+        task->unfinished += !seat->finished;
+        if (seat->finished && seat->parser)
+            seat_free(seat);
+    }
+    return task->unfinished < before;
+}
+
+/* A task that has finished a choice has had its turn, and goes to the end of the queue. */
+static void poll_tasks(struct batcher *batcher)
+{
+    struct task *served = NULL, **last_served = &served, **link = &batcher->tasks;
+    for (struct task *task; (task = *link);) {
+        if (!poll_task(batcher, task)) {
+            link = &task->next;
+            continue;
+        }
+        *link = task->next;
+        *last_served = task;
+        last_served = &task->next;
+    }
+    *last_served = NULL;
+    *link = served;
+}
+
+/* Counts what the last step did, and takes the sequences of the seats that are done. */
 static void sweep(struct batcher *batcher)
+{
+    poll_tasks(batcher);
+    for (size_t i = 0; i < batcher->scheduler->sequence_capacity; i++) {
+        struct seat *seat = batcher->seats[i];
+        if (!seat)
+            continue;
+        count_computed(&batcher->figures, seat);
+        count_generated(&batcher->figures, seat);
+        if (seat->finished || seat->task->over)
+            vacate(batcher, seat);
+    }
+}
+
+/* Nothing starts while a host waits, so that it is taken back between requests. */
+static void admit(struct batcher *batcher)
+{
+    const struct scheduler *scheduler = batcher->scheduler;
+    bool host_waits = scheduler->recovery->returned_at && batcher->figures.state == BATCHER_READY;
+    const struct admission_limits limits = {
+        scheduler->sequence_count, batcher->figures.context,
+        scheduler->leader->keeping.sees_all ? scheduler->pools[REACH_ALL].limit : SIZE_MAX,
+        host_waits ? 0 : batcher->settings->prompts};
+    batcher->blocked = !admission_decide(batcher->tasks, limits) || host_waits;
+    for (size_t i = 0; i < scheduler->sequence_capacity; i++) {
+        struct seat *seat = batcher->seats[i];
+        if (seat && !seat->admitted) {
+            batcher->figures.preemptions += !seat->task->over;
+            vacate(batcher, seat);
+        }
+    }
+    for (struct task *task = batcher->tasks; task; task = task->next)
+        for (struct seat *seat = task->seats; seat < task->seats + order_choices(&task->order); seat++)
+            if (seat->admitted && !seat->sequence && !seat->finished && !task->over)
+                run_seat(batcher, seat);
+    for (size_t i = 0; i < scheduler->sequence_count; i++)
+        if (batcher->seats[i])
+            batcher->seats[i]->mask_seconds = MASK_SECONDS / (double)batcher->figures.running;
+}
+
+/* Choices that run or were preempted have prefixes too, which do not count as kept conversations. */
+static void note_cache(struct batcher *batcher)
 {
     struct scheduler *scheduler = batcher->scheduler;
     struct batcher_figures *figures = &batcher->figures;
-    for (size_t i = 0; i < scheduler->sequence_capacity; i++) {
-        struct booking *booking = &batcher->bookings[i];
-        if (!booking->seat.task)
-            continue;
-        count_tokens(figures, booking, &scheduler->sequences[i]);
-        if (!booking->seat.finished && !booking->seat.task->over)
-            continue;
-        figures->running--;
-        scheduler_release(scheduler, &scheduler->sequences[i]);
-        seat_leave(&booking->seat);
-        *booking = (struct booking){0};
-    }
-    prefixes_prune(&scheduler->prefixes, batcher->settings->kept_prompts + figures->running);
+    size_t started = 0;
+    for (const struct task *task = batcher->tasks; task; task = task->next)
+        for (size_t i = 0; i < order_choices(&task->order); i++)
+            started += task->seats[i].parser != NULL;
+    prefixes_prune(&scheduler->prefixes, batcher->settings->kept_prompts + started);
     figures->kept_tokens = scheduler->prefixes.held[REACH_ALL] * PAGE_TOKENS;
     figures->kept_prompts = scheduler->prefixes.leaves;
     figures->used.slots =
@@ -192,67 +309,10 @@ static void sweep(struct batcher *batcher)
         figures->used.pages[reach] = pages_held(&scheduler->pools[reach]);
 }
 
-static size_t pages_for(const struct leader *leader, const struct task *task, size_t choice)
-{
-    size_t length = seat_length(&task->order, choice, leader->budget.context);
-    return leader->keeping.sees_all ? divide_up(length, PAGE_TOKENS) : 0;
-}
-
-/* Seats a task's next choice if it can. */
-static bool book(struct batcher *batcher, struct task *task)
-{
-    struct scheduler *scheduler = batcher->scheduler;
-    const struct leader *leader = scheduler->leader;
-    size_t pages = pages_for(leader, task, task->seated), promised = pages, prompts = 0;
-    for (const struct booking *other = batcher->bookings;
-         other < batcher->bookings + scheduler->sequence_count; other++) {
-        promised += other->pages;
-        prompts += other->seat.task && !other->seat.prompted;
-    }
-    struct sequence *sequence = scheduler_vacancy(scheduler);
-    if (!sequence || promised > scheduler->pools[REACH_ALL].limit || prompts >= batcher->settings->prompts)
-        return false;
-    struct booking *booking = &batcher->bookings[sequence - scheduler->sequences];
-    if (booking->seat.task) /* it failed to start, and has yet to be swept */
-        return false;
-    booking->pages = pages;
-    batcher->figures.running++;
-    seat_take(&booking->seat, task, task->seated++, batcher->language, scheduler, sequence);
-    return true;
-}
-
-/* Tasks wait while a host does, so that it is taken back between requests. */
-static void admit(struct batcher *batcher)
-{
-    batcher->blocked = batcher->scheduler->recovery->returned_at && batcher->figures.state == BATCHER_READY;
-    for (struct task *task = batcher->tasks; task && !batcher->blocked; task = task->next)
-        while (is_waiting(task) && !batcher->blocked)
-            batcher->blocked = !book(batcher, task);
-}
-
 static void fail_tasks(struct batcher *batcher, const char *message)
 {
     for (struct task *task = batcher->tasks; task; task = task->next)
         task_fail(task, 503, message);
-}
-
-/* A new plan may have less memory than was promised. */
-static void promise_again(struct batcher *batcher)
-{
-    const struct scheduler *scheduler = batcher->scheduler;
-    size_t left = scheduler->pools[REACH_ALL].limit;
-    note_plan(batcher);
-    for (size_t i = 0; i < scheduler->sequence_count; i++) {
-        struct booking *booking = &batcher->bookings[i];
-        struct seat *seat = &booking->seat;
-        if (!seat->task || seat->finished || seat->task->over)
-            continue;
-        booking->pages = pages_for(scheduler->leader, seat->task, seat->choice);
-        if (booking->pages <= left && seat_fit(seat, batcher->figures.context))
-            left -= booking->pages;
-        else
-            task_fail(seat->task, 503, NO_ROOM_LEFT);
-    }
 }
 
 /* Computes a step, or else looks after the ranks. It needs the lock, but lets go of it meanwhile. */
@@ -267,7 +327,7 @@ static bool take_turn(struct batcher *batcher, bool computes)
     if (!ok)
         fail_tasks(batcher, batcher->outage);
     else if (scheduler->plans != plans)
-        promise_again(batcher);
+        note_plan(batcher);
     return ok || (scheduler->broken && recovery_possible(scheduler->recovery));
 }
 
@@ -277,22 +337,33 @@ bool batcher_run(struct batcher *batcher)
     pthread_mutex_lock(&batcher->lock);
     for (double due = 0; ok;) {
         sweep(batcher);
+        note_cache(batcher);
         if (!*batcher->outage)
             admit(batcher);
         bool busy = !*batcher->outage && scheduler_busy(batcher->scheduler);
-        if (!busy && !batcher->figures.running && batcher->figures.state == BATCHER_DRAINING)
+        if (!busy && !batcher->figures.running && !count_waiting(batcher) &&
+            batcher->figures.state == BATCHER_DRAINING)
             break;
         if (clock_now() >= due) {
             ok = take_turn(batcher, false);
             due = clock_now() + WATCH_SECONDS;
         } else if (busy) {
             ok = take_turn(batcher, true);
-        } else if (!batcher->figures.running) {
+        } else {
             clock_await(&batcher->changed, &batcher->lock, due);
         }
     }
     pthread_mutex_unlock(&batcher->lock);
     return ok || failure("%s", batcher->outage);
+}
+
+void batcher_close(struct batcher *batcher)
+{
+    pthread_mutex_lock(&batcher->lock);
+    for (size_t i = 0; batcher->scheduler && i < batcher->scheduler->sequence_capacity; i++)
+        if (batcher->seats[i])
+            vacate(batcher, batcher->seats[i]);
+    pthread_mutex_unlock(&batcher->lock);
 }
 
 /* Once nobody waits for them, the ranks need not come back. */

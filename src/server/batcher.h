@@ -1,4 +1,4 @@
-/* Gives waiting tasks sequences as memory allows, in the order that they came, and keeps the scheduler going.
+/* Queues tasks, gives sequences to the choices that are admitted, and keeps the scheduler going.
  * Any thread may make any call, but only one runs it. */
 #pragma once
 
@@ -19,7 +19,7 @@ struct batcher_figures {
     size_t restarts;
     size_t running, waiting;          /* choices, and tasks */
     struct meter computed, generated; /* tokens of prompts, and of replies */
-    uint64_t cached, guessed, accepted, first_tokens;
+    uint64_t preemptions, cached, guessed, accepted, first_tokens;
     double first_token_seconds; /* summed */
     struct capacity used;
     size_t kept_tokens, kept_prompts;
@@ -28,19 +28,23 @@ struct batcher_figures {
 struct batcher {
     const struct server_settings *settings;
     const struct language *language;
-    struct scheduler *scheduler; /* this and the next are set by opening */
-    struct booking *bookings;    /* one for each sequence */
+    struct scheduler *scheduler;       /* this and the next are set by opening */
+    struct seat **seats;               /* for each sequence, or NULL */
+    struct memory_pool request_memory; /* whose limit follows the plan */
 
-    pthread_mutex_t lock; /* of the rest */
-    pthread_cond_t changed;
-    struct task *tasks; /* from joining to leaving, oldest first */
-    bool blocked;       /* whether a task had to wait, although a sequence may be vacant */
+    pthread_mutex_t lock;            /* of the rest */
+    pthread_cond_t changed, vacated; /* the second when a task has lost its last sequence */
+    struct task *tasks;              /* from joining to leaving, oldest first */
+    bool blocked;                    /* whether a task had to wait, although a sequence may be vacant */
     struct batcher_figures figures;
     char outage[ERROR_CAPACITY]; /* why nothing can be computed, or empty */
 };
 
 void batcher_create(struct batcher *batcher, const struct server_settings *settings,
                     const struct language *language);
+
+/* Takes all sequences back, once nobody runs it any more. */
+void batcher_close(struct batcher *batcher);
 void batcher_free(struct batcher *batcher);
 
 bool batcher_open(struct batcher *batcher, struct scheduler *scheduler);
@@ -49,9 +53,11 @@ bool batcher_open(struct batcher *batcher, struct scheduler *scheduler);
 bool batcher_await(struct batcher *batcher, double seconds);
 
 /* Fails, with the status for HTTP, if the queue is full or no more tasks are taken. A task that joined must
- * leave, which ends its work. */
+ * leave, which ends its work, and must be awaited before it is freed. That takes the rest of a step and of a
+ * mask. */
 bool batcher_join(struct batcher *batcher, struct task *task, int *status);
 void batcher_leave(struct batcher *batcher, struct task *task);
+void batcher_await_task(struct batcher *batcher, struct task *task);
 
 /* Returns once it has drained, or fails at a fault that cannot be mended. While the ranks are too few, tasks
  * fail and none are taken. */

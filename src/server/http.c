@@ -11,7 +11,16 @@
 #include "server/guard.h"
 #include "server/routes.h"
 
-enum { LARGEST_BODY = 32 << 20, ALL_BODIES = 512 << 20, MOST_CONNECTIONS = 512, STACK_BYTES = 8 << 20 };
+enum { LARGEST_BODY = 32 << 20, LONGEST_DISCARDED = 512 << 20 };
+
+/* A connection's buffers and the used part of its stack are reserved in the requests' memory. */
+enum { MOST_CONNECTIONS = 512, FEWEST_CONNECTIONS = 8, CONNECTION_BYTES = 96 << 10 };
+
+#ifdef YOKE_SANITIZED
+enum { STACK_BYTES = 8 << 20 };
+#else
+enum { STACK_BYTES = 2 << 20 };
+#endif
 
 /* In seconds: for a client that sends nothing, for one that reads nothing, and for the last replies. */
 enum { IDLE_SECONDS = 60, STALLED_SECONDS = 600, PARTING_SECONDS = 2 };
@@ -19,15 +28,13 @@ enum { IDLE_SECONDS = 60, STALLED_SECONDS = 600, PARTING_SECONDS = 2 };
 struct http {
     struct server *server;
     struct MHD_Daemon *daemon;
-    atomic_size_t visits, body_bytes;
+    atomic_size_t visits, connections;
 };
 
 struct visit {
     struct request request;
-    size_t body_bytes, counted; /* the second also among all bodies */
-    int refusal;                /* the status for a body that is still coming, or 0 */
-    bool unread;                /* whether it was refused before its body */
-    size_t sent;                /* of the transaction's events */
+    size_t body_bytes;
+    bool unread; /* whether it was refused before its body */
 };
 
 static const char *header(struct MHD_Connection *connection, const char *name)
@@ -63,33 +70,33 @@ static void add_headers(struct MHD_Response *response, struct MHD_Connection *co
             MHD_add_response_header(response, headers[i][0], headers[i][1]);
 }
 
-static ssize_t read_events(void *context, uint64_t position, char *bytes, size_t capacity)
+static ssize_t read_output(void *context, uint64_t position, char *bytes, size_t capacity)
 {
     (void)position;
-    struct visit *visit = context;
-    struct buffer *events = &visit->request.transaction.events;
-    if (visit->sent == events->size) {
-        buffer_truncate(events, visit->sent = 0);
-        transaction_await_events(&visit->request.transaction);
+    struct transaction *transaction = context;
+    size_t size = output_read(&transaction->output, bytes, capacity);
+    if (size == 0 && transaction->joined) {
+        transaction_await_events(transaction);
+        size = output_read(&transaction->output, bytes, capacity);
     }
-    if (events->failed || events->size == 0)
-        return events->failed ? MHD_CONTENT_READER_END_WITH_ERROR : MHD_CONTENT_READER_END_OF_STREAM;
-    size_t size = smaller(events->size - visit->sent, capacity);
-    memcpy(bytes, events->data + visit->sent, size);
-    visit->sent += size;
-    return (ssize_t)size;
+    if (size > 0)
+        return (ssize_t)size;
+    return transaction->output.text.failed ? MHD_CONTENT_READER_END_WITH_ERROR
+                                           : MHD_CONTENT_READER_END_OF_STREAM;
 }
 
 static enum MHD_Result respond(struct MHD_Connection *connection, struct visit *visit)
 {
     struct request *request = &visit->request;
+    const struct output *output = &request->transaction.output;
     bool streams = request->transaction.joined;
     if (streams)
         request->type = "text/event-stream; charset=utf-8";
     struct MHD_Response *response =
-        streams ? MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, 16 << 10, read_events, visit, NULL)
-                : MHD_create_response_from_buffer(request->content.size, request->content.data,
-                                                  MHD_RESPMEM_PERSISTENT);
+        streams || output->list_count
+            ? MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, 16 << 10, read_output,
+                                                &request->transaction, NULL)
+            : MHD_create_response_from_buffer(output->text.size, output->text.data, MHD_RESPMEM_PERSISTENT);
     if (!response)
         return MHD_NO;
     add_headers(response, connection, request);
@@ -133,7 +140,9 @@ static int screen(struct MHD_Connection *connection, const struct request *reque
         error_set("bodies with Content-Encoding %.20s are not supported", encoding);
         return 415;
     }
-    return length && strtoull(length, NULL, 10) > LARGEST_BODY ? refuse_size() : 0;
+    if (length && strtoull(length, NULL, 10) > LARGEST_BODY)
+        return refuse_size();
+    return request_await_model(request) ? 0 : 503;
 }
 
 static enum MHD_Result begin_visit(struct http *http, struct MHD_Connection *connection, const char *path,
@@ -143,14 +152,17 @@ static enum MHD_Result begin_visit(struct http *http, struct MHD_Connection *con
     if (!visit)
         return MHD_NO;
     http->visits++;
+    system_lower_priority();
     const struct route *route = route_for(path);
     const struct dialect *usual = header(connection, "anthropic-version") ? &MESSAGES_DIALECT : &CHAT_DIALECT;
     visit->request = (struct request){
         route, strcmp(method, "OPTIONS") == 0,
         .transaction = {http->server, route && route->dialect ? route->dialect : usual,
                         MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd,
-                        .status = STATUS_GONE}};
+                        .memory.pool = &http->server->batcher.request_memory, .status = STATUS_GONE}};
     int status = screen(connection, &visit->request, path, method);
+    if (status == 0 && route->posted && !visit->request.preflight)
+        memory_tracker_enter(&visit->request.transaction.memory);
     if (status == 0)
         return MHD_YES;
     visit->unread = true;
@@ -158,19 +170,18 @@ static enum MHD_Result begin_visit(struct http *http, struct MHD_Connection *con
     return respond(connection, visit);
 }
 
-/* A body without a stated length can be refused only at its end. One that is absurd loses its connection. */
-static enum MHD_Result add_to_body(struct http *http, struct visit *visit, const char *data, size_t size)
+/* A body that has begun can be refused only at its end. One that is absurd loses its connection. */
+static enum MHD_Result add_to_body(struct visit *visit, const char *data, size_t size)
 {
+    struct request *request = &visit->request;
     visit->body_bytes += size;
-    if (visit->body_bytes > LARGEST_BODY)
-        visit->refusal = 413;
-    if (!visit->refusal) {
-        visit->counted += size;
-        if (atomic_fetch_add(&http->body_bytes, size) + size > ALL_BODIES ||
-            !buffer_append(&visit->request.body, data, size))
-            visit->refusal = 429;
+    bool wanted = request->route->posted && !request->preflight;
+    if (wanted && (visit->body_bytes > LARGEST_BODY || !buffer_append(&request->body, data, size))) {
+        buffer_free(&request->body);
+        request->body.failed = true;
+        memory_tracker_shrink(&request->transaction.memory);
     }
-    return visit->body_bytes <= ALL_BODIES ? MHD_YES : MHD_NO;
+    return visit->body_bytes <= LONGEST_DISCARDED ? MHD_YES : MHD_NO;
 }
 
 static enum MHD_Result handle(void *context, struct MHD_Connection *connection, const char *path,
@@ -184,11 +195,12 @@ static enum MHD_Result handle(void *context, struct MHD_Connection *connection, 
     if (!visit)
         return begin_visit(context, connection, path, method, state);
     if (count)
-        return add_to_body(context, visit, data, count);
-    if (visit->refusal == 429)
-        error_set("the server holds too many large requests");
-    if (visit->refusal)
-        request_refuse(&visit->request, visit->refusal == 413 ? refuse_size() : visit->refusal);
+        return add_to_body(visit, data, count);
+    if (visit->body_bytes > LARGEST_BODY) {
+        visit->request.transaction.memory.refusal = MEMORY_GRANTED;
+        request_refuse(&visit->request, refuse_size());
+    } else if (visit->request.body.failed)
+        request_refuse(&visit->request, 503);
     else if (visit->request.preflight)
         visit->request.transaction.status = 204;
     else
@@ -217,13 +229,39 @@ static void end_visit(void *context, struct MHD_Connection *connection, void **s
     if (!visit)
         return;
     request_free(&visit->request);
+    memory_tracker_enter(NULL);
+    memory_tracker_close(&visit->request.transaction.memory);
     if (visit->unread && how == MHD_REQUEST_TERMINATED_COMPLETED_OK)
         discard_rest(visit->request.transaction.socket);
     MHD_set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT, IDLE_SECONDS);
-    http->body_bytes -= visit->counted;
     http->visits--;
-    free(visit);
+    deallocate(visit);
     *state = NULL;
+}
+
+/* Connections get a third of the requests' memory at most, which is not known while the model loads. */
+static enum MHD_Result accept_connection(void *context, const struct sockaddr *address, socklen_t size)
+{
+    (void)address, (void)size;
+    struct http *http = context;
+    size_t limit = http->server->batcher.request_memory.limit;
+    return !limit || http->connections < larger(limit / 3 / CONNECTION_BYTES, FEWEST_CONNECTIONS) ? MHD_YES
+                                                                                                  : MHD_NO;
+}
+
+static void count_connection(void *context, struct MHD_Connection *connection, void **state,
+                             enum MHD_ConnectionNotificationCode event)
+{
+    (void)connection, (void)state;
+    struct http *http = context;
+    struct memory_pool *pool = &http->server->batcher.request_memory;
+    if (event == MHD_CONNECTION_NOTIFY_STARTED) {
+        http->connections++;
+        pool->reserved += CONNECTION_BYTES;
+    } else {
+        http->connections--;
+        pool->reserved -= CONNECTION_BYTES;
+    }
 }
 
 /* A connection takes three descriptors, and macOS starts programs with 256. Returns how many fit. */
@@ -252,8 +290,9 @@ bool http_start(struct server *server)
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     http->daemon = MHD_start_daemon(
-        MHD_USE_THREAD_PER_CONNECTION | MHD_USE_INTERNAL_POLLING_THREAD | MHD_USE_AUTO | MHD_USE_ITC, 0, NULL,
-        NULL, handle, http, MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_NOTIFY_COMPLETED, end_visit, http,
+        MHD_USE_THREAD_PER_CONNECTION | MHD_USE_INTERNAL_POLLING_THREAD | MHD_USE_AUTO | MHD_USE_ITC, 0,
+        accept_connection, http, handle, http, MHD_OPTION_NOTIFY_CONNECTION, count_connection, http,
+        MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_NOTIFY_COMPLETED, end_visit, http,
         MHD_OPTION_CONNECTION_LIMIT, make_room_for_connections(), MHD_OPTION_CONNECTION_TIMEOUT, IDLE_SECONDS,
         MHD_OPTION_THREAD_STACK_SIZE, (size_t)STACK_BYTES, MHD_OPTION_END);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
@@ -267,5 +306,5 @@ void http_stop(struct http *http)
             poll(NULL, 0, 10);
         MHD_stop_daemon(http->daemon);
     }
-    free(http);
+    deallocate(http);
 }

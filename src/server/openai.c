@@ -45,48 +45,28 @@ static const char *finish_reason(const struct reply *choice)
     return choice->outcome.cut_off ? "length" : choice->calls ? "tool_calls" : "stop";
 }
 
-/* A character counts with the token that has its first byte. */
-static size_t count_characters(const json_t *bytes)
+/* Completions have their logprobs in columns. mlx-lm gives the chat's form there too, so both are. */
+static json_t *take_new_logprobs(struct transaction *transaction, struct reply *choice)
 {
-    size_t count = 0;
-    for (size_t i = 0; i < json_array_size(bytes); i++)
-        count += (json_integer_value(json_array_get(bytes, i)) & 0xc0) != 0x80;
-    return count;
-}
-
-/* Completions have their scores in columns. mlx-lm gives the chat's form there too, so both are. */
-static void add_columns(json_t *logprobs, struct reply *choice)
-{
-    json_t *tokens = json_array(), *values = json_array(), *tops = json_array(), *offsets = json_array();
-    const json_t *scores = json_member(logprobs, "content");
-    for (size_t i = 0; i < json_array_size(scores); i++) {
-        const json_t *entry = json_array_get(scores, i), *others = json_member(entry, "top_logprobs");
-        json_t *top = json_member(entry, "logprob") ? json_object() : json_null();
-        for (size_t k = 0; k < json_array_size(others); k++) {
-            const json_t *other = json_array_get(others, k), *token = json_member(other, "token");
-            if (!json_object_getn(top, json_string_value(token), json_string_length(token)))
-                json_object_setn(top, json_string_value(token), json_string_length(token),
-                                 json_member(other, "logprob"));
-        }
-        json_array_append(tokens, json_member(entry, "token"));
-        json_array_append(values, json_object_get(entry, "logprob"));
-        list_add(tops, top);
-        list_add(offsets, json_integer((json_int_t)choice->characters_told));
-        choice->characters_told += count_characters(json_member(entry, "bytes"));
-    }
-    json_object_update_new(logprobs, json_pack("{s:o, s:o, s:o, s:o}", "tokens", tokens, "token_logprobs",
-                                               values, "top_logprobs", tops, "text_offset", offsets));
+    static const char *const names[] = {[LOGPROBS_ENTRIES] = "content",
+                                        [LOGPROBS_TOKENS] = "tokens",
+                                        [LOGPROBS_VALUES] = "token_logprobs",
+                                        [LOGPROBS_ALTERNATIVES] = "top_logprobs",
+                                        [LOGPROBS_OFFSETS] = "text_offset"};
+    json_t *lists = json_object();
+    for (enum logprobs_list list = 0; list < (is_chat(transaction) ? 1 : COUNT_OF(names)); list++)
+        field_set(lists, names[list], new_logprobs(transaction, choice, list));
+    choice->scores_told = choice->logprobs.count;
+    return lists;
 }
 
 /* Takes `content`, which is a message, a change to one, or a text. */
-static json_t *json_of_choice(const struct transaction *transaction, struct reply *choice, json_t *content,
+static json_t *json_of_choice(struct transaction *transaction, struct reply *choice, json_t *content,
                               bool ended)
 {
     const struct order *order = &transaction->task->order;
-    bool scored = order->scored && (!order->streams || choice->scores_told < json_array_size(choice->scores));
-    json_t *logprobs = scored ? json_pack("{s:o}", "content", take_new_scores(choice)) : NULL;
-    if (logprobs && !is_chat(transaction))
-        add_columns(logprobs, choice);
+    bool scored = order->scored && (!order->streams || choice->scores_told < choice->logprobs.count);
+    json_t *logprobs = scored ? take_new_logprobs(transaction, choice) : NULL;
     return json_pack("{s:I, s:o, s:o?, s:s?}", "index", (json_int_t)choice->index,
                      !is_chat(transaction) ? "text"
                      : order->streams      ? "delta"
@@ -179,7 +159,7 @@ static void tell(struct transaction *transaction, enum moment moment, struct rep
     if (moment == MOMENT_FAILURE)
         transaction_send(transaction, openai_error(transaction->status, NULL, error_message()));
     if (moment == MOMENT_END || moment == MOMENT_FAILURE)
-        buffer_append_text(&transaction->events, "data: [DONE]\n\n");
+        buffer_append_text(&transaction->output.text, "data: [DONE]\n\n");
 }
 
 static bool read_chat(struct transaction *transaction, struct order *order)

@@ -47,10 +47,12 @@ static bool check_support(const json_t *body)
     return field_is(body, "model", JSON_STRING) && fields_unsupported(body, UNSUPPORTED);
 }
 
-static bool read_biases(struct order *order)
+static bool read_biases(struct order *order, size_t vocabulary)
 {
     json_t *biases = json_member(order->body, "logit_bias"), *bias;
     const char *key;
+    if (json_object_size(biases) > vocabulary)
+        return failure("logit_bias has more entries than the vocabulary's %zu tokens", vocabulary);
     if (!field_is(order->body, "logit_bias", JSON_OBJECT) ||
         !(order->sampling.biases = order->biases = allocate(json_object_size(biases), sizeof *order->biases)))
         return false;
@@ -80,7 +82,7 @@ static bool read_seed(const json_t *body, uint64_t *seed)
 static bool spare_endings(struct sampling *sampling, const struct language *language)
 {
     return sampling->xtc_probability == 0 ||
-           (language_encode(language, "\n", 1, false, &sampling->spared) &&
+           (language_encode(language, "\n", 1, TEXT_FRAGMENT, &sampling->spared) &&
             tokens_append(&sampling->spared, language->stops.ids, language->stops.count));
 }
 
@@ -103,7 +105,8 @@ static bool read_sampling(struct order *order, const struct server *server)
            field_count(body, "frequency_context_size", -1, LARGEST_COUNT, &recent[PENALTY_FREQUENCY]) &&
            field_real(body, "xtc_probability", &sampling->xtc_probability) &&
            field_real(body, "xtc_threshold", &sampling->xtc_threshold) && read_seed(body, &sampling->seed) &&
-           read_biases(order) && sampling_check(sampling, server->language->vocabulary) &&
+           read_biases(order, server->language->vocabulary) &&
+           sampling_check(sampling, server->language->vocabulary) &&
            spare_endings(sampling, server->language);
 }
 
@@ -166,6 +169,16 @@ bool order_finish(struct order *order, struct server *server)
     return ok;
 }
 
+bool order_encode_prompt(struct order *order, const struct language *language, const char *text, size_t size,
+                         enum text_form form, struct tokens *tokens)
+{
+    bool whole;
+    if (!language_encode_prompt(language, text, size, form, order->context, tokens, &whole))
+        return false;
+    order->cut_short |= !whole;
+    return true;
+}
+
 bool order_make_prompts(struct order *order, size_t count)
 {
     order->prompt_count = (order->prompts = allocate(count, sizeof *order->prompts)) ? count : 0;
@@ -176,8 +189,8 @@ void order_free(struct order *order)
 {
     for (size_t i = 0; i < order->prompt_count; i++)
         tokens_free(&order->prompts[i]);
-    free(order->prompts);
-    free(order->biases);
+    deallocate(order->prompts);
+    deallocate(order->biases);
     tokens_free(&order->sampling.spared);
     tokens_free(&order->conclusion);
     buffer_free(&order->text);

@@ -1,7 +1,7 @@
 /* What a request asks of the model, in the same form for every API. */
 #pragma once
 
-#include "device/sampling.h"
+#include "engine/generation.h"
 #include "text/reply.h"
 
 enum { MOST_CHOICES = 128 };
@@ -11,6 +11,8 @@ struct order {
     json_t *body;           /* owns all JSON that the rest points to */
     struct tokens *prompts; /* each gets `copies` choices */
     size_t prompt_count, copies;
+    size_t context; /* set before it is read. A prompt far beyond it is `cut_short` */
+    bool cut_short;
     size_t max_tokens;
     size_t guesses; /* the most in a step */
     struct sampling sampling;
@@ -42,6 +44,10 @@ bool order_read_completion(struct order *order, struct server *server);
 
 /* The part of the first that gives the prompt. */
 bool order_read_conversation(struct order *order, const struct server *server);
+
+/* Appends the tokens of a prompt. */
+bool order_encode_prompt(struct order *order, const struct language *language, const char *text, size_t size,
+                         enum text_form form, struct tokens *tokens);
 
 /* The parts that both share: how tokens are chosen, the answer's schema, room for prompts, and the grammar.
  */

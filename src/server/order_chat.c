@@ -105,7 +105,8 @@ bool order_read_conversation(struct order *order, const struct server *server)
            check_each(body, "tools", check_tool) && order_read_format(order) &&
            settle_variables(order, server) && render(order, server->language->chat) &&
            order_make_prompts(order, 1) &&
-           language_encode(server->language, order->text.data, order->text.size, false, order->prompts);
+           order_encode_prompt(order, server->language, order->text.data, order->text.size, TEXT_RENDERED,
+                               order->prompts);
 }
 
 static bool read_tool_choice(struct reply_form *form, const json_t *body)
@@ -133,7 +134,7 @@ static bool read_budget(struct order *order, const struct language *language)
     const char *end = syntax_reasoning_end(order->form.syntax);
     return !json_member(thinking, "budget_tokens") ||
            (field_count(thinking, "budget_tokens", 0, INT32_MAX, &order->reasoning_budget) &&
-            language_encode(language, end, strlen(end), false, &order->conclusion));
+            language_encode(language, end, strlen(end), TEXT_FRAGMENT, &order->conclusion));
 }
 
 bool order_read_chat(struct order *order, struct server *server)

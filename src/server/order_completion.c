@@ -2,10 +2,12 @@
 #include "server/fields.h"
 #include "server/service.h"
 
-static bool read_prompt(const json_t *prompt, const struct language *language, struct tokens *tokens)
+static bool read_prompt(struct order *order, const json_t *prompt, const struct language *language,
+                        struct tokens *tokens)
 {
     if (json_is_string(prompt))
-        return language_encode(language, json_string_value(prompt), json_string_length(prompt), true, tokens);
+        return order_encode_prompt(order, language, json_string_value(prompt), json_string_length(prompt),
+                                   TEXT_PLAIN, tokens);
     for (size_t i = 0; i < json_array_size(prompt); i++) {
         const json_t *item = json_array_get(prompt, i);
         int32_t id = (int32_t)json_integer_value(item);
@@ -45,7 +47,7 @@ static bool read_prompts(struct order *order, const struct language *language)
     order->echoes = echo ? json_array() : NULL;
     for (size_t i = 0; ok && i < count; i++) {
         json_t *prompt = several ? json_array_get(given, i) : given;
-        ok = read_prompt(prompt, language, &order->prompts[i]) &&
+        ok = read_prompt(order, prompt, language, &order->prompts[i]) &&
              (!echo || list_add(order->echoes, text_of_prompt(prompt, language, &order->prompts[i])));
     }
     return ok;

@@ -164,20 +164,18 @@ static const struct wording {
     [PIECE_CALL] = {"fc_", "function_call", NULL, "response.function_call_arguments"},
 };
 
-static json_t *scores_of(const struct reply *choice, const struct block *block)
+static json_t *scores_of(struct transaction *transaction, const struct block *block)
 {
-    json_t *scores = json_array();
-    for (size_t i = block->first_score; i < block->end_score; i++)
-        json_array_append(scores, json_array_get(choice->scores, i));
-    return scores;
+    return output_placeholder(&transaction->output, &transaction->choices->logprobs, LOGPROBS_ENTRIES,
+                              block->first_score, block->end_score);
 }
 
-static json_t *json_of_part(const struct reply *choice, const struct block *block)
+static json_t *json_of_part(struct transaction *transaction, const struct block *block)
 {
     json_t *part = json_pack("{s:s, s:o}", "type", WORDINGS[block->kind].part, "text", block_text(block));
     if (block->kind == PIECE_ANSWER)
-        json_object_update_new(part,
-                               json_pack("{s:[], s:o}", "annotations", "logprobs", scores_of(choice, block)));
+        json_object_update_new(
+            part, json_pack("{s:[], s:o}", "annotations", "logprobs", scores_of(transaction, block)));
     return part;
 }
 
@@ -199,7 +197,7 @@ static json_t *names_of(const struct transaction *transaction, const struct bloc
     return json_pack("{s:O}", "name", call->name);
 }
 
-static json_t *json_of_item(const struct transaction *transaction, const struct block *block, bool done)
+static json_t *json_of_item(struct transaction *transaction, const struct block *block, bool done)
 {
     const struct reply *choice = transaction->choices;
     const struct wording *wording = &WORDINGS[block->kind];
@@ -215,7 +213,7 @@ static json_t *json_of_item(const struct transaction *transaction, const struct 
         json_object_update_new(item, names_of(transaction, block));
         return item;
     }
-    field_set(item, "content", done ? json_pack("[o]", json_of_part(choice, block)) : json_array());
+    field_set(item, "content", done ? json_pack("[o]", json_of_part(transaction, block)) : json_array());
     if (block->kind == PIECE_ANSWER)
         field_set(item, "role", json_string("assistant"));
     else
@@ -301,11 +299,10 @@ static void tell_of_block(struct transaction *transaction, enum moment moment, s
     const char *events = WORDINGS[block->kind].events;
     bool answer = block->kind == PIECE_ANSWER, call = block->kind == PIECE_CALL;
     if (moment == MOMENT_BLOCK_GROWS) {
-        json_t *scores = take_new_scores(choice);
-        send_within(
-            transaction, events, "delta",
-            json_pack("{s:o, s:O*}", "delta", take_new_text(choice), "logprobs", answer ? scores : NULL));
-        json_decref(scores);
+        json_t *scores = answer ? new_logprobs(transaction, choice, LOGPROBS_ENTRIES) : NULL;
+        choice->scores_told = choice->logprobs.count;
+        send_within(transaction, events, "delta",
+                    json_pack("{s:o, s:o*}", "delta", take_new_text(choice), "logprobs", scores));
         return;
     }
     bool done = moment == MOMENT_BLOCK_CLOSES;
@@ -313,12 +310,12 @@ static void tell_of_block(struct transaction *transaction, enum moment moment, s
         send_within(transaction, events, "done",
                     json_pack("{s:o, s:O*, s:o*}", call ? "arguments" : "text", block_text(block), "name",
                               call ? block->name : NULL, "logprobs",
-                              answer ? scores_of(choice, block) : NULL));
+                              answer ? scores_of(transaction, block) : NULL));
     else
         send_item(transaction, choice, false);
     if (!call)
         send_within(transaction, "response.content_part", done ? "done" : "added",
-                    json_pack("{s:o}", "part", json_of_part(choice, block)));
+                    json_pack("{s:o}", "part", json_of_part(transaction, block)));
     if (done)
         send_item(transaction, choice, true);
 }

@@ -15,7 +15,7 @@ static const char MODEL_PATH[] = "/v1/models/";
 /* Takes `value`, which is NULL after a failure. */
 static bool give_json(struct request *request, json_t *value)
 {
-    bool ok = value && json_append(&request->content, value);
+    bool ok = value && json_append(&request->transaction.output.text, value);
     json_decref(value);
     request->type = "application/json";
     return ok;
@@ -27,9 +27,15 @@ static json_t *take_body(struct request *request)
     json_t *body =
         json_parse_strictly("the request's body", text->size ? text->data : "", text->size, DEEPEST_BODY);
     buffer_free(text);
-    if (json_is_object(body) || !body)
+    if (!body)
+        return NULL;
+    /* A conversation is copied up to twice on its way to the template, where jansson cannot be refused
+     * memory. */
+    struct memory_tracker *memory = &request->transaction.memory;
+    if (!json_is_object(body))
+        error_set("the request's body must be a JSON object");
+    else if (memory_tracker_reserve(memory, 2 * memory->used))
         return body;
-    error_set("the request's body must be a JSON object");
     json_decref(body);
     return NULL;
 }
@@ -93,7 +99,7 @@ static bool give_metrics(struct request *request, const char *path)
 {
     (void)path;
     request->type = "text/plain; version=0.0.4; charset=utf-8";
-    return status_metrics(request->transaction.server, &request->content);
+    return status_metrics(request->transaction.server, &request->transaction.output.text);
 }
 
 static bool give_page(struct request *request, const char *path)
@@ -102,9 +108,9 @@ static bool give_page(struct request *request, const char *path)
     request->type = style    ? "text/css; charset=utf-8"
                     : script ? "text/javascript; charset=utf-8"
                              : "text/html; charset=utf-8";
-    return buffer_append_text(&request->content, (const char *)(style    ? page_css
-                                                                : script ? page_js
-                                                                         : index_html));
+    return buffer_append_text(&request->transaction.output.text, (const char *)(style    ? page_css
+                                                                                : script ? page_js
+                                                                                         : index_html));
 }
 
 static const struct route ROUTES[] = {
@@ -138,20 +144,28 @@ void request_refuse(struct request *request, int status)
 {
     struct transaction *transaction = &request->transaction;
     transaction->status = status;
-    buffer_free(&request->content);
-    give_json(request, transaction->dialect->error(status, transaction->code, error_message()));
+    transaction_blame_memory(transaction);
+    output_free(&transaction->output);
+    struct memory_tracker *tracker = memory_tracker_enter(NULL);
+    give_json(request, transaction->dialect->error(transaction->status, transaction->code, error_message()));
+    memory_tracker_enter(tracker);
+}
+
+bool request_await_model(const struct request *request)
+{
+    struct server *server = request->transaction.server;
+    if (request->route->open || request->preflight || batcher_await(&server->batcher, LOADING_SECONDS))
+        return true;
+    status_health(server);
+    return false;
 }
 
 void request_answer(struct request *request, const char *path)
 {
     struct transaction *transaction = &request->transaction;
     transaction->status = 200;
-    if (!request->route->open && !batcher_await(&transaction->server->batcher, LOADING_SECONDS)) {
-        status_health(transaction->server);
-        request_refuse(request, 503);
-    } else if (!request->route->answer(request, path)) {
+    if (!request->route->answer(request, path))
         request_refuse(request, transaction->status == 200 ? 500 : transaction->status);
-    }
 }
 
 static void log_request(const struct request *request)
@@ -179,5 +193,4 @@ void request_free(struct request *request)
         log_request(request);
     transaction_free(&request->transaction);
     buffer_free(&request->body);
-    buffer_free(&request->content);
 }

@@ -11,10 +11,7 @@ struct request {
     bool preflight;                 /* a browser asks whether it may */
     struct transaction transaction; /* has the status, whatever the route */
     struct buffer body;
-
-    /* The answer, unless that is the transaction's stream */
-    const char *type;
-    struct buffer content;
+    const char *type; /* of the answer, which is the transaction's output */
 };
 
 struct route {
@@ -26,6 +23,9 @@ struct route {
 };
 
 const struct route *route_for(const char *path);
+
+/* Waits a while for the model to load, unless the route is open. */
+bool request_await_model(const struct request *request);
 
 /* Both fill in the answer. The first waits for it, unless it is a stream. The second
  * gives the thread's error message in the form of the transaction's dialect. */

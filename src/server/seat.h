@@ -1,29 +1,61 @@
-/* One choice of a task, while it has a sequence: it turns logits into the task's news. */
+/* One choice of a task: it turns samples into the task's news. It has a sequence only while it runs. When it
+ * is preempted it keeps its tokens, and goes on from them later.
+ *
+ * A failure in any call fails the task, which the batcher then sees is over. */
 #pragma once
 
-#include "engine/generation.h"
 #include "engine/scheduler.h"
-#include "server/task.h"
+#include "server/mask_worker.h"
 
-/* A zeroed seat is empty. */
 struct seat {
-    struct task *task; /* which it holds */
+    struct task *task;
     size_t choice, prompt_tokens;
+    size_t most_tokens; /* of the reply, within the context of the latest plan */
     struct generation generation;
-    struct reply_parser *parser;
+    struct reply_parser *parser; /* from its first run until it has finished */
+    struct tokens reply;
     struct buffer text; /* of the latest token */
     struct outcome outcome;
     size_t concluded; /* tokens of the order's conclusion */
-    bool prompted, finished;
+    size_t unread;    /* as the sequence's */
+    bool started, prompted, finished;
+
+    struct mask_job mask;
+    bool mask_ordered; /* the first */
+    bool awaits_mask;  /* the matcher has yet to follow `sample` */
+    struct sample sample;
+    double mask_seconds; /* for which a step may wait */
+
+    struct sequence *sequence; /* or NULL */
+
+    /* The batcher's */
+    bool admitted;
+    struct {
+        size_t computed, cached, generated;
+        struct guess_tally guesses;
+        bool prompted;
+    } counted;
 };
 
-/* How long a choice's sequence can get. */
-size_t seat_length(const struct order *order, size_t choice, size_t context);
+void seat_create(struct seat *seat, struct task *task, size_t choice, const struct language *language);
 
-/* A failure here or later fails the task, which the seat's owner then sees is over. */
-void seat_take(struct seat *seat, struct task *task, size_t choice, const struct language *language,
-               struct scheduler *scheduler, struct sequence *sequence);
-/* Limits the reply to a context, unless that leaves it no token. */
+/* Its mask job must be idle, unless the worker has stopped. It may be called again. */
+void seat_free(struct seat *seat);
+
+/* Limits the reply to a context, and returns whether that leaves it a token. */
 bool seat_fit(struct seat *seat, size_t context);
 
-void seat_leave(struct seat *seat);
+/* How many tokens the KV cache may hold for it by the end of the next step. */
+size_t seat_reach(const struct seat *seat);
+
+/* Whether it could run now. If it lacks its first mask, that is ordered. */
+bool seat_prepare(struct seat *seat);
+
+/* Goes on from a sample whose mask came too late for its step, if that is there now. */
+void seat_poll(struct seat *seat);
+
+/* It must be prepared and fit the context, and the sequence must be empty. */
+void seat_run(struct seat *seat, struct scheduler *scheduler, struct sequence *sequence);
+
+/* Gives up its sequence, whose pages the prefix cache may keep. */
+void seat_vacate(struct seat *seat, struct scheduler *scheduler);

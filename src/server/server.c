@@ -28,6 +28,7 @@ struct server *server_create(const struct server_settings *settings, const struc
                               .recovery = recovery,
                               .syntax = syntax_of(language->chat),
                               .created = time(NULL),
+                              .memory.pool = &server->batcher.request_memory,
                               .lexicon_lock = PTHREAD_MUTEX_INITIALIZER};
     batcher_create(&server->batcher, settings, language);
     bool ok = (sodium_init() >= 0 || failure("libsodium cannot start")) &&
@@ -56,8 +57,14 @@ bool server_run(struct server *server)
 const struct lexicon *server_lexicon(struct server *server)
 {
     pthread_mutex_lock(&server->lexicon_lock);
-    if (!server->lexicon)
+    if (!server->lexicon) {
+        struct memory_tracker *request = memory_tracker_enter(&server->memory);
         server->lexicon = language_lexicon(server->language);
+        memory_tracker_enter(request);
+        memory_tracker_shrink(&server->memory);
+        if (!server->lexicon)
+            request->refusal = server->memory.refusal;
+    }
     const struct lexicon *lexicon = server->lexicon;
     pthread_mutex_unlock(&server->lexicon_lock);
     return lexicon;
@@ -81,10 +88,11 @@ void server_free(struct server *server)
     char message[ERROR_CAPACITY];
     error_copy(message);
     server_abort(server);
+    batcher_close(&server->batcher);
     http_stop(server->http);
     batcher_free(&server->batcher);
     lexicon_free(server->lexicon);
     pthread_mutex_destroy(&server->lexicon_lock);
-    free(server);
+    deallocate(server);
     error_set("%s", message);
 }

@@ -19,7 +19,8 @@ struct server {
     atomic_size_t answered[600]; /* requests to the model, by their status */
     struct batcher batcher;
     pthread_mutex_t lexicon_lock;
-    struct lexicon *lexicon; /* made when first needed */
+    struct lexicon *lexicon;      /* made when first needed */
+    struct memory_tracker memory; /* for that */
 };
 
 const struct lexicon *server_lexicon(struct server *server);

@@ -160,6 +160,12 @@ bool status_metrics(struct server *server, struct buffer *text)
     add_metric(text, "generated_tokens_total", "Tokens of replies.", figures.generated.total);
     add_metric(text, "guessed_tokens_total", "Guesses that were computed.", figures.guessed);
     add_metric(text, "accepted_tokens_total", "Guesses that were computed and right.", figures.accepted);
+    add_metric(text, "preemptions_total", "Times that a sequence was paused for another.",
+               figures.preemptions);
+    add_metric(text, "request_memory_bytes", "Memory that requests hold beside the KV cache.",
+               server->batcher.request_memory.reserved);
+    add_metric(text, "request_memory_limit_bytes", "The most that they may hold.",
+               server->batcher.request_memory.limit);
     add_metric(text, "restarts_total", "Times that the ranks were started again.", figures.restarts);
     add_metric(text, "cache_tokens", "Tokens of the prefixes that are kept.", figures.kept_tokens);
     describe(text, "time_to_first_token_seconds", "summary", "From joining the queue to the first token.");

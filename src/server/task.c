@@ -8,32 +8,35 @@
 #include "base/memory.h"
 #include "comm/stream.h"
 
-struct task *task_create(json_t *body)
+/* News takes more memory than the reply that is made of it. */
+enum { UNCOLLECTED_BYTES = 64 << 10 };
+
+struct task *task_create(json_t *body, struct memory_tracker *memory)
 {
     struct task *task = allocate(1, sizeof *task);
     if (!task) {
         json_decref(body);
         return NULL;
     }
-    *task =
-        (struct task){.order.body = body, .holders = 1, .bell = {-1, -1}, .lock = PTHREAD_MUTEX_INITIALIZER};
+    *task = (struct task){
+        .order.body = body, .memory = memory, .bell = {-1, -1}, .lock = PTHREAD_MUTEX_INITIALIZER};
     if (pipe(task->bell) == 0)
         return task;
     error_set_system("cannot open a pipe");
-    task_release(task);
+    task_free(task);
     return NULL;
 }
 
-void task_release(struct task *task)
+void task_free(struct task *task)
 {
-    if (!task || atomic_fetch_sub(&task->holders, 1) > 1)
+    if (!task)
         return;
     order_free(&task->order);
     stream_close(&task->bell[0]);
     stream_close(&task->bell[1]);
     pthread_mutex_destroy(&task->lock);
     buffer_free(&task->news);
-    free(task);
+    deallocate(task);
 }
 
 /* The pipe never holds more than one byte, so neither end can block. */
@@ -63,7 +66,7 @@ bool task_post(struct task *task, const struct news *news)
         if (news->kind == NEWS_PIECE)
             memcpy((char *)memcpy(tail, news->piece.text, news->piece.size) + news->piece.size + 1, name,
                    strlen(name) + 1);
-        if (task->order.streams || news->kind == NEWS_OUTCOME)
+        if (task->order.streams || news->kind == NEWS_OUTCOME || task->news.size > UNCOLLECTED_BYTES)
             ring(task);
     }
     pthread_mutex_unlock(&task->lock);

@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "base/memory_tracker.h"
 #include "server/order.h"
 
 /* How a choice ended. */
@@ -24,12 +25,12 @@ struct news {
 };
 
 struct task {
-    struct order order; /* never changes once the task is queued */
-    atomic_size_t holders;
-    atomic_bool over;       /* it failed, or its client left */
-    atomic_size_t progress; /* tokens of a prompt that are done */
-    int bell[2];            /* a pipe that is readable when there is something to collect */
-    pthread_mutex_t lock;   /* of the next three */
+    struct order order;            /* never changes once the task is queued */
+    struct memory_tracker *memory; /* which any thread enters while it works for the task */
+    atomic_bool over;              /* it failed, or its client left */
+    atomic_size_t progress;        /* tokens of a prompt that are done */
+    int bell[2];                   /* a pipe that is readable when there is something to collect */
+    pthread_mutex_t lock;          /* of the next three */
     struct buffer news;
     bool rung;
     struct fault {
@@ -39,13 +40,19 @@ struct task {
 
     /* The batcher's */
     struct task *next;
-    size_t seated; /* choices */
+    struct seat *seats;         /* one for each choice */
+    struct mask_worker *masks;  /* if there is a grammar */
+    size_t unfinished, running; /* choices, and those of them that have a sequence */
     double queued_at;
+
+    /* Within one admission */
+    size_t next_choice;
+    bool stalled; /* an earlier choice was left out, so no later one starts */
 };
 
-/* Takes the reference to `body`. The caller is the first holder. */
-struct task *task_create(json_t *body);
-void task_release(struct task *task); /* takes NULL too */
+/* Takes the reference to `body`. The connection's thread owns the task, since freeing it may take long. */
+struct task *task_create(json_t *body, struct memory_tracker *memory);
+void task_free(struct task *task); /* takes NULL too */
 
 /* Copies the news. */
 bool task_post(struct task *task, const struct news *news);

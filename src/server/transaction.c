@@ -27,7 +27,7 @@ static void tell(struct transaction *transaction, enum moment moment, struct rep
 static bool check_lengths(struct transaction *transaction, const struct order *order)
 {
     const struct model *model = transaction->server->model;
-    size_t context = batcher_figures(&transaction->server->batcher).context;
+    size_t context = order->context;
     for (const struct tokens *prompt = order->prompts; prompt < order->prompts + order->prompt_count;
          prompt++) {
         if (prompt->count == 0)
@@ -40,29 +40,47 @@ static bool check_lengths(struct transaction *transaction, const struct order *o
         transaction->code = "context_length_exceeded";
         /* Agents know these words, and shorten their history on them. */
         return failure(
-            "prompt is too long: %zu tokens > %zu maximum; the maximum context length is %zu tokens%s",
+            "prompt is too long: %zu tokens > %zu maximum; the maximum context length is %zu tokens%s%s",
             prompt->count, context - 1, context,
-            context < model->decoder.context ? ", which is what memory holds" : "");
+            context < model->decoder.context ? ", which is what memory holds" : "",
+            order->cut_short ? "; only the start of the prompt was counted" : "");
     }
     return true;
+}
+
+/* What logprobs are known to need is reserved, so that a request is not refused after it was computed. A
+ * buffer that grows takes up to twice its size. */
+static bool reserve_logprobs(struct transaction *transaction, const struct order *order)
+{
+    size_t tokens = 0;
+    for (size_t i = 0; order->scored && i < order->prompt_count; i++) {
+        size_t prompt = order->prompts[i].count, reply = smaller(order->max_tokens, order->context - prompt);
+        bool limited = order->max_tokens != SIZE_MAX || order->endless;
+        tokens += order->copies * ((order->echoes ? prompt : 0) + (limited ? reply : 0));
+    }
+    return memory_tracker_reserve(&transaction->memory,
+                                  2 * tokens * logprobs_token_size(order->alternatives));
 }
 
 bool transaction_begin(struct transaction *transaction, json_t *body)
 {
     struct server *server = transaction->server;
     transaction->status = 500;
-    if (!(transaction->task = task_create(body)))
+    if (!(transaction->task = task_create(body, &transaction->memory)))
         return false;
     struct order *order = &transaction->task->order;
+    order->context = batcher_figures(&server->batcher).context;
     transaction->status = 400;
     if (!transaction->dialect->read(transaction, order) || !check_lengths(transaction, order))
         return false;
     transaction->status = 500;
-    if (!(transaction->choices = allocate(order_choices(order), sizeof *transaction->choices)))
+    memory_tracker_shrink(&transaction->memory);
+    if (!reserve_logprobs(transaction, order) ||
+        !(transaction->choices = allocate(order_choices(order), sizeof *transaction->choices)))
         return false;
     for (size_t i = 0; i < order_choices(order); i++)
         transaction->choices[transaction->choice_count++] =
-            (struct reply){.index = i, .scores = json_array()};
+            (struct reply){.index = i, .logprobs = {server->language, order->alternatives}};
     make_key(transaction->key);
     transaction->created = time(NULL);
     transaction->joined = batcher_join(&server->batcher, transaction->task, &transaction->status);
@@ -95,36 +113,9 @@ static bool add_piece(struct transaction *transaction, struct reply *choice, con
     if ((!continues && !open_block(transaction, choice, piece)) ||
         !buffer_append(&last_block(choice)->text, piece->text, piece->size))
         return false;
-    last_block(choice)->end_score = json_array_size(choice->scores);
+    last_block(choice)->end_score = choice->logprobs.count;
     tell(transaction, MOMENT_BLOCK_GROWS, choice);
     return true;
-}
-
-/* JSON has no infinity, and OpenAI gives -9999 for what is all but impossible. */
-static json_t *json_of_score(const struct language *language, struct score score)
-{
-    struct buffer text = {0};
-    json_t *bytes = json_array();
-    if (language->tokenizer)
-        tokenizer_bytes(language->tokenizer, score.token, &text);
-    else
-        buffer_print(&text, "%d", score.token);
-    for (size_t i = 0; i < text.size; i++)
-        list_add(bytes, json_integer((uint8_t)text.data[i]));
-    json_t *entry =
-        json_pack("{s:i, s:o, s:o?, s:o}", "id", score.token, "token", json_of_bytes(text.data, text.size),
-                  "logprob", isnan(score.value) ? NULL : json_real(fmax(score.value, -9999)), "bytes", bytes);
-    buffer_free(&text);
-    return entry;
-}
-
-static bool add_scores(const struct language *language, struct reply *choice, const struct news *news)
-{
-    json_t *entry = json_of_score(language, news->scores[0]), *alternatives = json_array();
-    for (size_t i = 1; i < news->score_count; i++)
-        list_add(alternatives, json_of_score(language, news->scores[i]));
-    field_set(entry, "top_logprobs", alternatives);
-    return list_add(choice->scores, entry);
 }
 
 static bool take_news(void *context, const struct news *news)
@@ -134,7 +125,7 @@ static bool take_news(void *context, const struct news *news)
     if (news->kind == NEWS_PIECE)
         return add_piece(transaction, choice, &news->piece);
     if (news->kind == NEWS_SCORES)
-        return add_scores(transaction->server->language, choice, news);
+        return logprobs_add(&choice->logprobs, news->scores, news->score_count);
     choice->outcome = news->outcome;
     transaction->ended++;
     if (choice->block_count)
@@ -170,6 +161,22 @@ static bool collect(struct transaction *transaction, double deadline)
     return ok;
 }
 
+void transaction_blame_memory(struct transaction *transaction)
+{
+    enum memory_refusal refusal = transaction->memory.refusal;
+    if (refusal == MEMORY_GRANTED || transaction->status == STATUS_GONE)
+        return;
+    transaction->status = refusal == MEMORY_TOO_MUCH ? 413 : 429;
+    transaction->code = NULL;
+    if (refusal == MEMORY_TOO_MUCH)
+        error_set(
+            "the request needs more than the %.3g MB of memory that one may hold; send less, or lower n, "
+            "max_tokens or top_logprobs",
+            (double)memory_tracker_limit(transaction->memory.pool) / 1e6);
+    else
+        error_set("other requests hold the memory that this one needs; try again");
+}
+
 static void leave(struct transaction *transaction)
 {
     if (transaction->joined)
@@ -187,45 +194,62 @@ json_t *transaction_await(struct transaction *transaction)
     return ok ? transaction->dialect->whole(transaction) : NULL;
 }
 
+/* Events that found no memory are dropped, and the error is outside the limit. */
+static void fail_stream(struct transaction *transaction)
+{
+    if (transaction->output.text.failed) {
+        output_free(&transaction->output);
+        transaction->status = 500;
+    }
+    transaction_blame_memory(transaction);
+    struct memory_tracker *tracker = memory_tracker_enter(NULL);
+    tell(transaction, MOMENT_FAILURE, NULL);
+    memory_tracker_enter(tracker);
+    leave(transaction);
+}
+
 void transaction_await_events(struct transaction *transaction)
 {
+    struct buffer *events = &transaction->output.text;
     double deadline = clock_now() + KEEP_ALIVE_SECONDS;
-    while (transaction->events.size == 0 && !transaction->over) {
+    while (events->size == 0 && !transaction->over) {
         bool ok = collect(transaction, deadline);
-        if (!ok || transaction->ended == transaction->choice_count) {
-            tell(transaction, ok ? MOMENT_END : MOMENT_FAILURE, NULL);
+        if (ok && transaction->ended == transaction->choice_count) {
+            tell(transaction, MOMENT_END, NULL);
             leave(transaction);
-        } else if (transaction->events.size == 0 && clock_now() >= deadline) {
-            buffer_print(&transaction->events, ": keepalive %zu/%zu\n\n", (size_t)transaction->task->progress,
+        } else if (ok && events->size == 0 && clock_now() >= deadline) {
+            buffer_print(events, ": keepalive %zu/%zu\n\n", (size_t)transaction->task->progress,
                          transaction->task->order.prompts[0].count);
             tell(transaction, MOMENT_SILENCE, NULL);
         }
-        if (transaction->events.failed)
-            leave(transaction);
+        if (!ok || events->failed)
+            fail_stream(transaction);
     }
 }
 
 void transaction_free(struct transaction *transaction)
 {
     leave(transaction);
+    if (transaction->task)
+        batcher_await_task(&transaction->server->batcher, transaction->task);
     for (size_t i = 0; i < transaction->choice_count; i++) {
         struct reply *choice = &transaction->choices[i];
         for (size_t b = 0; b < choice->block_count; b++) {
             buffer_free(&choice->blocks[b].text);
             json_decref(choice->blocks[b].name);
         }
-        free(choice->blocks);
-        json_decref(choice->scores);
+        deallocate(choice->blocks);
+        logprobs_free(&choice->logprobs);
     }
-    free(transaction->choices);
-    buffer_free(&transaction->events);
+    deallocate(transaction->choices);
+    output_free(&transaction->output);
     json_decref(transaction->settings);
-    task_release(transaction->task);
+    task_free(transaction->task);
 }
 
 void transaction_send(struct transaction *transaction, json_t *event)
 {
-    struct buffer *events = &transaction->events;
+    struct buffer *events = &transaction->output.text;
     if (transaction->dialect->names_events)
         buffer_print(events, "event: %s\n", type_of(event, "error"));
     buffer_append_text(events, "data: ");
@@ -267,10 +291,8 @@ json_t *take_new_text(struct reply *choice)
     return json_of_bytes(block->text.data + first, block->text.size - first);
 }
 
-json_t *take_new_scores(struct reply *choice)
+json_t *new_logprobs(struct transaction *transaction, const struct reply *choice, enum logprobs_list list)
 {
-    json_t *scores = json_array();
-    while (choice->scores_told < json_array_size(choice->scores))
-        json_array_append(scores, json_array_get(choice->scores, choice->scores_told++));
-    return scores;
+    return output_placeholder(&transaction->output, &choice->logprobs, list, choice->scores_told,
+                              choice->logprobs.count);
 }

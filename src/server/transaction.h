@@ -2,6 +2,7 @@
  * which a dialect writes in its API's form: whole at the end, or as events while they grow. */
 #pragma once
 
+#include "server/output.h"
 #include "server/service.h"
 
 enum { ID_CAPACITY = 40 };
@@ -23,8 +24,8 @@ struct reply {
     size_t index;
     struct block *blocks;
     size_t block_count, capacity, calls;
-    json_t *scores; /* OpenAI's logprobs for a chat, with each token's id */
-    size_t scores_told, characters_told;
+    struct logprobs logprobs;
+    size_t scores_told;
     struct outcome outcome;
 };
 
@@ -59,11 +60,12 @@ json_t *count_message_tokens(struct server *server, json_t *body);
 /* Of three dialects. */
 json_t *openai_error(int status, const char *code, const char *message);
 
-/* Set the first three members, and zero the rest. */
+/* Set the first three members and the pool, and zero the rest. */
 struct transaction {
     struct server *server;
     const struct dialect *dialect;
     int socket;
+    struct memory_tracker memory; /* which the connection's thread has entered */
 
     struct task *task;
     json_t *settings; /* what a dialect keeps of the request */
@@ -74,7 +76,7 @@ struct transaction {
     bool joined, over;
     int status; /* for HTTP, and OpenAI's `code` or NULL */
     const char *code;
-    struct buffer events; /* that were not sent yet */
+    struct output output;
     size_t event_count;
 };
 
@@ -84,8 +86,11 @@ bool transaction_begin(struct transaction *transaction, json_t *body);
 /* Waits for the whole reply. */
 json_t *transaction_await(struct transaction *transaction);
 
-/* Waits until there are `events`, or the stream is `over`. */
+/* Waits until the output has events, or the stream is `over`. */
 void transaction_await_events(struct transaction *transaction);
+
+/* If its memory tracker is why something failed, makes the status and the error message say so. */
+void transaction_blame_memory(struct transaction *transaction);
 
 void transaction_free(struct transaction *transaction);
 
@@ -103,8 +108,9 @@ static inline struct block *last_block(const struct reply *choice)
     return &choice->blocks[choice->block_count - 1];
 }
 
-/* A block's whole text; or what is new in the last one, and the scores that are new, which then count as
- * told. */
+/* A block's whole text, and what is new in the last one, which then counts as told. */
 json_t *block_text(const struct block *block);
 json_t *take_new_text(struct reply *choice);
-json_t *take_new_scores(struct reply *choice);
+
+/* A placeholder for the logprobs that were not told yet. */
+json_t *new_logprobs(struct transaction *transaction, const struct reply *choice, enum logprobs_list list);

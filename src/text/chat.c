@@ -7,7 +7,9 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/memory.h"
+#include "base/random.h"
 #include "text/chat_request.h"
+#include "text/control_tokens.h"
 #include "text/jinja/jinja.h"
 #include "text/reply/syntax.h"
 
@@ -32,6 +34,7 @@ struct chat_template {
     struct source sources[USE_COUNT];
     json_t *tokens; /* special tokens by name, such as bos_token */
     struct findings *findings;
+    struct control_tokens *control; /* or NULL */
 };
 
 static bool parse_source(struct source *source, const char *text, size_t size)
@@ -58,7 +61,7 @@ static bool load_file(struct source *source, const char *folder, const char *fil
         ok = set_source(source, folder, file, readable ? text.data : NULL, text.size);
         buffer_free(&text);
     }
-    free(path);
+    deallocate(path);
     return ok;
 }
 
@@ -191,6 +194,33 @@ bool chat_template_mentions(const struct chat_template *chat, const char *word)
     return false;
 }
 
+uint64_t chat_template_hash(const struct chat_template *chat)
+{
+    uint64_t hash = 0;
+    for (const struct source *source = chat->sources; source < chat->sources + USE_COUNT; source++) {
+        hash = random_mix(hash + 1);
+        for (const char *letter = source->text; letter && *letter; letter++)
+            hash = *letter == '\r' || (*letter == '\n' && !letter[strspn(letter, "\r\n")])
+                       ? hash
+                       : random_bits(hash, (uint8_t)*letter);
+    }
+    const char *name;
+    json_t *token;
+    json_object_foreach(chat->tokens, name, token)
+    {
+        if (json_is_string(token) && chat_template_mentions(chat, name))
+            hash += hash_bytes(hash_bytes(0, name, strlen(name)), json_string_value(token),
+                               json_string_length(token));
+    }
+    return hash;
+}
+
+bool chat_template_protect(struct chat_template *chat, const struct tokenizer *tokenizer,
+                           const struct tokens *stops)
+{
+    return chat->control || (chat->control = control_tokens_find(tokenizer, chat, stops));
+}
+
 const struct syntax *syntax_of(const struct chat_template *chat)
 {
     struct findings *findings = chat->findings;
@@ -210,7 +240,21 @@ static bool render_source(const struct source *source, const json_t *variables, 
     return failure_within("the chat template in %s", source->origin);
 }
 
+json_t *chat_template_escape(const struct chat_template *chat, const json_t *request)
+{
+    return control_tokens_escape(chat->control, request);
+}
+
 bool chat_template_render(const struct chat_template *chat, const json_t *request, struct buffer *text)
+{
+    json_t *escaped = chat_template_escape(chat, request);
+    bool ok = escaped && chat_template_render_escaped(chat, escaped, text);
+    json_decref(escaped);
+    return ok;
+}
+
+bool chat_template_render_escaped(const struct chat_template *chat, const json_t *request,
+                                  struct buffer *text)
 {
     bool for_tools = json_member(request, "tools") && chat->sources[USE_TOOLS].origin;
     const struct source *source = &chat->sources[for_tools ? USE_TOOLS : USE_DEFAULT];
@@ -232,14 +276,15 @@ void chat_template_free(struct chat_template *chat)
     if (!chat)
         return;
     for (size_t i = 0; i < USE_COUNT; i++) {
-        free(chat->sources[i].origin);
+        deallocate(chat->sources[i].origin);
         jinja_free(chat->sources[i].template);
-        free(chat->sources[i].text);
-        free(chat->sources[i].fault);
+        deallocate(chat->sources[i].text);
+        deallocate(chat->sources[i].fault);
     }
     if (chat->findings)
         pthread_mutex_destroy(&chat->findings->lock);
-    free(chat->findings);
+    deallocate(chat->findings);
+    control_tokens_free(chat->control);
     json_decref(chat->tokens);
-    free(chat);
+    deallocate(chat);
 }

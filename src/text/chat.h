@@ -4,7 +4,7 @@
 #include <jansson.h>
 #include <stdbool.h>
 
-#include "base/buffer.h"
+#include "text/tokenizer.h"
 
 struct chat_template;
 
@@ -18,11 +18,24 @@ struct chat_template *chat_template_load_with(const char *folder, const char *so
 bool chat_template_present(const struct chat_template *chat);
 bool chat_template_mentions(const struct chat_template *chat, const char *word); /* in its Jinja */
 
+/* Equal for two templates with the same Jinja and special tokens. */
+uint64_t chat_template_hash(const struct chat_template *chat);
+
+/* From now on a prompt is escaped text, in which only the template and the assistant make control tokens. The
+ * tokenizer must outlive the template. `stops` are the tokens that end a reply. */
+bool chat_template_protect(struct chat_template *chat, const struct tokenizer *tokenizer,
+                           const struct tokens *stops);
+
 /* Appends the prompt to `text`, or nothing if it fails. Any number of threads may call it at once.
  *
  * `request` is an array of messages, or an object with `messages` and any of `tools`, `documents`,
  * `chat_template_kwargs`, `reasoning_effort`, `add_generation_prompt` and `continue_final_message`.
  * Its other members are for the caller to check. docs/templates.md describes each. */
 bool chat_template_render(const struct chat_template *chat, const json_t *request, struct buffer *text);
+
+/* Its two halves, for a caller that adds markup of its own between them. */
+json_t *chat_template_escape(const struct chat_template *chat, const json_t *request);
+bool chat_template_render_escaped(const struct chat_template *chat, const json_t *request,
+                                  struct buffer *text);
 
 void chat_template_free(struct chat_template *chat);

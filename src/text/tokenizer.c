@@ -30,8 +30,9 @@ static bool read_stages(struct tokenizer *tokenizer, const char *folder, const j
     char *path = format_text("%s/%s", folder, json ? "tokenizer.json" : "tiktoken.model");
     bool ok = path && (json ? tokenizer_read_json(tokenizer, path)
                             : tokenizer_read_tiktoken(tokenizer, path, config));
-    free(path);
+    deallocate(path);
     added_sort(&tokenizer->added_raw);
+    added_sort(&tokenizer->added_spellings);
     added_sort(&tokenizer->added_normalized);
     return ok && bpe_index(&tokenizer->bpe); /* by now the file's text is freed, which lowers the peak */
 }
@@ -80,6 +81,7 @@ void tokenizer_free(struct tokenizer *tokenizer)
     if (!tokenizer)
         return;
     added_free(&tokenizer->added_raw);
+    added_free(&tokenizer->added_spellings);
     normalizer_free(&tokenizer->normalizer);
     added_free(&tokenizer->added_normalized);
     splitter_free(&tokenizer->splitter);
@@ -89,14 +91,15 @@ void tokenizer_free(struct tokenizer *tokenizer)
     vocabulary_free(&tokenizer->added);
     vocabulary_free(&tokenizer->respelled);
     json_decref(tokenizer->description);
-    free(tokenizer);
+    deallocate(tokenizer);
 }
 
 /* Everything that one call of tokenizer_encode changes. */
 struct encoding {
     const struct tokenizer *tokenizer;
     struct tokens *tokens;
-    struct buffer normalized;
+    bool escaped;
+    struct buffer normalized, unescaped;
     struct splitting splitting;
     struct bpe_work work;
 };
@@ -107,8 +110,30 @@ static bool encode_word(void *context, struct span word)
     return bpe_encode(&encoding->tokenizer->bpe, &encoding->work, word, encoding->tokens);
 }
 
+bool text_unescape(const char *text, size_t size, struct buffer *plain)
+{
+    size_t width = strlen(TOKEN_BREAK);
+    for (const char *at; size && (at = memmem(text, size, TOKEN_BREAK, width));) {
+        size_t before = at - text;
+        bool doubled =
+            span_starts_with((struct span){at + width, size - before - width}, (struct span){at, width});
+        buffer_append(plain, text, before + (doubled ? width : 0));
+        text += before + (1 + doubled) * width;
+        size -= before + (1 + doubled) * width;
+    }
+    return buffer_append(plain, text, size);
+}
+
 static bool encode_words(struct encoding *encoding, struct piece piece)
 {
+    struct buffer *plain = &encoding->unescaped;
+    if (encoding->escaped && piece.text.size &&
+        memmem(piece.text.data, piece.text.size, TOKEN_BREAK, strlen(TOKEN_BREAK))) {
+        buffer_truncate(plain, 0);
+        if (!text_unescape(piece.text.data, piece.text.size, plain))
+            return false;
+        piece.text = (struct span){plain->data, plain->size};
+    }
     return splitting_run(&encoding->splitting, piece);
 }
 
@@ -132,8 +157,8 @@ static bool encode_normalized(struct encoding *encoding, struct piece piece)
            encode_around(encoding, &tokenizer->added_normalized, piece, encode_words);
 }
 
-bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_t size, bool add_special,
-                      struct tokens *tokens)
+static bool encode(const struct tokenizer *tokenizer, const char *text, size_t size, bool add_special,
+                   bool escaped, struct tokens *tokens)
 {
     if (size > LARGEST_TEXT)
         return failure("the text has %zu bytes, more than the limit of %d", size, LARGEST_TEXT);
@@ -142,7 +167,7 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_
     if (valid < size)
         return failure("the text is not valid UTF-8 at byte %zu", valid);
     struct searcher *searcher = searcher_create();
-    struct encoding encoding = {.tokenizer = tokenizer, .tokens = tokens};
+    struct encoding encoding = {.tokenizer = tokenizer, .tokens = tokens, .escaped = escaped};
     encoding.splitting =
         (struct splitting){&tokenizer->splitter, searcher, encode_word, .context = &encoding};
     bool ok = searcher &&
@@ -152,10 +177,23 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_
     if (!ok)
         tokens->count = count;
     buffer_free(&encoding.normalized);
+    buffer_free(&encoding.unescaped);
     splitting_free(&encoding.splitting);
     bpe_work_free(&encoding.work);
     searcher_free(searcher);
     return ok;
+}
+
+bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_t size, bool add_special,
+                      struct tokens *tokens)
+{
+    return encode(tokenizer, text, size, add_special, false, tokens);
+}
+
+bool tokenizer_encode_escaped(const struct tokenizer *tokenizer, const char *text, size_t size,
+                              struct tokens *tokens)
+{
+    return encode(tokenizer, text, size, false, true, tokens);
 }
 
 int32_t tokenizer_find(const struct tokenizer *tokenizer, const char *token)

@@ -18,6 +18,18 @@ void tokenizer_free(struct tokenizer *tokenizer); /* takes NULL too */
 bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_t size, bool add_special,
                       struct tokens *tokens);
 
+/* A noncharacter. In escaped text it stands within what would otherwise be an added token, and two of them
+ * stand for one. */
+#define TOKEN_BREAK "\xef\xb7\x90"
+enum { TOKEN_BREAK_CODE = 0xfdd0 };
+
+/* As tokenizer_encode without `add_special`, for escaped text. */
+bool tokenizer_encode_escaped(const struct tokenizer *tokenizer, const char *text, size_t size,
+                              struct tokens *tokens);
+
+/* Appends the text that escaped text stands for. */
+bool text_unescape(const char *text, size_t size, struct buffer *plain);
+
 /* The id of an added or vocabulary token, spelled as in tokenizer.json, or -1. */
 int32_t tokenizer_find(const struct tokenizer *tokenizer, const char *token);
 

@@ -17,6 +17,6 @@ bool tokens_append(struct tokens *tokens, const int32_t *ids, size_t count)
 
 void tokens_free(struct tokens *tokens)
 {
-    free(tokens->ids);
+    deallocate(tokens->ids);
     *tokens = (struct tokens){0};
 }

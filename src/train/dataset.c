@@ -22,7 +22,8 @@ static bool encode_chat(struct reader *reader, const json_t *request)
     buffer_truncate(&reader->text, 0);
     reader->row.count = 0;
     return chat_template_render(reader->language->chat, request, &reader->text) &&
-           language_encode(reader->language, reader->text.data, reader->text.size, false, &reader->row);
+           language_encode(reader->language, reader->text.data, reader->text.size, TEXT_RENDERED,
+                           &reader->row);
 }
 
 /* As in mlx-lm, that is as many tokens as the chat has without its last message. */
@@ -49,7 +50,8 @@ static bool encode_text(struct reader *reader, const json_t *text)
     if (reader->settings.mask_prompt)
         return failure("--mask-prompt needs \"messages\", or \"prompt\" and \"completion\"");
     row->count = 0;
-    return language_encode(reader->language, json_string_value(text), json_string_length(text), true, row) &&
+    return language_encode(reader->language, json_string_value(text), json_string_length(text), TEXT_PLAIN,
+                           row) &&
            (end < 0 || (row->count && row->ids[row->count - 1] == end) || tokens_append(row, &end, 1));
 }
 

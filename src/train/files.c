@@ -1,17 +1,22 @@
 /* The adapter in mlx-lm's form, and the checkpoint of an unfinished run. docs/training.md describes both.
  * Rank 0 has the files, and the tensors pass through it one at a time. */
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <sys/file.h>
 #include <unistd.h>
 
+#include "base/folder.h"
 #include "base/json.h"
 #include "base/random.h"
 #include "models/identity.h"
 #include "train/trainer.h"
 
-static const char CHECKPOINT[] = "checkpoint.safetensors", VERSION[] = "1";
+static const char CHECKPOINT[] = "checkpoint.safetensors", CONFIG[] = "adapter_config.json", VERSION[] = "1";
 
 /* What a file has of each parameter, by the ends of the tensors' names. */
 static const char *const SUFFIXES[STATES] = {
@@ -164,6 +169,19 @@ static json_t *json_of_hash(uint64_t hash)
     return json_sprintf("%016" PRIx64, hash);
 }
 
+static json_t *json_of_file_hash(const char *path)
+{
+    char piece[1 << 16];
+    struct pinned_file file;
+    bool ok = pinned_file_open(&file, path, true);
+    uint64_t hash = 0, size = file.status.st_size;
+    for (uint64_t at = 0; ok && at < size; at += sizeof piece)
+        if ((ok = pinned_file_read(&file, at, piece, smaller(sizeof piece, size - at))))
+            hash = hash_bytes(hash, piece, smaller(sizeof piece, size - at));
+    pinned_file_close(&file);
+    return ok ? json_of_hash(hash) : NULL;
+}
+
 /* All that decides where a run goes from a checkpoint, under the names of its flags. */
 static json_t *describe_run(const struct trainer *trainer)
 {
@@ -173,7 +191,8 @@ static json_t *describe_run(const struct trainer *trainer)
     if (!model_identify(trainer->stage.model, &identity))
         return NULL;
     json_t *run = json_pack(
-        "{s:o, s:[s?, s?], s:o, s:[I, b], s:I, s:I, s:I, s:f, s:[i, f, b], s:[f, i, I, I, f, f], s:f}",
+        "{s:o, s:[s?, s?], s:o, s:[I, b], s:I, s:I, s:I, s:f, s:[i, f, b], s:[f, i, I, I, f, f], s:f, s:b, "
+        "s:O}",
         "--model", json_of_hash(identity.config ^ identity.weights), "--quantize", settings->stage.quantize,
         settings->stage.exceptions, "--data", json_of_hash(dataset_hash(&trainer->data[DATA_TRAIN])),
         "--seed", (json_int_t)settings->seed, settings->in_order, "--batch-size", (json_int_t)settings->batch,
@@ -181,7 +200,8 @@ static json_t *describe_run(const struct trainer *trainer)
         (json_int_t)settings->accumulation, "--scale", settings->design.scale, "--optimizer",
         (int)optimizer->kind, optimizer->weight_decay, optimizer->biased, "--learning-rate", optimizer->rate,
         (int)optimizer->schedule, (json_int_t)optimizer->warmup, (json_int_t)optimizer->decay,
-        optimizer->first_rate, optimizer->last_rate, "--max-grad-norm", optimizer->largest_norm);
+        optimizer->first_rate, optimizer->last_rate, "--max-grad-norm", optimizer->largest_norm, "--precise",
+        settings->stage.precise, "--resume-adapter-file", trainer->start_hash);
     if (!run)
         error_set("cannot describe the run");
     return run;
@@ -237,19 +257,43 @@ static json_t *list_keys(const struct trainer *trainer)
     return keys;
 }
 
-static bool write_config(const struct trainer *trainer)
+static json_t *make_config(const struct trainer *trainer)
 {
     const struct adapter_design *design = &trainer->settings->design;
-    json_t *config = json_pack(
+    return json_pack(
         "{s:s, s:o, s:I, s:o}", "fine_tune_type", design->full ? "full" : "lora", "model",
         json_of_text(trainer->stage.settings->model), "num_layers",
         (json_int_t)smaller(design->layers, trainer->stage.model->decoder.layers), "lora_parameters",
         design->full ? json_null()
                      : json_pack("{s:I, s:f, s:f, s:o}", "rank", (json_int_t)design->rank, "scale",
                                  design->scale, "dropout", 0.0, "keys", list_keys(trainer)));
-    bool ok = json_write(trainer->settings->folder, "adapter_config.json", config);
+}
+
+static bool write_config(const struct trainer *trainer)
+{
+    json_t *config = make_config(trainer);
+    bool ok = json_write(trainer->settings->folder, CONFIG, config);
     json_decref(config);
     return ok;
+}
+
+static bool refuse_adapter(void *folder, const char *path, const char *name)
+{
+    (void)path;
+    return failure("%s holds an adapter already, in %s; choose another --adapter-path, or remove it",
+                   (const char *)folder, name);
+}
+
+/* One that this run would write, however the model is named. */
+static bool has_own_config(const struct trainer *trainer)
+{
+    json_t *found = json_read_object(trainer->settings->folder, CONFIG, true), *own = make_config(trainer);
+    json_object_del(found, "model");
+    json_object_del(own, "model");
+    bool same = json_equal(found, own);
+    json_decref(found);
+    json_decref(own);
+    return same;
 }
 
 static bool remove_checkpoint(const struct trainer *trainer)
@@ -264,7 +308,7 @@ bool trainer_save(struct trainer *trainer, bool done)
 {
     char *numbered = format_text("%07zu_adapters.safetensors", trainer->iteration);
     bool ok = numbered && (done || write_file(trainer, CHECKPOINT)) &&
-              write_file(trainer, "adapters.safetensors") && (!leads(trainer) || write_config(trainer)) &&
+              (!leads(trainer) || write_config(trainer)) && write_file(trainer, "adapters.safetensors") &&
               (done || write_file(trainer, numbered)) &&
               (!done || !leads(trainer) || remove_checkpoint(trainer));
     free(numbered);
@@ -273,6 +317,7 @@ bool trainer_save(struct trainer *trainer, bool done)
     return ok;
 }
 
+/* The first release did not record every flag. */
 static bool check_run(const struct trainer *trainer, const char *text)
 {
     json_t *saved = json_parse("its run", text, strlen(text)), *run = saved ? describe_run(trainer) : NULL,
@@ -282,7 +327,7 @@ static bool check_run(const struct trainer *trainer, const char *text)
     json_object_foreach(run, flag, value)
     {
         ok = ok &&
-             (json_equal(value, json_object_get(saved, flag)) ||
+             (!json_object_get(saved, flag) || json_equal(value, json_object_get(saved, flag)) ||
               failure("it is of an unfinished run with another %s; give that run's flags, choose another "
                       "--adapter-path, or remove it",
                       flag));
@@ -292,8 +337,10 @@ static bool check_run(const struct trainer *trainer, const char *text)
     return ok;
 }
 
-static bool read_progress(struct trainer *trainer, const char *path)
+static bool read_progress(struct trainer *trainer)
 {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", trainer->settings->folder, CHECKPOINT);
     json_t *metadata = safetensors_metadata(path);
     const char *iteration = json_text(metadata, "iteration"), *run = json_text(metadata, "run");
     if (!metadata)
@@ -305,6 +352,29 @@ static bool read_progress(struct trainer *trainer, const char *path)
                   : failure("it is no checkpoint of training, or one of a later yoke");
     json_decref(metadata);
     return ok || failure_within("%s", path);
+}
+
+bool trainer_claim_folder(struct trainer *trainer)
+{
+    const char *folder = trainer->settings->folder, *start = trainer->settings->start;
+    if (!(trainer->start_hash = start ? json_of_file_hash(start) : json_null()) || !folder_create(folder))
+        return false;
+    if (access(folder, W_OK) != 0 || (trainer->folder_lock = open(folder, O_RDONLY | O_CLOEXEC)) < 0)
+        return system_failure("cannot write to %s", folder);
+    if (flock(trainer->folder_lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+        return failure("another run is training in %s; choose another --adapter-path", folder);
+    if (folder_has(folder, CHECKPOINT)
+            ? !read_progress(trainer)
+            : !folder_visit(folder, "*adapters.safetensors", refuse_adapter, (void *)folder))
+        return false;
+    if (folder_has(folder, CONFIG) && !has_own_config(trainer))
+        return trainer->iteration
+                   ? failure("the unfinished run in %s has another --fine-tune-type, --num-layers, --rank or "
+                             "--keys, or another program has "
+                             "written there; give that run's flags, or choose another --adapter-path",
+                             folder)
+                   : refuse_adapter((void *)folder, NULL, CONFIG);
+    return folder_visit(folder, "adapter_model.*", refuse_adapter, (void *)folder);
 }
 
 /* As in mlx-lm and PEFT, so that a new adapter adds nothing. */
@@ -336,13 +406,7 @@ bool trainer_restore(struct trainer *trainer)
 {
     const struct training *settings = trainer->settings;
     char *path = format_text("%s/%s", settings->folder, CHECKPOINT);
-    bool ok =
-        path &&
-        (!leads(trainer) ||
-         (folder_create(settings->folder) &&
-          (access(settings->folder, W_OK) == 0 || system_failure("cannot write to %s", settings->folder)) &&
-          (!file_exists(path) || read_progress(trainer, path)))) &&
-        yoke_group_broadcast(trainer->job, &trainer->iteration, sizeof trainer->iteration, 0);
+    bool ok = path && yoke_group_broadcast(trainer->job, &trainer->iteration, sizeof trainer->iteration, 0);
     if (ok && trainer->iteration && (ok = read_file(trainer, path, optimizer_states(&trainer->optimizer))))
         trainer_tell(trainer, (struct training_report){REPORT_RESUMED, .path = path});
     else if (ok && settings->start)

@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "base/system.h"
+#include "comm/stream.h"
 #include "engine/messages.h"
 #include "engine/supply.h"
 #include "engine/survey.h"
@@ -81,7 +82,7 @@ static bool open_model(struct trainer *trainer)
         return join(trainer);
     return stage_open(stage, &trainer->stage_settings, trainer->job) &&
            (!settings->trains || adapter_check_design(stage->adapter)) && read_data(trainer) &&
-           introduce(trainer);
+           (!settings->trains || trainer_claim_folder(trainer)) && introduce(trainer);
 }
 
 static bool share_data(struct trainer *trainer)
@@ -181,7 +182,8 @@ static bool create_programs(struct trainer *trainer)
 /* The pulse ends every wait after a fault, so the collectives need no timeout. */
 bool trainer_open(struct trainer *trainer, const struct training *settings, yoke_group *job)
 {
-    *trainer = (struct trainer){settings, settings->stage, settings->optimizer, .job = job};
+    *trainer =
+        (struct trainer){settings, settings->stage, settings->optimizer, .job = job, .folder_lock = -1};
     size_t updates = divide_up(settings->iterations, settings->accumulation);
     if (!trainer->optimizer.decay)
         trainer->optimizer.decay = updates - smaller(trainer->optimizer.warmup, updates);
@@ -220,6 +222,8 @@ bool trainer_close(struct trainer *trainer, bool ok)
     section_free(&trainer->section);
     for (enum data_kind kind = 0; kind < DATA_KINDS; kind++)
         dataset_free(&trainer->data[kind]);
+    stream_close(&trainer->folder_lock);
+    json_decref(trainer->start_hash);
     arena_free(&trainer->arena);
     pulse_free(pulse);
     return ok;

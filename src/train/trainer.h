@@ -44,10 +44,12 @@ struct trainer {
     struct host_program *head;
     struct pass *passes;
     size_t pass_count;
-    uint32_t *pages;   /* 0, 1, 2 and so on */
-    float *states;     /* as optimizer_update takes them */
-    size_t iteration;  /* how many are done */
-    bool failed_alike; /* every rank has found the same error */
+    uint32_t *pages;    /* 0, 1, 2 and so on */
+    float *states;      /* as optimizer_update takes them */
+    size_t iteration;   /* how many are done */
+    int folder_lock;    /* on rank 0: a descriptor of the adapter's folder, or -1 */
+    bool failed_alike;  /* every rank has found the same error */
+    json_t *start_hash; /* of the adapter to start from, or null; NULL until it is needed */
     struct arena arena;
 };
 
@@ -77,6 +79,9 @@ bool trainer_arrange(struct trainer *trainer);
  * token's loss to this rank's. */
 bool trainer_pass(struct trainer *trainer, const struct dataset *dataset, const struct example *examples,
                   size_t count, float weight, double *loss);
+
+/* On rank 0: takes the adapter's folder for this run, unless that would replace another adapter. */
+bool trainer_claim_folder(struct trainer *trainer);
 
 /* Sets the parameters: from an unfinished run's checkpoint, from the adapter to start with, or anew. */
 bool trainer_restore(struct trainer *trainer);

@@ -25,6 +25,24 @@ static struct counts counts_of(const struct example *examples, size_t count)
     return counts;
 }
 
+/* Fails if a rank was interrupted. The gradient since the last update is dropped, and what came before saved.
+ */
+static bool check_interruption(struct trainer *trainer)
+{
+    const struct training *settings = trainer->settings;
+    int32_t interrupted = settings->interrupted && *settings->interrupted;
+    if (!yoke_group_all_max(trainer->job, &interrupted, &interrupted, 1, YOKE_I32))
+        return false;
+    if (!interrupted)
+        return true;
+    bool unfinished = settings->trains && trainer->iteration < settings->iterations;
+    trainer->iteration -= trainer->iteration % settings->accumulation;
+    if (!unfinished || trainer->iteration == 0)
+        return failure_of_all(trainer, "interrupted");
+    return trainer_save(trainer, false) &&
+           failure_of_all(trainer, "interrupted; the same command goes on from there");
+}
+
 /* Batch by batch, so that no stage gets far ahead. */
 static bool evaluate(struct trainer *trainer, enum data_kind kind)
 {
@@ -33,8 +51,8 @@ static bool evaluate(struct trainer *trainer, enum data_kind kind)
            count = smaller(dataset->count, smaller(trainer->settings->batches[kind], dataset->count) * batch);
     double start = clock_now(), sum = 0, loss;
     for (size_t first = 0; first < count; first += batch, sum += loss)
-        if (!trainer_pass(trainer, dataset, dataset->examples + first, smaller(batch, count - first), 0,
-                          &loss))
+        if (!check_interruption(trainer) || !trainer_pass(trainer, dataset, dataset->examples + first,
+                                                          smaller(batch, count - first), 0, &loss))
             return false;
     if (!isfinite(sum))
         return failure_of_all(trainer, "the loss is no number; the weights or the adapter may be damaged");
@@ -108,7 +126,8 @@ static bool train(struct trainer *trainer)
                         SIZE_MAX};
     bool ok = feed.examples && feed.order && (trainer->iteration || evaluate(trainer, DATA_VALID)),
          due = false;
-    while (ok && trainer->iteration < settings->iterations && (ok = iterate(trainer, &feed))) {
+    while (ok && trainer->iteration < settings->iterations &&
+           (ok = check_interruption(trainer) && iterate(trainer, &feed))) {
         bool last = trainer->iteration == settings->iterations;
         due |= trainer->iteration % settings->saving_period == 0;
         if (last || (due && trainer->iteration % settings->accumulation == 0)) {

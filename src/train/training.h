@@ -32,7 +32,8 @@ struct training {
     size_t batches[DATA_KINDS]; /* the most for an evaluation */
     struct dataset_settings dataset;
     struct adapter_design design;
-    struct optimizer optimizer;                                            /* a decay of 0 lasts to the end */
+    struct optimizer optimizer;     /* a decay of 0 lasts to the end */
+    const atomic_bool *interrupted; /* on any rank: the run saves a checkpoint, and fails */
     void (*listener)(void *context, const struct training_report *report); /* on rank 0 */
     void *context;
 };

@@ -161,7 +161,7 @@ struct adapter *adapter_join(const json_t *description, store_supplier *supplier
     if (!store ||
         !json_text_is(json_array_get(json_member(manifest, "files"), 0), "key", store->shards->key)) {
         store_close(store);
-        if ((store = store_open(json_incref(manifest)))) {
+        if ((store = store_open(json_incref(manifest), false))) {
             store->supplier = supplier;
             store->context = context;
         }

@@ -143,7 +143,7 @@ struct weight *checkpoint_weight(struct checkpoint *checkpoint, const struct wei
             ? !find_sources(checkpoint, weight)
             : !weight->sensitive && !stated_format(checkpoint->quantization, weight->name, &weight->format))
         return NULL;
-    policy_apply(&checkpoint->policy, weight);
+    policy_apply(&checkpoint->policy, weight, checkpoint->dtype);
     weight->next = checkpoint->weights;
     return checkpoint->weights = weight;
 }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/json.h"
+#include "weights/fused_dtype.h"
 
 static const uint64_t SHARD_BYTES = (uint64_t)5 << 30;
 
@@ -54,22 +55,29 @@ static bool dialect_holds(const struct export_settings *settings, const struct w
     return format->group == 32 && format->scale == DTYPE_E8M0 && !format->factored && !format->shared_scales;
 }
 
-static void choose_format(const struct exporter *exporter, struct weight *weight)
+/* An adapted matrix is quantised only if that is asked for, since the rounding may outweigh the adapter. */
+static bool choose_format(const struct exporter *exporter, struct weight *weight)
 {
     const struct export_settings *settings = exporter->settings;
-    weight->format = weight->sources[0].format;
-    enum dtype stored = format_dtype(&weight->format), dtype = settings->dtype;
-    if (weight->low_rank.down && weight->format.offset == OFFSET_MIDDLE) /* which is only ever read */
-        weight->format.offset = OFFSET_BIAS;
-    if (!stored && !settings->dequantize && dialect_holds(settings, weight))
-        return;
-    if (!dtype || (stored == DTYPE_F32 && weight->sensitive))
-        dtype = stored ? stored : exporter->checkpoint->dtype;
-    weight->format = format_of_floats(dtype);
-    policy_apply(&exporter->checkpoint->policy, weight);
-    weight->format.factored &= settings->modelopt;
+    struct checkpoint *checkpoint = exporter->checkpoint;
+    const struct format *stored = &weight->sources[0].format;
+    enum dtype floats = format_dtype(stored), dtype = settings->dtype;
+    if (!dtype || (floats == DTYPE_F32 && weight->sensitive))
+        dtype = floats ? floats : checkpoint->dtype;
+    weight->format = *stored;
+    bool may_stay =
+        !floats && !settings->dequantize && !weight->low_rank.down && dialect_holds(settings, weight);
+    struct format unchanged = weight->format = may_stay ? *stored : format_of_floats(dtype);
+    policy_apply(&checkpoint->policy, weight, dtype);
+    if (!format_equal(&weight->format, &unchanged))
+        weight->format.factored &= settings->modelopt;
     if (!dialect_holds(settings, weight))
-        weight->format = format_of_floats(dtype);
+        weight->format = unchanged;
+    if (!weight->low_rank.down || !format_dtype(&weight->format) || settings->dtype)
+        return true;
+    bool ok = widen_for_adapter(weight, settings->pool, &dtype);
+    weight->format = format_of_floats(dtype);
+    return ok;
 }
 
 static void name_item(const struct exporter *exporter, struct item *item, const struct tensor *source,
@@ -97,10 +105,14 @@ static bool list_items(struct exporter *exporter)
 {
     struct item *item = NULL;
     for (struct weight *weight = exporter->checkpoint->weights; weight; weight = weight->next) {
-        choose_format(exporter, weight);
+        if (!choose_format(exporter, weight))
+            return false;
         bool as_stored = exporter->settings->modelopt || !weight->mlx_name;
         if (as_stored && item && strcmp(item->weights[0]->name, weight->name) == 0) {
             item->weights[1] = weight;
+            if (weight->format.bits > item->weights[0]->format.bits)
+                item->weights[0]->format = weight->format;
+            weight->format = item->weights[0]->format;
             continue;
         }
         if (!(item = add_item(exporter)))

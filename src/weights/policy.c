@@ -39,7 +39,7 @@ bool policy_parse(struct policy *policy, struct arena *arena, const char *format
     return true;
 }
 
-void policy_apply(const struct policy *policy, struct weight *weight)
+void policy_apply(struct policy *policy, struct weight *weight, enum dtype dtype)
 {
     const struct policy_exception *first = NULL;
     for (size_t i = 0; i < policy->exception_count; i++) {
@@ -50,13 +50,13 @@ void policy_apply(const struct policy *policy, struct weight *weight)
         }
     }
     struct format format = first ? first->format : policy->format;
-    enum dtype dtype = format_dtype(&weight->format);
-    if (!(first ? first->quantize : policy->quantize) || !dtype || weight->sensitive ||
-        weight->columns % format.group)
+    if (!(first ? first->quantize : policy->quantize) || weight->format.bits <= format.bits ||
+        weight->sensitive || weight->columns % format.group)
         return;
-    if (format.code == CODE_UNSIGNED)
-        format.scale = dtype; /* MLX computes in the type of the scales */
+    if (format.code == CODE_UNSIGNED) /* MLX computes in the type of the scales */
+        format.scale = format_dtype(&weight->format) ? format_dtype(&weight->format) : dtype;
     weight->format = format;
+    policy->applied = true;
 }
 
 bool policy_check(const struct policy *policy)

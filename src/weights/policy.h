@@ -11,6 +11,7 @@ struct policy_exception {
 
 struct policy {
     bool quantize;
+    bool applied; /* to any weight */
     struct format format;
     struct policy_exception *exceptions;
     size_t exception_count;
@@ -20,8 +21,9 @@ struct policy {
  * part of a matrix's name, and may hold shell wildcards. The first that matches decides. */
 bool policy_parse(struct policy *policy, struct arena *arena, const char *format, const char *exceptions);
 
-/* Sets the format of a weight that is in floats, unless it is a router or groups do not divide its rows. */
-void policy_apply(const struct policy *policy, struct weight *weight);
+/* Sets the format of a weight that has more bits, unless it is a router or groups do not divide its rows.
+ * `dtype` is the model's, for one that is quantised already. */
+void policy_apply(struct policy *policy, struct weight *weight, enum dtype dtype);
 
 /* Fails if an exception has matched nothing. */
 bool policy_check(const struct policy *policy);

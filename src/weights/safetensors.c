@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/json.h"
@@ -88,11 +87,10 @@ static json_t *read_header(const struct shard *shard, uint64_t *start)
 
 static bool open_file(struct shard *shard, const char *path)
 {
-    struct stat status;
-    if (stat(path, &status) != 0)
-        return system_failure("cannot open %s", path);
-    *shard = (struct shard){.path = path, .size = status.st_size, .whole = true};
-    return true;
+    *shard = (struct shard){.path = path};
+    bool ok = shard_pin(shard, false);
+    shard->size = shard->file.status.st_size;
+    return ok;
 }
 
 json_t *safetensors_metadata(const char *path)
@@ -281,7 +279,8 @@ bool safetensors_begin(struct safetensors_writer *writer, const char *path, cons
         return failure("cannot describe the tensors of %s", path);
     uint64_t length = round_up(strlen(text), LENGTH_BYTES);
     writer->start = LENGTH_BYTES + length;
-    bool ok = draft_open(&writer->draft, path) && draft_write(&writer->draft, &length, LENGTH_BYTES) &&
+    bool ok = (writer->is_private ? draft_open_private : draft_open)(&writer->draft, path) &&
+              draft_write(&writer->draft, &length, LENGTH_BYTES) &&
               draft_write(&writer->draft, text, strlen(text)) &&
               draft_write(&writer->draft, "        ", length - strlen(text));
     free(text);
@@ -293,7 +292,7 @@ bool safetensors_write(const struct safetensors_writer *writer, uint64_t offset,
 {
     for (size_t done = 0; done < size;) {
         size_t piece = smaller(size - done, 1 << 30); /* macOS refuses 2 GiB and more */
-        ssize_t count = pwrite(writer->draft.descriptor, (const char *)data + done, piece,
+        ssize_t count = pwrite(writer->draft.file.descriptor, (const char *)data + done, piece,
                                (off_t)(writer->start + offset + done));
         if (count < 0 && errno != EINTR)
             return system_failure("cannot write %s", writer->draft.path);

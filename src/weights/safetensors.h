@@ -57,6 +57,7 @@ bool tensor_read_floats(const struct tensor *tensor, size_t first, size_t count,
 struct safetensors_writer {
     json_t *header, *metadata;
     uint64_t size, start; /* of all the tensors' bytes */
+    bool is_private;      /* only its owner may read it */
     struct draft draft;
 };
 

@@ -1,16 +1,25 @@
 #include "weights/slice.h"
 
 /* Stored integers may have one scale for a whole row, which every slice of it then keeps. */
-static bool has_row_scales(const struct weight *weight)
+static bool stores_row_scales(const struct weight *weight)
 {
-    return weight->format.code == CODE_UNSIGNED && weight->format.group >= weight->columns &&
-           format_equal(weight_stored_format(weight), &weight->format);
+    const struct format *stored = weight_stored_format(weight);
+    return stored->code == CODE_UNSIGNED && stored->group >= weight->columns;
+}
+
+static bool is_as_stored(const struct weight *weight)
+{
+    return format_equal(weight_stored_format(weight), &weight->format);
 }
 
 size_t weight_column_unit(const struct weight *weight)
 {
     weight = weight->adapted ? weight->adapted : weight; /* so that both take the same range of their input */
-    return has_row_scales(weight) ? 32 : larger(weight->format.group, 1);
+    size_t stored = stores_row_scales(weight) ? 32 : larger(weight_stored_format(weight)->group, 1),
+           unit = stored;
+    while (!is_as_stored(weight) && unit % larger(weight->format.group, 1))
+        unit += stored;
+    return unit;
 }
 
 struct weight weight_slice(const struct weight *whole, enum weight_axis axis, struct range range)
@@ -34,7 +43,7 @@ struct weight weight_slice(const struct weight *whole, enum weight_axis axis, st
     } else {
         slice.origin.column = range.first;
         slice.columns = count;
-        if (has_row_scales(whole))
+        if (stores_row_scales(whole) && is_as_stored(whole))
             slice.format.group = round_up(count, 32);
     }
     return slice;

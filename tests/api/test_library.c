@@ -116,7 +116,7 @@ static void a_model_goes_on_after_errors_and_interruptions(void **state)
     int32_t third = reply->tokens[2];
     generate.on_text = NULL;
     reply = yoke_generate(model, prompt, 3, &generate);
-    assert_true(reply->token_count == 100 && reply->cached_tokens == 2 && reply->tokens[2] == third);
+    assert_true(reply->token_count == LONGEST - 3 && reply->cached_tokens == 2 && reply->tokens[2] == third);
     yoke_close(model);
 }
 

@@ -205,3 +205,13 @@ def test_published_configs_are_understood_or_refused_by_name(tmp_path):
         message = refusal(tmp_path, "--random-weights", "--memory-limit", "100MB")
         unknown = f"model_type {tiny.read_config(tmp_path)['model_type']} is not supported"
         assert ("does not fit" if path.name.startswith(supported) else unknown) in message, path.name
+
+
+def test_an_output_replaces_only_a_file_of_its_own_kind(tiny_copy, tmp_path):
+    model = tiny_copy("llama")
+    weights = (model / "model.safetensors").read_bytes()
+    for words in (["logits", "--tokens", 1, "--output"], ["benchmark", "-p", 2, "-g", 2, "-n", 1, "--trace"]):
+        for _ in range(2):
+            yoke(*words, tmp_path / words[0], "--model", model)
+        yoke(*words, model / "model.safetensors", "--model", model, status=1)
+        assert (model / "model.safetensors").read_bytes() == weights

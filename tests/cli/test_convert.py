@@ -144,7 +144,7 @@ def test_a_full_disk_leaves_nothing(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_an_interruption_leaves_no_seeming_model(real_model, tmp_path, number):
+def test_an_interruption_leaves_no_seeming_model(real_model, tiny_model, tmp_path, number):
     job = subprocess.Popen(
         [YOKE, "convert", "--hf-path", real_model, "--mlx-path", tmp_path / "converted", "-q"]
     )
@@ -153,6 +153,8 @@ def test_an_interruption_leaves_no_seeming_model(real_model, tmp_path, number):
     assert job.wait(60) != 0
     assert not (tmp_path / "converted").exists() and not list(tmp_path.glob("*/config.json"))
     assert number == signal.SIGKILL or list(tmp_path.iterdir()) == []
+    yoke("convert", "--hf-path", tiny_model("llama"), "--mlx-path", tmp_path / "next")
+    assert list(tmp_path.iterdir()) == [tmp_path / "next"]
 
 
 def test_the_index_lists_every_tensor(tiny_model, convert):
@@ -161,3 +163,40 @@ def test_the_index_lists_every_tensor(tiny_model, convert):
         json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].keys()
         == layout(folder).keys()
     )
+
+
+def test_transformers_finds_all_that_it_saved(tiny_copy, convert):
+    from transformers import AutoTokenizer
+
+    source = tiny_copy("llama", text=True)
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokenizer.chat_template = {"default": tiny.TEMPLATE, "tool_use": "Tools! " + tiny.TEMPLATE}
+    tokenizer.save_pretrained(source)
+    (source / "preprocessor_config.json").write_text("{}")
+    folder = convert(source)
+    assert AutoTokenizer.from_pretrained(folder).chat_template == tokenizer.chat_template
+    assert {path.relative_to(source) for path in source.rglob("*")} <= {
+        path.relative_to(folder) for path in folder.rglob("*")
+    }
+
+
+def weights_bytes(model, *flags):
+    done = yoke("generate", "--model", model, "--prompt", "a", "-m", 1, "--json", *flags)
+    return json.loads(done.stdout)["ranks"][0]["weights_bytes"], done.stderr
+
+
+@pytest.mark.parametrize("stored", ["affine8", "mxfp8"])
+def test_what_is_wider_than_asked_is_quantised_again(tiny_model, convert, stored):
+    wide = convert(
+        tiny_model("llama", aligned=True, text=True, vocab_size=288), "-q", *FORMATS[stored], name="wide"
+    )
+    narrow = convert(wide, "-q", name="narrow")
+    assert tiny.read_config(narrow)["quantization"]["bits"] == 4
+    assert_mlx_agrees(narrow)
+    assert np.array_equal(logits(wide, mlx.TOKENS, "--quantize", "affine4"), logits(narrow, mlx.TOKENS))
+    size, said = weights_bytes(wide, "--quantize", "affine4")
+    assert size < 0.7 * weights_bytes(wide)[0] and "nothing is quantised" not in said
+
+    assert "nothing is quantised" in weights_bytes(narrow, "--quantize", "nvfp4")[1]
+    done = yoke("convert", "--hf-path", narrow, "--mlx-path", narrow.with_name("same"), "-q", "--q-bits", 8)
+    assert "nothing is quantised" in done.stderr

@@ -87,8 +87,9 @@ def test_a_failed_allocation(command, model, tmp_path):
 )
 def test_a_full_disk_leaves_the_earlier_file(words, model, tmp_path):
     path = tmp_path / "out"
-    path.write_text("earlier")
     blocks, more = (0, []) if words[0] == "doctor" else (1, ["--model", model])
+    run(YOKE, *words, path, *more)
+    earlier = path.read_bytes()
     done = run("sh", "-c", f'ulimit -f {blocks}; exec "$@"', "sh", YOKE, *words, path, *more, status=1)
     assert f"cannot write {path}" in done.stderr + done.stdout
-    assert files_in(tmp_path) == {"out": b"earlier"}
+    assert files_in(tmp_path) == {"out": earlier}

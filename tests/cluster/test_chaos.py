@@ -16,16 +16,18 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 
+import numpy as np
 import pytest
 from hosts import PATH, PROGRAMS, Namespace, TwoHosts, eventually, require_namespaces
+from safetensors.numpy import save_file
 from serving import serving
 
 FAULTS, SEED = int(os.environ.get("CHAOS_FAULTS", 0)), int(os.environ.get("CHAOS_SEED", 1))
-KINDS, PHASES = ["kill", "freeze", "cut", "partition"], ["load", "prompt", "decode"]
+KINDS, PHASES = ["kill", "replace", "freeze", "cut", "partition"], ["load", "prompt", "decode"]
 HOSTS, CLIENTS, TIMEOUT, PATIENCE = 4, 8, 1, 120
 SWITCHES = ["red", "blue"]
 
-# Large enough to be caught loading. Without a tokenizer, a reply's text is its ids.
+# Large enough to be caught loading. Its tokenizer writes each token's id.
 CONFIG = {
     "model_type": "llama",
     "hidden_size": 256,
@@ -37,6 +39,45 @@ CONFIG = {
     "max_position_embeddings": 1024,
     "tie_word_embeddings": False,
 }
+
+
+def write_weights(folder, seed):
+    """Takes the place of any that are there, as a new download does."""
+    chance, hidden = np.random.default_rng(seed), CONFIG["hidden_size"]
+    wide, vocabulary = CONFIG["intermediate_size"], CONFIG["vocab_size"]
+    layer = {f"self_attn.{name}_proj": (hidden, hidden) for name in "qkvo"}
+    layer |= {"mlp.gate_proj": (wide, hidden), "mlp.up_proj": (wide, hidden), "mlp.down_proj": (hidden, wide)}
+    layer |= {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
+    shapes = {
+        "model.embed_tokens": (vocabulary, hidden),
+        "model.norm": (hidden,),
+        "lm_head": (vocabulary, hidden),
+    }
+    shapes |= {
+        f"model.layers.{i}.{name}": shape
+        for i in range(CONFIG["num_hidden_layers"])
+        for name, shape in layer.items()
+    }
+    weights = {
+        f"{name}.weight": np.float16(
+            chance.standard_normal(shape, np.float32) * shape[-1] ** -0.5 + (len(shape) == 1)
+        )
+        for name, shape in shapes.items()
+    }
+    save_file(weights, folder / "new")
+    (folder / "new").replace(folder / "model.safetensors")
+
+
+def write_model(folder):
+    from tokenizers import Tokenizer, decoders, models
+
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    tokenizer = Tokenizer(models.BPE({f"\u0120{token}": token for token in range(CONFIG["vocab_size"])}, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    write_weights(folder, 0)
+    return folder
 
 
 def address(host, switch):
@@ -60,7 +101,9 @@ class Cluster:
         self.environment = os.environ | {"PATH": f"{folder}/bin:{PATH}"}
         self.hostfile = folder / "hosts.json"
         ips = [[address(host, switch) for switch in SWITCHES] for host in range(HOSTS)]
-        self.hostfile.write_text(json.dumps([{"ssh": each[0], "ips": each} for each in ips]))
+        listed = [{"ssh": each[0], "ips": each} for each in ips]
+        self.hostfile.write_text(json.dumps({"envs": [f"YOKE_CACHE={folder}/cache"], "hosts": listed}))
+        self.model = write_model(folder / "model")
 
     def processes(self, host):
         return {pid: words for pid, words in self.hosts[host].processes().items() if pid not in self.daemons}
@@ -155,7 +198,9 @@ class Chaos:
         seconds = TIMEOUT * chance.choice([0.3, 1.5, 2.5])
         self.reach(phase)
         pids = list(cluster.processes(host)) if whole_host else cluster.ranks(host)
-        if kind == "kill":
+        if kind == "replace":
+            write_weights(cluster.model, chance.randrange(1, 1000))
+        if kind in ("kill", "replace"):
             send(pids, signal.SIGKILL)
         elif kind == "freeze":
             send(pids, signal.SIGSTOP)
@@ -179,10 +224,9 @@ class Chaos:
 
 
 @pytest.mark.races
-@pytest.mark.parametrize(("split", "faults"), [("pipeline", 6), ("tensor", 4)])
+@pytest.mark.parametrize(("split", "faults"), [("pipeline", 6), ("tensor", 5)])
 def test_no_token_is_lost_or_repeated_and_no_process_left(tmp_path, split, faults):
     require_namespaces([*PROGRAMS, "bridge"])
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     chance = random.Random(SEED)
     requests = [
         {
@@ -195,12 +239,12 @@ def test_no_token_is_lost_or_repeated_and_no_process_left(tmp_path, split, fault
     ]
     with ExitStack() as stack:
         cluster = Cluster(stack, tmp_path)
-        flags = ["--random-weights", "--quantize", "nvfp4", "--hostfile", cluster.hostfile, "--split", split]
+        flags = ["--quantize", "nvfp4", "--hostfile", cluster.hostfile, "--split", split]
         flags += ["--threads", 1, "--timeout", TIMEOUT, "--restarts", 50, "--prompt-cache-size", 2]
         flags += ["--log-level", "WARNING"]
         with (
             cluster.hosts[0].entered(),
-            serving(tmp_path, *flags, env=cluster.environment) as server,
+            serving(cluster.model, *flags, env=cluster.environment) as server,
             ThreadPoolExecutor(CLIENTS) as pool,
         ):
             expected = list(pool.map(lambda request: streamed(server, request), requests))

@@ -221,3 +221,14 @@ def test_ctrl_c_ends_it_on_every_host(site, begin):
 )
 def test_bad_flags_are_refused(flags, words):
     assert words in yoke("doctor", *flags, env={"PATH": ""}, status=2).stderr
+
+
+def test_a_hostfile_that_someone_wrote_or_edited_is_not_replaced(site):
+    hosts = site("ash", "elm")
+    hosts.lan()
+    path = hosts.folder / "written.json"
+    for _ in range(2):
+        hosts.doctor("--output", path)
+    path.write_text(edited := path.read_text().replace('"envs": []', '"envs": ["A=1"]'))
+    done = hosts.yoke("doctor", "--hosts", "localhost", "--output", path, status=1)
+    assert "a hostfile as the doctor wrote it" in done.stderr and path.read_text() == edited

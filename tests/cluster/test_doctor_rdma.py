@@ -55,14 +55,14 @@ def test_a_cable_is_found_with_no_clue_and_a_wrong_hostfile_is_put_right(site):
     given = [{"ssh": name, "rdma": row} for name, row in zip(hosts.hosts, rows, strict=True)]
     (hosts.folder / "given").write_text(json.dumps(given))
     report = hosts.doctor(
-        "--hostfile", "given", "-o", "given", "--verify", small_model(hosts.folder), status=1
+        "--hostfile", "given", "-o", "right", "--verify", small_model(hosts.folder), status=1
     )
     assert_faults(
         report,
         ["RDMA from rdma_en2 on ash to rdma_en3 on elm fails: a send on rdma_en2 failed", "Check where"],
         ["names the device rdma_en9, which ash does not have", "--output"],
     )
-    assert json.loads((hosts.folder / "given").read_text()) == {
+    assert json.loads((hosts.folder / "right").read_text()) == {
         "backend": "jaccl",
         "envs": [],
         "hosts": [

@@ -116,8 +116,12 @@ def test_it_says_when_fewer_machines_are_faster(plan):
 
 def test_every_remedy_works(plan):
     tight = [MISTRAL, as_cpus("m3-ultra-192"), "--context", 100_000]
-    assert plan(*tight, status=1)["remedies"][1:] == ["--kv-bits 8", "1 more machine like rank 0"]
-    for remedy in plan(*tight, status=1)["remedies"][:2]:
+    assert plan(*tight, status=1)["remedies"][1:] == [
+        "--kv-bits 8",
+        "--quantize affine6",
+        "1 more machine like rank 0",
+    ]
+    for remedy in plan(*tight, status=1)["remedies"][:3]:
         assert plan(*tight, *remedy.split())["fits"]
     assert plan(MISTRAL, "2xm3-ultra-192", "--context", 100_000)["fits"]
 

@@ -11,10 +11,8 @@ static void open_pair(struct pair *pair, const char *refused)
     setenv("YOKE_GGML_REFUSE", refused, 1);
     struct device *theirs =
         device_create(&(struct device_settings){1, true, .name = name ? name : "ggml:CPU"});
-    if (!theirs && !name) {
-        print_message("%s\n", error_message());
-        skip();
-    }
+    if (!theirs && !name)
+        skip_outside_ci(error_message());
     assert_ok(theirs);
     *pair = pair_of(theirs, 0);
 }

@@ -97,7 +97,9 @@ def assert_q6_k_costs_no_perplexity(folder, tokens, device):
     assert wider["perplexity"] < exact["perplexity"] * 1.002
 
 
-@pytest.mark.skipif(DEVICE == "ggml:CPU", reason="needs a GPU: ggml's CPU rounds Q6_K's input more coarsely")
+@pytest.mark.skipif(
+    DEVICE == "ggml:CPU", reason="needs hardware: a GPU, since ggml's CPU rounds Q6_K's input more coarsely"
+)
 def test_q6_k_costs_the_real_model_no_perplexity(real_model):
     assert_q6_k_costs_no_perplexity(real_model, 256, DEVICE)
 

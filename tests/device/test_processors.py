@@ -46,9 +46,8 @@ def test_every_set_of_this_processor():
     assert checked_sets(tool("device/test_kernels")) == expected
 
 
-@pytest.mark.skipif(
-    "avx2" not in FEATURES or not tool("device/simde_kernels").exists(), reason="needs AVX2 and SIMDe"
-)
+@pytest.mark.skipif(not tool("device/simde_kernels").exists(), reason="needs SIMDe")
+@pytest.mark.skipif("avx2" not in FEATURES, reason="needs hardware: AVX2")
 def test_every_x86_set():
     assert checked_sets(tool("device/simde_kernels")) == list(X86_SETS)
 

@@ -8,9 +8,10 @@
 #define KEY "0123456789012345678901234567890123456789"
 #define COMMIT "\"name\": \"a/b\", \"revision\": \"main\", \"commit\": \"" KEY "\""
 
-static struct store *whole_store(void)
+static struct store *whole_store(uint64_t size)
 {
     put_file("0123456789", "model/weights");
+    assert_int_equal(truncate("model/weights", (off_t)size), 0);
     put_file("secret", "model/other");
     json_t *names = json_pack("{sb}", "weights", true);
     struct store *store = store_of_folder("model", names);
@@ -27,7 +28,7 @@ static struct store *told_store(const char *members, const char *name, const cha
     char *text =
         format_text("{%s, \"files\": [{\"name\": \"%s\", \"key\": \"%s\", \"size\": 6, \"whole\": true}]}",
                     members, name, key);
-    struct store *store = store_open(json_parse("the manifest", text, strlen(text)));
+    struct store *store = store_open(json_parse("the manifest", text, strlen(text)), true);
     free(text);
     return store;
 }
@@ -53,7 +54,7 @@ static bool serves(struct store *store, struct patch patch, const char *to_keep,
 static void only_ranges_of_the_models_files_are_read(void **state)
 {
     (void)state;
-    struct store *store = whole_store();
+    struct store *store = whole_store(10);
     assert_ok(serves(store, (struct patch){0, 1, 3, {1, 3}, {1, 3}, 0}, NULL, "5689"));
     const struct patch outside[] = {
         {1, 0, 6, {0, 1}, {0, 6}, 0},          {0, 0, 11, {0, 1}, {0, 11}, 0},
@@ -70,10 +71,8 @@ static void only_ranges_of_the_models_files_are_read(void **state)
 static void rows_far_apart_take_no_memory_for_what_is_between(void **state)
 {
     (void)state;
-    struct store *store = whole_store();
     uint64_t half = 1ull << 39;
-    assert_int_equal(truncate("model/weights", (off_t)(2 * half)), 0);
-    store->shards[0].size = 2 * half;
+    struct store *store = whole_store(2 * half);
     assert_ok(serves(store, (struct patch){0, 0, half, {0, 2}, {1, 3}, 0}, NULL, "12"));
     assert_refused(serves(store, (struct patch){0, 0, half, {0, 1}, {0, half}, 0}, NULL, ""),
                    "makes no sense");

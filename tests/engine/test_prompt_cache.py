@@ -239,7 +239,7 @@ def test_a_failed_save_leaves_the_earlier_file(model, path):
     done = run("sh", "-c", 'ulimit -f 64; exec "$@"', "sh", YOKE, "cache_prompt", *flags, status=1)
     assert f"cannot write {path}" in done.stderr
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
-    assert "no plain file" in save(model, path.parent, status=1).stderr
+    assert "is not a prompt cache" in save(model, path.parent, status=1).stderr
     assert "cannot create" in save(model, path.parent / "absent" / "file", status=1).stderr
     assert "empty" in save(model, path, "--ignore-chat-template", prompt="", status=1).stderr
 
@@ -255,3 +255,24 @@ def test_a_file_of_version_1_still_loads(tiny_copy):
     (model / "config.json").write_text(json.dumps(config))
     document = "A file of the first version."
     assert_continues(model, path, answer(model, document + QUESTION))
+
+
+def test_another_chat_template_is_refused(tiny_copy, path):
+    model = tiny_copy("llama", text=True)
+    save(model, path)
+    (model / "chat_template.jinja").write_text("Be brief. " + tiny.TEMPLATE)
+    assert "another chat template" in refusal(model, path)
+
+
+def test_only_a_prompt_cache_is_replaced(tiny_copy, path):
+    model = tiny_copy("llama", text=True)
+    path.write_text(DOCUMENT)
+    for victim in (path, model / "model.safetensors"):
+        before = victim.read_bytes()
+        assert "prompt cache" in save(model, victim, status=1).stderr and victim.read_bytes() == before
+
+
+def test_only_its_owner_can_read_it(model, path):
+    for _ in range(2):
+        save(model, path)
+        assert path.stat().st_mode & 0o777 == 0o600

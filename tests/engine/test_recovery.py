@@ -17,7 +17,7 @@ from hosts import eventually, require_namespaces
 from running import Running
 from safetensors.numpy import load_file
 from serving import serving
-from support import MPI_ON_LOOPBACK, YOKE, yoke
+from support import MPI_ON_LOOPBACK, YOKE, tool, yoke
 
 pytestmark = pytest.mark.races
 
@@ -122,6 +122,7 @@ def test_guesses_go_on_after_a_loss(tiny_model, begin, split, drafted):
     assert guessed > 250 and (accepted > 250 or not drafted)
 
 
+@pytest.mark.quick_races
 def test_a_chat_outlasts_a_loss_between_turns(model, begin):
     command = ["chat", "--model", model, "-m", 30, "--ranks", 2, *SAMPLED]
     chat = begin(*command)
@@ -361,3 +362,8 @@ def test_they_fail_one_request_and_leave_no_trace(tiny_copy, family, flags):
         for _ in range(2):
             assert "rank 0 on" in server.refusal(PATH, {"prompt": [9] * 300}, 500)
         assert text_of(server, request) == expected
+
+
+def test_a_follower_refuses_a_step_without_its_pages(model):
+    done = yoke("launch", "-n", 2, "--", tool("engine/tool_bad_step"), model, status=None)
+    assert "pages" in done.stdout and "accepted" not in done.stdout, done.stdout + done.stderr

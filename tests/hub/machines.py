@@ -39,7 +39,8 @@ class Machines:
         return sorted(path for path in found if path.is_file() and not path.is_symlink())
 
     def stored(self, rank):
-        return sum(path.stat().st_size for path in self.files(rank))
+        """Bytes of models, without the plans that rank 0 remembers."""
+        return sum(path.stat().st_size for path in self.files(rank) if "plans-1" not in path.parts)
 
 
 def streamed_logits(model, tokens, *flags):

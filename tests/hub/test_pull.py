@@ -1,12 +1,16 @@
 """Each rank gets its slices, from the hub or from rank 0, and they give what whole files do."""
 
 import functools
+import hashlib
 import json
 import os
 import pty
 import re
 import shutil
+import struct
 import subprocess
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -166,7 +170,40 @@ def test_a_rank_that_may_not_download_is_served_by_the_others(hub, machines, exp
     assert_same(
         machines.logits(hub.model, TOKENS, *PIPELINE, env={"HF_HUB_OFFLINE": "1"}), expected(*PIPELINE)
     )
+
+
+def test_offline_ranks_make_a_new_plan_from_each_others_slices(hub, machines, expected):
+    machines.pull("--model", hub.model, *PIPELINE)
+    assert_same(machines.logits(hub.model, TOKENS, *TENSOR, env={"HF_HUB_OFFLINE": "1"}), expected(*TENSOR))
+    for rank in range(1, 4):
+        shutil.rmtree(machines.places[rank] / "home")
     assert "HF_HUB_OFFLINE forbids" in refusal(machines, hub, *TENSOR, HF_HUB_OFFLINE="1")
+
+
+def layers_of(done):
+    return [rank["weights_bytes"] for rank in json.loads(done.stdout)["ranks"]]
+
+
+def test_a_start_repeats_the_plan_that_was_pulled(hub, pair, tmp_path):
+    hub.publish(model_files(layers=12))
+    run = ["logits", "--model", hub.model, "--tokens", 1, "--output", tmp_path / "logits", "--json"]
+    pair.pull("--model", hub.model, *PIPELINE, "--shares", "1,5")
+    hub.fetches.clear()
+    stored = [pair.stored(rank) for rank in range(2)]
+    first, second = layers_of(pair.yoke(*run))
+    assert second > 2 * first and weights(hub) == [] and pair.stored(1) == stored[1]
+    assert layers_of(pair.yoke(*run, env={"HF_HUB_OFFLINE": "1"})) == [first, second]
+    replanned = layers_of(pair.yoke(*run, "--replan"))
+    assert replanned != [first, second] and weights(hub) == []
+    assert layers_of(pair.yoke(*run)) == replanned
+
+
+def test_one_rank_after_two_downloads_nothing(hub, cache, folder):
+    hub.publish(model_files())
+    yoke("pull", "--model", hub.model, "--ranks", 2)
+    hub.fetches.clear()
+    assert_same(logits(hub.model, TOKENS), logits(folder, TOKENS))
+    assert weights(hub) == [] and hub.sent < 1.1 * size_of(model_files())
 
 
 def test_a_mirror_that_cannot_list_files_serves_slices_too(hub, pair, expected):
@@ -328,6 +365,46 @@ def test_a_folder_streams_from_rank_0_and_stays(hub, machines, folder, expected)
     assert all(1 < machines.stored(rank) / ranks[rank]["share_bytes"] <= 1.15 for rank in (2, 3))
 
 
+def test_a_file_that_is_rewritten_with_its_old_time_streams_again(pair, folder):
+    model = shutil.copytree(folder, pair.places[0] / "model")
+    pair.pull("--model", "model", *PIPELINE)
+    for name in (FIRST, SECOND):
+        before = (model / name).stat()
+        (model / name).write_bytes(model_files(seed=1)[name])
+        os.utime(model / name, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert_same(pair.logits("model", TOKENS, *PIPELINE), logits(model, TOKENS))
+
+
+def released_key(path):
+    """The name of a file's slices in the release 375aa6b."""
+    name, mask = 0xCBF29CE484222325, 2**64 - 1
+    for byte in path.name.encode():
+        name = (name ^ byte) * 0x100000001B3 & mask
+    for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]:
+        name = (name ^ name >> shift) * factor & mask
+    status = path.stat()
+    facts = name, status.st_ino, status.st_size, *divmod(status.st_mtime_ns, 10**9)
+    return hashlib.sha256(struct.pack("5Q", *facts)).hexdigest()
+
+
+def test_slices_under_the_first_releases_keys_are_kept_unless_their_file_has_changed(pair, folder):
+    def store_as_released():
+        (record,) = (pair.places[1] / "home").rglob("*.json")
+        for file in json.loads(record.read_text())["files"]:
+            (record.parent / file["key"]).rename(record.parent / released_key(model / file["name"]))
+
+    model = shutil.copytree(folder, pair.places[0] / "model")
+    pair.pull("--model", "model", *TENSOR)
+    store_as_released()
+    assert pair.pull("--model", "model", *TENSOR)["ranks"][1]["new_bytes"] == 0
+    store_as_released()
+    before = (model / SECOND).stat()
+    time.sleep(0.1)
+    (model / SECOND).write_bytes(model_files(seed=1)[SECOND])
+    os.utime(model / SECOND, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert_same(pair.logits("model", TOKENS, *TENSOR), logits(model, TOKENS, *TENSOR, "--ranks", 2))
+
+
 def test_a_changed_folder_streams_again_and_another_is_refused(machines, folder, tmp_path):
     model = shutil.copytree(folder, machines.places[0] / "model")
     machines.pull("--model", "model", *PIPELINE)
@@ -369,6 +446,21 @@ def test_the_caches_are_listed_and_emptied(hub, pair, folder):
     assert len(pair.pull("--remove", "--model", "model")["removed"]) == 1
     assert sum(map(pair.stored, range(2))) == 0 and sorted(os.listdir(model)) == sorted(model_files())
     assert "no cache holds" in refusal(None, hub, "--remove")
+
+
+def test_removing_a_model_leaves_what_other_programs_downloaded(hub, cache):
+    from huggingface_hub import hf_hub_download
+
+    hub.publish(model_files() | {"README.md": b"Hello"})
+    theirs = [
+        hf_hub_download(hub.model, name, endpoint=hub.url, cache_dir=cache) for name in (FIRST, "README.md")
+    ]
+    yoke("pull", "--model", hub.model)
+    snapshot = Path(theirs[0]).parent
+    (snapshot / "notes.txt").write_text("Mine")
+    assert "that other programs put there" in yoke("pull", "--remove", "--model", hub.model).stdout
+    assert sorted(os.listdir(snapshot)) == ["README.md", FIRST, "notes.txt"]
+    assert (snapshot / FIRST).read_bytes() == model_files()[FIRST]
 
 
 def test_ranks_with_one_store_keep_the_model_once_and_show_a_line_each(hub, machines, cache):

@@ -22,7 +22,7 @@ def test_precise_logits_are_those_of_transformers(tiny_model, name, way):
 @pytest.mark.parametrize("name", tiny.CASES)
 def test_the_expected_logits_are_what_transformers_gives_today(tiny_model, name):
     assert EXPECTED[name].std() > 0.1
-    assert distance(tiny.reference_logits(tiny_model(name)), EXPECTED[name]) < 1e-4
+    assert distance(tiny.reference_logits(tiny_model(name), dtype="float64"), EXPECTED[name]) < 1e-4
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -33,19 +33,6 @@ def test_a_full_queue_gives_429(endless):
         )
 
 
-def test_a_request_waits_for_its_memory(endless):
-    with serving(endless, "--memory-limit", "200MB") as server:
-        context = server.json("/status")["context"]
-        assert context < 1 << 20 and f"context of only {context}" in server.stderr
-        assert "memory holds" in server.refusal(PATH, {"prompt": [1] * context})
-        first = server.send(PATH, FOREVER)
-        server.await_status(running=1)
-        second = server.send(PATH, SHORT)
-        server.await_status(running=1, waiting=1)
-        first.close()
-        assert second.getresponse().status == 200
-
-
 @pytest.mark.parametrize("split", SPLITS)
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_client_that_leaves_stops_its_work_and_keeps_its_prompt(endless, split, streamed):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tiny
 from support import assert_same, distance, logits, yoke, yoke_json
-from train.tuning import SCALE, TEXTS, command, factors_in, flat, random_start
+from train.tuning import SCALE, TEXTS, anew, command, factors_in, flat, random_start
 
 FAMILIES = [
     *("llama", "mistral_old", "ministral3", "qwen2_yarn_old", "qwen3_yarn", "qwen3_moe"),
@@ -94,7 +94,7 @@ def test_every_familys_gradients_are_pytorchs(tiny_model, data, tmp_path, name):
     for key, factor in reference.factors.items():
         expected = factor.grad.numpy()
         assert distance((start[key] - after[key]) / rate, expected) < 1e-3 * abs(expected).max(), key
-    yoke(*command(model, data, tmp_path, *step, "--grad-checkpoint", "--threads", 2))
+    yoke(*anew(command(model, data, tmp_path, *step, "--grad-checkpoint", "--threads", 2)))
     assert_same(flat(factors_in(tmp_path)), flat(after))
 
 
@@ -120,7 +120,7 @@ def test_fast_gradients_are_near_the_precise_ones_and_equal_on_any_processor(
     fast = [word for word in precise if word != "--precise"]
 
     def gradient(*words, **options):
-        yoke(*words, **options)
+        yoke(*anew(words), **options)
         return flat(start) - flat(factors_in(tmp_path))
 
     found, expected = gradient(*fast), gradient(*precise)
@@ -186,7 +186,7 @@ def test_a_first_step_of_adam_is_as_long_as_in_mlx_when_asked(model, data, tmp_p
 
     theirs = -Adam(0.01).apply_gradients({"x": mx.ones(1)}, {"x": mx.zeros(1)})["x"].item()
     for flags, expected in [([], 0.01), (["--no-bias-correction"], theirs), (["--warmup", 4], 0.0025)]:
-        yoke(*command(model, data, tmp_path, "--iters", 1, "--learning-rate", 0.01, *flags))
+        yoke(*anew(command(model, data, tmp_path, "--iters", 1, "--learning-rate", 0.01, *flags)))
         longest = max(abs(data).max() for name, data in factors_in(tmp_path).items() if name.endswith("b"))
         assert longest == pytest.approx(expected, rel=1e-3)
 

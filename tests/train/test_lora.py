@@ -9,10 +9,11 @@ import signal
 import numpy as np
 import psutil
 import pytest
+import tiny
 from hosts import eventually, launch_hiding
 from running import Running
 from support import YOKE, assert_same, distance, logits, yoke, yoke_json
-from train.tuning import command, factors_in, flat, random_start, texts_of, write_data
+from train.tuning import anew, command, factors_in, flat, random_start, texts_of, write_data
 
 LEARNING = ["--iters", 8, "--batch-size", 5, "--learning-rate", 0.003, "--max-grad-norm", 0.5, "--test"]
 
@@ -23,7 +24,7 @@ def test_ranks_match_one_rank(tiny_model, data, tmp_path, name, layers):
     alone = yoke_json(*command(model, data, tmp_path / "alone", *flags))
     assert alone["validation_losses"][1]["loss"] < alone["validation_losses"][0]["loss"] - 0.1
     for split, ranks in [("data", 2), ("data", 6), ("pipeline", 2), ("pipeline", 4)]:
-        result = yoke_json(*command(model, data, tmp_path, *flags, "--ranks", ranks, "--split", split))
+        result = yoke_json(*anew(command(model, data, tmp_path, *flags, "--ranks", ranks, "--split", split)))
         assert result["split"] == split and len(result["ranks"]) == ranks
         assert [*result["losses"], result["test_loss"]] == pytest.approx(
             [*alone["losses"], alone["test_loss"]], abs=1e-4
@@ -57,9 +58,9 @@ def test_what_one_rank_cannot_hold_becomes_a_pipeline(model, tmp_path):
     limit = int(float(re.search(r"needs ([\d.]+) GB", refusal)[1]) * 1e9) - 1_000_000
     assert "training does not fit" in yoke(*words, "--memory-limit", limit, status=1).stderr
     assert yoke_json(*words, "--memory-limit", limit, "--grad-checkpoint")["split"] == "data"
-    assert yoke_json(*words, "--memory-limit", limit, "--ranks", 2)["split"] == "pipeline"
-    assert yoke_json(*words, "--ranks", 2)["split"] == "data"
-    said = yoke(*words, "--memory-limit", "1MB", "--ranks", 2, status=1).stderr
+    assert yoke_json(*anew(words), "--memory-limit", limit, "--ranks", 2)["split"] == "pipeline"
+    assert yoke_json(*anew(words), "--ranks", 2)["split"] == "data"
+    said = yoke(*anew(words), "--memory-limit", "1MB", "--ranks", 2, status=1).stderr
     assert said.count("training does not fit") == 1 and "lost" not in said
 
 
@@ -73,7 +74,7 @@ def test_only_the_first_machine_needs_the_files(model, data, tmp_path):
         "--pipeline",
     )
     apart = yoke_json(*launch_hiding(first, 2), *words, env={"YOKE_CACHE": str(tmp_path / "cache")})
-    assert apart["losses"] == yoke_json(*words, "--ranks", 2)["losses"]
+    assert apart["losses"] == yoke_json(*anew(words), "--ranks", 2)["losses"]
 
 
 @pytest.mark.parametrize(
@@ -258,3 +259,84 @@ def test_mlx_lms_config_file(model, data, tmp_path):
     ]:
         path.write_text(text.replace(old, new))
         assert said in yoke(*words, status=status).stderr
+
+
+QUICK = ["--iters", 2, "--batch-size", 1, "--val-batches", 0]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def start_training(words, folder):
+    job = Running([YOKE, *words, "--steps-per-report", 1], folder)
+    eventually(lambda: "Iter 4:" in job.stderr or job.process.poll(), 60)
+    return job
+
+
+def test_a_finished_adapter_is_not_replaced(model, data, tmp_path):
+    yoke(*command(model, data, tmp_path / "out", *QUICK))
+    before = contents(tmp_path / "out")
+    done = yoke(*command(model, data, tmp_path / "out", *QUICK, "--seed", 5), status=1)
+    assert "holds an adapter already" in done.stderr and contents(tmp_path / "out") == before
+
+
+def test_nor_is_one_of_peft(model, data, tmp_path):
+    import peft
+
+    network = tiny.model_class("llama").from_pretrained(model)
+    peft.get_peft_model(network, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "out")
+    before = contents(tmp_path / "out")
+    done = yoke(*command(model, data, tmp_path / "out", *QUICK), status=1)
+    assert "holds an adapter already" in done.stderr and contents(tmp_path / "out") == before
+
+
+def test_two_runs_cannot_share_a_folder(model, data, tmp_path):
+    job = start_training(
+        command(model, data, tmp_path / "out", *QUICK, "--iters", 10**6, "--save-every", 10**6), tmp_path
+    )
+    try:
+        assert (
+            "another run is training"
+            in yoke(*command(model, data, tmp_path / "out", *QUICK), status=1).stderr
+        )
+    finally:
+        job.process.kill()
+        job.process.wait()
+
+
+def test_a_failed_save_leaves_no_weights_without_their_config(model, data, tmp_path):
+    job = start_training(
+        command(model, data, tmp_path / "out", *QUICK, "--iters", 10**6, "--save-every", 200), tmp_path
+    )
+    (tmp_path / "out" / "adapter_config.json").mkdir()
+    job.finish(1)
+    assert not (tmp_path / "out" / "adapters.safetensors").exists()
+
+
+@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 1), (signal.SIGINT, 2), (signal.SIGTERM, 2)])
+def test_an_interrupted_run_saves_and_resumes_to_the_same_bits(model, data, tmp_path, number, ranks):
+    _, start = random_start(model, data, tmp_path / "start")
+    flags = [
+        "--iters",
+        150,
+        "--batch-size",
+        2,
+        "--save-every",
+        1000,
+        "--grad-accumulation-steps",
+        2,
+        "--ranks",
+        ranks,
+    ]
+    words = command(model, data, tmp_path / "out", *flags, *start)
+    job = start_training(words, tmp_path)
+    os.killpg(job.process.pid, number) if number == signal.SIGINT else job.process.send_signal(number)
+    assert job.process.wait(60) != 0 and (tmp_path / "out" / "adapters.safetensors").exists(), job.stderr
+
+    assert "another --precise" in yoke(*(word for word in words if word != "--precise"), status=1).stderr
+    other = ["--resume-adapter-file", tmp_path / "start" / "first" / "adapters.safetensors"]
+    assert "another --resume-adapter-file" in yoke(*words, *other, status=1).stderr
+    assert "resumed from" in yoke(*words).stderr
+    yoke(*command(model, data, tmp_path / "whole", *flags, *start))
+    assert_same(flat(factors_in(tmp_path / "out")), flat(factors_in(tmp_path / "whole")))

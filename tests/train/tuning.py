@@ -32,6 +32,14 @@ def command(model, data, folder, *flags):
     return ["lora", "--model", model, "--data", data, "--adapter-path", folder, "--train", *usual, *flags]
 
 
+def anew(words):
+    """Gives a command, after removing the adapter that an earlier one left in its folder."""
+    folder = words[words.index("--adapter-path") + 1]
+    for name in ("adapters.safetensors", "adapter_config.json"):
+        (folder / name).unlink(missing_ok=True)
+    return words
+
+
 def factors_in(folder):
     return load_file(folder / "adapters.safetensors")
 
@@ -42,7 +50,10 @@ def flat(factors):
 
 def random_start(model, data, folder, *flags):
     """An adapter in which no factor is zero."""
-    yoke(*command(model, data, folder, "--iters", 1, "--batch-size", 1, "--val-batches", 0, *flags))
-    start = {name: 0.2 * tiny.random_values(name, data.shape) for name, data in factors_in(folder).items()}
+    yoke(*command(model, data, folder / "first", "--iters", 1, "--batch-size", 1, "--val-batches", 0, *flags))
+    start = {
+        name: 0.2 * tiny.random_values(name, data.shape)
+        for name, data in factors_in(folder / "first").items()
+    }
     save_file({name: data.astype(np.float32, order="C") for name, data in start.items()}, folder / "start")
     return load_file(folder / "start"), ["--resume-adapter-file", folder / "start"]

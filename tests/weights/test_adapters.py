@@ -139,7 +139,7 @@ def test_some_layers_of_a_quantised_model_and_a_large_rank(tiny_model, tmp_path)
     assert distance(with_adapter(model, tmp_path), expected) < 1e-3
     floats, again = (
         fuse(model, tmp_path, tmp_path / "floats", "-d"),
-        fuse(model, tmp_path, tmp_path / "again"),
+        fuse(model, tmp_path, tmp_path / "again", "-q", "--q-bits", 8, "--q-group-size", 32),
     )
     assert distance(logits(floats, TOKENS, "--precise"), expected) < 1e-3
     assert tiny.read_config(again)["quantization"]["bits"] == 8
@@ -162,6 +162,20 @@ def test_some_layers_of_a_quantised_model_and_a_large_rank(tiny_model, tmp_path)
         name: data for name, data in load_file(model / "model.safetensors").items() if "layers.0." in name
     }
     assert all(np.array_equal(found[name], data) for name, data in untouched.items() if "_proj" in name)
+
+
+@pytest.mark.parametrize("bits", [4, 16])
+def test_fusing_does_not_round_a_small_adapter_away(tiny_model, tmp_path, bits):
+    model = tiny_model("llama_llama3", aligned=True, dtype="bfloat16")
+    if bits < 16:
+        model = mlx.convert(model, tmp_path / "model", bits=bits, group_size=32)
+    write_mlx_adapter(tiny_model("llama_llama3", aligned=True), tmp_path)
+    factors = load_file(tmp_path / "adapters.safetensors")
+    save_file({name: data / 100 for name, data in factors.items()}, tmp_path / "adapters.safetensors")
+    expected, fused = with_adapter(model, tmp_path), fuse(model, tmp_path, tmp_path / "fused")
+    effect = distance(expected, logits(model, TOKENS, "--precise"))
+    assert distance(logits(fused, TOKENS, "--precise"), expected) < effect / 20
+    assert distance(mlx.reference_logits(fused), expected) < effect / 20
 
 
 def test_the_gpu_path(adapted, gpu):

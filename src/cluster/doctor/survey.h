@@ -81,7 +81,7 @@ PRINTF_LIKE(2) const char *survey_text(struct survey *survey, const char *format
 const char *survey_command(struct survey *survey, const char *const *words);  /* quoted for a shell */
 const char *survey_place(struct survey *survey, const struct outlet *outlet); /* "en2 on elm" */
 
-#define WRITE_ANEW "Have --output write the hostfile anew."
+#define WRITE_ANEW "Have --output write a new hostfile."
 
 enum severity { NOTE, FAULT };
 

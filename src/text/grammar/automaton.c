@@ -218,10 +218,10 @@ grammar_rule automaton_finish(struct automaton *automaton, enum spelling_kind ki
         }
     }
     interner_free(&subsets.sets);
-    free(subsets.reached);
-    free(subsets.moves);
-    free(subsets.cuts);
-    free(automaton->junctions);
-    free(automaton->moves);
+    deallocate(subsets.reached);
+    deallocate(subsets.moves);
+    deallocate(subsets.cuts);
+    deallocate(automaton->junctions);
+    deallocate(automaton->moves);
     return rule_limit(grammar, start, most);
 }

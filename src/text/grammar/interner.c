@@ -32,7 +32,7 @@ static bool grow(struct interner *interner)
     uint32_t *slots = allocate(slot_count, sizeof *slots);
     if (!slots)
         return false;
-    free(interner->slots);
+    deallocate(interner->slots);
     interner->slots = slots;
     interner->slot_count = slot_count;
     for (uint32_t number = 1; number <= interner->count; number++)
@@ -54,7 +54,7 @@ uint32_t interner_add(struct interner *interner, const uint32_t key[static 4])
 
 void interner_free(struct interner *interner)
 {
-    free(interner->items);
-    free(interner->slots);
+    deallocate(interner->items);
+    deallocate(interner->slots);
     *interner = (struct interner){.item_size = interner->item_size};
 }

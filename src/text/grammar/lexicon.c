@@ -96,7 +96,7 @@ static bool build_tries(const struct lexicon *lexicon, struct reading *reading)
                 entries[count++] = (struct entry){spelling_of(reading, token), token};
         ok = build_trie(&reading->tries[role], entries, count);
     }
-    free(entries);
+    deallocate(entries);
     return ok;
 }
 
@@ -117,11 +117,11 @@ static bool read_spellings(struct reading *reading, const struct tokenizer *toke
 static void reading_free(struct reading *reading)
 {
     buffer_free(&reading->bytes);
-    free(reading->starts);
+    deallocate(reading->starts);
     for (size_t i = 0; i < COUNT_OF(reading->tries); i++) {
-        free(reading->tries[i].nodes);
-        free(reading->tries[i].tokens);
-        free(reading->tries[i].lengths);
+        deallocate(reading->tries[i].nodes);
+        deallocate(reading->tries[i].tokens);
+        deallocate(reading->tries[i].lengths);
     }
     *reading = (struct reading){0};
 }
@@ -184,9 +184,9 @@ void lexicon_free(struct lexicon *lexicon)
 {
     if (!lexicon)
         return;
-    free(lexicon->roles);
+    deallocate(lexicon->roles);
     tokens_free(&lexicon->stops);
     reading_free(&lexicon->later);
     reading_free(&lexicon->first);
-    free(lexicon);
+    deallocate(lexicon);
 }

@@ -113,6 +113,8 @@ static bool find_allowed(struct matcher *matcher)
         matcher->allowed[lexicon->stops.ids[i]] = true;
     bool ordinary = walk(matcher, &matcher->reading->tries[TOKEN_ORDINARY], false);
     bool added = walk(matcher, &matcher->reading->tries[TOKEN_ADDED], true);
+    if (!matcher->states.failed) /* a request may have many matchers, but computes one mask at a time */
+        states_tidy(&matcher->states, &matcher->state);
     if (matcher->states.failed)
         return false;
     if (!may_stop && !ordinary && !added)
@@ -198,6 +200,6 @@ void matcher_free(struct matcher *matcher)
     if (!matcher)
         return;
     states_free(&matcher->states);
-    free(matcher->allowed);
-    free(matcher);
+    deallocate(matcher->allowed);
+    deallocate(matcher);
 }

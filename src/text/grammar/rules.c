@@ -173,7 +173,7 @@ bool rules_settle(struct grammar *grammar)
         links[at - base].waiting = false;
         at = links[at - base].next_waiting;
     }
-    free(links);
+    deallocate(links);
     grammar->settled = grammar->count;
     return !grammar->failed;
 }
@@ -206,8 +206,8 @@ void grammar_free(struct grammar *grammar)
     if (!grammar)
         return;
     forget(grammar);
-    free(grammar->rules);
-    free(grammar);
+    deallocate(grammar->rules);
+    deallocate(grammar);
 }
 
 grammar_rule grammar_literal(struct grammar *grammar, const char *text)

@@ -166,8 +166,8 @@ void states_free(struct states *states)
 {
     interner_free(&states->all);
     arena_free(&states->rows);
-    free(states->pending.items);
-    free(states->readers.items);
+    deallocate(states->pending.items);
+    deallocate(states->readers.items);
 }
 
 /* A state refers only to older ones. So one pass down marks what is needed, and one pass up copies it. */

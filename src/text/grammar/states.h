@@ -64,5 +64,6 @@ static inline struct row *states_row(struct states *states, uint32_t state, bool
     return row ? row : states_make_row(states, state, literal);
 }
 
-/* For after each token. If much has piled up, forgets all but `*state`, renumbers that, and returns true. */
+/* For after each token and each mask. If much has piled up, forgets all but `*state`, renumbers that, and
+ * returns true. */
 bool states_tidy(struct states *states, uint32_t *state);

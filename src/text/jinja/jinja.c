@@ -58,7 +58,7 @@ void jinja_free(struct jinja_template *template)
 {
     if (template)
         arena_free(&template->arena);
-    free(template);
+    deallocate(template);
 }
 
 void jinja_strip(const char **text, size_t *size, bool both_ends)

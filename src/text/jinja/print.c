@@ -7,6 +7,7 @@
 #include "text/jinja/number.h"
 #include "text/jinja/strings.h"
 #include "text/jinja/unicode.h"
+#include "text/tokenizer.h"
 
 struct value value_str(struct run *run, struct value value)
 {
@@ -44,7 +45,7 @@ static void repr_string(struct run *run, struct value *text, struct value string
         int32_t code = unicode_next(string, &at);
         if (print_short_escape(run, text, code, double_quotes ? "\\\n\r\t" : "\\\n\r\t'", "\\nrt'"))
             continue;
-        if (unicode_is_printable(code))
+        if (unicode_is_printable(code) || code == TOKEN_BREAK_CODE)
             unicode_append(run, text, code);
         else
             value_print_escape(run, text, code);
@@ -119,7 +120,7 @@ static void print_json_string(struct json_printer *printer, struct value string)
         int32_t code = unicode_next(string, &at);
         if (print_short_escape(run, text, code, "\"\\\n\r\t\b\f", "\"\\nrtbf"))
             continue;
-        if (code >= ' ' && (code < 0x7f || !printer->style->ascii))
+        if (code >= ' ' && (code < 0x7f || !printer->style->ascii || code == TOKEN_BREAK_CODE))
             unicode_append(run, text, code);
         else if (code < 0x10000)
             string_print(run, text, "\\u%04x", code);

@@ -52,7 +52,7 @@ static bool put_string(struct copier *copier, struct span text)
     json_t *string = json_stringn_nocheck(text.data, text.size);
     char *quoted = json_dumps(string, JSON_ENCODE_ANY);
     bool ok = quoted && put(copier, span_of(quoted));
-    free(quoted);
+    deallocate(quoted);
     json_decref(string);
     return ok;
 }
@@ -229,7 +229,7 @@ static bool copy_parameters(struct copier *copier, const struct scan *scan, stru
         ok = key && put(copier, span_of(i ? ", " : "")) && put_string(copier, name) &&
              put(copier, span_of(": ")) &&
              copy_bare(copier, span_in(text, parameters[i].value), span_in(text, parameters[i].is_string));
-        free(key);
+        deallocate(key);
     }
     return ok && put(copier, span_of("}"));
 }

@@ -250,29 +250,41 @@ static bool fit_roles(unsigned skills, json_t *fitted, const json_t *messages)
     return ok;
 }
 
+/* A copy with its messages in one form. It is escaped only then, since parts are joined and arguments parsed.
+ */
+static json_t *tidy_request(const struct chat_template *chat, const json_t *request, const json_t *messages)
+{
+    json_t *tidied = json_is_array(request) ? json_object() : json_copy((json_t *)request);
+    bool ok = message_put(tidied, "messages", json_array()) &&
+              messages_tidy(json_member(tidied, "messages"), messages);
+    json_t *escaped = ok ? chat_template_escape(chat, tidied) : NULL;
+    json_decref(tidied);
+    return escaped;
+}
+
 bool conversation_render(const struct chat_template *chat, const json_t *request, struct buffer *prompt)
 {
     const json_t *messages = json_is_array(request) ? request : json_member(request, "messages"),
-                 *tools = json_member(request, "tools");
-    if (!messages || (tools && !json_is_array(tools)) || !chat_template_present(chat))
+                 *given_tools = json_member(request, "tools");
+    if (!messages || (given_tools && !json_is_array(given_tools)) || !chat_template_present(chat))
         return chat_template_render(chat, request, prompt); /* which says what is wrong */
     const struct syntax *syntax = syntax_of(chat);
-    bool offered = json_array_size(tools) && syntax->skills[1] & SKILL_CALLS;
+    bool offered = json_array_size(given_tools) && syntax->skills[1] & SKILL_CALLS;
     struct fitting fitting = {syntax->markup, syntax->skills[offered], 0};
-    json_t *tidied = json_array(), *paired = json_array(),
-           *fitted = json_is_array(request) ? json_object() : json_copy((json_t *)request);
+    json_t *paired = json_array(), *fitted = tidy_request(chat, request, messages);
+    json_t *tidied = json_member(fitted, "messages"), *tools = json_incref(json_member(fitted, "tools"));
     if (!offered)
         json_object_del(fitted, "tools");
     if (json_text_is(fitted, "continue_final_message", "thinking") ||
         json_text_is(fitted, "continue_final_message", "reasoning"))
         message_put(fitted, "continue_final_message", json_string("reasoning_content"));
     bool ok =
-        messages_tidy(tidied, messages) && fit_calls(&fitting, paired, tidied) &&
+        fitted && fit_calls(&fitting, paired, tidied) &&
         (!json_array_size(tools) || fitting.skills & SKILL_TOOLS || teach_tools(&fitting, paired, tools)) &&
         message_put(fitted, "messages", json_array()) &&
         fit_roles(fitting.skills, json_member(fitted, "messages"), paired) &&
-        chat_template_render(chat, fitted, prompt);
-    json_decref(tidied);
+        chat_template_render_escaped(chat, fitted, prompt);
+    json_decref(tools);
     json_decref(paired);
     json_decref(fitted);
     return ok;

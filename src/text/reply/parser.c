@@ -386,7 +386,7 @@ void reply_parser_free(struct reply_parser *parser)
     buffer_free(&parser->scan.parameters);
     buffer_free(&parser->arguments);
     stops_free(&parser->stops);
-    free(parser);
+    deallocate(parser);
 }
 
 const json_t *reply_parser_stop(const struct reply_parser *parser)

@@ -45,7 +45,7 @@ bool stops_set(struct stops *stops, const json_t *strings)
 
 void stops_free(struct stops *stops)
 {
-    free(stops->items);
+    deallocate(stops->items);
     buffer_free(&stops->text);
 }
 

@@ -33,7 +33,7 @@ void added_sort(struct added_set *set)
 
 void added_free(struct added_set *set)
 {
-    free(set->tokens);
+    deallocate(set->tokens);
     arena_free(&set->texts);
 }
 
@@ -51,7 +51,7 @@ static size_t first_from(const struct added_set *set, size_t low, size_t high, s
     return low;
 }
 
-static const struct added_token *longest_at(const struct added_set *set, struct span text, size_t at)
+const struct added_token *added_longest_at(const struct added_set *set, struct span text, size_t at)
 {
     const struct added_token *longest = NULL;
     size_t low = 0, high = set->starts[(uint8_t)text.data[at]] ? set->count : 0;
@@ -86,7 +86,7 @@ int32_t added_next(struct added_search *search)
     struct span text = search->text;
     while (search->set->count && search->at < text.size) {
         size_t start = search->at;
-        const struct added_token *token = longest_at(search->set, text, start);
+        const struct added_token *token = added_longest_at(search->set, text, start);
         search->at += token ? token->text.size : 1;
         if (!token || (token->single_word && touches_word(text, start, search->at)))
             continue;

@@ -7,6 +7,7 @@
 struct added_token {
     struct span text;
     int32_t id;
+    bool special;
     bool single_word;             /* counts only with no word character beside it */
     bool strip_left, strip_right; /* swallows the spaces beside it */
 };
@@ -21,6 +22,9 @@ struct added_set {
 bool added_insert(struct added_set *set, struct added_token token); /* copies its text */
 void added_sort(struct added_set *set);                             /* once all are in */
 void added_free(struct added_set *set);
+
+/* The longest token that starts at a place in a text, or NULL. */
+const struct added_token *added_longest_at(const struct added_set *set, struct span text, size_t at);
 
 /* A walk over the tokens in a text, leftmost and then longest first. Set `set` and `text`; zero the rest. */
 struct added_search {

@@ -56,8 +56,8 @@ bool bpe_index(struct bpe *bpe)
 void bpe_free(struct bpe *bpe)
 {
     vocabulary_free(&bpe->vocabulary);
-    free(bpe->merges);
-    free(bpe->slots);
+    deallocate(bpe->merges);
+    deallocate(bpe->slots);
 }
 
 static void add_symbol(struct bpe_work *work, int32_t id)
@@ -181,6 +181,6 @@ bool bpe_encode(const struct bpe *bpe, struct bpe_work *work, struct span word, 
 
 void bpe_work_free(struct bpe_work *work)
 {
-    free(work->symbols);
-    free(work->queue);
+    deallocate(work->symbols);
+    deallocate(work->queue);
 }

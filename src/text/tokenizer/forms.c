@@ -54,7 +54,7 @@ static bool sort_marks(int32_t *marks, size_t count)
     for (size_t i = 0; i < count; i++)
         sorted[starts[combining_class(marks[i])]++] = marks[i];
     memcpy(marks, sorted, count * sizeof *sorted);
-    free(sorted);
+    deallocate(sorted);
     return true;
 }
 
@@ -95,6 +95,6 @@ bool normal_form(struct span text, bool compose, bool compatible, struct buffer 
                                                      LONGEST_DECOMPOSITION, options, NULL);
     }
     ok = ok && flush(&cluster, compose, out);
-    free(cluster.codes);
+    deallocate(cluster.codes);
     return ok;
 }

@@ -128,7 +128,7 @@ static struct pattern *create(struct span source, uint32_t options)
         return NULL;
     if (!(pattern->code = compile(source, options, &status))) {
         pcre_failure(status);
-        free(pattern);
+        deallocate(pattern);
         return NULL;
     }
     pcre2_jit_compile(pattern->code, PCRE2_JIT_COMPLETE); /* where that fails, PCRE2 interprets */
@@ -168,7 +168,7 @@ void pattern_free(struct pattern *pattern)
 {
     if (pattern)
         pcre2_code_free(pattern->code);
-    free(pattern);
+    deallocate(pattern);
 }
 
 struct searcher *searcher_create(void)
@@ -192,7 +192,7 @@ void searcher_free(struct searcher *searcher)
         return;
     pcre2_match_data_free(searcher->data);
     pcre2_match_context_free(searcher->context);
-    free(searcher);
+    deallocate(searcher);
 }
 
 /* The text is valid already. Were PCRE2 to check it on each call, a walk would take quadratic time. */

@@ -46,6 +46,7 @@ static bool add_normalized(struct tokenizer *tokenizer, struct added_token token
 static bool read_added_token(struct tokenizer *tokenizer, const json_t *entry, struct searcher *searcher)
 {
     struct added_token token = {
+        .special = part_flag(entry, "special", false),
         .single_word = part_flag(entry, "single_word", false),
         .strip_left = part_flag(entry, "lstrip", false),
         .strip_right = part_flag(entry, "rstrip", false),
@@ -63,6 +64,8 @@ static bool read_added_token(struct tokenizer *tokenizer, const json_t *entry, s
         if (!vocabulary_add(&tokenizer->added, token.text, token.id))
             return false;
     }
+    if (!added_insert(&tokenizer->added_spellings, token))
+        return false;
     return part_flag(entry, "normalized", false) ? add_normalized(tokenizer, token, searcher)
                                                  : added_insert(&tokenizer->added_raw, token);
 }

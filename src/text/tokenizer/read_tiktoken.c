@@ -77,11 +77,12 @@ static bool add_special_tokens(struct tokenizer *tokenizer, const json_t *named)
         char key[24], reserved[48];
         snprintf(key, sizeof key, "%zu", id);
         size_t size = snprintf(reserved, sizeof reserved, "<|reserved_token_%zu|>", id);
-        struct added_token token = {.text = {reserved, size}, .id = id};
+        struct added_token token = {.text = {reserved, size}, .id = id, .special = true};
         const json_t *entry = json_member(named, key);
         named_count += entry != NULL;
         if ((entry && !part_text(entry, "content", &token.text)) ||
-            !vocabulary_add(&tokenizer->added, token.text, id) || !added_insert(&tokenizer->added_raw, token))
+            !vocabulary_add(&tokenizer->added, token.text, id) ||
+            !added_insert(&tokenizer->added_raw, token) || !added_insert(&tokenizer->added_spellings, token))
             return failure_within("special token %zu", id);
     }
     return named_count == json_object_size(named) ||

@@ -35,7 +35,7 @@ static bool grow_slots(struct vocabulary *vocabulary)
     uint32_t *slots = allocate(count, sizeof *slots);
     if (!slots)
         return false;
-    free(vocabulary->slots);
+    deallocate(vocabulary->slots);
     vocabulary->slots = slots;
     vocabulary->slot_count = count;
     for (uint32_t id = 0; id < vocabulary->size; id++)
@@ -72,6 +72,6 @@ bool vocabulary_add(struct vocabulary *vocabulary, struct span token, int64_t id
 void vocabulary_free(struct vocabulary *vocabulary)
 {
     buffer_free(&vocabulary->spellings);
-    free(vocabulary->by_id);
-    free(vocabulary->slots);
+    deallocate(vocabulary->by_id);
+    deallocate(vocabulary->slots);
 }

@@ -3,9 +3,9 @@
 
 #include "cluster/channel.h"
 #include "engine/caches.h"
+#include "engine/follower.h"
 #include "engine/parcel.h"
 #include "fuzz/harness.h"
-#include "graph/admission.h"
 
 enum { FILE_BYTES = 600, FILE_BYTE = 'w' };
 
@@ -73,8 +73,7 @@ static bool take_step(struct stage *stage, const json_t *value)
         if (read)
             require(write_step(&again, message_kind(&message), &step, NULL, 0) &&
                     !memcmp(again.data, message.data, again.size));
-        if (read && attempt(part_check_step(stage->portion.parts, &step)))
-            attempt(runner_submit(stage->runners[PART_LAYERS], &(struct submission){.step = &step}));
+        attempt(follower_submit(stage, PART_LAYERS, &message, runs, &step, false));
         buffer_free(&message);
         buffer_free(&again);
     }
@@ -92,8 +91,7 @@ static bool take_cache_request(struct stage *stage, const json_t *value)
     for (request.place = 0; read && request.place <= stage->portion.parts->count; request.place++) {
         struct buffer moved = {0};
         require(write_cache_request(&moved, &request));
-        if (attempt(part_check_cache(stage->portion.parts, request.place, &request.run)) &&
-            attempt(caches_answer(stage, &moved, &answer)))
+        if (attempt(caches_answer(stage, &moved, &answer)))
             require((served = read_records(&answer, request.records ? 0 : request.size)));
         buffer_free(&moved);
     }

@@ -1,0 +1,14 @@
+/* Decides before each step which choices run. docs/server.md gives the rules. */
+#pragma once
+
+#include "server/seat.h"
+
+struct admission_limits {
+    size_t sequences, context;
+    size_t pages;    /* of the KV cache, or SIZE_MAX if a sequence needs no more of them as it grows */
+    size_t prefills; /* the most at once. With 0, nothing starts or resumes */
+};
+
+/* Sets `admitted` in every unfinished seat of the tasks, which are listed oldest first. Returns whether there
+ * was room for all that are ready. A task that no longer fits the context fails. */
+bool admission_decide(struct task *tasks, struct admission_limits limits);
