@@ -8,7 +8,7 @@ class Yoke < Formula
   depends_on "pkgconf" => :build
   depends_on "ggml"
   depends_on "hwloc"
-  depends_on "jansson"
+  depends_on "json-c"
   depends_on "libmicrohttpd"
   depends_on "libsodium"
   depends_on "libyaml"

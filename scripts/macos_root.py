@@ -13,7 +13,7 @@ from pathlib import Path
 
 # For pkg-config's name of a library: the linker's, and its headers. Verbs are loaded at run time.
 LIBRARIES = {
-    "jansson": ("jansson", "jansson.h jansson_config.h"),
+    "json-c": ("json-c", "json-c/*.h"),
     "libpcre2-8": ("pcre2-8", "pcre2.h"),
     "libutf8proc": ("utf8proc", "utf8proc.h"),
     "libcurl": ("curl", "curl/*.h"),
@@ -85,15 +85,18 @@ def add_headers(root: Path, folder: Path, pattern: str) -> int:
     return len(headers)
 
 
-def add_stub(root: Path, module: str, name: str) -> None:
-    library = Path(ask("pkg-config", "--variable=libdir", module)) / f"lib{name}.so"
-    rows = ask("nm", "--dynamic", "--defined-only", library).splitlines()
-    symbols = sorted({"_" + row.split()[-1].partition("@")[0] for row in rows})
+def write_stub(root: Path, name: str, symbols: list[str]) -> None:
     write(
         root / f"lib/lib{name}.tbd",
         f"--- !tapi-tbd\ntbd-version: 4\ntargets: [ arm64-macos ]\ninstall-name: '@rpath/lib{name}.dylib'\n"
         f"exports:\n  - targets: [ arm64-macos ]\n    symbols: [ {', '.join(symbols)} ]\n...\n",
     )
+
+
+def add_stub(root: Path, module: str, name: str) -> None:
+    library = Path(ask("pkg-config", "--variable=libdir", module)) / f"lib{name}.so"
+    rows = ask("nm", "--dynamic", "--defined-only", library).splitlines()
+    write_stub(root, name, sorted({"_" + row.split()[-1].partition("@")[0] for row in rows}))
     version = ask("pkg-config", "--modversion", module)
     write(
         root / f"lib/pkgconfig/{module}.pc",
@@ -104,6 +107,7 @@ def add_stub(root: Path, module: str, name: str) -> None:
 def main(root: Path) -> None:
     add_tools(root)
     write(root / "include/linux/types.h", KERNEL_TYPES)
+    write_stub(root, "iconv", ["_iconv", "_iconv_close", "_iconv_open"])  # on Linux these are in libc
     # Debian keeps the headers that depend on the processor in a folder of its own.
     shared = [Path("/usr/include"), Path("/usr/include") / ask("cc", "-dumpmachine")]
     for module, (name, patterns) in LIBRARIES.items():

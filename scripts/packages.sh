@@ -13,7 +13,7 @@ group    need                  apt-get               dnf               pacman   
 build    cc                    build-essential       gcc               gcc         -
 build    cmake                 cmake                 cmake             cmake       cmake
 build    pkg-config            pkg-config            pkgconf           pkgconf     pkgconf
-build    jansson.pc            libjansson-dev        jansson-devel     jansson     jansson
+build    json-c.pc             libjson-c-dev         json-c-devel      json-c      json-c
 build    libpcre2-8.pc         libpcre2-dev          pcre2-devel       pcre2       pcre2
 build    libutf8proc.pc        libutf8proc-dev       utf8proc-devel    libutf8proc utf8proc
 build    libcurl.pc            libcurl4-openssl-dev  libcurl-devel     curl        -

@@ -162,8 +162,8 @@ json_t *energy_read(struct energy *energy)
     catch_up(energy);
     double joules = (double)energy->microjoules / 1e6;
     pthread_mutex_unlock(&energy->lock);
-    json_t *labels = json_array();
+    json_t *labels = json_new_array();
     for (size_t i = 0; i < energy->count; i++)
-        json_array_append_new(labels, json_string(energy->counters[i].label));
+        json_array_append_new(labels, json_of_text(energy->counters[i].label));
     return json_pack("{s:f, s:o}", "joules", joules, "counters", labels);
 }

@@ -2,7 +2,7 @@
  * YOKE_SYSFS names. macOS has no public ones. */
 #pragma once
 
-#include <jansson.h>
+#include "base/json.h"
 
 /* Having no counter is no failure. A thread reads them often enough to see each wrap around. */
 struct energy *energy_open(void);

@@ -9,10 +9,10 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#include <utf8proc.h>
 
 #include "base/memory.h"
 #include "base/system.h"
+#include "base/text.h"
 
 bool file_exists(const char *path)
 {
@@ -81,33 +81,6 @@ static bool read_to_end(int descriptor, const char *path, size_t limit, struct b
     }
 }
 
-static bool decode_utf16(const char *path, struct buffer *text)
-{
-    const uint8_t *bytes = (const uint8_t *)text->data;
-    size_t high = bytes[0] == 0xff; /* which byte of a unit is the high one */
-    struct buffer decoded = {0};
-    int32_t lead = 0;
-    bool valid = text->size % 2 == 0;
-    buffer_append(&decoded, "", 0);
-    for (size_t i = 2; valid && i < text->size; i += 2) {
-        int32_t unit = bytes[i + high] << 8 | bytes[i + 1 - high];
-        valid = (lead != 0) == ((unit & 0xfc00) == 0xdc00);
-        if ((unit & 0xfc00) == 0xd800) {
-            lead = unit;
-            continue;
-        }
-        int32_t code = lead ? 0x10000 + ((lead & 0x3ff) << 10 | (unit & 0x3ff)) : unit;
-        uint8_t encoded[4];
-        buffer_append(&decoded, encoded, utf8proc_encode_char(code, encoded));
-        lead = 0;
-    }
-    buffer_free(text);
-    *text = decoded;
-    if (!valid || lead)
-        return failure("%s starts as UTF-16 but is not; save it as UTF-8", path);
-    return !decoded.failed;
-}
-
 bool file_read_text(const char *path, size_t limit, struct buffer *text)
 {
     bool standard = strcmp(path, "-") == 0;
@@ -118,11 +91,7 @@ bool file_read_text(const char *path, size_t limit, struct buffer *text)
     bool ok = read_to_end(descriptor, name, limit, text);
     if (!standard)
         close(descriptor);
-    if (ok && strncmp(text->data, "\xef\xbb\xbf", 3) == 0)
-        buffer_remove_front(text, 3);
-    else if (ok && (strncmp(text->data, "\xff\xfe", 2) == 0 || strncmp(text->data, "\xfe\xff", 2) == 0))
-        ok = decode_utf16(name, text);
-    ok = ok && (standard || file_refuse_pointer(path, text->data, text->size));
+    ok = ok && text_decode(name, text) && (standard || file_refuse_pointer(path, text->data, text->size));
     if (!ok)
         buffer_free(text);
     return ok;

@@ -79,21 +79,39 @@ bool memory_may_allocate(size_t bytes)
     return !current || memory_tracker_reserve(current, bytes);
 }
 
+static void charge(size_t bytes)
+{
+    if (current)
+        raise_reservation(current, atomic_fetch_add(&current->used, bytes) + bytes, SIZE_MAX);
+}
+
+bool memory_claim(size_t bytes)
+{
+    void *trial = allocate(bytes, 1);
+    if (!trial)
+        return false;
+    deallocate(trial);
+    charge(bytes);
+    return true;
+}
+
+/* The memory may be older than the tracker. */
+void memory_unclaim(size_t bytes)
+{
+    size_t used = current ? current->used : 0;
+    while (used && !atomic_compare_exchange_weak(&current->used, &used, used - smaller(bytes, used)))
+        ;
+}
+
 void *memory_charge(void *block)
 {
-    if (current && block) {
-        size_t bytes = system_block_size(block) + BLOCK_HEADER;
-        raise_reservation(current, atomic_fetch_add(&current->used, bytes) + bytes, SIZE_MAX);
-    }
+    if (current && block)
+        charge(system_block_size(block) + BLOCK_HEADER);
     return block;
 }
 
-/* The block may be older than the tracker. */
 void memory_refund(void *block)
 {
-    if (!current || !block)
-        return;
-    size_t bytes = system_block_size(block) + BLOCK_HEADER, used = current->used;
-    while (!atomic_compare_exchange_weak(&current->used, &used, used - smaller(bytes, used)))
-        ;
+    if (current && block)
+        memory_unclaim(system_block_size(block) + BLOCK_HEADER);
 }

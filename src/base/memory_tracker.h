@@ -1,6 +1,6 @@
 /* Counts the heap that one piece of work holds, such as a request, and limits it alone and among its kind.
  *
- * A thread's allocations through memory.h and jansson are charged to the tracker that it has entered, and
+ * A thread's allocations through memory.h are charged to the tracker that it has entered, and
  * `deallocate` refunds them. What is freed in another way stays charged until the tracker closes. */
 #pragma once
 
@@ -41,8 +41,13 @@ bool memory_tracker_reserve(struct memory_tracker *tracker, size_t bytes);
 void memory_tracker_shrink(struct memory_tracker *tracker);
 void memory_tracker_close(struct memory_tracker *tracker);
 
+/* For what a library allocates by itself. The first makes sure that the system and the thread's tracker have
+ * so many bytes, and charges them. */
+bool memory_claim(size_t bytes);
+void memory_unclaim(size_t bytes);
+
 /* For allocators. Before allocating, they ask whether the thread's tracker has room. Then they charge the
- * block, even beyond any limit, and refund it before it is freed. The last two take NULL too. */
+ * block, and refund it before it is freed. The last two take NULL too. */
 bool memory_may_allocate(size_t bytes);
 void *memory_charge(void *block);
 void memory_refund(void *block);

@@ -57,7 +57,7 @@ bool account_add(struct account *account, const struct phase *phase, size_t toke
                                              json_number_value(reading_of(before, rank, "clock"));
         const json_t *kinds = json_member(reading_of(after, rank, "profile"), "kinds");
         if (kinds && !account->of[rank].times)
-            account->of[rank].times = json_object();
+            account->of[rank].times = json_new_object();
         if (kinds && !add_times(account->of[rank].times, kinds, phase->end - phase->start,
                                 account->ranks > 1 ? "waiting" : "between steps"))
             return false;
@@ -100,7 +100,7 @@ double account_watts(const struct account *account)
 
 json_t *account_profile(const struct account *account)
 {
-    json_t *ranks = json_array();
+    json_t *ranks = json_new_array();
     for (size_t rank = 0; rank < account->ranks; rank++)
         json_array_append(ranks, account->of[rank].times);
     return json_pack("{s:f, s:I, s:o}", "seconds", account->seconds, "tokens", (json_int_t)account->tokens,

@@ -134,9 +134,10 @@ json_t *advise_remedies(const struct question *question, struct ledger *ledger, 
 {
     const struct cluster *cluster = outlook->scheme.cluster;
     struct wishes open = {.load = question->wishes.load, .rows = question->wishes.rows};
-    json_t *remedies = json_array();
+    json_t *remedies = json_new_array();
     if (fits(ledger, cluster, &open))
-        json_array_append_new(remedies, json_string("--split auto, without --stages, --shares or --experts"));
+        json_array_append_new(remedies,
+                              json_of_text("--split auto, without --stages, --shares or --experts"));
     if (outlook->longest)
         json_array_append_new(remedies, json_sprintf("--context %zu", outlook->longest));
     try_fewer_bits(question, cluster, remedies);

@@ -232,7 +232,7 @@ static bool measure_depth(struct benchmark *self, json_t *summaries)
 static json_t *describe_energy(const struct benchmark *self)
 {
     struct readings readings = {.reports = scheduler_report(&self->model->scheduler)};
-    json_t *machines = readings.reports ? json_array() : NULL;
+    json_t *machines = readings.reports ? json_new_array() : NULL;
     for (size_t rank = 0; rank < json_array_size(readings.reports); rank++) {
         const json_t *energy = reading_of(&readings, rank, "energy");
         const char *host = group_host(api_group(self->model), (int)rank),
@@ -306,7 +306,7 @@ static bool benchmark(yoke_model *model, void *context)
                        longest, limit);
     self->model = model;
     api_expect(model, longest);
-    json_t *summaries = json_array();
+    json_t *summaries = json_new_array();
     bool ok = (self->tokens = allocate(longest, sizeof *self->tokens)) &&
               (self->profile ? measure_traced : measure)(self, summaries) && report(self, summaries);
     json_decref(summaries);

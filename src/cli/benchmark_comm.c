@@ -94,7 +94,7 @@ static bool measure(struct benchmark *self)
     for (size_t i = 0; i < self->largest / sizeof(float); i++)
         self->in[i] = (float)(i % 1000);
     self->rank = yoke_group_rank(self->group);
-    json_t *links = json_array(), *rows = json_array();
+    json_t *links = json_new_array(), *rows = json_new_array();
     for (int peer = 1; self->rank == 0 && peer < ranks; peer++) {
         const char *host = group_host(self->group, peer), *link = yoke_group_link(self->group, peer);
         json_array_append_new(links, json_pack("{s:i, s:s, s:s}", "rank", peer, "host", host, "link", link));

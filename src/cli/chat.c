@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/json.h"
+#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/replying.h"
 
@@ -17,7 +18,7 @@ struct chat {
 };
 
 /* A line without its end, or NULL when input ends. Release it with free. */
-static char *read_line(bool first)
+static char *read_line(void)
 {
     char *line = NULL;
     if (isatty(STDIN_FILENO) && isatty(STDOUT_FILENO)) {
@@ -33,9 +34,10 @@ static char *read_line(bool first)
     }
     while (size > 0 && (line[size - 1] == '\n' || line[size - 1] == '\r'))
         line[--size] = '\0';
-    if (first && strncmp(line, "\xef\xbb\xbf", 3) == 0)
-        memmove(line, line + 3, size - 2);
-    return line;
+    struct buffer text = {line, size, capacity, false};
+    if (!text_decode("standard input", &text))
+        buffer_free(&text);
+    return text.data;
 }
 
 static bool take_turn(yoke_model *model, const struct chat *self, json_t *request, const char *line)
@@ -63,9 +65,9 @@ static bool converse(yoke_model *model, const struct chat *self, json_t *request
 {
     json_t *messages = json_member(request, "messages");
     size_t opening = json_array_size(messages);
-    bool ok = true, first = true;
+    bool ok = true;
     fputs(HELP, stderr);
-    for (char *line; ok && (line = read_line(first)); first = false) {
+    for (char *line; ok && (line = read_line());) {
         size_t before = json_array_size(messages);
         bool quit = strcmp(line, "q") == 0;
         if (strcmp(line, "r") == 0)

@@ -133,7 +133,7 @@ static bool write_model(struct conversion *self, struct model *model, const char
     if (!parent_create(target) || !temporary_folder_create(&folder, target))
         return false;
     exhaustion_undo(remove_folder, &folder);
-    json_t *quantization = json_object();
+    json_t *quantization = json_new_object();
     struct export_settings settings = {
         .folder = folder.path,
         .modelopt = strcmp(self->dialect, "modelopt") == 0,

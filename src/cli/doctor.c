@@ -99,7 +99,7 @@ static bool check_output(const char *path)
 
 static bool write_hostfile(const char *path, const json_t *hostfile)
 {
-    char *text = json_dumps(hostfile, JSON_INDENT(4)), *lines = text ? format_text("%s\n", text) : NULL;
+    char *text = json_dumps(hostfile, JSON_INDENTED), *lines = text ? format_text("%s\n", text) : NULL;
     bool ok = lines ? check_output(path) && file_write(path, lines, strlen(lines)) : failure("out of memory");
     char *receipt = ok ? receipt_of(lines) : NULL;
     if (receipt && parent_create(receipt))

@@ -138,7 +138,7 @@ static json_t *best_outcome(void)
     json_t *best = NULL;
     for (size_t start = 0, length; start < outcomes.size; start += length + 1) {
         length = strcspn(outcomes.data + start, "\n");
-        json_t *outcome = json_loadb(outcomes.data + start, length, 0, NULL);
+        json_t *outcome = json_parse("an outcome", outcomes.data + start, length);
         bool better = outcome && (!best || json_integer_value(json_member(outcome, "rank")) == 0);
         json_decref(better ? best : outcome);
         best = better ? outcome : best;

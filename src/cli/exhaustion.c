@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/file.h"
-#include "base/json_memory.h"
+#include "base/json.h"
 
 static struct {
     void (*undo)(void *context);
@@ -22,7 +22,7 @@ static void give_up(void)
 
 void exhaustion_watch(void)
 {
-    json_watch_memory(give_up);
+    json_on_exhaustion(give_up);
 }
 
 void exhaustion_undo(void (*undo)(void *context), void *context)

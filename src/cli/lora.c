@@ -170,8 +170,8 @@ static int run(struct lora *self)
     yoke_group *job = yoke_group_join(NULL);
     json_t *summary = NULL;
     settle(self);
-    self->losses = json_array();
-    self->validation_losses = json_array();
+    self->losses = json_new_array();
+    self->validation_losses = json_new_array();
     bool ok = job &&
               memory_limit_of(&self->model, yoke_group_rank(job), yoke_group_size(job),
                               &self->training.stage.memory_limit) &&

@@ -2,6 +2,7 @@
 
 #include <poll.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -98,16 +99,18 @@ void show_download(void *context, const char *file, uint64_t done, uint64_t tota
 
 bool print_json(json_t *object)
 {
-    if (!object)
-        return failure("the result cannot be written as JSON");
-    bool ok = json_dumpf(object, stdout, JSON_REAL_PRECISION(9)) == 0 && putchar('\n') != EOF;
+    char *text = json_dumps(object, JSON_ROUNDED);
     json_decref(object);
+    if (!text)
+        return failure("the result cannot be written as JSON");
+    bool ok = puts(text) != EOF;
+    free(text);
     return ok || system_failure("cannot write to standard output");
 }
 
 json_t *json_of_tokens(const int32_t *tokens, size_t count)
 {
-    json_t *list = json_array();
+    json_t *list = json_new_array();
     for (size_t i = 0; list && i < count; i++)
         if (json_array_append_new(list, json_integer(tokens[i])) != 0) {
             json_decref(list);

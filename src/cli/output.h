@@ -1,9 +1,10 @@
 /* Results on stdout, and progress on stderr. */
 #pragma once
 
-#include <jansson.h>
 #include <stdbool.h>
 #include <stdint.h>
+
+#include "base/json.h"
 
 /* "Fetching FILE: 3 of 9 MB", now and then, and when `done` reaches `total`. Small totals show nothing. Those
  * that are under way at once have a line each. */

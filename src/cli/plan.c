@@ -32,7 +32,7 @@ struct planning {
 
 static json_t *json_of_delay(const struct delay *delay)
 {
-    json_t *causes = json_object();
+    json_t *causes = json_new_object();
     for (enum cause cause = 0; cause < CAUSES; cause++)
         json_object_set_new(causes, CAUSE_NAMES[cause], json_real(delay->of[cause]));
     return causes;
@@ -97,7 +97,7 @@ static json_t *json_of_rank(const struct planning *self, const struct outlook *o
 /* Splits that the model does not allow are left out. */
 static json_t *other_splits(struct planning *self, const struct outlook *chosen)
 {
-    json_t *others = json_array();
+    json_t *others = json_new_array();
     for (size_t stages = self->cluster.count; stages > 0; stages--) {
         struct outlook other;
         if (self->cluster.count % stages == 0 && stages != chosen->scheme.plan.stages &&
@@ -112,7 +112,7 @@ static json_t *fewer_machines(struct planning *self, const struct outlook *chose
     struct selection *fewer = allocate(1, sizeof *fewer);
     json_t *result = NULL;
     if (fewer && advise_fewer(&self->question, &self->ledger, chosen, self->load.context, fewer)) {
-        json_t *ranks = json_array();
+        json_t *ranks = json_new_array();
         for (size_t i = 0; i < fewer->cluster.count; i++)
             json_array_append_new(ranks, json_integer((json_int_t)fewer->ranks[i]));
         result = json_of_outlook(&fewer->outlook, self->load.context);
@@ -128,7 +128,7 @@ static json_t *describe(struct planning *self, const struct outlook *outlook)
     size_t asked = self->question.wishes.load.context;
     self->load = (struct load){
         1, asked ? asked : smaller(USUAL_CONTEXT, outlook->fits ? outlook->longest : PAGE_TOKENS)};
-    json_t *result = json_of_outlook(outlook, self->load.context), *ranks = json_array();
+    json_t *result = json_of_outlook(outlook, self->load.context), *ranks = json_new_array();
     for (size_t rank = 0; rank < self->cluster.count; rank++)
         json_array_append_new(ranks, json_of_rank(self, outlook, rank));
     json_t *more = json_pack(
@@ -136,7 +136,8 @@ static json_t *describe(struct planning *self, const struct outlook *outlook)
         !self->machines, "from_headers", !model->checkpoint.random, "context", (json_int_t)self->load.context,
         "weights_bytes", (json_int_t)self->ledger.whole.cost.weight_bytes, "ranks", ranks, "other_splits",
         other_splits(self, outlook), "fewer_machines", outlook->fits ? fewer_machines(self, outlook) : NULL,
-        "remedies", outlook->fits ? json_array() : advise_remedies(&self->question, &self->ledger, outlook),
+        "remedies",
+        outlook->fits ? json_new_array() : advise_remedies(&self->question, &self->ledger, outlook),
         "cluster", cluster_to_json(&self->cluster));
     if (json_object_update_new(result, more) == 0)
         return result;

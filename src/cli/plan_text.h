@@ -1,6 +1,6 @@
 #pragma once
 
-#include <jansson.h>
+#include "base/json.h"
 
 /* Prints for people what `yoke plan --json` gives to programs. */
 void print_plan(const json_t *plan);

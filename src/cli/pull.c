@@ -29,7 +29,7 @@ static bool pull_shares(yoke_model *model, void *context)
     if (!api_load(model, 1))
         return false;
     if (self->json) {
-        json_t *ranks = json_array();
+        json_t *ranks = json_new_array();
         for (int rank = 0; rank < yoke_rank_count(model); rank++)
             json_array_append_new(ranks, json_of_haul(model, rank));
         const struct store *store = model->leader.stage.model->checkpoint.store;
@@ -68,9 +68,9 @@ static json_t *cached_name(const char *model)
 static json_t *list_here(const json_t *order)
 {
     const char *name = json_text(order, "model");
-    json_t *all = inventory_list(), *chosen = all && name ? json_object() : json_incref(all);
-    if (chosen && name && json_object_get(all, name))
-        json_object_set(chosen, name, json_object_get(all, name));
+    json_t *all = inventory_list(), *chosen = all && name ? json_new_object() : json_incref(all);
+    if (chosen && name && json_get(all, name))
+        json_object_set(chosen, name, json_get(all, name));
     json_decref(all);
     return chosen;
 }
@@ -154,7 +154,8 @@ static void print_entries(const json_t *entries, bool removed)
 static bool ask_ranks(const struct pull *self, yoke_group *group)
 {
     const char *model = self->model.settings.model;
-    json_t *order = json_pack("{s:o*}", "model", model ? cached_name(model) : NULL), *entries = json_array();
+    json_t *order = json_pack("{s:o*}", "model", model ? cached_name(model) : NULL),
+           *entries = json_new_array();
     bool ok = (order && entries && (!model || json_text(order, "model"))) || failure("out of memory");
     for (int rank = 1; ok && rank < yoke_group_size(group); rank++)
         ok = send_json(group, rank, MESSAGE_REPORT, json_incref(order));

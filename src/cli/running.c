@@ -298,9 +298,9 @@ static void print_links(int rank, int ranks, const char *const *links)
 
 static json_t *json_of_rank(const yoke_rank_report *report, int ranks)
 {
-    json_t *links = json_array();
+    json_t *links = json_new_array();
     for (int peer = 0; peer < ranks; peer++)
-        json_array_append_new(links, json_string(report->links[peer]));
+        json_array_append_new(links, json_of_text(report->links[peer]));
     return json_pack(
         "{s:s, s:s, s:I, s:I, s:I, s:I, s:I, s:f, s:s*, s:o, s:I, s:f, s:I, s:s*, s:s*, s:I, s:I}", "host",
         report->host, "device", report->device, "threads", (json_int_t)report->threads, "first_layer",
@@ -315,7 +315,7 @@ static json_t *json_of_rank(const yoke_rank_report *report, int ranks)
 
 bool finish_result(yoke_model *model, json_t *result, bool as_json)
 {
-    json_t *ranks = json_array();
+    json_t *ranks = json_new_array();
     size_t peak = 0;
     bool ok = true;
     for (int rank = 0; ok && rank < yoke_rank_count(model); rank++) {

@@ -23,8 +23,9 @@ static json_t *read_request(const struct tokenize *self)
         json_parse("--chat-template-config", self->template_config, strlen(self->template_config));
     bool ok =
         variables && (json_is_object(variables) || failure("--chat-template-config must be a JSON object"));
-    json_object_update_missing(variables, json_member(request, "chat_template_kwargs"));
-    json_object_set_new(request, "chat_template_kwargs", variables);
+    if (json_object_update(json_member(request, "chat_template_kwargs"), variables) != 0)
+        json_object_set(request, "chat_template_kwargs", variables);
+    json_decref(variables);
     if (!ok)
         json_decref(request);
     return ok ? request : NULL;

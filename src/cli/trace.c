@@ -1,6 +1,7 @@
 #include "cli/trace.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #include "base/json.h"
 #include "base/pinned_file.h"
@@ -11,11 +12,6 @@ enum { FLUSH_BYTES = 1 << 16 };
 enum track { TRACK_STEPS = 1, TRACK_CARRIER, TRACK_PHASES, TRACKS };
 
 static const char *const TRACK_NAMES[TRACKS] = {NULL, "steps", "exchanges", "benchmark"};
-
-static int append_piece(const char *piece, size_t size, void *buffer)
-{
-    return buffer_append(buffer, piece, size) ? 0 : -1;
-}
 
 static bool flush(struct trace *trace)
 {
@@ -31,9 +27,10 @@ static bool finish_event(struct trace *trace, size_t rank, enum track track, con
     json_t *rest =
         json_pack("{s:I, s:I, s:s, s:o*}", "pid", (json_int_t)rank + 1, "tid",
                   (json_int_t)rank * TRACKS + track + GROUP_MOST_RANKS, "name", name, "args", arguments);
-    bool ok = (rest || failure("rank %zu has an event that cannot be written as JSON", rank)) &&
-              json_dump_callback(rest, append_piece, &trace->pending, JSON_COMPACT | JSON_EMBED) == 0 &&
-              buffer_append_text(&trace->pending, "}");
+    char *members = json_dumps(rest, JSON_COMPACT);
+    bool ok = (members || failure("rank %zu has an event that cannot be written as JSON", rank)) &&
+              buffer_append_text(&trace->pending, members + 1);
+    free(members);
     json_decref(rest);
     trace->written++;
     return ok && (trace->pending.size < FLUSH_BYTES || flush(trace));
@@ -75,7 +72,7 @@ bool trace_open(struct trace *trace, const char *path, const yoke_group *group)
         ok = add_name(trace, rank, TRACK_STEPS, "process_name",
                       json_sprintf("rank %d on %s", rank, group_host(group, rank)));
         for (enum track track = TRACK_STEPS; ok && track < (rank ? TRACK_PHASES : TRACKS); track++)
-            ok = add_name(trace, rank, track, "thread_name", json_string(TRACK_NAMES[track]));
+            ok = add_name(trace, rank, track, "thread_name", json_of_text(TRACK_NAMES[track]));
     }
     return ok;
 }

@@ -114,7 +114,8 @@ static void tell(struct deputy *deputy, json_t *news)
 
 static void tell_roll(struct deputy *deputy)
 {
-    json_t *roll = json_array(), *news = json_pack("{s:o, s:I}", "roll", roll, "recalls", deputy->recalls);
+    json_t *roll = json_new_array(),
+           *news = json_pack("{s:o, s:I}", "roll", roll, "recalls", deputy->recalls);
     for (int place = 0; news && place < places(deputy); place++)
         json_array_append_new(roll, json_of_place(deputy, place));
     if (!json_equal(news, deputy->told))

@@ -122,7 +122,7 @@ static bool take_host(struct hosts *hosts, const json_t *entry)
 /* Hosts without cables have no "rdma", or as mlx.distributed_config writes them, an empty one. */
 static bool take_cables(struct hosts *hosts, const json_t *entries)
 {
-    json_t *rows = json_array();
+    json_t *rows = json_new_array();
     bool ok = true, any = false;
     for (size_t rank = 0; rank < json_array_size(entries); rank++) {
         json_t *row = json_member(json_array_get(entries, rank), "rdma");

@@ -151,12 +151,12 @@ json_t *liaison_roll(struct liaison *self)
 /* An address that has gone with its cable is left out. */
 static json_t *reserve_ports(const struct liaison *self, int *held)
 {
-    json_t *texts = json_array();
+    json_t *texts = json_new_array();
     for (int i = 0; i < self->address_count; i++) {
         struct address address;
         held[i] = address_make(&address, self->addresses[i].ip, 0) ? address_bind(&address) : -1;
         if (held[i] >= 0)
-            json_array_append_new(texts, json_string(address.text));
+            json_array_append_new(texts, json_of_text(address.text));
     }
     if (json_array_size(texts))
         return texts;
@@ -166,7 +166,7 @@ static json_t *reserve_ports(const struct liaison *self, int *held)
 
 static json_t *ask_to_start(struct liaison *self, const bool *chosen, json_t *addresses)
 {
-    json_t *places = json_array();
+    json_t *places = json_new_array();
     for (int place = 0; place < self->place_count; place++)
         json_array_append_new(places, json_boolean(chosen[place]));
     double deadline = clock_now() + self->timeout;

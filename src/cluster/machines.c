@@ -93,12 +93,12 @@ json_t *machine_to_json(const struct machine_facts *machine)
 
 json_t *link_to_json(const struct link_facts *link)
 {
-    return fields_to_json(link, LINK_FIELDS, json_object());
+    return fields_to_json(link, LINK_FIELDS, json_new_object());
 }
 
 json_t *cluster_to_json(const struct cluster *cluster)
 {
-    json_t *machines = json_array(), *links = json_array();
+    json_t *machines = json_new_array(), *links = json_new_array();
     for (size_t rank = 0; rank < cluster->count; rank++) {
         json_array_append_new(machines, machine_to_json(&cluster->machines[rank]));
         if (cluster->count > 1)
@@ -198,7 +198,7 @@ static bool read_links(struct cluster *cluster, const json_t *one, const json_t 
 /* Items are as "4xm5-ultra-512", between commas or plus signs. */
 static json_t *list_to_json(const char *text)
 {
-    json_t *list = json_array();
+    json_t *list = json_new_array();
     for (size_t size; *(text += strspn(text, ",+ ")); text += size) {
         char *name;
         json_int_t count = strtoll(text, &name, 10);

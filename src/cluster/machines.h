@@ -1,8 +1,7 @@
 /* What a plan knows of computers and cables: measured, named, or described in a file. */
 #pragma once
 
-#include <jansson.h>
-
+#include "base/json.h"
 #include "comm/group.h"
 #include "device/device.h"
 

@@ -136,7 +136,7 @@ bool plan_read_shares(struct plan *plan, const char *text)
 {
     size_t ranks = plan->stages * plan->width;
     char *listed = format_text("[%s]", text);
-    json_t *list = listed ? json_loads(listed, JSON_DECODE_INT_AS_REAL, NULL) : NULL;
+    json_t *list = listed ? json_parse("the shares", listed, strlen(listed)) : NULL;
     bool ok = json_array_size(list) == ranks;
     for (size_t rank = 0; ok && rank < ranks; rank++)
         ok = is_share(plan->shares[rank] = json_number_value(json_array_get(list, rank)));
@@ -149,7 +149,7 @@ bool plan_read_shares(struct plan *plan, const char *text)
 
 json_t *plan_to_json(const struct plan *plan)
 {
-    json_t *ends = json_array(), *shares = json_array();
+    json_t *ends = json_new_array(), *shares = json_new_array();
     for (size_t stage = 0; stage < plan->stages; stage++)
         json_array_append_new(ends, json_integer((json_int_t)plan->bounds[stage + 1]));
     for (size_t rank = 0; rank < plan->stages * plan->width; rank++)

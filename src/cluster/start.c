@@ -13,7 +13,7 @@ enum { MOST_LOGINS = 8 }; /* under way to one host: sshd begins to drop them at 
 
 static bool add_row(json_t *cables, const json_t *row, const bool *chosen)
 {
-    json_t *kept = json_array();
+    json_t *kept = json_new_array();
     bool ok = json_array_append_new(cables, kept) == 0;
     for (size_t place = 0; ok && place < json_array_size(row); place++)
         ok = (chosen && !chosen[place]) || json_array_append(kept, json_array_get(row, place)) == 0;
@@ -25,7 +25,7 @@ bool lineup_make(struct lineup *lineup, const struct job *job, struct member *me
 {
     const struct hosts *hosts = job->hosts;
     *lineup = (struct lineup){.job = job,
-                              .cables = hosts->cables ? json_array() : NULL,
+                              .cables = hosts->cables ? json_new_array() : NULL,
                               .backend = chosen && hosts->cables ? "auto" : hosts->backend,
                               .rejoins = chosen};
     for (int place = 0; place < hosts->count; place++) {
@@ -184,7 +184,8 @@ static bool draw_up(const struct lineup *lineup, struct terms *terms)
     uint8_t random[KEY_BYTES];
     randombytes_buf(random, sizeof random);
     sodium_bin2hex(terms->secret, sizeof terms->secret, random, sizeof random);
-    bool ok = !lineup->cables || (terms->cables = json_dumps(lineup->cables, 0)) || failure("out of memory");
+    bool ok = !lineup->cables || (terms->cables = json_dumps(lineup->cables, JSON_COMPACT)) ||
+              failure("out of memory");
     for (int rank = 0; ok && rank < lineup->count; rank++) {
         const struct member *member = lineup->members[rank];
         ok = !member->addresses.failed &&
@@ -228,7 +229,8 @@ static bool invite(struct lineup *lineup, const struct terms *terms)
 {
     lineup->invitation = json_pack("{s:o, s:s, s:s, s:o, s:O*}", "hosts", json_of_text(terms->names.data),
                                    "secret", terms->secret, "backend", lineup->backend, "addresses",
-                                   json_loads(terms->addresses.data, 0, NULL), "cables", lineup->cables);
+                                   json_parse("the addresses", terms->addresses.data, terms->addresses.size),
+                                   "cables", lineup->cables);
     return lineup->invitation || failure("out of memory");
 }
 

@@ -177,7 +177,7 @@ static bool accept_invitation(struct roster *roster, const struct invitation *in
 bool roster_read_timeout(double *seconds)
 {
     const char *text = getenv(TIMEOUT_VARIABLE);
-    json_t *number = text ? json_loads(text, JSON_DECODE_ANY, NULL) : NULL; /* whatever the locale */
+    json_t *number = text ? json_parse(TIMEOUT_VARIABLE, text, strlen(text)) : NULL; /* whatever the locale */
     *seconds = text ? json_number_value(number) : USUAL_TIMEOUT;
     json_decref(number);
     return (*seconds >= LEAST_TIMEOUT && *seconds <= MOST_TIMEOUT) ||

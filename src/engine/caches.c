@@ -54,7 +54,7 @@ bool caches_close(struct caches *caches, bool ok)
     error_copy(message);
     yoke_group *group = caches->scheduler->leader->group;
     for (int rank = 1; caches->open && rank < yoke_group_size(group); rank++)
-        caches->scheduler->broken |= !send_json(group, rank, MESSAGE_CLOSE_CACHE, json_object());
+        caches->scheduler->broken |= !send_json(group, rank, MESSAGE_CLOSE_CACHE, json_new_object());
     free(caches->holdings);
     buffer_free(&caches->share);
     return ok ? !caches->scheduler->broken : failure("%s", message);

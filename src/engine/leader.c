@@ -19,7 +19,7 @@ static int last_rank(const struct leader *leader)
 
 bool leader_open(struct leader *leader, yoke_group *group, const struct stage_settings *settings)
 {
-    *leader = (struct leader){.group = group, .wishes = settings->wishes, .stamps = json_array()};
+    *leader = (struct leader){.group = group, .wishes = settings->wishes, .stamps = json_new_array()};
     return stage_open(&leader->stage, settings, group) && guesser_open(&leader->stage) &&
            (leader->own = group_alone());
 }
@@ -185,9 +185,9 @@ bool leader_load(struct leader *leader, const struct demand *demand)
     if (stage->settings->pulling)
         return true;
     pulse_expect_progress(stage->settings->pulse);
-    leader->started = tell_followers(leader, MESSAGE_LOAD, with_capacity(json_object(), agreed)) &&
+    leader->started = tell_followers(leader, MESSAGE_LOAD, with_capacity(json_new_object(), agreed)) &&
                       stage_load(stage, agreed) && await_followers(leader, false) &&
-                      tell_followers(leader, MESSAGE_START, json_object());
+                      tell_followers(leader, MESSAGE_START, json_new_object());
     if (leader->started && !stage->stamps)
         stage->stamps = json_incref(leader->stamps);
     return leader->started && stage_start(stage);
@@ -257,7 +257,7 @@ bool leader_announce(struct leader *leader, enum message_kind kind)
 {
     bool ok = true;
     for (int rank = 1; rank <= last_listener(leader); rank++)
-        ok = send_json(leader->group, rank, kind, json_object()) && ok;
+        ok = send_json(leader->group, rank, kind, json_new_object()) && ok;
     return ok;
 }
 
@@ -266,7 +266,7 @@ json_t *leader_report(struct leader *leader, const struct capacity *used)
     json_t *reports = json_pack("[o]", stage_report(&leader->stage, used));
     bool ok = reports || failure("out of memory");
     for (int rank = 1; ok && rank <= last_listener(leader); rank++)
-        ok = send_json(leader->group, rank, MESSAGE_REPORT, with_capacity(json_object(), used));
+        ok = send_json(leader->group, rank, MESSAGE_REPORT, with_capacity(json_new_object(), used));
     for (int rank = 1; ok && rank <= last_rank(leader); rank++)
         ok = group_receive(leader->group, rank, &leader->message, INFINITY) &&
              json_array_append_new(reports, message_json(&leader->message)) == 0;

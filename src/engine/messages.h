@@ -21,8 +21,7 @@
  * answers each READ_CACHE or WRITE_CACHE with RECORDS. */
 #pragma once
 
-#include <jansson.h>
-
+#include "base/json.h"
 #include "comm/group.h"
 #include "engine/budget.h"
 

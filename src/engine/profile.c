@@ -116,7 +116,7 @@ static json_t *describe_kind(const struct profile *profile, size_t index)
 json_t *profile_take(struct profile *profile)
 {
     size_t tallies = ACTIVITIES + KERNELS * profile->graph->count, dropped = profile->dropped;
-    json_t *kinds = json_array(), *events = json_array();
+    json_t *kinds = json_new_array(), *events = json_new_array();
     int failed = 0;
     for (size_t i = 0; i < tallies; i++) {
         profile->tallies[i].place = json_array_size(kinds);

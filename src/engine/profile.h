@@ -1,8 +1,7 @@
 /* Where one rank's time goes. One thread at a time may use a profile. */
 #pragma once
 
-#include <jansson.h>
-
+#include "base/json.h"
 #include "base/system.h"
 #include "device/device.h"
 

@@ -64,7 +64,7 @@ static void convict(struct pulse *pulse, int rank)
 
 static json_t *links_of(const yoke_group *group)
 {
-    json_t *links = json_array();
+    json_t *links = json_new_array();
     for (int peer = 0; peer < yoke_group_size(group); peer++)
         json_array_append_new(links, json_of_text(yoke_group_link(group, peer)));
     return links;
@@ -211,7 +211,7 @@ static void *keep_beating(void *argument)
     for (double last = clock_now(); !pulse->stopping;) {
         double now = clock_now(), seconds = fmin(now - last, 2 * BEAT_SECONDS);
         last = now;
-        beat(pulse, json_object());
+        beat(pulse, json_new_object());
         listen_to_all(pulse);
         for (int rank = 0; rank < pulse->size; rank++)
             if (is_watched(pulse, rank))
@@ -305,7 +305,7 @@ struct vigil *pulse_vigil(struct pulse *pulse)
 void pulse_publish(struct pulse *pulse, json_t *figures)
 {
     pthread_mutex_lock(&pulse->lock);
-    beat(pulse, figures ? figures : json_object());
+    beat(pulse, figures ? figures : json_new_object());
     pthread_mutex_unlock(&pulse->lock);
 }
 
@@ -348,7 +348,7 @@ bool pulse_check(struct pulse *pulse, double seconds, int *culprit)
 bool pulse_blame_numbers(struct pulse *pulse)
 {
     pthread_mutex_lock(&pulse->lock);
-    beat(pulse, json_object());
+    beat(pulse, json_new_object());
     listen_to_all(pulse);
     for (int rank = pulse->size - 1; rank >= 0; rank--)
         if (moved(&pulse->records[rank].spoiled, figure_of(&pulse->records[rank], "spoiled")))
@@ -371,10 +371,10 @@ static const char *state_of(const struct pulse *pulse, int rank)
 
 json_t *pulse_read(struct pulse *pulse)
 {
-    json_t *reports = json_array();
+    json_t *reports = json_new_array();
     pthread_mutex_lock(&pulse->lock);
     if (pulse->group && !pulse->threaded)
-        beat(pulse, json_object());
+        beat(pulse, json_new_object());
     listen_to_all(pulse);
     for (int rank = 0; rank < pulse->size; rank++) {
         json_t *report = json_deep_copy(pulse->records[rank].report);

@@ -6,8 +6,7 @@
  * finding a neighbour gone, nobody could tell who went first. */
 #pragma once
 
-#include <jansson.h>
-
+#include "base/json.h"
 #include "base/vigil.h"
 #include "yoke/comm.h"
 

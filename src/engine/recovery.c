@@ -69,7 +69,7 @@ static bool is_in_state(const json_t *roll, int place, const char *state)
 
 static json_t *list_missing(const struct recovery *self, const json_t *roll)
 {
-    json_t *missing = json_array();
+    json_t *missing = json_new_array();
     for (int place = 1; roll && place < self->place_count; place++) {
         const json_t *entry = json_array_get(roll, place);
         bool ready = is_in_state(roll, place, "ready");

@@ -401,10 +401,11 @@ static json_t *readings(const struct stage *stage)
 
 json_t *stage_report(const struct stage *stage, const struct capacity *used)
 {
-    json_t *report = stage->settings->metered ? readings(stage) : json_object(), *links = json_array();
+    json_t *report = stage->settings->metered ? readings(stage) : json_new_object(),
+           *links = json_new_array();
     for (int peer = 0; peer < yoke_group_size(stage->job); peer++) {
         json_t *link =
-            json_string(yoke_group_link(stage->job, peer)); /* NULL if a device's name is no UTF-8 */
+            json_of_text(yoke_group_link(stage->job, peer)); /* NULL if a device's name is no UTF-8 */
         json_array_append_new(links, link ? link : json_null());
     }
     size_t waits = runner_synchronisations(stage->runners[PART_LAYERS]) +

@@ -130,21 +130,19 @@ static bool obtain(struct selection *selection)
         listing_find(selection->repository, name, &file);
         ok = ok && download(selection->repository, &file);
     }
-    json_object_clear(selection->names);
+    json_clear(selection->names);
     return ok;
 }
 
 static bool select_shards(struct selection *selection, const char *snapshot)
 {
-    json_t *index = json_read_object(snapshot, index_file, true), *shard;
+    json_t *index = json_read_object(snapshot, index_file, true);
     json_t *shards = json_member(index, "weight_map");
     bool ok =
         index && (json_object_size(shards) > 0 || failure("%s/%s has no weight_map", snapshot, index_file));
-    const char *tensor;
-    json_object_foreach(shards, tensor, shard)
-    {
-        const char *name = json_string_value(shard);
-        ok = ok && (json_object_get(selection->names, name) || select_name(selection, name));
+    for (json_entry *entry = json_first(shards); entry; entry = json_next(entry)) {
+        const char *name = json_string_value(json_value(entry));
+        ok = ok && (json_get(selection->names, name) || select_name(selection, name));
     }
     json_decref(index);
     return ok;
@@ -189,7 +187,7 @@ static json_t *describe_file(const struct repository *repository, const char *sn
 static json_t *describe(const struct selection *selection, const char *snapshot)
 {
     const struct repository *repository = selection->repository;
-    json_t *files = json_array(), *unused;
+    json_t *files = json_new_array(), *unused;
     json_t *manifest =
         json_pack("{s:s, s:o, s:s, s:o}", "name", repository->id, "revision",
                   json_of_text(repository->revision), "commit", repository->commit, "files", files);
@@ -214,7 +212,7 @@ struct resolution {
 
 static bool complete_snapshot(struct repository *repository, struct resolution *resolution, bool online)
 {
-    struct selection selection = {repository, online, json_object()};
+    struct selection selection = {repository, online, json_new_object()};
     char *snapshot = resolution->snapshot;
     bool ok = repository_path(repository, snapshot, "snapshots/%s", repository->commit) &&
               select_name(&selection, "config.json");
@@ -318,11 +316,11 @@ static bool select_shard(struct selection *selection, const struct shard *shard)
 bool hub_complete(struct store *store, hub_progress *progress, void *context)
 {
     struct repository repository;
-    struct selection selection = {&repository, true, json_object()};
+    struct selection selection = {&repository, true, json_new_object()};
     bool ok = repository_open(&repository, store->name);
     repository.revision = store->revision;
     memcpy(repository.commit, store->commit, SHA1_DIGITS);
-    repository.listing = json_object();
+    repository.listing = json_new_object();
     repository.progress = progress;
     repository.context = context;
     for (size_t i = 0; ok && i < store->count; i++)

@@ -21,10 +21,10 @@ static bool add_size(void *total, const char *path, const char *name)
 static bool list_model(json_t *list, const char *name, const char *path, const char *key)
 {
     json_int_t bytes = 0;
-    if (!json_object_get(list, name))
+    if (!json_get(list, name))
         json_object_set_new(list, name, json_pack("{s:i, s:i}", "slice_bytes", 0, "whole_bytes", 0));
     return folder_visit(path, "*", add_size, &bytes) &&
-           (json_object_set_new(json_object_get(list, name), key, json_integer(bytes)) == 0 ||
+           (json_object_set_new(json_get(list, name), key, json_integer(bytes)) == 0 ||
             failure("cannot list %s", path));
 }
 
@@ -59,7 +59,7 @@ static bool list_whole(void *list, const char *path, const char *name)
 json_t *inventory_list(void)
 {
     struct hub_settings settings;
-    json_t *list = json_object();
+    json_t *list = json_new_object();
     bool ok = hub_settings_read(&settings) && (list || failure("out of memory")) &&
               folder_visit(settings.slices, "*", list_slices, list) &&
               folder_visit(settings.cache, "models--*--*", list_whole, list);

@@ -1,8 +1,9 @@
 /* What this machine's two caches hold. */
 #pragma once
 
-#include <jansson.h>
 #include <stdbool.h>
+
+#include "base/json.h"
 
 /* For each model by its name, the "slice_bytes" in our store and the "whole_bytes" in the Hugging Face cache.
  */

@@ -39,7 +39,7 @@ bool listing_record_commit(const struct repository *repository)
 
 bool listing_find(const struct repository *repository, const char *name, struct hub_file *file)
 {
-    json_t *entry = json_object_get(repository->listing, name);
+    json_t *entry = json_get(repository->listing, name);
     bool large = json_member(entry, "lfs_sha256");
     json_int_t size = json_integer_value(json_member(entry, "size"));
     *file = (struct hub_file){name, json_text(entry, large ? "lfs_sha256" : "blob_id"), size > 0 ? size : 0,
@@ -74,7 +74,7 @@ static void save(const struct repository *repository)
             return;
     }
     json_t *saved = json_pack("{s:i, s:O}", "format_version", FORMAT_VERSION, "files", repository->listing);
-    char path[PATH_MAX], *text = json_dumps(saved, JSON_INDENT(1));
+    char path[PATH_MAX], *text = json_dumps(saved, JSON_INDENTED);
     if (text && repository_path(repository, path, "trees/%s.json", repository->commit) && parent_create(path))
         file_write(path, text, strlen(text));
     free(text);
@@ -162,7 +162,7 @@ static char *next_query(char *link)
 
 static json_t *ask_listing(struct repository *repository)
 {
-    json_t *listing = json_object();
+    json_t *listing = json_new_object();
     struct http_request request = {.patience = 4 * patience_with(repository)};
     const char *query = "?recursive=true&expand=false";
     bool ok = true;
@@ -209,7 +209,7 @@ static bool ask_file(struct repository *repository, const char *revision, const 
                        repository->id);
     if (!repository->listing) {
         memcpy(repository->commit, request.origin.commit, SHA1_DIGITS);
-        repository->listing = json_object();
+        repository->listing = json_new_object();
     }
     json_t *entry = json_pack("{s:I, s:s}", "size", (json_int_t)strtoll(size, NULL, 10),
                               large ? "lfs_sha256" : "blob_id", hash);
@@ -218,7 +218,7 @@ static bool ask_file(struct repository *repository, const char *revision, const 
 
 bool listing_look_up(struct repository *repository, const char *name)
 {
-    return !repository->by_name || json_object_get(repository->listing, name) ||
+    return !repository->by_name || json_get(repository->listing, name) ||
            ask_file(repository, repository->commit, name) || repository->refusal == 404;
 }
 
@@ -243,9 +243,9 @@ static json_t *list_snapshot(const struct repository *repository)
         repository_path(repository, path, "snapshots/%s", repository->commit) ? opendir(path) : NULL;
     if (!folder)
         return NULL;
-    json_t *listing = json_object();
+    json_t *listing = json_new_object();
     for (struct dirent *item; (item = readdir(folder));)
-        json_object_set_new(listing, item->d_name, json_object());
+        json_object_set_new(listing, item->d_name, json_new_object());
     closedir(folder);
     return listing;
 }

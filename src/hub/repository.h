@@ -1,12 +1,12 @@
 /* One model: its name, its place in the cache, and its address on the hub. */
 #pragma once
 
-#include <jansson.h>
 #include <limits.h>
 #include <stdbool.h>
 
 #include "base/error.h"
 #include "base/folder.h"
+#include "base/json.h"
 #include "hub/checksum.h"
 #include "hub/http.h"
 #include "hub/hub.h"

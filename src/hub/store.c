@@ -125,7 +125,7 @@ json_t *store_describe_file(const char *folder, const char *name)
 struct store *store_of_folder(const char *folder, json_t *names)
 {
     char *full = realpath(folder, NULL);
-    json_t *files = json_array(), *unused;
+    json_t *files = json_new_array(), *unused;
     json_t *manifest = json_pack("{s:o, s:o}", "name", json_of_text(full ? full : folder), "files", files);
     free(full);
     bool ok = manifest || failure("out of memory");
@@ -265,7 +265,7 @@ json_t *store_describe(const struct store *store)
         json_object_set_new(file, "whole", json_boolean(shard->whole));
         if (store->commit)
             continue;
-        json_object_set_new(file, "unstamped_key", json_string(key_of(shard->name, status, false).text));
+        json_object_set_new(file, "unstamped_key", json_of_text(key_of(shard->name, status, false).text));
         json_object_set_new(file, "age", json_real(seconds_since(system_changed_time(status))));
     }
     return manifest;

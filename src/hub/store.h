@@ -5,8 +5,7 @@
  * a "key" and a "size". */
 #pragma once
 
-#include <jansson.h>
-
+#include "base/json.h"
 #include "base/memory.h"
 #include "hub/shard.h"
 

@@ -39,7 +39,7 @@ static bool request_range(struct upstream *upstream, struct repository *reposito
     if (!repository->listing) {
         if (!repository_open(repository, store->name))
             return false;
-        repository->listing = json_object(); /* the model is known to exist */
+        repository->listing = json_new_object(); /* the model is known to exist */
     }
     if (store->offline)
         return failure("this machine lacks some of it, and %s", repository->settings.offline

@@ -20,7 +20,7 @@ void config_require(const struct scope *s, bool condition, const char *format, .
 
 static void refuse(const struct scope *s, const char *key, const json_t *value, const char *wanted)
 {
-    char *text = value ? json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(9)) : NULL;
+    char *text = value ? json_dumps(value, JSON_ROUNDED) : NULL;
     config_require(s, false, "%s is %.80s, but must be %s", key, text ? text : "missing", wanted);
     free(text);
 }
@@ -57,7 +57,7 @@ size_t config_count(const struct scope *s, const char *key, size_t fallback)
 
 size_t config_optional(const struct scope *s, const char *key, size_t absent)
 {
-    return config_has(s, key) ? config_size(s, key, REQUIRED) : json_object_get(s->config, key) ? 0 : absent;
+    return config_has(s, key) ? config_size(s, key, REQUIRED) : json_get(s->config, key) ? 0 : absent;
 }
 
 static double real_number(const struct scope *s, const char *key, double fallback, bool positive)

@@ -30,10 +30,10 @@ static uint64_t hash_json(json_t *value)
     uint64_t hash = json_is_true(value) ? 't' : json_is_false(value) ? 'f' : 0;
     for (size_t i = 0; i < json_array_size(value); i++)
         hash = random_bits(hash, hash_json(json_array_get(value, i)));
-    for (void *entry = json_object_iter(value); entry; entry = json_object_iter_next(value, entry)) {
-        const char *key = json_object_iter_key(entry);
+    for (json_entry *entry = json_first(value); entry; entry = json_next(entry)) {
+        const char *key = json_key(entry);
         if (!is_incidental(key))
-            hash += hash_bytes(hash_json(json_object_iter_value(entry)), key, strlen(key));
+            hash += hash_bytes(hash_json(json_value(entry)), key, strlen(key));
     }
     return hash;
 }

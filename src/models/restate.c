@@ -9,9 +9,9 @@ static void clean(json_t *config, const char *dtype)
     for (size_t i = 0; i < COUNT_OF(outdated); i++)
         json_object_del(config, outdated[i]);
     if (dtype && json_member(config, "torch_dtype"))
-        json_object_set_new(config, "torch_dtype", json_string(dtype));
+        json_object_set_new(config, "torch_dtype", json_of_text(dtype));
     if (dtype && json_member(config, "dtype"))
-        json_object_set_new(config, "dtype", json_string(dtype));
+        json_object_set_new(config, "dtype", json_of_text(dtype));
 }
 
 static void supply(json_t *config, const char *key, json_t *value)

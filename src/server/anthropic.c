@@ -59,7 +59,7 @@ static bool add_message(json_t *messages, const json_t *message)
 static bool rewrite_messages(json_t *body)
 {
     json_t *given = json_member(body, "messages"), *system = json_member(body, "system"),
-           *messages = json_array();
+           *messages = json_new_array();
     bool ok = field_needed(body, "messages", JSON_ARRAY) &&
               (json_array_size(given) || failure("messages must hold at least one message")) &&
               (!system || add_content(messages, "system", system) || failure_within("system"));
@@ -91,7 +91,7 @@ static bool rewrite_tools(json_t *body)
     if (strcmp(type, "tool") == 0 && json_text(choice, "name"))
         field_set(body, "tool_choice", json_pack("{s:O}", "function", choice));
     else if (strcmp(type, "any") == 0 || strcmp(type, "auto") == 0 || strcmp(type, "none") == 0)
-        field_set(body, "tool_choice", json_string(strcmp(type, "any") == 0 ? "required" : type));
+        field_set(body, "tool_choice", json_of_text(strcmp(type, "any") == 0 ? "required" : type));
     else
         return failure("tool_choice must have the type auto, any or none, or be a tool with a name");
     return true;
@@ -140,12 +140,9 @@ json_t *count_message_tokens(struct server *server, json_t *body)
     return count;
 }
 
-/* What jansson cannot hold, such as a huge integer, must not cost the call. */
 static json_t *input_of(const struct block *call)
 {
     json_t *input = json_parse("a call", call->text.data, call->text.size);
-    if (!input)
-        input = json_loadb(call->text.data, call->text.size, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, NULL);
     return input ? input : json_pack("{s:o}", "arguments", block_text(call));
 }
 
@@ -155,8 +152,8 @@ static json_t *json_of_block(const struct block *block, bool filled)
 {
     if (block->kind == PIECE_CALL)
         return json_pack("{s:s, s:s+, s:O, s:o}", "type", "tool_use", "id", "toolu_", block->key, "name",
-                         block->name, "input", filled ? input_of(block) : json_object());
-    json_t *text = filled ? block_text(block) : json_string("");
+                         block->name, "input", filled ? input_of(block) : json_new_object());
+    json_t *text = filled ? block_text(block) : json_of_text("");
     return block->kind == PIECE_ANSWER
                ? json_pack("{s:s, s:o}", "type", "text", "text", text)
                : json_pack("{s:s, s:o, s:s}", "type", "thinking", "thinking", text, "signature", "");
@@ -184,7 +181,7 @@ static json_t *json_of_ending(const struct transaction *transaction)
 
 static json_t *whole(struct transaction *transaction)
 {
-    json_t *content = json_array();
+    json_t *content = json_new_array();
     for (size_t i = 0; i < transaction->choices->block_count; i++)
         list_add(content, json_of_block(&transaction->choices->blocks[i], true));
     json_t *message =

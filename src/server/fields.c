@@ -32,7 +32,7 @@ bool field_count(const json_t *object, const char *key, int least, size_t most, 
     return true;
 }
 
-bool field_needed(const json_t *object, const char *key, json_type type)
+bool field_needed(const json_t *object, const char *key, enum json_kind type)
 {
     const json_t *member = json_member(object, key);
     const char *kind = type == JSON_OBJECT ? "an object" : type == JSON_ARRAY ? "an array" : "a string";
@@ -41,7 +41,7 @@ bool field_needed(const json_t *object, const char *key, json_type type)
     return json_typeof(member) == type || failure("%s must be %s", key, kind);
 }
 
-bool field_is(const json_t *object, const char *key, json_type type)
+bool field_is(const json_t *object, const char *key, enum json_kind type)
 {
     return !json_member(object, key) || field_needed(object, key, type);
 }

@@ -12,8 +12,8 @@ bool field_truth(const json_t *object, const char *key, bool *value);
 bool field_count(const json_t *object, const char *key, int least, size_t most, size_t *value);
 
 /* An object, an array or a string. The second insists on it. */
-bool field_is(const json_t *object, const char *key, json_type type);
-bool field_needed(const json_t *object, const char *key, json_type type);
+bool field_is(const json_t *object, const char *key, enum json_kind type);
+bool field_needed(const json_t *object, const char *key, enum json_kind type);
 
 /* Fails if one of the members in `keys`, which ends with NULL, is set to more than nothing. */
 bool fields_unsupported(const json_t *object, const char *const *keys);

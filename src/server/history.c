@@ -44,7 +44,7 @@ bool history_add_call(json_t *messages, json_t *id, json_t *name, json_t *argume
 {
     json_t *message = message_of(messages, "assistant", true);
     if (!json_member(message, "tool_calls"))
-        field_set(message, "tool_calls", json_array());
+        field_set(message, "tool_calls", json_new_array());
     return list_add(json_member(message, "tool_calls"),
                     json_pack("{s:O, s:s, s:{s:O, s:O}}", "id", id, "type", "function", "function", "name",
                               name, "arguments", arguments));
@@ -60,7 +60,7 @@ bool history_add_result(json_t *messages, json_t *id, json_t *output, bool faile
 {
     if (output && !json_is_string(output) && !json_is_array(output))
         return failure("a tool's result must be a string or an array");
-    json_t *message = message_of(messages, "tool", false), *warning = json_string("Error:");
+    json_t *message = message_of(messages, "tool", false), *warning = json_of_text("Error:");
     bool ok = (json_object_set(message, "tool_call_id", id) == 0 || failure("out of memory")) &&
               (!failed || extend(message, warning)) && (!json_is_string(output) || extend(message, output));
     for (size_t i = 0; ok && i < json_array_size(output); i++)

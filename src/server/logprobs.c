@@ -58,7 +58,7 @@ static json_t *json_of_token(const struct language *language, struct score score
 static json_t *json_of_score(const struct language *language, struct score score)
 {
     struct buffer bytes = {0};
-    json_t *numbers = json_array();
+    json_t *numbers = json_new_array();
     append_bytes(language, score.token, &bytes);
     for (size_t i = 0; i < bytes.size; i++)
         list_add(numbers, json_integer((uint8_t)bytes.data[i]));
@@ -71,23 +71,22 @@ static json_t *json_of_score(const struct language *language, struct score score
 
 static json_t *json_of_entry(const struct language *language, const struct scored_token *token)
 {
-    json_t *entry = json_of_score(language, token->scores[0]), *alternatives = json_array();
+    json_t *entry = json_of_score(language, token->scores[0]), *alternatives = json_new_array();
     for (size_t i = 1; i < token->count; i++)
         list_add(alternatives, json_of_score(language, token->scores[i]));
     field_set(entry, "top_logprobs", alternatives);
     return entry;
 }
 
-/* Of several tokens with one text, the likeliest stands for it. */
+/* Of several tokens with one text, the likeliest stands for it. A key ends at a NUL. */
 static json_t *json_of_alternatives(const struct language *language, const struct scored_token *token)
 {
-    json_t *alternatives = isnan(token->scores[0].value) ? json_null() : json_object();
+    json_t *alternatives = isnan(token->scores[0].value) ? json_null() : json_new_object();
     for (size_t i = 1; i < token->count; i++) {
         json_t *text = json_of_token(language, token->scores[i]);
         const char *key = json_string_value(text);
-        if (!json_object_getn(alternatives, key, json_string_length(text)))
-            json_object_setn_new(alternatives, key, json_string_length(text),
-                                 json_of_value(token->scores[i]));
+        if (!json_get(alternatives, key))
+            json_object_set_new(alternatives, key, json_of_value(token->scores[i]));
         json_decref(text);
     }
     return alternatives;

@@ -53,7 +53,7 @@ static json_t *take_new_logprobs(struct transaction *transaction, struct reply *
                                         [LOGPROBS_VALUES] = "token_logprobs",
                                         [LOGPROBS_ALTERNATIVES] = "top_logprobs",
                                         [LOGPROBS_OFFSETS] = "text_offset"};
-    json_t *lists = json_object();
+    json_t *lists = json_new_object();
     for (enum logprobs_list list = 0; list < (is_chat(transaction) ? 1 : COUNT_OF(names)); list++)
         field_set(lists, names[list], new_logprobs(transaction, choice, list));
     choice->scores_told = choice->logprobs.count;
@@ -103,7 +103,7 @@ static json_t *with_reasoning(json_t *message, json_t *text)
 
 static json_t *json_of_message(const struct reply *choice)
 {
-    json_t *calls = choice->calls ? json_array() : NULL, *text = joined_text(choice, PIECE_ANSWER);
+    json_t *calls = choice->calls ? json_new_array() : NULL, *text = joined_text(choice, PIECE_ANSWER);
     for (size_t i = 0; i < choice->block_count; i++)
         if (choice->blocks[i].kind == PIECE_CALL)
             list_add(calls, json_of_call(&choice->blocks[i]));
@@ -115,7 +115,7 @@ static json_t *json_of_message(const struct reply *choice)
 
 static json_t *whole(struct transaction *transaction)
 {
-    json_t *choices = json_array();
+    json_t *choices = json_new_array();
     for (size_t i = 0; i < transaction->choice_count; i++) {
         struct reply *choice = &transaction->choices[i];
         json_t *content = is_chat(transaction) ? json_of_message(choice) : joined_text(choice, PIECE_ANSWER);
@@ -128,7 +128,7 @@ static json_t *json_of_change(struct reply *choice)
 {
     const struct block *block = last_block(choice);
     if (block->kind == PIECE_REASONING)
-        return with_reasoning(json_object(), take_new_text(choice));
+        return with_reasoning(json_new_object(), take_new_text(choice));
     if (block->kind == PIECE_ANSWER)
         return json_pack("{s:o}", "content", take_new_text(choice));
     json_t *call = json_of_call(block);
@@ -153,9 +153,9 @@ static void tell(struct transaction *transaction, enum moment moment, struct rep
     if (moment == MOMENT_BLOCK_GROWS)
         send_choice(transaction, choice, chat ? json_of_change(choice) : take_new_text(choice), false);
     if (moment == MOMENT_CHOICE_ENDS)
-        send_choice(transaction, choice, chat ? json_object() : json_string(""), true);
+        send_choice(transaction, choice, chat ? json_new_object() : json_of_text(""), true);
     if (moment == MOMENT_END && json_is_true(json_member(options, "include_usage")))
-        transaction_send(transaction, envelope(transaction, json_array(), json_of_usage(transaction)));
+        transaction_send(transaction, envelope(transaction, json_new_array(), json_of_usage(transaction)));
     if (moment == MOMENT_FAILURE)
         transaction_send(transaction, openai_error(transaction->status, NULL, error_message()));
     if (moment == MOMENT_END || moment == MOMENT_FAILURE)

@@ -86,7 +86,7 @@ static bool render(struct order *order, const struct chat_template *chat)
         size_t other = turn % 2 ? wanted - turn / 2 : wanted + turn / 2;
         if (other == 0 || other >= COUNT_OF(efforts))
             continue;
-        field_set(order->body, "reasoning_effort", json_string(efforts[other]));
+        field_set(order->body, "reasoning_effort", json_of_text(efforts[other]));
         if (conversation_render(chat, order->body, &order->text))
             return true;
     }

@@ -44,7 +44,7 @@ static bool read_prompts(struct order *order, const struct language *language)
         return failure("prompt and n come to %zu choices, but the limit is %d", count * order->copies,
                        MOST_CHOICES);
     bool ok = field_truth(order->body, "echo", &echo) && order_make_prompts(order, count);
-    order->echoes = echo ? json_array() : NULL;
+    order->echoes = echo ? json_new_array() : NULL;
     for (size_t i = 0; ok && i < count; i++) {
         json_t *prompt = several ? json_array_get(given, i) : given;
         ok = read_prompt(order, prompt, language, &order->prompts[i]) &&

@@ -10,10 +10,10 @@ json_t *output_placeholder(struct output *output, const struct logprobs *logprob
                            size_t first, size_t end)
 {
     if (first == end)
-        return json_array();
+        return json_new_array();
     if (!reserve(&output->lists, &output->list_capacity, output->list_count + 1, sizeof *output->lists)) {
         output->text.failed = true;
-        return json_array();
+        return json_new_array();
     }
     if (!*output->secret) {
         unsigned char random[16];

@@ -70,7 +70,7 @@ static bool add_item(json_t *messages, const json_t *item)
 static bool rewrite_input(json_t *body)
 {
     json_t *input = json_member(body, "input"), *instructions = json_member(body, "instructions"),
-           *messages = json_array();
+           *messages = json_new_array();
     bool ok = field_is(body, "instructions", JSON_STRING) &&
               (!instructions || history_add_text(messages, "system", instructions, false)) &&
               (json_is_string(input)
@@ -104,7 +104,7 @@ static bool add_tools(json_t *tools, const json_t *holder, const char *space)
 
 static bool rewrite_tools(json_t *body)
 {
-    json_t *choice = json_member(body, "tool_choice"), *tools = json_array();
+    json_t *choice = json_member(body, "tool_choice"), *tools = json_new_array();
     bool ok = add_tools(tools, body, NULL);
     field_set(body, "tools", tools);
     if (json_text_is(choice, "type", "function"))
@@ -141,10 +141,10 @@ static json_t *copy_settings(const json_t *body, const struct sampling *usual)
                                  "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", true,
                                  "reasoning", "temperature", usual->temperature, "top_p", usual->top_p,
                                  "text", "format", "type", "text", "tool_choice", "auto", "tools", "user");
-    for (void *entry = json_object_iter(settings); entry; entry = json_object_iter_next(settings, entry))
-        if (json_member(body, json_object_iter_key(entry)))
-            json_object_iter_set_new(settings, entry,
-                                     json_deep_copy(json_member(body, json_object_iter_key(entry))));
+    for (json_entry *entry = json_first(settings); entry; entry = json_next(entry))
+        if (json_member(body, json_key(entry)))
+            json_object_set_new(settings, json_key(entry),
+                                json_deep_copy(json_member(body, json_key(entry))));
     return settings;
 }
 
@@ -213,11 +213,11 @@ static json_t *json_of_item(struct transaction *transaction, const struct block 
         json_object_update_new(item, names_of(transaction, block));
         return item;
     }
-    field_set(item, "content", done ? json_pack("[o]", json_of_part(transaction, block)) : json_array());
+    field_set(item, "content", done ? json_pack("[o]", json_of_part(transaction, block)) : json_new_array());
     if (block->kind == PIECE_ANSWER)
-        field_set(item, "role", json_string("assistant"));
+        field_set(item, "role", json_of_text("assistant"));
     else
-        field_set(item, "summary", json_array());
+        field_set(item, "summary", json_new_array());
     return item;
 }
 
@@ -241,7 +241,7 @@ static const char *status_of(const struct transaction *transaction)
 static json_t *whole(struct transaction *transaction)
 {
     const struct reply *choice = transaction->choices;
-    json_t *output = json_array(), *error = NULL;
+    json_t *output = json_new_array(), *error = NULL;
     if (transaction->status != 200)
         error = json_pack("{s:s, s:o}", "code", "server_error", "message", json_of_text(error_message()));
     for (size_t i = 0; i < choice->block_count; i++)

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/system.h"
+#include "base/text.h"
 #include "server/fields.h"
 #include "server/page.h"
 #include "server/status.h"
@@ -24,13 +25,13 @@ static bool give_json(struct request *request, json_t *value)
 static json_t *take_body(struct request *request)
 {
     struct buffer *text = &request->body;
+    const char *name = "the request's body";
     json_t *body =
-        json_parse_strictly("the request's body", text->size ? text->data : "", text->size, DEEPEST_BODY);
+        text_decode(name, text) ? json_parse_within(name, text->data, text->size, DEEPEST_BODY) : NULL;
     buffer_free(text);
     if (!body)
         return NULL;
-    /* A conversation is copied up to twice on its way to the template, where jansson cannot be refused
-     * memory. */
+    /* A conversation is copied up to twice on its way to the template, where JSON is not counted. */
     struct memory_tracker *memory = &request->transaction.memory;
     if (!json_is_object(body))
         error_set("the request's body must be a JSON object");

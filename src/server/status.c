@@ -77,7 +77,7 @@ static json_t *json_of_rank(const json_t *report, const struct capacity *used)
                              json_text(report, "device") ? json_text(report, "device") : "", "cache_bytes",
                              (json_int_t)cache_bytes(&room.footprint, used), "peak_memory",
                              json_number_value(json_member(report, "peak")) / 1e9, "links",
-                             links ? json_incref(links) : json_array());
+                             links ? json_incref(links) : json_new_array());
     for (size_t i = 0; i < COUNT_OF(numbers); i++)
         json_object_set_new(rank, numbers[i][0],
                             json_integer(json_integer_value(json_member(report, numbers[i][1]))));
@@ -94,7 +94,7 @@ static json_t *json_of_rank(const json_t *report, const struct capacity *used)
 
 static json_t *json_of_ranks(const struct server *server, const struct capacity *used)
 {
-    json_t *reports = pulse_read(server->stage_settings->pulse), *ranks = json_array();
+    json_t *reports = pulse_read(server->stage_settings->pulse), *ranks = json_new_array();
     for (size_t rank = 0; rank < json_array_size(reports); rank++)
         list_add(ranks, json_of_rank(json_array_get(reports, rank), used));
     json_decref(reports);

@@ -115,9 +115,9 @@ static bool load_templates(struct chat_template *chat, const char *folder, const
 /* A token is a string, or an object with the string as its `content`. Null takes one away. */
 static bool add_tokens(json_t *tokens, json_t *members, const char *suffix)
 {
-    for (void *entry = json_object_iter(members); entry; entry = json_object_iter_next(members, entry)) {
-        const char *name = json_object_iter_key(entry);
-        json_t *token = json_object_iter_value(entry);
+    for (json_entry *entry = json_first(members); entry; entry = json_next(entry)) {
+        const char *name = json_key(entry);
+        json_t *token = json_value(entry);
         token = json_is_object(token) ? json_member(token, "content") : token;
         bool named =
             strlen(name) >= strlen(suffix) && strcmp(name + strlen(name) - strlen(suffix), suffix) == 0;
@@ -137,9 +137,9 @@ static bool add_file_tokens(json_t *tokens, json_t *file)
 /* The separate map is the older form. It wins, but is read only beside a config of its own age. */
 static bool load_tokens(struct chat_template *chat, const char *folder, json_t *config)
 {
-    bool modern = json_object_get(config, "added_tokens_decoder");
+    bool modern = json_get(config, "added_tokens_decoder");
     json_t *map = modern ? NULL : json_read_object(folder, "special_tokens_map.json", false);
-    chat->tokens = json_object();
+    chat->tokens = json_new_object();
     bool ok = (modern || map) && add_file_tokens(chat->tokens, config) && add_file_tokens(chat->tokens, map);
     json_decref(map);
     return ok;

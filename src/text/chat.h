@@ -1,9 +1,9 @@
 /* A model's chat template, which turns a conversation into the text of a prompt. */
 #pragma once
 
-#include <jansson.h>
 #include <stdbool.h>
 
+#include "base/json.h"
 #include "text/tokenizer.h"
 
 struct chat_template;

@@ -26,11 +26,9 @@ static bool push(json_t *array, json_t *value)
 
 static bool put_members(json_t *object, const json_t *members, bool with_nulls)
 {
-    json_t *source = (json_t *)members; /* jansson's iterators only read, but lack const */
-    for (void *entry = json_object_iter(source); entry; entry = json_object_iter_next(source, entry)) {
-        json_t *value = json_object_iter_value(entry);
-        if ((with_nulls || !json_is_null(value)) &&
-            !put(object, json_object_iter_key(entry), json_incref(value)))
+    for (json_entry *entry = json_first(members); entry; entry = json_next(entry)) {
+        json_t *value = json_value(entry);
+        if ((with_nulls || !json_is_null(value)) && !put(object, json_key(entry), json_incref(value)))
             return false;
     }
     return true;
@@ -68,7 +66,7 @@ static bool add_message(json_t *messages, const json_t *message)
 {
     size_t index = json_array_size(messages);
     const char *field = reasoning_field(message);
-    if (!push(messages, json_object()))
+    if (!push(messages, json_new_object()))
         return false;
     json_t *copy = json_array_get(messages, index), *reasoning = field ? json_member(message, field) : NULL;
     return (!reasoning || put(copy, "thinking", json_incref(reasoning))) &&
@@ -102,7 +100,7 @@ bool chat_messages_check(const json_t *messages)
 
 static bool read_messages(json_t *variables, const json_t *messages)
 {
-    bool ok = chat_messages_check(messages) && put(variables, "messages", json_array());
+    bool ok = chat_messages_check(messages) && put(variables, "messages", json_new_array());
     for (size_t i = 0; ok && i < json_array_size(messages); i++)
         ok = add_message(json_member(variables, "messages"), json_array_get(messages, i));
     return ok;
@@ -123,7 +121,7 @@ static bool read_options(json_t *variables, const json_t *body)
     if (options && !json_is_object(options))
         return failure("chat_template_kwargs must be an object");
     for (size_t i = 0; i < COUNT_OF(reserved); i++)
-        if (json_object_get(options, reserved[i]))
+        if (json_get(options, reserved[i]))
             return failure("chat_template_kwargs cannot set '%s'", reserved[i]);
     return (!effort || put(variables, "reasoning_effort", json_incref(effort))) &&
            put_members(variables, options, true);
@@ -134,8 +132,7 @@ static bool add_end_mark(json_t *holder, const char *key)
     const json_t *string = json_member(holder, key);
     struct buffer text = {0};
     buffer_append(&text, json_string_value(string), json_string_length(string));
-    bool ok =
-        buffer_append_text(&text, end_mark) && put(holder, key, json_stringn_nocheck(text.data, text.size));
+    bool ok = buffer_append_text(&text, end_mark) && put(holder, key, json_of_bytes(text.data, text.size));
     buffer_free(&text);
     return ok;
 }
@@ -188,7 +185,7 @@ static bool read_ending(struct chat_request *request, const json_t *body)
 
 bool chat_request_read(struct chat_request *request, const json_t *body, const json_t *tokens)
 {
-    *request = (struct chat_request){.variables = json_object()};
+    *request = (struct chat_request){.variables = json_new_object()};
     json_t *variables = request->variables;
     if (!json_is_array(body) && !json_member(body, "messages"))
         return failure("a chat request must be an array of messages, or an object with 'messages'");

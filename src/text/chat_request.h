@@ -1,10 +1,10 @@
 /* A chat request, checked and turned into a template's variables as transformers does. */
 #pragma once
 
-#include <jansson.h>
 #include <stdbool.h>
 
 #include "base/buffer.h"
+#include "base/json.h"
 
 struct chat_request {
     json_t *variables;       /* shares parts with the request, and never changes them */

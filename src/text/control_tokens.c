@@ -117,26 +117,24 @@ static json_t *escape(const struct control_tokens *control, json_t *value, enum 
     if (json_is_string(value)) {
         bool ok = escape_text(control, (struct span){json_string_value(value), json_string_length(value)},
                               least, &text);
-        json_t *string = !ok         ? NULL
-                         : text.size ? json_stringn_nocheck(text.data, text.size)
-                                     : json_incref(value);
+        json_t *string = !ok ? NULL : text.size ? json_of_bytes(text.data, text.size) : json_incref(value);
         buffer_free(&text);
         return string;
     }
     if (!json_is_array(value) && !json_is_object(value))
         return json_incref(value);
-    json_t *copy = json_is_array(value) ? json_array() : json_object();
+    json_t *copy = json_is_array(value) ? json_new_array() : json_new_object();
     bool ok = copy;
     for (size_t i = 0; ok && i < json_array_size(value); i++)
         ok = json_array_append_new(copy, escape(control, json_array_get(value, i),
                                                 level == LEVEL_MESSAGE ? level : LEVEL_DATA, least)) == 0;
-    for (void *entry = json_object_iter(value); ok && entry; entry = json_object_iter_next(value, entry)) {
-        struct span key = {json_object_iter_key(entry), json_object_iter_key_len(entry)};
+    for (json_entry *entry = json_first(value); ok && entry; entry = json_next(entry)) {
+        struct span key = {json_key(entry), strlen(json_key(entry))};
         buffer_truncate(&text, 0);
         ok = escape_text(control, key, least, &text) &&
-             json_object_setn_new_nocheck(
-                 copy, text.size ? text.data : key.data, text.size ? text.size : key.size,
-                 escape_member(control, value, key.data, json_object_iter_value(entry), level, least)) == 0;
+             json_object_set_new(copy, text.size ? text.data : key.data,
+                                 escape_member(control, value, key.data, json_value(entry), level, least)) ==
+                 0;
     }
     buffer_free(&text);
     if (!ok)
@@ -146,7 +144,7 @@ static json_t *escape(const struct control_tokens *control, json_t *value, enum 
 
 json_t *control_tokens_escape(const struct control_tokens *control, const json_t *request)
 {
-    json_t *given = (json_t *)request; /* jansson's iterators only read, but lack const */
+    json_t *given = (json_t *)request;
     json_t *escaped =
         control ? escape(control, given, json_is_array(given) ? LEVEL_MESSAGE : LEVEL_REQUEST, TOKEN_CONTROL)
                 : json_incref(given);

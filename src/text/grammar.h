@@ -2,8 +2,7 @@
  * JSON Schema is supported. */
 #pragma once
 
-#include <jansson.h>
-
+#include "base/json.h"
 #include "text/tokenizer.h"
 
 /* A grammar is built from rules over bytes. It keeps its first error, and later calls pass that along. */

@@ -1,10 +1,10 @@
 /* Data sets in JSONL, with the three forms of row that mlx-lm takes. */
 #pragma once
 
-#include <jansson.h>
 #include <stdbool.h>
 
 #include "base/buffer.h"
+#include "base/json.h"
 
 /* The row has "text", or else is a chat request without a generation prompt. It may set `enough`. */
 typedef bool sample_visitor(void *context, json_t *row, bool *enough);

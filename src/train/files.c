@@ -242,11 +242,11 @@ static bool write_file(struct trainer *trainer, const char *name)
 /* The matrices' names within a layer. */
 static json_t *list_keys(const struct trainer *trainer)
 {
-    json_t *keys = json_array();
+    json_t *keys = json_new_array();
     for (const struct parameter *parameter = trainer_parameters(trainer); parameter;
          parameter = parameter->next) {
         const char *name = strchr(strchr(parameter->name, '.') + 1, '.') + 1;
-        json_t *key = json_stringn(name, strlen(name) - strlen(".lora_a"));
+        json_t *key = json_of_bytes(name, strlen(name) - strlen(".lora_a"));
         size_t i = 0;
         while (i < json_array_size(keys) && !json_equal(json_array_get(keys, i), key))
             i++;
@@ -327,7 +327,7 @@ static bool check_run(const struct trainer *trainer, const char *text)
     json_object_foreach(run, flag, value)
     {
         ok = ok &&
-             (!json_object_get(saved, flag) || json_equal(value, json_object_get(saved, flag)) ||
+             (!json_get(saved, flag) || json_equal(value, json_get(saved, flag)) ||
               failure("it is of an unfinished run with another %s; give that run's flags, choose another "
                       "--adapter-path, or remove it",
                       flag));

@@ -66,7 +66,7 @@ static bool join(struct trainer *trainer)
     bool ok =
         order && survey_check_stamp(order) &&
         stage_join(&trainer->stage, &trainer->stage_settings, trainer->job, json_member(order, "model")) &&
-        send_answer(trainer->job, json_object());
+        send_answer(trainer->job, json_new_object());
     json_decref(order);
     buffer_free(&message);
     return ok;
@@ -214,7 +214,7 @@ bool trainer_close(struct trainer *trainer, bool ok)
         pulse_stop(pulse);
     for (int rank = 1; ok && yoke_group_rank(trainer->job) == 0 && rank < yoke_group_size(trainer->job);
          rank++)
-        send_json(trainer->job, rank, MESSAGE_STOP, json_object());
+        send_json(trainer->job, rank, MESSAGE_STOP, json_new_object());
     buffer_free(&message);
     host_program_free(trainer->head);
     free_passes(trainer);

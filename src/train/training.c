@@ -146,7 +146,7 @@ static json_t *summarise(const struct trainer *trainer)
     uint64_t peak = system_peak_memory(), peaks[GROUP_MOST_RANKS];
     if (!yoke_group_all_gather(trainer->job, &peak, peaks, sizeof peak))
         return NULL;
-    json_t *ranks = json_array();
+    json_t *ranks = json_new_array();
     for (int rank = 0; rank < yoke_group_size(trainer->job); rank++) {
         const size_t *bounds = plan->bounds + rank % plan->stages;
         peak = peaks[rank] > peak ? peaks[rank] : peak;

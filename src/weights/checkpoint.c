@@ -22,15 +22,15 @@ static bool find_files(const char *folder, json_t *names)
         if (fnmatch("model*.safetensors", entry->d_name, 0) == 0)
             json_object_set_new(names, entry->d_name, json_true());
     closedir(listing);
-    if (json_object_get(names, "model.safetensors")) {
-        json_object_clear(names);
+    if (json_get(names, "model.safetensors")) {
+        json_clear(names);
         return json_object_set_new(names, "model.safetensors", json_true()) == 0;
     }
     json_t *index = json_read_object(folder, INDEX, false), *map = json_member(index, "weight_map"), *file;
     bool ok = index;
     const char *tensor;
     if (map)
-        json_object_clear(names);
+        json_clear(names);
     json_object_foreach(map, tensor, file)
     {
         const char *name = json_string_value(file);
@@ -49,7 +49,7 @@ bool checkpoint_open(struct checkpoint *checkpoint)
 {
     if (checkpoint->random)
         return true;
-    json_t *names = json_object();
+    json_t *names = json_new_object();
     if (!checkpoint->store && find_files(checkpoint->folder, names))
         checkpoint->store = store_of_folder(checkpoint->folder, names);
     json_decref(names);

@@ -148,7 +148,7 @@ static bool declare(struct exporter *exporter, const char *name, const char *suf
 {
     char full[LONGEST_NAME + 32];
     snprintf(full, sizeof full, "%s%s", name, suffix);
-    json_object_set_new(exporter->index, full, json_string(exporter->file));
+    json_object_set_new(exporter->index, full, json_of_text(exporter->file));
     return safetensors_declare(&exporter->writer, full, dtype, &shape, offset);
 }
 
@@ -327,7 +327,7 @@ static void describe(const struct exporter *exporter, json_t *quantization)
         const struct format *format = item->vector ? NULL : &item->weights[0]->format;
         json_t *scheme = format && !modelopt && !format_dtype(format) ? mlx_scheme(format) : NULL;
         if (format && modelopt && format_dtype(format))
-            json_array_append_new(json_object_get(quantization, "ignore"), json_string(item->name));
+            json_array_append_new(json_get(quantization, "ignore"), json_of_text(item->name));
         if (scheme && format->factored)
             json_object_set_new(scheme, "global_scale", json_true());
         if (scheme && !json_equal(scheme, general))
@@ -340,7 +340,7 @@ static void describe(const struct exporter *exporter, json_t *quantization)
 bool export_checkpoint(struct checkpoint *checkpoint, const struct export_settings *settings,
                        json_t *quantization)
 {
-    struct exporter exporter = {.settings = settings, .checkpoint = checkpoint, .index = json_object()};
+    struct exporter exporter = {.settings = settings, .checkpoint = checkpoint, .index = json_new_object()};
     uint64_t size = 0;
     bool ok = list_items(&exporter);
     for (size_t shard = 0; ok && shard < exporter.shards; shard++)

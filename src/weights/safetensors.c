@@ -24,7 +24,7 @@ static bool read_sizes(const json_t *list, size_t most, size_t *sizes)
 
 static bool read_entry(struct tensor *tensor, const json_t *entry, uint64_t start, uint64_t file_size)
 {
-    json_t *shape = json_object_get(entry, "shape"), *offsets = json_object_get(entry, "data_offsets");
+    json_t *shape = json_get(entry, "shape"), *offsets = json_get(entry, "data_offsets");
     size_t ends[2] = {0};
     if (!read_sizes(shape, MOST_AXES, tensor->shape.sizes) || json_array_size(offsets) != 2 ||
         !read_sizes(offsets, 2, ends) || ends[1] < ends[0])
@@ -99,7 +99,7 @@ json_t *safetensors_metadata(const char *path)
     uint64_t start;
     json_t *header = open_file(&shard, path) ? read_header(&shard, &start) : NULL;
     json_t *metadata = json_member(header, "__metadata__");
-    metadata = metadata || !header ? json_incref(metadata) : json_object();
+    metadata = metadata || !header ? json_incref(metadata) : json_new_object();
     json_decref(header);
     return metadata;
 }
@@ -248,12 +248,12 @@ bool tensor_read_floats(const struct tensor *tensor, size_t first, size_t count,
 bool safetensors_declare(struct safetensors_writer *writer, const char *name, enum dtype dtype,
                          const struct shape *shape, uint64_t *offset)
 {
-    writer->header = writer->header ? writer->header : json_object();
-    if (json_object_get(writer->header, name))
+    writer->header = writer->header ? writer->header : json_new_object();
+    if (json_get(writer->header, name))
         return failure("two tensors cannot both be named %s", name);
     *offset = writer->size;
     writer->size += shape_items(shape) * dtype_size(dtype);
-    json_t *sizes = json_array();
+    json_t *sizes = json_new_array();
     bool ok = true;
     for (size_t axis = 0; axis < shape->axes; axis++)
         ok = ok && json_array_append_new(sizes, json_integer((json_int_t)shape->sizes[axis])) == 0;
@@ -265,8 +265,8 @@ bool safetensors_declare(struct safetensors_writer *writer, const char *name, en
 
 bool safetensors_annotate(struct safetensors_writer *writer, const char *key, const char *text)
 {
-    writer->metadata = writer->metadata ? writer->metadata : json_object();
-    return json_object_set_new(writer->metadata, key, json_string(text)) == 0 ||
+    writer->metadata = writer->metadata ? writer->metadata : json_new_object();
+    return json_object_set_new(writer->metadata, key, json_of_text(text)) == 0 ||
            failure("a header's \"%s\" must be valid UTF-8", key);
 }
 

@@ -1,9 +1,8 @@
 /* Safetensors files: a JSON header that places each tensor, and then their bytes. */
 #pragma once
 
-#include <jansson.h>
-
 #include "base/file.h"
+#include "base/json.h"
 #include "base/memory.h"
 #include "base/shape.h"
 #include "hub/store.h"

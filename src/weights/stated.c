@@ -13,8 +13,8 @@ enum { MOST_PATTERNS = 1 << 16, LONGEST_PATTERN = 4096, MOST_MATCH_STEPS = 10000
 /* compressed-tensors describes weights for groups of modules. Published files have one such group. */
 static const json_t *first_scheme(const json_t *quantization)
 {
-    void *first = json_object_iter(json_member(quantization, "config_groups"));
-    return first ? json_member(json_object_iter_value(first), "weights") : NULL;
+    json_entry *first = json_first(json_member(quantization, "config_groups"));
+    return first ? json_member(json_value(first), "weights") : NULL;
 }
 
 static size_t stated_size(const json_t *value)

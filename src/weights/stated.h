@@ -1,8 +1,7 @@
 /* What a config's quantization_config says. It may be NULL. */
 #pragma once
 
-#include <jansson.h>
-
+#include "base/json.h"
 #include "weights/format.h"
 
 /* The rows and columns of an FP8 block, or zeros. */

@@ -6,6 +6,7 @@
 
 #include "api/model.h"
 #include "base/json.h"
+#include "printing.h"
 
 struct trial {
     const char *verdicts;
@@ -18,7 +19,7 @@ static bool judge(struct sequence *sequence, size_t position, float *logits)
 {
     struct trial *trial = sequence->context;
     const struct guesses *guesses = &sequence->guesses;
-    json_t *chain = json_array();
+    json_t *chain = json_new_array();
     for (size_t i = 0; i < guesses->count; i++)
         json_array_append_new(chain, json_integer(guesses->items[i].token));
     json_array_append_new(trial->guesses, chain);
@@ -34,7 +35,7 @@ static bool lead(yoke_model *model, const json_t *order)
     struct scheduler *scheduler = &model->scheduler;
     struct sequence *sequence = scheduler->sequences;
     struct trial trial = {json_text(order, "verdicts"), yoke_vocabulary(model),
-                          fopen(json_text(order, "logits"), "wb"), json_array()};
+                          fopen(json_text(order, "logits"), "wb"), json_new_array()};
     int32_t prompt[256];
     size_t count = smaller(json_array_size(json_member(order, "prompt")), COUNT_OF(prompt));
     for (size_t i = 0; i < count; i++)
@@ -45,13 +46,13 @@ static bool lead(yoke_model *model, const json_t *order)
     sequence->context = &trial;
     sequence->guesses.allowance = (struct allowance){count + strlen(trial.verdicts), SIZE_MAX, NULL};
     ok = ok && scheduler_run(scheduler);
-    json_t *tokens = json_array();
+    json_t *tokens = json_new_array();
     for (size_t i = 0; i < sequence->tokens.count; i++)
         json_array_append_new(tokens, json_integer(sequence->tokens.ids[i]));
     const struct guess_tally *tally = &sequence->guesses.tally;
     json_t *result = json_pack("{s:o, s:o, s:I, s:I}", "tokens", tokens, "guesses", trial.guesses, "guessed",
                                (json_int_t)tally->guessed, "accepted", (json_int_t)tally->accepted);
-    json_dumpf(result, stdout, 0);
+    print_value(result);
     json_decref(result);
     return trial.logits && fclose(trial.logits) == 0 && ok;
 }

@@ -46,7 +46,7 @@ static void only_values_count_towards_their_limit(void **state)
     size_t size = JSON_MOST_VALUES + 8;
     char *text = memset(allocate(size, 1), ',', size);
     assert_refused(json_parse("it", text, size), "it has more than the limit of 8388608 JSON values");
-    assert_refused(json_parse_strictly("it", text, size, 9), "it has more than the limit");
+    assert_refused(json_parse_within("it", text, size, 9), "it has more than the limit");
     text[0] = text[2] = text[size - 1] = '"';
     text[1] = '\\';
     json_t *string = json_parse("it", text, size);

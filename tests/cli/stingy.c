@@ -3,7 +3,7 @@
  *
  *     STINGY_PLACE    the place at which to fail, from 1. With 0 it prints how many there were
  *     STINGY_FOREVER  if set, all later allocations fail too
- *     STINGY_SPARED   the name of a library within which nothing fails */
+ *     STINGY_SPARED   the names of libraries within which nothing fails */
 #include <dlfcn.h>
 #include <errno.h>
 #include <execinfo.h>
@@ -54,12 +54,18 @@ static bool is_new(void)
     return !atomic_exchange(&seen[hash_bytes(0, callers, count * sizeof *callers) % SLOTS], true);
 }
 
+static bool is_listed(const char *path)
+{
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    return memmem(spared, strlen(spared), name, strcspn(name, "."));
+}
+
 static bool is_spared(void)
 {
     void *callers[ALL_CALLERS];
     Dl_info found;
     for (int i = 0, count = spared ? backtrace(callers, ALL_CALLERS) : 0; i < count; i++)
-        if (dladdr(callers[i], &found) && strstr(found.dli_fname, spared))
+        if (dladdr(callers[i], &found) && is_listed(found.dli_fname))
             return true;
     return false;
 }

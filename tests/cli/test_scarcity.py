@@ -43,7 +43,7 @@ def outcome(command, model, folder, **variables):
     folder.mkdir()
     words = YOKE, command, "--model", model, *COMMANDS[command]
     # hwloc does not check its allocations, and crashes or hangs. docs/limits.md says so.
-    variables |= {"LD_PRELOAD": str(SHIM), "STINGY_SPARED": "libhwloc"}
+    variables |= {"LD_PRELOAD": str(SHIM), "STINGY_SPARED": "libhwloc libjson-c"}
     done = run(*words, status=None, stdin=json.dumps(REQUEST), env=variables, cwd=folder, timeout=60)
     return done, files_in(folder)
 

@@ -26,7 +26,7 @@ static bool lead(yoke_group *group, int offset, const char *model)
     json_t *order = survey_stamp(json_pack("{s:o}", "model", json_parse("MODEL", model, strlen(model))));
     bool accepted = ask(group, MESSAGE_SURVEY, survey) && ask(group, MESSAGE_ASSIGN, json_incref(order));
     json_decref(order);
-    return !accepted && puts(error_message()) != EOF && send_json(group, 1, MESSAGE_STOP, json_object());
+    return !accepted && puts(error_message()) != EOF && send_json(group, 1, MESSAGE_STOP, json_new_object());
 }
 
 int main(int argc, char **argv)

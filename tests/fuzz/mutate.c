@@ -27,12 +27,12 @@ static void learn(struct mutator *mutator, json_t *value)
     json_t *member;
     json_object_foreach(value, key, member)
     {
-        if (!json_object_get(mutator->values, key)) {
-            json_object_set_new(mutator->values, key, json_array());
-            json_array_append_new(mutator->keys, json_string(key));
-            json_array_append_new(mutator->words, json_string(key));
+        if (!json_get(mutator->values, key)) {
+            json_object_set_new(mutator->values, key, json_new_array());
+            json_array_append_new(mutator->keys, json_of_text(key));
+            json_array_append_new(mutator->words, json_of_text(key));
         }
-        json_array_append(json_object_get(mutator->values, key), member);
+        json_array_append(json_get(mutator->values, key), member);
         learn(mutator, member);
     }
 }
@@ -42,7 +42,7 @@ static void read_seed(struct mutator *mutator, const char *folder, const char *n
     char *path = format_text("%s/%s", folder, name);
     struct buffer text = {0};
     require(path && file_read_text(path, LARGEST_INPUT, &text));
-    json_object_set_new(mutator->seeds, name, json_stringn_nocheck(text.data, text.size));
+    json_object_set_new(mutator->seeds, name, json_of_bytes(text.data, text.size));
     struct input input = input_split(text.data, text.size);
     for (size_t i = 0; i < input.count; i++) {
         json_t *value = section_json(input.sections[i]);
@@ -58,7 +58,7 @@ static void read_seed(struct mutator *mutator, const char *folder, const char *n
 static void read_dictionary(struct mutator *mutator, const char *target)
 {
     char *path = format_text("%s/dictionaries/%s.json", FUZZ_FOLDER, target);
-    json_t *dictionary = path && file_exists(path) ? json_read(path) : json_array();
+    json_t *dictionary = path && file_exists(path) ? json_read(path) : json_new_array();
     require(dictionary);
     learn(mutator, dictionary);
     json_decref(dictionary);
@@ -67,7 +67,8 @@ static void read_dictionary(struct mutator *mutator, const char *target)
 
 void mutator_open(struct mutator *mutator, const char *target)
 {
-    *mutator = (struct mutator){json_object(), json_array(), json_object(), json_array(), 0, 0};
+    *mutator =
+        (struct mutator){json_new_object(), json_new_array(), json_new_object(), json_new_array(), 0, 0};
     char *folder = format_text("%s/seeds/%s", FUZZ_FOLDER, target);
     struct dirent **entries;
     int count = folder ? scandir(folder, &entries, NULL, alphasort) : -1;
@@ -130,9 +131,9 @@ static json_t *change_string(struct mutator *mutator, struct span old)
 /* One that the seeds have under this key, or else under any. */
 static json_t *known_value(struct mutator *mutator, const char *key)
 {
-    const json_t *known = key ? json_object_get(mutator->values, key) : NULL;
+    const json_t *known = key ? json_get(mutator->values, key) : NULL;
     const char *other = json_string_value(any_of(mutator, mutator->keys));
-    return json_deep_copy(any_of(mutator, known ? known : json_object_get(mutator->values, other)));
+    return json_deep_copy(any_of(mutator, known ? known : json_get(mutator->values, other)));
 }
 
 static json_t *replacement(struct mutator *mutator, const char *key, json_t *old)
@@ -146,8 +147,10 @@ static json_t *replacement(struct mutator *mutator, const char *key, json_t *old
         return change_string(mutator, (struct span){json_string_value(old), json_string_length(old)});
     if (kind < 5 && json_is_boolean(old))
         return json_boolean(json_is_false(old));
-    if (kind == 8)
-        return json_loads(odd[draw(mutator, COUNT_OF(odd))], JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL);
+    if (kind == 8) {
+        const char *text = odd[draw(mutator, COUNT_OF(odd))];
+        return json_parse("a value", text, strlen(text));
+    }
     if (kind == 7 && json_is_string(old))
         return json_copy(any_of(mutator, mutator->words));
     return known_value(mutator, kind == 9 ? NULL : key);
@@ -171,17 +174,17 @@ static void change_array(struct mutator *mutator, json_t *array)
 
 static void change_object(struct mutator *mutator, json_t *object)
 {
-    void *entry = json_object_iter(object);
+    json_entry *entry = json_first(object);
     for (size_t skip = draw(mutator, json_object_size(object)); skip > 0; skip--)
-        entry = json_object_iter_next(object, entry);
-    const char *key = json_object_iter_key(entry), *other = json_string_value(any_of(mutator, mutator->keys));
+        entry = json_next(entry);
+    const char *key = json_key(entry), *other = json_string_value(any_of(mutator, mutator->keys));
     size_t kind = draw(mutator, 10);
     if (!entry || kind < 2)
         json_object_set_new(object, other, known_value(mutator, other));
     else if (kind == 2)
         json_object_del(object, key);
     else
-        json_object_iter_set_new(object, entry, change_value(mutator, key, json_object_iter_value(entry)));
+        json_object_set_new(object, key, change_value(mutator, key, json_value(entry)));
 }
 
 /* Gives a new reference. */
@@ -195,7 +198,7 @@ static json_t *change_value(struct mutator *mutator, const char *key, json_t *va
 
 static void change_section(struct mutator *mutator, struct span old, struct buffer *text)
 {
-    json_t *value = json_loadb(old.data, old.size, JSON_ALLOW_NUL, NULL);
+    json_t *value = json_parse("a section", old.data, old.size);
     json_t *changed = value && draw(mutator, 16) ? change_value(mutator, NULL, value) : NULL;
     if (json_is_array(changed) || json_is_object(changed))
         json_append(text, changed);

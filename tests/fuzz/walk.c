@@ -14,7 +14,7 @@ static struct lexicon *lexicon;
 static void prepare(void)
 {
     static const char *const longer[STOP - BYTES] = {"\":", "\",\"", "\"}", "true", "00", "]}"};
-    json_t *vocabulary = json_object();
+    json_t *vocabulary = json_new_object();
     struct buffer text = {0};
     for (size_t id = 0; id < STOP; id++) {
         buffer_truncate(&text, 0);

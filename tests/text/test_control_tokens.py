@@ -75,7 +75,6 @@ def model_with(template, folder):
         bos_token="<s>",
         eos_token="</s>",
         chat_template=template,
-        model_max_length=4096,
     ).save_pretrained(folder)
     return [*tags, "<s>", "</s>"]
 

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/json.h"
+#include "printing.h"
 #include "text/chat.h"
 #include "text/jinja/jinja.h"
 
@@ -18,8 +19,7 @@ static bool render_template(const json_t *job, struct buffer *text)
 static bool render_chat(const json_t *job, struct buffer *text)
 {
     struct chat_template *chat = chat_template_load(json_text(job, "folder"));
-    bool ok =
-        chat ? chat_template_render(chat, json_object_get(job, "request"), text) : failure_within("loading");
+    bool ok = chat ? chat_template_render(chat, json_get(job, "request"), text) : failure_within("loading");
     chat_template_free(chat);
     return ok;
 }
@@ -31,7 +31,7 @@ int main(void)
         fprintf(stderr, "%s\n", error_message());
         return 1;
     }
-    json_t *results = json_array();
+    json_t *results = json_new_array();
     for (size_t i = 0; i < json_array_size(jobs); i++) {
         const json_t *job = json_array_get(jobs, i);
         struct buffer text = {0};
@@ -40,7 +40,7 @@ int main(void)
                                           : json_pack("{s:s}", "error", error_message()));
         buffer_free(&text);
     }
-    int status = json_dumpf(results, stdout, 0) != 0;
+    int status = print_value(results) != 0;
     json_decref(results);
     json_decref(jobs);
     return status;

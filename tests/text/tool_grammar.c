@@ -13,6 +13,7 @@
 #include "base/json.h"
 #include "base/memory.h"
 #include "base/random.h"
+#include "printing.h"
 #include "text/grammar.h"
 #include "text/masking.h"
 
@@ -116,7 +117,7 @@ static json_t *walk(struct bench *bench, uint64_t seed, bool compares)
              (token == bench->stop || detokenizer_push(&detokenizer, token, &text));
     }
     ok = ok && detokenizer_finish(&detokenizer, &text);
-    json_t *result = !ok ? NULL : token == bench->stop ? json_stringn(text.data, text.size) : json_null();
+    json_t *result = !ok ? NULL : token == bench->stop ? json_of_bytes(text.data, text.size) : json_null();
     matcher_free(matcher);
     tokens_free(&tokens);
     buffer_free(&text);
@@ -125,7 +126,7 @@ static json_t *walk(struct bench *bench, uint64_t seed, bool compares)
 
 static bool compile(struct grammar *grammar, const json_t *request)
 {
-    const json_t *schema = json_object_get(request, "schema"), *without = json_member(request, "without");
+    const json_t *schema = json_get(request, "schema"), *without = json_member(request, "without");
     const char *marker = json_text(request, "marker"), *markers[8];
     size_t count = smaller(json_array_size(without), COUNT_OF(markers));
     for (size_t i = 0; i < count; i++)
@@ -168,7 +169,7 @@ static bool run_cases(struct bench *bench)
                                               bytes.size == 1 && strchr("\"]},@:", bytes.data[0]));
     }
     buffer_free(&bytes);
-    json_t *requests = json_read("-"), *results = json_array();
+    json_t *requests = json_read("-"), *results = json_new_array();
     bool ok = requests;
     for (size_t i = 0; ok && i < json_array_size(requests); i++) {
         bench->grammar = grammar_create();
@@ -178,7 +179,7 @@ static bool run_cases(struct bench *bench)
         grammar_free(bench->grammar);
     }
     if (ok)
-        json_dumpf(results, stdout, JSON_COMPACT);
+        print_value(results);
     json_decref(requests);
     json_decref(results);
     return ok;

@@ -12,6 +12,7 @@
 
 #include "base/json.h"
 #include "base/random.h"
+#include "printing.h"
 #include "text/masking.h"
 #include "text/reply/syntax.h"
 
@@ -51,7 +52,7 @@ static bool read_piece(void *context, const struct piece *piece)
 static json_t *parse(const struct reply_form *form, struct span reply, size_t first, size_t most,
                      uint64_t seed)
 {
-    struct reading reading = {.pieces = json_array()};
+    struct reading reading = {.pieces = json_new_array()};
     struct reply_parser *parser = reply_parser_create(form, read_piece, &reading);
     bool ok = parser && reply_parser_push(parser, reply.data, first);
     for (size_t at = first, size; ok && at < reply.size; at += size) {
@@ -85,7 +86,7 @@ static bool parse_all_ways(const struct reply_form *form, const json_t *job, jso
     for (size_t at = 0; at < spelled.size;)
         buffer_append(&bytes, &(char){(char)character_next(spelled, &at)}, 1);
     struct span reply = {bytes.data, bytes.size};
-    json_t *readings = json_array();
+    json_t *readings = json_new_array();
     bool thorough = !json_member(job, "long"),
          ok = add_distinct(readings, parse(form, reply, reply.size, 1, 0)) &&
               add_distinct(readings, parse(form, reply, 0, 1, 0));
@@ -130,7 +131,7 @@ static bool walk_all(const struct reply_form *form, const char *folder, size_t c
     struct lexicon *lexicon = tokenizer ? lexicon_create(tokenizer, tokenizer_size(tokenizer), &stops) : NULL;
     struct grammar *grammar = NULL;
     bool ok = lexicon && reply_grammar(form, &grammar);
-    json_object_set_new(result, "replies", grammar ? json_array() : json_null());
+    json_object_set_new(result, "replies", grammar ? json_new_array() : json_null());
     for (size_t seed = 0; ok && grammar && seed < count; seed++) {
         struct matcher *matcher = matcher_create(grammar, lexicon);
         struct buffer text = {0};
@@ -165,8 +166,8 @@ static bool run(const json_t *job, const struct chat_template *chat, const char 
     bool ok = request ? conversation_render(chat, request, &prompt) &&
                             (json_equal(request, before) || failure("the request has changed"))
                       : buffer_append_text(&prompt, json_text(job, "prompt") ? json_text(job, "prompt") : "");
-    json_object_set_new(result, "syntax", chat ? json_string(syntax_name(form.syntax)) : json_null());
-    json_object_set_new(result, "prompt", json_stringn(prompt.data, prompt.size));
+    json_object_set_new(result, "syntax", chat ? json_of_text(syntax_name(form.syntax)) : json_null());
+    json_object_set_new(result, "prompt", json_of_bytes(prompt.data, prompt.size));
     ok = ok && (!json_member(job, "reply") || parse_all_ways(&form, job, result)) &&
          (!walks || walk_all(&form, folder, (size_t)json_integer_value(walks), result));
     json_decref(before);
@@ -181,18 +182,18 @@ int main(int count, char **arguments)
         fprintf(stderr, "%s\n", count == 2 ? error_message() : "usage: tool_reply FOLDER");
         return 1;
     }
-    json_t *results = json_array();
+    json_t *results = json_new_array();
     for (size_t i = 0; i < json_array_size(jobs); i++) {
         const json_t *job = json_array_get(jobs, i);
         const char *source = json_text(job, "template");
         struct chat_template *chat = source ? chat_template_load_with(arguments[1], source) : NULL;
-        json_t *result = json_object();
+        json_t *result = json_new_object();
         if ((source && !chat) || !run(job, chat, arguments[1], result))
-            json_object_set_new(result, "error", json_string(error_message()));
+            json_object_set_new(result, "error", json_of_text(error_message()));
         json_array_append_new(results, result);
         chat_template_free(chat);
     }
-    int status = json_dumpf(results, stdout, 0) != 0;
+    int status = print_value(results) != 0;
     json_decref(results);
     json_decref(jobs);
     return status;

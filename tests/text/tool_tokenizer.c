@@ -9,6 +9,7 @@
 
 #include "base/json.h"
 #include "base/system.h"
+#include "printing.h"
 #include "text/tokenizer.h"
 
 static json_t *measure(struct detokenizer *detokenizer, const json_t *text)
@@ -31,7 +32,7 @@ static json_t *encode(const struct tokenizer *tokenizer, const json_t *text, boo
     struct tokens tokens = {0};
     bool ok =
         tokenizer_encode(tokenizer, json_string_value(text), json_string_length(text), special, &tokens);
-    json_t *ids = ok ? json_array() : NULL;
+    json_t *ids = ok ? json_new_array() : NULL;
     for (size_t i = 0; i < tokens.count; i++)
         json_array_append_new(ids, json_integer(tokens.ids[i]));
     tokens_free(&tokens);
@@ -40,14 +41,14 @@ static json_t *encode(const struct tokenizer *tokenizer, const json_t *text, boo
 
 static json_t *decode(struct detokenizer *detokenizer, const json_t *ids)
 {
-    json_t *pieces = json_array();
+    json_t *pieces = json_new_array();
     bool ok = true;
     for (size_t i = 0; ok && i <= json_array_size(ids); i++) {
         struct buffer text = {0};
         const json_t *id = json_array_get(ids, i);
         ok = id ? detokenizer_push(detokenizer, json_integer_value(id), &text)
                 : detokenizer_finish(detokenizer, &text);
-        if (ok && json_array_append_new(pieces, json_stringn(text.data, text.size)) != 0)
+        if (ok && json_array_append_new(pieces, json_of_bytes(text.data, text.size)) != 0)
             ok = failure("piece %zu is not whole, valid UTF-8", i);
         buffer_free(&text);
     }
@@ -78,12 +79,12 @@ int main(int count, char **arguments)
         return 2;
     struct tokenizer *tokenizer = tokenizer_load(arguments[1]);
     struct detokenizer detokenizer = {.tokenizer = tokenizer};
-    json_t *requests = tokenizer ? json_read("-") : NULL, *answers = json_array();
+    json_t *requests = tokenizer ? json_read("-") : NULL, *answers = json_new_array();
     bool ok = requests;
     for (size_t i = 0; ok && i < json_array_size(requests); i++)
         ok = json_array_append_new(answers, answer(&detokenizer, json_array_get(requests, i))) == 0;
     if (ok)
-        json_dumpf(answers, stdout, JSON_COMPACT);
+        print_value(answers);
     else
         fprintf(stderr, "%s\n", error_message());
     json_decref(requests);

@@ -68,7 +68,7 @@ static bool hear(int socket, const json_t *order, json_t *heard)
     struct sockaddr_in6 sender = {0};
     ssize_t size =
         recvfrom(socket, text, sizeof text, 0, (struct sockaddr *)&sender, &(socklen_t){sizeof sender});
-    json_t *beacon = size > 0 ? json_loadb(text, size, 0, NULL) : NULL;
+    json_t *beacon = size > 0 ? json_parse("a beacon", text, size) : NULL;
     if (json_equal(json_array_get(beacon, 0), json_member(order, "token")) &&
         if_indextoname(sender.sin6_scope_id, ours))
         add_once(heard, json_pack("[o, O, O]", json_of_text(ours), json_array_get(beacon, 1),
@@ -80,7 +80,7 @@ static bool hear(int socket, const json_t *order, json_t *heard)
 json_t *beacon_exchange(int socket, const json_t *order)
 {
     const json_t *interfaces = json_member(order, "interfaces");
-    json_t *heard = json_array();
+    json_t *heard = json_new_array();
     for (int repeat = 0; socket >= 0 && repeat < REPEATS; repeat++) {
         for (size_t i = 0; i < json_array_size(interfaces); i++)
             send_through(socket, order, json_array_get(interfaces, i));

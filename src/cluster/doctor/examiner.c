@@ -77,9 +77,9 @@ static json_t *do_listen(struct examiner *self, const json_t *request)
 {
     if (!begin_meeting(self, request, LISTENER))
         return NULL;
-    json_t *addresses = json_array();
+    json_t *addresses = json_new_array();
     for (int i = 0; i < self->roster.ranks[LISTENER].address_count; i++)
-        json_array_append_new(addresses, json_string(self->roster.ranks[LISTENER].addresses[i].text));
+        json_array_append_new(addresses, json_of_text(self->roster.ranks[LISTENER].addresses[i].text));
     return json_pack("{s:o}", "addresses", addresses);
 }
 
@@ -90,12 +90,12 @@ static json_t *do_dial(struct examiner *self, const json_t *request)
         ok = switchboard_advance(self->board, (struct pollfd){.fd = -1}, self->deadline);
     if (!ok)
         return NULL;
-    json_t *sources = json_array();
+    json_t *sources = json_new_array();
     for (int i = 0; i < self->roster.ranks[LISTENER].address_count; i++) {
         const struct line *line = &self->lines[LISTENER].at[i];
         struct address ours;
         bool connected = line->link && address_of_socket(line->socket, &ours);
-        json_array_append_new(sources, connected ? json_string(ours.ip) : json_null());
+        json_array_append_new(sources, connected ? json_of_text(ours.ip) : json_null());
     }
     return json_pack("{s:o}", "from", sources);
 }

@@ -86,7 +86,7 @@ static bool add_device(json_t *outlets, json_t *device)
 
 static bool add_devices(json_t *facts, json_t *outlets)
 {
-    json_t *devices = json_array();
+    json_t *devices = json_new_array();
     bool ok = devices_describe(devices) ||
               json_object_set_new(facts, "no_verbs", json_of_text(error_message())) == 0;
     for (size_t i = 0; ok && i < json_array_size(devices); i++)

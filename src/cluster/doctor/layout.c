@@ -107,7 +107,7 @@ static void add_cables(const struct layout *layout, json_t *rows, int rank, int 
                                MOST_DEVICE_CABLES;
         for (int end = 0; room && end < 2; end++)
             json_array_append_new(json_array_get(json_array_get(rows, ranks[end]), ranks[!end]),
-                                  json_string(paths[i]->ends[end ^ flip]->device));
+                                  json_of_text(paths[i]->ends[end ^ flip]->device));
     }
 }
 
@@ -126,11 +126,11 @@ static int ring_width(const struct layout *layout, enum link_kind kind, int most
 static json_t *make_rows(const struct layout *layout, bool ring)
 {
     int count = layout->count, most = ring ? ring_width(layout, LINK_RDMA, MOST_RING_CABLES) : MOST_CABLES;
-    json_t *rows = json_array();
+    json_t *rows = json_new_array();
     for (int rank = 0; rank < count; rank++) {
-        json_array_append_new(rows, json_array());
+        json_array_append_new(rows, json_new_array());
         for (int peer = 0; peer < count; peer++)
-            json_array_append_new(json_array_get(rows, rank), json_array());
+            json_array_append_new(json_array_get(rows, rank), json_new_array());
     }
     for (int distance = 1; distance < count; distance++)
         for (int rank = 0; rank + distance < count && (!ring || distance == 1 || distance == count - 1);
@@ -139,7 +139,8 @@ static json_t *make_rows(const struct layout *layout, bool ring)
     for (int i = 0; i < count * count; i++) {
         json_t *row = json_array_get(rows, i / count), *names = json_array_get(row, i % count);
         if (json_array_size(names) < 2)
-            json_array_set(row, i % count, json_array_size(names) ? json_array_get(names, 0) : json_null());
+            json_array_set_new(row, i % count,
+                               json_array_size(names) ? json_incref(json_array_get(names, 0)) : json_null());
     }
     return rows;
 }
@@ -221,11 +222,11 @@ static json_t *make_ips(const struct layout *layout, int rank, enum addresses wh
     int most = facing ? ring_width(layout, LINK_TCP, HOST_MOST_IPS)
                : which == ONE_FOR_ALL && choices.items[0].peers >= peers ? 1
                                                                          : HOST_MOST_IPS;
-    json_t *ips = json_array();
+    json_t *ips = json_new_array();
     for (int i = 0; i < choices.count && i < most; i++)
-        json_array_append_new(ips, json_string(choices.items[i].ip));
+        json_array_append_new(ips, json_of_text(choices.items[i].ip));
     if (choices.count == 0)
-        json_array_append_new(ips, json_string("127.0.0.1"));
+        json_array_append_new(ips, json_of_text("127.0.0.1"));
     return ips;
 }
 
@@ -234,14 +235,14 @@ static json_t *make_hostfile(const struct layout *layout, const char *backend, j
                              enum addresses which)
 {
     const struct hosts *given = layout->survey->hosts;
-    json_t *hosts = json_array(), *variables = json_array();
+    json_t *hosts = json_new_array(), *variables = json_new_array();
     for (size_t i = 0; i < given->variable_count; i++)
         json_array_append_new(variables, json_of_text(given->variables[i]));
     for (int rank = 0; rank < layout->count; rank++)
         json_array_append_new(
             hosts, json_pack("{s:o, s:o, s:o}", "ssh", json_of_text(given->items[layout->order[rank]].name),
                              "ips", make_ips(layout, rank, which), "rdma",
-                             rows ? json_incref(json_array_get(rows, rank)) : json_array()));
+                             rows ? json_incref(json_array_get(rows, rank)) : json_new_array()));
     json_decref(rows);
     return json_pack("{s:s, s:o, s:o}", "backend", backend, "envs", variables, "hosts", hosts);
 }

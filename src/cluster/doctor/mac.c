@@ -80,7 +80,7 @@ void mac_describe(json_t *facts, double deadline)
 {
     struct buffer release = {0};
     if (capture((const char *[]){"sw_vers", "-productVersion", NULL}, &release, deadline)) {
-        json_object_set_new(facts, "system", json_string("macOS"));
+        json_object_set_new(facts, "system", json_of_text("macOS"));
         json_object_set_new(facts, "release", json_of_bytes(release.data, strcspn(release.data, "\n")));
         if (!add_thunderbolt(json_member(facts, "outlets"), deadline))
             json_object_set_new(facts, "no_thunderbolt", json_of_text(error_message()));

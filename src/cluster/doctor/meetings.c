@@ -65,7 +65,7 @@ static void choose_addresses(struct meeting *meeting, int end)
 
 static json_t *listen_request(const struct meeting *meeting, const char *key)
 {
-    json_t *addresses = json_array();
+    json_t *addresses = json_new_array();
     for (int i = 0; i < meeting->line_count; i++)
         json_array_append_new(
             addresses, json_sprintf(strchr(meeting->ips[i], ':') ? "[%s]:0" : "%s:0", meeting->ips[i]));

@@ -57,10 +57,11 @@ static bool may_be_cabled(const struct site *site, const struct outlet *outlet)
 
 static void take_beacon(struct survey *survey, int host, json_t *heard)
 {
-    const char *our_name, *their_name;
-    int sender;
-    if (json_unpack(heard, "[s, i, s]", &our_name, &sender, &their_name) != 0 || sender < 0 ||
-        sender >= survey->count || survey_together(survey, host, sender))
+    const char *our_name = json_string_value(json_array_get(heard, 0)),
+               *their_name = json_string_value(json_array_get(heard, 2));
+    int sender = (int)json_integer_value(json_array_get(heard, 1));
+    if (!our_name || !their_name || sender < 0 || sender >= survey->count ||
+        survey_together(survey, host, sender))
         return;
     const struct site *here = &survey->sites[host], *there = &survey->sites[sender];
     for (struct outlet *ours = here->outlets; ours != here->end; ours++) {
@@ -75,13 +76,13 @@ static void take_beacon(struct survey *survey, int host, json_t *heard)
 /* With no other computer to hear, nothing is sent. */
 static json_t *beacon_request(const struct survey *survey, int host, const char *token)
 {
-    json_t *ports = json_array(), *interfaces = json_array();
+    json_t *ports = json_new_array(), *interfaces = json_new_array();
     for (int other = 0; other < survey->count; other++)
         if (!survey_together(survey, host, other))
             json_array_append(ports, json_member(survey->sites[other].facts, "beacon"));
     for (struct outlet *outlet = survey->sites[host].outlets; outlet != survey->sites[host].end; outlet++)
         if (may_be_cabled(&survey->sites[host], outlet))
-            json_array_append_new(interfaces, json_string(outlet->interface));
+            json_array_append_new(interfaces, json_of_text(outlet->interface));
     return json_pack("{s:s, s:s, s:i, s:o, s:o}", "do", "beacon", "token", token, "host", host, "ports",
                      ports, "interfaces", interfaces);
 }

@@ -15,10 +15,10 @@ struct survey *survey_create(const struct hosts *hosts)
         return NULL;
     survey->hosts = hosts;
     survey->count = hosts->count;
-    survey->findings = json_array();
+    survey->findings = json_new_array();
     for (int host = 0; host < hosts->count; host++)
         survey->sites[host] = (struct site){
-            .name = hosts->items[host].name, .computer = host, .ip = "", .commands = json_array()};
+            .name = hosts->items[host].name, .computer = host, .ip = "", .commands = json_new_array()};
     if ((survey->pairs = allocate((size_t)hosts->count * hosts->count, sizeof *survey->pairs)))
         return survey;
     survey_free(survey);
@@ -51,8 +51,8 @@ static bool read_outlet(struct outlet *outlet, int host, const json_t *facts)
     const json_t *addresses = json_member(facts, "addresses");
     for (size_t i = 0; i < smaller(json_array_size(addresses), OUTLET_MOST_ADDRESSES); i++) {
         struct network_address *address = &outlet->addresses[outlet->address_count++];
-        if (json_unpack(json_array_get(addresses, i), "{s:s, s:i}", "ip", &address->ip, "prefix",
-                        &address->prefix))
+        address->prefix = (int)json_integer_value(json_member(json_array_get(addresses, i), "prefix"));
+        if (!(address->ip = json_text(json_array_get(addresses, i), "ip")))
             return false;
         address->four = inet_pton(AF_INET, address->ip, &address->number) == 1;
         address->number = ntohl(address->number);
@@ -161,7 +161,7 @@ static json_t *json_of_path(const struct survey *survey, const struct path *path
 
 json_t *survey_json(const struct survey *survey)
 {
-    json_t *hosts = json_array(), *links = json_array();
+    json_t *hosts = json_new_array(), *links = json_new_array();
     int failed = survey->failed;
     for (int a = 0; a < survey->count; a++) {
         failed |= json_array_append_new(hosts, json_of_site(&survey->sites[a]));

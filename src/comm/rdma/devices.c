@@ -69,7 +69,7 @@ static json_t *ipv4_of(struct ibv_context *context, int gids)
     char text[INET_ADDRSTRLEN];
     bool found = index >= 0 && verbs.query_gid(context, PORT_NUMBER, index, &gid) == 0 &&
                  inet_ntop(AF_INET, gid.raw + sizeof gid.raw - sizeof(struct in_addr), text, sizeof text);
-    return found ? json_string(text) : NULL;
+    return found ? json_of_text(text) : NULL;
 }
 
 /* The last form needs no address, so its failure is the device's own. */

@@ -103,7 +103,7 @@ static grammar_rule property_rule(struct compiler *compiler, const json_t *name,
         return RULE_NEVER;
     for (size_t i = 0; i < compiler->count; i++) {
         const struct part *part = compiler->parts[i];
-        const json_t *schema = text ? json_object_get(json_member(part->schema, "properties"), text) : NULL;
+        const json_t *schema = text ? json_get(json_member(part->schema, "properties"), text) : NULL;
         if (schema)
             value->parts[value->count++] = (struct part){schema, false, part, "properties", .name = text};
         else
@@ -139,19 +139,19 @@ static void add_name(struct compiler *compiler, struct names *names, const char 
     if (!rules_spend(compiler->grammar, 4) || !name ||
         !rules_spend(compiler->grammar, 128 + (2 + compiler->count) * strlen(name)))
         return;
-    const json_t *before = json_object_get(names->required, name);
+    const json_t *before = json_get(names->required, name);
     if (json_is_true(before))
         return;
     names->required_count += required;
-    bool ok = (before || json_array_append_new(names->list, json_string(name)) == 0) &&
+    bool ok = (before || json_array_append_new(names->list, json_of_text(name)) == 0) &&
               json_object_set_new(names->required, name, json_boolean(required)) == 0;
     rules_check(compiler->grammar, ok || failure("out of memory for a schema"));
 }
 
 static struct names collect_names(struct compiler *compiler)
 {
-    struct names names = {schema_keep(compiler, json_array()), schema_keep(compiler, json_object()), 0,
-                          false};
+    struct names names = {schema_keep(compiler, json_new_array()), schema_keep(compiler, json_new_object()),
+                          0, false};
     for (size_t i = 0; i < compiler->count; i++) {
         const json_t *schema = compiler->parts[i]->schema;
         const char *name;
@@ -192,7 +192,7 @@ grammar_rule schema_object(struct compiler *compiler)
                     open && !names.complete ? property_rule(compiler, NULL, names.required) : RULE_NEVER);
     for (size_t i = json_array_size(names.list); i-- > 0 && !grammar->failed;) {
         const json_t *name = json_array_get(names.list, i);
-        bool required = json_is_true(json_object_get(names.required, json_string_value(name)));
+        bool required = json_is_true(json_get(names.required, json_string_value(name)));
         grammar_rule from_here =
             rule_step(grammar, property_rule(compiler, name, NULL), after_member(grammar, &chain));
         chain.members = rule_either(grammar, from_here, required ? RULE_NEVER : chain.members);

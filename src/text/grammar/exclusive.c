@@ -6,7 +6,7 @@
 
 static const json_t *find(struct compiler *compiler, const json_t *schema, const char *keyword)
 {
-    return json_object_get(schema_with(compiler, schema, keyword), keyword);
+    return json_get(schema_with(compiler, schema, keyword), keyword);
 }
 
 /* The values that const or enum leaves, one at a time. NULL after the last, and if there is neither. */
@@ -71,7 +71,7 @@ static bool tell_apart(struct compiler *compiler, const json_t *ours, const json
         const json_t *other = json_member(their_properties, key);
         if (rules_spend(compiler->grammar, 4 + strlen(key)) && other && !json_is_false(property) &&
             disjoint(compiler, property, other))
-            return json_array_append_new(json_member(exclusion, "required"), json_string(key)) == 0;
+            return json_array_append_new(json_member(exclusion, "required"), json_of_text(key)) == 0;
     }
 
     /* A property that we require and they forbid. */

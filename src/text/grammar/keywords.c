@@ -164,7 +164,7 @@ unsigned schema_type_of(const json_t *value)
         [JSON_INTEGER] = TYPE_INTEGER, [JSON_REAL] = TYPE_FRACTION, [JSON_TRUE] = TYPE_BOOLEAN,
         [JSON_FALSE] = TYPE_BOOLEAN,   [JSON_NULL] = TYPE_NULL,
     };
-    bool whole = json_is_real(value) && json_real_value(value) == floor(json_real_value(value));
+    bool whole = json_is_real(value) && json_number_value(value) == floor(json_number_value(value));
     return whole ? TYPE_INTEGER : types[json_typeof(value)];
 }
 
@@ -196,7 +196,7 @@ const json_t *schema_resolve(struct compiler *compiler, const json_t *reference)
     while (schema && *at == '/') {
         at = read_segment(at + 1, name);
         bool index = json_is_array(schema) && *name && !name[strspn(name, "0123456789")];
-        schema = index ? json_array_get(schema, strtoul(name, NULL, 10)) : json_object_get(schema, name);
+        schema = index ? json_array_get(schema, strtoul(name, NULL, 10)) : json_get(schema, name);
     }
     return schema && !*at ? schema : NULL;
 }
@@ -206,7 +206,7 @@ static const json_t *search(struct compiler *compiler, const json_t *schema, con
 {
     if (!schema || depth == DEEPEST_SEARCH || !rules_spend(compiler->grammar, 8))
         return NULL;
-    if (json_object_get(schema, keyword))
+    if (json_get(schema, keyword))
         return schema;
     const json_t *all = json_member(schema, "allOf");
     const json_t *found =

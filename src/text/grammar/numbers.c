@@ -62,7 +62,7 @@ static struct decimal from_real(double value)
 
 static struct decimal from_json(const json_t *number)
 {
-    return json_is_real(number) ? from_real(json_real_value(number))
+    return json_is_real(number) ? from_real(json_number_value(number))
                                 : from_integer(json_integer_value(number));
 }
 
@@ -234,10 +234,14 @@ static uint32_t read_factor(struct compiler *compiler, uint32_t factor)
 
 static grammar_rule constant_rule(struct grammar *grammar, const json_t *constant)
 {
-    char text[40] = "";
-    size_t flags = JSON_ENCODE_ANY | JSON_REAL_PRECISION(precision_of(json_real_value(constant)));
-    bool ok = json_dumpb(constant, text, sizeof text - 1, flags) > 0 || failure("cannot write a number");
-    return rules_check(grammar, ok) ? rule_text(grammar, text, RULE_EMPTY) : RULE_NEVER;
+    struct buffer text = {0};
+    json_t *copy = json_deep_copy(constant); /* which keeps the schema's spelling */
+    json_append(&text, copy);
+    json_decref(copy);
+    grammar_rule rule =
+        rules_check(grammar, !text.failed) ? rule_text(grammar, text.data, RULE_EMPTY) : RULE_NEVER;
+    buffer_free(&text);
+    return rule;
 }
 
 grammar_rule schema_number(struct compiler *compiler, const json_t *constant, bool whole)
@@ -248,7 +252,7 @@ grammar_rule schema_number(struct compiler *compiler, const json_t *constant, bo
     uint32_t factor = read_factor(compiler, whole);
     if (constant) {
         struct decimal value = from_json(constant);
-        bool remainder = factor && (json_is_real(constant) ? fmod(json_real_value(constant), factor) != 0
+        bool remainder = factor && (json_is_real(constant) ? fmod(json_number_value(constant), factor) != 0
                                                            : json_integer_value(constant) % factor != 0);
         return remainder || is_below(value, low) || is_below(high, value) ? RULE_NEVER
                                                                           : constant_rule(grammar, constant);

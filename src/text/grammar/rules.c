@@ -31,7 +31,7 @@ grammar_rule rules_recall(struct grammar *grammar, const struct buffer *descript
 {
     if (!rules_check(grammar, !description->failed) || !rules_spend(grammar, description->size))
         return RULE_NEVER;
-    return json_integer_value(json_object_get(grammar->known, description->data));
+    return json_integer_value(json_get(grammar->known, description->data));
 }
 
 grammar_rule rules_keep(struct grammar *grammar, const struct buffer *description, grammar_rule rule)
@@ -184,7 +184,7 @@ struct grammar *grammar_create(void)
     if (!grammar)
         return NULL;
     grammar->characters.item_size = sizeof(struct memo);
-    grammar->known = json_object();
+    grammar->known = json_new_object();
     grammar->settled = RULE_EMPTY;
     for (enum rule_kind kind = RULE_NEVER; kind <= RULE_END; kind++)
         add(grammar, kind, 0, 0);

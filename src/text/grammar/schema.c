@@ -95,7 +95,7 @@ static const json_t *describe_constant(struct compiler *compiler, json_t *value)
     {
         failed |=
             json_object_set_new(json_member(schema, "properties"), name, json_pack("{sO}", "const", member));
-        failed |= json_array_append_new(json_member(schema, "required"), json_string(name));
+        failed |= json_array_append_new(json_member(schema, "required"), json_of_text(name));
     }
     return rules_check(compiler->grammar, !failed || failure("out of memory for a schema")) ? schema : NULL;
 }
@@ -113,7 +113,7 @@ static bool add_beside(struct compiler *compiler, const struct part *parent, con
 static bool add_what_follows(struct compiler *compiler, const struct part *part)
 {
     const json_t *reference = json_member(part->schema, "$ref"), *all = json_member(part->schema, "allOf");
-    const json_t *constant = json_object_get(part->schema, "const");
+    const json_t *constant = json_get(part->schema, "const");
     if (reference) {
         const char *name = json_string_value(reference);
         const json_t *schema = schema_resolve(compiler, reference);
@@ -280,7 +280,7 @@ grammar_rule grammar_bare_json(struct grammar *grammar, const json_t *schema, co
                                 marker,
                                 make_gap(grammar),
                                 .shaped.item_size = sizeof(struct memo),
-                                .made = json_array()};
+                                .made = json_new_array()};
     struct job *job = schema_job(&compiler, 1);
     grammar_rule rule = job ? job->rule : RULE_NEVER;
     if (job) {

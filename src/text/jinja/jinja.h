@@ -1,11 +1,11 @@
 /* Jinja, in the sandboxed environment that transformers gives to chat templates. */
 #pragma once
 
-#include <jansson.h>
 #include <stdbool.h>
 #include <stddef.h>
 
 #include "base/buffer.h"
+#include "base/json.h"
 
 enum {
     JINJA_SOURCE_LIMIT = 1 << 20,  /* bytes of a template */

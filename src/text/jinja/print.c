@@ -87,6 +87,8 @@ void value_print_repr(struct run *run, struct value *text, struct value value)
         string_append(run, text, value.integer ? "True" : "False");
     else if (value.kind == KIND_INTEGER)
         string_print(run, text, "%" PRId64, value.integer);
+    else if (value.kind == KIND_FLOAT && value.digits)
+        value_append(run, text, value_text(value.digits));
     else if (value.kind == KIND_FLOAT)
         number_print_float(run, text, value.real);
     else if (value.kind == KIND_STRING)

@@ -80,10 +80,9 @@ static struct value container_from_json(struct run *run, const json_t *json)
     run_enter(run);
     for (size_t i = 0; i < json_array_size(json); i++)
         *next++ = value_from_json(run, json_array_get(json, i));
-    json_t *object = (json_t *)json; /* jansson's iterators only read, but lack const */
-    for (void *entry = json_object_iter(object); entry; entry = json_object_iter_next(object, entry)) {
-        *next++ = value_text(json_object_iter_key(entry));
-        *next++ = value_from_json(run, json_object_iter_value(entry));
+    for (json_entry *entry = json_first(json); entry; entry = json_next(entry)) {
+        *next++ = value_text(json_key(entry));
+        *next++ = value_from_json(run, json_value(entry));
     }
     run_leave(run);
     return result;
@@ -100,7 +99,7 @@ struct value value_from_json(struct run *run, const json_t *json)
     case JSON_INTEGER:
         return value_integer(json_integer_value(json));
     case JSON_REAL:
-        return value_float(json_real_value(json));
+        return (struct value){KIND_FLOAT, .real = json_number_value(json), .digits = json_big_integer(json)};
     case JSON_NULL:
         return value_empty(KIND_NONE);
     default:

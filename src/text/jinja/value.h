@@ -41,6 +41,7 @@ struct value {
     };
     union {
         struct spare *spare;    /* room behind a string, list or dict; NULL if it is borrowed */
+        const char *digits;     /* of a float that stands for an integer beyond 64 bits, or NULL */
         int64_t step;           /* of a range */
         struct scope *closure;  /* of a macro */
         struct value *receiver; /* of a method */

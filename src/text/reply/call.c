@@ -49,10 +49,8 @@ static bool copy_sign(struct copier *copier, const char *spaced)
 
 static bool put_string(struct copier *copier, struct span text)
 {
-    json_t *string = json_stringn_nocheck(text.data, text.size);
-    char *quoted = json_dumps(string, JSON_ENCODE_ANY);
-    bool ok = quoted && put(copier, span_of(quoted));
-    deallocate(quoted);
+    json_t *string = json_of_bytes(text.data, text.size);
+    bool ok = json_append(copier->copy, string);
     json_decref(string);
     return ok;
 }
@@ -60,7 +58,7 @@ static bool put_string(struct copier *copier, struct span text)
 static json_t *decode_string(struct span token)
 {
     bool quoted = token.size && token.data[0] == '"';
-    return quoted ? json_loadb(token.data, token.size, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL) : NULL;
+    return quoted ? json_parse("a string", token.data, token.size) : NULL;
 }
 
 static struct span take_token(struct copier *copier)

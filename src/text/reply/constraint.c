@@ -105,8 +105,8 @@ static grammar_rule arguments_rule(struct builder *builder, struct filling filli
 {
     if (!filling.arguments)
         return literal(builder, "{}");
-    json_t *schema = filling.loose ? json_object() : json_copy((json_t *)filling.arguments);
-    if (json_object_set_new(schema, "type", json_string("object")) != 0)
+    json_t *schema = filling.loose ? json_new_object() : json_copy(filling.arguments);
+    if (json_object_set_new(schema, "type", json_of_text("object")) != 0)
         builder->failed = !failure("its parameters must be an object");
     grammar_rule rule = grammar_json(builder->grammar, schema ? schema : json_true(), filling.root);
     json_decref(schema);
@@ -148,7 +148,7 @@ static bool check_separable(const struct markup *markup, const json_t *schema)
                                            "propertyNames",
                                            "patternProperties"};
     for (size_t i = 0; i < COUNT_OF(keywords); i++)
-        if (json_object_get(schema, keywords[i]))
+        if (json_get(schema, keywords[i]))
             return failure("the %s syntax does not support '%s' at the top of the parameters", markup->name,
                            keywords[i]);
     return true;
@@ -170,10 +170,9 @@ static grammar_rule parameters_rule(struct builder *builder, struct filling fill
                  *others = json_member(filling.arguments, "additionalProperties");
     struct buffer rules = {0};
     builder->failed |= !filling.loose && !check_separable(builder->markup, filling.arguments);
-    for (void *entry = json_object_iter(properties); entry;
-         entry = json_object_iter_next(properties, entry)) {
-        filling.key = json_object_iter_key(entry);
-        filling.value = filling.loose ? json_true() : json_object_iter_value(entry);
+    for (json_entry *entry = json_first(properties); entry; entry = json_next(entry)) {
+        filling.key = json_key(entry);
+        filling.value = filling.loose ? json_true() : json_value(entry);
         if (has_string(required, filling.key))
             add(&rules, pattern_rule(builder, builder->markup->parameter, filling));
         else if (!json_is_false(filling.value))
@@ -182,7 +181,7 @@ static grammar_rule parameters_rule(struct builder *builder, struct filling fill
     for (size_t i = 0; i < json_array_size(required); i++) {
         filling.key = json_string_value(json_array_get(required, i));
         filling.value = others && !filling.loose ? others : json_true();
-        if (filling.key && !json_object_get(properties, filling.key))
+        if (filling.key && !json_get(properties, filling.key))
             add(&rules, pattern_rule(builder, builder->markup->parameter, filling));
     }
     return combine(builder, &rules, grammar_sequence);

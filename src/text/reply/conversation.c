@@ -45,19 +45,19 @@ static json_t *make_id(const struct fitting *fitting, const json_t *call, size_t
         return json_sprintf("functions.%s:%zu", json_text(json_member(call, "function"), "name"),
                             fitting->skills & SKILL_IDS ? fitting->calls : index);
     if (id && (fitting->markup->ids == IDS_ANY || (strlen(id) == 9 && strspn(id, ALPHANUMERIC) == 9)))
-        return json_string(id);
+        return json_of_text(id);
     char letters[9];
     uint64_t bits = random_mix(fitting->calls + 1);
     for (size_t i = 0; i < sizeof letters; i++, bits /= strlen(ALPHANUMERIC))
         letters[i] = ALPHANUMERIC[bits % strlen(ALPHANUMERIC)];
-    return json_stringn(letters, sizeof letters);
+    return json_of_bytes(letters, sizeof letters);
 }
 
 /* Gives each call its result, or NULL: the one with its id, or else the next that no call claims. Sets those
  * aside in `results`, where null takes their place. */
 static bool claim_results(const json_t *calls, json_t *results)
 {
-    json_t *places = json_object();
+    json_t *places = json_new_object();
     bool ok = true;
     for (size_t i = json_array_size(results); ok && i-- > 0;) {
         const char *id = json_text(json_array_get(results, i), "tool_call_id");
@@ -72,7 +72,7 @@ static bool claim_results(const json_t *calls, json_t *results)
             json_t *result = json_array_get(results, index);
             if (json_is_object(result) && !json_member(call, "result"))
                 ok = message_put(call, "result", json_incref(result)) &&
-                     json_array_set(results, index, json_null()) == 0;
+                     json_array_set_new(results, index, json_null()) == 0;
         }
     }
     json_decref(places);
@@ -103,9 +103,9 @@ static bool add_calls(struct fitting *fitting, json_t *fitted, json_t *message, 
     for (size_t i = 0; ok && i < json_array_size(calls); i++) {
         json_t *call = json_array_get(calls, i), *result = json_member(call, "result");
         if (i == 0 ? apart : !(fitting->skills & SKILL_PARALLEL))
-            ok = messages_push(fitted, message = say("assistant", json_string("")));
+            ok = messages_push(fitted, message = say("assistant", json_of_text("")));
         ok = ok && fit_call(fitting, call, i) &&
-             (json_member(message, "tool_calls") || message_put(message, "tool_calls", json_array())) &&
+             (json_member(message, "tool_calls") || message_put(message, "tool_calls", json_new_array())) &&
              messages_push(json_member(message, "tool_calls"), json_incref(call)) &&
              (!result || messages_push(fitted, json_incref(result)));
         json_object_del(call, "result");
@@ -149,9 +149,9 @@ static bool add_exchange(struct fitting *fitting, json_t *fitted, json_t *messag
 
 static bool fit_calls(struct fitting *fitting, json_t *fitted, const json_t *messages)
 {
-    json_t *results = json_array();
+    json_t *results = json_new_array();
     bool ok = true;
-    for (size_t i = 0; ok && i < json_array_size(messages); json_array_clear(results)) {
+    for (size_t i = 0; ok && i < json_array_size(messages); json_clear(results)) {
         json_t *message =
             has_role(json_array_get(messages, i), "tool") ? NULL : json_array_get(messages, i++);
         for (; ok && has_role(json_array_get(messages, i), "tool"); i++)
@@ -165,7 +165,7 @@ static bool fit_calls(struct fitting *fitting, json_t *fitted, const json_t *mes
 static bool teach_tools(const struct fitting *fitting, json_t *messages, const json_t *tools)
 {
     if (!has_role(json_array_get(messages, 0), "system") &&
-        json_array_insert_new(messages, 0, say("system", json_string(""))) != 0)
+        json_array_insert_new(messages, 0, say("system", json_of_text(""))) != 0)
         return failure("out of memory for the system message");
     struct buffer text = copy_content(json_array_get(messages, 0));
     buffer_append_text(&text, newlines(text.size ? 2 : 0));
@@ -212,10 +212,10 @@ static bool add_blank_turn(unsigned skills, json_t *fitted, const json_t *messag
     const json_t *before = json_array_get(fitted, json_array_size(fitted) - 1);
     if (has_role(message, "assistant") && leading && !has_role(before, "user") &&
         !(skills & SKILL_ASSISTANT_FIRST))
-        return messages_push(fitted, say("user", json_string(" ")));
+        return messages_push(fitted, say("user", json_of_text(" ")));
     if (has_role(message, "user") && (has_role(before, "tool") || json_member(before, "tool_calls")) &&
         !(skills & SKILL_USER_AFTER_RESULT))
-        return messages_push(fitted, say("assistant", json_string(" ")));
+        return messages_push(fitted, say("assistant", json_of_text(" ")));
     return true;
 }
 
@@ -227,7 +227,7 @@ static bool fit_assistant(unsigned skills, json_t *message, bool last)
                            json_pack("[{ss sO} {ss sO}]", "type", "thinking", "thinking", reasoning, "type",
                                      "text", "text", json_member(message, "content")));
     bool empty = !content_of(message).size && !json_member(message, "tool_calls") && !last;
-    return !empty || skills & SKILL_EMPTY || message_put(message, "content", json_string(" "));
+    return !empty || skills & SKILL_EMPTY || message_put(message, "content", json_of_text(" "));
 }
 
 static bool fit_roles(unsigned skills, json_t *fitted, const json_t *messages)
@@ -241,11 +241,12 @@ static bool fit_roles(unsigned skills, json_t *fitted, const json_t *messages)
             if (!(next = json_array_get(messages, last + 1)) || !is_joined(skills, message, next, leading))
                 break;
         }
-        ok = join(messages, first, last, "content") && join(messages, first, last, "reasoning_content") &&
-             (!is_displaced(skills, message, leading) || message_put(message, "role", json_string("user"))) &&
-             (!has_role(message, "assistant") || fit_assistant(skills, message, !next)) &&
-             add_blank_turn(skills, fitted, message, was_leading) &&
-             messages_push(fitted, json_incref(message));
+        ok =
+            join(messages, first, last, "content") && join(messages, first, last, "reasoning_content") &&
+            (!is_displaced(skills, message, leading) || message_put(message, "role", json_of_text("user"))) &&
+            (!has_role(message, "assistant") || fit_assistant(skills, message, !next)) &&
+            add_blank_turn(skills, fitted, message, was_leading) &&
+            messages_push(fitted, json_incref(message));
     }
     return ok;
 }
@@ -254,8 +255,8 @@ static bool fit_roles(unsigned skills, json_t *fitted, const json_t *messages)
  */
 static json_t *tidy_request(const struct chat_template *chat, const json_t *request, const json_t *messages)
 {
-    json_t *tidied = json_is_array(request) ? json_object() : json_copy((json_t *)request);
-    bool ok = message_put(tidied, "messages", json_array()) &&
+    json_t *tidied = json_is_array(request) ? json_new_object() : json_copy(request);
+    bool ok = message_put(tidied, "messages", json_new_array()) &&
               messages_tidy(json_member(tidied, "messages"), messages);
     json_t *escaped = ok ? chat_template_escape(chat, tidied) : NULL;
     json_decref(tidied);
@@ -271,17 +272,17 @@ bool conversation_render(const struct chat_template *chat, const json_t *request
     const struct syntax *syntax = syntax_of(chat);
     bool offered = json_array_size(given_tools) && syntax->skills[1] & SKILL_CALLS;
     struct fitting fitting = {syntax->markup, syntax->skills[offered], 0};
-    json_t *paired = json_array(), *fitted = tidy_request(chat, request, messages);
+    json_t *paired = json_new_array(), *fitted = tidy_request(chat, request, messages);
     json_t *tidied = json_member(fitted, "messages"), *tools = json_incref(json_member(fitted, "tools"));
     if (!offered)
         json_object_del(fitted, "tools");
     if (json_text_is(fitted, "continue_final_message", "thinking") ||
         json_text_is(fitted, "continue_final_message", "reasoning"))
-        message_put(fitted, "continue_final_message", json_string("reasoning_content"));
+        message_put(fitted, "continue_final_message", json_of_text("reasoning_content"));
     bool ok =
         fitted && fit_calls(&fitting, paired, tidied) &&
         (!json_array_size(tools) || fitting.skills & SKILL_TOOLS || teach_tools(&fitting, paired, tools)) &&
-        message_put(fitted, "messages", json_array()) &&
+        message_put(fitted, "messages", json_new_array()) &&
         fit_roles(fitting.skills, json_member(fitted, "messages"), paired) &&
         chat_template_render_escaped(chat, fitted, prompt);
     json_decref(tools);

@@ -4,7 +4,7 @@
 #include "text/jinja/jinja.h"
 #include "text/reply/schema.h"
 
-/* jansson would write 0.1 with 17 digits. */
+/* json-c would write 0.1 with 17 digits. */
 void lesson_write_json(struct buffer *text, const json_t *value)
 {
     static const char source[] = "{{ value | tojson }}";
@@ -27,7 +27,6 @@ struct writer {
 static void write_pattern(struct writer writer, const char *pattern)
 {
     struct buffer *text = writer.text;
-    json_t *arguments = (json_t *)writer.arguments; /* jansson's iterators only read, but lack const */
     for (; *pattern; pattern++) {
         switch (*pattern) {
         case SLOT_NAME:
@@ -36,20 +35,19 @@ static void write_pattern(struct writer writer, const char *pattern)
                 buffer_print(text, "%s%zu", writer.markup->id_mark, writer.index);
             break;
         case SLOT_ARGUMENTS:
-            lesson_write_json(text, arguments);
+            lesson_write_json(text, writer.arguments);
             break;
         case SLOT_OBJECT:
             buffer_append_text(text, "{\"name\": ");
             lesson_write_json(text, writer.name);
             buffer_print(text, ", \"%s\": ", writer.markup->arguments_key);
-            lesson_write_json(text, arguments);
+            lesson_write_json(text, writer.arguments);
             buffer_append_text(text, "}");
             break;
         case SLOT_PARAMETERS:
-            for (void *entry = json_object_iter(arguments); entry;
-                 entry = json_object_iter_next(arguments, entry)) {
-                writer.key = json_object_iter_key(entry);
-                writer.value = json_object_iter_value(entry);
+            for (json_entry *entry = json_first(writer.arguments); entry; entry = json_next(entry)) {
+                writer.key = json_key(entry);
+                writer.value = json_value(entry);
                 write_pattern(writer, writer.markup->parameter);
             }
             break;

@@ -19,7 +19,7 @@ bool messages_push(json_t *array, json_t *value)
 
 json_t *string_from(struct buffer *text)
 {
-    json_t *string = buffer_append(text, "", 0) ? json_stringn_nocheck(text->data, text->size) : NULL;
+    json_t *string = buffer_append(text, "", 0) ? json_of_bytes(text->data, text->size) : NULL;
     buffer_free(text);
     return string;
 }
@@ -31,7 +31,7 @@ static bool tidy_role(json_t *message)
         {"tool", "tool"},     {"function", "tool"},    {"ipython", "tool"}};
     for (size_t i = 0; i < COUNT_OF(roles); i++)
         if (json_text_is(message, "role", roles[i][0]))
-            return message_put(message, "role", json_string(roles[i][1]));
+            return message_put(message, "role", json_of_text(roles[i][1]));
     return failure("role must be system, developer, user, assistant or tool");
 }
 
@@ -79,7 +79,7 @@ static json_t *arguments_object(json_t *arguments)
 {
     struct span text = span_of_json(arguments);
     if (!arguments || (text.data && !trim_blanks(text).size))
-        return json_object();
+        return json_new_object();
     json_t *value = text.data ? json_parse("arguments", text.data, text.size) : json_incref(arguments);
     if (json_is_object(value))
         return value;
@@ -96,7 +96,7 @@ static bool tidy_calls(json_t *message)
         json_object_del(message, "tool_calls");
         return true;
     }
-    json_t *copies = json_array();
+    json_t *copies = json_new_array();
     bool ok = true;
     for (size_t i = 0; ok && i < json_array_size(calls); i++) {
         const json_t *call = json_array_get(calls, i), *function = tool_function(call);

@@ -34,8 +34,7 @@ const json_t *reference_target(const json_t *schema, const json_t *root)
         for (at++; *at && *at != '/' && size + 1 < sizeof key; at++)
             key[size++] = *at == '~' && at[1] ? (*++at == '1' ? '/' : '~') : *at;
         key[size] = '\0';
-        root =
-            json_is_array(root) ? json_array_get(root, strtoul(key, NULL, 10)) : json_object_get(root, key);
+        root = json_is_array(root) ? json_array_get(root, strtoul(key, NULL, 10)) : json_get(root, key);
     }
     return *at ? NULL : root;
 }
@@ -83,7 +82,7 @@ static unsigned own_types(const json_t *schema, struct span text)
         listed |= type_of(value);
     }
     unsigned nullable = json_is_true(json_member(schema, "nullable")) ? TYPE_NULL : 0;
-    return (named & listed & type_of(json_object_get(schema, "const"))) | nullable;
+    return (named & listed & type_of(json_get(schema, "const"))) | nullable;
 }
 
 static const json_t *inner_schema(const json_t *schema, struct descent step)

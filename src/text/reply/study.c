@@ -62,7 +62,7 @@ static json_t *make_message(const struct study *study, const char *script, size_
 /* Gives what follows the last mark, or NULL unless the prompt has all of them in order. */
 static const char *render(struct study *study, const char *script)
 {
-    json_t *messages = json_array();
+    json_t *messages = json_new_array();
     for (size_t i = 0; script[i]; i++)
         json_array_append_new(messages, make_message(study, script, i));
     json_t *request =

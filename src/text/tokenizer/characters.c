@@ -20,15 +20,6 @@ static ptrdiff_t read_character(struct span text, size_t at, int32_t *code)
     return *code < 0x80 ? 1 : utf8proc_iterate(bytes, (ptrdiff_t)(text.size - at), code);
 }
 
-size_t valid_size(struct span text)
-{
-    size_t at = 0;
-    int32_t code;
-    for (ptrdiff_t size; at < text.size && (size = read_character(text, at, &code)) > 0;)
-        at += size;
-    return at;
-}
-
 int32_t character_next(struct span text, size_t *at)
 {
     int32_t code;

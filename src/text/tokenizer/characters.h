@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "base/buffer.h"
+#include "base/text.h"
 
 struct span {
     const char *data;
@@ -21,7 +21,10 @@ bool span_equals(struct span a, struct span b);
 bool span_starts_with(struct span text, struct span start);
 
 /* Where the first invalid character starts, or text.size. The calls below take valid text only. */
-size_t valid_size(struct span text);
+static inline size_t valid_size(struct span text)
+{
+    return text_valid_size(text.data, text.size);
+}
 
 int32_t character_next(struct span text, size_t *at); /* reads at *at and steps past it */
 int32_t character_previous(struct span text, size_t *at);

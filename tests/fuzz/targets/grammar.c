@@ -1,11 +1,12 @@
 /* Sections: a JSON Schema; a text to match; a marker, with which strings are bare. */
+#include <string.h>
+
 #include "fuzz/walk.h"
 
 static void check_document(const struct buffer *text)
 {
-    json_error_t error;
-    json_t *value = json_loadb(text->data, text->size, JSON_DECODE_ANY | JSON_ALLOW_NUL, &error);
-    require(value || json_error_code(&error) == json_error_null_byte_in_key);
+    json_t *value = json_parse("the document", text->data, text->size);
+    require(value || strstr(error_message(), "a key with U+0000"));
     json_decref(value);
 }
 

@@ -31,7 +31,7 @@ bool fuzz_jinja(const struct input *input)
     json_t *request = section_json(input->sections[1]);
     if (!json_is_object(request)) {
         json_decref(request);
-        request = json_object();
+        request = json_new_object();
     }
     json_t *before = json_deep_copy(request);
     struct buffer text = {0};

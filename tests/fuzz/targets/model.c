@@ -16,7 +16,7 @@ enum { LARGEST_RUN = 1 << 20, MOST_WALKED = 2000, STEP_ROWS = 3 };
 
 static json_t *spell_out(const json_t *entry, json_int_t *end)
 {
-    json_t *shape = json_copy((json_t *)entry);
+    json_t *shape = json_copy(entry);
     json_array_remove(shape, 0);
     const char *type = json_string_value(json_array_get(entry, 0));
     uint64_t size = type ? dtype_size(dtype_named(type)) : 0;

@@ -16,10 +16,8 @@ static bool read_piece(void *context, const struct piece *piece)
     struct reading *reading = context;
     require(piece->size > 0 && valid_size((struct span){piece->text, piece->size}) == piece->size);
     if (piece->kind == PIECE_CALL) {
-        json_error_t error;
-        json_t *arguments = json_loadb(piece->text, piece->size, JSON_ALLOW_NUL, &error);
-        require(json_is_object(arguments) || json_error_code(&error) == json_error_numeric_overflow ||
-                json_error_code(&error) == json_error_null_byte_in_key);
+        json_t *arguments = json_parse("the arguments", piece->text, piece->size);
+        require(json_is_object(arguments) || strstr(error_message(), "a key with U+0000"));
         json_decref(arguments);
         buffer_print(&reading->text, "\xff%s\xff", piece->name);
     } else if (piece->kind != reading->kind) {

@@ -22,7 +22,7 @@ static struct stage *stage_of(size_t kind)
     struct stage *stage = &stages[kind];
     if (stage->model)
         return stage;
-    json_t *config = json_loads(CONFIGS[kind], 0, NULL);
+    json_t *config = json_parse("the config", CONFIGS[kind], strlen(CONFIGS[kind]));
     json_object_update_new(config, json_pack("{si si si si si si si}", "num_hidden_layers", 2, "hidden_size",
                                              8, "vocab_size", 9, "intermediate_size", 8, "head_dim", 8,
                                              "num_attention_heads", 1, "num_key_value_heads", 1));
