@@ -119,21 +119,23 @@ SCRIPTS = {
 }
 
 
-def scripted_model(folder):
-    """Its layers add nothing, and its head gives each token of SCRIPTS the next. Any other ends the reply."""
+def scripted_model(folder, scripts=SCRIPTS, **config):
+    """Its layers add nothing, and its head gives each token of a script the next. Any other ends a reply."""
     import numpy as np
     from safetensors.numpy import load_file, save_file
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     letters = bytes_to_unicode()
-    size = 260 + sum(1 + len(script) for script in SCRIPTS.values())
-    tiny.text_model(folder, "llama", vocab_size=size, num_hidden_layers=2, max_position_embeddings=4096)
+    size = 260 + sum(1 + len(script) for script in scripts.values())
+    tiny.text_model(
+        folder, "llama", vocab_size=size, **{"num_hidden_layers": 2, "max_position_embeddings": 4096} | config
+    )
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     added, vocabulary = tokenizer["added_tokens"], tokenizer["model"]["vocab"]
     vocabulary |= {token["content"]: token["id"] for token in added}
     end = vocabulary["<end>"]
     follows = {}
-    for cue, script in SCRIPTS.items():
+    for cue, script in scripts.items():
         added.append(added[0] | {"id": len(vocabulary), "content": f"{cue}<end><assistant>"})
         pieces = [piece.encode() if isinstance(piece, str) else piece for piece in script]
         for spelling in [

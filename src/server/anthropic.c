@@ -1,5 +1,6 @@
 /* Anthropic's messages. A request is rewritten as a chat's, in place. */
 #include "server/history.h"
+#include "server/tools.h"
 #include "server/transaction.h"
 
 static json_t *anthropic_error(int status, const char *code, const char *message)
@@ -17,42 +18,61 @@ static json_t *anthropic_error(int status, const char *code, const char *message
                      json_of_text(message));
 }
 
-static bool add_block(json_t *messages, const char *role, const json_t *block, bool continues)
+/* Claude Code starts its system prompt with a line that changes, and would defeat the prefix cache. */
+static json_t *without_billing_line(json_t *text)
+{
+    static const char start[] = "x-anthropic-billing-header:";
+    const char *line = json_string_value(text);
+    if (!line || strncmp(line, start, strlen(start)) != 0)
+        return text;
+    size_t size = strcspn(line, "\n");
+    size += strspn(line + size, "\n");
+    json_t *rest =
+        size < json_string_length(text) ? json_of_bytes(line + size, json_string_length(text) - size) : NULL;
+    json_decref(text);
+    return rest;
+}
+
+/* `continues` says whether the message has had text. */
+static bool add_block(json_t *messages, const char *role, const json_t *block, const json_t *tools,
+                      bool *continues)
 {
     const char *type = type_of(block, "text");
     if (strcmp(type, "thinking") == 0)
-        return field_needed(block, "thinking", JSON_STRING) &&
-               history_add_reasoning(messages, json_member(block, "thinking"));
+        return history_add_reasoning(messages, json_member(block, "thinking"));
     if (strcmp(type, "tool_use") == 0)
-        return field_needed(block, "id", JSON_STRING) && field_needed(block, "name", JSON_STRING) &&
-               field_needed(block, "input", JSON_OBJECT) &&
+        return field_needed(block, "name", JSON_STRING) &&
                history_add_call(messages, json_member(block, "id"), json_member(block, "name"),
                                 json_member(block, "input"));
     if (strcmp(type, "tool_result") == 0)
-        return field_needed(block, "tool_use_id", JSON_STRING) &&
-               history_add_result(messages, json_member(block, "tool_use_id"), json_member(block, "content"),
-                                  json_is_true(json_member(block, "is_error")));
-    return strcmp(type, "redacted_thinking") == 0 ||
-           (check_text_part(block) &&
-            history_add_text(messages, role, json_member(block, "text"), continues));
+        return history_add_result(messages, json_member(block, "tool_use_id"), json_member(block, "content"),
+                                  json_is_true(json_member(block, "is_error")), tools);
+    json_t *text = content_text(block, strcmp(role, "assistant") == 0, tools);
+    text = strcmp(role, "system") == 0 ? without_billing_line(text) : text;
+    bool ok = !text || history_add_text(messages, role, text, *continues);
+    *continues |= text != NULL;
+    json_decref(text);
+    return ok;
 }
 
-static bool add_content(json_t *messages, const char *role, json_t *content)
+static bool add_content(json_t *messages, const char *role, const json_t *content, const json_t *tools)
 {
+    bool continues = false;
     if (json_is_string(content))
-        return history_add_text(messages, role, content, false);
+        return add_block(messages, role, content, tools, &continues);
     for (size_t i = 0; i < json_array_size(content); i++)
-        if (!add_block(messages, role, json_array_get(content, i), i > 0))
+        if (!add_block(messages, role, json_array_get(content, i), tools, &continues))
             return failure_within("content[%zu]", i);
-    return json_is_array(content) || failure("content must be a string or an array");
+    return json_array_size(content) || ((!content || json_is_array(content)) && strcmp(role, "user") != 0) ||
+           history_add_content(messages, role, content, tools);
 }
 
-static bool add_message(json_t *messages, const json_t *message)
+static bool add_message(json_t *messages, const json_t *message, const json_t *tools)
 {
     if (!json_text_is(message, "role", "user") && !json_text_is(message, "role", "assistant") &&
         !json_text_is(message, "role", "system"))
         return failure("role must be user, assistant or system");
-    return add_content(messages, json_text(message, "role"), json_member(message, "content"));
+    return add_content(messages, json_text(message, "role"), json_member(message, "content"), tools);
 }
 
 /* A last message from the assistant is the start of its reply. */
@@ -62,9 +82,10 @@ static bool rewrite_messages(json_t *body)
            *messages = json_new_array();
     bool ok = field_needed(body, "messages", JSON_ARRAY) &&
               (json_array_size(given) || failure("messages must hold at least one message")) &&
-              (!system || add_content(messages, "system", system) || failure_within("system"));
+              (!system || add_content(messages, "system", system, NULL) || failure_within("system"));
     for (size_t i = 0; ok && i < json_array_size(given); i++)
-        ok = add_message(messages, json_array_get(given, i)) || failure_within("messages[%zu]", i);
+        ok = add_message(messages, json_array_get(given, i), json_member(body, "tools")) ||
+             failure_within("messages[%zu]", i);
     const json_t *last = json_array_get(messages, json_array_size(messages) - 1);
     if (json_text_is(last, "role", "assistant") && !json_member(last, "tool_calls"))
         field_set(body, "continue_final_message", json_true());
@@ -72,16 +93,20 @@ static bool rewrite_messages(json_t *body)
     return ok;
 }
 
+/* Tools with a type of their own are hosted, or have a schema that only Anthropic's models know. */
 static bool rewrite_tools(json_t *body)
 {
     json_t *tools = json_member(body, "tools"), *choice = json_member(body, "tool_choice");
     for (size_t i = 0; i < json_array_size(tools); i++) {
         const json_t *tool = json_array_get(tools, i);
-        if (strcmp(type_of(tool, "custom"), "custom") != 0)
-            return failure("tools[%zu]: tools of type '%.40s' are not supported", i, type_of(tool, ""));
+        if (strcmp(type_of(tool, "custom"), "custom") != 0) {
+            if (json_text_is(choice, "name", json_text(tool, "name") ? json_text(tool, "name") : ""))
+                field_set(choice, "type", json_of_text("auto"));
+            continue;
+        }
         if (!field_needed(tool, "input_schema", JSON_OBJECT))
             return failure_within("tools[%zu]", i);
-        json_array_set_new(tools, i, function_of(tool, "input_schema"));
+        json_array_set_new(tools, i, tools_function(tool, "input_schema"));
     }
     if (!choice)
         return true;
@@ -99,19 +124,11 @@ static bool rewrite_tools(json_t *body)
 
 static bool rewrite_options(json_t *body)
 {
-    static const char *const unsupported[] = {"mcp_servers", "container", NULL};
     if (!field_is(body, "thinking", JSON_OBJECT) || !field_is(body, "output_config", JSON_OBJECT) ||
-        !field_is(body, "stop_sequences", JSON_ARRAY) ||
-        !field_is(body, "chat_template_kwargs", JSON_OBJECT) || !fields_unsupported(body, unsupported))
+        !field_is(body, "stop_sequences", JSON_ARRAY) || !field_is(body, "chat_template_kwargs", JSON_OBJECT))
         return false;
-    const json_t *thinking = json_member(body, "thinking"), *output = json_member(body, "output_config");
+    const json_t *output = json_member(body, "output_config");
     json_t *format = json_member(output, "format");
-    if (thinking) {
-        json_t *variables =
-            json_pack("{s:b}", "enable_thinking", !json_text_is(thinking, "type", "disabled"));
-        json_object_update(variables, json_member(body, "chat_template_kwargs"));
-        field_set(body, "chat_template_kwargs", variables);
-    }
     field_set(body, "reasoning_effort", json_incref(json_member(output, "effort")));
     field_set(body, "response_format", json_incref(format ? format : json_member(body, "output_format")));
     field_set(body, "stop", json_incref(json_member(body, "stop_sequences")));
@@ -119,31 +136,26 @@ static bool rewrite_options(json_t *body)
     return true;
 }
 
-static bool rewrite(json_t *body)
+static bool rewrite(struct order *order)
 {
-    return rewrite_messages(body) && rewrite_tools(body) && rewrite_options(body);
+    return rewrite_tools(order->body) && tools_normalize(order) && rewrite_messages(order->body) &&
+           rewrite_options(order->body);
 }
 
 static bool read_request(struct transaction *transaction, struct order *order)
 {
-    return (json_member(order->body, "max_tokens") || failure("max_tokens is required")) &&
-           rewrite(order->body) && order_read_chat(order, transaction->server);
+    return (json_member(order->body, "max_tokens") || failure("max_tokens is required")) && rewrite(order) &&
+           order_read_chat(order, transaction->server);
 }
 
 json_t *count_message_tokens(struct server *server, json_t *body)
 {
     struct order order = {.body = body, .context = INT32_MAX}; /* a count is asked for any length */
-    json_t *count = rewrite(body) && order_read_conversation(&order, server)
+    json_t *count = rewrite(&order) && order_rename_fields(body) && order_read_conversation(&order, server)
                         ? json_pack("{s:I}", "input_tokens", (json_int_t)order.prompts->count)
                         : NULL;
     order_free(&order);
     return count;
-}
-
-static json_t *input_of(const struct block *call)
-{
-    json_t *input = json_parse("a call", call->text.data, call->text.size);
-    return input ? input : json_pack("{s:o}", "arguments", block_text(call));
 }
 
 /* Unless it is `filled`, as a stream opens it. Nothing signs the reasoning, but clients insist on the member.
@@ -152,7 +164,7 @@ static json_t *json_of_block(const struct block *block, bool filled)
 {
     if (block->kind == PIECE_CALL)
         return json_pack("{s:s, s:s+, s:O, s:o}", "type", "tool_use", "id", "toolu_", block->key, "name",
-                         block->name, "input", filled ? input_of(block) : json_new_object());
+                         block->name, "input", filled ? block_arguments(block) : json_new_object());
     json_t *text = filled ? block_text(block) : json_of_text("");
     return block->kind == PIECE_ANSWER
                ? json_pack("{s:s, s:o}", "type", "text", "text", text)
@@ -220,8 +232,11 @@ static json_t *event_of(struct transaction *transaction, enum moment moment, str
                          "usage", json_of_usage(transaction));
     case MOMENT_END:
         return json_pack("{s:s}", "type", "message_stop");
-    case MOMENT_SILENCE:
-        return json_pack("{s:s}", "type", "ping");
+    case MOMENT_SILENCE: /* Claude Code does not take a ping for a sign of life */
+        return transaction->choices->block_count
+                   ? event_of(transaction, MOMENT_BLOCK_GROWS, transaction->choices)
+                   : json_pack("{s:s, s:o, s:{s:i}}", "type", "message_delta", "delta",
+                               json_of_ending(transaction), "usage", "output_tokens", 0);
     default:
         return anthropic_error(transaction->status, NULL, error_message());
     }
@@ -229,6 +244,8 @@ static json_t *event_of(struct transaction *transaction, enum moment moment, str
 
 static void tell(struct transaction *transaction, enum moment moment, struct reply *choice)
 {
+    if (moment == MOMENT_SILENCE)
+        transaction_send(transaction, json_pack("{s:s}", "type", "ping"));
     transaction_send(transaction, event_of(transaction, moment, choice));
 }
 

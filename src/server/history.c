@@ -46,33 +46,35 @@ bool history_add_call(json_t *messages, json_t *id, json_t *name, json_t *argume
     if (!json_member(message, "tool_calls"))
         field_set(message, "tool_calls", json_new_array());
     return list_add(json_member(message, "tool_calls"),
-                    json_pack("{s:O, s:s, s:{s:O, s:O}}", "id", id, "type", "function", "function", "name",
+                    json_pack("{s:O*, s:s, s:{s:O, s:O*}}", "id", id, "type", "function", "function", "name",
                               name, "arguments", arguments));
 }
 
-bool check_text_part(const json_t *part)
+static bool extend_by_content(json_t *message, const json_t *content, const json_t *tools)
 {
-    return json_text(part, "text") ||
-           failure("a part of type '%.40s' has no text; only text is supported", type_of(part, "none"));
-}
-
-bool history_add_result(json_t *messages, json_t *id, json_t *output, bool failed)
-{
-    if (output && !json_is_string(output) && !json_is_array(output))
-        return failure("a tool's result must be a string or an array");
-    json_t *message = message_of(messages, "tool", false), *warning = json_of_text("Error:");
-    bool ok = (json_object_set(message, "tool_call_id", id) == 0 || failure("out of memory")) &&
-              (!failed || extend(message, warning)) && (!json_is_string(output) || extend(message, output));
-    for (size_t i = 0; ok && i < json_array_size(output); i++)
-        ok = check_text_part(json_array_get(output, i)) &&
-             extend(message, json_member(json_array_get(output, i), "text"));
-    json_decref(warning);
+    bool ok = message || failure("out of memory");
+    size_t count = json_is_array(content) ? json_array_size(content) : content != NULL;
+    for (size_t i = 0; ok && i < count; i++) {
+        json_t *text = content_text(json_is_array(content) ? json_array_get(content, i) : content,
+                                    json_text_is(message, "role", "assistant"), tools);
+        ok = !text || extend(message, text);
+        json_decref(text);
+    }
     return ok;
 }
 
-json_t *function_of(const json_t *tool, const char *parameters)
+bool history_add_content(json_t *messages, const char *role, const json_t *content, const json_t *tools)
 {
-    return json_pack("{s:s, s:{s:O*, s:O*, s:O*, s:O*}}", "type", "function", "function", "name",
-                     json_member(tool, "name"), "description", json_member(tool, "description"), "parameters",
-                     json_member(tool, parameters), "strict", json_member(tool, "strict"));
+    if (content && !json_is_string(content) && !json_is_array(content))
+        return failure("content must be a string or an array");
+    return extend_by_content(message_of(messages, role, strcmp(role, "assistant") == 0), content, tools);
+}
+
+bool history_add_result(json_t *messages, json_t *id, const json_t *output, bool failed, const json_t *tools)
+{
+    json_t *message = message_of(messages, "tool", false), *warning = json_of_text("Error:");
+    field_set(message, "tool_call_id", json_incref(id));
+    bool ok = (!failed || extend(message, warning)) && extend_by_content(message, output, tools);
+    json_decref(warning);
+    return ok;
 }

@@ -2,6 +2,7 @@
 
 #include <microhttpd.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -122,10 +123,12 @@ static int screen(struct MHD_Connection *connection, const struct request *reque
     const struct route *route = request->route;
     const char *host = header(connection, "Host"), *length = header(connection, "Content-Length"),
                *encoding = header(connection, "Content-Encoding");
-    if (!guard_host(server, host) || !guard_origin(server, header(connection, "Origin"), host))
+    /* The other guards are against pages of other sites, which have no key. A preflight never carries one. */
+    const char *authorization = header(connection, "Authorization"), *key = header(connection, "x-api-key");
+    bool trusted = server->settings->api_key && (request->preflight || guard_key(server, authorization, key));
+    if (!trusted && (!guard_host(server, host) || !guard_origin(server, header(connection, "Origin"), host)))
         return 403;
-    if (!request->preflight && !(route && route->open) &&
-        !guard_key(server, header(connection, "Authorization"), header(connection, "x-api-key")))
+    if (!trusted && !(route && route->open) && !request->preflight && !guard_key(server, authorization, key))
         return 401;
     if (!route) {
         error_set("there is no route %.200s", path);
@@ -160,6 +163,7 @@ static enum MHD_Result begin_visit(struct http *http, struct MHD_Connection *con
         .transaction = {http->server, route && route->dialect ? route->dialect : usual,
                         MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd,
                         .memory.pool = &http->server->batcher.request_memory, .status = STATUS_GONE}};
+    snprintf(visit->request.line, sizeof visit->request.line, "%.10s %s", method, path);
     int status = screen(connection, &visit->request, path, method);
     if (status == 0 && route->posted && !visit->request.preflight)
         memory_tracker_enter(&visit->request.transaction.memory);

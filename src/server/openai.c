@@ -85,10 +85,13 @@ static json_t *joined_text(const struct reply *choice, enum piece_kind kind)
     return string;
 }
 
-static json_t *json_of_call(const struct block *block)
+/* Takes `text`. Unless it `opens` the call, it has only that. */
+static json_t *json_of_call(const struct block *block, json_t *text, bool opens)
 {
-    return json_pack("{s:s+, s:s, s:{s:O, s:o}}", "id", "call_", block->key, "type", "function", "function",
-                     "name", block->name, "arguments", block_text(block));
+    const char *type = block->is_custom ? "custom" : "function";
+    return json_pack("{s:s+*, s:s*, s:{s:O*, s:o}}", "id", opens ? "call_" : NULL, block->key, "type",
+                     opens ? type : NULL, type, "name", opens ? block->name : NULL,
+                     block->is_custom ? "input" : "arguments", text);
 }
 
 /* Clients read one name or the other. Takes `text`. */
@@ -106,7 +109,7 @@ static json_t *json_of_message(const struct reply *choice)
     json_t *calls = choice->calls ? json_new_array() : NULL, *text = joined_text(choice, PIECE_ANSWER);
     for (size_t i = 0; i < choice->block_count; i++)
         if (choice->blocks[i].kind == PIECE_CALL)
-            list_add(calls, json_of_call(&choice->blocks[i]));
+            list_add(calls, json_of_call(&choice->blocks[i], block_text(&choice->blocks[i]), true));
     json_t *message = json_pack("{s:s, s:O, s:o*}", "role", "assistant", "content",
                                 calls && !json_string_length(text) ? json_null() : text, "tool_calls", calls);
     json_decref(text);
@@ -126,13 +129,14 @@ static json_t *whole(struct transaction *transaction)
 
 static json_t *json_of_change(struct reply *choice)
 {
-    const struct block *block = last_block(choice);
+    struct block *block = last_block(choice);
     if (block->kind == PIECE_REASONING)
         return with_reasoning(json_new_object(), take_new_text(choice));
     if (block->kind == PIECE_ANSWER)
         return json_pack("{s:o}", "content", take_new_text(choice));
-    json_t *call = json_of_call(block);
-    field_set(call, "index", json_integer((json_int_t)choice->calls - 1));
+    json_t *call = json_of_call(block, take_new_text(choice), !block->announced);
+    block->announced = true;
+    field_set(call, "index", json_integer((json_int_t)choice->call_blocks - 1));
     return json_pack("{s:[o]}", "tool_calls", call);
 }
 
@@ -152,8 +156,8 @@ static void tell(struct transaction *transaction, enum moment moment, struct rep
                     json_pack("{s:s, s:s}", "role", "assistant", "content", ""), false);
     if (moment == MOMENT_BLOCK_GROWS)
         send_choice(transaction, choice, chat ? json_of_change(choice) : take_new_text(choice), false);
-    if (moment == MOMENT_CHOICE_ENDS)
-        send_choice(transaction, choice, chat ? json_new_object() : json_of_text(""), true);
+    if (moment == MOMENT_CHOICE_ENDS || moment == MOMENT_SILENCE)
+        send_choice(transaction, choice, chat ? json_new_object() : json_of_text(""), choice->ended);
     if (moment == MOMENT_END && json_is_true(json_member(options, "include_usage")))
         transaction_send(transaction, envelope(transaction, json_new_array(), json_of_usage(transaction)));
     if (moment == MOMENT_FAILURE)

@@ -7,32 +7,15 @@
 #include "server/fields.h"
 #include "server/service.h"
 
-enum { LARGEST_COUNT = INT32_MAX };
+enum { LARGEST_COUNT = INT32_MAX, MOST_STOP_TOKENS = 1024 };
 
 /* Of OpenAI, llama.cpp and vLLM. They would change the answer; any other unknown field is ignored. */
-static const char *const UNSUPPORTED[] = {"audio",
-                                          "functions",
-                                          "function_call",
-                                          "web_search_options",
-                                          "suffix",
-                                          "grammar",
-                                          "json_schema",
-                                          "mirostat",
-                                          "dry_multiplier",
-                                          "guided_json",
-                                          "guided_regex",
-                                          "guided_choice",
-                                          "guided_grammar",
-                                          "structured_outputs",
-                                          "min_tokens",
-                                          "use_beam_search",
-                                          "stop_token_ids",
-                                          "bad_words",
-                                          "allowed_token_ids",
-                                          "chat_template",
-                                          NULL};
+static const char *const UNSUPPORTED[] = {
+    "audio",     "functions",       "function_call",          "suffix",         "grammar",
+    "mirostat",  "dry_multiplier",  "dynatemp_range",         "guided_grammar", "use_beam_search",
+    "bad_words", "prompt_logprobs", "truncate_prompt_tokens", "chat_template",  NULL};
 
-static const char *const NEUTRAL_AT_ONE[] = {"typical_p", "tfs_z", "repeat_penalty", "length_penalty"};
+static const char *const NEUTRAL_AT_ONE[] = {"typical_p", "tfs_z", "length_penalty"};
 
 static bool check_support(const json_t *body)
 {
@@ -44,6 +27,8 @@ static bool check_support(const json_t *body)
         if (json_member(body, NEUTRAL_AT_ONE[i]) &&
             json_number_value(json_member(body, NEUTRAL_AT_ONE[i])) != 1)
             return failure("%s is not supported", NEUTRAL_AT_ONE[i]);
+    if (json_number_value(json_member(body, "top_n_sigma")) > 0)
+        return failure("top_n_sigma is not supported");
     return field_is(body, "model", JSON_STRING) && fields_unsupported(body, UNSUPPORTED);
 }
 
@@ -72,10 +57,12 @@ static bool read_biases(struct order *order, size_t vocabulary)
 static bool read_seed(const json_t *body, uint64_t *seed)
 {
     const json_t *given = json_member(body, "seed");
-    *seed = json_integer_value(given);
+    *seed = json_big_integer(given) ? strtoull(json_big_integer(given), NULL, 10)
+                                    : (uint64_t)json_integer_value(given);
     if (!given || json_integer_value(given) == -1)
         randombytes_buf(seed, sizeof *seed);
-    return !given || json_is_integer(given) || failure("seed must be a whole number");
+    return !given || json_is_integer(given) || json_big_integer(given) ||
+           failure("seed must be a whole number");
 }
 
 /* As in mlx-lm, XTC never rules out the end of a line or of the reply. */
@@ -132,6 +119,7 @@ bool order_read_format(struct order *order)
         field_set(format, "schema", json_pack("{s:s}", "type", "object"));
     else if (strcmp(type, "json_object") != 0 && strcmp(type, "json_schema") != 0)
         return failure("response_format must be an object whose type is text, json_object or json_schema");
+    order->form.bare = json_is_true(json_member(format, "unquoted"));
     order->form.schema = json_member(inner ? inner : format, "schema");
     return order->form.schema || failure("response_format lacks json_schema.schema");
 }
@@ -141,13 +129,60 @@ bool order_read_settings(struct order *order, const struct server *server)
     const json_t *body = order->body;
     order->max_tokens = server->settings->max_tokens;
     order->copies = 1;
-    return check_support(body) && field_count(body, "max_tokens", -1, LARGEST_COUNT, &order->max_tokens) &&
+    return order_rename_fields(order->body) && check_support(body) &&
+           field_count(body, "max_tokens", -1, LARGEST_COUNT, &order->max_tokens) &&
            field_count(body, "max_completion_tokens", -1, LARGEST_COUNT, &order->max_tokens) &&
            field_count(body, "n", 1, MOST_CHOICES, &order->copies) &&
            field_truth(body, "stream", &order->streams) && field_is(body, "stream_options", JSON_OBJECT) &&
            field_truth(body, "ignore_eos", &order->endless) &&
+           field_truth(body, "include_stop_str_in_output", &order->keeps_stop_string) &&
+           field_count(body, "min_tokens", 0, LARGEST_COUNT, &order->min_tokens) &&
            field_count(body, "top_logprobs", -1, MOST_ALTERNATIVES, &order->alternatives) &&
            read_sampling(order, server) && read_stops(order);
+}
+
+bool order_read_token_ids(const json_t *list, const char *name, size_t vocabulary, struct tokens *tokens)
+{
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        const json_t *item = json_array_get(list, i);
+        int32_t id = (int32_t)json_integer_value(item);
+        if (!json_is_integer(item) || (uint64_t)json_integer_value(item) >= vocabulary)
+            return failure("%s: item %zu is not a token id below %zu", name, i, vocabulary);
+        if (!tokens_append(tokens, &id, 1))
+            return false;
+    }
+    return !list || json_is_array(list) || failure("%s must be an array of token ids", name);
+}
+
+static bool read_stop_tokens(struct order *order, const struct language *language)
+{
+    const json_t *given = json_member(order->body, "stop_token_ids");
+    return (json_array_size(given) <= MOST_STOP_TOKENS ||
+            failure("stop_token_ids has more than the limit of %d items", MOST_STOP_TOKENS)) &&
+           order_read_token_ids(given, "stop_token_ids", language->vocabulary, &order->stops) &&
+           ((order->endless && !order->grammar) ||
+            tokens_append(&order->stops, language->stops.ids, language->stops.count));
+}
+
+static bool make_masks(struct order *order, size_t vocabulary)
+{
+    struct tokens listed = {0};
+    bool ok = order_read_token_ids(json_member(order->body, "allowed_token_ids"), "allowed_token_ids",
+                                   vocabulary, &listed);
+    bool wanted = ok && (listed.count || order->min_tokens);
+    if (wanted && order->grammar)
+        ok = failure("allowed_token_ids and min_tokens are not supported with a schema or a forced call");
+    if (wanted && ok && (ok = (order->allowed = allocate(2, vocabulary)))) {
+        memset(order->allowed, listed.count == 0, vocabulary);
+        for (size_t i = 0; i < listed.count; i++)
+            order->allowed[listed.ids[i]] = true;
+        order->allowed_early = memcpy(order->allowed + vocabulary, order->allowed, vocabulary);
+        for (size_t i = 0; i < order->stops.count; i++)
+            if ((size_t)order->stops.ids[i] < vocabulary)
+                order->allowed_early[order->stops.ids[i]] = false;
+    }
+    tokens_free(&listed);
+    return ok;
 }
 
 static bool ignore_piece(void *context, const struct piece *piece)
@@ -162,9 +197,11 @@ bool order_finish(struct order *order, struct server *server)
     order->alternatives = order->alternatives == SIZE_MAX ? 0 : order->alternatives;
     order->scored |= order->alternatives > 0;
     order->form.prompt = &order->text;
+    order->form.streams_calls = order->streams;
     struct reply_parser *trial = reply_parser_create(&order->form, ignore_piece, NULL);
     bool ok = trial && reply_grammar(&order->form, &order->grammar) &&
-              (!order->grammar || (order->lexicon = server_lexicon(server)));
+              (!order->grammar || (order->lexicon = server_lexicon(server))) &&
+              read_stop_tokens(order, server->language) && make_masks(order, server->language->vocabulary);
     reply_parser_free(trial);
     return ok;
 }
@@ -193,6 +230,9 @@ void order_free(struct order *order)
     deallocate(order->biases);
     tokens_free(&order->sampling.spared);
     tokens_free(&order->conclusion);
+    tokens_free(&order->stops);
+    deallocate(order->allowed);
+    json_decref(order->custom_tools);
     buffer_free(&order->text);
     grammar_free(order->grammar);
     json_decref(order->echoes);

@@ -17,7 +17,11 @@ struct order {
     size_t guesses; /* the most in a step */
     struct sampling sampling;
     struct score *biases;
-    bool endless; /* no token stops it */
+    struct tokens stops; /* tokens. The model's are among them, unless it is `endless` */
+    bool endless;
+    bool keeps_stop_string;
+    size_t min_tokens;
+    uint8_t *allowed, *allowed_early; /* masks or NULL: for all tokens, and for those before `min_tokens` */
     bool streams;
     bool scored; /* with so many `alternatives` to each token */
     size_t alternatives;
@@ -25,6 +29,7 @@ struct order {
 
     struct buffer text; /* of a conversation */
     struct reply_form form;
+    json_t *custom_tools;    /* their names, as keys */
     size_t reasoning_budget; /* in tokens, after which come those of `conclusion` */
     struct tokens conclusion;
     struct grammar *grammar; /* or NULL */
@@ -42,8 +47,14 @@ struct server;
 bool order_read_chat(struct order *order, struct server *server);
 bool order_read_completion(struct order *order, struct server *server);
 
+/* Moves the fields of llama.cpp, vLLM and others to the names that the rest reads. */
+bool order_rename_fields(json_t *body);
+
 /* The part of the first that gives the prompt. */
 bool order_read_conversation(struct order *order, const struct server *server);
+
+/* Appends those of a list, which may be NULL. */
+bool order_read_token_ids(const json_t *list, const char *name, size_t vocabulary, struct tokens *tokens);
 
 /* Appends the tokens of a prompt. */
 bool order_encode_prompt(struct order *order, const struct language *language, const char *text, size_t size,

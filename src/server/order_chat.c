@@ -1,49 +1,45 @@
 /* The part of an order that is about a conversation. */
-#include "server/fields.h"
+#include "server/content.h"
 #include "server/service.h"
+#include "server/tools.h"
 
-enum { MOST_TOOLS = 1024 };
-
-static bool check_content(const json_t *content)
+/* A tool's result may be any JSON, and a template may know parts with reasoning. */
+static void simplify_content(json_t *message, const json_t *tools)
 {
+    json_t *content = json_member(message, "content");
+    bool is_result = json_text_is(message, "role", "tool"),
+         is_assistants = json_text_is(message, "role", "assistant");
+    if (json_is_object(content) && json_text(content, "type") &&
+        (!is_result || strstr(type_of(content, ""), "image")))
+        field_set(message, "content", content = json_pack("[O]", content));
     for (size_t i = 0; i < json_array_size(content); i++) {
         const json_t *part = json_array_get(content, i);
-        if (!json_text(part, "text"))
-            return failure("content[%zu] is of type '%.40s' and has no text; only text is supported", i,
-                           type_of(part, "none"));
+        if (json_text(part, "thinking") || (is_result && !json_text(part, "type")))
+            continue;
+        json_t *text = content_text(part, is_assistants, tools);
+        bool is_text = json_is_string(part) || json_text(part, "text");
+        json_array_set_new(content, i,
+                           is_text ? json_incref(text)
+                           : text  ? json_pack("s+", json_string_value(text), "\n")
+                                   : json_of_text(""));
+        json_decref(text);
     }
-    return json_is_string(content) || json_is_array(content) ||
-           failure("content must be a string or an array");
 }
 
-static bool check_message(const json_t *message)
+static void simplify_message(json_t *message, const json_t *tools)
 {
-    static const char *const roles[] = {"assistant", "system", "developer", "user", "tool"};
-    size_t role = 0;
-    while (role < COUNT_OF(roles) && !json_text_is(message, "role", roles[role]))
-        role++;
-    if (role == COUNT_OF(roles))
-        return failure("role must be system, developer, user, assistant or tool");
-    const json_t *content = json_member(message, "content");
-    return ((role == 0 && !content) || check_content(content)) && field_is(message, "tool_calls", JSON_ARRAY);
-}
-
-static bool check_tool(const json_t *tool)
-{
-    const json_t *function = json_member(tool, "function");
-    if (strcmp(type_of(tool, "function"), "function") != 0)
-        return failure("tools of type '%.40s' are not supported, only functions", type_of(tool, ""));
-    return field_needed(tool, "function", JSON_OBJECT) && field_needed(function, "name", JSON_STRING) &&
-           field_is(function, "parameters", JSON_OBJECT);
-}
-
-static bool check_each(const json_t *body, const char *key, bool (*check)(const json_t *item))
-{
-    const json_t *items = json_member(body, key);
-    for (size_t i = 0; i < json_array_size(items); i++)
-        if (!check(json_array_get(items, i)))
-            return failure_within("%s[%zu]", key, i);
-    return field_is(body, key, JSON_ARRAY);
+    static const char *const media[] = {"audio", "image", "images", "video", "videos"};
+    const json_t *calls = json_member(message, "tool_calls");
+    simplify_content(message, tools);
+    for (size_t i = 0; i < COUNT_OF(media); i++)
+        json_object_del(message, media[i]);
+    for (size_t i = 0; i < json_array_size(calls); i++) {
+        const json_t *custom = json_member(json_array_get(calls, i), "custom");
+        if (custom)
+            field_set(json_array_get(calls, i), "function",
+                      json_pack("{s:O*, s:{s:O*}}", "name", json_member(custom, "name"), "arguments",
+                                CUSTOM_INPUT, json_member(custom, "input")));
+    }
 }
 
 static bool settle_variables(struct order *order, const struct server *server)
@@ -53,13 +49,11 @@ static bool settle_variables(struct order *order, const struct server *server)
         !field_is(body, "role_mapping", JSON_OBJECT) || !field_is(body, "reasoning_effort", JSON_STRING))
         return false;
     json_t *variables = json_deep_copy(server->settings->template_variables);
-    if (json_text_is(body, "reasoning_effort", "none"))
-        field_set(variables, "enable_thinking", json_false());
     if (json_member(body, "reasoning_effort"))
         field_set(variables, "reasoning_effort", NULL);
     if (json_member(body, "role_mapping"))
         json_object_set(variables, "role_mapping", json_member(body, "role_mapping"));
-    if (order->form.schema) /* Muse's template tells the model of it */
+    if (order->form.schema && !order->form.bare) /* Muse's template tells the model of it */
         field_set(
             variables, "response_format",
             json_pack("{s:s, s:{s:O}}", "type", "json_schema", "json_schema", "schema", order->form.schema));
@@ -96,44 +90,25 @@ static bool render(struct order *order, const struct chat_template *chat)
 bool order_read_conversation(struct order *order, const struct server *server)
 {
     json_t *body = order->body;
-    const json_t *tools = json_member(body, "tools");
-    if (json_array_size(tools) > MOST_TOOLS)
-        return failure("there are %zu tools, but the limit is %d", json_array_size(tools), MOST_TOOLS);
-    if (json_is_array(tools) && json_array_size(tools) == 0)
-        field_set(body, "tools", NULL);
-    return field_needed(body, "messages", JSON_ARRAY) && check_each(body, "messages", check_message) &&
-           check_each(body, "tools", check_tool) && order_read_format(order) &&
-           settle_variables(order, server) && render(order, server->language->chat) &&
-           order_make_prompts(order, 1) &&
+    if (!tools_normalize(order) || !field_needed(body, "messages", JSON_ARRAY) || !order_read_format(order) ||
+        !settle_variables(order, server))
+        return false;
+    json_t *tools = json_incref(json_member(body, "tools"));
+    for (size_t i = 0; i < json_array_size(json_member(body, "messages")); i++)
+        simplify_message(json_array_get(json_member(body, "messages"), i), tools);
+    field_set(body, "tools", tools_for_prompt(tools));
+    bool rendered = render(order, server->language->chat);
+    field_set(body, "tools", tools);
+    return rendered && order_make_prompts(order, 1) &&
            order_encode_prompt(order, server->language, order->text.data, order->text.size, TEXT_RENDERED,
                                order->prompts);
 }
 
-static bool read_tool_choice(struct reply_form *form, const json_t *body)
-{
-    const json_t *choice = json_member(body, "tool_choice");
-    bool parallel = true;
-    if (!field_truth(body, "parallel_tool_calls", &parallel))
-        return false;
-    form->tools = json_member(body, "tools");
-    form->single_call = !parallel;
-    form->tool = json_text(json_member(choice, "function"), "name");
-    if (form->tool || json_text_is(body, "tool_choice", "required"))
-        form->choice = TOOLS_REQUIRED;
-    else if (json_text_is(body, "tool_choice", "none"))
-        form->choice = TOOLS_NONE;
-    else if (choice && !json_text_is(body, "tool_choice", "auto"))
-        return failure("tool_choice must be auto, none or required, or name a function");
-    return form->choice != TOOLS_REQUIRED || form->tools ||
-           failure("tool_choice asks for a call, but there are no tools");
-}
-
 static bool read_budget(struct order *order, const struct language *language)
 {
-    const json_t *thinking = json_member(order->body, "thinking");
     const char *end = syntax_reasoning_end(order->form.syntax);
-    return !json_member(thinking, "budget_tokens") ||
-           (field_count(thinking, "budget_tokens", 0, INT32_MAX, &order->reasoning_budget) &&
+    return !json_member(order->body, "thinking_token_budget") ||
+           (field_count(order->body, "thinking_token_budget", -1, INT32_MAX, &order->reasoning_budget) &&
             language_encode(language, end, strlen(end), TEXT_FRAGMENT, &order->conclusion));
 }
 
@@ -141,6 +116,6 @@ bool order_read_chat(struct order *order, struct server *server)
 {
     order->form.syntax = server->syntax;
     return order_read_settings(order, server) && field_truth(order->body, "logprobs", &order->scored) &&
-           order_read_conversation(order, server) && read_tool_choice(&order->form, order->body) &&
+           order_read_conversation(order, server) && tools_read_choice(order) &&
            read_budget(order, server->language) && order_finish(order, server);
 }

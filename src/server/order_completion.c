@@ -8,16 +8,9 @@ static bool read_prompt(struct order *order, const json_t *prompt, const struct 
     if (json_is_string(prompt))
         return order_encode_prompt(order, language, json_string_value(prompt), json_string_length(prompt),
                                    TEXT_PLAIN, tokens);
-    for (size_t i = 0; i < json_array_size(prompt); i++) {
-        const json_t *item = json_array_get(prompt, i);
-        int32_t id = (int32_t)json_integer_value(item);
-        if (!json_is_integer(item) || (uint64_t)json_integer_value(item) >= language->vocabulary)
-            return failure("prompt: item %zu is not a token id below %zu", i, language->vocabulary);
-        if (!tokens_append(tokens, &id, 1))
-            return false;
-    }
-    return json_is_array(prompt) ||
-           failure("prompt is required, as a string, token ids, or an array of either");
+    return json_is_array(prompt)
+               ? order_read_token_ids(prompt, "prompt", language->vocabulary, tokens)
+               : failure("prompt is required, as a string, token ids, or an array of either");
 }
 
 static json_t *text_of_prompt(json_t *prompt, const struct language *language, const struct tokens *tokens)

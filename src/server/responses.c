@@ -1,22 +1,9 @@
 /* OpenAI's responses. A request is rewritten as a chat's, in place. Nothing is stored between requests. */
 #include "server/history.h"
+#include "server/tools.h"
 #include "server/transaction.h"
 
-static bool add_message(json_t *messages, const json_t *item)
-{
-    json_t *content = json_member(item, "content");
-    if (!field_needed(item, "role", JSON_STRING))
-        return false;
-    if (json_is_string(content))
-        return history_add_text(messages, json_text(item, "role"), content, false);
-    for (size_t i = 0; i < json_array_size(content); i++) {
-        const json_t *part = json_array_get(content, i);
-        if (!check_text_part(part) ||
-            !history_add_text(messages, json_text(item, "role"), json_member(part, "text"), i > 0))
-            return failure_within("content[%zu]", i);
-    }
-    return json_is_array(content) || failure("content must be a string or an array");
-}
+static const char TOOL_SEARCH[] = "tool_search";
 
 static bool add_reasoning(json_t *messages, const json_t *item)
 {
@@ -42,29 +29,52 @@ static json_t *full_name(const char *space, const json_t *function)
     return json_pack("s++", space ? space : "", space ? "__" : "", json_text(function, "name"));
 }
 
-static bool add_call(json_t *messages, const json_t *item)
+/* Takes `arguments`. */
+static bool add_call(json_t *messages, const json_t *item, json_t *arguments)
 {
-    json_t *name = full_name(json_text(item, "namespace"), item);
-    bool ok = field_needed(item, "call_id", JSON_STRING) && field_needed(item, "name", JSON_STRING) &&
-              field_needed(item, "arguments", JSON_STRING) &&
-              history_add_call(messages, json_member(item, "call_id"), name, json_member(item, "arguments"));
+    bool searches = json_text_is(item, "type", "tool_search_call");
+    json_t *name = searches ? json_of_text(TOOL_SEARCH) : full_name(json_text(item, "namespace"), item);
+    bool ok = (searches || field_needed(item, "name", JSON_STRING)) &&
+              history_add_call(messages, json_member(item, "call_id"), name, arguments);
     json_decref(name);
+    json_decref(arguments);
     return ok;
 }
 
-static bool add_item(json_t *messages, const json_t *item)
+static bool add_tools(json_t *tools, const json_t *holder, const char *space);
+
+static bool add_found_tools(json_t *messages, const json_t *item, const json_t *tools)
+{
+    json_t *found = json_new_array(), *lines = json_new_array();
+    bool ok = add_tools(found, item, NULL);
+    for (size_t i = 0; i < json_array_size(found); i++)
+        if (tools_name(json_array_get(found, i)))
+            list_add(lines, content_of_found_tool(tools, tools_name(json_array_get(found, i))));
+    if (json_array_size(lines) == 0)
+        list_add(lines, json_of_text("No tool was found."));
+    ok = ok && history_add_result(messages, json_member(item, "call_id"), lines, false, tools);
+    json_decref(found);
+    json_decref(lines);
+    return ok;
+}
+
+/* Items of other types, such as the calls of hosted tools, are left out. */
+static bool add_item(json_t *messages, const json_t *item, const json_t *tools)
 {
     const char *type = type_of(item, "message");
     if (strcmp(type, "message") == 0)
-        return add_message(messages, item);
+        return field_needed(item, "role", JSON_STRING) &&
+               history_add_content(messages, json_text(item, "role"), json_member(item, "content"), tools);
     if (strcmp(type, "reasoning") == 0)
         return add_reasoning(messages, item);
-    if (strcmp(type, "function_call") == 0)
-        return add_call(messages, item);
-    if (strcmp(type, "function_call_output") == 0)
-        return field_needed(item, "call_id", JSON_STRING) &&
-               history_add_result(messages, json_member(item, "call_id"), json_member(item, "output"), false);
-    return failure("items of type '%.40s' are not supported", type);
+    if (strcmp(type, "function_call") == 0 || strcmp(type, "tool_search_call") == 0)
+        return add_call(messages, item, json_incref(json_member(item, "arguments")));
+    if (strcmp(type, "custom_tool_call") == 0)
+        return add_call(messages, item, json_pack("{s:O*}", CUSTOM_INPUT, json_member(item, "input")));
+    if (strcmp(type, "function_call_output") == 0 || strcmp(type, "custom_tool_call_output") == 0)
+        return history_add_result(messages, json_member(item, "call_id"), json_member(item, "output"), false,
+                                  tools);
+    return strcmp(type, "tool_search_output") != 0 || add_found_tools(messages, item, tools);
 }
 
 static bool rewrite_input(json_t *body)
@@ -77,12 +87,18 @@ static bool rewrite_input(json_t *body)
                    ? history_add_text(messages, "user", input, false)
                    : json_array_size(input) || failure("input is required, as a string or items"));
     for (size_t i = 0; ok && i < json_array_size(input); i++)
-        ok = add_item(messages, json_array_get(input, i)) || failure_within("input[%zu]", i);
+        ok = add_item(messages, json_array_get(input, i), json_member(body, "tools")) ||
+             failure_within("input[%zu]", i);
     field_set(body, "messages", messages);
     return ok;
 }
 
-/* Tools of other types stay as they are, to be refused like a chat's. */
+static bool is_client_search(const json_t *tool)
+{
+    return json_text_is(tool, "type", TOOL_SEARCH) && json_text_is(tool, "execution", "client");
+}
+
+/* Hosted tools stay as they are, to be left out like a chat's. */
 static bool add_tools(json_t *tools, const json_t *holder, const char *space)
 {
     const json_t *given = json_member(holder, "tools");
@@ -92,8 +108,16 @@ static bool add_tools(json_t *tools, const json_t *holder, const char *space)
         if (json_text_is(tool, "type", "namespace") && !space) {
             ok = field_needed(tool, "name", JSON_STRING) && add_tools(tools, tool, json_text(tool, "name"));
         } else if (json_text_is(tool, "type", "function")) {
-            json_t *function = function_of(tool, "parameters");
+            json_t *function = tools_function(tool, "parameters");
             field_set(json_member(function, "function"), "name", full_name(space, tool));
+            ok = list_add(tools, function);
+        } else if (json_text_is(tool, "type", "custom")) {
+            json_t *custom = json_copy(tool);
+            field_set(custom, "name", full_name(space, tool));
+            ok = list_add(tools, json_pack("{s:s, s:o}", "type", "custom", "custom", custom));
+        } else if (is_client_search(tool)) {
+            json_t *function = tools_function(tool, "parameters");
+            field_set(json_member(function, "function"), "name", json_of_text(TOOL_SEARCH));
             ok = list_add(tools, function);
         } else {
             ok = list_add(tools, json_incref(tool));
@@ -102,13 +126,36 @@ static bool add_tools(json_t *tools, const json_t *holder, const char *space)
     return ok;
 }
 
+/* Tools that an item of the input brings can be called from then on. A search's result describes its own. */
+static bool add_later_tools(json_t *tools, const json_t *item)
+{
+    bool found = json_text_is(item, "type", "tool_search_output");
+    json_t *more = json_new_array();
+    bool ok = (!found && !json_text_is(item, "type", "additional_tools")) || add_tools(more, item, NULL);
+    for (size_t i = 0; ok && i < json_array_size(more); i++) {
+        json_t *tool = json_array_get(more, i);
+        const char *name = tools_name(tool);
+        size_t known = 0;
+        while (name && known < json_array_size(tools) &&
+               !(tools_name(json_array_get(tools, known)) &&
+                 strcmp(tools_name(json_array_get(tools, known)), name) == 0))
+            known++;
+        field_set(json_member(tool, "custom") ? json_member(tool, "custom") : tool, "defer_loading",
+                  json_boolean(found));
+        ok = !name || known < json_array_size(tools) || list_add(tools, json_incref(tool));
+    }
+    json_decref(more);
+    return ok;
+}
+
 static bool rewrite_tools(json_t *body)
 {
-    json_t *choice = json_member(body, "tool_choice"), *tools = json_new_array();
+    const json_t *input = json_member(body, "input");
+    json_t *tools = json_new_array();
     bool ok = add_tools(tools, body, NULL);
+    for (size_t i = 0; ok && i < json_array_size(input) && json_array_size(tools) <= MOST_TOOLS; i++)
+        ok = add_later_tools(tools, json_array_get(input, i));
     field_set(body, "tools", tools);
-    if (json_text_is(choice, "type", "function"))
-        field_set(body, "tool_choice", json_pack("{s:O}", "function", choice));
     return ok;
 }
 
@@ -127,7 +174,6 @@ static bool rewrite_options(json_t *body)
             field_set(body, "logprobs", json_true());
     }
     field_set(body, "max_completion_tokens", json_incref(json_member(body, "max_output_tokens")));
-    field_set(body, "reasoning_effort", json_incref(json_member(json_member(body, "reasoning"), "effort")));
     field_set(body, "response_format", json_incref(json_member(json_member(body, "text"), "format")));
     field_set(body, "n", NULL);
     return field_is(body, "reasoning", JSON_OBJECT) && field_is(body, "text", JSON_OBJECT) &&
@@ -151,18 +197,32 @@ static json_t *copy_settings(const json_t *body, const struct sampling *usual)
 static bool read_request(struct transaction *transaction, struct order *order)
 {
     transaction->settings = copy_settings(order->body, &transaction->server->settings->sampling);
-    return rewrite_options(order->body) && rewrite_input(order->body) && rewrite_tools(order->body) &&
-           order_read_chat(order, transaction->server);
+    return rewrite_options(order->body) && rewrite_tools(order->body) && tools_normalize(order) &&
+           rewrite_input(order->body) && order_read_chat(order, transaction->server);
 }
 
 /* The words for each kind of block. */
+enum { WORDING_CUSTOM_CALL = PIECE_CALL + 1, WORDING_SEARCH };
+
 static const struct wording {
     const char *id, *item, *part, *events;
 } WORDINGS[] = {
     [PIECE_REASONING] = {"rs_", "reasoning", "reasoning_text", "response.reasoning_text"},
     [PIECE_ANSWER] = {"msg_", "message", "output_text", "response.output_text"},
     [PIECE_CALL] = {"fc_", "function_call", NULL, "response.function_call_arguments"},
+    [WORDING_CUSTOM_CALL] = {"ctc_", "custom_tool_call", NULL, "response.custom_tool_call_input"},
+    [WORDING_SEARCH] = {"tsc_", "tool_search_call", NULL, NULL},
 };
+
+static const struct wording *wording_of(const struct transaction *transaction, const struct block *block)
+{
+    const json_t *tools = json_member(transaction->settings, "tools");
+    bool named_search = block->kind == PIECE_CALL && strcmp(json_string_value(block->name), TOOL_SEARCH) == 0;
+    for (size_t i = 0; named_search && i < json_array_size(tools); i++)
+        if (is_client_search(json_array_get(tools, i)))
+            return &WORDINGS[WORDING_SEARCH];
+    return &WORDINGS[block->is_custom ? WORDING_CUSTOM_CALL : block->kind];
+}
 
 static json_t *scores_of(struct transaction *transaction, const struct block *block)
 {
@@ -200,17 +260,23 @@ static json_t *names_of(const struct transaction *transaction, const struct bloc
 static json_t *json_of_item(struct transaction *transaction, const struct block *block, bool done)
 {
     const struct reply *choice = transaction->choices;
-    const struct wording *wording = &WORDINGS[block->kind];
-    bool cut_off = choice->outcome.cut_off && block == last_block(choice) && block->kind != PIECE_CALL;
+    const struct wording *wording = wording_of(transaction, block);
+    bool cut_off = block->kind == PIECE_CALL ? block->unfinished
+                                             : choice->outcome.cut_off && block == last_block(choice);
     json_t *item =
         json_pack("{s:s+, s:s, s:s}", "id", wording->id, block->key, "type", wording->item, "status",
                   !done     ? "in_progress"
                   : cut_off ? "incomplete"
                             : "completed");
     if (block->kind == PIECE_CALL) {
-        json_object_update_new(
-            item, json_pack("{s:s+, s:o}", "call_id", "call_", block->key, "arguments", block_text(block)));
-        json_object_update_new(item, names_of(transaction, block));
+        field_set(item, "call_id", json_pack("s+", "call_", block->key));
+        if (wording == &WORDINGS[WORDING_SEARCH])
+            json_object_update_new(item, json_pack("{s:s, s:o}", "execution", "client", "arguments",
+                                                   done ? block_arguments(block) : json_new_object()));
+        else
+            json_object_update_new(item, names_of(transaction, block));
+        if (wording->events)
+            field_set(item, block->is_custom ? "input" : "arguments", block_text(block));
         return item;
     }
     field_set(item, "content", done ? json_pack("[o]", json_of_part(transaction, block)) : json_new_array());
@@ -238,13 +304,14 @@ static const char *status_of(const struct transaction *transaction)
                                                    : "completed";
 }
 
-static json_t *whole(struct transaction *transaction)
+/* With so many of its items. */
+static json_t *json_of_response(struct transaction *transaction, size_t items)
 {
     const struct reply *choice = transaction->choices;
     json_t *output = json_new_array(), *error = NULL;
     if (transaction->status != 200)
         error = json_pack("{s:s, s:o}", "code", "server_error", "message", json_of_text(error_message()));
-    for (size_t i = 0; i < choice->block_count; i++)
+    for (size_t i = 0; i < items; i++)
         list_add(output, json_of_item(transaction, &choice->blocks[i], true));
     json_t *response =
         json_pack("{s:s+, s:s, s:I, s:o, s:s, s:o?, s:o?, s:o, s:o?, s:b, s:n}", "id", "resp_",
@@ -256,6 +323,11 @@ static json_t *whole(struct transaction *transaction)
                   false, "previous_response_id");
     json_object_update(response, transaction->settings);
     return response;
+}
+
+static json_t *whole(struct transaction *transaction)
+{
+    return json_of_response(transaction, transaction->choices->block_count);
 }
 
 /* The event's type is `subject`.`verb`. Takes `members`. */
@@ -287,17 +359,19 @@ static void send_within(struct transaction *transaction, const char *subject, co
     const struct reply *choice = transaction->choices;
     const struct block *block = last_block(choice);
     json_object_update_new(members,
-                           json_pack("{s:s+, s:I, s:o*}", "item_id", WORDINGS[block->kind].id, block->key,
-                                     "output_index", (json_int_t)choice->block_count - 1, "content_index",
-                                     block->kind == PIECE_CALL ? NULL : json_integer(0)));
+                           json_pack("{s:s+, s:I, s:o*}", "item_id", wording_of(transaction, block)->id,
+                                     block->key, "output_index", (json_int_t)choice->block_count - 1,
+                                     "content_index", block->kind == PIECE_CALL ? NULL : json_integer(0)));
     send_event(transaction, subject, verb, members);
 }
 
 static void tell_of_block(struct transaction *transaction, enum moment moment, struct reply *choice)
 {
     const struct block *block = last_block(choice);
-    const char *events = WORDINGS[block->kind].events;
+    const char *events = wording_of(transaction, block)->events;
     bool answer = block->kind == PIECE_ANSWER, call = block->kind == PIECE_CALL;
+    if (moment == MOMENT_BLOCK_GROWS && !events)
+        return;
     if (moment == MOMENT_BLOCK_GROWS) {
         json_t *scores = answer ? new_logprobs(transaction, choice, LOGPROBS_ENTRIES) : NULL;
         choice->scores_told = choice->logprobs.count;
@@ -306,12 +380,15 @@ static void tell_of_block(struct transaction *transaction, enum moment moment, s
         return;
     }
     bool done = moment == MOMENT_BLOCK_CLOSES;
-    if (done)
+    if (done && events)
         send_within(transaction, events, "done",
-                    json_pack("{s:o, s:O*, s:o*}", call ? "arguments" : "text", block_text(block), "name",
-                              call ? block->name : NULL, "logprobs",
-                              answer ? scores_of(transaction, block) : NULL));
-    else
+                    json_pack("{s:o, s:O*, s:o*}",
+                              block->is_custom ? "input"
+                              : call           ? "arguments"
+                                               : "text",
+                              block_text(block), "name", call && !block->is_custom ? block->name : NULL,
+                              "logprobs", answer ? scores_of(transaction, block) : NULL));
+    if (!done)
         send_item(transaction, choice, false);
     if (!call)
         send_within(transaction, "response.content_part", done ? "done" : "added",
@@ -326,8 +403,9 @@ static void tell(struct transaction *transaction, enum moment moment, struct rep
         send_response(transaction, "created");
     if (moment == MOMENT_BEGIN || moment == MOMENT_END || moment == MOMENT_FAILURE)
         send_response(transaction, status_of(transaction));
-    else if (moment == MOMENT_SILENCE && transaction->choices->block_count == 0)
-        send_response(transaction, "in_progress"); /* some clients time out on comments alone */
+    else if (moment == MOMENT_SILENCE)
+        send_event(transaction, "response", "in_progress",
+                   json_pack("{s:o}", "response", json_of_response(transaction, 0)));
     else if (choice && moment != MOMENT_CHOICE_ENDS)
         tell_of_block(transaction, moment, choice);
 }

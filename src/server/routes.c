@@ -1,6 +1,6 @@
 #include "server/routes.h"
 
-#include <stdio.h>
+#include <ctype.h>
 
 #include "base/system.h"
 #include "base/text.h"
@@ -145,7 +145,7 @@ void request_refuse(struct request *request, int status)
 {
     struct transaction *transaction = &request->transaction;
     transaction->status = status;
-    transaction_blame_memory(transaction);
+    transaction_note_failure(transaction);
     output_free(&transaction->output);
     struct memory_tracker *tracker = memory_tracker_enter(NULL);
     give_json(request, transaction->dialect->error(transaction->status, transaction->code, error_message()));
@@ -169,29 +169,36 @@ void request_answer(struct request *request, const char *path)
         request_refuse(request, transaction->status == 200 ? 500 : transaction->status);
 }
 
-static void log_request(const struct request *request)
+/* A client's text must not start a line of its own, or steer a terminal. */
+static void log_request(const struct request *request, int status)
 {
     const struct transaction *transaction = &request->transaction;
-    struct server *server = transaction->server;
-    int status = transaction->joined ? STATUS_GONE : transaction->status;
-    char line[256];
-    int size = snprintf(line, sizeof line, "POST %s %d", request->route->path, status);
-    if (status == 200) {
+    struct buffer line = {0};
+    buffer_print(&line, "%s %d", request->line, status);
+    if (*transaction->cause) {
+        buffer_print(&line, ": %s", transaction->cause);
+    } else if (status == 200) {
         struct usage_counts usage = transaction_usage(transaction);
-        snprintf(line + size, sizeof line - size,
-                 ": %lld prompt tokens (%lld cached), %lld generated, %.2f s", (long long)usage.prompt,
-                 (long long)usage.cached, (long long)usage.generated,
-                 clock_now() - transaction->task->queued_at);
+        buffer_print(&line, ": %lld prompt tokens (%lld cached), %lld generated, %.2f s", usage.prompt,
+                     usage.cached, usage.generated, clock_now() - transaction->task->queued_at);
     }
-    server->answered[status]++;
-    if (server->settings->log)
-        server->settings->log(line);
+    for (size_t i = 0; i < line.size; i++)
+        line.data[i] = iscntrl((unsigned char)line.data[i]) ? ' ' : line.data[i];
+    if (!line.failed)
+        transaction->server->settings->log(line.data);
+    buffer_free(&line);
 }
 
 void request_free(struct request *request)
 {
-    if (request->route && request->route->answer == answer_with_model && !request->preflight)
-        log_request(request);
+    const struct transaction *transaction = &request->transaction;
+    int status = transaction->joined ? STATUS_GONE : transaction->status;
+    bool for_model = request->route && request->route->answer == answer_with_model && !request->preflight;
+    transaction->server->answered[status] += for_model;
+    struct memory_tracker *tracker = memory_tracker_enter(NULL);
+    if (transaction->server->settings->log && (for_model || *transaction->cause))
+        log_request(request, status);
+    memory_tracker_enter(tracker);
     transaction_free(&request->transaction);
     buffer_free(&request->body);
 }

@@ -10,6 +10,7 @@ struct request {
     const struct route *route;      /* NULL if there is none for the path */
     bool preflight;                 /* a browser asks whether it may */
     struct transaction transaction; /* has the status, whatever the route */
+    char line[128];                 /* its method and path, for the log */
     struct buffer body;
     const char *type; /* of the answer, which is the transaction's output */
 };
@@ -32,5 +33,5 @@ bool request_await_model(const struct request *request);
 void request_answer(struct request *request, const char *path);
 void request_refuse(struct request *request, int status);
 
-/* Logs it, if it was for the model. */
+/* Logs it, if it was for the model or was refused. */
 void request_free(struct request *request);

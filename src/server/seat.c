@@ -31,11 +31,16 @@ static bool finish(struct seat *seat)
 {
     const struct generation *generation = &seat->generation;
     struct outcome *outcome = &seat->outcome;
+    bool stopped = generation->finish && strcmp(generation->finish, "stop") == 0;
     if (!generation_flush(&seat->generation, &seat->text) || !parse_text(seat) ||
-        !reply_parser_finish(seat->parser))
+        !reply_parser_finish(seat->parser, !stopped))
         return false;
     outcome->stop = reply_parser_stop(seat->parser);
-    outcome->cut_off = !outcome->stop && (!generation->finish || strcmp(generation->finish, "length") == 0);
+    outcome->cut_off = !outcome->stop && !stopped;
+    if (outcome->stop && seat->task->order.keeps_stop_string &&
+        !post_piece(seat, &(struct piece){PIECE_ANSWER, json_string_value(outcome->stop),
+                                          json_string_length(outcome->stop), NULL}))
+        return false;
     outcome->tokens = generation->sampled;
     seat->finished = true;
     return task_post(seat->task, &(struct news){seat->choice, NEWS_OUTCOME, .outcome = *outcome});
@@ -64,6 +69,8 @@ static bool describe_token(struct sequence *sequence, size_t position, struct sa
         request->token = sequence->tokens.ids[position + 1];
         return true;
     }
+    request->allowed =
+        position + 1 - seat->prompt_tokens < order->min_tokens ? order->allowed_early : order->allowed;
     if (must_conclude(seat)) {
         request->mode = SAMPLE_FORCE;
         request->token = order->conclusion.ids[seat->concluded % order->conclusion.count];
@@ -150,19 +157,16 @@ static void fail(struct sequence *sequence, bool passing)
 
 void seat_create(struct seat *seat, struct task *task, size_t choice, const struct language *language)
 {
-    static const struct tokens none = {0};
     const struct order *order = &task->order;
     size_t prompt_tokens = prompt_of(order, choice)->count;
-    *seat =
-        (struct seat){task,
-                      choice,
-                      prompt_tokens,
-                      .generation = {language, order->endless && !order->grammar ? &none : &language->stops,
-                                     order->max_tokens,
-                                     /* A completion goes on within a text, so its first space counts. */
-                                     .detokenizer.started = !order->form.syntax && !order->grammar},
-                      .unread = order->echoes && order->scored ? 0 : prompt_tokens - 1,
-                      .mask.generation = &seat->generation};
+    *seat = (struct seat){task,
+                          choice,
+                          prompt_tokens,
+                          .generation = {language, &order->stops, order->max_tokens,
+                                         /* A completion goes on within a text, so its first space counts. */
+                                         .detokenizer.started = !order->form.syntax && !order->grammar},
+                          .unread = order->echoes && order->scored ? 0 : prompt_tokens - 1,
+                          .mask.generation = &seat->generation};
 }
 
 void seat_free(struct seat *seat)

@@ -8,6 +8,7 @@
 #include "base/system.h"
 #include "comm/stream.h"
 #include "server/fields.h"
+#include "server/tools.h"
 
 static const double KEEP_ALIVE_SECONDS = 1;
 
@@ -101,21 +102,78 @@ static bool open_block(struct transaction *transaction, struct reply *choice, co
     choice->blocks[choice->block_count++] =
         (struct block){piece->kind, .first_score = scored, .name = json_of_text(piece->name)};
     make_key(last_block(choice)->key);
-    choice->calls += piece->kind == PIECE_CALL;
+    last_block(choice)->unfinished = piece->kind == PIECE_CALL;
+    last_block(choice)->is_custom =
+        piece->kind == PIECE_CALL && json_member(transaction->task->order.custom_tools, piece->name);
+    choice->call_blocks += piece->kind == PIECE_CALL;
     tell(transaction, MOMENT_BLOCK_OPENS, choice);
     return true;
 }
 
-static bool add_piece(struct transaction *transaction, struct reply *choice, const struct piece *piece)
+static bool grow_block(struct transaction *transaction, struct reply *choice, const char *text, size_t size)
 {
-    bool continues =
-        choice->block_count && last_block(choice)->kind == piece->kind && piece->kind != PIECE_CALL;
-    if ((!continues && !open_block(transaction, choice, piece)) ||
-        !buffer_append(&last_block(choice)->text, piece->text, piece->size))
+    if (!buffer_append(&last_block(choice)->text, text, size))
         return false;
     last_block(choice)->end_score = choice->logprobs.count;
     tell(transaction, MOMENT_BLOCK_GROWS, choice);
     return true;
+}
+
+static void drop_held_call(struct reply *choice)
+{
+    buffer_free(&choice->held.name);
+    buffer_free(&choice->held.text);
+}
+
+static bool stream_held_call(struct transaction *transaction, struct reply *choice)
+{
+    const struct held_call *held = &choice->held;
+    if (held->text.size == 0)
+        return true;
+    choice->streaming_call = true;
+    bool ok = open_block(transaction, choice, &(struct piece){PIECE_CALL, .name = held->name.data}) &&
+              grow_block(transaction, choice, held->text.data, held->text.size);
+    drop_held_call(choice);
+    return ok;
+}
+
+/* What is streamed cannot be taken back. So a short call is held, and can still become text if it is
+ * malformed. */
+static bool add_call_part(struct transaction *transaction, struct reply *choice, const struct piece *piece)
+{
+    enum { HELD_BYTES = 128 };
+    struct held_call *held = &choice->held;
+    if (choice->streaming_call)
+        return grow_block(transaction, choice, piece->text, piece->size);
+    return (held->name.size || buffer_append_text(&held->name, piece->name)) &&
+           buffer_append(&held->text, piece->text, piece->size) &&
+           (held->text.size < HELD_BYTES || stream_held_call(transaction, choice));
+}
+
+static bool end_call(struct transaction *transaction, struct reply *choice, const struct piece *piece)
+{
+    bool streamed = choice->streaming_call;
+    choice->streaming_call = false;
+    drop_held_call(choice);
+    if (piece->kind == PIECE_CALL_DROPPED)
+        return true;
+    if (!streamed && !open_block(transaction, choice, piece))
+        return false;
+    size_t known = last_block(choice)->text.size;
+    last_block(choice)->unfinished = false;
+    choice->calls++;
+    return grow_block(transaction, choice, piece->text + known, piece->size - known);
+}
+
+static bool add_piece(struct transaction *transaction, struct reply *choice, const struct piece *piece)
+{
+    if (piece->kind == PIECE_CALL_PART)
+        return add_call_part(transaction, choice, piece);
+    if (piece->kind == PIECE_CALL || piece->kind == PIECE_CALL_DROPPED)
+        return end_call(transaction, choice, piece);
+    bool continues = choice->block_count && last_block(choice)->kind == piece->kind;
+    return (continues || open_block(transaction, choice, piece)) &&
+           grow_block(transaction, choice, piece->text, piece->size);
 }
 
 static bool take_news(void *context, const struct news *news)
@@ -127,6 +185,7 @@ static bool take_news(void *context, const struct news *news)
     if (news->kind == NEWS_SCORES)
         return logprobs_add(&choice->logprobs, news->scores, news->score_count);
     choice->outcome = news->outcome;
+    choice->ended = true;
     transaction->ended++;
     if (choice->block_count)
         tell(transaction, MOMENT_BLOCK_CLOSES, choice);
@@ -161,7 +220,7 @@ static bool collect(struct transaction *transaction, double deadline)
     return ok;
 }
 
-void transaction_blame_memory(struct transaction *transaction)
+static void blame_memory(struct transaction *transaction)
 {
     enum memory_refusal refusal = transaction->memory.refusal;
     if (refusal == MEMORY_GRANTED || transaction->status == STATUS_GONE)
@@ -175,6 +234,12 @@ void transaction_blame_memory(struct transaction *transaction)
             (double)memory_tracker_limit(transaction->memory.pool) / 1e6);
     else
         error_set("other requests hold the memory that this one needs; try again");
+}
+
+void transaction_note_failure(struct transaction *transaction)
+{
+    blame_memory(transaction);
+    error_copy(transaction->cause);
 }
 
 static void leave(struct transaction *transaction)
@@ -201,11 +266,25 @@ static void fail_stream(struct transaction *transaction)
         output_free(&transaction->output);
         transaction->status = 500;
     }
-    transaction_blame_memory(transaction);
+    transaction_note_failure(transaction);
     struct memory_tracker *tracker = memory_tracker_enter(NULL);
     tell(transaction, MOMENT_FAILURE, NULL);
     memory_tracker_enter(tracker);
     leave(transaction);
+}
+
+static bool break_silence(struct transaction *transaction)
+{
+    struct reply *unended = NULL;
+    buffer_print(&transaction->output.text, ": keepalive %zu/%zu\n\n", (size_t)transaction->task->progress,
+                 transaction->task->order.prompts[0].count);
+    for (size_t i = transaction->choice_count; i-- > 0;) {
+        if (!stream_held_call(transaction, &transaction->choices[i]))
+            return false;
+        unended = transaction->choices[i].ended ? unended : &transaction->choices[i];
+    }
+    tell(transaction, MOMENT_SILENCE, unended);
+    return true;
 }
 
 void transaction_await_events(struct transaction *transaction)
@@ -218,9 +297,7 @@ void transaction_await_events(struct transaction *transaction)
             tell(transaction, MOMENT_END, NULL);
             leave(transaction);
         } else if (ok && events->size == 0 && clock_now() >= deadline) {
-            buffer_print(events, ": keepalive %zu/%zu\n\n", (size_t)transaction->task->progress,
-                         transaction->task->order.prompts[0].count);
-            tell(transaction, MOMENT_SILENCE, NULL);
+            ok = break_silence(transaction);
         }
         if (!ok || events->failed)
             fail_stream(transaction);
@@ -239,6 +316,7 @@ void transaction_free(struct transaction *transaction)
             json_decref(choice->blocks[b].name);
         }
         deallocate(choice->blocks);
+        drop_held_call(choice);
         logprobs_free(&choice->logprobs);
     }
     deallocate(transaction->choices);
@@ -278,17 +356,28 @@ struct usage_counts transaction_usage(const struct transaction *transaction)
     return usage;
 }
 
+json_t *block_arguments(const struct block *block)
+{
+    json_t *arguments = json_parse("a call", block->text.data, block->text.size);
+    return arguments ? arguments : json_pack("{s:o}", "arguments", block_text(block));
+}
+
 json_t *block_text(const struct block *block)
 {
-    return json_of_bytes(block->text.data, block->text.size);
+    json_t *input = block->is_custom ? tools_custom_input(&block->text) : NULL;
+    return input ? input : json_of_bytes(block->text.data, block->is_custom ? 0 : block->text.size);
 }
 
 json_t *take_new_text(struct reply *choice)
 {
     struct block *block = last_block(choice);
+    json_t *input = block->is_custom ? block_text(block) : NULL;
+    const char *text = input ? json_string_value(input) : block->text.data;
     size_t first = block->told;
-    block->told = block->text.size;
-    return json_of_bytes(block->text.data + first, block->text.size - first);
+    block->told = larger(first, input ? json_string_length(input) : block->text.size);
+    json_t *added = block->told > first ? json_of_bytes(text + first, block->told - first) : json_of_text("");
+    json_decref(input);
+    return added;
 }
 
 json_t *new_logprobs(struct transaction *transaction, const struct reply *choice, enum logprobs_list list)

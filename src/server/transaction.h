@@ -17,13 +17,21 @@ struct block {
     size_t told;                   /* bytes of it that were sent */
     size_t first_score, end_score; /* of the choice's, those of its tokens */
     json_t *name;
+    bool announced;        /* a call whose name was sent */
+    bool is_custom;        /* a call whose one argument is any text, which is what `told` counts */
+    bool unfinished;       /* a call that is still being written, or never was to its end */
     char key[ID_CAPACITY]; /* random */
 };
 
 struct reply {
     size_t index;
     struct block *blocks;
-    size_t block_count, capacity, calls;
+    size_t block_count, capacity;
+    size_t call_blocks, calls; /* the second without the unfinished ones */
+    struct held_call {         /* the start of one that has no block yet */
+        struct buffer name, text;
+    } held;
+    bool streaming_call, ended;
     struct logprobs logprobs;
     size_t scores_told;
     struct outcome outcome;
@@ -37,7 +45,7 @@ enum moment {
     MOMENT_BLOCK_CLOSES,
     MOMENT_CHOICE_ENDS,
     MOMENT_END,
-    MOMENT_SILENCE, /* after a comment that says how far the prompt is */
+    MOMENT_SILENCE, /* which needs a real event, since clients do not count comments */
     MOMENT_FAILURE, /* with the thread's error message */
 };
 
@@ -76,6 +84,7 @@ struct transaction {
     bool joined, over;
     int status; /* for HTTP, and OpenAI's `code` or NULL */
     const char *code;
+    char cause[ERROR_CAPACITY]; /* of a refusal or a failure, for the log */
     struct output output;
     size_t event_count;
 };
@@ -89,8 +98,9 @@ json_t *transaction_await(struct transaction *transaction);
 /* Waits until the output has events, or the stream is `over`. */
 void transaction_await_events(struct transaction *transaction);
 
-/* If its memory tracker is why something failed, makes the status and the error message say so. */
-void transaction_blame_memory(struct transaction *transaction);
+/* Keeps the thread's error as the cause. If that was its memory tracker, the status and the message then say
+ * so. */
+void transaction_note_failure(struct transaction *transaction);
 
 void transaction_free(struct transaction *transaction);
 
@@ -108,7 +118,11 @@ static inline struct block *last_block(const struct reply *choice)
     return &choice->blocks[choice->block_count - 1];
 }
 
-/* A block's whole text, and what is new in the last one, which then counts as told. */
+/* A call's, parsed. */
+json_t *block_arguments(const struct block *block);
+
+/* A block's whole text or a custom call's input, and what is new in the last one, which then counts as told.
+ */
 json_t *block_text(const struct block *block);
 json_t *take_new_text(struct reply *choice);
 

@@ -39,3 +39,7 @@ bool chat_template_render_escaped(const struct chat_template *chat, const json_t
                                   struct buffer *text);
 
 void chat_template_free(struct chat_template *chat);
+
+/* A member of a request. If it is true, a message without content has `none` there, and not, as in
+ * transformers, no such member. */
+#define CHAT_NULL_CONTENT "null_content"

@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "base/memory.h"
+#include "text/chat.h"
 #include "text/jinja/jinja.h"
 
 /* Added to a continued message, to find its end in the prompt. Its space shows whether the template
@@ -62,7 +63,7 @@ static const char *reasoning_field(const json_t *message)
 }
 
 /* Adds a copy without null members, and with its reasoning under the names that templates read. */
-static bool add_message(json_t *messages, const json_t *message)
+static bool add_message(json_t *messages, const json_t *message, bool null_content)
 {
     size_t index = json_array_size(messages);
     const char *field = reasoning_field(message);
@@ -71,6 +72,7 @@ static bool add_message(json_t *messages, const json_t *message)
     json_t *copy = json_array_get(messages, index), *reasoning = field ? json_member(message, field) : NULL;
     return (!reasoning || put(copy, "thinking", json_incref(reasoning))) &&
            put_members(copy, message, false) &&
+           (!null_content || json_member(message, "content") || put(copy, "content", json_null())) &&
            (!reasoning || put(copy, "reasoning_content", json_incref(reasoning)));
 }
 
@@ -98,11 +100,11 @@ bool chat_messages_check(const json_t *messages)
     return true;
 }
 
-static bool read_messages(json_t *variables, const json_t *messages)
+static bool read_messages(json_t *variables, const json_t *messages, bool null_content)
 {
     bool ok = chat_messages_check(messages) && put(variables, "messages", json_new_array());
     for (size_t i = 0; ok && i < json_array_size(messages); i++)
-        ok = add_message(json_member(variables, "messages"), json_array_get(messages, i));
+        ok = add_message(json_member(variables, "messages"), json_array_get(messages, i), null_content);
     return ok;
 }
 
@@ -190,7 +192,8 @@ bool chat_request_read(struct chat_request *request, const json_t *body, const j
     if (!json_is_array(body) && !json_member(body, "messages"))
         return failure("a chat request must be an array of messages, or an object with 'messages'");
     return put_members(variables, tokens, false) && read_options(variables, body) &&
-           read_messages(variables, json_is_array(body) ? body : json_member(body, "messages")) &&
+           read_messages(variables, json_is_array(body) ? body : json_member(body, "messages"),
+                         json_is_true(json_member(body, CHAT_NULL_CONTENT))) &&
            read_objects(variables, body, "tools") && read_objects(variables, body, "documents") &&
            read_ending(request, body);
 }

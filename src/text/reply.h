@@ -26,13 +26,23 @@ struct reply_form {
     const char *tool;     /* the one to call, once, or NULL */
     bool single_call;     /* at most one */
     const json_t *schema; /* of the answer, or NULL */
+    bool bare;            /* a string that is the whole answer has no quotes */
+    bool streams_calls;   /* it wants their arguments as they come */
     const json_t *stops;  /* strings that end the answer, or NULL. Reasoning and calls may have them */
 };
 
 /* Gives a finished grammar, or NULL if the form leaves the model free. */
 bool reply_grammar(const struct reply_form *form, struct grammar **grammar);
 
-enum piece_kind { PIECE_REASONING, PIECE_ANSWER, PIECE_CALL };
+enum piece_kind {
+    PIECE_REASONING,
+    PIECE_ANSWER,
+    PIECE_CALL,
+    /* Only for a form that streams calls. A call's parts join to a start of its arguments that is no whole
+     * JSON. After them comes the call, or else word that it proved malformed or was cut off. */
+    PIECE_CALL_PART,
+    PIECE_CALL_DROPPED,
+};
 
 /* Reasoning and the answer come as soon as they cannot be the start of a marker, in whole characters. A call
  * comes when it is complete. */
@@ -56,5 +66,6 @@ const json_t *reply_parser_stop(const struct reply_parser *parser);
 /* Whether the reply is inside its reasoning. */
 bool reply_parser_reasoning(const struct reply_parser *parser);
 
-/* Gives what was held back. A call that is cut off or malformed becomes part of the answer. */
-bool reply_parser_finish(struct reply_parser *parser);
+/* Gives what was held back. A malformed call becomes part of the answer, and so does an unfinished one if the
+ * reply was `cut_off`. */
+bool reply_parser_finish(struct reply_parser *parser, bool cut_off);

@@ -1,5 +1,6 @@
 """Replies in each family's syntax: parsing them, rendering them back, and holding a model to them."""
 
+import itertools
 import json
 import random
 import re
@@ -355,7 +356,7 @@ def test_no_text_is_dropped(jobs, parse, family):
     for form in {"tools": None}, {"tools": []}, {"choice": "none"}, {"tool": "now"}:
         assert parse(family, whole, **form) == [answer(whole)]
     starts = [whole[:size] for size in range(1, len(whole) - len(family.close) - 23 * (family is MUSE))]
-    job = {"template": family.template, "tools": TOOLS, "long": True}
+    job = {"template": family.template, "tools": TOOLS, "long": True, "cut_off": True}
     results = jobs(*({**job, "reply": start.encode().decode("latin-1")} for start in starts))
     for start, cut_off in zip(starts, results, strict=True):
         assert [pieces_of(reading) for reading in cut_off["readings"]] == [[answer(start)]]
@@ -416,7 +417,6 @@ def test_the_schema_types_arguments(read, family):
             "<tool_call><function=plan><parameter=days>1</parameter></function></tool_call>",
             [("plan", {"days": 1})],
         ),
-        ("qwen-xml", "<tool_call><function=plan><parameter=days>1</parameter></tool_call>", None),
         ("mistral", "[TOOL_CALLS]now[CALL_ID]a1b2c3d4e[ARGS]{}", [NOW]),
         ("mistral-list", '[TOOL_CALLS][{"name": "now", "arguments": {}, "id": "a1b2c3d4e"}]', [NOW]),
         ("llama3", '<|python_tag|>{"type": "function", "name": "now", "parameters": {}}', [NOW]),
@@ -432,6 +432,115 @@ def test_the_schema_types_arguments(read, family):
 )
 def test_variants(parse, name, reply, expected):
     assert parse(FAMILIES[name], reply) == (expected or [answer(reply)])
+
+
+SIMPLE = ("plan", {"city": "x.c", "days": 9})
+TAGS = r"<｜[\w▁]+｜>|</?｜DSML｜[^>]*>|<\|tool\w+\|>|</?(?:atem:|tool_call|function|parameter)[^>]*>"
+
+
+@every_family
+def test_whichever_tags_are_missing_no_argument_is_wrong(jobs, family):
+    replies = []
+    for whole in (family.calls(SIMPLE), family.calls(SIMPLE, ("plan", {"note": "n", "rail": True}))):
+        tags = [found.span() for found in re.finditer(TAGS, whole)]
+        openings = {span for span in tags if re.match(r"<[^/]*parameter", whole[slice(*span)])}
+        for gone in [*itertools.combinations(tags, 1), *itertools.combinations(tags, 2)]:
+            between = whole[gone[0][1] : gone[-1][0]]
+            merges = len(gone) == 2 and "</｜DSML｜invoke>" in whole[slice(*gone[0])] and between == "\n"
+            # Without its name a value is no argument, and two calls may become one that lacks nothing.
+            if not openings & set(gone) and not merges:
+                replies.append(
+                    "".join(whole[at] for at in range(len(whole)) if not any(a <= at < b for a, b in gone))
+                )
+    job = {"template": family.template, "tools": TOOLS, "long": True}
+    for reply, parsed in zip(
+        replies, jobs(*({**job, "reply": reply.encode().decode("latin-1")} for reply in replies)), strict=True
+    ):
+        [reading] = parsed["readings"]
+        calls = [piece for piece in pieces_of(reading) if piece[0] == "plan"]
+        assert all(call in (SIMPLE, ("plan", {"note": "n", "rail": True})) for call in calls), reply
+        assert "x.c" in json.dumps(reading), reply
+
+
+@pytest.mark.parametrize(
+    ("name", "missing"),
+    [
+        ("hermes", "<tool_call>"),
+        ("hermes", "\n</tool_call>"),
+        ("qwen-xml", "<tool_call>\n"),
+        ("qwen-xml", "\n</tool_call>"),
+        ("qwen-xml", "</function>\n"),
+        ("qwen-xml", "\n</function>\n</tool_call>"),
+        ("qwen-xml", "(?<=x.c\n)</parameter>\n"),
+        ("qwen-xml", "(?<=9\n)</parameter>\n"),
+        ("qwen-xml", "</parameter>\n"),
+        ("muse", "<atem:function_calls>\n"),
+        ("muse", "</atem:parameter>"),
+        ("muse", "</atem:invoke>"),
+        ("deepseek-v3.1", "<｜tool▁calls▁begin｜>"),
+        ("deepseek-v3.2", "</｜DSML｜parameter>"),
+        ("kimi-k2", r"<\|tool_call_end\|>"),
+    ],
+)
+def test_a_call_whose_meaning_is_plain_is_recovered(parse, name, missing):
+    family = FAMILIES[name]
+    reply = re.sub(missing, "", family.reply("", "So.", SIMPLE))
+    assert [(kind, value.strip() if kind == "answer" else value) for kind, value in parse(family, reply)] == [
+        answer("So."),
+        SIMPLE,
+    ]
+
+
+def test_an_opening_tag_within_a_value(parse):
+    for value in [
+        "Write <parameter=other> there",
+        "a\n<parameter=days>\n1\n</parameter>, and so on",
+        "a</function></tool_call>b",
+    ]:
+        assert parse(XML, XML.calls(("plan", {"city": value}))) == [("plan", {"city": value})]
+    doubtful = XML.calls(("plan", {"city": "a\n<parameter=other>\nb"}))
+    assert parse(XML, doubtful) == [answer(doubtful)]
+
+
+@every_family
+def test_reasoning_that_never_closes_may_end_with_calls(parse, family):
+    calls = (
+        without_header(family.calls(SIMPLE)) if family is not LLAMA else family.lead + family.calls(SIMPLE)
+    )
+    start = family.think[0] + "I want it."
+    assert parse(family, start + calls) == [reasoning("I want it."), SIMPLE]
+    assert parse(family, start + calls + " No.") == [reasoning("I want it." + calls + " No.")]
+    assert parse(family, start + calls, cut_off=True) == [reasoning("I want it." + calls)]
+    unfinished = calls[: calls.index("x.c")]
+    assert parse(family, start + unfinished + family.think[1] + family.calls(NOW)) == [
+        reasoning("I want it." + unfinished),
+        NOW,
+    ]
+
+
+def test_pythons_literals(parse):
+    arguments = {
+        "tags": ["red", "it's", 'a "b"\'\n\x07é'],
+        "stops": [{"km": 1}],
+        "rail": True,
+        "note": None,
+        "city": "['a']",
+    }
+    written = {
+        key: value if key == "city" else repr(value) for key, value in arguments.items() if key != "note"
+    }
+    assert parse(XML, XML.calls(("plan", written | {"note": None}))) == [("plan", arguments)]
+    assert parse(HERMES, f"<tool_call>{ {'name': 'plan', 'arguments': arguments}!r}</tool_call>") == [
+        ("plan", arguments)
+    ]
+
+
+@every_family
+def test_arguments_come_before_the_calls_end(jobs, family):
+    reply = family.calls(("plan", {"days": 1, "city": 'A "long" <text>\n' * 40}))
+    [parsed] = jobs({"template": family.template, "tools": TOOLS, "reply": reply.encode().decode("latin-1")})
+    [[_, _, arguments]] = parsed["readings"][0]["pieces"]
+    assert len(arguments) - 8 < parsed["streamed"] < len(arguments)
 
 
 def test_an_answer_with_a_schema_holds_no_calls(parse):
@@ -605,6 +714,31 @@ def test_a_template_of_single_calls_gets_them_one_by_one(render):
         for call, text in [(PLAN, "a"), (NOW, "b")]
     ]
     assert prompt.endswith("".join(turns) + LLAMA.turn)
+
+
+def test_a_template_that_writes_calls_only_for_null_content(jobs, render):
+    family = FAMILIES["deepseek-v3"]
+    template = family.template.replace("in m.tool_calls or []", "in m.tool_calls or [] if m.content is none")
+    assert jobs({"template": template})[0]["syntax"] == "deepseek-v3"
+    prompt = render(template, [say("user", "Go"), calling(NOW, content="Well"), result(0, "a")], tools=TOOLS)
+    assert "Well" in prompt and family.calls(NOW) in prompt
+
+
+def test_a_template_that_insists_on_a_question_gets_a_blank_one(render):
+    asks = "{% if not messages | selectattr('role', 'eq', 'user')"
+    asks += " | rejectattr('content', 'in', '<tool_response>r') | list %}"
+    template = asks + "{{ raise_exception('no') }}{% endif %}" + PLAIN
+    assert render(template, [say("system", "a")]) == "<system>a</><user> </><assistant>"
+    assert (
+        render(template, [say("user", "<tool_response>r")])
+        == "<user> </><user><tool_response>r</><assistant>"
+    )
+
+
+def test_a_big_integer_keeps_its_digits(render):
+    call = ("plan", {"days": 12345678901234567890123, "stops": [{"km": -(2**63) - 1}]})
+    for family in (HERMES, XML):
+        assert family.calls(call) in render(family.template, [say("user", "Go"), calling(call)], tools=TOOLS)
 
 
 def test_faulty_messages_are_named(jobs):

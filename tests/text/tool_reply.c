@@ -11,6 +11,7 @@
 #include <stdlib.h>
 
 #include "base/json.h"
+#include "base/memory.h"
 #include "base/random.h"
 #include "printing.h"
 #include "text/masking.h"
@@ -22,8 +23,12 @@ enum { RANDOM_CUTS = 16, LONGEST_WALK = 20000 };
 struct reading {
     json_t *pieces;
     enum piece_kind kind;
-    struct buffer text;
+    struct buffer text, parts;
 };
+
+/* Of the job: whether its reply was cut off, and the most bytes of a call that came before the call. */
+static bool cut_off;
+static size_t most_streamed;
 
 static void end_run(struct reading *reading)
 {
@@ -39,6 +44,19 @@ static bool read_piece(void *context, const struct piece *piece)
     struct reading *reading = context;
     if (!piece->size || valid_size((struct span){piece->text, piece->size}) < piece->size)
         return failure("a piece is empty, or not of whole characters");
+    if (piece->kind == PIECE_CALL_PART)
+        return buffer_append(&reading->parts, piece->text, piece->size);
+    if (reading->parts.size) {
+        json_t *early = json_parse("the parts", reading->parts.data, reading->parts.size);
+        if (early || piece->kind <= PIECE_ANSWER ||
+            !span_starts_with((struct span){piece->text, piece->size}, span_of(reading->parts.data)))
+            return failure("the parts are not the start of a call: %s", reading->parts.data);
+        most_streamed =
+            piece->kind == PIECE_CALL ? larger(most_streamed, reading->parts.size) : most_streamed;
+        buffer_free(&reading->parts);
+    }
+    if (piece->kind == PIECE_CALL_DROPPED)
+        return true;
     if (piece->kind != reading->kind)
         end_run(reading);
     reading->kind = piece->kind;
@@ -53,14 +71,16 @@ static json_t *parse(const struct reply_form *form, struct span reply, size_t fi
                      uint64_t seed)
 {
     struct reading reading = {.pieces = json_new_array()};
-    struct reply_parser *parser = reply_parser_create(form, read_piece, &reading);
+    struct reply_form streaming = *form;
+    streaming.streams_calls = true;
+    struct reply_parser *parser = reply_parser_create(&streaming, read_piece, &reading);
     bool ok = parser && reply_parser_push(parser, reply.data, first);
     for (size_t at = first, size; ok && at < reply.size; at += size) {
         size = seed ? 1 + random_bits(seed, at) % most : most;
         ok = reply_parser_push(parser, reply.data + at, size < reply.size - at ? size : reply.size - at);
     }
     bool reasoning = ok && reply_parser_reasoning(parser);
-    ok = ok && reply_parser_finish(parser);
+    ok = ok && reply_parser_finish(parser, cut_off);
     end_run(&reading);
     json_t *result = ok ? json_pack("{sO sO? sb}", "pieces", reading.pieces, "stop",
                                     reply_parser_stop(parser), "reasoning", reasoning)
@@ -87,6 +107,8 @@ static bool parse_all_ways(const struct reply_form *form, const json_t *job, jso
         buffer_append(&bytes, &(char){(char)character_next(spelled, &at)}, 1);
     struct span reply = {bytes.data, bytes.size};
     json_t *readings = json_new_array();
+    cut_off = json_member(job, "cut_off");
+    most_streamed = 0;
     bool thorough = !json_member(job, "long"),
          ok = add_distinct(readings, parse(form, reply, reply.size, 1, 0)) &&
               add_distinct(readings, parse(form, reply, 0, 1, 0));
@@ -95,6 +117,7 @@ static bool parse_all_ways(const struct reply_form *form, const json_t *job, jso
     for (uint64_t seed = 1; ok && thorough && seed <= RANDOM_CUTS; seed++)
         ok = add_distinct(readings, parse(form, reply, 0, 12, seed));
     json_object_set_new(result, "readings", readings);
+    json_object_set_new(result, "streamed", json_integer((json_int_t)most_streamed));
     buffer_free(&bytes);
     return ok;
 }

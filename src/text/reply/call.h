@@ -7,3 +7,8 @@
  * and gives the tool's name. Gives NULL for a malformed call or an unknown tool, and then sets no error. */
 const char *call_read(const struct scan *scan, struct span text, const json_t *tools,
                       struct buffer *arguments);
+
+/* The same for a scan that is under way: `arguments` get as much of their start as is certain, which is never
+ * all. */
+const char *call_read_start(const struct scan *scan, struct span text, const json_t *tools,
+                            struct buffer *arguments);

@@ -364,7 +364,9 @@ static grammar_rule body_rule(struct builder *builder, bool callable, bool force
         return calls_rule(builder);
     if (!schema)
         return free_rule(builder, callable);
-    grammar_rule answer = addressed(builder, grammar_json(builder->grammar, schema, schema));
+    grammar_rule answer = addressed(
+        builder, builder->form->bare ? grammar_bare_json(builder->grammar, schema, schema, CHANNEL_END)
+                                     : grammar_json(builder->grammar, schema, schema));
     return callable ? CHOICE(builder, answer, calls_rule(builder)) : answer;
 }
 
@@ -382,6 +384,14 @@ static bool check_tools(const struct reply_form *form, bool forced, bool *strict
         return failure("a tool call is required, but there are no tools");
     return !forced || form->syntax ||
            failure("a tool call is required, but a plain prompt has no syntax for one");
+}
+
+bool reply_is_free(const struct reply_form *form)
+{
+    bool is_free = !form->schema && !form->tool && form->choice == TOOLS_AUTO;
+    for (size_t i = 0; is_free && i < json_array_size(form->tools); i++)
+        is_free = !is_strict(tool_function(json_array_get(form->tools, i)));
+    return is_free;
 }
 
 bool reply_grammar(const struct reply_form *form, struct grammar **grammar)

@@ -104,6 +104,8 @@ static bool add_calls(struct fitting *fitting, json_t *fitted, json_t *message, 
         json_t *call = json_array_get(calls, i), *result = json_member(call, "result");
         if (i == 0 ? apart : !(fitting->skills & SKILL_PARALLEL))
             ok = messages_push(fitted, message = say("assistant", json_of_text("")));
+        if (fitting->skills & SKILL_NULL_CONTENT && !content_of(message).size)
+            ok = ok && message_put(message, "content", json_null());
         ok = ok && fit_call(fitting, call, i) &&
              (json_member(message, "tool_calls") || message_put(message, "tool_calls", json_new_array())) &&
              messages_push(json_member(message, "tool_calls"), json_incref(call)) &&
@@ -263,7 +265,18 @@ static json_t *tidy_request(const struct chat_template *chat, const json_t *requ
     return escaped;
 }
 
-bool conversation_render(const struct chat_template *chat, const json_t *request, struct buffer *prompt)
+/* Puts a blank user's turn after the system messages at the start. */
+static bool add_query(json_t *messages)
+{
+    size_t place = 0;
+    while (has_role(json_array_get(messages, place), "system"))
+        place++;
+    return json_array_insert_new(messages, place, say("user", json_of_text(" "))) == 0 ||
+           failure("out of memory for the messages");
+}
+
+static bool fit_and_render(const struct chat_template *chat, const json_t *request, bool adds_query,
+                           struct buffer *prompt)
 {
     const json_t *messages = json_is_array(request) ? request : json_member(request, "messages"),
                  *given_tools = json_member(request, "tools");
@@ -274,13 +287,14 @@ bool conversation_render(const struct chat_template *chat, const json_t *request
     struct fitting fitting = {syntax->markup, syntax->skills[offered], 0};
     json_t *paired = json_new_array(), *fitted = tidy_request(chat, request, messages);
     json_t *tidied = json_member(fitted, "messages"), *tools = json_incref(json_member(fitted, "tools"));
+    json_object_set_new(fitted, CHAT_NULL_CONTENT, json_boolean(fitting.skills & SKILL_NULL_CONTENT));
     if (!offered)
         json_object_del(fitted, "tools");
     if (json_text_is(fitted, "continue_final_message", "thinking") ||
         json_text_is(fitted, "continue_final_message", "reasoning"))
         message_put(fitted, "continue_final_message", json_of_text("reasoning_content"));
     bool ok =
-        fitted && fit_calls(&fitting, paired, tidied) &&
+        fitted && fit_calls(&fitting, paired, tidied) && (!adds_query || add_query(paired)) &&
         (!json_array_size(tools) || fitting.skills & SKILL_TOOLS || teach_tools(&fitting, paired, tools)) &&
         message_put(fitted, "messages", json_new_array()) &&
         fit_roles(fitting.skills, json_member(fitted, "messages"), paired) &&
@@ -289,4 +303,14 @@ bool conversation_render(const struct chat_template *chat, const json_t *request
     json_decref(paired);
     json_decref(fitted);
     return ok;
+}
+
+/* Some templates insist on a question from the user, which an agent's history may have lost. */
+bool conversation_render(const struct chat_template *chat, const json_t *request, struct buffer *prompt)
+{
+    if (fit_and_render(chat, request, false, prompt))
+        return true;
+    char refusal[ERROR_CAPACITY];
+    error_copy(refusal);
+    return fit_and_render(chat, request, true, prompt) || failure("%s", refusal);
 }

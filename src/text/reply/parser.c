@@ -21,6 +21,9 @@ struct mark {
     enum event event;
 };
 
+/* How a call that is only its JSON starts. */
+static const char INNER_OBJECT[] = "{\"name\"";
+
 struct reply_parser {
     struct reply_form form;
     piece_reader *read; /* NULL while the prompt's end is read */
@@ -30,7 +33,7 @@ struct reply_parser {
     struct buffer text; /* valid UTF-8 */
     size_t start;       /* of what has been neither given nor dropped. Other offsets count from here */
     size_t at;          /* how far that has been looked through */
-    bool ended;
+    bool ended, whole;
 
     enum state state;
     enum event event; /* of the markup being scanned */
@@ -42,14 +45,22 @@ struct reply_parser {
     size_t calls;
     bool given[2], parted[2]; /* by kind of text: there has been some, and its message has ended */
 
+    /* Calls within reasoning are held. They count only if the reply ends with them, and its reasoning never
+     * did. */
+    bool lenient; /* about that, and about missing tags */
+    bool holding;
+    size_t held_calls, unclosed; /* the second is how far the reasoning's end was looked for */
+
     struct stops stops;
     struct buffer arguments;
+    struct buffer streamed; /* of the call being scanned */
+    size_t next_part;       /* how long that must be before more of it is streamed */
 };
 
 static struct input unread(const struct reply_parser *parser)
 {
-    return (struct input){{parser->text.data + parser->start, parser->text.size - parser->start},
-                          parser->ended};
+    return (struct input){
+        {parser->text.data + parser->start, parser->text.size - parser->start}, parser->ended, parser->whole};
 }
 
 static bool emit(struct reply_parser *parser, enum piece_kind kind, struct span text, const char *name)
@@ -99,14 +110,14 @@ static size_t list_marks(const struct reply_parser *parser, struct mark *marks)
     const struct thinking *thinking = parser->form.syntax->thinking;
     bool fresh = !parser->given[PIECE_ANSWER] && !parser->calls;
     size_t count = 0;
-    if (markup->channels) {
+    if (markup->channels && !parser->holding) {
         marks[count++] = (struct mark){CHANNEL_END, "", MESSAGE_ENDS};
         if (!parser->addressed) {
             marks[count++] = (struct mark){CHANNEL_START, "", NOTHING};
             marks[count++] = (struct mark){CHANNEL_BODY, "", MESSAGE_OPENS};
             marks[count++] = (struct mark){CHANNEL_TO "\1" CHANNEL_BODY, "", MESSAGE_OPENS};
         }
-    } else if (fresh && !parser->reasoned) {
+    } else if (fresh && !parser->reasoned && !parser->holding) {
         marks[count++] = (struct mark){thinking->open, "", REASONING_OPENS};
         marks[count++] = (struct mark){thinking->close, "", REASONING_CLOSES};
     }
@@ -118,8 +129,44 @@ static size_t list_marks(const struct reply_parser *parser, struct mark *marks)
             marks[count++] = (struct mark){markup->between, markup->call, CALL};
             marks[count++] = (struct mark){markup->close, "", CALLS_END};
         }
+        if (parser->lenient && markup_inner_call(markup))
+            marks[count++] = (struct mark){"", markup_inner_call(markup), CALL};
     }
     return count;
+}
+
+static bool is_inner_object(const struct markup *markup, const char *pattern)
+{
+    return pattern == markup_inner_call(markup) && *pattern == SLOT_OBJECT;
+}
+
+static struct span word_of(const struct markup *markup, struct mark mark)
+{
+    struct span word = first_word(mark.first);
+    return word.size                              ? word
+           : is_inner_object(markup, mark.second) ? span_of(INNER_OBJECT)
+                                                  : first_word(mark.second);
+}
+
+/* What was held is reasoning after all. */
+static void resume_reasoning(struct reply_parser *parser)
+{
+    parser->at = smaller(parser->at, parser->unclosed);
+    parser->holding = parser->listing = false;
+    parser->state = IN_REASONING;
+}
+
+static void end_gap(struct reply_parser *parser)
+{
+    if (parser->holding && parser->held_calls && parser->whole) {
+        parser->holding = parser->listing = false;
+        parser->reasoned = true;
+        parser->at = 0;
+    } else if (parser->holding) {
+        resume_reasoning(parser);
+    } else if (!parser->calls) {
+        parser->state = IN_ANSWER;
+    }
 }
 
 static bool read_gap(struct reply_parser *parser)
@@ -127,29 +174,73 @@ static bool read_gap(struct reply_parser *parser)
     struct input input = unread(parser);
     parser->at = skip_blanks(input.text, parser->at);
     if (parser->at == input.text.size) {
-        if (parser->ended && !parser->calls)
-            parser->state = IN_ANSWER;
+        if (parser->ended)
+            end_gap(parser);
         return true;
     }
-    struct mark marks[8];
+    const struct markup *markup = parser->form.syntax->markup;
+    struct mark marks[9];
     bool unsure = false;
     for (size_t i = 0, count = list_marks(parser, marks); i < count; i++) {
-        struct span word = first_word(marks[i].first);
-        enum match match = input_peek(input, parser->at, word.size ? word : first_word(marks[i].second));
+        enum match match = input_peek(input, parser->at, word_of(markup, marks[i]));
         unsure |= match == MATCH_MAYBE;
         if (match == MATCH_YES) {
-            scan_begin(&parser->scan, parser->form.syntax->markup, marks[i].first, marks[i].second,
-                       parser->at);
+            scan_begin(&parser->scan, markup, marks[i].first, marks[i].second, parser->at);
+            parser->scan.lenient = parser->lenient && !is_inner_object(markup, marks[i].second);
+            /* JSON without a tag may be an answer, up to its end. */
+            parser->next_part = is_inner_object(markup, marks[i].second) ? SIZE_MAX : 0;
             parser->event = marks[i].event;
             parser->state = IN_MARKUP;
             return true;
         }
     }
-    if (!unsure && parser->calls && !parser->given[PIECE_ANSWER])
+    if (unsure)
+        return true;
+    if (parser->calls && !parser->given[PIECE_ANSWER])
         drop(parser, parser->at);
-    if (!unsure)
-        parser->state = IN_ANSWER;
+    parser->state = IN_ANSWER;
+    if (parser->holding)
+        resume_reasoning(parser);
     return true;
+}
+
+static bool may_call(const struct reply_parser *parser, const char *name)
+{
+    const struct reply_form *form = &parser->form;
+    return name && (!form->tool || strcmp(name, form->tool) == 0) && !(form->single_call && parser->calls);
+}
+
+static struct span contents(const struct buffer *buffer)
+{
+    return (struct span){buffer->data, buffer->size};
+}
+
+/* Each part reads the call from its start, so parts grow with it. */
+static bool stream_call(struct reply_parser *parser)
+{
+    enum { PARTS_TO_DOUBLE = 256 };
+    struct span text = unread(parser).text;
+    if (!parser->form.streams_calls || parser->holding || text.size < parser->next_part)
+        return true;
+    parser->next_part = text.size + text.size / PARTS_TO_DOUBLE;
+    const char *name = call_read_start(&parser->scan, text, parser->form.tools, &parser->arguments);
+    struct span start = contents(&parser->arguments);
+    if (!may_call(parser, name) || start.size <= parser->streamed.size ||
+        !span_starts_with(start, contents(&parser->streamed)))
+        return true;
+    struct span part = span_between(start, parser->streamed.size, start.size);
+    return buffer_append(&parser->streamed, part.data, part.size) && break_answer(parser) &&
+           emit(parser, PIECE_CALL_PART, part, name);
+}
+
+/* Ends the parts that were streamed, which are dropped unless these arguments go on from them. */
+static bool end_parts(struct reply_parser *parser, struct span arguments)
+{
+    struct span streamed = contents(&parser->streamed);
+    bool ok = !streamed.size || span_starts_with(arguments, streamed) ||
+              emit(parser, PIECE_CALL_DROPPED, streamed, NULL);
+    buffer_truncate(&parser->streamed, 0);
+    return ok;
 }
 
 /* A call that cannot be taken is text, but the calls after it still count. */
@@ -160,7 +251,15 @@ static bool take_call(struct reply_parser *parser)
     if (parser->arguments.failed || parser->scan.parameters.failed)
         return failure("out of memory for a tool call");
     parser->listing = true;
-    if (!name || (form->tool && strcmp(name, form->tool) != 0) || (form->single_call && parser->calls)) {
+    if (parser->holding) {
+        parser->held_calls += name != NULL;
+        if (!name)
+            resume_reasoning(parser);
+        return true;
+    }
+    if (!end_parts(parser, may_call(parser, name) ? contents(&parser->arguments) : span_of("")))
+        return false;
+    if (!may_call(parser, name)) {
         if (form->syntax->markup->bare && !parser->calls)
             parser->state = IN_ANSWER; /* it was an answer in JSON */
         return give(parser, PIECE_ANSWER, parser->at);
@@ -168,8 +267,7 @@ static bool take_call(struct reply_parser *parser)
     parser->calls++;
     parser->list_called = true;
     drop(parser, parser->at);
-    return break_answer(parser) &&
-           emit(parser, PIECE_CALL, (struct span){parser->arguments.data, parser->arguments.size}, name);
+    return break_answer(parser) && emit(parser, PIECE_CALL, contents(&parser->arguments), name);
 }
 
 static bool take_markup(struct reply_parser *parser)
@@ -181,6 +279,8 @@ static bool take_markup(struct reply_parser *parser)
     case CALL:
         return take_call(parser);
     case CALLS_END:
+        if (parser->holding)
+            return true;
         ok = parser->list_called || give(parser, PIECE_ANSWER, parser->at);
         parser->listing = parser->list_called = false;
         break;
@@ -213,10 +313,16 @@ static bool read_markup(struct reply_parser *parser)
 {
     enum match match = scan_run(&parser->scan, unread(parser));
     parser->at = parser->scan.at;
-    if (match == MATCH_NO)
-        parser->state = IN_ANSWER;
-    return match == MATCH_YES ? take_markup(parser)
-                              : match == MATCH_MAYBE || give(parser, PIECE_ANSWER, parser->at);
+    if (match == MATCH_YES)
+        return take_markup(parser);
+    if (match == MATCH_MAYBE)
+        return parser->event != CALL || stream_call(parser);
+    if (parser->holding) {
+        resume_reasoning(parser);
+        return true;
+    }
+    parser->state = IN_ANSWER;
+    return end_parts(parser, span_of("")) && give(parser, PIECE_ANSWER, parser->at);
 }
 
 /* Gives text up to the next of the words, less the newlines that belong to that. */
@@ -236,8 +342,18 @@ static bool read_text(struct reply_parser *parser, enum piece_kind kind, const s
 static bool read_reasoning(struct reply_parser *parser)
 {
     const struct thinking *thinking = parser->form.syntax->thinking;
-    struct span close = span_of(thinking->close);
-    return read_text(parser, PIECE_REASONING, &close, 1, thinking->inside);
+    const struct markup *markup = parser->form.syntax->markup;
+    struct span words[] = {span_of(thinking->close), markup_opener(markup)};
+    bool may_hold = parser->lenient && parser->callable;
+    struct input input = unread(parser);
+    enum match match = input_seek(input, &parser->at, words, 1 + may_hold);
+    bool closes = input_peek(input, parser->at, words[0]) == MATCH_YES;
+    parser->holding = match == MATCH_YES && !closes;
+    bool ok = read_text(parser, PIECE_REASONING, words, 1 + may_hold,
+                        closes || !may_hold ? thinking->inside : larger(thinking->inside, markup->lead));
+    parser->held_calls = 0;
+    parser->unclosed = parser->at;
+    return ok;
 }
 
 /* An answer that has a schema is one JSON value, whatever its strings spell. */
@@ -245,15 +361,27 @@ static bool read_answer(struct reply_parser *parser)
 {
     const struct markup *markup =
         parser->form.syntax && !parser->form.schema ? parser->form.syntax->markup : NULL;
-    struct span words[2];
+    struct span words[3];
     size_t count = 0;
     if (markup && markup->channels)
         words[count++] = span_of(CHANNEL_END);
     if (markup && parser->callable)
         words[count++] = markup_opener(markup);
+    if (markup && parser->callable && parser->lenient && markup_inner_call(markup))
+        words[count++] = word_of(markup, (struct mark){"", markup_inner_call(markup), CALL});
     parser->listing = parser->list_called = false;
     parser->addressed = true;
     return read_text(parser, PIECE_ANSWER, words, count, markup && parser->callable ? markup->lead : 0);
+}
+
+/* An unfinished call must not hide the end of the reasoning that it is in. */
+static void watch_reasoning_end(struct reply_parser *parser)
+{
+    struct span close = span_of(parser->form.syntax->thinking->close);
+    if (input_seek(unread(parser), &parser->unclosed, &close, 1) != MATCH_YES)
+        return;
+    parser->at = parser->unclosed;
+    resume_reasoning(parser);
 }
 
 /* Reads until a turn changes nothing. */
@@ -267,9 +395,12 @@ static bool read_on(struct reply_parser *parser)
     while (ok && moved && !parser->stops.found) {
         for (; parser->margin && parser->start < parser->text.size; parser->margin--)
             parser->start += parser->text.data[parser->start] == '\n';
+        if (parser->holding)
+            watch_reasoning_end(parser);
         enum state state = parser->state;
+        bool holding = parser->holding;
         ok = readers[state](parser);
-        moved = parser->state != state;
+        moved = parser->state != state || parser->holding != holding;
     }
     buffer_remove_front(&parser->text, parser->start);
     parser->start = 0;
@@ -310,8 +441,9 @@ bool reply_parser_push(struct reply_parser *parser, const char *text, size_t siz
     return parser->stops.found || (add_bytes(parser, text, size) && read_on(parser));
 }
 
-bool reply_parser_finish(struct reply_parser *parser)
+bool reply_parser_finish(struct reply_parser *parser, bool cut_off)
 {
+    parser->whole = !cut_off;
     parser->ended = true;
     return reply_parser_push(parser, "", 0) && break_answer(parser);
 }
@@ -372,6 +504,7 @@ struct reply_parser *reply_parser_create(const struct reply_form *form, piece_re
         return NULL;
     }
     parser->callable = json_array_size(form->tools) && form->choice != TOOLS_NONE;
+    parser->lenient = reply_is_free(form);
     parser->read = read;
     parser->context = context;
     return parser;
@@ -385,6 +518,7 @@ void reply_parser_free(struct reply_parser *parser)
     buffer_free(&parser->text);
     buffer_free(&parser->scan.parameters);
     buffer_free(&parser->arguments);
+    buffer_free(&parser->streamed);
     stops_free(&parser->stops);
     deallocate(parser);
 }
@@ -396,7 +530,7 @@ const json_t *reply_parser_stop(const struct reply_parser *parser)
 
 bool reply_parser_reasoning(const struct reply_parser *parser)
 {
-    return parser->state == IN_REASONING;
+    return parser->state == IN_REASONING || parser->holding;
 }
 
 bool reply_start_of(const struct reply_form *form, enum reply_start *start)

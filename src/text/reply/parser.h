@@ -12,3 +12,6 @@ enum reply_start {
 
 /* Where the form's prompt leaves the reply. */
 bool reply_start_of(const struct reply_form *form, enum reply_start *start);
+
+/* Whether no grammar holds the reply to its syntax, so that its calls may lack tags. */
+bool reply_is_free(const struct reply_form *form);

@@ -7,6 +7,7 @@
 struct input {
     struct span text;
     bool ended; /* no more will come */
+    bool whole; /* and that is because the model ended its reply */
 };
 
 enum match { MATCH_NO, MATCH_MAYBE, MATCH_YES };
@@ -37,7 +38,10 @@ struct scan {
     size_t start, value_start; /* of the slot being read, and of the last value */
     enum { BEFORE_SLOT, IN_JSON, IN_TEXT } phase;
     size_t depth;
-    bool quoted, escaped;
+    char quote; /* that the string being read started with, or 0 */
+    bool escaped;
+    bool lenient;       /* takes Python's quotes, and closing tags that are missing. The owner sets it */
+    bool has_arguments; /* all of them were read */
 
     struct range name, json;
     struct parameter parameter;
@@ -48,6 +52,10 @@ struct scan {
 void scan_begin(struct scan *scan, const struct markup *markup, const char *first, const char *second,
                 size_t at);
 enum match scan_run(struct scan *scan, struct input input);
+
+/* A value that has no closing tag ends before the newline that follows it. One of a single line ends before
+ * two. */
+void trim_unclosed(struct span text, struct range *value);
 
 static inline struct span span_in(struct span text, struct range range)
 {

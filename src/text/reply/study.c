@@ -42,7 +42,10 @@ static json_t *make_message(const struct study *study, const char *script, size_
     case 'c':
     case 'p':
     case 'x':
-        return json_pack("{ss ss s[o* o]}", "role", "assistant", "content", letter == 'x' ? mark : "",
+        return json_pack("{ss ss? s[o* o]}", "role", "assistant", "content",
+                         letter == 'x'                        ? mark
+                         : study->skills & SKILL_NULL_CONTENT ? NULL
+                                                              : "",
                          "tool_calls", letter == 'p' ? make_call(study, 0, "other") : NULL,
                          make_call(study, letter == 'p', letter == 'x' ? "other" : mark));
     case 'r':
@@ -66,7 +69,8 @@ static const char *render(struct study *study, const char *script)
     for (size_t i = 0; script[i]; i++)
         json_array_append_new(messages, make_message(study, script, i));
     json_t *request =
-        json_pack("{so sO*}", "messages", messages, "tools", study->offered ? study->tools : NULL);
+        json_pack("{so sO* sb}", "messages", messages, "tools", study->offered ? study->tools : NULL,
+                  CHAT_NULL_CONTENT, (study->skills & SKILL_NULL_CONTENT) != 0);
     buffer_truncate(&study->prompt, 0);
     const char *at = chat_template_render(study->chat, request, &study->prompt) ? study->prompt.data : NULL;
     json_decref(request);
@@ -82,7 +86,7 @@ static const char *render(struct study *study, const char *script)
 /* Whether the prompt of "uct" has its call in this markup, shortly before the mark in its arguments. */
 static bool has_call(const struct study *study, const struct markup *markup)
 {
-    struct input input = {{study->prompt.data, study->prompt.size}, true};
+    struct input input = {{study->prompt.data, study->prompt.size}, true, false};
     size_t mark = strstr(input.text.data, "probemark1") - input.text.data;
     struct scan scan = {0};
     struct buffer arguments = {0};
@@ -102,8 +106,9 @@ static bool has_call(const struct study *study, const struct markup *markup)
 
 static const struct markup *find_markup(struct study *study)
 {
-    for (size_t as_text = 0; as_text < 2; as_text++) {
-        study->skills = SKILL_CALLS | (as_text ? SKILL_STRING_ARGUMENTS : 0);
+    for (size_t way = 0; way < 4; way++) {
+        study->skills =
+            SKILL_CALLS | (way & 1 ? SKILL_STRING_ARGUMENTS : 0) | (way & 2 ? SKILL_NULL_CONTENT : 0);
         bool rendered = render(study, "uct");
         for (const struct markup *markup = MARKUPS; rendered && markup->name; markup++)
             if (has_call(study, markup))
@@ -128,6 +133,8 @@ static void find_skills(struct study *study)
         study->skills &= ~(SKILL_SYSTEM | SKILL_MORE_SYSTEMS);
     if (study->skills & SKILL_CALLS && !render(study, "ct"))
         study->skills &= ~SKILL_ASSISTANT_FIRST;
+    if (study->skills & SKILL_NULL_CONTENT)
+        study->skills &= ~SKILL_TEXT_WITH_CALLS;
     if (render(study, "uc") && strstr(study->prompt.data, ids[0]))
         study->skills |= SKILL_IDS;
     if (render(study, "u") && strstr(study->prompt.data, PURPOSE))

@@ -116,3 +116,10 @@ struct span markup_opener(const struct markup *markup)
 {
     return first_word(*markup->open ? markup->open : markup->call);
 }
+
+const char *markup_inner_call(const struct markup *markup)
+{
+    const char *inner = markup->call + (*markup->open ? 0 : first_word(markup->call).size);
+    inner += strspn(inner, BLANKS);
+    return *inner == '<' || (*inner == SLOT_OBJECT && inner[1]) ? inner : NULL;
+}

@@ -61,7 +61,8 @@ enum skill {
     SKILL_PARALLEL = 1 << 9,         /* several calls in a message */
     SKILL_TEXT_WITH_CALLS = 1 << 10, /* in one message */
     SKILL_USER_AFTER_RESULT = 1 << 11,
-    SKILL_IDS = 1 << 12, /* a call's own id */
+    SKILL_IDS = 1 << 12,          /* a call's own id */
+    SKILL_NULL_CONTENT = 1 << 13, /* calls, but only if their message's content is null */
 };
 
 struct syntax {
@@ -83,6 +84,15 @@ struct span first_word(const char *pattern);
 
 /* The word that the first call starts with. */
 struct span markup_opener(const struct markup *markup);
+
+/* The pattern of a call that lacks that word, or NULL if such a call cannot be told from text. */
+const char *markup_inner_call(const struct markup *markup);
+
+/* What follows the parameters in a call that has them. */
+static inline const char *markup_call_tail(const struct markup *markup)
+{
+    return strchr(markup->call, SLOT_PARAMETERS) + 1;
+}
 
 static inline struct span span_of(const char *text)
 {

@@ -7,6 +7,7 @@
 
 /* The pieces, with a mark wherever the kind changes. */
 struct reading {
+    struct buffer parts; /* of a call */
     struct buffer text;
     enum piece_kind kind;
 };
@@ -15,6 +16,16 @@ static bool read_piece(void *context, const struct piece *piece)
 {
     struct reading *reading = context;
     require(piece->size > 0 && valid_size((struct span){piece->text, piece->size}) == piece->size);
+    if (piece->kind == PIECE_CALL_PART)
+        return buffer_append(&reading->parts, piece->text, piece->size);
+    if (reading->parts.size) {
+        struct span parts = {reading->parts.data, reading->parts.size};
+        require(piece->kind > PIECE_ANSWER &&
+                span_starts_with((struct span){piece->text, piece->size}, parts));
+        buffer_free(&reading->parts);
+    }
+    if (piece->kind == PIECE_CALL_DROPPED)
+        return true;
     if (piece->kind == PIECE_CALL) {
         json_t *arguments = json_parse("the arguments", piece->text, piece->size);
         require(json_is_object(arguments) || strstr(error_message(), "a key with U+0000"));
@@ -32,12 +43,14 @@ static bool parse(const struct reply_form *form, struct span reply, size_t most,
                   struct reading *reading)
 {
     struct reply_parser *parser;
-    bool ok = attempt(parser = reply_parser_create(form, read_piece, reading));
+    struct reply_form streaming = *form;
+    streaming.streams_calls = true;
+    bool ok = attempt(parser = reply_parser_create(&streaming, read_piece, reading));
     for (size_t at = 0, size; ok && at < reply.size; at += size) {
         size = most ? smaller(1 + random_bits(seed, at) % most, reply.size - at) : reply.size;
         ok = attempt(reply_parser_push(parser, reply.data + at, size));
     }
-    ok = ok && attempt(reply_parser_finish(parser));
+    ok = ok && attempt(reply_parser_finish(parser, reply.size % 2));
     buffer_print(&reading->text, "\xff%p", ok ? (const void *)reply_parser_stop(parser) : NULL);
     reply_parser_free(parser);
     return ok;

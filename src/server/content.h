@@ -1,0 +1,12 @@
+/* The parts of a message's content, in any API, as text. A client sends its whole history again at each turn,
+ * so no part is refused for its kind. */
+#pragma once
+
+#include "server/fields.h"
+
+/* A new string. Of a part that the model cannot read, that is a line which says so, or in the assistant's own
+ * message NULL. `tools` are the request's, as tools_normalize leaves them. */
+json_t *content_text(const json_t *part, bool is_assistants, const json_t *tools);
+
+/* Tells the model of a tool that a search has found. */
+json_t *content_of_found_tool(const json_t *tools, const char *name);
