@@ -113,6 +113,9 @@ typedef struct yoke_generate_settings {
     void *context;              /* for both callbacks */
     yoke_progress *on_progress; /* may be NULL */
     const char *json_schema; /* the reply is JSON that is valid under it, unless it is cut off; may be NULL */
+    /* With this probability, XTC rules out the tokens above the threshold, but for the least likely. Both are
+     * 0. */
+    float xtc_probability, xtc_threshold;
 } yoke_generate_settings;
 
 YOKE_API void yoke_generate_defaults(yoke_generate_settings *settings, size_t size);

@@ -149,6 +149,8 @@ const yoke_reply *yoke_generate(yoke_model *model, const int32_t *prompt, size_t
         .frequency_penalty = settings->frequency_penalty,
         .penalty_tokens = {settings->penalty_tokens, settings->penalty_tokens, settings->penalty_tokens},
         .seed = settings->seed,
+        .xtc_probability = settings->xtc_probability,
+        .xtc_threshold = settings->xtc_threshold,
     };
     sampling_inherit(&sampling, &model->language.sampling);
     model->reply_tokens.count = 0;
@@ -156,11 +158,12 @@ const yoke_reply *yoke_generate(yoke_model *model, const int32_t *prompt, size_t
     bool ok = (count > 0 || failure("the prompt is empty")) && buffer_append(&model->reply_text, "", 0) &&
               tokens_append(&self.stops, model->language.stops.ids, model->language.stops.count) &&
               tokens_append(&self.stops, settings->stop_tokens, settings->stop_token_count) &&
-              constrain(&self) && generation_start(&self.generation, &sampling) &&
-              generate(&self, prompt, count);
+              language_spare_endings(&model->language, &sampling) && constrain(&self) &&
+              generation_start(&self.generation, &sampling) && generate(&self, prompt, count);
     generation_free(&self.generation);
     grammar_free(self.grammar);
     tokens_free(&self.stops);
+    tokens_free(&sampling.spared);
     return ok ? &model->reply : NULL;
 }
 

@@ -1,3 +1,4 @@
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -21,6 +22,7 @@ static const char *const PHASE_NAMES[PHASES] = {"prompt", "generation"};
 
 struct benchmark {
     int64_t lengths[PHASES], batch, trials;
+    double delay;
     size_t depths[MOST_DEPTHS], depth_count; /* rising */
     bool json, profile;
     const char *trace_path;
@@ -212,8 +214,11 @@ static bool measure_depth(struct benchmark *self, json_t *summaries)
         return false;
     bool ok = true;
     self->guesses = (struct guess_tally){0};
-    for (int64_t trial = 0; ok && trial < self->trials; trial++)
+    for (int64_t trial = 0; ok && trial < self->trials; trial++) {
+        if (trial > 0)
+            poll(NULL, 0, (int)(1000 * self->delay));
         ok = run_trial(self, trial, figures);
+    }
     json_t *summary = ok ? summarise(self, figures) : NULL;
     ok = ok &&
          (json_array_append_new(summaries, summary) == 0 || failure("the result cannot be written as JSON"));
@@ -345,6 +350,7 @@ int command_benchmark(int argc, char **argv)
          .most = MOST_SEQUENCES},
         {"-n, --num-trials", "N", "Trials after a short warm-up (default 5)", .integer = &self.trials,
          .least = 1, .most = MOST_TRIALS},
+        {"--delay", "S", "Seconds to rest between trials", .real = &self.delay, .most = 86400},
         {"--depth", "N,...", "Tokens to compute before the prompt, untimed. Several, rising, make a sweep",
          .text = &depths},
         {"--profile", NULL, "Show each rank's time by operation, and write a trace that Perfetto opens",

@@ -211,9 +211,6 @@ int run_conversion(struct conversion *self, struct usage usage, int argc, char *
         {"--dtype", "float16|bfloat16|float32", "For what stays in floats (default: as stored)",
          .text = &self->dtype},
         {"-d, --dequantize", NULL, "Write floats", .on = &self->dequantize},
-        {"--upload-repo", "ORG/NAME", "Not supported; `hf upload` does that", .text = &self->upload},
-        {"--trust-remote-code", NULL, "Accepted for mlx-lm's sake; yoke never runs a model's code",
-         .on = &self->trust_remote_code},
         {"--json", NULL, "Print one object with the size and peak memory", .on = &self->json},
         {0},
     };
@@ -224,8 +221,6 @@ int run_conversion(struct conversion *self, struct usage usage, int argc, char *
     if (!self->source || !*self->target)
         return usage_error(usage.command, "%s is required, and %s cannot be empty", self->source_flag,
                            self->target_flag);
-    if (self->upload)
-        return usage_error(usage.command, "--upload-repo is not supported; run `hf upload` on the folder");
     if (self->quantize && self->dequantize)
         return usage_error(usage.command, "choose -q or -d, not both");
     if (!self->quantize && (self->bits || self->group || self->recipe || strcmp(self->mode, "affine") != 0))

@@ -7,9 +7,9 @@ struct conversion {
     const char *source, *adapter, *target;
     const char *source_flag, *target_flag; /* for messages */
     /* The rest is for run_conversion. */
-    const char *mode, *recipe, *exceptions, *dtype, *dialect, *upload;
+    const char *mode, *recipe, *exceptions, *dtype, *dialect;
     int64_t bits, group;
-    bool quantize, dequantize, json, trust_remote_code;
+    bool quantize, dequantize, json;
     char format[32];
     uint64_t bytes;
 };

@@ -72,12 +72,24 @@ static bool read_schema(struct generate *self, struct buffer *schema)
     return ok;
 }
 
+/* As in mlx-lm, \n and \t on the command line are a newline and a tab. Text from stdin stays as it is. */
+static bool read_unescaped(const char *flag, struct buffer *text)
+{
+    if (strcmp(flag, "-") == 0 || !*flag)
+        return read_prompt(flag, text);
+    for (; *flag; flag++) {
+        bool escape = flag[0] == '\\' && (flag[1] == 'n' || flag[1] == 't');
+        buffer_append(text, !escape ? flag : *++flag == 'n' ? "\n" : "\t", 1);
+    }
+    return !text->failed;
+}
+
 static bool generate(yoke_model *model, void *context)
 {
     struct generate *self = context;
     struct buffer text = {0}, schema = {0};
     const yoke_reply *reply = NULL;
-    bool ok = read_schema(self, &schema) && read_prompt(self->prompt, &text) && api_prepare_text(model) &&
+    bool ok = read_schema(self, &schema) && read_unescaped(self->prompt, &text) && api_prepare_text(model) &&
               (!self->reply.cache_file || saved_prompt_open(&self->saved, model, self->reply.cache_file)) &&
               tokenize_prompt(model, self, &text) &&
               model_check_tokens(model->leader.stage.model, model->prompt.ids, model->prompt.count) &&
@@ -95,7 +107,8 @@ int command_generate(int argc, char **argv)
     struct generate self = {.prompt = "hello", .verbose = true};
     struct model_flags model;
     const struct flag own[] = {
-        {"-p, --prompt", "TEXT", "The user's message; - reads it from stdin", .text = &self.prompt},
+        {"-p, --prompt", "TEXT", "The user's message, where \\n is a newline; - reads it from stdin",
+         .text = &self.prompt},
         {"--prefill-response", "TEXT", "How the reply starts", .text = &self.prefill},
         {"--json-schema", "JSON", "Make the reply valid under this schema; a file's name will do too",
          .text = &self.schema},

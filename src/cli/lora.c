@@ -12,9 +12,8 @@
 #include "train/training.h"
 
 /* Of the flags of commands that run a model, those that mean the same here. */
-static const char *const SHARED_FLAGS[] = {"--model",    "--quantize",         "--quantize-except",
-                                           "--precise",  "--threads",          "--memory-limit",
-                                           "--pipeline", "--trust-remote-code"};
+static const char *const SHARED_FLAGS[] = {"--model",   "--quantize",     "--quantize-except", "--precise",
+                                           "--threads", "--memory-limit", "--pipeline"};
 
 enum { SAVING_SECONDS = 60 }; /* after SIGTERM, for the ranks to end an iteration and save */
 
@@ -248,6 +247,13 @@ int command_lora(int argc, char **argv)
         {"--adapter-path", "FOLDER", "For the adapter (default adapters); an empty one tests the model alone",
          .text = &training->folder},
         {"--resume-adapter-file", "FILE", "An adapters.safetensors to start from", .text = &training->start},
+        {"--prompt-feature", "NAME", "The rows' member with the prompt (default prompt)",
+         .text = &training->dataset.columns.prompt},
+        {"--completion-feature", "NAME", "With the completion (default completion)",
+         .text = &training->dataset.columns.completion},
+        {"--chat-feature", "NAME", "With the messages (default messages)",
+         .text = &training->dataset.columns.messages},
+        {"--text-feature", "NAME", "With plain text (default text)", .text = &training->dataset.columns.text},
         {"--mask-prompt", NULL, "Train on the last message only", .on = &training->dataset.mask_prompt},
         {"--max-seq-length", "N", "Cut rows off after so many tokens (default 2048)",
          .integer = &self.longest, .least = 2, .most = 1 << 20},

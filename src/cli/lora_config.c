@@ -146,6 +146,8 @@ static bool read_setting(struct reader *reader, const char *key, const yaml_node
 {
     if (strcmp(key, "lora_parameters") == 0)
         return read_members(reader, key, value, read_design);
+    if (strcmp(key, "hf_dataset") == 0 && !is_false(value)) /* which is refused with a reason */
+        return add_flag(reader, key, "");
     if (strcmp(key, "optimizer_config") == 0)
         return read_members(reader, key, value, read_optimizers);
     return (strcmp(key, "lr_schedule") == 0 && !text_of(value)) || add_scalar(reader, key, value);

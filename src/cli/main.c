@@ -6,7 +6,9 @@
 #include "base/system.h"
 #include "cli/commands.h"
 #include "cli/exhaustion.h"
+#include "cli/mlx_flags.h"
 #include "cli/options.h"
+#include "hub/hub.h"
 
 static const struct command {
     const char *name, *summary;
@@ -60,8 +62,17 @@ static int dispatch(int argc, char **argv)
         print_usage(stdout);
         return EXIT_SUCCESS;
     }
-    fprintf(stderr, "yoke: unknown command '%s'\nSee `yoke --help`.\n", argv[1]);
+    const char *refusal = mlx_command_refusal(argv[1]);
+    if (refusal)
+        fprintf(stderr, "yoke: mlx-lm's %s is not supported: %s\n", argv[1], refusal);
+    else
+        fprintf(stderr, "yoke: unknown command '%s'\nSee `yoke --help`.\n", argv[1]);
     return EXIT_USAGE;
+}
+
+static void announce_rate_limit(double seconds)
+{
+    fprintf(stderr, "yoke: the hub's rate limit is reached; waiting %.0f s, as it asks\n", seconds);
 }
 
 int main(int argc, char **argv)
@@ -71,6 +82,7 @@ int main(int argc, char **argv)
     signal(SIGXFSZ, SIG_IGN);
     system_prepare_program();
     exhaustion_watch();
+    hub_on_rate_limit(announce_rate_limit);
     int status = dispatch(argc, argv);
     if (status == EXIT_SUCCESS && (fflush(stdout) != 0 || ferror(stdout))) {
         error_set("cannot write to standard output");

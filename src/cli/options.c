@@ -1,6 +1,7 @@
 #include "cli/options.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -9,6 +10,7 @@
 #include <strings.h>
 
 #include "base/memory.h"
+#include "cli/mlx_flags.h"
 
 enum { HELP_COLUMN = 34, HELP_WIDTH = 100 };
 
@@ -138,11 +140,63 @@ static bool store(const struct flag *flag, char *text)
     return flag->bytes ? parse_bytes(text, flag->bytes) : parse_number(flag, text);
 }
 
+static const struct mlx_flag *find_mlx_flag(const char *command, const char *word, size_t length)
+{
+    for (const struct mlx_flag *flag = MLX_FLAGS; flag->names; flag++)
+        if (listed(flag->names, ", ", word, length) &&
+            (!flag->commands || listed(flag->commands, ", ", command, strcspn(command, " "))))
+            return flag;
+    return NULL;
+}
+
+/* Both of these parse the flag at `*place`, and move that to its last word. */
+static int parse_mlx_flag(const char *command, const struct mlx_flag *flag, char **argv, int *place)
+{
+    const char *word = argv[*place];
+    int length = (int)strcspn(word, "=");
+    const char *value = word[length] ? word + length + 1 : flag->takes_value ? argv[++*place] : "";
+    bool harmless = value && flag->harmless_value && strcmp(value, flag->harmless_value) == 0;
+    if (flag->refusal && !harmless)
+        return usage_error(command, "%.*s is not supported: %s", length, word, flag->refusal);
+    return value ? KEEP_GOING : usage_error(command, "%s needs a value", word);
+}
+
+static int parse_flag(const struct usage *usage, char **argv, int *place, const struct flag **found)
+{
+    char *word = argv[*place];
+    const struct mlx_flag *foreign = find_mlx_flag(usage->command, word, strcspn(word, "="));
+    if (foreign)
+        return parse_mlx_flag(usage->command, foreign, argv, place);
+    /* A value may be joined to its flag: --temp=1, -m=5 or -m5. */
+    int length = word[1] == '-' ? (int)strcspn(word, "=") : 2;
+    const struct flag *flag = *found = find_flag(usage, word, length);
+    if (!flag)
+        return usage_error(usage->command, "unknown flag %.*s", length, word);
+    if (flag->on && word[length])
+        return usage_error(usage->command, "%.*s takes no value", length, word);
+    if (flag->on) {
+        *flag->on = true;
+        return KEEP_GOING;
+    }
+    char *value = word[length] ? word + length + (word[length] == '=') : argv[++*place];
+    if (!value)
+        return usage_error(usage->command, "%s needs a value", word);
+    bool ok = store(flag, value);
+    while (ok && flag->takes_several && argv[*place + 1] && argv[*place + 1][0] != '-')
+        ok = store(flag, value = argv[++*place]);
+    return ok ? KEEP_GOING
+              : usage_error(usage->command, "%.*s takes %s, not '%s'", length, word, error_message(), value);
+}
+
 int parse_flags(const struct usage *usage, int argc, char **argv)
 {
+    static char model_word[PATH_MAX + sizeof "--model="];
+    const struct flag *model = find_flag(usage, "--model", strlen("--model"));
+    const char *bare = NULL;
+    int models = 0, status = KEEP_GOING;
     if (usage->rest)
         *usage->rest = argv + argc;
-    for (int i = 1; i < argc; i++) {
+    for (int i = 1; i < argc && status == KEEP_GOING; i++) {
         char *word = argv[i];
         if (strcmp(word, "-h") == 0 || strcmp(word, "--help") == 0)
             return print_help(usage);
@@ -150,25 +204,17 @@ int parse_flags(const struct usage *usage, int argc, char **argv)
             *usage->rest = argv + i + (word[0] == '-');
             break;
         }
+        if (word[0] != '-' && model && !bare && strlen(word) < PATH_MAX) {
+            snprintf(model_word, sizeof model_word, "--model=%s", bare = word);
+            word = argv[i] = model_word;
+        }
         if (word[0] != '-' || !word[1])
             return usage_error(usage->command, "unexpected argument '%s'", word);
-        /* A value may be joined to its flag: --temp=1, -m=5 or -m5. */
-        int length = word[1] == '-' ? (int)strcspn(word, "=") : 2;
-        const struct flag *flag = find_flag(usage, word, length);
-        if (!flag)
-            return usage_error(usage->command, "unknown flag %.*s", length, word);
-        if (flag->on && word[length])
-            return usage_error(usage->command, "%.*s takes no value", length, word);
-        if (flag->on) {
-            *flag->on = true;
-            continue;
-        }
-        char *value = word[length] ? word + length + (word[length] == '=') : argv[++i];
-        if (!value)
-            return usage_error(usage->command, "%s needs a value", word);
-        if (!store(flag, value))
-            return usage_error(usage->command, "%.*s takes %s, not '%s'", length, word, error_message(),
-                               value);
+        const struct flag *flag = NULL;
+        status = parse_flag(usage, argv, &i, &flag);
+        models += flag && flag == model;
     }
-    return KEEP_GOING;
+    if (status == KEEP_GOING && bare && models > 1)
+        return usage_error(usage->command, "unexpected argument '%s'", bare);
+    return status;
 }

@@ -27,6 +27,7 @@ struct flag {
     bool *truth; /* takes True or False, as Python programs do */
     const char **text;
     struct words *list; /* may be repeated; the caller frees its items */
+    bool takes_several; /* a list that also takes the words up to the next flag */
     int64_t *integer;
     double *real;
     int64_t *bytes;     /* 512M, 1.5GB, 8GiB */
@@ -41,7 +42,8 @@ struct usage {
     char ***rest; /* if set, receives the words from `--` or the first that is no flag, up to argv's NULL */
 };
 
-/* Parses argv[1..]. Returns KEEP_GOING, or the exit status after help or a usage error was printed. */
+/* Parses argv[1..]. Returns KEEP_GOING, or the exit status after help or a usage error was printed. A word
+ * that follows no flag is the model, and is replaced in argv by --model=WORD. */
 int parse_flags(const struct usage *usage, int argc, char **argv);
 
 /* The error says what was expected. */

@@ -76,7 +76,7 @@ static bool read_data(struct perplexity *self)
         return false;
     drop_carriage_returns(&text);
     bool ok = extension && (strcasecmp(extension, ".jsonl") == 0 || strcasecmp(extension, ".ndjson") == 0)
-                  ? samples_visit(self->data, &text, add_row, self)
+                  ? samples_visit(self->data, &text, &(struct sample_columns){0}, add_row, self)
                   : (yoke_tokenize(self->model, text.data, text.size, &count) && add_windows(self)) ||
                         failure_within("%s", self->data);
     buffer_free(&text);

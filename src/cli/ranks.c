@@ -12,6 +12,7 @@
 #include "cluster/process.h"
 #include "comm/roster.h"
 #include "comm/stream.h"
+#include "hub/settings.h"
 
 const struct flag *rank_flags_table(struct rank_flags *flags)
 {
@@ -127,7 +128,10 @@ int run_job(const struct rank_flags *flags, struct job *job)
 bool share_variables(struct hosts *hosts)
 {
     static const char *const names[] = {"HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "YOKE_API_KEY"};
-    return share(hosts, names, COUNT_OF(names));
+    struct hub_settings hub; /* which also finds the token of `hf auth login`; rank 0 reports its errors */
+    bool ok = !hub_settings_read(&hub) || set_variable("HF_TOKEN", hub.token);
+    hub_settings_free(&hub);
+    return ok && share(hosts, names, COUNT_OF(names));
 }
 
 static int run_led(const struct rank_flags *flags, struct hosts *hosts, char **argv)

@@ -10,7 +10,7 @@
 
 const struct flag *reply_flags_table(struct reply_flags *flags)
 {
-    *flags = (struct reply_flags){.seed = -1};
+    *flags = (struct reply_flags){.seed = -1, .xtc_threshold = 0.1};
     sampling_flags_table(&flags->sampling);
     const struct flag table[COUNT_OF(flags->table)] = {
         {"--system-prompt", "TEXT", "The system message", .text = &flags->system_prompt},
@@ -19,8 +19,12 @@ const struct flag *reply_flags_table(struct reply_flags *flags)
          .text = &flags->template_config},
         {"--prompt-cache-file", "FILE", "Go on from the prompt that `yoke cache_prompt` saved there",
          .text = &flags->cache_file},
-        {"--extra-eos-token", "TOKEN", "Also stop at this token; may be repeated",
-         .list = &flags->stop_tokens},
+        {"--extra-eos-token", "TOKEN...", "Also stop at these tokens", .list = &flags->stop_tokens,
+         .takes_several = true},
+        {"--xtc-probability", "P", "How often XTC rules out the likeliest tokens (default 0)",
+         .real = &flags->xtc_probability, .most = 1},
+        {"--xtc-threshold", "P", "It rules out all but one of those above this (default 0.1)",
+         .real = &flags->xtc_threshold, .most = 0.5},
         {"--seed", "N", "Makes sampling repeatable", .integer = &flags->seed, .most = 0x1p63},
     };
     return memcpy(flags->table, table, sizeof table);
@@ -153,6 +157,8 @@ const yoke_reply *reply_to_prompt(yoke_model *model, const struct reply_flags *f
     settings.frequency_penalty = sampling.frequency_penalty;
     settings.penalty_tokens = sampling.penalty_tokens[PENALTY_REPETITION];
     settings.json_schema = flags->schema;
+    settings.xtc_probability = (float)flags->xtc_probability;
+    settings.xtc_threshold = (float)flags->xtc_threshold;
     settings.seed = flags->seed;
     if (flags->seed < 0 && sodium_init() >= 0)
         randombytes_buf(&settings.seed, sizeof settings.seed);

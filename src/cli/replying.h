@@ -8,10 +8,11 @@
 struct reply_flags {
     struct sampling_flags sampling;
     int64_t seed;
+    double xtc_probability, xtc_threshold;
     const char *system_prompt, *template_config, *cache_file;
     const char *schema; /* a command sets this itself */
     struct words stop_tokens;
-    struct flag table[6];
+    struct flag table[8];
 };
 
 /* Sets the defaults, and returns a table for `struct usage` that lives in `flags` and writes to it.

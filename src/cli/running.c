@@ -18,7 +18,9 @@ const struct flag *model_flags_table(struct model_flags *flags)
     settings->on_download = show_download;
     rank_flags_table(&flags->ranks);
     const struct flag table[COUNT_OF(flags->table)] = {
-        {"--model", "MODEL", "A folder, or a Hugging Face id such as ORG/NAME", .text = &settings->model},
+        {"--model", "MODEL",
+         "A folder, or a Hugging Face id such as ORG/NAME or its address. The flag's name may be left out",
+         .text = &settings->model},
         {"--adapter-path", "FOLDER", "A LoRA adapter of mlx-lm or PEFT", .text = &settings->adapter_path},
         {"--quantize", "nvfp4|mxfp4|mxfp8|affine2|affine3|affine4|affine5|affine6|affine8",
          "Quantise every wider matrix but routers while loading", .text = &settings->quantize},
@@ -57,8 +59,6 @@ const struct flag *model_flags_table(struct model_flags *flags)
         {"--restarts", "N", "How often in a row lost ranks are started again for one request (default 5)",
          .integer = &flags->restarts, .most = 1e6},
         {"--pipeline", NULL, "The same as --split pipeline", .on = &flags->pipeline},
-        {"--trust-remote-code", NULL, "Accepted for mlx-lm's sake; yoke never runs a model's code",
-         .on = &flags->trust_remote_code},
     };
     return memcpy(flags->table, table, sizeof table);
 }

@@ -10,13 +10,13 @@ struct model_flags {
     yoke_load_settings settings;
     int64_t threads, step_tokens, stages, kv_bits, context, restarts, guesses;
     const char *devices, *memory_limits;
-    bool pipeline, replan, trust_remote_code, always_guess;
+    bool pipeline, replan, always_guess;
     bool metered, serving; /* as in stage_settings; a command sets these four itself */
     bool imagined;         /* the memory limits are not for the ranks that run */
     bool guesses_unasked;  /* whether --speculate is auto by default */
     size_t profile_events; /* for all ranks together */
     struct rank_flags ranks;
-    struct flag table[23], speculation_table[5];
+    struct flag table[22], speculation_table[5];
 };
 
 /* Sets the defaults, and returns a table for `struct usage` that lives in `flags` and writes to it.

@@ -27,7 +27,7 @@ struct serve {
     int64_t port, sequences, prompts, queue, kept_prompts, kept_bytes;
     double drain_seconds;
     const char *template, *template_arguments, *log_level;
-    bool keyless, exposed, default_template;
+    bool keyless, exposed;
     struct server *server;
     int signals;
     atomic_bool ended;
@@ -199,9 +199,6 @@ int command_server(int argc, char **argv)
          .real = &self.drain_seconds, .most = 86400},
         {"--log-level", "DEBUG|INFO|WARNING|ERROR|CRITICAL",
          "The first two print a line for each request (default INFO)", .text = &self.log_level},
-        {"--use-default-chat-template", NULL,
-         "Accepted for mlx-lm's sake; a model without a template gets a plain one",
-         .on = &self.default_template},
         {0},
     };
     const struct flag *tables[] = {own,

@@ -29,6 +29,13 @@ bool language_load(struct language *language, const struct model *model, bool ra
            chat_template_protect(language->chat, language->tokenizer, &language->stops);
 }
 
+bool language_spare_endings(const struct language *language, struct sampling *sampling)
+{
+    return sampling->xtc_probability == 0 ||
+           (language_encode(language, "\n", 1, TEXT_FRAGMENT, &sampling->spared) &&
+            tokens_append(&sampling->spared, language->stops.ids, language->stops.count));
+}
+
 void language_free(struct language *language)
 {
     tokenizer_free(language->tokenizer);

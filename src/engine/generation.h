@@ -18,6 +18,11 @@ struct language {
 
 /* Fills what a zeroed language still lacks. `template` is Jinja to use in place of the model's, or NULL. */
 bool language_load(struct language *language, const struct model *model, bool random, const char *template);
+
+/* As in mlx-lm, XTC never rules out the end of a line or of the reply. The caller frees `sampling->spared`.
+ */
+bool language_spare_endings(const struct language *language, struct sampling *sampling);
+
 void language_free(struct language *language);
 
 /* The tokens that end a reply. Either source may be NULL. */

@@ -16,8 +16,9 @@
 #include "base/system.h"
 #include "hub/receipts.h"
 
-/* In stall timeouts. One who waits must outlast the retries of the one who fetches. */
-enum { LOCK_PATIENCE = 10 };
+/* In stall timeouts. One who waits must outlast the retries of the one who fetches, and a window of the
+ * hub's rate limit. */
+enum { LOCK_PATIENCE = 15 };
 
 struct transfer {
     struct repository *repository;

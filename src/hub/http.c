@@ -4,17 +4,24 @@
 #include <poll.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #include "base/memory.h"
 #include "base/system.h"
+#include "hub/hub.h"
 
 /* Less than this in a timeout counts as silence, so that a trickle cannot hold us for ever. */
 enum { LEAST_PROGRESS = 1024 };
 
 /* A server that ignores ranges sends a file's start again for each, which only a short one can afford. */
 enum { MOST_SKIPPED = 16 << 20 };
+
+/* The hub's windows last 300 s. A request gives up after so many of them without progress. */
+enum { LONGEST_WINDOW = 3600, MOST_WINDOWS = 4 };
+
+static void (*announce_wait)(double seconds);
 
 struct attempt {
     struct http_request *request;
@@ -73,6 +80,7 @@ static size_t on_header(char *line, size_t one, size_t length, void *context)
     keep_header(line, length, "X-Error-Code:", reply->code, sizeof reply->code);
     keep_header(line, length, "X-Error-Message:", reply->message, sizeof reply->message);
     keep_header(line, length, "Link:", reply->link, sizeof reply->link);
+    keep_header(line, length, "RateLimit:", reply->rate_limit, sizeof reply->rate_limit);
     keep_header(line, length, "ETag:", reply->etag, sizeof reply->etag);
     keep_header(line, length, "Content-Length:", reply->length, sizeof reply->length);
     keep_header(line, length, "Content-Range:", reply->range, sizeof reply->range);
@@ -156,10 +164,7 @@ static bool open_handle(struct http *http)
 #else
     curl_easy_setopt(curl, CURLOPT_REDIR_PROTOCOLS, (long)(CURLPROTO_HTTPS | (secure ? 0 : CURLPROTO_HTTP)));
 #endif
-    if (settings->token) { /* libcurl withholds it when a redirect changes the host, port or scheme */
-        curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-        curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, settings->token);
-    }
+    curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     if (settings->authority_file)
         curl_easy_setopt(curl, CURLOPT_CAINFO, settings->authority_file);
     if (settings->authority_folder)
@@ -203,8 +208,9 @@ static enum outcome judge_transfer(const struct http_request *request, CURLcode 
     }
 }
 
-static enum outcome try_once(CURL *curl, struct http_request *request)
+static enum outcome try_once(const struct http *http, struct http_request *request)
 {
+    CURL *curl = http->curl;
     request->reply = (struct http_reply){0};
     request->origin = (struct http_origin){0};
     request->offset = request->size ? request->offset : 0;
@@ -214,7 +220,9 @@ static enum outcome try_once(CURL *curl, struct http_request *request)
     int length = snprintf(range, sizeof range, "%llu-", (unsigned long long)request->offset);
     if (request->end)
         snprintf(range + length, sizeof range - length, "%llu", (unsigned long long)request->end - 1);
-    curl_easy_setopt(curl, CURLOPT_URL, request->url);
+    curl_easy_setopt(curl, CURLOPT_URL, request->address ? request->address : request->url);
+    /* libcurl withholds the token when a redirect changes the host, port or scheme. */
+    curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, request->address ? NULL : http->settings->token);
     curl_easy_setopt(curl, request->receive ? CURLOPT_HTTPGET : CURLOPT_NOBODY, 1L);
     curl_easy_setopt(curl, CURLOPT_RANGE, request->offset || request->end ? range : NULL);
     curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT_MS, (long)(request->timeout * 1000) + 1);
@@ -240,23 +248,87 @@ static bool pause_for(const struct http_request *request, double seconds)
     return !is_cancelled(request);
 }
 
+static void keep_address(const struct http *http, struct http_request *request)
+{
+    const char *endpoint = http->settings->endpoint, *address = NULL;
+    curl_easy_getinfo(http->curl, CURLINFO_EFFECTIVE_URL, &address);
+    size_t length = strlen(endpoint);
+    long redirects = 0;
+    curl_easy_getinfo(http->curl, CURLINFO_REDIRECT_COUNT, &redirects);
+    if (redirects && address && !(strncmp(address, endpoint, length) == 0 && address[length] == '/'))
+        request->address = format_text("%s", address);
+}
+
+/* One attempt, or two if the kept address fails. */
+static enum outcome try_either(const struct http *http, struct http_request *request)
+{
+    if (request->address) {
+        enum outcome outcome = try_once(http, request);
+        if (outcome == DONE || is_success(request->reply.status) || is_cancelled(request))
+            return outcome;
+        free(request->address);
+        request->address = NULL;
+    }
+    enum outcome outcome = try_once(http, request);
+    if (request->keeps_address && is_success(request->reply.status))
+        keep_address(http, request);
+    return outcome;
+}
+
+/* The seconds until the next window, from a header such as `"resolvers";r=0;t=55`, or 0. */
+static double window_remainder(const struct http_reply *reply)
+{
+    long seconds = -1, remaining = -1;
+    for (const char *at = reply->rate_limit; (at = strchr(at, ';')) && (seconds < 0 || remaining != 0);) {
+        at += 1 + strspn(at + 1, " ");
+        if (strncmp(at, "r=", 2) == 0) {
+            remaining = strtol(at + 2, NULL, 10);
+            seconds = -1;
+        } else if (strncmp(at, "t=", 2) == 0) {
+            seconds = strtol(at + 2, NULL, 10);
+        }
+    }
+    bool valid = reply->status == 429 && remaining == 0 && seconds >= 0 && seconds <= LONGEST_WINDOW;
+    return valid ? (double)seconds + 1 : 0; /* the hub rounds down */
+}
+
+void hub_on_rate_limit(void (*announce)(double seconds))
+{
+    announce_wait = announce;
+}
+
+static void announce_once(double seconds)
+{
+    static _Atomic double quiet_until;
+    double now = clock_now(), before = quiet_until;
+    if (announce_wait && now >= before &&
+        atomic_compare_exchange_strong(&quiet_until, &before, now + seconds))
+        announce_wait(seconds);
+}
+
 bool http_get(struct http *http, struct http_request *request)
 {
     if (!http->curl && !open_handle(http))
         return false;
     double deadline = clock_now() + request->patience;
-    for (int failures = 0;; failures++) {
+    for (int failures = 0, windows = 0;; failures++) {
         uint64_t before = request->offset;
-        enum outcome outcome = try_once(http->curl, request);
+        enum outcome outcome = try_either(http, request);
         if (outcome != TRY_AGAIN)
             return outcome == DONE;
         if (request->size && request->offset - before >= LEAST_PROGRESS) {
             deadline = clock_now() + request->patience;
-            failures = 0;
+            failures = windows = 0;
         }
         curl_off_t asked = 0;
         curl_easy_getinfo(http->curl, CURLINFO_RETRY_AFTER, &asked);
         double pause = asked > 0 ? (double)asked : 0.0625 * (1 << smaller(failures, 7));
+        double remainder = window_remainder(&request->reply);
+        if (remainder > 0 && request->patience > 0 && windows++ < MOST_WINDOWS) {
+            pause = remainder;
+            deadline = clock_now() + pause + request->patience;
+            announce_once(pause);
+        }
         if (clock_now() + pause > deadline || !pause_for(request, pause))
             return false;
     }

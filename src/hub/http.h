@@ -27,10 +27,15 @@ struct http_request {
     void *context;
     const atomic_bool *cancelled; /* or NULL */
 
+    /* Where `url` last led, outside the hub, or NULL. The hub counts requests, so this is tried first. It is
+     * replaced when it expires, and the caller frees it. */
+    char *address;
+    bool keeps_address;
+
     struct http_reply {
         long status;
         char code[64], message[512]; /* X-Error-Code and X-Error-Message */
-        char link[2048];
+        char link[2048], rate_limit[128];
         char etag[128], length[32], range[80];
     } reply;
 
@@ -40,6 +45,7 @@ struct http_request {
     } origin;
 };
 
+/* When the hub's rate limit is reached, a request with any patience waits for the next window. */
 bool http_get(struct http *http, struct http_request *request);
 void http_close(struct http *http);
 

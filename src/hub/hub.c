@@ -14,11 +14,17 @@
 #include "hub/upstream.h"
 
 static const char *const text_files[] = {
-    "config.json",           "generation_config.json",
-    "hf_quant_config.json",  "tokenizer.json",
-    "tokenizer_config.json", "special_tokens_map.json",
-    "tiktoken.model",        "chat_template.jinja",
-    "chat_template.json",    "additional_chat_templates/*.jinja",
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tiktoken.model",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
 };
 const char *const HUB_COMPANION_FILES[] = {"generation_config.json",
                                            "tokenizer*.json",
@@ -44,7 +50,7 @@ const char *const HUB_COMPANION_FILES[] = {"generation_config.json",
                                            "NOTICE*",
                                            NULL};
 
-static const char index_file[] = "model.safetensors.index.json";
+static const char index_file[] = "model.safetensors.index.json", shard_files[] = "model*.safetensors";
 
 /* A run over a set of files, kept as the keys of an object. */
 struct selection {
@@ -148,18 +154,35 @@ static bool select_shards(struct selection *selection, const char *snapshot)
     return ok;
 }
 
+/* Converters leave an index that names the shards of the original beside shards of their own. */
+static bool replace_stale_shards(struct selection *selection)
+{
+    json_t *listing = selection->repository->listing;
+    bool lacking = false, unnamed = false;
+    for (json_entry *entry = json_first(selection->names); entry; entry = json_next(entry))
+        lacking = lacking || !json_get(listing, json_key(entry));
+    for (json_entry *entry = json_first(listing); entry; entry = json_next(entry))
+        unnamed = unnamed || (fnmatch(shard_files, json_key(entry), FNM_PATHNAME) == 0 &&
+                              !json_get(selection->names, json_key(entry)));
+    if (!lacking || !unnamed)
+        return true;
+    json_clear(selection->names);
+    return select_matches(selection, shard_files);
+}
+
 /* One set of weights, the one that the loader prefers. Many models also come as `consolidated`, ONNX or
  * pickled files, and converters leave an outdated index beside a single file. */
 static bool select_weights(struct selection *selection, const char *snapshot)
 {
     const struct repository *repository = selection->repository;
-    static const char *const choices[] = {"model.safetensors", index_file, "model*.safetensors"};
+    static const char *const choices[] = {"model.safetensors", index_file, shard_files};
     size_t before = json_object_size(selection->names);
     for (size_t i = 0; i < COUNT_OF(choices); i++) {
         if (!select_matches(selection, choices[i]))
             return false;
         if (json_object_size(selection->names) > before)
-            return choices[i] != index_file || (obtain(selection) && select_shards(selection, snapshot));
+            return choices[i] != index_file || (obtain(selection) && select_shards(selection, snapshot) &&
+                                                replace_stale_shards(selection));
     }
     if (selection->online)
         return failure(
@@ -251,17 +274,21 @@ static bool recall_slices(struct repository *repository, struct resolution *reso
     return failure("%s", cause);
 }
 
+static bool resolve_online(struct repository *repository, struct resolution *resolution)
+{
+    if (!complete_snapshot(repository, resolution, true))
+        return false;
+    /* A revision moves to a new commit only once that is whole, so that the old one works offline
+     * until then. A cache that is read-only keeps the old one. */
+    if (resolution->store ? store_is_whole(resolution->store) : resolution->files != HUB_TEXT)
+        listing_record_commit(repository);
+    return true;
+}
+
 static bool resolve(struct repository *repository, struct resolution *resolution)
 {
-    if (!repository->settings.offline && listing_from_hub(repository)) {
-        if (!complete_snapshot(repository, resolution, true))
-            return false;
-        /* A revision moves to a new commit only once that is whole, so that the old one works offline
-         * until then. A cache that is read-only keeps the old one. */
-        if (resolution->store ? store_is_whole(resolution->store) : resolution->files != HUB_TEXT)
-            listing_record_commit(repository);
-        return true;
-    }
+    if (!repository->settings.offline && listing_from_hub(repository, false))
+        return resolve_online(repository, resolution);
     char cause[ERROR_CAPACITY];
     snprintf(cause, sizeof cause, "%s",
              repository->settings.offline ? "HF_HUB_OFFLINE forbids downloads" : error_message());
@@ -269,6 +296,11 @@ static bool resolve(struct repository *repository, struct resolution *resolution
     if ((cached && complete_snapshot(repository, resolution, false)) ||
         (resolution->described && recall_slices(repository, resolution)))
         return true;
+    if (cached && repository->rate_limited) { /* the partial copy is no reason not to wait */
+        json_decref(repository->listing);
+        repository->listing = NULL;
+        return listing_from_hub(repository, true) && resolve_online(repository, resolution);
+    }
     if (!cached && repository->refusal)
         return failure("%s", cause);
     return failure("%s, and %s", error_message(), cause);

@@ -31,3 +31,6 @@ char *hub_open(const char *model, struct store **store, hub_progress *progress, 
 
 /* Brings all of such a store's files whole into the Hugging Face cache. */
 bool hub_complete(struct store *store, hub_progress *progress, void *context);
+
+/* Has `announce` called, from any thread, once for each window of the hub's rate limit that is waited out. */
+void hub_on_rate_limit(void (*announce)(double seconds));

@@ -222,11 +222,11 @@ bool listing_look_up(struct repository *repository, const char *name)
            ask_file(repository, repository->commit, name) || repository->refusal == 404;
 }
 
-bool listing_from_hub(struct repository *repository)
+bool listing_from_hub(struct repository *repository, bool insist)
 {
     /* With a snapshot to fall back on, nobody should wait for retries. */
     bool known = read_recorded_commit(repository, repository->commit);
-    if (!list_whole(repository, known ? 0 : patience_with(repository))) {
+    if (!list_whole(repository, known && !insist ? 0 : patience_with(repository))) {
         /* Some mirrors serve files only, or name a commit that they do not hold. */
         if (repository->refusal != 404 || !ask_file(repository, repository->revision, "config.json"))
             return false;

@@ -8,7 +8,7 @@
 
 /* Both set the repository's commit and listing. Where the cache has a snapshot but no listing, the
  * listing holds just the names of the snapshot's files. */
-bool listing_from_hub(struct repository *repository);
+bool listing_from_hub(struct repository *repository, bool insist); /* retries even with a snapshot */
 bool listing_from_cache(struct repository *repository);
 
 /* Where the hub cannot list files, adds `name` to the listing if the hub has it. Else does nothing. */

@@ -31,17 +31,54 @@ static size_t name_length(const char *text)
     return *text == '.' || *text == '-' ? 0 : strspn(text, letters);
 }
 
+/* What follows the hub's host in an address, or NULL for anything else. */
+static const char *path_in_url(const char *model)
+{
+    static const char *const schemes[] = {"https://", "http://", ""};
+    static const char *const hosts[] = {"huggingface.co/", "www.huggingface.co/", "hf.co/"};
+    for (size_t i = 0; i < COUNT_OF(schemes); i++)
+        for (size_t j = 0; j < COUNT_OF(hosts); j++) {
+            size_t scheme = strlen(schemes[i]), host = strlen(hosts[j]);
+            if (strncmp(model, schemes[i], scheme) == 0 && strncmp(model + scheme, hosts[j], host) == 0)
+                return model + scheme + host;
+        }
+    return NULL;
+}
+
+/* `rest` follows ORG/NAME in an address. A page within a revision has its name as one escaped segment. */
+static const char *revision_in_url(struct repository *repository, const char *rest)
+{
+    static const char *const pages[] = {"/tree/", "/blob/", "/resolve/", "/commit/"};
+    for (size_t i = 0; i < COUNT_OF(pages); i++) {
+        if (strncmp(rest, pages[i], strlen(pages[i])) != 0)
+            continue;
+        rest += strlen(pages[i]);
+        size_t length = strcspn(rest, "/?#");
+        char *name =
+            length && length <= LONGEST_ID ? curl_easy_unescape(NULL, rest, (int)length, NULL) : NULL;
+        snprintf(repository->revision_in_url, sizeof repository->revision_in_url, "%s", name ? name : "");
+        curl_free(name);
+        return repository->revision_in_url;
+    }
+    return strchr("/?#", *rest) ? "main" : "";
+}
+
 static bool parse_id(struct repository *repository, const char *model)
 {
+    const char *path = path_in_url(model);
+    model = path ? path : model;
     size_t owner = name_length(model);
     size_t name = owner && model[owner] == '/' ? name_length(model + owner + 1) : 0;
     size_t length = owner + 1 + name;
-    if (!name || length > LONGEST_ID || (model[length] && model[length] != '@'))
+    if (!name || length > LONGEST_ID || (!path && model[length] && model[length] != '@'))
         return false;
     memcpy(repository->id, model, length);
     snprintf(repository->folder, sizeof repository->folder, "models--%.*s--%.*s", (int)owner, model,
              (int)name, model + owner + 1);
-    repository->revision = model[length] ? model + length + 1 : "main";
+    if (model[length] == '@')
+        repository->revision = model + length + 1;
+    else
+        repository->revision = revision_in_url(repository, model + length);
     return !strstr(repository->id, "--") && is_plain_path(repository->revision);
 }
 
@@ -86,18 +123,38 @@ char *repository_file_url(const struct repository *repository, const char *revis
     return url.data;
 }
 
+/* A public model needs no token, so one that has expired is dropped. */
+static bool get_with_valid_token(struct repository *repository, struct http_request *request)
+{
+    struct hub_settings *settings = &repository->settings;
+    if (http_get(&repository->http, request))
+        return true;
+    if (!settings->token || request->reply.status != 401 ||
+        !(settings->token_expired || strcasestr(request->reply.message, "expired")))
+        return false;
+    settings->token_expired = true;
+    free(settings->token);
+    settings->token = NULL;
+    return http_get(&repository->http, request);
+}
+
 bool repository_get(struct repository *repository, struct http_request *request)
 {
     repository->refusal = 0;
-    if (http_get(&repository->http, request))
+    if (get_with_valid_token(repository, request))
         return true;
     const struct http_reply *reply = &request->reply;
+    repository->rate_limited = reply->status == 429;
     const char *id = repository->id, *hub = repository->settings.endpoint;
     const char *advice = repository->settings.token
                              ? "check that your token (HF_TOKEN or `hf auth login`) is valid and may read it"
                              : "set HF_TOKEN or run `hf auth login`";
     if (reply->status == 401 || reply->status == 403 || reply->status == 404)
         repository->refusal = reply->status;
+    if (repository->settings.token_expired && (reply->status == 401 || reply->status == 403))
+        return failure("your Hugging Face token has expired, and %s does not offer %s without one; run `hf "
+                       "auth login` again, or set HF_TOKEN",
+                       hub, id);
     if (strcmp(reply->code, "GatedRepo") == 0)
         return failure("%s is gated: accept its terms at %s/%s, and %s", id, hub, id, advice);
     if (strcmp(reply->code, "RevisionNotFound") == 0)

@@ -18,18 +18,20 @@ struct repository {
     char id[LONGEST_ID + 1];      /* ORG/NAME */
     char folder[LONGEST_ID + 16]; /* models--ORG--NAME */
     const char *revision;
+    char revision_in_url[LONGEST_ID + 1];
     char commit[SHA1_DIGITS + 1];
-    json_t *listing; /* that commit's files; see listing.h */
-    bool by_name;    /* the hub cannot list them, so the listing holds just those looked up */
-    long refusal;    /* 401, 403 or 404 if the hub said no to the last request, else 0 */
+    json_t *listing;   /* that commit's files; see listing.h */
+    bool by_name;      /* the hub cannot list them, so the listing holds just those looked up */
+    long refusal;      /* 401, 403 or 404 if the hub said no to the last request, else 0 */
+    bool rate_limited; /* the last request ended with 429 */
     struct hub_settings settings;
     struct http http;
     hub_progress *progress;
     void *context;
 };
 
-/* `model` is ORG/NAME or ORG/NAME@REVISION, and is known not to be a folder. Close the repository
- * whether or not this succeeds. */
+/* `model` is ORG/NAME, ORG/NAME@REVISION or the address of its page, and is known not to be a folder. Close
+ * the repository whether or not this succeeds. */
 bool repository_open(struct repository *repository, const char *model);
 void repository_close(struct repository *repository);
 

@@ -5,13 +5,14 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "base/file.h"
 #include "base/memory.h"
 #include "hub/pack.h"
 
-enum { LONGEST_TOKEN = 16 << 10, LONGEST_TIMEOUT = 3600 };
+enum { LONGEST_TOKEN = 16 << 10, LARGEST_TOKEN_LIST = 1 << 20, LONGEST_TIMEOUT = 3600 };
 
 /* The first variable that is set and not empty. `second` may be NULL. */
 static const char *variable(const char *first, const char *second)
@@ -83,20 +84,40 @@ static bool accept_token(struct hub_settings *settings, const char *source, cons
     return length == 0 || (settings->token = format_text("%.*s", length, text));
 }
 
+/* `hf auth login` lists its tokens in an INI file beside the token file, a section for each. */
+static bool has_expired(const char *token, const char *token_path)
+{
+    const char *slash = strrchr(token_path, '/');
+    char *path = format_text("%.*sstored_tokens", slash ? (int)(slash + 1 - token_path) : 0, token_path);
+    char *line = format_text("\nhf_token = %s\n", token);
+    struct buffer list = {0};
+    bool readable =
+        path && line && access(path, R_OK) == 0 && file_read_text(path, LARGEST_TOKEN_LIST, &list);
+    const char *found = readable ? strstr(list.data, line) : NULL;
+    static const char key[] = "\nexpires_at = ";
+    const char *expiry = found ? strstr(found, key) : NULL, *next = found ? strstr(found, "\n[") : NULL;
+    bool expired = expiry && (!next || expiry < next) && strtoll(expiry + strlen(key), NULL, 10) < time(NULL);
+    buffer_free(&list);
+    free(line);
+    free(path);
+    return expired;
+}
+
 static bool read_token(struct hub_settings *settings, const char *home)
 {
     if (is_true(variable("HF_HUB_DISABLE_IMPLICIT_TOKEN", NULL)))
         return true;
     const char *token = variable("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");
-    if (token)
-        return accept_token(settings, "HF_TOKEN", token);
     const char *named = variable("HF_TOKEN_PATH", NULL);
     char *path = named ? expand(named, "") : format_text("%s/token", home);
     struct buffer text = {0};
     bool ok = path;
     /* In an HF_HOME that several people share, the token is one of theirs and closed to the others. */
-    if (ok && access(path, R_OK) == 0)
+    if (ok && !token && access(path, R_OK) == 0)
         ok = file_read_text(path, LONGEST_TOKEN, &text) && accept_token(settings, path, text.data);
+    else if (ok && token)
+        ok = accept_token(settings, "HF_TOKEN", token);
+    settings->token_expired = ok && settings->token && has_expired(settings->token, path);
     buffer_free(&text);
     free(path);
     return ok;

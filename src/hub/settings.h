@@ -10,6 +10,7 @@ struct hub_settings {
     char *endpoint;       /* without a final slash */
     char *cache, *slices; /* the Hugging Face cache, and our store for one version of its format */
     char *token;          /* NULL if there is none */
+    bool token_expired;   /* by the record of `hf auth login`, or by the hub's word */
     const char *authority_file, *authority_folder; /* certificates to trust; NULL for the system's */
     bool offline;
     double answer_timeout, stall_timeout; /* seconds of silence: for a listing, and within a file */

@@ -1,5 +1,6 @@
 #include "hub/upstream.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -32,6 +33,26 @@ static bool fill(void *context, uint64_t offset, const void *data, size_t size)
     return true;
 }
 
+static pthread_mutex_t addresses_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static char *recall_address(const struct upstream *upstream, const struct shard *shard)
+{
+    pthread_mutex_lock(&addresses_lock);
+    const char *address = json_text(upstream->addresses, shard->name);
+    char *copy = address ? format_text("%s", address) : NULL;
+    pthread_mutex_unlock(&addresses_lock);
+    return copy;
+}
+
+static void record_address(struct upstream *upstream, const struct shard *shard, const char *address)
+{
+    pthread_mutex_lock(&addresses_lock);
+    if (!upstream->addresses)
+        upstream->addresses = json_new_object();
+    json_object_set_new(upstream->addresses, shard->name, address ? json_of_text(address) : json_null());
+    pthread_mutex_unlock(&addresses_lock);
+}
+
 static bool request_range(struct upstream *upstream, struct repository *repository, const struct shard *shard,
                           struct extent extent, char *data)
 {
@@ -56,9 +77,13 @@ static bool request_range(struct upstream *upstream, struct repository *reposito
         .receive = fill,
         .context = &(struct filling){data, extent.first},
         .cancelled = upstream->cancelled,
+        .address = recall_address(upstream, shard),
+        .keeps_address = true,
     };
     bool ok = url && repository_get(repository, &request);
     upstream->downloaded += request.offset - extent.first;
+    record_address(upstream, shard, request.address);
+    free(request.address);
     free(url);
     return ok;
 }
@@ -77,6 +102,7 @@ void upstream_close(struct upstream *upstream)
 {
     for (size_t i = 0; i < COUNT_OF(upstream->repositories); i++)
         repository_close(&upstream->repositories[i]);
+    json_decref(upstream->addresses);
 }
 
 /* No two patches are equal in it, so every rank's qsort gives the same order. */

@@ -13,6 +13,7 @@ struct upstream {
     const atomic_bool *cancelled; /* or NULL */
     _Atomic uint64_t downloaded;
     struct repository repositories[CREW_THREADS]; /* a connection for each thread, made when it is needed */
+    json_t *addresses;                            /* by file: where the hub has redirected to */
 };
 
 bool upstream_read(struct upstream *upstream, size_t thread, const struct shard *shard, struct extent extent,

@@ -30,9 +30,14 @@ bool config_has(const struct scope *s, const char *key)
     return json_member(s->config, key);
 }
 
+static json_t *value_of(const struct scope *s, const char *key)
+{
+    return json_member(config_has(s, key) ? s->config : s->defaults, key);
+}
+
 static size_t whole_number(const struct scope *s, const char *key, size_t fallback, size_t least)
 {
-    json_t *value = json_member(s->config, key);
+    json_t *value = value_of(s, key);
     double number = json_number_value(value);
     if (!value && fallback >= least)
         return fallback;
@@ -55,14 +60,14 @@ size_t config_count(const struct scope *s, const char *key, size_t fallback)
     return whole_number(s, key, fallback, 0);
 }
 
-size_t config_optional(const struct scope *s, const char *key, size_t absent)
+size_t config_optional(const struct scope *s, const char *key)
 {
-    return config_has(s, key) ? config_size(s, key, REQUIRED) : json_get(s->config, key) ? 0 : absent;
+    return value_of(s, key) && !json_is_null(json_get(s->config, key)) ? config_size(s, key, REQUIRED) : 0;
 }
 
 static double real_number(const struct scope *s, const char *key, double fallback, bool positive)
 {
-    json_t *value = json_member(s->config, key);
+    json_t *value = value_of(s, key);
     double number = value ? json_number_value(value) : fallback;
     if ((!value || json_is_number(value)) && number >= (positive ? 1e-30 : 0) && number <= 1e30)
         return number;

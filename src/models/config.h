@@ -1,12 +1,12 @@
-/* Checked values from a scope's config. An absent or null one gives the fallback, which is the default of
- * transformers. After a failure, sizes are 1. */
+/* Checked values from a scope's config. An absent or null one gives the family's default, or else the
+ * fallback. After a failure, sizes are 1. */
 #pragma once
 
 #include "models/scope.h"
 
 enum { REQUIRED = 0, LARGEST_SIZE = 1 << 24 };
 
-bool config_has(const struct scope *s, const char *key);
+bool config_has(const struct scope *s, const char *key); /* which disregards the defaults */
 
 size_t config_size(const struct scope *s, const char *key, size_t fallback);     /* from 1; or REQUIRED */
 size_t config_count(const struct scope *s, const char *key, size_t fallback);    /* from 0 */
@@ -15,7 +15,7 @@ double config_real(const struct scope *s, const char *key, double fallback);    
 bool config_flag(const struct scope *s, const char *key, bool fallback);
 
 /* A size that null turns off, which gives 0. */
-size_t config_optional(const struct scope *s, const char *key, size_t absent);
+size_t config_optional(const struct scope *s, const char *key);
 
 /* The place of the key's text among `words`, which are joined by "|". Absence means the first. */
 size_t config_word(const struct scope *s, const char *key, const char *words);

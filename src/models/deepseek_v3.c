@@ -12,9 +12,16 @@ struct deepseek_v3 {
     size_t dense_layers, mlp_width, shared_experts;
 };
 
+// clang-format off
+static const char DEFAULTS[] = JSON_TEXT({
+    "vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432, "num_hidden_layers": 61,
+    "num_attention_heads": 128, "max_position_embeddings": 4096, "q_lora_rank": 1536,
+    "moe_intermediate_size": 2048, "n_routed_experts": 256, "num_experts_per_tok": 8});
+// clang-format on
+
 static struct experts_block configure_experts(const struct scope *s)
 {
-    struct experts_block e = experts_configure(s);
+    struct experts_block e = experts_configure(s, "n_routed_experts");
     e.sigmoid = true;
     e.normalise = config_flag(s, "norm_topk_prob", true);
     e.epsilon = 1e-20f;
@@ -34,7 +41,7 @@ static struct experts_block configure_experts(const struct scope *s)
 static void configure(struct scope *s, void *self)
 {
     struct deepseek_v3 *m = self;
-    m->decoder = decoder_configure(s, 1e-6, 4096);
+    m->decoder = decoder_configure(s);
     m->attention = latent_attention_configure(s, &m->decoder);
     m->experts = configure_experts(s);
     m->dense_layers = config_count(s, "first_k_dense_replace", 3);
@@ -43,7 +50,7 @@ static void configure(struct scope *s, void *self)
 
     char prediction_layer[LONGEST_PATH];
     snprintf(prediction_layer, sizeof prediction_layer, "layers.%zu.*", m->decoder.layers);
-    if (config_count(s, "num_nextn_predict_layers", 0))
+    if (config_count(s, "num_nextn_predict_layers", 1))
         checkpoint_skip(s->checkpoint, prediction_layer);
 }
 
@@ -74,5 +81,11 @@ static yoke_array *predict(const struct scope *s, const void *self, yoke_array *
 }
 
 /* Kimi K2 is of this family, and its first configs lack the end of its turns. */
-const struct family DEEPSEEK_V3 = {
-    sizeof(struct deepseek_v3), configure, decoder_embed, layer, decoder_head, "<|im_end|>", predict};
+const struct family DEEPSEEK_V3 = {sizeof(struct deepseek_v3),
+                                   DEFAULTS,
+                                   configure,
+                                   decoder_embed,
+                                   layer,
+                                   decoder_head,
+                                   "<|im_end|>",
+                                   predict};

@@ -10,8 +10,11 @@ struct decoder {
     const struct weight *embedding;
 };
 
+#define JSON_TEXT(...) #__VA_ARGS__
+
 struct family {
     size_t size;
+    const char *defaults; /* transformers' sizes for a config that leaves them out, as JSON_TEXT */
     void (*configure)(struct scope *s, void *self);
     yoke_array *(*embed)(const struct scope *s, void *self);
     /* The scope is the layer's, and x is [tokens, hidden]. */

@@ -29,7 +29,8 @@ static const struct type {
     {"kimi_k25", NULL, "language_model.model."},
 };
 
-/* Other senses than text, tables that we compute, and scales for caches in FP8. */
+/* Other senses than text, tables that we compute, and the scales and biases of a quantised KV cache or query.
+ */
 static const char *const unneeded[] = {
     "visual.*",
     "vision_*",
@@ -38,12 +39,16 @@ static const char *const unneeded[] = {
     "mm_projector.*",
     "*.rotary_emb.inv_freq",
     "rotary_emb.inv_freq",
-    "*.self_attn.[kv]_scale",
+    "*_attn.*[qkv]_scale",
+    "*_attn.*[qkv]_zero_point",
+    "*_attn.*[kv]_bias",
+    "*_attn.*prob_scale",
+    "*_attn.*_bmm_quantizer.*",
 };
 
-static const struct type *find_type(const char *path, const json_t *config)
+static const struct type *find_type(const char *path, const json_t *config, const char *usual)
 {
-    const char *name = json_text(config, "model_type");
+    const char *name = json_member(config, "model_type") ? json_text(config, "model_type") : usual;
     for (size_t i = 0; name && i < COUNT_OF(types); i++)
         if (strcmp(name, types[i].name) == 0)
             return &types[i];
@@ -56,13 +61,19 @@ static const struct type *find_type(const char *path, const json_t *config)
     return NULL;
 }
 
+/* What transformers takes where text_config has no model_type. */
+static const char *usual_text_type(const struct type *outer)
+{
+    return strcmp(outer->name, "mistral3") == 0 ? "mistral" : "deepseek_v3";
+}
+
 /* The text model's config, with what it leaves to the outer one. The caller owns it. */
 static json_t *text_config(struct model *model, const struct model_source *source)
 {
     const char *path = model->checkpoint.config_path;
     json_t *nested = json_member(model->config, "text_config");
-    const struct type *outer = find_type(path, model->config), *inner = outer;
-    if (outer && !outer->family && !(inner = find_type(path, nested)))
+    const struct type *outer = find_type(path, model->config, NULL), *inner = outer;
+    if (outer && !outer->family && !(inner = find_type(path, nested, nested ? usual_text_type(outer) : NULL)))
         error_add_context("in text_config");
     if (inner && !inner->family)
         error_set("%s: text_config has model_type %s, which is no text model", path, inner->name);
@@ -131,10 +142,13 @@ static bool record(struct model *model, struct adapter *adapter)
     const struct family *family = model->family;
     struct graph *graph = model->graph;
     struct scope *root = &model->root;
+    if (!(model->defaults = json_parse(model->type, family->defaults, strlen(family->defaults))))
+        return false;
     *root = (struct scope){.graph = graph,
                            .checkpoint = &model->checkpoint,
                            .adapter = adapter,
                            .config = model->text_config,
+                           .defaults = model->defaults,
                            .warning = &model->warning};
     struct decoder *self = model->self = arena_allocate(&graph->arena, 1, family->size);
     if (!self)
@@ -178,14 +192,29 @@ struct model *model_open(const struct model_source *source)
     return model_open_with(source, NULL, NULL);
 }
 
+/* ModelOpt states its formats in a file beside the config. Only a model without weights needs to be told. */
+static bool add_modelopt_config(struct model *model, const char *folder)
+{
+    if (either(model, "quantization_config", "quantization"))
+        return true;
+    json_t *side = json_read_object(folder, "hf_quant_config.json", false);
+    bool ok = side;
+    if (json_member(side, "quantization"))
+        json_object_set(model->config, "quantization_config", json_member(side, "quantization"));
+    json_decref(side);
+    return ok;
+}
+
 static bool take_config(struct model *model, const struct model_source *source, json_t *given)
 {
     char *path = format_text(given && file_exists(source->folder) ? "%s" : "%s/config.json", source->folder);
     bool ok =
         path && (model->checkpoint.config_path = arena_copy(&model->checkpoint.arena, path, strlen(path)));
     free(path);
-    return ok && (model->config =
-                      given ? json_incref(given) : json_read_object(source->folder, "config.json", true));
+    return ok &&
+           (model->config =
+                given ? json_deep_copy(given) : json_read_object(source->folder, "config.json", true)) &&
+           (given || !source->random || add_modelopt_config(model, source->folder));
 }
 
 struct model *model_open_with(const struct model_source *source, struct store *store, json_t *config)
@@ -221,6 +250,7 @@ void model_close(struct model *model)
     checkpoint_close(&model->checkpoint);
     json_decref(model->generation_config);
     json_decref(model->text_config);
+    json_decref(model->defaults);
     json_decref(model->config);
     free(model);
 }

@@ -25,6 +25,7 @@ struct guesser {
 
 struct model {
     json_t *config, *text_config; /* config.json, and what the family reads of it */
+    json_t *defaults;             /* the family's */
     json_t *generation_config;    /* NULL where the config was given */
     const char *type, *warning;
     const char *mlx_root; /* what precedes "layers" in mlx-lm's names */

@@ -12,23 +12,32 @@ struct muse_spark {
     bool converted; /* by mlx-lm, which folds the gates and the norms' ones, and fuses the projections */
 };
 
+// clang-format off
+static const char DEFAULTS[] = JSON_TEXT({
+    "vocab_size": 202048, "hidden_size": 8192, "intermediate_size": 16384, "num_hidden_layers": 62,
+    "num_attention_heads": 128, "num_key_value_heads": 16, "head_dim": 64,
+    "max_position_embeddings": 1048576, "rms_norm_eps": 1e-05, "rope_theta": 500000,
+    "sliding_window": 2048, "moe_intermediate_size": 4096, "num_local_experts": 256,
+    "num_experts_per_tok": 8});
+// clang-format on
+
 static void configure(struct scope *s, void *self)
 {
     struct muse_spark *m = self;
     m->converted = has(s, "layers.0.add_attn_alpha");
     s->norm_offset = m->converted ? 0 : 1;
-    m->decoder = decoder_configure(s, 1e-5, 1048576);
-    m->attention = attention_configure(s, &m->decoder, 16, 64);
-    m->attention.rope = rope_configure(s, &m->decoder, m->attention.width, 500000, 0);
+    m->decoder = decoder_configure(s);
+    m->attention = attention_configure(s, &m->decoder);
+    m->attention.rope = rope_configure(s, &m->decoder, m->attention.width, 0);
     m->attention.rope.adjacent = has(s, "layers.0.self_attn.qkvg_proj");
-    m->window = config_optional(s, "sliding_window", 2048);
+    m->window = config_optional(s, "sliding_window");
     m->latent_width = config_size(s, "moe_hidden_size", 4096);
     m->post_epsilon = (float)config_positive(s, "post_norm_eps", 1e-8);
     m->query_scale = (float)config_positive(s, "qk_scale_factor", 5.4730064863875);
     m->temperature = (float)config_positive(s, "residual_gate_temperature", 0.3);
     m->multiplier = (float)config_positive(s, "output_multiplier", 0.1767766952966369);
     m->cap = (float)config_positive(s, "final_logit_softcapping", 20);
-    m->experts = experts_configure(s);
+    m->experts = experts_configure(s, "num_local_experts");
     m->experts.sigmoid = m->experts.normalise = true;
     m->experts.epsilon = 1e-15f;
     m->experts.logit_scale = m->multiplier;
@@ -142,5 +151,5 @@ static yoke_array *head(const struct scope *s, const void *self, yoke_array *x)
     return yoke_scale(yoke_apply(OP_TANH, logits), m->cap);
 }
 
-const struct family MUSE_SPARK = {sizeof(struct muse_spark), configure, embed, layer, head,
+const struct family MUSE_SPARK = {sizeof(struct muse_spark), DEFAULTS, configure, embed, layer, head,
                                   .end_of_turn = "<|eot|>"};

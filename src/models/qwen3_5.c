@@ -11,6 +11,17 @@ struct qwen3_5 {
     size_t mlp_width;             /* or the shared expert's */
 };
 
+// clang-format off
+static const char DENSE_DEFAULTS[] = JSON_TEXT({
+    "vocab_size": 248320, "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32,
+    "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 32768});
+static const char MOE_DEFAULTS[] = JSON_TEXT({
+    "vocab_size": 248320, "hidden_size": 2048, "num_hidden_layers": 40, "num_attention_heads": 16,
+    "num_key_value_heads": 2, "head_dim": 256, "max_position_embeddings": 32768,
+    "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512, "num_experts": 256,
+    "num_experts_per_tok": 8});
+// clang-format on
+
 /* Published norms hold their gain less one. MLX adds the one, and also moves the convolutions' axes. */
 static bool converted_by_mlx(const struct checkpoint *checkpoint)
 {
@@ -23,9 +34,9 @@ static bool converted_by_mlx(const struct checkpoint *checkpoint)
 static void configure_mixers(struct scope *s, struct qwen3_5 *m)
 {
     s->norm_offset = converted_by_mlx(s->checkpoint) ? 0 : 1;
-    m->decoder = decoder_configure(s, 1e-6, 32768);
-    m->attention = attention_configure(s, &m->decoder, 0, 256);
-    m->attention.rope = rope_configure(s, &m->decoder, m->attention.width, 10000, 0.25);
+    m->decoder = decoder_configure(s);
+    m->attention = attention_configure(s, &m->decoder);
+    m->attention.rope = rope_configure(s, &m->decoder, m->attention.width, 0.25);
     m->attention.head_norms = m->attention.gated = true;
     config_require(s, config_flag(s, "attn_output_gate", true), "attn_output_gate false is not supported");
     m->delta_net = delta_net_configure(s, m->decoder.epsilon);
@@ -43,7 +54,8 @@ static void configure_moe(struct scope *s, void *self)
 {
     struct qwen3_5 *m = self;
     configure_mixers(s, m);
-    m->experts = experts_configure(s);
+    m->experts = experts_configure(s, "num_experts");
+    config_require(s, config_flag(s, "norm_topk_prob", true), "norm_topk_prob false is not supported");
     m->experts.normalise = true;
     m->mlp_width = config_size(s, "shared_expert_intermediate_size", REQUIRED);
 }
@@ -84,7 +96,7 @@ static yoke_array *predict(const struct scope *s, const void *self, yoke_array *
     return rms_norm(&mtp, "norm", block(&first, m, true, x), m->decoder.epsilon);
 }
 
-const struct family QWEN3_5 = {sizeof(struct qwen3_5), configure_dense, decoder_embed, layer,
-                               decoder_head,           "<|im_end|>",    predict};
-const struct family QWEN3_5_MOE = {sizeof(struct qwen3_5), configure_moe, decoder_embed, layer,
-                                   decoder_head,           "<|im_end|>",  predict};
+const struct family QWEN3_5 = {sizeof(struct qwen3_5), DENSE_DEFAULTS, configure_dense, decoder_embed, layer,
+                               decoder_head,           "<|im_end|>",   predict};
+const struct family QWEN3_5_MOE = {sizeof(struct qwen3_5), MOE_DEFAULTS, configure_moe, decoder_embed, layer,
+                                   decoder_head,           "<|im_end|>", predict};

@@ -37,6 +37,13 @@ static void add_older_names(const struct model *model, json_t *text)
         supply(text, "rope_scaling", rope);
     if (model->family == &QWEN3_MOE)
         supply(text, "num_experts", json_member(text, "num_local_experts"));
+    json_t *value;
+    const char *key;
+    json_object_foreach(model->defaults, key, value)
+    {
+        if (!json_get(text, key) && !json_is_object(value))
+            json_object_set(text, key, value);
+    }
     json_object_set_new(text, "tie_word_embeddings", json_boolean(head_is_tied(model)));
 }
 

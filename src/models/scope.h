@@ -14,6 +14,7 @@ struct scope {
     size_t layers;           /* of the model, once it is configured */
     struct placing joined;   /* if mlx-lm makes the next matrix part of a larger one in this scope */
     const json_t *config;    /* the text model's */
+    const json_t *defaults;  /* the family's, for keys that the config lacks */
     const char **warning;    /* for a config that is valid but known to be wrong */
     float norm_offset;       /* 1 where norms store their gain less one */
     char path[LONGEST_PATH]; /* "layers.3.mlp." */

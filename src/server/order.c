@@ -65,14 +65,6 @@ static bool read_seed(const json_t *body, uint64_t *seed)
            failure("seed must be a whole number");
 }
 
-/* As in mlx-lm, XTC never rules out the end of a line or of the reply. */
-static bool spare_endings(struct sampling *sampling, const struct language *language)
-{
-    return sampling->xtc_probability == 0 ||
-           (language_encode(language, "\n", 1, TEXT_FRAGMENT, &sampling->spared) &&
-            tokens_append(&sampling->spared, language->stops.ids, language->stops.count));
-}
-
 static bool read_sampling(struct order *order, const struct server *server)
 {
     const json_t *body = order->body;
@@ -94,7 +86,7 @@ static bool read_sampling(struct order *order, const struct server *server)
            field_real(body, "xtc_threshold", &sampling->xtc_threshold) && read_seed(body, &sampling->seed) &&
            read_biases(order, server->language->vocabulary) &&
            sampling_check(sampling, server->language->vocabulary) &&
-           spare_endings(sampling, server->language);
+           language_spare_endings(server->language, sampling);
 }
 
 static bool read_stops(struct order *order)

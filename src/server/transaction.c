@@ -80,8 +80,8 @@ bool transaction_begin(struct transaction *transaction, json_t *body)
         !(transaction->choices = allocate(order_choices(order), sizeof *transaction->choices)))
         return false;
     for (size_t i = 0; i < order_choices(order); i++)
-        transaction->choices[transaction->choice_count++] =
-            (struct reply){.index = i, .logprobs = {server->language, order->alternatives}};
+        transaction->choices[transaction->choice_count++] = (struct reply){
+            .index = i, .logprobs = {.language = server->language, .alternatives = order->alternatives}};
     make_key(transaction->key);
     transaction->created = time(NULL);
     transaction->joined = batcher_join(&server->batcher, transaction->task, &transaction->status);

@@ -12,6 +12,7 @@
 #include "text/control_tokens.h"
 #include "text/jinja/jinja.h"
 #include "text/reply/syntax.h"
+#include "text/typescript.h"
 
 /* Of a model's named templates, transformers picks only these two unasked. */
 enum use { USE_DEFAULT, USE_TOOLS, USE_COUNT };
@@ -264,6 +265,7 @@ bool chat_template_render_escaped(const struct chat_template *chat, const json_t
     struct chat_request parsed;
     struct buffer prompt = {0};
     bool ok = chat_request_read(&parsed, request, chat->tokens) &&
+              (!chat_template_mentions(chat, "tools_ts_str") || typescript_declare_tools(parsed.variables)) &&
               render_source(source, parsed.variables, &prompt) && chat_request_finish(&parsed, &prompt) &&
               buffer_append(text, prompt.data, prompt.size);
     chat_request_free(&parsed);

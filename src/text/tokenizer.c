@@ -28,7 +28,7 @@ static bool read_stages(struct tokenizer *tokenizer, const char *folder, const j
 {
     bool json = folder_has(folder, "tokenizer.json");
     char *path = format_text("%s/%s", folder, json ? "tokenizer.json" : "tiktoken.model");
-    bool ok = path && (json ? tokenizer_read_json(tokenizer, path)
+    bool ok = path && (json ? tokenizer_read_json(tokenizer, path, folder, config)
                             : tokenizer_read_tiktoken(tokenizer, path, config));
     deallocate(path);
     added_sort(&tokenizer->added_raw);

@@ -4,7 +4,7 @@
 
 #include "base/json.h"
 #include "base/random.h"
-#include "text/samples.h"
+#include "text/reply.h"
 
 enum { LARGEST_FILE = 1 << 30 };
 
@@ -21,7 +21,7 @@ static bool encode_chat(struct reader *reader, const json_t *request)
 {
     buffer_truncate(&reader->text, 0);
     reader->row.count = 0;
-    return chat_template_render(reader->language->chat, request, &reader->text) &&
+    return conversation_render(reader->language->chat, request, &reader->text) &&
            language_encode(reader->language, reader->text.data, reader->text.size, TEXT_RENDERED,
                            &reader->row);
 }
@@ -87,7 +87,8 @@ bool dataset_read(struct dataset *dataset, const char *path, const struct model 
 {
     struct reader reader = {dataset, model, language, .settings = settings};
     struct buffer file = {0};
-    bool ok = file_read_text(path, LARGEST_FILE, &file) && samples_visit(path, &file, add_row, &reader);
+    bool ok = file_read_text(path, LARGEST_FILE, &file) &&
+              samples_visit(path, &file, &settings.columns, add_row, &reader);
     buffer_free(&file);
     buffer_free(&reader.text);
     tokens_free(&reader.row);

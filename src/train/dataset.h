@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/generation.h"
+#include "text/samples.h"
 #include "yoke/comm.h"
 
 struct example {
@@ -18,6 +19,7 @@ struct dataset {
 };
 
 struct dataset_settings {
+    struct sample_columns columns;
     size_t longest;
     bool mask_prompt; /* only the last message is predicted */
 };

@@ -18,8 +18,8 @@ static bool read_data(struct trainer *trainer)
     static const char *const names[] = {"train", "valid", "test"};
     const struct training *settings = trainer->settings;
     const struct model *model = trainer->stage.model;
-    struct dataset_settings cutting = {smaller(settings->dataset.longest, model->decoder.context),
-                                       settings->dataset.mask_prompt};
+    struct dataset_settings cutting = settings->dataset;
+    cutting.longest = smaller(cutting.longest, model->decoder.context);
     struct language language = {0};
     bool ok = (folder_exists(settings->data) ||
                failure("%s is no folder; --data takes one with train.jsonl, valid.jsonl or test.jsonl",

@@ -11,8 +11,22 @@
 static const size_t MOST_WEIGHTS = (size_t)1 << 40;
 static const char INDEX[] = "model.safetensors.index.json";
 
+/* An index is stale if it names files that are absent, while files that it does not name are there. */
+static bool is_stale(const char *folder, const json_t *indexed, const json_t *present)
+{
+    bool lacking = false, unnamed = false;
+    for (json_entry *entry = json_first(indexed); entry && !lacking; entry = json_next(entry)) {
+        char *path = format_text("%s/%s", folder, json_key(entry));
+        lacking = path && !file_exists(path);
+        free(path);
+    }
+    for (json_entry *entry = json_first(present); entry; entry = json_next(entry))
+        unnamed = unnamed || !json_get(indexed, json_key(entry));
+    return lacking && unnamed;
+}
+
 /* `names` is used as a set. The index is followed where there is one, because some folders hold the weights
- * twice. Converters copy it unchanged beside a single file, so that file comes first. */
+ * twice. But converters copy it unchanged beside files of their own, and then those count. */
 static bool find_files(const char *folder, json_t *names)
 {
     DIR *listing = opendir(folder);
@@ -29,16 +43,20 @@ static bool find_files(const char *folder, json_t *names)
     json_t *index = json_read_object(folder, INDEX, false), *map = json_member(index, "weight_map"), *file;
     bool ok = index;
     const char *tensor;
-    if (map)
-        json_clear(names);
+    json_t *indexed = json_new_object();
     json_object_foreach(map, tensor, file)
     {
         const char *name = json_string_value(file);
         if (!name || *name == '/' || strstr(name, ".."))
             ok = failure("%s/%s: the file of tensor %s is not a name in that folder", folder, INDEX, tensor);
         else
-            json_object_set_new(names, name, json_true());
+            json_object_set_new(indexed, name, json_true());
     }
+    if (ok && map && !is_stale(folder, indexed, names)) {
+        json_clear(names);
+        json_object_update(names, indexed);
+    }
+    json_decref(indexed);
     json_decref(index);
     return ok &&
            (json_object_size(names) > 0 ||
@@ -97,7 +115,9 @@ static bool find_source(struct checkpoint *checkpoint, const struct weight *weig
     source->format.shared_scales =
         ok && source->block_rows % BATCH_ROWS == 0 && weight->first_row % BATCH_ROWS == 0 &&
         (source->slab_rows == weight->stored_rows || weight->stored_rows % BATCH_ROWS == 0);
-    if (ok && index > 0 && !format_equal(&source->format, &weight->sources[0].format))
+    if (ok && index > 0 &&
+        (!format_equal(&source->format, &weight->sources[0].format) ||
+         source->layout != weight->sources[0].layout))
         ok = failure("%s is not in the format of the experts before it", name);
     free(name);
     return ok;
@@ -139,9 +159,8 @@ struct weight *checkpoint_weight(struct checkpoint *checkpoint, const struct wei
     if (!(weight->name = keep_name(checkpoint, wanted->name)) ||
         (wanted->mlx_name && !(weight->mlx_name = keep_name(checkpoint, wanted->mlx_name))))
         return NULL;
-    if (!checkpoint->random
-            ? !find_sources(checkpoint, weight)
-            : !weight->sensitive && !stated_format(checkpoint->quantization, weight->name, &weight->format))
+    if (!checkpoint->random ? !find_sources(checkpoint, weight)
+                            : !weight->sensitive && !stated_format(checkpoint->quantization, weight))
         return NULL;
     policy_apply(&checkpoint->policy, weight, checkpoint->dtype);
     weight->next = checkpoint->weights;

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "weights/awq_gptq.h"
 #include "weights/stated.h"
 
 enum { LONGEST_NAME = 512 };
@@ -32,6 +33,7 @@ struct tensor *source_codes(const struct tensors *tensors, const char *name)
 {
     struct tensor *codes = find_part(tensors, name, "weight");
     codes = codes ? codes : find_part(tensors, name, "weight_packed");
+    codes = codes ? codes : find_part(tensors, name, "qweight");
     return codes ? codes : tensors_find(tensors, name);
 }
 
@@ -223,13 +225,23 @@ static bool find_fp8(const struct search *search)
            failure("FP8 blocks of %zu columns are not supported, only multiples of 32", block[1]);
 }
 
+static bool find_awq_gptq(const struct search *search)
+{
+    struct source *source = search->source;
+    source->groups = take(search, "g_idx");
+    take(search, "bias"); /* AutoGPTQ writes zeros where the model has none */
+    if (!(source->scales = take(search, "scales")))
+        return missing(search, "scales");
+    if (!(source->offsets = take(search, "qzeros")))
+        return missing(search, "qzeros");
+    return awq_gptq_recognise(source, search->quantization, search->columns);
+}
+
 bool source_find(const struct tensors *tensors, const json_t *quantization, const char *name,
                  const struct shape *shape, struct source *source)
 {
     struct search search = {tensors, quantization, name, *shape, shape_back(shape, 1), source};
     struct tensor *codes = source_codes(tensors, name);
-    if (!codes && find_part(tensors, name, "qweight"))
-        return failure("%s is quantised with AWQ or GPTQ, which is not supported", name);
     if (!codes)
         return failure("tensor %s.weight is missing", name);
     codes->used = true;
@@ -237,11 +249,14 @@ bool source_find(const struct tensors *tensors, const json_t *quantization, cons
                               .rows = shape_back(shape, 3) * shape_back(shape, 2),
                               .slab_rows = shape_back(shape, 2),
                               .block_rows = 1};
-    /* These serve engines that quantise activations or the cache with a fixed scale. Ours are finer. */
-    static const char *const unneeded[] = {"input_scale", "input_global_scale", "activation_scale", "k_scale",
-                                           "v_scale"};
+    /* These serve engines that quantise activations with a fixed scale. Ours are finer. */
+    static const char *const unneeded[] = {"input_scale",      "input_global_scale", "input_zero_point",
+                                           "input_scale_ub",   "activation_scale",   "output_scale",
+                                           "output_zero_point"};
     for (size_t i = 0; i < COUNT_OF(unneeded); i++)
         take(&search, unneeded[i]);
+    if (codes == find_part(tensors, name, "qweight"))
+        return find_awq_gptq(&search);
 
     bool ok = true;
     if (dtype_is_float(codes->dtype))
@@ -285,6 +300,10 @@ static struct patch fine_patch(const struct tensor *tensor, struct extent rows, 
 void source_locate(const struct source *source, struct extent rows, struct extent columns,
                    struct patch patches[static SOURCE_TENSORS])
 {
+    if (source->layout != LAYOUT_ROWS) {
+        awq_gptq_locate(source, rows, columns, patches);
+        return;
+    }
     const struct format *format = &source->format;
     size_t first_scale = format_scale_bytes(format, columns.first - columns.first % larger(format->group, 1));
     size_t end_scale = format_scale_bytes(format, columns.end);

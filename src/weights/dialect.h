@@ -1,5 +1,5 @@
-/* How publishers lay a matrix out: plain floats, MLX, ModelOpt, compressed-tensors and FP8. The tensors'
- * names, types and shapes decide, so per-layer overrides need no reading of the config. */
+/* How publishers lay a matrix out: plain floats, MLX, ModelOpt, compressed-tensors, FP8, AWQ and GPTQ. The
+ * tensors' names, types and shapes decide, so per-layer overrides need no reading of the config. */
 #pragma once
 
 #include "weights/format.h"
@@ -8,12 +8,14 @@
 /* The tensors of a matrix, or of a stack whose matrices follow each other as rows. */
 struct source {
     struct format format;
-    const struct tensor *codes, *scales, *offsets, *factors;
+    const struct tensor *codes, *scales, *offsets, *factors, *groups;
     size_t rows, slab_rows; /* in all, and along the tensors' axis of rows */
     size_t block_rows;      /* that share their scales */
     bool transposed;        /* as in struct weight; set after it was found by the tensor's own shape */
     size_t interleaved;
     enum { FACTOR_PLAIN, FACTOR_INVERSE, FACTOR_LARGEST } factor_form;
+    enum { LAYOUT_ROWS, LAYOUT_AWQ, LAYOUT_GPTQ, LAYOUT_GPTQ_V2 } layout; /* see awq_gptq.h for the others */
+    size_t packed_bits;                                                   /* of a code in those */
 };
 
 /* Where a row is stored if each head of `width` rows has its halves in turns, as RoPE's pairs. 0 for none. */
@@ -30,11 +32,17 @@ struct tensor *source_codes(const struct tensors *tensors, const char *name);
 bool source_find(const struct tensors *tensors, const json_t *quantization, const char *name,
                  const struct shape *shape, struct source *source);
 
-/* Reads `rows->count` rows from `first` on. They are as wide as the source, but only these columns of them
- * may be used. */
+/* Reads `rows->count` rows of LAYOUT_ROWS from `first` on. They are as wide as the source, but only these
+ * columns of them may be used. */
 bool source_read(const struct source *source, size_t first, struct extent columns, struct rows *rows);
 
 /* What it takes to read some rows and columns. Those of tensors that the source lacks are empty. */
-enum { SOURCE_CODES, SOURCE_SCALES, SOURCE_OFFSETS, SOURCE_FACTORS, SOURCE_TENSORS };
+enum { SOURCE_CODES, SOURCE_SCALES, SOURCE_OFFSETS, SOURCE_FACTORS, SOURCE_GROUPS, SOURCE_TENSORS };
 void source_locate(const struct source *source, struct extent rows, struct extent columns,
                    struct patch patches[static SOURCE_TENSORS]);
+
+static inline const struct tensor *source_tensor(const struct source *source, size_t kind)
+{
+    return (const struct tensor *[]){source->codes, source->scales, source->offsets, source->factors,
+                                     source->groups}[kind];
+}

@@ -44,6 +44,8 @@ static void fill_scales(struct rows *rows, uint64_t seed, float typical)
         if (format->offset == OFFSET_BIAS)
             dtype_store(format->scale, biases, i, -0.5f * scale * (float)((1 << format->bits) - 1));
     }
+    if (format->offset == OFFSET_POINT)
+        memset(rows->offsets, 1 << (format->bits - 1), rows->count * groups);
     uint64_t picks = 0;
     for (size_t i = 0; i < rows->count * groups; i++, picks /= PALETTE) {
         picks = i % 16 ? picks : random_bits(seed, i);

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "base/json.h"
-#include "weights/format.h"
+#include "weights/weight.h"
 
 /* The rows and columns of an FP8 block, or zeros. */
 void stated_block(const json_t *quantization, size_t block[2]);
 
-/* For random weights, which have no tensors to tell: sets `format` if matrix `name` is quantised. */
-bool stated_format(const json_t *quantization, const char *name, struct format *format);
+/* For random weights, which have no tensors to tell: sets the format of one that is quantised. */
+bool stated_format(const json_t *quantization, struct weight *weight);

@@ -3,6 +3,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "weights/awq_gptq.h"
 #include "weights/random.h"
 #include "weights/slice.h"
 
@@ -25,9 +26,10 @@ struct task {
 struct workspace {
     const struct weight *weight;
     struct arena arena;
-    struct rows stored, cropped, recoded; /* `stored` is as wide as the whole weight */
-    float *values;                        /* [columns] */
-    size_t matrix, first_row;             /* of the batch that was last read */
+    struct rows stored[PACKED_BATCHES]; /* one read's batches, as wide as the whole weight */
+    struct rows cropped, recoded;
+    float *values;            /* [columns] */
+    size_t matrix, first_row; /* of the batch that was last read */
 };
 
 struct loading {
@@ -88,21 +90,41 @@ static const struct source *locate(const struct weight *weight, size_t matrix, s
     return &weight->sources[apart ? matrix : 0];
 }
 
-static bool read_batch(const struct weight *weight, size_t matrix, size_t batch, struct rows *rows)
+/* How many batches one read brings. One thread takes all of those, in order. */
+static size_t batches_at_once(const struct weight *weight)
+{
+    const struct weight *whole = whole_of(weight);
+    bool packed = !whole->parameter && whole->source_count && whole->sources[0].layout != LAYOUT_ROWS;
+    return packed ? PACKED_BATCHES : 1;
+}
+
+/* A batch of a weight or a slice that has sources, as wide as the whole weight. */
+static const struct rows *read_stored(const struct weight *weight, size_t matrix, size_t batch,
+                                      struct workspace *space)
+{
+    size_t row = weight->origin.row + batch * BATCH_ROWS, left = weight->rows - batch * BATCH_ROWS;
+    const struct source *source = locate(whole_of(weight), weight->origin.matrix + matrix, &row);
+    if (source->layout == LAYOUT_ROWS) {
+        space->stored->count = smaller(BATCH_ROWS, left);
+        return source_read(source, row, columns_of(weight), space->stored) ? space->stored : NULL;
+    }
+    struct extent rows = {row, row + smaller((size_t)PACKED_BATCHES * BATCH_ROWS, left)};
+    if (batch % PACKED_BATCHES == 0 && !awq_gptq_read(source, rows, columns_of(weight), space->stored))
+        return NULL;
+    return &space->stored[batch % PACKED_BATCHES];
+}
+
+/* A batch of a whole weight that is being trained, or is random. */
+static void make_batch(const struct weight *weight, size_t matrix, size_t batch, struct rows *rows)
 {
     size_t first = batch * BATCH_ROWS;
     rows->count = smaller(BATCH_ROWS, weight->rows - first);
     if (weight->parameter) {
         memcpy(rows->codes, weight->parameter->values + parameter_offset(weight, matrix, first),
                rows->count * rows->columns * sizeof(float));
-        return true;
-    }
-    if (weight->source_count == 0) {
+    } else {
         random_rows(weight->name, matrix * batches_of(weight) + batch, rows);
-        return true;
     }
-    const struct source *source = locate(weight, matrix, &first);
-    return source_read(source, first, columns_of(weight), rows);
 }
 
 /* Gives the source of some rows of a weight or a slice, and what they take of its tensors. */
@@ -131,21 +153,17 @@ static bool read_cropped(const struct weight *slice, size_t matrix, size_t batch
 {
     size_t count = space->cropped.count = smaller(BATCH_ROWS, slice->rows - batch * BATCH_ROWS);
     if (slice->whole->source_count) {
-        size_t row = slice->origin.row + batch * BATCH_ROWS;
-        const struct source *source = locate(slice->whole, slice->origin.matrix + matrix, &row);
-        space->stored.count = count;
-        if (!source_read(source, row, columns_of(slice), &space->stored))
-            return false;
-        rows_crop(&space->stored, 0, slice->origin.column, count, &space->cropped, 0);
-        return true;
+        const struct rows *stored = read_stored(slice, matrix, batch, space);
+        if (stored)
+            rows_crop(stored, 0, slice->origin.column, count, &space->cropped, 0);
+        return stored;
     }
     /* Random rows come only by the whole weight's batches, and a slice's lies in one or two of those. */
     for (size_t done = 0, some; done < count; done += some) {
         size_t row = slice->origin.row + batch * BATCH_ROWS + done;
         some = smaller(count - done, BATCH_ROWS - row % BATCH_ROWS);
-        if (!read_batch(slice->whole, slice->origin.matrix + matrix, row / BATCH_ROWS, &space->stored))
-            return false;
-        rows_crop(&space->stored, row % BATCH_ROWS, slice->origin.column, some, &space->cropped, done);
+        make_batch(slice->whole, slice->origin.matrix + matrix, row / BATCH_ROWS, space->stored);
+        rows_crop(space->stored, row % BATCH_ROWS, slice->origin.column, some, &space->cropped, done);
     }
     return true;
 }
@@ -189,7 +207,10 @@ static const struct rows *read_own(const struct weight *weight, size_t matrix, s
     space->first_row = batch * BATCH_ROWS;
     if (weight->whole)
         return read_cropped(weight, matrix, batch, space) ? &space->cropped : NULL;
-    return read_batch(weight, matrix, batch, &space->stored) ? &space->stored : NULL;
+    if (weight->source_count && !weight->parameter)
+        return read_stored(weight, matrix, batch, space);
+    make_batch(weight, matrix, batch, space->stored);
+    return space->stored;
 }
 
 /* `rows` may be NULL after a failure. */
@@ -242,11 +263,14 @@ static bool prepare(struct workspace *space, const struct weight *weight)
     struct arena *arena = &space->arena;
     bool recode = is_recoded(weight);
     arena_free(arena);
-    bool ok = rows_allocate(&space->stored, arena, stored, whole->columns) &&
-              (!weight->whole ||
-               rows_allocate(&space->cropped, arena, recode ? stored : &weight->format, weight->columns)) &&
-              (!recode || rows_allocate(&space->recoded, arena, &weight->format, weight->columns)) &&
-              (space->values = arena_allocate(arena, whole->columns, sizeof(float)));
+    bool ok = true;
+    for (size_t i = 0; ok && i < batches_at_once(weight); i++)
+        ok = rows_allocate(&space->stored[i], arena, stored, whole->columns);
+    ok = ok &&
+         (!weight->whole ||
+          rows_allocate(&space->cropped, arena, recode ? stored : &weight->format, weight->columns)) &&
+         (!recode || rows_allocate(&space->recoded, arena, &weight->format, weight->columns)) &&
+         (space->values = arena_allocate(arena, whole->columns, sizeof(float)));
     space->weight = ok ? weight : NULL;
     return ok;
 }
@@ -269,17 +293,23 @@ static void read_ahead(const struct loading *loading, size_t batch)
     const struct task *task = find_task(loading, &batch);
     const struct weight *weight = task->stream->weight, *whole = whole_of(weight);
     bool measuring = loading->pass == PASS_MEASURE;
-    if (whole->source_count == 0 || measuring != is_measured(weight))
+    if (whole->source_count == 0 || measuring != is_measured(weight) || batch % batches_at_once(weight))
         return;
     const struct weight *read = measuring ? whole : weight;
     size_t row = batch * BATCH_ROWS, matrix = task->matrix + (measuring ? weight->origin.matrix : 0);
     struct patch patches[SOURCE_TENSORS];
     const struct source *source =
         find_patches(read, matrix, row, smaller(BATCH_ROWS, read->rows - row), patches);
-    const struct tensor *tensors[] = {source->codes, source->scales, source->offsets};
-    for (size_t i = 0; i < COUNT_OF(tensors); i++)
-        if (tensors[i])
-            shard_read_ahead(tensors[i]->shard, &patches[i]);
+    for (size_t i = 0; i < SOURCE_FACTORS; i++)
+        if (source_tensor(source, i))
+            shard_read_ahead(source_tensor(source, i)->shard, &patches[i]);
+}
+
+/* Gives the end of the batches that come with this one: none, unless a read starts at it. */
+static size_t end_of_read(const struct weight *weight, size_t batch)
+{
+    return batch % batches_at_once(weight) ? batch
+                                           : smaller(batch + batches_at_once(weight), batches_of(weight));
 }
 
 static bool do_batch(void *context, size_t item, size_t thread)
@@ -289,8 +319,11 @@ static bool do_batch(void *context, size_t item, size_t thread)
     size_t batch = loading->first + item;
     read_ahead(loading, batch + loading->wave);
     struct task *task = find_task(loading, &batch);
-    return prepare(space, task->stream->weight) &&
-           (loading->pass == PASS_MEASURE ? measure_batch : hand_on_batch)(task, batch, space);
+    const struct weight *weight = task->stream->weight;
+    bool measuring = loading->pass == PASS_MEASURE, ok = true;
+    for (size_t end = end_of_read(measuring ? whole_of(weight) : weight, batch); ok && batch < end; batch++)
+        ok = prepare(space, weight) && (measuring ? measure_batch : hand_on_batch)(task, batch, space);
+    return ok;
 }
 
 static bool list_tasks(struct loading *loading, const struct weight_stream *streams, size_t count)
@@ -350,10 +383,13 @@ static bool measure_own(void *context, size_t item, size_t thread)
     const struct measuring *measuring = context;
     const struct weight *weight = measuring->weight;
     struct workspace *space = &measuring->spaces[thread];
-    size_t matrix = item / batches_of(weight);
-    return prepare(space, weight) &&
-           measure_rows(space, read_own(weight, matrix, item % batches_of(weight), space),
-                        &whole_of(weight)->largest[weight->origin.matrix + matrix]);
+    size_t matrix = item / batches_of(weight), batch = item % batches_of(weight);
+    bool ok = true;
+    for (size_t end = end_of_read(weight, batch); ok && batch < end; batch++)
+        ok = prepare(space, weight) &&
+             measure_rows(space, read_own(weight, matrix, batch, space),
+                          &whole_of(weight)->largest[weight->origin.matrix + matrix]);
+    return ok;
 }
 
 bool weight_measure(const struct weight *weight, struct pool *pool)

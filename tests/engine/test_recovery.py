@@ -365,5 +365,5 @@ def test_they_fail_one_request_and_leave_no_trace(tiny_copy, family, flags):
 
 
 def test_a_follower_refuses_a_step_without_its_pages(model):
-    done = yoke("launch", "-n", 2, "--", tool("engine/tool_bad_step"), model, status=None)
+    done = yoke("launch", "-n", 2, "--", tool("api/tool_bad_step"), model, status=None)
     assert "pages" in done.stdout and "accepted" not in done.stdout, done.stdout + done.stderr

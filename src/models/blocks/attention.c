@@ -2,14 +2,13 @@
 
 #include <math.h>
 
-struct attention_block attention_configure(const struct scope *s, const struct decoder *decoder,
-                                           size_t shared_heads, size_t width)
+struct attention_block attention_configure(const struct scope *s, const struct decoder *decoder)
 {
     struct attention_block a = {.heads = config_size(s, "num_attention_heads", REQUIRED),
                                 .epsilon = decoder->epsilon};
-    a.shared_heads = config_optional(s, "num_key_value_heads", shared_heads);
+    a.shared_heads = config_optional(s, "num_key_value_heads");
     a.shared_heads = a.shared_heads ? a.shared_heads : a.heads;
-    a.width = config_size(s, "head_dim", width ? width : decoder->hidden / a.heads);
+    a.width = config_size(s, "head_dim", decoder->hidden / a.heads);
     a.input_bias = a.output_bias = config_flag(s, "attention_bias", false);
     config_require(s, a.heads % a.shared_heads == 0,
                    "num_attention_heads (%zu) is not a multiple of num_key_value_heads (%zu)", a.heads,

@@ -12,9 +12,7 @@ struct attention_block {
     struct rope rope; /* the family sets it */
 };
 
-/* `shared_heads` and `width` are the family's defaults, or 0 for those that follow from the other sizes. */
-struct attention_block attention_configure(const struct scope *s, const struct decoder *decoder,
-                                           size_t shared_heads, size_t width);
+struct attention_block attention_configure(const struct scope *s, const struct decoder *decoder);
 
 /* `window` if layer_types calls the layer sliding, or without that list if it `slides`; else 0. */
 size_t layer_window(const struct scope *s, size_t layer, size_t window, bool slides);

@@ -1,16 +1,21 @@
 #include "models/blocks/decoder.h"
 
+#include "base/json.h"
+
 enum { MOST_LAYERS = 1024 };
 
-struct decoder decoder_configure(const struct scope *s, double epsilon, size_t context)
+struct decoder decoder_configure(const struct scope *s)
 {
     struct decoder decoder = {0};
     decoder.layers = config_size(s, "num_hidden_layers", REQUIRED);
     decoder.hidden = config_size(s, "hidden_size", REQUIRED);
     decoder.vocabulary = config_size(s, "vocab_size", REQUIRED);
-    decoder.context = config_size(s, "max_position_embeddings", context);
-    decoder.epsilon = (float)config_positive(s, "rms_norm_eps", epsilon);
+    decoder.context = config_size(s, "max_position_embeddings", REQUIRED);
+    decoder.epsilon = (float)config_positive(s, "rms_norm_eps", 1e-6);
     config_word(s, "hidden_act", "silu|swish");
+    config_require(s, config_flag(s, "is_causal", true), "is_causal false is not supported");
+    config_require(s, !json_object_size(json_member(s->config, "per_layer_config")),
+                   "per_layer_config is not supported");
     config_require(s, decoder.layers <= MOST_LAYERS, "num_hidden_layers is %zu, but the limit is %d",
                    decoder.layers, MOST_LAYERS);
     return decoder;
@@ -42,6 +47,15 @@ yoke_array *gated_mlp(const struct scope *s, const char *name, yoke_array *x, si
     yoke_array *gate = linear_biased(&mlp, "gate_proj", x, width, bias);
     yoke_array *up = linear_biased(&mlp, "up_proj", x, width, bias);
     return linear_biased(&mlp, "down_proj", yoke_swiglu(gate, up), width_of(x), bias);
+}
+
+struct transformer transformer_configure(const struct scope *s)
+{
+    struct transformer m = {.decoder = decoder_configure(s)};
+    m.attention = attention_configure(s, &m.decoder);
+    m.attention.rope = rope_configure(s, &m.decoder, m.attention.width, 0);
+    m.mlp_width = config_size(s, "intermediate_size", REQUIRED);
+    return m;
 }
 
 yoke_array *transformer_attend(const struct scope *s, const struct transformer *m, size_t index,

@@ -4,8 +4,7 @@
 #include "models/blocks/attention.h"
 #include "models/family.h"
 
-/* The fallbacks are the family's defaults. */
-struct decoder decoder_configure(const struct scope *s, double epsilon, size_t context);
+struct decoder decoder_configure(const struct scope *s);
 yoke_array *decoder_embed(const struct scope *s, void *decoder);
 yoke_array *decoder_head(const struct scope *s, const void *decoder, yoke_array *x);
 
@@ -19,13 +18,16 @@ struct transformer {
     bool mlp_bias;
 };
 
+/* Reads what all such families have, and gives no sliding window. */
+struct transformer transformer_configure(const struct scope *s);
+
 /* The first half of a layer, and the whole. */
 yoke_array *transformer_attend(const struct scope *s, const struct transformer *m, size_t index,
                                yoke_array *x);
 yoke_array *transformer_layer(const struct scope *s, const void *transformer, size_t index, yoke_array *x);
 
-#define TRANSFORMER_FAMILY(configure_function)                                                               \
+#define TRANSFORMER_FAMILY(defaults_text, configure_function)                                                \
     {                                                                                                        \
-        .size = sizeof(struct transformer), .configure = (configure_function), .embed = decoder_embed,       \
-        .layer = transformer_layer, .head = decoder_head,                                                    \
+        .size = sizeof(struct transformer), .defaults = (defaults_text), .configure = (configure_function),  \
+        .embed = decoder_embed, .layer = transformer_layer, .head = decoder_head,                            \
     }

@@ -5,10 +5,10 @@
 struct delta_net_block delta_net_configure(const struct scope *s, float epsilon)
 {
     struct delta_net_block d = {.epsilon = epsilon};
-    d.key_heads = config_size(s, "linear_num_key_heads", REQUIRED);
-    d.key_width = config_size(s, "linear_key_head_dim", REQUIRED);
-    d.value_heads = config_size(s, "linear_num_value_heads", REQUIRED);
-    d.value_width = config_size(s, "linear_value_head_dim", REQUIRED);
+    d.key_heads = config_size(s, "linear_num_key_heads", 16);
+    d.key_width = config_size(s, "linear_key_head_dim", 128);
+    d.value_heads = config_size(s, "linear_num_value_heads", 32);
+    d.value_width = config_size(s, "linear_value_head_dim", 128);
     d.taps = config_size(s, "linear_conv_kernel_dim", 4);
     config_word(s, "output_gate_type", "swish|silu");
     config_require(s, d.value_heads % d.key_heads == 0,

@@ -4,11 +4,14 @@
 
 enum { MOST_EXPERTS = 1 << 16 };
 
-struct experts_block experts_configure(const struct scope *s)
+struct experts_block experts_configure(const struct scope *s, const char *key)
 {
-    const char *key = config_has(s, "n_routed_experts")    ? "n_routed_experts"
-                      : config_has(s, "num_local_experts") ? "num_local_experts"
-                                                           : "num_experts";
+    static const char *const aliases[] = {"n_routed_experts", "num_local_experts", "num_experts"};
+    for (size_t i = 0; i < COUNT_OF(aliases); i++)
+        if (config_has(s, aliases[i])) {
+            key = aliases[i];
+            break;
+        }
     struct experts_block e = {.logit_scale = 1, .output_scale = 1, .mlx_name = "switch_mlp"};
     e.count = config_size(s, key, REQUIRED);
     e.width = config_size(s, "moe_intermediate_size", REQUIRED);

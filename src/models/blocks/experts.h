@@ -12,8 +12,9 @@ struct experts_block {
     const char *mlx_name; /* of the stacks' module in MLX */
 };
 
-/* Reads the sizes, and gives a softmax over one group for the family to change. */
-struct experts_block experts_configure(const struct scope *s);
+/* Reads the sizes, and gives a softmax over one group for the family to change. `key` is the family's
+ * own name for the number of experts. */
+struct experts_block experts_configure(const struct scope *s, const char *key);
 
 /* A matrix that steers, and is too sensitive to quantise. */
 yoke_array *router(const struct scope *s, const char *name, yoke_array *x, size_t width);

@@ -8,13 +8,13 @@ static const float LATENT_EPSILON = 1e-6f;
 struct latent_attention_block latent_attention_configure(const struct scope *s, struct decoder *decoder)
 {
     struct latent_attention_block a = {.heads = config_size(s, "num_attention_heads", REQUIRED)};
-    a.query_rank = config_optional(s, "q_lora_rank", 1536);
+    a.query_rank = config_optional(s, "q_lora_rank");
     a.latent_width = config_size(s, "kv_lora_rank", 512);
     a.plain_width = config_size(s, "qk_nope_head_dim", 128);
     a.rotary_width = config_size(s, "qk_rope_head_dim", 64);
     a.value_width = config_size(s, "v_head_dim", 128);
     a.bias = config_flag(s, "attention_bias", false);
-    a.rope = rope_configure(s, decoder, a.rotary_width, 10000, 0);
+    a.rope = rope_configure(s, decoder, a.rotary_width, 0);
     a.rope.adjacent = config_flag(s, "rope_interleave", true);
     return a;
 }

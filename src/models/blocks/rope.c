@@ -5,7 +5,7 @@
 
 #include "base/json.h"
 
-enum kind { DEFAULT, LINEAR, LLAMA3, YARN };
+enum kind { DEFAULT, LINEAR, LLAMA3, YARN, LONGROPE };
 
 struct scaling {
     enum kind kind;
@@ -13,6 +13,7 @@ struct scaling {
     double theta, factor, original; /* the last is the context of the first training */
     double low, high;               /* llama3: turns within that context; YaRN: pairs */
     double magnitude;
+    const json_t *pair_factors; /* LongRoPE's */
 };
 
 static double yarn_magnitude(double factor, double weight)
@@ -41,10 +42,27 @@ static void read_yarn(const struct scope *s, struct scaling *scaling)
     scaling->high += scaling->high == scaling->low ? 0.001 : 0;
 }
 
+/* transformers changes from short_factor to long_factor when a sequence outgrows the original context, which
+ * would invalidate its KV cache. Like mlx-lm, we keep to the factors of the longest sequence. */
+static void read_longrope(const struct scope *s, size_t context, struct scaling *scaling)
+{
+    bool extended = (double)context > scaling->original;
+    const char *key = extended ? "long_factor" : "short_factor";
+    scaling->pair_factors = json_member(s->config, key);
+    bool valid = json_array_size(scaling->pair_factors) == scaling->width / 2;
+    for (size_t pair = 0; valid && pair < scaling->width / 2; pair++)
+        valid = json_number_value(json_array_get(scaling->pair_factors, pair)) > 1e-30;
+    config_require(s, valid, "%s must be a list of %zu positive numbers", key, scaling->width / 2);
+    double usual = scaling->factor > 1 ? sqrt(1 + log(scaling->factor) / log(scaling->original)) : 1;
+    scaling->magnitude = config_positive(s, "attention_factor", usual);
+}
+
 /* In F32, as the models were trained. */
 static float frequency_of(const struct scaling *scaling, size_t pair)
 {
     float plain = 1 / powf((float)scaling->theta, (float)(2 * pair) / (float)scaling->width);
+    if (scaling->kind == LONGROPE)
+        return plain / (float)json_number_value(json_array_get(scaling->pair_factors, pair));
     double slowed = scaling->kind == LINEAR, span = scaling->high - scaling->low;
     if (scaling->kind == LLAMA3)
         slowed = 1 - (scaling->original * plain / (2 * M_PI) - scaling->low) / span;
@@ -78,22 +96,28 @@ static struct scope parameters_of(const struct scope *s)
 {
     const char *key = config_has(s, "rope_scaling") ? "rope_scaling" : "rope_parameters";
     struct scope inner = *s;
-    inner.config = json_member(s->config, key);
+    inner.config = json_member(config_has(s, key) ? s->config : s->defaults, key);
+    inner.defaults = NULL;
     config_require(s, !inner.config || json_is_object(inner.config), "%s must be an object", key);
     config_require(s, !config_has(&inner, "full_attention") && !config_has(&inner, "sliding_attention"),
                    "%s for each type of layer are not supported", key);
     return inner;
 }
 
-struct rope rope_configure(const struct scope *s, struct decoder *decoder, size_t width, double theta,
-                           double partial)
+/* Dynamic NTK scaling starts only beyond the context, and M-RoPE differs only for images. */
+static enum kind kind_of(const struct scope *s)
+{
+    static const enum kind kinds[] = {DEFAULT, DEFAULT, DEFAULT, LINEAR, LLAMA3, YARN, YARN, LONGROPE};
+    return kinds[config_word(s, config_has(s, "rope_type") ? "rope_type" : "type",
+                             "default|dynamic|mrope|linear|llama3|yarn|deepseek_yarn|longrope")];
+}
+
+struct rope rope_configure(const struct scope *s, struct decoder *decoder, size_t width, double partial)
 {
     struct scope inner = parameters_of(s);
     const struct scope *p = &inner;
-    struct scaling scaling = {.factor = 1, .magnitude = 1};
-    scaling.kind =
-        config_word(p, config_has(p, "rope_type") ? "rope_type" : "type", "default|linear|llama3|yarn");
-    scaling.theta = config_positive(config_has(p, "rope_theta") ? p : s, "rope_theta", theta);
+    struct scaling scaling = {.kind = kind_of(p), .factor = 1, .magnitude = 1};
+    scaling.theta = config_positive(config_has(p, "rope_theta") ? p : s, "rope_theta", 10000);
     config_require(s, scaling.theta > 1, "rope_theta must be above 1");
     const char *key = "partial_rotary_factor";
     double turned = config_positive(config_has(p, key) ? p : s, key, partial ? partial : 1);
@@ -106,10 +130,10 @@ struct rope rope_configure(const struct scope *s, struct decoder *decoder, size_
     scaling.original = (double)config_size(config_has(s, key) ? s : p, key, decoder->context);
     if (scaling.kind != DEFAULT)
         scaling.factor = config_positive(
-            p, "factor", scaling.kind == YARN ? (double)decoder->context / scaling.original : REQUIRED);
+            p, "factor", scaling.kind >= YARN ? (double)decoder->context / scaling.original : REQUIRED);
     if (scaling.kind == LLAMA3) {
-        scaling.low = config_positive(p, "low_freq_factor", REQUIRED);
-        scaling.high = config_positive(p, "high_freq_factor", REQUIRED);
+        scaling.low = config_positive(p, "low_freq_factor", 1);
+        scaling.high = config_positive(p, "high_freq_factor", 4);
         config_require(s, scaling.high >= scaling.low, "high_freq_factor is below low_freq_factor");
     }
     if (scaling.kind == YARN) {
@@ -117,6 +141,8 @@ struct rope rope_configure(const struct scope *s, struct decoder *decoder, size_
         decoder->context =
             larger(decoder->context, (size_t)fmin(scaling.factor * scaling.original, LARGEST_SIZE));
     }
+    if (scaling.kind == LONGROPE)
+        read_longrope(p, decoder->context, &scaling);
     yoke_array *positions = yoke_positions(s->graph);
     yoke_array *angles = yoke_multiply(positions, frequencies(s->graph, &scaling));
     double beta = config_real(p, "llama_4_scaling_beta", 0);

@@ -1,4 +1,4 @@
-/* Rotary position embeddings: default, linear, llama3 and YaRN. */
+/* Rotary position embeddings: default, dynamic, linear, llama3, YaRN and LongRoPE. */
 #pragma once
 
 #include "models/family.h"
@@ -10,10 +10,9 @@ struct rope {
     bool adjacent;               /* how items pair up; the family sets it */
 };
 
-/* For heads of `width`. `theta` and `partial` are the family's defaults, and `partial` is 0 in a family that
- * turns whole heads. YaRN may lengthen the decoder's context. */
-struct rope rope_configure(const struct scope *s, struct decoder *decoder, size_t width, double theta,
-                           double partial);
+/* For heads of `width`. `partial` is the family's default partial_rotary_factor, or 0 if it
+ * rotates whole heads. YaRN may lengthen the decoder's context. */
+struct rope rope_configure(const struct scope *s, struct decoder *decoder, size_t width, double partial);
 
 /* x is [tokens, heads, width]. */
 yoke_array *rope(const struct rope *r, yoke_array *x);

@@ -22,6 +22,7 @@ struct searcher {
 
 #define SPACES "\\t-\\r\\x{85}\\p{Z}" /* PCRE2's \s also takes U+180E */
 #define WORD "\\p{Alphabetic}\\p{M}\\p{Nd}\\p{Pc}"
+#define WORD_CLASS "[" WORD "\\xb2\\xb3\\xb9\\xbc-\\xbe]"
 #define NO_LETTER_OR_HAN "\\p{N}\\p{P}\\p{S}\\p{Z}\\p{C}\\p{sc=Han}"
 
 /* Where the two syntaxes differ: PCRE2's spelling outside a class and inside one, or NULL to refuse. */
@@ -30,16 +31,15 @@ static const struct rewrite {
 } rewrites[] = {
     {"\\s", "[" SPACES "]", SPACES},
     {"\\S", "[^" SPACES "]", "\\P{White_Space}"},
-    {"\\w", "[" WORD "\\xb2\\xb3\\xb9\\xbc-\\xbe]", WORD},
+    {"\\w", WORD_CLASS, WORD},
     {"\\W", "[^" WORD "\\xb2\\xb3\\xb9\\xbc-\\xbe]", NULL},
     {"\\v", "\\x0b", "\\x0b"},
-    {"\\b", NULL, "\\b"},
-    {"\\B", NULL, NULL},
-    {"\\h", NULL, NULL},
-    {"\\H", NULL, NULL},
+    {"\\b", "(?(?<=" WORD_CLASS ")(?!" WORD_CLASS ")|(?=" WORD_CLASS "))", "\\b"},
+    {"\\B", "(?(?<=" WORD_CLASS ")(?=" WORD_CLASS ")|(?!" WORD_CLASS "))", NULL},
+    {"\\h", "[0-9A-Fa-f]", "0-9A-Fa-f"},
+    {"\\H", "[^0-9A-Fa-f]", NULL},
     {"\\Q", NULL, NULL},
-    {"(?m", NULL, "(?m"},
-    {"{,", NULL, "{,"},
+    {"(?m", "(?s", "(?m"},
     /* Kimi's two intersections. As complements they stay classes, which repeat without using stack. */
     {"[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}&&[^\\p{Han}]]", "[^\\p{Ll}" NO_LETTER_OR_HAN "]", NULL},
     {"[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}&&[^\\p{Han}]]", "[^\\p{Lu}\\p{Lt}" NO_LETTER_OR_HAN "]", NULL},
@@ -90,6 +90,13 @@ static const struct rewrite *find_rewrite(const char *at)
     return NULL;
 }
 
+/* {,n} */
+static bool is_open_repeat(const char *at)
+{
+    size_t digits = strncmp(at, "{,", 2) == 0 ? strspn(at + 2, "0123456789") : 0;
+    return digits && at[2 + digits] == '}';
+}
+
 static bool translate(const char *regex, struct buffer *out)
 {
     bool in_class = false;
@@ -110,6 +117,9 @@ static bool translate(const char *regex, struct buffer *out)
         } else if (*regex == '{' && !in_class &&
                    strncmp(regex + strspn(regex, "{0123456789,"), "}+", 2) == 0) {
             return failure("{n,m}+ is not supported"); /* possessive to one, a second repeat to the other */
+        } else if (!in_class && is_open_repeat(regex)) {
+            buffer_append_text(out, "{0");
+            size = 1;
         } else {
             size = *regex == '\\' && regex[1] ? 2 : 1;
             size += size == 2 && regex[1] == 'x' && regex[2] == '{';

@@ -22,5 +22,6 @@ struct tokenizer {
 };
 
 /* Each fills a zeroed tokenizer, which the caller frees even after a failure. */
-bool tokenizer_read_json(struct tokenizer *tokenizer, const char *path);
+bool tokenizer_read_json(struct tokenizer *tokenizer, const char *path, const char *folder,
+                         const json_t *config);
 bool tokenizer_read_tiktoken(struct tokenizer *tokenizer, const char *path, const json_t *config);

@@ -1,5 +1,6 @@
 /* tokenizer.json, as the tokenizers library reads it. */
 #include "base/file.h"
+#include "text/tokenizer/listed.h"
 #include "text/tokenizer/pipeline.h"
 #include "text/tokenizer/tables.h"
 
@@ -70,16 +71,16 @@ static bool read_added_token(struct tokenizer *tokenizer, const json_t *entry, s
                                                  : added_insert(&tokenizer->added_raw, token);
 }
 
-static bool read_added_tokens(struct tokenizer *tokenizer, const json_t *list)
+static bool read_added_tokens(struct tokenizer *tokenizer, const char *folder, const json_t *config)
 {
-    if (list && !json_is_array(list))
-        return failure("added_tokens must be a list");
-    struct searcher *searcher = searcher_create();
+    json_t *tokens = listed_tokens(folder, config, json_member(tokenizer->description, "added_tokens"));
+    struct searcher *searcher = tokens ? searcher_create() : NULL;
     bool ok = searcher;
-    for (size_t i = 0; ok && i < json_array_size(list); i++)
-        ok = read_added_token(tokenizer, json_array_get(list, i), searcher) ||
-             failure_within("added_tokens, entry %zu", i + 1);
+    for (json_entry *entry = json_first(tokens); ok && entry; entry = json_next(entry))
+        ok = read_added_token(tokenizer, json_value(entry), searcher) ||
+             failure_within("the added token %.80s", json_key(entry));
     searcher_free(searcher);
+    json_decref(tokens);
     return ok;
 }
 
@@ -136,17 +137,20 @@ static bool read_post_processor(struct tokenizer *tokenizer, const json_t *secti
     return ok || failure_within("post_processor");
 }
 
-static bool read_stages(struct tokenizer *tokenizer, const json_t *root, const struct tables *tables)
+static bool read_stages(struct tokenizer *tokenizer, const struct tables *tables, const char *folder,
+                        const json_t *config)
 {
+    const json_t *root = tokenizer->description;
     return read_model(&tokenizer->bpe, json_member(root, "model"), tables) &&
            normalizer_read(&tokenizer->normalizer, json_member(root, "normalizer")) &&
            splitter_read(&tokenizer->splitter, json_member(root, "pre_tokenizer")) &&
-           read_added_tokens(tokenizer, json_member(root, "added_tokens")) &&
+           read_added_tokens(tokenizer, folder, config) &&
            read_post_processor(tokenizer, json_member(root, "post_processor")) &&
            decoder_read(&tokenizer->decoder, json_member(root, "decoder"));
 }
 
-bool tokenizer_read_json(struct tokenizer *tokenizer, const char *path)
+bool tokenizer_read_json(struct tokenizer *tokenizer, const char *path, const char *folder,
+                         const json_t *config)
 {
     struct buffer file = {0};
     if (!file_read_text(path, LARGEST_TOKENIZER_FILE, &file))
@@ -154,7 +158,7 @@ bool tokenizer_read_json(struct tokenizer *tokenizer, const char *path)
     struct tables tables;
     tokenizer->description = tables_find(&tables, path, (struct span){file.data, file.size});
     bool ok = tokenizer->description &&
-              (read_stages(tokenizer, tokenizer->description, &tables) || failure_within("%s", path));
+              (read_stages(tokenizer, &tables, folder, config) || failure_within("%s", path));
     buffer_free(&file);
     return ok;
 }

@@ -1,9 +1,18 @@
 #include "text/tokenizer/splitter.h"
 
+#include <stdio.h>
+
 #include "base/memory.h"
+#include "text/tokenizer/scripts.h"
 
 static const char gpt2_regex[] =
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
+
+static const char punctuation_regex[] = "[\\p{P}$+<=>^`|~]";
+/* The library runs this one with Rust's regex, whose \w has the joiners. */
+static const char words_regex[] = "[\\w\\x{200c}\\x{200d}]+|[^\\w\\x{200c}\\x{200d}\\s]+";
+
+enum { LONGEST_FIXED_WORD = 65535 };
 
 static bool add_split(struct splitter *splitter, struct pattern *pattern, enum behavior behavior, bool invert)
 {
@@ -18,16 +27,26 @@ static void add_marking(struct splitter *splitter, struct span mark, enum prepen
         (struct splitter_step){SPLIT_MARK_SPACES, .mark = mark, .prepend = prepend};
 }
 
-static bool read_split(struct splitter *splitter, const json_t *part)
+static bool read_behavior(const json_t *part, enum behavior *behavior)
 {
     static const char *const names[] = {"Isolated", "Removed", "MergedWithPrevious", "MergedWithNext",
                                         "Contiguous"};
-    for (size_t i = 0; i < COUNT_OF(names); i++)
-        if (json_text_is(part, "behavior", names[i]))
-            return add_split(splitter, pattern_read(part), (enum behavior)i,
-                             part_flag(part, "invert", false));
+    for (*behavior = ISOLATED; *behavior < COUNT_OF(names); ++*behavior)
+        if (json_text_is(part, "behavior", names[*behavior]))
+            return true;
     struct span name;
-    return part_text(part, "behavior", &name) && failure("the Split behavior %s is not supported", name.data);
+    return part_text(part, "behavior", &name) &&
+           failure("the %s behavior %s is not supported", json_text(part, "type"), name.data);
+}
+
+static bool read_fixed_length(struct splitter *splitter, const json_t *part)
+{
+    json_int_t length = json_member(part, "length") ? json_integer_value(json_member(part, "length")) : 5;
+    char regex[32];
+    snprintf(regex, sizeof regex, "(?m:.){1,%d}", (int)length);
+    if (length < 1 || length > LONGEST_FIXED_WORD)
+        return failure("FixedLength's length must be from 1 to %d", LONGEST_FIXED_WORD);
+    return add_split(splitter, pattern_from_regex(regex), ISOLATED, false);
 }
 
 static bool read_byte_level(struct splitter *splitter, const json_t *part)
@@ -57,8 +76,28 @@ static bool read_metaspace(struct splitter *splitter, const json_t *part)
 
 static bool read_part(struct splitter *splitter, const json_t *part)
 {
+    enum behavior behavior = ISOLATED;
+    struct span delimiter;
     if (part_is(part, "Split"))
-        return read_split(splitter, part);
+        return read_behavior(part, &behavior) &&
+               add_split(splitter, pattern_read(part), behavior, part_flag(part, "invert", false));
+    if (part_is(part, "Punctuation"))
+        return (!json_member(part, "behavior") || read_behavior(part, &behavior)) &&
+               add_split(splitter, pattern_from_regex(punctuation_regex), behavior, false);
+    if (part_is(part, "Whitespace"))
+        return add_split(splitter, pattern_from_regex(words_regex), REMOVED, true);
+    if (part_is(part, "WhitespaceSplit"))
+        return add_split(splitter, pattern_from_regex("\\s+"), REMOVED, false);
+    if (part_is(part, "BertPreTokenizer"))
+        return add_split(splitter, pattern_from_regex("\\s+"), REMOVED, false) &&
+               add_split(splitter, pattern_from_regex(punctuation_regex), ISOLATED, false);
+    if (part_is(part, "CharDelimiterSplit"))
+        return part_text(part, "delimiter", &delimiter) &&
+               add_split(splitter, pattern_from_text(delimiter), REMOVED, false);
+    if (part_is(part, "FixedLength"))
+        return read_fixed_length(splitter, part);
+    if (part_is(part, "UnicodeScripts"))
+        return add_split(splitter, pattern_of_scripts(), REMOVED, true);
     if (part_is(part, "ByteLevel"))
         return read_byte_level(splitter, part);
     if (part_is(part, "Metaspace"))
