@@ -4,16 +4,6 @@
 
 #include <stdlib.h>
 
-struct junction {
-    uint32_t moves; /* the number of its latest, from 1 */
-    uint32_t condition, visit;
-    bool reads; /* whether any of its moves takes a character */
-};
-
-struct move {
-    uint32_t low, high, to, previous;
-};
-
 struct condition automaton_condition(struct automaton *automaton, bool negated)
 {
     struct condition condition = {.negated = negated};
@@ -95,6 +85,11 @@ static int compare_numbers(const void *first, const void *second)
     return (a > b) - (a < b);
 }
 
+void automaton_sort(uint32_t *numbers, size_t count)
+{
+    qsort(numbers, count, sizeof *numbers, compare_numbers);
+}
+
 static void reach(struct subsets *subsets, uint32_t number)
 {
     struct junction *junction = &subsets->automaton->junctions[number];
@@ -122,7 +117,7 @@ static grammar_rule rule_of_reached(struct subsets *subsets, bool at_start)
 {
     const struct automaton *automaton = subsets->automaton;
     spread(subsets, at_start, false);
-    qsort(subsets->reached, subsets->reached_count, sizeof *subsets->reached, compare_numbers);
+    automaton_sort(subsets->reached, subsets->reached_count);
     uint32_t set = 0;
     uint64_t reading = 0; /* a bit for each condition */
     for (size_t i = 0; i < subsets->reached_count; i++) {
@@ -169,7 +164,7 @@ static void define_set(struct subsets *subsets, struct memo head, enum spelling_
             }
             at = move.previous;
         }
-    qsort(cuts, 2 * count, sizeof *cuts, compare_numbers);
+    automaton_sort(cuts, 2 * count);
 
     /* Characters from `low` up to the cut all lead to `target`. */
     grammar_rule rule = head.key[SET_ITEM] ? RULE_EMPTY : RULE_NEVER, target = RULE_NEVER;

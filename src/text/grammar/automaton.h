@@ -10,6 +10,20 @@ enum { MOST_CONDITIONS = 64 };
 /* In place of a character: a move that takes none. It is open always, or at one end of the text. */
 enum { MOVE_FREE = LAST_CHARACTER + 1, MOVE_AT_START, MOVE_AT_END };
 
+/* These two are open if the text from there on leads from the junction `high` to the one numbered after it,
+ * or if it does not. automaton_expand_lookaheads removes them. */
+enum { MOVE_IF_AHEAD = MOVE_AT_END + 1, MOVE_UNLESS_AHEAD };
+
+struct junction {
+    uint32_t moves; /* the number of its latest, from 1 */
+    uint32_t condition, visit;
+    bool reads; /* whether any of its moves takes a character */
+};
+
+struct move {
+    uint32_t low, high, to, previous;
+};
+
 struct condition {
     uint32_t start, end;
     bool negated;
@@ -40,9 +54,14 @@ uint32_t automaton_text(struct automaton *automaton, uint32_t from, struct span 
 /* Lets any text lead from the junction back to it, and returns it. */
 uint32_t automaton_loop(struct automaton *automaton, uint32_t junction);
 
-/* Adds the conditions under which a regular expression finds a match in a text. One that is not supported
- * gives false and this thread's error, which the caller hands to the grammar. */
-bool automaton_regex(struct automaton *automaton, struct span regex);
+void automaton_sort(uint32_t *numbers, size_t count);
+
+/* Rebuilds the latest condition, whose end must loop, without lookaheads. */
+void automaton_expand_lookaheads(struct automaton *automaton);
+
+/* Adds the condition that a regular expression finds a match in a text, or if `negated` that it finds none.
+ * One that is not supported gives false and this thread's error, which the caller hands to the grammar. */
+bool automaton_regex(struct automaton *automaton, struct span regex, bool negated);
 
 /* The rule for those texts that have at most `most` characters and no U+0000. Frees the automaton. */
 grammar_rule automaton_finish(struct automaton *automaton, enum spelling_kind kind, size_t most);

@@ -1,5 +1,5 @@
 /* oneOf is anyOf where no value fits two branches. What is found of a branch here is only ever a necessary
- * condition, so a missed keyword can refuse a schema but never let a wrong value through. */
+ * condition, so a missed keyword can narrow a branch but never let a wrong value through. */
 #include <string.h>
 
 #include "text/grammar/schema.h"
@@ -25,7 +25,7 @@ static unsigned possible_types(struct compiler *compiler, const json_t *schema)
     return json_is_false(schema) ? 0 : listed ? listed : schema_types(schema_with(compiler, schema, "type"));
 }
 
-static bool may_equal(const json_t *a, const json_t *b)
+bool schema_may_equal(const json_t *a, const json_t *b)
 {
     unsigned type = schema_type_of(a);
     if (type != schema_type_of(b))
@@ -41,7 +41,7 @@ static bool disjoint(struct compiler *compiler, const json_t *a, const json_t *b
     const json_t *ours, *theirs;
     for (size_t i = 0; (ours = listed_value(compiler, a, i)); i++)
         for (size_t j = 0; (theirs = listed_value(compiler, b, j)); j++)
-            if (!rules_spend(compiler->grammar, json_string_length(ours)) || may_equal(ours, theirs))
+            if (!rules_spend(compiler->grammar, json_string_length(ours)) || schema_may_equal(ours, theirs))
                 return false;
     return listed_value(compiler, a, 0) && listed_value(compiler, b, 0);
 }
@@ -98,21 +98,23 @@ static bool tell_apart(struct compiler *compiler, const json_t *ours, const json
 json_t *schema_exclusion(struct compiler *compiler, const struct part *part, size_t branch)
 {
     const json_t *branches = json_member(part->schema, "oneOf"), *ours = json_array_get(branches, branch);
-    bool objects = possible_types(compiler, ours) & TYPE_OBJECT;
-    json_t *exclusion = NULL;
+    bool objects = possible_types(compiler, ours) & TYPE_OBJECT, told = false;
+    json_t *apart = NULL, *all = json_new_array();
     for (size_t i = 0; i < json_array_size(branches) && !compiler->grammar->failed; i++) {
         const json_t *theirs = json_array_get(branches, i);
         if (i == branch || disjoint(compiler, ours, theirs))
             continue;
-        if (!exclusion)
-            exclusion =
+        if (!apart)
+            apart =
                 schema_keep(compiler, json_pack("{sss{}s[]}", "type", "object", "properties", "required"));
-        if (!objects || !rules_spend(compiler->grammar, 64) || !tell_apart(compiler, ours, theirs, exclusion))
-            schema_refuse(
-                compiler, part, "oneOf",
-                "is supported only where a type, a constant or a property tells the branches apart, "
-                "and %zu and %zu may overlap; anyOf allows that",
-                smaller(branch, i), larger(branch, i));
+        if (objects && rules_spend(compiler->grammar, 64) && tell_apart(compiler, ours, theirs, apart))
+            told = true;
+        else if (rules_spend(compiler->grammar, 512))
+            json_array_append_new(all, json_pack("{sO}", "not", theirs));
     }
-    return exclusion ? exclusion : json_true();
+    if (told)
+        json_array_append(all, apart);
+    json_t *exclusion = json_array_size(all) ? json_pack("{sO}", "allOf", all) : json_true();
+    json_decref(all);
+    return exclusion;
 }

@@ -54,11 +54,6 @@ static bool is_true(const json_t *value)
     return json_is_true(value) || (json_is_object(value) && json_object_size(value) == 0);
 }
 
-static bool is_false(const json_t *value)
-{
-    return json_is_false(value);
-}
-
 enum {
     TEXT = 1 << JSON_STRING,
     LIST = 1 << JSON_ARRAY,
@@ -95,6 +90,7 @@ static const struct keyword {
     {"prefixItems", "a list", TYPE_ARRAY, LIST, NULL},
     {"additionalItems", "a schema", TYPE_ARRAY, 0, is_schema},
     {"minItems", "a count", TYPE_ARRAY, 0, is_count},
+    {"minContains", "a count", 0, 0, is_count},
     {"maxItems", "a count", TYPE_ARRAY, 0, is_count},
     {"properties", "an object", TYPE_OBJECT, MAP, NULL},
     {"required", "a list of names", TYPE_OBJECT, 0, are_names},
@@ -102,16 +98,19 @@ static const struct keyword {
     {"propertyNames", "a schema", TYPE_OBJECT, 0, is_schema},
     {"minProperties", "a count", TYPE_OBJECT, 0, is_count},
     {"maxProperties", "a count", TYPE_OBJECT, 0, is_count},
-    {"not", .passes = is_true},
-    {"uniqueItems", .passes = is_false},
-    {"patternProperties", .passes = is_true},
+    {"patternProperties", "an object", TYPE_OBJECT, MAP, NULL},
+    {"uniqueItems", "true or false", TYPE_ARRAY, FLAG, NULL},
+    {NOT_PATTERN, "a string", TYPE_STRING, TEXT, NULL},
+    {NOT_STRINGS, "an object", TYPE_STRING, MAP, NULL},
+    {"not", "a schema", 0, 0, is_schema},
+    {"if", "a schema", 0, 0, is_schema},
+    {"contains", "a schema", 0, 0, is_schema},
+    {"dependencies", "an object", 0, MAP, NULL},
+    {"dependentRequired", "an object", 0, MAP, NULL},
+    {"dependentSchemas", "an object", 0, MAP, NULL},
     {"unevaluatedItems", .passes = is_true},
     {"unevaluatedProperties", .passes = is_true},
-    {"dependencies", .passes = is_true},
-    {"dependentRequired", .passes = is_true},
-    {"dependentSchemas", .passes = is_true},
-    {.name = "contains"},
-    {.name = "if"},
+    {.name = "maxContains"},
     {.name = "$dynamicRef"},
     {.name = "$recursiveRef"},
 };
@@ -230,6 +229,14 @@ static size_t tightest(const struct compiler *compiler, const char *keyword, siz
             count = pick(count, fmin(json_number_value(value), UNLIMITED));
     }
     return count;
+}
+
+bool schema_any_has(const struct compiler *compiler, const char *keyword)
+{
+    for (size_t i = 0; i < compiler->count; i++)
+        if (json_member(compiler->parts[i]->schema, keyword))
+            return true;
+    return false;
 }
 
 size_t schema_least(const struct compiler *compiler, const char *keyword)

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "text/grammar/lexicon.h"
-#include "text/grammar/states.h"
+#include "text/grammar/unique.h"
 
 enum { FARTHEST_LOOK = 32 }; /* characters */
 
@@ -13,6 +13,7 @@ struct matcher {
     const struct reading *reading; /* of the next token */
     struct states states;
     uint32_t state;
+    struct unique_items set;
     bool ended;
     uint8_t *allowed; /* [vocabulary] */
     uint32_t masked;  /* the state that `allowed` is for, or 0 */
@@ -103,6 +104,47 @@ static bool walk(struct matcher *matcher, const struct trie *shared, bool litera
     return any;
 }
 
+/* `set` follows the token too. */
+static uint32_t state_after(struct matcher *matcher, size_t token, struct unique_items *set)
+{
+    struct states *states = &matcher->states;
+    const struct reading *reading = matcher->reading;
+    enum token_role role =
+        token < matcher->lexicon->vocabulary ? matcher->lexicon->roles[token] : TOKEN_UNUSED;
+    uint32_t state = matcher->state;
+    if (role == TOKEN_UNUSED)
+        return 0;
+    if (role == TOKEN_STOP)
+        return states_row(states, state, false)->may_end ? states_end(states) : 0;
+    for (size_t at = reading->starts[token]; state && at < reading->starts[token + 1]; at++) {
+        const struct row *row = states_row(states, state, role == TOKEN_ADDED);
+        uint8_t byte = reading->bytes.data[at];
+        state = row->next[byte];
+        if (state && states->grammar->has_sets && !unique_take(set, row, byte))
+            return 0;
+    }
+    return state;
+}
+
+/* Returns whether any token is left. */
+static bool forbid_duplicates(struct matcher *matcher)
+{
+    const struct reading *reading = matcher->reading;
+    int needed = matcher->set.place == SET_OUTSIDE ? '[' : matcher->set.place >= SET_STRING ? '"' : 0;
+    bool any = false;
+    for (size_t token = 0; token < matcher->lexicon->vocabulary; token++) {
+        if (!matcher->allowed[token])
+            continue;
+        size_t start = reading->starts[token], size = reading->starts[token + 1] - start;
+        if (!needed || memchr(reading->bytes.data + start, needed, size)) {
+            struct unique_items trial = matcher->set;
+            matcher->allowed[token] = state_after(matcher, token, &trial) != 0;
+        }
+        any |= matcher->allowed[token];
+    }
+    return any;
+}
+
 static bool find_allowed(struct matcher *matcher)
 {
     const struct lexicon *lexicon = matcher->lexicon;
@@ -113,13 +155,15 @@ static bool find_allowed(struct matcher *matcher)
         matcher->allowed[lexicon->stops.ids[i]] = true;
     bool ordinary = walk(matcher, &matcher->reading->tries[TOKEN_ORDINARY], false);
     bool added = walk(matcher, &matcher->reading->tries[TOKEN_ADDED], true);
+    bool has_sets = matcher->states.grammar->has_sets;
+    bool any = has_sets ? forbid_duplicates(matcher) : may_stop || ordinary || added;
     if (!matcher->states.failed) /* a request may have many matchers, but computes one mask at a time */
         states_tidy(&matcher->states, &matcher->state);
     if (matcher->states.failed)
         return false;
-    if (!may_stop && !ordinary && !added)
+    if (!any)
         return failure("the vocabulary has no token with which the text could go on");
-    matcher->masked = matcher->state;
+    matcher->masked = has_sets ? 0 : matcher->state;
     return true;
 }
 
@@ -134,28 +178,14 @@ const uint8_t *matcher_allowed(struct matcher *matcher)
     return known ? matcher->allowed : NULL;
 }
 
-static uint32_t state_after(struct matcher *matcher, size_t token)
-{
-    struct states *states = &matcher->states;
-    const struct reading *reading = matcher->reading;
-    enum token_role role =
-        token < matcher->lexicon->vocabulary ? matcher->lexicon->roles[token] : TOKEN_UNUSED;
-    uint32_t state = matcher->state;
-    if (role == TOKEN_UNUSED)
-        return 0;
-    if (role == TOKEN_STOP)
-        return states_row(states, state, false)->may_end ? states_end(states) : 0;
-    for (size_t at = reading->starts[token]; state && at < reading->starts[token + 1]; at++)
-        state = states_row(states, state, role == TOKEN_ADDED)->next[(uint8_t)reading->bytes.data[at]];
-    return state;
-}
-
 static bool enter(struct matcher *matcher, uint32_t state, const struct reading *reading)
 {
     if (!state)
         return false;
     if (states_tidy(&matcher->states, &state) || reading != matcher->reading)
         matcher->masked = 0;
+    if (matcher->states.grammar->has_sets && !unique_prepare(&matcher->set))
+        matcher->states.failed = true;
     matcher->state = state;
     matcher->reading = reading;
     matcher->ended = state && !states_row(&matcher->states, state, false)->may_go_on;
@@ -166,9 +196,11 @@ bool matcher_accept(struct matcher *matcher, int32_t token)
 {
     if (!is_sound(matcher))
         return false;
-    uint32_t state = state_after(matcher, token);
+    struct unique_items set = matcher->set;
+    uint32_t state = state_after(matcher, token, &set);
     if (!state && !matcher->states.failed)
         return failure("the grammar does not allow token %d here", token);
+    matcher->set = set;
     return enter(matcher, state, &matcher->lexicon->later);
 }
 
@@ -200,6 +232,7 @@ void matcher_free(struct matcher *matcher)
     if (!matcher)
         return;
     states_free(&matcher->states);
+    deallocate(matcher->set.hashes);
     deallocate(matcher->allowed);
     deallocate(matcher);
 }

@@ -8,7 +8,13 @@
 #include "text/grammar/automaton.h"
 #include "text/grammar/schema.h"
 
-enum { LARGEST_EXPONENT = 307, LARGEST_FACTOR = 1000 };
+enum { LARGEST_EXPONENT = 307, LARGEST_FACTOR = 1024, MOST_PLACES = 9, EXACT_DIGITS = 15 };
+
+/* What a number must be a multiple of: factor / 10^places. A factor of 0 allows any. */
+struct unit {
+    uint32_t factor;
+    int places;
+};
 
 /* d.ddd times ten to the exponent. The digits end in no 0, so zero has none. */
 struct decimal {
@@ -120,28 +126,41 @@ static void add_above(struct automaton *automaton, struct decimal bound, bool or
         automaton_link(automaton, equal, above.end);
 }
 
-/* A junction for each remainder. */
-static void add_multiple(struct automaton *automaton, uint32_t factor)
+static uint64_t power_of_ten(int exponent)
+{
+    return exponent > 0 ? 10 * power_of_ten(exponent - 1) : 1;
+}
+
+/* A junction for each remainder: before the point, and after each count of digits behind it. */
+static void add_multiple(struct automaton *automaton, struct unit unit)
 {
     struct condition multiple = automaton_condition(automaton, false);
-    for (uint32_t i = 1; i < factor; i++)
+    uint32_t factor = unit.factor, levels = unit.places ? unit.places + 2 : 1, base = multiple.end + 1;
+    for (uint32_t i = 0; i < factor * levels; i++)
         automaton_junction(automaton);
-    automaton_link(automaton, multiple.start, multiple.end);
-    for (uint32_t i = 0; i < factor * 10; i++)
-        automaton_move(automaton, multiple.end + i / 10, '0' + i % 10, '0' + i % 10,
-                       multiple.end + i % factor);
+    automaton_link(automaton, multiple.start, base);
+    for (uint32_t level = 0; level < levels; level++)
+        for (uint32_t rest = 0; rest < factor; rest++) {
+            uint32_t at = base + level * factor + rest, next = level ? base + (level + 1) * factor : base;
+            if (rest * power_of_ten(unit.places - (level ? (int)level - 1 : 0)) % factor == 0)
+                automaton_link(automaton, at, multiple.end);
+            if (level == 0 && unit.places)
+                automaton_move(automaton, at, '.', '.', at + factor);
+            for (uint32_t digit = 0; (level == 0 || level + 1 < levels) && digit < 10; digit++)
+                automaton_move(automaton, at, '0' + digit, '0' + digit, next + (rest * 10 + digit) % factor);
+        }
 }
 
 static grammar_rule finish_regex(struct automaton *automaton, const char *regex)
 {
-    rules_check(automaton->grammar, automaton_regex(automaton, (struct span){regex, strlen(regex)}));
+    rules_check(automaton->grammar, automaton_regex(automaton, (struct span){regex, strlen(regex)}, false));
     return automaton_finish(automaton, SPELL_BARE, UNLIMITED);
 }
 
-/* Without sign or exponent. A factor of 0 allows fractions. Where doubles skip integers, there are neither
+/* Without sign or exponent. Where doubles skip integers, there are neither
  * fractions nor multiples, which a validator would round. */
 static grammar_rule plain_rule(struct grammar *grammar, struct decimal low, struct decimal high,
-                               uint32_t factor)
+                               struct unit unit)
 {
     low = greater(low, zero);
     high = lesser(high, largest_integer);
@@ -150,11 +169,13 @@ static grammar_rule plain_rule(struct grammar *grammar, struct decimal low, stru
     struct automaton automaton = {.grammar = grammar};
     add_above(&automaton, low, true, false);
     add_above(&automaton, high, false, true);
-    if (factor > 1)
-        add_multiple(&automaton, factor);
-    return finish_regex(&automaton, factor > 1    ? "^(0|[1-9]\\d{0,14})$"
-                                    : factor == 1 ? "^(0|[1-9]\\d{0,18})$"
-                                                  : "^([1-9]\\d{0,18}|0|(0|[1-9]\\d{0,14})\\.\\d{1,20})$");
+    if (unit.factor <= 1 && !unit.places)
+        return finish_regex(&automaton, unit.factor ? "^(0|[1-9]\\d{0,18})$"
+                                                    : "^([1-9]\\d{0,18}|0|(0|[1-9]\\d{0,14})\\.\\d{1,20})$");
+    add_multiple(&automaton, unit);
+    char regex[64];
+    snprintf(regex, sizeof regex, "^(0|[1-9]\\d{0,%d})(\\.\\d+)?$", EXACT_DIGITS - 1 - unit.places);
+    return finish_regex(&automaton, regex);
 }
 
 /* Without a sign, for the powers of ten that lie within the bounds whatever their digits. */
@@ -165,9 +186,10 @@ static grammar_rule scientific_rule(struct grammar *grammar, struct decimal low,
     int most = high.exponent > LARGEST_EXPONENT ? LARGEST_EXPONENT : high.exponent - 1;
     if (high.sign <= 0 || most < least)
         return RULE_NEVER;
+    const struct unit whole = {1, 0};
     grammar_rule padding = rule_optional(grammar, rule_bytes(grammar, '0', '0'));
-    grammar_rule up = plain_rule(grammar, from_integer(least), from_integer(most), 1);
-    grammar_rule down = plain_rule(grammar, from_integer(-most), from_integer(-least), 1);
+    grammar_rule up = plain_rule(grammar, from_integer(least), from_integer(most), whole);
+    grammar_rule down = plain_rule(grammar, from_integer(-most), from_integer(-least), whole);
     up = rule_pair(grammar, padding, up);
     grammar_rule exponents[] = {up, rule_text(grammar, "+", up),
                                 rule_text(grammar, "-", rule_pair(grammar, padding, down))};
@@ -177,19 +199,19 @@ static grammar_rule scientific_rule(struct grammar *grammar, struct decimal low,
 }
 
 static grammar_rule unsigned_rule(struct grammar *grammar, struct decimal low, struct decimal high,
-                                  uint32_t factor)
+                                  struct unit unit)
 {
     low = greater(low, zero);
     if (is_below(high, low))
         return RULE_NEVER;
     struct buffer description = {0};
-    buffer_print(&description, "number %se%d %se%d %u", low.digits, low.exponent, high.digits, high.exponent,
-                 factor);
+    buffer_print(&description, "number %se%d %se%d %u %d", low.digits, low.exponent, high.digits,
+                 high.exponent, unit.factor, unit.places);
     grammar_rule rule = rules_recall(grammar, &description);
     if (!rule)
         rule = rules_keep(grammar, &description,
-                          rule_either(grammar, plain_rule(grammar, low, high, factor),
-                                      factor ? RULE_NEVER : scientific_rule(grammar, low, high)));
+                          rule_either(grammar, plain_rule(grammar, low, high, unit),
+                                      unit.factor ? RULE_NEVER : scientific_rule(grammar, low, high)));
     buffer_free(&description);
     return rule;
 }
@@ -214,22 +236,59 @@ static struct decimal read_bound(const struct compiler *compiler, const char *ke
     return bound;
 }
 
-/* The least common multiple of `factor` and the parts' multipleOf. */
-static uint32_t read_factor(struct compiler *compiler, uint32_t factor)
+/* A positive decimal as a unit. The factor is 0 if it is beyond the limits. */
+static struct unit unit_of(struct decimal value)
 {
+    int places = (int)strlen(value.digits) - 1 - value.exponent;
+    if (value.sign <= 0 || strlen(value.digits) > 4 || places > MOST_PLACES || places < -3)
+        return (struct unit){0};
+    return (struct unit){strtoul(value.digits, NULL, 10) * power_of_ten(-places), places > 0 ? places : 0};
+}
+
+static struct unit common_multiple(struct unit a, struct unit b)
+{
+    int places = a.places > b.places ? a.places : b.places;
+    uint64_t step = a.factor * power_of_ten(places - a.places),
+             other = b.factor * power_of_ten(places - b.places);
+    uint64_t divisor = step;
+    for (uint64_t rest = other; rest;) {
+        uint64_t next = divisor % rest;
+        divisor = rest;
+        rest = next;
+    }
+    uint64_t factor = step / divisor * other;
+    for (; places > 0 && factor % 10 == 0; places--)
+        factor /= 10;
+    return (struct unit){smaller(factor, LARGEST_FACTOR + 1), places};
+}
+
+/* The least common multiple of the parts' multipleOf, and of 1 if the number is `whole`. */
+static struct unit read_unit(struct compiler *compiler, bool whole)
+{
+    struct unit unit = {whole, 0};
     for (size_t i = 0; i < compiler->count; i++) {
         const json_t *value = json_member(compiler->parts[i]->schema, "multipleOf");
         if (!value)
             continue;
-        double unit = json_number_value(value);
-        uint32_t step = larger(factor, 1);
-        for (factor = step; unit >= 1 && factor <= LARGEST_FACTOR && fmod(factor, unit) != 0;)
-            factor += step;
-        if (unit < 1 || unit != floor(unit) || factor > LARGEST_FACTOR)
-            return schema_refuse(compiler, compiler->parts[i], "multipleOf",
-                                 "is supported only for whole numbers from 1 to %d", LARGEST_FACTOR);
+        struct unit own = unit_of(from_json(value));
+        unit = own.factor && unit.factor ? common_multiple(unit, own) : own;
+        if (!unit.factor || unit.factor > LARGEST_FACTOR) {
+            schema_refuse(compiler, compiler->parts[i], "multipleOf",
+                          "is supported only for 1 to %d, divided by up to 10^%d", LARGEST_FACTOR,
+                          MOST_PLACES);
+            return (struct unit){0};
+        }
     }
-    return factor;
+    return unit;
+}
+
+static bool is_multiple(struct decimal value, struct unit unit)
+{
+    int count = (int)strlen(value.digits), digits = value.exponent + 1 + unit.places;
+    uint32_t rest = 0;
+    for (int i = 0; i < digits; i++)
+        rest = (rest * 10 + (i < count ? value.digits[i] - '0' : 0)) % unit.factor;
+    return count == 0 || (count <= digits && rest == 0);
 }
 
 static grammar_rule constant_rule(struct grammar *grammar, const json_t *constant)
@@ -249,15 +308,14 @@ grammar_rule schema_number(struct compiler *compiler, const json_t *constant, bo
     struct grammar *grammar = compiler->grammar;
     struct decimal low = read_bound(compiler, "minimum", "exclusiveMinimum", 1);
     struct decimal high = negative(read_bound(compiler, "maximum", "exclusiveMaximum", -1));
-    uint32_t factor = read_factor(compiler, whole);
+    struct unit unit = read_unit(compiler, whole);
     if (constant) {
         struct decimal value = from_json(constant);
-        bool remainder = factor && (json_is_real(constant) ? fmod(json_number_value(constant), factor) != 0
-                                                           : json_integer_value(constant) % factor != 0);
+        bool remainder = unit.factor && !is_multiple(value, unit);
         return remainder || is_below(value, low) || is_below(high, value) ? RULE_NEVER
                                                                           : constant_rule(grammar, constant);
     }
     grammar_rule below =
-        low.sign < 0 ? unsigned_rule(grammar, negative(high), negative(low), factor) : RULE_NEVER;
-    return rule_either(grammar, unsigned_rule(grammar, low, high, factor), rule_text(grammar, "-", below));
+        low.sign < 0 ? unsigned_rule(grammar, negative(high), negative(low), unit) : RULE_NEVER;
+    return rule_either(grammar, unsigned_rule(grammar, low, high, unit), rule_text(grammar, "-", below));
 }

@@ -15,7 +15,8 @@ struct regex {
     struct automaton *automaton;
     struct span text;
     size_t at, depth;
-    bool wide; /* within a negation: match what either dialect would */
+    bool wide;                   /* within a negation: match what either dialect would */
+    bool looking, has_lookahead; /* within one; anywhere */
     bool failed;
     struct range ranges[MOST_RANGES]; /* of the character class being read */
     size_t range_count;
@@ -169,10 +170,29 @@ static void read_class(struct regex *regex)
  */
 static uint32_t read_alternatives(struct regex *regex, uint32_t from);
 
+static uint32_t read_lookahead(struct regex *regex, uint32_t from, bool negated)
+{
+    struct automaton *automaton = regex->automaton;
+    if (regex->looking)
+        return refuse(regex, "a lookahead within another");
+    uint32_t start = automaton_junction(automaton), goal = automaton_junction(automaton);
+    regex->looking = regex->has_lookahead = true;
+    regex->wide ^= negated;
+    automaton_link(automaton, read_alternatives(regex, start), goal);
+    regex->wide ^= negated;
+    regex->looking = false;
+    uint32_t to = automaton_move(automaton, from, negated ? MOVE_UNLESS_AHEAD : MOVE_IF_AHEAD, start,
+                                 automaton_junction(automaton));
+    return take(regex, ")") ? to : refuse(regex, "an unclosed group");
+}
+
 static uint32_t read_group(struct regex *regex, uint32_t from)
 {
-    if (take(regex, "?=") || take(regex, "?!") || take(regex, "?<=") || take(regex, "?<!"))
-        return refuse(regex, "a lookaround at this place");
+    bool negated = take(regex, "?!");
+    if (negated || take(regex, "?="))
+        return read_lookahead(regex, from, negated);
+    if (take(regex, "?<=") || take(regex, "?<!"))
+        return refuse(regex, "a lookbehind");
     if (take(regex, "?<") || take(regex, "?P<")) {
         while (peek(regex) >= 0 && !take(regex, ">") && rules_spend(regex->automaton->grammar, 1))
             character_next(regex->text, &regex->at);
@@ -277,28 +297,18 @@ static uint32_t read_alternatives(struct regex *regex, uint32_t from)
     return to;
 }
 
-static void read_condition(struct regex *regex, bool anchored, bool negated)
+bool automaton_regex(struct automaton *automaton, struct span text, bool negated)
 {
-    struct automaton *automaton = regex->automaton;
+    struct regex regex = {automaton, text, .wide = negated};
     struct condition condition = automaton_condition(automaton, negated);
-    regex->wide = negated;
-    if (!anchored)
+    /* This anchors the other alternatives too, which only a negation cannot afford. */
+    if (negated || !take(&regex, "^"))
         automaton_loop(automaton, condition.start);
-    automaton_link(automaton, read_alternatives(regex, condition.start),
+    automaton_link(automaton, read_alternatives(&regex, condition.start),
                    automaton_loop(automaton, condition.end));
-}
-
-bool automaton_regex(struct automaton *automaton, struct span text)
-{
-    struct regex regex = {automaton, text, .at = 0};
-    bool anchored = take(&regex, "^");
-    for (bool negated; anchored && ((negated = take(&regex, "(?!")) || take(&regex, "(?="));) {
-        read_condition(&regex, true, negated);
-        if (!take(&regex, ")"))
-            refuse(&regex, "an unclosed group");
-    }
-    read_condition(&regex, anchored, false);
     if (peek(&regex) >= 0)
         refuse(&regex, "a stray )");
+    if (regex.has_lookahead && !regex.failed)
+        automaton_expand_lookaheads(automaton);
     return !regex.failed;
 }

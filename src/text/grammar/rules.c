@@ -56,6 +56,12 @@ grammar_rule rule_bytes(struct grammar *grammar, uint8_t low, uint8_t high)
     return add(grammar, RULE_BYTES, low, high);
 }
 
+grammar_rule rule_set_byte(struct grammar *grammar, uint8_t byte)
+{
+    grammar->has_sets = true;
+    return add(grammar, RULE_SET_BYTE, byte, byte);
+}
+
 static grammar_rule spell(struct grammar *grammar, enum rule_kind kind, const char *text, grammar_rule then)
 {
     for (size_t i = strlen(text); i-- > 0;)

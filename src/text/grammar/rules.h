@@ -16,11 +16,12 @@
 enum rule_kind {
     RULE_NEVER,
     RULE_EMPTY,
-    RULE_END,     /* of the whole text */
-    RULE_BYTES,   /* one byte from `first` to `second` */
-    RULE_LITERAL, /* the same, which an added token may spell */
-    RULE_PAIR,    /* `first`, then `second` */
-    RULE_STEP,    /* the same, at a cost */
+    RULE_END,      /* of the whole text */
+    RULE_BYTES,    /* one byte from `first` to `second` */
+    RULE_LITERAL,  /* the same, which an added token may spell */
+    RULE_SET_BYTE, /* the same, as the bracket or a comma of an array whose items must differ */
+    RULE_PAIR,     /* `first`, then `second` */
+    RULE_STEP,     /* the same, at a cost */
     RULE_EITHER,
     RULE_LIMIT, /* `first`, with `second` as its budget */
 };
@@ -44,7 +45,7 @@ struct grammar {
     struct interner characters; /* of memos */
     json_t *known;              /* the rules of strings and numbers, by their descriptions */
     size_t work;
-    bool failed;
+    bool has_sets, failed;
     char error[ERROR_CAPACITY];
 };
 
@@ -66,6 +67,7 @@ bool rules_settle(struct grammar *grammar);
 
 /* All give RULE_NEVER after a failure. */
 grammar_rule rule_bytes(struct grammar *grammar, uint8_t low, uint8_t high);
+grammar_rule rule_set_byte(struct grammar *grammar, uint8_t byte);
 grammar_rule rule_text(struct grammar *grammar, const char *text, grammar_rule then);
 grammar_rule rule_pair(struct grammar *grammar, grammar_rule first, grammar_rule second);
 grammar_rule rule_step(struct grammar *grammar, grammar_rule first, grammar_rule second);

@@ -126,6 +126,10 @@ static bool add_what_follows(struct compiler *compiler, const struct part *part)
     for (size_t i = 0; i < json_array_size(all); i++)
         if (!add_beside(compiler, part, "allOf", i + 1, json_array_get(all, i)))
             return false;
+    if (schema_has_logic(part->schema) &&
+        !add_beside(compiler, part, "not", 0,
+                    schema_derive(compiler, part->schema, DERIVE_LOGIC, schema_logic)))
+        return false;
     return !constant || add_beside(compiler, part, "const", 0, constant);
 }
 
@@ -160,8 +164,7 @@ static bool add_part(struct compiler *compiler, struct part draft)
         if (compiler->parts[i]->schema == part->schema)
             return true;
     compiler->parts[compiler->count++] = part;
-    return schema_check(compiler, part) && !json_member(part->schema, "not") &&
-           add_what_follows(compiler, part);
+    return schema_check(compiler, part) && add_what_follows(compiler, part);
 }
 
 static grammar_rule shape_anew(struct compiler *compiler)
@@ -215,6 +218,16 @@ static grammar_rule shape(struct compiler *compiler)
     return memo->rule;
 }
 
+json_t *schema_derive(struct compiler *compiler, const json_t *schema, enum derivation kind,
+                      schema_maker *make)
+{
+    uint32_t key = extend_key(compiler, 0, schema, kind);
+    if (key && !((struct memo *)compiler->shaped.items)[key].rule &&
+        schema_keep(compiler, make(compiler, schema)))
+        ((struct memo *)compiler->shaped.items)[key].rule = json_array_size(compiler->made);
+    return key ? json_array_get(compiler->made, ((struct memo *)compiler->shaped.items)[key].rule - 1) : NULL;
+}
+
 /* Made once for each branch, since parts are told apart by their addresses. */
 static const json_t *exclusion(struct compiler *compiler, const struct part *part, size_t branch)
 {
@@ -222,9 +235,20 @@ static const json_t *exclusion(struct compiler *compiler, const struct part *par
     if (!key)
         return NULL;
     struct memo *memo = (struct memo *)compiler->shaped.items + key;
-    if (!memo->rule && schema_keep(compiler, json_incref(schema_exclusion(compiler, part, branch))))
+    if (!memo->rule && schema_keep(compiler, schema_exclusion(compiler, part, branch)))
         memo->rule = json_array_size(compiler->made);
     return json_array_get(compiler->made, memo->rule - 1);
+}
+
+/* Finds the simplest contradictions early, which keeps choices from multiplying. */
+static bool is_contradictory(struct compiler *compiler)
+{
+    unsigned types = TYPE_ANY;
+    for (size_t i = 0; i < compiler->count; i++) {
+        const struct part *part = compiler->parts[i];
+        types &= part->constant ? schema_type_of(part->schema) : schema_types(part->schema);
+    }
+    return !types || !rules_spend(compiler->grammar, compiler->count);
 }
 
 /* Takes each branch of the next keyword that offers some. `at` counts those keywords through all parts. */
@@ -233,6 +257,8 @@ static grammar_rule choose(struct compiler *compiler, size_t at)
     enum { ENUM, ANY_OF, ONE_OF, CHOICES };
     static const char *const keywords[] = {"enum", "anyOf", "oneOf"};
     size_t count = compiler->count;
+    if (is_contradictory(compiler))
+        return RULE_NEVER;
     for (; at < count * CHOICES && rules_spend(compiler->grammar, 8); at++) {
         const struct part *part = compiler->parts[at / CHOICES];
         const char *keyword = keywords[at % CHOICES];

@@ -20,6 +20,10 @@ enum {
     TYPE_ANY = 127,
 };
 
+/* Keywords of our own, for negations: a string has no match of a pattern, or is none of an object's keys. */
+#define NOT_PATTERN "yoke:notPattern"
+#define NOT_STRINGS "yoke:notStrings"
+
 struct part {
     const json_t *schema;
     bool constant; /* `schema` is the value itself */
@@ -78,6 +82,12 @@ json_t *schema_keep(struct compiler *compiler, json_t *value);
 /* A new job with room for `count` parts, to which the caller adds. NULL after a failure. */
 struct job *schema_job(struct compiler *compiler, size_t count);
 
+/* What `make` gives for a schema. It is made once, since parts are told apart by their addresses. */
+enum derivation { DERIVE_LOGIC = 1 << 30, DERIVE_NEGATION };
+typedef json_t *schema_maker(struct compiler *compiler, const json_t *schema);
+json_t *schema_derive(struct compiler *compiler, const json_t *schema, enum derivation kind,
+                      schema_maker *make);
+
 /* keywords.c */
 
 bool schema_check(struct compiler *compiler, struct part *part); /* fills `hints` */
@@ -88,15 +98,24 @@ const json_t *schema_resolve(struct compiler *compiler, const json_t *reference)
 /* The first schema that has the keyword, among this and what its $ref and allOf add. Or NULL. */
 const json_t *schema_with(struct compiler *compiler, const json_t *schema, const char *keyword);
 
+bool schema_any_has(const struct compiler *compiler, const char *keyword); /* among the parts */
+
 /* The tightest value of a keyword such as minItems or maxItems among the parts. */
 size_t schema_least(const struct compiler *compiler, const char *keyword);
 size_t schema_most(const struct compiler *compiler, const char *keyword);
 
-/* exclusive.c: a schema that keeps the values of one branch of the part's oneOf out of the others. */
-json_t *schema_exclusion(struct compiler *compiler, const struct part *part, size_t branch);
+/* logic.c: says in other keywords what `not`, `if`, `contains` and the dependencies of a schema say. The
+ * result may allow fewer values, but never more. The caller owns it. */
+bool schema_has_logic(const json_t *schema);
+json_t *schema_logic(struct compiler *compiler, const json_t *schema);
 
-/* strings.c, numbers.c and containers.c: the values of one type that satisfy the parts. `constant` is the
- * only one allowed, or NULL. */
+/* exclusive.c: a schema that keeps the values of one branch of the part's oneOf out of the others. The caller
+ * owns it. */
+json_t *schema_exclusion(struct compiler *compiler, const struct part *part, size_t branch);
+bool schema_may_equal(const json_t *a, const json_t *b);
+
+/* strings.c, numbers.c, arrays.c and objects.c: the values of one type that satisfy the parts. `constant` is
+ * the only one allowed, or NULL. */
 grammar_rule schema_string(struct compiler *compiler, const json_t *constant);
 grammar_rule schema_number(struct compiler *compiler, const json_t *constant, bool whole);
 grammar_rule schema_array(struct compiler *compiler);

@@ -98,7 +98,7 @@ static bool find_readers(struct states *states, uint32_t state, bool literal)
         struct rule rule = rules[stack.rule];
         if (rule.cost > stack.budget)
             continue;
-        if (rule.kind == RULE_BYTES || rule.kind == RULE_LITERAL) {
+        if (rule.kind == RULE_BYTES || rule.kind == RULE_LITERAL || rule.kind == RULE_SET_BYTE) {
             if (!literal || rule.kind == RULE_LITERAL)
                 push(states, &states->readers, stack);
             continue;
@@ -140,6 +140,8 @@ struct row *states_make_row(struct states *states, uint32_t state, bool literal)
         for (size_t i = 0; i < states->readers.count; i++) {
             struct stack reader = states->readers.items[i];
             struct rule rule = states->grammar->rules[reader.rule];
+            row->opens_set |= rule.kind == RULE_SET_BYTE && rule.first == '[';
+            row->continues_set |= rule.kind == RULE_SET_BYTE && rule.first == ',';
             if (byte <= rule.second)
                 end = smaller(end, byte < rule.first ? rule.first : rule.second + 1);
             if (rule.first <= byte && byte <= rule.second)

@@ -10,6 +10,7 @@
 struct row {
     uint32_t next[256]; /* by byte */
     bool may_end, may_go_on;
+    bool opens_set, continues_set; /* with "[", and with "," */
 
     /* The matcher's notes, in the lexicon's kinds of characters. */
     bool sorted;

@@ -116,10 +116,15 @@ static grammar_rule make_content(struct compiler *compiler, const json_t *consta
         const struct part *part = compiler->parts[i];
         const json_t *pattern = json_member(part->schema, "pattern");
         const struct format *format = format_of(part->schema);
-        if (pattern && !automaton_regex(&automaton, schema_span(pattern)))
+        if (pattern && !automaton_regex(&automaton, schema_span(pattern), false))
             schema_refuse(compiler, part, "pattern", "%s", error_message());
+        const json_t *unwanted = json_member(part->schema, NOT_PATTERN);
+        if (unwanted && !automaton_regex(&automaton, schema_span(unwanted), true))
+            schema_refuse(compiler, part, "pattern", "%s", error_message());
+        if (json_member(part->schema, NOT_STRINGS))
+            forbid_keys(&automaton, json_member(part->schema, NOT_STRINGS));
         if (format) {
-            rules_check(compiler->grammar, automaton_regex(&automaton, span_of(format->regex)));
+            rules_check(compiler->grammar, automaton_regex(&automaton, span_of(format->regex), false));
             most = smaller(most, format->most);
         }
     }
@@ -142,6 +147,8 @@ grammar_rule schema_string(struct compiler *compiler, const json_t *constant)
     struct buffer description = {0};
     buffer_print(&description, "string %d %zu %zu", spelling, least, most);
     size_t unpatterned = description.size;
+    bool excludes = compiler->job->taken || schema_any_has(compiler, NOT_PATTERN) ||
+                    schema_any_has(compiler, NOT_STRINGS);
     for (size_t i = 0; i < compiler->count; i++) {
         const json_t *pattern = json_member(compiler->parts[i]->schema, "pattern");
         const struct format *format = format_of(compiler->parts[i]->schema);
@@ -153,15 +160,14 @@ grammar_rule schema_string(struct compiler *compiler, const json_t *constant)
         if (format)
             buffer_print(&description, " format %s", format->name);
     }
-    bool free_form =
-        description.size == unpatterned && least == 0 && most == UNLIMITED && !compiler->job->taken;
+    bool free_form = description.size == unpatterned && least == 0 && most == UNLIMITED && !excludes;
     if (compiler->marker)
         buffer_print(&description, " without %s", compiler->marker);
 
     grammar_rule content;
     if (constant && free_form && !(compiler->marker && strstr(json_string_value(constant), compiler->marker)))
         content = spell_text(grammar, schema_span(constant), spelling);
-    else if (constant || compiler->job->taken)
+    else if (constant || excludes)
         content = make_content(compiler, constant, least, most);
     else if (!(content = rules_recall(grammar, &description)))
         content = rules_keep(grammar, &description, make_content(compiler, NULL, least, most));
