@@ -66,6 +66,16 @@ static json_t *ours(struct json_object *value)
     return value ? value : json_null();
 }
 
+/* json-c is not built with the thread sanitizer, so this shows it each change to a reference count. */
+static struct json_object *counted(const json_t *value)
+{
+#ifdef __SANITIZE_THREAD__
+    volatile char *first = (char *)value;
+    *first = *first;
+#endif
+    return (json_t *)value;
+}
+
 json_t *json_from_library(struct json_object *value)
 {
     json_t *result = ours(value);
@@ -77,7 +87,7 @@ json_t *json_from_library(struct json_object *value)
 struct json_object *json_for_library(const json_t *value)
 {
     return json_is_boolean(value) ? checked(json_object_new_boolean(json_is_true(value)))
-           : is_allocated(value)  ? json_object_get((json_t *)value)
+           : is_allocated(value)  ? json_object_get(counted(value))
                                   : NULL;
 }
 
@@ -93,13 +103,13 @@ bool json_is_boolean(const json_t *value)
 
 json_t *json_incref(json_t *value)
 {
-    return is_allocated(value) ? json_object_get(value) : value;
+    return is_allocated(value) ? json_object_get(counted(value)) : value;
 }
 
 void json_decref(json_t *value)
 {
     if (is_allocated(value))
-        json_object_put(value);
+        json_object_put(counted(value));
 }
 
 json_t *json_copy(const json_t *value)

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <utf8proc.h>
 
 #include "base/file.h"
 #include "base/json_library.h"
@@ -18,17 +19,47 @@ enum { OBJECT_BYTES = 850, ARRAY_BYTES = 150, KEY_BYTES = 150, VALUE_BYTES = 100
 /* json-c clamps an integer beyond 64 bits, but keeps the text of a real. So it reads one with this ending. */
 static const char BIG_INTEGER_MARK[] = "e+000000";
 
+/* Some of the text, and what json-c gets in its place. */
+struct edit {
+    size_t start, end;
+    char text[sizeof BIG_INTEGER_MARK];
+};
+
 /* What a text would cost, which is checked before it is parsed. */
 struct extent {
     size_t values, bytes, depth;
-    struct buffer big_integer_ends; /* offsets */
+    struct buffer edits;
 };
 
-static size_t end_of_string(const char *text, size_t size, size_t at, bool *has_nul)
+static unsigned long unit_at(const char *escape)
 {
-    for (*has_nul = false, at++; at < size && text[at] != '"'; at++)
-        if (text[at] == '\\' && ++at + 5 <= size)
-            *has_nul |= memcmp(text + at, "u0000", 5) == 0;
+    char digits[] = {escape[2], escape[3], escape[4], escape[5], 0};
+    return memcmp(escape, "\\u", 2) == 0 && strspn(digits, "0123456789abcdefABCDEF") == 4
+               ? strtoul(digits, NULL, 16)
+               : 0;
+}
+
+/* json-c 0.16 takes a character such as U+1D800 or U+2D800 for half a pair, if it is escaped. */
+static void unescape_pair(const char *text, size_t at, struct extent *extent)
+{
+    unsigned long high = unit_at(text + at), low = high >> 10 == 0xd800 >> 10 ? unit_at(text + at + 6) : 0;
+    unsigned long code = 0x10000 + ((high & 0x3ff) << 10 | (low & 0x3ff));
+    if (low >> 10 != 0xdc00 >> 10 || (code & 0xf800) != 0xd800)
+        return;
+    struct edit edit = {at, at + 12, ""};
+    utf8proc_encode_char((int32_t)code, (uint8_t *)edit.text);
+    buffer_append(&extent->edits, &edit, sizeof edit);
+}
+
+static size_t end_of_string(const char *text, size_t size, size_t at, bool *has_nul, struct extent *extent)
+{
+    for (*has_nul = false, at++; at < size && text[at] != '"'; at++) {
+        if (text[at] != '\\')
+            continue;
+        if (at + 12 <= size)
+            unescape_pair(text, at, extent);
+        *has_nul |= ++at + 5 <= size && memcmp(text + at, "u0000", 5) == 0;
+    }
     return at;
 }
 
@@ -39,8 +70,11 @@ static size_t end_of_number(const char *text, size_t size, size_t at, struct ext
     bool whole = true;
     for (; end < size && text[end] && strchr("0123456789.eE+-", text[end]); end++)
         whole &= text[end] >= '0' && text[end] <= '9';
-    if (whole && (end - at > length || (end - at == length && memcmp(text + at, most, length) > 0)))
-        buffer_append(&extent->big_integer_ends, &end, sizeof end);
+    if (whole && (end - at > length || (end - at == length && memcmp(text + at, most, length) > 0))) {
+        struct edit edit = {end, end, ""};
+        memcpy(edit.text, BIG_INTEGER_MARK, sizeof BIG_INTEGER_MARK);
+        buffer_append(&extent->edits, &edit, sizeof edit);
+    }
     return end - 1;
 }
 
@@ -51,7 +85,7 @@ static bool measure(const char *name, const char *text, size_t size, struct exte
     for (size_t at = 0, depth = 0; at < size; at++) {
         char sign = text[at];
         if (sign == '"') {
-            at = end_of_string(text, size, at, &has_nul);
+            at = end_of_string(text, size, at, &has_nul, extent);
         } else if (sign == '-' || (sign >= '0' && sign <= '9')) {
             at = end_of_number(text, size, at, extent);
         } else if (sign == ':') {
@@ -67,7 +101,7 @@ static bool measure(const char *name, const char *text, size_t size, struct exte
             depth -= depth > 0;
         }
     }
-    return !extent->big_integer_ends.failed;
+    return !extent->edits.failed;
 }
 
 /* json-c has no hooks for its memory, and does not notice every failure. So the whole is tried first. */
@@ -111,20 +145,22 @@ static bool settle_numbers(struct json_object *value)
     return false;
 }
 
-/* Feeds the tokener the text, with a mark after each big integer, and then a blank to end a last number. */
+/* Feeds the tokener the text, with its edits, and then a blank to end a last number. */
 static json_t *read_value(const char *name, const char *text, size_t size, const struct extent *extent,
                           struct json_tokener *tokener)
 {
-    const size_t *ends = (const void *)extent->big_integer_ends.data;
-    size_t marks = extent->big_integer_ends.size / sizeof *ends, done = 0;
+    const struct edit *edits = (const void *)extent->edits.data;
+    size_t count = extent->edits.size / sizeof *edits, done = 0;
     struct json_object *value = NULL;
     enum json_tokener_error error = json_tokener_continue;
-    for (size_t i = 0; error == json_tokener_continue && i <= marks; i++) {
-        const char *ending = i < marks ? BIG_INTEGER_MARK : " ";
-        value = json_tokener_parse_ex(tokener, text + done, (int)((i < marks ? ends[i] : size) - done));
+    for (size_t i = 0; error == json_tokener_continue && i <= count; i++) {
+        struct edit edit = i < count ? edits[i] : (struct edit){size, size, " "};
+        value = json_tokener_parse_ex(tokener, text + done, (int)(edit.start - done));
         done += json_tokener_get_parse_end(tokener);
-        if (json_tokener_get_error(tokener) == json_tokener_continue)
-            value = json_tokener_parse_ex(tokener, ending, (int)strlen(ending));
+        if (json_tokener_get_error(tokener) == json_tokener_continue) {
+            value = json_tokener_parse_ex(tokener, edit.text, (int)strlen(edit.text));
+            done = edit.end;
+        }
         error = json_tokener_get_error(tokener);
     }
     if (error == json_tokener_success && done == size && !settle_numbers(value))
@@ -156,7 +192,7 @@ json_t *json_parse_within(const char *name, const char *text, size_t size, size_
     } else if (ok) {
         error_set("out of memory for the JSON of %s", name);
     }
-    buffer_free(&extent.big_integer_ends);
+    buffer_free(&extent.edits);
     return value;
 }
 
@@ -224,7 +260,8 @@ bool json_append(struct buffer *text, const json_t *value)
 bool json_write(const char *folder, const char *name, const json_t *value)
 {
     char *path = format_text("%s/%s", folder, name), *text = json_dumps(value, JSON_INDENTED);
-    bool ok = path && (text || failure("cannot compose %s", path)) && file_write(path, text, strlen(text));
+    bool ok = path && (text || failure("out of memory for the JSON of %s", path)) &&
+              file_write(path, text, strlen(text));
     free(text);
     free(path);
     return ok;

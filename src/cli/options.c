@@ -11,6 +11,7 @@
 
 #include "base/memory.h"
 #include "cli/mlx_flags.h"
+#include "comm/roster.h"
 
 enum { HELP_COLUMN = 34, HELP_WIDTH = 100 };
 
@@ -25,12 +26,6 @@ int usage_error(const char *command, const char *format, ...)
     return EXIT_USAGE;
 }
 
-int report_failure(void)
-{
-    fprintf(stderr, "yoke: %s\n", error_message());
-    return EXIT_FAILURE;
-}
-
 /* Whether the first `length` characters of `word` are an item of `list`. */
 static bool listed(const char *list, const char *separators, const char *word, size_t length)
 {
@@ -41,6 +36,28 @@ static bool listed(const char *list, const char *separators, const char *word, s
         list += item + strspn(list + item, separators);
     }
     return false;
+}
+
+/* The length of rank 0's host, if this is rank 0 of a job that is not on this machine alone. Other ranks'
+ * errors reach it with their hosts. */
+static int leader_host_length(const char *hosts)
+{
+    const char *rank = getenv(RANK_VARIABLE);
+    if (!hosts || !rank || strcmp(rank, "0") != 0)
+        return 0;
+    for (const char *host = hosts; *host; host += strcspn(host, ","), host += *host == ',')
+        if (!listed("localhost,127.0.0.1", ",", host, strcspn(host, ",")))
+            return (int)strcspn(hosts, ",");
+    return 0;
+}
+
+int report_failure(void)
+{
+    const char *hosts = getenv(HOSTS_VARIABLE);
+    if (leader_host_length(hosts) && !strstr(error_message(), "rank "))
+        error_add_context("rank 0 on %.*s", leader_host_length(hosts), hosts);
+    fprintf(stderr, "yoke: %s\n", error_message());
+    return EXIT_FAILURE;
 }
 
 static const struct flag *find_flag(const struct usage *usage, const char *word, size_t length)

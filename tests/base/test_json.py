@@ -75,3 +75,9 @@ def test_random_values_come_back():
 )
 def test_anything_else_is_refused(text, words):
     assert words in reread(text)[0]
+
+
+def test_every_escaped_character_comes_back():
+    text = "".join(chr(code) for code in range(1, 0x110000) if not 0xD800 <= code < 0xE000)
+    (line,) = run(tool("base/tool_json"), stdin=json.dumps(text) + "\n").stdout.split("\n")[:-1]
+    assert json.loads(line) == text

@@ -68,6 +68,21 @@ def test_the_secret_is_on_no_command_line_and_nothing_outlives_the_launcher(two_
     two_hosts.assert_idle()
 
 
+def test_the_token_of_hf_auth_login_goes_to_every_host(two_hosts, begin, tmp_path):
+    (tmp_path / "token").write_text("made-up\n")
+    command = two_hosts.command(*ACT, "--hosts", "far,localhost", "--show", "HF_TOKEN")
+    job = begin(*command, env=os.environ | {"HF_TOKEN": "", "HF_TOKEN_PATH": str(tmp_path / "token")})
+    job.pids(2)
+    assert job.stdout.endswith("value made-up\n")
+    job.process.stdin.write(b"exit 0\n")
+    job.finish(0)
+
+
+def test_an_error_names_a_remote_rank_0(two_hosts):
+    done = two_hosts.yoke("generate", "/no/such/folder", "--hosts", "far,localhost", status=1)
+    assert "yoke: rank 0 on far: there is no folder" in done.stderr
+
+
 def test_a_remote_rank_0_stands_in_for_the_command(two_hosts, begin):
     command = two_hosts.command(*ACT, "--hosts", "far,localhost", "--show", "HF_TOKEN")
     job = begin(*command, env=os.environ | {"HF_TOKEN": "made-up"})

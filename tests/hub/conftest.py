@@ -2,10 +2,13 @@
 
 import functools
 import hashlib
+import itertools
 import json
+import math
 import os
 import threading
-from collections import defaultdict
+import time
+from collections import Counter, defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
@@ -58,11 +61,20 @@ class Handler(BaseHTTPRequestHandler):
         parts = [unquote(part) for part in url.path.split("/")[1:]]
         token = self.headers["Authorization"]
         hub.tokens[self.server is hub.storage].add(token)
+        hub.uses[url.query] += parts[0] == "stored"
+        if hub.uses[url.query] > hub.most_uses:
+            return self.reply(403)
         if parts[0] == "stored":
             return self.send_file(hub, parts[1], "/".join(parts[2:]), {})
         api = parts[0] == "api"
         owner, model, verb, revision, *rest = parts[2:] if api else parts
         commit = hub.revisions.get(revision)
+        hub.requests[verb] += 1
+        if time.monotonic() < hub.limited_until[verb]:
+            left = int(hub.limited_until[verb] - time.monotonic())
+            return self.reply(429, b"wait", {"RateLimit": f'"resolvers";r=0;t={left}'})
+        if token == "Bearer hf_expired":
+            return self.reply(401, b"no", {"X-Error-Message": hub.expiry_message})
         if faults := hub.faults[verb]:
             return self.reply(faults.pop(0))
         if f"{owner}/{model}" != hub.model:
@@ -94,7 +106,12 @@ class Handler(BaseHTTPRequestHandler):
         elif is_large(name):
             headers |= {"X-Linked-Etag": f'"{etag(name, data)}"', "X-Linked-Size": len(data)}
             self.reply(
-                302, b"moved", headers | {"Location": f"{hub.storage_url}/stored/{commit}/{quote(name)}"}
+                302,
+                b"moved",
+                headers
+                | {
+                    "Location": f"{hub.storage_url}/stored/{commit}/{quote(name)}?signed={next(hub.signatures)}"
+                },
             )
         else:
             self.send_file(hub, commit, name, headers | {"ETag": f'W/"{etag(name, data)}"'})
@@ -149,6 +166,10 @@ class Hub:
         self.gate = self.stale_commit = None
         self.faults = defaultdict(list)  # what the next requests meet, by file or by the verb in the path
         self.fault_at = lambda name, start, end: None  # what a file's request meets when that list is empty
+        self.requests, self.limited_until = Counter(), defaultdict(float)  # by the verb
+        self.signatures, self.uses = itertools.count(), Counter()
+        self.most_uses = math.inf  # after which an address in the storage expires
+        self.expiry_message = "OAuth token has expired"
         self.lock = threading.Lock()
         self.sent = 0  # bytes of files
         self.proceed = threading.Event()  # ends a "stall"

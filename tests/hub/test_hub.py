@@ -3,6 +3,7 @@ import os
 import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -331,3 +332,42 @@ def test_a_failed_write_is_named_and_resumed(hub, fetch):
     done = run("sh", "-c", 'ulimit -f 100; exec "$@"', "sh", RESOLVE, hub.model, "all", status=1)
     assert "cannot write" in done.stderr
     assert contents(fetch()) == SINGLE and offsets(hub)[1] > 0
+
+
+@pytest.mark.parametrize("verb", ["revision", "resolve"])
+def test_the_rate_limit_is_waited_out(hub, fetch, verb):
+    hub.publish(SINGLE)
+    fetch(files="text")
+    hub.limited_until[verb] = time.monotonic() + 1.5
+    hub.requests.clear()
+    assert contents(fetch(HF_HUB_DOWNLOAD_TIMEOUT="0.2", HF_HUB_ETAG_TIMEOUT="0.8")) == SINGLE
+    assert hub.requests[verb] <= 3
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_an_expired_token_is_named_unless_none_is_needed(hub, cache, fetch, refusal, recorded):
+    cache.parent.mkdir(parents=True)
+    (cache.parent / "token").write_text("hf_expired")
+    if recorded:
+        hub.expiry_message = "Invalid credentials"
+        (cache.parent / "stored_tokens").write_text("[mine]\nhf_token = hf_expired\nexpires_at = 1000\n\n")
+    hub.publish(SINGLE)
+    hub.gate = "hf_secret"
+    assert "token has expired" in refusal() and "hf auth login" in refusal()
+    hub.gate = None
+    assert contents(fetch()) == SINGLE
+
+
+def test_the_address_of_a_models_page(hub, fetch):
+    hub.publish(SINGLE)
+    other = hub.publish(SINGLE | {"config.json": b"{ }"}, "refs/pr/1")
+    for address in ["https://huggingface.co/%s", "hf.co/%s/", "https://huggingface.co/%s/blob/main/a?b=c"]:
+        assert fetch(address % hub.model) == fetch()
+    assert fetch(f"https://huggingface.co/{hub.model}/tree/refs%2Fpr%2F1").name == other
+
+
+def test_shards_that_the_index_does_not_name(hub, fetch):
+    shards = {"model-1-of-2.safetensors": b"one", "model-2-of-2.safetensors": b"two"}
+    files = TEXT | index_of("model-1-of-3.safetensors") | shards
+    hub.publish(files)
+    assert contents(fetch()) == files == contents(fetch(HF_HUB_OFFLINE="1"))

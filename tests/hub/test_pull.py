@@ -293,6 +293,22 @@ def test_a_gated_model_says_what_to_do_on_any_rank(hub, pair):
     assert re.search(r"rank 1 on \S+: .* is gated: .* set HF_TOKEN", refusal(pair, hub, *TENSOR))
 
 
+def test_ranges_reuse_the_address_until_it_expires(hub, pair, expected):
+    hub.most_uses = 1
+    hub.gate = "hf_secret"
+    assert_same(
+        pair.logits(hub.model, TOKENS, *TENSOR, env={"HF_TOKEN": hub.gate}), expected(*TENSOR, ranks=2)
+    )
+    assert max(hub.uses.values()) > 1 and hub.tokens[True] == {None}
+
+
+def test_the_hub_is_asked_less_often_than_the_storage(hub, pair):
+    hub.publish(model_files(layers=24))
+    hub.limited_until["resolve"] = time.monotonic() + 2
+    assert "rate limit is reached; waiting" in pair.yoke("pull", "--model", hub.model, *TENSOR).stderr
+    assert hub.requests["resolve"] < len(hub.fetches) / 2
+
+
 def test_a_failed_write_is_named_and_a_rerun_resumes(hub, machines, expected):
     machines.prepare(3, "export YOKE_CACHE=$PWD/home/small; ulimit -f 40")
     assert re.search(

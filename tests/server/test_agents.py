@@ -1,6 +1,7 @@
 """The real Claude Code and Codex, against a scripted model that falls silent in the middle of a call.
 
-AGENT_SILENCE=700 lets that last so many seconds, under the agents' own timeouts.
+Codex gets a timeout that is shorter than the silence. Claude Code's cannot be made so short, so only
+AGENT_SILENCE=700, which lets the silence last so many seconds, outlasts the timeouts that both come with.
 """
 
 import importlib.util
@@ -86,12 +87,11 @@ def converse(tmp_path, look, write, command, environment):
 
 def test_claude_code(tmp_path):
     def environment(url):
-        variables = {
+        return {
             "ANTHROPIC_BASE_URL": url,
             "ANTHROPIC_AUTH_TOKEN": "none",
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         }
-        return variables | ({} if OWN_TIMEOUTS else {"CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(TIMEOUT_MS)})
 
     said = converse(
         tmp_path,

@@ -348,3 +348,69 @@ def test_bad_requests_are_refused_by_name(tmp_path):
     results = ours(make_folder(tmp_path, {"chat_template.jinja": "fixed"}), [request for request, _ in cases])
     for (_, message), result in zip(cases, results, strict=True):
         assert message in result["error"]
+
+
+TYPESCRIPT = """# Tools
+
+## functions
+namespace functions {
+// A place.
+interface Place {
+  // maxLength: 9, minLength: 1
+  city: string,
+  [k: string]: never
+}
+// Plans a trip.
+
+// Be brief.
+type plan = (_: {
+  // maxItems: 3
+  stops: Array<Place>,
+  unit: "km" | "mi",
+  // Default: {"a": 1, "b": 0.5}
+  costs?: {
+    [k: string]: number
+  },
+  // Default: True
+  fast?: boolean,
+  note?: string | null,
+  tags?: Array<
+    // One word.
+    string
+  >
+}) => any;
+type now = (_: {}) => any;
+}
+"""
+
+
+def test_kimi_declares_tools_in_typescript(tmp_path):
+    template = "{% if tools_ts_str %}{{ tools_ts_str }}{% else %}{{ tools | tojson }}{% endif %}"
+    place = {"type": "object", "description": "A place.", "required": ["city"], "additionalProperties": False}
+    place["properties"] = {"city": {"type": "string", "minLength": 1, "maxLength": 9}}
+    properties = {
+        "unit": {"type": "string", "enum": ["km", "mi"]},
+        "tags": {"type": "array", "items": {"type": "string", "description": "One word."}},
+        "stops": {"type": "array", "items": {"$ref": "#/$defs/Place"}, "maxItems": 3},
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}], "default": None},
+        "fast": {"type": "boolean", "default": True},
+        "costs": {
+            "type": "object",
+            "additionalProperties": {"type": "integer"},
+            "default": {"b": 0.5, "a": 1},
+        },
+    }
+    parameters = {"properties": properties, "required": ["unit", "stops"], "$defs": {"Place": place}}
+    functions = [
+        {"name": "plan", "description": "Plans a trip.\n\nBe brief.", "parameters": parameters},
+        {"name": "now"},
+    ]
+    odd = {"name": "odd", "parameters": {"properties": {"a": {"const": 1}}}}
+    messages = [{"role": "user", "content": "Go"}]
+    requests = [
+        {"messages": messages, "tools": [{"type": "function", "function": each} for each in listed]}
+        for listed in (functions, [odd])
+    ]
+    declared, plain = ours(make_folder(tmp_path, {"chat_template.jinja": template}), requests)
+    assert declared["text"] == TYPESCRIPT
+    assert plain["text"] == json.dumps(requests[1]["tools"], sort_keys=True)

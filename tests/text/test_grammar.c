@@ -147,12 +147,12 @@ static void the_first_error_is_kept(void **state)
 {
     struct fixture *fixture = *state;
     struct grammar *grammar = fixture->grammar;
-    json_t *schema = json_pack("{s{}}", "contains");
+    json_t *schema = json_pack("{si}", "maxContains", 1);
     grammar_rule rules[] = {grammar_json(grammar, schema, schema),
                             grammar_text_without(grammar, (const char *[]){""}, 1),
                             grammar_literal(grammar, "a")};
     json_decref(schema);
-    assert_refused(grammar_finish(grammar, grammar_choice(grammar, rules, 3)), "\"contains\" at # is not");
+    assert_refused(grammar_finish(grammar, grammar_choice(grammar, rules, 3)), "\"maxContains\" at # is not");
     assert_refused(matcher_create(grammar, fixture->lexicon), "not finished");
 }
 

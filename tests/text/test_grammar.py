@@ -119,6 +119,10 @@ class Record(BaseModel):
     wait: datetime.timedelta
     address: ipaddress.IPv4Address | ipaddress.IPv6Address
     price: decimal.Decimal
+    tags: set[str]
+    colors: set[Color]
+    share: float = Field(multiple_of=0.25)
+    counts: dict[Annotated[str, Field(pattern="^[a-z]+$")], int]
 
 
 class Sum(BaseModel):
@@ -159,6 +163,10 @@ DOCUMENTS = {
         "wait": "P1DT2H",
         "address": "2001:db8::1",
         "price": "-0.50",
+        "tags": ["b", "a", "ab"],
+        "colors": ["grün", "red"],
+        "share": -1.75,
+        "counts": {"a": 1},
     },
     Expression: nested_sums(18),  # 2^18 readings until the operators come
 }
@@ -188,6 +196,8 @@ ZOD_EMAIL = (
 PATTERNS = r"""
     ab ^a b$ ^(a|bc)*$ ^a{2,3}?b{2,}$ ^[^a]\.?$ ^(?:a?){2}c$ ^[\w-]+$ ^\D\W\S$ ^[^\s\d]+$ ^.{2}$ (^a|c$)
     ^(?=.*b)(?!.*c$).+$ ^[\x61-\u0062é]+$ ^a{0}b (a*)*c ^$ ^(?P<x>a)\-\t?$
+    ^-?(?=.{1,3}$)a+b*$ ^((?!ab).)*$ a(?=b) (?!a)[ab]$ ^(a(?=b)|b(?!b|$)|c)+$
+    ^(?!^[-.]*$)a*(?:b{0,2}|(?=[b.]{2}c*$)b\.c*)$
 """
 PATTERNS = [*PATTERNS.split(), ZOD_EMAIL]
 NAMES = ["a", "b", "ab", "é", 'q"']
@@ -230,7 +240,7 @@ def random_schema(rng, depth, may_refer=False):
             "pattern": lambda: rng.choice(PATTERNS),
         },
         "integer": numeric | {"multipleOf": lambda: rng.choice([2, 3, 10])},
-        "number": numeric,
+        "number": numeric | {"multipleOf": lambda: rng.choice([0.5, 0.25, 1.5, 4])},
         "boolean": {},
         "null": {},
     }
@@ -238,6 +248,7 @@ def random_schema(rng, depth, may_refer=False):
         keywords["array"] = {
             "items": child,
             "prefixItems": lambda: [child() for _ in range(rng.randint(1, 2))],
+            "uniqueItems": lambda: True,
             "minItems": lambda: rng.randint(0, 3),
             "maxItems": lambda: rng.randint(1, 4),
         }
@@ -247,6 +258,7 @@ def random_schema(rng, depth, may_refer=False):
             "additionalProperties": child,
             "propertyNames": lambda: rng.choice([{"maxLength": 1}, {"enum": NAMES[:3]}, {"pattern": "a"}]),
             "minProperties": lambda: 1,
+            "patternProperties": lambda: {pattern: child() for pattern in rng.sample(PATTERNS[:7], 2)},
             "maxProperties": lambda: rng.randint(1, 3),
         }
     types = rng.sample(list(keywords) + ["object", "array"] * 2 * bool(depth), rng.choice([1, 1, 1, 2]))
@@ -258,6 +270,16 @@ def random_schema(rng, depth, may_refer=False):
         schema |= rng.choice([{"enum": rng.sample(VALUES, 5)}, {"const": rng.choice(VALUES)}])
     if depth and rng.random() < 0.3:
         schema[rng.choice(["anyOf", "allOf", "oneOf"])] = branches()
+    if depth and rng.random() < 0.3:
+        condition, *_ = branches()
+        schema |= rng.choice(
+            [
+                {"not": condition},
+                {"if": condition, "then": branches()[0], "else": branches()[0]},
+                {"contains": child()},
+                {"dependentRequired": {"a": ["b"]}, "dependentSchemas": {"b": condition}},
+            ]
+        )
     return schema
 
 
@@ -268,7 +290,7 @@ def test_random_walks_are_valid(small, seed):
     count = 0
     for schema, texts in zip(schemas, walked(small, schemas, 6), strict=True):
         if isinstance(texts, str):
-            assert re.match('no value|"oneOf"', texts), (schema, texts)
+            assert re.match("no value|.* leads back to itself", texts), (schema, texts)
         else:
             assert_valid(schema, texts)
             count += len(texts)
@@ -341,6 +363,65 @@ def test_keywords_agree_with_jsonschema(small):
             ({"propertyNames": {"pattern": "^[ab]$"}}, objects),
         ],
     )
+
+
+def test_logic_agrees_with_jsonschema(small):
+    listed = {"type": "object", "properties": {"a": {"enum": ["x", "y"]}, "b": {"type": "integer"}, "c": {}}}
+    objects = [{}, {"a": "x"}, {"a": "y"}, {"b": 1}, {"a": "x", "b": 1}, {"a": "y", "b": 9, "c": 1}, {"c": 1}]
+    keyed = {
+        "patternProperties": {"^a": {"type": "string"}, "^b": {"maximum": 5}},
+        "additionalProperties": False,
+    }
+    assert_agrees(
+        small,
+        [
+            ({"not": {"type": "string"}}, VALUES),
+            ({"type": "string", "not": {"anyOf": [{"enum": ["a", ""]}, {"pattern": "^é"}]}}, VALUES),
+            ({"oneOf": [{"type": "string", "pattern": "a"}, {"type": "string", "minLength": 2}]}, VALUES),
+            (listed | {"not": {"required": ["a", "b"]}}, objects),
+            (listed | {"dependentRequired": {"a": ["b"]}}, objects),
+            (listed | {"if": {"properties": {"a": {"const": "x"}}}, "then": {"required": ["b"]}}, objects),
+            (keyed, [*objects, {"ab": "x", "bb": 5}, {"bb": 6}, {"a": 1}]),
+            (keyed | {"properties": {"b": {"minimum": 2}}}, [*objects, {"b": 2}, {"b": 6}]),
+        ],
+    )
+
+
+def test_unique_items(small):
+    rng = random.Random(0)
+    kinds = [
+        ({"type": "string"}, ["", "a", "ab", "/", "é", "🙂", '"', "\n", "],"]),
+        ({"type": "integer"}, [0, 1, 10, -1, 11, 100]),
+        ({"type": "integer", "minimum": 1, "maximum": 7}, range(9)),
+        ({"enum": ["a", 1, None, "b"]}, ["a", 1, None, "b", "c"]),
+        ({"type": "boolean"}, [True, False]),
+    ]
+    sets = [{"type": "array", "items": items, "uniqueItems": True} for items, _ in kinds]
+    lists = [[rng.choices(values, k=rng.randrange(5)) for _ in range(60)] for _, values in kinds]
+    assert_agrees(small, list(zip(sets, lists, strict=True)))
+    assert_agrees(small, [({"items": sets[0]}, [[["a", "b"], ["a"]], [["a"], ["b", "b"]]])])
+    assert_agrees(small, [({"anyOf": [sets[0], {"items": {"type": "null"}}]}, [[None, None], ["a", "a"]])])
+    spellings = ['["é", "\\u00E9"]', '["🙂","\\ud83d\\ude42"]', '["/", "\\/"]']
+    assert ask(small, [{"schema": sets[0], "texts": spellings}])[0]["accepted"] == [False] * 3
+    many = {"type": "array", "items": {"enum": list(range(20))}, "uniqueItems": True}
+    schemas = [schema | {"minItems": 2} for schema in [*sets, many]]
+    for schema, texts in zip(schemas, walked(small, schemas, 40), strict=True):
+        assert_valid(schema, texts)
+        assert texts
+    assert walked(small, [sets[0], sets[1]], 1, compare=True)
+
+
+def test_fractional_multiples_are_exact(small):
+    schemas = [{"type": "number", "multipleOf": unit} for unit in (0.01, 0.05, 2.5, 1e-6)]
+    for schema, texts in zip(schemas, walked(small, schemas, 60), strict=True):
+        assert any("." in text for text in texts)
+        assert all(decimal.Decimal(text) % decimal.Decimal(str(schema["multipleOf"])) == 0 for text in texts)
+    texts = ["19.99", "-0.07", "3", "0.001"]
+    cases = [{"schema": schemas[0] | more, "texts": texts} for more in ({}, {"enum": [19.99, 0.001]})]
+    assert [result["accepted"] for result in ask(small, cases)] == [
+        [True] * 3 + [False],
+        [True] + [False] * 3,
+    ]
 
 
 def test_older_dialects(small):
@@ -433,24 +514,16 @@ def test_a_first_token_may_lose_its_space(tmp_path, strip):
 
 
 UNSUPPORTED = {
-    "not": {"type": "null"},
-    "if": {},
-    "contains": {},
-    "uniqueItems": True,
-    "patternProperties": {"a": {}},
+    "maxContains": 1,
     "unevaluatedItems": False,
     "unevaluatedProperties": False,
-    "dependencies": {"a": ["b"]},
-    "dependentRequired": {"a": ["b"]},
-    "dependentSchemas": {"a": {}},
     "$dynamicRef": "#a",
     "$recursiveRef": "#",
-    "multipleOf": 0.5,
+    "multipleOf": 0.12345,
     "minProperties": 2,
-    "oneOf": [{"type": "integer"}, {"type": "number"}],
 }
 MALFORMED = {"type": "text", "required": True, "minLength": -1, "enum": 1, "items": 1, "maximum": "1"}
-BAD_PATTERNS = r"\bx (a)\1 \p{L} a(?=b) (?<=a)b (?i)a a++ a{,2} a{3,2} [b-a] []a] [a (a a) a\ \ud83d"
+BAD_PATTERNS = r"\bx (a)\1 \p{L} (?=a(?=b)) (?<=a)b (?i)a a++ a{,2} a{3,2} [b-a] []a] [a (a a) a\ \ud83d"
 
 
 def test_refusals_name_the_keyword_and_its_place(small):

@@ -887,11 +887,11 @@ def test_reasoning_is_allowed_only_where_it_can_be(walk):
 
 @pytest.mark.parametrize("family", [HERMES, XML], ids=["json", "xml"])
 def test_only_strict_tools_are_refused_for_their_schemas(jobs, walk, family):
-    odd = function("odd", {"a": {"not": {"const": "never"}}}, ["a"])
+    odd = function("odd", {"a": {"unevaluatedItems": False}}, ["a"])
     job = {"template": family.template, "choice": "required", "single_call": True, "walks": 3}
     loose, strict = jobs({**job, "tools": [odd]}, {**job, "tools": [{**odd["function"], "strict": True}]})
     assert [[name for name, _ in pieces_of(each["reading"])][-1] for each in loose["replies"]] == ["odd"] * 3
-    assert "the strict tool 'odd'" in strict["error"] and "not" in strict["error"]
+    assert "the strict tool 'odd'" in strict["error"] and "unevaluatedItems" in strict["error"]
     bare = [{"function": {"name": "now"}}]
     assert all(calls == [NOW] for *_, calls in walk(family.template, 3, tools=bare, tool="now"))
 

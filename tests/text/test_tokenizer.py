@@ -255,12 +255,77 @@ def test_split_behaviors(tmp_path, behavior, invert):
             r"\p{Katakana}+|\P{Han}",
             r"\p{^Han}+",
             r"\v|\x{4e2d}+",
+            r"\d+\b|\b\p{L}",
+            r"\B.\B",
+            r"\h{,2}\H|(?m:.{3})",
         ],
     ],
     ids=lambda regex: ascii(regex[:20]),
 )
 def test_regexes_cut_as_in_oniguruma(tmp_path, regex):
     compare_cuts(tmp_path, pre.Split(Regex(regex), "isolated"), corpus(5, 300))
+
+
+SPLITTERS = {
+    "Whitespace": pre.Whitespace(),
+    "WhitespaceSplit": pre.WhitespaceSplit(),
+    "BertPreTokenizer": pre.BertPreTokenizer(),
+    "Punctuation": pre.Punctuation(),
+    "contiguous Punctuation": pre.Punctuation("contiguous"),
+    "CharDelimiterSplit": pre.CharDelimiterSplit("."),
+    "FixedLength": pre.FixedLength(),
+    "UnicodeScripts": pre.UnicodeScripts(),
+}
+
+
+@pytest.mark.parametrize("name", SPLITTERS)
+def test_other_pre_tokenizers(tmp_path, name):
+    compare_cuts(tmp_path, SPLITTERS[name], [*corpus(5, 300), string.printable])
+
+
+def added(content, **flags):
+    usual = dict.fromkeys(["lstrip", "normalized", "rstrip", "single_word", "special"], False)
+    return usual | {"content": content} | flags
+
+
+LISTS = {
+    "decoder": {
+        "tokenizer_config.json": {
+            "added_tokens_decoder": {
+                "9001": added("<b>", lstrip=True),
+                "9000": added("<a>", special=True),
+                "3": added("<s>", rstrip=True, special=True),
+            }
+        }
+    },
+    "named": {
+        "tokenizer_config.json": {
+            "added_tokens_decoder": {},
+            "pad_token": "<a>",
+            "eos_token": "<b>",
+            "image_token": "<c>",
+            "additional_special_tokens": ["<d>", "the"],
+        }
+    },
+    "older": {
+        "added_tokens.json": {"<b>": 9001, "<a>": 9000},
+        "special_tokens_map.json": {"eos_token": "<c>", "additional_special_tokens": ["<d>"]},
+    },
+}
+
+
+@pytest.mark.parametrize("name", LISTS)
+def test_tokens_that_only_other_files_list(tmp_path, name):
+    from transformers import PreTrainedTokenizerFast
+
+    PreTrainedTokenizerFast(tokenizer_object=family("qwen2")).save_pretrained(tmp_path)
+    for file, members in LISTS[name].items():
+        path = tmp_path / file
+        path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | members))
+    reference = PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    texts = corpus(15, 200, ["<a>", "<b>", "<c>", "<d>", "<s>", "the", "other"])
+    assert len(reference.encode("<a>")) == 1
+    assert encode(tmp_path, texts) == [reference.encode(text) for text in texts]
 
 
 NORMALIZERS = {
@@ -419,7 +484,7 @@ def split_at(regex):
         ("model.merges", ["ab"], "not two tokens"),
         ("normalizer", {"type": "Precompiled"}, "normalizer: the type Precompiled"),
         ("normalizer", {"type": "Prepend", "prepend": "x" * 9999}, "times longer"),
-        ("pre_tokenizer", {"type": "BertPreTokenizer"}, "pre_tokenizer: the type BertPreTokenizer"),
+        ("pre_tokenizer", {"type": "Other"}, "pre_tokenizer: the type Other"),
         ("pre_tokenizer", {**split_at("a"), "behavior": "Sideways"}, "Sideways"),
         ("pre_tokenizer", split_at("(a"), "the regex (a: missing closing parenthesis"),
         ("pre_tokenizer", split_at("[a-z&&b]"), "&& inside a class"),

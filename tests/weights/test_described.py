@@ -72,6 +72,53 @@ def fp8_powers(name, weight):
     return fp8_blocks(name, weight, torch.float8_e8m0fnu)
 
 
+def fbgemm(name, weight):
+    scales = weight.abs().amax(1, keepdim=True) / 448
+    codes = (weight / scales).clamp(-448, 448).to(E4M3)
+    bound = {name.replace("weight", "input_scale_ub"): torch.tensor([1200.0])}
+    return {name: codes, f"{name}_scale": scales} | bound, codes.float() * scales
+
+
+def words(codes, bits):
+    """Packs the last axis into one stream of bits."""
+    stream = codes.numpy().astype(np.uint8)[..., None] >> np.arange(bits, dtype=np.uint8) & 1
+    packed = np.packbits(stream.reshape(*codes.shape[:-1], -1), axis=-1, bitorder="little")
+    return torch.from_numpy(np.ascontiguousarray(packed).view(np.int32))
+
+
+def transposed_integers(weight, bits, groups):
+    """Codes, zero points and scales, with a row for each column or group. And the values."""
+    chance, count = torch.manual_seed(0), int(groups.max()) + 1
+    scales = ((1 + torch.rand(count, len(weight), generator=chance)) * weight.abs().max() / 2**bits).half()
+    zeros = torch.randint(2 ** (bits - 1) - 1, 2 ** (bits - 1) + 2, scales.shape, generator=chance)
+    codes = ((weight.T / scales[groups]).round() + zeros[groups]).clamp(0, 2**bits - 1)
+    return codes, zeros, scales, ((codes - zeros[groups]) * scales[groups].float()).T
+
+
+def awq(name, weight):
+    codes, zeros, scales, values = transposed_integers(weight, 4, torch.arange(weight.shape[1]) // 64)
+    codes, zeros = (
+        each.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1) for each in (codes, zeros)
+    )
+    parts = {"qweight": words(codes, 4), "qzeros": words(zeros, 4), "scales": scales}
+    return {name: None} | {name.replace("weight", part): tensor for part, tensor in parts.items()}, values
+
+
+def gptq(bits, group=32, less=1, reordered=False):
+    def encode(name, weight):
+        columns = weight.shape[1]
+        order = (
+            torch.randperm(columns, generator=torch.manual_seed(1)) if reordered else torch.arange(columns)
+        )
+        codes, zeros, scales, values = transposed_integers(weight, bits, order // group)
+        parts = {"qweight": words(codes.T, bits).T, "qzeros": words(zeros - less, bits), "scales": scales}
+        parts |= {"g_idx": (order // group).int(), "bias": torch.zeros(len(weight)).half()}
+        tensors = {name.replace("weight", part): tensor for part, tensor in parts.items()}
+        return {name: None} | tensors, values.half().float() if reordered else values
+
+    return encode
+
+
 def rewrite(source, folder, pattern, encode):
     """Returns a folder in the dialect, and one with the same values in floats."""
     floats, encoded = load_file(source / "model.safetensors"), {}
@@ -81,7 +128,7 @@ def rewrite(source, folder, pattern, encode):
     assert encoded
     for name, tensors in [("dialect", floats | encoded), ("floats", floats)]:
         shutil.copytree(source, folder / name)
-        contiguous = {key: tensor.contiguous() for key, tensor in tensors.items()}
+        contiguous = {key: tensor.contiguous() for key, tensor in tensors.items() if tensor is not None}
         save_file(contiguous, folder / name / "model.safetensors", {"format": "pt"})
     return folder / "dialect", folder / "floats"
 
@@ -101,6 +148,13 @@ DIALECTS = {
     "fp8_as_in_deepseek": ("deepseek_v3", {"hidden_size": 270, "kv_lora_rank": 150}, PROJECTIONS, fp8_blocks),
     "fp8_blocks_of_whole_heads": ("deepseek_v3", {"aligned": True}, PROJECTIONS, fp8_blocks),
     "fp8_with_powers_of_two": ("qwen3_5", {"hidden_size": 270}, PROJECTIONS, fp8_powers),
+    "fbgemm": ("llama", {}, PROJECTIONS, fbgemm),
+    "awq": ("llama", {"aligned": True, "intermediate_size": 2368}, PROJECTIONS, awq),
+    "awq_experts": ("deepseek_v3", {"aligned": True}, PROJECTIONS, awq),
+    "gptq": ("qwen3_moe", {"aligned": True}, PROJECTIONS, gptq(4)),
+    "gptq_3_bits": ("llama", {"aligned": True}, PROJECTIONS, gptq(3, 128)),
+    "gptq_v2_of_whole_rows": ("llama", {"aligned": True}, PROJECTIONS, gptq(8, 9999, less=0)),
+    "gptq_reordered": ("llama", {"aligned": True}, PROJECTIONS, gptq(4, reordered=True)),
 }
 
 
@@ -108,7 +162,16 @@ DIALECTS = {
 def folders(tiny_model, tmp_path):
     def made(dialect):
         name, options, pattern, encode = DIALECTS[dialect]
-        return rewrite(tiny_model(name, **options), tmp_path, pattern, encode)
+        encoded, floats = rewrite(tiny_model(name, **options), tmp_path, pattern, encode)
+        if dialect.startswith("gptq"):
+            version = "gptq_v2" if "v2" in dialect else "gptq"
+            stated = {
+                "quant_method": "gptq",
+                "desc_act": "reordered" in dialect,
+                "checkpoint_format": version,
+            }
+            tiny.edit_config(encoded, quantization_config=stated)
+        return encoded, floats
 
     return made
 
@@ -121,6 +184,21 @@ def test_the_logits_are_those_of_the_values(folders, tmp_path, dialect):
     assert distance(streamed_logits(encoded, tiny.TOKENS, "--precise"), expected) < 1e-3
     yoke("convert", "--hf-path", encoded, "--mlx-path", tmp_path / "back", "-d")
     assert distance(logits(tmp_path / "back", tiny.TOKENS, "--precise"), expected) < 1e-3
+
+
+def test_mlx_lm_reads_awq_the_same_way(folders, tmp_path):
+    from transformers import AwqConfig
+
+    encoded, _ = folders("awq")
+    tiny.edit_config(encoded, quantization_config=AwqConfig(group_size=64).to_dict())
+    ours = logits(encoded, mlx.TOKENS, "--precise")
+    assert distance(ours, mlx.reference_logits(encoded)) < 2e-2  # it rounds each bias to F16
+    flags = ["--precise", "--quantize", "affine3"]
+    yoke("convert", "--hf-path", encoded, "--mlx-path", tmp_path / "narrow", "-q", "--q-bits", 3)
+    assert (
+        distance(logits(encoded, mlx.TOKENS, *flags), logits(tmp_path / "narrow", mlx.TOKENS, "--precise"))
+        < 1e-3
+    )
 
 
 def test_mlx_lm_reads_muses_stacks_the_same_way(tiny_model, tmp_path):
