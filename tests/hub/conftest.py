@@ -105,14 +105,8 @@ class Handler(BaseHTTPRequestHandler):
             self.refuse(404, "EntryNotFound")
         elif is_large(name):
             headers |= {"X-Linked-Etag": f'"{etag(name, data)}"', "X-Linked-Size": len(data)}
-            self.reply(
-                302,
-                b"moved",
-                headers
-                | {
-                    "Location": f"{hub.storage_url}/stored/{commit}/{quote(name)}?signed={next(hub.signatures)}"
-                },
-            )
+            address = f"{hub.storage_url}/stored/{commit}/{quote(name)}?signed={next(hub.signatures)}"
+            self.reply(302, b"moved", headers | {"Location": address})
         else:
             self.send_file(hub, commit, name, headers | {"ETag": f'W/"{etag(name, data)}"'})
 
