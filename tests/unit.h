@@ -23,8 +23,10 @@
 
 #define assert_ok(call)                                                                                      \
     do {                                                                                                     \
-        if (!(call))                                                                                         \
+        if (!(call)) {                                                                                       \
             fail_msg("%s: %s", #call, error_message());                                                      \
+            abort(); /* never reached, which cmocka does not declare */                                      \
+        }                                                                                                    \
     } while (0)
 
 #define assert_refused(call, words)                                                                          \

@@ -6,6 +6,7 @@
 #include "base/system.h"
 #include "engine/sampling_defaults.h"
 
+// NOLINTNEXTLINE(misc-redundant-expression)
 _Static_assert(YOKE_FROM_MODEL == SAMPLING_OPEN, "the settings are passed on as they are");
 
 struct replying {

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <stdatomic.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "base/file.h"
@@ -75,5 +76,6 @@ uint64_t file_stamp(const struct stat *status)
     struct timespec modified = system_modified_time(status), changed = system_changed_time(status);
     uint64_t facts[] = {status->st_ino,   status->st_size, modified.tv_sec,
                         modified.tv_nsec, changed.tv_sec,  changed.tv_nsec};
-    return hash_bytes(0, facts, sizeof facts);
+    uint8_t bytes[sizeof facts];
+    return hash_bytes(0, memcpy(bytes, facts, sizeof facts), sizeof facts);
 }

@@ -69,7 +69,7 @@ void sampler_free(struct sampler *sampler)
     free(sampler->counts);
     free(sampler->logits);
     free(sampler->trimmed);
-    *sampler = (struct sampler){0};
+    memset(sampler, 0, sizeof *sampler);
 }
 
 size_t likeliest(const float *logits, size_t count)

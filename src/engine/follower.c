@@ -139,7 +139,7 @@ static bool compute_layers(struct follower *self)
 static bool compute_head(struct follower *self, enum part_kind kind)
 {
     size_t width = stage_input_width(&self->stage, kind);
-    size_t count = smaller(larger(message_words(&self->in) / width, 1), HEAD_ROWS);
+    size_t count = smaller(larger(message_words(&self->in) / larger(width, 1), 1), HEAD_ROWS);
     const float *states = read_words(&self->in, message_kind(&self->in), count * width);
     return states && stage_submit_head(&self->stage, kind, states, NULL, count, false);
 }

@@ -69,7 +69,7 @@ bool plan_history_recall(const struct stage *stage, struct ledger *ledger, const
     size_t count = json_array_size(entries);
     bool found = false;
     for (size_t turn = 0; !found && turn < 2 * count; turn++) {
-        const json_t *entry = json_array_get(entries, turn % count);
+        const json_t *entry = json_array_get(entries, turn < count ? turn : turn - count);
         struct plan plan;
         struct outlook earlier;
         found = (turn < count ? has_key(entry, key) : json_is_true(json_member(entry, "sliced"))) &&

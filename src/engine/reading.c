@@ -9,7 +9,7 @@
 static bool is_awaited(const struct logits_row *row)
 {
     const struct sequence *sequence = row->sequence;
-    return (sequence->read || sequence->consumer) && row->position >= sequence->unread &&
+    return sequence && (sequence->read || sequence->consumer) && row->position >= sequence->unread &&
            row->position < sequence->sent;
 }
 
@@ -71,19 +71,19 @@ static bool describe_rows(const struct scheduler *scheduler, const struct logits
                           struct sample_request *requests, size_t *count)
 {
     static const struct sampling greedy = {0};
-    const struct sequence *previous = NULL;
+    const struct sequence *sequential = NULL; /* the latest that has a request */
     *count = 0;
     for (size_t i = 0; i < batch->count; i++) {
         const struct logits_row *row = &batch->rows[i];
         struct sequence *sequence = row->sequence;
-        if (!is_awaited(row) || (sequence == previous && sequence->sequential))
+        if (!is_awaited(row) || (sequential && sequence == sequential))
             continue;
         struct sample_request *request = &requests[(*count)++];
         *request = (struct sample_request){i, vocabulary_of(scheduler), &greedy, sequence->tokens.ids,
                                            .history_count = row->position + 1};
         if (sequence->consumer->describe && !sequence->consumer->describe(sequence, row->position, request))
             return false;
-        previous = sequence;
+        sequential = sequence->sequential ? sequence : NULL;
     }
     return true;
 }

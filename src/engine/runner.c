@@ -38,7 +38,7 @@ static bool gather_logits(struct runner *runner, const struct collective *collec
     for (int rank = 0; rank < yoke_group_size(runner->peers); rank++) {
         if (rank > 0 && !group_receive(runner->peers, rank, &runner->message, INFINITY))
             return false;
-        size_t count = rank ? message_words(&runner->message) / rows : collective->count;
+        size_t count = rank ? message_words(&runner->message) / larger(rows, 1) : collective->count;
         const float *logits =
             rank ? read_words(&runner->message, MESSAGE_LOGITS, rows * count) : collective->items;
         if (!logits)

@@ -50,7 +50,8 @@ static void add_work(struct cost *cost, const yoke_array *array)
         cost->items += shape_varies(&array->shape) ? items : 0;
         break;
     case COST_MATMUL:
-        add_matmul(cost, array);
+        if (array->weight)
+            add_matmul(cost, array);
         break;
     case COST_ATTENTION:
         add_attention(cost, array);

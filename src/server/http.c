@@ -165,7 +165,7 @@ static enum MHD_Result begin_visit(struct http *http, struct MHD_Connection *con
                         .memory.pool = &http->server->batcher.request_memory, .status = STATUS_GONE}};
     snprintf(visit->request.line, sizeof visit->request.line, "%.10s %s", method, path);
     int status = screen(connection, &visit->request, path, method);
-    if (status == 0 && route->posted && !visit->request.preflight)
+    if (status == 0 && route && route->posted && !visit->request.preflight)
         memory_tracker_enter(&visit->request.transaction.memory);
     if (status == 0)
         return MHD_YES;

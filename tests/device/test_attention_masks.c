@@ -33,7 +33,7 @@ static void attend(const struct variant *v, const float *run, size_t count, size
 {
     const float *query = run + own * WIDTH;
     size_t kv = head / (HEADS / KV_HEADS) * DIM;
-    double total = v->sinks ? exp(SINKS[head]) : 0, sums[DIM] = {0};
+    double total = v->sinks ? exp((double)SINKS[head]) : 0, sums[DIM] = {0};
     for (size_t other = 0; other < count; other++) {
         double score = 0;
         for (size_t i = 0; i < DIM; i++)

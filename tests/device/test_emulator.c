@@ -24,6 +24,7 @@ static struct gpu_kernel *compile_with_fault(struct gpu_runtime *runtime, const 
 static bool run_with_fault(struct pair *pair)
 {
     static struct gpu_runtime_calls calls;
+    assert_ok(pair->devices[TESTED]);
     struct gpu_runtime *runtime = ((struct gpu *)pair->devices[TESTED])->runtime;
     calls = *(real_calls = runtime->calls);
     calls.compile = compile_with_fault;

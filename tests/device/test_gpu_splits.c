@@ -68,7 +68,7 @@ static void live_values_cross_stages(void **state)
                    "cannot start at layer 2: a KV cache is shared");
     for (size_t first_side = 0; first_side < SIDES; first_side++) {
         static const size_t bounds[] = {0, 1, 1, LAYERS};
-        struct part parts[3];
+        struct part parts[3] = {0};
         struct program *programs[3];
         for (size_t i = 0; i < 3; i++) {
             assert_ok(boundary_cut(&stages[i], states, LAYERS, bounds[i], bounds[i + 1], i == 0) &&

@@ -65,10 +65,10 @@ def server(model):
             {
                 "response_format": {
                     "type": "json_schema",
-                    "json_schema": {"schema": {"type": "array", "contains": {}}},
+                    "json_schema": {"schema": {"type": "array", "maxContains": 1}},
                 }
             },
-            "contains",
+            "maxContains",
         ),
     ],
 )
@@ -402,5 +402,6 @@ def test_generate_takes_a_schema(model, tmp_path):
     jsonschema.validate(json.loads(given["text"]), schema)
     assert (saved["text"], saved["finish_reason"]) == (given["text"], "stop")
     assert (
-        "contains" in yoke("generate", "--model", model, "--json-schema", '{"contains": {}}', status=1).stderr
+        "maxContains"
+        in yoke("generate", "--model", model, "--json-schema", '{"maxContains": 1}', status=1).stderr
     )

@@ -170,7 +170,8 @@ static size_t make_line(const struct job *job, size_t line, size_t end, size_t t
         memcpy(out + given, inputs[1] + line * (width - given), (width - given) * sizeof *out);
         break;
     case OP_SUM:
-        sum_line(array, inputs[0], line, width, out);
+        if (array->inputs[0])
+            sum_line(array, inputs[0], line, width, out);
         break;
     case OP_SOFTMAX:
         kernels->softmax(inputs[0] + line * width, width, out);

@@ -39,7 +39,7 @@ static tensor *lines_of(struct lowering *l, const yoke_array *array, tensor *tab
 {
     const yoke_array *cache = array->inputs[ATTENTION_CACHE];
     struct range lines = l->outline->lines[reach_of(cache)];
-    size_t head_bytes = table->nb[1] / cache_heads(cache);
+    size_t head_bytes = table->nb[1] / larger(cache_heads(cache), 1);
     return ggml.view_4d(l->context, table, (int64_t)width, (int64_t)range_size(lines),
                         (int64_t)array->attention.kv_heads, 1, table->nb[1], head_bytes, table->nb[2],
                         lines.first * table->nb[1] + array->attention.first_kv_head * head_bytes);

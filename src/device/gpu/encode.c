@@ -165,10 +165,11 @@ bool encode_step(const struct submission *submission, struct buffer *words)
         rows[i].token = step->tokens ? step->tokens[i] : 0;
         rows[i].source_row = submission->source ? submission->source_rows[i] : 0;
     }
-    for (size_t i = 0; i < step->run_count * REACHES; i++) {
-        const struct page_table *pages = &step->runs[i / REACHES].tables[i % REACHES];
-        if (pages->count)
-            buffer_append(words, pages->pages, pages->count * sizeof *pages->pages);
-    }
+    for (size_t i = 0; i < step->run_count; i++)
+        for (size_t reach = 0; reach < REACHES; reach++) {
+            const struct page_table *pages = &step->runs[i].tables[reach];
+            if (pages->count) // NOLINT(clang-analyzer-core.NullDereference): there are run_count runs
+                buffer_append(words, pages->pages, pages->count * sizeof *pages->pages);
+        }
     return !words->failed;
 }

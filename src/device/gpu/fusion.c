@@ -80,7 +80,7 @@ static void choose_threads(struct chain *chain)
     }
     size_t wanted = round_up(divide_up(items, THREAD_ITEMS), WARP_LANES);
     chain->threads = smaller(wanted, reduces ? MOST_REDUCING_THREADS : ELEMENTWISE_THREADS);
-    chain->blocks = reduces ? 1 : smaller(divide_up(wanted, chain->threads), UINT16_MAX);
+    chain->blocks = reduces ? 1 : smaller(divide_up(wanted, ELEMENTWISE_THREADS), UINT16_MAX);
 }
 
 static size_t configure_chain(const struct lowering *l, const struct node *node,

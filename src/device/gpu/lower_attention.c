@@ -44,7 +44,8 @@ static size_t bounded_keys(const yoke_array *attention)
 
 static size_t uniform_span(const yoke_array *attention)
 {
-    return round_up(divide_up(bounded_keys(attention), SPANS_PER_OCTAVE), SHORTEST_SPAN);
+    return larger(round_up(divide_up(bounded_keys(attention), SPANS_PER_OCTAVE), SHORTEST_SPAN),
+                  SHORTEST_SPAN);
 }
 
 static size_t value_chunks(const yoke_array *attention)
@@ -54,7 +55,7 @@ static size_t value_chunks(const yoke_array *attention)
 
 static size_t slice_chunks(const struct lowering *l, const yoke_array *attention)
 {
-    return smaller(value_chunks(attention), terms_of(l) == 1 ? 2 : 1);
+    return value_chunks(attention) > 1 && terms_of(l) == 1 ? 2 : 1;
 }
 
 static size_t partial_row_bytes(const yoke_array *attention)
@@ -119,7 +120,7 @@ static size_t configure_attention(const struct lowering *l, const struct node *n
     struct attention_arguments a = arguments_of(l, node->array, shape);
     size_t slices = divide_up(value_chunks(node->array), slice_chunks(l, node->array));
     launch->grid[0] = shape->rows;
-    launch->grid[1] = a.kv_heads * divide_up(a.heads / a.kv_heads, TILE_ROWS) * slices;
+    launch->grid[1] = a.kv_heads * divide_up(a.heads / larger(a.kv_heads, 1), TILE_ROWS) * slices;
     launch->grid[2] = divide_up(a.spans, ATTENTION_WARPS);
     memcpy(launch->arguments, &a, sizeof a);
     return a.spans > 1;

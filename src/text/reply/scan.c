@@ -202,7 +202,8 @@ static enum match read_value(struct scan *scan, struct input input)
         return match;
     if (match == MATCH_NO) {
         scan->at = scan->start;
-        scan->depth = scan->quote = 0;
+        scan->depth = 0;
+        scan->quote = 0;
         scan->escaped = false;
     }
     scan->phase = IN_TEXT;

@@ -11,7 +11,8 @@ static atomic_size_t taken;
 
 static bool take(size_t size)
 {
-    bool fits = (taken += size) <= (size_t)setting("CUDA_SHIM_MEGABYTES", FREE_MEGABYTES) << 20;
+    bool fits =
+        atomic_fetch_add(&taken, size) + size <= (size_t)setting("CUDA_SHIM_MEGABYTES", FREE_MEGABYTES) << 20;
     taken -= fits ? 0 : size;
     return fits;
 }

@@ -39,8 +39,11 @@ struct gpu_runtime *current_runtime(const char *call);
 CUresult context_status(const char *call);
 CUresult synchronize(const char *call);
 #define RETURN_IF_FAILED(result)                                                                             \
-    for (CUresult failed = result; failed;)                                                                  \
-    return failed
+    do {                                                                                                     \
+        CUresult failed = result;                                                                            \
+        if (failed)                                                                                          \
+            return failed;                                                                                   \
+    } while (0)
 
 enum object_kind {
     DEVICE_MEMORY,
