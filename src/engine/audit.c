@@ -205,7 +205,7 @@ static bool choose_files(struct supply *supply)
 static bool choose_sample(struct supply *supply)
 {
     struct patches *sample = &supply->sample;
-    if (!model_want_sample(supply->stage->model, sample) || !patches_tidy(sample))
+    if (!model_want_sample(supply->settings->model, sample) || !patches_tidy(sample))
         return false;
     if (patches_size(sample->items, sample->count) > supply->standings[0].haul.needed / SAMPLES_IN_SHARE)
         sample->count = 0;
@@ -251,7 +251,7 @@ static bool give_samples(void *context, struct buffer *result)
     bool ok = true;
     for (size_t i = 0; ok && i < supply->stretches.count; i++) {
         const struct keepsake *keepsake = &supply->keepsakes[i];
-        struct parcel reply, request = {.kind = MESSAGE_KEEP_BYTES,
+        struct parcel reply, request = {.kind = PARCEL_KEEP_BYTES,
                                         .checked = true,
                                         .patches = keepsake->parts.items,
                                         .count = keepsake->parts.count,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/device.h"
-#include "engine/prefixes.h"
+#include "engine/keeping.h"
 
 /* Of one rank. */
 struct room {

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "graph/admission.h"
+#include "engine/kv_access.h"
 
 /* An operation of some rank, which has a range of the heads of one of the model's. Where there are few heads,
  * several ranks have the same. */
@@ -78,35 +78,13 @@ static struct run run_of(const struct caches *caches, size_t position, size_t co
     return run;
 }
 
-static bool serve(const struct stage *stage, const struct cache_request *request, struct buffer *answer)
-{
-    const struct part *part = &stage->portion.parts[PART_LAYERS];
-    if (!part_check_cache(part, request->place, &request->run))
-        return false;
-    const yoke_array *array = part->arrays[request->place];
-    if (request->size != request->run.count * cache_heads(array) * device_record_bytes(stage->device, array))
-        return failure("its cache has another form than rank 0's; give every rank the same flags");
-    void *records = write_records(answer, request->records ? 0 : request->size);
-    if (!records)
-        return false;
-    struct program *program = runner_program(stage->runners[PART_LAYERS]);
-    return request->records ? program_write_cache(program, array, &request->run, request->records)
-                            : program_read_cache(program, array, &request->run, records);
-}
-
-bool caches_answer(const struct stage *stage, const struct buffer *message, struct buffer *answer)
-{
-    struct cache_request request;
-    return read_cache_request(message, &stage->capacity, &request) && serve(stage, &request, answer);
-}
-
 /* Gives what a rank has read, which is nothing if it was asked to write, or NULL. A write is answered too, so
  * that records never pile up before a slow rank. */
 static const void *ask(struct caches *caches, int rank, const struct cache_request *request)
 {
     struct leader *leader = caches->scheduler->leader;
     struct buffer *message = &leader->message;
-    bool answered = rank == 0 ? serve(&leader->stage, request, message)
+    bool answered = rank == 0 ? kv_access_serve(&leader->stage, request, message)
                               : write_cache_request(message, request) &&
                                     group_send(leader->group, rank, message->data, message->size) &&
                                     group_receive(leader->group, rank, message, INFINITY);

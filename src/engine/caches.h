@@ -23,6 +23,3 @@ bool caches_read(struct caches *caches, const yoke_array *array, size_t position
                  void *records);
 bool caches_write(struct caches *caches, const yoke_array *array, size_t position, size_t count,
                   const void *records);
-
-/* A follower's answer to MESSAGE_READ_CACHE or MESSAGE_WRITE_CACHE. */
-bool caches_answer(const struct stage *stage, const struct buffer *message, struct buffer *answer);

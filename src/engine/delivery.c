@@ -15,7 +15,7 @@ static bool plan_stretches(void *context, struct buffer *result)
     if (supply->rank > 0 && !supply->store->commit)
         return true;
     if (!supply_gather(supply, sizeof(struct standing)) ||
-        !stretches_plan(stretches, supply->store, &supply->all, supply->stage->plan.width))
+        !stretches_plan(stretches, supply->store, &supply->all, supply->settings->tp_size))
         return false;
     size_t kept = 0;
     for (size_t i = 0; i < stretches->count; i++)
@@ -29,7 +29,7 @@ static bool hand_over(struct supply *supply, size_t thread, size_t rank, const s
                       const char *data, const struct patches *parts)
 {
     struct desk *desk = &supply->desks[thread];
-    struct parcel reply, request = {.kind = MESSAGE_KEEP_BYTES,
+    struct parcel reply, request = {.kind = PARCEL_KEEP_BYTES,
                                     .thread = thread,
                                     .checked = supply_leader_has(supply, stretch->shard),
                                     .patches = parts->items,
@@ -71,7 +71,7 @@ static void show_shares(void *context, const uint64_t *done)
     for (size_t rank = 0; rank < supply->ranks; rank++) {
         char what[300];
         snprintf(what, sizeof what, "the share of rank %zu on %s", rank,
-                 group_host(supply->stage->job, (int)rank));
+                 group_host(supply->settings->job, (int)rank));
         supply_show(supply, rank, what, done[rank]);
     }
 }

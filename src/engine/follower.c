@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/json.h"
-#include "engine/caches.h"
+#include "engine/kv_access.h"
 #include "engine/messages.h"
 #include "engine/supply.h"
 #include "engine/survey.h"
@@ -48,7 +48,7 @@ static bool answer(struct follower *self, bool ok)
 static void take_supplies(struct follower *self, const json_t *order)
 {
     struct haul hauls[GROUP_MOST_RANKS];
-    supply_run(&self->stage, json_is_true(json_member(order, "pulling")), hauls);
+    stage_fetch(&self->stage, json_is_true(json_member(order, "pulling")), hauls);
 }
 
 static void join_pipeline(struct follower *self)
@@ -169,7 +169,7 @@ static bool handle(struct follower *self, enum message_kind kind)
     if (kind == MESSAGE_GUESS_HEAD && runners[PART_GUESS_HEAD])
         return compute_head(self, PART_GUESS_HEAD);
     if ((kind == MESSAGE_READ_CACHE || kind == MESSAGE_WRITE_CACHE) && runners[PART_LAYERS])
-        return caches_answer(&self->stage, &self->in, &self->out) && send_out(self, 0);
+        return kv_access_answer(&self->stage, &self->in, &self->out) && send_out(self, 0);
     return obey(self, kind);
 }
 

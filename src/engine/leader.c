@@ -157,7 +157,7 @@ static bool supply_ranks(struct leader *leader)
     if (!sliced && !(store && settings->pulling))
         return true;
     bool ok = tell_followers(leader, MESSAGE_SUPPLY, json_pack("{s:b}", "pulling", settings->pulling)) &&
-              supply_run(stage, settings->pulling, leader->hauls);
+              stage_fetch(stage, settings->pulling, leader->hauls);
     leader->hauls[0].added += smaller(lacked, leader->hauls[0].needed);
     leader->hauls[0].downloaded += lacked;
     return ok;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/messages.h"
-#include "engine/supply.h"
+#include "engine/stage.h"
 #include "graph/cost.h"
 
 struct leader {

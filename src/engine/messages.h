@@ -24,9 +24,10 @@
 #include "base/json.h"
 #include "comm/group.h"
 #include "engine/budget.h"
+#include "engine/parcel.h"
 
 /* Raise it when a message changes, since builds between two releases have the same version. */
-enum { PROTOCOL_VERSION = 6 };
+enum { PROTOCOL_VERSION = 7 };
 
 enum message_kind {
     /* With a JSON object */
@@ -50,18 +51,14 @@ enum message_kind {
     MESSAGE_READ_CACHE,
     MESSAGE_WRITE_CACHE,
     MESSAGE_RECORDS, /* none, after a write */
-    /* With a parcel */
-    MESSAGE_ASK_BYTES,
-    MESSAGE_KEEP_BYTES,
-    MESSAGE_REPLY,
-    MESSAGE_PROGRESS,
-    MESSAGE_ROUND_END,
     /* As STEP and HEAD */
     MESSAGE_GUESS_STEP,
     MESSAGE_GUESS_HEAD,
     /* With integers */
     MESSAGE_HEAD_ROWS,
     MESSAGE_TOKENS,
+    /* As in fetch/weight_message.h */
+    MESSAGE_ASK_BYTES = PARCEL_ASK_BYTES,
 };
 
 enum message_kind message_kind(const struct buffer *message);

@@ -4,12 +4,7 @@
  * may go to another holder while earlier steps still read it. */
 #pragma once
 
-#include <stdbool.h>
-
-#include "graph/step.h"
-
-/* Beside a pool for each reach, there is one of slots for recurrent states. */
-enum { POOL_SLOTS = REACHES, POOLS };
+#include "engine/keeping.h"
 
 /* Returned pages go out again first, so that few are ever touched. */
 struct page_pool {

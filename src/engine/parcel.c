@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "engine/stage.h"
-
 /* Above the largest header of a safetensors file. */
 enum { LARGEST_REPLY = 256 << 20 };
 
@@ -31,7 +29,7 @@ bool read_parcel(const struct buffer *message, struct parcel *parcel)
     struct parcel_head head = {0};
     if (message->size >= sizeof head)
         memcpy(&head, message->data, sizeof head);
-    if (head.kind < MESSAGE_ASK_BYTES || head.kind > MESSAGE_ROUND_END ||
+    if (head.kind < PARCEL_ASK_BYTES || head.kind > PARCEL_ROUND_END ||
         head.count > (message->size - sizeof head) / sizeof *parcel->patches)
         return failure("a rank sent a message out of turn");
     size_t start = sizeof head + head.count * sizeof *parcel->patches;
@@ -49,13 +47,13 @@ bool read_parcel(const struct buffer *message, struct parcel *parcel)
 
 static bool check_request(const struct store *store, const struct parcel *request)
 {
-    bool ok = store && (request->kind == MESSAGE_ASK_BYTES || request->kind == MESSAGE_KEEP_BYTES) &&
+    bool ok = store && (request->kind == PARCEL_ASK_BYTES || request->kind == PARCEL_KEEP_BYTES) &&
               request->count > 0 && store_check(store, request->patches, request->count);
     uint64_t size = 0;
     for (size_t i = 0; ok && i < request->count; i++)
         ok = request->patches[i].shard == request->patches[0].shard &&
              (size += patch_size(&request->patches[i])) <= LARGEST_REPLY;
-    if (ok && request->kind == MESSAGE_KEEP_BYTES)
+    if (ok && request->kind == PARCEL_KEEP_BYTES)
         ok = size == request->size && store->shards[request->patches[0].shard].folder;
     return ok || failure("a rank sent a request for weights that makes no sense");
 }
@@ -75,9 +73,9 @@ bool parcel_serve(struct store *store, const struct parcel *request, struct buff
     if (!check_request(store, request))
         return false;
     struct shard *shard = &store->shards[request->patches[0].shard];
-    bool keeps = request->kind == MESSAGE_KEEP_BYTES;
+    bool keeps = request->kind == PARCEL_KEEP_BYTES;
     if (!write_parcel(reply, &(struct parcel){
-                                 .kind = MESSAGE_REPLY,
+                                 .kind = PARCEL_REPLY,
                                  .thread = request->thread,
                                  .checked = !keeps && are_checked(shard, request->patches, request->count)}))
         return false;
@@ -102,7 +100,7 @@ bool parcel_ask_leader(void *group, struct store *store, const struct patches *m
             count++;
         struct parcel reply;
         /* The leader attends to one rank after another. */
-        ok = write_parcel(&message, &(struct parcel){.kind = MESSAGE_ASK_BYTES,
+        ok = write_parcel(&message, &(struct parcel){.kind = PARCEL_ASK_BYTES,
                                                      .store = store->kind,
                                                      .patches = patches,
                                                      .count = count}) &&

@@ -1,11 +1,20 @@
 /* Messages about bytes of weight files. */
 #pragma once
 
-#include "engine/messages.h"
+#include "comm/group.h"
 #include "hub/store.h"
 
+/* A message starts with its kind, and these are above those of a worker's protocol. */
+enum parcel_kind {
+    PARCEL_ASK_BYTES = 64,
+    PARCEL_KEEP_BYTES,
+    PARCEL_REPLY,
+    PARCEL_PROGRESS,
+    PARCEL_ROUND_END
+};
+
 struct parcel {
-    enum message_kind kind;
+    enum parcel_kind kind;
     size_t store;  /* the kind that a follower asks about while it opens the model */
     size_t thread; /* that waits for the reply */
     bool checked;  /* the bytes are from a whole file, or from checked packs */
@@ -22,7 +31,7 @@ bool write_parcel(struct buffer *message, const struct parcel *parcel);
 /* The parcel points into `message`. Its patches are not checked. */
 bool read_parcel(const struct buffer *message, struct parcel *parcel);
 
-/* Does what a MESSAGE_ASK_BYTES or MESSAGE_KEEP_BYTES of one file says, and writes the MESSAGE_REPLY. */
+/* Does what a PARCEL_ASK_BYTES or PARCEL_KEEP_BYTES of one file says, and writes the PARCEL_REPLY. */
 bool parcel_serve(struct store *store, const struct parcel *request, struct buffer *reply);
 
 /* A store_supplier for a follower that is opening the model. The context is the job's group. */

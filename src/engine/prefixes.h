@@ -9,12 +9,6 @@
 
 #include "engine/pages.h"
 
-/* What the layers of a model keep. */
-struct keeping {
-    bool sees_all, recurrent;
-    size_t window;
-};
-
 /* Set the first three members and zero the rest. */
 struct prefixes {
     struct page_pool *pools; /* [POOLS] */

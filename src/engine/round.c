@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "base/system.h"
-#include "engine/stage.h"
 
 /* Ranks tell their progress this often. */
 static const double BEAT_SECONDS = 0.25;
@@ -119,7 +118,7 @@ static bool send_parcel(struct meeting *self, int peer, const struct parcel *par
 }
 
 /* The error does not change once the round is stopped. */
-static struct parcel bad_news(const struct meeting *self, enum message_kind kind, size_t thread)
+static struct parcel bad_news(const struct meeting *self, enum parcel_kind kind, size_t thread)
 {
     return (struct parcel){
         .kind = kind, .thread = thread, .failed = true, .data = self->error, .size = strlen(self->error)};
@@ -130,7 +129,7 @@ static bool serve(struct meeting *self, int peer, const struct parcel *request)
 {
     if (parcel_serve(self->round->store, request, &self->out) || stop_here(self))
         return group_send(self->round->group, peer, self->out.data, self->out.size);
-    struct parcel news = bad_news(self, MESSAGE_REPLY, request->thread);
+    struct parcel news = bad_news(self, PARCEL_REPLY, request->thread);
     return send_parcel(self, peer, &news);
 }
 
@@ -146,12 +145,12 @@ static bool handle(struct meeting *self, int peer)
     if (!read_parcel(&self->in, &parcel))
         return false;
     switch (parcel.kind) {
-    case MESSAGE_REPLY:
+    case PARCEL_REPLY:
         return take_reply(self, peer, parcel.thread);
-    case MESSAGE_PROGRESS:
+    case PARCEL_PROGRESS:
         add_progress(self, &parcel);
         return true;
-    case MESSAGE_ROUND_END:
+    case PARCEL_ROUND_END:
         self->peers[peer].ended = true;
         if (parcel.failed)
             stop_as_told(self, &parcel);
@@ -191,7 +190,7 @@ static void beat(struct meeting *self)
     for (int rank = 0; rank < self->ranks; rank++)
         news[rank] = atomic_exchange(&round->progress[rank], 0);
     struct parcel parcel = {
-        .kind = MESSAGE_PROGRESS, .data = (const char *)news, .size = self->ranks * sizeof *news};
+        .kind = PARCEL_PROGRESS, .data = (const char *)news, .size = self->ranks * sizeof *news};
     add_progress(self, &parcel);
     if (!self->announced)
         tell_all(self, &parcel);
@@ -202,9 +201,9 @@ static void beat(struct meeting *self)
 static void announce(struct meeting *self)
 {
     const struct buffer *result = &self->results[self->rank];
-    struct parcel parcel = {.kind = MESSAGE_ROUND_END, .data = result->data, .size = result->size};
+    struct parcel parcel = {.kind = PARCEL_ROUND_END, .data = result->data, .size = result->size};
     if (self->round->stopped)
-        parcel = bad_news(self, MESSAGE_ROUND_END, 0);
+        parcel = bad_news(self, PARCEL_ROUND_END, 0);
     beat(self);
     tell_all(self, &parcel);
     self->announced = true;

@@ -184,6 +184,19 @@ bool stage_join(struct stage *stage, const struct stage_settings *settings, yoke
             failure("%s is another model there than on rank 0, or has other formats", settings->model));
 }
 
+bool stage_fetch(struct stage *stage, bool pulling, struct haul *hauls)
+{
+    const struct supply_settings settings = {.job = stage->job,
+                                             .model = stage->model,
+                                             .portion = &stage->portion,
+                                             .tp_size = stage->plan.width,
+                                             .threads = stage->seating.threads,
+                                             .pulling = pulling,
+                                             .progress = stage->settings->progress,
+                                             .context = stage->settings->context};
+    return supply_run(&settings, hauls);
+}
+
 bool stage_await_answer(const struct stage *stage, int rank, struct buffer *message, double deadline)
 {
     struct buffer reply = {0};

@@ -8,6 +8,7 @@
 #include "engine/budget.h"
 #include "engine/pulse.h"
 #include "engine/runner.h"
+#include "engine/supply.h"
 #include "hub/hub.h"
 
 /* As in yoke_load_settings. */
@@ -95,6 +96,9 @@ bool stage_seat(struct seating *seating, struct device_settings *device,
 
 /* Takes on this rank's portion of `stage->plan`, and works out the room beside it. */
 bool stage_assign(struct stage *stage, const struct capacity *least);
+
+/* Gets the bytes of weights that this rank lacks. The whole job calls it together, with assigned stages. */
+bool stage_fetch(struct stage *stage, bool pulling, struct haul *hauls);
 
 /* Reads the weights, unless they are loaded, and tells the pulse the stage's figures. */
 bool stage_load(struct stage *stage, const struct capacity *capacity);

@@ -38,7 +38,7 @@ const char *supply_ask(struct supply *supply, size_t thread, size_t rank, const 
     struct desk *desk = &supply->desks[thread];
     struct parcel reply,
         request = {
-            .kind = MESSAGE_ASK_BYTES, .thread = thread, .patches = parts->items, .count = parts->count};
+            .kind = PARCEL_ASK_BYTES, .thread = thread, .patches = parts->items, .count = parts->count};
     bool ok = write_parcel(&desk->message, &request) &&
               round_call(&supply->round, (int)rank, &desk->message, &desk->answer, &reply) &&
               (reply.size == patches_size(parts->items, parts->count) ||
@@ -50,7 +50,7 @@ const char *supply_ask(struct supply *supply, size_t thread, size_t rank, const 
 bool supply_check_room(const struct supply *supply)
 {
     const struct standing *own = &supply->standings[supply->rank];
-    const yoke_group *job = supply->stage->job;
+    const yoke_group *job = supply->settings->job;
     uint64_t needed = 0;
     for (size_t rank = 0; rank < supply->ranks; rank++)
         if (supply->standings[rank].disk == own->disk &&
@@ -93,7 +93,7 @@ size_t supply_assign(struct supply *supply, const struct stretch *stretch)
 
 void supply_show(struct supply *supply, size_t slot, const char *what, uint64_t done)
 {
-    const struct stage_settings *settings = supply->stage->settings;
+    const struct supply_settings *settings = supply->settings;
     if (supply->rank == 0 && settings->progress && supply->totals[slot] && done + 1 != supply->shown[slot])
         settings->progress(settings->context, what, done, supply->totals[slot]);
     supply->shown[slot] = done + 1;
@@ -102,11 +102,11 @@ void supply_show(struct supply *supply, size_t slot, const char *what, uint64_t 
 typedef bool array_visitor(void *context, const yoke_array *array);
 
 /* A draft has files of its own. */
-static bool visit_portion(const struct stage *stage, array_visitor *visit, void *context)
+static bool visit_portion(const struct supply_settings *settings, array_visitor *visit, void *context)
 {
-    const struct part *parts = stage->portion.parts;
+    const struct part *parts = settings->portion->parts;
     for (const struct part *part = parts;
-         part < parts + (stage->model->guesser.draft ? PART_GUESS_LAYERS : PARTS); part++)
+         part < parts + (settings->model->guesser.draft ? PART_GUESS_LAYERS : PARTS); part++)
         for (size_t i = 0; i < part->count; i++)
             if (part->arrays[i] != part->input && !visit(context, part->arrays[i]))
                 return false;
@@ -147,7 +147,7 @@ static bool list_needs(void *context, struct buffer *result)
     (void)result;
     struct supply *supply = context;
     struct store *store = supply->store;
-    return visit_portion(supply->stage, want_array, supply) && patches_tidy(&supply->needs) &&
+    return visit_portion(supply->settings, want_array, supply) && patches_tidy(&supply->needs) &&
            (!supply->pulling || (store_find_missing(store, &supply->needs, &supply->missing) &&
                                  crew_try(store->count, verify_shard, store)));
 }
@@ -193,11 +193,11 @@ static bool measure_array(void *pool, const yoke_array *array)
 /* No rank of a tensor split has a whole matrix to measure, but together their slices are all of it. */
 static bool measure_slices(void *context, struct buffer *result)
 {
-    struct stage *stage = ((struct supply *)context)->stage;
+    const struct supply_settings *settings = ((struct supply *)context)->settings;
     size_t count;
-    _Atomic uint32_t *largest = place_magnitudes(&stage->model->checkpoint, &count);
-    struct pool *pool = largest ? pool_create(stage->seating.threads) : NULL;
-    bool ok = pool && visit_portion(stage, measure_array, pool);
+    _Atomic uint32_t *largest = place_magnitudes(&settings->model->checkpoint, &count);
+    struct pool *pool = largest ? pool_create(settings->threads) : NULL;
+    bool ok = pool && visit_portion(settings, measure_array, pool);
     pool_free(pool);
     for (size_t i = 0; ok && i < count; i++)
         ok = buffer_append(result, &(uint32_t){largest[i]}, sizeof(uint32_t));
@@ -213,7 +213,8 @@ static bool agree_on_magnitudes(void *context, struct buffer *result)
         if (theirs->size != supply->round.results[supply->rank].size)
             return failure("rank %zu quantises other matrices", rank);
         const uint32_t *next = (const void *)theirs->data;
-        for (struct weight *weight = supply->stage->model->checkpoint.weights; weight; weight = weight->next)
+        for (struct weight *weight = supply->settings->model->checkpoint.weights; weight;
+             weight = weight->next)
             for (size_t i = 0; weight->largest && i < weight_matrices(weight); i++)
                 weight->largest[i] = (uint32_t)larger(weight->largest[i], *next++);
     }
@@ -222,10 +223,10 @@ static bool agree_on_magnitudes(void *context, struct buffer *result)
 
 static bool must_measure(const struct supply *supply)
 {
-    const struct weight *weight = supply->stage->model->checkpoint.weights;
+    const struct weight *weight = supply->settings->model->checkpoint.weights;
     while (weight && !weight_is_measured(weight))
         weight = weight->next;
-    return weight && supply->store->kind == STORE_MODEL && supply->stage->plan.width > 1 && !supply->pulling;
+    return weight && supply->store->kind == STORE_MODEL && supply->settings->tp_size > 1 && !supply->pulling;
 }
 
 static bool conclude(void *context, struct buffer *result)
@@ -273,15 +274,15 @@ static bool run_rounds(struct supply *supply)
            round_run(round, conclude);
 }
 
-static bool supply_store(struct stage *stage, struct store *store, bool pulling, struct haul *hauls)
+static bool supply_store(const struct supply_settings *settings, struct store *store, struct haul *hauls)
 {
-    struct supply supply = {.stage = stage,
+    struct supply supply = {.settings = settings,
                             .store = store,
-                            .round = {.group = stage->job, .store = store, .context = &supply},
+                            .round = {.group = settings->job, .store = store, .context = &supply},
                             .upstream = {.store = store, .cancelled = &supply.round.stopped},
-                            .rank = yoke_group_rank(stage->job),
-                            .ranks = yoke_group_size(stage->job),
-                            .pulling = pulling};
+                            .rank = yoke_group_rank(settings->job),
+                            .ranks = yoke_group_size(settings->job),
+                            .pulling = settings->pulling};
     bool ok = run_rounds(&supply);
     if (ok)
         copy_results(&supply, hauls, sizeof *hauls);
@@ -299,15 +300,15 @@ static bool supply_store(struct stage *stage, struct store *store, bool pulling,
     return ok;
 }
 
-bool supply_run(struct stage *stage, bool pulling, struct haul *hauls)
+bool supply_run(const struct supply_settings *settings, struct haul *hauls)
 {
-    size_t ranks = yoke_group_size(stage->job);
+    size_t ranks = yoke_group_size(settings->job);
     bool ok = true;
     memset(hauls, 0, ranks * sizeof *hauls);
     for (size_t kind = STORE_KINDS; ok && kind-- > 0;) { /* the model's ends by measuring all weights */
-        struct store *store = model_store(stage->model, kind);
+        struct store *store = model_store(settings->model, kind);
         struct haul more[GROUP_MOST_RANKS] = {0};
-        ok = !store || supply_store(stage, store, pulling, more);
+        ok = !store || supply_store(settings, store, more);
         for (size_t rank = 0; rank < ranks; rank++) {
             hauls[rank].needed += more[rank].needed;
             hauls[rank].added += more[rank].added;

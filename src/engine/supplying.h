@@ -16,7 +16,7 @@ struct standing {
 };
 
 struct supply {
-    struct stage *stage;
+    const struct supply_settings *settings;
     struct store *store;
     struct round round;
     struct upstream upstream;

@@ -122,7 +122,7 @@ static bool fetch_weights(struct trainer *trainer)
     if (!yoke_group_all_max(trainer->job, &lacking, &lacking, 1, YOKE_I32))
         return false;
     stage->portion = trainer->section.forward;
-    bool ok = !lacking || supply_run(stage, false, (struct haul[GROUP_MOST_RANKS]){0});
+    bool ok = !lacking || stage_fetch(stage, false, (struct haul[GROUP_MOST_RANKS]){0});
     stage->portion = (struct portion){0};
     return ok;
 }

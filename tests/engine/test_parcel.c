@@ -36,7 +36,7 @@ static struct store *told_store(const char *members, const char *name, const cha
 /* Whether it was served. If so, it must have brought `expected`. */
 static bool serves(struct store *store, struct patch patch, const char *to_keep, const char *expected)
 {
-    struct parcel reply, request = {.kind = to_keep ? MESSAGE_KEEP_BYTES : MESSAGE_ASK_BYTES,
+    struct parcel reply, request = {.kind = to_keep ? PARCEL_KEEP_BYTES : PARCEL_ASK_BYTES,
                                     .patches = &patch,
                                     .count = 1,
                                     .data = to_keep,
