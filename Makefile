@@ -115,7 +115,7 @@ lint: python ggml $(if $(can_cross),cross-setup)
 	$(VENV)/bin/mypy $(filter-out tests/%,$(call sources,*.py))
 	$(configure) $(BUILD) -DYOKE_TESTS=ON
 	$(VENV)/bin/python scripts/tidy.py $(BUILD) --jobs $(JOBS)
-	$(if $(can_cross),$(VENV)/bin/python scripts/tidy.py $(BUILD)/aarch64 --jobs $(JOBS) --only 'cpu/(arm|kernels)|ggml/absent')
+	$(if $(can_cross),$(VENV)/bin/python scripts/tidy.py $(BUILD)/aarch64 --jobs $(JOBS) --only 'cpu/(arm|kernels)|ggml/stub')
 
 format: python
 	@scripts/packages.sh install lint

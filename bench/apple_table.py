@@ -1,6 +1,6 @@
 """Sets `yoke plan`'s estimates for M5 Ultras beside the decoding speeds that Apple published.
 
-With --fit it also searches for the three constants of src/cluster/presets.c that bring them closest.
+With --fit it also searches for the three constants of src/plan/presets.c that bring them closest.
 """
 
 import argparse

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # Rooms on one level do not see each other.
-LEVELS = "base comm text hub weights graph device models cluster engine train,server api cli fuzz"
+LEVELS = "base comm text hub weights graph device models plan launch doctor,fetch worker engine train,server api cli fuzz"
 LEVEL_OF = {"public": 0} | {
     room: level for level, rooms in enumerate(LEVELS.split(), 1) for room in rooms.split(",")
 }

@@ -47,10 +47,10 @@ endif()
 
 # Fails one allocation of the program that it is preloaded into.
 if(CMAKE_SYSTEM_NAME STREQUAL Linux AND NOT YOKE_SANITIZE)
-  add_library(stingy MODULE cli/stingy.c)
-  target_include_directories(stingy PRIVATE ../src)
-  target_link_libraries(stingy PRIVATE ${CMAKE_DL_LIBS})
-  set_target_properties(stingy PROPERTIES C_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY cli)
+  add_library(fail_alloc MODULE cli/fail_alloc.c)
+  target_include_directories(fail_alloc PRIVATE ../src)
+  target_link_libraries(fail_alloc PRIVATE ${CMAKE_DL_LIBS})
+  set_target_properties(fail_alloc PROPERTIES C_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY cli)
 endif()
 
 # The kernels' harness again, with the x86 sets that a processor may lack emulated on AVX2.

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/json.h"
-#include "engine/follower.h"
+#include "worker/follower.h"
 
 void yoke_load_defaults(yoke_load_settings *settings, size_t size)
 {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api/model.h"
-#include "engine/prompt_file.h"
+#include "engine/kv/kv_file.h"
 
 struct yoke_prompt_cache {
     struct prompt_file file;

@@ -9,7 +9,7 @@
 #include <sys/mman.h>
 
 #include "base/memory_tracker.h"
-#include "base/shortage.h"
+#include "base/oom.h"
 #include "base/system.h"
 
 /* The address sanitizer takes a block for one allocation, unless it is told of gaps between the parts. */

@@ -8,8 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/affinity.h"
 #include "base/memory.h"
-#include "base/seating.h"
 #include "base/system.h"
 
 /* Each thread is dealt neighbouring ranges, which it reads as one long stream of memory. Then it helps a few

@@ -6,14 +6,14 @@
 #include "base/json.h"
 #include "base/median.h"
 #include "base/random.h"
-#include "cli/account.h"
+#include "cli/bench_stats.h"
 #include "cli/benchmark_comm.h"
-#include "cli/bookmarks.h"
 #include "cli/commands.h"
+#include "cli/kv_snapshots.h"
+#include "cli/model_flags.h"
 #include "cli/progress.h"
-#include "cli/running.h"
 #include "cli/trace.h"
-#include "engine/guesser.h"
+#include "worker/speculator.h"
 
 enum { MOST_TRIALS = 1000, MOST_DEPTHS = 32, WARM_UP_TOKENS = 512 };
 enum { PROMPT, GENERATION, PHASES };

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 #include "cli/commands.h"
+#include "cli/generate_common.h"
 #include "cli/progress.h"
-#include "cli/replying.h"
 
 struct cache_prompt {
     const char *prompt, *path, *system_prompt, *template_config;

@@ -7,7 +7,7 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "cli/commands.h"
-#include "cli/replying.h"
+#include "cli/generate_common.h"
 
 static const char HELP[] = "q quits, r starts afresh, h shows this. Ctrl-C ends a reply.\n";
 

@@ -1,5 +1,5 @@
 #include "cli/commands.h"
-#include "cli/converting.h"
+#include "cli/convert_common.h"
 
 int command_convert(int argc, char **argv)
 {

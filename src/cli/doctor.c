@@ -10,9 +10,9 @@
 #include "cli/doctor_report.h"
 #include "cli/doctor_verify.h"
 #include "cli/output.h"
-#include "cluster/doctor/diagnosis.h"
-#include "cluster/doctor/layout.h"
-#include "cluster/doctor/probing.h"
+#include "doctor/diagnosis.h"
+#include "doctor/hostfile_writer.h"
+#include "doctor/probing.h"
 #include "hub/settings.h"
 
 enum { SIGNALLED = 128 };

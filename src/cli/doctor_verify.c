@@ -6,9 +6,9 @@
 #include <unistd.h>
 
 #include "base/random.h"
+#include "cli/model_flags.h"
 #include "cli/output.h"
-#include "cli/running.h"
-#include "cluster/job.h"
+#include "launch/job.h"
 
 enum { TOKENS = 32, LONGEST_OUTCOME = 1 << 20 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/options.h"
-#include "cluster/doctor/survey.h"
+#include "doctor/topology.h"
 
 #define VERIFIER_FLAG "--verifier"
 

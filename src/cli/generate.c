@@ -3,9 +3,9 @@
 
 #include "api/generate.h"
 #include "cli/commands.h"
+#include "cli/generate_common.h"
 #include "cli/output.h"
-#include "cli/replying.h"
-#include "engine/guesser.h"
+#include "worker/speculator.h"
 
 struct generate {
     struct reply_flags reply;

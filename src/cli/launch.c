@@ -6,10 +6,10 @@
 
 #include "cli/commands.h"
 #include "cli/ranks.h"
-#include "cluster/agent.h"
-#include "cluster/channel.h"
-#include "cluster/job.h"
 #include "comm/address.h"
+#include "launch/agent.h"
+#include "launch/channel.h"
+#include "launch/job.h"
 
 static const char description[] =
     "Runs PROGRAM once for each rank, here or over ssh, with mlx.launch's flags, hostfiles and\n"

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "cli/commands.h"
-#include "cli/running.h"
+#include "cli/model_flags.h"
 
 struct logits {
     const char *list, *output;

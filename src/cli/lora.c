@@ -6,9 +6,9 @@
 #include "base/json.h"
 #include "cli/commands.h"
 #include "cli/lora_config.h"
+#include "cli/model_flags.h"
 #include "cli/output.h"
 #include "cli/progress.h"
-#include "cli/running.h"
 #include "train/training.h"
 
 /* Of the flags of commands that run a model, those that mean the same here. */

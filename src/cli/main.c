@@ -5,8 +5,8 @@
 
 #include "base/system.h"
 #include "cli/commands.h"
-#include "cli/exhaustion.h"
 #include "cli/mlx_flags.h"
+#include "cli/oom_handler.h"
 #include "cli/options.h"
 #include "hub/hub.h"
 

@@ -11,7 +11,7 @@
 
 #include "base/memory.h"
 #include "cli/mlx_flags.h"
-#include "comm/roster.h"
+#include "comm/job_env.h"
 
 enum { HELP_COLUMN = 34, HELP_WIDTH = 100 };
 

@@ -6,9 +6,9 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "cli/commands.h"
-#include "cli/running.h"
+#include "cli/model_flags.h"
 #include "device/sampler.h"
-#include "text/samples.h"
+#include "text/jsonl_dataset.h"
 
 /* The models take turns over this many tokens, so that few logits are held. */
 enum { PIECE = 128 };

@@ -4,15 +4,15 @@
 #include <stdlib.h>
 
 #include "base/json.h"
-#include "base/shortage.h"
-#include "cli/advice.h"
+#include "base/oom.h"
 #include "cli/commands.h"
+#include "cli/model_flags.h"
 #include "cli/output.h"
+#include "cli/plan_suggestions.h"
 #include "cli/plan_text.h"
-#include "cli/running.h"
 #include "device/ggml/footprint.h"
-#include "engine/plan_history.h"
-#include "engine/survey.h"
+#include "worker/capability_probe.h"
+#include "worker/plan_history.h"
 
 enum { USUAL_CONTEXT = 8192 };
 

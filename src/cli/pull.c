@@ -3,9 +3,9 @@
 
 #include "base/json.h"
 #include "cli/commands.h"
+#include "cli/model_flags.h"
 #include "cli/output.h"
-#include "cli/running.h"
-#include "hub/inventory.h"
+#include "hub/cache_list.h"
 
 enum { ANSWER_SECONDS = 1800 }; /* for a rank to list or remove terabytes */
 

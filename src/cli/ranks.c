@@ -7,12 +7,12 @@
 #include <termios.h>
 #include <unistd.h>
 
-#include "cluster/job.h"
-#include "cluster/mpirun.h"
-#include "cluster/process.h"
-#include "comm/roster.h"
+#include "comm/job_env.h"
 #include "comm/stream.h"
 #include "hub/settings.h"
+#include "launch/job.h"
+#include "launch/mpirun.h"
+#include "launch/process.h"
 
 const struct flag *rank_flags_table(struct rank_flags *flags)
 {

@@ -8,12 +8,12 @@
 #include "base/json.h"
 #include "base/system.h"
 #include "cli/commands.h"
+#include "cli/generate_common.h"
 #include "cli/output.h"
-#include "cli/replying.h"
-#include "cluster/process.h"
 #include "comm/address.h"
 #include "comm/stream.h"
 #include "engine/sampling_defaults.h"
+#include "launch/process.h"
 #include "server/server.h"
 
 /* In seconds: how often the time is looked at, and how long a step may still take once all else is over. */

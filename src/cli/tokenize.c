@@ -3,8 +3,8 @@
 
 #include "base/json.h"
 #include "cli/commands.h"
+#include "cli/model_flags.h"
 #include "cli/output.h"
-#include "cli/running.h"
 
 struct tokenize {
     const char *model, *prompt, *messages, *template_config;

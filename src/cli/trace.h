@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/file.h"
-#include "cli/phase.h"
+#include "cli/bench_phase.h"
 
 /* For the callers to share out among ranks and phases. An event takes under 200 bytes. */
 enum { TRACE_EVENTS = 250000 };

@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "comm/call.h"
+#include "comm/collective_op.h"
 
 enum {
     CHUNK = 256 << 10,

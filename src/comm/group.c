@@ -5,7 +5,7 @@
 
 #include "base/memory.h"
 #include "base/system.h"
-#include "comm/members.h"
+#include "comm/group_internal.h"
 #include "comm/mpi.h"
 
 enum { FIRST_TIMEOUT = 600 };

@@ -20,7 +20,7 @@ bool group_launched(void);
 /* A group of one, whatever the environment says. */
 yoke_group *group_alone(void);
 
-/* As yoke_group_join, but by a struct from roster.h in place of the environment. */
+/* As yoke_group_join, but by a struct from job_env.h in place of the environment. */
 struct invitation;
 yoke_group *group_accept(const struct invitation *invitation);
 

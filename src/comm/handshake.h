@@ -2,7 +2,7 @@
 #pragma once
 
 #include "comm/cipher.h"
-#include "comm/roster.h"
+#include "comm/job_env.h"
 #include "comm/stream.h"
 
 enum { SHARE_BYTES = 32, PROOF_BYTES = 32 };

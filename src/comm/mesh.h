@@ -1,7 +1,7 @@
 /* Finds the TCP connections between a job's ranks: one for each cable that joins a pair. */
 #pragma once
 
-#include "comm/switchboard.h"
+#include "comm/connector.h"
 
 /* Fills `lines`, by rank. Each rank must be able to reach the next; other pairs may end up without a line.
  * With `ring`, it looks for none but neighbours, which the last and the first rank are too. Completes the

@@ -1,8 +1,8 @@
 /* Jobs that mpirun or srun started, with links over Open MPI. */
 #pragma once
 
+#include "comm/job_env.h"
 #include "comm/link.h"
-#include "comm/roster.h"
 
 #define MPI_LIBRARY_VARIABLE "MLX_MPI_LIBNAME"
 

@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-#include "comm/wiring.h"
+#include "comm/link_setup.h"
 
 struct routes {
     int size;

@@ -1,5 +1,5 @@
 /* Chooses a device, and passes calls on to its kind. */
-#include "device/calls.h"
+#include "device/backend.h"
 
 #include <stdio.h>
 

@@ -1,7 +1,7 @@
 /* Holds weights and caches, and runs parts of a graph. The graph must outlive it. */
 #pragma once
 
-#include "base/vigil.h"
+#include "base/watchdog.h"
 #include "device/sampling.h"
 #include "graph/graph.h"
 #include "graph/step.h"

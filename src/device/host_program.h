@@ -2,7 +2,7 @@
  * drives them itself, and host_queue.c makes the programs of device.h out of them. */
 #pragma once
 
-#include "device/calls.h"
+#include "device/backend.h"
 
 /* Where a program has paused: the host must change these in place before it goes on. */
 struct exchange {

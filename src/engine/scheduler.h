@@ -4,11 +4,11 @@
 
 #include <stdatomic.h>
 
-#include "engine/forecast.h"
-#include "engine/guesses.h"
-#include "engine/odds.h"
-#include "engine/prefixes.h"
-#include "engine/recovery.h"
+#include "engine/kv/prefix_cache.h"
+#include "engine/prefill_eta.h"
+#include "engine/speculative/draft_policy.h"
+#include "engine/speculative/draft_tokens.h"
+#include "worker/recovery.h"
 
 enum { USUAL_STEP_ROWS = 256, MOST_STEP_ROWS = 8192, MOST_SEQUENCES = 256 };
 

@@ -1,4 +1,4 @@
-/* Inside the scheduler: the steps that are in flight. sending.c makes them, and reading.c ends them. */
+/* Inside the scheduler: the steps that are in flight. schedule.c makes them, and outputs.c ends them. */
 #pragma once
 
 #include "engine/scheduler.h"

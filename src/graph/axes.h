@@ -2,7 +2,7 @@
 #pragma once
 
 #include "graph/graph.h"
-#include "graph/share.h"
+#include "graph/shard.h"
 
 /* Whether a range of this axis can be computed apart from the rest. */
 bool axis_divides(const yoke_array *array, size_t place);

@@ -11,7 +11,7 @@
 #include "base/json.h"
 #include "base/memory.h"
 #include "hub/download.h"
-#include "hub/upstream.h"
+#include "hub/remote.h"
 
 static const char *const text_files[] = {
     "config.json",

@@ -1,7 +1,7 @@
 /* One file of the slice store: some patches of one weight file. docs/downloads.md has its format. */
 #pragma once
 
-#include "hub/patch.h"
+#include "hub/region.h"
 
 enum { PACK_VERSION = 1 };
 

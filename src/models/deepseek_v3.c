@@ -2,8 +2,8 @@
 #include <stdio.h>
 
 #include "models/blocks/decoder.h"
-#include "models/blocks/experts.h"
-#include "models/blocks/latent_attention.h"
+#include "models/blocks/mla.h"
+#include "models/blocks/moe.h"
 
 struct deepseek_v3 {
     struct decoder decoder;

@@ -1,7 +1,7 @@
 /* Muse Spark: experts in a latent space, sliding layers with RoPE among full layers without it, and residuals
  * that mix by a learned gate. */
 #include "models/blocks/decoder.h"
-#include "models/blocks/experts.h"
+#include "models/blocks/moe.h"
 
 struct muse_spark {
     struct decoder decoder;

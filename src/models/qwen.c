@@ -1,7 +1,7 @@
 /* Qwen2, which has biases; Qwen3, which has norms on queries and keys instead; and Qwen3 with experts. */
 #include "base/json.h"
 #include "models/blocks/decoder.h"
-#include "models/blocks/experts.h"
+#include "models/blocks/moe.h"
 
 // clang-format off
 static const char QWEN2_DEFAULTS[] = JSON_TEXT({

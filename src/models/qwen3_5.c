@@ -1,7 +1,7 @@
 /* Qwen 3.5 and 3.8: three layers of gated DeltaNet to one of gated attention, with or without experts. */
 #include "models/blocks/decoder.h"
 #include "models/blocks/delta_net.h"
-#include "models/blocks/experts.h"
+#include "models/blocks/moe.h"
 
 struct qwen3_5 {
     struct decoder decoder;

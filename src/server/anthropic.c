@@ -1,7 +1,7 @@
 /* Anthropic's messages. A request is rewritten as a chat's, in place. */
-#include "server/history.h"
+#include "server/message_builder.h"
+#include "server/response.h"
 #include "server/tools.h"
-#include "server/transaction.h"
 
 static json_t *anthropic_error(int status, const char *code, const char *message)
 {

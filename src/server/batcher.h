@@ -2,7 +2,7 @@
  * Any thread may make any call, but only one runs it. */
 #pragma once
 
-#include "server/seat.h"
+#include "server/choice.h"
 #include "server/server.h"
 
 enum batcher_state { BATCHER_LOADING, BATCHER_READY, BATCHER_DRAINING };

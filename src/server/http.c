@@ -9,7 +9,7 @@
 
 #include "base/system.h"
 #include "comm/stream.h"
-#include "server/guard.h"
+#include "server/access.h"
 #include "server/routes.h"
 
 enum { LARGEST_BODY = 32 << 20, LONGEST_DISCARDED = 512 << 20 };

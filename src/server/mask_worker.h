@@ -3,7 +3,7 @@
 #pragma once
 
 #include "engine/generation.h"
-#include "server/task.h"
+#include "server/request.h"
 
 /* A zeroed job is idle. While it is busy, the generation's matcher is the worker's. */
 struct mask_job {

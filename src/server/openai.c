@@ -1,6 +1,6 @@
 /* OpenAI's chat completions, and its older completions of plain text. */
 #include "server/fields.h"
-#include "server/transaction.h"
+#include "server/response.h"
 
 json_t *openai_error(int status, const char *code, const char *message)
 {

@@ -1,7 +1,7 @@
 /* OpenAI's responses. A request is rewritten as a chat's, in place. Nothing is stored between requests. */
-#include "server/history.h"
+#include "server/message_builder.h"
+#include "server/response.h"
 #include "server/tools.h"
-#include "server/transaction.h"
 
 static const char TOOL_SEARCH[] = "tool_search";
 

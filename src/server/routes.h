@@ -1,7 +1,7 @@
 /* What each route answers, apart from how HTTP carries it. */
 #pragma once
 
-#include "server/transaction.h"
+#include "server/response.h"
 
 enum { DEEPEST_BODY = 128 };
 

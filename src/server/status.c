@@ -3,8 +3,8 @@
 #include <math.h>
 #include <time.h>
 
-#include "engine/guesser.h"
 #include "server/fields.h"
+#include "worker/speculator.h"
 
 static bool check_job(const struct server *server)
 {

@@ -1,7 +1,7 @@
 /* A request's tools and its choice among them, in the form of OpenAI's chat. */
 #pragma once
 
-#include "server/order.h"
+#include "server/request_params.h"
 
 enum { MOST_TOOLS = 1024 };
 

@@ -11,7 +11,7 @@
 #include "text/chat_request.h"
 #include "text/control_tokens.h"
 #include "text/jinja/jinja.h"
-#include "text/reply/syntax.h"
+#include "text/reply/tool_format.h"
 #include "text/typescript.h"
 
 /* Of a model's named templates, transformers picks only these two unasked. */

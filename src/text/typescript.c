@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "text/reply/lesson.h"
+#include "text/reply/tool_prompt.h"
 
 struct writer {
     struct buffer *text;

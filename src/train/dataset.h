@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/generation.h"
-#include "text/samples.h"
+#include "text/jsonl_dataset.h"
 #include "yoke/comm.h"
 
 struct example {

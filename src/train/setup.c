@@ -5,10 +5,10 @@
 #include "base/json.h"
 #include "base/system.h"
 #include "comm/stream.h"
-#include "engine/messages.h"
-#include "engine/supply.h"
-#include "engine/survey.h"
+#include "fetch/fetch.h"
 #include "train/trainer.h"
+#include "worker/capability_probe.h"
+#include "worker/protocol.h"
 
 /* Steps of fewer tokens would read the weights too often. */
 enum { LEAST_ROWS = 256 };

@@ -2,9 +2,9 @@
  * of a pipeline. Only rank 0 reads the data and writes files. */
 #pragma once
 
-#include "engine/stage.h"
 #include "train/dataset.h"
 #include "train/optimizer.h"
+#include "worker/worker.h"
 
 enum data_kind { DATA_TRAIN, DATA_VALID, DATA_TEST, DATA_KINDS };
 

@@ -9,7 +9,7 @@
  * groups, it is read as F16. */
 #pragma once
 
-#include "weights/dialect.h"
+#include "weights/quant_layout.h"
 
 /* Reading a row touches the whole tensor, so this many batches are read at once. */
 enum { PACKED_BATCHES = 16 };

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "base/json.h"
-#include "weights/stated.h"
+#include "weights/quant_config.h"
 
 static const size_t MOST_WEIGHTS = (size_t)1 << 40;
 static const char INDEX[] = "model.safetensors.index.json";

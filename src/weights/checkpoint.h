@@ -1,7 +1,7 @@
 /* The tensors of a model's folder, under one naming, as a model asks for them. */
 #pragma once
 
-#include "weights/policy.h"
+#include "weights/quant_policy.h"
 
 struct checkpoint {
     const char *folder, *config_path;

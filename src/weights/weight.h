@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/pool.h"
-#include "weights/dialect.h"
+#include "weights/quant_layout.h"
 
 /* Floats in memory that training changes: [stack][rows][columns]. */
 struct parameter {

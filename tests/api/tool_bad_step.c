@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "api/model.h"
-#include "engine/messages.h"
+#include "worker/protocol.h"
 
 static bool lead(struct leader *leader)
 {

@@ -12,7 +12,7 @@ import shutil
 import pytest
 from support import YOKE, run, tool
 
-SHIM = tool("cli/libstingy.so")
+SHIM = tool("cli/libfail_alloc.so")
 SAMPLE = 20
 SCHEMA = '{"properties": {"a": {"type": "string", "pattern": "^[a-c]{2}$"}}, "required": ["a"]}'
 REQUEST = {
@@ -43,7 +43,7 @@ def outcome(command, model, folder, **variables):
     folder.mkdir()
     words = YOKE, command, "--model", model, *COMMANDS[command]
     # hwloc does not check its allocations, and crashes or hangs. docs/limits.md says so.
-    variables |= {"LD_PRELOAD": str(SHIM), "STINGY_SPARED": "libhwloc libjson-c"}
+    variables |= {"LD_PRELOAD": str(SHIM), "FAIL_ALLOC_SPARED": "libhwloc libjson-c"}
     done = run(*words, status=None, stdin=json.dumps(REQUEST), env=variables, cwd=folder, timeout=60)
     return done, files_in(folder)
 
@@ -66,8 +66,8 @@ def test_a_failed_allocation(command, model, tmp_path):
     places = range(1, int(re.search(r"places: (\d+)", usual.stderr)[1]) + 1)
     faults, failures = [], 0
     for place in places if os.environ.get("YOKE_SWEEP") else random.Random(1).sample(places, SAMPLE):
-        for more in ({}, {"STINGY_FOREVER": "1"}):
-            done, files = outcome(command, model, tmp_path / "run", STINGY_PLACE=str(place), **more)
+        for more in ({}, {"FAIL_ALLOC_FOREVER": "1"}):
+            done, files = outcome(command, model, tmp_path / "run", FAIL_ALLOC_PLACE=str(place), **more)
             failures += done.returncode == 1
             if fault := fault_of(done, files, usual, usual_files):
                 faults.append(f"place {place} {more}: {fault}\n{done.stderr}")

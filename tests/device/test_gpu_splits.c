@@ -2,7 +2,7 @@
  * and its third the second's KV cache, as newer families do. Ranks are threads here. */
 #include "device/pair.h"
 #include "graph/boundary.h"
-#include "graph/split.h"
+#include "graph/tensor_parallel.h"
 
 enum { HIDDEN = 96, HEADS = 6, HEAD_DIM = 16, LAYERS = 3, RANKS = 3, STEPS = 4, FIRST_ROWS = 13 };
 

@@ -4,9 +4,9 @@
 #include <stdlib.h>
 
 #include "base/json.h"
-#include "engine/follower.h"
-#include "engine/messages.h"
-#include "engine/survey.h"
+#include "worker/capability_probe.h"
+#include "worker/follower.h"
+#include "worker/protocol.h"
 
 static bool ask(yoke_group *group, enum message_kind kind, json_t *order)
 {

@@ -15,7 +15,7 @@
 #include "base/random.h"
 #include "printing.h"
 #include "text/masking.h"
-#include "text/reply/syntax.h"
+#include "text/reply/tool_format.h"
 
 enum { RANDOM_CUTS = 16, LONGEST_WALK = 20000 };
 

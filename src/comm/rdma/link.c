@@ -10,7 +10,7 @@
 
 #include "base/memory.h"
 #include "base/system.h"
-#include "comm/rdma/outbox.h"
+#include "comm/rdma/retransmit.h"
 
 /* Each end speaks in every second beat at least. Beats are counted, not timed, so that a job can be
  * suspended. */

@@ -4,8 +4,8 @@
  * where tiles are too few for the threads, those can take a span each, with the same bits. Pages and spans
  * sit at fixed positions and new keys are read back from the pages, so how a prompt was cut into steps
  * changes nothing. */
+#include "device/cpu/attention_tile.h"
 #include "device/cpu/instruction.h"
-#include "device/cpu/queries.h"
 
 enum { SPAN_TOKENS = 16 * PAGE_TOKENS };
 

@@ -1,7 +1,7 @@
 /* The CPU as a device, and what it does for the others. */
 #pragma once
 
-#include "device/calls.h"
+#include "device/backend.h"
 
 struct device *cpu_create(const struct device_settings *settings, const struct device_traits *traits);
 bool cpu_footprint(const struct device_traits *traits, const struct part *part, size_t rows,

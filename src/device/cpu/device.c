@@ -6,7 +6,7 @@
 
 #include "base/system.h"
 #include "device/cpu/instruction.h"
-#include "device/exchange.h"
+#include "device/host_collective.h"
 #include "device/host_queue.h"
 #include "graph/memory.h"
 

@@ -1,6 +1,6 @@
 #include "device/cpu/instruction.h"
 
-#include "device/exchange.h"
+#include "device/host_collective.h"
 
 struct needs needs_of(const struct machine *machine, const yoke_array *array, size_t rows)
 {

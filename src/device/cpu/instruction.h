@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/pool.h"
-#include "device/calls.h"
+#include "device/backend.h"
 #include "device/cpu/kernels.h"
 #include "device/cpu/matrix.h"
 

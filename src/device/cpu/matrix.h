@@ -1,7 +1,7 @@
 /* A weight in the CPU's layout. */
 #pragma once
 
-#include "base/vigil.h"
+#include "base/watchdog.h"
 #include "device/cpu/layout.h"
 #include "weights/weight.h"
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "device/cpu/cpu.h"
-#include "device/ggml/cache.h"
+#include "device/ggml/kv_cache.h"
 
 static bool is_constant_product(const yoke_array *array)
 {

@@ -1,7 +1,7 @@
 /* What a part needs that does not depend on the tokens. The CPU computes it once, and the device holds it. */
 #pragma once
 
-#include "device/ggml/unit.h"
+#include "device/ggml/backend_device.h"
 
 struct constant {
     tensor *tensor;

@@ -1,7 +1,7 @@
 /* The forms in which a GPU holds weights and caches, and so what they take. This needs no ggml either. */
 #pragma once
 
-#include "device/calls.h"
+#include "device/backend.h"
 #include "device/ggml/types.h"
 
 /* The weight of an operation. A transposed one is held transposed, so that it too is a plain product. */

@@ -6,7 +6,7 @@
 #include <strings.h>
 
 #include "base/system.h"
-#include "device/ggml/routine.h"
+#include "device/ggml/executable.h"
 #include "device/host_queue.h"
 
 enum { MOST_GPUS = 64 };

@@ -1,7 +1,7 @@
 /* One of ggml's devices as ours. */
 #pragma once
 
-#include "device/calls.h"
+#include "device/backend.h"
 
 struct gpu_wish {
     bool real;        /* none that is software */

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "device/ggml/constants.h"
-#include "device/ggml/outline.h"
+#include "device/ggml/graph_key.h"
 
 /* What must be computed, in order. An exchange has a node that is never run, with its input as second source.
  */

@@ -2,7 +2,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "device/ggml/unit.h"
+#include "device/ggml/backend_device.h"
 
 /* What one call of device_load was asked for. */
 struct rack {

@@ -1,7 +1,7 @@
 /* Turns a submission into commands, and its step into the data that they read. */
-#include "device/exchange.h"
 #include "device/gpu/program.h"
 #include "device/gpu/weights.h"
+#include "device/host_collective.h"
 
 struct gpu_view program_view(const struct gpu_program *self, const struct value *value, size_t rows)
 {

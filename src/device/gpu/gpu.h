@@ -1,7 +1,7 @@
 /* A GPU that runs our own kernels, on any runtime. docs/gpus.md says how its parts fit together. */
 #pragma once
 
-#include "device/calls.h"
+#include "device/backend.h"
 #include "device/gpu/kernel_table.h"
 
 struct gpu {

@@ -4,7 +4,7 @@
 
 #include "base/buffer.h"
 #include "base/pool.h"
-#include "base/vigil.h"
+#include "base/watchdog.h"
 #include "device/gpu/runtime.h"
 
 struct kernel_entry {

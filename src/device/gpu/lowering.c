@@ -1,8 +1,8 @@
 #include "device/gpu/lowering.h"
 
-#include "device/exchange.h"
 #include "device/gpu/weights.h"
-#include "graph/share.h"
+#include "device/host_collective.h"
+#include "graph/shard.h"
 
 enum { CONSTANT_ALIGNMENT = 64 };
 

@@ -3,7 +3,7 @@
  * grammar. */
 #pragma once
 
-#include "text/grammar/spelling.h"
+#include "text/grammar/utf8_rules.h"
 
 enum { MOST_CONDITIONS = 64 };
 

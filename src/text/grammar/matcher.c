@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "text/grammar/lexicon.h"
+#include "text/grammar/token_trie.h"
 #include "text/grammar/unique.h"
 
 enum { FARTHEST_LOOK = 32 }; /* characters */

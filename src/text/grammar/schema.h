@@ -4,7 +4,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "text/grammar/spelling.h"
+#include "text/grammar/utf8_rules.h"
 
 enum { MOST_PARTS = 128 };
 
@@ -109,7 +109,7 @@ size_t schema_most(const struct compiler *compiler, const char *keyword);
 bool schema_has_logic(const json_t *schema);
 json_t *schema_logic(struct compiler *compiler, const json_t *schema);
 
-/* exclusive.c: a schema that keeps the values of one branch of the part's oneOf out of the others. The caller
+/* one_of.c: a schema that keeps the values of one branch of the part's oneOf out of the others. The caller
  * owns it. */
 json_t *schema_exclusion(struct compiler *compiler, const struct part *part, size_t branch);
 bool schema_may_equal(const json_t *a, const json_t *b);

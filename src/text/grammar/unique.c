@@ -5,7 +5,7 @@
 #include <utf8proc.h>
 
 #include "base/random.h"
-#include "text/grammar/lexicon.h"
+#include "text/grammar/token_trie.h"
 
 static const uint64_t LONGEST_EXTENSIBLE = 99999999999999999; /* any digit may follow it within 64 bits */
 

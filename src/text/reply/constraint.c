@@ -4,10 +4,10 @@
 
 #include "base/json.h"
 #include "base/memory.h"
-#include "text/reply/lesson.h"
 #include "text/reply/parser.h"
 #include "text/reply/scan.h"
 #include "text/reply/schema.h"
+#include "text/reply/tool_prompt.h"
 
 #define RULES(...) (grammar_rule[]){__VA_ARGS__}, sizeof((grammar_rule[]){__VA_ARGS__}) / sizeof(grammar_rule)
 #define SEQUENCE(builder, ...) grammar_sequence((builder)->grammar, RULES(__VA_ARGS__))

@@ -3,8 +3,8 @@
 #include "base/json.h"
 #include "base/memory.h"
 #include "base/random.h"
-#include "text/reply/lesson.h"
 #include "text/reply/messages.h"
+#include "text/reply/tool_prompt.h"
 
 #define ALPHANUMERIC "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
 

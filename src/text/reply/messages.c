@@ -3,9 +3,9 @@
 #include "base/json.h"
 #include "base/memory.h"
 #include "text/chat_request.h"
-#include "text/reply/lesson.h"
 #include "text/reply/scan.h"
 #include "text/reply/schema.h"
+#include "text/reply/tool_prompt.h"
 
 bool message_put(json_t *object, const char *key, json_t *value)
 {

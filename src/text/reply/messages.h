@@ -1,7 +1,7 @@
 /* Brings a client's messages into one form. */
 #pragma once
 
-#include "text/reply/syntax.h"
+#include "text/reply/tool_format.h"
 
 /* Appends a copy of each message to the array `tidied`. In the copies:
  * - `role` is system, user, assistant or tool, and `content` is a string;

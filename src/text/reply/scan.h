@@ -2,7 +2,7 @@
  * linear however the text arrives. */
 #pragma once
 
-#include "text/reply/syntax.h"
+#include "text/reply/tool_format.h"
 
 struct input {
     struct span text;

@@ -1,7 +1,7 @@
 /* What a request's tools say about their arguments. */
 #pragma once
 
-#include "text/reply/syntax.h"
+#include "text/reply/tool_format.h"
 
 /* The object with a tool's name and parameters, from an item of `tools`. */
 const json_t *tool_function(const json_t *tool);

@@ -1,7 +1,7 @@
 /* Finds stop strings in a stream of text. */
 #pragma once
 
-#include "text/reply/syntax.h"
+#include "text/reply/tool_format.h"
 
 enum { MOST_STOPS = 64, LONGEST_STOP = 1024 };
 

@@ -3,7 +3,7 @@
 #include <string.h>
 #include <utf8proc.h>
 
-#include "text/tokenizer/forms.h"
+#include "text/tokenizer/unicode_normalize.h"
 
 /* Steps can multiply a text's size, each in turn. NFKD alone may reach 11 times. */
 enum { MOST_GROWTH = 64, GROWTH_ALLOWANCE = 4096 };

@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cluster/hosts.h"
-#include "cluster/machines.h"
 #include "fuzz/harness.h"
+#include "launch/hosts.h"
+#include "plan/machines.h"
 
 /* ssh must not take a name for an option, nor a shell find anything to do in it. */
 static void check_hosts(const struct hosts *hosts)

@@ -8,9 +8,9 @@
 
 #include "base/file.h"
 #include "base/random.h"
-#include "cluster/planner.h"
 #include "device/host_program.h"
 #include "fuzz/harness.h"
+#include "plan/planner.h"
 
 enum { LARGEST_RUN = 1 << 20, MOST_WALKED = 2000, STEP_ROWS = 3 };
 

@@ -1,11 +1,11 @@
 /* A JSON object, with a member for each kind of message to read. Those of words are nested lists of them. */
 #include <stdlib.h>
 
-#include "cluster/channel.h"
-#include "engine/caches.h"
-#include "engine/follower.h"
-#include "engine/parcel.h"
+#include "fetch/weight_message.h"
 #include "fuzz/harness.h"
+#include "launch/channel.h"
+#include "worker/follower.h"
+#include "worker/kv_access.h"
 
 enum { FILE_BYTES = 600, FILE_BYTE = 'w' };
 
@@ -91,7 +91,7 @@ static bool take_cache_request(struct stage *stage, const json_t *value)
     for (request.place = 0; read && request.place <= stage->portion.parts->count; request.place++) {
         struct buffer moved = {0};
         require(write_cache_request(&moved, &request));
-        if (attempt(caches_answer(stage, &moved, &answer)))
+        if (attempt(kv_access_answer(stage, &moved, &answer)))
             require((served = read_records(&answer, request.records ? 0 : request.size)));
         buffer_free(&moved);
     }

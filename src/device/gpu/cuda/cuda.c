@@ -6,7 +6,7 @@
 
 #include "base/memory.h"
 #include "base/system.h"
-#include "device/calls.h"
+#include "device/backend.h"
 #include "device/gpu/cuda/driver.h"
 #include "device/gpu/cuda/nvrtc.h"
 

@@ -5,7 +5,7 @@
  * filled with NaNs. */
 #pragma once
 
-#include "base/vigil.h"
+#include "base/watchdog.h"
 #include "device/gpu/runtime.h"
 
 /* The vigil hears of each kernel that has run, and may be NULL. */

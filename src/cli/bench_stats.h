@@ -1,0 +1,34 @@
+/* Adds up one phase of a benchmark over its trials: the work against the ranks' limits, energy and time. */
+#pragma once
+
+#include "cli/bench_phase.h"
+
+/* In the order of a stage_report's `limits` and `effort`. */
+enum resource { READ_BYTES, QUANTIZED_PRODUCTS, FLOAT_PRODUCTS, RESOURCES };
+
+struct account {
+    double seconds, tokens;
+    size_t ranks;
+    struct {
+        double effort[RESOURCES];
+        double joules, metered_seconds;
+        json_t *times; /* {name: {seconds, calls}}, or NULL without a profile */
+    } of[GROUP_MOST_RANKS];
+};
+
+/* A zeroed account is empty. */
+bool account_add(struct account *account, const struct phase *phase, size_t tokens);
+void account_free(struct account *account);
+
+/* Of all ranks together. */
+double account_per_token(const struct account *account, enum resource resource);
+double limit_of_ranks(const struct readings *readings, enum resource resource);
+
+/* Of the machines that have counters, or 0. */
+double account_watts(const struct account *account);
+
+/* {seconds, tokens, ranks: [times]} */
+json_t *account_profile(const struct account *account);
+
+/* The same as a table for each rank, on stderr. */
+void account_print_profile(const struct account *account, const char *name, const yoke_group *group);

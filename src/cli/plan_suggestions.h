@@ -1,0 +1,24 @@
+/* What else `yoke plan` tries: fewer machines where a model fits, and remedies where it does not. */
+#pragma once
+
+#include "cli/model_flags.h"
+
+struct question {
+    const struct model_flags *flags;
+    struct wishes wishes;
+};
+
+/* Some of a cluster's machines, and their plan. */
+struct selection {
+    size_t ranks[GROUP_MOST_RANKS];
+    struct cluster cluster;
+    struct outlook outlook;
+};
+
+/* Whether it found machines that decode faster at that context without the others. */
+bool advise_fewer(const struct question *question, struct ledger *ledger, const struct outlook *all,
+                  size_t context, struct selection *best);
+
+/* A list of changes, each of which was planned and fits. */
+json_t *advise_remedies(const struct question *question, struct ledger *ledger,
+                        const struct outlook *outlook);

@@ -1,7 +1,0 @@
-/* Says what is wrong with the hosts and links of a survey, and how to mend it. */
-#pragma once
-
-#include "cluster/doctor/survey.h"
-
-/* `need_rdma` makes a host without it a fault. */
-void diagnose(struct survey *survey, bool need_rdma);

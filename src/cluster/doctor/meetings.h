@@ -1,8 +1,0 @@
-/* Has every two hosts call each other, try the RDMA devices that might join them, and measure what works. */
-#pragma once
-
-#include "cluster/doctor/panel.h"
-#include "cluster/doctor/survey.h"
-
-/* Fills the survey's pairs. `key`, in hexadecimal, lets the hosts know each other's calls. */
-void meet_in_pairs(struct survey *survey, struct panel *panel, const char *key);

@@ -1,0 +1,194 @@
+#include "device/cpu/attention_tile.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdalign.h>
+
+static size_t float_bytes(const struct geometry *geometry)
+{
+    return round_up(geometry->page.width * sizeof(float), LINE);
+}
+
+size_t query_bytes(const struct geometry *geometry)
+{
+    return float_bytes(geometry) + form_bytes(geometry->form, geometry->page.width);
+}
+
+/* Scales some numbers, and transforms them as the page's are. Transforming twice multiplies by the size. */
+static void match_page(const struct geometry *geometry, const float *x, size_t count, float scale, float *out)
+{
+    scale /= (float)larger(geometry->page.scrambled, 1);
+    geometry->kernels->combine(OP_MULTIPLY, x, true, &scale, false, count, out);
+    if (geometry->page.scrambled)
+        geometry->kernels->scramble(out, count, geometry->page.scrambled);
+}
+
+void queries_add(struct queries *queries, const float *query, struct visible_keys visible)
+{
+    const struct geometry *geometry = queries->geometry;
+    uint8_t *own = queries->scratch + queries->count * query_bytes(geometry);
+    match_page(geometry, query, geometry->page.width, geometry->scale, (float *)own);
+    queries->lines[queries->count] = in_form(geometry->kernels, geometry->form, (float *)own,
+                                             geometry->page.width, own + float_bytes(geometry));
+    queries->visible[queries->count++] = visible;
+}
+
+static size_t sum_bytes(const struct geometry *geometry, size_t count)
+{
+    return count * round_up(geometry->value_width, STRIP) * sizeof(float);
+}
+
+size_t outcome_bytes(const struct geometry *geometry, size_t count)
+{
+    return sum_bytes(geometry, count) + round_up(count * sizeof(struct running_softmax), LINE);
+}
+
+struct outcome outcome_at(const struct geometry *geometry, size_t count, void *memory)
+{
+    return (struct outcome){count, divide_up(geometry->value_width, STRIP), memory,
+                            (struct running_softmax *)((uint8_t *)memory + sum_bytes(geometry, count))};
+}
+
+static float *sums_of(const struct outcome *outcome, size_t strip, size_t query)
+{
+    return outcome->sums + (strip * outcome->count + query) * STRIP;
+}
+
+void outcome_clear(const struct outcome *outcome)
+{
+    memset(outcome->sums, 0, outcome->strips * outcome->count * STRIP * sizeof(float));
+    for (size_t i = 0; i < outcome->count; i++)
+        outcome->softmaxes[i] = (struct running_softmax){.largest = -FLT_MAX};
+}
+
+/* How many of a page's tokens come before `position`. */
+static size_t tokens_before(size_t position, size_t start)
+{
+    return smaller(larger(position, start) - start, PAGE_TOKENS);
+}
+
+static void mask_scores(const struct visible_keys *visible, size_t start, float scores[PAGE_TOKENS])
+{
+    for (size_t slot = tokens_before(visible->range.first, start); slot-- > 0;)
+        scores[slot] = -INFINITY;
+    for (size_t slot = tokens_before(visible->range.end, start); slot < PAGE_TOKENS; slot++)
+        scores[slot] = -INFINITY;
+    if (!visible->indices)
+        return;
+    bool chosen[PAGE_TOKENS] = {0};
+    for (size_t i = 0; i < visible->index_count; i++) {
+        size_t slot = visible->index_origin + (size_t)visible->indices[i] - start;
+        if (slot < PAGE_TOKENS)
+            chosen[slot] = true;
+    }
+    for (size_t slot = 0; slot < PAGE_TOKENS; slot++)
+        scores[slot] = chosen[slot] ? scores[slot] : -INFINITY;
+}
+
+static void weigh_scores(const struct outcome *outcome, const struct queries *queries, size_t start,
+                         float scores[][PAGE_TOKENS])
+{
+    const struct geometry *geometry = queries->geometry;
+    for (size_t i = 0; i < queries->count; i++) {
+        mask_scores(&queries->visible[i], start, scores[i]);
+        float factor = geometry->kernels->weigh(scores[i], &outcome->softmaxes[i]);
+        for (size_t strip = 0; factor != 1 && strip < outcome->strips; strip++) {
+            float *sums = sums_of(outcome, strip, i);
+            geometry->kernels->combine(OP_MULTIPLY, sums, true, &factor, false, STRIP, sums);
+        }
+    }
+}
+
+static void add_quantised_values(const struct geometry *geometry, const struct strip *values,
+                                 const void *const *weights, size_t count, float *sums)
+{
+    alignas(LINE) float scales[PAGE_TOKENS], scaled[MOST_QUERIES][PAGE_TOKENS];
+    alignas(LINE) struct block blocks[MOST_QUERIES][PAGE_TOKENS / BLOCK];
+    const void *lines[MOST_QUERIES];
+    page_value_scales(&geometry->page, values->data, scales);
+    __builtin_prefetch(values->data + geometry->page.value_strip_bytes + values->ahead - LINE);
+    __builtin_prefetch(values->data + geometry->page.value_strip_bytes + values->ahead - 2 * LINE);
+    for (size_t i = 0; i < count; i++) {
+        geometry->kernels->combine(OP_MULTIPLY, weights[i], true, scales, true, PAGE_TOKENS, scaled[i]);
+        lines[i] = in_form(geometry->kernels, geometry->form, scaled[i], PAGE_TOKENS, blocks[i]);
+    }
+    geometry->kernels->multiply[geometry->form](values, lines, count, sums);
+}
+
+/* A page of floats asks for the two halves of the next at once. */
+static struct strip strip_at(const struct page_layout *layout, const uint8_t *page, size_t offset,
+                             size_t columns, const uint8_t *next)
+{
+    struct strip strip = {offset ? &layout->values : &layout->keys, page + offset, columns,
+                          .ahead = next - page};
+    if (!layout->scrambled) {
+        strip.ahead -= (ptrdiff_t)offset / 2;
+        strip.apart = (ptrdiff_t)layout->bytes / 2;
+    }
+    return strip;
+}
+
+void outcome_add_page(const struct outcome *outcome, const struct queries *queries, const uint8_t *page,
+                      size_t start, const uint8_t *next)
+{
+    const struct geometry *geometry = queries->geometry;
+    const struct page_layout *layout = &geometry->page;
+    size_t count = queries->count, seen = tokens_before(queries->visible[count - 1].range.end, start);
+    alignas(LINE) float scores[MOST_QUERIES][PAGE_TOKENS];
+    const void *weights[MOST_QUERIES];
+    for (size_t i = 0; i < count; i++)
+        weights[i] = scores[i];
+    struct strip keys = strip_at(layout, page, 0, layout->width, next);
+    memset(scores, 0, count * sizeof *scores);
+    geometry->kernels->multiply[geometry->form](&keys, queries->lines, count, scores[0]);
+    weigh_scores(outcome, queries, start, scores);
+    if (!layout->value_width) {
+        keys.columns = geometry->value_width;
+        geometry->kernels->multiply_transposed(&keys, weights, count, outcome->sums);
+        return;
+    }
+    for (size_t strip = 0; strip < outcome->strips; strip++) {
+        struct strip values =
+            strip_at(layout, page, layout->key_bytes + strip * layout->value_strip_bytes, seen, next);
+        if (layout->scrambled)
+            add_quantised_values(geometry, &values, weights, count, sums_of(outcome, strip, 0));
+        else
+            geometry->kernels->multiply[FORM_FLOATS](&values, weights, count, sums_of(outcome, strip, 0));
+    }
+}
+
+static void blend(float *restrict a, const float *restrict b, const float factors[2], size_t count)
+{
+    float first = factors[0], second = factors[1];
+    for (size_t i = 0; i < count; i++)
+        a[i] = a[i] * first + b[i] * second;
+}
+
+void outcome_merge(const struct geometry *geometry, const struct outcome *outcome,
+                   const struct outcome *later)
+{
+    for (size_t i = 0; i < outcome->count; i++) {
+        struct running_softmax *a = &outcome->softmaxes[i], *b = &later->softmaxes[i];
+        float largest = a->largest > b->largest ? a->largest : b->largest;
+        float factors[PARTS] = {a->largest - largest, b->largest - largest};
+        geometry->kernels->apply(OP_EXP, factors, PARTS, factors);
+        a->largest = largest;
+        blend(a->totals, b->totals, factors, PARTS);
+        for (size_t strip = 0; strip < outcome->strips; strip++)
+            blend(sums_of(outcome, strip, i), sums_of(later, strip, i), factors, STRIP);
+    }
+}
+
+void outcome_write(const struct geometry *geometry, const struct outcome *outcome, size_t query,
+                   const float *sink, float *out)
+{
+    size_t width = geometry->value_width;
+    float total = 0;
+    for (size_t part = 0; part < PARTS; part++)
+        total += outcome->softmaxes[query].totals[part];
+    if (sink)
+        total += expf(*sink - outcome->softmaxes[query].largest);
+    for (size_t first = 0; first < width; first += STRIP)
+        match_page(geometry, sums_of(outcome, first / STRIP, query), smaller(STRIP, width - first),
+                   total == 0 ? 0 : 1 / total, out + first);
+}

@@ -1,0 +1,9 @@
+/* Makes a hostfile, in mlx.distributed_config's form, of the links that work among the hosts that were
+ * reached. */
+#pragma once
+
+#include "doctor/topology.h"
+
+/* `backend` is jaccl, jaccl-ring or ring, or NULL for the best that the links allow. A ring may put the hosts
+ * in another order. If the links do not allow it, adds a fault and returns NULL. */
+json_t *layout_hostfile(struct survey *survey, const char *backend);

@@ -1,0 +1,10 @@
+/* The part of the diagnosis that is about what lies between two hosts. It passes over outlets that are
+ * explained. */
+#pragma once
+
+#include "doctor/topology.h"
+
+void check_pair(struct survey *survey, int a, int b); /* a comes before b */
+
+/* Holds what a hostfile says of a host against what was found. */
+void check_claims(struct survey *survey, int host);

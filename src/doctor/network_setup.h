@@ -1,0 +1,12 @@
+/* The commands that would set the hosts' networks up. They are printed, and never run. */
+#pragma once
+
+#include "doctor/topology.h"
+
+#define RUN_COMMANDS "Run the network commands below, and then the doctor again."
+
+/* Finds the wires whose ends are not in one network, and gives each a network that no host has. */
+void address_wires(struct survey *survey);
+
+/* Adds the command that brings an outlet's interface up. */
+void raise_outlet(struct survey *survey, const struct outlet *outlet);

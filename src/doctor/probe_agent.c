@@ -1,0 +1,212 @@
+#include "doctor/probe_agent.h"
+
+#include <math.h>
+#include <sodium.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/system.h"
+#include "comm/connector.h"
+#include "comm/link_benchmark.h"
+#include "comm/rdma.h"
+#include "comm/shm.h"
+#include "doctor/discovery.h"
+#include "doctor/inventory.h"
+#include "launch/channel.h"
+
+enum { DIALLER, LISTENER }; /* the ranks of a meeting, which is a job of two */
+
+struct examiner {
+    int requests, beacons;
+    double deadline; /* of the present request */
+
+    struct roster roster;
+    struct switchboard *board;
+    struct lines lines[2];
+};
+
+static void end_meeting(struct examiner *self)
+{
+    switchboard_close(self->board);
+    self->board = NULL;
+    lines_close(&self->lines[DIALLER]);
+    lines_close(&self->lines[LISTENER]);
+}
+
+static bool begin_meeting(struct examiner *self, const json_t *request, int rank)
+{
+    end_meeting(self);
+    struct roster *roster = &self->roster;
+    roster->rank = rank;
+    roster->size = 2;
+    roster->timeout = USUAL_TIMEOUT;
+    roster->ranks[LISTENER].address_count = 0;
+    const json_t *addresses = json_member(request, "addresses");
+    const char *key = json_text(request, "key");
+    bool ok = (key && sodium_init() >= 0 &&
+               sodium_hex2bin(roster->key, sizeof roster->key, key, strlen(key), NULL, NULL, NULL) == 0) ||
+              failure("cannot read the key");
+    for (size_t i = 0; ok && i < json_array_size(addresses); i++) {
+        const char *text = json_string_value(json_array_get(addresses, i));
+        ok = roster_add_address(roster, LISTENER, text ? text : "");
+    }
+    return ok && (self->board = switchboard_open(roster, self->lines));
+}
+
+static json_t *do_describe(struct examiner *self, const json_t *request)
+{
+    (void)request;
+    json_t *facts = inventory_take(self->deadline);
+    int port;
+    if (self->beacons < 0 && (self->beacons = beacon_open(&port)) >= 0)
+        json_object_set_new(facts, "beacon", json_integer(port));
+    return facts;
+}
+
+static json_t *do_beacon(struct examiner *self, const json_t *request)
+{
+    json_t *answer = json_pack("{s:o}", "heard", beacon_exchange(self->beacons, request));
+    stream_close(&self->beacons);
+    return answer;
+}
+
+static json_t *do_listen(struct examiner *self, const json_t *request)
+{
+    if (!begin_meeting(self, request, LISTENER))
+        return NULL;
+    json_t *addresses = json_new_array();
+    for (int i = 0; i < self->roster.ranks[LISTENER].address_count; i++)
+        json_array_append_new(addresses, json_of_text(self->roster.ranks[LISTENER].addresses[i].text));
+    return json_pack("{s:o}", "addresses", addresses);
+}
+
+static json_t *do_dial(struct examiner *self, const json_t *request)
+{
+    bool ok = begin_meeting(self, request, DIALLER) && switchboard_canvass(self->board, LISTENER);
+    while (ok && switchboard_dialling(self->board) && clock_now() < self->deadline)
+        ok = switchboard_advance(self->board, (struct pollfd){.fd = -1}, self->deadline);
+    if (!ok)
+        return NULL;
+    json_t *sources = json_new_array();
+    for (int i = 0; i < self->roster.ranks[LISTENER].address_count; i++) {
+        const struct line *line = &self->lines[LISTENER].at[i];
+        struct address ours;
+        bool connected = line->link && address_of_socket(line->socket, &ours);
+        json_array_append_new(sources, connected ? json_of_text(ours.ip) : json_null());
+    }
+    return json_pack("{s:o}", "from", sources);
+}
+
+static struct link **find_line(struct examiner *self, size_t index)
+{
+    if (index >= ROSTER_MOST_ADDRESSES)
+        return NULL;
+    struct line *line = &self->lines[self->roster.rank == DIALLER ? LISTENER : DIALLER].at[index];
+    return line->link ? &line->link : NULL;
+}
+
+static bool measure_cable(const struct examiner *self, const json_t *request, struct link *side,
+                          struct gauge *gauge)
+{
+    const char *device = json_text(request, "device");
+    struct rdma_cable end = rdma_cable(device ? device : "", USUAL_TIMEOUT);
+    end.trial = json_is_true(json_member(request, "guess")) ? RDMA_BRIEF_TRIAL : end.trial;
+    struct link *cable = rdma_open(&end, side, self->deadline);
+    /* Neither end closes it before the other has the figures. */
+    bool ok =
+        cable && link_agree(side, gauge_link(cable, self->roster.rank == DIALLER, gauge, self->deadline),
+                            self->deadline);
+    links_close(&cable, 1);
+    return ok;
+}
+
+static json_t *do_measure(struct examiner *self, const json_t *request)
+{
+    json_int_t kind = json_integer_value(json_member(request, "kind"));
+    bool leader = self->roster.rank == DIALLER;
+    struct link **line = find_line(self, json_integer_value(json_member(request, "line")));
+    bool ok = line || failure("the connection is gone");
+    if (ok && kind == LINK_SHARED_MEMORY) {
+        struct link *shared = shm_link(*line, leader, 1, self->deadline);
+        ok = shared;
+        *line = ok ? shared : *line;
+    }
+    struct gauge gauge;
+    ok = ok && (kind == LINK_RDMA ? measure_cable(self, request, *line, &gauge)
+                                  : gauge_link(*line, leader, &gauge, self->deadline));
+    return ok ? json_pack("{s:f, s:f}", "round_trip", gauge.round_trip, "speed", gauge.speed) : NULL;
+}
+
+static json_t *obey(struct examiner *self, const json_t *request)
+{
+    static const struct {
+        const char *name;
+        json_t *(*run)(struct examiner *self, const json_t *request);
+    } kinds[] = {{"describe", do_describe},
+                 {"beacon", do_beacon},
+                 {"listen", do_listen},
+                 {"dial", do_dial},
+                 {"measure", do_measure}};
+    switchboard_close(self->board);
+    self->board = NULL;
+    self->deadline = clock_now() + json_number_value(json_member(request, "seconds"));
+    for (size_t i = 0; i < COUNT_OF(kinds); i++)
+        if (json_text_is(request, "do", kinds[i].name))
+            return kinds[i].run(self, request);
+    error_set("it does not know the request; install one build of yoke everywhere");
+    return NULL;
+}
+
+static bool answer_line(struct examiner *self, const char *line, size_t size)
+{
+    json_t *request = json_parse("the request", line, size), *answer = request ? obey(self, request) : NULL;
+    answer = answer ? answer : json_pack("{s:o}", "error", json_of_text(error_message()));
+    struct buffer text = {0};
+    bool ok = json_append(&text, answer) && buffer_append_text(&text, "\n") &&
+              file_write_all(STDOUT_FILENO, "standard output", text.data, text.size);
+    buffer_free(&text);
+    json_decref(answer);
+    json_decref(request);
+    return ok;
+}
+
+/* The wait needs no deadline: the agent ends this process when the doctor is gone. */
+static bool await_input(struct examiner *self, struct buffer *input)
+{
+    struct pollfd watch = {.fd = self->requests, .events = POLLIN};
+    if (self->board && !switchboard_advance(self->board, watch, INFINITY))
+        return false;
+    stream_wait(&watch, 1, self->board ? 0 : INFINITY);
+    if (watch.revents)
+        channel_read(&self->requests, input);
+    return input->size <= LONGEST_JSON_LINE ||
+           failure("a request is longer than %d bytes", LONGEST_JSON_LINE);
+}
+
+bool examiner_serve(void)
+{
+    if (isatty(STDIN_FILENO))
+        return failure(EXAMINER_FLAG " is for the doctor's own use");
+    struct examiner *self = allocate(1, sizeof *self);
+    if (!self)
+        return false;
+    self->requests = STDIN_FILENO;
+    self->beacons = -1;
+    struct buffer input = {0};
+    bool ok = true;
+    while (ok && self->requests >= 0) {
+        const char *end = input.size ? memchr(input.data, '\n', input.size) : NULL;
+        ok = end ? answer_line(self, input.data, end - input.data) : await_input(self, &input);
+        if (end)
+            buffer_remove_front(&input, end + 1 - input.data);
+    }
+    end_meeting(self);
+    stream_close(&self->beacons);
+    roster_free(&self->roster);
+    buffer_free(&input);
+    free(self);
+    return ok;
+}

@@ -1,0 +1,116 @@
+/* What `yoke doctor` knows of some hosts. probing.c finds it out, diagnosis.c and network_setup.c say what is
+ * wrong, and hostfile_writer.c makes a hostfile of what works. */
+#pragma once
+
+#include <stdint.h>
+
+#include "comm/link_benchmark.h"
+#include "doctor/probe_agent.h"
+#include "launch/hosts.h"
+
+enum { OUTLET_MOST_ADDRESSES = 16 };
+
+struct network_address {
+    const char *ip;
+    int prefix;
+    bool four;
+    uint32_t number; /* if `four` */
+};
+
+/* Where a cable can end: a network interface, an RDMA device, or both. */
+struct outlet {
+    int host;
+    const json_t *facts;
+    const char *interface, *device; /* one may be NULL */
+    bool active;                    /* the device is ready for a cable */
+    struct network_address addresses[OUTLET_MOST_ADDRESSES];
+    int address_count;
+
+    int wire;       /* outlets that hear each other have the same; 0 if it heard nothing */
+    int cables;     /* that were found to work through its device */
+    bool carries;   /* those, or TCP */
+    bool explained; /* a finding covers it */
+};
+
+/* A link that was tried. End 0 is on the earlier host. */
+struct path {
+    enum link_kind kind;
+    struct outlet *ends[2]; /* NULL within one computer, unless it is RDMA */
+    const char *ips[2];     /* of TCP */
+    struct gauge gauge;
+    const char *failure; /* NULL if it works */
+};
+
+struct pair {
+    struct path *paths;
+    size_t count, capacity;
+    bool reached[2];     /* each end, by the other's TCP call */
+    const char *failure; /* of listening or dialling, as opposed to silence */
+};
+
+struct site {
+    const char *name;
+    json_t *facts; /* NULL if it never answered */
+    bool lost;     /* before the end, or from the start */
+    bool mac;
+    int computer;                 /* the first host that is the same computer */
+    const char *ip;               /* at which ssh reached it; may be empty */
+    struct outlet *outlets, *end; /* the first, and one past the last */
+    json_t *commands;             /* that would set its network up */
+};
+
+struct survey {
+    const struct hosts *hosts; /* whose addresses and cables are claims to check */
+    int count;
+    struct site sites[GROUP_MOST_RANKS];
+    struct pair *pairs; /* [count, count], above the diagonal */
+    int wires;
+    json_t *findings;
+    bool failed; /* memory ran out; stays set, so that a run of calls needs one check */
+    struct arena arena;
+};
+
+struct survey *survey_create(const struct hosts *hosts);
+void survey_free(struct survey *survey); /* takes NULL too */
+
+/* Takes in a host's inventory. */
+bool survey_admit(struct survey *survey, int host, json_t *facts);
+
+/* Text that lasts as long as the survey. It is empty if memory ran out. */
+PRINTF_LIKE(2) const char *survey_text(struct survey *survey, const char *format, ...);
+const char *survey_command(struct survey *survey, const char *const *words);  /* quoted for a shell */
+const char *survey_place(struct survey *survey, const struct outlet *outlet); /* "en2 on elm" */
+
+#define WRITE_ANEW "Have --output write a new hostfile."
+
+enum severity { NOTE, FAULT };
+
+/* `host` is -1 for a matter of the whole cluster. */
+void survey_find(struct survey *survey, enum severity severity, int host, const char *problem,
+                 const char *fix);
+
+/* Notes that a finding covers an outlet, under every host that is the same computer. */
+void survey_explain(struct survey *survey, const struct outlet *outlet);
+
+int survey_faults(const struct survey *survey);
+
+/* The object that docs/doctor.md describes, without "hostfile" and "verification". */
+json_t *survey_json(const struct survey *survey);
+
+struct pair *survey_pair(const struct survey *survey, int a, int b); /* in either order */
+bool survey_together(const struct survey *survey, int a, int b);     /* on one computer */
+int pair_working(const struct pair *pair, enum link_kind kind);
+
+/* These give NULL if the host has none. */
+struct outlet *site_device(const struct site *site, const char *device);
+struct outlet *site_address(const struct site *site, const char *ip);
+
+const char *outlet_name(const struct outlet *outlet); /* its device's, or else its interface's */
+bool outlet_is(const struct outlet *outlet, const char *fact);
+
+/* Whether the address was set on purpose: it is IPv4, and not one that a host makes up for want of any. */
+bool network_deliberate(const struct network_address *address);
+bool networks_overlap(const struct network_address *a, const struct network_address *b);
+
+/* An address of `a` that was set to be in one network with a different one of `b`, or NULL. */
+const struct network_address *outlets_network(const struct outlet *a, const struct outlet *b);

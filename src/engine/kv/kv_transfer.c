@@ -1,0 +1,142 @@
+#include "engine/kv/kv_transfer.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "worker/kv_access.h"
+
+/* An operation of some rank, which has a range of the heads of one of the model's. Where there are few heads,
+ * several ranks have the same. */
+struct holding {
+    const yoke_array *whole;
+    struct range heads;
+    int rank;
+    size_t place; /* in the rank's part */
+};
+
+static bool add_holdings(struct caches *caches, int rank, const struct part *part)
+{
+    for (size_t place = 0; place < part->count; place++) {
+        const yoke_array *array = part->arrays[place];
+        size_t heads = cache_heads(array);
+        if (heads == 0)
+            continue;
+        if (!reserve(&caches->holdings, &caches->holding_capacity, caches->holding_count + 1,
+                     sizeof *caches->holdings))
+            return false;
+        caches->holdings[caches->holding_count++] =
+            (struct holding){cache_owner(array), {array->first_head, array->first_head + heads}, rank, place};
+    }
+    return true;
+}
+
+bool caches_open(struct caches *caches, struct scheduler *scheduler, const struct sequence *sequence)
+{
+    struct leader *leader = scheduler->leader;
+    *caches = (struct caches){.scheduler = scheduler, .sequence = sequence};
+    bool ok = scheduler_check(scheduler);
+    for (int rank = 0; ok && rank < yoke_group_size(leader->group); rank++) {
+        struct portion portion;
+        ok = plan_portion(&leader->stage.plan, leader->stage.model, rank, &portion) &&
+             add_holdings(caches, rank, &portion.parts[PART_LAYERS]);
+        portion_free(&portion);
+    }
+    if (!ok)
+        return false;
+    caches->open = leader_announce(leader, MESSAGE_OPEN_CACHE);
+    scheduler->broken = !caches->open;
+    return caches->open;
+}
+
+bool caches_close(struct caches *caches, bool ok)
+{
+    char message[ERROR_CAPACITY];
+    error_copy(message);
+    yoke_group *group = caches->scheduler->leader->group;
+    for (int rank = 1; caches->open && rank < yoke_group_size(group); rank++)
+        caches->scheduler->broken |= !send_json(group, rank, MESSAGE_CLOSE_CACHE, json_new_object());
+    free(caches->holdings);
+    buffer_free(&caches->share);
+    return ok ? !caches->scheduler->broken : failure("%s", message);
+}
+
+/* Some of the sequence's tokens, with only the pages that they are on. */
+static struct run run_of(const struct caches *caches, size_t position, size_t count)
+{
+    const struct sequence *sequence = caches->sequence;
+    struct run run = {position, count,
+                      .slot = sequence->restored ? sequence->restored
+                                                 : (size_t)(sequence - caches->scheduler->sequences)};
+    size_t end = divide_up(position + count, PAGE_TOKENS);
+    for (size_t reach = 0; reach < REACHES; reach++) {
+        const struct page_list *list = &sequence->lists[reach];
+        size_t first = larger(position / PAGE_TOKENS, list->first);
+        run.tables[reach] = list->count && first < end
+                                ? (struct page_table){first, end - first, list->pages + (first - list->first)}
+                                : (struct page_table){.first = end};
+    }
+    return run;
+}
+
+/* Gives what a rank has read, which is nothing if it was asked to write, or NULL. A write is answered too, so
+ * that records never pile up before a slow rank. */
+static const void *ask(struct caches *caches, int rank, const struct cache_request *request)
+{
+    struct leader *leader = caches->scheduler->leader;
+    struct buffer *message = &leader->message;
+    bool answered = rank == 0 ? kv_access_serve(&leader->stage, request, message)
+                              : write_cache_request(message, request) &&
+                                    group_send(leader->group, rank, message->data, message->size) &&
+                                    group_receive(leader->group, rank, message, INFINITY);
+    const void *records = answered ? read_records(message, request->records ? 0 : request->size) : NULL;
+    caches->scheduler->broken = !records;
+    return records;
+}
+
+static void copy_rows(char *to, size_t to_stride, const char *from, size_t from_stride, size_t rows,
+                      size_t bytes)
+{
+    for (size_t row = 0; row < rows; row++)
+        memcpy(to + row * to_stride, from + row * from_stride, bytes);
+}
+
+bool caches_read(struct caches *caches, const yoke_array *array, size_t position, size_t count, void *records)
+{
+    size_t record = device_record_bytes(caches->scheduler->leader->stage.device, array);
+    struct range known = {0}; /* the heads that were read last */
+    for (const struct holding *h = caches->holdings; h < caches->holdings + caches->holding_count; h++) {
+        if (h->whole != array || (h->heads.first >= known.first && h->heads.end <= known.end))
+            continue;
+        size_t bytes = range_size(h->heads) * record;
+        const char *share =
+            ask(caches, h->rank,
+                &(struct cache_request){h->place, run_of(caches, position, count), count * bytes, NULL});
+        if (!share)
+            return false;
+        copy_rows((char *)records + h->heads.first * record, cache_heads(array) * record, share, bytes, count,
+                  bytes);
+        known = h->heads;
+    }
+    return true;
+}
+
+bool caches_write(struct caches *caches, const yoke_array *array, size_t position, size_t count,
+                  const void *records)
+{
+    size_t record = device_record_bytes(caches->scheduler->leader->stage.device, array);
+    for (const struct holding *h = caches->holdings; h < caches->holdings + caches->holding_count; h++) {
+        if (h->whole != array)
+            continue;
+        size_t bytes = range_size(h->heads) * record;
+        buffer_truncate(&caches->share, 0);
+        char *share = buffer_extend(&caches->share, count * bytes);
+        if (!share)
+            return false;
+        copy_rows(share, bytes, (const char *)records + h->heads.first * record, cache_heads(array) * record,
+                  count, bytes);
+        if (!ask(caches, h->rank,
+                 &(struct cache_request){h->place, run_of(caches, position, count), count * bytes, share}))
+            return false;
+    }
+    return true;
+}

@@ -1,0 +1,46 @@
+/* The prefixes whose cache is kept for later sequences, as a tree with a node for each full page of tokens.
+ *
+ * A node holds its page for the layers that see every token. To go on from the node's end, sliding layers
+ * also need the pages of its window, and recurrent layers a snapshot of their state. Those extras are large,
+ * so nodes lose them first, and only then are leaves evicted, the least recently used first.
+ *
+ * Sequences hold pages, but never nodes. So anything may be evicted at any time. */
+#pragma once
+
+#include "engine/kv/block_pool.h"
+
+/* Set the first three members and zero the rest. */
+struct prefixes {
+    struct page_pool *pools; /* [POOLS] */
+    struct keeping keeping;
+    size_t most[POOLS]; /* nodes, and how many of them may have each extra. No nodes turn the tree off */
+    size_t held[POOLS], leaves;
+    uint64_t clock;
+    struct prefix *roots;
+};
+
+/* A sequence's cache, or a part of it. */
+struct cached {
+    const int32_t *tokens;
+    size_t count;
+    struct page_list *lists; /* [REACHES] */
+};
+
+/* Keeps those full pages of a sequence that are new. `snapshots` are as in a run, and stay the caller's too.
+ * A `landmark` is a likely place to go on from, so its extras stay longer. */
+void prefixes_add(struct prefixes *prefixes, struct cached cached, const struct page_table *snapshots,
+                  bool landmark);
+
+/* Looks for a way to go on from further than `*position`, and at most from `wanted.count`. If there is one,
+ * it replaces the lists' pages, moves `*position`, and gives the caller a hold on `*snapshot` if layers
+ * recur. */
+bool prefixes_resume(struct prefixes *prefixes, struct cached wanted, size_t *position, uint32_t *snapshot);
+
+/* Evicts until so many pages of REACH_ALL are left, or the tree is empty. */
+void prefixes_spare(struct prefixes *prefixes, size_t pages);
+
+/* A slot for a new snapshot, for the caller to drop, or 0. */
+uint32_t prefixes_take_slot(struct prefixes *prefixes);
+
+/* Evicts branches until so many are left. Leaving none frees the tree. */
+void prefixes_prune(struct prefixes *prefixes, size_t leaves);

@@ -1,0 +1,54 @@
+/* What a sequence keeps for speculation. Guessed tokens stand in its list beyond the count. They are computed
+ * like any others, but a reader never sees logits that follow a wrong one. */
+#pragma once
+
+#include "base/buffer.h"
+#include "device/sampling.h"
+#include "engine/speculative/ngram.h"
+#include "graph/step.h"
+
+enum { MOST_UNSETTLED = PAGE_TOKENS }; /* guesses of one sequence, over all steps in flight */
+
+/* A reader that appends tokens sets this after it has submitted them. A zeroed one allows no guesses. */
+struct allowance {
+    size_t longest; /* the reader appends none beyond this count */
+    size_t most;    /* guesses in a step */
+    const struct sampling
+        *sampling; /* its own, with which the guesser draws alike; NULL takes the likeliest */
+};
+
+struct guess_tally {
+    size_t guessed, accepted; /* of the guesses that were sent */
+};
+
+struct guess {
+    int32_t token;
+    size_t grade;
+    struct match match; /* zeroed unless it was looked up */
+};
+
+struct guesses {
+    struct allowance allowance;
+    struct guess_tally tally;
+    bool ripe;    /* the prompt is done */
+    size_t habit; /* as lookup_match takes it */
+    size_t count;
+    struct guess items[MOST_UNSETTLED];
+};
+
+/* The slots for the recurrent states after single tokens, from position `first` on, or 0. Each holds the
+ * model's state and the draft's. */
+struct trail {
+    size_t first, count;
+    uint32_t slots[MOST_UNSETTLED + 1];
+};
+
+/* How far the guesser has come. Its cache has the same page numbers and slots as the model's. */
+struct drafting {
+    size_t done;       /* positions in its cache */
+    uint32_t restored; /* as the sequence's */
+    /* A prediction layer computes position i from the model's state there, and token i + 1. */
+    struct buffer states; /* the model's, from `done` on */
+    struct buffer link;   /* its own latest output, which stands in for a state that is not there yet */
+    size_t linked;        /* the index of the token that it can guess from that, or 0 */
+};

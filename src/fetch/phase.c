@@ -1,0 +1,274 @@
+#include "fetch/phase.h"
+
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/system.h"
+
+/* Ranks tell their progress this often. */
+static const double BEAT_SECONDS = 0.25;
+
+struct meeting {
+    struct round *round;
+    round_work *work;
+    int rank, ranks;
+    atomic_bool worked;
+
+    /* Of the thread that reads the links */
+    bool announced;
+    struct {
+        bool ended;
+    } peers[GROUP_MOST_RANKS];
+    struct buffer results[GROUP_MOST_RANKS], in, out;
+    uint64_t done[GROUP_MOST_RANKS];
+
+    pthread_mutex_t lock; /* guards the rest */
+    pthread_cond_t replied;
+    struct {
+        struct buffer *reply; /* NULL unless the thread waits */
+        int rank;
+    } calls[CREW_THREADS];
+    bool lost[GROUP_MOST_RANKS];
+    char error[ERROR_CAPACITY]; /* the first */
+};
+
+/* With the thread's error message. */
+static bool stop(struct meeting *self)
+{
+    pthread_mutex_lock(&self->lock);
+    if (!self->round->stopped)
+        error_copy(self->error);
+    self->round->stopped = true;
+    pthread_mutex_unlock(&self->lock);
+    return false;
+}
+
+static bool stop_here(struct meeting *self)
+{
+    if (self->ranks > 1)
+        error_add_context("rank %d on %s", self->rank, group_host(self->round->group, self->rank));
+    return stop(self);
+}
+
+static bool stop_as_told(struct meeting *self, const struct parcel *parcel)
+{
+    error_set("%.*s", (int)smaller(parcel->size, ERROR_CAPACITY), parcel->data);
+    return stop(self);
+}
+
+static void lose(struct meeting *self, int peer)
+{
+    stop(self);
+    pthread_mutex_lock(&self->lock);
+    self->lost[peer] = true;
+    pthread_cond_broadcast(&self->replied);
+    pthread_mutex_unlock(&self->lock);
+}
+
+static bool call_peer(struct meeting *self, size_t thread, int rank, const struct buffer *message,
+                      struct buffer *answer)
+{
+    buffer_free(answer);
+    pthread_mutex_lock(&self->lock);
+    self->calls[thread].reply = answer;
+    self->calls[thread].rank = rank;
+    pthread_mutex_unlock(&self->lock);
+    bool sent = group_send(self->round->group, rank, message->data, message->size);
+    pthread_mutex_lock(&self->lock);
+    /* The reading thread keeps the deadline. */
+    while (sent && self->calls[thread].reply && !self->lost[rank])
+        pthread_cond_wait(&self->replied, &self->lock);
+    bool ok = !self->calls[thread].reply;
+    self->calls[thread].reply = NULL;
+    pthread_mutex_unlock(&self->lock);
+    return ok;
+}
+
+bool round_call(struct round *round, int rank, const struct buffer *message, struct buffer *answer,
+                struct parcel *reply)
+{
+    struct meeting *self = round->meeting;
+    struct parcel request;
+    if (round->stopped || !read_parcel(message, &request))
+        return false;
+    return (rank == self->rank ? parcel_serve(round->store, &request, answer)
+                               : call_peer(self, request.thread, rank, message, answer)) &&
+           read_parcel(answer, reply) && (!reply->failed || stop_as_told(self, reply));
+}
+
+static bool take_reply(struct meeting *self, int peer, size_t thread)
+{
+    pthread_mutex_lock(&self->lock);
+    bool awaited = thread < CREW_THREADS && self->calls[thread].reply && self->calls[thread].rank == peer;
+    if (awaited) {
+        *self->calls[thread].reply = self->in;
+        self->in = (struct buffer){0};
+        self->calls[thread].reply = NULL;
+        pthread_cond_broadcast(&self->replied);
+    }
+    pthread_mutex_unlock(&self->lock);
+    return awaited || failure("rank %d sent a message out of turn", peer);
+}
+
+static bool send_parcel(struct meeting *self, int peer, const struct parcel *parcel)
+{
+    return write_parcel(&self->out, parcel) &&
+           group_send(self->round->group, peer, self->out.data, self->out.size);
+}
+
+/* The error does not change once the round is stopped. */
+static struct parcel bad_news(const struct meeting *self, enum parcel_kind kind, size_t thread)
+{
+    return (struct parcel){
+        .kind = kind, .thread = thread, .failed = true, .data = self->error, .size = strlen(self->error)};
+}
+
+/* The caller passes a failure on to all, since this rank may have told its result already. */
+static bool serve(struct meeting *self, int peer, const struct parcel *request)
+{
+    if (parcel_serve(self->round->store, request, &self->out) || stop_here(self))
+        return group_send(self->round->group, peer, self->out.data, self->out.size);
+    struct parcel news = bad_news(self, PARCEL_REPLY, request->thread);
+    return send_parcel(self, peer, &news);
+}
+
+static void add_progress(struct meeting *self, const struct parcel *parcel)
+{
+    for (size_t i = 0; i < smaller(parcel->size / sizeof *self->done, self->ranks); i++)
+        self->done[i] += ((const uint64_t *)(const void *)parcel->data)[i];
+}
+
+static bool handle(struct meeting *self, int peer)
+{
+    struct parcel parcel;
+    if (!read_parcel(&self->in, &parcel))
+        return false;
+    switch (parcel.kind) {
+    case PARCEL_REPLY:
+        return take_reply(self, peer, parcel.thread);
+    case PARCEL_PROGRESS:
+        add_progress(self, &parcel);
+        return true;
+    case PARCEL_ROUND_END:
+        self->peers[peer].ended = true;
+        if (parcel.failed)
+            stop_as_told(self, &parcel);
+        return buffer_append(&self->results[peer], parcel.data, parcel.size);
+    default:
+        return serve(self, peer, &parcel);
+    }
+}
+
+/* Once both have ended, whatever else the peer sends belongs to what follows the round. */
+static bool is_awaited(const struct meeting *self, int peer)
+{
+    return peer != self->rank && !self->lost[peer] && !(self->peers[peer].ended && self->announced);
+}
+
+/* Returns whether a message came. */
+static bool listen_to(struct meeting *self, int peer)
+{
+    yoke_group *group = self->round->group;
+    bool came = group_receive(group, peer, &self->in, 0);
+    if (came ? !handle(self, peer) : group_lost(group, peer))
+        lose(self, peer);
+    return came;
+}
+
+static void tell_all(struct meeting *self, const struct parcel *parcel)
+{
+    for (int peer = 0; peer < self->ranks; peer++)
+        if (is_awaited(self, peer) && !send_parcel(self, peer, parcel))
+            lose(self, peer);
+}
+
+static void beat(struct meeting *self)
+{
+    struct round *round = self->round;
+    uint64_t news[GROUP_MOST_RANKS] = {0};
+    for (int rank = 0; rank < self->ranks; rank++)
+        news[rank] = atomic_exchange(&round->progress[rank], 0);
+    struct parcel parcel = {
+        .kind = PARCEL_PROGRESS, .data = (const char *)news, .size = self->ranks * sizeof *news};
+    add_progress(self, &parcel);
+    if (!self->announced)
+        tell_all(self, &parcel);
+    if (round->show)
+        round->show(round->context, self->done);
+}
+
+static void announce(struct meeting *self)
+{
+    const struct buffer *result = &self->results[self->rank];
+    struct parcel parcel = {.kind = PARCEL_ROUND_END, .data = result->data, .size = result->size};
+    if (self->round->stopped)
+        parcel = bad_news(self, PARCEL_ROUND_END, 0);
+    beat(self);
+    tell_all(self, &parcel);
+    self->announced = true;
+}
+
+static void attend(struct meeting *self)
+{
+    for (double due = 0;;) {
+        if (self->worked && !self->announced)
+            announce(self);
+        bool waiting = !self->announced, busy = false;
+        for (int peer = 0; peer < self->ranks; peer++) {
+            busy |= is_awaited(self, peer) && listen_to(self, peer);
+            waiting |= is_awaited(self, peer);
+        }
+        if (!waiting || clock_now() >= due) {
+            beat(self);
+            due = clock_now() + BEAT_SECONDS;
+        }
+        if (!waiting)
+            return;
+        if (!busy)
+            poll(NULL, 0, 1);
+    }
+}
+
+static void *do_work(void *context)
+{
+    struct meeting *self = context;
+    if (!self->work(self->round->context, &self->results[self->rank]))
+        stop_here(self);
+    self->worked = true;
+    return NULL;
+}
+
+bool round_run(struct round *round, round_work *work)
+{
+    struct meeting self = {.round = round,
+                           .work = work,
+                           .rank = yoke_group_rank(round->group),
+                           .ranks = yoke_group_size(round->group),
+                           .lock = PTHREAD_MUTEX_INITIALIZER,
+                           .replied = PTHREAD_COND_INITIALIZER};
+    pthread_t worker;
+    round->meeting = &self;
+    bool started = system_start_thread(&worker, do_work, &self);
+    if (!started) {
+        stop_here(&self);
+        self.worked = true;
+    }
+    attend(&self);
+    if (started)
+        pthread_join(worker, NULL);
+    round->meeting = NULL;
+    round_free(round);
+    memcpy(round->results, self.results, sizeof self.results);
+    buffer_free(&self.in);
+    buffer_free(&self.out);
+    pthread_cond_destroy(&self.replied);
+    pthread_mutex_destroy(&self.lock);
+    return !round->stopped || failure("%s", self.error);
+}
+
+void round_free(struct round *round)
+{
+    for (size_t rank = 0; rank < COUNT_OF(round->results); rank++)
+        buffer_free(&round->results[rank]);
+}

@@ -1,0 +1,23 @@
+/* The tensor split: rewrites a model's graph as one rank's share of it, with exchanges between the ranks.
+ *
+ * A product whose whole result is needed is divided by its columns, and the ranks' results are summed. Each
+ * rank then needs only a range of the product's input, and that demand travels back through heads, gates and
+ * reshapes until it ends in some rows of other matrices. Sums wait until an operation needs them, so that
+ * several become one. Where the demand would end in no matrix, the product is divided by its rows and
+ * gathered, which moves half as much. No family knows of any of this.
+ *
+ * The new arrays go into `graph`, which must not outlive the model's. Parts in one graph share their weights.
+ */
+#pragma once
+
+#include "graph/graph.h"
+#include "graph/shard.h"
+
+/* The layers between some states. The first is the part's input, unless the part `embeds`. Every rank gets
+ * the whole result. */
+bool split_layers(struct graph *graph, const struct share *share, bool embeds, yoke_array *const *states,
+                  size_t count, struct part *part);
+
+/* Each rank gets a range of the logits, in the order of the ranks. */
+bool split_head(struct graph *graph, const struct share *share, const yoke_array *input,
+                const yoke_array *logits, struct part *part);

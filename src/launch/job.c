@@ -1,0 +1,308 @@
+#include "launch/job.h"
+
+#include <fcntl.h>
+#include <math.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/system.h"
+#include "launch/supervisor_server.h"
+
+/* In seconds. */
+enum {
+    START_SECONDS = 30,  /* for all agents to get ready */
+    AFTER_FAILURE = 1,   /* for the other ranks to end by themselves */
+    AFTER_SIGNAL = 2,    /* likewise */
+    AFTER_LEADER = 5,    /* likewise, after rank 0's success */
+    FOR_LEADER = 5,      /* for rank 0 to explain a follower's error */
+    AFTER_DISMISSAL = 5, /* for agents to end their ranks */
+};
+
+/* Input is read ahead of the quickest rank by a window, and kept for the slowest up to a limit. */
+enum { INPUT_WINDOW = 4 * CHANNEL_PIECE, MOST_UNREAD = 256 << 20 };
+
+enum { LONGEST_LINE = 4096, MOST_NAMED = 4, SIGNALLED = 128 };
+
+struct supervisor {
+    const struct job *job;
+    int count;
+    struct member members[GROUP_MOST_RANKS];
+    struct buffer lines[GROUP_MOST_RANKS]; /* each follower's unfinished line */
+    struct lineup lineup;
+    struct deputy deputy;
+    int failures[GROUP_MOST_RANKS], failure_count; /* ranks, in the order that we heard of them */
+
+    int signals, input;
+    int signal; /* that ends the job */
+    bool started, dismissed;
+    char *trouble; /* an error of our own */
+    double deadline;
+};
+
+static void end_within(struct supervisor *supervisor, double seconds)
+{
+    if (!supervisor->dismissed)
+        supervisor->deadline = fmin(supervisor->deadline, clock_now() + (supervisor->started ? seconds : 0));
+}
+
+/* The ranks that get input and signals are those below this. */
+static int audience(const struct supervisor *supervisor)
+{
+    return supervisor->job->led ? 1 : supervisor->count;
+}
+
+static void tell_audience(struct supervisor *supervisor, enum frame_kind kind, const char *data, size_t size)
+{
+    for (int rank = 0; rank < audience(supervisor); rank++) {
+        struct member *member = &supervisor->members[rank];
+        if (member->stage == STAGE_RUNNING) {
+            channel_send(&member->channel, kind, data, size);
+            member->unread += kind == ORDER_INPUT ? size : 0;
+        }
+    }
+}
+
+static void take_signal(struct supervisor *supervisor, int number)
+{
+    const char *passed = number == SIGINT ? "2" : "15";
+    tell_audience(supervisor, ORDER_SIGNAL, passed, strlen(passed));
+    if (number == SIGINT && supervisor->job->led && supervisor->members[0].stage == STAGE_RUNNING)
+        return;
+    end_within(supervisor, supervisor->signal ? 0 : AFTER_SIGNAL + supervisor->job->patience);
+    supervisor->signal = number;
+}
+
+static bool wants_input(const struct supervisor *supervisor)
+{
+    /* Reading the terminal from the background would stop this process. */
+    if (supervisor->input < 0 ||
+        (tcgetpgrp(supervisor->input) > 0 && tcgetpgrp(supervisor->input) != getpgrp()))
+        return false;
+    size_t least = SIZE_MAX, most = 0;
+    for (int rank = 0; rank < audience(supervisor); rank++) {
+        const struct member *member = &supervisor->members[rank];
+        if (member->stage == STAGE_RUNNING) {
+            least = smaller(least, member->unread);
+            most = larger(most, member->unread);
+        }
+    }
+    return least < INPUT_WINDOW && most < MOST_UNREAD;
+}
+
+static void carry_input(struct supervisor *supervisor)
+{
+    struct buffer piece = {0};
+    if (channel_read(&supervisor->input, &piece) || supervisor->input < 0)
+        tell_audience(supervisor, ORDER_INPUT, piece.data, piece.size);
+    buffer_free(&piece);
+}
+
+static void show(struct supervisor *supervisor, int descriptor, const struct buffer *text)
+{
+    if (!supervisor->trouble && !supervisor->job->show(descriptor, text->data, text->size)) {
+        supervisor->trouble = format_text("%s", error_message());
+        end_within(supervisor, 0);
+    }
+}
+
+static void finish_line(struct supervisor *supervisor, int rank)
+{
+    struct buffer *line = &supervisor->lines[rank];
+    if (line->size && buffer_append_text(line, "\n"))
+        show(supervisor, STDERR_FILENO, line);
+    buffer_truncate(line, 0);
+}
+
+/* What followers print is labelled line by line, so that it cannot be taken for their leader's words. */
+static void show_labelled(struct supervisor *supervisor, int rank, const struct buffer *text)
+{
+    struct buffer *line = &supervisor->lines[rank];
+    for (size_t i = 0; i < text->size; i++) {
+        if (line->size == 0)
+            buffer_print(line, "[rank %d on %s] ", supervisor->members[rank].rank,
+                         supervisor->members[rank].host->name);
+        if (text->data[i] != '\n')
+            buffer_append(line, &text->data[i], 1);
+        if (text->data[i] == '\n' || line->size >= LONGEST_LINE)
+            finish_line(supervisor, rank);
+    }
+}
+
+static void tell_loss(struct supervisor *supervisor, const struct member *member)
+{
+    struct buffer line = {0};
+    if (buffer_print(&line, "yoke: %s\n", member->fate))
+        show(supervisor, STDERR_FILENO, &line);
+    buffer_free(&line);
+}
+
+static void notice_end(struct supervisor *supervisor, struct member *member)
+{
+    int place = (int)(member - supervisor->members);
+    member->noticed = true;
+    finish_line(supervisor, place);
+    if (member->dismissed)
+        return;
+    if (place == 0)
+        deputy_resign(&supervisor->deputy);
+    if (place > 0 && supervisor->deputy.restarts) {
+        if (member_crashed(member))
+            tell_loss(supervisor, member);
+        return;
+    }
+    if (supervisor->job->note)
+        supervisor->job->note(member->fate);
+    if (!member->ran || member->ending != 0) {
+        supervisor->failures[supervisor->failure_count++] = place;
+        /* A follower may only have seen its leader leave, which has yet to say why. */
+        bool leader_may_know = supervisor->job->led && member->rank > 0 && member_explained(member);
+        end_within(supervisor, leader_may_know ? FOR_LEADER : AFTER_FAILURE);
+    } else if (supervisor->job->led && member->rank == 0) {
+        end_within(supervisor, AFTER_LEADER);
+    }
+}
+
+/* A follower that was lost just before the leader said that it restarts them no longer ends the job. */
+static void take_wish(struct supervisor *supervisor, const struct buffer *wish)
+{
+    bool restarted = supervisor->deputy.restarts;
+    deputy_hear(&supervisor->deputy, wish);
+    if (!restarted && supervisor->deputy.restarts && !supervisor->signal && !supervisor->trouble &&
+        !supervisor->dismissed) {
+        supervisor->failure_count = 0;
+        supervisor->deadline = INFINITY;
+    }
+}
+
+static void tend(struct supervisor *supervisor, struct member *member)
+{
+    int place = (int)(member - supervisor->members);
+    member_exchange(member);
+    for (const struct frame *output; (output = member_next_output(member));) {
+        if (output->kind == REPORT_WISH)
+            take_wish(supervisor, &output->body);
+        else if (place < audience(supervisor))
+            show(supervisor, output->kind == REPORT_STDOUT ? STDOUT_FILENO : STDERR_FILENO, &output->body);
+        else
+            show_labelled(supervisor, place, &output->body);
+    }
+    bool owes_answer = member->stage == STAGE_CALLED || member->stage == STAGE_RESERVING;
+    if (owes_answer && clock_now() >= member->called + START_SECONDS)
+        member_fail(member, "it did not answer within %d s", START_SECONDS);
+    if (member->stage == STAGE_ENDED && !member->noticed)
+        notice_end(supervisor, member);
+}
+
+/* Waits for news and acts on it. */
+static void take_turn(struct supervisor *supervisor)
+{
+    struct pollfd watches[2 + GROUP_MOST_RANKS * MEMBER_WATCHES] = {
+        {.fd = supervisor->signals, .events = POLLIN},
+        {.fd = wants_input(supervisor) ? supervisor->input : -1, .events = POLLIN},
+    };
+    for (int rank = 0; rank < supervisor->count; rank++)
+        member_watch(&supervisor->members[rank], watches + 2 + rank * MEMBER_WATCHES);
+    stream_wait(watches, 2 + supervisor->count * MEMBER_WATCHES,
+                fmin(supervisor->deadline, deputy_due(&supervisor->deputy)));
+    for (int number; (number = signals_next());)
+        take_signal(supervisor, number);
+    if (watches[1].revents)
+        carry_input(supervisor);
+    for (int rank = 0; rank < supervisor->count; rank++)
+        tend(supervisor, &supervisor->members[rank]);
+}
+
+static bool any_agent_left(const struct supervisor *supervisor)
+{
+    for (int rank = 0; rank < supervisor->count; rank++)
+        if (supervisor->members[rank].agent.id)
+            return true;
+    return false;
+}
+
+static void supervise(struct supervisor *supervisor)
+{
+    do {
+        if (!supervisor->started) {
+            start_calling(supervisor->job, supervisor->members);
+            supervisor->started = start_advance(&supervisor->lineup);
+        }
+        deputy_act(&supervisor->deputy);
+        take_turn(supervisor);
+    } while (any_agent_left(supervisor) && clock_now() < supervisor->deadline);
+
+    for (int rank = 0; rank < supervisor->count; rank++)
+        member_dismiss(&supervisor->members[rank]);
+    supervisor->dismissed = true;
+    supervisor->deadline = clock_now() + AFTER_DISMISSAL;
+    while (any_agent_left(supervisor) && clock_now() < supervisor->deadline)
+        take_turn(supervisor);
+}
+
+/* One failure soon brings on others, and their reports race, so the first few are all named. */
+static bool judge(const struct supervisor *supervisor, int *status)
+{
+    const struct member *leader = &supervisor->members[0];
+    bool leader_decides = supervisor->job->led && leader->ran && !leader->dismissed;
+    bool interrupted = leader_decides && (leader->ending == -SIGINT || leader->ending == SIGNALLED + SIGINT);
+    int signal = interrupted ? SIGINT : supervisor->signal;
+    if (signal) {
+        *status = leader_decides && leader->ending == 0 ? EXIT_SUCCESS : SIGNALLED + signal;
+        return true;
+    }
+    if (supervisor->trouble)
+        return failure("%s", supervisor->trouble);
+    bool leader_explained = leader_decides && member_explained(leader);
+    int named = 0;
+    for (int i = 0; i < supervisor->failure_count && named < MOST_NAMED; i++) {
+        const struct member *member = &supervisor->members[supervisor->failures[i]];
+        if ((leader_explained && member_explained(member)) || (named && member->never_started))
+            continue;
+        error_set("%s%s%s%s%s", named ? error_message() : "", named ? "; " : "", member->fate,
+                  member->advice ? "\n" : "", member->advice ? member->advice : "");
+        named++;
+    }
+    *status = leader_explained ? leader->ending : EXIT_SUCCESS;
+    return named == 0;
+}
+
+bool job_run(const struct job *job, int *status)
+{
+    struct supervisor *supervisor = allocate(1, sizeof *supervisor);
+    if (!supervisor || (supervisor->signals = signals_catch()) < 0) {
+        free(supervisor);
+        return false;
+    }
+    supervisor->job = job;
+    supervisor->count = job->hosts->count;
+    supervisor->deadline = INFINITY;
+    supervisor->input = -1;
+    bool attached = job->led && job->hosts->items[0].local;
+    if (!attached && !job->inner && (supervisor->input = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3)) < 0)
+        supervisor->input = open("/dev/null", O_RDONLY | O_CLOEXEC);
+    for (int rank = 0; rank < supervisor->count; rank++)
+        supervisor->members[rank] = (struct member){.rank = rank,
+                                                    .host = &job->hosts->items[rank],
+                                                    .agent = NO_PROCESS,
+                                                    .watched = job->led && rank > 0};
+    supervisor->deputy = (struct deputy){.job = job, .members = supervisor->members};
+
+    bool ok = lineup_make(&supervisor->lineup, job, supervisor->members, NULL);
+    if (ok)
+        supervise(supervisor);
+    ok = ok && judge(supervisor, status);
+
+    for (int rank = 0; rank < supervisor->count; rank++) {
+        member_free(&supervisor->members[rank]);
+        buffer_free(&supervisor->lines[rank]);
+    }
+    lineup_free(&supervisor->lineup);
+    deputy_free(&supervisor->deputy);
+    stream_close(&supervisor->input);
+    free(supervisor->trouble);
+    free(supervisor);
+    signals_release();
+    return ok;
+}

@@ -1,0 +1,81 @@
+/* A launcher's hold on one rank: the agent that it started, here or through ssh, and what that has said. */
+#pragma once
+
+#include "comm/address.h"
+#include "launch/channel.h"
+#include "launch/hosts.h"
+#include "launch/process.h"
+
+/* In order. A member may end at any stage. */
+enum stage {
+    STAGE_NEW,
+    STAGE_CALLED,
+    STAGE_GREETED,
+    STAGE_RESERVING,
+    STAGE_RESERVED,
+    STAGE_RUNNING,
+    STAGE_ENDED
+};
+
+enum { MEMBER_WATCHES = 3 };
+
+struct member {
+    int rank;
+    const struct host *host;
+    enum stage stage;
+    struct process agent;
+    struct channel channel;
+    bool framed;         /* the greeting is past */
+    bool dismissed;      /* it was told to stop, so how it ends is no news */
+    bool watched;        /* by a leader, so that ssh may outlast a lost cable */
+    bool lasting;        /* its agent is kept when the rank ends */
+    bool renewing;       /* what the agent still says of its former rank is no news */
+    double called;       /* when it was last called or renewed */
+    struct buffer noise; /* the last of what ssh and the login shell printed */
+
+    char ip[ADDRESS_TEXT];   /* where to listen if the host lists no address; may be empty */
+    int awaited;             /* reservations */
+    struct buffer addresses; /* those made, as the items of a JSON list */
+    size_t unread;           /* bytes of input */
+
+    int ending; /* the exit status, or minus the signal, if `ran` */
+    bool ran, never_started;
+    bool noticed;              /* by the launcher, that it has ended */
+    char fate[ERROR_CAPACITY]; /* how it ended, as a sentence that names it */
+    size_t cause;              /* where in that the cause of a member_fail starts */
+    const char *advice;        /* what to do about it, or NULL */
+    bool refused;              /* ssh did not get in */
+};
+
+/* yoke exits with 1 or 2 only after saying why. */
+static inline bool member_explained(const struct member *member)
+{
+    return member->ran && (member->ending == 1 || member->ending == 2);
+}
+
+/* Whether its rank ran, and ended without a word. */
+static inline bool member_crashed(const struct member *member)
+{
+    return member->stage == STAGE_ENDED && !member->never_started && !member_explained(member) &&
+           !(member->ran && member->ending == 0);
+}
+
+/* Starts the agent. An `attached` rank gets our stdin, stdout, stderr and process group. */
+void member_call(struct member *member, bool attached);
+
+/* Makes it a member that was just called, or if its agent is gone, a new one. Its rank is killed. */
+void member_renew(struct member *member);
+
+void member_watch(const struct member *member, struct pollfd watches[MEMBER_WATCHES]);
+
+/* Moves bytes both ways without waiting. Follow it with member_next_output until that gives NULL. */
+void member_exchange(struct member *member);
+
+/* The next frame of the rank's output, or a wish. The other reports change the member on the way. */
+const struct frame *member_next_output(struct member *member);
+
+/* Ends the member with a failure of the launcher's finding. */
+PRINTF_LIKE(2) void member_fail(struct member *member, const char *format, ...);
+
+void member_dismiss(struct member *member);
+void member_free(struct member *member);

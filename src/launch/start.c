@@ -1,0 +1,280 @@
+#include "launch/start.h"
+
+#include <sodium.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "comm/job_env.h"
+#include "comm/rdma/cables.h"
+
+enum { MOST_LOGINS = 8 }; /* under way to one host: sshd begins to drop them at ten */
+
+static bool add_row(json_t *cables, const json_t *row, const bool *chosen)
+{
+    json_t *kept = json_new_array();
+    bool ok = json_array_append_new(cables, kept) == 0;
+    for (size_t place = 0; ok && place < json_array_size(row); place++)
+        ok = (chosen && !chosen[place]) || json_array_append(kept, json_array_get(row, place)) == 0;
+    return ok;
+}
+
+/* After a loss, the cables that still work will do, and TCP stands in for the others. */
+bool lineup_make(struct lineup *lineup, const struct job *job, struct member *members, const bool *chosen)
+{
+    const struct hosts *hosts = job->hosts;
+    *lineup = (struct lineup){.job = job,
+                              .cables = hosts->cables ? json_new_array() : NULL,
+                              .backend = chosen && hosts->cables ? "auto" : hosts->backend,
+                              .rejoins = chosen};
+    for (int place = 0; place < hosts->count; place++) {
+        if (chosen && !chosen[place])
+            continue;
+        members[place].rank = lineup->count;
+        lineup->members[lineup->count++] = &members[place];
+        if (hosts->cables && !add_row(lineup->cables, json_array_get(hosts->cables, place), chosen))
+            return failure("out of memory");
+    }
+    return true;
+}
+
+void lineup_free(struct lineup *lineup)
+{
+    json_decref(lineup->cables);
+    json_decref(lineup->invitation);
+    *lineup = (struct lineup){0};
+}
+
+static bool all_at(const struct lineup *lineup, enum stage stage)
+{
+    for (int rank = lineup->rejoins; rank < lineup->count; rank++)
+        if (lineup->members[rank]->stage != stage)
+            return false;
+    return true;
+}
+
+void start_calling(const struct job *job, struct member *members)
+{
+    for (int rank = 0; rank < job->hosts->count; rank++) {
+        const struct host *host = members[rank].host;
+        int logins = 0;
+        for (int other = 0; other < rank && members[rank].stage == STAGE_NEW; other++)
+            logins +=
+                members[other].stage == STAGE_CALLED && strcmp(members[other].host->name, host->name) == 0;
+        if (members[rank].stage == STAGE_NEW && logins < MOST_LOGINS)
+            member_call(&members[rank], job->led && rank == 0 && host->local);
+    }
+}
+
+/* The first address that a host lists, or else the one that its name spells, or else that which ssh used. */
+static bool first_address(const struct member *member, struct address *address)
+{
+    const struct host *host = member->host;
+    const char *user_end = strrchr(host->name, '@');
+    if (host->ip_count)
+        return address_make(address, host->ips[0], 0);
+    if (!strchr(host->name, '%') && address_make(address, user_end ? user_end + 1 : host->name, 0))
+        return true;
+    return address_make(address, host->local ? "127.0.0.1" : member->ip, 0) ||
+           failure("its IP address is unknown; give it under \"ips\" in a hostfile");
+}
+
+/* Other hosts cannot reach our loopback, so with any of them we listen on the address that faces it. */
+static bool choose_address(const struct lineup *lineup, const struct member *member, struct address *address)
+{
+    if (!first_address(member, address))
+        return false;
+    if (!member->host->local || !address_is_loopback(address))
+        return true;
+    for (int rank = 0; rank < lineup->count; rank++) {
+        const struct member *other = lineup->members[rank];
+        struct address far;
+        if (!other->host->local && first_address(other, &far) && !address_is_loopback(&far))
+            return address_facing(&far, address) || failure_within("host %s", other->host->name);
+    }
+    return true;
+}
+
+/* They come first, since they may choose the verbs library. Another job's links are not inherited. */
+static void order_variables(const struct hosts *hosts, struct channel *channel)
+{
+    channel_print(channel, ORDER_VARIABLE, CABLES_VARIABLE);
+    channel_print(channel, ORDER_VARIABLE, "MLX_JACCL_RING");
+    channel_print(channel, ORDER_VARIABLE, ADDRESSES_VARIABLE);
+    channel_print(channel, ORDER_VARIABLE, SIDE_VARIABLE);
+    channel_print(channel, ORDER_VARIABLE, PLACE_VARIABLE);
+    channel_print(channel, ORDER_VARIABLE, LINE_VARIABLE);
+    for (size_t i = 0; i < hosts->variable_count; i++)
+        channel_print(channel, ORDER_VARIABLE, "%s", hosts->variables[i]);
+}
+
+/* The agent obeys in order, so by the time it has reserved its ports, it has found these. */
+static void check_devices(const struct hosts *hosts, struct member *member)
+{
+    enum frame_kind kind = hosts_use(hosts, "auto") ? ORDER_WANT_DEVICE : ORDER_NEED_DEVICE;
+    for (int peer = 0; peer < hosts->count; peer++)
+        for (int cable = 0; cable < cables_count(hosts->cables, member->rank, peer); cable++)
+            channel_print(&member->channel, kind, "%s%crdma[%d] of the hostfile",
+                          cables_device(hosts->cables, member->rank, peer, cable), 0, peer);
+}
+
+static bool reserve_ports(const struct lineup *lineup, struct member *member, int *port)
+{
+    const struct job *job = lineup->job;
+    struct address first, address;
+    if (!choose_address(lineup, member, &first))
+        return false;
+    member->stage = STAGE_RESERVING;
+    order_variables(job->hosts, &member->channel);
+    if (!lineup->rejoins)
+        check_devices(job->hosts, member);
+    for (int i = 0; i == 0 || i < member->host->ip_count; i++) {
+        for (int k = 0; k < job->ports_per_ip; k++) {
+            if (!address_make(&address, i == 0 ? first.ip : member->host->ips[i], *port ? (*port)++ : 0))
+                return false;
+            channel_print(&member->channel, ORDER_RESERVE, "%s", address.text);
+            member->awaited++;
+        }
+    }
+    return true;
+}
+
+static void order_command(const struct job *job, struct channel *channel)
+{
+    char *ours = getcwd(NULL, 0);
+    if (ours)
+        channel_print(channel, ORDER_FOLDER_IF_ANY, "%s", ours);
+    free(ours);
+    if (job->folder)
+        channel_print(channel, ORDER_FOLDER, "%s", job->folder);
+    if (job->led || job->inner)
+        channel_send(channel, ORDER_SELF, NULL, 0);
+    if (job->runner)
+        channel_print(channel, ORDER_WORD, "%s", job->runner);
+    for (char *const *word = job->words; *word; word++)
+        channel_print(channel, ORDER_WORD, "%s", *word);
+}
+
+/* MLX's coordinator takes rank 0's first port, which is free for it, since a program has one back end. */
+static void order_backend(const struct lineup *lineup, const char *cables, struct channel *channel)
+{
+    channel_print(channel, ORDER_VARIABLE, "YOKE_BACKEND=%s", lineup->backend);
+    if (!cables)
+        return;
+    const char *address = lineup->members[0]->addresses.data + 1; /* inside its quotes */
+    channel_print(channel, ORDER_VARIABLE, "MLX_JACCL_COORDINATOR=%.*s", (int)strcspn(address, "\""),
+                  address);
+    channel_print(channel, ORDER_FILE, CABLES_VARIABLE "=%s\n", cables);
+    if (strcmp(lineup->backend, "jaccl-ring") == 0)
+        channel_print(channel, ORDER_VARIABLE, "MLX_JACCL_RING=1");
+}
+
+/* What all ranks are told alike. */
+struct terms {
+    char secret[2 * KEY_BYTES + 1];
+    struct buffer names, addresses;
+    char *cables;
+};
+
+static bool draw_up(const struct lineup *lineup, struct terms *terms)
+{
+    if (sodium_init() < 0)
+        return failure("cannot start libsodium");
+    uint8_t random[KEY_BYTES];
+    randombytes_buf(random, sizeof random);
+    sodium_bin2hex(terms->secret, sizeof terms->secret, random, sizeof random);
+    bool ok = !lineup->cables || (terms->cables = json_dumps(lineup->cables, JSON_COMPACT)) ||
+              failure("out of memory");
+    for (int rank = 0; ok && rank < lineup->count; rank++) {
+        const struct member *member = lineup->members[rank];
+        ok = !member->addresses.failed &&
+             buffer_print(&terms->names, "%s%s", rank ? "," : "", member->host->name) &&
+             buffer_print(&terms->addresses, "%s[%s]%s", rank ? ", " : "[", member->addresses.data,
+                          rank == lineup->count - 1 ? "]" : "");
+    }
+    return ok;
+}
+
+static void order_rank(const struct lineup *lineup, const struct terms *terms, struct member *member)
+{
+    const struct job *job = lineup->job;
+    struct channel *channel = &member->channel;
+    order_command(job, channel);
+    channel_print(channel, ORDER_VARIABLE, RANK_VARIABLE "=%d", member->rank);
+    channel_print(channel, ORDER_VARIABLE, HOSTS_VARIABLE "=%s", terms->names.data);
+    channel_print(channel, ORDER_VARIABLE, SECRET_VARIABLE "=%s", terms->secret);
+    channel_print(channel, ORDER_FILE, "%s=%s\n",
+                  hosts_need_rdma(job->hosts) ? SIDE_VARIABLE : ADDRESSES_VARIABLE,
+                  lineup->count > 1 ? terms->addresses.data : "");
+    order_backend(lineup, terms->cables, channel);
+    if (lineup->rejoins)
+        channel_print(channel, ORDER_VARIABLE, PLACE_VARIABLE "=%d/%d",
+                      (int)(member->host - job->hosts->items), job->hosts->count);
+    if (job->led && member->rank == 0)
+        channel_send(channel, ORDER_LINE, NULL, 0);
+    channel_send(channel, ORDER_START, NULL, 0);
+    if (job->led && member->rank > 0)
+        channel_send(channel, ORDER_INPUT, NULL, 0);
+    member->stage = STAGE_RUNNING;
+    if (job->note) {
+        char text[ERROR_CAPACITY];
+        snprintf(text, sizeof text, "rank %d on %s starts, at %s", member->rank, member->host->name,
+                 member->addresses.data);
+        job->note(text);
+    }
+}
+
+static bool invite(struct lineup *lineup, const struct terms *terms)
+{
+    lineup->invitation = json_pack("{s:o, s:s, s:s, s:o, s:O*}", "hosts", json_of_text(terms->names.data),
+                                   "secret", terms->secret, "backend", lineup->backend, "addresses",
+                                   json_parse("the addresses", terms->addresses.data, terms->addresses.size),
+                                   "cables", lineup->cables);
+    return lineup->invitation || failure("out of memory");
+}
+
+static bool order_start(struct lineup *lineup)
+{
+    struct terms terms = {0};
+    bool ok = draw_up(lineup, &terms) && (!lineup->rejoins || invite(lineup, &terms));
+    for (int rank = lineup->rejoins; ok && rank < lineup->count; rank++)
+        order_rank(lineup, &terms, lineup->members[rank]);
+    free(terms.cables);
+    buffer_free(&terms.names);
+    buffer_free(&terms.addresses);
+    return ok;
+}
+
+void start_apart(const struct job *job, struct member *members)
+{
+    start_calling(job, members);
+    for (struct member *member = members; member < members + job->hosts->count; member++) {
+        if (member->stage != STAGE_GREETED)
+            continue;
+        order_variables(job->hosts, &member->channel);
+        order_command(job, &member->channel);
+        channel_send(&member->channel, ORDER_START, NULL, 0);
+        member->stage = STAGE_RUNNING;
+    }
+}
+
+bool start_advance(struct lineup *lineup)
+{
+    if (all_at(lineup, STAGE_GREETED)) {
+        /* A lone rank listens nowhere, so a port that is taken must not stop it. */
+        int port = lineup->count > 1 ? lineup->job->first_port : 0;
+        for (int rank = lineup->rejoins; rank < lineup->count; rank++) {
+            if (!reserve_ports(lineup, lineup->members[rank], &port)) {
+                member_fail(lineup->members[rank], "%s", error_message());
+                break;
+            }
+        }
+    }
+    if (!all_at(lineup, STAGE_RESERVED))
+        return false;
+    if (order_start(lineup))
+        return true;
+    member_fail(lineup->members[0], "%s", error_message());
+    return false;
+}

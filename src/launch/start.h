@@ -1,0 +1,33 @@
+/* Takes the members of a job from new to running: calls each agent, settles where each rank will listen,
+ * and only when all are ready has them start. */
+#pragma once
+
+#include "launch/job.h"
+#include "launch/rank_handle.h"
+
+/* The members that will be ranks together. */
+struct lineup {
+    const struct job *job;
+    int count;
+    struct member *members[GROUP_MOST_RANKS];
+    json_t *cables;      /* between those, or NULL */
+    const char *backend; /* for those */
+    bool rejoins;        /* rank 0 runs already, and has its addresses */
+    json_t *invitation;  /* for such a rank 0, once the others have started */
+};
+
+/* All of a job's members, or with `chosen`, those for which it is true, around a rank 0 that runs. Free it
+ * after a failure too. */
+bool lineup_make(struct lineup *lineup, const struct job *job, struct member *members, const bool *chosen);
+void lineup_free(struct lineup *lineup);
+
+/* Calls the members that are new. */
+void start_calling(const struct job *job, struct member *members);
+
+/* Does what can be done now, and returns whether the ranks were told to start. What goes wrong ends the
+ * member concerned. */
+bool start_advance(struct lineup *lineup);
+
+/* Both of the above, for commands that are not ranks of one job. Each starts once its own host is ready,
+ * whatever becomes of the others. */
+void start_apart(const struct job *job, struct member *members);

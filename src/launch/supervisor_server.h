@@ -1,0 +1,33 @@
+/* The launcher's side of supervisor_client.h: it minds that a leading rank 0 still answers, and does its
+ * bidding. */
+#pragma once
+
+#include "launch/start.h"
+
+/* Set the first two members and zero the rest. */
+struct deputy {
+    const struct job *job;
+    struct member *members;
+
+    bool restarts;            /* the leader replaces followers, so that their loss does not end the job */
+    double timeout;           /* for the leader; 0 while it is not expected to speak */
+    double silence, last_act; /* the first counts only while this process is awake itself */
+    json_int_t recalls;
+    struct lineup lineup; /* that the leader asked for, until it has started */
+    struct {
+        double pause, next; /* before it is called again, and when that will be; or 0 */
+        char *reason;       /* why the last call failed, or NULL */
+    } absences[GROUP_MOST_RANKS];
+    json_t *told; /* the latest roll */
+};
+
+void deputy_hear(struct deputy *deputy, const struct buffer *text);
+
+/* Does what can be done now. The second says by when it should be called again. */
+void deputy_act(struct deputy *deputy);
+double deputy_due(const struct deputy *deputy);
+
+/* Once the leader has ended: lets the agents go that have no rank. */
+void deputy_resign(struct deputy *deputy);
+
+void deputy_free(struct deputy *deputy);

@@ -1,0 +1,87 @@
+#include "models/blocks/moe.h"
+
+#include <stdio.h>
+
+enum { MOST_EXPERTS = 1 << 16 };
+
+struct experts_block experts_configure(const struct scope *s, const char *key)
+{
+    static const char *const aliases[] = {"n_routed_experts", "num_local_experts", "num_experts"};
+    for (size_t i = 0; i < COUNT_OF(aliases); i++)
+        if (config_has(s, aliases[i])) {
+            key = aliases[i];
+            break;
+        }
+    struct experts_block e = {.logit_scale = 1, .output_scale = 1, .mlx_name = "switch_mlp"};
+    e.count = config_size(s, key, REQUIRED);
+    e.width = config_size(s, "moe_intermediate_size", REQUIRED);
+    e.choice = (struct choice){config_size(s, "num_experts_per_tok", REQUIRED), 1, 1};
+    config_require(s, e.count <= MOST_EXPERTS, "%s is %zu, but the limit is %d", key, e.count, MOST_EXPERTS);
+    config_require(s, e.choice.count <= e.count, "num_experts_per_tok (%zu) is more than %s (%zu)",
+                   e.choice.count, key, e.count);
+    return e;
+}
+
+yoke_array *router(const struct scope *s, const char *name, yoke_array *x, size_t width)
+{
+    return apply_weight(s, (struct weight){.name = name, .rows = width, .sensitive = true}, x, NULL);
+}
+
+struct routing route(const struct scope *s, const struct experts_block *e, yoke_array *x)
+{
+    yoke_array *logits = yoke_scale(router(s, "gate", x, e->count), e->logit_scale);
+    yoke_array *scores = e->sigmoid ? yoke_apply(OP_SIGMOID, logits) : yoke_softmax(logits);
+    yoke_array *merits =
+        e->sigmoid ? yoke_add(scores, parameter(s, "gate.e_score_correction_bias", SHAPE(e->count), 0))
+                   : scores;
+    yoke_array *places = yoke_choose(merits, e->choice), *weights = yoke_take(scores, places);
+    if (e->normalise)
+        weights = yoke_divide(weights, yoke_shift(yoke_sum(weights, 1), e->epsilon));
+    return (struct routing){places, yoke_scale(weights, e->output_scale)};
+}
+
+enum projection { GATE, UP, DOWN };
+
+/* Publishers store a stack for each projection, one with the gate's rows and then the up's, or each expert
+ * apart. */
+static yoke_array *project(const struct scope *s, const struct experts_block *e, enum projection projection,
+                           yoke_array *x, yoke_array *places, size_t width)
+{
+    static const char *const names[] = {"gate_proj", "up_proj", "down_proj"};
+    char mlx[LONGEST_PATH], stacked[LONGEST_PATH], apart[LONGEST_PATH];
+    snprintf(mlx, sizeof mlx, "%s.%s", e->mlx_name, names[projection]);
+    snprintf(stacked, sizeof stacked, "experts.%s", names[projection]);
+    snprintf(apart, sizeof apart, "experts.*.%s", names[projection]);
+    struct weight wanted = {.name = has(s, mlx)       ? mlx
+                                    : has(s, stacked) ? stacked
+                                                      : apart,
+                            .stack = e->count,
+                            .rows = width,
+                            .mlx_name = mlx};
+    if (projection != DOWN && has(s, "experts.gate_up_proj")) {
+        wanted.name = "experts.gate_up_proj";
+        wanted.stored_rows = 2 * width;
+        wanted.first_row = projection == UP ? width : 0;
+    }
+    return apply_weight(s, wanted, x, places);
+}
+
+yoke_array *run_experts(const struct scope *s, const struct experts_block *e, struct routing routing,
+                        yoke_array *x)
+{
+    yoke_array *gate = project(s, e, GATE, x, routing.places, e->width);
+    yoke_array *up = project(s, e, UP, x, routing.places, e->width);
+    return project(s, e, DOWN, yoke_swiglu(gate, up), routing.places, width_of(x));
+}
+
+yoke_array *blend(struct routing routing, yoke_array *outputs)
+{
+    yoke_array *weights = yoke_reshape(routing.weights, SHAPE(ROWS, width_of(routing.weights), 1));
+    return yoke_flatten(yoke_sum(yoke_multiply(outputs, weights), 2));
+}
+
+yoke_array *mixture(const struct scope *s, const struct experts_block *e, yoke_array *x)
+{
+    struct routing routing = route(s, e, x);
+    return blend(routing, run_experts(s, e, routing, x));
+}

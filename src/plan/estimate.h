@@ -1,0 +1,59 @@
+/* The memory and the time that a plan will take. docs/planning.md gives the method and its errors. */
+#pragma once
+
+#include "plan/cost_table.h"
+#include "plan/machines.h"
+
+/* A plan with its stages' costs, on some machines. */
+struct scheme {
+    const struct cluster *cluster;
+    struct plan plan;
+    const struct sheet *sheets[GROUP_MOST_RANKS]; /* by stage */
+};
+
+struct load {
+    size_t sequences, context; /* tokens in each */
+};
+
+/* A rank's bytes. */
+struct occupancy {
+    size_t weights, cache;
+    size_t scratch; /* with the program itself */
+    size_t added;   /* by which a GPU's types are wider than the weights' own */
+    size_t unused;  /* what it must have room for, but plain decoding does not touch */
+};
+
+static inline size_t occupancy_peak(const struct occupancy *held)
+{
+    return held->weights + held->added + held->cache + held->scratch;
+}
+
+/* If the rank had these `layers`, which for the first stage start with the embedding. */
+struct occupancy estimate_occupancy(const struct scheme *scheme, size_t rank, const struct tally *layers,
+                                    struct load load);
+
+/* How often the rank waits for its GPU in a step: before each exchange, after its layers, and after the head.
+ */
+size_t estimate_synchronisations(const struct scheme *scheme, size_t rank);
+
+enum cause {
+    CAUSE_BANDWIDTH,
+    CAUSE_ARITHMETIC,
+    CAUSE_OPERATIONS,
+    CAUSE_LATENCY,
+    CAUSE_LINK_SPEED,
+    CAUSE_SYNCHRONISATIONS,
+    CAUSES
+};
+
+/* Seconds, by what they are spent on. */
+struct delay {
+    double of[CAUSES];
+};
+
+double delay_seconds(const struct delay *delay);
+enum cause delay_cause(const struct delay *delay); /* the largest */
+
+/* For one sequence: a token behind so many, and a prompt up to its first token. */
+struct delay estimate_token(const struct scheme *scheme, size_t context);
+struct delay estimate_prompt(const struct scheme *scheme, size_t tokens);

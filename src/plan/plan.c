@@ -1,0 +1,175 @@
+#include "plan/plan.h"
+
+#include <stdlib.h>
+
+#include "base/json.h"
+#include "device/host_queue.h"
+#include "graph/cost.h"
+#include "graph/tensor_parallel.h"
+
+_Static_assert((int)GROUP_MOST_RANKS <= (int)MOST_SHARES, "all ranks may be one stage");
+
+/* Shorter chunks read the weights too often. */
+enum { SHORTEST_CHUNK = 32 };
+
+/* Measured on Linux: the program with its libraries, the tokenizer for each token, and the buffers for a
+ * tensor group's other ranks. */
+enum { PROGRAM_BYTES = 14 << 20, TOKEN_BYTES = 64, PEER_BYTES = 5 << 20, ALL_PEERS_BYTES = 16 << 20 };
+
+/* While a pipeline fills and drains, stages idle for its longest chunk each. So prompts go in many more
+ * chunks than there are stages, all of one size. */
+size_t plan_chunk(const struct plan *plan, size_t tokens)
+{
+    return plan->stages == 1 ? SIZE_MAX
+                             : round_up(divide_up(tokens, 16 * (plan->stages - 1)), SHORTEST_CHUNK);
+}
+
+static size_t description_bytes(const struct model *model)
+{
+    const struct adapter *adapter = model ? model->root.adapter : NULL;
+    return (model ? model->graph->arena.size + model->checkpoint.arena.size : 0) +
+           (adapter ? adapter->checkpoint.arena.size : 0);
+}
+
+size_t plan_overhead(const struct plan *plan, const struct model *model, size_t rank)
+{
+    size_t tokenizer = rank == 0 && !model->checkpoint.random ? model->decoder.vocabulary * TOKEN_BYTES : 0;
+    return PROGRAM_BYTES + tokenizer + description_bytes(model) +
+           description_bytes(rank == 0 ? model->guesser.draft : NULL) +
+           smaller((plan->width - 1) * PEER_BYTES, ALL_PEERS_BYTES);
+}
+
+/* Fills two parts: the layers between some states, and if there are `logits`, the head after `last`. */
+static bool add_parts(struct graph *graph, const struct share *share, bool embeds, yoke_array *const *states,
+                      size_t count, const yoke_array *last, const yoke_array *logits, struct part parts[2])
+{
+    if (!graph)
+        return part_trace(&parts[0], embeds ? NULL : states[0], states[count - 1]) &&
+               (!logits || part_trace(&parts[1], last, logits));
+    return split_layers(graph, share, embeds, states, count, &parts[0]) &&
+           (!logits || split_head(graph, share, last, logits, &parts[1]));
+}
+
+static bool add_guesser(struct portion *portion, const struct guesser *guesser, const struct share *share)
+{
+    if (!guesser->logits || (guesser->draft && share->rank > 0))
+        return true;
+    return add_parts(guesser->draft ? NULL : portion->graph, share, guesser->draft,
+                     (yoke_array *[]){guesser->input, guesser->states}, 2, guesser->states, guesser->logits,
+                     portion->parts + PART_GUESS_LAYERS);
+}
+
+bool portion_make(struct portion *portion, const struct model *model, const struct share *share, bool leads,
+                  size_t first, size_t end)
+{
+    *portion = (struct portion){0};
+    return (share->ranks == 1 || (portion->graph = graph_create())) &&
+           boundary_cut(&portion->layers, model->states, model->decoder.layers, first, end, leads) &&
+           add_parts(portion->graph, share, leads, portion->layers.states, end - first + 1,
+                     model->states[model->decoder.layers], leads ? model->logits : NULL, portion->parts) &&
+           (!leads || add_guesser(portion, &model->guesser, share));
+}
+
+bool plan_portion(const struct plan *plan, const struct model *model, size_t rank, struct portion *portion)
+{
+    size_t stage = rank / plan->width;
+    struct share share = {rank % plan->width, plan->width, plan->shares + stage * plan->width,
+                          plan->whole_experts};
+    return portion_make(portion, model, &share, stage == 0, plan->bounds[stage], plan->bounds[stage + 1]);
+}
+
+void portion_free(struct portion *portion)
+{
+    for (size_t i = 0; i < COUNT_OF(portion->parts); i++)
+        part_free(&portion->parts[i]);
+    graph_free(portion->graph);
+    graph_free(portion->layers.graph);
+    portion->graph = portion->layers.graph = NULL;
+}
+
+/* Matrices that an earlier part has, as with a tied head, are not padded again. */
+static bool part_footprint(const struct portion *portion, enum part_kind kind,
+                           const struct device_traits *device, size_t rows, struct footprint *footprint)
+{
+    const struct part *part = &portion->parts[kind];
+    size_t half_rows =
+        is_head(kind) || device_kind_info(device->kind)->asynchronous ? 0 : half_capacity(part, rows);
+    struct footprint half = {0};
+    if (!device_footprint(device, part, is_head(kind) ? HEAD_ROWS : rows, footprint) ||
+        (half_rows && !device_footprint(device, part, half_rows, &half)))
+        return false;
+    footprint->scratch += half.scratch;
+    size_t all = parts_cost(part, 1).weight_bytes, own = parts_cost(portion->parts, kind + 1).weight_bytes -
+                                                         parts_cost(portion->parts, kind).weight_bytes;
+    if (own < all)
+        footprint->padding =
+            is_head(kind) ? 0 : (size_t)((double)footprint->padding * (double)own / (double)all);
+    return true;
+}
+
+bool portion_footprint(const struct portion *portion, const struct device_traits *device, size_t rows,
+                       struct footprint *layers, struct footprint *head)
+{
+    *head = (struct footprint){0};
+    if (!part_footprint(portion, PART_LAYERS, device, rows, layers))
+        return false;
+    for (enum part_kind kind = PART_HEAD; kind < PARTS && portion->parts[kind].output; kind++) {
+        struct footprint more;
+        if (!part_footprint(portion, kind, device, rows, &more))
+            return false;
+        head->scratch += more.scratch;
+        head->padding += more.padding;
+        layers->slot += more.slot;
+        for (size_t reach = 0; reach < REACHES; reach++)
+            layers->page[reach] += more.page[reach];
+    }
+    return true;
+}
+
+static bool is_share(double share)
+{
+    return share >= LEAST_SHARE && share <= 1e15;
+}
+
+/* Read as JSON, which no locale changes. */
+bool plan_read_shares(struct plan *plan, const char *text)
+{
+    size_t ranks = plan->stages * plan->width;
+    char *listed = format_text("[%s]", text);
+    json_t *list = listed ? json_parse("the shares", listed, strlen(listed)) : NULL;
+    bool ok = json_array_size(list) == ranks;
+    for (size_t rank = 0; ok && rank < ranks; rank++)
+        ok = is_share(plan->shares[rank] = json_number_value(json_array_get(list, rank)));
+    json_decref(list);
+    free(listed);
+    return ok ||
+           failure("the shares must be %zu positive numbers between commas, one for each rank, not %.80s",
+                   ranks, text);
+}
+
+json_t *plan_to_json(const struct plan *plan)
+{
+    json_t *ends = json_new_array(), *shares = json_new_array();
+    for (size_t stage = 0; stage < plan->stages; stage++)
+        json_array_append_new(ends, json_integer((json_int_t)plan->bounds[stage + 1]));
+    for (size_t rank = 0; rank < plan->stages * plan->width; rank++)
+        json_array_append_new(shares, json_real(plan->shares[rank]));
+    return json_pack("{s:o, s:o, s:b}", "ends", ends, "shares", shares, "whole_experts", plan->whole_experts);
+}
+
+bool plan_from_json(struct plan *plan, const json_t *json, const struct model *model, size_t ranks)
+{
+    const json_t *ends = json_member(json, "ends"), *shares = json_member(json, "shares");
+    *plan = (struct plan){.stages = json_array_size(ends),
+                          .whole_experts = json_is_true(json_member(json, "whole_experts"))};
+    bool ok = plan->stages > 0 && ranks % plan->stages == 0;
+    plan->width = ok ? ranks / plan->stages : 0;
+    for (size_t stage = 0; ok && stage < plan->stages; stage++) {
+        size_t end = plan->bounds[stage + 1] = json_integer_value(json_array_get(ends, stage));
+        ok = end >= plan->bounds[stage] && end <= model->decoder.layers;
+    }
+    for (size_t rank = 0; ok && rank < ranks; rank++)
+        ok = is_share(plan->shares[rank] = json_number_value(json_array_get(shares, rank)));
+    return (ok && plan->bounds[plan->stages] == model->decoder.layers) ||
+           failure("rank 0 sent a plan that makes no sense");
+}

@@ -1,0 +1,46 @@
+/* Chooses a plan: of those that fit the machines' memory, the fastest. */
+#pragma once
+
+#include "plan/estimate.h"
+
+/* What a person asked for, as in yoke_load_settings, and what the command will need. */
+struct wishes {
+    const char *split, *experts, *shares;
+    size_t stages;
+    struct load load; /* that must fit; with a context of 0, any will do */
+    size_t rows;      /* in a step, at most */
+    bool replan;      /* whether earlier plans are left aside */
+    bool batched;     /* whether many sequences will decode at once */
+};
+
+/* Checks the words, and gives the count of stages that they ask for, or 0 if they leave it open. */
+bool wishes_stages(const struct wishes *wishes, size_t ranks, size_t *stages);
+
+/* The best plan with some count of stages. If none fits, the one that comes nearest. */
+struct outlook {
+    struct scheme scheme;
+    bool fits;
+    size_t longest; /* the context that such a plan can hold, if it is made for that */
+    double seconds; /* for a typical request, by which plans are compared */
+    double missing; /* bytes, on all ranks together */
+};
+
+bool planner_try(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes,
+                 size_t stages, struct outlook *outlook);
+
+/* Among the counts that the wishes allow. */
+bool planner_choose(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes,
+                    struct outlook *outlook);
+
+/* Makes the outlook of a given plan. It does not fit unless the wishes allow it, and it holds their load and
+ * about as much context as the `best` plan that could be made. */
+bool planner_judge(struct ledger *ledger, const struct wishes *wishes, const struct outlook *best,
+                   const struct plan *plan, struct outlook *outlook);
+
+/* A quick answer, for when only the memory matters. */
+bool planner_pipeline_fits(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes);
+
+struct occupancy outlook_occupancy(const struct outlook *outlook, size_t rank, struct load load);
+
+/* Fails, saying by how much, unless it fits. */
+bool outlook_check(const struct outlook *outlook, const struct wishes *wishes);

@@ -1,0 +1,13 @@
+/* A rank other than 0, which only holds layers and computes what it is sent. */
+#pragma once
+
+#include "worker/worker.h"
+
+/* Serves until the leader stops the job. A failure that the leader was told of, and will report, is none
+ * here. */
+bool follow(yoke_group *group, const struct stage_settings *settings);
+
+/* Its way from a peer's message to the device: checks the step, and submits it. `runs` has room for one in
+ * each row of the stage's capacity. */
+bool follower_submit(const struct stage *stage, enum part_kind kind, const struct buffer *message,
+                     struct run *runs, struct step *step, bool downloads);

@@ -1,0 +1,26 @@
+#include "worker/kv_access.h"
+
+#include "graph/validate.h"
+
+bool kv_access_serve(const struct stage *stage, const struct cache_request *request, struct buffer *answer)
+{
+    const struct part *part = &stage->portion.parts[PART_LAYERS];
+    if (!part_check_cache(part, request->place, &request->run))
+        return false;
+    const yoke_array *array = part->arrays[request->place];
+    if (request->size != request->run.count * cache_heads(array) * device_record_bytes(stage->device, array))
+        return failure("its cache has another form than rank 0's; give every rank the same flags");
+    void *records = write_records(answer, request->records ? 0 : request->size);
+    if (!records)
+        return false;
+    struct program *program = runner_program(stage->runners[PART_LAYERS]);
+    return request->records ? program_write_cache(program, array, &request->run, request->records)
+                            : program_read_cache(program, array, &request->run, records);
+}
+
+bool kv_access_answer(const struct stage *stage, const struct buffer *message, struct buffer *answer)
+{
+    struct cache_request request;
+    return read_cache_request(message, &stage->capacity, &request) &&
+           kv_access_serve(stage, &request, answer);
+}

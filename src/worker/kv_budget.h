@@ -1,0 +1,32 @@
+/* Shares out the memory that the ranks have for their caches, among sequences and kept prefixes. */
+#pragma once
+
+#include "device/device.h"
+#include "worker/cache_spec.h"
+
+/* Of one rank. */
+struct room {
+    size_t bytes;
+    struct footprint footprint;
+};
+
+struct demand {
+    size_t rows, sequences;
+    bool elastic;        /* whether fewer sequences will do */
+    size_t prefix_bytes; /* the most that kept prefixes may take on all ranks together; 0 keeps none */
+    size_t guesses;      /* recurrent states to go back to after wrong guesses, if there is room */
+    size_t context;      /* that those must leave room for */
+};
+
+struct budget {
+    struct capacity capacity;
+    size_t sequences;
+    size_t context;     /* the longest sequence that fits */
+    size_t kept[POOLS]; /* as `most` in struct prefixes */
+};
+
+/* What every room must hold. */
+struct capacity budget_least(const struct demand *demand, const struct keeping *keeping, size_t context);
+
+struct budget budget_make(const struct demand *demand, const struct keeping *keeping, size_t context,
+                          const struct room *rooms, size_t ranks);

@@ -1,0 +1,289 @@
+#include "worker/protocol.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/json.h"
+#include "base/memory.h"
+
+static void put(struct buffer *message, size_t number)
+{
+    uint32_t word = number;
+    buffer_append(message, &word, sizeof word);
+}
+
+static void begin(struct buffer *message, enum message_kind kind)
+{
+    buffer_truncate(message, 0);
+    put(message, kind);
+}
+
+struct reader {
+    const uint32_t *words;
+    size_t left;
+    bool short_of_words;
+};
+
+static struct reader reader_of(const struct buffer *message)
+{
+    return (struct reader){(const uint32_t *)message->data, message->size / sizeof(uint32_t), false};
+}
+
+static const uint32_t *take_words(struct reader *reader, size_t count)
+{
+    const uint32_t *words = reader->words;
+    reader->short_of_words |= count > reader->left;
+    if (reader->short_of_words)
+        return NULL;
+    reader->words += count;
+    reader->left -= count;
+    return words;
+}
+
+static size_t take(struct reader *reader)
+{
+    const uint32_t *word = take_words(reader, 1);
+    return word ? *word : 0;
+}
+
+enum message_kind message_kind(const struct buffer *message)
+{
+    struct reader reader = reader_of(message);
+    return (enum message_kind)take(&reader);
+}
+
+bool send_json(yoke_group *group, int peer, enum message_kind kind, json_t *body)
+{
+    struct buffer message = {0};
+    char *text = json_dumps(body, JSON_COMPACT);
+    begin(&message, kind);
+    bool ok = (text || failure("cannot compose a message for rank %d", peer)) &&
+              buffer_append_text(&message, text) && group_send(group, peer, message.data, message.size);
+    buffer_free(&message);
+    free(text);
+    json_decref(body);
+    return ok;
+}
+
+json_t *message_json(const struct buffer *message)
+{
+    size_t start = smaller(sizeof(uint32_t), message->size);
+    return json_parse("a rank's message", message->data + start, message->size - start);
+}
+
+bool send_answer(yoke_group *group, json_t *body)
+{
+    return body ? send_json(group, 0, MESSAGE_READY, body)
+                : send_json(group, 0, MESSAGE_FAILED,
+                            json_pack("{s:o}", "error", json_of_text(error_message())));
+}
+
+json_t *read_answer(const yoke_group *group, int rank, const struct buffer *message)
+{
+    json_t *answer = message_json(message);
+    if (!answer || message_kind(message) == MESSAGE_READY)
+        return answer;
+    const char *error = json_text(answer, "error");
+    error_set("rank %d on %s: %s", rank, group_host(group, rank), error ? error : "out of turn");
+    json_decref(answer);
+    return NULL;
+}
+
+json_t *with_capacity(json_t *object, const struct capacity *capacity)
+{
+    json_t *sizes =
+        json_pack("[I, I, I, I]", (json_int_t)capacity->rows, (json_int_t)capacity->slots,
+                  (json_int_t)capacity->pages[REACH_ALL], (json_int_t)capacity->pages[REACH_WINDOW]);
+    if (json_object_set_new(object, "capacity", sizes) == 0)
+        return object;
+    json_decref(object);
+    return NULL;
+}
+
+static void read_sizes(const json_t *object, const char *key, size_t sizes[static 4])
+{
+    for (size_t i = 0; i < 4; i++)
+        sizes[i] = json_integer_value(json_array_get(json_member(object, key), i));
+}
+
+struct capacity capacity_in(const json_t *object)
+{
+    size_t sizes[4];
+    read_sizes(object, "capacity", sizes);
+    return (struct capacity){
+        (uint32_t)sizes[0], (uint32_t)sizes[1], {(uint32_t)sizes[2], (uint32_t)sizes[3]}};
+}
+
+json_t *room_to_json(const struct room *room)
+{
+    const struct footprint *footprint = &room->footprint;
+    return json_pack("{s:[I, I, I, I]}", "room", (json_int_t)room->bytes,
+                     (json_int_t)footprint->page[REACH_ALL], (json_int_t)footprint->page[REACH_WINDOW],
+                     (json_int_t)footprint->slot);
+}
+
+struct room room_in(const json_t *object)
+{
+    size_t sizes[4];
+    read_sizes(object, "room", sizes);
+    return (struct room){sizes[0], {.page = {sizes[1], sizes[2]}, .slot = sizes[3]}};
+}
+
+static void put_table(struct buffer *message, const struct page_table *table)
+{
+    put(message, table->first);
+    put(message, table->count);
+    if (table->count)
+        buffer_append(message, table->pages, table->count * sizeof *table->pages);
+}
+
+static void put_run(struct buffer *message, const struct run *run)
+{
+    put(message, run->position);
+    put(message, run->count);
+    put(message, run->wanted);
+    put(message, run->slot);
+    put(message, run->restored);
+    put(message, run->by_token);
+    put_table(message, &run->snapshots);
+    for (size_t reach = 0; reach < REACHES; reach++)
+        put_table(message, &run->tables[reach]);
+}
+
+bool write_step(struct buffer *message, enum message_kind kind, const struct step *step, const float *states,
+                size_t width)
+{
+    begin(message, kind);
+    put(message, step->run_count);
+    for (size_t i = 0; i < step->run_count; i++)
+        put_run(message, &step->runs[i]);
+    return buffer_append(message, step->tokens, step->rows * sizeof *step->tokens) &&
+           (!states || buffer_append(message, states, step->rows * width * sizeof *states));
+}
+
+bool write_words(struct buffer *message, enum message_kind kind, const void *words, size_t count)
+{
+    begin(message, kind);
+    return buffer_append(message, words, count * sizeof(uint32_t));
+}
+
+bool write_result(struct buffer *message, const struct step *step, const float *states, size_t width)
+{
+    begin(message, MESSAGE_RESULT);
+    for (const struct run *run = step->runs; run < step->runs + step->run_count; run++) {
+        states += run->count * width;
+        buffer_append(message, states - run->wanted * width, run->wanted * width * sizeof *states);
+    }
+    return !message->failed;
+}
+
+static bool read_table(struct reader *reader, size_t limit, struct page_table *table)
+{
+    table->first = take(reader);
+    table->count = take(reader);
+    bool valid = (table->pages = take_words(reader, table->count));
+    for (size_t i = 0; valid && i < table->count; i++)
+        valid = table->pages[i] < limit;
+    return valid;
+}
+
+static bool read_run(struct reader *reader, const struct capacity *capacity, struct run *run)
+{
+    run->position = take(reader);
+    run->count = take(reader);
+    run->wanted = take(reader);
+    run->slot = take(reader);
+    run->restored = take(reader);
+    size_t by_token = take(reader);
+    run->by_token = by_token;
+    bool valid = by_token <= 1 && run->count > 0 && run->wanted <= run->count &&
+                 run->slot < capacity->slots && run->restored < capacity->slots &&
+                 read_table(reader, capacity->slots, &run->snapshots);
+    for (size_t reach = 0; valid && reach < REACHES; reach++) {
+        struct page_table *table = &run->tables[reach];
+        valid = read_table(reader, capacity->pages[reach], table) &&
+                (!capacity->pages[reach] ||
+                 table->first + table->count == divide_up(run->position + run->count, PAGE_TOKENS));
+    }
+    return valid;
+}
+
+static const void *take_rest(struct reader *reader, bool valid, size_t count)
+{
+    if (valid && !reader->short_of_words && reader->left == count)
+        return reader->words;
+    error_set("a rank sent a message that makes no sense");
+    return NULL;
+}
+
+bool read_step(const struct buffer *message, const struct capacity *capacity, size_t width, struct run *runs,
+               struct step *step, const float **states)
+{
+    struct reader reader = reader_of(message);
+    size_t kind = take(&reader);
+    bool valid = kind == MESSAGE_STEP || kind == MESSAGE_GUESS_STEP;
+    *step = (struct step){.run_count = take(&reader), .runs = runs};
+    valid = valid && step->run_count <= capacity->rows;
+    for (size_t i = 0; valid && i < step->run_count; i++) {
+        valid = read_run(&reader, capacity, &runs[i]);
+        step->rows += runs[i].count;
+    }
+    step->tokens = (const int32_t *)take_words(&reader, step->rows);
+    const void *rest = take_rest(&reader, valid && step->rows <= capacity->rows, step->rows * width);
+    *states = width ? rest : NULL;
+    return rest;
+}
+
+size_t message_words(const struct buffer *message)
+{
+    return larger(reader_of(message).left, 1) - 1;
+}
+
+const void *read_words(const struct buffer *message, enum message_kind kind, size_t count)
+{
+    struct reader reader = reader_of(message);
+    bool valid = take(&reader) == kind;
+    return take_rest(&reader, valid, count);
+}
+
+bool write_cache_request(struct buffer *message, const struct cache_request *request)
+{
+    begin(message, request->records ? MESSAGE_WRITE_CACHE : MESSAGE_READ_CACHE);
+    put(message, request->place);
+    put(message, request->size);
+    put_run(message, &request->run);
+    return request->records ? buffer_append(message, request->records, request->size) : !message->failed;
+}
+
+/* The rest of a message, which may end within a word. */
+static const void *take_bytes(struct reader *reader, const struct buffer *message, bool valid, size_t size)
+{
+    size_t word = sizeof *reader->words;
+    return take_rest(reader, valid && message->size % word == size % word, size / word);
+}
+
+bool read_cache_request(const struct buffer *message, const struct capacity *capacity,
+                        struct cache_request *request)
+{
+    struct reader reader = reader_of(message);
+    bool writes = take(&reader) == MESSAGE_WRITE_CACHE;
+    request->place = take(&reader);
+    request->size = take(&reader);
+    bool valid = read_run(&reader, capacity, &request->run);
+    const void *rest = take_bytes(&reader, message, valid, writes ? request->size : 0);
+    request->records = writes ? rest : NULL;
+    return rest;
+}
+
+void *write_records(struct buffer *message, size_t size)
+{
+    begin(message, MESSAGE_RECORDS);
+    return buffer_extend(message, size);
+}
+
+const void *read_records(const struct buffer *message, size_t size)
+{
+    struct reader reader = reader_of(message);
+    bool valid = take(&reader) == MESSAGE_RECORDS;
+    return take_bytes(&reader, message, valid, size);
+}

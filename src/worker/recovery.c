@@ -1,0 +1,375 @@
+#include "worker/recovery.h"
+
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "base/system.h"
+#include "comm/stream.h"
+
+/* In seconds: for a host's agent to answer, for the pulse to find the cause of a failure, and between looks
+ * at the roll. */
+static const double ANSWER_SECONDS = 2, VERDICT_SECONDS = 0.3, NAP_SECONDS = 0.005;
+
+/* In timeouts: the longest pause between attempts, the longest time on the bench, how long a host that is
+ * back waits for requests to end, and how long a refusal stands. */
+enum { LONGEST_PAUSE = 3, LONGEST_BENCH = 64, LONGEST_DRAIN = 3, REFUSAL_STANDS = 6 };
+
+/* A host with more strikes than the first goes to the bench, and each timeout of service takes one off. A
+ * failure to join costs every request a long wait, so it counts as several. */
+enum { STRIKES_ALLOWED = 2, STRIKES_FOR_JOINING = 4 };
+
+PRINTF_LIKE(2) static void tell(const struct recovery *self, const char *format, ...)
+{
+    char news[2 * ERROR_CAPACITY];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(news, sizeof news, format, arguments);
+    va_end(arguments);
+    if (self->settings.tell)
+        self->settings.tell(news);
+}
+
+static struct pulse *pulse_of(const struct recovery *self)
+{
+    return self->leader->stage.settings->pulse;
+}
+
+void recovery_open(struct recovery *self, struct leader *leader)
+{
+    *self = (struct recovery){.leader = leader,
+                              .timeout = group_roster(leader->group)->timeout,
+                              .place_count = yoke_group_size(leader->group),
+                              .lock = PTHREAD_MUTEX_INITIALIZER};
+    for (int place = 0; place < self->place_count; place++)
+        self->places[place].serves = true;
+}
+
+bool recovery_connect(struct recovery *self, struct recovery_settings settings)
+{
+    self->settings = settings;
+    return !liaison_offered() ||
+           (self->liaison = liaison_open(group_roster(self->leader->group), settings.restarts > 0,
+                                         &pulse_vigil(pulse_of(self))->stuck));
+}
+
+void recovery_close(struct recovery *self)
+{
+    if (!self->leader)
+        return;
+    liaison_close(self->liaison);
+    json_decref(self->status);
+    pthread_mutex_destroy(&self->lock);
+}
+
+static bool is_in_state(const json_t *roll, int place, const char *state)
+{
+    return json_text_is(json_array_get(roll, place), "state", state);
+}
+
+static json_t *list_missing(const struct recovery *self, const json_t *roll)
+{
+    json_t *missing = json_new_array();
+    for (int place = 1; roll && place < self->place_count; place++) {
+        const json_t *entry = json_array_get(roll, place);
+        bool ready = is_in_state(roll, place, "ready");
+        const char *reason = json_text(entry, "reason") ? json_text(entry, "reason")
+                             : !ready                   ? "it does not answer"
+                             : clock_now() < self->places[place].benched_until
+                                 ? "it failed too often, and will be tried again later"
+                                 : "it is about to be taken back";
+        if (self->down ? !ready : !self->places[place].serves)
+            json_array_append_new(
+                missing, json_pack("{s:O, s:s}", "host", json_member(entry, "host"), "reason", reason));
+    }
+    return missing;
+}
+
+static void post_status(struct recovery *self, const json_t *roll)
+{
+    json_t *status = json_pack("{s:o, s:o*}", "missing", list_missing(self, roll), "reason",
+                               self->down ? json_of_text(self->cause) : NULL);
+    pthread_mutex_lock(&self->lock);
+    json_decref(self->status);
+    self->status = status;
+    pthread_mutex_unlock(&self->lock);
+}
+
+json_t *recovery_status(struct recovery *self)
+{
+    pthread_mutex_lock(&self->lock);
+    json_t *status = self->status ? json_deep_copy(self->status) : json_pack("{s:[]}", "missing");
+    pthread_mutex_unlock(&self->lock);
+    return status;
+}
+
+static int place_of(const struct recovery *self, int rank)
+{
+    int place = 0;
+    while (rank > 0)
+        rank -= self->places[++place].serves;
+    return place;
+}
+
+static void strike(struct recovery *self, int place, double count)
+{
+    struct place_record *record = &self->places[place];
+    record->strikes += count;
+    if (record->strikes > STRIKES_ALLOWED)
+        record->benched_until =
+            clock_now() + self->timeout * fmin(exp2(record->strikes - STRIKES_ALLOWED - 1), LONGEST_BENCH);
+}
+
+/* Followers are killed before the links close, so that they have no time to complain. */
+static void recall(struct recovery *self)
+{
+    liaison_recall(self->liaison);
+    self->recalled_at = clock_now();
+    json_t *roll;
+    while (!(roll = liaison_roll(self->liaison)) && clock_now() < self->recalled_at + ANSWER_SECONDS)
+        stream_wait(NULL, 0, clock_now() + NAP_SECONDS);
+    json_decref(roll);
+    leader_part(self->leader);
+}
+
+/* The first pause is none, and the ninth a timeout. */
+static void fall_back(struct recovery *self)
+{
+    error_copy(self->cause);
+    tell(self, "%s; starting the ranks again", self->cause);
+    double pause = self->streak ? fmin(exp2((double)self->streak - 8), LONGEST_PAUSE) : 0;
+    self->streak++;
+    self->next_attempt = clock_now() + pause * self->timeout;
+    post_status(self, NULL);
+    recall(self);
+}
+
+static void go_down(struct recovery *self)
+{
+    double served = (clock_now() - self->up_since) / self->timeout;
+    self->streak = served < 1 ? self->streak : 0;
+    for (struct place_record *record = self->places; record < self->places + self->place_count; record++)
+        record->strikes -= record->serves ? fmin(served, record->strikes) : 0;
+    self->hopeless_at = clock_now() + self->timeout;
+    self->returned_at = 0;
+    self->down = true;
+}
+
+/* If the pulse finds a fault within `seconds`, makes that the error, and notes whose it is. */
+static bool find_fault(struct recovery *self, double seconds)
+{
+    int culprit;
+    if (pulse_check(pulse_of(self), seconds, &culprit))
+        return false;
+    if (culprit) {
+        self->suspect = place_of(self, culprit);
+        strike(self, self->suspect, 1);
+    }
+    return true;
+}
+
+/* Unless a rank crashed, nothing says who could not be reached. So the hosts are left out in turn, starting
+ * with the one that was last at fault. */
+static void blame_for_joining(struct recovery *self)
+{
+    json_t *roll = liaison_roll(self->liaison);
+    bool explained = false;
+    for (int place = 1; place < self->place_count; place++) {
+        if (self->places[place].serves &&
+            (is_in_state(roll, place, "crashed") || is_in_state(roll, place, "absent"))) {
+            strike(self, place, 1);
+            explained = true;
+        }
+    }
+    json_decref(roll);
+    for (int turn = 0; !explained && turn < self->place_count; turn++) {
+        int place = self->suspect++ % self->place_count;
+        if ((explained = place > 0 && self->places[place].serves))
+            strike(self, place, STRIKES_FOR_JOINING);
+    }
+}
+
+/* With fewer ranks the kind of split stays, so that a pipeline's replies do. */
+static bool load(struct recovery *self)
+{
+    struct leader *leader = self->leader;
+    const struct plan *first = &self->first_plan;
+    struct wishes wishes = leader->wishes;
+    bool whole = yoke_group_size(leader->group) == self->place_count;
+    if (!whole) {
+        wishes.shares = NULL;
+        wishes.stages = 0;
+        wishes.split = first->width == 1    ? "pipeline"
+                       : first->stages == 1 ? "tensor"
+                       : first->stages      ? NULL
+                                            : wishes.split;
+    }
+    if (!leader_plan(leader, &self->demand, &wishes, whole && first->stages ? first : NULL))
+        return false;
+    if (whole)
+        self->first_plan = leader->stage.plan;
+    return leader_load(leader, &self->demand);
+}
+
+static bool was_refused(const struct recovery *self, const bool *chosen)
+{
+    for (int place = 1; place < self->place_count; place++)
+        if (chosen[place] != self->places[place].refused)
+            return false;
+    return clock_now() < self->refused_until;
+}
+
+enum prospect { PROSPECT_PENDING, PROSPECT_REFUSED, PROSPECT_GOOD };
+
+static enum prospect choose(struct recovery *self, const json_t *roll, bool *chosen)
+{
+    double now = clock_now();
+    bool ready[GROUP_MOST_RANKS] = {true};
+    chosen[0] = true;
+    for (int place = 1; place < self->place_count; place++) {
+        if (self->places[place].serves && is_in_state(roll, place, "called") &&
+            now < self->recalled_at + fmin(ANSWER_SECONDS, self->timeout))
+            return PROSPECT_PENDING;
+        ready[place] = is_in_state(roll, place, "ready");
+        chosen[place] = ready[place] && now >= self->places[place].benched_until;
+    }
+    if (!roll || now < self->next_attempt)
+        return PROSPECT_PENDING;
+    if (was_refused(self, chosen))
+        memcpy(chosen, ready, sizeof ready);
+    return was_refused(self, chosen) ? PROSPECT_REFUSED : PROSPECT_GOOD;
+}
+
+/* The ranks were well, and yet the model did not load. If it did without some of them, those are left out. */
+static void note_refusal(struct recovery *self, const bool *newcomers)
+{
+    error_copy(self->refusal);
+    tell(self, "%s", self->refusal);
+    self->refused_until = clock_now() + REFUSAL_STANDS * self->timeout;
+    for (int place = 1; place < self->place_count; place++) {
+        self->places[place].refused = self->places[place].serves;
+        if (newcomers[place])
+            strike(self, place, STRIKES_FOR_JOINING);
+    }
+    recall(self);
+}
+
+static bool attempt(struct recovery *self, const bool *chosen)
+{
+    bool newcomers[GROUP_MOST_RANKS] = {0};
+    for (int place = 1; place < self->place_count; place++) {
+        newcomers[place] = chosen[place] && !self->places[place].serves;
+        self->places[place].serves = chosen[place];
+    }
+    if (!leader_rejoin(self->leader, liaison_start(self->liaison, chosen))) {
+        blame_for_joining(self);
+        fall_back(self);
+    } else if (load(self)) {
+        return true;
+    } else if (find_fault(self, 0)) {
+        fall_back(self);
+    } else {
+        note_refusal(self, newcomers);
+    }
+    return false;
+}
+
+static bool explain_outage(struct recovery *self, const json_t *roll)
+{
+    struct buffer text = {0};
+    json_t *missing = list_missing(self, roll);
+    for (size_t i = 0; i < json_array_size(missing); i++)
+        buffer_print(&text, "the host %s is missing (%s); ", json_text(json_array_get(missing, i), "host"),
+                     json_text(json_array_get(missing, i), "reason"));
+    error_set("%s%s%s", text.size ? text.data : "", text.size ? "with the rest, " : "", self->refusal);
+    error_copy(self->cause);
+    self->short_of_hosts = json_array_size(missing) > 0;
+    post_status(self, roll);
+    json_decref(missing);
+    buffer_free(&text);
+    return failure("%s", self->cause);
+}
+
+static bool keep_trying(struct recovery *self, const atomic_bool *interrupted)
+{
+    self->short_of_hosts = false;
+    for (size_t attempts = 0; self->down;) {
+        json_t *roll = liaison_roll(self->liaison);
+        bool chosen[GROUP_MOST_RANKS] = {0};
+        enum prospect prospect = choose(self, roll, chosen);
+        bool hopeless = prospect == PROSPECT_REFUSED && clock_now() >= self->hopeless_at;
+        bool unheard = !roll && clock_now() >= self->recalled_at + self->timeout + ANSWER_SECONDS;
+        if (hopeless)
+            explain_outage(self, roll);
+        json_decref(roll);
+        if (hopeless)
+            return false;
+        if (*interrupted || unheard || attempts > self->settings.restarts)
+            return failure("%s", self->cause);
+        if (prospect != PROSPECT_GOOD) {
+            stream_wait(NULL, 0, clock_now() + NAP_SECONDS);
+            continue;
+        }
+        attempts++;
+        self->down = !attempt(self, chosen);
+    }
+    self->up_since = clock_now();
+    self->refused_until = 0;
+    json_t *roll = liaison_roll(self->liaison);
+    post_status(self, roll);
+    json_decref(roll);
+    tell(self, "running on %d of %d ranks", yoke_group_size(self->leader->group), self->place_count);
+    return true;
+}
+
+bool recovery_run(struct recovery *self, bool failed, const atomic_bool *interrupted)
+{
+    if (self->down)
+        return recovery_possible(self) ? keep_trying(self, interrupted) : failure("%s", self->cause);
+    go_down(self);
+    failed |= find_fault(self, failed ? VERDICT_SECONDS : 0);
+    if (!recovery_possible(self)) {
+        error_copy(self->cause);
+        return false;
+    }
+    if (failed) {
+        fall_back(self);
+    } else {
+        snprintf(self->cause, sizeof self->cause, "a host is being taken back");
+        post_status(self, NULL);
+        recall(self);
+    }
+    return keep_trying(self, interrupted);
+}
+
+bool recovery_load(struct recovery *self, const struct demand *demand)
+{
+    static const atomic_bool never;
+    int culprit;
+    self->demand = *demand;
+    bool ok = load(self);
+    self->up_since = clock_now();
+    if (ok || pulse_check(pulse_of(self), 0, &culprit))
+        return ok;
+    while (!(ok = recovery_run(self, true, &never)) && self->short_of_hosts &&
+           self->leader->stage.settings->serving)
+        stream_wait(NULL, 0, clock_now() + VERDICT_SECONDS);
+    return ok;
+}
+
+bool recovery_due(struct recovery *self, bool idle)
+{
+    int culprit;
+    if (self->down || !pulse_check(pulse_of(self), 0, &culprit))
+        return true;
+    if (yoke_group_size(self->leader->group) == self->place_count)
+        return false;
+    json_t *roll = liaison_roll(self->liaison);
+    bool returned = false;
+    for (int place = 1; place < self->place_count; place++)
+        returned |= is_in_state(roll, place, "ready") && clock_now() >= self->places[place].benched_until;
+    post_status(self, roll);
+    json_decref(roll);
+    self->returned_at = !returned ? 0 : self->returned_at ? self->returned_at : clock_now();
+    return returned && (idle || clock_now() >= self->returned_at + LONGEST_DRAIN * self->timeout);
+}

@@ -1,0 +1,68 @@
+/* Gets a leader a working job again after a fault. docs/reliability.md tells the rules, and why.
+ *
+ * Every attempt has new followers, ports and secret, so nothing of an earlier one can reach it. */
+#pragma once
+
+#include "launch/supervisor_client.h"
+#include "worker/leader.h"
+
+struct recovery_settings {
+    size_t restarts;                /* the most in a row for one request; 0 for none at all */
+    void (*tell)(const char *news); /* may be NULL */
+};
+
+/* An entry of the job's list of hosts. */
+struct place_record {
+    bool serves;  /* it is a rank of the latest job */
+    bool refused; /* it was one of the last ranks that could not load the model */
+    double strikes;
+    double benched_until; /* it is used before that only if the others cannot do without */
+};
+
+struct recovery {
+    struct recovery_settings settings;
+    struct leader *leader;
+    struct liaison *liaison; /* NULL without a launcher of our own */
+    struct demand demand;
+    struct plan first_plan; /* of no stages until there is one */
+    double timeout;
+    int place_count, suspect;
+    struct place_record places[GROUP_MOST_RANKS];
+
+    bool down;           /* there is no job */
+    bool short_of_hosts; /* that is why the last run gave up */
+    size_t streak;       /* faults without a calm time between them */
+    double returned_at;  /* since when a host waits to be taken back, or 0 */
+    double up_since, recalled_at, next_attempt, hopeless_at, refused_until;
+    char cause[ERROR_CAPACITY], refusal[ERROR_CAPACITY];
+
+    pthread_mutex_t lock; /* guards the next */
+    json_t *status;
+};
+
+void recovery_open(struct recovery *self, struct leader *leader);
+void recovery_close(struct recovery *self); /* takes a zeroed one too */
+
+/* Takes up this process's line to its launcher, if it has one. Without that, every fault is final. */
+bool recovery_connect(struct recovery *self, struct recovery_settings settings);
+
+static inline bool recovery_possible(const struct recovery *self)
+{
+    return self->liaison && self->settings.restarts && self->place_count > 1;
+}
+
+/* Has the leader plan and load, whatever faults come between. A server waits for hosts that it cannot do
+ * without. */
+bool recovery_load(struct recovery *self, const struct demand *demand);
+
+/* Whether there was a fault, which becomes the error, or a host to take back: once the leader is `idle`, or
+ * it has waited too long for that. */
+bool recovery_due(struct recovery *self, bool idle);
+
+/* Replaces the job, whose caches are lost. If it has `failed`, the thread's error says how. It gives up when
+ * too many attempts fail, or the hosts have been too few for a while, and may be called again. */
+bool recovery_run(struct recovery *self, bool failed, const atomic_bool *interrupted);
+
+/* For any thread: `missing`, a list of each `host` that is no rank with its `reason`, and while there is no
+ * job, the `reason` for that. Release it with json_decref. */
+json_t *recovery_status(struct recovery *self);

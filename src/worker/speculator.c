@@ -1,0 +1,121 @@
+#include "worker/speculator.h"
+
+#include "text/tokenizer.h"
+
+enum method { METHOD_AUTO, METHOD_OFF, METHOD_LOOKUP, METHOD_DRAFT, METHOD_MTP, METHODS };
+
+static const char *const METHOD_NAMES[METHODS] = {"auto", "off", "lookup", "draft", "mtp"};
+
+/* Models of one family pad the same vocabulary to different sizes, and later ones add special tokens. */
+enum { MOST_ADDED_TOKENS = 128 };
+
+/* More sequences than this leave a step little room for guesses. */
+enum { GUESSING_SEQUENCES = 4 };
+
+static enum method method_of(const struct speculation_settings *settings)
+{
+    enum method method = METHOD_AUTO;
+    while (settings->method && method < METHODS && strcmp(settings->method, METHOD_NAMES[method]) != 0)
+        method++;
+    return method;
+}
+
+bool speculation_check(const struct speculation_settings *settings)
+{
+    enum method method = method_of(settings);
+    if (method == METHODS)
+        return failure("--speculate takes auto, off, lookup, draft or mtp, not '%s'", settings->method);
+    if (method == METHOD_DRAFT && !settings->draft)
+        return failure("--speculate draft needs --draft-model");
+    return !settings->draft || (method != METHOD_LOOKUP && method != METHOD_MTP) ||
+           failure("--speculate %s has no use for --draft-model", settings->method);
+}
+
+static bool compare_tokens(struct tokenizer *const tokenizers[2])
+{
+    size_t sizes[2] = {tokenizer_size(tokenizers[0]), tokenizer_size(tokenizers[1])};
+    size_t common = smaller(sizes[0], sizes[1]);
+    if (larger(sizes[0], sizes[1]) - common > MOST_ADDED_TOKENS)
+        return failure("it has %zu tokens, not %zu", sizes[1], sizes[0]);
+    struct buffer bytes[2] = {0};
+    bool ok = true;
+    for (int32_t token = 0; ok && (size_t)token < common; token++) {
+        for (size_t i = 0; ok && i < 2; i++) {
+            buffer_truncate(&bytes[i], 0);
+            ok = buffer_append(&bytes[i], "", 0) && tokenizer_bytes(tokenizers[i], token, &bytes[i]);
+        }
+        if (ok &&
+            (bytes[0].size != bytes[1].size || memcmp(bytes[0].data, bytes[1].data, bytes[0].size) != 0))
+            ok = failure("token %d stands for other text", token);
+    }
+    buffer_free(&bytes[0]);
+    buffer_free(&bytes[1]);
+    return ok;
+}
+
+static bool check_vocabulary(const struct stage_settings *settings, const struct model *model,
+                             const struct model *draft)
+{
+    const char *folders[2] = {model->checkpoint.folder, draft->checkpoint.folder};
+    struct tokenizer *tokenizers[2] = {0};
+    bool ok = !tokenizer_present(folders[0]) || !tokenizer_present(folders[1]) ||
+              ((tokenizers[0] = tokenizer_load(folders[0])) && (tokenizers[1] = tokenizer_load(folders[1])));
+    size_t size = model->decoder.vocabulary, draft_size = draft->decoder.vocabulary;
+    if (ok &&
+        !(tokenizers[1] ? compare_tokens(tokenizers)
+                        : draft_size == size || failure("it has %zu tokens, not %zu", draft_size, size)))
+        ok = failure_within("the draft %s has another vocabulary than %s", settings->speculation.draft,
+                            settings->model);
+    tokenizer_free(tokenizers[0]);
+    tokenizer_free(tokenizers[1]);
+    return ok;
+}
+
+bool guesser_open(struct stage *stage)
+{
+    const struct stage_settings *settings = stage->settings;
+    struct model *model = stage->model;
+    enum method method = method_of(&settings->speculation);
+    if (!speculation_check(&settings->speculation))
+        return false;
+    if (method == METHOD_OFF || method == METHOD_LOOKUP)
+        return true;
+    if (method == METHOD_MTP)
+        return model_add_prediction(model);
+    if (!settings->speculation.draft) {
+        model->guesser.optional = !settings->random && model_add_prediction(model);
+        return true;
+    }
+    struct model *draft = stage_open_draft(stage);
+    if (!draft)
+        return failure_within("the draft");
+    model_add_draft(model, draft);
+    return check_vocabulary(settings, model, draft);
+}
+
+size_t guesser_most(const struct stage *stage)
+{
+    const struct speculation_settings *settings = &stage->settings->speculation;
+    return method_of(settings) == METHOD_OFF ? 0
+           : settings->most                  ? smaller(settings->most, MOST_GUESSES)
+                                             : USUAL_GUESSES;
+}
+
+bool guesser_looks_up(const struct stage *stage)
+{
+    enum method method = method_of(&stage->settings->speculation);
+    return method == METHOD_AUTO || method == METHOD_LOOKUP;
+}
+
+size_t guesser_states_wanted(const struct stage *stage, size_t sequences)
+{
+    size_t most = guesser_most(stage);
+    return most ? (most + 1) * larger(stage->plan.stages, smaller(sequences, GUESSING_SEQUENCES)) : 0;
+}
+
+json_t *json_of_guesses(uint64_t guessed, uint64_t accepted)
+{
+    return json_pack("{s:I, s:I, s:o}", "guessed_tokens", (json_int_t)guessed, "accepted_tokens",
+                     (json_int_t)accepted, "acceptance_rate",
+                     guessed ? json_real((double)accepted / (double)guessed) : json_null());
+}

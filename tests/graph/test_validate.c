@@ -1,0 +1,63 @@
+/* A part refuses steps and requests that would lead its device outside a page table. */
+#include "graph/operations.h"
+#include "graph/validate.h"
+#include "unit.h"
+
+static struct graph *attend(size_t window, struct part *part)
+{
+    struct graph *graph = graph_create();
+    yoke_array *x = yoke_reshape(yoke_positions(graph), SHAPE(ROWS, 1, 1));
+    yoke_array *y = yoke_attention(x, x, x, 1, (struct kv_cache){.window = window});
+    assert_ok(graph_check(graph) && part_trace(part, NULL, y));
+    return graph;
+}
+
+/* For one token in the fourth page, which is listed with those from `first` on. */
+static struct run run_with(enum reach reach, size_t first)
+{
+    static const uint32_t pages[4];
+    struct run run = {3 * PAGE_TOKENS, .count = 1};
+    run.tables[reach] = (struct page_table){first, 4 - first, pages};
+    return run;
+}
+
+static bool admits(size_t window, struct run run)
+{
+    struct part part = {0};
+    struct graph *graph = attend(window, &part);
+    bool admitted = part_check_step(&part, &(struct step){1, NULL, 1, &run});
+    part_free(&part);
+    graph_free(graph);
+    return admitted;
+}
+
+static void a_step_lists_every_page_that_is_seen(void **state)
+{
+    (void)state;
+    assert_ok(admits(0, run_with(REACH_ALL, 0)));
+    assert_refused(admits(0, run_with(REACH_ALL, 1)), "without the pages");
+    assert_ok(admits(PAGE_TOKENS + 1, run_with(REACH_WINDOW, 2)));
+    assert_refused(admits(PAGE_TOKENS + 2, run_with(REACH_WINDOW, 2)), "without the pages");
+    assert_refused(admits(2, run_with(REACH_ALL, 0)), "without the pages");
+}
+
+static void a_request_names_a_cache_and_its_pages(void **state)
+{
+    (void)state;
+    struct part part = {0};
+    struct graph *graph = attend(0, &part);
+    struct run own = run_with(REACH_ALL, 3), none = run_with(REACH_ALL, 4);
+    assert_ok(part_check_cache(&part, part.count - 2, &own));
+    assert_refused(part_check_cache(&part, part.count - 2, &none), "not here");
+    assert_refused(part_check_cache(&part, 0, &own), "not here");
+    assert_refused(part_check_cache(&part, part.count, &own), "not here");
+    part_free(&part);
+    graph_free(graph);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {cmocka_unit_test(a_step_lists_every_page_that_is_seen),
+                                       cmocka_unit_test(a_request_names_a_cache_and_its_pages)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
