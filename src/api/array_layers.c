@@ -130,7 +130,7 @@ const yoke_matrix *yoke_array_quantize(yoke_array *weights, const char *format)
     *matrix =
         (yoke_matrix){{"the matrix", 0, sizes[0], sizes[1], parsed, .parameter = &source}, weights->graph};
     const yoke_array *user = &(yoke_array){.operation = OP_MATMUL, .weight = &matrix->weight};
-    bool ok = device_load(weights->graph->owner->device, &(struct part){NULL, user, &user, 1});
+    bool ok = device_load(weights->graph->owner->device, &(struct subgraph){NULL, user, &user, 1});
     matrix->weight.parameter = NULL;
     return ok ? matrix : NULL;
 }

@@ -111,7 +111,7 @@ static yoke_array *reduce(yoke_array *x, int axis, enum reduction reduction)
     if (reduction < MAX) {
         result = yoke_scale(yoke_sum(lines, inner > 1 ? 2 : 1), reduction == MEAN ? 1 / (float)size : 1);
     } else {
-        result = yoke_choose(lines, (struct choice){1, 1, 1});
+        result = yoke_choose(lines, (struct top_k){1, 1, 1});
         result = reduction == MAX ? yoke_take(lines, result) : yoke_cast(result, ITEM_F32, 0);
     }
     return array_result(yoke_reshape(result, replaced(&x->shape, found, &(struct shape){0})));
@@ -230,7 +230,7 @@ yoke_array *yoke_array_cross_entropy(yoke_array *logits, yoke_array *targets)
     if (!logits->shape.axes || !shape_equal(&shape, &targets->shape) || classes > LONGEST_INDEXED)
         return array_refuse("cross_entropy", logits, targets);
     yoke_array *lowered =
-        yoke_add(logits, yoke_scale(yoke_take(logits, yoke_choose(logits, (struct choice){1, 1, 1})), -1));
+        yoke_add(logits, yoke_scale(yoke_take(logits, yoke_choose(logits, (struct top_k){1, 1, 1})), -1));
     yoke_array *total = yoke_apply(OP_LOG, yoke_sum(yoke_apply(OP_EXP, lowered), 1));
     yoke_array *chosen = pick(around(lowered, last), targets, 1);
     return array_result(yoke_add(yoke_reshape(total, shape), yoke_scale(yoke_reshape(chosen, shape), -1)));

@@ -75,7 +75,7 @@ void api_expect(yoke_model *model, size_t tokens)
     load->context = larger(load->context, tokens);
 }
 
-bool api_load_for(yoke_model *model, const struct demand *demand)
+bool api_load_for(yoke_model *model, const struct kv_request *demand)
 {
     api_expect(model, model->prompt.count);
     return recovery_load(&model->recovery, demand) && scheduler_create(&model->scheduler, &model->recovery);
@@ -83,7 +83,7 @@ bool api_load_for(yoke_model *model, const struct demand *demand)
 
 bool api_load(yoke_model *model, size_t sequences)
 {
-    return api_load_for(model, &(struct demand){.rows = model->step_rows, .sequences = sequences});
+    return api_load_for(model, &(struct kv_request){.rows = model->step_rows, .sequences = sequences});
 }
 
 yoke_model *yoke_load(const yoke_load_settings *settings)

@@ -12,7 +12,7 @@ struct yoke_model {
     struct leader leader;
     struct recovery recovery;
     struct scheduler scheduler;
-    struct language language; /* these two are loaded when first needed */
+    struct text_processor language; /* these two are loaded when first needed */
     struct lexicon *lexicon;
 
     /* What the latest calls returned */
@@ -34,7 +34,7 @@ static inline yoke_group *api_group(const yoke_model *model)
  * group, which may be NULL after a failure. */
 yoke_model *api_open(const yoke_load_settings *given, yoke_group *group);
 bool api_load(yoke_model *model, size_t sequences);
-bool api_load_for(yoke_model *model, const struct demand *demand);
+bool api_load_for(yoke_model *model, const struct kv_request *demand);
 
 /* Before loading: makes that fail unless sequences of this length fit, as `prompt` must too. */
 void api_expect(yoke_model *model, size_t tokens);

@@ -12,7 +12,7 @@
 enum { LONGEST_LINE = 64 };
 
 /* A kind of counter. They count microjoules. */
-struct source {
+struct energy_source {
     const char *pattern, *ending; /* of a counter's file, under /sys. The ending gives way to the next two */
     const char *label, *range;
     const char *wanted[2]; /* how the labels start */
@@ -20,7 +20,7 @@ struct source {
 
 /* In order of preference. Only the first kind that is there counts, as the others measure the same parts
  * again; so do the counters of single cores. */
-static const struct source SOURCES[] = {
+static const struct energy_source SOURCES[] = {
     {"class/powercap/intel-rapl:*/", "energy_uj", "name", "max_energy_range_uj", {"package", "dram"}},
     {"class/powercap/intel-rapl:*/", "energy_uj", "name", "max_energy_range_uj", {"psys"}},
     {"class/hwmon/hwmon*/energy*_", "input", "label", NULL, {"Esocket"}},
@@ -54,7 +54,7 @@ static bool read_number(const char *path, uint64_t *number)
 }
 
 /* Fails only for want of memory. */
-static bool consider(struct energy *energy, const struct source *source, const char *path)
+static bool consider(struct energy *energy, const struct energy_source *source, const char *path)
 {
     struct counter counter = {0};
     int stem = (int)(strlen(path) - strlen(source->ending));
@@ -79,7 +79,7 @@ static bool consider(struct energy *energy, const struct source *source, const c
     return true;
 }
 
-static bool find_counters(struct energy *energy, const char *root, const struct source *source)
+static bool find_counters(struct energy *energy, const char *root, const struct energy_source *source)
 {
     char *pattern = format_text("%s/%s%s", root, source->pattern, source->ending);
     glob_t found = {0};

@@ -125,13 +125,13 @@ bool file_write_all(int descriptor, const char *path, const void *data, size_t s
     return true;
 }
 
-static struct draft *open_drafts;
+static struct temp_file *open_drafts;
 static pthread_mutex_t drafts_lock = PTHREAD_MUTEX_INITIALIZER;
 
-static void list_draft(struct draft *draft, bool open)
+static void list_draft(struct temp_file *draft, bool open)
 {
     pthread_mutex_lock(&drafts_lock);
-    struct draft **link = &open_drafts;
+    struct temp_file **link = &open_drafts;
     while (*link && *link != draft)
         link = &(*link)->next;
     *link = open ? draft : draft->next;
@@ -141,7 +141,7 @@ static void list_draft(struct draft *draft, bool open)
 void drafts_abandon(void)
 {
     pthread_mutex_lock(&drafts_lock);
-    for (const struct draft *draft = open_drafts; draft; draft = draft->next)
+    for (const struct temp_file *draft = open_drafts; draft; draft = draft->next)
         unlink(draft->file.path);
     pthread_mutex_unlock(&drafts_lock);
 }
@@ -155,16 +155,16 @@ bool file_check_replaceable(const char *path, bool (*is_ours)(const char *path),
                    kind);
 }
 
-static bool open_draft(struct draft *draft, const char *path, unsigned mode)
+static bool open_draft(struct temp_file *draft, const char *path, unsigned mode)
 {
-    *draft = (struct draft){.file.descriptor = -1, .path = format_text("%s", path)};
+    *draft = (struct temp_file){.file.descriptor = -1, .path = format_text("%s", path)};
     if (!draft->path || !temporary_file_create(&draft->file, path, mode))
         return draft_close(draft, false);
     list_draft(draft, true);
     return true;
 }
 
-bool draft_open(struct draft *draft, const char *path)
+bool draft_open(struct temp_file *draft, const char *path)
 {
     struct stat status;
     bool replaces = stat(path, &status) == 0 && S_ISREG(status.st_mode);
@@ -175,17 +175,17 @@ bool draft_open(struct draft *draft, const char *path)
     return true;
 }
 
-bool draft_open_private(struct draft *draft, const char *path)
+bool draft_open_private(struct temp_file *draft, const char *path)
 {
     return open_draft(draft, path, 0600);
 }
 
-bool draft_write(struct draft *draft, const void *data, size_t size)
+bool draft_write(struct temp_file *draft, const void *data, size_t size)
 {
     return file_write_all(draft->file.descriptor, draft->path, data, size);
 }
 
-bool draft_close(struct draft *draft, bool keep)
+bool draft_close(struct temp_file *draft, bool keep)
 {
     keep = keep && (system_sync(draft->file.descriptor) || system_failure("cannot write %s", draft->path));
     if (draft->file.path) {
@@ -199,6 +199,6 @@ bool draft_close(struct draft *draft, bool keep)
 
 bool file_write(const char *path, const void *data, size_t size)
 {
-    struct draft draft;
+    struct temp_file draft;
     return draft_open(&draft, path) && draft_close(&draft, draft_write(&draft, data, size));
 }

@@ -24,10 +24,10 @@ bool file_read_at(int descriptor, const char *path, uint64_t offset, void *data,
 bool file_write_all(int descriptor, const char *path, const void *data, size_t size);
 
 /* A file that appears under its name whole or not at all. An open one must not be moved. */
-struct draft {
+struct temp_file {
     struct temporary file;
     char *path;
-    struct draft *next;
+    struct temp_file *next;
 };
 
 /* Fails if the path names anything but an empty file or one that `is_ours`, since a command replaces only
@@ -35,12 +35,12 @@ struct draft {
 bool file_check_replaceable(const char *path, bool (*is_ours)(const char *path), const char *kind);
 
 /* The file keeps the permissions of one that it replaces, unless it is private: only for its owner. */
-bool draft_open(struct draft *draft, const char *path);
-bool draft_open_private(struct draft *draft, const char *path);
-bool draft_write(struct draft *draft, const void *data, size_t size);
+bool draft_open(struct temp_file *draft, const char *path);
+bool draft_open_private(struct temp_file *draft, const char *path);
+bool draft_write(struct temp_file *draft, const void *data, size_t size);
 
 /* Publishes the file if `keep`, else removes it. Returns whether it was published. */
-bool draft_close(struct draft *draft, bool keep);
+bool draft_close(struct temp_file *draft, bool keep);
 
 /* Removes all that are open, for a process that is about to end. */
 void drafts_abandon(void);

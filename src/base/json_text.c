@@ -26,7 +26,7 @@ struct edit {
 };
 
 /* What a text would cost, which is checked before it is parsed. */
-struct extent {
+struct json_extent {
     size_t values, bytes, depth;
     struct buffer edits;
 };
@@ -40,7 +40,7 @@ static unsigned long unit_at(const char *escape)
 }
 
 /* json-c 0.16 takes a character such as U+1D800 or U+2D800 for half a pair, if it is escaped. */
-static void unescape_pair(const char *text, size_t at, struct extent *extent)
+static void unescape_pair(const char *text, size_t at, struct json_extent *extent)
 {
     unsigned long high = unit_at(text + at), low = high >> 10 == 0xd800 >> 10 ? unit_at(text + at + 6) : 0;
     unsigned long code = 0x10000 + ((high & 0x3ff) << 10 | (low & 0x3ff));
@@ -51,7 +51,7 @@ static void unescape_pair(const char *text, size_t at, struct extent *extent)
     buffer_append(&extent->edits, &edit, sizeof edit);
 }
 
-static size_t end_of_string(const char *text, size_t size, size_t at, bool *has_nul, struct extent *extent)
+static size_t end_of_string(const char *text, size_t size, size_t at, bool *has_nul, struct json_extent *extent)
 {
     for (*has_nul = false, at++; at < size && text[at] != '"'; at++) {
         if (text[at] != '\\')
@@ -63,7 +63,7 @@ static size_t end_of_string(const char *text, size_t size, size_t at, bool *has_
     return at;
 }
 
-static size_t end_of_number(const char *text, size_t size, size_t at, struct extent *extent)
+static size_t end_of_number(const char *text, size_t size, size_t at, struct json_extent *extent)
 {
     const char *most = text[at] == '-' ? "-9223372036854775808" : "9223372036854775807";
     size_t end = at + 1, length = strlen(most);
@@ -78,10 +78,10 @@ static size_t end_of_number(const char *text, size_t size, size_t at, struct ext
     return end - 1;
 }
 
-static bool measure(const char *name, const char *text, size_t size, struct extent *extent)
+static bool measure(const char *name, const char *text, size_t size, struct json_extent *extent)
 {
     bool has_nul = false;
-    *extent = (struct extent){.bytes = VALUE_BYTES + TEXT_COPIES * size};
+    *extent = (struct json_extent){.bytes = VALUE_BYTES + TEXT_COPIES * size};
     for (size_t at = 0, depth = 0; at < size; at++) {
         char sign = text[at];
         if (sign == '"') {
@@ -105,7 +105,7 @@ static bool measure(const char *name, const char *text, size_t size, struct exte
 }
 
 /* json-c has no hooks for its memory, and does not notice every failure. So the whole is tried first. */
-static bool check_extent(const char *name, const struct extent *extent, size_t depth)
+static bool check_extent(const char *name, const struct json_extent *extent, size_t depth)
 {
     if (extent->values > JSON_MOST_VALUES)
         return failure("%s has more than the limit of %d JSON values", name, JSON_MOST_VALUES);
@@ -146,7 +146,7 @@ static bool settle_numbers(struct json_object *value)
 }
 
 /* Feeds the tokener the text, with its edits, and then a blank to end a last number. */
-static json_t *read_value(const char *name, const char *text, size_t size, const struct extent *extent,
+static json_t *read_value(const char *name, const char *text, size_t size, const struct json_extent *extent,
                           struct json_tokener *tokener)
 {
     const struct edit *edits = (const void *)extent->edits.data;
@@ -177,7 +177,7 @@ static json_t *read_value(const char *name, const char *text, size_t size, const
 
 json_t *json_parse_within(const char *name, const char *text, size_t size, size_t depth)
 {
-    struct extent extent = {0};
+    struct json_extent extent = {0};
     size_t valid = text_valid_size(text, size);
     bool ok = (size < INT_MAX || failure("%s is too large for JSON", name)) &&
               (valid == size || refuse(name, text, valid, "a byte is not UTF-8")) &&

@@ -42,7 +42,7 @@ struct foresight {
     size_t done;
 };
 
-struct worker {
+struct pool_thread {
     alignas(CACHE_LINE) _Atomic uint64_t claimed; /* a ticket: how many of its ranges, in the latest job */
     alignas(CACHE_LINE) atomic_size_t finished;   /* in a team's first: its workers' ranges, of all jobs */
     struct pool *pool;
@@ -68,7 +68,7 @@ struct pool {
     pthread_cond_t wake;
     size_t threads, started;
     const struct seating *seating;
-    struct worker workers[];
+    struct pool_thread workers[];
 };
 
 /* Does what is left of the owner's ranges. A thread that is late for a job finds them all claimed. */
@@ -166,7 +166,7 @@ static void wake_workers(struct pool *pool)
 
 static void *serve(void *argument)
 {
-    struct worker *worker = argument;
+    struct pool_thread *worker = argument;
     struct pool *pool = worker->pool;
     size_t thread = worker - pool->workers;
     if (pool->seating)
@@ -192,7 +192,7 @@ struct pool *pool_create_seated(size_t threads, const struct seating *seating)
         error_set("the number of threads must be from 1 to %d, not %zu", POOL_MOST_THREADS, threads);
         return NULL;
     }
-    size_t size = round_up(sizeof(struct pool) + threads * sizeof(struct worker), CACHE_LINE);
+    size_t size = round_up(sizeof(struct pool) + threads * sizeof(struct pool_thread), CACHE_LINE);
     struct pool *pool = aligned_alloc(CACHE_LINE, size);
     if (!pool) {
         error_set("out of memory for %zu threads", threads);
@@ -205,7 +205,7 @@ struct pool *pool_create_seated(size_t threads, const struct seating *seating)
     pool->threads = threads;
     pool->seating = seating;
     for (pool->started = 1; pool->started < threads; pool->started++) {
-        struct worker *worker = &pool->workers[pool->started];
+        struct pool_thread *worker = &pool->workers[pool->started];
         worker->pool = pool;
         if (!system_start_thread(&worker->thread, serve, worker))
             break;

@@ -53,7 +53,7 @@ static bool is_profiled(const struct scheduler *scheduler)
     return scheduler->leader->stage.profile;
 }
 
-bool phase_begin(struct phase *phase, struct scheduler *scheduler)
+bool phase_begin(struct bench_phase *phase, struct scheduler *scheduler)
 {
     struct readings *before = &phase->before;
     bool ok =
@@ -63,20 +63,20 @@ bool phase_begin(struct phase *phase, struct scheduler *scheduler)
     return ok;
 }
 
-bool phase_end(struct phase *phase, struct scheduler *scheduler)
+bool phase_end(struct bench_phase *phase, struct scheduler *scheduler)
 {
     phase->end = clock_now();
     return take_readings(&phase->after, scheduler) &&
            (!is_profiled(scheduler) || align_clocks(&phase->after, scheduler));
 }
 
-void phase_free(struct phase *phase)
+void phase_free(struct bench_phase *phase)
 {
     json_decref(phase->before.reports);
     json_decref(phase->after.reports);
 }
 
-double phase_time(const struct phase *phase, size_t rank, double time)
+double phase_time(const struct bench_phase *phase, size_t rank, double time)
 {
     double first = clock_of(&phase->before, rank), last = clock_of(&phase->after, rank);
     double drift = phase->after.ahead[rank] - phase->before.ahead[rank];

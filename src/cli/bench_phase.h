@@ -10,17 +10,17 @@ struct readings {
     double doubt; /* the most that any of those may be wrong by */
 };
 
-struct phase {
+struct bench_phase {
     double start, end; /* on rank 0's clock */
     struct readings before, after;
 };
 
 /* The ranks must be metered and idle. Free a zeroed phase after a failure too. */
-bool phase_begin(struct phase *phase, struct scheduler *scheduler);
-bool phase_end(struct phase *phase, struct scheduler *scheduler);
-void phase_free(struct phase *phase);
+bool phase_begin(struct bench_phase *phase, struct scheduler *scheduler);
+bool phase_end(struct bench_phase *phase, struct scheduler *scheduler);
+void phase_free(struct bench_phase *phase);
 
-static inline size_t phase_ranks(const struct phase *phase)
+static inline size_t phase_ranks(const struct bench_phase *phase)
 {
     return json_array_size(phase->after.reports);
 }
@@ -29,4 +29,4 @@ static inline size_t phase_ranks(const struct phase *phase)
 const json_t *reading_of(const struct readings *readings, size_t rank, const char *key);
 
 /* Moves a time from a rank's clock to rank 0's. The clocks are taken to drift evenly during the phase. */
-double phase_time(const struct phase *phase, size_t rank, double time);
+double phase_time(const struct bench_phase *phase, size_t rank, double time);

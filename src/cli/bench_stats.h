@@ -6,7 +6,7 @@
 /* In the order of a stage_report's `limits` and `effort`. */
 enum resource { READ_BYTES, QUANTIZED_PRODUCTS, FLOAT_PRODUCTS, RESOURCES };
 
-struct account {
+struct bench_stats {
     double seconds, tokens;
     size_t ranks;
     struct {
@@ -17,18 +17,18 @@ struct account {
 };
 
 /* A zeroed account is empty. */
-bool account_add(struct account *account, const struct phase *phase, size_t tokens);
-void account_free(struct account *account);
+bool account_add(struct bench_stats *account, const struct bench_phase *phase, size_t tokens);
+void account_free(struct bench_stats *account);
 
 /* Of all ranks together. */
-double account_per_token(const struct account *account, enum resource resource);
+double account_per_token(const struct bench_stats *account, enum resource resource);
 double limit_of_ranks(const struct readings *readings, enum resource resource);
 
 /* Of the machines that have counters, or 0. */
-double account_watts(const struct account *account);
+double account_watts(const struct bench_stats *account);
 
 /* {seconds, tokens, ranks: [times]} */
-json_t *account_profile(const struct account *account);
+json_t *account_profile(const struct bench_stats *account);
 
 /* The same as a table for each rank, on stderr. */
-void account_print_profile(const struct account *account, const char *name, const yoke_group *group);
+void account_print_profile(const struct bench_stats *account, const char *name, const yoke_group *group);

@@ -40,7 +40,7 @@ struct benchmark {
 /* Of one phase at one depth. */
 struct figures {
     double seconds[MOST_TRIALS];
-    struct account account;
+    struct bench_stats account;
 };
 
 static bool take_likeliest(struct sequence *sequence, size_t position, const struct sample *sample)
@@ -106,7 +106,7 @@ static double speed(const struct benchmark *self, size_t kind, double seconds)
 static bool run_phase(struct benchmark *self, size_t kind, int64_t trial, struct figures *figures)
 {
     struct scheduler *scheduler = &self->model->scheduler;
-    struct phase phase = {0};
+    struct bench_phase phase = {0};
     bool traced = self->profile && trial + 1 == self->trials;
     bool ok = self->lengths[kind] == 0 ||
               (phase_begin(&phase, scheduler) && scheduler_run(scheduler) && phase_end(&phase, scheduler) &&
@@ -147,7 +147,7 @@ static bool run_trial(struct benchmark *self, int64_t trial, struct figures figu
 }
 
 /* The time that a token needs of a resource, at the ranks' limit. */
-static double least_seconds(const struct benchmark *self, const struct account *account,
+static double least_seconds(const struct benchmark *self, const struct bench_stats *account,
                             enum resource resource)
 {
     return self->limits[resource] ? account_per_token(account, resource) / self->limits[resource] : 0;
@@ -166,7 +166,7 @@ static json_t *share_or_null(const struct benchmark *self, double share)
 
 static json_t *summarise(const struct benchmark *self, struct figures figures[PHASES])
 {
-    const struct account *prompt = &figures[PROMPT].account, *generation = &figures[GENERATION].account;
+    const struct bench_stats *prompt = &figures[PROMPT].account, *generation = &figures[GENERATION].account;
     double wait = median(figures[PROMPT].seconds, self->trials), prompt_tps = speed(self, PROMPT, wait);
     double generation_tps = speed(self, GENERATION, median(figures[GENERATION].seconds, self->trials));
     double arithmetic =

@@ -14,7 +14,7 @@ enum { BATCHES = 7 };
 
 static const double BATCH_SECONDS = 0.02;
 
-struct benchmark {
+struct comm_benchmark {
     int64_t smallest, largest, peer;
     bool json;
     yoke_group *group;
@@ -22,9 +22,9 @@ struct benchmark {
     float *in, *out; /* `largest` bytes each */
 };
 
-typedef bool timed_call(const struct benchmark *self, size_t size);
+typedef bool timed_call(const struct comm_benchmark *self, size_t size);
 
-static bool round_trip(const struct benchmark *self, size_t size)
+static bool round_trip(const struct comm_benchmark *self, size_t size)
 {
     if (self->rank == 0)
         return yoke_group_send(self->group, self->in, size, (int)self->peer) &&
@@ -33,13 +33,13 @@ static bool round_trip(const struct benchmark *self, size_t size)
                                         yoke_group_send(self->group, self->out, size, 0));
 }
 
-static bool all_sum(const struct benchmark *self, size_t size)
+static bool all_sum(const struct comm_benchmark *self, size_t size)
 {
     return yoke_group_all_sum(self->group, self->in, self->out, size / sizeof(float), YOKE_F32);
 }
 
 /* Every rank gets rank 0's time, so that they all repeat alike. */
-static bool time_batch(const struct benchmark *self, timed_call *call, size_t size, size_t repeats,
+static bool time_batch(const struct comm_benchmark *self, timed_call *call, size_t size, size_t repeats,
                        double *seconds)
 {
     bool ok = yoke_group_barrier(self->group);
@@ -51,7 +51,7 @@ static bool time_batch(const struct benchmark *self, timed_call *call, size_t si
 }
 
 /* Finding how many calls fill a batch is also the warm-up. */
-static bool time_call(const struct benchmark *self, timed_call *call, size_t size, double *seconds)
+static bool time_call(const struct comm_benchmark *self, timed_call *call, size_t size, double *seconds)
 {
     double batches[BATCHES] = {0};
     size_t repeats = 0;
@@ -64,7 +64,7 @@ static bool time_call(const struct benchmark *self, timed_call *call, size_t siz
     return ok;
 }
 
-static bool measure_size(const struct benchmark *self, size_t size, json_t *rows)
+static bool measure_size(const struct comm_benchmark *self, size_t size, json_t *rows)
 {
     double trip, sum;
     if (!time_call(self, round_trip, size, &trip) || !time_call(self, all_sum, size, &sum))
@@ -81,7 +81,7 @@ static bool measure_size(const struct benchmark *self, size_t size, json_t *rows
     return json_array_append_new(rows, row) == 0 || failure("out of memory");
 }
 
-static bool measure(struct benchmark *self)
+static bool measure(struct comm_benchmark *self)
 {
     int ranks = yoke_group_size(self->group);
     if (ranks == 1)
@@ -114,7 +114,7 @@ static bool measure(struct benchmark *self)
 
 int benchmark_comm(int argc, char **argv)
 {
-    struct benchmark self = {.smallest = 4, .largest = 64 << 20, .peer = 1};
+    struct comm_benchmark self = {.smallest = 4, .largest = 64 << 20, .peer = 1};
     struct rank_flags ranks;
     bool comm;
     const struct flag own[] = {

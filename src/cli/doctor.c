@@ -33,7 +33,7 @@ struct doctor {
     struct verification verification;
 
     struct hosts hosts;
-    struct survey *survey;
+    struct topology *survey;
 };
 
 static void print_note(const char *text)
@@ -128,7 +128,7 @@ static void save(const struct doctor *self, const json_t *hostfile)
 
 static int examine(struct doctor *self)
 {
-    struct survey *survey = self->survey = survey_create(&self->hosts);
+    struct topology *survey = self->survey = survey_create(&self->hosts);
     const char *backend = survey ? settle_backend(self) : NULL;
     int signal = 0;
     if (!survey || !probe_hosts(survey, self->seconds, print_note, &signal))

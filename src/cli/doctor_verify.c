@@ -166,7 +166,7 @@ static bool run_ranks(const struct verification *self, const json_t *hostfile, i
     return ok;
 }
 
-int verify_cluster(const struct verification *self, const json_t *hostfile, struct survey *survey,
+int verify_cluster(const struct verification *self, const json_t *hostfile, struct topology *survey,
                    json_t **figures)
 {
     fprintf(stderr, "Running %s as a pipeline and as a tensor split\n", self->model);

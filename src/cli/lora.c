@@ -17,7 +17,7 @@ static const char *const SHARED_FLAGS[] = {"--model",   "--quantize",     "--qua
 
 enum { SAVING_SECONDS = 60 }; /* after SIGTERM, for the ranks to end an iteration and save */
 
-struct progress {
+struct training_progress {
     size_t iterations, tokens;
     double loss, seconds;
 };
@@ -29,19 +29,19 @@ struct lora {
     int64_t layers, rank, batch, iterations, accumulation, longest, seed, warmup, decay;
     int64_t report_period, validation_period, saving_period, validation_batches, test_batches;
     bool json;
-    struct progress recent, all; /* since the last line, and since the start */
+    struct training_progress recent, all; /* since the last line, and since the start */
     json_t *losses, *validation_losses, *test_loss;
 };
 
-static void add_progress(struct progress *progress, const struct training_report *report)
+static void add_progress(struct training_progress *progress, const struct training_report *report)
 {
-    *progress = (struct progress){progress->iterations + 1, progress->tokens + report->tokens,
+    *progress = (struct training_progress){progress->iterations + 1, progress->tokens + report->tokens,
                                   progress->loss + report->loss, progress->seconds + report->seconds};
 }
 
 static void tell_iteration(struct lora *self, const struct training_report *report)
 {
-    const struct progress *recent = &self->recent, *all = &self->all;
+    const struct training_progress *recent = &self->recent, *all = &self->all;
     size_t left = self->training.iterations - report->iteration;
     add_progress(&self->recent, report);
     add_progress(&self->all, report);
@@ -51,7 +51,7 @@ static void tell_iteration(struct lora *self, const struct training_report *repo
     fprintf(stderr, "Iter %zu: train loss %.3f, learning rate %.3e, %.1f tokens/s%s\n", report->iteration,
             recent->loss / (double)recent->iterations, report->rate, (double)recent->tokens / recent->seconds,
             time_left(left ? (double)left * all->seconds / (double)all->iterations : -1).text);
-    self->recent = (struct progress){0};
+    self->recent = (struct training_progress){0};
 }
 
 static void tell_data(const struct training_report *report)

@@ -9,13 +9,13 @@
 
 enum { LARGEST_CONFIG = 1 << 16 };
 
-struct reader {
+struct yaml_reader {
     yaml_document_t document;
     struct arena *arena;
     struct words *words;
 };
 
-typedef bool member_reader(struct reader *reader, const char *key, const yaml_node_t *value);
+typedef bool member_reader(struct yaml_reader *reader, const char *key, const yaml_node_t *value);
 
 static const char *text_of(const yaml_node_t *node)
 {
@@ -38,7 +38,7 @@ static bool is_false(const yaml_node_t *node)
     return is_plain(node, "false") || is_plain(node, "no");
 }
 
-static const yaml_node_t *item_of(struct reader *reader, const yaml_node_t *list, size_t index)
+static const yaml_node_t *item_of(struct yaml_reader *reader, const yaml_node_t *list, size_t index)
 {
     bool has = list->type == YAML_SEQUENCE_NODE &&
                index < (size_t)(list->data.sequence.items.top - list->data.sequence.items.start);
@@ -46,7 +46,7 @@ static const yaml_node_t *item_of(struct reader *reader, const yaml_node_t *list
 }
 
 /* `value` is NULL for a flag that takes none. */
-static bool add_flag(struct reader *reader, const char *key, const char *value)
+static bool add_flag(struct yaml_reader *reader, const char *key, const char *value)
 {
     char *text = format_text("--%s%s%s", key, value ? "=" : "", value ? value : "");
     for (size_t i = 0; text && i < strlen(key); i++)
@@ -56,7 +56,7 @@ static bool add_flag(struct reader *reader, const char *key, const char *value)
     return ok;
 }
 
-static bool add_scalar(struct reader *reader, const char *key, const yaml_node_t *value)
+static bool add_scalar(struct yaml_reader *reader, const char *key, const yaml_node_t *value)
 {
     if (!text_of(value))
         return failure("%s must be one value", key);
@@ -64,7 +64,7 @@ static bool add_scalar(struct reader *reader, const char *key, const yaml_node_t
            add_flag(reader, key, is_plain(value, "true") || is_plain(value, "yes") ? NULL : text_of(value));
 }
 
-static bool read_members(struct reader *reader, const char *name, const yaml_node_t *node,
+static bool read_members(struct yaml_reader *reader, const char *name, const yaml_node_t *node,
                          member_reader *read)
 {
     if (node->type != YAML_MAPPING_NODE)
@@ -81,7 +81,7 @@ static bool read_members(struct reader *reader, const char *name, const yaml_nod
     return true;
 }
 
-static bool read_design(struct reader *reader, const char *key, const yaml_node_t *value)
+static bool read_design(struct yaml_reader *reader, const char *key, const yaml_node_t *value)
 {
     if (strcmp(key, "dropout") == 0)
         return (text_of(value) && strtod(text_of(value), NULL) == 0) ||
@@ -97,7 +97,7 @@ static bool read_design(struct reader *reader, const char *key, const yaml_node_
     return ok;
 }
 
-static bool read_optimizer(struct reader *reader, const char *key, const yaml_node_t *value)
+static bool read_optimizer(struct yaml_reader *reader, const char *key, const yaml_node_t *value)
 {
     if (strcmp(key, "bias_correction") == 0)
         return !is_false(value) || add_flag(reader, "no_bias_correction", NULL);
@@ -105,12 +105,12 @@ static bool read_optimizer(struct reader *reader, const char *key, const yaml_no
                                             : failure("%s is not supported in optimizer_config", key);
 }
 
-static bool read_optimizers(struct reader *reader, const char *key, const yaml_node_t *value)
+static bool read_optimizers(struct yaml_reader *reader, const char *key, const yaml_node_t *value)
 {
     return read_members(reader, key, value, read_optimizer);
 }
 
-static const yaml_node_t *member_of(struct reader *reader, const yaml_node_t *node, const char *key)
+static const yaml_node_t *member_of(struct yaml_reader *reader, const yaml_node_t *node, const char *key)
 {
     for (const yaml_node_pair_t *pair = node->data.mapping.pairs.start;
          node->type == YAML_MAPPING_NODE && pair < node->data.mapping.pairs.top; pair++)
@@ -120,7 +120,7 @@ static const yaml_node_t *member_of(struct reader *reader, const yaml_node_t *no
 }
 
 /* The arguments are those of MLX's function of that name. */
-static bool read_schedule(struct reader *reader, const yaml_node_t *schedule)
+static bool read_schedule(struct yaml_reader *reader, const yaml_node_t *schedule)
 {
     const char *name = text_of(member_of(reader, schedule, "name"));
     const yaml_node_t *arguments = member_of(reader, schedule, "arguments");
@@ -142,7 +142,7 @@ static bool read_schedule(struct reader *reader, const yaml_node_t *schedule)
     return add_flag(reader, "lr_schedule", linear ? "linear" : "cosine");
 }
 
-static bool read_setting(struct reader *reader, const char *key, const yaml_node_t *value)
+static bool read_setting(struct yaml_reader *reader, const char *key, const yaml_node_t *value)
 {
     if (strcmp(key, "lora_parameters") == 0)
         return read_members(reader, key, value, read_design);
@@ -154,7 +154,7 @@ static bool read_setting(struct reader *reader, const char *key, const yaml_node
 }
 
 /* The schedule comes last, since it wins over learning_rate. */
-static bool read_document(struct reader *reader)
+static bool read_document(struct yaml_reader *reader)
 {
     const yaml_node_t *root = yaml_document_get_root_node(&reader->document);
     const yaml_node_t *schedule = root ? member_of(reader, root, "lr_schedule") : NULL;
@@ -164,7 +164,7 @@ static bool read_document(struct reader *reader)
 
 bool lora_config_read(const char *path, struct arena *arena, struct words *words)
 {
-    struct reader reader = {.arena = arena, .words = words};
+    struct yaml_reader reader = {.arena = arena, .words = words};
     struct buffer text = {0};
     yaml_parser_t parser;
     bool ok = file_read_text(path, LARGEST_CONFIG, &text) && buffer_append(&text, "", 0) &&

@@ -10,7 +10,7 @@
 #include "cli/options.h"
 #include "hub/hub.h"
 
-static const struct command {
+static const struct subcommand {
     const char *name, *summary;
     int (*run)(int argc, char **argv);
 } commands[] = {
@@ -38,7 +38,7 @@ static void print_usage(FILE *stream)
     fputs("Usage: yoke COMMAND [flags]\n\n"
           "Runs language models that are too big for one computer on the computers you own.\n\n",
           stream);
-    for (const struct command *command = commands; command->name; command++)
+    for (const struct subcommand *command = commands; command->name; command++)
         fprintf(stream, "  %-14s%s\n", command->name, command->summary);
     fputs("\n`yoke COMMAND --help` explains a command, and `yoke --version` prints the version.\n", stream);
 }
@@ -49,7 +49,7 @@ static int dispatch(int argc, char **argv)
         print_usage(stderr);
         return EXIT_USAGE;
     }
-    for (const struct command *command = commands; command->name; command++)
+    for (const struct subcommand *command = commands; command->name; command++)
         if (strcmp(argv[1], command->name) == 0) {
             system_stay_awake("yoke is running a job");
             return command->run(argc - 1, argv + 1);

@@ -14,7 +14,7 @@
 
 /* The transfers since the last time that none was under way. */
 static struct board {
-    struct line {
+    struct progress_line {
         char title[200];
         uint64_t done, total;
         bool told; /* as whole */
@@ -23,9 +23,9 @@ static struct board {
     double shown;
 } board;
 
-static struct line *find_line(const char *verb, const char *what)
+static struct progress_line *find_line(const char *verb, const char *what)
 {
-    struct line fresh = {0}, *line = board.lines;
+    struct progress_line fresh = {0}, *line = board.lines;
     snprintf(fresh.title, sizeof fresh.title, "%s %s", verb, what);
     while (line < board.lines + board.count && strcmp(line->title, fresh.title) != 0)
         line++;
@@ -36,7 +36,7 @@ static struct line *find_line(const char *verb, const char *what)
     return line;
 }
 
-static int print_figures(char *text, size_t capacity, const struct line *line)
+static int print_figures(char *text, size_t capacity, const struct progress_line *line)
 {
     return snprintf(text, capacity, ": %.0f of %.0f MB", (double)line->done / 1e6, (double)line->total / 1e6);
 }
@@ -60,7 +60,7 @@ static void draw_board(void)
 
 static void log_board(bool due)
 {
-    for (struct line *line = board.lines; line < board.lines + board.count; line++) {
+    for (struct progress_line *line = board.lines; line < board.lines + board.count; line++) {
         char figures[64];
         print_figures(figures, sizeof figures, line);
         if (!line->told && (due || line->done == line->total))
@@ -71,7 +71,7 @@ static void log_board(bool due)
 
 void show_transfer(const char *verb, const char *what, uint64_t done, uint64_t total)
 {
-    struct line *line = total >= 1000000 ? find_line(verb, what) : NULL;
+    struct progress_line *line = total >= 1000000 ? find_line(verb, what) : NULL;
     if (!line)
         return;
     line->done = done;

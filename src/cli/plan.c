@@ -22,7 +22,7 @@ static const char *const CAUSE_NAMES[CAUSES] = {"memory bandwidth", "arithmetic"
                                                 "link latency",     "link speed", "waiting for GPUs"};
 
 struct planning {
-    struct question question;
+    struct plan_query question;
     const char *machines, *link;
     bool json;
     struct cluster cluster;
@@ -50,9 +50,9 @@ static json_t *joules_in(const struct cluster *cluster, double seconds)
     return json_real(watts * seconds);
 }
 
-static json_t *json_of_outlook(const struct outlook *outlook, size_t context)
+static json_t *json_of_outlook(const struct plan_estimate *outlook, size_t context)
 {
-    const struct scheme *scheme = &outlook->scheme;
+    const struct plan_candidate *scheme = &outlook->scheme;
     const struct plan *plan = &scheme->plan;
     struct delay token = estimate_token(scheme, context), prompt = estimate_prompt(scheme, context);
     double token_seconds = delay_seconds(&token), prompt_seconds = delay_seconds(&prompt);
@@ -71,7 +71,7 @@ static json_t *json_of_outlook(const struct outlook *outlook, size_t context)
         "token_seconds", json_of_delay(&token), "prompt_seconds", json_of_delay(&prompt));
 }
 
-static json_t *json_of_rank(const struct planning *self, const struct outlook *outlook, size_t rank)
+static json_t *json_of_rank(const struct planning *self, const struct plan_estimate *outlook, size_t rank)
 {
     const struct plan *plan = &outlook->scheme.plan;
     const struct machine_facts *machine = &self->cluster.machines[rank];
@@ -95,11 +95,11 @@ static json_t *json_of_rank(const struct planning *self, const struct outlook *o
 }
 
 /* Splits that the model does not allow are left out. */
-static json_t *other_splits(struct planning *self, const struct outlook *chosen)
+static json_t *other_splits(struct planning *self, const struct plan_estimate *chosen)
 {
     json_t *others = json_new_array();
     for (size_t stages = self->cluster.count; stages > 0; stages--) {
-        struct outlook other;
+        struct plan_estimate other;
         if (self->cluster.count % stages == 0 && stages != chosen->scheme.plan.stages &&
             planner_try(&self->ledger, &self->cluster, &self->question.wishes, stages, &other))
             json_array_append_new(others, json_of_outlook(&other, self->load.context));
@@ -107,9 +107,9 @@ static json_t *other_splits(struct planning *self, const struct outlook *chosen)
     return others;
 }
 
-static json_t *fewer_machines(struct planning *self, const struct outlook *chosen)
+static json_t *fewer_machines(struct planning *self, const struct plan_estimate *chosen)
 {
-    struct selection *fewer = allocate(1, sizeof *fewer);
+    struct machine_subset *fewer = allocate(1, sizeof *fewer);
     json_t *result = NULL;
     if (fewer && advise_fewer(&self->question, &self->ledger, chosen, self->load.context, fewer)) {
         json_t *ranks = json_new_array();
@@ -122,7 +122,7 @@ static json_t *fewer_machines(struct planning *self, const struct outlook *chose
     return result;
 }
 
-static json_t *describe(struct planning *self, const struct outlook *outlook)
+static json_t *describe(struct planning *self, const struct plan_estimate *outlook)
 {
     const struct model *model = self->ledger.model;
     size_t asked = self->question.wishes.load.context;
@@ -162,9 +162,9 @@ static bool name_machines(struct planning *self)
 static bool plan(yoke_model *model, void *context)
 {
     struct planning *self = context;
-    const struct stage *stage = &model->leader.stage;
+    const struct worker *stage = &model->leader.stage;
     const struct wishes *wishes = &self->question.wishes;
-    struct outlook outlook;
+    struct plan_estimate outlook;
     self->question.wishes = model->leader.wishes;
     json_t *result = NULL;
     bool ok = ledger_open(&self->ledger, stage->model, stage->device, wishes->rows) &&

@@ -17,7 +17,7 @@ static struct wishes for_other_ranks(struct wishes wishes)
 }
 
 /* Takes those with the most bandwidth, in their order. Two are joined by the worst link between them. */
-static void select_fastest(const struct cluster *all, size_t count, struct selection *some)
+static void select_fastest(const struct cluster *all, size_t count, struct machine_subset *some)
 {
     struct cluster *cluster = &some->cluster;
     *cluster = (struct cluster){.timed = all->timed};
@@ -39,14 +39,14 @@ static void select_fastest(const struct cluster *all, size_t count, struct selec
     }
 }
 
-static double token_seconds(const struct outlook *outlook, size_t context)
+static double token_seconds(const struct plan_estimate *outlook, size_t context)
 {
     struct delay delay = estimate_token(&outlook->scheme, context);
     return delay_seconds(&delay);
 }
 
-bool advise_fewer(const struct question *question, struct ledger *ledger, const struct outlook *all,
-                  size_t context, struct selection *best)
+bool advise_fewer(const struct plan_query *question, struct ledger *ledger, const struct plan_estimate *all,
+                  size_t context, struct machine_subset *best)
 {
     const struct cluster *cluster = all->scheme.cluster;
     struct wishes wishes = for_other_ranks(question->wishes);
@@ -68,7 +68,7 @@ bool advise_fewer(const struct question *question, struct ledger *ledger, const 
 
 static bool fits(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes)
 {
-    struct outlook outlook;
+    struct plan_estimate outlook;
     return planner_choose(ledger, cluster, wishes, &outlook) && outlook.fits;
 }
 
@@ -88,7 +88,7 @@ static bool fits_with(const yoke_load_settings *settings, const struct cluster *
 }
 
 /* Each list goes from the least loss of quality to the most, and only the first that fits is told. */
-static void try_fewer_bits(const struct question *question, const struct cluster *cluster, json_t *remedies)
+static void try_fewer_bits(const struct plan_query *question, const struct cluster *cluster, json_t *remedies)
 {
     static const char *const formats[] = {"mxfp8", "affine6", "nvfp4", "affine3"};
     yoke_load_settings settings = question->flags->settings;
@@ -107,7 +107,7 @@ static void try_fewer_bits(const struct question *question, const struct cluster
     }
 }
 
-static void try_more_machines(const struct question *question, struct ledger *ledger,
+static void try_more_machines(const struct plan_query *question, struct ledger *ledger,
                               const struct cluster *given, json_t *remedies)
 {
     struct cluster *cluster = allocate(1, sizeof *cluster);
@@ -130,7 +130,7 @@ static void try_more_machines(const struct question *question, struct ledger *le
     free(cluster);
 }
 
-json_t *advise_remedies(const struct question *question, struct ledger *ledger, const struct outlook *outlook)
+json_t *advise_remedies(const struct plan_query *question, struct ledger *ledger, const struct plan_estimate *outlook)
 {
     const struct cluster *cluster = outlook->scheme.cluster;
     struct wishes open = {.load = question->wishes.load, .rows = question->wishes.rows};

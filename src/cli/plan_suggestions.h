@@ -3,22 +3,22 @@
 
 #include "cli/model_flags.h"
 
-struct question {
+struct plan_query {
     const struct model_flags *flags;
     struct wishes wishes;
 };
 
 /* Some of a cluster's machines, and their plan. */
-struct selection {
+struct machine_subset {
     size_t ranks[GROUP_MOST_RANKS];
     struct cluster cluster;
-    struct outlook outlook;
+    struct plan_estimate outlook;
 };
 
 /* Whether it found machines that decode faster at that context without the others. */
-bool advise_fewer(const struct question *question, struct ledger *ledger, const struct outlook *all,
-                  size_t context, struct selection *best);
+bool advise_fewer(const struct plan_query *question, struct ledger *ledger, const struct plan_estimate *all,
+                  size_t context, struct machine_subset *best);
 
 /* A list of changes, each of which was planned and fits. */
-json_t *advise_remedies(const struct question *question, struct ledger *ledger,
-                        const struct outlook *outlook);
+json_t *advise_remedies(const struct plan_query *question, struct ledger *ledger,
+                        const struct plan_estimate *outlook);

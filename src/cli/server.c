@@ -70,7 +70,7 @@ static bool run_supervised(struct serve *self)
 /* --chat-template is Jinja, or a file that has it. */
 static bool load_language(const struct serve *self, yoke_model *model)
 {
-    struct language *language = &model->language;
+    struct text_processor *language = &model->language;
     const struct model *described = model->leader.stage.model;
     struct buffer file = {0};
     const char *template = self->template && *self->template ? self->template : NULL;
@@ -88,7 +88,7 @@ static bool load_language(const struct serve *self, yoke_model *model)
 
 static void announce(const struct serve *self, const yoke_model *model)
 {
-    const struct budget *budget = &model->leader.budget;
+    const struct kv_budget *budget = &model->leader.budget;
     if (budget->sequences < (size_t)self->sequences)
         fprintf(stderr, "yoke: warning: memory allows only %zu requests at once\n", budget->sequences);
     if (budget->context < model->leader.stage.model->decoder.context)
@@ -101,7 +101,7 @@ static void announce(const struct serve *self, const yoke_model *model)
 static bool serve(yoke_model *model, void *context)
 {
     struct serve *self = context;
-    const struct demand demand = {model->step_rows, self->sequences, true,
+    const struct kv_request demand = {model->step_rows, self->sequences, true,
                                   .prefix_bytes = self->kept_prompts ? self->kept_bytes : 0};
     bool ok = (!self->exposed || failure(EXPOSED, self->settings.host)) && load_language(self, model);
     sampling_inherit(&self->settings.sampling, &model->language.sampling);

@@ -77,7 +77,7 @@ bool trace_open(struct trace *trace, const char *path, const yoke_group *group)
     return ok;
 }
 
-static bool add_rank(struct trace *trace, const struct phase *phase, size_t rank)
+static bool add_rank(struct trace *trace, const struct bench_phase *phase, size_t rank)
 {
     const json_t *profile = reading_of(&phase->after, rank, "profile"),
                  *events = json_member(profile, "events");
@@ -99,7 +99,7 @@ static bool add_rank(struct trace *trace, const struct phase *phase, size_t rank
     return true;
 }
 
-bool trace_add(struct trace *trace, const struct phase *phase, const char *name, size_t depth)
+bool trace_add(struct trace *trace, const struct bench_phase *phase, const char *name, size_t depth)
 {
     trace->doubt = fmax(trace->doubt, fmax(phase->before.doubt, phase->after.doubt));
     bool ok = add_slice(trace, 0, TRACK_PHASES, name, phase->start, phase->end,

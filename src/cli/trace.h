@@ -8,7 +8,7 @@
 enum { TRACE_EVENTS = 250000 };
 
 struct trace {
-    struct draft draft;
+    struct temp_file draft;
     struct buffer pending;
     double origin; /* on rank 0's clock */
     double doubt;  /* about any other rank's times, in seconds */
@@ -17,7 +17,7 @@ struct trace {
 
 /* Close the trace after a failure too. */
 bool trace_open(struct trace *trace, const char *path, const yoke_group *group);
-bool trace_add(struct trace *trace, const struct phase *phase, const char *name, size_t depth);
+bool trace_add(struct trace *trace, const struct bench_phase *phase, const char *name, size_t depth);
 
 /* Publishes the file if `keep`. Returns whether it was published. */
 bool trace_close(struct trace *trace, bool keep);

@@ -7,24 +7,24 @@
 /* A subject holds, from its lowest bit: operation, type, root, count. */
 enum { TYPE_BIT = 4, ROOT_BIT = 8, COUNT_BIT = 16 };
 
-static uint64_t subject_of(const struct call *call)
+static uint64_t subject_of(const struct collective_op *call)
 {
     return call->operation | call->type << TYPE_BIT | call->root << ROOT_BIT |
            (uint64_t)call->count << COUNT_BIT;
 }
 
-struct words {
+struct op_description {
     char text[80];
 };
 
-static struct words describe(uint64_t subject)
+static struct op_description describe(uint64_t subject)
 {
     static const char *const NAMES[OPERATIONS] = {"all_sum",    "all_max",   "all_min", "sum_scatter",
                                                   "all_gather", "broadcast", "barrier"};
-    enum operation operation = (subject & 0xf) % OPERATIONS;
+    enum collective_type operation = (subject & 0xf) % OPERATIONS;
     const char *name = NAMES[operation], *type = ITEM_TYPES[(subject >> TYPE_BIT & 0xf) % TYPES].name;
     size_t count = subject >> COUNT_BIT;
-    struct words words;
+    struct op_description words;
     if (operation == BARRIER)
         snprintf(words.text, sizeof words.text, "%s", name);
     else if (operation == BROADCAST)
@@ -36,7 +36,7 @@ static struct words describe(uint64_t subject)
     return words;
 }
 
-bool call_begin(struct call *call)
+bool call_begin(struct collective_op *call)
 {
     const yoke_group *group = call->group;
     call->deadline = clock_now() + group->timeout;
@@ -49,7 +49,7 @@ bool call_begin(struct call *call)
     return call->count <= UINT64_MAX >> COUNT_BIT || failure("%zu items are too many", call->count);
 }
 
-bool call_end(const struct call *call, bool ok)
+bool call_end(const struct collective_op *call, bool ok)
 {
     yoke_group *group = call->group;
     if (ok || group->failed)
@@ -63,7 +63,7 @@ bool call_end(const struct call *call, bool ok)
     return failure("%s", cause);
 }
 
-bool call_send(const struct call *call, int peer, const void *data, size_t size)
+bool call_send(const struct collective_op *call, int peer, const void *data, size_t size)
 {
     yoke_group *group = call->group;
     if (member_send(group, peer, LANE_COLLECTIVES, subject_of(call), data, size))
@@ -76,7 +76,7 @@ bool call_send(const struct call *call, int peer, const void *data, size_t size)
     return group_lost(group, peer) ? false : failure("%s", cause);
 }
 
-bool call_receive(const struct call *call, int peer, struct buffer *message, size_t size)
+bool call_receive(const struct collective_op *call, int peer, struct buffer *message, size_t size)
 {
     yoke_group *group = call->group;
     uint64_t subject;

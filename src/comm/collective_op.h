@@ -5,11 +5,11 @@
 #include "comm/group_internal.h"
 #include "comm/reduce.h"
 
-enum operation { ALL_SUM, ALL_MAX, ALL_MIN, SUM_SCATTER, ALL_GATHER, BROADCAST, BARRIER, OPERATIONS };
+enum collective_type { ALL_SUM, ALL_MAX, ALL_MIN, SUM_SCATTER, ALL_GATHER, BROADCAST, BARRIER, OPERATIONS };
 
-struct call {
+struct collective_op {
     yoke_group *group;
-    enum operation operation;
+    enum collective_type operation;
     yoke_type type;
     size_t count;
     int root;
@@ -17,8 +17,8 @@ struct call {
 };
 
 /* Checks the arguments. Whether or not it succeeds, call_end follows. */
-bool call_begin(struct call *call);
-bool call_end(const struct call *call, bool ok);
+bool call_begin(struct collective_op *call);
+bool call_end(const struct collective_op *call, bool ok);
 
-bool call_send(const struct call *call, int peer, const void *data, size_t size);
-bool call_receive(const struct call *call, int peer, struct buffer *message, size_t size);
+bool call_send(const struct collective_op *call, int peer, const void *data, size_t size);
+bool call_receive(const struct collective_op *call, int peer, struct buffer *message, size_t size);

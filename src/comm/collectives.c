@@ -16,29 +16,29 @@ enum {
 };
 
 /* Sizes are in bytes. Rank r's block starts at r * stride, and is cut off at `total`. */
-struct exchange {
+struct block_exchange {
     size_t total, block, stride;
     const char *in; /* for the first stage: all blocks */
     char *own;      /* this rank's block, between the stages */
     char *out;      /* for the second stage: all blocks */
 };
 
-struct span {
+struct byte_span {
     size_t start, size;
 };
 
-static struct span chunk_of(const struct call *call, const struct exchange *exchange, int owner, size_t round)
+static struct byte_span chunk_of(const struct collective_op *call, const struct block_exchange *exchange, int owner, size_t round)
 {
     size_t first = smaller(owner * exchange->stride, exchange->total);
     size_t end = smaller(first + exchange->block, exchange->total),
            start = smaller(first + round * CHUNK, end);
     bool empty = call->operation == BROADCAST && owner != call->root;
-    return (struct span){start, empty ? 0 : smaller(CHUNK, end - start)};
+    return (struct byte_span){start, empty ? 0 : smaller(CHUNK, end - start)};
 }
 
-static void combine(const struct call *call, void *out, const void *a, const void *b, size_t size)
+static void combine(const struct collective_op *call, void *out, const void *a, const void *b, size_t size)
 {
-    const struct item_type *type = &ITEM_TYPES[call->type];
+    const struct element_type *type = &ITEM_TYPES[call->type];
     enum combination how = call->operation == ALL_MAX   ? COMBINE_MAX
                            : call->operation == ALL_MIN ? COMBINE_MIN
                                                         : COMBINE_SUM;
@@ -51,26 +51,26 @@ static int peer_in_turn(const yoke_group *group, int turn)
     return (group->rank + turn) % group->size;
 }
 
-static bool send_to_owners(const struct call *call, const struct exchange *exchange, size_t round)
+static bool send_to_owners(const struct collective_op *call, const struct block_exchange *exchange, size_t round)
 {
     for (int turn = 1; turn < call->group->size; turn++) {
         int peer = peer_in_turn(call->group, turn);
-        struct span chunk = chunk_of(call, exchange, peer, round);
+        struct byte_span chunk = chunk_of(call, exchange, peer, round);
         if (!call_send(call, peer, exchange->in + chunk.start, chunk.size))
             return false;
     }
     return true;
 }
 
-static char *own_chunk(const struct exchange *exchange, struct span chunk, size_t round)
+static char *own_chunk(const struct block_exchange *exchange, struct byte_span chunk, size_t round)
 {
     return exchange->own + (chunk.size ? round * CHUNK : 0);
 }
 
-static bool combine_own(const struct call *call, const struct exchange *exchange, size_t round)
+static bool combine_own(const struct collective_op *call, const struct block_exchange *exchange, size_t round)
 {
     yoke_group *group = call->group;
-    struct span chunk = chunk_of(call, exchange, group->rank, round);
+    struct byte_span chunk = chunk_of(call, exchange, group->rank, round);
     const char *sum = NULL;
     for (int rank = 0; rank < group->size; rank++) {
         struct buffer *message = &group->received[rank > 0];
@@ -88,21 +88,21 @@ static bool combine_own(const struct call *call, const struct exchange *exchange
     return true;
 }
 
-static bool send_own(const struct call *call, const struct exchange *exchange, size_t round)
+static bool send_own(const struct collective_op *call, const struct block_exchange *exchange, size_t round)
 {
-    struct span chunk = chunk_of(call, exchange, call->group->rank, round);
+    struct byte_span chunk = chunk_of(call, exchange, call->group->rank, round);
     for (int turn = 1; turn < call->group->size; turn++)
         if (!call_send(call, peer_in_turn(call->group, turn), own_chunk(exchange, chunk, round), chunk.size))
             return false;
     return true;
 }
 
-static bool receive_from_owners(const struct call *call, const struct exchange *exchange, size_t round)
+static bool receive_from_owners(const struct collective_op *call, const struct block_exchange *exchange, size_t round)
 {
     yoke_group *group = call->group;
     for (int turn = group->size - 1; turn > 0; turn--) {
         int peer = peer_in_turn(group, turn);
-        struct span chunk = chunk_of(call, exchange, peer, round);
+        struct byte_span chunk = chunk_of(call, exchange, peer, round);
         if (!call_receive(call, peer, group->received, chunk.size))
             return false;
         memcpy(exchange->out + chunk.start, group->received[0].data, chunk.size);
@@ -112,7 +112,7 @@ static bool receive_from_owners(const struct call *call, const struct exchange *
 
 /* Each step receives just what the peers sent AHEAD steps before, and in that order. A round before the first
  * wraps around, and so is skipped like one after the last. */
-static bool run_exchange(const struct call *call, const struct exchange *exchange)
+static bool run_exchange(const struct collective_op *call, const struct block_exchange *exchange)
 {
     size_t rounds = larger(divide_up(exchange->block, CHUNK), 1);
     bool ok = true;
@@ -133,12 +133,12 @@ static bool run_exchange(const struct call *call, const struct exchange *exchang
 /* Stands in for the caller's pointers, which may be NULL, when there are no bytes. */
 static char nothing[1];
 
-static bool meet(const struct call *call)
+static bool meet(const struct collective_op *call)
 {
-    return run_exchange(call, &(struct exchange){.own = nothing, .out = nothing});
+    return run_exchange(call, &(struct block_exchange){.own = nothing, .out = nothing});
 }
 
-static bool pass_up(const struct call *call, const char *in, char *out, size_t size)
+static bool pass_up(const struct collective_op *call, const char *in, char *out, size_t size)
 {
     yoke_group *group = call->group;
     struct buffer *sum = group->received;
@@ -151,7 +151,7 @@ static bool pass_up(const struct call *call, const char *in, char *out, size_t s
     return last || call_send(call, group->rank + 1, sum->data, size);
 }
 
-static bool pass_down(const struct call *call, char *out, size_t size)
+static bool pass_down(const struct collective_op *call, char *out, size_t size)
 {
     yoke_group *group = call->group;
     if (group->rank < group->size - 1) {
@@ -165,7 +165,7 @@ static bool pass_down(const struct call *call, char *out, size_t size)
 /* Chunks of the sum grow on their way up the ranks, and come back down whole. So each link carries the data
  * once each way, and nothing is forwarded. A ring's usual algorithm starts each block at another rank, which
  * would change the order of the sum. */
-static bool run_chain(const struct call *call, const char *in, char *out, size_t total)
+static bool run_chain(const struct collective_op *call, const char *in, char *out, size_t total)
 {
     size_t rounds = divide_up(total, CHUNK),
            lag = AHEAD * (size_t)(call->group->size - 1 - call->group->rank);
@@ -180,24 +180,24 @@ static bool run_chain(const struct call *call, const char *in, char *out, size_t
     return ok;
 }
 
-static bool combine_all(const struct call *call, const char *in, char *out)
+static bool combine_all(const struct collective_op *call, const char *in, char *out)
 {
     const yoke_group *group = call->group;
     size_t item = ITEM_TYPES[call->type].size, total = call->count * item;
     /* Every rank owns everything. Two ranks would move no less with two stages. */
     if (group->size <= 2 || total * (group->size - 1) <= LARGEST_DIRECT)
-        return run_exchange(call, &(struct exchange){total, total, 0, in, out, NULL});
+        return run_exchange(call, &(struct block_exchange){total, total, 0, in, out, NULL});
     if (!group->meshed)
         return run_chain(call, in, out, total);
     size_t block = divide_up(call->count, group->size) * item;
     return run_exchange(
-        call, &(struct exchange){total, block, block, in, out + smaller(group->rank * block, total), out});
+        call, &(struct block_exchange){total, block, block, in, out + smaller(group->rank * block, total), out});
 }
 
-static bool all_reduce(yoke_group *group, enum operation operation, const void *in, void *out, size_t count,
+static bool all_reduce(yoke_group *group, enum collective_type operation, const void *in, void *out, size_t count,
                        yoke_type type)
 {
-    struct call call = {.group = group, .operation = operation, .type = type, .count = count};
+    struct collective_op call = {.group = group, .operation = operation, .type = type, .count = count};
     return call_end(&call, call_begin(&call) && (count ? combine_all(&call, in, out) : meet(&call)));
 }
 
@@ -216,43 +216,43 @@ bool yoke_group_all_min(yoke_group *group, const void *in, void *out, size_t cou
     return all_reduce(group, ALL_MIN, in, out, count, type);
 }
 
-static bool scatter(const struct call *call, const char *in, char *out)
+static bool scatter(const struct collective_op *call, const char *in, char *out)
 {
     size_t block = call->count * ITEM_TYPES[call->type].size;
-    return run_exchange(call, &(struct exchange){block * call->group->size, block, block, in, out, NULL});
+    return run_exchange(call, &(struct block_exchange){block * call->group->size, block, block, in, out, NULL});
 }
 
 bool yoke_group_sum_scatter(yoke_group *group, const void *in, void *out, size_t count, yoke_type type)
 {
-    struct call call = {.group = group, .operation = SUM_SCATTER, .type = type, .count = count};
+    struct collective_op call = {.group = group, .operation = SUM_SCATTER, .type = type, .count = count};
     return call_end(&call, call_begin(&call) && (count ? scatter(&call, in, out) : meet(&call)));
 }
 
-static bool gather(const struct call *call, const char *in, char *out)
+static bool gather(const struct collective_op *call, const char *in, char *out)
 {
     size_t block = call->count;
     char *own = out + call->group->rank * block;
     if (own != in)
         memmove(own, in, block);
-    return run_exchange(call, &(struct exchange){block * call->group->size, block, block, NULL, own, out});
+    return run_exchange(call, &(struct block_exchange){block * call->group->size, block, block, NULL, own, out});
 }
 
 bool yoke_group_all_gather(yoke_group *group, const void *in, void *out, size_t size)
 {
-    struct call call = {.group = group, .operation = ALL_GATHER, .count = size};
+    struct collective_op call = {.group = group, .operation = ALL_GATHER, .count = size};
     return call_end(&call, call_begin(&call) && (size ? gather(&call, in, out) : meet(&call)));
 }
 
 /* The other ranks' empty chunks keep the root from running ahead. */
 bool yoke_group_broadcast(yoke_group *group, void *data, size_t size, int root)
 {
-    struct call call = {.group = group, .operation = BROADCAST, .count = size, .root = root};
-    struct exchange exchange = {size, size, 0, NULL, data, data};
+    struct collective_op call = {.group = group, .operation = BROADCAST, .count = size, .root = root};
+    struct block_exchange exchange = {size, size, 0, NULL, data, data};
     return call_end(&call, call_begin(&call) && (size ? run_exchange(&call, &exchange) : meet(&call)));
 }
 
 bool yoke_group_barrier(yoke_group *group)
 {
-    struct call call = {.group = group, .operation = BARRIER};
+    struct collective_op call = {.group = group, .operation = BARRIER};
     return call_end(&call, call_begin(&call) && meet(&call));
 }

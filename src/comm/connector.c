@@ -17,7 +17,7 @@ static const double ACCEPT_SECONDS = 2, SPEAK_SECONDS = 20;
 
 enum purpose { UNUSED, ANSWERING, SEEKING, EXPLORING };
 
-struct call {
+struct pending_connection {
     enum purpose purpose;
     int socket;          /* -1 between tries */
     int peer;            /* of a dialled call */
@@ -31,23 +31,23 @@ struct call {
 
 struct switchboard {
     const struct roster *roster;
-    struct lines *lines;
+    struct connections *lines;
     int listeners[ROSTER_MOST_ADDRESSES], listener_count;
     size_t most_answered;
     bool canvassing;
-    struct call *calls;
+    struct pending_connection *calls;
     struct pollfd *watches;
     size_t call_count, call_capacity, watch_capacity;
 };
 
-void lines_close(struct lines *lines)
+void lines_close(struct connections *lines)
 {
     for (int i = 0; i < ROSTER_MOST_ADDRESSES; i++)
         links_close(&lines->at[i].link, 1);
-    *lines = (struct lines){0};
+    *lines = (struct connections){0};
 }
 
-static void hang_up(struct call *call, int cause)
+static void hang_up(struct pending_connection *call, int cause)
 {
     stream_close(&call->socket);
     call->cause = cause;
@@ -57,7 +57,7 @@ static void hang_up(struct call *call, int cause)
 }
 
 /* A turn is far smaller than a new socket's buffer, so it goes whole or not at all. */
-static bool say(struct call *call, const void *turn, size_t size)
+static bool say(struct pending_connection *call, const void *turn, size_t size)
 {
     if (send(call->socket, turn, size, MSG_NOSIGNAL) == (ssize_t)size)
         return true;
@@ -66,7 +66,7 @@ static bool say(struct call *call, const void *turn, size_t size)
 }
 
 /* Returns whether the whole turn has come. */
-static bool hear(struct call *call, void *turn, size_t size)
+static bool hear(struct pending_connection *call, void *turn, size_t size)
 {
     ssize_t count = recv(call->socket, (char *)turn + call->heard, size - call->heard, 0);
     if (count == 0 || (count < 0 && !stream_busy()))
@@ -77,31 +77,31 @@ static bool hear(struct call *call, void *turn, size_t size)
     return call->heard == 0;
 }
 
-static bool establish(struct switchboard *board, struct call *call, int peer)
+static bool establish(struct switchboard *board, struct pending_connection *call, int peer)
 {
-    struct lines *lines = &board->lines[peer];
-    struct line *line = &lines->at[call->index];
+    struct connections *lines = &board->lines[peer];
+    struct connection *line = &lines->at[call->index];
     bool dialled = call->purpose != ANSWERING;
     struct ciphers ciphers;
     if (!handshake_conclude(&call->said, board->roster, peer, dialled, &ciphers))
         return false;
-    *line = (struct line){tcp_link(call->socket, &ciphers, board->roster->timeout), call->socket,
+    *line = (struct connection){tcp_link(call->socket, &ciphers, board->roster->timeout), call->socket,
                           &board->roster->ranks[dialled ? peer : board->roster->rank].addresses[call->index],
                           dialled, ciphers.out.kind != CIPHER_NONE};
     sodium_memzero(&ciphers, sizeof ciphers);
     if (line->link && !lines->first)
         lines->first = line;
-    *call = (struct call){.socket = -1};
+    *call = (struct pending_connection){.socket = -1};
     return line->link;
 }
 
-static void drop(struct call *call)
+static void drop(struct pending_connection *call)
 {
     stream_close(&call->socket);
     call->purpose = UNUSED;
 }
 
-static struct call *add_call(struct switchboard *board)
+static struct pending_connection *add_call(struct switchboard *board)
 {
     for (size_t i = 0; i < board->call_count; i++)
         if (board->calls[i].purpose == UNUSED)
@@ -113,9 +113,9 @@ static struct call *add_call(struct switchboard *board)
 
 static bool add_one_dialled(struct switchboard *board, int peer, int index, enum purpose purpose)
 {
-    struct call *call = add_call(board);
+    struct pending_connection *call = add_call(board);
     if (call)
-        *call = (struct call){
+        *call = (struct pending_connection){
             .purpose = purpose, .socket = -1, .peer = peer, .index = index, .began = clock_now()};
     return call;
 }
@@ -158,7 +158,7 @@ bool switchboard_dialling(const struct switchboard *board)
     return false;
 }
 
-static const struct address *target_of(const struct switchboard *board, const struct call *call)
+static const struct address *target_of(const struct switchboard *board, const struct pending_connection *call)
 {
     return &board->roster->ranks[call->peer].addresses[call->index];
 }
@@ -166,7 +166,7 @@ static const struct address *target_of(const struct switchboard *board, const st
 void switchboard_explain(const struct switchboard *board, int peer, double seconds)
 {
     struct buffer tries = {0};
-    for (const struct call *call = board->calls; call < board->calls + board->call_count; call++)
+    for (const struct pending_connection *call = board->calls; call < board->calls + board->call_count; call++)
         if (call->purpose == SEEKING && call->peer == peer)
             buffer_print(&tries, "%s at %s within %g s: %s", tries.size ? "; nor" : "",
                          target_of(board, call)->text, seconds,
@@ -177,7 +177,7 @@ void switchboard_explain(const struct switchboard *board, int peer, double secon
 }
 
 /* Dials, or gives up, if it is time to. Returns when it will next be. */
-static double tend_dialled(const struct switchboard *board, struct call *call, double now)
+static double tend_dialled(const struct switchboard *board, struct pending_connection *call, double now)
 {
     double limit = INFINITY;
     if (call->purpose == EXPLORING && !call->responded)
@@ -200,14 +200,14 @@ static double tend_dialled(const struct switchboard *board, struct call *call, d
 }
 
 /* Seeking makes one line, so that both ends know which was first. Exploring makes one for each cable. */
-static bool is_redundant(const struct switchboard *board, const struct call *call)
+static bool is_redundant(const struct switchboard *board, const struct pending_connection *call)
 {
     bool one_only = call->purpose == SEEKING || roster_is_local(board->roster, call->peer);
     int rivals[2 * ROSTER_MOST_ADDRESSES], count = 0;
     for (int index = 0; index < ROSTER_MOST_ADDRESSES; index++)
         if (board->lines[call->peer].at[index].link)
             rivals[count++] = board->lines[call->peer].at[index].socket;
-    for (const struct call *other = board->calls; other < board->calls + board->call_count; other++)
+    for (const struct pending_connection *other = board->calls; other < board->calls + board->call_count; other++)
         if (other->purpose == call->purpose && other->peer == call->peer && other->socket >= 0 &&
             other->responded)
             rivals[count++] = other->socket;
@@ -218,14 +218,14 @@ static bool is_redundant(const struct switchboard *board, const struct call *cal
 }
 
 /* Names alone do not show it, since two hosts may have the same. */
-static bool stays_on_host(const struct switchboard *board, const struct call *call)
+static bool stays_on_host(const struct switchboard *board, const struct pending_connection *call)
 {
     const struct address *target = target_of(board, call);
     return roster_is_local(board->roster, call->peer) &&
            (address_is_loopback(target) || address_is_ours(target));
 }
 
-static bool continue_dialled(struct switchboard *board, struct call *call)
+static bool continue_dialled(struct switchboard *board, struct pending_connection *call)
 {
     const struct roster *roster = board->roster;
     struct handshake *said = &call->said;
@@ -258,27 +258,27 @@ static bool answer(struct switchboard *board, int index)
     int socket = address_accept(board->listeners[index]);
     if (socket < 0)
         return true;
-    struct call *oldest = NULL;
+    struct pending_connection *oldest = NULL;
     size_t answered = 0;
-    for (struct call *call = board->calls; call < board->calls + board->call_count; call++) {
+    for (struct pending_connection *call = board->calls; call < board->calls + board->call_count; call++) {
         answered += call->purpose == ANSWERING;
         if (call->purpose == ANSWERING && (!oldest || call->began < oldest->began))
             oldest = call;
     }
     if (oldest && answered >= board->most_answered)
         drop(oldest);
-    struct call *call = add_call(board);
+    struct pending_connection *call = add_call(board);
     if (!call) {
         stream_close(&socket);
         return false;
     }
-    *call = (struct call){.purpose = ANSWERING, .socket = socket, .index = index, .began = clock_now()};
+    *call = (struct pending_connection){.purpose = ANSWERING, .socket = socket, .index = index, .began = clock_now()};
     handshake_challenge(&call->said);
     say(call, &call->said.challenge, sizeof call->said.challenge);
     return true;
 }
 
-static bool continue_answered(struct switchboard *board, struct call *call)
+static bool continue_answered(struct switchboard *board, struct pending_connection *call)
 {
     struct handshake *said = &call->said;
     if (!hear(call, &said->response, sizeof said->response))
@@ -308,7 +308,7 @@ bool switchboard_advance(struct switchboard *board, struct pollfd other, double 
     watches[watched - 1] = other;
     stream_wait(watches, watched, deadline);
     for (size_t i = 0; i < count; i++) {
-        struct call *call = &board->calls[i];
+        struct pending_connection *call = &board->calls[i];
         if (watches[i].revents && call->purpose == ANSWERING) {
             if (!continue_answered(board, call))
                 return false;
@@ -324,7 +324,7 @@ bool switchboard_advance(struct switchboard *board, struct pollfd other, double 
     return true;
 }
 
-struct switchboard *switchboard_open(struct roster *roster, struct lines *lines)
+struct switchboard *switchboard_open(struct roster *roster, struct connections *lines)
 {
     struct switchboard *board = allocate(1, sizeof *board);
     if (!board)

@@ -6,7 +6,7 @@
 
 #include "comm/job_env.h"
 
-struct line {
+struct connection {
     struct link *link;              /* NULL if there is no connection */
     int socket;                     /* the link's */
     const struct address *listener; /* in the roster */
@@ -14,15 +14,15 @@ struct line {
 };
 
 /* A pair's connections, by the index of the address that was dialled. Zeroed, it has none. */
-struct lines {
-    struct line at[ROSTER_MOST_ADDRESSES];
-    const struct line *first; /* to be connected */
+struct connections {
+    struct connection at[ROSTER_MOST_ADDRESSES];
+    const struct connection *first; /* to be connected */
 };
 
-void lines_close(struct lines *lines);
+void lines_close(struct connections *lines);
 
 /* Listens on this rank's addresses, and replaces any port 0. It will fill in `lines`, by rank. */
-struct switchboard *switchboard_open(struct roster *roster, struct lines *lines);
+struct switchboard *switchboard_open(struct roster *roster, struct connections *lines);
 void switchboard_close(struct switchboard *board);
 
 /* Dials all addresses of a peer that may not listen yet, again and again, until one gives a line. */

@@ -57,12 +57,12 @@ yoke_group *group_accept(const struct invitation *invitation)
     return whole_job(post_accept(invitation));
 }
 
-struct wish {
+struct split_request {
     int32_t color, key;
     uint32_t mailbox;
 };
 
-static void seat_members(yoke_group *part, const yoke_group *group, const struct wish *wishes)
+static void seat_members(yoke_group *part, const yoke_group *group, const struct split_request *wishes)
 {
     int32_t color = wishes[group->rank].color;
     for (int rank = 0; rank < group->size; rank++) {
@@ -73,7 +73,7 @@ static void seat_members(yoke_group *part, const yoke_group *group, const struct
             seat +=
                 wishes[other].color == color &&
                 (wishes[other].key == wishes[rank].key ? other < rank : wishes[other].key < wishes[rank].key);
-        part->places[seat] = (struct place){group->places[rank].rank, wishes[rank].mailbox};
+        part->places[seat] = (struct mailbox_address){group->places[rank].rank, wishes[rank].mailbox};
         part->size++;
         if (rank == group->rank)
             part->rank = seat;
@@ -82,7 +82,7 @@ static void seat_members(yoke_group *part, const yoke_group *group, const struct
 
 yoke_group *yoke_group_split(yoke_group *group, int color, int key)
 {
-    struct wish wish = {.color = color, .key = key}, wishes[GROUP_MOST_RANKS];
+    struct split_request wish = {.color = color, .key = key}, wishes[GROUP_MOST_RANKS];
     if (!post_open_mailbox(group->post, &wish.mailbox))
         return NULL;
     yoke_group *part =
@@ -174,7 +174,7 @@ bool member_send(yoke_group *group, int peer, enum lane lane, uint64_t subject, 
 bool member_receive(yoke_group *group, int peer, enum lane lane, uint64_t *subject, struct buffer *message,
                     double deadline, double seconds)
 {
-    struct place own = group->places[group->rank];
+    struct mailbox_address own = group->places[group->rank];
     int from = group->places[peer].rank;
     enum arrival arrival = post_receive(group->post, own.mailbox, lane, from, subject, message, deadline);
     if (arrival == ARRIVED)

@@ -8,7 +8,7 @@
 struct yoke_group {
     struct post *post;
     int rank, size;
-    struct place places[GROUP_MOST_RANKS]; /* each member's rank in the job, and its mailbox for this group */
+    struct mailbox_address places[GROUP_MOST_RANKS]; /* each member's rank in the job, and its mailbox for this group */
     atomic_bool lost[GROUP_MOST_RANKS];
     double timeout;
     bool meshed;               /* whether every two members have a link */

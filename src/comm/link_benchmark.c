@@ -15,14 +15,14 @@ enum { PIECE = 64 << 10, MOST_PIECES = 256, TRIPS = 8, BURSTS = 5 };
 /* Long enough to hide a round trip, and what a cable lets through at first. */
 static const double BURST_SECONDS = 0.01;
 
-struct probe {
+struct link_probe {
     struct link *link;
     double deadline;
     struct buffer message;
     char *piece;
 };
 
-static bool time_burst(struct probe *probe, int pieces, double *seconds)
+static bool time_burst(struct link_probe *probe, int pieces, double *seconds)
 {
     double start = clock_now();
     bool ok = true;
@@ -33,7 +33,7 @@ static bool time_burst(struct probe *probe, int pieces, double *seconds)
     return ok;
 }
 
-static bool time_median(struct probe *probe, int pieces, double *typical)
+static bool time_median(struct link_probe *probe, int pieces, double *typical)
 {
     double seconds[BURSTS];
     for (int i = 0; i < BURSTS; i++)
@@ -43,7 +43,7 @@ static bool time_median(struct probe *probe, int pieces, double *typical)
     return true;
 }
 
-static bool lead(struct probe *probe, struct gauge *gauge)
+static bool lead(struct link_probe *probe, struct link_benchmark *gauge)
 {
     double seconds;
     gauge->round_trip = INFINITY;
@@ -64,7 +64,7 @@ static bool lead(struct probe *probe, struct gauge *gauge)
     }
 }
 
-static bool follow(struct probe *probe, struct gauge *gauge)
+static bool follow(struct link_probe *probe, struct link_benchmark *gauge)
 {
     while (link_receive(probe->link, &probe->message, probe->deadline)) {
         if (probe->message.size == sizeof *gauge) {
@@ -77,9 +77,9 @@ static bool follow(struct probe *probe, struct gauge *gauge)
     return false;
 }
 
-bool gauge_link(struct link *link, bool leader, struct gauge *gauge, double deadline)
+bool gauge_link(struct link *link, bool leader, struct link_benchmark *gauge, double deadline)
 {
-    struct probe probe = {.link = link, .deadline = deadline, .piece = allocate(PIECE, 1)};
+    struct link_probe probe = {.link = link, .deadline = deadline, .piece = allocate(PIECE, 1)};
     bool ok = probe.piece && (leader ? lead(&probe, gauge) : follow(&probe, gauge));
     buffer_free(&probe.message);
     free(probe.piece);

@@ -3,10 +3,10 @@
 
 #include "comm/link.h"
 
-struct gauge {
+struct link_benchmark {
     double round_trip; /* seconds, for an empty message */
     double speed;      /* bytes a second */
 };
 
 /* Both ranks call this, one as the `leader`, and get the same figures. It takes about a tenth of a second. */
-bool gauge_link(struct link *link, bool leader, struct gauge *gauge, double deadline);
+bool gauge_link(struct link *link, bool leader, struct link_benchmark *gauge, double deadline);

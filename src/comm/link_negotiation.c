@@ -61,7 +61,7 @@ static bool open_cables(struct pair *pair, struct ways *ways)
 
 static void add_lines(const struct pair *pair, struct ways *ways)
 {
-    for (const struct line *line = pair->lines; line < pair->lines + pair->line_count; line++) {
+    for (const struct connection *line = pair->lines; line < pair->lines + pair->line_count; line++) {
         struct way_facts *way = &ways->facts[ways->count++];
         *way = (struct way_facts){.kind = WAY_TCP, .link = line->link, .encrypted = line->encrypted};
         snprintf(way->name, sizeof way->name, "TCP %s %s", line->dialled ? "to" : "at", line->listener->ip);

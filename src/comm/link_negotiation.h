@@ -12,7 +12,7 @@ struct pair {
     int peer;
     double deadline;
     enum need shared_memory, rdma;
-    struct line lines[ROSTER_MOST_ADDRESSES]; /* a link is NULL once it has been taken over */
+    struct connection lines[ROSTER_MOST_ADDRESSES]; /* a link is NULL once it has been taken over */
     int line_count;
 
     struct bond *bond;         /* if that is what the link is */

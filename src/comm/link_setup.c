@@ -29,14 +29,14 @@ static struct link *open_link(struct pair *pair, enum backend backend)
     return pair_link(pair);
 }
 
-static bool wire_pair(struct wiring *wiring, enum backend backend, int peer, struct lines *lines,
+static bool wire_pair(struct wiring *wiring, enum backend backend, int peer, struct connections *lines,
                       double deadline)
 {
     struct pair pair = {.roster = &wiring->roster, .peer = peer, .deadline = deadline};
     for (int i = 0; i < ROSTER_MOST_ADDRESSES; i++)
         if (lines->at[i].link)
             pair.lines[pair.line_count++] = lines->at[i];
-    *lines = (struct lines){0};
+    *lines = (struct connections){0};
     bool ok = true;
     if (pair.line_count > 0)
         ok = (wiring->links[peer] = open_link(&pair, backend)) && !pair.description.failed;
@@ -84,7 +84,7 @@ static bool check_backend(const struct roster *roster, enum backend backend)
 static bool wire_all(struct wiring *wiring, enum backend backend, double seconds)
 {
     const struct roster *roster = &wiring->roster;
-    struct lines lines[GROUP_MOST_RANKS];
+    struct connections lines[GROUP_MOST_RANKS];
     bool ok = mesh_connect(&wiring->roster, backend == JACCL_RING, seconds, lines);
     /* Every rank takes its peers in rising order, so no circle of ranks can wait for each other. */
     for (int peer = 0; peer < roster->size; peer++) {

@@ -12,7 +12,7 @@
 
 struct mesh {
     struct roster *roster;
-    struct lines *lines;
+    struct connections *lines;
     struct switchboard *board;
     double seconds, deadline;
     struct buffer message;
@@ -62,7 +62,7 @@ static bool say(struct mesh *mesh, int peer, const void *data, size_t size)
 /* Calls are answered meanwhile. */
 static bool hear(struct mesh *mesh, int peer, void *data, size_t size)
 {
-    const struct line *line = mesh->lines[peer].first;
+    const struct connection *line = mesh->lines[peer].first;
     enum arrival arrival;
     while ((arrival = line->link->receive(line->link, &mesh->message, 0)) == LATE) {
         if (clock_now() >= mesh->deadline)
@@ -130,7 +130,7 @@ static bool explore(struct mesh *mesh, bool ring)
     return ok;
 }
 
-bool mesh_connect(struct roster *roster, bool ring, double seconds, struct lines *lines)
+bool mesh_connect(struct roster *roster, bool ring, double seconds, struct connections *lines)
 {
     int rank = roster->rank, size = roster->size;
     memset(lines, 0, size * sizeof *lines);

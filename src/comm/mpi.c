@@ -18,8 +18,8 @@ static const double FORSAKEN_SECONDS = 0.5;
 
 enum tag { TAG_MORE, TAG_LAST, TAG_GOODBYE };
 
-struct piece {
-    struct piece *next;
+struct mpi_fragment {
+    struct mpi_fragment *next;
     void *request;
     size_t size;
     char data[];
@@ -33,7 +33,7 @@ struct mpi_link {
     void *group;
     int peer;
 
-    struct piece *first, *last; /* being sent */
+    struct mpi_fragment *first, *last; /* being sent */
     size_t waiting;
 
     struct buffer incoming;
@@ -62,7 +62,7 @@ static bool push(struct mpi_link *link)
 {
     bool moved = false;
     for (int done; link->first && !*link->error; moved = true) {
-        struct piece *piece = link->first;
+        struct mpi_fragment *piece = link->first;
         if (!check(link, mpi_succeeded(mpi.Test(&piece->request, &done, NULL))) || !done)
             break;
         link->first = piece->next;
@@ -128,10 +128,10 @@ static enum chore_state step(struct mpi_chore *chore)
 static bool send_piece(struct mpi_link *link, const struct iovec *parts, int count, enum tag tag)
 {
     size_t size = parts_size(parts, count);
-    struct piece *piece = malloc(sizeof *piece + size);
+    struct mpi_fragment *piece = malloc(sizeof *piece + size);
     if (!piece)
         return failure("out of memory");
-    *piece = (struct piece){.size = size};
+    *piece = (struct mpi_fragment){.size = size};
     parts_copy(piece->data, parts, count);
     *(link->first ? &link->last->next : &link->first) = piece;
     link->last = piece;
@@ -251,12 +251,12 @@ static bool await(bool begun, void **request, double deadline)
 
 /* MPI may write here even after we have given up, so after a failure it is not freed. Nor is the communicator
  * ever, since a later one could get its number, and with that a straggling goodbye. */
-struct meeting {
+struct mpi_rendezvous {
     void *group, *request;
     char ours[NAME_BYTES], names[GROUP_MOST_RANKS][NAME_BYTES];
 };
 
-static bool begin_copy(struct roster *roster, struct meeting *meeting)
+static bool begin_copy(struct roster *roster, struct mpi_rendezvous *meeting)
 {
     if (!mpi_lock())
         return false;
@@ -275,7 +275,7 @@ static bool begin_copy(struct roster *roster, struct meeting *meeting)
     return ok;
 }
 
-static bool begin_names(struct meeting *meeting)
+static bool begin_names(struct mpi_rendezvous *meeting)
 {
     if (!mpi_lock())
         return false;
@@ -309,7 +309,7 @@ static bool check_launcher(void)
 
 bool mpi_join(struct roster *roster, struct link **links, double deadline)
 {
-    struct meeting *meeting = check_launcher() && mpi_start(deadline) ? allocate(1, sizeof *meeting) : NULL;
+    struct mpi_rendezvous *meeting = check_launcher() && mpi_start(deadline) ? allocate(1, sizeof *meeting) : NULL;
     if (!meeting || !await(begin_copy(roster, meeting), &meeting->request, deadline) ||
         !await(begin_names(meeting), &meeting->request, deadline) || !mpi_lock())
         return failure_within("cannot join through MPI");

@@ -11,7 +11,7 @@
 static const double MOST_PATIENCE = 0.7;
 enum { PATIENCES_A_TIMEOUT = 5, TICKS_A_PATIENCE = 4 };
 
-void bond_transmit(struct bond *bond, int way, const struct iovec *parts, int count, struct trailer trailer)
+void bond_transmit(struct multipath *bond, int way, const struct iovec *parts, int count, struct trailer trailer)
 {
     struct link *link = bond->ways[way].facts.link;
     if (!link)
@@ -26,7 +26,7 @@ void bond_transmit(struct bond *bond, int way, const struct iovec *parts, int co
     link->send(link, all, count + 1);
 }
 
-void bond_note(struct bond *bond, int way)
+void bond_note(struct multipath *bond, int way)
 {
     bond_transmit(bond, way, NULL, 0,
                   (struct trailer){.number = ++bond->notes,
@@ -37,7 +37,7 @@ void bond_note(struct bond *bond, int way)
 
 static bool settle(struct link *link)
 {
-    struct bond *bond = (struct bond *)link;
+    struct multipath *bond = (struct multipath *)link;
     incoming_sweep(bond, UINT32_MAX);
     incoming_discard(bond);
     pthread_mutex_lock(&bond->outgoing.lock);
@@ -49,7 +49,7 @@ static bool settle(struct link *link)
     return done;
 }
 
-static void stop_threads(struct bond *bond)
+static void stop_threads(struct multipath *bond)
 {
     pthread_mutex_lock(&bond->lock);
     bond->ended = true;
@@ -69,9 +69,9 @@ static void stop_threads(struct bond *bond)
 
 static void close_bond(struct link *link)
 {
-    struct bond *bond = (struct bond *)link;
+    struct multipath *bond = (struct multipath *)link;
     stop_threads(bond);
-    for (struct way *way = bond->ways; way < bond->ways + bond->count; way++) {
+    for (struct link_path *way = bond->ways; way < bond->ways + bond->count; way++) {
         links_close((struct link *[]){way->facts.link, way->fresh, way->retired}, 3);
         buffer_free(&way->parcel);
         pthread_mutex_destroy(&way->reading);
@@ -87,9 +87,9 @@ static void close_bond(struct link *link)
     free(bond);
 }
 
-struct bond *bond_open(const struct way_facts *ways, int count, double timeout)
+struct multipath *bond_open(const struct way_facts *ways, int count, double timeout)
 {
-    struct bond *bond = allocate(1, sizeof *bond + count * sizeof *bond->ways);
+    struct multipath *bond = allocate(1, sizeof *bond + count * sizeof *bond->ways);
     if (!bond) {
         for (int i = 0; i < count; i++)
             links_close(&ways[i].link, 1);
@@ -125,12 +125,12 @@ struct bond *bond_open(const struct way_facts *ways, int count, double timeout)
     return NULL;
 }
 
-struct link *bond_link(struct bond *bond)
+struct link *bond_link(struct multipath *bond)
 {
     return &bond->link;
 }
 
-static void describe_used(const struct bond *bond, uint32_t used, struct buffer *text)
+static void describe_used(const struct multipath *bond, uint32_t used, struct buffer *text)
 {
     const struct way_facts *first = &bond->ways[__builtin_ctz(used)].facts;
     int count = __builtin_popcount(used);
@@ -151,12 +151,12 @@ static void describe_used(const struct bond *bond, uint32_t used, struct buffer 
         buffer_append_text(text, ", encrypted");
 }
 
-void bond_describe(struct bond *bond, struct buffer *text)
+void bond_describe(struct multipath *bond, struct buffer *text)
 {
     pthread_mutex_lock(&bond->lock);
     describe_used(bond, bond->shown, text);
     for (int i = 0; i < bond->count; i++) {
-        const struct way *way = &bond->ways[i];
+        const struct link_path *way = &bond->ways[i];
         /* A peer that has left did not take the cables down. */
         if (!has_way(bond->working, i) && !(way->opened && link_was_closed(way->facts.trouble)))
             buffer_print(text, "; %s %s%s%s", way->facts.name, way->opened ? "is down" : "failed",
@@ -172,7 +172,7 @@ static void *mend(void *argument)
     return NULL;
 }
 
-bool bond_employ(struct bond *bond, struct mender *mender)
+bool bond_employ(struct multipath *bond, struct mender *mender)
 {
     mender->bond = bond;
     if (!system_start_thread(&mender->thread, mend, mender)) {
@@ -183,12 +183,12 @@ bool bond_employ(struct bond *bond, struct mender *mender)
     return true;
 }
 
-const atomic_bool *bond_ended(const struct bond *bond)
+const atomic_bool *bond_ended(const struct multipath *bond)
 {
     return &bond->ended;
 }
 
-bool bond_pause(struct bond *bond, double seconds)
+bool bond_pause(struct multipath *bond, double seconds)
 {
     pthread_mutex_lock(&bond->lock);
     for (double end = clock_now() + seconds; !bond->ended && clock_now() < end;)
@@ -197,17 +197,17 @@ bool bond_pause(struct bond *bond, double seconds)
     return !bond->ended;
 }
 
-uint32_t bond_working(const struct bond *bond)
+uint32_t bond_working(const struct multipath *bond)
 {
     return bond->working;
 }
 
-uint32_t bond_ailing(const struct bond *bond)
+uint32_t bond_ailing(const struct multipath *bond)
 {
     return bond->ailing;
 }
 
-void bond_replace(struct bond *bond, int way, struct link *link)
+void bond_replace(struct multipath *bond, int way, struct link *link)
 {
     pthread_mutex_lock(&bond->lock);
     struct link *unused = bond->ways[way].fresh;

@@ -18,7 +18,7 @@ struct way_facts {
     struct link *link;                /* NULL if it could not be opened */
     char trouble[ERROR_CAPACITY / 2]; /* why not */
     bool encrypted;
-    struct gauge gauge; /* zero unless it was measured */
+    struct link_benchmark gauge; /* zero unless it was measured */
 };
 
 struct bond;

@@ -31,17 +31,17 @@ struct link *rdma_open(struct rdma_cable *cable, struct link *side, double deadl
 
 static const double NAP = 0.05; /* how soon a trial sees that it is called off */
 
-struct offer {
+struct rdma_offer {
     struct port_address address;
     uint32_t seed[2];
 };
 
 /* How far an attempt got. The furthest has the most telling error. */
-enum progress { NOT_OPENED, NOT_CONNECTED, NOT_CROSSED };
+enum rdma_progress { NOT_OPENED, NOT_CONNECTED, NOT_CROSSED };
 
-struct attempt {
-    struct offer ours, theirs;
-    enum progress progress;
+struct rdma_attempt {
+    struct rdma_offer ours, theirs;
+    enum rdma_progress progress;
 };
 
 static bool is_over(const struct rdma_cable *cable, double deadline)
@@ -67,7 +67,7 @@ static bool cross(struct link *link, const struct rdma_cable *cable, double dead
     return arrival == ARRIVED;
 }
 
-static bool same_routes(const struct attempt *a, const struct attempt *b)
+static bool same_routes(const struct rdma_attempt *a, const struct rdma_attempt *b)
 {
     return memcmp(&a->ours.address.route, &b->ours.address.route, sizeof(struct port_route)) == 0 &&
            memcmp(&a->theirs.address.route, &b->theirs.address.route, sizeof(struct port_route)) == 0;
@@ -75,10 +75,10 @@ static bool same_routes(const struct attempt *a, const struct attempt *b)
 
 /* The ends agree after each step, so both take the same next one. */
 static struct link *try_form(const struct rdma_cable *cable, struct link *side, double deadline,
-                             struct attempt *attempts, int form)
+                             struct rdma_attempt *attempts, int form)
 {
-    struct attempt *attempt = &attempts[form];
-    struct offer *ours = &attempt->ours, *theirs = &attempt->theirs;
+    struct rdma_attempt *attempt = &attempts[form];
+    struct rdma_offer *ours = &attempt->ours, *theirs = &attempt->theirs;
     randombytes_buf(ours->seed, sizeof ours->seed);
     struct port *port = port_open(cable->device, form, &ours->address);
     bool ok = link_agree(side, port, deadline) && link_swap(side, ours, theirs, sizeof *ours, deadline);
@@ -109,7 +109,7 @@ struct link *rdma_open(struct rdma_cable *cable, struct link *side, double deadl
     int forms[2] = {cable->form, -1};
     if (!link_agree(side, ready, deadline) || !link_swap(side, forms, forms + 1, sizeof *forms, deadline))
         return NULL;
-    struct attempt attempts[PORT_FORMS] = {0};
+    struct rdma_attempt attempts[PORT_FORMS] = {0};
     if (forms[0] >= 0 && forms[0] == forms[1])
         return try_form(cable, side, deadline, attempts, cable->form);
     char reason[ERROR_CAPACITY];

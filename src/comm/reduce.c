@@ -40,7 +40,7 @@ COMBINER(combine_u16, uint16_t, uint16_t, AS_IT_IS, AS_IT_IS, NEVER)
 COMBINER(combine_u32, uint32_t, uint32_t, AS_IT_IS, AS_IT_IS, NEVER)
 COMBINER(combine_u64, uint64_t, uint64_t, AS_IT_IS, AS_IT_IS, NEVER)
 
-const struct item_type ITEM_TYPES[TYPES] = {
+const struct element_type ITEM_TYPES[TYPES] = {
     [YOKE_F16] = {"F16", 2, combine_f16}, [YOKE_BF16] = {"BF16", 2, combine_bf16},
     [YOKE_F32] = {"F32", 4, combine_f32}, [YOKE_F64] = {"F64", 8, combine_f64},
     [YOKE_I8] = {"I8", 1, combine_i8},    [YOKE_I16] = {"I16", 2, combine_i16},

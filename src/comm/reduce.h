@@ -7,11 +7,11 @@ enum combination { COMBINE_SUM, COMBINE_MAX, COMBINE_MIN };
 
 enum { TYPES = YOKE_U64 + 1 };
 
-struct item_type {
+struct element_type {
     const char *name;
     size_t size;
     /* `out` may be `a` or `b`, but may not overlap them otherwise. */
     void (*combine)(enum combination how, void *out, const void *a, const void *b, size_t count);
 };
 
-extern const struct item_type ITEM_TYPES[TYPES];
+extern const struct element_type ITEM_TYPES[TYPES];

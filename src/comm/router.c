@@ -31,13 +31,13 @@ static const uint32_t EVERY_MAILBOX = UINT32_MAX;
 struct mailbox {
     struct mailbox *next;
     uint32_t number;
-    struct queue from[][LANES + 1];
+    struct message_queue from[][LANES + 1];
 };
 
 struct peer {
     struct post *post;
     int arrives_by;        /* the rank whose link brings this one's messages */
-    struct queue hung_up;  /* on every mailbox */
+    struct message_queue hung_up;  /* on every mailbox */
     bool reading, relayed; /* whether some thread reads the link, and whether that is `relay` */
     pthread_t relay;
     uint64_t heard;
@@ -71,11 +71,11 @@ static struct mailbox **find_mailbox(struct post *post, uint32_t number)
     return found;
 }
 
-static void file(struct post *post, struct letter *letter)
+static void file(struct post *post, struct queued_message *letter)
 {
-    struct label label = letter->label;
+    struct envelope label = letter->label;
     struct mailbox *mailbox = *find_mailbox(post, label.mailbox);
-    struct queue *hung_up = &post->peers[label.from].hung_up;
+    struct message_queue *hung_up = &post->peers[label.from].hung_up;
     bool wanted = label.to == post->rank && !hung_up->first;
     post->peers[label.from].heard++;
     if (wanted && label.mailbox == EVERY_MAILBOX)
@@ -86,20 +86,20 @@ static void file(struct post *post, struct letter *letter)
         spares_return(&post->spares, letter);
 }
 
-static bool dispatch(struct post *post, struct label label, const void *data, size_t size)
+static bool dispatch(struct post *post, struct envelope label, const void *data, size_t size)
 {
     struct link *link = post->wiring.links[post->routes.next[post->rank][label.to]];
     return link->send(link, (struct iovec[]){{(void *)data, size}, {&label, sizeof label}}, 2);
 }
 
-static struct label hang_up_label(int from, int to, uint32_t mailbox)
+static struct envelope hang_up_label(int from, int to, uint32_t mailbox)
 {
-    return (struct label){.mailbox = mailbox, .from = from, .to = to, .lane = LANE_HANG_UP};
+    return (struct envelope){.mailbox = mailbox, .from = from, .to = to, .lane = LANE_HANG_UP};
 }
 
 /* A full link refuses a message and works on, so the addressee must learn of the gap. A broken one is
  * reported by the rank at its other end. */
-static void forward(struct post *post, const struct letter *letter)
+static void forward(struct post *post, const struct queued_message *letter)
 {
     if (dispatch(post, letter->label, letter->data.data, letter->data.size))
         return;
@@ -120,7 +120,7 @@ static void report_loss(struct post *post, int neighbour)
         for (int to = 0; to < post->size; to++)
             if (to != post->rank && routes_before(&post->routes, from, to, post->rank) == neighbour)
                 dispatch(post, hang_up_label(from, to, EVERY_MAILBOX), reason, strlen(reason));
-        struct letter *letter =
+        struct queued_message *letter =
             post->peers[from].arrives_by == neighbour ? allocate(1, sizeof *letter) : NULL;
         if (letter) {
             buffer_append_text(&letter->data, reason);
@@ -131,9 +131,9 @@ static void report_loss(struct post *post, int neighbour)
     }
 }
 
-static bool take_label(const struct post *post, struct letter *letter)
+static bool take_label(const struct post *post, struct queued_message *letter)
 {
-    struct label *label = &letter->label;
+    struct envelope *label = &letter->label;
     if (letter->data.size < sizeof *label)
         return failure("it sent a message without a label");
     size_t size = letter->data.size - sizeof *label;
@@ -147,7 +147,7 @@ static bool take_label(const struct post *post, struct letter *letter)
 static enum arrival read_link(struct post *post, int neighbour, double deadline)
 {
     struct link *link = post->wiring.links[neighbour];
-    struct letter *letter = spares_take(&post->spares);
+    struct queued_message *letter = spares_take(&post->spares);
     pthread_mutex_unlock(&post->lock);
     enum arrival arrival = letter ? link->receive(link, &letter->data, deadline) : LOST;
     if (arrival == ARRIVED && !take_label(post, letter))
@@ -177,7 +177,7 @@ static void *relay(void *argument)
 }
 
 /* If a rank has hung up, makes its first reason the error. */
-static bool hung_up(const struct queue *queue)
+static bool hung_up(const struct message_queue *queue)
 {
     if (queue->first)
         error_set("%s", queue->first->data.data ? queue->first->data.data : "out of memory");
@@ -197,7 +197,7 @@ enum arrival post_receive(struct post *post, uint32_t mailbox, enum lane lane, i
     double spin_until = fmin(clock_now() + post->spin, deadline);
     int neighbour = post->peers[from].arrives_by;
     pthread_mutex_lock(&post->lock);
-    struct queue *queues = (*find_mailbox(post, mailbox))->from[from];
+    struct message_queue *queues = (*find_mailbox(post, mailbox))->from[from];
     enum arrival arrival = ARRIVED;
     for (bool idle = false; !queues[lane].first;) {
         if (is_abandoned(post, lane) || hung_up(&queues[LANE_HANG_UP]) ||
@@ -228,7 +228,7 @@ enum arrival post_receive(struct post *post, uint32_t mailbox, enum lane lane, i
         }
     }
     if (arrival == ARRIVED) {
-        struct letter *letter = queue_pop(&queues[lane]);
+        struct queued_message *letter = queue_pop(&queues[lane]);
         *subject = letter->label.subject;
         link_hand_over(&letter->data, message);
         spares_return(&post->spares, letter);
@@ -237,13 +237,13 @@ enum arrival post_receive(struct post *post, uint32_t mailbox, enum lane lane, i
     return arrival;
 }
 
-bool post_send(struct post *post, struct place to, enum lane lane, uint64_t subject, const void *data,
+bool post_send(struct post *post, struct mailbox_address to, enum lane lane, uint64_t subject, const void *data,
                size_t size)
 {
     pthread_mutex_lock(&post->lock);
     bool gone = is_abandoned(post, lane) || hung_up(&post->peers[to.rank].hung_up);
     pthread_mutex_unlock(&post->lock);
-    struct label label = {
+    struct envelope label = {
         .subject = subject, .mailbox = to.mailbox, .from = post->rank, .to = to.rank, .lane = lane};
     return !gone && dispatch(post, label, data, size);
 }
@@ -281,7 +281,7 @@ uint64_t post_naps(struct post *post)
     return naps;
 }
 
-void post_hang_up(struct post *post, struct place to, const char *reason)
+void post_hang_up(struct post *post, struct mailbox_address to, const char *reason)
 {
     if (to.rank != post->rank)
         dispatch(post, hang_up_label(post->rank, to.rank, to.mailbox), reason, strlen(reason));
@@ -293,7 +293,7 @@ static void await_departures(struct post *post, double deadline)
 {
     for (int peer = 0; peer < post->size; peer++)
         if (post->forwards || routes_pass(&post->routes, peer))
-            post_hang_up(post, (struct place){peer, EVERY_MAILBOX}, "it left the job");
+            post_hang_up(post, (struct mailbox_address){peer, EVERY_MAILBOX}, "it left the job");
     pthread_mutex_lock(&post->lock);
     for (int peer = 0; post->forwards && peer < post->size; peer++)
         while (peer != post->rank && !post->peers[peer].hung_up.first && clock_now() < deadline)
@@ -339,7 +339,7 @@ bool post_open_mailbox(struct post *post, uint32_t *mailbox)
     return true;
 }
 
-void post_close_mailbox(struct post *post, uint32_t mailbox, const struct place *places, int count)
+void post_close_mailbox(struct post *post, uint32_t mailbox, const struct mailbox_address *places, int count)
 {
     pthread_mutex_lock(&post->lock);
     bool others = post->mailboxes->next;

@@ -9,7 +9,7 @@
 enum lane { LANE_MESSAGES, LANE_COLLECTIVES, LANE_PULSE, LANES };
 
 /* A mailbox of some rank. Each rank numbers its own, from 0. */
-struct place {
+struct mailbox_address {
     int rank;
     uint32_t mailbox;
 };
@@ -27,10 +27,10 @@ bool post_open_mailbox(struct post *post, uint32_t *mailbox);
 
 /* Tells `places` that nothing more will come from this rank, and drops what waits or comes for `mailbox`.
  * With its last mailbox, the post delivers what is queued, for at most 10 s, and is freed. */
-void post_close_mailbox(struct post *post, uint32_t mailbox, const struct place *places, int count);
+void post_close_mailbox(struct post *post, uint32_t mailbox, const struct mailbox_address *places, int count);
 
 /* As a link's calls. `subject` travels with the message, and means nothing to the post. */
-bool post_send(struct post *post, struct place to, enum lane lane, uint64_t subject, const void *data,
+bool post_send(struct post *post, struct mailbox_address to, enum lane lane, uint64_t subject, const void *data,
                size_t size);
 enum arrival post_receive(struct post *post, uint32_t mailbox, enum lane lane, int from, uint64_t *subject,
                           struct buffer *message, double deadline);
@@ -45,4 +45,4 @@ uint64_t post_heard(struct post *post, int from); /* how many of its messages ha
 uint64_t post_naps(struct post *post); /* grows ten times a second while some thread waits for one */
 
 /* Ends this rank's messages to a mailbox: after those already sent, receiving is LOST, for this reason. */
-void post_hang_up(struct post *post, struct place to, const char *reason);
+void post_hang_up(struct post *post, struct mailbox_address to, const char *reason);

@@ -137,12 +137,12 @@ static void shm_close(struct pipe *pipe)
     free(shm);
 }
 
-struct offer {
+struct shm_offer {
     char name[24]; /* macOS takes 31 characters */
     uint64_t capacity;
 };
 
-static bool map(struct shm *shm, const struct offer *offer, bool maker)
+static bool map(struct shm *shm, const struct shm_offer *offer, bool maker)
 {
     size_t size = memory_size(offer->capacity);
     int descriptor = shm_open(offer->name, maker ? O_RDWR | O_CREAT | O_EXCL : O_RDWR, S_IRUSR | S_IWUSR);
@@ -161,9 +161,9 @@ static bool map(struct shm *shm, const struct offer *offer, bool maker)
     return true;
 }
 
-static struct offer make_offer(int peers)
+static struct shm_offer make_offer(int peers)
 {
-    struct offer offer = {.capacity = LARGEST_RING};
+    struct shm_offer offer = {.capacity = LARGEST_RING};
     while (offer.capacity > SMALLEST_RING && offer.capacity * peers > RINGS_OF_A_RANK)
         offer.capacity /= 2;
     uint64_t number;
@@ -175,7 +175,7 @@ static struct offer make_offer(int peers)
 struct link *shm_link(struct link *bell, bool maker, int peers, double deadline)
 {
     struct shm *shm = allocate(1, sizeof *shm);
-    struct offer offer = make_offer(peers), theirs;
+    struct shm_offer offer = make_offer(peers), theirs;
     if (!link_swap(bell, &offer, &theirs, sizeof offer, deadline)) {
         free(shm);
         return NULL;

@@ -5,22 +5,22 @@
 #include "device/device.h"
 
 struct program_calls {
-    struct program *(*create)(struct device *device, const struct part *part,
+    struct program *(*create)(struct device *device, const struct subgraph *part,
                               const struct program_settings *settings);
     void (*free)(struct program *program);
     bool (*submit)(struct program *program, const struct submission *submission);
     bool (*sample)(struct program *program, const struct sample_request *requests, size_t *count);
     bool (*wait)(struct program *program, double deadline, bool *done); /* NULL if submitting does the work */
-    bool (*move_cache)(struct program *program, const yoke_array *array, const struct run *run, void *records,
+    bool (*move_cache)(struct program *program, const yoke_array *array, const struct seq_chunk *run, void *records,
                        bool inwards);
 };
 
 struct device_calls {
     void (*free)(struct device *device);
-    bool (*load)(struct device *device, const struct part *part);
+    bool (*load)(struct device *device, const struct subgraph *part);
     const struct program_calls *programs;
     /* These may be NULL. */
-    struct limits (*measure)(struct device *device);
+    struct roofline (*measure)(struct device *device);
     bool (*refresh)(struct device *device);
     bool (*poll)(struct device *device, bool *busy);
     const struct host_program_calls *host_programs;
@@ -34,7 +34,7 @@ struct device {
 
 struct program {
     struct device *device;
-    const struct part *part;
+    const struct subgraph *part;
     struct program_settings settings;
     const float *output;
     struct sample samples[HEAD_ROWS];

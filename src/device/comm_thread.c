@@ -33,7 +33,7 @@ static void release(struct comm_thread *self)
     free(self);
 }
 
-struct comm_thread *comm_thread_start(bool (*run)(void *context, struct exchange exchange), void *context)
+struct comm_thread *comm_thread_start(bool (*run)(void *context, struct pending_collective exchange), void *context)
 {
     struct comm_thread *self = allocate(1, sizeof *self);
     if (!self)
@@ -60,7 +60,7 @@ void comm_thread_stop(struct comm_thread *self)
     release(self);
 }
 
-bool comm_thread_hand_over(struct comm_thread *self, struct exchange next, struct program_event *last)
+bool comm_thread_hand_over(struct comm_thread *self, struct pending_collective next, struct program_event *last)
 {
     pthread_mutex_lock(&self->lock);
     while (self->exchange.items)
@@ -68,7 +68,7 @@ bool comm_thread_hand_over(struct comm_thread *self, struct exchange next, struc
     *last = (struct program_event){EVENT_OVERLAPPED_COLLECTIVE, .start = self->began, .end = self->ended};
     self->began = self->ended = 0;
     bool ok = !self->error[0] || failure("%s", self->error);
-    self->exchange = ok ? next : (struct exchange){0};
+    self->exchange = ok ? next : (struct pending_collective){0};
     pthread_cond_signal(&self->changed);
     pthread_mutex_unlock(&self->lock);
     return ok;

@@ -88,7 +88,7 @@ const struct device_facts *device_facts(const struct device *device)
     return &device->facts;
 }
 
-bool device_load(struct device *device, const struct part *part)
+bool device_load(struct device *device, const struct subgraph *part)
 {
     return device->calls->load(device, part);
 }
@@ -98,14 +98,14 @@ bool device_refresh(struct device *device)
     return device->calls->refresh ? device->calls->refresh(device) : failure("only the CPU can train");
 }
 
-struct limits device_measure(struct device *device)
+struct roofline device_measure(struct device *device)
 {
-    return device->calls->measure ? device->calls->measure(device) : (struct limits){0};
+    return device->calls->measure ? device->calls->measure(device) : (struct roofline){0};
 }
 
 static const struct {
     struct device_kind_info info;
-    bool (*footprint)(const struct device_traits *traits, const struct part *part, size_t rows,
+    bool (*footprint)(const struct device_traits *traits, const struct subgraph *part, size_t rows,
                       struct footprint *footprint);
 } KINDS[DEVICE_KINDS] = {
     [DEVICE_CPU] = {{.name = "cpu"}, cpu_footprint},
@@ -120,7 +120,7 @@ const struct device_kind_info *device_kind_info(enum device_kind kind)
     return &KINDS[kind].info;
 }
 
-bool device_footprint(const struct device_traits *traits, const struct part *part, size_t rows,
+bool device_footprint(const struct device_traits *traits, const struct subgraph *part, size_t rows,
                       struct footprint *footprint)
 {
     return KINDS[traits->kind].footprint(traits, part, rows, footprint);
@@ -148,7 +148,7 @@ static const struct program_calls *calls_of(const struct program *program)
     return program->device->calls->programs;
 }
 
-struct program *program_create(struct device *device, const struct part *part,
+struct program *program_create(struct device *device, const struct subgraph *part,
                                const struct program_settings *settings)
 {
     return device->calls->programs->create(device, part, settings);
@@ -192,13 +192,13 @@ void program_observe(struct program *program, program_observer *observer, void *
     program->context = context;
 }
 
-bool program_read_cache(struct program *program, const yoke_array *array, const struct run *run,
+bool program_read_cache(struct program *program, const yoke_array *array, const struct seq_chunk *run,
                         void *records)
 {
     return calls_of(program)->move_cache(program, array, run, records, false);
 }
 
-bool program_write_cache(struct program *program, const yoke_array *array, const struct run *run,
+bool program_write_cache(struct program *program, const yoke_array *array, const struct seq_chunk *run,
                          const void *records)
 {
     return calls_of(program)->move_cache(program, array, run, (void *)records, true);

@@ -57,19 +57,19 @@ struct device_facts {
 const struct device_facts *device_facts(const struct device *device);
 
 /* Reads those of the part's matrices that the device does not hold yet. */
-bool device_load(struct device *device, const struct part *part);
+bool device_load(struct device *device, const struct subgraph *part);
 
 /* Reads again those whose values are a parameter's. Only the CPU can. */
 bool device_refresh(struct device *device);
 
 /* What the device's threads do in a second. */
-struct limits {
+struct roofline {
     double read_bytes;                         /* 0 if the device holds too little to tell */
     double quantized_products, float_products; /* multiply-adds with weights of 8 bits or less, and others */
 };
 
 /* Takes a fraction of a second and no memory: it reads the weights that are loaded. ggml gives zeros. */
-struct limits device_measure(struct device *device);
+struct roofline device_measure(struct device *device);
 
 /* The bytes that a part needs beside its weights. */
 struct footprint {
@@ -85,7 +85,7 @@ static inline size_t cache_bytes(const struct footprint *footprint, const struct
            footprint->page[REACH_WINDOW] * capacity->pages[REACH_WINDOW] + footprint->slot * capacity->slots;
 }
 
-bool device_footprint(const struct device_traits *traits, const struct part *part, size_t rows,
+bool device_footprint(const struct device_traits *traits, const struct subgraph *part, size_t rows,
                       struct footprint *footprint);
 
 /* What must happen between the ranks of a tensor split, on memory that the host can see. */
@@ -120,7 +120,7 @@ struct program_settings {
 };
 
 /* Readies a loaded part, which must outlive it. Cache pages take memory only once they are used. */
-struct program *program_create(struct device *device, const struct part *part,
+struct program *program_create(struct device *device, const struct subgraph *part,
                                const struct program_settings *settings);
 void program_free(struct program *program); /* takes NULL too. Work in its queue is given up */
 
@@ -176,7 +176,7 @@ size_t device_record_bytes(const struct device *device, const yoke_array *array)
 
 /* `array` is one of the part's. A KV cache needs the run's pages, and the others only its slot. Both wait for
  * the queue. */
-bool program_read_cache(struct program *program, const yoke_array *array, const struct run *run,
+bool program_read_cache(struct program *program, const yoke_array *array, const struct seq_chunk *run,
                         void *records);
-bool program_write_cache(struct program *program, const yoke_array *array, const struct run *run,
+bool program_write_cache(struct program *program, const yoke_array *array, const struct seq_chunk *run,
                          const void *records);

@@ -18,15 +18,15 @@ size_t exchange_scratch_bytes(const yoke_array *array, size_t rows)
     return array->gather.ranks * rows * exchange_widest_range(&array->gather) * sizeof(float);
 }
 
-struct exchange exchange_begin(const yoke_array *array, size_t rows, float *scratch, float *out, float **own)
+struct pending_collective exchange_begin(const yoke_array *array, size_t rows, float *scratch, float *out, float **own)
 {
     if (array->operation != OP_ALL_GATHER) {
         *own = out;
-        return (struct exchange){out, rows * shape_items(&array->shape), false};
+        return (struct pending_collective){out, rows * shape_items(&array->shape), false};
     }
     size_t count = rows * exchange_widest_range(&array->gather);
     *own = scratch + array->gather.rank * count;
-    return (struct exchange){scratch, count, true};
+    return (struct pending_collective){scratch, count, true};
 }
 
 void exchange_end(const yoke_array *array, size_t rows, const float *scratch, float *out)

@@ -10,5 +10,5 @@ size_t exchange_scratch_bytes(const yoke_array *array, size_t rows);
 size_t exchange_widest_range(const struct gather *gather);
 
 /* The caller then puts the operation's input, if it has one, at `own`. */
-struct exchange exchange_begin(const yoke_array *array, size_t rows, float *scratch, float *out, float **own);
+struct pending_collective exchange_begin(const yoke_array *array, size_t rows, float *scratch, float *out, float **own);
 void exchange_end(const yoke_array *array, size_t rows, const float *scratch, float *out);

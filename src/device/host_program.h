@@ -5,7 +5,7 @@
 #include "device/backend.h"
 
 /* Where a program has paused: the host must change these in place before it goes on. */
-struct exchange {
+struct pending_collective {
     float *items; /* [count] to sum, or [ranks][count] to gather */
     size_t count;
     bool gathers;
@@ -19,18 +19,18 @@ struct host_program {
 };
 
 struct host_program_calls {
-    struct host_program *(*create)(struct device *device, const struct part *part,
+    struct host_program *(*create)(struct device *device, const struct subgraph *part,
                                    const struct capacity *capacity, const struct host_program *twin);
     void (*free)(struct host_program *program);
     bool (*start)(struct host_program *program, const struct step *step);
-    bool (*advance)(struct host_program *program, struct exchange *exchange);
-    bool (*move_cache)(struct host_program *program, const yoke_array *array, const struct run *run,
+    bool (*advance)(struct host_program *program, struct pending_collective *exchange);
+    bool (*move_cache)(struct host_program *program, const yoke_array *array, const struct seq_chunk *run,
                        void *records, bool inwards);
 };
 
 /* A program with a `twin`, of the same part, pages and slots, uses that one's cache. The part and the twin
  * must outlive it. */
-static inline struct host_program *host_program_create(struct device *device, const struct part *part,
+static inline struct host_program *host_program_create(struct device *device, const struct subgraph *part,
                                                        const struct capacity *capacity,
                                                        const struct host_program *twin)
 {
@@ -51,8 +51,8 @@ static inline bool host_program_start(struct host_program *program, const struct
 }
 
 /* Runs up to the next exchange. At the end, that has no items. */
-static inline bool host_program_advance(struct host_program *program, struct exchange *exchange)
+static inline bool host_program_advance(struct host_program *program, struct pending_collective *exchange)
 {
-    *exchange = (struct exchange){0};
+    *exchange = (struct pending_collective){0};
     return program->calls->advance(program, exchange);
 }

@@ -16,10 +16,10 @@ struct host_queue {
     struct region gathered_logits;
     struct sampler sampler;
     int32_t *tokens;   /* [rows] */
-    struct run runs[]; /* [rows + 1] */
+    struct seq_chunk runs[]; /* [rows + 1] */
 };
 
-size_t half_capacity(const struct part *part, size_t rows)
+size_t half_capacity(const struct subgraph *part, size_t rows)
 {
     struct cost cost = parts_cost(part, 1);
     return rows >= 2 * HALF_UNIT && cost.exchanges && !cost.whole_runs ? rows / 2 + HALF_UNIT / 2 : 0;
@@ -41,7 +41,7 @@ static bool run_collective(const struct host_queue *self, struct collective coll
     return collectives->run(collectives->context, &collective);
 }
 
-static bool run_exchange(void *context, struct exchange exchange)
+static bool run_exchange(void *context, struct pending_collective exchange)
 {
     struct host_queue *self = context;
     enum collective_kind kind = exchange.gathers ? COLLECTIVE_ALL_GATHER : COLLECTIVE_ALL_REDUCE;
@@ -85,7 +85,7 @@ static bool prepare(struct host_queue *self)
             (self->comm_thread = comm_thread_start(run_exchange, self)));
 }
 
-static struct program *create(struct device *device, const struct part *part,
+static struct program *create(struct device *device, const struct subgraph *part,
                               const struct program_settings *settings)
 {
     struct host_queue *self = allocate(1, sizeof *self + (settings->capacity.rows + 1) * sizeof *self->runs);
@@ -102,7 +102,7 @@ static struct program *create(struct device *device, const struct part *part,
 }
 
 /* The rows of a step from `first` up to `end`, with their runs in `runs`. */
-static struct step rows_of(const struct step *step, size_t first, size_t end, struct run *runs)
+static struct step rows_of(const struct step *step, size_t first, size_t end, struct seq_chunk *runs)
 {
     struct step some = {
         .rows = end - first, .tokens = step->tokens ? step->tokens + first : NULL, .runs = runs};
@@ -110,7 +110,7 @@ static struct step rows_of(const struct step *step, size_t first, size_t end, st
         size_t from = larger(row, first), to = smaller(row + step->runs[i].count, end);
         if (from >= to)
             continue;
-        struct run *run = &runs[some.run_count++];
+        struct seq_chunk *run = &runs[some.run_count++];
         *run = step->runs[i];
         run->position += from - row;
         run->count = to - from;
@@ -154,7 +154,7 @@ static bool run_halves(struct host_queue *self, const struct step *step, const s
     if (!start(self, 0, &first, submission, 0) || !start(self, 1, &second, submission, middle))
         return false;
     for (size_t half = 0, finished = 0; finished < 2; half ^= 1) {
-        struct exchange exchange;
+        struct pending_collective exchange;
         struct program_event last;
         bool advanced = host_program_advance(self->halves[half], &exchange);
         double began = clock_now();
@@ -176,7 +176,7 @@ static bool run_whole(struct host_queue *self, const struct step *step, const st
 {
     if (!start(self, 0, step, submission, 0))
         return false;
-    for (struct exchange exchange; host_program_advance(self->halves[0], &exchange);) {
+    for (struct pending_collective exchange; host_program_advance(self->halves[0], &exchange);) {
         if (!exchange.items)
             return true;
         double began = self->program.observer ? clock_now() : 0;
@@ -233,7 +233,7 @@ static bool sample(struct program *program, const struct sample_request *request
     return true;
 }
 
-static bool move_cache(struct program *program, const yoke_array *array, const struct run *run, void *records,
+static bool move_cache(struct program *program, const yoke_array *array, const struct seq_chunk *run, void *records,
                        bool inwards)
 {
     struct host_program *holder = ((struct host_queue *)program)->halves[0];

@@ -13,4 +13,4 @@ enum { HALF_UNIT = 64 };
 extern const struct program_calls HOST_QUEUE_CALLS;
 
 /* The most rows in the second half of a part's step, or 0 if there never is one. */
-size_t half_capacity(const struct part *part, size_t rows);
+size_t half_capacity(const struct subgraph *part, size_t rows);

@@ -21,7 +21,7 @@ struct choosing {
 };
 
 /* A place in that order. The tokens before it have this logit and a lower number, or reach `above`. */
-struct place {
+struct sort_position {
     float logit, above;
     size_t token;
 };
@@ -114,18 +114,18 @@ static const float *run_of(const struct choosing *self, size_t run)
     return run < self->whole_runs ? self->logits + run * RUN : self->last;
 }
 
-static struct place place_at(float logit, size_t token)
+static struct sort_position place_at(float logit, size_t token)
 {
-    return (struct place){logit, nextafterf(logit, INFINITY), token};
+    return (struct sort_position){logit, nextafterf(logit, INFINITY), token};
 }
 
 /* The logit with which any token of a run is before a place. That misses only ties in the place's own run. */
-static float bar_in(size_t run, struct place place)
+static float bar_in(size_t run, struct sort_position place)
 {
     return run < place.token / RUN ? place.logit : place.above;
 }
 
-static size_t ties_in_own_run(const struct choosing *self, struct place place)
+static size_t ties_in_own_run(const struct choosing *self, struct sort_position place)
 {
     size_t ties = 0;
     for (size_t token = place.token / RUN * RUN; token < place.token; token++)
@@ -205,7 +205,7 @@ static float bar_of_top_k(const struct choosing *self, float low)
     return low;
 }
 
-static bool within_top_k(const struct choosing *self, struct place place)
+static bool within_top_k(const struct choosing *self, struct sort_position place)
 {
     size_t top_k = self->sampler->sampling.top_k, before = ties_in_own_run(self, place);
     for (size_t run = 0; run < self->runs && before < top_k; run++)
@@ -215,7 +215,7 @@ static bool within_top_k(const struct choosing *self, struct place place)
 }
 
 /* Runs with no token before the place are weighed only while they might change the answer. */
-static bool within_top_p(const struct choosing *self, struct place place)
+static bool within_top_p(const struct choosing *self, struct sort_position place)
 {
     const float *peaks = self->sampler->peaks;
     double own = weight_of(place.logit, self->largest), top_p = self->sampler->sampling.top_p;
@@ -244,7 +244,7 @@ static double roll(struct choosing *self)
 
 /* Picks a run by the weight of its peak and any token in it, which stands by its weight over the peak's. So
  * the tokens come with their odds, though only the peaks and about RUN others were weighed. */
-static struct place draw_before(struct choosing *self, struct place end)
+static struct sort_position draw_before(struct choosing *self, struct sort_position end)
 {
     const float *peaks = self->sampler->peaks, temperature = self->sampler->sampling.temperature;
     double *reach = self->sampler->reach, total = 0;
@@ -294,7 +294,7 @@ static int32_t draw(const struct sampler *sampler, const float *logits, float la
     struct choosing self;
     survey(&self, sampler, logits, largest, seed);
     float least = largest + fmaxf(NEGLIGIBLE * sampling->temperature, logf(sampling->min_p));
-    struct place place = place_at(sampling->top_k ? bar_of_top_k(&self, least) : least, SIZE_MAX);
+    struct sort_position place = place_at(sampling->top_k ? bar_of_top_k(&self, least) : least, SIZE_MAX);
     do
         place = draw_before(&self, place);
     while ((sampling->top_k && !within_top_k(&self, place)) ||

@@ -12,14 +12,14 @@
 
 static const double SCARCE_MEMORY = 0.1, LOW_MEMORY = 0.5; /* shares of it that are available */
 
-static double number_of(const struct site *site, const char *key)
+static double number_of(const struct topology_host *site, const char *key)
 {
     return json_number_value(json_member(site->facts, key));
 }
 
-static void check_memory(struct survey *survey, int host)
+static void check_memory(struct topology *survey, int host)
 {
-    const struct site *site = &survey->sites[host];
+    const struct topology_host *site = &survey->sites[host];
     double allowed = number_of(site, "memory_bytes"), installed = number_of(site, "installed_bytes"),
            available = number_of(site, "available_bytes");
     if (allowed < installed * 0.9)
@@ -36,7 +36,7 @@ static void check_memory(struct survey *survey, int host)
 
 /* The one outlet on another host that its wire or its address says it should lead to. `*count` is how many
  * there are. */
-static struct outlet *find_partner(const struct survey *survey, const struct outlet *outlet, int *count)
+static struct outlet *find_partner(const struct topology *survey, const struct outlet *outlet, int *count)
 {
     struct outlet *partner = NULL;
     *count = 0;
@@ -53,7 +53,7 @@ static struct outlet *find_partner(const struct survey *survey, const struct out
     return partner;
 }
 
-static bool is_claimed(const struct survey *survey, int host, const char *device)
+static bool is_claimed(const struct topology *survey, int host, const char *device)
 {
     const json_t *cables = survey->hosts->cables;
     for (int peer = 0; peer < survey->count; peer++)
@@ -63,7 +63,7 @@ static bool is_claimed(const struct survey *survey, int host, const char *device
     return false;
 }
 
-static const char *fix_for_no_rdma(const struct site *site)
+static const char *fix_for_no_rdma(const struct topology_host *site)
 {
     const char *missing = json_text(site->facts, "no_verbs"), *release = json_text(site->facts, "release");
     char *rest = NULL;
@@ -80,9 +80,9 @@ static const char *fix_for_no_rdma(const struct site *site)
                    : "If it has an RDMA card, load its driver, and check that `ibv_devices` lists it.";
 }
 
-static void check_rdma(struct survey *survey, int host, bool needed)
+static void check_rdma(struct topology *survey, int host, bool needed)
 {
-    const struct site *site = &survey->sites[host];
+    const struct topology_host *site = &survey->sites[host];
     bool awaited = false;
     for (struct outlet *outlet = site->outlets; outlet != site->end; outlet++) {
         if (outlet->device)
@@ -109,7 +109,7 @@ static bool is_down(const struct outlet *outlet)
     return outlet->device ? !outlet_is(outlet, "active") : !outlet_is(outlet, "carrier");
 }
 
-static void check_down(struct survey *survey, struct outlet *outlet)
+static void check_down(struct topology *survey, struct outlet *outlet)
 {
     int partners;
     struct outlet *partner = find_partner(survey, outlet, &partners);
@@ -141,7 +141,7 @@ static void check_down(struct survey *survey, struct outlet *outlet)
         survey_explain(survey, partner);
 }
 
-static const char *fix_for_locking(const struct site *site)
+static const char *fix_for_locking(const struct topology_host *site)
 {
     return site->mac
                ? "Raise `ulimit -l` in the file that its shell reads for ssh commands, such as ~/.zshenv."
@@ -150,9 +150,9 @@ static const char *fix_for_locking(const struct site *site)
 }
 
 /* Too low a limit also keeps devices from opening, so this comes before their own troubles. */
-static void check_locking(struct survey *survey, int host)
+static void check_locking(struct topology *survey, int host)
 {
-    const struct site *site = &survey->sites[host];
+    const struct topology_host *site = &survey->sites[host];
     int cables = 0, ready = 0;
     for (struct outlet *outlet = site->outlets; outlet != site->end; outlet++) {
         cables += outlet->cables;
@@ -170,7 +170,7 @@ static void check_locking(struct survey *survey, int host)
         outlet->explained |= limit < each && outlet_is(outlet, "active");
 }
 
-static void check_trouble(struct survey *survey, struct outlet *outlet)
+static void check_trouble(struct topology *survey, struct outlet *outlet)
 {
     const char *trouble = json_text(outlet->facts, "trouble");
     if (!trouble || outlet->explained)
@@ -184,9 +184,9 @@ static void check_trouble(struct survey *survey, struct outlet *outlet)
             : "End the other programs that use the device, and check that you may write to /dev/infiniband.");
 }
 
-static void check_host(struct survey *survey, int host, bool need_rdma)
+static void check_host(struct topology *survey, int host, bool need_rdma)
 {
-    const struct site *site = &survey->sites[host];
+    const struct topology_host *site = &survey->sites[host];
     if (site->computer == host)
         check_memory(survey, host);
     if (site->computer == host || is_claimed(survey, host, NULL))
@@ -202,7 +202,7 @@ static void check_host(struct survey *survey, int host, bool need_rdma)
 }
 
 /* An interface that is switched off takes the other end's link with it, so those are looked at first. */
-static void check_all_down(struct survey *survey, bool off)
+static void check_all_down(struct topology *survey, bool off)
 {
     for (int host = 0; host < survey->count; host++)
         for (struct outlet *outlet = survey->sites[host].outlets; outlet != survey->sites[host].end; outlet++)
@@ -211,7 +211,7 @@ static void check_all_down(struct survey *survey, bool off)
 }
 
 /* Where the other end is at fault, idleness is no news. */
-static void check_idle(struct survey *survey, struct outlet *outlet)
+static void check_idle(struct topology *survey, struct outlet *outlet)
 {
     int partners;
     bool idle =
@@ -227,7 +227,7 @@ static void check_idle(struct survey *survey, struct outlet *outlet)
                     : "If it should, give both ends of its cable an address, in a network of their own.");
 }
 
-static bool met_everyone(const struct survey *survey, int host)
+static bool met_everyone(const struct topology *survey, int host)
 {
     for (int peer = 0; peer < survey->count; peer++)
         if (peer != host && (survey->sites[peer].lost || !survey_pair(survey, host, peer)->reached[1]))
@@ -235,7 +235,7 @@ static bool met_everyone(const struct survey *survey, int host)
     return survey->count > 1 && !survey->sites[host].lost;
 }
 
-void diagnose(struct survey *survey, bool need_rdma)
+void diagnose(struct topology *survey, bool need_rdma)
 {
     for (int host = 0; host < survey->count; host++)
         if (survey->sites[host].facts)

@@ -4,4 +4,4 @@
 #include "doctor/topology.h"
 
 /* `need_rdma` makes a host without it a fault. */
-void diagnose(struct survey *survey, bool need_rdma);
+void diagnose(struct topology *survey, bool need_rdma);

@@ -8,26 +8,26 @@
 /* Finding a ring can take exponential time, though not on cabling that anyone would lay. */
 enum { MOST_STEPS = 1 << 20, MOST_RING_CABLES = 4 /* MLX's limit */ };
 
-struct layout {
-    const struct survey *survey;
+struct hostfile_writer {
+    const struct topology *survey;
     int order[GROUP_MOST_RANKS], count; /* the host of each rank */
     int steps;
 };
 
-typedef bool joining(const struct survey *survey, int a, int b);
+typedef bool joining(const struct topology *survey, int a, int b);
 
-static bool by_rdma(const struct survey *survey, int a, int b)
+static bool by_rdma(const struct topology *survey, int a, int b)
 {
     return pair_working(survey_pair(survey, a, b), LINK_RDMA);
 }
 
-static bool by_tcp(const struct survey *survey, int a, int b)
+static bool by_tcp(const struct topology *survey, int a, int b)
 {
     return survey_together(survey, a, b) || pair_working(survey_pair(survey, a, b), LINK_TCP);
 }
 
 /* Counts the pairs of ranks that are not joined, and gives the hosts of the first. */
-static int count_gaps(const struct layout *layout, joining *joined, int first[2])
+static int count_gaps(const struct hostfile_writer *layout, joining *joined, int first[2])
 {
     int gaps = 0;
     for (int a = 0; a < layout->count; a++) {
@@ -50,7 +50,7 @@ static void swap(int *a, int *b)
 
 /* Orders the ranks from `placed` on so that each is joined to the one before. A failure leaves them as they
  * were. */
-static bool extend(struct layout *layout, joining *joined, int placed, bool closed)
+static bool extend(struct hostfile_writer *layout, joining *joined, int placed, bool closed)
 {
     int *order = layout->order;
     if (placed >= layout->count)
@@ -67,17 +67,17 @@ static bool extend(struct layout *layout, joining *joined, int placed, bool clos
 }
 
 /* A ring keeps the first host as rank 0. A chain must start at one of its ends. */
-static bool arrange(struct layout *layout, joining *joined, bool closed)
+static bool arrange(struct hostfile_writer *layout, joining *joined, bool closed)
 {
     layout->steps = 0;
     return extend(layout, joined, closed ? 1 : 0, closed);
 }
 
 /* Lists up to `most` working paths of a kind, and returns how many. */
-static int list_paths(const struct survey *survey, int a, int b, enum link_kind kind,
+static int list_paths(const struct topology *survey, int a, int b, enum link_kind kind,
                       const struct path **paths, int most)
 {
-    const struct pair *pair = survey_pair(survey, a, b);
+    const struct host_pair *pair = survey_pair(survey, a, b);
     int count = 0;
     for (size_t i = 0; i < pair->count && count < most; i++)
         if (pair->paths[i].kind == kind && !pair->paths[i].failure)
@@ -95,7 +95,7 @@ static int count_uses(const json_t *row, const char *device)
 }
 
 /* Adds up to `most` cables between two ranks, as far as their devices have queue pairs left. */
-static void add_cables(const struct layout *layout, json_t *rows, int rank, int peer, int most)
+static void add_cables(const struct hostfile_writer *layout, json_t *rows, int rank, int peer, int most)
 {
     int ranks[2] = {rank, peer}, flip = layout->order[rank] > layout->order[peer];
     const struct path *paths[MOST_CABLES];
@@ -112,7 +112,7 @@ static void add_cables(const struct layout *layout, json_t *rows, int rank, int 
 }
 
 /* MLX wants as many links between any neighbours of a ring as between any others. */
-static int ring_width(const struct layout *layout, enum link_kind kind, int most)
+static int ring_width(const struct hostfile_writer *layout, enum link_kind kind, int most)
 {
     for (int rank = 0; rank < layout->count; rank++) {
         int a = layout->order[rank], b = layout->order[(rank + 1) % layout->count];
@@ -123,7 +123,7 @@ static int ring_width(const struct layout *layout, enum link_kind kind, int most
 }
 
 /* The matrix of cables.h, for all pairs or for a ring's neighbours. */
-static json_t *make_rows(const struct layout *layout, bool ring)
+static json_t *make_rows(const struct hostfile_writer *layout, bool ring)
 {
     int count = layout->count, most = ring ? ring_width(layout, LINK_RDMA, MOST_RING_CABLES) : MOST_CABLES;
     json_t *rows = json_new_array();
@@ -145,7 +145,7 @@ static json_t *make_rows(const struct layout *layout, bool ring)
     return rows;
 }
 
-static bool is_mesh(const struct layout *layout, const json_t *rows)
+static bool is_mesh(const struct hostfile_writer *layout, const json_t *rows)
 {
     for (int rank = 0; rank < layout->count; rank++)
         for (int peer = 0; peer < rank; peer++)
@@ -155,14 +155,14 @@ static bool is_mesh(const struct layout *layout, const json_t *rows)
 }
 
 /* One of a host's addresses, with how many hosts reach it and how quickly. */
-struct choice {
+struct address_choice {
     const char *ip;
     int peers;
     double speed;
 };
 
 struct choices {
-    struct choice items[HOST_MOST_IPS];
+    struct address_choice items[HOST_MOST_IPS];
     int count;
 };
 
@@ -176,7 +176,7 @@ static bool is_outdone(const struct path *const *paths, int count, int index)
     return false;
 }
 
-static void add_choices(const struct survey *survey, int host, int peer, struct choices *choices)
+static void add_choices(const struct topology *survey, int host, int peer, struct choices *choices)
 {
     const struct path *paths[HOST_MOST_IPS];
     int count = list_paths(survey, host, peer, LINK_TCP, paths, HOST_MOST_IPS);
@@ -188,14 +188,14 @@ static void add_choices(const struct survey *survey, int host, int peer, struct 
         if (k == HOST_MOST_IPS || is_outdone(paths, count, i))
             continue;
         if (k == choices->count)
-            choices->items[choices->count++] = (struct choice){ip, 0, paths[i]->gauge.speed};
+            choices->items[choices->count++] = (struct address_choice){ip, 0, paths[i]->gauge.speed};
         choices->items[k].peers++;
     }
 }
 
 static int compare_choices(const void *first, const void *second)
 {
-    const struct choice *a = first, *b = second;
+    const struct address_choice *a = first, *b = second;
     return a->peers != b->peers ? b->peers - a->peers : (a->speed < b->speed) - (a->speed > b->speed);
 }
 
@@ -205,9 +205,9 @@ enum addresses {
     FACING_BACK /* as MLX's ring has them */
 };
 
-static json_t *make_ips(const struct layout *layout, int rank, enum addresses which)
+static json_t *make_ips(const struct hostfile_writer *layout, int rank, enum addresses which)
 {
-    const struct survey *survey = layout->survey;
+    const struct topology *survey = layout->survey;
     int host = layout->order[rank], before = layout->order[(rank + layout->count - 1) % layout->count],
         peers = 0;
     bool facing = which == FACING_BACK && !survey_together(survey, host, before);
@@ -231,7 +231,7 @@ static json_t *make_ips(const struct layout *layout, int rank, enum addresses wh
 }
 
 /* Takes `rows`, which may be NULL. */
-static json_t *make_hostfile(const struct layout *layout, const char *backend, json_t *rows,
+static json_t *make_hostfile(const struct hostfile_writer *layout, const char *backend, json_t *rows,
                              enum addresses which)
 {
     const struct hosts *given = layout->survey->hosts;
@@ -254,7 +254,7 @@ static bool wants(const char *backend, const char *name)
 
 /* The backend "" is what mlx.distributed_config writes for Ethernet. yoke then takes the best link for each
  * pair. */
-static json_t *choose_hostfile(struct layout *layout, const char *backend)
+static json_t *choose_hostfile(struct hostfile_writer *layout, const char *backend)
 {
     int pairs = layout->count * (layout->count - 1) / 2;
     if (pairs == 0)
@@ -273,7 +273,7 @@ static json_t *choose_hostfile(struct layout *layout, const char *backend)
     return NULL;
 }
 
-static void explain(struct survey *survey, const struct layout *layout, const char *backend)
+static void explain(struct topology *survey, const struct hostfile_writer *layout, const char *backend)
 {
     bool rdma = backend && strcmp(backend, "ring") != 0;
     int gap[2] = {0};
@@ -294,9 +294,9 @@ static void explain(struct survey *survey, const struct layout *layout, const ch
                         : "Cable the hosts in a ring, or take what there is with `--backend auto`.");
 }
 
-json_t *layout_hostfile(struct survey *survey, const char *backend)
+json_t *layout_hostfile(struct topology *survey, const char *backend)
 {
-    struct layout layout = {.survey = survey};
+    struct hostfile_writer layout = {.survey = survey};
     for (int host = 0; host < survey->count; host++)
         if (!survey->sites[host].lost)
             layout.order[layout.count++] = host;

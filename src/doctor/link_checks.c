@@ -8,7 +8,7 @@
 static const double SLOW_SPEED = 0.5e9 / 8; /* half of gigabit Ethernet */
 static const double LAGGING_SHARE = 0.25;   /* of the quickest cable between the same hosts */
 
-static void check_failed_path(struct survey *survey, const struct path *path, int a, int b)
+static void check_failed_path(struct topology *survey, const struct path *path, int a, int b)
 {
     const char *first = survey->sites[a].name, *second = survey->sites[b].name;
     if (path->kind == LINK_SHARED_MEMORY) {
@@ -34,9 +34,9 @@ static void check_failed_path(struct survey *survey, const struct path *path, in
     }
 }
 
-static void check_speeds(struct survey *survey, int a, int b)
+static void check_speeds(struct topology *survey, int a, int b)
 {
-    const struct pair *pair = survey_pair(survey, a, b);
+    const struct host_pair *pair = survey_pair(survey, a, b);
     double best = 0, best_cable = 0;
     for (size_t i = 0; i < pair->count; i++) {
         double speed = pair->paths[i].failure ? 0 : pair->paths[i].gauge.speed;
@@ -59,7 +59,7 @@ static void check_speeds(struct survey *survey, int a, int b)
     }
 }
 
-static bool has_line_in(const struct pair *pair, const struct outlet *a, const struct outlet *b)
+static bool has_line_in(const struct host_pair *pair, const struct outlet *a, const struct outlet *b)
 {
     for (size_t i = 0; i < pair->count; i++) {
         struct outlet *const *ends = pair->paths[i].ends;
@@ -69,7 +69,7 @@ static bool has_line_in(const struct pair *pair, const struct outlet *a, const s
     return false;
 }
 
-static void check_networks(struct survey *survey, int a, int b)
+static void check_networks(struct topology *survey, int a, int b)
 {
     for (struct outlet *ours = survey->sites[a].outlets; ours != survey->sites[a].end; ours++) {
         for (struct outlet *theirs = survey->sites[b].outlets; theirs != survey->sites[b].end; theirs++) {
@@ -88,9 +88,9 @@ static void check_networks(struct survey *survey, int a, int b)
     }
 }
 
-static void check_firewall(struct survey *survey, enum severity severity, int closed, int caller)
+static void check_firewall(struct topology *survey, enum severity severity, int closed, int caller)
 {
-    const struct site *site = &survey->sites[closed];
+    const struct topology_host *site = &survey->sites[closed];
     survey_find(survey, severity, closed,
                 survey_text(survey, "%s can call %s, but takes no calls from it", site->name,
                             survey->sites[caller].name),
@@ -101,9 +101,9 @@ static void check_firewall(struct survey *survey, enum severity severity, int cl
 
 /* Two hosts with no route at all may be part of a ring, which the layout judges. A job dials from earlier
  * hosts to later. */
-void check_pair(struct survey *survey, int a, int b)
+void check_pair(struct topology *survey, int a, int b)
 {
-    const struct pair *pair = survey_pair(survey, a, b);
+    const struct host_pair *pair = survey_pair(survey, a, b);
     for (size_t i = 0; i < pair->count; i++)
         if (pair->paths[i].failure)
             check_failed_path(survey, &pair->paths[i], a, b);
@@ -120,9 +120,9 @@ void check_pair(struct survey *survey, int a, int b)
         check_networks(survey, a, b);
 }
 
-static bool cable_works(const struct survey *survey, const struct outlet *a, const struct outlet *b)
+static bool cable_works(const struct topology *survey, const struct outlet *a, const struct outlet *b)
 {
-    const struct pair *pair = survey_pair(survey, a->host, b->host);
+    const struct host_pair *pair = survey_pair(survey, a->host, b->host);
     for (size_t i = 0; i < pair->count; i++)
         if (pair->paths[i].kind == LINK_RDMA && !pair->paths[i].failure && pair->paths[i].ends[0] == a &&
             pair->paths[i].ends[1] == b)
@@ -130,10 +130,10 @@ static bool cable_works(const struct survey *survey, const struct outlet *a, con
     return false;
 }
 
-static void check_claimed_cable(struct survey *survey, int host, int peer, int cable)
+static void check_claimed_cable(struct topology *survey, int host, int peer, int cable)
 {
     const json_t *cables = survey->hosts->cables;
-    const struct site *site = &survey->sites[host];
+    const struct topology_host *site = &survey->sites[host];
     const char *device = cables_device(cables, host, peer, cable);
     struct outlet *ours = site_device(site, device),
                   *theirs = site_device(&survey->sites[peer], cables_device(cables, peer, host, cable));
@@ -155,7 +155,7 @@ static void check_claimed_cable(struct survey *survey, int host, int peer, int c
                     WRITE_ANEW);
 }
 
-void check_claims(struct survey *survey, int host)
+void check_claims(struct topology *survey, int host)
 {
     const struct host *claims = &survey->hosts->items[host];
     for (int i = 0; i < claims->ip_count; i++) {

@@ -4,7 +4,7 @@
 
 #include "doctor/topology.h"
 
-void check_pair(struct survey *survey, int a, int b); /* a comes before b */
+void check_pair(struct topology *survey, int a, int b); /* a comes before b */
 
 /* Holds what a hostfile says of a host against what was found. */
-void check_claims(struct survey *survey, int host);
+void check_claims(struct topology *survey, int host);

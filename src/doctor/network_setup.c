@@ -13,7 +13,7 @@ struct wire {
     int count;
 };
 
-static void add_command(struct survey *survey, int host, const char *const *words)
+static void add_command(struct topology *survey, int host, const char *const *words)
 {
     json_t *commands = survey->sites[host].commands;
     json_t *command = json_of_text(survey_command(survey, words));
@@ -24,20 +24,20 @@ static void add_command(struct survey *survey, int host, const char *const *word
     json_decref(command);
 }
 
-void raise_outlet(struct survey *survey, const struct outlet *outlet)
+void raise_outlet(struct topology *survey, const struct outlet *outlet)
 {
     add_command(survey, outlet->host,
                 survey->sites[outlet->host].mac ? WORDS("ifconfig", outlet->interface, "up")
                                                 : WORDS("ip", "link", "set", "dev", outlet->interface, "up"));
 }
 
-static const char *dotted(struct survey *survey, uint32_t number)
+static const char *dotted(struct topology *survey, uint32_t number)
 {
     return survey_text(survey, "%u.%u.%u.%u", number >> 24, number >> 16 & 255, number >> 8 & 255,
                        number & 255);
 }
 
-static bool is_in_use(const struct survey *survey, const struct network_address *network)
+static bool is_in_use(const struct topology *survey, const struct network_address *network)
 {
     for (int host = 0; host < survey->count; host++)
         for (struct outlet *outlet = survey->sites[host].outlets; outlet != survey->sites[host].end; outlet++)
@@ -48,7 +48,7 @@ static bool is_in_use(const struct survey *survey, const struct network_address 
 }
 
 /* `taken` counts the addresses of all ranges that have been passed. */
-static bool choose_network(const struct survey *survey, int ends, size_t *taken,
+static bool choose_network(const struct topology *survey, int ends, size_t *taken,
                            struct network_address *network)
 {
     *network = (struct network_address){.four = true, .prefix = 30};
@@ -65,7 +65,7 @@ static bool choose_network(const struct survey *survey, int ends, size_t *taken,
 }
 
 /* These are mlx.distributed_config's. The bridge would take the cables' traffic, and loop it round a ring. */
-static void address_mac(struct survey *survey, const struct wire *wire, int end,
+static void address_mac(struct topology *survey, const struct wire *wire, int end,
                         const struct network_address *network)
 {
     const struct outlet *outlet = wire->ends[end];
@@ -81,7 +81,7 @@ static void address_mac(struct survey *survey, const struct wire *wire, int end,
 }
 
 /* Whether an address was meant for a cable to another host, which this is not. */
-static bool is_misplaced(const struct survey *survey, const struct outlet *outlet,
+static bool is_misplaced(const struct topology *survey, const struct outlet *outlet,
                          const struct network_address *address)
 {
     for (int host = 0; host < survey->count; host++)
@@ -92,7 +92,7 @@ static bool is_misplaced(const struct survey *survey, const struct outlet *outle
 }
 
 /* RDMA uses an interface's first address, so a device must lose its old ones. */
-static void address_linux(struct survey *survey, const struct outlet *outlet, uint32_t number, int prefix)
+static void address_linux(struct topology *survey, const struct outlet *outlet, uint32_t number, int prefix)
 {
     for (const struct network_address *old = outlet->addresses;
          old < outlet->addresses + outlet->address_count; old++)
@@ -105,7 +105,7 @@ static void address_linux(struct survey *survey, const struct outlet *outlet, ui
                       "dev", outlet->interface));
 }
 
-static const char *describe(struct survey *survey, const struct outlet *outlet)
+static const char *describe(struct topology *survey, const struct outlet *outlet)
 {
     const char *ip = "no IPv4 address";
     for (int i = outlet->address_count - 1; i >= 0; i--)
@@ -114,13 +114,13 @@ static const char *describe(struct survey *survey, const struct outlet *outlet)
     return survey_text(survey, "%s on %s (%s)", outlet->interface, survey->sites[outlet->host].name, ip);
 }
 
-static void give_network(struct survey *survey, const struct wire *wire, size_t *taken)
+static void give_network(struct topology *survey, const struct wire *wire, size_t *taken)
 {
     struct network_address network;
     bool found = choose_network(survey, wire->count, taken, &network), works = false, bridged = false;
     for (int end = 0; end < wire->count; end++) {
         const struct outlet *outlet = wire->ends[end];
-        const struct site *site = &survey->sites[outlet->host];
+        const struct topology_host *site = &survey->sites[outlet->host];
         const struct outlet *login = site_address(site, site->ip);
         works = works || outlet->carries;
         bridged = bridged || (json_member(outlet->facts, "thunderbolt") && login &&
@@ -143,7 +143,7 @@ static void give_network(struct survey *survey, const struct wire *wire, size_t 
 }
 
 /* The network is somebody's, and which of its addresses are free cannot be known from here. */
-static void advise_latecomers(struct survey *survey, const struct wire *wire, const struct outlet *member)
+static void advise_latecomers(struct topology *survey, const struct wire *wire, const struct outlet *member)
 {
     for (int end = 0; end < wire->count; end++) {
         struct outlet *outlet = wire->ends[end];
@@ -161,11 +161,11 @@ static void advise_latecomers(struct survey *survey, const struct wire *wire, co
 }
 
 /* An interface that carries TCP keeps its address, for ssh may depend on it. */
-static const struct outlet *find_member(const struct survey *survey, const struct wire *wire)
+static const struct outlet *find_member(const struct topology *survey, const struct wire *wire)
 {
     for (int end = 0; end < wire->count; end++) {
         const struct outlet *outlet = wire->ends[end];
-        const struct site *site = &survey->sites[outlet->host];
+        const struct topology_host *site = &survey->sites[outlet->host];
         bool settled = (outlet->carries && !outlet->cables) || site_address(site, site->ip) == outlet;
         for (int other = 0; other < wire->count; other++)
             settled = settled || outlets_network(outlet, wire->ends[other]);
@@ -175,7 +175,7 @@ static const struct outlet *find_member(const struct survey *survey, const struc
     return NULL;
 }
 
-static void gather(const struct survey *survey, int number, struct wire *wire)
+static void gather(const struct topology *survey, int number, struct wire *wire)
 {
     wire->count = 0;
     for (int host = 0; host < survey->count; host++) {
@@ -191,7 +191,7 @@ static void gather(const struct survey *survey, int number, struct wire *wire)
     }
 }
 
-static void explain_wire(struct survey *survey, int number)
+static void explain_wire(struct topology *survey, int number)
 {
     for (int host = 0; host < survey->count; host++)
         for (struct outlet *outlet = survey->sites[host].outlets; outlet != survey->sites[host].end; outlet++)
@@ -200,7 +200,7 @@ static void explain_wire(struct survey *survey, int number)
 
 /* Wires are numbered as their beacons happened to come. Each is taken at its first end, so that the same
  * cabling always gets the same commands. */
-void address_wires(struct survey *survey)
+void address_wires(struct topology *survey)
 {
     size_t taken = 0;
     struct wire wire;

@@ -10,9 +10,9 @@
 /* Why two devices might have a cable between them, best reason first. */
 enum clue { CLUE_WIRE, CLUE_HOSTFILE, CLUE_NETWORK, CLUE_NAME, CLUE_NONE, CLUES };
 
-struct meeting {
-    struct survey *survey;
-    struct pair *pair;
+struct pair_test {
+    struct topology *survey;
+    struct host_pair *pair;
     int hosts[2];
     bool together;
 
@@ -26,7 +26,7 @@ struct meeting {
     struct path trial;
 };
 
-static const struct site *site_of(const struct meeting *meeting, int end)
+static const struct topology_host *site_of(const struct pair_test *meeting, int end)
 {
     return &meeting->survey->sites[meeting->hosts[end]];
 }
@@ -42,9 +42,9 @@ static bool is_listed(const struct host *host, const char *ip)
 /* An address that the caller has too, such as Docker's, would lead it to itself. IPv6 addresses are many and
  * short-lived, so only those that the user chose are called. The chosen come first, for the list is limited.
  */
-static void choose_addresses(struct meeting *meeting, int end)
+static void choose_addresses(struct pair_test *meeting, int end)
 {
-    const struct site *site = site_of(meeting, end);
+    const struct topology_host *site = site_of(meeting, end);
     const struct host *host = &meeting->survey->hosts->items[meeting->hosts[end]];
     meeting->line_count = 0;
     if (meeting->together)
@@ -63,7 +63,7 @@ static void choose_addresses(struct meeting *meeting, int end)
     }
 }
 
-static json_t *listen_request(const struct meeting *meeting, const char *key)
+static json_t *listen_request(const struct pair_test *meeting, const char *key)
 {
     json_t *addresses = json_new_array();
     for (int i = 0; i < meeting->line_count; i++)
@@ -72,7 +72,7 @@ static json_t *listen_request(const struct meeting *meeting, const char *key)
     return json_pack("{s:s, s:s, s:o}", "do", "listen", "key", key, "addresses", addresses);
 }
 
-static const json_t *answer_of(struct meeting *meeting, const struct panel *panel, int end)
+static const json_t *answer_of(struct pair_test *meeting, const struct probe_pool *panel, int end)
 {
     const json_t *answer = panel_answer(panel, meeting->hosts[end]);
     if (!answer && !meeting->pair->failure)
@@ -82,17 +82,17 @@ static const json_t *answer_of(struct meeting *meeting, const struct panel *pane
 }
 
 /* In every meeting, the host at `end` listens and the other dials. */
-static void call(struct meeting *meetings, int count, struct panel *panel, const char *key, int end)
+static void call(struct pair_test *meetings, int count, struct probe_pool *panel, const char *key, int end)
 {
-    for (struct meeting *meeting = meetings; meeting < meetings + count; meeting++)
+    for (struct pair_test *meeting = meetings; meeting < meetings + count; meeting++)
         panel_ask(panel, meeting->hosts[end], listen_request(meeting, key));
     panel_await(panel);
-    for (struct meeting *meeting = meetings; meeting < meetings + count; meeting++)
+    for (struct pair_test *meeting = meetings; meeting < meetings + count; meeting++)
         panel_ask(panel, meeting->hosts[!end],
                   json_pack("{s:s, s:s, s:O*}", "do", "dial", "key", key, "addresses",
                             json_member(answer_of(meeting, panel, end), "addresses")));
     panel_await(panel);
-    for (struct meeting *meeting = meetings; meeting < meetings + count; meeting++) {
+    for (struct pair_test *meeting = meetings; meeting < meetings + count; meeting++) {
         const json_t *sources = json_member(answer_of(meeting, panel, !end), "from");
         for (int i = 0; i < meeting->line_count; i++) {
             const char *source = json_string_value(json_array_get(sources, i));
@@ -103,7 +103,7 @@ static void call(struct meeting *meetings, int count, struct panel *panel, const
 }
 
 /* An address that a call came from spares the call back a wait for those that lead nowhere. */
-static void choose_way_back(struct meeting *meeting)
+static void choose_way_back(struct pair_test *meeting)
 {
     for (int i = 0; i < meeting->line_count; i++) {
         if (meeting->sources[i]) {
@@ -115,7 +115,7 @@ static void choose_way_back(struct meeting *meeting)
     choose_addresses(meeting, 0);
 }
 
-static bool is_claimed(const struct meeting *meeting, const struct outlet *a, const struct outlet *b)
+static bool is_claimed(const struct pair_test *meeting, const struct outlet *a, const struct outlet *b)
 {
     const json_t *cables = meeting->survey->hosts->cables;
     for (int i = 0; i < cables_count(cables, a->host, b->host); i++)
@@ -125,7 +125,7 @@ static bool is_claimed(const struct meeting *meeting, const struct outlet *a, co
     return false;
 }
 
-static bool carry_tcp(const struct pair *pair, const struct outlet *a, const struct outlet *b)
+static bool carry_tcp(const struct host_pair *pair, const struct outlet *a, const struct outlet *b)
 {
     for (size_t i = 0; i < pair->count; i++)
         if (pair->paths[i].kind == LINK_TCP && pair->paths[i].ends[0] == a && pair->paths[i].ends[1] == b)
@@ -134,14 +134,14 @@ static bool carry_tcp(const struct pair *pair, const struct outlet *a, const str
 }
 
 /* A Thunderbolt cable has one other end, whereas RoCE may be routed beyond its wire. */
-static bool is_spoken_for(const struct meeting *meeting, const struct outlet *outlet)
+static bool is_spoken_for(const struct pair_test *meeting, const struct outlet *outlet)
 {
     return meeting->survey->sites[outlet->host].mac && (outlet->wire || outlet->cables);
 }
 
 /* Gives CLUES if they are not worth trying. Over Thunderbolt a packet sent on a guess may reach another
  * program's queue pair, so guesses are kept to devices of which nothing is known. */
-static enum clue clue_for(const struct meeting *meeting, const struct outlet *a, const struct outlet *b)
+static enum clue clue_for(const struct pair_test *meeting, const struct outlet *a, const struct outlet *b)
 {
     if (!a->active || !b->active || outlet_is(a, "infiniband") != outlet_is(b, "infiniband") ||
         (meeting->together && strcmp(a->device, b->device) == 0))
@@ -160,9 +160,9 @@ static enum clue clue_for(const struct meeting *meeting, const struct outlet *a,
 }
 
 /* A device serves a pair once, even if a switch leads it to several of the other host's. */
-static bool is_taken(const struct meeting *meeting, const struct outlet *outlet)
+static bool is_taken(const struct pair_test *meeting, const struct outlet *outlet)
 {
-    const struct pair *pair = meeting->pair;
+    const struct host_pair *pair = meeting->pair;
     for (size_t i = 0; i < pair->count; i++) {
         const struct path *path = &pair->paths[i];
         for (int end = 0; end < 2 && path->kind == LINK_RDMA && !path->failure; end++)
@@ -173,9 +173,9 @@ static bool is_taken(const struct meeting *meeting, const struct outlet *outlet)
     return false;
 }
 
-static bool choose_devices(struct meeting *meeting)
+static bool choose_devices(struct pair_test *meeting)
 {
-    const struct site *first = site_of(meeting, 0), *second = site_of(meeting, 1);
+    const struct topology_host *first = site_of(meeting, 0), *second = site_of(meeting, 1);
     size_t ours = first->end - first->outlets, theirs = second->end - second->outlets;
     while (meeting->next_devices < CLUES * ours * theirs &&
            pair_working(meeting->pair, LINK_RDMA) < MOST_CABLES) {
@@ -192,7 +192,7 @@ static bool choose_devices(struct meeting *meeting)
 }
 
 /* First each line, and then the cables. Gives the line to use, or -1 when all is done. */
-static int choose_trial(struct meeting *meeting)
+static int choose_trial(struct pair_test *meeting)
 {
     meeting->guessing = false;
     while (meeting->next_line < meeting->line_count) {
@@ -210,7 +210,7 @@ static int choose_trial(struct meeting *meeting)
     return meeting->side >= 0 && choose_devices(meeting) ? meeting->side : -1;
 }
 
-static void begin_trial(struct meeting *meeting, struct panel *panel)
+static void begin_trial(struct pair_test *meeting, struct probe_pool *panel)
 {
     bool present = panel_has(panel, meeting->hosts[0]) && panel_has(panel, meeting->hosts[1]);
     int line = present ? choose_trial(meeting) : -1;
@@ -224,10 +224,10 @@ static void begin_trial(struct meeting *meeting, struct panel *panel)
 }
 
 /* A wrong guess is no news, and nor is a failure that came of a host's leaving. */
-static void end_trial(struct meeting *meeting, const struct panel *panel)
+static void end_trial(struct pair_test *meeting, const struct probe_pool *panel)
 {
     struct path *trial = &meeting->trial;
-    struct pair *pair = meeting->pair;
+    struct host_pair *pair = meeting->pair;
     const json_t *figures = panel_answer(panel, meeting->hosts[0]);
     bool works = figures && panel_answer(panel, meeting->hosts[1]);
     bool present = panel_has(panel, meeting->hosts[0]) && panel_has(panel, meeting->hosts[1]);
@@ -236,7 +236,7 @@ static void end_trial(struct meeting *meeting, const struct panel *panel)
     if (!works && !(present && expected))
         return;
     trial->failure = works ? NULL : survey_text(meeting->survey, "%s", error_message());
-    trial->gauge = (struct gauge){json_number_value(json_member(figures, "round_trip")),
+    trial->gauge = (struct link_benchmark){json_number_value(json_member(figures, "round_trip")),
                                   json_number_value(json_member(figures, "speed"))};
     for (int end = 0; end < 2 && works; end++) {
         if (trial->ends[end]) {
@@ -252,7 +252,7 @@ static void end_trial(struct meeting *meeting, const struct panel *panel)
         meeting->survey->failed = true;
 }
 
-static void hold_round(struct meeting *meetings, int count, struct panel *panel, const char *key)
+static void hold_round(struct pair_test *meetings, int count, struct probe_pool *panel, const char *key)
 {
     for (int i = 0; i < count; i++)
         choose_addresses(&meetings[i], 1);
@@ -273,15 +273,15 @@ static void hold_round(struct meeting *meetings, int count, struct panel *panel,
     call(meetings, count, panel, key, 0);
 }
 
-void meet_in_pairs(struct survey *survey, struct panel *panel, const char *key)
+void meet_in_pairs(struct topology *survey, struct probe_pool *panel, const char *key)
 {
     for (int round = 0; round < survey->count; round++) {
-        struct meeting meetings[GROUP_MOST_RANKS / 2];
+        struct pair_test meetings[GROUP_MOST_RANKS / 2];
         int count = 0;
         for (int a = 0; a < survey->count; a++) {
             int b = (round + survey->count - a) % survey->count;
             if (a < b && panel_has(panel, a) && panel_has(panel, b))
-                meetings[count++] = (struct meeting){.survey = survey,
+                meetings[count++] = (struct pair_test){.survey = survey,
                                                      .pair = survey_pair(survey, a, b),
                                                      .hosts = {a, b},
                                                      .together = survey_together(survey, a, b),

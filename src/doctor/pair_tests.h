@@ -5,4 +5,4 @@
 #include "doctor/topology.h"
 
 /* Fills the survey's pairs. `key`, in hexadecimal, lets the hosts know each other's calls. */
-void meet_in_pairs(struct survey *survey, struct panel *panel, const char *key);
+void meet_in_pairs(struct topology *survey, struct probe_pool *panel, const char *key);

@@ -25,7 +25,7 @@ struct examiner {
 
     struct roster roster;
     struct switchboard *board;
-    struct lines lines[2];
+    struct connections lines[2];
 };
 
 static void end_meeting(struct examiner *self)
@@ -92,7 +92,7 @@ static json_t *do_dial(struct examiner *self, const json_t *request)
         return NULL;
     json_t *sources = json_new_array();
     for (int i = 0; i < self->roster.ranks[LISTENER].address_count; i++) {
-        const struct line *line = &self->lines[LISTENER].at[i];
+        const struct connection *line = &self->lines[LISTENER].at[i];
         struct address ours;
         bool connected = line->link && address_of_socket(line->socket, &ours);
         json_array_append_new(sources, connected ? json_of_text(ours.ip) : json_null());
@@ -104,12 +104,12 @@ static struct link **find_line(struct examiner *self, size_t index)
 {
     if (index >= ROSTER_MOST_ADDRESSES)
         return NULL;
-    struct line *line = &self->lines[self->roster.rank == DIALLER ? LISTENER : DIALLER].at[index];
+    struct connection *line = &self->lines[self->roster.rank == DIALLER ? LISTENER : DIALLER].at[index];
     return line->link ? &line->link : NULL;
 }
 
 static bool measure_cable(const struct examiner *self, const json_t *request, struct link *side,
-                          struct gauge *gauge)
+                          struct link_benchmark *gauge)
 {
     const char *device = json_text(request, "device");
     struct rdma_cable end = rdma_cable(device ? device : "", USUAL_TIMEOUT);
@@ -134,7 +134,7 @@ static json_t *do_measure(struct examiner *self, const json_t *request)
         ok = shared;
         *line = ok ? shared : *line;
     }
-    struct gauge gauge;
+    struct link_benchmark gauge;
     ok = ok && (kind == LINK_RDMA ? measure_cable(self, request, *line, &gauge)
                                   : gauge_link(*line, leader, &gauge, self->deadline));
     return ok ? json_pack("{s:f, s:f}", "round_trip", gauge.round_trip, "speed", gauge.speed) : NULL;

@@ -13,12 +13,12 @@ static const double EXAMINER_SHARE = 0.8;
 
 enum { FAREWELL_SECONDS = 5, COMPLAINT_KEPT = 500 };
 
-struct panel {
+struct probe_pool {
     struct job job;
     int count, signals, signal;
     double seconds;
-    struct member members[GROUP_MOST_RANKS];
-    struct seat {
+    struct rank_handle members[GROUP_MOST_RANKS];
+    struct probe_slot {
         struct buffer said, complaint; /* stdout and stderr */
         struct buffer request;
         bool asked;
@@ -26,24 +26,24 @@ struct panel {
     } seats[GROUP_MOST_RANKS];
 };
 
-bool panel_has(const struct panel *panel, int host)
+bool panel_has(const struct probe_pool *panel, int host)
 {
     return !panel->signal && panel->members[host].stage != STAGE_ENDED;
 }
 
-const struct member *panel_member(const struct panel *panel, int host)
+const struct rank_handle *panel_member(const struct probe_pool *panel, int host)
 {
     return &panel->members[host];
 }
 
-void panel_expel(struct panel *panel, int host)
+void panel_expel(struct probe_pool *panel, int host)
 {
     member_fail(&panel->members[host], "%s", error_message());
 }
 
-static void take_answer(struct panel *panel, int host)
+static void take_answer(struct probe_pool *panel, int host)
 {
-    struct seat *seat = &panel->seats[host];
+    struct probe_slot *seat = &panel->seats[host];
     const char *end = seat->said.size ? memchr(seat->said.data, '\n', seat->said.size) : NULL;
     if (!end) {
         if (seat->said.size > LONGEST_JSON_LINE)
@@ -57,7 +57,7 @@ static void take_answer(struct panel *panel, int host)
 }
 
 /* What an examiner printed before it died says more than its exit status. */
-static void explain_end(struct member *member, const struct buffer *complaint)
+static void explain_end(struct rank_handle *member, const struct buffer *complaint)
 {
     if (!member->ran || member->cause || !complaint->size)
         return;
@@ -65,7 +65,7 @@ static void explain_end(struct member *member, const struct buffer *complaint)
     member_fail(member, "its yoke ended, saying: %.*s", (int)strcspn(complaint->data, "\n"), complaint->data);
 }
 
-static void take_turn(struct panel *panel, double deadline)
+static void take_turn(struct probe_pool *panel, double deadline)
 {
     struct pollfd watches[1 + GROUP_MOST_RANKS * MEMBER_WATCHES] = {{.fd = panel->signals, .events = POLLIN}};
     for (int host = 0; host < panel->count; host++)
@@ -74,8 +74,8 @@ static void take_turn(struct panel *panel, double deadline)
     for (int number; (number = signals_next());)
         panel->signal = number;
     for (int host = 0; host < panel->count; host++) {
-        struct member *member = &panel->members[host];
-        struct seat *seat = &panel->seats[host];
+        struct rank_handle *member = &panel->members[host];
+        struct probe_slot *seat = &panel->seats[host];
         member_exchange(member);
         for (const struct frame *output; (output = member_next_output(member));) {
             bool answer = output->kind == REPORT_STDOUT;
@@ -88,10 +88,10 @@ static void take_turn(struct panel *panel, double deadline)
 }
 
 /* A request waits here until its host's examiner has started. Returns whether the answer is still to come. */
-static bool pursue(struct panel *panel, int host, bool late)
+static bool pursue(struct probe_pool *panel, int host, bool late)
 {
-    struct seat *seat = &panel->seats[host];
-    struct member *member = &panel->members[host];
+    struct probe_slot *seat = &panel->seats[host];
+    struct rank_handle *member = &panel->members[host];
     if (member->stage == STAGE_RUNNING && seat->request.size) {
         channel_send(&member->channel, ORDER_INPUT, seat->request.data, seat->request.size);
         buffer_truncate(&seat->request, 0);
@@ -101,7 +101,7 @@ static bool pursue(struct panel *panel, int host, bool late)
     return seat->asked && panel_has(panel, host);
 }
 
-void panel_await(struct panel *panel)
+void panel_await(struct probe_pool *panel)
 {
     double deadline = clock_now() + panel->seconds;
     for (bool waiting = !panel->signal; waiting;) {
@@ -115,9 +115,9 @@ void panel_await(struct panel *panel)
     }
 }
 
-void panel_ask(struct panel *panel, int host, json_t *request)
+void panel_ask(struct probe_pool *panel, int host, json_t *request)
 {
-    struct seat *seat = &panel->seats[host];
+    struct probe_slot *seat = &panel->seats[host];
     json_decref(seat->answer);
     seat->answer = NULL;
     json_object_set_new(request, "seconds", json_real(panel->seconds * EXAMINER_SHARE));
@@ -127,7 +127,7 @@ void panel_ask(struct panel *panel, int host, json_t *request)
     json_decref(request);
 }
 
-json_t *panel_answer(const struct panel *panel, int host)
+json_t *panel_answer(const struct probe_pool *panel, int host)
 {
     json_t *answer = panel->seats[host].answer;
     const char *error = answer ? json_text(answer, "error") : "it has left";
@@ -136,10 +136,10 @@ json_t *panel_answer(const struct panel *panel, int host)
     return error ? NULL : answer;
 }
 
-struct panel *panel_open(const struct hosts *hosts, double seconds)
+struct probe_pool *panel_open(const struct hosts *hosts, double seconds)
 {
     static char *const words[] = {"doctor", EXAMINER_FLAG, NULL};
-    struct panel *panel = allocate(1, sizeof *panel);
+    struct probe_pool *panel = allocate(1, sizeof *panel);
     if (!panel || (panel->signals = signals_catch()) < 0) {
         free(panel);
         return NULL;
@@ -149,12 +149,12 @@ struct panel *panel_open(const struct hosts *hosts, double seconds)
     panel->seconds = seconds;
     for (int host = 0; host < hosts->count; host++)
         panel->members[host] =
-            (struct member){.rank = host, .host = &hosts->items[host], .agent = NO_PROCESS};
+            (struct rank_handle){.rank = host, .host = &hosts->items[host], .agent = NO_PROCESS};
     return panel;
 }
 
 /* The agent of a host that has left may be frozen, or out of reach. */
-static bool any_to_wait_for(const struct panel *panel)
+static bool any_to_wait_for(const struct probe_pool *panel)
 {
     for (int host = 0; host < panel->count; host++)
         if (panel->members[host].dismissed && panel->members[host].agent.id)
@@ -162,7 +162,7 @@ static bool any_to_wait_for(const struct panel *panel)
     return false;
 }
 
-int panel_close(struct panel *panel)
+int panel_close(struct probe_pool *panel)
 {
     if (!panel)
         return 0;

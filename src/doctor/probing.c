@@ -19,7 +19,7 @@ static struct random_text make_random_text(void)
     return random;
 }
 
-static void describe_hosts(struct survey *survey, struct panel *panel)
+static void describe_hosts(struct topology *survey, struct probe_pool *panel)
 {
     for (int host = 0; host < survey->count; host++)
         panel_ask(panel, host, json_pack("{s:s}", "do", "describe"));
@@ -32,14 +32,14 @@ static void describe_hosts(struct survey *survey, struct panel *panel)
     }
 }
 
-static void renumber(struct survey *survey, int old, int wire)
+static void renumber(struct topology *survey, int old, int wire)
 {
     for (int host = 0; old && host < survey->count; host++)
         for (struct outlet *outlet = survey->sites[host].outlets; outlet != survey->sites[host].end; outlet++)
             outlet->wire = outlet->wire == old ? wire : outlet->wire;
 }
 
-static void join_wires(struct survey *survey, struct outlet *a, struct outlet *b)
+static void join_wires(struct topology *survey, struct outlet *a, struct outlet *b)
 {
     if (!a->wire)
         a->wire = b->wire ? b->wire : ++survey->wires;
@@ -49,13 +49,13 @@ static void join_wires(struct survey *survey, struct outlet *a, struct outlet *b
 }
 
 /* A Mac's other interfaces are bridges, tunnels and radio links to whatever Apple device is near. */
-static bool may_be_cabled(const struct site *site, const struct outlet *outlet)
+static bool may_be_cabled(const struct topology_host *site, const struct outlet *outlet)
 {
     return outlet->interface && outlet_is(outlet, "broadcast") && outlet_is(outlet, "carrier") &&
            (!site->mac || strncmp(outlet->interface, "en", 2) == 0);
 }
 
-static void take_beacon(struct survey *survey, int host, json_t *heard)
+static void take_beacon(struct topology *survey, int host, json_t *heard)
 {
     const char *our_name = json_string_value(json_array_get(heard, 0)),
                *their_name = json_string_value(json_array_get(heard, 2));
@@ -63,7 +63,7 @@ static void take_beacon(struct survey *survey, int host, json_t *heard)
     if (!our_name || !their_name || sender < 0 || sender >= survey->count ||
         survey_together(survey, host, sender))
         return;
-    const struct site *here = &survey->sites[host], *there = &survey->sites[sender];
+    const struct topology_host *here = &survey->sites[host], *there = &survey->sites[sender];
     for (struct outlet *ours = here->outlets; ours != here->end; ours++) {
         if (!may_be_cabled(here, ours) || strcmp(ours->interface, our_name) != 0)
             continue;
@@ -74,7 +74,7 @@ static void take_beacon(struct survey *survey, int host, json_t *heard)
 }
 
 /* With no other computer to hear, nothing is sent. */
-static json_t *beacon_request(const struct survey *survey, int host, const char *token)
+static json_t *beacon_request(const struct topology *survey, int host, const char *token)
 {
     json_t *ports = json_new_array(), *interfaces = json_new_array();
     for (int other = 0; other < survey->count; other++)
@@ -87,7 +87,7 @@ static json_t *beacon_request(const struct survey *survey, int host, const char 
                      ports, "interfaces", interfaces);
 }
 
-static void follow_thunderbolt(struct survey *survey, struct outlet *ours)
+static void follow_thunderbolt(struct topology *survey, struct outlet *ours)
 {
     const json_t *faced = json_member(ours->facts, "faces");
     for (int host = 0; faced && host < survey->count; host++)
@@ -97,7 +97,7 @@ static void follow_thunderbolt(struct survey *survey, struct outlet *ours)
                 join_wires(survey, ours, theirs);
 }
 
-static void trace_wires(struct survey *survey, struct panel *panel)
+static void trace_wires(struct topology *survey, struct probe_pool *panel)
 {
     struct random_text token = make_random_text();
     for (int host = 0; host < survey->count; host++)
@@ -112,7 +112,7 @@ static void trace_wires(struct survey *survey, struct panel *panel)
     }
 }
 
-static const char *fix_for_ssh(struct survey *survey, const struct member *member)
+static const char *fix_for_ssh(struct topology *survey, const struct rank_handle *member)
 {
     const char *name = member->host->name, *words = member->fate + member->cause;
     const char *login = survey_command(survey, (const char *[]){"ssh", name, "true", NULL});
@@ -129,7 +129,7 @@ static const char *fix_for_ssh(struct survey *survey, const struct member *membe
         survey, "Check that it is awake and on the network, and that `%s` works without a prompt.", login);
 }
 
-static void report_loss(struct survey *survey, const struct member *member)
+static void report_loss(struct topology *survey, const struct rank_handle *member)
 {
     const char *fix = member->advice;
     if (member->refused || (!fix && !member->framed && !member->host->local))
@@ -142,12 +142,12 @@ static void report_loss(struct survey *survey, const struct member *member)
         survey_text(survey, "cannot examine %s: %s", member->host->name, member->fate + member->cause), fix);
 }
 
-bool probe_hosts(struct survey *survey, double seconds, void (*note)(const char *text), int *signal)
+bool probe_hosts(struct topology *survey, double seconds, void (*note)(const char *text), int *signal)
 {
     if (sodium_init() < 0)
         return failure("cannot start libsodium");
     note("Calling the hosts");
-    struct panel *panel = panel_open(survey->hosts, seconds);
+    struct probe_pool *panel = panel_open(survey->hosts, seconds);
     if (!panel)
         return false;
     describe_hosts(survey, panel);

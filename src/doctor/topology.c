@@ -8,16 +8,16 @@
 
 #include "launch/shell.h"
 
-struct survey *survey_create(const struct hosts *hosts)
+struct topology *survey_create(const struct hosts *hosts)
 {
-    struct survey *survey = allocate(1, sizeof *survey);
+    struct topology *survey = allocate(1, sizeof *survey);
     if (!survey)
         return NULL;
     survey->hosts = hosts;
     survey->count = hosts->count;
     survey->findings = json_new_array();
     for (int host = 0; host < hosts->count; host++)
-        survey->sites[host] = (struct site){
+        survey->sites[host] = (struct topology_host){
             .name = hosts->items[host].name, .computer = host, .ip = "", .commands = json_new_array()};
     if ((survey->pairs = allocate((size_t)hosts->count * hosts->count, sizeof *survey->pairs)))
         return survey;
@@ -25,7 +25,7 @@ struct survey *survey_create(const struct hosts *hosts)
     return NULL;
 }
 
-void survey_free(struct survey *survey)
+void survey_free(struct topology *survey)
 {
     if (!survey)
         return;
@@ -60,9 +60,9 @@ static bool read_outlet(struct outlet *outlet, int host, const json_t *facts)
     return outlet->interface || (outlet->device && !outlet->address_count);
 }
 
-bool survey_admit(struct survey *survey, int host, json_t *facts)
+bool survey_admit(struct topology *survey, int host, json_t *facts)
 {
-    struct site *site = &survey->sites[host];
+    struct topology_host *site = &survey->sites[host];
     const json_t *outlets = json_member(facts, "outlets");
     size_t count = json_array_size(outlets);
     bool ok = outlets && (site->outlets = arena_allocate(&survey->arena, count, sizeof *site->outlets));
@@ -81,7 +81,7 @@ bool survey_admit(struct survey *survey, int host, json_t *facts)
     return true;
 }
 
-const char *survey_text(struct survey *survey, const char *format, ...)
+const char *survey_text(struct topology *survey, const char *format, ...)
 {
     char text[2 * ERROR_CAPACITY];
     va_list arguments;
@@ -93,7 +93,7 @@ const char *survey_text(struct survey *survey, const char *format, ...)
     return copy ? copy : "";
 }
 
-const char *survey_command(struct survey *survey, const char *const *words)
+const char *survey_command(struct topology *survey, const char *const *words)
 {
     struct buffer line = {0};
     survey->failed |= !shell_append(&line, words);
@@ -102,12 +102,12 @@ const char *survey_command(struct survey *survey, const char *const *words)
     return text;
 }
 
-const char *survey_place(struct survey *survey, const struct outlet *outlet)
+const char *survey_place(struct topology *survey, const struct outlet *outlet)
 {
     return survey_text(survey, "%s on %s", outlet_name(outlet), survey->sites[outlet->host].name);
 }
 
-void survey_find(struct survey *survey, enum severity severity, int host, const char *problem,
+void survey_find(struct topology *survey, enum severity severity, int host, const char *problem,
                  const char *fix)
 {
     json_t *finding = json_pack("{s:s, s:o?, s:o, s:o}", "severity", severity == FAULT ? "fault" : "note",
@@ -116,7 +116,7 @@ void survey_find(struct survey *survey, enum severity severity, int host, const 
     survey->failed |= json_array_append_new(survey->findings, finding) != 0;
 }
 
-void survey_explain(struct survey *survey, const struct outlet *outlet)
+void survey_explain(struct topology *survey, const struct outlet *outlet)
 {
     for (int host = 0; host < survey->count; host++)
         for (struct outlet *twin = survey->sites[host].outlets; twin != survey->sites[host].end; twin++)
@@ -124,7 +124,7 @@ void survey_explain(struct survey *survey, const struct outlet *outlet)
                                strcmp(outlet_name(twin), outlet_name(outlet)) == 0;
 }
 
-int survey_faults(const struct survey *survey)
+int survey_faults(const struct topology *survey)
 {
     int faults = 0;
     for (size_t i = 0; i < json_array_size(survey->findings); i++)
@@ -132,7 +132,7 @@ int survey_faults(const struct survey *survey)
     return faults;
 }
 
-static json_t *json_of_site(const struct site *site)
+static json_t *json_of_site(const struct topology_host *site)
 {
     json_t *object = json_pack("{s:o, s:b, s:O}", "ssh", json_of_text(site->name), "reached", !site->lost,
                                "commands", site->commands);
@@ -142,7 +142,7 @@ static json_t *json_of_site(const struct site *site)
     return object;
 }
 
-static json_t *json_of_end(const struct survey *survey, const struct path *path, int end, int host)
+static json_t *json_of_end(const struct topology *survey, const struct path *path, int end, int host)
 {
     const struct outlet *outlet = path->ends[end];
     return json_pack("{s:i, s:o, s:s*, s:s*, s:s*}", "index", host, "host",
@@ -151,7 +151,7 @@ static json_t *json_of_end(const struct survey *survey, const struct path *path,
                      path->ips[end]);
 }
 
-static json_t *json_of_path(const struct survey *survey, const struct path *path, int a, int b)
+static json_t *json_of_path(const struct topology *survey, const struct path *path, int a, int b)
 {
     static const char *const kinds[] = {"TCP", "RDMA", "shared memory"};
     return json_pack("{s:s, s:[o, o], s:f, s:f}", "kind", kinds[path->kind], "ends",
@@ -159,14 +159,14 @@ static json_t *json_of_path(const struct survey *survey, const struct path *path
                      path->gauge.round_trip / 2 * 1e6, "gbit_s", path->gauge.speed * 8e-9);
 }
 
-json_t *survey_json(const struct survey *survey)
+json_t *survey_json(const struct topology *survey)
 {
     json_t *hosts = json_new_array(), *links = json_new_array();
     int failed = survey->failed;
     for (int a = 0; a < survey->count; a++) {
         failed |= json_array_append_new(hosts, json_of_site(&survey->sites[a]));
         for (int b = a + 1; b < survey->count; b++) {
-            const struct pair *pair = survey_pair(survey, a, b);
+            const struct host_pair *pair = survey_pair(survey, a, b);
             for (size_t i = 0; i < pair->count; i++)
                 if (!pair->paths[i].failure)
                     failed |= json_array_append_new(links, json_of_path(survey, &pair->paths[i], a, b));
@@ -181,17 +181,17 @@ json_t *survey_json(const struct survey *survey)
     return NULL;
 }
 
-struct pair *survey_pair(const struct survey *survey, int a, int b)
+struct host_pair *survey_pair(const struct topology *survey, int a, int b)
 {
     return &survey->pairs[smaller(a, b) * survey->count + larger(a, b)];
 }
 
-bool survey_together(const struct survey *survey, int a, int b)
+bool survey_together(const struct topology *survey, int a, int b)
 {
     return survey->sites[a].computer == survey->sites[b].computer;
 }
 
-int pair_working(const struct pair *pair, enum link_kind kind)
+int pair_working(const struct host_pair *pair, enum link_kind kind)
 {
     int count = 0;
     for (size_t i = 0; i < pair->count; i++)
@@ -199,7 +199,7 @@ int pair_working(const struct pair *pair, enum link_kind kind)
     return count;
 }
 
-struct outlet *site_device(const struct site *site, const char *device)
+struct outlet *site_device(const struct topology_host *site, const char *device)
 {
     for (struct outlet *outlet = site->outlets; outlet != site->end; outlet++)
         if (outlet->device && strcmp(outlet->device, device) == 0)
@@ -207,7 +207,7 @@ struct outlet *site_device(const struct site *site, const char *device)
     return NULL;
 }
 
-struct outlet *site_address(const struct site *site, const char *ip)
+struct outlet *site_address(const struct topology_host *site, const char *ip)
 {
     for (struct outlet *outlet = site->outlets; outlet != site->end; outlet++)
         for (int i = 0; i < outlet->address_count; i++)

@@ -37,18 +37,18 @@ struct path {
     enum link_kind kind;
     struct outlet *ends[2]; /* NULL within one computer, unless it is RDMA */
     const char *ips[2];     /* of TCP */
-    struct gauge gauge;
+    struct link_benchmark gauge;
     const char *failure; /* NULL if it works */
 };
 
-struct pair {
+struct host_pair {
     struct path *paths;
     size_t count, capacity;
     bool reached[2];     /* each end, by the other's TCP call */
     const char *failure; /* of listening or dialling, as opposed to silence */
 };
 
-struct site {
+struct topology_host {
     const char *name;
     json_t *facts; /* NULL if it never answered */
     bool lost;     /* before the end, or from the start */
@@ -59,51 +59,51 @@ struct site {
     json_t *commands;             /* that would set its network up */
 };
 
-struct survey {
+struct topology {
     const struct hosts *hosts; /* whose addresses and cables are claims to check */
     int count;
-    struct site sites[GROUP_MOST_RANKS];
-    struct pair *pairs; /* [count, count], above the diagonal */
+    struct topology_host sites[GROUP_MOST_RANKS];
+    struct host_pair *pairs; /* [count, count], above the diagonal */
     int wires;
     json_t *findings;
     bool failed; /* memory ran out; stays set, so that a run of calls needs one check */
     struct arena arena;
 };
 
-struct survey *survey_create(const struct hosts *hosts);
-void survey_free(struct survey *survey); /* takes NULL too */
+struct topology *survey_create(const struct hosts *hosts);
+void survey_free(struct topology *survey); /* takes NULL too */
 
 /* Takes in a host's inventory. */
-bool survey_admit(struct survey *survey, int host, json_t *facts);
+bool survey_admit(struct topology *survey, int host, json_t *facts);
 
 /* Text that lasts as long as the survey. It is empty if memory ran out. */
-PRINTF_LIKE(2) const char *survey_text(struct survey *survey, const char *format, ...);
-const char *survey_command(struct survey *survey, const char *const *words);  /* quoted for a shell */
-const char *survey_place(struct survey *survey, const struct outlet *outlet); /* "en2 on elm" */
+PRINTF_LIKE(2) const char *survey_text(struct topology *survey, const char *format, ...);
+const char *survey_command(struct topology *survey, const char *const *words);  /* quoted for a shell */
+const char *survey_place(struct topology *survey, const struct outlet *outlet); /* "en2 on elm" */
 
 #define WRITE_ANEW "Have --output write a new hostfile."
 
 enum severity { NOTE, FAULT };
 
 /* `host` is -1 for a matter of the whole cluster. */
-void survey_find(struct survey *survey, enum severity severity, int host, const char *problem,
+void survey_find(struct topology *survey, enum severity severity, int host, const char *problem,
                  const char *fix);
 
 /* Notes that a finding covers an outlet, under every host that is the same computer. */
-void survey_explain(struct survey *survey, const struct outlet *outlet);
+void survey_explain(struct topology *survey, const struct outlet *outlet);
 
-int survey_faults(const struct survey *survey);
+int survey_faults(const struct topology *survey);
 
 /* The object that docs/doctor.md describes, without "hostfile" and "verification". */
-json_t *survey_json(const struct survey *survey);
+json_t *survey_json(const struct topology *survey);
 
-struct pair *survey_pair(const struct survey *survey, int a, int b); /* in either order */
-bool survey_together(const struct survey *survey, int a, int b);     /* on one computer */
-int pair_working(const struct pair *pair, enum link_kind kind);
+struct host_pair *survey_pair(const struct topology *survey, int a, int b); /* in either order */
+bool survey_together(const struct topology *survey, int a, int b);     /* on one computer */
+int pair_working(const struct host_pair *pair, enum link_kind kind);
 
 /* These give NULL if the host has none. */
-struct outlet *site_device(const struct site *site, const char *device);
-struct outlet *site_address(const struct site *site, const char *ip);
+struct outlet *site_device(const struct topology_host *site, const char *device);
+struct outlet *site_address(const struct topology_host *site, const char *ip);
 
 const char *outlet_name(const struct outlet *outlet); /* its device's, or else its interface's */
 bool outlet_is(const struct outlet *outlet, const char *fact);

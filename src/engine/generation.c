@@ -14,7 +14,7 @@ bool language_stops(const struct tokenizer *tokenizer, const struct model *model
     return !model || tokens_append(stops, model->stops.ids, model->stops.count);
 }
 
-bool language_load(struct language *language, const struct model *model, bool random, const char *template)
+bool language_load(struct text_processor *language, const struct model *model, bool random, const char *template)
 {
     const char *folder = model->checkpoint.folder;
     language->vocabulary = model->decoder.vocabulary;
@@ -29,21 +29,21 @@ bool language_load(struct language *language, const struct model *model, bool ra
            chat_template_protect(language->chat, language->tokenizer, &language->stops);
 }
 
-bool language_spare_endings(const struct language *language, struct sampling *sampling)
+bool language_spare_endings(const struct text_processor *language, struct sampling *sampling)
 {
     return sampling->xtc_probability == 0 ||
            (language_encode(language, "\n", 1, TEXT_FRAGMENT, &sampling->spared) &&
             tokens_append(&sampling->spared, language->stops.ids, language->stops.count));
 }
 
-void language_free(struct language *language)
+void language_free(struct text_processor *language)
 {
     tokenizer_free(language->tokenizer);
     chat_template_free(language->chat);
     tokens_free(&language->stops);
 }
 
-struct lexicon *language_lexicon(const struct language *language)
+struct lexicon *language_lexicon(const struct text_processor *language)
 {
     if (language->tokenizer)
         return lexicon_create(language->tokenizer, language->vocabulary, &language->stops);
@@ -51,7 +51,7 @@ struct lexicon *language_lexicon(const struct language *language)
     return NULL;
 }
 
-bool language_encode(const struct language *language, const char *text, size_t size, enum text_form form,
+bool language_encode(const struct text_processor *language, const char *text, size_t size, enum text_form form,
                      struct tokens *tokens)
 {
     if (language->tokenizer)
@@ -67,7 +67,7 @@ bool language_encode(const struct language *language, const char *text, size_t s
 }
 
 /* A text's start has the tokens of the whole, but for the last few. */
-bool language_encode_prompt(const struct language *language, const char *text, size_t size,
+bool language_encode_prompt(const struct text_processor *language, const char *text, size_t size,
                             enum text_form form, size_t context, struct tokens *tokens, bool *whole)
 {
     enum { UNSETTLED_TOKENS = 4096, USUAL_TOKEN_BYTES = 4 };

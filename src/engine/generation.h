@@ -7,7 +7,7 @@
 #include "text/grammar.h"
 
 /* How a model reads and writes. Once it is loaded, any number of threads may use it. */
-struct language {
+struct text_processor {
     /* NULL for random weights without one. Their ids are a text's bytes, and they write numbers. */
     struct tokenizer *tokenizer;
     struct chat_template *chat;
@@ -17,19 +17,19 @@ struct language {
 };
 
 /* Fills what a zeroed language still lacks. `template` is Jinja to use in place of the model's, or NULL. */
-bool language_load(struct language *language, const struct model *model, bool random, const char *template);
+bool language_load(struct text_processor *language, const struct model *model, bool random, const char *template);
 
 /* As in mlx-lm, XTC never rules out the end of a line or of the reply. The caller frees `sampling->spared`.
  */
-bool language_spare_endings(const struct language *language, struct sampling *sampling);
+bool language_spare_endings(const struct text_processor *language, struct sampling *sampling);
 
-void language_free(struct language *language);
+void language_free(struct text_processor *language);
 
 /* The tokens that end a reply. Either source may be NULL. */
 bool language_stops(const struct tokenizer *tokenizer, const struct model *model, struct tokens *stops);
 
 /* For matchers. Release it with lexicon_free. */
-struct lexicon *language_lexicon(const struct language *language);
+struct lexicon *language_lexicon(const struct text_processor *language);
 
 enum text_form {
     TEXT_PLAIN,    /* which gets what the tokenizer puts around a text, such as BOS */
@@ -38,17 +38,17 @@ enum text_form {
 };
 
 /* Appends a text's tokens. */
-bool language_encode(const struct language *language, const char *text, size_t size, enum text_form form,
+bool language_encode(const struct text_processor *language, const char *text, size_t size, enum text_form form,
                      struct tokens *tokens);
 
 /* The same for a prompt, but of one far beyond `context` tokens only a start, which is beyond it too. Then it
  * is not `whole`. */
-bool language_encode_prompt(const struct language *language, const char *text, size_t size,
+bool language_encode_prompt(const struct text_processor *language, const char *text, size_t size,
                             enum text_form form, size_t context, struct tokens *tokens, bool *whole);
 
 /* Set the members up to `matcher`, and zero the rest. */
 struct generation {
-    const struct language *language;
+    const struct text_processor *language;
     const struct tokens *stops;
     size_t most;             /* tokens, at least 1 */
     struct matcher *matcher; /* or NULL; generation_free frees it */

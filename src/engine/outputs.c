@@ -125,14 +125,14 @@ static bool deliver_batch(struct scheduler *scheduler, const struct logits_batch
 }
 
 /* `states` has the wanted rows, or is NULL where they are still on the device. */
-static bool read_logits(struct scheduler *scheduler, const struct flight *flight, const float *states)
+static bool read_logits(struct scheduler *scheduler, const struct inflight_batch *flight, const float *states)
 {
     size_t hidden = scheduler->leader->stage.model->decoder.hidden, wanted = 0;
     float *gathered = states ? scheduler->states : NULL;
     struct logits_batch batch = {0};
     bool all = true;
     for (size_t r = 0; r < flight->run_count; r++) {
-        const struct run *run = &flight->runs[r];
+        const struct seq_chunk *run = &flight->runs[r];
         for (size_t left = run->wanted; left > 0; left--, wanted++) {
             if (batch.count == HEAD_ROWS) {
                 if (!deliver_batch(scheduler, &batch, gathered, all = false))
@@ -151,7 +151,7 @@ static bool read_logits(struct scheduler *scheduler, const struct flight *flight
     return batch.count == 0 || deliver_batch(scheduler, &batch, gathered, all);
 }
 
-static bool conclude(struct scheduler *scheduler, const struct run *run, const float *states)
+static bool conclude(struct scheduler *scheduler, const struct seq_chunk *run, const float *states)
 {
     struct sequence *sequence = &scheduler->sequences[run->slot];
     size_t end = smaller(run->position + run->count, sequence->sent), page = end / PAGE_TOKENS;
@@ -182,12 +182,12 @@ void tell_progress(struct scheduler *scheduler, size_t rows)
 
 bool finish_step(struct scheduler *scheduler, bool wait, bool read)
 {
-    const struct flight *flight = flight_at(scheduler, 0);
-    const struct run *end = flight->runs + flight->run_count;
-    const struct stage *stage = &scheduler->leader->stage;
+    const struct inflight_batch *flight = flight_at(scheduler, 0);
+    const struct seq_chunk *end = flight->runs + flight->run_count;
+    const struct worker *stage = &scheduler->leader->stage;
     const float *states = NULL;
     size_t wanted = 0;
-    for (const struct run *run = flight->runs; run < end; run++)
+    for (const struct seq_chunk *run = flight->runs; run < end; run++)
         wanted += run->wanted;
     if (stage->plan.stages > 1) {
         engage(scheduler);
@@ -197,7 +197,7 @@ bool finish_step(struct scheduler *scheduler, bool wait, bool read)
     scheduler->oldest++;
     scheduler->in_flight--;
     bool timed = read && flight->decodes && !flight->hindered;
-    for (const struct run *run = flight->runs; run < end; run++) {
+    for (const struct seq_chunk *run = flight->runs; run < end; run++) {
         scheduler->sequences[run->slot].flights -= run->count > 0;
         timed &= run->count > 0;
     }
@@ -213,7 +213,7 @@ bool finish_step(struct scheduler *scheduler, bool wait, bool read)
     }
     if (timed)
         odds_note_step(&scheduler->odds, flight->rows, clock_now() - flight->sent_at);
-    for (const struct run *run = flight->runs; run < end; run++) {
+    for (const struct seq_chunk *run = flight->runs; run < end; run++) {
         if (!conclude(scheduler, run, states))
             return false;
         if (states)

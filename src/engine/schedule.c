@@ -33,12 +33,12 @@ static struct page_table plan_snapshots(struct scheduler *scheduler, size_t posi
     return (struct page_table){first, count, slots};
 }
 
-static struct run *add_run(struct scheduler *scheduler, struct step *step, struct sequence *sequence,
+static struct seq_chunk *add_run(struct scheduler *scheduler, struct step *step, struct sequence *sequence,
                            size_t end)
 {
     if (!sequence_cover(scheduler, sequence, end))
         return NULL;
-    struct run *run = flight_at(scheduler, scheduler->in_flight)->runs + step->run_count++;
+    struct seq_chunk *run = flight_at(scheduler, scheduler->in_flight)->runs + step->run_count++;
     *run = sequence_run(scheduler, sequence, sequence->sent, end);
     run->restored = sequence->restored;
     run->wanted = guesser_hears(scheduler)
@@ -53,9 +53,9 @@ static struct run *add_run(struct scheduler *scheduler, struct step *step, struc
 
 /* Sequences that decode are spread over a step for each stage. With fewer of them than stages and none
  * waiting, one may go ahead. */
-static void gather(struct scheduler *scheduler, struct batch *batch)
+static void gather(struct scheduler *scheduler, struct decode_batch *batch)
 {
-    const struct stage *stage = &scheduler->leader->stage;
+    const struct worker *stage = &scheduler->leader->stage;
     size_t count = scheduler->sequence_count, stages = stage->plan.stages, decoding = 0;
     for (size_t i = 0; i < count; i++)
         decoding += scheduler->sequences[i].tokens.count > 0 && waiting_in(&scheduler->sequences[i]) <= 1;
@@ -85,14 +85,14 @@ static bool add_decode_run(struct scheduler *scheduler, struct step *step, struc
 /* Whether a step can take its tokens from the one before, on the device. */
 static bool can_queue_ahead(const struct scheduler *scheduler)
 {
-    const struct stage *stage = &scheduler->leader->stage;
+    const struct worker *stage = &scheduler->leader->stage;
     return stage_is_asynchronous(stage) && stage->plan.stages == 1 && !has_guesser(scheduler);
 }
 
 /* While prompts wait, a guess would only take the place of a token that is sure to be needed. */
 static bool add_decoding(struct scheduler *scheduler, struct step *step)
 {
-    struct batch batch;
+    struct decode_batch batch;
     gather(scheduler, &batch);
     bool guesses = !prompts_wait(scheduler) || scheduler->leader->stage.settings->speculation.always;
     if (guesses && !speculation_plan(scheduler, &batch))
@@ -110,7 +110,7 @@ static bool add_decoding(struct scheduler *scheduler, struct step *step)
 
 /* A prompt looks for a kept prefix before each of its chunks, and ends those with a page if it can. So
  * prompts that start alike take turns at their common part. */
-static struct run *add_chunk(struct scheduler *scheduler, struct step *step, struct sequence *sequence,
+static struct seq_chunk *add_chunk(struct scheduler *scheduler, struct step *step, struct sequence *sequence,
                              size_t most)
 {
     if (!sequence_resume(scheduler, sequence) || !drafter_catch_up(scheduler, sequence))
@@ -119,7 +119,7 @@ static struct run *add_chunk(struct scheduler *scheduler, struct step *step, str
     if (keeps_prefixes(scheduler) && end < sequence->tokens.count &&
         end / PAGE_TOKENS > position / PAGE_TOKENS)
         end -= end % PAGE_TOKENS;
-    struct run *run = add_run(scheduler, step, sequence, end);
+    struct seq_chunk *run = add_run(scheduler, step, sequence, end);
     if (run) {
         run->snapshots = plan_snapshots(scheduler, position, end);
         run->by_token = false;
@@ -130,7 +130,7 @@ static struct run *add_chunk(struct scheduler *scheduler, struct step *step, str
 /* Chunks keep their size while any are in flight. */
 static bool add_prompts(struct scheduler *scheduler, struct step *step)
 {
-    const struct stage *stage = &scheduler->leader->stage;
+    const struct worker *stage = &scheduler->leader->stage;
     size_t count = scheduler->sequence_count, stages = stage->plan.stages, most = stage->capacity.rows;
     if (stages > 1) {
         size_t chunk = plan_chunk(&stage->plan, tokens_waiting(scheduler));
@@ -141,7 +141,7 @@ static bool add_prompts(struct scheduler *scheduler, struct step *step)
         struct sequence *sequence = &scheduler->sequences[scheduler->prompt_turn++ % count];
         if (waiting_in(sequence) <= 1)
             continue;
-        const struct run *run = add_chunk(scheduler, step, sequence, most - step->rows);
+        const struct seq_chunk *run = add_chunk(scheduler, step, sequence, most - step->rows);
         if (!run)
             return false;
         if (run->position + run->count < sequence->tokens.count)
@@ -151,7 +151,7 @@ static bool add_prompts(struct scheduler *scheduler, struct step *step)
 }
 
 /* A prompt's pages are kept at once. Those of a reply wait until its guesses are settled. */
-static void note_sent(struct scheduler *scheduler, struct flight *flight, const struct run *run)
+static void note_sent(struct scheduler *scheduler, struct inflight_batch *flight, const struct seq_chunk *run)
 {
     struct sequence *sequence = &scheduler->sequences[run->slot];
     sequence->sent += run->count;
@@ -167,10 +167,10 @@ static void note_sent(struct scheduler *scheduler, struct flight *flight, const 
 
 static bool launch(struct scheduler *scheduler, const struct step *step, bool ahead)
 {
-    struct flight *flight = flight_at(scheduler, scheduler->in_flight);
+    struct inflight_batch *flight = flight_at(scheduler, scheduler->in_flight);
     bool hindered =
         ahead || (scheduler->in_flight && !flight_at(scheduler, scheduler->in_flight - 1)->decodes);
-    *flight = (struct flight){flight->runs, flight->run_ends, step->run_count, step->rows, clock_now(),
+    *flight = (struct inflight_batch){flight->runs, flight->run_ends, step->run_count, step->rows, clock_now(),
                               true,         hindered};
     for (size_t i = 0, rows = 0; i < step->run_count; i++) {
         note_sent(scheduler, flight, &step->runs[i]);

@@ -23,7 +23,7 @@ static void free_accounts(struct scheduler *scheduler)
 static bool open_accounts(struct scheduler *scheduler)
 {
     const struct leader *leader = scheduler->leader;
-    const struct budget *budget = &leader->budget;
+    const struct kv_budget *budget = &leader->budget;
     const struct capacity *capacity = &budget->capacity;
     free_accounts(scheduler);
     scheduler->depth = plan_depth(&leader->stage.plan) + 1; /* a step may be sent while one is being read */
@@ -51,7 +51,7 @@ static bool open_accounts(struct scheduler *scheduler)
 
 bool scheduler_create(struct scheduler *scheduler, struct recovery *recovery)
 {
-    const struct demand *demand = &recovery->demand;
+    const struct kv_request *demand = &recovery->demand;
     const struct model *model = recovery->leader->stage.model;
     *scheduler = (struct scheduler){
         .recovery = recovery,

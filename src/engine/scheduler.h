@@ -56,14 +56,14 @@ struct sequence {
     void *context;
     struct page_list lists[REACHES];
     uint32_t restored; /* a slot that has its recurrent state in place of its own, or 0 */
-    struct guesses guesses;
-    struct trail trail;
+    struct draft_tokens guesses;
+    struct state_checkpoints trail;
     struct drafting drafting;
 };
 
 /* A step that was sent. A run of no tokens has become void. */
-struct flight {
-    struct run *runs;   /* [sequence_count] */
+struct inflight_batch {
+    struct seq_chunk *runs;   /* [sequence_count] */
     uint32_t *run_ends; /* the row after each run's last */
     size_t run_count, rows;
     double sent_at;
@@ -73,7 +73,7 @@ struct flight {
 
 /* Where the guesser's steps are made. */
 struct workbench {
-    struct run *runs; /* [sequence_capacity] */
+    struct seq_chunk *runs; /* [sequence_capacity] */
     int32_t *tokens;  /* [step rows] */
     struct buffer input;
 };
@@ -93,8 +93,8 @@ struct scheduler {
     struct page_pool pools[POOLS];
     struct prefixes prefixes;
     struct page_list snapshots; /* the slots that the prompts of the step being made write */
-    struct flight *flights;     /* [depth], a ring */
-    struct run *runs;           /* of all flights, as are their */
+    struct inflight_batch *flights;     /* [depth], a ring */
+    struct seq_chunk *runs;           /* of all flights, as are their */
     uint32_t *run_ends;
     size_t depth, oldest, in_flight;
     size_t chunk; /* the most rows in a step, until the pipeline is empty again */

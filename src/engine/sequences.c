@@ -2,9 +2,9 @@
 
 #include "engine/steps.h"
 
-static struct cached cached_of(struct sequence *sequence, size_t count)
+static struct cached_sequence cached_of(struct sequence *sequence, size_t count)
 {
-    return (struct cached){sequence->tokens.ids, count, sequence->lists};
+    return (struct cached_sequence){sequence->tokens.ids, count, sequence->lists};
 }
 
 void replace_slot(struct scheduler *scheduler, uint32_t *held, uint32_t slot)
@@ -21,7 +21,7 @@ void replace_slot(struct scheduler *scheduler, uint32_t *held, uint32_t slot)
 bool sequence_cover(struct scheduler *scheduler, struct sequence *sequence, size_t end)
 {
     const struct leader *leader = scheduler->leader;
-    const struct keeping *keeping = &leader->keeping;
+    const struct cache_spec *keeping = &leader->keeping;
     struct page_list *all = &sequence->lists[REACH_ALL];
     size_t first = smaller(sequence->sent, sequence->tokens.count);
     if (leader->guesser_cost.window)
@@ -37,11 +37,11 @@ bool sequence_cover(struct scheduler *scheduler, struct sequence *sequence, size
                                            window_start(first, keeping->window), end);
 }
 
-struct run sequence_run(const struct scheduler *scheduler, const struct sequence *sequence, size_t position,
+struct seq_chunk sequence_run(const struct scheduler *scheduler, const struct sequence *sequence, size_t position,
                         size_t end)
 {
-    const struct trail *trail = &sequence->trail;
-    struct run run = {position, end - position, .slot = sequence - scheduler->sequences,
+    const struct state_checkpoints *trail = &sequence->trail;
+    struct seq_chunk run = {position, end - position, .slot = sequence - scheduler->sequences,
                       .snapshots = {trail->first, trail->count, trail->slots}, .by_token = true};
     for (size_t reach = 0; reach < REACHES; reach++) {
         const struct page_list *list = &sequence->lists[reach];
@@ -86,7 +86,7 @@ void sequence_keep_pages(struct scheduler *scheduler, struct sequence *sequence,
         prefixes_add(&scheduler->prefixes, cached_of(sequence, end), snapshots, ends_prompt);
 }
 
-bool sequence_add_guess(struct sequence *sequence, struct guess guess)
+bool sequence_add_guess(struct sequence *sequence, struct draft_token guess)
 {
     struct tokens *tokens = &sequence->tokens;
     if (!reserve(&tokens->ids, &tokens->capacity, guessed_end(sequence) + 1, sizeof *tokens->ids))
@@ -99,8 +99,8 @@ bool sequence_add_guess(struct sequence *sequence, struct guess guess)
 static void void_runs(struct scheduler *scheduler, struct sequence *sequence, size_t first)
 {
     for (size_t age = 0; age < scheduler->in_flight; age++) {
-        const struct flight *flight = flight_at(scheduler, age);
-        for (struct run *run = flight->runs; run < flight->runs + flight->run_count; run++)
+        const struct inflight_batch *flight = flight_at(scheduler, age);
+        for (struct seq_chunk *run = flight->runs; run < flight->runs + flight->run_count; run++)
             if (&scheduler->sequences[run->slot] == sequence && run->count && run->position >= first) {
                 run->count = 0;
                 sequence->flights--;
@@ -111,7 +111,7 @@ static void void_runs(struct scheduler *scheduler, struct sequence *sequence, si
 /* Attention needs nothing more: later tokens write over the keys of wrong ones. */
 void sequence_retract(struct scheduler *scheduler, struct sequence *sequence, size_t known)
 {
-    struct trail *trail = &sequence->trail;
+    struct state_checkpoints *trail = &sequence->trail;
     uint32_t state = trail_slot(trail, known - 1);
     sequence->guesses.count = sequence->drafting.linked = 0;
     if (sequence->sent > known) {
@@ -127,7 +127,7 @@ void sequence_retract(struct scheduler *scheduler, struct sequence *sequence, si
 
 static uint32_t *trail_entry(struct sequence *sequence, size_t position)
 {
-    struct trail *trail = &sequence->trail;
+    struct state_checkpoints *trail = &sequence->trail;
     if (trail->count == 0)
         trail->first = smaller(sequence->sent, sequence->tokens.count - 1);
     trail->count = larger(trail->count, position + 1 - trail->first);
@@ -160,7 +160,7 @@ void sequence_mark_trail(struct scheduler *scheduler, struct sequence *sequence,
 
 void sequence_trim_trail(struct scheduler *scheduler, struct sequence *sequence, size_t first)
 {
-    struct trail *trail = &sequence->trail, rest = {larger(first, trail->first), .count = 0};
+    struct state_checkpoints *trail = &sequence->trail, rest = {larger(first, trail->first), .count = 0};
     for (size_t i = 0; i < trail->count; i++)
         if (trail->first + i < first)
             replace_slot(scheduler, &trail->slots[i], 0);
@@ -190,7 +190,7 @@ static void shorten(struct scheduler *scheduler, struct sequence *sequence, size
 size_t scheduler_reusable(const struct scheduler *scheduler, const struct sequence *sequence,
                           const int32_t *tokens, size_t count)
 {
-    const struct keeping *keeping = &scheduler->leader->keeping;
+    const struct cache_spec *keeping = &scheduler->leader->keeping;
     size_t kept = 0, most = smaller(count, sequence->sent);
     while (kept < most && sequence->tokens.ids[kept] == tokens[kept])
         kept++;
@@ -215,7 +215,7 @@ bool scheduler_submit(struct scheduler *scheduler, struct sequence *sequence, co
     size_t kept = scheduler_reusable(scheduler, sequence, tokens, smaller(count, first_wanted));
     shorten(scheduler, sequence, kept);
     sequence->tokens.count = kept;
-    sequence->guesses = (struct guesses){0};
+    sequence->guesses = (struct draft_tokens){0};
     sequence->first_wanted = sequence->unread = first_wanted;
     sequence->setbacks = 0;
     return sequence_cover(scheduler, sequence, kept) &&

@@ -32,7 +32,7 @@ void replace_slot(struct scheduler *scheduler, uint32_t *held, uint32_t slot);
 bool sequence_cover(struct scheduler *scheduler, struct sequence *sequence, size_t end);
 
 /* A run that takes the snapshots of the trail. It lasts until the sequence is next covered. */
-struct run sequence_run(const struct scheduler *scheduler, const struct sequence *sequence, size_t position,
+struct seq_chunk sequence_run(const struct scheduler *scheduler, const struct sequence *sequence, size_t position,
                         size_t end);
 
 /* Skips ahead in a prompt, if a prefix of it was kept. */
@@ -42,13 +42,13 @@ bool sequence_resume(struct scheduler *scheduler, struct sequence *sequence);
 void sequence_keep_pages(struct scheduler *scheduler, struct sequence *sequence, size_t position, size_t end,
                          const struct page_table *snapshots);
 
-bool sequence_add_guess(struct sequence *sequence, struct guess guess);
+bool sequence_add_guess(struct sequence *sequence, struct draft_token guess);
 
 /* Drops all guesses, and goes back to where no more than the first `known` tokens were sent. Runs beyond
  * those become void. */
 void sequence_retract(struct scheduler *scheduler, struct sequence *sequence, size_t known);
 
-static inline uint32_t trail_slot(const struct trail *trail, size_t position)
+static inline uint32_t trail_slot(const struct state_checkpoints *trail, size_t position)
 {
     return position - trail->first < trail->count ? trail->slots[position - trail->first] : 0;
 }

@@ -4,7 +4,7 @@
 #include "engine/scheduler.h"
 
 /* The oldest has the age 0. */
-static inline struct flight *flight_at(const struct scheduler *scheduler, size_t age)
+static inline struct inflight_batch *flight_at(const struct scheduler *scheduler, size_t age)
 {
     return &scheduler->flights[(scheduler->oldest + age) % scheduler->depth];
 }

@@ -8,7 +8,7 @@ static bool plan_stretches(void *context, struct buffer *result)
 {
     (void)result;
     struct supply *supply = context;
-    struct stretches *stretches = &supply->stretches;
+    struct byte_ranges *stretches = &supply->stretches;
     if (!supply_check_room(supply))
         return false;
     /* A follower may have the same model in other files, and only the leader reads a folder for others. */
@@ -25,11 +25,11 @@ static bool plan_stretches(void *context, struct buffer *result)
     return true;
 }
 
-static bool hand_over(struct supply *supply, size_t thread, size_t rank, const struct stretch *stretch,
-                      const char *data, const struct patches *parts)
+static bool hand_over(struct supply *supply, size_t thread, size_t rank, const struct byte_range *stretch,
+                      const char *data, const struct byte_regions *parts)
 {
     struct desk *desk = &supply->desks[thread];
-    struct parcel reply, request = {.kind = PARCEL_KEEP_BYTES,
+    struct weight_message reply, request = {.kind = PARCEL_KEEP_BYTES,
                                     .thread = thread,
                                     .checked = supply_leader_has(supply, stretch->shard),
                                     .patches = parts->items,
@@ -43,8 +43,8 @@ static bool hand_over(struct supply *supply, size_t thread, size_t rank, const s
 static bool deliver_stretch(void *context, size_t item, size_t thread)
 {
     struct supply *supply = context;
-    const struct stretch *stretch = &supply->stretches.items[item];
-    struct patches parts = {0};
+    const struct byte_range *stretch = &supply->stretches.items[item];
+    struct byte_regions parts = {0};
     char *data = supply_scratch(supply, thread, extent_size(stretch->extent));
     bool ok = data && !supply->round.stopped &&
               upstream_read(&supply->upstream, thread, &supply->store->shards[stretch->shard],

@@ -15,9 +15,9 @@ bool supply_gather(struct supply *supply, size_t skipped)
     supply->all.count = 0;
     for (size_t rank = 0; rank < supply->ranks; rank++) {
         const struct buffer *result = &supply->round.results[rank];
-        for (size_t offset = skipped; offset + sizeof(struct patch) <= result->size;
-             offset += sizeof(struct patch)) {
-            struct patch patch;
+        for (size_t offset = skipped; offset + sizeof(struct byte_region) <= result->size;
+             offset += sizeof(struct byte_region)) {
+            struct byte_region patch;
             memcpy(&patch, result->data + offset, sizeof patch);
             patch.tag = rank;
             if (!store_check(supply->store, &patch, 1) || !patches_add(&supply->all, &patch))
@@ -33,10 +33,10 @@ char *supply_scratch(struct supply *supply, size_t thread, size_t size)
     return buffer_extend(&supply->desks[thread].bytes, size);
 }
 
-const char *supply_ask(struct supply *supply, size_t thread, size_t rank, const struct patches *parts)
+const char *supply_ask(struct supply *supply, size_t thread, size_t rank, const struct byte_regions *parts)
 {
     struct desk *desk = &supply->desks[thread];
-    struct parcel reply,
+    struct weight_message reply,
         request = {
             .kind = PARCEL_ASK_BYTES, .thread = thread, .patches = parts->items, .count = parts->count};
     bool ok = write_parcel(&desk->message, &request) &&
@@ -69,14 +69,14 @@ bool supply_leader_has(const struct supply *supply, size_t shard)
     return supply->rank == 0 ? supply->store->shards[shard].whole : supply->store->shards[shard].streamed;
 }
 
-size_t supply_assign(struct supply *supply, const struct stretch *stretch)
+size_t supply_assign(struct supply *supply, const struct byte_range *stretch)
 {
     if (supply_leader_has(supply, stretch->shard))
         return 0;
     uint64_t own[GROUP_MOST_RANKS] = {0}, size = extent_size(stretch->extent), least = UINT64_MAX;
     for (size_t i = stretch->first; i < stretch->end; i++) {
-        struct patch parts[CLIPPED_PARTS];
-        const struct patch *patch = &supply->all.items[i];
+        struct byte_region parts[CLIPPED_PARTS];
+        const struct byte_region *patch = &supply->all.items[i];
         own[patch->tag] += patches_size(parts, patch_clip(patch, stretch->extent, parts));
     }
     /* Of the ranks that may ask the hub, one that has a part in it, or else any. */
@@ -104,8 +104,8 @@ typedef bool array_visitor(void *context, const yoke_array *array);
 /* A draft has files of its own. */
 static bool visit_portion(const struct supply_settings *settings, array_visitor *visit, void *context)
 {
-    const struct part *parts = settings->portion->parts;
-    for (const struct part *part = parts;
+    const struct subgraph *parts = settings->portion->parts;
+    for (const struct subgraph *part = parts;
          part < parts + (settings->model->guesser.draft ? PART_GUESS_LAYERS : PARTS); part++)
         for (size_t i = 0; i < part->count; i++)
             if (part->arrays[i] != part->input && !visit(context, part->arrays[i]))
@@ -156,7 +156,7 @@ static bool take_stock(void *context, struct buffer *result)
 {
     struct supply *supply = context;
     struct store *store = supply->store;
-    struct patches *missing = &supply->missing;
+    struct byte_regions *missing = &supply->missing;
     missing->count = 0;
     if (!store_scan(store) || !store_find_missing(store, &supply->needs, missing))
         return false;
@@ -260,7 +260,7 @@ static bool find_standings(struct supply *supply, bool *lacking, bool *doubtful)
 
 static bool run_rounds(struct supply *supply)
 {
-    struct round *round = &supply->round;
+    struct fetch_phase *round = &supply->round;
     bool lacking, doubtful;
     if (!round_run(round, list_needs) || !find_standings(supply, &lacking, &doubtful))
         return false;

@@ -18,17 +18,17 @@ struct standing {
 struct supply {
     const struct supply_settings *settings;
     struct store *store;
-    struct round round;
+    struct fetch_phase round;
     struct upstream upstream;
     size_t rank, ranks;
     bool pulling;
-    struct patches needs, missing; /* this rank's */
+    struct byte_regions needs, missing; /* this rank's */
     struct standing standings[GROUP_MOST_RANKS];
-    struct patches all;         /* what the ranks lack, or later hold, with their numbers as tags */
-    struct stretches stretches; /* this rank's work */
-    struct patches sample;      /* of the model's identity, if rank 0 is to get it */
+    struct byte_regions all;         /* what the ranks lack, or later hold, with their numbers as tags */
+    struct byte_ranges stretches; /* this rank's work */
+    struct byte_regions sample;      /* of the model's identity, if rank 0 is to get it */
     struct keepsake {           /* [stretches]: that of each file that this rank checked */
-        struct patches parts;
+        struct byte_regions parts;
         struct buffer bytes;
     } * keepsakes;
     /* For each thread of a crew. They last, since an allocator keeps much of what threads take and free. */
@@ -49,13 +49,13 @@ char *supply_scratch(struct supply *supply, size_t thread, size_t size);
 bool supply_leader_has(const struct supply *supply, size_t shard);
 
 /* The rank that is to read a stretch of `all`. Every rank must ask about the same ones in the same order. */
-size_t supply_assign(struct supply *supply, const struct stretch *stretch);
+size_t supply_assign(struct supply *supply, const struct byte_range *stretch);
 
 /* Tells the person at rank 0, if the figure has changed. */
 void supply_show(struct supply *supply, size_t slot, const char *what, uint64_t done);
 
 /* Has a rank, which may be this one, send some parts of one file. They lie on the thread's desk. */
-const char *supply_ask(struct supply *supply, size_t thread, size_t rank, const struct patches *parts);
+const char *supply_ask(struct supply *supply, size_t thread, size_t rank, const struct byte_regions *parts);
 
 /* Fails if this rank's disk cannot take what it lacks. */
 bool supply_check_room(const struct supply *supply);

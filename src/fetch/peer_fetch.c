@@ -8,9 +8,9 @@
 static bool offer_slices(void *context, struct buffer *result)
 {
     struct supply *supply = context;
-    struct patches offers = {0};
+    struct byte_regions offers = {0};
     bool ok = supply_check_room(supply) && supply_gather(supply, sizeof(struct standing));
-    for (const struct patch *patch = supply->all.items;
+    for (const struct byte_region *patch = supply->all.items;
          ok && patch && patch < supply->all.items + supply->all.count; patch++)
         if (patch->tag != supply->rank && !supply_leader_has(supply, patch->shard))
             ok = shard_find_checked(&supply->store->shards[patch->shard], patch, &offers);
@@ -22,13 +22,13 @@ static bool offer_slices(void *context, struct buffer *result)
 
 struct fetching {
     struct supply *supply;
-    struct patches chosen; /* tagged with the rank to ask */
-    struct stretches stretches;
+    struct byte_regions chosen; /* tagged with the rank to ask */
+    struct byte_ranges stretches;
 };
 
-static bool choose_source(void *chosen, const struct patch *part, const struct patch *offer)
+static bool choose_source(void *chosen, const struct byte_region *part, const struct byte_region *offer)
 {
-    struct patch tagged = *part;
+    struct byte_region tagged = *part;
     tagged.tag = offer ? offer->tag : 0;
     return !offer || patches_add(chosen, &tagged);
 }
@@ -37,8 +37,8 @@ static bool fetch_stretch(void *context, size_t item, size_t thread)
 {
     const struct fetching *self = context;
     struct supply *supply = self->supply;
-    const struct stretch *stretch = &self->stretches.items[item];
-    struct patches parts = {0};
+    const struct byte_range *stretch = &self->stretches.items[item];
+    struct byte_regions parts = {0};
     bool ok = true;
     for (size_t rank = 0; ok && rank < supply->ranks; rank++) {
         if (!(ok = stretch_parts(stretch, &self->chosen, rank, &parts)) || parts.count == 0)
@@ -76,7 +76,7 @@ static void show_progress(void *context, const uint64_t *done)
 
 bool peer_fetch_run(struct supply *supply)
 {
-    struct round *round = &supply->round;
+    struct fetch_phase *round = &supply->round;
     if (!round_run(round, offer_slices))
         return false;
     for (size_t rank = 0; rank < supply->ranks; rank++)

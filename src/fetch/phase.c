@@ -9,8 +9,8 @@
 /* Ranks tell their progress this often. */
 static const double BEAT_SECONDS = 0.25;
 
-struct meeting {
-    struct round *round;
+struct phase_exchange {
+    struct fetch_phase *round;
     round_work *work;
     int rank, ranks;
     atomic_bool worked;
@@ -34,7 +34,7 @@ struct meeting {
 };
 
 /* With the thread's error message. */
-static bool stop(struct meeting *self)
+static bool stop(struct phase_exchange *self)
 {
     pthread_mutex_lock(&self->lock);
     if (!self->round->stopped)
@@ -44,20 +44,20 @@ static bool stop(struct meeting *self)
     return false;
 }
 
-static bool stop_here(struct meeting *self)
+static bool stop_here(struct phase_exchange *self)
 {
     if (self->ranks > 1)
         error_add_context("rank %d on %s", self->rank, group_host(self->round->group, self->rank));
     return stop(self);
 }
 
-static bool stop_as_told(struct meeting *self, const struct parcel *parcel)
+static bool stop_as_told(struct phase_exchange *self, const struct weight_message *parcel)
 {
     error_set("%.*s", (int)smaller(parcel->size, ERROR_CAPACITY), parcel->data);
     return stop(self);
 }
 
-static void lose(struct meeting *self, int peer)
+static void lose(struct phase_exchange *self, int peer)
 {
     stop(self);
     pthread_mutex_lock(&self->lock);
@@ -66,7 +66,7 @@ static void lose(struct meeting *self, int peer)
     pthread_mutex_unlock(&self->lock);
 }
 
-static bool call_peer(struct meeting *self, size_t thread, int rank, const struct buffer *message,
+static bool call_peer(struct phase_exchange *self, size_t thread, int rank, const struct buffer *message,
                       struct buffer *answer)
 {
     buffer_free(answer);
@@ -85,11 +85,11 @@ static bool call_peer(struct meeting *self, size_t thread, int rank, const struc
     return ok;
 }
 
-bool round_call(struct round *round, int rank, const struct buffer *message, struct buffer *answer,
-                struct parcel *reply)
+bool round_call(struct fetch_phase *round, int rank, const struct buffer *message, struct buffer *answer,
+                struct weight_message *reply)
 {
-    struct meeting *self = round->meeting;
-    struct parcel request;
+    struct phase_exchange *self = round->meeting;
+    struct weight_message request;
     if (round->stopped || !read_parcel(message, &request))
         return false;
     return (rank == self->rank ? parcel_serve(round->store, &request, answer)
@@ -97,7 +97,7 @@ bool round_call(struct round *round, int rank, const struct buffer *message, str
            read_parcel(answer, reply) && (!reply->failed || stop_as_told(self, reply));
 }
 
-static bool take_reply(struct meeting *self, int peer, size_t thread)
+static bool take_reply(struct phase_exchange *self, int peer, size_t thread)
 {
     pthread_mutex_lock(&self->lock);
     bool awaited = thread < CREW_THREADS && self->calls[thread].reply && self->calls[thread].rank == peer;
@@ -111,37 +111,37 @@ static bool take_reply(struct meeting *self, int peer, size_t thread)
     return awaited || failure("rank %d sent a message out of turn", peer);
 }
 
-static bool send_parcel(struct meeting *self, int peer, const struct parcel *parcel)
+static bool send_parcel(struct phase_exchange *self, int peer, const struct weight_message *parcel)
 {
     return write_parcel(&self->out, parcel) &&
            group_send(self->round->group, peer, self->out.data, self->out.size);
 }
 
 /* The error does not change once the round is stopped. */
-static struct parcel bad_news(const struct meeting *self, enum parcel_kind kind, size_t thread)
+static struct weight_message bad_news(const struct phase_exchange *self, enum parcel_kind kind, size_t thread)
 {
-    return (struct parcel){
+    return (struct weight_message){
         .kind = kind, .thread = thread, .failed = true, .data = self->error, .size = strlen(self->error)};
 }
 
 /* The caller passes a failure on to all, since this rank may have told its result already. */
-static bool serve(struct meeting *self, int peer, const struct parcel *request)
+static bool serve(struct phase_exchange *self, int peer, const struct weight_message *request)
 {
     if (parcel_serve(self->round->store, request, &self->out) || stop_here(self))
         return group_send(self->round->group, peer, self->out.data, self->out.size);
-    struct parcel news = bad_news(self, PARCEL_REPLY, request->thread);
+    struct weight_message news = bad_news(self, PARCEL_REPLY, request->thread);
     return send_parcel(self, peer, &news);
 }
 
-static void add_progress(struct meeting *self, const struct parcel *parcel)
+static void add_progress(struct phase_exchange *self, const struct weight_message *parcel)
 {
     for (size_t i = 0; i < smaller(parcel->size / sizeof *self->done, self->ranks); i++)
         self->done[i] += ((const uint64_t *)(const void *)parcel->data)[i];
 }
 
-static bool handle(struct meeting *self, int peer)
+static bool handle(struct phase_exchange *self, int peer)
 {
-    struct parcel parcel;
+    struct weight_message parcel;
     if (!read_parcel(&self->in, &parcel))
         return false;
     switch (parcel.kind) {
@@ -161,13 +161,13 @@ static bool handle(struct meeting *self, int peer)
 }
 
 /* Once both have ended, whatever else the peer sends belongs to what follows the round. */
-static bool is_awaited(const struct meeting *self, int peer)
+static bool is_awaited(const struct phase_exchange *self, int peer)
 {
     return peer != self->rank && !self->lost[peer] && !(self->peers[peer].ended && self->announced);
 }
 
 /* Returns whether a message came. */
-static bool listen_to(struct meeting *self, int peer)
+static bool listen_to(struct phase_exchange *self, int peer)
 {
     yoke_group *group = self->round->group;
     bool came = group_receive(group, peer, &self->in, 0);
@@ -176,20 +176,20 @@ static bool listen_to(struct meeting *self, int peer)
     return came;
 }
 
-static void tell_all(struct meeting *self, const struct parcel *parcel)
+static void tell_all(struct phase_exchange *self, const struct weight_message *parcel)
 {
     for (int peer = 0; peer < self->ranks; peer++)
         if (is_awaited(self, peer) && !send_parcel(self, peer, parcel))
             lose(self, peer);
 }
 
-static void beat(struct meeting *self)
+static void beat(struct phase_exchange *self)
 {
-    struct round *round = self->round;
+    struct fetch_phase *round = self->round;
     uint64_t news[GROUP_MOST_RANKS] = {0};
     for (int rank = 0; rank < self->ranks; rank++)
         news[rank] = atomic_exchange(&round->progress[rank], 0);
-    struct parcel parcel = {
+    struct weight_message parcel = {
         .kind = PARCEL_PROGRESS, .data = (const char *)news, .size = self->ranks * sizeof *news};
     add_progress(self, &parcel);
     if (!self->announced)
@@ -198,10 +198,10 @@ static void beat(struct meeting *self)
         round->show(round->context, self->done);
 }
 
-static void announce(struct meeting *self)
+static void announce(struct phase_exchange *self)
 {
     const struct buffer *result = &self->results[self->rank];
-    struct parcel parcel = {.kind = PARCEL_ROUND_END, .data = result->data, .size = result->size};
+    struct weight_message parcel = {.kind = PARCEL_ROUND_END, .data = result->data, .size = result->size};
     if (self->round->stopped)
         parcel = bad_news(self, PARCEL_ROUND_END, 0);
     beat(self);
@@ -209,7 +209,7 @@ static void announce(struct meeting *self)
     self->announced = true;
 }
 
-static void attend(struct meeting *self)
+static void attend(struct phase_exchange *self)
 {
     for (double due = 0;;) {
         if (self->worked && !self->announced)
@@ -232,16 +232,16 @@ static void attend(struct meeting *self)
 
 static void *do_work(void *context)
 {
-    struct meeting *self = context;
+    struct phase_exchange *self = context;
     if (!self->work(self->round->context, &self->results[self->rank]))
         stop_here(self);
     self->worked = true;
     return NULL;
 }
 
-bool round_run(struct round *round, round_work *work)
+bool round_run(struct fetch_phase *round, round_work *work)
 {
-    struct meeting self = {.round = round,
+    struct phase_exchange self = {.round = round,
                            .work = work,
                            .rank = yoke_group_rank(round->group),
                            .ranks = yoke_group_size(round->group),
@@ -267,7 +267,7 @@ bool round_run(struct round *round, round_work *work)
     return !round->stopped || failure("%s", self.error);
 }
 
-void round_free(struct round *round)
+void round_free(struct fetch_phase *round)
 {
     for (size_t rank = 0; rank < COUNT_OF(round->results); rank++)
         buffer_free(&round->results[rank]);

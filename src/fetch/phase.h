@@ -13,7 +13,7 @@
 typedef bool round_work(void *context, struct buffer *result);
 
 /* Set the first group of members and zero the rest. One of these serves many rounds, until one fails. */
-struct round {
+struct fetch_phase {
     yoke_group *group;
     struct store *store;
     void *context;
@@ -25,10 +25,10 @@ struct round {
     struct meeting *meeting; /* during a round */
 };
 
-bool round_run(struct round *round, round_work *work);
-void round_free(struct round *round);
+bool round_run(struct fetch_phase *round, round_work *work);
+void round_free(struct fetch_phase *round);
 
 /* For a thread of the work's crew: has a rank, which may be this one, serve the request in `message`, which
  * must name the thread. The reply points into `answer`. */
-bool round_call(struct round *round, int rank, const struct buffer *message, struct buffer *answer,
-                struct parcel *reply);
+bool round_call(struct fetch_phase *round, int rank, const struct buffer *message, struct buffer *answer,
+                struct weight_message *reply);

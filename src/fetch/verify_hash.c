@@ -13,16 +13,16 @@ enum { CHUNKS_IN_STRETCH = 4 };
 enum { SAMPLES_IN_SHARE = 16 };
 
 /* A part of a file, being put together. */
-struct assembly {
+struct file_part {
     struct supply *supply;
     size_t thread;
-    struct stretch stretch;
+    struct byte_range stretch;
     char *data, *spare;
     uint8_t *filled; /* 1 for each byte of `data` that is */
     bool agreed;     /* ranks that hold the same byte have the same value */
 };
 
-static void take_row(struct assembly *self, size_t offset, const char *row, size_t size)
+static void take_row(struct file_part *self, size_t offset, const char *row, size_t size)
 {
     if (memchr(self->filled + offset, 1, size))
         for (size_t i = 0; i < size; i++)
@@ -31,11 +31,11 @@ static void take_row(struct assembly *self, size_t offset, const char *row, size
     memset(self->filled + offset, 1, size);
 }
 
-static bool collect(struct assembly *self, size_t rank, const struct patches *parts)
+static bool collect(struct file_part *self, size_t rank, const struct byte_regions *parts)
 {
     const char *data = supply_ask(self->supply, self->thread, rank, parts);
     for (size_t i = 0; data && i < parts->count; i++) {
-        const struct patch *part = &parts->items[i];
+        const struct byte_region *part = &parts->items[i];
         size_t offset = patch_hull(part).first - self->stretch.extent.first, width = extent_size(part->bytes);
         for (size_t row = 0; row < extent_size(part->rows); row++, data += width)
             take_row(self, offset + row * part->stride, data, width);
@@ -44,7 +44,7 @@ static bool collect(struct assembly *self, size_t rank, const struct patches *pa
 }
 
 /* The first byte from `from` on that is filled or not, or the end. */
-static size_t find_byte(const struct assembly *self, size_t from, bool filled)
+static size_t find_byte(const struct file_part *self, size_t from, bool filled)
 {
     size_t size = extent_size(self->stretch.extent);
     const uint8_t *found = memchr(self->filled + from, filled, size - from);
@@ -52,7 +52,7 @@ static size_t find_byte(const struct assembly *self, size_t from, bool filled)
 }
 
 /* What no rank needs, such as a vision tower. */
-static bool fill_gaps(struct assembly *self)
+static bool fill_gaps(struct file_part *self)
 {
     struct supply *supply = self->supply;
     const struct shard *shard = &supply->store->shards[self->stretch.shard];
@@ -71,10 +71,10 @@ static bool fill_gaps(struct assembly *self)
     return true;
 }
 
-static bool assemble(struct assembly *self)
+static bool assemble(struct file_part *self)
 {
     struct supply *supply = self->supply;
-    struct patches parts = {0};
+    struct byte_regions parts = {0};
     bool ok = !supply->round.stopped;
     memset(self->filled, 0, extent_size(self->stretch.extent));
     for (size_t rank = 0; ok && rank < supply->ranks; rank++)
@@ -85,16 +85,16 @@ static bool assemble(struct assembly *self)
 }
 
 /* `next` is the first patch of the sample that may lie in this part of the file or a later one. */
-static bool take_sample(const struct assembly *self, size_t *next, struct keepsake *keepsake)
+static bool take_sample(const struct file_part *self, size_t *next, struct keepsake *keepsake)
 {
-    const struct patches *sample = &self->supply->sample;
-    const struct stretch *stretch = &self->stretch;
-    const struct patch *items = sample->items;
+    const struct byte_regions *sample = &self->supply->sample;
+    const struct byte_range *stretch = &self->stretch;
+    const struct byte_region *items = sample->items;
     while (*next < sample->count &&
            (items[*next].shard < stretch->shard ||
             (items[*next].shard == stretch->shard && patch_hull(&items[*next]).end <= stretch->extent.first)))
         ++*next;
-    struct patches *parts = &keepsake->parts;
+    struct byte_regions *parts = &keepsake->parts;
     size_t before = parts->count;
     for (size_t i = *next; i < sample->count && items[i].shard == stretch->shard &&
                            patch_hull(&items[i]).first < stretch->extent.end;
@@ -103,11 +103,11 @@ static bool take_sample(const struct assembly *self, size_t *next, struct keepsa
             return false;
     return parts->count == before ||
            stretch_cut(stretch, self->data,
-                       &(struct patches){parts->items + before, parts->count - before, 0}, &keepsake->bytes);
+                       &(struct byte_regions){parts->items + before, parts->count - before, 0}, &keepsake->bytes);
 }
 
 /* A round's result has one of these for each file. */
-enum verdict { VERDICT_NONE, VERDICT_DOUBTED, VERDICT_RIGHT, VERDICT_WRONG };
+enum hash_result { VERDICT_NONE, VERDICT_DOUBTED, VERDICT_RIGHT, VERDICT_WRONG };
 
 struct checking {
     struct supply *supply;
@@ -118,7 +118,7 @@ static bool check_file(void *context, size_t item, size_t thread)
 {
     const struct checking *checking = context;
     struct supply *supply = checking->supply;
-    struct assembly self = {
+    struct file_part self = {
         .supply = supply, .thread = thread, .stretch = supply->stretches.items[item], .agreed = true};
     const struct shard *shard = &supply->store->shards[self.stretch.shard];
     size_t chunk = stretch_longest(supply->store) / CHUNKS_IN_STRETCH;
@@ -142,13 +142,13 @@ static bool check_file(void *context, size_t item, size_t thread)
     return ok;
 }
 
-static enum verdict verdict_on(const struct supply *supply, size_t shard)
+static enum hash_result verdict_on(const struct supply *supply, size_t shard)
 {
     size_t verdict = VERDICT_NONE;
     for (const struct buffer *result = supply->round.results; result < supply->round.results + supply->ranks;
          result++)
         verdict = larger(verdict, shard < result->size ? (uint8_t)result->data[shard] : 0);
-    return (enum verdict)verdict;
+    return (enum hash_result)verdict;
 }
 
 static bool tell_doubts(void *context, struct buffer *result)
@@ -164,8 +164,8 @@ static bool tell_doubts(void *context, struct buffer *result)
 static bool offer_bytes(void *context, struct buffer *result)
 {
     struct supply *supply = context;
-    struct patches offers = {0};
-    const struct patches *needs = &supply->needs;
+    struct byte_regions offers = {0};
+    const struct byte_regions *needs = &supply->needs;
     bool ok = true;
     supply->totals[0] = supply->shown[0] = 0;
     for (size_t i = 0, next = 0; ok && i < supply->store->count; i++) {
@@ -184,8 +184,8 @@ static bool offer_bytes(void *context, struct buffer *result)
 
 static bool choose_files(struct supply *supply)
 {
-    const struct patches *all = &supply->all;
-    struct stretches *own = &supply->stretches;
+    const struct byte_regions *all = &supply->all;
+    struct byte_ranges *own = &supply->stretches;
     patches_sort(&supply->all);
     memset(supply->loads, 0, sizeof supply->loads);
     own->count = 0;
@@ -193,7 +193,7 @@ static bool choose_files(struct supply *supply)
         size_t shard = all->items[first].shard;
         for (end = first; end < all->count && all->items[end].shard == shard;)
             end++;
-        struct stretch file = {shard, {0, supply->store->shards[shard].size}, first, end};
+        struct byte_range file = {shard, {0, supply->store->shards[shard].size}, first, end};
         if (!reserve(&own->items, &own->capacity, own->count + 1, sizeof file))
             return false;
         if (supply_assign(supply, &file) == supply->rank)
@@ -204,7 +204,7 @@ static bool choose_files(struct supply *supply)
 
 static bool choose_sample(struct supply *supply)
 {
-    struct patches *sample = &supply->sample;
+    struct byte_regions *sample = &supply->sample;
     if (!model_want_sample(supply->settings->model, sample) || !patches_tidy(sample))
         return false;
     if (patches_size(sample->items, sample->count) > supply->standings[0].haul.needed / SAMPLES_IN_SHARE)
@@ -231,7 +231,7 @@ static bool settle(void *context, struct buffer *result)
     const char *wrong = NULL;
     bool ok = true;
     for (size_t i = 0; i < store->count; i++) {
-        enum verdict verdict = verdict_on(supply, i);
+        enum hash_result verdict = verdict_on(supply, i);
         ok = (verdict == VERDICT_NONE || shard_settle(&store->shards[i], verdict == VERDICT_RIGHT)) && ok;
         wrong = verdict == VERDICT_WRONG ? store->shards[i].name : wrong;
     }
@@ -251,7 +251,7 @@ static bool give_samples(void *context, struct buffer *result)
     bool ok = true;
     for (size_t i = 0; ok && i < supply->stretches.count; i++) {
         const struct keepsake *keepsake = &supply->keepsakes[i];
-        struct parcel reply, request = {.kind = PARCEL_KEEP_BYTES,
+        struct weight_message reply, request = {.kind = PARCEL_KEEP_BYTES,
                                         .checked = true,
                                         .patches = keepsake->parts.items,
                                         .count = keepsake->parts.count,
@@ -271,7 +271,7 @@ static void show_checked(void *supply, const uint64_t *done)
 
 bool audit_run(struct supply *supply)
 {
-    struct round *round = &supply->round;
+    struct fetch_phase *round = &supply->round;
     if (!round_run(round, tell_doubts) || !round_run(round, offer_bytes))
         return false;
     round->show = show_checked;

@@ -14,7 +14,7 @@ struct parcel_head {
     uint32_t count, store;
 };
 
-bool write_parcel(struct buffer *message, const struct parcel *parcel)
+bool write_parcel(struct buffer *message, const struct weight_message *parcel)
 {
     struct parcel_head head = {parcel->kind,   (uint16_t)parcel->thread, parcel->checked,
                                parcel->failed, (uint32_t)parcel->count,  (uint32_t)parcel->store};
@@ -24,7 +24,7 @@ bool write_parcel(struct buffer *message, const struct parcel *parcel)
            buffer_append(message, parcel->data, parcel->size);
 }
 
-bool read_parcel(const struct buffer *message, struct parcel *parcel)
+bool read_parcel(const struct buffer *message, struct weight_message *parcel)
 {
     struct parcel_head head = {0};
     if (message->size >= sizeof head)
@@ -33,7 +33,7 @@ bool read_parcel(const struct buffer *message, struct parcel *parcel)
         head.count > (message->size - sizeof head) / sizeof *parcel->patches)
         return failure("a rank sent a message out of turn");
     size_t start = sizeof head + head.count * sizeof *parcel->patches;
-    *parcel = (struct parcel){.kind = head.kind,
+    *parcel = (struct weight_message){.kind = head.kind,
                               .store = head.store,
                               .thread = head.thread,
                               .checked = head.checked,
@@ -45,7 +45,7 @@ bool read_parcel(const struct buffer *message, struct parcel *parcel)
     return true;
 }
 
-static bool check_request(const struct store *store, const struct parcel *request)
+static bool check_request(const struct store *store, const struct weight_message *request)
 {
     bool ok = store && (request->kind == PARCEL_ASK_BYTES || request->kind == PARCEL_KEEP_BYTES) &&
               request->count > 0 && store_check(store, request->patches, request->count);
@@ -58,9 +58,9 @@ static bool check_request(const struct store *store, const struct parcel *reques
     return ok || failure("a rank sent a request for weights that makes no sense");
 }
 
-static bool are_checked(const struct shard *shard, const struct patch *patches, size_t count)
+static bool are_checked(const struct shard *shard, const struct byte_region *patches, size_t count)
 {
-    struct patches found = {0};
+    struct byte_regions found = {0};
     for (size_t i = 0; i < count && shard_find_checked(shard, &patches[i], &found);)
         i++;
     bool checked = patches_size(found.items, found.count) == patches_size(patches, count);
@@ -68,20 +68,20 @@ static bool are_checked(const struct shard *shard, const struct patch *patches, 
     return checked;
 }
 
-bool parcel_serve(struct store *store, const struct parcel *request, struct buffer *reply)
+bool parcel_serve(struct store *store, const struct weight_message *request, struct buffer *reply)
 {
     if (!check_request(store, request))
         return false;
     struct shard *shard = &store->shards[request->patches[0].shard];
     bool keeps = request->kind == PARCEL_KEEP_BYTES;
-    if (!write_parcel(reply, &(struct parcel){
+    if (!write_parcel(reply, &(struct weight_message){
                                  .kind = PARCEL_REPLY,
                                  .thread = request->thread,
                                  .checked = !keeps && are_checked(shard, request->patches, request->count)}))
         return false;
     if (keeps)
         return shard_keep(shard, request->patches, request->count, request->data, request->checked);
-    for (const struct patch *patch = request->patches; patch < request->patches + request->count; patch++) {
+    for (const struct byte_region *patch = request->patches; patch < request->patches + request->count; patch++) {
         void *data = buffer_extend(reply, patch_size(patch));
         if (!data || !shard_read(shard, patch, data, extent_size(patch->bytes)))
             return false;
@@ -89,18 +89,18 @@ bool parcel_serve(struct store *store, const struct parcel *request, struct buff
     return true;
 }
 
-bool parcel_ask_leader(void *group, struct store *store, const struct patches *missing)
+bool parcel_ask_leader(void *group, struct store *store, const struct byte_regions *missing)
 {
     struct buffer message = {0};
     bool ok = true;
     for (size_t first = 0, count; ok && first < missing->count; first += count) {
-        const struct patch *patches = missing->items + first;
+        const struct byte_region *patches = missing->items + first;
         struct shard *shard = &store->shards[patches->shard];
         for (count = 1; first + count < missing->count && patches[count].shard == patches->shard;)
             count++;
-        struct parcel reply;
+        struct weight_message reply;
         /* The leader attends to one rank after another. */
-        ok = write_parcel(&message, &(struct parcel){.kind = PARCEL_ASK_BYTES,
+        ok = write_parcel(&message, &(struct weight_message){.kind = PARCEL_ASK_BYTES,
                                                      .store = store->kind,
                                                      .patches = patches,
                                                      .count = count}) &&

@@ -40,17 +40,17 @@ bool axis_divides(const yoke_array *array, size_t place)
 }
 
 /* Some inputs have one head for a group of the result's. Attention's indices serve all heads. */
-static struct scaling heads_in_input(const yoke_array *array, const yoke_array *x)
+static struct shard_scaling heads_in_input(const yoke_array *array, const yoke_array *x)
 {
     size_t place = x->type == ITEM_I32 ? 0 : x->shape.axes - shape_varies(&x->shape);
-    return (struct scaling){place, 1,
+    return (struct shard_scaling){place, 1,
                             .divisor = place ? array->shape.sizes[1] / shape_back(&x->shape, place) : 1};
 }
 
-struct scaling axis_in_input(const yoke_array *array, size_t place, size_t input)
+struct shard_scaling axis_in_input(const yoke_array *array, size_t place, size_t input)
 {
     const yoke_array *x = array->inputs[input];
-    struct scaling scaling = {.place = place, .multiplier = 1, .divisor = 1};
+    struct shard_scaling scaling = {.place = place, .multiplier = 1, .divisor = 1};
     switch (operation_of(array)->split) {
     case SPLIT_NONE:
         scaling.place = 0;

@@ -8,7 +8,7 @@
 bool axis_divides(const yoke_array *array, size_t place);
 
 /* For an axis that divides: where it runs in an input. The place is 0 if all of that input is needed. */
-struct scaling axis_in_input(const yoke_array *array, size_t place, size_t input);
+struct shard_scaling axis_in_input(const yoke_array *array, size_t place, size_t input);
 
 /* The items in one step along an axis. */
 size_t axis_stride(const yoke_array *array, size_t place);

@@ -7,13 +7,13 @@
 /* Indices cross as F32, which holds them exactly up to here. */
 static const size_t MOST_INDEX = 1 << 24;
 
-struct node {
+struct boundary_node {
     bool from_tokens; /* else any stage can compute it, as it can RoPE's angles */
     size_t last_use;
     yoke_array *copy;
 };
 
-static void find_uses(const yoke_array *last, struct node *nodes)
+static void find_uses(const yoke_array *last, struct boundary_node *nodes)
 {
     for (size_t i = 0; i <= last->index; i++) {
         const yoke_array *array = last->graph->arrays[i];
@@ -27,14 +27,14 @@ static void find_uses(const yoke_array *last, struct node *nodes)
 }
 
 /* The next array from `index` on that is live after `cut`, or NULL. The cut's own states come last. */
-static const yoke_array *next_live(const struct node *nodes, const yoke_array *cut, size_t index)
+static const yoke_array *next_live(const struct boundary_node *nodes, const yoke_array *cut, size_t index)
 {
     while (index < cut->index && !(nodes[index].from_tokens && nodes[index].last_use > cut->index))
         index++;
     return index <= cut->index ? cut->graph->arrays[index] : NULL;
 }
 
-static bool check_live(const struct node *nodes, const yoke_array *cut, size_t layer)
+static bool check_live(const struct boundary_node *nodes, const yoke_array *cut, size_t layer)
 {
     for (const yoke_array *x = next_live(nodes, cut, 0); x; x = next_live(nodes, cut, x->index + 1)) {
         if (x->type == ITEM_KV_CACHE)
@@ -45,7 +45,7 @@ static bool check_live(const struct node *nodes, const yoke_array *cut, size_t l
     return true;
 }
 
-static yoke_array *unpack(struct graph *graph, struct node *nodes, const yoke_array *cut)
+static yoke_array *unpack(struct graph *graph, struct boundary_node *nodes, const yoke_array *cut)
 {
     size_t width = 0, first = 0;
     for (const yoke_array *x = next_live(nodes, cut, 0); x; x = next_live(nodes, cut, x->index + 1))
@@ -59,7 +59,7 @@ static yoke_array *unpack(struct graph *graph, struct node *nodes, const yoke_ar
     return row;
 }
 
-static yoke_array *pack(const struct node *nodes, const yoke_array *cut)
+static yoke_array *pack(const struct boundary_node *nodes, const yoke_array *cut)
 {
     yoke_array *row = NULL;
     for (const yoke_array *x = next_live(nodes, cut, 0); x; x = next_live(nodes, cut, x->index + 1)) {
@@ -69,7 +69,7 @@ static yoke_array *pack(const struct node *nodes, const yoke_array *cut)
     return row;
 }
 
-static void copy_array(struct graph *graph, struct node *nodes, const yoke_array *array)
+static void copy_array(struct graph *graph, struct boundary_node *nodes, const yoke_array *array)
 {
     yoke_array copy = *array;
     copy.whole = cache_heads(array) ? array : NULL;
@@ -78,7 +78,7 @@ static void copy_array(struct graph *graph, struct node *nodes, const yoke_array
     nodes[array->index].copy = graph_record(graph, &copy);
 }
 
-static bool copy_layers(struct stage_graph *stage, struct node *nodes, size_t count, bool embeds)
+static bool copy_layers(struct stage_graph *stage, struct boundary_node *nodes, size_t count, bool embeds)
 {
     const yoke_array *start = stage->states[0], *last = stage->states[count - 1];
     struct graph *graph = stage->graph = graph_create();
@@ -102,7 +102,7 @@ bool boundary_cut(struct stage_graph *stage, yoke_array *const *states, size_t l
                   size_t end, bool embeds)
 {
     *stage = (struct stage_graph){.states = states + first};
-    struct node *nodes = allocate(states[layers]->index + 1, sizeof *nodes);
+    struct boundary_node *nodes = allocate(states[layers]->index + 1, sizeof *nodes);
     if (!nodes)
         return false;
     find_uses(states[layers], nodes);

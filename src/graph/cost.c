@@ -83,9 +83,9 @@ static void add_array(struct cost *cost, const yoke_array *array, bool counted)
 }
 
 /* Whether one of these parts ends with the matrix, as a head does. */
-static bool ends_any(const struct part *parts, size_t count, const struct weight *weight)
+static bool ends_any(const struct subgraph *parts, size_t count, const struct weight *weight)
 {
-    for (const struct part *part = parts; part < parts + count; part++) {
+    for (const struct subgraph *part = parts; part < parts + count; part++) {
         size_t i = part->count;
         while (i > 0 && !part->arrays[i - 1]->weight)
             i--;
@@ -96,11 +96,11 @@ static bool ends_any(const struct part *parts, size_t count, const struct weight
 }
 
 /* An embedding or a head is held once, although a tied head or a prediction layer uses it again. */
-struct cost parts_cost(const struct part *parts, size_t count)
+struct cost parts_cost(const struct subgraph *parts, size_t count)
 {
     struct cost cost = {0};
     const struct weight *embedding = NULL;
-    for (const struct part *part = parts; part < parts + count; part++)
+    for (const struct subgraph *part = parts; part < parts + count; part++)
         for (size_t i = 0; i < part->count; i++) {
             const yoke_array *array = part->arrays[i];
             const struct weight *weight = array->weight;
@@ -151,7 +151,7 @@ void effort_add(struct effort *effort, const struct cost *cost, const struct ste
     effort->quantized_products += rows * cost->quantized_products;
     effort->float_products += rows * cost->float_products;
     effort->cache_products += rows * cost->state_products;
-    for (const struct run *run = step->runs; run < step->runs + step->run_count; run++)
+    for (const struct seq_chunk *run = step->runs; run < step->runs + step->run_count; run++)
         for (size_t reach = 0; reach < REACHES; reach++) {
             size_t window = reach == REACH_WINDOW ? cost->window : 0, end = run->position + run->count;
             size_t read = end - window_start(run->position, window);

@@ -26,7 +26,7 @@ struct cost {
 };
 
 /* Of some parts together, in the order that they run. */
-struct cost parts_cost(const struct part *parts, size_t count);
+struct cost parts_cost(const struct subgraph *parts, size_t count);
 
 void cost_add(struct cost *cost, const struct cost *more);
 

@@ -14,15 +14,15 @@
 #include "graph/operations.h"
 
 /* What the walk has for one of the forward part's arrays. */
-struct node {
+struct gradient_node {
     yoke_array *value, *gradient;
     bool needed; /* whether a gradient that is wanted passes through it */
 };
 
-struct walk {
+struct backward_walk {
     struct graph *graph;
-    const struct part *forward;
-    struct node *nodes; /* by index in the forward part's graph */
+    const struct subgraph *forward;
+    struct gradient_node *nodes; /* by index in the forward part's graph */
     /* The array whose gradient is being passed on, that gradient, its value, and those of its inputs. */
     const yoke_array *array;
     yoke_array *g, *y, *x[MOST_INPUTS];
@@ -33,12 +33,12 @@ static size_t width(const yoke_array *x)
     return shape_back(&x->shape, 1);
 }
 
-static yoke_array *record(const struct walk *w, yoke_array array)
+static yoke_array *record(const struct backward_walk *w, yoke_array array)
 {
     return graph_record(w->graph, &array);
 }
 
-static yoke_array *zeros(const struct walk *w, struct shape shape, size_t last)
+static yoke_array *zeros(const struct backward_walk *w, struct shape shape, size_t last)
 {
     shape.sizes[shape.axes - 1] = last;
     return record(w, (yoke_array){.operation = OP_ZEROS, .shape = shape});
@@ -49,15 +49,15 @@ static yoke_array *one_minus(yoke_array *x)
     return yoke_shift(yoke_scale(x, -1), 1);
 }
 
-static bool needs(const struct walk *w, size_t input)
+static bool needs(const struct backward_walk *w, size_t input)
 {
     return w->array->inputs[input] && w->nodes[w->array->inputs[input]->index].needed;
 }
 
 /* Adds to an input's gradient, summing over the axes along which it was broadcast, but not over tokens. */
-static void give(struct walk *w, size_t input, yoke_array *gradient)
+static void give(struct backward_walk *w, size_t input, yoke_array *gradient)
 {
-    struct node *node = &w->nodes[w->array->inputs[input]->index];
+    struct gradient_node *node = &w->nodes[w->array->inputs[input]->index];
     struct shape shape = node->value->shape;
     bool varies = shape_varies(&gradient->shape);
     for (size_t place = 1; place + varies <= gradient->shape.axes; place++)
@@ -76,7 +76,7 @@ static yoke_array *silu_slope(yoke_array *sigmoid, yoke_array *silu)
     return yoke_add(yoke_multiply(one_minus(sigmoid), silu), sigmoid);
 }
 
-static yoke_array *slope(const struct walk *w)
+static yoke_array *slope(const struct backward_walk *w)
 {
     yoke_array *x = w->x[0], *y = w->y;
     switch (w->array->operation) {
@@ -102,7 +102,7 @@ static yoke_array *slope(const struct walk *w)
 }
 
 /* 1 where the first input is the maximum, ties included, and else 0. */
-static yoke_array *first_wins(const struct walk *w)
+static yoke_array *first_wins(const struct backward_walk *w)
 {
     yoke_array *shortfall = yoke_apply(OP_FLOOR, yoke_add(yoke_scale(w->y, -1), w->x[0]));
     return yoke_shift(yoke_maximum(shortfall, yoke_scalar(w->graph, -1)), 1);
@@ -115,7 +115,7 @@ static yoke_array *transposed(yoke_array *x)
                         SHAPE(sizes[0], sizes[2], sizes[1]));
 }
 
-static yoke_array *of_operand(const struct walk *w, size_t input)
+static yoke_array *of_operand(const struct backward_walk *w, size_t input)
 {
     switch (w->array->operation) {
     case OP_ADD:
@@ -133,7 +133,7 @@ static yoke_array *of_operand(const struct walk *w, size_t input)
     }
 }
 
-static void through_swiglu(struct walk *w)
+static void through_swiglu(struct backward_walk *w)
 {
     yoke_array *sigmoid = yoke_apply(OP_SIGMOID, w->x[0]), *silu = yoke_multiply(w->x[0], sigmoid);
     if (needs(w, 0))
@@ -143,7 +143,7 @@ static void through_swiglu(struct walk *w)
 }
 
 /* Puts zeros on both sides, up to the width of `whole`. */
-static yoke_array *widen(const struct walk *w, yoke_array *x, size_t first, const yoke_array *whole)
+static yoke_array *widen(const struct backward_walk *w, yoke_array *x, size_t first, const yoke_array *whole)
 {
     size_t rest = width(whole) - first - width(x);
     x = first ? yoke_join(zeros(w, whole->shape, first), x) : x;
@@ -155,7 +155,7 @@ static yoke_array *mean_product(yoke_array *a, yoke_array *b)
     return yoke_scale(yoke_sum(yoke_multiply(a, b), 1), 1 / (float)width(a));
 }
 
-static void through_norm(struct walk *w)
+static void through_norm(struct backward_walk *w)
 {
     if (needs(w, 1))
         give(w, 1, yoke_multiply(yoke_rms_norm(w->x[0], NULL, w->array->epsilon), w->g));
@@ -168,7 +168,7 @@ static void through_norm(struct walk *w)
     give(w, 0, yoke_multiply(yoke_add(yoke_multiply(x, along), g), factor));
 }
 
-static void through_matmul(struct walk *w)
+static void through_matmul(struct backward_walk *w)
 {
     const struct weight *weight = w->array->weight;
     if (weight->parameter)
@@ -193,7 +193,7 @@ static yoke_array *take_result(yoke_array *results, size_t *first, struct shape 
     return yoke_reshape(yoke_slice(results, *first - shape_items(&shape), shape_items(&shape)), shape);
 }
 
-static size_t input_items(const struct walk *w, size_t count)
+static size_t input_items(const struct backward_walk *w, size_t count)
 {
     size_t items = 0;
     for (size_t i = 0; i < count; i++)
@@ -202,7 +202,7 @@ static size_t input_items(const struct walk *w, size_t count)
 }
 
 /* Returns where the results go on. */
-static size_t give_results(struct walk *w, yoke_array *results, size_t count)
+static size_t give_results(struct backward_walk *w, yoke_array *results, size_t count)
 {
     size_t first = 0;
     for (size_t i = 0; i < count; i++) {
@@ -213,7 +213,7 @@ static size_t give_results(struct walk *w, yoke_array *results, size_t count)
     return first;
 }
 
-static void through_attention(struct walk *w)
+static void through_attention(struct backward_walk *w)
 {
     const yoke_array *cache = w->x[ATTENTION_CACHE];
     if (w->x[ATTENTION_SINKS] || w->x[ATTENTION_INDICES] || w->array->attention.mask != MASK_CAUSAL) {
@@ -227,11 +227,11 @@ static void through_attention(struct walk *w)
                                .inputs = {w->x[0], cache->inputs[0], cache->inputs[1], w->y, w->g},
                                .attention_back = {w->array->attention.scale, cache->kv_cache}});
     yoke_array *gradient = yoke_slice(results, give_results(w, results, 1), cached);
-    struct node *node = &w->nodes[w->array->inputs[ATTENTION_CACHE]->index];
+    struct gradient_node *node = &w->nodes[w->array->inputs[ATTENTION_CACHE]->index];
     node->gradient = node->gradient ? yoke_add(node->gradient, gradient) : gradient;
 }
 
-static void through_kv_write(struct walk *w)
+static void through_kv_write(struct backward_walk *w)
 {
     struct shape values = SHAPE(ROWS, w->x[0]->shape.sizes[1], w->array->kv_cache.value_width);
     size_t first = give_results(w, w->g, 1), holder = w->x[1] ? 1 : 0;
@@ -239,7 +239,7 @@ static void through_kv_write(struct walk *w)
         give(w, holder, widen(w, take_result(w->g, &first, values), 0, w->x[holder]));
 }
 
-static void through_delta_rule(struct walk *w)
+static void through_delta_rule(struct backward_walk *w)
 {
     yoke_array *gates = yoke_join(w->x[3], w->x[4]);
     give_results(w,
@@ -249,7 +249,7 @@ static void through_delta_rule(struct walk *w)
                  MOST_INPUTS);
 }
 
-static void through_operands(struct walk *w)
+static void through_operands(struct backward_walk *w)
 {
     for (size_t i = 0; i < 2; i++)
         if (needs(w, i))
@@ -257,7 +257,7 @@ static void through_operands(struct walk *w)
 }
 
 /* Gives the first input the result of another operation, on the gradient and the second input. */
-static void give_reverse(struct walk *w, enum operation reverse)
+static void give_reverse(struct backward_walk *w, enum operation reverse)
 {
     yoke_array back = *w->array;
     back.operation = reverse;
@@ -267,7 +267,7 @@ static void give_reverse(struct walk *w, enum operation reverse)
     give(w, 0, record(w, back));
 }
 
-static void pass_back(struct walk *w)
+static void pass_back(struct backward_walk *w)
 {
     const yoke_array *array = w->array;
     yoke_array *g = w->g, *x = w->x[0];
@@ -358,7 +358,7 @@ static void pass_back(struct walk *w)
     }
 }
 
-static bool passes_gradient(const struct walk *w, const yoke_array *array)
+static bool passes_gradient(const struct backward_walk *w, const yoke_array *array)
 {
     for (size_t i = 0; i < operation_of(array)->differentiable_inputs; i++)
         if (array->inputs[i] && w->nodes[array->inputs[i]->index].needed)
@@ -367,9 +367,9 @@ static bool passes_gradient(const struct walk *w, const yoke_array *array)
                                          : array->weight && array->weight->parameter;
 }
 
-static void copy_array(struct walk *w, const yoke_array *array)
+static void copy_array(struct backward_walk *w, const yoke_array *array)
 {
-    struct node *node = &w->nodes[array->index];
+    struct gradient_node *node = &w->nodes[array->index];
     yoke_array copy = *array;
     for (size_t i = 0; i < MOST_INPUTS; i++)
         copy.inputs[i] = array->inputs[i] ? w->nodes[array->inputs[i]->index].value : NULL;
@@ -378,7 +378,7 @@ static void copy_array(struct walk *w, const yoke_array *array)
 }
 
 /* The copies that nothing uses are never computed. */
-static void compute_again(struct walk *w, const yoke_array *after, const yoke_array *last)
+static void compute_again(struct backward_walk *w, const yoke_array *after, const yoke_array *last)
 {
     for (size_t i = 0; i < w->forward->count; i++) {
         const yoke_array *array = w->forward->arrays[i];
@@ -387,12 +387,12 @@ static void compute_again(struct walk *w, const yoke_array *after, const yoke_ar
     }
 }
 
-static void walk_back(struct walk *w, const struct differentiation *settings)
+static void walk_back(struct backward_walk *w, const struct differentiation *settings)
 {
     size_t landmarks = settings->landmark_count;
     for (size_t i = w->forward->count; i-- > 0 && !graph_failed(w->graph);) {
         const yoke_array *array = w->array = w->forward->arrays[i];
-        const struct node *node = &w->nodes[array->index];
+        const struct gradient_node *node = &w->nodes[array->index];
         if (landmarks > 1 && array == settings->landmarks[landmarks - 1]) {
             landmarks--;
             compute_again(w, settings->landmarks[landmarks - 1], array);
@@ -408,18 +408,18 @@ static void walk_back(struct walk *w, const struct differentiation *settings)
     }
 }
 
-bool gradient_trace(struct graph *graph, const struct part *forward, const struct differentiation *settings,
-                    struct part *part)
+bool gradient_trace(struct graph *graph, const struct subgraph *forward, const struct differentiation *settings,
+                    struct subgraph *part)
 {
-    struct walk w = {graph, forward,
+    struct backward_walk w = {graph, forward,
                      .nodes = arena_allocate(&graph->arena, forward->output->index + 1, sizeof *w.nodes)};
     if (!w.nodes)
         return false;
-    struct node *input = forward->input ? &w.nodes[forward->input->index] : &(struct node){0},
+    struct gradient_node *input = forward->input ? &w.nodes[forward->input->index] : &(struct gradient_node){0},
                 *output = &w.nodes[forward->output->index];
     if (forward->input)
         *input =
-            (struct node){zeros(&w, forward->input->shape, width(forward->input)), NULL, settings->of_input};
+            (struct gradient_node){zeros(&w, forward->input->shape, width(forward->input)), NULL, settings->of_input};
     for (size_t i = 0; i < forward->count; i++)
         if (forward->arrays[i] != forward->input)
             copy_array(&w, forward->arrays[i]);
@@ -438,13 +438,13 @@ bool gradient_trace(struct graph *graph, const struct part *forward, const struc
 bool gradient_record(yoke_array *result, yoke_array *const *arrays, size_t count, yoke_array **gradients)
 {
     struct graph *graph = result->graph;
-    struct part forward = {0};
-    struct walk w = {graph, &forward, .nodes = allocate(graph->count, sizeof *w.nodes)};
+    struct subgraph forward = {0};
+    struct backward_walk w = {graph, &forward, .nodes = allocate(graph->count, sizeof *w.nodes)};
     bool ok = w.nodes && part_trace(&forward, NULL, result);
     for (size_t i = 0; ok && i < count; i++)
         w.nodes[arrays[i]->index].needed = true;
     for (size_t i = 0; ok && i < forward.count; i++) {
-        struct node *node = &w.nodes[forward.arrays[i]->index];
+        struct gradient_node *node = &w.nodes[forward.arrays[i]->index];
         node->value = graph->arrays[forward.arrays[i]->index];
         node->needed |= passes_gradient(&w, node->value);
     }

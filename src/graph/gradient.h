@@ -15,8 +15,8 @@ struct differentiation {
 /* Records in an empty graph a part that computes `forward`, and then pauses with the output as an exchange.
  * The host writes the output's gradient over that. The rest adds to the parameters' gradients, and ends with
  * that of the input, if it is wanted. Each run of a step must be a whole sequence. */
-bool gradient_trace(struct graph *graph, const struct part *forward, const struct differentiation *settings,
-                    struct part *part);
+bool gradient_trace(struct graph *graph, const struct subgraph *forward, const struct differentiation *settings,
+                    struct subgraph *part);
 
 /* For arrays of fixed shape: records in their own graph the gradients of the sum of a result's items. */
 bool gradient_record(yoke_array *result, yoke_array *const *arrays, size_t count, yoke_array **gradients);

@@ -73,10 +73,10 @@ uint64_t array_fingerprint(uint64_t hash, const yoke_array *array)
     return hash;
 }
 
-bool part_trace(struct part *part, const yoke_array *input, const yoke_array *output)
+bool part_trace(struct subgraph *part, const yoke_array *input, const yoke_array *output)
 {
     size_t end = output->index + 1;
-    *part = (struct part){input, output, allocate(end, sizeof *part->arrays), 0};
+    *part = (struct subgraph){input, output, allocate(end, sizeof *part->arrays), 0};
     if (!part->arrays)
         return false;
     part->arrays[output->index] = output;
@@ -94,8 +94,8 @@ bool part_trace(struct part *part, const yoke_array *input, const yoke_array *ou
     return true;
 }
 
-void part_free(struct part *part)
+void part_free(struct subgraph *part)
 {
     free(part->arrays);
-    *part = (struct part){0};
+    *part = (struct subgraph){0};
 }

@@ -31,7 +31,7 @@ struct attention {
 };
 
 /* Pick `count` from the best `kept_groups` of `groups`, which are ranked by the sum of their two best. */
-struct choice {
+struct top_k {
     size_t count, groups, kept_groups;
 };
 
@@ -62,7 +62,7 @@ struct yoke_array {
         float epsilon;
         bool adjacent; /* RoPE's pairs */
         bool transposed;
-        struct choice choice;
+        struct top_k choice;
         struct kv_cache kv_cache;
         struct attention attention;
         struct {
@@ -167,11 +167,11 @@ uint64_t array_fingerprint(uint64_t hash, const yoke_array *array);
 
 /* What it takes to compute `output` from `input`, which is NULL to start from the tokens. That includes every
  * exchange between the two, since other ranks may need it, and all that adds to a gradient. */
-struct part {
+struct subgraph {
     const yoke_array *input, *output;
     const yoke_array **arrays; /* in order, `input` among them */
     size_t count;
 };
 
-bool part_trace(struct part *part, const yoke_array *input, const yoke_array *output);
-void part_free(struct part *part);
+bool part_trace(struct subgraph *part, const yoke_array *input, const yoke_array *output);
+void part_free(struct subgraph *part);

@@ -4,19 +4,19 @@
 
 enum { ALIGNMENT = 16 }; /* floats in a cache line */
 
-struct room {
+struct scratch_block {
     const yoke_array *owner; /* the array that holds the room now */
     size_t offset, size;
 };
 
 struct planner {
-    const struct part *part;
+    const struct subgraph *part;
     size_t *last_use;   /* by index, for arrays that are not reshaped */
-    struct room *rooms; /* in use, by offset */
+    struct scratch_block *rooms; /* in use, by offset */
     size_t room_count, top;
 };
 
-static const yoke_array *storage_of(const struct part *part, const yoke_array *array)
+static const yoke_array *storage_of(const struct subgraph *part, const yoke_array *array)
 {
     while (array->operation == OP_RESHAPE && array != part->input)
         array = array->inputs[0];
@@ -32,7 +32,7 @@ static void note_uses(struct planner *planner, const yoke_array *array, size_t n
 
 static void find_last_uses(struct planner *planner)
 {
-    const struct part *part = planner->part;
+    const struct subgraph *part = planner->part;
     for (size_t i = 0; i < part->count; i++) {
         const yoke_array *array = part->arrays[i];
         if (array == part->input)
@@ -46,7 +46,7 @@ static void find_last_uses(struct planner *planner)
 
 static size_t take_room(struct planner *planner, const yoke_array *array, size_t size)
 {
-    struct room *rooms = planner->rooms;
+    struct scratch_block *rooms = planner->rooms;
     if (array != planner->part->input && has_flag(array, IN_PLACE) &&
         shape_equal(&array->shape, &array->inputs[0]->shape)) {
         const yoke_array *input = storage_of(planner->part, array->inputs[0]);
@@ -60,7 +60,7 @@ static size_t take_room(struct planner *planner, const yoke_array *array, size_t
     for (; slot < planner->room_count && rooms[slot].offset - offset < size; slot++)
         offset = rooms[slot].offset + rooms[slot].size;
     memmove(rooms + slot + 1, rooms + slot, (planner->room_count++ - slot) * sizeof *rooms);
-    rooms[slot] = (struct room){array, offset, size};
+    rooms[slot] = (struct scratch_block){array, offset, size};
     planner->top = larger(planner->top, offset + size);
     return offset;
 }
@@ -81,7 +81,7 @@ static size_t floats_of(const yoke_array *array, size_t rows)
 
 static void place(struct planner *planner, size_t rows, struct placement *placement)
 {
-    const struct part *part = planner->part;
+    const struct subgraph *part = planner->part;
     size_t *offsets = placement->offsets, fixed = 0;
     bool in_chain = false;
     find_last_uses(planner);
@@ -112,7 +112,7 @@ static void place(struct planner *planner, size_t rows, struct placement *placem
     placement->size = planner->top + fixed;
 }
 
-bool place_arrays(const struct part *part, size_t rows, struct placement *placement)
+bool place_arrays(const struct subgraph *part, size_t rows, struct placement *placement)
 {
     size_t end = part->output->index + 1;
     struct planner planner = {

@@ -10,4 +10,4 @@ struct placement {
 
 /* Arrays that do not vary keep their room, so that they are computed once. A reshaped array is its input. The
  * output may overwrite the input, and an operation that works in place may overwrite its first input. */
-bool place_arrays(const struct part *part, size_t rows, struct placement *placement);
+bool place_arrays(const struct subgraph *part, size_t rows, struct placement *placement);

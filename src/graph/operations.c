@@ -213,7 +213,7 @@ yoke_array *yoke_rope(yoke_array *x, yoke_array *cosines, yoke_array *sines, boo
             .operation = OP_ROPE, .shape = x->shape, .inputs = {x, cosines, sines}, .adjacent = adjacent});
 }
 
-yoke_array *yoke_choose(yoke_array *scores, struct choice choice)
+yoke_array *yoke_choose(yoke_array *scores, struct top_k choice)
 {
     bool fit = has_width(scores) && choice.groups > 0 && choice.groups <= MOST_CHOICE_GROUPS &&
                width(scores) % choice.groups == 0 && choice.kept_groups <= choice.groups &&

@@ -42,7 +42,7 @@ yoke_array *yoke_rms_norm(yoke_array *x, yoke_array *gain, float epsilon); /* th
 yoke_array *yoke_rope(yoke_array *x, yoke_array *cosines, yoke_array *sines, bool adjacent);
 
 /* The places of the best scores, best first, and the items at such places. Ties go to the earlier. */
-yoke_array *yoke_choose(yoke_array *scores, struct choice choice);
+yoke_array *yoke_choose(yoke_array *scores, struct top_k choice);
 yoke_array *yoke_take(yoke_array *x, yoke_array *places);
 
 /* [tokens, ..., columns] to [tokens, ..., rows]. With a stack, the axis before the last picks the matrix. */

@@ -5,9 +5,9 @@
 /* How much longer the slowest rank may take, for the sake of whole strips and whole groups of heads. */
 static const double COARSE_SLACK = 1.05;
 
-static struct cut cut_at(const struct share *share, size_t size, size_t unit)
+static struct partition cut_at(const struct shard_spec *share, size_t size, size_t unit)
 {
-    struct cut cut = {.place = 1};
+    struct partition cut = {.place = 1};
     double total = 0, so_far = 0;
     for (size_t rank = 0; rank < share->ranks; rank++)
         total += share->sizes[rank];
@@ -23,9 +23,9 @@ static struct cut cut_at(const struct share *share, size_t size, size_t unit)
     return cut;
 }
 
-struct cut share_out(const struct share *share, size_t size, size_t fine, size_t coarse)
+struct partition share_out(const struct shard_spec *share, size_t size, size_t fine, size_t coarse)
 {
-    struct cut cuts[] = {cut_at(share, size, fine), cut_at(share, size, coarse)};
+    struct partition cuts[] = {cut_at(share, size, fine), cut_at(share, size, coarse)};
     double slowest[2] = {0};
     size_t idle[2] = {0};
     for (size_t i = 0; i < 2; i++)
@@ -39,9 +39,9 @@ struct cut share_out(const struct share *share, size_t size, size_t fine, size_t
     return cuts[slowest[1] <= COARSE_SLACK * slowest[0] && idle[1] <= idle[0]];
 }
 
-struct cut cut_scaled(const struct cut *cut, struct scaling scaling)
+struct partition cut_scaled(const struct partition *cut, struct shard_scaling scaling)
 {
-    struct cut scaled = {.place = scaling.place};
+    struct partition scaled = {.place = scaling.place};
     for (size_t rank = 0; rank < MOST_SHARES; rank++) {
         struct range range = cut_range(cut, rank);
         if (range.end == 0)
@@ -52,7 +52,7 @@ struct cut cut_scaled(const struct cut *cut, struct scaling scaling)
     return scaled;
 }
 
-bool cut_is_whole(const struct cut *cut, size_t size)
+bool cut_is_whole(const struct partition *cut, size_t size)
 {
     for (size_t rank = 0; rank < MOST_SHARES; rank++)
         if (cut->ranges[rank].end && cut->ranges[rank].end - cut->ranges[rank].first != size)

@@ -5,7 +5,7 @@
 
 enum { MOST_SHARES = 128 };
 
-struct share {
+struct shard_spec {
     size_t rank, ranks;
     const double *sizes; /* [ranks]: positive, in any unit */
     bool whole_experts;  /* a rank holds some experts whole, rather than a slice of each */
@@ -13,7 +13,7 @@ struct share {
 
 /* Every rank's range of one axis. Ranges may overlap, and an empty one is 0 to 0. Each rank knows them all,
  * so that all make the same choices, and so meet in the same collectives. */
-struct cut {
+struct partition {
     size_t place; /* of the axis, from the end */
     struct {
         uint32_t first, end;
@@ -21,19 +21,19 @@ struct cut {
 };
 
 /* Cuts a last axis at multiples of `fine`, or of `coarse` if that is nearly as fair. */
-struct cut share_out(const struct share *share, size_t size, size_t fine, size_t coarse);
+struct partition share_out(const struct shard_spec *share, size_t size, size_t fine, size_t coarse);
 
 /* What covers a cut, on an axis where its index i stands at i * multiplier / divisor + offset. */
-struct scaling {
+struct shard_scaling {
     size_t place, multiplier, divisor, offset;
 };
 
-struct cut cut_scaled(const struct cut *cut, struct scaling scaling);
+struct partition cut_scaled(const struct partition *cut, struct shard_scaling scaling);
 
 /* Whether every rank has all of an axis of this size, or nothing. */
-bool cut_is_whole(const struct cut *cut, size_t size);
+bool cut_is_whole(const struct partition *cut, size_t size);
 
-static inline struct range cut_range(const struct cut *cut, size_t rank)
+static inline struct range cut_range(const struct partition *cut, size_t rank)
 {
     return (struct range){cut->ranges[rank].first, cut->ranges[rank].end};
 }

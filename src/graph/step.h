@@ -18,7 +18,7 @@ struct page_table {
 };
 
 /* Consecutive tokens of one sequence. */
-struct run {
+struct seq_chunk {
     size_t position, count;
     size_t wanted; /* how many of them, at the end, need logits */
     size_t slot;   /* of the sequence's recurrent state, which starts from zero at position 0 */
@@ -33,7 +33,7 @@ struct step {
     size_t rows;
     const int32_t *tokens; /* [rows], run after run, or pending_token. Only the embedding reads them */
     size_t run_count;
-    const struct run *runs;
+    const struct seq_chunk *runs;
 };
 
 /* The most that steps will ask for. */
@@ -63,7 +63,7 @@ static inline uint32_t page_of(const struct page_table *table, size_t position)
 }
 
 /* The slot for a snapshot after the token at `position`, or 0. */
-static inline size_t snapshot_after(const struct run *run, size_t position)
+static inline size_t snapshot_after(const struct seq_chunk *run, size_t position)
 {
     size_t unit = run->by_token ? 1 : PAGE_TOKENS, place = position / unit - run->snapshots.first;
     return place < run->snapshots.count && (position + 1) % unit == 0 ? run->snapshots.pages[place] : 0;

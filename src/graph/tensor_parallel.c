@@ -10,23 +10,23 @@
 enum { MINOR_PARTS = 32 };
 
 /* This rank's form of a whole array. */
-struct value {
+struct sharded_value {
     yoke_array *array;
     bool partial; /* the array is the sum of all ranks' values */
     const yoke_array
         *chosen; /* if set: each line is whole on the rank with the expert so chosen, else zero */
 };
 
-struct piece {
-    struct cut cut;
+struct shard_range {
+    struct partition cut;
     yoke_array *array; /* NULL if this rank's range is empty */
-    struct piece *next;
+    struct shard_range *next;
 };
 
 /* What has been made of one of the model's arrays. */
 struct forms {
-    struct value value;
-    struct piece *pieces;
+    struct sharded_value value;
+    struct shard_range *pieces;
 };
 
 /* A new array, and the model's that it was made for. */
@@ -35,9 +35,9 @@ struct made {
     yoke_array *array;
 };
 
-struct splitter {
+struct sharder {
     struct graph *graph;
-    const struct share *share;
+    const struct shard_spec *share;
     struct arena arena;
     struct forms *forms; /* by index in the model's graph */
     struct made *made;
@@ -45,11 +45,11 @@ struct splitter {
     size_t minor_bytes;
 };
 
-static yoke_array *whole(struct splitter *s, const yoke_array *array);
-static yoke_array *piece(struct splitter *s, const yoke_array *array, const struct cut *cut);
+static yoke_array *whole(struct sharder *s, const yoke_array *array);
+static yoke_array *piece(struct sharder *s, const yoke_array *array, const struct partition *cut);
 
 /* Claims the latest arrays for `origin`. So a caller first asks for all its inputs, and then records. */
-static void claim(struct splitter *s, const yoke_array *origin)
+static void claim(struct sharder *s, const yoke_array *origin)
 {
     size_t count = s->graph->count - s->start;
     if (!reserve(&s->made, &s->made_capacity, count, sizeof *s->made))
@@ -65,7 +65,7 @@ static struct shape resized(struct shape shape, size_t place, size_t size)
     return shape;
 }
 
-static yoke_array *zeros_like(struct splitter *s, const yoke_array *array)
+static yoke_array *zeros_like(struct sharder *s, const yoke_array *array)
 {
     return graph_record(s->graph, &(yoke_array){.operation = OP_ZEROS, .shape = array->shape});
 }
@@ -82,7 +82,7 @@ static yoke_array *narrow(yoke_array *x, size_t place, size_t first, size_t coun
                         resized(x->shape, place, count));
 }
 
-static const struct weight *slice(struct splitter *s, const struct weight *weight, enum weight_axis axis,
+static const struct weight *slice(struct sharder *s, const struct weight *weight, enum weight_axis axis,
                                   struct range range)
 {
     struct weight wanted = weight_slice(weight, axis, range);
@@ -103,7 +103,7 @@ static const struct weight *slice(struct splitter *s, const struct weight *weigh
 }
 
 /* An array that every rank has anyway is cheaper to narrow than to compute again. */
-static bool is_divided(const struct splitter *s, const yoke_array *array, size_t place)
+static bool is_divided(const struct sharder *s, const yoke_array *array, size_t place)
 {
     return !s->forms[array->index].value.array && axis_divides(array, place);
 }
@@ -121,13 +121,13 @@ static size_t common_multiple(size_t a, size_t b)
 
 /* The step at which to cut an axis so that no two ranks compute the same head. A `coarse` step also keeps
  * together the heads that share keys, and the rows of a batch. */
-static size_t grain(const struct splitter *s, const yoke_array *array, size_t place, bool coarse)
+static size_t grain(const struct sharder *s, const yoke_array *array, size_t place, bool coarse)
 {
     if (!is_divided(s, array, place))
         return 1;
     size_t step = coarse && array->operation == OP_MATMUL && place == 1 ? BATCH_ROWS : 1;
     for (size_t i = 0; i < MOST_INPUTS; i++) {
-        struct scaling in = array->inputs[i] ? axis_in_input(array, place, i) : (struct scaling){0};
+        struct shard_scaling in = array->inputs[i] ? axis_in_input(array, place, i) : (struct shard_scaling){0};
         if (!in.place || (!coarse && in.divisor > 1 && array->operation != OP_RESHAPE))
             continue;
         size_t below = grain(s, array->inputs[i], in.place, coarse) * in.divisor;
@@ -137,20 +137,20 @@ static size_t grain(const struct splitter *s, const yoke_array *array, size_t pl
 }
 
 /* Shares out an array's last axis, at multiples of `unit`. */
-static struct cut cut_of(const struct splitter *s, const yoke_array *array, size_t unit)
+static struct partition cut_of(const struct sharder *s, const yoke_array *array, size_t unit)
 {
     return share_out(s->share, shape_back(&array->shape, 1), common_multiple(unit, grain(s, array, 1, false)),
                      common_multiple(unit, grain(s, array, 1, true)));
 }
 
-static struct range own(const struct splitter *s, const struct cut *cut)
+static struct range own(const struct sharder *s, const struct partition *cut)
 {
     return cut_range(cut, s->share->rank);
 }
 
 /* A device wants equally many heads for each shared one. A range that starts or ends inside a group is
  * therefore up to three operations: part of a group, whole groups, and part of a group. */
-static yoke_array *record_heads(struct splitter *s, const yoke_array *array, const yoke_array *copy,
+static yoke_array *record_heads(struct sharder *s, const yoke_array *array, const yoke_array *copy,
                                 struct range range)
 {
     size_t group = 1, width = shape_back(&array->shape, 1);
@@ -166,7 +166,7 @@ static yoke_array *record_heads(struct splitter *s, const yoke_array *array, con
         for (size_t i = 0; i < MOST_INPUTS; i++) {
             if (!array->inputs[i])
                 continue;
-            struct scaling in = axis_in_input(array, 2, i);
+            struct shard_scaling in = axis_in_input(array, 2, i);
             bool all_heads = shape_equal(&copy->inputs[i]->shape, &array->inputs[i]->shape);
             size_t offset = first / in.divisor - (all_heads ? 0 : range.first / in.divisor);
             size_t count = divide_up(end, in.divisor) - first / in.divisor;
@@ -183,13 +183,13 @@ static yoke_array *record_heads(struct splitter *s, const yoke_array *array, con
     return yoke_reshape(all, SHAPE(ROWS, range_size(range), width));
 }
 
-static yoke_array *compute_piece(struct splitter *s, const yoke_array *array, const struct cut *cut)
+static yoke_array *compute_piece(struct sharder *s, const yoke_array *array, const struct partition *cut)
 {
     yoke_array copy = *array;
     for (size_t i = 0; i < MOST_INPUTS; i++) {
         if (!array->inputs[i])
             continue;
-        struct cut below = cut_scaled(cut, axis_in_input(array, cut->place, i));
+        struct partition below = cut_scaled(cut, axis_in_input(array, cut->place, i));
         copy.inputs[i] = below.place ? piece(s, array->inputs[i], &below) : whole(s, array->inputs[i]);
     }
     struct range range = own(s, cut);
@@ -205,7 +205,7 @@ static yoke_array *compute_piece(struct splitter *s, const yoke_array *array, co
     if (array->operation == OP_SLICE && cut->place == 1)
         return copy.inputs[0];
     if (array->operation == OP_RESHAPE) { /* the input's range may reach beyond this one */
-        struct scaling in = axis_in_input(array, cut->place, 0);
+        struct shard_scaling in = axis_in_input(array, cut->place, 0);
         return yoke_reshape(narrow(yoke_flatten(copy.inputs[0]), 1, range.first * in.multiplier % in.divisor,
                                    shape_items(&copy.shape)),
                             copy.shape);
@@ -217,13 +217,13 @@ static yoke_array *compute_piece(struct splitter *s, const yoke_array *array, co
 
 /* This rank's range of an array. A rank whose range is empty gets NULL, but still goes all the way back, for
  * the others may need it in an exchange there. */
-static yoke_array *piece(struct splitter *s, const yoke_array *array, const struct cut *cut)
+static yoke_array *piece(struct sharder *s, const yoke_array *array, const struct partition *cut)
 {
     struct forms *forms = &s->forms[array->index];
-    for (const struct piece *known = forms->pieces; known; known = known->next)
+    for (const struct shard_range *known = forms->pieces; known; known = known->next)
         if (memcmp(&known->cut, cut, sizeof *cut) == 0)
             return known->array;
-    struct piece *made = arena_allocate(&s->arena, 1, sizeof *made);
+    struct shard_range *made = arena_allocate(&s->arena, 1, sizeof *made);
     if (!made)
         return graph_fail(s->graph);
     if (is_divided(s, array, cut->place) && !cut_is_whole(cut, shape_back(&array->shape, cut->place))) {
@@ -243,8 +243,8 @@ static yoke_array *piece(struct splitter *s, const yoke_array *array, const stru
 }
 
 /* The operation on this rank's range of its weight, which gives zeros for what lies outside. */
-static yoke_array *on_slice(struct splitter *s, yoke_array *copy, enum weight_axis axis,
-                            const struct cut *cut)
+static yoke_array *on_slice(struct sharder *s, yoke_array *copy, enum weight_axis axis,
+                            const struct partition *cut)
 {
     if (own(s, cut).end == 0)
         return zeros_like(s, copy);
@@ -252,42 +252,42 @@ static yoke_array *on_slice(struct splitter *s, yoke_array *copy, enum weight_ax
     return graph_record(s->graph, copy);
 }
 
-static struct value value_of(struct splitter *s, const yoke_array *array);
+static struct sharded_value value_of(struct sharder *s, const yoke_array *array);
 
-static struct value by_experts(struct splitter *s, const yoke_array *array)
+static struct sharded_value by_experts(struct sharder *s, const yoke_array *array)
 {
     yoke_array copy = *array;
-    struct value x = value_of(s, array->inputs[0]);
+    struct sharded_value x = value_of(s, array->inputs[0]);
     copy.inputs[0] = x.chosen == array->inputs[1] ? x.array : whole(s, array->inputs[0]);
     copy.inputs[1] = whole(s, array->inputs[1]);
-    struct cut cut = share_out(s->share, array->weight->stack, 1, 1);
-    return (struct value){on_slice(s, &copy, WEIGHT_MATRICES, &cut), true, array->inputs[1]};
+    struct partition cut = share_out(s->share, array->weight->stack, 1, 1);
+    return (struct sharded_value){on_slice(s, &copy, WEIGHT_MATRICES, &cut), true, array->inputs[1]};
 }
 
-static struct value by_columns(struct splitter *s, const yoke_array *array)
+static struct sharded_value by_columns(struct sharder *s, const yoke_array *array)
 {
     yoke_array copy = *array;
-    struct cut cut = cut_of(s, array->inputs[0], weight_column_unit(array->weight));
+    struct partition cut = cut_of(s, array->inputs[0], weight_column_unit(array->weight));
     copy.inputs[0] = piece(s, array->inputs[0], &cut);
     copy.inputs[1] = array->inputs[1] ? whole(s, array->inputs[1]) : NULL;
-    return (struct value){.array = on_slice(s, &copy, WEIGHT_COLUMNS, &cut), .partial = true};
+    return (struct sharded_value){.array = on_slice(s, &copy, WEIGHT_COLUMNS, &cut), .partial = true};
 }
 
-static struct value by_rows(struct splitter *s, const yoke_array *array)
+static struct sharded_value by_rows(struct sharder *s, const yoke_array *array)
 {
-    struct cut *cut = arena_allocate(&s->graph->arena, 1, sizeof *cut);
+    struct partition *cut = arena_allocate(&s->graph->arena, 1, sizeof *cut);
     if (!cut)
-        return (struct value){.array = graph_fail(s->graph)};
+        return (struct sharded_value){.array = graph_fail(s->graph)};
     *cut = cut_of(s, array, 1);
     yoke_array gather = {.operation = OP_ALL_GATHER,
                          .shape = array->shape,
                          .inputs = {compute_piece(s, array, cut)},
                          .gather = {cut, s->share->rank, s->share->ranks}};
-    return (struct value){.array = graph_record(s->graph, &gather)};
+    return (struct sharded_value){.array = graph_record(s->graph, &gather)};
 }
 
 /* Whether a rank that wants only a range of this axis needs only a part of some matrix. */
-static bool saves_weights(const struct splitter *s, const yoke_array *array, size_t place)
+static bool saves_weights(const struct sharder *s, const yoke_array *array, size_t place)
 {
     if (!place || !is_divided(s, array, place))
         return false;
@@ -297,9 +297,9 @@ static bool saves_weights(const struct splitter *s, const yoke_array *array, siz
     return saves;
 }
 
-static struct value by_inputs(struct splitter *s, const yoke_array *array);
+static struct sharded_value by_inputs(struct sharder *s, const yoke_array *array);
 
-static struct value product(struct splitter *s, const yoke_array *array)
+static struct sharded_value product(struct sharder *s, const yoke_array *array)
 {
     const struct weight *weight = array->weight;
     if (array->inputs[1] && s->share->whole_experts)
@@ -315,7 +315,7 @@ static struct value product(struct splitter *s, const yoke_array *array)
 
 /* How many of the first inputs may stay partial: the operation is linear in them, or keeps zero lines zero.
  */
-static size_t partial_inputs(const yoke_array *array, const struct value *in)
+static size_t partial_inputs(const yoke_array *array, const struct sharded_value *in)
 {
     switch (array->operation) {
     case OP_RESHAPE:
@@ -337,9 +337,9 @@ static size_t partial_inputs(const yoke_array *array, const struct value *in)
     }
 }
 
-static struct value by_inputs(struct splitter *s, const yoke_array *array)
+static struct sharded_value by_inputs(struct sharder *s, const yoke_array *array)
 {
-    struct value in[MOST_INPUTS] = {0};
+    struct sharded_value in[MOST_INPUTS] = {0};
     for (size_t i = 0; i < MOST_INPUTS; i++)
         if (array->inputs[i])
             in[i] = value_of(s, array->inputs[i]);
@@ -351,18 +351,18 @@ static struct value by_inputs(struct splitter *s, const yoke_array *array)
             copy.inputs[i] = i < partial ? in[i].array : whole(s, array->inputs[i]);
     bool keeps_lines = partial && (array->operation != OP_ADD || in[0].chosen == in[1].chosen) &&
                        shape_equal(&array->shape, &array->inputs[0]->shape);
-    return (struct value){graph_record(s->graph, &copy), partial > 0, keeps_lines ? in[0].chosen : NULL};
+    return (struct sharded_value){graph_record(s->graph, &copy), partial > 0, keeps_lines ? in[0].chosen : NULL};
 }
 
-static struct value value_of(struct splitter *s, const yoke_array *array)
+static struct sharded_value value_of(struct sharder *s, const yoke_array *array)
 {
-    struct value *value = &s->forms[array->index].value;
+    struct sharded_value *value = &s->forms[array->index].value;
     if (value->array)
         return *value;
     if (array->operation == OP_EMBED) {
         yoke_array copy = *array;
-        struct cut cut = share_out(s->share, array->weight->rows, 1, BATCH_ROWS);
-        *value = (struct value){.array = on_slice(s, &copy, WEIGHT_ROWS, &cut), .partial = true};
+        struct partition cut = share_out(s->share, array->weight->rows, 1, BATCH_ROWS);
+        *value = (struct sharded_value){.array = on_slice(s, &copy, WEIGHT_ROWS, &cut), .partial = true};
     } else {
         *value = array->operation == OP_MATMUL ? product(s, array) : by_inputs(s, array);
     }
@@ -370,23 +370,23 @@ static struct value value_of(struct splitter *s, const yoke_array *array)
     return *value;
 }
 
-static yoke_array *whole(struct splitter *s, const yoke_array *array)
+static yoke_array *whole(struct sharder *s, const yoke_array *array)
 {
-    struct value value = value_of(s, array);
+    struct sharded_value value = value_of(s, array);
     if (!value.partial)
         return value.array;
     yoke_array *sum = graph_record(
         s->graph, &(yoke_array){.operation = OP_ALL_SUM, .shape = array->shape, .inputs = {value.array}});
     claim(s, array);
-    s->forms[array->index].value = (struct value){.array = sum};
+    s->forms[array->index].value = (struct sharded_value){.array = sum};
     return sum;
 }
 
 /* Returns the new input, if there is one. */
-static yoke_array *begin(struct splitter *s, struct graph *graph, const struct share *share,
+static yoke_array *begin(struct sharder *s, struct graph *graph, const struct shard_spec *share,
                          const yoke_array *input, const yoke_array *output)
 {
-    *s = (struct splitter){.graph = graph, .share = share, .start = graph->count};
+    *s = (struct sharder){.graph = graph, .share = share, .start = graph->count};
     if (!(s->forms = arena_allocate(&s->arena, output->index + 1, sizeof *s->forms)))
         return graph_fail(graph);
     if (!input)
@@ -403,7 +403,7 @@ static int compare_made(const void *left, const void *right)
 }
 
 /* Restores the model's order, in which products of one input are neighbours. */
-static bool finish(struct splitter *s, const yoke_array *input, const yoke_array *output, struct part *part)
+static bool finish(struct sharder *s, const yoke_array *input, const yoke_array *output, struct subgraph *part)
 {
     bool ok = graph_check(s->graph);
     if (ok)
@@ -417,14 +417,14 @@ static bool finish(struct splitter *s, const yoke_array *input, const yoke_array
     return ok && part_trace(part, input, output);
 }
 
-bool split_layers(struct graph *graph, const struct share *share, bool embeds, yoke_array *const *states,
-                  size_t count, struct part *part)
+bool split_layers(struct graph *graph, const struct shard_spec *share, bool embeds, yoke_array *const *states,
+                  size_t count, struct subgraph *part)
 {
-    struct splitter s;
+    struct sharder s;
     const yoke_array *input = begin(&s, graph, share, embeds ? NULL : states[0], states[count - 1]),
                      *output = NULL;
     for (size_t i = 0; i < count && !graph_failed(graph); i++) {
-        struct part layer = {0};
+        struct subgraph layer = {0};
         if (i > 0 && !part_trace(&layer, states[i - 1], states[i]))
             graph_fail(graph);
         s.minor_bytes = parts_cost(&layer, 1).read_bytes / MINOR_PARTS;
@@ -434,13 +434,13 @@ bool split_layers(struct graph *graph, const struct share *share, bool embeds, y
     return finish(&s, input, output, part);
 }
 
-bool split_head(struct graph *graph, const struct share *share, const yoke_array *input,
-                const yoke_array *logits, struct part *part)
+bool split_head(struct graph *graph, const struct shard_spec *share, const yoke_array *input,
+                const yoke_array *logits, struct subgraph *part)
 {
-    struct splitter s;
+    struct sharder s;
     const yoke_array *given = begin(&s, graph, share, input, logits), *output = NULL;
     if (!graph_failed(graph)) {
-        struct cut cut = cut_of(&s, logits, 1);
+        struct partition cut = cut_of(&s, logits, 1);
         if (!(output = piece(&s, logits, &cut)))
             output = graph_refuse(graph, "its share is too small for one of the vocabulary's %zu tokens",
                                   shape_back(&logits->shape, 1));

@@ -15,9 +15,9 @@
 
 /* The layers between some states. The first is the part's input, unless the part `embeds`. Every rank gets
  * the whole result. */
-bool split_layers(struct graph *graph, const struct share *share, bool embeds, yoke_array *const *states,
-                  size_t count, struct part *part);
+bool split_layers(struct graph *graph, const struct shard_spec *share, bool embeds, yoke_array *const *states,
+                  size_t count, struct subgraph *part);
 
 /* Each rank gets a range of the logits, in the order of the ranks. */
-bool split_head(struct graph *graph, const struct share *share, const yoke_array *input,
-                const yoke_array *logits, struct part *part);
+bool split_head(struct graph *graph, const struct shard_spec *share, const yoke_array *input,
+                const yoke_array *logits, struct subgraph *part);

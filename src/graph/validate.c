@@ -1,13 +1,13 @@
 #include "graph/validate.h"
 
-static bool lists_pages(const yoke_array *cache, const struct run *run, size_t first_position)
+static bool lists_pages(const yoke_array *cache, const struct seq_chunk *run, size_t first_position)
 {
     const struct page_table *table = &run->tables[cache->kv_cache.window ? REACH_WINDOW : REACH_ALL];
     return table->first <= first_position / PAGE_TOKENS &&
            table->first + table->count >= divide_up(run->position + run->count, PAGE_TOKENS);
 }
 
-bool part_check_step(const struct part *part, const struct step *step)
+bool part_check_step(const struct subgraph *part, const struct step *step)
 {
     for (size_t i = 0; i < part->count; i++) {
         const yoke_array *array = part->arrays[i];
@@ -19,7 +19,7 @@ bool part_check_step(const struct part *part, const struct step *step)
     return true;
 }
 
-bool part_check_cache(const struct part *part, size_t place, const struct run *run)
+bool part_check_cache(const struct subgraph *part, size_t place, const struct seq_chunk *run)
 {
     const yoke_array *array = place < part->count ? part->arrays[place] : NULL;
     return (array && cache_heads(array) > 0 &&

@@ -6,7 +6,7 @@
 #include "graph/step.h"
 
 /* Fails unless each run lists all pages that its attention will read. */
-bool part_check_step(const struct part *part, const struct step *step);
+bool part_check_step(const struct subgraph *part, const struct step *step);
 
 /* Fails unless the operation at this place in the part has a cache with records for the run. */
-bool part_check_cache(const struct part *part, size_t place, const struct run *run);
+bool part_check_cache(const struct subgraph *part, size_t place, const struct seq_chunk *run);

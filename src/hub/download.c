@@ -20,7 +20,7 @@
  * hub's rate limit. */
 enum { LOCK_PATIENCE = 15 };
 
-struct transfer {
+struct file_transfer {
     struct repository *repository;
     const struct hub_file *file;
     char link[PATH_MAX], blob[PATH_MAX], partial[PATH_MAX];
@@ -51,14 +51,14 @@ bool download_is_done(const struct repository *repository, const struct hub_file
 
 /* The largest and newest of the files whose names start with the hash: the blob, our partial file, or
  * one of huggingface_hub's, which have random names. */
-struct activity {
+struct download_activity {
     uint64_t size;
     time_t changed;
 };
 
-static struct activity observe(const struct repository *repository, const struct hub_file *file)
+static struct download_activity observe(const struct repository *repository, const struct hub_file *file)
 {
-    struct activity seen = {0};
+    struct download_activity seen = {0};
     char path[PATH_MAX];
     DIR *blobs = file->hash && repository_path(repository, path, "blobs") ? opendir(path) : NULL;
     if (!blobs)
@@ -80,7 +80,7 @@ uint64_t download_remainder(const struct repository *repository, const struct hu
     return download_is_done(repository, file) ? 0 : file->size - observe(repository, file).size;
 }
 
-static void report(struct transfer *transfer, uint64_t done)
+static void report(struct file_transfer *transfer, uint64_t done)
 {
     const struct repository *repository = transfer->repository;
     transfer->reported = true;
@@ -90,13 +90,13 @@ static void report(struct transfer *transfer, uint64_t done)
 
 /* Where the file system has no locks we go on without: writers of one partial file put the same bytes
  * at the same offsets. */
-static bool wait_for_lock(struct transfer *transfer, int lock, const char *path)
+static bool wait_for_lock(struct file_transfer *transfer, int lock, const char *path)
 {
     double patience = LOCK_PATIENCE * transfer->repository->settings.stall_timeout;
     double deadline = clock_now() + patience;
-    struct activity last = {0};
+    struct download_activity last = {0};
     while (flock(lock, LOCK_EX | LOCK_NB) != 0 && (errno == EWOULDBLOCK || errno == EINTR)) {
-        struct activity seen = observe(transfer->repository, transfer->file);
+        struct download_activity seen = observe(transfer->repository, transfer->file);
         if (seen.size != last.size || seen.changed != last.changed)
             deadline = clock_now() + patience;
         if (clock_now() > deadline)
@@ -110,7 +110,7 @@ static bool wait_for_lock(struct transfer *transfer, int lock, const char *path)
 }
 
 /* Takes huggingface_hub's lock on the blob. Closing the descriptor releases it. */
-static int take_lock(struct transfer *transfer)
+static int take_lock(struct file_transfer *transfer)
 {
     const struct repository *repository = transfer->repository;
     char path[PATH_MAX];
@@ -135,7 +135,7 @@ static int take_lock(struct transfer *transfer)
 
 static bool receive(void *context, uint64_t offset, const void *data, size_t size)
 {
-    struct transfer *transfer = context;
+    struct file_transfer *transfer = context;
     if (!file_write_all(transfer->descriptor, transfer->partial, data, size))
         return failure("%s; make room, or set HF_HUB_CACHE to another disk", error_message());
     checksum_add(&transfer->checksum, data, size);
@@ -144,7 +144,7 @@ static bool receive(void *context, uint64_t offset, const void *data, size_t siz
 }
 
 /* Hashes what an earlier run left, and moves the descriptor to its end. */
-static bool resume(struct transfer *transfer, uint64_t *offset)
+static bool resume(struct file_transfer *transfer, uint64_t *offset)
 {
     off_t end = lseek(transfer->descriptor, 0, SEEK_END);
     if (end < 0)
@@ -165,7 +165,7 @@ static bool resume(struct transfer *transfer, uint64_t *offset)
     return true;
 }
 
-static bool fill_partial(struct transfer *transfer)
+static bool fill_partial(struct file_transfer *transfer)
 {
     struct repository *repository = transfer->repository;
     char *url = repository_file_url(repository, repository->commit, transfer->file->name);
@@ -184,7 +184,7 @@ static bool fill_partial(struct transfer *transfer)
     return ok;
 }
 
-static bool publish_blob(const struct transfer *transfer)
+static bool publish_blob(const struct file_transfer *transfer)
 {
     if (!system_sync(transfer->descriptor) || rename(transfer->partial, transfer->blob) != 0)
         return is_whole(transfer->blob, transfer->file) || system_failure("cannot write %s", transfer->blob);
@@ -193,7 +193,7 @@ static bool publish_blob(const struct transfer *transfer)
 }
 
 /* A wrong hash earns one more try from the start, because the bytes that we resumed may be at fault. */
-static bool fetch_blob(struct transfer *transfer)
+static bool fetch_blob(struct file_transfer *transfer)
 {
     for (int tries = 0; tries < 2; tries++) {
         transfer->descriptor = open(transfer->partial, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
@@ -212,7 +212,7 @@ static bool fetch_blob(struct transfer *transfer)
                    transfer->file->hash);
 }
 
-static bool link_blob(const struct transfer *transfer)
+static bool link_blob(const struct file_transfer *transfer)
 {
     struct buffer target = {0};
     for (const char *slash = transfer->file->name; (slash = strchr(slash, '/')); slash++)
@@ -229,7 +229,7 @@ static bool link_blob(const struct transfer *transfer)
     return ok;
 }
 
-static bool download_under_lock(struct transfer *transfer)
+static bool download_under_lock(struct file_transfer *transfer)
 {
     const struct hub_file *file = transfer->file;
     int lock = take_lock(transfer);
@@ -256,7 +256,7 @@ bool download(struct repository *repository, const struct hub_file *file)
         return true;
     if (!download_check_hash(repository, file))
         return false;
-    struct transfer transfer = {.repository = repository, .file = file};
+    struct file_transfer transfer = {.repository = repository, .file = file};
     bool ok = find_link(repository, file, transfer.link) &&
               repository_path(repository, transfer.blob, "blobs/%s", file->hash) &&
               repository_path(repository, transfer.partial, "blobs/%s.incomplete", file->hash) &&

@@ -23,7 +23,7 @@ enum { LONGEST_WINDOW = 3600, MOST_WINDOWS = 4 };
 
 static void (*announce_wait)(double seconds);
 
-struct attempt {
+struct http_attempt {
     struct http_request *request;
     uint64_t first, position; /* the offset asked for, and that of the reply's next byte */
     curl_off_t heard;         /* bytes that had arrived when the deadline was set */
@@ -31,7 +31,7 @@ struct attempt {
     bool refused; /* we ended the transfer, and the error message says why */
 };
 
-enum outcome { DONE, TRY_AGAIN, FAILED };
+enum http_outcome { DONE, TRY_AGAIN, FAILED };
 
 static bool is_success(long status)
 {
@@ -68,7 +68,7 @@ static void keep_header(const char *line, size_t length, const char *name, char 
 
 static size_t on_header(char *line, size_t one, size_t length, void *context)
 {
-    struct attempt *attempt = context;
+    struct http_attempt *attempt = context;
     struct http_reply *reply = &attempt->request->reply;
     const char *space = memchr(line, ' ', length);
     if (length > 5 && memcmp(line, "HTTP/", 5) == 0 && space) { /* each redirect starts a new reply */
@@ -91,7 +91,7 @@ static size_t on_header(char *line, size_t one, size_t length, void *context)
     return length <= 2 && is_described(attempt->request) ? 0 : one * length;
 }
 
-static bool check_range(const struct attempt *attempt)
+static bool check_range(const struct http_attempt *attempt)
 {
     const struct http_request *request = attempt->request;
     if (request->reply.status == 200)
@@ -109,7 +109,7 @@ static bool check_range(const struct attempt *attempt)
 
 static size_t on_body(char *data, size_t one, size_t size, void *context)
 {
-    struct attempt *attempt = context;
+    struct http_attempt *attempt = context;
     struct http_request *request = attempt->request;
     if (!is_success(request->reply.status) || !request->receive)
         return 0;
@@ -132,7 +132,7 @@ static size_t on_body(char *data, size_t one, size_t size, void *context)
 static int on_tick(void *context, curl_off_t total, curl_off_t heard, curl_off_t to_send, curl_off_t sent)
 {
     (void)total, (void)to_send, (void)sent;
-    struct attempt *attempt = context;
+    struct http_attempt *attempt = context;
     if (heard - attempt->heard >= LEAST_PROGRESS) {
         attempt->heard = heard;
         attempt->deadline = clock_now() + attempt->request->timeout;
@@ -176,7 +176,7 @@ static bool open_handle(struct http *http)
     return true;
 }
 
-static enum outcome judge_status(const struct http_request *request)
+static enum http_outcome judge_status(const struct http_request *request)
 {
     const struct http_reply *reply = &request->reply;
     error_set("%s answers HTTP %ld%s%s%s", request->url, reply->status, *reply->message ? ": " : "",
@@ -184,7 +184,7 @@ static enum outcome judge_status(const struct http_request *request)
     return reply->status == 408 || reply->status == 429 || reply->status >= 500 ? TRY_AGAIN : FAILED;
 }
 
-static enum outcome judge_transfer(const struct http_request *request, CURLcode code, const char *detail)
+static enum http_outcome judge_transfer(const struct http_request *request, CURLcode code, const char *detail)
 {
     switch (code) {
     case CURLE_OK:
@@ -208,13 +208,13 @@ static enum outcome judge_transfer(const struct http_request *request, CURLcode 
     }
 }
 
-static enum outcome try_once(const struct http *http, struct http_request *request)
+static enum http_outcome try_once(const struct http *http, struct http_request *request)
 {
     CURL *curl = http->curl;
     request->reply = (struct http_reply){0};
     request->origin = (struct http_origin){0};
     request->offset = request->size ? request->offset : 0;
-    struct attempt attempt = {
+    struct http_attempt attempt = {
         .request = request, .first = request->offset, .deadline = clock_now() + request->timeout};
     char range[48], detail[CURL_ERROR_SIZE] = "";
     int length = snprintf(range, sizeof range, "%llu-", (unsigned long long)request->offset);
@@ -260,16 +260,16 @@ static void keep_address(const struct http *http, struct http_request *request)
 }
 
 /* One attempt, or two if the kept address fails. */
-static enum outcome try_either(const struct http *http, struct http_request *request)
+static enum http_outcome try_either(const struct http *http, struct http_request *request)
 {
     if (request->address) {
-        enum outcome outcome = try_once(http, request);
+        enum http_outcome outcome = try_once(http, request);
         if (outcome == DONE || is_success(request->reply.status) || is_cancelled(request))
             return outcome;
         free(request->address);
         request->address = NULL;
     }
-    enum outcome outcome = try_once(http, request);
+    enum http_outcome outcome = try_once(http, request);
     if (request->keeps_address && is_success(request->reply.status))
         keep_address(http, request);
     return outcome;
@@ -313,7 +313,7 @@ bool http_get(struct http *http, struct http_request *request)
     double deadline = clock_now() + request->patience;
     for (int failures = 0, windows = 0;; failures++) {
         uint64_t before = request->offset;
-        enum outcome outcome = try_either(http, request);
+        enum http_outcome outcome = try_either(http, request);
         if (outcome != TRY_AGAIN)
             return outcome == DONE;
         if (request->size && request->offset - before >= LEAST_PROGRESS) {

@@ -53,13 +53,13 @@ const char *const HUB_COMPANION_FILES[] = {"generation_config.json",
 static const char index_file[] = "model.safetensors.index.json", shard_files[] = "model*.safetensors";
 
 /* A run over a set of files, kept as the keys of an object. */
-struct selection {
+struct file_selection {
     struct repository *repository;
     bool online;
     json_t *names;
 };
 
-static bool select_name(struct selection *selection, const char *name)
+static bool select_name(struct file_selection *selection, const char *name)
 {
     if (!name || !is_plain_path(name))
         return failure("%s names a file outside its own folder", selection->repository->id);
@@ -67,7 +67,7 @@ static bool select_name(struct selection *selection, const char *name)
            (json_object_set_new(selection->names, name, json_null()) == 0 || failure("out of memory"));
 }
 
-static bool select_matches(struct selection *selection, const char *pattern)
+static bool select_matches(struct file_selection *selection, const char *pattern)
 {
     const char *name;
     json_t *entry;
@@ -81,7 +81,7 @@ static bool select_matches(struct selection *selection, const char *pattern)
     return true;
 }
 
-static bool check_cached(const struct selection *selection)
+static bool check_cached(const struct file_selection *selection)
 {
     const char *name, *first = NULL;
     size_t missing = 0;
@@ -101,7 +101,7 @@ static bool check_cached(const struct selection *selection)
 }
 
 /* Refuses before the first byte what could only fail hours later. */
-static bool check_obtainable(const struct selection *selection)
+static bool check_obtainable(const struct file_selection *selection)
 {
     const struct repository *repository = selection->repository;
     /* The disk is measured first: while other ranks fetch, what is needed can then only look smaller. */
@@ -125,7 +125,7 @@ static bool check_obtainable(const struct selection *selection)
 }
 
 /* Makes sure that the snapshot has the selected files, and empties the selection. */
-static bool obtain(struct selection *selection)
+static bool obtain(struct file_selection *selection)
 {
     bool ok = selection->online ? check_obtainable(selection) : check_cached(selection);
     const char *name;
@@ -140,7 +140,7 @@ static bool obtain(struct selection *selection)
     return ok;
 }
 
-static bool select_shards(struct selection *selection, const char *snapshot)
+static bool select_shards(struct file_selection *selection, const char *snapshot)
 {
     json_t *index = json_read_object(snapshot, index_file, true);
     json_t *shards = json_member(index, "weight_map");
@@ -155,7 +155,7 @@ static bool select_shards(struct selection *selection, const char *snapshot)
 }
 
 /* Converters leave an index that names the shards of the original beside shards of their own. */
-static bool replace_stale_shards(struct selection *selection)
+static bool replace_stale_shards(struct file_selection *selection)
 {
     json_t *listing = selection->repository->listing;
     bool lacking = false, unnamed = false;
@@ -172,7 +172,7 @@ static bool replace_stale_shards(struct selection *selection)
 
 /* One set of weights, the one that the loader prefers. Many models also come as `consolidated`, ONNX or
  * pickled files, and converters leave an outdated index beside a single file. */
-static bool select_weights(struct selection *selection, const char *snapshot)
+static bool select_weights(struct file_selection *selection, const char *snapshot)
 {
     const struct repository *repository = selection->repository;
     static const char *const choices[] = {"model.safetensors", index_file, shard_files};
@@ -207,7 +207,7 @@ static json_t *describe_file(const struct repository *repository, const char *sn
 }
 
 /* The manifest of the selected files. */
-static json_t *describe(const struct selection *selection, const char *snapshot)
+static json_t *describe(const struct file_selection *selection, const char *snapshot)
 {
     const struct repository *repository = selection->repository;
     json_t *files = json_new_array(), *unused;
@@ -235,7 +235,7 @@ struct resolution {
 
 static bool complete_snapshot(struct repository *repository, struct resolution *resolution, bool online)
 {
-    struct selection selection = {repository, online, json_new_object()};
+    struct file_selection selection = {repository, online, json_new_object()};
     char *snapshot = resolution->snapshot;
     bool ok = repository_path(repository, snapshot, "snapshots/%s", repository->commit) &&
               select_name(&selection, "config.json");
@@ -336,7 +336,7 @@ char *hub_open(const char *model, struct store **store, hub_progress *progress, 
     return folder;
 }
 
-static bool select_shard(struct selection *selection, const struct shard *shard)
+static bool select_shard(struct file_selection *selection, const struct shard *shard)
 {
     json_t *entry = json_pack("{s:I, s:s}", "size", (json_int_t)shard->size,
                               is_hash(shard->key, SHA256_DIGITS) ? "lfs_sha256" : "blob_id", shard->key);
@@ -348,7 +348,7 @@ static bool select_shard(struct selection *selection, const struct shard *shard)
 bool hub_complete(struct store *store, hub_progress *progress, void *context)
 {
     struct repository repository;
-    struct selection selection = {&repository, true, json_new_object()};
+    struct file_selection selection = {&repository, true, json_new_object()};
     bool ok = repository_open(&repository, store->name);
     repository.revision = store->revision;
     memcpy(repository.commit, store->commit, SHA1_DIGITS);

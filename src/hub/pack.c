@@ -23,7 +23,7 @@ struct pack_header {
 
 uint64_t pack_data_start(size_t count)
 {
-    return sizeof(struct pack_header) + count * sizeof(struct patch);
+    return sizeof(struct pack_header) + count * sizeof(struct byte_region);
 }
 
 bool is_pack_name(const char *name)
@@ -47,13 +47,13 @@ static bool find_mark(const struct pack *pack, char path[PATH_MAX])
 }
 
 /* The header and the table, and enough of the data to end with a whole block, if there is enough. */
-static bool write_front(struct buffer *front, const struct patch *patches, size_t count, const void *data)
+static bool write_front(struct buffer *front, const struct byte_region *patches, size_t count, const void *data)
 {
     struct pack_header header = {.version = PACK_VERSION, .count = count};
     memcpy(header.magic, MAGIC, sizeof header.magic);
     buffer_append(front, &header, sizeof header);
     for (size_t i = 0; i < count; i++) {
-        struct patch patch = patches[i];
+        struct byte_region patch = patches[i];
         patch.shard = patch.tag = 0;
         buffer_append(front, &patch, sizeof patch);
     }
@@ -70,7 +70,7 @@ static char *name_pack(const char *folder, const char *sums, size_t size)
     return format_text("%s/%s%s", folder, sodium_bin2hex(name, sizeof name, digest, sizeof digest), SUFFIX);
 }
 
-bool pack_write(struct pack *pack, const char *folder, const struct patch *patches, size_t count,
+bool pack_write(struct pack *pack, const char *folder, const struct byte_region *patches, size_t count,
                 const void *data)
 {
     *pack = (struct pack){.size = pack_data_start(count) + patches_size(patches, count)};
@@ -82,7 +82,7 @@ bool pack_write(struct pack *pack, const char *folder, const struct patch *patch
     for (size_t i = 0, start = 0; ok && i < blocks; i++, start += BLOCK)
         sum_block(start < front.size ? front.data + start : rest + (start - front.size),
                   smaller(BLOCK, pack->size - start), i, sums + i * SUM);
-    struct draft draft;
+    struct temp_file draft;
     ok = ok && (pack->path = name_pack(folder, sums, blocks * SUM)) && folder_create(folder) &&
          draft_open(&draft, pack->path) &&
          draft_close(&draft, draft_write(&draft, front.data, front.size) &&
@@ -146,7 +146,7 @@ static bool read_into(const struct pack *pack, uint64_t offset, void *target, si
     return true;
 }
 
-bool pack_open(struct pack *pack, const char *folder, const char *name, struct patches *table)
+bool pack_open(struct pack *pack, const char *folder, const char *name, struct byte_regions *table)
 {
     struct stat status;
     char mark[PATH_MAX];

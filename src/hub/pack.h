@@ -17,9 +17,9 @@ struct pack {
 uint64_t pack_data_start(size_t count);
 
 /* Both fill a pack, whose path the caller frees also after a failure. */
-bool pack_write(struct pack *pack, const char *folder, const struct patch *patches, size_t count,
+bool pack_write(struct pack *pack, const char *folder, const struct byte_region *patches, size_t count,
                 const void *data);
-bool pack_open(struct pack *pack, const char *folder, const char *name, struct patches *table);
+bool pack_open(struct pack *pack, const char *folder, const char *name, struct byte_regions *table);
 
 bool is_pack_name(const char *name);
 

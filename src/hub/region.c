@@ -5,13 +5,13 @@
 
 #include "base/memory.h"
 
-bool patch_fits(const struct patch *patch, uint64_t file_size)
+bool patch_fits(const struct byte_region *patch, uint64_t file_size)
 {
     return extent_size(patch->rows) && extent_size(patch->bytes) && patch->bytes.end <= patch->stride &&
            patch->start <= file_size && patch->rows.end <= (file_size - patch->start) / patch->stride;
 }
 
-struct extent patch_hull(const struct patch *patch)
+struct extent patch_hull(const struct byte_region *patch)
 {
     return (struct extent){patch->start + patch->rows.first * patch->stride + patch->bytes.first,
                            patch->start + (patch->rows.end - 1) * patch->stride + patch->bytes.end};
@@ -22,14 +22,14 @@ static struct extent overlap(struct extent a, struct extent b)
     return (struct extent){larger(a.first, b.first), smaller(a.end, b.end)};
 }
 
-static struct patch narrowed(struct patch patch, struct extent rows, struct extent bytes)
+static struct byte_region narrowed(struct byte_region patch, struct extent rows, struct extent bytes)
 {
     patch.rows = overlap(patch.rows, rows);
     patch.bytes = overlap(patch.bytes, bytes);
     return patch;
 }
 
-size_t patch_clip(const struct patch *patch, struct extent extent, struct patch parts[static CLIPPED_PARTS])
+size_t patch_clip(const struct byte_region *patch, struct extent extent, struct byte_region parts[static CLIPPED_PARTS])
 {
     if (patch_size(patch) == 0)
         return 0;
@@ -53,13 +53,13 @@ size_t patch_clip(const struct patch *patch, struct extent extent, struct patch 
     return count;
 }
 
-void patch_copy(const struct patch *patch, void *to, size_t to_pitch, const void *from, size_t from_pitch)
+void patch_copy(const struct byte_region *patch, void *to, size_t to_pitch, const void *from, size_t from_pitch)
 {
     for (size_t row = 0; row < extent_size(patch->rows); row++)
         memcpy((char *)to + row * to_pitch, (const char *)from + row * from_pitch, extent_size(patch->bytes));
 }
 
-bool patches_add(struct patches *list, const struct patch *patch)
+bool patches_add(struct byte_regions *list, const struct byte_region *patch)
 {
     if (patch_size(patch) == 0)
         return true;
@@ -69,16 +69,16 @@ bool patches_add(struct patches *list, const struct patch *patch)
     return true;
 }
 
-bool patches_add_clipped(struct patches *list, const struct patch *patch, struct extent extent)
+bool patches_add_clipped(struct byte_regions *list, const struct byte_region *patch, struct extent extent)
 {
-    struct patch parts[CLIPPED_PARTS];
+    struct byte_region parts[CLIPPED_PARTS];
     bool ok = true;
     for (size_t i = 0, count = patch_clip(patch, extent, parts); ok && i < count; i++)
         ok = patches_add(list, &parts[i]);
     return ok;
 }
 
-uint64_t patches_size(const struct patch *patches, size_t count)
+uint64_t patches_size(const struct byte_region *patches, size_t count)
 {
     uint64_t size = 0;
     for (size_t i = 0; i < count; i++)
@@ -91,7 +91,7 @@ static int compare(uint64_t a, uint64_t b)
     return (a > b) - (a < b);
 }
 
-static int compare_grids(const struct patch *a, const struct patch *b)
+static int compare_grids(const struct byte_region *a, const struct byte_region *b)
 {
     return a->shard != b->shard   ? compare(a->shard, b->shard)
            : a->start != b->start ? compare(a->start, b->start)
@@ -100,35 +100,35 @@ static int compare_grids(const struct patch *a, const struct patch *b)
 
 static int compare_patches(const void *first, const void *second)
 {
-    const struct patch *a = first, *b = second;
+    const struct byte_region *a = first, *b = second;
     return compare_grids(a, b)              ? compare_grids(a, b)
            : a->rows.first != b->rows.first ? compare(a->rows.first, b->rows.first)
                                             : compare(a->bytes.first, b->bytes.first);
 }
 
-void patches_sort(struct patches *list)
+void patches_sort(struct byte_regions *list)
 {
     if (list->count)
         qsort(list->items, list->count, sizeof *list->items, compare_patches);
 }
 
 struct covering {
-    const struct patches *list;
+    const struct byte_regions *list;
     patch_visitor *visit;
     void *context;
 };
 
 /* A holder takes a rectangle out of `rest`. Only later holders can have what is above, beside and below. */
-static bool cover_from(const struct covering *covering, size_t index, struct patch rest)
+static bool cover_from(const struct covering *covering, size_t index, struct byte_region rest)
 {
     for (; index < covering->list->count && patch_size(&rest); index++) {
-        const struct patch *holder = &covering->list->items[index];
+        const struct byte_region *holder = &covering->list->items[index];
         if (compare_grids(holder, &rest) != 0 || holder->rows.first >= rest.rows.end)
             break;
-        struct patch part = narrowed(rest, holder->rows, holder->bytes);
+        struct byte_region part = narrowed(rest, holder->rows, holder->bytes);
         if (patch_size(&part) == 0)
             continue;
-        struct patch around[] = {narrowed(rest, (struct extent){0, part.rows.first}, rest.bytes),
+        struct byte_region around[] = {narrowed(rest, (struct extent){0, part.rows.first}, rest.bytes),
                                  narrowed(rest, part.rows, (struct extent){0, part.bytes.first}),
                                  narrowed(rest, part.rows, (struct extent){part.bytes.end, rest.stride})};
         if (!covering->visit(covering->context, &part, holder))
@@ -141,7 +141,7 @@ static bool cover_from(const struct covering *covering, size_t index, struct pat
     return patch_size(&rest) == 0 || covering->visit(covering->context, &rest, NULL);
 }
 
-bool patches_cover(const struct patches *list, const struct patch *wanted, patch_visitor *visit,
+bool patches_cover(const struct byte_regions *list, const struct byte_region *wanted, patch_visitor *visit,
                    void *context)
 {
     size_t first = 0;
@@ -155,10 +155,10 @@ bool patches_cover(const struct patches *list, const struct patch *wanted, patch
     return cover_from(&(struct covering){list, visit, context}, first, *wanted);
 }
 
-static bool keep_new(void *context, const struct patch *part, const struct patch *holder)
+static bool keep_new(void *context, const struct byte_region *part, const struct byte_region *holder)
 {
-    struct patches *kept = context;
-    struct patch *last = kept->count ? &kept->items[kept->count - 1] : NULL;
+    struct byte_regions *kept = context;
+    struct byte_region *last = kept->count ? &kept->items[kept->count - 1] : NULL;
     if (holder)
         return true;
     if (!last || compare_grids(last, part) != 0 || last->rows.end != part->rows.first ||
@@ -168,13 +168,13 @@ static bool keep_new(void *context, const struct patch *part, const struct patch
     return true;
 }
 
-bool patches_tidy(struct patches *list)
+bool patches_tidy(struct byte_regions *list)
 {
-    struct patches kept = {0};
+    struct byte_regions kept = {0};
     bool ok = true;
     patches_sort(list);
     for (size_t i = 0; ok && i < list->count; i++)
-        ok = patches_cover(&(struct patches){list->items, i, 0}, &list->items[i], keep_new, &kept);
+        ok = patches_cover(&(struct byte_regions){list->items, i, 0}, &list->items[i], keep_new, &kept);
     free(list->items);
     *list = kept;
     patches_sort(list);

@@ -21,14 +21,14 @@ uint64_t stretch_slack(const struct store *store)
     return stretch_longest(store) / SLACKS_IN_STRETCH;
 }
 
-struct filling {
+struct range_fill {
     char *data;
     uint64_t first;
 };
 
 static bool fill(void *context, uint64_t offset, const void *data, size_t size)
 {
-    const struct filling *filling = context;
+    const struct range_fill *filling = context;
     memcpy(filling->data + (offset - filling->first), data, size);
     return true;
 }
@@ -75,7 +75,7 @@ static bool request_range(struct upstream *upstream, struct repository *reposito
         .end = extent.end,
         .size = shard->size,
         .receive = fill,
-        .context = &(struct filling){data, extent.first},
+        .context = &(struct range_fill){data, extent.first},
         .cancelled = upstream->cancelled,
         .address = recall_address(upstream, shard),
         .keeps_address = true,
@@ -91,7 +91,7 @@ static bool request_range(struct upstream *upstream, struct repository *reposito
 bool upstream_read(struct upstream *upstream, size_t thread, const struct shard *shard, struct extent extent,
                    char *data)
 {
-    struct patch patch = shard_bytes(shard, extent);
+    struct byte_region patch = shard_bytes(shard, extent);
     if (shard->whole || !upstream->store->commit)
         return shard_read(shard, &patch, data, patch.stride);
     return request_range(upstream, &upstream->repositories[thread], shard, extent, data) ||
@@ -108,7 +108,7 @@ void upstream_close(struct upstream *upstream)
 /* No two patches are equal in it, so every rank's qsort gives the same order. */
 static int compare_places(const void *first, const void *second)
 {
-    const struct patch *a = first, *b = second;
+    const struct byte_region *a = first, *b = second;
     uint64_t keys[][2] = {{a->shard, b->shard}, {patch_hull(a).first, patch_hull(b).first}, {a->tag, b->tag}};
     for (size_t i = 0; i < COUNT_OF(keys); i++)
         if (keys[i][0] != keys[i][1])
@@ -117,14 +117,14 @@ static int compare_places(const void *first, const void *second)
 }
 
 /* Cuts a stretch of any length into equal ones. */
-static bool add_stretches(struct stretches *stretches, const struct patch *wanted, struct stretch all,
+static bool add_stretches(struct byte_ranges *stretches, const struct byte_region *wanted, struct byte_range all,
                           uint64_t longest)
 {
     size_t count = divide_up(extent_size(all.extent), longest),
            size = divide_up(extent_size(all.extent), count);
     if (!reserve(&stretches->items, &stretches->capacity, stretches->count + count, sizeof all))
         return false;
-    struct stretch one = {.shard = all.shard, .first = all.first, .end = all.first};
+    struct byte_range one = {.shard = all.shard, .first = all.first, .end = all.first};
     for (uint64_t first = all.extent.first; first < all.extent.end; first += size) {
         one.extent = (struct extent){first, smaller(first + size, all.extent.end)};
         while (patch_hull(&wanted[one.first]).end <= first)
@@ -136,10 +136,10 @@ static bool add_stretches(struct stretches *stretches, const struct patch *wante
     return true;
 }
 
-bool stretches_plan(struct stretches *stretches, const struct store *store, struct patches *wanted,
+bool stretches_plan(struct byte_ranges *stretches, const struct store *store, struct byte_regions *wanted,
                     size_t team)
 {
-    const struct patch *items = wanted->items;
+    const struct byte_region *items = wanted->items;
     uint64_t longest = stretch_longest(store), slack = stretch_slack(store);
     if (wanted->count)
         qsort(wanted->items, wanted->count, sizeof *items, compare_places);
@@ -152,15 +152,15 @@ bool stretches_plan(struct stretches *stretches, const struct store *store, stru
                 break;
             extent.end = larger(extent.end, next.end);
         }
-        if (!add_stretches(stretches, items, (struct stretch){items[first].shard, extent, first, end},
+        if (!add_stretches(stretches, items, (struct byte_range){items[first].shard, extent, first, end},
                            longest))
             return false;
     }
     return true;
 }
 
-bool stretch_parts(const struct stretch *stretch, const struct patches *wanted, uint64_t tag,
-                   struct patches *parts)
+bool stretch_parts(const struct byte_range *stretch, const struct byte_regions *wanted, uint64_t tag,
+                   struct byte_regions *parts)
 {
     parts->count = 0;
     for (size_t i = stretch->first; i < stretch->end; i++)
@@ -169,11 +169,11 @@ bool stretch_parts(const struct stretch *stretch, const struct patches *wanted, 
     return true;
 }
 
-bool stretch_cut(const struct stretch *stretch, const char *data, const struct patches *parts,
+bool stretch_cut(const struct byte_range *stretch, const char *data, const struct byte_regions *parts,
                  struct buffer *out)
 {
     for (size_t i = 0; i < parts->count; i++) {
-        const struct patch *part = &parts->items[i];
+        const struct byte_region *part = &parts->items[i];
         void *target = buffer_extend(out, patch_size(part));
         if (!target)
             return false;
@@ -185,16 +185,16 @@ bool stretch_cut(const struct stretch *stretch, const char *data, const struct p
 
 struct supplying {
     struct upstream upstream;
-    struct patches wanted;
-    struct stretches stretches;
+    struct byte_regions wanted;
+    struct byte_ranges stretches;
 };
 
 static bool supply_stretch(void *context, size_t item, size_t thread)
 {
     struct supplying *self = context;
-    const struct stretch *stretch = &self->stretches.items[item];
+    const struct byte_range *stretch = &self->stretches.items[item];
     struct shard *shard = &self->upstream.store->shards[stretch->shard];
-    struct patches parts = {0};
+    struct byte_regions parts = {0};
     struct buffer bytes = {0};
     char *data = allocate(extent_size(stretch->extent), 1);
     bool ok = data && upstream_read(&self->upstream, thread, shard, stretch->extent, data) &&
@@ -207,13 +207,13 @@ static bool supply_stretch(void *context, size_t item, size_t thread)
     return ok;
 }
 
-bool upstream_supply(void *context, struct store *store, const struct patches *missing)
+bool upstream_supply(void *context, struct store *store, const struct byte_regions *missing)
 {
     (void)context;
     struct supplying self = {.upstream.store = store};
     bool ok = true;
     for (size_t i = 0; ok && i < missing->count; i++) {
-        struct patch patch = missing->items[i];
+        struct byte_region patch = missing->items[i];
         patch.tag = 0;
         ok = patches_add(&self.wanted, &patch);
     }

@@ -21,10 +21,10 @@ bool upstream_read(struct upstream *upstream, size_t thread, const struct shard 
 void upstream_close(struct upstream *upstream);
 
 /* A store_supplier that asks the hub, and needs no context. */
-bool upstream_supply(void *context, struct store *store, const struct patches *missing);
+bool upstream_supply(void *context, struct store *store, const struct byte_regions *missing);
 
 /* What one request brings. */
-struct stretch {
+struct byte_range {
     size_t shard;
     struct extent extent;
     size_t first, end; /* only these of the wanted patches may lie in it */
@@ -34,20 +34,20 @@ struct stretch {
 uint64_t stretch_longest(const struct store *store);
 uint64_t stretch_slack(const struct store *store);
 
-struct stretches {
-    struct stretch *items;
+struct byte_ranges {
+    struct byte_range *items;
     size_t count, capacity;
 };
 
 /* Reorders `wanted`, and covers it with few stretches. Neighbouring patches share one only if their tags
  * are the same when divided by `team`. The caller frees the items. */
-bool stretches_plan(struct stretches *stretches, const struct store *store, struct patches *wanted,
+bool stretches_plan(struct byte_ranges *stretches, const struct store *store, struct byte_regions *wanted,
                     size_t team);
 
 /* Replaces `parts` with what is wanted of a stretch under one tag. */
-bool stretch_parts(const struct stretch *stretch, const struct patches *wanted, uint64_t tag,
-                   struct patches *parts);
+bool stretch_parts(const struct byte_range *stretch, const struct byte_regions *wanted, uint64_t tag,
+                   struct byte_regions *parts);
 
 /* Appends those parts' bytes, from the stretch's. */
-bool stretch_cut(const struct stretch *stretch, const char *data, const struct patches *parts,
+bool stretch_cut(const struct byte_range *stretch, const char *data, const struct byte_regions *parts,
                  struct buffer *out);

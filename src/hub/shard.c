@@ -10,7 +10,7 @@
 
 enum { READ_AT_ONCE = 4 << 20 };
 
-static bool holds_table(const struct shard *shard, const struct pack *pack, const struct patches *table)
+static bool holds_table(const struct shard *shard, const struct pack *pack, const struct byte_regions *table)
 {
     uint64_t size = pack_data_start(table->count);
     for (size_t i = 0; i < table->count; i++)
@@ -20,9 +20,9 @@ static bool holds_table(const struct shard *shard, const struct pack *pack, cons
 }
 
 /* Takes over the pack if it succeeds. */
-static bool enter(struct shard *shard, const struct pack *pack, const struct patch *patches, size_t count)
+static bool enter(struct shard *shard, const struct pack *pack, const struct byte_region *patches, size_t count)
 {
-    struct patches *held = &shard->held;
+    struct byte_regions *held = &shard->held;
     if (!reserve(&shard->packs, &shard->pack_capacity, shard->pack_count + 1, sizeof *shard->packs) ||
         !reserve(&held->items, &held->capacity, held->count + count, sizeof *held->items) ||
         !reserve(&shard->lodgings, &shard->lodging_capacity, shard->lodging_count + count,
@@ -30,7 +30,7 @@ static bool enter(struct shard *shard, const struct pack *pack, const struct pat
         return false;
     uint64_t offset = pack_data_start(count);
     for (size_t i = 0; i < count; i++) {
-        struct patch *patch = &held->items[held->count++];
+        struct byte_region *patch = &held->items[held->count++];
         *patch = patches[i];
         patch->shard = shard->number;
         patch->tag = shard->lodging_count;
@@ -55,7 +55,7 @@ bool shard_scan(struct shard *shard)
     if (!folder)
         return true;
     temporaries_sweep(shard->folder);
-    struct patches table = {0};
+    struct byte_regions table = {0};
     bool ok = true;
     for (struct dirent *item; ok && (item = readdir(folder));) {
         struct pack pack = {0};
@@ -80,14 +80,14 @@ void shard_free(struct shard *shard)
     free(shard->lodgings);
 }
 
-static bool write_pack(const struct shard *shard, struct pack *pack, const struct patch *patches,
+static bool write_pack(const struct shard *shard, struct pack *pack, const struct byte_region *patches,
                        size_t count, const void *data, bool checked)
 {
     return (pack_write(pack, shard->folder, patches, count, data) && (!checked || pack_approve(pack))) ||
            failure("%s; make room, or set YOKE_CACHE to another disk", error_message());
 }
 
-bool shard_write(const struct shard *shard, const struct patch *patches, size_t count, const void *data)
+bool shard_write(const struct shard *shard, const struct byte_region *patches, size_t count, const void *data)
 {
     struct pack pack;
     bool ok = write_pack(shard, &pack, patches, count, data, true);
@@ -95,7 +95,7 @@ bool shard_write(const struct shard *shard, const struct patch *patches, size_t 
     return ok;
 }
 
-bool shard_keep(struct shard *shard, const struct patch *patches, size_t count, const void *data,
+bool shard_keep(struct shard *shard, const struct byte_region *patches, size_t count, const void *data,
                 bool checked)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -111,32 +111,32 @@ bool shard_keep(struct shard *shard, const struct patch *patches, size_t count, 
     return ok;
 }
 
-static struct pack *pack_of(const struct shard *shard, const struct patch *holder)
+static struct pack *pack_of(const struct shard *shard, const struct byte_region *holder)
 {
     return &shard->packs[shard->lodgings[holder->tag].pack];
 }
 
 /* From the first byte to the last of a part, in the pack of the patch that holds it. */
-static struct extent hull_in_pack(const struct shard *shard, const struct patch *part,
-                                  const struct patch *holder)
+static struct extent hull_in_pack(const struct shard *shard, const struct byte_region *part,
+                                  const struct byte_region *holder)
 {
-    return patch_hull(&(struct patch){
+    return patch_hull(&(struct byte_region){
         .start = shard->lodgings[holder->tag].offset,
         .stride = extent_size(holder->bytes),
         .rows = {part->rows.first - holder->rows.first, part->rows.end - holder->rows.first},
         .bytes = {part->bytes.first - holder->bytes.first, part->bytes.end - holder->bytes.first}});
 }
 
-struct reading {
+struct shard_read {
     const struct shard *shard;
-    const struct patch *patch;
+    const struct byte_region *patch;
     char *data;
     size_t pitch;
 };
 
-static bool read_part(void *context, const struct patch *part, const struct patch *holder)
+static bool read_part(void *context, const struct byte_region *part, const struct byte_region *holder)
 {
-    const struct reading *reading = context;
+    const struct shard_read *reading = context;
     const struct shard *shard = reading->shard;
     if (!holder)
         return failure("byte %llu of %s is not on this machine", (unsigned long long)patch_hull(part).first,
@@ -153,12 +153,12 @@ static bool read_part(void *context, const struct patch *part, const struct patc
 }
 
 /* Rows that lie apart are read with what is between them, a few at a time. */
-static bool read_rows(const struct pinned_file *file, const struct patch *patch, char *data, size_t pitch)
+static bool read_rows(const struct pinned_file *file, const struct byte_region *patch, char *data, size_t pitch)
 {
     uint64_t at_once = smaller(larger(READ_AT_ONCE / patch->stride, 1), extent_size(patch->rows));
     char *memory = allocate((at_once - 1) * patch->stride + extent_size(patch->bytes), 1);
     bool ok = memory;
-    for (struct patch part = *patch; ok && part.rows.first < patch->rows.end; part.rows.first += at_once) {
+    for (struct byte_region part = *patch; ok && part.rows.first < patch->rows.end; part.rows.first += at_once) {
         part.rows.end = smaller(part.rows.first + at_once, patch->rows.end);
         struct extent hull = patch_hull(&part);
         if ((ok = pinned_file_read(file, hull.first, memory, extent_size(hull))))
@@ -169,7 +169,7 @@ static bool read_rows(const struct pinned_file *file, const struct patch *patch,
     return ok;
 }
 
-static bool read_whole(const struct shard *shard, const struct patch *patch, void *data, size_t pitch)
+static bool read_whole(const struct shard *shard, const struct byte_region *patch, void *data, size_t pitch)
 {
     struct extent hull = patch_hull(patch);
     return pitch == patch->stride || extent_size(patch->rows) == 1
@@ -177,14 +177,14 @@ static bool read_whole(const struct shard *shard, const struct patch *patch, voi
                : read_rows(&shard->file, patch, data, pitch);
 }
 
-bool shard_read(const struct shard *shard, const struct patch *patch, void *data, size_t pitch)
+bool shard_read(const struct shard *shard, const struct byte_region *patch, void *data, size_t pitch)
 {
     if (shard->whole)
         return patch_size(patch) == 0 || read_whole(shard, patch, data, pitch);
-    return patches_cover(&shard->held, patch, read_part, &(struct reading){shard, patch, data, pitch});
+    return patches_cover(&shard->held, patch, read_part, &(struct shard_read){shard, patch, data, pitch});
 }
 
-static bool read_part_ahead(void *context, const struct patch *part, const struct patch *holder)
+static bool read_part_ahead(void *context, const struct byte_region *part, const struct byte_region *holder)
 {
     const struct shard *shard = context;
     if (holder) {
@@ -194,7 +194,7 @@ static bool read_part_ahead(void *context, const struct patch *part, const struc
     return true;
 }
 
-void shard_read_ahead(const struct shard *shard, const struct patch *patch)
+void shard_read_ahead(const struct shard *shard, const struct byte_region *patch)
 {
     if (!shard->whole)
         patches_cover(&shard->held, patch, read_part_ahead, (void *)shard);
@@ -204,10 +204,10 @@ void shard_read_ahead(const struct shard *shard, const struct patch *patch)
 
 struct inquiry {
     const struct shard *shard;
-    struct patches *result;
+    struct byte_regions *result;
 };
 
-static bool note_part(void *context, const struct patch *part, const struct patch *holder)
+static bool note_part(void *context, const struct byte_region *part, const struct byte_region *holder)
 {
     const struct inquiry *inquiry = context;
     if (holder)
@@ -215,18 +215,18 @@ static bool note_part(void *context, const struct patch *part, const struct patc
     return holder || patches_add(inquiry->result, part);
 }
 
-bool shard_find_missing(struct shard *shard, const struct patch *patch, struct patches *missing)
+bool shard_find_missing(struct shard *shard, const struct byte_region *patch, struct byte_regions *missing)
 {
     return shard->whole || patches_cover(&shard->held, patch, note_part, &(struct inquiry){shard, missing});
 }
 
-static bool add_if_checked(void *context, const struct patch *part, const struct patch *holder)
+static bool add_if_checked(void *context, const struct byte_region *part, const struct byte_region *holder)
 {
     const struct inquiry *inquiry = context;
     return !holder || !pack_of(inquiry->shard, holder)->checked || patches_add(inquiry->result, part);
 }
 
-bool shard_find_checked(const struct shard *shard, const struct patch *patch, struct patches *found)
+bool shard_find_checked(const struct shard *shard, const struct byte_region *patch, struct byte_regions *found)
 {
     return shard->whole ? patches_add(found, patch)
                         : patches_cover(&shard->held, patch, add_if_checked, &(struct inquiry){shard, found});
@@ -245,7 +245,7 @@ bool shard_in_doubt(const struct shard *shard)
     return false;
 }
 
-bool shard_list_unchecked(const struct shard *shard, struct patches *list)
+bool shard_list_unchecked(const struct shard *shard, struct byte_regions *list)
 {
     for (size_t i = 0; i < shard->held.count; i++)
         if (is_unchecked(pack_of(shard, &shard->held.items[i])) && !patches_add(list, &shard->held.items[i]))
@@ -255,7 +255,7 @@ bool shard_list_unchecked(const struct shard *shard, struct patches *list)
 
 static void delete_dropped(struct shard *shard)
 {
-    struct patches *held = &shard->held;
+    struct byte_regions *held = &shard->held;
     size_t kept = 0;
     for (size_t i = 0; i < held->count; i++)
         if (!pack_of(shard, &held->items[i])->dropped)

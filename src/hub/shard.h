@@ -15,7 +15,7 @@ struct shard {
     bool streamed;           /* rank 0 has it whole */
 
     struct pack *packs;
-    struct patches held; /* sorted. A tag is an index into `lodgings` */
+    struct byte_regions held; /* sorted. A tag is an index into `lodgings` */
     struct lodging {
         size_t pack;
         uint64_t offset;
@@ -24,9 +24,9 @@ struct shard {
 };
 
 /* Some bytes that belong to no tensor. */
-static inline struct patch shard_bytes(const struct shard *shard, struct extent extent)
+static inline struct byte_region shard_bytes(const struct shard *shard, struct extent extent)
 {
-    return (struct patch){.shard = shard->number, .stride = shard->size, .rows = {0, 1}, .bytes = extent};
+    return (struct byte_region){.shard = shard->number, .stride = shard->size, .rows = {0, 1}, .bytes = extent};
 }
 
 /* Takes the file at its path as the whole one, with the bytes that it has now. */
@@ -37,30 +37,30 @@ bool shard_scan(struct shard *shard);
 void shard_free(struct shard *shard);
 
 /* Adds a pack. Many threads may do so at once, but not while any makes one of the calls below. */
-bool shard_keep(struct shard *shard, const struct patch *patches, size_t count, const void *data,
+bool shard_keep(struct shard *shard, const struct byte_region *patches, size_t count, const void *data,
                 bool checked);
 
 /* Writes a checked pack, which the next scan finds. Other threads may read meanwhile. */
-bool shard_write(const struct shard *shard, const struct patch *patches, size_t count, const void *data);
+bool shard_write(const struct shard *shard, const struct byte_region *patches, size_t count, const void *data);
 
 /* Puts the patch's rows `pitch` bytes apart. If that is its stride, what lies between them may be filled too.
  * Any number of threads may read. */
-bool shard_read(const struct shard *shard, const struct patch *patch, void *data, size_t pitch);
+bool shard_read(const struct shard *shard, const struct byte_region *patch, void *data, size_t pitch);
 
 /* Asks the disk for the patch, and does not wait. */
-void shard_read_ahead(const struct shard *shard, const struct patch *patch);
+void shard_read_ahead(const struct shard *shard, const struct byte_region *patch);
 
 /* Appends what this machine lacks of the patch, and marks the packs that have the rest as wanted. */
-bool shard_find_missing(struct shard *shard, const struct patch *patch, struct patches *missing);
+bool shard_find_missing(struct shard *shard, const struct byte_region *patch, struct byte_regions *missing);
 
 /* Appends what this machine has of the patch in a whole file or in checked packs. */
-bool shard_find_checked(const struct shard *shard, const struct patch *patch, struct patches *found);
+bool shard_find_checked(const struct shard *shard, const struct byte_region *patch, struct byte_regions *found);
 
 /* Whether a wanted pack is unchecked. */
 bool shard_in_doubt(const struct shard *shard);
 
 /* Appends the patches of all unchecked packs. */
-bool shard_list_unchecked(const struct shard *shard, struct patches *list);
+bool shard_list_unchecked(const struct shard *shard, struct byte_regions *list);
 
 /* Approves the unchecked packs, or deletes them. */
 bool shard_settle(struct shard *shard, bool approved);

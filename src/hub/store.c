@@ -334,7 +334,7 @@ bool store_scan(struct store *store)
     return true;
 }
 
-bool store_check(const struct store *store, const struct patch *patches, size_t count)
+bool store_check(const struct store *store, const struct byte_region *patches, size_t count)
 {
     for (size_t i = 0; i < count; i++)
         if (patches[i].shard >= store->count ||
@@ -343,7 +343,7 @@ bool store_check(const struct store *store, const struct patch *patches, size_t 
     return true;
 }
 
-bool store_find_missing(struct store *store, const struct patches *wanted, struct patches *missing)
+bool store_find_missing(struct store *store, const struct byte_regions *wanted, struct byte_regions *missing)
 {
     for (struct shard *shard = store->shards; shard < store->shards + store->count; shard++)
         for (size_t i = 0; i < shard->pack_count; i++)
@@ -354,9 +354,9 @@ bool store_find_missing(struct store *store, const struct patches *wanted, struc
     return true;
 }
 
-bool store_obtain(struct store *store, const struct patches *wanted)
+bool store_obtain(struct store *store, const struct byte_regions *wanted)
 {
-    struct patches missing = {0};
+    struct byte_regions missing = {0};
     bool ok = store_find_missing(store, wanted, &missing);
     if (ok && missing.count) { /* ranks that share the store may have added them */
         missing.count = 0;

@@ -16,7 +16,7 @@ enum store_kind { STORE_MODEL, STORE_ADAPTER, STORE_KINDS };
 struct store;
 
 /* Makes the store have a tidy list of patches that it lacks. */
-typedef bool store_supplier(void *context, struct store *store, const struct patches *missing);
+typedef bool store_supplier(void *context, struct store *store, const struct byte_regions *missing);
 
 struct store {
     enum store_kind kind;
@@ -64,13 +64,13 @@ uint64_t store_stamp(const struct store *store);
 bool store_scan(struct store *store);
 
 /* Fails unless each patch lies in its file. */
-bool store_check(const struct store *store, const struct patch *patches, size_t count);
+bool store_check(const struct store *store, const struct byte_region *patches, size_t count);
 
 /* Appends what this machine lacks of a list. Only the packs that have the rest are then wanted. */
-bool store_find_missing(struct store *store, const struct patches *wanted, struct patches *missing);
+bool store_find_missing(struct store *store, const struct byte_regions *wanted, struct byte_regions *missing);
 
 /* Has the supplier bring what it lacks. It is for the little that is read before there is a plan. */
-bool store_obtain(struct store *store, const struct patches *wanted);
+bool store_obtain(struct store *store, const struct byte_regions *wanted);
 
 /* After the model failed to open: headers that were never checked may be why, and must not stay. */
 void store_forget_headers(struct store *store);

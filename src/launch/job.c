@@ -28,7 +28,7 @@ enum { LONGEST_LINE = 4096, MOST_NAMED = 4, SIGNALLED = 128 };
 struct supervisor {
     const struct job *job;
     int count;
-    struct member members[GROUP_MOST_RANKS];
+    struct rank_handle members[GROUP_MOST_RANKS];
     struct buffer lines[GROUP_MOST_RANKS]; /* each follower's unfinished line */
     struct lineup lineup;
     struct deputy deputy;
@@ -56,7 +56,7 @@ static int audience(const struct supervisor *supervisor)
 static void tell_audience(struct supervisor *supervisor, enum frame_kind kind, const char *data, size_t size)
 {
     for (int rank = 0; rank < audience(supervisor); rank++) {
-        struct member *member = &supervisor->members[rank];
+        struct rank_handle *member = &supervisor->members[rank];
         if (member->stage == STAGE_RUNNING) {
             channel_send(&member->channel, kind, data, size);
             member->unread += kind == ORDER_INPUT ? size : 0;
@@ -82,7 +82,7 @@ static bool wants_input(const struct supervisor *supervisor)
         return false;
     size_t least = SIZE_MAX, most = 0;
     for (int rank = 0; rank < audience(supervisor); rank++) {
-        const struct member *member = &supervisor->members[rank];
+        const struct rank_handle *member = &supervisor->members[rank];
         if (member->stage == STAGE_RUNNING) {
             least = smaller(least, member->unread);
             most = larger(most, member->unread);
@@ -130,7 +130,7 @@ static void show_labelled(struct supervisor *supervisor, int rank, const struct 
     }
 }
 
-static void tell_loss(struct supervisor *supervisor, const struct member *member)
+static void tell_loss(struct supervisor *supervisor, const struct rank_handle *member)
 {
     struct buffer line = {0};
     if (buffer_print(&line, "yoke: %s\n", member->fate))
@@ -138,7 +138,7 @@ static void tell_loss(struct supervisor *supervisor, const struct member *member
     buffer_free(&line);
 }
 
-static void notice_end(struct supervisor *supervisor, struct member *member)
+static void notice_end(struct supervisor *supervisor, struct rank_handle *member)
 {
     int place = (int)(member - supervisor->members);
     member->noticed = true;
@@ -176,7 +176,7 @@ static void take_wish(struct supervisor *supervisor, const struct buffer *wish)
     }
 }
 
-static void tend(struct supervisor *supervisor, struct member *member)
+static void tend(struct supervisor *supervisor, struct rank_handle *member)
 {
     int place = (int)(member - supervisor->members);
     member_exchange(member);
@@ -244,7 +244,7 @@ static void supervise(struct supervisor *supervisor)
 /* One failure soon brings on others, and their reports race, so the first few are all named. */
 static bool judge(const struct supervisor *supervisor, int *status)
 {
-    const struct member *leader = &supervisor->members[0];
+    const struct rank_handle *leader = &supervisor->members[0];
     bool leader_decides = supervisor->job->led && leader->ran && !leader->dismissed;
     bool interrupted = leader_decides && (leader->ending == -SIGINT || leader->ending == SIGNALLED + SIGINT);
     int signal = interrupted ? SIGINT : supervisor->signal;
@@ -257,7 +257,7 @@ static bool judge(const struct supervisor *supervisor, int *status)
     bool leader_explained = leader_decides && member_explained(leader);
     int named = 0;
     for (int i = 0; i < supervisor->failure_count && named < MOST_NAMED; i++) {
-        const struct member *member = &supervisor->members[supervisor->failures[i]];
+        const struct rank_handle *member = &supervisor->members[supervisor->failures[i]];
         if ((leader_explained && member_explained(member)) || (named && member->never_started))
             continue;
         error_set("%s%s%s%s%s", named ? error_message() : "", named ? "; " : "", member->fate,
@@ -283,7 +283,7 @@ bool job_run(const struct job *job, int *status)
     if (!attached && !job->inner && (supervisor->input = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3)) < 0)
         supervisor->input = open("/dev/null", O_RDONLY | O_CLOEXEC);
     for (int rank = 0; rank < supervisor->count; rank++)
-        supervisor->members[rank] = (struct member){.rank = rank,
+        supervisor->members[rank] = (struct rank_handle){.rank = rank,
                                                     .host = &job->hosts->items[rank],
                                                     .agent = NO_PROCESS,
                                                     .watched = job->led && rank > 0};

@@ -8,14 +8,14 @@
 #include "base/system.h"
 #include "comm/mpi.h"
 
-struct command {
+struct mpirun_command {
     struct arena arena;
     char **words; /* up to a NULL */
     size_t count, capacity;
     bool failed; /* stays set, so that a run of additions needs one check */
 };
 
-static void add_part(struct command *command, const char *text, size_t size)
+static void add_part(struct mpirun_command *command, const char *text, size_t size)
 {
     char *word = text ? arena_copy(&command->arena, text, size) : NULL;
     if (!word || !reserve(&command->words, &command->capacity, command->count + 2, sizeof *command->words)) {
@@ -26,13 +26,13 @@ static void add_part(struct command *command, const char *text, size_t size)
     command->words[command->count] = NULL;
 }
 
-static void add(struct command *command, const char *text)
+static void add(struct mpirun_command *command, const char *text)
 {
     add_part(command, text, text ? strlen(text) : 0);
 }
 
 /* Knows quotes and backslashes, and expands nothing. */
-static void add_split(struct command *command, const char *line)
+static void add_split(struct mpirun_command *command, const char *line)
 {
     struct buffer word = {0};
     for (const char *c = line; *(c += strspn(c, " \t\n"));) {
@@ -57,7 +57,7 @@ static void add_split(struct command *command, const char *line)
 }
 
 /* The seq mapper keeps the ranks in the order of the list. Unbound, a rank's threads can use every core. */
-static void add_hosts(struct command *command, const struct hosts *hosts)
+static void add_hosts(struct mpirun_command *command, const struct hosts *hosts)
 {
     struct buffer line = {0};
     buffer_print(&line, "-n %d --map-by seq --bind-to none --host ", hosts->count);
@@ -71,7 +71,7 @@ static void add_hosts(struct command *command, const struct hosts *hosts)
 }
 
 /* By name alone, since a value may be a secret. */
-static void add_variables(struct command *command, const struct hosts *hosts)
+static void add_variables(struct mpirun_command *command, const struct hosts *hosts)
 {
     for (size_t i = 0; i < hosts->variable_count; i++) {
         const char *assignment = hosts->variables[i];
@@ -85,7 +85,7 @@ static void add_variables(struct command *command, const struct hosts *hosts)
     }
 }
 
-static void name_library(struct command *command)
+static void name_library(struct mpirun_command *command)
 {
     if (getenv(MPI_LIBRARY_VARIABLE))
         add_split(command, "-x " MPI_LIBRARY_VARIABLE);
@@ -109,7 +109,7 @@ static bool check_word(const char *word)
                word);
 }
 
-static void add_program(struct command *command, const struct job *job)
+static void add_program(struct mpirun_command *command, const struct job *job)
 {
     if (job->led) {
         char *self = system_program_path();
@@ -124,7 +124,7 @@ static void add_program(struct command *command, const struct job *job)
 
 void mpirun_become(const struct job *job, char *const *arguments, size_t count)
 {
-    struct command command = {0};
+    struct mpirun_command command = {0};
     add(&command, "mpirun");
     add_hosts(&command, job->hosts);
     add_variables(&command, job->hosts);

@@ -19,7 +19,7 @@ static const char REMOTE_SCRIPT[] =
     "test -x \"$0\" && exec \"$0\" launch " AGENT_FLAG "; exec yoke launch " AGENT_FLAG;
 
 /* The program's path is the only text that a remote shell sees. All else goes through the channel. */
-static bool start_remote(struct member *member, const char *program)
+static bool start_remote(struct rank_handle *member, const char *program)
 {
     struct buffer line = {0};
     shell_append(&line, (const char *[]){"exec", "sh", "-c", REMOTE_SCRIPT, program, NULL});
@@ -36,7 +36,7 @@ static bool start_remote(struct member *member, const char *program)
     return ok;
 }
 
-static bool start_local(struct member *member, const char *program, bool attached)
+static bool start_local(struct rank_handle *member, const char *program, bool attached)
 {
     int copies[3] = {-1, -1, -1};
     for (int i = 0; attached && i < 3; i++)
@@ -50,7 +50,7 @@ static bool start_local(struct member *member, const char *program, bool attache
     return ok;
 }
 
-void member_call(struct member *member, bool attached)
+void member_call(struct rank_handle *member, bool attached)
 {
     member->stage = STAGE_CALLED;
     member->called = clock_now();
@@ -61,9 +61,9 @@ void member_call(struct member *member, bool attached)
     free(program);
 }
 
-void member_renew(struct member *member)
+void member_renew(struct rank_handle *member)
 {
-    struct member next = {.rank = member->rank,
+    struct rank_handle next = {.rank = member->rank,
                           .host = member->host,
                           .agent = NO_PROCESS,
                           .watched = member->watched,
@@ -82,7 +82,7 @@ void member_renew(struct member *member)
     *member = next;
 }
 
-void member_watch(const struct member *member, struct pollfd watches[MEMBER_WATCHES])
+void member_watch(const struct rank_handle *member, struct pollfd watches[MEMBER_WATCHES])
 {
     const int *pipes = member->agent.pipes;
     watches[0] = (struct pollfd){.fd = member->channel.outgoing.size ? pipes[0] : -1, .events = POLLOUT};
@@ -91,20 +91,20 @@ void member_watch(const struct member *member, struct pollfd watches[MEMBER_WATC
 }
 
 /* Closing the agent's stdin stops the rank. Before the greeting there is no rank, and maybe no agent. */
-static void hang_up(struct member *member)
+static void hang_up(struct rank_handle *member)
 {
     stream_close(&member->agent.pipes[STDIN_FILENO]);
     if (!member->framed)
         process_signal(&member->agent, SIGKILL);
 }
 
-void member_dismiss(struct member *member)
+void member_dismiss(struct rank_handle *member)
 {
     member->dismissed = member->dismissed || member->stage != STAGE_ENDED;
     hang_up(member);
 }
 
-void member_fail(struct member *member, const char *format, ...)
+void member_fail(struct rank_handle *member, const char *format, ...)
 {
     if (member->stage == STAGE_ENDED)
         return;
@@ -128,7 +128,7 @@ static void keep_last(struct buffer *buffer, size_t size)
         buffer_remove_front(buffer, buffer->size - size);
 }
 
-void member_exchange(struct member *member)
+void member_exchange(struct rank_handle *member)
 {
     int *pipes = member->agent.pipes;
     struct channel *channel = &member->channel;
@@ -147,7 +147,7 @@ void member_exchange(struct member *member)
         process_free(&member->agent);
 }
 
-static void find_greeting(struct member *member)
+static void find_greeting(struct rank_handle *member)
 {
     struct buffer *incoming = &member->channel.incoming;
     size_t length = strlen(AGENT_GREETING);
@@ -167,7 +167,7 @@ static void find_greeting(struct member *member)
     buffer_remove_front(incoming, end + 1 - incoming->data);
 }
 
-static void take_report(struct member *member, const struct frame *report)
+static void take_report(struct rank_handle *member, const struct frame *report)
 {
     char *text = report->body.data;
     struct address address;
@@ -196,7 +196,7 @@ static void take_report(struct member *member, const struct frame *report)
     }
 }
 
-static void explain_disappearance(struct member *member)
+static void explain_disappearance(struct rank_handle *member)
 {
     struct buffer *noise = &member->noise;
     while (noise->size && isspace((unsigned char)noise->data[noise->size - 1]))
@@ -214,7 +214,7 @@ static void explain_disappearance(struct member *member)
                     ending < 0 ? "was killed by signal" : "exited with status", abs(ending));
 }
 
-const struct frame *member_next_output(struct member *member)
+const struct frame *member_next_output(struct rank_handle *member)
 {
     if (!member->framed)
         find_greeting(member);
@@ -233,7 +233,7 @@ const struct frame *member_next_output(struct member *member)
     return NULL;
 }
 
-void member_free(struct member *member)
+void member_free(struct rank_handle *member)
 {
     process_free(&member->agent);
     channel_free(&member->channel);

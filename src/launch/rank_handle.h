@@ -7,7 +7,7 @@
 #include "launch/process.h"
 
 /* In order. A member may end at any stage. */
-enum stage {
+enum rank_state {
     STAGE_NEW,
     STAGE_CALLED,
     STAGE_GREETED,
@@ -19,10 +19,10 @@ enum stage {
 
 enum { MEMBER_WATCHES = 3 };
 
-struct member {
+struct rank_handle {
     int rank;
     const struct host *host;
-    enum stage stage;
+    enum rank_state stage;
     struct process agent;
     struct channel channel;
     bool framed;         /* the greeting is past */
@@ -48,34 +48,34 @@ struct member {
 };
 
 /* yoke exits with 1 or 2 only after saying why. */
-static inline bool member_explained(const struct member *member)
+static inline bool member_explained(const struct rank_handle *member)
 {
     return member->ran && (member->ending == 1 || member->ending == 2);
 }
 
 /* Whether its rank ran, and ended without a word. */
-static inline bool member_crashed(const struct member *member)
+static inline bool member_crashed(const struct rank_handle *member)
 {
     return member->stage == STAGE_ENDED && !member->never_started && !member_explained(member) &&
            !(member->ran && member->ending == 0);
 }
 
 /* Starts the agent. An `attached` rank gets our stdin, stdout, stderr and process group. */
-void member_call(struct member *member, bool attached);
+void member_call(struct rank_handle *member, bool attached);
 
 /* Makes it a member that was just called, or if its agent is gone, a new one. Its rank is killed. */
-void member_renew(struct member *member);
+void member_renew(struct rank_handle *member);
 
-void member_watch(const struct member *member, struct pollfd watches[MEMBER_WATCHES]);
+void member_watch(const struct rank_handle *member, struct pollfd watches[MEMBER_WATCHES]);
 
 /* Moves bytes both ways without waiting. Follow it with member_next_output until that gives NULL. */
-void member_exchange(struct member *member);
+void member_exchange(struct rank_handle *member);
 
 /* The next frame of the rank's output, or a wish. The other reports change the member on the way. */
-const struct frame *member_next_output(struct member *member);
+const struct frame *member_next_output(struct rank_handle *member);
 
 /* Ends the member with a failure of the launcher's finding. */
-PRINTF_LIKE(2) void member_fail(struct member *member, const char *format, ...);
+PRINTF_LIKE(2) void member_fail(struct rank_handle *member, const char *format, ...);
 
-void member_dismiss(struct member *member);
-void member_free(struct member *member);
+void member_dismiss(struct rank_handle *member);
+void member_free(struct rank_handle *member);

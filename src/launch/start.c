@@ -21,7 +21,7 @@ static bool add_row(json_t *cables, const json_t *row, const bool *chosen)
 }
 
 /* After a loss, the cables that still work will do, and TCP stands in for the others. */
-bool lineup_make(struct lineup *lineup, const struct job *job, struct member *members, const bool *chosen)
+bool lineup_make(struct lineup *lineup, const struct job *job, struct rank_handle *members, const bool *chosen)
 {
     const struct hosts *hosts = job->hosts;
     *lineup = (struct lineup){.job = job,
@@ -46,7 +46,7 @@ void lineup_free(struct lineup *lineup)
     *lineup = (struct lineup){0};
 }
 
-static bool all_at(const struct lineup *lineup, enum stage stage)
+static bool all_at(const struct lineup *lineup, enum rank_state stage)
 {
     for (int rank = lineup->rejoins; rank < lineup->count; rank++)
         if (lineup->members[rank]->stage != stage)
@@ -54,7 +54,7 @@ static bool all_at(const struct lineup *lineup, enum stage stage)
     return true;
 }
 
-void start_calling(const struct job *job, struct member *members)
+void start_calling(const struct job *job, struct rank_handle *members)
 {
     for (int rank = 0; rank < job->hosts->count; rank++) {
         const struct host *host = members[rank].host;
@@ -68,7 +68,7 @@ void start_calling(const struct job *job, struct member *members)
 }
 
 /* The first address that a host lists, or else the one that its name spells, or else that which ssh used. */
-static bool first_address(const struct member *member, struct address *address)
+static bool first_address(const struct rank_handle *member, struct address *address)
 {
     const struct host *host = member->host;
     const char *user_end = strrchr(host->name, '@');
@@ -81,14 +81,14 @@ static bool first_address(const struct member *member, struct address *address)
 }
 
 /* Other hosts cannot reach our loopback, so with any of them we listen on the address that faces it. */
-static bool choose_address(const struct lineup *lineup, const struct member *member, struct address *address)
+static bool choose_address(const struct lineup *lineup, const struct rank_handle *member, struct address *address)
 {
     if (!first_address(member, address))
         return false;
     if (!member->host->local || !address_is_loopback(address))
         return true;
     for (int rank = 0; rank < lineup->count; rank++) {
-        const struct member *other = lineup->members[rank];
+        const struct rank_handle *other = lineup->members[rank];
         struct address far;
         if (!other->host->local && first_address(other, &far) && !address_is_loopback(&far))
             return address_facing(&far, address) || failure_within("host %s", other->host->name);
@@ -110,7 +110,7 @@ static void order_variables(const struct hosts *hosts, struct channel *channel)
 }
 
 /* The agent obeys in order, so by the time it has reserved its ports, it has found these. */
-static void check_devices(const struct hosts *hosts, struct member *member)
+static void check_devices(const struct hosts *hosts, struct rank_handle *member)
 {
     enum frame_kind kind = hosts_use(hosts, "auto") ? ORDER_WANT_DEVICE : ORDER_NEED_DEVICE;
     for (int peer = 0; peer < hosts->count; peer++)
@@ -119,7 +119,7 @@ static void check_devices(const struct hosts *hosts, struct member *member)
                           cables_device(hosts->cables, member->rank, peer, cable), 0, peer);
 }
 
-static bool reserve_ports(const struct lineup *lineup, struct member *member, int *port)
+static bool reserve_ports(const struct lineup *lineup, struct rank_handle *member, int *port)
 {
     const struct job *job = lineup->job;
     struct address first, address;
@@ -171,13 +171,13 @@ static void order_backend(const struct lineup *lineup, const char *cables, struc
 }
 
 /* What all ranks are told alike. */
-struct terms {
+struct start_options {
     char secret[2 * KEY_BYTES + 1];
     struct buffer names, addresses;
     char *cables;
 };
 
-static bool draw_up(const struct lineup *lineup, struct terms *terms)
+static bool draw_up(const struct lineup *lineup, struct start_options *terms)
 {
     if (sodium_init() < 0)
         return failure("cannot start libsodium");
@@ -187,7 +187,7 @@ static bool draw_up(const struct lineup *lineup, struct terms *terms)
     bool ok = !lineup->cables || (terms->cables = json_dumps(lineup->cables, JSON_COMPACT)) ||
               failure("out of memory");
     for (int rank = 0; ok && rank < lineup->count; rank++) {
-        const struct member *member = lineup->members[rank];
+        const struct rank_handle *member = lineup->members[rank];
         ok = !member->addresses.failed &&
              buffer_print(&terms->names, "%s%s", rank ? "," : "", member->host->name) &&
              buffer_print(&terms->addresses, "%s[%s]%s", rank ? ", " : "[", member->addresses.data,
@@ -196,7 +196,7 @@ static bool draw_up(const struct lineup *lineup, struct terms *terms)
     return ok;
 }
 
-static void order_rank(const struct lineup *lineup, const struct terms *terms, struct member *member)
+static void order_rank(const struct lineup *lineup, const struct start_options *terms, struct rank_handle *member)
 {
     const struct job *job = lineup->job;
     struct channel *channel = &member->channel;
@@ -225,7 +225,7 @@ static void order_rank(const struct lineup *lineup, const struct terms *terms, s
     }
 }
 
-static bool invite(struct lineup *lineup, const struct terms *terms)
+static bool invite(struct lineup *lineup, const struct start_options *terms)
 {
     lineup->invitation = json_pack("{s:o, s:s, s:s, s:o, s:O*}", "hosts", json_of_text(terms->names.data),
                                    "secret", terms->secret, "backend", lineup->backend, "addresses",
@@ -236,7 +236,7 @@ static bool invite(struct lineup *lineup, const struct terms *terms)
 
 static bool order_start(struct lineup *lineup)
 {
-    struct terms terms = {0};
+    struct start_options terms = {0};
     bool ok = draw_up(lineup, &terms) && (!lineup->rejoins || invite(lineup, &terms));
     for (int rank = lineup->rejoins; ok && rank < lineup->count; rank++)
         order_rank(lineup, &terms, lineup->members[rank]);
@@ -246,10 +246,10 @@ static bool order_start(struct lineup *lineup)
     return ok;
 }
 
-void start_apart(const struct job *job, struct member *members)
+void start_apart(const struct job *job, struct rank_handle *members)
 {
     start_calling(job, members);
-    for (struct member *member = members; member < members + job->hosts->count; member++) {
+    for (struct rank_handle *member = members; member < members + job->hosts->count; member++) {
         if (member->stage != STAGE_GREETED)
             continue;
         order_variables(job->hosts, &member->channel);

@@ -9,7 +9,7 @@
 struct lineup {
     const struct job *job;
     int count;
-    struct member *members[GROUP_MOST_RANKS];
+    struct rank_handle *members[GROUP_MOST_RANKS];
     json_t *cables;      /* between those, or NULL */
     const char *backend; /* for those */
     bool rejoins;        /* rank 0 runs already, and has its addresses */
@@ -18,11 +18,11 @@ struct lineup {
 
 /* All of a job's members, or with `chosen`, those for which it is true, around a rank 0 that runs. Free it
  * after a failure too. */
-bool lineup_make(struct lineup *lineup, const struct job *job, struct member *members, const bool *chosen);
+bool lineup_make(struct lineup *lineup, const struct job *job, struct rank_handle *members, const bool *chosen);
 void lineup_free(struct lineup *lineup);
 
 /* Calls the members that are new. */
-void start_calling(const struct job *job, struct member *members);
+void start_calling(const struct job *job, struct rank_handle *members);
 
 /* Does what can be done now, and returns whether the ranks were told to start. What goes wrong ends the
  * member concerned. */
@@ -30,4 +30,4 @@ bool start_advance(struct lineup *lineup);
 
 /* Both of the above, for commands that are not ranks of one job. Each starts once its own host is ready,
  * whatever becomes of the others. */
-void start_apart(const struct job *job, struct member *members);
+void start_apart(const struct job *job, struct rank_handle *members);

@@ -66,7 +66,7 @@ void deputy_hear(struct deputy *deputy, const struct buffer *text)
 
 static void mind_absence(struct deputy *deputy, int place, double now)
 {
-    struct member *member = &deputy->members[place];
+    struct rank_handle *member = &deputy->members[place];
     double *pause = &deputy->absences[place].pause, *next = &deputy->absences[place].next;
     char **reason = &deputy->absences[place].reason;
     /* A new connection is quicker than one whose packets were lost for long. */
@@ -90,7 +90,7 @@ static void mind_absence(struct deputy *deputy, int place, double now)
 
 static json_t *json_of_place(const struct deputy *deputy, int place)
 {
-    const struct member *member = &deputy->members[place];
+    const struct rank_handle *member = &deputy->members[place];
     const char *reason = deputy->absences[place].reason;
     const char *state = reason                          ? "absent"
                         : member->stage < STAGE_GREETED ? "called"
@@ -159,7 +159,7 @@ double deputy_due(const struct deputy *deputy)
 void deputy_resign(struct deputy *deputy)
 {
     deputy->timeout = 0;
-    for (struct member *member = deputy->members + 1;
+    for (struct rank_handle *member = deputy->members + 1;
          deputy->restarts && member < deputy->members + places(deputy); member++) {
         member->lasting = false;
         if (member->stage != STAGE_RUNNING)

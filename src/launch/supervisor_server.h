@@ -7,7 +7,7 @@
 /* Set the first two members and zero the rest. */
 struct deputy {
     const struct job *job;
-    struct member *members;
+    struct rank_handle *members;
 
     bool restarts;            /* the leader replaces followers, so that their loss does not end the job */
     double timeout;           /* for the leader; 0 while it is not expected to speak */

@@ -38,26 +38,26 @@ static uint64_t hash_json(json_t *value)
     return hash;
 }
 
-struct sample {
+struct file_sample {
     size_t pieces, size; /* of each piece */
 };
 
-static struct sample sample_of(const struct tensor *tensor, size_t most_pieces)
+static struct file_sample sample_of(const struct tensor *tensor, size_t most_pieces)
 {
-    return (struct sample){smaller(divide_up(tensor->size, PIECE_BYTES), most_pieces),
+    return (struct file_sample){smaller(divide_up(tensor->size, PIECE_BYTES), most_pieces),
                            smaller(tensor->size, PIECE_BYTES)};
 }
 
 /* The pieces are evenly spaced from the tensor's end, where added tokens are, to its start. */
-static uint64_t piece_offset(const struct tensor *tensor, struct sample sample, size_t index)
+static uint64_t piece_offset(const struct tensor *tensor, struct file_sample sample, size_t index)
 {
     uint64_t last = tensor->size - sample.size;
     return last - last * index / larger(sample.pieces - 1, 1);
 }
 
-static bool want_pieces(const struct tensor *tensor, size_t most_pieces, struct patches *wanted)
+static bool want_pieces(const struct tensor *tensor, size_t most_pieces, struct byte_regions *wanted)
 {
-    struct sample sample = sample_of(tensor, most_pieces);
+    struct file_sample sample = sample_of(tensor, most_pieces);
     for (size_t i = 0; i < sample.pieces; i++)
         if (!tensor_want(tensor, piece_offset(tensor, sample, i), sample.size, wanted))
             return false;
@@ -67,7 +67,7 @@ static bool want_pieces(const struct tensor *tensor, size_t most_pieces, struct 
 static bool add_hash(const struct tensor *tensor, size_t most_pieces, uint64_t *sum)
 {
     uint8_t piece[PIECE_BYTES];
-    struct sample sample = sample_of(tensor, most_pieces);
+    struct file_sample sample = sample_of(tensor, most_pieces);
     uint64_t hash = hash_bytes(tensor->size, tensor->name, strlen(tensor->name));
     for (size_t i = 0; i < sample.pieces; i++) {
         if (!tensor_read(tensor, piece_offset(tensor, sample, i), piece, sample.size))
@@ -80,7 +80,7 @@ static bool add_hash(const struct tensor *tensor, size_t most_pieces, uint64_t *
 
 /* These two are of every `step`th tensor. */
 static bool want_tensors(const struct tensors *tensors, size_t step, size_t most_pieces,
-                         struct patches *wanted)
+                         struct byte_regions *wanted)
 {
     for (size_t i = 0; i < tensors->count; i += step)
         if (!want_pieces(&tensors->items[i], most_pieces, wanted))
@@ -91,7 +91,7 @@ static bool want_tensors(const struct tensors *tensors, size_t step, size_t most
 static bool add_hashes(const struct checkpoint *checkpoint, size_t step, size_t most_pieces, uint64_t *sum)
 {
     const struct tensors *tensors = &checkpoint->tensors;
-    struct patches wanted = {0};
+    struct byte_regions wanted = {0};
     bool ok = checkpoint->random ||
               (want_tensors(tensors, step, most_pieces, &wanted) && store_obtain(checkpoint->store, &wanted));
     free(wanted.items);
@@ -113,7 +113,7 @@ bool model_identify(const struct model *model, struct identity *identity)
            (!adapter || add_hashes(&adapter->checkpoint, 1, pieces_for_each(model), &identity->weights));
 }
 
-bool model_want_sample(const struct model *model, struct patches *wanted)
+bool model_want_sample(const struct model *model, struct byte_regions *wanted)
 {
     return want_tensors(&model->checkpoint.tensors, 1, pieces_for_each(model), wanted);
 }

@@ -14,7 +14,7 @@ struct identity {
 bool model_identify(const struct model *model, struct identity *identity);
 
 /* Appends the patches of that sample. */
-bool model_want_sample(const struct model *model, struct patches *wanted);
+bool model_want_sample(const struct model *model, struct byte_regions *wanted);
 
 /* One number from a far smaller sample, with which ranks compare their folders at each start. */
 bool model_glance(const struct model *model, uint64_t *hash);

@@ -6,7 +6,7 @@
 #include "base/json.h"
 
 /* A type without a family wraps a text model, whose config is text_config. */
-static const struct type {
+static const struct model_type {
     const char *name;
     const struct family *family;
     const char *mlx_root;
@@ -46,7 +46,7 @@ static const char *const unneeded[] = {
     "*_attn.*_bmm_quantizer.*",
 };
 
-static const struct type *find_type(const char *path, const json_t *config, const char *usual)
+static const struct model_type *find_type(const char *path, const json_t *config, const char *usual)
 {
     const char *name = json_member(config, "model_type") ? json_text(config, "model_type") : usual;
     for (size_t i = 0; name && i < COUNT_OF(types); i++)
@@ -62,7 +62,7 @@ static const struct type *find_type(const char *path, const json_t *config, cons
 }
 
 /* What transformers takes where text_config has no model_type. */
-static const char *usual_text_type(const struct type *outer)
+static const char *usual_text_type(const struct model_type *outer)
 {
     return strcmp(outer->name, "mistral3") == 0 ? "mistral" : "deepseek_v3";
 }
@@ -72,7 +72,7 @@ static json_t *text_config(struct model *model, const struct model_source *sourc
 {
     const char *path = model->checkpoint.config_path;
     json_t *nested = json_member(model->config, "text_config");
-    const struct type *outer = find_type(path, model->config, NULL), *inner = outer;
+    const struct model_type *outer = find_type(path, model->config, NULL), *inner = outer;
     if (outer && !outer->family && !(inner = find_type(path, nested, nested ? usual_text_type(outer) : NULL)))
         error_add_context("in text_config");
     if (inner && !inner->family)
@@ -125,7 +125,7 @@ static bool check_used(struct checkpoint *checkpoint)
 
 static bool warn_of_idle_policy(struct model *model)
 {
-    const struct policy *policy = &model->checkpoint.policy;
+    const struct quant_policy *policy = &model->checkpoint.policy;
     if (!policy->quantize || policy->applied)
         return true;
     char *text = format_text(

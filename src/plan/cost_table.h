@@ -6,20 +6,20 @@
 #include "plan/machines.h"
 #include "plan/plan.h"
 
-struct tally {
+struct layer_cost {
     struct cost cost;
     struct footprint footprint;
 };
 
 /* For the ranks of a stage with some shares and devices. */
-struct sheet {
+struct stage_costs {
     const struct ledger *ledger;
     size_t width;
     double shares[GROUP_MOST_RANKS];
     enum device_kind kinds[GROUP_MOST_RANKS];
     bool whole_experts;
-    struct sheet *next;
-    struct tally tallies[]; /* [width][entries] */
+    struct stage_costs *next;
+    struct layer_cost tallies[]; /* [width][entries] */
 };
 
 enum { ENTRY_EMBEDDING, ENTRY_HEAD, ENTRY_FIRST_KIND };
@@ -31,8 +31,8 @@ struct ledger {
     size_t entries;
     size_t *entry_of;   /* [layers] */
     size_t *examples;   /* [entries]: a layer of each kind */
-    struct tally whole; /* all on one CPU */
-    struct sheet *sheets;
+    struct layer_cost whole; /* all on one CPU */
+    struct stage_costs *sheets;
     struct arena arena;
 };
 
@@ -41,16 +41,16 @@ bool ledger_open(struct ledger *ledger, const struct model *model, const struct 
 void ledger_close(struct ledger *ledger);
 
 /* For so many machines. The ledger owns it. */
-const struct sheet *ledger_sheet(struct ledger *ledger, const struct machine_facts *machines, size_t width,
+const struct stage_costs *ledger_sheet(struct ledger *ledger, const struct machine_facts *machines, size_t width,
                                  const double *shares, bool whole_experts);
 
-static inline const struct tally *sheet_entry(const struct sheet *sheet, size_t member, size_t entry)
+static inline const struct layer_cost *sheet_entry(const struct stage_costs *sheet, size_t member, size_t entry)
 {
     return &sheet->tallies[member * sheet->ledger->entries + entry];
 }
 
 /* Of the layers from `first` up to `end`, after the embedding if the stage `embeds`. */
-struct tally sheet_sum(const struct sheet *sheet, size_t member, bool embeds, size_t first, size_t end);
+struct layer_cost sheet_sum(const struct stage_costs *sheet, size_t member, bool embeds, size_t first, size_t end);
 
 /* Scratch is used by one part after another, and so does not add up. */
-void tally_add(struct tally *tally, const struct tally *more);
+void tally_add(struct layer_cost *tally, const struct layer_cost *more);

@@ -13,7 +13,7 @@ enum { HUGE_PAGES_BYTES = 8 << 20 }; /* one for each of a layer's few large arra
  * compute. Neither is smooth, so this much of the shorter still shows. Fitted to Qwen3-0.6B over 1 Gbit/s. */
 static const double UNHIDDEN = 1.0 / 3;
 
-static size_t prompt_rows(const struct scheme *scheme, size_t tokens)
+static size_t prompt_rows(const struct plan_candidate *scheme, size_t tokens)
 {
     return smaller(smaller(plan_chunk(&scheme->plan, tokens), scheme->sheets[0]->ledger->rows), tokens);
 }
@@ -24,13 +24,13 @@ static size_t touched(size_t scratch, size_t rows, size_t most_rows)
     return smaller(scratch / most_rows * rows + HUGE_PAGES_BYTES, scratch);
 }
 
-struct occupancy estimate_occupancy(const struct scheme *scheme, size_t rank, const struct tally *layers,
+struct occupancy estimate_occupancy(const struct plan_candidate *scheme, size_t rank, const struct layer_cost *layers,
                                     struct load load)
 {
     const struct plan *plan = &scheme->plan;
-    const struct sheet *sheet = scheme->sheets[rank / plan->width];
+    const struct stage_costs *sheet = scheme->sheets[rank / plan->width];
     const struct ledger *ledger = sheet->ledger;
-    const struct tally *head = rank < plan->width ? sheet_entry(sheet, rank, ENTRY_HEAD) : &(struct tally){0};
+    const struct layer_cost *head = rank < plan->width ? sheet_entry(sheet, rank, ENTRY_HEAD) : &(struct layer_cost){0};
     const struct footprint *footprint = &layers->footprint;
     size_t window = layers->cost.window, pages = window_pages(window, ledger->rows, load.context);
     size_t most_pages = window_pages(window, ledger->rows, ledger->model->decoder.context);
@@ -53,21 +53,21 @@ struct occupancy estimate_occupancy(const struct scheme *scheme, size_t rank, co
     };
 }
 
-static bool is_asynchronous(const struct scheme *scheme, size_t rank)
+static bool is_asynchronous(const struct plan_candidate *scheme, size_t rank)
 {
     return device_kind_info(scheme->cluster->machines[rank].kind)->asynchronous;
 }
 
 /* The waits that leave a GPU idle while it computes one part. An asynchronous one has them only at the ends
  * of a pipeline's stages: with one stage, the next step is queued before the host waits. */
-static size_t stalls_in(const struct scheme *scheme, size_t rank, const struct cost *cost)
+static size_t stalls_in(const struct plan_candidate *scheme, size_t rank, const struct cost *cost)
 {
     if (!device_kind_info(scheme->cluster->machines[rank].kind)->is_gpu || !cost->items)
         return 0;
     return is_asynchronous(scheme, rank) ? scheme->plan.stages > 1 : cost->exchanges + 1;
 }
 
-size_t estimate_synchronisations(const struct scheme *scheme, size_t rank)
+size_t estimate_synchronisations(const struct plan_candidate *scheme, size_t rank)
 {
     const struct plan *plan = &scheme->plan;
     size_t stage = rank / plan->width;
@@ -75,7 +75,7 @@ size_t estimate_synchronisations(const struct scheme *scheme, size_t rank)
         bool sends = stage + 1 < plan->stages || (stage > 0 && rank % plan->width == 0);
         return (size_t)sends + (rank == 0);
     }
-    struct tally layers = sheet_sum(scheme->sheets[stage], rank % plan->width, stage == 0,
+    struct layer_cost layers = sheet_sum(scheme->sheets[stage], rank % plan->width, stage == 0,
                                     plan->bounds[stage], plan->bounds[stage + 1]);
     return stalls_in(scheme, rank, &layers.cost) +
            (stage == 0 ? stalls_in(scheme, rank, &sheet_entry(scheme->sheets[0], rank, ENTRY_HEAD)->cost)
@@ -109,8 +109,8 @@ static struct delay longer(struct delay a, struct delay b)
     return delay_seconds(&a) < delay_seconds(&b) ? b : a;
 }
 
-static struct delay computing(const struct scheme *scheme, size_t rank, const struct tally *tally,
-                              struct run run)
+static struct delay computing(const struct plan_candidate *scheme, size_t rank, const struct layer_cost *tally,
+                              struct seq_chunk run)
 {
     const struct machine_facts *machine = &scheme->cluster->machines[rank];
     const struct speeds *speeds = &machine->speeds;
@@ -160,8 +160,8 @@ static struct delay exchanging(const struct link_facts *link, size_t width, cons
 }
 
 /* A stage waits for its slowest rank. */
-static struct delay stage_delay(const struct scheme *scheme, size_t stage, const struct tally *tallies,
-                                struct run run)
+static struct delay stage_delay(const struct plan_candidate *scheme, size_t stage, const struct layer_cost *tallies,
+                                struct seq_chunk run)
 {
     size_t width = scheme->plan.width, first = stage * width,
            halves = width > 1 && run.count >= 2 * HALF_UNIT && !is_asynchronous(scheme, first) ? 2 : 1;
@@ -181,7 +181,7 @@ static struct delay stage_delay(const struct scheme *scheme, size_t stage, const
 }
 
 /* Each rank passes the states on to the one in its place in the next stage. The last returns only a row. */
-static struct delay passing(const struct scheme *scheme, size_t stage, size_t rows)
+static struct delay passing(const struct plan_candidate *scheme, size_t stage, size_t rows)
 {
     const struct plan *plan = &scheme->plan;
     if (plan->stages == 1)
@@ -192,13 +192,13 @@ static struct delay passing(const struct scheme *scheme, size_t stage, size_t ro
 }
 
 /* The leader sends the step and later its result, and gathers the logits. */
-static struct delay head_delay(const struct scheme *scheme)
+static struct delay head_delay(const struct plan_candidate *scheme)
 {
     size_t width = scheme->plan.width, vocabulary = scheme->sheets[0]->ledger->model->decoder.vocabulary;
-    struct tally tallies[GROUP_MOST_RANKS] = {0};
+    struct layer_cost tallies[GROUP_MOST_RANKS] = {0};
     for (size_t rank = 0; rank < width; rank++)
         tallies[rank] = *sheet_entry(scheme->sheets[0], rank, ENTRY_HEAD);
-    struct delay delay = stage_delay(scheme, 0, tallies, (struct run){.count = 1});
+    struct delay delay = stage_delay(scheme, 0, tallies, (struct seq_chunk){.count = 1});
     struct link_facts link = cluster_link_among(scheme->cluster, 0, width);
     double range = (double)(vocabulary * sizeof(float)) / (double)width;
     if (width > 1)
@@ -206,7 +206,7 @@ static struct delay head_delay(const struct scheme *scheme)
     return delay;
 }
 
-static void tally_ranks(const struct scheme *scheme, struct tally *tallies)
+static void tally_ranks(const struct plan_candidate *scheme, struct layer_cost *tallies)
 {
     const struct plan *plan = &scheme->plan;
     for (size_t stage = 0; stage < plan->stages; stage++)
@@ -216,7 +216,7 @@ static void tally_ranks(const struct scheme *scheme, struct tally *tallies)
 }
 
 /* A step's way through all stages. `pace` gets the time between steps that follow each other. */
-static struct delay round_trip(const struct scheme *scheme, const struct tally *tallies, struct run run,
+static struct delay round_trip(const struct plan_candidate *scheme, const struct layer_cost *tallies, struct seq_chunk run,
                                struct delay *pace)
 {
     struct delay trip = {0}, slowest = {0}, in_flight = {0};
@@ -233,28 +233,28 @@ static struct delay round_trip(const struct scheme *scheme, const struct tally *
     return trip;
 }
 
-struct delay estimate_token(const struct scheme *scheme, size_t context)
+struct delay estimate_token(const struct plan_candidate *scheme, size_t context)
 {
-    struct tally tallies[GROUP_MOST_RANKS] = {0};
+    struct layer_cost tallies[GROUP_MOST_RANKS] = {0};
     tally_ranks(scheme, tallies);
     struct delay pace, delay = head_delay(scheme);
-    add_delay(&delay, round_trip(scheme, tallies, (struct run){.position = context - 1, .count = 1}, &pace),
+    add_delay(&delay, round_trip(scheme, tallies, (struct seq_chunk){.position = context - 1, .count = 1}, &pace),
               1);
     return delay;
 }
 
-struct delay estimate_prompt(const struct scheme *scheme, size_t tokens)
+struct delay estimate_prompt(const struct plan_candidate *scheme, size_t tokens)
 {
-    struct tally tallies[GROUP_MOST_RANKS] = {0};
+    struct layer_cost tallies[GROUP_MOST_RANKS] = {0};
     tally_ranks(scheme, tallies);
     size_t rows = prompt_rows(scheme, tokens);
     size_t before = tokens - rows, samples = smaller(divide_up(before, rows), PROMPT_SAMPLES);
     struct delay pace, delay = head_delay(scheme);
-    add_delay(&delay, round_trip(scheme, tallies, (struct run){.position = before, .count = rows}, &pace), 1);
+    add_delay(&delay, round_trip(scheme, tallies, (struct seq_chunk){.position = before, .count = rows}, &pace), 1);
     for (size_t i = 0; i < samples; i++) {
         size_t middle = before * (2 * i + 1) / (2 * samples);
         round_trip(scheme, tallies,
-                   (struct run){.position = middle - smaller(rows / 2, middle), .count = rows}, &pace);
+                   (struct seq_chunk){.position = middle - smaller(rows / 2, middle), .count = rows}, &pace);
         add_delay(&delay, pace, (double)before / (double)(rows * samples));
     }
     return delay;

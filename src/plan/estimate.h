@@ -5,10 +5,10 @@
 #include "plan/machines.h"
 
 /* A plan with its stages' costs, on some machines. */
-struct scheme {
+struct plan_candidate {
     const struct cluster *cluster;
     struct plan plan;
-    const struct sheet *sheets[GROUP_MOST_RANKS]; /* by stage */
+    const struct stage_costs *sheets[GROUP_MOST_RANKS]; /* by stage */
 };
 
 struct load {
@@ -29,12 +29,12 @@ static inline size_t occupancy_peak(const struct occupancy *held)
 }
 
 /* If the rank had these `layers`, which for the first stage start with the embedding. */
-struct occupancy estimate_occupancy(const struct scheme *scheme, size_t rank, const struct tally *layers,
+struct occupancy estimate_occupancy(const struct plan_candidate *scheme, size_t rank, const struct layer_cost *layers,
                                     struct load load);
 
 /* How often the rank waits for its GPU in a step: before each exchange, after its layers, and after the head.
  */
-size_t estimate_synchronisations(const struct scheme *scheme, size_t rank);
+size_t estimate_synchronisations(const struct plan_candidate *scheme, size_t rank);
 
 enum cause {
     CAUSE_BANDWIDTH,
@@ -55,5 +55,5 @@ double delay_seconds(const struct delay *delay);
 enum cause delay_cause(const struct delay *delay); /* the largest */
 
 /* For one sequence: a token behind so many, and a prompt up to its first token. */
-struct delay estimate_token(const struct scheme *scheme, size_t context);
-struct delay estimate_prompt(const struct scheme *scheme, size_t tokens);
+struct delay estimate_token(const struct plan_candidate *scheme, size_t context);
+struct delay estimate_prompt(const struct plan_candidate *scheme, size_t tokens);

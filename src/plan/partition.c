@@ -3,12 +3,12 @@
 #include <math.h>
 #include <stdlib.h>
 
-static size_t layer_count(const struct scheme *scheme)
+static size_t layer_count(const struct plan_candidate *scheme)
 {
     return scheme->sheets[0]->ledger->model->decoder.layers;
 }
 
-static bool holds(const struct scheme *scheme, size_t rank, const struct tally *layers, struct load load,
+static bool holds(const struct plan_candidate *scheme, size_t rank, const struct layer_cost *layers, struct load load,
                   double extra)
 {
     struct occupancy held = estimate_occupancy(scheme, rank, layers, load);
@@ -16,13 +16,13 @@ static bool holds(const struct scheme *scheme, size_t rank, const struct tally *
 }
 
 /* Where a stage that starts at layer `first` must end at the latest. Fails if even no layers are too many. */
-static bool find_reach(const struct scheme *scheme, size_t stage, size_t first, struct load load,
+static bool find_reach(const struct plan_candidate *scheme, size_t stage, size_t first, struct load load,
                        double extra, size_t *reach)
 {
-    const struct sheet *sheet = scheme->sheets[stage];
+    const struct stage_costs *sheet = scheme->sheets[stage];
     *reach = layer_count(scheme);
     for (size_t member = 0; member < sheet->width; member++) {
-        struct tally layers = sheet_sum(sheet, member, stage == 0, first, first);
+        struct layer_cost layers = sheet_sum(sheet, member, stage == 0, first, first);
         if (!holds(scheme, stage * sheet->width + member, &layers, load, extra))
             return false;
         for (size_t layer = first; layer < *reach; layer++) {
@@ -34,7 +34,7 @@ static bool find_reach(const struct scheme *scheme, size_t stage, size_t first, 
     return true;
 }
 
-bool cutting_fits(const struct scheme *scheme, struct load load, double extra)
+bool cutting_fits(const struct plan_candidate *scheme, struct load load, double extra)
 {
     size_t done = 0;
     for (size_t stage = 0; stage < scheme->plan.stages; stage++)
@@ -43,7 +43,7 @@ bool cutting_fits(const struct scheme *scheme, struct load load, double extra)
     return done == layer_count(scheme);
 }
 
-size_t cutting_longest(const struct scheme *scheme, size_t sequences)
+size_t cutting_longest(const struct plan_candidate *scheme, size_t sequences)
 {
     size_t context = scheme->sheets[0]->ledger->model->decoder.context;
     if (cutting_fits(scheme, (struct load){sequences, context}, 1))
@@ -57,7 +57,7 @@ size_t cutting_longest(const struct scheme *scheme, size_t sequences)
     return fitting * PAGE_TOKENS;
 }
 
-double cutting_extra(const struct scheme *scheme, struct load load)
+double cutting_extra(const struct plan_candidate *scheme, struct load load)
 {
     double enough = 1, too_little = 1;
     for (; !cutting_fits(scheme, load, enough); enough *= 2)
@@ -105,7 +105,7 @@ bool cutting_balance(const double *layer_costs, size_t layers, double head_cost,
     return true;
 }
 
-static double bytes_read(const struct sheet *sheet, size_t entry)
+static double bytes_read(const struct stage_costs *sheet, size_t entry)
 {
     double bytes = 0;
     for (size_t member = 0; member < sheet->width; member++)
@@ -114,10 +114,10 @@ static double bytes_read(const struct sheet *sheet, size_t entry)
 }
 
 /* One sequence decodes as fast on any cut, so it is made for prompts. Many keep all stages busy at once. */
-bool cutting_cut(struct scheme *scheme, struct load load, double extra, bool batched)
+bool cutting_cut(struct plan_candidate *scheme, struct load load, double extra, bool batched)
 {
     struct plan *plan = &scheme->plan;
-    const struct sheet *sheet = scheme->sheets[0];
+    const struct stage_costs *sheet = scheme->sheets[0];
     size_t layers = layer_count(scheme), *reaches = allocate(plan->stages * (layers + 1), sizeof *reaches);
     double *costs = allocate(layers, sizeof *costs), speeds[GROUP_MOST_RANKS] = {0};
     bool ok = costs && reaches;

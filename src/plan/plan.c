@@ -40,8 +40,8 @@ size_t plan_overhead(const struct plan *plan, const struct model *model, size_t 
 }
 
 /* Fills two parts: the layers between some states, and if there are `logits`, the head after `last`. */
-static bool add_parts(struct graph *graph, const struct share *share, bool embeds, yoke_array *const *states,
-                      size_t count, const yoke_array *last, const yoke_array *logits, struct part parts[2])
+static bool add_parts(struct graph *graph, const struct shard_spec *share, bool embeds, yoke_array *const *states,
+                      size_t count, const yoke_array *last, const yoke_array *logits, struct subgraph parts[2])
 {
     if (!graph)
         return part_trace(&parts[0], embeds ? NULL : states[0], states[count - 1]) &&
@@ -50,7 +50,7 @@ static bool add_parts(struct graph *graph, const struct share *share, bool embed
            (!logits || split_head(graph, share, last, logits, &parts[1]));
 }
 
-static bool add_guesser(struct portion *portion, const struct guesser *guesser, const struct share *share)
+static bool add_guesser(struct portion *portion, const struct guesser *guesser, const struct shard_spec *share)
 {
     if (!guesser->logits || (guesser->draft && share->rank > 0))
         return true;
@@ -59,7 +59,7 @@ static bool add_guesser(struct portion *portion, const struct guesser *guesser, 
                      portion->parts + PART_GUESS_LAYERS);
 }
 
-bool portion_make(struct portion *portion, const struct model *model, const struct share *share, bool leads,
+bool portion_make(struct portion *portion, const struct model *model, const struct shard_spec *share, bool leads,
                   size_t first, size_t end)
 {
     *portion = (struct portion){0};
@@ -73,7 +73,7 @@ bool portion_make(struct portion *portion, const struct model *model, const stru
 bool plan_portion(const struct plan *plan, const struct model *model, size_t rank, struct portion *portion)
 {
     size_t stage = rank / plan->width;
-    struct share share = {rank % plan->width, plan->width, plan->shares + stage * plan->width,
+    struct shard_spec share = {rank % plan->width, plan->width, plan->shares + stage * plan->width,
                           plan->whole_experts};
     return portion_make(portion, model, &share, stage == 0, plan->bounds[stage], plan->bounds[stage + 1]);
 }
@@ -91,7 +91,7 @@ void portion_free(struct portion *portion)
 static bool part_footprint(const struct portion *portion, enum part_kind kind,
                            const struct device_traits *device, size_t rows, struct footprint *footprint)
 {
-    const struct part *part = &portion->parts[kind];
+    const struct subgraph *part = &portion->parts[kind];
     size_t half_rows =
         is_head(kind) || device_kind_info(device->kind)->asynchronous ? 0 : half_capacity(part, rows);
     struct footprint half = {0};

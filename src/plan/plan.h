@@ -54,12 +54,12 @@ static inline bool is_head(enum part_kind kind)
 struct portion {
     struct graph *graph;       /* NULL if the parts are of the model's own graph */
     struct stage_graph layers; /* with what crosses the stage's cuts */
-    struct part parts[PARTS];  /* without an output where it has none */
+    struct subgraph parts[PARTS];  /* without an output where it has none */
 };
 
 /* Free the portion after a failure too. A stage that `leads` has the embedding and the head. */
 bool plan_portion(const struct plan *plan, const struct model *model, size_t rank, struct portion *portion);
-bool portion_make(struct portion *portion, const struct model *model, const struct share *share, bool leads,
+bool portion_make(struct portion *portion, const struct model *model, const struct shard_spec *share, bool leads,
                   size_t first, size_t end);
 void portion_free(struct portion *portion);
 

@@ -38,7 +38,7 @@ bool wishes_stages(const struct wishes *wishes, size_t ranks, size_t *stages)
                    *stages);
 }
 
-static double typical_seconds(const struct scheme *scheme)
+static double typical_seconds(const struct plan_candidate *scheme)
 {
     size_t prompt = smaller(TYPICAL_PROMPT, scheme->sheets[0]->ledger->model->decoder.context);
     struct delay first = estimate_prompt(scheme, prompt), later = estimate_token(scheme, prompt);
@@ -49,7 +49,7 @@ static double typical_seconds(const struct scheme *scheme)
 static bool find_speeds(struct ledger *ledger, const struct cluster *cluster, double *speeds)
 {
     struct cluster *one = allocate(1, sizeof *one);
-    struct scheme alone = {one, .plan = {1, 1, .bounds = {0, ledger->model->decoder.layers}}};
+    struct plan_candidate alone = {one, .plan = {1, 1, .bounds = {0, ledger->model->decoder.layers}}};
     double measured[GROUP_MOST_RANKS] = {0};
     bool ok = one;
     for (size_t rank = 0; ok && rank < cluster->count; rank++) {
@@ -68,14 +68,14 @@ static bool find_speeds(struct ledger *ledger, const struct cluster *cluster, do
 }
 
 /* What a rank has left for its share. */
-static double spare_memory(const struct ledger *ledger, const struct scheme *scheme, size_t rank)
+static double spare_memory(const struct ledger *ledger, const struct plan_candidate *scheme, size_t rank)
 {
     size_t fixed = plan_overhead(&scheme->plan, ledger->model, rank) + ledger->whole.footprint.scratch;
     return fmax(scheme->cluster->machines[rank].memory - (double)fixed, 1);
 }
 
 /* A stage keeps the sum of its ranks' speeds, by which the layers are cut. Says whether the blend matters. */
-static bool blend_shares(const struct ledger *ledger, struct scheme *scheme, const double *speeds,
+static bool blend_shares(const struct ledger *ledger, struct plan_candidate *scheme, const double *speeds,
                          double blend)
 {
     struct plan *plan = &scheme->plan;
@@ -95,7 +95,7 @@ static bool blend_shares(const struct ledger *ledger, struct scheme *scheme, con
     return matters;
 }
 
-static bool find_sheets(struct ledger *ledger, struct scheme *scheme)
+static bool find_sheets(struct ledger *ledger, struct plan_candidate *scheme)
 {
     const struct plan *plan = &scheme->plan;
     for (size_t stage = 0; stage < plan->stages; stage++)
@@ -116,16 +116,16 @@ static size_t roomy_context(const struct ledger *ledger, const struct wishes *wi
     return larger(smaller(ROOMY_CONTEXT, ledger->model->decoder.context), wishes->load.context);
 }
 
-struct occupancy outlook_occupancy(const struct outlook *outlook, size_t rank, struct load load)
+struct occupancy outlook_occupancy(const struct plan_estimate *outlook, size_t rank, struct load load)
 {
     const struct plan *plan = &outlook->scheme.plan;
     size_t stage = rank / plan->width;
-    struct tally layers = sheet_sum(outlook->scheme.sheets[stage], rank % plan->width, stage == 0,
+    struct layer_cost layers = sheet_sum(outlook->scheme.sheets[stage], rank % plan->width, stage == 0,
                                     plan->bounds[stage], plan->bounds[stage + 1]);
     return estimate_occupancy(&outlook->scheme, rank, &layers, load);
 }
 
-static double missing_on(const struct outlook *outlook, size_t rank, struct load load)
+static double missing_on(const struct plan_estimate *outlook, size_t rank, struct load load)
 {
     struct occupancy held = outlook_occupancy(outlook, rank, load);
     double missing =
@@ -134,9 +134,9 @@ static double missing_on(const struct outlook *outlook, size_t rank, struct load
 }
 
 /* Cuts the layers for the shares that the outlook's plan has, and judges the result. */
-static bool complete(struct ledger *ledger, const struct wishes *wishes, struct outlook *outlook)
+static bool complete(struct ledger *ledger, const struct wishes *wishes, struct plan_estimate *outlook)
 {
-    struct scheme *scheme = &outlook->scheme;
+    struct plan_candidate *scheme = &outlook->scheme;
     struct load least = least_load(wishes), load = least;
     if (!find_sheets(ledger, scheme))
         return false;
@@ -153,7 +153,7 @@ static bool complete(struct ledger *ledger, const struct wishes *wishes, struct 
 }
 
 /* Fitting comes first, then room for a useful context, and then speed. */
-static bool is_better(const struct outlook *a, const struct outlook *b, size_t roomy, double margin)
+static bool is_better(const struct plan_estimate *a, const struct plan_estimate *b, size_t roomy, double margin)
 {
     if (!a->fits || !b->fits)
         return a->fits || (!b->fits && a->missing * margin < b->missing);
@@ -162,12 +162,12 @@ static bool is_better(const struct outlook *a, const struct outlook *b, size_t r
 }
 
 static bool try_shares(struct ledger *ledger, const struct wishes *wishes, const double *speeds,
-                       struct outlook *best)
+                       struct plan_estimate *best)
 {
     size_t roomy = roomy_context(ledger, wishes), longest = 0;
     if (wishes->shares)
         return plan_read_shares(&best->scheme.plan, wishes->shares) && complete(ledger, wishes, best);
-    struct outlook next = *best;
+    struct plan_estimate next = *best;
     for (size_t blend = 0; blend <= BLENDS && longest < ledger->model->decoder.context; blend++) {
         bool matters = blend_shares(ledger, &next.scheme, speeds, (double)blend / BLENDS);
         if (!complete(ledger, wishes, &next))
@@ -194,14 +194,14 @@ static bool wastes_picks(const struct cluster *cluster)
  * one's output is normalised, and divide better where they are narrow. ggml with whole experts computes
  * every pick, also those of other ranks, so it has them only where slices do not fit. */
 bool planner_try(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes,
-                 size_t stages, struct outlook *outlook)
+                 size_t stages, struct plan_estimate *outlook)
 {
     double speeds[GROUP_MOST_RANKS] = {0};
     size_t width = cluster->count / stages;
-    *outlook = (struct outlook){
+    *outlook = (struct plan_estimate){
         .scheme = {cluster,
                    .plan = {stages, width, .whole_experts = width > 1 && is_word(wishes->experts, "whole")}}};
-    struct outlook whole = *outlook;
+    struct plan_estimate whole = *outlook;
     whole.scheme.plan.whole_experts = true;
     if (!find_speeds(ledger, cluster, speeds) || !try_shares(ledger, wishes, speeds, outlook))
         return false;
@@ -217,7 +217,7 @@ bool planner_try(struct ledger *ledger, const struct cluster *cluster, const str
 
 /* A split that the model does not allow is no failure unless it was asked for. A pipeline always is one. */
 bool planner_choose(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes,
-                    struct outlook *outlook)
+                    struct plan_estimate *outlook)
 {
     size_t ranks = cluster->count, asked, context = ledger->model->decoder.context;
     if (wishes->load.context > context)
@@ -226,7 +226,7 @@ bool planner_choose(struct ledger *ledger, const struct cluster *cluster, const 
         !planner_try(ledger, cluster, wishes, asked ? asked : ranks, outlook))
         return false;
     for (size_t stages = ranks - 1; !asked && stages > 0 && (cluster->timed || !outlook->fits); stages--) {
-        struct outlook wider;
+        struct plan_estimate wider;
         if (ranks % stages == 0 && planner_try(ledger, cluster, wishes, stages, &wider) &&
             is_better(&wider, outlook, roomy_context(ledger, wishes),
                       outlook->scheme.plan.width == 1 ? WORTHWHILE : 1))
@@ -248,7 +248,7 @@ static bool is_as_wished(const struct plan *plan, const struct wishes *wishes)
     return plan->width == 1 || !is_word(wishes->experts, plan->whole_experts ? "sliced" : "whole");
 }
 
-static bool holds_load(const struct outlook *outlook, struct load load)
+static bool holds_load(const struct plan_estimate *outlook, struct load load)
 {
     for (size_t rank = 0; rank < outlook->scheme.cluster->count; rank++)
         if (missing_on(outlook, rank, load) > 0)
@@ -256,10 +256,10 @@ static bool holds_load(const struct outlook *outlook, struct load load)
     return true;
 }
 
-bool planner_judge(struct ledger *ledger, const struct wishes *wishes, const struct outlook *best,
-                   const struct plan *plan, struct outlook *outlook)
+bool planner_judge(struct ledger *ledger, const struct wishes *wishes, const struct plan_estimate *best,
+                   const struct plan *plan, struct plan_estimate *outlook)
 {
-    *outlook = (struct outlook){.scheme = {best->scheme.cluster, .plan = *plan}};
+    *outlook = (struct plan_estimate){.scheme = {best->scheme.cluster, .plan = *plan}};
     if (!is_as_wished(plan, wishes))
         return true;
     if (!find_sheets(ledger, &outlook->scheme))
@@ -274,11 +274,11 @@ bool planner_judge(struct ledger *ledger, const struct wishes *wishes, const str
 
 bool planner_pipeline_fits(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes)
 {
-    struct scheme scheme = {cluster, .plan = {cluster->count, .width = 1}};
+    struct plan_candidate scheme = {cluster, .plan = {cluster->count, .width = 1}};
     return find_sheets(ledger, &scheme) && cutting_fits(&scheme, least_load(wishes), 1);
 }
 
-bool outlook_check(const struct outlook *outlook, const struct wishes *wishes)
+bool outlook_check(const struct plan_estimate *outlook, const struct wishes *wishes)
 {
     const struct cluster *cluster = outlook->scheme.cluster;
     struct load load = least_load(wishes);

@@ -17,8 +17,8 @@ struct wishes {
 bool wishes_stages(const struct wishes *wishes, size_t ranks, size_t *stages);
 
 /* The best plan with some count of stages. If none fits, the one that comes nearest. */
-struct outlook {
-    struct scheme scheme;
+struct plan_estimate {
+    struct plan_candidate scheme;
     bool fits;
     size_t longest; /* the context that such a plan can hold, if it is made for that */
     double seconds; /* for a typical request, by which plans are compared */
@@ -26,21 +26,21 @@ struct outlook {
 };
 
 bool planner_try(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes,
-                 size_t stages, struct outlook *outlook);
+                 size_t stages, struct plan_estimate *outlook);
 
 /* Among the counts that the wishes allow. */
 bool planner_choose(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes,
-                    struct outlook *outlook);
+                    struct plan_estimate *outlook);
 
 /* Makes the outlook of a given plan. It does not fit unless the wishes allow it, and it holds their load and
  * about as much context as the `best` plan that could be made. */
-bool planner_judge(struct ledger *ledger, const struct wishes *wishes, const struct outlook *best,
-                   const struct plan *plan, struct outlook *outlook);
+bool planner_judge(struct ledger *ledger, const struct wishes *wishes, const struct plan_estimate *best,
+                   const struct plan *plan, struct plan_estimate *outlook);
 
 /* A quick answer, for when only the memory matters. */
 bool planner_pipeline_fits(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes);
 
-struct occupancy outlook_occupancy(const struct outlook *outlook, size_t rank, struct load load);
+struct occupancy outlook_occupancy(const struct plan_estimate *outlook, size_t rank, struct load load);
 
 /* Fails, saying by how much, unless it fits. */
-bool outlook_check(const struct outlook *outlook, const struct wishes *wishes);
+bool outlook_check(const struct plan_estimate *outlook, const struct wishes *wishes);

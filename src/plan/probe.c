@@ -22,7 +22,7 @@ enum {
 
 static const double STEP_SECONDS = 240;
 
-enum work { WORK_MATRICES, WORK_ATTENTION, WORK_ITEMS, WORKS };
+enum probe_workload { WORK_MATRICES, WORK_ATTENTION, WORK_ITEMS, WORKS };
 
 /* What one run of a part did, and its mean seconds: for each kind of work, and in all. */
 struct timing {
@@ -49,7 +49,7 @@ void probe_resemble(struct probe *probe, const struct model *model)
         const yoke_array *array = model->graph->arrays[i];
         if (array->operation != OP_MATMUL || array->weight->sensitive)
             continue;
-        size_t bytes = parts_cost(&(struct part){.arrays = &array, .count = 1}, 1).read_bytes,
+        size_t bytes = parts_cost(&(struct subgraph){.arrays = &array, .count = 1}, 1).read_bytes,
                kind = is_quantized(&array->weight->format);
         sums[kind] += bytes;
         if (array->index < model->states[model->decoder.layers]->index ? bytes > most[kind]
@@ -136,9 +136,9 @@ static bool time_part(struct device *device, const yoke_array *input, const yoke
     uint32_t pages[PAGES];
     for (uint32_t i = 0; i < PAGES; i++)
         pages[i] = i;
-    const struct run run = {.position = DEPTH, .count = rows, .tables[REACH_ALL] = {0, PAGES, pages}};
+    const struct seq_chunk run = {.position = DEPTH, .count = rows, .tables[REACH_ALL] = {0, PAGES, pages}};
     const struct step step = {.rows = rows, .run_count = 1, .runs = &run};
-    struct part part;
+    struct subgraph part;
     struct program *program = NULL;
     size_t count = rows * shape_items(&input->shape);
     float *floats = allocate(count, sizeof *floats);
@@ -281,7 +281,7 @@ static enum arrival receive_from_peer(struct link *link, struct buffer *message,
 bool probe_link(yoke_group *group, int peer, bool leads, double deadline, struct link_facts *link)
 {
     struct pairing pairing = {{.send = send_to_peer, .receive = receive_from_peer}, group, peer};
-    struct gauge gauge;
+    struct link_benchmark gauge;
     if (!gauge_link(&pairing.link, leads, &gauge, deadline))
         return false;
     /* RDMA comes over cables between two machines, which work side by side. */

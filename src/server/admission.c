@@ -7,19 +7,19 @@ struct admission {
     bool complete;
 };
 
-static size_t first_unfinished(const struct task *task, size_t choice)
+static size_t first_unfinished(const struct yoke_request *task, size_t choice)
 {
     while (choice < order_choices(&task->order) && task->seats[choice].finished)
         choice++;
     return choice;
 }
 
-static void reset_task(struct admission *admission, struct task *task)
+static void reset_task(struct admission *admission, struct yoke_request *task)
 {
     task->next_choice = first_unfinished(task, 0);
     task->stalled = false;
     for (size_t choice = task->next_choice; choice < order_choices(&task->order); choice++) {
-        struct seat *seat = &task->seats[choice];
+        struct choice *seat = &task->seats[choice];
         bool prefills = seat->sequence && !seat->prompted;
         admission->first_prefills += prefills && choice == task->next_choice;
         admission->prefills += prefills;
@@ -28,13 +28,13 @@ static void reset_task(struct admission *admission, struct task *task)
 }
 
 /* A task's further choices never keep another task from its prefill. */
-static bool may_start(const struct admission *admission, const struct seat *seat, bool first)
+static bool may_start(const struct admission *admission, const struct choice *seat, bool first)
 {
     size_t prefills = seat->prompted ? 0 : first ? admission->first_prefills : admission->prefills;
     return prefills < admission->left.prefills;
 }
 
-static bool admit(struct admission *admission, struct seat *seat, bool first)
+static bool admit(struct admission *admission, struct choice *seat, bool first)
 {
     struct admission_limits *left = &admission->left;
     if (!seat_fit(seat, left->context)) {
@@ -55,17 +55,17 @@ static bool admit(struct admission *admission, struct seat *seat, bool first)
 }
 
 /* Each round takes one more choice from every task. */
-bool admission_decide(struct task *tasks, struct admission_limits limits)
+bool admission_decide(struct yoke_request *tasks, struct admission_limits limits)
 {
     struct admission admission = {limits, .complete = true};
-    for (struct task *task = tasks; task; task = task->next)
+    for (struct yoke_request *task = tasks; task; task = task->next)
         reset_task(&admission, task);
     for (bool first = true, more = true; more; first = false) {
         more = false;
-        for (struct task *task = tasks; task; task = task->next) {
+        for (struct yoke_request *task = tasks; task; task = task->next) {
             if (task->over || task->next_choice == order_choices(&task->order))
                 continue;
-            struct seat *seat = &task->seats[task->next_choice];
+            struct choice *seat = &task->seats[task->next_choice];
             task->next_choice = first_unfinished(task, task->next_choice + 1);
             seat->admitted = admit(&admission, seat, first);
             task->stalled |= !seat->admitted;

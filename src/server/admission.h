@@ -11,4 +11,4 @@ struct admission_limits {
 
 /* Sets `admitted` in every unfinished seat of the tasks, which are listed oldest first. Returns whether there
  * was room for all that are ready. A task that no longer fits the context fails. */
-bool admission_decide(struct task *tasks, struct admission_limits limits);
+bool admission_decide(struct yoke_request *tasks, struct admission_limits limits);

@@ -160,7 +160,7 @@ json_t *count_message_tokens(struct server *server, json_t *body)
 
 /* Unless it is `filled`, as a stream opens it. Nothing signs the reasoning, but clients insist on the member.
  */
-static json_t *json_of_block(const struct block *block, bool filled)
+static json_t *json_of_block(const struct content_block *block, bool filled)
 {
     if (block->kind == PIECE_CALL)
         return json_pack("{s:s, s:s+, s:O, s:o}", "type", "tool_use", "id", "toolu_", block->key, "name",
@@ -182,7 +182,7 @@ static json_t *json_of_usage(const struct transaction *transaction)
 
 static json_t *json_of_ending(const struct transaction *transaction)
 {
-    const struct reply *choice = transaction->choices;
+    const struct choice_output *choice = transaction->choices;
     const char *reason = !transaction->ended       ? NULL
                          : choice->outcome.cut_off ? "max_tokens"
                          : choice->outcome.stop    ? "stop_sequence"
@@ -204,7 +204,7 @@ static json_t *whole(struct transaction *transaction)
     return message;
 }
 
-static json_t *json_of_change(struct reply *choice)
+static json_t *json_of_change(struct choice_output *choice)
 {
     static const char *const forms[][2] = {[PIECE_REASONING] = {"thinking_delta", "thinking"},
                                            [PIECE_ANSWER] = {"text_delta", "text"},
@@ -213,7 +213,7 @@ static json_t *json_of_change(struct reply *choice)
     return json_pack("{s:s, s:o}", "type", form[0], form[1], take_new_text(choice));
 }
 
-static json_t *event_of(struct transaction *transaction, enum moment moment, struct reply *choice)
+static json_t *event_of(struct transaction *transaction, enum moment moment, struct choice_output *choice)
 {
     json_int_t index = choice ? (json_int_t)choice->block_count - 1 : 0;
     switch (moment) {
@@ -242,7 +242,7 @@ static json_t *event_of(struct transaction *transaction, enum moment moment, str
     }
 }
 
-static void tell(struct transaction *transaction, enum moment moment, struct reply *choice)
+static void tell(struct transaction *transaction, enum moment moment, struct choice_output *choice)
 {
     if (moment == MOMENT_SILENCE)
         transaction_send(transaction, json_pack("{s:s}", "type", "ping"));

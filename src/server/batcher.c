@@ -19,7 +19,7 @@ static void meter_add(struct meter *meter, size_t count, double now)
 }
 
 void batcher_create(struct batcher *batcher, const struct server_settings *settings,
-                    const struct language *language)
+                    const struct text_processor *language)
 {
     *batcher = (struct batcher){settings, language, .lock = PTHREAD_MUTEX_INITIALIZER,
                                 .changed = PTHREAD_COND_INITIALIZER, .vacated = PTHREAD_COND_INITIALIZER};
@@ -53,7 +53,7 @@ static void note_plan(struct batcher *batcher)
 
 bool batcher_open(struct batcher *batcher, struct scheduler *scheduler)
 {
-    if (!(batcher->seats = allocate(scheduler->sequence_capacity, sizeof(struct seat *))))
+    if (!(batcher->seats = allocate(scheduler->sequence_capacity, sizeof(struct choice *))))
         return false;
     pthread_mutex_lock(&batcher->lock);
     batcher->scheduler = scheduler;
@@ -74,7 +74,7 @@ bool batcher_await(struct batcher *batcher, double seconds)
     return opened;
 }
 
-static bool is_waiting(const struct task *task)
+static bool is_waiting(const struct yoke_request *task)
 {
     return !task->over && task->running < task->unfinished;
 }
@@ -82,14 +82,14 @@ static bool is_waiting(const struct task *task)
 static size_t count_waiting(const struct batcher *batcher)
 {
     size_t waiting = 0;
-    for (const struct task *task = batcher->tasks; task; task = task->next)
+    for (const struct yoke_request *task = batcher->tasks; task; task = task->next)
         waiting += is_waiting(task);
     return waiting;
 }
 
-static struct task **link_to(struct batcher *batcher, const struct task *task)
+static struct yoke_request **link_to(struct batcher *batcher, const struct yoke_request *task)
 {
-    struct task **link = &batcher->tasks;
+    struct yoke_request **link = &batcher->tasks;
     while (*link != task)
         link = &(*link)->next;
     return link;
@@ -103,7 +103,7 @@ static void wake(void *context)
     pthread_mutex_unlock(&batcher->lock);
 }
 
-static bool equip(struct batcher *batcher, struct task *task)
+static bool equip(struct batcher *batcher, struct yoke_request *task)
 {
     size_t choices = order_choices(&task->order);
     if (!(task->seats = allocate(choices, sizeof *task->seats)))
@@ -114,7 +114,7 @@ static bool equip(struct batcher *batcher, struct task *task)
 }
 
 /* Tasks that only wait for the current step to end are not in the queue. */
-bool batcher_join(struct batcher *batcher, struct task *task, int *status)
+bool batcher_join(struct batcher *batcher, struct yoke_request *task, int *status)
 {
     if (!equip(batcher, task)) {
         *status = 503;
@@ -139,7 +139,7 @@ bool batcher_join(struct batcher *batcher, struct task *task, int *status)
     return ok;
 }
 
-void batcher_leave(struct batcher *batcher, struct task *task)
+void batcher_leave(struct batcher *batcher, struct yoke_request *task)
 {
     pthread_mutex_lock(&batcher->lock);
     task->over = true;
@@ -148,7 +148,7 @@ void batcher_leave(struct batcher *batcher, struct task *task)
     pthread_mutex_unlock(&batcher->lock);
 }
 
-void batcher_await_task(struct batcher *batcher, struct task *task)
+void batcher_await_task(struct batcher *batcher, struct yoke_request *task)
 {
     pthread_mutex_lock(&batcher->lock);
     while (task->running)
@@ -167,7 +167,7 @@ static size_t growth(size_t before, size_t now)
 }
 
 /* Of a seat that runs. */
-static void count_computed(struct batcher_figures *figures, struct seat *seat)
+static void count_computed(struct batcher_figures *figures, struct choice *seat)
 {
     const struct sequence *sequence = seat->sequence;
     size_t done = smaller(sequence->sent, seat->prompt_tokens), cached = smaller(sequence->skipped, done),
@@ -189,14 +189,14 @@ static void count_computed(struct batcher_figures *figures, struct seat *seat)
         seat->task->progress = done;
 }
 
-static void count_generated(struct batcher_figures *figures, struct seat *seat)
+static void count_generated(struct batcher_figures *figures, struct choice *seat)
 {
     if (seat->generation.sampled > seat->counted.generated)
         meter_add(&figures->generated, seat->generation.sampled - seat->counted.generated, clock_now());
     seat->counted.generated = seat->generation.sampled;
 }
 
-static void run_seat(struct batcher *batcher, struct seat *seat)
+static void run_seat(struct batcher *batcher, struct choice *seat)
 {
     size_t vacancy = 0;
     while (batcher->seats[vacancy])
@@ -209,7 +209,7 @@ static void run_seat(struct batcher *batcher, struct seat *seat)
     seat_run(seat, batcher->scheduler, &batcher->scheduler->sequences[vacancy]);
 }
 
-static void vacate(struct batcher *batcher, struct seat *seat)
+static void vacate(struct batcher *batcher, struct choice *seat)
 {
     batcher->seats[seat->sequence - batcher->scheduler->sequences] = NULL;
     batcher->figures.running--;
@@ -219,11 +219,11 @@ static void vacate(struct batcher *batcher, struct seat *seat)
 }
 
 /* Returns whether one of its choices has finished since the last time. */
-static bool poll_task(struct batcher *batcher, struct task *task)
+static bool poll_task(struct batcher *batcher, struct yoke_request *task)
 {
     size_t before = task->unfinished;
     task->unfinished = 0;
-    for (struct seat *seat = task->seats; seat < task->seats + order_choices(&task->order); seat++) {
+    for (struct choice *seat = task->seats; seat < task->seats + order_choices(&task->order); seat++) {
         seat_poll(seat);
         count_generated(&batcher->figures, seat);
         task->unfinished += !seat->finished;
@@ -236,8 +236,8 @@ static bool poll_task(struct batcher *batcher, struct task *task)
 /* A task that has finished a choice has had its turn, and goes to the end of the queue. */
 static void poll_tasks(struct batcher *batcher)
 {
-    struct task *served = NULL, **last_served = &served, **link = &batcher->tasks;
-    for (struct task *task; (task = *link);) {
+    struct yoke_request *served = NULL, **last_served = &served, **link = &batcher->tasks;
+    for (struct yoke_request *task; (task = *link);) {
         if (!poll_task(batcher, task)) {
             link = &task->next;
             continue;
@@ -255,7 +255,7 @@ static void sweep(struct batcher *batcher)
 {
     poll_tasks(batcher);
     for (size_t i = 0; i < batcher->scheduler->sequence_capacity; i++) {
-        struct seat *seat = batcher->seats[i];
+        struct choice *seat = batcher->seats[i];
         if (!seat)
             continue;
         count_computed(&batcher->figures, seat);
@@ -276,14 +276,14 @@ static void admit(struct batcher *batcher)
         host_waits ? 0 : batcher->settings->prompts};
     batcher->blocked = !admission_decide(batcher->tasks, limits) || host_waits;
     for (size_t i = 0; i < scheduler->sequence_capacity; i++) {
-        struct seat *seat = batcher->seats[i];
+        struct choice *seat = batcher->seats[i];
         if (seat && !seat->admitted) {
             batcher->figures.preemptions += !seat->task->over;
             vacate(batcher, seat);
         }
     }
-    for (struct task *task = batcher->tasks; task; task = task->next)
-        for (struct seat *seat = task->seats; seat < task->seats + order_choices(&task->order); seat++)
+    for (struct yoke_request *task = batcher->tasks; task; task = task->next)
+        for (struct choice *seat = task->seats; seat < task->seats + order_choices(&task->order); seat++)
             if (seat->admitted && !seat->sequence && !seat->finished && !task->over)
                 run_seat(batcher, seat);
     for (size_t i = 0; i < scheduler->sequence_count; i++)
@@ -297,7 +297,7 @@ static void note_cache(struct batcher *batcher)
     struct scheduler *scheduler = batcher->scheduler;
     struct batcher_figures *figures = &batcher->figures;
     size_t started = 0;
-    for (const struct task *task = batcher->tasks; task; task = task->next)
+    for (const struct yoke_request *task = batcher->tasks; task; task = task->next)
         for (size_t i = 0; i < order_choices(&task->order); i++)
             started += task->seats[i].parser != NULL;
     prefixes_prune(&scheduler->prefixes, batcher->settings->kept_prompts + started);
@@ -311,7 +311,7 @@ static void note_cache(struct batcher *batcher)
 
 static void fail_tasks(struct batcher *batcher, const char *message)
 {
-    for (struct task *task = batcher->tasks; task; task = task->next)
+    for (struct yoke_request *task = batcher->tasks; task; task = task->next)
         task_fail(task, 503, message);
 }
 
@@ -370,7 +370,7 @@ void batcher_close(struct batcher *batcher)
 static void lose_interest(struct batcher *batcher)
 {
     bool wanted = false;
-    for (const struct task *task = batcher->tasks; task; task = task->next)
+    for (const struct yoke_request *task = batcher->tasks; task; task = task->next)
         wanted |= !task->over;
     if (!wanted && batcher->scheduler && batcher->figures.state == BATCHER_DRAINING)
         batcher->scheduler->interrupted = true;

@@ -27,21 +27,21 @@ struct batcher_figures {
 
 struct batcher {
     const struct server_settings *settings;
-    const struct language *language;
+    const struct text_processor *language;
     struct scheduler *scheduler;       /* this and the next are set by opening */
-    struct seat **seats;               /* for each sequence, or NULL */
+    struct choice **seats;               /* for each sequence, or NULL */
     struct memory_pool request_memory; /* whose limit follows the plan */
 
     pthread_mutex_t lock;            /* of the rest */
     pthread_cond_t changed, vacated; /* the second when a task has lost its last sequence */
-    struct task *tasks;              /* from joining to leaving, oldest first */
+    struct yoke_request *tasks;              /* from joining to leaving, oldest first */
     bool blocked;                    /* whether a task had to wait, although a sequence may be vacant */
     struct batcher_figures figures;
     char outage[ERROR_CAPACITY]; /* why nothing can be computed, or empty */
 };
 
 void batcher_create(struct batcher *batcher, const struct server_settings *settings,
-                    const struct language *language);
+                    const struct text_processor *language);
 
 /* Takes all sequences back, once nobody runs it any more. */
 void batcher_close(struct batcher *batcher);
@@ -55,9 +55,9 @@ bool batcher_await(struct batcher *batcher, double seconds);
 /* Fails, with the status for HTTP, if the queue is full or no more tasks are taken. A task that joined must
  * leave, which ends its work, and must be awaited before it is freed. That takes the rest of a step and of a
  * mask. */
-bool batcher_join(struct batcher *batcher, struct task *task, int *status);
-void batcher_leave(struct batcher *batcher, struct task *task);
-void batcher_await_task(struct batcher *batcher, struct task *task);
+bool batcher_join(struct batcher *batcher, struct yoke_request *task, int *status);
+void batcher_leave(struct batcher *batcher, struct yoke_request *task);
+void batcher_await_task(struct batcher *batcher, struct yoke_request *task);
 
 /* Returns once it has drained, or fails at a fault that cannot be mended. While the ranks are too few, tasks
  * fail and none are taken. */

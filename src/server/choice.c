@@ -7,30 +7,30 @@ static const struct tokens *prompt_of(const struct order *order, size_t choice)
     return &order->prompts[choice / order->copies];
 }
 
-static bool post_piece(void *context, const struct piece *piece)
+static bool post_piece(void *context, const struct output_delta *piece)
 {
-    const struct seat *seat = context;
+    const struct choice *seat = context;
     return task_post(seat->task, &(struct news){seat->choice, NEWS_PIECE, .piece = *piece});
 }
 
-static bool post_scores(const struct seat *seat, const struct score *scores, size_t count)
+static bool post_scores(const struct choice *seat, const struct score *scores, size_t count)
 {
     return !seat->task->order.scored ||
            task_post(seat->task,
                      &(struct news){seat->choice, NEWS_SCORES, .scores = scores, .score_count = count});
 }
 
-static bool parse_text(struct seat *seat)
+static bool parse_text(struct choice *seat)
 {
     bool ok = seat->text.size == 0 || reply_parser_push(seat->parser, seat->text.data, seat->text.size);
     buffer_truncate(&seat->text, 0);
     return ok;
 }
 
-static bool finish(struct seat *seat)
+static bool finish(struct choice *seat)
 {
     const struct generation *generation = &seat->generation;
-    struct outcome *outcome = &seat->outcome;
+    struct finish_info *outcome = &seat->outcome;
     bool stopped = generation->finish && strcmp(generation->finish, "stop") == 0;
     if (!generation_flush(&seat->generation, &seat->text) || !parse_text(seat) ||
         !reply_parser_finish(seat->parser, !stopped))
@@ -38,7 +38,7 @@ static bool finish(struct seat *seat)
     outcome->stop = reply_parser_stop(seat->parser);
     outcome->cut_off = !outcome->stop && !stopped;
     if (outcome->stop && seat->task->order.keeps_stop_string &&
-        !post_piece(seat, &(struct piece){PIECE_ANSWER, json_string_value(outcome->stop),
+        !post_piece(seat, &(struct output_delta){PIECE_ANSWER, json_string_value(outcome->stop),
                                           json_string_length(outcome->stop), NULL}))
         return false;
     outcome->tokens = generation->sampled;
@@ -47,7 +47,7 @@ static bool finish(struct seat *seat)
 }
 
 /* Reasoning that has used up its budget gets no other choice than to end, though not within a character. */
-static bool must_conclude(const struct seat *seat)
+static bool must_conclude(const struct choice *seat)
 {
     const struct order *order = &seat->task->order;
     return reply_parser_reasoning(seat->parser) &&
@@ -58,7 +58,7 @@ static bool must_conclude(const struct seat *seat)
 /* One task's failure must not end the step for the others. */
 static bool describe_token(struct sequence *sequence, size_t position, struct sample_request *request)
 {
-    struct seat *seat = sequence->context;
+    struct choice *seat = sequence->context;
     const struct order *order = &seat->task->order;
     if (seat->task->over)
         return true;
@@ -81,7 +81,7 @@ static bool describe_token(struct sequence *sequence, size_t position, struct sa
 }
 
 /* Any matcher has followed the sample. */
-static bool advance(struct seat *seat, const struct sample *sample)
+static bool advance(struct choice *seat, const struct sample *sample)
 {
     struct generation *generation = &seat->generation;
     generation->most = seat->most_tokens;
@@ -97,7 +97,7 @@ static bool advance(struct seat *seat, const struct sample *sample)
            (!seat->sequence || tokens_append(&seat->sequence->tokens, &generation->token, 1));
 }
 
-static bool take_sample(struct seat *seat, const struct sample *sample)
+static bool take_sample(struct choice *seat, const struct sample *sample)
 {
     if (seat->unread < seat->prompt_tokens)
         return post_scores(seat, sample->scores, sample->score_count);
@@ -117,12 +117,12 @@ static bool take_sample(struct seat *seat, const struct sample *sample)
 }
 
 /* These stand around all work for the task. The second takes how it went. */
-static void enter_task(const struct seat *seat)
+static void enter_task(const struct choice *seat)
 {
     memory_tracker_enter(seat->task->memory);
 }
 
-static void leave_task(const struct seat *seat, bool ok)
+static void leave_task(const struct choice *seat, bool ok)
 {
     memory_tracker_enter(NULL);
     if (!ok)
@@ -131,14 +131,14 @@ static void leave_task(const struct seat *seat, bool ok)
 
 static bool take_token(struct sequence *sequence, size_t position, const struct sample *sample)
 {
-    struct seat *seat = sequence->context;
+    struct choice *seat = sequence->context;
     seat->unread = position + 1;
     enter_task(seat);
     leave_task(seat, seat->task->over || take_sample(seat, sample));
     return true;
 }
 
-void seat_poll(struct seat *seat)
+void seat_poll(struct choice *seat)
 {
     if (!seat->awaits_mask || seat->mask.busy || seat->task->over)
         return;
@@ -151,15 +151,15 @@ void seat_poll(struct seat *seat)
 
 static void fail(struct sequence *sequence, bool passing)
 {
-    const struct seat *seat = sequence->context;
+    const struct choice *seat = sequence->context;
     task_fail(seat->task, passing ? 503 : 500, error_message());
 }
 
-void seat_create(struct seat *seat, struct task *task, size_t choice, const struct language *language)
+void seat_create(struct choice *seat, struct yoke_request *task, size_t choice, const struct text_processor *language)
 {
     const struct order *order = &task->order;
     size_t prompt_tokens = prompt_of(order, choice)->count;
-    *seat = (struct seat){task,
+    *seat = (struct choice){task,
                           choice,
                           prompt_tokens,
                           .generation = {language, &order->stops, order->max_tokens,
@@ -169,7 +169,7 @@ void seat_create(struct seat *seat, struct task *task, size_t choice, const stru
                           .mask.generation = &seat->generation};
 }
 
-void seat_free(struct seat *seat)
+void seat_free(struct choice *seat)
 {
     struct memory_tracker *before = memory_tracker_enter(seat->task->memory);
     generation_free(&seat->generation);
@@ -181,7 +181,7 @@ void seat_free(struct seat *seat)
     memory_tracker_enter(before);
 }
 
-bool seat_fit(struct seat *seat, size_t context)
+bool seat_fit(struct choice *seat, size_t context)
 {
     if (seat->prompt_tokens + seat->reply.count >= context)
         return false;
@@ -190,12 +190,12 @@ bool seat_fit(struct seat *seat, size_t context)
 }
 
 /* A step may add draft tokens, and the one after it may be queued ahead. */
-size_t seat_reach(const struct seat *seat)
+size_t seat_reach(const struct choice *seat)
 {
     return seat->prompt_tokens + smaller(seat->reply.count + MOST_UNSETTLED + 2, seat->most_tokens);
 }
 
-bool seat_prepare(struct seat *seat)
+bool seat_prepare(struct choice *seat)
 {
     if (seat->task->masks && !seat->mask_ordered) {
         seat->mask_ordered = true;
@@ -204,16 +204,16 @@ bool seat_prepare(struct seat *seat)
     return !seat->mask.busy && !seat->awaits_mask && !seat->task->over;
 }
 
-static bool echo(struct seat *seat)
+static bool echo(struct choice *seat)
 {
     const struct order *order = &seat->task->order;
     const json_t *text = json_array_get(order->echoes, seat->choice / order->copies);
-    const struct piece piece = {PIECE_ANSWER, json_string_value(text), json_string_length(text), NULL};
+    const struct output_delta piece = {PIECE_ANSWER, json_string_value(text), json_string_length(text), NULL};
     return post_scores(seat, &(struct score){prompt_of(order, seat->choice)->ids[0], NAN}, 1) &&
            post_piece(seat, &piece);
 }
 
-static bool start(struct seat *seat)
+static bool start(struct choice *seat)
 {
     const struct order *order = &seat->task->order;
     struct sampling sampling = order->sampling;
@@ -224,7 +224,7 @@ static bool start(struct seat *seat)
            (!order->echoes || echo(seat));
 }
 
-void seat_run(struct seat *seat, struct scheduler *scheduler, struct sequence *sequence)
+void seat_run(struct choice *seat, struct scheduler *scheduler, struct sequence *sequence)
 {
     static const struct token_consumer consumer = {describe_token, take_token};
     const struct order *order = &seat->task->order;
@@ -243,7 +243,7 @@ void seat_run(struct seat *seat, struct scheduler *scheduler, struct sequence *s
         (struct allowance){prompt->count + seat->most_tokens, order->guesses, &seat->generation.sampling};
 }
 
-void seat_vacate(struct seat *seat, struct scheduler *scheduler)
+void seat_vacate(struct choice *seat, struct scheduler *scheduler)
 {
     scheduler_release(scheduler, seat->sequence);
     enter_task(seat);

@@ -7,15 +7,15 @@
 #include "engine/scheduler.h"
 #include "server/mask_worker.h"
 
-struct seat {
-    struct task *task;
+struct choice {
+    struct yoke_request *task;
     size_t choice, prompt_tokens;
     size_t most_tokens; /* of the reply, within the context of the latest plan */
     struct generation generation;
     struct reply_parser *parser; /* from its first run until it has finished */
     struct tokens reply;
     struct buffer text; /* of the latest token */
-    struct outcome outcome;
+    struct finish_info outcome;
     size_t concluded; /* tokens of the order's conclusion */
     size_t unread;    /* as the sequence's */
     bool started, prompted, finished;
@@ -37,25 +37,25 @@ struct seat {
     } counted;
 };
 
-void seat_create(struct seat *seat, struct task *task, size_t choice, const struct language *language);
+void seat_create(struct choice *seat, struct yoke_request *task, size_t choice, const struct text_processor *language);
 
 /* Its mask job must be idle, unless the worker has stopped. It may be called again. */
-void seat_free(struct seat *seat);
+void seat_free(struct choice *seat);
 
 /* Limits the reply to a context, and returns whether that leaves it a token. */
-bool seat_fit(struct seat *seat, size_t context);
+bool seat_fit(struct choice *seat, size_t context);
 
 /* How many tokens the KV cache may hold for it by the end of the next step. */
-size_t seat_reach(const struct seat *seat);
+size_t seat_reach(const struct choice *seat);
 
 /* Whether it could run now. If it lacks its first mask, that is ordered. */
-bool seat_prepare(struct seat *seat);
+bool seat_prepare(struct choice *seat);
 
 /* Goes on from a sample whose mask came too late for its step, if that is there now. */
-void seat_poll(struct seat *seat);
+void seat_poll(struct choice *seat);
 
 /* It must be prepared and fit the context, and the sequence must be empty. */
-void seat_run(struct seat *seat, struct scheduler *scheduler, struct sequence *sequence);
+void seat_run(struct choice *seat, struct scheduler *scheduler, struct sequence *sequence);
 
 /* Gives up its sequence, whose pages the prefix cache may keep. */
-void seat_vacate(struct seat *seat, struct scheduler *scheduler);
+void seat_vacate(struct choice *seat, struct scheduler *scheduler);

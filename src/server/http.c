@@ -26,14 +26,14 @@ enum { STACK_BYTES = 2 << 20 };
 /* In seconds: for a client that sends nothing, for one that reads nothing, and for the last replies. */
 enum { IDLE_SECONDS = 60, STALLED_SECONDS = 600, PARTING_SECONDS = 2 };
 
-struct http {
+struct http_server {
     struct server *server;
     struct MHD_Daemon *daemon;
     atomic_size_t visits, connections;
 };
 
 struct visit {
-    struct request request;
+    struct http_exchange request;
     size_t body_bytes;
     bool unread; /* whether it was refused before its body */
 };
@@ -44,7 +44,7 @@ static const char *header(struct MHD_Connection *connection, const char *name)
 }
 
 static void add_headers(struct MHD_Response *response, struct MHD_Connection *connection,
-                        const struct request *request)
+                        const struct http_exchange *request)
 {
     const struct transaction *transaction = &request->transaction;
     const char *origin = header(connection, "Origin"),
@@ -88,7 +88,7 @@ static ssize_t read_output(void *context, uint64_t position, char *bytes, size_t
 
 static enum MHD_Result respond(struct MHD_Connection *connection, struct visit *visit)
 {
-    struct request *request = &visit->request;
+    struct http_exchange *request = &visit->request;
     const struct output *output = &request->transaction.output;
     bool streams = request->transaction.joined;
     if (streams)
@@ -116,7 +116,7 @@ static int refuse_size(void)
 }
 
 /* Gives 0, or the status with which to refuse a request by its headers. */
-static int screen(struct MHD_Connection *connection, const struct request *request, const char *path,
+static int screen(struct MHD_Connection *connection, const struct http_exchange *request, const char *path,
                   const char *method)
 {
     const struct server *server = request->transaction.server;
@@ -148,7 +148,7 @@ static int screen(struct MHD_Connection *connection, const struct request *reque
     return request_await_model(request) ? 0 : 503;
 }
 
-static enum MHD_Result begin_visit(struct http *http, struct MHD_Connection *connection, const char *path,
+static enum MHD_Result begin_visit(struct http_server *http, struct MHD_Connection *connection, const char *path,
                                    const char *method, void **state)
 {
     struct visit *visit = *state = allocate(1, sizeof *visit);
@@ -158,7 +158,7 @@ static enum MHD_Result begin_visit(struct http *http, struct MHD_Connection *con
     system_lower_priority();
     const struct route *route = route_for(path);
     const struct dialect *usual = header(connection, "anthropic-version") ? &MESSAGES_DIALECT : &CHAT_DIALECT;
-    visit->request = (struct request){
+    visit->request = (struct http_exchange){
         route, strcmp(method, "OPTIONS") == 0,
         .transaction = {http->server, route && route->dialect ? route->dialect : usual,
                         MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd,
@@ -177,7 +177,7 @@ static enum MHD_Result begin_visit(struct http *http, struct MHD_Connection *con
 /* A body that has begun can be refused only at its end. One that is absurd loses its connection. */
 static enum MHD_Result add_to_body(struct visit *visit, const char *data, size_t size)
 {
-    struct request *request = &visit->request;
+    struct http_exchange *request = &visit->request;
     visit->body_bytes += size;
     bool wanted = request->route->posted && !request->preflight;
     if (wanted && (visit->body_bytes > LARGEST_BODY || !buffer_append(&request->body, data, size))) {
@@ -228,7 +228,7 @@ static void discard_rest(int socket)
 static void end_visit(void *context, struct MHD_Connection *connection, void **state,
                       enum MHD_RequestTerminationCode how)
 {
-    struct http *http = context;
+    struct http_server *http = context;
     struct visit *visit = *state;
     if (!visit)
         return;
@@ -247,7 +247,7 @@ static void end_visit(void *context, struct MHD_Connection *connection, void **s
 static enum MHD_Result accept_connection(void *context, const struct sockaddr *address, socklen_t size)
 {
     (void)address, (void)size;
-    struct http *http = context;
+    struct http_server *http = context;
     size_t limit = http->server->batcher.request_memory.limit;
     return !limit || http->connections < larger(limit / 3 / CONNECTION_BYTES, FEWEST_CONNECTIONS) ? MHD_YES
                                                                                                   : MHD_NO;
@@ -257,7 +257,7 @@ static void count_connection(void *context, struct MHD_Connection *connection, v
                              enum MHD_ConnectionNotificationCode event)
 {
     (void)connection, (void)state;
-    struct http *http = context;
+    struct http_server *http = context;
     struct memory_pool *pool = &http->server->batcher.request_memory;
     if (event == MHD_CONNECTION_NOTIFY_STARTED) {
         http->connections++;
@@ -282,7 +282,7 @@ static unsigned make_room_for_connections(void)
 
 bool http_start(struct server *server)
 {
-    struct http *http = server->http = allocate(1, sizeof *http);
+    struct http_server *http = server->http = allocate(1, sizeof *http);
     int listener = http ? address_bind(&server->address) : -1;
     if (listener < 0 || (listen(listener, MOST_CONNECTIONS) != 0 &&
                          !system_failure("cannot listen on %s", server->address.text))) {
@@ -303,7 +303,7 @@ bool http_start(struct server *server)
     return http->daemon || failure("libmicrohttpd cannot start on %s", server->address.text);
 }
 
-void http_stop(struct http *http)
+void http_stop(struct http_server *http)
 {
     if (http && http->daemon) {
         for (double deadline = clock_now() + PARTING_SECONDS; http->visits && clock_now() < deadline;)

@@ -7,4 +7,4 @@
 bool http_start(struct server *server);
 
 /* Waits a few seconds for the requests under way. Takes NULL too. */
-void http_stop(struct http *http);
+void http_stop(struct http_server *http);

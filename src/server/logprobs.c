@@ -16,7 +16,7 @@ size_t logprobs_token_size(size_t alternatives)
     return sizeof(struct scored_token) + (1 + alternatives) * sizeof(struct score);
 }
 
-static bool append_bytes(const struct language *language, int32_t token, struct buffer *bytes)
+static bool append_bytes(const struct text_processor *language, int32_t token, struct buffer *bytes)
 {
     return language->tokenizer ? tokenizer_bytes(language->tokenizer, token, bytes)
                                : buffer_print(bytes, "%d", token);
@@ -46,7 +46,7 @@ static json_t *json_of_value(struct score score)
     return isnan(score.value) ? json_null() : json_real(fmax(score.value, -9999));
 }
 
-static json_t *json_of_token(const struct language *language, struct score score)
+static json_t *json_of_token(const struct text_processor *language, struct score score)
 {
     struct buffer bytes = {0};
     append_bytes(language, score.token, &bytes);
@@ -55,7 +55,7 @@ static json_t *json_of_token(const struct language *language, struct score score
     return text;
 }
 
-static json_t *json_of_score(const struct language *language, struct score score)
+static json_t *json_of_score(const struct text_processor *language, struct score score)
 {
     struct buffer bytes = {0};
     json_t *numbers = json_new_array();
@@ -69,7 +69,7 @@ static json_t *json_of_score(const struct language *language, struct score score
     return entry;
 }
 
-static json_t *json_of_entry(const struct language *language, const struct scored_token *token)
+static json_t *json_of_entry(const struct text_processor *language, const struct scored_token *token)
 {
     json_t *entry = json_of_score(language, token->scores[0]), *alternatives = json_new_array();
     for (size_t i = 1; i < token->count; i++)
@@ -79,7 +79,7 @@ static json_t *json_of_entry(const struct language *language, const struct score
 }
 
 /* Of several tokens with one text, the likeliest stands for it. A key ends at a NUL. */
-static json_t *json_of_alternatives(const struct language *language, const struct scored_token *token)
+static json_t *json_of_alternatives(const struct text_processor *language, const struct scored_token *token)
 {
     json_t *alternatives = isnan(token->scores[0].value) ? json_null() : json_new_object();
     for (size_t i = 1; i < token->count; i++) {
@@ -92,7 +92,7 @@ static json_t *json_of_alternatives(const struct language *language, const struc
     return alternatives;
 }
 
-static json_t *json_of_item(const struct language *language, const struct scored_token *token,
+static json_t *json_of_item(const struct text_processor *language, const struct scored_token *token,
                             enum logprobs_list list)
 {
     switch (list) {

@@ -7,7 +7,7 @@
 
 /* Set the first two members, and zero the rest. */
 struct logprobs {
-    const struct language *language;
+    const struct text_processor *language;
     size_t alternatives;
     struct buffer tokens;
     size_t count;

@@ -5,7 +5,7 @@
 static const double SLOW_SECONDS = 0.002;
 
 struct mask_worker {
-    struct task *task;
+    struct yoke_request *task;
     void (*on_done)(void *context);
     void *context;
     pthread_t thread;
@@ -39,7 +39,7 @@ static struct mask_job *await_job(struct mask_worker *worker)
 static void *work(void *argument)
 {
     struct mask_worker *worker = argument;
-    struct task *task = worker->task;
+    struct yoke_request *task = worker->task;
     system_lower_priority();
     memory_tracker_enter(task->memory);
     for (struct mask_job *job; (job = await_job(worker));) {
@@ -64,7 +64,7 @@ static void free_worker(struct mask_worker *worker)
     deallocate(worker);
 }
 
-struct mask_worker *mask_worker_start(struct task *task, void (*on_done)(void *context), void *context)
+struct mask_worker *mask_worker_start(struct yoke_request *task, void (*on_done)(void *context), void *context)
 {
     struct mask_worker *worker = allocate(1, sizeof *worker);
     if (!worker)

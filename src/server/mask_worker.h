@@ -15,7 +15,7 @@ struct mask_job {
 };
 
 /* `on_done` is called after each job, on the worker's thread. A job that fails has failed the task. */
-struct mask_worker *mask_worker_start(struct task *task, void (*on_done)(void *context), void *context);
+struct mask_worker *mask_worker_start(struct yoke_request *task, void (*on_done)(void *context), void *context);
 
 /* Waits for the job under way, and drops the others. Takes NULL too. */
 void mask_worker_stop(struct mask_worker *worker);

@@ -40,13 +40,13 @@ static json_t *envelope(const struct transaction *transaction, json_t *choices, 
                      "yoke-" YOKE_VERSION, "choices", choices, "usage", usage);
 }
 
-static const char *finish_reason(const struct reply *choice)
+static const char *finish_reason(const struct choice_output *choice)
 {
     return choice->outcome.cut_off ? "length" : choice->calls ? "tool_calls" : "stop";
 }
 
 /* Completions have their logprobs in columns. mlx-lm gives the chat's form there too, so both are. */
-static json_t *take_new_logprobs(struct transaction *transaction, struct reply *choice)
+static json_t *take_new_logprobs(struct transaction *transaction, struct choice_output *choice)
 {
     static const char *const names[] = {[LOGPROBS_ENTRIES] = "content",
                                         [LOGPROBS_TOKENS] = "tokens",
@@ -61,7 +61,7 @@ static json_t *take_new_logprobs(struct transaction *transaction, struct reply *
 }
 
 /* Takes `content`, which is a message, a change to one, or a text. */
-static json_t *json_of_choice(struct transaction *transaction, struct reply *choice, json_t *content,
+static json_t *json_of_choice(struct transaction *transaction, struct choice_output *choice, json_t *content,
                               bool ended)
 {
     const struct order *order = &transaction->task->order;
@@ -74,7 +74,7 @@ static json_t *json_of_choice(struct transaction *transaction, struct reply *cho
                      content, "logprobs", logprobs, "finish_reason", ended ? finish_reason(choice) : NULL);
 }
 
-static json_t *joined_text(const struct reply *choice, enum piece_kind kind)
+static json_t *joined_text(const struct choice_output *choice, enum piece_kind kind)
 {
     struct buffer text = {0};
     for (size_t i = 0; i < choice->block_count; i++)
@@ -86,7 +86,7 @@ static json_t *joined_text(const struct reply *choice, enum piece_kind kind)
 }
 
 /* Takes `text`. Unless it `opens` the call, it has only that. */
-static json_t *json_of_call(const struct block *block, json_t *text, bool opens)
+static json_t *json_of_call(const struct content_block *block, json_t *text, bool opens)
 {
     const char *type = block->is_custom ? "custom" : "function";
     return json_pack("{s:s+*, s:s*, s:{s:O*, s:o}}", "id", opens ? "call_" : NULL, block->key, "type",
@@ -104,7 +104,7 @@ static json_t *with_reasoning(json_t *message, json_t *text)
     return message;
 }
 
-static json_t *json_of_message(const struct reply *choice)
+static json_t *json_of_message(const struct choice_output *choice)
 {
     json_t *calls = choice->calls ? json_new_array() : NULL, *text = joined_text(choice, PIECE_ANSWER);
     for (size_t i = 0; i < choice->block_count; i++)
@@ -120,16 +120,16 @@ static json_t *whole(struct transaction *transaction)
 {
     json_t *choices = json_new_array();
     for (size_t i = 0; i < transaction->choice_count; i++) {
-        struct reply *choice = &transaction->choices[i];
+        struct choice_output *choice = &transaction->choices[i];
         json_t *content = is_chat(transaction) ? json_of_message(choice) : joined_text(choice, PIECE_ANSWER);
         list_add(choices, json_of_choice(transaction, choice, content, true));
     }
     return envelope(transaction, choices, json_of_usage(transaction));
 }
 
-static json_t *json_of_change(struct reply *choice)
+static json_t *json_of_change(struct choice_output *choice)
 {
-    struct block *block = last_block(choice);
+    struct content_block *block = last_block(choice);
     if (block->kind == PIECE_REASONING)
         return with_reasoning(json_new_object(), take_new_text(choice));
     if (block->kind == PIECE_ANSWER)
@@ -140,14 +140,14 @@ static json_t *json_of_change(struct reply *choice)
     return json_pack("{s:[o]}", "tool_calls", call);
 }
 
-static void send_choice(struct transaction *transaction, struct reply *choice, json_t *content, bool ended)
+static void send_choice(struct transaction *transaction, struct choice_output *choice, json_t *content, bool ended)
 {
     transaction_send(
         transaction,
         envelope(transaction, json_pack("[o]", json_of_choice(transaction, choice, content, ended)), NULL));
 }
 
-static void tell(struct transaction *transaction, enum moment moment, struct reply *choice)
+static void tell(struct transaction *transaction, enum moment moment, struct choice_output *choice)
 {
     const json_t *options = json_member(transaction->task->order.body, "stream_options");
     bool chat = is_chat(transaction);

@@ -104,7 +104,7 @@ bool order_read_conversation(struct order *order, const struct server *server)
                                order->prompts);
 }
 
-static bool read_budget(struct order *order, const struct language *language)
+static bool read_budget(struct order *order, const struct text_processor *language)
 {
     const char *end = syntax_reasoning_end(order->form.syntax);
     return !json_member(order->body, "thinking_token_budget") ||

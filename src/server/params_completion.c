@@ -2,7 +2,7 @@
 #include "server/fields.h"
 #include "server/service.h"
 
-static bool read_prompt(struct order *order, const json_t *prompt, const struct language *language,
+static bool read_prompt(struct order *order, const json_t *prompt, const struct text_processor *language,
                         struct tokens *tokens)
 {
     if (json_is_string(prompt))
@@ -13,7 +13,7 @@ static bool read_prompt(struct order *order, const json_t *prompt, const struct 
                : failure("prompt is required, as a string, token ids, or an array of either");
 }
 
-static json_t *text_of_prompt(json_t *prompt, const struct language *language, const struct tokens *tokens)
+static json_t *text_of_prompt(json_t *prompt, const struct text_processor *language, const struct tokens *tokens)
 {
     if (json_is_string(prompt))
         return json_incref(prompt);
@@ -28,7 +28,7 @@ static json_t *text_of_prompt(json_t *prompt, const struct language *language, c
     return string;
 }
 
-static bool read_prompts(struct order *order, const struct language *language)
+static bool read_prompts(struct order *order, const struct text_processor *language)
 {
     json_t *given = json_member(order->body, "prompt"), *first = json_array_get(given, 0);
     bool several = json_is_string(first) || json_is_array(first), echo = false;

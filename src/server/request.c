@@ -11,14 +11,14 @@
 /* News takes more memory than the reply that is made of it. */
 enum { UNCOLLECTED_BYTES = 64 << 10 };
 
-struct task *task_create(json_t *body, struct memory_tracker *memory)
+struct yoke_request *task_create(json_t *body, struct memory_tracker *memory)
 {
-    struct task *task = allocate(1, sizeof *task);
+    struct yoke_request *task = allocate(1, sizeof *task);
     if (!task) {
         json_decref(body);
         return NULL;
     }
-    *task = (struct task){
+    *task = (struct yoke_request){
         .order.body = body, .memory = memory, .bell = {-1, -1}, .lock = PTHREAD_MUTEX_INITIALIZER};
     if (pipe(task->bell) == 0)
         return task;
@@ -27,7 +27,7 @@ struct task *task_create(json_t *body, struct memory_tracker *memory)
     return NULL;
 }
 
-void task_free(struct task *task)
+void task_free(struct yoke_request *task)
 {
     if (!task)
         return;
@@ -40,7 +40,7 @@ void task_free(struct task *task)
 }
 
 /* The pipe never holds more than one byte, so neither end can block. */
-static void ring(struct task *task)
+static void ring(struct yoke_request *task)
 {
     task->rung = task->rung || write(task->bell[1], "", 1) == 1;
 }
@@ -52,7 +52,7 @@ static size_t tail_size(const struct news *news, const char *name)
                     sizeof(size_t));
 }
 
-bool task_post(struct task *task, const struct news *news)
+bool task_post(struct yoke_request *task, const struct news *news)
 {
     const char *name = news->piece.name ? news->piece.name : "";
     size_t size = sizeof *news + tail_size(news, name);
@@ -73,7 +73,7 @@ bool task_post(struct task *task, const struct news *news)
     return copy;
 }
 
-void task_fail(struct task *task, int status, const char *message)
+void task_fail(struct yoke_request *task, int status, const char *message)
 {
     pthread_mutex_lock(&task->lock);
     if (!task->fault.status) {
@@ -85,7 +85,7 @@ void task_fail(struct task *task, int status, const char *message)
     pthread_mutex_unlock(&task->lock);
 }
 
-bool task_collect(struct task *task, news_reader *reader, void *context, int *status)
+bool task_collect(struct yoke_request *task, news_reader *reader, void *context, int *status)
 {
     pthread_mutex_lock(&task->lock);
     struct buffer posted = task->news;

@@ -9,7 +9,7 @@
 #include "server/request_params.h"
 
 /* How a choice ended. */
-struct outcome {
+struct finish_info {
     bool cut_off;       /* by the limit on its length */
     const json_t *stop; /* the stop string, or NULL */
     size_t tokens, reasoning_tokens, cached_tokens;
@@ -18,13 +18,13 @@ struct outcome {
 struct news {
     size_t choice;
     enum { NEWS_PIECE, NEWS_SCORES, NEWS_OUTCOME } kind;
-    struct piece piece;
+    struct output_delta piece;
     const struct score *scores; /* as score_tokens gives them; a prompt's first token has NAN */
     size_t score_count;
-    struct outcome outcome;
+    struct finish_info outcome;
 };
 
-struct task {
+struct yoke_request {
     struct order order;            /* never changes once the task is queued */
     struct memory_tracker *memory; /* which any thread enters while it works for the task */
     atomic_bool over;              /* it failed, or its client left */
@@ -39,7 +39,7 @@ struct task {
     } fault;
 
     /* The batcher's */
-    struct task *next;
+    struct yoke_request *next;
     struct seat *seats;         /* one for each choice */
     struct mask_worker *masks;  /* if there is a grammar */
     size_t unfinished, running; /* choices, and those of them that have a sequence */
@@ -51,15 +51,15 @@ struct task {
 };
 
 /* Takes the reference to `body`. The connection's thread owns the task, since freeing it may take long. */
-struct task *task_create(json_t *body, struct memory_tracker *memory);
-void task_free(struct task *task); /* takes NULL too */
+struct yoke_request *task_create(json_t *body, struct memory_tracker *memory);
+void task_free(struct yoke_request *task); /* takes NULL too */
 
 /* Copies the news. */
-bool task_post(struct task *task, const struct news *news);
+bool task_post(struct yoke_request *task, const struct news *news);
 
 /* Only the first failure counts. */
-void task_fail(struct task *task, int status, const char *message);
+void task_fail(struct yoke_request *task, int status, const char *message);
 
 /* Gives `reader` all news so far. Then it fails if the task has, and gives the `status`. */
 typedef bool news_reader(void *context, const struct news *news);
-bool task_collect(struct task *task, news_reader *reader, void *context, int *status);
+bool task_collect(struct yoke_request *task, news_reader *reader, void *context, int *status);

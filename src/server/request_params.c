@@ -146,7 +146,7 @@ bool order_read_token_ids(const json_t *list, const char *name, size_t vocabular
     return !list || json_is_array(list) || failure("%s must be an array of token ids", name);
 }
 
-static bool read_stop_tokens(struct order *order, const struct language *language)
+static bool read_stop_tokens(struct order *order, const struct text_processor *language)
 {
     const json_t *given = json_member(order->body, "stop_token_ids");
     return (json_array_size(given) <= MOST_STOP_TOKENS ||
@@ -177,7 +177,7 @@ static bool make_masks(struct order *order, size_t vocabulary)
     return ok;
 }
 
-static bool ignore_piece(void *context, const struct piece *piece)
+static bool ignore_piece(void *context, const struct output_delta *piece)
 {
     (void)context, (void)piece;
     return true;
@@ -198,7 +198,7 @@ bool order_finish(struct order *order, struct server *server)
     return ok;
 }
 
-bool order_encode_prompt(struct order *order, const struct language *language, const char *text, size_t size,
+bool order_encode_prompt(struct order *order, const struct text_processor *language, const char *text, size_t size,
                          enum text_form form, struct tokens *tokens)
 {
     bool whole;

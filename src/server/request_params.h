@@ -57,7 +57,7 @@ bool order_read_conversation(struct order *order, const struct server *server);
 bool order_read_token_ids(const json_t *list, const char *name, size_t vocabulary, struct tokens *tokens);
 
 /* Appends the tokens of a prompt. */
-bool order_encode_prompt(struct order *order, const struct language *language, const char *text, size_t size,
+bool order_encode_prompt(struct order *order, const struct text_processor *language, const char *text, size_t size,
                          enum text_form form, struct tokens *tokens);
 
 /* The parts that both share: how tokens are chosen, the answer's schema, room for prompts, and the grammar.

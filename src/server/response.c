@@ -19,7 +19,7 @@ static void make_key(char key[static ID_CAPACITY])
     sodium_bin2hex(key, ID_CAPACITY, bytes, sizeof bytes);
 }
 
-static void tell(struct transaction *transaction, enum moment moment, struct reply *choice)
+static void tell(struct transaction *transaction, enum moment moment, struct choice_output *choice)
 {
     if (transaction->task->order.streams)
         transaction->dialect->tell(transaction, moment, choice);
@@ -80,7 +80,7 @@ bool transaction_begin(struct transaction *transaction, json_t *body)
         !(transaction->choices = allocate(order_choices(order), sizeof *transaction->choices)))
         return false;
     for (size_t i = 0; i < order_choices(order); i++)
-        transaction->choices[transaction->choice_count++] = (struct reply){
+        transaction->choices[transaction->choice_count++] = (struct choice_output){
             .index = i, .logprobs = {.language = server->language, .alternatives = order->alternatives}};
     make_key(transaction->key);
     transaction->created = time(NULL);
@@ -92,7 +92,7 @@ bool transaction_begin(struct transaction *transaction, json_t *body)
     return true;
 }
 
-static bool open_block(struct transaction *transaction, struct reply *choice, const struct piece *piece)
+static bool open_block(struct transaction *transaction, struct choice_output *choice, const struct output_delta *piece)
 {
     if (choice->block_count)
         tell(transaction, MOMENT_BLOCK_CLOSES, choice);
@@ -100,7 +100,7 @@ static bool open_block(struct transaction *transaction, struct reply *choice, co
     if (!reserve(&choice->blocks, &choice->capacity, choice->block_count + 1, sizeof *choice->blocks))
         return false;
     choice->blocks[choice->block_count++] =
-        (struct block){piece->kind, .first_score = scored, .name = json_of_text(piece->name)};
+        (struct content_block){piece->kind, .first_score = scored, .name = json_of_text(piece->name)};
     make_key(last_block(choice)->key);
     last_block(choice)->unfinished = piece->kind == PIECE_CALL;
     last_block(choice)->is_custom =
@@ -110,7 +110,7 @@ static bool open_block(struct transaction *transaction, struct reply *choice, co
     return true;
 }
 
-static bool grow_block(struct transaction *transaction, struct reply *choice, const char *text, size_t size)
+static bool grow_block(struct transaction *transaction, struct choice_output *choice, const char *text, size_t size)
 {
     if (!buffer_append(&last_block(choice)->text, text, size))
         return false;
@@ -119,19 +119,19 @@ static bool grow_block(struct transaction *transaction, struct reply *choice, co
     return true;
 }
 
-static void drop_held_call(struct reply *choice)
+static void drop_held_call(struct choice_output *choice)
 {
     buffer_free(&choice->held.name);
     buffer_free(&choice->held.text);
 }
 
-static bool stream_held_call(struct transaction *transaction, struct reply *choice)
+static bool stream_held_call(struct transaction *transaction, struct choice_output *choice)
 {
     const struct held_call *held = &choice->held;
     if (held->text.size == 0)
         return true;
     choice->streaming_call = true;
-    bool ok = open_block(transaction, choice, &(struct piece){PIECE_CALL, .name = held->name.data}) &&
+    bool ok = open_block(transaction, choice, &(struct output_delta){PIECE_CALL, .name = held->name.data}) &&
               grow_block(transaction, choice, held->text.data, held->text.size);
     drop_held_call(choice);
     return ok;
@@ -139,7 +139,7 @@ static bool stream_held_call(struct transaction *transaction, struct reply *choi
 
 /* What is streamed cannot be taken back. So a short call is held, and can still become text if it is
  * malformed. */
-static bool add_call_part(struct transaction *transaction, struct reply *choice, const struct piece *piece)
+static bool add_call_part(struct transaction *transaction, struct choice_output *choice, const struct output_delta *piece)
 {
     enum { HELD_BYTES = 128 };
     struct held_call *held = &choice->held;
@@ -150,7 +150,7 @@ static bool add_call_part(struct transaction *transaction, struct reply *choice,
            (held->text.size < HELD_BYTES || stream_held_call(transaction, choice));
 }
 
-static bool end_call(struct transaction *transaction, struct reply *choice, const struct piece *piece)
+static bool end_call(struct transaction *transaction, struct choice_output *choice, const struct output_delta *piece)
 {
     bool streamed = choice->streaming_call;
     choice->streaming_call = false;
@@ -165,7 +165,7 @@ static bool end_call(struct transaction *transaction, struct reply *choice, cons
     return grow_block(transaction, choice, piece->text + known, piece->size - known);
 }
 
-static bool add_piece(struct transaction *transaction, struct reply *choice, const struct piece *piece)
+static bool add_piece(struct transaction *transaction, struct choice_output *choice, const struct output_delta *piece)
 {
     if (piece->kind == PIECE_CALL_PART)
         return add_call_part(transaction, choice, piece);
@@ -179,7 +179,7 @@ static bool add_piece(struct transaction *transaction, struct reply *choice, con
 static bool take_news(void *context, const struct news *news)
 {
     struct transaction *transaction = context;
-    struct reply *choice = &transaction->choices[news->choice];
+    struct choice_output *choice = &transaction->choices[news->choice];
     if (news->kind == NEWS_PIECE)
         return add_piece(transaction, choice, &news->piece);
     if (news->kind == NEWS_SCORES)
@@ -275,7 +275,7 @@ static void fail_stream(struct transaction *transaction)
 
 static bool break_silence(struct transaction *transaction)
 {
-    struct reply *unended = NULL;
+    struct choice_output *unended = NULL;
     buffer_print(&transaction->output.text, ": keepalive %zu/%zu\n\n", (size_t)transaction->task->progress,
                  transaction->task->order.prompts[0].count);
     for (size_t i = transaction->choice_count; i-- > 0;) {
@@ -310,7 +310,7 @@ void transaction_free(struct transaction *transaction)
     if (transaction->task)
         batcher_await_task(&transaction->server->batcher, transaction->task);
     for (size_t i = 0; i < transaction->choice_count; i++) {
-        struct reply *choice = &transaction->choices[i];
+        struct choice_output *choice = &transaction->choices[i];
         for (size_t b = 0; b < choice->block_count; b++) {
             buffer_free(&choice->blocks[b].text);
             json_decref(choice->blocks[b].name);
@@ -345,7 +345,7 @@ struct usage_counts transaction_usage(const struct transaction *transaction)
     for (size_t prompt = 0, first = 0; first < transaction->choice_count; prompt++, first += order->copies) {
         size_t cached = SIZE_MAX;
         for (size_t i = first; i < first + order->copies; i++) {
-            const struct outcome *outcome = &transaction->choices[i].outcome;
+            const struct finish_info *outcome = &transaction->choices[i].outcome;
             cached = smaller(cached, outcome->cached_tokens);
             usage.generated += (json_int_t)outcome->tokens;
             usage.reasoning += (json_int_t)outcome->reasoning_tokens;
@@ -356,21 +356,21 @@ struct usage_counts transaction_usage(const struct transaction *transaction)
     return usage;
 }
 
-json_t *block_arguments(const struct block *block)
+json_t *block_arguments(const struct content_block *block)
 {
     json_t *arguments = json_parse("a call", block->text.data, block->text.size);
     return arguments ? arguments : json_pack("{s:o}", "arguments", block_text(block));
 }
 
-json_t *block_text(const struct block *block)
+json_t *block_text(const struct content_block *block)
 {
     json_t *input = block->is_custom ? tools_custom_input(&block->text) : NULL;
     return input ? input : json_of_bytes(block->text.data, block->is_custom ? 0 : block->text.size);
 }
 
-json_t *take_new_text(struct reply *choice)
+json_t *take_new_text(struct choice_output *choice)
 {
-    struct block *block = last_block(choice);
+    struct content_block *block = last_block(choice);
     json_t *input = block->is_custom ? block_text(block) : NULL;
     const char *text = input ? json_string_value(input) : block->text.data;
     size_t first = block->told;
@@ -380,7 +380,7 @@ json_t *take_new_text(struct reply *choice)
     return added;
 }
 
-json_t *new_logprobs(struct transaction *transaction, const struct reply *choice, enum logprobs_list list)
+json_t *new_logprobs(struct transaction *transaction, const struct choice_output *choice, enum logprobs_list list)
 {
     return output_placeholder(&transaction->output, &choice->logprobs, list, choice->scores_told,
                               choice->logprobs.count);

@@ -11,7 +11,7 @@ enum { ID_CAPACITY = 40 };
 enum { STATUS_GONE = 499 };
 
 /* A stretch of reasoning or of the answer, or one call. */
-struct block {
+struct content_block {
     enum piece_kind kind;
     struct buffer text;
     size_t told;                   /* bytes of it that were sent */
@@ -23,9 +23,9 @@ struct block {
     char key[ID_CAPACITY]; /* random */
 };
 
-struct reply {
+struct choice_output {
     size_t index;
-    struct block *blocks;
+    struct content_block *blocks;
     size_t block_count, capacity;
     size_t call_blocks, calls; /* the second without the unfinished ones */
     struct held_call {         /* the start of one that has no block yet */
@@ -34,7 +34,7 @@ struct reply {
     bool streaming_call, ended;
     struct logprobs logprobs;
     size_t scores_told;
-    struct outcome outcome;
+    struct finish_info outcome;
 };
 
 /* What a stream tells of. The three for blocks concern the choice's last. */
@@ -56,7 +56,7 @@ struct dialect {
     bool (*read)(struct transaction *transaction, struct order *order);
     json_t *(*whole)(struct transaction *transaction);
     void (*tell)(struct transaction *transaction, enum moment moment,
-                 struct reply *choice);                                  /* which may be NULL */
+                 struct choice_output *choice);                                  /* which may be NULL */
     json_t *(*error)(int status, const char *code, const char *message); /* `code` may be NULL */
 };
 
@@ -75,11 +75,11 @@ struct transaction {
     int socket;
     struct memory_tracker memory; /* which the connection's thread has entered */
 
-    struct task *task;
+    struct yoke_request *task;
     json_t *settings; /* what a dialect keeps of the request */
     char key[ID_CAPACITY];
     int64_t created;
-    struct reply *choices;
+    struct choice_output *choices;
     size_t choice_count, ended;
     bool joined, over;
     int status; /* for HTTP, and OpenAI's `code` or NULL */
@@ -113,18 +113,18 @@ struct usage_counts {
 
 struct usage_counts transaction_usage(const struct transaction *transaction);
 
-static inline struct block *last_block(const struct reply *choice)
+static inline struct content_block *last_block(const struct choice_output *choice)
 {
     return &choice->blocks[choice->block_count - 1];
 }
 
 /* A call's, parsed. */
-json_t *block_arguments(const struct block *block);
+json_t *block_arguments(const struct content_block *block);
 
 /* A block's whole text or a custom call's input, and what is new in the last one, which then counts as told.
  */
-json_t *block_text(const struct block *block);
-json_t *take_new_text(struct reply *choice);
+json_t *block_text(const struct content_block *block);
+json_t *take_new_text(struct choice_output *choice);
 
 /* A placeholder for the logprobs that were not told yet. */
-json_t *new_logprobs(struct transaction *transaction, const struct reply *choice, enum logprobs_list list);
+json_t *new_logprobs(struct transaction *transaction, const struct choice_output *choice, enum logprobs_list list);

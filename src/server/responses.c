@@ -214,7 +214,7 @@ static const struct wording {
     [WORDING_SEARCH] = {"tsc_", "tool_search_call", NULL, NULL},
 };
 
-static const struct wording *wording_of(const struct transaction *transaction, const struct block *block)
+static const struct wording *wording_of(const struct transaction *transaction, const struct content_block *block)
 {
     const json_t *tools = json_member(transaction->settings, "tools");
     bool named_search = block->kind == PIECE_CALL && strcmp(json_string_value(block->name), TOOL_SEARCH) == 0;
@@ -224,13 +224,13 @@ static const struct wording *wording_of(const struct transaction *transaction, c
     return &WORDINGS[block->is_custom ? WORDING_CUSTOM_CALL : block->kind];
 }
 
-static json_t *scores_of(struct transaction *transaction, const struct block *block)
+static json_t *scores_of(struct transaction *transaction, const struct content_block *block)
 {
     return output_placeholder(&transaction->output, &transaction->choices->logprobs, LOGPROBS_ENTRIES,
                               block->first_score, block->end_score);
 }
 
-static json_t *json_of_part(struct transaction *transaction, const struct block *block)
+static json_t *json_of_part(struct transaction *transaction, const struct content_block *block)
 {
     json_t *part = json_pack("{s:s, s:o}", "type", WORDINGS[block->kind].part, "text", block_text(block));
     if (block->kind == PIECE_ANSWER)
@@ -240,7 +240,7 @@ static json_t *json_of_part(struct transaction *transaction, const struct block 
 }
 
 /* Undoes full_name. */
-static json_t *names_of(const struct transaction *transaction, const struct block *call)
+static json_t *names_of(const struct transaction *transaction, const struct content_block *call)
 {
     const json_t *tools = json_member(transaction->settings, "tools");
     for (size_t i = 0; i < json_array_size(tools); i++) {
@@ -257,9 +257,9 @@ static json_t *names_of(const struct transaction *transaction, const struct bloc
     return json_pack("{s:O}", "name", call->name);
 }
 
-static json_t *json_of_item(struct transaction *transaction, const struct block *block, bool done)
+static json_t *json_of_item(struct transaction *transaction, const struct content_block *block, bool done)
 {
-    const struct reply *choice = transaction->choices;
+    const struct choice_output *choice = transaction->choices;
     const struct wording *wording = wording_of(transaction, block);
     bool cut_off = block->kind == PIECE_CALL ? block->unfinished
                                              : choice->outcome.cut_off && block == last_block(choice);
@@ -307,7 +307,7 @@ static const char *status_of(const struct transaction *transaction)
 /* With so many of its items. */
 static json_t *json_of_response(struct transaction *transaction, size_t items)
 {
-    const struct reply *choice = transaction->choices;
+    const struct choice_output *choice = transaction->choices;
     json_t *output = json_new_array(), *error = NULL;
     if (transaction->status != 200)
         error = json_pack("{s:s, s:o}", "code", "server_error", "message", json_of_text(error_message()));
@@ -345,7 +345,7 @@ static void send_response(struct transaction *transaction, const char *verb)
     send_event(transaction, "response", verb, json_pack("{s:o}", "response", whole(transaction)));
 }
 
-static void send_item(struct transaction *transaction, const struct reply *choice, bool done)
+static void send_item(struct transaction *transaction, const struct choice_output *choice, bool done)
 {
     send_event(transaction, "response.output_item", done ? "done" : "added",
                json_pack("{s:I, s:o}", "output_index", (json_int_t)choice->block_count - 1, "item",
@@ -356,8 +356,8 @@ static void send_item(struct transaction *transaction, const struct reply *choic
 static void send_within(struct transaction *transaction, const char *subject, const char *verb,
                         json_t *members)
 {
-    const struct reply *choice = transaction->choices;
-    const struct block *block = last_block(choice);
+    const struct choice_output *choice = transaction->choices;
+    const struct content_block *block = last_block(choice);
     json_object_update_new(members,
                            json_pack("{s:s+, s:I, s:o*}", "item_id", wording_of(transaction, block)->id,
                                      block->key, "output_index", (json_int_t)choice->block_count - 1,
@@ -365,9 +365,9 @@ static void send_within(struct transaction *transaction, const char *subject, co
     send_event(transaction, subject, verb, members);
 }
 
-static void tell_of_block(struct transaction *transaction, enum moment moment, struct reply *choice)
+static void tell_of_block(struct transaction *transaction, enum moment moment, struct choice_output *choice)
 {
-    const struct block *block = last_block(choice);
+    const struct content_block *block = last_block(choice);
     const char *events = wording_of(transaction, block)->events;
     bool answer = block->kind == PIECE_ANSWER, call = block->kind == PIECE_CALL;
     if (moment == MOMENT_BLOCK_GROWS && !events)
@@ -397,7 +397,7 @@ static void tell_of_block(struct transaction *transaction, enum moment moment, s
         send_item(transaction, choice, true);
 }
 
-static void tell(struct transaction *transaction, enum moment moment, struct reply *choice)
+static void tell(struct transaction *transaction, enum moment moment, struct choice_output *choice)
 {
     if (moment == MOMENT_BEGIN)
         send_response(transaction, "created");

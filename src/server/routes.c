@@ -14,7 +14,7 @@ static const double LOADING_SECONDS = 60;
 static const char MODEL_PATH[] = "/v1/models/";
 
 /* Takes `value`, which is NULL after a failure. */
-static bool give_json(struct request *request, json_t *value)
+static bool give_json(struct http_exchange *request, json_t *value)
 {
     bool ok = value && json_append(&request->transaction.output.text, value);
     json_decref(value);
@@ -22,7 +22,7 @@ static bool give_json(struct request *request, json_t *value)
     return ok;
 }
 
-static json_t *take_body(struct request *request)
+static json_t *take_body(struct http_exchange *request)
 {
     struct buffer *text = &request->body;
     const char *name = "the request's body";
@@ -41,7 +41,7 @@ static json_t *take_body(struct request *request)
     return NULL;
 }
 
-static bool answer_with_model(struct request *request, const char *path)
+static bool answer_with_model(struct http_exchange *request, const char *path)
 {
     (void)path;
     struct transaction *transaction = &request->transaction;
@@ -51,7 +51,7 @@ static bool answer_with_model(struct request *request, const char *path)
            (transaction->task->order.streams || give_json(request, transaction_await(transaction)));
 }
 
-static bool count_tokens(struct request *request, const char *path)
+static bool count_tokens(struct http_exchange *request, const char *path)
 {
     (void)path;
     json_t *body = take_body(request),
@@ -60,7 +60,7 @@ static bool count_tokens(struct request *request, const char *path)
     return give_json(request, count);
 }
 
-static bool give_models(struct request *request, const char *path)
+static bool give_models(struct http_exchange *request, const char *path)
 {
     struct server *server = request->transaction.server;
     const char *name = strlen(path) > strlen(MODEL_PATH) ? path + strlen(MODEL_PATH) : NULL;
@@ -75,7 +75,7 @@ static bool give_models(struct request *request, const char *path)
                                                "has_more", false, "first_id", id, "last_id", id));
 }
 
-static bool give_health(struct request *request, const char *path)
+static bool give_health(struct http_exchange *request, const char *path)
 {
     (void)path;
     const char *health = status_health(request->transaction.server);
@@ -90,20 +90,20 @@ static bool give_health(struct request *request, const char *path)
     return give_json(request, body);
 }
 
-static bool give_status(struct request *request, const char *path)
+static bool give_status(struct http_exchange *request, const char *path)
 {
     (void)path;
     return give_json(request, status_whole(request->transaction.server));
 }
 
-static bool give_metrics(struct request *request, const char *path)
+static bool give_metrics(struct http_exchange *request, const char *path)
 {
     (void)path;
     request->type = "text/plain; version=0.0.4; charset=utf-8";
     return status_metrics(request->transaction.server, &request->transaction.output.text);
 }
 
-static bool give_page(struct request *request, const char *path)
+static bool give_page(struct http_exchange *request, const char *path)
 {
     bool style = strstr(path, ".css"), script = strstr(path, ".js");
     request->type = style    ? "text/css; charset=utf-8"
@@ -141,7 +141,7 @@ const struct route *route_for(const char *path)
     return NULL;
 }
 
-void request_refuse(struct request *request, int status)
+void request_refuse(struct http_exchange *request, int status)
 {
     struct transaction *transaction = &request->transaction;
     transaction->status = status;
@@ -152,7 +152,7 @@ void request_refuse(struct request *request, int status)
     memory_tracker_enter(tracker);
 }
 
-bool request_await_model(const struct request *request)
+bool request_await_model(const struct http_exchange *request)
 {
     struct server *server = request->transaction.server;
     if (request->route->open || request->preflight || batcher_await(&server->batcher, LOADING_SECONDS))
@@ -161,7 +161,7 @@ bool request_await_model(const struct request *request)
     return false;
 }
 
-void request_answer(struct request *request, const char *path)
+void request_answer(struct http_exchange *request, const char *path)
 {
     struct transaction *transaction = &request->transaction;
     transaction->status = 200;
@@ -170,7 +170,7 @@ void request_answer(struct request *request, const char *path)
 }
 
 /* A client's text must not start a line of its own, or steer a terminal. */
-static void log_request(const struct request *request, int status)
+static void log_request(const struct http_exchange *request, int status)
 {
     const struct transaction *transaction = &request->transaction;
     struct buffer line = {0};
@@ -189,7 +189,7 @@ static void log_request(const struct request *request, int status)
     buffer_free(&line);
 }
 
-void request_free(struct request *request)
+void request_free(struct http_exchange *request)
 {
     const struct transaction *transaction = &request->transaction;
     int status = transaction->joined ? STATUS_GONE : transaction->status;

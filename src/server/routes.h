@@ -6,7 +6,7 @@
 enum { DEEPEST_BODY = 128 };
 
 /* Set the members up to the transaction, and zero the rest. */
-struct request {
+struct http_exchange {
     const struct route *route;      /* NULL if there is none for the path */
     bool preflight;                 /* a browser asks whether it may */
     struct transaction transaction; /* has the status, whatever the route */
@@ -20,18 +20,18 @@ struct route {
     bool posted; /* or else it is got */
     bool open;   /* to those without the key, and while the model loads */
     const struct dialect *dialect;
-    bool (*answer)(struct request *request, const char *path);
+    bool (*answer)(struct http_exchange *request, const char *path);
 };
 
 const struct route *route_for(const char *path);
 
 /* Waits a while for the model to load, unless the route is open. */
-bool request_await_model(const struct request *request);
+bool request_await_model(const struct http_exchange *request);
 
 /* Both fill in the answer. The first waits for it, unless it is a stream. The second
  * gives the thread's error message in the form of the transaction's dialect. */
-void request_answer(struct request *request, const char *path);
-void request_refuse(struct request *request, int status);
+void request_answer(struct http_exchange *request, const char *path);
+void request_refuse(struct http_exchange *request, int status);
 
 /* Logs it, if it was for the model or was refused. */
-void request_free(struct request *request);
+void request_free(struct http_exchange *request);

@@ -15,7 +15,7 @@ const char PLAIN_TEMPLATE[] =
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ roles.get('assistant', '').rstrip() }}{% endif %}";
 
-struct server *server_create(const struct server_settings *settings, const struct language *language,
+struct server *server_create(const struct server_settings *settings, const struct text_processor *language,
                              struct recovery *recovery)
 {
     struct server *server = allocate(1, sizeof *server);

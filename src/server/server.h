@@ -28,7 +28,7 @@ struct server_settings {
 extern const char PLAIN_TEMPLATE[];
 
 /* Starts to listen. Requests wait for server_open. The arguments must outlive the server. */
-struct server *server_create(const struct server_settings *settings, const struct language *language,
+struct server *server_create(const struct server_settings *settings, const struct text_processor *language,
                              struct recovery *recovery);
 const char *server_url(const struct server *server);
 

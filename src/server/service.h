@@ -7,7 +7,7 @@
 
 struct server {
     const struct server_settings *settings;
-    const struct language *language;
+    const struct text_processor *language;
     const struct model *model;
     const struct stage_settings *stage_settings;
     struct recovery *recovery; /* only for its status */

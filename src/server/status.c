@@ -70,7 +70,7 @@ static json_t *json_of_rank(const json_t *report, const struct capacity *used)
         {"pid", "pid"},          {"threads", "threads"},       {"first_layer", "first_layer"},
         {"layers", "layers"},    {"weights_bytes", "weights"}, {"cache_limit_bytes", "cache_limit"},
         {"added_bytes", "added"}};
-    const struct room room = room_in(report);
+    const struct kv_memory room = room_in(report);
     json_t *links = json_member(report, "links");
     json_t *rank = json_pack("{s:O, s:O, s:s, s:I, s:f, s:o}", "host", json_member(report, "host"), "state",
                              json_member(report, "state"), "device",

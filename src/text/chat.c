@@ -18,7 +18,7 @@
 enum use { USE_DEFAULT, USE_TOOLS, USE_COUNT };
 static const char *const use_names[] = {"default", "tool_use"};
 
-struct source {
+struct template_source {
     char *origin;                    /* the file, for errors; NULL if there is no such template */
     struct jinja_template *template; /* NULL if it is faulty */
     char *text;
@@ -32,19 +32,19 @@ struct findings {
 };
 
 struct chat_template {
-    struct source sources[USE_COUNT];
+    struct template_source sources[USE_COUNT];
     json_t *tokens; /* special tokens by name, such as bos_token */
     struct findings *findings;
     struct control_tokens *control; /* or NULL */
 };
 
-static bool parse_source(struct source *source, const char *text, size_t size)
+static bool parse_source(struct template_source *source, const char *text, size_t size)
 {
     return (source->text = format_text("%s", text)) && (source->template = jinja_parse(text, size));
 }
 
 /* `text` is NULL if getting it has just failed. A fault is kept for whoever tries to render it. */
-static bool set_source(struct source *source, const char *folder, const char *file, const char *text,
+static bool set_source(struct template_source *source, const char *folder, const char *file, const char *text,
                        size_t size)
 {
     source->fault = text && parse_source(source, text, size) ? NULL : format_text("%s", error_message());
@@ -52,7 +52,7 @@ static bool set_source(struct source *source, const char *folder, const char *fi
     return source->origin && (source->template || source->fault);
 }
 
-static bool load_file(struct source *source, const char *folder, const char *file)
+static bool load_file(struct template_source *source, const char *folder, const char *file)
 {
     char *path = format_text("%s/%s", folder, file);
     bool ok = path;
@@ -146,7 +146,7 @@ static bool load_tokens(struct chat_template *chat, const char *folder, json_t *
     return ok;
 }
 
-static bool load_given(struct source *source, const char *text)
+static bool load_given(struct template_source *source, const char *text)
 {
     if (!parse_source(source, text, strlen(text)))
         return failure_within("the given chat template");
@@ -198,7 +198,7 @@ bool chat_template_mentions(const struct chat_template *chat, const char *word)
 uint64_t chat_template_hash(const struct chat_template *chat)
 {
     uint64_t hash = 0;
-    for (const struct source *source = chat->sources; source < chat->sources + USE_COUNT; source++) {
+    for (const struct template_source *source = chat->sources; source < chat->sources + USE_COUNT; source++) {
         hash = random_mix(hash + 1);
         for (const char *letter = source->text; letter && *letter; letter++)
             hash = *letter == '\r' || (*letter == '\n' && !letter[strspn(letter, "\r\n")])
@@ -232,7 +232,7 @@ const struct syntax *syntax_of(const struct chat_template *chat)
     return &findings->syntax;
 }
 
-static bool render_source(const struct source *source, const json_t *variables, struct buffer *prompt)
+static bool render_source(const struct template_source *source, const json_t *variables, struct buffer *prompt)
 {
     if (source->fault)
         error_set("%s", source->fault);
@@ -258,7 +258,7 @@ bool chat_template_render_escaped(const struct chat_template *chat, const json_t
                                   struct buffer *text)
 {
     bool for_tools = json_member(request, "tools") && chat->sources[USE_TOOLS].origin;
-    const struct source *source = &chat->sources[for_tools ? USE_TOOLS : USE_DEFAULT];
+    const struct template_source *source = &chat->sources[for_tools ? USE_TOOLS : USE_DEFAULT];
     if (!source->origin)
         return failure("the model has no %schat template; put one in its folder as chat_template.jinja",
                        chat_template_present(chat) ? "default " : "");

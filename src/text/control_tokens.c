@@ -85,15 +85,15 @@ static bool escape_text(const struct control_tokens *control, struct span text, 
 }
 
 /* What the members of an object are to the request. */
-enum level { LEVEL_REQUEST, LEVEL_VARIABLES, LEVEL_MESSAGE, LEVEL_DATA };
+enum request_level { LEVEL_REQUEST, LEVEL_VARIABLES, LEVEL_MESSAGE, LEVEL_DATA };
 
-static json_t *escape(const struct control_tokens *control, json_t *value, enum level level,
+static json_t *escape(const struct control_tokens *control, json_t *value, enum request_level level,
                       enum token_kind least);
 
 /* The assistant's reasoning and calls hold the tokens that it generated, but a stop token is never among
  * those. An id must stay equal to that of its result. Some variables are meant to be tokens. */
 static json_t *escape_member(const struct control_tokens *control, const json_t *object, const char *key,
-                             json_t *value, enum level level, enum token_kind least)
+                             json_t *value, enum request_level level, enum token_kind least)
 {
     if (level == LEVEL_REQUEST && strcmp(key, "messages") == 0)
         return escape(control, value, LEVEL_MESSAGE, least);
@@ -110,7 +110,7 @@ static json_t *escape_member(const struct control_tokens *control, const json_t 
     return escape(control, value, LEVEL_DATA, is_call_id ? TOKEN_CONTROL : least);
 }
 
-static json_t *escape(const struct control_tokens *control, json_t *value, enum level level,
+static json_t *escape(const struct control_tokens *control, json_t *value, enum request_level level,
                       enum token_kind least)
 {
     struct buffer text = {0};

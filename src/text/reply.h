@@ -46,14 +46,14 @@ enum piece_kind {
 
 /* Reasoning and the answer come as soon as they cannot be the start of a marker, in whole characters. A call
  * comes when it is complete. */
-struct piece {
+struct output_delta {
     enum piece_kind kind;
     const char *text; /* never empty. For a call, its arguments as a JSON object */
     size_t size;
     const char *name; /* of the tool */
 };
 
-typedef bool piece_reader(void *context, const struct piece *piece);
+typedef bool piece_reader(void *context, const struct output_delta *piece);
 
 /* How the text is cut into pushes changes only how the pieces are cut. */
 struct reply_parser *reply_parser_create(const struct reply_form *form, piece_reader *read, void *context);

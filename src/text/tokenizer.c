@@ -124,7 +124,7 @@ bool text_unescape(const char *text, size_t size, struct buffer *plain)
     return buffer_append(plain, text, size);
 }
 
-static bool encode_words(struct encoding *encoding, struct piece piece)
+static bool encode_words(struct encoding *encoding, struct text_piece piece)
 {
     struct buffer *plain = &encoding->unescaped;
     if (encoding->escaped && piece.text.size &&
@@ -138,8 +138,8 @@ static bool encode_words(struct encoding *encoding, struct piece piece)
 }
 
 /* Appends the tokens of `set` that are in `piece`, and hands on what lies between them. */
-static bool encode_around(struct encoding *encoding, const struct added_set *set, struct piece piece,
-                          bool (*encode_between)(struct encoding *, struct piece))
+static bool encode_around(struct encoding *encoding, const struct added_set *set, struct text_piece piece,
+                          bool (*encode_between)(struct encoding *, struct text_piece))
 {
     struct added_search search = {.set = set, .text = piece.text};
     size_t done = 0;
@@ -150,7 +150,7 @@ static bool encode_around(struct encoding *encoding, const struct added_set *set
     return done == piece.text.size || encode_between(encoding, piece_between(piece, done, piece.text.size));
 }
 
-static bool encode_normalized(struct encoding *encoding, struct piece piece)
+static bool encode_normalized(struct encoding *encoding, struct text_piece piece)
 {
     const struct tokenizer *tokenizer = encoding->tokenizer;
     return normalize(&tokenizer->normalizer, encoding->splitting.searcher, &piece, &encoding->normalized) &&
@@ -162,7 +162,7 @@ static bool encode(const struct tokenizer *tokenizer, const char *text, size_t s
 {
     if (size > LARGEST_TEXT)
         return failure("the text has %zu bytes, more than the limit of %d", size, LARGEST_TEXT);
-    struct piece whole = {{text, size}, .first = true};
+    struct text_piece whole = {{text, size}, .first = true};
     size_t valid = valid_size(whole.text), count = tokens->count;
     if (valid < size)
         return failure("the text is not valid UTF-8 at byte %zu", valid);

@@ -6,7 +6,7 @@
 #include "base/memory.h"
 #include "text/reply/tool_prompt.h"
 
-struct writer {
+struct typescript_writer {
     struct buffer *text;
     json_t *definitions; /* the $defs seen so far */
     bool recursive;      /* a $ref names the parameters themselves */
@@ -41,7 +41,7 @@ static json_t *sorted_copy(json_t *value)
 }
 
 /* As Python's str does, for all but containers. */
-static void write_scalar(struct writer *writer, const json_t *value)
+static void write_scalar(struct typescript_writer *writer, const json_t *value)
 {
     if (json_is_string(value))
         buffer_append(writer->text, json_string_value(value), json_string_length(value));
@@ -53,7 +53,7 @@ static void write_scalar(struct writer *writer, const json_t *value)
         lesson_write_json(writer->text, value);
 }
 
-static void write_description(struct writer *writer, const json_t *owner, int indent)
+static void write_description(struct typescript_writer *writer, const json_t *owner, int indent)
 {
     const char *line = json_text(owner, "description");
     for (bool more = line && *line; more; more = *line++) {
@@ -70,7 +70,7 @@ static const char *plain_type(const json_t *schema)
     return other ? NULL : json_text(schema, "type");
 }
 
-static void write_comments(struct writer *writer, const json_t *schema, int indent)
+static void write_comments(struct typescript_writer *writer, const json_t *schema, int indent)
 {
     static const char *const limits[][2] = {
         {"string", "maxLength"}, {"string", "minLength"}, {"string", "pattern"},
@@ -89,9 +89,9 @@ static void write_comments(struct writer *writer, const json_t *schema, int inde
     buffer_append_text(writer->text, count ? "\n" : "");
 }
 
-static void write_type(struct writer *writer, const json_t *schema, int indent);
+static void write_type(struct typescript_writer *writer, const json_t *schema, int indent);
 
-static void write_property(struct writer *writer, const json_entry *property, bool required, int indent)
+static void write_property(struct typescript_writer *writer, const json_entry *property, bool required, int indent)
 {
     const json_t *schema = json_value(property), *usual = json_member(schema, "default");
     write_comments(writer, schema, indent);
@@ -108,7 +108,7 @@ static void write_property(struct writer *writer, const json_entry *property, bo
 }
 
 /* Required properties come first. The interface of recursive parameters has just its properties, in order. */
-static void write_object(struct writer *writer, const json_t *schema, int indent, bool is_interface)
+static void write_object(struct typescript_writer *writer, const json_t *schema, int indent, bool is_interface)
 {
     const json_t *names = json_member(schema, "required"),
                  *others = json_member(schema, "additionalProperties");
@@ -139,7 +139,7 @@ static void write_object(struct writer *writer, const json_t *schema, int indent
     json_decref(required);
 }
 
-static void write_array(struct writer *writer, const json_t *schema, int indent)
+static void write_array(struct typescript_writer *writer, const json_t *schema, int indent)
 {
     const json_t *items = json_member(schema, "items");
     items = !items || json_is_false(items) ? json_true() : items;
@@ -155,7 +155,7 @@ static void write_array(struct writer *writer, const json_t *schema, int indent)
     buffer_print(writer->text, "%s%*s>", commented ? "\n" : "", commented ? indent : 0, "");
 }
 
-static void write_reference(struct writer *writer, const char *reference)
+static void write_reference(struct typescript_writer *writer, const char *reference)
 {
     static const char prefix[] = "#/$defs/";
     bool whole = reference && strcmp(reference, "#") == 0;
@@ -166,7 +166,7 @@ static void write_reference(struct writer *writer, const char *reference)
     buffer_append_text(writer->text, name ? name : "parameters");
 }
 
-static void write_type_name(struct writer *writer, const char *type)
+static void write_type_name(struct typescript_writer *writer, const char *type)
 {
     static const char *const names[][2] = {{"integer", "number"}, {"object", "{}"}, {"array", "Array<any>"}};
     for (size_t i = 0; type && i < COUNT_OF(names); i++)
@@ -175,7 +175,7 @@ static void write_type_name(struct writer *writer, const char *type)
     buffer_append_text(writer->text, type ? type : "");
 }
 
-static void write_union(struct writer *writer, const json_t *schema, int indent)
+static void write_union(struct typescript_writer *writer, const json_t *schema, int indent)
 {
     const json_t *branches = json_get(schema, "anyOf"), *values = json_get(schema, "enum");
     const json_t *items = branches ? branches : values ? values : json_get(schema, "type");
@@ -195,7 +195,7 @@ static void write_union(struct writer *writer, const json_t *schema, int indent)
     }
 }
 
-static void write_type(struct writer *writer, const json_t *schema, int indent)
+static void write_type(struct typescript_writer *writer, const json_t *schema, int indent)
 {
     const char *type = plain_type(schema);
     if (json_is_boolean(schema) || (json_is_object(schema) && json_object_size(schema) == 0))
@@ -216,7 +216,7 @@ static bool write_function(struct buffer *text, const json_t *function)
 {
     const json_t *parameters = json_member(function, "parameters");
     struct buffer type = {0};
-    struct writer writer = {.text = &type, .definitions = json_new_object()};
+    struct typescript_writer writer = {.text = &type, .definitions = json_new_object()};
     write_object(&writer, parameters, 0, false); /* which also finds the definitions */
     writer.text = text;
     bool recursive = writer.recursive;

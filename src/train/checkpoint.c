@@ -23,7 +23,7 @@ static const char *const SUFFIXES[STATES] = {
     [STATE_VALUES] = "", [STATE_MEAN] = ".mean", [STATE_SQUARE] = ".square"};
 
 /* One tensor on its way. */
-struct transfer {
+struct tensor_transfer {
     struct trainer *trainer;
     struct safetensors_writer writer;
     struct tensors tensors;
@@ -52,7 +52,7 @@ static struct shape stored_shape(const struct parameter *parameter)
                                              : SHAPE(parameter->rows, parameter->columns);
 }
 
-static void rearrange(const struct transfer *transfer, bool inwards)
+static void rearrange(const struct tensor_transfer *transfer, bool inwards)
 {
     const struct parameter *parameter = transfer->parameter;
     float *held = (float *)transfer->held.data, *stored = (float *)transfer->stored.data;
@@ -65,7 +65,7 @@ static void rearrange(const struct transfer *transfer, bool inwards)
     }
 }
 
-static bool each_tensor(struct transfer *transfer, size_t states, bool (*move)(struct transfer *))
+static bool each_tensor(struct tensor_transfer *transfer, size_t states, bool (*move)(struct tensor_transfer *))
 {
     const struct trainer *trainer = transfer->trainer;
     for (const struct parameter *parameter = trainer_parameters(trainer); parameter;
@@ -89,7 +89,7 @@ static bool each_tensor(struct transfer *transfer, size_t states, bool (*move)(s
     return true;
 }
 
-static void transfer_free(struct transfer *transfer)
+static void transfer_free(struct tensor_transfer *transfer)
 {
     free(transfer->tensors.items);
     buffer_free(&transfer->name);
@@ -97,13 +97,13 @@ static void transfer_free(struct transfer *transfer)
     buffer_free(&transfer->stored);
 }
 
-static bool declare_tensor(struct transfer *transfer)
+static bool declare_tensor(struct tensor_transfer *transfer)
 {
     struct shape shape = stored_shape(transfer->parameter);
     return safetensors_declare(&transfer->writer, transfer->name.data, DTYPE_F32, &shape, &(uint64_t){0});
 }
 
-static bool write_tensor(struct transfer *transfer)
+static bool write_tensor(struct tensor_transfer *transfer)
 {
     const struct trainer *trainer = transfer->trainer;
     size_t size = transfer->held.size;
@@ -121,7 +121,7 @@ static bool write_tensor(struct transfer *transfer)
     return safetensors_write(&transfer->writer, transfer->offset - size, transfer->stored.data, size);
 }
 
-static bool read_stored(struct transfer *transfer)
+static bool read_stored(struct tensor_transfer *transfer)
 {
     struct tensor *tensor = tensors_find(&transfer->tensors, tensor_key(transfer->name.data));
     struct shape shape = stored_shape(transfer->parameter);
@@ -137,7 +137,7 @@ static bool read_stored(struct transfer *transfer)
     return true;
 }
 
-static bool read_tensor(struct transfer *transfer)
+static bool read_tensor(struct tensor_transfer *transfer)
 {
     if ((leads(transfer->trainer) && !read_stored(transfer)) ||
         !yoke_group_broadcast(transfer->trainer->job, transfer->held.data, transfer->held.size, 0))
@@ -149,7 +149,7 @@ static bool read_tensor(struct transfer *transfer)
 
 static bool read_file(struct trainer *trainer, const char *path, size_t states)
 {
-    struct transfer transfer = {.trainer = trainer};
+    struct tensor_transfer transfer = {.trainer = trainer};
     struct tensors *tensors = &transfer.tensors;
     if (leads(trainer) && !(safetensors_list(path, &trainer->arena, tensors) && tensors_sort(tensors))) {
         transfer_free(&transfer);
@@ -223,7 +223,7 @@ static bool annotate(struct trainer *trainer, struct safetensors_writer *writer)
 
 static bool write_file(struct trainer *trainer, const char *name)
 {
-    struct transfer transfer = {.trainer = trainer};
+    struct tensor_transfer transfer = {.trainer = trainer};
     bool whole = name == CHECKPOINT;
     size_t states = whole ? optimizer_states(&trainer->optimizer) : 1;
     char *path = format_text("%s/%s", trainer->settings->folder, name);

@@ -8,16 +8,16 @@
 
 enum { LARGEST_FILE = 1 << 30 };
 
-struct reader {
+struct dataset_reader {
     struct dataset *dataset;
     const struct model *model;
-    const struct language *language;
+    const struct text_processor *language;
     struct dataset_settings settings;
     struct tokens row;
     struct buffer text;
 };
 
-static bool encode_chat(struct reader *reader, const json_t *request)
+static bool encode_chat(struct dataset_reader *reader, const json_t *request)
 {
     buffer_truncate(&reader->text, 0);
     reader->row.count = 0;
@@ -27,7 +27,7 @@ static bool encode_chat(struct reader *reader, const json_t *request)
 }
 
 /* As in mlx-lm, that is as many tokens as the chat has without its last message. */
-static bool measure_prompt(struct reader *reader, json_t *row, size_t *count)
+static bool measure_prompt(struct dataset_reader *reader, json_t *row, size_t *count)
 {
     json_t *request = json_copy(row), *messages = json_copy(json_member(row, "messages"));
     size_t last = json_array_size(messages) - 1;
@@ -42,7 +42,7 @@ static bool measure_prompt(struct reader *reader, json_t *row, size_t *count)
     return ok;
 }
 
-static bool encode_text(struct reader *reader, const json_t *text)
+static bool encode_text(struct dataset_reader *reader, const json_t *text)
 {
     struct tokens *row = &reader->row;
     int32_t end = reader->language->tokenizer ? tokenizer_end(reader->language->tokenizer) : -1;
@@ -57,7 +57,7 @@ static bool encode_text(struct reader *reader, const json_t *text)
 
 static bool add_row(void *context, json_t *row, bool *enough)
 {
-    struct reader *reader = context;
+    struct dataset_reader *reader = context;
     struct dataset *dataset = reader->dataset;
     const json_t *text = json_member(row, "text");
     size_t prompt = 0;
@@ -83,9 +83,9 @@ static bool add_row(void *context, json_t *row, bool *enough)
 }
 
 bool dataset_read(struct dataset *dataset, const char *path, const struct model *model,
-                  const struct language *language, struct dataset_settings settings)
+                  const struct text_processor *language, struct dataset_settings settings)
 {
-    struct reader reader = {dataset, model, language, .settings = settings};
+    struct dataset_reader reader = {dataset, model, language, .settings = settings};
     struct buffer file = {0};
     bool ok = file_read_text(path, LARGEST_FILE, &file) &&
               samples_visit(path, &file, &settings.columns, add_row, &reader);

@@ -35,7 +35,7 @@ static bool find_own(struct journey *journey)
 }
 
 /* Runs share one recurrent state, since each starts from zero. */
-static void fill_step(struct journey *journey, const int32_t *tokens, struct pass *pass)
+static void fill_step(struct journey *journey, const int32_t *tokens, struct microbatch *pass)
 {
     const struct trainer *trainer = journey->trainer;
     struct step *step = &pass->step;
@@ -45,7 +45,7 @@ static void fill_step(struct journey *journey, const int32_t *tokens, struct pas
          step->rows + journey->next->count - 1 <= trainer->capacity.rows;) {
         const struct example *example = journey->next++;
         struct page_table table = {0, divide_up(example->count - 1, PAGE_TOKENS), pages};
-        pass->runs[step->run_count++] = (struct run){.count = example->count - 1, .tables = {table, table}};
+        pass->runs[step->run_count++] = (struct seq_chunk){.count = example->count - 1, .tables = {table, table}};
         for (size_t i = 1; i < example->count; i++, step->rows++) {
             pass->tokens[step->rows] = tokens[example->first + i - 1];
             pass->targets[step->rows] = i < example->first_target ? -1 : tokens[example->first + i];
@@ -56,12 +56,12 @@ static void fill_step(struct journey *journey, const int32_t *tokens, struct pas
 }
 
 /* The gradient of a token's loss is the probabilities, less one at its target. */
-static bool score_rows(struct journey *journey, struct pass *pass, const size_t *rows, size_t count)
+static bool score_rows(struct journey *journey, struct microbatch *pass, const size_t *rows, size_t count)
 {
     const struct decoder *decoder = &journey->trainer->stage.model->decoder;
     struct host_program *head = journey->trainer->head;
     struct step step = {.rows = count};
-    struct exchange turn;
+    struct pending_collective turn;
     size_t hidden = decoder->hidden;
     for (size_t i = 0; i < count; i++)
         memcpy(head->input + i * hidden, pass->turn + rows[i] * hidden, hidden * sizeof(float));
@@ -83,7 +83,7 @@ static bool score_rows(struct journey *journey, struct pass *pass, const size_t 
     return true;
 }
 
-static bool score(struct journey *journey, struct pass *pass)
+static bool score(struct journey *journey, struct microbatch *pass)
 {
     size_t rows[LOSS_ROWS], count = 0, bytes = row_bytes(journey->trainer);
     for (size_t row = 0; row < pass->step.rows; row++) {
@@ -100,12 +100,12 @@ static bool score(struct journey *journey, struct pass *pass)
     return true;
 }
 
-static bool go_forth(struct journey *journey, struct pass *pass)
+static bool go_forth(struct journey *journey, struct microbatch *pass)
 {
     const struct trainer *trainer = journey->trainer;
     int rank = yoke_group_rank(trainer->job);
     size_t bytes = pass->step.rows * row_bytes(trainer);
-    struct exchange turn;
+    struct pending_collective turn;
     if ((trainer->place && !yoke_group_receive(trainer->job, pass->program->input, bytes, rank - 1)) ||
         !host_program_start(pass->program, &pass->step) || !host_program_advance(pass->program, &turn))
         return false;
@@ -114,12 +114,12 @@ static bool go_forth(struct journey *journey, struct pass *pass)
                                  : yoke_group_send(trainer->job, pass->turn, bytes, rank + 1);
 }
 
-static bool go_back(const struct trainer *trainer, const struct pass *pass)
+static bool go_back(const struct trainer *trainer, const struct microbatch *pass)
 {
     int rank = yoke_group_rank(trainer->job);
     size_t bytes = pass->step.rows * row_bytes(trainer);
     return (trainer->section.ends || yoke_group_receive(trainer->job, pass->turn, bytes, rank + 1)) &&
-           host_program_advance(pass->program, &(struct exchange){0}) &&
+           host_program_advance(pass->program, &(struct pending_collective){0}) &&
            (!trainer->section.passes_back ||
             yoke_group_send(trainer->job, pass->program->output, bytes, rank - 1));
 }
@@ -131,7 +131,7 @@ bool trainer_pass(struct trainer *trainer, const struct dataset *dataset, const 
     bool returns = weight != 0 && trainer->section.learns, ok = true;
     for (size_t begun = 0, ended = 0; ok;) {
         if (begun - ended < trainer->pass_count && find_own(&journey)) {
-            struct pass *pass = &trainer->passes[begun++ % trainer->pass_count];
+            struct microbatch *pass = &trainer->passes[begun++ % trainer->pass_count];
             fill_step(&journey, dataset->tokens.ids, pass);
             ok = go_forth(&journey, pass);
             ended += !returns;

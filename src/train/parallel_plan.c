@@ -10,14 +10,14 @@ static const double LEARNING_COST = 3;
 /* Each time that the last stage does not fit, the others may take so much more than their share. */
 static const double SLACK_GROWTH = 1.25, MOST_SLACK = 1000;
 
-struct offer {
+struct rank_capacity {
     size_t memory, threads;
 };
 
 struct arranger {
     struct trainer *trainer;
     size_t ranks, layers;
-    struct offer offers[GROUP_MOST_RANKS];
+    struct rank_capacity offers[GROUP_MOST_RANKS];
     double *work;        /* [layers + 1]: of all that is before each layer, and then of everything */
     size_t rank, needed; /* of what was last found not to fit */
     bool failed;
@@ -25,7 +25,7 @@ struct arranger {
 
 static bool fits(struct arranger *self, size_t rank, size_t later_stages, size_t first, size_t end)
 {
-    struct section section;
+    struct train_graph section;
     size_t bytes = 0;
     self->failed |= !section_make(&section, self->trainer, first, end) ||
                     !section_bytes(&section, self->trainer, later_stages, self->offers[rank].threads, &bytes);
@@ -53,7 +53,7 @@ static bool measure_work(struct arranger *self)
     if (!(self->work = arena_allocate(&self->trainer->arena, self->layers + 1, sizeof *self->work)))
         return false;
     for (size_t layer = 0; layer < self->layers; layer++) {
-        struct part part;
+        struct subgraph part;
         if (!part_trace(&part, model->states[layer],
                         layer + 1 < self->layers ? model->states[layer + 1] : model->logits))
             return false;
@@ -109,9 +109,9 @@ static bool is_asked(const struct trainer *trainer, const char *split)
 
 bool trainer_arrange(struct trainer *trainer)
 {
-    struct stage *stage = &trainer->stage;
+    struct worker *stage = &trainer->stage;
     struct arranger self = {trainer, yoke_group_size(trainer->job), .layers = stage->model->decoder.layers};
-    struct offer own = {stage->memory_limit /
+    struct rank_capacity own = {stage->memory_limit /
                             (stage->settings->memory_limit ? 1 : group_local_size(trainer->job)),
                         stage->seating.threads};
     if (!yoke_group_all_gather(trainer->job, &own, self.offers, sizeof own))

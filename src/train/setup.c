@@ -20,7 +20,7 @@ static bool read_data(struct trainer *trainer)
     const struct model *model = trainer->stage.model;
     struct dataset_settings cutting = settings->dataset;
     cutting.longest = smaller(cutting.longest, model->decoder.context);
-    struct language language = {0};
+    struct text_processor language = {0};
     bool ok = (folder_exists(settings->data) ||
                failure("%s is no folder; --data takes one with train.jsonl, valid.jsonl or test.jsonl",
                        settings->data)) &&
@@ -75,7 +75,7 @@ static bool join(struct trainer *trainer)
 static bool open_model(struct trainer *trainer)
 {
     const struct training *settings = trainer->settings;
-    struct stage *stage = &trainer->stage;
+    struct worker *stage = &trainer->stage;
     if (settings->trains && !(stage->adapter = adapter_create(&settings->design)))
         return false;
     if (yoke_group_rank(trainer->job) > 0)
@@ -100,7 +100,7 @@ static bool share_data(struct trainer *trainer)
 
 static bool place_parameters(struct trainer *trainer)
 {
-    const struct section *section = &trainer->section;
+    const struct train_graph *section = &trainer->section;
     float *next = trainer->states = arena_allocate(
         &trainer->arena, optimizer_states(&trainer->optimizer) * section->parameters, sizeof(float));
     for (struct parameter *parameter = trainer_parameters(trainer); next && parameter;
@@ -115,7 +115,7 @@ static bool place_parameters(struct trainer *trainer)
 
 static bool fetch_weights(struct trainer *trainer)
 {
-    struct stage *stage = &trainer->stage;
+    struct worker *stage = &trainer->stage;
     if (!stage_complete_files(stage, &(uint64_t){0}))
         return false;
     int32_t lacking = !stage_has_files(stage);
@@ -155,7 +155,7 @@ bool trainer_refresh(struct trainer *trainer)
 
 static bool create_programs(struct trainer *trainer)
 {
-    const struct section *section = &trainer->section;
+    const struct train_graph *section = &trainer->section;
     struct device *device = trainer->stage.device;
     struct arena *arena = &trainer->arena;
     size_t passes = section_passes(section, trainer, trainer->stage.plan.stages - 1 - trainer->place),
@@ -167,7 +167,7 @@ static bool create_programs(struct trainer *trainer)
     for (size_t page = 0; page < pages; page++)
         trainer->pages[page] = (uint32_t)page;
     for (; trainer->pass_count < passes; trainer->pass_count++) {
-        struct pass *pass = &trainer->passes[trainer->pass_count];
+        struct microbatch *pass = &trainer->passes[trainer->pass_count];
         if (!(pass->tokens = arena_allocate(arena, rows, sizeof *pass->tokens)) ||
             !(pass->targets = arena_allocate(arena, rows, sizeof *pass->targets)))
             return false;

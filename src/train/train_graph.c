@@ -2,17 +2,17 @@
 #include "graph/gradient.h"
 #include "train/trainer.h"
 
-bool section_make(struct section *section, const struct trainer *trainer, size_t first, size_t end)
+bool section_make(struct train_graph *section, const struct trainer *trainer, size_t first, size_t end)
 {
     const struct model *model = trainer->stage.model;
     const struct parameter *parameters = trainer_parameters(trainer);
     size_t lowest = parameters ? parameters->layer : model->decoder.layers;
     *section =
-        (struct section){first, end, end > lowest, first > lowest, .ends = end == model->decoder.layers};
+        (struct train_graph){first, end, end > lowest, first > lowest, .ends = end == model->decoder.layers};
     for (const struct parameter *parameter = parameters; parameter; parameter = parameter->next)
         section->parameters +=
             parameter->layer >= first && parameter->layer < end ? parameter_items(parameter) : 0;
-    struct part *forward = section->forward.parts;
+    struct subgraph *forward = section->forward.parts;
     struct differentiation layers = {section->passes_back, false, model->states + first,
                                      trainer->settings->recomputes ? end - first + 1 : 0};
     return part_trace(&forward[PART_LAYERS], first ? model->states[first] : NULL, model->states[end]) &&
@@ -26,22 +26,22 @@ bool section_make(struct section *section, const struct trainer *trainer, size_t
                             &section->head)));
 }
 
-void section_free(struct section *section)
+void section_free(struct train_graph *section)
 {
     portion_free(&section->forward);
     part_free(&section->layers);
     part_free(&section->head);
     for (size_t i = 0; i < COUNT_OF(section->graphs); i++)
         graph_free(section->graphs[i]);
-    *section = (struct section){0};
+    *section = (struct train_graph){0};
 }
 
-size_t section_passes(const struct section *section, const struct trainer *trainer, size_t later_stages)
+size_t section_passes(const struct train_graph *section, const struct trainer *trainer, size_t later_stages)
 {
     return section->learns ? smaller(later_stages + 1, trainer->settings->batch) : 1;
 }
 
-bool section_bytes(const struct section *section, const struct trainer *trainer, size_t later_stages,
+bool section_bytes(const struct train_graph *section, const struct trainer *trainer, size_t later_stages,
                    size_t threads, size_t *bytes)
 {
     const struct model *model = trainer->stage.model;

@@ -11,21 +11,21 @@ enum {
 };
 
 /* Some layers, with the way back through them. */
-struct section {
+struct train_graph {
     size_t first, end;
     bool learns, passes_back; /* whether it has parameters, and whether earlier layers do */
     bool ends;                /* it has the head */
     size_t parameters;        /* floats */
     struct portion forward;
     struct graph *graphs[2];
-    struct part layers, head; /* as gradient_trace makes them */
+    struct subgraph layers, head; /* as gradient_trace makes them */
 };
 
 /* A step, and the program that keeps its activations until its gradient comes. */
-struct pass {
+struct microbatch {
     struct host_program *program;
     struct step step;
-    struct run runs[MOST_RUNS];
+    struct seq_chunk runs[MOST_RUNS];
     int32_t *tokens, *targets; /* [rows]; a target may be -1 for none */
     float *turn;               /* [rows][hidden]: the layers' result, and then its gradient */
 };
@@ -35,14 +35,14 @@ struct trainer {
     struct stage_settings stage_settings;
     struct optimizer optimizer;
     yoke_group *job;
-    struct stage stage; /* its plan has one stage if each rank has all layers */
+    struct worker stage; /* its plan has one stage if each rank has all layers */
     struct dataset data[DATA_KINDS];
     size_t place;             /* of this rank's stage */
     size_t replica, replicas; /* this rank's turn among those with the same layers */
     struct capacity capacity;
-    struct section section;
+    struct train_graph section;
     struct host_program *head;
-    struct pass *passes;
+    struct microbatch *passes;
     size_t pass_count;
     uint32_t *pages;    /* 0, 1, 2 and so on */
     float *states;      /* as optimizer_update takes them */
@@ -54,14 +54,14 @@ struct trainer {
 };
 
 /* Free a section after a failure too. */
-bool section_make(struct section *section, const struct trainer *trainer, size_t first, size_t end);
-void section_free(struct section *section);
+bool section_make(struct train_graph *section, const struct trainer *trainer, size_t first, size_t end);
+void section_free(struct train_graph *section);
 
 /* How many steps a stage has under way at once. */
-size_t section_passes(const struct section *section, const struct trainer *trainer, size_t later_stages);
+size_t section_passes(const struct train_graph *section, const struct trainer *trainer, size_t later_stages);
 
 /* All that a rank needs for it. */
-bool section_bytes(const struct section *section, const struct trainer *trainer, size_t later_stages,
+bool section_bytes(const struct train_graph *section, const struct trainer *trainer, size_t later_stages,
                    size_t threads, size_t *bytes);
 
 /* Has the device take the parameters as they now are. */

@@ -6,7 +6,7 @@
 #include "base/system.h"
 #include "train/trainer.h"
 
-struct feed {
+struct batch_loader {
     struct example *examples; /* of the latest batch */
     size_t *order, epoch;     /* that it ended in */
 };
@@ -65,7 +65,7 @@ static bool evaluate(struct trainer *trainer, enum data_kind kind)
 }
 
 /* A batch is a function of its number, so a run resumes from that alone. */
-static void draw_batch(const struct trainer *trainer, struct feed *feed)
+static void draw_batch(const struct trainer *trainer, struct batch_loader *feed)
 {
     const struct training *settings = trainer->settings;
     const struct dataset *dataset = &trainer->data[DATA_TRAIN];
@@ -95,7 +95,7 @@ static bool update(struct trainer *trainer, size_t done)
     return trainer_refresh(trainer);
 }
 
-static bool iterate(struct trainer *trainer, struct feed *feed)
+static bool iterate(struct trainer *trainer, struct batch_loader *feed)
 {
     const struct training *settings = trainer->settings;
     size_t done = trainer->iteration / settings->accumulation, first = done * settings->accumulation,
@@ -121,7 +121,7 @@ static bool iterate(struct trainer *trainer, struct feed *feed)
 static bool train(struct trainer *trainer)
 {
     const struct training *settings = trainer->settings;
-    struct feed feed = {arena_allocate(&trainer->arena, settings->batch, sizeof *feed.examples),
+    struct batch_loader feed = {arena_allocate(&trainer->arena, settings->batch, sizeof *feed.examples),
                         arena_allocate(&trainer->arena, trainer->data[DATA_TRAIN].count, sizeof *feed.order),
                         SIZE_MAX};
     bool ok = feed.examples && feed.order && (trainer->iteration || evaluate(trainer, DATA_VALID)),

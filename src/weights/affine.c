@@ -2,15 +2,15 @@
 
 #include "weights/encode.h"
 
-struct line {
+struct affine_params {
     float scale, bias;
 };
 
-struct search {
+struct affine_search {
     const struct format *format;
     const float *values;
     float top; /* the largest code */
-    struct line best;
+    struct affine_params best;
     float least_error;
 };
 
@@ -32,7 +32,7 @@ static float nearest_code(float value, float bias, float inverse, float top)
 }
 
 /* Scores a line, and returns the least-squares line through the codes that it gave. */
-static struct line try_line(struct search *search, struct line line)
+static struct affine_params try_line(struct affine_search *search, struct affine_params line)
 {
     line.scale = as_stored(search->format->scale, line.scale);
     line.bias = as_stored(search->format->scale, line.bias);
@@ -58,7 +58,7 @@ static struct line try_line(struct search *search, struct line line)
     float mean_code = sum_of_parts(codes) / count, total_miss = sum_of_parts(misses);
     float spread = sum_of_parts(squares) - mean_code * sum_of_parts(codes);
     float slope = spread > 0.25f ? (sum_of_parts(products) - mean_code * total_miss) / spread : 0;
-    return (struct line){line.scale + slope, line.bias + total_miss / count - slope * mean_code};
+    return (struct affine_params){line.scale + slope, line.bias + total_miss / count - slope * mean_code};
 }
 
 void encode_affine(const struct format *format, const float *values, const struct encoded *out)
@@ -68,16 +68,16 @@ void encode_affine(const struct format *format, const float *values, const struc
         low = at_most(values[i], low);
         high = at_least(values[i], high);
     }
-    struct search search = {format, values, top, {0, low}, INFINITY};
+    struct affine_search search = {format, values, top, {0, low}, INFINITY};
     /* Code 0 stands at one end or the other, and the far end falls a part of a step in or out. */
     static const float slack[] = {0, 0.4f, -0.4f};
     for (size_t i = 0; i < COUNT_OF(slack); i++) {
         float step = (high - low) / (top + slack[i]);
-        try_line(&search, try_line(&search, (struct line){step, low}));
-        try_line(&search, try_line(&search, (struct line){-step, high}));
+        try_line(&search, try_line(&search, (struct affine_params){step, low}));
+        try_line(&search, try_line(&search, (struct affine_params){-step, high}));
     }
     /* Coarse codes leave the ends furthest from where they belong. */
-    struct line line = search.best;
+    struct affine_params line = search.best;
     for (size_t round = format->bits; round < 6; round++)
         line = try_line(&search, line);
     dtype_store(format->scale, out->scale, 0, search.best.scale);

@@ -12,7 +12,7 @@ static bool check_tensor(const struct tensor *tensor, bool floats, struct shape 
                    shape_text(&shape).text);
 }
 
-static bool choose_layout(struct source *source, const json_t *quantization, size_t columns)
+static bool choose_layout(struct quant_source *source, const json_t *quantization, size_t columns)
 {
     const char *version = json_text(quantization, "version");
     bool awq = json_text_is(quantization, "quant_method", "awq");
@@ -28,7 +28,7 @@ static bool choose_layout(struct source *source, const json_t *quantization, siz
     return true;
 }
 
-bool awq_gptq_recognise(struct source *source, const json_t *quantization, size_t columns)
+bool awq_gptq_recognise(struct quant_source *source, const json_t *quantization, size_t columns)
 {
     if (!choose_layout(source, quantization, columns))
         return false;
@@ -67,17 +67,17 @@ static struct extent words_of(struct extent items, size_t bits)
     return (struct extent){items.first * bits / 32, divide_up(items.end * bits, 32)};
 }
 
-static struct patch patch_of(const struct tensor *tensor, struct extent down, struct extent across)
+static struct byte_region patch_of(const struct tensor *tensor, struct extent down, struct extent across)
 {
-    struct patch patch = tensor_patch(tensor);
+    struct byte_region patch = tensor_patch(tensor);
     size_t size = dtype_size(tensor->dtype);
     patch.rows = down;
     patch.bytes = (struct extent){across.first * size, across.end * size};
     return patch;
 }
 
-void awq_gptq_locate(const struct source *source, struct extent rows, struct extent columns,
-                     struct patch patches[static SOURCE_TENSORS])
+void awq_gptq_locate(const struct quant_source *source, struct extent rows, struct extent columns,
+                     struct byte_region patches[static SOURCE_TENSORS])
 {
     size_t bits = source->packed_bits, group = source->format.group;
     struct extent groups = source->groups
@@ -88,24 +88,24 @@ void awq_gptq_locate(const struct source *source, struct extent rows, struct ext
                                 : patch_of(source->codes, words_of(columns, bits), rows);
     patches[SOURCE_SCALES] = patch_of(source->scales, groups, rows);
     patches[SOURCE_OFFSETS] = patch_of(source->offsets, groups, words_of(rows, bits));
-    patches[SOURCE_GROUPS] = source->groups ? tensor_patch(source->groups) : (struct patch){0};
-    patches[SOURCE_FACTORS] = (struct patch){0};
+    patches[SOURCE_GROUPS] = source->groups ? tensor_patch(source->groups) : (struct byte_region){0};
+    patches[SOURCE_FACTORS] = (struct byte_region){0};
 }
 
 /* A patch's bytes in memory. */
-struct block {
-    struct patch patch;
+struct loaded_region {
+    struct byte_region patch;
     uint8_t *bytes;
 };
 
-static const uint8_t *item_at(const struct block *block, size_t row, size_t item, size_t size)
+static const uint8_t *item_at(const struct loaded_region *block, size_t row, size_t item, size_t size)
 {
-    const struct patch *patch = &block->patch;
+    const struct byte_region *patch = &block->patch;
     return block->bytes + (row - patch->rows.first) * extent_size(patch->bytes) + item * size -
            patch->bytes.first;
 }
 
-static uint64_t word_at(const struct block *block, size_t row, size_t word)
+static uint64_t word_at(const struct loaded_region *block, size_t row, size_t word)
 {
     uint32_t value;
     memcpy(&value, item_at(block, row, word, sizeof value), sizeof value);
@@ -113,7 +113,7 @@ static uint64_t word_at(const struct block *block, size_t row, size_t word)
 }
 
 /* The code of a matrix's row, in a tensor that packs neighbouring rows into a word. */
-static unsigned code_across(const struct source *source, const struct block *block, size_t line, size_t row)
+static unsigned code_across(const struct quant_source *source, const struct loaded_region *block, size_t line, size_t row)
 {
     static const uint8_t awq_nibbles[] = {0, 4, 1, 5, 2, 6, 3, 7};
     size_t bits = source->packed_bits, word = row * bits / 32;
@@ -123,7 +123,7 @@ static unsigned code_across(const struct source *source, const struct block *blo
     return pair >> shift & ((1u << bits) - 1);
 }
 
-static unsigned code_of(const struct source *source, const struct block *codes, size_t row, size_t column)
+static unsigned code_of(const struct quant_source *source, const struct loaded_region *codes, size_t row, size_t column)
 {
     if (source->layout == LAYOUT_AWQ)
         return code_across(source, codes, column, row);
@@ -133,7 +133,7 @@ static unsigned code_of(const struct source *source, const struct block *codes, 
 }
 
 /* GPTQ's first format stores each zero point less one. */
-static unsigned zero_point(const struct source *source, const struct block *zeros, size_t row, size_t group)
+static unsigned zero_point(const struct quant_source *source, const struct loaded_region *zeros, size_t row, size_t group)
 {
     return (code_across(source, zeros, group, row) + (source->layout == LAYOUT_GPTQ)) &
            ((1u << source->packed_bits) - 1);
@@ -141,7 +141,7 @@ static unsigned zero_point(const struct source *source, const struct block *zero
 
 /* Both of these fill one batch from the matrix's row `first` on, a few columns at a time so that what they
  * read stays in the processor's cache. */
-static void repack(const struct source *source, const struct block *blocks, size_t first,
+static void repack(const struct quant_source *source, const struct loaded_region *blocks, size_t first,
                    struct extent columns, struct rows *batch)
 {
     const struct format *format = &source->format;
@@ -166,7 +166,7 @@ static void repack(const struct source *source, const struct block *blocks, size
         }
 }
 
-static bool dequantise(const struct source *source, const struct block *blocks, size_t first,
+static bool dequantise(const struct quant_source *source, const struct loaded_region *blocks, size_t first,
                        struct extent columns, struct rows *batch)
 {
     enum dtype dtype = source->scales->dtype;
@@ -186,18 +186,18 @@ static bool dequantise(const struct source *source, const struct block *blocks, 
     return true;
 }
 
-bool awq_gptq_read(const struct source *source, struct extent rows, struct extent columns,
+bool awq_gptq_read(const struct quant_source *source, struct extent rows, struct extent columns,
                    struct rows *batches)
 {
-    struct patch patches[SOURCE_TENSORS];
-    struct block blocks[SOURCE_TENSORS] = {0};
+    struct byte_region patches[SOURCE_TENSORS];
+    struct loaded_region blocks[SOURCE_TENSORS] = {0};
     awq_gptq_locate(source, rows, columns, patches);
     bool ok = true;
     for (size_t i = 0; ok && i < SOURCE_TENSORS; i++) {
         const struct tensor *tensor = source_tensor(source, i);
         if (!tensor)
             continue;
-        blocks[i] = (struct block){patches[i], allocate(patch_size(&patches[i]), 1)};
+        blocks[i] = (struct loaded_region){patches[i], allocate(patch_size(&patches[i]), 1)};
         ok = blocks[i].bytes &&
              shard_read(tensor->shard, &patches[i], blocks[i].bytes, extent_size(patches[i].bytes));
     }

@@ -15,11 +15,11 @@
 enum { PACKED_BATCHES = 16 };
 
 /* Completes a source that has its tensors, as source_find does. */
-bool awq_gptq_recognise(struct source *source, const json_t *quantization, size_t columns);
+bool awq_gptq_recognise(struct quant_source *source, const json_t *quantization, size_t columns);
 
-void awq_gptq_locate(const struct source *source, struct extent rows, struct extent columns,
-                     struct patch patches[static SOURCE_TENSORS]);
+void awq_gptq_locate(const struct quant_source *source, struct extent rows, struct extent columns,
+                     struct byte_region patches[static SOURCE_TENSORS]);
 
 /* As source_read, into as many batches as the rows fill. */
-bool awq_gptq_read(const struct source *source, struct extent rows, struct extent columns,
+bool awq_gptq_read(const struct quant_source *source, struct extent rows, struct extent columns,
                    struct rows *batches);

@@ -90,7 +90,7 @@ const struct tensor *checkpoint_peek(const struct checkpoint *checkpoint, const 
 }
 
 static bool find_source(struct checkpoint *checkpoint, const struct weight *weight, size_t index,
-                        struct source *source)
+                        struct quant_source *source)
 {
     const char *star = strchr(weight->name, '*');
     char *name = star ? format_text("%.*s%zu%s", (int)(star - weight->name), weight->name, index, star + 1)
@@ -126,7 +126,7 @@ static bool find_source(struct checkpoint *checkpoint, const struct weight *weig
 static bool find_sources(struct checkpoint *checkpoint, struct weight *weight)
 {
     weight->source_count = strchr(weight->name, '*') ? weight->stack : 1;
-    struct source *sources = arena_allocate(&checkpoint->arena, weight->source_count, sizeof *sources);
+    struct quant_source *sources = arena_allocate(&checkpoint->arena, weight->source_count, sizeof *sources);
     if (!(weight->sources = sources))
         return false;
     for (size_t i = 0; i < weight->source_count; i++)
@@ -206,7 +206,7 @@ bool checkpoint_copies(struct checkpoint *checkpoint, const char *name, const ch
     size_t size = a && b && a->size == b->size ? smaller(a->size, sizeof first) : 0;
     if (size == 0)
         return false;
-    struct patches wanted = {0};
+    struct byte_regions wanted = {0};
     bool ok = tensor_want(a, 0, size, &wanted) && tensor_want(b, 0, size, &wanted) &&
               store_obtain(checkpoint->store, &wanted) && tensor_read(a, 0, first, size) &&
               tensor_read(b, 0, second, size);

@@ -8,7 +8,7 @@ struct checkpoint {
     bool random;
     const json_t *quantization; /* the config's, or NULL */
     enum dtype dtype;           /* the config's */
-    struct policy policy;
+    struct quant_policy policy;
     bool borrowed_policy; /* its exceptions need not match */
     struct store *store;  /* which it closes. If it is NULL, the weights are the folder's */
 

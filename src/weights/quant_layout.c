@@ -8,13 +8,13 @@
 
 enum { LONGEST_NAME = 512 };
 
-struct search {
+struct tensor_search {
     const struct tensors *tensors;
     const json_t *quantization;
     const char *name;
     struct shape shape;
     size_t columns;
-    struct source *source;
+    struct quant_source *source;
 };
 
 /* Stacked experts are parameters and not modules, so their companions join with "_" instead of ".". */
@@ -37,7 +37,7 @@ struct tensor *source_codes(const struct tensors *tensors, const char *name)
     return codes ? codes : tensors_find(tensors, name);
 }
 
-static const struct tensor *take(const struct search *search, const char *part)
+static const struct tensor *take(const struct tensor_search *search, const char *part)
 {
     struct tensor *tensor = find_part(search->tensors, search->name, part);
     if (tensor)
@@ -45,7 +45,7 @@ static const struct tensor *take(const struct search *search, const char *part)
     return tensor;
 }
 
-static bool missing(const struct search *search, const char *part)
+static bool missing(const struct tensor_search *search, const char *part)
 {
     return failure("tensor %s.%s is missing, and the %s codes of %s need it", search->name, part,
                    search->source->codes->type, search->source->codes->name);
@@ -57,7 +57,7 @@ static bool wrong_type(const struct tensor *tensor)
                    tensor->type);
 }
 
-static struct shape shape_ending(const struct search *search, size_t rows, size_t last)
+static struct shape shape_ending(const struct tensor_search *search, size_t rows, size_t last)
 {
     struct shape shape = search->shape;
     shape.sizes[shape.axes - 2] = rows;
@@ -65,20 +65,20 @@ static struct shape shape_ending(const struct search *search, size_t rows, size_
     return shape;
 }
 
-static bool misshapen(const struct search *search, const struct tensor *tensor)
+static bool misshapen(const struct tensor_search *search, const struct tensor *tensor)
 {
     return failure("%s: tensor %s is %s %s, which does not fit the %s matrix that config.json describes",
                    tensor->path, tensor->name, tensor->type, shape_text(&tensor->shape).text,
                    shape_text(&search->shape).text);
 }
 
-static bool check_shape(const struct search *search, const struct tensor *tensor, size_t rows, size_t last)
+static bool check_shape(const struct tensor_search *search, const struct tensor *tensor, size_t rows, size_t last)
 {
     struct shape shape = shape_ending(search, rows, last);
     return shape_equal(&tensor->shape, &shape) || misshapen(search, tensor);
 }
 
-static size_t stored_bits(const struct search *search)
+static size_t stored_bits(const struct tensor_search *search)
 {
     const struct tensor *codes = search->source->codes;
     return shape_back(&codes->shape, 1) * dtype_size(codes->dtype) * 8 / search->columns;
@@ -89,16 +89,16 @@ static bool is_integer_width(size_t bits)
     return bits >= 2 && bits <= 8 && bits != 7;
 }
 
-static bool wrong_bits(const struct search *search, const char *detail)
+static bool wrong_bits(const struct tensor_search *search, const char *detail)
 {
     misshapen(search, search->source->codes);
     return failure("%s; codes of %zu bits%s are not supported", error_message(), stored_bits(search), detail);
 }
 
 /* Takes the group's size from the scales' shape. One scale for a whole row is a group too. */
-static bool use_group_scales(const struct search *search, const struct tensor *scales)
+static bool use_group_scales(const struct tensor_search *search, const struct tensor *scales)
 {
-    struct source *source = search->source;
+    struct quant_source *source = search->source;
     struct format *format = &source->format;
     size_t groups = shape_back(&scales->shape, 1);
     if (groups == 0 || search->columns % groups)
@@ -117,9 +117,9 @@ static bool use_group_scales(const struct search *search, const struct tensor *s
 }
 
 /* One factor in all, for each matrix of a stack or each half of it, or for each row. */
-static bool use_factors(const struct search *search, const struct tensor *factors)
+static bool use_factors(const struct tensor_search *search, const struct tensor *factors)
 {
-    struct source *source = search->source;
+    struct quant_source *source = search->source;
     size_t count = shape_items(&factors->shape), slabs = source->rows / source->slab_rows;
     bool halves = search->shape.axes == 3 && count == 2 * slabs && source->slab_rows % 2 == 0;
     source->factors = factors;
@@ -129,9 +129,9 @@ static bool use_factors(const struct search *search, const struct tensor *factor
     return count == 1 || count == slabs || count == source->rows || halves || misshapen(search, factors);
 }
 
-static bool find_mlx(const struct search *search)
+static bool find_mlx(const struct tensor_search *search)
 {
-    struct source *source = search->source;
+    struct quant_source *source = search->source;
     struct format *format = &source->format;
     const struct tensor *scales = take(search, "scales"), *largest = take(search, "global_scale");
     if (!scales)
@@ -152,9 +152,9 @@ static bool find_mlx(const struct search *search)
            check_shape(search, source->offsets, source->slab_rows, shape_back(&scales->shape, 1));
 }
 
-static bool find_fp4(const struct search *search)
+static bool find_fp4(const struct tensor_search *search)
 {
-    struct source *source = search->source;
+    struct quant_source *source = search->source;
     source->format = (struct format){.code = CODE_E2M1, .bits = 4};
     const struct tensor *scales = take(search, "weight_scale"), *factors = take(search, "weight_scale_2");
     if (!factors && (factors = take(search, "weight_global_scale")))
@@ -169,9 +169,9 @@ static bool find_fp4(const struct search *search)
                    : source->format.group != 16 || missing(search, "weight_scale_2");
 }
 
-static bool find_integers(const struct search *search)
+static bool find_integers(const struct tensor_search *search)
 {
-    struct source *source = search->source;
+    struct quant_source *source = search->source;
     struct format *format = &source->format;
     size_t bits = stored_bits(search);
     *format = (struct format){.code = CODE_UNSIGNED, .bits = bits, .offset = OFFSET_MIDDLE};
@@ -196,9 +196,9 @@ static bool find_integers(const struct search *search)
                        shape_back(&scales->shape, 1));
 }
 
-static bool find_fp8(const struct search *search)
+static bool find_fp8(const struct tensor_search *search)
 {
-    struct source *source = search->source;
+    struct quant_source *source = search->source;
     source->format = (struct format){.code = CODE_E4M3, .bits = 8};
     const struct tensor *scales = take(search, "weight_scale_inv");
     scales = scales ? scales : take(search, "weight_scale");
@@ -225,9 +225,9 @@ static bool find_fp8(const struct search *search)
            failure("FP8 blocks of %zu columns are not supported, only multiples of 32", block[1]);
 }
 
-static bool find_awq_gptq(const struct search *search)
+static bool find_awq_gptq(const struct tensor_search *search)
 {
-    struct source *source = search->source;
+    struct quant_source *source = search->source;
     source->groups = take(search, "g_idx");
     take(search, "bias"); /* AutoGPTQ writes zeros where the model has none */
     if (!(source->scales = take(search, "scales")))
@@ -238,14 +238,14 @@ static bool find_awq_gptq(const struct search *search)
 }
 
 bool source_find(const struct tensors *tensors, const json_t *quantization, const char *name,
-                 const struct shape *shape, struct source *source)
+                 const struct shape *shape, struct quant_source *source)
 {
-    struct search search = {tensors, quantization, name, *shape, shape_back(shape, 1), source};
+    struct tensor_search search = {tensors, quantization, name, *shape, shape_back(shape, 1), source};
     struct tensor *codes = source_codes(tensors, name);
     if (!codes)
         return failure("tensor %s.weight is missing", name);
     codes->used = true;
-    *source = (struct source){.codes = codes,
+    *source = (struct quant_source){.codes = codes,
                               .rows = shape_back(shape, 3) * shape_back(shape, 2),
                               .slab_rows = shape_back(shape, 2),
                               .block_rows = 1};
@@ -273,32 +273,32 @@ bool source_find(const struct tensors *tensors, const json_t *quantization, cons
 }
 
 /* The row of a tensor that has one for every `unit` rows of each slab. */
-static size_t coarse_row(const struct source *source, size_t row, size_t unit)
+static size_t coarse_row(const struct quant_source *source, size_t row, size_t unit)
 {
     return row / source->slab_rows * divide_up(source->slab_rows, unit) + row % source->slab_rows / unit;
 }
 
 /* The same for a run of rows, with all of each. */
-static struct patch coarse_patch(const struct source *source, const struct tensor *tensor, struct extent rows,
+static struct byte_region coarse_patch(const struct quant_source *source, const struct tensor *tensor, struct extent rows,
                                  size_t unit)
 {
-    struct patch patch = tensor_patch(tensor);
+    struct byte_region patch = tensor_patch(tensor);
     patch.rows =
         (struct extent){coarse_row(source, rows.first, unit), coarse_row(source, rows.end - 1, unit) + 1};
     return patch;
 }
 
-static struct patch fine_patch(const struct tensor *tensor, struct extent rows, size_t first_byte,
+static struct byte_region fine_patch(const struct tensor *tensor, struct extent rows, size_t first_byte,
                                size_t end_byte)
 {
-    struct patch patch = tensor_patch(tensor);
+    struct byte_region patch = tensor_patch(tensor);
     patch.rows = rows;
     patch.bytes = (struct extent){first_byte, end_byte};
     return patch;
 }
 
-void source_locate(const struct source *source, struct extent rows, struct extent columns,
-                   struct patch patches[static SOURCE_TENSORS])
+void source_locate(const struct quant_source *source, struct extent rows, struct extent columns,
+                   struct byte_region patches[static SOURCE_TENSORS])
 {
     if (source->layout != LAYOUT_ROWS) {
         awq_gptq_locate(source, rows, columns, patches);
@@ -327,12 +327,12 @@ void source_locate(const struct source *source, struct extent rows, struct exten
 }
 
 /* Into rows that are as wide as the tensor's. */
-static bool read_patch(const struct tensor *tensor, const struct patch *patch, uint8_t *rows)
+static bool read_patch(const struct tensor *tensor, const struct byte_region *patch, uint8_t *rows)
 {
     return shard_read(tensor->shard, patch, rows + patch->bytes.first, patch->stride);
 }
 
-static bool read_block_scales(const struct source *source, size_t first, struct rows *rows)
+static bool read_block_scales(const struct quant_source *source, size_t first, struct rows *rows)
 {
     size_t size = format_scale_bytes(&source->format, rows->columns);
     for (size_t i = 0; i < rows->count; i++) {
@@ -345,7 +345,7 @@ static bool read_block_scales(const struct source *source, size_t first, struct 
     return true;
 }
 
-static bool read_zero_points(const struct source *source, size_t first, struct rows *rows)
+static bool read_zero_points(const struct quant_source *source, size_t first, struct rows *rows)
 {
     size_t size = format_offset_bytes(&source->format, rows->columns), bits = source->format.bits;
     /* Zero points are packed down the rows: a word holds those of one group in neighbouring rows. */
@@ -362,7 +362,7 @@ static bool read_zero_points(const struct source *source, size_t first, struct r
     return ok;
 }
 
-static bool read_factors(const struct source *source, size_t first, struct rows *rows)
+static bool read_factors(const struct quant_source *source, size_t first, struct rows *rows)
 {
     size_t share = source->rows / shape_items(&source->factors->shape), start = first / share;
     float stored[BATCH_ROWS];
@@ -377,7 +377,7 @@ static bool read_factors(const struct source *source, size_t first, struct rows 
     return true;
 }
 
-static bool read_transposed(const struct source *source, const struct patch *patch, size_t first,
+static bool read_transposed(const struct quant_source *source, const struct byte_region *patch, size_t first,
                             struct rows *rows)
 {
     size_t size = dtype_size(source->codes->dtype), columns = extent_size(patch->rows),
@@ -394,7 +394,7 @@ static bool read_transposed(const struct source *source, const struct patch *pat
     return ok;
 }
 
-static bool read_interleaved(const struct source *source, struct patch patch, size_t first, struct rows *rows)
+static bool read_interleaved(const struct quant_source *source, struct byte_region patch, size_t first, struct rows *rows)
 {
     for (size_t i = 0; i < rows->count; i++) {
         size_t row = interleaved_row(first + i, source->interleaved);
@@ -405,9 +405,9 @@ static bool read_interleaved(const struct source *source, struct patch patch, si
     return true;
 }
 
-bool source_read(const struct source *source, size_t first, struct extent columns, struct rows *rows)
+bool source_read(const struct quant_source *source, size_t first, struct extent columns, struct rows *rows)
 {
-    struct patch patches[SOURCE_TENSORS];
+    struct byte_region patches[SOURCE_TENSORS];
     source_locate(source, (struct extent){first, first + rows->count}, columns, patches);
     if (source->transposed)
         return read_transposed(source, &patches[SOURCE_CODES], first, rows);

@@ -6,7 +6,7 @@
 #include "weights/safetensors.h"
 
 /* The tensors of a matrix, or of a stack whose matrices follow each other as rows. */
-struct source {
+struct quant_source {
     struct format format;
     const struct tensor *codes, *scales, *offsets, *factors, *groups;
     size_t rows, slab_rows; /* in all, and along the tensors' axis of rows */
@@ -30,18 +30,18 @@ struct tensor *source_codes(const struct tensors *tensors, const char *name);
 /* Recognises matrix `name`, whose values have `shape`, and marks its tensors used. `quantization` is the
  * config's quantization_config, or NULL. */
 bool source_find(const struct tensors *tensors, const json_t *quantization, const char *name,
-                 const struct shape *shape, struct source *source);
+                 const struct shape *shape, struct quant_source *source);
 
 /* Reads `rows->count` rows of LAYOUT_ROWS from `first` on. They are as wide as the source, but only these
  * columns of them may be used. */
-bool source_read(const struct source *source, size_t first, struct extent columns, struct rows *rows);
+bool source_read(const struct quant_source *source, size_t first, struct extent columns, struct rows *rows);
 
 /* What it takes to read some rows and columns. Those of tensors that the source lacks are empty. */
 enum { SOURCE_CODES, SOURCE_SCALES, SOURCE_OFFSETS, SOURCE_FACTORS, SOURCE_GROUPS, SOURCE_TENSORS };
-void source_locate(const struct source *source, struct extent rows, struct extent columns,
-                   struct patch patches[static SOURCE_TENSORS]);
+void source_locate(const struct quant_source *source, struct extent rows, struct extent columns,
+                   struct byte_region patches[static SOURCE_TENSORS]);
 
-static inline const struct tensor *source_tensor(const struct source *source, size_t kind)
+static inline const struct tensor *source_tensor(const struct quant_source *source, size_t kind)
 {
     return (const struct tensor *[]){source->codes, source->scales, source->offsets, source->factors,
                                      source->groups}[kind];

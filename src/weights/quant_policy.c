@@ -19,9 +19,9 @@ static bool parse_exception(struct policy_exception *exception, struct arena *ar
     return !equals || format_parse(equals + 1, &exception->format);
 }
 
-bool policy_parse(struct policy *policy, struct arena *arena, const char *format, const char *exceptions)
+bool policy_parse(struct quant_policy *policy, struct arena *arena, const char *format, const char *exceptions)
 {
-    *policy = (struct policy){.quantize = format};
+    *policy = (struct quant_policy){.quantize = format};
     if (format && !format_parse(format, &policy->format))
         return false;
     if (!exceptions)
@@ -39,7 +39,7 @@ bool policy_parse(struct policy *policy, struct arena *arena, const char *format
     return true;
 }
 
-void policy_apply(struct policy *policy, struct weight *weight, enum dtype dtype)
+void policy_apply(struct quant_policy *policy, struct weight *weight, enum dtype dtype)
 {
     const struct policy_exception *first = NULL;
     for (size_t i = 0; i < policy->exception_count; i++) {
@@ -59,7 +59,7 @@ void policy_apply(struct policy *policy, struct weight *weight, enum dtype dtype
     policy->applied = true;
 }
 
-bool policy_check(const struct policy *policy)
+bool policy_check(const struct quant_policy *policy)
 {
     for (size_t i = 0; i < policy->exception_count; i++)
         if (!policy->exceptions[i].matched)

@@ -44,15 +44,15 @@ static bool read_entry(struct tensor *tensor, const json_t *entry, uint64_t star
 }
 
 /* The start of a file: enough to tell the header's length, or a Git LFS pointer. */
-static struct patch opening_of(const struct shard *shard)
+static struct byte_region opening_of(const struct shard *shard)
 {
     return shard_bytes(shard, (struct extent){0, smaller(OPENING_BYTES, shard->size)});
 }
 
-static bool find_header(const struct shard *shard, struct patch *header)
+static bool find_header(const struct shard *shard, struct byte_region *header)
 {
     uint8_t first[OPENING_BYTES] = {0};
-    struct patch opening = opening_of(shard);
+    struct byte_region opening = opening_of(shard);
     size_t seen = patch_size(&opening);
     if (!shard_read(shard, &opening, first, 0) || !file_refuse_pointer(shard->path, first, seen))
         return false;
@@ -73,7 +73,7 @@ static bool find_header(const struct shard *shard, struct patch *header)
 
 static json_t *read_header(const struct shard *shard, uint64_t *start)
 {
-    struct patch patch;
+    struct byte_region patch;
     if (!find_header(shard, &patch))
         return NULL;
     *start = patch.bytes.end;
@@ -145,15 +145,15 @@ bool safetensors_list(const char *path, struct arena *arena, struct tensors *ten
 /* In two waves, since a header's length is in its file. */
 static bool obtain_headers(struct store *store)
 {
-    struct patches wanted = {0};
+    struct byte_regions wanted = {0};
     bool ok = true;
     for (size_t i = 0; ok && i < store->count; i++) {
-        struct patch opening = opening_of(&store->shards[i]);
+        struct byte_region opening = opening_of(&store->shards[i]);
         ok = patches_add(&wanted, &opening);
     }
     ok = ok && store_obtain(store, &wanted);
     for (size_t i = 0; ok && i < store->count; i++) {
-        struct patch header;
+        struct byte_region header;
         ok = store->shards[i].whole ||
              (find_header(&store->shards[i], &header) && patches_add(&wanted, &header));
     }
@@ -205,20 +205,20 @@ struct tensor *tensors_find(const struct tensors *tensors, const char *key)
                           : NULL;
 }
 
-struct patch tensor_patch(const struct tensor *tensor)
+struct byte_region tensor_patch(const struct tensor *tensor)
 {
     uint64_t stride =
         tensor->dtype ? shape_back(&tensor->shape, 1) * dtype_size(tensor->dtype) : tensor->size;
-    return (struct patch){.shard = tensor->shard->number,
+    return (struct byte_region){.shard = tensor->shard->number,
                           .start = tensor->offset,
                           .stride = stride,
                           .rows = {0, stride ? tensor->size / stride : 0},
                           .bytes = {0, stride}};
 }
 
-bool tensor_want(const struct tensor *tensor, uint64_t offset, size_t size, struct patches *wanted)
+bool tensor_want(const struct tensor *tensor, uint64_t offset, size_t size, struct byte_regions *wanted)
 {
-    struct patch all = tensor_patch(tensor);
+    struct byte_region all = tensor_patch(tensor);
     return patches_add_clipped(wanted, &all, (struct extent){all.start + offset, all.start + offset + size});
 }
 
@@ -227,7 +227,7 @@ bool tensor_read(const struct tensor *tensor, uint64_t offset, void *data, size_
     if (offset > tensor->size || size > tensor->size - offset)
         return failure("%s: a read goes beyond tensor %s", tensor->path, tensor->name);
     struct extent extent = {tensor->offset + offset, tensor->offset + offset + size};
-    struct patch all = tensor_patch(tensor), parts[CLIPPED_PARTS];
+    struct byte_region all = tensor_patch(tensor), parts[CLIPPED_PARTS];
     bool ok = true;
     for (size_t i = 0, count = patch_clip(&all, extent, parts); ok && i < count; i++)
         ok = shard_read(tensor->shard, &parts[i], (char *)data + (patch_hull(&parts[i]).first - extent.first),

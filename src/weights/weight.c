@@ -12,10 +12,10 @@
 enum { WAVE_BATCHES = 32 };
 
 /* A format with a factor needs a matrix's largest magnitude before any of it is quantised. */
-enum pass { PASS_MEASURE, PASS_HAND_ON, PASSES };
+enum quantize_pass { PASS_MEASURE, PASS_HAND_ON, PASSES };
 
 /* One matrix of a weight. */
-struct task {
+struct matrix_task {
     const struct weight_stream *stream;
     size_t matrix;
     size_t starts[PASSES];    /* how many batches the tasks before it have */
@@ -33,11 +33,11 @@ struct workspace {
 };
 
 struct loading {
-    struct task *tasks; /* [count + 1], the last only for its starts */
+    struct matrix_task *tasks; /* [count + 1], the last only for its starts */
     size_t count;
     struct workspace *spaces; /* [threads] */
     size_t wave;              /* batches */
-    enum pass pass;
+    enum quantize_pass pass;
     size_t first; /* the batch at which the pass under way begins */
 };
 
@@ -83,7 +83,7 @@ static struct extent columns_of(const struct weight *weight)
 }
 
 /* Gives the source that holds a matrix, and changes `row` from the matrix's into the source's. */
-static const struct source *locate(const struct weight *weight, size_t matrix, size_t *row)
+static const struct quant_source *locate(const struct weight *weight, size_t matrix, size_t *row)
 {
     bool apart = weight->source_count > 1;
     *row += (apart ? 0 : matrix * weight->stored_rows) + weight->first_row;
@@ -103,7 +103,7 @@ static const struct rows *read_stored(const struct weight *weight, size_t matrix
                                       struct workspace *space)
 {
     size_t row = weight->origin.row + batch * BATCH_ROWS, left = weight->rows - batch * BATCH_ROWS;
-    const struct source *source = locate(whole_of(weight), weight->origin.matrix + matrix, &row);
+    const struct quant_source *source = locate(whole_of(weight), weight->origin.matrix + matrix, &row);
     if (source->layout == LAYOUT_ROWS) {
         space->stored->count = smaller(BATCH_ROWS, left);
         return source_read(source, row, columns_of(weight), space->stored) ? space->stored : NULL;
@@ -128,19 +128,19 @@ static void make_batch(const struct weight *weight, size_t matrix, size_t batch,
 }
 
 /* Gives the source of some rows of a weight or a slice, and what they take of its tensors. */
-static const struct source *find_patches(const struct weight *weight, size_t matrix, size_t first,
-                                         size_t count, struct patch patches[static SOURCE_TENSORS])
+static const struct quant_source *find_patches(const struct weight *weight, size_t matrix, size_t first,
+                                         size_t count, struct byte_region patches[static SOURCE_TENSORS])
 {
     first += weight->origin.row;
-    const struct source *source = locate(whole_of(weight), weight->origin.matrix + matrix, &first);
+    const struct quant_source *source = locate(whole_of(weight), weight->origin.matrix + matrix, &first);
     source_locate(source, (struct extent){first, first + count}, columns_of(weight), patches);
     return source;
 }
 
-bool weight_want(const struct weight *weight, struct patches *wanted)
+bool weight_want(const struct weight *weight, struct byte_regions *wanted)
 {
     for (size_t matrix = 0; matrix < weight_matrices(weight); matrix++) {
-        struct patch patches[SOURCE_TENSORS];
+        struct byte_region patches[SOURCE_TENSORS];
         find_patches(weight, matrix, 0, weight->rows, patches);
         for (size_t i = 0; i < SOURCE_TENSORS; i++)
             if (!patches_add(wanted, &patches[i]))
@@ -226,14 +226,14 @@ static bool measure_rows(struct workspace *space, const struct rows *rows, _Atom
 }
 
 /* A slice is measured by its whole matrix, so that it is quantised to the same values on any split. */
-static bool measure_batch(struct task *task, size_t batch, struct workspace *space)
+static bool measure_batch(struct matrix_task *task, size_t batch, struct workspace *space)
 {
     const struct weight *weight = task->stream->weight;
     return measure_rows(space, read_own(whole_of(weight), weight->origin.matrix + task->matrix, batch, space),
                         &task->largest);
 }
 
-static bool hand_on_batch(struct task *task, size_t batch, struct workspace *space)
+static bool hand_on_batch(struct matrix_task *task, size_t batch, struct workspace *space)
 {
     const struct weight_stream *stream = task->stream;
     const struct weight *weight = stream->weight;
@@ -276,9 +276,9 @@ static bool prepare(struct workspace *space, const struct weight *weight)
 }
 
 /* Gives the task with a batch of the pass, and changes `batch` into that task's own number. */
-static struct task *find_task(const struct loading *loading, size_t *batch)
+static struct matrix_task *find_task(const struct loading *loading, size_t *batch)
 {
-    struct task *task = loading->tasks;
+    struct matrix_task *task = loading->tasks;
     for (size_t count = loading->count; count > 1; count -= count / 2)
         task += task[count / 2].starts[loading->pass] <= *batch ? count / 2 : 0;
     *batch -= task->starts[loading->pass];
@@ -290,15 +290,15 @@ static void read_ahead(const struct loading *loading, size_t batch)
 {
     if (batch >= loading->tasks[loading->count].starts[loading->pass])
         return;
-    const struct task *task = find_task(loading, &batch);
+    const struct matrix_task *task = find_task(loading, &batch);
     const struct weight *weight = task->stream->weight, *whole = whole_of(weight);
     bool measuring = loading->pass == PASS_MEASURE;
     if (whole->source_count == 0 || measuring != is_measured(weight) || batch % batches_at_once(weight))
         return;
     const struct weight *read = measuring ? whole : weight;
     size_t row = batch * BATCH_ROWS, matrix = task->matrix + (measuring ? weight->origin.matrix : 0);
-    struct patch patches[SOURCE_TENSORS];
-    const struct source *source =
+    struct byte_region patches[SOURCE_TENSORS];
+    const struct quant_source *source =
         find_patches(read, matrix, row, smaller(BATCH_ROWS, read->rows - row), patches);
     for (size_t i = 0; i < SOURCE_FACTORS; i++)
         if (source_tensor(source, i))
@@ -318,7 +318,7 @@ static bool do_batch(void *context, size_t item, size_t thread)
     struct workspace *space = &loading->spaces[thread];
     size_t batch = loading->first + item;
     read_ahead(loading, batch + loading->wave);
-    struct task *task = find_task(loading, &batch);
+    struct matrix_task *task = find_task(loading, &batch);
     const struct weight *weight = task->stream->weight;
     bool measuring = loading->pass == PASS_MEASURE, ok = true;
     for (size_t end = end_of_read(measuring ? whole_of(weight) : weight, batch); ok && batch < end; batch++)
@@ -330,7 +330,7 @@ static bool list_tasks(struct loading *loading, const struct weight_stream *stre
 {
     for (size_t i = 0; i < count; i++)
         loading->count += weight_matrices(streams[i].weight);
-    struct task *task = loading->tasks = allocate(loading->count + 1, sizeof *task);
+    struct matrix_task *task = loading->tasks = allocate(loading->count + 1, sizeof *task);
     for (size_t i = 0; task && i < count; i++) {
         const struct weight *weight = streams[i].weight;
         size_t measured = is_measured(weight) ? batches_of(whole_of(weight)) : 0;
@@ -358,7 +358,7 @@ bool weights_stream(const struct weight_stream *streams, size_t count, struct po
                               .wave = threads * WAVE_BATCHES};
     bool ok = loading.spaces && list_tasks(&loading, streams, count);
     for (size_t first = 0, end = 0; ok && first < loading.count; first = end) {
-        const struct task *tasks = loading.tasks;
+        const struct matrix_task *tasks = loading.tasks;
         while (end < loading.count &&
                tasks[end].starts[PASS_HAND_ON] < tasks[first].starts[PASS_HAND_ON] + loading.wave)
             end++;

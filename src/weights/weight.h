@@ -37,7 +37,7 @@ struct weight {
     bool sensitive; /* a router or an adapter's factor, which is not quantised */
 
     /* One source holds every matrix, or each has its own. Without any, the weights are random. */
-    const struct source *sources;
+    const struct quant_source *sources;
     size_t source_count;
     size_t stored_rows, first_row; /* each matrix is a part of `stored_rows` rows in its source */
     const char *mlx_name;          /* NULL if MLX has no tensor for just this part */
@@ -84,7 +84,7 @@ static inline size_t parameter_offset(const struct weight *weight, size_t matrix
 size_t weight_matrix_bytes(const struct weight *weight);
 
 /* Appends the parts of files that streaming it reads, if a slice needs no measuring of its whole. */
-bool weight_want(const struct weight *weight, struct patches *wanted);
+bool weight_want(const struct weight *weight, struct byte_regions *wanted);
 
 /* Whether quantising it needs the largest magnitude of each matrix. */
 bool weight_is_measured(const struct weight *weight);

@@ -8,7 +8,7 @@
 /* Beside a pool of pages for each cache group, there is one of slots for recurrent states. */
 enum { POOL_SLOTS = REACHES, POOLS };
 
-struct keeping {
+struct cache_spec {
     bool sees_all, recurrent;
     size_t window;
 };

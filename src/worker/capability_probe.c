@@ -150,7 +150,7 @@ static bool hear(yoke_group *job, int rank, struct cluster *cluster)
     return ok;
 }
 
-static bool ask_all(const struct stage *stage, const struct ledger *ledger, double seconds,
+static bool ask_all(const struct worker *stage, const struct ledger *ledger, double seconds,
                     struct cluster *cluster)
 {
     int size = yoke_group_size(stage->job);
@@ -173,7 +173,7 @@ static bool ask_all(const struct stage *stage, const struct ledger *ledger, doub
 }
 
 /* Timing needs every rank, so a round without it first finds those that would refuse. */
-bool survey_lead(const struct stage *stage, const struct ledger *ledger, double seconds,
+bool survey_lead(const struct worker *stage, const struct ledger *ledger, double seconds,
                  struct cluster *cluster)
 {
     return ask_all(stage, ledger, 0, cluster) && ask_all(stage, ledger, seconds, cluster);
@@ -188,7 +188,7 @@ static bool has_one_kind(const struct cluster *cluster)
 }
 
 /* Like devices on one machine are equals, so with a given split there is nothing to find out. */
-static bool is_worth_timing(const struct stage *stage, const struct ledger *ledger,
+static bool is_worth_timing(const struct worker *stage, const struct ledger *ledger,
                             const struct cluster *cluster, const struct wishes *wishes, size_t stages)
 {
     int size = yoke_group_size(stage->job);
@@ -197,8 +197,8 @@ static bool is_worth_timing(const struct stage *stage, const struct ledger *ledg
 }
 
 /* A guesser that nobody asked for gives way to the model itself. */
-static bool choose(struct stage *stage, struct ledger *ledger, const struct cluster *cluster,
-                   const struct wishes *wishes, struct outlook *outlook)
+static bool choose(struct worker *stage, struct ledger *ledger, const struct cluster *cluster,
+                   const struct wishes *wishes, struct plan_estimate *outlook)
 {
     if (!planner_choose(ledger, cluster, wishes, outlook))
         return false;
@@ -210,10 +210,10 @@ static bool choose(struct stage *stage, struct ledger *ledger, const struct clus
            choose(stage, ledger, cluster, wishes, outlook);
 }
 
-bool survey_plan(struct stage *stage, const struct wishes *wishes)
+bool survey_plan(struct worker *stage, const struct wishes *wishes)
 {
     struct ledger ledger = {0};
-    struct outlook outlook;
+    struct plan_estimate outlook;
     struct cluster *cluster = allocate(1, sizeof *cluster);
     size_t stages;
     bool ok = cluster && wishes_stages(wishes, yoke_group_size(stage->job), &stages) &&

@@ -15,15 +15,15 @@ static const double POLL_SECONDS = 0.1;
 struct follower {
     yoke_group *group;
     const struct stage_settings *settings;
-    struct stage stage;
+    struct worker stage;
     struct buffer in, out;
-    struct run *runs;
+    struct seq_chunk *runs;
     int source, next; /* the ranks that messages come from, and go on to; the second is 0 in the last stage */
 };
 
 static bool take_layers(struct follower *self, const json_t *order, const struct capacity *least)
 {
-    struct stage *stage = &self->stage;
+    struct worker *stage = &self->stage;
     return survey_check_stamp(order) &&
            stage_join(stage, self->settings, self->group, json_member(order, "model")) &&
            plan_from_json(&stage->plan, json_member(order, "plan"), stage->model,
@@ -81,7 +81,7 @@ static bool obey(struct follower *self, enum message_kind kind)
     if (!order)
         return false;
     struct capacity capacity = capacity_in(order);
-    const struct stage *stage = &self->stage;
+    const struct worker *stage = &self->stage;
     bool ok = true;
     if (kind == MESSAGE_SURVEY && !stage->model)
         ok = survey_follow(self->group, self->settings, order);
@@ -110,8 +110,8 @@ static bool send_out(struct follower *self, int rank)
     return group_send(self->group, rank, self->out.data, self->out.size);
 }
 
-bool follower_submit(const struct stage *stage, enum part_kind kind, const struct buffer *message,
-                     struct run *runs, struct step *step, bool downloads)
+bool follower_submit(const struct worker *stage, enum part_kind kind, const struct buffer *message,
+                     struct seq_chunk *runs, struct step *step, bool downloads)
 {
     const float *input;
     return read_step(message, &stage->capacity, stage_input_width(stage, kind), runs, step, &input) &&
@@ -121,7 +121,7 @@ bool follower_submit(const struct stage *stage, enum part_kind kind, const struc
 
 static bool compute_layers(struct follower *self)
 {
-    struct stage *stage = &self->stage;
+    struct worker *stage = &self->stage;
     size_t width = stage_output_width(stage, PART_LAYERS);
     bool answers = !self->next && yoke_group_rank(self->group) % stage->plan.width == 0;
     struct step step;

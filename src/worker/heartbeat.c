@@ -19,7 +19,7 @@ static const double NOTABLE_SILENCE = 3;
 enum { NOTABLE_GROWTH = 64 << 20 };
 
 /* Times are counted in beats, so that they do not grow while this rank itself is suspended. */
-struct record {
+struct heartbeat_record {
     json_t *report;
     uint64_t heard, progress, naps, spoiled;
     double silence, unnapped; /* since any message came, and since it last waited for one */
@@ -41,7 +41,7 @@ struct pulse {
     int culprit, spoiler;
     char verdict[ERROR_CAPACITY];
     struct buffer message;
-    struct record records[GROUP_MOST_RANKS];
+    struct heartbeat_record records[GROUP_MOST_RANKS];
 };
 
 /* From here to keep_beating, calls need the lock. */
@@ -104,7 +104,7 @@ static void take_leave(struct pulse *pulse)
 
 static void listen_to(struct pulse *pulse, int rank)
 {
-    struct record *record = &pulse->records[rank];
+    struct heartbeat_record *record = &pulse->records[rank];
     enum arrival arrival = record->lost ? LATE : ARRIVED;
     while (arrival == ARRIVED && (arrival = group_take_beat(pulse->group, rank, &pulse->message)) == ARRIVED)
         json_object_update_new(record->report,
@@ -146,7 +146,7 @@ static bool moved(uint64_t *last, uint64_t now)
     return differs;
 }
 
-static uint64_t figure_of(const struct record *record, const char *name)
+static uint64_t figure_of(const struct heartbeat_record *record, const char *name)
 {
     return json_integer_value(json_member(record->report, name));
 }
@@ -154,7 +154,7 @@ static uint64_t figure_of(const struct record *record, const char *name)
 /* Any message is a sign of life, since a heartbeat may be queued behind many. */
 static void judge_silence(struct pulse *pulse, int rank, double seconds)
 {
-    struct record *record = &pulse->records[rank];
+    struct heartbeat_record *record = &pulse->records[rank];
     record->silence = moved(&record->heard, group_heard(pulse->group, rank)) ? 0 : record->silence + seconds;
     if (record->silence + 2 * BEAT_SECONDS < pulse->timeout)
         return;
@@ -183,7 +183,7 @@ static void judge_progress(struct pulse *pulse, double seconds)
     bool progressed = false;
     int stuck = 0;
     for (int rank = 0; rank < pulse->size; rank++) {
-        struct record *record = &pulse->records[rank];
+        struct heartbeat_record *record = &pulse->records[rank];
         progressed |= moved(&record->progress, figure_of(record, "progress"));
         record->unnapped = moved(&record->naps, figure_of(record, "naps")) ? 0 : record->unnapped + seconds;
         stuck = !stuck && record->unnapped > pulse->timeout ? rank : stuck;
@@ -240,7 +240,7 @@ static void forget_records(struct pulse *pulse)
 {
     for (int rank = 0; rank < pulse->size; rank++) {
         json_decref(pulse->records[rank].report);
-        pulse->records[rank] = (struct record){0};
+        pulse->records[rank] = (struct heartbeat_record){0};
     }
 }
 
@@ -361,7 +361,7 @@ bool pulse_blame_numbers(struct pulse *pulse)
 
 static const char *state_of(const struct pulse *pulse, int rank)
 {
-    const struct record *record = &pulse->records[rank];
+    const struct heartbeat_record *record = &pulse->records[rank];
     return record->lost || (rank > 0 && rank == pulse->culprit)           ? "lost"
            : !pulse->group                                                ? "stopped"
            : record->silence >= fmin(NOTABLE_SILENCE, pulse->timeout / 2) ? "silent"

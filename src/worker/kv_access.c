@@ -2,9 +2,9 @@
 
 #include "graph/validate.h"
 
-bool kv_access_serve(const struct stage *stage, const struct cache_request *request, struct buffer *answer)
+bool kv_access_serve(const struct worker *stage, const struct cache_request *request, struct buffer *answer)
 {
-    const struct part *part = &stage->portion.parts[PART_LAYERS];
+    const struct subgraph *part = &stage->portion.parts[PART_LAYERS];
     if (!part_check_cache(part, request->place, &request->run))
         return false;
     const yoke_array *array = part->arrays[request->place];
@@ -18,7 +18,7 @@ bool kv_access_serve(const struct stage *stage, const struct cache_request *requ
                             : program_read_cache(program, array, &request->run, records);
 }
 
-bool kv_access_answer(const struct stage *stage, const struct buffer *message, struct buffer *answer)
+bool kv_access_answer(const struct worker *stage, const struct buffer *message, struct buffer *answer)
 {
     struct cache_request request;
     return read_cache_request(message, &stage->capacity, &request) &&

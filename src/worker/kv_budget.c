@@ -14,24 +14,24 @@ static struct capacity plus(struct capacity base, size_t times, struct capacity 
 }
 
 /* What a sequence takes however long it is. */
-static struct capacity of_sequence(const struct demand *demand, const struct keeping *keeping, size_t context)
+static struct capacity of_sequence(const struct kv_request *demand, const struct cache_spec *keeping, size_t context)
 {
     return (struct capacity){.slots = 1,
                              .pages[REACH_WINDOW] = window_pages(keeping->window, demand->rows, context)};
 }
 
-struct capacity budget_least(const struct demand *demand, const struct keeping *keeping, size_t context)
+struct capacity budget_least(const struct kv_request *demand, const struct cache_spec *keeping, size_t context)
 {
     return plus((struct capacity){demand->rows, .pages[REACH_ALL] = keeping->sees_all},
                 demand->elastic ? 1 : demand->sequences, of_sequence(demand, keeping, context));
 }
 
 /* How often `unit` fits into one of so many `parts` of what every room has beside `base`. */
-static size_t fitting(const struct room *rooms, size_t ranks, struct capacity base, struct capacity unit,
+static size_t fitting(const struct kv_memory *rooms, size_t ranks, struct capacity base, struct capacity unit,
                       size_t parts)
 {
     size_t most = SIZE_MAX;
-    for (const struct room *room = rooms; room < rooms + ranks; room++) {
+    for (const struct kv_memory *room = rooms; room < rooms + ranks; room++) {
         size_t left = room->bytes - smaller(cache_bytes(&room->footprint, &base), room->bytes),
                each = cache_bytes(&room->footprint, &unit);
         most = each ? smaller(most, left / parts / each) : most;
@@ -39,7 +39,7 @@ static size_t fitting(const struct room *rooms, size_t ranks, struct capacity ba
     return most;
 }
 
-static size_t on_all_ranks(const struct room *rooms, size_t ranks, struct capacity unit)
+static size_t on_all_ranks(const struct kv_memory *rooms, size_t ranks, struct capacity unit)
 {
     size_t bytes = 0;
     for (size_t rank = 0; rank < ranks; rank++)
@@ -50,8 +50,8 @@ static size_t on_all_ranks(const struct room *rooms, size_t ranks, struct capaci
 /* Further sequences get at most half of the room, guesses an eighth of the rest, the prefixes' extras a
  * quarter of what then remains, and pages all that is left. Where a model needs no such pages, the extras get
  * it all. */
-struct budget budget_make(const struct demand *demand, const struct keeping *keeping, size_t context,
-                          const struct room *rooms, size_t ranks)
+struct kv_budget budget_make(const struct kv_request *demand, const struct cache_spec *keeping, size_t context,
+                          const struct kv_memory *rooms, size_t ranks)
 {
     const struct capacity sequence = of_sequence(demand, keeping, context),
                           page = {.pages[REACH_ALL] = keeping->sees_all},
@@ -59,7 +59,7 @@ struct budget budget_make(const struct demand *demand, const struct keeping *kee
     struct capacity capacity = budget_least(demand, keeping, context);
     size_t more = smaller(demand->sequences - capacity.slots, fitting(rooms, ranks, capacity, sequence, 2));
     capacity = plus(capacity, more, sequence);
-    struct budget budget = {.sequences = capacity.slots};
+    struct kv_budget budget = {.sequences = capacity.slots};
 
     const struct capacity state = {.slots = keeping->recurrent},
                           promised = plus(capacity, divide_up(demand->context, PAGE_TOKENS), page);

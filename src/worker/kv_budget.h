@@ -5,12 +5,12 @@
 #include "worker/cache_spec.h"
 
 /* Of one rank. */
-struct room {
+struct kv_memory {
     size_t bytes;
     struct footprint footprint;
 };
 
-struct demand {
+struct kv_request {
     size_t rows, sequences;
     bool elastic;        /* whether fewer sequences will do */
     size_t prefix_bytes; /* the most that kept prefixes may take on all ranks together; 0 keeps none */
@@ -18,7 +18,7 @@ struct demand {
     size_t context;      /* that those must leave room for */
 };
 
-struct budget {
+struct kv_budget {
     struct capacity capacity;
     size_t sequences;
     size_t context;     /* the longest sequence that fits */
@@ -26,7 +26,7 @@ struct budget {
 };
 
 /* What every room must hold. */
-struct capacity budget_least(const struct demand *demand, const struct keeping *keeping, size_t context);
+struct capacity budget_least(const struct kv_request *demand, const struct cache_spec *keeping, size_t context);
 
-struct budget budget_make(const struct demand *demand, const struct keeping *keeping, size_t context,
-                          const struct room *rooms, size_t ranks);
+struct kv_budget budget_make(const struct kv_request *demand, const struct cache_spec *keeping, size_t context,
+                          const struct kv_memory *rooms, size_t ranks);

@@ -35,7 +35,7 @@ static bool is_same_plan(const struct plan *a, const struct plan *b)
 
 static bool trace_cost(const yoke_array *input, const yoke_array *output, struct cost *cost)
 {
-    struct part part = {0};
+    struct subgraph part = {0};
     bool ok = !output || part_trace(&part, input, output);
     *cost = parts_cost(&part, 1);
     part_free(&part);
@@ -50,14 +50,14 @@ static bool note_costs(struct leader *leader)
         return false;
     struct cost both = leader->cost;
     cost_add(&both, &leader->guesser_cost);
-    leader->keeping = (struct keeping){both.sees_all, both.recurrent, both.window};
+    leader->keeping = (struct cache_spec){both.sees_all, both.recurrent, both.window};
     return true;
 }
 
-bool leader_plan(struct leader *leader, const struct demand *demand, const struct wishes *wishes,
+bool leader_plan(struct leader *leader, const struct kv_request *demand, const struct wishes *wishes,
                  const struct plan *given)
 {
-    struct stage *stage = &leader->stage;
+    struct worker *stage = &leader->stage;
     if (given && stage->loaded && is_same_plan(given, &stage->plan))
         return true;
     if (leader->planned && !stage_unload(stage))
@@ -145,7 +145,7 @@ static bool assign_followers(struct leader *leader, const struct capacity *least
 
 static bool supply_ranks(struct leader *leader)
 {
-    struct stage *stage = &leader->stage;
+    struct worker *stage = &leader->stage;
     const struct stage_settings *settings = stage->settings;
     struct store *store = stage->model->checkpoint.store;
     uint64_t lacked;
@@ -163,9 +163,9 @@ static bool supply_ranks(struct leader *leader)
     return ok;
 }
 
-bool leader_load(struct leader *leader, const struct demand *demand)
+bool leader_load(struct leader *leader, const struct kv_request *demand)
 {
-    struct stage *stage = &leader->stage;
+    struct worker *stage = &leader->stage;
     size_t context = stage->model->decoder.context;
     const struct capacity least = budget_least(demand, &leader->keeping, context),
                           *agreed = &leader->budget.capacity;
@@ -175,7 +175,7 @@ bool leader_load(struct leader *leader, const struct demand *demand)
     leader->lacking = false;
     if (!assign_followers(leader, &least) || !supply_ranks(leader))
         return false;
-    struct demand settled = *demand;
+    struct kv_request settled = *demand;
     settled.context = leader->wishes.load.context;
     settled.guesses = guesser_states_wanted(stage, demand->sequences);
     if (stage_is_asynchronous(stage) &&
@@ -203,7 +203,7 @@ static bool send_to(struct leader *leader, size_t first, size_t end)
 
 bool leader_send(struct leader *leader, const struct step *step, bool downloads)
 {
-    struct stage *stage = &leader->stage;
+    struct worker *stage = &leader->stage;
     struct runner *layers = stage->runners[PART_LAYERS];
     size_t width = stage->plan.width;
     bool passes_on = stage->plan.stages > 1;
@@ -230,7 +230,7 @@ bool leader_receive(struct leader *leader, size_t rows, bool wait, const float *
 
 const float *leader_guess(struct leader *leader, const struct step *step, const float *input)
 {
-    struct stage *stage = &leader->stage;
+    struct worker *stage = &leader->stage;
     struct runner *layers = stage->runners[PART_GUESS_LAYERS];
     size_t ranks = stage_sharers(stage, PART_GUESS_LAYERS),
            width = stage_input_width(stage, PART_GUESS_LAYERS);
@@ -244,7 +244,7 @@ const float *leader_guess(struct leader *leader, const struct step *step, const 
 bool leader_head(struct leader *leader, enum part_kind head, const float *states, const uint32_t *rows,
                  size_t count, bool downloads)
 {
-    struct stage *stage = &leader->stage;
+    struct worker *stage = &leader->stage;
     bool written = states
                        ? write_words(&leader->message, head == PART_HEAD ? MESSAGE_HEAD : MESSAGE_GUESS_HEAD,
                                      states, count * stage_input_width(stage, head))

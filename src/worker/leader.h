@@ -7,11 +7,11 @@
 
 struct leader {
     yoke_group *group, *own; /* the second is of this rank alone, for between two jobs */
-    struct stage stage;
+    struct worker stage;
     struct cost cost, guesser_cost; /* of the whole model, and of its guesser's layers */
-    struct keeping keeping;         /* of both, which share their pages and slots */
-    struct room rooms[GROUP_MOST_RANKS];
-    struct budget budget;
+    struct cache_spec keeping;         /* of both, which share their pages and slots */
+    struct kv_memory rooms[GROUP_MOST_RANKS];
+    struct kv_budget budget;
     bool lacking;                        /* some rank has no whole files */
     struct haul hauls[GROUP_MOST_RANKS]; /* after a pull */
     json_t *stamps;                      /* that followers have answered with */
@@ -26,9 +26,9 @@ bool leader_open(struct leader *leader, yoke_group *group, const struct stage_se
 
 /* Settles on the `given` plan, or if that is NULL makes one. Weights that it leaves on this rank stay loaded.
  */
-bool leader_plan(struct leader *leader, const struct demand *demand, const struct wishes *wishes,
+bool leader_plan(struct leader *leader, const struct kv_request *demand, const struct wishes *wishes,
                  const struct plan *given);
-bool leader_load(struct leader *leader, const struct demand *demand);
+bool leader_load(struct leader *leader, const struct kv_request *demand);
 
 /* Gives the job up, and is alone until it takes the group of another, which is NULL after a failure. */
 void leader_part(struct leader *leader);

@@ -15,13 +15,13 @@ static uint64_t hash_text(uint64_t hash, const char *text)
 }
 
 /* NULL if there is no choice to remember. */
-static char *find_folder(const struct stage *stage)
+static char *find_folder(const struct worker *stage)
 {
     const struct store *store = stage->model->checkpoint.store;
     return store && yoke_group_size(stage->job) > 1 ? inventory_plans_folder(store->name) : NULL;
 }
 
-static char *find_name(const struct stage *stage)
+static char *find_name(const struct worker *stage)
 {
     uint64_t hash = 0;
     for (int rank = 0; rank < yoke_group_size(stage->job); rank++)
@@ -30,7 +30,7 @@ static char *find_name(const struct stage *stage)
 }
 
 /* The latest first, or NULL. */
-static json_t *read_entries(const struct stage *stage)
+static json_t *read_entries(const struct worker *stage)
 {
     char *folder = find_folder(stage), *name = find_name(stage);
     json_t *file = folder && name ? json_read_object(folder, name, false) : NULL;
@@ -42,7 +42,7 @@ static json_t *read_entries(const struct stage *stage)
 }
 
 /* A GPU's free memory differs from start to start. */
-uint64_t plan_history_key(const struct stage *stage, const struct cluster *cluster,
+uint64_t plan_history_key(const struct worker *stage, const struct cluster *cluster,
                           const struct wishes *wishes)
 {
     uint64_t hash =
@@ -60,8 +60,8 @@ static bool has_key(const json_t *entry, uint64_t key)
     return json_integer_value(json_member(entry, "key")) == (json_int_t)key;
 }
 
-bool plan_history_recall(const struct stage *stage, struct ledger *ledger, const struct wishes *wishes,
-                         struct outlook *outlook)
+bool plan_history_recall(const struct worker *stage, struct ledger *ledger, const struct wishes *wishes,
+                         struct plan_estimate *outlook)
 {
     const struct cluster *cluster = outlook->scheme.cluster;
     uint64_t key = plan_history_key(stage, cluster, wishes);
@@ -71,7 +71,7 @@ bool plan_history_recall(const struct stage *stage, struct ledger *ledger, const
     for (size_t turn = 0; !found && turn < 2 * count; turn++) {
         const json_t *entry = json_array_get(entries, turn < count ? turn : turn - count);
         struct plan plan;
-        struct outlook earlier;
+        struct plan_estimate earlier;
         found = (turn < count ? has_key(entry, key) : json_is_true(json_member(entry, "sliced"))) &&
                 plan_from_json(&plan, json_member(entry, "plan"), stage->model, cluster->count) &&
                 planner_judge(ledger, wishes, outlook, &plan, &earlier) && earlier.fits;
@@ -82,7 +82,7 @@ bool plan_history_recall(const struct stage *stage, struct ledger *ledger, const
     return found;
 }
 
-void plan_history_add(const struct stage *stage, bool sliced)
+void plan_history_add(const struct worker *stage, bool sliced)
 {
     char *folder = find_folder(stage), *name = find_name(stage);
     json_t *earlier = read_entries(stage);

@@ -7,23 +7,23 @@
 /* The most kernels that a GPU runs for one operation, and for the input of the next. */
 enum { KERNELS = 6 };
 
-struct tally {
+struct profile_totals {
     const char *kernel; /* or NULL */
     double seconds;
     size_t calls;
     size_t place; /* in the list of kinds, while that is being made */
 };
 
-struct event {
+struct profile_event {
     double start, end;
     uint32_t tally, rows;
 };
 
 struct profile {
     const struct graph *graph;
-    struct event *events;
+    struct profile_event *events;
     size_t count, capacity, dropped;
-    struct tally tallies[]; /* for each activity, and then [the graph's arrays][KERNELS] */
+    struct profile_totals tallies[]; /* for each activity, and then [the graph's arrays][KERNELS] */
 };
 
 static const char *const ACTIVITY_NAMES[ACTIVITIES] = {
@@ -49,7 +49,7 @@ void profile_free(struct profile *profile)
     free(profile);
 }
 
-static void record(struct profile *profile, struct event event)
+static void record(struct profile *profile, struct profile_event event)
 {
     profile->tallies[event.tally].seconds += event.end - event.start;
     profile->tallies[event.tally].calls++;
@@ -75,7 +75,7 @@ static size_t tally_of(struct profile *profile, const struct program_event *even
 
 void profile_event(void *profile, const struct program_event *event)
 {
-    record(profile, (struct event){event->start, event->end, tally_of(profile, event), 0});
+    record(profile, (struct profile_event){event->start, event->end, tally_of(profile, event), 0});
 }
 
 void profile_ignore(void *profile, const struct program_event *event)
@@ -87,7 +87,7 @@ void profile_ignore(void *profile, const struct program_event *event)
 void profile_add(struct profile *profile, enum activity activity, double start, double end, size_t rows)
 {
     if (profile)
-        record(profile, (struct event){start, end, activity, rows});
+        record(profile, (struct profile_event){start, end, activity, rows});
 }
 
 /* "mlp.up_proj" for "layers.7.mlp.up_proj", so that all layers share a name. */
@@ -103,7 +103,7 @@ static json_t *describe_kind(const struct profile *profile, size_t index)
 {
     const yoke_array *array =
         index < ACTIVITIES ? NULL : profile->graph->arrays[(index - ACTIVITIES) / KERNELS];
-    const struct tally *tally = &profile->tallies[index];
+    const struct profile_totals *tally = &profile->tallies[index];
     const char *name = tally->kernel ? tally->kernel
                        : array       ? operation_of(array)->name
                                      : ACTIVITY_NAMES[index];
@@ -123,7 +123,7 @@ json_t *profile_take(struct profile *profile)
         if (i < ACTIVITIES || profile->tallies[i].calls)
             failed |= json_array_append_new(kinds, describe_kind(profile, i));
     }
-    for (const struct event *event = profile->events; event < profile->events + profile->count; event++) {
+    for (const struct profile_event *event = profile->events; event < profile->events + profile->count; event++) {
         failed |=
             json_array_append_new(events, json_integer((json_int_t)profile->tallies[event->tally].place));
         failed |= json_array_append_new(events, json_real(event->start));

@@ -18,18 +18,18 @@ static void begin(struct buffer *message, enum message_kind kind)
     put(message, kind);
 }
 
-struct reader {
+struct message_reader {
     const uint32_t *words;
     size_t left;
     bool short_of_words;
 };
 
-static struct reader reader_of(const struct buffer *message)
+static struct message_reader reader_of(const struct buffer *message)
 {
-    return (struct reader){(const uint32_t *)message->data, message->size / sizeof(uint32_t), false};
+    return (struct message_reader){(const uint32_t *)message->data, message->size / sizeof(uint32_t), false};
 }
 
-static const uint32_t *take_words(struct reader *reader, size_t count)
+static const uint32_t *take_words(struct message_reader *reader, size_t count)
 {
     const uint32_t *words = reader->words;
     reader->short_of_words |= count > reader->left;
@@ -40,7 +40,7 @@ static const uint32_t *take_words(struct reader *reader, size_t count)
     return words;
 }
 
-static size_t take(struct reader *reader)
+static size_t take(struct message_reader *reader)
 {
     const uint32_t *word = take_words(reader, 1);
     return word ? *word : 0;
@@ -48,7 +48,7 @@ static size_t take(struct reader *reader)
 
 enum message_kind message_kind(const struct buffer *message)
 {
-    struct reader reader = reader_of(message);
+    struct message_reader reader = reader_of(message);
     return (enum message_kind)take(&reader);
 }
 
@@ -114,7 +114,7 @@ struct capacity capacity_in(const json_t *object)
         (uint32_t)sizes[0], (uint32_t)sizes[1], {(uint32_t)sizes[2], (uint32_t)sizes[3]}};
 }
 
-json_t *room_to_json(const struct room *room)
+json_t *room_to_json(const struct kv_memory *room)
 {
     const struct footprint *footprint = &room->footprint;
     return json_pack("{s:[I, I, I, I]}", "room", (json_int_t)room->bytes,
@@ -122,11 +122,11 @@ json_t *room_to_json(const struct room *room)
                      (json_int_t)footprint->slot);
 }
 
-struct room room_in(const json_t *object)
+struct kv_memory room_in(const json_t *object)
 {
     size_t sizes[4];
     read_sizes(object, "room", sizes);
-    return (struct room){sizes[0], {.page = {sizes[1], sizes[2]}, .slot = sizes[3]}};
+    return (struct kv_memory){sizes[0], {.page = {sizes[1], sizes[2]}, .slot = sizes[3]}};
 }
 
 static void put_table(struct buffer *message, const struct page_table *table)
@@ -137,7 +137,7 @@ static void put_table(struct buffer *message, const struct page_table *table)
         buffer_append(message, table->pages, table->count * sizeof *table->pages);
 }
 
-static void put_run(struct buffer *message, const struct run *run)
+static void put_run(struct buffer *message, const struct seq_chunk *run)
 {
     put(message, run->position);
     put(message, run->count);
@@ -170,14 +170,14 @@ bool write_words(struct buffer *message, enum message_kind kind, const void *wor
 bool write_result(struct buffer *message, const struct step *step, const float *states, size_t width)
 {
     begin(message, MESSAGE_RESULT);
-    for (const struct run *run = step->runs; run < step->runs + step->run_count; run++) {
+    for (const struct seq_chunk *run = step->runs; run < step->runs + step->run_count; run++) {
         states += run->count * width;
         buffer_append(message, states - run->wanted * width, run->wanted * width * sizeof *states);
     }
     return !message->failed;
 }
 
-static bool read_table(struct reader *reader, size_t limit, struct page_table *table)
+static bool read_table(struct message_reader *reader, size_t limit, struct page_table *table)
 {
     table->first = take(reader);
     table->count = take(reader);
@@ -187,7 +187,7 @@ static bool read_table(struct reader *reader, size_t limit, struct page_table *t
     return valid;
 }
 
-static bool read_run(struct reader *reader, const struct capacity *capacity, struct run *run)
+static bool read_run(struct message_reader *reader, const struct capacity *capacity, struct seq_chunk *run)
 {
     run->position = take(reader);
     run->count = take(reader);
@@ -208,7 +208,7 @@ static bool read_run(struct reader *reader, const struct capacity *capacity, str
     return valid;
 }
 
-static const void *take_rest(struct reader *reader, bool valid, size_t count)
+static const void *take_rest(struct message_reader *reader, bool valid, size_t count)
 {
     if (valid && !reader->short_of_words && reader->left == count)
         return reader->words;
@@ -216,10 +216,10 @@ static const void *take_rest(struct reader *reader, bool valid, size_t count)
     return NULL;
 }
 
-bool read_step(const struct buffer *message, const struct capacity *capacity, size_t width, struct run *runs,
+bool read_step(const struct buffer *message, const struct capacity *capacity, size_t width, struct seq_chunk *runs,
                struct step *step, const float **states)
 {
-    struct reader reader = reader_of(message);
+    struct message_reader reader = reader_of(message);
     size_t kind = take(&reader);
     bool valid = kind == MESSAGE_STEP || kind == MESSAGE_GUESS_STEP;
     *step = (struct step){.run_count = take(&reader), .runs = runs};
@@ -241,7 +241,7 @@ size_t message_words(const struct buffer *message)
 
 const void *read_words(const struct buffer *message, enum message_kind kind, size_t count)
 {
-    struct reader reader = reader_of(message);
+    struct message_reader reader = reader_of(message);
     bool valid = take(&reader) == kind;
     return take_rest(&reader, valid, count);
 }
@@ -256,7 +256,7 @@ bool write_cache_request(struct buffer *message, const struct cache_request *req
 }
 
 /* The rest of a message, which may end within a word. */
-static const void *take_bytes(struct reader *reader, const struct buffer *message, bool valid, size_t size)
+static const void *take_bytes(struct message_reader *reader, const struct buffer *message, bool valid, size_t size)
 {
     size_t word = sizeof *reader->words;
     return take_rest(reader, valid && message->size % word == size % word, size / word);
@@ -265,7 +265,7 @@ static const void *take_bytes(struct reader *reader, const struct buffer *messag
 bool read_cache_request(const struct buffer *message, const struct capacity *capacity,
                         struct cache_request *request)
 {
-    struct reader reader = reader_of(message);
+    struct message_reader reader = reader_of(message);
     bool writes = take(&reader) == MESSAGE_WRITE_CACHE;
     request->place = take(&reader);
     request->size = take(&reader);
@@ -283,7 +283,7 @@ void *write_records(struct buffer *message, size_t size)
 
 const void *read_records(const struct buffer *message, size_t size)
 {
-    struct reader reader = reader_of(message);
+    struct message_reader reader = reader_of(message);
     bool valid = take(&reader) == MESSAGE_RECORDS;
     return take_bytes(&reader, message, valid, size);
 }

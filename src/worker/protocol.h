@@ -77,8 +77,8 @@ json_t *read_answer(const yoke_group *group, int rank, const struct buffer *mess
 json_t *with_capacity(json_t *object, const struct capacity *capacity);
 struct capacity capacity_in(const json_t *object);
 
-json_t *room_to_json(const struct room *room);
-struct room room_in(const json_t *object);
+json_t *room_to_json(const struct kv_memory *room);
+struct kv_memory room_in(const json_t *object);
 
 /* These replace `message`. `states` is [rows][width], and a step's may be NULL. */
 bool write_step(struct buffer *message, enum message_kind kind, const struct step *step, const float *states,
@@ -88,7 +88,7 @@ bool write_words(struct buffer *message, enum message_kind kind, const void *wor
 
 /* Checks either kind of step against the capacity. It points into `message` and `runs`, which has room for a
  * run in every row. A `width` of 0 gives no states. */
-bool read_step(const struct buffer *message, const struct capacity *capacity, size_t width, struct run *runs,
+bool read_step(const struct buffer *message, const struct capacity *capacity, size_t width, struct seq_chunk *runs,
                struct step *step, const float **states);
 
 /* How many words a message has, and those, if they are `count` and it is of this kind. */
@@ -98,7 +98,7 @@ const void *read_words(const struct buffer *message, enum message_kind kind, siz
 /* For some records of one operation's cache. */
 struct cache_request {
     size_t place; /* of the operation, in the rank's part */
-    struct run run;
+    struct seq_chunk run;
     size_t size;
     const void *records; /* to write, or NULL to read */
 };

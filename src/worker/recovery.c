@@ -219,9 +219,9 @@ static bool was_refused(const struct recovery *self, const bool *chosen)
     return clock_now() < self->refused_until;
 }
 
-enum prospect { PROSPECT_PENDING, PROSPECT_REFUSED, PROSPECT_GOOD };
+enum host_candidate { PROSPECT_PENDING, PROSPECT_REFUSED, PROSPECT_GOOD };
 
-static enum prospect choose(struct recovery *self, const json_t *roll, bool *chosen)
+static enum host_candidate choose(struct recovery *self, const json_t *roll, bool *chosen)
 {
     double now = clock_now();
     bool ready[GROUP_MOST_RANKS] = {true};
@@ -296,7 +296,7 @@ static bool keep_trying(struct recovery *self, const atomic_bool *interrupted)
     for (size_t attempts = 0; self->down;) {
         json_t *roll = liaison_roll(self->liaison);
         bool chosen[GROUP_MOST_RANKS] = {0};
-        enum prospect prospect = choose(self, roll, chosen);
+        enum host_candidate prospect = choose(self, roll, chosen);
         bool hopeless = prospect == PROSPECT_REFUSED && clock_now() >= self->hopeless_at;
         bool unheard = !roll && clock_now() >= self->recalled_at + self->timeout + ANSWER_SECONDS;
         if (hopeless)
@@ -342,7 +342,7 @@ bool recovery_run(struct recovery *self, bool failed, const atomic_bool *interru
     return keep_trying(self, interrupted);
 }
 
-bool recovery_load(struct recovery *self, const struct demand *demand)
+bool recovery_load(struct recovery *self, const struct kv_request *demand)
 {
     static const atomic_bool never;
     int culprit;

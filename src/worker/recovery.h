@@ -23,7 +23,7 @@ struct recovery {
     struct recovery_settings settings;
     struct leader *leader;
     struct liaison *liaison; /* NULL without a launcher of our own */
-    struct demand demand;
+    struct kv_request demand;
     struct plan first_plan; /* of no stages until there is one */
     double timeout;
     int place_count, suspect;
@@ -53,7 +53,7 @@ static inline bool recovery_possible(const struct recovery *self)
 
 /* Has the leader plan and load, whatever faults come between. A server waits for hosts that it cannot do
  * without. */
-bool recovery_load(struct recovery *self, const struct demand *demand);
+bool recovery_load(struct recovery *self, const struct kv_request *demand);
 
 /* Whether there was a fault, which becomes the error, or a host to take back: once the leader is `idle`, or
  * it has waited too long for that. */

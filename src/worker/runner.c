@@ -95,7 +95,7 @@ static void report_nonfinite(void *context)
     pulse_publish(pulse, NULL);
 }
 
-struct runner *runner_create(struct device *device, const struct part *part,
+struct runner *runner_create(struct device *device, const struct subgraph *part,
                              const struct runner_settings *settings)
 {
     struct runner *runner = allocate(1, sizeof *runner);

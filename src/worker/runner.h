@@ -15,7 +15,7 @@ struct runner_settings {
     double stall_seconds; /* for which the device may make no progress; 0 if the pulse judges that */
 };
 
-struct runner *runner_create(struct device *device, const struct part *part,
+struct runner *runner_create(struct device *device, const struct subgraph *part,
                              const struct runner_settings *settings);
 void runner_free(struct runner *runner); /* takes NULL too */
 

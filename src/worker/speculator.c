@@ -2,7 +2,7 @@
 
 #include "text/tokenizer.h"
 
-enum method { METHOD_AUTO, METHOD_OFF, METHOD_LOOKUP, METHOD_DRAFT, METHOD_MTP, METHODS };
+enum speculation_method { METHOD_AUTO, METHOD_OFF, METHOD_LOOKUP, METHOD_DRAFT, METHOD_MTP, METHODS };
 
 static const char *const METHOD_NAMES[METHODS] = {"auto", "off", "lookup", "draft", "mtp"};
 
@@ -12,9 +12,9 @@ enum { MOST_ADDED_TOKENS = 128 };
 /* More sequences than this leave a step little room for guesses. */
 enum { GUESSING_SEQUENCES = 4 };
 
-static enum method method_of(const struct speculation_settings *settings)
+static enum speculation_method method_of(const struct speculation_settings *settings)
 {
-    enum method method = METHOD_AUTO;
+    enum speculation_method method = METHOD_AUTO;
     while (settings->method && method < METHODS && strcmp(settings->method, METHOD_NAMES[method]) != 0)
         method++;
     return method;
@@ -22,7 +22,7 @@ static enum method method_of(const struct speculation_settings *settings)
 
 bool speculation_check(const struct speculation_settings *settings)
 {
-    enum method method = method_of(settings);
+    enum speculation_method method = method_of(settings);
     if (method == METHODS)
         return failure("--speculate takes auto, off, lookup, draft or mtp, not '%s'", settings->method);
     if (method == METHOD_DRAFT && !settings->draft)
@@ -71,11 +71,11 @@ static bool check_vocabulary(const struct stage_settings *settings, const struct
     return ok;
 }
 
-bool guesser_open(struct stage *stage)
+bool guesser_open(struct worker *stage)
 {
     const struct stage_settings *settings = stage->settings;
     struct model *model = stage->model;
-    enum method method = method_of(&settings->speculation);
+    enum speculation_method method = method_of(&settings->speculation);
     if (!speculation_check(&settings->speculation))
         return false;
     if (method == METHOD_OFF || method == METHOD_LOOKUP)
@@ -93,7 +93,7 @@ bool guesser_open(struct stage *stage)
     return check_vocabulary(settings, model, draft);
 }
 
-size_t guesser_most(const struct stage *stage)
+size_t guesser_most(const struct worker *stage)
 {
     const struct speculation_settings *settings = &stage->settings->speculation;
     return method_of(settings) == METHOD_OFF ? 0
@@ -101,13 +101,13 @@ size_t guesser_most(const struct stage *stage)
                                              : USUAL_GUESSES;
 }
 
-bool guesser_looks_up(const struct stage *stage)
+bool guesser_looks_up(const struct worker *stage)
 {
-    enum method method = method_of(&stage->settings->speculation);
+    enum speculation_method method = method_of(&stage->settings->speculation);
     return method == METHOD_AUTO || method == METHOD_LOOKUP;
 }
 
-size_t guesser_states_wanted(const struct stage *stage, size_t sequences)
+size_t guesser_states_wanted(const struct worker *stage, size_t sequences)
 {
     size_t most = guesser_most(stage);
     return most ? (most + 1) * larger(stage->plan.stages, smaller(sequences, GUESSING_SEQUENCES)) : 0;

@@ -10,15 +10,15 @@ enum { USUAL_GUESSES = 15, MOST_GUESSES = PAGE_TOKENS - 1 };
 bool speculation_check(const struct speculation_settings *settings);
 
 /* Gives rank 0's model its draft or prediction layer. */
-bool guesser_open(struct stage *stage);
+bool guesser_open(struct worker *stage);
 
 /* The most guesses for one sequence in a step; 0 if speculation is off. */
-size_t guesser_most(const struct stage *stage);
+size_t guesser_most(const struct worker *stage);
 
-bool guesser_looks_up(const struct stage *stage);
+bool guesser_looks_up(const struct worker *stage);
 
 /* How many recurrent states it would keep to go back to. */
-size_t guesser_states_wanted(const struct stage *stage, size_t sequences);
+size_t guesser_states_wanted(const struct worker *stage, size_t sequences);
 
 /* The counts and their ratio, as commands and the server report them. */
 json_t *json_of_guesses(uint64_t guessed, uint64_t accepted);

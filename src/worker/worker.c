@@ -31,7 +31,7 @@ bool stage_seat(struct seating *seating, struct device_settings *device,
     return ok;
 }
 
-static bool prepare_device(struct stage *stage, const struct stage_settings *settings, yoke_group *job)
+static bool prepare_device(struct worker *stage, const struct stage_settings *settings, yoke_group *job)
 {
     struct device_settings device;
     stage->settings = settings;
@@ -46,7 +46,7 @@ static bool prepare_device(struct stage *stage, const struct stage_settings *set
     return true;
 }
 
-static struct model *open_model(const struct stage *stage, const char *folder, bool is_draft,
+static struct model *open_model(const struct worker *stage, const char *folder, bool is_draft,
                                 struct store *store, json_t *config)
 {
     const struct stage_settings *settings = stage->settings;
@@ -56,7 +56,7 @@ static struct model *open_model(const struct stage *stage, const char *folder, b
     return model_open_with(&source, store, config);
 }
 
-static struct model *open_named(const struct stage *stage, const char *name, bool is_draft)
+static struct model *open_named(const struct worker *stage, const char *name, bool is_draft)
 {
     const struct stage_settings *settings = stage->settings;
     struct store *store = NULL;
@@ -76,25 +76,25 @@ static struct model *open_named(const struct stage *stage, const char *name, boo
     return model;
 }
 
-bool stage_open(struct stage *stage, const struct stage_settings *settings, yoke_group *job)
+bool stage_open(struct worker *stage, const struct stage_settings *settings, yoke_group *job)
 {
     return prepare_device(stage, settings, job) &&
            (!settings->adapter || (stage->adapter = adapter_open(settings->adapter))) &&
            (stage->model = open_named(stage, settings->model, false));
 }
 
-struct model *stage_open_draft(const struct stage *stage)
+struct model *stage_open_draft(const struct worker *stage)
 {
     return open_named(stage, stage->settings->speculation.draft, true);
 }
 
-json_t *stage_stamp(const struct stage *stage)
+json_t *stage_stamp(const struct worker *stage)
 {
     const struct store *store = stage->model ? stage->model->checkpoint.store : NULL;
     return json_integer(store ? (json_int_t)store_stamp(store) : 0);
 }
 
-json_t *stage_introduce(struct stage *stage)
+json_t *stage_introduce(struct worker *stage)
 {
     const struct model *model = stage->model;
     const struct store *store = model->checkpoint.store;
@@ -115,7 +115,7 @@ static bool is_same(const json_t *introduction, const char *key, uint64_t own)
     return json_integer_value(json_member(introduction, key)) == (json_int_t)own;
 }
 
-static bool check_folder(const struct stage *stage, const json_t *introduction)
+static bool check_folder(const struct worker *stage, const json_t *introduction)
 {
     uint64_t glance;
     return model_glance(stage->model, &glance) &&
@@ -137,7 +137,7 @@ static bool has_original_files(const struct store *store, const json_t *introduc
 }
 
 /* A folder of the same name serves if it holds a whole model. */
-static struct model *open_own_folder(const struct stage *stage, const json_t *introduction)
+static struct model *open_own_folder(const struct worker *stage, const json_t *introduction)
 {
     const char *name = stage->settings->model;
     json_t *config = json_member(introduction, "stamps") ? json_member(introduction, "config") : NULL;
@@ -149,7 +149,7 @@ static struct model *open_own_folder(const struct stage *stage, const json_t *in
 }
 
 /* An id means the commit that rank 0 found. */
-static bool open_introduced(struct stage *stage, const json_t *introduction)
+static bool open_introduced(struct worker *stage, const json_t *introduction)
 {
     const struct stage_settings *settings = stage->settings;
     const char *name = settings->model;
@@ -172,7 +172,7 @@ static bool open_introduced(struct stage *stage, const json_t *introduction)
     return (stage->model = open_model(stage, name, false, store, config));
 }
 
-bool stage_join(struct stage *stage, const struct stage_settings *settings, yoke_group *job,
+bool stage_join(struct worker *stage, const struct stage_settings *settings, yoke_group *job,
                 const json_t *introduction)
 {
     const json_t *adapter = json_member(introduction, "adapter");
@@ -184,7 +184,7 @@ bool stage_join(struct stage *stage, const struct stage_settings *settings, yoke
             failure("%s is another model there than on rank 0, or has other formats", settings->model));
 }
 
-bool stage_fetch(struct stage *stage, bool pulling, struct haul *hauls)
+bool stage_fetch(struct worker *stage, bool pulling, struct haul *hauls)
 {
     const struct supply_settings settings = {.job = stage->job,
                                              .model = stage->model,
@@ -197,10 +197,10 @@ bool stage_fetch(struct stage *stage, bool pulling, struct haul *hauls)
     return supply_run(&settings, hauls);
 }
 
-bool stage_await_answer(const struct stage *stage, int rank, struct buffer *message, double deadline)
+bool stage_await_answer(const struct worker *stage, int rank, struct buffer *message, double deadline)
 {
     struct buffer reply = {0};
-    struct parcel request;
+    struct weight_message request;
     bool ok;
     while ((ok = group_receive(stage->job, rank, message, deadline - clock_now())) &&
            message_kind(message) == MESSAGE_ASK_BYTES &&
@@ -212,7 +212,7 @@ bool stage_await_answer(const struct stage *stage, int rank, struct buffer *mess
     return ok;
 }
 
-bool stage_complete_files(const struct stage *stage, uint64_t *fetched)
+bool stage_complete_files(const struct worker *stage, uint64_t *fetched)
 {
     struct store *store = stage->model->checkpoint.store;
     *fetched = 0;
@@ -224,7 +224,7 @@ bool stage_complete_files(const struct stage *stage, uint64_t *fetched)
     return hub_complete(store, stage->settings->progress, stage->settings->context);
 }
 
-bool stage_has_files(const struct stage *stage)
+bool stage_has_files(const struct worker *stage)
 {
     for (size_t kind = 0; stage->model && kind < STORE_KINDS; kind++)
         if (model_store(stage->model, kind) && !store_is_whole(model_store(stage->model, kind)))
@@ -235,7 +235,7 @@ bool stage_has_files(const struct stage *stage)
 /* Shares out what is left beside the weights and scratch. Under `ulimit -v` the KV cache counts even while it
  * is untouched, and so do the threads' stacks. A server's cache grows until it is full, so without a limit it
  * leaves memory to other ranks and programs. */
-static void share_memory(struct stage *stage, size_t taken)
+static void share_memory(struct worker *stage, size_t taken)
 {
     enum { LEAST_REQUEST_BYTES = 2 << 20, MOST_REQUEST_BYTES = 1 << 30 }; /* the overhead has the first */
     const struct stage_settings *settings = stage->settings;
@@ -255,9 +255,9 @@ static void share_memory(struct stage *stage, size_t taken)
         stage->room.bytes = left - (limited ? requests : 0);
 }
 
-bool stage_assign(struct stage *stage, const struct capacity *least)
+bool stage_assign(struct worker *stage, const struct capacity *least)
 {
-    const struct part *parts = stage->portion.parts;
+    const struct subgraph *parts = stage->portion.parts;
     const size_t rank = yoke_group_rank(stage->job), *bounds = stage->plan.bounds + rank / stage->plan.width;
     struct footprint head, *layers = &stage->room.footprint;
     if (!plan_portion(&stage->plan, stage->model, rank, &stage->portion) ||
@@ -285,7 +285,7 @@ static json_t *text_or_nothing(const char *text)
 }
 
 /* What the pulse and a report both tell. */
-static json_t *holdings_of(const struct stage *stage)
+static json_t *holdings_of(const struct worker *stage)
 {
     const struct device_facts *facts = device_facts(stage->device);
     return json_pack("{s:o, s:I, s:I, s:I, s:f, s:o*, s:o*}", "device", json_of_text(facts->name), "threads",
@@ -294,7 +294,7 @@ static json_t *holdings_of(const struct stage *stage)
                      text_or_nothing(facts->fallbacks), "remark", text_or_nothing(facts->remark));
 }
 
-static json_t *figures_of(const struct stage *stage)
+static json_t *figures_of(const struct worker *stage)
 {
     const size_t *bounds = stage->plan.bounds + yoke_group_rank(stage->job) / stage->plan.width;
     json_t *figures = room_to_json(&stage->room);
@@ -306,7 +306,7 @@ static json_t *figures_of(const struct stage *stage)
     return figures;
 }
 
-static struct runner_settings runner_settings_for(const struct stage *stage, enum part_kind kind)
+static struct runner_settings runner_settings_for(const struct worker *stage, enum part_kind kind)
 {
     const struct model *draft = kind >= PART_GUESS_LAYERS ? stage->model->guesser.draft : NULL;
     bool alone = yoke_group_size(stage->job) == 1, shared = stage_sharers(stage, kind) > 1;
@@ -327,9 +327,9 @@ static struct runner_settings runner_settings_for(const struct stage *stage, enu
     return settings;
 }
 
-bool stage_load(struct stage *stage, const struct capacity *capacity)
+bool stage_load(struct worker *stage, const struct capacity *capacity)
 {
-    const struct part *parts = stage->portion.parts;
+    const struct subgraph *parts = stage->portion.parts;
     struct vigil *vigil = yoke_group_size(stage->job) > 1 ? pulse_vigil(stage->settings->pulse) : NULL;
     stage->capacity = *capacity;
     if (vigil)
@@ -346,7 +346,7 @@ bool stage_load(struct stage *stage, const struct capacity *capacity)
     return ok;
 }
 
-static bool start_profile(struct stage *stage)
+static bool start_profile(struct worker *stage)
 {
     const struct graph *graph = stage->portion.parts[PART_LAYERS].output->graph;
     if (!(stage->profile = profile_create(graph, stage->settings->profile_events)))
@@ -358,7 +358,7 @@ static bool start_profile(struct stage *stage)
 }
 
 /* All ranks measure at once, so that those on one machine share its memory as they will at work. */
-static bool start_meters(struct stage *stage)
+static bool start_meters(struct worker *stage)
 {
     if (!yoke_group_barrier(stage->job))
         return false;
@@ -368,7 +368,7 @@ static bool start_meters(struct stage *stage)
            (!stage->settings->profile_events || start_profile(stage));
 }
 
-bool stage_start(struct stage *stage)
+bool stage_start(struct worker *stage)
 {
     if (stage->settings->metered && !start_meters(stage))
         return false;
@@ -381,7 +381,7 @@ bool stage_start(struct stage *stage)
     return stage->peers;
 }
 
-bool stage_submit_head(struct stage *stage, enum part_kind head, const float *states, const uint32_t *rows,
+bool stage_submit_head(struct worker *stage, enum part_kind head, const float *states, const uint32_t *rows,
                        size_t count, bool downloads)
 {
     const struct program *source = states ? NULL : runner_program(stage->runners[PART_LAYERS]);
@@ -394,7 +394,7 @@ static json_t *json_of_rates(double read_bytes, double quantized_products, doubl
     return json_pack("[f, f, f]", read_bytes, quantized_products, float_products);
 }
 
-static json_t *readings(const struct stage *stage)
+static json_t *readings(const struct worker *stage)
 {
     double clock = clock_now();
     struct effort sum = {0};
@@ -404,7 +404,7 @@ static json_t *readings(const struct stage *stage)
         sum.quantized_products += effort.quantized_products;
         sum.float_products += effort.float_products;
     }
-    const struct limits *limits = &stage->limits;
+    const struct roofline *limits = &stage->limits;
     return json_pack("{s:f, s:o, s:o, s:o*, s:o*}", "clock", clock, "limits",
                      json_of_rates(limits->read_bytes, limits->quantized_products, limits->float_products),
                      "effort", json_of_rates(sum.read_bytes, sum.quantized_products, sum.float_products),
@@ -412,7 +412,7 @@ static json_t *readings(const struct stage *stage)
                      stage->profile ? profile_take(stage->profile) : NULL);
 }
 
-json_t *stage_report(const struct stage *stage, const struct capacity *used)
+json_t *stage_report(const struct worker *stage, const struct capacity *used)
 {
     json_t *report = stage->settings->metered ? readings(stage) : json_new_object(),
            *links = json_new_array();
@@ -436,7 +436,7 @@ json_t *stage_report(const struct stage *stage, const struct capacity *used)
     return NULL;
 }
 
-void stage_part(struct stage *stage)
+void stage_part(struct worker *stage)
 {
     bool busy = false;
     /* Steps may still be queued, whose collectives the peers will never join. */
@@ -450,7 +450,7 @@ void stage_part(struct stage *stage)
     stage->job = stage->peers = NULL;
 }
 
-static void free_weights(struct stage *stage)
+static void free_weights(struct worker *stage)
 {
     device_free(stage->device);
     seating_free(&stage->seating);
@@ -461,13 +461,13 @@ static void free_weights(struct stage *stage)
     stage->loaded = false;
 }
 
-bool stage_unload(struct stage *stage)
+bool stage_unload(struct worker *stage)
 {
     free_weights(stage);
     return prepare_device(stage, stage->settings, stage->job);
 }
 
-void stage_close(struct stage *stage)
+void stage_close(struct worker *stage)
 {
     stage_part(stage);
     profile_free(stage->profile);
@@ -476,5 +476,5 @@ void stage_close(struct stage *stage)
     model_close(stage->model);
     adapter_close(stage->adapter);
     json_decref(stage->stamps);
-    *stage = (struct stage){0};
+    *stage = (struct worker){0};
 }

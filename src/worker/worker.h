@@ -38,7 +38,7 @@ struct stage_settings {
     bool pulling;          /* loading ends when the weights are on the ranks' disks. Rank 0's decides */
 };
 
-struct stage {
+struct worker {
     const struct stage_settings *settings;
     yoke_group *job, *peers; /* the second has the stage's ranks, and is NULL in a plain pipeline */
     struct model *model;
@@ -55,10 +55,10 @@ struct stage {
     struct portion portion;
     struct runner *runners[PARTS]; /* NULL for a part that it lacks */
     size_t weight_bytes;
-    struct room room;
+    struct kv_memory room;
     size_t request_bytes; /* on a server's rank 0: for all that requests hold beside the KV cache */
     struct capacity capacity;
-    struct limits limits;
+    struct roofline limits;
     struct energy *energy;   /* only on a machine's first rank */
     struct profile *profile; /* or NULL */
     bool loaded;             /* the device holds all of the portion's weights */
@@ -66,68 +66,68 @@ struct stage {
 
 /* Reads the model's description, and fetches that if need be, but no weights. The settings must outlive the
  * stage. */
-bool stage_open(struct stage *stage, const struct stage_settings *settings, yoke_group *job);
+bool stage_open(struct worker *stage, const struct stage_settings *settings, yoke_group *job);
 
 /* Rank 0 opens a draft in the same way, but fetches all of it. */
-struct model *stage_open_draft(const struct stage *stage);
+struct model *stage_open_draft(const struct worker *stage);
 
 /* What rank 0 tells the others of its model, and how they open it from that. */
-json_t *stage_introduce(struct stage *stage);
-bool stage_join(struct stage *stage, const struct stage_settings *settings, yoke_group *job,
+json_t *stage_introduce(struct worker *stage);
+bool stage_join(struct worker *stage, const struct stage_settings *settings, yoke_group *job,
                 const json_t *introduction);
 
 /* Rank 0 receives another's next message, by a time on clock_now. One that is joining may first ask for
  * headers, and gets them. */
-bool stage_await_answer(const struct stage *stage, int rank, struct buffer *message, double deadline);
+bool stage_await_answer(const struct worker *stage, int rank, struct buffer *message, double deadline);
 
 /* A lone rank needs everything, so unless it has slices it fetches whole files, which other programs can use.
  * `fetched` gets their bytes. */
-bool stage_complete_files(const struct stage *stage, uint64_t *fetched);
+bool stage_complete_files(const struct worker *stage, uint64_t *fetched);
 
 /* As store_stamp, of the model's files. */
-json_t *stage_stamp(const struct stage *stage);
+json_t *stage_stamp(const struct worker *stage);
 
 /* Whether all weight files are whole on this machine. */
-bool stage_has_files(const struct stage *stage);
+bool stage_has_files(const struct worker *stage);
 
 /* The cores for this rank, and the settings for its device. Free the seating after a failure too. */
 bool stage_seat(struct seating *seating, struct device_settings *device,
                 const struct stage_settings *settings, const yoke_group *job);
 
 /* Takes on this rank's portion of `stage->plan`, and works out the room beside it. */
-bool stage_assign(struct stage *stage, const struct capacity *least);
+bool stage_assign(struct worker *stage, const struct capacity *least);
 
 /* Gets the bytes of weights that this rank lacks. The whole job calls it together, with assigned stages. */
-bool stage_fetch(struct stage *stage, bool pulling, struct haul *hauls);
+bool stage_fetch(struct worker *stage, bool pulling, struct haul *hauls);
 
 /* Reads the weights, unless they are loaded, and tells the pulse the stage's figures. */
-bool stage_load(struct stage *stage, const struct capacity *capacity);
+bool stage_load(struct worker *stage, const struct capacity *capacity);
 
 /* Finds the stage's other ranks, and measures if it is metered. The whole job calls it together. */
-bool stage_start(struct stage *stage);
+bool stage_start(struct worker *stage);
 
 /* How many ranks have a share of a part. A draft model is rank 0's alone. */
-static inline size_t stage_sharers(const struct stage *stage, enum part_kind kind)
+static inline size_t stage_sharers(const struct worker *stage, enum part_kind kind)
 {
     return kind >= PART_GUESS_LAYERS && stage->model->guesser.draft ? 1 : stage->plan.width;
 }
 
-static inline bool stage_is_asynchronous(const struct stage *stage)
+static inline bool stage_is_asynchronous(const struct worker *stage)
 {
     return device_kind_info(device_facts(stage->device)->traits.kind)->asynchronous;
 }
 
 /* Starts a head on some states, or if those are NULL, on these rows of what the layers gave last. */
-bool stage_submit_head(struct stage *stage, enum part_kind head, const float *states, const uint32_t *rows,
+bool stage_submit_head(struct worker *stage, enum part_kind head, const float *states, const uint32_t *rows,
                        size_t count, bool downloads);
 
-static inline size_t stage_output_width(const struct stage *stage, enum part_kind kind)
+static inline size_t stage_output_width(const struct worker *stage, enum part_kind kind)
 {
     return shape_items(&stage->portion.parts[kind].output->shape);
 }
 
 /* The floats that a part takes for each row: none if it starts from the tokens. */
-static inline size_t stage_input_width(const struct stage *stage, enum part_kind kind)
+static inline size_t stage_input_width(const struct worker *stage, enum part_kind kind)
 {
     const yoke_array *input = stage->portion.parts[kind].input;
     return input ? shape_items(&input->shape) : 0;
@@ -135,10 +135,10 @@ static inline size_t stage_input_width(const struct stage *stage, enum part_kind
 
 /* Figures for people, once `used` pages and slots were touched. A metered stage adds readings: its `clock`,
  * `limits`, `effort` and `energy` so far, and its `profile` since the last report. */
-json_t *stage_report(const struct stage *stage, const struct capacity *used);
+json_t *stage_report(const struct worker *stage, const struct capacity *used);
 
 /* Lets go of the job, and of the cache. The second also frees the weights, and takes its seats anew. */
-void stage_part(struct stage *stage);
-bool stage_unload(struct stage *stage);
+void stage_part(struct worker *stage);
+bool stage_unload(struct worker *stage);
 
-void stage_close(struct stage *stage);
+void stage_close(struct worker *stage);

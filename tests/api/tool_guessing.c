@@ -18,7 +18,7 @@ struct trial {
 static bool judge(struct sequence *sequence, size_t position, float *logits)
 {
     struct trial *trial = sequence->context;
-    const struct guesses *guesses = &sequence->guesses;
+    const struct draft_tokens *guesses = &sequence->guesses;
     json_t *chain = json_new_array();
     for (size_t i = 0; i < guesses->count; i++)
         json_array_append_new(chain, json_integer(guesses->items[i].token));

@@ -91,7 +91,7 @@ static void a_draft_appears_whole_or_not_at_all(void **state)
     assert_ok(folder_create("a/b") && folder_create("a/b"));
     save("a/b/file", "old");
     for (int keep = 0; keep < 2; keep++) {
-        struct draft draft;
+        struct temp_file draft;
         assert_ok(draft_open(&draft, "a/b/file") && draft_write(&draft, "new", 3));
         assert_text("a/b/file", "old");
         assert_int_equal(draft_close(&draft, keep), keep);

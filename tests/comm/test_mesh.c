@@ -32,7 +32,7 @@ static void joining_has_a_deadline(void **state)
     assert_ok(silent >= 0);
     assert_int_equal(listen(silent, 1), 0);
 
-    struct lines lines[2];
+    struct connections lines[2];
     assert_refused(mesh_connect(&roster, false, 0.05, lines), "within 0.05 s: no answer");
     roster.rank = 1;
     assert_refused(mesh_connect(&roster, false, 0.05, lines), "cannot listen on 127.0.0.1:");

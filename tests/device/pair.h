@@ -17,7 +17,7 @@ static const struct capacity USUAL_CAPACITY = {MOST_ROWS, SEQUENCES + SNAPSHOTS,
 
 struct pair {
     struct graph *graph;
-    struct part part;
+    struct subgraph part;
     struct device *devices[SIDES];
     struct program *programs[SIDES];
 };
@@ -76,7 +76,7 @@ static inline bool finish(struct program *program)
 }
 
 /* A row's input depends on the seed and its number alone. */
-static inline float *random_input(const struct part *part, size_t rows, uint64_t seed, float loudness)
+static inline float *random_input(const struct subgraph *part, size_t rows, uint64_t seed, float loudness)
 {
     size_t count = part->input ? rows * shape_items(&part->input->shape) : 0;
     float *input = allocate(count, sizeof *input);

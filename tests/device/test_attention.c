@@ -38,7 +38,7 @@ static yoke_array *heads_of(yoke_array *x, size_t first, size_t heads, size_t wi
 }
 
 static void feed(const struct example *e, struct host_program *program, size_t position,
-                 const struct run *run)
+                 const struct seq_chunk *run)
 {
     size_t width = line_width(e);
     float *floats = program->input;
@@ -46,7 +46,7 @@ static void feed(const struct example *e, struct host_program *program, size_t p
         for (size_t i = 0; i < width; i++)
             floats[token * width + i] = input(e, position + token, i);
     struct step step = {run->count, NULL, 1, run};
-    assert_true(host_program_start(program, &step) && host_program_advance(program, &(struct exchange){0}));
+    assert_true(host_program_start(program, &step) && host_program_advance(program, &(struct pending_collective){0}));
 }
 
 /* The results of the last CHECKED tokens, which go in steps of `rows`. */
@@ -60,7 +60,7 @@ static float *compute(const struct example *e, struct device_settings settings, 
     yoke_array *y =
         yoke_attention(heads_of(x, 0, e->heads, e->width), heads_of(x, queries, e->shared_heads, e->width),
                        e->latent ? NULL : v, 0.5f, (struct kv_cache){e->window, e->value_width, false});
-    struct part part;
+    struct subgraph part;
     assert_ok(graph_check(graph) && part_trace(&part, x, y));
     struct device *device = device_create(&settings);
     struct host_program *program =
@@ -74,9 +74,9 @@ static float *compute(const struct example *e, struct device_settings settings, 
         /* Only the cache matters here, so each page poses as a sequence's first, and attends to no other. */
         struct page_table table = {0, 1, &pages[position / PAGE_TOKENS]};
         count = smaller(PAGE_TOKENS - position % PAGE_TOKENS, first - position);
-        feed(e, program, position, &(struct run){position % PAGE_TOKENS, count, .tables = {table, table}});
+        feed(e, program, position, &(struct seq_chunk){position % PAGE_TOKENS, count, .tables = {table, table}});
     }
-    struct run run = {first, .tables = {{0, PAGES, pages}, {0, PAGES, pages}}};
+    struct seq_chunk run = {first, .tables = {{0, PAGES, pages}, {0, PAGES, pages}}};
     for (; run.position < TOKENS; run.position += run.count) {
         run.count = smaller(rows, TOKENS - run.position);
         feed(e, program, run.position, &run);

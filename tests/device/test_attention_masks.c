@@ -51,7 +51,7 @@ static void every_combination_is_as_defined(void **state)
 {
     (void)state;
     static const uint32_t pages[] = {2, 0, 1};
-    static const struct run runs[] = {{.count = 7, .tables = {{0, 1, pages}, {0, 1, pages}}},
+    static const struct seq_chunk runs[] = {{.count = 7, .tables = {{0, 1, pages}, {0, 1, pages}}},
                                       {.count = LONGEST, .tables = {{0, 2, pages + 1}, {0, 2, pages + 1}}}};
     static float expected[(7 + LONGEST) * KEYS];
     struct device *device = device_create(&(struct device_settings){2, .precise = true});
@@ -64,9 +64,9 @@ static void every_combination_is_as_defined(void **state)
             yoke_kv_write(heads_of(x, KEYS, KV_HEADS, DIM), heads_of(x, VALUES, KV_HEADS, DIM), v.cache);
         yoke_array *y = yoke_attend(
             q, cache, v.sinks ? yoke_numbers(graph, SHAPE(HEADS), SINKS) : NULL,
-            v.indices ? yoke_choose(yoke_slice(x, SCORES, LONGEST), (struct choice){CHOSEN, 1, 1}) : NULL,
+            v.indices ? yoke_choose(yoke_slice(x, SCORES, LONGEST), (struct top_k){CHOSEN, 1, 1}) : NULL,
             (struct attention){1, .mask = v.mask});
-        struct part part;
+        struct subgraph part;
         assert_ok(graph_check(graph) && part_trace(&part, x, y));
         struct program *program =
             program_create(device, &part, &(struct program_settings){.capacity = USUAL_CAPACITY});
@@ -91,7 +91,7 @@ static void indices_are_no_numbers(void **state)
     (void)state;
     struct graph *graph = graph_create();
     yoke_array *x = input_of(graph, 4);
-    yoke_add(x, yoke_choose(x, (struct choice){4, 1, 1}));
+    yoke_add(x, yoke_choose(x, (struct top_k){4, 1, 1}));
     assert_refused(graph_check(graph), "input 2 of add has the wrong type");
     graph_free(graph);
 }

@@ -86,7 +86,7 @@ static void each_type_multiplies(void **state)
         struct graph *graph = pair.graph;
         yoke_array *x = input_of(graph, 2 * 384), *loud = yoke_scale(x, 30); /* enough to overflow F16 */
         yoke_array *half = yoke_slice(loud, 0, 384), *heads = yoke_reshape(loud, SHAPE(ROWS, 2, 384));
-        yoke_array *places = yoke_choose(yoke_slice(x, 0, 6), (struct choice){2, 3, 2});
+        yoke_array *places = yoke_choose(yoke_slice(x, 0, 6), (struct top_k){2, 3, 2});
         yoke_array *y = yoke_matmul(half, weight_of(graph, e, 0, 70));
         y = yoke_join(y, yoke_flatten(yoke_matmul(heads, weight_of(graph, e, 2, 70))));
         y = yoke_join(
@@ -143,12 +143,12 @@ static void operations_on_rows(void **state)
                           yoke_divide(first, positive),
                           yoke_swiglu(first, x),
                           yoke_multiply(yoke_sum(cube, 1), yoke_sum(cube, 2)),
-                          yoke_take(x, yoke_choose(x, (struct choice){7, 10, 3})),
+                          yoke_take(x, yoke_choose(x, (struct top_k){7, 10, 3})),
                           yoke_positions(pair.graph)};
     for (size_t i = 0; i < COUNT_OF(more); i++)
         y = yoke_join(y, yoke_flatten(more[i]));
     load_pair(&pair, x, y, (struct program_settings){0});
-    assert_below(error_of(&pair, &(struct step){9, NULL, 1, &(struct run){3, .count = 9}}, 1), 1e-4, "rows");
+    assert_below(error_of(&pair, &(struct step){9, NULL, 1, &(struct seq_chunk){3, .count = 9}}, 1), 1e-4, "rows");
     close_with(&pair, "");
 }
 
@@ -179,7 +179,7 @@ static void a_spoiled_sequence_spoils_no_later_one(void **state)
     struct traffic t = {0};
     open_pair(&pair, "");
     load_memories(&pair);
-    struct run run = next_run(&t, 0, 70);
+    struct seq_chunk run = next_run(&t, 0, 70);
     run_pair(&pair, &(struct step){run.count, NULL, 1, &run}, 1, NAN);
     assert_false(all_finite(program_output(pair.programs[TESTED]), shape_items(&pair.part.output->shape)));
     drive(&pair, 2, FLOAT_ERROR);

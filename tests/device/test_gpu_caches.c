@@ -38,7 +38,7 @@ static void load_example(struct pair *pair, const struct example *e, struct capa
     yoke_array *v = e->cache.value_width ? NULL : heads_of(x, queries + keys, e->kv_heads, e->value_dim);
     yoke_array *sinks = e->sinks ? yoke_scale(random_constant(pair->graph, SHAPE(e->heads)), 8) : NULL;
     yoke_array *indices =
-        e->indices ? yoke_choose(yoke_slice(x, 0, INDEX_LIMIT), (struct choice){e->indices, 1, 1}) : NULL;
+        e->indices ? yoke_choose(yoke_slice(x, 0, INDEX_LIMIT), (struct top_k){e->indices, 1, 1}) : NULL;
     yoke_array *cache = yoke_kv_write(heads_of(x, queries, e->kv_heads, e->key_dim), v, e->cache);
     struct attention settings = {6 / sqrtf((float)e->key_dim), .mask = e->mask};
     yoke_array *y = yoke_attend(q, cache, sinks, indices, settings);
@@ -56,7 +56,7 @@ static const yoke_array *cache_in(const struct pair *pair, enum operation operat
 }
 
 static void *read_records(const struct pair *pair, size_t side, const yoke_array *cache,
-                          const struct run *run, size_t *size)
+                          const struct seq_chunk *run, size_t *size)
 {
     *size = run->count * cache_heads(cache) * device_record_bytes(pair->devices[side], cache);
     void *records = allocate(*size, 1);
@@ -64,7 +64,7 @@ static void *read_records(const struct pair *pair, size_t side, const yoke_array
     return records;
 }
 
-static void assert_same_records(const struct pair *pair, const yoke_array *cache, const struct run *run)
+static void assert_same_records(const struct pair *pair, const yoke_array *cache, const struct seq_chunk *run)
 {
     size_t size;
     void *expected = read_records(pair, ORACLE, cache, run, &size),
@@ -84,7 +84,7 @@ static void each_kind_of_attention(void **state)
         struct traffic t = {0};
         load_example(&pair, e, (struct capacity){48, SEQUENCES + SNAPSHOTS, {PAGES, PAGES}});
         for (size_t i = 0; i < COUNT_OF(counts); i++) {
-            struct run runs[] = {next_run(&t, 0, counts[i][0]), next_run(&t, 1, counts[i][1])};
+            struct seq_chunk runs[] = {next_run(&t, 0, counts[i][0]), next_run(&t, 1, counts[i][1])};
             assert_below(error_of(&pair, &(struct step){runs[0].count + runs[1].count, NULL, 2, runs}, i),
                          e->precise ? PRECISE_ERROR : ROUNDED_ERROR, e->name);
             /* An odd count of 4-bit codes ends with one that means nothing. */
@@ -96,7 +96,7 @@ static void each_kind_of_attention(void **state)
 }
 
 /* Gives both sides the same records, of random F16s. */
-static void fill_cache(const struct pair *pair, const struct run *run)
+static void fill_cache(const struct pair *pair, const struct seq_chunk *run)
 {
     const yoke_array *cache = cache_in(pair, OP_KV_WRITE);
     size_t count = run->count * cache_heads(cache) * device_record_bytes(pair->devices[ORACLE], cache) /
@@ -117,7 +117,7 @@ static void check_long_context(const struct example *e, size_t first_page)
     for (size_t i = 0; i < USED; i++)
         pages[i] = first_page + i * 7 % USED;
     struct pair pair;
-    struct run run = {.count = CONTEXT, .tables = {{0, USED, pages}, {0, USED, pages}}};
+    struct seq_chunk run = {.count = CONTEXT, .tables = {{0, USED, pages}, {0, USED, pages}}};
     load_example(&pair, e, (struct capacity){COUNT, 1, {first_page + USED, first_page + USED}});
     fill_cache(&pair, &run);
     run.position = CONTEXT;
@@ -178,20 +178,20 @@ static void states_move_between_devices_also_beyond_4_gib(void **state)
     load_pair(&pair, x, SIDE_BY_SIDE(convolved, recalled),
               (struct program_settings){.capacity = {5, .slots = slot + 3}});
     float *input = random_input(&pair.part, 5, 9, 1);
-    run_program(pair.programs[ORACLE], &(struct step){5, NULL, 1, &(struct run){.count = 5, .slot = slot}},
+    run_program(pair.programs[ORACLE], &(struct step){5, NULL, 1, &(struct seq_chunk){.count = 5, .slot = slot}},
                 input);
     free(input);
     for (size_t i = 0; i < 2; i++) {
-        const struct run run = {.count = 1, .slot = slot};
+        const struct seq_chunk run = {.count = 1, .slot = slot};
         size_t size;
         void *records = read_records(&pair, ORACLE, i ? convolved : recalled, &run, &size);
         assert_ok(program_write_cache(pair.programs[TESTED], i ? convolved : recalled, &run, records));
         assert_same_records(&pair, i ? convolved : recalled, &run);
         free(records);
     }
-    struct run run = {5, 3, .slot = slot, .snapshots = {5, 3, snapshots}, .by_token = true};
+    struct seq_chunk run = {5, 3, .slot = slot, .snapshots = {5, 3, snapshots}, .by_token = true};
     assert_below(error_of(&pair, &(struct step){3, NULL, 1, &run}, 1), PRECISE_ERROR, "going on");
-    run = (struct run){6, 2, .slot = 0, .restored = slot + 1};
+    run = (struct seq_chunk){6, 2, .slot = 0, .restored = slot + 1};
     assert_below(error_of(&pair, &(struct step){2, NULL, 1, &run}, 2), PRECISE_ERROR, "from a snapshot");
     close_pair(&pair);
 }
@@ -202,7 +202,7 @@ static void a_sequence_of_nans_spoils_no_later_one(void **state)
     struct pair pair = pair_of(tested_device(true, 0), 0);
     struct traffic t = {0};
     load_memories(&pair);
-    struct run run = next_run(&t, 0, 70);
+    struct seq_chunk run = next_run(&t, 0, 70);
     run_pair(&pair, &(struct step){run.count, NULL, 1, &run}, 1, NAN);
     assert_false(all_finite(program_output(pair.programs[TESTED]), shape_items(&pair.part.output->shape)));
     drive(&pair, 2, PRECISE_ERROR);

@@ -3,7 +3,7 @@
 
 static const double FLOAT_ERROR = 2e-6;
 
-static const struct step STEP = {9, NULL, 1, &(const struct run){70000, .count = 9}};
+static const struct step STEP = {9, NULL, 1, &(const struct seq_chunk){70000, .count = 9}};
 
 /* Each array is compared alone, so that none hides behind a larger one. */
 static void check_each(struct pair *pair, const yoke_array *input, yoke_array *const *arrays, size_t count)
@@ -72,10 +72,10 @@ static void top_k_with_groups_and_ties(void **state)
     yoke_array *x = input_of(pair.graph, 600), *tied = yoke_apply(OP_FLOOR, yoke_scale(x, 9));
     yoke_array *lines = heads_of(tied, 0, 3, 35);
     yoke_array *arrays[] = {
-        yoke_take(x, yoke_choose(x, (struct choice){7, 10, 3})),
-        yoke_take(x, yoke_choose(tied, (struct choice){40, 1, 1})),
-        yoke_take(x, yoke_choose(tied, (struct choice){9, 200, 4})),
-        yoke_cast(yoke_choose(lines, (struct choice){4, 35, 6}), ITEM_F32, 0),
+        yoke_take(x, yoke_choose(x, (struct top_k){7, 10, 3})),
+        yoke_take(x, yoke_choose(tied, (struct top_k){40, 1, 1})),
+        yoke_take(x, yoke_choose(tied, (struct top_k){9, 200, 4})),
+        yoke_cast(yoke_choose(lines, (struct top_k){4, 35, 6}), ITEM_F32, 0),
     };
     check_each(&pair, x, arrays, COUNT_OF(arrays));
 }
@@ -118,7 +118,7 @@ static void what_no_block_can_reduce_is_refused(void **state)
     (void)state;
     struct pair pair = pair_of(tested_device(false, 0), 0);
     yoke_array *x = input_of(pair.graph, 9000);
-    assert_ok(part_trace(&pair.part, x, yoke_take(x, yoke_choose(x, (struct choice){1, 1, 1}))));
+    assert_ok(part_trace(&pair.part, x, yoke_take(x, yoke_choose(x, (struct top_k){1, 1, 1}))));
     assert_refused(
         program_create(pair.devices[TESTED], &pair.part, &(struct program_settings){.capacity.rows = 1}),
         "choose of [tokens, 9000]");

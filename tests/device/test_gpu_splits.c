@@ -21,7 +21,7 @@ static void record_model(struct graph *graph, yoke_array *states[LAYERS + 1])
     for (size_t layer = 0; layer < LAYERS; layer++) {
         yoke_array *h = yoke_rms_norm(states[layer], NULL, 1e-6f);
         if (layer == 0)
-            indices = yoke_choose(project(h, 16), (struct choice){11, 1, 1});
+            indices = yoke_choose(project(h, 16), (struct top_k){11, 1, 1});
         if (layer < 2) {
             yoke_array *kv = heads_of(project(h, 4 * HEAD_DIM), 0, 2, 2 * HEAD_DIM);
             cache = yoke_kv_write(yoke_slice(kv, 0, HEAD_DIM), yoke_slice(kv, HEAD_DIM, HEAD_DIM),
@@ -37,17 +37,17 @@ static void record_model(struct graph *graph, yoke_array *states[LAYERS + 1])
 
 static const struct program_settings SETTINGS = {.capacity = {FIRST_ROWS, 1, {1}}};
 
-static struct step step_at(size_t index, struct run *run)
+static struct step step_at(size_t index, struct seq_chunk *run)
 {
     static const int32_t tokens[FIRST_ROWS + STEPS] = {3,  49, 7,  7, 20, 1,  0,  33,
                                                        18, 5,  41, 2, 9,  30, 31, 12};
     static const uint32_t page = 0;
-    *run = (struct run){index ? FIRST_ROWS + index - 1 : 0, index ? 1 : FIRST_ROWS,
+    *run = (struct seq_chunk){index ? FIRST_ROWS + index - 1 : 0, index ? 1 : FIRST_ROWS,
                         .tables[REACH_ALL] = {0, 1, &page}};
     return (struct step){run->count, tokens + run->position, 1, run};
 }
 
-static struct program *program_of(struct device *device, const struct part *part,
+static struct program *program_of(struct device *device, const struct subgraph *part,
                                   const struct program_settings *settings)
 {
     struct program *program = NULL;
@@ -68,7 +68,7 @@ static void live_values_cross_stages(void **state)
                    "cannot start at layer 2: a KV cache is shared");
     for (size_t first_side = 0; first_side < SIDES; first_side++) {
         static const size_t bounds[] = {0, 1, 1, LAYERS};
-        struct part parts[3] = {0};
+        struct subgraph parts[3] = {0};
         struct program *programs[3];
         for (size_t i = 0; i < 3; i++) {
             assert_ok(boundary_cut(&stages[i], states, LAYERS, bounds[i], bounds[i + 1], i == 0) &&
@@ -78,7 +78,7 @@ static void live_values_cross_stages(void **state)
         }
         assert_int_equal(shape_items(&parts[0].output->shape), HIDDEN + 11);
         for (size_t index = 0; index < STEPS; index++) {
-            struct run run;
+            struct seq_chunk run;
             struct step step = step_at(index, &run);
             const float *rows = NULL;
             for (size_t i = 0; i < 3; i++)
@@ -107,7 +107,7 @@ static struct {
 struct rank {
     size_t number;
     struct graph *graph;
-    struct part part;
+    struct subgraph part;
     struct device *device;
     struct program *program;
     float results[(FIRST_ROWS + STEPS) * HIDDEN];
@@ -150,7 +150,7 @@ static void *run_rank(void *argument)
 {
     struct rank *rank = argument;
     for (size_t index = 0; index < STEPS; index++) {
-        struct run run;
+        struct seq_chunk run;
         struct step step = step_at(index, &run);
         bool waits = index != 1;
         if (!program_submit(rank->program, &(struct submission){&step, .downloads = waits}) ||
@@ -198,7 +198,7 @@ static void check_tensor_split(const char *wait_milliseconds, float *results)
             (struct rank){i, graph_create(),
                           .device = i == 1 ? pair.devices[TESTED]
                                            : device_create(&(struct device_settings){1, .precise = true})};
-        assert_ok(split_layers(rank->graph, &(struct share){i, RANKS, (double[]){1, 1, 1}, false}, true,
+        assert_ok(split_layers(rank->graph, &(struct shard_spec){i, RANKS, (double[]){1, 1, 1}, false}, true,
                                states, LAYERS + 1, &rank->part));
     }
     meeting.failing = 5;
@@ -215,7 +215,7 @@ static void check_tensor_split(const char *wait_milliseconds, float *results)
     assert_ok(part_trace(&pair.part, NULL, states[LAYERS]));
     pair.programs[ORACLE] = program_of(pair.devices[ORACLE], &pair.part, &SETTINGS);
     for (size_t index = 0; index < STEPS; index++) {
-        struct run run;
+        struct seq_chunk run;
         struct step step = step_at(index, &run);
         const float *expected = run_program(pair.programs[ORACLE], &step, NULL);
         for (size_t i = 0; index != 1 && i < RANKS; i++)

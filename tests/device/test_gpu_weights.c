@@ -79,7 +79,7 @@ static void record_products(yoke_array *x, const struct example *e, yoke_array *
     yoke_array *loud = yoke_scale(x, 1e6f); /* far beyond F16 */
     yoke_array *half = yoke_slice(loud, 0, e->columns),
                *heads = yoke_reshape(loud, SHAPE(ROWS, 2, e->columns));
-    yoke_array *picks = yoke_choose(yoke_slice(x, 0, 4), (struct choice){2, 1, 1});
+    yoke_array *picks = yoke_choose(yoke_slice(x, 0, 4), (struct top_k){2, 1, 1});
     products[LONE] = yoke_matmul(half, weight_of(graph, e, 0, 37));
     products[FUSED] = yoke_matmul(half, weight_of(graph, e, 0, 9));
     products[BY_HEAD] = yoke_matmul(heads, weight_of(graph, e, 2, 11));
@@ -167,7 +167,7 @@ static void weights_beyond_4_gib_are_found(void **state)
         slice_of(pair.graph, all, WEIGHT_MATRICES, (struct range){STACK - PICKED, STACK}), all};
     yoke_array *x = input_of(pair.graph, COLUMNS);
     yoke_array *picks = yoke_cast(yoke_shift(yoke_slice(x, 0, 2), STACK - 2), ITEM_I32, STACK);
-    struct part parts[SIDES];
+    struct subgraph parts[SIDES];
     for (size_t side = 0; side < SIDES; side++) {
         yoke_array product = *yoke_matmul_chosen(x, all, picks);
         product.weight = weights[side];

@@ -12,7 +12,7 @@
 enum { ROWS_IN_ALL = 140 + 9 + 1, WIDTH = 96, EXPERTS = 5, MOST_ITEMS = ROWS_IN_ALL * 4 * WIDTH };
 
 static const uint32_t PAGES[] = {0, 1, 2, 3, 4};
-static const struct run RUNS[] = {
+static const struct seq_chunk RUNS[] = {
     {.count = 140, .tables = {{0, 3, PAGES}, {0, 3, PAGES}}},
     {.count = 9, .tables = {{0, 1, PAGES + 3}, {0, 1, PAGES + 3}}},
     {.count = 1, .tables = {{0, 1, PAGES + 4}, {0, 1, PAGES + 4}}},
@@ -78,7 +78,7 @@ static yoke_array *waves(struct bench *b, enum operation function, size_t width)
 
 static yoke_array *places(struct bench *b, size_t width)
 {
-    return yoke_choose(waves(b, OP_SIN, width), (struct choice){2, 1, 1});
+    return yoke_choose(waves(b, OP_SIN, width), (struct top_k){2, 1, 1});
 }
 
 static yoke_array *binary(size_t index, yoke_array *x)
@@ -164,7 +164,7 @@ static yoke_array *example_of(struct bench *b, size_t index, yoke_array *x)
 
 /* The output's product with the probe, with the input or the weight moved along a direction. */
 static double measure(struct bench *b, bool of_weight, uint64_t direction, float distance,
-                      struct exchange *turn)
+                      struct pending_collective *turn)
 {
     float *x = b->program->input;
     for (size_t i = 0; i < (size_t)ROWS_IN_ALL * WIDTH; i++)
@@ -183,7 +183,7 @@ static void check(struct bench *b, size_t index, bool of_weight, const float *gr
 {
     const float distance = 4e-3f;
     for (uint64_t direction = 10; direction < 14; direction++) {
-        struct exchange turn;
+        struct pending_collective turn;
         double claimed = 0, squares = 0;
         for (size_t i = 0; i < count; i++) {
             claimed += (double)gradient[i] * noise(direction, i);
@@ -201,8 +201,8 @@ static void check(struct bench *b, size_t index, bool of_weight, const float *gr
 static void differentiate(struct bench *b, size_t index, yoke_array *x, yoke_array *y, bool again)
 {
     struct graph *graph = graph_create();
-    struct part forward, part;
-    struct exchange turn;
+    struct subgraph forward, part;
+    struct pending_collective turn;
     struct differentiation settings = {true, false, (yoke_array *[]){x, y}, again ? 2 : 0};
     assert_ok(graph_check(b->graph) && part_trace(&forward, x, y) &&
               gradient_trace(graph, &forward, &settings, &part));

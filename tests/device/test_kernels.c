@@ -39,7 +39,7 @@ static const struct format FORMATS[] = {
 struct trial {
     size_t columns, tokens;
     enum operation operation;
-    struct layout layout;
+    struct weight_layout layout;
     struct rows rows;
     struct arena arena;
     uint8_t *strip;
@@ -323,9 +323,9 @@ static void measuring_keeps_to_its_scratch(void **state)
         }
 }
 
-static const struct block *block_of(size_t token, size_t column)
+static const struct activation_block *block_of(size_t token, size_t column)
 {
-    return (const struct block *)trial.x[FORM_BLOCKS][token] + column / BLOCK;
+    return (const struct activation_block *)trial.x[FORM_BLOCKS][token] + column / BLOCK;
 }
 
 /* The activation that a kernel multiplies by. */
@@ -333,7 +333,7 @@ static double activation(enum form form, size_t token, size_t column)
 {
     if (form != FORM_BLOCKS)
         return ((const float *)trial.x[form][token])[column];
-    const struct block *block = block_of(token, column);
+    const struct activation_block *block = block_of(token, column);
     return (double)block->codes[column % BLOCK] * block->scales[column % BLOCK / HALF];
 }
 

@@ -44,7 +44,7 @@ static void arrays_that_share_memory_keep_their_values(void **state)
             values[0][i] = (float)random_unit(~seed, i) - 0.5f;
         for (size_t i = 1; i < ARRAYS; i++)
             arrays[i] = add_random(arrays, i, random_bits(seed, i));
-        struct part part;
+        struct subgraph part;
         assert_ok(graph_check(graph) && part_trace(&part, arrays[0], arrays[ARRAYS - 1]));
         struct host_program *program =
             host_program_create(device, &part, &(struct capacity){.rows = TOKENS + seed % 3}, NULL);
@@ -52,7 +52,7 @@ static void arrays_that_share_memory_keep_their_values(void **state)
         for (int round = 0; round < 2; round++) {
             memcpy(program->input, values[0], sizeof values[0]);
             struct step step = {.rows = TOKENS};
-            struct exchange exchange = {0};
+            struct pending_collective exchange = {0};
             assert_true(host_program_start(program, &step) && host_program_advance(program, &exchange));
             assert_null(exchange.items);
             assert_memory_equal(program->output, values[ARRAYS - 1], sizeof values[0]);

@@ -23,9 +23,9 @@ struct traffic {
 };
 
 /* The sequences take pages in turn, so each one's are scattered. */
-static inline struct run next_run(struct traffic *t, size_t slot, size_t count)
+static inline struct seq_chunk next_run(struct traffic *t, size_t slot, size_t count)
 {
-    struct run run = {t->lengths[slot], count, .slot = slot, .restored = t->restored[slot]};
+    struct seq_chunk run = {t->lengths[slot], count, .slot = slot, .restored = t->restored[slot]};
     t->lengths[slot] += count;
     t->restored[slot] = 0;
     for (size_t page = divide_up(run.position, PAGE_TOKENS); page * PAGE_TOKENS < t->lengths[slot]; page++) {
@@ -43,7 +43,7 @@ static inline void drive(struct pair *pair, size_t steps, double tolerance)
 {
     struct traffic t = {0};
     for (uint64_t seed = 0; seed < steps; seed++) {
-        struct run runs[SEQUENCES];
+        struct seq_chunk runs[SEQUENCES];
         struct step step = {.runs = runs};
         size_t reborn = seed % SEQUENCES, model = (seed + 1) % SEQUENCES;
         if (seed % 7 == 6) {

@@ -35,7 +35,7 @@ static double share_of_best(struct odds *odds, struct world world, uint64_t seed
         double chances[MOST + 1];
         for (size_t i = 0; i <= MOST; i++)
             chances[i] = world.round ? odds->guesser.value : odds->hits[grade].value;
-        size_t guesses = odds_choose(odds, &(struct prospect){chances, world.round ? 0 : MOST, MOST, 1, 1});
+        size_t guesses = odds_choose(odds, &(struct draft_candidate){chances, world.round ? 0 : MOST, MOST, 1, 1});
         double noise = (0.85 + 0.3 * random_unit(seed, draws++)) * (step % 97 == 50 ? 20 : 1);
         odds_note_step(odds, 1 + guesses, unit * noise * step_time(world, guesses));
         for (size_t i = 0; world.round && i < guesses; i++)

@@ -15,7 +15,7 @@ struct world {
     uint64_t contents[POOLS][MOST_PAGES];
 };
 
-static void create(struct world *world, struct keeping keeping, size_t pages, size_t nodes, size_t extras)
+static void create(struct world *world, struct cache_spec keeping, size_t pages, size_t nodes, size_t extras)
 {
     *world = (struct world){.prefixes = {world->pools, keeping, .most = {nodes, extras, extras}}};
     const size_t limits[POOLS] = {pages, extras + 4, extras + 1};
@@ -57,7 +57,7 @@ static void compute_page(struct world *world, const int32_t *tokens, size_t page
     }
     uint32_t slot = prefixes->keeping.recurrent ? prefixes_take_slot(prefixes) : 0;
     world->contents[POOL_SLOTS][slot] = content(tokens, page);
-    prefixes_add(prefixes, (struct cached){tokens, end, lists}, &(struct page_table){page, 1, &slot}, last);
+    prefixes_add(prefixes, (struct cached_sequence){tokens, end, lists}, &(struct page_table){page, 1, &slot}, last);
     if (slot)
         page_drop(&world->pools[POOL_SLOTS], slot);
 }
@@ -71,7 +71,7 @@ static size_t compute(struct world *world, const char *letters)
         tokens[i] = (uint8_t)letters[i / PAGE_TOKENS];
     struct page_list lists[REACHES] = {0};
     uint32_t snapshot = 0;
-    assert_ok(prefixes_resume(&world->prefixes, (struct cached){tokens, pages * PAGE_TOKENS - 1, lists},
+    assert_ok(prefixes_resume(&world->prefixes, (struct cached_sequence){tokens, pages * PAGE_TOKENS - 1, lists},
                               &position, &snapshot));
     assert_int_equal(snapshot > 0, position > 0 && world->prefixes.keeping.recurrent);
     if (snapshot) {
@@ -93,7 +93,7 @@ static void pages_are_right_and_none_is_lost_whatever_is_evicted(void **state)
     size_t cached = 0;
     for (uint64_t seed = 0, draw = 0; seed < 48; seed++) {
         struct world world;
-        struct keeping keeping = {seed % 4 != 3, seed % 4 == 1, seed % 4 >= 2 ? WINDOW : 0};
+        struct cache_spec keeping = {seed % 4 != 3, seed % 4 == 1, seed % 4 >= 2 ? WINDOW : 0};
         create(&world, keeping, LONGEST + seed, 1 + random_bits(seed, draw++) % 40, 1 + seed / 2);
         for (size_t round = 0; round < 60; round++) {
             char letters[LONGEST + 1] = "";
@@ -113,7 +113,7 @@ static void a_full_pool_takes_the_ends_of_the_stalest_prefix(void **state)
 {
     (void)state;
     struct world world;
-    create(&world, (struct keeping){.sees_all = true}, 10, 99, 0);
+    create(&world, (struct cache_spec){.sees_all = true}, 10, 99, 0);
     compute(&world, "aaaa");
     compute(&world, "bbbb");
     assert_int_equal(compute(&world, "aaaaa"), 4);
@@ -126,7 +126,7 @@ static void scarce_snapshots_stay_at_landmarks_and_spread_out(void **state)
 {
     (void)state;
     struct world world;
-    create(&world, (struct keeping){.sees_all = true, .recurrent = true}, MOST_PAGES, 99, 5);
+    create(&world, (struct cache_spec){.sees_all = true, .recurrent = true}, MOST_PAGES, 99, 5);
     compute(&world, "bbb");
     compute(&world, "aaaaaaaaaaaaaaa");
     assert_int_equal(compute(&world, "aaaaaaaaac"), 8);
@@ -139,22 +139,22 @@ static void a_budget_fits_every_rank(void **state)
     (void)state;
     for (uint64_t seed = 0; seed < 2000; seed++) {
         uint64_t draw = 0;
-        struct keeping keeping = {seed % 4 != 3, seed % 4 == 1, seed % 4 >= 2 ? WINDOW : 0};
-        struct demand demand = {256, 1 + seed % 33, seed % 3,
+        struct cache_spec keeping = {seed % 4 != 3, seed % 4 == 1, seed % 4 >= 2 ? WINDOW : 0};
+        struct kv_request demand = {256, 1 + seed % 33, seed % 3,
                                 seed % 5 ? random_bits(seed, draw++) % 99999 : 0, .guesses = seed % 7};
         struct capacity least = budget_least(&demand, &keeping, 5000);
-        struct room rooms[3];
-        for (struct room *room = rooms; room < rooms + COUNT_OF(rooms); room++) {
+        struct kv_memory rooms[3];
+        for (struct kv_memory *room = rooms; room < rooms + COUNT_OF(rooms); room++) {
             size_t size = room == rooms ? 1 + random_bits(seed, draw++) % 99 : random_bits(seed, draw++) % 3;
             room->footprint = (struct footprint){{size * keeping.sees_all, keeping.window ? 3 * size : 0},
                                                  .slot = 30 * size * keeping.recurrent};
             room->bytes = cache_bytes(&room->footprint, &least) + random_bits(seed, draw++) % 99999;
         }
-        struct budget budget = budget_make(&demand, &keeping, 5000, rooms, COUNT_OF(rooms));
+        struct kv_budget budget = budget_make(&demand, &keeping, 5000, rooms, COUNT_OF(rooms));
         struct capacity kept = {.slots = budget.kept[POOL_SLOTS],
                                 .pages = {budget.kept[REACH_ALL], budget.kept[REACH_WINDOW]}};
         size_t kept_bytes = 0;
-        for (struct room *room = rooms; room < rooms + COUNT_OF(rooms); room++) {
+        for (struct kv_memory *room = rooms; room < rooms + COUNT_OF(rooms); room++) {
             assert_true(cache_bytes(&room->footprint, &budget.capacity) <= room->bytes);
             kept_bytes += cache_bytes(&room->footprint, &kept);
         }

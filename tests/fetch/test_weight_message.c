@@ -34,9 +34,9 @@ static struct store *told_store(const char *members, const char *name, const cha
 }
 
 /* Whether it was served. If so, it must have brought `expected`. */
-static bool serves(struct store *store, struct patch patch, const char *to_keep, const char *expected)
+static bool serves(struct store *store, struct byte_region patch, const char *to_keep, const char *expected)
 {
-    struct parcel reply, request = {.kind = to_keep ? PARCEL_KEEP_BYTES : PARCEL_ASK_BYTES,
+    struct weight_message reply, request = {.kind = to_keep ? PARCEL_KEEP_BYTES : PARCEL_ASK_BYTES,
                                     .patches = &patch,
                                     .count = 1,
                                     .data = to_keep,
@@ -55,8 +55,8 @@ static void only_ranges_of_the_models_files_are_read(void **state)
 {
     (void)state;
     struct store *store = whole_store(10);
-    assert_ok(serves(store, (struct patch){0, 1, 3, {1, 3}, {1, 3}, 0}, NULL, "5689"));
-    const struct patch outside[] = {
+    assert_ok(serves(store, (struct byte_region){0, 1, 3, {1, 3}, {1, 3}, 0}, NULL, "5689"));
+    const struct byte_region outside[] = {
         {1, 0, 6, {0, 1}, {0, 6}, 0},          {0, 0, 11, {0, 1}, {0, 11}, 0},
         {0, 2, 3, {1, 3}, {1, 3}, 0},          {0, 0, 3, {0, 1}, {0, 4}, 0},
         {0, UINT64_MAX, 2, {0, 1}, {1, 2}, 0}, {0, 0, 2, {(1ull << 63) - 1, 1ull << 63}, {0, 2}, 0},
@@ -64,7 +64,7 @@ static void only_ranges_of_the_models_files_are_read(void **state)
     };
     for (size_t i = 0; i < COUNT_OF(outside); i++)
         assert_refused(serves(store, outside[i], NULL, ""), "makes no sense");
-    assert_refused(serves(store, (struct patch){0, 0, 2, {0, 1}, {0, 2}, 0}, "ab", ""), "makes no sense");
+    assert_refused(serves(store, (struct byte_region){0, 0, 2, {0, 1}, {0, 2}, 0}, "ab", ""), "makes no sense");
     store_close(store);
 }
 
@@ -73,8 +73,8 @@ static void rows_far_apart_take_no_memory_for_what_is_between(void **state)
     (void)state;
     uint64_t half = 1ull << 39;
     struct store *store = whole_store(2 * half);
-    assert_ok(serves(store, (struct patch){0, 0, half, {0, 2}, {1, 3}, 0}, NULL, "12"));
-    assert_refused(serves(store, (struct patch){0, 0, half, {0, 1}, {0, half}, 0}, NULL, ""),
+    assert_ok(serves(store, (struct byte_region){0, 0, half, {0, 2}, {1, 3}, 0}, NULL, "12"));
+    assert_refused(serves(store, (struct byte_region){0, 0, half, {0, 1}, {0, half}, 0}, NULL, ""),
                    "makes no sense");
     store_close(store);
 }
@@ -84,7 +84,7 @@ static void a_manifest_opens_no_file_of_a_folder(void **state)
     (void)state;
     put_file("secret", "model/other");
     struct store *store = told_store("\"name\": \"model\"", "../model/other", KEY);
-    struct patch all = {0, 0, 6, {0, 1}, {0, 6}, 0};
+    struct byte_region all = {0, 0, 6, {0, 1}, {0, 6}, 0};
     assert_ok(store);
     assert_refused(serves(store, all, NULL, ""), "is not on this machine");
     assert_refused(serves(store, all, "too long", ""), "makes no sense");

@@ -3,7 +3,7 @@
 #include "graph/validate.h"
 #include "unit.h"
 
-static struct graph *attend(size_t window, struct part *part)
+static struct graph *attend(size_t window, struct subgraph *part)
 {
     struct graph *graph = graph_create();
     yoke_array *x = yoke_reshape(yoke_positions(graph), SHAPE(ROWS, 1, 1));
@@ -13,17 +13,17 @@ static struct graph *attend(size_t window, struct part *part)
 }
 
 /* For one token in the fourth page, which is listed with those from `first` on. */
-static struct run run_with(enum reach reach, size_t first)
+static struct seq_chunk run_with(enum reach reach, size_t first)
 {
     static const uint32_t pages[4];
-    struct run run = {3 * PAGE_TOKENS, .count = 1};
+    struct seq_chunk run = {3 * PAGE_TOKENS, .count = 1};
     run.tables[reach] = (struct page_table){first, 4 - first, pages};
     return run;
 }
 
-static bool admits(size_t window, struct run run)
+static bool admits(size_t window, struct seq_chunk run)
 {
-    struct part part = {0};
+    struct subgraph part = {0};
     struct graph *graph = attend(window, &part);
     bool admitted = part_check_step(&part, &(struct step){1, NULL, 1, &run});
     part_free(&part);
@@ -44,9 +44,9 @@ static void a_step_lists_every_page_that_is_seen(void **state)
 static void a_request_names_a_cache_and_its_pages(void **state)
 {
     (void)state;
-    struct part part = {0};
+    struct subgraph part = {0};
     struct graph *graph = attend(0, &part);
-    struct run own = run_with(REACH_ALL, 3), none = run_with(REACH_ALL, 4);
+    struct seq_chunk own = run_with(REACH_ALL, 3), none = run_with(REACH_ALL, 4);
     assert_ok(part_check_cache(&part, part.count - 2, &own));
     assert_refused(part_check_cache(&part, part.count - 2, &none), "not here");
     assert_refused(part_check_cache(&part, 0, &own), "not here");

@@ -24,7 +24,7 @@ static struct gpu_kernel *compile(struct gpu_runtime *runtime, const char *name,
     return ok ? (struct gpu_kernel *)runtime : NULL;
 }
 
-static bool add_rank(struct kernel_table *table, const struct model *model, const struct share *share,
+static bool add_rank(struct kernel_table *table, const struct model *model, const struct shard_spec *share,
                      size_t kv_bits)
 {
     struct device_traits traits = {DEVICE_NATIVE_GPU, 1, kv_bits, .precise = kv_bits == 32};
@@ -50,7 +50,7 @@ static bool add_model(struct kernel_table *table, char *const *words)
     if (ok)
         model_add_prediction(model); /* where it has such a layer */
     for (size_t rank = 0; ok && rank < ranks; rank++)
-        ok = add_rank(table, model, &(struct share){rank, ranks, equal, false}, strtoul(words[4], NULL, 10));
+        ok = add_rank(table, model, &(struct shard_spec){rank, ranks, equal, false}, strtoul(words[4], NULL, 10));
     model_close(model);
     return ok;
 }

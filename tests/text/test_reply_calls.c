@@ -15,12 +15,12 @@ static struct chat_template *load(void)
     return chat;
 }
 
-static bool keep(void *text, const struct piece *piece)
+static bool keep(void *text, const struct output_delta *piece)
 {
     return buffer_append(text, piece->text, piece->size);
 }
 
-static bool refuse(void *context, const struct piece *piece)
+static bool refuse(void *context, const struct output_delta *piece)
 {
     (void)context, (void)piece;
     return failure("the client has left");

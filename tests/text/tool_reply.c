@@ -39,7 +39,7 @@ static void end_run(struct reading *reading)
     buffer_free(&reading->text);
 }
 
-static bool read_piece(void *context, const struct piece *piece)
+static bool read_piece(void *context, const struct output_delta *piece)
 {
     struct reading *reading = context;
     if (!piece->size || valid_size((struct span){piece->text, piece->size}) < piece->size)

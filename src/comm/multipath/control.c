@@ -9,8 +9,8 @@ static const double NAP = 2e-3;
 
 static bool say(struct link *link, const struct iovec *parts, int count)
 {
-    struct talk *talk = (struct talk *)link;
-    struct bond *bond = talk->bond;
+    struct path_control *talk = (struct path_control *)link;
+    struct multipath *bond = talk->bond;
     struct trailer trailer = {.number = talk->said++, .call = talk->call, .parcel = PARCEL_TALK};
     pthread_mutex_lock(&bond->outgoing.lock);
     for (int way = 0; way < bond->count; way++)
@@ -21,8 +21,8 @@ static bool say(struct link *link, const struct iovec *parts, int count)
 
 static enum arrival listen_for_words(struct link *link, struct buffer *message, double deadline)
 {
-    struct talk *talk = (struct talk *)link;
-    struct bond *bond = talk->bond;
+    struct path_control *talk = (struct path_control *)link;
+    struct multipath *bond = talk->bond;
     enum arrival arrival = LATE;
     do {
         incoming_sweep(bond, UINT32_MAX);
@@ -41,14 +41,14 @@ static enum arrival listen_for_words(struct link *link, struct buffer *message, 
     return arrival;
 }
 
-void talk_start(struct bond *bond)
+void talk_start(struct multipath *bond)
 {
-    bond->talk = (struct talk){.link = {.send = say, .receive = listen_for_words}, .bond = bond};
+    bond->talk = (struct path_control){.link = {.send = say, .receive = listen_for_words}, .bond = bond};
 }
 
-void talk_hear(struct bond *bond, const struct trailer *trailer, struct buffer *words)
+void talk_hear(struct multipath *bond, const struct trailer *trailer, struct buffer *words)
 {
-    struct talk *talk = &bond->talk;
+    struct path_control *talk = &bond->talk;
     if (trailer->call > talk->latest_call) {
         talk->latest_call = trailer->call;
         talk->heard = talk->read = 0;
@@ -59,9 +59,9 @@ void talk_hear(struct bond *bond, const struct trailer *trailer, struct buffer *
     pthread_cond_broadcast(&bond->changed);
 }
 
-struct link *bond_call(struct bond *bond)
+struct link *bond_call(struct multipath *bond)
 {
-    struct talk *talk = &bond->talk;
+    struct path_control *talk = &bond->talk;
     pthread_mutex_lock(&bond->lock);
     talk->call = ++talk->latest_call;
     talk->said = talk->heard = talk->read = 0;
@@ -69,9 +69,9 @@ struct link *bond_call(struct bond *bond)
     return &talk->link;
 }
 
-struct link *bond_answer(struct bond *bond)
+struct link *bond_answer(struct multipath *bond)
 {
-    struct talk *talk = &bond->talk;
+    struct path_control *talk = &bond->talk;
     pthread_mutex_lock(&bond->lock);
     while (!bond->ended && talk->call == talk->latest_call)
         clock_await(&bond->changed, &bond->lock, INFINITY);

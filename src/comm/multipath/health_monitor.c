@@ -18,8 +18,8 @@ enum { PROBATION = 4 };
 static const double NAP_SHARE = 1.0 / 8, SHORTEST_NAP = 200e-6;
 
 /* Times are sums of ticks, so that they do not grow while this rank itself is suspended. */
-struct keeper {
-    struct bond *bond;
+struct health_monitor {
+    struct multipath *bond;
     uint32_t spoiled;             /* ways whose link has changed since pieces last moved */
     double silence, since_closed; /* of all ways; since the peer closed one */
     bool has_news;                /* which goes over every way */
@@ -27,13 +27,13 @@ struct keeper {
     uint64_t credit;
 };
 
-void keeper_wake(struct bond *bond)
+void keeper_wake(struct multipath *bond)
 {
     bond->urgent = true;
     pthread_cond_signal(&bond->needed);
 }
 
-void keeper_lose(struct bond *bond)
+void keeper_lose(struct multipath *bond)
 {
     if (!bond->ended)
         error_copy(bond->loss);
@@ -43,7 +43,7 @@ void keeper_lose(struct bond *bond)
 
 /* The caller holds all locks, and closes the result. The peer may have given its call up just as we took it,
  * so the end of such a link says nothing of the peer, which still has the one before. */
-static struct link *take_back(struct way *way)
+static struct link *take_back(struct link_path *way)
 {
     struct link *abandoned = way->facts.link;
     way->facts.link = way->retired;
@@ -55,10 +55,10 @@ static struct link *take_back(struct way *way)
 }
 
 /* A link that was replaced stays open until the new one is heard, or the peer might take that for our end. */
-static void renew(struct keeper *keeper, int index)
+static void renew(struct health_monitor *keeper, int index)
 {
-    struct bond *bond = keeper->bond;
-    struct way *way = &bond->ways[index];
+    struct multipath *bond = keeper->bond;
+    struct link_path *way = &bond->ways[index];
     pthread_mutex_lock(&bond->lock);
     bool due = way->broken || way->fresh;
     pthread_mutex_unlock(&bond->lock);
@@ -94,7 +94,7 @@ static void renew(struct keeper *keeper, int index)
     links_close(unwanted, 2);
 }
 
-static bool is_heard(struct keeper *keeper, struct way *way, double seconds)
+static bool is_heard(struct health_monitor *keeper, struct link_path *way, double seconds)
 {
     struct link *link = way->facts.link;
     if (!link)
@@ -111,9 +111,9 @@ static bool is_heard(struct keeper *keeper, struct way *way, double seconds)
     return way->silence < keeper->bond->patience;
 }
 
-static void listen_to_ways(struct keeper *keeper, double seconds)
+static void listen_to_ways(struct health_monitor *keeper, double seconds)
 {
-    struct bond *bond = keeper->bond;
+    struct multipath *bond = keeper->bond;
     keeper->silence += seconds;
     keeper->since_closed += seconds;
     incoming_sweep(bond, UINT32_MAX);
@@ -131,9 +131,9 @@ static void listen_to_ways(struct keeper *keeper, double seconds)
 }
 
 /* While no way works, pieces stay where they are, since any may be the first to come back. */
-static void steer(struct keeper *keeper)
+static void steer(struct health_monitor *keeper)
 {
-    struct bond *bond = keeper->bond;
+    struct multipath *bond = keeper->bond;
     uint32_t working = bond->hearing & bond->peer.hearing;
     if (working == bond->working && !(working && keeper->spoiled))
         return;
@@ -154,9 +154,9 @@ static void steer(struct keeper *keeper)
 }
 
 /* The caller holds the bond's lock. */
-static bool peer_remains(const struct keeper *keeper)
+static bool peer_remains(const struct health_monitor *keeper)
 {
-    const struct bond *bond = keeper->bond;
+    const struct multipath *bond = keeper->bond;
     bool open = false;
     for (int way = 0; way < bond->count; way++)
         open = open || bond->ways[way].facts.link || bond->ways[way].fresh;
@@ -166,7 +166,7 @@ static bool peer_remains(const struct keeper *keeper)
     if (open || keeper->silence < bond->timeout)
         return true;
     struct buffer causes = {0};
-    for (const struct way *way = bond->ways; way < bond->ways + bond->count; way++)
+    for (const struct link_path *way = bond->ways; way < bond->ways + bond->count; way++)
         buffer_print(&causes, "%s%s: %s", causes.size ? "; " : "", way->facts.name, way->facts.trouble);
     error_set("no cable has led to it for %g s (%s)", bond->timeout, causes.data ? causes.data : "");
     buffer_free(&causes);
@@ -174,9 +174,9 @@ static bool peer_remains(const struct keeper *keeper)
 }
 
 /* Returns when it should next be called. A thread that is sending moves the pieces on itself. */
-static double speak(struct keeper *keeper, double now)
+static double speak(struct health_monitor *keeper, double now)
 {
-    struct bond *bond = keeper->bond;
+    struct multipath *bond = keeper->bond;
     uint64_t untold = bond->untold;
     if (keeper->has_news || now >= keeper->note_time || untold >= BOND_CREDIT / 4) {
         for (int way = 0; way < bond->count; way++)
@@ -199,8 +199,8 @@ static double speak(struct keeper *keeper, double now)
 
 void *keeper_run(void *argument)
 {
-    struct bond *bond = argument;
-    struct keeper keeper = {.bond = bond, .since_closed = INFINITY};
+    struct multipath *bond = argument;
+    struct health_monitor keeper = {.bond = bond, .since_closed = INFINITY};
     for (double last = clock_now(); !bond->ended;) {
         double now = clock_now();
         listen_to_ways(&keeper, fmin(now - last, 1.5 * bond->tick));

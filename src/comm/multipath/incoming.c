@@ -9,16 +9,16 @@
 
 enum { NEWSWORTHY_COST = 2 << 20 }; /* less can wait for a piece to carry it, or for the next tick */
 
-static struct slot *slot_of(struct incoming *incoming, uint64_t number)
+static struct reassembly_slot *slot_of(struct incoming *incoming, uint64_t number)
 {
     return &incoming->slots[number % MOST_UNREAD_PIECES];
 }
 
 /* From here to assemble, calls need the bond's lock. */
-static bool file_piece(struct bond *bond, const struct trailer *trailer, struct buffer *data)
+static bool file_piece(struct multipath *bond, const struct trailer *trailer, struct buffer *data)
 {
     struct incoming *incoming = &bond->incoming;
-    struct slot *slot = slot_of(incoming, trailer->number);
+    struct reassembly_slot *slot = slot_of(incoming, trailer->number);
     if (trailer->number < incoming->arrived)
         return true;
     if (trailer->number - incoming->first >= MOST_UNREAD_PIECES || trailer->next_way >= bond->count ||
@@ -26,7 +26,7 @@ static bool file_piece(struct bond *bond, const struct trailer *trailer, struct 
         return failure("it sent a piece that belongs to no message");
     if (slot->full)
         return true;
-    *slot = (struct slot){*data, trailer->message_size, trailer->next_way, true};
+    *slot = (struct reassembly_slot){*data, trailer->message_size, trailer->next_way, true};
     *data = incoming->spare_count ? incoming->spares[--incoming->spare_count] : (struct buffer){0};
     bond->untold += piece_cost(slot->data.size);
     while (incoming->arrived - incoming->first < MOST_UNREAD_PIECES &&
@@ -37,7 +37,7 @@ static bool file_piece(struct bond *bond, const struct trailer *trailer, struct 
 
 /* The ways may overtake each other, so only the latest news counts. A note where the next message is due
  * says whether it still is. */
-static void file_note(struct bond *bond, int way, const struct trailer *trailer)
+static void file_note(struct multipath *bond, int way, const struct trailer *trailer)
 {
     struct incoming *incoming = &bond->incoming;
     if (way == incoming->next_way && incoming->message.size == 0 && trailer->next_way < bond->count)
@@ -49,7 +49,7 @@ static void file_note(struct bond *bond, int way, const struct trailer *trailer)
         keeper_wake(bond);
 }
 
-static bool file(struct bond *bond, int way, struct buffer *parcel)
+static bool file(struct multipath *bond, int way, struct buffer *parcel)
 {
     struct trailer trailer;
     if (parcel->size < sizeof trailer)
@@ -69,10 +69,10 @@ static bool file(struct bond *bond, int way, struct buffer *parcel)
     return true;
 }
 
-static void release_first(struct bond *bond, size_t size)
+static void release_first(struct multipath *bond, size_t size)
 {
     struct incoming *incoming = &bond->incoming;
-    struct slot *slot = slot_of(incoming, incoming->first++);
+    struct reassembly_slot *slot = slot_of(incoming, incoming->first++);
     incoming->next_way = slot->next_way;
     incoming->taken += piece_cost(size);
     bond->untold += piece_cost(size);
@@ -80,14 +80,14 @@ static void release_first(struct bond *bond, size_t size)
         incoming->spares[incoming->spare_count++] = slot->data;
     else
         buffer_free(&slot->data);
-    *slot = (struct slot){0};
+    *slot = (struct reassembly_slot){0};
 }
 
 /* Takes one piece, and says whether that made `message` whole. A message of one piece is not copied. */
-static enum arrival assemble(struct bond *bond, struct buffer *message)
+static enum arrival assemble(struct multipath *bond, struct buffer *message)
 {
     struct incoming *incoming = &bond->incoming;
-    struct slot *slot = slot_of(incoming, incoming->first);
+    struct reassembly_slot *slot = slot_of(incoming, incoming->first);
     size_t size = slot->data.size, total = incoming->message.size + size;
     bool alone = incoming->message.size == 0 && size == slot->message_size;
     bool whole = total == slot->message_size;
@@ -105,15 +105,15 @@ static enum arrival assemble(struct bond *bond, struct buffer *message)
     return whole ? ARRIVED : LATE;
 }
 
-static bool is_readable(const struct way *way)
+static bool is_readable(const struct link_path *way)
 {
     return way->facts.link && !way->broken;
 }
 
 /* The caller holds the way's `reading`. Returns whether anything came. */
-static bool read_way(struct bond *bond, int index, double deadline)
+static bool read_way(struct multipath *bond, int index, double deadline)
 {
-    struct way *way = &bond->ways[index];
+    struct link_path *way = &bond->ways[index];
     struct link *link = way->facts.link;
     enum arrival arrival = is_readable(way) ? link->receive(link, &way->parcel, deadline) : LATE;
     if (arrival == LATE)
@@ -132,7 +132,7 @@ static bool read_way(struct bond *bond, int index, double deadline)
     return ok;
 }
 
-void incoming_sweep(struct bond *bond, uint32_t ways)
+void incoming_sweep(struct multipath *bond, uint32_t ways)
 {
     for (int way = 0; way < bond->count; way++) {
         if (!has_way(ways, way) || pthread_mutex_trylock(&bond->ways[way].reading) != 0)
@@ -144,11 +144,11 @@ void incoming_sweep(struct bond *bond, uint32_t ways)
 }
 
 /* Waits for a tick at most, since the piece may come another way. The caller holds the bond's lock. */
-static bool await_piece(struct bond *bond, double deadline)
+static bool await_piece(struct multipath *bond, double deadline)
 {
     struct incoming *incoming = &bond->incoming;
     int index = has_way(bond->working, incoming->next_way) ? incoming->next_way : bond->quickest;
-    struct way *way = &bond->ways[index];
+    struct link_path *way = &bond->ways[index];
     deadline = deadline > 0 ? fmin(deadline, clock_now() + bond->tick) : 0;
     if (!is_readable(way) || way->fresh) {
         if (deadline > 0)
@@ -165,7 +165,7 @@ static bool await_piece(struct bond *bond, double deadline)
 
 enum arrival incoming_receive(struct link *link, struct buffer *message, double deadline)
 {
-    struct bond *bond = (struct bond *)link;
+    struct multipath *bond = (struct multipath *)link;
     struct incoming *incoming = &bond->incoming;
     enum arrival arrival = LATE;
     pthread_mutex_lock(&bond->lock);
@@ -185,7 +185,7 @@ enum arrival incoming_receive(struct link *link, struct buffer *message, double 
     return arrival;
 }
 
-void incoming_discard(struct bond *bond)
+void incoming_discard(struct multipath *bond)
 {
     struct incoming *incoming = &bond->incoming;
     pthread_mutex_lock(&bond->lock);

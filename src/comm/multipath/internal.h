@@ -20,7 +20,7 @@ static inline bool has_way(uint32_t ways, int way)
     return ways >> way & 1;
 }
 
-enum parcel { PARCEL_PIECE, PARCEL_NOTE, PARCEL_TALK };
+enum stripe_buffer { PARCEL_PIECE, PARCEL_NOTE, PARCEL_TALK };
 
 /* It ends all that a bond sends. Each kind of parcel is numbered by itself. */
 struct trailer {
@@ -35,7 +35,7 @@ struct trailer {
     uint16_t next_way; /* where the next piece will probably come, so that the reader can sleep on one link */
 };
 
-struct way {
+struct link_path {
     /* Only the keeper changes the link, with all three locks. The trouble is under the bond's lock. */
     struct way_facts facts;
     pthread_mutex_t reading;
@@ -73,7 +73,7 @@ enum { SPARE_BUFFERS = 4, TALK_DEPTH = 4 };
 
 /* The bond's lock guards it, but for reading the atomics. */
 struct incoming {
-    struct slot {
+    struct reassembly_slot {
         struct buffer data;
         uint32_t message_size;
         uint16_t next_way;
@@ -87,15 +87,15 @@ struct incoming {
 };
 
 /* The bond's lock guards it. */
-struct talk {
+struct path_control {
     struct link link;
-    struct bond *bond;
+    struct multipath *bond;
     uint32_t call, latest_call;
     uint64_t said, heard, read;
     struct buffer words[TALK_DEPTH];
 };
 
-struct bond {
+struct multipath {
     struct link link;
     int count;
     double timeout, patience,
@@ -126,37 +126,37 @@ struct bond {
 
     struct outgoing outgoing;
     struct incoming incoming;
-    struct talk talk;
-    struct way ways[];
+    struct path_control talk;
+    struct link_path ways[];
 };
 
 /* multipath.c. The caller holds a lock that keeps the way's link, or is the keeper. A failure is left for the
  * link's reader to find. `count` is less than LINK_MOST_PARTS. */
-void bond_transmit(struct bond *bond, int way, const struct iovec *parts, int count, struct trailer trailer);
-void bond_note(struct bond *bond, int way);
+void bond_transmit(struct multipath *bond, int way, const struct iovec *parts, int count, struct trailer trailer);
+void bond_note(struct multipath *bond, int way);
 
 /* outgoing.c. Calls but the first need its lock. */
 bool outgoing_send(struct link *link, const struct iovec *parts, int count);
-void outgoing_advance(struct bond *bond);
-void outgoing_move(struct bond *bond, uint32_t working, uint32_t spoiled); /* the ways that may lose pieces */
+void outgoing_advance(struct multipath *bond);
+void outgoing_move(struct multipath *bond, uint32_t working, uint32_t spoiled); /* the ways that may lose pieces */
 void outgoing_free(struct outgoing *outgoing);
 
 /* striping.c: the best kind of ways among those that work, of which there is at least one. */
-struct split split_among(const struct bond *bond, uint32_t working);
+struct split split_among(const struct multipath *bond, uint32_t working);
 size_t split_start(const struct split *split, size_t size, size_t piece); /* piece i takes way i % count */
 
 /* incoming.c */
 enum arrival incoming_receive(struct link *link, struct buffer *message, double deadline);
-void incoming_sweep(struct bond *bond, uint32_t ways); /* takes what has come, unless another thread does */
-void incoming_discard(struct bond *bond);
+void incoming_sweep(struct multipath *bond, uint32_t ways); /* takes what has come, unless another thread does */
+void incoming_discard(struct multipath *bond);
 void incoming_free(struct incoming *incoming);
 
 /* control.c. Hearing needs the bond's lock. */
-void talk_start(struct bond *bond);
-void talk_hear(struct bond *bond, const struct trailer *trailer, struct buffer *words);
+void talk_start(struct multipath *bond);
+void talk_hear(struct multipath *bond, const struct trailer *trailer, struct buffer *words);
 
 /* health_monitor.c. The last two need the bond's lock. Losing makes the thread's error the bond's for good.
  */
 void *keeper_run(void *argument);
-void keeper_wake(struct bond *bond);
-void keeper_lose(struct bond *bond);
+void keeper_wake(struct multipath *bond);
+void keeper_lose(struct multipath *bond);

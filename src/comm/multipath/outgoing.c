@@ -15,12 +15,12 @@ struct kept {
     struct buffer data;
 };
 
-static void transmit(struct bond *bond, const struct kept *piece)
+static void transmit(struct multipath *bond, const struct kept *piece)
 {
     bond_transmit(bond, piece->way, &(struct iovec){piece->data.data, piece->data.size}, 1, piece->trailer);
 }
 
-static bool has_credit(const struct bond *bond, const struct kept *piece)
+static bool has_credit(const struct multipath *bond, const struct kept *piece)
 {
     return piece->cost_before - bond->peer.taken < BOND_CREDIT;
 }
@@ -63,7 +63,7 @@ static struct kept *make_piece(struct outgoing *outgoing, size_t size)
     return NULL;
 }
 
-void outgoing_advance(struct bond *bond)
+void outgoing_advance(struct multipath *bond)
 {
     struct outgoing *outgoing = &bond->outgoing;
     for (struct kept *piece = outgoing->first;
@@ -79,7 +79,7 @@ void outgoing_advance(struct bond *bond)
 }
 
 /* The copy is made while the piece is already on its way, so it delays nothing. */
-static bool add_piece(struct bond *bond, const struct iovec *parts, int count, int way,
+static bool add_piece(struct multipath *bond, const struct iovec *parts, int count, int way,
                       struct trailer trailer)
 {
     struct outgoing *outgoing = &bond->outgoing;
@@ -101,7 +101,7 @@ static bool add_piece(struct bond *bond, const struct iovec *parts, int count, i
     return true;
 }
 
-static bool add_message(struct bond *bond, const struct iovec *parts, int count, size_t size)
+static bool add_message(struct multipath *bond, const struct iovec *parts, int count, size_t size)
 {
     const struct split *split = &bond->outgoing.split;
     for (size_t piece = 0, start = 0, end; piece == 0 || start < size; piece++, start = end) {
@@ -119,7 +119,7 @@ static bool add_message(struct bond *bond, const struct iovec *parts, int count,
 
 bool outgoing_send(struct link *link, const struct iovec *parts, int count)
 {
-    struct bond *bond = (struct bond *)link;
+    struct multipath *bond = (struct multipath *)link;
     struct outgoing *outgoing = &bond->outgoing;
     size_t size = parts_size(parts, count);
     if (outgoing->held > COMFORTABLE_BYTES)
@@ -142,7 +142,7 @@ bool outgoing_send(struct link *link, const struct iovec *parts, int count)
     return ok;
 }
 
-void outgoing_move(struct bond *bond, uint32_t working, uint32_t spoiled)
+void outgoing_move(struct multipath *bond, uint32_t working, uint32_t spoiled)
 {
     struct outgoing *outgoing = &bond->outgoing;
     outgoing->split = split_among(bond, working);

@@ -23,7 +23,7 @@ struct redialler {
     int bell[2];
     struct address ours[ROSTER_MOST_ADDRESSES];
     struct switchboard *board;
-    struct lines lines[2];
+    struct connections lines[2];
     struct roster roster;
 };
 
@@ -32,11 +32,11 @@ static bool advance(struct redialler *self, double deadline)
 {
     bool ok =
         switchboard_advance(self->board, (struct pollfd){.fd = self->bell[0], .events = POLLIN}, deadline);
-    struct lines *lines = &self->lines[!self->roster.rank];
+    struct connections *lines = &self->lines[!self->roster.rank];
     for (int i = 0; i < self->count; i++)
         if (lines->at[i].link)
             bond_replace(self->mender.bond, self->first_way + i, lines->at[i].link);
-    *lines = (struct lines){0};
+    *lines = (struct connections){0};
     return ok;
 }
 
@@ -95,7 +95,7 @@ static void free_redialler(struct mender *mender)
     free(self);
 }
 
-static bool prepare(struct redialler *self, const struct roster *job, const struct line *lines)
+static bool prepare(struct redialler *self, const struct roster *job, const struct connection *lines)
 {
     struct roster *roster = &self->roster;
     roster->size = 2;
@@ -133,7 +133,7 @@ static bool trade_ports(struct redialler *self, const struct roster *job, struct
     return ok;
 }
 
-struct mender *redial_mender(const struct roster *roster, const struct line *lines, int count, int first_way,
+struct mender *redial_mender(const struct roster *roster, const struct connection *lines, int count, int first_way,
                              double deadline)
 {
     struct redialler *self = allocate(1, sizeof *self);

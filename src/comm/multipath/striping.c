@@ -8,17 +8,17 @@
 enum { STRIPE = 512 << 10, SMALLEST_STRIPED = 8 << 10, LARGEST_WHOLE = BOND_CREDIT / 2 };
 
 /* A way that was not measured counts as one that was. */
-static struct gauge gauge_of(const struct bond *bond, int way)
+static struct link_benchmark gauge_of(const struct multipath *bond, int way)
 {
     const struct way_facts *facts = &bond->ways[way].facts;
-    struct gauge gauge = facts->gauge;
+    struct link_benchmark gauge = facts->gauge;
     for (int i = 0; i < bond->count && gauge.speed == 0; i++)
         if (bond->ways[i].facts.kind == facts->kind)
             gauge = bond->ways[i].facts.gauge;
-    return gauge.speed > 0 ? gauge : (struct gauge){.speed = 1};
+    return gauge.speed > 0 ? gauge : (struct link_benchmark){.speed = 1};
 }
 
-static void choose_ways(const struct bond *bond, uint32_t working, struct split *split)
+static void choose_ways(const struct multipath *bond, uint32_t working, struct split *split)
 {
     for (enum way_kind kind = 0; kind < WAY_KINDS && split->count == 0; kind++) {
         for (int way = 0; way < bond->count; way++) {
@@ -33,13 +33,13 @@ static void choose_ways(const struct bond *bond, uint32_t working, struct split 
     }
 }
 
-struct split split_among(const struct bond *bond, uint32_t working)
+struct split split_among(const struct multipath *bond, uint32_t working)
 {
     struct split split = {0};
     choose_ways(bond, working, &split);
     double speeds[BOND_MOST_WAYS + 1] = {0}, slowest_trip = 0; /* of the ways before each */
     for (int i = 0; i < split.count; i++) {
-        struct gauge gauge = gauge_of(bond, split.ways[i]);
+        struct link_benchmark gauge = gauge_of(bond, split.ways[i]);
         speeds[i + 1] = speeds[i] + gauge.speed;
         slowest_trip = fmax(slowest_trip, gauge.round_trip);
     }

@@ -66,7 +66,7 @@ static void lose(struct cable *cable)
 }
 
 /* A damaged packet is as good as lost. */
-static bool take_packet(void *context, enum lane lane, const void *data)
+static bool take_packet(void *context, enum rdma_lane lane, const void *data)
 {
     struct cable *cable = context;
     const struct packet *packet = data;
@@ -222,7 +222,7 @@ static bool cable_settle(struct link *link)
     return done;
 }
 
-static bool ignore_packet(void *context, enum lane lane, const void *data)
+static bool ignore_packet(void *context, enum rdma_lane lane, const void *data)
 {
     (void)context, (void)lane, (void)data;
     return true;

@@ -12,7 +12,7 @@ static inline uint64_t message_cost(size_t size)
 }
 
 /* What an end has received. Every packet carries the latest, so a lost one costs nothing. */
-struct report {
+struct receiver_report {
     struct receipt {
         uint64_t next;   /* the first sequence number that is missing */
         uint64_t beyond; /* bit i: next + i has come */
@@ -26,17 +26,17 @@ enum packet_kind { PACKET_DATA, PACKET_NOTE, PACKET_GOODBYE };
 /* `size` bytes follow it. */
 struct packet {
     uint64_t checksum; /* of all the rest */
-    struct report report;
+    struct receiver_report report;
     uint64_t serial;   /* counts the lane's sendings of data, repeats included, from 1 */
     uint64_t sequence; /* counts the lane's pieces of data */
-    struct place {
+    struct packet_position {
         uint64_t message;
         uint32_t message_size, offset;
     } place;
     uint32_t size, kind;
 };
 
-static inline size_t packet_room(enum lane lane)
+static inline size_t packet_room(enum rdma_lane lane)
 {
     return lane_bytes(lane) - sizeof(struct packet);
 }

@@ -19,7 +19,7 @@ static const struct {
 
 /* Apple's sample uses GID 1 and the port's MTU. MLX tells its peer the IPv4 GID, yet sends from GID 1, with
  * an MTU of 1024. GID 0 needs no IP address. */
-static const struct form {
+static const struct port_config {
     bool tells_ipv4;
     int source; /* the index of a GID, or -1 for the one told */
     bool small_mtu;
@@ -62,7 +62,7 @@ union request {
     };
 };
 
-static int frames_of(enum lane lane)
+static int frames_of(enum rdma_lane lane)
 {
     return (int)(lane_bytes(lane) / FRAME_BYTES);
 }
@@ -75,7 +75,7 @@ static bool succeeded(const struct port *port, int result, const char *action)
     return result == 0 || system_failure("%s cannot %s", port->device, action);
 }
 
-static bool choose_route(struct port *port, const struct form *form)
+static bool choose_route(struct port *port, const struct port_config *form)
 {
     struct ibv_port_attr state = {0};
     if (!succeeded(port, verbs.query_port(port->context, PORT_NUMBER, &state), "describe its port"))
@@ -99,7 +99,7 @@ static bool choose_route(struct port *port, const struct form *form)
 static bool create_completions(struct port *port)
 {
     int depth = 0;
-    for (enum lane lane = 0; lane < LANES; lane++)
+    for (enum rdma_lane lane = 0; lane < LANES; lane++)
         depth += WISHES[lane].window + WISHES[lane].notes + WISHES[lane].receives;
     if (verbs.create_comp_channel && port->context->ops.req_notify_cq)
         port->events = verbs.create_comp_channel(port->context);
@@ -120,7 +120,7 @@ static int least(int a, int b)
 }
 
 /* Depths count frames, and what is granted may be less than what was asked for. */
-static bool create_lane(struct port *port, enum lane lane)
+static bool create_lane(struct port *port, enum rdma_lane lane)
 {
     struct queue_pair *pair = &port->lanes[lane];
     int frames = frames_of(lane), notes = WISHES[lane].notes;
@@ -150,13 +150,13 @@ static bool create_lane(struct port *port, enum lane lane)
 static bool register_slots(struct port *port)
 {
     size_t starts[LANES + 1] = {0};
-    for (enum lane lane = 0; lane < LANES; lane++) {
+    for (enum rdma_lane lane = 0; lane < LANES; lane++) {
         const struct queue_pair *pair = &port->lanes[lane];
         starts[lane + 1] = starts[lane] + (pair->receives + pair->window + WISHES[lane].notes) * pair->stride;
     }
     if (!region_map(&port->memory, starts[LANES], false))
         return false;
-    for (enum lane lane = 0; lane < LANES; lane++) {
+    for (enum rdma_lane lane = 0; lane < LANES; lane++) {
         struct queue_pair *pair = &port->lanes[lane];
         pair->arriving = (char *)port->memory.data + starts[lane];
         pair->sending = pair->arriving + pair->receives * pair->stride;
@@ -171,7 +171,7 @@ static bool register_slots(struct port *port)
 size_t port_locked_bytes(void)
 {
     size_t bytes = 0;
-    for (enum lane lane = 0; lane < LANES; lane++)
+    for (enum rdma_lane lane = 0; lane < LANES; lane++)
         bytes += (WISHES[lane].receives + WISHES[lane].window + WISHES[lane].notes) *
                  round_up(lane_bytes(lane), sysconf(_SC_PAGESIZE));
     return bytes;
@@ -193,14 +193,14 @@ struct port *port_open(const char *device, int form, struct port_address *addres
         return NULL;
     }
     address->route = port->route;
-    for (enum lane lane = 0; lane < LANES; lane++) {
+    for (enum rdma_lane lane = 0; lane < LANES; lane++) {
         address->pairs[lane] = port->lanes[lane].handle->qp_num;
         address->receives[lane] = port->lanes[lane].receives;
     }
     return port;
 }
 
-static bool post_receive(struct port *port, enum lane lane, int slot)
+static bool post_receive(struct port *port, enum rdma_lane lane, int slot)
 {
     const struct queue_pair *pair = &port->lanes[lane];
     struct ibv_sge place = {(uintptr_t)(pair->arriving + slot * pair->stride), lane_bytes(lane),
@@ -210,7 +210,7 @@ static bool post_receive(struct port *port, enum lane lane, int slot)
     return succeeded(port, ibv_post_recv(pair->handle, &work, &refused), "post a receive");
 }
 
-static bool connect_lane(struct port *port, enum lane lane, const struct port_address *peer)
+static bool connect_lane(struct port *port, enum rdma_lane lane, const struct port_address *peer)
 {
     struct ibv_qp *handle = port->lanes[lane].handle;
     int result = EINVAL;
@@ -240,7 +240,7 @@ static bool connect_lane(struct port *port, enum lane lane, const struct port_ad
 /* Apple's driver is reported to refuse receives until a queue pair can send. Every driver takes them then. */
 bool port_connect(struct port *port, const struct port_address *peer)
 {
-    for (enum lane lane = 0; lane < LANES; lane++) {
+    for (enum rdma_lane lane = 0; lane < LANES; lane++) {
         struct queue_pair *pair = &port->lanes[lane];
         pair->window = least(
             pair->window, (int)divide_up(peer->receives[lane] * WISHES[lane].window, WISHES[lane].receives));
@@ -258,7 +258,7 @@ void port_close(struct port *port)
 {
     if (!port)
         return;
-    for (enum lane lane = 0; lane < LANES; lane++)
+    for (enum rdma_lane lane = 0; lane < LANES; lane++)
         if (port->lanes[lane].handle)
             verbs.destroy_qp(port->lanes[lane].handle);
     if (port->registration)
@@ -281,18 +281,18 @@ const char *port_device(const struct port *port)
     return port->device;
 }
 
-int port_window(const struct port *port, enum lane lane)
+int port_window(const struct port *port, enum rdma_lane lane)
 {
     return port->lanes[lane].window;
 }
 
-void *port_slot(const struct port *port, enum lane lane, int slot)
+void *port_slot(const struct port *port, enum rdma_lane lane, int slot)
 {
     const struct queue_pair *pair = &port->lanes[lane];
     return pair->busy[slot] ? NULL : pair->sending + slot * pair->stride;
 }
 
-bool port_send(struct port *port, enum lane lane, int slot, size_t size)
+bool port_send(struct port *port, enum rdma_lane lane, int slot, size_t size)
 {
     struct queue_pair *pair = &port->lanes[lane];
     size_t into_last_frame = lane_bytes(lane) - FRAME_BYTES + 1;
@@ -312,7 +312,7 @@ bool port_send(struct port *port, enum lane lane, int slot, size_t size)
 bool port_sending(const struct port *port)
 {
     bool sending = false;
-    for (enum lane lane = 0; lane < LANES; lane++)
+    for (enum rdma_lane lane = 0; lane < LANES; lane++)
         sending = sending || memchr(port->lanes[lane].busy, true, sizeof port->lanes[lane].busy);
     return sending;
 }

@@ -10,7 +10,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum lane { LANE_SMALL, LANE_BULK, LANES };
+enum rdma_lane { LANE_SMALL, LANE_BULK, LANES };
 
 enum {
     FRAME_BYTES = 4096,
@@ -19,7 +19,7 @@ enum {
     PORT_FORMS = 6,   /* ways to address a peer; drivers differ in which they take */
 };
 
-static inline size_t lane_bytes(enum lane lane)
+static inline size_t lane_bytes(enum rdma_lane lane)
 {
     return (lane == LANE_SMALL ? 1 : 16) * (size_t)FRAME_BYTES;
 }
@@ -45,19 +45,19 @@ size_t port_locked_bytes(void); /* the most that a port registers */
 const char *port_device(const struct port *port);
 
 /* How many slots a lane has for data. The peer keeps more receives posted than that. */
-int port_window(const struct port *port, enum lane lane);
+int port_window(const struct port *port, enum rdma_lane lane);
 
 /* The memory of a slot, or NULL while the device may still read it. */
-void *port_slot(const struct port *port, enum lane lane, int slot);
+void *port_slot(const struct port *port, enum rdma_lane lane, int slot);
 
 /* Sends at least the first `size` bytes of a slot. */
-bool port_send(struct port *port, enum lane lane, int slot, size_t size);
+bool port_send(struct port *port, enum rdma_lane lane, int slot, size_t size);
 
 /* Whether any send has yet to complete. */
 bool port_sending(const struct port *port);
 
 /* Checks completions, and shows each packet that has come to `take`. Returns their count, or -1. */
-typedef bool port_taker(void *context, enum lane lane, const void *packet);
+typedef bool port_taker(void *context, enum rdma_lane lane, const void *packet);
 int port_poll(struct port *port, port_taker *take, void *context);
 
 /* Asks that the next completion end a port_wait. False if the driver cannot do that. */

@@ -6,12 +6,12 @@
 
 static bool assemble(struct inbox *inbox, const struct packet *packet)
 {
-    const struct place *place = &packet->place;
-    struct assembly *message = &inbox->messages[place->message % MOST_UNREAD];
+    const struct packet_position *place = &packet->place;
+    struct reassembled_message *message = &inbox->messages[place->message % MOST_UNREAD];
     if (place->message - inbox->first >= MOST_UNREAD || place->message_size > LINK_LARGEST_MESSAGE)
         return failure("it sent more than it had credit for");
     if (!message->begun) {
-        *message = (struct assembly){inbox->spare, place->message_size, true};
+        *message = (struct reassembled_message){inbox->spare, place->message_size, true};
         inbox->spare = (struct buffer){0};
         if (!buffer_extend(&message->bytes, place->message_size)) {
             message->begun = false;
@@ -25,7 +25,7 @@ static bool assemble(struct inbox *inbox, const struct packet *packet)
     return true;
 }
 
-bool inbox_add(struct inbox *inbox, enum lane lane, const struct packet *packet)
+bool inbox_add(struct inbox *inbox, enum rdma_lane lane, const struct packet *packet)
 {
     struct receipt *receipt = &inbox->report.receipts[lane];
     uint64_t ahead = packet->sequence - receipt->next; /* huge for an old one */
@@ -41,29 +41,29 @@ bool inbox_add(struct inbox *inbox, enum lane lane, const struct packet *packet)
 
 bool inbox_ready(const struct inbox *inbox)
 {
-    const struct assembly *next = &inbox->messages[inbox->first % MOST_UNREAD];
+    const struct reassembled_message *next = &inbox->messages[inbox->first % MOST_UNREAD];
     return next->begun && next->missing == 0;
 }
 
 void inbox_take(struct inbox *inbox, struct buffer *message)
 {
-    struct assembly *next = &inbox->messages[inbox->first++ % MOST_UNREAD];
+    struct reassembled_message *next = &inbox->messages[inbox->first++ % MOST_UNREAD];
     buffer_free(&inbox->spare);
     link_hand_over(&next->bytes, message);
     inbox->spare = next->bytes;
-    *next = (struct assembly){0};
+    *next = (struct reassembled_message){0};
     inbox->report.taken += message_cost(message->size);
 }
 
 bool inbox_owes(const struct inbox *inbox, const struct port *port, bool idle)
 {
-    for (enum lane lane = 0; lane < LANES; lane++)
+    for (enum rdma_lane lane = 0; lane < LANES; lane++)
         if (inbox->packets[lane] && (idle || inbox->packets[lane] * 4 >= port_window(port, lane)))
             return true;
     return inbox->disorder || inbox->report.taken - inbox->taken_before >= CREDIT / 4;
 }
 
-struct report inbox_report(struct inbox *inbox)
+struct receiver_report inbox_report(struct inbox *inbox)
 {
     memset(inbox->packets, 0, sizeof inbox->packets);
     inbox->disorder = false;

@@ -6,9 +6,9 @@
 
 /* A zeroed inbox is empty. */
 struct inbox {
-    struct report report;
+    struct receiver_report report;
     uint64_t first; /* the number of the next message to read */
-    struct assembly {
+    struct reassembled_message {
         struct buffer bytes;
         size_t missing;
         bool begun;
@@ -21,13 +21,13 @@ struct inbox {
     uint64_t taken_before;
 };
 
-bool inbox_add(struct inbox *inbox, enum lane lane, const struct packet *packet);
+bool inbox_add(struct inbox *inbox, enum rdma_lane lane, const struct packet *packet);
 
 bool inbox_ready(const struct inbox *inbox);
 void inbox_take(struct inbox *inbox, struct buffer *message); /* if it is ready */
 
 /* Whether the peer should be sent a report. Unless `idle`, small news can wait for data to carry it. */
 bool inbox_owes(const struct inbox *inbox, const struct port *port, bool idle);
-struct report inbox_report(struct inbox *inbox);
+struct receiver_report inbox_report(struct inbox *inbox);
 
 void inbox_free(struct inbox *inbox);

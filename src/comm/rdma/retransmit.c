@@ -11,16 +11,16 @@
 static const double FIRST_PATIENCE = 0.01, LONGEST_PATIENCE = 0.25;
 enum { SHORT_SILENCES = 5, TIMEOUTS_OF_REPEATS = 2 };
 
-struct piece {
-    struct piece *next;
-    struct place place;
+struct rdma_fragment {
+    struct rdma_fragment *next;
+    struct packet_position place;
     uint64_t cost_before; /* of the messages before its own */
-    enum lane lane;
+    enum rdma_lane lane;
     size_t size;
     char data[];
 };
 
-static bool transmit(struct outbox *outbox, enum lane lane, int slot, uint64_t data_sum)
+static bool transmit(struct outbox *outbox, enum rdma_lane lane, int slot, uint64_t data_sum)
 {
     struct packet *packet = port_slot(outbox->port, lane, slot);
     packet->report = inbox_report(outbox->inbox);
@@ -29,23 +29,23 @@ static bool transmit(struct outbox *outbox, enum lane lane, int slot, uint64_t d
     return port_send(outbox->port, lane, slot, sizeof *packet + packet->size);
 }
 
-static bool fly(struct outbox *outbox, enum lane lane, int slot)
+static bool fly(struct outbox *outbox, enum rdma_lane lane, int slot)
 {
     struct window *window = &outbox->windows[lane];
-    struct flight *flight = &window->flights[slot];
+    struct inflight_packet *flight = &window->flights[slot];
     struct packet *packet = port_slot(outbox->port, lane, slot);
     flight->state = FLIGHT_UNDER_WAY;
     packet->serial = flight->serial = ++window->serial;
     return transmit(outbox, lane, slot, flight->data_sum);
 }
 
-static int slot_of(const struct outbox *outbox, enum lane lane, uint64_t sequence)
+static int slot_of(const struct outbox *outbox, enum rdma_lane lane, uint64_t sequence)
 {
     return (int)(sequence % port_window(outbox->port, lane));
 }
 
 /* The packet that a piece may go in now, or NULL. */
-static struct packet *vacancy(const struct outbox *outbox, const struct piece *piece)
+static struct packet *vacancy(const struct outbox *outbox, const struct rdma_fragment *piece)
 {
     const struct window *window = &outbox->windows[piece->lane];
     if (window->next - window->first == (uint64_t)port_window(outbox->port, piece->lane) ||
@@ -55,7 +55,7 @@ static struct packet *vacancy(const struct outbox *outbox, const struct piece *p
 }
 
 /* The piece's data is in the packet already. */
-static bool launch(struct outbox *outbox, const struct piece *piece, struct packet *packet)
+static bool launch(struct outbox *outbox, const struct rdma_fragment *piece, struct packet *packet)
 {
     struct window *window = &outbox->windows[piece->lane];
     *packet = (struct packet){
@@ -65,7 +65,7 @@ static bool launch(struct outbox *outbox, const struct piece *piece, struct pack
     return fly(outbox, piece->lane, slot);
 }
 
-static void gather(char *out, const struct iovec *parts, int count, const struct piece *piece)
+static void gather(char *out, const struct iovec *parts, int count, const struct rdma_fragment *piece)
 {
     struct iovec slice[LINK_MOST_PARTS];
     parts_copy(out, slice, parts_slice(parts, count, piece->place.offset, piece->size, slice));
@@ -75,8 +75,8 @@ bool outbox_add(struct outbox *outbox, const struct iovec *parts, int count, siz
 {
     size_t total = parts_size(parts, count), left = total - *offset;
     /* A bulk packet takes its whole time on the wire, so it is at least half full. */
-    enum lane lane = left >= packet_room(LANE_BULK) / 2 ? LANE_BULK : LANE_SMALL;
-    struct piece piece = {.place = {outbox->messages, total, *offset},
+    enum rdma_lane lane = left >= packet_room(LANE_BULK) / 2 ? LANE_BULK : LANE_SMALL;
+    struct rdma_fragment piece = {.place = {outbox->messages, total, *offset},
                           .cost_before = outbox->cost,
                           .lane = lane,
                           .size = smaller(left, packet_room(lane))};
@@ -90,7 +90,7 @@ bool outbox_add(struct outbox *outbox, const struct iovec *parts, int count, siz
         gather((char *)(packet + 1), parts, count, &piece);
         return launch(outbox, &piece, packet);
     }
-    struct piece *copy = malloc(sizeof *copy + piece.size);
+    struct rdma_fragment *copy = malloc(sizeof *copy + piece.size);
     if (!copy)
         return failure("out of memory");
     *copy = piece;
@@ -101,17 +101,17 @@ bool outbox_add(struct outbox *outbox, const struct iovec *parts, int count, siz
     return true;
 }
 
-static void mark(struct window *window, struct flight *flight, int state)
+static void mark(struct window *window, struct inflight_packet *flight, int state)
 {
     window->lost += (state == FLIGHT_LOST) - (flight->state == FLIGHT_LOST);
     flight->state = state;
 }
 
-static void hear_lane(struct outbox *outbox, enum lane lane, const struct receipt *receipt)
+static void hear_lane(struct outbox *outbox, enum rdma_lane lane, const struct receipt *receipt)
 {
     struct window *window = &outbox->windows[lane];
     for (uint64_t sequence = window->first; sequence < window->next; sequence++) {
-        struct flight *flight = &window->flights[slot_of(outbox, lane, sequence)];
+        struct inflight_packet *flight = &window->flights[slot_of(outbox, lane, sequence)];
         uint64_t ahead = sequence - receipt->next;
         bool arrived = sequence < receipt->next || (ahead < MOST_WINDOW && (receipt->beyond >> ahead & 1));
         if (flight->state != FLIGHT_OVER && arrived) {
@@ -126,14 +126,14 @@ static void hear_lane(struct outbox *outbox, enum lane lane, const struct receip
 }
 
 /* The lanes may overtake each other, but an old report says nothing that is untrue. */
-void outbox_hear(struct outbox *outbox, const struct report *report)
+void outbox_hear(struct outbox *outbox, const struct receiver_report *report)
 {
-    for (enum lane lane = 0; lane < LANES; lane++)
+    for (enum rdma_lane lane = 0; lane < LANES; lane++)
         hear_lane(outbox, lane, &report->receipts[lane]);
     outbox->taken = report->taken > outbox->taken ? report->taken : outbox->taken;
 }
 
-static bool repeat_lost(struct outbox *outbox, enum lane lane)
+static bool repeat_lost(struct outbox *outbox, enum rdma_lane lane)
 {
     struct window *window = &outbox->windows[lane];
     for (uint64_t sequence = window->first; window->lost && sequence < window->next; sequence++) {
@@ -149,7 +149,7 @@ static bool repeat_lost(struct outbox *outbox, enum lane lane)
 
 static void drop_piece(struct outbox *outbox)
 {
-    struct piece *piece = outbox->first;
+    struct rdma_fragment *piece = outbox->first;
     outbox->first = piece->next;
     outbox->waiting -= piece->size;
     free(piece);
@@ -182,7 +182,7 @@ bool outbox_note(struct outbox *outbox, enum packet_kind kind)
 /* Only the oldest packet is repeated, in case the peer is merely slow. The answer shows what else is lost. */
 bool outbox_check_time(struct outbox *outbox, double now, double *wake)
 {
-    for (enum lane lane = 0; lane < LANES; lane++) {
+    for (enum rdma_lane lane = 0; lane < LANES; lane++) {
         struct window *window = &outbox->windows[lane];
         if (window->first == window->next)
             continue;
@@ -203,7 +203,7 @@ bool outbox_check_time(struct outbox *outbox, double now, double *wake)
 bool outbox_empty(const struct outbox *outbox)
 {
     bool empty = !outbox->first;
-    for (enum lane lane = 0; lane < LANES; lane++)
+    for (enum rdma_lane lane = 0; lane < LANES; lane++)
         empty = empty && outbox->windows[lane].first == outbox->windows[lane].next;
     return empty;
 }

@@ -9,7 +9,7 @@
 struct window {
     uint64_t first, next; /* sequence numbers */
     uint64_t serial;
-    struct flight {
+    struct inflight_packet {
         uint64_t serial, data_sum;
         enum { FLIGHT_OVER, FLIGHT_UNDER_WAY, FLIGHT_LOST } state;
     } flights[MOST_WINDOW];
@@ -36,7 +36,7 @@ struct outbox {
 /* Sends or queues the next packet of a message, from `*offset`, which it advances. */
 bool outbox_add(struct outbox *outbox, const struct iovec *parts, int count, size_t *offset);
 
-void outbox_hear(struct outbox *outbox, const struct report *report);
+void outbox_hear(struct outbox *outbox, const struct receiver_report *report);
 
 /* Sends what is lost or waiting, as far as it can. */
 bool outbox_flush(struct outbox *outbox);

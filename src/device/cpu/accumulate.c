@@ -10,16 +10,16 @@ enum { DEPTH = 32, STRIPS = 4, BAND = STRIPS * STRIP };
 enum { AHEAD = 4 }; /* lines, since they lie too far apart for the processor to foresee */
 
 /* The gradient's or the input's lines, of which one may serve several. */
-struct side {
+struct outer_operand {
     const float *lines;
     size_t width, repeats;
     size_t stride; /* of its items in the weight's gradient */
 };
 
-struct work {
-    const struct machine *machine;
+struct accumulate_job {
+    const struct cpu_context *machine;
     const struct instruction *instruction;
-    struct side wide, narrow;
+    struct outer_operand wide, narrow;
     size_t lines;
 };
 
@@ -28,13 +28,13 @@ struct needs accumulate_needs(const yoke_array *array, size_t rows)
     return (struct needs){.own = lines_of(array->inputs[0], rows) * sizeof(uint32_t)};
 }
 
-static const float *line_at(const struct side *side, uint32_t line)
+static const float *line_at(const struct outer_operand *side, uint32_t line)
 {
     return side->lines + line / (uint32_t)side->repeats * side->width;
 }
 
 /* Adds to at most STRIP by BAND items of a gradient. */
-static void add_block(const struct work *work, const uint32_t *order, size_t count, size_t wide,
+static void add_block(const struct accumulate_job *work, const uint32_t *order, size_t count, size_t wide,
                       size_t narrow, float *gradient)
 {
     alignas(LINE) float strips[STRIPS][DEPTH * STRIP], turned[STRIP * DEPTH], sums[STRIPS][STRIP * STRIP];
@@ -50,14 +50,14 @@ static void add_block(const struct work *work, const uint32_t *order, size_t cou
             for (size_t column = 0; column < across; column += LINE / sizeof *later)
                 __builtin_prefetch(later + column);
             for (size_t column = 0; column < across; column += STRIP)
-                dense_pack((struct lines){line + column, 0, 1}, across - column,
+                dense_pack((struct strided_rows){line + column, 0, 1}, across - column,
                            strips[column / STRIP] + i * STRIP);
             line = line_at(&work->narrow, order[first + i]) + narrow;
             for (size_t j = 0; j < down; j++)
                 turned[j * DEPTH + i] = line[j];
         }
         for (size_t strip = 0; strip * STRIP < across; strip++)
-            dense_multiply(work->machine->kernels, (struct lines){turned, DEPTH, down}, strips[strip], depth,
+            dense_multiply(work->machine->kernels, (struct strided_rows){turned, DEPTH, down}, strips[strip], depth,
                            sums[strip]);
     }
     for (size_t i = 0; i < down; i++)
@@ -69,7 +69,7 @@ static void add_block(const struct work *work, const uint32_t *order, size_t cou
 /* An item is a band of a matrix. */
 static void add_bands(void *context, size_t first, size_t end, size_t thread)
 {
-    const struct work *work = context;
+    const struct accumulate_job *work = context;
     const struct weight *weight = work->instruction->array->weight;
     const int32_t *places = indices_of(work->instruction, 2);
     uint32_t *order = own_scratch(work->machine, thread);
@@ -88,7 +88,7 @@ static void add_bands(void *context, size_t first, size_t end, size_t thread)
     }
 }
 
-void run_accumulate(const struct machine *machine, const struct instruction *instruction)
+void run_accumulate(const struct cpu_context *machine, const struct instruction *instruction)
 {
     const yoke_array *array = instruction->array;
     const struct weight *weight = array->weight;
@@ -100,11 +100,11 @@ void run_accumulate(const struct machine *machine, const struct instruction *ins
                                       sum);
         return;
     }
-    struct side result = {instruction->inputs[0], weight->rows, 1, weight->columns},
+    struct outer_operand result = {instruction->inputs[0], weight->rows, 1, weight->columns},
                 input = {instruction->inputs[1], weight->columns,
                          lines_of(array->inputs[0], 1) / lines_of(array->inputs[1], 1), 1};
     bool tall = weight->rows > weight->columns;
-    struct work work = {machine, instruction, tall ? result : input, tall ? input : result,
+    struct accumulate_job work = {machine, instruction, tall ? result : input, tall ? input : result,
                         lines_of(array->inputs[0], machine->step->rows)};
     pool_run(machine->pool, weight_matrices(weight) * divide_up(work.wide.width, BAND), 1, add_bands, &work);
 }

@@ -14,14 +14,14 @@ enum { SPAN_TOKENS = 16 * PAGE_TOKENS };
 enum { ENOUGH_TILES = 4, SHARED_OUTCOMES = 3 * ENOUGH_TILES };
 
 /* Queries of one run and one shared head, numbered token by token and then head by head. */
-struct tile {
-    const struct run *run;
+struct query_tile {
+    const struct seq_chunk *run;
     size_t row; /* the run's first in the step */
     size_t head, first, count;
 };
 
-struct work {
-    const struct machine *machine;
+struct attention_job {
+    const struct cpu_context *machine;
     const struct instruction *instruction;
     const yoke_array *cache;
     struct attention settings;
@@ -29,7 +29,7 @@ struct work {
     uint8_t *pages;
     size_t page_stride;
     size_t shared_heads, group; /* and the heads to each */
-    struct tile *tiles;
+    struct query_tile *tiles;
     size_t tile_count;
     bool stored;
 
@@ -38,13 +38,13 @@ struct work {
     size_t outcome_bytes; /* they are [tiles][1 + spans]: the tile's so far, and the round's */
 };
 
-static struct work work_of(const struct machine *machine, const yoke_array *array)
+static struct attention_job work_of(const struct cpu_context *machine, const yoke_array *array)
 {
     bool attends = array->operation == OP_ATTENTION;
     const yoke_array *cache = attends ? array->inputs[ATTENTION_CACHE] : array;
     struct attention settings =
         attends ? array->attention : (struct attention){.kv_heads = cache->shape.sizes[1]};
-    struct work work = {
+    struct attention_job work = {
         .machine = machine,
         .cache = cache,
         .settings = settings,
@@ -57,26 +57,26 @@ static struct work work_of(const struct machine *machine, const yoke_array *arra
     return work;
 }
 
-static size_t room_for_outcomes(const struct work *work)
+static size_t room_for_outcomes(const struct attention_job *work)
 {
     return SHARED_OUTCOMES * work->machine->threads * outcome_bytes(&work->geometry, MOST_QUERIES);
 }
 
-static size_t page_bytes(const struct work *work)
+static size_t page_bytes(const struct attention_job *work)
 {
     return work->cache->shape.sizes[1] * work->geometry.page.bytes;
 }
 
 /* A transient cache holds each token at its row in the step. */
-static size_t transient_bytes(const struct work *work, size_t rows)
+static size_t transient_bytes(const struct attention_job *work, size_t rows)
 {
     return work->cache->kv_cache.transient ? round_up(divide_up(rows, PAGE_TOKENS) * page_bytes(work), LINE)
                                            : 0;
 }
 
-static struct work work_for(const struct machine *machine, const struct instruction *instruction)
+static struct attention_job work_for(const struct cpu_context *machine, const struct instruction *instruction)
 {
-    struct work work = work_of(machine, instruction->array);
+    struct attention_job work = work_of(machine, instruction->array);
     bool transient = work.cache->kv_cache.transient;
     work.instruction = instruction;
     work.pages = transient ? machine->shared + room_for_outcomes(&work) : instruction->cache;
@@ -84,24 +84,24 @@ static struct work work_for(const struct machine *machine, const struct instruct
     return work;
 }
 
-struct needs attention_needs(const struct machine *machine, const yoke_array *array, size_t rows)
+struct needs attention_needs(const struct cpu_context *machine, const yoke_array *array, size_t rows)
 {
-    struct work work = work_of(machine, array);
+    struct attention_job work = work_of(machine, array);
     size_t tiles = rows * work.shared_heads * divide_up(work.group, MOST_QUERIES);
     return (struct needs){
-        .shared = room_for_outcomes(&work) + transient_bytes(&work, rows) + tiles * sizeof(struct tile),
+        .shared = room_for_outcomes(&work) + transient_bytes(&work, rows) + tiles * sizeof(struct query_tile),
         .own = 2 * outcome_bytes(&work.geometry, MOST_QUERIES) + MOST_QUERIES * query_bytes(&work.geometry),
         .cache = cache_heads(array) ? page_bytes(&work) : 0,
     };
 }
 
 /* The position in the cache of a run's first token. */
-static size_t run_start(const struct work *work, const struct tile *tile)
+static size_t run_start(const struct attention_job *work, const struct query_tile *tile)
 {
     return work->cache->kv_cache.transient ? tile->row : tile->run->position;
 }
 
-static uint8_t *page_at(const struct work *work, const struct tile *tile, size_t position)
+static uint8_t *page_at(const struct attention_job *work, const struct query_tile *tile, size_t position)
 {
     size_t page = work->cache->kv_cache.transient
                       ? position / PAGE_TOKENS
@@ -110,22 +110,22 @@ static uint8_t *page_at(const struct work *work, const struct tile *tile, size_t
            (work->settings.first_kv_head + tile->head) * work->geometry.page.bytes;
 }
 
-void move_attention_cache(const struct machine *machine, const struct instruction *instruction,
-                          const struct run *run, uint8_t *records, bool inwards)
+void move_attention_cache(const struct cpu_context *machine, const struct instruction *instruction,
+                          const struct seq_chunk *run, uint8_t *records, bool inwards)
 {
-    struct work work = work_for(machine, instruction);
+    struct attention_job work = work_for(machine, instruction);
     size_t size = page_record_bytes(&work.geometry.page);
     for (size_t position = run->position; position < run->position + run->count; position++)
-        for (struct tile tile = {.run = run}; tile.head < work.shared_heads; tile.head++, records += size)
+        for (struct query_tile tile = {.run = run}; tile.head < work.shared_heads; tile.head++, records += size)
             page_move_record(&work.geometry.page, page_at(&work, &tile, position), position % PAGE_TOKENS,
                              records, inwards);
 }
 
 /* A page has one writer: the tile with the first query of its first new token. */
-static void store_pages(const struct work *work, const struct tile *tile)
+static void store_pages(const struct attention_job *work, const struct query_tile *tile)
 {
     const struct page_layout *layout = &work->geometry.page;
-    const struct run *run = tile->run;
+    const struct seq_chunk *run = tile->run;
     const float *keys = work->instruction->written[0], *values = work->instruction->written[1];
     size_t start = run_start(work, tile), head = work->settings.first_kv_head + tile->head;
     size_t first = divide_up(tile->first, work->group),
@@ -140,7 +140,7 @@ static void store_pages(const struct work *work, const struct tile *tile)
     }
 }
 
-static struct visible_keys visible_to(const struct work *work, const struct tile *tile, size_t query)
+static struct visible_keys visible_to(const struct attention_job *work, const struct query_tile *tile, size_t query)
 {
     const yoke_array *array = work->instruction->array;
     size_t token = (tile->first + query) / work->group, start = run_start(work, tile);
@@ -158,37 +158,37 @@ static struct visible_keys visible_to(const struct work *work, const struct tile
     return visible;
 }
 
-static size_t line_of(const struct work *work, const struct tile *tile, size_t query)
+static size_t line_of(const struct attention_job *work, const struct query_tile *tile, size_t query)
 {
     size_t token = (tile->first + query) / work->group, member = (tile->first + query) % work->group;
     return ((tile->row + token) * work->shared_heads + tile->head) * work->group + member;
 }
 
-static size_t earliest_seen(const struct work *work, const struct tile *tile)
+static size_t earliest_seen(const struct attention_job *work, const struct query_tile *tile)
 {
     return visible_to(work, tile, 0).range.first;
 }
 
-static size_t latest_seen(const struct work *work, const struct tile *tile)
+static size_t latest_seen(const struct attention_job *work, const struct query_tile *tile)
 {
     return visible_to(work, tile, tile->count - 1).range.end - 1;
 }
 
-static size_t span_count(const struct work *work, const struct tile *tile)
+static size_t span_count(const struct attention_job *work, const struct query_tile *tile)
 {
     return latest_seen(work, tile) / SPAN_TOKENS - earliest_seen(work, tile) / SPAN_TOKENS + 1;
 }
 
-static uint8_t *own_outcome(const struct work *work, size_t thread, size_t index)
+static uint8_t *own_outcome(const struct attention_job *work, size_t thread, size_t index)
 {
     return (uint8_t *)own_scratch(work->machine, thread) +
            index * outcome_bytes(&work->geometry, MOST_QUERIES);
 }
 
-static void gather_queries(const struct work *work, const struct tile *tile, size_t thread,
-                           struct queries *queries)
+static void gather_queries(const struct attention_job *work, const struct query_tile *tile, size_t thread,
+                           struct attention_tile *queries)
 {
-    *queries = (struct queries){.geometry = &work->geometry, .scratch = own_outcome(work, thread, 2)};
+    *queries = (struct attention_tile){.geometry = &work->geometry, .scratch = own_outcome(work, thread, 2)};
     for (size_t i = 0; i < tile->count; i++)
         queries_add(queries,
                     work->instruction->inputs[0] + line_of(work, tile, i) * work->geometry.page.width,
@@ -196,13 +196,13 @@ static void gather_queries(const struct work *work, const struct tile *tile, siz
 }
 
 /* `span` counts from the tile's first. */
-static void attend_span(const struct work *work, const struct tile *tile, const struct queries *queries,
-                        size_t span, const struct outcome *outcome)
+static void attend_span(const struct attention_job *work, const struct query_tile *tile, const struct attention_tile *queries,
+                        size_t span, const struct partial_attention *outcome)
 {
     size_t earliest = earliest_seen(work, tile), last = latest_seen(work, tile);
     size_t first = (earliest / SPAN_TOKENS + span) * SPAN_TOKENS,
            end = smaller(first + SPAN_TOKENS, last + 1);
-    const struct tile *later = tile + (tile + 1 < work->tiles + work->tile_count);
+    const struct query_tile *later = tile + (tile + 1 < work->tiles + work->tile_count);
     outcome_clear(outcome);
     for (size_t start = larger(first, earliest - earliest % PAGE_TOKENS); start < end; start += PAGE_TOKENS) {
         const uint8_t *next = start + PAGE_TOKENS <= last ? page_at(work, tile, start + PAGE_TOKENS)
@@ -211,7 +211,7 @@ static void attend_span(const struct work *work, const struct tile *tile, const 
     }
 }
 
-static void write_tile(const struct work *work, const struct tile *tile, const struct outcome *outcome)
+static void write_tile(const struct attention_job *work, const struct query_tile *tile, const struct partial_attention *outcome)
 {
     const float *sinks = work->instruction->inputs[ATTENTION_SINKS];
     for (size_t i = 0; i < tile->count; i++) {
@@ -225,18 +225,18 @@ static void write_tile(const struct work *work, const struct tile *tile, const s
 static void store_tiles(void *context, size_t first, size_t end, size_t thread)
 {
     (void)thread;
-    const struct work *work = context;
+    const struct attention_job *work = context;
     for (size_t i = first; i < end; i++)
         store_pages(work, &work->tiles[i]);
 }
 
 static void attend_tiles(void *context, size_t first, size_t end, size_t thread)
 {
-    const struct work *work = context;
-    for (const struct tile *tile = work->tiles + first; tile < work->tiles + end; tile++) {
-        struct outcome whole = outcome_at(&work->geometry, tile->count, own_outcome(work, thread, 0));
-        struct outcome part = outcome_at(&work->geometry, tile->count, own_outcome(work, thread, 1));
-        struct queries queries;
+    const struct attention_job *work = context;
+    for (const struct query_tile *tile = work->tiles + first; tile < work->tiles + end; tile++) {
+        struct partial_attention whole = outcome_at(&work->geometry, tile->count, own_outcome(work, thread, 0));
+        struct partial_attention part = outcome_at(&work->geometry, tile->count, own_outcome(work, thread, 1));
+        struct attention_tile queries;
         if (!work->stored)
             store_pages(work, tile);
         gather_queries(work, tile, thread, &queries);
@@ -251,7 +251,7 @@ static void attend_tiles(void *context, size_t first, size_t end, size_t thread)
     }
 }
 
-static struct outcome shared_outcome(const struct work *work, size_t tile, size_t index)
+static struct partial_attention shared_outcome(const struct attention_job *work, size_t tile, size_t index)
 {
     return outcome_at(&work->geometry, work->tiles[tile].count,
                       work->machine->shared + (tile * (1 + work->spans) + index) * work->outcome_bytes);
@@ -259,14 +259,14 @@ static struct outcome shared_outcome(const struct work *work, size_t tile, size_
 
 static void attend_spans(void *context, size_t first, size_t end, size_t thread)
 {
-    const struct work *work = context;
+    const struct attention_job *work = context;
     for (size_t item = first; item < end; item++) {
-        const struct tile *tile = &work->tiles[item / work->spans];
+        const struct query_tile *tile = &work->tiles[item / work->spans];
         size_t span = work->spans_done + item % work->spans;
         if (span >= span_count(work, tile))
             continue;
-        struct outcome part = shared_outcome(work, item / work->spans, span ? 1 + item % work->spans : 0);
-        struct queries queries;
+        struct partial_attention part = shared_outcome(work, item / work->spans, span ? 1 + item % work->spans : 0);
+        struct attention_tile queries;
         gather_queries(work, tile, thread, &queries);
         attend_span(work, tile, &queries, span, &part);
     }
@@ -275,12 +275,12 @@ static void attend_spans(void *context, size_t first, size_t end, size_t thread)
 static void merge_spans(void *context, size_t first, size_t end, size_t thread)
 {
     (void)thread;
-    const struct work *work = context;
+    const struct attention_job *work = context;
     for (size_t i = first; i < end; i++) {
         size_t spans = span_count(work, &work->tiles[i]), done = work->spans_done;
-        struct outcome whole = shared_outcome(work, i, 0);
+        struct partial_attention whole = shared_outcome(work, i, 0);
         for (size_t span = larger(done, 1); span < smaller(spans, done + work->spans); span++) {
-            struct outcome part = shared_outcome(work, i, 1 + span - done);
+            struct partial_attention part = shared_outcome(work, i, 1 + span - done);
             outcome_merge(&work->geometry, &whole, &part);
         }
         if (done < spans && spans <= done + work->spans)
@@ -289,18 +289,18 @@ static void merge_spans(void *context, size_t first, size_t end, size_t thread)
 }
 
 /* Returns the most spans that a tile has. */
-static size_t make_tiles(struct work *work)
+static size_t make_tiles(struct attention_job *work)
 {
     const struct step *step = work->machine->step;
     size_t most_spans = 0;
     work->tiles =
-        (struct tile *)(work->machine->shared + room_for_outcomes(work) + transient_bytes(work, step->rows));
+        (struct query_tile *)(work->machine->shared + room_for_outcomes(work) + transient_bytes(work, step->rows));
     for (size_t head = 0; head < work->shared_heads; head++)
         for (size_t r = 0, row = 0; r < step->run_count; row += step->runs[r++].count)
             for (size_t first = 0, end = step->runs[r].count * work->group; first < end;
                  first += MOST_QUERIES) {
-                struct tile *tile = &work->tiles[work->tile_count++];
-                *tile = (struct tile){&step->runs[r], row, head, first, smaller(MOST_QUERIES, end - first)};
+                struct query_tile *tile = &work->tiles[work->tile_count++];
+                *tile = (struct query_tile){&step->runs[r], row, head, first, smaller(MOST_QUERIES, end - first)};
                 most_spans = larger(most_spans, span_count(work, tile));
                 work->outcome_bytes =
                     larger(work->outcome_bytes, outcome_bytes(&work->geometry, tile->count));
@@ -308,9 +308,9 @@ static size_t make_tiles(struct work *work)
     return most_spans;
 }
 
-void run_attention(const struct machine *machine, const struct instruction *instruction)
+void run_attention(const struct cpu_context *machine, const struct instruction *instruction)
 {
-    struct work work = work_for(machine, instruction);
+    struct attention_job work = work_for(machine, instruction);
     size_t spans = make_tiles(&work), tiles = work.tile_count, threads = machine->threads;
     bool by_spans = spans > 1 && threads > 1 && tiles < ENOUGH_TILES * threads;
     bool attends = instruction->array->operation == OP_ATTENTION, transient = work.cache->kv_cache.transient;

@@ -20,9 +20,9 @@ struct head {
 };
 
 /* A tile's queries, results and results' gradients, and where its own gradients go. */
-struct tile {
+struct gradient_tile {
     size_t first;
-    struct lines q, y, g;
+    struct strided_rows q, y, g;
     float *out;
     size_t out_pitch;
 };
@@ -61,12 +61,12 @@ struct needs attention_back_needs(const yoke_array *array, size_t rows)
     return (struct needs){.own = lay_out(&(struct head){0}, array, rows, NULL) * sizeof(float)};
 }
 
-static struct lines some_of(struct lines lines, size_t first, size_t most)
+static struct strided_rows some_of(struct strided_rows lines, size_t first, size_t most)
 {
-    return (struct lines){lines.first + first * lines.pitch, lines.pitch, smaller(most, lines.count - first)};
+    return (struct strided_rows){lines.first + first * lines.pitch, lines.pitch, smaller(most, lines.count - first)};
 }
 
-static void take_keys(const struct head *head, struct lines keys, struct lines values)
+static void take_keys(const struct head *head, struct strided_rows keys, struct strided_rows values)
 {
     memset(head->keys, 0, (size_t)(head->key_strips - head->keys) * sizeof(float));
     for (size_t first = 0; first < head->tokens; first += STRIP) {
@@ -77,12 +77,12 @@ static void take_keys(const struct head *head, struct lines keys, struct lines v
     head->kernels->combine(OP_MULTIPLY, head->keys, true, &head->scale, false,
                            round_up(head->tokens, STRIP) * head->width, head->keys);
     for (size_t column = 0; column < head->width; column += STRIP)
-        dense_pack((struct lines){keys.first + column, keys.pitch, keys.count}, head->width - column,
+        dense_pack((struct strided_rows){keys.first + column, keys.pitch, keys.count}, head->width - column,
                    head->key_strips + column * head->tokens);
 }
 
 /* Turns a query's scores into weights, and the gradients of its weights into those of its scores. */
-static void weigh_query(const struct head *head, const struct tile *tile, size_t query, size_t start,
+static void weigh_query(const struct head *head, const struct gradient_tile *tile, size_t query, size_t start,
                         size_t end)
 {
     size_t position = tile->first + query, earliest = window_start(position, head->window);
@@ -103,7 +103,7 @@ static void weigh_query(const struct head *head, const struct tile *tile, size_t
     }
 }
 
-static void pass_tile(const struct head *head, const struct tile *tile)
+static void pass_tile(const struct head *head, const struct gradient_tile *tile)
 {
     const struct kernels *kernels = head->kernels;
     size_t count = tile->q.count, width = head->width, value_width = head->value_width;
@@ -118,7 +118,7 @@ static void pass_tile(const struct head *head, const struct tile *tile)
     for (size_t query = 0; query < count; query++)
         weigh_query(head, tile, query, start, end);
 
-    struct lines q = {head->turned, TILE, width}, g = {head->turned + width * TILE, TILE, value_width};
+    struct strided_rows q = {head->turned, TILE, width}, g = {head->turned + width * TILE, TILE, value_width};
     dense_transpose(tile->q, width, head->turned, TILE);
     dense_transpose(tile->g, value_width, head->turned + width * TILE, TILE);
     for (size_t key = start; key < end; key += STRIP) {
@@ -129,7 +129,7 @@ static void pass_tile(const struct head *head, const struct tile *tile)
     for (size_t column = 0; column < width; column += STRIP) {
         memset(head->sums, 0, SQUARE * sizeof(float));
         for (size_t key = start; key < end; key += STRIP)
-            dense_multiply(kernels, (struct lines){head->slopes + key * TILE, STRIP, count},
+            dense_multiply(kernels, (struct strided_rows){head->slopes + key * TILE, STRIP, count},
                            head->key_strips + column * head->tokens + key * STRIP,
                            smaller(STRIP, head->tokens - key), head->sums);
         for (size_t query = 0; query < count; query++)
@@ -139,11 +139,11 @@ static void pass_tile(const struct head *head, const struct tile *tile)
 }
 
 /* One head of an input, for a sequence that starts at `row`. */
-static struct lines head_of(const struct instruction *instruction, size_t input, size_t index, size_t row,
+static struct strided_rows head_of(const struct instruction *instruction, size_t input, size_t index, size_t row,
                             size_t tokens)
 {
     size_t pitch = shape_items(&instruction->array->inputs[input]->shape);
-    return (struct lines){instruction->inputs[input] + row * pitch +
+    return (struct strided_rows){instruction->inputs[input] + row * pitch +
                               index * input_width(instruction->array, input),
                           pitch, tokens};
 }
@@ -151,13 +151,13 @@ static struct lines head_of(const struct instruction *instruction, size_t input,
 static void give_blocks(const float *blocks, size_t width, size_t tokens, float *out, size_t pitch)
 {
     for (size_t first = 0; first < tokens; first += STRIP)
-        dense_transpose((struct lines){blocks + first * width, STRIP, width}, smaller(STRIP, tokens - first),
+        dense_transpose((struct strided_rows){blocks + first * width, STRIP, width}, smaller(STRIP, tokens - first),
                         out + first * pitch, pitch);
 }
 
 static void pass_heads(void *context, size_t first, size_t end, size_t thread)
 {
-    const struct job *job = context;
+    const struct thread_job *job = context;
     const struct instruction *instruction = job->instruction;
     const yoke_array *array = instruction->array;
     size_t heads = array->inputs[0]->shape.sizes[1], shared = array->inputs[1]->shape.sizes[1];
@@ -173,7 +173,7 @@ static void pass_heads(void *context, size_t first, size_t end, size_t thread)
         for (size_t member = index * group; member < (index + 1) * group; member++)
             for (size_t token = 0; token < tokens; token += TILE) {
                 size_t count = smaller(TILE, tokens - token);
-                pass_tile(&head, &(struct tile){token, head_of(instruction, 0, member, row + token, count),
+                pass_tile(&head, &(struct gradient_tile){token, head_of(instruction, 0, member, row + token, count),
                                                 head_of(instruction, 3, member, row + token, count),
                                                 head_of(instruction, 4, member, row + token, count),
                                                 out + token * pitch + member * head.width, pitch});
@@ -185,8 +185,8 @@ static void pass_heads(void *context, size_t first, size_t end, size_t thread)
     }
 }
 
-void run_attention_back(const struct machine *machine, const struct instruction *instruction)
+void run_attention_back(const struct cpu_context *machine, const struct instruction *instruction)
 {
     pool_run(machine->pool, machine->step->run_count * instruction->array->inputs[1]->shape.sizes[1], 1,
-             pass_heads, &(struct job){machine, instruction});
+             pass_heads, &(struct thread_job){machine, instruction});
 }

@@ -23,7 +23,7 @@ static void match_page(const struct geometry *geometry, const float *x, size_t c
         geometry->kernels->scramble(out, count, geometry->page.scrambled);
 }
 
-void queries_add(struct queries *queries, const float *query, struct visible_keys visible)
+void queries_add(struct attention_tile *queries, const float *query, struct visible_keys visible)
 {
     const struct geometry *geometry = queries->geometry;
     uint8_t *own = queries->scratch + queries->count * query_bytes(geometry);
@@ -43,18 +43,18 @@ size_t outcome_bytes(const struct geometry *geometry, size_t count)
     return sum_bytes(geometry, count) + round_up(count * sizeof(struct running_softmax), LINE);
 }
 
-struct outcome outcome_at(const struct geometry *geometry, size_t count, void *memory)
+struct partial_attention outcome_at(const struct geometry *geometry, size_t count, void *memory)
 {
-    return (struct outcome){count, divide_up(geometry->value_width, STRIP), memory,
+    return (struct partial_attention){count, divide_up(geometry->value_width, STRIP), memory,
                             (struct running_softmax *)((uint8_t *)memory + sum_bytes(geometry, count))};
 }
 
-static float *sums_of(const struct outcome *outcome, size_t strip, size_t query)
+static float *sums_of(const struct partial_attention *outcome, size_t strip, size_t query)
 {
     return outcome->sums + (strip * outcome->count + query) * STRIP;
 }
 
-void outcome_clear(const struct outcome *outcome)
+void outcome_clear(const struct partial_attention *outcome)
 {
     memset(outcome->sums, 0, outcome->strips * outcome->count * STRIP * sizeof(float));
     for (size_t i = 0; i < outcome->count; i++)
@@ -85,7 +85,7 @@ static void mask_scores(const struct visible_keys *visible, size_t start, float 
         scores[slot] = chosen[slot] ? scores[slot] : -INFINITY;
 }
 
-static void weigh_scores(const struct outcome *outcome, const struct queries *queries, size_t start,
+static void weigh_scores(const struct partial_attention *outcome, const struct attention_tile *queries, size_t start,
                          float scores[][PAGE_TOKENS])
 {
     const struct geometry *geometry = queries->geometry;
@@ -103,7 +103,7 @@ static void add_quantised_values(const struct geometry *geometry, const struct s
                                  const void *const *weights, size_t count, float *sums)
 {
     alignas(LINE) float scales[PAGE_TOKENS], scaled[MOST_QUERIES][PAGE_TOKENS];
-    alignas(LINE) struct block blocks[MOST_QUERIES][PAGE_TOKENS / BLOCK];
+    alignas(LINE) struct activation_block blocks[MOST_QUERIES][PAGE_TOKENS / BLOCK];
     const void *lines[MOST_QUERIES];
     page_value_scales(&geometry->page, values->data, scales);
     __builtin_prefetch(values->data + geometry->page.value_strip_bytes + values->ahead - LINE);
@@ -128,7 +128,7 @@ static struct strip strip_at(const struct page_layout *layout, const uint8_t *pa
     return strip;
 }
 
-void outcome_add_page(const struct outcome *outcome, const struct queries *queries, const uint8_t *page,
+void outcome_add_page(const struct partial_attention *outcome, const struct attention_tile *queries, const uint8_t *page,
                       size_t start, const uint8_t *next)
 {
     const struct geometry *geometry = queries->geometry;
@@ -164,8 +164,8 @@ static void blend(float *restrict a, const float *restrict b, const float factor
         a[i] = a[i] * first + b[i] * second;
 }
 
-void outcome_merge(const struct geometry *geometry, const struct outcome *outcome,
-                   const struct outcome *later)
+void outcome_merge(const struct geometry *geometry, const struct partial_attention *outcome,
+                   const struct partial_attention *later)
 {
     for (size_t i = 0; i < outcome->count; i++) {
         struct running_softmax *a = &outcome->softmaxes[i], *b = &later->softmaxes[i];
@@ -179,7 +179,7 @@ void outcome_merge(const struct geometry *geometry, const struct outcome *outcom
     }
 }
 
-void outcome_write(const struct geometry *geometry, const struct outcome *outcome, size_t query,
+void outcome_write(const struct geometry *geometry, const struct partial_attention *outcome, size_t query,
                    const float *sink, float *out)
 {
     size_t width = geometry->value_width;

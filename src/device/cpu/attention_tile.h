@@ -22,7 +22,7 @@ struct visible_keys {
     size_t index_count, index_origin;
 };
 
-struct queries {
+struct attention_tile {
     const struct geometry *geometry;
     size_t count;
     struct visible_keys visible[MOST_QUERIES]; /* in order */
@@ -31,27 +31,27 @@ struct queries {
 };
 
 size_t query_bytes(const struct geometry *geometry);
-void queries_add(struct queries *queries, const float *query, struct visible_keys visible);
+void queries_add(struct attention_tile *queries, const float *query, struct visible_keys visible);
 
 /* What queries have made of some pages. */
-struct outcome {
+struct partial_attention {
     size_t count, strips;
     float *sums; /* [strips][count][STRIP] */
     struct running_softmax *softmaxes;
 };
 
 size_t outcome_bytes(const struct geometry *geometry, size_t count);
-struct outcome outcome_at(const struct geometry *geometry, size_t count, void *memory);
-void outcome_clear(const struct outcome *outcome);
+struct partial_attention outcome_at(const struct geometry *geometry, size_t count, void *memory);
+void outcome_clear(const struct partial_attention *outcome);
 
 /* The page starts at position `start`. `next` is the one to fetch meanwhile. */
-void outcome_add_page(const struct outcome *outcome, const struct queries *queries, const uint8_t *page,
+void outcome_add_page(const struct partial_attention *outcome, const struct attention_tile *queries, const uint8_t *page,
                       size_t start, const uint8_t *next);
 
 /* A query that saw nothing in one of the two gets just the other's bits. */
-void outcome_merge(const struct geometry *geometry, const struct outcome *outcome,
-                   const struct outcome *later);
+void outcome_merge(const struct geometry *geometry, const struct partial_attention *outcome,
+                   const struct partial_attention *later);
 
 /* `sink` is NULL, or a logit that joins the softmax. */
-void outcome_write(const struct geometry *geometry, const struct outcome *outcome, size_t query,
+void outcome_write(const struct geometry *geometry, const struct partial_attention *outcome, size_t query,
                    const float *sink, float *out);

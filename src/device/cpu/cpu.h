@@ -4,7 +4,7 @@
 #include "device/backend.h"
 
 struct device *cpu_create(const struct device_settings *settings, const struct device_traits *traits);
-bool cpu_footprint(const struct device_traits *traits, const struct part *part, size_t rows,
+bool cpu_footprint(const struct device_traits *traits, const struct subgraph *part, size_t rows,
                    struct footprint *footprint);
 
 /* The items of an array that does not depend on the tokens. Release them with free. */

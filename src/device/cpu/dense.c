@@ -1,9 +1,9 @@
 #include "device/cpu/dense.h"
 
-void dense_multiply(const struct kernels *kernels, struct lines x, const float *strip, size_t depth,
+void dense_multiply(const struct kernels *kernels, struct strided_rows x, const float *strip, size_t depth,
                     float *sums)
 {
-    const struct layout layout = layout_of(&(struct format){.code = CODE_F32, .bits = 32});
+    const struct weight_layout layout = layout_of(&(struct format){.code = CODE_F32, .bits = 32});
     const void *lines[MOST_KERNEL_TOKENS];
     for (size_t first = 0, count; first < x.count; first += count) {
         count = smaller(MOST_KERNEL_TOKENS, x.count - first);
@@ -14,7 +14,7 @@ void dense_multiply(const struct kernels *kernels, struct lines x, const float *
     }
 }
 
-void dense_pack(struct lines from, size_t width, float *strip)
+void dense_pack(struct strided_rows from, size_t width, float *strip)
 {
     for (size_t i = 0; i < from.count; i++, strip += STRIP) {
         if (width >= STRIP)
@@ -25,7 +25,7 @@ void dense_pack(struct lines from, size_t width, float *strip)
     }
 }
 
-void dense_transpose(struct lines from, size_t width, float *to, size_t pitch)
+void dense_transpose(struct strided_rows from, size_t width, float *to, size_t pitch)
 {
     size_t lines = from.count - from.count % 4, columns = width - width % 4;
     for (size_t column = 0; column < columns; column += 4)

@@ -4,20 +4,20 @@
 #include "device/cpu/kernels.h"
 
 /* Lines of floats that lie `pitch` apart. */
-struct lines {
+struct strided_rows {
     const float *first;
     size_t pitch, count;
 };
 
 /* Adds the products of each line's first `depth` items with a strip [depth][STRIP] to sums [lines][STRIP]. */
-void dense_multiply(const struct kernels *kernels, struct lines x, const float *strip, size_t depth,
+void dense_multiply(const struct kernels *kernels, struct strided_rows x, const float *strip, size_t depth,
                     float *sums);
 
 /* Writes the first `width` items of each line, at most STRIP, as a strip [lines][STRIP] with zeros beside. */
-void dense_pack(struct lines from, size_t width, float *strip);
+void dense_pack(struct strided_rows from, size_t width, float *strip);
 
 /* Writes the first `width` items of each line as a column of [width][pitch]. It keeps all their bits. */
-void dense_transpose(struct lines from, size_t width, float *to, size_t pitch);
+void dense_transpose(struct strided_rows from, size_t width, float *to, size_t pitch);
 
 /* These two sum in PARTS parts. */
 float dense_sum(const float *x, size_t count);

@@ -11,8 +11,8 @@
 #include "graph/memory.h"
 
 /* The matrices of one call of device_load, in the order of their use. */
-struct shelf {
-    struct shelf *next;
+struct cpu_weight_table {
+    struct cpu_weight_table *next;
     struct region memory;
     size_t count;
     struct matrix matrices[];
@@ -20,29 +20,29 @@ struct shelf {
 
 struct cpu {
     struct device device;
-    struct machine machine;
-    struct shelf *shelves;
+    struct cpu_context machine;
+    struct cpu_weight_table *shelves;
     struct region scratch; /* for cpu_compute */
 };
 
-struct listing {
+struct cpu_program {
     struct host_program program;
-    struct machine machine;
+    struct cpu_context machine;
     struct region scratch, cache;
     size_t count, next;
     struct instruction instructions[];
 };
 
-static struct machine machine_of(const struct device_traits *traits)
+static struct cpu_context machine_of(const struct device_traits *traits)
 {
-    return (struct machine){
+    return (struct cpu_context){
         .threads = traits->threads, .precise = traits->precise, .cache_bits = traits->cache_bits};
 }
 
 static void free_cpu(struct device *device)
 {
     struct cpu *cpu = (struct cpu *)device;
-    for (struct shelf *shelf; (shelf = cpu->shelves); free(shelf)) {
+    for (struct cpu_weight_table *shelf; (shelf = cpu->shelves); free(shelf)) {
         cpu->shelves = shelf->next;
         region_unmap(&shelf->memory);
     }
@@ -53,22 +53,22 @@ static void free_cpu(struct device *device)
 
 static const struct matrix *find_matrix(const struct cpu *cpu, const struct weight *weight)
 {
-    for (const struct shelf *shelf = cpu->shelves; shelf; shelf = shelf->next)
+    for (const struct cpu_weight_table *shelf = cpu->shelves; shelf; shelf = shelf->next)
         for (size_t i = 0; i < shelf->count; i++)
             if (shelf->matrices[i].weight == weight)
                 return &shelf->matrices[i];
     return NULL;
 }
 
-static bool is_computed(const struct part *part, const yoke_array *array)
+static bool is_computed(const struct subgraph *part, const yoke_array *array)
 {
     return array != part->input && array->operation != OP_RESHAPE;
 }
 
-static bool load(struct device *device, const struct part *part)
+static bool load(struct device *device, const struct subgraph *part)
 {
     struct cpu *cpu = (struct cpu *)device;
-    struct shelf *shelf = allocate(1, sizeof *shelf + part->count * sizeof *shelf->matrices);
+    struct cpu_weight_table *shelf = allocate(1, sizeof *shelf + part->count * sizeof *shelf->matrices);
     if (!shelf)
         return false;
     shelf->next = cpu->shelves;
@@ -92,18 +92,18 @@ static bool load(struct device *device, const struct part *part)
 static bool refresh(struct device *device)
 {
     struct cpu *cpu = (struct cpu *)device;
-    for (struct shelf *shelf = cpu->shelves; shelf; shelf = shelf->next)
+    for (struct cpu_weight_table *shelf = cpu->shelves; shelf; shelf = shelf->next)
         if (!matrices_refresh(shelf->matrices, shelf->count, cpu->machine.pool, cpu->machine.vigil))
             return false;
     return true;
 }
 
-static struct limits measure(struct device *device)
+static struct roofline measure(struct device *device)
 {
     const struct cpu *cpu = (const struct cpu *)device;
     struct region largest = {0};
     size_t bytes[FORMS] = {0};
-    for (const struct shelf *shelf = cpu->shelves; shelf; shelf = shelf->next) {
+    for (const struct cpu_weight_table *shelf = cpu->shelves; shelf; shelf = shelf->next) {
         largest = shelf->memory.size > largest.size ? shelf->memory : largest;
         for (const struct matrix *matrix = shelf->matrices; matrix < shelf->matrices + shelf->count; matrix++)
             bytes[form_for(&matrix->layout.format)] += matrix->strips * matrix->strip_bytes;
@@ -112,17 +112,17 @@ static struct limits measure(struct device *device)
     return measure_limits(&cpu->machine, &largest, cpu->machine.precise ? FORM_FLOATS : form);
 }
 
-struct survey {
+struct program_survey {
     struct placement placement;
     struct footprint footprint;
     size_t shared, own;
 };
 
 /* The caller frees the placement's offsets, also after a failure. */
-static bool survey_part(const struct machine *machine, const struct part *part, size_t rows,
-                        struct survey *survey)
+static bool survey_part(const struct cpu_context *machine, const struct subgraph *part, size_t rows,
+                        struct program_survey *survey)
 {
-    *survey = (struct survey){0};
+    *survey = (struct program_survey){0};
     if (!place_arrays(part, rows, &survey->placement))
         return false;
     struct footprint *footprint = &survey->footprint;
@@ -142,18 +142,18 @@ static bool survey_part(const struct machine *machine, const struct part *part, 
     return true;
 }
 
-bool cpu_footprint(const struct device_traits *traits, const struct part *part, size_t rows,
+bool cpu_footprint(const struct device_traits *traits, const struct subgraph *part, size_t rows,
                    struct footprint *footprint)
 {
-    struct survey survey;
-    struct machine machine = machine_of(traits);
+    struct program_survey survey;
+    struct cpu_context machine = machine_of(traits);
     bool ok = survey_part(&machine, part, rows, &survey);
     *footprint = survey.footprint;
     free(survey.placement.offsets);
     return ok;
 }
 
-static bool compute_once(const struct machine *machine, const struct instruction *instruction)
+static bool compute_once(const struct cpu_context *machine, const struct instruction *instruction)
 {
     const yoke_array *array = instruction->array;
     if (array->operation == OP_VECTOR)
@@ -169,7 +169,7 @@ float *cpu_constant(const yoke_array *array, struct pool *pool)
 {
     if (array->operation == OP_RESHAPE)
         return cpu_constant(array->inputs[0], pool);
-    struct machine machine = {
+    struct cpu_context machine = {
         .kernels = kernels_choose(), .pool = pool, .own = allocate(rowwise_needs(array).own, 1)};
     struct instruction instruction = {array, .out = allocate(shape_items(&array->shape), sizeof(float))};
     bool ok = machine.kernels && machine.own && instruction.out;
@@ -188,7 +188,7 @@ bool cpu_compute(struct device *device, const struct lone_operation *operation)
 {
     struct cpu *cpu = (struct cpu *)device;
     const yoke_array *array = operation->array;
-    struct machine machine = cpu->machine;
+    struct cpu_context machine = cpu->machine;
     struct instruction instruction = {array, .out = operation->out};
     memcpy(instruction.inputs, operation->inputs, sizeof instruction.inputs);
     memcpy(instruction.written, operation->written, sizeof instruction.written);
@@ -206,7 +206,7 @@ bool cpu_compute(struct device *device, const struct lone_operation *operation)
     size_t cache = round_up(needs.cache * (array->operation == OP_ATTENTION ? runs * each : 1), LINE),
            shared = round_up(needs.shared, LINE), own = round_up(needs.own, LINE);
     size_t lists = cache + shared + own * machine.threads,
-           size = lists + runs * (sizeof(struct run) + each * sizeof(uint32_t));
+           size = lists + runs * (sizeof(struct seq_chunk) + each * sizeof(uint32_t));
     if (size > cpu->scratch.size) {
         region_unmap(&cpu->scratch);
         if (!region_map(&cpu->scratch, size, false))
@@ -214,12 +214,12 @@ bool cpu_compute(struct device *device, const struct lone_operation *operation)
     }
     instruction.cache = memset(cpu->scratch.data, 0, cache);
     instruction.cache_stride = needs.cache;
-    struct run *run = (struct run *)(instruction.cache + lists);
+    struct seq_chunk *run = (struct seq_chunk *)(instruction.cache + lists);
     uint32_t *pages = (uint32_t *)(run + runs);
     for (size_t i = 0; i < runs * each; i++)
         pages[i] = (uint32_t)i;
     for (size_t i = 0; i < runs; i++, pages += each)
-        run[i] = (struct run){.count = operation->length, .tables = {{0, each, pages}, {0, each, pages}}};
+        run[i] = (struct seq_chunk){.count = operation->length, .tables = {{0, each, pages}, {0, each, pages}}};
     machine.step = &(struct step){operation->rows, NULL, runs, run};
     machine.shared = instruction.cache + cache;
     machine.own = machine.shared + shared;
@@ -228,7 +228,7 @@ bool cpu_compute(struct device *device, const struct lone_operation *operation)
     return true;
 }
 
-static struct instruction *find_instruction(struct listing *listing, const yoke_array *array)
+static struct instruction *find_instruction(struct cpu_program *listing, const yoke_array *array)
 {
     struct instruction *instruction = listing->instructions;
     while (instruction->array != array)
@@ -238,7 +238,7 @@ static struct instruction *find_instruction(struct listing *listing, const yoke_
 
 /* Attention stores the keys and values itself if it follows at once and reads all heads. It always does so
  * for a transient cache, which is in its scratch. */
-static void attach_cache(struct listing *listing, struct instruction *attention)
+static void attach_cache(struct cpu_program *listing, struct instruction *attention)
 {
     const yoke_array *cache = attention->array->inputs[ATTENTION_CACHE];
     struct instruction *writer = find_instruction(listing, cache);
@@ -253,7 +253,7 @@ static void attach_cache(struct listing *listing, struct instruction *attention)
 }
 
 /* Returns the instruction that the new one runs with, which may be itself. */
-static struct instruction *append(struct listing *listing, struct instruction *eldest,
+static struct instruction *append(struct cpu_program *listing, struct instruction *eldest,
                                   struct instruction instruction)
 {
     bool in_chain = eldest && is_rowwise(eldest->array);
@@ -266,7 +266,7 @@ static struct instruction *append(struct listing *listing, struct instruction *e
     return eldest;
 }
 
-static void link_matmuls(struct listing *listing)
+static void link_matmuls(struct cpu_program *listing)
 {
     struct instruction *earlier = NULL, *end = listing->instructions + listing->count;
     for (struct instruction *next = listing->instructions; next < end; next += 1 + next->siblings) {
@@ -279,8 +279,8 @@ static void link_matmuls(struct listing *listing)
 }
 
 /* A page holds all layers, and so does a slot. So each kind of cache fills from its start, in huge pages. */
-static bool assemble(struct listing *listing, const struct cpu *cpu, const struct part *part,
-                     const struct capacity *capacity, struct survey *survey, uint8_t *cache)
+static bool assemble(struct cpu_program *listing, const struct cpu *cpu, const struct subgraph *part,
+                     const struct capacity *capacity, struct program_survey *survey, uint8_t *cache)
 {
     const size_t *offsets = survey->placement.offsets;
     float *floats = listing->scratch.data;
@@ -321,20 +321,20 @@ static bool assemble(struct listing *listing, const struct cpu *cpu, const struc
 
 static void free_program(struct host_program *program)
 {
-    struct listing *listing = (struct listing *)program;
+    struct cpu_program *listing = (struct cpu_program *)program;
     region_unmap(&listing->scratch);
     region_unmap(&listing->cache);
     free(listing);
 }
 
-static struct host_program *create_program(struct device *device, const struct part *part,
+static struct host_program *create_program(struct device *device, const struct subgraph *part,
                                            const struct capacity *capacity, const struct host_program *twin)
 {
     const struct cpu *cpu = (struct cpu *)device;
-    struct listing *listing = allocate(1, sizeof *listing + part->count * sizeof *listing->instructions);
+    struct cpu_program *listing = allocate(1, sizeof *listing + part->count * sizeof *listing->instructions);
     if (!listing)
         return NULL;
-    struct survey survey;
+    struct program_survey survey;
     bool ok = survey_part(&cpu->machine, part, capacity->rows, &survey) &&
               region_map(&listing->scratch, survey.footprint.scratch, false) &&
               (twin || region_map(&listing->cache, cache_bytes(&survey.footprint, capacity), false));
@@ -345,7 +345,7 @@ static struct host_program *create_program(struct device *device, const struct p
         listing->machine.own = listing->machine.shared + survey.shared;
         listing->machine.own_bytes = survey.own;
         ok = assemble(listing, cpu, part, capacity, &survey,
-                      (twin ? (const struct listing *)twin : listing)->cache.data);
+                      (twin ? (const struct cpu_program *)twin : listing)->cache.data);
     }
     free(survey.placement.offsets);
     if (!ok)
@@ -353,10 +353,10 @@ static struct host_program *create_program(struct device *device, const struct p
     return ok ? &listing->program : NULL;
 }
 
-static bool move_cache(struct host_program *program, const yoke_array *array, const struct run *run,
+static bool move_cache(struct host_program *program, const yoke_array *array, const struct seq_chunk *run,
                        void *records, bool inwards)
 {
-    struct listing *listing = (struct listing *)program;
+    struct cpu_program *listing = (struct cpu_program *)program;
     const struct instruction *instruction = find_instruction(listing, array);
     if (array->operation == OP_KV_WRITE)
         move_attention_cache(&listing->machine, instruction, run, records, inwards);
@@ -367,27 +367,27 @@ static bool move_cache(struct host_program *program, const yoke_array *array, co
 
 static bool start(struct host_program *program, const struct step *step)
 {
-    struct listing *listing = (struct listing *)program;
+    struct cpu_program *listing = (struct cpu_program *)program;
     listing->machine.step = step;
     listing->next = 0;
     return true;
 }
 
-static struct exchange begin_exchange(const struct machine *machine, const struct instruction *instruction)
+static struct pending_collective begin_exchange(const struct cpu_context *machine, const struct instruction *instruction)
 {
     const yoke_array *array = instruction->array;
     size_t rows = machine->step->rows;
     float *own;
-    struct exchange exchange = exchange_begin(array, rows, (float *)machine->shared, instruction->out, &own);
+    struct pending_collective exchange = exchange_begin(array, rows, (float *)machine->shared, instruction->out, &own);
     if (instruction->inputs[0] && instruction->inputs[0] != own)
         memcpy(own, instruction->inputs[0], rows * shape_items(&array->inputs[0]->shape) * sizeof *own);
     return exchange;
 }
 
-static bool advance(struct host_program *program, struct exchange *exchange)
+static bool advance(struct host_program *program, struct pending_collective *exchange)
 {
-    struct listing *listing = (struct listing *)program;
-    const struct machine *machine = &listing->machine;
+    struct cpu_program *listing = (struct cpu_program *)program;
+    const struct cpu_context *machine = &listing->machine;
     if (listing->next > 0) {
         const struct instruction *last = &listing->instructions[listing->next - 1];
         exchange_end(last->array, machine->step->rows, (float *)machine->shared, last->out);
@@ -419,7 +419,7 @@ struct device *cpu_create(const struct device_settings *settings, const struct d
                                                        move_cache};
     static const struct device_calls calls = {free_cpu, load, &HOST_QUEUE_CALLS, measure,
                                               refresh,  NULL, &programs};
-    struct machine machine = machine_of(traits);
+    struct cpu_context machine = machine_of(traits);
     machine.kernels = kernels_choose();
     machine.vigil = settings->vigil;
     struct cpu *cpu = machine.kernels ? allocate(1, sizeof *cpu) : NULL;

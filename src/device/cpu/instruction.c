@@ -2,7 +2,7 @@
 
 #include "device/host_collective.h"
 
-struct needs needs_of(const struct machine *machine, const yoke_array *array, size_t rows)
+struct needs needs_of(const struct cpu_context *machine, const yoke_array *array, size_t rows)
 {
     switch (array->operation) {
     case OP_MATMUL:
@@ -31,7 +31,7 @@ struct needs needs_of(const struct machine *machine, const yoke_array *array, si
     return rowwise_needs(array);
 }
 
-void run_instruction(const struct machine *machine, const struct instruction *instruction,
+void run_instruction(const struct cpu_context *machine, const struct instruction *instruction,
                      const struct instruction *next)
 {
     switch (instruction->array->operation) {

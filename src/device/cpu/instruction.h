@@ -23,7 +23,7 @@ struct instruction {
     size_t siblings;         /* how many of the next instructions run with this one */
 };
 
-struct machine {
+struct cpu_context {
     const struct kernels *kernels;
     struct pool *pool;
     struct vigil *vigil;
@@ -42,12 +42,12 @@ struct needs {
 };
 
 /* What a pool's thread gets. */
-struct job {
-    const struct machine *machine;
+struct thread_job {
+    const struct cpu_context *machine;
     const struct instruction *instruction;
 };
 
-static inline void *own_scratch(const struct machine *machine, size_t thread)
+static inline void *own_scratch(const struct cpu_context *machine, size_t thread)
 {
     return machine->own + thread * machine->own_bytes;
 }
@@ -63,7 +63,7 @@ static inline const int32_t *indices_of(const struct instruction *instruction, s
 }
 
 /* The run of a step that has this number, and its first row. */
-static inline const struct run *run_at(const struct step *step, size_t index, size_t *row)
+static inline const struct seq_chunk *run_at(const struct step *step, size_t index, size_t *row)
 {
     *row = 0;
     for (size_t i = 0; i < index; i++)
@@ -72,49 +72,49 @@ static inline const struct run *run_at(const struct step *step, size_t index, si
 }
 
 /* These two go to the right one of those below. `next` is the instruction after its siblings, or NULL. */
-struct needs needs_of(const struct machine *machine, const yoke_array *array, size_t rows);
-void run_instruction(const struct machine *machine, const struct instruction *instruction,
+struct needs needs_of(const struct cpu_context *machine, const yoke_array *array, size_t rows);
+void run_instruction(const struct cpu_context *machine, const struct instruction *instruction,
                      const struct instruction *next);
 
 /* Siblings run row by row, so that a row stays in the processor's cache and threads meet once. Then each row
  * is prepared for `matmul`, unless that is NULL. */
 struct needs rowwise_needs(const yoke_array *array);
-void run_rowwise(const struct machine *machine, const struct instruction *instruction,
+void run_rowwise(const struct cpu_context *machine, const struct instruction *instruction,
                  const struct instruction *matmul);
 
 /* Products of one input with several matrices share their preparation, and one wait for the threads. */
 bool matmuls_are_siblings(const struct instruction *first, const struct instruction *next);
-enum form matmul_form(const struct machine *machine, const yoke_array *array);
-struct needs matmul_needs(const struct machine *machine, const yoke_array *array, size_t rows);
-void prepare_matmul(const struct machine *machine, const struct instruction *instruction, size_t first,
+enum form matmul_form(const struct cpu_context *machine, const yoke_array *array);
+struct needs matmul_needs(const struct cpu_context *machine, const yoke_array *array, size_t rows);
+void prepare_matmul(const struct cpu_context *machine, const struct instruction *instruction, size_t first,
                     size_t end); /* those rows */
-void run_matmul(const struct machine *machine, const struct instruction *instruction);
+void run_matmul(const struct cpu_context *machine, const struct instruction *instruction);
 
 /* These three serve OP_KV_WRITE too. Attention may do its work, which spares the threads a barrier. */
-struct needs attention_needs(const struct machine *machine, const yoke_array *array, size_t rows);
-void run_attention(const struct machine *machine, const struct instruction *instruction);
-void move_attention_cache(const struct machine *machine, const struct instruction *instruction,
-                          const struct run *run, uint8_t *records, bool inwards);
+struct needs attention_needs(const struct cpu_context *machine, const yoke_array *array, size_t rows);
+void run_attention(const struct cpu_context *machine, const struct instruction *instruction);
+void move_attention_cache(const struct cpu_context *machine, const struct instruction *instruction,
+                          const struct seq_chunk *run, uint8_t *records, bool inwards);
 
 struct needs recurrent_needs(const yoke_array *array);
-void run_recurrent(const struct machine *machine, const struct instruction *instruction);
-void move_recurrent_cache(const struct instruction *instruction, const struct run *run, uint8_t *records,
+void run_recurrent(const struct cpu_context *machine, const struct instruction *instruction);
+void move_recurrent_cache(const struct instruction *instruction, const struct seq_chunk *run, uint8_t *records,
                           bool inwards);
 
 /* One of ANY_FIXED. It fails for a bad index. */
-bool run_fixed(const struct machine *machine, const struct instruction *instruction);
+bool run_fixed(const struct cpu_context *machine, const struct instruction *instruction);
 
-struct needs matmul_back_needs(const struct machine *machine, const yoke_array *array, size_t rows);
-void run_matmul_back(const struct machine *machine, const struct instruction *instruction);
+struct needs matmul_back_needs(const struct cpu_context *machine, const yoke_array *array, size_t rows);
+void run_matmul_back(const struct cpu_context *machine, const struct instruction *instruction);
 
 struct needs attention_back_needs(const yoke_array *array, size_t rows);
-void run_attention_back(const struct machine *machine, const struct instruction *instruction);
+void run_attention_back(const struct cpu_context *machine, const struct instruction *instruction);
 
 struct needs recurrent_back_needs(const yoke_array *array, size_t rows);
-void run_recurrent_back(const struct machine *machine, const struct instruction *instruction);
+void run_recurrent_back(const struct cpu_context *machine, const struct instruction *instruction);
 
 struct needs accumulate_needs(const yoke_array *array, size_t rows);
-void run_accumulate(const struct machine *machine, const struct instruction *instruction);
+void run_accumulate(const struct cpu_context *machine, const struct instruction *instruction);
 
 /* `form` is the one that quantised weights meet. */
-struct limits measure_limits(const struct machine *machine, const struct region *memory, enum form form);
+struct roofline measure_limits(const struct cpu_context *machine, const struct region *memory, enum form form);

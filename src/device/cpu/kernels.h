@@ -17,7 +17,7 @@ struct running_softmax {
  * bring two streams sooner than one. So for floats without scales, `apart` may put half of that amount so
  * many bytes further again. */
 struct strip {
-    const struct layout *layout;
+    const struct weight_layout *layout;
     const uint8_t *data;
     size_t columns;
     ptrdiff_t ahead, apart;
@@ -45,7 +45,7 @@ struct kernels {
     void (*finish)(const float *sums, const float *factors, size_t count, size_t tokens, float *const *out);
 
     /* The values of the block that starts at `column`, without factors, as [BLOCK][STRIP]. */
-    void (*expand)(const struct layout *layout, const uint8_t *strip, size_t column, float *values);
+    void (*expand)(const struct weight_layout *layout, const uint8_t *strip, size_t column, float *values);
 
     /* To F16. What does not fit, NaN included, becomes the largest finite value. */
     void (*narrow)(const float *x, size_t count, uint16_t *halves);

@@ -18,15 +18,15 @@
 
 enum { STRIP = BATCH_ROWS, BLOCK = 32, HALF = BLOCK / 2, QUADS = BLOCK / 4, LINE = 64 };
 
-struct layout {
+struct weight_layout {
     struct format format;
     size_t span; /* columns in a segment */
     size_t scale_bytes, head_bytes, block_bytes, segment_bytes;
 };
 
-static inline struct layout layout_of(const struct format *format)
+static inline struct weight_layout layout_of(const struct format *format)
 {
-    struct layout layout = {.format = *format, .span = larger(format->group, BLOCK)};
+    struct weight_layout layout = {.format = *format, .span = larger(format->group, BLOCK)};
     size_t scales = format_scale_bytes(format, layout.span) * STRIP;
     layout.scale_bytes = format->shared_scales ? LINE : scales;
     layout.head_bytes = layout.scale_bytes + format_offset_bytes(format, layout.span) * STRIP;
@@ -35,7 +35,7 @@ static inline struct layout layout_of(const struct format *format)
     return layout;
 }
 
-static inline size_t strip_bytes(const struct layout *layout, size_t columns)
+static inline size_t strip_bytes(const struct weight_layout *layout, size_t columns)
 {
     return divide_up(columns, layout->span) * layout->segment_bytes;
 }
@@ -94,7 +94,7 @@ enum form {
 
 /* 32 activations of one token, as bytes. Each half has its own scale, since trained models have a few
  * activations far larger than the rest, and each of those coarsens the codes that share its scale. */
-struct block {
+struct activation_block {
     int8_t codes[BLOCK];
     float scales[2];    /* what a code of 1 stands for, in 22 bits so that the biases are exact */
     float biases[2];    /* -CARRIER times those */
@@ -120,7 +120,7 @@ static inline enum form form_for(const struct format *format)
 static inline size_t form_bytes(enum form form, size_t count)
 {
     size_t size =
-        form == FORM_BLOCKS ? divide_up(count, BLOCK) * sizeof(struct block) : 6 * round_up(count, 2);
+        form == FORM_BLOCKS ? divide_up(count, BLOCK) * sizeof(struct activation_block) : 6 * round_up(count, 2);
     return form == FORM_FLOATS ? 0 : round_up(size, LINE) | LINE;
 }
 

@@ -5,24 +5,24 @@
 #include "device/cpu/instruction.h"
 
 /* The lines that a kernel takes at once. */
-struct batch {
+struct row_batch {
     uint32_t matrix, first, count; /* places in the sorted order */
 };
 
 /* The machine's shared scratch holds the prepared input, and then the three lists. */
-struct product {
-    const struct machine *machine;
+struct matmul_job {
+    const struct cpu_context *machine;
     const struct instruction *instructions; /* the siblings */
     size_t strips;                          /* of all of them */
     size_t width, repeats;                  /* of the input's lines */
     const uint8_t *input;                   /* in its form */
     size_t line_bytes;
     uint32_t *order, *ends; /* the result's lines, and where each matrix's end among them */
-    struct batch *batches;
+    struct row_batch *batches;
     size_t batch_count;
 };
 
-enum form matmul_form(const struct machine *machine, const yoke_array *array)
+enum form matmul_form(const struct cpu_context *machine, const yoke_array *array)
 {
     const struct weight *weight = array->weight;
     return machine->precise || array->transposed || weight->sensitive ? FORM_FLOATS
@@ -34,7 +34,7 @@ static size_t prepared_bytes(enum form form, const yoke_array *array, size_t row
     return lines_of(array->inputs[0], rows) * form_bytes(form, input_width(array, 0));
 }
 
-struct needs matmul_needs(const struct machine *machine, const yoke_array *array, size_t rows)
+struct needs matmul_needs(const struct cpu_context *machine, const yoke_array *array, size_t rows)
 {
     if (array->transposed && !array->weight->stack)
         return matmul_back_needs(machine, array, rows);
@@ -42,7 +42,7 @@ struct needs matmul_needs(const struct machine *machine, const yoke_array *array
     return (struct needs){
         .shared = prepared_bytes(matmul_form(machine, array), array, rows) +
                   (lines + matrices) * sizeof(uint32_t) +
-                  (matrices + lines / MOST_KERNEL_TOKENS) * sizeof(struct batch),
+                  (matrices + lines / MOST_KERNEL_TOKENS) * sizeof(struct row_batch),
         .own = array->transposed
                    ? MOST_KERNEL_TOKENS * round_up(array->weight->columns, STRIP) * sizeof(float)
                    : 0,
@@ -58,7 +58,7 @@ bool matmuls_are_siblings(const struct instruction *first, const struct instruct
            !a->transposed && !b->transposed;
 }
 
-void prepare_matmul(const struct machine *machine, const struct instruction *instruction, size_t first,
+void prepare_matmul(const struct cpu_context *machine, const struct instruction *instruction, size_t first,
                     size_t end)
 {
     size_t lines = lines_of(instruction->array->inputs[0], 1), width = input_width(instruction->array, 0);
@@ -70,7 +70,7 @@ void prepare_matmul(const struct machine *machine, const struct instruction *ins
 static void prepare_rows(void *context, size_t first, size_t end, size_t thread)
 {
     (void)thread;
-    const struct product *product = context;
+    const struct matmul_job *product = context;
     prepare_matmul(product->machine, product->instructions, first, end);
 }
 
@@ -82,7 +82,7 @@ static size_t matrix_of(const struct instruction *instruction, size_t line)
                                   : line % weight_matrices(weight);
 }
 
-static void clear_line(const struct product *product, size_t line)
+static void clear_line(const struct matmul_job *product, size_t line)
 {
     for (size_t i = 0; i <= product->instructions->siblings; i++) {
         size_t rows = product->instructions[i].array->weight->rows;
@@ -90,7 +90,7 @@ static void clear_line(const struct product *product, size_t line)
     }
 }
 
-static void make_batches(struct product *product, size_t lines)
+static void make_batches(struct matmul_job *product, size_t lines)
 {
     size_t matrices = weight_matrices(product->instructions->array->weight);
     uint32_t *ends = memset(product->ends, 0, matrices * sizeof *ends);
@@ -105,7 +105,7 @@ static void make_batches(struct product *product, size_t lines)
         size_t end = first + ends[matrix];
         for (ends[matrix] = first; first < end; first += product->batches[product->batch_count++].count)
             product->batches[product->batch_count] =
-                (struct batch){matrix, first, smaller(MOST_KERNEL_TOKENS, end - first)};
+                (struct row_batch){matrix, first, smaller(MOST_KERNEL_TOKENS, end - first)};
     }
     for (size_t line = 0; line < lines; line++) {
         size_t matrix = matrix_of(product->instructions, line);
@@ -114,7 +114,7 @@ static void make_batches(struct product *product, size_t lines)
     }
 }
 
-static const void *input_line(const struct product *product, size_t place)
+static const void *input_line(const struct matmul_job *product, size_t place)
 {
     return product->input + product->order[place] / (uint32_t)product->repeats * product->line_bytes;
 }
@@ -126,7 +126,7 @@ static struct strip strip_of(const struct matrix *matrix, size_t index)
 }
 
 /* `strip` counts through all the siblings. */
-static void multiply_strip(const struct product *product, const struct batch *batch, size_t strip)
+static void multiply_strip(const struct matmul_job *product, const struct row_batch *batch, size_t strip)
 {
     const struct kernels *kernels = product->machine->kernels;
     const struct instruction *instruction = product->instructions;
@@ -156,7 +156,7 @@ static void multiply_strip(const struct product *product, const struct batch *ba
 static void multiply_strips(void *context, size_t first, size_t end, size_t thread)
 {
     (void)thread;
-    const struct product *product = context;
+    const struct matmul_job *product = context;
     bool stacked = product->instructions->array->weight->stack;
     for (size_t item = first; item < end; item++) {
         if (stacked)
@@ -167,7 +167,7 @@ static void multiply_strips(void *context, size_t first, size_t end, size_t thre
     }
 }
 
-static void multiply_batch_transposed(const struct product *product, const struct batch *batch, float *sums)
+static void multiply_batch_transposed(const struct matmul_job *product, const struct row_batch *batch, float *sums)
 {
     const struct kernels *kernels = product->machine->kernels;
     const struct matrix *matrix = product->instructions->matrix;
@@ -194,13 +194,13 @@ static void multiply_batch_transposed(const struct product *product, const struc
 
 static void multiply_batches_transposed(void *context, size_t first, size_t end, size_t thread)
 {
-    const struct product *product = context;
+    const struct matmul_job *product = context;
     for (size_t i = first; i < end; i++)
         multiply_batch_transposed(product, &product->batches[i], own_scratch(product->machine, thread));
 }
 
 /* Siblings' matrices lie one after another. Which experts a later product will read is not known yet. */
-static void foresee(const struct machine *machine, const struct instruction *later)
+static void foresee(const struct cpu_context *machine, const struct instruction *later)
 {
     size_t size = 0;
     for (size_t i = 0; later && !later->inputs[1] && i <= later->siblings; i++)
@@ -209,7 +209,7 @@ static void foresee(const struct machine *machine, const struct instruction *lat
     pool_foresee(machine->pool, size ? later->matrix->data : NULL, size);
 }
 
-void run_matmul(const struct machine *machine, const struct instruction *instruction)
+void run_matmul(const struct cpu_context *machine, const struct instruction *instruction)
 {
     const yoke_array *array = instruction->array;
     if (array->transposed && !array->weight->stack) {
@@ -218,7 +218,7 @@ void run_matmul(const struct machine *machine, const struct instruction *instruc
     }
     size_t rows = machine->step->rows, lines = lines_of(array, rows), width = input_width(array, 0);
     bool floats = instruction->form == FORM_FLOATS;
-    struct product product = {
+    struct matmul_job product = {
         .machine = machine,
         .instructions = instruction,
         .width = width,
@@ -228,7 +228,7 @@ void run_matmul(const struct machine *machine, const struct instruction *instruc
         .order = (uint32_t *)(machine->shared + prepared_bytes(instruction->form, array, rows)),
     };
     product.ends = product.order + lines;
-    product.batches = (struct batch *)(product.ends + weight_matrices(array->weight));
+    product.batches = (struct row_batch *)(product.ends + weight_matrices(array->weight));
     if (!floats && !instruction->prepared)
         pool_run(machine->pool, rows, ITEMS_WORTH_SHARING / shape_items(&array->inputs[0]->shape),
                  prepare_rows, &product);

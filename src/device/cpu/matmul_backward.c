@@ -11,20 +11,20 @@
 enum { MOST_BATCHES = 4 };             /* of STRIP tokens, which share the work of expanding */
 enum { LINE_FLOATS = 2 * STRIP - 16 }; /* room for a line in any form */
 
-struct work {
-    const struct machine *machine;
+struct matmul_backward_job {
+    const struct cpu_context *machine;
     const struct instruction *instruction;
     enum form form;
-    struct layout layout; /* of the turned tokens: [batches][strips][STRIP rows][STRIP tokens] */
+    struct weight_layout layout; /* of the turned tokens: [batches][strips][STRIP rows][STRIP tokens] */
     size_t lines, batches, together;
 };
 
-static struct work work_of(const struct machine *machine, const yoke_array *array, size_t rows)
+static struct matmul_backward_job work_of(const struct cpu_context *machine, const yoke_array *array, size_t rows)
 {
     bool rounded = !machine->precise && array->weight->format.bits <= 8;
     struct format format = format_of_floats(rounded ? DTYPE_BF16 : DTYPE_F32);
     size_t lines = lines_of(array, rows);
-    return (struct work){machine,
+    return (struct matmul_backward_job){machine,
                          NULL,
                          rounded ? FORM_ROUNDED : FORM_FLOATS,
                          layout_of(&format),
@@ -33,14 +33,14 @@ static struct work work_of(const struct machine *machine, const yoke_array *arra
                          1};
 }
 
-struct needs matmul_back_needs(const struct machine *machine, const yoke_array *array, size_t rows)
+struct needs matmul_back_needs(const struct cpu_context *machine, const yoke_array *array, size_t rows)
 {
-    struct work work = work_of(machine, array, rows);
+    struct matmul_backward_job work = work_of(machine, array, rows);
     return (struct needs){.shared =
                               work.batches * strip_bytes(&work.layout, round_up(array->weight->rows, STRIP))};
 }
 
-static uint8_t *turned_at(const struct work *work, size_t batch, size_t strip)
+static uint8_t *turned_at(const struct matmul_backward_job *work, size_t batch, size_t strip)
 {
     return work->machine->shared +
            (batch * work->instruction->matrix->strips + strip) * strip_bytes(&work->layout, STRIP);
@@ -50,7 +50,7 @@ static uint8_t *turned_at(const struct work *work, size_t batch, size_t strip)
 static void turn_tokens(void *context, size_t first, size_t end, size_t thread)
 {
     (void)thread;
-    const struct work *work = context;
+    const struct matmul_backward_job *work = context;
     const struct kernels *kernels = work->machine->kernels;
     const struct matrix *matrix = work->instruction->matrix;
     size_t width = matrix->weight->rows;
@@ -68,12 +68,12 @@ static void turn_tokens(void *context, size_t first, size_t end, size_t thread)
             in_form(kernels, work->form, scaled, rows, lines[i]);
         }
         memset(lines + tokens, 0, (STRIP - tokens) * sizeof *lines);
-        dense_transpose((struct lines){lines[0] + (rounded ? round_up(rows, 2) : 0), LINE_FLOATS, STRIP},
+        dense_transpose((struct strided_rows){lines[0] + (rounded ? round_up(rows, 2) : 0), LINE_FLOATS, STRIP},
                         rounded ? divide_up(rows, 2) : rows, (float *)turned_at(work, batch, strip), STRIP);
     }
 }
 
-static void fetch_block(const struct layout *layout, const uint8_t *strip, size_t column)
+static void fetch_block(const struct weight_layout *layout, const uint8_t *strip, size_t column)
 {
     const uint8_t *segment = strip + column / layout->span * layout->segment_bytes,
                   *block = segment + layout->head_bytes + column % layout->span / BLOCK * layout->block_bytes;
@@ -83,7 +83,7 @@ static void fetch_block(const struct layout *layout, const uint8_t *strip, size_
         __builtin_prefetch(block + i);
 }
 
-static void multiply_block(const struct work *work, size_t column, size_t first_batch, size_t batches)
+static void multiply_block(const struct matmul_backward_job *work, size_t column, size_t first_batch, size_t batches)
 {
     const struct kernels *kernels = work->machine->kernels;
     const struct matrix *matrix = work->instruction->matrix;
@@ -109,7 +109,7 @@ static void multiply_block(const struct work *work, size_t column, size_t first_
         }
     }
     for (size_t i = 0, line = first_batch * STRIP; i < batches; i++, line += STRIP)
-        dense_transpose((struct lines){sums[i], STRIP, columns}, smaller(STRIP, work->lines - line),
+        dense_transpose((struct strided_rows){sums[i], STRIP, columns}, smaller(STRIP, work->lines - line),
                         work->instruction->out + line * width + column, width);
     vigil_advance(work->machine->vigil);
 }
@@ -117,7 +117,7 @@ static void multiply_block(const struct work *work, size_t column, size_t first_
 static void multiply_blocks(void *context, size_t first, size_t end, size_t thread)
 {
     (void)thread;
-    const struct work *work = context;
+    const struct matmul_backward_job *work = context;
     size_t blocks = divide_up(work->instruction->array->weight->columns, BLOCK);
     for (size_t item = first; item < end; item++) {
         size_t batch = item / blocks * work->together;
@@ -125,9 +125,9 @@ static void multiply_blocks(void *context, size_t first, size_t end, size_t thre
     }
 }
 
-void run_matmul_back(const struct machine *machine, const struct instruction *instruction)
+void run_matmul_back(const struct cpu_context *machine, const struct instruction *instruction)
 {
-    struct work work = work_of(machine, instruction->array, machine->step->rows);
+    struct matmul_backward_job work = work_of(machine, instruction->array, machine->step->rows);
     size_t blocks = divide_up(instruction->array->weight->columns, BLOCK);
     work.instruction = instruction;
     if (blocks >= machine->threads)

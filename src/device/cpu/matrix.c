@@ -95,7 +95,7 @@ static void pack_block(const struct rows *rows, size_t column, uint8_t *to)
         pack_planes(from, stride, rows->count, divide_up(count * bits, 8), bits, to);
 }
 
-static void pack_head(const struct layout *layout, const struct rows *rows, size_t column, uint8_t *to)
+static void pack_head(const struct weight_layout *layout, const struct rows *rows, size_t column, uint8_t *to)
 {
     const struct format *format = &layout->format;
     size_t groups = format_groups(format, rows->columns), first = column / format->group;
@@ -108,7 +108,7 @@ static void pack_head(const struct layout *layout, const struct rows *rows, size
                   to + layout->scale_bytes);
 }
 
-void pack_strip(const struct layout *layout, const struct rows *rows, uint8_t *strip)
+void pack_strip(const struct weight_layout *layout, const struct rows *rows, uint8_t *strip)
 {
     for (size_t column = 0; column < rows->columns; column += BLOCK) {
         uint8_t *segment = strip + column / layout->span * layout->segment_bytes;
@@ -119,14 +119,14 @@ void pack_strip(const struct layout *layout, const struct rows *rows, uint8_t *s
     }
 }
 
-struct filling {
+struct repack_job {
     struct matrix *matrix;
     struct vigil *vigil;
 };
 
 static bool take_batch(void *context, size_t index, size_t first_row, const struct rows *rows)
 {
-    const struct filling *filling = context;
+    const struct repack_job *filling = context;
     struct matrix *matrix = filling->matrix;
     size_t strip = index * matrix->strips + first_row / STRIP;
     pack_strip(&matrix->layout, rows, matrix->data + strip * matrix->strip_bytes);
@@ -139,10 +139,10 @@ static bool take_batch(void *context, size_t index, size_t first_row, const stru
 static bool fill(struct matrix *matrices, size_t count, bool all, struct pool *pool, struct vigil *vigil)
 {
     struct weight_stream *streams = allocate(count, sizeof *streams);
-    struct filling *fillings = allocate(count, sizeof *fillings);
+    struct repack_job *fillings = allocate(count, sizeof *fillings);
     size_t chosen = 0;
     for (size_t i = 0; streams && fillings && i < count; i++) {
-        fillings[i] = (struct filling){&matrices[i], vigil};
+        fillings[i] = (struct repack_job){&matrices[i], vigil};
         if (all || matrices[i].weight->parameter)
             streams[chosen++] = (struct weight_stream){matrices[i].weight, take_batch, &fillings[i]};
     }

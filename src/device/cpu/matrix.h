@@ -7,7 +7,7 @@
 
 struct matrix {
     const struct weight *weight;
-    struct layout layout;
+    struct weight_layout layout;
     size_t strips, strip_bytes; /* in each matrix of the stack */
     uint8_t *data;              /* [matrices][strips][strip_bytes] */
     float *factors;             /* [matrices][strips][STRIP], with the layout's unit */
@@ -24,4 +24,4 @@ bool matrices_load(struct matrix *matrices, size_t count, uint8_t *memory, struc
 bool matrices_refresh(struct matrix *matrices, size_t count, struct pool *pool, struct vigil *vigil);
 
 /* Lays a batch out as one zeroed strip. */
-void pack_strip(const struct layout *layout, const struct rows *rows, uint8_t *strip);
+void pack_strip(const struct weight_layout *layout, const struct rows *rows, uint8_t *strip);

@@ -28,7 +28,7 @@ struct page_layout page_layout_of(const yoke_array *cache, size_t bits)
 }
 
 /* Up to STRIP numbers of a token's key or value. */
-struct piece {
+struct kv_fragment {
     bool of_value;
     size_t first, count;
 };
@@ -38,14 +38,14 @@ static size_t piece_count(const struct page_layout *layout)
     return divide_up(layout->width, STRIP) + divide_up(layout->value_width, STRIP);
 }
 
-static struct piece piece_at(const struct page_layout *layout, size_t index)
+static struct kv_fragment piece_at(const struct page_layout *layout, size_t index)
 {
     size_t keys = divide_up(layout->width, STRIP), first = (index < keys ? index : index - keys) * STRIP;
-    return (struct piece){index >= keys, first,
+    return (struct kv_fragment){index >= keys, first,
                           smaller(STRIP, (index < keys ? layout->width : layout->value_width) - first)};
 }
 
-static size_t piece_bytes(const struct page_layout *layout, struct piece piece)
+static size_t piece_bytes(const struct page_layout *layout, struct kv_fragment piece)
 {
     return (layout->scrambled ? SCALE_BYTES : 0) + divide_up(piece.count * layout->keys.format.bits, 8);
 }
@@ -66,7 +66,7 @@ static inline void copy_code(uint8_t *to, size_t to_bit, const uint8_t *from, si
 }
 
 /* `codes` are two blocks, with one plane. */
-static void move_codes(uint8_t *codes, size_t bits, struct piece piece, size_t slot, uint8_t *record,
+static void move_codes(uint8_t *codes, size_t bits, struct kv_fragment piece, size_t slot, uint8_t *record,
                        bool into_page)
 {
     if (!into_page)
@@ -81,7 +81,7 @@ static void move_codes(uint8_t *codes, size_t bits, struct piece piece, size_t s
     }
 }
 
-static void move_piece(const struct page_layout *layout, struct piece piece, uint8_t *page, size_t slot,
+static void move_piece(const struct page_layout *layout, struct kv_fragment piece, uint8_t *page, size_t slot,
                        uint8_t *record, bool into_page)
 {
     size_t bits = layout->keys.format.bits;
@@ -166,7 +166,7 @@ void page_store(const struct kernels *kernels, const struct page_layout *layout,
 {
     union piece_record record;
     for (size_t index = 0; index < piece_count(layout); index++) {
-        struct piece piece = piece_at(layout, index);
+        struct kv_fragment piece = piece_at(layout, index);
         encode_piece(kernels, layout, (piece.of_value ? value : key) + piece.first, piece.count, &record);
         move_piece(layout, piece, page, slot, (uint8_t *)&record, true);
     }
@@ -176,7 +176,7 @@ void page_convert_record(const struct kernels *kernels, const struct page_layout
                          float *numbers, uint8_t *record, bool into_numbers)
 {
     for (size_t index = 0; index < piece_count(layout); index++) {
-        struct piece piece = piece_at(layout, index);
+        struct kv_fragment piece = piece_at(layout, index);
         if (piece.of_value == of_value && into_numbers) {
             decode_piece(kernels, layout, record, piece.count, numbers + piece.first);
         } else if (piece.of_value == of_value) {
@@ -208,7 +208,7 @@ void page_move_record(const struct page_layout *layout, uint8_t *page, size_t sl
                       bool into_page)
 {
     for (size_t index = 0; index < piece_count(layout); index++) {
-        struct piece piece = piece_at(layout, index);
+        struct kv_fragment piece = piece_at(layout, index);
         move_piece(layout, piece, page, slot, record, into_page);
         record += piece_bytes(layout, piece);
     }

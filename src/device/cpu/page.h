@@ -15,7 +15,7 @@
 _Static_assert((int)PAGE_TOKENS == (int)STRIP, "a page's keys are one strip");
 
 struct page_layout {
-    struct layout keys, values;
+    struct weight_layout keys, values;
     size_t width, value_width; /* the second is 0 if the values are a part of the keys */
     size_t scrambled;          /* how many numbers one transform takes; 0 for floats */
     size_t key_bytes, value_strip_bytes, bytes;

@@ -21,7 +21,7 @@ static float *slot_at(const struct instruction *instruction, size_t slot)
     return (float *)(instruction->cache + slot * instruction->cache_stride);
 }
 
-void move_recurrent_cache(const struct instruction *instruction, const struct run *run, uint8_t *records,
+void move_recurrent_cache(const struct instruction *instruction, const struct seq_chunk *run, uint8_t *records,
                           bool inwards)
 {
     const yoke_array *array = instruction->array;
@@ -39,7 +39,7 @@ void move_recurrent_cache(const struct instruction *instruction, const struct ru
 }
 
 /* Some floats of a run's state, from `first` on. */
-static float *state_of(const struct instruction *instruction, const struct run *run, size_t first,
+static float *state_of(const struct instruction *instruction, const struct seq_chunk *run, size_t first,
                        size_t count)
 {
     float *state = slot_at(instruction, run->slot) + first;
@@ -48,7 +48,7 @@ static float *state_of(const struct instruction *instruction, const struct run *
     return run->position == 0 ? memset(state, 0, count * sizeof *state) : state;
 }
 
-static void take_snapshot(const struct instruction *instruction, const struct run *run, size_t token,
+static void take_snapshot(const struct instruction *instruction, const struct seq_chunk *run, size_t token,
                           size_t first, size_t count)
 {
     size_t slot = snapshot_after(run, run->position + token);
@@ -60,11 +60,11 @@ static void take_snapshot(const struct instruction *instruction, const struct ru
 static void convolve_channels(void *context, size_t first, size_t end, size_t thread)
 {
     (void)thread;
-    const struct job *job = context;
+    const struct thread_job *job = context;
     const struct instruction *instruction = job->instruction;
     const struct step *step = job->machine->step;
     size_t channels = input_width(instruction->array, 0), taps = input_width(instruction->array, 1), row = 0;
-    for (const struct run *run = step->runs; run < step->runs + step->run_count; run++) {
+    for (const struct seq_chunk *run = step->runs; run < step->runs + step->run_count; run++) {
         float *state = state_of(instruction, run, first * taps, (end - first) * taps);
         for (size_t token = 0; token < run->count; token++, row++) {
             job->machine->kernels->convolve(state, instruction->inputs[1] + first * taps, taps,
@@ -79,7 +79,7 @@ static void convolve_channels(void *context, size_t first, size_t end, size_t th
 static void update_strips(void *context, size_t first, size_t end, size_t thread)
 {
     (void)thread;
-    const struct job *job = context;
+    const struct thread_job *job = context;
     const struct instruction *instruction = job->instruction;
     const yoke_array *array = instruction->array;
     const struct step *step = job->machine->step;
@@ -89,7 +89,7 @@ static void update_strips(void *context, size_t first, size_t end, size_t thread
     for (size_t item = first; item < end; item++) {
         size_t head = item / strips, column = item % strips * STRIP, row = 0;
         size_t bytes = smaller(STRIP, width - column) * sizeof(float);
-        for (const struct run *run = step->runs; run < step->runs + step->run_count; run++) {
+        for (const struct seq_chunk *run = step->runs; run < step->runs + step->run_count; run++) {
             float *state = state_of(instruction, run, item * key_width * STRIP, key_width * STRIP);
             for (size_t token = 0; token < run->count; token++, row++) {
                 size_t line = row * heads + head, key = line / (heads / key_heads) * key_width;
@@ -104,10 +104,10 @@ static void update_strips(void *context, size_t first, size_t end, size_t thread
     }
 }
 
-void run_recurrent(const struct machine *machine, const struct instruction *instruction)
+void run_recurrent(const struct cpu_context *machine, const struct instruction *instruction)
 {
     const yoke_array *array = instruction->array;
-    struct job job = {machine, instruction};
+    struct thread_job job = {machine, instruction};
     if (array->operation == OP_CONVOLVE)
         pool_run(machine->pool, input_width(array, 0), CHANNELS_WORTH_SHARING, convolve_channels, &job);
     else

@@ -39,9 +39,9 @@ struct needs recurrent_back_needs(const yoke_array *array, size_t rows)
 static void convolve_rows(void *context, size_t first, size_t end, size_t thread)
 {
     (void)thread;
-    const struct job *job = context;
+    const struct thread_job *job = context;
     const struct instruction *instruction = job->instruction;
-    const struct run *run = job->machine->step->runs;
+    const struct seq_chunk *run = job->machine->step->runs;
     size_t channels = input_width(instruction->array, 0), taps = input_width(instruction->array, 1);
     for (size_t row = first, run_end = run->count; row < end; row++) {
         while (row >= run_end)
@@ -130,7 +130,7 @@ static void step_back(struct sizes sizes, const struct token *token, const float
         slope[i] *= token->decay;
 }
 
-static void pass_head(const struct job *job, size_t row, size_t tokens, size_t head, float *slope)
+static void pass_head(const struct thread_job *job, size_t row, size_t tokens, size_t head, float *slope)
 {
     struct sizes sizes = sizes_of(job->instruction->array);
     size_t stretches = divide_up(tokens, STRETCH_TOKENS), bytes = sizes.state * sizeof *slope;
@@ -160,7 +160,7 @@ static void pass_head(const struct job *job, size_t row, size_t tokens, size_t h
 /* An item is a key head of a sequence, since its value heads all add to its gradients. */
 static void pass_key_heads(void *context, size_t first, size_t end, size_t thread)
 {
-    const struct job *job = context;
+    const struct thread_job *job = context;
     struct sizes sizes = sizes_of(job->instruction->array);
     size_t group = sizes.heads / sizes.key_heads;
     for (size_t item = first; item < end; item++) {
@@ -171,10 +171,10 @@ static void pass_key_heads(void *context, size_t first, size_t end, size_t threa
     }
 }
 
-void run_recurrent_back(const struct machine *machine, const struct instruction *instruction)
+void run_recurrent_back(const struct cpu_context *machine, const struct instruction *instruction)
 {
     const yoke_array *array = instruction->array;
-    struct job job = {machine, instruction};
+    struct thread_job job = {machine, instruction};
     size_t rows = machine->step->rows, items = shape_items(&array->shape);
     if (array->operation == OP_CONVOLVE_BACK) {
         pool_run(machine->pool, rows, ITEMS_WORTH_SHARING / items, convolve_rows, &job);

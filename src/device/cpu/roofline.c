@@ -11,7 +11,7 @@ enum { PIECE = 256 << 10, MOST_PIECES = 8192, TASKS_PER_THREAD = 32, ROUNDS = 40
 
 static const double READ_SECONDS = 0.3, MULTIPLY_SECONDS = 0.02;
 
-struct gauge {
+struct roofline_benchmark {
     const struct kernels *kernels;
     const uint8_t *memory;
     size_t streams;
@@ -22,7 +22,7 @@ struct gauge {
 static void read_pieces(void *context, size_t first, size_t end, size_t thread)
 {
     (void)thread;
-    struct gauge *gauge = context;
+    struct roofline_benchmark *gauge = context;
     gauge->kernels->read_memory(gauge->memory + first * PIECE, (end - first) * PIECE, gauge->streams);
     gauge->done += (end - first) * PIECE;
 }
@@ -30,13 +30,13 @@ static void read_pieces(void *context, size_t first, size_t end, size_t thread)
 static void multiply(void *context, size_t first, size_t end, size_t thread)
 {
     (void)thread;
-    struct gauge *gauge = context;
+    struct roofline_benchmark *gauge = context;
     alignas(LINE) float scratch[LIMIT_SCRATCH] = {0};
     gauge->done += gauge->kernels->multiply_only[gauge->form]((end - first) * ROUNDS, scratch);
 }
 
 /* Over a stretch of time, as a benchmark's speeds are: a shared machine's best moments are far above it. */
-static double rate(const struct machine *machine, size_t count, pool_work *work, struct gauge *gauge,
+static double rate(const struct cpu_context *machine, size_t count, pool_work *work, struct roofline_benchmark *gauge,
                    double seconds)
 {
     double start = clock_now(), now;
@@ -47,12 +47,12 @@ static double rate(const struct machine *machine, size_t count, pool_work *work,
     return (double)gauge->done / (now - start);
 }
 
-struct limits measure_limits(const struct machine *machine, const struct region *memory, enum form form)
+struct roofline measure_limits(const struct cpu_context *machine, const struct region *memory, enum form form)
 {
-    struct gauge gauge = {machine->kernels, memory->data, .form = FORM_FLOATS};
+    struct roofline_benchmark gauge = {machine->kernels, memory->data, .form = FORM_FLOATS};
     size_t pieces = smaller(memory->size / PIECE, MOST_PIECES);
     size_t tasks = TASKS_PER_THREAD * pool_threads(machine->pool);
-    struct limits limits = {.float_products = rate(machine, tasks, multiply, &gauge, MULTIPLY_SECONDS)};
+    struct roofline limits = {.float_products = rate(machine, tasks, multiply, &gauge, MULTIPLY_SECONDS)};
     gauge.form = form;
     limits.quantized_products = rate(machine, tasks, multiply, &gauge, MULTIPLY_SECONDS);
     if (pieces == 0)

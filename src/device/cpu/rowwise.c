@@ -24,7 +24,7 @@ static size_t broadcast_start(const struct shape *result, const struct shape *in
     return start;
 }
 
-static void combine_lines(const struct job *job, size_t first, size_t end)
+static void combine_lines(const struct thread_job *job, size_t first, size_t end)
 {
     const struct instruction *instruction = job->instruction;
     const yoke_array *array = instruction->array;
@@ -48,7 +48,7 @@ static size_t take_best(float *scores, size_t count)
     return best;
 }
 
-static void choose(const struct choice *choice, const float *given, size_t width, float *scores,
+static void choose(const struct top_k *choice, const float *given, size_t width, float *scores,
                    int32_t *places)
 {
     size_t size = width / choice->groups;
@@ -106,13 +106,13 @@ static void embed(const struct kernels *kernels, const struct matrix *matrix, si
 
 static float position_of(const struct step *step, size_t row)
 {
-    const struct run *run = step->runs;
+    const struct seq_chunk *run = step->runs;
     for (; row >= run->count; run++)
         row -= run->count;
     return (float)(run->position + row);
 }
 
-static void rotate_line(const struct job *job, size_t line, size_t width)
+static void rotate_line(const struct thread_job *job, size_t line, size_t width)
 {
     const struct instruction *instruction = job->instruction;
     const yoke_array *array = instruction->array;
@@ -135,7 +135,7 @@ static void cast_items(const yoke_array *array, const float *x, size_t count, fl
 }
 
 /* Returns how many lines it has made, of those up to `end`. */
-static size_t make_line(const struct job *job, size_t line, size_t end, size_t thread)
+static size_t make_line(const struct thread_job *job, size_t line, size_t end, size_t thread)
 {
     const struct kernels *kernels = job->machine->kernels;
     const yoke_array *array = job->instruction->array;
@@ -204,16 +204,16 @@ static size_t make_line(const struct job *job, size_t line, size_t end, size_t t
     return 1;
 }
 
-struct chain {
-    const struct machine *machine;
+struct rowwise_chain {
+    const struct cpu_context *machine;
     const struct instruction *first, *end, *matmul;
 };
 
 static void make_rows(void *context, size_t first, size_t end, size_t thread)
 {
-    const struct chain *chain = context;
+    const struct rowwise_chain *chain = context;
     for (size_t row = first; row < end; row++) {
-        for (struct job job = {chain->machine, chain->first}; job.instruction < chain->end;
+        for (struct thread_job job = {chain->machine, chain->first}; job.instruction < chain->end;
              job.instruction++) {
             const struct shape *shape = &job.instruction->array->shape;
             size_t lines = shape_items(shape) / shape_back(shape, 1);
@@ -225,10 +225,10 @@ static void make_rows(void *context, size_t first, size_t end, size_t thread)
     }
 }
 
-void run_rowwise(const struct machine *machine, const struct instruction *instruction,
+void run_rowwise(const struct cpu_context *machine, const struct instruction *instruction,
                  const struct instruction *matmul)
 {
-    struct chain chain = {machine, instruction, instruction + 1 + instruction->siblings, matmul};
+    struct rowwise_chain chain = {machine, instruction, instruction + 1 + instruction->siblings, matmul};
     size_t rows = shape_varies(&instruction->array->shape) ? machine->step->rows : 1, items = 0;
     for (; instruction < chain.end; instruction++)
         items += shape_items(&instruction->array->shape);

@@ -17,7 +17,7 @@ static void swap(const struct instruction *instruction)
         const float *from = instruction->inputs[0] + (start + item % between * columns) * inner;
         float *to = instruction->out + (start + item % between * rows) * inner;
         if (inner == 1)
-            dense_transpose((struct lines){from, between * columns, rows}, columns, to, between * rows);
+            dense_transpose((struct strided_rows){from, between * columns, rows}, columns, to, between * rows);
         for (size_t i = 0; inner > 1 && i < rows; i++)
             for (size_t j = 0; j < columns; j++)
                 memcpy(to + (j * between * rows + i) * inner, from + (i * between * columns + j) * inner,
@@ -28,7 +28,7 @@ static void swap(const struct instruction *instruction)
 static void multiply_pieces(void *context, size_t first, size_t end, size_t thread)
 {
     (void)thread;
-    const struct job *job = context;
+    const struct thread_job *job = context;
     const struct instruction *instruction = job->instruction;
     size_t rows = instruction->array->shape.sizes[1], depth = input_width(instruction->array, 0),
            width = input_width(instruction->array, 1);
@@ -43,8 +43,8 @@ static void multiply_pieces(void *context, size_t first, size_t end, size_t thre
         memset(sums, 0, count * STRIP * sizeof *sums);
         for (size_t done = 0, some; done < depth; done += some) {
             some = smaller(PRODUCT_DEPTH, depth - done);
-            dense_pack((struct lines){b + done * width, width, some}, width - column, strip);
-            dense_multiply(job->machine->kernels, (struct lines){a + done, depth, count}, strip, some, sums);
+            dense_pack((struct strided_rows){b + done * width, width, some}, width - column, strip);
+            dense_multiply(job->machine->kernels, (struct strided_rows){a + done, depth, count}, strip, some, sums);
         }
         for (size_t i = 0; i < count; i++)
             memcpy(instruction->out + (matrix * rows + row + i) * width + column, sums + i * STRIP,
@@ -72,14 +72,14 @@ static bool pick(const struct instruction *instruction)
     return true;
 }
 
-bool run_fixed(const struct machine *machine, const struct instruction *instruction)
+bool run_fixed(const struct cpu_context *machine, const struct instruction *instruction)
 {
     const size_t *sizes = instruction->array->shape.sizes;
     if (instruction->array->operation == OP_SWAP)
         swap(instruction);
     else if (instruction->array->operation == OP_PRODUCT)
         pool_run(machine->pool, sizes[0] * divide_up(sizes[1], PRODUCT_ROWS) * divide_up(sizes[2], STRIP), 1,
-                 multiply_pieces, &(struct job){machine, instruction});
+                 multiply_pieces, &(struct thread_job){machine, instruction});
     else
         return pick(instruction);
     return true;

@@ -1,7 +1,7 @@
 /* Lowers attention. */
 #include "device/ggml/lowering.h"
 
-static tensor *scrambled(struct lowering *l, const struct cache_form *form, tensor *x)
+static tensor *scrambled(struct graph_lowering *l, const struct cache_form *form, tensor *x)
 {
     if (!form->scrambled)
         return x;
@@ -10,14 +10,14 @@ static tensor *scrambled(struct lowering *l, const struct cache_form *form, tens
     return reshaped(l, y, (size_t)x->ne[0], (size_t)x->ne[1], 0, 1);
 }
 
-static tensor *heads_of(struct lowering *l, const struct cache_form *form, const yoke_array *input,
+static tensor *heads_of(struct graph_lowering *l, const struct cache_form *form, const yoke_array *input,
                         size_t width)
 {
     return scrambled(l, form, padded(l, lower(l, input), width));
 }
 
 /* The table with the step's keys or values in it. */
-static tensor *written(struct lowering *l, const struct bin *bin, size_t table)
+static tensor *written(struct graph_lowering *l, const struct layer_cache *bin, size_t table)
 {
     size_t rows = l->outline->rows;
     tensor *x = heads_of(l, &bin->form, bin->array->inputs[table], bin->form.widths[table]);
@@ -26,16 +26,16 @@ static tensor *written(struct lowering *l, const struct bin *bin, size_t table)
 }
 
 /* The table of keys stands for the cache. That of values is kept beside it. */
-tensor *lower_kv_write(struct lowering *l, const yoke_array *array)
+tensor *lower_kv_write(struct graph_lowering *l, const yoke_array *array)
 {
-    const struct bin *bin = cache_bin(l->cache, array);
+    const struct layer_cache *bin = cache_bin(l->cache, array);
     tensor *keys = written(l, bin, 0);
     l->values[array->index] = bin->tables[1] ? written(l, bin, 1) : keys;
     return keys;
 }
 
 /* (width, lines, heads) */
-static tensor *lines_of(struct lowering *l, const yoke_array *array, tensor *table, size_t width)
+static tensor *lines_of(struct graph_lowering *l, const yoke_array *array, tensor *table, size_t width)
 {
     const yoke_array *cache = array->inputs[ATTENTION_CACHE];
     struct range lines = l->outline->lines[reach_of(cache)];
@@ -45,7 +45,7 @@ static tensor *lines_of(struct lowering *l, const yoke_array *array, tensor *tab
                         lines.first * table->nb[1] + array->attention.first_kv_head * head_bytes);
 }
 
-tensor *lower_attention(struct lowering *l, const yoke_array *array)
+tensor *lower_attention(struct graph_lowering *l, const yoke_array *array)
 {
     const yoke_array *cache = array->inputs[ATTENTION_CACHE];
     const struct cache_form *form = &cache_bin(l->cache, cache)->form;

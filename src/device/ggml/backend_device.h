@@ -4,7 +4,7 @@
 #include "device/ggml/footprint.h"
 #include "device/ggml/library.h"
 
-struct unit {
+struct backend_device {
     struct device device;
     ggml_backend_t backend, host; /* the second is ggml's CPU, for what the first lacks */
     ggml_backend_dev_t chosen;
@@ -16,10 +16,10 @@ struct unit {
 };
 
 /* Whether the device can compute this. */
-bool unit_takes(const struct unit *unit, const tensor *node);
+bool unit_takes(const struct backend_device *unit, const tensor *node);
 
 /* To be called between freeing any of its memory and computing again. */
-bool unit_refresh(struct unit *unit);
+bool unit_refresh(struct backend_device *unit);
 
 struct held {
     const struct weight *weight;
@@ -28,8 +28,8 @@ struct held {
     tensor *matrix, *factors; /* (columns, rows, matrices), and (rows, matrices) or NULL */
 };
 
-bool weights_load(struct device *device, const struct part *part);
-void weights_free(struct unit *unit);
+bool weights_load(struct device *device, const struct subgraph *part);
+void weights_free(struct backend_device *unit);
 
 /* The weight of an operation that was loaded. */
-const struct held *weights_find(const struct unit *unit, const yoke_array *array);
+const struct held *weights_find(const struct backend_device *unit, const yoke_array *array);

@@ -22,7 +22,7 @@ static bool is_view(const tensor *node)
     return node->op == GGML_OP_RESHAPE || node->op == GGML_OP_VIEW || node->op == GGML_OP_PERMUTE;
 }
 
-static bool is_elsewhere(const struct unit *unit, const tensor *source)
+static bool is_elsewhere(const struct backend_device *unit, const tensor *source)
 {
     return source && source->buffer &&
            ggml.backend_buffer_get_type(source->buffer) !=
@@ -70,7 +70,7 @@ static struct ggml_cgraph *graph_of(struct ggml_context *context, tensor **nodes
     return works ? graph : NULL;
 }
 
-static void note_fallback(struct unit *unit, const char *name)
+static void note_fallback(struct backend_device *unit, const char *name)
 {
     char *list = unit->device.facts.fallbacks, word[64], all[sizeof unit->device.facts.fallbacks + 4];
     snprintf(word, sizeof word, " %s,", name);
@@ -81,7 +81,7 @@ static void note_fallback(struct unit *unit, const char *name)
 }
 
 /* Lists the pieces' nodes, and gives the index of each, or the end, in `ends`. */
-static void find_pieces(struct pass *pass, const struct lowering *l, tensor **nodes, size_t count,
+static void find_pieces(struct compiled_graph *pass, const struct graph_lowering *l, tensor **nodes, size_t count,
                         size_t *ends)
 {
     const struct root *root = l->roots, *last = l->roots + l->root_count - 1;
@@ -94,14 +94,14 @@ static void find_pieces(struct pass *pass, const struct lowering *l, tensor **no
             if (!exchange)
                 note_fallback(l->unit, ggml.op_desc(nodes[i]));
             ends[pass->piece_count] = i;
-            pass->pieces[pass->piece_count++] = (struct piece){NULL, nodes[i], exchange};
+            pass->pieces[pass->piece_count++] = (struct graph_segment){NULL, nodes[i], exchange};
         }
         root += exchange != NULL;
     }
     ends[pass->piece_count++] = count;
 }
 
-static bool cut(struct pass *pass, const struct lowering *l, struct ggml_cgraph *whole)
+static bool cut(struct compiled_graph *pass, const struct graph_lowering *l, struct ggml_cgraph *whole)
 {
     tensor **nodes = ggml.graph_nodes(whole);
     size_t count = (size_t)ggml.graph_n_nodes(whole), sources = 0, bytes = 0;
@@ -122,7 +122,7 @@ static bool cut(struct pass *pass, const struct lowering *l, struct ggml_cgraph 
     if (!pile_open(&pass->piles[2], sources, bytes))
         return false;
     for (size_t i = 0, first = 0; i < pass->piece_count; first = ends[i++] + 1) {
-        struct piece *piece = &pass->pieces[i];
+        struct graph_segment *piece = &pass->pieces[i];
         piece->graph = graph_of(pass->piles[2].context, nodes + first, ends[i] - first);
         for (size_t j = 0; piece->node && j < GGML_MAX_SRC; j++)
             if (piece->node->src[j] && piece->node->src[j]->op != GGML_OP_NONE)
@@ -133,15 +133,15 @@ static bool cut(struct pass *pass, const struct lowering *l, struct ggml_cgraph 
     return true;
 }
 
-static void clear(struct pass *pass)
+static void clear(struct compiled_graph *pass)
 {
     for (size_t i = 0; i < COUNT_OF(pass->piles); i++)
         pile_close(&pass->piles[i]);
     arena_free(&pass->arena);
-    *pass = (struct pass){.allocator = pass->allocator};
+    *pass = (struct compiled_graph){.allocator = pass->allocator};
 }
 
-bool pass_build(struct pass *pass, struct lowering *l)
+bool pass_build(struct compiled_graph *pass, struct graph_lowering *l)
 {
     clear(pass);
     l->arena = &pass->arena;
@@ -173,7 +173,7 @@ bool pass_build(struct pass *pass, struct lowering *l)
     return true;
 }
 
-void pass_free(struct pass *pass)
+void pass_free(struct compiled_graph *pass)
 {
     clear(pass);
     if (pass->allocator)
@@ -188,7 +188,7 @@ static bool compute(ggml_backend_t backend, struct ggml_cgraph *graph)
 }
 
 /* A leaf in the host's memory. It has the tensor's contents if those are `wanted`. */
-static tensor *on_host(const struct unit *unit, struct pile *pile, struct arena *arena, const tensor *given,
+static tensor *on_host(const struct backend_device *unit, struct tensor_context *pile, struct arena *arena, const tensor *given,
                        bool wanted)
 {
     tensor *copy = as_leaf(pile->context, given);
@@ -203,10 +203,10 @@ static tensor *on_host(const struct unit *unit, struct pile *pile, struct arena 
 }
 
 /* A node that is a view writes into what was there. */
-static bool run_on_host(struct unit *unit, tensor *node)
+static bool run_on_host(struct backend_device *unit, tensor *node)
 {
     enum { SIZE = GGML_MAX_SRC + 1 };
-    struct pile pile;
+    struct tensor_context pile;
     struct arena arena = {0};
     tensor *copy =
         pile_open(&pile, SIZE, graph_bytes(SIZE)) ? on_host(unit, &pile, &arena, node, node->view_src) : NULL;
@@ -226,7 +226,7 @@ static bool run_on_host(struct unit *unit, tensor *node)
     return ok;
 }
 
-bool piece_run(const struct piece *piece, struct unit *unit)
+bool piece_run(const struct graph_segment *piece, struct backend_device *unit)
 {
     unit->device.facts.synchronisations += piece->graph != NULL;
     bool ok = (!piece->graph || compute(unit->backend, piece->graph)) &&

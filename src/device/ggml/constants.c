@@ -19,7 +19,7 @@ static const yoke_array *angles_of(const yoke_array *array, enum operation funct
     return array->operation == function ? array->inputs[0] : NULL;
 }
 
-bool turning_of(const yoke_array *rope, struct turning *turning)
+bool turning_of(const yoke_array *rope, struct rope_params *turning)
 {
     const yoke_array *other, *angles = angles_of(rope->inputs[1], OP_COS, &turning->magnitude);
     bool usual = angles && angles == angles_of(rope->inputs[2], OP_SIN, &other) &&
@@ -41,7 +41,7 @@ static tensor *new_constant(const struct constants *constants, const struct shap
 
 static bool list_inputs(struct constants *constants, const yoke_array *array)
 {
-    struct turning turning;
+    struct rope_params turning;
     for (size_t i = 0; i < MOST_INPUTS; i++) {
         const yoke_array *input = array->inputs[i];
         if (input && !shape_varies(&input->shape) && !constants->of[input->index].tensor)
@@ -84,7 +84,7 @@ static bool fill_hadamard(tensor *matrix)
     return ok;
 }
 
-bool constants_create(struct constants *constants, const struct unit *unit, const struct part *part)
+bool constants_create(struct constants *constants, const struct backend_device *unit, const struct subgraph *part)
 {
     *constants = (struct constants){.of = allocate(part->output->index + 1, sizeof *constants->of)};
     bool ok = constants->of && pile_open(&constants->pile, 2 * part->count + 3, 0);

@@ -10,20 +10,20 @@ struct constant {
 };
 
 struct constants {
-    struct pile pile;
+    struct tensor_context pile;
     struct constant *of; /* by an array's index in the graph */
     tensor *zero;
     tensor *hadamard[2]; /* of 32 and of 64, for a quantised cache */
 };
 
 /* Free them after a failure too. Fails for a part that has no form in ggml. */
-bool constants_create(struct constants *constants, const struct unit *unit, const struct part *part);
+bool constants_create(struct constants *constants, const struct backend_device *unit, const struct subgraph *part);
 void constants_free(struct constants *constants);
 
 /* ggml's RoPE makes its own angles, from positions times `frequencies`. `magnitude` is a constant, or NULL.
  */
-struct turning {
+struct rope_params {
     const yoke_array *frequencies, *magnitude;
 };
 
-bool turning_of(const yoke_array *rope, struct turning *turning);
+bool turning_of(const yoke_array *rope, struct rope_params *turning);

@@ -7,21 +7,21 @@
 #include "device/ggml/compiled_graph.h"
 #include "device/host_collective.h"
 
-struct routine {
+struct ggml_program {
     struct host_program program;
-    struct unit *unit;
-    const struct part *part;
+    struct backend_device *unit;
+    const struct subgraph *part;
     struct constants constants;
     struct cache *cache;
     bool owns_cache;
     struct region memory; /* on the host: the input, the output, and these two */
     float *exchanged, *gathered;
     struct buffer staging; /* for a feed */
-    struct pass passes[1 + SMALL_GRAPHS];
+    struct compiled_graph passes[1 + SMALL_GRAPHS];
     size_t clock;
     /* Of the step under way */
     const struct step *step;
-    struct pass *pass;
+    struct compiled_graph *pass;
     size_t next;
     struct outline outline;
     struct bundle bundles[];
@@ -32,9 +32,9 @@ static size_t bytes_of(const yoke_array *array, size_t rows)
     return array ? rows * shape_items(&array->shape) * sizeof(float) : 0;
 }
 
-static bool map_memory(struct routine *routine, size_t rows)
+static bool map_memory(struct ggml_program *routine, size_t rows)
 {
-    const struct part *part = routine->part;
+    const struct subgraph *part = routine->part;
     size_t input = bytes_of(part->input, rows), output = bytes_of(part->output, rows), exchanged = 0,
            gathered = 0;
     for (size_t i = 0; i < part->count; i++)
@@ -52,16 +52,16 @@ static bool map_memory(struct routine *routine, size_t rows)
     return true;
 }
 
-static bool choose_pass(struct routine *routine)
+static bool choose_pass(struct ggml_program *routine)
 {
     struct outline *outline = &routine->outline;
     bool few = outline->rows <= FEW_ROWS;
-    struct pass *pass = routine->passes + few, *end = pass + (few ? SMALL_GRAPHS : 1), *oldest = pass;
+    struct compiled_graph *pass = routine->passes + few, *end = pass + (few ? SMALL_GRAPHS : 1), *oldest = pass;
     outline->generation = routine->cache->generation;
     for (; pass < end && !outline_equal(&pass->outline, outline); pass++)
         oldest = pass->used < oldest->used ? pass : oldest;
     if (pass == end &&
-        !pass_build(pass = oldest, &(struct lowering){routine->unit, routine->part, &routine->constants,
+        !pass_build(pass = oldest, &(struct graph_lowering){routine->unit, routine->part, &routine->constants,
                                                       routine->cache, .outline = outline}))
         return false;
     pass->used = ++routine->clock;
@@ -71,11 +71,11 @@ static bool choose_pass(struct routine *routine)
 
 /* Builds the largest step without running it. So a lack of memory, or of an operation, shows while loading.
  */
-static bool rehearse(struct routine *routine, size_t rows)
+static bool rehearse(struct ggml_program *routine, size_t rows)
 {
     size_t count = divide_up(rows, PAGE_TOKENS);
     uint32_t *pages = allocate(count, sizeof *pages);
-    const struct run run = {.count = rows, .tables = {{0, count, pages}, {0, count, pages}}};
+    const struct seq_chunk run = {.count = rows, .tables = {{0, count, pages}, {0, count, pages}}};
     bool ok = pages && outline_draw(&routine->outline, routine->cache, &(struct step){rows, NULL, 1, &run}) &&
               choose_pass(routine);
     free(pages);
@@ -83,7 +83,7 @@ static bool rehearse(struct routine *routine, size_t rows)
 }
 
 /* ggml runs the families that it was written for, and is not extended. */
-static bool check_operations(const struct part *part)
+static bool check_operations(const struct subgraph *part)
 {
     for (size_t i = 0; i < part->count; i++) {
         const yoke_array *array = part->arrays[i];
@@ -97,21 +97,21 @@ static bool check_operations(const struct part *part)
     return true;
 }
 
-struct host_program *routine_create(struct device *device, const struct part *part,
+struct host_program *routine_create(struct device *device, const struct subgraph *part,
                                     const struct capacity *capacity, const struct host_program *twin)
 {
     if (!check_operations(part))
         return NULL;
-    struct routine *routine = allocate(1, sizeof *routine + capacity->rows * sizeof *routine->bundles);
+    struct ggml_program *routine = allocate(1, sizeof *routine + capacity->rows * sizeof *routine->bundles);
     if (!routine)
         return NULL;
     routine->program.calls = device->calls->host_programs;
-    routine->unit = (struct unit *)device;
+    routine->unit = (struct backend_device *)device;
     routine->part = part;
     routine->outline.bundles = routine->bundles;
     routine->owns_cache = !twin;
     routine->cache =
-        twin ? ((const struct routine *)twin)->cache : cache_create(routine->unit, part, capacity);
+        twin ? ((const struct ggml_program *)twin)->cache : cache_create(routine->unit, part, capacity);
     if (routine->cache && map_memory(routine, capacity->rows) &&
         constants_create(&routine->constants, routine->unit, part) &&
         (part->output == part->input || rehearse(routine, capacity->rows)))
@@ -122,7 +122,7 @@ struct host_program *routine_create(struct device *device, const struct part *pa
 
 void routine_free(struct host_program *program)
 {
-    struct routine *routine = (struct routine *)program;
+    struct ggml_program *routine = (struct ggml_program *)program;
     for (size_t i = 0; i < COUNT_OF(routine->passes); i++)
         pass_free(&routine->passes[i]);
     if (routine->owns_cache)
@@ -136,17 +136,17 @@ void routine_free(struct host_program *program)
 /* A twin's start may still replace the cache's tables, so the pass is chosen later. */
 bool routine_start(struct host_program *program, const struct step *step)
 {
-    struct routine *routine = (struct routine *)program;
+    struct ggml_program *routine = (struct ggml_program *)program;
     routine->step = step;
     routine->pass = NULL;
     routine->next = 0;
     return outline_draw(&routine->outline, routine->cache, step);
 }
 
-static bool send_feeds(struct routine *routine)
+static bool send_feeds(struct ggml_program *routine)
 {
     for (size_t i = 0; i < routine->pass->feed_count; i++) {
-        const struct feed *feed = &routine->pass->feeds[i];
+        const struct graph_input *feed = &routine->pass->feeds[i];
         size_t size = ggml.nbytes(feed->tensor);
         buffer_truncate(&routine->staging, 0);
         void *data =
@@ -160,23 +160,23 @@ static bool send_feeds(struct routine *routine)
     return true;
 }
 
-static struct exchange begin_exchange(struct routine *routine, const struct piece *piece)
+static struct pending_collective begin_exchange(struct ggml_program *routine, const struct graph_segment *piece)
 {
     float *own;
-    struct exchange exchange =
+    struct pending_collective exchange =
         exchange_begin(piece->exchange, routine->step->rows, routine->gathered, routine->exchanged, &own);
     if (piece->node->src[1])
         ggml.backend_tensor_get(piece->node->src[1], own, 0, ggml.nbytes(piece->node->src[1]));
     return exchange;
 }
 
-static void end_exchange(struct routine *routine, const struct piece *piece)
+static void end_exchange(struct ggml_program *routine, const struct graph_segment *piece)
 {
     exchange_end(piece->exchange, routine->step->rows, routine->gathered, routine->exchanged);
     ggml.backend_tensor_set(piece->node, routine->exchanged, 0, ggml.nbytes(piece->node));
 }
 
-static void finish(struct routine *routine)
+static void finish(struct ggml_program *routine)
 {
     const tensor *output = routine->pass->output;
     ggml.backend_tensor_get(output, routine->program.output, 0, ggml.nbytes(output));
@@ -184,9 +184,9 @@ static void finish(struct routine *routine)
         cache_scrub(routine->cache, routine->step);
 }
 
-bool routine_advance(struct host_program *program, struct exchange *exchange)
+bool routine_advance(struct host_program *program, struct pending_collective *exchange)
 {
-    struct routine *routine = (struct routine *)program;
+    struct ggml_program *routine = (struct ggml_program *)program;
     if (routine->part->output == routine->part->input)
         return true;
     if (routine->pass)
@@ -194,7 +194,7 @@ bool routine_advance(struct host_program *program, struct exchange *exchange)
     else if (!choose_pass(routine) || !send_feeds(routine))
         return false;
     while (routine->next < routine->pass->piece_count) {
-        const struct piece *piece = &routine->pass->pieces[routine->next++];
+        const struct graph_segment *piece = &routine->pass->pieces[routine->next++];
         double start = clock_now();
         if (!piece_run(piece, routine->unit))
             return false;
@@ -210,8 +210,8 @@ bool routine_advance(struct host_program *program, struct exchange *exchange)
     return true;
 }
 
-bool routine_move_cache(struct host_program *program, const yoke_array *array, const struct run *run,
+bool routine_move_cache(struct host_program *program, const yoke_array *array, const struct seq_chunk *run,
                         void *records, bool inwards)
 {
-    return cache_move(((struct routine *)program)->cache, array, run, records, inwards);
+    return cache_move(((struct ggml_program *)program)->cache, array, run, records, inwards);
 }

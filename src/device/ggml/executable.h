@@ -4,10 +4,10 @@
 #include "device/ggml/backend_device.h"
 #include "device/host_program.h"
 
-struct host_program *routine_create(struct device *device, const struct part *part,
+struct host_program *routine_create(struct device *device, const struct subgraph *part,
                                     const struct capacity *capacity, const struct host_program *twin);
 void routine_free(struct host_program *program);
 bool routine_start(struct host_program *program, const struct step *step);
-bool routine_advance(struct host_program *program, struct exchange *exchange);
-bool routine_move_cache(struct host_program *program, const yoke_array *array, const struct run *run,
+bool routine_advance(struct host_program *program, struct pending_collective *exchange);
+bool routine_move_cache(struct host_program *program, const yoke_array *array, const struct seq_chunk *run,
                         void *records, bool inwards);

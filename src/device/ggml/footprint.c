@@ -13,7 +13,7 @@ struct matrix_form matrix_form_of(const yoke_array *array, unsigned refused)
 {
     const struct weight *weight = array->weight;
     bool transposed = array->operation == OP_MATMUL && array->transposed;
-    enum type type = weight->sensitive ? TYPE_F32 : type_for(&weight->format, refused);
+    enum storage_type type = weight->sensitive ? TYPE_F32 : type_for(&weight->format, refused);
     if (transposed && type > TYPE_BF16)
         type = type_or_wider(TYPE_F16, refused);
     struct matrix_form form = {
@@ -68,7 +68,7 @@ static unsigned refused_by(enum device_kind kind)
     return kind == DEVICE_GGML_WITHOUT_NVFP4 ? 1u << TYPE_NVFP4 : 0;
 }
 
-bool ggml_device_footprint(const struct device_traits *traits, const struct part *part, size_t rows,
+bool ggml_device_footprint(const struct device_traits *traits, const struct subgraph *part, size_t rows,
                            struct footprint *footprint)
 {
     struct placement placement;
@@ -89,7 +89,7 @@ bool ggml_device_footprint(const struct device_traits *traits, const struct part
     return ok;
 }
 
-static bool sample_loss(enum type type, const struct format *format, struct loss *loss)
+static bool sample_loss(enum storage_type type, const struct format *format, struct loss *loss)
 {
     enum { COLUMNS = 1024 };
     struct arena arena = {0};

@@ -104,7 +104,7 @@ static ggml_backend_t start_backend(ggml_backend_dev_t device, size_t threads)
 
 /* ggml leaves freed buffers in the bindings that a shader does not use. That is allowed, but Mesa 22's
  * lavapipe reads them. A new back end has new bindings. */
-bool unit_refresh(struct unit *unit)
+bool unit_refresh(struct backend_device *unit)
 {
     ggml_backend_t fresh = is_software(unit->chosen) ? start_backend(unit->chosen, 1) : unit->backend;
     if (fresh && fresh != unit->backend) {
@@ -124,18 +124,18 @@ static bool is_barred(const char *name)
     return false;
 }
 
-bool unit_takes(const struct unit *unit, const tensor *node)
+bool unit_takes(const struct backend_device *unit, const tensor *node)
 {
     return ggml.backend_supports_op(unit->backend, node) && !is_barred(ggml.op_desc(node));
 }
 
-static bool find_refused_types(struct unit *unit)
+static bool find_refused_types(struct backend_device *unit)
 {
     enum { WIDTH = 256 };
-    struct pile pile;
+    struct tensor_context pile;
     if (!pile_open(&pile, 3 * TYPES, 0))
         return false;
-    for (enum type type = TYPE_F16; type < TYPES; type++) {
+    for (enum storage_type type = TYPE_F16; type < TYPES; type++) {
         tensor *matrix = ggml.new_tensor_4d(pile.context, TYPE_FACTS[type].number, WIDTH, WIDTH, 1, 1);
         tensor *x = ggml.new_tensor_4d(pile.context, GGML_TYPE_F32, WIDTH, 1, 1, 1);
         if (!ggml.backend_supports_op(unit->backend, ggml.mul_mat(pile.context, matrix, x)) ||
@@ -146,7 +146,7 @@ static bool find_refused_types(struct unit *unit)
     return true;
 }
 
-static void describe(struct unit *unit, size_t sharers)
+static void describe(struct backend_device *unit, size_t sharers)
 {
     ggml_backend_dev_t chosen = unit->chosen;
     struct device_facts *facts = &unit->device.facts;
@@ -161,7 +161,7 @@ static void describe(struct unit *unit, size_t sharers)
 
 static void free_unit(struct device *device)
 {
-    struct unit *unit = (struct unit *)device;
+    struct backend_device *unit = (struct backend_device *)device;
     weights_free(unit);
     if (unit->backend)
         ggml.backend_free(unit->backend);
@@ -180,10 +180,10 @@ struct device *ggml_device_create(const struct device_settings *settings, const 
                                               .host_programs = &programs};
     size_t sharers;
     ggml_backend_dev_t chosen = library_load() ? pick(settings, wish, &sharers) : NULL;
-    struct unit *unit = chosen ? allocate(1, sizeof *unit) : NULL;
+    struct backend_device *unit = chosen ? allocate(1, sizeof *unit) : NULL;
     if (!unit)
         return NULL;
-    *unit = (struct unit){{&calls, .facts.traits = *traits}, .chosen = chosen, .vigil = settings->vigil};
+    *unit = (struct backend_device){{&calls, .facts.traits = *traits}, .chosen = chosen, .vigil = settings->vigil};
     ggml_backend_dev_t host = ggml.backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
     if ((host || failure("ggml's CPU back end is not installed")) &&
         (unit->backend = start_backend(chosen, settings->threads)) &&

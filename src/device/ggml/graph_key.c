@@ -3,20 +3,20 @@
 enum { F16_MINUS_INFINITY = 0xfc00 };
 
 /* As lines of the cache. */
-struct stretch {
+struct kv_range {
     size_t length, from, to, snapshot;
 };
 
 /* Walks a step's stretches. A zeroed one is at the start. */
-struct walk {
+struct kv_range_iterator {
     size_t run, done;
 };
 
-static bool next_stretch(const struct step *step, struct walk *walk, struct stretch *stretch)
+static bool next_stretch(const struct step *step, struct kv_range_iterator *walk, struct kv_range *stretch)
 {
     if (walk->run == step->run_count)
         return false;
-    const struct run *run = &step->runs[walk->run];
+    const struct seq_chunk *run = &step->runs[walk->run];
     size_t from = walk->done      ? run->slot + 1
                   : run->restored ? run->restored + 1
                   : run->position ? run->slot + 1
@@ -24,8 +24,8 @@ static bool next_stretch(const struct step *step, struct walk *walk, struct stre
     size_t end = walk->done, snapshot = 0;
     while (end < run->count && !snapshot)
         snapshot = snapshot_after(run, run->position + end++);
-    *stretch = (struct stretch){end - walk->done, from, run->slot + 1, snapshot ? snapshot + 1 : 0};
-    *walk = end < run->count ? (struct walk){walk->run, end} : (struct walk){walk->run + 1, 0};
+    *stretch = (struct kv_range){end - walk->done, from, run->slot + 1, snapshot ? snapshot + 1 : 0};
+    *walk = end < run->count ? (struct kv_range_iterator){walk->run, end} : (struct kv_range_iterator){walk->run + 1, 0};
     return true;
 }
 
@@ -34,9 +34,9 @@ static bool next_stretch(const struct step *step, struct walk *walk, struct stre
 static size_t draw_bundles(struct outline *outline, const struct step *step)
 {
     struct bundle *last = NULL;
-    struct stretch stretch;
+    struct kv_range stretch;
     size_t lines = 0;
-    for (struct walk walk = {0}; next_stretch(step, &walk, &stretch);) {
+    for (struct kv_range_iterator walk = {0}; next_stretch(step, &walk, &stretch);) {
         if (last && last->length == stretch.length && !last->snapshots && !stretch.snapshot)
             last->count++;
         else
@@ -50,7 +50,7 @@ static size_t draw_bundles(struct outline *outline, const struct step *step)
 static struct range lines_read(const struct step *step, enum reach reach, size_t window)
 {
     struct range lines = {SIZE_MAX, 0};
-    for (const struct run *run = step->runs; run < step->runs + step->run_count; run++) {
+    for (const struct seq_chunk *run = step->runs; run < step->runs + step->run_count; run++) {
         size_t position = window_start(run->position, window) / PAGE_TOKENS * PAGE_TOKENS;
         for (; position < run->position + run->count; position += PAGE_TOKENS) {
             size_t line = line_of(&run->tables[reach], position);
@@ -86,7 +86,7 @@ static void fill_mask(const struct outline *outline, const struct step *step, si
     struct range lines = outline->lines[reach];
     for (size_t i = 0; i < step->rows * range_size(lines); i++)
         mask[i] = F16_MINUS_INFINITY;
-    for (const struct run *run = step->runs; run < step->runs + step->run_count; run++)
+    for (const struct seq_chunk *run = step->runs; run < step->runs + step->run_count; run++)
         for (size_t last = run->position; last < run->position + run->count;
              last++, mask += range_size(lines))
             for (size_t seen = window_start(last, window), count; seen <= last; seen += count) {
@@ -95,11 +95,11 @@ static void fill_mask(const struct outline *outline, const struct step *step, si
             }
 }
 
-static void fill_bundle(const struct outline *outline, const struct step *step, const struct feed *feed,
+static void fill_bundle(const struct outline *outline, const struct step *step, const struct graph_input *feed,
                         int32_t *lines)
 {
-    struct walk walk = {0};
-    struct stretch stretch;
+    struct kv_range_iterator walk = {0};
+    struct kv_range stretch;
     for (size_t bundle = 0; bundle <= feed->which; bundle++)
         for (size_t i = 0; i < outline->bundles[bundle].count && next_stretch(step, &walk, &stretch); i++)
             if (bundle == feed->which)
@@ -108,15 +108,15 @@ static void fill_bundle(const struct outline *outline, const struct step *step, 
                                                              : stretch.snapshot);
 }
 
-static void fill_rows(const struct step *step, const struct feed *feed, int32_t *numbers)
+static void fill_rows(const struct step *step, const struct graph_input *feed, int32_t *numbers)
 {
-    for (const struct run *run = step->runs; run < step->runs + step->run_count; run++)
+    for (const struct seq_chunk *run = step->runs; run < step->runs + step->run_count; run++)
         for (size_t position = run->position; position < run->position + run->count; position++)
             *numbers++ =
                 (int32_t)(feed->kind == FEED_LINES ? line_of(&run->tables[feed->which], position) : position);
 }
 
-void outline_fill(const struct outline *outline, const struct step *step, const struct feed *feed, void *data)
+void outline_fill(const struct outline *outline, const struct step *step, const struct graph_input *feed, void *data)
 {
     if (feed->kind == FEED_TOKENS)
         memcpy(data, step->tokens, step->rows * sizeof *step->tokens);

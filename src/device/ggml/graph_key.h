@@ -31,7 +31,7 @@ enum feed_kind {
     FEED_SNAPSHOTS,
 };
 
-struct feed {
+struct graph_input {
     enum feed_kind kind;
     size_t which;
     tensor *tensor;
@@ -43,5 +43,5 @@ bool outline_draw(struct outline *outline, struct cache *cache, const struct ste
 bool outline_equal(const struct outline *a, const struct outline *b);
 
 /* Writes the contents of any feed but FEED_STATES. */
-void outline_fill(const struct outline *outline, const struct step *step, const struct feed *feed,
+void outline_fill(const struct outline *outline, const struct step *step, const struct graph_input *feed,
                   void *data);

@@ -10,7 +10,7 @@ static size_t sort_of(const yoke_array *array)
     return array->operation == OP_KV_WRITE ? reach_of(array) : SORT_RECURRENT;
 }
 
-struct cache *cache_create(struct unit *unit, const struct part *part, const struct capacity *capacity)
+struct cache *cache_create(struct backend_device *unit, const struct subgraph *part, const struct capacity *capacity)
 {
     struct cache *cache = allocate(1, sizeof *cache + part->count * sizeof *cache->bins);
     for (size_t i = 0; cache && i < part->count; i++) {
@@ -19,7 +19,7 @@ struct cache *cache_create(struct unit *unit, const struct part *part, const str
             continue;
         size_t sort = sort_of(array);
         cache->bins[cache->count++] =
-            (struct bin){array, .form = cache_form_of(array, unit->device.facts.traits.cache_bits)};
+            (struct layer_cache){array, .form = cache_form_of(array, unit->device.facts.traits.cache_bits)};
         cache->most_lines[sort] = sort == SORT_RECURRENT
                                       ? capacity->slots + 1
                                       : round_up(capacity->pages[sort] * PAGE_TOKENS, LINE_UNIT);
@@ -38,17 +38,17 @@ void cache_free(struct cache *cache)
     free(cache);
 }
 
-const struct bin *cache_bin(const struct cache *cache, const yoke_array *array)
+const struct layer_cache *cache_bin(const struct cache *cache, const yoke_array *array)
 {
-    const struct bin *bin = cache->bins;
+    const struct layer_cache *bin = cache->bins;
     while (bin->array != array)
         bin++;
     return bin;
 }
 
-static bool grow(const struct cache *cache, struct bin *bin, size_t lines)
+static bool grow(const struct cache *cache, struct layer_cache *bin, size_t lines)
 {
-    struct bin grown = {bin->array, .form = bin->form};
+    struct layer_cache grown = {bin->array, .form = bin->form};
     if (!pile_open(&grown.pile, 2 * COUNT_OF(grown.tables), 0))
         return false;
     for (size_t i = 0; i < COUNT_OF(grown.tables) && grown.form.widths[i]; i++)
@@ -74,7 +74,7 @@ static bool grow(const struct cache *cache, struct bin *bin, size_t lines)
 
 bool cache_reserve(struct cache *cache, size_t sort, size_t lines)
 {
-    for (struct bin *bin = cache->bins; bin < cache->bins + cache->count; bin++) {
+    for (struct layer_cache *bin = cache->bins; bin < cache->bins + cache->count; bin++) {
         size_t held = bin->tables[0] ? (size_t)bin->tables[0]->ne[1] : 0;
         if (sort_of(bin->array) != sort || lines <= held)
             continue;
@@ -104,7 +104,7 @@ static void move_lines(tensor *table, size_t first, size_t count, void *lines, b
         ggml.backend_tensor_get(table, lines, first * table->nb[1], count * table->nb[1]);
 }
 
-struct conversion {
+struct kv_conversion {
     const struct kernels *kernels;
     const struct cache_form *form;
     struct page_layout layout;
@@ -112,7 +112,7 @@ struct conversion {
     float *numbers; /* [the table's width] */
 };
 
-static void convert_head(const struct conversion *c, uint8_t *held, uint8_t *record, bool inwards)
+static void convert_head(const struct kv_conversion *c, uint8_t *held, uint8_t *record, bool inwards)
 {
     size_t width = c->form->widths[c->table];
     if (inwards) {
@@ -130,7 +130,7 @@ static void convert_head(const struct conversion *c, uint8_t *held, uint8_t *rec
 }
 
 /* Tokens of one page. `lines` is scratch for them. */
-static void move_tokens(const struct conversion *c, tensor *table, size_t line, size_t count, uint8_t *lines,
+static void move_tokens(const struct kv_conversion *c, tensor *table, size_t line, size_t count, uint8_t *lines,
                         uint8_t *records, bool inwards)
 {
     size_t head_bytes = table->nb[1] / c->form->heads, record_bytes = page_record_bytes(&c->layout);
@@ -142,11 +142,11 @@ static void move_tokens(const struct conversion *c, tensor *table, size_t line, 
         move_lines(table, line, count, lines, true);
 }
 
-static bool move_attention(struct cache *cache, const struct bin *bin, const struct run *run,
+static bool move_attention(struct cache *cache, const struct layer_cache *bin, const struct seq_chunk *run,
                            uint8_t *records, bool inwards)
 {
     const struct cache_form *form = &bin->form;
-    struct conversion c = {kernels_choose(), form,
+    struct kv_conversion c = {kernels_choose(), form,
                            page_layout_of(bin->array, cache->unit->device.facts.traits.cache_bits),
                            .numbers = allocate(form->widths[0], sizeof *c.numbers)};
     uint8_t *lines = allocate(PAGE_TOKENS, cache_line_bytes(form, 0));
@@ -165,7 +165,7 @@ static bool move_attention(struct cache *cache, const struct bin *bin, const str
 }
 
 /* ggml holds each head's state transposed. */
-static bool move_delta_state(const struct bin *bin, size_t line, uint8_t *records, bool inwards)
+static bool move_delta_state(const struct layer_cache *bin, size_t line, uint8_t *records, bool inwards)
 {
     size_t side = bin->form.value_width, keys = input_width(bin->array, 1),
            values = input_width(bin->array, 2);
@@ -184,10 +184,10 @@ static bool move_delta_state(const struct bin *bin, size_t line, uint8_t *record
     return true;
 }
 
-bool cache_move(struct cache *cache, const yoke_array *array, const struct run *run, uint8_t *records,
+bool cache_move(struct cache *cache, const yoke_array *array, const struct seq_chunk *run, uint8_t *records,
                 bool inwards)
 {
-    const struct bin *bin = cache_bin(cache, array);
+    const struct layer_cache *bin = cache_bin(cache, array);
     if (array->operation == OP_KV_WRITE)
         return move_attention(cache, bin, run, records, inwards);
     if (!cache_reserve(cache, SORT_RECURRENT, run->slot + 2))
@@ -200,9 +200,9 @@ bool cache_move(struct cache *cache, const yoke_array *array, const struct run *
 
 void cache_scrub(const struct cache *cache, const struct step *step)
 {
-    for (const struct bin *bin = cache->bins; bin < cache->bins + cache->count; bin++) {
+    for (const struct layer_cache *bin = cache->bins; bin < cache->bins + cache->count; bin++) {
         void *zeros = bin->array->operation == OP_KV_WRITE ? allocate(1, bin->tables[0]->nb[1]) : NULL;
-        for (const struct run *run = step->runs; zeros && run < step->runs + step->run_count; run++)
+        for (const struct seq_chunk *run = step->runs; zeros && run < step->runs + step->run_count; run++)
             for (size_t position = run->position; position < run->position + run->count; position++)
                 for (size_t i = 0; i < COUNT_OF(bin->tables) && bin->tables[i]; i++)
                     move_lines(bin->tables[i], line_of(&run->tables[reach_of(bin->array)], position), 1,

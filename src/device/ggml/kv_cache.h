@@ -14,26 +14,26 @@ enum { LINE_UNIT = 256 };
 enum { SORT_RECURRENT = REACHES, SORTS };
 
 /* One operation's. */
-struct bin {
+struct layer_cache {
     const yoke_array *array;
     struct cache_form form;
-    struct pile pile;
+    struct tensor_context pile;
     tensor *tables[2]; /* (heads * width, lines) */
 };
 
 struct cache {
-    struct unit *unit;
+    struct backend_device *unit;
     size_t most_lines[SORTS]; /* 0 if there is no such operation */
     size_t window;            /* the widest */
     size_t generation;        /* changes with the tables */
     size_t count;
-    struct bin bins[];
+    struct layer_cache bins[];
 };
 
-struct cache *cache_create(struct unit *unit, const struct part *part, const struct capacity *capacity);
+struct cache *cache_create(struct backend_device *unit, const struct subgraph *part, const struct capacity *capacity);
 void cache_free(struct cache *cache); /* takes NULL too */
 
-const struct bin *cache_bin(const struct cache *cache, const yoke_array *array);
+const struct layer_cache *cache_bin(const struct cache *cache, const yoke_array *array);
 
 static inline size_t line_of(const struct page_table *table, size_t position)
 {
@@ -43,7 +43,7 @@ static inline size_t line_of(const struct page_table *table, size_t position)
 bool cache_reserve(struct cache *cache, size_t sort, size_t lines);
 
 /* As program_read_cache and program_write_cache. */
-bool cache_move(struct cache *cache, const yoke_array *array, const struct run *run, uint8_t *records,
+bool cache_move(struct cache *cache, const yoke_array *array, const struct seq_chunk *run, uint8_t *records,
                 bool inwards);
 
 /* Zeroes the keys and values that a step has written. A GPU multiplies masked ones by zero, so any that are

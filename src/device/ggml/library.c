@@ -89,17 +89,17 @@ bool library_load(void)
     return !*load_error || failure("%s", load_error);
 }
 
-bool pile_open(struct pile *pile, size_t tensors, size_t more_bytes)
+bool pile_open(struct tensor_context *pile, size_t tensors, size_t more_bytes)
 {
     size_t size = (tensors + 1) * ggml.tensor_overhead() + more_bytes;
-    *pile = (struct pile){.memory = malloc(size)};
+    *pile = (struct tensor_context){.memory = malloc(size)};
     if (!pile->memory)
         return failure("out of memory");
     pile->context = ggml.init((struct ggml_init_params){size, pile->memory, .no_alloc = true});
     return true;
 }
 
-bool pile_place(struct pile *pile, ggml_backend_t backend, const char *purpose)
+bool pile_place(struct tensor_context *pile, ggml_backend_t backend, const char *purpose)
 {
     ggml_backend_buffer_type_t kind = ggml.backend_get_default_buffer_type(backend);
     size_t size = ggml.backend_alloc_ctx_tensors_from_buft_size(pile->context, kind);
@@ -118,12 +118,12 @@ bool pile_place(struct pile *pile, ggml_backend_t backend, const char *purpose)
     return true;
 }
 
-void pile_close(struct pile *pile)
+void pile_close(struct tensor_context *pile)
 {
     if (pile->buffer)
         ggml.backend_buffer_free(pile->buffer);
     if (pile->context)
         ggml.free(pile->context);
     free(pile->memory);
-    *pile = (struct pile){0};
+    *pile = (struct tensor_context){0};
 }

@@ -43,15 +43,15 @@ bool library_load(void);
 const char *library_complaint(void);
 
 /* Tensors with one lifetime. A zeroed pile is empty. */
-struct pile {
+struct tensor_context {
     void *memory;
     struct ggml_context *context;
     ggml_backend_buffer_t buffer;
 };
 
 /* ggml ends the process if a pile gets more tensors than it was opened for. */
-bool pile_open(struct pile *pile, size_t tensors, size_t more_bytes);
+bool pile_open(struct tensor_context *pile, size_t tensors, size_t more_bytes);
 
 /* Gives the tensors memory. `purpose` is for the error. */
-bool pile_place(struct pile *pile, ggml_backend_t backend, const char *purpose);
-void pile_close(struct pile *pile);
+bool pile_place(struct tensor_context *pile, ggml_backend_t backend, const char *purpose);
+void pile_close(struct tensor_context *pile);

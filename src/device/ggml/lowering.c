@@ -6,12 +6,12 @@ enum { TENSORS_EACH = 40 };
 /* So many terms are added one by one, which back ends fuse. */
 enum { FEW_TERMS = 16 };
 
-void add_root(struct lowering *l, tensor *node)
+void add_root(struct graph_lowering *l, tensor *node)
 {
     l->roots[l->root_count++] = (struct root){node, NULL};
 }
 
-tensor *feed_of(struct lowering *l, enum feed_kind kind, size_t which, size_t width, size_t height)
+tensor *feed_of(struct graph_lowering *l, enum feed_kind kind, size_t which, size_t width, size_t height)
 {
     for (size_t i = 0; i < l->feed_count; i++)
         if (l->feeds[i].kind == kind && l->feeds[i].which == which)
@@ -21,11 +21,11 @@ tensor *feed_of(struct lowering *l, enum feed_kind kind, size_t which, size_t wi
                                               : GGML_TYPE_I32;
     tensor *input = ggml.new_tensor_4d(l->context, type, (int64_t)width, (int64_t)height, 1, 1);
     input->flags |= GGML_TENSOR_FLAG_INPUT;
-    l->feeds[l->feed_count++] = (struct feed){kind, which, input};
+    l->feeds[l->feed_count++] = (struct graph_input){kind, which, input};
     return input;
 }
 
-tensor *reshaped(struct lowering *l, tensor *x, size_t a, size_t b, size_t c, size_t d)
+tensor *reshaped(struct graph_lowering *l, tensor *x, size_t a, size_t b, size_t c, size_t d)
 {
     int64_t sizes[] = {(int64_t)a, (int64_t)b, (int64_t)c, (int64_t)d};
     int64_t rest = ggml.nelements(x) / (int64_t)(larger(a, 1) * larger(b, 1) * larger(c, 1) * larger(d, 1));
@@ -36,7 +36,7 @@ tensor *reshaped(struct lowering *l, tensor *x, size_t a, size_t b, size_t c, si
     return ggml.reshape_4d(l->context, x, sizes[0], sizes[1], sizes[2], sizes[3]);
 }
 
-tensor *viewed(struct lowering *l, tensor *x, size_t axis, size_t first, size_t count)
+tensor *viewed(struct graph_lowering *l, tensor *x, size_t axis, size_t first, size_t count)
 {
     int64_t sizes[GGML_MAX_DIMS];
     memcpy(sizes, x->ne, sizeof sizes);
@@ -46,51 +46,51 @@ tensor *viewed(struct lowering *l, tensor *x, size_t axis, size_t first, size_t 
 }
 
 /* Even a range that lies in one piece is copied: Vulkan refuses most views that are not aligned. */
-tensor *narrowed(struct lowering *l, tensor *x, size_t axis, size_t first, size_t count)
+tensor *narrowed(struct graph_lowering *l, tensor *x, size_t axis, size_t first, size_t count)
 {
     return (int64_t)count == x->ne[axis] ? x : ggml.cont(l->context, viewed(l, x, axis, first, count));
 }
 
-tensor *padded(struct lowering *l, tensor *x, size_t width)
+tensor *padded(struct graph_lowering *l, tensor *x, size_t width)
 {
     return (int64_t)width == x->ne[0] ? x
                                       : ggml.pad(l->context, x, (int)((int64_t)width - x->ne[0]), 0, 0, 0);
 }
 
-tensor *swapped(struct lowering *l, tensor *x, size_t axis)
+tensor *swapped(struct graph_lowering *l, tensor *x, size_t axis)
 {
     return axis == 0 ? ggml.permute(l->context, x, 1, 0, 2, 3) : ggml.permute(l->context, x, 0, 2, 1, 3);
 }
 
-tensor *scaled(struct lowering *l, tensor *x, float factor)
+tensor *scaled(struct graph_lowering *l, tensor *x, float factor)
 {
     return ggml.scale_bias(l->context, x, factor, 0);
 }
 
-static size_t size_at(const struct lowering *l, const yoke_array *array, size_t place)
+static size_t size_at(const struct graph_lowering *l, const yoke_array *array, size_t place)
 {
     size_t size = shape_back(&array->shape, place);
     return size == ROWS ? l->outline->rows : size;
 }
 
-static tensor *shaped_as(struct lowering *l, tensor *x, const yoke_array *array)
+static tensor *shaped_as(struct graph_lowering *l, tensor *x, const yoke_array *array)
 {
     return reshaped(l, x, size_at(l, array, 1), size_at(l, array, 2), size_at(l, array, 3),
                     size_at(l, array, 4));
 }
 
-static tensor *spread_as(struct lowering *l, tensor *x, const yoke_array *array)
+static tensor *spread_as(struct graph_lowering *l, tensor *x, const yoke_array *array)
 {
     return ggml.repeat_4d(l->context, x, (int64_t)size_at(l, array, 1), (int64_t)size_at(l, array, 2),
                           (int64_t)size_at(l, array, 3), (int64_t)size_at(l, array, 4));
 }
 
-static tensor *broadcast(struct lowering *l, const yoke_array *input, const yoke_array *array)
+static tensor *broadcast(struct graph_lowering *l, const yoke_array *input, const yoke_array *array)
 {
     return shape_equal(&input->shape, &array->shape) ? lower(l, input) : spread_as(l, lower(l, input), array);
 }
 
-static tensor *lower_function(struct lowering *l, enum operation function, tensor *x)
+static tensor *lower_function(struct graph_lowering *l, enum operation function, tensor *x)
 {
     static const enum ggml_unary_op unary[] = {
         [OP_SILU] = GGML_UNARY_OP_SILU,         [OP_SIGMOID] = GGML_UNARY_OP_SIGMOID,
@@ -111,7 +111,7 @@ static tensor *lower_function(struct lowering *l, enum operation function, tenso
 }
 
 /* ggml broadcasts only the second of two. */
-static tensor *lower_pair(struct lowering *l, const yoke_array *array)
+static tensor *lower_pair(struct graph_lowering *l, const yoke_array *array)
 {
     enum operation operation = array->operation;
     bool swaps = operation != OP_DIVIDE && operation != OP_SWIGLU &&
@@ -134,7 +134,7 @@ static tensor *lower_pair(struct lowering *l, const yoke_array *array)
                                        : ggml.div)(l->context, a, b);
 }
 
-static tensor *lower_sum(struct lowering *l, const yoke_array *array, tensor *x)
+static tensor *lower_sum(struct graph_lowering *l, const yoke_array *array, tensor *x)
 {
     size_t terms = (size_t)x->ne[array->place - 1], inner = x->nb[array->place - 1] / sizeof(float);
     if (array->place == 1)
@@ -149,9 +149,9 @@ static tensor *lower_sum(struct lowering *l, const yoke_array *array, tensor *x)
 }
 
 /* With a base of 1, each pair's angle is the position over its factor. */
-static tensor *lower_rope(struct lowering *l, const yoke_array *array, tensor *x)
+static tensor *lower_rope(struct graph_lowering *l, const yoke_array *array, tensor *x)
 {
-    struct turning turning;
+    struct rope_params turning;
     turning_of(array, &turning);
     const struct constant *of = l->constants->of;
     return ggml.rope_ext(l->context, x, feed_of(l, FEED_POSITIONS, 0, l->outline->rows, 1),
@@ -160,7 +160,7 @@ static tensor *lower_rope(struct lowering *l, const yoke_array *array, tensor *x
                          turning.magnitude ? of[turning.magnitude->index].first : 1, 0, 0);
 }
 
-static tensor *lower_along(struct lowering *l, const yoke_array *array, tensor *x)
+static tensor *lower_along(struct graph_lowering *l, const yoke_array *array, tensor *x)
 {
     const yoke_array *second = array->inputs[1];
     size_t width = shape_back(&array->shape, 1);
@@ -188,7 +188,7 @@ static tensor *lower_along(struct lowering *l, const yoke_array *array, tensor *
     }
 }
 
-static tensor *lower_exchange(struct lowering *l, const yoke_array *array)
+static tensor *lower_exchange(struct graph_lowering *l, const yoke_array *array)
 {
     tensor *own = array->inputs[0] ? lower(l, array->inputs[0]) : NULL;
     tensor *node = spread_as(l, l->constants->zero, array);
@@ -197,7 +197,7 @@ static tensor *lower_exchange(struct lowering *l, const yoke_array *array)
     return node;
 }
 
-static tensor *lower_operation(struct lowering *l, const yoke_array *array)
+static tensor *lower_operation(struct graph_lowering *l, const yoke_array *array)
 {
     if (array == l->part->input)
         return feed_of(l, FEED_STATES, 0, shape_items(&array->shape), l->outline->rows);
@@ -229,7 +229,7 @@ static tensor *lower_operation(struct lowering *l, const yoke_array *array)
     }
 }
 
-tensor *lower(struct lowering *l, const yoke_array *array)
+tensor *lower(struct graph_lowering *l, const yoke_array *array)
 {
     if (!shape_varies(&array->shape))
         return l->constants->of[array->index].tensor;
@@ -241,9 +241,9 @@ tensor *lower(struct lowering *l, const yoke_array *array)
 }
 
 /* Exchanges keep their order, which all ranks share. The rest is lowered when something needs it. */
-bool lower_part(struct lowering *l, struct pile *pile)
+bool lower_part(struct graph_lowering *l, struct tensor_context *pile)
 {
-    const struct part *part = l->part;
+    const struct subgraph *part = l->part;
     size_t most = part->count + l->cache->count * l->outline->bundle_count;
     l->tensors = arena_allocate(l->arena, part->output->index + 1, sizeof *l->tensors);
     l->values = arena_allocate(l->arena, part->output->index + 1, sizeof *l->values);

@@ -20,9 +20,9 @@ struct narrowed {
     tensor *kept;   /* (1, count): 1 where the given place was, else 0 */
 };
 
-struct lowering {
-    struct unit *unit;
-    const struct part *part;
+struct graph_lowering {
+    struct backend_device *unit;
+    const struct subgraph *part;
     const struct constants *constants;
     const struct cache *cache;
     const struct outline *outline;
@@ -30,35 +30,35 @@ struct lowering {
     struct ggml_context *context;
     tensor **tensors, **values; /* by an array's index in the graph; the second for KV caches */
     struct root *roots;
-    struct feed *feeds;
+    struct graph_input *feeds;
     size_t root_count, feed_count;
     struct narrowed narrowed; /* the latest */
 };
 
 /* Opens the pile. The members up to the arena are given, and the last root is the part's output. */
-bool lower_part(struct lowering *l, struct pile *pile);
+bool lower_part(struct graph_lowering *l, struct tensor_context *pile);
 
 /* For the files that lower some operations. */
-tensor *lower(struct lowering *l, const yoke_array *array);
-tensor *lower_embedding(struct lowering *l, const yoke_array *array);
-tensor *lower_matmul(struct lowering *l, const yoke_array *array);
-tensor *lower_choice(struct lowering *l, const yoke_array *array);
-tensor *lower_kv_write(struct lowering *l, const yoke_array *array);
-tensor *lower_attention(struct lowering *l, const yoke_array *array);
-tensor *lower_recurrent(struct lowering *l, const yoke_array *array);
+tensor *lower(struct graph_lowering *l, const yoke_array *array);
+tensor *lower_embedding(struct graph_lowering *l, const yoke_array *array);
+tensor *lower_matmul(struct graph_lowering *l, const yoke_array *array);
+tensor *lower_choice(struct graph_lowering *l, const yoke_array *array);
+tensor *lower_kv_write(struct graph_lowering *l, const yoke_array *array);
+tensor *lower_attention(struct graph_lowering *l, const yoke_array *array);
+tensor *lower_recurrent(struct graph_lowering *l, const yoke_array *array);
 
-void add_root(struct lowering *l, tensor *node);
-tensor *feed_of(struct lowering *l, enum feed_kind kind, size_t which, size_t width, size_t height);
+void add_root(struct graph_lowering *l, tensor *node);
+tensor *feed_of(struct graph_lowering *l, enum feed_kind kind, size_t which, size_t width, size_t height);
 
 /* A size of 0 stands for what is left. */
-tensor *reshaped(struct lowering *l, tensor *x, size_t a, size_t b, size_t c, size_t d);
+tensor *reshaped(struct graph_lowering *l, tensor *x, size_t a, size_t b, size_t c, size_t d);
 
 /* A range of an axis. The first is a view, and the second contiguous. */
-tensor *viewed(struct lowering *l, tensor *x, size_t axis, size_t first, size_t count);
-tensor *narrowed(struct lowering *l, tensor *x, size_t axis, size_t first, size_t count);
+tensor *viewed(struct graph_lowering *l, tensor *x, size_t axis, size_t first, size_t count);
+tensor *narrowed(struct graph_lowering *l, tensor *x, size_t axis, size_t first, size_t count);
 
 /* With zeros, along the first axis. */
-tensor *padded(struct lowering *l, tensor *x, size_t width);
+tensor *padded(struct graph_lowering *l, tensor *x, size_t width);
 
-tensor *swapped(struct lowering *l, tensor *x, size_t axis); /* that and the next, as a view */
-tensor *scaled(struct lowering *l, tensor *x, float factor);
+tensor *swapped(struct graph_lowering *l, tensor *x, size_t axis); /* that and the next, as a view */
+tensor *scaled(struct graph_lowering *l, tensor *x, float factor);

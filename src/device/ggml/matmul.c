@@ -15,7 +15,7 @@ static tensor *summed_in_f32(tensor *product)
 }
 
 /* A place outside of the range becomes the nearest inside, and its result is then multiplied by zero. */
-static struct narrowed narrow_places(struct lowering *l, tensor *given, size_t first, size_t count)
+static struct narrowed narrow_places(struct graph_lowering *l, tensor *given, size_t first, size_t count)
 {
     if (l->narrowed.given == given && l->narrowed.first == first)
         return l->narrowed;
@@ -30,7 +30,7 @@ static struct narrowed narrow_places(struct lowering *l, tensor *given, size_t f
                                            reshaped(l, kept, 1, 0, 1, 1)};
 }
 
-tensor *lower_embedding(struct lowering *l, const yoke_array *array)
+tensor *lower_embedding(struct graph_lowering *l, const yoke_array *array)
 {
     const struct weight *weight = array->weight;
     const struct held *held = weights_find(l->unit, array);
@@ -46,7 +46,7 @@ tensor *lower_embedding(struct lowering *l, const yoke_array *array)
 
 /* x is (columns, 1 or picks, tokens). One token may not name an expert twice, as narrowed places do, so then
  * each pick counts as a token. */
-static tensor *by_experts(struct lowering *l, const yoke_array *array, const struct held *held, tensor *x)
+static tensor *by_experts(struct graph_lowering *l, const yoke_array *array, const struct held *held, tensor *x)
 {
     const struct weight *weight = array->weight;
     size_t picks = input_width(array, 1);
@@ -71,7 +71,7 @@ static tensor *by_experts(struct lowering *l, const yoke_array *array, const str
     return experts.kept ? ggml.mul(l->context, y, experts.kept) : y;
 }
 
-tensor *lower_matmul(struct lowering *l, const yoke_array *array)
+tensor *lower_matmul(struct graph_lowering *l, const yoke_array *array)
 {
     const struct held *held = weights_find(l->unit, array);
     size_t columns = held->form.columns, stack = array->weight->stack;
@@ -89,16 +89,16 @@ tensor *lower_matmul(struct lowering *l, const yoke_array *array)
     return held->factors ? ggml.mul(l->context, y, held->factors) : y;
 }
 
-static tensor *best_of(struct lowering *l, tensor *scores, size_t count)
+static tensor *best_of(struct graph_lowering *l, tensor *scores, size_t count)
 {
     return ggml.cont(l->context, ggml.argsort_top_k(l->context, scores, (int)count));
 }
 
 /* Its tensor has whole numbers. Which of two equal scores wins is the back end's choice. */
-tensor *lower_choice(struct lowering *l, const yoke_array *array)
+tensor *lower_choice(struct graph_lowering *l, const yoke_array *array)
 {
     struct ggml_context *context = l->context;
-    const struct choice *choice = &array->choice;
+    const struct top_k *choice = &array->choice;
     size_t width = input_width(array, 0), size = width / choice->groups, counted = smaller(size, 2);
     tensor *scores = lower(l, array->inputs[0]);
     if (choice->kept_groups < choice->groups) {

@@ -4,12 +4,12 @@
 #include "device/ggml/lowering.h"
 
 /* One bundle's part of an operation. */
-struct turn {
+struct recurrent_chunk {
     tensor *inputs[MOST_INPUTS]; /* (width, heads, tokens, sequences) */
     tensor *state;               /* (all of it, sequences), before and then after */
 };
 
-static tensor *convolve(struct lowering *l, const yoke_array *array, struct turn *turn)
+static tensor *convolve(struct graph_lowering *l, const yoke_array *array, struct recurrent_chunk *turn)
 {
     size_t channels = input_width(array, 0), taps = input_width(array, 1),
            length = (size_t)turn->inputs[0]->ne[2];
@@ -20,7 +20,7 @@ static tensor *convolve(struct lowering *l, const yoke_array *array, struct turn
 }
 
 /* ggml's result has the tokens' lines, and then the states. */
-static tensor *apply_delta_rule(struct lowering *l, struct turn *turn)
+static tensor *apply_delta_rule(struct graph_lowering *l, struct recurrent_chunk *turn)
 {
     tensor *const *in = turn->inputs;
     size_t side = (size_t)in[2]->ne[0], heads = (size_t)in[2]->ne[1], count = (size_t)in[2]->ne[3];
@@ -37,7 +37,7 @@ static tensor *apply_delta_rule(struct lowering *l, struct turn *turn)
 }
 
 /* ggml gives value head h the key head h % key heads, and the models h / (heads / key heads). */
-static tensor *for_each_head(struct lowering *l, tensor *x, size_t heads)
+static tensor *for_each_head(struct graph_lowering *l, tensor *x, size_t heads)
 {
     int64_t times = (int64_t)heads / x->ne[1];
     if (times == 1)
@@ -49,7 +49,7 @@ static tensor *for_each_head(struct lowering *l, tensor *x, size_t heads)
 
 /* As (width, heads, tokens). ggml takes the decay's logarithm, and divides its result by the root of the
  * width. */
-static void delta_inputs(struct lowering *l, const struct bin *bin, tensor **inputs)
+static void delta_inputs(struct graph_lowering *l, const struct layer_cache *bin, tensor **inputs)
 {
     yoke_array *const *given = bin->array->inputs;
     size_t side = bin->form.value_width, heads = bin->form.heads;
@@ -63,9 +63,9 @@ static void delta_inputs(struct lowering *l, const struct bin *bin, tensor **inp
     inputs[4] = reshaped(l, lower(l, given[4]), 1, heads, 0, 1);
 }
 
-tensor *lower_recurrent(struct lowering *l, const yoke_array *array)
+tensor *lower_recurrent(struct graph_lowering *l, const yoke_array *array)
 {
-    const struct bin *bin = cache_bin(l->cache, array);
+    const struct layer_cache *bin = cache_bin(l->cache, array);
     bool convolves = array->operation == OP_CONVOLVE;
     size_t width = convolves ? 1 : bin->form.value_width, heads = bin->form.heads;
     tensor *inputs[MOST_INPUTS] = {0}, *table = bin->tables[0], *all = NULL;
@@ -76,7 +76,7 @@ tensor *lower_recurrent(struct lowering *l, const yoke_array *array)
     for (size_t i = 0, row = 0; i < l->outline->bundle_count; i++) {
         const struct bundle *bundle = &l->outline->bundles[i];
         size_t rows = bundle->length * bundle->count;
-        struct turn turn = {.state =
+        struct recurrent_chunk turn = {.state =
                                 ggml.get_rows(l->context, table, feed_of(l, FEED_FROM, i, bundle->count, 1))};
         for (size_t j = 0; j < (convolves ? 1 : MOST_INPUTS); j++)
             turn.inputs[j] = reshaped(l, narrowed(l, inputs[j], 2, row, rows), (size_t)inputs[j]->ne[0],

@@ -16,16 +16,16 @@ enum { BLOCK = 32, HALF = 2, FP4_GROUP = 16, SIGN = 8, LARGEST_E4M3 = 0x7e };
 /* Q6_K is the codes' low four bits, their high two, a signed byte to scale each 16, and an F16 for all. */
 enum { Q6_ITEMS = 256, Q6_HIGH = 128, Q6_SCALES = 192, Q6_UNIT = 208, Q6_ZERO = 32 };
 
-enum type type_or_wider(enum type type, unsigned refused)
+enum storage_type type_or_wider(enum storage_type type, unsigned refused)
 {
     while (type != TYPE_F32 && refused >> type & 1)
         type = TYPE_FACTS[type].wider;
     return type;
 }
 
-static enum type nearest_type(const struct format *format)
+static enum storage_type nearest_type(const struct format *format)
 {
-    static const enum type floats[] = {[CODE_F32] = TYPE_F32, TYPE_F16, TYPE_BF16};
+    static const enum storage_type floats[] = {[CODE_F32] = TYPE_F32, TYPE_F16, TYPE_BF16};
     bool centred = format->offset == OFFSET_MIDDLE;
     if (format->code <= CODE_BF16)
         return floats[format->code];
@@ -38,37 +38,37 @@ static enum type nearest_type(const struct format *format)
     return format->bits == 5 ? (centred ? TYPE_Q5_0 : TYPE_Q5_1) : centred ? TYPE_Q4_0 : TYPE_Q4_1;
 }
 
-enum type type_for(const struct format *format, unsigned refused)
+enum storage_type type_for(const struct format *format, unsigned refused)
 {
     return type_or_wider(nearest_type(format), refused);
 }
 
-size_t type_columns(enum type type, size_t columns)
+size_t type_columns(enum storage_type type, size_t columns)
 {
     return round_up(columns, TYPE_FACTS[type].items);
 }
 
-size_t type_row_bytes(enum type type, size_t columns)
+size_t type_row_bytes(enum storage_type type, size_t columns)
 {
     return divide_up(columns, TYPE_FACTS[type].items) * TYPE_FACTS[type].bytes;
 }
 
-bool type_leaves_factor(enum type type, const struct format *format)
+bool type_leaves_factor(enum storage_type type, const struct format *format)
 {
     return format->factored && type >= TYPE_Q6_K;
 }
 
-static enum dtype dtype_of(enum type type)
+static enum dtype dtype_of(enum storage_type type)
 {
     return type == TYPE_F32 ? DTYPE_F32 : type == TYPE_F16 ? DTYPE_F16 : DTYPE_BF16;
 }
 
-static bool has_offset(enum type type)
+static bool has_offset(enum storage_type type)
 {
     return type == TYPE_Q4_1 || type == TYPE_Q5_1;
 }
 
-static size_t code_bits(enum type type)
+static size_t code_bits(enum storage_type type)
 {
     return type == TYPE_Q8_0 ? 8 : type == TYPE_Q5_0 || type == TYPE_Q5_1 ? 5 : 4;
 }
@@ -101,7 +101,7 @@ static unsigned folded(const uint8_t *bytes, size_t count, size_t i)
 }
 
 /* A scale, maybe an offset, maybe the codes' fifth bits, and then their low four. */
-static void pack_integers(enum type type, const struct rows *rows, size_t row, size_t column, uint8_t *block)
+static void pack_integers(enum storage_type type, const struct rows *rows, size_t row, size_t column, uint8_t *block)
 {
     const struct format *format = &rows->format;
     float offset, scale = rows_scale(rows, row, column / format->group, &offset);
@@ -124,7 +124,7 @@ static void pack_integers(enum type type, const struct rows *rows, size_t row, s
     }
 }
 
-static void unpack_integers(enum type type, const uint8_t *block, float *values)
+static void unpack_integers(enum storage_type type, const uint8_t *block, float *values)
 {
     const uint8_t *low = block + TYPE_FACTS[type].bytes - BLOCK / 2;
     float scale = dtype_load(DTYPE_F16, block, 0);
@@ -206,7 +206,7 @@ static float q6_value(const uint8_t *block, size_t i)
            (float)((int8_t)block[Q6_SCALES + i / FP4_GROUP] * code);
 }
 
-static float fp4_value(enum type type, const uint8_t *block, size_t i)
+static float fp4_value(enum storage_type type, const uint8_t *block, size_t i)
 {
     if (type == TYPE_MXFP4)
         return dtype_load(DTYPE_E8M0, block, 0) / 2 * (float)E2M1_DOUBLED[folded(block + 1, BLOCK, i)];
@@ -215,7 +215,7 @@ static float fp4_value(enum type type, const uint8_t *block, size_t i)
 }
 
 /* The number that is furthest from zero gets the lowest code. Kernels negate bytes, so -128 stays unused. */
-static void quantize_block(enum type type, const float *values, uint8_t *block)
+static void quantize_block(enum storage_type type, const float *values, uint8_t *block)
 {
     float extreme = 0, lowest = type == TYPE_Q8_0 ? -127 : -8, highest = type == TYPE_Q8_0 ? 127 : 7;
     for (size_t i = 0; i < BLOCK; i++)
@@ -233,7 +233,7 @@ static void quantize_block(enum type type, const float *values, uint8_t *block)
         fold(codes, BLOCK, block + HALF);
 }
 
-void type_pack(enum type type, const float *values, size_t count, uint8_t *packed)
+void type_pack(enum storage_type type, const float *values, size_t count, uint8_t *packed)
 {
     for (size_t i = 0; i < count; i += TYPE_FACTS[type].items, packed += TYPE_FACTS[type].bytes) {
         if (type <= TYPE_BF16)
@@ -243,7 +243,7 @@ void type_pack(enum type type, const float *values, size_t count, uint8_t *packe
     }
 }
 
-void type_unpack(enum type type, const uint8_t *packed, size_t count, float *values)
+void type_unpack(enum storage_type type, const uint8_t *packed, size_t count, float *values)
 {
     size_t items = TYPE_FACTS[type].items;
     for (const float *end = values + count; values < end; values += items, packed += TYPE_FACTS[type].bytes) {
@@ -257,7 +257,7 @@ void type_unpack(enum type type, const uint8_t *packed, size_t count, float *val
     }
 }
 
-void type_pack_row(enum type type, const struct rows *rows, size_t row, float *values, uint8_t *packed)
+void type_pack_row(enum storage_type type, const struct rows *rows, size_t row, float *values, uint8_t *packed)
 {
     const struct format *format = &rows->format;
     size_t columns = type_columns(type, rows->columns), bytes = type_row_bytes(type, columns);
@@ -279,7 +279,7 @@ void type_pack_row(enum type type, const struct rows *rows, size_t row, float *v
     }
 }
 
-void loss_add(struct loss *loss, enum type type, const struct rows *rows, size_t row, const uint8_t *packed,
+void loss_add(struct loss *loss, enum storage_type type, const struct rows *rows, size_t row, const uint8_t *packed,
               float *values)
 {
     size_t columns = type_columns(type, rows->columns);

@@ -4,7 +4,7 @@
 
 #include "weights/format.h"
 
-enum type {
+enum storage_type {
     TYPE_F32,
     TYPE_F16,
     TYPE_BF16,
@@ -23,28 +23,28 @@ struct type_facts {
     const char *name;
     int number;          /* in ggml. GGUF files have it, so it never changes */
     size_t items, bytes; /* in a block */
-    enum type wider;     /* for a device that refuses this one */
+    enum storage_type wider;     /* for a device that refuses this one */
 };
 
 extern const struct type_facts TYPE_FACTS[TYPES];
 
 /* `refused` has a bit for each type that the device lacks. No device lacks F32. */
-enum type type_or_wider(enum type type, unsigned refused);
-enum type type_for(const struct format *format, unsigned refused);
+enum storage_type type_or_wider(enum storage_type type, unsigned refused);
+enum storage_type type_for(const struct format *format, unsigned refused);
 
 /* Rows are padded to whole blocks. */
-size_t type_columns(enum type type, size_t columns);
-size_t type_row_bytes(enum type type, size_t columns);
+size_t type_columns(enum storage_type type, size_t columns);
+size_t type_row_bytes(enum storage_type type, size_t columns);
 
 /* Whether a row's factor stays outside of its blocks, for the product to be multiplied by. */
-bool type_leaves_factor(enum type type, const struct format *format);
+bool type_leaves_factor(enum storage_type type, const struct format *format);
 
 /* `values` is scratch for the padded columns. */
-void type_pack_row(enum type type, const struct rows *rows, size_t row, float *values, uint8_t *packed);
+void type_pack_row(enum storage_type type, const struct rows *rows, size_t row, float *values, uint8_t *packed);
 
 /* `count` is a whole number of blocks. Packing takes the float types, Q4_0 and Q8_0. */
-void type_pack(enum type type, const float *values, size_t count, uint8_t *packed);
-void type_unpack(enum type type, const uint8_t *packed, size_t count, float *values);
+void type_pack(enum storage_type type, const float *values, size_t count, uint8_t *packed);
+void type_unpack(enum storage_type type, const uint8_t *packed, size_t count, float *values);
 
 /* Sums of squares: of what packing changed, and of the numbers. */
 struct loss {
@@ -52,6 +52,6 @@ struct loss {
 };
 
 /* Adds a packed row. `values` is scratch for twice the padded columns. */
-void loss_add(struct loss *loss, enum type type, const struct rows *rows, size_t row, const uint8_t *packed,
+void loss_add(struct loss *loss, enum storage_type type, const struct rows *rows, size_t row, const uint8_t *packed,
               float *values);
 double loss_ratio(const struct loss *loss); /* of the root mean squares */

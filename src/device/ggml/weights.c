@@ -5,29 +5,29 @@
 #include "device/ggml/backend_device.h"
 
 /* What one call of device_load was asked for. */
-struct rack {
-    struct rack *next;
-    struct pile piles[2]; /* on the device, and on the host */
+struct weight_buffer {
+    struct weight_buffer *next;
+    struct tensor_context piles[2]; /* on the device, and on the host */
     size_t count;
-    struct place {
+    struct tensor_location {
         const yoke_array *array;
         const struct held *held; /* `own`, or an earlier one's */
         struct held own;
     } places[];
 };
 
-struct filling {
-    struct unit *unit;
+struct upload_job {
+    struct backend_device *unit;
     pthread_mutex_t *lock; /* for the device and the loss */
     const struct held *held;
     uint8_t *staged; /* all of a transposed weight */
 };
 
-static const struct place *find_place(const struct unit *unit, const yoke_array *array,
+static const struct tensor_location *find_place(const struct backend_device *unit, const yoke_array *array,
                                       const struct held *like)
 {
-    for (const struct rack *rack = unit->racks; rack; rack = rack->next)
-        for (const struct place *place = rack->places; place < rack->places + rack->count; place++)
+    for (const struct weight_buffer *rack = unit->racks; rack; rack = rack->next)
+        for (const struct tensor_location *place = rack->places; place < rack->places + rack->count; place++)
             if (like ? place->held->weight == like->weight && place->held->transposed == like->transposed &&
                            place->held->on_host == like->on_host
                      : place->array == array)
@@ -35,7 +35,7 @@ static const struct place *find_place(const struct unit *unit, const yoke_array 
     return NULL;
 }
 
-const struct held *weights_find(const struct unit *unit, const yoke_array *array)
+const struct held *weights_find(const struct backend_device *unit, const yoke_array *array)
 {
     return find_place(unit, array, NULL)->held;
 }
@@ -47,9 +47,9 @@ static tensor *new_matrix(struct ggml_context *context, const struct held *held)
 }
 
 /* A weight stays on the host if its operation must run there, as when it is too large for the device. */
-static bool choose_home(const struct unit *unit, const yoke_array *array, struct held *held)
+static bool choose_home(const struct backend_device *unit, const yoke_array *array, struct held *held)
 {
-    struct pile trial;
+    struct tensor_context trial;
     if (!pile_open(&trial, 4, 0))
         return false;
     struct ggml_context *context = trial.context;
@@ -64,15 +64,15 @@ static bool choose_home(const struct unit *unit, const yoke_array *array, struct
     return true;
 }
 
-static bool add_place(struct unit *unit, struct rack *rack, const yoke_array *array)
+static bool add_place(struct backend_device *unit, struct weight_buffer *rack, const yoke_array *array)
 {
-    struct place *place = &rack->places[rack->count];
+    struct tensor_location *place = &rack->places[rack->count];
     struct held *held = &place->own;
     *held = (struct held){array->weight, matrix_form_of(array, unit->refused),
                           .transposed = array->operation == OP_MATMUL && array->transposed};
     if (!choose_home(unit, array, held))
         return false;
-    const struct place *same = find_place(unit, NULL, held);
+    const struct tensor_location *same = find_place(unit, NULL, held);
     place->array = array;
     place->held = same ? same->held : held;
     rack->count++;
@@ -86,7 +86,7 @@ static bool add_place(struct unit *unit, struct rack *rack, const yoke_array *ar
     return true;
 }
 
-static void hand_over(const struct filling *filling, size_t matrix, size_t first_row, const struct rows *rows,
+static void hand_over(const struct upload_job *filling, size_t matrix, size_t first_row, const struct rows *rows,
                       const uint8_t *packed)
 {
     const struct held *held = filling->held;
@@ -97,7 +97,7 @@ static void hand_over(const struct filling *filling, size_t matrix, size_t first
                                 rows->count * sizeof(float));
 }
 
-static void stage_transposed(const struct filling *filling, size_t matrix, size_t first_row,
+static void stage_transposed(const struct upload_job *filling, size_t matrix, size_t first_row,
                              const struct rows *rows, const uint8_t *packed)
 {
     const size_t *strides = filling->held->matrix->nb;
@@ -110,9 +110,9 @@ static void stage_transposed(const struct filling *filling, size_t matrix, size_
 /* The batch's first row stands for all in the loss. */
 static bool take_batch(void *context, size_t matrix, size_t first_row, const struct rows *rows)
 {
-    const struct filling *filling = context;
-    struct unit *unit = filling->unit;
-    enum type type = filling->held->form.type;
+    const struct upload_job *filling = context;
+    struct backend_device *unit = filling->unit;
+    enum storage_type type = filling->held->form.type;
     size_t bytes = type_row_bytes(type, rows->columns);
     float *values = allocate(2 * type_columns(type, rows->columns), sizeof *values);
     uint8_t *packed = values ? allocate(rows->count, bytes) : NULL;
@@ -133,7 +133,7 @@ static bool take_batch(void *context, size_t matrix, size_t first_row, const str
 }
 
 /* Only latent attention has such weights, and they are small. */
-static bool load_transposed(struct filling filling)
+static bool load_transposed(struct upload_job filling)
 {
     size_t size = ggml.nbytes(filling.held->matrix);
     bool ok = (filling.staged = allocate(size, 1)) &&
@@ -144,16 +144,16 @@ static bool load_transposed(struct filling filling)
     return ok;
 }
 
-static bool fill(struct unit *unit, const struct rack *rack)
+static bool fill(struct backend_device *unit, const struct weight_buffer *rack)
 {
     pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     struct weight_stream *streams = allocate(rack->count, sizeof *streams);
-    struct filling *fillings = allocate(rack->count, sizeof *fillings);
+    struct upload_job *fillings = allocate(rack->count, sizeof *fillings);
     size_t count = 0;
     bool ok = streams && fillings;
     for (size_t i = 0; ok && i < rack->count; i++) {
         const struct held *held = &rack->places[i].own;
-        fillings[i] = (struct filling){unit, &lock, .held = held};
+        fillings[i] = (struct upload_job){unit, &lock, .held = held};
         if (held->matrix && held->transposed)
             ok = load_transposed(fillings[i]);
         else if (held->matrix)
@@ -166,16 +166,16 @@ static bool fill(struct unit *unit, const struct rack *rack)
     return ok;
 }
 
-bool weights_load(struct device *device, const struct part *part)
+bool weights_load(struct device *device, const struct subgraph *part)
 {
-    struct unit *unit = (struct unit *)device;
+    struct backend_device *unit = (struct backend_device *)device;
     size_t count = 0;
     for (size_t i = 0; i < part->count; i++)
         count += part->arrays[i] != part->input && part->arrays[i]->weight &&
                  !find_place(unit, part->arrays[i], NULL);
     if (count == 0)
         return true;
-    struct rack *rack = allocate(1, sizeof *rack + count * sizeof *rack->places);
+    struct weight_buffer *rack = allocate(1, sizeof *rack + count * sizeof *rack->places);
     if (!rack)
         return false;
     rack->next = unit->racks;
@@ -193,9 +193,9 @@ bool weights_load(struct device *device, const struct part *part)
     return ok && fill(unit, rack);
 }
 
-void weights_free(struct unit *unit)
+void weights_free(struct backend_device *unit)
 {
-    for (struct rack *rack; (rack = unit->racks); free(rack)) {
+    for (struct weight_buffer *rack; (rack = unit->racks); free(rack)) {
         unit->racks = rack->next;
         pile_close(&rack->piles[0]);
         pile_close(&rack->piles[1]);

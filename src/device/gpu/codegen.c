@@ -10,7 +10,7 @@
 enum { MOST_SERIAL_TERMS = 32 };
 
 struct generator {
-    const struct chain *chain;
+    const struct fused_chain *chain;
     struct buffer *out;
     size_t shared[MOST_CHAIN_MEMBERS]; /* where each member's words start */
 };
@@ -51,7 +51,7 @@ static const char *type_of(const yoke_array *array)
 PRINTF_LIKE(3)
 static struct text item(const struct generator *g, const yoke_array *array, const char *format, ...)
 {
-    const struct chain *chain = g->chain;
+    const struct fused_chain *chain = g->chain;
     struct text result;
     char index[sizeof result.text - 64];
     va_list arguments;
@@ -227,7 +227,7 @@ static void emit_reduction(const struct generator *g, const yoke_array *x, bool 
 
 static void emit_top_k(const struct generator *g, const yoke_array *array, size_t shared)
 {
-    const struct choice *choice = &array->choice;
+    const struct top_k *choice = &array->choice;
     size_t width = input_width(array, 0), threads = g->chain->threads;
     EMIT(g, "    for (uint line = 0; line < %zuu; line++) {\n", lines_in(array));
     EMIT(g, "        THREADGROUP uint *keys = (THREADGROUP uint *)shared + %zu;\n",
@@ -266,7 +266,7 @@ static void emit_reductions(const struct generator *g, const yoke_array *array, 
 
 static void emit_store(const struct generator *g, size_t index)
 {
-    const struct chain *chain = g->chain;
+    const struct fused_chain *chain = g->chain;
     const yoke_array *array = chain->outputs[index].array;
     const struct operand *operand = chain->outputs[index].operand;
     size_t items = shape_items(&array->shape), padded = operand ? round_up(operand->width, CHUNK) : 0;
@@ -289,7 +289,7 @@ static void emit_store(const struct generator *g, size_t index)
 
 static void emit_context(const struct generator *g, size_t words)
 {
-    const struct chain *chain = g->chain;
+    const struct fused_chain *chain = g->chain;
     EMIT(g, "    SHARED(float, shared, %zu);\n    SHARED(float, scratch, WARP_LANES);\n", larger(words, 1));
     EMIT(g, "    BUFFER(DEVICE const struct step_row, rows, %zu);\n",
          chain->output_count + chain->input_count);
@@ -304,7 +304,7 @@ static void emit_context(const struct generator *g, size_t words)
 }
 
 /* Such as "fused_add_rms_norm", with each operation once and as far as they fit. */
-static void name_chain(const struct chain *chain, char name[static 64])
+static void name_chain(const struct fused_chain *chain, char name[static 64])
 {
     snprintf(name, 64, chain->member_count ? "fused" : "to_bf16");
     for (size_t i = 0; i < chain->member_count; i++) {
@@ -315,7 +315,7 @@ static void name_chain(const struct chain *chain, char name[static 64])
     }
 }
 
-bool generate_chain(const struct chain *chain, char name[static 64], struct buffer *source)
+bool generate_chain(const struct fused_chain *chain, char name[static 64], struct buffer *source)
 {
     struct generator generator = {chain, .out = source}, *g = &generator;
     size_t words = 0;

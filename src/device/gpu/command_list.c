@@ -22,7 +22,7 @@ void command_list_release(struct command_list *list, const struct gpu *gpu)
     free(list);
 }
 
-void command_list_add(struct command_list *list, const struct command *command)
+void command_list_add(struct command_list *list, const struct gpu_command *command)
 {
     list->failed =
         list->failed || !reserve(&list->commands, &list->capacity, list->count + 1, sizeof *list->commands);
@@ -33,7 +33,7 @@ void command_list_add(struct command_list *list, const struct command *command)
 void command_list_copy(struct command_list *list, const struct gpu *gpu, const struct copy *copy)
 {
     const struct copy_arguments *a = &copy->arguments;
-    struct command command = {
+    struct gpu_command command = {
         .launch = {gpu->copy_kernel->kernel,
                    {divide_up(a->width, COPY_BLOCK_WORDS), copy->rows, larger(copy->ranks, 1)},
                    COPY_THREADS,
@@ -52,5 +52,5 @@ void command_list_send(struct command_list *list, const struct gpu *gpu, struct 
     copy.of_collective = true;
     if (from.buffer)
         command_list_copy(list, gpu, &copy);
-    command_list_add(list, &(struct command){.collective = collective, .event.kind = EVENT_COLLECTIVE});
+    command_list_add(list, &(struct gpu_command){.collective = collective, .event.kind = EVENT_COLLECTIVE});
 }

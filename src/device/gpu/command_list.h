@@ -9,7 +9,7 @@
         memcpy((launch)->arguments, &(type){__VA_ARGS__}, sizeof(type));                                     \
     } while (0)
 
-struct command {
+struct gpu_command {
     struct gpu_launch launch;     /* without a kernel for a collective, until the queue gives it one */
     struct collective collective; /* without items for a launch */
     struct program_event event;   /* how a profile names it */
@@ -18,7 +18,7 @@ struct command {
 /* The queue holds a list until it has run, since a wait that expires makes it run the rest again. */
 struct command_list {
     size_t holders;
-    struct command *commands;
+    struct gpu_command *commands;
     size_t count, capacity;
     bool failed; /* stays set, so that a run of additions needs one check */
     const struct collectives *collectives;
@@ -29,7 +29,7 @@ struct command_list {
 struct command_list *command_list_create(const struct collectives *collectives);
 void command_list_release(struct command_list *list, const struct gpu *gpu); /* takes NULL too */
 
-void command_list_add(struct command_list *list, const struct command *command);
+void command_list_add(struct command_list *list, const struct gpu_command *command);
 
 /* Copies `rows` lines of words. `table` is the step for `by_source_row`, and the ranks' ranges for
  * `rank_words`. */

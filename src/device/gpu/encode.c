@@ -3,7 +3,7 @@
 #include "device/gpu/weights.h"
 #include "device/host_collective.h"
 
-struct gpu_view program_view(const struct gpu_program *self, const struct value *value, size_t rows)
+struct gpu_view program_view(const struct gpu_program *self, const struct gpu_value *value, size_t rows)
 {
     if (!value)
         return (struct gpu_view){0};
@@ -42,7 +42,7 @@ static void receive(const struct gpu_program *self, struct copy copy, struct com
     command_list_copy(list, self->gpu, &copy);
 }
 
-static void encode_collective(const struct gpu_program *self, const struct node *node, size_t rows,
+static void encode_collective(const struct gpu_program *self, const struct gpu_node *node, size_t rows,
                               struct command_list *list)
 {
     const yoke_array *array = node->array;
@@ -71,12 +71,12 @@ static void encode_collective(const struct gpu_program *self, const struct node 
 
 void encode_nodes(const struct gpu_program *self, const struct step_shape *shape, struct command_list *list)
 {
-    for (const struct node *node = self->lowering.nodes; node; node = node->next) {
+    for (const struct gpu_node *node = self->lowering.nodes; node; node = node->next) {
         if (!node->configure) {
             encode_collective(self, node, shape->rows, list);
             continue;
         }
-        struct command command = {.launch = node->launch};
+        struct gpu_command command = {.launch = node->launch};
         const struct kernel_entry *entry =
             node->variants[node->configure(&self->lowering, node, shape, &command.launch)];
         command.launch.kernel = entry->kernel;
@@ -150,7 +150,7 @@ bool encode_step(const struct submission *submission, struct buffer *words)
     if (!rows)
         return false;
     memset(rows, 0, size);
-    for (const struct run *run = step->runs; run && run < step->runs + step->run_count; run++) {
+    for (const struct seq_chunk *run = step->runs; run && run < step->runs + step->run_count; run++) {
         struct step_row common = {.count = run->count, .slot = run->slot, .restored = run->restored};
         for (size_t group = 0; group < REACHES; table += run->tables[group++].count)
             common.tables[group] = table - run->tables[group].first;

@@ -8,12 +8,12 @@ enum { MOST_EXPRESSION_SIZE = 96 };
 
 enum { MOST_REDUCING_THREADS = 512, ELEMENTWISE_THREADS = 256, THREAD_ITEMS = 4 };
 
-static bool has_room(const struct chain *chain)
+static bool has_room(const struct fused_chain *chain)
 {
     return chain->output_count + chain->input_count + 1 < MOST_KERNEL_BUFFERS;
 }
 
-static bool add_output(struct chain *chain, const yoke_array *array, struct operand *operand)
+static bool add_output(struct fused_chain *chain, const yoke_array *array, struct operand *operand)
 {
     bool fits = has_room(chain);
     if (fits)
@@ -21,7 +21,7 @@ static bool add_output(struct chain *chain, const yoke_array *array, struct oper
     return fits;
 }
 
-static bool add_input(struct chain *chain, const yoke_array *array)
+static bool add_input(struct fused_chain *chain, const yoke_array *array)
 {
     if (is_literal(array) || place_among(chain->members, chain->member_count, array) < chain->member_count ||
         place_among(chain->inputs, chain->input_count, array) < chain->input_count)
@@ -33,7 +33,7 @@ static bool add_input(struct chain *chain, const yoke_array *array)
 }
 
 /* Returns whether they fit a kernel. */
-static bool find_buffers(struct chain *chain)
+static bool find_buffers(struct fused_chain *chain)
 {
     size_t last = chain->members[chain->member_count - 1]->index;
     bool fits = true;
@@ -50,7 +50,7 @@ static bool find_buffers(struct chain *chain)
     return fits;
 }
 
-static size_t expression_size(const struct chain *chain, const size_t *sizes, const yoke_array *array)
+static size_t expression_size(const struct fused_chain *chain, const size_t *sizes, const yoke_array *array)
 {
     size_t size = 1;
     for (size_t i = 0; i < MOST_INPUTS; i++) {
@@ -64,7 +64,7 @@ static size_t expression_size(const struct chain *chain, const size_t *sizes, co
 }
 
 /* A chain with reductions is one block for each row, whatever the step, so that its sums have one order. */
-static void choose_threads(struct chain *chain)
+static void choose_threads(struct fused_chain *chain)
 {
     size_t items = 0;
     bool reduces = false;
@@ -83,7 +83,7 @@ static void choose_threads(struct chain *chain)
     chain->blocks = reduces ? 1 : smaller(divide_up(wanted, ELEMENTWISE_THREADS), UINT16_MAX);
 }
 
-static size_t configure_chain(const struct lowering *l, const struct node *node,
+static size_t configure_chain(const struct lowering *l, const struct gpu_node *node,
                               const struct step_shape *shape, struct gpu_launch *launch)
 {
     (void)l;
@@ -92,19 +92,19 @@ static size_t configure_chain(const struct lowering *l, const struct node *node,
     return 0;
 }
 
-static struct value *add_operand(struct lowering *l, const yoke_array *array, struct operand *operand)
+static struct gpu_value *add_operand(struct lowering *l, const yoke_array *array, struct operand *operand)
 {
     size_t lines = shape_items(&array->shape) / operand->width;
     size_t bytes = lines * operand->terms * round_up(operand->width, CHUNK) * sizeof(uint16_t);
-    return operand->value = add_value(l, (struct value){VALUE_SCRATCH, .row_bytes = bytes});
+    return operand->value = add_value(l, (struct gpu_value){VALUE_SCRATCH, .row_bytes = bytes});
 }
 
-static void add_chain(struct lowering *l, struct chain *chain, const yoke_array *reported)
+static void add_chain(struct lowering *l, struct fused_chain *chain, const yoke_array *reported)
 {
     choose_threads(chain);
-    struct node node = {reported, configure_chain,
+    struct gpu_node node = {reported, configure_chain,
                         .launch = {.grid = {0, chain->blocks, 1}, chain->threads, chain->output_count}};
-    struct value **buffer = node.buffers;
+    struct gpu_value **buffer = node.buffers;
     for (const struct chain_output *output = chain->outputs; output < chain->outputs + chain->output_count;
          output++)
         *buffer++ =
@@ -125,7 +125,7 @@ static void add_chain(struct lowering *l, struct chain *chain, const yoke_array 
 
 size_t lower_chain(struct lowering *l, size_t place)
 {
-    struct chain chain = {.l = l};
+    struct fused_chain chain = {.l = l};
     size_t sizes[MOST_CHAIN_MEMBERS] = {0}, words = 0;
     const yoke_array *first = l->part->arrays[place];
     for (; place < l->part->count && chain.member_count < MOST_CHAIN_MEMBERS; place++) {
@@ -156,7 +156,7 @@ size_t lower_chain(struct lowering *l, size_t place)
 
 void lower_operand(struct lowering *l, const yoke_array *matmul, struct operand *operand)
 {
-    struct chain chain = {.l = l};
+    struct fused_chain chain = {.l = l};
     const yoke_array *input = storage_of(l, matmul->inputs[0]);
     add_output(&chain, input, operand);
     add_input(&chain, input);

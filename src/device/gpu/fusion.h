@@ -8,7 +8,7 @@ enum { MOST_CHAIN_MEMBERS = 64 };
 /* One block reduces a row's lines into shared memory, in so many words at most. */
 enum { MOST_CHAIN_WORDS = MOST_SHARED_BYTES / sizeof(float) - WARP_LANES };
 
-struct chain {
+struct fused_chain {
     const struct lowering *l;
     const yoke_array *members[MOST_CHAIN_MEMBERS];
     size_t member_count;
@@ -41,4 +41,4 @@ static inline bool is_literal(const yoke_array *array)
 size_t reduction_words(const yoke_array *array);
 
 /* Writes the kernel's name and its source, which follows kernels/rowwise.h. */
-bool generate_chain(const struct chain *chain, char name[static 64], struct buffer *source);
+bool generate_chain(const struct fused_chain *chain, char name[static 64], struct buffer *source);

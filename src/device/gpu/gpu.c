@@ -42,7 +42,7 @@ bool gpu_compile(struct gpu *gpu)
     return kernel_table_compile(&gpu->kernels, gpu->runtime, gpu->pool, gpu->vigil);
 }
 
-bool gpu_footprint(const struct device_traits *traits, const struct part *part, size_t rows,
+bool gpu_footprint(const struct device_traits *traits, const struct subgraph *part, size_t rows,
                    struct footprint *footprint)
 {
     struct lowering lowering;

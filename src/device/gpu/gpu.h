@@ -19,7 +19,7 @@ struct gpu {
 /* Takes the runtime, also when it fails, which it does for NULL. */
 struct device *gpu_create(struct gpu_runtime *runtime, const struct device_settings *settings,
                           const struct device_traits *traits);
-bool gpu_footprint(const struct device_traits *traits, const struct part *part, size_t rows,
+bool gpu_footprint(const struct device_traits *traits, const struct subgraph *part, size_t rows,
                    struct footprint *footprint);
 
 /* These name the `purpose` if the memory is refused. */
@@ -33,6 +33,6 @@ bool gpu_compile(struct gpu *gpu);
 /* Compares a small model of every kind of kernel with the CPU, once for each GPU, driver and version. */
 bool gpu_self_test(struct gpu *gpu);
 
-struct limits gpu_measure(struct device *device);
+struct roofline gpu_measure(struct device *device);
 
 extern const struct program_calls GPU_PROGRAM_CALLS;

@@ -62,7 +62,7 @@ bool kernel_cache_read(const char *path, struct buffer *bytes)
 bool kernel_cache_write(const char *path, const void *data, size_t size)
 {
     unsigned char checksum[HASH_BYTES];
-    struct draft draft;
+    struct temp_file draft;
     crypto_generichash(checksum, sizeof checksum, data, size, NULL, 0);
     return draft_open(&draft, path) &&
            draft_close(&draft,

@@ -45,12 +45,12 @@ static size_t highest_in(const struct page_table *table, size_t highest)
     return highest;
 }
 
-bool cache_pools_cover(struct cache_pools *pools, const struct gpu *gpu, const struct run *runs, size_t count)
+bool cache_pools_cover(struct cache_pools *pools, const struct gpu *gpu, const struct seq_chunk *runs, size_t count)
 {
     for (enum cache_pool pool = 0; pool < CACHE_POOLS; pool++) {
         struct gpu_buffer *buffer = pools->buffers[pool];
         size_t highest = 0;
-        for (const struct run *run = runs; buffer && run < runs + count; run++)
+        for (const struct seq_chunk *run = runs; buffer && run < runs + count; run++)
             highest = pool == POOL_STATES
                           ? highest_in(&run->snapshots, larger(highest, larger(run->slot, run->restored)))
                           : highest_in(&run->tables[pool], highest);
@@ -89,7 +89,7 @@ static void move_entry(const struct entry_layout *layout, uint8_t *entry, uint8_
 }
 
 static bool move_pages(const struct cache_pools *pools, const struct gpu *gpu, const yoke_array *array,
-                       size_t offset, const struct run *run, uint8_t *records, bool inwards)
+                       size_t offset, const struct seq_chunk *run, uint8_t *records, bool inwards)
 {
     struct entry_layout layout = entry_layout_of(array, gpu->device.facts.traits.cache_bits);
     size_t heads = cache_heads(array), record_bytes = device_record_bytes(&gpu->device, array);
@@ -115,7 +115,7 @@ static bool move_pages(const struct cache_pools *pools, const struct gpu *gpu, c
 }
 
 bool cache_pools_move(struct cache_pools *pools, const struct gpu *gpu, const yoke_array *array,
-                      size_t offset, const struct run *run, uint8_t *records, bool inwards)
+                      size_t offset, const struct seq_chunk *run, uint8_t *records, bool inwards)
 {
     if (!gpu_queue_drain(gpu->queue) || !cache_pools_cover(pools, gpu, run, 1))
         return false;

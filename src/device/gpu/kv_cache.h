@@ -29,9 +29,9 @@ bool cache_pools_create(struct cache_pools *pools, const struct gpu *gpu, const 
 void cache_pools_free(struct cache_pools *pools, const struct gpu *gpu);
 
 /* Sees to it that all pages and slots of these runs have memory. If they need more, it drains the queue. */
-bool cache_pools_cover(struct cache_pools *pools, const struct gpu *gpu, const struct run *runs,
+bool cache_pools_cover(struct cache_pools *pools, const struct gpu *gpu, const struct seq_chunk *runs,
                        size_t count);
 
 /* As program_read_cache and program_write_cache, for a cache that is at `offset` in each page or slot. */
 bool cache_pools_move(struct cache_pools *pools, const struct gpu *gpu, const yoke_array *array,
-                      size_t offset, const struct run *run, uint8_t *records, bool inwards);
+                      size_t offset, const struct seq_chunk *run, uint8_t *records, bool inwards);

@@ -100,7 +100,7 @@ static struct attention_arguments arguments_of(const struct lowering *l, const y
 }
 
 /* These kernels have a warp for each chunk of each line. The node's grid has the chunks of a line. */
-static size_t configure_chunks(const struct lowering *l, const struct node *node,
+static size_t configure_chunks(const struct lowering *l, const struct gpu_node *node,
                                const struct step_shape *shape, struct gpu_launch *launch)
 {
     struct attention_arguments a = arguments_of(l, node->array, shape);
@@ -114,7 +114,7 @@ static struct gpu_launch launch_for_chunks(size_t chunks)
     return (struct gpu_launch){.grid = {chunks, 1, 1}, THREADS, .outputs = 1};
 }
 
-static size_t configure_attention(const struct lowering *l, const struct node *node,
+static size_t configure_attention(const struct lowering *l, const struct gpu_node *node,
                                   const struct step_shape *shape, struct gpu_launch *launch)
 {
     struct attention_arguments a = arguments_of(l, node->array, shape);
@@ -145,14 +145,14 @@ static struct buffer defines_for(const struct lowering *l, const yoke_array *cac
 void lower_paged_kv_write(struct lowering *l, const yoke_array *array)
 {
     size_t bytes = page_bytes(l, array);
-    struct value *pages =
+    struct gpu_value *pages =
         array->kv_cache.transient
             ? add_value(l,
-                        (struct value){VALUE_SCRATCH, .least_bytes = divide_up(l->rows, PAGE_TOKENS) * bytes})
+                        (struct gpu_value){VALUE_SCRATCH, .least_bytes = divide_up(l->rows, PAGE_TOKENS) * bytes})
             : add_cache(l, (enum cache_pool)reach_of(array), bytes);
     struct buffer defines = defines_for(l, array);
     lowered_of(l, array)->value = pages;
-    add_node(l, (struct node){array,
+    add_node(l, (struct gpu_node){array,
                               configure_chunks,
                               {add_kernel(l, "kv_write", &defines, KERNEL_FILES(kv_page_h, kv_write_h))},
                               {pages, value_of(l, array->inputs[0]), value_of(l, array->inputs[1]), l->step},
@@ -178,16 +178,16 @@ void lower_paged_attention(struct lowering *l, const yoke_array *array)
     yoke_array *const *inputs = array->inputs;
     size_t key_chunks = divide_up(input_width(array, ATTENTION_QUERIES), CHUNK);
     size_t query_bytes = array->shape.sizes[1] * terms_of(l) * key_chunks * CHUNK * sizeof(uint16_t);
-    struct value *queries = add_value(l, (struct value){VALUE_SCRATCH, .row_bytes = query_bytes});
-    add_node(l, (struct node){array,
+    struct gpu_value *queries = add_value(l, (struct gpu_value){VALUE_SCRATCH, .row_bytes = query_bytes});
+    add_node(l, (struct gpu_node){array,
                               configure_chunks,
                               {add_attention_kernel(l, array, "attention_queries", false)},
                               {queries, value_of(l, inputs[ATTENTION_QUERIES])},
                               .launch = launch_for_chunks(key_chunks)});
 
-    struct value *partials = add_value(l, (struct value){VALUE_SCRATCH, .row_bytes = partial_row_bytes(array),
+    struct gpu_value *partials = add_value(l, (struct gpu_value){VALUE_SCRATCH, .row_bytes = partial_row_bytes(array),
                                                          .least_bytes = split_bytes(l, array)});
-    add_node(l, (struct node){array,
+    add_node(l, (struct gpu_node){array,
                               configure_attention,
                               {add_attention_kernel(l, array, "attention", false),
                                add_attention_kernel(l, array, "attention", true)},
@@ -195,7 +195,7 @@ void lower_paged_attention(struct lowering *l, const yoke_array *array)
                                value_of(l, inputs[ATTENTION_INDICES])},
                               .launch = {.threads = THREADS, .outputs = 1}});
 
-    add_node(l, (struct node){array,
+    add_node(l, (struct gpu_node){array,
                               configure_chunks,
                               {add_attention_kernel(l, array, "attention_merge", false)},
                               {add_result(l, array), partials, l->step, value_of(l, inputs[ATTENTION_SINKS])},

@@ -33,9 +33,9 @@ struct operand *operand_of(struct lowering *l, const yoke_array *matmul)
     return *place;
 }
 
-static struct value *add_weight(struct lowering *l, const yoke_array *array)
+static struct gpu_value *add_weight(struct lowering *l, const yoke_array *array)
 {
-    return add_value(l, (struct value){VALUE_WEIGHT, .array = array});
+    return add_value(l, (struct gpu_value){VALUE_WEIGHT, .array = array});
 }
 
 static size_t picks_of(const yoke_array *matmul)
@@ -66,7 +66,7 @@ static size_t most_tiles(const yoke_array *matmul, size_t rows, size_t variant)
     return smaller(lines, lines / (TOKEN_TILES[variant] * TILE_TOKENS) + matmul->weight->stack + 1);
 }
 
-static size_t configure_sort(const struct lowering *l, const struct node *node,
+static size_t configure_sort(const struct lowering *l, const struct gpu_node *node,
                              const struct step_shape *shape, struct gpu_launch *launch)
 {
     const yoke_array *matmul = node->array;
@@ -78,7 +78,7 @@ static size_t configure_sort(const struct lowering *l, const struct node *node,
 }
 
 /* The projections of one set of experts share it, if they cut the picks into the same tiles. */
-static struct value *routing_of(struct lowering *l, const yoke_array *matmul)
+static struct gpu_value *routing_of(struct lowering *l, const yoke_array *matmul)
 {
     const struct weight *weight = matmul->weight;
     struct lowered *picks = lowered_of(l, matmul->inputs[1]);
@@ -92,8 +92,8 @@ static struct value *routing_of(struct lowering *l, const yoke_array *matmul)
                              MOST_ROUTED_EXPERTS, weight->stack);
     size_t bytes = picks_of(matmul) * (sizeof(struct expert_tile) + sizeof(uint32_t));
     picks->routed = matmul;
-    picks->routing = add_value(l, (struct value){VALUE_SCRATCH, .row_bytes = bytes});
-    add_node(l, (struct node){matmul,
+    picks->routing = add_value(l, (struct gpu_value){VALUE_SCRATCH, .row_bytes = bytes});
+    add_node(l, (struct gpu_node){matmul,
                               configure_sort,
                               {add_kernel(l, "moe_sort", NULL, KERNEL_FILES(moe_sort_h))},
                               {picks->routing, picks->value},
@@ -119,7 +119,7 @@ static struct matmul_arguments arguments_of(const yoke_array *matmul)
     };
 }
 
-static size_t configure_matmul(const struct lowering *l, const struct node *node,
+static size_t configure_matmul(const struct lowering *l, const struct gpu_node *node,
                                const struct step_shape *shape, struct gpu_launch *launch)
 {
     const yoke_array *matmul = node->array;
@@ -139,7 +139,7 @@ static size_t configure_matmul(const struct lowering *l, const struct node *node
     return variant;
 }
 
-static size_t configure_transposed(const struct lowering *l, const struct node *node,
+static size_t configure_transposed(const struct lowering *l, const struct gpu_node *node,
                                    const struct step_shape *shape, struct gpu_launch *launch)
 {
     (void)l;
@@ -162,11 +162,11 @@ static struct kernel_entry *add_matmul_kernel(struct lowering *l, const yoke_arr
     return add_kernel(l, name, &defines, KERNEL_FILES(dequantize_h, file));
 }
 
-static void lower_transposed(struct lowering *l, const yoke_array *matmul, struct value *input)
+static void lower_transposed(struct lowering *l, const yoke_array *matmul, struct gpu_value *input)
 {
     if (picks_of(matmul))
         l->failed = !failure("only the CPU can multiply by the transposes of chosen experts");
-    add_node(l, (struct node){matmul,
+    add_node(l, (struct gpu_node){matmul,
                               configure_transposed,
                               {add_matmul_kernel(l, matmul, "matmul_transposed", TRANSPOSED_TOKEN_TILES,
                                                  matmul_transposed_h)},
@@ -193,7 +193,7 @@ size_t lower_matmuls(struct lowering *l, size_t place)
         lower_transposed(l, first, operand->value);
         return place + 1;
     }
-    struct node node = {first, configure_matmul, .launch.outputs = MOST_FUSED_MATRICES};
+    struct gpu_node node = {first, configure_matmul, .launch.outputs = MOST_FUSED_MATRICES};
     struct matmul_arguments a = arguments_of(first);
     node.buffers[INPUT] = operand->value;
     node.buffers[ROUTING] = picks_of(first) ? routing_of(l, first) : NULL;
@@ -215,7 +215,7 @@ size_t lower_matmuls(struct lowering *l, size_t place)
     return place;
 }
 
-static size_t configure_embed(const struct lowering *l, const struct node *node,
+static size_t configure_embed(const struct lowering *l, const struct gpu_node *node,
                               const struct step_shape *shape, struct gpu_launch *launch)
 {
     (void)l;
@@ -231,10 +231,10 @@ void lower_embed(struct lowering *l, const yoke_array *array)
 {
     struct buffer defines = {0};
     define_format(&defines, &array->weight->format, 1);
-    add_node(l, (struct node){array,
+    add_node(l, (struct gpu_node){array,
                               configure_embed,
                               {add_kernel(l, "embed", &defines, KERNEL_FILES(dequantize_h, embed_h))},
                               {add_result(l, array), add_weight(l, array), l->step,
-                               add_value(l, (struct value){.kind = VALUE_SAMPLED})},
+                               add_value(l, (struct gpu_value){.kind = VALUE_SAMPLED})},
                               .launch = {.grid[2] = 1, .threads = EMBED_THREADS, .outputs = 1}});
 }

@@ -4,7 +4,7 @@
 
 enum { THREADS = 4 * WARP_LANES, CHANNEL_LANES = 4 };
 
-static size_t configure_convolve(const struct lowering *l, const struct node *node,
+static size_t configure_convolve(const struct lowering *l, const struct gpu_node *node,
                                  const struct step_shape *shape, struct gpu_launch *launch)
 {
     size_t channels = input_width(node->array, 0);
@@ -15,7 +15,7 @@ static size_t configure_convolve(const struct lowering *l, const struct node *no
     return 0;
 }
 
-static size_t configure_delta_rule(const struct lowering *l, const struct node *node,
+static size_t configure_delta_rule(const struct lowering *l, const struct gpu_node *node,
                                    const struct step_shape *shape, struct gpu_launch *launch)
 {
     const yoke_array *array = node->array;
@@ -29,10 +29,10 @@ static size_t configure_delta_rule(const struct lowering *l, const struct node *
 }
 
 /* The buffers are the result, the states, the inputs and the step. */
-static void add_recurrent(struct lowering *l, struct node node, size_t state_floats)
+static void add_recurrent(struct lowering *l, struct gpu_node node, size_t state_floats)
 {
     const yoke_array *array = node.array;
-    struct value **buffer = node.buffers;
+    struct gpu_value **buffer = node.buffers;
     *buffer++ = add_result(l, array);
     *buffer++ = lowered_of(l, array)->state = add_cache(l, POOL_STATES, state_floats * sizeof(float));
     for (size_t i = 0; i < MOST_INPUTS && array->inputs[i]; i++)
@@ -47,7 +47,7 @@ void lower_convolve(struct lowering *l, const yoke_array *array)
     struct buffer defines = {0};
     define(&defines, "TAPS", input_width(array, 1));
     add_recurrent(l,
-                  (struct node){array, configure_convolve,
+                  (struct gpu_node){array, configure_convolve,
                                 .variants = {add_kernel(l, "convolve", &defines, KERNEL_FILES(convolve_h))}},
                   shape_items(&array->inputs[1]->shape));
 }
@@ -58,7 +58,7 @@ void lower_delta_rule(struct lowering *l, const yoke_array *array)
     define(&defines, "KEY_DIM", input_width(array, 0));
     add_recurrent(
         l,
-        (struct node){array, configure_delta_rule,
+        (struct gpu_node){array, configure_delta_rule,
                       .variants = {add_kernel(l, "delta_rule", &defines, KERNEL_FILES(delta_rule_h))}},
         shape_items(&array->shape) * input_width(array, 0));
 }

@@ -18,9 +18,9 @@ struct lowered *lowered_of(const struct lowering *l, const yoke_array *array)
     return &l->arrays[storage_of(l, array)->index];
 }
 
-struct value *add_value(struct lowering *l, struct value value)
+struct gpu_value *add_value(struct lowering *l, struct gpu_value value)
 {
-    struct value *copy = l->failed ? NULL : arena_allocate(&l->arena, 1, sizeof *copy);
+    struct gpu_value *copy = l->failed ? NULL : arena_allocate(&l->arena, 1, sizeof *copy);
     if (!copy) {
         l->failed = true;
         return &l->spare_value;
@@ -40,33 +40,33 @@ static size_t item_bytes(const yoke_array *array)
     return shape_items(&array->shape) * sizeof(float);
 }
 
-struct value *value_of(struct lowering *l, const yoke_array *array)
+struct gpu_value *value_of(struct lowering *l, const yoke_array *array)
 {
     struct lowered *lowered = array ? lowered_of(l, array) : NULL;
     if (lowered && !lowered->value && !shape_varies(&array->shape))
         lowered->value =
-            add_value(l, (struct value){VALUE_CONSTANT, .least_bytes = item_bytes(array), .array = array});
+            add_value(l, (struct gpu_value){VALUE_CONSTANT, .least_bytes = item_bytes(array), .array = array});
     return lowered ? lowered->value : NULL;
 }
 
-struct value *add_result(struct lowering *l, const yoke_array *array)
+struct gpu_value *add_result(struct lowering *l, const yoke_array *array)
 {
     return lowered_of(l, array)->value =
-               add_value(l, (struct value){VALUE_SCRATCH, .row_bytes = item_bytes(array)});
+               add_value(l, (struct gpu_value){VALUE_SCRATCH, .row_bytes = item_bytes(array)});
 }
 
-struct value *add_cache(struct lowering *l, enum cache_pool pool, size_t bytes)
+struct gpu_value *add_cache(struct lowering *l, enum cache_pool pool, size_t bytes)
 {
     size_t *stride = pool == POOL_STATES ? &l->footprint.slot : &l->footprint.page[pool];
-    struct value *value =
-        add_value(l, (struct value){VALUE_CACHE, *stride, .least_bytes = bytes, .pool = pool});
+    struct gpu_value *value =
+        add_value(l, (struct gpu_value){VALUE_CACHE, *stride, .least_bytes = bytes, .pool = pool});
     *stride += round_up(bytes, CACHE_UNIT);
     return value;
 }
 
-struct node *add_node(struct lowering *l, struct node node)
+struct gpu_node *add_node(struct lowering *l, struct gpu_node node)
 {
-    struct node *copy = l->failed ? NULL : arena_allocate(&l->arena, 1, sizeof *copy);
+    struct gpu_node *copy = l->failed ? NULL : arena_allocate(&l->arena, 1, sizeof *copy);
     if (!copy) {
         l->failed = true;
         return &l->spare_node;
@@ -95,10 +95,10 @@ struct kernel_entry *add_kernel(struct lowering *l, const char *name, struct buf
 /* Its buffers are its result, its input if it has one, and for a gather every rank's range. */
 static void lower_collective(struct lowering *l, const yoke_array *array)
 {
-    struct node node = {array, .buffers = {add_result(l, array), value_of(l, array->inputs[0])}};
+    struct gpu_node node = {array, .buffers = {add_result(l, array), value_of(l, array->inputs[0])}};
     if (array->operation == OP_ALL_GATHER)
         node.buffers[2] = add_value(
-            l, (struct value){VALUE_CONSTANT, .data = array->gather.cut->ranges,
+            l, (struct gpu_value){VALUE_CONSTANT, .data = array->gather.cut->ranges,
                               .least_bytes = array->gather.ranks * sizeof *array->gather.cut->ranges});
     size_t bytes = larger(l->rows * item_bytes(array), exchange_scratch_bytes(array, l->rows));
     l->collective_bytes = larger(l->collective_bytes, bytes);
@@ -157,7 +157,7 @@ static size_t lower_array(struct lowering *l, size_t place)
 
 static void find_uses(struct lowering *l)
 {
-    const struct part *part = l->part;
+    const struct subgraph *part = l->part;
     for (size_t place = 0; place < part->count; place++) {
         const yoke_array *array = part->arrays[place];
         if (array == part->input || array->operation == OP_RESHAPE)
@@ -174,14 +174,14 @@ static void find_uses(struct lowering *l)
     lowered_of(l, part->output)->last_plain_use = SIZE_MAX;
 }
 
-bool lower_to_nodes(struct lowering *l, const struct device_traits *traits, const struct part *part,
+bool lower_to_nodes(struct lowering *l, const struct device_traits *traits, const struct subgraph *part,
                     size_t rows, struct kernel_table *kernels)
 {
     *l = (struct lowering){*traits, part, rows, kernels, .last_node = &l->nodes};
     if (!(l->arrays = arena_allocate(&l->arena, part->output->index + 1, sizeof *l->arrays)))
         return false;
     find_uses(l);
-    l->step = add_value(l, (struct value){.kind = VALUE_STEP});
+    l->step = add_value(l, (struct gpu_value){.kind = VALUE_STEP});
     l->input = part->input ? add_result(l, part->input) : NULL;
     for (size_t place = 0; place < part->count && !l->failed;) {
         const yoke_array *array = part->arrays[place];

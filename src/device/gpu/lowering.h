@@ -6,7 +6,7 @@
 #include "device/gpu/kv_cache.h"
 
 /* A buffer that a node names. */
-struct value {
+struct gpu_value {
     enum { VALUE_SCRATCH, VALUE_CONSTANT, VALUE_WEIGHT, VALUE_CACHE, VALUE_STEP, VALUE_SAMPLED } kind;
     size_t offset;
     size_t row_bytes, least_bytes; /* it takes the larger of the two, for a step's rows */
@@ -14,10 +14,10 @@ struct value {
     const yoke_array *array;       /* whose items or weight it holds */
     const void *data;              /* of a constant without an array */
     enum cache_pool pool;
-    struct value *next;
+    struct gpu_value *next;
 };
 
-static inline size_t value_bytes(const struct value *value, size_t rows)
+static inline size_t value_bytes(const struct gpu_value *value, size_t rows)
 {
     return larger(rows * value->row_bytes, value->least_bytes);
 }
@@ -32,54 +32,54 @@ enum { MOST_VARIANTS = 3 };
 
 struct lowering;
 
-struct node {
+struct gpu_node {
     const yoke_array *array;
     /* Completes a launch that starts as a copy of this node's, and returns its variant. NULL for a
      * collective. */
-    size_t (*configure)(const struct lowering *l, const struct node *node, const struct step_shape *shape,
+    size_t (*configure)(const struct lowering *l, const struct gpu_node *node, const struct step_shape *shape,
                         struct gpu_launch *launch);
     struct kernel_entry *variants[MOST_VARIANTS];
-    struct value *buffers[MOST_KERNEL_BUFFERS];
+    struct gpu_value *buffers[MOST_KERNEL_BUFFERS];
     struct gpu_launch launch;
-    struct node *next;
+    struct gpu_node *next;
 };
 
 /* An array as a matmul's input: lines of `width`, padded to whole chunks, as so many BF16 terms. */
 struct operand {
     size_t width, terms;
-    struct value *value; /* NULL until a node writes it */
+    struct gpu_value *value; /* NULL until a node writes it */
     struct operand *next;
 };
 
 /* What the lowering has for an array that is not a reshape. */
 struct lowered {
-    struct value *value; /* its items, or the pages of a KV cache */
-    struct value *state; /* of a recurrent operation */
+    struct gpu_value *value; /* its items, or the pages of a KV cache */
+    struct gpu_value *state; /* of a recurrent operation */
     struct operand *operands;
     size_t last_plain_use; /* the index of the last array that needs it other than as an operand */
-    struct value *routing; /* of indices: the sorted picks for this matmul's experts */
+    struct gpu_value *routing; /* of indices: the sorted picks for this matmul's experts */
     const yoke_array *routed;
 };
 
 struct lowering {
     struct device_traits traits;
-    const struct part *part;
+    const struct subgraph *part;
     size_t rows;                  /* the most in a step */
     struct kernel_table *kernels; /* NULL if only the memory matters */
     struct arena arena;
     bool failed;            /* stays set, with the thread's error */
     struct lowered *arrays; /* by index in the graph */
-    struct value *values, *step, *input, *output;
-    struct node *nodes, **last_node;
+    struct gpu_value *values, *step, *input, *output;
+    struct gpu_node *nodes, **last_node;
     size_t node_count;
     size_t scratch_bytes, constant_bytes, collective_bytes;
     struct footprint footprint;
-    struct value spare_value; /* these two stand in after a failure */
-    struct node spare_node;
+    struct gpu_value spare_value; /* these two stand in after a failure */
+    struct gpu_node spare_node;
 };
 
 /* Free it after a failure too. */
-bool lower_to_nodes(struct lowering *l, const struct device_traits *traits, const struct part *part,
+bool lower_to_nodes(struct lowering *l, const struct device_traits *traits, const struct subgraph *part,
                     size_t rows, struct kernel_table *kernels);
 void lowering_free(struct lowering *l);
 
@@ -88,14 +88,14 @@ void lowering_free(struct lowering *l);
 const yoke_array *storage_of(const struct lowering *l, const yoke_array *array); /* looks through reshapes */
 struct lowered *lowered_of(const struct lowering *l, const yoke_array *array);
 
-struct value *add_value(struct lowering *l, struct value value);
-struct value *value_of(struct lowering *l,
+struct gpu_value *add_value(struct lowering *l, struct gpu_value value);
+struct gpu_value *value_of(struct lowering *l,
                        const yoke_array *array); /* that is there, or a constant; or NULL */
-struct value *add_result(struct lowering *l, const yoke_array *array);
-struct value *add_cache(struct lowering *l, enum cache_pool pool, size_t bytes); /* in each page or slot */
+struct gpu_value *add_result(struct lowering *l, const yoke_array *array);
+struct gpu_value *add_cache(struct lowering *l, enum cache_pool pool, size_t bytes); /* in each page or slot */
 
 /* Keeps a copy, whose values then live at least this long. */
-struct node *add_node(struct lowering *l, struct node node);
+struct gpu_node *add_node(struct lowering *l, struct gpu_node node);
 
 /* Frees the defines, which may be NULL. */
 struct kernel_entry *add_kernel(struct lowering *l, const char *name, struct buffer *defines,

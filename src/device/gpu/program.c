@@ -93,7 +93,7 @@ static bool upload_constants(const struct gpu_program *self)
 {
     struct gpu_runtime *runtime = self->gpu->runtime;
     bool ok = true;
-    for (const struct value *value = self->lowering.values; ok && value; value = value->next) {
+    for (const struct gpu_value *value = self->lowering.values; ok && value; value = value->next) {
         if (value->kind == VALUE_WEIGHT && !program_view(self, value, 0).buffer)
             return failure("%s is not loaded", value->array->weight->name);
         if (value->kind != VALUE_CONSTANT)
@@ -124,7 +124,7 @@ static bool prepare(struct gpu_program *self)
     return gpu_compile(gpu) && (!communicates || gpu_queue_start_proxy(gpu->queue));
 }
 
-static struct program *create_program(struct device *device, const struct part *part,
+static struct program *create_program(struct device *device, const struct subgraph *part,
                                       const struct program_settings *settings)
 {
     struct gpu_program *self = allocate(1, sizeof *self);
@@ -256,7 +256,7 @@ static bool wait_for_program(struct program *program, double deadline, bool *don
     return true;
 }
 
-static bool move_cache(struct program *program, const yoke_array *array, const struct run *run, void *records,
+static bool move_cache(struct program *program, const yoke_array *array, const struct seq_chunk *run, void *records,
                        bool inwards)
 {
     struct gpu_program *self = (struct gpu_program *)program;

@@ -33,7 +33,7 @@ struct gpu_program {
     struct gpu_sampler *sampler;
 };
 
-struct gpu_view program_view(const struct gpu_program *self, const struct value *value, size_t rows);
+struct gpu_view program_view(const struct gpu_program *self, const struct gpu_value *value, size_t rows);
 
 /* The launches of a step's own nodes, and those before and after them. */
 void encode_nodes(const struct gpu_program *self, const struct step_shape *shape, struct command_list *list);

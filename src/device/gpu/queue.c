@@ -12,11 +12,11 @@ static const double STALL_SECONDS = 300, CANCEL_SECONDS = 10;
 
 enum { NAP_NANOSECONDS = 50000 };
 
-struct entry {
+struct queue_entry {
     struct command_list *list;
     size_t served;   /* the commands before this one have no collective left */
     uint32_t ticket; /* that covers it */
-    struct entry *next;
+    struct queue_entry *next;
 };
 
 struct gpu_queue {
@@ -36,7 +36,7 @@ struct gpu_queue {
 
     pthread_mutex_t lock; /* for the rest */
     pthread_cond_t changed;
-    struct entry *first, **last;
+    struct queue_entry *first, **last;
     const struct collectives *listener; /* for a NaN or an infinity */
     uint32_t nonfinite_count;
     size_t expired_waits;
@@ -106,7 +106,7 @@ static struct gpu_launch signal_launch(const struct gpu_queue *queue, struct sig
     return launch;
 }
 
-static struct gpu_launch launch_of(const struct gpu_queue *queue, const struct command *command)
+static struct gpu_launch launch_of(const struct gpu_queue *queue, const struct gpu_command *command)
 {
     struct signal_arguments request = {.requests = true, .spins = queue->gated ? 0 : queue->spins};
     struct gpu_launch launch = command->collective.items ? signal_launch(queue, request) : command->launch;
@@ -116,7 +116,7 @@ static struct gpu_launch launch_of(const struct gpu_queue *queue, const struct c
     return launch;
 }
 
-static bool launch_command(struct gpu_queue *queue, const struct command *command)
+static bool launch_command(struct gpu_queue *queue, const struct gpu_command *command)
 {
     struct gpu_runtime *runtime = queue->runtime;
     struct gpu_launch launch = launch_of(queue, command);
@@ -174,9 +174,9 @@ static uint32_t next_ticket(const struct gpu_queue *queue)
 }
 
 /* Under the lock: takes out the entries that have run, or all. */
-static struct entry *detach(struct gpu_queue *queue, bool all)
+static struct queue_entry *detach(struct gpu_queue *queue, bool all)
 {
-    struct entry *first = queue->first, **end = &first;
+    struct queue_entry *first = queue->first, **end = &first;
     while (*end && (all || (!queue->resuming && is_finished(queue, (*end)->ticket))))
         end = &(*end)->next;
     queue->first = *end;
@@ -186,9 +186,9 @@ static struct entry *detach(struct gpu_queue *queue, bool all)
     return first;
 }
 
-static void free_entries(const struct gpu_queue *queue, struct entry *first)
+static void free_entries(const struct gpu_queue *queue, struct queue_entry *first)
 {
-    for (struct entry *entry; (entry = first); free(entry)) {
+    for (struct queue_entry *entry; (entry = first); free(entry)) {
         first = entry->next;
         command_list_release(entry->list, queue->gpu);
     }
@@ -196,10 +196,10 @@ static void free_entries(const struct gpu_queue *queue, struct entry *first)
 
 bool gpu_queue_submit(struct gpu_queue *queue, struct command_list *list, size_t *timestamps)
 {
-    struct entry *entry = !list->failed && is_sound(queue) ? allocate(1, sizeof *entry) : NULL;
+    struct queue_entry *entry = !list->failed && is_sound(queue) ? allocate(1, sizeof *entry) : NULL;
     if (!entry)
         return false;
-    *entry = (struct entry){list, next_collective(list, 0), .ticket = next_ticket(queue)};
+    *entry = (struct queue_entry){list, next_collective(list, 0), .ticket = next_ticket(queue)};
     list->holders++;
     pthread_mutex_lock(&queue->launch_lock);
     bool ok = ++list->submissions != 2 || record_graph(queue, list);
@@ -231,7 +231,7 @@ static void report_nonfinite(struct gpu_queue *queue)
 static void take_stock(struct gpu_queue *queue)
 {
     pthread_mutex_lock(&queue->lock);
-    struct entry *finished = detach(queue, false);
+    struct queue_entry *finished = detach(queue, false);
     queue->gpu->device.facts.expired_waits = queue->expired_waits;
     pthread_mutex_unlock(&queue->lock);
     free_entries(queue, finished);
@@ -243,7 +243,7 @@ bool gpu_queue_mark(struct gpu_queue *queue, uint32_t *ticket)
     if (!list)
         return false;
     command_list_add(
-        list, &(struct command){
+        list, &(struct gpu_command){
                   .launch = signal_launch(queue, (struct signal_arguments){.ticket = next_ticket(queue)})});
     bool ok = gpu_queue_submit(queue, list, NULL);
     command_list_release(list, queue->gpu);
@@ -323,7 +323,7 @@ static bool await_idle(struct gpu_queue *queue, double seconds)
 }
 
 /* Goes on after the collective that the entry has just had served. */
-static bool resume(struct gpu_queue *queue, const struct entry *entry, size_t place)
+static bool resume(struct gpu_queue *queue, const struct queue_entry *entry, size_t place)
 {
     static const uint32_t running = 0;
     struct gpu_view halted =
@@ -356,7 +356,7 @@ static bool await_flag(const struct gpu_queue *queue, const unsigned *flag, cons
 }
 
 /* The entry lasts until the collective is answered, and beyond that only if the wait has expired. */
-static bool serve_collective(struct gpu_queue *queue, const struct entry *entry, size_t place)
+static bool serve_collective(struct gpu_queue *queue, const struct queue_entry *entry, size_t place)
 {
     struct queue_flags *flags = queue->flags;
     const struct collectives *collectives = entry->list->collectives;
@@ -379,7 +379,7 @@ static void *run_proxy(void *argument)
     struct gpu_queue *queue = argument;
     pthread_mutex_lock(&queue->lock);
     while (!queue->failed) {
-        struct entry *entry = queue->first;
+        struct queue_entry *entry = queue->first;
         while (entry && entry->served == entry->list->count)
             entry = entry->next;
         if (!entry) {

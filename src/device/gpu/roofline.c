@@ -26,7 +26,7 @@ static double block_rate(struct gpu *gpu, struct gpu_launch launch, size_t most_
         uint32_t ticket;
         launch.grid[0] = blocks;
         for (size_t i = 0; list && i < launches; i++)
-            command_list_add(list, &(struct command){.launch = launch});
+            command_list_add(list, &(struct gpu_command){.launch = launch});
         double start = clock_now();
         bool ok = list && gpu_queue_submit(gpu->queue, list, NULL) && gpu_queue_mark(gpu->queue, &ticket) &&
                   gpu_queue_finish(gpu->queue, ticket);
@@ -39,14 +39,14 @@ static double block_rate(struct gpu *gpu, struct gpu_launch launch, size_t most_
     }
 }
 
-struct limits gpu_measure(struct device *device)
+struct roofline gpu_measure(struct device *device)
 {
     struct gpu *gpu = (struct gpu *)device;
     const struct kernel_entry *read =
         kernel_table_add(&gpu->kernels, "read_memory", NULL, KERNEL_FILES(roofline_h));
     const struct kernel_entry *multiply =
         kernel_table_add(&gpu->kernels, "multiply_only", NULL, KERNEL_FILES(roofline_h));
-    struct limits limits = {0};
+    struct roofline limits = {0};
     if (!read || !multiply || !gpu_queue_drain(gpu->queue) || !gpu_compile(gpu))
         return limits;
     size_t synchronisations = device->facts.synchronisations;

@@ -178,7 +178,7 @@ bool gpu_sampler_encode(struct gpu_sampler *sampler, struct gpu_view logits,
     command_list_copy(list, sampler->gpu, &upload);
     size_t threads = smaller(round_up(divide_up(sampler->width, 16), WARP_LANES), SAMPLE_THREADS);
     command_list_add(list,
-                     &(struct command){.launch = {sampler->kernel->kernel,
+                     &(struct gpu_command){.launch = {sampler->kernel->kernel,
                                                   {*count, 1, 1},
                                                   threads,
                                                   .outputs = 3,

@@ -5,13 +5,13 @@
 
 enum { SCRATCH_ALIGNMENT = 256 };
 
-static size_t end_of(const struct lowering *l, const struct value *value)
+static size_t end_of(const struct lowering *l, const struct gpu_value *value)
 {
     return value->offset + round_up(value_bytes(value, l->rows), SCRATCH_ALIGNMENT);
 }
 
 /* `live` is by offset. Returns how many it then has. */
-static size_t place_value(struct lowering *l, struct value *value, struct value **live, size_t count)
+static size_t place_value(struct lowering *l, struct gpu_value *value, struct gpu_value **live, size_t count)
 {
     size_t kept = 0, slot = 0;
     for (size_t i = 0; i < count; i++)
@@ -28,13 +28,13 @@ static size_t place_value(struct lowering *l, struct value *value, struct value 
 bool place_scratch(struct lowering *l)
 {
     size_t count = 0, live_count = 0;
-    for (const struct value *value = l->values; value; value = value->next)
+    for (const struct gpu_value *value = l->values; value; value = value->next)
         count += value->kind == VALUE_SCRATCH;
-    struct value **values = allocate(2 * count, sizeof *values), **live = values ? values + count : NULL;
+    struct gpu_value **values = allocate(2 * count, sizeof *values), **live = values ? values + count : NULL;
     if (!values)
         return false;
     size_t place = count; /* the list has the latest first */
-    for (struct value *value = l->values; value; value = value->next)
+    for (struct gpu_value *value = l->values; value; value = value->next)
         if (value->kind == VALUE_SCRATCH)
             values[--place] = value;
     for (size_t i = 0; i < count; i++)

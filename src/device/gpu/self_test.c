@@ -50,7 +50,7 @@ static yoke_array *record_pieces(yoke_array *x)
         taps[i] = (float)random_unit(1, i) - 0.5f;
     yoke_array *heads = yoke_reshape(yoke_rms_norm(x, NULL, 1e-6f), SHAPE(ROWS, HEADS, HEAD_DIM)),
                *keys = yoke_scale(heads, 0.1f);
-    yoke_array *picks = yoke_choose(yoke_slice(x, 0, EXPERTS), (struct choice){2, 1, 1});
+    yoke_array *picks = yoke_choose(yoke_slice(x, 0, EXPERTS), (struct top_k){2, 1, 1});
     yoke_array *gates = yoke_apply(OP_SIGMOID, yoke_slice(x, 0, HEADS));
     yoke_array *pieces[PIECES] = {
         yoke_matmul(x, random_weight(graph, "nvfp4", 0, WIDTH, WIDTH)),
@@ -107,7 +107,7 @@ static bool run_steps(struct program *const programs[2])
 {
     static const uint32_t pages[PAGES] = {1, 0};
     float *input = allocate(PREFILL_ROWS * WIDTH, sizeof *input);
-    struct run run = {.count = PREFILL_ROWS, .tables[REACH_ALL] = {0, PAGES, pages}};
+    struct seq_chunk run = {.count = PREFILL_ROWS, .tables[REACH_ALL] = {0, PAGES, pages}};
     bool ok = input;
     for (; ok && run.position < PREFILL_ROWS + 3; run.position += run.count, run.count = 1) {
         for (size_t i = 0; i < run.count * WIDTH; i++)
@@ -131,7 +131,7 @@ static bool compare_with_cpu(struct gpu *gpu)
     struct device *devices[2] = {device_create(&(struct device_settings){.threads = 1, .precise = true}),
                                  &gpu->device};
     struct program *programs[2] = {0};
-    struct part part = {0};
+    struct subgraph part = {0};
     bool ok = graph && devices[0];
     if (ok) {
         yoke_array *input =

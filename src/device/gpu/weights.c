@@ -226,7 +226,7 @@ static void drop_table(struct gpu *gpu)
     free(table);
 }
 
-bool gpu_weights_load(struct device *device, const struct part *part)
+bool gpu_weights_load(struct device *device, const struct subgraph *part)
 {
     struct gpu *gpu = (struct gpu *)device;
     struct weight_table *table = allocate(1, sizeof *table + part->count * sizeof *table->residents);

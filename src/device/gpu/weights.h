@@ -10,7 +10,7 @@ size_t gpu_weight_bytes(const struct weight *weight);
 void define_format(struct buffer *defines, const struct format *format, size_t terms);
 
 /* Packs and uploads a batch of rows at a time, so there is never a second copy. */
-bool gpu_weights_load(struct device *device, const struct part *part);
+bool gpu_weights_load(struct device *device, const struct subgraph *part);
 void gpu_weights_free(struct gpu *gpu);
 
 /* These have no buffer if there is no such weight, or none at all. */

@@ -18,7 +18,7 @@ static const char FORMAT[] = "yoke prompt cache", VERSION[] = "1";
 enum { BLOCK_BYTES = 4 << 20, CHECKSUM_BYTES = 16 };
 
 /* A tensor as it should be in the file. */
-struct entry {
+struct kv_file_tensor {
     char name[48];
     enum dtype dtype;
     struct shape shape;
@@ -27,36 +27,36 @@ struct entry {
     uint64_t offset, checksums; /* where its bytes and their checksums are */
 };
 
-static size_t row_bytes(const struct entry *entry)
+static size_t row_bytes(const struct kv_file_tensor *entry)
 {
     return dtype_size(entry->dtype) * (entry->array ? entry->shape.sizes[1] * entry->shape.sizes[2] : 1);
 }
 
-static size_t block_rows(const struct entry *entry)
+static size_t block_rows(const struct kv_file_tensor *entry)
 {
     return larger(BLOCK_BYTES / row_bytes(entry), 1);
 }
 
-static size_t block_count(const struct entry *entry)
+static size_t block_count(const struct kv_file_tensor *entry)
 {
     return divide_up(entry->shape.sizes[0], block_rows(entry));
 }
 
-struct block {
+struct kv_file_block {
     size_t first_row, rows;
     size_t start, size; /* in the tensor's bytes */
 };
 
-static struct block block_of(const struct entry *entry, size_t index)
+static struct kv_file_block block_of(const struct kv_file_tensor *entry, size_t index)
 {
     size_t first = index * block_rows(entry),
            rows = smaller(block_rows(entry), entry->shape.sizes[0] - first);
-    return (struct block){first, rows, first * row_bytes(entry), rows * row_bytes(entry)};
+    return (struct kv_file_block){first, rows, first * row_bytes(entry), rows * row_bytes(entry)};
 }
 
-static struct entry checksums_of(const struct entry *entry)
+static struct kv_file_tensor checksums_of(const struct kv_file_tensor *entry)
 {
-    struct entry checksums = {.dtype = DTYPE_U8, .shape = SHAPE(block_count(entry), CHECKSUM_BYTES)};
+    struct kv_file_tensor checksums = {.dtype = DTYPE_U8, .shape = SHAPE(block_count(entry), CHECKSUM_BYTES)};
     snprintf(checksums.name, sizeof checksums.name, "%.37s.checksums", entry->name);
     return checksums;
 }
@@ -67,13 +67,13 @@ static bool compute_checksum(const void *data, size_t size, uint8_t checksum[CHE
            failure("cannot start libsodium");
 }
 
-struct entries {
-    struct entry *items;
+struct kv_file_tensors {
+    struct kv_file_tensor *items;
     size_t count, capacity;
 };
 
 /* The model's caches after so many tokens. The caller frees the items, also after a failure. */
-static bool list_caches(const struct stage *stage, size_t tokens, struct entries *entries)
+static bool list_caches(const struct worker *stage, size_t tokens, struct kv_file_tensors *entries)
 {
     const struct model *model = stage->model;
     for (size_t i = 0, layer = 0; i < model->logits->index; i++) {
@@ -86,8 +86,8 @@ static bool list_caches(const struct stage *stage, size_t tokens, struct entries
             layer++;
         bool attends = array->operation == OP_KV_WRITE;
         size_t position = attends ? window_start(tokens, array->kv_cache.window) : 0;
-        struct entry *entry = &entries->items[entries->count++];
-        *entry = (struct entry){.dtype = DTYPE_U8,
+        struct kv_file_tensor *entry = &entries->items[entries->count++];
+        *entry = (struct kv_file_tensor){.dtype = DTYPE_U8,
                                 .shape = SHAPE(attends ? tokens - position : 1, cache_heads(array),
                                                device_record_bytes(stage->device, array)),
                                 .array = array,
@@ -143,7 +143,7 @@ static bool is_prompt_file(const char *path)
 
 bool prompt_file_probe(const char *path)
 {
-    struct draft draft;
+    struct temp_file draft;
     if (!file_check_replaceable(path, is_prompt_file, "a prompt cache") || !draft_open_private(&draft, path))
         return false;
     draft_close(&draft, false);
@@ -164,24 +164,24 @@ static bool write_metadata(struct safetensors_writer *writer, const struct stage
     return ok;
 }
 
-static bool declare(struct safetensors_writer *writer, struct entry *entry)
+static bool declare(struct safetensors_writer *writer, struct kv_file_tensor *entry)
 {
-    struct entry checksums = checksums_of(entry);
+    struct kv_file_tensor checksums = checksums_of(entry);
     return safetensors_declare(writer, entry->name, entry->dtype, &entry->shape, &entry->offset) &&
            safetensors_declare(writer, checksums.name, checksums.dtype, &checksums.shape, &entry->checksums);
 }
 
-static bool write_block(const struct safetensors_writer *writer, const struct entry *entry, size_t index,
+static bool write_block(const struct safetensors_writer *writer, const struct kv_file_tensor *entry, size_t index,
                         const void *data)
 {
-    struct block block = block_of(entry, index);
+    struct kv_file_block block = block_of(entry, index);
     uint8_t checksum[CHECKSUM_BYTES];
     return compute_checksum(data, block.size, checksum) &&
            safetensors_write(writer, entry->offset + block.start, data, block.size) &&
            safetensors_write(writer, entry->checksums + index * sizeof checksum, checksum, sizeof checksum);
 }
 
-static bool write_whole(const struct safetensors_writer *writer, const struct entry *entry, const void *data)
+static bool write_whole(const struct safetensors_writer *writer, const struct kv_file_tensor *entry, const void *data)
 {
     for (size_t i = 0; i < block_count(entry); i++)
         if (!write_block(writer, entry, i, (const char *)data + block_of(entry, i).start))
@@ -189,13 +189,13 @@ static bool write_whole(const struct safetensors_writer *writer, const struct en
     return true;
 }
 
-static bool write_cache(const struct safetensors_writer *writer, const struct entry *entry,
-                        struct caches *caches)
+static bool write_cache(const struct safetensors_writer *writer, const struct kv_file_tensor *entry,
+                        struct kv_transfer *caches)
 {
     void *records = allocate(block_of(entry, 0).size, 1);
     bool ok = records;
     for (size_t i = 0; ok && i < block_count(entry); i++) {
-        struct block block = block_of(entry, i);
+        struct kv_file_block block = block_of(entry, i);
         ok = (!atomic_load(&caches->scheduler->interrupted) || failure("interrupted")) &&
              caches_read(caches, entry->array, entry->position + block.first_row, block.rows, records) &&
              write_block(writer, entry, i, records);
@@ -207,12 +207,12 @@ static bool write_cache(const struct safetensors_writer *writer, const struct en
 bool prompt_file_save(const char *path, const char *note, const struct stage_settings *settings,
                       struct scheduler *scheduler, const struct sequence *sequence)
 {
-    const struct stage *stage = &scheduler->leader->stage;
-    struct entry tokens = {.name = "tokens", .dtype = DTYPE_I32, .shape = SHAPE(sequence->sent)};
-    struct entry text = {.name = "note", .dtype = DTYPE_U8, .shape = SHAPE(strlen(note))};
-    struct entries entries = {0};
+    const struct worker *stage = &scheduler->leader->stage;
+    struct kv_file_tensor tokens = {.name = "tokens", .dtype = DTYPE_I32, .shape = SHAPE(sequence->sent)};
+    struct kv_file_tensor text = {.name = "note", .dtype = DTYPE_U8, .shape = SHAPE(strlen(note))};
+    struct kv_file_tensors entries = {0};
     struct safetensors_writer writer = {.is_private = true};
-    struct caches caches;
+    struct kv_transfer caches;
     bool ok = caches_open(&caches, scheduler, sequence) && list_caches(stage, sequence->sent, &entries) &&
               write_metadata(&writer, settings, stage->model) && declare(&writer, &tokens);
     for (size_t i = 0; ok && i < entries.count; i++)
@@ -229,7 +229,7 @@ bool prompt_file_save(const char *path, const char *note, const struct stage_set
 #define damaged(file, format, ...)                                                                           \
     failure("%s is damaged: " format "; save the prompt again", (file)->path, __VA_ARGS__)
 
-static bool find_tensor(const struct prompt_file *file, const struct entry *entry, uint64_t *offset)
+static bool find_tensor(const struct prompt_file *file, const struct kv_file_tensor *entry, uint64_t *offset)
 {
     const struct tensor *tensor = tensors_find(&file->tensors, entry->name);
     if (!tensor || tensor->dtype != entry->dtype || !shape_equal(&tensor->shape, &entry->shape))
@@ -239,15 +239,15 @@ static bool find_tensor(const struct prompt_file *file, const struct entry *entr
     return true;
 }
 
-static bool locate(const struct prompt_file *file, struct entry *entry)
+static bool locate(const struct prompt_file *file, struct kv_file_tensor *entry)
 {
-    struct entry checksums = checksums_of(entry);
+    struct kv_file_tensor checksums = checksums_of(entry);
     return find_tensor(file, entry, &entry->offset) && find_tensor(file, &checksums, &entry->checksums);
 }
 
-static bool read_block(const struct prompt_file *file, const struct entry *entry, size_t index, void *data)
+static bool read_block(const struct prompt_file *file, const struct kv_file_tensor *entry, size_t index, void *data)
 {
-    struct block block = block_of(entry, index);
+    struct kv_file_block block = block_of(entry, index);
     uint8_t stored[CHECKSUM_BYTES], found[CHECKSUM_BYTES];
     return file_read_at(file->descriptor, file->path, entry->offset + block.start, data, block.size) &&
            file_read_at(file->descriptor, file->path, entry->checksums + index * sizeof stored, stored,
@@ -258,7 +258,7 @@ static bool read_block(const struct prompt_file *file, const struct entry *entry
 }
 
 /* A tensor of one axis and any length, with a zero after it. */
-static const void *read_whole(struct prompt_file *file, struct entry entry, size_t *count)
+static const void *read_whole(struct prompt_file *file, struct kv_file_tensor entry, size_t *count)
 {
     const struct tensor *tensor = tensors_find(&file->tensors, entry.name);
     *count = tensor ? tensor->size / dtype_size(entry.dtype) : 0;
@@ -299,9 +299,9 @@ bool prompt_file_open(struct prompt_file *file, const char *path)
     bool ok = (file->path = arena_copy(&file->arena, path, strlen(path))) &&
               (file->metadata = safetensors_metadata(path)) && check_format(file) &&
               safetensors_list(path, &file->arena, &file->tensors) && tensors_sort(&file->tensors) &&
-              (file->tokens = read_whole(file, (struct entry){.name = "tokens", .dtype = DTYPE_I32},
+              (file->tokens = read_whole(file, (struct kv_file_tensor){.name = "tokens", .dtype = DTYPE_I32},
                                          &file->token_count)) &&
-              (file->note = read_whole(file, (struct entry){.name = "note", .dtype = DTYPE_U8}, &note_size));
+              (file->note = read_whole(file, (struct kv_file_tensor){.name = "note", .dtype = DTYPE_U8}, &note_size));
     file->model = json_text(file->metadata, "model");
     return ok;
 }
@@ -342,12 +342,12 @@ bool prompt_file_check(const struct prompt_file *file, const struct stage_settin
     return ok;
 }
 
-static bool read_cache(const struct prompt_file *file, const struct entry *entry, struct caches *caches)
+static bool read_cache(const struct prompt_file *file, const struct kv_file_tensor *entry, struct kv_transfer *caches)
 {
     void *records = allocate(block_of(entry, 0).size, 1);
     bool ok = records;
     for (size_t i = 0; ok && i < block_count(entry); i++) {
-        struct block block = block_of(entry, i);
+        struct kv_file_block block = block_of(entry, i);
         ok = read_block(file, entry, i, records) &&
              caches_write(caches, entry->array, entry->position + block.first_row, block.rows, records);
     }
@@ -358,8 +358,8 @@ static bool read_cache(const struct prompt_file *file, const struct entry *entry
 bool prompt_file_restore(const struct prompt_file *file, struct scheduler *scheduler,
                          struct sequence *sequence)
 {
-    struct entries entries = {0};
-    struct caches caches;
+    struct kv_file_tensors entries = {0};
+    struct kv_transfer caches;
     bool ok = caches_open(&caches, scheduler, sequence) &&
               list_caches(&scheduler->leader->stage, file->token_count, &entries);
     for (size_t i = 0; ok && i < entries.count; i++)

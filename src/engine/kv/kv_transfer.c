@@ -7,14 +7,14 @@
 
 /* An operation of some rank, which has a range of the heads of one of the model's. Where there are few heads,
  * several ranks have the same. */
-struct holding {
+struct kv_holder {
     const yoke_array *whole;
     struct range heads;
     int rank;
     size_t place; /* in the rank's part */
 };
 
-static bool add_holdings(struct caches *caches, int rank, const struct part *part)
+static bool add_holdings(struct kv_transfer *caches, int rank, const struct subgraph *part)
 {
     for (size_t place = 0; place < part->count; place++) {
         const yoke_array *array = part->arrays[place];
@@ -25,15 +25,15 @@ static bool add_holdings(struct caches *caches, int rank, const struct part *par
                      sizeof *caches->holdings))
             return false;
         caches->holdings[caches->holding_count++] =
-            (struct holding){cache_owner(array), {array->first_head, array->first_head + heads}, rank, place};
+            (struct kv_holder){cache_owner(array), {array->first_head, array->first_head + heads}, rank, place};
     }
     return true;
 }
 
-bool caches_open(struct caches *caches, struct scheduler *scheduler, const struct sequence *sequence)
+bool caches_open(struct kv_transfer *caches, struct scheduler *scheduler, const struct sequence *sequence)
 {
     struct leader *leader = scheduler->leader;
-    *caches = (struct caches){.scheduler = scheduler, .sequence = sequence};
+    *caches = (struct kv_transfer){.scheduler = scheduler, .sequence = sequence};
     bool ok = scheduler_check(scheduler);
     for (int rank = 0; ok && rank < yoke_group_size(leader->group); rank++) {
         struct portion portion;
@@ -48,7 +48,7 @@ bool caches_open(struct caches *caches, struct scheduler *scheduler, const struc
     return caches->open;
 }
 
-bool caches_close(struct caches *caches, bool ok)
+bool caches_close(struct kv_transfer *caches, bool ok)
 {
     char message[ERROR_CAPACITY];
     error_copy(message);
@@ -61,10 +61,10 @@ bool caches_close(struct caches *caches, bool ok)
 }
 
 /* Some of the sequence's tokens, with only the pages that they are on. */
-static struct run run_of(const struct caches *caches, size_t position, size_t count)
+static struct seq_chunk run_of(const struct kv_transfer *caches, size_t position, size_t count)
 {
     const struct sequence *sequence = caches->sequence;
-    struct run run = {position, count,
+    struct seq_chunk run = {position, count,
                       .slot = sequence->restored ? sequence->restored
                                                  : (size_t)(sequence - caches->scheduler->sequences)};
     size_t end = divide_up(position + count, PAGE_TOKENS);
@@ -80,7 +80,7 @@ static struct run run_of(const struct caches *caches, size_t position, size_t co
 
 /* Gives what a rank has read, which is nothing if it was asked to write, or NULL. A write is answered too, so
  * that records never pile up before a slow rank. */
-static const void *ask(struct caches *caches, int rank, const struct cache_request *request)
+static const void *ask(struct kv_transfer *caches, int rank, const struct cache_request *request)
 {
     struct leader *leader = caches->scheduler->leader;
     struct buffer *message = &leader->message;
@@ -100,11 +100,11 @@ static void copy_rows(char *to, size_t to_stride, const char *from, size_t from_
         memcpy(to + row * to_stride, from + row * from_stride, bytes);
 }
 
-bool caches_read(struct caches *caches, const yoke_array *array, size_t position, size_t count, void *records)
+bool caches_read(struct kv_transfer *caches, const yoke_array *array, size_t position, size_t count, void *records)
 {
     size_t record = device_record_bytes(caches->scheduler->leader->stage.device, array);
     struct range known = {0}; /* the heads that were read last */
-    for (const struct holding *h = caches->holdings; h < caches->holdings + caches->holding_count; h++) {
+    for (const struct kv_holder *h = caches->holdings; h < caches->holdings + caches->holding_count; h++) {
         if (h->whole != array || (h->heads.first >= known.first && h->heads.end <= known.end))
             continue;
         size_t bytes = range_size(h->heads) * record;
@@ -120,11 +120,11 @@ bool caches_read(struct caches *caches, const yoke_array *array, size_t position
     return true;
 }
 
-bool caches_write(struct caches *caches, const yoke_array *array, size_t position, size_t count,
+bool caches_write(struct kv_transfer *caches, const yoke_array *array, size_t position, size_t count,
                   const void *records)
 {
     size_t record = device_record_bytes(caches->scheduler->leader->stage.device, array);
-    for (const struct holding *h = caches->holdings; h < caches->holdings + caches->holding_count; h++) {
+    for (const struct kv_holder *h = caches->holdings; h < caches->holdings + caches->holding_count; h++) {
         if (h->whole != array)
             continue;
         size_t bytes = range_size(h->heads) * record;

@@ -4,7 +4,7 @@
 
 #include "engine/scheduler.h"
 
-struct caches {
+struct kv_transfer {
     struct scheduler *scheduler;
     const struct sequence *sequence;
     struct holding *holdings;
@@ -14,12 +14,12 @@ struct caches {
 };
 
 /* No step may be in flight from the first of these to the second, which must follow even a failure. */
-bool caches_open(struct caches *caches, struct scheduler *scheduler, const struct sequence *sequence);
-bool caches_close(struct caches *caches, bool ok); /* returns whether all went well */
+bool caches_open(struct kv_transfer *caches, struct scheduler *scheduler, const struct sequence *sequence);
+bool caches_close(struct kv_transfer *caches, bool ok); /* returns whether all went well */
 
 /* `array` is of the model's own graph. `records` is [count][cache_heads][device_record_bytes], for the tokens
  * from `position` on. A recurrent state is like one token. */
-bool caches_read(struct caches *caches, const yoke_array *array, size_t position, size_t count,
+bool caches_read(struct kv_transfer *caches, const yoke_array *array, size_t position, size_t count,
                  void *records);
-bool caches_write(struct caches *caches, const yoke_array *array, size_t position, size_t count,
+bool caches_write(struct kv_transfer *caches, const yoke_array *array, size_t position, size_t count,
                   const void *records);

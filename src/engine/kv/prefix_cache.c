@@ -158,7 +158,7 @@ static void treasure(const struct prefixes *prefixes, struct prefix *node)
         node->treasured = prefixes->clock;
 }
 
-static struct prefix *sprout(struct prefixes *prefixes, struct prefix *parent, struct cached cached)
+static struct prefix *sprout(struct prefixes *prefixes, struct prefix *parent, struct cached_sequence cached)
 {
     if (prefixes->held[REACH_ALL] == prefixes->most[REACH_ALL]) {
         struct prefix *stalest = stalest_leaf(prefixes, parent);
@@ -182,7 +182,7 @@ static struct prefix *sprout(struct prefixes *prefixes, struct prefix *parent, s
     return *siblings = node;
 }
 
-void prefixes_add(struct prefixes *prefixes, struct cached cached, const struct page_table *snapshots,
+void prefixes_add(struct prefixes *prefixes, struct cached_sequence cached, const struct page_table *snapshots,
                   bool landmark)
 {
     const struct page_list *window = &cached.lists[REACH_WINDOW];
@@ -202,7 +202,7 @@ void prefixes_add(struct prefixes *prefixes, struct cached cached, const struct 
 }
 
 /* The furthest node of these tokens that has all that it takes to go on. */
-static struct prefix *find(struct prefixes *prefixes, struct cached wanted)
+static struct prefix *find(struct prefixes *prefixes, struct cached_sequence wanted)
 {
     struct prefix *node = NULL, *best = NULL;
     size_t unbroken = 0; /* every node from this index on has its window's page */
@@ -231,9 +231,9 @@ static bool share_pages(struct prefixes *prefixes, const struct prefix *node, en
     return true;
 }
 
-bool prefixes_resume(struct prefixes *prefixes, struct cached wanted, size_t *position, uint32_t *snapshot)
+bool prefixes_resume(struct prefixes *prefixes, struct cached_sequence wanted, size_t *position, uint32_t *snapshot)
 {
-    const struct keeping *keeping = &prefixes->keeping;
+    const struct cache_spec *keeping = &prefixes->keeping;
     struct prefix *node = find(prefixes, wanted);
     if (!node || (node->index + 1) * PAGE_TOKENS <= *position)
         return true;

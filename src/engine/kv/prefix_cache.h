@@ -12,7 +12,7 @@
 /* Set the first three members and zero the rest. */
 struct prefixes {
     struct page_pool *pools; /* [POOLS] */
-    struct keeping keeping;
+    struct cache_spec keeping;
     size_t most[POOLS]; /* nodes, and how many of them may have each extra. No nodes turn the tree off */
     size_t held[POOLS], leaves;
     uint64_t clock;
@@ -20,7 +20,7 @@ struct prefixes {
 };
 
 /* A sequence's cache, or a part of it. */
-struct cached {
+struct cached_sequence {
     const int32_t *tokens;
     size_t count;
     struct page_list *lists; /* [REACHES] */
@@ -28,13 +28,13 @@ struct cached {
 
 /* Keeps those full pages of a sequence that are new. `snapshots` are as in a run, and stay the caller's too.
  * A `landmark` is a likely place to go on from, so its extras stay longer. */
-void prefixes_add(struct prefixes *prefixes, struct cached cached, const struct page_table *snapshots,
+void prefixes_add(struct prefixes *prefixes, struct cached_sequence cached, const struct page_table *snapshots,
                   bool landmark);
 
 /* Looks for a way to go on from further than `*position`, and at most from `wanted.count`. If there is one,
  * it replaces the lists' pages, moves `*position`, and gives the caller a hold on `*snapshot` if layers
  * recur. */
-bool prefixes_resume(struct prefixes *prefixes, struct cached wanted, size_t *position, uint32_t *snapshot);
+bool prefixes_resume(struct prefixes *prefixes, struct cached_sequence wanted, size_t *position, uint32_t *snapshot);
 
 /* Evicts until so many pages of REACH_ALL are left, or the tree is empty. */
 void prefixes_spare(struct prefixes *prefixes, size_t pages);

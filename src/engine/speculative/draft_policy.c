@@ -150,7 +150,7 @@ bool odds_favour_ahead(const struct odds *odds, double chance, size_t rounds, si
     return odds->steps && (chance - WASTE * (1 - chance)) * saved > (double)rounds * odds->round.value;
 }
 
-size_t odds_choose(const struct odds *odds, const struct prospect *prospect)
+size_t odds_choose(const struct odds *odds, const struct draft_candidate *prospect)
 {
     double tokens = 1, chance = 1, best = 0;
     size_t choice = 0;

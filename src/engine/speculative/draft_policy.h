@@ -35,7 +35,7 @@ void odds_note_round(struct odds *odds, double seconds);
 void odds_note_step(struct odds *odds, size_t rows, double seconds); /* from sending it to its last token */
 
 /* The guesses that one sequence could add to a step. */
-struct prospect {
+struct draft_candidate {
     const double *chances; /* [most + 1]: of each, if those before it hit */
     size_t made, most;     /* any beyond `made` cost a round each */
     size_t sequences;      /* in the step, which are taken to guess as much */
@@ -43,7 +43,7 @@ struct prospect {
 };
 
 /* The count that gives the most tokens a second. */
-size_t odds_choose(const struct odds *odds, const struct prospect *prospect);
+size_t odds_choose(const struct odds *odds, const struct draft_candidate *prospect);
 
 /* Whether to send a step behind one in flight, if it is of use with this chance and takes so many rounds. */
 bool odds_favour_ahead(const struct odds *odds, double chance, size_t rounds, size_t stages);

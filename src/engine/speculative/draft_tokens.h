@@ -21,24 +21,24 @@ struct guess_tally {
     size_t guessed, accepted; /* of the guesses that were sent */
 };
 
-struct guess {
+struct draft_token {
     int32_t token;
     size_t grade;
-    struct match match; /* zeroed unless it was looked up */
+    struct ngram_match match; /* zeroed unless it was looked up */
 };
 
-struct guesses {
+struct draft_tokens {
     struct allowance allowance;
     struct guess_tally tally;
     bool ripe;    /* the prompt is done */
     size_t habit; /* as lookup_match takes it */
     size_t count;
-    struct guess items[MOST_UNSETTLED];
+    struct draft_token items[MOST_UNSETTLED];
 };
 
 /* The slots for the recurrent states after single tokens, from position `first` on, or 0. Each holds the
  * model's state and the draft's. */
-struct trail {
+struct state_checkpoints {
     size_t first, count;
     uint32_t slots[MOST_UNSETTLED + 1];
 };

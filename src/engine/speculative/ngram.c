@@ -15,9 +15,9 @@ static size_t apart(size_t a, size_t b)
     return larger(a, b) - smaller(a, b);
 }
 
-struct match lookup_match(const int32_t *tokens, size_t count, size_t habit)
+struct ngram_match lookup_match(const int32_t *tokens, size_t count, size_t habit)
 {
-    struct match best = {.distance = habit && habit <= count ? habit : 1};
+    struct ngram_match best = {.distance = habit && habit <= count ? habit : 1};
     best.length = length_at(tokens, count, best.distance);
     for (size_t distance = 1; distance < count; distance++) {
         bool nearer = apart(distance, habit) < apart(best.distance, habit);
@@ -27,7 +27,7 @@ struct match lookup_match(const int32_t *tokens, size_t count, size_t habit)
             continue;
         size_t length = length_at(tokens, count, distance);
         if (length > best.length || (length == best.length && nearer))
-            best = (struct match){distance, length};
+            best = (struct ngram_match){distance, length};
     }
     return best;
 }

@@ -7,11 +7,11 @@
 enum { LONGEST_MATCH = 32 };
 
 /* The next token would be the one `distance` before it. */
-struct match {
+struct ngram_match {
     size_t distance;
     size_t length; /* how many agree before the two, up to LONGEST_MATCH */
 };
 
 /* The longest match for the end of at least one token. Among equals it takes the one nearest to `habit`: the
  * distance at which the text was last copied, or 0. An edit goes on close to there. */
-struct match lookup_match(const int32_t *tokens, size_t count, size_t habit);
+struct ngram_match lookup_match(const int32_t *tokens, size_t count, size_t habit);

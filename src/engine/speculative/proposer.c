@@ -31,7 +31,7 @@ static struct step empty_step(struct scheduler *scheduler)
 }
 
 /* A token that a draft lacks is one that it could never guess either. */
-static void add_run(struct scheduler *scheduler, struct step *step, struct sequence *sequence, struct run run)
+static void add_run(struct scheduler *scheduler, struct step *step, struct sequence *sequence, struct seq_chunk run)
 {
     const int32_t *tokens = sequence->tokens.ids + run.position + guesser_hears(scheduler);
     run.restored = sequence->drafting.restored;
@@ -108,7 +108,7 @@ bool drafter_catch_up(struct scheduler *scheduler, struct sequence *sequence)
 bool drafter_follow(struct scheduler *scheduler, const struct step *step)
 {
     struct step own = empty_step(scheduler);
-    for (const struct run *run = step->runs; has_draft(scheduler) && run < step->runs + step->run_count;
+    for (const struct seq_chunk *run = step->runs; has_draft(scheduler) && run < step->runs + step->run_count;
          run++) {
         struct sequence *sequence = &scheduler->sequences[run->slot];
         if (run->by_token)
@@ -169,7 +169,7 @@ static bool add_guessing(struct scheduler *scheduler, struct step *step, struct 
 static bool sample_guesses(struct scheduler *scheduler, const struct step *step, struct sample *samples)
 {
     static const struct sampling greedy = {0};
-    const struct stage *stage = &scheduler->leader->stage;
+    const struct worker *stage = &scheduler->leader->stage;
     struct runner *head = stage->runners[PART_GUESS_HEAD];
     struct sample_request requests[HEAD_ROWS];
     for (size_t i = 0; i < step->run_count; i++) {
@@ -192,10 +192,10 @@ static bool sample_guesses(struct scheduler *scheduler, const struct step *step,
 }
 
 /* Logits that are no numbers make a guess of the lowest grade. */
-static struct guess guess_of(const struct sample *sample)
+static struct draft_token guess_of(const struct sample *sample)
 {
     float probability = sample->status == SAMPLE_OK ? expf(sample->scores[0].value) : 0;
-    return (struct guess){sample->token, .grade = grade_of_probability(probability)};
+    return (struct draft_token){sample->token, .grade = grade_of_probability(probability)};
 }
 
 static bool guess_from(struct scheduler *scheduler, const struct step *step)

@@ -12,7 +12,7 @@ enum {
 
 static const double PROMISING_CHANCE = 0.35;
 
-static const struct stage *stage_of(const struct scheduler *scheduler)
+static const struct worker *stage_of(const struct scheduler *scheduler)
 {
     return &scheduler->leader->stage;
 }
@@ -53,24 +53,24 @@ bool speculation_may_lead(struct scheduler *scheduler, struct sequence *sequence
 /* Those that are neither sent nor built upon cost nothing to look up again, and the guesser may do better. */
 static void drop_spare_lookups(struct sequence *sequence)
 {
-    struct guesses *guesses = &sequence->guesses;
+    struct draft_tokens *guesses = &sequence->guesses;
     while (guessed_end(sequence) > sequence->sent && guesses->count &&
            guesses->items[guesses->count - 1].match.distance)
         guesses->count--;
 }
 
-static struct guess look_up_next(const struct sequence *sequence)
+static struct draft_token look_up_next(const struct sequence *sequence)
 {
-    const struct guesses *guesses = &sequence->guesses;
+    const struct draft_tokens *guesses = &sequence->guesses;
     size_t end = guessed_end(sequence), habit = guesses->habit;
-    struct match match = guesses->count ? guesses->items[guesses->count - 1].match : (struct match){0};
+    struct ngram_match match = guesses->count ? guesses->items[guesses->count - 1].match : (struct ngram_match){0};
     if (match.distance)
         match.length++;
     else
         match = lookup_match(sequence->tokens.ids, end, habit);
     bool nearby =
         habit && match.length && match.distance + NEARBY >= habit && match.distance <= habit + NEARBY;
-    return (struct guess){sequence->tokens.ids[end - match.distance],
+    return (struct draft_token){sequence->tokens.ids[end - match.distance],
                           grade_of_match(match.length + (nearby ? NEARBY_LENGTH : 0)), match};
 }
 
@@ -78,7 +78,7 @@ static struct guess look_up_next(const struct sequence *sequence)
 static bool look_up(const struct scheduler *scheduler, struct sequence *sequence, size_t limit, double least)
 {
     while (guesser_looks_up(stage_of(scheduler)) && sequence->guesses.count < limit) {
-        struct guess guess = look_up_next(sequence);
+        struct draft_token guess = look_up_next(sequence);
         if (scheduler->odds.hits[guess.grade].value < least)
             break;
         if (!sequence_add_guess(sequence, guess))
@@ -90,10 +90,10 @@ static bool look_up(const struct scheduler *scheduler, struct sequence *sequence
 /* Queueing ahead saves a small part of a step, and an accepted draft token a whole one. */
 bool speculation_is_promising(const struct scheduler *scheduler, const struct sequence *sequence)
 {
-    const struct stage *stage = stage_of(scheduler);
+    const struct worker *stage = stage_of(scheduler);
     if (!guesser_looks_up(stage) || sequence->guesses.allowance.most == 0)
         return false;
-    struct match match = lookup_match(sequence->tokens.ids, sequence->tokens.count, sequence->guesses.habit);
+    struct ngram_match match = lookup_match(sequence->tokens.ids, sequence->tokens.count, sequence->guesses.habit);
     return is_forced(scheduler) ||
            scheduler->odds.hits[grade_of_match(match.length)].value >= PROMISING_CHANCE;
 }
@@ -104,11 +104,11 @@ struct outlay {
 };
 
 /* Weighs the guesses that were made, and if it `drafts`, those that the guesser could add. */
-static struct outlay weigh(const struct scheduler *scheduler, const struct batch *batch,
+static struct outlay weigh(const struct scheduler *scheduler, const struct decode_batch *batch,
                            const struct sequence *sequence, bool drafts)
 {
     const struct odds *odds = &scheduler->odds;
-    const struct guesses *guesses = &sequence->guesses;
+    const struct draft_tokens *guesses = &sequence->guesses;
     size_t first = presumed(sequence), made = guesses->count;
     size_t limit = smaller(guess_limit(scheduler, sequence, batch->count), drafts ? SIZE_MAX : made);
     if (limit < first || is_forced(scheduler))
@@ -124,7 +124,7 @@ static struct outlay weigh(const struct scheduler *scheduler, const struct batch
         chance *= chances[i];
     if (first && !odds_favour_ahead(odds, chance, first - smaller(first, made), batch->stages))
         return (struct outlay){0};
-    size_t count = first + odds_choose(odds, &(struct prospect){chances + first, made - smaller(made, first),
+    size_t count = first + odds_choose(odds, &(struct draft_candidate){chances + first, made - smaller(made, first),
                                                                 limit - first, batch->count, batch->stages});
     chance = 1;
     for (size_t i = first; i <= count; i++)
@@ -133,7 +133,7 @@ static struct outlay weigh(const struct scheduler *scheduler, const struct batch
 }
 
 /* In each round the guesser adds one guess to every sequence that wants one and cannot look up a better. */
-static bool draft(struct scheduler *scheduler, const struct batch *batch)
+static bool draft(struct scheduler *scheduler, const struct decode_batch *batch)
 {
     struct sequence *wanting[MOST_SEQUENCES];
     for (size_t count = 1; count > 0;) {
@@ -153,7 +153,7 @@ static bool draft(struct scheduler *scheduler, const struct batch *batch)
     return true;
 }
 
-bool speculation_plan(struct scheduler *scheduler, struct batch *batch)
+bool speculation_plan(struct scheduler *scheduler, struct decode_batch *batch)
 {
     for (size_t i = 0; i < batch->count; i++)
         drop_spare_lookups(batch->sequences[i]);
@@ -172,8 +172,8 @@ bool speculation_plan(struct scheduler *scheduler, struct batch *batch)
 
 void speculation_settle(struct scheduler *scheduler, struct sequence *sequence, size_t known)
 {
-    struct guesses *guesses = &sequence->guesses;
-    const struct guess *guess = guesses->items;
+    struct draft_tokens *guesses = &sequence->guesses;
+    const struct draft_token *guess = guesses->items;
     bool tried = guesses->count > 0 && sequence->tokens.count > known;
     bool hit = tried && sequence->tokens.ids[known] == guess->token;
     guesses->ripe = true;

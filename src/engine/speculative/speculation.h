@@ -5,18 +5,18 @@
 
 /* Sequences that are to have a run in the next step. Each has its last token waiting, or else is to go ahead
  * of its steps in flight with guesses alone. */
-struct batch {
+struct decode_batch {
     struct sequence *sequences[MOST_SEQUENCES];
     size_t ends[MOST_SEQUENCES]; /* of their runs */
     size_t count;
-    size_t stages; /* as in struct prospect */
+    size_t stages; /* as in struct draft_candidate */
 };
 
 /* Whether a sequence with steps in flight and no token waiting might go ahead. */
 bool speculation_may_lead(struct scheduler *scheduler, struct sequence *sequence);
 
 /* Sets the batch's ends. One that is not beyond what was sent means no run. */
-bool speculation_plan(struct scheduler *scheduler, struct batch *batch);
+bool speculation_plan(struct scheduler *scheduler, struct decode_batch *batch);
 
 /* Follows a reader that had the logits after all `known` tokens, and may have appended one. */
 void speculation_settle(struct scheduler *scheduler, struct sequence *sequence, size_t known);

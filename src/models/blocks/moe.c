@@ -15,7 +15,7 @@ struct experts_block experts_configure(const struct scope *s, const char *key)
     struct experts_block e = {.logit_scale = 1, .output_scale = 1, .mlx_name = "switch_mlp"};
     e.count = config_size(s, key, REQUIRED);
     e.width = config_size(s, "moe_intermediate_size", REQUIRED);
-    e.choice = (struct choice){config_size(s, "num_experts_per_tok", REQUIRED), 1, 1};
+    e.choice = (struct top_k){config_size(s, "num_experts_per_tok", REQUIRED), 1, 1};
     config_require(s, e.count <= MOST_EXPERTS, "%s is %zu, but the limit is %d", key, e.count, MOST_EXPERTS);
     config_require(s, e.choice.count <= e.count, "num_experts_per_tok (%zu) is more than %s (%zu)",
                    e.choice.count, key, e.count);

@@ -5,7 +5,7 @@
 
 struct experts_block {
     size_t count, width;
-    struct choice choice;
+    struct top_k choice;
     bool sigmoid;   /* scores are sigmoids with a bias for choosing, and not a softmax */
     bool normalise; /* the picked scores are divided by their sum, plus `epsilon` */
     float epsilon, logit_scale, output_scale;

@@ -5,10 +5,10 @@
 
 #include "base/json.h"
 
-enum kind { DEFAULT, LINEAR, LLAMA3, YARN, LONGROPE };
+enum rope_type { DEFAULT, LINEAR, LLAMA3, YARN, LONGROPE };
 
-struct scaling {
-    enum kind kind;
+struct rope_scaling {
+    enum rope_type kind;
     size_t width;
     double theta, factor, original; /* the last is the context of the first training */
     double low, high;               /* llama3: turns within that context; YaRN: pairs */
@@ -22,12 +22,12 @@ static double yarn_magnitude(double factor, double weight)
 }
 
 /* The pair that makes so many turns within the original context. */
-static double pair_turning(const struct scaling *scaling, double turns)
+static double pair_turning(const struct rope_scaling *scaling, double turns)
 {
     return (double)scaling->width * log(scaling->original / (2 * M_PI * turns)) / (2 * log(scaling->theta));
 }
 
-static void read_yarn(const struct scope *s, struct scaling *scaling)
+static void read_yarn(const struct scope *s, struct rope_scaling *scaling)
 {
     double mscale = config_real(s, "mscale", 0), all_dim = config_real(s, "mscale_all_dim", 0);
     double fast = config_real(s, "beta_fast", 0), slow = config_real(s, "beta_slow", 0);
@@ -44,7 +44,7 @@ static void read_yarn(const struct scope *s, struct scaling *scaling)
 
 /* transformers changes from short_factor to long_factor when a sequence outgrows the original context, which
  * would invalidate its KV cache. Like mlx-lm, we keep to the factors of the longest sequence. */
-static void read_longrope(const struct scope *s, size_t context, struct scaling *scaling)
+static void read_longrope(const struct scope *s, size_t context, struct rope_scaling *scaling)
 {
     bool extended = (double)context > scaling->original;
     const char *key = extended ? "long_factor" : "short_factor";
@@ -58,7 +58,7 @@ static void read_longrope(const struct scope *s, size_t context, struct scaling 
 }
 
 /* In F32, as the models were trained. */
-static float frequency_of(const struct scaling *scaling, size_t pair)
+static float frequency_of(const struct rope_scaling *scaling, size_t pair)
 {
     float plain = 1 / powf((float)scaling->theta, (float)(2 * pair) / (float)scaling->width);
     if (scaling->kind == LONGROPE)
@@ -72,7 +72,7 @@ static float frequency_of(const struct scaling *scaling, size_t pair)
     return plain / (float)scaling->factor * share + plain * (1 - share);
 }
 
-static yoke_array *frequencies(struct graph *graph, const struct scaling *scaling)
+static yoke_array *frequencies(struct graph *graph, const struct rope_scaling *scaling)
 {
     float *numbers = allocate(scaling->width / 2, sizeof *numbers);
     for (size_t pair = 0; numbers && pair < scaling->width / 2; pair++)
@@ -105,9 +105,9 @@ static struct scope parameters_of(const struct scope *s)
 }
 
 /* Dynamic NTK scaling starts only beyond the context, and M-RoPE differs only for images. */
-static enum kind kind_of(const struct scope *s)
+static enum rope_type kind_of(const struct scope *s)
 {
-    static const enum kind kinds[] = {DEFAULT, DEFAULT, DEFAULT, LINEAR, LLAMA3, YARN, YARN, LONGROPE};
+    static const enum rope_type kinds[] = {DEFAULT, DEFAULT, DEFAULT, LINEAR, LLAMA3, YARN, YARN, LONGROPE};
     return kinds[config_word(s, config_has(s, "rope_type") ? "rope_type" : "type",
                              "default|dynamic|mrope|linear|llama3|yarn|deepseek_yarn|longrope")];
 }
@@ -116,7 +116,7 @@ struct rope rope_configure(const struct scope *s, struct decoder *decoder, size_
 {
     struct scope inner = parameters_of(s);
     const struct scope *p = &inner;
-    struct scaling scaling = {.kind = kind_of(p), .factor = 1, .magnitude = 1};
+    struct rope_scaling scaling = {.kind = kind_of(p), .factor = 1, .magnitude = 1};
     scaling.theta = config_positive(config_has(p, "rope_theta") ? p : s, "rope_theta", 10000);
     config_require(s, scaling.theta > 1, "rope_theta must be above 1");
     const char *key = "partial_rotary_factor";

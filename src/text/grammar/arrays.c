@@ -16,15 +16,15 @@ static const char *prefix_keyword(const json_t *schema)
 /* `constant` is NULL, or the one value that the item may have. */
 static grammar_rule item_rule(struct compiler *compiler, size_t index, const json_t *constant)
 {
-    struct job *job = schema_job(compiler, compiler->count + 1);
+    struct schema_job *job = schema_job(compiler, compiler->count + 1);
     if (job && constant)
-        job->parts[job->count++] = (struct part){constant, true, .name = "#"};
+        job->parts[job->count++] = (struct schema_part){constant, true, .name = "#"};
     for (size_t i = 0; job && i < compiler->count; i++) {
-        const struct part *part = compiler->parts[i];
+        const struct schema_part *part = compiler->parts[i];
         const char *keyword = prefix_keyword(part->schema);
         const json_t *schema = json_array_get(json_member(part->schema, keyword), index);
         if (schema)
-            job->parts[job->count++] = (struct part){schema, false, part, keyword, .index = index + 1};
+            job->parts[job->count++] = (struct schema_part){schema, false, part, keyword, .index = index + 1};
         else
             job_add_member(job, part, strcmp(keyword, "items") == 0 ? "additionalItems" : "items");
     }
@@ -73,7 +73,7 @@ static json_t *enumerate_items(struct compiler *compiler)
 }
 
 /* A rule for each subset of the values that has come already. */
-static void add_unordered(struct compiler *compiler, struct chain *chain, const json_t *values, size_t least)
+static void add_unordered(struct compiler *compiler, struct hash_chain *chain, const json_t *values, size_t least)
 {
     struct grammar *grammar = compiler->grammar;
     size_t count = json_array_size(values);
@@ -92,7 +92,7 @@ static void add_unordered(struct compiler *compiler, struct chain *chain, const 
 }
 
 /* A rule for each next value and each count of items that are still needed. */
-static void add_ordered(struct compiler *compiler, struct chain *chain, const json_t *values, size_t least)
+static void add_ordered(struct compiler *compiler, struct hash_chain *chain, const json_t *values, size_t least)
 {
     struct grammar *grammar = compiler->grammar;
     size_t count = json_array_size(values);
@@ -140,7 +140,7 @@ grammar_rule schema_array(struct compiler *compiler)
     }
     const json_t *values = unique && !prefix ? enumerate_items(compiler) : NULL;
     if (values) {
-        struct chain chain = chain_start(compiler, "", "]", RULE_NEVER, false);
+        struct hash_chain chain = chain_start(compiler, "", "]", RULE_NEVER, false);
         (json_array_size(values) <= MOST_UNORDERED ? add_unordered : add_ordered)(compiler, &chain, values,
                                                                                   least);
         return chain_finish(compiler, &chain, '[', most);
@@ -149,7 +149,7 @@ grammar_rule schema_array(struct compiler *compiler)
     if (unique && !is_set) /* nothing else keeps such items apart */
         most = smaller(most, 1);
     grammar_rule later = item_rule(compiler, prefix, NULL);
-    struct chain chain = chain_start(compiler, "", "]", later, is_set);
+    struct hash_chain chain = chain_start(compiler, "", "]", later, is_set);
     for (size_t i = larger(least, prefix); i-- > 0 && !grammar->failed;) {
         grammar_rule item = i < prefix ? item_rule(compiler, i, NULL) : later;
         chain.members = rule_step(grammar, item, chain_after_member(grammar, &chain));

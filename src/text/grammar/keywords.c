@@ -124,7 +124,7 @@ static size_t extent_of(const json_t *value)
     return extent;
 }
 
-bool schema_check(struct compiler *compiler, struct part *part)
+bool schema_check(struct compiler *compiler, struct schema_part *part)
 {
     const char *name;
     json_t *value;

@@ -7,7 +7,7 @@ enum { MOST_UNDECIDED = 64 };
 /* The kinds of keys in the one interner. Lists are linked, and end with 0. */
 enum { KEY_REACHED, KEY_LOOKAHEAD, KEY_LIST, KEY_THREAD };
 
-enum verdict { UNDECIDED, PASSES, FAILS };
+enum lookahead_result { UNDECIDED, PASSES, FAILS };
 
 struct expansion {
     struct automaton *automaton;
@@ -55,7 +55,7 @@ static void reach(struct expansion *self, uint32_t junction)
 }
 
 /* Ends a visit, after following the moves that take no character. */
-static enum verdict settle(struct expansion *self, struct lookahead *lookahead, bool at_start, bool at_end)
+static enum lookahead_result settle(struct expansion *self, struct lookahead *lookahead, bool at_start, bool at_end)
 {
     const struct automaton *automaton = self->automaton;
     for (size_t i = 0; i < self->reached_count; i++)
@@ -81,7 +81,7 @@ static enum verdict settle(struct expansion *self, struct lookahead *lookahead, 
 /* Settles a lookahead, and adds it to the list if it is undecided. Returns false if it fails. */
 static bool carry(struct expansion *self, struct lookahead lookahead, bool at_start, struct undecided *list)
 {
-    enum verdict verdict = settle(self, &lookahead, at_start, false);
+    enum lookahead_result verdict = settle(self, &lookahead, at_start, false);
     if (verdict != UNDECIDED)
         return verdict == PASSES;
     uint32_t number = intern(self, lookahead.junctions, lookahead.goal, lookahead.negated, KEY_LOOKAHEAD);

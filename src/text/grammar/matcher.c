@@ -10,7 +10,7 @@ enum { FARTHEST_LOOK = 32 }; /* characters */
 
 struct matcher {
     const struct lexicon *lexicon;
-    const struct reading *reading; /* of the next token */
+    const struct token_view *reading; /* of the next token */
     struct states states;
     uint32_t state;
     struct unique_items set;
@@ -108,7 +108,7 @@ static bool walk(struct matcher *matcher, const struct trie *shared, bool litera
 static uint32_t state_after(struct matcher *matcher, size_t token, struct unique_items *set)
 {
     struct states *states = &matcher->states;
-    const struct reading *reading = matcher->reading;
+    const struct token_view *reading = matcher->reading;
     enum token_role role =
         token < matcher->lexicon->vocabulary ? matcher->lexicon->roles[token] : TOKEN_UNUSED;
     uint32_t state = matcher->state;
@@ -129,7 +129,7 @@ static uint32_t state_after(struct matcher *matcher, size_t token, struct unique
 /* Returns whether any token is left. */
 static bool forbid_duplicates(struct matcher *matcher)
 {
-    const struct reading *reading = matcher->reading;
+    const struct token_view *reading = matcher->reading;
     int needed = matcher->set.place == SET_OUTSIDE ? '[' : matcher->set.place >= SET_STRING ? '"' : 0;
     bool any = false;
     for (size_t token = 0; token < matcher->lexicon->vocabulary; token++) {
@@ -178,7 +178,7 @@ const uint8_t *matcher_allowed(struct matcher *matcher)
     return known ? matcher->allowed : NULL;
 }
 
-static bool enter(struct matcher *matcher, uint32_t state, const struct reading *reading)
+static bool enter(struct matcher *matcher, uint32_t state, const struct token_view *reading)
 {
     if (!state)
         return false;

@@ -11,7 +11,7 @@
 enum { LARGEST_EXPONENT = 307, LARGEST_FACTOR = 1024, MOST_PLACES = 9, EXACT_DIGITS = 15 };
 
 /* What a number must be a multiple of: factor / 10^places. A factor of 0 allows any. */
-struct unit {
+struct multiple_of {
     uint32_t factor;
     int places;
 };
@@ -132,7 +132,7 @@ static uint64_t power_of_ten(int exponent)
 }
 
 /* A junction for each remainder: before the point, and after each count of digits behind it. */
-static void add_multiple(struct automaton *automaton, struct unit unit)
+static void add_multiple(struct automaton *automaton, struct multiple_of unit)
 {
     struct condition multiple = automaton_condition(automaton, false);
     uint32_t factor = unit.factor, levels = unit.places ? unit.places + 2 : 1, base = multiple.end + 1;
@@ -160,7 +160,7 @@ static grammar_rule finish_regex(struct automaton *automaton, const char *regex)
 /* Without sign or exponent. Where doubles skip integers, there are neither
  * fractions nor multiples, which a validator would round. */
 static grammar_rule plain_rule(struct grammar *grammar, struct decimal low, struct decimal high,
-                               struct unit unit)
+                               struct multiple_of unit)
 {
     low = greater(low, zero);
     high = lesser(high, largest_integer);
@@ -186,7 +186,7 @@ static grammar_rule scientific_rule(struct grammar *grammar, struct decimal low,
     int most = high.exponent > LARGEST_EXPONENT ? LARGEST_EXPONENT : high.exponent - 1;
     if (high.sign <= 0 || most < least)
         return RULE_NEVER;
-    const struct unit whole = {1, 0};
+    const struct multiple_of whole = {1, 0};
     grammar_rule padding = rule_optional(grammar, rule_bytes(grammar, '0', '0'));
     grammar_rule up = plain_rule(grammar, from_integer(least), from_integer(most), whole);
     grammar_rule down = plain_rule(grammar, from_integer(-most), from_integer(-least), whole);
@@ -199,7 +199,7 @@ static grammar_rule scientific_rule(struct grammar *grammar, struct decimal low,
 }
 
 static grammar_rule unsigned_rule(struct grammar *grammar, struct decimal low, struct decimal high,
-                                  struct unit unit)
+                                  struct multiple_of unit)
 {
     low = greater(low, zero);
     if (is_below(high, low))
@@ -237,15 +237,15 @@ static struct decimal read_bound(const struct compiler *compiler, const char *ke
 }
 
 /* A positive decimal as a unit. The factor is 0 if it is beyond the limits. */
-static struct unit unit_of(struct decimal value)
+static struct multiple_of unit_of(struct decimal value)
 {
     int places = (int)strlen(value.digits) - 1 - value.exponent;
     if (value.sign <= 0 || strlen(value.digits) > 4 || places > MOST_PLACES || places < -3)
-        return (struct unit){0};
-    return (struct unit){strtoul(value.digits, NULL, 10) * power_of_ten(-places), places > 0 ? places : 0};
+        return (struct multiple_of){0};
+    return (struct multiple_of){strtoul(value.digits, NULL, 10) * power_of_ten(-places), places > 0 ? places : 0};
 }
 
-static struct unit common_multiple(struct unit a, struct unit b)
+static struct multiple_of common_multiple(struct multiple_of a, struct multiple_of b)
 {
     int places = a.places > b.places ? a.places : b.places;
     uint64_t step = a.factor * power_of_ten(places - a.places),
@@ -259,30 +259,30 @@ static struct unit common_multiple(struct unit a, struct unit b)
     uint64_t factor = step / divisor * other;
     for (; places > 0 && factor % 10 == 0; places--)
         factor /= 10;
-    return (struct unit){smaller(factor, LARGEST_FACTOR + 1), places};
+    return (struct multiple_of){smaller(factor, LARGEST_FACTOR + 1), places};
 }
 
 /* The least common multiple of the parts' multipleOf, and of 1 if the number is `whole`. */
-static struct unit read_unit(struct compiler *compiler, bool whole)
+static struct multiple_of read_unit(struct compiler *compiler, bool whole)
 {
-    struct unit unit = {whole, 0};
+    struct multiple_of unit = {whole, 0};
     for (size_t i = 0; i < compiler->count; i++) {
         const json_t *value = json_member(compiler->parts[i]->schema, "multipleOf");
         if (!value)
             continue;
-        struct unit own = unit_of(from_json(value));
+        struct multiple_of own = unit_of(from_json(value));
         unit = own.factor && unit.factor ? common_multiple(unit, own) : own;
         if (!unit.factor || unit.factor > LARGEST_FACTOR) {
             schema_refuse(compiler, compiler->parts[i], "multipleOf",
                           "is supported only for 1 to %d, divided by up to 10^%d", LARGEST_FACTOR,
                           MOST_PLACES);
-            return (struct unit){0};
+            return (struct multiple_of){0};
         }
     }
     return unit;
 }
 
-static bool is_multiple(struct decimal value, struct unit unit)
+static bool is_multiple(struct decimal value, struct multiple_of unit)
 {
     int count = (int)strlen(value.digits), digits = value.exponent + 1 + unit.places;
     uint32_t rest = 0;
@@ -308,7 +308,7 @@ grammar_rule schema_number(struct compiler *compiler, const json_t *constant, bo
     struct grammar *grammar = compiler->grammar;
     struct decimal low = read_bound(compiler, "minimum", "exclusiveMinimum", 1);
     struct decimal high = negative(read_bound(compiler, "maximum", "exclusiveMaximum", -1));
-    struct unit unit = read_unit(compiler, whole);
+    struct multiple_of unit = read_unit(compiler, whole);
     if (constant) {
         struct decimal value = from_json(constant);
         bool remainder = unit.factor && !is_multiple(value, unit);

@@ -4,12 +4,12 @@
 #include "text/grammar/containers.h"
 #include "text/tokenizer/pattern.h"
 
-static bool pattern_finds(struct compiler *compiler, const struct part *part, const char *regex,
+static bool pattern_finds(struct compiler *compiler, const struct schema_part *part, const char *regex,
                           const char *name)
 {
     struct pattern *pattern =
         rules_spend(compiler->grammar, 256 + 16 * strlen(regex)) ? pattern_from_regex(regex) : NULL;
-    struct search search = {pattern, pattern ? searcher_create() : NULL, .text = {name, strlen(name)}};
+    struct pattern_search search = {pattern, pattern ? searcher_create() : NULL, .text = {name, strlen(name)}};
     bool found = search.searcher && search_next(&search);
     if (!search.searcher || search.failed)
         schema_refuse(compiler, part, "patternProperties", "cannot be used: %.200s", error_message());
@@ -26,23 +26,23 @@ struct keys {
     const json_t *names, *patterns; /* as the keys of objects */
 };
 
-static struct job *value_job(struct compiler *compiler, struct keys keys)
+static struct schema_job *value_job(struct compiler *compiler, struct keys keys)
 {
     const char *text = json_string_value(keys.name);
-    struct job *value = schema_job(compiler, compiler->count * (1 + json_object_size(keys.patterns)));
+    struct schema_job *value = schema_job(compiler, compiler->count * (1 + json_object_size(keys.patterns)));
     for (size_t i = 0; value && i < compiler->count; i++) {
-        const struct part *part = compiler->parts[i];
+        const struct schema_part *part = compiler->parts[i];
         const json_t *schema = text ? json_get(json_member(part->schema, "properties"), text) : NULL;
         size_t before = value->count;
         if (schema)
-            value->parts[value->count++] = (struct part){schema, false, part, "properties", .name = text};
+            value->parts[value->count++] = (struct schema_part){schema, false, part, "properties", .name = text};
         for (json_entry *entry = json_first(json_member(part->schema, "patternProperties")); entry;
              entry = json_next(entry)) {
             const char *regex = json_key(entry);
             if (text ? pattern_finds(compiler, part, regex, text)
                      : keys.pattern && strcmp(regex, keys.pattern) == 0)
                 value->parts[value->count++] =
-                    (struct part){json_value(entry), false, part, "patternProperties", .name = regex};
+                    (struct schema_part){json_value(entry), false, part, "patternProperties", .name = regex};
         }
         if (value->count == before)
             job_add_member(value, part, "additionalProperties");
@@ -55,7 +55,7 @@ static grammar_rule property_rule(struct compiler *compiler, struct keys keys)
 {
     struct grammar *grammar = compiler->grammar;
     const json_t *name = keys.name;
-    struct job *value = value_job(compiler, keys);
+    struct schema_job *value = value_job(compiler, keys);
     if (!value)
         return RULE_NEVER;
     for (size_t i = 0; i < value->count; i++)
@@ -64,18 +64,18 @@ static grammar_rule property_rule(struct compiler *compiler, struct keys keys)
     grammar_rule space = rule_optional(grammar, spell_range(grammar, ' ', ' ', SPELL_BARE));
     grammar_rule rest = rule_text(grammar, "\":", rule_pair(grammar, space, value->rule));
 
-    struct job *key = schema_job(compiler, compiler->count + 1 + json_object_size(keys.patterns));
+    struct schema_job *key = schema_job(compiler, compiler->count + 1 + json_object_size(keys.patterns));
     if (!key)
         return RULE_NEVER;
     for (size_t i = 0; i < compiler->count; i++)
         job_add_member(key, compiler->parts[i], "propertyNames");
     const json_t *string = name ? name : schema_keep(compiler, json_pack("{ss}", "type", "string"));
-    key->parts[key->count++] = (struct part){string, name != NULL, .name = "#"};
+    key->parts[key->count++] = (struct schema_part){string, name != NULL, .name = "#"};
     for (json_entry *entry = json_first(keys.patterns); entry && !name; entry = json_next(entry)) {
         bool wanted = keys.pattern == json_key(entry);
         const json_t *schema =
             schema_keep(compiler, json_pack("{ss}", wanted ? "pattern" : NOT_PATTERN, json_key(entry)));
-        key->parts[key->count++] = (struct part){schema, .name = "a key of patternProperties"};
+        key->parts[key->count++] = (struct schema_part){schema, .name = "a key of patternProperties"};
     }
     key->form = STRING_KEY;
     key->taken = name || json_object_size(keys.names) == 0 ? NULL : keys.names;
@@ -149,7 +149,7 @@ grammar_rule schema_object(struct compiler *compiler)
     struct names names = collect_names(compiler);
     json_t *patterns = schema_keep(compiler, json_new_object());
     for (size_t i = 0; i < compiler->count; i++) {
-        const struct part *part = compiler->parts[i];
+        const struct schema_part *part = compiler->parts[i];
         if (json_number_value(json_member(part->schema, "minProperties")) >
             (double)larger(names.required_count, 1))
             return schema_refuse(compiler, part, "minProperties",
@@ -158,7 +158,7 @@ grammar_rule schema_object(struct compiler *compiler)
             json_object_update(patterns, json_member(part->schema, "patternProperties"));
     }
     struct keys keys = {.names = names.required, .patterns = patterns};
-    struct chain chain =
+    struct hash_chain chain =
         chain_start(compiler, "\"", "}", names.complete ? RULE_NEVER : unnamed_rule(compiler, keys), false);
     for (size_t i = json_array_size(names.list); i-- > 0 && !grammar->failed;) {
         const json_t *name = keys.name = json_array_get(names.list, i);

@@ -95,7 +95,7 @@ static bool tell_apart(struct compiler *compiler, const json_t *ours, const json
     return false;
 }
 
-json_t *schema_exclusion(struct compiler *compiler, const struct part *part, size_t branch)
+json_t *schema_exclusion(struct compiler *compiler, const struct schema_part *part, size_t branch)
 {
     const json_t *branches = json_member(part->schema, "oneOf"), *ours = json_array_get(branches, branch);
     bool objects = possible_types(compiler, ours) & TYPE_OBJECT, told = false;

@@ -7,7 +7,7 @@
 
 enum { MOST_RANGES = 512, DEEPEST_GROUP = 64, MOST_REPEATS = 100000, SHORTHAND = -1 };
 
-struct range {
+struct code_point_range {
     uint32_t low, high;
 };
 
@@ -18,7 +18,7 @@ struct regex {
     bool wide;                   /* within a negation: match what either dialect would */
     bool looking, has_lookahead; /* within one; anywhere */
     bool failed;
-    struct range ranges[MOST_RANGES]; /* of the character class being read */
+    struct code_point_range ranges[MOST_RANGES]; /* of the character class being read */
     size_t range_count;
 };
 
@@ -65,24 +65,24 @@ static void add_range(struct regex *regex, uint32_t low, uint32_t high)
 {
     if (regex->range_count == MOST_RANGES)
         refuse(regex, "a class of so many ranges");
-    else if (rules_spend(regex->automaton->grammar, sizeof(struct range)))
-        regex->ranges[regex->range_count++] = (struct range){low, high};
+    else if (rules_spend(regex->automaton->grammar, sizeof(struct code_point_range)))
+        regex->ranges[regex->range_count++] = (struct code_point_range){low, high};
 }
 
 static int compare_ranges(const void *first, const void *second)
 {
-    return (int)((const struct range *)first)->low - (int)((const struct range *)second)->low;
+    return (int)((const struct code_point_range *)first)->low - (int)((const struct code_point_range *)second)->low;
 }
 
 /* Replaces the ranges from `first` on by the gaps between them. */
 static void invert(struct regex *regex, size_t first)
 {
     size_t end = regex->range_count;
-    qsort(regex->ranges + first, end - first, sizeof(struct range), compare_ranges);
+    qsort(regex->ranges + first, end - first, sizeof(struct code_point_range), compare_ranges);
     regex->range_count = first;
     uint32_t low = 0;
     for (size_t i = first; i < end; i++) {
-        struct range range = regex->ranges[i];
+        struct code_point_range range = regex->ranges[i];
         if (low < range.low)
             add_range(regex, low, range.low - 1);
         low = larger(low, range.high + 1);
@@ -97,7 +97,7 @@ static void add_shorthand(struct regex *regex, int letter, bool negated, bool wi
     static const struct {
         char letter;
         bool disputed;
-        struct range range;
+        struct code_point_range range;
     } members[] = {
         {'d', false, {'0', '9'}},      {'d', true, {0x80, LAST_CHARACTER}},
         {'w', false, {'0', '9'}},      {'w', false, {'A', 'Z'}},
@@ -237,9 +237,9 @@ static uint32_t read_atom(struct regex *regex, uint32_t from)
 }
 
 /* Its `high` may be UNLIMITED. */
-static struct range read_quantifier(struct regex *regex)
+static struct code_point_range read_quantifier(struct regex *regex)
 {
-    struct range count = {0, UNLIMITED};
+    struct code_point_range count = {0, UNLIMITED};
     if (take(regex, "+")) {
         count.low = 1;
     } else if (take(regex, "?")) {
@@ -247,11 +247,11 @@ static struct range read_quantifier(struct regex *regex)
     } else if (take(regex, "{")) {
         int32_t least = take_number(regex, 10, 1, SIZE_MAX);
         int32_t most = take(regex, ",") ? take_number(regex, 10, 1, SIZE_MAX) : least;
-        count = (struct range){least, most < 0 ? UNLIMITED : (uint32_t)most};
+        count = (struct code_point_range){least, most < 0 ? UNLIMITED : (uint32_t)most};
         if (!take(regex, "}") || count.low > count.high || least > MOST_REPEATS || most > MOST_REPEATS)
             refuse(regex, "such a count");
     } else if (!take(regex, "*")) {
-        return (struct range){1, 1};
+        return (struct code_point_range){1, 1};
     }
     take(regex, "?"); /* laziness does not change whether there is a match */
     return count;
@@ -263,7 +263,7 @@ static uint32_t read_repeat(struct regex *regex, uint32_t from)
     struct automaton *automaton = regex->automaton;
     size_t atom = regex->at;
     uint32_t start = automaton_junction(automaton), end = read_atom(regex, start);
-    struct range count = read_quantifier(regex);
+    struct code_point_range count = read_quantifier(regex);
     size_t after = regex->at;
     uint32_t to = automaton_junction(automaton);
     for (uint32_t i = 0; i < count.high && !regex->failed && !automaton->grammar->failed; i++) {

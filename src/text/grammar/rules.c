@@ -136,7 +136,7 @@ static uint32_t cost_of(const struct rule *rules, struct rule rule)
 }
 
 /* For one new rule. A use is twice the user's number, plus 1 for its second half; 0 ends a list. */
-struct link {
+struct rule_link {
     uint32_t first_use, next_use[2];
     grammar_rule next_waiting;
     bool waiting;
@@ -147,12 +147,12 @@ bool rules_settle(struct grammar *grammar)
 {
     size_t base = grammar->settled;
     struct rule *rules = grammar->rules;
-    struct link *links = allocate(grammar->count - base, sizeof *links);
+    struct rule_link *links = allocate(grammar->count - base, sizeof *links);
     if (!links)
         return rules_check(grammar, false);
     grammar_rule last = grammar->count - 1;
     for (grammar_rule at = base; at <= last; at++) {
-        struct link *link = &links[at - base];
+        struct rule_link *link = &links[at - base];
         uint32_t halves[] = {rules[at].first, rules[at].second};
         size_t used = rules[at].kind == RULE_LIMIT ? 1 : rules[at].kind >= RULE_PAIR ? 2 : 0;
         for (size_t i = 0; i < used; i++)
@@ -168,7 +168,7 @@ bool rules_settle(struct grammar *grammar)
                  use = cost < rules[at].cost ? links[at - base].first_use : 0;
         rules[at].cost = cost;
         for (; use; use = links[use / 2 - base].next_use[use % 2]) {
-            struct link *user = &links[use / 2 - base];
+            struct rule_link *user = &links[use / 2 - base];
             if (!user->waiting) {
                 links[last - base].next_waiting = use / 2;
                 last = use / 2;

@@ -6,7 +6,7 @@
 
 enum { DEEPEST_SCHEMA = 256, WIDEST_INDENT = 40 };
 
-static void print_place(struct buffer *text, const struct part *part)
+static void print_place(struct buffer *text, const struct schema_part *part)
 {
     if (part->depth == 0) {
         buffer_append_text(text, part->name);
@@ -22,7 +22,7 @@ static void print_place(struct buffer *text, const struct part *part)
 }
 
 /* A long place loses its start, so that the message keeps its end. */
-static void fail_at(struct compiler *compiler, const struct part *part, const char *subject, const char *rest)
+static void fail_at(struct compiler *compiler, const struct schema_part *part, const char *subject, const char *rest)
 {
     struct buffer place = {0};
     print_place(&place, part);
@@ -36,7 +36,7 @@ static void fail_at(struct compiler *compiler, const struct part *part, const ch
     compiler->placed = compiler->grammar->failed = true;
 }
 
-grammar_rule schema_refuse(struct compiler *compiler, const struct part *part, const char *keyword,
+grammar_rule schema_refuse(struct compiler *compiler, const struct schema_part *part, const char *keyword,
                            const char *format, ...)
 {
     char subject[32], rest[256] = " ";
@@ -63,9 +63,9 @@ static void *make_room(struct compiler *compiler, size_t size)
     return memory;
 }
 
-struct job *schema_job(struct compiler *compiler, size_t count)
+struct schema_job *schema_job(struct compiler *compiler, size_t count)
 {
-    struct job *job = make_room(compiler, sizeof *job + count * sizeof *job->parts);
+    struct schema_job *job = make_room(compiler, sizeof *job + count * sizeof *job->parts);
     if (!job)
         return NULL;
     job->rule = rule_declare(compiler->grammar);
@@ -100,17 +100,17 @@ static const json_t *describe_constant(struct compiler *compiler, json_t *value)
     return rules_check(compiler->grammar, !failed || failure("out of memory for a schema")) ? schema : NULL;
 }
 
-static bool add_part(struct compiler *compiler, struct part draft);
+static bool add_part(struct compiler *compiler, struct schema_part draft);
 
-static bool add_beside(struct compiler *compiler, const struct part *parent, const char *keyword,
+static bool add_beside(struct compiler *compiler, const struct schema_part *parent, const char *keyword,
                        size_t index, const json_t *schema)
 {
     bool constant = strcmp(keyword, "const") == 0 || strcmp(keyword, "enum") == 0;
     return add_part(compiler,
-                    (struct part){schema, constant, parent, keyword, NULL, index, .same_value = true});
+                    (struct schema_part){schema, constant, parent, keyword, NULL, index, .same_value = true});
 }
 
-static bool add_what_follows(struct compiler *compiler, const struct part *part)
+static bool add_what_follows(struct compiler *compiler, const struct schema_part *part)
 {
     const json_t *reference = json_member(part->schema, "$ref"), *all = json_member(part->schema, "allOf");
     const json_t *constant = json_get(part->schema, "const");
@@ -120,7 +120,7 @@ static bool add_what_follows(struct compiler *compiler, const struct part *part)
         if (!schema)
             return schema_refuse(compiler, part, "$ref",
                                  "must point into the schema, which \"%.100s\" does not", name);
-        if (!add_part(compiler, (struct part){schema, false, part, "$ref", name, .same_value = true}))
+        if (!add_part(compiler, (struct schema_part){schema, false, part, "$ref", name, .same_value = true}))
             return false;
     }
     for (size_t i = 0; i < json_array_size(all); i++)
@@ -134,13 +134,13 @@ static bool add_what_follows(struct compiler *compiler, const struct part *part)
 }
 
 /* Adds a part and all that it implies. False if that leaves no value, or after a failure. */
-static bool add_part(struct compiler *compiler, struct part draft)
+static bool add_part(struct compiler *compiler, struct schema_part draft)
 {
     if (draft.constant && (json_is_array(draft.schema) || json_is_object(draft.schema))) {
         draft.schema = describe_constant(compiler, (json_t *)draft.schema);
         draft.constant = false;
     }
-    struct part *part = make_room(compiler, sizeof *part);
+    struct schema_part *part = make_room(compiler, sizeof *part);
     if (!part)
         return false;
     *part = draft;
@@ -157,7 +157,7 @@ static bool add_part(struct compiler *compiler, struct part draft)
         fail_at(compiler, part, "the schema", fault);
         return false;
     }
-    for (const struct part *outer = part; outer->parent && outer->same_value; outer = outer->parent)
+    for (const struct schema_part *outer = part; outer->parent && outer->same_value; outer = outer->parent)
         if (outer->parent->schema == part->schema)
             return schema_refuse(compiler, part->parent, "$ref", "leads back to itself");
     for (size_t i = 0; i < compiler->count; i++)
@@ -173,7 +173,7 @@ static grammar_rule shape_anew(struct compiler *compiler)
     const json_t *constant = NULL;
     unsigned types = TYPE_ANY, hints = 0;
     for (size_t i = 0; i < compiler->count; i++) {
-        const struct part *part = compiler->parts[i];
+        const struct schema_part *part = compiler->parts[i];
         if (!rules_spend(grammar, 64 + json_string_length(constant)) ||
             (part->constant && constant && !json_equal(constant, part->schema)))
             return RULE_NEVER;
@@ -229,7 +229,7 @@ json_t *schema_derive(struct compiler *compiler, const json_t *schema, enum deri
 }
 
 /* Made once for each branch, since parts are told apart by their addresses. */
-static const json_t *exclusion(struct compiler *compiler, const struct part *part, size_t branch)
+static const json_t *exclusion(struct compiler *compiler, const struct schema_part *part, size_t branch)
 {
     uint32_t key = extend_key(compiler, 0, json_member(part->schema, "oneOf"), branch);
     if (!key)
@@ -245,7 +245,7 @@ static bool is_contradictory(struct compiler *compiler)
 {
     unsigned types = TYPE_ANY;
     for (size_t i = 0; i < compiler->count; i++) {
-        const struct part *part = compiler->parts[i];
+        const struct schema_part *part = compiler->parts[i];
         types &= part->constant ? schema_type_of(part->schema) : schema_types(part->schema);
     }
     return !types || !rules_spend(compiler->grammar, compiler->count);
@@ -260,7 +260,7 @@ static grammar_rule choose(struct compiler *compiler, size_t at)
     if (is_contradictory(compiler))
         return RULE_NEVER;
     for (; at < count * CHOICES && rules_spend(compiler->grammar, 8); at++) {
-        const struct part *part = compiler->parts[at / CHOICES];
+        const struct schema_part *part = compiler->parts[at / CHOICES];
         const char *keyword = keywords[at % CHOICES];
         const json_t *branches = json_member(part->schema, keyword);
         if (!branches)
@@ -278,7 +278,7 @@ static grammar_rule choose(struct compiler *compiler, size_t at)
     return shape(compiler);
 }
 
-static void run_job(struct compiler *compiler, struct job *job)
+static void run_job(struct compiler *compiler, struct schema_job *job)
 {
     compiler->job = job;
     compiler->count = 0;
@@ -307,10 +307,10 @@ grammar_rule grammar_bare_json(struct grammar *grammar, const json_t *schema, co
                                 make_gap(grammar),
                                 .shaped.item_size = sizeof(struct memo),
                                 .made = json_new_array()};
-    struct job *job = schema_job(&compiler, 1);
+    struct schema_job *job = schema_job(&compiler, 1);
     grammar_rule rule = job ? job->rule : RULE_NEVER;
     if (job) {
-        job->parts[job->count++] = (struct part){schema, .name = "#"};
+        job->parts[job->count++] = (struct schema_part){schema, .name = "#"};
         job->form = marker ? STRING_BARE : STRING_QUOTED;
     }
     for (; job && !grammar->failed; job = job->next)

@@ -24,13 +24,13 @@ enum {
 #define NOT_PATTERN "yoke:notPattern"
 #define NOT_STRINGS "yoke:notStrings"
 
-struct part {
+struct schema_part {
     const json_t *schema;
     bool constant; /* `schema` is the value itself */
 
     /* Its place, for errors: the parent's, a keyword, and a name or an index. $ref starts anew at its name.
      */
-    const struct part *parent;
+    const struct schema_part *parent;
     const char *keyword, *name;
     size_t index;    /* from 1 */
     bool same_value; /* as the parent describes */
@@ -46,13 +46,13 @@ enum string_form {
 };
 
 /* A value that waits for its rule. */
-struct job {
-    struct job *next;
+struct schema_job {
+    struct schema_job *next;
     grammar_rule rule;
     enum string_form form;
     const json_t *taken; /* an object whose keys the string may not be, or NULL */
     size_t count;
-    struct part parts[];
+    struct schema_part parts[];
 };
 
 struct compiler {
@@ -60,8 +60,8 @@ struct compiler {
     const json_t *root;
     const char *marker; /* which no string may have in it, or NULL */
     grammar_rule gap;   /* the whitespace that may stand within brackets */
-    struct job *job, *last_job;
-    const struct part *parts[MOST_PARTS]; /* of this job's value, in this branch */
+    struct schema_job *job, *last_job;
+    const struct schema_part *parts[MOST_PARTS]; /* of this job's value, in this branch */
     size_t count;
     struct interner shaped; /* of memos: rules for lists of parts, and places in `made` for branches */
     struct arena arena;
@@ -73,14 +73,14 @@ struct compiler {
 
 /* Fails with `"keyword" at PLACE ...`, and gives RULE_NEVER. */
 PRINTF_LIKE(4)
-grammar_rule schema_refuse(struct compiler *compiler, const struct part *part, const char *keyword,
+grammar_rule schema_refuse(struct compiler *compiler, const struct schema_part *part, const char *keyword,
                            const char *format, ...);
 
 /* Takes JSON, which may be NULL after a failure, and keeps it as long as the compiler. */
 json_t *schema_keep(struct compiler *compiler, json_t *value);
 
 /* A new job with room for `count` parts, to which the caller adds. NULL after a failure. */
-struct job *schema_job(struct compiler *compiler, size_t count);
+struct schema_job *schema_job(struct compiler *compiler, size_t count);
 
 /* What `make` gives for a schema. It is made once, since parts are told apart by their addresses. */
 enum derivation { DERIVE_LOGIC = 1 << 30, DERIVE_NEGATION };
@@ -90,7 +90,7 @@ json_t *schema_derive(struct compiler *compiler, const json_t *schema, enum deri
 
 /* keywords.c */
 
-bool schema_check(struct compiler *compiler, struct part *part); /* fills `hints` */
+bool schema_check(struct compiler *compiler, struct schema_part *part); /* fills `hints` */
 unsigned schema_types(const json_t *schema);                     /* by its own "type" */
 unsigned schema_type_of(const json_t *value);
 const json_t *schema_resolve(struct compiler *compiler, const json_t *reference); /* or NULL */
@@ -111,7 +111,7 @@ json_t *schema_logic(struct compiler *compiler, const json_t *schema);
 
 /* one_of.c: a schema that keeps the values of one branch of the part's oneOf out of the others. The caller
  * owns it. */
-json_t *schema_exclusion(struct compiler *compiler, const struct part *part, size_t branch);
+json_t *schema_exclusion(struct compiler *compiler, const struct schema_part *part, size_t branch);
 bool schema_may_equal(const json_t *a, const json_t *b);
 
 /* strings.c, numbers.c, arrays.c and objects.c: the values of one type that satisfy the parts. `constant` is

@@ -29,7 +29,7 @@
 #define WHOLE(regex) "^(" regex ")$"
 
 /* Any other format is an annotation. */
-static const struct format {
+static const struct string_format {
     const char *name, *regex;
     size_t most; /* characters */
 } formats[] = {
@@ -55,7 +55,7 @@ static struct span span_of(const char *text)
     return (struct span){text, strlen(text)};
 }
 
-static const struct format *format_of(const json_t *schema)
+static const struct string_format *format_of(const json_t *schema)
 {
     const char *name = json_text(schema, "format");
     for (size_t i = 0; name && i < COUNT_OF(formats); i++)
@@ -104,7 +104,7 @@ static void require_length(struct automaton *automaton, size_t least)
     automaton_link(automaton, at, automaton_loop(automaton, long_enough.end));
 }
 
-static enum spelling_kind spelling_of(const struct job *job)
+static enum spelling_kind spelling_of(const struct schema_job *job)
 {
     return job->form == STRING_BARE ? SPELL_BARE : SPELL_QUOTED;
 }
@@ -113,9 +113,9 @@ static grammar_rule make_content(struct compiler *compiler, const json_t *consta
 {
     struct automaton automaton = {.grammar = compiler->grammar};
     for (size_t i = 0; i < compiler->count; i++) {
-        const struct part *part = compiler->parts[i];
+        const struct schema_part *part = compiler->parts[i];
         const json_t *pattern = json_member(part->schema, "pattern");
-        const struct format *format = format_of(part->schema);
+        const struct string_format *format = format_of(part->schema);
         if (pattern && !automaton_regex(&automaton, schema_span(pattern), false))
             schema_refuse(compiler, part, "pattern", "%s", error_message());
         const json_t *unwanted = json_member(part->schema, NOT_PATTERN);
@@ -151,7 +151,7 @@ grammar_rule schema_string(struct compiler *compiler, const json_t *constant)
                     schema_any_has(compiler, NOT_STRINGS);
     for (size_t i = 0; i < compiler->count; i++) {
         const json_t *pattern = json_member(compiler->parts[i]->schema, "pattern");
-        const struct format *format = format_of(compiler->parts[i]->schema);
+        const struct string_format *format = format_of(compiler->parts[i]->schema);
         if (pattern && strlen(json_string_value(pattern)) < json_string_length(pattern))
             schema_refuse(compiler, compiler->parts[i], "pattern", "must write U+0000 as \\x00");
         if (pattern)

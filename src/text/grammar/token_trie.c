@@ -6,12 +6,12 @@
 #include "base/memory.h"
 #include "text/tokenizer/characters.h"
 
-struct entry {
+struct trie_entry {
     struct span text;
     int32_t token;
 };
 
-static struct span spelling_of(const struct reading *reading, size_t token)
+static struct span spelling_of(const struct token_view *reading, size_t token)
 {
     return (struct span){reading->bytes.data + reading->starts[token],
                          reading->starts[token + 1] - reading->starts[token]};
@@ -19,7 +19,7 @@ static struct span spelling_of(const struct reading *reading, size_t token)
 
 static int compare_entries(const void *first, const void *second)
 {
-    struct span a = ((const struct entry *)first)->text, b = ((const struct entry *)second)->text;
+    struct span a = ((const struct trie_entry *)first)->text, b = ((const struct trie_entry *)second)->text;
     int order = memcmp(a.data, b.data, smaller(a.size, b.size));
     return order ? order : (int)a.size - (int)b.size;
 }
@@ -53,7 +53,7 @@ static void summarise(struct trie *trie, const uint32_t *path, struct span text)
     }
 }
 
-static bool build_trie(struct trie *trie, struct entry *entries, size_t count)
+static bool build_trie(struct trie *trie, struct trie_entry *entries, size_t count)
 {
     qsort(entries, count, sizeof *entries, compare_entries);
     trie->tokens = allocate(count, sizeof *trie->tokens);
@@ -85,22 +85,22 @@ static bool build_trie(struct trie *trie, struct entry *entries, size_t count)
     return true;
 }
 
-static bool build_tries(const struct lexicon *lexicon, struct reading *reading)
+static bool build_tries(const struct lexicon *lexicon, struct token_view *reading)
 {
-    struct entry *entries = allocate(lexicon->vocabulary, sizeof *entries);
+    struct trie_entry *entries = allocate(lexicon->vocabulary, sizeof *entries);
     bool ok = entries;
     for (enum token_role role = TOKEN_ORDINARY; ok && role <= TOKEN_ADDED; role++) {
         size_t count = 0;
         for (size_t token = 0; token < lexicon->vocabulary; token++)
             if (lexicon->roles[token] == role)
-                entries[count++] = (struct entry){spelling_of(reading, token), token};
+                entries[count++] = (struct trie_entry){spelling_of(reading, token), token};
         ok = build_trie(&reading->tries[role], entries, count);
     }
     deallocate(entries);
     return ok;
 }
 
-static bool read_spellings(struct reading *reading, const struct tokenizer *tokenizer, size_t vocabulary,
+static bool read_spellings(struct token_view *reading, const struct tokenizer *tokenizer, size_t vocabulary,
                            bool (*spell)(const struct tokenizer *, int32_t, struct buffer *))
 {
     reading->starts = allocate(vocabulary + 1, sizeof *reading->starts);
@@ -114,7 +114,7 @@ static bool read_spellings(struct reading *reading, const struct tokenizer *toke
     return ok;
 }
 
-static void reading_free(struct reading *reading)
+static void reading_free(struct token_view *reading)
 {
     buffer_free(&reading->bytes);
     deallocate(reading->starts);
@@ -123,7 +123,7 @@ static void reading_free(struct reading *reading)
         deallocate(reading->tries[i].tokens);
         deallocate(reading->tries[i].lengths);
     }
-    *reading = (struct reading){0};
+    *reading = (struct token_view){0};
 }
 
 /* Some vocabularies add runs of whitespace as tokens. Those mark nothing, so they stay ordinary. */

@@ -52,7 +52,7 @@ struct trie {
 };
 
 /* What the tokens stand for at one place in a text. */
-struct reading {
+struct token_view {
     struct buffer bytes;
     uint32_t *starts;     /* [vocabulary + 1] */
     struct trie tries[2]; /* of ordinary and of added tokens */
@@ -64,5 +64,5 @@ struct lexicon {
     size_t vocabulary;
     uint8_t *roles; /* [vocabulary] */
     struct tokens stops;
-    struct reading later, first; /* `first` is zeroed unless the decoder treats a first token differently */
+    struct token_view later, first; /* `first` is zeroed unless the decoder treats a first token differently */
 };

@@ -48,7 +48,7 @@ static grammar_rule escape(struct grammar *grammar, uint32_t low, uint32_t high)
 
 enum { BARE = 1 << SPELL_BARE, QUOTED = 1 << SPELL_QUOTED };
 
-static const struct block {
+static const struct code_point_block {
     uint32_t low, high, offset;
     unsigned kinds;
     struct numerals numerals;
@@ -75,7 +75,7 @@ static grammar_rule spell_anew(struct grammar *grammar, uint32_t low, uint32_t h
         if (low <= (uint8_t)escaped[i] && (uint8_t)escaped[i] <= high)
             rule = rule_either(grammar, rule, rule_bytes(grammar, letters[i], letters[i]));
     rule = rule_text(grammar, "\\", rule);
-    for (const struct block *block = blocks; block < blocks + COUNT_OF(blocks); block++)
+    for (const struct code_point_block *block = blocks; block < blocks + COUNT_OF(blocks); block++)
         if (block->kinds >> kind & 1 && low <= block->high && block->low <= high)
             rule = rule_either(grammar, rule,
                                spell_digits(grammar, larger(low, block->low) - block->offset,

@@ -6,7 +6,7 @@
 #include "text/jinja/strings.h"
 #include "text/jinja/unicode.h"
 
-static struct value find_member(struct run *run, struct value owner, struct value name, bool method_first)
+static struct value find_member(struct render_state *run, struct value owner, struct value name, bool method_first)
 {
     if (owner.kind == KIND_UNDEFINED)
         value_refuse(run, "look into", owner);
@@ -25,12 +25,12 @@ static struct value find_member(struct run *run, struct value owner, struct valu
     return item && !builtin_mutates(owner, name) ? *item : value_undefined(name);
 }
 
-struct value value_attribute(struct run *run, struct value owner, struct value name)
+struct value value_attribute(struct render_state *run, struct value owner, struct value name)
 {
     return find_member(run, owner, name, true);
 }
 
-struct value value_subscript(struct run *run, struct value owner, struct value key)
+struct value value_subscript(struct render_state *run, struct value owner, struct value key)
 {
     if (!value_between(owner, KIND_STRING, KIND_RANGE) || !value_is_whole(key))
         return find_member(run, owner, key, false);
@@ -56,7 +56,7 @@ struct value value_range(int64_t start, int64_t stop, int64_t step)
     return range;
 }
 
-static int64_t slice_bound(struct run *run, struct value bound, int64_t length, bool backward, bool is_start)
+static int64_t slice_bound(struct render_state *run, struct value bound, int64_t length, bool backward, bool is_start)
 {
     int64_t lowest = backward ? -1 : 0, highest = length + lowest;
     if (bound.kind == KIND_NONE)
@@ -66,7 +66,7 @@ static int64_t slice_bound(struct run *run, struct value bound, int64_t length, 
     return index < lowest ? lowest : index > highest ? highest : index;
 }
 
-struct value value_slice(struct run *run, struct value owner, const struct value bounds[3])
+struct value value_slice(struct render_state *run, struct value owner, const struct value bounds[3])
 {
     if (!value_between(owner, KIND_STRING, KIND_RANGE))
         value_refuse(run, "slice", owner);

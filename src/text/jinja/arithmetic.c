@@ -6,7 +6,7 @@
 #include "text/jinja/print.h"
 #include "text/jinja/strings.h"
 
-static int64_t multiply(struct run *run, int64_t a, int64_t b)
+static int64_t multiply(struct render_state *run, int64_t a, int64_t b)
 {
     int64_t product;
     if (__builtin_mul_overflow(a, b, &product))
@@ -14,7 +14,7 @@ static int64_t multiply(struct run *run, int64_t a, int64_t b)
     return product;
 }
 
-static int64_t operate_on_integers(struct run *run, int64_t a, enum operation operation, int64_t b)
+static int64_t operate_on_integers(struct render_state *run, int64_t a, enum jinja_operator operation, int64_t b)
 {
     int64_t result = 1;
     switch (operation) {
@@ -39,7 +39,7 @@ static int64_t operate_on_integers(struct run *run, int64_t a, enum operation op
     }
 }
 
-static double operate_on_floats(struct run *run, double a, enum operation operation, double b)
+static double operate_on_floats(struct render_state *run, double a, enum jinja_operator operation, double b)
 {
     switch (operation) {
     case ADD:
@@ -67,7 +67,7 @@ static double operate_on_floats(struct run *run, double a, enum operation operat
     }
 }
 
-static struct value repeat(struct run *run, struct value sequence, int64_t times)
+static struct value repeat(struct render_state *run, struct value sequence, int64_t times)
 {
     struct value result = sequence;
     result.size = 0;
@@ -79,7 +79,7 @@ static struct value repeat(struct run *run, struct value sequence, int64_t times
     return result;
 }
 
-static struct value join(struct run *run, struct value a, struct value b)
+static struct value join(struct render_state *run, struct value a, struct value b)
 {
     if (a.size == 0)
         return b;
@@ -87,7 +87,7 @@ static struct value join(struct run *run, struct value a, struct value b)
     return a;
 }
 
-struct value value_operate(struct run *run, struct value a, enum operation operation, struct value b)
+struct value value_operate(struct render_state *run, struct value a, enum jinja_operator operation, struct value b)
 {
     static const char *const signs[] = {"+", "-", "*", "/", "//", "%", "**"};
     if (operation == CONCATENATE) {
@@ -115,7 +115,7 @@ struct value value_operate(struct run *run, struct value a, enum operation opera
     run_fail(run, "cannot apply '%s' to %s and %s", signs[operation], value_kind_name(a), value_kind_name(b));
 }
 
-struct value value_signed(struct run *run, struct value value, bool negate)
+struct value value_signed(struct render_state *run, struct value value, bool negate)
 {
     if (value_is_whole(value))
         return value_integer(multiply(run, value.integer, negate ? -1 : 1));

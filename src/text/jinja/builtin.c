@@ -8,12 +8,12 @@ const struct builtin *builtin_find(const struct builtin *table, size_t count, st
     return NULL;
 }
 
-void builtin_refuse(struct run *run, const char *sort, struct value name)
+void builtin_refuse(struct render_state *run, const char *sort, struct value name)
 {
     run_fail(run, "the %s '%.*s' is not supported", sort, SPELLED(name));
 }
 
-static void bind_arguments(struct call *call, const struct builtin *builtin)
+static void bind_arguments(struct jinja_call *call, const struct builtin *builtin)
 {
     size_t count = 0, named = 0;
     for (const char *word = builtin->parameters; *word; count++) {
@@ -33,12 +33,12 @@ static void bind_arguments(struct call *call, const struct builtin *builtin)
         run_fail(call->run, "'%s' is given an argument that it does not take", builtin->name);
 }
 
-struct value builtin_call(struct run *run, const struct builtin *builtin, const struct value *self,
+struct value builtin_call(struct render_state *run, const struct builtin *builtin, const struct value *self,
                           struct value positional, struct value named)
 {
     if (!builtin->apply)
         builtin_refuse(run, self ? "method" : "function", value_text(builtin->name));
-    struct call call = {.run = run, .variant = builtin->variant, .positional = positional, .named = named};
+    struct jinja_call call = {.run = run, .variant = builtin->variant, .positional = positional, .named = named};
     if (self)
         call.self = *self;
     for (size_t i = 0; i < MOST_PARAMETERS; i++)

@@ -5,8 +5,8 @@
 
 enum { MOST_PARAMETERS = 4 };
 
-struct call {
-    struct run *run;
+struct jinja_call {
+    struct render_state *run;
     int variant;
     struct value self;                      /* what a filter, test or method applies to */
     struct value argument[MOST_PARAMETERS]; /* by parameter; none where not given */
@@ -18,7 +18,7 @@ struct builtin {
     const char *name;
     /* Names with a space after each but the last. Optional ones start with '?'. NULL takes anything. */
     const char *parameters;
-    struct value (*apply)(const struct call *call); /* NULL for what Python has and we refuse */
+    struct value (*apply)(const struct jinja_call *call); /* NULL for what Python has and we refuse */
     int variant;                                    /* lets one function serve several names */
 };
 
@@ -33,15 +33,15 @@ const struct builtin *builtin_find(const struct builtin *table, size_t count, st
 /* Whether `name` is a method that would change its list or dict. The sandbox hides those. */
 bool builtin_mutates(struct value owner, struct value name);
 
-_Noreturn void builtin_refuse(struct run *run, const char *sort, struct value name);
+_Noreturn void builtin_refuse(struct render_state *run, const char *sort, struct value name);
 
-struct value builtin_call(struct run *run, const struct builtin *builtin, const struct value *self,
+struct value builtin_call(struct render_state *run, const struct builtin *builtin, const struct value *self,
                           struct value positional, struct value named);
 
-void builtin_set_member(struct run *run, struct value namespace, struct value name, struct value value);
+void builtin_set_member(struct render_state *run, struct value namespace, struct value name, struct value value);
 
 /* An optional integer argument, for which none means `otherwise` too. */
-static inline int64_t call_integer(const struct call *call, size_t index, int64_t otherwise)
+static inline int64_t call_integer(const struct jinja_call *call, size_t index, int64_t otherwise)
 {
     return call->argument[index].kind == KIND_NONE ? otherwise
                                                    : value_as_integer(call->run, call->argument[index]);

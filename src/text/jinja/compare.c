@@ -4,7 +4,7 @@
 
 #define OUTCOME(a, b) ((a) < (b) ? LESS : (a) > (b) ? GREATER : (a) == (b) ? EQUAL : UNORDERED)
 
-static enum relation order_numbers(struct run *run, struct value a, struct value b)
+static enum relation order_numbers(struct render_state *run, struct value a, struct value b)
 {
     if (value_is_whole(a) && value_is_whole(b))
         return OUTCOME(a.integer, b.integer);
@@ -17,7 +17,7 @@ static enum relation order_numbers(struct run *run, struct value a, struct value
     return a.kind == KIND_FLOAT ? OUTCOME((int64_t)x, b.integer) : OUTCOME(a.integer, (int64_t)y);
 }
 
-static bool items_equal(struct run *run, struct value a, struct value b)
+static bool items_equal(struct render_state *run, struct value a, struct value b)
 {
     bool equal = a.size == b.size;
     run_enter(run);
@@ -33,7 +33,7 @@ static bool items_equal(struct run *run, struct value a, struct value b)
     return equal;
 }
 
-bool value_equal(struct run *run, struct value a, struct value b)
+bool value_equal(struct render_state *run, struct value a, struct value b)
 {
     run_spend(run, 1);
     if (value_is_number(a) && value_is_number(b))
@@ -49,7 +49,7 @@ bool value_equal(struct run *run, struct value a, struct value b)
     return a.kind <= KIND_NONE || a.shared == b.shared;
 }
 
-static enum relation order(struct run *run, struct value a, struct value b)
+static enum relation order(struct render_state *run, struct value a, struct value b)
 {
     if (value_is_number(a) && value_is_number(b))
         return order_numbers(run, a, b);
@@ -71,14 +71,14 @@ static enum relation order(struct run *run, struct value a, struct value b)
     return OUTCOME(a.size, b.size);
 }
 
-bool value_related(struct run *run, struct value a, int relation, struct value b)
+bool value_related(struct render_state *run, struct value a, int relation, struct value b)
 {
     if (relation == EQUAL || relation == UNEQUAL)
         return value_equal(run, a, b) == (relation == EQUAL);
     return order(run, a, b) & relation;
 }
 
-bool value_contains(struct run *run, struct value container, struct value item)
+bool value_contains(struct render_state *run, struct value container, struct value item)
 {
     if (container.kind == KIND_STRING)
         return string_find(run, container, 0, value_as_string(run, item)) != NOT_FOUND;
@@ -93,7 +93,7 @@ bool value_contains(struct run *run, struct value container, struct value item)
     return false;
 }
 
-void value_require_key(struct run *run, struct value key)
+void value_require_key(struct render_state *run, struct value key)
 {
     if (key.kind == KIND_LIST || key.kind == KIND_DICT || key.kind == KIND_KEYS || key.kind == KIND_ITEMS)
         value_refuse(run, "make a key of", key);
@@ -104,7 +104,7 @@ void value_require_key(struct run *run, struct value key)
     }
 }
 
-struct value value_sorted(struct run *run, struct value sequence, struct value keys, bool reverse)
+struct value value_sorted(struct render_state *run, struct value sequence, struct value keys, bool reverse)
 {
     size_t count = sequence.size;
     size_t *from = run_allocate(run, 2 * count, sizeof *from), *to = from + count;

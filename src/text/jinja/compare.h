@@ -12,12 +12,12 @@ enum relation {
     UNEQUAL = LESS | GREATER | UNORDERED,
 };
 
-bool value_equal(struct run *run, struct value a, struct value b);
-bool value_related(struct run *run, struct value a, int relation, struct value b);
-bool value_contains(struct run *run, struct value container, struct value item);
+bool value_equal(struct render_state *run, struct value a, struct value b);
+bool value_related(struct render_state *run, struct value a, int relation, struct value b);
+bool value_contains(struct render_state *run, struct value container, struct value item);
 
 /* Fails if Python cannot hash `key`. */
-void value_require_key(struct run *run, struct value key);
+void value_require_key(struct render_state *run, struct value key);
 
 /* A list of the items of `sequence`, in the stable order of the matching items of `keys`. */
-struct value value_sorted(struct run *run, struct value sequence, struct value keys, bool reverse);
+struct value value_sorted(struct render_state *run, struct value sequence, struct value keys, bool reverse);

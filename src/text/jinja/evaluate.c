@@ -5,7 +5,7 @@
 #include "text/jinja/compare.h"
 #include "text/jinja/operators.h"
 
-static struct value look_up(struct run *run, const struct scope *scope, struct value name)
+static struct value look_up(struct render_state *run, const struct jinja_scope *scope, struct value name)
 {
     for (; scope; scope = scope->parent) {
         const struct value *value = dict_find(run, scope->variables, name);
@@ -16,14 +16,14 @@ static struct value look_up(struct run *run, const struct scope *scope, struct v
     return function ? (struct value){.kind = KIND_BUILTIN, .builtin = function} : value_undefined(name);
 }
 
-static void hold(struct scope *scope)
+static void hold(struct jinja_scope *scope)
 {
     for (; scope; scope = scope->parent)
         scope->held = true;
 }
 
 /* The left side of a dot. A loop that is only looked into need not be held. */
-static struct value evaluate_owner(struct run *run, struct scope *scope, const struct node *attribute)
+static struct value evaluate_owner(struct render_state *run, struct jinja_scope *scope, const struct node *attribute)
 {
     const struct node *owner = attribute->left;
     struct value value =
@@ -32,7 +32,7 @@ static struct value evaluate_owner(struct run *run, struct scope *scope, const s
     return value;
 }
 
-static void push_argument(struct run *run, struct value value)
+static void push_argument(struct render_state *run, struct value value)
 {
     if (run->argument_count == JINJA_ARGUMENT_LIMIT)
         run_fail(run, "calls hold more than the limit of %d arguments", JINJA_ARGUMENT_LIMIT);
@@ -40,7 +40,7 @@ static void push_argument(struct run *run, struct value value)
 }
 
 /* Calls `callee` with the arguments of `node`. They lie on a stack, so that a call takes no memory. */
-static struct value call(struct run *run, struct scope *scope, const struct node *node, struct value callee)
+static struct value call(struct render_state *run, struct jinja_scope *scope, const struct node *node, struct value callee)
 {
     size_t base = run->argument_count;
     struct value positional = {.kind = KIND_TUPLE, .items = run->arguments + base},
@@ -65,7 +65,7 @@ static struct value call(struct run *run, struct scope *scope, const struct node
     return result;
 }
 
-static struct value evaluate_call(struct run *run, struct scope *scope, const struct node *node)
+static struct value evaluate_call(struct render_state *run, struct jinja_scope *scope, const struct node *node)
 {
     if (node->left->kind != NODE_ATTRIBUTE)
         return call(run, scope, node, node_evaluate(run, scope, node->left));
@@ -77,7 +77,7 @@ static struct value evaluate_call(struct run *run, struct scope *scope, const st
     return call(run, scope, node, method.builtin ? method : value_attribute(run, owner, name));
 }
 
-static struct value evaluate_filter_or_test(struct run *run, struct scope *scope, const struct node *node)
+static struct value evaluate_filter_or_test(struct render_state *run, struct jinja_scope *scope, const struct node *node)
 {
     if (!node->builtin)
         builtin_refuse(run, node->kind == NODE_FILTER ? "filter" : "test", node->value);
@@ -86,7 +86,7 @@ static struct value evaluate_filter_or_test(struct run *run, struct scope *scope
                 (struct value){.kind = KIND_BUILTIN, .builtin = node->builtin, .receiver = &operand});
 }
 
-static struct value evaluate_name(struct run *run, struct scope *scope, const struct node *node)
+static struct value evaluate_name(struct render_state *run, struct jinja_scope *scope, const struct node *node)
 {
     struct value value = look_up(run, scope, node->value);
     if (value.kind == KIND_LOOP)
@@ -94,13 +94,13 @@ static struct value evaluate_name(struct run *run, struct scope *scope, const st
     return value;
 }
 
-static struct value evaluate_literal(struct run *run, struct scope *scope, const struct node *node)
+static struct value evaluate_literal(struct render_state *run, struct jinja_scope *scope, const struct node *node)
 {
     (void)run, (void)scope;
     return node->value;
 }
 
-static struct value evaluate_sequence(struct run *run, struct scope *scope, const struct node *node)
+static struct value evaluate_sequence(struct render_state *run, struct jinja_scope *scope, const struct node *node)
 {
     struct value sequence = value_empty(node->variant);
     for (const struct node *item = node->list; item; item = item->next)
@@ -108,7 +108,7 @@ static struct value evaluate_sequence(struct run *run, struct scope *scope, cons
     return sequence;
 }
 
-static struct value evaluate_dict(struct run *run, struct scope *scope, const struct node *node)
+static struct value evaluate_dict(struct render_state *run, struct jinja_scope *scope, const struct node *node)
 {
     struct value dict = value_empty(KIND_DICT);
     for (const struct node *item = node->list; item; item = item->next->next) {
@@ -118,12 +118,12 @@ static struct value evaluate_dict(struct run *run, struct scope *scope, const st
     return dict;
 }
 
-static struct value evaluate_attribute(struct run *run, struct scope *scope, const struct node *node)
+static struct value evaluate_attribute(struct render_state *run, struct jinja_scope *scope, const struct node *node)
 {
     return value_attribute(run, evaluate_owner(run, scope, node), node->value);
 }
 
-static struct value evaluate_slice(struct run *run, struct scope *scope, const struct node *node)
+static struct value evaluate_slice(struct render_state *run, struct jinja_scope *scope, const struct node *node)
 {
     struct value owner = node_evaluate(run, scope, node->left), bounds[3];
     const struct node *bound = node->list;
@@ -132,14 +132,14 @@ static struct value evaluate_slice(struct run *run, struct scope *scope, const s
     return value_slice(run, owner, bounds);
 }
 
-static struct value evaluate_unary(struct run *run, struct scope *scope, const struct node *node)
+static struct value evaluate_unary(struct render_state *run, struct jinja_scope *scope, const struct node *node)
 {
     struct value operand = node_evaluate(run, scope, node->left);
     return node->kind == NODE_NOT ? value_boolean(!value_truth(operand))
                                   : value_signed(run, operand, node->variant);
 }
 
-static struct value evaluate_binary(struct run *run, struct scope *scope, const struct node *node)
+static struct value evaluate_binary(struct render_state *run, struct jinja_scope *scope, const struct node *node)
 {
     struct value left = node_evaluate(run, scope, node->left), right = node_evaluate(run, scope, node->right);
     run->line = node->line;
@@ -147,7 +147,7 @@ static struct value evaluate_binary(struct run *run, struct scope *scope, const 
                                         : value_operate(run, left, node->variant, right);
 }
 
-static struct value evaluate_comparison(struct run *run, struct scope *scope, const struct node *node)
+static struct value evaluate_comparison(struct render_state *run, struct jinja_scope *scope, const struct node *node)
 {
     struct value left = node_evaluate(run, scope, node->left);
     bool holds = true;
@@ -160,37 +160,37 @@ static struct value evaluate_comparison(struct run *run, struct scope *scope, co
     return value_boolean(holds);
 }
 
-static struct value evaluate_logic(struct run *run, struct scope *scope, const struct node *node)
+static struct value evaluate_logic(struct render_state *run, struct jinja_scope *scope, const struct node *node)
 {
     struct value left = node_evaluate(run, scope, node->left);
     return value_truth(left) == (node->kind == NODE_OR) ? left : node_evaluate(run, scope, node->right);
 }
 
-static struct value evaluate_conditional(struct run *run, struct scope *scope, const struct node *node)
+static struct value evaluate_conditional(struct render_state *run, struct jinja_scope *scope, const struct node *node)
 {
     const struct node *branch =
         value_truth(node_evaluate(run, scope, node->condition)) ? node->left : node->right;
     return branch ? node_evaluate(run, scope, branch) : value_empty(KIND_UNDEFINED);
 }
 
-static struct value evaluate_capture(struct run *run, struct scope *scope, const struct node *node)
+static struct value evaluate_capture(struct render_state *run, struct jinja_scope *scope, const struct node *node)
 {
     struct value text = value_text("");
     node_execute_block(run, scope, node->body, &text);
     return text;
 }
 
-static struct value evaluate_function(struct run *run, struct scope *scope, const struct node *node)
+static struct value evaluate_function(struct render_state *run, struct jinja_scope *scope, const struct node *node)
 {
     (void)run;
     hold(scope);
     return (struct value){.kind = KIND_MACRO, .macro = node, .closure = scope};
 }
 
-struct value node_evaluate(struct run *run, struct scope *scope, const struct node *node)
+struct value node_evaluate(struct render_state *run, struct jinja_scope *scope, const struct node *node)
 {
     /* Unlike a switch, a table keeps the functions apart, and so each level of recursion small. */
-    static struct value (*const evaluators[])(struct run *, struct scope *, const struct node *) = {
+    static struct value (*const evaluators[])(struct render_state *, struct jinja_scope *, const struct node *) = {
         [NODE_LITERAL] = evaluate_literal,
         [NODE_NAME] = evaluate_name,
         [NODE_SEQUENCE] = evaluate_sequence,

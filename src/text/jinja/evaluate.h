@@ -12,8 +12,8 @@ struct loop {
 };
 
 /* The template, a loop, a macro and a block each have one. A branch has none. */
-struct scope {
-    struct scope *parent;
+struct jinja_scope {
+    struct jinja_scope *parent;
     struct value variables; /* a dict */
     struct loop loop;
     bool held; /* by a value, so it cannot be used again once closed */
@@ -21,18 +21,18 @@ struct scope {
 
 enum flow { FLOW_ON, FLOW_BREAK, FLOW_CONTINUE };
 
-struct scope *scope_open(struct run *run, struct scope *parent);
-void scope_close(struct run *run, struct scope *scope);
-void scope_assign(struct run *run, struct scope *scope, const struct node *target, struct value value);
+struct jinja_scope *scope_open(struct render_state *run, struct jinja_scope *parent);
+void scope_close(struct render_state *run, struct jinja_scope *scope);
+void scope_assign(struct render_state *run, struct jinja_scope *scope, const struct node *target, struct value value);
 
-struct value node_evaluate(struct run *run, struct scope *scope, const struct node *node);
+struct value node_evaluate(struct render_state *run, struct jinja_scope *scope, const struct node *node);
 
 /* These run a chain of statements, and add to the string `text`. The second gives it a scope. */
-enum flow node_execute(struct run *run, struct scope *scope, const struct node *node, struct value *text);
-enum flow node_execute_block(struct run *run, struct scope *scope, const struct node *node,
+enum flow node_execute(struct render_state *run, struct jinja_scope *scope, const struct node *node, struct value *text);
+enum flow node_execute_block(struct render_state *run, struct jinja_scope *scope, const struct node *node,
                              struct value *text);
 
-enum flow loop_execute(struct run *run, struct scope *outer, const struct node *node, struct value *text);
-struct value loop_attribute(struct run *run, struct scope *scope, struct value name);
+enum flow loop_execute(struct render_state *run, struct jinja_scope *outer, const struct node *node, struct value *text);
+struct value loop_attribute(struct render_state *run, struct jinja_scope *scope, struct value name);
 
-struct value macro_call(struct run *run, struct value macro, struct value positional, struct value named);
+struct value macro_call(struct render_state *run, struct value macro, struct value positional, struct value named);

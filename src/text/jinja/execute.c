@@ -4,9 +4,9 @@
 #include "text/jinja/builtin.h"
 #include "text/jinja/print.h"
 
-struct scope *scope_open(struct run *run, struct scope *parent)
+struct jinja_scope *scope_open(struct render_state *run, struct jinja_scope *parent)
 {
-    struct scope *scope = run->idle_scopes;
+    struct jinja_scope *scope = run->idle_scopes;
     if (scope)
         run->idle_scopes = scope->parent;
     else
@@ -18,7 +18,7 @@ struct scope *scope_open(struct run *run, struct scope *parent)
 }
 
 /* Some templates loop over all messages for each message, so scopes must not pile up. */
-void scope_close(struct run *run, struct scope *scope)
+void scope_close(struct render_state *run, struct jinja_scope *scope)
 {
     if (!scope->held) {
         scope->parent = run->idle_scopes;
@@ -26,7 +26,7 @@ void scope_close(struct run *run, struct scope *scope)
     }
 }
 
-void scope_assign(struct run *run, struct scope *scope, const struct node *target, struct value value)
+void scope_assign(struct render_state *run, struct jinja_scope *scope, const struct node *target, struct value value)
 {
     run->line = target->line;
     if (target->kind == NODE_NAME) {
@@ -47,7 +47,7 @@ void scope_assign(struct run *run, struct scope *scope, const struct node *targe
     }
 }
 
-static void execute_output(struct run *run, struct scope *scope, const struct node *node, struct value *text)
+static void execute_output(struct render_state *run, struct jinja_scope *scope, const struct node *node, struct value *text)
 {
     struct value piece = value_str(run, node_evaluate(run, scope, node->right));
     if (text->size + piece.size > JINJA_OUTPUT_LIMIT)
@@ -59,10 +59,10 @@ static void execute_output(struct run *run, struct scope *scope, const struct no
         value_append(run, text, piece);
 }
 
-static enum flow execute_with(struct run *run, struct scope *outer, const struct node *node,
+static enum flow execute_with(struct render_state *run, struct jinja_scope *outer, const struct node *node,
                               struct value *text)
 {
-    struct scope *scope = scope_open(run, outer);
+    struct jinja_scope *scope = scope_open(run, outer);
     for (const struct node *set = node->list; set; set = set->next)
         scope_assign(run, scope, set->left, node_evaluate(run, outer, set->right));
     enum flow flow = node_execute(run, scope, node->body, text);
@@ -70,7 +70,7 @@ static enum flow execute_with(struct run *run, struct scope *outer, const struct
     return flow;
 }
 
-enum flow node_execute(struct run *run, struct scope *scope, const struct node *node, struct value *text)
+enum flow node_execute(struct render_state *run, struct jinja_scope *scope, const struct node *node, struct value *text)
 {
     enum flow flow = FLOW_ON;
     run_enter(run);
@@ -94,17 +94,17 @@ enum flow node_execute(struct run *run, struct scope *scope, const struct node *
     return flow;
 }
 
-enum flow node_execute_block(struct run *run, struct scope *scope, const struct node *node,
+enum flow node_execute_block(struct render_state *run, struct jinja_scope *scope, const struct node *node,
                              struct value *text)
 {
-    struct scope *inner = scope_open(run, scope);
+    struct jinja_scope *inner = scope_open(run, scope);
     enum flow flow = node_execute(run, inner, node, text);
     scope_close(run, inner);
     return flow;
 }
 
 /* Gives the arguments that no parameter took to `caller`, `varargs` and `kwargs`. */
-static void bind_extras(struct run *run, struct scope *scope, const struct node *macro,
+static void bind_extras(struct render_state *run, struct jinja_scope *scope, const struct node *macro,
                         struct value positional, struct value named)
 {
     size_t count = 0;
@@ -133,9 +133,9 @@ static void bind_extras(struct run *run, struct scope *scope, const struct node 
         dict_set(run, &scope->variables, value_text("kwargs"), kwargs);
 }
 
-struct value macro_call(struct run *run, struct value macro, struct value positional, struct value named)
+struct value macro_call(struct render_state *run, struct value macro, struct value positional, struct value named)
 {
-    struct scope *scope = scope_open(run, macro.closure);
+    struct jinja_scope *scope = scope_open(run, macro.closure);
     size_t index = 0;
     for (const struct node *parameter = macro.macro->list; parameter; parameter = parameter->next, index++) {
         struct value name = parameter->value;

@@ -6,7 +6,7 @@
 #include "text/jinja/compare.h"
 #include "text/jinja/operators.h"
 
-enum level {
+enum precedence_level {
     LEVEL_OR,
     LEVEL_AND,
     LEVEL_NOT,
@@ -19,7 +19,7 @@ enum level {
 
 static const struct infix {
     const char *word;
-    enum level level;
+    enum precedence_level level;
     enum node_kind kind;
     int variant;
 } infixes[] = {

@@ -9,50 +9,50 @@
 #include "text/jinja/strings.h"
 #include "text/jinja/unicode.h"
 
-static struct value filter_string(const struct call *call)
+static struct value filter_string(const struct jinja_call *call)
 {
     return value_str(call->run, call->self);
 }
 
-static struct value filter_default(const struct call *call)
+static struct value filter_default(const struct jinja_call *call)
 {
     bool missing =
         call->self.kind == KIND_UNDEFINED || (value_truth(call->argument[1]) && !value_truth(call->self));
     return !missing ? call->self : call->given[0] ? call->argument[0] : value_text("");
 }
 
-static struct value filter_safe(const struct call *call)
+static struct value filter_safe(const struct jinja_call *call)
 {
     struct value string = filter_string(call);
     string.safe = true;
     return string;
 }
 
-static struct value filter_escape(const struct call *call)
+static struct value filter_escape(const struct jinja_call *call)
 {
     return string_escape(call->run, filter_string(call));
 }
 
-static struct value filter_recase(const struct call *call)
+static struct value filter_recase(const struct jinja_call *call)
 {
     return unicode_recase(call->run, filter_string(call), call->variant);
 }
 
-static struct value filter_trim(const struct call *call)
+static struct value filter_trim(const struct jinja_call *call)
 {
     return string_strip(call->run, filter_string(call), call->argument[0], BOTH);
 }
 
-static struct value filter_replace(const struct call *call)
+static struct value filter_replace(const struct jinja_call *call)
 {
-    struct run *run = call->run;
+    struct render_state *run = call->run;
     struct value string = filter_string(call);
     string.safe = false;
     return string_replace(run, string, value_str(run, call->argument[0]), value_str(run, call->argument[1]),
                           call_integer(call, 2, -1));
 }
 
-static struct value filter_format(const struct call *call)
+static struct value filter_format(const struct jinja_call *call)
 {
     if (call->positional.size && call->named.size)
         run_fail(call->run, "'format' takes arguments with names or without, but not both");
@@ -60,7 +60,7 @@ static struct value filter_format(const struct call *call)
                                 call->named.size ? call->named : call->positional);
 }
 
-static struct value filter_wordcount(const struct call *call)
+static struct value filter_wordcount(const struct jinja_call *call)
 {
     struct value string = filter_string(call);
     int64_t count = 0;
@@ -76,14 +76,14 @@ static struct value filter_wordcount(const struct call *call)
 }
 
 /* A width is a count of spaces, or the text itself. */
-static struct value indentation(struct run *run, struct value width)
+static struct value indentation(struct render_state *run, struct value width)
 {
     return width.kind == KIND_STRING ? width : value_operate(run, value_text(" "), MULTIPLY, width);
 }
 
-static struct value filter_indent(const struct call *call)
+static struct value filter_indent(const struct jinja_call *call)
 {
-    struct run *run = call->run;
+    struct render_state *run = call->run;
     struct value indent = indentation(run, call->given[0] ? call->argument[0] : value_integer(4));
     struct value string = value_as_string(run, call->self), result = value_text("");
     string_append(run, &string, "\n");
@@ -98,9 +98,9 @@ static struct value filter_indent(const struct call *call)
     return result;
 }
 
-static struct value filter_tojson(const struct call *call)
+static struct value filter_tojson(const struct jinja_call *call)
 {
-    struct run *run = call->run;
+    struct render_state *run = call->run;
     struct json_style style = {
         .indent = call->argument[1],
         .comma = value_text(", "),
@@ -123,7 +123,7 @@ static struct value filter_tojson(const struct call *call)
 }
 
 /* Undefined if Python's float would refuse the value. */
-static struct value to_float(struct run *run, struct value value)
+static struct value to_float(struct render_state *run, struct value value)
 {
     if (value.kind == KIND_STRING)
         return number_read_float(run, value);
@@ -132,13 +132,13 @@ static struct value to_float(struct run *run, struct value value)
     return value_float(value_as_float(run, value));
 }
 
-static struct value filter_float(const struct call *call)
+static struct value filter_float(const struct jinja_call *call)
 {
     struct value number = to_float(call->run, call->self);
     return number.kind == KIND_FLOAT ? number : call->given[0] ? call->argument[0] : value_float(0);
 }
 
-static struct value filter_int(const struct call *call)
+static struct value filter_int(const struct jinja_call *call)
 {
     struct value value = call->self, number = value_empty(KIND_UNDEFINED);
     if (value_is_whole(value))
@@ -154,14 +154,14 @@ static struct value filter_int(const struct call *call)
     return call->given[0] ? call->argument[0] : value_integer(0);
 }
 
-static struct value filter_abs(const struct call *call)
+static struct value filter_abs(const struct jinja_call *call)
 {
     return value_signed(call->run, call->self, signbit(value_as_float(call->run, call->self)));
 }
 
-static struct value filter_round(const struct call *call)
+static struct value filter_round(const struct jinja_call *call)
 {
-    struct run *run = call->run;
+    struct render_state *run = call->run;
     struct value method = call->given[1] ? value_as_string(run, call->argument[1]) : value_text("common");
     int64_t precision = call_integer(call, 0, 0);
     double real = value_as_float(run, call->self);

@@ -7,7 +7,7 @@
 #include "text/jinja/strings.h"
 
 /* `options` are the flags, width and precision between the percent sign and `letter`. */
-static struct value convert(struct run *run, const char *options, char letter, struct value value)
+static struct value convert(struct render_state *run, const char *options, char letter, struct value value)
 {
     struct value text = value_text("");
     char format[32];
@@ -36,7 +36,7 @@ static size_t skip_few(const char *text, size_t at, const char *characters)
     return at + smaller(strspn(text + at, characters), 3);
 }
 
-struct value value_format_percent(struct run *run, struct value format, struct value operand)
+struct value value_format_percent(struct render_state *run, struct value format, struct value operand)
 {
     struct value result = value_text(""), values = operand;
     if (operand.kind != KIND_TUPLE)
@@ -73,7 +73,7 @@ struct value value_format_percent(struct run *run, struct value format, struct v
     return result;
 }
 
-static struct value field_value(struct run *run, struct value field, size_t *next, struct value positional,
+static struct value field_value(struct render_state *run, struct value field, size_t *next, struct value positional,
                                 struct value named)
 {
     if (strpbrk(string_terminated(run, field), ":!.[{"))
@@ -87,7 +87,7 @@ static struct value field_value(struct run *run, struct value field, size_t *nex
     return *value;
 }
 
-struct value value_format_braces(struct run *run, struct value format, struct value positional,
+struct value value_format_braces(struct render_state *run, struct value format, struct value positional,
                                  struct value named)
 {
     struct value result = value_text("");

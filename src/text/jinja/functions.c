@@ -7,9 +7,9 @@
 #include "text/jinja/print.h"
 #include "text/jinja/strings.h"
 
-static struct value function_range(const struct call *call)
+static struct value function_range(const struct jinja_call *call)
 {
-    struct run *run = call->run;
+    struct render_state *run = call->run;
     int64_t first = value_as_integer(run, call->argument[0]);
     int64_t stop = call->given[1] ? value_as_integer(run, call->argument[1]) : first;
     int64_t step = call->given[2] ? value_as_integer(run, call->argument[2]) : 1;
@@ -21,9 +21,9 @@ static struct value function_range(const struct call *call)
     return range;
 }
 
-static struct value function_dict(const struct call *call)
+static struct value function_dict(const struct jinja_call *call)
 {
-    struct run *run = call->run;
+    struct render_state *run = call->run;
     if (call->positional.size > 1)
         run_fail(run, "a dict is made from at most one argument without a name");
     struct value dict = value_empty(KIND_DICT),
@@ -44,19 +44,19 @@ static struct value function_dict(const struct call *call)
     return dict;
 }
 
-static void check_member_name(struct run *run, struct value name)
+static void check_member_name(struct render_state *run, struct value name)
 {
     if (name.kind == KIND_STRING && name.size && name.text[0] == '_')
         run_fail(run, "a namespace's member cannot start with '_', as '%.*s' does", SPELLED(name));
 }
 
-void builtin_set_member(struct run *run, struct value namespace, struct value name, struct value value)
+void builtin_set_member(struct render_state *run, struct value namespace, struct value name, struct value value)
 {
     check_member_name(run, name);
     dict_set(run, namespace.shared, name, value);
 }
 
-static struct value function_namespace(const struct call *call)
+static struct value function_namespace(const struct jinja_call *call)
 {
     struct value members = function_dict(call);
     for (size_t i = 0; i < members.size; i++)
@@ -64,16 +64,16 @@ static struct value function_namespace(const struct call *call)
     return (struct value){.kind = KIND_NAMESPACE, .shared = value_box(call->run, members)};
 }
 
-static struct value function_raise_exception(const struct call *call)
+static struct value function_raise_exception(const struct jinja_call *call)
 {
     struct value message = value_str(call->run, call->argument[0]);
     run_fail(call->run, "%.*s", SPELLED(message));
 }
 
 /* Python's time has no zone, and has microseconds. The C library knows the other directives. */
-static struct value function_strftime_now(const struct call *call)
+static struct value function_strftime_now(const struct jinja_call *call)
 {
-    struct run *run = call->run;
+    struct render_state *run = call->run;
     struct timespec now;
     struct tm local;
     clock_gettime(CLOCK_REALTIME, &now);

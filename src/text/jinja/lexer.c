@@ -137,7 +137,7 @@ static int32_t read_code(struct lexer *lexer, const char *digits, size_t least, 
 static void read_escape(struct lexer *lexer, struct value *string)
 {
     static const char letters[] = "\\'\"abfnrtv", codes[] = "\\'\"\a\b\f\n\r\t\v";
-    struct run *run = lexer->run;
+    struct render_state *run = lexer->run;
     int32_t code = unicode_next(lexer->source, &lexer->at);
     size_t width = code == 'x' ? 2 : code == 'u' ? 4 : code == 'U' ? 8 : 0;
     const char *letter = code > 0 && code < 0x80 ? strchr(letters, code) : NULL;
@@ -241,7 +241,7 @@ void lexer_advance(struct lexer *lexer)
     while (!(lexer->closer ? read_inside_tag(lexer) : read_outside_tag(lexer)));
 }
 
-struct lexer lexer_start(struct run *run, struct value source)
+struct lexer lexer_start(struct render_state *run, struct value source)
 {
     char *text = run_allocate(run, source.size + 1, 1);
     size_t size = 0;

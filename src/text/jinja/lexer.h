@@ -12,7 +12,7 @@ enum lexeme {
 };
 
 struct lexer {
-    struct run *run;
+    struct render_state *run;
     struct value source;
     size_t at;          /* the first byte not yet read */
     size_t counted;     /* `line` is the line of this byte */
@@ -26,5 +26,5 @@ struct lexer {
 };
 
 /* Copies the source into the run's arena, and reads the first token. */
-struct lexer lexer_start(struct run *run, struct value source);
+struct lexer lexer_start(struct render_state *run, struct value source);
 void lexer_advance(struct lexer *lexer);

@@ -3,12 +3,12 @@
 
 /* Whether the loop has an item at `index`. The condition is tried as late as can be, as in Jinja,
  * because it may read a namespace that the body changes. */
-static bool reaches(struct run *run, struct scope *scope, size_t index)
+static bool reaches(struct render_state *run, struct jinja_scope *scope, size_t index)
 {
     struct loop *loop = &scope->loop;
     while (loop->kept.size <= index && loop->tried < loop->items.size) {
         struct value item = value_item(loop->items, loop->tried++);
-        struct scope *trial = scope_open(run, scope->parent);
+        struct jinja_scope *trial = scope_open(run, scope->parent);
         scope_assign(run, trial, loop->node->left, item);
         if (value_truth(node_evaluate(run, trial, loop->node->condition)))
             value_push(run, &loop->kept, item);
@@ -17,10 +17,10 @@ static bool reaches(struct run *run, struct scope *scope, size_t index)
     return index < loop->kept.size;
 }
 
-enum flow loop_execute(struct run *run, struct scope *outer, const struct node *node, struct value *text)
+enum flow loop_execute(struct render_state *run, struct jinja_scope *outer, const struct node *node, struct value *text)
 {
     struct value items = value_sequence(run, node_evaluate(run, outer, node->right));
-    struct scope *scope = scope_open(run, outer);
+    struct jinja_scope *scope = scope_open(run, outer);
     scope->loop = (struct loop){.node = node, .items = items, .kept = value_empty(KIND_LIST)};
     if (!node->condition) {
         scope->loop.kept = items;
@@ -41,13 +41,13 @@ enum flow loop_execute(struct run *run, struct scope *outer, const struct node *
     return completed ? FLOW_ON : node_execute_block(run, outer, node->list, text);
 }
 
-static int64_t length(struct run *run, struct scope *scope)
+static int64_t length(struct render_state *run, struct jinja_scope *scope)
 {
     reaches(run, scope, SIZE_MAX);
     return (int64_t)scope->loop.kept.size;
 }
 
-struct value loop_attribute(struct run *run, struct scope *scope, struct value name)
+struct value loop_attribute(struct render_state *run, struct jinja_scope *scope, struct value name)
 {
     int64_t index = (int64_t)scope->loop.index;
     if (value_spells(name, "index0"))

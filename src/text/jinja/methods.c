@@ -8,39 +8,39 @@
 #include "text/jinja/strings.h"
 #include "text/jinja/unicode.h"
 
-static struct value string_argument(const struct call *call, size_t index)
+static struct value string_argument(const struct jinja_call *call, size_t index)
 {
     return value_as_string(call->run, call->argument[index]);
 }
 
-static struct value method_strip(const struct call *call)
+static struct value method_strip(const struct jinja_call *call)
 {
     return string_strip(call->run, call->self, call->argument[0], call->variant);
 }
 
-static struct value method_split(const struct call *call)
+static struct value method_split(const struct jinja_call *call)
 {
     return string_split(call->run, call->self, call->argument[0], call_integer(call, 1, -1), call->variant);
 }
 
-static struct value method_splitlines(const struct call *call)
+static struct value method_splitlines(const struct jinja_call *call)
 {
     return string_lines(call->run, call->self, value_truth(call->argument[0]));
 }
 
-static struct value method_recase(const struct call *call)
+static struct value method_recase(const struct jinja_call *call)
 {
     return unicode_recase(call->run, call->self, call->variant);
 }
 
-static struct value method_has_case(const struct call *call)
+static struct value method_has_case(const struct jinja_call *call)
 {
     return value_boolean(unicode_has_case(call->run, call->self, call->variant));
 }
 
 enum { LETTERS, DIGITS, ALPHANUMERIC, SPACES };
 
-static struct value method_consists_of(const struct call *call)
+static struct value method_consists_of(const struct jinja_call *call)
 {
     static bool (*const classes[])(int32_t) = {unicode_is_letter, unicode_is_digit, unicode_is_alphanumeric,
                                                unicode_is_space};
@@ -50,7 +50,7 @@ static struct value method_consists_of(const struct call *call)
     return value_boolean(all);
 }
 
-static struct value method_replace(const struct call *call)
+static struct value method_replace(const struct jinja_call *call)
 {
     struct value new = call->self.safe ? string_escape(call->run, value_str(call->run, call->argument[1]))
                                        : string_argument(call, 1);
@@ -59,7 +59,7 @@ static struct value method_replace(const struct call *call)
 
 /* The part of the string between a search's optional start and end. Undefined if those leave no place
  * even for an empty match. */
-static struct value searched_part(const struct call *call)
+static struct value searched_part(const struct jinja_call *call)
 {
     if (!call->given[1] && !call->given[2])
         return call->self;
@@ -75,7 +75,7 @@ static struct value searched_part(const struct call *call)
     return part;
 }
 
-static struct value method_has_affix(const struct call *call)
+static struct value method_has_affix(const struct jinja_call *call)
 {
     struct value part = searched_part(call), affixes = call->argument[0];
     bool several = affixes.kind == KIND_TUPLE;
@@ -87,7 +87,7 @@ static struct value method_has_affix(const struct call *call)
     return value_boolean(false);
 }
 
-static struct value method_remove_affix(const struct call *call)
+static struct value method_remove_affix(const struct jinja_call *call)
 {
     struct value string = call->self, affix = string_argument(call, 0);
     if (!string_has_affix(call->run, string, affix, call->variant))
@@ -96,7 +96,7 @@ static struct value method_remove_affix(const struct call *call)
                                  : string_part(string, 0, string.size - affix.size);
 }
 
-static struct value method_find(const struct call *call)
+static struct value method_find(const struct jinja_call *call)
 {
     struct value part = searched_part(call), wanted = string_argument(call, 0);
     size_t at = NOT_FOUND;
@@ -109,7 +109,7 @@ static struct value method_find(const struct call *call)
     return value_integer((int64_t)value_length(call->run, before));
 }
 
-static struct value method_index(const struct call *call)
+static struct value method_index(const struct jinja_call *call)
 {
     struct value index = method_find(call);
     if (index.integer < 0)
@@ -117,7 +117,7 @@ static struct value method_index(const struct call *call)
     return index;
 }
 
-static struct value method_count(const struct call *call)
+static struct value method_count(const struct jinja_call *call)
 {
     struct value part = searched_part(call), wanted = string_argument(call, 0);
     if (part.kind != KIND_STRING)
@@ -127,7 +127,7 @@ static struct value method_count(const struct call *call)
     return value_integer((int64_t)string_split(call->run, part, wanted, -1, LEFT).size - 1);
 }
 
-static struct value method_partition(const struct call *call)
+static struct value method_partition(const struct jinja_call *call)
 {
     struct value separator = string_argument(call, 0), empty = value_text("");
     struct value sides = string_split(call->run, call->self, separator, 1, call->variant);
@@ -140,9 +140,9 @@ static struct value method_partition(const struct call *call)
     return parts;
 }
 
-static struct value method_join(const struct call *call)
+static struct value method_join(const struct jinja_call *call)
 {
-    struct run *run = call->run;
+    struct render_state *run = call->run;
     struct value items = value_sequence(run, call->argument[0]), text = value_text("");
     run_spend(run, items.size);
     for (size_t i = 0; i < items.size; i++) {
@@ -156,7 +156,7 @@ static struct value method_join(const struct call *call)
     return text;
 }
 
-static struct value method_format(const struct call *call)
+static struct value method_format(const struct jinja_call *call)
 {
     return value_format_braces(call->run, call->self, call->positional, call->named);
 }
@@ -212,7 +212,7 @@ static const struct builtin string_methods[] = {
     {.name = "zfill"},
 };
 
-static struct value method_count_items(const struct call *call)
+static struct value method_count_items(const struct jinja_call *call)
 {
     int64_t count = 0;
     for (size_t i = 0; i < call->self.size; i++)
@@ -220,7 +220,7 @@ static struct value method_count_items(const struct call *call)
     return value_integer(count);
 }
 
-static struct value method_index_item(const struct call *call)
+static struct value method_index_item(const struct jinja_call *call)
 {
     for (size_t i = 0; i < call->self.size; i++)
         if (value_equal(call->run, value_item(call->self, i), call->argument[0]))
@@ -229,28 +229,28 @@ static struct value method_index_item(const struct call *call)
 }
 
 /* A view, or a copy: that can share the items, since nothing may change either. */
-static struct value method_view(const struct call *call)
+static struct value method_view(const struct jinja_call *call)
 {
     struct value view = call->self;
     view.kind = call->variant;
     return view;
 }
 
-static struct value method_get(const struct call *call)
+static struct value method_get(const struct jinja_call *call)
 {
     value_require_key(call->run, call->argument[0]);
     const struct value *value = dict_find(call->run, call->self, call->argument[0]);
     return value ? *value : call->argument[1];
 }
 
-static struct value method_cycle(const struct call *call)
+static struct value method_cycle(const struct jinja_call *call)
 {
     if (call->positional.size == 0)
         run_fail(call->run, "'cycle' needs at least one argument");
     return call->positional.items[call->self.loop->loop.index % call->positional.size];
 }
 
-static struct value method_changed(const struct call *call)
+static struct value method_changed(const struct jinja_call *call)
 {
     struct value *last = &call->self.loop->loop.changed, now = value_list(call->run, call->positional);
     bool changed = !value_equal(call->run, *last, now);

@@ -8,7 +8,7 @@
 
 #include "text/jinja/strings.h"
 
-void number_overflow(struct run *run)
+void number_overflow(struct render_state *run)
 {
     run_fail(run, "integers beyond 64 bits are not supported");
 }
@@ -18,7 +18,7 @@ static int digit_value(unsigned char digit)
     return isdigit(digit) ? digit - '0' : isalpha(digit) ? tolower(digit) - 'a' + 10 : INT8_MAX;
 }
 
-struct value number_read_integer(struct run *run, struct value string, int base)
+struct value number_read_integer(struct render_state *run, struct value string, int base)
 {
     const char *at = string_terminated(run, string = string_trim(string, BOTH)), *end = at + string.size;
     int sign = *at == '-' ? -1 : 1;
@@ -44,7 +44,7 @@ struct value number_read_integer(struct run *run, struct value string, int base)
     }
 }
 
-struct value number_read_float(struct run *run, struct value string)
+struct value number_read_float(struct render_state *run, struct value string)
 {
     string = string_trim(string, BOTH);
     char *plain = run_allocate(run, string.size + 1, 1), *end;
@@ -60,7 +60,7 @@ struct value number_read_float(struct run *run, struct value string)
     return size && end == plain + size && !only_in_c ? value_float(real) : value_empty(KIND_UNDEFINED);
 }
 
-int64_t number_truncate(struct run *run, double real)
+int64_t number_truncate(struct render_state *run, double real)
 {
     if (!(real >= -0x1p63 && real < 0x1p63))
         number_overflow(run);
@@ -86,7 +86,7 @@ static uint64_t shortest_digits(double real, int *exponent)
     }
 }
 
-void number_print_float(struct run *run, struct value *text, double real)
+void number_print_float(struct render_state *run, struct value *text, double real)
 {
     static const char zeros[] = "0000000000000000";
     if (signbit(real) && !isnan(real))

@@ -294,7 +294,7 @@ static struct node *parse_statements(struct parser *parser)
 }
 
 /* As in Jinja, an unknown filter or test in a branch fails only if the branch is taken. */
-static void check_builtins(struct run *run, const struct node *node, bool in_branch)
+static void check_builtins(struct render_state *run, const struct node *node, bool in_branch)
 {
     run_enter(run);
     for (; node; node = node->next) {
@@ -310,7 +310,7 @@ static void check_builtins(struct run *run, const struct node *node, bool in_bra
     run_leave(run);
 }
 
-const struct node *tree_parse(struct run *run, struct value source)
+const struct node *tree_parse(struct render_state *run, struct value source)
 {
     struct parser parser = {.run = run, .token = lexer_start(run, source)};
     const struct node *statements = parse_statements(&parser);

@@ -5,7 +5,7 @@
 #include "text/jinja/tree.h"
 
 struct parser {
-    struct run *run;
+    struct render_state *run;
     struct lexer token;
     int extras;   /* that the macro being read has named */
     bool in_loop; /* so that break and continue are allowed */

@@ -9,7 +9,7 @@
 #include "text/jinja/unicode.h"
 #include "text/tokenizer.h"
 
-struct value value_str(struct run *run, struct value value)
+struct value value_str(struct render_state *run, struct value value)
 {
     if (value.kind == KIND_STRING)
         return value;
@@ -19,13 +19,13 @@ struct value value_str(struct run *run, struct value value)
     return text;
 }
 
-void value_print_escape(struct run *run, struct value *text, int32_t code)
+void value_print_escape(struct render_state *run, struct value *text, int32_t code)
 {
     string_print(run, text, code < 0x100 ? "\\x%02x" : code < 0x10000 ? "\\u%04x" : "\\U%08x", code);
 }
 
 /* Appends a backslash and a letter, if `code` is one of `codes`. */
-static bool print_short_escape(struct run *run, struct value *text, int32_t code, const char *codes,
+static bool print_short_escape(struct render_state *run, struct value *text, int32_t code, const char *codes,
                                const char *letters)
 {
     const char *found = code > 0 && code < 0x80 ? strchr(codes, code) : NULL;
@@ -34,7 +34,7 @@ static bool print_short_escape(struct run *run, struct value *text, int32_t code
     return found;
 }
 
-static void repr_string(struct run *run, struct value *text, struct value string)
+static void repr_string(struct render_state *run, struct value *text, struct value string)
 {
     bool double_quotes = memchr(string.text, '\'', string.size) && !memchr(string.text, '"', string.size);
     const char *quote = double_quotes ? "\"" : "'";
@@ -54,7 +54,7 @@ static void repr_string(struct run *run, struct value *text, struct value string
     string_append(run, text, string.safe ? ")" : "");
 }
 
-static void repr_items(struct run *run, struct value *text, const char *open, struct value value,
+static void repr_items(struct render_state *run, struct value *text, const char *open, struct value value,
                        const char *close)
 {
     run_enter(run);
@@ -71,7 +71,7 @@ static void repr_items(struct run *run, struct value *text, const char *open, st
     run_leave(run);
 }
 
-void value_print_repr(struct run *run, struct value *text, struct value value)
+void value_print_repr(struct render_state *run, struct value *text, struct value value)
 {
     static const char *const brackets[][2] = {
         [KIND_LIST] = {"[", "]"},
@@ -104,7 +104,7 @@ void value_print_repr(struct run *run, struct value *text, struct value value)
 }
 
 struct json_printer {
-    struct run *run;
+    struct render_state *run;
     const struct json_style *style;
     struct value text;
     size_t level;
@@ -114,7 +114,7 @@ static void print_json(struct json_printer *printer, struct value value);
 
 static void print_json_string(struct json_printer *printer, struct value string)
 {
-    struct run *run = printer->run;
+    struct render_state *run = printer->run;
     struct value *text = &printer->text;
     string_append(run, text, "\"");
     run_spend(run, string.size);
@@ -155,7 +155,7 @@ static void print_json_key(struct json_printer *printer, struct value key)
 
 static void print_json_items(struct json_printer *printer, struct value items)
 {
-    struct run *run = printer->run;
+    struct render_state *run = printer->run;
     bool object = items.kind == KIND_DICT;
     if (object) {
         struct value keys = items;
@@ -183,7 +183,7 @@ static void print_json_items(struct json_printer *printer, struct value items)
 
 static void print_json(struct json_printer *printer, struct value value)
 {
-    struct run *run = printer->run;
+    struct render_state *run = printer->run;
     struct value *text = &printer->text;
     if (value.kind == KIND_NONE)
         string_append(run, text, "null");
@@ -201,7 +201,7 @@ static void print_json(struct json_printer *printer, struct value value)
         value_refuse(run, "make JSON of", value);
 }
 
-struct value value_json(struct run *run, struct value value, const struct json_style *style)
+struct value value_json(struct render_state *run, struct value value, const struct json_style *style)
 {
     struct json_printer printer = {run, style, value_text(""), 0};
     print_json(&printer, value);

@@ -3,11 +3,11 @@
 
 #include "text/jinja/value.h"
 
-struct value value_str(struct run *run, struct value value); /* a safe string stays safe */
-void value_print_repr(struct run *run, struct value *text, struct value value);
+struct value value_str(struct render_state *run, struct value value); /* a safe string stays safe */
+void value_print_repr(struct render_state *run, struct value *text, struct value value);
 
 /* Appends \xe9, \u20ac or \U0001f600. */
-void value_print_escape(struct run *run, struct value *text, int32_t code);
+void value_print_escape(struct render_state *run, struct value *text, int32_t code);
 
 struct json_style {
     struct value indent; /* a string, or none for one line */
@@ -15,9 +15,9 @@ struct json_style {
     bool ascii, sort_keys;
 };
 
-struct value value_json(struct run *run, struct value value, const struct json_style *style);
+struct value value_json(struct render_state *run, struct value value, const struct json_style *style);
 
 /* `format % operand` and `format.format(...)`. */
-struct value value_format_percent(struct run *run, struct value format, struct value operand);
-struct value value_format_braces(struct run *run, struct value format, struct value positional,
+struct value value_format_percent(struct render_state *run, struct value format, struct value operand);
+struct value value_format_braces(struct render_state *run, struct value format, struct value positional,
                                  struct value named);

@@ -6,7 +6,7 @@
 
 #include "base/system.h"
 
-static bool reaches_end(struct run *run, void (*body)(struct run *, void *), void *context)
+static bool reaches_end(struct render_state *run, void (*body)(struct render_state *, void *), void *context)
 {
     if (setjmp(run->exit))
         return false;
@@ -14,7 +14,7 @@ static bool reaches_end(struct run *run, void (*body)(struct run *, void *), voi
     return true;
 }
 
-bool run_guarded(struct run *run, void (*body)(struct run *, void *), void *context)
+bool run_guarded(struct render_state *run, void (*body)(struct render_state *, void *), void *context)
 {
     /* A host program's locale must not reach decimal points or the names of months. */
     locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
@@ -27,7 +27,7 @@ bool run_guarded(struct run *run, void (*body)(struct run *, void *), void *cont
     return ok;
 }
 
-void run_fail(struct run *run, const char *format, ...)
+void run_fail(struct render_state *run, const char *format, ...)
 {
     char cause[ERROR_CAPACITY];
     va_list arguments;
@@ -40,7 +40,7 @@ void run_fail(struct run *run, const char *format, ...)
     longjmp(run->exit, 1);
 }
 
-void *run_allocate(struct run *run, size_t count, size_t size)
+void *run_allocate(struct render_state *run, size_t count, size_t size)
 {
     if (count > JINJA_MEMORY_LIMIT / size || run->arena.size + count * size > JINJA_MEMORY_LIMIT)
         run_fail(run, "the template needs more than the limit of %d MiB of memory", JINJA_MEMORY_LIMIT >> 20);

@@ -10,7 +10,7 @@
 #include "text/jinja/unicode.h"
 
 /* The items that the filter applies to, paid for. */
-static struct value items_of(const struct call *call)
+static struct value items_of(const struct jinja_call *call)
 {
     struct value items = value_sequence(call->run, call->self);
     run_spend(call->run, items.size);
@@ -19,7 +19,7 @@ static struct value items_of(const struct call *call)
 
 /* Follows a path such as "function.name" or "0", or none. `fallback`, unless none, replaces a step that
  * is undefined. */
-static struct value follow(struct run *run, struct value item, struct value path, struct value fallback)
+static struct value follow(struct render_state *run, struct value item, struct value path, struct value fallback)
 {
     for (bool more = path.kind != KIND_NONE; more;) {
         struct value key = path;
@@ -36,30 +36,30 @@ static struct value follow(struct run *run, struct value item, struct value path
     return item;
 }
 
-static struct value pick(struct run *run, struct value item, struct value path)
+static struct value pick(struct render_state *run, struct value item, struct value path)
 {
     return follow(run, item, path, value_empty(KIND_NONE));
 }
 
 /* What an item is compared by. */
-static struct value key_of(struct run *run, struct value item, struct value path, struct value case_sensitive)
+static struct value key_of(struct render_state *run, struct value item, struct value path, struct value case_sensitive)
 {
     item = pick(run, item, path);
     return item.kind == KIND_STRING && !value_truth(case_sensitive) ? unicode_recase(run, item, CASE_LOWER)
                                                                     : item;
 }
 
-static struct value filter_length(const struct call *call)
+static struct value filter_length(const struct jinja_call *call)
 {
     return value_integer((int64_t)value_length(call->run, call->self));
 }
 
-static struct value filter_list(const struct call *call)
+static struct value filter_list(const struct jinja_call *call)
 {
     return value_list(call->run, call->self);
 }
 
-static struct value filter_first(const struct call *call)
+static struct value filter_first(const struct jinja_call *call)
 {
     struct value items = value_sequence(call->run, call->self);
     if (items.size == 0)
@@ -70,7 +70,7 @@ static struct value filter_first(const struct call *call)
     return value_item(items, 0);
 }
 
-static struct value filter_last(const struct call *call)
+static struct value filter_last(const struct jinja_call *call)
 {
     if (call->self.kind == KIND_GENERATOR)
         value_refuse(call->run, "take the last item of", call->self);
@@ -80,7 +80,7 @@ static struct value filter_last(const struct call *call)
     return value_item(items, items.size - 1);
 }
 
-static struct value filter_reverse(const struct call *call)
+static struct value filter_reverse(const struct jinja_call *call)
 {
     struct value backward[] = {value_empty(KIND_NONE), value_empty(KIND_NONE), value_integer(-1)};
     if (call->self.kind == KIND_STRING)
@@ -89,9 +89,9 @@ static struct value filter_reverse(const struct call *call)
     return call->self.kind == KIND_GENERATOR ? list : value_generator(call->run, list);
 }
 
-static struct value filter_join(const struct call *call)
+static struct value filter_join(const struct jinja_call *call)
 {
-    struct run *run = call->run;
+    struct render_state *run = call->run;
     struct value items = items_of(call), text = value_text("");
     struct value separator = call->given[0] ? value_str(run, call->argument[0]) : text;
     for (size_t i = 0; i < items.size; i++) {
@@ -102,7 +102,7 @@ static struct value filter_join(const struct call *call)
     return text;
 }
 
-static struct value filter_sum(const struct call *call)
+static struct value filter_sum(const struct jinja_call *call)
 {
     struct value items = items_of(call), sum = call->given[1] ? call->argument[1] : value_integer(0);
     for (size_t i = 0; i < items.size; i++)
@@ -110,7 +110,7 @@ static struct value filter_sum(const struct call *call)
     return sum;
 }
 
-static struct value filter_extreme(const struct call *call)
+static struct value filter_extreme(const struct jinja_call *call)
 {
     struct value items = items_of(call), best = value_empty(KIND_UNDEFINED), best_key = best;
     for (size_t i = 0; i < items.size; i++) {
@@ -123,7 +123,7 @@ static struct value filter_extreme(const struct call *call)
     return best;
 }
 
-static struct value filter_unique(const struct call *call)
+static struct value filter_unique(const struct jinja_call *call)
 {
     struct value items = items_of(call), seen = value_empty(KIND_DICT), kept = value_empty(KIND_LIST);
     for (size_t i = 0; i < items.size; i++) {
@@ -135,9 +135,9 @@ static struct value filter_unique(const struct call *call)
     return value_generator(call->run, kept);
 }
 
-static struct value filter_sort(const struct call *call)
+static struct value filter_sort(const struct jinja_call *call)
 {
-    struct run *run = call->run;
+    struct render_state *run = call->run;
     struct value items = items_of(call), keys = value_empty(KIND_LIST), paths = keys;
     if (call->argument[2].kind == KIND_STRING)
         paths = string_split(run, call->argument[2], value_text(","), -1, LEFT);
@@ -152,7 +152,7 @@ static struct value filter_sort(const struct call *call)
     return value_sorted(run, items, keys, value_truth(call->argument[0]));
 }
 
-static struct value pairs_of(const struct call *call)
+static struct value pairs_of(const struct jinja_call *call)
 {
     struct value pairs = call->self;
     if (pairs.kind != KIND_DICT)
@@ -161,15 +161,15 @@ static struct value pairs_of(const struct call *call)
     return pairs;
 }
 
-static struct value filter_items(const struct call *call)
+static struct value filter_items(const struct jinja_call *call)
 {
     return value_generator(
         call->run, value_list(call->run, call->self.kind == KIND_UNDEFINED ? call->self : pairs_of(call)));
 }
 
-static struct value filter_dictsort(const struct call *call)
+static struct value filter_dictsort(const struct jinja_call *call)
 {
-    struct run *run = call->run;
+    struct render_state *run = call->run;
     struct value pairs = pairs_of(call), keys = value_empty(KIND_LIST);
     struct value by = call->given[1] ? value_as_string(run, call->argument[1]) : value_text("key");
     if (!value_spells(by, "key") && !value_spells(by, "value"))
@@ -181,7 +181,7 @@ static struct value filter_dictsort(const struct call *call)
 }
 
 /* Applies the filter or test that argument number `index` names, with the arguments after it. */
-static struct value apply_named(const struct call *call, bool test, size_t index, struct value item)
+static struct value apply_named(const struct jinja_call *call, bool test, size_t index, struct value item)
 {
     struct value name = value_as_string(call->run, call->positional.items[index]), rest = call->positional;
     const struct builtin *builtin = test ? builtin_test(name) : builtin_filter(name);
@@ -195,9 +195,9 @@ static struct value apply_named(const struct call *call, bool test, size_t index
     return item;
 }
 
-static struct value filter_map(const struct call *call)
+static struct value filter_map(const struct jinja_call *call)
 {
-    struct run *run = call->run;
+    struct render_state *run = call->run;
     struct value results = value_empty(KIND_LIST), items = value_truth(call->self) ? items_of(call) : results;
     const struct value *path = dict_find(run, call->named, value_text("attribute"));
     const struct value *fallback = dict_find(run, call->named, value_text("default"));
@@ -216,9 +216,9 @@ static struct value filter_map(const struct call *call)
 
 enum { REJECT = 1, BY_ATTRIBUTE = 2 };
 
-static struct value filter_select(const struct call *call)
+static struct value filter_select(const struct jinja_call *call)
 {
-    struct run *run = call->run;
+    struct render_state *run = call->run;
     struct value kept = value_empty(KIND_LIST), items = value_truth(call->self) ? items_of(call) : kept;
     size_t test_index = call->variant & BY_ATTRIBUTE ? 1 : 0;
     if (items.size && call->positional.size < test_index)

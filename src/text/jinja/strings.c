@@ -5,7 +5,7 @@
 
 #include "text/jinja/unicode.h"
 
-void string_print(struct run *run, struct value *string, const char *format, ...)
+void string_print(struct render_state *run, struct value *string, const char *format, ...)
 {
     char text[512]; /* room for the widest float that is ever asked for */
     va_list arguments;
@@ -17,12 +17,12 @@ void string_print(struct run *run, struct value *string, const char *format, ...
     string_append(run, string, text);
 }
 
-const char *string_terminated(struct run *run, struct value string)
+const char *string_terminated(struct render_state *run, struct value string)
 {
     return memcpy(run_allocate(run, string.size + 1, 1), string.text, string.size);
 }
 
-size_t string_offset(struct run *run, struct value string, size_t index)
+size_t string_offset(struct render_state *run, struct value string, size_t index)
 {
     size_t at = 0;
     while (at < string.size && (unicode_continues(string.text[at]) || index-- > 0))
@@ -31,7 +31,7 @@ size_t string_offset(struct run *run, struct value string, size_t index)
     return at;
 }
 
-size_t string_find(struct run *run, struct value string, size_t from, struct value part)
+size_t string_find(struct render_state *run, struct value string, size_t from, struct value part)
 {
     if (part.size == 0) /* where memmem differs between systems */
         return from;
@@ -40,7 +40,7 @@ size_t string_find(struct run *run, struct value string, size_t from, struct val
     return found ? (size_t)(found - string.text) : NOT_FOUND;
 }
 
-size_t string_find_last(struct run *run, struct value string, struct value part)
+size_t string_find_last(struct render_state *run, struct value string, struct value part)
 {
     for (; string.size >= part.size; string.size--)
         if (string_has_affix(run, string, part, RIGHT))
@@ -48,7 +48,7 @@ size_t string_find_last(struct run *run, struct value string, struct value part)
     return NOT_FOUND;
 }
 
-bool string_has_affix(struct run *run, struct value string, struct value affix, enum side side)
+bool string_has_affix(struct render_state *run, struct value string, struct value affix, enum side side)
 {
     run_scan(run, affix.size);
     return affix.size <= string.size &&
@@ -85,7 +85,7 @@ struct value string_trim(struct value string, enum side sides)
     return sides & RIGHT ? skip(string, RIGHT, true) : string;
 }
 
-struct value string_strip(struct run *run, struct value string, struct value characters, enum side sides)
+struct value string_strip(struct render_state *run, struct value string, struct value characters, enum side sides)
 {
     if (characters.kind == KIND_NONE) {
         struct value trimmed = string_trim(string, sides);
@@ -103,7 +103,7 @@ struct value string_strip(struct run *run, struct value string, struct value cha
     return string;
 }
 
-struct value string_split(struct run *run, struct value string, struct value separator, int64_t limit,
+struct value string_split(struct render_state *run, struct value string, struct value separator, int64_t limit,
                           enum side from)
 {
     struct value parts = value_empty(KIND_LIST);
@@ -137,7 +137,7 @@ struct value string_split(struct run *run, struct value string, struct value sep
     return parts;
 }
 
-struct value string_replace(struct run *run, struct value string, struct value old, struct value new,
+struct value string_replace(struct render_state *run, struct value string, struct value old, struct value new,
                             int64_t limit)
 {
     struct value result = value_text("");
@@ -159,7 +159,7 @@ struct value string_replace(struct run *run, struct value string, struct value o
     return result;
 }
 
-struct value string_lines(struct run *run, struct value string, bool keep_ends)
+struct value string_lines(struct render_state *run, struct value string, bool keep_ends)
 {
     struct value lines = value_empty(KIND_LIST);
     run_spend(run, string.size);
@@ -178,7 +178,7 @@ struct value string_lines(struct run *run, struct value string, bool keep_ends)
     return lines;
 }
 
-struct value string_escape(struct run *run, struct value string)
+struct value string_escape(struct render_state *run, struct value string)
 {
     static const char *const entities[][2] = {
         {"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"'", "&#39;"}, {"\"", "&#34;"}};

@@ -9,44 +9,44 @@
 #define KINDS(first, last) ((2 << (last)) - (1 << (first)))
 #define ONLY(kind) (1 << (kind))
 
-static struct value test_kind(const struct call *call)
+static struct value test_kind(const struct jinja_call *call)
 {
     return value_boolean(call->variant & ONLY(call->self.kind));
 }
 
-static struct value test_boolean(const struct call *call)
+static struct value test_boolean(const struct jinja_call *call)
 {
     return value_boolean(call->self.kind == KIND_BOOLEAN && call->self.integer == call->variant);
 }
 
-static struct value test_relation(const struct call *call)
+static struct value test_relation(const struct jinja_call *call)
 {
     return value_boolean(value_related(call->run, call->self, call->variant, call->argument[0]));
 }
 
-static struct value test_in(const struct call *call)
+static struct value test_in(const struct jinja_call *call)
 {
     return value_boolean(value_contains(call->run, call->argument[0], call->self));
 }
 
-static struct value test_remainder(const struct call *call)
+static struct value test_remainder(const struct jinja_call *call)
 {
     struct value divisor = call->given[0] ? call->argument[0] : value_integer(2);
     struct value remainder = value_operate(call->run, call->self, REMAINDER, divisor);
     return value_boolean(value_equal(call->run, remainder, value_integer(call->variant)));
 }
 
-static struct value test_case(const struct call *call)
+static struct value test_case(const struct jinja_call *call)
 {
     return value_boolean(unicode_has_case(call->run, value_str(call->run, call->self), call->variant));
 }
 
-static struct value test_escaped(const struct call *call)
+static struct value test_escaped(const struct jinja_call *call)
 {
     return value_boolean(call->self.safe);
 }
 
-static struct value test_sameas(const struct call *call)
+static struct value test_sameas(const struct jinja_call *call)
 {
     struct value a = call->self, b = call->argument[0];
     if (a.kind != b.kind || a.kind == KIND_UNDEFINED)
@@ -56,7 +56,7 @@ static struct value test_sameas(const struct call *call)
     return value_boolean(a.items == b.items && a.size == b.size && a.items);
 }
 
-static struct value test_name(const struct call *call)
+static struct value test_name(const struct jinja_call *call)
 {
     value_require_key(call->run, call->self);
     return value_boolean(call->self.kind == KIND_STRING &&

@@ -49,4 +49,4 @@ struct node {
 };
 
 /* The statements of a template, in the run's arena. */
-const struct node *tree_parse(struct run *run, struct value source);
+const struct node *tree_parse(struct render_state *run, struct value source);

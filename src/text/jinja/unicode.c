@@ -31,7 +31,7 @@ int32_t unicode_previous(struct value string, size_t *at)
     return unicode_next(string, &start);
 }
 
-void unicode_append(struct run *run, struct value *string, int32_t code)
+void unicode_append(struct render_state *run, struct value *string, int32_t code)
 {
     uint8_t bytes[4];
     value_append(run, string, value_string((const char *)bytes, utf8proc_encode_char(code, bytes)));
@@ -113,7 +113,7 @@ static bool touches_cased(struct value string, size_t at, bool forward)
 
 /* utf8proc maps one character to one. Those whose capital is several, as ß and the ligatures, are
  * the ones that it folds to several. */
-static void append_capital(struct run *run, struct value *result, int32_t code, bool title)
+static void append_capital(struct render_state *run, struct value *result, int32_t code, bool title)
 {
     int32_t folded[4], single = title ? utf8proc_totitle(code) : utf8proc_toupper(code);
     ptrdiff_t count = utf8proc_decompose_char(code, folded, COUNT_OF(folded), UTF8PROC_CASEFOLD, NULL);
@@ -130,7 +130,7 @@ static void append_capital(struct run *run, struct value *result, int32_t code, 
     }
 }
 
-struct value unicode_recase(struct run *run, struct value string, enum casing casing)
+struct value unicode_recase(struct render_state *run, struct value string, enum casing casing)
 {
     struct value result = value_text("");
     run_spend(run, string.size);
@@ -155,7 +155,7 @@ struct value unicode_recase(struct run *run, struct value string, enum casing ca
     return result;
 }
 
-bool unicode_has_case(struct run *run, struct value string, enum casing casing)
+bool unicode_has_case(struct render_state *run, struct value string, enum casing casing)
 {
     bool found = false;
     run_spend(run, string.size);

@@ -12,7 +12,7 @@ static inline bool unicode_continues(char byte)
 int32_t unicode_next(struct value string, size_t *at);
 int32_t unicode_previous(struct value string, size_t *at);
 
-void unicode_append(struct run *run, struct value *string, int32_t code);
+void unicode_append(struct render_state *run, struct value *string, int32_t code);
 
 bool unicode_is_space(int32_t code);
 bool unicode_is_printable(int32_t code);
@@ -28,7 +28,7 @@ enum casing {
     CASE_WORDS, /* the title filter: a word starts after a space, a hyphen or an opening bracket */
 };
 
-struct value unicode_recase(struct run *run, struct value string, enum casing casing);
+struct value unicode_recase(struct render_state *run, struct value string, enum casing casing);
 
 /* Whether the string has letters with case, and all are CASE_LOWER, or all CASE_UPPER. */
-bool unicode_has_case(struct run *run, struct value string, enum casing casing);
+bool unicode_has_case(struct render_state *run, struct value string, enum casing casing);

@@ -31,7 +31,7 @@ const char *value_kind_name(struct value value)
     return names[value.kind];
 }
 
-void value_refuse(struct run *run, const char *action, struct value value)
+void value_refuse(struct render_state *run, const char *action, struct value value)
 {
     if (value.kind == KIND_UNDEFINED && value.size)
         run_fail(run, "'%.*s' is undefined", SPELLED(value));
@@ -45,35 +45,35 @@ bool value_truth(struct value value)
     return value_between(value, KIND_STRING, KIND_ITEMS) ? value.size > 0 : value.kind > KIND_NONE;
 }
 
-int64_t value_as_integer(struct run *run, struct value value)
+int64_t value_as_integer(struct render_state *run, struct value value)
 {
     if (!value_is_whole(value))
         value_refuse(run, "take an integer from", value);
     return value.integer;
 }
 
-double value_as_float(struct run *run, struct value value)
+double value_as_float(struct render_state *run, struct value value)
 {
     if (!value_is_number(value))
         value_refuse(run, "take a number from", value);
     return value.kind == KIND_FLOAT ? value.real : (double)value.integer;
 }
 
-struct value value_as_string(struct run *run, struct value value)
+struct value value_as_string(struct render_state *run, struct value value)
 {
     if (value.kind != KIND_STRING)
         value_refuse(run, "take a string from", value);
     return value;
 }
 
-struct value *value_box(struct run *run, struct value value)
+struct value *value_box(struct render_state *run, struct value value)
 {
     struct value *box = run_allocate(run, 1, sizeof *box);
     *box = value;
     return box;
 }
 
-static struct value container_from_json(struct run *run, const json_t *json)
+static struct value container_from_json(struct render_state *run, const json_t *json)
 {
     struct value result = value_empty(json_is_array(json) ? KIND_LIST : KIND_DICT);
     struct value *next = value_extend(run, &result, json_array_size(json) + json_object_size(json));
@@ -88,7 +88,7 @@ static struct value container_from_json(struct run *run, const json_t *json)
     return result;
 }
 
-struct value value_from_json(struct run *run, const json_t *json)
+struct value value_from_json(struct render_state *run, const json_t *json)
 {
     switch (json_typeof(json)) {
     case JSON_OBJECT:
@@ -112,7 +112,7 @@ static size_t unit_size(struct value value)
     return value.kind == KIND_STRING ? 1 : sizeof value * (value.kind == KIND_DICT ? 2 : 1);
 }
 
-void *value_extend(struct run *run, struct value *value, size_t count)
+void *value_extend(struct render_state *run, struct value *value, size_t count)
 {
     size_t unit = unit_size(*value), used = value->size * unit;
     size_t added = smaller(count, JINJA_MEMORY_LIMIT) * unit;
@@ -132,13 +132,13 @@ void *value_extend(struct run *run, struct value *value, size_t count)
     return spare->next - added;
 }
 
-void value_append(struct run *run, struct value *value, struct value more)
+void value_append(struct render_state *run, struct value *value, struct value more)
 {
     if (more.size)
         memcpy(value_extend(run, value, more.size), more.text, more.size * unit_size(more));
 }
 
-void value_push(struct run *run, struct value *list, struct value item)
+void value_push(struct render_state *run, struct value *list, struct value item)
 {
     *(struct value *)value_extend(run, list, 1) = item;
 }
@@ -150,7 +150,7 @@ void value_clear(struct value *value)
     value->size = 0;
 }
 
-struct value value_sequence(struct run *run, struct value value)
+struct value value_sequence(struct render_state *run, struct value value)
 {
     if (!value_is_iterable(value))
         value_refuse(run, "iterate over", value);
@@ -186,7 +186,7 @@ struct value value_item(struct value sequence, size_t index)
     }
 }
 
-struct value value_list(struct run *run, struct value iterable)
+struct value value_list(struct render_state *run, struct value iterable)
 {
     struct value sequence = value_sequence(run, iterable), list = value_empty(KIND_LIST);
     if (sequence.kind == KIND_LIST)
@@ -197,12 +197,12 @@ struct value value_list(struct run *run, struct value iterable)
     return list;
 }
 
-struct value value_generator(struct run *run, struct value list)
+struct value value_generator(struct render_state *run, struct value list)
 {
     return (struct value){.kind = KIND_GENERATOR, .shared = value_box(run, list)};
 }
 
-size_t value_length(struct run *run, struct value value)
+size_t value_length(struct render_state *run, struct value value)
 {
     if (value.kind == KIND_UNDEFINED)
         return 0;
@@ -217,7 +217,7 @@ size_t value_length(struct run *run, struct value value)
     return length;
 }
 
-struct value *dict_find(struct run *run, struct value dict, struct value key)
+struct value *dict_find(struct render_state *run, struct value dict, struct value key)
 {
     run_spend(run, dict.size / 16);
     for (size_t i = 0; i < dict.size; i++) {
@@ -229,7 +229,7 @@ struct value *dict_find(struct run *run, struct value dict, struct value key)
     return NULL;
 }
 
-void dict_set(struct run *run, struct value *dict, struct value key, struct value value)
+void dict_set(struct render_state *run, struct value *dict, struct value key, struct value value)
 {
     value_require_key(run, key);
     struct value *place = dict_find(run, *dict, key);

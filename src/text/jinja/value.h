@@ -114,28 +114,28 @@ static inline bool value_spells(struct value string, const char *text)
 const char *value_kind_name(struct value value);
 
 /* Fails with "cannot `action` a list", or with the name of an undefined value. */
-_Noreturn void value_refuse(struct run *run, const char *action, struct value value);
+_Noreturn void value_refuse(struct render_state *run, const char *action, struct value value);
 
 bool value_truth(struct value value);
-int64_t value_as_integer(struct run *run, struct value value);
-double value_as_float(struct run *run, struct value value);
-struct value value_as_string(struct run *run, struct value value);
-struct value *value_box(struct run *run, struct value value);
-struct value value_from_json(struct run *run, const json_t *json);
+int64_t value_as_integer(struct render_state *run, struct value value);
+double value_as_float(struct render_state *run, struct value value);
+struct value value_as_string(struct render_state *run, struct value value);
+struct value *value_box(struct render_state *run, struct value value);
+struct value value_from_json(struct render_state *run, const json_t *json);
 
 /* Adds `count` bytes, items or entries to a string, list or dict, and returns them to be filled. Other
  * copies of the value stay as they were, yet a run of additions takes linear time and memory. */
-void *value_extend(struct run *run, struct value *value, size_t count);
-void value_append(struct run *run, struct value *value, struct value more); /* of the same kind */
-void value_push(struct run *run, struct value *list, struct value item);
+void *value_extend(struct render_state *run, struct value *value, size_t count);
+void value_append(struct render_state *run, struct value *value, struct value more); /* of the same kind */
+void value_push(struct render_state *run, struct value *list, struct value item);
 void value_clear(struct value *value); /* keeps the memory, so there must be no other copy */
 
 /* What iterating would give, as a value that value_item takes. It uses up a generator. */
-struct value value_sequence(struct run *run, struct value value);
+struct value value_sequence(struct render_state *run, struct value value);
 struct value value_item(struct value sequence, size_t index);
-struct value value_list(struct run *run, struct value iterable);
-struct value value_generator(struct run *run, struct value list);
-size_t value_length(struct run *run, struct value value);
+struct value value_list(struct render_state *run, struct value iterable);
+struct value value_generator(struct render_state *run, struct value list);
+size_t value_length(struct render_state *run, struct value value);
 
-struct value *dict_find(struct run *run, struct value dict, struct value key);
-void dict_set(struct run *run, struct value *dict, struct value key, struct value value); /* in place */
+struct value *dict_find(struct render_state *run, struct value dict, struct value key);
+void dict_set(struct render_state *run, struct value *dict, struct value key, struct value value); /* in place */

@@ -284,7 +284,7 @@ static void copy_bare_start(struct copier *copier, struct span start, struct spa
         buffer_truncate(copier->copy, copier->copy->size - 1);
 }
 
-static bool copy_parameter(struct copier *copier, struct span text, const struct parameter *parameter,
+static bool copy_parameter(struct copier *copier, struct span text, const struct tool_parameter *parameter,
                            bool whole)
 {
     struct span name = trim_blanks(span_in(text, parameter->key)), value = span_in(text, parameter->value),
@@ -308,7 +308,7 @@ static bool copy_parameters(struct copier *copier, const struct scan *scan, stru
     bool ok = !scan->parameters.failed &&
               parameters_separate(scan, text, json_member(copier->schema, "properties"), &list) &&
               put(copier, span_of("{"));
-    const struct parameter *parameters = (const void *)list.data;
+    const struct tool_parameter *parameters = (const void *)list.data;
     for (size_t i = 0; ok && i < list.size / sizeof *parameters; i++)
         ok = copy_parameter(copier, text, &parameters[i], true);
     copier->copy->failed |= list.failed;
@@ -324,13 +324,13 @@ static void copy_parameters_start(struct copier *copier, const struct scan *scan
     const char *slot = strchr(markup->parameter, SLOT_VALUE);
     const struct span tags[] = {first_word(slot + 1), first_word(markup->parameter),
                                 first_word(markup_call_tail(markup))};
-    const struct parameter *scanned = (const void *)scan->parameters.data;
+    const struct tool_parameter *scanned = (const void *)scan->parameters.data;
     size_t count = scan->parameters.size / sizeof *scanned,
            settled = count - (count && *scan->step == SLOT_PARAMETERS);
     bool whole = put(copier, span_of("{"));
     for (size_t i = 0; whole && i < count + (scan->step == slot); i++) {
-        struct parameter parameter = i < count ? scanned[i] : scan->parameter;
-        struct range *value = &parameter.value;
+        struct tool_parameter parameter = i < count ? scanned[i] : scan->parameter;
+        struct text_range *value = &parameter.value;
         if (i == count)
             value->start =
                 scan->start + (slot[1] == '\n' && scan->start < text.size && text.data[scan->start] == '\n');
@@ -398,7 +398,7 @@ const char *call_read_start(const struct scan *scan, struct span text, const jso
     struct copier copier = {
         .copy = arguments, .python = scan->lenient && !markup->parameter, .partial = !markup->parameter};
     bool in_json = !markup->parameter && scan->phase == IN_JSON;
-    copier.rest = span_in(text, in_json ? (struct range){scan->start, scan->at} : scan->json);
+    copier.rest = span_in(text, in_json ? (struct text_range){scan->start, scan->at} : scan->json);
     const json_t *tool;
     if (markup->arguments_key) {
         copy_value(&copier);

@@ -23,7 +23,7 @@ struct builder {
 };
 
 /* What a pattern's slots stand for. */
-struct filling {
+struct pattern_values {
     const json_t *name, *root, *arguments; /* the last is `root`, or what it refers to */
     bool loose;                            /* the types of the arguments are left free */
     const char *key;
@@ -78,7 +78,7 @@ static grammar_rule combine(struct builder *builder, struct buffer *rules,
 
 /* Calls */
 
-static grammar_rule pattern_rule(struct builder *builder, const char *pattern, struct filling filling);
+static grammar_rule pattern_rule(struct builder *builder, const char *pattern, struct pattern_values filling);
 
 /* A name or a key, which the word after its slot will end. */
 static grammar_rule label_rule(struct builder *builder, const char *label, const char *slot)
@@ -101,7 +101,7 @@ static grammar_rule name_rule(struct builder *builder, const json_t *name, const
                     grammar_repeat(builder->grammar, digit, 1, 5));
 }
 
-static grammar_rule arguments_rule(struct builder *builder, struct filling filling)
+static grammar_rule arguments_rule(struct builder *builder, struct pattern_values filling)
 {
     if (!filling.arguments)
         return literal(builder, "{}");
@@ -122,7 +122,7 @@ static const char *object_start(struct builder *builder, const char *start, cons
     return keep_buffer(builder, &text);
 }
 
-static grammar_rule object_rule(struct builder *builder, struct filling filling)
+static grammar_rule object_rule(struct builder *builder, struct pattern_values filling)
 {
     return SEQUENCE(builder, literal(builder, object_start(builder, "{\"name\": ", filling.name)),
                     literal(builder, ", \""), literal(builder, builder->markup->arguments_key),
@@ -163,7 +163,7 @@ static bool has_string(const json_t *array, const char *text)
 }
 
 /* The properties in their order, and then whatever else is required. */
-static grammar_rule parameters_rule(struct builder *builder, struct filling filling)
+static grammar_rule parameters_rule(struct builder *builder, struct pattern_values filling)
 {
     json_t *properties = json_member(filling.arguments, "properties");
     const json_t *required = json_member(filling.arguments, "required"),
@@ -187,14 +187,14 @@ static grammar_rule parameters_rule(struct builder *builder, struct filling fill
     return combine(builder, &rules, grammar_sequence);
 }
 
-static bool is_only_string(struct filling filling)
+static bool is_only_string(struct pattern_values filling)
 {
     return argument_types(filling.root, &(struct descent){.key = filling.key}, 1, (struct span){0}) ==
            TYPE_STRING;
 }
 
 /* Where a tag says whether a value is a string, one that may be something else is always JSON. */
-static grammar_rule value_rule(struct builder *builder, struct filling filling, const char *slot)
+static grammar_rule value_rule(struct builder *builder, struct pattern_values filling, const char *slot)
 {
     if (strchr(builder->markup->parameter, SLOT_IS_STRING) && !is_only_string(filling))
         return grammar_json(builder->grammar, filling.value, filling.root);
@@ -202,7 +202,7 @@ static grammar_rule value_rule(struct builder *builder, struct filling filling, 
                              keep(builder, first_word(slot + 1)));
 }
 
-static grammar_rule slot_rule(struct builder *builder, const char *slot, struct filling filling)
+static grammar_rule slot_rule(struct builder *builder, const char *slot, struct pattern_values filling)
 {
     switch (*slot) {
     case SLOT_NAME:
@@ -224,7 +224,7 @@ static grammar_rule slot_rule(struct builder *builder, const char *slot, struct 
     }
 }
 
-static grammar_rule pattern_rule(struct builder *builder, const char *pattern, struct filling filling)
+static grammar_rule pattern_rule(struct builder *builder, const char *pattern, struct pattern_values filling)
 {
     struct buffer rules = {0};
     for (size_t size; *pattern; pattern += larger(size, 1)) {
@@ -237,7 +237,7 @@ static grammar_rule pattern_rule(struct builder *builder, const char *pattern, s
 
 static grammar_rule plain_rule(struct builder *builder, const char *pattern)
 {
-    return pattern_rule(builder, pattern, (struct filling){0});
+    return pattern_rule(builder, pattern, (struct pattern_values){0});
 }
 
 static bool is_strict(const json_t *function)
@@ -246,7 +246,7 @@ static bool is_strict(const json_t *function)
 }
 
 /* Whether a grammar can hold the call to its schema, found out in one of its own. */
-static bool is_expressible(const struct builder *builder, struct filling filling)
+static bool is_expressible(const struct builder *builder, struct pattern_values filling)
 {
     struct builder trial = {.grammar = grammar_create(), .markup = builder->markup};
     bool ok =
@@ -260,7 +260,7 @@ static bool is_expressible(const struct builder *builder, struct filling filling
 static grammar_rule call_rule(struct builder *builder, const json_t *function)
 {
     const struct markup *markup = builder->markup;
-    struct filling filling = {.name = json_member(function, "name"),
+    struct pattern_values filling = {.name = json_member(function, "name"),
                               .root = json_member(function, "parameters")};
     const json_t *referent = reference_target(filling.root, filling.root);
     filling.arguments = referent && !json_member(filling.root, "properties") ? referent : filling.root;

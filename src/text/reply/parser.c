@@ -6,19 +6,19 @@
 #include "text/reply/call.h"
 #include "text/reply/stops.h"
 
-enum state {
+enum parser_state {
     IN_GAP,       /* where markup may come next, after any blanks */
     IN_MARKUP,    /* which is held until it is whole, or proves to be text */
     IN_REASONING, /* these two give their text as it comes */
     IN_ANSWER,
 };
 
-enum event { REASONING_OPENS, REASONING_CLOSES, MESSAGE_OPENS, MESSAGE_ENDS, CALL, CALLS_END, NOTHING };
+enum parser_event { REASONING_OPENS, REASONING_CLOSES, MESSAGE_OPENS, MESSAGE_ENDS, CALL, CALLS_END, NOTHING };
 
 /* Two patterns in a row, and what they mean. */
 struct mark {
     const char *first, *second;
-    enum event event;
+    enum parser_event event;
 };
 
 /* How a call that is only its JSON starts. */
@@ -35,8 +35,8 @@ struct reply_parser {
     size_t at;          /* how far that has been looked through */
     bool ended, whole;
 
-    enum state state;
-    enum event event; /* of the markup being scanned */
+    enum parser_state state;
+    enum parser_event event; /* of the markup being scanned */
     struct scan scan;
     size_t margin;             /* newlines to drop if they come next */
     bool callable, reasoned;   /* reasoning opens only once, and only first */
@@ -66,7 +66,7 @@ static struct input unread(const struct reply_parser *parser)
 static bool emit(struct reply_parser *parser, enum piece_kind kind, struct span text, const char *name)
 {
     return !text.size || !parser->read ||
-           parser->read(parser->context, &(struct piece){kind, text.data, text.size, name});
+           parser->read(parser->context, &(struct output_delta){kind, text.data, text.size, name});
 }
 
 static bool emit_passed(struct reply_parser *parser)
@@ -397,7 +397,7 @@ static bool read_on(struct reply_parser *parser)
             parser->start += parser->text.data[parser->start] == '\n';
         if (parser->holding)
             watch_reasoning_end(parser);
-        enum state state = parser->state;
+        enum parser_state state = parser->state;
         bool holding = parser->holding;
         ok = readers[state](parser);
         moved = parser->state != state || parser->holding != holding;

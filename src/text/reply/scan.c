@@ -23,7 +23,7 @@ struct span trim_blanks(struct span text)
     return span_between(text, skip_blanks(text, 0), text.size);
 }
 
-void trim_unclosed(struct span text, struct range *value)
+void trim_unclosed(struct span text, struct text_range *value)
 {
     value->end -= value->end > value->start && text.data[value->end - 1] == '\n';
     const char *newline = memchr(text.data + value->start, '\n', value->end - value->start);
@@ -64,9 +64,9 @@ void scan_begin(struct scan *scan, const struct markup *markup, const char *firs
         .markup = markup, .step = first, .then = second, .at = at, .parameters = scan->parameters};
 }
 
-static enum match end_slot(struct scan *scan, struct range *range)
+static enum match end_slot(struct scan *scan, struct text_range *range)
 {
-    *range = (struct range){scan->start, scan->at};
+    *range = (struct text_range){scan->start, scan->at};
     scan->phase = BEFORE_SLOT;
     scan->step++;
     return MATCH_YES;
@@ -138,7 +138,7 @@ static enum match read_word(struct scan *scan, struct input input)
 }
 
 /* Up to the pattern's next word, within one line. */
-static enum match read_label(struct scan *scan, struct input input, struct range *label)
+static enum match read_label(struct scan *scan, struct input input, struct text_range *label)
 {
     struct span ends[] = {first_word(scan->step + 1), span_of("\n")};
     enum match match = input_seek(input, &scan->at, ends, COUNT_OF(ends));
@@ -211,7 +211,7 @@ static enum match read_value(struct scan *scan, struct input input)
     if ((match = seek_value_end(scan, input, &closed)) != MATCH_YES)
         return match;
     bool padded = scan->step[1] == '\n';
-    struct range *value = &scan->parameter.value;
+    struct text_range *value = &scan->parameter.value;
     end_slot(scan, value);
     value->start += padded && input.text.data[value->start] == '\n';
     if (closed)

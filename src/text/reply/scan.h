@@ -22,12 +22,12 @@ size_t skip_blanks(struct span text, size_t at);
 struct span trim_blanks(struct span text);
 
 /* Offsets, because the text moves as it grows. */
-struct range {
+struct text_range {
     size_t start, end;
 };
 
-struct parameter {
-    struct range key, is_string, value;
+struct tool_parameter {
+    struct text_range key, is_string, value;
 };
 
 struct scan {
@@ -43,9 +43,9 @@ struct scan {
     bool lenient;       /* takes Python's quotes, and closing tags that are missing. The owner sets it */
     bool has_arguments; /* all of them were read */
 
-    struct range name, json;
-    struct parameter parameter;
-    struct buffer parameters; /* of struct parameter; for the owner to free */
+    struct text_range name, json;
+    struct tool_parameter parameter;
+    struct buffer parameters; /* of struct tool_parameter; for the owner to free */
 };
 
 /* Readies a scan, zeroed or used, for the pattern `first` and then the pattern `second`. */
@@ -55,9 +55,9 @@ enum match scan_run(struct scan *scan, struct input input);
 
 /* A value that has no closing tag ends before the newline that follows it. One of a single line ends before
  * two. */
-void trim_unclosed(struct span text, struct range *value);
+void trim_unclosed(struct span text, struct text_range *value);
 
-static inline struct span span_in(struct span text, struct range range)
+static inline struct span span_in(struct span text, struct text_range range)
 {
     return span_between(text, range.start, range.end);
 }

@@ -9,7 +9,7 @@ const json_t *tool_function(const json_t *tool);
 /* That object for the tool of this name, or NULL. */
 const json_t *tool_find(const json_t *tools, struct span name);
 
-enum type {
+enum schema_type {
     TYPE_NULL = 1 << 0,
     TYPE_BOOLEAN = 1 << 1,
     TYPE_INTEGER = 1 << 2,

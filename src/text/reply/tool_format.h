@@ -8,7 +8,7 @@
 
 /* A pattern is text as a template writes it, with these bytes where something varies. Its words are the runs
  * between slots and blanks. Whoever reads a pattern takes any blanks before a word, or none. */
-enum slot {
+enum pattern_slot {
     SLOT_NAME = 1,   /* the tool's, and perhaps the call's id */
     SLOT_ARGUMENTS,  /* a JSON object */
     SLOT_OBJECT,     /* a JSON object of the name and the arguments */

@@ -15,7 +15,7 @@ void lesson_write_json(struct buffer *text, const json_t *value)
     jinja_free(template);
 }
 
-struct writer {
+struct prompt_writer {
     struct buffer *text;
     const struct markup *markup;
     size_t index;
@@ -24,7 +24,7 @@ struct writer {
     const json_t *value;
 };
 
-static void write_pattern(struct writer writer, const char *pattern)
+static void write_pattern(struct prompt_writer writer, const char *pattern)
 {
     struct buffer *text = writer.text;
     for (; *pattern; pattern++) {
@@ -71,7 +71,7 @@ static void write_pattern(struct writer writer, const char *pattern)
 
 static void write_list(struct buffer *text, const struct markup *markup, const json_t *calls)
 {
-    struct writer writer = {.text = text, .markup = markup};
+    struct prompt_writer writer = {.text = text, .markup = markup};
     write_pattern(writer, markup->bare ? "" : markup->open);
     for (; writer.index < json_array_size(calls); writer.index++) {
         const json_t *function = tool_function(json_array_get(calls, writer.index));

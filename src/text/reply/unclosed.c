@@ -4,7 +4,7 @@
 
 static bool has_key(const struct buffer *list, struct span text, struct span key)
 {
-    const struct parameter *parameters = (const void *)list->data;
+    const struct tool_parameter *parameters = (const void *)list->data;
     for (size_t i = 0; i < list->size / sizeof *parameters; i++)
         if (span_equals(trim_blanks(span_in(text, parameters[i].key)), key))
             return true;
@@ -21,7 +21,7 @@ static bool is_declared(const json_t *properties, struct span key)
 
 /* Reads an opening tag at `at`, and takes the rest of the input as its value. */
 static bool read_opening(const struct markup *markup, struct input input, size_t at,
-                         struct parameter *parameter)
+                         struct tool_parameter *parameter)
 {
     char pattern[128] = "";
     size_t size = strchr(markup->parameter, SLOT_VALUE) - markup->parameter;
@@ -31,7 +31,7 @@ static bool read_opening(const struct markup *markup, struct input input, size_t
         return false;
     bool padded = pattern[size - 1] == '\n' && scan.at < input.text.size && input.text.data[scan.at] == '\n';
     *parameter = scan.parameter;
-    parameter->value = (struct range){scan.at + padded, input.text.size};
+    parameter->value = (struct text_range){scan.at + padded, input.text.size};
     return true;
 }
 
@@ -45,7 +45,7 @@ static size_t find(struct input input, size_t at, struct span word)
  * one of that name, which the call lacks so far. Any other leaves doubt if it starts a line, or follows other
  * tags. */
 static bool separate(const struct scan *scan, struct span text, const json_t *properties,
-                     struct parameter outer, struct buffer *parameters)
+                     struct tool_parameter outer, struct buffer *parameters)
 {
     const struct markup *markup = scan->markup;
     const struct input input = {span_between(text, 0, outer.value.end), true, false};
@@ -59,7 +59,7 @@ static bool separate(const struct scan *scan, struct span text, const json_t *pr
         first_tag = smaller(first_tag, next);
     }
     for (; (at = find(input, at, opener)) < input.text.size; at++) {
-        struct parameter inner;
+        struct tool_parameter inner;
         if (at < outer.value.start || !read_opening(markup, input, at, &inner))
             continue;
         struct span key = trim_blanks(span_in(text, inner.key));
@@ -80,7 +80,7 @@ static bool separate(const struct scan *scan, struct span text, const json_t *pr
 bool parameters_separate(const struct scan *scan, struct span text, const json_t *properties,
                          struct buffer *parameters)
 {
-    const struct parameter *scanned = (const void *)scan->parameters.data;
+    const struct tool_parameter *scanned = (const void *)scan->parameters.data;
     for (size_t i = 0; i < scan->parameters.size / sizeof *scanned; i++)
         if (scan->lenient ? !separate(scan, text, properties, scanned[i], parameters)
                           : !buffer_append(parameters, &scanned[i], sizeof *scanned))

@@ -10,7 +10,7 @@
 enum { MOST_MERGES = 1 << 24 };
 
 /* A link of the word's list. Each field is -1 for none: a symbol that was merged away has no id. */
-struct symbol {
+struct bpe_symbol {
     int32_t id, previous, next;
 };
 
@@ -63,7 +63,7 @@ void bpe_free(struct bpe *bpe)
 static void add_symbol(struct bpe_work *work, int32_t id)
 {
     int32_t index = work->symbol_count++;
-    work->symbols[index] = (struct symbol){id, index - 1, -1};
+    work->symbols[index] = (struct bpe_symbol){id, index - 1, -1};
     if (index > 0)
         work->symbols[index - 1].next = index;
 }
@@ -102,7 +102,7 @@ static void spell_word(const struct bpe *bpe, struct bpe_work *work, struct span
 }
 
 /* The merge of a symbol with the next one, if there is such a merge. */
-static const struct merge *merge_at(const struct bpe *bpe, const struct symbol *symbols, int32_t index)
+static const struct merge *merge_at(const struct bpe *bpe, const struct bpe_symbol *symbols, int32_t index)
 {
     if (index < 0 || symbols[index].id < 0 || symbols[index].next < 0)
         return NULL;
@@ -141,7 +141,7 @@ static uint64_t dequeue(struct bpe_work *work)
 
 static bool merge_symbols(const struct bpe *bpe, struct bpe_work *work)
 {
-    struct symbol *symbols = work->symbols;
+    struct bpe_symbol *symbols = work->symbols;
     bool ok = true;
     work->queue_count = 0;
     for (size_t i = 0; ok && i < work->symbol_count; i++)
@@ -152,7 +152,7 @@ static bool merge_symbols(const struct bpe *bpe, struct bpe_work *work)
         const struct merge *merge = merge_at(bpe, symbols, index);
         if (!merge || merge->rank != entry >> 32) /* a merge beside it has changed the pair */
             continue;
-        struct symbol *left = &symbols[index], *right = &symbols[left->next];
+        struct bpe_symbol *left = &symbols[index], *right = &symbols[left->next];
         left->id = merge->result;
         left->next = right->next;
         right->id = -1;

@@ -9,14 +9,14 @@ static const json_t *take(const struct parts *parts, size_t *at, const char *typ
     return *at < parts->count && part_is(parts->items[*at], type) ? parts->items[(*at)++] : NULL;
 }
 
-static bool read_replace(struct decoder *decoder, const json_t *part)
+static bool read_replace(struct token_decoder *decoder, const json_t *part)
 {
     if (!part_text(json_member(part, "pattern"), "String", &decoder->mark) || decoder->mark.size == 0)
         return failure("Replace is supported only with a String as its pattern");
     return part_text(part, "content", &decoder->space);
 }
 
-static bool read_strip(struct decoder *decoder, const json_t *part)
+static bool read_strip(struct token_decoder *decoder, const json_t *part)
 {
     json_int_t start = json_integer_value(json_member(part, "start"));
     if (start < 0 || start > 1 || json_integer_value(json_member(part, "stop")) != 0 ||
@@ -26,7 +26,7 @@ static bool read_strip(struct decoder *decoder, const json_t *part)
     return true;
 }
 
-static bool read_parts(struct decoder *decoder, const struct parts *parts)
+static bool read_parts(struct token_decoder *decoder, const struct parts *parts)
 {
     size_t at = 0;
     const json_t *part;
@@ -50,7 +50,7 @@ static bool read_parts(struct decoder *decoder, const struct parts *parts)
                    parts->count > 1 ? " at this place in a Sequence" : "");
 }
 
-bool decoder_read(struct decoder *decoder, const json_t *section)
+bool decoder_read(struct token_decoder *decoder, const json_t *section)
 {
     struct parts parts = {0};
     decoder->spaced = !section;
@@ -59,7 +59,7 @@ bool decoder_read(struct decoder *decoder, const json_t *section)
 }
 
 /* ByteLevel gives one U+FFFD for a broken character, and ByteFallback one for each of its bytes. */
-static void give_up_pending(const struct decoder *decoder, struct detokenizer *stream, struct buffer *text)
+static void give_up_pending(const struct token_decoder *decoder, struct detokenizer *stream, struct buffer *text)
 {
     for (size_t i = 0; i < stream->pending_size && (i == 0 || decoder->byte_fallback); i++)
         character_append(text, 0xfffd);
@@ -75,7 +75,7 @@ static bool continues(const struct detokenizer *stream, uint8_t byte)
     return byte >= lowest && byte <= highest;
 }
 
-static void put_byte(const struct decoder *decoder, struct detokenizer *stream, uint8_t byte,
+static void put_byte(const struct token_decoder *decoder, struct detokenizer *stream, uint8_t byte,
                      struct buffer *text)
 {
     bool stripped = !stream->started && decoder->strip.size && byte == (uint8_t)decoder->strip.data[0];
@@ -112,7 +112,7 @@ static bool is_fallback_byte(struct span token)
            isxdigit((uint8_t)token.data[3]) && isxdigit((uint8_t)token.data[4]) && token.data[5] == '>';
 }
 
-static void put_text(const struct decoder *decoder, struct detokenizer *stream, struct span token,
+static void put_text(const struct token_decoder *decoder, struct detokenizer *stream, struct span token,
                      struct buffer *text)
 {
     size_t space_size = decoder->drop_first_marks && !stream->started ? 0 : decoder->space.size;
@@ -130,7 +130,7 @@ static void put_text(const struct decoder *decoder, struct detokenizer *stream, 
     stream->started |= decoder->drop_first_marks;
 }
 
-bool decoder_push(const struct decoder *decoder, struct detokenizer *stream, struct span token,
+bool decoder_push(const struct token_decoder *decoder, struct detokenizer *stream, struct span token,
                   struct buffer *text)
 {
     if (decoder->byte_level && spells_bytes(token)) {
@@ -144,7 +144,7 @@ bool decoder_push(const struct decoder *decoder, struct detokenizer *stream, str
     return buffer_append(text, "", 0);
 }
 
-bool decoder_finish(const struct decoder *decoder, struct detokenizer *stream, struct buffer *text)
+bool decoder_finish(const struct token_decoder *decoder, struct detokenizer *stream, struct buffer *text)
 {
     give_up_pending(decoder, stream, text);
     stream->started = false;

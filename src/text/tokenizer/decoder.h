@@ -4,7 +4,7 @@
 #include "text/tokenizer.h"
 #include "text/tokenizer/parts.h"
 
-struct decoder {
+struct token_decoder {
     bool spaced;             /* without a decoder, spaces join the tokens */
     bool byte_level;         /* tokens spell bytes */
     bool byte_fallback;      /* <0x41> is a byte */
@@ -13,7 +13,7 @@ struct decoder {
     struct span strip;       /* dropped once from the start of the text */
 };
 
-bool decoder_read(struct decoder *decoder, const json_t *section); /* borrows from `section` */
-bool decoder_push(const struct decoder *decoder, struct detokenizer *stream, struct span token,
+bool decoder_read(struct token_decoder *decoder, const json_t *section); /* borrows from `section` */
+bool decoder_push(const struct token_decoder *decoder, struct detokenizer *stream, struct span token,
                   struct buffer *text);
-bool decoder_finish(const struct decoder *decoder, struct detokenizer *stream, struct buffer *text);
+bool decoder_finish(const struct token_decoder *decoder, struct detokenizer *stream, struct buffer *text);

@@ -59,10 +59,10 @@ static bool lowercase(struct span text, struct buffer *out)
 }
 
 /* Stops early once `out` is longer than `limit`. */
-static bool replace(const struct normalizer_step *step, struct searcher *searcher, struct piece *piece,
+static bool replace(const struct normalizer_step *step, struct searcher *searcher, struct text_piece *piece,
                     size_t limit, struct buffer *out)
 {
-    struct search search = {.pattern = step->pattern, .searcher = searcher, .text = piece->text};
+    struct pattern_search search = {.pattern = step->pattern, .searcher = searcher, .text = piece->text};
     size_t copied = 0, second = 0;
     character_next(piece->text, &second);
     for (; out->size <= limit && search_next(&search); copied = search.end) {
@@ -75,7 +75,7 @@ static bool replace(const struct normalizer_step *step, struct searcher *searche
     return !search.failed && buffer_append(out, piece->text.data + copied, piece->text.size - copied);
 }
 
-static bool run_step(const struct normalizer_step *step, struct searcher *searcher, struct piece *piece,
+static bool run_step(const struct normalizer_step *step, struct searcher *searcher, struct text_piece *piece,
                      size_t limit, struct buffer *out)
 {
     struct span text = piece->text;
@@ -97,7 +97,7 @@ static bool run_step(const struct normalizer_step *step, struct searcher *search
     return buffer_append(out, piece->text.data, piece->text.size);
 }
 
-bool normalize(const struct normalizer *normalizer, struct searcher *searcher, struct piece *piece,
+bool normalize(const struct normalizer *normalizer, struct searcher *searcher, struct text_piece *piece,
                struct buffer *storage)
 {
     size_t limit = MOST_GROWTH * piece->text.size + GROWTH_ALLOWANCE;

@@ -25,16 +25,16 @@ bool normalizer_read(struct normalizer *normalizer, const json_t *section); /* b
 void normalizer_free(struct normalizer *normalizer);
 
 /* A stretch of the text on its way to the model. */
-struct piece {
+struct text_piece {
     struct span text;
     bool first; /* it starts where the whole text did */
 };
 
-static inline struct piece piece_between(struct piece piece, size_t start, size_t end)
+static inline struct text_piece piece_between(struct text_piece piece, size_t start, size_t end)
 {
-    return (struct piece){span_between(piece.text, start, end), piece.first && start == 0};
+    return (struct text_piece){span_between(piece.text, start, end), piece.first && start == 0};
 }
 
 /* Points `piece` at its normal form, which may lie in `storage`. */
-bool normalize(const struct normalizer *normalizer, struct searcher *searcher, struct piece *piece,
+bool normalize(const struct normalizer *normalizer, struct searcher *searcher, struct text_piece *piece,
                struct buffer *storage);

@@ -206,13 +206,13 @@ void searcher_free(struct searcher *searcher)
 }
 
 /* The text is valid already. Were PCRE2 to check it on each call, a walk would take quadratic time. */
-static int match(const struct search *search, size_t from, uint32_t options)
+static int match(const struct pattern_search *search, size_t from, uint32_t options)
 {
     return pcre2_match(search->pattern->code, (PCRE2_SPTR)search->text.data, search->text.size, from,
                        options | PCRE2_NO_UTF_CHECK, search->searcher->data, search->searcher->context);
 }
 
-static bool search_from(struct search *search, size_t from)
+static bool search_from(struct pattern_search *search, size_t from)
 {
     pcre2_set_match_limit(search->searcher->context,
                           smaller(STEPS + STEPS_PER_BYTE * search->text.size, UINT32_MAX));
@@ -232,7 +232,7 @@ static bool search_from(struct search *search, size_t from)
     return true;
 }
 
-bool search_next(struct search *search)
+bool search_next(struct pattern_search *search)
 {
     size_t from = search->end;
     bool begun = search->begun;

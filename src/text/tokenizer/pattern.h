@@ -14,7 +14,7 @@ struct searcher *searcher_create(void);
 void searcher_free(struct searcher *searcher); /* takes NULL too */
 
 /* A walk over the matches in a text. Set the first three members and zero the rest. */
-struct search {
+struct pattern_search {
     const struct pattern *pattern;
     struct searcher *searcher;
     struct span text;
@@ -22,4 +22,4 @@ struct search {
     bool begun, failed;
 };
 
-bool search_next(struct search *search); /* false at the end, or if it `failed` */
+bool search_next(struct pattern_search *search); /* false at the end, or if it `failed` */

@@ -14,7 +14,7 @@ struct tokenizer {
     struct splitter splitter;
     struct bpe bpe;
     struct tokens before, after; /* what the post-processor adds */
-    struct decoder decoder;
+    struct token_decoder decoder;
     struct vocabulary added;          /* the added tokens that the model's vocabulary lacks */
     struct vocabulary respelled;      /* those that the normalizer changes: they decode as it leaves them */
     struct added_set added_spellings; /* all added tokens, as a text has them */

@@ -32,7 +32,7 @@ static bool read_model(struct bpe *bpe, const json_t *model, const struct tables
 static bool add_normalized(struct tokenizer *tokenizer, struct added_token token, struct searcher *searcher)
 {
     struct buffer storage = {0};
-    struct piece piece = {.text = token.text};
+    struct text_piece piece = {.text = token.text};
     bool ok = normalize(&tokenizer->normalizer, searcher, &piece, &storage);
     if (ok && piece.text.size && !span_equals(piece.text, token.text) &&
         vocabulary_find(&tokenizer->respelled, piece.text) < 0)

@@ -123,13 +123,13 @@ void splitter_free(struct splitter *splitter)
         pattern_free(splitter->steps[i].pattern);
 }
 
-static bool run_from(struct splitting *splitting, size_t step, struct piece piece);
+static bool run_from(struct splitting *splitting, size_t step, struct text_piece piece);
 
 /* A pattern divides a piece into runs, matched or not. The behaviour says which neighbours make one word. */
 struct cutting {
     struct splitting *splitting;
     size_t step;
-    struct piece piece;
+    struct text_piece piece;
     size_t start, end; /* of the word so far */
     bool matched;      /* its last run */
 };
@@ -143,7 +143,7 @@ static bool joins(enum behavior behavior, bool previous, bool next)
 
 static bool end_word(struct cutting *cutting)
 {
-    struct piece word = piece_between(cutting->piece, cutting->start, cutting->end);
+    struct text_piece word = piece_between(cutting->piece, cutting->start, cutting->end);
     cutting->start = cutting->end;
     return run_from(cutting->splitting, cutting->step + 1, word);
 }
@@ -160,10 +160,10 @@ static bool add_run(struct cutting *cutting, size_t end, bool matched)
     return ok;
 }
 
-static bool cut(struct splitting *splitting, size_t step, struct piece piece)
+static bool cut(struct splitting *splitting, size_t step, struct text_piece piece)
 {
     struct cutting cutting = {.splitting = splitting, .step = step, .piece = piece};
-    struct search search = {splitting->splitter->steps[step].pattern, splitting->searcher,
+    struct pattern_search search = {splitting->splitter->steps[step].pattern, splitting->searcher,
                             .text = piece.text};
     bool ok = true;
     while (ok && search_next(&search))
@@ -174,7 +174,7 @@ static bool cut(struct splitting *splitting, size_t step, struct piece piece)
            end_word(&cutting);
 }
 
-static bool mark_spaces(const struct splitter_step *step, struct piece piece, struct buffer *out)
+static bool mark_spaces(const struct splitter_step *step, struct text_piece piece, struct buffer *out)
 {
     struct span text = piece.text, mark = step->mark;
     bool prepends = step->prepend == PREPEND_ALWAYS || (step->prepend == PREPEND_FIRST && piece.first);
@@ -191,7 +191,7 @@ static bool mark_spaces(const struct splitter_step *step, struct piece piece, st
     return buffer_append(out, text.data + copied, text.size - copied);
 }
 
-static bool run_from(struct splitting *splitting, size_t step, struct piece piece)
+static bool run_from(struct splitting *splitting, size_t step, struct text_piece piece)
 {
     if (piece.text.size == 0)
         return true;
@@ -203,10 +203,10 @@ static bool run_from(struct splitting *splitting, size_t step, struct piece piec
     struct buffer *out = &splitting->rewritten[step];
     buffer_truncate(out, 0);
     bool ok = now->kind == SPLIT_SPELL_BYTES ? alphabet_spell(piece.text, out) : mark_spaces(now, piece, out);
-    return ok && run_from(splitting, step + 1, (struct piece){{out->data, out->size}, piece.first});
+    return ok && run_from(splitting, step + 1, (struct text_piece){{out->data, out->size}, piece.first});
 }
 
-bool splitting_run(struct splitting *splitting, struct piece piece)
+bool splitting_run(struct splitting *splitting, struct text_piece piece)
 {
     return run_from(splitting, 0, piece);
 }

@@ -29,5 +29,5 @@ struct splitting {
     struct buffer rewritten[3 * MOST_PARTS]; /* by step */
 };
 
-bool splitting_run(struct splitting *splitting, struct piece piece);
+bool splitting_run(struct splitting *splitting, struct text_piece piece);
 void splitting_free(struct splitting *splitting);

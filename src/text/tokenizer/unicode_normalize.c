@@ -9,7 +9,7 @@
 enum { LONGEST_DECOMPOSITION = 18, COMBINING_CLASSES = 256 };
 
 /* Decomposed characters that may still combine with what follows. */
-struct cluster {
+struct combining_sequence {
     int32_t *codes;
     size_t count, capacity;
 };
@@ -58,7 +58,7 @@ static bool sort_marks(int32_t *marks, size_t count)
     return true;
 }
 
-static bool flush(struct cluster *cluster, bool compose, struct buffer *out)
+static bool flush(struct combining_sequence *cluster, bool compose, struct buffer *out)
 {
     int32_t *codes = cluster->codes;
     size_t count = cluster->count;
@@ -79,7 +79,7 @@ static bool flush(struct cluster *cluster, bool compose, struct buffer *out)
 bool normal_form(struct span text, bool compose, bool compatible, struct buffer *out)
 {
     utf8proc_option_t options = UTF8PROC_DECOMPOSE | (compatible ? UTF8PROC_COMPAT : 0);
-    struct cluster cluster = {0};
+    struct combining_sequence cluster = {0};
     bool ok = true;
     for (size_t at = 0; ok && at < text.size;) {
         int32_t code = character_next(text, &at);

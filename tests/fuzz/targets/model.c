@@ -50,17 +50,17 @@ static void put_weights(const char *file_name, struct span section, uint64_t see
 }
 
 /* Exchanges bring nothing from the other ranks, which changes only the numbers. */
-static void run_part(struct device *device, const struct part *part)
+static void run_part(struct device *device, const struct subgraph *part)
 {
     const struct page_table table = {0, 1, &(uint32_t){0}};
-    const struct run run = {.count = STEP_ROWS, .wanted = 1, .tables = {table, table}};
+    const struct seq_chunk run = {.count = STEP_ROWS, .wanted = 1, .tables = {table, table}};
     const struct step step = {STEP_ROWS, (int32_t[STEP_ROWS]){0}, 1, &run};
     struct host_program *program = NULL;
     if (attempt(device_load(device, part)) &&
         attempt(program =
                     host_program_create(device, part, &(struct capacity){STEP_ROWS, 1, {1, 1}}, NULL)) &&
         attempt(host_program_start(program, &step)))
-        for (struct exchange exchange; attempt(host_program_advance(program, &exchange)) && exchange.items;)
+        for (struct pending_collective exchange; attempt(host_program_advance(program, &exchange)) && exchange.items;)
             continue;
     host_program_free(program);
 }
@@ -97,7 +97,7 @@ static void plan_and_run(const struct model *model, const json_t *options, uint6
                             .rows = STEP_ROWS};
     struct device *device;
     struct ledger ledger = {0};
-    struct outlook outlook;
+    struct plan_estimate outlook;
     if (attempt(device = device_create(&settings)) &&
         attempt(ledger_open(&ledger, model, device, STEP_ROWS)) &&
         attempt(planner_choose(&ledger, &cluster, &wishes, &outlook)))

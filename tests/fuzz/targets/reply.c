@@ -12,7 +12,7 @@ struct reading {
     enum piece_kind kind;
 };
 
-static bool read_piece(void *context, const struct piece *piece)
+static bool read_piece(void *context, const struct output_delta *piece)
 {
     struct reading *reading = context;
     require(piece->size > 0 && valid_size((struct span){piece->text, piece->size}) == piece->size);

@@ -16,10 +16,10 @@ static const char *const CONFIGS[] = {
     "{\"model_type\": \"qwen2\", \"use_sliding_window\": true, \"sliding_window\": 70, "
     "\"max_window_layers\": 1}"};
 
-static struct stage *stage_of(size_t kind)
+static struct worker *stage_of(size_t kind)
 {
-    static struct stage stages[COUNT_OF(CONFIGS)];
-    struct stage *stage = &stages[kind];
+    static struct worker stages[COUNT_OF(CONFIGS)];
+    struct worker *stage = &stages[kind];
     if (stage->model)
         return stage;
     json_t *config = json_parse("the config", CONFIGS[kind], strlen(CONFIGS[kind]));
@@ -61,12 +61,12 @@ static struct buffer message_of(const json_t *value, size_t width, size_t zeros)
 }
 
 /* A changed count of rows would never fit the tokens, so those are filled up. */
-static bool take_step(struct stage *stage, const json_t *value)
+static bool take_step(struct worker *stage, const json_t *value)
 {
     bool read = false;
     for (size_t more = 0; !read && more <= stage->capacity.rows; more++) {
         struct buffer message = message_of(value, 4, 4 * more), again = {0};
-        struct run runs[8];
+        struct seq_chunk runs[8];
         struct step step;
         const float *states;
         read = attempt(read_step(&message, &stage->capacity, 0, runs, &step, &states));
@@ -81,7 +81,7 @@ static bool take_step(struct stage *stage, const json_t *value)
 }
 
 /* It is tried at every place of the part. */
-static bool take_cache_request(struct stage *stage, const json_t *value)
+static bool take_cache_request(struct worker *stage, const json_t *value)
 {
     bool writes = json_integer_value(json_array_get(value, 0)) == MESSAGE_WRITE_CACHE;
     size_t records = writes ? (size_t)json_integer_value(json_array_get(value, 2)) % 4096 : 0;
@@ -101,7 +101,7 @@ static bool take_cache_request(struct stage *stage, const json_t *value)
 }
 
 /* Whatever is asked, only bytes of the model's one file may come back. */
-static bool take_parcel(struct stage *stage, const json_t *value)
+static bool take_parcel(struct worker *stage, const json_t *value)
 {
     (void)stage;
     char bytes[FILE_BYTES];
@@ -109,7 +109,7 @@ static bool take_parcel(struct stage *stage, const json_t *value)
     json_t *names = json_pack("{sb}", "weights", true);
     struct store *store = store_of_folder(scratch_folder(), names);
     struct buffer message = message_of(value, 8, 0), answer = {0};
-    struct parcel request, reply;
+    struct weight_message request, reply;
     bool served = attempt(read_parcel(&message, &request)) && attempt(parcel_serve(store, &request, &answer));
     if (served)
         require(read_parcel(&answer, &reply) && reply.size == patches_size(request.patches, request.count) &&
@@ -121,7 +121,7 @@ static bool take_parcel(struct stage *stage, const json_t *value)
     return served;
 }
 
-static bool take_plan(struct stage *stage, const json_t *value)
+static bool take_plan(struct worker *stage, const json_t *value)
 {
     struct plan plan, again;
     size_t ranks = 1 + (json_array_size(json_member(value, "shares")) - 1) % GROUP_MOST_RANKS;
@@ -139,7 +139,7 @@ static bool take_plan(struct stage *stage, const json_t *value)
     return true;
 }
 
-static bool take_answer(struct stage *stage, const json_t *value)
+static bool take_answer(struct worker *stage, const json_t *value)
 {
     struct buffer message = message_of(value, 4, 0);
     json_t *body;
@@ -169,7 +169,7 @@ static bool read_frames(const struct buffer *bytes, size_t piece, struct buffer 
     return ok;
 }
 
-static bool take_frames(struct stage *stage, const json_t *value)
+static bool take_frames(struct worker *stage, const json_t *value)
 {
     (void)stage;
     struct buffer bytes = message_of(value, 1, 0), whole = {0}, cut = {0};
@@ -187,11 +187,11 @@ bool fuzz_wire(const struct input *input)
 {
     static const struct {
         const char *key;
-        bool (*take)(struct stage *stage, const json_t *value);
+        bool (*take)(struct worker *stage, const json_t *value);
     } kinds[] = {{"step", take_step}, {"cache", take_cache_request}, {"parcel", take_parcel},
                  {"plan", take_plan}, {"answer", take_answer},       {"frames", take_frames}};
     json_t *json = section_json(input->sections[0]);
-    struct stage *stage = stage_of(json_is_true(json_member(json, "window")));
+    struct worker *stage = stage_of(json_is_true(json_member(json, "window")));
     bool ok = json;
     for (size_t i = 0; i < COUNT_OF(kinds); i++)
         if (json_member(json, kinds[i].key))

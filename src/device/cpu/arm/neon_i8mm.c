@@ -24,7 +24,7 @@ struct two_rows {
     floats scales, others; /* the second half's scales, or the offsets */
 };
 
-SPECIALISED void join_tokens(const struct block *a, const struct block *b, struct couple *couple)
+SPECIALISED void join_tokens(const struct activation_block *a, const struct activation_block *b, struct couple *couple)
 {
     UNROLLED
     for (size_t half = 0; half < 2; half++) {
@@ -37,7 +37,7 @@ SPECIALISED void join_tokens(const struct block *a, const struct block *b, struc
     couple->sum = vzip1q_f32(floats_all(a->sum), floats_all(b->sum));
 }
 
-SPECIALISED void unpack_four_rows(const struct layout *layout, const uint8_t *segment, const uint8_t *block,
+SPECIALISED void unpack_four_rows(const struct weight_layout *layout, const uint8_t *segment, const uint8_t *block,
                                   size_t row, struct two_rows *first, struct two_rows *last)
 {
     const struct format *format = &layout->format;
@@ -74,13 +74,13 @@ SPECIALISED floats add_square(enum code code, const struct two_rows *w, const st
 }
 
 /* `tokens` is even, and `sums` are squares: [tokens / 2][STRIP / 2]. */
-SPECIALISED void multiply_block(const struct layout *layout, const uint8_t *segment, const uint8_t *block,
+SPECIALISED void multiply_block(const struct weight_layout *layout, const uint8_t *segment, const uint8_t *block,
                                 ptrdiff_t ahead, const void *const *x, size_t index, size_t tokens,
                                 float *restrict sums)
 {
     struct couple couples[MOST_KERNEL_TOKENS / 2];
     for (size_t i = 0; i < tokens / 2; i++)
-        join_tokens((const struct block *)x[2 * i] + index, (const struct block *)x[2 * i + 1] + index,
+        join_tokens((const struct activation_block *)x[2 * i] + index, (const struct activation_block *)x[2 * i + 1] + index,
                     &couples[i]);
     for (size_t row = 0; row < STRIP; row += LANES) {
         prefetch_share(layout, block + ahead, row / LANES, STRIP / LANES);

@@ -29,7 +29,7 @@ SPECIALISED void add_pair(struct tile *tile, enum code code, const uint8_t *code
     }
 }
 
-static void multiply_stretch(enum code code, const struct stretch *stretch, const void *const *x,
+static void multiply_stretch(enum code code, const struct tile_range *stretch, const void *const *x,
                              size_t tokens, float *sums)
 {
     if (code == CODE_F32)
@@ -67,7 +67,7 @@ static void expand(const struct layout *layout, const uint8_t *strip, size_t col
 }
 
 /* Converting E4M3 takes about as long as a tile's products, so for many tokens it is done once. */
-SPECIALISED void widen_e4m3(struct stretch *stretch, float *values)
+SPECIALISED void widen_e4m3(struct tile_range *stretch, float *values)
 {
     const uint8_t *codes = stretch->codes;
     for (size_t column = 0; column < stretch->count; column += 2, codes += 2 * STRIP) {
@@ -88,7 +88,7 @@ static void multiply_floats(const struct strip *strip, const void *const *x, siz
 {
     const struct format *format = &strip->layout->format;
     alignas(LINE) float scales[STRIP], values[STRETCH * STRIP];
-    struct stretch stretch;
+    struct tile_range stretch;
     /* With scales for every block, these stretches are too short to pay for the choices below. */
     if (tokens == 1 && format->code == CODE_E4M3) {
         for (size_t first = 0; first < strip->columns; first += stretch.count) {
@@ -101,7 +101,7 @@ static void multiply_floats(const struct strip *strip, const void *const *x, siz
         enum code code = CODE_F32;
         if (!has_float_codes(format)) {
             expand(strip->layout, strip->data, first, values);
-            stretch = (struct stretch){(const uint8_t *)values, first,
+            stretch = (struct tile_range){(const uint8_t *)values, first,
                                        .count = smaller(BLOCK, strip->columns - first)};
         } else {
             stretch = stretch_at(strip, first, scales);
@@ -133,7 +133,7 @@ static void multiply_transposed(const struct strip *strip, const void *const *x,
                 memset(values, 0, sizeof values);
             transpose_block(values, turned + part);
         }
-        multiply_stretch(CODE_F32, &(struct stretch){(const uint8_t *)turned, .count = STRIP}, x, tokens,
+        multiply_stretch(CODE_F32, &(struct tile_range){(const uint8_t *)turned, .count = STRIP}, x, tokens,
                          sums);
     }
 }

@@ -26,7 +26,7 @@ SPECIALISED void add_pair(struct tile *tile, enum code code, const uint8_t *code
     }
 }
 
-SPECIALISED void widen(const struct stretch *stretch, words *to)
+SPECIALISED void widen(const struct tile_range *stretch, words *to)
 {
     const uint8_t *end = stretch->codes + round_up(stretch->count, 2) * STRIP;
     for (const uint8_t *line = stretch->codes; line < end; line += LINE) {
@@ -44,7 +44,7 @@ static void multiply_rounded(const struct strip *strip, const void *const *x, si
     const void *pairs[MOST_KERNEL_TOKENS];
     for (size_t t = 0; t < tokens; t++)
         pairs[t] = (const float *)x[t] + round_up(strip->columns, 2);
-    struct stretch stretch;
+    struct tile_range stretch;
     for (size_t first = 0; first < strip->columns; first += stretch.count) {
         stretch = stretch_at(strip, first, scales);
         if (strip->layout->format.code == CODE_E4M3) {

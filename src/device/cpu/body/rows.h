@@ -23,14 +23,14 @@ SPECIALISED float fold(float parts[PARTS], bool largest)
     return parts[0];
 }
 
-enum reduction { SUM, SQUARES, LARGEST };
+enum row_reduction { SUM, SQUARES, LARGEST };
 
-SPECIALISED float reduce_one(enum reduction reduction, float so_far, float x)
+SPECIALISED float reduce_one(enum row_reduction reduction, float so_far, float x)
 {
     return reduction == SUM ? so_far + x : reduction == SQUARES ? so_far + x * x : greater(x, so_far);
 }
 
-SPECIALISED float reduce(enum reduction reduction, const float *x, size_t count)
+SPECIALISED float reduce(enum row_reduction reduction, const float *x, size_t count)
 {
     float parts[PARTS];
     VECTORISED

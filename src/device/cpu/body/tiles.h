@@ -7,7 +7,7 @@
 /* Columns are summed from zero in stretches, which stay in the first cache while the tokens pass. */
 enum { STRETCH = 128 };
 
-struct stretch {
+struct tile_range {
     const uint8_t *codes;
     size_t first, count; /* columns of x */
     const float *scales; /* [STRIP], or NULL */
@@ -21,7 +21,7 @@ struct fetcher {
     size_t stride;
 };
 
-SPECIALISED struct fetcher fetcher_of(const struct stretch *stretch, size_t piece)
+SPECIALISED struct fetcher fetcher_of(const struct tile_range *stretch, size_t piece)
 {
     const uint8_t *start = stretch->codes + stretch->ahead;
     return stretch->apart ? (struct fetcher){start, start + stretch->apart, piece}
@@ -67,7 +67,7 @@ SPECIALISED size_t tile_vectors(size_t tokens)
     return tokens == 8 ? TILE_VECTORS / 2 : TILE_VECTORS;
 }
 
-SPECIALISED void multiply_tile(enum code code, size_t tokens, bool fetch, const struct stretch *stretch,
+SPECIALISED void multiply_tile(enum code code, size_t tokens, bool fetch, const struct tile_range *stretch,
                                const void *const *x, float *restrict sums)
 {
     const size_t vectors = tile_vectors(tokens);
@@ -99,7 +99,7 @@ SPECIALISED void multiply_tile(enum code code, size_t tokens, bool fetch, const 
 }
 
 /* Many tiles share the fetching out among them. Of a few, the first fetches as it goes. */
-SPECIALISED void multiply_tiles(enum code code, const struct stretch *stretch, const void *const *x,
+SPECIALISED void multiply_tiles(enum code code, const struct tile_range *stretch, const void *const *x,
                                 size_t tokens, float *sums)
 {
     bool shared = tokens >= 4 * TILE_TOKENS;
@@ -127,18 +127,18 @@ SPECIALISED void multiply_tiles(enum code code, const struct stretch *stretch, c
 }
 
 /* The stretch of float codes that starts at column `first`. Its scales go to `scales`. */
-SPECIALISED struct stretch stretch_at(const struct strip *strip, size_t first, float scales[STRIP])
+SPECIALISED struct tile_range stretch_at(const struct strip *strip, size_t first, float scales[STRIP])
 {
     const struct layout *layout = strip->layout;
     if (!layout->format.group) {
         ptrdiff_t offset = (ptrdiff_t)(first * column_bytes(layout->format.code));
-        return (struct stretch){strip->data + offset, first, smaller(STRETCH, strip->columns - first),
+        return (struct tile_range){strip->data + offset, first, smaller(STRETCH, strip->columns - first),
                                 .ahead = strip->ahead - (strip->apart ? offset / 2 : 0), strip->apart};
     }
     const uint8_t *segment = strip->data + first / layout->span * layout->segment_bytes;
     prefetch(segment + strip->ahead, LINE);
     for (size_t row = 0; row < STRIP; row += LANES)
         floats_store(scales + row, float_code_scales(&layout->format, segment, row));
-    return (struct stretch){segment + layout->head_bytes, first,
+    return (struct tile_range){segment + layout->head_bytes, first,
                             smaller(layout->span, strip->columns - first), scales, .ahead = strip->ahead};
 }

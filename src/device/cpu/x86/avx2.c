@@ -45,7 +45,7 @@ SPECIALISED __m256i word_everywhere(const void *word)
 }
 
 SPECIALISED void multiply_unpacked(const struct unpacked_half *codes, size_t half, size_t first_vector,
-                                   const struct block *const *x, size_t tokens, float *restrict sums)
+                                   const struct activation_block *const *x, size_t tokens, float *restrict sums)
 {
     __m256i tile[HELD_TOKENS][HELD_VECTORS] = {0}, given[HELD_TOKENS];
     UNROLLED
@@ -86,12 +86,12 @@ SPECIALISED void multiply_unpacked(const struct unpacked_half *codes, size_t hal
     }
 }
 
-SPECIALISED const uint8_t *codes_of_half(const struct layout *layout, const uint8_t *segment, size_t half)
+SPECIALISED const uint8_t *codes_of_half(const struct weight_layout *layout, const uint8_t *segment, size_t half)
 {
     return segment + layout->head_bytes + half * HALF * STRIP / 2;
 }
 
-SPECIALISED void unpack_half(const struct layout *layout, const uint8_t *segment, size_t half,
+SPECIALISED void unpack_half(const struct weight_layout *layout, const uint8_t *segment, size_t half,
                              ptrdiff_t ahead, struct unpacked_half *codes)
 {
     const uint8_t *packed = codes_of_half(layout, segment, half);
@@ -110,10 +110,10 @@ SPECIALISED void unpack_half(const struct layout *layout, const uint8_t *segment
 SPECIALISED void multiply_halves(const struct unpacked_half *halves, const void *const *x, size_t index,
                                  size_t tokens, float *sums)
 {
-    const struct block *given[HELD_TOKENS];
+    const struct activation_block *given[HELD_TOKENS];
     UNROLLED
     for (size_t t = 0; t < tokens; t++) {
-        given[t] = (const struct block *)x[t] + index;
+        given[t] = (const struct activation_block *)x[t] + index;
         __builtin_prefetch(given[t] + 1);
     }
     UNROLLED
@@ -123,7 +123,7 @@ SPECIALISED void multiply_halves(const struct unpacked_half *halves, const void 
     }
 }
 
-SPECIALISED void multiply_several(const struct layout *layout, const uint8_t *segment, ptrdiff_t ahead,
+SPECIALISED void multiply_several(const struct weight_layout *layout, const uint8_t *segment, ptrdiff_t ahead,
                                   const void *const *x, size_t index, size_t tokens, float *sums)
 {
     struct unpacked_half halves[2];
@@ -137,11 +137,11 @@ SPECIALISED void multiply_several(const struct layout *layout, const uint8_t *se
         multiply_halves(halves, x + first, index, 1, sums + first * STRIP);
 }
 
-SPECIALISED void multiply_lone(const struct layout *layout, const uint8_t *segment, size_t half,
-                               ptrdiff_t ahead, const struct block *x, float *restrict sums)
+SPECIALISED void multiply_lone(const struct weight_layout *layout, const uint8_t *segment, size_t half,
+                               ptrdiff_t ahead, const struct activation_block *x, float *restrict sums)
 {
     const uint8_t *packed = codes_of_half(layout, segment, half);
-    const struct block given = *x; /* out of reach of FORGET, which keeps the rows in order */
+    const struct activation_block given = *x; /* out of reach of FORGET, which keeps the rows in order */
     prefetch(segment + ahead + half * LINE, LINE);
     UNROLLED
     for (size_t row = 0; row < STRIP; row += LANES) {
@@ -157,7 +157,7 @@ SPECIALISED void multiply_lone(const struct layout *layout, const uint8_t *segme
     }
 }
 
-SPECIALISED void multiply_e2m1(struct layout layout, const struct strip *strip, const void *const *x,
+SPECIALISED void multiply_e2m1(struct weight_layout layout, const struct strip *strip, const void *const *x,
                                size_t tokens, float *sums)
 {
     const size_t blocks = divide_up(strip->columns, BLOCK);
@@ -168,7 +168,7 @@ SPECIALISED void multiply_e2m1(struct layout layout, const struct strip *strip, 
     for (size_t index = 0; tokens == 1 && index < blocks; index++, segment += layout.segment_bytes) {
         UNROLLED
         for (size_t half = 0; half < 2; half++)
-            multiply_lone(&layout, segment, half, ahead, (const struct block *)x[0] + index, sums);
+            multiply_lone(&layout, segment, half, ahead, (const struct activation_block *)x[0] + index, sums);
     }
 }
 

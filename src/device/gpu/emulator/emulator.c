@@ -14,11 +14,11 @@ enum { MOST_POISONED_BYTES = 64 << 20 };
 
 enum { MOST_GRID_ROWS = 65535 };
 
-struct command {
+struct emulator_command {
     enum { COMMAND_LAUNCH, COMMAND_GATE, COMMAND_TIMESTAMP } kind;
     struct gpu_launch launch; /* a gate's word is its first buffer */
     size_t timestamp;
-    struct command *next;
+    struct emulator_command *next;
 };
 
 struct gpu_graph {
@@ -37,7 +37,7 @@ struct emulator {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     atomic_bool stopping;
-    struct command *first, **last; /* the first stays while it runs */
+    struct emulator_command *first, **last; /* the first stays while it runs */
     struct gpu_kernel *kernels;
     double *timestamps;
     size_t timestamp_capacity;
@@ -60,7 +60,7 @@ static bool is_set(struct gpu_view word)
     return word.buffer && atomic_load((const _Atomic uint32_t *)emulator_memory(word)) != 0;
 }
 
-static bool execute(struct emulator *self, const struct command *command)
+static bool execute(struct emulator *self, const struct emulator_command *command)
 {
     const struct gpu_launch *launch = &command->launch;
     while (command->kind == COMMAND_GATE && !is_set(launch->buffers[0]) && !self->stopping)
@@ -77,7 +77,7 @@ static void *serve_queue(void *argument)
     struct emulator *self = argument;
     pthread_mutex_lock(&self->lock);
     while (self->first || !self->stopping) {
-        struct command *command = self->first;
+        struct emulator_command *command = self->first;
         if (!command) {
             pthread_cond_wait(&self->changed, &self->lock);
             continue;
@@ -106,10 +106,10 @@ static bool is_sound(const struct emulator *self)
     return !self->error[0] || failure("%s", self->error);
 }
 
-static bool enqueue(struct gpu_runtime *runtime, struct command command)
+static bool enqueue(struct gpu_runtime *runtime, struct emulator_command command)
 {
     struct emulator *self = (struct emulator *)runtime;
-    struct command *copy = allocate(1, sizeof *copy);
+    struct emulator_command *copy = allocate(1, sizeof *copy);
     pthread_mutex_lock(&self->lock);
     bool ok = copy && is_sound(self) &&
               reserve(&self->timestamps, &self->timestamp_capacity, command.timestamp + 1,
@@ -145,17 +145,17 @@ static bool launch_kernel(struct gpu_runtime *runtime, const struct gpu_launch *
         grid[2] - 1 >= MOST_GRID_ROWS)
         return failure("kernel %s cannot run as (%u, %u, %u) blocks of %u threads", launch->kernel->name,
                        grid[0], grid[1], grid[2], launch->threads);
-    return enqueue(runtime, (struct command){COMMAND_LAUNCH, .launch = *launch});
+    return enqueue(runtime, (struct emulator_command){COMMAND_LAUNCH, .launch = *launch});
 }
 
 static bool gate(struct gpu_runtime *runtime, struct gpu_view word)
 {
-    return enqueue(runtime, (struct command){COMMAND_GATE, .launch.buffers = {word}});
+    return enqueue(runtime, (struct emulator_command){COMMAND_GATE, .launch.buffers = {word}});
 }
 
 static bool timestamp(struct gpu_runtime *runtime, size_t index)
 {
-    return enqueue(runtime, (struct command){COMMAND_TIMESTAMP, .timestamp = index});
+    return enqueue(runtime, (struct emulator_command){COMMAND_TIMESTAMP, .timestamp = index});
 }
 
 static bool query(struct gpu_runtime *runtime, bool *idle)

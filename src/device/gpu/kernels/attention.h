@@ -45,23 +45,23 @@ INLINE uint span_start(uint span)
 #endif
 }
 
-struct range {
+struct key_range {
     uint first, end;
 };
 
-INLINE struct range visible_to(DEVICE const struct step_row *rows, uint row, uint window)
+INLINE struct key_range visible_to(DEVICE const struct step_row *rows, uint row, uint window)
 {
     uint position = cache_position(rows, row), run_start = position - rows[row].offset;
-    struct range range = {window && position >= window ? position + 1 - window : 0,
+    struct key_range range = {window && position >= window ? position + 1 - window : 0,
                           CAUSAL ? position + 1 : run_start + rows[row].count};
     range.first = greater(range.first, TRANSIENT ? run_start : 0);
     return range;
 }
 
 /* What the spans cut: positions, or places in the list of indices. */
-INLINE struct range walked(struct range visible, uint index_count)
+INLINE struct key_range walked(struct key_range visible, uint index_count)
 {
-    struct range all = {0, index_count};
+    struct key_range all = {0, index_count};
     return HAS_INDICES ? all : visible;
 }
 
@@ -113,7 +113,7 @@ KERNEL(attention_merge, ATTENTION_WARPS *WARP_LANES)
     uint line = item / VALUE_CHUNKS, index = item % VALUE_CHUNKS * CHUNK + 2 * lane;
     if (line >= a.lines)
         return;
-    struct range range = walked(visible_to(rows, line / a.heads, a.window), a.index_count);
+    struct key_range range = walked(visible_to(rows, line / a.heads, a.window), a.index_count);
     uint first = span_of(range.first), last = a.spans == 1 ? first : span_of(range.end - 1);
     struct softmax whole = {-LARGEST_FLOAT, 0.0f};
     float x[2] = {0.0f, 0.0f};
@@ -186,23 +186,23 @@ INLINE void load_octet(DEVICE const uchar *entry, uint index, THREAD struct octe
 }
 
 /* A warp's 16 queries. A lane has two of them: those of rows g and g + 8. */
-struct tile {
+struct warp_tile {
     DEVICE const uchar *pages;
     DEVICE const struct step_row *rows;
     DEVICE const int *indices;
     DEVICE const uint *queries[2];
-    struct range visible[2], any_visible;
+    struct key_range visible[2], any_visible;
     uint table, page_units, kv_head, origin, index_count, first_chunk;
     uint g, c;
 };
 
-INLINE uint position_at(THREAD const struct tile *tile, uint place)
+INLINE uint position_at(THREAD const struct warp_tile *tile, uint place)
 {
     return !HAS_INDICES ? place : place < tile->index_count ? tile->origin + (uint)tile->indices[place] : ~0u;
 }
 
 /* A key that no query sees may never have been written, so one that some query sees is read instead. */
-INLINE DEVICE const uchar *entry_at(THREAD const struct tile *tile, uint place)
+INLINE DEVICE const uchar *entry_at(THREAD const struct warp_tile *tile, uint place)
 {
     uint position =
         lesser(greater(position_at(tile, place), tile->any_visible.first), tile->any_visible.end - 1);
@@ -210,7 +210,7 @@ INLINE DEVICE const uchar *entry_at(THREAD const struct tile *tile, uint place)
 }
 
 /* scores[n][i] is for the lane's query i / 2, and the key at start + 8n + 2c + i % 2. */
-INLINE void score_keys(THREAD const struct tile *tile, uint start, THREAD float (*scores)[4])
+INLINE void score_keys(THREAD const struct warp_tile *tile, uint start, THREAD float (*scores)[4])
 {
     DEVICE const uchar *entries[2] = {entry_at(tile, start + tile->g), entry_at(tile, start + 8 + tile->g)};
 #if KEY_DIM * TERMS <= 256
@@ -258,7 +258,7 @@ INLINE void clear_result(THREAD struct result *result)
 }
 
 /* Turns scores into weights. The total is only this lane's share. */
-INLINE void weigh_scores(THREAD const struct tile *tile, uint start, THREAD float (*scores)[4],
+INLINE void weigh_scores(THREAD const struct warp_tile *tile, uint start, THREAD float (*scores)[4],
                          THREAD struct result *result)
 {
     UNROLL
@@ -294,7 +294,7 @@ INLINE uint pair_across(THREAD const struct octet *two, uint term, uint j)
     return j % 2 ? low >> 16 | (high & 0xffff0000) : (low & 0xffff) | high << 16;
 }
 
-INLINE void add_values(THREAD const struct tile *tile, uint start, THREAD float (*weights)[4],
+INLINE void add_values(THREAD const struct warp_tile *tile, uint start, THREAD float (*weights)[4],
                        THREAD struct result *result)
 {
     uint a[TERMS][4];
@@ -325,7 +325,7 @@ INLINE void add_values(THREAD const struct tile *tile, uint start, THREAD float 
     }
 }
 
-INLINE void attend_span(THREAD const struct tile *tile, struct range range, uint span,
+INLINE void attend_span(THREAD const struct warp_tile *tile, struct key_range range, uint span,
                         THREAD struct result *result)
 {
     clear_result(result);
@@ -342,7 +342,7 @@ INLINE void attend_span(THREAD const struct tile *tile, struct range range, uint
 }
 
 /* Merges a span's result into the warp's earlier ones. Those are in memory, since registers are too few. */
-INLINE void store_result(THREAD const struct tile *tile, THREAD const struct result *result, uint query,
+INLINE void store_result(THREAD const struct warp_tile *tile, THREAD const struct result *result, uint query,
                          bool is_first, THREAD struct softmax *whole, DEVICE float *partial)
 {
     float factors[2];
@@ -379,7 +379,7 @@ KERNEL(attention, ATTENTION_WARPS *WARP_LANES)
     uint row = block_x + skipped, tokens = lesser(rows[row].count - rows[row].offset, TOKENS);
     uint kv_head = block_y / (SLICES * HEAD_TILES), first_member = block_y / SLICES % HEAD_TILES * TILE_ROWS;
 
-    struct tile tile;
+    struct warp_tile tile;
     tile.pages = pages;
     tile.rows = rows;
     tile.indices = HAS_INDICES ? indices + (ulong)row * a.index_count : indices;
@@ -405,7 +405,7 @@ KERNEL(attention, ATTENTION_WARPS *WARP_LANES)
         tile.visible[i] = visible_to(rows, row + token, a.window);
     }
 
-    struct range range = walked(tile.any_visible, a.index_count);
+    struct key_range range = walked(tile.any_visible, a.index_count);
     uint first = span_of(range.first) + (SPLIT_KV ? block_z * ATTENTION_WARPS + warp : 0);
     uint last = lesser(span_of(range.end - 1), SPLIT_KV ? first : ~0u);
     struct softmax wholes[2] = {{-LARGEST_FLOAT, 0.0f}, {-LARGEST_FLOAT, 0.0f}};

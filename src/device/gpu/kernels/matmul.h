@@ -8,7 +8,7 @@
 #define SUMS (PANELS * TOKEN_TILES * 4)
 
 /* A block's share of the work. */
-struct task {
+struct block_work {
     DEVICE float *out;
     DEVICE const uchar *matrix; /* NULL for an expert that another rank has, whose results are zeros */
     DEVICE const uint *order;   /* for experts: the lines of its tokens */
@@ -36,11 +36,11 @@ INLINE uint panels_of(uint rows)
 }
 
 /* block_x counts tiles of tokens, block_y groups of panels through all matrices, and block_z heads. */
-INLINE struct task find_task(struct matmul_arguments a, DEVICE float *THREAD const *outs,
+INLINE struct block_work find_task(struct matmul_arguments a, DEVICE float *THREAD const *outs,
                              DEVICE const uchar *THREAD const *weights, DEVICE const uint *routing,
                              uint block_panels, uint block_x, uint block_y, uint block_z)
 {
-    struct task task = {outs[0], weights[0], 0, a.rows[0], block_y * block_panels, 0, 0};
+    struct block_work task = {outs[0], weights[0], 0, a.rows[0], block_y * block_panels, 0, 0};
     UNROLL
     for (uint i = 1; i < MOST_FUSED_MATRICES; i++) {
         uint taken = (panels_of(task.rows) + block_panels - 1) / block_panels * block_panels;
@@ -65,26 +65,26 @@ INLINE struct task find_task(struct matmul_arguments a, DEVICE float *THREAD con
     return task;
 }
 
-INLINE uint line_of(struct task task, struct matmul_arguments a, uint token)
+INLINE uint line_of(struct block_work task, struct matmul_arguments a, uint token)
 {
     return task.order ? task.order[token] : task.first_line + token * a.stack;
 }
 
 /* Tokens and panels beyond the last repeat that one, and their results are dropped. */
-INLINE DEVICE const ushort *input_line(DEVICE const ushort *input, struct task task,
+INLINE DEVICE const ushort *input_line(DEVICE const ushort *input, struct block_work task,
                                        struct matmul_arguments a, uint token)
 {
     return input + (ulong)(line_of(task, a, lesser(token, task.count - 1)) / a.repeats) * (TERMS * CHUNK) *
                        a.panel.chunks;
 }
 
-INLINE DEVICE const uchar *panel_at(struct task task, struct matmul_arguments a, uint panel)
+INLINE DEVICE const uchar *panel_at(struct block_work task, struct matmul_arguments a, uint panel)
 {
     return task.matrix + (ulong)lesser(panel, panels_of(task.rows) - 1) * a.panel.bytes;
 }
 
 /* `index` is into a warp's sums, which are [PANELS][TOKEN_TILES][4]. */
-INLINE void store_sum(struct task task, struct matmul_arguments a, uint first_panel, uint index, uint lane,
+INLINE void store_sum(struct block_work task, struct matmul_arguments a, uint first_panel, uint index, uint lane,
                       float sum)
 {
     uint panel = first_panel + index / (4 * TOKEN_TILES), row = fragment_row(lane) + index % 4 / 2 * 8;
@@ -105,7 +105,7 @@ KERNEL(matmul_split_k, MATMUL_WARPS *WARP_LANES)
     DECLARE_MATMUL_BUFFERS;
     ARGUMENTS(struct matmul_arguments, a);
     SHARED(float, partial_sums, MATMUL_WARPS *SUMS *WARP_LANES);
-    struct task task = find_task(a, outs, weights, routing, PANELS, block_x, block_y, block_z);
+    struct block_work task = find_task(a, outs, weights, routing, PANELS, block_x, block_y, block_z);
     if (task.count == 0)
         return;
     uint warp = thread_index / WARP_LANES, warps = thread_count / WARP_LANES,
@@ -169,7 +169,7 @@ KERNEL(matmul_tiled, THREADS)
     DECLARE_MATMUL_BUFFERS;
     ARGUMENTS(struct matmul_arguments, a);
     SHARED(words4, staged, 2 * BLOCK_TOKENS * LINE_VECTORS);
-    struct task task =
+    struct block_work task =
         find_task(a, outs, weights, routing, PREFILL_WARPS * PANELS, block_x, block_y, block_z);
     if (task.count == 0)
         return;

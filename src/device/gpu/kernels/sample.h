@@ -7,12 +7,12 @@
     (-30.0f) /* a million tokens this far below the best have less than 1e-7 of its probability */
 #define BISECTIONS 32
 
-struct place {
+struct sort_cursor {
     float logit;
     uint token;
 };
 
-struct sampler {
+struct row_sampler {
     DEVICE float *logits;
     DEVICE const uint *spared;
     THREADGROUP float *scratch;
@@ -22,26 +22,26 @@ struct sampler {
 
 #define FOR_EACH_TOKEN(s) for (uint token = (s).thread_index; token < (s).width; token += (s).thread_count)
 
-INLINE float reduce(struct sampler s, float x, bool largest)
+INLINE float reduce(struct row_sampler s, float x, bool largest)
 {
     return block_reduce(x, largest, s.scratch, s.thread_index, s.thread_count);
 }
 
-INLINE bool is_before(float logit, uint token, struct place place)
+INLINE bool is_before(float logit, uint token, struct sort_cursor place)
 {
     return logit > place.logit || (logit == place.logit && token < place.token);
 }
 
 /* The first of all threads' places. Vocabularies are below 2^24, so a float holds a token. */
-INLINE struct place first_place(struct sampler s, struct place own)
+INLINE struct sort_cursor first_place(struct row_sampler s, struct sort_cursor own)
 {
-    struct place first;
+    struct sort_cursor first;
     first.logit = reduce(s, own.logit, true);
     first.token = (uint)-reduce(s, own.logit == first.logit ? -(float)own.token : -LARGEST_FLOAT, true);
     return first;
 }
 
-INLINE float logit_of(struct sampler s, uint token)
+INLINE float logit_of(struct row_sampler s, uint token)
 {
     float logit = s.logits[token];
     bool kept = logit <= s.ceiling;
@@ -50,11 +50,11 @@ INLINE float logit_of(struct sampler s, uint token)
     return kept && logit >= s.floor ? logit : MINUS_INFINITY;
 }
 
-INLINE struct place first_after(struct sampler s, struct place previous)
+INLINE struct sort_cursor first_after(struct row_sampler s, struct sort_cursor previous)
 {
-    struct place best = {MINUS_INFINITY, 0};
+    struct sort_cursor best = {MINUS_INFINITY, 0};
     FOR_EACH_TOKEN (s) {
-        struct place place = {logit_of(s, token), token};
+        struct sort_cursor place = {logit_of(s, token), token};
         if (place.logit > best.logit && is_before(previous.logit, previous.token, place))
             best = place;
     }
@@ -62,7 +62,7 @@ INLINE struct place first_after(struct sampler s, struct place previous)
 }
 
 /* Without the temperature, the best token's being 1. */
-INLINE float weight_before(struct sampler s, struct place place, float largest)
+INLINE float weight_before(struct row_sampler s, struct sort_cursor place, float largest)
 {
     float weight = 0.0f;
     FOR_EACH_TOKEN (s) {
@@ -73,7 +73,7 @@ INLINE float weight_before(struct sampler s, struct place place, float largest)
     return reduce(s, weight, false);
 }
 
-INLINE uint count_before(struct sampler s, struct place place)
+INLINE uint count_before(struct row_sampler s, struct sort_cursor place)
 {
     uint count = 0;
     FOR_EACH_TOKEN (s)
@@ -95,21 +95,21 @@ INLINE float gumbel(uint first_seed, uint second_seed, uint token)
     return -logf(-log1pf(-(uniform < 0.99999994f ? uniform : 0.99999994f)));
 }
 
-INLINE uint draw(struct sampler s, DEVICE const struct sample_parameters *p, float largest, float top_p,
+INLINE uint draw(struct row_sampler s, DEVICE const struct sample_parameters *p, float largest, float top_p,
                  float log_min_p)
 {
-    struct place end = {largest + maximum(NEGLIGIBLE * p->temperature, log_min_p), ~0u},
+    struct sort_cursor end = {largest + maximum(NEGLIGIBLE * p->temperature, log_min_p), ~0u},
                  last = {MINUS_INFINITY, 0};
     bool has_nucleus = top_p > 0.0f && top_p < 1.0f;
     float nucleus = has_nucleus ? top_p * weight_before(s, last, largest) : 0.0f,
           temperature = p->temperature;
     for (uint first_seed = p->seed[0], second_seed = p->seed[1];; second_seed += 0x9e3779b9) {
-        struct place best = {MINUS_INFINITY, 0};
+        struct sort_cursor best = {MINUS_INFINITY, 0};
         FOR_EACH_TOKEN (s) {
             float logit = logit_of(s, token);
             if (!is_before(logit, token, end))
                 continue;
-            struct place place = {(logit - largest) / temperature + gumbel(first_seed, second_seed, token),
+            struct sort_cursor place = {(logit - largest) / temperature + gumbel(first_seed, second_seed, token),
                                   token};
             if (place.logit > best.logit)
                 best = place;
@@ -123,15 +123,15 @@ INLINE uint draw(struct sampler s, DEVICE const struct sample_parameters *p, flo
 }
 
 /* XTC keeps what top-p and min-p allow, less all tokens above a probability but the least likely of them. */
-INLINE struct sampler exclude_top_choices(struct sampler s, DEVICE const struct sample_parameters *p,
+INLINE struct row_sampler exclude_top_choices(struct row_sampler s, DEVICE const struct sample_parameters *p,
                                           float largest)
 {
-    struct place last = {MINUS_INFINITY, 0};
+    struct sort_cursor last = {MINUS_INFINITY, 0};
     bool has_nucleus = p->top_p > 0.0f && p->top_p < 1.0f;
     float low = largest + NEGLIGIBLE, high = has_nucleus ? largest : MINUS_INFINITY;
     float nucleus = p->top_p * weight_before(s, last, largest);
     for (uint i = 0; i < BISECTIONS && low < high; i++) {
-        struct place middle = {low / 2.0f + high / 2.0f, 0};
+        struct sort_cursor middle = {low / 2.0f + high / 2.0f, 0};
         if (weight_before(s, middle, largest) < nucleus)
             high = middle.logit;
         else
@@ -148,7 +148,7 @@ INLINE struct sampler exclude_top_choices(struct sampler s, DEVICE const struct 
 }
 
 /* Returns whether the model's own logits were all finite. */
-INLINE bool mask_logits(struct sampler s, DEVICE const struct sample_parameters *p, DEVICE const uint *words)
+INLINE bool mask_logits(struct row_sampler s, DEVICE const struct sample_parameters *p, DEVICE const uint *words)
 {
     bool finite = true, forces = p->forces;
     uint mask = p->mask, forced = p->token;
@@ -162,7 +162,7 @@ INLINE bool mask_logits(struct sampler s, DEVICE const struct sample_parameters 
     return reduce(s, finite ? 0.0f : 1.0f, true) == 0.0f;
 }
 
-INLINE void edit_logits(struct sampler s, DEVICE const struct logit_edit *edits, uint count)
+INLINE void edit_logits(struct row_sampler s, DEVICE const struct logit_edit *edits, uint count)
 {
     for (uint i = s.thread_index; i < count; i += s.thread_count) {
         float logit = s.logits[edits[i].token] + edits[i].bias;
@@ -172,10 +172,10 @@ INLINE void edit_logits(struct sampler s, DEVICE const struct logit_edit *edits,
     barrier();
 }
 
-INLINE uint score_tokens(struct sampler s, uint alternatives, struct place best, uint sample,
+INLINE uint score_tokens(struct row_sampler s, uint alternatives, struct sort_cursor best, uint sample,
                          COHERENT DEVICE struct sample_result *result)
 {
-    struct place last = {MINUS_INFINITY, 0}, place = best;
+    struct sort_cursor last = {MINUS_INFINITY, 0}, place = best;
     float log_total = logf(weight_before(s, last, best.logit));
     if (s.thread_index == 0)
         result->logprobs[0] = s.logits[sample] - best.logit - log_total;
@@ -200,7 +200,7 @@ KERNEL(sample, SAMPLE_THREADS)
     SHARED(float, scratch, SAMPLE_THREADS / WARP_LANES);
     DEVICE const struct sample_parameters *p = (DEVICE const struct sample_parameters *)words + block_x;
     COHERENT DEVICE struct sample_result *result = results + block_x;
-    struct sampler s = {logits + (ulong)p->row * pitch,
+    struct row_sampler s = {logits + (ulong)p->row * pitch,
                         words + p->spared,
                         scratch,
                         p->width,
@@ -211,12 +211,12 @@ KERNEL(sample, SAMPLE_THREADS)
                         -MINUS_INFINITY};
     bool finite = mask_logits(s, p, words);
     edit_logits(s, (DEVICE const struct logit_edit *)(words + p->edits), p->edit_count);
-    struct place start = {-MINUS_INFINITY, 0}, best = first_after(s, start);
+    struct sort_cursor start = {-MINUS_INFINITY, 0}, best = first_after(s, start);
     bool possible = finite && is_finite(best.logit);
 
     uint sample = !possible ? 0 : p->draws ? best.token : p->token;
     if (possible && p->draws && p->temperature > 0.0f) {
-        struct sampler rest = p->excludes ? exclude_top_choices(s, p, best.logit) : s;
+        struct row_sampler rest = p->excludes ? exclude_top_choices(s, p, best.logit) : s;
         sample = p->excludes ? draw(rest, p, first_after(rest, start).logit, 0.0f, MINUS_INFINITY)
                              : draw(s, p, best.logit, p->top_p, p->log_min_p);
     }
