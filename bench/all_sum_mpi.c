@@ -1,4 +1,4 @@
-/* Open MPI's side of collectives.py: times MPI_Allreduce as `yoke benchmark --comm` times an all-sum. */
+/* Open MPI's side of collectives.py: times MPI_Allreduce as `yoke benchmark --comm` times an all-reduce. */
 #include <mpi.h>
 #include <stdio.h>
 

@@ -10,10 +10,10 @@ static yoke_array *recast(yoke_array *x, struct shape shape, size_t length)
         x->graph, &(yoke_array){.operation = OP_RESHAPE, .shape = shape, .inputs = {x}, .length = length});
 }
 
-/* [sequences, tokens, ...] to [ROWS, ...]. */
+/* [sequences, tokens, ...] to [DIM_TOKENS, ...]. */
 static yoke_array *as_tokens(yoke_array *x)
 {
-    struct shape shape = {x->shape.axes - 1, {ROWS}};
+    struct shape shape = {x->shape.axes - 1, {DIM_TOKENS}};
     memcpy(shape.sizes + 1, x->shape.sizes + 2, (x->shape.axes - 2) * sizeof *shape.sizes);
     return recast(x, shape, x->shape.sizes[1]);
 }
@@ -148,5 +148,5 @@ yoke_array *yoke_array_linear(yoke_array *x, const yoke_matrix *matrix)
     size_t rows = shape_items(&shape) / weight->columns;
     shape.sizes[shape.axes - 1] = weight->rows;
     return array_result(
-        recast(yoke_matmul(recast(x, SHAPE(ROWS, weight->columns), rows), weight), shape, rows));
+        recast(yoke_matmul(recast(x, SHAPE(DIM_TOKENS, weight->columns), rows), weight), shape, rows));
 }

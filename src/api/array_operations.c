@@ -204,7 +204,7 @@ static yoke_array *pick(yoke_array *x, yoke_array *indices, size_t count)
     return graph_record(
         x->graph,
         &(yoke_array){
-            .operation = OP_PICK,
+            .operation = OP_INDEX_SELECT,
             .shape = SHAPE(x->shape.sizes[0], count, x->shape.sizes[2]),
             .inputs = {x, yoke_reshape(indices, SHAPE(shape_items(&indices->shape) / count, count))}});
 }
@@ -263,7 +263,7 @@ yoke_array *yoke_array_matmul(yoke_array *a, yoke_array *b)
 
 yoke_array *yoke_array_all_sum(yoke_array *x, yoke_group *group)
 {
-    return x && group ? array_result(graph_record(x->graph, &(yoke_array){.operation = OP_ALL_SUM,
+    return x && group ? array_result(graph_record(x->graph, &(yoke_array){.operation = OP_ALL_REDUCE,
                                                                           .shape = x->shape,
                                                                           .inputs = {x},
                                                                           .group = group}))
@@ -281,7 +281,7 @@ yoke_array *yoke_array_all_gather(yoke_array *x, yoke_group *group)
     struct shape shape = {1 + x->shape.axes, {ranks}};
     memcpy(shape.sizes + 1, x->shape.sizes, x->shape.axes * sizeof *shape.sizes);
     yoke_array *place = yoke_numbers(x->graph, SHAPE(1, 1), &(float){(float)rank});
-    yoke_array spread = {.operation = OP_SPREAD,
+    yoke_array spread = {.operation = OP_INDEX_ADD,
                          .shape = SHAPE(1, ranks, items),
                          .inputs = {yoke_reshape(x, SHAPE(1, 1, items)), place}};
     return yoke_array_all_sum(array_result(yoke_reshape(graph_record(x->graph, &spread), shape)), group);

@@ -62,11 +62,11 @@ yoke_optimizer *yoke_optimizer_create(const yoke_optimizer_settings *settings, y
         !read_settings(&optimizer, settings))
         return NULL;
     for (size_t i = 0; i < count; items += shape_items(&variables[i++]->shape))
-        if (variables[i]->operation != OP_NUMBERS ||
+        if (variables[i]->operation != OP_CONSTANT ||
             !shape_equal(&variables[i]->shape, &gradients[i]->shape)) {
             error_set("an optimiser cannot take %s%s and its gradient %s",
                       shape_text(&variables[i]->shape).text,
-                      variables[i]->operation == OP_NUMBERS ? "" : ", which is no variable,",
+                      variables[i]->operation == OP_CONSTANT ? "" : ", which is no variable,",
                       shape_text(&gradients[i]->shape).text);
             return NULL;
         }

@@ -28,7 +28,7 @@ void yoke_graph_free(yoke_graph *graph)
     if (!graph)
         return;
     for (size_t i = 0; i < graph->evaluated; i++)
-        free(graph->evaluations[i].room);
+        free(graph->evaluations[i].kv_memory);
     free(graph->evaluations);
     device_free(graph->device);
     graph_free(graph->graph);
@@ -71,7 +71,7 @@ bool shape_of_sizes(struct shape *shape, const size_t *sizes, size_t axes)
     if (axes > MOST_AXES)
         return failure("an array has at most %d axes, not %zu", MOST_AXES, axes);
     for (size_t axis = 0; axis < axes; axis++)
-        if ((shape->sizes[axis] = sizes[axis]) == ROWS)
+        if ((shape->sizes[axis] = sizes[axis]) == DIM_TOKENS)
             return failure("a size cannot be -1");
     return true;
 }
@@ -79,7 +79,7 @@ bool shape_of_sizes(struct shape *shape, const size_t *sizes, size_t axes)
 /* The graph checks the size before any memory is taken. */
 yoke_array *array_variable(struct graph *graph, struct shape shape, float **values)
 {
-    yoke_array *variable = graph_record(graph, &(yoke_array){.operation = OP_NUMBERS, .shape = shape});
+    yoke_array *variable = graph_record(graph, &(yoke_array){.operation = OP_CONSTANT, .shape = shape});
     *values =
         graph_failed(graph) ? NULL : arena_allocate(&graph->arena, shape_items(&shape), sizeof **values);
     if (!*values)
@@ -136,7 +136,7 @@ bool yoke_array_set(yoke_array *variable, const float *values)
 {
     if (!variable || !values)
         return false;
-    if (variable->operation != OP_NUMBERS)
+    if (variable->operation != OP_CONSTANT)
         return failure("only a variable can be set");
     memmove((float *)variable->numbers, values, shape_items(&variable->shape) * sizeof *values);
     variable->graph->owner->generation++;
@@ -178,15 +178,15 @@ static bool compute(yoke_graph *self, const yoke_array *array)
         const yoke_array *written = array->inputs[ATTENTION_CACHE]->inputs[i];
         operation.written[i] = written ? self->evaluations[written->index].values : NULL;
     }
-    if (array->operation == OP_NUMBERS || array->operation == OP_RESHAPE) {
-        own->values = array->operation == OP_NUMBERS ? array->numbers : operation.inputs[0];
+    if (array->operation == OP_CONSTANT || array->operation == OP_RESHAPE) {
+        own->values = array->operation == OP_CONSTANT ? array->numbers : operation.inputs[0];
         return true;
     }
-    if (!own->room && !(own->room = allocate(items, sizeof(float))))
+    if (!own->kv_memory && !(own->kv_memory = allocate(items, sizeof(float))))
         return false;
-    own->values = operation.out = own->room;
-    return array->operation == OP_ALL_SUM
-               ? yoke_group_all_sum(array->group, operation.inputs[0], own->room, items, YOKE_F32)
+    own->values = operation.out = own->kv_memory;
+    return array->operation == OP_ALL_REDUCE
+               ? yoke_group_all_sum(array->group, operation.inputs[0], own->kv_memory, items, YOKE_F32)
                : cpu_compute(self->device, &operation);
 }
 

@@ -1,5 +1,5 @@
 /* What the files that implement array.h share. Its arrays are the graph's own, with fixed shapes. Only
- * between two reshapes, around an operation on tokens, do they have a first axis of ROWS. */
+ * between two reshapes, around an operation on tokens, do they have a first axis of DIM_TOKENS. */
 #pragma once
 
 #include "device/device.h"
@@ -8,7 +8,7 @@
 
 /* What evaluation has of an array. */
 struct evaluation {
-    float *room; /* NULL if its values are another's */
+    float *kv_memory; /* NULL if its values are another's */
     const float *values;
     uint64_t generation; /* in which those were computed */
     size_t rows, length; /* as in a lone_operation; 0 while it is not asked for */

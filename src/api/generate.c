@@ -49,8 +49,8 @@ static bool constrain(struct replying *self)
     yoke_model *model = self->model;
     return !self->settings.json_schema ||
            ((self->grammar = api_compile_schema(self->settings.json_schema)) &&
-            (model->lexicon || (model->lexicon = language_lexicon(&model->language))) &&
-            (self->generation.matcher = matcher_create(self->grammar, model->lexicon)));
+            (model->token_trie || (model->token_trie = text_processor_token_trie(&model->text_processor))) &&
+            (self->generation.matcher = matcher_create(self->grammar, model->token_trie)));
 }
 
 /* Returns whether the caller wants more. */
@@ -95,7 +95,7 @@ static bool generate(struct replying *self, const int32_t *prompt, size_t count)
     struct sequence *sequence = &model->scheduler.sequences[0];
     atomic_store(&model->scheduler.interrupted, false);
     double start = clock_now();
-    if (!scheduler_mend(&model->scheduler) ||
+    if (!scheduler_recover(&model->scheduler) ||
         !scheduler_submit(&model->scheduler, sequence, prompt, count, count - 1))
         return false;
     static const struct token_consumer consumer = {describe_token, take_token};
@@ -104,8 +104,8 @@ static bool generate(struct replying *self, const int32_t *prompt, size_t count)
     sequence->sequential = generation->matcher;
     sequence->context = self;
     generation->most = smaller(self->settings.max_tokens, yoke_context(model) - count);
-    sequence->guesses.allowance =
-        (struct allowance){count + generation->most, SIZE_MAX, &generation->sampling};
+    sequence->guesses.draft_limit =
+        (struct draft_limit){count + generation->most, SIZE_MAX, &generation->sampling};
     *reply = (yoke_reply){.finish_reason = generation->most ? "interrupted" : "length",
                           .cached_tokens = sequence->sent};
     atomic_store(&model->scheduler.interrupted, generation->most == 0);
@@ -120,7 +120,7 @@ static bool generate(struct replying *self, const int32_t *prompt, size_t count)
     reply->text_size = model->reply_text.size;
     reply->tokens = model->reply_tokens.ids;
     reply->token_count = model->reply_tokens.count;
-    reply->guessed_tokens = sequence->guesses.tally.guessed;
+    reply->guessed_tokens = sequence->guesses.tally.drafted;
     reply->accepted_tokens = sequence->guesses.tally.accepted;
     if (generation->sampled > 0) {
         reply->first_token_seconds = self->first_time - start;
@@ -135,7 +135,7 @@ const yoke_reply *yoke_generate(yoke_model *model, const int32_t *prompt, size_t
                                 const yoke_generate_settings *given)
 {
     struct replying self = {.model = model,
-                            .generation = {.language = &model->language, .stops = &self.stops}};
+                            .generation = {.text_processor = &model->text_processor, .stops = &self.stops}};
     const yoke_generate_settings *settings = &self.settings;
     yoke_generate_defaults(&self.settings, sizeof *settings);
     if (!api_adopt(&self.settings, sizeof *settings, given) || !api_prepare_text(model))
@@ -153,14 +153,15 @@ const yoke_reply *yoke_generate(yoke_model *model, const int32_t *prompt, size_t
         .xtc_probability = settings->xtc_probability,
         .xtc_threshold = settings->xtc_threshold,
     };
-    sampling_inherit(&sampling, &model->language.sampling);
+    sampling_inherit(&sampling, &model->text_processor.sampling);
     model->reply_tokens.count = 0;
     buffer_truncate(&model->reply_text, 0);
-    bool ok = (count > 0 || failure("the prompt is empty")) && buffer_append(&model->reply_text, "", 0) &&
-              tokens_append(&self.stops, model->language.stops.ids, model->language.stops.count) &&
-              tokens_append(&self.stops, settings->stop_tokens, settings->stop_token_count) &&
-              language_spare_endings(&model->language, &sampling) && constrain(&self) &&
-              generation_start(&self.generation, &sampling) && generate(&self, prompt, count);
+    bool ok =
+        (count > 0 || failure("the prompt is empty")) && buffer_append(&model->reply_text, "", 0) &&
+        tokens_append(&self.stops, model->text_processor.stops.ids, model->text_processor.stops.count) &&
+        tokens_append(&self.stops, settings->stop_tokens, settings->stop_token_count) &&
+        text_processor_spare_endings(&model->text_processor, &sampling) && constrain(&self) &&
+        generation_start(&self.generation, &sampling) && generate(&self, prompt, count);
     generation_free(&self.generation);
     grammar_free(self.grammar);
     tokens_free(&self.stops);

@@ -36,7 +36,7 @@ yoke_model *api_open(const yoke_load_settings *given, yoke_group *group)
         (settings.step_tokens <= MOST_STEP_ROWS || failure("step_tokens may be at most %d", MOST_STEP_ROWS));
     model->followed = group;
     model->step_rows = settings.step_tokens ? settings.step_tokens : USUAL_STEP_ROWS;
-    model->settings = (struct stage_settings){
+    model->settings = (struct worker_settings){
         .model = settings.model,
         .adapter = settings.adapter_path,
         .quantize = settings.quantize,
@@ -47,17 +47,18 @@ yoke_model *api_open(const yoke_load_settings *given, yoke_group *group)
         .threads = settings.threads,
         .memory_limit = settings.memory_limit,
         .kv_bits = settings.kv_bits,
-        .wishes = {settings.split,
-                   settings.experts,
-                   settings.shares,
-                   settings.stages,
-                   {1, settings.context_tokens},
-                   .rows = model->step_rows},
+        .plan_options = {settings.split,
+                         settings.experts,
+                         settings.shares,
+                         settings.stages,
+                         {1, settings.context_tokens},
+                         .rows = model->step_rows},
         .speculation = {settings.speculate, settings.draft_model, .most = settings.draft_tokens},
         .progress = settings.on_download,
         .context = settings.context,
     };
-    ok = ok && (model->settings.pulse = pulse_create()) && pulse_start(model->settings.pulse, group);
+    ok = ok && (model->settings.heartbeat = heartbeat_create()) &&
+         heartbeat_start(model->settings.heartbeat, group);
     if (ok && yoke_group_rank(group) == 0) {
         model->followed = NULL;
         ok = leader_open(&model->leader, group, &model->settings);
@@ -71,14 +72,15 @@ yoke_model *api_open(const yoke_load_settings *given, yoke_group *group)
 
 void api_expect(yoke_model *model, size_t tokens)
 {
-    struct load *load = &model->leader.wishes.load;
+    struct load *load = &model->leader.plan_options.load;
     load->context = larger(load->context, tokens);
 }
 
-bool api_load_for(yoke_model *model, const struct kv_request *demand)
+bool api_load_for(yoke_model *model, const struct kv_request *kv_request)
 {
     api_expect(model, model->prompt.count);
-    return recovery_load(&model->recovery, demand) && scheduler_create(&model->scheduler, &model->recovery);
+    return recovery_load(&model->recovery, kv_request) &&
+           scheduler_create(&model->scheduler, &model->recovery);
 }
 
 bool api_load(yoke_model *model, size_t sequences)
@@ -105,10 +107,10 @@ void yoke_close(yoke_model *model)
     scheduler_free(&model->scheduler);
     leader_close(&model->leader);
     recovery_close(&model->recovery);
-    pulse_free(model->settings.pulse);
+    heartbeat_free(model->settings.heartbeat);
     yoke_group_leave(model->followed);
-    lexicon_free(model->lexicon);
-    language_free(&model->language);
+    token_trie_free(model->token_trie);
+    text_processor_free(&model->text_processor);
     tokens_free(&model->prompt);
     tokens_free(&model->reply_tokens);
     buffer_free(&model->reply_text);
@@ -139,7 +141,7 @@ bool api_leads(const yoke_model *model)
 
 size_t yoke_vocabulary(const yoke_model *model)
 {
-    return api_leads(model) ? model->leader.stage.model->decoder.vocabulary : 0;
+    return api_leads(model) ? model->leader.worker.model->decoder.vocabulary : 0;
 }
 
 size_t yoke_context(const yoke_model *model)
@@ -149,7 +151,7 @@ size_t yoke_context(const yoke_model *model)
 
 const char *yoke_warning(const yoke_model *model)
 {
-    return api_leads(model) ? model->leader.stage.model->warning : NULL;
+    return api_leads(model) ? model->leader.worker.model->warning : NULL;
 }
 
 const yoke_rank_report *yoke_report(yoke_model *model, int rank)
@@ -161,7 +163,7 @@ const yoke_rank_report *yoke_report(yoke_model *model, int rank)
         error_set("there is no rank %d among %d", rank, yoke_rank_count(model));
     if (!report)
         return NULL;
-    const struct plan *plan = &model->leader.stage.plan;
+    const struct plan *plan = &model->leader.worker.plan;
     const size_t *bounds = plan->bounds + rank / plan->width;
     for (int peer = 0; peer < yoke_rank_count(model); peer++) {
         const char *link = json_string_value(json_array_get(json_member(report, "links"), peer));

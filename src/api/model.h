@@ -1,19 +1,19 @@
 /* What is behind a yoke_model. The program reaches in for what the public API does not offer yet. */
 #pragma once
 
-#include "engine/generation.h"
 #include "engine/scheduler.h"
+#include "engine/text_processor.h"
 #include "yoke/yoke.h"
 
 struct yoke_model {
-    struct stage_settings settings;
+    struct worker_settings settings;
     size_t step_rows;
     yoke_group *followed; /* NULL on rank 0, where the leader has the group */
     struct leader leader;
     struct recovery recovery;
     struct scheduler scheduler;
-    struct text_processor language; /* these two are loaded when first needed */
-    struct lexicon *lexicon;
+    struct text_processor text_processor; /* these two are loaded when first needed */
+    struct token_trie *token_trie;
 
     /* What the latest calls returned */
     struct tokens prompt, reply_tokens;
@@ -34,7 +34,7 @@ static inline yoke_group *api_group(const yoke_model *model)
  * group, which may be NULL after a failure. */
 yoke_model *api_open(const yoke_load_settings *given, yoke_group *group);
 bool api_load(yoke_model *model, size_t sequences);
-bool api_load_for(yoke_model *model, const struct kv_request *demand);
+bool api_load_for(yoke_model *model, const struct kv_request *kv_request);
 
 /* Before loading: makes that fail unless sequences of this length fit, as `prompt` must too. */
 void api_expect(yoke_model *model, size_t tokens);

@@ -61,9 +61,9 @@ const char *yoke_cache_note(const yoke_prompt_cache *cache)
 bool yoke_cache_restore(yoke_model *model, const yoke_prompt_cache *cache)
 {
     struct scheduler *scheduler = &model->scheduler;
-    if (!api_leads(model) || !prompt_file_check(&cache->file, &model->settings, model->leader.stage.model))
+    if (!api_leads(model) || !prompt_file_check(&cache->file, &model->settings, model->leader.worker.model))
         return false;
-    for (size_t faults = 0; faults <= model->recovery.settings.restarts && scheduler_mend(scheduler);
+    for (size_t faults = 0; faults <= model->recovery.settings.restarts && scheduler_recover(scheduler);
          faults++) {
         if (prompt_file_restore(&cache->file, scheduler, scheduler->sequences))
             return true;

@@ -4,8 +4,8 @@
 
 bool api_prepare_text(yoke_model *model)
 {
-    return api_leads(model) &&
-           language_load(&model->language, model->leader.stage.model, model->settings.random, NULL);
+    return api_leads(model) && text_processor_load(&model->text_processor, model->leader.worker.model,
+                                                   model->settings.random, NULL);
 }
 
 bool api_encode(yoke_model *model, const char *text, size_t size, enum text_form form)
@@ -13,7 +13,7 @@ bool api_encode(yoke_model *model, const char *text, size_t size, enum text_form
     struct tokens *prompt = &model->prompt;
     prompt->count = 0;
     return reserve(&prompt->ids, &prompt->capacity, 1, sizeof *prompt->ids) && /* NULL would mean a failure */
-           language_encode(&model->language, text, size, form, prompt);
+           text_processor_encode(&model->text_processor, text, size, form, prompt);
 }
 
 const int32_t *yoke_tokenize(yoke_model *model, const char *text, size_t size, size_t *count)
@@ -26,7 +26,7 @@ const int32_t *yoke_tokenize(yoke_model *model, const char *text, size_t size, s
 bool api_tokenize_request(yoke_model *model, const json_t *request)
 {
     struct buffer text = {0};
-    bool ok = api_prepare_text(model) && chat_template_render(model->language.chat, request, &text) &&
+    bool ok = api_prepare_text(model) && chat_template_render(model->text_processor.chat, request, &text) &&
               api_encode(model, text.data, text.size, TEXT_RENDERED);
     buffer_free(&text);
     return ok;

@@ -95,26 +95,26 @@ static bool are_close(struct core a, struct core b)
 /* If threads fill the share, each has a core, but may use any that is close to it: a thread that is tied to a
  * core which another program takes holds up all the others. Fewer threads have the run of the whole share. As
  * a job's shares cover the machine, two jobs never crowd some cores while others are idle. */
-static bool assign(struct seating *seating, struct cores share)
+static bool assign(struct affinity *affinity, struct cores share)
 {
-    bool ok = (seating->seats = allocate(seating->threads, sizeof *seating->seats));
-    for (size_t thread = 0; ok && thread < seating->threads; thread++) {
-        hwloc_cpuset_t seat = seating->seats[thread] = hwloc_bitmap_alloc();
+    bool ok = (affinity->seats = allocate(affinity->threads, sizeof *affinity->seats));
+    for (size_t thread = 0; ok && thread < affinity->threads; thread++) {
+        hwloc_cpuset_t seat = affinity->seats[thread] = hwloc_bitmap_alloc();
         ok = seat;
         for (size_t i = 0; ok && i < share.count; i++)
-            if (seating->threads < share.count || are_close(share.items[i], share.items[thread]))
+            if (affinity->threads < share.count || are_close(share.items[i], share.items[thread]))
                 ok = hwloc_bitmap_or(seat, seat, share.items[i].object->cpuset) == 0;
     }
-    if (ok && hwloc_get_nbobjs_by_type(seating->topology, HWLOC_OBJ_NUMANODE) > 1)
-        ok = (seating->nodes = hwloc_bitmap_alloc());
-    for (size_t i = 0; ok && seating->nodes && i < share.count; i++)
-        ok = hwloc_bitmap_or(seating->nodes, seating->nodes, share.items[i].node->nodeset) == 0;
-    return ok || failure("out of memory for the places of %zu threads", seating->threads);
+    if (ok && hwloc_get_nbobjs_by_type(affinity->topology, HWLOC_OBJ_NUMANODE) > 1)
+        ok = (affinity->nodes = hwloc_bitmap_alloc());
+    for (size_t i = 0; ok && affinity->nodes && i < share.count; i++)
+        ok = hwloc_bitmap_or(affinity->nodes, affinity->nodes, share.items[i].node->nodeset) == 0;
+    return ok || failure("out of memory for the places of %zu threads", affinity->threads);
 }
 
-bool seating_plan(struct seating *seating, hwloc_topology_t topology, const struct seating_wish *wish)
+bool affinity_plan(struct affinity *affinity, hwloc_topology_t topology, const struct affinity_wish *wish)
 {
-    *seating = (struct seating){.topology = topology};
+    *affinity = (struct affinity){.topology = topology};
     if (!topology)
         return false;
     int depth = hwloc_get_type_or_below_depth(topology, HWLOC_OBJ_CORE);
@@ -132,42 +132,42 @@ bool seating_plan(struct seating *seating, hwloc_topology_t topology, const stru
     find_share((struct cores){items, count}, wish->rank, wish->ranks, &share);
     size_t allowed = wish->quota / wish->ranks + (wish->rank < wish->quota % wish->ranks);
     size_t usual = wish->quota < count ? smaller(share.count, allowed) : share.count;
-    seating->threads = wish->threads ? wish->threads : larger(usual, 1);
-    bool ok = seating->threads == 1 || seating->threads > share.count || assign(seating, share);
+    affinity->threads = wish->threads ? wish->threads : larger(usual, 1);
+    bool ok = affinity->threads == 1 || affinity->threads > share.count || assign(affinity, share);
     free(items);
     return ok;
 }
 
-void seating_free(struct seating *seating)
+void affinity_free(struct affinity *affinity)
 {
-    for (size_t thread = 0; seating->seats && thread < seating->threads; thread++)
-        hwloc_bitmap_free(seating->seats[thread]);
-    free(seating->seats);
-    hwloc_bitmap_free(seating->nodes);
-    if (seating->topology)
-        hwloc_topology_destroy(seating->topology);
-    *seating = (struct seating){0};
+    for (size_t thread = 0; affinity->seats && thread < affinity->threads; thread++)
+        hwloc_bitmap_free(affinity->seats[thread]);
+    free(affinity->seats);
+    hwloc_bitmap_free(affinity->nodes);
+    if (affinity->topology)
+        hwloc_topology_destroy(affinity->topology);
+    *affinity = (struct affinity){0};
 }
 
-void seating_sit(const struct seating *seating, size_t thread)
+void affinity_apply(const struct affinity *affinity, size_t thread)
 {
-    if (seating->seats)
-        hwloc_set_cpubind(seating->topology, seating->seats[thread], HWLOC_CPUBIND_THREAD);
+    if (affinity->seats)
+        hwloc_set_cpubind(affinity->topology, affinity->seats[thread], HWLOC_CPUBIND_THREAD);
 }
 
-bool seating_strayed(const struct seating *seating)
+bool affinity_strayed(const struct affinity *affinity)
 {
-    int core = seating->seats ? system_current_core() : -1;
-    return core >= 0 && !hwloc_bitmap_isset(seating->seats[0], core);
+    int core = affinity->seats ? system_current_core() : -1;
+    return core >= 0 && !hwloc_bitmap_isset(affinity->seats[0], core);
 }
 
-void seating_return(const struct seating *seating)
+void affinity_return(const struct affinity *affinity)
 {
     hwloc_cpuset_t allowed = hwloc_bitmap_alloc();
-    if (allowed && hwloc_get_cpubind(seating->topology, allowed, HWLOC_CPUBIND_THREAD) == 0 &&
-        hwloc_bitmap_isincluded(seating->seats[0], allowed)) {
-        seating_sit(seating, 0);
-        hwloc_set_cpubind(seating->topology, allowed, HWLOC_CPUBIND_THREAD);
+    if (allowed && hwloc_get_cpubind(affinity->topology, allowed, HWLOC_CPUBIND_THREAD) == 0 &&
+        hwloc_bitmap_isincluded(affinity->seats[0], allowed)) {
+        affinity_apply(affinity, 0);
+        hwloc_set_cpubind(affinity->topology, allowed, HWLOC_CPUBIND_THREAD);
     }
     hwloc_bitmap_free(allowed);
 }
@@ -186,11 +186,11 @@ static bool has_memory_policy(hwloc_topology_t topology)
 }
 
 /* Neither policy is strict: a node that is full spills over to the others. */
-void seating_place(const struct seating *seating, void *memory, size_t size)
+void affinity_place(const struct affinity *affinity, void *memory, size_t size)
 {
-    if (seating->nodes && !has_memory_policy(seating->topology))
-        hwloc_set_area_membind(seating->topology, memory, size, seating->nodes,
-                               hwloc_bitmap_weight(seating->nodes) > 1 ? HWLOC_MEMBIND_INTERLEAVE
-                                                                       : HWLOC_MEMBIND_BIND,
+    if (affinity->nodes && !has_memory_policy(affinity->topology))
+        hwloc_set_area_membind(affinity->topology, memory, size, affinity->nodes,
+                               hwloc_bitmap_weight(affinity->nodes) > 1 ? HWLOC_MEMBIND_INTERLEAVE
+                                                                        : HWLOC_MEMBIND_BIND,
                                HWLOC_MEMBIND_BYNODESET);
 }

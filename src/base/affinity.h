@@ -4,33 +4,33 @@
 #include <hwloc.h>
 #include <stdbool.h>
 
-/* A zeroed seating binds nothing. */
-struct seating {
+/* A zeroed affinity binds nothing. */
+struct affinity {
     hwloc_topology_t topology;
     size_t threads;
     hwloc_cpuset_t *seats; /* [threads], or NULL to leave the threads to the system */
     hwloc_nodeset_t nodes; /* for the weights, or NULL likewise */
 };
 
-struct seating_wish {
+struct affinity_wish {
     size_t rank, ranks; /* on this machine */
     size_t threads;     /* 0 for one on each of the rank's cores, within its part of the quota */
     size_t quota;       /* as system_quota gives it */
 };
 
-/* Takes the topology, which may be NULL after a failure. Free the seating after a failure too. */
-bool seating_plan(struct seating *seating, hwloc_topology_t topology, const struct seating_wish *wish);
-void seating_free(struct seating *seating);
+/* Takes the topology, which may be NULL after a failure. Free the affinity after a failure too. */
+bool affinity_plan(struct affinity *affinity, hwloc_topology_t topology, const struct affinity_wish *wish);
+void affinity_free(struct affinity *affinity);
 
 /* What follows only affects speed, so a system that refuses is left to its own choice. */
 
 /* Binds the calling thread. */
-void seating_sit(const struct seating *seating, size_t thread);
+void affinity_apply(const struct affinity *affinity, size_t thread);
 
 /* Whether the calling thread runs elsewhere than on seat 0, which takes nanoseconds to tell. The second moves
  * it there, and leaves it as free as it was. */
-bool seating_strayed(const struct seating *seating);
-void seating_return(const struct seating *seating);
+bool affinity_strayed(const struct affinity *affinity);
+void affinity_return(const struct affinity *affinity);
 
 /* For pages that were not touched yet. */
-void seating_place(const struct seating *seating, void *memory, size_t size);
+void affinity_place(const struct affinity *affinity, void *memory, size_t size);

@@ -125,25 +125,25 @@ bool file_write_all(int descriptor, const char *path, const void *data, size_t s
     return true;
 }
 
-static struct temp_file *open_drafts;
-static pthread_mutex_t drafts_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct temp_file *open_temp_files;
+static pthread_mutex_t temp_files_lock = PTHREAD_MUTEX_INITIALIZER;
 
-static void list_draft(struct temp_file *draft, bool open)
+static void list_temp_file(struct temp_file *temp_file, bool open)
 {
-    pthread_mutex_lock(&drafts_lock);
-    struct temp_file **link = &open_drafts;
-    while (*link && *link != draft)
+    pthread_mutex_lock(&temp_files_lock);
+    struct temp_file **link = &open_temp_files;
+    while (*link && *link != temp_file)
         link = &(*link)->next;
-    *link = open ? draft : draft->next;
-    pthread_mutex_unlock(&drafts_lock);
+    *link = open ? temp_file : temp_file->next;
+    pthread_mutex_unlock(&temp_files_lock);
 }
 
-void drafts_abandon(void)
+void temp_files_abandon(void)
 {
-    pthread_mutex_lock(&drafts_lock);
-    for (const struct temp_file *draft = open_drafts; draft; draft = draft->next)
-        unlink(draft->file.path);
-    pthread_mutex_unlock(&drafts_lock);
+    pthread_mutex_lock(&temp_files_lock);
+    for (const struct temp_file *temp_file = open_temp_files; temp_file; temp_file = temp_file->next)
+        unlink(temp_file->file.path);
+    pthread_mutex_unlock(&temp_files_lock);
 }
 
 bool file_check_replaceable(const char *path, bool (*is_ours)(const char *path), const char *kind)
@@ -155,50 +155,52 @@ bool file_check_replaceable(const char *path, bool (*is_ours)(const char *path),
                    kind);
 }
 
-static bool open_draft(struct temp_file *draft, const char *path, unsigned mode)
+static bool open_draft(struct temp_file *temp_file, const char *path, unsigned mode)
 {
-    *draft = (struct temp_file){.file.descriptor = -1, .path = format_text("%s", path)};
-    if (!draft->path || !temporary_file_create(&draft->file, path, mode))
-        return draft_close(draft, false);
-    list_draft(draft, true);
+    *temp_file = (struct temp_file){.file.descriptor = -1, .path = format_text("%s", path)};
+    if (!temp_file->path || !temporary_file_create(&temp_file->file, path, mode))
+        return temp_file_close(temp_file, false);
+    list_temp_file(temp_file, true);
     return true;
 }
 
-bool draft_open(struct temp_file *draft, const char *path)
+bool temp_file_open(struct temp_file *temp_file, const char *path)
 {
     struct stat status;
     bool replaces = stat(path, &status) == 0 && S_ISREG(status.st_mode);
-    if (!open_draft(draft, path, replaces ? 0600 : 0666))
+    if (!open_draft(temp_file, path, replaces ? 0600 : 0666))
         return false;
     if (replaces)
-        fchmod(draft->file.descriptor, status.st_mode & 0777);
+        fchmod(temp_file->file.descriptor, status.st_mode & 0777);
     return true;
 }
 
-bool draft_open_private(struct temp_file *draft, const char *path)
+bool temp_file_open_private(struct temp_file *temp_file, const char *path)
 {
-    return open_draft(draft, path, 0600);
+    return open_draft(temp_file, path, 0600);
 }
 
-bool draft_write(struct temp_file *draft, const void *data, size_t size)
+bool temp_file_write(struct temp_file *temp_file, const void *data, size_t size)
 {
-    return file_write_all(draft->file.descriptor, draft->path, data, size);
+    return file_write_all(temp_file->file.descriptor, temp_file->path, data, size);
 }
 
-bool draft_close(struct temp_file *draft, bool keep)
+bool temp_file_close(struct temp_file *temp_file, bool keep)
 {
-    keep = keep && (system_sync(draft->file.descriptor) || system_failure("cannot write %s", draft->path));
-    if (draft->file.path) {
-        list_draft(draft, false);
-        keep = temporary_close(&draft->file, keep ? draft->path : NULL);
+    keep = keep &&
+           (system_sync(temp_file->file.descriptor) || system_failure("cannot write %s", temp_file->path));
+    if (temp_file->file.path) {
+        list_temp_file(temp_file, false);
+        keep = temporary_close(&temp_file->file, keep ? temp_file->path : NULL);
     }
-    free(draft->path);
-    draft->path = NULL;
+    free(temp_file->path);
+    temp_file->path = NULL;
     return keep;
 }
 
 bool file_write(const char *path, const void *data, size_t size)
 {
-    struct temp_file draft;
-    return draft_open(&draft, path) && draft_close(&draft, draft_write(&draft, data, size));
+    struct temp_file temp_file;
+    return temp_file_open(&temp_file, path) &&
+           temp_file_close(&temp_file, temp_file_write(&temp_file, data, size));
 }

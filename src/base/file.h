@@ -13,7 +13,7 @@ bool folder_has(const char *folder, const char *name); /* a file */
 bool folder_exists(const char *path);
 bool folder_create(const char *path); /* with its parents */
 
-/* Fails, saying how to get the real file, if these first bytes of `path` are a Git LFS pointer. */
+/* Fails, pooled string how to get the real file, if these first bytes of `path` are a Git LFS pointer. */
 bool file_refuse_pointer(const char *path, const void *start, size_t size);
 
 /* Reads a whole text file of at most `limit` bytes, or stdin for "-", into an empty buffer. Drops a
@@ -35,14 +35,14 @@ struct temp_file {
 bool file_check_replaceable(const char *path, bool (*is_ours)(const char *path), const char *kind);
 
 /* The file keeps the permissions of one that it replaces, unless it is private: only for its owner. */
-bool draft_open(struct temp_file *draft, const char *path);
-bool draft_open_private(struct temp_file *draft, const char *path);
-bool draft_write(struct temp_file *draft, const void *data, size_t size);
+bool temp_file_open(struct temp_file *temp_file, const char *path);
+bool temp_file_open_private(struct temp_file *temp_file, const char *path);
+bool temp_file_write(struct temp_file *temp_file, const void *data, size_t size);
 
 /* Publishes the file if `keep`, else removes it. Returns whether it was published. */
-bool draft_close(struct temp_file *draft, bool keep);
+bool temp_file_close(struct temp_file *temp_file, bool keep);
 
 /* Removes all that are open, for a process that is about to end. */
-void drafts_abandon(void);
+void temp_files_abandon(void);
 
 bool file_write(const char *path, const void *data, size_t size); /* through a draft */

@@ -35,16 +35,16 @@ static bool fits(size_t count, size_t size)
     return size == 0 || count <= PTRDIFF_MAX / 2 / size;
 }
 
-static _Thread_local size_t shortages;
+static _Thread_local size_t ooms;
 
-size_t memory_shortages(void)
+size_t oom_count(void)
 {
-    return shortages;
+    return ooms;
 }
 
 static void *out_of_memory(size_t count, size_t size)
 {
-    shortages++;
+    ooms++;
     error_set("out of memory: cannot allocate %.0f bytes", (double)count * (double)size);
     return NULL;
 }

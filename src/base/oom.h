@@ -4,4 +4,4 @@
 #include <stddef.h>
 
 /* How many of this thread's calls of memory.h have failed. */
-size_t memory_shortages(void);
+size_t oom_count(void);

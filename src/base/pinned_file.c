@@ -74,8 +74,8 @@ bool pinned_file_read(const struct pinned_file *file, uint64_t offset, void *dat
 uint64_t file_stamp(const struct stat *status)
 {
     struct timespec modified = system_modified_time(status), changed = system_changed_time(status);
-    uint64_t facts[] = {status->st_ino,   status->st_size, modified.tv_sec,
-                        modified.tv_nsec, changed.tv_sec,  changed.tv_nsec};
-    uint8_t bytes[sizeof facts];
-    return hash_bytes(0, memcpy(bytes, facts, sizeof facts), sizeof facts);
+    uint64_t info[] = {status->st_ino,   status->st_size, modified.tv_sec,
+                       modified.tv_nsec, changed.tv_sec,  changed.tv_nsec};
+    uint8_t bytes[sizeof info];
+    return hash_bytes(0, memcpy(bytes, info, sizeof info), sizeof info);
 }

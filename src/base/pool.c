@@ -67,7 +67,7 @@ struct pool {
     pthread_mutex_t lock;
     pthread_cond_t wake;
     size_t threads, started;
-    const struct seating *seating;
+    const struct affinity *affinity;
     struct pool_thread workers[];
 };
 
@@ -169,8 +169,8 @@ static void *serve(void *argument)
     struct pool_thread *worker = argument;
     struct pool *pool = worker->pool;
     size_t thread = worker - pool->workers;
-    if (pool->seating)
-        seating_sit(pool->seating, thread);
+    if (pool->affinity)
+        affinity_apply(pool->affinity, thread);
     struct foresight sight = {0};
     for (uint64_t ticket = 0; !atomic_load(&pool->closing);) {
         await_news(pool, ticket, thread, &sight);
@@ -183,10 +183,10 @@ static void *serve(void *argument)
 
 struct pool *pool_create(size_t threads)
 {
-    return pool_create_seated(threads, NULL);
+    return pool_create_pinned(threads, NULL);
 }
 
-struct pool *pool_create_seated(size_t threads, const struct seating *seating)
+struct pool *pool_create_pinned(size_t threads, const struct affinity *affinity)
 {
     if (threads < 1 || threads > POOL_MOST_THREADS) {
         error_set("the number of threads must be from 1 to %d, not %zu", POOL_MOST_THREADS, threads);
@@ -203,7 +203,7 @@ struct pool *pool_create_seated(size_t threads, const struct seating *seating)
     pthread_cond_init(&pool->wake, NULL);
 
     pool->threads = threads;
-    pool->seating = seating;
+    pool->affinity = affinity;
     for (pool->started = 1; pool->started < threads; pool->started++) {
         struct pool_thread *worker = &pool->workers[pool->started];
         worker->pool = pool;
@@ -239,17 +239,17 @@ bool pool_map(const struct pool *pool, struct region *region, size_t size)
 {
     if (!region_map(region, size, true))
         return false;
-    if (pool->seating)
-        seating_place(pool->seating, region->data, region->size);
+    if (pool->affinity)
+        affinity_place(pool->affinity, region->data, region->size);
     return true;
 }
 
 /* Elsewhere, the caller is far from its memory and takes a core from workers that are bound there. */
-static void seat_caller(struct pool *pool)
+static void pin_caller(struct pool *pool)
 {
-    if (!pool->seating || !seating_strayed(pool->seating) || clock_now() < pool->returned + RETURN_SECONDS)
+    if (!pool->affinity || !affinity_strayed(pool->affinity) || clock_now() < pool->returned + RETURN_SECONDS)
         return;
-    seating_return(pool->seating);
+    affinity_return(pool->affinity);
     pool->returned = clock_now();
 }
 
@@ -260,7 +260,7 @@ void pool_run(struct pool *pool, size_t count, size_t least, pool_work *work, vo
         work(context, 0, count, 0);
         return;
     }
-    seat_caller(pool);
+    pin_caller(pool);
     uint64_t ticket = ++pool->jobs * TICKET + ranges;
     pool->owed += ranges;
     pool->work = work;

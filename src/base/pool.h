@@ -7,13 +7,13 @@
 enum { POOL_MOST_THREADS = 1024 };
 
 struct region;
-struct seating;
+struct affinity;
 
-/* The second puts the workers where a seating for as many threads says, which must outlive the pool. The
+/* The second puts the workers where an affinity for as many threads says, which must outlive the pool. The
  * caller is moved to the first seat when it starts a job, but not left bound. */
 struct pool *pool_create(size_t threads);
-struct pool *pool_create_seated(size_t threads, const struct seating *seating); /* or NULL */
-void pool_free(struct pool *pool);                                              /* takes NULL too */
+struct pool *pool_create_pinned(size_t threads, const struct affinity *affinity); /* or NULL */
+void pool_free(struct pool *pool);                                                /* takes NULL too */
 size_t pool_threads(const struct pool *pool);
 
 /* A dense region for the pool's threads to read, in the memory that is near them. */

@@ -7,7 +7,7 @@
 enum { MOST_AXES = 8 };
 
 /* In a graph, the size of a first axis that has one entry for each token of a step. */
-#define ROWS ((size_t)-1)
+#define DIM_TOKENS ((size_t)-1)
 
 struct shape {
     size_t axes, sizes[MOST_AXES];
@@ -17,7 +17,7 @@ struct shape {
 
 static inline bool shape_varies(const struct shape *shape)
 {
-    return shape->axes > 0 && shape->sizes[0] == ROWS;
+    return shape->axes > 0 && shape->sizes[0] == DIM_TOKENS;
 }
 
 /* The size of an axis counted from the end, where 1 is the last. It is 1 for an axis that is not there. */

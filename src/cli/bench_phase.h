@@ -1,4 +1,4 @@
-/* What every rank did during a stretch of a benchmark, from their reports before and after it. */
+/* What every rank did during a range of a benchmark, from their reports before and after it. */
 #pragma once
 
 #include "engine/scheduler.h"
@@ -25,7 +25,7 @@ static inline size_t phase_ranks(const struct bench_phase *phase)
     return json_array_size(phase->after.reports);
 }
 
-/* A member of a rank's stage_report, or NULL. */
+/* A member of a rank's worker_report, or NULL. */
 const json_t *reading_of(const struct readings *readings, size_t rank, const char *key);
 
 /* Moves a time from a rank's clock to rank 0's. The clocks are taken to drift evenly during the phase. */

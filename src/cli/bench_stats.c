@@ -49,7 +49,7 @@ bool account_add(struct bench_stats *account, const struct bench_phase *phase, s
     account->ranks = phase_ranks(phase);
     for (size_t rank = 0; rank < account->ranks; rank++) {
         for (enum resource resource = 0; resource < RESOURCES; resource++)
-            account->of[rank].effort[resource] +=
+            account->of[rank].work[resource] +=
                 amount(after, rank, "effort", resource) - amount(before, rank, "effort", resource);
         account->of[rank].joules += number(reading_of(after, rank, "energy"), "joules") -
                                     number(reading_of(before, rank, "energy"), "joules");
@@ -75,7 +75,7 @@ double account_per_token(const struct bench_stats *account, enum resource resour
 {
     double sum = 0;
     for (size_t rank = 0; rank < account->ranks; rank++)
-        sum += account->of[rank].effort[resource];
+        sum += account->of[rank].work[resource];
     return account->tokens ? sum / account->tokens : 0;
 }
 

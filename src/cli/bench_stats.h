@@ -3,14 +3,14 @@
 
 #include "cli/bench_phase.h"
 
-/* In the order of a stage_report's `limits` and `effort`. */
+/* In the order of a worker_report's `limits` and `work`. */
 enum resource { READ_BYTES, QUANTIZED_PRODUCTS, FLOAT_PRODUCTS, RESOURCES };
 
 struct bench_stats {
     double seconds, tokens;
     size_t ranks;
     struct {
-        double effort[RESOURCES];
+        double work[RESOURCES];
         double joules, metered_seconds;
         json_t *times; /* {name: {seconds, calls}}, or NULL without a profile */
     } of[GROUP_MOST_RANKS];

@@ -30,11 +30,11 @@ struct benchmark {
     struct trace trace;
     double limits[RESOURCES];
     size_t depth;
-    struct bookmarks bookmarks; /* at the depth */
-    int32_t *tokens;            /* [depth + prompt] */
-    size_t end;                 /* a sequence grows to this length */
+    struct kv_snapshots kv_snapshots; /* at the depth */
+    int32_t *tokens;                  /* [depth + prompt] */
+    size_t end;                       /* a sequence grows to this length */
     int32_t next[MOST_SEQUENCES];
-    struct guess_tally guesses; /* of the trials at this depth */
+    struct draft_counts guesses; /* of the trials at this depth */
 };
 
 /* Of one phase at one depth. */
@@ -77,7 +77,7 @@ static bool ask_for_more(struct benchmark *self, size_t count)
     struct scheduler *scheduler = &self->model->scheduler;
     self->end += count;
     for (size_t s = 0; count && s < scheduler->sequence_count; s++) {
-        scheduler->sequences[s].guesses.allowance = (struct allowance){self->end + 1, SIZE_MAX, NULL};
+        scheduler->sequences[s].guesses.draft_limit = (struct draft_limit){self->end + 1, SIZE_MAX, NULL};
         if (!tokens_append(&scheduler->sequences[s].tokens, &self->next[s], 1))
             return false;
     }
@@ -120,14 +120,14 @@ static bool run_phase(struct benchmark *self, size_t kind, int64_t trial, struct
 static bool reach_depth(struct benchmark *self, int64_t trial)
 {
     struct scheduler *scheduler = &self->model->scheduler;
-    if (!bookmarks_return(&self->bookmarks, self->model) || !submit_all(self, 0, 0))
+    if (!kv_snapshots_return(&self->kv_snapshots, self->model) || !submit_all(self, 0, 0))
         return false;
     size_t missing = self->depth - scheduler->sequences[0].sent;
     if (missing == 0)
         return true;
     fprintf(stderr, "Computing %zu tokens for a depth of %zu\n", missing, self->depth);
     bool needed_again = trial + 1 < self->trials || self->depth < self->depths[self->depth_count - 1];
-    return scheduler_run(scheduler) && (!needed_again || bookmarks_set(&self->bookmarks, self->model));
+    return scheduler_run(scheduler) && (!needed_again || kv_snapshots_set(&self->kv_snapshots, self->model));
 }
 
 static bool run_trial(struct benchmark *self, int64_t trial, struct figures figures[PHASES])
@@ -137,7 +137,7 @@ static bool run_trial(struct benchmark *self, int64_t trial, struct figures figu
         !run_phase(self, GENERATION, trial, &figures[GENERATION]))
         return false;
     for (int64_t s = 0; s < self->batch; s++) {
-        self->guesses.guessed += self->model->scheduler.sequences[s].guesses.tally.guessed;
+        self->guesses.drafted += self->model->scheduler.sequences[s].guesses.tally.drafted;
         self->guesses.accepted += self->model->scheduler.sequences[s].guesses.tally.accepted;
     }
     fprintf(stderr, "Trial %d: prompt_tps=%.1f, generation_tps=%.1f\n", (int)trial + 1,
@@ -183,7 +183,7 @@ static json_t *summarise(const struct benchmark *self, struct figures figures[PH
         real_or_null(prompt_watts), "generation_watts", real_or_null(generation_watts),
         "prompt_joules_per_token", real_or_null(prompt_watts ? prompt_watts / prompt_tps : 0),
         "generation_joules_per_token", real_or_null(generation_watts ? generation_watts / generation_tps : 0),
-        "speculation", json_of_guesses(self->guesses.guessed, self->guesses.accepted), "profile",
+        "speculation", json_of_speculation(self->guesses.drafted, self->guesses.accepted), "profile",
         self->profile ? json_pack("{s:o, s:o}", PHASE_NAMES[PROMPT], account_profile(prompt),
                                   PHASE_NAMES[GENERATION], account_profile(generation))
                       : NULL);
@@ -204,7 +204,7 @@ static void print_summary(const struct benchmark *self, const json_t *summary)
             printf("%s %s=%.3f", i ? "," : "", keys[i], json_number_value(json_member(summary, keys[i])));
     putchar('\n');
     fflush(stdout);
-    print_guesses(self->guesses.guessed, self->guesses.accepted);
+    print_speculation(self->guesses.drafted, self->guesses.accepted);
 }
 
 static bool measure_depth(struct benchmark *self, json_t *summaries)
@@ -213,7 +213,7 @@ static bool measure_depth(struct benchmark *self, json_t *summaries)
     if (!figures)
         return false;
     bool ok = true;
-    self->guesses = (struct guess_tally){0};
+    self->guesses = (struct draft_counts){0};
     for (int64_t trial = 0; ok && trial < self->trials; trial++) {
         if (trial > 0)
             poll(NULL, 0, (int)(1000 * self->delay));
@@ -282,7 +282,7 @@ static bool measure(struct benchmark *self, json_t *summaries)
         ok = measure_depth(self, summaries);
     }
     hide_progress();
-    bookmarks_free(&self->bookmarks);
+    kv_snapshots_free(&self->kv_snapshots);
     return ok;
 }
 
@@ -305,7 +305,7 @@ static bool benchmark(yoke_model *model, void *context)
 {
     struct benchmark *self = context;
     size_t longest = self->depths[self->depth_count - 1] + self->lengths[PROMPT] + self->lengths[GENERATION],
-           limit = model->leader.stage.model->decoder.context;
+           limit = model->leader.worker.model->decoder.context;
     if (longest > limit)
         return failure("--depth, -p and -g come to %zu tokens, which is beyond the model's context of %zu",
                        longest, limit);

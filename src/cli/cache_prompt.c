@@ -20,7 +20,7 @@ static bool apply_template(const yoke_model *model, const struct cache_prompt *s
               add_message(request, "user", text->data, text->size) &&
               json_object_set_new(request, "continue_final_message", json_true()) == 0;
     buffer_truncate(text, 0);
-    ok = ok && chat_template_render(model->language.chat, request, text);
+    ok = ok && chat_template_render(model->text_processor.chat, request, text);
     if (ok)
         buffer_truncate(text, text->size - 1);
     json_decref(request);
@@ -32,7 +32,7 @@ static char *prepare(yoke_model *model, const struct cache_prompt *self)
 {
     struct buffer text = {0};
     bool ok = read_prompt(self->prompt, &text) && api_prepare_text(model);
-    bool plain = ok && (self->plain || !chat_template_present(model->language.chat));
+    bool plain = ok && (self->plain || !chat_template_present(model->text_processor.chat));
     if (plain && (self->system_prompt || self->template_config))
         ok = failure("--system-prompt and --chat-template-config need a chat template");
     else if (plain && text.size == 0)

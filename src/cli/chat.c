@@ -50,7 +50,7 @@ static bool take_turn(yoke_model *model, const struct chat *self, json_t *reques
     if (self->verbose) {
         fprintf(stderr, "Prompt: %zu tokens, %zu of them cached. Generation: %zu tokens, %.1f tokens/s\n",
                 model->prompt.count, reply->cached_tokens, reply->token_count, reply->generation_tps);
-        print_guesses(reply->guessed_tokens, reply->accepted_tokens);
+        print_speculation(reply->guessed_tokens, reply->accepted_tokens);
     }
     return add_message(request, "assistant", reply->text, reply->text_size);
 }
@@ -104,7 +104,7 @@ static bool chat(yoke_model *model, void *context)
     json_t *request = start_conversation(self->reply.system_prompt, self->reply.template_config);
     bool ok =
         request && api_prepare_text(model) &&
-        (chat_template_present(model->language.chat) ||
+        (chat_template_present(model->text_processor.chat) ||
          failure("%s has no chat template; `yoke generate` continues plain text", model->settings.model)) &&
         open_saved(model, self) && api_load(model, 1) && converse(model, self, request);
     saved_prompt_close(&self->saved);

@@ -76,9 +76,9 @@ static bool add_exceptions(const struct conversion *self, struct model *model)
                 buffer_print(&text, ",layers.%zu.*v_proj=%s", i, high);
         }
     }
-    bool ok =
-        !text.failed && (!self->quantize || policy_parse(&model->checkpoint.policy, &model->checkpoint.arena,
-                                                         self->format, text.size ? text.data + 1 : NULL));
+    bool ok = !text.failed &&
+              (!self->quantize || quant_policy_parse(&model->checkpoint.policy, &model->checkpoint.arena,
+                                                     self->format, text.size ? text.data + 1 : NULL));
     buffer_free(&text);
     return ok;
 }
@@ -111,7 +111,7 @@ static bool copy_companion(void *context, const char *path, const char *name)
 static bool write_config(const struct conversion *self, const struct model *model, json_t *quantization,
                          const char *folder)
 {
-    json_t *config = model_restate(model, quantization, self->dtype, strcmp(self->dialect, "mlx") == 0);
+    json_t *config = model_export_config(model, quantization, self->dtype, strcmp(self->dialect, "mlx") == 0);
     bool ok = json_write(folder, "config.json", config);
     json_decref(config);
     return ok;
@@ -132,7 +132,7 @@ static bool write_model(struct conversion *self, struct model *model, const char
     signal(SIGTERM, stop);
     if (!parent_create(target) || !temporary_folder_create(&folder, target))
         return false;
-    exhaustion_undo(remove_folder, &folder);
+    oom_set_cleanup(remove_folder, &folder);
     json_t *quantization = json_new_object();
     struct export_settings settings = {
         .folder = folder.path,
@@ -149,7 +149,7 @@ static bool write_model(struct conversion *self, struct model *model, const char
               export_checkpoint(&model->checkpoint, &settings, quantization) &&
               show_progress(self, self->bytes, self->bytes) &&
               write_config(self, model, quantization, folder.path);
-    exhaustion_undo(NULL, NULL);
+    oom_set_cleanup(NULL, NULL);
     ok = temporary_close(&folder, ok ? target : NULL);
     pool_free(settings.pool);
     json_decref(quantization);

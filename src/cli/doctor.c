@@ -29,11 +29,11 @@ struct doctor {
     const char *list, *hostfile, *backend, *output;
     struct words variables;
     double seconds;
-    bool ignore_unreachable, json, examiner, verifier;
+    bool ignore_unreachable, json, probe_agent, verifier;
     struct verification verification;
 
     struct hosts hosts;
-    struct topology *survey;
+    struct topology *topology;
 };
 
 static void print_note(const char *text)
@@ -63,8 +63,8 @@ static const char *settle_backend(struct doctor *self)
 {
     struct hosts *hosts = &self->hosts;
     if (self->hostfile && !hosts_settle(hosts, self->backend)) {
-        survey_find(self->survey, FAULT, -1,
-                    survey_text(self->survey, "%s: %s", self->hostfile, error_message()), WRITE_ANEW);
+        topology_find(self->topology, FAULT, -1,
+                      topology_text(self->topology, "%s: %s", self->hostfile, error_message()), WRITE_ANEW);
         json_decref(hosts->cables);
         hosts->cables = NULL;
     }
@@ -122,26 +122,26 @@ static void save(const struct doctor *self, const json_t *hostfile)
     else if (write_hostfile(self->output, hostfile))
         fprintf(stderr, "Wrote %s\n", self->output);
     else
-        survey_find(self->survey, FAULT, -1, error_message(),
-                    "Give --output a path in a folder that you may write to.");
+        topology_find(self->topology, FAULT, -1, error_message(),
+                      "Give --output a path in a folder that you may write to.");
 }
 
 static int examine(struct doctor *self)
 {
-    struct topology *survey = self->survey = survey_create(&self->hosts);
-    const char *backend = survey ? settle_backend(self) : NULL;
+    struct topology *topology = self->topology = topology_create(&self->hosts);
+    const char *backend = topology ? settle_backend(self) : NULL;
     int signal = 0;
-    if (!survey || !probe_hosts(survey, self->seconds, print_note, &signal))
+    if (!topology || !probe_hosts(topology, self->seconds, print_note, &signal))
         return report_failure();
     if (signal)
         return SIGNALLED + signal;
-    diagnose(survey, hosts_need_rdma(&self->hosts));
-    json_t *hostfile = layout_hostfile(survey, backend), *verdict = NULL;
+    diagnose(topology, hosts_need_rdma(&self->hosts));
+    json_t *hostfile = layout_hostfile(topology, backend), *verdict = NULL;
     if (self->output)
         save(self, hostfile);
-    int status = self->verification.model ? verify_cluster(&self->verification, hostfile, survey, &verdict)
+    int status = self->verification.model ? verify_cluster(&self->verification, hostfile, topology, &verdict)
                                           : KEEP_GOING;
-    json_t *report = status == KEEP_GOING ? survey_json(survey) : NULL;
+    json_t *report = status == KEEP_GOING ? topology_json(topology) : NULL;
     json_object_set_new(report, "hostfile", hostfile ? hostfile : json_null());
     json_object_set_new(report, "verification", verdict ? verdict : json_null());
     if (report && !self->json)
@@ -149,13 +149,13 @@ static int examine(struct doctor *self)
     if (status == KEEP_GOING && (!report || (self->json && !print_json(json_incref(report)))))
         status = report_failure();
     json_decref(report);
-    return status != KEEP_GOING ? status : survey_faults(survey) ? EXIT_FAILURE : EXIT_SUCCESS;
+    return status != KEEP_GOING ? status : topology_faults(topology) ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
 static int run(struct doctor *self)
 {
-    if (self->examiner)
-        return examiner_serve() ? EXIT_SUCCESS : report_failure();
+    if (self->probe_agent)
+        return probe_agent_serve() ? EXIT_SUCCESS : report_failure();
     if (self->verifier)
         return verify_as_rank(&self->verification);
     int status = read_hosts(self);
@@ -189,7 +189,7 @@ int command_doctor(int argc, char **argv)
         {0},
     };
     const struct flag inner[] = {
-        {EXAMINER_FLAG, NULL, "Serve the doctor, which runs this on each host.", .on = &self.examiner},
+        {PROBE_AGENT_FLAG, NULL, "Serve the doctor, which runs this on each host.", .on = &self.probe_agent},
         {VERIFIER_FLAG, NULL, "Be a rank of --verify, which runs this on each host.", .on = &self.verifier},
         {0},
     };
@@ -198,7 +198,7 @@ int command_doctor(int argc, char **argv)
     int status = parse_flags(&usage, argc, argv);
     if (status == KEEP_GOING)
         status = run(&self);
-    survey_free(self.survey);
+    topology_free(self.topology);
     hosts_free(&self.hosts);
     free(self.variables.items);
     return status;

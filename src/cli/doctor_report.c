@@ -32,23 +32,23 @@ static double number_of(const json_t *object, const char *key)
     return json_number_value(json_member(object, key));
 }
 
-static void print_outlet(const json_t *outlet)
+static void print_nic(const json_t *nic)
 {
-    const json_t *addresses = json_member(outlet, "addresses");
-    bool rdma = json_member(outlet, "device");
-    if (!rdma && !json_array_size(addresses) && !json_member(outlet, "faces"))
+    const json_t *addresses = json_member(nic, "addresses");
+    bool rdma = json_member(nic, "device");
+    if (!rdma && !json_array_size(addresses) && !json_member(nic, "faces"))
         return;
-    say("  %-12s %-12s %-7s", text_of(outlet, "interface"), text_of(outlet, "device"),
-        json_is_true(json_member(outlet, rdma ? "active" : "carrier")) ? "up" : "down");
+    say("  %-12s %-12s %-7s", text_of(nic, "interface"), text_of(nic, "device"),
+        json_is_true(json_member(nic, rdma ? "active" : "carrier")) ? "up" : "down");
     for (size_t i = 0; i < json_array_size(addresses); i++)
         say(" %s/%.0f", text_of(json_array_get(addresses, i), "ip"),
             number_of(json_array_get(addresses, i), "prefix"));
     if (rdma)
         say(" (%s%s, MTU %.0f)",
-            json_member(outlet, "gid")                        ? "GID "
-            : json_is_true(json_member(outlet, "infiniband")) ? "InfiniBand"
-                                                              : "no IPv4 GID",
-            text_of(outlet, "gid"), number_of(outlet, "mtu"));
+            json_member(nic, "gid")                        ? "GID "
+            : json_is_true(json_member(nic, "infiniband")) ? "InfiniBand"
+                                                           : "no IPv4 GID",
+            text_of(nic, "gid"), number_of(nic, "mtu"));
     putchar('\n');
 }
 
@@ -65,9 +65,9 @@ static void print_host(const json_t *host)
     if (json_member(host, "lockable_bytes"))
         say(", may lock %.0f KiB", number_of(host, "lockable_bytes") / 1024);
     putchar('\n');
-    const json_t *outlets = json_member(host, "outlets");
-    for (size_t i = 0; i < json_array_size(outlets); i++)
-        print_outlet(json_array_get(outlets, i));
+    const json_t *nics = json_member(host, "outlets");
+    for (size_t i = 0; i < json_array_size(nics); i++)
+        print_nic(json_array_get(nics, i));
 }
 
 static void print_links(const json_t *links)

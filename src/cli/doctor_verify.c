@@ -166,13 +166,13 @@ static bool run_ranks(const struct verification *self, const json_t *hostfile, i
     return ok;
 }
 
-int verify_cluster(const struct verification *self, const json_t *hostfile, struct topology *survey,
+int verify_cluster(const struct verification *self, const json_t *hostfile, struct topology *topology,
                    json_t **figures)
 {
     fprintf(stderr, "Running %s as a pipeline and as a tensor split\n", self->model);
     int status = EXIT_SUCCESS;
     bool ran = run_ranks(self, hostfile, &status);
-    const char *cause = ran ? "rank 0 gave no figures" : survey_text(survey, "%s", error_message());
+    const char *cause = ran ? "rank 0 gave no figures" : topology_text(topology, "%s", error_message());
     json_t *outcome = best_outcome();
     double difference = json_number_value(json_member(outcome, "largest_difference")),
            tolerance = json_number_value(json_member(outcome, "tolerance"));
@@ -180,16 +180,16 @@ int verify_cluster(const struct verification *self, const json_t *hostfile, stru
         json_object_set_new(outcome, "model", json_of_text(self->model));
         *figures = json_incref(outcome);
     } else {
-        survey_find(survey, FAULT, -1,
-                    survey_text(survey, "cannot verify %s: %s", self->model,
-                                json_text(outcome, "error") ? json_text(outcome, "error") : cause),
-                    "Check that `yoke generate` runs that model on these hosts.");
+        topology_find(topology, FAULT, -1,
+                      topology_text(topology, "cannot verify %s: %s", self->model,
+                                    json_text(outcome, "error") ? json_text(outcome, "error") : cause),
+                      "Check that `yoke generate` runs that model on these hosts.");
     }
     if (difference > tolerance)
-        survey_find(
-            survey, FAULT, -1,
-            survey_text(
-                survey,
+        topology_find(
+            topology, FAULT, -1,
+            topology_text(
+                topology,
                 "the logits of %s as a pipeline and as a tensor split differ by %.3g, and %.3g is allowed",
                 self->model, difference, tolerance),
             "Check that every host has the same files of the model. If so, verify with fewer hosts, to find "

@@ -1,4 +1,4 @@
-/* `yoke doctor --verify`: runs a model as a pipeline and as a tensor split, and compares the logits. */
+/* `yoke doctor --verify`: runs a model as a pipeline and as a tensor parallelism, and compares the logits. */
 #pragma once
 
 #include "cli/options.h"
@@ -17,7 +17,7 @@ const struct flag *verification_table(struct verification *self);
 
 /* Runs the job that `hostfile`, which may be NULL, describes. Gives its figures if it got any, and adds a
  * fault unless they are good. Returns KEEP_GOING, or the exit status after a signal. */
-int verify_cluster(const struct verification *self, const json_t *hostfile, struct topology *survey,
+int verify_cluster(const struct verification *self, const json_t *hostfile, struct topology *topology,
                    json_t **figures);
 
 /* One rank of that job. Returns the exit status. */

@@ -16,7 +16,7 @@ struct generate {
 
 static bool tokenize_prompt(yoke_model *model, const struct generate *self, const struct buffer *text)
 {
-    if (self->plain || self->saved.plain || !chat_template_present(model->language.chat)) {
+    if (self->plain || self->saved.plain || !chat_template_present(model->text_processor.chat)) {
         if (self->reply.system_prompt || self->prefill || self->reply.template_config)
             return failure(
                 "--system-prompt, --prefill-response and --chat-template-config need a chat template");
@@ -39,7 +39,7 @@ static void print_speeds(const yoke_model *model, const yoke_reply *reply)
         fprintf(stderr, "%zu of them cached, ", reply->cached_tokens);
     fprintf(stderr, "%.1f tokens/s\nGeneration: %zu tokens, %.1f tokens/s\n", reply->prompt_tps,
             reply->token_count, reply->generation_tps);
-    print_guesses(reply->guessed_tokens, reply->accepted_tokens);
+    print_speculation(reply->guessed_tokens, reply->accepted_tokens);
 }
 
 static bool report(yoke_model *model, const struct generate *self, const yoke_reply *reply)
@@ -54,7 +54,7 @@ static bool report(yoke_model *model, const struct generate *self, const yoke_re
                   reply->finish_reason, "prompt_tokens", (json_int_t)model->prompt.count, "cached_tokens",
                   (json_int_t)reply->cached_tokens, "prompt_tps", reply->prompt_tps, "generation_tps",
                   reply->generation_tps, "ttft_s", reply->first_token_seconds, "speculation",
-                  json_of_guesses(reply->guessed_tokens, reply->accepted_tokens));
+                  json_of_speculation(reply->guessed_tokens, reply->accepted_tokens));
     return finish_result(model, result, self->json);
 }
 
@@ -92,7 +92,7 @@ static bool generate(yoke_model *model, void *context)
     bool ok = read_schema(self, &schema) && read_unescaped(self->prompt, &text) && api_prepare_text(model) &&
               (!self->reply.cache_file || saved_prompt_open(&self->saved, model, self->reply.cache_file)) &&
               tokenize_prompt(model, self, &text) &&
-              model_check_tokens(model->leader.stage.model, model->prompt.ids, model->prompt.count) &&
+              model_check_tokens(model->leader.worker.model, model->prompt.ids, model->prompt.count) &&
               api_load(model, 1) && saved_prompt_restore(&self->saved, model) &&
               (reply = reply_to_prompt(model, &self->reply, !self->json)) && report(model, self, reply);
     self->interrupted = ok && strcmp(reply->finish_reason, "interrupted") == 0;

@@ -132,8 +132,9 @@ static bool print_text(void *context, const char *text, size_t size)
 static bool find_stop_tokens(const yoke_model *model, const struct words *names, struct tokens *stops)
 {
     for (size_t i = 0; i < names->count; i++) {
-        int32_t id =
-            model->language.tokenizer ? tokenizer_find(model->language.tokenizer, names->items[i]) : -1;
+        int32_t id = model->text_processor.tokenizer
+                         ? tokenizer_find(model->text_processor.tokenizer, names->items[i])
+                         : -1;
         if (id < 0)
             return failure("--extra-eos-token: '%s' is not a token of this model", names->items[i]);
         if (!tokens_append(stops, &id, 1))

@@ -3,27 +3,27 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-static bool keep(struct bookmarks *bookmarks, yoke_model *model, const char *path)
+static bool keep(struct kv_snapshots *kv_snapshots, yoke_model *model, const char *path)
 {
     struct scheduler *scheduler = &model->scheduler;
     bool ok =
-        prompt_file_save(path, "", &model->settings, scheduler, &scheduler->sequences[bookmarks->count]) &&
-        prompt_file_open(&bookmarks->files[bookmarks->count++], path);
+        prompt_file_save(path, "", &model->settings, scheduler, &scheduler->sequences[kv_snapshots->count]) &&
+        prompt_file_open(&kv_snapshots->files[kv_snapshots->count++], path);
     unlink(path);
     return ok;
 }
 
-bool bookmarks_set(struct bookmarks *bookmarks, yoke_model *model)
+bool kv_snapshots_set(struct kv_snapshots *kv_snapshots, yoke_model *model)
 {
-    bookmarks_free(bookmarks);
+    kv_snapshots_free(kv_snapshots);
     if (!model->leader.cost.recurrent && !model->leader.cost.window)
         return true;
     const char *temporary = getenv("TMPDIR");
     char *folder = format_text("%s/yoke-XXXXXX", temporary && *temporary ? temporary : "/tmp"), *path = NULL;
     bool made = folder && (mkdtemp(folder) || system_failure("cannot create %s", folder));
     bool ok = made && (path = format_text("%s/cache", folder));
-    while (ok && bookmarks->count < model->scheduler.sequence_count)
-        ok = keep(bookmarks, model, path);
+    while (ok && kv_snapshots->count < model->scheduler.sequence_count)
+        ok = keep(kv_snapshots, model, path);
     if (made)
         rmdir(folder);
     free(path);
@@ -31,11 +31,11 @@ bool bookmarks_set(struct bookmarks *bookmarks, yoke_model *model)
     return ok || failure_within("cannot keep the cache for later trials");
 }
 
-bool bookmarks_return(const struct bookmarks *bookmarks, yoke_model *model)
+bool kv_snapshots_return(const struct kv_snapshots *kv_snapshots, yoke_model *model)
 {
     struct scheduler *scheduler = &model->scheduler;
-    for (size_t i = 0; i < bookmarks->count; i++) {
-        const struct prompt_file *file = &bookmarks->files[i];
+    for (size_t i = 0; i < kv_snapshots->count; i++) {
+        const struct prompt_file *file = &kv_snapshots->files[i];
         struct sequence *sequence = &scheduler->sequences[i];
         if (scheduler_reusable(scheduler, sequence, file->tokens, file->token_count) < file->token_count &&
             !prompt_file_restore(file, scheduler, sequence))
@@ -44,8 +44,8 @@ bool bookmarks_return(const struct bookmarks *bookmarks, yoke_model *model)
     return true;
 }
 
-void bookmarks_free(struct bookmarks *bookmarks)
+void kv_snapshots_free(struct kv_snapshots *kv_snapshots)
 {
-    while (bookmarks->count)
-        prompt_file_close(&bookmarks->files[--bookmarks->count]);
+    while (kv_snapshots->count)
+        prompt_file_close(&kv_snapshots->files[--kv_snapshots->count]);
 }

@@ -6,15 +6,15 @@
 #include "engine/kv/kv_file.h"
 
 /* A zeroed one is empty. */
-struct bookmarks {
+struct kv_snapshots {
     struct prompt_file files[MOST_SEQUENCES];
     size_t count;
 };
 
 /* Marks the ends of all sequences, in place of earlier marks. */
-bool bookmarks_set(struct bookmarks *bookmarks, yoke_model *model);
+bool kv_snapshots_set(struct kv_snapshots *kv_snapshots, yoke_model *model);
 
 /* After this, submitting the marked tokens computes nothing. */
-bool bookmarks_return(const struct bookmarks *bookmarks, yoke_model *model);
+bool kv_snapshots_return(const struct kv_snapshots *kv_snapshots, yoke_model *model);
 
-void bookmarks_free(struct bookmarks *bookmarks);
+void kv_snapshots_free(struct kv_snapshots *kv_snapshots);

@@ -52,7 +52,7 @@ static bool write_logits(yoke_model *model, void *context)
     uint64_t offset;
     self->row_bytes = yoke_vocabulary(model) * sizeof(float);
     api_expect(model, tokens->count);
-    bool ok = model_check_tokens(model->leader.stage.model, tokens->ids, tokens->count) &&
+    bool ok = model_check_tokens(model->leader.worker.model, tokens->ids, tokens->count) &&
               file_check_replaceable(self->output, holds_only_logits, "a file of logits") &&
               api_load(model, 1) &&
               safetensors_declare(&self->writer, "logits", DTYPE_F32, &shape, &offset) &&

@@ -35,8 +35,9 @@ struct lora {
 
 static void add_progress(struct training_progress *progress, const struct training_report *report)
 {
-    *progress = (struct training_progress){progress->iterations + 1, progress->tokens + report->tokens,
-                                  progress->loss + report->loss, progress->seconds + report->seconds};
+    *progress =
+        (struct training_progress){progress->iterations + 1, progress->tokens + report->tokens,
+                                   progress->loss + report->loss, progress->seconds + report->seconds};
 }
 
 static void tell_iteration(struct lora *self, const struct training_report *report)
@@ -135,14 +136,14 @@ static void settle(struct lora *self)
 {
     const yoke_load_settings *load = &self->model.settings;
     struct training *training = &self->training;
-    training->stage =
-        (struct stage_settings){.model = load->model,
-                                .adapter = training->trains || !*training->folder ? NULL : training->folder,
-                                .quantize = load->quantize,
-                                .exceptions = load->quantize_except,
-                                .precise = load->precise,
-                                .threads = load->threads,
-                                .progress = show_download};
+    training->worker =
+        (struct worker_settings){.model = load->model,
+                                 .adapter = training->trains || !*training->folder ? NULL : training->folder,
+                                 .quantize = load->quantize,
+                                 .exceptions = load->quantize_except,
+                                 .precise = load->precise,
+                                 .threads = load->threads,
+                                 .progress = show_download};
     training->split = self->model.pipeline ? "pipeline" : training->split;
     training->seed = self->seed;
     training->batch = self->batch;
@@ -173,7 +174,7 @@ static int run(struct lora *self)
     self->validation_losses = json_new_array();
     bool ok = job &&
               memory_limit_of(&self->model, yoke_group_rank(job), yoke_group_size(job),
-                              &self->training.stage.memory_limit) &&
+                              &self->training.worker.memory_limit) &&
               training_run(&self->training, job, &summary) &&
               (yoke_group_rank(job) > 0 || report(self, summary));
     int status = ok ? EXIT_SUCCESS : report_failure();

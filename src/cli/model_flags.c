@@ -65,7 +65,7 @@ const struct flag *model_flags_table(struct model_flags *flags)
 
 const struct flag *speculation_flags_table(struct model_flags *flags, bool plain)
 {
-    flags->guesses_unasked = !plain;
+    flags->speculates_by_default = !plain;
     const struct flag table[COUNT_OF(flags->speculation_table)] = {
         {"--speculate", "auto|off|lookup|draft|mtp",
          plain ? "What guesses tokens for a step to check (default off)"
@@ -76,7 +76,7 @@ const struct flag *speculation_flags_table(struct model_flags *flags, bool plain
         {"--num-draft-tokens", "N", "The most guesses in a step (default 15); fewer are made unless they pay",
          .integer = &flags->guesses, .most = 0x1p31},
         {"--always-guess", NULL, "Make that many whether or not they pay, to measure them",
-         .on = &flags->always_guess},
+         .on = &flags->always_draft},
     };
     return memcpy(flags->speculation_table, table, sizeof table);
 }
@@ -84,11 +84,11 @@ const struct flag *speculation_flags_table(struct model_flags *flags, bool plain
 static bool settle_speculation(struct model_flags *flags)
 {
     yoke_load_settings *settings = &flags->settings;
-    bool asked = settings->speculate || settings->draft_model || flags->always_guess;
+    bool asked = settings->speculate || settings->draft_model || flags->always_draft;
     if (!speculation_check(
-            &(struct speculation_settings){settings->speculate, .draft = settings->draft_model}))
+            &(struct speculation_settings){settings->speculate, .draft_model = settings->draft_model}))
         return false;
-    if (flags->guesses == 0 || !(asked || flags->guesses_unasked))
+    if (flags->guesses == 0 || !(asked || flags->speculates_by_default))
         settings->speculate = "off";
     settings->draft_tokens = flags->guesses;
     return true;
@@ -218,9 +218,9 @@ int run_model(const struct model_flags *flags, int argc, char **argv, model_work
     yoke_model *model = open_model(flags, device);
     if (model) {
         model->settings.metered = flags->metered;
-        model->leader.wishes.replan = flags->replan;
+        model->leader.plan_options.replan = flags->replan;
         model->settings.serving = flags->serving;
-        model->settings.speculation.always = flags->always_guess;
+        model->settings.speculation.always = flags->always_draft;
         model->settings.profile_events = flags->profile_events / yoke_rank_count(model);
         announce_fallbacks(api_group(model));
     }
@@ -233,11 +233,11 @@ int run_model(const struct model_flags *flags, int argc, char **argv, model_work
     return status;
 }
 
-void print_guesses(size_t guessed, size_t accepted)
+void print_speculation(size_t drafted, size_t accepted)
 {
-    if (guessed)
-        fprintf(stderr, "Speculation: %zu of %zu guesses accepted (%.0f%%)\n", accepted, guessed,
-                100 * (double)accepted / (double)guessed);
+    if (drafted)
+        fprintf(stderr, "Speculation: %zu of %zu guesses accepted (%.0f%%)\n", accepted, drafted,
+                100 * (double)accepted / (double)drafted);
 }
 
 static bool is_ggml(const yoke_rank_report *report)

@@ -10,11 +10,11 @@ struct model_flags {
     yoke_load_settings settings;
     int64_t threads, step_tokens, stages, kv_bits, context, restarts, guesses;
     const char *devices, *memory_limits;
-    bool pipeline, replan, always_guess;
-    bool metered, serving; /* as in stage_settings; a command sets these four itself */
-    bool imagined;         /* the memory limits are not for the ranks that run */
-    bool guesses_unasked;  /* whether --speculate is auto by default */
-    size_t profile_events; /* for all ranks together */
+    bool pipeline, replan, always_draft;
+    bool metered, serving;      /* as in worker_settings; a command sets these four itself */
+    bool imagined;              /* the memory limits are not for the ranks that run */
+    bool speculates_by_default; /* whether --speculate is auto by default */
+    size_t profile_events;      /* for all ranks together */
     struct rank_flags ranks;
     struct flag table[22], speculation_table[5];
 };
@@ -23,7 +23,8 @@ struct model_flags {
  * `flags->ranks.table` is another. */
 const struct flag *model_flags_table(struct model_flags *flags);
 
-/* One more, for commands that decode. Without it they never guess, and with it, they do unless `plain`. */
+/* One more, for commands that decode. Without it they never speculate, and with it, they do unless `plain`.
+ */
 const struct flag *speculation_flags_table(struct model_flags *flags, bool plain);
 
 /* Parses the command line, and checks the flags above. Returns KEEP_GOING, or the exit status. */
@@ -42,7 +43,7 @@ typedef bool model_work(yoke_model *model, void *context);
 int run_model(const struct model_flags *flags, int argc, char **argv, model_work *work, void *context);
 
 /* A line on stderr, if there were any. */
-void print_guesses(size_t guessed, size_t accepted);
+void print_speculation(size_t drafted, size_t accepted);
 
 /* Describes on stderr the ranks of a loaded model that have a GPU, or passed one over. */
 void announce_gpus(yoke_model *model);

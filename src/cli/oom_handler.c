@@ -13,7 +13,7 @@ static struct {
 
 static void give_up(void)
 {
-    drafts_abandon();
+    temp_files_abandon();
     if (pending.undo)
         pending.undo(pending.context);
     fputs("yoke: out of memory for some JSON\n", stderr);
@@ -25,7 +25,7 @@ void exhaustion_watch(void)
     json_on_exhaustion(give_up);
 }
 
-void exhaustion_undo(void (*undo)(void *context), void *context)
+void oom_set_cleanup(void (*undo)(void *context), void *context)
 {
     pending.undo = undo;
     pending.context = context;

@@ -4,4 +4,4 @@
 void exhaustion_watch(void);
 
 /* `undo`, which must not allocate, is called first. NULL takes that back. */
-void exhaustion_undo(void (*undo)(void *context), void *context);
+void oom_set_cleanup(void (*undo)(void *context), void *context);

@@ -97,14 +97,14 @@ static int print_help(const struct usage *usage)
 
 bool parse_bytes(const char *text, int64_t *bytes)
 {
-    static const char prefixes[] = "KMGTkmgt";
+    static const char prefix_cache[] = "KMGTkmgt";
     char *unit;
     double value = strtod(text, &unit);
     unit += strspn(unit, " ");
-    const char *prefix = *unit ? strchr(prefixes, *unit) : NULL;
+    const char *prefix = *unit ? strchr(prefix_cache, *unit) : NULL;
     if (prefix) {
         bool binary = unit[1] == 'i';
-        value *= pow(binary ? 1024 : 1000, (double)((prefix - prefixes) % 4 + 1));
+        value *= pow(binary ? 1024 : 1000, (double)((prefix - prefix_cache) % 4 + 1));
         unit += 1 + binary;
     }
     if (!(value >= 1 && value < 0x1p62) || (*unit && strcasecmp(unit, "b") != 0))

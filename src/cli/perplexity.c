@@ -35,7 +35,7 @@ static bool add_windows(struct perplexity *self)
     for (size_t first = 0; first + 1 < prompt->count && self->end_count != (size_t)self->samples;
          first += self->length) {
         size_t count = smaller(self->length, prompt->count - first);
-        if (!model_check_tokens(self->model->leader.stage.model, prompt->ids + first, count) ||
+        if (!model_check_tokens(self->model->leader.worker.model, prompt->ids + first, count) ||
             !tokens_append(&self->tokens, prompt->ids + first, count) ||
             !reserve(&self->ends, &self->end_capacity, self->end_count + 1, sizeof *self->ends))
             return false;
@@ -124,7 +124,7 @@ static bool score(struct sequence *sequence, size_t position, float *logits)
 }
 
 static bool run_piece(struct perplexity *self, yoke_model *model, size_t first, size_t end,
-                      logits_reader *read)
+                      logits_consumer *read)
 {
     struct sequence *sequence = model->scheduler.sequences;
     sequence->read = read;

@@ -26,7 +26,7 @@ struct planning {
     const char *machines, *link;
     bool json;
     struct cluster cluster;
-    struct ledger ledger;
+    struct cost_table cost_table;
     struct load load; /* that the figures are for */
 };
 
@@ -50,47 +50,49 @@ static json_t *joules_in(const struct cluster *cluster, double seconds)
     return json_real(watts * seconds);
 }
 
-static json_t *json_of_outlook(const struct plan_estimate *outlook, size_t context)
+static json_t *json_of_estimate(const struct plan_estimate *estimate, size_t context)
 {
-    const struct plan_candidate *scheme = &outlook->scheme;
-    const struct plan *plan = &scheme->plan;
-    struct delay token = estimate_token(scheme, context), prompt = estimate_prompt(scheme, context);
+    const struct plan_candidate *candidate = &estimate->candidate;
+    const struct plan *plan = &candidate->plan;
+    struct delay token = estimate_token(candidate, context), prompt = estimate_prompt(candidate, context);
     double token_seconds = delay_seconds(&token), prompt_seconds = delay_seconds(&prompt);
-    bool has_experts = plan->width > 1 && scheme->sheets[0]->ledger->whole.cost.chooses;
-    return json_pack(
-        "{s:b, s:s, s:I, s:s*, s:I, s:I, s:f, s:f, s:f, s:o, s:o, s:s, s:s, s:o, s:o}", "fits", outlook->fits,
-        "split", plan->width > 1 ? "tensor" : "pipeline", "stages", (json_int_t)plan->stages, "experts",
-        !has_experts          ? NULL
-        : plan->whole_experts ? "whole"
-                              : "sliced",
-        "missing_bytes", (json_int_t)outlook->missing, "longest_context", (json_int_t)outlook->longest,
-        "generation_tps", 1 / token_seconds, "prompt_tps", (double)context / prompt_seconds, "ttft_s",
-        prompt_seconds, "generation_joules_per_token", joules_in(scheme->cluster, token_seconds),
-        "prompt_joules_per_token", joules_in(scheme->cluster, prompt_seconds / (double)context), "bottleneck",
-        CAUSE_NAMES[delay_cause(&token)], "prompt_bottleneck", CAUSE_NAMES[delay_cause(&prompt)],
-        "token_seconds", json_of_delay(&token), "prompt_seconds", json_of_delay(&prompt));
+    bool has_experts = plan->width > 1 && candidate->stage_costs[0]->cost_table->whole.cost.chooses;
+    return json_pack("{s:b, s:s, s:I, s:s*, s:I, s:I, s:f, s:f, s:f, s:o, s:o, s:s, s:s, s:o, s:o}", "fits",
+                     estimate->fits, "split", plan->width > 1 ? "tensor" : "pipeline", "stages",
+                     (json_int_t)plan->stages, "experts",
+                     !has_experts          ? NULL
+                     : plan->whole_experts ? "whole"
+                                           : "sliced",
+                     "missing_bytes", (json_int_t)estimate->missing, "longest_context",
+                     (json_int_t)estimate->longest, "generation_tps", 1 / token_seconds, "prompt_tps",
+                     (double)context / prompt_seconds, "ttft_s", prompt_seconds,
+                     "generation_joules_per_token", joules_in(candidate->cluster, token_seconds),
+                     "prompt_joules_per_token",
+                     joules_in(candidate->cluster, prompt_seconds / (double)context), "bottleneck",
+                     CAUSE_NAMES[delay_cause(&token)], "prompt_bottleneck", CAUSE_NAMES[delay_cause(&prompt)],
+                     "token_seconds", json_of_delay(&token), "prompt_seconds", json_of_delay(&prompt));
 }
 
-static json_t *json_of_rank(const struct planning *self, const struct plan_estimate *outlook, size_t rank)
+static json_t *json_of_rank(const struct planning *self, const struct plan_estimate *estimate, size_t rank)
 {
-    const struct plan *plan = &outlook->scheme.plan;
-    const struct machine_facts *machine = &self->cluster.machines[rank];
-    struct occupancy held = outlook_occupancy(outlook, rank, self->load);
+    const struct plan *plan = &estimate->candidate.plan;
+    const struct machine_info *machine = &self->cluster.machines[rank];
+    struct memory_use held = plan_memory_use(estimate, rank, self->load);
     size_t stage = rank / plan->width;
     double shares = 0;
     for (size_t member = 0; member < plan->width; member++)
         shares += plan->shares[stage * plan->width + member];
     double error = 0;
-    ggml_device_expected_error(machine->kind, self->ledger.model->graph, &error);
+    ggml_device_expected_error(machine->kind, self->cost_table.model->graph, &error);
     return json_pack("{s:o, s:I, s:I, s:I, s:f, s:I, s:I, s:I, s:I, s:I, s:f, s:I, s:I, s:I}", "host",
                      json_of_text(machine->name), "stage", (json_int_t)stage, "first_layer",
                      (json_int_t)plan->bounds[stage], "layers",
                      (json_int_t)(plan->bounds[stage + 1] - plan->bounds[stage]), "share",
                      plan->shares[rank] / shares, "weights_bytes", (json_int_t)held.weights, "cache_bytes",
                      (json_int_t)held.cache, "scratch_bytes", (json_int_t)held.scratch, "memory_bytes",
-                     (json_int_t)(occupancy_peak(&held) - held.added), "device_memory_bytes",
-                     (json_int_t)occupancy_peak(&held), "weight_error", error, "synchronisations",
-                     (json_int_t)estimate_synchronisations(&outlook->scheme, rank), "reserved_bytes",
+                     (json_int_t)(memory_use_peak(&held) - held.added), "device_memory_bytes",
+                     (json_int_t)memory_use_peak(&held), "weight_error", error, "synchronisations",
+                     (json_int_t)estimate_synchronisations(&estimate->candidate, rank), "reserved_bytes",
                      (json_int_t)held.unused, "limit_bytes", (json_int_t)machine->memory);
 }
 
@@ -100,9 +102,9 @@ static json_t *other_splits(struct planning *self, const struct plan_estimate *c
     json_t *others = json_new_array();
     for (size_t stages = self->cluster.count; stages > 0; stages--) {
         struct plan_estimate other;
-        if (self->cluster.count % stages == 0 && stages != chosen->scheme.plan.stages &&
-            planner_try(&self->ledger, &self->cluster, &self->question.wishes, stages, &other))
-            json_array_append_new(others, json_of_outlook(&other, self->load.context));
+        if (self->cluster.count % stages == 0 && stages != chosen->candidate.plan.stages &&
+            planner_try(&self->cost_table, &self->cluster, &self->question.plan_options, stages, &other))
+            json_array_append_new(others, json_of_estimate(&other, self->load.context));
     }
     return others;
 }
@@ -111,33 +113,34 @@ static json_t *fewer_machines(struct planning *self, const struct plan_estimate 
 {
     struct machine_subset *fewer = allocate(1, sizeof *fewer);
     json_t *result = NULL;
-    if (fewer && advise_fewer(&self->question, &self->ledger, chosen, self->load.context, fewer)) {
+    if (fewer &&
+        suggest_fewer_machines(&self->question, &self->cost_table, chosen, self->load.context, fewer)) {
         json_t *ranks = json_new_array();
         for (size_t i = 0; i < fewer->cluster.count; i++)
             json_array_append_new(ranks, json_integer((json_int_t)fewer->ranks[i]));
-        result = json_of_outlook(&fewer->outlook, self->load.context);
+        result = json_of_estimate(&fewer->estimate, self->load.context);
         json_object_set_new(result, "ranks", ranks);
     }
     free(fewer);
     return result;
 }
 
-static json_t *describe(struct planning *self, const struct plan_estimate *outlook)
+static json_t *describe(struct planning *self, const struct plan_estimate *estimate)
 {
-    const struct model *model = self->ledger.model;
-    size_t asked = self->question.wishes.load.context;
+    const struct model *model = self->cost_table.model;
+    size_t asked = self->question.plan_options.load.context;
     self->load = (struct load){
-        1, asked ? asked : smaller(USUAL_CONTEXT, outlook->fits ? outlook->longest : PAGE_TOKENS)};
-    json_t *result = json_of_outlook(outlook, self->load.context), *ranks = json_new_array();
+        1, asked ? asked : smaller(USUAL_CONTEXT, estimate->fits ? estimate->longest : PAGE_TOKENS)};
+    json_t *result = json_of_estimate(estimate, self->load.context), *ranks = json_new_array();
     for (size_t rank = 0; rank < self->cluster.count; rank++)
-        json_array_append_new(ranks, json_of_rank(self, outlook, rank));
+        json_array_append_new(ranks, json_of_rank(self, estimate, rank));
     json_t *more = json_pack(
         "{s:b, s:b, s:b, s:I, s:I, s:o, s:o, s:o?, s:o, s:o}", "estimated", true, "measured_machines",
         !self->machines, "from_headers", !model->checkpoint.random, "context", (json_int_t)self->load.context,
-        "weights_bytes", (json_int_t)self->ledger.whole.cost.weight_bytes, "ranks", ranks, "other_splits",
-        other_splits(self, outlook), "fewer_machines", outlook->fits ? fewer_machines(self, outlook) : NULL,
-        "remedies",
-        outlook->fits ? json_new_array() : advise_remedies(&self->question, &self->ledger, outlook),
+        "weights_bytes", (json_int_t)self->cost_table.whole.cost.weight_bytes, "ranks", ranks, "other_splits",
+        other_splits(self, estimate), "fewer_machines",
+        estimate->fits ? fewer_machines(self, estimate) : NULL, "remedies",
+        estimate->fits ? json_new_array() : suggest_remedies(&self->question, &self->cost_table, estimate),
         "cluster", cluster_to_json(&self->cluster));
     if (json_object_update_new(result, more) == 0)
         return result;
@@ -162,24 +165,25 @@ static bool name_machines(struct planning *self)
 static bool plan(yoke_model *model, void *context)
 {
     struct planning *self = context;
-    const struct worker *stage = &model->leader.stage;
-    const struct wishes *wishes = &self->question.wishes;
-    struct plan_estimate outlook;
-    self->question.wishes = model->leader.wishes;
+    const struct worker *stage = &model->leader.worker;
+    const struct plan_options *plan_options = &self->question.plan_options;
+    struct plan_estimate estimate;
+    self->question.plan_options = model->leader.plan_options;
     json_t *result = NULL;
-    bool ok = ledger_open(&self->ledger, stage->model, stage->device, wishes->rows) &&
-              (self->machines ? name_machines(self)
-                              : survey_lead(stage, &self->ledger, PROBE_SECONDS, &self->cluster)) &&
-              planner_choose(&self->ledger, &self->cluster, wishes, &outlook);
+    bool ok =
+        cost_table_open(&self->cost_table, stage->model, stage->device, plan_options->rows) &&
+        (self->machines ? name_machines(self)
+                        : capability_probe_lead(stage, &self->cost_table, PROBE_SECONDS, &self->cluster)) &&
+        planner_choose(&self->cost_table, &self->cluster, plan_options, &estimate);
     if (ok && !self->machines)
-        plan_history_recall(stage, &self->ledger, wishes, &outlook);
-    ok = ok && ((result = describe(self, &outlook)) || failure("the plan cannot be written as JSON"));
-    ok = ok && (memory_shortages() == 0 || failure("out of memory while comparing plans"));
+        plan_history_recall(stage, &self->cost_table, plan_options, &estimate);
+    ok = ok && ((result = describe(self, &estimate)) || failure("the plan cannot be written as JSON"));
+    ok = ok && (oom_count() == 0 || failure("out of memory while comparing plans"));
     if (ok && !self->json)
         print_plan(result);
-    ok = ok && (!self->json || print_json(json_incref(result))) && outlook_check(&outlook, wishes);
+    ok = ok && (!self->json || print_json(json_incref(result))) && plan_check_fit(&estimate, plan_options);
     json_decref(result);
-    ledger_close(&self->ledger);
+    cost_table_close(&self->cost_table);
     return ok;
 }
 

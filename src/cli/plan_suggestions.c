@@ -9,11 +9,11 @@ enum { EVERY_COUNT_UP_TO = 8 };
 static const double NOTICEABLE = 1.05;
 
 /* With another count of ranks, the count of stages and the shares that were asked for mean nothing. */
-static struct wishes for_other_ranks(struct wishes wishes)
+static struct plan_options for_other_ranks(struct plan_options plan_options)
 {
-    wishes.stages = 0;
-    wishes.shares = NULL;
-    return wishes;
+    plan_options.stages = 0;
+    plan_options.shares = NULL;
+    return plan_options;
 }
 
 /* Takes those with the most bandwidth, in their order. Two are joined by the worst link between them. */
@@ -39,50 +39,52 @@ static void select_fastest(const struct cluster *all, size_t count, struct machi
     }
 }
 
-static double token_seconds(const struct plan_estimate *outlook, size_t context)
+static double token_seconds(const struct plan_estimate *estimate, size_t context)
 {
-    struct delay delay = estimate_token(&outlook->scheme, context);
+    struct delay delay = estimate_token(&estimate->candidate, context);
     return delay_seconds(&delay);
 }
 
-bool advise_fewer(const struct plan_query *question, struct ledger *ledger, const struct plan_estimate *all,
-                  size_t context, struct machine_subset *best)
+bool suggest_fewer_machines(const struct plan_query *question, struct cost_table *cost_table,
+                            const struct plan_estimate *all, size_t context, struct machine_subset *best)
 {
-    const struct cluster *cluster = all->scheme.cluster;
-    struct wishes wishes = for_other_ranks(question->wishes);
-    wishes.load.context = context;
+    const struct cluster *cluster = all->candidate.cluster;
+    struct plan_options plan_options = for_other_ranks(question->plan_options);
+    plan_options.load.context = context;
     size_t best_count = 0;
     double least = token_seconds(all, context);
     for (size_t count = 1; count < cluster->count; count += count < EVERY_COUNT_UP_TO ? 1 : count) {
         select_fastest(cluster, count, best);
-        if (planner_choose(ledger, &best->cluster, &wishes, &best->outlook) && best->outlook.fits &&
-            token_seconds(&best->outlook, context) * NOTICEABLE < least) {
-            least = token_seconds(&best->outlook, context);
+        if (planner_choose(cost_table, &best->cluster, &plan_options, &best->estimate) &&
+            best->estimate.fits && token_seconds(&best->estimate, context) * NOTICEABLE < least) {
+            least = token_seconds(&best->estimate, context);
             best_count = count;
         }
     }
     if (best_count)
         select_fastest(cluster, best_count, best);
-    return best_count && planner_choose(ledger, &best->cluster, &wishes, &best->outlook);
+    return best_count && planner_choose(cost_table, &best->cluster, &plan_options, &best->estimate);
 }
 
-static bool fits(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes)
+static bool fits(struct cost_table *cost_table, const struct cluster *cluster,
+                 const struct plan_options *plan_options)
 {
-    struct plan_estimate outlook;
-    return planner_choose(ledger, cluster, wishes, &outlook) && outlook.fits;
+    struct plan_estimate estimate;
+    return planner_choose(cost_table, cluster, plan_options, &estimate) && estimate.fits;
 }
 
 static bool fits_with(const yoke_load_settings *settings, const struct cluster *cluster,
-                      const struct wishes *wishes)
+                      const struct plan_options *plan_options)
 {
     yoke_load_settings imagined = *settings;
     imagined.device = "cpu";
     yoke_model *other = api_open(&imagined, group_alone());
-    struct ledger ledger = {0};
+    struct cost_table cost_table = {0};
     bool found = other &&
-                 ledger_open(&ledger, other->leader.stage.model, other->leader.stage.device, wishes->rows) &&
-                 fits(&ledger, cluster, wishes);
-    ledger_close(&ledger);
+                 cost_table_open(&cost_table, other->leader.worker.model, other->leader.worker.device,
+                                 plan_options->rows) &&
+                 fits(&cost_table, cluster, plan_options);
+    cost_table_close(&cost_table);
     yoke_close(other);
     return found;
 }
@@ -93,21 +95,21 @@ static void try_fewer_bits(const struct plan_query *question, const struct clust
     static const char *const formats[] = {"mxfp8", "affine6", "nvfp4", "affine3"};
     yoke_load_settings settings = question->flags->settings;
     for (settings.kv_bits = 8; settings.kv_bits >= 4; settings.kv_bits /= 2)
-        if (fits_with(&settings, cluster, &question->wishes)) {
+        if (fits_with(&settings, cluster, &question->plan_options)) {
             json_array_append_new(remedies, json_sprintf("--kv-bits %zu", settings.kv_bits));
             break;
         }
     settings = question->flags->settings;
     for (size_t i = 0; i < COUNT_OF(formats); i++) {
         settings.quantize = formats[i];
-        if (fits_with(&settings, cluster, &question->wishes)) {
+        if (fits_with(&settings, cluster, &question->plan_options)) {
             json_array_append_new(remedies, json_sprintf("--quantize %s", formats[i]));
             break;
         }
     }
 }
 
-static void try_more_machines(const struct plan_query *question, struct ledger *ledger,
+static void try_more_machines(const struct plan_query *question, struct cost_table *cost_table,
                               const struct cluster *given, json_t *remedies)
 {
     struct cluster *cluster = allocate(1, sizeof *cluster);
@@ -121,7 +123,7 @@ static void try_more_machines(const struct plan_query *question, struct ledger *
     while (!found && cluster->count < GROUP_MOST_RANKS) {
         cluster->links[cluster->count] = given->links[largest];
         cluster->machines[cluster->count++] = given->machines[largest];
-        found = planner_pipeline_fits(ledger, cluster, &question->wishes);
+        found = planner_pipeline_fits(cost_table, cluster, &question->plan_options);
     }
     size_t more = cluster->count - given->count;
     if (found)
@@ -130,17 +132,18 @@ static void try_more_machines(const struct plan_query *question, struct ledger *
     free(cluster);
 }
 
-json_t *advise_remedies(const struct plan_query *question, struct ledger *ledger, const struct plan_estimate *outlook)
+json_t *suggest_remedies(const struct plan_query *question, struct cost_table *cost_table,
+                         const struct plan_estimate *estimate)
 {
-    const struct cluster *cluster = outlook->scheme.cluster;
-    struct wishes open = {.load = question->wishes.load, .rows = question->wishes.rows};
+    const struct cluster *cluster = estimate->candidate.cluster;
+    struct plan_options open = {.load = question->plan_options.load, .rows = question->plan_options.rows};
     json_t *remedies = json_new_array();
-    if (fits(ledger, cluster, &open))
+    if (fits(cost_table, cluster, &open))
         json_array_append_new(remedies,
                               json_of_text("--split auto, without --stages, --shares or --experts"));
-    if (outlook->longest)
-        json_array_append_new(remedies, json_sprintf("--context %zu", outlook->longest));
+    if (estimate->longest)
+        json_array_append_new(remedies, json_sprintf("--context %zu", estimate->longest));
     try_fewer_bits(question, cluster, remedies);
-    try_more_machines(question, ledger, cluster, remedies);
+    try_more_machines(question, cost_table, cluster, remedies);
     return remedies;
 }

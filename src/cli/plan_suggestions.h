@@ -5,20 +5,20 @@
 
 struct plan_query {
     const struct model_flags *flags;
-    struct wishes wishes;
+    struct plan_options plan_options;
 };
 
 /* Some of a cluster's machines, and their plan. */
 struct machine_subset {
     size_t ranks[GROUP_MOST_RANKS];
     struct cluster cluster;
-    struct plan_estimate outlook;
+    struct plan_estimate estimate;
 };
 
 /* Whether it found machines that decode faster at that context without the others. */
-bool advise_fewer(const struct plan_query *question, struct ledger *ledger, const struct plan_estimate *all,
-                  size_t context, struct machine_subset *best);
+bool suggest_fewer_machines(const struct plan_query *question, struct cost_table *cost_table,
+                            const struct plan_estimate *all, size_t context, struct machine_subset *best);
 
 /* A list of changes, each of which was planned and fits. */
-json_t *advise_remedies(const struct plan_query *question, struct ledger *ledger,
-                        const struct plan_estimate *outlook);
+json_t *suggest_remedies(const struct plan_query *question, struct cost_table *cost_table,
+                         const struct plan_estimate *estimate);

@@ -14,12 +14,12 @@ struct pull {
     bool whole, list, remove, json;
 };
 
-static json_t *json_of_haul(const yoke_model *model, int rank)
+static json_t *json_of_fetch_stats(const yoke_model *model, int rank)
 {
-    const struct haul *haul = &model->leader.hauls[rank];
+    const struct fetch_stats *fetch_stats = &model->leader.fetches[rank];
     return json_pack("{s:s, s:I, s:I, s:I}", "host", group_host(api_group(model), rank), "share_bytes",
-                     (json_int_t)haul->needed, "new_bytes", (json_int_t)haul->added, "downloaded_bytes",
-                     (json_int_t)haul->downloaded);
+                     (json_int_t)fetch_stats->needed, "new_bytes", (json_int_t)fetch_stats->added,
+                     "downloaded_bytes", (json_int_t)fetch_stats->downloaded);
 }
 
 static bool pull_shares(yoke_model *model, void *context)
@@ -31,15 +31,16 @@ static bool pull_shares(yoke_model *model, void *context)
     if (self->json) {
         json_t *ranks = json_new_array();
         for (int rank = 0; rank < yoke_rank_count(model); rank++)
-            json_array_append_new(ranks, json_of_haul(model, rank));
-        const struct store *store = model->leader.stage.model->checkpoint.store;
+            json_array_append_new(ranks, json_of_fetch_stats(model, rank));
+        const struct store *store = model->leader.worker.model->checkpoint.store;
         return print_json(
             json_pack("{s:s, s:s?, s:o}", "model", store->name, "commit", store->commit, "ranks", ranks));
     }
     for (int rank = 0; rank < yoke_rank_count(model); rank++) {
-        const struct haul *haul = &model->leader.hauls[rank];
+        const struct fetch_stats *fetch_stats = &model->leader.fetches[rank];
         printf("Rank %d on %s has its share of %.3f GB, of which %.3f GB are new\n", rank,
-               group_host(api_group(model), rank), (double)haul->needed / 1e9, (double)haul->added / 1e9);
+               group_host(api_group(model), rank), (double)fetch_stats->needed / 1e9,
+               (double)fetch_stats->added / 1e9);
     }
     return true;
 }

@@ -12,14 +12,14 @@ enum { UNSETTLED_TOKENS = 8 };
 
 static json_t *template_of(const yoke_model *model)
 {
-    return json_sprintf("%016" PRIx64, chat_template_hash(model->language.chat));
+    return json_sprintf("%016" PRIx64, chat_template_hash(model->text_processor.chat));
 }
 
 char *saved_prompt_prepare(yoke_model *model, const struct buffer *text, bool plain)
 {
     struct tokens *prompt = &model->prompt;
     if (!api_encode(model, text->data, text->size, plain ? TEXT_PLAIN : TEXT_RENDERED) ||
-        !model_check_tokens(model->leader.stage.model, prompt->ids, prompt->count))
+        !model_check_tokens(model->leader.worker.model, prompt->ids, prompt->count))
         return NULL;
     prompt->count -= smaller(UNSETTLED_TOKENS, larger(prompt->count, 1) - 1);
     json_t *note = json_pack("{s:s%, s:b, s:o*}", "text", text->data, text->size, "plain", plain, "template",
@@ -34,7 +34,7 @@ char *saved_prompt_prepare(yoke_model *model, const struct buffer *text, bool pl
 bool saved_prompt_open(struct saved_prompt *saved, const yoke_model *model, const char *path)
 {
     if (!(saved->cache = yoke_cache_open(path)) ||
-        !prompt_file_check(&saved->cache->file, &model->settings, model->leader.stage.model))
+        !prompt_file_check(&saved->cache->file, &model->settings, model->leader.worker.model))
         return false;
     const char *note = yoke_cache_note(saved->cache);
     saved->note = json_parse(path, note, strlen(note));
@@ -75,7 +75,7 @@ bool saved_prompt_converse(const struct saved_prompt *saved, yoke_model *model, 
         return api_tokenize_request(model, request);
     struct buffer text = {0};
     const char *mark;
-    bool ok = chat_template_render(model->language.chat, request, &text) &&
+    bool ok = chat_template_render(model->text_processor.chat, request, &text) &&
               ((mark = strstr(text.data, SAVED_TEXT)) ||
                failure("the chat template drops or changes the first message, which the file continues"));
     if (ok)

@@ -68,22 +68,22 @@ static bool run_supervised(struct serve *self)
 }
 
 /* --chat-template is Jinja, or a file that has it. */
-static bool load_language(const struct serve *self, yoke_model *model)
+static bool load_text_processor(const struct serve *self, yoke_model *model)
 {
-    struct text_processor *language = &model->language;
-    const struct model *described = model->leader.stage.model;
+    struct text_processor *text_processor = &model->text_processor;
+    const struct model *described = model->leader.worker.model;
     struct buffer file = {0};
     const char *template = self->template && *self->template ? self->template : NULL;
     bool named = template && !strstr(template, "{{") && !strstr(template, "{%");
     bool ok =
         (!named || file_read_text(template, LARGEST_TEXT, &file) || failure_within("--chat-template")) &&
-        language_load(language, described, model->settings.random, named ? file.data : template);
+        text_processor_load(text_processor, described, model->settings.random, named ? file.data : template);
     buffer_free(&file);
-    if (!ok || chat_template_present(language->chat))
+    if (!ok || chat_template_present(text_processor->chat))
         return ok;
-    chat_template_free(language->chat);
-    language->chat = NULL;
-    return language_load(language, described, model->settings.random, PLAIN_TEMPLATE);
+    chat_template_free(text_processor->chat);
+    text_processor->chat = NULL;
+    return text_processor_load(text_processor, described, model->settings.random, PLAIN_TEMPLATE);
 }
 
 static void announce(const struct serve *self, const yoke_model *model)
@@ -91,7 +91,7 @@ static void announce(const struct serve *self, const yoke_model *model)
     const struct kv_budget *budget = &model->leader.budget;
     if (budget->sequences < (size_t)self->sequences)
         fprintf(stderr, "yoke: warning: memory allows only %zu requests at once\n", budget->sequences);
-    if (budget->context < model->leader.stage.model->decoder.context)
+    if (budget->context < model->leader.worker.model->decoder.context)
         fprintf(stderr, "yoke: warning: memory holds a context of only %zu tokens\n", budget->context);
     if (model->settings.random)
         fputs("The weights are random.\n", stderr);
@@ -101,12 +101,12 @@ static void announce(const struct serve *self, const yoke_model *model)
 static bool serve(yoke_model *model, void *context)
 {
     struct serve *self = context;
-    const struct kv_request demand = {model->step_rows, self->sequences, true,
-                                  .prefix_bytes = self->kept_prompts ? self->kept_bytes : 0};
-    bool ok = (!self->exposed || failure(EXPOSED, self->settings.host)) && load_language(self, model);
-    sampling_inherit(&self->settings.sampling, &model->language.sampling);
-    ok = ok && (self->server = server_create(&self->settings, &model->language, &model->recovery)) &&
-         api_load_for(model, &demand);
+    const struct kv_request kv_request = {model->step_rows, self->sequences, true,
+                                          .prefix_bytes = self->kept_prompts ? self->kept_bytes : 0};
+    bool ok = (!self->exposed || failure(EXPOSED, self->settings.host)) && load_text_processor(self, model);
+    sampling_inherit(&self->settings.sampling, &model->text_processor.sampling);
+    ok = ok && (self->server = server_create(&self->settings, &model->text_processor, &model->recovery)) &&
+         api_load_for(model, &kv_request);
     if (ok)
         announce_gpus(model);
     ok = ok && server_open(self->server, &model->scheduler);

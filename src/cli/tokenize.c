@@ -40,7 +40,7 @@ static bool encode_chat(const struct tokenize *self, const char *folder, const s
     struct model *model = chat ? model_open(&(struct model_source){folder, .random = true}) : NULL;
     struct tokens stops = {0};
     struct buffer escaped = {0};
-    bool ok = chat && language_stops(tokenizer, model, &stops) &&
+    bool ok = chat && text_processor_stops(tokenizer, model, &stops) &&
               chat_template_protect(chat, tokenizer, &stops) &&
               chat_template_render(chat, request, &escaped) &&
               tokenizer_encode_escaped(tokenizer, escaped.data, escaped.size, tokens) &&

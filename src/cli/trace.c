@@ -15,7 +15,8 @@ static const char *const TRACK_NAMES[TRACKS] = {NULL, "steps", "exchanges", "ben
 
 static bool flush(struct trace *trace)
 {
-    bool ok = !trace->pending.failed && draft_write(&trace->draft, trace->pending.data, trace->pending.size);
+    bool ok = !trace->pending.failed &&
+              temp_file_write(&trace->temp_file, trace->pending.data, trace->pending.size);
     buffer_truncate(&trace->pending, 0);
     return ok;
 }
@@ -66,7 +67,7 @@ static bool is_trace(const char *path)
 bool trace_open(struct trace *trace, const char *path, const yoke_group *group)
 {
     *trace = (struct trace){.origin = clock_now()};
-    bool ok = file_check_replaceable(path, is_trace, "a trace") && draft_open(&trace->draft, path) &&
+    bool ok = file_check_replaceable(path, is_trace, "a trace") && temp_file_open(&trace->temp_file, path) &&
               buffer_append_text(&trace->pending, OPENING);
     for (int rank = 0; ok && rank < yoke_group_size(group); rank++) {
         ok = add_name(trace, rank, TRACK_STEPS, "process_name",
@@ -117,5 +118,5 @@ bool trace_close(struct trace *trace, bool keep)
                      trace->doubt * 1e6, trace->dropped) &&
         flush(trace);
     buffer_free(&trace->pending);
-    return draft_close(&trace->draft, keep);
+    return temp_file_close(&trace->temp_file, keep);
 }

@@ -8,7 +8,7 @@
 enum { TRACE_EVENTS = 250000 };
 
 struct trace {
-    struct temp_file draft;
+    struct temp_file temp_file;
     struct buffer pending;
     double origin; /* on rank 0's clock */
     double doubt;  /* about any other rank's times, in seconds */

@@ -77,11 +77,11 @@ static void write_number(const struct cipher *cipher, uint8_t *bytes)
 
 static void write_header(const struct cipher *cipher, uint8_t *header, size_t size)
 {
-    uint8_t facts[3 * NUMBER_BYTES];
-    number_encode(facts, (uint32_t)size);
-    write_number(cipher, facts + NUMBER_BYTES);
-    memcpy(header, facts, NUMBER_BYTES);
-    crypto_shorthash(header + NUMBER_BYTES, facts, sizeof facts, cipher->header_key);
+    uint8_t info[3 * NUMBER_BYTES];
+    number_encode(info, (uint32_t)size);
+    write_number(cipher, info + NUMBER_BYTES);
+    memcpy(header, info, NUMBER_BYTES);
+    crypto_shorthash(header + NUMBER_BYTES, info, sizeof info, cipher->header_key);
 }
 
 static void count_record(struct cipher *cipher)

@@ -59,7 +59,7 @@ bool call_end(const struct collective_op *call, bool ok)
     error_copy(cause);
     snprintf(reason, sizeof reason, "it gave up: %s", cause);
     for (int peer = 0; peer < group->size; peer++)
-        post_hang_up(group->post, group->places[peer], reason);
+        router_hang_up(group->router, group->places[peer], reason);
     return failure("%s", cause);
 }
 

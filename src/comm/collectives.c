@@ -1,5 +1,5 @@
 /* Every collective but the chain is an exchange, in which each rank owns a block of the data. It has up to
- * two stages: the owners are sent every rank's copy of their block and combine them, and the owners send
+ * two stages: the owners are sent every rank's copy of their block and reduce them, and the owners send
  * their block to everyone. Data moves in chunks, a few ahead of those awaited, so memory stays bounded.
  *
  * In every call's first round each rank hears from all others. Ranks that disagree about the call therefore
@@ -27,7 +27,8 @@ struct byte_span {
     size_t start, size;
 };
 
-static struct byte_span chunk_of(const struct collective_op *call, const struct block_exchange *exchange, int owner, size_t round)
+static struct byte_span chunk_of(const struct collective_op *call, const struct block_exchange *exchange,
+                                 int owner, size_t round)
 {
     size_t first = smaller(owner * exchange->stride, exchange->total);
     size_t end = smaller(first + exchange->block, exchange->total),
@@ -36,13 +37,13 @@ static struct byte_span chunk_of(const struct collective_op *call, const struct 
     return (struct byte_span){start, empty ? 0 : smaller(CHUNK, end - start)};
 }
 
-static void combine(const struct collective_op *call, void *out, const void *a, const void *b, size_t size)
+static void reduce(const struct collective_op *call, void *out, const void *a, const void *b, size_t size)
 {
     const struct element_type *type = &ITEM_TYPES[call->type];
-    enum combination how = call->operation == ALL_MAX   ? COMBINE_MAX
-                           : call->operation == ALL_MIN ? COMBINE_MIN
-                                                        : COMBINE_SUM;
-    type->combine(how, out, a, b, size / type->size);
+    enum reduce_op how = call->operation == ALL_MAX   ? REDUCE_MAX
+                         : call->operation == ALL_MIN ? REDUCE_MIN
+                                                      : REDUCE_SUM;
+    type->reduce(how, out, a, b, size / type->size);
 }
 
 /* Each rank starts with the next, so that they do not all send to the same one at once. */
@@ -51,7 +52,8 @@ static int peer_in_turn(const yoke_group *group, int turn)
     return (group->rank + turn) % group->size;
 }
 
-static bool send_to_owners(const struct collective_op *call, const struct block_exchange *exchange, size_t round)
+static bool send_to_owners(const struct collective_op *call, const struct block_exchange *exchange,
+                           size_t round)
 {
     for (int turn = 1; turn < call->group->size; turn++) {
         int peer = peer_in_turn(call->group, turn);
@@ -67,7 +69,7 @@ static char *own_chunk(const struct block_exchange *exchange, struct byte_span c
     return exchange->own + (chunk.size ? round * CHUNK : 0);
 }
 
-static bool combine_own(const struct collective_op *call, const struct block_exchange *exchange, size_t round)
+static bool reduce_own(const struct collective_op *call, const struct block_exchange *exchange, size_t round)
 {
     yoke_group *group = call->group;
     struct byte_span chunk = chunk_of(call, exchange, group->rank, round);
@@ -80,7 +82,7 @@ static bool combine_own(const struct collective_op *call, const struct block_exc
         /* The result may take the place of this rank's term, but only once that is used. */
         char *result = rank < group->rank ? group->received[0].data : own_chunk(exchange, chunk, round);
         if (rank > 0)
-            combine(call, result, sum, term, chunk.size);
+            reduce(call, result, sum, term, chunk.size);
         sum = rank > 0 ? result : term;
     }
     if (group->size == 1)
@@ -97,7 +99,8 @@ static bool send_own(const struct collective_op *call, const struct block_exchan
     return true;
 }
 
-static bool receive_from_owners(const struct collective_op *call, const struct block_exchange *exchange, size_t round)
+static bool receive_from_owners(const struct collective_op *call, const struct block_exchange *exchange,
+                                size_t round)
 {
     yoke_group *group = call->group;
     for (int turn = group->size - 1; turn > 0; turn--) {
@@ -121,7 +124,7 @@ static bool run_exchange(const struct collective_op *call, const struct block_ex
         if (exchange->in && step < rounds)
             ok = send_to_owners(call, exchange, step);
         if (exchange->in && middle < rounds)
-            ok = ok && combine_own(call, exchange, middle);
+            ok = ok && reduce_own(call, exchange, middle);
         if (exchange->out && middle < rounds)
             ok = ok && send_own(call, exchange, middle);
         if (exchange->out && last < rounds)
@@ -147,7 +150,7 @@ static bool pass_up(const struct collective_op *call, const char *in, char *out,
     if (!call_receive(call, group->rank - 1, sum, size))
         return false;
     bool last = group->rank == group->size - 1;
-    combine(call, last ? out : sum->data, sum->data, in, size);
+    reduce(call, last ? out : sum->data, sum->data, in, size);
     return last || call_send(call, group->rank + 1, sum->data, size);
 }
 
@@ -180,7 +183,7 @@ static bool run_chain(const struct collective_op *call, const char *in, char *ou
     return ok;
 }
 
-static bool combine_all(const struct collective_op *call, const char *in, char *out)
+static bool reduce_all(const struct collective_op *call, const char *in, char *out)
 {
     const yoke_group *group = call->group;
     size_t item = ITEM_TYPES[call->type].size, total = call->count * item;
@@ -190,15 +193,15 @@ static bool combine_all(const struct collective_op *call, const char *in, char *
     if (!group->meshed)
         return run_chain(call, in, out, total);
     size_t block = divide_up(call->count, group->size) * item;
-    return run_exchange(
-        call, &(struct block_exchange){total, block, block, in, out + smaller(group->rank * block, total), out});
+    return run_exchange(call, &(struct block_exchange){total, block, block, in,
+                                                       out + smaller(group->rank * block, total), out});
 }
 
-static bool all_reduce(yoke_group *group, enum collective_type operation, const void *in, void *out, size_t count,
-                       yoke_type type)
+static bool all_reduce(yoke_group *group, enum collective_type operation, const void *in, void *out,
+                       size_t count, yoke_type type)
 {
     struct collective_op call = {.group = group, .operation = operation, .type = type, .count = count};
-    return call_end(&call, call_begin(&call) && (count ? combine_all(&call, in, out) : meet(&call)));
+    return call_end(&call, call_begin(&call) && (count ? reduce_all(&call, in, out) : meet(&call)));
 }
 
 bool yoke_group_all_sum(yoke_group *group, const void *in, void *out, size_t count, yoke_type type)
@@ -219,7 +222,8 @@ bool yoke_group_all_min(yoke_group *group, const void *in, void *out, size_t cou
 static bool scatter(const struct collective_op *call, const char *in, char *out)
 {
     size_t block = call->count * ITEM_TYPES[call->type].size;
-    return run_exchange(call, &(struct block_exchange){block * call->group->size, block, block, in, out, NULL});
+    return run_exchange(call,
+                        &(struct block_exchange){block * call->group->size, block, block, in, out, NULL});
 }
 
 bool yoke_group_sum_scatter(yoke_group *group, const void *in, void *out, size_t count, yoke_type type)
@@ -234,7 +238,8 @@ static bool gather(const struct collective_op *call, const char *in, char *out)
     char *own = out + call->group->rank * block;
     if (own != in)
         memmove(own, in, block);
-    return run_exchange(call, &(struct block_exchange){block * call->group->size, block, block, NULL, own, out});
+    return run_exchange(call,
+                        &(struct block_exchange){block * call->group->size, block, block, NULL, own, out});
 }
 
 bool yoke_group_all_gather(yoke_group *group, const void *in, void *out, size_t size)

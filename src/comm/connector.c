@@ -29,10 +29,10 @@ struct pending_connection {
     struct handshake said;
 };
 
-struct switchboard {
-    const struct roster *roster;
+struct connector {
+    const struct job_env *job_env;
     struct connections *lines;
-    int listeners[ROSTER_MOST_ADDRESSES], listener_count;
+    int listeners[JOB_ENV_MOST_ADDRESSES], listener_count;
     size_t most_answered;
     bool canvassing;
     struct pending_connection *calls;
@@ -40,9 +40,9 @@ struct switchboard {
     size_t call_count, call_capacity, watch_capacity;
 };
 
-void lines_close(struct connections *lines)
+void connections_close(struct connections *lines)
 {
-    for (int i = 0; i < ROSTER_MOST_ADDRESSES; i++)
+    for (int i = 0; i < JOB_ENV_MOST_ADDRESSES; i++)
         links_close(&lines->at[i].link, 1);
     *lines = (struct connections){0};
 }
@@ -77,17 +77,18 @@ static bool hear(struct pending_connection *call, void *turn, size_t size)
     return call->heard == 0;
 }
 
-static bool establish(struct switchboard *board, struct pending_connection *call, int peer)
+static bool establish(struct connector *connector, struct pending_connection *call, int peer)
 {
-    struct connections *lines = &board->lines[peer];
+    struct connections *lines = &connector->lines[peer];
     struct connection *line = &lines->at[call->index];
     bool dialled = call->purpose != ANSWERING;
     struct ciphers ciphers;
-    if (!handshake_conclude(&call->said, board->roster, peer, dialled, &ciphers))
+    if (!handshake_conclude(&call->said, connector->job_env, peer, dialled, &ciphers))
         return false;
-    *line = (struct connection){tcp_link(call->socket, &ciphers, board->roster->timeout), call->socket,
-                          &board->roster->ranks[dialled ? peer : board->roster->rank].addresses[call->index],
-                          dialled, ciphers.out.kind != CIPHER_NONE};
+    *line = (struct connection){
+        tcp_link(call->socket, &ciphers, connector->job_env->timeout), call->socket,
+        &connector->job_env->ranks[dialled ? peer : connector->job_env->rank].addresses[call->index], dialled,
+        ciphers.out.kind != CIPHER_NONE};
     sodium_memzero(&ciphers, sizeof ciphers);
     if (line->link && !lines->first)
         lines->first = line;
@@ -101,90 +102,94 @@ static void drop(struct pending_connection *call)
     call->purpose = UNUSED;
 }
 
-static struct pending_connection *add_call(struct switchboard *board)
+static struct pending_connection *add_call(struct connector *connector)
 {
-    for (size_t i = 0; i < board->call_count; i++)
-        if (board->calls[i].purpose == UNUSED)
-            return &board->calls[i];
-    if (!reserve(&board->calls, &board->call_capacity, board->call_count + 1, sizeof *board->calls))
+    for (size_t i = 0; i < connector->call_count; i++)
+        if (connector->calls[i].purpose == UNUSED)
+            return &connector->calls[i];
+    if (!reserve(&connector->calls, &connector->call_capacity, connector->call_count + 1,
+                 sizeof *connector->calls))
         return NULL;
-    return &board->calls[board->call_count++];
+    return &connector->calls[connector->call_count++];
 }
 
-static bool add_one_dialled(struct switchboard *board, int peer, int index, enum purpose purpose)
+static bool add_one_dialled(struct connector *connector, int peer, int index, enum purpose purpose)
 {
-    struct pending_connection *call = add_call(board);
+    struct pending_connection *call = add_call(connector);
     if (call)
         *call = (struct pending_connection){
             .purpose = purpose, .socket = -1, .peer = peer, .index = index, .began = clock_now()};
     return call;
 }
 
-static bool add_dialled(struct switchboard *board, int peer, enum purpose purpose)
+static bool add_dialled(struct connector *connector, int peer, enum purpose purpose)
 {
-    for (int index = 0; index < board->roster->ranks[peer].address_count; index++)
-        if (!board->lines[peer].at[index].link && !add_one_dialled(board, peer, index, purpose))
+    for (int index = 0; index < connector->job_env->ranks[peer].address_count; index++)
+        if (!connector->lines[peer].at[index].link && !add_one_dialled(connector, peer, index, purpose))
             return false;
     return true;
 }
 
-bool switchboard_seek(struct switchboard *board, int peer)
+bool connector_seek(struct connector *connector, int peer)
 {
-    return add_dialled(board, peer, SEEKING);
+    return add_dialled(connector, peer, SEEKING);
 }
 
-bool switchboard_explore(struct switchboard *board, int peer)
+bool connector_explore(struct connector *connector, int peer)
 {
-    return add_dialled(board, peer, EXPLORING);
+    return add_dialled(connector, peer, EXPLORING);
 }
 
-bool switchboard_canvass(struct switchboard *board, int peer)
+bool connector_canvass(struct connector *connector, int peer)
 {
-    board->canvassing = true;
-    return switchboard_explore(board, peer);
+    connector->canvassing = true;
+    return connector_explore(connector, peer);
 }
 
-bool switchboard_dial(struct switchboard *board, int peer, int index)
+bool connector_dial(struct connector *connector, int peer, int index)
 {
-    board->canvassing = true;
-    return add_one_dialled(board, peer, index, EXPLORING);
+    connector->canvassing = true;
+    return add_one_dialled(connector, peer, index, EXPLORING);
 }
 
-bool switchboard_dialling(const struct switchboard *board)
+bool connector_dialling(const struct connector *connector)
 {
-    for (size_t i = 0; i < board->call_count; i++)
-        if (board->calls[i].purpose >= SEEKING)
+    for (size_t i = 0; i < connector->call_count; i++)
+        if (connector->calls[i].purpose >= SEEKING)
             return true;
     return false;
 }
 
-static const struct address *target_of(const struct switchboard *board, const struct pending_connection *call)
+static const struct address *target_of(const struct connector *connector,
+                                       const struct pending_connection *call)
 {
-    return &board->roster->ranks[call->peer].addresses[call->index];
+    return &connector->job_env->ranks[call->peer].addresses[call->index];
 }
 
-void switchboard_explain(const struct switchboard *board, int peer, double seconds)
+void connector_explain(const struct connector *connector, int peer, double seconds)
 {
     struct buffer tries = {0};
-    for (const struct pending_connection *call = board->calls; call < board->calls + board->call_count; call++)
+    for (const struct pending_connection *call = connector->calls;
+         call < connector->calls + connector->call_count; call++)
         if (call->purpose == SEEKING && call->peer == peer)
             buffer_print(&tries, "%s at %s within %g s: %s", tries.size ? "; nor" : "",
-                         target_of(board, call)->text, seconds,
+                         target_of(connector, call)->text, seconds,
                          call->socket < 0 ? strerror(call->cause) : "no answer");
-    error_set("cannot reach rank %d on %s%s", peer, board->roster->ranks[peer].host,
+    error_set("cannot reach rank %d on %s%s", peer, connector->job_env->ranks[peer].host,
               tries.size ? tries.data : "");
     buffer_free(&tries);
 }
 
 /* Dials, or gives up, if it is time to. Returns when it will next be. */
-static double tend_dialled(const struct switchboard *board, struct pending_connection *call, double now)
+static double tend_dialled(const struct connector *connector, struct pending_connection *call, double now)
 {
     double limit = INFINITY;
     if (call->purpose == EXPLORING && !call->responded)
         limit = call->began +
                 (call->socket >= 0 && address_connected(call->socket) ? SPEAK_SECONDS : ACCEPT_SECONDS);
     /* Every address gets its try, however slow this host is. */
-    if ((now >= limit && call->retry > 0) || (call->purpose == SEEKING && board->lines[call->peer].first)) {
+    if ((now >= limit && call->retry > 0) ||
+        (call->purpose == SEEKING && connector->lines[call->peer].first)) {
         drop(call);
         return now;
     }
@@ -193,21 +198,22 @@ static double tend_dialled(const struct switchboard *board, struct pending_conne
         call->retry = now + fmin(0.002 + (now - call->began) / 8, 0.25);
         call->responded = false;
         call->heard = 0;
-        if ((call->socket = address_dial(target_of(board, call))) < 0)
+        if ((call->socket = address_dial(target_of(connector, call))) < 0)
             hang_up(call, errno);
     }
     return call->purpose == UNUSED ? now : call->socket < 0 ? call->retry : limit;
 }
 
 /* Seeking makes one line, so that both ends know which was first. Exploring makes one for each cable. */
-static bool is_redundant(const struct switchboard *board, const struct pending_connection *call)
+static bool is_redundant(const struct connector *connector, const struct pending_connection *call)
 {
-    bool one_only = call->purpose == SEEKING || roster_is_local(board->roster, call->peer);
-    int rivals[2 * ROSTER_MOST_ADDRESSES], count = 0;
-    for (int index = 0; index < ROSTER_MOST_ADDRESSES; index++)
-        if (board->lines[call->peer].at[index].link)
-            rivals[count++] = board->lines[call->peer].at[index].socket;
-    for (const struct pending_connection *other = board->calls; other < board->calls + board->call_count; other++)
+    bool one_only = call->purpose == SEEKING || job_env_is_local(connector->job_env, call->peer);
+    int rivals[2 * JOB_ENV_MOST_ADDRESSES], count = 0;
+    for (int index = 0; index < JOB_ENV_MOST_ADDRESSES; index++)
+        if (connector->lines[call->peer].at[index].link)
+            rivals[count++] = connector->lines[call->peer].at[index].socket;
+    for (const struct pending_connection *other = connector->calls;
+         other < connector->calls + connector->call_count; other++)
         if (other->purpose == call->purpose && other->peer == call->peer && other->socket >= 0 &&
             other->responded)
             rivals[count++] = other->socket;
@@ -218,142 +224,145 @@ static bool is_redundant(const struct switchboard *board, const struct pending_c
 }
 
 /* Names alone do not show it, since two hosts may have the same. */
-static bool stays_on_host(const struct switchboard *board, const struct pending_connection *call)
+static bool stays_on_host(const struct connector *connector, const struct pending_connection *call)
 {
-    const struct address *target = target_of(board, call);
-    return roster_is_local(board->roster, call->peer) &&
+    const struct address *target = target_of(connector, call);
+    return job_env_is_local(connector->job_env, call->peer) &&
            (address_is_loopback(target) || address_is_ours(target));
 }
 
-static bool continue_dialled(struct switchboard *board, struct pending_connection *call)
+static bool continue_dialled(struct connector *connector, struct pending_connection *call)
 {
-    const struct roster *roster = board->roster;
+    const struct job_env *job_env = connector->job_env;
     struct handshake *said = &call->said;
     int peer = call->peer;
-    const char *host = roster->ranks[peer].host, *address = target_of(board, call)->text;
+    const char *host = job_env->ranks[peer].host, *address = target_of(connector, call)->text;
     if (!call->responded && hear(call, &said->challenge, sizeof said->challenge)) {
         if (!handshake_is_ours(said))
             return failure("rank %d on %s should be at %s, but another program or another version of yoke "
                            "answers there",
                            peer, host, address);
-        if (!board->canvassing && is_redundant(board, call)) {
+        if (!connector->canvassing && is_redundant(connector, call)) {
             hang_up(call, EALREADY);
             return true;
         }
-        handshake_respond(said, roster, peer, stays_on_host(board, call));
+        handshake_respond(said, job_env, peer, stays_on_host(connector, call));
         call->responded = say(call, &said->response, sizeof said->response);
     } else if (call->responded && hear(call, &said->verdict, sizeof said->verdict)) {
-        if (!handshake_accept(said, roster, peer))
+        if (!handshake_accept(said, job_env, peer))
             return failure("rank %d on %s (%s) belongs to another job: its " SECRET_VARIABLE
                            " or its list of ranks differs",
                            peer, host, address);
-        return establish(board, call, peer);
+        return establish(connector, call, peer);
     }
     return true;
 }
 
 /* When there are too many calls, the oldest gives way. If that was a rank, it dials again. */
-static bool answer(struct switchboard *board, int index)
+static bool answer(struct connector *connector, int index)
 {
-    int socket = address_accept(board->listeners[index]);
+    int socket = address_accept(connector->listeners[index]);
     if (socket < 0)
         return true;
     struct pending_connection *oldest = NULL;
     size_t answered = 0;
-    for (struct pending_connection *call = board->calls; call < board->calls + board->call_count; call++) {
+    for (struct pending_connection *call = connector->calls; call < connector->calls + connector->call_count;
+         call++) {
         answered += call->purpose == ANSWERING;
         if (call->purpose == ANSWERING && (!oldest || call->began < oldest->began))
             oldest = call;
     }
-    if (oldest && answered >= board->most_answered)
+    if (oldest && answered >= connector->most_answered)
         drop(oldest);
-    struct pending_connection *call = add_call(board);
+    struct pending_connection *call = add_call(connector);
     if (!call) {
         stream_close(&socket);
         return false;
     }
-    *call = (struct pending_connection){.purpose = ANSWERING, .socket = socket, .index = index, .began = clock_now()};
+    *call = (struct pending_connection){
+        .purpose = ANSWERING, .socket = socket, .index = index, .began = clock_now()};
     handshake_challenge(&call->said);
     say(call, &call->said.challenge, sizeof call->said.challenge);
     return true;
 }
 
-static bool continue_answered(struct switchboard *board, struct pending_connection *call)
+static bool continue_answered(struct connector *connector, struct pending_connection *call)
 {
     struct handshake *said = &call->said;
     if (!hear(call, &said->response, sizeof said->response))
         return true;
-    int peer = handshake_judge(said, board->roster);
-    bool welcome = peer >= 0 && !board->lines[peer].at[call->index].link;
+    int peer = handshake_judge(said, connector->job_env);
+    bool welcome = peer >= 0 && !connector->lines[peer].at[call->index].link;
     if (!welcome)
         memset(&said->verdict, 0, sizeof said->verdict);
-    bool ok = !say(call, &said->verdict, sizeof said->verdict) || !welcome || establish(board, call, peer);
+    bool ok =
+        !say(call, &said->verdict, sizeof said->verdict) || !welcome || establish(connector, call, peer);
     drop(call);
     return ok;
 }
 
-bool switchboard_advance(struct switchboard *board, struct pollfd other, double deadline)
+bool connector_advance(struct connector *connector, struct pollfd other, double deadline)
 {
-    size_t count = board->call_count, watched = count + board->listener_count + 1;
-    if (!reserve(&board->watches, &board->watch_capacity, watched, sizeof *board->watches))
+    size_t count = connector->call_count, watched = count + connector->listener_count + 1;
+    if (!reserve(&connector->watches, &connector->watch_capacity, watched, sizeof *connector->watches))
         return false;
-    struct pollfd *watches = board->watches; /* calls, listeners, other */
+    struct pollfd *watches = connector->watches; /* calls, listeners, other */
     for (size_t i = 0; i < count; i++) {
-        if (board->calls[i].purpose >= SEEKING)
-            deadline = fmin(deadline, tend_dialled(board, &board->calls[i], clock_now()));
-        watches[i] = (struct pollfd){.fd = board->calls[i].socket, .events = POLLIN};
+        if (connector->calls[i].purpose >= SEEKING)
+            deadline = fmin(deadline, tend_dialled(connector, &connector->calls[i], clock_now()));
+        watches[i] = (struct pollfd){.fd = connector->calls[i].socket, .events = POLLIN};
     }
-    for (int index = 0; index < board->listener_count; index++)
-        watches[count + index] = (struct pollfd){.fd = board->listeners[index], .events = POLLIN};
+    for (int index = 0; index < connector->listener_count; index++)
+        watches[count + index] = (struct pollfd){.fd = connector->listeners[index], .events = POLLIN};
     watches[watched - 1] = other;
     stream_wait(watches, watched, deadline);
     for (size_t i = 0; i < count; i++) {
-        struct pending_connection *call = &board->calls[i];
+        struct pending_connection *call = &connector->calls[i];
         if (watches[i].revents && call->purpose == ANSWERING) {
-            if (!continue_answered(board, call))
+            if (!continue_answered(connector, call))
                 return false;
-        } else if (watches[i].revents && !continue_dialled(board, call)) {
+        } else if (watches[i].revents && !continue_dialled(connector, call)) {
             if (call->purpose == SEEKING)
                 return false;
             drop(call); /* from here, the address of a cable elsewhere may be anyone's */
         }
     }
-    for (int index = 0; index < board->listener_count; index++)
-        if (watches[count + index].revents && !answer(board, index))
+    for (int index = 0; index < connector->listener_count; index++)
+        if (watches[count + index].revents && !answer(connector, index))
             return false;
     return true;
 }
 
-struct switchboard *switchboard_open(struct roster *roster, struct connections *lines)
+struct connector *connector_open(struct job_env *job_env, struct connections *lines)
 {
-    struct switchboard *board = allocate(1, sizeof *board);
-    if (!board)
+    struct connector *connector = allocate(1, sizeof *connector);
+    if (!connector)
         return NULL;
-    int count = roster->ranks[roster->rank].address_count;
-    *board = (struct switchboard){
-        .roster = roster, .lines = lines, .most_answered = roster->size * count + SPARE_CALLS};
-    bool ok = reserve(&board->calls, &board->call_capacity, 1, sizeof *board->calls);
-    while (ok && board->listener_count < count) {
-        struct address *address = &roster->ranks[roster->rank].addresses[board->listener_count];
-        int listener = board->listeners[board->listener_count++] = address_bind(address);
+    int count = job_env->ranks[job_env->rank].address_count;
+    *connector = (struct connector){
+        .job_env = job_env, .lines = lines, .most_answered = job_env->size * count + SPARE_CALLS};
+    bool ok = reserve(&connector->calls, &connector->call_capacity, 1, sizeof *connector->calls);
+    while (ok && connector->listener_count < count) {
+        struct address *address = &job_env->ranks[job_env->rank].addresses[connector->listener_count];
+        int listener = connector->listeners[connector->listener_count++] = address_bind(address);
         ok = listener >= 0 &&
              (listen(listener, SOMAXCONN) == 0 || system_failure("cannot listen on %s", address->text));
     }
     if (ok)
-        return board;
-    switchboard_close(board);
+        return connector;
+    connector_close(connector);
     return NULL;
 }
 
-void switchboard_close(struct switchboard *board)
+void connector_close(struct connector *connector)
 {
-    if (!board)
+    if (!connector)
         return;
-    for (int index = 0; index < board->listener_count; index++)
-        stream_close(&board->listeners[index]);
-    for (size_t i = 0; i < board->call_count; i++)
-        drop(&board->calls[i]);
-    free(board->calls);
-    free(board->watches);
-    free(board);
+    for (int index = 0; index < connector->listener_count; index++)
+        stream_close(&connector->listeners[index]);
+    for (size_t i = 0; i < connector->call_count; i++)
+        drop(&connector->calls[i]);
+    free(connector->calls);
+    free(connector->watches);
+    free(connector);
 }

@@ -12,29 +12,29 @@ enum { FIRST_TIMEOUT = 600 };
 
 bool group_launched(void)
 {
-    return roster_launched() || mpi_launched();
+    return job_env_launched() || mpi_launched();
 }
 
 static bool is_meshed(const yoke_group *group)
 {
     for (int i = 0; i < group->size; i++)
         for (int j = 0; j < i; j++)
-            if (!routes_direct(post_routes(group->post), group->places[i].rank, group->places[j].rank))
+            if (!routes_direct(router_routes(group->router), group->places[i].rank, group->places[j].rank))
                 return false;
     return true;
 }
 
-static yoke_group *whole_job(struct post *post)
+static yoke_group *whole_job(struct router *router)
 {
-    yoke_group *group = post ? allocate(1, sizeof *group) : NULL;
+    yoke_group *group = router ? allocate(1, sizeof *group) : NULL;
     if (!group) {
-        if (post)
-            post_close_mailbox(post, 0, NULL, 0);
+        if (router)
+            router_close_mailbox(router, 0, NULL, 0);
         return NULL;
     }
-    group->post = post;
-    group->rank = post_roster(post)->rank;
-    group->size = post_roster(post)->size;
+    group->router = router;
+    group->rank = router_job_env(router)->rank;
+    group->size = router_job_env(router)->size;
     group->timeout = FIRST_TIMEOUT;
     for (int rank = 0; rank < group->size; rank++)
         group->places[rank].rank = rank;
@@ -44,17 +44,17 @@ static yoke_group *whole_job(struct post *post)
 
 yoke_group *yoke_group_join(const char *backend)
 {
-    return whole_job(post_join(backend));
+    return whole_job(router_join(backend));
 }
 
 yoke_group *group_alone(void)
 {
-    return whole_job(post_alone());
+    return whole_job(router_alone());
 }
 
-yoke_group *group_accept(const struct invitation *invitation)
+yoke_group *group_accept(const struct join_info *join_info)
 {
-    return whole_job(post_accept(invitation));
+    return whole_job(router_accept(join_info));
 }
 
 struct split_request {
@@ -62,7 +62,7 @@ struct split_request {
     uint32_t mailbox;
 };
 
-static void seat_members(yoke_group *part, const yoke_group *group, const struct split_request *wishes)
+static void pin_threads(yoke_group *part, const yoke_group *group, const struct split_request *wishes)
 {
     int32_t color = wishes[group->rank].color;
     for (int rank = 0; rank < group->size; rank++) {
@@ -83,17 +83,17 @@ static void seat_members(yoke_group *part, const yoke_group *group, const struct
 yoke_group *yoke_group_split(yoke_group *group, int color, int key)
 {
     struct split_request wish = {.color = color, .key = key}, wishes[GROUP_MOST_RANKS];
-    if (!post_open_mailbox(group->post, &wish.mailbox))
+    if (!router_open_mailbox(group->router, &wish.mailbox))
         return NULL;
     yoke_group *part =
         yoke_group_all_gather(group, &wish, wishes, sizeof wish) ? allocate(1, sizeof *part) : NULL;
     if (!part) {
-        post_close_mailbox(group->post, wish.mailbox, NULL, 0);
+        router_close_mailbox(group->router, wish.mailbox, NULL, 0);
         return NULL;
     }
-    part->post = group->post;
+    part->router = group->router;
     part->timeout = group->timeout;
-    seat_members(part, group, wishes);
+    pin_threads(part, group, wishes);
     part->meshed = is_meshed(part);
     return part;
 }
@@ -104,7 +104,7 @@ void yoke_group_leave(yoke_group *group)
         return;
     char error[ERROR_CAPACITY];
     error_copy(error);
-    post_close_mailbox(group->post, group->places[group->rank].mailbox, group->places, group->size);
+    router_close_mailbox(group->router, group->places[group->rank].mailbox, group->places, group->size);
     for (size_t i = 0; i < COUNT_OF(group->received); i++)
         buffer_free(&group->received[i]);
     free(group);
@@ -128,30 +128,30 @@ void yoke_group_set_timeout(yoke_group *group, double seconds)
 
 const char *yoke_group_link(const yoke_group *group, int peer)
 {
-    return peer >= 0 && peer < group->size ? post_describe(group->post, group->places[peer].rank)
+    return peer >= 0 && peer < group->size ? router_describe(group->router, group->places[peer].rank)
                                            : "no such rank";
 }
 
-const struct roster *group_roster(const yoke_group *group)
+const struct job_env *group_job_env(const yoke_group *group)
 {
-    return post_roster(group->post);
+    return router_job_env(group->router);
 }
 
 int group_local_rank(const yoke_group *group)
 {
-    const struct roster *roster = post_roster(group->post);
-    return roster_count_local(roster, roster->rank);
+    const struct job_env *job_env = router_job_env(group->router);
+    return job_env_count_local(job_env, job_env->rank);
 }
 
 int group_local_size(const yoke_group *group)
 {
-    const struct roster *roster = post_roster(group->post);
-    return roster_count_local(roster, roster->size);
+    const struct job_env *job_env = router_job_env(group->router);
+    return job_env_count_local(job_env, job_env->size);
 }
 
 const char *group_host(const yoke_group *group, int rank)
 {
-    return post_roster(group->post)->ranks[group->places[rank].rank].host;
+    return router_job_env(group->router)->ranks[group->places[rank].rank].host;
 }
 
 static bool is_peer(const yoke_group *group, int peer)
@@ -163,9 +163,9 @@ static bool is_peer(const yoke_group *group, int peer)
 bool member_send(yoke_group *group, int peer, enum lane lane, uint64_t subject, const void *data, size_t size)
 {
     bool ok = size <= GROUP_LARGEST_MESSAGE
-                  ? post_send(group->post, group->places[peer], lane, subject, data, size)
+                  ? post_send(group->router, group->places[peer], lane, subject, data, size)
                   : failure("%zu bytes are more than a message's limit of %d", size, GROUP_LARGEST_MESSAGE);
-    if (!ok && post_abandoned(group->post))
+    if (!ok && router_abandoned(group->router))
         return false;
     return ok ||
            failure_within("cannot send to rank %d on %s", group->places[peer].rank, group_host(group, peer));
@@ -176,16 +176,16 @@ bool member_receive(yoke_group *group, int peer, enum lane lane, uint64_t *subje
 {
     struct mailbox_address own = group->places[group->rank];
     int from = group->places[peer].rank;
-    enum arrival arrival = post_receive(group->post, own.mailbox, lane, from, subject, message, deadline);
+    enum arrival arrival = router_receive(group->router, own.mailbox, lane, from, subject, message, deadline);
     if (arrival == ARRIVED)
         return true;
     if (arrival == LOST) {
-        if (post_abandoned(group->post))
+        if (router_abandoned(group->router))
             return false;
         group->lost[peer] = true;
         return failure_within("lost rank %d on %s", from, group_host(group, peer));
     }
-    int last = routes_before(post_routes(group->post), from, own.rank, own.rank);
+    int last = routes_before(router_routes(group->router), from, own.rank, own.rank);
     if (last != from)
         return failure("rank %d on %s sent no message within %g s, or rank %d did not forward it", from,
                        group_host(group, peer), seconds, last);
@@ -206,34 +206,34 @@ bool group_receive(yoke_group *group, int peer, struct buffer *message, double s
 
 bool group_lost(const yoke_group *group, int peer)
 {
-    return peer >= 0 && peer < group->size && (group->lost[peer] || post_abandoned(group->post));
+    return peer >= 0 && peer < group->size && (group->lost[peer] || router_abandoned(group->router));
 }
 
 bool group_send_beat(yoke_group *group, int peer, const void *data, size_t size)
 {
-    return member_send(group, peer, LANE_PULSE, 0, data, size);
+    return member_send(group, peer, LANE_HEARTBEAT, 0, data, size);
 }
 
 enum arrival group_take_beat(yoke_group *group, int peer, struct buffer *message)
 {
     uint64_t subject;
-    return post_receive(group->post, group->places[group->rank].mailbox, LANE_PULSE, group->places[peer].rank,
-                        &subject, message, 0);
+    return router_receive(group->router, group->places[group->rank].mailbox, LANE_HEARTBEAT,
+                          group->places[peer].rank, &subject, message, 0);
 }
 
 uint64_t group_heard(const yoke_group *group, int peer)
 {
-    return post_heard(group->post, group->places[peer].rank);
+    return router_heard(group->router, group->places[peer].rank);
 }
 
 uint64_t group_naps(const yoke_group *group)
 {
-    return post_naps(group->post);
+    return router_naps(group->router);
 }
 
 void group_abandon(yoke_group *group, const char *reason)
 {
-    post_abandon(group->post, reason);
+    router_abandon(group->router, reason);
 }
 
 bool yoke_group_send(yoke_group *group, const void *data, size_t size, int peer)

@@ -21,10 +21,10 @@ bool group_launched(void);
 yoke_group *group_alone(void);
 
 /* As yoke_group_join, but by a struct from job_env.h in place of the environment. */
-struct invitation;
-yoke_group *group_accept(const struct invitation *invitation);
+struct join_info;
+yoke_group *group_accept(const struct join_info *join_info);
 
-const struct roster *group_roster(const yoke_group *group);
+const struct job_env *group_job_env(const yoke_group *group);
 int group_local_rank(const yoke_group *group); /* among the job's ranks on this host */
 int group_local_size(const yoke_group *group);
 const char *group_host(const yoke_group *group, int rank);

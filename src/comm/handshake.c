@@ -11,31 +11,31 @@ static const char MARK[8] = "yoke 3\r\n"; /* the number is the version of the wi
 
 enum role { DIALLER = 'D', LISTENER = 'L' };
 
-static void prove(const struct handshake *handshake, const struct roster *roster, enum role role,
+static void prove(const struct handshake *handshake, const struct job_env *job_env, enum role role,
                   int listener, uint8_t *proof)
 {
     enum { PREFACE = 1 + 2 * NUMBER_BYTES };
     size_t said = role == DIALLER ? offsetof(struct handshake, response.proof)
                                   : offsetof(struct handshake, verdict.proof);
-    uint8_t facts[PREFACE + offsetof(struct handshake, verdict.proof)] = {role};
-    number_encode(facts + 1, roster->size);
-    number_encode(facts + 1 + NUMBER_BYTES, listener);
-    memcpy(facts + PREFACE, handshake, said);
-    crypto_auth(proof, facts, PREFACE + said, roster->key);
+    uint8_t info[PREFACE + offsetof(struct handshake, verdict.proof)] = {role};
+    number_encode(info + 1, job_env->size);
+    number_encode(info + 1 + NUMBER_BYTES, listener);
+    memcpy(info + PREFACE, handshake, said);
+    crypto_auth(proof, info, PREFACE + said, job_env->key);
 }
 
-static bool proved(const struct handshake *handshake, const struct roster *roster, enum role role,
+static bool proved(const struct handshake *handshake, const struct job_env *job_env, enum role role,
                    int listener)
 {
     uint8_t expected[PROOF_BYTES];
-    prove(handshake, roster, role, listener, expected);
+    prove(handshake, job_env, role, listener, expected);
     return sodium_memcmp(expected, role == DIALLER ? handshake->response.proof : handshake->verdict.proof,
                          sizeof expected) == 0;
 }
 
-static uint8_t offer_of(const struct roster *roster)
+static uint8_t offer_of(const struct job_env *job_env)
 {
-    return roster->plain ? 0 : cipher_offer();
+    return job_env->plain ? 0 : cipher_offer();
 }
 
 void handshake_challenge(struct handshake *handshake)
@@ -50,61 +50,61 @@ bool handshake_is_ours(const struct handshake *handshake)
     return memcmp(handshake->challenge.mark, MARK, sizeof MARK) == 0;
 }
 
-void handshake_respond(struct handshake *handshake, const struct roster *roster, int peer, bool one_host)
+void handshake_respond(struct handshake *handshake, const struct job_env *job_env, int peer, bool one_host)
 {
-    number_encode(handshake->response.rank, roster->rank);
+    number_encode(handshake->response.rank, job_env->rank);
     crypto_kx_keypair(handshake->response.share, handshake->private_key);
-    handshake->response.offer = offer_of(roster);
+    handshake->response.offer = offer_of(job_env);
     handshake->response.one_host = one_host;
-    prove(handshake, roster, DIALLER, peer, handshake->response.proof);
+    prove(handshake, job_env, DIALLER, peer, handshake->response.proof);
 }
 
-int handshake_judge(struct handshake *handshake, const struct roster *roster)
+int handshake_judge(struct handshake *handshake, const struct job_env *job_env)
 {
     uint32_t peer = number_decode(handshake->response.rank);
-    if (peer == (uint32_t)roster->rank || peer >= (uint32_t)roster->size ||
-        !proved(handshake, roster, DIALLER, roster->rank))
+    if (peer == (uint32_t)job_env->rank || peer >= (uint32_t)job_env->size ||
+        !proved(handshake, job_env, DIALLER, job_env->rank))
         return -1;
-    handshake->verdict.offer = offer_of(roster);
-    prove(handshake, roster, LISTENER, roster->rank, handshake->verdict.proof);
+    handshake->verdict.offer = offer_of(job_env);
+    prove(handshake, job_env, LISTENER, job_env->rank, handshake->verdict.proof);
     return (int)peer;
 }
 
-bool handshake_accept(const struct handshake *handshake, const struct roster *roster, int peer)
+bool handshake_accept(const struct handshake *handshake, const struct job_env *job_env, int peer)
 {
-    return proved(handshake, roster, LISTENER, peer);
+    return proved(handshake, job_env, LISTENER, peer);
 }
 
-static bool make_keys(const struct handshake *handshake, const struct roster *roster, bool dialler,
+static bool make_keys(const struct handshake *handshake, const struct job_env *job_env, bool dialler,
                       struct ciphers *ciphers)
 {
     enum { SAID = offsetof(struct handshake, private_key) };
-    uint8_t facts[SAID + crypto_scalarmult_BYTES], secrets[2][CIPHER_KEY_BYTES];
-    memcpy(facts, handshake, SAID);
-    if (crypto_scalarmult(facts + SAID, handshake->private_key,
+    uint8_t info[SAID + crypto_scalarmult_BYTES], secrets[2][CIPHER_KEY_BYTES];
+    memcpy(info, handshake, SAID);
+    if (crypto_scalarmult(info + SAID, handshake->private_key,
                           dialler ? handshake->challenge.share : handshake->response.share) != 0)
         return false;
-    crypto_generichash((uint8_t *)secrets, sizeof secrets, facts, sizeof facts, roster->key,
-                       sizeof roster->key);
+    crypto_generichash((uint8_t *)secrets, sizeof secrets, info, sizeof info, job_env->key,
+                       sizeof job_env->key);
     enum cipher_kind kind = cipher_choose(handshake->response.offer, handshake->verdict.offer);
     cipher_start(&ciphers->out, kind, secrets[dialler]);
     cipher_start(&ciphers->in, kind, secrets[!dialler]);
-    sodium_memzero(facts, sizeof facts);
+    sodium_memzero(info, sizeof info);
     sodium_memzero(secrets, sizeof secrets);
     return true;
 }
 
-bool handshake_conclude(struct handshake *handshake, const struct roster *roster, int peer, bool dialler,
+bool handshake_conclude(struct handshake *handshake, const struct job_env *job_env, int peer, bool dialler,
                         struct ciphers *ciphers)
 {
-    const char *host = roster->ranks[peer].host;
+    const char *host = job_env->ranks[peer].host;
     *ciphers = (struct ciphers){0};
     bool ok = !handshake->response.offer == !handshake->verdict.offer ||
               failure("rank %d on %s has encryption %s, and this rank has it %s; give --no-encryption (or "
                       "" ENCRYPTION_VARIABLE "=off) to all ranks or to none",
-                      peer, host, roster->plain ? "on" : "off", roster->plain ? "off" : "on");
-    if (ok && !roster->plain && !handshake->response.one_host)
-        ok = make_keys(handshake, roster, dialler, ciphers) ||
+                      peer, host, job_env->plain ? "on" : "off", job_env->plain ? "off" : "on");
+    if (ok && !job_env->plain && !handshake->response.one_host)
+        ok = make_keys(handshake, job_env, dialler, ciphers) ||
              failure("rank %d on %s sent a key that is unsafe", peer, host);
     sodium_memzero(handshake->private_key, sizeof handshake->private_key);
     return ok;

@@ -25,13 +25,13 @@ struct handshake {
 
 /* The listener's steps. The second gives the dialler's rank, or -1 for a stranger. */
 void handshake_challenge(struct handshake *handshake);
-int handshake_judge(struct handshake *handshake, const struct roster *roster);
+int handshake_judge(struct handshake *handshake, const struct job_env *job_env);
 
 /* The dialler's. The first two say whether the listener speaks this wire format, and is `peer`. */
 bool handshake_is_ours(const struct handshake *handshake);
-bool handshake_accept(const struct handshake *handshake, const struct roster *roster, int peer);
-void handshake_respond(struct handshake *handshake, const struct roster *roster, int peer, bool one_host);
+bool handshake_accept(const struct handshake *handshake, const struct job_env *job_env, int peer);
+void handshake_respond(struct handshake *handshake, const struct job_env *job_env, int peer, bool one_host);
 
 /* For both, once the other has proved itself. Fails if only one of them wants encryption. */
-bool handshake_conclude(struct handshake *handshake, const struct roster *roster, int peer, bool dialler,
+bool handshake_conclude(struct handshake *handshake, const struct job_env *job_env, int peer, bool dialler,
                         struct ciphers *ciphers);

@@ -20,110 +20,110 @@ static const char *variable(const char *override, const char *name)
     return getenv(override) ? getenv(override) : getenv(name);
 }
 
-bool roster_add_address(struct roster *roster, int rank, const char *text)
+bool job_env_add_address(struct job_env *job_env, int rank, const char *text)
 {
-    struct address address, *addresses = roster->ranks[rank].addresses;
-    int *count = &roster->ranks[rank].address_count;
+    struct address address, *addresses = job_env->ranks[rank].addresses;
+    int *count = &job_env->ranks[rank].address_count;
     if (!address_parse(&address, text))
         return failure_within("rank %d", rank);
-    if (!*roster->ranks[rank].host || strcmp(roster->ranks[rank].host, UNNAMED) == 0)
-        memcpy(roster->ranks[rank].host, address.ip, sizeof address.ip);
+    if (!*job_env->ranks[rank].host || strcmp(job_env->ranks[rank].host, UNNAMED) == 0)
+        memcpy(job_env->ranks[rank].host, address.ip, sizeof address.ip);
     for (int i = 0; i < *count; i++)
         if (strcmp(addresses[i].ip, address.ip) == 0)
             return true;
-    if (*count == ROSTER_MOST_ADDRESSES)
-        return failure("rank %d has more than %d IP addresses", rank, ROSTER_MOST_ADDRESSES);
+    if (*count == JOB_ENV_MOST_ADDRESSES)
+        return failure("rank %d has more than %d IP addresses", rank, JOB_ENV_MOST_ADDRESSES);
     addresses[(*count)++] = address;
     return true;
 }
 
-static bool take_size(struct roster *roster, const json_t *list)
+static bool take_size(struct job_env *job_env, const json_t *list)
 {
     size_t size = json_array_size(list);
     if (size < 1 || size > GROUP_MOST_RANKS)
         return failure("it must list from 1 to %d ranks", GROUP_MOST_RANKS);
-    roster->size = (int)size;
+    job_env->size = (int)size;
     return true;
 }
 
-static bool take_addresses(struct roster *roster, const json_t *list)
+static bool take_addresses(struct job_env *job_env, const json_t *list)
 {
-    bool ok = take_size(roster, list);
-    for (int rank = 0; ok && rank < roster->size; rank++) {
+    bool ok = take_size(job_env, list);
+    for (int rank = 0; ok && rank < job_env->size; rank++) {
         const json_t *texts = json_array_get(list, rank);
         for (size_t i = 0; ok && (i == 0 || i < json_array_size(texts)); i++) {
             const char *text = json_string_value(json_array_get(texts, i));
-            ok = text ? roster_add_address(roster, rank, text)
+            ok = text ? job_env_add_address(job_env, rank, text)
                       : failure("rank %d needs a list of addresses, such as [\"10.0.0.1:32323\"]", rank);
         }
     }
     return ok;
 }
 
-static bool read_addresses(struct roster *roster, const char *path)
+static bool read_addresses(struct job_env *job_env, const char *path)
 {
     struct buffer text = {0};
     bool ok = file_read_text(path, LARGEST_FILE, &text);
     if (ok && strspn(text.data, " \t\r\n") < text.size) {
         json_t *list = json_parse(path, text.data, text.size);
-        ok = list && (take_addresses(roster, list) || failure_within("%s", path));
+        ok = list && (take_addresses(job_env, list) || failure_within("%s", path));
         json_decref(list);
     }
     buffer_free(&text);
     return ok || failure_within(ADDRESSES_VARIABLE);
 }
 
-static bool read_rank(struct roster *roster, const char *text)
+static bool read_rank(struct job_env *job_env, const char *text)
 {
     char *end;
     long rank = strtol(text, &end, 10);
-    if (end == text || *end || rank < 0 || rank >= roster->size)
-        return failure(RANK_VARIABLE " is '%s', but the job has ranks 0 to %d", text, roster->size - 1);
-    roster->rank = (int)rank;
+    if (end == text || *end || rank < 0 || rank >= job_env->size)
+        return failure(RANK_VARIABLE " is '%s', but the job has ranks 0 to %d", text, job_env->size - 1);
+    job_env->rank = (int)rank;
     return true;
 }
 
 /* A rank listens on a free port of the address that faces the coordinator. */
-static bool read_coordinator(struct roster *roster)
+static bool read_coordinator(struct job_env *job_env)
 {
     const char *text = variable("JACCL_COORDINATOR", COORDINATOR_VARIABLE);
     struct address facing;
-    roster->coordinated = true;
+    job_env->coordinated = true;
     if (!text)
         return failure(CABLES_VARIABLE " is set but " COORDINATOR_VARIABLE " is not");
-    if (!roster_add_address(roster, 0, text))
+    if (!job_env_add_address(job_env, 0, text))
         return failure_within(COORDINATOR_VARIABLE);
-    for (int rank = 1; rank < roster->size; rank++)
-        if (!*roster->ranks[rank].host)
-            memcpy(roster->ranks[rank].host, UNNAMED, sizeof UNNAMED);
-    if (roster->rank == 0)
+    for (int rank = 1; rank < job_env->size; rank++)
+        if (!*job_env->ranks[rank].host)
+            memcpy(job_env->ranks[rank].host, UNNAMED, sizeof UNNAMED);
+    if (job_env->rank == 0)
         return true;
-    roster->ranks[roster->rank].address_count = 1;
-    if (!address_facing(roster->ranks[0].addresses, &facing) ||
-        !address_make(roster->ranks[roster->rank].addresses, facing.ip, 0))
+    job_env->ranks[job_env->rank].address_count = 1;
+    if (!address_facing(job_env->ranks[0].addresses, &facing) ||
+        !address_make(job_env->ranks[job_env->rank].addresses, facing.ip, 0))
         return failure_within(COORDINATOR_VARIABLE);
     return true;
 }
 
-static bool check_cables(const struct roster *roster)
+static bool check_cables(const struct job_env *job_env)
 {
     const char *hosts[GROUP_MOST_RANKS];
-    for (int rank = 0; rank < roster->size; rank++)
-        hosts[rank] = roster->ranks[rank].host;
-    return !roster->cables || cables_check(roster->cables, roster->size, hosts) ||
+    for (int rank = 0; rank < job_env->size; rank++)
+        hosts[rank] = job_env->ranks[rank].host;
+    return !job_env->cables || cables_check(job_env->cables, job_env->size, hosts) ||
            failure_within(CABLES_VARIABLE);
 }
 
-static void take_names(struct roster *roster, const char *names)
+static void take_names(struct job_env *job_env, const char *names)
 {
-    for (int rank = 0; names && *names && rank < roster->size; rank++) {
+    for (int rank = 0; names && *names && rank < job_env->size; rank++) {
         int length = (int)strcspn(names, ",");
-        snprintf(roster->ranks[rank].host, sizeof roster->ranks[rank].host, "%.*s", length, names);
+        snprintf(job_env->ranks[rank].host, sizeof job_env->ranks[rank].host, "%.*s", length, names);
         names += length + (names[length] == ',');
     }
 }
 
-static bool take_secret(struct roster *roster, const char *secret)
+static bool take_secret(struct job_env *job_env, const char *secret)
 {
     if (!secret || strlen(secret) < SHORTEST_SECRET)
         return failure("every rank needs the same " SECRET_VARIABLE
@@ -131,50 +131,50 @@ static bool take_secret(struct roster *roster, const char *secret)
                        SHORTEST_SECRET);
     if (sodium_init() < 0)
         return failure("cannot start libsodium");
-    crypto_generichash(roster->key, sizeof roster->key, (const uint8_t *)secret, strlen(secret), NULL, 0);
+    crypto_generichash(job_env->key, sizeof job_env->key, (const uint8_t *)secret, strlen(secret), NULL, 0);
     return true;
 }
 
-bool roster_launched(void)
+bool job_env_launched(void)
 {
     return variable("JACCL_RANK", RANK_VARIABLE);
 }
 
-void roster_of_one(struct roster *roster)
+void job_env_of_one(struct job_env *job_env)
 {
-    roster->size = 1;
-    roster->timeout = USUAL_TIMEOUT;
-    snprintf(roster->ranks[0].host, sizeof roster->ranks[0].host, "localhost");
+    job_env->size = 1;
+    job_env->timeout = USUAL_TIMEOUT;
+    snprintf(job_env->ranks[0].host, sizeof job_env->ranks[0].host, "localhost");
 }
 
-static bool read_job(struct roster *roster, const char *rank)
+static bool read_job(struct job_env *job_env, const char *rank)
 {
     const char *addresses = variable(ADDRESSES_VARIABLE, SIDE_VARIABLE),
                *cables = variable("JACCL_IBV_DEVICES", CABLES_VARIABLE);
     if (!addresses && !cables)
         return failure(RANK_VARIABLE " is set, but neither " ADDRESSES_VARIABLE " nor " CABLES_VARIABLE
                                      " is: the backend must be ring, jaccl or jaccl-ring");
-    if (cables && !((roster->cables = json_read(cables)) && take_size(roster, roster->cables)))
+    if (cables && !((job_env->cables = json_read(cables)) && take_size(job_env, job_env->cables)))
         return failure_within(CABLES_VARIABLE);
-    if ((addresses && !read_addresses(roster, addresses)) || !read_rank(roster, rank))
+    if ((addresses && !read_addresses(job_env, addresses)) || !read_rank(job_env, rank))
         return false;
-    take_names(roster, getenv(HOSTS_VARIABLE));
-    bool listed = roster->ranks[0].address_count > 0;
-    return roster->size == 1 || ((listed || read_coordinator(roster)) && check_cables(roster) &&
-                                 take_secret(roster, getenv(SECRET_VARIABLE)));
+    take_names(job_env, getenv(HOSTS_VARIABLE));
+    bool listed = job_env->ranks[0].address_count > 0;
+    return job_env->size == 1 || ((listed || read_coordinator(job_env)) && check_cables(job_env) &&
+                                  take_secret(job_env, getenv(SECRET_VARIABLE)));
 }
 
-static bool accept_invitation(struct roster *roster, const struct invitation *invitation)
+static bool accept_join_info(struct job_env *job_env, const struct join_info *join_info)
 {
-    roster->cables = json_incref(invitation->cables);
-    roster->called_off = invitation->called_off;
-    if (!take_addresses(roster, invitation->addresses))
+    job_env->cables = json_incref(join_info->cables);
+    job_env->called_off = join_info->called_off;
+    if (!take_addresses(job_env, join_info->addresses))
         return false;
-    take_names(roster, invitation->hosts);
-    return check_cables(roster) && take_secret(roster, invitation->secret);
+    take_names(job_env, join_info->hosts);
+    return check_cables(job_env) && take_secret(job_env, join_info->secret);
 }
 
-bool roster_read_timeout(double *seconds)
+bool job_env_read_timeout(double *seconds)
 {
     const char *text = getenv(TIMEOUT_VARIABLE);
     json_t *number = text ? json_parse(TIMEOUT_VARIABLE, text, strlen(text)) : NULL; /* whatever the locale */
@@ -185,43 +185,43 @@ bool roster_read_timeout(double *seconds)
                    MOST_TIMEOUT);
 }
 
-static bool read_encryption(struct roster *roster)
+static bool read_encryption(struct job_env *job_env)
 {
     const char *text = getenv(ENCRYPTION_VARIABLE);
-    roster->plain = text && strcmp(text, "off") == 0;
-    return !text || roster->plain || strcmp(text, "on") == 0 ||
+    job_env->plain = text && strcmp(text, "off") == 0;
+    return !text || job_env->plain || strcmp(text, "on") == 0 ||
            failure(ENCRYPTION_VARIABLE " is '%s', but must be on or off", text);
 }
 
-bool roster_read(struct roster *roster, const struct invitation *invitation)
+bool job_env_read(struct job_env *job_env, const struct join_info *join_info)
 {
     const char *rank = variable("JACCL_RANK", RANK_VARIABLE);
-    roster->size = 1;
-    if (!roster_read_timeout(&roster->timeout) || !read_encryption(roster) ||
-        !(invitation ? accept_invitation(roster, invitation) : !rank || read_job(roster, rank)))
+    job_env->size = 1;
+    if (!job_env_read_timeout(&job_env->timeout) || !read_encryption(job_env) ||
+        !(join_info ? accept_join_info(job_env, join_info) : !rank || read_job(job_env, rank)))
         return false;
-    if (roster->size == 1 && !*roster->ranks[0].host)
-        roster_of_one(roster);
+    if (job_env->size == 1 && !*job_env->ranks[0].host)
+        job_env_of_one(job_env);
     return true;
 }
 
-void roster_free(struct roster *roster)
+void job_env_free(struct job_env *job_env)
 {
-    json_decref(roster->cables);
-    sodium_memzero(roster->key, sizeof roster->key);
+    json_decref(job_env->cables);
+    sodium_memzero(job_env->key, sizeof job_env->key);
 }
 
-bool roster_is_local(const struct roster *roster, int rank)
+bool job_env_is_local(const struct job_env *job_env, int rank)
 {
-    const char *ip = roster->ranks[rank].addresses[0].ip;
-    return strcmp(roster->ranks[rank].host, roster->ranks[roster->rank].host) == 0 ||
-           (*ip && strcmp(ip, roster->ranks[roster->rank].addresses[0].ip) == 0);
+    const char *ip = job_env->ranks[rank].addresses[0].ip;
+    return strcmp(job_env->ranks[rank].host, job_env->ranks[job_env->rank].host) == 0 ||
+           (*ip && strcmp(ip, job_env->ranks[job_env->rank].addresses[0].ip) == 0);
 }
 
-int roster_count_local(const struct roster *roster, int end)
+int job_env_count_local(const struct job_env *job_env, int end)
 {
     int count = 0;
     for (int rank = 0; rank < end; rank++)
-        count += roster_is_local(roster, rank);
+        count += job_env_is_local(job_env, rank);
     return count;
 }

@@ -20,9 +20,9 @@
 
 static const double USUAL_TIMEOUT = 10, LEAST_TIMEOUT = 0.5, MOST_TIMEOUT = 86400;
 
-enum { LONGEST_HOST_NAME = 255, KEY_BYTES = 32, ROSTER_MOST_ADDRESSES = 16 };
+enum { LONGEST_HOST_NAME = 255, KEY_BYTES = 32, JOB_ENV_MOST_ADDRESSES = 16 };
 
-struct roster {
+struct job_env {
     int rank, size;
     uint8_t key[KEY_BYTES];        /* a hash of the secret */
     json_t *cables;                /* as in rdma/cables.h, and checked; or NULL */
@@ -32,34 +32,34 @@ struct roster {
     const atomic_bool *called_off; /* if it is there and becomes set, joining gives up */
     struct {
         char host[LONGEST_HOST_NAME + 1];
-        struct address addresses[ROSTER_MOST_ADDRESSES]; /* where it listens, one for each IP */
+        struct address addresses[JOB_ENV_MOST_ADDRESSES]; /* where it listens, one for each IP */
         int address_count;
     } ranks[GROUP_MOST_RANKS];
 };
 
 /* What the variables say, for a rank 0 that joins a later job than the one it was started in. */
-struct invitation {
+struct join_info {
     const char *hosts, *secret, *backend;
     json_t *addresses, *cables; /* the second may be NULL */
     const atomic_bool *called_off;
 };
 
 /* Whether a launcher started this process as a rank. */
-bool roster_launched(void);
+bool job_env_launched(void);
 
-/* These two take a zeroed roster, which must be freed. */
-void roster_of_one(struct roster *roster);
+/* These two take a zeroed job environment, which must be freed. */
+void job_env_of_one(struct job_env *job_env);
 
-/* From the invitation if there is one. Otherwise, and without a launcher, gives a roster of one. */
-bool roster_read(struct roster *roster, const struct invitation *invitation);
-void roster_free(struct roster *roster);
+/* From the join info if there is one. Otherwise, and without a launcher, gives a job environment of one. */
+bool job_env_read(struct job_env *job_env, const struct join_info *join_info);
+void job_env_free(struct job_env *job_env);
 
 /* What TIMEOUT_VARIABLE says, or the usual. */
-bool roster_read_timeout(double *seconds);
+bool job_env_read_timeout(double *seconds);
 
 /* Skips an IP that the rank has already. Its first one names a rank that has no name. */
-bool roster_add_address(struct roster *roster, int rank, const char *text);
+bool job_env_add_address(struct job_env *job_env, int rank, const char *text);
 
 /* Whether `rank` is on this rank's host, and how many of the ranks below `end` are. */
-bool roster_is_local(const struct roster *roster, int rank);
-int roster_count_local(const struct roster *roster, int end);
+bool job_env_is_local(const struct job_env *job_env, int rank);
+int job_env_count_local(const struct job_env *job_env, int end);

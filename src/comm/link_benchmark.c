@@ -43,14 +43,14 @@ static bool time_median(struct link_probe *probe, int pieces, double *typical)
     return true;
 }
 
-static bool lead(struct link_probe *probe, struct link_benchmark *gauge)
+static bool lead(struct link_probe *probe, struct link_benchmark *link_benchmark)
 {
     double seconds;
-    gauge->round_trip = INFINITY;
+    link_benchmark->round_trip = INFINITY;
     for (int i = 0; i < TRIPS; i++) {
         if (!time_burst(probe, 0, &seconds))
             return false;
-        gauge->round_trip = fmin(gauge->round_trip, seconds);
+        link_benchmark->round_trip = fmin(link_benchmark->round_trip, seconds);
     }
     /* One slow burst may be a hiccup, so only the median ends the doubling. */
     for (int pieces = 1;; pieces *= 2) {
@@ -58,17 +58,17 @@ static bool lead(struct link_probe *probe, struct link_benchmark *gauge)
         if (!time_burst(probe, pieces, &seconds) ||
             ((seconds >= BURST_SECONDS || longest) && !time_median(probe, pieces, &seconds)))
             return false;
-        gauge->speed = (double)pieces * PIECE / seconds;
+        link_benchmark->speed = (double)pieces * PIECE / seconds;
         if (seconds >= BURST_SECONDS || longest)
-            return link_send(probe->link, gauge, sizeof *gauge);
+            return link_send(probe->link, link_benchmark, sizeof *link_benchmark);
     }
 }
 
-static bool follow(struct link_probe *probe, struct link_benchmark *gauge)
+static bool follow(struct link_probe *probe, struct link_benchmark *link_benchmark)
 {
     while (link_receive(probe->link, &probe->message, probe->deadline)) {
-        if (probe->message.size == sizeof *gauge) {
-            memcpy(gauge, probe->message.data, sizeof *gauge);
+        if (probe->message.size == sizeof *link_benchmark) {
+            memcpy(link_benchmark, probe->message.data, sizeof *link_benchmark);
             return true;
         }
         if (probe->message.size == 0 && !link_send(probe->link, "", 0))
@@ -77,10 +77,11 @@ static bool follow(struct link_probe *probe, struct link_benchmark *gauge)
     return false;
 }
 
-bool gauge_link(struct link *link, bool leader, struct link_benchmark *gauge, double deadline)
+bool link_benchmark_run(struct link *link, bool leader, struct link_benchmark *link_benchmark,
+                        double deadline)
 {
     struct link_probe probe = {.link = link, .deadline = deadline, .piece = allocate(PIECE, 1)};
-    bool ok = probe.piece && (leader ? lead(&probe, gauge) : follow(&probe, gauge));
+    bool ok = probe.piece && (leader ? lead(&probe, link_benchmark) : follow(&probe, link_benchmark));
     buffer_free(&probe.message);
     free(probe.piece);
     return ok;

@@ -9,4 +9,5 @@ struct link_benchmark {
 };
 
 /* Both ranks call this, one as the `leader`, and get the same figures. It takes about a tenth of a second. */
-bool gauge_link(struct link *link, bool leader, struct link_benchmark *gauge, double deadline);
+bool link_benchmark_run(struct link *link, bool leader, struct link_benchmark *link_benchmark,
+                        double deadline);

@@ -9,17 +9,17 @@
 #include "comm/rdma/cables.h"
 #include "comm/shm.h"
 
-_Static_assert(MOST_CABLES + ROSTER_MOST_ADDRESSES <= BOND_MOST_WAYS, "a bond must hold every way");
+_Static_assert(MOST_CABLES + JOB_ENV_MOST_ADDRESSES <= MULTIPATH_MOST_PATHS, "a bond must hold every way");
 
-struct ways {
-    struct way_facts facts[BOND_MOST_WAYS]; /* RDMA cables, then TCP lines */
+struct paths {
+    struct path_info info[MULTIPATH_MOST_PATHS]; /* RDMA cables, then TCP lines */
     struct rdma_cable cables[MOST_CABLES];
     int cable_count, count;
 };
 
 static bool leads(const struct pair *pair)
 {
-    return pair->roster->rank < pair->peer;
+    return pair->job_env->rank < pair->peer;
 }
 
 static struct link *take_line(struct pair *pair, int index)
@@ -31,7 +31,7 @@ static struct link *take_line(struct pair *pair, int index)
 
 static struct link *open_shm(struct pair *pair)
 {
-    int peers = roster_count_local(pair->roster, pair->roster->size) - 1;
+    int peers = job_env_count_local(pair->job_env, pair->job_env->size) - 1;
     struct link *link = shm_link(pair->lines[0].link, leads(pair), peers, pair->deadline);
     if (link) {
         take_line(pair, 0);
@@ -40,94 +40,96 @@ static struct link *open_shm(struct pair *pair)
     return link;
 }
 
-/* An optional cable that fails is a way all the same, since it may be plugged in later. */
-static bool open_cables(struct pair *pair, struct ways *ways)
+/* An optional cable that fails is a path all the same, since it may be plugged in later. */
+static bool open_cables(struct pair *pair, struct paths *paths)
 {
-    const struct roster *roster = pair->roster;
-    for (int i = 0; i < ways->cable_count; i++) {
-        const char *device = cables_device(roster->cables, roster->rank, pair->peer, i);
-        struct way_facts *way = &ways->facts[ways->count++];
-        ways->cables[i] = rdma_cable(device, roster->timeout);
-        way->kind = WAY_RDMA;
-        snprintf(way->name, sizeof way->name, "RDMA through %s", device);
-        if ((way->link = rdma_open(&ways->cables[i], pair->lines[0].link, pair->deadline)))
+    const struct job_env *job_env = pair->job_env;
+    for (int i = 0; i < paths->cable_count; i++) {
+        const char *device = cables_device(job_env->cables, job_env->rank, pair->peer, i);
+        struct path_info *path = &paths->info[paths->count++];
+        paths->cables[i] = rdma_cable(device, job_env->timeout);
+        path->kind = PATH_RDMA;
+        snprintf(path->name, sizeof path->name, "RDMA through %s", device);
+        if ((path->link = rdma_open(&paths->cables[i], pair->lines[0].link, pair->deadline)))
             continue;
         if (pair->rdma == REQUIRED)
             return failure_within("RDMA through %s failed", device);
-        snprintf(way->trouble, sizeof way->trouble, "%.*s", (int)sizeof way->trouble - 1, error_message());
+        snprintf(path->trouble, sizeof path->trouble, "%.*s", (int)sizeof path->trouble - 1, error_message());
     }
     return true;
 }
 
-static void add_lines(const struct pair *pair, struct ways *ways)
+static void add_lines(const struct pair *pair, struct paths *paths)
 {
     for (const struct connection *line = pair->lines; line < pair->lines + pair->line_count; line++) {
-        struct way_facts *way = &ways->facts[ways->count++];
-        *way = (struct way_facts){.kind = WAY_TCP, .link = line->link, .encrypted = line->encrypted};
-        snprintf(way->name, sizeof way->name, "TCP %s %s", line->dialled ? "to" : "at", line->listener->ip);
+        struct path_info *path = &paths->info[paths->count++];
+        *path = (struct path_info){.kind = PATH_TCP, .link = line->link, .encrypted = line->encrypted};
+        snprintf(path->name, sizeof path->name, "TCP %s %s", line->dialled ? "to" : "at", line->listener->ip);
     }
 }
 
-/* Only the ways that will share the traffic at first are worth the time. */
-static bool measure(const struct pair *pair, struct ways *ways)
+/* Only the paths that will share the traffic at first are worth the time. */
+static bool measure(const struct pair *pair, struct paths *paths)
 {
-    int open[WAY_KINDS] = {0};
-    for (int i = 0; i < ways->count; i++)
-        open[ways->facts[i].kind] += ways->facts[i].link != NULL;
-    enum way_kind kind = open[WAY_RDMA] ? WAY_RDMA : WAY_TCP;
-    for (struct way_facts *way = ways->facts; open[kind] > 1 && way < ways->facts + ways->count; way++)
-        if (way->link && way->kind == kind &&
-            !gauge_link(way->link, leads(pair), &way->gauge, pair->deadline))
-            return failure_within("%s", way->name);
+    int open[PATH_KINDS] = {0};
+    for (int i = 0; i < paths->count; i++)
+        open[paths->info[i].kind] += paths->info[i].link != NULL;
+    enum path_kind kind = open[PATH_RDMA] ? PATH_RDMA : PATH_TCP;
+    for (struct path_info *path = paths->info; open[kind] > 1 && path < paths->info + paths->count; path++)
+        if (path->link && path->kind == kind &&
+            !link_benchmark_run(path->link, leads(pair), &path->link_benchmark, pair->deadline))
+            return failure_within("%s", path->name);
     return true;
 }
 
-static bool employ_menders(const struct pair *pair, const struct ways *ways, struct mender *redialler)
+static bool employ_reconnectors(const struct pair *pair, const struct paths *paths,
+                                struct reconnector *tcp_reconnector)
 {
-    if (!bond_employ(pair->bond, redialler))
+    if (!multipath_employ(pair->multipath, tcp_reconnector))
         return false;
-    if (ways->cable_count == 0)
+    if (paths->cable_count == 0)
         return true;
-    struct mender *reopener = reopen_mender(ways->cables, ways->cable_count, leads(pair));
-    return reopener && bond_employ(pair->bond, reopener);
+    struct reconnector *rdma_reconnector =
+        rdma_reconnector_create(paths->cables, paths->cable_count, leads(pair));
+    return rdma_reconnector && multipath_employ(pair->multipath, rdma_reconnector);
 }
 
-static struct link *open_bond(struct pair *pair, struct ways *ways)
+static struct link *open_multipath(struct pair *pair, struct paths *paths)
 {
-    bool ok = open_cables(pair, ways);
-    add_lines(pair, ways);
-    struct mender *redialler =
-        ok && measure(pair, ways)
-            ? redial_mender(pair->roster, pair->lines, pair->line_count, ways->cable_count, pair->deadline)
-            : NULL;
-    if (!redialler) {
-        for (int i = 0; i < ways->count; i++)
-            if (ways->facts[i].kind == WAY_RDMA)
-                links_close(&ways->facts[i].link, 1);
+    bool ok = open_cables(pair, paths);
+    add_lines(pair, paths);
+    struct reconnector *tcp_reconnector =
+        ok && measure(pair, paths) ? tcp_reconnector_create(pair->job_env, pair->lines, pair->line_count,
+                                                            paths->cable_count, pair->deadline)
+                                   : NULL;
+    if (!tcp_reconnector) {
+        for (int i = 0; i < paths->count; i++)
+            if (paths->info[i].kind == PATH_RDMA)
+                links_close(&paths->info[i].link, 1);
         return NULL;
     }
     for (int i = 0; i < pair->line_count; i++)
         take_line(pair, i);
-    if (!(pair->bond = bond_open(ways->facts, ways->count, pair->roster->timeout))) {
-        redialler->free(redialler);
+    if (!(pair->multipath = multipath_open(paths->info, paths->count, pair->job_env->timeout))) {
+        tcp_reconnector->free(tcp_reconnector);
         return NULL;
     }
-    struct link *link = bond_link(pair->bond);
-    if (employ_menders(pair, ways, redialler))
+    struct link *link = multipath_link(pair->multipath);
+    if (employ_reconnectors(pair, paths, tcp_reconnector))
         return link;
     link->close(link);
-    pair->bond = NULL;
+    pair->multipath = NULL;
     return NULL;
 }
 
 struct link *pair_link(struct pair *pair)
 {
-    const struct roster *roster = pair->roster;
-    bool shares = pair->shared_memory != UNWANTED && roster_is_local(roster, pair->peer);
+    const struct job_env *job_env = pair->job_env;
+    bool shares = pair->shared_memory != UNWANTED && job_env_is_local(job_env, pair->peer);
     struct link *link = shares || pair->shared_memory == REQUIRED ? open_shm(pair) : NULL;
     if (link || pair->shared_memory == REQUIRED)
         return link;
-    int cable_count = pair->rdma == UNWANTED ? 0 : cables_count(roster->cables, roster->rank, pair->peer);
+    int cable_count = pair->rdma == UNWANTED ? 0 : cables_count(job_env->cables, job_env->rank, pair->peer);
     bool single = cable_count + pair->line_count == 1;
     if (single)
         buffer_append_text(&pair->description, pair->lines[0].encrypted ? "TCP, encrypted" : "TCP");
@@ -135,11 +137,11 @@ struct link *pair_link(struct pair *pair)
         buffer_print(&pair->description, "; shared memory failed: %s", error_message());
     if (single)
         return take_line(pair, 0);
-    struct ways *ways = allocate(1, sizeof *ways);
-    if (ways) {
-        ways->cable_count = cable_count;
-        link = open_bond(pair, ways);
+    struct paths *paths = allocate(1, sizeof *paths);
+    if (paths) {
+        paths->cable_count = cable_count;
+        link = open_multipath(pair, paths);
     }
-    free(ways);
+    free(paths);
     return link;
 }

@@ -8,15 +8,15 @@
 enum need { UNWANTED, OPTIONAL, REQUIRED };
 
 struct pair {
-    const struct roster *roster;
+    const struct job_env *job_env;
     int peer;
     double deadline;
     enum need shared_memory, rdma;
-    struct connection lines[ROSTER_MOST_ADDRESSES]; /* a link is NULL once it has been taken over */
+    struct connection lines[JOB_ENV_MOST_ADDRESSES]; /* a link is NULL once it has been taken over */
     int line_count;
 
-    struct bond *bond;         /* if that is what the link is */
-    struct buffer description; /* or for a bond, what to add to its own */
+    struct multipath *multipath; /* if that is what the link is */
+    struct buffer description;   /* or for a multipath, what to add to its own */
 };
 
 struct link *pair_link(struct pair *pair);

@@ -29,128 +29,129 @@ static struct link *open_link(struct pair *pair, enum backend backend)
     return pair_link(pair);
 }
 
-static bool wire_pair(struct wiring *wiring, enum backend backend, int peer, struct connections *lines,
-                      double deadline)
+static bool wire_pair(struct link_setup *link_setup, enum backend backend, int peer,
+                      struct connections *lines, double deadline)
 {
-    struct pair pair = {.roster = &wiring->roster, .peer = peer, .deadline = deadline};
-    for (int i = 0; i < ROSTER_MOST_ADDRESSES; i++)
+    struct pair pair = {.job_env = &link_setup->job_env, .peer = peer, .deadline = deadline};
+    for (int i = 0; i < JOB_ENV_MOST_ADDRESSES; i++)
         if (lines->at[i].link)
             pair.lines[pair.line_count++] = lines->at[i];
     *lines = (struct connections){0};
     bool ok = true;
     if (pair.line_count > 0)
-        ok = (wiring->links[peer] = open_link(&pair, backend)) && !pair.description.failed;
+        ok = (link_setup->links[peer] = open_link(&pair, backend)) && !pair.description.failed;
     else if (backend != AUTO && backend != RING)
         ok = failure("there is no TCP route to it, which %s needs for setting up", NAMES[backend]);
-    wiring->bonds[peer] = pair.bond;
-    wiring->descriptions[peer] = pair.description.data;
+    link_setup->multipaths[peer] = pair.multipath;
+    link_setup->descriptions[peer] = pair.description.data;
     for (int i = 0; i < pair.line_count; i++)
         links_close(&pair.lines[i].link, 1);
-    return ok || failure_within("cannot join rank %d on %s", peer, wiring->roster.ranks[peer].host);
+    return ok || failure_within("cannot join rank %d on %s", peer, link_setup->job_env.ranks[peer].host);
 }
 
 /* Without YOKE_BACKEND, this is what MLX would do with mlx.launch's variables. */
-static enum backend implied_backend(const struct roster *roster)
+static enum backend implied_backend(const struct job_env *job_env)
 {
     bool ring = getenv("MLX_JACCL_RING") || getenv("JACCL_RING");
-    for (int rank = 0; rank < roster->size; rank++)
+    for (int rank = 0; rank < job_env->size; rank++)
         for (int peer = 0; peer < rank; peer++)
-            ring = ring || cables_count(roster->cables, rank, peer) == 0;
-    return !roster->cables ? RING : ring ? JACCL_RING : JACCL;
+            ring = ring || cables_count(job_env->cables, rank, peer) == 0;
+    return !job_env->cables ? RING : ring ? JACCL_RING : JACCL;
 }
 
-/* Refuses, on every rank alike and before any waiting, what the roster shows to be impossible. */
-static bool check_backend(const struct roster *roster, enum backend backend)
+/* Refuses, on every rank alike and before any waiting, what the job environment shows to be impossible. */
+static bool check_backend(const struct job_env *job_env, enum backend backend)
 {
     const char *hosts[GROUP_MOST_RANKS];
-    for (int rank = 0; rank < roster->size; rank++) {
-        hosts[rank] = roster->ranks[rank].host;
-        if (backend == SHM && !roster->coordinated && !roster_is_local(roster, rank))
+    for (int rank = 0; rank < job_env->size; rank++) {
+        hosts[rank] = job_env->ranks[rank].host;
+        if (backend == SHM && !job_env->coordinated && !job_env_is_local(job_env, rank))
             return failure(
                 "the backend shm needs all ranks on one host, but rank %d is on %s and rank %d on %s", rank,
-                hosts[rank], roster->rank, roster->ranks[roster->rank].host);
+                hosts[rank], job_env->rank, job_env->ranks[job_env->rank].host);
     }
-    if (roster->size == 1 || backend < JACCL)
+    if (job_env->size == 1 || backend < JACCL)
         return true;
     if (backend == MPI)
         return failure("the backend mpi needs ranks that mpirun or srun started");
-    if (!roster->cables)
+    if (!job_env->cables)
         return failure("the backend %s needs " CABLES_VARIABLE ", which comes from \"rdma\" in a hostfile",
                        NAMES[backend]);
-    return cables_require(roster->cables, roster->size, hosts, backend == JACCL_RING) ||
+    return cables_require(job_env->cables, job_env->size, hosts, backend == JACCL_RING) ||
            failure_within(CABLES_VARIABLE);
 }
 
-static bool wire_all(struct wiring *wiring, enum backend backend, double seconds)
+static bool wire_all(struct link_setup *link_setup, enum backend backend, double seconds)
 {
-    const struct roster *roster = &wiring->roster;
+    const struct job_env *job_env = &link_setup->job_env;
     struct connections lines[GROUP_MOST_RANKS];
-    bool ok = mesh_connect(&wiring->roster, backend == JACCL_RING, seconds, lines);
+    bool ok = mesh_connect(&link_setup->job_env, backend == JACCL_RING, seconds, lines);
     /* Every rank takes its peers in rising order, so no circle of ranks can wait for each other. */
-    for (int peer = 0; peer < roster->size; peer++) {
-        int distance = abs(peer - roster->rank);
-        if (ok && distance > 0 && (backend != JACCL_RING || distance == 1 || distance == roster->size - 1))
-            ok = wire_pair(wiring, backend, peer, &lines[peer], clock_now() + seconds);
-        lines_close(&lines[peer]);
+    for (int peer = 0; peer < job_env->size; peer++) {
+        int distance = abs(peer - job_env->rank);
+        if (ok && distance > 0 && (backend != JACCL_RING || distance == 1 || distance == job_env->size - 1))
+            ok = wire_pair(link_setup, backend, peer, &lines[peer], clock_now() + seconds);
+        connections_close(&lines[peer]);
     }
     return ok;
 }
 
-static bool wire_mpi(struct wiring *wiring, enum backend backend, double seconds)
+static bool wire_mpi(struct link_setup *link_setup, enum backend backend, double seconds)
 {
     if (backend != AUTO && backend != MPI)
         return failure("ranks that mpirun or srun started use the backend mpi, not %s", NAMES[backend]);
-    wiring->over_mpi = true;
-    bool ok = roster_read_timeout(&wiring->roster.timeout) &&
-              mpi_join(&wiring->roster, wiring->links, clock_now() + seconds);
-    for (int peer = 0; ok && peer < wiring->roster.size; peer++)
-        ok = !wiring->links[peer] || (wiring->descriptions[peer] = format_text("MPI"));
+    link_setup->over_mpi = true;
+    bool ok = job_env_read_timeout(&link_setup->job_env.timeout) &&
+              mpi_join(&link_setup->job_env, link_setup->links, clock_now() + seconds);
+    for (int peer = 0; ok && peer < link_setup->job_env.size; peer++)
+        ok = !link_setup->links[peer] || (link_setup->descriptions[peer] = format_text("MPI"));
     return ok;
 }
 
-bool wiring_open(struct wiring *wiring, const char *name, const struct invitation *invitation, double seconds)
+bool link_setup_open(struct link_setup *link_setup, const char *name, const struct join_info *join_info,
+                     double seconds)
 {
     name = name ? name : getenv("YOKE_BACKEND");
     enum backend backend = AUTO;
     while (name && strcmp(name, NAMES[backend]) != 0)
         if (++backend == BACKENDS)
             return failure("there is no backend '%s', only auto, shm, ring, jaccl, jaccl-ring and mpi", name);
-    if (!roster_launched() && mpi_launched())
-        return wire_mpi(wiring, backend, seconds);
-    if (!roster_read(&wiring->roster, invitation))
+    if (!job_env_launched() && mpi_launched())
+        return wire_mpi(link_setup, backend, seconds);
+    if (!job_env_read(&link_setup->job_env, join_info))
         return false;
-    backend = name ? backend : implied_backend(&wiring->roster);
-    return check_backend(&wiring->roster, backend) && wire_all(wiring, backend, seconds);
+    backend = name ? backend : implied_backend(&link_setup->job_env);
+    return check_backend(&link_setup->job_env, backend) && wire_all(link_setup, backend, seconds);
 }
 
-void wiring_describe(const struct wiring *wiring, int peer, struct buffer *text)
+void link_setup_describe(const struct link_setup *link_setup, int peer, struct buffer *text)
 {
-    if (wiring->bonds[peer])
-        bond_describe(wiring->bonds[peer], text);
-    if (wiring->descriptions[peer])
-        buffer_append_text(text, wiring->descriptions[peer]);
+    if (link_setup->multipaths[peer])
+        multipath_describe(link_setup->multipaths[peer], text);
+    if (link_setup->descriptions[peer])
+        buffer_append_text(text, link_setup->descriptions[peer]);
 }
 
 /* The links take turns, since ranks that leave together may each be waiting for another to read. */
-void wiring_close(struct wiring *wiring, double deadline)
+void link_setup_close(struct link_setup *link_setup, double deadline)
 {
-    if (wiring->over_mpi && clock_now() >= deadline)
+    if (link_setup->over_mpi && clock_now() >= deadline)
         mpi_forsake();
     for (;;) {
         bool waiting = false;
-        for (int peer = 0; peer < wiring->roster.size; peer++) {
-            struct link *link = wiring->links[peer];
+        for (int peer = 0; peer < link_setup->job_env.size; peer++) {
+            struct link *link = link_setup->links[peer];
             if (link && (link->settle(link) || clock_now() >= deadline)) {
                 link->close(link);
-                wiring->links[peer] = NULL;
+                link_setup->links[peer] = NULL;
             }
-            waiting = waiting || wiring->links[peer];
+            waiting = waiting || link_setup->links[peer];
         }
         if (!waiting)
             break;
         stream_wait(NULL, 0, clock_now() + 0.001);
     }
-    for (int peer = 0; peer < wiring->roster.size; peer++)
-        free(wiring->descriptions[peer]);
-    roster_free(&wiring->roster);
+    for (int peer = 0; peer < link_setup->job_env.size; peer++)
+        free(link_setup->descriptions[peer]);
+    job_env_free(&link_setup->job_env);
 }

@@ -1,4 +1,4 @@
-/* Messages as the post holds them. */
+/* Messages as the router holds them. */
 #pragma once
 
 #include <stdint.h>
@@ -22,15 +22,15 @@ struct message_queue {
     struct queued_message *first, *last;
 };
 
-void queue_push(struct message_queue *queue, struct queued_message *letter);
+void queue_push(struct message_queue *queue, struct queued_message *queued_message);
 struct queued_message *queue_pop(struct message_queue *queue); /* NULL if it is empty */
 void queue_free(struct message_queue *queue);
 
-/* Used letters with their buffers, so that a steady exchange allocates nothing. */
-struct spares {
+/* Used messages with their buffers, so that a steady exchange allocates nothing. */
+struct free_list {
     struct message_queue queue;
     int count;
 };
 
-struct queued_message *spares_take(struct spares *spares);
-void spares_return(struct spares *spares, struct queued_message *letter);
+struct queued_message *free_list_take(struct free_list *free_list);
+void free_list_return(struct free_list *free_list, struct queued_message *queued_message);

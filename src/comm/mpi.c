@@ -256,7 +256,7 @@ struct mpi_rendezvous {
     char ours[NAME_BYTES], names[GROUP_MOST_RANKS][NAME_BYTES];
 };
 
-static bool begin_copy(struct roster *roster, struct mpi_rendezvous *meeting)
+static bool begin_copy(struct job_env *job_env, struct mpi_rendezvous *meeting)
 {
     if (!mpi_lock())
         return false;
@@ -266,11 +266,11 @@ static bool begin_copy(struct roster *roster, struct mpi_rendezvous *meeting)
                failure("%ld ranks were started, but Open MPI sees %d; use its own mpirun, or srun --mpi=pmix",
                        announced_size(), size)) &&
               (size <= GROUP_MOST_RANKS || failure("a job can have at most %d ranks", GROUP_MOST_RANKS)) &&
-              mpi_succeeded(mpi.Comm_rank(mpi.world, &roster->rank)) &&
+              mpi_succeeded(mpi.Comm_rank(mpi.world, &job_env->rank)) &&
               mpi_succeeded(mpi.Comm_idup(mpi.world, &meeting->group, &meeting->request));
-    roster->size = ok ? size : roster->size;
+    job_env->size = ok ? size : job_env->size;
     mpi_doubt(1);
-    mpi_limit_doubt(roster->timeout);
+    mpi_limit_doubt(job_env->timeout);
     mpi_unlock();
     return ok;
 }
@@ -307,18 +307,19 @@ static bool check_launcher(void)
            failure("srun gave its tasks no way to find each other; use srun --mpi=pmix");
 }
 
-bool mpi_join(struct roster *roster, struct link **links, double deadline)
+bool mpi_join(struct job_env *job_env, struct link **links, double deadline)
 {
-    struct mpi_rendezvous *meeting = check_launcher() && mpi_start(deadline) ? allocate(1, sizeof *meeting) : NULL;
-    if (!meeting || !await(begin_copy(roster, meeting), &meeting->request, deadline) ||
+    struct mpi_rendezvous *meeting =
+        check_launcher() && mpi_start(deadline) ? allocate(1, sizeof *meeting) : NULL;
+    if (!meeting || !await(begin_copy(job_env, meeting), &meeting->request, deadline) ||
         !await(begin_names(meeting), &meeting->request, deadline) || !mpi_lock())
         return failure_within("cannot join through MPI");
     bool ok = true;
-    for (int rank = 0; rank < roster->size; rank++) {
-        snprintf(roster->ranks[rank].host, NAME_BYTES, "%s", meeting->names[rank]);
-        if (rank != roster->rank && !(links[rank] = make_link(meeting->group, rank)))
+    for (int rank = 0; rank < job_env->size; rank++) {
+        snprintf(job_env->ranks[rank].host, NAME_BYTES, "%s", meeting->names[rank]);
+        if (rank != job_env->rank && !(links[rank] = make_link(meeting->group, rank)))
             ok = false;
-        mpi_doubt(rank != roster->rank);
+        mpi_doubt(rank != job_env->rank);
     }
     mpi_doubt(-1);
     mpi_unlock();

@@ -9,8 +9,8 @@
 /* Whether such a launcher started this process as one of several ranks. */
 bool mpi_launched(void);
 
-/* Fills the roster's rank, size and hosts, and `links` by rank, also in part when it fails. */
-bool mpi_join(struct roster *roster, struct link **links, double deadline);
+/* Fills the job environment's rank, size and hosts, and `links` by rank, also in part when it fails. */
+bool mpi_join(struct job_env *job_env, struct link **links, double deadline);
 
 /* The job was given up, so the process hardly waits for the other ranks when it exits. */
 void mpi_forsake(void);

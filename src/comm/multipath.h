@@ -1,6 +1,6 @@
-/* Several ways to one peer, as one link that outlives any of them. Traffic takes the best kind of way that
- * works, and is cut among those of that kind. The peer is lost when it has closed its end, or when no way has
- * been left for the timeout. */
+/* Several paths to one peer, as one link that outlives any of them. Traffic takes the best kind of way that
+ * works, and is cut among those of that kind. The peer is lost when it has closed its end, or when no path
+ * has been left for the timeout. */
 #pragma once
 
 #include <pthread.h>
@@ -8,50 +8,53 @@
 
 #include "comm/link_benchmark.h"
 
-enum { BOND_MOST_WAYS = 32 };
+enum { MULTIPATH_MOST_PATHS = 32 };
 
-enum way_kind { WAY_RDMA, WAY_TCP, WAY_KINDS }; /* the best first */
+enum path_kind { PATH_RDMA, PATH_TCP, PATH_KINDS }; /* the best first */
 
-struct way_facts {
-    enum way_kind kind;
+struct path_info {
+    enum path_kind kind;
     char name[100];                   /* such as "RDMA through rdma_en2" */
     struct link *link;                /* NULL if it could not be opened */
     char trouble[ERROR_CAPACITY / 2]; /* why not */
     bool encrypted;
-    struct link_benchmark gauge; /* zero unless it was measured */
+    struct link_benchmark link_benchmark; /* zero unless it was measured */
 };
 
-struct bond;
+struct multipath;
 
-/* Both ranks call this, with their ways in the same order. It takes over the links, also when it fails. */
-struct bond *bond_open(const struct way_facts *ways, int count, double timeout);
-struct link *bond_link(struct bond *bond); /* closing it ends the bond */
+/* Both ranks call this, with their paths in the same order. It takes over the links, also when it fails. */
+struct multipath *multipath_open(const struct path_info *paths, int count, double timeout);
+struct link *multipath_link(struct multipath *multipath); /* closing it ends the multipath */
 
 /* Adds the present state, for people. Any thread may call it. */
-void bond_describe(struct bond *bond, struct buffer *text);
+void multipath_describe(struct multipath *multipath, struct buffer *text);
 
-/* Finds new links for ways that are down, in a thread of its own. Each kind starts its struct with this. */
-struct mender {
-    void (*run)(struct mender *mender);       /* returns once the bond has ended */
-    void (*interrupt)(struct mender *mender); /* tells it so, if bond_pause is not where it waits; or NULL */
-    void (*free)(struct mender *mender);
-    struct bond *bond; /* bond_employ sets the rest */
+/* Finds new links for paths that are down, in a thread of its own. Each kind starts its struct with this. */
+struct reconnector {
+    void (*run)(struct reconnector *reconnector); /* returns once the multipath has ended */
+    void (*interrupt)(
+        struct reconnector *reconnector); /* tells it so, if multipath_pause is not where it waits; or NULL */
+    void (*free)(struct reconnector *reconnector);
+    struct multipath *multipath; /* multipath_employ sets the rest */
     pthread_t thread;
 };
 
-/* Takes over the mender, also when it fails. There is one at most for each kind of way. */
-bool bond_employ(struct bond *bond, struct mender *mender);
+/* Takes over the reconnector, also when it fails. There is one at most for each kind of way. */
+bool multipath_employ(struct multipath *multipath, struct reconnector *reconnector);
 
-/* The rest is for menders. */
-const atomic_bool *bond_ended(const struct bond *bond);
-bool bond_pause(struct bond *bond, double seconds); /* false if it has ended */
-uint32_t bond_working(const struct bond *bond);     /* a bit for each way */
-uint32_t bond_ailing(const struct bond *bond); /* those that have been down for long enough to be mended */
+/* The rest is for reconnectors. */
+const atomic_bool *multipath_ended(const struct multipath *multipath);
+bool multipath_pause(struct multipath *multipath, double seconds); /* false if it has ended */
+uint32_t multipath_working(const struct multipath *multipath);     /* a bit for each path */
+uint32_t multipath_ailing(
+    const struct multipath *multipath); /* those that have been down for long enough to be mended */
 
-/* Takes over a new link for a way. The other rank should do the same, but no harm comes if it does not. */
-void bond_replace(struct bond *bond, int way, struct link *link);
+/* Takes over a new link for a path. The other rank should do the same, but no harm comes if it does not. */
+void multipath_replace(struct multipath *multipath, int path, struct link *link);
 
-/* A talk between the two menders, over whichever ways work. One rank calls, and the other waits to answer,
- * which gives NULL once the bond has ended. A call ends the talk before it. They are not closed. */
-struct link *bond_call(struct bond *bond);
-struct link *bond_answer(struct bond *bond);
+/* A talk between the two reconnectors, over whichever paths work. One rank calls, and the other waits to
+ * answer, which gives NULL once the multipath has ended. A call ends the talk before it. They are not closed.
+ */
+struct link *multipath_call(struct multipath *multipath);
+struct link *multipath_answer(struct multipath *multipath);

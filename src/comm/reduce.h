@@ -3,7 +3,7 @@
 
 #include "yoke/comm.h"
 
-enum combination { COMBINE_SUM, COMBINE_MAX, COMBINE_MIN };
+enum reduce_op { REDUCE_SUM, REDUCE_MAX, REDUCE_MIN };
 
 enum { TYPES = YOKE_U64 + 1 };
 
@@ -11,7 +11,7 @@ struct element_type {
     const char *name;
     size_t size;
     /* `out` may be `a` or `b`, but may not overlap them otherwise. */
-    void (*combine)(enum combination how, void *out, const void *a, const void *b, size_t count);
+    void (*reduce)(enum reduce_op how, void *out, const void *a, const void *b, size_t count);
 };
 
 extern const struct element_type ITEM_TYPES[TYPES];

@@ -18,8 +18,8 @@
 
 enum { SILENT_CABLE_SECONDS = 9, JOIN_SECONDS = 60, LEAVE_SECONDS = 10 };
 
-/* Waking costs more than a small message's journey. The long spin bridges a layer's work between two sums;
- * the short one is for when the peer may need this core. */
+/* Waking costs more than a small message's batch state. The long spin bridges a layer's work between two
+ * sums; the short one is for when the peer may need this core. */
 static const double LONG_SPIN = 2e-3, SHORT_SPIN = 50e-6;
 
 static const double NAP = 0.1; /* how soon a thread that waits sees that it should stop */
@@ -35,16 +35,16 @@ struct mailbox {
 };
 
 struct peer {
-    struct post *post;
-    int arrives_by;        /* the rank whose link brings this one's messages */
-    struct message_queue hung_up;  /* on every mailbox */
-    bool reading, relayed; /* whether some thread reads the link, and whether that is `relay` */
+    struct router *router;
+    int arrives_by;               /* the rank whose link brings this one's messages */
+    struct message_queue hung_up; /* on every mailbox */
+    bool reading, relayed;        /* whether some thread reads the link, and whether that is `relay` */
     pthread_t relay;
     uint64_t heard;
 };
 
-struct post {
-    struct wiring wiring;
+struct router {
+    struct link_setup link_setup;
     struct routes routes;
     int rank, size;
     double spin;
@@ -55,40 +55,40 @@ struct post {
     pthread_cond_t changed;
     struct mailbox *mailboxes;
     uint32_t mailboxes_opened;
-    struct spares spares;
+    struct free_list free_list;
     uint64_t naps;
-    struct saying *sayings;
+    struct pooled_string *pooled_strings;
     char abandonment[ERROR_CAPACITY]; /* its reason, or empty */
     struct peer peers[GROUP_MOST_RANKS];
 };
 
 /* These two need the lock. */
-static struct mailbox **find_mailbox(struct post *post, uint32_t number)
+static struct mailbox **find_mailbox(struct router *router, uint32_t number)
 {
-    struct mailbox **found = &post->mailboxes;
+    struct mailbox **found = &router->mailboxes;
     while (*found && (*found)->number != number)
         found = &(*found)->next;
     return found;
 }
 
-static void file(struct post *post, struct queued_message *letter)
+static void file(struct router *router, struct queued_message *queued_message)
 {
-    struct envelope label = letter->label;
-    struct mailbox *mailbox = *find_mailbox(post, label.mailbox);
-    struct message_queue *hung_up = &post->peers[label.from].hung_up;
-    bool wanted = label.to == post->rank && !hung_up->first;
-    post->peers[label.from].heard++;
+    struct envelope label = queued_message->label;
+    struct mailbox *mailbox = *find_mailbox(router, label.mailbox);
+    struct message_queue *hung_up = &router->peers[label.from].hung_up;
+    bool wanted = label.to == router->rank && !hung_up->first;
+    router->peers[label.from].heard++;
     if (wanted && label.mailbox == EVERY_MAILBOX)
-        queue_push(hung_up, letter);
+        queue_push(hung_up, queued_message);
     else if (wanted && mailbox)
-        queue_push(&mailbox->from[label.from][label.lane], letter);
+        queue_push(&mailbox->from[label.from][label.lane], queued_message);
     else
-        spares_return(&post->spares, letter);
+        free_list_return(&router->free_list, queued_message);
 }
 
-static bool dispatch(struct post *post, struct envelope label, const void *data, size_t size)
+static bool dispatch(struct router *router, struct envelope label, const void *data, size_t size)
 {
-    struct link *link = post->wiring.links[post->routes.next[post->rank][label.to]];
+    struct link *link = router->link_setup.links[router->routes.next[router->rank][label.to]];
     return link->send(link, (struct iovec[]){{(void *)data, size}, {&label, sizeof label}}, 2);
 }
 
@@ -99,80 +99,80 @@ static struct envelope hang_up_label(int from, int to, uint32_t mailbox)
 
 /* A full link refuses a message and works on, so the addressee must learn of the gap. A broken one is
  * reported by the rank at its other end. */
-static void forward(struct post *post, const struct queued_message *letter)
+static void forward(struct router *router, const struct queued_message *queued_message)
 {
-    if (dispatch(post, letter->label, letter->data.data, letter->data.size))
+    if (dispatch(router, queued_message->label, queued_message->data.data, queued_message->data.size))
         return;
-    error_add_context("rank %d could not forward its message", post->rank);
-    dispatch(post, hang_up_label(letter->label.from, letter->label.to, EVERY_MAILBOX), error_message(),
-             strlen(error_message()));
+    error_add_context("rank %d could not forward its message", router->rank);
+    dispatch(router, hang_up_label(queued_message->label.from, queued_message->label.to, EVERY_MAILBOX),
+             error_message(), strlen(error_message()));
 }
 
 /* Hangs up for every rank whose messages came over the link, behind the last of them. */
-static void report_loss(struct post *post, int neighbour)
+static void report_loss(struct router *router, int neighbour)
 {
     char cause[ERROR_CAPACITY], hearsay[2 * ERROR_CAPACITY];
     error_copy(cause);
     snprintf(hearsay, sizeof hearsay, "its messages come through rank %d on %s, and %s", neighbour,
-             post->wiring.roster.ranks[neighbour].host, cause);
-    for (int from = 0; from < post->size; from++) {
+             router->link_setup.job_env.ranks[neighbour].host, cause);
+    for (int from = 0; from < router->size; from++) {
         const char *reason = from == neighbour ? cause : hearsay;
-        for (int to = 0; to < post->size; to++)
-            if (to != post->rank && routes_before(&post->routes, from, to, post->rank) == neighbour)
-                dispatch(post, hang_up_label(from, to, EVERY_MAILBOX), reason, strlen(reason));
-        struct queued_message *letter =
-            post->peers[from].arrives_by == neighbour ? allocate(1, sizeof *letter) : NULL;
-        if (letter) {
-            buffer_append_text(&letter->data, reason);
-            pthread_mutex_lock(&post->lock);
-            queue_push(&post->peers[from].hung_up, letter);
-            pthread_mutex_unlock(&post->lock);
+        for (int to = 0; to < router->size; to++)
+            if (to != router->rank && routes_before(&router->routes, from, to, router->rank) == neighbour)
+                dispatch(router, hang_up_label(from, to, EVERY_MAILBOX), reason, strlen(reason));
+        struct queued_message *queued_message =
+            router->peers[from].arrives_by == neighbour ? allocate(1, sizeof *queued_message) : NULL;
+        if (queued_message) {
+            buffer_append_text(&queued_message->data, reason);
+            pthread_mutex_lock(&router->lock);
+            queue_push(&router->peers[from].hung_up, queued_message);
+            pthread_mutex_unlock(&router->lock);
         }
     }
 }
 
-static bool take_label(const struct post *post, struct queued_message *letter)
+static bool take_label(const struct router *router, struct queued_message *queued_message)
 {
-    struct envelope *label = &letter->label;
-    if (letter->data.size < sizeof *label)
+    struct envelope *label = &queued_message->label;
+    if (queued_message->data.size < sizeof *label)
         return failure("it sent a message without a label");
-    size_t size = letter->data.size - sizeof *label;
-    memcpy(label, letter->data.data + size, sizeof *label);
-    buffer_truncate(&letter->data, size);
-    return (label->from < post->size && label->to < post->size && label->lane <= LANE_HANG_UP) ||
+    size_t size = queued_message->data.size - sizeof *label;
+    memcpy(label, queued_message->data.data + size, sizeof *label);
+    buffer_truncate(&queued_message->data, size);
+    return (label->from < router->size && label->to < router->size && label->lane <= LANE_HANG_UP) ||
            failure("it sent a message with a wrong label");
 }
 
 /* Files or forwards a link's next message. The caller is the link's reader, and has the lock. */
-static enum arrival read_link(struct post *post, int neighbour, double deadline)
+static enum arrival read_link(struct router *router, int neighbour, double deadline)
 {
-    struct link *link = post->wiring.links[neighbour];
-    struct queued_message *letter = spares_take(&post->spares);
-    pthread_mutex_unlock(&post->lock);
-    enum arrival arrival = letter ? link->receive(link, &letter->data, deadline) : LOST;
-    if (arrival == ARRIVED && !take_label(post, letter))
+    struct link *link = router->link_setup.links[neighbour];
+    struct queued_message *queued_message = free_list_take(&router->free_list);
+    pthread_mutex_unlock(&router->lock);
+    enum arrival arrival = queued_message ? link->receive(link, &queued_message->data, deadline) : LOST;
+    if (arrival == ARRIVED && !take_label(router, queued_message))
         arrival = LOST;
-    if (arrival == ARRIVED && letter->label.to != post->rank)
-        forward(post, letter);
+    if (arrival == ARRIVED && queued_message->label.to != router->rank)
+        forward(router, queued_message);
     if (arrival == LOST)
-        report_loss(post, neighbour);
-    pthread_mutex_lock(&post->lock);
+        report_loss(router, neighbour);
+    pthread_mutex_lock(&router->lock);
     if (arrival == ARRIVED)
-        file(post, letter);
-    else if (letter)
-        spares_return(&post->spares, letter);
-    pthread_cond_broadcast(&post->changed);
+        file(router, queued_message);
+    else if (queued_message)
+        free_list_return(&router->free_list, queued_message);
+    pthread_cond_broadcast(&router->changed);
     return arrival;
 }
 
 static void *relay(void *argument)
 {
     struct peer *peer = argument;
-    struct post *post = peer->post;
-    pthread_mutex_lock(&post->lock);
-    while (!post->stopping && read_link(post, (int)(peer - post->peers), clock_now() + NAP) != LOST)
+    struct router *router = peer->router;
+    pthread_mutex_lock(&router->lock);
+    while (!router->stopping && read_link(router, (int)(peer - router->peers), clock_now() + NAP) != LOST)
         continue;
-    pthread_mutex_unlock(&post->lock);
+    pthread_mutex_unlock(&router->lock);
     return NULL;
 }
 
@@ -184,24 +184,24 @@ static bool hung_up(const struct message_queue *queue)
     return queue->first;
 }
 
-static bool is_abandoned(const struct post *post, enum lane lane)
+static bool is_abandoned(const struct router *router, enum lane lane)
 {
-    if (*post->abandonment && lane != LANE_PULSE)
-        error_set("%s", post->abandonment);
-    return *post->abandonment && lane != LANE_PULSE;
+    if (*router->abandonment && lane != LANE_HEARTBEAT)
+        error_set("%s", router->abandonment);
+    return *router->abandonment && lane != LANE_HEARTBEAT;
 }
 
-enum arrival post_receive(struct post *post, uint32_t mailbox, enum lane lane, int from, uint64_t *subject,
-                          struct buffer *message, double deadline)
+enum arrival router_receive(struct router *router, uint32_t mailbox, enum lane lane, int from,
+                            uint64_t *subject, struct buffer *message, double deadline)
 {
-    double spin_until = fmin(clock_now() + post->spin, deadline);
-    int neighbour = post->peers[from].arrives_by;
-    pthread_mutex_lock(&post->lock);
-    struct message_queue *queues = (*find_mailbox(post, mailbox))->from[from];
+    double spin_until = fmin(clock_now() + router->spin, deadline);
+    int neighbour = router->peers[from].arrives_by;
+    pthread_mutex_lock(&router->lock);
+    struct message_queue *queues = (*find_mailbox(router, mailbox))->from[from];
     enum arrival arrival = ARRIVED;
     for (bool idle = false; !queues[lane].first;) {
-        if (is_abandoned(post, lane) || hung_up(&queues[LANE_HANG_UP]) ||
-            hung_up(&post->peers[from].hung_up)) {
+        if (is_abandoned(router, lane) || hung_up(&queues[LANE_HANG_UP]) ||
+            hung_up(&router->peers[from].hung_up)) {
             arrival = LOST;
             break;
         }
@@ -211,242 +211,243 @@ enum arrival post_receive(struct post *post, uint32_t mailbox, enum lane lane, i
             break;
         }
         bool spinning = now < spin_until;
-        post->naps += !spinning && now < deadline;
+        router->naps += !spinning && now < deadline;
         if (idle && spinning) {
-            pthread_mutex_unlock(&post->lock);
+            pthread_mutex_unlock(&router->lock);
             sched_yield();
-            pthread_mutex_lock(&post->lock);
+            pthread_mutex_lock(&router->lock);
             idle = false;
-        } else if (post->peers[neighbour].reading) {
+        } else if (router->peers[neighbour].reading) {
             if (!spinning && now < deadline)
-                clock_await(&post->changed, &post->lock, fmin(deadline, now + NAP));
+                clock_await(&router->changed, &router->lock, fmin(deadline, now + NAP));
             idle = true;
         } else {
-            post->peers[neighbour].reading = true;
-            idle = read_link(post, neighbour, spinning ? 0 : fmin(deadline, now + NAP)) != ARRIVED;
-            post->peers[neighbour].reading = false;
+            router->peers[neighbour].reading = true;
+            idle = read_link(router, neighbour, spinning ? 0 : fmin(deadline, now + NAP)) != ARRIVED;
+            router->peers[neighbour].reading = false;
         }
     }
     if (arrival == ARRIVED) {
-        struct queued_message *letter = queue_pop(&queues[lane]);
-        *subject = letter->label.subject;
-        link_hand_over(&letter->data, message);
-        spares_return(&post->spares, letter);
+        struct queued_message *queued_message = queue_pop(&queues[lane]);
+        *subject = queued_message->label.subject;
+        link_hand_over(&queued_message->data, message);
+        free_list_return(&router->free_list, queued_message);
     }
-    pthread_mutex_unlock(&post->lock);
+    pthread_mutex_unlock(&router->lock);
     return arrival;
 }
 
-bool post_send(struct post *post, struct mailbox_address to, enum lane lane, uint64_t subject, const void *data,
-               size_t size)
+bool post_send(struct router *router, struct mailbox_address to, enum lane lane, uint64_t subject,
+               const void *data, size_t size)
 {
-    pthread_mutex_lock(&post->lock);
-    bool gone = is_abandoned(post, lane) || hung_up(&post->peers[to.rank].hung_up);
-    pthread_mutex_unlock(&post->lock);
+    pthread_mutex_lock(&router->lock);
+    bool gone = is_abandoned(router, lane) || hung_up(&router->peers[to.rank].hung_up);
+    pthread_mutex_unlock(&router->lock);
     struct envelope label = {
-        .subject = subject, .mailbox = to.mailbox, .from = post->rank, .to = to.rank, .lane = lane};
-    return !gone && dispatch(post, label, data, size);
+        .subject = subject, .mailbox = to.mailbox, .from = router->rank, .to = to.rank, .lane = lane};
+    return !gone && dispatch(router, label, data, size);
 }
 
-void post_abandon(struct post *post, const char *reason)
+void router_abandon(struct router *router, const char *reason)
 {
-    pthread_mutex_lock(&post->lock);
-    if (!*post->abandonment)
-        snprintf(post->abandonment, sizeof post->abandonment, "%s", reason);
-    pthread_cond_broadcast(&post->changed);
-    pthread_mutex_unlock(&post->lock);
+    pthread_mutex_lock(&router->lock);
+    if (!*router->abandonment)
+        snprintf(router->abandonment, sizeof router->abandonment, "%s", reason);
+    pthread_cond_broadcast(&router->changed);
+    pthread_mutex_unlock(&router->lock);
 }
 
-bool post_abandoned(struct post *post)
+bool router_abandoned(struct router *router)
 {
-    pthread_mutex_lock(&post->lock);
-    bool abandoned = is_abandoned(post, LANE_MESSAGES);
-    pthread_mutex_unlock(&post->lock);
+    pthread_mutex_lock(&router->lock);
+    bool abandoned = is_abandoned(router, LANE_MESSAGES);
+    pthread_mutex_unlock(&router->lock);
     return abandoned;
 }
 
-uint64_t post_heard(struct post *post, int from)
+uint64_t router_heard(struct router *router, int from)
 {
-    pthread_mutex_lock(&post->lock);
-    uint64_t heard = post->peers[from].heard;
-    pthread_mutex_unlock(&post->lock);
+    pthread_mutex_lock(&router->lock);
+    uint64_t heard = router->peers[from].heard;
+    pthread_mutex_unlock(&router->lock);
     return heard;
 }
 
-uint64_t post_naps(struct post *post)
+uint64_t router_naps(struct router *router)
 {
-    pthread_mutex_lock(&post->lock);
-    uint64_t naps = post->naps;
-    pthread_mutex_unlock(&post->lock);
+    pthread_mutex_lock(&router->lock);
+    uint64_t naps = router->naps;
+    pthread_mutex_unlock(&router->lock);
     return naps;
 }
 
-void post_hang_up(struct post *post, struct mailbox_address to, const char *reason)
+void router_hang_up(struct router *router, struct mailbox_address to, const char *reason)
 {
-    if (to.rank != post->rank)
-        dispatch(post, hang_up_label(post->rank, to.rank, to.mailbox), reason, strlen(reason));
+    if (to.rank != router->rank)
+        dispatch(router, hang_up_label(router->rank, to.rank, to.mailbox), reason, strlen(reason));
 }
 
 /* A rank that forwards stays until the others have left. So it must be told when they do, and must tell them
  * what its open links do not show. */
-static void await_departures(struct post *post, double deadline)
+static void await_departures(struct router *router, double deadline)
 {
-    for (int peer = 0; peer < post->size; peer++)
-        if (post->forwards || routes_pass(&post->routes, peer))
-            post_hang_up(post, (struct mailbox_address){peer, EVERY_MAILBOX}, "it left the job");
-    pthread_mutex_lock(&post->lock);
-    for (int peer = 0; post->forwards && peer < post->size; peer++)
-        while (peer != post->rank && !post->peers[peer].hung_up.first && clock_now() < deadline)
-            clock_await(&post->changed, &post->lock, deadline);
-    pthread_mutex_unlock(&post->lock);
+    for (int peer = 0; peer < router->size; peer++)
+        if (router->forwards || routes_pass(&router->routes, peer))
+            router_hang_up(router, (struct mailbox_address){peer, EVERY_MAILBOX}, "it left the job");
+    pthread_mutex_lock(&router->lock);
+    for (int peer = 0; router->forwards && peer < router->size; peer++)
+        while (peer != router->rank && !router->peers[peer].hung_up.first && clock_now() < deadline)
+            clock_await(&router->changed, &router->lock, deadline);
+    pthread_mutex_unlock(&router->lock);
 }
 
-static void free_mailbox(const struct post *post, struct mailbox *mailbox)
+static void free_mailbox(const struct router *router, struct mailbox *mailbox)
 {
-    for (int from = 0; mailbox && from < post->size; from++)
+    for (int from = 0; mailbox && from < router->size; from++)
         for (int lane = 0; lane <= LANE_HANG_UP; lane++)
             queue_free(&mailbox->from[from][lane]);
     free(mailbox);
 }
 
-static void free_post(struct post *post, double deadline)
+static void free_router(struct router *router, double deadline)
 {
-    post->stopping = true;
-    for (int peer = 0; peer < post->size; peer++)
-        if (post->peers[peer].relayed)
-            pthread_join(post->peers[peer].relay, NULL);
-    wiring_close(&post->wiring, deadline);
-    for (int peer = 0; peer < post->size; peer++)
-        queue_free(&post->peers[peer].hung_up);
-    free_mailbox(post, post->mailboxes);
-    queue_free(&post->spares.queue);
-    sayings_free(post->sayings);
-    pthread_cond_destroy(&post->changed);
-    pthread_mutex_destroy(&post->lock);
-    free(post);
+    router->stopping = true;
+    for (int peer = 0; peer < router->size; peer++)
+        if (router->peers[peer].relayed)
+            pthread_join(router->peers[peer].relay, NULL);
+    link_setup_close(&router->link_setup, deadline);
+    for (int peer = 0; peer < router->size; peer++)
+        queue_free(&router->peers[peer].hung_up);
+    free_mailbox(router, router->mailboxes);
+    queue_free(&router->free_list.queue);
+    pooled_strings_free(router->pooled_strings);
+    pthread_cond_destroy(&router->changed);
+    pthread_mutex_destroy(&router->lock);
+    free(router);
 }
 
-bool post_open_mailbox(struct post *post, uint32_t *mailbox)
+bool router_open_mailbox(struct router *router, uint32_t *mailbox)
 {
-    struct mailbox *opened = allocate(1, sizeof *opened + post->size * sizeof *opened->from);
+    struct mailbox *opened = allocate(1, sizeof *opened + router->size * sizeof *opened->from);
     if (!opened)
         return false;
-    pthread_mutex_lock(&post->lock);
-    *mailbox = opened->number = post->mailboxes_opened++;
-    opened->next = post->mailboxes;
-    post->mailboxes = opened;
-    pthread_mutex_unlock(&post->lock);
+    pthread_mutex_lock(&router->lock);
+    *mailbox = opened->number = router->mailboxes_opened++;
+    opened->next = router->mailboxes;
+    router->mailboxes = opened;
+    pthread_mutex_unlock(&router->lock);
     return true;
 }
 
-void post_close_mailbox(struct post *post, uint32_t mailbox, const struct mailbox_address *places, int count)
+void router_close_mailbox(struct router *router, uint32_t mailbox, const struct mailbox_address *places,
+                          int count)
 {
-    pthread_mutex_lock(&post->lock);
-    bool others = post->mailboxes->next;
-    pthread_mutex_unlock(&post->lock);
-    /* Closing the links says as much. Once the mailbox is gone, another thread may free the post. */
+    pthread_mutex_lock(&router->lock);
+    bool others = router->mailboxes->next;
+    pthread_mutex_unlock(&router->lock);
+    /* Closing the links says as much. Once the mailbox is gone, another thread may free the router. */
     for (int i = 0; others && i < count; i++)
-        post_hang_up(post, places[i], "it left the group");
+        router_hang_up(router, places[i], "it left the group");
 
-    pthread_mutex_lock(&post->lock);
-    struct mailbox **found = find_mailbox(post, mailbox), *closed = *found;
+    pthread_mutex_lock(&router->lock);
+    struct mailbox **found = find_mailbox(router, mailbox), *closed = *found;
     *found = closed ? closed->next : NULL;
-    free_mailbox(post, closed);
-    others = post->mailboxes;
-    double deadline = clock_now() + (*post->abandonment ? 0 : LEAVE_SECONDS);
-    pthread_mutex_unlock(&post->lock);
+    free_mailbox(router, closed);
+    others = router->mailboxes;
+    double deadline = clock_now() + (*router->abandonment ? 0 : LEAVE_SECONDS);
+    pthread_mutex_unlock(&router->lock);
     if (others)
         return;
-    await_departures(post, deadline);
-    free_post(post, deadline);
+    await_departures(router, deadline);
+    free_router(router, deadline);
 }
 
-static bool start(struct post *post, double deadline)
+static bool start(struct router *router, double deadline)
 {
-    const struct roster *roster = &post->wiring.roster;
-    post->rank = roster->rank;
-    post->size = roster->size;
+    const struct job_env *job_env = &router->link_setup.job_env;
+    router->rank = job_env->rank;
+    router->size = job_env->size;
     uint32_t first;
-    if (!routes_learn(&post->routes, &post->wiring, deadline) || !post_open_mailbox(post, &first))
+    if (!routes_learn(&router->routes, &router->link_setup, deadline) || !router_open_mailbox(router, &first))
         return false;
-    size_t neighbours = roster_count_local(roster, post->size);
-    post->spin = post->size > 1 && neighbours <= system_cores() ? LONG_SPIN : SHORT_SPIN;
-    post->forwards = routes_pass(&post->routes, post->rank);
-    for (int rank = 0; rank < post->size; rank++)
-        post->peers[rank] = (struct peer){
-            .post = post, .arrives_by = routes_before(&post->routes, rank, post->rank, post->rank)};
-    for (int rank = 0; post->forwards && rank < post->size; rank++) {
-        struct peer *peer = &post->peers[rank];
-        peer->reading = post->wiring.links[rank];
+    size_t neighbours = job_env_count_local(job_env, router->size);
+    router->spin = router->size > 1 && neighbours <= system_cores() ? LONG_SPIN : SHORT_SPIN;
+    router->forwards = routes_pass(&router->routes, router->rank);
+    for (int rank = 0; rank < router->size; rank++)
+        router->peers[rank] = (struct peer){
+            .router = router, .arrives_by = routes_before(&router->routes, rank, router->rank, router->rank)};
+    for (int rank = 0; router->forwards && rank < router->size; rank++) {
+        struct peer *peer = &router->peers[rank];
+        peer->reading = router->link_setup.links[rank];
         if (peer->reading && !(peer->relayed = system_start_thread(&peer->relay, relay, peer)))
             return false;
     }
     return true;
 }
 
-static struct post *make(bool alone, const char *backend, const struct invitation *invitation, double seconds)
+static struct router *make(bool alone, const char *backend, const struct join_info *join_info, double seconds)
 {
-    struct post *post = allocate(1, sizeof *post);
-    if (!post)
+    struct router *router = allocate(1, sizeof *router);
+    if (!router)
         return NULL;
-    pthread_mutex_init(&post->lock, NULL);
-    pthread_cond_init(&post->changed, NULL);
+    pthread_mutex_init(&router->lock, NULL);
+    pthread_cond_init(&router->changed, NULL);
     if (alone)
-        roster_of_one(&post->wiring.roster);
-    if ((alone || wiring_open(&post->wiring, backend, invitation, seconds)) &&
-        start(post, clock_now() + seconds))
-        return post;
+        job_env_of_one(&router->link_setup.job_env);
+    if ((alone || link_setup_open(&router->link_setup, backend, join_info, seconds)) &&
+        start(router, clock_now() + seconds))
+        return router;
     char cause[ERROR_CAPACITY];
     error_copy(cause);
-    free_post(post, clock_now() + (invitation ? 0 : LEAVE_SECONDS));
+    free_router(router, clock_now() + (join_info ? 0 : LEAVE_SECONDS));
     error_set("%s", cause);
     return NULL;
 }
 
-struct post *post_join(const char *backend)
+struct router *router_join(const char *backend)
 {
     return make(false, backend, NULL, JOIN_SECONDS);
 }
 
 /* Invited ranks start together, so they need only the time to try their cables. */
-struct post *post_accept(const struct invitation *invitation)
+struct router *router_accept(const struct join_info *join_info)
 {
     double seconds;
-    if (!roster_read_timeout(&seconds))
+    if (!job_env_read_timeout(&seconds))
         return NULL;
-    int size = (int)json_array_size(invitation->addresses);
+    int size = (int)json_array_size(join_info->addresses);
     for (int peer = 0; peer < size; peer++)
-        seconds += 1 + SILENT_CABLE_SECONDS * cables_count(invitation->cables, 0, peer);
-    return make(false, invitation->backend, invitation, seconds);
+        seconds += 1 + SILENT_CABLE_SECONDS * cables_count(join_info->cables, 0, peer);
+    return make(false, join_info->backend, join_info, seconds);
 }
 
-struct post *post_alone(void)
+struct router *router_alone(void)
 {
     return make(true, NULL, NULL, 0);
 }
 
-const struct roster *post_roster(const struct post *post)
+const struct job_env *router_job_env(const struct router *router)
 {
-    return &post->wiring.roster;
+    return &router->link_setup.job_env;
 }
 
-const struct routes *post_routes(const struct post *post)
+const struct routes *router_routes(const struct router *router)
 {
-    return &post->routes;
+    return &router->routes;
 }
 
-const char *post_describe(struct post *post, int peer)
+const char *router_describe(struct router *router, int peer)
 {
-    if (peer == post->rank)
+    if (peer == router->rank)
         return "this rank";
     struct buffer text = {0};
-    int next = post->routes.next[post->rank][peer];
+    int next = router->routes.next[router->rank][peer];
     if (next != peer)
         buffer_print(&text, "forwarded by rank %d, over ", next);
-    wiring_describe(&post->wiring, next, &text);
-    pthread_mutex_lock(&post->lock);
-    const char *kept = text.failed ? NULL : sayings_keep(&post->sayings, text.data);
-    pthread_mutex_unlock(&post->lock);
+    link_setup_describe(&router->link_setup, next, &text);
+    pthread_mutex_lock(&router->lock);
+    const char *kept = text.failed ? NULL : pooled_strings_keep(&router->pooled_strings, text.data);
+    pthread_mutex_unlock(&router->lock);
     buffer_free(&text);
     return kept ? kept : "out of memory";
 }

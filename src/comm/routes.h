@@ -11,7 +11,7 @@ struct routes {
 };
 
 /* Every rank calls this, to tell the others which links it has. */
-bool routes_learn(struct routes *routes, const struct wiring *wiring, double deadline);
+bool routes_learn(struct routes *routes, const struct link_setup *link_setup, double deadline);
 
 static inline bool routes_direct(const struct routes *routes, int from, int to)
 {

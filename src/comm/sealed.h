@@ -2,7 +2,7 @@
 #pragma once
 
 #include "comm/cipher.h"
-#include "comm/pipe.h"
+#include "comm/framing.h"
 
 /* Takes over `carrier`, also when it fails. */
 struct pipe *sealed_pipe(struct pipe *carrier, const struct ciphers *ciphers);

@@ -19,7 +19,7 @@
 
 #include "base/memory.h"
 #include "base/system.h"
-#include "comm/pipe.h"
+#include "comm/framing.h"
 
 enum {
     RINGS_OF_A_RANK = 8 << 20, /* bytes, shared out among its peers */

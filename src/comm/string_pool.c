@@ -5,25 +5,25 @@
 
 #include "base/memory.h"
 
-struct saying {
-    struct saying *next;
+struct pooled_string {
+    struct pooled_string *next;
     char text[];
 };
 
-const char *sayings_keep(struct saying **sayings, const char *text)
+const char *pooled_strings_keep(struct pooled_string **pooled_strings, const char *text)
 {
-    while (*sayings && strcmp((*sayings)->text, text) != 0)
-        sayings = &(*sayings)->next;
+    while (*pooled_strings && strcmp((*pooled_strings)->text, text) != 0)
+        pooled_strings = &(*pooled_strings)->next;
     size_t size = strlen(text) + 1;
-    if (!*sayings && (*sayings = allocate(1, sizeof **sayings + size)))
-        memcpy((*sayings)->text, text, size);
-    return *sayings ? (*sayings)->text : NULL;
+    if (!*pooled_strings && (*pooled_strings = allocate(1, sizeof **pooled_strings + size)))
+        memcpy((*pooled_strings)->text, text, size);
+    return *pooled_strings ? (*pooled_strings)->text : NULL;
 }
 
-void sayings_free(struct saying *sayings)
+void pooled_strings_free(struct pooled_string *pooled_strings)
 {
-    for (struct saying *next; sayings; sayings = next) {
-        next = sayings->next;
-        free(sayings);
+    for (struct pooled_string *next; pooled_strings; pooled_strings = next) {
+        next = pooled_strings->next;
+        free(pooled_strings);
     }
 }

@@ -1,7 +1,7 @@
 /* Texts that were given out, and so must last. Each is kept once. NULL is a list of none. */
 #pragma once
 
-struct saying;
+struct pooled_string;
 
-const char *sayings_keep(struct saying **sayings, const char *text);
-void sayings_free(struct saying *sayings);
+const char *pooled_strings_keep(struct pooled_string **pooled_strings, const char *text);
+void pooled_strings_free(struct pooled_string *pooled_strings);

@@ -4,31 +4,31 @@
 
 #include "device/device.h"
 
-struct program_calls {
+struct program_backend {
     struct program *(*create)(struct device *device, const struct subgraph *part,
                               const struct program_settings *settings);
     void (*free)(struct program *program);
     bool (*submit)(struct program *program, const struct submission *submission);
     bool (*sample)(struct program *program, const struct sample_request *requests, size_t *count);
     bool (*wait)(struct program *program, double deadline, bool *done); /* NULL if submitting does the work */
-    bool (*move_cache)(struct program *program, const yoke_array *array, const struct seq_chunk *run, void *records,
-                       bool inwards);
+    bool (*move_cache)(struct program *program, const yoke_array *array, const struct seq_chunk *chunk,
+                       void *records, bool inwards);
 };
 
-struct device_calls {
+struct device_backend {
     void (*free)(struct device *device);
     bool (*load)(struct device *device, const struct subgraph *part);
-    const struct program_calls *programs;
+    const struct program_backend *programs;
     /* These may be NULL. */
     struct roofline (*measure)(struct device *device);
     bool (*refresh)(struct device *device);
     bool (*poll)(struct device *device, bool *busy);
-    const struct host_program_calls *host_programs;
+    const struct host_program_backend *host_programs;
 };
 
 struct device {
-    const struct device_calls *calls;
-    struct device_facts facts;
+    const struct device_backend *calls;
+    struct device_info info;
     int32_t sampled[HEAD_ROWS]; /* by row, where the host samples */
 };
 
@@ -42,15 +42,15 @@ struct program {
     void *context;
 };
 
-static inline enum reach reach_of(const yoke_array *cache)
+static inline enum cache_group cache_group_of(const yoke_array *cache)
 {
-    return cache->kv_cache.window ? REACH_WINDOW : REACH_ALL;
+    return cache->kv_cache.window ? CACHE_GROUP_WINDOW : CACHE_GROUP_FULL;
 }
 
 /* The figure to which an operation's cache adds. */
 static inline size_t *cache_share(struct footprint *footprint, const yoke_array *array)
 {
-    return array->operation == OP_KV_WRITE ? &footprint->page[reach_of(array)] : &footprint->slot;
+    return array->operation == OP_KV_WRITE ? &footprint->page[cache_group_of(array)] : &footprint->slot;
 }
 
 /* How many of a machine's ranks have the same GPU as this one, when they take its GPUs in turn. */

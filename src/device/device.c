@@ -54,8 +54,8 @@ static struct device *create_for_wish(const struct device_settings *settings,
     else if (!device)
         device = cpu_create(settings, traits);
     if (device)
-        snprintf(device->facts.remark, sizeof device->facts.remark, "%.*s",
-                 (int)sizeof device->facts.remark - 1, passed_over);
+        snprintf(device->info.remark, sizeof device->info.remark, "%.*s", (int)sizeof device->info.remark - 1,
+                 passed_over);
     return device;
 }
 
@@ -73,7 +73,7 @@ struct device *device_create(const struct device_settings *settings)
     if (!settings->name || strcmp(settings->name, "cpu") == 0)
         return cpu_create(settings, &traits);
     if (strcmp(settings->name, "emulator") == 0)
-        return gpu_create(emulator_create(settings->threads, settings->vigil), settings, &traits);
+        return gpu_create(emulator_create(settings->threads, settings->watchdog), settings, &traits);
     return parse_wish(settings->name, &wish) ? create_for_wish(settings, &traits, &wish) : NULL;
 }
 
@@ -83,9 +83,9 @@ void device_free(struct device *device)
         device->calls->free(device);
 }
 
-const struct device_facts *device_facts(const struct device *device)
+const struct device_info *device_info(const struct device *device)
 {
-    return &device->facts;
+    return &device->info;
 }
 
 bool device_load(struct device *device, const struct subgraph *part)
@@ -104,7 +104,7 @@ struct roofline device_measure(struct device *device)
 }
 
 static const struct {
-    struct device_kind_info info;
+    struct device_kind_info kind_info;
     bool (*footprint)(const struct device_traits *traits, const struct subgraph *part, size_t rows,
                       struct footprint *footprint);
 } KINDS[DEVICE_KINDS] = {
@@ -117,7 +117,7 @@ static const struct {
 
 const struct device_kind_info *device_kind_info(enum device_kind kind)
 {
-    return &KINDS[kind].info;
+    return &KINDS[kind].kind_info;
 }
 
 bool device_footprint(const struct device_traits *traits, const struct subgraph *part, size_t rows,
@@ -129,12 +129,12 @@ bool device_footprint(const struct device_traits *traits, const struct subgraph 
 size_t device_record_bytes(const struct device *device, const yoke_array *array)
 {
     if (array->operation == OP_KV_WRITE) {
-        struct page_layout layout = page_layout_of(array, device->facts.traits.cache_bits);
+        struct page_layout layout = page_layout_of(array, device->info.traits.cache_bits);
         return page_record_bytes(&layout);
     }
     if (array->operation == OP_DELTA_RULE)
         return input_width(array, 1) * input_width(array, 2) * sizeof(float);
-    return array->operation == OP_CONVOLVE ? input_width(array, 1) * sizeof(float) : 0;
+    return array->operation == OP_CAUSAL_CONV1D ? input_width(array, 1) * sizeof(float) : 0;
 }
 
 bool device_poll(struct device *device, bool *busy)
@@ -143,7 +143,7 @@ bool device_poll(struct device *device, bool *busy)
     return !device->calls->poll || device->calls->poll(device, busy);
 }
 
-static const struct program_calls *calls_of(const struct program *program)
+static const struct program_backend *calls_of(const struct program *program)
 {
     return program->device->calls->programs;
 }
@@ -192,14 +192,14 @@ void program_observe(struct program *program, program_observer *observer, void *
     program->context = context;
 }
 
-bool program_read_cache(struct program *program, const yoke_array *array, const struct seq_chunk *run,
+bool program_read_cache(struct program *program, const yoke_array *array, const struct seq_chunk *chunk,
                         void *records)
 {
-    return calls_of(program)->move_cache(program, array, run, records, false);
+    return calls_of(program)->move_cache(program, array, chunk, records, false);
 }
 
-bool program_write_cache(struct program *program, const yoke_array *array, const struct seq_chunk *run,
+bool program_write_cache(struct program *program, const yoke_array *array, const struct seq_chunk *chunk,
                          const void *records)
 {
-    return calls_of(program)->move_cache(program, array, run, (void *)records, true);
+    return calls_of(program)->move_cache(program, array, chunk, (void *)records, true);
 }

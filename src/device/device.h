@@ -10,10 +10,10 @@ struct device_settings {
     size_t threads;
     bool precise;   /* activations stay in F32, and so do keys and values unless `kv_bits` says otherwise */
     size_t kv_bits; /* 16, 8 or 4; 0 for 16 */
-    const struct seating *seating; /* as in pool_create_seated */
-    struct vigil *vigil;           /* hears of loading and computing, and may call the first off; or NULL */
-    const char *name;              /* "auto", "gpu", "gpu:N", "emulator", "ggml:NAME", or "cpu" and NULL */
-    size_t local_rank, local_size; /* a machine's ranks take its GPUs in turn */
+    const struct affinity *affinity; /* as in pool_create_pinned */
+    struct watchdog *watchdog;       /* hears of loading and computing, and may call the first off; or NULL */
+    const char *name;                /* "auto", "gpu", "gpu:N", "emulator", "ggml:NAME", or "cpu" and NULL */
+    size_t local_rank, local_size;   /* a machine's ranks take its GPUs in turn */
 };
 
 bool device_check_name(const char *name);
@@ -41,7 +41,7 @@ struct device_traits {
     bool precise;
 };
 
-struct device_facts {
+struct device_info {
     struct device_traits traits;
     char name[128]; /* such as "cpu, avx2" */
     size_t memory;  /* that this rank may fill; 0 if it is the machine's */
@@ -54,7 +54,7 @@ struct device_facts {
     char remark[512];        /* why a GPU, or our kernels for it, were passed over */
 };
 
-const struct device_facts *device_facts(const struct device *device);
+const struct device_info *device_info(const struct device *device);
 
 /* Reads those of the part's matrices that the device does not hold yet. */
 bool device_load(struct device *device, const struct subgraph *part);
@@ -73,22 +73,23 @@ struct roofline device_measure(struct device *device);
 
 /* The bytes that a part needs beside its weights. */
 struct footprint {
-    size_t page[REACHES]; /* for each page */
-    size_t slot;          /* for each sequence */
+    size_t page[CACHE_GROUPS]; /* for each page */
+    size_t slot;               /* for each sequence */
     size_t scratch;
     size_t padding; /* by which the matrices grow in the device's layout */
 };
 
 static inline size_t cache_bytes(const struct footprint *footprint, const struct capacity *capacity)
 {
-    return footprint->page[REACH_ALL] * capacity->pages[REACH_ALL] +
-           footprint->page[REACH_WINDOW] * capacity->pages[REACH_WINDOW] + footprint->slot * capacity->slots;
+    return footprint->page[CACHE_GROUP_FULL] * capacity->pages[CACHE_GROUP_FULL] +
+           footprint->page[CACHE_GROUP_WINDOW] * capacity->pages[CACHE_GROUP_WINDOW] +
+           footprint->slot * capacity->slots;
 }
 
 bool device_footprint(const struct device_traits *traits, const struct subgraph *part, size_t rows,
                       struct footprint *footprint);
 
-/* What must happen between the ranks of a tensor split, on memory that the host can see. */
+/* What must happen between the ranks of a tensor parallelism, on memory that the host can see. */
 struct collective {
     enum collective_kind {
         COLLECTIVE_ALL_REDUCE,    /* sums [count] floats in place */
@@ -167,16 +168,16 @@ void program_observe(struct program *program, program_observer *observer, void *
 /* An operation's cache is read and written as records, which have one form on every device and in every
  * release:
  *
- *     OP_KV_WRITE    [the run's tokens][KV heads], each a key and then its value, if it has its own
- *     OP_CONVOLVE    [channels], each the latest inputs in F32, oldest first
+ *     OP_KV_WRITE    [the chunk's tokens][KV heads], each a key and then its value, if it has its own
+ *     OP_CAUSAL_CONV1D    [channels], each the latest inputs in F32, oldest first
  *     OP_DELTA_RULE  [value heads], each [key width][value width] in F32
  *
  * This gives the size of one, or 0 for an operation without a cache. */
 size_t device_record_bytes(const struct device *device, const yoke_array *array);
 
-/* `array` is one of the part's. A KV cache needs the run's pages, and the others only its slot. Both wait for
- * the queue. */
-bool program_read_cache(struct program *program, const yoke_array *array, const struct seq_chunk *run,
+/* `array` is one of the part's. A KV cache needs the chunk's pages, and the others only its slot. Both wait
+ * for the queue. */
+bool program_read_cache(struct program *program, const yoke_array *array, const struct seq_chunk *chunk,
                         void *records);
-bool program_write_cache(struct program *program, const yoke_array *array, const struct seq_chunk *run,
+bool program_write_cache(struct program *program, const yoke_array *array, const struct seq_chunk *chunk,
                          const void *records);

@@ -12,19 +12,19 @@ struct pending_collective {
 };
 
 struct host_program {
-    const struct host_program_calls *calls;
-    float *input, *output; /* [rows, width]. Fill the input before each run: a run may overwrite it */
+    const struct host_program_backend *calls;
+    float *input, *output; /* [rows, width]. Fill the input before each chunk: a chunk may overwrite it */
     program_observer *observer;
     void *context;
 };
 
-struct host_program_calls {
+struct host_program_backend {
     struct host_program *(*create)(struct device *device, const struct subgraph *part,
                                    const struct capacity *capacity, const struct host_program *twin);
     void (*free)(struct host_program *program);
     bool (*start)(struct host_program *program, const struct step *step);
     bool (*advance)(struct host_program *program, struct pending_collective *exchange);
-    bool (*move_cache)(struct host_program *program, const yoke_array *array, const struct seq_chunk *run,
+    bool (*move_cache)(struct host_program *program, const yoke_array *array, const struct seq_chunk *chunk,
                        void *records, bool inwards);
 };
 
@@ -44,13 +44,13 @@ static inline void host_program_free(struct host_program *program)
         program->calls->free(program);
 }
 
-/* The step must last until the run has ended. */
+/* The step must last until the chunk has ended. */
 static inline bool host_program_start(struct host_program *program, const struct step *step)
 {
     return program->calls->start(program, step);
 }
 
-/* Runs up to the next exchange. At the end, that has no items. */
+/* Runs up to the next collective. At the end, that has no items. */
 static inline bool host_program_advance(struct host_program *program, struct pending_collective *exchange)
 {
     *exchange = (struct pending_collective){0};

@@ -15,13 +15,13 @@ struct host_queue {
     bool nonfinite;       /* was seen in this submission */
     struct region gathered_logits;
     struct sampler sampler;
-    int32_t *tokens;   /* [rows] */
-    struct seq_chunk runs[]; /* [rows + 1] */
+    int32_t *tokens;           /* [rows] */
+    struct seq_chunk chunks[]; /* [rows + 1] */
 };
 
 size_t half_capacity(const struct subgraph *part, size_t rows)
 {
-    struct cost cost = parts_cost(part, 1);
+    struct cost cost = subgraphs_cost(part, 1);
     return rows >= 2 * HALF_UNIT && cost.exchanges && !cost.whole_runs ? rows / 2 + HALF_UNIT / 2 : 0;
 }
 
@@ -88,7 +88,8 @@ static bool prepare(struct host_queue *self)
 static struct program *create(struct device *device, const struct subgraph *part,
                               const struct program_settings *settings)
 {
-    struct host_queue *self = allocate(1, sizeof *self + (settings->capacity.rows + 1) * sizeof *self->runs);
+    struct host_queue *self =
+        allocate(1, sizeof *self + (settings->capacity.rows + 1) * sizeof *self->chunks);
     if (!self)
         return NULL;
     self->program = (struct program){device, part, .settings = *settings};
@@ -101,17 +102,17 @@ static struct program *create(struct device *device, const struct subgraph *part
     return NULL;
 }
 
-/* The rows of a step from `first` up to `end`, with their runs in `runs`. */
-static struct step rows_of(const struct step *step, size_t first, size_t end, struct seq_chunk *runs)
+/* The rows of a step from `first` up to `end`, with their runs in `chunks`. */
+static struct step rows_of(const struct step *step, size_t first, size_t end, struct seq_chunk *chunks)
 {
     struct step some = {
-        .rows = end - first, .tokens = step->tokens ? step->tokens + first : NULL, .runs = runs};
-    for (size_t i = 0, row = 0; i < step->run_count; row += step->runs[i++].count) {
-        size_t from = larger(row, first), to = smaller(row + step->runs[i].count, end);
+        .rows = end - first, .tokens = step->tokens ? step->tokens + first : NULL, .chunks = chunks};
+    for (size_t i = 0, row = 0; i < step->chunk_count; row += step->chunks[i++].count) {
+        size_t from = larger(row, first), to = smaller(row + step->chunks[i].count, end);
         if (from >= to)
             continue;
-        struct seq_chunk *run = &runs[some.run_count++];
-        *run = step->runs[i];
+        struct seq_chunk *run = &chunks[some.chunk_count++];
+        *run = step->chunks[i];
         run->position += from - row;
         run->count = to - from;
         run->restored = from == row ? run->restored : 0;
@@ -149,8 +150,8 @@ static bool run_halves(struct host_queue *self, const struct step *step, const s
 {
     const struct program *program = &self->program;
     size_t middle = (step->rows + HALF_UNIT) / 2 / HALF_UNIT * HALF_UNIT;
-    struct step first = rows_of(step, 0, middle, self->runs);
-    struct step second = rows_of(step, middle, step->rows, self->runs + first.run_count);
+    struct step first = rows_of(step, 0, middle, self->chunks);
+    struct step second = rows_of(step, middle, step->rows, self->chunks + first.chunk_count);
     if (!start(self, 0, &first, submission, 0) || !start(self, 1, &second, submission, middle))
         return false;
     for (size_t half = 0, finished = 0; finished < 2; half ^= 1) {
@@ -233,11 +234,11 @@ static bool sample(struct program *program, const struct sample_request *request
     return true;
 }
 
-static bool move_cache(struct program *program, const yoke_array *array, const struct seq_chunk *run, void *records,
-                       bool inwards)
+static bool move_cache(struct program *program, const yoke_array *array, const struct seq_chunk *run,
+                       void *records, bool inwards)
 {
     struct host_program *holder = ((struct host_queue *)program)->halves[0];
     return holder->calls->move_cache(holder, array, run, records, inwards);
 }
 
-const struct program_calls HOST_QUEUE_CALLS = {create, free_queue, submit, sample, NULL, move_cache};
+const struct program_backend HOST_QUEUE_BACKEND = {create, free_queue, submit, sample, NULL, move_cache};

@@ -10,7 +10,7 @@
 /* Each half reads all weights, which fewer rows than this would not pay for. Kernels like its multiples. */
 enum { HALF_UNIT = 64 };
 
-extern const struct program_calls HOST_QUEUE_CALLS;
+extern const struct program_backend HOST_QUEUE_BACKEND;
 
 /* The most rows in the second half of a part's step, or 0 if there never is one. */
 size_t half_capacity(const struct subgraph *part, size_t rows);

@@ -14,8 +14,8 @@ enum { RUN = 64, BISECTIONS = 16 };
 struct choosing {
     const struct sampler *sampler;
     const float *logits;
-    size_t runs, whole_runs;
-    float last[RUN]; /* a run that is not whole, filled up with -INFINITY */
+    size_t chunks, whole_runs;
+    float last[RUN]; /* a chunk that is not whole, filled up with -INFINITY */
     float largest;
     uint64_t seed, draws;
 };
@@ -58,14 +58,14 @@ bool sampler_create(struct sampler *sampler, const struct sampling *sampling, si
            (sampler->logits = allocate(vocabulary, sizeof *sampler->logits)) &&
            (sampler->trimmed = allocate(vocabulary, sizeof *sampler->trimmed)) &&
            (sampler->peaks = allocate(divide_up(vocabulary, RUN), sizeof *sampler->peaks)) &&
-           (sampler->reach = allocate(divide_up(vocabulary, RUN), sizeof *sampler->reach)) &&
+           (sampler->cache_group = allocate(divide_up(vocabulary, RUN), sizeof *sampler->cache_group)) &&
            (sampler->counts = allocate(vocabulary, sizeof *sampler->counts));
 }
 
 void sampler_free(struct sampler *sampler)
 {
     free(sampler->peaks);
-    free(sampler->reach);
+    free(sampler->cache_group);
     free(sampler->counts);
     free(sampler->logits);
     free(sampler->trimmed);
@@ -109,9 +109,9 @@ static void penalise(const struct sampler *sampler, enum penalty penalty, float 
     }
 }
 
-static const float *run_of(const struct choosing *self, size_t run)
+static const float *run_of(const struct choosing *self, size_t chunk)
 {
-    return run < self->whole_runs ? self->logits + run * RUN : self->last;
+    return chunk < self->whole_runs ? self->logits + chunk * RUN : self->last;
 }
 
 static struct sort_position place_at(float logit, size_t token)
@@ -119,10 +119,11 @@ static struct sort_position place_at(float logit, size_t token)
     return (struct sort_position){logit, nextafterf(logit, INFINITY), token};
 }
 
-/* The logit with which any token of a run is before a place. That misses only ties in the place's own run. */
-static float bar_in(size_t run, struct sort_position place)
+/* The logit with which any token of a chunk is before a place. That misses only ties in the place's own run.
+ */
+static float bar_in(size_t chunk, struct sort_position place)
 {
-    return run < place.token / RUN ? place.logit : place.above;
+    return chunk < place.token / RUN ? place.logit : place.above;
 }
 
 static size_t ties_in_own_run(const struct choosing *self, struct sort_position place)
@@ -139,12 +140,12 @@ static float higher(float a, float b)
 }
 
 /* Folded in quarters, which vectorises. */
-static float peak_of(const float *run)
+static float peak_of(const float *chunk)
 {
     _Static_assert(RUN == 4 * 4 * 4, "three folds");
     float folded[RUN / 4];
     for (size_t i = 0; i < RUN / 4; i++)
-        folded[i] = higher(higher(run[i], run[i + 16]), higher(run[i + 32], run[i + 48]));
+        folded[i] = higher(higher(chunk[i], chunk[i + 16]), higher(chunk[i + 32], chunk[i + 48]));
 #pragma GCC unroll 1
     for (size_t i = 0; i < RUN / 16; i++)
         folded[i] = higher(higher(folded[i], folded[i + 4]), higher(folded[i + 8], folded[i + 12]));
@@ -166,19 +167,19 @@ static inline float weight_of(float logit, float largest)
     return logit - largest >= NEGLIGIBLE ? exponential(logit - largest) : 0;
 }
 
-/* Adds the weights of a run's tokens to `total`, and of those that reach `bar` to `before`. */
-static void weigh_run(const float *run, float largest, float bar, double *before, double *total)
+/* Adds the weights of a chunk's tokens to `total`, and of those that reach `bar` to `before`. */
+static void weigh_run(const float *chunk, float largest, float bar, double *before, double *total)
 {
     enum { LANES = 8 };
     float all[LANES] = {0}, some[LANES] = {0}, weights[RUN];
     for (size_t i = 0; i < RUN; i++)
-        weights[i] = weight_of(run[i], largest);
+        weights[i] = weight_of(chunk[i], largest);
     for (size_t first = 0; first < RUN; first += LANES)
 #pragma GCC unroll 2
         for (size_t i = 0; i < LANES; i++) {
             float weight = weights[first + i];
             all[i] += weight;
-            some[i] += run[first + i] >= bar ? weight : 0;
+            some[i] += chunk[first + i] >= bar ? weight : 0;
         }
     *total += ((all[0] + all[4]) + (all[1] + all[5])) + ((all[2] + all[6]) + (all[3] + all[7]));
     *before += ((some[0] + some[4]) + (some[1] + some[5])) + ((some[2] + some[6]) + (some[3] + some[7]));
@@ -199,7 +200,7 @@ static float bar_of_top_k(const struct choosing *self, float low)
     for (size_t i = 0; i < BISECTIONS; i++) {
         float middle = low / 2 + high / 2;
         bool enough =
-            count_reaching(self->sampler->peaks, self->runs, middle) >= self->sampler->sampling.top_k;
+            count_reaching(self->sampler->peaks, self->chunks, middle) >= self->sampler->sampling.top_k;
         *(enough ? &low : &high) = middle;
     }
     return low;
@@ -208,9 +209,9 @@ static float bar_of_top_k(const struct choosing *self, float low)
 static bool within_top_k(const struct choosing *self, struct sort_position place)
 {
     size_t top_k = self->sampler->sampling.top_k, before = ties_in_own_run(self, place);
-    for (size_t run = 0; run < self->runs && before < top_k; run++)
-        if (self->sampler->peaks[run] >= place.logit)
-            before += count_reaching(run_of(self, run), RUN, bar_in(run, place));
+    for (size_t chunk = 0; chunk < self->chunks && before < top_k; chunk++)
+        if (self->sampler->peaks[chunk] >= place.logit)
+            before += count_reaching(run_of(self, chunk), RUN, bar_in(chunk, place));
     return before < top_k;
 }
 
@@ -220,19 +221,19 @@ static bool within_top_p(const struct choosing *self, struct sort_position place
     const float *peaks = self->sampler->peaks;
     double own = weight_of(place.logit, self->largest), top_p = self->sampler->sampling.top_p;
     double before = own * (double)ties_in_own_run(self, place), total = 0;
-    for (size_t run = 0; run < self->runs; run++)
-        if (peaks[run] >= place.logit)
-            weigh_run(run_of(self, run), self->largest, bar_in(run, place), &before, &total);
+    for (size_t chunk = 0; chunk < self->chunks; chunk++)
+        if (peaks[chunk] >= place.logit)
+            weigh_run(run_of(self, chunk), self->largest, bar_in(chunk, place), &before, &total);
     if (before < top_p * total)
         return true;
     double most_left = 0;
-    for (size_t run = 0; run < self->runs; run++)
-        most_left += peaks[run] < place.logit ? RUN * weight_of(peaks[run], self->largest) : 0;
-    for (size_t run = 0; run < self->runs && before >= top_p * total && before < top_p * (total + most_left);
-         run++)
-        if (peaks[run] < place.logit) {
-            weigh_run(run_of(self, run), self->largest, place.above, &before, &total);
-            most_left -= RUN * weight_of(peaks[run], self->largest);
+    for (size_t chunk = 0; chunk < self->chunks; chunk++)
+        most_left += peaks[chunk] < place.logit ? RUN * weight_of(peaks[chunk], self->largest) : 0;
+    for (size_t chunk = 0;
+         chunk < self->chunks && before >= top_p * total && before < top_p * (total + most_left); chunk++)
+        if (peaks[chunk] < place.logit) {
+            weigh_run(run_of(self, chunk), self->largest, place.above, &before, &total);
+            most_left -= RUN * weight_of(peaks[chunk], self->largest);
         }
     return before < top_p * total;
 }
@@ -242,26 +243,26 @@ static double roll(struct choosing *self)
     return random_unit(self->seed, self->draws++);
 }
 
-/* Picks a run by the weight of its peak and any token in it, which stands by its weight over the peak's. So
- * the tokens come with their odds, though only the peaks and about RUN others were weighed. */
+/* Picks a chunk by the weight of its peak and any token in it, which stands by its weight over the peak's. So
+ * the tokens come with their draft policy, though only the peaks and about RUN others were weighed. */
 static struct sort_position draw_before(struct choosing *self, struct sort_position end)
 {
     const float *peaks = self->sampler->peaks, temperature = self->sampler->sampling.temperature;
-    double *reach = self->sampler->reach, total = 0;
-    for (size_t run = 0; run < self->runs; run++) {
-        if (peaks[run] >= (run == end.token / RUN ? end.logit : bar_in(run, end)))
-            total += weight_of((peaks[run] - self->largest) / temperature, 0);
-        reach[run] = total;
+    double *cache_group = self->sampler->cache_group, total = 0;
+    for (size_t chunk = 0; chunk < self->chunks; chunk++) {
+        if (peaks[chunk] >= (chunk == end.token / RUN ? end.logit : bar_in(chunk, end)))
+            total += weight_of((peaks[chunk] - self->largest) / temperature, 0);
+        cache_group[chunk] = total;
     }
     for (;;) {
         double point = roll(self) * total;
-        size_t run = 0;
-        for (size_t count = self->runs; count > 1; count -= count / 2)
-            run += reach[run + count / 2 - 1] <= point ? count / 2 : 0;
-        size_t offset = (size_t)(roll(self) * RUN), token = run * RUN + offset;
-        float logit = run_of(self, run)[offset];
+        size_t chunk = 0;
+        for (size_t count = self->chunks; count > 1; count -= count / 2)
+            chunk += cache_group[chunk + count / 2 - 1] <= point ? count / 2 : 0;
+        size_t offset = (size_t)(roll(self) * RUN), token = chunk * RUN + offset;
+        float logit = run_of(self, chunk)[offset];
         if (logit >= (token < end.token ? end.logit : end.above) &&
-            roll(self) < weight_of((logit - peaks[run]) / temperature, 0))
+            roll(self) < weight_of((logit - peaks[chunk]) / temperature, 0))
             return place_at(logit, token);
     }
 }
@@ -277,8 +278,8 @@ static void survey(struct choosing *self, const struct sampler *sampler, const f
                               .seed = seed};
     for (size_t i = 0, token = self->whole_runs * RUN; i < RUN; i++, token++)
         self->last[i] = token < sampler->vocabulary ? logits[token] : -INFINITY;
-    for (size_t run = 0; run < self->runs; run++)
-        sampler->peaks[run] = peak_of(run_of(self, run));
+    for (size_t chunk = 0; chunk < self->chunks; chunk++)
+        sampler->peaks[chunk] = peak_of(run_of(self, chunk));
 }
 
 static bool has_nucleus(const struct sampling *sampling)
@@ -287,7 +288,8 @@ static bool has_nucleus(const struct sampling *sampling)
 }
 
 /* Nothing is sorted. A token is drawn, and if top-k or top-p rule it out, another from those before it. That
- * keeps the odds among the tokens that are allowed, and about halves the weight that is left each time. */
+ * keeps the draft policy among the tokens that are allowed, and about halves the weight that is left each
+ * time. */
 static int32_t draw(const struct sampler *sampler, const float *logits, float largest, uint64_t seed)
 {
     const struct sampling *sampling = &sampler->sampling;
@@ -322,8 +324,8 @@ static int32_t draw_without_top_choices(const struct sampler *sampler, const flo
     const struct sampling *sampling = &sampler->sampling;
     float bar = bar_of_nucleus(&self), ceiling = INFINITY, *trimmed = sampler->trimmed;
     double kept = 0, total = 0;
-    for (size_t run = 0; run < self.runs; run++)
-        weigh_run(run_of(&self, run), largest, bar, &kept, &total);
+    for (size_t chunk = 0; chunk < self.chunks; chunk++)
+        weigh_run(run_of(&self, chunk), largest, bar, &kept, &total);
     float threshold = largest + logf(sampling->xtc_threshold * (float)kept);
     for (size_t i = 0; i < sampler->vocabulary; i++)
         if (logits[i] >= bar && logits[i] > threshold)

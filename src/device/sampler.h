@@ -6,8 +6,8 @@
 struct sampler {
     struct sampling sampling;
     size_t vocabulary;
-    float *peaks;  /* for each run of tokens: the largest logit, */
-    double *reach; /* and the weights of the peaks up to it, summed */
+    float *peaks;        /* for each chunk of tokens: the largest logit, */
+    double *cache_group; /* and the weights of the peaks up to it, summed */
     uint32_t *counts;
     float *logits, *trimmed; /* [vocabulary]: for a request, and for XTC */
 };

@@ -8,12 +8,13 @@
 #include "base/system.h"
 #include "comm/stream.h"
 
-enum { REPEATS = 3, LARGEST_BEACON = 256, MOST_HEARD = 4096, RECEIVE_BYTES = 2 << 20 };
+enum { REPEATS = 3, LARGEST_DISCOVERY = 256, MOST_HEARD = 4096, RECEIVE_BYTES = 2 << 20 };
 
-/* It is enough that one of two hosts hears the other, and the later finds the earlier's beacons waiting. */
+/* It is enough that one of two hosts hears the other, and the later finds the earlier's discovery packets
+ * waiting. */
 static const double PAUSE_SECONDS = 0.03;
 
-int beacon_open(int *port)
+int discovery_open(int *port)
 {
     struct sockaddr_in6 address = {.sin6_family = AF_INET6};
     int descriptor = socket(AF_INET6, SOCK_DGRAM, 0);
@@ -34,10 +35,10 @@ int beacon_open(int *port)
 static void send_through(int socket, const json_t *order, json_t *interface)
 {
     unsigned index = json_is_string(interface) ? if_nametoindex(json_string_value(interface)) : 0;
-    json_t *beacon =
+    json_t *discovery =
         json_pack("[O, O, O]", json_member(order, "token"), json_member(order, "host"), interface);
     struct buffer text = {0};
-    bool ready = index && beacon && json_append(&text, beacon) &&
+    bool ready = index && discovery && json_append(&text, discovery) &&
                  setsockopt(socket, IPPROTO_IPV6, IPV6_MULTICAST_IF, &index, sizeof index) == 0;
     const json_t *ports = json_member(order, "ports");
     for (size_t i = 0; ready && i < json_array_size(ports); i++) {
@@ -48,7 +49,7 @@ static void send_through(int socket, const json_t *order, json_t *interface)
         sendto(socket, text.data, text.size, 0, (struct sockaddr *)&everyone, sizeof everyone);
     }
     buffer_free(&text);
-    json_decref(beacon);
+    json_decref(discovery);
 }
 
 static void add_once(json_t *list, json_t *item)
@@ -64,20 +65,20 @@ static void add_once(json_t *list, json_t *item)
 /* The scope of a link-local sender is the interface through which it came. */
 static bool hear(int socket, const json_t *order, json_t *heard)
 {
-    char text[LARGEST_BEACON], ours[IF_NAMESIZE];
+    char text[LARGEST_DISCOVERY], ours[IF_NAMESIZE];
     struct sockaddr_in6 sender = {0};
     ssize_t size =
         recvfrom(socket, text, sizeof text, 0, (struct sockaddr *)&sender, &(socklen_t){sizeof sender});
-    json_t *beacon = size > 0 ? json_parse("a beacon", text, size) : NULL;
-    if (json_equal(json_array_get(beacon, 0), json_member(order, "token")) &&
+    json_t *discovery = size > 0 ? json_parse("a beacon", text, size) : NULL;
+    if (json_equal(json_array_get(discovery, 0), json_member(order, "token")) &&
         if_indextoname(sender.sin6_scope_id, ours))
-        add_once(heard, json_pack("[o, O, O]", json_of_text(ours), json_array_get(beacon, 1),
-                                  json_array_get(beacon, 2)));
-    json_decref(beacon);
+        add_once(heard, json_pack("[o, O, O]", json_of_text(ours), json_array_get(discovery, 1),
+                                  json_array_get(discovery, 2)));
+    json_decref(discovery);
     return size >= 0;
 }
 
-json_t *beacon_exchange(int socket, const json_t *order)
+json_t *discovery_exchange(int socket, const json_t *order)
 {
     const json_t *interfaces = json_member(order, "interfaces");
     json_t *heard = json_new_array();

@@ -9,21 +9,21 @@
 enum { MOST_STEPS = 1 << 20, MOST_RING_CABLES = 4 /* MLX's limit */ };
 
 struct hostfile_writer {
-    const struct topology *survey;
+    const struct topology *topology;
     int order[GROUP_MOST_RANKS], count; /* the host of each rank */
     int steps;
 };
 
-typedef bool joining(const struct topology *survey, int a, int b);
+typedef bool joining(const struct topology *topology, int a, int b);
 
-static bool by_rdma(const struct topology *survey, int a, int b)
+static bool by_rdma(const struct topology *topology, int a, int b)
 {
-    return pair_working(survey_pair(survey, a, b), LINK_RDMA);
+    return pair_working(topology_pair(topology, a, b), LINK_RDMA);
 }
 
-static bool by_tcp(const struct topology *survey, int a, int b)
+static bool by_tcp(const struct topology *topology, int a, int b)
 {
-    return survey_together(survey, a, b) || pair_working(survey_pair(survey, a, b), LINK_TCP);
+    return topology_together(topology, a, b) || pair_working(topology_pair(topology, a, b), LINK_TCP);
 }
 
 /* Counts the pairs of ranks that are not joined, and gives the hosts of the first. */
@@ -32,7 +32,7 @@ static int count_gaps(const struct hostfile_writer *layout, joining *joined, int
     int gaps = 0;
     for (int a = 0; a < layout->count; a++) {
         for (int b = a + 1; b < layout->count; b++) {
-            if (!joined(layout->survey, layout->order[a], layout->order[b]) && gaps++ == 0 && first) {
+            if (!joined(layout->topology, layout->order[a], layout->order[b]) && gaps++ == 0 && first) {
                 first[0] = layout->order[a];
                 first[1] = layout->order[b];
             }
@@ -54,9 +54,9 @@ static bool extend(struct hostfile_writer *layout, joining *joined, int placed, 
 {
     int *order = layout->order;
     if (placed >= layout->count)
-        return !closed || layout->count < 3 || joined(layout->survey, order[placed - 1], order[0]);
+        return !closed || layout->count < 3 || joined(layout->topology, order[placed - 1], order[0]);
     for (int next = placed; next < layout->count && layout->steps++ < MOST_STEPS; next++) {
-        if (placed > 0 && !joined(layout->survey, order[placed - 1], order[next]))
+        if (placed > 0 && !joined(layout->topology, order[placed - 1], order[next]))
             continue;
         swap(&order[placed], &order[next]);
         if (extend(layout, joined, placed + 1, closed))
@@ -74,10 +74,10 @@ static bool arrange(struct hostfile_writer *layout, joining *joined, bool closed
 }
 
 /* Lists up to `most` working paths of a kind, and returns how many. */
-static int list_paths(const struct topology *survey, int a, int b, enum link_kind kind,
+static int list_paths(const struct topology *topology, int a, int b, enum link_kind kind,
                       const struct path **paths, int most)
 {
-    const struct host_pair *pair = survey_pair(survey, a, b);
+    const struct host_pair *pair = topology_pair(topology, a, b);
     int count = 0;
     for (size_t i = 0; i < pair->count && count < most; i++)
         if (pair->paths[i].kind == kind && !pair->paths[i].failure)
@@ -99,7 +99,8 @@ static void add_cables(const struct hostfile_writer *layout, json_t *rows, int r
 {
     int ranks[2] = {rank, peer}, flip = layout->order[rank] > layout->order[peer];
     const struct path *paths[MOST_CABLES];
-    int count = list_paths(layout->survey, layout->order[rank], layout->order[peer], LINK_RDMA, paths, most);
+    int count =
+        list_paths(layout->topology, layout->order[rank], layout->order[peer], LINK_RDMA, paths, most);
     for (int i = 0; i < count; i++) {
         bool room = true;
         for (int end = 0; end < 2; end++)
@@ -116,8 +117,8 @@ static int ring_width(const struct hostfile_writer *layout, enum link_kind kind,
 {
     for (int rank = 0; rank < layout->count; rank++) {
         int a = layout->order[rank], b = layout->order[(rank + 1) % layout->count];
-        if (kind == LINK_RDMA || !survey_together(layout->survey, a, b))
-            most = (int)smaller(most, pair_working(survey_pair(layout->survey, a, b), kind));
+        if (kind == LINK_RDMA || !topology_together(layout->topology, a, b))
+            most = (int)smaller(most, pair_working(topology_pair(layout->topology, a, b), kind));
     }
     return most;
 }
@@ -171,15 +172,16 @@ struct choices {
 static bool is_outdone(const struct path *const *paths, int count, int index)
 {
     for (int i = 0; i < count; i++)
-        if (paths[i]->ends[0] == paths[index]->ends[0] && paths[i]->gauge.speed > paths[index]->gauge.speed)
+        if (paths[i]->ends[0] == paths[index]->ends[0] &&
+            paths[i]->link_benchmark.speed > paths[index]->link_benchmark.speed)
             return true;
     return false;
 }
 
-static void add_choices(const struct topology *survey, int host, int peer, struct choices *choices)
+static void add_choices(const struct topology *topology, int host, int peer, struct choices *choices)
 {
     const struct path *paths[HOST_MOST_IPS];
-    int count = list_paths(survey, host, peer, LINK_TCP, paths, HOST_MOST_IPS);
+    int count = list_paths(topology, host, peer, LINK_TCP, paths, HOST_MOST_IPS);
     for (int i = 0; i < count; i++) {
         const char *ip = paths[i]->ips[host > peer];
         int k = 0;
@@ -188,7 +190,7 @@ static void add_choices(const struct topology *survey, int host, int peer, struc
         if (k == HOST_MOST_IPS || is_outdone(paths, count, i))
             continue;
         if (k == choices->count)
-            choices->items[choices->count++] = (struct address_choice){ip, 0, paths[i]->gauge.speed};
+            choices->items[choices->count++] = (struct address_choice){ip, 0, paths[i]->link_benchmark.speed};
         choices->items[k].peers++;
     }
 }
@@ -207,16 +209,16 @@ enum addresses {
 
 static json_t *make_ips(const struct hostfile_writer *layout, int rank, enum addresses which)
 {
-    const struct topology *survey = layout->survey;
+    const struct topology *topology = layout->topology;
     int host = layout->order[rank], before = layout->order[(rank + layout->count - 1) % layout->count],
         peers = 0;
-    bool facing = which == FACING_BACK && !survey_together(survey, host, before);
+    bool facing = which == FACING_BACK && !topology_together(topology, host, before);
     struct choices choices = {0};
     for (int other = 0; other < layout->count; other++) {
         int peer = layout->order[other];
         if (peer != host && (!facing || peer == before))
-            add_choices(survey, host, peer, &choices);
-        peers += pair_working(survey_pair(survey, host, peer), LINK_TCP) > 0;
+            add_choices(topology, host, peer, &choices);
+        peers += pair_working(topology_pair(topology, host, peer), LINK_TCP) > 0;
     }
     qsort(choices.items, choices.count, sizeof *choices.items, compare_choices);
     int most = facing ? ring_width(layout, LINK_TCP, HOST_MOST_IPS)
@@ -234,7 +236,7 @@ static json_t *make_ips(const struct hostfile_writer *layout, int rank, enum add
 static json_t *make_hostfile(const struct hostfile_writer *layout, const char *backend, json_t *rows,
                              enum addresses which)
 {
-    const struct hosts *given = layout->survey->hosts;
+    const struct hosts *given = layout->topology->hosts;
     json_t *hosts = json_new_array(), *variables = json_new_array();
     for (size_t i = 0; i < given->variable_count; i++)
         json_array_append_new(variables, json_of_text(given->variables[i]));
@@ -273,35 +275,35 @@ static json_t *choose_hostfile(struct hostfile_writer *layout, const char *backe
     return NULL;
 }
 
-static void explain(struct topology *survey, const struct hostfile_writer *layout, const char *backend)
+static void explain(struct topology *topology, const struct hostfile_writer *layout, const char *backend)
 {
     bool rdma = backend && strcmp(backend, "ring") != 0;
     int gap[2] = {0};
     const char *lack =
         count_gaps(layout, rdma ? by_rdma : by_tcp, gap)
-            ? survey_text(survey, "no %s joins %s and %s", rdma ? "RDMA cable" : "TCP route",
-                          survey->sites[gap[0]].name, survey->sites[gap[1]].name)
-            : survey_text(survey, "a device can serve only %d other hosts", MOST_DEVICE_CABLES);
+            ? topology_text(topology, "no %s joins %s and %s", rdma ? "RDMA cable" : "TCP route",
+                            topology->sites[gap[0]].name, topology->sites[gap[1]].name)
+            : topology_text(topology, "a device can serve only %d other hosts", MOST_DEVICE_CABLES);
     if (!backend)
-        survey_find(
-            survey, FAULT, -1, survey_text(survey, "the hosts cannot form a job: %s", lack),
+        topology_find(
+            topology, FAULT, -1, topology_text(topology, "the hosts cannot form a job: %s", lack),
             "Put them in one network, or cable each to the next, and let TCP through their firewalls.");
     else
-        survey_find(survey, FAULT, -1,
-                    survey_text(survey, "the links do not suit the backend %s: %s", backend, lack),
-                    strcmp(backend, "jaccl") == 0
-                        ? "Cable every pair of hosts, or take what there is with `--backend auto`."
-                        : "Cable the hosts in a ring, or take what there is with `--backend auto`.");
+        topology_find(topology, FAULT, -1,
+                      topology_text(topology, "the links do not suit the backend %s: %s", backend, lack),
+                      strcmp(backend, "jaccl") == 0
+                          ? "Cable every pair of hosts, or take what there is with `--backend auto`."
+                          : "Cable the hosts in a ring, or take what there is with `--backend auto`.");
 }
 
-json_t *layout_hostfile(struct topology *survey, const char *backend)
+json_t *layout_hostfile(struct topology *topology, const char *backend)
 {
-    struct hostfile_writer layout = {.survey = survey};
-    for (int host = 0; host < survey->count; host++)
-        if (!survey->sites[host].lost)
+    struct hostfile_writer layout = {.topology = topology};
+    for (int host = 0; host < topology->count; host++)
+        if (!topology->sites[host].lost)
             layout.order[layout.count++] = host;
     json_t *hostfile = layout.count ? choose_hostfile(&layout, backend) : NULL;
     if (layout.count && !hostfile)
-        explain(survey, &layout, backend);
+        explain(topology, &layout, backend);
     return hostfile;
 }

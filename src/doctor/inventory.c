@@ -19,11 +19,11 @@ static json_t *available_memory(void)
     return system_available_memory(&bytes) ? json_integer((json_int_t)bytes) : NULL;
 }
 
-static json_t *find_outlet(const json_t *outlets, const json_t *interface)
+static json_t *find_nic(const json_t *nics, const json_t *interface)
 {
-    for (size_t i = 0; interface && i < json_array_size(outlets); i++)
-        if (json_equal(json_member(json_array_get(outlets, i), "interface"), interface))
-            return json_array_get(outlets, i);
+    for (size_t i = 0; interface && i < json_array_size(nics); i++)
+        if (json_equal(json_member(json_array_get(nics, i), "interface"), interface))
+            return json_array_get(nics, i);
     return NULL;
 }
 
@@ -39,58 +39,58 @@ static int prefix_of(const struct address *address, const struct sockaddr *mask)
     return prefix;
 }
 
-static bool add_interface(json_t *outlets, json_t *identity, const struct ifaddrs *entry)
+static bool add_interface(json_t *nics, json_t *identity, const struct ifaddrs *entry)
 {
-    json_t *name = json_of_text(entry->ifa_name), *outlet = find_outlet(outlets, name);
-    if (!outlet) {
-        outlet = json_pack("{s:O, s:b, s:b, s:b, s:[]}", "interface", name, "up", entry->ifa_flags & IFF_UP,
-                           "carrier", entry->ifa_flags & IFF_RUNNING, "broadcast",
-                           entry->ifa_flags & IFF_BROADCAST, "addresses");
-        outlet = json_array_append_new(outlets, outlet) == 0 ? outlet : NULL;
+    json_t *name = json_of_text(entry->ifa_name), *nic = find_nic(nics, name);
+    if (!nic) {
+        nic = json_pack("{s:O, s:b, s:b, s:b, s:[]}", "interface", name, "up", entry->ifa_flags & IFF_UP,
+                        "carrier", entry->ifa_flags & IFF_RUNNING, "broadcast",
+                        entry->ifa_flags & IFF_BROADCAST, "addresses");
+        nic = json_array_append_new(nics, nic) == 0 ? nic : NULL;
     }
     json_decref(name);
     struct address address;
     if (!address_copy(&address, entry->ifa_addr))
-        return outlet;
+        return nic;
     json_array_append_new(identity, json_of_text(address.ip));
     if (address.any.sa_family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&address.six.sin6_addr))
-        return outlet;
+        return nic;
     json_t *item =
         json_pack("{s:s, s:i}", "ip", address.ip, "prefix", prefix_of(&address, entry->ifa_netmask));
-    return json_array_append_new(json_member(outlet, "addresses"), item) == 0;
+    return json_array_append_new(json_member(nic, "addresses"), item) == 0;
 }
 
-static bool add_interfaces(json_t *outlets, json_t *identity)
+static bool add_interfaces(json_t *nics, json_t *identity)
 {
     struct ifaddrs *all;
     if (getifaddrs(&all) != 0)
         return system_failure("cannot list the network interfaces");
     bool ok = true;
     for (const struct ifaddrs *entry = all; ok && entry; entry = entry->ifa_next)
-        ok = entry->ifa_flags & IFF_LOOPBACK || add_interface(outlets, identity, entry);
+        ok = entry->ifa_flags & IFF_LOOPBACK || add_interface(nics, identity, entry);
     freeifaddrs(all);
     return ok || failure("out of memory");
 }
 
-/* A device joins its interface's outlet. A second one on that interface gets a copy. */
-static bool add_device(json_t *outlets, json_t *device)
+/* A device joins its interface's interface. A second one on that interface gets a copy. */
+static bool add_device(json_t *nics, json_t *device)
 {
-    json_t *outlet = find_outlet(outlets, json_member(device, "interface"));
-    if (outlet && !json_member(outlet, "device"))
-        return json_object_update(outlet, device) == 0;
+    json_t *nic = find_nic(nics, json_member(device, "interface"));
+    if (nic && !json_member(nic, "device"))
+        return json_object_update(nic, device) == 0;
     static const char *const shared[] = {"up", "carrier", "broadcast", "addresses"};
-    for (size_t i = 0; outlet && i < sizeof shared / sizeof *shared; i++)
-        json_object_set(device, shared[i], json_member(outlet, shared[i]));
-    return json_array_append(outlets, device) == 0;
+    for (size_t i = 0; nic && i < sizeof shared / sizeof *shared; i++)
+        json_object_set(device, shared[i], json_member(nic, shared[i]));
+    return json_array_append(nics, device) == 0;
 }
 
-static bool add_devices(json_t *facts, json_t *outlets)
+static bool add_devices(json_t *info, json_t *nics)
 {
     json_t *devices = json_new_array();
     bool ok = devices_describe(devices) ||
-              json_object_set_new(facts, "no_verbs", json_of_text(error_message())) == 0;
+              json_object_set_new(info, "no_verbs", json_of_text(error_message())) == 0;
     for (size_t i = 0; ok && i < json_array_size(devices); i++)
-        ok = add_device(outlets, json_array_get(devices, i));
+        ok = add_device(nics, json_array_get(devices, i));
     json_decref(devices);
     return ok || failure("out of memory");
 }
@@ -100,7 +100,7 @@ json_t *inventory_take(double deadline)
     struct utsname system = {0};
     uname(&system);
     size_t lockable = devices_lockable_bytes();
-    json_t *facts = json_pack(
+    json_t *info = json_pack(
         "{s:s, s:o, s:o, s:o, s:o, s:I, s:I, s:I, s:o*, s:o*, s:I, s:[o], s:[]}", "version", YOKE_VERSION,
         "name", json_of_text(system.nodename), "system", json_of_text(system.sysname), "release",
         json_of_text(system.release), "processor", json_of_text(system.machine), "cores",
@@ -108,12 +108,12 @@ json_t *inventory_take(double deadline)
         (json_int_t)system_installed_memory(), "available_bytes", available_memory(), "lockable_bytes",
         lockable > INT64_MAX ? NULL : json_integer((json_int_t)lockable), "cable_locks_bytes",
         (json_int_t)devices_cable_bytes(), "identity", json_of_text(system.nodename), "outlets");
-    json_t *outlets = json_member(facts, "outlets");
-    if ((facts || failure("out of memory")) && add_interfaces(outlets, json_member(facts, "identity")) &&
-        add_devices(facts, outlets)) {
-        mac_describe(facts, deadline);
-        return facts;
+    json_t *nics = json_member(info, "outlets");
+    if ((info || failure("out of memory")) && add_interfaces(nics, json_member(info, "identity")) &&
+        add_devices(info, nics)) {
+        mac_describe(info, deadline);
+        return info;
     }
-    json_decref(facts);
+    json_decref(info);
     return NULL;
 }

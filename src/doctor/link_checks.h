@@ -1,10 +1,10 @@
-/* The part of the diagnosis that is about what lies between two hosts. It passes over outlets that are
+/* The part of the diagnosis that is about what lies between two hosts. It passes over interfaces that are
  * explained. */
 #pragma once
 
 #include "doctor/topology.h"
 
-void check_pair(struct topology *survey, int a, int b); /* a comes before b */
+void check_pair(struct topology *topology, int a, int b); /* a comes before b */
 
 /* Holds what a hostfile says of a host against what was found. */
-void check_claims(struct topology *survey, int host);
+void check_claims(struct topology *topology, int host);

@@ -29,7 +29,7 @@ static bool capture(const char *const *command, struct buffer *output, double de
 }
 
 /* networksetup prints "Hardware Port: Thunderbolt 2", and on the next line "Device: en3". */
-static json_t *outlet_of(const json_t *outlets, const char *ports, const char *receptacle)
+static json_t *nic_of(const json_t *nics, const char *ports, const char *receptacle)
 {
     char heading[64];
     snprintf(heading, sizeof heading, "Hardware Port: Thunderbolt %.8s\nDevice: ", receptacle);
@@ -38,28 +38,28 @@ static json_t *outlet_of(const json_t *outlets, const char *ports, const char *r
         return NULL;
     name += strlen(heading);
     size_t length = strcspn(name, "\n");
-    for (size_t i = 0; i < json_array_size(outlets); i++) {
-        const char *interface = json_text(json_array_get(outlets, i), "interface");
+    for (size_t i = 0; i < json_array_size(nics); i++) {
+        const char *interface = json_text(json_array_get(nics, i), "interface");
         if (interface && strlen(interface) == length && strncmp(interface, name, length) == 0)
-            return json_array_get(outlets, i);
+            return json_array_get(nics, i);
     }
     return NULL;
 }
 
 /* Docks and displays are items too, but only a computer has a domain. */
-static void take_bus(const json_t *outlets, const char *ports, const json_t *bus)
+static void take_bus(const json_t *nics, const char *ports, const json_t *bus)
 {
     const char *receptacle = json_text(json_member(bus, "receptacle_1_tag"), "receptacle_id_key");
-    json_t *outlet = receptacle ? outlet_of(outlets, ports, receptacle) : NULL;
-    if (!outlet)
+    json_t *nic = receptacle ? nic_of(nics, ports, receptacle) : NULL;
+    if (!nic)
         return;
-    json_object_set(outlet, "thunderbolt", json_member(bus, "domain_uuid_key"));
+    json_object_set(nic, "thunderbolt", json_member(bus, "domain_uuid_key"));
     const json_t *items = json_member(bus, "_items");
-    for (size_t i = 0; i < json_array_size(items) && !json_member(outlet, "faces"); i++)
-        json_object_set(outlet, "faces", json_member(json_array_get(items, i), "domain_uuid_key"));
+    for (size_t i = 0; i < json_array_size(items) && !json_member(nic, "faces"); i++)
+        json_object_set(nic, "faces", json_member(json_array_get(items, i), "domain_uuid_key"));
 }
 
-static bool add_thunderbolt(const json_t *outlets, double deadline)
+static bool add_thunderbolt(const json_t *nics, double deadline)
 {
     struct buffer ports = {0}, text = {0};
     bool ok =
@@ -68,7 +68,7 @@ static bool add_thunderbolt(const json_t *outlets, double deadline)
     json_t *profile = ok ? json_parse("system_profiler's answer", text.data, text.size) : NULL;
     const json_t *buses = json_member(profile, "SPThunderboltDataType");
     for (size_t i = 0; ok && i < json_array_size(buses); i++)
-        take_bus(outlets, ports.data, json_array_get(buses, i));
+        take_bus(nics, ports.data, json_array_get(buses, i));
     ok = profile;
     json_decref(profile);
     buffer_free(&ports);
@@ -76,14 +76,14 @@ static bool add_thunderbolt(const json_t *outlets, double deadline)
     return ok;
 }
 
-void mac_describe(json_t *facts, double deadline)
+void mac_describe(json_t *info, double deadline)
 {
     struct buffer release = {0};
     if (capture((const char *[]){"sw_vers", "-productVersion", NULL}, &release, deadline)) {
-        json_object_set_new(facts, "system", json_of_text("macOS"));
-        json_object_set_new(facts, "release", json_of_bytes(release.data, strcspn(release.data, "\n")));
-        if (!add_thunderbolt(json_member(facts, "outlets"), deadline))
-            json_object_set_new(facts, "no_thunderbolt", json_of_text(error_message()));
+        json_object_set_new(info, "system", json_of_text("macOS"));
+        json_object_set_new(info, "release", json_of_bytes(release.data, strcspn(release.data, "\n")));
+        if (!add_thunderbolt(json_member(info, "outlets"), deadline))
+            json_object_set_new(info, "no_thunderbolt", json_of_text(error_message()));
     }
     buffer_free(&release);
 }

@@ -3,6 +3,6 @@
 
 #include "base/json.h"
 
-/* On a Mac, sets an inventory's "system" and "release". Each Thunderbolt outlet gets its "thunderbolt" id,
+/* On a Mac, sets an inventory's "system" and "release". Each Thunderbolt interface gets its "thunderbolt" id,
  * and that of the computer which it "faces". If they cannot be had, "no_thunderbolt" says why. */
-void mac_describe(json_t *facts, double deadline);
+void mac_describe(json_t *info, double deadline);

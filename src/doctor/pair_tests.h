@@ -4,5 +4,5 @@
 #include "doctor/probe_pool.h"
 #include "doctor/topology.h"
 
-/* Fills the survey's pairs. `key`, in hexadecimal, lets the hosts know each other's calls. */
-void meet_in_pairs(struct topology *survey, struct probe_pool *panel, const char *key);
+/* Fills the topology's pairs. `key`, in hexadecimal, lets the hosts know each other's calls. */
+void meet_in_pairs(struct topology *topology, struct probe_pool *probe_pool, const char *key);

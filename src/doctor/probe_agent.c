@@ -17,81 +17,81 @@
 #include "doctor/inventory.h"
 #include "launch/channel.h"
 
-enum { DIALLER, LISTENER }; /* the ranks of a meeting, which is a job of two */
+enum { DIALLER, LISTENER }; /* the ranks of a pair test, which is a job of two */
 
-struct examiner {
-    int requests, beacons;
+struct probe_agent {
+    int requests, discoveries;
     double deadline; /* of the present request */
 
-    struct roster roster;
-    struct switchboard *board;
+    struct job_env job_env;
+    struct connector *connector;
     struct connections lines[2];
 };
 
-static void end_meeting(struct examiner *self)
+static void end_pair_test(struct probe_agent *self)
 {
-    switchboard_close(self->board);
-    self->board = NULL;
-    lines_close(&self->lines[DIALLER]);
-    lines_close(&self->lines[LISTENER]);
+    connector_close(self->connector);
+    self->connector = NULL;
+    connections_close(&self->lines[DIALLER]);
+    connections_close(&self->lines[LISTENER]);
 }
 
-static bool begin_meeting(struct examiner *self, const json_t *request, int rank)
+static bool begin_pair_test(struct probe_agent *self, const json_t *request, int rank)
 {
-    end_meeting(self);
-    struct roster *roster = &self->roster;
-    roster->rank = rank;
-    roster->size = 2;
-    roster->timeout = USUAL_TIMEOUT;
-    roster->ranks[LISTENER].address_count = 0;
+    end_pair_test(self);
+    struct job_env *job_env = &self->job_env;
+    job_env->rank = rank;
+    job_env->size = 2;
+    job_env->timeout = USUAL_TIMEOUT;
+    job_env->ranks[LISTENER].address_count = 0;
     const json_t *addresses = json_member(request, "addresses");
     const char *key = json_text(request, "key");
     bool ok = (key && sodium_init() >= 0 &&
-               sodium_hex2bin(roster->key, sizeof roster->key, key, strlen(key), NULL, NULL, NULL) == 0) ||
+               sodium_hex2bin(job_env->key, sizeof job_env->key, key, strlen(key), NULL, NULL, NULL) == 0) ||
               failure("cannot read the key");
     for (size_t i = 0; ok && i < json_array_size(addresses); i++) {
         const char *text = json_string_value(json_array_get(addresses, i));
-        ok = roster_add_address(roster, LISTENER, text ? text : "");
+        ok = job_env_add_address(job_env, LISTENER, text ? text : "");
     }
-    return ok && (self->board = switchboard_open(roster, self->lines));
+    return ok && (self->connector = connector_open(job_env, self->lines));
 }
 
-static json_t *do_describe(struct examiner *self, const json_t *request)
+static json_t *do_describe(struct probe_agent *self, const json_t *request)
 {
     (void)request;
-    json_t *facts = inventory_take(self->deadline);
+    json_t *info = inventory_take(self->deadline);
     int port;
-    if (self->beacons < 0 && (self->beacons = beacon_open(&port)) >= 0)
-        json_object_set_new(facts, "beacon", json_integer(port));
-    return facts;
+    if (self->discoveries < 0 && (self->discoveries = discovery_open(&port)) >= 0)
+        json_object_set_new(info, "beacon", json_integer(port));
+    return info;
 }
 
-static json_t *do_beacon(struct examiner *self, const json_t *request)
+static json_t *do_discovery(struct probe_agent *self, const json_t *request)
 {
-    json_t *answer = json_pack("{s:o}", "heard", beacon_exchange(self->beacons, request));
-    stream_close(&self->beacons);
+    json_t *answer = json_pack("{s:o}", "heard", discovery_exchange(self->discoveries, request));
+    stream_close(&self->discoveries);
     return answer;
 }
 
-static json_t *do_listen(struct examiner *self, const json_t *request)
+static json_t *do_listen(struct probe_agent *self, const json_t *request)
 {
-    if (!begin_meeting(self, request, LISTENER))
+    if (!begin_pair_test(self, request, LISTENER))
         return NULL;
     json_t *addresses = json_new_array();
-    for (int i = 0; i < self->roster.ranks[LISTENER].address_count; i++)
-        json_array_append_new(addresses, json_of_text(self->roster.ranks[LISTENER].addresses[i].text));
+    for (int i = 0; i < self->job_env.ranks[LISTENER].address_count; i++)
+        json_array_append_new(addresses, json_of_text(self->job_env.ranks[LISTENER].addresses[i].text));
     return json_pack("{s:o}", "addresses", addresses);
 }
 
-static json_t *do_dial(struct examiner *self, const json_t *request)
+static json_t *do_dial(struct probe_agent *self, const json_t *request)
 {
-    bool ok = begin_meeting(self, request, DIALLER) && switchboard_canvass(self->board, LISTENER);
-    while (ok && switchboard_dialling(self->board) && clock_now() < self->deadline)
-        ok = switchboard_advance(self->board, (struct pollfd){.fd = -1}, self->deadline);
+    bool ok = begin_pair_test(self, request, DIALLER) && connector_canvass(self->connector, LISTENER);
+    while (ok && connector_dialling(self->connector) && clock_now() < self->deadline)
+        ok = connector_advance(self->connector, (struct pollfd){.fd = -1}, self->deadline);
     if (!ok)
         return NULL;
     json_t *sources = json_new_array();
-    for (int i = 0; i < self->roster.ranks[LISTENER].address_count; i++) {
+    for (int i = 0; i < self->job_env.ranks[LISTENER].address_count; i++) {
         const struct connection *line = &self->lines[LISTENER].at[i];
         struct address ours;
         bool connected = line->link && address_of_socket(line->socket, &ours);
@@ -100,33 +100,34 @@ static json_t *do_dial(struct examiner *self, const json_t *request)
     return json_pack("{s:o}", "from", sources);
 }
 
-static struct link **find_line(struct examiner *self, size_t index)
+static struct link **find_line(struct probe_agent *self, size_t index)
 {
-    if (index >= ROSTER_MOST_ADDRESSES)
+    if (index >= JOB_ENV_MOST_ADDRESSES)
         return NULL;
-    struct connection *line = &self->lines[self->roster.rank == DIALLER ? LISTENER : DIALLER].at[index];
+    struct connection *line = &self->lines[self->job_env.rank == DIALLER ? LISTENER : DIALLER].at[index];
     return line->link ? &line->link : NULL;
 }
 
-static bool measure_cable(const struct examiner *self, const json_t *request, struct link *side,
-                          struct link_benchmark *gauge)
+static bool measure_cable(const struct probe_agent *self, const json_t *request, struct link *side,
+                          struct link_benchmark *link_benchmark)
 {
     const char *device = json_text(request, "device");
     struct rdma_cable end = rdma_cable(device ? device : "", USUAL_TIMEOUT);
     end.trial = json_is_true(json_member(request, "guess")) ? RDMA_BRIEF_TRIAL : end.trial;
     struct link *cable = rdma_open(&end, side, self->deadline);
     /* Neither end closes it before the other has the figures. */
-    bool ok =
-        cable && link_agree(side, gauge_link(cable, self->roster.rank == DIALLER, gauge, self->deadline),
-                            self->deadline);
+    bool ok = cable && link_agree(side,
+                                  link_benchmark_run(cable, self->job_env.rank == DIALLER, link_benchmark,
+                                                     self->deadline),
+                                  self->deadline);
     links_close(&cable, 1);
     return ok;
 }
 
-static json_t *do_measure(struct examiner *self, const json_t *request)
+static json_t *do_measure(struct probe_agent *self, const json_t *request)
 {
     json_int_t kind = json_integer_value(json_member(request, "kind"));
-    bool leader = self->roster.rank == DIALLER;
+    bool leader = self->job_env.rank == DIALLER;
     struct link **line = find_line(self, json_integer_value(json_member(request, "line")));
     bool ok = line || failure("the connection is gone");
     if (ok && kind == LINK_SHARED_MEMORY) {
@@ -134,24 +135,26 @@ static json_t *do_measure(struct examiner *self, const json_t *request)
         ok = shared;
         *line = ok ? shared : *line;
     }
-    struct link_benchmark gauge;
-    ok = ok && (kind == LINK_RDMA ? measure_cable(self, request, *line, &gauge)
-                                  : gauge_link(*line, leader, &gauge, self->deadline));
-    return ok ? json_pack("{s:f, s:f}", "round_trip", gauge.round_trip, "speed", gauge.speed) : NULL;
+    struct link_benchmark link_benchmark;
+    ok = ok && (kind == LINK_RDMA ? measure_cable(self, request, *line, &link_benchmark)
+                                  : link_benchmark_run(*line, leader, &link_benchmark, self->deadline));
+    return ok ? json_pack("{s:f, s:f}", "round_trip", link_benchmark.round_trip, "speed",
+                          link_benchmark.speed)
+              : NULL;
 }
 
-static json_t *obey(struct examiner *self, const json_t *request)
+static json_t *obey(struct probe_agent *self, const json_t *request)
 {
     static const struct {
         const char *name;
-        json_t *(*run)(struct examiner *self, const json_t *request);
+        json_t *(*run)(struct probe_agent *self, const json_t *request);
     } kinds[] = {{"describe", do_describe},
-                 {"beacon", do_beacon},
+                 {"beacon", do_discovery},
                  {"listen", do_listen},
                  {"dial", do_dial},
                  {"measure", do_measure}};
-    switchboard_close(self->board);
-    self->board = NULL;
+    connector_close(self->connector);
+    self->connector = NULL;
     self->deadline = clock_now() + json_number_value(json_member(request, "seconds"));
     for (size_t i = 0; i < COUNT_OF(kinds); i++)
         if (json_text_is(request, "do", kinds[i].name))
@@ -160,7 +163,7 @@ static json_t *obey(struct examiner *self, const json_t *request)
     return NULL;
 }
 
-static bool answer_line(struct examiner *self, const char *line, size_t size)
+static bool answer_line(struct probe_agent *self, const char *line, size_t size)
 {
     json_t *request = json_parse("the request", line, size), *answer = request ? obey(self, request) : NULL;
     answer = answer ? answer : json_pack("{s:o}", "error", json_of_text(error_message()));
@@ -174,27 +177,27 @@ static bool answer_line(struct examiner *self, const char *line, size_t size)
 }
 
 /* The wait needs no deadline: the agent ends this process when the doctor is gone. */
-static bool await_input(struct examiner *self, struct buffer *input)
+static bool await_input(struct probe_agent *self, struct buffer *input)
 {
     struct pollfd watch = {.fd = self->requests, .events = POLLIN};
-    if (self->board && !switchboard_advance(self->board, watch, INFINITY))
+    if (self->connector && !connector_advance(self->connector, watch, INFINITY))
         return false;
-    stream_wait(&watch, 1, self->board ? 0 : INFINITY);
+    stream_wait(&watch, 1, self->connector ? 0 : INFINITY);
     if (watch.revents)
         channel_read(&self->requests, input);
     return input->size <= LONGEST_JSON_LINE ||
            failure("a request is longer than %d bytes", LONGEST_JSON_LINE);
 }
 
-bool examiner_serve(void)
+bool probe_agent_serve(void)
 {
     if (isatty(STDIN_FILENO))
-        return failure(EXAMINER_FLAG " is for the doctor's own use");
-    struct examiner *self = allocate(1, sizeof *self);
+        return failure(PROBE_AGENT_FLAG " is for the doctor's own use");
+    struct probe_agent *self = allocate(1, sizeof *self);
     if (!self)
         return false;
     self->requests = STDIN_FILENO;
-    self->beacons = -1;
+    self->discoveries = -1;
     struct buffer input = {0};
     bool ok = true;
     while (ok && self->requests >= 0) {
@@ -203,9 +206,9 @@ bool examiner_serve(void)
         if (end)
             buffer_remove_front(&input, end + 1 - input.data);
     }
-    end_meeting(self);
-    stream_close(&self->beacons);
-    roster_free(&self->roster);
+    end_pair_test(self);
+    stream_close(&self->discoveries);
+    job_env_free(&self->job_env);
     buffer_free(&input);
     free(self);
     return ok;

@@ -8,7 +8,7 @@
 #include "doctor/probe_agent.h"
 #include "launch/hosts.h"
 
-enum { OUTLET_MOST_ADDRESSES = 16 };
+enum { NIC_MOST_ADDRESSES = 16 };
 
 struct network_address {
     const char *ip;
@@ -18,15 +18,15 @@ struct network_address {
 };
 
 /* Where a cable can end: a network interface, an RDMA device, or both. */
-struct outlet {
+struct nic {
     int host;
-    const json_t *facts;
+    const json_t *info;
     const char *interface, *device; /* one may be NULL */
     bool active;                    /* the device is ready for a cable */
-    struct network_address addresses[OUTLET_MOST_ADDRESSES];
+    struct network_address addresses[NIC_MOST_ADDRESSES];
     int address_count;
 
-    int wire;       /* outlets that hear each other have the same; 0 if it heard nothing */
+    int wire;       /* interfaces that hear each other have the same; 0 if it heard nothing */
     int cables;     /* that were found to work through its device */
     bool carries;   /* those, or TCP */
     bool explained; /* a finding covers it */
@@ -35,9 +35,9 @@ struct outlet {
 /* A link that was tried. End 0 is on the earlier host. */
 struct path {
     enum link_kind kind;
-    struct outlet *ends[2]; /* NULL within one computer, unless it is RDMA */
-    const char *ips[2];     /* of TCP */
-    struct link_benchmark gauge;
+    struct nic *ends[2]; /* NULL within one computer, unless it is RDMA */
+    const char *ips[2];  /* of TCP */
+    struct link_benchmark link_benchmark;
     const char *failure; /* NULL if it works */
 };
 
@@ -50,13 +50,13 @@ struct host_pair {
 
 struct topology_host {
     const char *name;
-    json_t *facts; /* NULL if it never answered */
-    bool lost;     /* before the end, or from the start */
+    json_t *info; /* NULL if it never answered */
+    bool lost;    /* before the end, or from the start */
     bool mac;
-    int computer;                 /* the first host that is the same computer */
-    const char *ip;               /* at which ssh reached it; may be empty */
-    struct outlet *outlets, *end; /* the first, and one past the last */
-    json_t *commands;             /* that would set its network up */
+    int computer;           /* the first host that is the same computer */
+    const char *ip;         /* at which ssh reached it; may be empty */
+    struct nic *nics, *end; /* the first, and one past the last */
+    json_t *commands;       /* that would set its network up */
 };
 
 struct topology {
@@ -70,47 +70,47 @@ struct topology {
     struct arena arena;
 };
 
-struct topology *survey_create(const struct hosts *hosts);
-void survey_free(struct topology *survey); /* takes NULL too */
+struct topology *topology_create(const struct hosts *hosts);
+void topology_free(struct topology *topology); /* takes NULL too */
 
 /* Takes in a host's inventory. */
-bool survey_admit(struct topology *survey, int host, json_t *facts);
+bool topology_admit(struct topology *topology, int host, json_t *info);
 
-/* Text that lasts as long as the survey. It is empty if memory ran out. */
-PRINTF_LIKE(2) const char *survey_text(struct topology *survey, const char *format, ...);
-const char *survey_command(struct topology *survey, const char *const *words);  /* quoted for a shell */
-const char *survey_place(struct topology *survey, const struct outlet *outlet); /* "en2 on elm" */
+/* Text that lasts as long as the topology. It is empty if memory ran out. */
+PRINTF_LIKE(2) const char *topology_text(struct topology *topology, const char *format, ...);
+const char *topology_command(struct topology *topology, const char *const *words); /* quoted for a shell */
+const char *topology_place(struct topology *topology, const struct nic *nic);      /* "en2 on elm" */
 
 #define WRITE_ANEW "Have --output write a new hostfile."
 
 enum severity { NOTE, FAULT };
 
 /* `host` is -1 for a matter of the whole cluster. */
-void survey_find(struct topology *survey, enum severity severity, int host, const char *problem,
-                 const char *fix);
+void topology_find(struct topology *topology, enum severity severity, int host, const char *problem,
+                   const char *fix);
 
-/* Notes that a finding covers an outlet, under every host that is the same computer. */
-void survey_explain(struct topology *survey, const struct outlet *outlet);
+/* Notes that a finding covers an interface, under every host that is the same computer. */
+void topology_explain(struct topology *topology, const struct nic *nic);
 
-int survey_faults(const struct topology *survey);
+int topology_faults(const struct topology *topology);
 
 /* The object that docs/doctor.md describes, without "hostfile" and "verification". */
-json_t *survey_json(const struct topology *survey);
+json_t *topology_json(const struct topology *topology);
 
-struct host_pair *survey_pair(const struct topology *survey, int a, int b); /* in either order */
-bool survey_together(const struct topology *survey, int a, int b);     /* on one computer */
+struct host_pair *topology_pair(const struct topology *topology, int a, int b); /* in either order */
+bool topology_together(const struct topology *topology, int a, int b);          /* on one computer */
 int pair_working(const struct host_pair *pair, enum link_kind kind);
 
 /* These give NULL if the host has none. */
-struct outlet *site_device(const struct topology_host *site, const char *device);
-struct outlet *site_address(const struct topology_host *site, const char *ip);
+struct nic *site_device(const struct topology_host *site, const char *device);
+struct nic *site_address(const struct topology_host *site, const char *ip);
 
-const char *outlet_name(const struct outlet *outlet); /* its device's, or else its interface's */
-bool outlet_is(const struct outlet *outlet, const char *fact);
+const char *nic_name(const struct nic *nic); /* its device's, or else its interface's */
+bool nic_is(const struct nic *nic, const char *fact);
 
 /* Whether the address was set on purpose: it is IPv4, and not one that a host makes up for want of any. */
 bool network_deliberate(const struct network_address *address);
 bool networks_overlap(const struct network_address *a, const struct network_address *b);
 
 /* An address of `a` that was set to be in one network with a different one of `b`, or NULL. */
-const struct network_address *outlets_network(const struct outlet *a, const struct outlet *b);
+const struct network_address *nics_network(const struct nic *a, const struct nic *b);

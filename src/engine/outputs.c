@@ -5,7 +5,7 @@
 #include "engine/speculative/speculation.h"
 #include "engine/steps.h"
 
-/* A wrong guess takes back all that was sent after it. */
+/* A wrong draft token takes back all that was sent after it. */
 static bool is_awaited(const struct logits_row *row)
 {
     const struct sequence *sequence = row->sequence;
@@ -15,39 +15,39 @@ static bool is_awaited(const struct logits_row *row)
 
 static struct runner *head_of(const struct scheduler *scheduler)
 {
-    return scheduler->leader->stage.runners[PART_HEAD];
+    return scheduler->leader->worker.runners[PART_HEAD];
 }
 
 static size_t vocabulary_of(const struct scheduler *scheduler)
 {
-    return scheduler->leader->stage.model->decoder.vocabulary;
+    return scheduler->leader->worker.model->decoder.vocabulary;
 }
 
-/* Gives a row's sample, or if that is NULL the scheduler's logits. The kept prefixes may have what spoiled
+/* Gives a row's sample, or if that is NULL the scheduler's logits. The prefix cache may have what spoiled
  * them. */
 static bool deliver(struct scheduler *scheduler, const struct logits_row *row, const struct sample *sample)
 {
     struct sequence *sequence = row->sequence;
     size_t known = sequence->tokens.count;
     sequence->unread = row->position + 1;
-    sequence->setbacks = 0;
+    sequence->retries = 0;
     if (sample ? sample->status == SAMPLE_NONFINITE
                : !all_finite(scheduler->logits, vocabulary_of(scheduler))) {
-        prefixes_prune(&scheduler->prefixes, 0);
-        pulse_blame_numbers(scheduler->leader->stage.settings->pulse);
+        prefix_cache_prune(&scheduler->prefix_cache, 0);
+        heartbeat_blame_nonfinite(scheduler->leader->worker.settings->heartbeat);
         return sequence_fail(scheduler, sequence, false);
     }
     bool ok = sample ? sequence->consumer->take(sequence, row->position, sample)
                      : sequence->read(sequence, row->position, scheduler->logits);
     if (row->position + 1 == known)
-        speculation_settle(scheduler, sequence, known);
+        speculation_verify(scheduler, sequence, known);
     return ok;
 }
 
 static bool await_head(struct scheduler *scheduler)
 {
-    engage(scheduler);
-    return disengage(scheduler, runner_wait(head_of(scheduler)));
+    arm_watchdog(scheduler);
+    return disarm_watchdog(scheduler, runner_wait(head_of(scheduler)));
 }
 
 static bool deliver_logits(struct scheduler *scheduler, const struct logits_batch *batch)
@@ -95,10 +95,11 @@ static bool deliver_samples(struct scheduler *scheduler, const struct logits_bat
     for (size_t count; describe_rows(scheduler, batch, requests, &count);) {
         if (count == 0)
             return true;
-        engage(scheduler);
-        if (!disengage(scheduler, runner_sample(head_of(scheduler), requests, &count)))
+        arm_watchdog(scheduler);
+        if (!disarm_watchdog(scheduler, runner_sample(head_of(scheduler), requests, &count)))
             break;
-        if ((all && count == batch->count && !send_step_ahead(scheduler, batch)) || !await_head(scheduler))
+        if ((all && count == batch->count && !schedule_step_ahead(scheduler, batch)) ||
+            !await_head(scheduler))
             break;
         const struct sample *samples = program_samples(runner_program(head_of(scheduler)));
         for (size_t i = 0; i < count; i++) {
@@ -117,107 +118,109 @@ static bool deliver_batch(struct scheduler *scheduler, const struct logits_batch
     bool downloads = false;
     for (size_t i = 0; i < batch->count; i++)
         downloads |= batch->rows[i].sequence->read != NULL;
-    engage(scheduler);
-    if (!disengage(scheduler, leader_head(scheduler->leader, PART_HEAD, states, batch->step_rows,
-                                          batch->count, downloads)))
+    arm_watchdog(scheduler);
+    if (!disarm_watchdog(scheduler, leader_head(scheduler->leader, PART_HEAD, states, batch->step_rows,
+                                                batch->count, downloads)))
         return false;
     return (!downloads || deliver_logits(scheduler, batch)) && deliver_samples(scheduler, batch, all);
 }
 
 /* `states` has the wanted rows, or is NULL where they are still on the device. */
-static bool read_logits(struct scheduler *scheduler, const struct inflight_batch *flight, const float *states)
+static bool read_logits(struct scheduler *scheduler, const struct inflight_batch *inflight,
+                        const float *states)
 {
-    size_t hidden = scheduler->leader->stage.model->decoder.hidden, wanted = 0;
+    size_t hidden = scheduler->leader->worker.model->decoder.hidden, wanted = 0;
     float *gathered = states ? scheduler->states : NULL;
     struct logits_batch batch = {0};
     bool all = true;
-    for (size_t r = 0; r < flight->run_count; r++) {
-        const struct seq_chunk *run = &flight->runs[r];
-        for (size_t left = run->wanted; left > 0; left--, wanted++) {
+    for (size_t r = 0; r < inflight->chunk_count; r++) {
+        const struct seq_chunk *chunk = &inflight->chunks[r];
+        for (size_t left = chunk->wanted; left > 0; left--, wanted++) {
             if (batch.count == HEAD_ROWS) {
                 if (!deliver_batch(scheduler, &batch, gathered, all = false))
                     return false;
                 batch.count = 0;
             }
-            struct logits_row row = {&scheduler->sequences[run->slot], run->position + run->count - left};
-            if (run->count == 0 || !is_awaited(&row))
+            struct logits_row row = {&scheduler->sequences[chunk->slot],
+                                     chunk->position + chunk->count - left};
+            if (chunk->count == 0 || !is_awaited(&row))
                 continue;
             if (states)
                 memcpy(gathered + batch.count * hidden, states + wanted * hidden, hidden * sizeof *states);
-            batch.step_rows[batch.count] = flight->run_ends[r] - left;
+            batch.step_rows[batch.count] = inflight->chunk_ends[r] - left;
             batch.rows[batch.count++] = row;
         }
     }
     return batch.count == 0 || deliver_batch(scheduler, &batch, gathered, all);
 }
 
-static bool conclude(struct scheduler *scheduler, const struct seq_chunk *run, const float *states)
+static bool conclude(struct scheduler *scheduler, const struct seq_chunk *chunk, const float *states)
 {
-    struct sequence *sequence = &scheduler->sequences[run->slot];
-    size_t end = smaller(run->position + run->count, sequence->sent), page = end / PAGE_TOKENS;
-    if (end <= run->position)
+    struct sequence *sequence = &scheduler->sequences[chunk->slot];
+    size_t end = smaller(chunk->position + chunk->count, sequence->sent), page = end / PAGE_TOKENS;
+    if (end <= chunk->position)
         return true;
-    if (!drafter_hear(scheduler, sequence, run->position, end, states))
+    if (!proposer_take_states(scheduler, sequence, chunk->position, end, states))
         return false;
-    if (run->by_token && page > 0) {
-        uint32_t snapshot = trail_slot(&sequence->trail, page * PAGE_TOKENS - 1);
-        sequence_keep_pages(scheduler, sequence, run->position, end,
+    if (chunk->by_token && page > 0) {
+        uint32_t snapshot = checkpoint_slot(&sequence->checkpoints, page * PAGE_TOKENS - 1);
+        sequence_keep_pages(scheduler, sequence, chunk->position, end,
                             &(struct page_table){page - 1, 1, &snapshot});
     }
-    sequence_trim_trail(scheduler, sequence, end);
+    sequence_trim_checkpoints(scheduler, sequence, end);
     return true;
 }
 
-void tell_progress(struct scheduler *scheduler, size_t rows)
+void report_progress(struct scheduler *scheduler, size_t rows)
 {
-    struct forecast *forecast = &scheduler->forecast;
+    struct eta *eta = &scheduler->eta;
     size_t total = scheduler->awaited;
-    if (!scheduler->on_progress || forecast->done == total)
+    if (!scheduler->on_progress || eta->done == total)
         return;
     if (rows)
-        forecast_note(forecast, smaller(forecast->done + rows, total), clock_now());
-    scheduler->on_progress(scheduler->progress_context, forecast->done, total,
-                           forecast_seconds(forecast, total));
+        eta_note(eta, smaller(eta->done + rows, total), clock_now());
+    scheduler->on_progress(scheduler->progress_context, eta->done, total, eta_seconds(eta, total));
 }
 
-bool finish_step(struct scheduler *scheduler, bool wait, bool read)
+bool process_step_outputs(struct scheduler *scheduler, bool wait, bool read)
 {
-    const struct inflight_batch *flight = flight_at(scheduler, 0);
-    const struct seq_chunk *end = flight->runs + flight->run_count;
-    const struct worker *stage = &scheduler->leader->stage;
+    const struct inflight_batch *inflight = inflight_at(scheduler, 0);
+    const struct seq_chunk *end = inflight->chunks + inflight->chunk_count;
+    const struct worker *worker = &scheduler->leader->worker;
     const float *states = NULL;
     size_t wanted = 0;
-    for (const struct seq_chunk *run = flight->runs; run < end; run++)
-        wanted += run->wanted;
-    if (stage->plan.stages > 1) {
-        engage(scheduler);
-        if (!disengage(scheduler, leader_receive(scheduler->leader, wanted, wait, &states)) || !states)
+    for (const struct seq_chunk *chunk = inflight->chunks; chunk < end; chunk++)
+        wanted += chunk->wanted;
+    if (worker->plan.stages > 1) {
+        arm_watchdog(scheduler);
+        if (!disarm_watchdog(scheduler, leader_receive(scheduler->leader, wanted, wait, &states)) || !states)
             return !scheduler->broken;
     }
     scheduler->oldest++;
     scheduler->in_flight--;
-    bool timed = read && flight->decodes && !flight->hindered;
-    for (const struct seq_chunk *run = flight->runs; run < end; run++) {
-        scheduler->sequences[run->slot].flights -= run->count > 0;
-        timed &= run->count > 0;
+    bool timed = read && inflight->decodes && !inflight->delayed;
+    for (const struct seq_chunk *chunk = inflight->chunks; chunk < end; chunk++) {
+        scheduler->sequences[chunk->slot].inflight_batches -= chunk->count > 0;
+        timed &= chunk->count > 0;
     }
-    tell_progress(scheduler, flight->rows);
-    if (read && !read_logits(scheduler, flight, states))
+    report_progress(scheduler, inflight->rows);
+    if (read && !read_logits(scheduler, inflight, states))
         return false;
-    if (stage->plan.stages == 1 && !scheduler->in_flight) { /* unless a head has run, the layers still may */
-        engage(scheduler);
-        if (!disengage(scheduler, runner_wait(stage->runners[PART_LAYERS])))
+    if (worker->plan.stages == 1 && !scheduler->in_flight) { /* unless a head has run, the layers still may */
+        arm_watchdog(scheduler);
+        if (!disarm_watchdog(scheduler, runner_wait(worker->runners[PART_LAYERS])))
             return false;
-        states =
-            guesser_hears(scheduler) ? program_output(runner_program(stage->runners[PART_LAYERS])) : NULL;
+        states = speculator_needs_states(scheduler)
+                     ? program_output(runner_program(worker->runners[PART_LAYERS]))
+                     : NULL;
     }
     if (timed)
-        odds_note_step(&scheduler->odds, flight->rows, clock_now() - flight->sent_at);
-    for (const struct seq_chunk *run = flight->runs; run < end; run++) {
-        if (!conclude(scheduler, run, states))
+        draft_policy_note_step(&scheduler->draft_policy, inflight->rows, clock_now() - inflight->sent_at);
+    for (const struct seq_chunk *chunk = inflight->chunks; chunk < end; chunk++) {
+        if (!conclude(scheduler, chunk, states))
             return false;
         if (states)
-            states += run->wanted * stage->model->decoder.hidden;
+            states += chunk->wanted * worker->model->decoder.hidden;
     }
     return true;
 }

@@ -4,8 +4,8 @@
 
 #include <stddef.h>
 
-/* A zeroed forecast knows nothing. */
-struct forecast {
+/* A zeroed ETA knows nothing. */
+struct eta {
     size_t steps, done;
     double time;
     /* Sums over the tokens timed, of x, how many came before one, and y, its seconds */
@@ -13,7 +13,7 @@ struct forecast {
 };
 
 /* Notes that a step ended at `time`, with `done` tokens in all. */
-void forecast_note(struct forecast *forecast, size_t done, double time);
+void eta_note(struct eta *eta, size_t done, double time);
 
 /* The seconds until `total` tokens are done, or -1 if it is too early to say. */
-double forecast_seconds(const struct forecast *forecast, size_t total);
+double eta_seconds(const struct eta *eta, size_t total);

@@ -13,7 +13,7 @@ size_t tokens_waiting(const struct scheduler *scheduler)
     return waiting;
 }
 
-static bool prompts_wait(const struct scheduler *scheduler)
+static bool prefills_wait(const struct scheduler *scheduler)
 {
     for (size_t i = 0; i < scheduler->sequence_count; i++)
         if (waiting_in(&scheduler->sequences[i]) > 1)
@@ -21,45 +21,45 @@ static bool prompts_wait(const struct scheduler *scheduler)
     return false;
 }
 
-/* Takes slots for the states at the ends of a run's pages, the last one first in case they run out. */
+/* Takes slots for the states at the ends of a chunk's pages, the last one first in case they run out. */
 static struct page_table plan_snapshots(struct scheduler *scheduler, size_t position, size_t end)
 {
     uint32_t *slots = scheduler->snapshots.pages + scheduler->snapshots.count;
     size_t first = position / PAGE_TOKENS;
-    size_t count = scheduler->prefixes.most[POOL_SLOTS] ? end / PAGE_TOKENS - first : 0;
+    size_t count = scheduler->prefix_cache.most[POOL_SLOTS] ? end / PAGE_TOKENS - first : 0;
     for (size_t i = count; i-- > 0;)
-        slots[i] = prefixes_take_slot(&scheduler->prefixes);
+        slots[i] = prefix_cache_take_slot(&scheduler->prefix_cache);
     scheduler->snapshots.count += count;
     return (struct page_table){first, count, slots};
 }
 
-static struct seq_chunk *add_run(struct scheduler *scheduler, struct step *step, struct sequence *sequence,
-                           size_t end)
+static struct seq_chunk *add_seq_chunk(struct scheduler *scheduler, struct step *step,
+                                       struct sequence *sequence, size_t end)
 {
     if (!sequence_cover(scheduler, sequence, end))
         return NULL;
-    struct seq_chunk *run = flight_at(scheduler, scheduler->in_flight)->runs + step->run_count++;
-    *run = sequence_run(scheduler, sequence, sequence->sent, end);
-    run->restored = sequence->restored;
-    run->wanted = guesser_hears(scheduler)
-                      ? run->count
-                      : end - smaller(larger(sequence->first_wanted, run->position), end);
-    memcpy(scheduler->tokens + step->rows, sequence->tokens.ids + run->position,
-           run->count * sizeof *scheduler->tokens);
-    step->rows += run->count;
-    scheduler->slots_touched = larger(scheduler->slots_touched, run->slot + 1);
-    return run;
+    struct seq_chunk *seq = inflight_at(scheduler, scheduler->in_flight)->chunks + step->chunk_count++;
+    *seq = sequence_chunk(scheduler, sequence, sequence->sent, end);
+    seq->restored = sequence->restored;
+    seq->wanted = speculator_needs_states(scheduler)
+                      ? seq->count
+                      : end - smaller(larger(sequence->first_wanted, seq->position), end);
+    memcpy(scheduler->tokens + step->rows, sequence->tokens.ids + seq->position,
+           seq->count * sizeof *scheduler->tokens);
+    step->rows += seq->count;
+    scheduler->slots_touched = larger(scheduler->slots_touched, seq->slot + 1);
+    return seq;
 }
 
 /* Sequences that decode are spread over a step for each stage. With fewer of them than stages and none
  * waiting, one may go ahead. */
 static void gather(struct scheduler *scheduler, struct decode_batch *batch)
 {
-    const struct worker *stage = &scheduler->leader->stage;
-    size_t count = scheduler->sequence_count, stages = stage->plan.stages, decoding = 0;
+    const struct worker *worker = &scheduler->leader->worker;
+    size_t count = scheduler->sequence_count, stages = worker->plan.stages, decoding = 0;
     for (size_t i = 0; i < count; i++)
         decoding += scheduler->sequences[i].tokens.count > 0 && waiting_in(&scheduler->sequences[i]) <= 1;
-    size_t most = smaller(divide_up(decoding, stages), stage->capacity.rows);
+    size_t most = smaller(divide_up(decoding, stages), worker->capacity.rows);
     bool ahead = tokens_waiting(scheduler) == 0;
     batch->count = 0;
     batch->stages = decoding && decoding < stages ? divide_up(stages, decoding) : 1;
@@ -73,125 +73,127 @@ static void gather(struct scheduler *scheduler, struct decode_batch *batch)
     }
 }
 
-static bool add_decode_run(struct scheduler *scheduler, struct step *step, struct sequence *sequence,
-                           size_t end)
+static bool add_decode_chunk(struct scheduler *scheduler, struct step *step, struct sequence *sequence,
+                             size_t end)
 {
     size_t page_end = end - end % PAGE_TOKENS;
-    if (scheduler->prefixes.most[POOL_SLOTS] && page_end > sequence->sent)
-        sequence_mark_trail(scheduler, sequence, page_end - 1);
-    return add_run(scheduler, step, sequence, end);
+    if (scheduler->prefix_cache.most[POOL_SLOTS] && page_end > sequence->sent)
+        sequence_checkpoint_state(scheduler, sequence, page_end - 1);
+    return add_seq_chunk(scheduler, step, sequence, end);
 }
 
 /* Whether a step can take its tokens from the one before, on the device. */
 static bool can_queue_ahead(const struct scheduler *scheduler)
 {
-    const struct worker *stage = &scheduler->leader->stage;
-    return stage_is_asynchronous(stage) && stage->plan.stages == 1 && !has_guesser(scheduler);
+    const struct worker *worker = &scheduler->leader->worker;
+    return worker_is_asynchronous(worker) && worker->plan.stages == 1 && !has_speculator(scheduler);
 }
 
-/* While prompts wait, a guess would only take the place of a token that is sure to be needed. */
-static bool add_decoding(struct scheduler *scheduler, struct step *step)
+/* While prompts wait, a draft token would only take the place of a token that is sure to be needed. */
+static bool add_decodes(struct scheduler *scheduler, struct step *step)
 {
     struct decode_batch batch;
     gather(scheduler, &batch);
-    bool guesses = !prompts_wait(scheduler) || scheduler->leader->stage.settings->speculation.always;
+    bool guesses = !prefills_wait(scheduler) || scheduler->leader->worker.settings->speculation.always;
     if (guesses && !speculation_plan(scheduler, &batch))
         return false;
     for (size_t i = 0; i < batch.count; i++) {
         struct sequence *sequence = batch.sequences[i];
         size_t end = batch.ends[i];
         if (can_queue_ahead(scheduler) && end == sequence->tokens.count)
-            sequence_lay_trail(scheduler, sequence, end);
-        if (end > sequence->sent && !add_decode_run(scheduler, step, sequence, end))
+            sequence_checkpoint_states(scheduler, sequence, end);
+        if (end > sequence->sent && !add_decode_chunk(scheduler, step, sequence, end))
             return false;
     }
     return true;
 }
 
-/* A prompt looks for a kept prefix before each of its chunks, and ends those with a page if it can. So
+/* A prompt looks for a cached prefix before each of its chunks, and ends those with a page if it can. So
  * prompts that start alike take turns at their common part. */
-static struct seq_chunk *add_chunk(struct scheduler *scheduler, struct step *step, struct sequence *sequence,
-                             size_t most)
+static struct seq_chunk *add_prefill_chunk(struct scheduler *scheduler, struct step *step,
+                                           struct sequence *sequence, size_t most)
 {
-    if (!sequence_resume(scheduler, sequence) || !drafter_catch_up(scheduler, sequence))
+    if (!sequence_resume(scheduler, sequence) || !proposer_catch_up(scheduler, sequence))
         return NULL;
     size_t position = sequence->sent, end = position + smaller(waiting_in(sequence), most);
-    if (keeps_prefixes(scheduler) && end < sequence->tokens.count &&
+    if (keeps_prefix_cache(scheduler) && end < sequence->tokens.count &&
         end / PAGE_TOKENS > position / PAGE_TOKENS)
         end -= end % PAGE_TOKENS;
-    struct seq_chunk *run = add_run(scheduler, step, sequence, end);
-    if (run) {
-        run->snapshots = plan_snapshots(scheduler, position, end);
-        run->by_token = false;
+    struct seq_chunk *seq = add_seq_chunk(scheduler, step, sequence, end);
+    if (seq) {
+        seq->snapshots = plan_snapshots(scheduler, position, end);
+        seq->by_token = false;
     }
-    return run;
+    return seq;
 }
 
 /* Chunks keep their size while any are in flight. */
-static bool add_prompts(struct scheduler *scheduler, struct step *step)
+static bool add_prefills(struct scheduler *scheduler, struct step *step)
 {
-    const struct worker *stage = &scheduler->leader->stage;
-    size_t count = scheduler->sequence_count, stages = stage->plan.stages, most = stage->capacity.rows;
+    const struct worker *worker = &scheduler->leader->worker;
+    size_t count = scheduler->sequence_count, stages = worker->plan.stages, most = worker->capacity.rows;
     if (stages > 1) {
-        size_t chunk = plan_chunk(&stage->plan, tokens_waiting(scheduler));
+        size_t chunk = plan_chunk(&worker->plan, tokens_waiting(scheduler));
         scheduler->chunk = larger(scheduler->in_flight ? scheduler->chunk : 0, chunk);
         most = smaller(most, step->rows + scheduler->chunk);
     }
     for (size_t i = 0; i < count && step->rows < most; i++) {
-        struct sequence *sequence = &scheduler->sequences[scheduler->prompt_turn++ % count];
+        struct sequence *sequence = &scheduler->sequences[scheduler->prefill_turn++ % count];
         if (waiting_in(sequence) <= 1)
             continue;
-        const struct seq_chunk *run = add_chunk(scheduler, step, sequence, most - step->rows);
-        if (!run)
+        const struct seq_chunk *seq = add_prefill_chunk(scheduler, step, sequence, most - step->rows);
+        if (!seq)
             return false;
-        if (run->position + run->count < sequence->tokens.count)
+        if (seq->position + seq->count < sequence->tokens.count)
             break;
     }
     return true;
 }
 
 /* A prompt's pages are kept at once. Those of a reply wait until its guesses are settled. */
-static void note_sent(struct scheduler *scheduler, struct inflight_batch *flight, const struct seq_chunk *run)
+static void mark_scheduled(struct scheduler *scheduler, struct inflight_batch *inflight,
+                           const struct seq_chunk *seq)
 {
-    struct sequence *sequence = &scheduler->sequences[run->slot];
-    sequence->sent += run->count;
-    sequence->flights++;
+    struct sequence *sequence = &scheduler->sequences[seq->slot];
+    sequence->sent += seq->count;
+    sequence->inflight_batches++;
     if (sequence->guesses.count)
-        sequence->guesses.tally.guessed +=
-            sequence->sent - smaller(larger(sequence->tokens.count, run->position), sequence->sent);
+        sequence->guesses.tally.drafted +=
+            sequence->sent - smaller(larger(sequence->tokens.count, seq->position), sequence->sent);
     replace_slot(scheduler, &sequence->restored, 0);
-    flight->decodes &= run->by_token;
-    if (!run->by_token)
-        sequence_keep_pages(scheduler, sequence, run->position, sequence->sent, &run->snapshots);
+    inflight->decodes &= seq->by_token;
+    if (!seq->by_token)
+        sequence_keep_pages(scheduler, sequence, seq->position, sequence->sent, &seq->snapshots);
 }
 
 static bool launch(struct scheduler *scheduler, const struct step *step, bool ahead)
 {
-    struct inflight_batch *flight = flight_at(scheduler, scheduler->in_flight);
-    bool hindered =
-        ahead || (scheduler->in_flight && !flight_at(scheduler, scheduler->in_flight - 1)->decodes);
-    *flight = (struct inflight_batch){flight->runs, flight->run_ends, step->run_count, step->rows, clock_now(),
-                              true,         hindered};
-    for (size_t i = 0, rows = 0; i < step->run_count; i++) {
-        note_sent(scheduler, flight, &step->runs[i]);
-        flight->run_ends[i] = rows += step->runs[i].count;
+    struct inflight_batch *inflight = inflight_at(scheduler, scheduler->in_flight);
+    bool delayed =
+        ahead || (scheduler->in_flight && !inflight_at(scheduler, scheduler->in_flight - 1)->decodes);
+    *inflight = (struct inflight_batch){
+        inflight->chunks, inflight->chunk_ends, step->chunk_count, step->rows, clock_now(), true, delayed};
+    for (size_t i = 0, rows = 0; i < step->chunk_count; i++) {
+        mark_scheduled(scheduler, inflight, &step->chunks[i]);
+        inflight->chunk_ends[i] = rows += step->chunks[i].count;
     }
     scheduler->in_flight++;
-    engage(scheduler);
-    return disengage(scheduler, leader_send(scheduler->leader, step, guesser_hears(scheduler))) &&
-           drafter_follow(scheduler, step);
+    arm_watchdog(scheduler);
+    return disarm_watchdog(scheduler,
+                           leader_send(scheduler->leader, step, speculator_needs_states(scheduler))) &&
+           proposer_follow(scheduler, step);
 }
 
 /* One step more than there are stages keeps them busy with prompts. For decoding it would only split the
  * sequences further, and each step reads all weights. */
-bool send_step(struct scheduler *scheduler)
+bool schedule_step(struct scheduler *scheduler)
 {
-    const struct plan *plan = &scheduler->leader->stage.plan;
-    if (scheduler->in_flight >= (prompts_wait(scheduler) ? plan_depth(plan) : plan->stages))
+    const struct plan *plan = &scheduler->leader->worker.plan;
+    if (scheduler->in_flight >= (prefills_wait(scheduler) ? plan_depth(plan) : plan->stages))
         return true;
     struct step step = {.tokens = scheduler->tokens,
-                        .runs = flight_at(scheduler, scheduler->in_flight)->runs};
-    bool ok = add_decoding(scheduler, &step) && add_prompts(scheduler, &step) &&
+                        .chunks = inflight_at(scheduler, scheduler->in_flight)->chunks};
+    bool ok = add_decodes(scheduler, &step) && add_prefills(scheduler, &step) &&
               (step.rows == 0 || launch(scheduler, &step, false));
     for (struct page_list *held = &scheduler->snapshots; held->count > 0;)
         replace_slot(scheduler, &held->pages[--held->count], 0);
@@ -202,7 +204,7 @@ bool send_step(struct scheduler *scheduler)
 static bool goes_on(const struct scheduler *scheduler, const struct sequence *sequence)
 {
     return sequence->tokens.count + 1 <
-           smaller(sequence->guesses.allowance.longest, scheduler->leader->budget.context);
+           smaller(sequence->guesses.draft_limit.longest, scheduler->leader->budget.context);
 }
 
 /* The step is taken back if the reply turns out to end, so a recurrent state must have been saved. */
@@ -212,17 +214,17 @@ static bool may_go_ahead(struct scheduler *scheduler, const struct logits_row *r
     size_t count = sequence->tokens.count;
     return row->position + 1 == count && sequence->sent == count &&
            !speculation_is_promising(scheduler, sequence) &&
-           sequence_lay_trail(scheduler, sequence, count) == count;
+           sequence_checkpoint_states(scheduler, sequence, count) == count;
 }
 
-bool send_step_ahead(struct scheduler *scheduler, const struct logits_batch *batch)
+bool schedule_step_ahead(struct scheduler *scheduler, const struct logits_batch *batch)
 {
     if (!can_queue_ahead(scheduler) || tokens_waiting(scheduler) || atomic_load(&scheduler->interrupted))
         return true;
     for (const struct logits_row *row = batch->rows; row < batch->rows + batch->count; row++)
         if (goes_on(scheduler, row->sequence) && !may_go_ahead(scheduler, row))
             return true;
-    struct step step = {.tokens = scheduler->tokens, .runs = flight_at(scheduler, 0)->runs};
+    struct step step = {.tokens = scheduler->tokens, .chunks = inflight_at(scheduler, 0)->chunks};
     for (size_t i = 0; i < batch->count; i++) {
         struct sequence *sequence = batch->rows[i].sequence;
         struct tokens *tokens = &sequence->tokens;
@@ -232,8 +234,8 @@ bool send_step_ahead(struct scheduler *scheduler, const struct logits_batch *bat
             return false;
         tokens->ids[tokens->count] = pending_token((int32_t)i);
         sequence->guesses.count = 0;
-        sequence_lay_trail(scheduler, sequence, tokens->count + 1);
-        if (!add_decode_run(scheduler, &step, sequence, tokens->count + 1))
+        sequence_checkpoint_states(scheduler, sequence, tokens->count + 1);
+        if (!add_decode_chunk(scheduler, &step, sequence, tokens->count + 1))
             return false;
     }
     return step.rows == 0 || launch(scheduler, &step, true);

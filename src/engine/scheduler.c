@@ -5,45 +5,47 @@
 #include "engine/sequences.h"
 #include "engine/steps.h"
 
-static void free_accounts(struct scheduler *scheduler)
+static void free_pools(struct scheduler *scheduler)
 {
     for (size_t pool = 0; pool < POOLS; pool++) {
         page_pool_free(&scheduler->pools[pool]);
-        scheduler->pools[pool] = (struct page_pool){0};
+        scheduler->pools[pool] = (struct block_pool){0};
     }
-    free(scheduler->flights);
-    free(scheduler->runs);
-    free(scheduler->run_ends);
-    scheduler->flights = NULL;
-    scheduler->runs = NULL;
-    scheduler->run_ends = NULL;
+    free(scheduler->inflight_batches);
+    free(scheduler->chunks);
+    free(scheduler->chunk_ends);
+    scheduler->inflight_batches = NULL;
+    scheduler->chunks = NULL;
+    scheduler->chunk_ends = NULL;
 }
 
 /* Sets up what follows from the leader's plan and budget. No page may be held. */
-static bool open_accounts(struct scheduler *scheduler)
+static bool create_pools(struct scheduler *scheduler)
 {
     const struct leader *leader = scheduler->leader;
     const struct kv_budget *budget = &leader->budget;
     const struct capacity *capacity = &budget->capacity;
-    free_accounts(scheduler);
-    scheduler->depth = plan_depth(&leader->stage.plan) + 1; /* a step may be sent while one is being read */
+    free_pools(scheduler);
+    scheduler->depth = plan_depth(&leader->worker.plan) + 1; /* a step may be sent while one is being read */
     scheduler->sequence_count = budget->sequences;
     scheduler->slots_touched = 0;
     scheduler->plans++;
-    scheduler->prefixes = (struct prefixes){.pools = scheduler->pools, .keeping = leader->keeping};
-    memcpy(scheduler->prefixes.most, budget->kept, sizeof budget->kept);
-    odds_start(&scheduler->odds);
+    scheduler->prefix_cache =
+        (struct prefix_cache){.pools = scheduler->pools, .cache_spec = leader->cache_spec};
+    memcpy(scheduler->prefix_cache.most, budget->kept, sizeof budget->kept);
+    draft_policy_start(&scheduler->draft_policy);
     bool ok =
-        (scheduler->flights = allocate(scheduler->depth, sizeof *scheduler->flights)) &&
-        (scheduler->runs = allocate(scheduler->depth * budget->sequences, sizeof *scheduler->runs)) &&
-        (scheduler->run_ends = allocate(scheduler->depth * budget->sequences, sizeof *scheduler->run_ends));
+        (scheduler->inflight_batches = allocate(scheduler->depth, sizeof *scheduler->inflight_batches)) &&
+        (scheduler->chunks = allocate(scheduler->depth * budget->sequences, sizeof *scheduler->chunks)) &&
+        (scheduler->chunk_ends =
+             allocate(scheduler->depth * budget->sequences, sizeof *scheduler->chunk_ends));
     for (size_t i = 0; ok && i < scheduler->depth; i++) {
-        scheduler->flights[i].runs = scheduler->runs + i * budget->sequences;
-        scheduler->flights[i].run_ends = scheduler->run_ends + i * budget->sequences;
+        scheduler->inflight_batches[i].chunks = scheduler->chunks + i * budget->sequences;
+        scheduler->inflight_batches[i].chunk_ends = scheduler->chunk_ends + i * budget->sequences;
     }
     for (size_t pool = 0; ok && pool < POOLS; pool++)
         ok = page_pool_create(&scheduler->pools[pool],
-                              pool < REACHES ? capacity->pages[pool] : capacity->slots);
+                              pool < CACHE_GROUPS ? capacity->pages[pool] : capacity->slots);
     for (size_t i = 0; ok && i < scheduler->sequence_count; i++)
         page_take(&scheduler->pools[POOL_SLOTS]);
     return ok;
@@ -51,45 +53,45 @@ static bool open_accounts(struct scheduler *scheduler)
 
 bool scheduler_create(struct scheduler *scheduler, struct recovery *recovery)
 {
-    const struct kv_request *demand = &recovery->demand;
-    const struct model *model = recovery->leader->stage.model;
+    const struct kv_request *kv_request = &recovery->kv_request;
+    const struct model *model = recovery->leader->worker.model;
     *scheduler = (struct scheduler){
         .recovery = recovery,
         .leader = recovery->leader,
-        .sequences = allocate(demand->sequences, sizeof *scheduler->sequences),
-        .tokens = allocate(demand->rows, sizeof *scheduler->tokens),
+        .sequences = allocate(kv_request->sequences, sizeof *scheduler->sequences),
+        .tokens = allocate(kv_request->rows, sizeof *scheduler->tokens),
         .states = allocate(HEAD_ROWS * model->decoder.hidden, sizeof *scheduler->states),
         .logits = allocate(model->decoder.vocabulary, sizeof *scheduler->logits),
-        .workbench.runs = allocate(demand->sequences, sizeof *scheduler->workbench.runs),
-        .workbench.tokens = allocate(demand->rows, sizeof *scheduler->workbench.tokens),
+        .draft_batch.chunks = allocate(kv_request->sequences, sizeof *scheduler->draft_batch.chunks),
+        .draft_batch.tokens = allocate(kv_request->rows, sizeof *scheduler->draft_batch.tokens),
     };
-    scheduler->sequence_capacity = scheduler->sequences ? demand->sequences : 0;
+    scheduler->sequence_capacity = scheduler->sequences ? kv_request->sequences : 0;
     struct page_list *snapshots = &scheduler->snapshots;
     return scheduler->sequences && scheduler->tokens && scheduler->states && scheduler->logits &&
-           scheduler->workbench.runs && scheduler->workbench.tokens &&
-           reserve(&snapshots->pages, &snapshots->capacity, demand->rows, sizeof *snapshots->pages) &&
-           open_accounts(scheduler);
+           scheduler->draft_batch.chunks && scheduler->draft_batch.tokens &&
+           reserve(&snapshots->pages, &snapshots->capacity, kv_request->rows, sizeof *snapshots->pages) &&
+           create_pools(scheduler);
 }
 
 void scheduler_free(struct scheduler *scheduler)
 {
-    prefixes_prune(&scheduler->prefixes, 0);
+    prefix_cache_prune(&scheduler->prefix_cache, 0);
     for (size_t i = 0; i < scheduler->sequence_capacity; i++) {
         tokens_free(&scheduler->sequences[i].tokens);
-        buffer_free(&scheduler->sequences[i].drafting.states);
-        buffer_free(&scheduler->sequences[i].drafting.link);
-        for (size_t reach = 0; reach < REACHES; reach++)
-            free(scheduler->sequences[i].lists[reach].pages);
+        buffer_free(&scheduler->sequences[i].proposer.states);
+        buffer_free(&scheduler->sequences[i].proposer.link);
+        for (size_t cache_group = 0; cache_group < CACHE_GROUPS; cache_group++)
+            free(scheduler->sequences[i].lists[cache_group].pages);
     }
-    free_accounts(scheduler);
+    free_pools(scheduler);
     free(scheduler->snapshots.pages);
     free(scheduler->sequences);
     free(scheduler->tokens);
     free(scheduler->states);
     free(scheduler->logits);
-    free(scheduler->workbench.runs);
-    free(scheduler->workbench.tokens);
-    buffer_free(&scheduler->workbench.input);
+    free(scheduler->draft_batch.chunks);
+    free(scheduler->draft_batch.tokens);
+    buffer_free(&scheduler->draft_batch.input);
 }
 
 bool scheduler_check(const struct scheduler *scheduler)
@@ -97,14 +99,14 @@ bool scheduler_check(const struct scheduler *scheduler)
     return !scheduler->broken || failure("%s", scheduler->recovery->cause);
 }
 
-static bool wind_down(struct scheduler *scheduler, bool ok)
+static bool drain(struct scheduler *scheduler, bool ok)
 {
     char message[ERROR_CAPACITY];
     error_copy(message);
     for (size_t i = 0; i < scheduler->sequence_count; i++)
         sequence_retract(scheduler, &scheduler->sequences[i], scheduler->sequences[i].tokens.count);
     while (scheduler->in_flight && !scheduler->broken)
-        finish_step(scheduler, true, false);
+        process_step_outputs(scheduler, true, false);
     for (size_t i = 0; i < scheduler->sequence_count; i++)
         scheduler->sequences[i].tokens.count = scheduler->sequences[i].unread = scheduler->sequences[i].sent;
     return ok || failure("%s", message);
@@ -118,23 +120,23 @@ bool scheduler_busy(const struct scheduler *scheduler)
 static void await_tokens(struct scheduler *scheduler)
 {
     scheduler->awaited = tokens_waiting(scheduler);
-    scheduler->forecast = (struct forecast){0};
-    tell_progress(scheduler, 0);
+    scheduler->eta = (struct eta){0};
+    report_progress(scheduler, 0);
 }
 
 /* Forgets all that the ranks hold or were sent. Doing so again changes nothing. */
 static void rewind_sequences(struct scheduler *scheduler)
 {
-    prefixes_prune(&scheduler->prefixes, 0);
+    prefix_cache_prune(&scheduler->prefix_cache, 0);
     scheduler->in_flight = 0;
     for (size_t i = 0; i < scheduler->sequence_capacity; i++) {
         struct sequence *sequence = &scheduler->sequences[i];
-        if (!sequence->held && !sequence->flights && !waiting_in(sequence) &&
+        if (!sequence->held && !sequence->inflight_batches && !waiting_in(sequence) &&
             sequence->unread >= sequence->tokens.count)
             sequence->tokens.count = 0;
-        sequence->setbacks += sequence->sent > 0;
+        sequence->retries += sequence->sent > 0;
         sequence->first_wanted = sequence->unread;
-        sequence->flights = 0;
+        sequence->inflight_batches = 0;
         sequence_forget_cache(scheduler, sequence);
     }
 }
@@ -142,22 +144,22 @@ static void rewind_sequences(struct scheduler *scheduler)
 /* A request that brings a rank down whenever it runs must not keep all others waiting. */
 static bool can_resume(const struct scheduler *scheduler, const struct sequence *sequence)
 {
-    if (sequence->setbacks > scheduler->recovery->settings.restarts)
-        return failure("ranks were lost %zu times before the next token; last, %s", sequence->setbacks,
+    if (sequence->retries > scheduler->recovery->settings.restarts)
+        return failure("ranks were lost %zu times before the next token; last, %s", sequence->retries,
                        scheduler->recovery->cause);
     return (sequence < scheduler->sequences + scheduler->sequence_count &&
             sequence->tokens.count <= scheduler->leader->budget.context) ||
-           failure(NO_ROOM_LEFT);
+           failure(NO_KV_MEMORY_LEFT);
 }
 
-bool scheduler_mend(struct scheduler *scheduler)
+bool scheduler_recover(struct scheduler *scheduler)
 {
     bool failed = scheduler->broken;
     if (!failed && !recovery_due(scheduler->recovery, !scheduler_busy(scheduler)))
         return true;
     rewind_sequences(scheduler);
     scheduler->broken =
-        !recovery_run(scheduler->recovery, failed, &scheduler->interrupted) || !open_accounts(scheduler);
+        !recovery_run(scheduler->recovery, failed, &scheduler->interrupted) || !create_pools(scheduler);
     bool ok = !scheduler->broken;
     for (size_t i = 0; ok && i < scheduler->sequence_capacity; i++) {
         struct sequence *sequence = &scheduler->sequences[i];
@@ -172,26 +174,27 @@ bool scheduler_mend(struct scheduler *scheduler)
 bool scheduler_advance(struct scheduler *scheduler)
 {
     size_t before = scheduler->in_flight;
-    bool ok = send_step(scheduler) &&
-              (!scheduler->in_flight || finish_step(scheduler, scheduler->in_flight == before, true));
-    return ok || (scheduler->broken && scheduler_mend(scheduler));
+    bool ok =
+        schedule_step(scheduler) &&
+        (!scheduler->in_flight || process_step_outputs(scheduler, scheduler->in_flight == before, true));
+    return ok || (scheduler->broken && scheduler_recover(scheduler));
 }
 
 bool scheduler_run(struct scheduler *scheduler)
 {
-    bool ok = !scheduler->broken || scheduler_mend(scheduler);
+    bool ok = !scheduler->broken || scheduler_recover(scheduler);
     await_tokens(scheduler);
     while (ok && !atomic_load(&scheduler->interrupted) && scheduler_busy(scheduler))
         ok = scheduler_advance(scheduler);
-    return wind_down(scheduler, ok);
+    return drain(scheduler, ok);
 }
 
 json_t *scheduler_report(struct scheduler *scheduler)
 {
-    for (size_t tries = 0; !scheduler->broken || scheduler_mend(scheduler); tries++) {
+    for (size_t tries = 0; !scheduler->broken || scheduler_recover(scheduler); tries++) {
         struct capacity used = {.slots = scheduler->slots_touched};
-        for (size_t reach = 0; reach < REACHES; reach++)
-            used.pages[reach] = scheduler->pools[reach].touched;
+        for (size_t cache_group = 0; cache_group < CACHE_GROUPS; cache_group++)
+            used.pages[cache_group] = scheduler->pools[cache_group].touched;
         json_t *reports = leader_report(scheduler->leader, &used);
         scheduler->broken = !reports;
         if (reports || tries > scheduler->recovery->settings.restarts)

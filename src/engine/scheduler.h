@@ -12,13 +12,13 @@
 
 enum { USUAL_STEP_ROWS = 256, MOST_STEP_ROWS = 8192, MOST_SEQUENCES = 256 };
 
-#define NO_ROOM_LEFT "a rank was lost, and the others have no memory for this request"
+#define NO_KV_MEMORY_LEFT "a rank was lost, and the others have no memory for this request"
 
 struct sequence;
 
 /* Gets the logits that follow the token at `position`, and may change them. It may append a token to the
  * sequence, which is then computed in turn. */
-typedef bool logits_reader(struct sequence *sequence, size_t position, float *logits);
+typedef bool logits_consumer(struct sequence *sequence, size_t position, float *logits);
 
 /* Most sequences want only a token, which the device samples.
  *
@@ -41,40 +41,40 @@ typedef void progress_listener(void *context, size_t done, size_t total, double 
 
 struct sequence {
     struct tokens tokens;
-    size_t sent;         /* how many of them and its guesses are in the cache, or on their way there */
-    size_t first_wanted; /* the reader gets the logits from this position on */
-    size_t assumed;      /* how many were never computed, so that sliding layers have only their window */
-    size_t skipped;      /* how many came from kept prefixes */
-    size_t flights;      /* steps with some of them that have yet to come back */
-    size_t unread;       /* the reader has had all logits that it wants before this position */
-    size_t setbacks;     /* faults since it last had any */
-    logits_reader *read; /* or else NULL, and this */
+    size_t sent;             /* how many of them and its guesses are in the cache, or on their way there */
+    size_t first_wanted;     /* the reader gets the logits from this position on */
+    size_t assumed;          /* how many were never computed, so that sliding layers have only their window */
+    size_t skipped;          /* how many came from cached prefixes */
+    size_t inflight_batches; /* steps with some of them that have yet to come back */
+    size_t unread;           /* the reader has had all logits that it wants before this position */
+    size_t retries;          /* faults since it last had any */
+    logits_consumer *read;   /* or else NULL, and this */
     const struct token_consumer *consumer;
     bool sequential;
     bool held;              /* its consumer has taken a sample, and will append that token later */
     failure_listener *fail; /* without one, the sequence's failure is that of the run */
     void *context;
-    struct page_list lists[REACHES];
+    struct page_list lists[CACHE_GROUPS];
     uint32_t restored; /* a slot that has its recurrent state in place of its own, or 0 */
     struct draft_tokens guesses;
-    struct state_checkpoints trail;
-    struct drafting drafting;
+    struct state_checkpoints checkpoints;
+    struct proposer proposer;
 };
 
 /* A step that was sent. A run of no tokens has become void. */
 struct inflight_batch {
-    struct seq_chunk *runs;   /* [sequence_count] */
-    uint32_t *run_ends; /* the row after each run's last */
-    size_t run_count, rows;
+    struct seq_chunk *chunks; /* [sequence_count] */
+    uint32_t *chunk_ends;     /* the row after each run's last */
+    size_t chunk_count, rows;
     double sent_at;
-    bool decodes;  /* it has no prompt */
-    bool hindered; /* it follows a prompt or was queued ahead, so its time says little */
+    bool decodes; /* it has no prompt */
+    bool delayed; /* it follows a prompt or was queued ahead, so its time says little */
 };
 
-/* Where the guesser's steps are made. */
-struct workbench {
-    struct seq_chunk *runs; /* [sequence_capacity] */
-    int32_t *tokens;  /* [step rows] */
+/* Where the speculator's steps are made. */
+struct draft_batch {
+    struct seq_chunk *chunks; /* [sequence_capacity] */
+    int32_t *tokens;          /* [step rows] */
     struct buffer input;
 };
 
@@ -89,21 +89,21 @@ struct scheduler {
 
     size_t plans;   /* how many it has had */
     size_t awaited; /* tokens that were waiting when the run began */
-    struct forecast forecast;
-    struct page_pool pools[POOLS];
-    struct prefixes prefixes;
-    struct page_list snapshots; /* the slots that the prompts of the step being made write */
-    struct inflight_batch *flights;     /* [depth], a ring */
-    struct seq_chunk *runs;           /* of all flights, as are their */
-    uint32_t *run_ends;
+    struct eta eta;
+    struct block_pool pools[POOLS];
+    struct prefix_cache prefix_cache;
+    struct page_list snapshots;              /* the slots that the prompts of the step being made write */
+    struct inflight_batch *inflight_batches; /* [depth], a ring */
+    struct seq_chunk *chunks;                /* of all flights, as are their */
+    uint32_t *chunk_ends;
     size_t depth, oldest, in_flight;
     size_t chunk; /* the most rows in a step, until the pipeline is empty again */
-    size_t decode_turn, prompt_turn, slots_touched;
+    size_t decode_turn, prefill_turn, slots_touched;
     int32_t *tokens; /* [step rows] */
     float *states;   /* [HEAD_ROWS][hidden] */
-    float *logits;   /* [vocabulary], for a logits_reader */
-    struct odds odds;
-    struct workbench workbench;
+    float *logits;   /* [vocabulary], for a logits_consumer */
+    struct draft_policy draft_policy;
+    struct draft_batch draft_batch;
     bool broken; /* there was a fault, so nothing can run until it is mended */
 };
 
@@ -117,7 +117,7 @@ bool scheduler_check(const struct scheduler *scheduler);
 /* After a fault, or to take a host back, gets a new job and with it a new budget.
  * Sequences under way are then computed again from their start, but no reader gets any logits twice. The
  * others are emptied. It may be tried again after a failure. */
-bool scheduler_mend(struct scheduler *scheduler);
+bool scheduler_recover(struct scheduler *scheduler);
 
 /* For how many of these tokens the sequence could keep its cache. */
 size_t scheduler_reusable(const struct scheduler *scheduler, const struct sequence *sequence,
@@ -132,7 +132,7 @@ bool scheduler_assume(struct scheduler *scheduler, struct sequence *sequence, co
                       size_t count);
 
 /* Empties a sequence, whose steps in flight then end unread. A sequence that was
- * given kept prefixes must be released before it gets other tokens. */
+ * given cached prefixes must be released before it gets other tokens. */
 void scheduler_release(struct scheduler *scheduler, struct sequence *sequence);
 
 /* Whether tokens wait, or steps are in flight. */
@@ -145,5 +145,5 @@ bool scheduler_advance(struct scheduler *scheduler);
  * flight end unread, and the tokens that were not sent are dropped. */
 bool scheduler_run(struct scheduler *scheduler);
 
-/* A list of each rank's stage_report. */
+/* A list of each rank's worker_report. */
 json_t *scheduler_report(struct scheduler *scheduler);

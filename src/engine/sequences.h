@@ -3,9 +3,9 @@
 
 #include "engine/scheduler.h"
 
-static inline bool keeps_prefixes(const struct scheduler *scheduler)
+static inline bool keeps_prefix_cache(const struct scheduler *scheduler)
 {
-    return scheduler->prefixes.most[REACH_ALL] > 0;
+    return scheduler->prefix_cache.most[CACHE_GROUP_FULL] > 0;
 }
 
 static inline size_t waiting_in(const struct sequence *sequence)
@@ -13,16 +13,16 @@ static inline size_t waiting_in(const struct sequence *sequence)
     return sequence->tokens.count - smaller(sequence->sent, sequence->tokens.count);
 }
 
-static inline size_t guessed_end(const struct sequence *sequence)
+static inline size_t drafted_end(const struct sequence *sequence)
 {
     return sequence->tokens.count + sequence->guesses.count;
 }
 
-/* The most guesses that a sequence has, and the most tokens that its guesser is behind. Both together fit a
- * step, and so the pages that a window is given. */
+/* The most guesses that a sequence has, and the most tokens that its speculator is behind. Both together fit
+ * a step, and so the pages that a window is given. */
 static inline size_t unsettled_limit(const struct scheduler *scheduler)
 {
-    return smaller(MOST_UNSETTLED, scheduler->leader->stage.capacity.rows / 2);
+    return smaller(MOST_UNSETTLED, scheduler->leader->worker.capacity.rows / 2);
 }
 
 /* Drops the slot that `*held` is, if any, and shares another, which may be 0 too. */
@@ -31,39 +31,41 @@ void replace_slot(struct scheduler *scheduler, uint32_t *held, uint32_t slot);
 /* Gives the sequence the pages with which to compute up to `end`. */
 bool sequence_cover(struct scheduler *scheduler, struct sequence *sequence, size_t end);
 
-/* A run that takes the snapshots of the trail. It lasts until the sequence is next covered. */
-struct seq_chunk sequence_run(const struct scheduler *scheduler, const struct sequence *sequence, size_t position,
-                        size_t end);
+/* A chunk that takes the snapshots of the state checkpoint. It lasts until the sequence is next covered. */
+struct seq_chunk sequence_chunk(const struct scheduler *scheduler, const struct sequence *sequence,
+                                size_t position, size_t end);
 
 /* Skips ahead in a prompt, if a prefix of it was kept. */
 bool sequence_resume(struct scheduler *scheduler, struct sequence *sequence);
 
-/* Adds to the kept prefixes, if a page ends between these positions. */
+/* Adds to the prefix cache, if a page ends between these positions. */
 void sequence_keep_pages(struct scheduler *scheduler, struct sequence *sequence, size_t position, size_t end,
                          const struct page_table *snapshots);
 
-bool sequence_add_guess(struct sequence *sequence, struct draft_token guess);
+bool sequence_add_draft(struct sequence *sequence, struct draft_token draft);
 
 /* Drops all guesses, and goes back to where no more than the first `known` tokens were sent. Runs beyond
  * those become void. */
 void sequence_retract(struct scheduler *scheduler, struct sequence *sequence, size_t known);
 
-static inline uint32_t trail_slot(const struct state_checkpoints *trail, size_t position)
+static inline uint32_t checkpoint_slot(const struct state_checkpoints *checkpoints, size_t position)
 {
-    return position - trail->first < trail->count ? trail->slots[position - trail->first] : 0;
+    return position - checkpoints->first < checkpoints->count
+               ? checkpoints->slots[position - checkpoints->first]
+               : 0;
 }
 
 /* Takes slots for the states to go back to, from that after the last known token up to `end`. Returns how far
  * it has them. */
-size_t sequence_lay_trail(struct scheduler *scheduler, struct sequence *sequence, size_t end);
+size_t sequence_checkpoint_states(struct scheduler *scheduler, struct sequence *sequence, size_t end);
 
-/* Takes one of the kept prefixes' slots for the state after an unsent token, if it can. */
-void sequence_mark_trail(struct scheduler *scheduler, struct sequence *sequence, size_t position);
+/* Takes one of the prefix cache's slots for the state after an unsent token, if it can. */
+void sequence_checkpoint_state(struct scheduler *scheduler, struct sequence *sequence, size_t position);
 
-void sequence_trim_trail(struct scheduler *scheduler, struct sequence *sequence, size_t first);
+void sequence_trim_checkpoints(struct scheduler *scheduler, struct sequence *sequence, size_t first);
 
 /* Drops its pages, and keeps its tokens. */
 void sequence_forget_cache(struct scheduler *scheduler, struct sequence *sequence);
 
-/* Empties it, and tells its listener the thread's error. Returns whether the run goes on. */
+/* Empties it, and tells its listener the thread's error. Returns whether the chunk goes on. */
 bool sequence_fail(struct scheduler *scheduler, struct sequence *sequence, bool passing);

@@ -4,20 +4,20 @@
 #include "engine/scheduler.h"
 
 /* The oldest has the age 0. */
-static inline struct inflight_batch *flight_at(const struct scheduler *scheduler, size_t age)
+static inline struct inflight_batch *inflight_at(const struct scheduler *scheduler, size_t age)
 {
-    return &scheduler->flights[(scheduler->oldest + age) % scheduler->depth];
+    return &scheduler->inflight_batches[(scheduler->oldest + age) % scheduler->depth];
 }
 
 /* These stand around all work with the ranks. The second takes how it went: a failure there is a fault. */
-static inline void engage(const struct scheduler *scheduler)
+static inline void arm_watchdog(const struct scheduler *scheduler)
 {
-    pulse_vigil(scheduler->leader->stage.settings->pulse)->engaged = true;
+    heartbeat_watchdog(scheduler->leader->worker.settings->heartbeat)->armed = true;
 }
 
-static inline bool disengage(struct scheduler *scheduler, bool ok)
+static inline bool disarm_watchdog(struct scheduler *scheduler, bool ok)
 {
-    pulse_vigil(scheduler->leader->stage.settings->pulse)->engaged = false;
+    heartbeat_watchdog(scheduler->leader->worker.settings->heartbeat)->armed = false;
     scheduler->broken = !ok;
     return ok;
 }
@@ -25,7 +25,7 @@ static inline bool disengage(struct scheduler *scheduler, bool ok)
 size_t tokens_waiting(const struct scheduler *scheduler);
 
 /* Sends a step if there is work and room for one. */
-bool send_step(struct scheduler *scheduler);
+bool schedule_step(struct scheduler *scheduler);
 
 /* Rows whose logits are computed together. */
 struct logits_batch {
@@ -38,10 +38,10 @@ struct logits_batch {
 };
 
 /* While the device samples all of a batch, queues the step that takes those tokens, if that pays. */
-bool send_step_ahead(struct scheduler *scheduler, const struct logits_batch *batch);
+bool schedule_step_ahead(struct scheduler *scheduler, const struct logits_batch *batch);
 
 /* Ends the oldest step, unless it is not back yet and need not `wait`. */
-bool finish_step(struct scheduler *scheduler, bool wait, bool read);
+bool process_step_outputs(struct scheduler *scheduler, bool wait, bool read);
 
 /* Tells the listener that so many more rows are done. */
-void tell_progress(struct scheduler *scheduler, size_t rows);
+void report_progress(struct scheduler *scheduler, size_t rows);

@@ -1,58 +1,58 @@
-/* One rank reads each stretch that any lacks a part of, and hands the parts out. */
+/* One rank reads each range that any lacks a part of, and hands the parts out. */
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "fetch/internal.h"
 
-static bool plan_stretches(void *context, struct buffer *result)
+static bool plan_ranges(void *context, struct buffer *result)
 {
     (void)result;
-    struct supply *supply = context;
-    struct byte_ranges *stretches = &supply->stretches;
-    if (!supply_check_room(supply))
+    struct fetch *fetch = context;
+    struct byte_ranges *ranges = &fetch->ranges;
+    if (!fetch_check_room(fetch))
         return false;
     /* A follower may have the same model in other files, and only the leader reads a folder for others. */
-    if (supply->rank > 0 && !supply->store->commit)
+    if (fetch->rank > 0 && !fetch->store->commit)
         return true;
-    if (!supply_gather(supply, sizeof(struct standing)) ||
-        !stretches_plan(stretches, supply->store, &supply->all, supply->settings->tp_size))
+    if (!fetch_gather(fetch, sizeof(struct standing)) ||
+        !ranges_plan(ranges, fetch->store, &fetch->all, fetch->settings->tp_size))
         return false;
     size_t kept = 0;
-    for (size_t i = 0; i < stretches->count; i++)
-        if (supply_assign(supply, &stretches->items[i]) == supply->rank)
-            stretches->items[kept++] = stretches->items[i];
-    stretches->count = kept;
+    for (size_t i = 0; i < ranges->count; i++)
+        if (fetch_assign(fetch, &ranges->items[i]) == fetch->rank)
+            ranges->items[kept++] = ranges->items[i];
+    ranges->count = kept;
     return true;
 }
 
-static bool hand_over(struct supply *supply, size_t thread, size_t rank, const struct byte_range *stretch,
+static bool hand_over(struct fetch *fetch, size_t thread, size_t rank, const struct byte_range *range,
                       const char *data, const struct byte_regions *parts)
 {
-    struct desk *desk = &supply->desks[thread];
-    struct weight_message reply, request = {.kind = PARCEL_KEEP_BYTES,
-                                    .thread = thread,
-                                    .checked = supply_leader_has(supply, stretch->shard),
-                                    .patches = parts->items,
-                                    .count = parts->count};
-    bool ok = write_parcel(&desk->message, &request) && stretch_cut(stretch, data, parts, &desk->message) &&
-              round_call(&supply->round, (int)rank, &desk->message, &desk->answer, &reply);
-    supply->round.progress[rank] += ok ? patches_size(parts->items, parts->count) : 0;
+    struct desk *desk = &fetch->desks[thread];
+    struct weight_message reply, request = {.kind = WEIGHT_MESSAGE_KEEP_BYTES,
+                                            .thread = thread,
+                                            .checked = fetch_leader_has(fetch, range->shard),
+                                            .regions = parts->items,
+                                            .count = parts->count};
+    bool ok = write_weight_message(&desk->message, &request) &&
+              range_cut(range, data, parts, &desk->message) &&
+              round_call(&fetch->round, (int)rank, &desk->message, &desk->answer, &reply);
+    fetch->round.progress[rank] += ok ? regions_size(parts->items, parts->count) : 0;
     return ok;
 }
 
-static bool deliver_stretch(void *context, size_t item, size_t thread)
+static bool deliver_range(void *context, size_t item, size_t thread)
 {
-    struct supply *supply = context;
-    const struct byte_range *stretch = &supply->stretches.items[item];
+    struct fetch *fetch = context;
+    const struct byte_range *range = &fetch->ranges.items[item];
     struct byte_regions parts = {0};
-    char *data = supply_scratch(supply, thread, extent_size(stretch->extent));
-    bool ok = data && !supply->round.stopped &&
-              upstream_read(&supply->upstream, thread, &supply->store->shards[stretch->shard],
-                            stretch->extent, data);
-    for (size_t turn = 0; ok && turn < supply->ranks; turn++) {
-        size_t rank = (item + turn) % supply->ranks; /* so that the threads do not queue at one rank */
-        ok = stretch_parts(stretch, &supply->all, rank, &parts) &&
-             (parts.count == 0 || hand_over(supply, thread, rank, stretch, data, &parts));
+    char *data = fetch_scratch(fetch, thread, extent_size(range->extent));
+    bool ok = data && !fetch->round.stopped &&
+              remote_read(&fetch->remote, thread, &fetch->store->shards[range->shard], range->extent, data);
+    for (size_t turn = 0; ok && turn < fetch->ranks; turn++) {
+        size_t rank = (item + turn) % fetch->ranks; /* so that the threads do not queue at one rank */
+        ok = range_parts(range, &fetch->all, rank, &parts) &&
+             (parts.count == 0 || hand_over(fetch, thread, rank, range, data, &parts));
     }
     free(parts.items);
     return ok;
@@ -61,29 +61,29 @@ static bool deliver_stretch(void *context, size_t item, size_t thread)
 static bool deliver(void *context, struct buffer *result)
 {
     (void)result;
-    struct supply *supply = context;
-    return crew_try(supply->stretches.count, deliver_stretch, supply);
+    struct fetch *fetch = context;
+    return io_pool_try(fetch->ranges.count, deliver_range, fetch);
 }
 
 static void show_shares(void *context, const uint64_t *done)
 {
-    struct supply *supply = context;
-    for (size_t rank = 0; rank < supply->ranks; rank++) {
+    struct fetch *fetch = context;
+    for (size_t rank = 0; rank < fetch->ranks; rank++) {
         char what[300];
         snprintf(what, sizeof what, "the share of rank %zu on %s", rank,
-                 group_host(supply->settings->job, (int)rank));
-        supply_show(supply, rank, what, done[rank]);
+                 group_host(fetch->settings->job, (int)rank));
+        fetch_show(fetch, rank, what, done[rank]);
     }
 }
 
-bool delivery_run(struct supply *supply)
+bool delivery_run(struct fetch *fetch)
 {
-    if (!round_run(&supply->round, plan_stretches))
+    if (!round_run(&fetch->round, plan_ranges))
         return false;
-    for (size_t rank = 0; rank < supply->ranks; rank++)
-        supply->totals[rank] = supply->standings[rank].haul.added;
-    supply->round.show = show_shares;
-    bool ok = round_run(&supply->round, deliver);
-    supply->round.show = NULL;
+    for (size_t rank = 0; rank < fetch->ranks; rank++)
+        fetch->totals[rank] = fetch->standings[rank].fetch_stats.added;
+    fetch->round.show = show_shares;
+    bool ok = round_run(&fetch->round, deliver);
+    fetch->round.show = NULL;
     return ok;
 }

@@ -10,103 +10,104 @@
 /* Sparing the links a byte is worth this many of imbalance between the ranks' downloads. */
 enum { LOCALITY = 8 };
 
-bool supply_gather(struct supply *supply, size_t skipped)
+bool fetch_gather(struct fetch *fetch, size_t skipped)
 {
-    supply->all.count = 0;
-    for (size_t rank = 0; rank < supply->ranks; rank++) {
-        const struct buffer *result = &supply->round.results[rank];
+    fetch->all.count = 0;
+    for (size_t rank = 0; rank < fetch->ranks; rank++) {
+        const struct buffer *result = &fetch->round.results[rank];
         for (size_t offset = skipped; offset + sizeof(struct byte_region) <= result->size;
              offset += sizeof(struct byte_region)) {
-            struct byte_region patch;
-            memcpy(&patch, result->data + offset, sizeof patch);
-            patch.tag = rank;
-            if (!store_check(supply->store, &patch, 1) || !patches_add(&supply->all, &patch))
+            struct byte_region region;
+            memcpy(&region, result->data + offset, sizeof region);
+            region.tag = rank;
+            if (!store_check(fetch->store, &region, 1) || !regions_add(&fetch->all, &region))
                 return false;
         }
     }
     return true;
 }
 
-char *supply_scratch(struct supply *supply, size_t thread, size_t size)
+char *fetch_scratch(struct fetch *fetch, size_t thread, size_t size)
 {
-    buffer_truncate(&supply->desks[thread].bytes, 0);
-    return buffer_extend(&supply->desks[thread].bytes, size);
+    buffer_truncate(&fetch->desks[thread].bytes, 0);
+    return buffer_extend(&fetch->desks[thread].bytes, size);
 }
 
-const char *supply_ask(struct supply *supply, size_t thread, size_t rank, const struct byte_regions *parts)
+const char *fetch_ask(struct fetch *fetch, size_t thread, size_t rank, const struct byte_regions *parts)
 {
-    struct desk *desk = &supply->desks[thread];
-    struct weight_message reply,
-        request = {
-            .kind = PARCEL_ASK_BYTES, .thread = thread, .patches = parts->items, .count = parts->count};
-    bool ok = write_parcel(&desk->message, &request) &&
-              round_call(&supply->round, (int)rank, &desk->message, &desk->answer, &reply) &&
-              (reply.size == patches_size(parts->items, parts->count) ||
+    struct desk *desk = &fetch->desks[thread];
+    struct weight_message reply, request = {.kind = WEIGHT_MESSAGE_ASK_BYTES,
+                                            .thread = thread,
+                                            .regions = parts->items,
+                                            .count = parts->count};
+    bool ok = write_weight_message(&desk->message, &request) &&
+              round_call(&fetch->round, (int)rank, &desk->message, &desk->answer, &reply) &&
+              (reply.size == regions_size(parts->items, parts->count) ||
                failure("rank %zu sent other bytes than were asked for", rank));
     return ok ? reply.data : NULL;
 }
 
 /* Ranks on one disk fill it together. */
-bool supply_check_room(const struct supply *supply)
+bool fetch_check_room(const struct fetch *fetch)
 {
-    const struct standing *own = &supply->standings[supply->rank];
-    const yoke_group *job = supply->settings->job;
+    const struct standing *own = &fetch->standings[fetch->rank];
+    const yoke_group *job = fetch->settings->job;
     uint64_t needed = 0;
-    for (size_t rank = 0; rank < supply->ranks; rank++)
-        if (supply->standings[rank].disk == own->disk &&
-            strcmp(group_host(job, (int)rank), group_host(job, (int)supply->rank)) == 0)
-            needed += supply->standings[rank].haul.added;
+    for (size_t rank = 0; rank < fetch->ranks; rank++)
+        if (fetch->standings[rank].disk == own->disk &&
+            strcmp(group_host(job, (int)rank), group_host(job, (int)fetch->rank)) == 0)
+            needed += fetch->standings[rank].fetch_stats.added;
     needed += needed / 256; /* for checksums and tables */
-    return own->haul.added == 0 || needed <= own->room ||
+    return own->fetch_stats.added == 0 || needed <= own->room ||
            failure(
                "the slices of %s need %.3g GB more, but the disk of %s has %.3g GB free; make room, or set "
                "YOKE_CACHE to another disk",
-               supply->store->name, (double)needed / 1e9, supply->store->folder, (double)own->room / 1e9);
+               fetch->store->name, (double)needed / 1e9, fetch->store->folder, (double)own->room / 1e9);
 }
 
-bool supply_leader_has(const struct supply *supply, size_t shard)
+bool fetch_leader_has(const struct fetch *fetch, size_t shard)
 {
-    return supply->rank == 0 ? supply->store->shards[shard].whole : supply->store->shards[shard].streamed;
+    return fetch->rank == 0 ? fetch->store->shards[shard].whole : fetch->store->shards[shard].streamed;
 }
 
-size_t supply_assign(struct supply *supply, const struct byte_range *stretch)
+size_t fetch_assign(struct fetch *fetch, const struct byte_range *range)
 {
-    if (supply_leader_has(supply, stretch->shard))
+    if (fetch_leader_has(fetch, range->shard))
         return 0;
-    uint64_t own[GROUP_MOST_RANKS] = {0}, size = extent_size(stretch->extent), least = UINT64_MAX;
-    for (size_t i = stretch->first; i < stretch->end; i++) {
+    uint64_t own[GROUP_MOST_RANKS] = {0}, size = extent_size(range->extent), least = UINT64_MAX;
+    for (size_t i = range->first; i < range->end; i++) {
         struct byte_region parts[CLIPPED_PARTS];
-        const struct byte_region *patch = &supply->all.items[i];
-        own[patch->tag] += patches_size(parts, patch_clip(patch, stretch->extent, parts));
+        const struct byte_region *region = &fetch->all.items[i];
+        own[region->tag] += regions_size(parts, region_clip(region, range->extent, parts));
     }
     /* Of the ranks that may ask the hub, one that has a part in it, or else any. */
     size_t chosen = 0, worst = 0;
-    for (size_t rank = 0; rank < supply->ranks; rank++) {
-        size_t handicap = 2 * (supply->standings[rank].offline != 0) + (own[rank] == 0);
-        uint64_t cost = supply->loads[rank] + LOCALITY * (size - smaller(own[rank], size));
+    for (size_t rank = 0; rank < fetch->ranks; rank++) {
+        size_t handicap = 2 * (fetch->standings[rank].offline != 0) + (own[rank] == 0);
+        uint64_t cost = fetch->loads[rank] + LOCALITY * (size - smaller(own[rank], size));
         if (rank == 0 || handicap < worst || (handicap == worst && cost < least))
             chosen = rank, worst = handicap, least = cost;
     }
-    supply->loads[chosen] += size;
+    fetch->loads[chosen] += size;
     return chosen;
 }
 
-void supply_show(struct supply *supply, size_t slot, const char *what, uint64_t done)
+void fetch_show(struct fetch *fetch, size_t slot, const char *what, uint64_t done)
 {
-    const struct supply_settings *settings = supply->settings;
-    if (supply->rank == 0 && settings->progress && supply->totals[slot] && done + 1 != supply->shown[slot])
-        settings->progress(settings->context, what, done, supply->totals[slot]);
-    supply->shown[slot] = done + 1;
+    const struct fetch_settings *settings = fetch->settings;
+    if (fetch->rank == 0 && settings->progress && fetch->totals[slot] && done + 1 != fetch->shown[slot])
+        settings->progress(settings->context, what, done, fetch->totals[slot]);
+    fetch->shown[slot] = done + 1;
 }
 
 typedef bool array_visitor(void *context, const yoke_array *array);
 
 /* A draft has files of its own. */
-static bool visit_portion(const struct supply_settings *settings, array_visitor *visit, void *context)
+static bool visit_rank_shard(const struct fetch_settings *settings, array_visitor *visit, void *context)
 {
-    const struct subgraph *parts = settings->portion->parts;
+    const struct subgraph *parts = settings->rank_shard->parts;
     for (const struct subgraph *part = parts;
-         part < parts + (settings->model->guesser.draft ? PART_GUESS_LAYERS : PARTS); part++)
+         part < parts + (settings->model->speculator.draft_model ? PART_DRAFT_LAYERS : PARTS); part++)
         for (size_t i = 0; i < part->count; i++)
             if (part->arrays[i] != part->input && !visit(context, part->arrays[i]))
                 return false;
@@ -115,15 +116,15 @@ static bool visit_portion(const struct supply_settings *settings, array_visitor 
 
 static bool want_array(void *context, const yoke_array *array)
 {
-    struct supply *supply = context;
+    struct fetch *fetch = context;
     const struct vector *vector = array->operation == OP_VECTOR ? array->vector : NULL;
     bool adapted = vector ? vector->substitute != NULL : array->weight && array->weight->adapted;
-    if (supply->store->kind != (adapted ? STORE_ADAPTER : STORE_MODEL))
+    if (fetch->store->kind != (adapted ? STORE_ADAPTER : STORE_MODEL))
         return true;
     if (!vector)
-        return !array->weight || weight_want(array->weight, &supply->needs);
+        return !array->weight || weight_want(array->weight, &fetch->needs);
     const struct tensor *tensor = adapted ? vector->substitute : vector->tensor;
-    return tensor_want(tensor, 0, tensor->size, &supply->needs);
+    return tensor_want(tensor, 0, tensor->size, &fetch->needs);
 }
 
 static bool verify_shard(void *store, size_t item, size_t thread)
@@ -145,24 +146,25 @@ static void measure_disk(const char *folder, struct standing *standing)
 static bool list_needs(void *context, struct buffer *result)
 {
     (void)result;
-    struct supply *supply = context;
-    struct store *store = supply->store;
-    return visit_portion(supply->settings, want_array, supply) && patches_tidy(&supply->needs) &&
-           (!supply->pulling || (store_find_missing(store, &supply->needs, &supply->missing) &&
-                                 crew_try(store->count, verify_shard, store)));
+    struct fetch *fetch = context;
+    struct store *store = fetch->store;
+    return visit_rank_shard(fetch->settings, want_array, fetch) && regions_tidy(&fetch->needs) &&
+           (!fetch->pulling || (store_find_missing(store, &fetch->needs, &fetch->missing) &&
+                                io_pool_try(store->count, verify_shard, store)));
 }
 
 static bool take_stock(void *context, struct buffer *result)
 {
-    struct supply *supply = context;
-    struct store *store = supply->store;
-    struct byte_regions *missing = &supply->missing;
+    struct fetch *fetch = context;
+    struct store *store = fetch->store;
+    struct byte_regions *missing = &fetch->missing;
     missing->count = 0;
-    if (!store_scan(store) || !store_find_missing(store, &supply->needs, missing))
+    if (!store_scan(store) || !store_find_missing(store, &fetch->needs, missing))
         return false;
-    struct standing standing = {.haul = {.needed = patches_size(supply->needs.items, supply->needs.count),
-                                         .added = patches_size(missing->items, missing->count)},
-                                .offline = store->offline};
+    struct standing standing = {
+        .fetch_stats = {.needed = regions_size(fetch->needs.items, fetch->needs.count),
+                        .added = regions_size(missing->items, missing->count)},
+        .offline = store->offline};
     for (size_t i = 0; i < store->count; i++)
         standing.doubtful |= shard_in_doubt(&store->shards[i]);
     measure_disk(store->folder, &standing);
@@ -190,14 +192,14 @@ static bool measure_array(void *pool, const yoke_array *array)
     return !array->weight || !weight_is_measured(array->weight) || weight_measure(array->weight, pool);
 }
 
-/* No rank of a tensor split has a whole matrix to measure, but together their slices are all of it. */
+/* No rank of a tensor parallelism has a whole matrix to measure, but together their slices are all of it. */
 static bool measure_slices(void *context, struct buffer *result)
 {
-    const struct supply_settings *settings = ((struct supply *)context)->settings;
+    const struct fetch_settings *settings = ((struct fetch *)context)->settings;
     size_t count;
     _Atomic uint32_t *largest = place_magnitudes(&settings->model->checkpoint, &count);
     struct pool *pool = largest ? pool_create(settings->threads) : NULL;
-    bool ok = pool && visit_portion(settings, measure_array, pool);
+    bool ok = pool && visit_rank_shard(settings, measure_array, pool);
     pool_free(pool);
     for (size_t i = 0; ok && i < count; i++)
         ok = buffer_append(result, &(uint32_t){largest[i]}, sizeof(uint32_t));
@@ -207,13 +209,13 @@ static bool measure_slices(void *context, struct buffer *result)
 static bool agree_on_magnitudes(void *context, struct buffer *result)
 {
     (void)result;
-    struct supply *supply = context;
-    for (size_t rank = 0; rank < supply->ranks; rank++) {
-        const struct buffer *theirs = &supply->round.results[rank];
-        if (theirs->size != supply->round.results[supply->rank].size)
+    struct fetch *fetch = context;
+    for (size_t rank = 0; rank < fetch->ranks; rank++) {
+        const struct buffer *theirs = &fetch->round.results[rank];
+        if (theirs->size != fetch->round.results[fetch->rank].size)
             return failure("rank %zu quantises other matrices", rank);
         const uint32_t *next = (const void *)theirs->data;
-        for (struct weight *weight = supply->settings->model->checkpoint.weights; weight;
+        for (struct weight *weight = fetch->settings->model->checkpoint.weights; weight;
              weight = weight->next)
             for (size_t i = 0; weight->largest && i < weight_matrices(weight); i++)
                 weight->largest[i] = (uint32_t)larger(weight->largest[i], *next++);
@@ -221,78 +223,79 @@ static bool agree_on_magnitudes(void *context, struct buffer *result)
     return true;
 }
 
-static bool must_measure(const struct supply *supply)
+static bool must_measure(const struct fetch *fetch)
 {
-    const struct weight *weight = supply->settings->model->checkpoint.weights;
+    const struct weight *weight = fetch->settings->model->checkpoint.weights;
     while (weight && !weight_is_measured(weight))
         weight = weight->next;
-    return weight && supply->store->kind == STORE_MODEL && supply->settings->tp_size > 1 && !supply->pulling;
+    return weight && fetch->store->kind == STORE_MODEL && fetch->settings->tp_size > 1 && !fetch->pulling;
 }
 
 static bool conclude(void *context, struct buffer *result)
 {
-    struct supply *supply = context;
-    struct haul haul = supply->standings[supply->rank].haul;
-    haul.added += supply->from_peers;
-    haul.downloaded = supply->upstream.downloaded;
-    return store_record(supply->store, true) && buffer_append(result, &haul, sizeof haul);
+    struct fetch *fetch = context;
+    struct fetch_stats fetch_stats = fetch->standings[fetch->rank].fetch_stats;
+    fetch_stats.added += fetch->from_peers;
+    fetch_stats.downloaded = fetch->remote.downloaded;
+    return store_record(fetch->store, true) && buffer_append(result, &fetch_stats, sizeof fetch_stats);
 }
 
-static void copy_results(const struct supply *supply, void *items, size_t size)
+static void copy_results(const struct fetch *fetch, void *items, size_t size)
 {
-    for (size_t rank = 0; rank < supply->ranks; rank++)
-        if (supply->round.results[rank].size >= size)
-            memcpy((char *)items + rank * size, supply->round.results[rank].data, size);
+    for (size_t rank = 0; rank < fetch->ranks; rank++)
+        if (fetch->round.results[rank].size >= size)
+            memcpy((char *)items + rank * size, fetch->round.results[rank].data, size);
 }
 
-static bool find_standings(struct supply *supply, bool *lacking, bool *doubtful)
+static bool find_standings(struct fetch *fetch, bool *lacking, bool *doubtful)
 {
-    if (!round_run(&supply->round, take_stock))
+    if (!round_run(&fetch->round, take_stock))
         return false;
-    copy_results(supply, supply->standings, sizeof *supply->standings);
+    copy_results(fetch, fetch->standings, sizeof *fetch->standings);
     *lacking = *doubtful = false;
-    for (size_t rank = 0; rank < supply->ranks; rank++) {
-        *lacking |= supply->standings[rank].haul.added > 0;
-        *doubtful |= supply->standings[rank].doubtful > 0;
+    for (size_t rank = 0; rank < fetch->ranks; rank++) {
+        *lacking |= fetch->standings[rank].fetch_stats.added > 0;
+        *doubtful |= fetch->standings[rank].doubtful > 0;
     }
     return true;
 }
 
-static bool run_rounds(struct supply *supply)
+static bool run_rounds(struct fetch *fetch)
 {
-    struct fetch_phase *round = &supply->round;
+    struct fetch_phase *round = &fetch->round;
     bool lacking, doubtful;
-    if (!round_run(round, list_needs) || !find_standings(supply, &lacking, &doubtful))
+    if (!round_run(round, list_needs) || !find_standings(fetch, &lacking, &doubtful))
         return false;
-    if (lacking && supply->store->commit &&
-        !(peer_fetch_run(supply) && find_standings(supply, &lacking, &doubtful)))
+    if (lacking && fetch->store->commit &&
+        !(peer_fetch_run(fetch) && find_standings(fetch, &lacking, &doubtful)))
         return false;
-    return (!lacking || delivery_run(supply)) &&
-           (!(lacking || doubtful) || !supply->store->commit || audit_run(supply)) &&
-           (!must_measure(supply) ||
+    return (!lacking || delivery_run(fetch)) &&
+           (!(lacking || doubtful) || !fetch->store->commit || audit_run(fetch)) &&
+           (!must_measure(fetch) ||
             (round_run(round, measure_slices) && round_run(round, agree_on_magnitudes))) &&
            round_run(round, conclude);
 }
 
-static bool supply_store(const struct supply_settings *settings, struct store *store, struct haul *hauls)
+static bool fetch_store(const struct fetch_settings *settings, struct store *store,
+                        struct fetch_stats *fetches)
 {
-    struct supply supply = {.settings = settings,
-                            .store = store,
-                            .round = {.group = settings->job, .store = store, .context = &supply},
-                            .upstream = {.store = store, .cancelled = &supply.round.stopped},
-                            .rank = yoke_group_rank(settings->job),
-                            .ranks = yoke_group_size(settings->job),
-                            .pulling = settings->pulling};
-    bool ok = run_rounds(&supply);
+    struct fetch fetch = {.settings = settings,
+                          .store = store,
+                          .round = {.group = settings->job, .store = store, .context = &fetch},
+                          .remote = {.store = store, .cancelled = &fetch.round.stopped},
+                          .rank = yoke_group_rank(settings->job),
+                          .ranks = yoke_group_size(settings->job),
+                          .pulling = settings->pulling};
+    bool ok = run_rounds(&fetch);
     if (ok)
-        copy_results(&supply, hauls, sizeof *hauls);
-    round_free(&supply.round);
-    upstream_close(&supply.upstream);
-    free(supply.needs.items);
-    free(supply.missing.items);
-    free(supply.all.items);
-    free(supply.stretches.items);
-    for (struct desk *desk = supply.desks; desk < supply.desks + CREW_THREADS; desk++) {
+        copy_results(&fetch, fetches, sizeof *fetches);
+    round_free(&fetch.round);
+    remote_close(&fetch.remote);
+    free(fetch.needs.items);
+    free(fetch.missing.items);
+    free(fetch.all.items);
+    free(fetch.ranges.items);
+    for (struct desk *desk = fetch.desks; desk < fetch.desks + IO_POOL_THREADS; desk++) {
         buffer_free(&desk->bytes);
         buffer_free(&desk->message);
         buffer_free(&desk->answer);
@@ -300,19 +303,19 @@ static bool supply_store(const struct supply_settings *settings, struct store *s
     return ok;
 }
 
-bool supply_run(const struct supply_settings *settings, struct haul *hauls)
+bool fetch_run(const struct fetch_settings *settings, struct fetch_stats *fetches)
 {
     size_t ranks = yoke_group_size(settings->job);
     bool ok = true;
-    memset(hauls, 0, ranks * sizeof *hauls);
+    memset(fetches, 0, ranks * sizeof *fetches);
     for (size_t kind = STORE_KINDS; ok && kind-- > 0;) { /* the model's ends by measuring all weights */
         struct store *store = model_store(settings->model, kind);
-        struct haul more[GROUP_MOST_RANKS] = {0};
-        ok = !store || supply_store(settings, store, more);
+        struct fetch_stats more[GROUP_MOST_RANKS] = {0};
+        ok = !store || fetch_store(settings, store, more);
         for (size_t rank = 0; rank < ranks; rank++) {
-            hauls[rank].needed += more[rank].needed;
-            hauls[rank].added += more[rank].added;
-            hauls[rank].downloaded += more[rank].downloaded;
+            fetches[rank].needed += more[rank].needed;
+            fetches[rank].added += more[rank].added;
+            fetches[rank].downloaded += more[rank].downloaded;
         }
     }
     system_trim_heap(); /* it would keep the messages' buffers, and the weights are about to need the room */

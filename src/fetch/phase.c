@@ -28,7 +28,7 @@ struct phase_exchange {
     struct {
         struct buffer *reply; /* NULL unless the thread waits */
         int rank;
-    } calls[CREW_THREADS];
+    } calls[IO_POOL_THREADS];
     bool lost[GROUP_MOST_RANKS];
     char error[ERROR_CAPACITY]; /* the first */
 };
@@ -51,9 +51,9 @@ static bool stop_here(struct phase_exchange *self)
     return stop(self);
 }
 
-static bool stop_as_told(struct phase_exchange *self, const struct weight_message *parcel)
+static bool stop_as_told(struct phase_exchange *self, const struct weight_message *weight_message)
 {
-    error_set("%.*s", (int)smaller(parcel->size, ERROR_CAPACITY), parcel->data);
+    error_set("%.*s", (int)smaller(weight_message->size, ERROR_CAPACITY), weight_message->data);
     return stop(self);
 }
 
@@ -90,17 +90,17 @@ bool round_call(struct fetch_phase *round, int rank, const struct buffer *messag
 {
     struct phase_exchange *self = round->meeting;
     struct weight_message request;
-    if (round->stopped || !read_parcel(message, &request))
+    if (round->stopped || !read_weight_message(message, &request))
         return false;
-    return (rank == self->rank ? parcel_serve(round->store, &request, answer)
+    return (rank == self->rank ? weight_message_serve(round->store, &request, answer)
                                : call_peer(self, request.thread, rank, message, answer)) &&
-           read_parcel(answer, reply) && (!reply->failed || stop_as_told(self, reply));
+           read_weight_message(answer, reply) && (!reply->failed || stop_as_told(self, reply));
 }
 
 static bool take_reply(struct phase_exchange *self, int peer, size_t thread)
 {
     pthread_mutex_lock(&self->lock);
-    bool awaited = thread < CREW_THREADS && self->calls[thread].reply && self->calls[thread].rank == peer;
+    bool awaited = thread < IO_POOL_THREADS && self->calls[thread].reply && self->calls[thread].rank == peer;
     if (awaited) {
         *self->calls[thread].reply = self->in;
         self->in = (struct buffer){0};
@@ -111,14 +111,16 @@ static bool take_reply(struct phase_exchange *self, int peer, size_t thread)
     return awaited || failure("rank %d sent a message out of turn", peer);
 }
 
-static bool send_parcel(struct phase_exchange *self, int peer, const struct weight_message *parcel)
+static bool send_weight_message(struct phase_exchange *self, int peer,
+                                const struct weight_message *weight_message)
 {
-    return write_parcel(&self->out, parcel) &&
+    return write_weight_message(&self->out, weight_message) &&
            group_send(self->round->group, peer, self->out.data, self->out.size);
 }
 
 /* The error does not change once the round is stopped. */
-static struct weight_message bad_news(const struct phase_exchange *self, enum parcel_kind kind, size_t thread)
+static struct weight_message bad_news(const struct phase_exchange *self, enum weight_message_kind kind,
+                                      size_t thread)
 {
     return (struct weight_message){
         .kind = kind, .thread = thread, .failed = true, .data = self->error, .size = strlen(self->error)};
@@ -127,36 +129,36 @@ static struct weight_message bad_news(const struct phase_exchange *self, enum pa
 /* The caller passes a failure on to all, since this rank may have told its result already. */
 static bool serve(struct phase_exchange *self, int peer, const struct weight_message *request)
 {
-    if (parcel_serve(self->round->store, request, &self->out) || stop_here(self))
+    if (weight_message_serve(self->round->store, request, &self->out) || stop_here(self))
         return group_send(self->round->group, peer, self->out.data, self->out.size);
-    struct weight_message news = bad_news(self, PARCEL_REPLY, request->thread);
-    return send_parcel(self, peer, &news);
+    struct weight_message news = bad_news(self, WEIGHT_MESSAGE_REPLY, request->thread);
+    return send_weight_message(self, peer, &news);
 }
 
-static void add_progress(struct phase_exchange *self, const struct weight_message *parcel)
+static void add_progress(struct phase_exchange *self, const struct weight_message *weight_message)
 {
-    for (size_t i = 0; i < smaller(parcel->size / sizeof *self->done, self->ranks); i++)
-        self->done[i] += ((const uint64_t *)(const void *)parcel->data)[i];
+    for (size_t i = 0; i < smaller(weight_message->size / sizeof *self->done, self->ranks); i++)
+        self->done[i] += ((const uint64_t *)(const void *)weight_message->data)[i];
 }
 
 static bool handle(struct phase_exchange *self, int peer)
 {
-    struct weight_message parcel;
-    if (!read_parcel(&self->in, &parcel))
+    struct weight_message weight_message;
+    if (!read_weight_message(&self->in, &weight_message))
         return false;
-    switch (parcel.kind) {
-    case PARCEL_REPLY:
-        return take_reply(self, peer, parcel.thread);
-    case PARCEL_PROGRESS:
-        add_progress(self, &parcel);
+    switch (weight_message.kind) {
+    case WEIGHT_MESSAGE_REPLY:
+        return take_reply(self, peer, weight_message.thread);
+    case WEIGHT_MESSAGE_PROGRESS:
+        add_progress(self, &weight_message);
         return true;
-    case PARCEL_ROUND_END:
+    case WEIGHT_MESSAGE_ROUND_END:
         self->peers[peer].ended = true;
-        if (parcel.failed)
-            stop_as_told(self, &parcel);
-        return buffer_append(&self->results[peer], parcel.data, parcel.size);
+        if (weight_message.failed)
+            stop_as_told(self, &weight_message);
+        return buffer_append(&self->results[peer], weight_message.data, weight_message.size);
     default:
-        return serve(self, peer, &parcel);
+        return serve(self, peer, &weight_message);
     }
 }
 
@@ -176,10 +178,10 @@ static bool listen_to(struct phase_exchange *self, int peer)
     return came;
 }
 
-static void tell_all(struct phase_exchange *self, const struct weight_message *parcel)
+static void tell_all(struct phase_exchange *self, const struct weight_message *weight_message)
 {
     for (int peer = 0; peer < self->ranks; peer++)
-        if (is_awaited(self, peer) && !send_parcel(self, peer, parcel))
+        if (is_awaited(self, peer) && !send_weight_message(self, peer, weight_message))
             lose(self, peer);
 }
 
@@ -189,11 +191,11 @@ static void beat(struct phase_exchange *self)
     uint64_t news[GROUP_MOST_RANKS] = {0};
     for (int rank = 0; rank < self->ranks; rank++)
         news[rank] = atomic_exchange(&round->progress[rank], 0);
-    struct weight_message parcel = {
-        .kind = PARCEL_PROGRESS, .data = (const char *)news, .size = self->ranks * sizeof *news};
-    add_progress(self, &parcel);
+    struct weight_message weight_message = {
+        .kind = WEIGHT_MESSAGE_PROGRESS, .data = (const char *)news, .size = self->ranks * sizeof *news};
+    add_progress(self, &weight_message);
     if (!self->announced)
-        tell_all(self, &parcel);
+        tell_all(self, &weight_message);
     if (round->show)
         round->show(round->context, self->done);
 }
@@ -201,11 +203,12 @@ static void beat(struct phase_exchange *self)
 static void announce(struct phase_exchange *self)
 {
     const struct buffer *result = &self->results[self->rank];
-    struct weight_message parcel = {.kind = PARCEL_ROUND_END, .data = result->data, .size = result->size};
+    struct weight_message weight_message = {
+        .kind = WEIGHT_MESSAGE_ROUND_END, .data = result->data, .size = result->size};
     if (self->round->stopped)
-        parcel = bad_news(self, PARCEL_ROUND_END, 0);
+        weight_message = bad_news(self, WEIGHT_MESSAGE_ROUND_END, 0);
     beat(self);
-    tell_all(self, &parcel);
+    tell_all(self, &weight_message);
     self->announced = true;
 }
 
@@ -242,11 +245,11 @@ static void *do_work(void *context)
 bool round_run(struct fetch_phase *round, round_work *work)
 {
     struct phase_exchange self = {.round = round,
-                           .work = work,
-                           .rank = yoke_group_rank(round->group),
-                           .ranks = yoke_group_size(round->group),
-                           .lock = PTHREAD_MUTEX_INITIALIZER,
-                           .replied = PTHREAD_COND_INITIALIZER};
+                                  .work = work,
+                                  .rank = yoke_group_rank(round->group),
+                                  .ranks = yoke_group_size(round->group),
+                                  .lock = PTHREAD_MUTEX_INITIALIZER,
+                                  .replied = PTHREAD_COND_INITIALIZER};
     pthread_t worker;
     round->meeting = &self;
     bool started = system_start_thread(&worker, do_work, &self);

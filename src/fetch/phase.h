@@ -1,4 +1,4 @@
-/* A stretch of time in which every rank does some slow work on weights, and meanwhile serves the others.
+/* A range of time in which every rank does some slow work on weights, and meanwhile serves the others.
  *
  * The work has a thread of its own, and the caller's thread reads the links. A rank that is done tells all
  * others its result or its error, and serves on until it has heard from all. One error stops all work, so a
@@ -22,13 +22,13 @@ struct fetch_phase {
     struct buffer results[GROUP_MOST_RANKS];     /* of the last round that ended */
     _Atomic uint64_t progress[GROUP_MOST_RANKS]; /* the work adds to these */
     atomic_bool stopped;
-    struct meeting *meeting; /* during a round */
+    struct phase_exchange *meeting; /* during a round */
 };
 
 bool round_run(struct fetch_phase *round, round_work *work);
 void round_free(struct fetch_phase *round);
 
-/* For a thread of the work's crew: has a rank, which may be this one, serve the request in `message`, which
- * must name the thread. The reply points into `answer`. */
+/* For a thread of the work's I/O pool: has a rank, which may be this one, serve the request in `message`,
+ * which must name the thread. The reply points into `answer`. */
 bool round_call(struct fetch_phase *round, int rank, const struct buffer *message, struct buffer *answer,
                 struct weight_message *reply);

@@ -50,7 +50,8 @@ static yoke_array *unpack(struct graph *graph, struct boundary_node *nodes, cons
     size_t width = 0, first = 0;
     for (const yoke_array *x = next_live(nodes, cut, 0); x; x = next_live(nodes, cut, x->index + 1))
         width += shape_items(&x->shape);
-    yoke_array *row = graph_record(graph, &(yoke_array){.operation = OP_ZEROS, .shape = SHAPE(ROWS, width)});
+    yoke_array *row =
+        graph_record(graph, &(yoke_array){.operation = OP_ZEROS, .shape = SHAPE(DIM_TOKENS, width)});
     for (const yoke_array *x = next_live(nodes, cut, 0); x; x = next_live(nodes, cut, x->index + 1)) {
         yoke_array *numbers = yoke_reshape(yoke_slice(row, first, shape_items(&x->shape)), x->shape);
         nodes[x->index].copy = yoke_cast(numbers, x->type, x->type == ITEM_I32 ? index_limit_of(x) : 0);

@@ -32,7 +32,7 @@ static void add_attention(struct cost *cost, const yoke_array *array)
 {
     const struct kv_cache *cache = kv_cache_of(array);
     cost->whole_runs |= cache->transient || array->attention.mask == MASK_NONE;
-    cost->attention_products[cache->window ? REACH_WINDOW : REACH_ALL] +=
+    cost->attention_products[cache->window ? CACHE_GROUP_WINDOW : CACHE_GROUP_FULL] +=
         (double)(shape_items(&array->inputs[ATTENTION_QUERIES]->shape) + shape_items(&array->shape));
     if (cache->transient)
         return;
@@ -64,7 +64,7 @@ static void add_work(struct cost *cost, const yoke_array *array)
     }
     case COST_COLLECTIVE:
         cost->exchanges++;
-        cost->exchanged_bytes += (array->operation == OP_ALL_SUM ? 2 : 1) * items * sizeof(float);
+        cost->exchanged_bytes += (array->operation == OP_ALL_REDUCE ? 2 : 1) * items * sizeof(float);
         break;
     }
 }
@@ -78,8 +78,8 @@ static void add_array(struct cost *cost, const yoke_array *array, bool counted)
         cost->weight_bytes += shape_items(&array->shape) * sizeof(float);
     add_work(cost, array);
     cost->operations += !is_rowwise(array) && !is_exchange(array) && array->type != ITEM_KV_CACHE;
-    cost->chooses |= array->operation == OP_CHOOSE;
-    cost->recurrent |= array->operation == OP_CONVOLVE || array->operation == OP_DELTA_RULE;
+    cost->chooses |= array->operation == OP_TOP_K;
+    cost->recurrent |= array->operation == OP_CAUSAL_CONV1D || array->operation == OP_DELTA_RULE;
 }
 
 /* Whether one of these parts ends with the matrix, as a head does. */
@@ -95,8 +95,8 @@ static bool ends_any(const struct subgraph *parts, size_t count, const struct we
     return false;
 }
 
-/* An embedding or a head is held once, although a tied head or a prediction layer uses it again. */
-struct cost parts_cost(const struct subgraph *parts, size_t count)
+/* An embedding or a head is held once, although a tied head or a MTP layer uses it again. */
+struct cost subgraphs_cost(const struct subgraph *parts, size_t count)
 {
     struct cost cost = {0};
     const struct weight *embedding = NULL;
@@ -131,8 +131,8 @@ void cost_add(struct cost *cost, const struct cost *more)
     cost->quantized_products += more->quantized_products;
     cost->float_products += more->float_products;
     cost->state_products += more->state_products;
-    for (size_t reach = 0; reach < REACHES; reach++)
-        cost->attention_products[reach] += more->attention_products[reach];
+    for (size_t cache_group = 0; cache_group < CACHE_GROUPS; cache_group++)
+        cost->attention_products[cache_group] += more->attention_products[cache_group];
 }
 
 /* How many tokens the first so many see between them. */
@@ -142,22 +142,23 @@ static double seen_by(size_t tokens, size_t window)
     return early * (early + 1) / 2 + ((double)tokens - early) * (double)window;
 }
 
-void effort_add(struct effort *effort, const struct cost *cost, const struct step *step,
-                const size_t page_bytes[REACHES], size_t slot_bytes)
+void work_add(struct work *work, const struct cost *cost, const struct step *step,
+              const size_t page_bytes[CACHE_GROUPS], size_t slot_bytes)
 {
     double rows = (double)step->rows, picked = 1 - pow(1 - cost->expert_chance, rows);
-    effort->read_bytes +=
-        (double)(cost->common_bytes + step->run_count * slot_bytes) + picked * (double)cost->expert_bytes;
-    effort->quantized_products += rows * cost->quantized_products;
-    effort->float_products += rows * cost->float_products;
-    effort->cache_products += rows * cost->state_products;
-    for (const struct seq_chunk *run = step->runs; run < step->runs + step->run_count; run++)
-        for (size_t reach = 0; reach < REACHES; reach++) {
-            size_t window = reach == REACH_WINDOW ? cost->window : 0, end = run->position + run->count;
-            size_t read = end - window_start(run->position, window);
-            double seen = seen_by(end, window) - seen_by(run->position, window);
-            effort->read_bytes += (double)(read * page_bytes[reach]) / PAGE_TOKENS;
-            effort->float_products += seen * cost->attention_products[reach];
-            effort->cache_products += seen * cost->attention_products[reach];
+    work->read_bytes +=
+        (double)(cost->common_bytes + step->chunk_count * slot_bytes) + picked * (double)cost->expert_bytes;
+    work->quantized_products += rows * cost->quantized_products;
+    work->float_products += rows * cost->float_products;
+    work->cache_products += rows * cost->state_products;
+    for (const struct seq_chunk *chunk = step->chunks; chunk < step->chunks + step->chunk_count; chunk++)
+        for (size_t cache_group = 0; cache_group < CACHE_GROUPS; cache_group++) {
+            size_t window = cache_group == CACHE_GROUP_WINDOW ? cost->window : 0,
+                   end = chunk->position + chunk->count;
+            size_t read = end - window_start(chunk->position, window);
+            double seen = seen_by(end, window) - seen_by(chunk->position, window);
+            work->read_bytes += (double)(read * page_bytes[cache_group]) / PAGE_TOKENS;
+            work->float_products += seen * cost->attention_products[cache_group];
+            work->cache_products += seen * cost->attention_products[cache_group];
         }
 }

@@ -1,12 +1,13 @@
-/* Five operations serve the way back alone. Where one has several results, they lie side by side in a row.
+/* Five operations serve the backward pass alone. Where one has several results, they lie side by side in a
+ * row.
  *
- *     OP_TURN             y: pauses, and gives y's gradient g
+ *     OP_GRAD_INPUT             y: pauses, and gives y's gradient g
  *     OP_ACCUMULATE       g, x, places: adds the products of their lines to the gradient of its weight.
  *                         For a vector it takes g alone, and adds its rows
- *     OP_ATTENTION_BACK   q, k, v, y, g: the gradients of q, k, and the values, even if k has those. The
+ *     OP_ATTENTION_BACKWARD   q, k, v, y, g: the gradients of q, k, and the values, even if k has those. The
  *                         last two together are the gradient of the KV cache
- *     OP_CONVOLVE_BACK    g, filter: the gradient of x
- *     OP_DELTA_RULE_BACK  q, k, v, decay joined to beta, g: the gradients of q, k, v, decay and beta */
+ *     OP_CONV1D_BACKWARD    g, filter: the gradient of x
+ *     OP_DELTA_RULE_BACKWARD  q, k, v, decay joined to beta, g: the gradients of q, k, v, decay and beta */
 #include "graph/gradient.h"
 
 #include <stdlib.h>
@@ -64,7 +65,7 @@ static void give(struct backward_walk *w, size_t input, yoke_array *gradient)
         if (shape_back(&shape, place) != shape_back(&gradient->shape, place))
             gradient = yoke_sum(gradient, place);
     if (varies && !shape_varies(&shape))
-        shape = SHAPE(ROWS, shape_items(&shape)); /* of a vector */
+        shape = SHAPE(DIM_TOKENS, shape_items(&shape)); /* of a vector */
     if (gradient->shape.axes != shape.axes)
         gradient = yoke_reshape(gradient, shape);
     node->gradient = node->gradient ? yoke_add(node->gradient, gradient) : gradient;
@@ -124,9 +125,9 @@ static yoke_array *of_operand(const struct backward_walk *w, size_t input)
         return yoke_multiply(w->g, w->x[1 - input]);
     case OP_DIVIDE:
         return yoke_divide(input ? yoke_scale(yoke_multiply(w->g, w->y), -1) : w->g, w->x[1]);
-    case OP_JOIN:
+    case OP_CONCAT:
         return yoke_slice(w->g, input * width(w->x[0]), width(w->x[input]));
-    case OP_PRODUCT:
+    case OP_BMM:
         return input ? yoke_product(transposed(w->x[0]), w->g) : yoke_product(w->g, transposed(w->x[1]));
     default: /* OP_MAXIMUM */
         return yoke_multiply(input ? one_minus(first_wins(w)) : first_wins(w), w->g);
@@ -173,7 +174,7 @@ static void through_matmul(struct backward_walk *w)
     const struct weight *weight = w->array->weight;
     if (weight->parameter)
         record(w, (yoke_array){.operation = OP_ACCUMULATE,
-                               .shape = SHAPE(ROWS, 1),
+                               .shape = SHAPE(DIM_TOKENS, 1),
                                .inputs = {w->g, w->x[0], w->x[1]},
                                .weight = weight});
     if (!needs(w, 0))
@@ -222,8 +223,8 @@ static void through_attention(struct backward_walk *w)
     }
     size_t cached = cache->shape.sizes[1] * (input_width(cache, 0) + width(w->y));
     yoke_array *results =
-        record(w, (yoke_array){.operation = OP_ATTENTION_BACK,
-                               .shape = SHAPE(ROWS, input_items(w, 1) + cached),
+        record(w, (yoke_array){.operation = OP_ATTENTION_BACKWARD,
+                               .shape = SHAPE(DIM_TOKENS, input_items(w, 1) + cached),
                                .inputs = {w->x[0], cache->inputs[0], cache->inputs[1], w->y, w->g},
                                .attention_back = {w->array->attention.scale, cache->kv_cache}});
     yoke_array *gradient = yoke_slice(results, give_results(w, results, 1), cached);
@@ -233,7 +234,7 @@ static void through_attention(struct backward_walk *w)
 
 static void through_kv_write(struct backward_walk *w)
 {
-    struct shape values = SHAPE(ROWS, w->x[0]->shape.sizes[1], w->array->kv_cache.value_width);
+    struct shape values = SHAPE(DIM_TOKENS, w->x[0]->shape.sizes[1], w->array->kv_cache.value_dim);
     size_t first = give_results(w, w->g, 1), holder = w->x[1] ? 1 : 0;
     if (needs(w, holder))
         give(w, holder, widen(w, take_result(w->g, &first, values), 0, w->x[holder]));
@@ -243,8 +244,8 @@ static void through_delta_rule(struct backward_walk *w)
 {
     yoke_array *gates = yoke_join(w->x[3], w->x[4]);
     give_results(w,
-                 record(w, (yoke_array){.operation = OP_DELTA_RULE_BACK,
-                                        .shape = SHAPE(ROWS, input_items(w, MOST_INPUTS)),
+                 record(w, (yoke_array){.operation = OP_DELTA_RULE_BACKWARD,
+                                        .shape = SHAPE(DIM_TOKENS, input_items(w, MOST_INPUTS)),
                                         .inputs = {w->x[0], w->x[1], w->x[2], gates, w->g}}),
                  MOST_INPUTS);
 }
@@ -271,14 +272,15 @@ static void pass_back(struct backward_walk *w)
 {
     const yoke_array *array = w->array;
     yoke_array *g = w->g, *x = w->x[0];
-    if ((array->operation == OP_ROPE || array->operation == OP_CONVOLVE) && (needs(w, 1) || needs(w, 2))) {
+    if ((array->operation == OP_ROPE || array->operation == OP_CAUSAL_CONV1D) &&
+        (needs(w, 1) || needs(w, 2))) {
         graph_refuse(w->graph, "angles and filters have no gradient");
         return;
     }
     switch (array->operation) {
     case OP_VECTOR:
         record(w, (yoke_array){.operation = OP_ACCUMULATE,
-                               .shape = SHAPE(ROWS, 1),
+                               .shape = SHAPE(DIM_TOKENS, 1),
                                .inputs = {g},
                                .vector = array->vector});
         break;
@@ -289,15 +291,15 @@ static void pass_back(struct backward_walk *w)
     case OP_MULTIPLY:
     case OP_DIVIDE:
     case OP_MAXIMUM:
-    case OP_JOIN:
-    case OP_PRODUCT:
+    case OP_CONCAT:
+    case OP_BMM:
         through_operands(w);
         break;
     case OP_SWIGLU:
         through_swiglu(w);
         break;
     case OP_RESHAPE:
-    case OP_ALL_SUM:
+    case OP_ALL_REDUCE:
         give_reverse(w, array->operation);
         break;
     case OP_SLICE:
@@ -315,11 +317,11 @@ static void pass_back(struct backward_walk *w)
     case OP_ROPE:
         give(w, 0, yoke_rope(g, w->x[1], yoke_scale(w->x[2], -1), array->adjacent));
         break;
-    case OP_TAKE:
-        give_reverse(w, OP_PUT);
+    case OP_GATHER:
+        give_reverse(w, OP_SCATTER);
         break;
-    case OP_PUT:
-        give_reverse(w, OP_TAKE);
+    case OP_SCATTER:
+        give_reverse(w, OP_GATHER);
         break;
     case OP_MATMUL:
         through_matmul(w);
@@ -330,28 +332,28 @@ static void pass_back(struct backward_walk *w)
     case OP_ATTENTION:
         through_attention(w);
         break;
-    case OP_CONVOLVE:
-        give_reverse(w, OP_CONVOLVE_BACK);
+    case OP_CAUSAL_CONV1D:
+        give_reverse(w, OP_CONV1D_BACKWARD);
         break;
     case OP_DELTA_RULE:
         through_delta_rule(w);
         break;
-    case OP_SWAP:
+    case OP_TRANSPOSE:
         give(w, 0, yoke_swap(g));
         break;
-    case OP_PICK:
-        give_reverse(w, OP_SPREAD);
+    case OP_INDEX_SELECT:
+        give_reverse(w, OP_INDEX_ADD);
         break;
-    case OP_SPREAD:
-        give_reverse(w, OP_PICK);
+    case OP_INDEX_ADD:
+        give_reverse(w, OP_INDEX_SELECT);
         break;
     case OP_FAILED:
-    case OP_NUMBERS:
+    case OP_CONSTANT:
     case OP_ZEROS:
     case OP_POSITIONS:
     case OP_EMBED:
     case OP_CAST:
-    case OP_CHOOSE:
+    case OP_TOP_K:
     case OP_ALL_GATHER:
     case ANY_BACKWARD:
         graph_refuse(w->graph, "a gradient cannot pass through that of attention or the delta rule");
@@ -408,31 +410,32 @@ static void walk_back(struct backward_walk *w, const struct differentiation *set
     }
 }
 
-bool gradient_trace(struct graph *graph, const struct subgraph *forward, const struct differentiation *settings,
-                    struct subgraph *part)
+bool gradient_trace(struct graph *graph, const struct subgraph *forward,
+                    const struct differentiation *settings, struct subgraph *part)
 {
-    struct backward_walk w = {graph, forward,
-                     .nodes = arena_allocate(&graph->arena, forward->output->index + 1, sizeof *w.nodes)};
+    struct backward_walk w = {
+        graph, forward, .nodes = arena_allocate(&graph->arena, forward->output->index + 1, sizeof *w.nodes)};
     if (!w.nodes)
         return false;
-    struct gradient_node *input = forward->input ? &w.nodes[forward->input->index] : &(struct gradient_node){0},
-                *output = &w.nodes[forward->output->index];
+    struct gradient_node *input =
+                             forward->input ? &w.nodes[forward->input->index] : &(struct gradient_node){0},
+                         *output = &w.nodes[forward->output->index];
     if (forward->input)
-        *input =
-            (struct gradient_node){zeros(&w, forward->input->shape, width(forward->input)), NULL, settings->of_input};
+        *input = (struct gradient_node){zeros(&w, forward->input->shape, width(forward->input)), NULL,
+                                        settings->of_input};
     for (size_t i = 0; i < forward->count; i++)
         if (forward->arrays[i] != forward->input)
             copy_array(&w, forward->arrays[i]);
     yoke_array *shown = settings->probabilities ? yoke_softmax(output->value) : output->value;
     output->gradient =
-        record(&w, (yoke_array){.operation = OP_TURN, .shape = shown->shape, .inputs = {shown}});
+        record(&w, (yoke_array){.operation = OP_GRAD_INPUT, .shape = shown->shape, .inputs = {shown}});
     walk_back(&w, settings);
     /* A part ends with its output. */
-    const yoke_array *end =
-        input->gradient ? yoke_reshape(input->gradient, input->value->shape) : zeros(&w, SHAPE(ROWS, 1), 1);
+    const yoke_array *end = input->gradient ? yoke_reshape(input->gradient, input->value->shape)
+                                            : zeros(&w, SHAPE(DIM_TOKENS, 1), 1);
     return graph_check(graph) &&
            (input->gradient || !settings->of_input || failure("the input has no effect")) &&
-           part_trace(part, input->value, end);
+           subgraph_trace(part, input->value, end);
 }
 
 bool gradient_record(yoke_array *result, yoke_array *const *arrays, size_t count, yoke_array **gradients)
@@ -440,7 +443,7 @@ bool gradient_record(yoke_array *result, yoke_array *const *arrays, size_t count
     struct graph *graph = result->graph;
     struct subgraph forward = {0};
     struct backward_walk w = {graph, &forward, .nodes = allocate(graph->count, sizeof *w.nodes)};
-    bool ok = w.nodes && part_trace(&forward, NULL, result);
+    bool ok = w.nodes && subgraph_trace(&forward, NULL, result);
     for (size_t i = 0; ok && i < count; i++)
         w.nodes[arrays[i]->index].needed = true;
     for (size_t i = 0; ok && i < forward.count; i++) {
@@ -458,7 +461,7 @@ bool gradient_record(yoke_array *result, yoke_array *const *arrays, size_t count
         gradients[i] =
             found ? found : record(&w, (yoke_array){.operation = OP_ZEROS, .shape = arrays[i]->shape});
     }
-    part_free(&forward);
+    subgraph_free(&forward);
     free(w.nodes);
     return ok && graph_check(graph);
 }

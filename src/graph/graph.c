@@ -14,7 +14,8 @@ struct graph *graph_create(void)
 {
     struct graph *graph = allocate(1, sizeof *graph);
     if (graph)
-        graph->placeholder = (yoke_array){.graph = graph, .operation = OP_FAILED, .shape = SHAPE(ROWS, 1)};
+        graph->placeholder =
+            (yoke_array){.graph = graph, .operation = OP_FAILED, .shape = SHAPE(DIM_TOKENS, 1)};
     return graph;
 }
 
@@ -65,15 +66,15 @@ yoke_array *graph_record(struct graph *graph, const yoke_array *array)
 uint64_t array_fingerprint(uint64_t hash, const yoke_array *array)
 {
     const struct format *format = array->weight ? &array->weight->format : &(struct format){0};
-    uint64_t facts[] = {array->operation, shape_items(&array->shape),
-                        format->code,     format->bits,
-                        format->group,    array->operation == OP_KV_WRITE ? array->kv_cache.window : 0};
-    for (size_t i = 0; i < COUNT_OF(facts); i++)
-        hash = random_bits(hash, facts[i]);
+    uint64_t info[] = {array->operation, shape_items(&array->shape),
+                       format->code,     format->bits,
+                       format->group,    array->operation == OP_KV_WRITE ? array->kv_cache.window : 0};
+    for (size_t i = 0; i < COUNT_OF(info); i++)
+        hash = random_bits(hash, info[i]);
     return hash;
 }
 
-bool part_trace(struct subgraph *part, const yoke_array *input, const yoke_array *output)
+bool subgraph_trace(struct subgraph *part, const yoke_array *input, const yoke_array *output)
 {
     size_t end = output->index + 1;
     *part = (struct subgraph){input, output, allocate(end, sizeof *part->arrays), 0};
@@ -94,7 +95,7 @@ bool part_trace(struct subgraph *part, const yoke_array *input, const yoke_array
     return true;
 }
 
-void part_free(struct subgraph *part)
+void subgraph_free(struct subgraph *part)
 {
     free(part->arrays);
     *part = (struct subgraph){0};

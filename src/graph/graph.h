@@ -14,20 +14,20 @@ enum { MOST_INPUTS = 5, MOST_CHOICE_GROUPS = 256 };
 enum item_type { ITEM_F32, ITEM_I32, ITEM_KV_CACHE };
 
 struct kv_cache {
-    size_t window;      /* how many tokens a query sees, its own included; 0 for all */
-    size_t value_width; /* without values: they are the first so many items of each key */
-    bool transient;     /* it holds only this step's tokens, and takes no pages */
+    size_t window;    /* how many tokens a query sees, its own included; 0 for all */
+    size_t value_dim; /* without values: they are the first so many items of each key */
+    bool transient;   /* it holds only this step's tokens, and takes no pages */
 };
 
 enum attention_mask {
     MASK_CAUSAL,
-    MASK_NONE, /* a query also sees the later tokens of its run */
+    MASK_NONE, /* a query also sees the later tokens of its chunk */
 };
 
 struct attention {
     float scale;
     enum attention_mask mask;
-    size_t first_kv_head, kv_heads; /* of the cache's, which a tensor split may narrow */
+    size_t first_kv_head, kv_heads; /* of the cache's, which a tensor parallelism may narrow */
 };
 
 /* Pick `count` from the best `kept_groups` of `groups`, which are ranked by the sum of their two best. */
@@ -37,7 +37,7 @@ struct top_k {
 
 /* Joins the ranks' ranges of the last axis. A rank whose range is empty has no input. */
 struct gather {
-    const struct cut *cut;
+    const struct partition *cut;
     size_t rank, ranks;
 };
 
@@ -123,7 +123,7 @@ static inline const struct kv_cache *kv_cache_of(const yoke_array *attention)
     return &attention->inputs[ATTENTION_CACHE]->kv_cache;
 }
 
-/* Every index in an array of ITEM_I32 is below this. Indices come from OP_CHOOSE, so devices need not check
+/* Every index in an array of ITEM_I32 is below this. Indices come from OP_TOP_K, so devices need not check
  * them; only a cast, whose input another rank has sent, clamps its results. */
 static inline size_t index_limit_of(const yoke_array *indices)
 {
@@ -173,5 +173,5 @@ struct subgraph {
     size_t count;
 };
 
-bool part_trace(struct subgraph *part, const yoke_array *input, const yoke_array *output);
-void part_free(struct subgraph *part);
+bool subgraph_trace(struct subgraph *part, const yoke_array *input, const yoke_array *output);
+void subgraph_free(struct subgraph *part);

@@ -33,68 +33,68 @@ enum cost_rule { COST_NONE, COST_ITEMS, COST_MATMUL, COST_ATTENTION, COST_DELTA_
 /* The last column counts the first inputs that a gradient passes to. operations.h has the shapes. */
 /* clang-format off */
 #define OPERATIONS(X) \
-    X(FAILED,          "failed",          ROWWISE,                        SPLIT_NONE,      COST_NONE,       0) \
-    X(NUMBERS,         "numbers",         ROWWISE,                        SPLIT_NONE,      COST_NONE,       0) \
-    X(VECTOR,          "vector",          ROWWISE,                        SPLIT_NONE,      COST_NONE,       0) \
-    X(ZEROS,           "zeros",           ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      0) \
-    X(POSITIONS,       "positions",       ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      0) \
-    X(EMBED,           "embed",           ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      0) \
-    X(SILU,            "silu",            ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
-    X(SIGMOID,         "sigmoid",         ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
-    X(TANH,            "tanh",            ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
-    X(EXP,             "exp",             ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
-    X(LOG,             "log",             ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
-    X(SOFTPLUS,        "softplus",        ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
-    X(SQRT,            "sqrt",            ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
-    X(FLOOR,           "floor",           ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      0) \
-    X(COS,             "cos",             ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
-    X(SIN,             "sin",             ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
-    X(ADD,             "add",             ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      2) \
-    X(MULTIPLY,        "multiply",        ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      2) \
-    X(DIVIDE,          "divide",          ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      2) \
-    X(MAXIMUM,         "maximum",         ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      2) \
-    X(SWIGLU,          "swiglu",          ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      2) \
-    X(CAST,            "cast",            ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      0) \
-    X(RESHAPE,         "reshape",         ROWWISE,                        SPLIT_OUTERMOST, COST_NONE,       1) \
-    X(SLICE,           "slice",           ROWWISE,                        SPLIT_ANY,       COST_ITEMS,      1) \
-    X(JOIN,            "join",            ROWWISE,                        SPLIT_OUTER,     COST_ITEMS,      2) \
-    X(SUM,             "sum",             ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      1) \
-    X(SOFTMAX,         "softmax",         ROWWISE | IN_PLACE,             SPLIT_OUTER,     COST_ITEMS,      1) \
-    X(RMS_NORM,        "rms_norm",        ROWWISE | IN_PLACE,             SPLIT_OUTER,     COST_ITEMS,      2) \
-    X(ROPE,            "rope",            ROWWISE | IN_PLACE,             SPLIT_OUTER,     COST_ITEMS,      3) \
-    X(CHOOSE,          "choose",          ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      0) \
-    X(TAKE,            "take",            ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      1) \
-    X(PUT,             "put",             ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      1) \
-    X(MATMUL,          "matmul",          0,                              SPLIT_MATMUL,    COST_MATMUL,     1) \
-    X(KV_WRITE,        "kv_write",        HAS_CACHE,                      SPLIT_HEADS,     COST_NONE,       2) \
-    X(ATTENTION,       "attention",       0,                              SPLIT_HEADS,     COST_ATTENTION,  3) \
-    X(CONVOLVE,        "convolve",        HAS_CACHE,                      SPLIT_ANY,       COST_ITEMS,      2) \
-    X(DELTA_RULE,      "delta_rule",      HAS_CACHE,                      SPLIT_HEADS,     COST_DELTA_RULE, 5) \
-    X(SWAP,            "swap",            FIXED,                          SPLIT_NONE,      COST_NONE,       1) \
-    X(PRODUCT,         "product",         FIXED,                          SPLIT_NONE,      COST_NONE,       2) \
-    X(PICK,            "pick",            FIXED,                          SPLIT_NONE,      COST_NONE,       1) \
-    X(SPREAD,          "spread",          FIXED,                          SPLIT_NONE,      COST_NONE,       1) \
-    X(ATTENTION_BACK,  "attention_back",  0,                              SPLIT_NONE,      COST_NONE,       5) \
-    X(CONVOLVE_BACK,   "convolve_back",   0,                              SPLIT_NONE,      COST_NONE,       2) \
-    X(DELTA_RULE_BACK, "delta_rule_back", 0,                              SPLIT_NONE,      COST_NONE,       5) \
-    X(ACCUMULATE,      "accumulate",      HAS_EFFECT,                     SPLIT_NONE,      COST_NONE,       0) \
-    X(TURN,            "turn",            PAUSES | HAS_EFFECT | IN_PLACE, SPLIT_NONE,      COST_COLLECTIVE, 1) \
-    X(ALL_SUM,         "all_sum",         PAUSES | HAS_EFFECT | IN_PLACE, SPLIT_NONE,      COST_COLLECTIVE, 1) \
-    X(ALL_GATHER,      "all_gather",      PAUSES | HAS_EFFECT,            SPLIT_NONE,      COST_COLLECTIVE, 1)
+    X(FAILED,           "failed",           ROWWISE,                        SPLIT_NONE,      COST_NONE,       0) \
+    X(CONSTANT,         "constant",         ROWWISE,                        SPLIT_NONE,      COST_NONE,       0) \
+    X(VECTOR,           "vector",           ROWWISE,                        SPLIT_NONE,      COST_NONE,       0) \
+    X(ZEROS,            "zeros",            ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      0) \
+    X(POSITIONS,        "positions",        ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      0) \
+    X(EMBED,            "embed",            ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      0) \
+    X(SILU,             "silu",             ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
+    X(SIGMOID,          "sigmoid",          ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
+    X(TANH,             "tanh",             ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
+    X(EXP,              "exp",              ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
+    X(LOG,              "log",              ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
+    X(SOFTPLUS,         "softplus",         ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
+    X(SQRT,             "sqrt",             ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
+    X(FLOOR,            "floor",            ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      0) \
+    X(COS,              "cos",              ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
+    X(SIN,              "sin",              ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
+    X(ADD,              "add",              ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      2) \
+    X(MULTIPLY,         "multiply",         ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      2) \
+    X(DIVIDE,           "divide",           ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      2) \
+    X(MAXIMUM,          "maximum",          ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      2) \
+    X(SWIGLU,           "swiglu",           ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      2) \
+    X(CAST,             "cast",             ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      0) \
+    X(RESHAPE,          "reshape",          ROWWISE,                        SPLIT_OUTERMOST, COST_NONE,       1) \
+    X(SLICE,            "slice",            ROWWISE,                        SPLIT_ANY,       COST_ITEMS,      1) \
+    X(CONCAT,           "concat",           ROWWISE,                        SPLIT_OUTER,     COST_ITEMS,      2) \
+    X(SUM,              "sum",              ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      1) \
+    X(SOFTMAX,          "softmax",          ROWWISE | IN_PLACE,             SPLIT_OUTER,     COST_ITEMS,      1) \
+    X(RMS_NORM,         "rms_norm",         ROWWISE | IN_PLACE,             SPLIT_OUTER,     COST_ITEMS,      2) \
+    X(ROPE,             "rope",             ROWWISE | IN_PLACE,             SPLIT_OUTER,     COST_ITEMS,      3) \
+    X(TOP_K,            "top_k",            ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      0) \
+    X(GATHER,           "gather",           ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      1) \
+    X(SCATTER,          "scatter",          ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      1) \
+    X(MATMUL,           "matmul",           0,                              SPLIT_MATMUL,    COST_MATMUL,     1) \
+    X(KV_WRITE,         "kv_write",         HAS_CACHE,                      SPLIT_HEADS,     COST_NONE,       2) \
+    X(ATTENTION,        "attention",        0,                              SPLIT_HEADS,     COST_ATTENTION,  3) \
+    X(CAUSAL_CONV1D,    "causal_conv1d",    HAS_CACHE,                      SPLIT_ANY,       COST_ITEMS,      2) \
+    X(DELTA_RULE,       "delta_rule",       HAS_CACHE,                      SPLIT_HEADS,     COST_DELTA_RULE, 5) \
+    X(TRANSPOSE,        "transpose",        FIXED,                          SPLIT_NONE,      COST_NONE,       1) \
+    X(BMM,              "bmm",              FIXED,                          SPLIT_NONE,      COST_NONE,       2) \
+    X(INDEX_SELECT,     "index_select",     FIXED,                          SPLIT_NONE,      COST_NONE,       1) \
+    X(INDEX_ADD,        "index_add",        FIXED,                          SPLIT_NONE,      COST_NONE,       1) \
+    X(ATTENTION_BACKWARD, "attention_backward", 0,                              SPLIT_NONE,      COST_NONE,       5) \
+    X(CONV1D_BACKWARD,  "conv1d_backward",  0,                              SPLIT_NONE,      COST_NONE,       2) \
+    X(DELTA_RULE_BACKWARD, "delta_rule_backward", 0,                              SPLIT_NONE,      COST_NONE,       5) \
+    X(ACCUMULATE,       "accumulate",       HAS_EFFECT,                     SPLIT_NONE,      COST_NONE,       0) \
+    X(GRAD_INPUT,       "grad_input",       PAUSES | HAS_EFFECT | IN_PLACE, SPLIT_NONE,      COST_COLLECTIVE, 1) \
+    X(ALL_REDUCE,       "all_reduce",       PAUSES | HAS_EFFECT | IN_PLACE, SPLIT_NONE,      COST_COLLECTIVE, 1) \
+    X(ALL_GATHER,       "all_gather",       PAUSES | HAS_EFFECT,            SPLIT_NONE,      COST_COLLECTIVE, 1)
 
 /* Families of operations, as in `case ANY_UNARY:`. */
-#define ANY_CONSTANT OP_NUMBERS: case OP_VECTOR
+#define ANY_CONSTANT OP_CONSTANT: case OP_VECTOR
 #define ANY_UNARY OP_SILU: case OP_SIGMOID: case OP_TANH: case OP_EXP: case OP_LOG: case OP_SOFTPLUS: \
     case OP_SQRT: case OP_FLOOR: case OP_COS: case OP_SIN
 #define ANY_BINARY OP_ADD: case OP_MULTIPLY: case OP_DIVIDE: case OP_MAXIMUM: case OP_SWIGLU
-#define ANY_FIXED OP_SWAP: case OP_PRODUCT: case OP_PICK: case OP_SPREAD
-#define ANY_BACKWARD OP_ATTENTION_BACK: case OP_CONVOLVE_BACK: case OP_DELTA_RULE_BACK: case OP_ACCUMULATE: \
-    case OP_TURN
-#define ANY_COLLECTIVE OP_ALL_SUM: case OP_ALL_GATHER
+#define ANY_FIXED OP_TRANSPOSE: case OP_BMM: case OP_INDEX_SELECT: case OP_INDEX_ADD
+#define ANY_BACKWARD OP_ATTENTION_BACKWARD: case OP_CONV1D_BACKWARD: case OP_DELTA_RULE_BACKWARD: case OP_ACCUMULATE: \
+    case OP_GRAD_INPUT
+#define ANY_COLLECTIVE OP_ALL_REDUCE: case OP_ALL_GATHER
 #define ANY_ROWWISE OP_FAILED: case ANY_CONSTANT: case OP_ZEROS: case OP_POSITIONS: case OP_EMBED: \
-    case ANY_UNARY: case ANY_BINARY: case OP_CAST: case OP_RESHAPE: case OP_SLICE: case OP_JOIN: case OP_SUM: \
-    case OP_SOFTMAX: case OP_RMS_NORM: case OP_ROPE: case OP_CHOOSE: case OP_TAKE: case OP_PUT
-#define ANY_NOT_ROWWISE OP_MATMUL: case OP_KV_WRITE: case OP_ATTENTION: case OP_CONVOLVE: case OP_DELTA_RULE: \
+    case ANY_UNARY: case ANY_BINARY: case OP_CAST: case OP_RESHAPE: case OP_SLICE: case OP_CONCAT: case OP_SUM: \
+    case OP_SOFTMAX: case OP_RMS_NORM: case OP_ROPE: case OP_TOP_K: case OP_GATHER: case OP_SCATTER
+#define ANY_NOT_ROWWISE OP_MATMUL: case OP_KV_WRITE: case OP_ATTENTION: case OP_CAUSAL_CONV1D: case OP_DELTA_RULE: \
     case ANY_FIXED: case ANY_BACKWARD: case ANY_COLLECTIVE
 /* clang-format on */
 

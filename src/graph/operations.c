@@ -8,8 +8,9 @@ static enum item_type input_type(const yoke_array *array, size_t input)
         return array->type == ITEM_F32 ? ITEM_I32 : ITEM_F32;
     if (operation == OP_ATTENTION && input == ATTENTION_CACHE)
         return ITEM_KV_CACHE;
-    bool indices = operation == OP_ATTENTION ? input == ATTENTION_INDICES
-                                             : input == 1 && (operation == OP_TAKE || operation == OP_MATMUL);
+    bool indices = operation == OP_ATTENTION
+                       ? input == ATTENTION_INDICES
+                       : input == 1 && (operation == OP_GATHER || operation == OP_MATMUL);
     return indices ? ITEM_I32 : ITEM_F32;
 }
 
@@ -66,7 +67,7 @@ yoke_array *yoke_numbers(struct graph *graph, struct shape shape, const float *n
     if (!copy)
         return graph_fail(graph);
     memcpy(copy, numbers, shape_items(&shape) * sizeof *copy);
-    return graph_record(graph, &(yoke_array){.operation = OP_NUMBERS, .shape = shape, .numbers = copy});
+    return graph_record(graph, &(yoke_array){.operation = OP_CONSTANT, .shape = shape, .numbers = copy});
 }
 
 yoke_array *yoke_scalar(struct graph *graph, float number)
@@ -82,12 +83,12 @@ yoke_array *yoke_vector(struct graph *graph, const struct vector *vector)
 
 yoke_array *yoke_positions(struct graph *graph)
 {
-    return graph_record(graph, &(yoke_array){.operation = OP_POSITIONS, .shape = SHAPE(ROWS, 1)});
+    return graph_record(graph, &(yoke_array){.operation = OP_POSITIONS, .shape = SHAPE(DIM_TOKENS, 1)});
 }
 
 yoke_array *yoke_embed(struct graph *graph, const struct weight *weight)
 {
-    yoke_array array = {.operation = OP_EMBED, .shape = SHAPE(ROWS, weight->columns), .weight = weight};
+    yoke_array array = {.operation = OP_EMBED, .shape = SHAPE(DIM_TOKENS, weight->columns), .weight = weight};
     return graph_record(graph, &array);
 }
 
@@ -104,7 +105,7 @@ static yoke_array *broadcast(const char *name, enum operation operation, yoke_ar
         size_t left = shape_back(&a->shape, place), right = shape_back(&b->shape, place);
         shape.sizes[shape.axes - place] = larger(left, right);
         fit = fit && (left == right || left == 1 || right == 1) &&
-              (larger(left, right) != ROWS || place == shape.axes);
+              (larger(left, right) != DIM_TOKENS || place == shape.axes);
     }
     return record(name, fit, (yoke_array){.operation = operation, .shape = shape, .inputs = {a, b}});
 }
@@ -153,7 +154,7 @@ yoke_array *yoke_cast(yoke_array *x, enum item_type type, size_t index_limit)
 
 yoke_array *yoke_reshape(yoke_array *x, struct shape shape)
 {
-    if (shape_varies(&shape) != shape_varies(&x->shape) || shape_back(&shape, 1) == ROWS ||
+    if (shape_varies(&shape) != shape_varies(&x->shape) || shape_back(&shape, 1) == DIM_TOKENS ||
         shape_items(&shape) != shape_items(&x->shape))
         return graph_refuse(x->graph, "reshape cannot make %s from %s", shape_text(&shape).text,
                             shape_text(&x->shape).text);
@@ -163,7 +164,7 @@ yoke_array *yoke_reshape(yoke_array *x, struct shape shape)
 
 yoke_array *yoke_flatten(yoke_array *x)
 {
-    return yoke_reshape(x, SHAPE(ROWS, shape_items(&x->shape)));
+    return yoke_reshape(x, SHAPE(DIM_TOKENS, shape_items(&x->shape)));
 }
 
 yoke_array *yoke_sum(yoke_array *x, size_t place)
@@ -187,7 +188,7 @@ yoke_array *yoke_join(yoke_array *a, yoke_array *b)
 {
     struct shape shape = with_width(a, width(a) + width(b));
     return record("join", has_width(a) && has_shape(b, with_width(a, width(b))),
-                  (yoke_array){.operation = OP_JOIN, .shape = shape, .inputs = {a, b}});
+                  (yoke_array){.operation = OP_CONCAT, .shape = shape, .inputs = {a, b}});
 }
 
 yoke_array *yoke_softmax(yoke_array *x)
@@ -205,7 +206,7 @@ yoke_array *yoke_rms_norm(yoke_array *x, yoke_array *gain, float epsilon)
 
 yoke_array *yoke_rope(yoke_array *x, yoke_array *cosines, yoke_array *sines, bool adjacent)
 {
-    bool fit = has_heads(x) && has_shape(cosines, SHAPE(ROWS, width(sines))) &&
+    bool fit = has_heads(x) && has_shape(cosines, SHAPE(DIM_TOKENS, width(sines))) &&
                has_shape(sines, cosines->shape) && 2 * width(sines) <= width(x);
     return record(
         "rope", fit,
@@ -219,7 +220,7 @@ yoke_array *yoke_choose(yoke_array *scores, struct top_k choice)
                width(scores) % choice.groups == 0 && choice.kept_groups <= choice.groups &&
                choice.count <= width(scores) / choice.groups * choice.kept_groups;
     return record("choose", fit,
-                  (yoke_array){.operation = OP_CHOOSE,
+                  (yoke_array){.operation = OP_TOP_K,
                                .type = ITEM_I32,
                                .shape = with_width(scores, choice.count),
                                .inputs = {scores},
@@ -234,7 +235,7 @@ static bool places_below(const yoke_array *places, size_t limit)
 yoke_array *yoke_take(yoke_array *x, yoke_array *places)
 {
     return record("take", places_below(places, width(x)) && has_shape(places, with_width(x, width(places))),
-                  (yoke_array){.operation = OP_TAKE, .shape = places->shape, .inputs = {x, places}});
+                  (yoke_array){.operation = OP_GATHER, .shape = places->shape, .inputs = {x, places}});
 }
 
 static yoke_array *matmul(yoke_array *x, const struct weight *weight, bool transposed)
@@ -263,12 +264,12 @@ yoke_array *yoke_matmul_transposed(yoke_array *x, const struct weight *weight)
 yoke_array *yoke_matmul_chosen(yoke_array *x, const struct weight *stack, yoke_array *places)
 {
     size_t picks = width(places);
-    bool fit =
-        places_below(places, stack->stack) && has_shape(places, SHAPE(ROWS, picks)) &&
-        (has_shape(x, SHAPE(ROWS, stack->columns)) || has_shape(x, SHAPE(ROWS, picks, stack->columns)));
+    bool fit = places_below(places, stack->stack) && has_shape(places, SHAPE(DIM_TOKENS, picks)) &&
+               (has_shape(x, SHAPE(DIM_TOKENS, stack->columns)) ||
+                has_shape(x, SHAPE(DIM_TOKENS, picks, stack->columns)));
     return record("matmul", fit,
                   (yoke_array){.operation = OP_MATMUL,
-                               .shape = SHAPE(ROWS, picks, stack->rows),
+                               .shape = SHAPE(DIM_TOKENS, picks, stack->rows),
                                .inputs = {x, places},
                                .weight = stack});
 }
@@ -277,7 +278,7 @@ yoke_array *yoke_swap(yoke_array *x)
 {
     const size_t *sizes = x->shape.sizes;
     return record("swap", x->shape.axes == 5,
-                  (yoke_array){.operation = OP_SWAP,
+                  (yoke_array){.operation = OP_TRANSPOSE,
                                .shape = SHAPE(sizes[0], sizes[3], sizes[2], sizes[1], sizes[4]),
                                .inputs = {x}});
 }
@@ -285,13 +286,13 @@ yoke_array *yoke_swap(yoke_array *x)
 yoke_array *yoke_product(yoke_array *a, yoke_array *b)
 {
     return record("product", a->shape.axes == 3 && has_shape(b, SHAPE(a->shape.sizes[0], width(a), width(b))),
-                  (yoke_array){.operation = OP_PRODUCT, .shape = with_width(a, width(b)), .inputs = {a, b}});
+                  (yoke_array){.operation = OP_BMM, .shape = with_width(a, width(b)), .inputs = {a, b}});
 }
 
 yoke_array *yoke_kv_write(yoke_array *k, yoke_array *v, struct kv_cache settings)
 {
-    settings.value_width = v ? width(v) : settings.value_width;
-    bool fit = has_heads(k) && (v ? has_shape(v, with_width(k, width(v))) : settings.value_width <= width(k));
+    settings.value_dim = v ? width(v) : settings.value_dim;
+    bool fit = has_heads(k) && (v ? has_shape(v, with_width(k, width(v))) : settings.value_dim <= width(k));
     return record("kv_write", fit,
                   (yoke_array){.operation = OP_KV_WRITE,
                                .type = ITEM_KV_CACHE,
@@ -308,10 +309,10 @@ yoke_array *yoke_attend(yoke_array *q, yoke_array *cache, yoke_array *sinks, yok
     bool fit = cache->type == ITEM_KV_CACHE && has_heads(q) && width(q) == input_width(cache, 0) &&
                q->shape.sizes[1] % settings.kv_heads == 0 &&
                (!sinks || has_shape(sinks, SHAPE(q->shape.sizes[1]))) &&
-               (!indices || has_shape(indices, SHAPE(ROWS, width(indices))));
+               (!indices || has_shape(indices, SHAPE(DIM_TOKENS, width(indices))));
     return record("attention", fit,
                   (yoke_array){.operation = OP_ATTENTION,
-                               .shape = with_width(q, cache->kv_cache.value_width),
+                               .shape = with_width(q, cache->kv_cache.value_dim),
                                .inputs = {q, cache, sinks, indices},
                                .attention = settings});
 }
@@ -324,15 +325,16 @@ yoke_array *yoke_attention(yoke_array *q, yoke_array *k, yoke_array *v, float sc
 yoke_array *yoke_convolve(yoke_array *x, yoke_array *filter)
 {
     return record("convolve",
-                  has_shape(x, SHAPE(ROWS, width(x))) && has_shape(filter, SHAPE(width(x), width(filter))),
-                  (yoke_array){.operation = OP_CONVOLVE, .shape = x->shape, .inputs = {x, filter}});
+                  has_shape(x, SHAPE(DIM_TOKENS, width(x))) &&
+                      has_shape(filter, SHAPE(width(x), width(filter))),
+                  (yoke_array){.operation = OP_CAUSAL_CONV1D, .shape = x->shape, .inputs = {x, filter}});
 }
 
 yoke_array *yoke_delta_rule(yoke_array *q, yoke_array *k, yoke_array *v, yoke_array *decay, yoke_array *beta)
 {
     bool fit = has_heads(q) && has_shape(k, q->shape) && has_heads(v) &&
                v->shape.sizes[1] % q->shape.sizes[1] == 0 &&
-               has_shape(decay, SHAPE(ROWS, v->shape.sizes[1])) && has_shape(beta, decay->shape);
+               has_shape(decay, SHAPE(DIM_TOKENS, v->shape.sizes[1])) && has_shape(beta, decay->shape);
     return record(
         "delta_rule", fit,
         (yoke_array){.operation = OP_DELTA_RULE, .shape = v->shape, .inputs = {q, k, v, decay, beta}});

@@ -1,4 +1,4 @@
-/* The operations that a graph records. Shapes are in comments, where "tokens" is a first axis of ROWS,
+/* The operations that a graph records. Shapes are in comments, where "tokens" is a first axis of DIM_TOKENS,
  * which is never the only one. */
 #pragma once
 
@@ -53,7 +53,8 @@ yoke_array *yoke_matmul_transposed(yoke_array *x, const struct weight *weight); 
  * [tokens, picks] names. */
 yoke_array *yoke_matmul_chosen(yoke_array *x, const struct weight *stack, yoke_array *places);
 
-/* For array.h. OP_PICK takes [a, i, c] and indices [a or 1, n] to [a, n, c], and OP_SPREAD reverses that. */
+/* For array.h. OP_INDEX_SELECT takes [a, i, c] and indices [a or 1, n] to [a, n, c], and OP_INDEX_ADD
+ * reverses that. */
 yoke_array *yoke_swap(yoke_array *x);                   /* [a, i, b, j, c] to [a, j, b, i, c] */
 yoke_array *yoke_product(yoke_array *a, yoke_array *b); /* [a, m, k] and [a, k, n] to [a, m, n] */
 
@@ -65,7 +66,7 @@ yoke_array *yoke_kv_write(yoke_array *k, yoke_array *v, struct kv_cache settings
  *
  * `sinks` is NULL or [heads]: a logit for each head that joins its softmax, and has no value.
  * `indices` is NULL or [tokens, n]: a query sees only the keys at these positions, and only if its mask lets
- * it. In a transient cache they count from the start of the run. A query that sees no key gives zeros. */
+ * it. In a transient cache they count from the start of the chunk. A query that sees no key gives zeros. */
 yoke_array *yoke_attend(yoke_array *q, yoke_array *cache, yoke_array *sinks, yoke_array *indices,
                         struct attention settings);
 
@@ -75,6 +76,6 @@ yoke_array *yoke_attention(yoke_array *q, yoke_array *k, yoke_array *v, float sc
 /* Causal, and each channel apart: x [tokens, channels], filter [channels, taps]. */
 yoke_array *yoke_convolve(yoke_array *x, yoke_array *filter);
 
-/* For each value head: S = S * decay; S += k (beta * (v - S'k))'; out = S'q. q and k are [tokens, key heads,
+/* For each value head: S = S * decay; S += k (beta * (v - S'k))'; out = S'q. q and k are [tokens, KV heads,
  * key width], v and the result [tokens, value heads, value width], decay and beta [tokens, value heads]. */
 yoke_array *yoke_delta_rule(yoke_array *q, yoke_array *k, yoke_array *v, yoke_array *decay, yoke_array *beta);

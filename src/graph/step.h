@@ -1,4 +1,4 @@
-/* What varies from one run of a graph to the next. */
+/* What varies from one chunk of a graph to the next. */
 #pragma once
 
 #include <stddef.h>
@@ -9,7 +9,7 @@
 enum { PAGE_TOKENS = 64 };
 
 /* Layers that see every earlier token, and layers that see a window, draw on separate sets of pages. */
-enum reach { REACH_ALL, REACH_WINDOW, REACHES };
+enum cache_group { CACHE_GROUP_FULL, CACHE_GROUP_WINDOW, CACHE_GROUPS };
 
 /* Where a sequence's cache is. Entry i holds the tokens from (first + i) * PAGE_TOKENS on. */
 struct page_table {
@@ -22,9 +22,9 @@ struct seq_chunk {
     size_t position, count;
     size_t wanted; /* how many of them, at the end, need logits */
     size_t slot;   /* of the sequence's recurrent state, which starts from zero at position 0 */
-    struct page_table tables[REACHES];
+    struct page_table tables[CACHE_GROUPS];
     /* Snapshots are recurrent states in slots above the sequences', so 0 stands for none. */
-    size_t restored;             /* the one that the run starts from */
+    size_t restored;             /* the one that the chunk starts from */
     struct page_table snapshots; /* where the state goes at the end of each of these pages */
     bool by_token;               /* the snapshots are listed for tokens instead */
 };
@@ -32,14 +32,14 @@ struct seq_chunk {
 struct step {
     size_t rows;
     const int32_t *tokens; /* [rows], run after run, or pending_token. Only the embedding reads them */
-    size_t run_count;
-    const struct seq_chunk *runs;
+    size_t chunk_count;
+    const struct seq_chunk *chunks;
 };
 
 /* The most that steps will ask for. */
 struct capacity {
     size_t rows, slots;
-    size_t pages[REACHES];
+    size_t pages[CACHE_GROUPS];
 };
 
 /* Stands for the token that the device's latest sampling gave for this row of logits. It is its own inverse.
@@ -63,10 +63,10 @@ static inline uint32_t page_of(const struct page_table *table, size_t position)
 }
 
 /* The slot for a snapshot after the token at `position`, or 0. */
-static inline size_t snapshot_after(const struct seq_chunk *run, size_t position)
+static inline size_t snapshot_after(const struct seq_chunk *chunk, size_t position)
 {
-    size_t unit = run->by_token ? 1 : PAGE_TOKENS, place = position / unit - run->snapshots.first;
-    return place < run->snapshots.count && (position + 1) % unit == 0 ? run->snapshots.pages[place] : 0;
+    size_t unit = chunk->by_token ? 1 : PAGE_TOKENS, place = position / unit - chunk->snapshots.first;
+    return place < chunk->snapshots.count && (position + 1) % unit == 0 ? chunk->snapshots.pages[place] : 0;
 }
 
 /* The most pages that a window holds of a sequence, in steps of so many rows. */

@@ -86,7 +86,7 @@ static const struct weight *slice(struct sharder *s, const struct weight *weight
                                   struct range range)
 {
     struct weight wanted = weight_slice(weight, axis, range);
-    for (size_t i = 0; i < s->start; i++) { /* a tied head or a prediction layer finds what is held */
+    for (size_t i = 0; i < s->start; i++) { /* a tied head or a MTP layer finds what is held */
         const struct weight *held = s->graph->arrays[i]->weight;
         if (held && held->whole == weight && held->stack == wanted.stack && held->rows == wanted.rows &&
             held->columns == wanted.columns &&
@@ -127,7 +127,8 @@ static size_t grain(const struct sharder *s, const yoke_array *array, size_t pla
         return 1;
     size_t step = coarse && array->operation == OP_MATMUL && place == 1 ? BATCH_ROWS : 1;
     for (size_t i = 0; i < MOST_INPUTS; i++) {
-        struct shard_scaling in = array->inputs[i] ? axis_in_input(array, place, i) : (struct shard_scaling){0};
+        struct shard_scaling in =
+            array->inputs[i] ? axis_in_input(array, place, i) : (struct shard_scaling){0};
         if (!in.place || (!coarse && in.divisor > 1 && array->operation != OP_RESHAPE))
             continue;
         size_t below = grain(s, array->inputs[i], in.place, coarse) * in.divisor;
@@ -180,7 +181,7 @@ static yoke_array *record_heads(struct sharder *s, const yoke_array *array, cons
         yoke_array *next = yoke_flatten(graph_record(s->graph, &some));
         all = all ? yoke_join(all, next) : next;
     }
-    return yoke_reshape(all, SHAPE(ROWS, range_size(range), width));
+    return yoke_reshape(all, SHAPE(DIM_TOKENS, range_size(range), width));
 }
 
 static yoke_array *compute_piece(struct sharder *s, const yoke_array *array, const struct partition *cut)
@@ -215,8 +216,8 @@ static yoke_array *compute_piece(struct sharder *s, const yoke_array *array, con
     return graph_record(s->graph, &copy);
 }
 
-/* This rank's range of an array. A rank whose range is empty gets NULL, but still goes all the way back, for
- * the others may need it in an exchange there. */
+/* This rank's range of an array. A rank whose range is empty gets NULL, but still goes all the backward pass,
+ * for the others may need it in an collective there. */
 static yoke_array *piece(struct sharder *s, const yoke_array *array, const struct partition *cut)
 {
     struct forms *forms = &s->forms[array->index];
@@ -323,7 +324,7 @@ static size_t partial_inputs(const yoke_array *array, const struct sharded_value
     case OP_SUM:
     case OP_MULTIPLY:
         return in[0].partial;
-    case OP_MATMUL: /* an adapter's product then shares the sum of its matrix's */
+    case OP_MATMUL: /* an adapter's matmul then shares the sum of its matrix's */
         return in[0].partial && array->weight->adapted &&
                array->weight->adapted->low_rank.up == array->weight;
     case OP_ADD:
@@ -351,7 +352,8 @@ static struct sharded_value by_inputs(struct sharder *s, const yoke_array *array
             copy.inputs[i] = i < partial ? in[i].array : whole(s, array->inputs[i]);
     bool keeps_lines = partial && (array->operation != OP_ADD || in[0].chosen == in[1].chosen) &&
                        shape_equal(&array->shape, &array->inputs[0]->shape);
-    return (struct sharded_value){graph_record(s->graph, &copy), partial > 0, keeps_lines ? in[0].chosen : NULL};
+    return (struct sharded_value){graph_record(s->graph, &copy), partial > 0,
+                                  keeps_lines ? in[0].chosen : NULL};
 }
 
 static struct sharded_value value_of(struct sharder *s, const yoke_array *array)
@@ -376,7 +378,7 @@ static yoke_array *whole(struct sharder *s, const yoke_array *array)
     if (!value.partial)
         return value.array;
     yoke_array *sum = graph_record(
-        s->graph, &(yoke_array){.operation = OP_ALL_SUM, .shape = array->shape, .inputs = {value.array}});
+        s->graph, &(yoke_array){.operation = OP_ALL_REDUCE, .shape = array->shape, .inputs = {value.array}});
     claim(s, array);
     s->forms[array->index].value = (struct sharded_value){.array = sum};
     return sum;
@@ -402,8 +404,9 @@ static int compare_made(const void *left, const void *right)
     return (a->origin != b->origin ? a->origin < b->origin : a->array->index < b->array->index) ? -1 : 1;
 }
 
-/* Restores the model's order, in which products of one input are neighbours. */
-static bool finish(struct sharder *s, const yoke_array *input, const yoke_array *output, struct subgraph *part)
+/* Restores the model's order, in which matmuls of one input are neighbours. */
+static bool finish(struct sharder *s, const yoke_array *input, const yoke_array *output,
+                   struct subgraph *part)
 {
     bool ok = graph_check(s->graph);
     if (ok)
@@ -414,7 +417,7 @@ static bool finish(struct sharder *s, const yoke_array *input, const yoke_array 
     }
     free(s->made);
     arena_free(&s->arena);
-    return ok && part_trace(part, input, output);
+    return ok && subgraph_trace(part, input, output);
 }
 
 bool split_layers(struct graph *graph, const struct shard_spec *share, bool embeds, yoke_array *const *states,
@@ -425,10 +428,10 @@ bool split_layers(struct graph *graph, const struct shard_spec *share, bool embe
                      *output = NULL;
     for (size_t i = 0; i < count && !graph_failed(graph); i++) {
         struct subgraph layer = {0};
-        if (i > 0 && !part_trace(&layer, states[i - 1], states[i]))
+        if (i > 0 && !subgraph_trace(&layer, states[i - 1], states[i]))
             graph_fail(graph);
-        s.minor_bytes = parts_cost(&layer, 1).read_bytes / MINOR_PARTS;
-        part_free(&layer);
+        s.minor_bytes = subgraphs_cost(&layer, 1).read_bytes / MINOR_PARTS;
+        subgraph_free(&layer);
         output = whole(&s, states[i]);
     }
     return finish(&s, input, output, part);

@@ -1,9 +1,10 @@
-/* The tensor split: rewrites a model's graph as one rank's share of it, with exchanges between the ranks.
+/* The tensor parallelism: rewrites a model's graph as one rank's share of it, with exchanges between the
+ * ranks.
  *
- * A product whose whole result is needed is divided by its columns, and the ranks' results are summed. Each
- * rank then needs only a range of the product's input, and that demand travels back through heads, gates and
+ * A matmul whose whole result is needed is divided by its columns, and the ranks' results are summed. Each
+ * rank then needs only a range of the matmul's input, and that demand travels back through heads, gates and
  * reshapes until it ends in some rows of other matrices. Sums wait until an operation needs them, so that
- * several become one. Where the demand would end in no matrix, the product is divided by its rows and
+ * several become one. Where the demand would end in no matrix, the matmul is divided by its rows and
  * gathered, which moves half as much. No family knows of any of this.
  *
  * The new arrays go into `graph`, which must not outlive the model's. Parts in one graph share their weights.

@@ -5,8 +5,8 @@
 #include "graph/graph.h"
 #include "graph/step.h"
 
-/* Fails unless each run lists all pages that its attention will read. */
-bool part_check_step(const struct subgraph *part, const struct step *step);
+/* Fails unless each chunk lists all pages that its attention will read. */
+bool subgraph_check_step(const struct subgraph *part, const struct step *step);
 
-/* Fails unless the operation at this place in the part has a cache with records for the run. */
-bool part_check_cache(const struct subgraph *part, size_t place, const struct seq_chunk *run);
+/* Fails unless the operation at this place in the part has a cache with records for the chunk. */
+bool subgraph_check_cache(const struct subgraph *part, size_t place, const struct seq_chunk *chunk);

@@ -332,7 +332,7 @@ char *hub_open(const char *model, struct store **store, hub_progress *progress, 
     if (!folder)
         store_close(resolution.store);
     if ((*store = folder ? resolution.store : NULL))
-        (*store)->supplier = upstream_supply;
+        (*store)->supplier = remote_provide;
     return folder;
 }
 

@@ -3,7 +3,7 @@
 
 #include "base/pool.h"
 
-enum { CREW_THREADS = 4 };
+enum { IO_POOL_THREADS = 4 };
 
 /* As pool_try. Items start in order. */
-bool crew_try(size_t count, pool_attempt *attempt, void *context);
+bool io_pool_try(size_t count, pool_attempt *attempt, void *context);

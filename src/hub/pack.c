@@ -47,18 +47,19 @@ static bool find_mark(const struct pack *pack, char path[PATH_MAX])
 }
 
 /* The header and the table, and enough of the data to end with a whole block, if there is enough. */
-static bool write_front(struct buffer *front, const struct byte_region *patches, size_t count, const void *data)
+static bool write_front(struct buffer *front, const struct byte_region *regions, size_t count,
+                        const void *data)
 {
     struct pack_header header = {.version = PACK_VERSION, .count = count};
     memcpy(header.magic, MAGIC, sizeof header.magic);
     buffer_append(front, &header, sizeof header);
     for (size_t i = 0; i < count; i++) {
-        struct byte_region patch = patches[i];
-        patch.shard = patch.tag = 0;
-        buffer_append(front, &patch, sizeof patch);
+        struct byte_region region = regions[i];
+        region.shard = region.tag = 0;
+        buffer_append(front, &region, sizeof region);
     }
     return buffer_append(front, data,
-                         smaller(round_up(front->size, BLOCK) - front->size, patches_size(patches, count)));
+                         smaller(round_up(front->size, BLOCK) - front->size, regions_size(regions, count)));
 }
 
 /* By its content, so that a mark that outlives a pack cannot vouch for other bytes. */
@@ -70,24 +71,24 @@ static char *name_pack(const char *folder, const char *sums, size_t size)
     return format_text("%s/%s%s", folder, sodium_bin2hex(name, sizeof name, digest, sizeof digest), SUFFIX);
 }
 
-bool pack_write(struct pack *pack, const char *folder, const struct byte_region *patches, size_t count,
+bool pack_write(struct pack *pack, const char *folder, const struct byte_region *regions, size_t count,
                 const void *data)
 {
-    *pack = (struct pack){.size = pack_data_start(count) + patches_size(patches, count)};
+    *pack = (struct pack){.size = pack_data_start(count) + regions_size(regions, count)};
     size_t blocks = divide_up(pack->size, BLOCK);
     struct buffer front = {0};
     char *sums = allocate(blocks, SUM);
-    bool ok = sums && write_front(&front, patches, count, data);
+    bool ok = sums && write_front(&front, regions, count, data);
     const char *rest = ok ? (const char *)data + (front.size - pack_data_start(count)) : NULL;
     for (size_t i = 0, start = 0; ok && i < blocks; i++, start += BLOCK)
         sum_block(start < front.size ? front.data + start : rest + (start - front.size),
                   smaller(BLOCK, pack->size - start), i, sums + i * SUM);
-    struct temp_file draft;
+    struct temp_file temp_file;
     ok = ok && (pack->path = name_pack(folder, sums, blocks * SUM)) && folder_create(folder) &&
-         draft_open(&draft, pack->path) &&
-         draft_close(&draft, draft_write(&draft, front.data, front.size) &&
-                                 draft_write(&draft, rest, pack->size - front.size) &&
-                                 draft_write(&draft, sums, blocks * SUM));
+         temp_file_open(&temp_file, pack->path) &&
+         temp_file_close(&temp_file, temp_file_write(&temp_file, front.data, front.size) &&
+                                         temp_file_write(&temp_file, rest, pack->size - front.size) &&
+                                         temp_file_write(&temp_file, sums, blocks * SUM));
     buffer_free(&front);
     free(sums);
     return ok;

@@ -1,4 +1,4 @@
-/* One file of the slice store: some patches of one weight file. docs/downloads.md has its format. */
+/* One file of the slice store: some regions of one weight file. docs/downloads.md has its format. */
 #pragma once
 
 #include "hub/region.h"
@@ -13,11 +13,11 @@ struct pack {
     bool dropped;
 };
 
-/* Where the bytes of the first of so many patches are. The others' follow, each row by row. */
+/* Where the bytes of the first of so many regions are. The others' follow, each row by row. */
 uint64_t pack_data_start(size_t count);
 
 /* Both fill a pack, whose path the caller frees also after a failure. */
-bool pack_write(struct pack *pack, const char *folder, const struct byte_region *patches, size_t count,
+bool pack_write(struct pack *pack, const char *folder, const struct byte_region *regions, size_t count,
                 const void *data);
 bool pack_open(struct pack *pack, const char *folder, const char *name, struct byte_regions *table);
 

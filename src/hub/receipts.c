@@ -16,10 +16,10 @@
 static char *receipt_path(const struct repository *repository, const char *path, const struct stat *status)
 {
     struct timespec modified = system_modified_time(status);
-    uint64_t facts[] = {status->st_ino, status->st_size, modified.tv_sec, modified.tv_nsec};
+    uint64_t info[] = {status->st_ino, status->st_size, modified.tv_sec, modified.tv_nsec};
     bool partial = fnmatch("*.incomplete", path, 0) == 0;
     uint64_t hash =
-        partial ? hash_bytes(status->st_ino, path, strlen(path)) : hash_bytes(0, facts, sizeof facts);
+        partial ? hash_bytes(status->st_ino, path, strlen(path)) : hash_bytes(0, info, sizeof info);
     char *place = store_place(repository->settings.slices, repository->id);
     char *receipt = place ? format_text("%s/downloaded/%016" PRIx64, place, hash) : NULL;
     free(place);

@@ -14,13 +14,15 @@ static bool holds_table(const struct shard *shard, const struct pack *pack, cons
 {
     uint64_t size = pack_data_start(table->count);
     for (size_t i = 0; i < table->count; i++)
-        if (!patch_fits(&table->items[i], shard->size) || (size += patch_size(&table->items[i])) > pack->size)
+        if (!region_fits(&table->items[i], shard->size) ||
+            (size += region_size(&table->items[i])) > pack->size)
             return false;
     return size == pack->size;
 }
 
 /* Takes over the pack if it succeeds. */
-static bool enter(struct shard *shard, const struct pack *pack, const struct byte_region *patches, size_t count)
+static bool enter(struct shard *shard, const struct pack *pack, const struct byte_region *regions,
+                  size_t count)
 {
     struct byte_regions *held = &shard->held;
     if (!reserve(&shard->packs, &shard->pack_capacity, shard->pack_count + 1, sizeof *shard->packs) ||
@@ -30,12 +32,12 @@ static bool enter(struct shard *shard, const struct pack *pack, const struct byt
         return false;
     uint64_t offset = pack_data_start(count);
     for (size_t i = 0; i < count; i++) {
-        struct byte_region *patch = &held->items[held->count++];
-        *patch = patches[i];
-        patch->shard = shard->number;
-        patch->tag = shard->lodging_count;
+        struct byte_region *region = &held->items[held->count++];
+        *region = regions[i];
+        region->shard = shard->number;
+        region->tag = shard->lodging_count;
         shard->lodgings[shard->lodging_count++] = (struct lodging){shard->pack_count, offset};
-        offset += patch_size(patch);
+        offset += region_size(region);
     }
     shard->packs[shard->pack_count++] = *pack;
     return true;
@@ -66,7 +68,7 @@ bool shard_scan(struct shard *shard)
     }
     closedir(folder);
     free(table.items);
-    patches_sort(&shard->held);
+    regions_sort(&shard->held);
     return ok;
 }
 
@@ -80,31 +82,31 @@ void shard_free(struct shard *shard)
     free(shard->lodgings);
 }
 
-static bool write_pack(const struct shard *shard, struct pack *pack, const struct byte_region *patches,
+static bool write_pack(const struct shard *shard, struct pack *pack, const struct byte_region *regions,
                        size_t count, const void *data, bool checked)
 {
-    return (pack_write(pack, shard->folder, patches, count, data) && (!checked || pack_approve(pack))) ||
+    return (pack_write(pack, shard->folder, regions, count, data) && (!checked || pack_approve(pack))) ||
            failure("%s; make room, or set YOKE_CACHE to another disk", error_message());
 }
 
-bool shard_write(const struct shard *shard, const struct byte_region *patches, size_t count, const void *data)
+bool shard_write(const struct shard *shard, const struct byte_region *regions, size_t count, const void *data)
 {
     struct pack pack;
-    bool ok = write_pack(shard, &pack, patches, count, data, true);
+    bool ok = write_pack(shard, &pack, regions, count, data, true);
     free(pack.path);
     return ok;
 }
 
-bool shard_keep(struct shard *shard, const struct byte_region *patches, size_t count, const void *data,
+bool shard_keep(struct shard *shard, const struct byte_region *regions, size_t count, const void *data,
                 bool checked)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     struct pack pack;
-    bool ok = write_pack(shard, &pack, patches, count, data, checked);
+    bool ok = write_pack(shard, &pack, regions, count, data, checked);
     pack.wanted = true;
     pthread_mutex_lock(&lock);
-    ok = ok && enter(shard, &pack, patches, count);
-    patches_sort(&shard->held);
+    ok = ok && enter(shard, &pack, regions, count);
+    regions_sort(&shard->held);
     pthread_mutex_unlock(&lock);
     if (!ok)
         free(pack.path);
@@ -116,11 +118,11 @@ static struct pack *pack_of(const struct shard *shard, const struct byte_region 
     return &shard->packs[shard->lodgings[holder->tag].pack];
 }
 
-/* From the first byte to the last of a part, in the pack of the patch that holds it. */
+/* From the first byte to the last of a part, in the pack of the region that holds it. */
 static struct extent hull_in_pack(const struct shard *shard, const struct byte_region *part,
                                   const struct byte_region *holder)
 {
-    return patch_hull(&(struct byte_region){
+    return region_hull(&(struct byte_region){
         .start = shard->lodgings[holder->tag].offset,
         .stride = extent_size(holder->bytes),
         .rows = {part->rows.first - holder->rows.first, part->rows.end - holder->rows.first},
@@ -129,7 +131,7 @@ static struct extent hull_in_pack(const struct shard *shard, const struct byte_r
 
 struct shard_read {
     const struct shard *shard;
-    const struct byte_region *patch;
+    const struct byte_region *region;
     char *data;
     size_t pitch;
 };
@@ -139,49 +141,51 @@ static bool read_part(void *context, const struct byte_region *part, const struc
     const struct shard_read *reading = context;
     const struct shard *shard = reading->shard;
     if (!holder)
-        return failure("byte %llu of %s is not on this machine", (unsigned long long)patch_hull(part).first,
+        return failure("byte %llu of %s is not on this machine", (unsigned long long)region_hull(part).first,
                        shard->path);
     const char *data;
     void *memory = pack_read(pack_of(shard, holder), hull_in_pack(shard, part, holder), &data);
     if (!memory)
         return false;
-    size_t offset = (part->rows.first - reading->patch->rows.first) * reading->pitch + part->bytes.first -
-                    reading->patch->bytes.first;
-    patch_copy(part, reading->data + offset, reading->pitch, data, extent_size(holder->bytes));
+    size_t offset = (part->rows.first - reading->region->rows.first) * reading->pitch + part->bytes.first -
+                    reading->region->bytes.first;
+    region_copy(part, reading->data + offset, reading->pitch, data, extent_size(holder->bytes));
     free(memory);
     return true;
 }
 
 /* Rows that lie apart are read with what is between them, a few at a time. */
-static bool read_rows(const struct pinned_file *file, const struct byte_region *patch, char *data, size_t pitch)
+static bool read_rows(const struct pinned_file *file, const struct byte_region *region, char *data,
+                      size_t pitch)
 {
-    uint64_t at_once = smaller(larger(READ_AT_ONCE / patch->stride, 1), extent_size(patch->rows));
-    char *memory = allocate((at_once - 1) * patch->stride + extent_size(patch->bytes), 1);
+    uint64_t at_once = smaller(larger(READ_AT_ONCE / region->stride, 1), extent_size(region->rows));
+    char *memory = allocate((at_once - 1) * region->stride + extent_size(region->bytes), 1);
     bool ok = memory;
-    for (struct byte_region part = *patch; ok && part.rows.first < patch->rows.end; part.rows.first += at_once) {
-        part.rows.end = smaller(part.rows.first + at_once, patch->rows.end);
-        struct extent hull = patch_hull(&part);
+    for (struct byte_region part = *region; ok && part.rows.first < region->rows.end;
+         part.rows.first += at_once) {
+        part.rows.end = smaller(part.rows.first + at_once, region->rows.end);
+        struct extent hull = region_hull(&part);
         if ((ok = pinned_file_read(file, hull.first, memory, extent_size(hull))))
-            patch_copy(&part, data + (part.rows.first - patch->rows.first) * pitch, pitch, memory,
-                       patch->stride);
+            region_copy(&part, data + (part.rows.first - region->rows.first) * pitch, pitch, memory,
+                        region->stride);
     }
     free(memory);
     return ok;
 }
 
-static bool read_whole(const struct shard *shard, const struct byte_region *patch, void *data, size_t pitch)
+static bool read_whole(const struct shard *shard, const struct byte_region *region, void *data, size_t pitch)
 {
-    struct extent hull = patch_hull(patch);
-    return pitch == patch->stride || extent_size(patch->rows) == 1
+    struct extent hull = region_hull(region);
+    return pitch == region->stride || extent_size(region->rows) == 1
                ? pinned_file_read(&shard->file, hull.first, data, extent_size(hull))
-               : read_rows(&shard->file, patch, data, pitch);
+               : read_rows(&shard->file, region, data, pitch);
 }
 
-bool shard_read(const struct shard *shard, const struct byte_region *patch, void *data, size_t pitch)
+bool shard_read(const struct shard *shard, const struct byte_region *region, void *data, size_t pitch)
 {
     if (shard->whole)
-        return patch_size(patch) == 0 || read_whole(shard, patch, data, pitch);
-    return patches_cover(&shard->held, patch, read_part, &(struct shard_read){shard, patch, data, pitch});
+        return region_size(region) == 0 || read_whole(shard, region, data, pitch);
+    return regions_cover(&shard->held, region, read_part, &(struct shard_read){shard, region, data, pitch});
 }
 
 static bool read_part_ahead(void *context, const struct byte_region *part, const struct byte_region *holder)
@@ -194,12 +198,12 @@ static bool read_part_ahead(void *context, const struct byte_region *part, const
     return true;
 }
 
-void shard_read_ahead(const struct shard *shard, const struct byte_region *patch)
+void shard_read_ahead(const struct shard *shard, const struct byte_region *region)
 {
     if (!shard->whole)
-        patches_cover(&shard->held, patch, read_part_ahead, (void *)shard);
-    else if (patch_size(patch))
-        system_read_ahead(shard->path, patch_hull(patch).first, extent_size(patch_hull(patch)));
+        regions_cover(&shard->held, region, read_part_ahead, (void *)shard);
+    else if (region_size(region))
+        system_read_ahead(shard->path, region_hull(region).first, extent_size(region_hull(region)));
 }
 
 struct inquiry {
@@ -212,24 +216,26 @@ static bool note_part(void *context, const struct byte_region *part, const struc
     const struct inquiry *inquiry = context;
     if (holder)
         pack_of(inquiry->shard, holder)->wanted = true;
-    return holder || patches_add(inquiry->result, part);
+    return holder || regions_add(inquiry->result, part);
 }
 
-bool shard_find_missing(struct shard *shard, const struct byte_region *patch, struct byte_regions *missing)
+bool shard_find_missing(struct shard *shard, const struct byte_region *region, struct byte_regions *missing)
 {
-    return shard->whole || patches_cover(&shard->held, patch, note_part, &(struct inquiry){shard, missing});
+    return shard->whole || regions_cover(&shard->held, region, note_part, &(struct inquiry){shard, missing});
 }
 
 static bool add_if_checked(void *context, const struct byte_region *part, const struct byte_region *holder)
 {
     const struct inquiry *inquiry = context;
-    return !holder || !pack_of(inquiry->shard, holder)->checked || patches_add(inquiry->result, part);
+    return !holder || !pack_of(inquiry->shard, holder)->checked || regions_add(inquiry->result, part);
 }
 
-bool shard_find_checked(const struct shard *shard, const struct byte_region *patch, struct byte_regions *found)
+bool shard_find_checked(const struct shard *shard, const struct byte_region *region,
+                        struct byte_regions *found)
 {
-    return shard->whole ? patches_add(found, patch)
-                        : patches_cover(&shard->held, patch, add_if_checked, &(struct inquiry){shard, found});
+    return shard->whole
+               ? regions_add(found, region)
+               : regions_cover(&shard->held, region, add_if_checked, &(struct inquiry){shard, found});
 }
 
 static bool is_unchecked(const struct pack *pack)
@@ -248,7 +254,7 @@ bool shard_in_doubt(const struct shard *shard)
 bool shard_list_unchecked(const struct shard *shard, struct byte_regions *list)
 {
     for (size_t i = 0; i < shard->held.count; i++)
-        if (is_unchecked(pack_of(shard, &shard->held.items[i])) && !patches_add(list, &shard->held.items[i]))
+        if (is_unchecked(pack_of(shard, &shard->held.items[i])) && !regions_add(list, &shard->held.items[i]))
             return false;
     return true;
 }

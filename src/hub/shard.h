@@ -1,4 +1,4 @@
-/* One weight file as this machine has it: whole, or as patches in the packs of a folder. */
+/* One weight file as this machine has it: whole, or as regions in the packs of a folder. */
 #pragma once
 
 #include "base/pinned_file.h"
@@ -26,7 +26,8 @@ struct shard {
 /* Some bytes that belong to no tensor. */
 static inline struct byte_region shard_bytes(const struct shard *shard, struct extent extent)
 {
-    return (struct byte_region){.shard = shard->number, .stride = shard->size, .rows = {0, 1}, .bytes = extent};
+    return (struct byte_region){
+        .shard = shard->number, .stride = shard->size, .rows = {0, 1}, .bytes = extent};
 }
 
 /* Takes the file at its path as the whole one, with the bytes that it has now. */
@@ -37,29 +38,31 @@ bool shard_scan(struct shard *shard);
 void shard_free(struct shard *shard);
 
 /* Adds a pack. Many threads may do so at once, but not while any makes one of the calls below. */
-bool shard_keep(struct shard *shard, const struct byte_region *patches, size_t count, const void *data,
+bool shard_keep(struct shard *shard, const struct byte_region *regions, size_t count, const void *data,
                 bool checked);
 
 /* Writes a checked pack, which the next scan finds. Other threads may read meanwhile. */
-bool shard_write(const struct shard *shard, const struct byte_region *patches, size_t count, const void *data);
+bool shard_write(const struct shard *shard, const struct byte_region *regions, size_t count,
+                 const void *data);
 
-/* Puts the patch's rows `pitch` bytes apart. If that is its stride, what lies between them may be filled too.
- * Any number of threads may read. */
-bool shard_read(const struct shard *shard, const struct byte_region *patch, void *data, size_t pitch);
+/* Puts the region's rows `pitch` bytes apart. If that is its stride, what lies between them may be filled
+ * too. Any number of threads may read. */
+bool shard_read(const struct shard *shard, const struct byte_region *region, void *data, size_t pitch);
 
-/* Asks the disk for the patch, and does not wait. */
-void shard_read_ahead(const struct shard *shard, const struct byte_region *patch);
+/* Asks the disk for the region, and does not wait. */
+void shard_read_ahead(const struct shard *shard, const struct byte_region *region);
 
-/* Appends what this machine lacks of the patch, and marks the packs that have the rest as wanted. */
-bool shard_find_missing(struct shard *shard, const struct byte_region *patch, struct byte_regions *missing);
+/* Appends what this machine lacks of the region, and marks the packs that have the rest as wanted. */
+bool shard_find_missing(struct shard *shard, const struct byte_region *region, struct byte_regions *missing);
 
-/* Appends what this machine has of the patch in a whole file or in checked packs. */
-bool shard_find_checked(const struct shard *shard, const struct byte_region *patch, struct byte_regions *found);
+/* Appends what this machine has of the region in a whole file or in checked packs. */
+bool shard_find_checked(const struct shard *shard, const struct byte_region *region,
+                        struct byte_regions *found);
 
 /* Whether a wanted pack is unchecked. */
 bool shard_in_doubt(const struct shard *shard);
 
-/* Appends the patches of all unchecked packs. */
+/* Appends the regions of all unchecked packs. */
 bool shard_list_unchecked(const struct shard *shard, struct byte_regions *list);
 
 /* Approves the unchecked packs, or deletes them. */

@@ -87,15 +87,15 @@ struct key {
 static struct key key_of(const char *name, const struct stat *status, bool stamped)
 {
     struct timespec modified = system_modified_time(status);
-    uint64_t facts[] = {hash_bytes(0, name, strlen(name)),
-                        status->st_ino,
-                        status->st_size,
-                        modified.tv_sec,
-                        modified.tv_nsec,
-                        file_stamp(status)};
+    uint64_t info[] = {hash_bytes(0, name, strlen(name)),
+                       status->st_ino,
+                       status->st_size,
+                       modified.tv_sec,
+                       modified.tv_nsec,
+                       file_stamp(status)};
     uint8_t digest[SHA256_DIGITS / 2];
     struct key key;
-    crypto_hash_sha256(digest, (const uint8_t *)facts, sizeof facts - (stamped ? 0 : sizeof *facts));
+    crypto_hash_sha256(digest, (const uint8_t *)info, sizeof info - (stamped ? 0 : sizeof *info));
     sodium_bin2hex(key.text, sizeof key.text, digest, sizeof digest);
     return key;
 }
@@ -320,7 +320,7 @@ bool store_has_slices(const struct store *store)
 {
     uint64_t held = 0, size = 0;
     for (const struct shard *shard = store->shards; shard < store->shards + store->count; shard++) {
-        held += patches_size(shard->held.items, shard->held.count);
+        held += regions_size(shard->held.items, shard->held.count);
         size += shard->whole ? 0 : shard->size;
     }
     return held > size / 16;
@@ -334,11 +334,11 @@ bool store_scan(struct store *store)
     return true;
 }
 
-bool store_check(const struct store *store, const struct byte_region *patches, size_t count)
+bool store_check(const struct store *store, const struct byte_region *regions, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        if (patches[i].shard >= store->count ||
-            !patch_fits(&patches[i], store->shards[patches[i].shard].size))
+        if (regions[i].shard >= store->count ||
+            !region_fits(&regions[i], store->shards[regions[i].shard].size))
             return failure("a rank names bytes that %s does not have", store->name);
     return true;
 }
@@ -362,7 +362,7 @@ bool store_obtain(struct store *store, const struct byte_regions *wanted)
         missing.count = 0;
         ok = store_scan(store) && store_find_missing(store, wanted, &missing);
     }
-    ok = ok && patches_tidy(&missing) &&
+    ok = ok && regions_tidy(&missing) &&
          (missing.count == 0 || store->supplier(store->context, store, &missing));
     free(missing.items);
     return ok;

@@ -15,7 +15,7 @@ enum store_kind { STORE_MODEL, STORE_ADAPTER, STORE_KINDS };
 
 struct store;
 
-/* Makes the store have a tidy list of patches that it lacks. */
+/* Makes the store have a tidy list of regions that it lacks. */
 typedef bool store_supplier(void *context, struct store *store, const struct byte_regions *missing);
 
 struct store {
@@ -63,8 +63,8 @@ uint64_t store_stamp(const struct store *store);
 /* Finds the packs that are on the disk now. */
 bool store_scan(struct store *store);
 
-/* Fails unless each patch lies in its file. */
-bool store_check(const struct store *store, const struct byte_region *patches, size_t count);
+/* Fails unless each region lies in its file. */
+bool store_check(const struct store *store, const struct byte_region *regions, size_t count);
 
 /* Appends what this machine lacks of a list. Only the packs that have the rest are then wanted. */
 bool store_find_missing(struct store *store, const struct byte_regions *wanted, struct byte_regions *missing);

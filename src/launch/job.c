@@ -30,8 +30,8 @@ struct supervisor {
     int count;
     struct rank_handle members[GROUP_MOST_RANKS];
     struct buffer lines[GROUP_MOST_RANKS]; /* each follower's unfinished line */
-    struct lineup lineup;
-    struct deputy deputy;
+    struct rendezvous rendezvous;
+    struct supervisor_server supervisor_server;
     int failures[GROUP_MOST_RANKS], failure_count; /* ranks, in the order that we heard of them */
 
     int signals, input;
@@ -146,8 +146,8 @@ static void notice_end(struct supervisor *supervisor, struct rank_handle *member
     if (member->dismissed)
         return;
     if (place == 0)
-        deputy_resign(&supervisor->deputy);
-    if (place > 0 && supervisor->deputy.restarts) {
+        supervisor_server_resign(&supervisor->supervisor_server);
+    if (place > 0 && supervisor->supervisor_server.restarts) {
         if (member_crashed(member))
             tell_loss(supervisor, member);
         return;
@@ -167,9 +167,9 @@ static void notice_end(struct supervisor *supervisor, struct rank_handle *member
 /* A follower that was lost just before the leader said that it restarts them no longer ends the job. */
 static void take_wish(struct supervisor *supervisor, const struct buffer *wish)
 {
-    bool restarted = supervisor->deputy.restarts;
-    deputy_hear(&supervisor->deputy, wish);
-    if (!restarted && supervisor->deputy.restarts && !supervisor->signal && !supervisor->trouble &&
+    bool restarted = supervisor->supervisor_server.restarts;
+    supervisor_server_hear(&supervisor->supervisor_server, wish);
+    if (!restarted && supervisor->supervisor_server.restarts && !supervisor->signal && !supervisor->trouble &&
         !supervisor->dismissed) {
         supervisor->failure_count = 0;
         supervisor->deadline = INFINITY;
@@ -205,7 +205,7 @@ static void take_turn(struct supervisor *supervisor)
     for (int rank = 0; rank < supervisor->count; rank++)
         member_watch(&supervisor->members[rank], watches + 2 + rank * MEMBER_WATCHES);
     stream_wait(watches, 2 + supervisor->count * MEMBER_WATCHES,
-                fmin(supervisor->deadline, deputy_due(&supervisor->deputy)));
+                fmin(supervisor->deadline, supervisor_server_due(&supervisor->supervisor_server)));
     for (int number; (number = signals_next());)
         take_signal(supervisor, number);
     if (watches[1].revents)
@@ -227,9 +227,9 @@ static void supervise(struct supervisor *supervisor)
     do {
         if (!supervisor->started) {
             start_calling(supervisor->job, supervisor->members);
-            supervisor->started = start_advance(&supervisor->lineup);
+            supervisor->started = start_advance(&supervisor->rendezvous);
         }
-        deputy_act(&supervisor->deputy);
+        supervisor_server_act(&supervisor->supervisor_server);
         take_turn(supervisor);
     } while (any_agent_left(supervisor) && clock_now() < supervisor->deadline);
 
@@ -284,12 +284,12 @@ bool job_run(const struct job *job, int *status)
         supervisor->input = open("/dev/null", O_RDONLY | O_CLOEXEC);
     for (int rank = 0; rank < supervisor->count; rank++)
         supervisor->members[rank] = (struct rank_handle){.rank = rank,
-                                                    .host = &job->hosts->items[rank],
-                                                    .agent = NO_PROCESS,
-                                                    .watched = job->led && rank > 0};
-    supervisor->deputy = (struct deputy){.job = job, .members = supervisor->members};
+                                                         .host = &job->hosts->items[rank],
+                                                         .agent = NO_PROCESS,
+                                                         .watched = job->led && rank > 0};
+    supervisor->supervisor_server = (struct supervisor_server){.job = job, .members = supervisor->members};
 
-    bool ok = lineup_make(&supervisor->lineup, job, supervisor->members, NULL);
+    bool ok = rendezvous_make(&supervisor->rendezvous, job, supervisor->members, NULL);
     if (ok)
         supervise(supervisor);
     ok = ok && judge(supervisor, status);
@@ -298,8 +298,8 @@ bool job_run(const struct job *job, int *status)
         member_free(&supervisor->members[rank]);
         buffer_free(&supervisor->lines[rank]);
     }
-    lineup_free(&supervisor->lineup);
-    deputy_free(&supervisor->deputy);
+    rendezvous_free(&supervisor->rendezvous);
+    supervisor_server_free(&supervisor->supervisor_server);
     stream_close(&supervisor->input);
     free(supervisor->trouble);
     free(supervisor);

@@ -47,7 +47,7 @@ struct rank_handle {
     bool refused;              /* ssh did not get in */
 };
 
-/* yoke exits with 1 or 2 only after saying why. */
+/* yoke exits with 1 or 2 only after pooled string why. */
 static inline bool member_explained(const struct rank_handle *member)
 {
     return member->ran && (member->ending == 1 || member->ending == 2);

@@ -21,35 +21,36 @@ static bool add_row(json_t *cables, const json_t *row, const bool *chosen)
 }
 
 /* After a loss, the cables that still work will do, and TCP stands in for the others. */
-bool lineup_make(struct lineup *lineup, const struct job *job, struct rank_handle *members, const bool *chosen)
+bool rendezvous_make(struct rendezvous *rendezvous, const struct job *job, struct rank_handle *members,
+                     const bool *chosen)
 {
     const struct hosts *hosts = job->hosts;
-    *lineup = (struct lineup){.job = job,
-                              .cables = hosts->cables ? json_new_array() : NULL,
-                              .backend = chosen && hosts->cables ? "auto" : hosts->backend,
-                              .rejoins = chosen};
+    *rendezvous = (struct rendezvous){.job = job,
+                                      .cables = hosts->cables ? json_new_array() : NULL,
+                                      .backend = chosen && hosts->cables ? "auto" : hosts->backend,
+                                      .rejoins = chosen};
     for (int place = 0; place < hosts->count; place++) {
         if (chosen && !chosen[place])
             continue;
-        members[place].rank = lineup->count;
-        lineup->members[lineup->count++] = &members[place];
-        if (hosts->cables && !add_row(lineup->cables, json_array_get(hosts->cables, place), chosen))
+        members[place].rank = rendezvous->count;
+        rendezvous->members[rendezvous->count++] = &members[place];
+        if (hosts->cables && !add_row(rendezvous->cables, json_array_get(hosts->cables, place), chosen))
             return failure("out of memory");
     }
     return true;
 }
 
-void lineup_free(struct lineup *lineup)
+void rendezvous_free(struct rendezvous *rendezvous)
 {
-    json_decref(lineup->cables);
-    json_decref(lineup->invitation);
-    *lineup = (struct lineup){0};
+    json_decref(rendezvous->cables);
+    json_decref(rendezvous->join_info);
+    *rendezvous = (struct rendezvous){0};
 }
 
-static bool all_at(const struct lineup *lineup, enum rank_state stage)
+static bool all_at(const struct rendezvous *rendezvous, enum rank_state stage)
 {
-    for (int rank = lineup->rejoins; rank < lineup->count; rank++)
-        if (lineup->members[rank]->stage != stage)
+    for (int rank = rendezvous->rejoins; rank < rendezvous->count; rank++)
+        if (rendezvous->members[rank]->stage != stage)
             return false;
     return true;
 }
@@ -81,14 +82,15 @@ static bool first_address(const struct rank_handle *member, struct address *addr
 }
 
 /* Other hosts cannot reach our loopback, so with any of them we listen on the address that faces it. */
-static bool choose_address(const struct lineup *lineup, const struct rank_handle *member, struct address *address)
+static bool choose_address(const struct rendezvous *rendezvous, const struct rank_handle *member,
+                           struct address *address)
 {
     if (!first_address(member, address))
         return false;
     if (!member->host->local || !address_is_loopback(address))
         return true;
-    for (int rank = 0; rank < lineup->count; rank++) {
-        const struct rank_handle *other = lineup->members[rank];
+    for (int rank = 0; rank < rendezvous->count; rank++) {
+        const struct rank_handle *other = rendezvous->members[rank];
         struct address far;
         if (!other->host->local && first_address(other, &far) && !address_is_loopback(&far))
             return address_facing(&far, address) || failure_within("host %s", other->host->name);
@@ -119,15 +121,15 @@ static void check_devices(const struct hosts *hosts, struct rank_handle *member)
                           cables_device(hosts->cables, member->rank, peer, cable), 0, peer);
 }
 
-static bool reserve_ports(const struct lineup *lineup, struct rank_handle *member, int *port)
+static bool reserve_ports(const struct rendezvous *rendezvous, struct rank_handle *member, int *port)
 {
-    const struct job *job = lineup->job;
+    const struct job *job = rendezvous->job;
     struct address first, address;
-    if (!choose_address(lineup, member, &first))
+    if (!choose_address(rendezvous, member, &first))
         return false;
     member->stage = STAGE_RESERVING;
     order_variables(job->hosts, &member->channel);
-    if (!lineup->rejoins)
+    if (!rendezvous->rejoins)
         check_devices(job->hosts, member);
     for (int i = 0; i == 0 || i < member->host->ip_count; i++) {
         for (int k = 0; k < job->ports_per_ip; k++) {
@@ -157,16 +159,16 @@ static void order_command(const struct job *job, struct channel *channel)
 }
 
 /* MLX's coordinator takes rank 0's first port, which is free for it, since a program has one back end. */
-static void order_backend(const struct lineup *lineup, const char *cables, struct channel *channel)
+static void order_backend(const struct rendezvous *rendezvous, const char *cables, struct channel *channel)
 {
-    channel_print(channel, ORDER_VARIABLE, "YOKE_BACKEND=%s", lineup->backend);
+    channel_print(channel, ORDER_VARIABLE, "YOKE_BACKEND=%s", rendezvous->backend);
     if (!cables)
         return;
-    const char *address = lineup->members[0]->addresses.data + 1; /* inside its quotes */
+    const char *address = rendezvous->members[0]->addresses.data + 1; /* inside its quotes */
     channel_print(channel, ORDER_VARIABLE, "MLX_JACCL_COORDINATOR=%.*s", (int)strcspn(address, "\""),
                   address);
     channel_print(channel, ORDER_FILE, CABLES_VARIABLE "=%s\n", cables);
-    if (strcmp(lineup->backend, "jaccl-ring") == 0)
+    if (strcmp(rendezvous->backend, "jaccl-ring") == 0)
         channel_print(channel, ORDER_VARIABLE, "MLX_JACCL_RING=1");
 }
 
@@ -177,28 +179,29 @@ struct start_options {
     char *cables;
 };
 
-static bool draw_up(const struct lineup *lineup, struct start_options *terms)
+static bool draw_up(const struct rendezvous *rendezvous, struct start_options *terms)
 {
     if (sodium_init() < 0)
         return failure("cannot start libsodium");
     uint8_t random[KEY_BYTES];
     randombytes_buf(random, sizeof random);
     sodium_bin2hex(terms->secret, sizeof terms->secret, random, sizeof random);
-    bool ok = !lineup->cables || (terms->cables = json_dumps(lineup->cables, JSON_COMPACT)) ||
+    bool ok = !rendezvous->cables || (terms->cables = json_dumps(rendezvous->cables, JSON_COMPACT)) ||
               failure("out of memory");
-    for (int rank = 0; ok && rank < lineup->count; rank++) {
-        const struct rank_handle *member = lineup->members[rank];
+    for (int rank = 0; ok && rank < rendezvous->count; rank++) {
+        const struct rank_handle *member = rendezvous->members[rank];
         ok = !member->addresses.failed &&
              buffer_print(&terms->names, "%s%s", rank ? "," : "", member->host->name) &&
              buffer_print(&terms->addresses, "%s[%s]%s", rank ? ", " : "[", member->addresses.data,
-                          rank == lineup->count - 1 ? "]" : "");
+                          rank == rendezvous->count - 1 ? "]" : "");
     }
     return ok;
 }
 
-static void order_rank(const struct lineup *lineup, const struct start_options *terms, struct rank_handle *member)
+static void order_rank(const struct rendezvous *rendezvous, const struct start_options *terms,
+                       struct rank_handle *member)
 {
-    const struct job *job = lineup->job;
+    const struct job *job = rendezvous->job;
     struct channel *channel = &member->channel;
     order_command(job, channel);
     channel_print(channel, ORDER_VARIABLE, RANK_VARIABLE "=%d", member->rank);
@@ -206,9 +209,9 @@ static void order_rank(const struct lineup *lineup, const struct start_options *
     channel_print(channel, ORDER_VARIABLE, SECRET_VARIABLE "=%s", terms->secret);
     channel_print(channel, ORDER_FILE, "%s=%s\n",
                   hosts_need_rdma(job->hosts) ? SIDE_VARIABLE : ADDRESSES_VARIABLE,
-                  lineup->count > 1 ? terms->addresses.data : "");
-    order_backend(lineup, terms->cables, channel);
-    if (lineup->rejoins)
+                  rendezvous->count > 1 ? terms->addresses.data : "");
+    order_backend(rendezvous, terms->cables, channel);
+    if (rendezvous->rejoins)
         channel_print(channel, ORDER_VARIABLE, PLACE_VARIABLE "=%d/%d",
                       (int)(member->host - job->hosts->items), job->hosts->count);
     if (job->led && member->rank == 0)
@@ -225,21 +228,22 @@ static void order_rank(const struct lineup *lineup, const struct start_options *
     }
 }
 
-static bool invite(struct lineup *lineup, const struct start_options *terms)
+static bool invite(struct rendezvous *rendezvous, const struct start_options *terms)
 {
-    lineup->invitation = json_pack("{s:o, s:s, s:s, s:o, s:O*}", "hosts", json_of_text(terms->names.data),
-                                   "secret", terms->secret, "backend", lineup->backend, "addresses",
-                                   json_parse("the addresses", terms->addresses.data, terms->addresses.size),
-                                   "cables", lineup->cables);
-    return lineup->invitation || failure("out of memory");
+    rendezvous->join_info =
+        json_pack("{s:o, s:s, s:s, s:o, s:O*}", "hosts", json_of_text(terms->names.data), "secret",
+                  terms->secret, "backend", rendezvous->backend, "addresses",
+                  json_parse("the addresses", terms->addresses.data, terms->addresses.size), "cables",
+                  rendezvous->cables);
+    return rendezvous->join_info || failure("out of memory");
 }
 
-static bool order_start(struct lineup *lineup)
+static bool order_start(struct rendezvous *rendezvous)
 {
     struct start_options terms = {0};
-    bool ok = draw_up(lineup, &terms) && (!lineup->rejoins || invite(lineup, &terms));
-    for (int rank = lineup->rejoins; ok && rank < lineup->count; rank++)
-        order_rank(lineup, &terms, lineup->members[rank]);
+    bool ok = draw_up(rendezvous, &terms) && (!rendezvous->rejoins || invite(rendezvous, &terms));
+    for (int rank = rendezvous->rejoins; ok && rank < rendezvous->count; rank++)
+        order_rank(rendezvous, &terms, rendezvous->members[rank]);
     free(terms.cables);
     buffer_free(&terms.names);
     buffer_free(&terms.addresses);
@@ -259,22 +263,22 @@ void start_apart(const struct job *job, struct rank_handle *members)
     }
 }
 
-bool start_advance(struct lineup *lineup)
+bool start_advance(struct rendezvous *rendezvous)
 {
-    if (all_at(lineup, STAGE_GREETED)) {
+    if (all_at(rendezvous, STAGE_GREETED)) {
         /* A lone rank listens nowhere, so a port that is taken must not stop it. */
-        int port = lineup->count > 1 ? lineup->job->first_port : 0;
-        for (int rank = lineup->rejoins; rank < lineup->count; rank++) {
-            if (!reserve_ports(lineup, lineup->members[rank], &port)) {
-                member_fail(lineup->members[rank], "%s", error_message());
+        int port = rendezvous->count > 1 ? rendezvous->job->first_port : 0;
+        for (int rank = rendezvous->rejoins; rank < rendezvous->count; rank++) {
+            if (!reserve_ports(rendezvous, rendezvous->members[rank], &port)) {
+                member_fail(rendezvous->members[rank], "%s", error_message());
                 break;
             }
         }
     }
-    if (!all_at(lineup, STAGE_RESERVED))
+    if (!all_at(rendezvous, STAGE_RESERVED))
         return false;
-    if (order_start(lineup))
+    if (order_start(rendezvous))
         return true;
-    member_fail(lineup->members[0], "%s", error_message());
+    member_fail(rendezvous->members[0], "%s", error_message());
     return false;
 }

@@ -6,27 +6,28 @@
 #include "launch/rank_handle.h"
 
 /* The members that will be ranks together. */
-struct lineup {
+struct rendezvous {
     const struct job *job;
     int count;
     struct rank_handle *members[GROUP_MOST_RANKS];
     json_t *cables;      /* between those, or NULL */
     const char *backend; /* for those */
     bool rejoins;        /* rank 0 runs already, and has its addresses */
-    json_t *invitation;  /* for such a rank 0, once the others have started */
+    json_t *join_info;   /* for such a rank 0, once the others have started */
 };
 
 /* All of a job's members, or with `chosen`, those for which it is true, around a rank 0 that runs. Free it
  * after a failure too. */
-bool lineup_make(struct lineup *lineup, const struct job *job, struct rank_handle *members, const bool *chosen);
-void lineup_free(struct lineup *lineup);
+bool rendezvous_make(struct rendezvous *rendezvous, const struct job *job, struct rank_handle *members,
+                     const bool *chosen);
+void rendezvous_free(struct rendezvous *rendezvous);
 
 /* Calls the members that are new. */
 void start_calling(const struct job *job, struct rank_handle *members);
 
 /* Does what can be done now, and returns whether the ranks were told to start. What goes wrong ends the
  * member concerned. */
-bool start_advance(struct lineup *lineup);
+bool start_advance(struct rendezvous *rendezvous);
 
 /* Both of the above, for commands that are not ranks of one job. Each starts once its own host is ready,
  * whatever becomes of the others. */

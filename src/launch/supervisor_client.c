@@ -9,8 +9,8 @@
 
 enum { BEATS_PER_TIMEOUT = 8 };
 
-struct liaison {
-    struct address addresses[ROSTER_MOST_ADDRESSES]; /* where this rank first listened */
+struct supervisor_client {
+    struct address addresses[JOB_ENV_MOST_ADDRESSES]; /* where this rank first listened */
     int address_count, place_count;
     double timeout;
     bool restarts;
@@ -23,17 +23,17 @@ struct liaison {
     pthread_cond_t changed;
     struct channel channel;
     json_int_t recalls;
-    json_t *roll, *invitation;
+    json_t *roll, *join_info;
     bool chosen[GROUP_MOST_RANKS];
 };
 
-bool liaison_offered(void)
+bool supervisor_client_offered(void)
 {
     return getenv(LINE_VARIABLE);
 }
 
 /* Needs the lock, and takes the reference. What the line cannot take now goes with the next beat. */
-static void say(struct liaison *self, json_t *wish)
+static void say(struct supervisor_client *self, json_t *wish)
 {
     struct buffer text = {0};
     if (json_append(&text, wish))
@@ -50,12 +50,12 @@ static void replace(json_t **kept, json_t *value)
     *kept = json_incref(value);
 }
 
-static void take_news(struct liaison *self, const struct buffer *text)
+static void take_news(struct supervisor_client *self, const struct buffer *text)
 {
     json_t *news = json_parse("the launcher's news", text->data, text->size);
     if (json_integer_value(json_member(news, "recalls")) == self->recalls) {
         json_t *roll = json_member(news, "roll");
-        replace(roll ? &self->roll : &self->invitation, roll ? roll : json_member(news, "invitation"));
+        replace(roll ? &self->roll : &self->join_info, roll ? roll : json_member(news, "invitation"));
         for (size_t place = 0; place < smaller(json_array_size(roll), GROUP_MOST_RANKS); place++) {
             const json_t *entry = json_array_get(roll, place);
             if (self->chosen[place] && !json_text_is(entry, "state", "ready") &&
@@ -69,7 +69,7 @@ static void take_news(struct liaison *self, const struct buffer *text)
 
 static void *attend(void *argument)
 {
-    struct liaison *self = argument;
+    struct supervisor_client *self = argument;
     int line = fcntl(self->line, F_DUPFD_CLOEXEC, 3);
     for (double due = 0; line >= 0;) {
         stream_wait(&(struct pollfd){.fd = line, .events = POLLIN}, 1, due);
@@ -87,7 +87,8 @@ static void *attend(void *argument)
     return NULL;
 }
 
-struct liaison *liaison_open(const struct roster *first, bool restarts, const atomic_bool *stuck)
+struct supervisor_client *supervisor_client_open(const struct job_env *first, bool restarts,
+                                                 const atomic_bool *stuck)
 {
     const char *number = getenv(LINE_VARIABLE);
     int line = number ? (int)strtol(number, NULL, 10) : -1;
@@ -95,17 +96,17 @@ struct liaison *liaison_open(const struct roster *first, bool restarts, const at
         error_set_system("cannot use the line to the launcher");
         return NULL;
     }
-    struct liaison *self = allocate(1, sizeof *self);
+    struct supervisor_client *self = allocate(1, sizeof *self);
     if (!self)
         return NULL;
-    *self = (struct liaison){.address_count = first->ranks[0].address_count,
-                             .place_count = first->size,
-                             .timeout = first->timeout,
-                             .restarts = restarts,
-                             .stuck = stuck,
-                             .line = line,
-                             .lock = PTHREAD_MUTEX_INITIALIZER,
-                             .changed = PTHREAD_COND_INITIALIZER};
+    *self = (struct supervisor_client){.address_count = first->ranks[0].address_count,
+                                       .place_count = first->size,
+                                       .timeout = first->timeout,
+                                       .restarts = restarts,
+                                       .stuck = stuck,
+                                       .line = line,
+                                       .lock = PTHREAD_MUTEX_INITIALIZER,
+                                       .changed = PTHREAD_COND_INITIALIZER};
     memcpy(self->addresses, first->ranks[0].addresses, sizeof self->addresses);
     if (system_start_thread(&self->thread, attend, self))
         return self;
@@ -113,7 +114,7 @@ struct liaison *liaison_open(const struct roster *first, bool restarts, const at
     return NULL;
 }
 
-void liaison_close(struct liaison *self)
+void supervisor_client_close(struct supervisor_client *self)
 {
     if (!self)
         return;
@@ -124,23 +125,23 @@ void liaison_close(struct liaison *self)
     pthread_mutex_destroy(&self->lock);
     channel_free(&self->channel);
     json_decref(self->roll);
-    json_decref(self->invitation);
+    json_decref(self->join_info);
     free(self);
 }
 
-void liaison_recall(struct liaison *self)
+void supervisor_client_recall(struct supervisor_client *self)
 {
     pthread_mutex_lock(&self->lock);
     self->recalls++;
     replace(&self->roll, NULL);
-    replace(&self->invitation, NULL);
+    replace(&self->join_info, NULL);
     memset(self->chosen, 0, sizeof self->chosen);
     self->rank_ended = false;
     say(self, json_pack("{s:b}", "recall", true));
     pthread_mutex_unlock(&self->lock);
 }
 
-json_t *liaison_roll(struct liaison *self)
+json_t *supervisor_client_roll(struct supervisor_client *self)
 {
     pthread_mutex_lock(&self->lock);
     json_t *roll = json_deep_copy(self->roll);
@@ -149,7 +150,7 @@ json_t *liaison_roll(struct liaison *self)
 }
 
 /* An address that has gone with its cable is left out. */
-static json_t *reserve_ports(const struct liaison *self, int *held)
+static json_t *reserve_ports(const struct supervisor_client *self, int *held)
 {
     json_t *texts = json_new_array();
     for (int i = 0; i < self->address_count; i++) {
@@ -164,7 +165,7 @@ static json_t *reserve_ports(const struct liaison *self, int *held)
     return NULL;
 }
 
-static json_t *ask_to_start(struct liaison *self, const bool *chosen, json_t *addresses)
+static json_t *ask_to_start(struct supervisor_client *self, const bool *chosen, json_t *addresses)
 {
     json_t *places = json_new_array();
     for (int place = 0; place < self->place_count; place++)
@@ -173,29 +174,29 @@ static json_t *ask_to_start(struct liaison *self, const bool *chosen, json_t *ad
     pthread_mutex_lock(&self->lock);
     memcpy(self->chosen, chosen, self->place_count * sizeof *chosen);
     say(self, json_pack("{s:o, s:o}", "start", places, "addresses", addresses));
-    while (!self->invitation && !self->rank_ended && clock_now() < deadline)
+    while (!self->join_info && !self->rank_ended && clock_now() < deadline)
         clock_await(&self->changed, &self->lock, deadline);
-    json_t *invitation = json_deep_copy(self->invitation);
+    json_t *join_info = json_deep_copy(self->join_info);
     pthread_mutex_unlock(&self->lock);
-    if (!invitation)
+    if (!join_info)
         error_set("not all hosts got ready to start a rank");
-    return invitation;
+    return join_info;
 }
 
-yoke_group *liaison_start(struct liaison *self, const bool *chosen)
+yoke_group *supervisor_client_start(struct supervisor_client *self, const bool *chosen)
 {
-    int held[ROSTER_MOST_ADDRESSES];
+    int held[JOB_ENV_MOST_ADDRESSES];
     json_t *addresses = reserve_ports(self, held),
            *terms = addresses ? ask_to_start(self, chosen, addresses) : NULL;
     for (int i = 0; i < self->address_count; i++)
         stream_close(&held[i]);
-    struct invitation invitation = {.hosts = json_text(terms, "hosts"),
-                                    .secret = json_text(terms, "secret"),
-                                    .backend = json_text(terms, "backend"),
-                                    .addresses = json_member(terms, "addresses"),
-                                    .cables = json_member(terms, "cables"),
-                                    .called_off = &self->rank_ended};
-    yoke_group *group = terms ? group_accept(&invitation) : NULL;
+    struct join_info join_info = {.hosts = json_text(terms, "hosts"),
+                                  .secret = json_text(terms, "secret"),
+                                  .backend = json_text(terms, "backend"),
+                                  .addresses = json_member(terms, "addresses"),
+                                  .cables = json_member(terms, "cables"),
+                                  .called_off = &self->rank_ended};
+    yoke_group *group = terms ? group_accept(&join_info) : NULL;
     json_decref(terms);
     return group;
 }

@@ -4,7 +4,7 @@
  *               recall                all followers are killed, and their hosts called again
  *               start, addresses      which places get a rank, and where the leader will listen
  *     launcher  roll, recalls         each place's `host` and `state`, whenever one changes
- *               invitation, recalls   the roster of the ranks that were started
+ *               join info, recalls   the job environment of the ranks that were started
  *
  * A place is an entry of the job's list of hosts. Its state is "called" until its agent answers, and then
  * "ready", "running", and "ended" or "crashed". After a call that failed it is "absent", with a `reason`. */
@@ -13,17 +13,18 @@
 #include "comm/job_env.h"
 
 /* Whether this process has such a line. */
-bool liaison_offered(void);
+bool supervisor_client_offered(void);
 
 /* With `restarts`, the loss of a follower no longer ends the job. Heartbeats stop while `*stuck`, so that the
  * launcher does. */
-struct liaison *liaison_open(const struct roster *first, bool restarts, const atomic_bool *stuck);
-void liaison_close(struct liaison *self); /* takes NULL too */
+struct supervisor_client *supervisor_client_open(const struct job_env *first, bool restarts,
+                                                 const atomic_bool *stuck);
+void supervisor_client_close(struct supervisor_client *self); /* takes NULL too */
 
-void liaison_recall(struct liaison *self);
+void supervisor_client_recall(struct supervisor_client *self);
 
 /* For any thread: the roll, or NULL if there was none since the last recall. Release it with json_decref. */
-json_t *liaison_roll(struct liaison *self);
+json_t *supervisor_client_roll(struct supervisor_client *self);
 
 /* Has ranks started in the `chosen` places, which must be ready, and joins them. */
-yoke_group *liaison_start(struct liaison *self, const bool *chosen);
+yoke_group *supervisor_client_start(struct supervisor_client *self, const bool *chosen);

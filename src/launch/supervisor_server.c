@@ -10,27 +10,28 @@ static const double FIRST_PAUSE = 0.1;
 
 enum { ACTS_PER_TIMEOUT = 8, RENEWAL_TIMEOUTS = 2 };
 
-static int places(const struct deputy *deputy)
+static int places(const struct supervisor_server *supervisor_server)
 {
-    return deputy->job->hosts->count;
+    return supervisor_server->job->hosts->count;
 }
 
-static void recall(struct deputy *deputy)
+static void recall(struct supervisor_server *supervisor_server)
 {
-    deputy->recalls++;
-    lineup_free(&deputy->lineup);
-    for (int place = 1; place < places(deputy); place++)
-        if (deputy->members[place].stage > STAGE_GREETED && !deputy->absences[place].next)
-            member_renew(&deputy->members[place]);
+    supervisor_server->recalls++;
+    rendezvous_free(&supervisor_server->rendezvous);
+    for (int place = 1; place < places(supervisor_server); place++)
+        if (supervisor_server->members[place].stage > STAGE_GREETED &&
+            !supervisor_server->absences[place].next)
+            member_renew(&supervisor_server->members[place]);
 }
 
-static bool line_up(struct deputy *deputy, const json_t *wish)
+static bool line_up(struct supervisor_server *supervisor_server, const json_t *wish)
 {
     bool chosen[GROUP_MOST_RANKS] = {true};
-    for (int place = 1; place < places(deputy); place++)
+    for (int place = 1; place < places(supervisor_server); place++)
         chosen[place] = json_is_true(json_array_get(json_member(wish, "start"), place));
     const json_t *texts = json_member(wish, "addresses");
-    struct buffer *addresses = &deputy->members[0].addresses;
+    struct buffer *addresses = &supervisor_server->members[0].addresses;
     buffer_truncate(addresses, 0);
     for (size_t i = 0; i == 0 || i < json_array_size(texts); i++) {
         const char *text = json_string_value(json_array_get(texts, i));
@@ -39,38 +40,40 @@ static bool line_up(struct deputy *deputy, const json_t *wish)
             !buffer_print(addresses, "%s\"%s\"", i ? ", " : "", address.text))
             return false;
     }
-    lineup_free(&deputy->lineup);
-    return lineup_make(&deputy->lineup, deputy->job, deputy->members, chosen);
+    rendezvous_free(&supervisor_server->rendezvous);
+    return rendezvous_make(&supervisor_server->rendezvous, supervisor_server->job, supervisor_server->members,
+                           chosen);
 }
 
-void deputy_hear(struct deputy *deputy, const struct buffer *text)
+void supervisor_server_hear(struct supervisor_server *supervisor_server, const struct buffer *text)
 {
-    deputy->silence = 0;
+    supervisor_server->silence = 0;
     if (text->size == 0) {
-        deputy->timeout = 0;
+        supervisor_server->timeout = 0;
         return;
     }
     json_t *wish = json_parse("its wish", text->data, text->size);
     if (json_member(wish, "timeout")) {
-        deputy->timeout = json_number_value(json_member(wish, "timeout"));
-        deputy->restarts = json_is_true(json_member(wish, "restarts"));
-        for (int place = 1; place < places(deputy); place++)
-            deputy->members[place].lasting = deputy->restarts;
+        supervisor_server->timeout = json_number_value(json_member(wish, "timeout"));
+        supervisor_server->restarts = json_is_true(json_member(wish, "restarts"));
+        for (int place = 1; place < places(supervisor_server); place++)
+            supervisor_server->members[place].lasting = supervisor_server->restarts;
     }
     if (json_member(wish, "recall"))
-        recall(deputy);
-    if (!wish || (json_member(wish, "start") && !line_up(deputy, wish)))
-        member_fail(&deputy->members[0], "%s", error_message());
+        recall(supervisor_server);
+    if (!wish || (json_member(wish, "start") && !line_up(supervisor_server, wish)))
+        member_fail(&supervisor_server->members[0], "%s", error_message());
     json_decref(wish);
 }
 
-static void mind_absence(struct deputy *deputy, int place, double now)
+static void mind_absence(struct supervisor_server *supervisor_server, int place, double now)
 {
-    struct rank_handle *member = &deputy->members[place];
-    double *pause = &deputy->absences[place].pause, *next = &deputy->absences[place].next;
-    char **reason = &deputy->absences[place].reason;
+    struct rank_handle *member = &supervisor_server->members[place];
+    double *pause = &supervisor_server->absences[place].pause,
+           *next = &supervisor_server->absences[place].next;
+    char **reason = &supervisor_server->absences[place].reason;
     /* A new connection is quicker than one whose packets were lost for long. */
-    if (member->renewing && now >= member->called + RENEWAL_TIMEOUTS * deputy->timeout)
+    if (member->renewing && now >= member->called + RENEWAL_TIMEOUTS * supervisor_server->timeout)
         member_fail(member, "it does not answer");
     if (member->stage == STAGE_GREETED) {
         free(*reason);
@@ -78,7 +81,7 @@ static void mind_absence(struct deputy *deputy, int place, double now)
     } else if (member->stage == STAGE_RUNNING) {
         *pause = 0;
     } else if (member->stage == STAGE_ENDED && member->never_started && !*next) {
-        *pause = fmin(fmax(2 * *pause, FIRST_PAUSE), deputy->timeout);
+        *pause = fmin(fmax(2 * *pause, FIRST_PAUSE), supervisor_server->timeout);
         *next = now + *pause;
         free(*reason);
         *reason = format_text("%s", member->fate + member->cause);
@@ -88,10 +91,10 @@ static void mind_absence(struct deputy *deputy, int place, double now)
     }
 }
 
-static json_t *json_of_place(const struct deputy *deputy, int place)
+static json_t *json_of_place(const struct supervisor_server *supervisor_server, int place)
 {
-    const struct rank_handle *member = &deputy->members[place];
-    const char *reason = deputy->absences[place].reason;
+    const struct rank_handle *member = &supervisor_server->members[place];
+    const char *reason = supervisor_server->absences[place].reason;
     const char *state = reason                          ? "absent"
                         : member->stage < STAGE_GREETED ? "called"
                         : member->stage < STAGE_RUNNING ? "ready"
@@ -103,64 +106,71 @@ static json_t *json_of_place(const struct deputy *deputy, int place)
 }
 
 /* Takes the reference. */
-static void tell(struct deputy *deputy, json_t *news)
+static void tell(struct supervisor_server *supervisor_server, json_t *news)
 {
     struct buffer text = {0};
-    if (json_object_set_new(news, "recalls", json_integer(deputy->recalls)) == 0 && json_append(&text, news))
-        channel_send(&deputy->members[0].channel, ORDER_NEWS, text.data, text.size);
+    if (json_object_set_new(news, "recalls", json_integer(supervisor_server->recalls)) == 0 &&
+        json_append(&text, news))
+        channel_send(&supervisor_server->members[0].channel, ORDER_NEWS, text.data, text.size);
     buffer_free(&text);
     json_decref(news);
 }
 
-static void tell_roll(struct deputy *deputy)
+static void tell_roll(struct supervisor_server *supervisor_server)
 {
     json_t *roll = json_new_array(),
-           *news = json_pack("{s:o, s:I}", "roll", roll, "recalls", deputy->recalls);
-    for (int place = 0; news && place < places(deputy); place++)
-        json_array_append_new(roll, json_of_place(deputy, place));
-    if (!json_equal(news, deputy->told))
-        tell(deputy, json_incref(news));
-    json_decref(deputy->told);
-    deputy->told = news;
+           *news = json_pack("{s:o, s:I}", "roll", roll, "recalls", supervisor_server->recalls);
+    for (int place = 0; news && place < places(supervisor_server); place++)
+        json_array_append_new(roll, json_of_place(supervisor_server, place));
+    if (!json_equal(news, supervisor_server->told))
+        tell(supervisor_server, json_incref(news));
+    json_decref(supervisor_server->told);
+    supervisor_server->told = news;
 }
 
-void deputy_act(struct deputy *deputy)
+void supervisor_server_act(struct supervisor_server *supervisor_server)
 {
     double now = clock_now();
-    deputy->silence += fmin(now - deputy->last_act, 2 * deputy->timeout / ACTS_PER_TIMEOUT);
-    deputy->last_act = now;
-    if (deputy->timeout == 0)
+    supervisor_server->silence +=
+        fmin(now - supervisor_server->last_act, 2 * supervisor_server->timeout / ACTS_PER_TIMEOUT);
+    supervisor_server->last_act = now;
+    if (supervisor_server->timeout == 0)
         return;
-    if (deputy->silence >= deputy->timeout) {
-        member_fail(&deputy->members[0], "it has not answered for %g s", deputy->timeout);
-        deputy->timeout = 0;
+    if (supervisor_server->silence >= supervisor_server->timeout) {
+        member_fail(&supervisor_server->members[0], "it has not answered for %g s",
+                    supervisor_server->timeout);
+        supervisor_server->timeout = 0;
     }
-    if (deputy->timeout == 0 || !deputy->restarts)
+    if (supervisor_server->timeout == 0 || !supervisor_server->restarts)
         return;
-    for (int place = 1; place < places(deputy); place++)
-        mind_absence(deputy, place, now);
-    start_calling(deputy->job, deputy->members);
-    if (deputy->lineup.count && start_advance(&deputy->lineup)) {
-        tell(deputy, json_pack("{s:O}", "invitation", deputy->lineup.invitation));
-        lineup_free(&deputy->lineup);
+    for (int place = 1; place < places(supervisor_server); place++)
+        mind_absence(supervisor_server, place, now);
+    start_calling(supervisor_server->job, supervisor_server->members);
+    if (supervisor_server->rendezvous.count && start_advance(&supervisor_server->rendezvous)) {
+        tell(supervisor_server, json_pack("{s:O}", "invitation", supervisor_server->rendezvous.join_info));
+        rendezvous_free(&supervisor_server->rendezvous);
     }
-    tell_roll(deputy);
+    tell_roll(supervisor_server);
 }
 
-double deputy_due(const struct deputy *deputy)
+double supervisor_server_due(const struct supervisor_server *supervisor_server)
 {
-    double due = deputy->timeout ? deputy->last_act + deputy->timeout / ACTS_PER_TIMEOUT : INFINITY;
-    for (int place = 1; deputy->timeout && place < places(deputy); place++)
-        due = deputy->absences[place].next ? fmin(due, deputy->absences[place].next) : due;
+    double due = supervisor_server->timeout
+                     ? supervisor_server->last_act + supervisor_server->timeout / ACTS_PER_TIMEOUT
+                     : INFINITY;
+    for (int place = 1; supervisor_server->timeout && place < places(supervisor_server); place++)
+        due = supervisor_server->absences[place].next ? fmin(due, supervisor_server->absences[place].next)
+                                                      : due;
     return due;
 }
 
 /* A host that has yet to answer would not hear of it either. */
-void deputy_resign(struct deputy *deputy)
+void supervisor_server_resign(struct supervisor_server *supervisor_server)
 {
-    deputy->timeout = 0;
-    for (struct rank_handle *member = deputy->members + 1;
-         deputy->restarts && member < deputy->members + places(deputy); member++) {
+    supervisor_server->timeout = 0;
+    for (struct rank_handle *member = supervisor_server->members + 1;
+         supervisor_server->restarts && member < supervisor_server->members + places(supervisor_server);
+         member++) {
         member->lasting = false;
         if (member->stage != STAGE_RUNNING)
             member_dismiss(member);
@@ -169,10 +179,10 @@ void deputy_resign(struct deputy *deputy)
     }
 }
 
-void deputy_free(struct deputy *deputy)
+void supervisor_server_free(struct supervisor_server *supervisor_server)
 {
-    lineup_free(&deputy->lineup);
-    for (size_t place = 0; place < COUNT_OF(deputy->absences); place++)
-        free(deputy->absences[place].reason);
-    json_decref(deputy->told);
+    rendezvous_free(&supervisor_server->rendezvous);
+    for (size_t place = 0; place < COUNT_OF(supervisor_server->absences); place++)
+        free(supervisor_server->absences[place].reason);
+    json_decref(supervisor_server->told);
 }

@@ -5,7 +5,7 @@
 #include "launch/start.h"
 
 /* Set the first two members and zero the rest. */
-struct deputy {
+struct supervisor_server {
     const struct job *job;
     struct rank_handle *members;
 
@@ -13,7 +13,7 @@ struct deputy {
     double timeout;           /* for the leader; 0 while it is not expected to speak */
     double silence, last_act; /* the first counts only while this process is awake itself */
     json_int_t recalls;
-    struct lineup lineup; /* that the leader asked for, until it has started */
+    struct rendezvous rendezvous; /* that the leader asked for, until it has started */
     struct {
         double pause, next; /* before it is called again, and when that will be; or 0 */
         char *reason;       /* why the last call failed, or NULL */
@@ -21,13 +21,13 @@ struct deputy {
     json_t *told; /* the latest roll */
 };
 
-void deputy_hear(struct deputy *deputy, const struct buffer *text);
+void supervisor_server_hear(struct supervisor_server *supervisor_server, const struct buffer *text);
 
 /* Does what can be done now. The second says by when it should be called again. */
-void deputy_act(struct deputy *deputy);
-double deputy_due(const struct deputy *deputy);
+void supervisor_server_act(struct supervisor_server *supervisor_server);
+double supervisor_server_due(const struct supervisor_server *supervisor_server);
 
 /* Once the leader has ended: lets the agents go that have no rank. */
-void deputy_resign(struct deputy *deputy);
+void supervisor_server_resign(struct supervisor_server *supervisor_server);
 
-void deputy_free(struct deputy *deputy);
+void supervisor_server_free(struct supervisor_server *supervisor_server);

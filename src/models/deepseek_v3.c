@@ -1,4 +1,4 @@
-/* DeepSeek V3 and Kimi K2: latent attention, and experts chosen within the best groups. */
+/* DeepSeek V3 and Kimi K2: MLA, and experts chosen within the best groups. */
 #include <stdio.h>
 
 #include "models/blocks/decoder.h"
@@ -7,8 +7,8 @@
 
 struct deepseek_v3 {
     struct decoder decoder;
-    struct latent_attention_block attention;
-    struct experts_block experts;
+    struct mla_block attention;
+    struct moe_block experts;
     size_t dense_layers, mlp_width, shared_experts;
 };
 
@@ -19,9 +19,9 @@ static const char DEFAULTS[] = JSON_TEXT({
     "moe_intermediate_size": 2048, "n_routed_experts": 256, "num_experts_per_tok": 8});
 // clang-format on
 
-static struct experts_block configure_experts(const struct scope *s)
+static struct moe_block configure_experts(const struct scope *s)
 {
-    struct experts_block e = experts_configure(s, "n_routed_experts");
+    struct moe_block e = experts_configure(s, "n_routed_experts");
     e.sigmoid = true;
     e.normalise = config_flag(s, "norm_topk_prob", true);
     e.epsilon = 1e-20f;
@@ -58,7 +58,7 @@ static yoke_array *layer(const struct scope *s, const void *self, size_t index, 
 {
     const struct deepseek_v3 *m = self;
     yoke_array *h = rms_norm(s, "input_layernorm", x, m->decoder.epsilon);
-    x = yoke_add(x, latent_attention(s, "self_attn", &m->attention, h));
+    x = yoke_add(x, mla(s, "self_attn", &m->attention, h));
     h = rms_norm(s, "post_attention_layernorm", x, m->decoder.epsilon);
     if (index < m->dense_layers)
         return yoke_add(x, gated_mlp(s, "mlp", h, m->mlp_width, false));

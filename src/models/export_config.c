@@ -47,7 +47,7 @@ static void add_older_names(const struct model *model, json_t *text)
     json_object_set_new(text, "tie_word_embeddings", json_boolean(head_is_tied(model)));
 }
 
-json_t *model_restate(const struct model *model, json_t *quantization, const char *dtype, bool for_mlx)
+json_t *model_export_config(const struct model *model, json_t *quantization, const char *dtype, bool for_mlx)
 {
     json_t *config = json_deep_copy(model->config);
     const char *suffix = strstr(model->type, "_text");

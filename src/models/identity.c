@@ -45,7 +45,7 @@ struct file_sample {
 static struct file_sample sample_of(const struct tensor *tensor, size_t most_pieces)
 {
     return (struct file_sample){smaller(divide_up(tensor->size, PIECE_BYTES), most_pieces),
-                           smaller(tensor->size, PIECE_BYTES)};
+                                smaller(tensor->size, PIECE_BYTES)};
 }
 
 /* The pieces are evenly spaced from the tensor's end, where added tokens are, to its start. */
@@ -118,7 +118,7 @@ bool model_want_sample(const struct model *model, struct byte_regions *wanted)
     return want_tensors(&model->checkpoint.tensors, 1, pieces_for_each(model), wanted);
 }
 
-bool model_glance(const struct model *model, uint64_t *hash)
+bool model_quick_fingerprint(const struct model *model, uint64_t *hash)
 {
     /* A step with a factor in common with a layer's count of tensors would never see some kinds. */
     size_t step = model->checkpoint.tensors.count / GLANCED_TENSORS + 1;

@@ -13,8 +13,8 @@ struct identity {
  * prompt caches hold the result, so how it is computed is part of their format. */
 bool model_identify(const struct model *model, struct identity *identity);
 
-/* Appends the patches of that sample. */
+/* Appends the regions of that sample. */
 bool model_want_sample(const struct model *model, struct byte_regions *wanted);
 
 /* One number from a far smaller sample, with which ranks compare their folders at each start. */
-bool model_glance(const struct model *model, uint64_t *hash);
+bool model_quick_fingerprint(const struct model *model, uint64_t *hash);

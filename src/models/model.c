@@ -109,10 +109,11 @@ static bool open_checkpoint(struct model *model, const struct model_source *sour
     const char *dtype = json_string_value(either(model, "dtype", "torch_dtype"));
     checkpoint->dtype = dtype ? dtype_of_torch(dtype) : DTYPE_BF16;
     checkpoint->random = source->random;
-    checkpoint->borrowed_policy = source->is_draft;
+    checkpoint->borrowed_policy = source->is_draft_model;
     checkpoint->quantization = either(model, "quantization_config", "quantization");
     return (checkpoint->folder = arena_copy(&checkpoint->arena, source->folder, strlen(source->folder))) &&
-           policy_parse(&checkpoint->policy, &checkpoint->arena, source->quantize, source->exceptions) &&
+           quant_policy_parse(&checkpoint->policy, &checkpoint->arena, source->quantize,
+                              source->exceptions) &&
            checkpoint_open(checkpoint);
 }
 
@@ -244,7 +245,7 @@ void model_close(struct model *model)
 {
     if (!model)
         return;
-    model_close(model->guesser.draft);
+    model_close(model->speculator.draft_model);
     tokens_free(&model->stops);
     graph_free(model->graph);
     checkpoint_close(&model->checkpoint);
@@ -261,32 +262,33 @@ bool model_add_prediction(struct model *model)
         return failure("models of type %s have no prediction layer", model->type);
     const struct scope *root = &model->root;
     size_t hidden = model->decoder.hidden;
-    yoke_array *input =
-        graph_record(model->graph, &(yoke_array){.operation = OP_ZEROS, .shape = SHAPE(ROWS, 2 * hidden)});
+    yoke_array *input = graph_record(
+        model->graph, &(yoke_array){.operation = OP_ZEROS, .shape = SHAPE(DIM_TOKENS, 2 * hidden)});
     yoke_array *state = rms_norm(root, "norm", yoke_slice(input, 0, hidden), model->decoder.epsilon);
     state = yoke_add(state, yoke_slice(input, hidden, hidden));
     state =
         model->family->predict(root, model->self, state, yoke_embed(model->graph, model->decoder.embedding));
     const yoke_array *head =
         model->logits->weight ? model->logits : model->logits->inputs[0]; /* if adapted */
-    model->guesser =
-        (struct guesser){.input = input, .states = state, .logits = yoke_matmul(state, head->weight)};
+    model->speculator =
+        (struct speculator){.input = input, .states = state, .logits = yoke_matmul(state, head->weight)};
     if (graph_check(model->graph))
         return true;
-    model_drop_guesser(model);
+    model_drop_speculator(model);
     return failure_within("%s has no prediction layer that can be used", model->checkpoint.folder);
 }
 
-void model_add_draft(struct model *model, struct model *draft)
+void model_add_draft(struct model *model, struct model *draft_model)
 {
-    model->guesser =
-        (struct guesser){draft, .states = draft->states[draft->decoder.layers], .logits = draft->logits};
+    model->speculator =
+        (struct speculator){draft_model, .states = draft_model->states[draft_model->decoder.layers],
+                            .logits = draft_model->logits};
 }
 
-void model_drop_guesser(struct model *model)
+void model_drop_speculator(struct model *model)
 {
-    model_close(model->guesser.draft);
-    model->guesser = (struct guesser){0};
+    model_close(model->speculator.draft_model);
+    model->speculator = (struct speculator){0};
     graph_rewind(model->graph, model->logits->index + 1);
 }
 

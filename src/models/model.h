@@ -7,16 +7,16 @@
 struct model_source {
     const char *folder;
     bool random;
-    const char *quantize, *exceptions; /* as policy_parse takes them */
+    const char *quantize, *exceptions; /* as quant_policy_parse takes them */
     struct adapter *adapter;           /* may be NULL. It must outlast the model, and serves no other */
-    bool is_draft;                     /* the exceptions are another model's, and need not match */
+    bool is_draft_model;               /* the exceptions are another model's, and need not match */
 };
 
 /* What guesses a model's next tokens. It is zeroed if nothing does. */
-struct guesser {
-    struct model *draft; /* NULL for the prediction layer, whose arrays are in the model's own graph */
-    /* The prediction layer's: [tokens, 2 * hidden]. A row has either the last layer's state in its first
-     * half, or in its second what the prediction layer itself gave for the token before. The other half is
+struct speculator {
+    struct model *draft_model; /* NULL for the MTP layer, whose arrays are in the model's own graph */
+    /* The MTP layer's: [tokens, 2 * hidden]. A row has either the last layer's state in its first
+     * half, or in its second what the MTP layer itself gave for the token before. The other half is
      * zero. */
     yoke_array *input;
     yoke_array *states, *logits;
@@ -37,7 +37,7 @@ struct model {
     struct graph *graph;
     yoke_array **states; /* [layers + 1]: what each layer takes, and then what the head does */
     yoke_array *logits;
-    struct guesser guesser;
+    struct speculator speculator;
     struct tokens stops; /* from config.json and generation_config.json */
 };
 
@@ -49,12 +49,12 @@ struct model *model_open_with(const struct model_source *source, struct store *s
 
 void model_close(struct model *model); /* takes NULL too */
 
-/* Makes the checkpoint's prediction layer the model's guesser. After a failure the model is as it was. */
+/* Makes the checkpoint's MTP layer the model's speculator. After a failure the model is as it was. */
 bool model_add_prediction(struct model *model);
 
-/* Makes a smaller model, which it takes, the guesser. */
-void model_add_draft(struct model *model, struct model *draft);
-void model_drop_guesser(struct model *model);
+/* Makes a smaller model, which it takes, the speculator. */
+void model_add_draft(struct model *model, struct model *draft_model);
+void model_drop_speculator(struct model *model);
 
 struct store *model_store(const struct model *model, size_t kind); /* NULL if it has none of that kind */
 

@@ -6,8 +6,8 @@
 struct muse_spark {
     struct decoder decoder;
     struct attention_block attention;
-    struct experts_block experts;
-    size_t window, latent_width;
+    struct moe_block experts;
+    size_t window, kv_lora_rank;
     float post_epsilon, query_scale, temperature, multiplier, cap;
     bool converted; /* by mlx-lm, which folds the gates and the norms' ones, and fuses the projections */
 };
@@ -31,7 +31,7 @@ static void configure(struct scope *s, void *self)
     m->attention.rope = rope_configure(s, &m->decoder, m->attention.width, 0);
     m->attention.rope.adjacent = has(s, "layers.0.self_attn.qkvg_proj");
     m->window = config_optional(s, "sliding_window");
-    m->latent_width = config_size(s, "moe_hidden_size", 4096);
+    m->kv_lora_rank = config_size(s, "moe_hidden_size", 4096);
     m->post_epsilon = (float)config_positive(s, "post_norm_eps", 1e-8);
     m->query_scale = (float)config_positive(s, "qk_scale_factor", 5.4730064863875);
     m->temperature = (float)config_positive(s, "residual_gate_temperature", 0.3);
@@ -58,11 +58,11 @@ static yoke_array *gated_attention(const struct scope *s, const struct muse_spar
     enum { Q, K, V, GATE, PARTS };
     static const char *const names[] = {"q_proj", "k_proj", "v_proj", "gate_proj"};
     const struct attention_block *a = &m->attention;
-    const size_t heads[] = {a->heads, a->shared_heads, a->shared_heads, a->heads};
+    const size_t heads[] = {a->heads, a->n_kv_heads, a->n_kv_heads, a->heads};
     struct scope in = enter(s, "self_attn");
     yoke_array *parts[PARTS], *fused = NULL;
     struct scope part = in;
-    part.joined = (struct placing){"qkvg_proj", .rows = 2 * (a->heads + a->shared_heads) * a->width};
+    part.joined = (struct placing){"qkvg_proj", .rows = 2 * (a->heads + a->n_kv_heads) * a->width};
     if (has(&in, part.joined.name))
         fused = linear(&in, part.joined.name, x, part.joined.rows);
     for (size_t i = 0; i < PARTS; part.joined.first_row += heads[i++] * a->width) {
@@ -91,7 +91,7 @@ static yoke_array *gated_attention(const struct scope *s, const struct muse_spar
 static yoke_array *post_norm(const struct scope *s, const struct muse_spark *m, const char *name,
                              yoke_array *x)
 {
-    return yoke_rms_norm(yoke_multiply(x, norm_gain(s, name, width_of(x))), NULL, m->post_epsilon);
+    return yoke_rms_norm(yoke_multiply(x, norm_weight(s, name, width_of(x))), NULL, m->post_epsilon);
 }
 
 static yoke_array *feed_forward(const struct scope *s, const struct muse_spark *m, size_t index,
@@ -101,7 +101,7 @@ static yoke_array *feed_forward(const struct scope *s, const struct muse_spark *
         return gated_mlp(s, "mlp", x, config_size(s, "intermediate_size", REQUIRED), false);
     struct scope mlp = enter(s, "mlp");
     struct routing routing = route(&mlp, &m->experts, x);
-    yoke_array *z = linear(&mlp, "pre_expert_proj", x, m->latent_width);
+    yoke_array *z = linear(&mlp, "pre_expert_proj", x, m->kv_lora_rank);
     z = rms_norm(&mlp, "pre_expert_norm", z, m->decoder.epsilon);
     z = post_norm(&mlp, m, "experts.post_expert_norm", run_experts(&mlp, &m->experts, routing, z));
     return linear(&mlp, "post_expert_proj", blend(routing, z), width_of(x));

@@ -38,7 +38,7 @@ static void configure_qwen2(struct scope *s, void *self)
 
 struct qwen3_moe {
     struct transformer transformer;
-    struct experts_block experts;
+    struct moe_block experts;
 };
 
 static void configure_moe(struct scope *s, void *self)

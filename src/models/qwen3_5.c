@@ -7,8 +7,8 @@ struct qwen3_5 {
     struct decoder decoder;
     struct attention_block attention;
     struct delta_net_block delta_net;
-    struct experts_block experts; /* zeroed in a dense model */
-    size_t mlp_width;             /* or the shared expert's */
+    struct moe_block experts; /* zeroed in a dense model */
+    size_t mlp_width;         /* or the shared expert's */
 };
 
 // clang-format off

@@ -77,7 +77,7 @@ static bool adapt(const struct scope *s, struct weight *weight, bool chosen)
          !adapter_attach(s->adapter, weight, joined)))
         return false;
     if (weight->adapted)
-        policy_apply(&s->checkpoint->policy, weight, s->checkpoint->dtype);
+        quant_policy_apply(&s->checkpoint->policy, weight, s->checkpoint->dtype);
     return true;
 }
 
@@ -112,7 +112,7 @@ yoke_array *linear_biased(const struct scope *s, const char *name, yoke_array *x
     return bias ? yoke_add(x, parameter(&inner, "bias", SHAPE(width), 0)) : x;
 }
 
-yoke_array *norm_gain(const struct scope *s, const char *name, size_t width)
+yoke_array *norm_weight(const struct scope *s, const char *name, size_t width)
 {
     struct scope inner = enter(s, name);
     return find_vector(&inner, "weight", SHAPE(width), 1 - s->norm_offset, s->norm_offset);
@@ -120,10 +120,10 @@ yoke_array *norm_gain(const struct scope *s, const char *name, size_t width)
 
 yoke_array *rms_norm(const struct scope *s, const char *name, yoke_array *x, float epsilon)
 {
-    return yoke_rms_norm(x, norm_gain(s, name, width_of(x)), epsilon);
+    return yoke_rms_norm(x, norm_weight(s, name, width_of(x)), epsilon);
 }
 
 yoke_array *split_heads(yoke_array *x, size_t heads)
 {
-    return yoke_reshape(x, SHAPE(ROWS, heads, width_of(x) / heads));
+    return yoke_reshape(x, SHAPE(DIM_TOKENS, heads, width_of(x) / heads));
 }

@@ -38,7 +38,7 @@ yoke_array *apply_weight(const struct scope *s, struct weight wanted, yoke_array
 yoke_array *linear(const struct scope *s, const char *name, yoke_array *x, size_t width);
 yoke_array *linear_biased(const struct scope *s, const char *name, yoke_array *x, size_t width, bool bias);
 
-yoke_array *norm_gain(const struct scope *s, const char *name, size_t width);
+yoke_array *norm_weight(const struct scope *s, const char *name, size_t width);
 yoke_array *rms_norm(const struct scope *s, const char *name, yoke_array *x, float epsilon);
 
 /* [tokens, heads * width] to [tokens, heads, width]. */

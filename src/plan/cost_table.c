@@ -1,140 +1,151 @@
 #include "plan/cost_table.h"
 
 /* Layers with the same fingerprint cost the same. */
-static bool sort_layers(struct ledger *ledger)
+static bool sort_layers(struct cost_table *cost_table)
 {
-    const struct model *model = ledger->model;
+    const struct model *model = cost_table->model;
     uint64_t *prints =
-        arena_allocate(&ledger->arena, ENTRY_FIRST_KIND + model->decoder.layers, sizeof *prints);
-    ledger->entries = ENTRY_FIRST_KIND;
+        arena_allocate(&cost_table->arena, ENTRY_FIRST_KIND + model->decoder.layers, sizeof *prints);
+    cost_table->entries = ENTRY_FIRST_KIND;
     for (size_t layer = 0; prints && layer < model->decoder.layers; layer++) {
         struct subgraph part;
-        if (!part_trace(&part, model->states[layer], model->states[layer + 1]))
+        if (!subgraph_trace(&part, model->states[layer], model->states[layer + 1]))
             return false;
         uint64_t print = 0;
         for (size_t i = 0; i < part.count; i++)
             print += part.arrays[i] == part.input ? 0 : array_fingerprint(0, part.arrays[i]);
-        part_free(&part);
+        subgraph_free(&part);
         size_t entry = ENTRY_FIRST_KIND;
-        while (entry < ledger->entries && prints[entry] != print)
+        while (entry < cost_table->entries && prints[entry] != print)
             entry++;
-        if (entry == ledger->entries) {
-            prints[ledger->entries++] = print;
-            ledger->examples[entry] = layer;
+        if (entry == cost_table->entries) {
+            prints[cost_table->entries++] = print;
+            cost_table->examples[entry] = layer;
         }
-        ledger->entry_of[layer] = entry;
+        cost_table->entry_of[layer] = entry;
     }
     return prints;
 }
 
-bool ledger_open(struct ledger *ledger, const struct model *model, const struct device *device, size_t rows)
+bool cost_table_open(struct cost_table *cost_table, const struct model *model, const struct device *device,
+                     size_t rows)
 {
     size_t layers = model->decoder.layers;
-    *ledger = (struct ledger){model, device_facts(device)->traits, .rows = rows};
+    *cost_table = (struct cost_table){model, device_info(device)->traits, .rows = rows};
     const struct stage_costs *alone;
-    if (!(ledger->entry_of = arena_allocate(&ledger->arena, layers, sizeof(size_t))) ||
-        !(ledger->examples = arena_allocate(&ledger->arena, ENTRY_FIRST_KIND + layers, sizeof(size_t))) ||
-        !sort_layers(ledger) ||
-        !(alone = ledger_sheet(ledger, &(struct machine_facts){.kind = DEVICE_CPU}, 1, NULL, false)))
+    if (!(cost_table->entry_of = arena_allocate(&cost_table->arena, layers, sizeof(size_t))) ||
+        !(cost_table->examples =
+              arena_allocate(&cost_table->arena, ENTRY_FIRST_KIND + layers, sizeof(size_t))) ||
+        !sort_layers(cost_table) ||
+        !(alone =
+              cost_table_stage_cost(cost_table, &(struct machine_info){.kind = DEVICE_CPU}, 1, NULL, false)))
         return false;
-    ledger->whole = sheet_sum(alone, 0, true, 0, layers);
-    tally_add(&ledger->whole, sheet_entry(alone, 0, ENTRY_HEAD));
+    cost_table->whole = stage_cost_sum(alone, 0, true, 0, layers);
+    layer_cost_add(&cost_table->whole, stage_cost_entry(alone, 0, ENTRY_HEAD));
     return true;
 }
 
-void ledger_close(struct ledger *ledger)
+void cost_table_close(struct cost_table *cost_table)
 {
-    arena_free(&ledger->arena);
+    arena_free(&cost_table->arena);
 }
 
 /* A GPU reads its weights in the types that it holds them in. A tied head's holder is the embedding. */
-static void widen(struct layer_cost *tally, const struct layer_cost *holder)
+static void widen(struct layer_cost *layer_cost, const struct layer_cost *holder)
 {
-    struct cost *cost = &tally->cost;
+    struct cost *cost = &layer_cost->cost;
     double growth = 1 + (double)holder->footprint.padding / (double)larger(holder->cost.weight_bytes, 1);
     size_t *figures[] = {&cost->read_bytes, &cost->common_bytes, &cost->expert_bytes};
     for (size_t i = 0; i < COUNT_OF(figures); i++)
         *figures[i] = (size_t)((double)*figures[i] * growth);
 }
 
-/* The first stage's portion with no layers is the embedding and the head. */
-static bool tally_member(const struct ledger *ledger, const struct shard_spec *share, enum device_kind kind,
-                         struct layer_cost *tallies)
+/* The first stage's shard with no layers is the embedding and the head. */
+static bool layer_cost_member(const struct cost_table *cost_table, const struct shard_spec *share,
+                              enum device_kind kind, struct layer_cost *layer_costs)
 {
-    struct device_traits traits = ledger->traits;
+    struct device_traits traits = cost_table->traits;
     traits.kind = kind;
     bool ok = true;
-    for (size_t entry = ENTRY_HEAD; ok && entry < ledger->entries; entry++) {
+    for (size_t entry = ENTRY_HEAD; ok && entry < cost_table->entries; entry++) {
         bool ends = entry == ENTRY_HEAD;
-        size_t first = ends ? 0 : ledger->examples[entry];
-        struct layer_cost *layers = &tallies[ends ? ENTRY_EMBEDDING : entry];
-        struct portion portion;
+        size_t first = ends ? 0 : cost_table->examples[entry];
+        struct layer_cost *layers = &layer_costs[ends ? ENTRY_EMBEDDING : entry];
+        struct rank_shard rank_shard;
         struct footprint head;
-        ok = portion_make(&portion, ledger->model, share, ends, first, first + !ends) &&
-             portion_footprint(&portion, &traits, ledger->rows, &layers->footprint, &head);
-        layers->cost = parts_cost(&portion.parts[PART_LAYERS], 1);
+        ok = rank_shard_make(&rank_shard, cost_table->model, share, ends, first, first + !ends) &&
+             rank_shard_footprint(&rank_shard, &traits, cost_table->rows, &layers->footprint, &head);
+        layers->cost = subgraphs_cost(&rank_shard.parts[PART_LAYERS], 1);
         if (ok && ends) {
-            tallies[entry] = (struct layer_cost){parts_cost(&portion.parts[PART_HEAD], 1), head};
-            tallies[entry].cost.weight_bytes = /* none for a matrix that the embedding has */
-                parts_cost(portion.parts, COUNT_OF(portion.parts)).weight_bytes - layers->cost.weight_bytes;
+            layer_costs[entry] = (struct layer_cost){subgraphs_cost(&rank_shard.parts[PART_HEAD], 1), head};
+            layer_costs[entry].cost.weight_bytes = /* none for a matrix that the embedding has */
+                subgraphs_cost(rank_shard.parts, COUNT_OF(rank_shard.parts)).weight_bytes -
+                layers->cost.weight_bytes;
         }
-        portion_free(&portion);
+        rank_shard_free(&rank_shard);
     }
     if (ok && device_kind_info(kind)->is_gpu) {
-        for (size_t entry = ENTRY_FIRST_KIND; entry < ledger->entries; entry++)
-            widen(&tallies[entry], &tallies[entry]);
-        widen(&tallies[ENTRY_HEAD],
-              &tallies[tallies[ENTRY_HEAD].footprint.padding ? ENTRY_HEAD : ENTRY_EMBEDDING]);
+        for (size_t entry = ENTRY_FIRST_KIND; entry < cost_table->entries; entry++)
+            widen(&layer_costs[entry], &layer_costs[entry]);
+        widen(&layer_costs[ENTRY_HEAD],
+              &layer_costs[layer_costs[ENTRY_HEAD].footprint.padding ? ENTRY_HEAD : ENTRY_EMBEDDING]);
     }
     return ok;
 }
 
-static bool is_sheet_for(const struct stage_costs *sheet, const struct machine_facts *machines, size_t width,
-                         const double *shares, bool whole_experts)
+static bool is_stage_cost_for(const struct stage_costs *stage_cost, const struct machine_info *machines,
+                              size_t width, const double *shares, bool whole_experts)
 {
-    bool same = sheet->width == width && sheet->whole_experts == whole_experts;
+    bool same = stage_cost->width == width && stage_cost->whole_experts == whole_experts;
     for (size_t member = 0; same && member < width; member++)
-        same = sheet->shares[member] == shares[member] && sheet->kinds[member] == machines[member].kind;
+        same = stage_cost->shares[member] == shares[member] &&
+               stage_cost->kinds[member] == machines[member].kind;
     return same;
 }
 
-const struct stage_costs *ledger_sheet(struct ledger *ledger, const struct machine_facts *machines, size_t width,
-                                 const double *shares, bool whole_experts)
+const struct stage_costs *cost_table_stage_cost(struct cost_table *cost_table,
+                                                const struct machine_info *machines, size_t width,
+                                                const double *shares, bool whole_experts)
 {
     static const double ALONE[] = {1};
     shares = width == 1 ? ALONE : shares;
-    struct stage_costs *sheet = ledger->sheets;
-    while (sheet && !is_sheet_for(sheet, machines, width, shares, whole_experts))
-        sheet = sheet->next;
-    if (sheet || !(sheet = arena_allocate(&ledger->arena, 1,
-                                          sizeof *sheet + width * ledger->entries * sizeof *sheet->tallies)))
-        return sheet;
-    *sheet = (struct stage_costs){ledger, width, .whole_experts = whole_experts, .next = ledger->sheets};
-    memcpy(sheet->shares, shares, width * sizeof *shares);
+    struct stage_costs *stage_cost = cost_table->stage_costs;
+    while (stage_cost && !is_stage_cost_for(stage_cost, machines, width, shares, whole_experts))
+        stage_cost = stage_cost->next;
+    if (stage_cost ||
+        !(stage_cost = arena_allocate(&cost_table->arena, 1,
+                                      sizeof *stage_cost +
+                                          width * cost_table->entries * sizeof *stage_cost->layer_costs)))
+        return stage_cost;
+    *stage_cost = (struct stage_costs){cost_table, width, .whole_experts = whole_experts,
+                                       .next = cost_table->stage_costs};
+    memcpy(stage_cost->shares, shares, width * sizeof *shares);
     for (size_t member = 0; member < width; member++)
-        if (!tally_member(ledger, &(struct shard_spec){member, width, shares, whole_experts},
-                          sheet->kinds[member] = machines[member].kind,
-                          sheet->tallies + member * ledger->entries)) {
+        if (!layer_cost_member(cost_table, &(struct shard_spec){member, width, shares, whole_experts},
+                               stage_cost->kinds[member] = machines[member].kind,
+                               stage_cost->layer_costs + member * cost_table->entries)) {
             error_add_context("rank %zu", member);
             return NULL;
         }
-    return ledger->sheets = sheet;
+    return cost_table->stage_costs = stage_cost;
 }
 
-void tally_add(struct layer_cost *tally, const struct layer_cost *more)
+void layer_cost_add(struct layer_cost *layer_cost, const struct layer_cost *more)
 {
-    cost_add(&tally->cost, &more->cost);
-    for (size_t reach = 0; reach < REACHES; reach++)
-        tally->footprint.page[reach] += more->footprint.page[reach];
-    tally->footprint.padding += more->footprint.padding;
-    tally->footprint.slot += more->footprint.slot;
-    tally->footprint.scratch = larger(tally->footprint.scratch, more->footprint.scratch);
+    cost_add(&layer_cost->cost, &more->cost);
+    for (size_t cache_group = 0; cache_group < CACHE_GROUPS; cache_group++)
+        layer_cost->footprint.page[cache_group] += more->footprint.page[cache_group];
+    layer_cost->footprint.padding += more->footprint.padding;
+    layer_cost->footprint.slot += more->footprint.slot;
+    layer_cost->footprint.scratch = larger(layer_cost->footprint.scratch, more->footprint.scratch);
 }
 
-struct layer_cost sheet_sum(const struct stage_costs *sheet, size_t member, bool embeds, size_t first, size_t end)
+struct layer_cost stage_cost_sum(const struct stage_costs *stage_cost, size_t member, bool embeds,
+                                 size_t first, size_t end)
 {
-    struct layer_cost sum = embeds ? *sheet_entry(sheet, member, ENTRY_EMBEDDING) : (struct layer_cost){0};
+    struct layer_cost sum =
+        embeds ? *stage_cost_entry(stage_cost, member, ENTRY_EMBEDDING) : (struct layer_cost){0};
     for (size_t layer = first; layer < end; layer++)
-        tally_add(&sum, sheet_entry(sheet, member, sheet->ledger->entry_of[layer]));
+        layer_cost_add(&sum, stage_cost_entry(stage_cost, member, stage_cost->cost_table->entry_of[layer]));
     return sum;
 }

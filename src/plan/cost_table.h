@@ -13,44 +13,48 @@ struct layer_cost {
 
 /* For the ranks of a stage with some shares and devices. */
 struct stage_costs {
-    const struct ledger *ledger;
+    const struct cost_table *cost_table;
     size_t width;
     double shares[GROUP_MOST_RANKS];
     enum device_kind kinds[GROUP_MOST_RANKS];
     bool whole_experts;
     struct stage_costs *next;
-    struct layer_cost tallies[]; /* [width][entries] */
+    struct layer_cost layer_costs[]; /* [width][entries] */
 };
 
 enum { ENTRY_EMBEDDING, ENTRY_HEAD, ENTRY_FIRST_KIND };
 
-struct ledger {
+struct cost_table {
     const struct model *model;
     struct device_traits traits; /* of every rank, but for the kind */
     size_t rows;                 /* in a step, at most */
     size_t entries;
-    size_t *entry_of;   /* [layers] */
-    size_t *examples;   /* [entries]: a layer of each kind */
+    size_t *entry_of;        /* [layers] */
+    size_t *examples;        /* [entries]: a layer of each kind */
     struct layer_cost whole; /* all on one CPU */
-    struct stage_costs *sheets;
+    struct stage_costs *stage_costs;
     struct arena arena;
 };
 
 /* Close it after a failure too. */
-bool ledger_open(struct ledger *ledger, const struct model *model, const struct device *device, size_t rows);
-void ledger_close(struct ledger *ledger);
+bool cost_table_open(struct cost_table *cost_table, const struct model *model, const struct device *device,
+                     size_t rows);
+void cost_table_close(struct cost_table *cost_table);
 
-/* For so many machines. The ledger owns it. */
-const struct stage_costs *ledger_sheet(struct ledger *ledger, const struct machine_facts *machines, size_t width,
-                                 const double *shares, bool whole_experts);
+/* For so many machines. The cost table owns it. */
+const struct stage_costs *cost_table_stage_cost(struct cost_table *cost_table,
+                                                const struct machine_info *machines, size_t width,
+                                                const double *shares, bool whole_experts);
 
-static inline const struct layer_cost *sheet_entry(const struct stage_costs *sheet, size_t member, size_t entry)
+static inline const struct layer_cost *stage_cost_entry(const struct stage_costs *stage_cost, size_t member,
+                                                        size_t entry)
 {
-    return &sheet->tallies[member * sheet->ledger->entries + entry];
+    return &stage_cost->layer_costs[member * stage_cost->cost_table->entries + entry];
 }
 
 /* Of the layers from `first` up to `end`, after the embedding if the stage `embeds`. */
-struct layer_cost sheet_sum(const struct stage_costs *sheet, size_t member, bool embeds, size_t first, size_t end);
+struct layer_cost stage_cost_sum(const struct stage_costs *stage_cost, size_t member, bool embeds,
+                                 size_t first, size_t end);
 
 /* Scratch is used by one part after another, and so does not add up. */
-void tally_add(struct layer_cost *tally, const struct layer_cost *more);
+void layer_cost_add(struct layer_cost *layer_cost, const struct layer_cost *more);

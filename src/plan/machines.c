@@ -19,31 +19,31 @@ struct field {
 };
 
 static const struct field MACHINE_FIELDS[] = {
-    {"memory_gb", offsetof(struct machine_facts, memory), .unit = 1e9},
-    {"bandwidth_gb_s", offsetof(struct machine_facts, speeds.bandwidth), .unit = 1e9},
-    {"tflops", offsetof(struct machine_facts, speeds.float_products), .unit = 0.5e12},
-    {"quantized_tflops", offsetof(struct machine_facts, speeds.quantized_products), 0.5e12, true},
-    {"attention_tflops", offsetof(struct machine_facts, speeds.cache_products), 0.5e12, true},
-    {"items_per_ns", offsetof(struct machine_facts, speeds.items), 1e9, true},
-    {"operation_us", offsetof(struct machine_facts, operation_seconds), 1e-6, true},
-    {"synchronisation_us", offsetof(struct machine_facts, synchronisation_seconds), 1e-6, true},
-    {"watts", offsetof(struct machine_facts, watts), 1, true},
+    {"memory_gb", offsetof(struct machine_info, memory), .unit = 1e9},
+    {"bandwidth_gb_s", offsetof(struct machine_info, speeds.bandwidth), .unit = 1e9},
+    {"tflops", offsetof(struct machine_info, speeds.float_products), .unit = 0.5e12},
+    {"quantized_tflops", offsetof(struct machine_info, speeds.quantized_products), 0.5e12, true},
+    {"attention_tflops", offsetof(struct machine_info, speeds.cache_products), 0.5e12, true},
+    {"items_per_ns", offsetof(struct machine_info, speeds.items), 1e9, true},
+    {"operation_us", offsetof(struct machine_info, operation_seconds), 1e-6, true},
+    {"synchronisation_us", offsetof(struct machine_info, synchronisation_seconds), 1e-6, true},
+    {"watts", offsetof(struct machine_info, watts), 1, true},
     {0},
 };
 
 static const struct field LINK_FIELDS[] = {
-    {"latency_us", offsetof(struct link_facts, latency), .unit = 1e-6},
-    {"speed_gb_s", offsetof(struct link_facts, speed), .unit = 1e9},
-    {"ports", offsetof(struct link_facts, ports), 1, true},
+    {"latency_us", offsetof(struct link_info, latency), .unit = 1e-6},
+    {"speed_gb_s", offsetof(struct link_info, speed), .unit = 1e9},
+    {"ports", offsetof(struct link_info, ports), 1, true},
     {0},
 };
 
 static const double LEAST_FIGURE = 1e-9, MOST_FIGURE = 1e9;
 
-static json_t *fields_to_json(const void *facts, const struct field *fields, json_t *object)
+static json_t *fields_to_json(const void *info, const struct field *fields, json_t *object)
 {
     for (const struct field *field = fields; field->key; field++) {
-        double value = *(const double *)((const char *)facts + field->offset);
+        double value = *(const double *)((const char *)info + field->offset);
         if (value > 0)
             json_object_set_new(object, field->key, json_real(value / field->unit));
     }
@@ -58,7 +58,7 @@ static bool is_listed(const char *key, const char *const *list)
 }
 
 /* Overwrites those that `json` has. It may also have the `others`. */
-static bool fields_from_json(void *facts, const struct field *fields, const char *const *others,
+static bool fields_from_json(void *info, const struct field *fields, const char *const *others,
                              const json_t *json)
 {
     const char *key;
@@ -76,22 +76,22 @@ static bool fields_from_json(void *facts, const struct field *fields, const char
         if (!json_is_number(value) || number > MOST_FIGURE ||
             (number < LEAST_FIGURE && (number || !field->optional)))
             return failure("%s must be a number from %g to %g", key, LEAST_FIGURE, MOST_FIGURE);
-        *(double *)((char *)facts + field->offset) = number * field->unit;
+        *(double *)((char *)info + field->offset) = number * field->unit;
     }
     for (const struct field *field = fields; field->key; field++)
-        if (!field->optional && !*(double *)((char *)facts + field->offset))
+        if (!field->optional && !*(double *)((char *)info + field->offset))
             return failure("%s is missing", field->key);
     return true;
 }
 
-json_t *machine_to_json(const struct machine_facts *machine)
+json_t *machine_to_json(const struct machine_info *machine)
 {
     return fields_to_json(machine, MACHINE_FIELDS,
                           json_pack("{s:o, s:s}", "name", json_of_text(machine->name), "device",
                                     device_kind_info(machine->kind)->name));
 }
 
-json_t *link_to_json(const struct link_facts *link)
+json_t *link_to_json(const struct link_info *link)
 {
     return fields_to_json(link, LINK_FIELDS, json_new_object());
 }
@@ -123,10 +123,10 @@ static bool read_kind(enum device_kind *kind, const json_t *json)
     return !json || failure("device must be cpu, gpu-native, gpu or gpu-without-nvfp4");
 }
 
-static bool read_machine(struct machine_facts *machine, const char **link, const json_t *json)
+static bool read_machine(struct machine_info *machine, const char **link, const json_t *json)
 {
     static const char *const others[] = {"preset", "name", "count", "device", NULL};
-    *machine = (struct machine_facts){.name = "unnamed"};
+    *machine = (struct machine_info){.name = "unnamed"};
     *link = NULL;
     if ((preset_in(json) && !preset_machine(preset_in(json), machine, link)) ||
         !fields_from_json(machine, MACHINE_FIELDS, others, json) ||
@@ -142,16 +142,16 @@ static bool read_machine(struct machine_facts *machine, const char **link, const
     return true;
 }
 
-bool machine_from_json(struct machine_facts *machine, const json_t *json)
+bool machine_from_json(struct machine_info *machine, const json_t *json)
 {
     const char *link;
     return read_machine(machine, &link, json);
 }
 
-bool link_from_json(struct link_facts *link, const json_t *json)
+bool link_from_json(struct link_info *link, const json_t *json)
 {
     static const char *const others[] = {"preset", NULL};
-    *link = (struct link_facts){0};
+    *link = (struct link_info){0};
     if ((preset_in(json) && !preset_link(preset_in(json), link)) ||
         !fields_from_json(link, LINK_FIELDS, others, json))
         return false;
@@ -190,7 +190,7 @@ static bool read_links(struct cluster *cluster, const json_t *one, const json_t 
     for (size_t rank = 0; rank < (one ? cluster->count : count); rank++)
         if (!link_from_json(&cluster->links[rank], one ? one : json_array_get(list, rank)))
             return one ? false : failure_within("link %zu", rank + 1);
-    if (count && count < cluster->count) /* the way back passes all the others */
+    if (count && count < cluster->count) /* the backward pass passes all the others */
         cluster->links[count] = cluster_link_among(cluster, 0, cluster->count);
     return true;
 }
@@ -234,10 +234,10 @@ bool cluster_describe(struct cluster *cluster, const char *machines, const char 
     return ok;
 }
 
-struct link_facts cluster_link_among(const struct cluster *cluster, size_t first, size_t count)
+struct link_info cluster_link_among(const struct cluster *cluster, size_t first, size_t count)
 {
-    struct link_facts worst = cluster->links[first];
-    for (const struct link_facts *link = cluster->links + first; link + 1 < cluster->links + first + count;
+    struct link_info worst = cluster->links[first];
+    for (const struct link_info *link = cluster->links + first; link + 1 < cluster->links + first + count;
          link++) {
         worst.latency = link->latency > worst.latency ? link->latency : worst.latency;
         worst.speed = link->speed < worst.speed ? link->speed : worst.speed;

@@ -21,7 +21,7 @@ static inline struct speeds speeds_from(double bandwidth, double products)
 }
 
 /* What one rank has. */
-struct machine_facts {
+struct machine_info {
     char name[64];
     enum device_kind kind;
     double memory; /* bytes that it may fill */
@@ -31,17 +31,16 @@ struct machine_facts {
     double watts;                   /* at work; 0 if that is not known */
 };
 
-struct link_facts {
+struct link_info {
     double latency, speed; /* seconds for a short message one way, and bytes a second */
     double ports;          /* a machine's, each with a cable to one peer; 1 reaches all through a switch */
 };
 
 struct cluster {
     size_t count;
-    struct machine_facts machines[GROUP_MOST_RANKS];
-    struct link_facts
-        links[GROUP_MOST_RANKS]; /* from each rank to the next, and from the last to the first */
-    bool timed;                  /* otherwise only the memory is known, and the speeds are stand-ins */
+    struct machine_info machines[GROUP_MOST_RANKS];
+    struct link_info links[GROUP_MOST_RANKS]; /* from each rank to the next, and from the last to the first */
+    bool timed; /* otherwise only the memory is known, and the speeds are stand-ins */
 };
 
 /* `machines` is a list such as "2xm5-ultra-512,dgx-spark", or a JSON file or text. `link` is a name, or NULL
@@ -50,10 +49,10 @@ bool cluster_describe(struct cluster *cluster, const char *machines, const char 
 
 /* As in such a file. */
 json_t *cluster_to_json(const struct cluster *cluster);
-json_t *machine_to_json(const struct machine_facts *machine);
-json_t *link_to_json(const struct link_facts *link);
-bool machine_from_json(struct machine_facts *machine, const json_t *json);
-bool link_from_json(struct link_facts *link, const json_t *json);
+json_t *machine_to_json(const struct machine_info *machine);
+json_t *link_to_json(const struct link_info *link);
+bool machine_from_json(struct machine_info *machine, const json_t *json);
+bool link_from_json(struct link_info *link, const json_t *json);
 
 /* The worst of the links that join so many ranks, from `first` on. */
-struct link_facts cluster_link_among(const struct cluster *cluster, size_t first, size_t count);
+struct link_info cluster_link_among(const struct cluster *cluster, size_t first, size_t count);

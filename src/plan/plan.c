@@ -35,63 +35,67 @@ size_t plan_overhead(const struct plan *plan, const struct model *model, size_t 
 {
     size_t tokenizer = rank == 0 && !model->checkpoint.random ? model->decoder.vocabulary * TOKEN_BYTES : 0;
     return PROGRAM_BYTES + tokenizer + description_bytes(model) +
-           description_bytes(rank == 0 ? model->guesser.draft : NULL) +
+           description_bytes(rank == 0 ? model->speculator.draft_model : NULL) +
            smaller((plan->width - 1) * PEER_BYTES, ALL_PEERS_BYTES);
 }
 
 /* Fills two parts: the layers between some states, and if there are `logits`, the head after `last`. */
-static bool add_parts(struct graph *graph, const struct shard_spec *share, bool embeds, yoke_array *const *states,
-                      size_t count, const yoke_array *last, const yoke_array *logits, struct subgraph parts[2])
+static bool add_parts(struct graph *graph, const struct shard_spec *share, bool embeds,
+                      yoke_array *const *states, size_t count, const yoke_array *last,
+                      const yoke_array *logits, struct subgraph parts[2])
 {
     if (!graph)
-        return part_trace(&parts[0], embeds ? NULL : states[0], states[count - 1]) &&
-               (!logits || part_trace(&parts[1], last, logits));
+        return subgraph_trace(&parts[0], embeds ? NULL : states[0], states[count - 1]) &&
+               (!logits || subgraph_trace(&parts[1], last, logits));
     return split_layers(graph, share, embeds, states, count, &parts[0]) &&
            (!logits || split_head(graph, share, last, logits, &parts[1]));
 }
 
-static bool add_guesser(struct portion *portion, const struct guesser *guesser, const struct shard_spec *share)
+static bool add_speculator(struct rank_shard *rank_shard, const struct speculator *speculator,
+                           const struct shard_spec *share)
 {
-    if (!guesser->logits || (guesser->draft && share->rank > 0))
+    if (!speculator->logits || (speculator->draft_model && share->rank > 0))
         return true;
-    return add_parts(guesser->draft ? NULL : portion->graph, share, guesser->draft,
-                     (yoke_array *[]){guesser->input, guesser->states}, 2, guesser->states, guesser->logits,
-                     portion->parts + PART_GUESS_LAYERS);
+    return add_parts(speculator->draft_model ? NULL : rank_shard->graph, share, speculator->draft_model,
+                     (yoke_array *[]){speculator->input, speculator->states}, 2, speculator->states,
+                     speculator->logits, rank_shard->parts + PART_DRAFT_LAYERS);
 }
 
-bool portion_make(struct portion *portion, const struct model *model, const struct shard_spec *share, bool leads,
-                  size_t first, size_t end)
+bool rank_shard_make(struct rank_shard *rank_shard, const struct model *model, const struct shard_spec *share,
+                     bool leads, size_t first, size_t end)
 {
-    *portion = (struct portion){0};
-    return (share->ranks == 1 || (portion->graph = graph_create())) &&
-           boundary_cut(&portion->layers, model->states, model->decoder.layers, first, end, leads) &&
-           add_parts(portion->graph, share, leads, portion->layers.states, end - first + 1,
-                     model->states[model->decoder.layers], leads ? model->logits : NULL, portion->parts) &&
-           (!leads || add_guesser(portion, &model->guesser, share));
+    *rank_shard = (struct rank_shard){0};
+    return (share->ranks == 1 || (rank_shard->graph = graph_create())) &&
+           boundary_cut(&rank_shard->layers, model->states, model->decoder.layers, first, end, leads) &&
+           add_parts(rank_shard->graph, share, leads, rank_shard->layers.states, end - first + 1,
+                     model->states[model->decoder.layers], leads ? model->logits : NULL, rank_shard->parts) &&
+           (!leads || add_speculator(rank_shard, &model->speculator, share));
 }
 
-bool plan_portion(const struct plan *plan, const struct model *model, size_t rank, struct portion *portion)
+bool plan_rank_shard(const struct plan *plan, const struct model *model, size_t rank,
+                     struct rank_shard *rank_shard)
 {
     size_t stage = rank / plan->width;
     struct shard_spec share = {rank % plan->width, plan->width, plan->shares + stage * plan->width,
-                          plan->whole_experts};
-    return portion_make(portion, model, &share, stage == 0, plan->bounds[stage], plan->bounds[stage + 1]);
+                               plan->whole_experts};
+    return rank_shard_make(rank_shard, model, &share, stage == 0, plan->bounds[stage],
+                           plan->bounds[stage + 1]);
 }
 
-void portion_free(struct portion *portion)
+void rank_shard_free(struct rank_shard *rank_shard)
 {
-    for (size_t i = 0; i < COUNT_OF(portion->parts); i++)
-        part_free(&portion->parts[i]);
-    graph_free(portion->graph);
-    graph_free(portion->layers.graph);
-    portion->graph = portion->layers.graph = NULL;
+    for (size_t i = 0; i < COUNT_OF(rank_shard->parts); i++)
+        subgraph_free(&rank_shard->parts[i]);
+    graph_free(rank_shard->graph);
+    graph_free(rank_shard->layers.graph);
+    rank_shard->graph = rank_shard->layers.graph = NULL;
 }
 
 /* Matrices that an earlier part has, as with a tied head, are not padded again. */
-static bool part_footprint(const struct portion *portion, enum part_kind kind,
-                           const struct device_traits *device, size_t rows, struct footprint *footprint)
+static bool subgraph_footprint(const struct rank_shard *rank_shard, enum part_kind kind,
+                               const struct device_traits *device, size_t rows, struct footprint *footprint)
 {
-    const struct subgraph *part = &portion->parts[kind];
+    const struct subgraph *part = &rank_shard->parts[kind];
     size_t half_rows =
         is_head(kind) || device_kind_info(device->kind)->asynchronous ? 0 : half_capacity(part, rows);
     struct footprint half = {0};
@@ -99,29 +103,30 @@ static bool part_footprint(const struct portion *portion, enum part_kind kind,
         (half_rows && !device_footprint(device, part, half_rows, &half)))
         return false;
     footprint->scratch += half.scratch;
-    size_t all = parts_cost(part, 1).weight_bytes, own = parts_cost(portion->parts, kind + 1).weight_bytes -
-                                                         parts_cost(portion->parts, kind).weight_bytes;
+    size_t all = subgraphs_cost(part, 1).weight_bytes,
+           own = subgraphs_cost(rank_shard->parts, kind + 1).weight_bytes -
+                 subgraphs_cost(rank_shard->parts, kind).weight_bytes;
     if (own < all)
         footprint->padding =
             is_head(kind) ? 0 : (size_t)((double)footprint->padding * (double)own / (double)all);
     return true;
 }
 
-bool portion_footprint(const struct portion *portion, const struct device_traits *device, size_t rows,
-                       struct footprint *layers, struct footprint *head)
+bool rank_shard_footprint(const struct rank_shard *rank_shard, const struct device_traits *device,
+                          size_t rows, struct footprint *layers, struct footprint *head)
 {
     *head = (struct footprint){0};
-    if (!part_footprint(portion, PART_LAYERS, device, rows, layers))
+    if (!subgraph_footprint(rank_shard, PART_LAYERS, device, rows, layers))
         return false;
-    for (enum part_kind kind = PART_HEAD; kind < PARTS && portion->parts[kind].output; kind++) {
+    for (enum part_kind kind = PART_HEAD; kind < PARTS && rank_shard->parts[kind].output; kind++) {
         struct footprint more;
-        if (!part_footprint(portion, kind, device, rows, &more))
+        if (!subgraph_footprint(rank_shard, kind, device, rows, &more))
             return false;
         head->scratch += more.scratch;
         head->padding += more.padding;
         layers->slot += more.slot;
-        for (size_t reach = 0; reach < REACHES; reach++)
-            layers->page[reach] += more.page[reach];
+        for (size_t cache_group = 0; cache_group < CACHE_GROUPS; cache_group++)
+            layers->page[cache_group] += more.page[cache_group];
     }
     return true;
 }

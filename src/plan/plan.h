@@ -41,29 +41,30 @@ size_t plan_chunk(const struct plan *plan, size_t tokens);
 /* The bytes that a rank holds beside its weights, cache and scratch. */
 size_t plan_overhead(const struct plan *plan, const struct model *model, size_t rank);
 
-/* Only ranks of the first stage have more than layers. They share a prediction layer as they do the head, but
- * a draft is rank 0's alone: it is too small to pay for exchanges. */
-enum part_kind { PART_LAYERS, PART_HEAD, PART_GUESS_LAYERS, PART_GUESS_HEAD, PARTS };
+/* Only ranks of the first stage have more than layers. They share a MTP layer as they do the head, but
+ * a draft is rank 0's alone: it is too small to pay for collectives. */
+enum part_kind { PART_LAYERS, PART_HEAD, PART_DRAFT_LAYERS, PART_DRAFT_HEAD, PARTS };
 
 static inline bool is_head(enum part_kind kind)
 {
-    return kind == PART_HEAD || kind == PART_GUESS_HEAD;
+    return kind == PART_HEAD || kind == PART_DRAFT_HEAD;
 }
 
 /* What one rank computes. */
-struct portion {
-    struct graph *graph;       /* NULL if the parts are of the model's own graph */
-    struct stage_graph layers; /* with what crosses the stage's cuts */
-    struct subgraph parts[PARTS];  /* without an output where it has none */
+struct rank_shard {
+    struct graph *graph;          /* NULL if the parts are of the model's own graph */
+    struct stage_graph layers;    /* with what crosses the stage's cuts */
+    struct subgraph parts[PARTS]; /* without an output where it has none */
 };
 
-/* Free the portion after a failure too. A stage that `leads` has the embedding and the head. */
-bool plan_portion(const struct plan *plan, const struct model *model, size_t rank, struct portion *portion);
-bool portion_make(struct portion *portion, const struct model *model, const struct shard_spec *share, bool leads,
-                  size_t first, size_t end);
-void portion_free(struct portion *portion);
+/* Free the shard after a failure too. A stage that `leads` has the embedding and the head. */
+bool plan_rank_shard(const struct plan *plan, const struct model *model, size_t rank,
+                     struct rank_shard *rank_shard);
+bool rank_shard_make(struct rank_shard *rank_shard, const struct model *model, const struct shard_spec *share,
+                     bool leads, size_t first, size_t end);
+void rank_shard_free(struct rank_shard *rank_shard);
 
 /* For steps of so many rows, with the scratch of both halves. `layers` has the caches of all parts, and
  * `head` the scratch and padding of all but the layers. */
-bool portion_footprint(const struct portion *portion, const struct device_traits *device, size_t rows,
-                       struct footprint *layers, struct footprint *head);
+bool rank_shard_footprint(const struct rank_shard *rank_shard, const struct device_traits *device,
+                          size_t rows, struct footprint *layers, struct footprint *head);

@@ -22,15 +22,15 @@ static bool is_word(const char *given, const char *word)
     return strcmp(given ? given : "auto", word) == 0;
 }
 
-bool wishes_stages(const struct wishes *wishes, size_t ranks, size_t *stages)
+bool plan_options_stages(const struct plan_options *plan_options, size_t ranks, size_t *stages)
 {
-    bool tensor = is_word(wishes->split, "tensor"), pipeline = is_word(wishes->split, "pipeline");
-    *stages = wishes->stages ? wishes->stages : tensor ? 1 : pipeline ? ranks : 0;
-    if (!tensor && !pipeline && !is_word(wishes->split, "auto"))
-        return failure("the split must be auto, pipeline or tensor, not %.80s", wishes->split);
-    if (!is_word(wishes->experts, "auto") && !is_word(wishes->experts, "whole") &&
-        !is_word(wishes->experts, "sliced"))
-        return failure("experts must be auto, whole or sliced, not %.80s", wishes->experts);
+    bool tensor = is_word(plan_options->split, "tensor"), pipeline = is_word(plan_options->split, "pipeline");
+    *stages = plan_options->stages ? plan_options->stages : tensor ? 1 : pipeline ? ranks : 0;
+    if (!tensor && !pipeline && !is_word(plan_options->split, "auto"))
+        return failure("the split must be auto, pipeline or tensor, not %.80s", plan_options->split);
+    if (!is_word(plan_options->experts, "auto") && !is_word(plan_options->experts, "whole") &&
+        !is_word(plan_options->experts, "sliced"))
+        return failure("experts must be auto, whole or sliced, not %.80s", plan_options->experts);
     if (*stages && ranks % *stages)
         return failure("%zu stages cannot have equally many of %zu ranks", *stages, ranks);
     return !pipeline || *stages == ranks ||
@@ -38,23 +38,23 @@ bool wishes_stages(const struct wishes *wishes, size_t ranks, size_t *stages)
                    *stages);
 }
 
-static double typical_seconds(const struct plan_candidate *scheme)
+static double typical_seconds(const struct plan_candidate *candidate)
 {
-    size_t prompt = smaller(TYPICAL_PROMPT, scheme->sheets[0]->ledger->model->decoder.context);
-    struct delay first = estimate_prompt(scheme, prompt), later = estimate_token(scheme, prompt);
+    size_t prompt = smaller(TYPICAL_PROMPT, candidate->stage_costs[0]->cost_table->model->decoder.context);
+    struct delay first = estimate_prompt(candidate, prompt), later = estimate_token(candidate, prompt);
     return delay_seconds(&first) + delay_seconds(&later) * (double)prompt / PROMPT_TOKENS_EACH;
 }
 
 /* How fast each machine would be alone, beside the first. */
-static bool find_speeds(struct ledger *ledger, const struct cluster *cluster, double *speeds)
+static bool find_speeds(struct cost_table *cost_table, const struct cluster *cluster, double *speeds)
 {
     struct cluster *one = allocate(1, sizeof *one);
-    struct plan_candidate alone = {one, .plan = {1, 1, .bounds = {0, ledger->model->decoder.layers}}};
+    struct plan_candidate alone = {one, .plan = {1, 1, .bounds = {0, cost_table->model->decoder.layers}}};
     double measured[GROUP_MOST_RANKS] = {0};
     bool ok = one;
     for (size_t rank = 0; ok && rank < cluster->count; rank++) {
         one->machines[0] = cluster->machines[rank];
-        ok = (alone.sheets[0] = ledger_sheet(ledger, one->machines, 1, NULL, false));
+        ok = (alone.stage_costs[0] = cost_table_stage_cost(cost_table, one->machines, 1, NULL, false));
         if (!ok)
             break;
         measured[rank] = 1 / typical_seconds(&alone);
@@ -68,26 +68,28 @@ static bool find_speeds(struct ledger *ledger, const struct cluster *cluster, do
 }
 
 /* What a rank has left for its share. */
-static double spare_memory(const struct ledger *ledger, const struct plan_candidate *scheme, size_t rank)
+static double spare_memory(const struct cost_table *cost_table, const struct plan_candidate *candidate,
+                           size_t rank)
 {
-    size_t fixed = plan_overhead(&scheme->plan, ledger->model, rank) + ledger->whole.footprint.scratch;
-    return fmax(scheme->cluster->machines[rank].memory - (double)fixed, 1);
+    size_t fixed =
+        plan_overhead(&candidate->plan, cost_table->model, rank) + cost_table->whole.footprint.scratch;
+    return fmax(candidate->cluster->machines[rank].memory - (double)fixed, 1);
 }
 
 /* A stage keeps the sum of its ranks' speeds, by which the layers are cut. Says whether the blend matters. */
-static bool blend_shares(const struct ledger *ledger, struct plan_candidate *scheme, const double *speeds,
-                         double blend)
+static bool blend_shares(const struct cost_table *cost_table, struct plan_candidate *candidate,
+                         const double *speeds, double blend)
 {
-    struct plan *plan = &scheme->plan;
+    struct plan *plan = &candidate->plan;
     bool matters = false;
     for (size_t first = 0; first < plan->stages * plan->width; first += plan->width) {
         double speed = 0, memory = 0;
         for (size_t rank = first; rank < first + plan->width; rank++) {
             speed += speeds[rank];
-            memory += spare_memory(ledger, scheme, rank);
+            memory += spare_memory(cost_table, candidate, rank);
         }
         for (size_t rank = first; rank < first + plan->width; rank++) {
-            double by_memory = spare_memory(ledger, scheme, rank) / memory * speed;
+            double by_memory = spare_memory(cost_table, candidate, rank) / memory * speed;
             matters |= fabs(by_memory / speeds[rank] - 1) > 0.01;
             plan->shares[rank] = fmax(speeds[rank] + blend * (by_memory - speeds[rank]), LEAST_SHARE);
         }
@@ -95,65 +97,68 @@ static bool blend_shares(const struct ledger *ledger, struct plan_candidate *sch
     return matters;
 }
 
-static bool find_sheets(struct ledger *ledger, struct plan_candidate *scheme)
+static bool find_stage_costs(struct cost_table *cost_table, struct plan_candidate *candidate)
 {
-    const struct plan *plan = &scheme->plan;
+    const struct plan *plan = &candidate->plan;
     for (size_t stage = 0; stage < plan->stages; stage++)
-        if (!(scheme->sheets[stage] =
-                  ledger_sheet(ledger, scheme->cluster->machines + stage * plan->width, plan->width,
-                               plan->shares + stage * plan->width, plan->whole_experts)))
+        if (!(candidate->stage_costs[stage] = cost_table_stage_cost(
+                  cost_table, candidate->cluster->machines + stage * plan->width, plan->width,
+                  plan->shares + stage * plan->width, plan->whole_experts)))
             return false;
     return true;
 }
 
-static struct load least_load(const struct wishes *wishes)
+static struct load least_load(const struct plan_options *plan_options)
 {
-    return (struct load){larger(wishes->load.sequences, 1), larger(wishes->load.context, 1)};
+    return (struct load){larger(plan_options->load.sequences, 1), larger(plan_options->load.context, 1)};
 }
 
-static size_t roomy_context(const struct ledger *ledger, const struct wishes *wishes)
+static size_t roomy_context(const struct cost_table *cost_table, const struct plan_options *plan_options)
 {
-    return larger(smaller(ROOMY_CONTEXT, ledger->model->decoder.context), wishes->load.context);
+    return larger(smaller(ROOMY_CONTEXT, cost_table->model->decoder.context), plan_options->load.context);
 }
 
-struct occupancy outlook_occupancy(const struct plan_estimate *outlook, size_t rank, struct load load)
+struct memory_use plan_memory_use(const struct plan_estimate *estimate, size_t rank, struct load load)
 {
-    const struct plan *plan = &outlook->scheme.plan;
+    const struct plan *plan = &estimate->candidate.plan;
     size_t stage = rank / plan->width;
-    struct layer_cost layers = sheet_sum(outlook->scheme.sheets[stage], rank % plan->width, stage == 0,
-                                    plan->bounds[stage], plan->bounds[stage + 1]);
-    return estimate_occupancy(&outlook->scheme, rank, &layers, load);
+    struct layer_cost layers = stage_cost_sum(estimate->candidate.stage_costs[stage], rank % plan->width,
+                                              stage == 0, plan->bounds[stage], plan->bounds[stage + 1]);
+    return estimate_memory_use(&estimate->candidate, rank, &layers, load);
 }
 
-static double missing_on(const struct plan_estimate *outlook, size_t rank, struct load load)
+static double missing_on(const struct plan_estimate *estimate, size_t rank, struct load load)
 {
-    struct occupancy held = outlook_occupancy(outlook, rank, load);
+    struct memory_use held = plan_memory_use(estimate, rank, load);
     double missing =
-        (double)(occupancy_peak(&held) + held.unused) - outlook->scheme.cluster->machines[rank].memory;
+        (double)(memory_use_peak(&held) + held.unused) - estimate->candidate.cluster->machines[rank].memory;
     return missing > 0 ? missing : 0;
 }
 
-/* Cuts the layers for the shares that the outlook's plan has, and judges the result. */
-static bool complete(struct ledger *ledger, const struct wishes *wishes, struct plan_estimate *outlook)
+/* Cuts the layers for the shares that the estimate's plan has, and judges the result. */
+static bool complete(struct cost_table *cost_table, const struct plan_options *plan_options,
+                     struct plan_estimate *estimate)
 {
-    struct plan_candidate *scheme = &outlook->scheme;
-    struct load least = least_load(wishes), load = least;
-    if (!find_sheets(ledger, scheme))
+    struct plan_candidate *candidate = &estimate->candidate;
+    struct load least = least_load(plan_options), load = least;
+    if (!find_stage_costs(cost_table, candidate))
         return false;
-    outlook->longest = cutting_longest(scheme, least.sequences);
-    outlook->fits = outlook->longest >= least.context;
-    load.context = larger(smaller(roomy_context(ledger, wishes), outlook->longest), least.context);
-    if (!cutting_cut(scheme, load, outlook->fits ? 1 : cutting_extra(scheme, load), wishes->batched))
+    estimate->longest = cutting_longest(candidate, least.sequences);
+    estimate->fits = estimate->longest >= least.context;
+    load.context = larger(smaller(roomy_context(cost_table, plan_options), estimate->longest), least.context);
+    if (!cutting_cut(candidate, load, estimate->fits ? 1 : cutting_extra(candidate, load),
+                     plan_options->batched))
         return false;
-    outlook->seconds = typical_seconds(scheme);
-    outlook->missing = 0;
-    for (size_t rank = 0; rank < scheme->cluster->count; rank++)
-        outlook->missing += missing_on(outlook, rank, least);
+    estimate->seconds = typical_seconds(candidate);
+    estimate->missing = 0;
+    for (size_t rank = 0; rank < candidate->cluster->count; rank++)
+        estimate->missing += missing_on(estimate, rank, least);
     return true;
 }
 
 /* Fitting comes first, then room for a useful context, and then speed. */
-static bool is_better(const struct plan_estimate *a, const struct plan_estimate *b, size_t roomy, double margin)
+static bool is_better(const struct plan_estimate *a, const struct plan_estimate *b, size_t roomy,
+                      double margin)
 {
     if (!a->fits || !b->fits)
         return a->fits || (!b->fits && a->missing * margin < b->missing);
@@ -161,16 +166,17 @@ static bool is_better(const struct plan_estimate *a, const struct plan_estimate 
     return room > 2 * other || (other <= 2 * room && a->seconds * margin < b->seconds);
 }
 
-static bool try_shares(struct ledger *ledger, const struct wishes *wishes, const double *speeds,
-                       struct plan_estimate *best)
+static bool try_shares(struct cost_table *cost_table, const struct plan_options *plan_options,
+                       const double *speeds, struct plan_estimate *best)
 {
-    size_t roomy = roomy_context(ledger, wishes), longest = 0;
-    if (wishes->shares)
-        return plan_read_shares(&best->scheme.plan, wishes->shares) && complete(ledger, wishes, best);
+    size_t roomy = roomy_context(cost_table, plan_options), longest = 0;
+    if (plan_options->shares)
+        return plan_read_shares(&best->candidate.plan, plan_options->shares) &&
+               complete(cost_table, plan_options, best);
     struct plan_estimate next = *best;
-    for (size_t blend = 0; blend <= BLENDS && longest < ledger->model->decoder.context; blend++) {
-        bool matters = blend_shares(ledger, &next.scheme, speeds, (double)blend / BLENDS);
-        if (!complete(ledger, wishes, &next))
+    for (size_t blend = 0; blend <= BLENDS && longest < cost_table->model->decoder.context; blend++) {
+        bool matters = blend_shares(cost_table, &next.candidate, speeds, (double)blend / BLENDS);
+        if (!complete(cost_table, plan_options, &next))
             return false;
         if (blend == 0 || is_better(&next, best, roomy, 1))
             *best = next;
@@ -193,105 +199,108 @@ static bool wastes_picks(const struct cluster *cluster)
 /* Slices load every rank alike whichever experts a token picks. Whole experts need smaller sums where each
  * one's output is normalised, and divide better where they are narrow. ggml with whole experts computes
  * every pick, also those of other ranks, so it has them only where slices do not fit. */
-bool planner_try(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes,
-                 size_t stages, struct plan_estimate *outlook)
+bool planner_try(struct cost_table *cost_table, const struct cluster *cluster,
+                 const struct plan_options *plan_options, size_t stages, struct plan_estimate *estimate)
 {
     double speeds[GROUP_MOST_RANKS] = {0};
     size_t width = cluster->count / stages;
-    *outlook = (struct plan_estimate){
-        .scheme = {cluster,
-                   .plan = {stages, width, .whole_experts = width > 1 && is_word(wishes->experts, "whole")}}};
-    struct plan_estimate whole = *outlook;
-    whole.scheme.plan.whole_experts = true;
-    if (!find_speeds(ledger, cluster, speeds) || !try_shares(ledger, wishes, speeds, outlook))
+    *estimate = (struct plan_estimate){
+        .candidate = {
+            cluster,
+            .plan = {stages, width, .whole_experts = width > 1 && is_word(plan_options->experts, "whole")}}};
+    struct plan_estimate whole = *estimate;
+    whole.candidate.plan.whole_experts = true;
+    if (!find_speeds(cost_table, cluster, speeds) || !try_shares(cost_table, plan_options, speeds, estimate))
         return false;
-    if (width == 1 || !ledger->whole.cost.chooses || !is_word(wishes->experts, "auto") ||
-        (wastes_picks(cluster) && outlook->fits))
+    if (width == 1 || !cost_table->whole.cost.chooses || !is_word(plan_options->experts, "auto") ||
+        (wastes_picks(cluster) && estimate->fits))
         return true;
-    if (!try_shares(ledger, wishes, speeds, &whole))
+    if (!try_shares(cost_table, plan_options, speeds, &whole))
         return false;
-    if (is_better(&whole, outlook, roomy_context(ledger, wishes), 1))
-        *outlook = whole;
+    if (is_better(&whole, estimate, roomy_context(cost_table, plan_options), 1))
+        *estimate = whole;
     return true;
 }
 
 /* A split that the model does not allow is no failure unless it was asked for. A pipeline always is one. */
-bool planner_choose(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes,
-                    struct plan_estimate *outlook)
+bool planner_choose(struct cost_table *cost_table, const struct cluster *cluster,
+                    const struct plan_options *plan_options, struct plan_estimate *estimate)
 {
-    size_t ranks = cluster->count, asked, context = ledger->model->decoder.context;
-    if (wishes->load.context > context)
-        return failure("%zu tokens are beyond the model's context of %zu", wishes->load.context, context);
-    if (!wishes_stages(wishes, ranks, &asked) ||
-        !planner_try(ledger, cluster, wishes, asked ? asked : ranks, outlook))
+    size_t ranks = cluster->count, asked, context = cost_table->model->decoder.context;
+    if (plan_options->load.context > context)
+        return failure("%zu tokens are beyond the model's context of %zu", plan_options->load.context,
+                       context);
+    if (!plan_options_stages(plan_options, ranks, &asked) ||
+        !planner_try(cost_table, cluster, plan_options, asked ? asked : ranks, estimate))
         return false;
-    for (size_t stages = ranks - 1; !asked && stages > 0 && (cluster->timed || !outlook->fits); stages--) {
+    for (size_t stages = ranks - 1; !asked && stages > 0 && (cluster->timed || !estimate->fits); stages--) {
         struct plan_estimate wider;
-        if (ranks % stages == 0 && planner_try(ledger, cluster, wishes, stages, &wider) &&
-            is_better(&wider, outlook, roomy_context(ledger, wishes),
-                      outlook->scheme.plan.width == 1 ? WORTHWHILE : 1))
-            *outlook = wider;
+        if (ranks % stages == 0 && planner_try(cost_table, cluster, plan_options, stages, &wider) &&
+            is_better(&wider, estimate, roomy_context(cost_table, plan_options),
+                      estimate->candidate.plan.width == 1 ? WORTHWHILE : 1))
+            *estimate = wider;
     }
     return true;
 }
 
-static bool is_as_wished(const struct plan *plan, const struct wishes *wishes)
+static bool is_as_wished(const struct plan *plan, const struct plan_options *plan_options)
 {
     struct plan wished = *plan;
     size_t ranks = plan->stages * plan->width, stages;
-    if (!wishes_stages(wishes, ranks, &stages) || (stages && stages != plan->stages) ||
-        (wishes->shares && !plan_read_shares(&wished, wishes->shares)))
+    if (!plan_options_stages(plan_options, ranks, &stages) || (stages && stages != plan->stages) ||
+        (plan_options->shares && !plan_read_shares(&wished, plan_options->shares)))
         return false;
     for (size_t rank = 0; rank < ranks; rank++)
         if (wished.shares[rank] != plan->shares[rank])
             return false;
-    return plan->width == 1 || !is_word(wishes->experts, plan->whole_experts ? "sliced" : "whole");
+    return plan->width == 1 || !is_word(plan_options->experts, plan->whole_experts ? "sliced" : "whole");
 }
 
-static bool holds_load(const struct plan_estimate *outlook, struct load load)
+static bool holds_load(const struct plan_estimate *estimate, struct load load)
 {
-    for (size_t rank = 0; rank < outlook->scheme.cluster->count; rank++)
-        if (missing_on(outlook, rank, load) > 0)
+    for (size_t rank = 0; rank < estimate->candidate.cluster->count; rank++)
+        if (missing_on(estimate, rank, load) > 0)
             return false;
     return true;
 }
 
-bool planner_judge(struct ledger *ledger, const struct wishes *wishes, const struct plan_estimate *best,
-                   const struct plan *plan, struct plan_estimate *outlook)
+bool planner_judge(struct cost_table *cost_table, const struct plan_options *plan_options,
+                   const struct plan_estimate *best, const struct plan *plan, struct plan_estimate *estimate)
 {
-    *outlook = (struct plan_estimate){.scheme = {best->scheme.cluster, .plan = *plan}};
-    if (!is_as_wished(plan, wishes))
+    *estimate = (struct plan_estimate){.candidate = {best->candidate.cluster, .plan = *plan}};
+    if (!is_as_wished(plan, plan_options))
         return true;
-    if (!find_sheets(ledger, &outlook->scheme))
+    if (!find_stage_costs(cost_table, &estimate->candidate))
         return false;
-    struct load load = least_load(wishes);
-    load.context = larger(load.context, smaller(best->longest, roomy_context(ledger, wishes)) / 2);
-    outlook->fits = holds_load(outlook, load);
-    outlook->longest = cutting_longest(&outlook->scheme, load.sequences);
-    outlook->seconds = typical_seconds(&outlook->scheme);
+    struct load load = least_load(plan_options);
+    load.context = larger(load.context, smaller(best->longest, roomy_context(cost_table, plan_options)) / 2);
+    estimate->fits = holds_load(estimate, load);
+    estimate->longest = cutting_longest(&estimate->candidate, load.sequences);
+    estimate->seconds = typical_seconds(&estimate->candidate);
     return true;
 }
 
-bool planner_pipeline_fits(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes)
+bool planner_pipeline_fits(struct cost_table *cost_table, const struct cluster *cluster,
+                           const struct plan_options *plan_options)
 {
-    struct plan_candidate scheme = {cluster, .plan = {cluster->count, .width = 1}};
-    return find_sheets(ledger, &scheme) && cutting_fits(&scheme, least_load(wishes), 1);
+    struct plan_candidate candidate = {cluster, .plan = {cluster->count, .width = 1}};
+    return find_stage_costs(cost_table, &candidate) && cutting_fits(&candidate, least_load(plan_options), 1);
 }
 
-bool outlook_check(const struct plan_estimate *outlook, const struct wishes *wishes)
+bool plan_check_fit(const struct plan_estimate *estimate, const struct plan_options *plan_options)
 {
-    const struct cluster *cluster = outlook->scheme.cluster;
-    struct load load = least_load(wishes);
+    const struct cluster *cluster = estimate->candidate.cluster;
+    struct load load = least_load(plan_options);
     size_t worst = 0;
-    if (outlook->fits)
+    if (estimate->fits)
         return true;
     for (size_t rank = 0; rank < cluster->count; rank++)
-        worst = missing_on(outlook, rank, load) > missing_on(outlook, worst, load) ? rank : worst;
-    struct occupancy held = outlook_occupancy(outlook, worst, load);
-    error_set("the model does not fit by %.3g GB", outlook->missing / 1e9);
-    if (outlook->longest)
+        worst = missing_on(estimate, rank, load) > missing_on(estimate, worst, load) ? rank : worst;
+    struct memory_use held = plan_memory_use(estimate, worst, load);
+    error_set("the model does not fit by %.3g GB", estimate->missing / 1e9);
+    if (estimate->longest)
         error_set("%s with %zu tokens, though it does with %zu", error_message(), load.context,
-                  outlook->longest);
+                  estimate->longest);
     return failure(
         "%s: rank %zu on %s needs %.3g GB for weights and %.3g GB beside them, but may use %.3g GB",
         error_message(), worst, cluster->machines[worst].name, (double)(held.weights + held.added) / 1e9,

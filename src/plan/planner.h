@@ -4,7 +4,7 @@
 #include "plan/estimate.h"
 
 /* What a person asked for, as in yoke_load_settings, and what the command will need. */
-struct wishes {
+struct plan_options {
     const char *split, *experts, *shares;
     size_t stages;
     struct load load; /* that must fit; with a context of 0, any will do */
@@ -14,33 +14,34 @@ struct wishes {
 };
 
 /* Checks the words, and gives the count of stages that they ask for, or 0 if they leave it open. */
-bool wishes_stages(const struct wishes *wishes, size_t ranks, size_t *stages);
+bool plan_options_stages(const struct plan_options *plan_options, size_t ranks, size_t *stages);
 
 /* The best plan with some count of stages. If none fits, the one that comes nearest. */
 struct plan_estimate {
-    struct plan_candidate scheme;
+    struct plan_candidate candidate;
     bool fits;
     size_t longest; /* the context that such a plan can hold, if it is made for that */
     double seconds; /* for a typical request, by which plans are compared */
     double missing; /* bytes, on all ranks together */
 };
 
-bool planner_try(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes,
-                 size_t stages, struct plan_estimate *outlook);
+bool planner_try(struct cost_table *cost_table, const struct cluster *cluster,
+                 const struct plan_options *plan_options, size_t stages, struct plan_estimate *estimate);
 
-/* Among the counts that the wishes allow. */
-bool planner_choose(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes,
-                    struct plan_estimate *outlook);
+/* Among the counts that the options allow. */
+bool planner_choose(struct cost_table *cost_table, const struct cluster *cluster,
+                    const struct plan_options *plan_options, struct plan_estimate *estimate);
 
-/* Makes the outlook of a given plan. It does not fit unless the wishes allow it, and it holds their load and
- * about as much context as the `best` plan that could be made. */
-bool planner_judge(struct ledger *ledger, const struct wishes *wishes, const struct plan_estimate *best,
-                   const struct plan *plan, struct plan_estimate *outlook);
+/* Makes the estimate of a given plan. It does not fit unless the options allow it, and it holds their load
+ * and about as much context as the `best` plan that could be made. */
+bool planner_judge(struct cost_table *cost_table, const struct plan_options *plan_options,
+                   const struct plan_estimate *best, const struct plan *plan, struct plan_estimate *estimate);
 
 /* A quick answer, for when only the memory matters. */
-bool planner_pipeline_fits(struct ledger *ledger, const struct cluster *cluster, const struct wishes *wishes);
+bool planner_pipeline_fits(struct cost_table *cost_table, const struct cluster *cluster,
+                           const struct plan_options *plan_options);
 
-struct occupancy outlook_occupancy(const struct plan_estimate *outlook, size_t rank, struct load load);
+struct memory_use plan_memory_use(const struct plan_estimate *estimate, size_t rank, struct load load);
 
-/* Fails, saying by how much, unless it fits. */
-bool outlook_check(const struct plan_estimate *outlook, const struct wishes *wishes);
+/* Fails, pooled string by how much, unless it fits. */
+bool plan_check_fit(const struct plan_estimate *estimate, const struct plan_options *plan_options);

@@ -25,7 +25,7 @@ static const struct {
 
 static const struct {
     const char *name;
-    struct link_facts facts;
+    struct link_info info;
 } links[] = {
     {"tb5", {24e-6, 6.3e9, 6}},
     {"10gbe", {100e-6, 1.17e9, 1}},
@@ -43,7 +43,7 @@ static bool read_size(const char *text, double *gib)
     return *text == '-' && size > 0 && size <= MOST_GIB && (!*unit || strcasecmp(unit, "gb") == 0);
 }
 
-bool preset_machine(const char *name, struct machine_facts *machine, const char **link)
+bool preset_machine(const char *name, struct machine_info *machine, const char **link)
 {
     for (size_t i = 0; i < COUNT_OF(machines); i++) {
         size_t length = strlen(machines[i].name);
@@ -51,7 +51,7 @@ bool preset_machine(const char *name, struct machine_facts *machine, const char 
                bandwidth = machines[i].bandwidth * BANDWIDTH_REACHED;
         if (strncasecmp(name, machines[i].name, length) != 0 || !read_size(name + length, &gib))
             continue;
-        *machine = (struct machine_facts){
+        *machine = (struct machine_info){
             .kind = machines[i].kind,
             .memory = gib * 0x1p30 * machines[i].gpu_share,
             .speeds = speeds_from(bandwidth, products),
@@ -69,11 +69,11 @@ bool preset_machine(const char *name, struct machine_facts *machine, const char 
         name);
 }
 
-bool preset_link(const char *name, struct link_facts *link)
+bool preset_link(const char *name, struct link_info *link)
 {
     for (size_t i = 0; i < COUNT_OF(links); i++)
         if (strcasecmp(name, links[i].name) == 0) {
-            *link = links[i].facts;
+            *link = links[i].info;
             return true;
         }
     return failure("'%.80s' is no link that yoke knows; these are: tb5, 10gbe, 1gbe", name);

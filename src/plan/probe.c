@@ -11,14 +11,7 @@
 
 /* A prompt's step, and how many tokens it has behind it. */
 enum { PROMPT_ROWS = 128, DEPTH = 512, PAGES = (DEPTH + PROMPT_ROWS) / PAGE_TOKENS };
-enum {
-    WIDTH_UNIT = 512,
-    MOST_WIDTH = 4096,
-    HEAD_WIDTH = 128,
-    MOST_LAYERS = 256,
-    MATRICES = 3,
-    EXPANSION = 2
-};
+enum { WIDTH_UNIT = 512, MOST_WIDTH = 4096, HEAD_DIM = 128, MOST_LAYERS = 256, MATRICES = 3, EXPANSION = 2 };
 
 static const double STEP_SECONDS = 240;
 
@@ -27,13 +20,13 @@ enum probe_workload { WORK_MATRICES, WORK_ATTENTION, WORK_ITEMS, WORKS };
 /* What one run of a part did, and its mean seconds: for each kind of work, and in all. */
 struct timing {
     struct cost cost;
-    struct effort effort;
+    struct work work;
     double seconds[WORKS], whole;
 };
 
 static bool is_gpu(const struct device *device)
 {
-    return device_kind_info(device_facts(device)->traits.kind)->is_gpu;
+    return device_kind_info(device_info(device)->traits.kind)->is_gpu;
 }
 
 static bool is_quantized(const struct format *format)
@@ -49,7 +42,7 @@ void probe_resemble(struct probe *probe, const struct model *model)
         const yoke_array *array = model->graph->arrays[i];
         if (array->operation != OP_MATMUL || array->weight->sensitive)
             continue;
-        size_t bytes = parts_cost(&(struct subgraph){.arrays = &array, .count = 1}, 1).read_bytes,
+        size_t bytes = subgraphs_cost(&(struct subgraph){.arrays = &array, .count = 1}, 1).read_bytes,
                kind = is_quantized(&array->weight->format);
         sums[kind] += bytes;
         if (array->index < model->states[model->decoder.layers]->index ? bytes > most[kind]
@@ -106,10 +99,10 @@ static yoke_array *mlp(yoke_array *x, const struct format *format)
 
 static yoke_array *attend(yoke_array *x)
 {
-    size_t heads = shape_back(&x->shape, 1) / HEAD_WIDTH, shared = heads / 4;
-    yoke_array *q = yoke_reshape(yoke_rms_norm(x, NULL, 1e-6f), SHAPE(ROWS, heads, HEAD_WIDTH));
-    yoke_array *k = yoke_reshape(yoke_slice(x, 0, shared * HEAD_WIDTH), SHAPE(ROWS, shared, HEAD_WIDTH));
-    return yoke_add(x, yoke_flatten(yoke_attention(q, k, k, 1.f / HEAD_WIDTH, (struct kv_cache){0})));
+    size_t heads = shape_back(&x->shape, 1) / HEAD_DIM, shared = heads / 4;
+    yoke_array *q = yoke_reshape(yoke_rms_norm(x, NULL, 1e-6f), SHAPE(DIM_TOKENS, heads, HEAD_DIM));
+    yoke_array *k = yoke_reshape(yoke_slice(x, 0, shared * HEAD_DIM), SHAPE(DIM_TOKENS, shared, HEAD_DIM));
+    return yoke_add(x, yoke_flatten(yoke_attention(q, k, k, 1.f / HEAD_DIM, (struct kv_cache){0})));
 }
 
 static void observe(void *context, const struct program_event *event)
@@ -136,8 +129,9 @@ static bool time_part(struct device *device, const yoke_array *input, const yoke
     uint32_t pages[PAGES];
     for (uint32_t i = 0; i < PAGES; i++)
         pages[i] = i;
-    const struct seq_chunk run = {.position = DEPTH, .count = rows, .tables[REACH_ALL] = {0, PAGES, pages}};
-    const struct step step = {.rows = rows, .run_count = 1, .runs = &run};
+    const struct seq_chunk chunk = {
+        .position = DEPTH, .count = rows, .tables[CACHE_GROUP_FULL] = {0, PAGES, pages}};
+    const struct step step = {.rows = rows, .chunk_count = 1, .chunks = &chunk};
     struct subgraph part;
     struct program *program = NULL;
     size_t count = rows * shape_items(&input->shape);
@@ -145,26 +139,26 @@ static bool time_part(struct device *device, const yoke_array *input, const yoke
     for (size_t i = 0; floats && i < count; i++)
         floats[i] = (float)(i % 61) - 30;
     const struct submission submission = {&step, .input = floats};
-    if (part_trace(&part, input, output) && floats && device_load(device, &part))
-        program = program_create(device, &part,
-                                 &(struct program_settings){.capacity = {rows, 1, {[REACH_ALL] = PAGES}}});
-    *timing = (struct timing){.cost = parts_cost(&part, 1)};
-    effort_add(&timing->effort, &timing->cost, &step, (size_t[REACHES]){0}, 0);
+    if (subgraph_trace(&part, input, output) && floats && device_load(device, &part))
+        program = program_create(
+            device, &part, &(struct program_settings){.capacity = {rows, 1, {[CACHE_GROUP_FULL] = PAGES}}});
+    *timing = (struct timing){.cost = subgraphs_cost(&part, 1)};
+    work_add(&timing->work, &timing->cost, &step, (size_t[CACHE_GROUPS]){0}, 0);
     bool ok = program && run_once(program, &submission);
     if (ok) {
         if (!is_gpu(device))
             program_observe(program, observe, timing);
-        size_t runs = 0;
+        size_t chunks = 0;
         double start = clock_now();
-        for (; ok && (runs == 0 || clock_now() < start + seconds); runs++)
+        for (; ok && (chunks == 0 || clock_now() < start + seconds); chunks++)
             ok = run_once(program, &submission);
-        timing->whole = (clock_now() - start) / (double)runs;
-        for (size_t work = 0; work < WORKS; work++)
-            timing->seconds[work] /= (double)runs;
+        timing->whole = (clock_now() - start) / (double)chunks;
+        for (size_t workload = 0; workload < WORKS; workload++)
+            timing->seconds[workload] /= (double)chunks;
     }
     program_free(program);
     free(floats);
-    part_free(&part);
+    subgraph_free(&part);
     return ok;
 }
 
@@ -189,10 +183,10 @@ static size_t layer_bytes(const struct format *format, size_t width)
 
 static double products_of(const struct timing *timing)
 {
-    return timing->effort.quantized_products + timing->effort.float_products - timing->effort.cache_products;
+    return timing->work.quantized_products + timing->work.float_products - timing->work.cache_products;
 }
 
-/* A matrix takes a time for its bytes and one for its products. One token and many give two equations. */
+/* A matrix takes a time for its bytes and one for its matmuls. One token and many give two equations. */
 static void solve(const struct timing *one, const struct timing *many, const struct timing *attending,
                   struct speeds *speeds)
 {
@@ -201,15 +195,15 @@ static void solve(const struct timing *one, const struct timing *many, const str
     double product = (together * PROMPT_ROWS - alone) / (PROMPT_ROWS - 1);
     product = product < together / 2 ? together / 2 : product > alone * 0.9 ? alone * 0.9 : product;
     speeds->quantized_products = speeds->float_products = 1 / product;
-    speeds->bandwidth = one->effort.read_bytes / ((alone - product) * products_of(one));
-    speeds->cache_products = attending->effort.cache_products / attending->seconds[WORK_ATTENTION];
+    speeds->bandwidth = one->work.read_bytes / ((alone - product) * products_of(one));
+    speeds->cache_products = attending->work.cache_products / attending->seconds[WORK_ATTENTION];
     speeds->items = many->seconds[WORK_ITEMS]
                         ? (double)(PROMPT_ROWS * many->cost.items) / many->seconds[WORK_ITEMS]
                         : speeds_from(speeds->bandwidth, 0).items;
 }
 
 static bool time_layers(struct device *device, struct graph *graph, const struct probe *probe,
-                        const struct format formats[2], struct machine_facts *machine)
+                        const struct format formats[2], struct machine_info *machine)
 {
     struct speeds *speeds = &machine->speeds;
     size_t width = smaller(round_up(larger(probe->width, 1), WIDTH_UNIT), MOST_WIDTH);
@@ -218,7 +212,7 @@ static bool time_layers(struct device *device, struct graph *graph, const struct
            kinds * layer_bytes(&formats[0], width) + layer_bytes(&formats[kinds - 1], width) > probe->bytes)
         width -= WIDTH_UNIT;
     yoke_array *input =
-        graph_record(graph, &(yoke_array){.operation = OP_ZEROS, .shape = SHAPE(ROWS, width)});
+        graph_record(graph, &(yoke_array){.operation = OP_ZEROS, .shape = SHAPE(DIM_TOKENS, width)});
     yoke_array *first = mlp(input, &formats[0]), *last = first, *attended = attend(first);
     yoke_array *other = kinds > 1 ? mlp(input, &formats[1]) : NULL;
     size_t left = probe->bytes - smaller(other ? layer_bytes(&formats[1], width) : 0, probe->bytes);
@@ -245,7 +239,7 @@ static bool time_layers(struct device *device, struct graph *graph, const struct
 }
 
 bool probe_run(const struct probe *probe, const struct device_settings *settings,
-               struct machine_facts *machine)
+               struct machine_info *machine)
 {
     struct format formats[2];
     struct graph *graph = graph_create();
@@ -278,16 +272,16 @@ static enum arrival receive_from_peer(struct link *link, struct buffer *message,
                                                                                                   : LOST;
 }
 
-bool probe_link(yoke_group *group, int peer, bool leads, double deadline, struct link_facts *link)
+bool probe_link(yoke_group *group, int peer, bool leads, double deadline, struct link_info *link)
 {
     struct pairing pairing = {{.send = send_to_peer, .receive = receive_from_peer}, group, peer};
     struct link_benchmark gauge;
-    if (!gauge_link(&pairing.link, leads, &gauge, deadline))
+    if (!link_benchmark_run(&pairing.link, leads, &gauge, deadline))
         return false;
     /* RDMA comes over cables between two machines, which work side by side. */
     int cabled = 0;
     for (int other = 0; other < yoke_group_size(group); other++)
         cabled += strncmp(yoke_group_link(group, other), "RDMA", 4) == 0;
-    *link = (struct link_facts){gauge.round_trip / 2, gauge.speed, cabled ? cabled : 1};
+    *link = (struct link_info){gauge.round_trip / 2, gauge.speed, cabled ? cabled : 1};
     return true;
 }

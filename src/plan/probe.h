@@ -19,7 +19,7 @@ void probe_resemble(struct probe *probe, const struct model *model);
 
 /* Sets the speeds and the times. Makes a device of its own, and so keeps no memory. */
 bool probe_run(const struct probe *probe, const struct device_settings *settings,
-               struct machine_facts *machine);
+               struct machine_info *machine);
 
 /* Both ranks call this, and one of them `leads`. No other messages may pass between them meanwhile. */
-bool probe_link(yoke_group *group, int peer, bool leads, double deadline, struct link_facts *link);
+bool probe_link(yoke_group *group, int peer, bool leads, double deadline, struct link_info *link);

@@ -29,7 +29,7 @@ static bool is_our_name(const char *name)
 }
 
 /* A page can make a name of its own lead here, but not an address. */
-bool guard_host(const struct server *server, const char *host)
+bool access_check_host(const struct server *server, const char *host)
 {
     if (!host)
         return true;
@@ -46,7 +46,7 @@ bool guard_host(const struct server *server, const char *host)
            failure("this server does not answer to the name %.80s; --allowed-hosts would add it", host);
 }
 
-bool guard_origin(const struct server *server, const char *origin, const char *host)
+bool access_check_origin(const struct server *server, const char *origin, const char *host)
 {
     const char *site = origin ? strstr(origin, "://") : NULL;
     return !origin || (site && host && strcasecmp(site + 3, host) == 0) ||
@@ -63,7 +63,7 @@ static bool is_key(const char *given, const char *key)
     return sodium_memcmp(hashes[0], hashes[1], sizeof *hashes) == 0;
 }
 
-bool guard_key(const struct server *server, const char *authorization, const char *api_key)
+bool access_check_key(const struct server *server, const char *authorization, const char *api_key)
 {
     static const char scheme[] = "Bearer ";
     const char *key = server->settings->api_key;

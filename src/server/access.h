@@ -5,10 +5,10 @@
 #include "server/service.h"
 
 /* Keeps out pages whose own names were made to lead here. */
-bool guard_host(const struct server *server, const char *host);
+bool access_check_host(const struct server *server, const char *host);
 
 /* Keeps out pages of other sites. */
-bool guard_origin(const struct server *server, const char *origin, const char *host);
+bool access_check_origin(const struct server *server, const char *origin, const char *host);
 
 /* Takes the key in OpenAI's way or in Anthropic's. */
-bool guard_key(const struct server *server, const char *authorization, const char *api_key);
+bool access_check_key(const struct server *server, const char *authorization, const char *api_key);

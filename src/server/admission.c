@@ -1,74 +1,75 @@
 #include "server/admission.h"
 
-/* What is left to give out. Prefills are counted for the tasks' first choices, and for all. */
+/* What is left to give out. Prefills are counted for the requests' first choices, and for all. */
 struct admission {
     struct admission_limits left;
     size_t first_prefills, prefills;
     bool complete;
 };
 
-static size_t first_unfinished(const struct yoke_request *task, size_t choice)
+static size_t first_unfinished(const struct yoke_request *request, size_t index)
 {
-    while (choice < order_choices(&task->order) && task->seats[choice].finished)
-        choice++;
-    return choice;
+    while (index < params_choices(&request->params) && request->choices[index].finished)
+        index++;
+    return index;
 }
 
-static void reset_task(struct admission *admission, struct yoke_request *task)
+static void reset_request(struct admission *admission, struct yoke_request *request)
 {
-    task->next_choice = first_unfinished(task, 0);
-    task->stalled = false;
-    for (size_t choice = task->next_choice; choice < order_choices(&task->order); choice++) {
-        struct choice *seat = &task->seats[choice];
-        bool prefills = seat->sequence && !seat->prompted;
-        admission->first_prefills += prefills && choice == task->next_choice;
+    request->next_choice = first_unfinished(request, 0);
+    request->stalled = false;
+    for (size_t index = request->next_choice; index < params_choices(&request->params); index++) {
+        struct choice *choice = &request->choices[index];
+        bool prefills = choice->sequence && !choice->prompted;
+        admission->first_prefills += prefills && index == request->next_choice;
         admission->prefills += prefills;
-        seat->admitted = false;
+        choice->admitted = false;
     }
 }
 
-/* A task's further choices never keep another task from its prefill. */
-static bool may_start(const struct admission *admission, const struct choice *seat, bool first)
+/* A request's further choices never keep another request from its prefill. */
+static bool may_start(const struct admission *admission, const struct choice *choice, bool first)
 {
-    size_t prefills = seat->prompted ? 0 : first ? admission->first_prefills : admission->prefills;
+    size_t prefills = choice->prompted ? 0 : first ? admission->first_prefills : admission->prefills;
     return prefills < admission->left.prefills;
 }
 
-static bool admit(struct admission *admission, struct choice *seat, bool first)
+static bool admit(struct admission *admission, struct choice *choice, bool first)
 {
     struct admission_limits *left = &admission->left;
-    if (!seat_fit(seat, left->context)) {
-        task_fail(seat->task, 503, NO_ROOM_LEFT);
+    if (!choice_fit(choice, left->context)) {
+        request_fail(choice->request, 503, NO_KV_MEMORY_LEFT);
         return false;
     }
-    size_t pages = divide_up(seat_reach(seat), PAGE_TOKENS);
-    if (!left->sequences || pages > left->pages || (!seat->sequence && !may_start(admission, seat, first)))
+    size_t pages = divide_up(choice_kv_tokens(choice), PAGE_TOKENS);
+    if (!left->sequences || pages > left->pages ||
+        (!choice->sequence && !may_start(admission, choice, first)))
         return admission->complete = false;
-    if (!seat->sequence && (seat->task->stalled || !seat_prepare(seat)))
+    if (!choice->sequence && (choice->request->stalled || !choice_prepare(choice)))
         return false;
     left->sequences--;
     left->pages -= pages;
-    bool prefills = !seat->sequence && !seat->prompted;
+    bool prefills = !choice->sequence && !choice->prompted;
     admission->first_prefills += prefills && first;
     admission->prefills += prefills;
     return true;
 }
 
-/* Each round takes one more choice from every task. */
-bool admission_decide(struct yoke_request *tasks, struct admission_limits limits)
+/* Each round takes one more choice from every request. */
+bool admission_decide(struct yoke_request *requests, struct admission_limits limits)
 {
     struct admission admission = {limits, .complete = true};
-    for (struct yoke_request *task = tasks; task; task = task->next)
-        reset_task(&admission, task);
+    for (struct yoke_request *request = requests; request; request = request->next)
+        reset_request(&admission, request);
     for (bool first = true, more = true; more; first = false) {
         more = false;
-        for (struct yoke_request *task = tasks; task; task = task->next) {
-            if (task->over || task->next_choice == order_choices(&task->order))
+        for (struct yoke_request *request = requests; request; request = request->next) {
+            if (request->over || request->next_choice == params_choices(&request->params))
                 continue;
-            struct choice *seat = &task->seats[task->next_choice];
-            task->next_choice = first_unfinished(task, task->next_choice + 1);
-            seat->admitted = admit(&admission, seat, first);
-            task->stalled |= !seat->admitted;
+            struct choice *choice = &request->choices[request->next_choice];
+            request->next_choice = first_unfinished(request, request->next_choice + 1);
+            choice->admitted = admit(&admission, choice, first);
+            request->stalled |= !choice->admitted;
             more = true;
         }
     }

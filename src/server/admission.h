@@ -9,6 +9,6 @@ struct admission_limits {
     size_t prefills; /* the most at once. With 0, nothing starts or resumes */
 };
 
-/* Sets `admitted` in every unfinished seat of the tasks, which are listed oldest first. Returns whether there
- * was room for all that are ready. A task that no longer fits the context fails. */
-bool admission_decide(struct yoke_request *tasks, struct admission_limits limits);
+/* Sets `admitted` in every unfinished choice of the requests, which are listed oldest first. Returns whether
+ * there was room for all that are ready. A request that no longer fits the context fails. */
+bool admission_decide(struct yoke_request *requests, struct admission_limits limits);

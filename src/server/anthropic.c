@@ -39,17 +39,17 @@ static bool add_block(json_t *messages, const char *role, const json_t *block, c
 {
     const char *type = type_of(block, "text");
     if (strcmp(type, "thinking") == 0)
-        return history_add_reasoning(messages, json_member(block, "thinking"));
+        return builder_add_reasoning(messages, json_member(block, "thinking"));
     if (strcmp(type, "tool_use") == 0)
         return field_needed(block, "name", JSON_STRING) &&
-               history_add_call(messages, json_member(block, "id"), json_member(block, "name"),
+               builder_add_call(messages, json_member(block, "id"), json_member(block, "name"),
                                 json_member(block, "input"));
     if (strcmp(type, "tool_result") == 0)
-        return history_add_result(messages, json_member(block, "tool_use_id"), json_member(block, "content"),
+        return builder_add_result(messages, json_member(block, "tool_use_id"), json_member(block, "content"),
                                   json_is_true(json_member(block, "is_error")), tools);
     json_t *text = content_text(block, strcmp(role, "assistant") == 0, tools);
     text = strcmp(role, "system") == 0 ? without_billing_line(text) : text;
-    bool ok = !text || history_add_text(messages, role, text, *continues);
+    bool ok = !text || builder_add_text(messages, role, text, *continues);
     *continues |= text != NULL;
     json_decref(text);
     return ok;
@@ -64,7 +64,7 @@ static bool add_content(json_t *messages, const char *role, const json_t *conten
         if (!add_block(messages, role, json_array_get(content, i), tools, &continues))
             return failure_within("content[%zu]", i);
     return json_array_size(content) || ((!content || json_is_array(content)) && strcmp(role, "user") != 0) ||
-           history_add_content(messages, role, content, tools);
+           builder_add_content(messages, role, content, tools);
 }
 
 static bool add_message(json_t *messages, const json_t *message, const json_t *tools)
@@ -136,25 +136,26 @@ static bool rewrite_options(json_t *body)
     return true;
 }
 
-static bool rewrite(struct order *order)
+static bool rewrite(struct params *params)
 {
-    return rewrite_tools(order->body) && tools_normalize(order) && rewrite_messages(order->body) &&
-           rewrite_options(order->body);
+    return rewrite_tools(params->body) && tools_normalize(params) && rewrite_messages(params->body) &&
+           rewrite_options(params->body);
 }
 
-static bool read_request(struct transaction *transaction, struct order *order)
+static bool read_request(struct response *response, struct params *params)
 {
-    return (json_member(order->body, "max_tokens") || failure("max_tokens is required")) && rewrite(order) &&
-           order_read_chat(order, transaction->server);
+    return (json_member(params->body, "max_tokens") || failure("max_tokens is required")) &&
+           rewrite(params) && params_read_chat(params, response->server);
 }
 
 json_t *count_message_tokens(struct server *server, json_t *body)
 {
-    struct order order = {.body = body, .context = INT32_MAX}; /* a count is asked for any length */
-    json_t *count = rewrite(&order) && order_rename_fields(body) && order_read_conversation(&order, server)
-                        ? json_pack("{s:I}", "input_tokens", (json_int_t)order.prompts->count)
-                        : NULL;
-    order_free(&order);
+    struct params params = {.body = body, .context = INT32_MAX}; /* a count is asked for any length */
+    json_t *count =
+        rewrite(&params) && params_rename_fields(body) && params_read_conversation(&params, server)
+            ? json_pack("{s:I}", "input_tokens", (json_int_t)params.prompts->count)
+            : NULL;
+    params_free(&params);
     return count;
 }
 
@@ -162,91 +163,92 @@ json_t *count_message_tokens(struct server *server, json_t *body)
  */
 static json_t *json_of_block(const struct content_block *block, bool filled)
 {
-    if (block->kind == PIECE_CALL)
+    if (block->kind == DELTA_CALL)
         return json_pack("{s:s, s:s+, s:O, s:o}", "type", "tool_use", "id", "toolu_", block->key, "name",
                          block->name, "input", filled ? block_arguments(block) : json_new_object());
     json_t *text = filled ? block_text(block) : json_of_text("");
-    return block->kind == PIECE_ANSWER
+    return block->kind == DELTA_ANSWER
                ? json_pack("{s:s, s:o}", "type", "text", "text", text)
                : json_pack("{s:s, s:o, s:s}", "type", "thinking", "thinking", text, "signature", "");
 }
 
 /* Here the input is only what was not cached. */
-static json_t *json_of_usage(const struct transaction *transaction)
+static json_t *json_of_usage(const struct response *response)
 {
-    struct usage_counts usage = transaction_usage(transaction);
+    struct usage_counts usage = response_usage(response);
     return json_pack("{s:I, s:i, s:I, s:I}", "input_tokens", usage.prompt - usage.cached,
                      "cache_creation_input_tokens", 0, "cache_read_input_tokens", usage.cached,
                      "output_tokens", usage.generated);
 }
 
-static json_t *json_of_ending(const struct transaction *transaction)
+static json_t *json_of_ending(const struct response *response)
 {
-    const struct choice_output *choice = transaction->choices;
-    const char *reason = !transaction->ended       ? NULL
-                         : choice->outcome.cut_off ? "max_tokens"
-                         : choice->outcome.stop    ? "stop_sequence"
-                         : choice->calls           ? "tool_use"
-                                                   : "end_turn";
-    return json_pack("{s:s?, s:O?}", "stop_reason", reason, "stop_sequence", choice->outcome.stop);
+    const struct choice_output *choice = response->choices;
+    const char *reason = !response->ended              ? NULL
+                         : choice->finish_info.cut_off ? "max_tokens"
+                         : choice->finish_info.stop    ? "stop_sequence"
+                         : choice->calls               ? "tool_use"
+                                                       : "end_turn";
+    return json_pack("{s:s?, s:O?}", "stop_reason", reason, "stop_sequence", choice->finish_info.stop);
 }
 
-static json_t *whole(struct transaction *transaction)
+static json_t *whole(struct response *response)
 {
     json_t *content = json_new_array();
-    for (size_t i = 0; i < transaction->choices->block_count; i++)
-        list_add(content, json_of_block(&transaction->choices->blocks[i], true));
+    for (size_t i = 0; i < response->choices->block_count; i++)
+        list_add(content, json_of_block(&response->choices->blocks[i], true));
     json_t *message =
-        json_pack("{s:s+, s:s, s:s, s:o, s:o, s:o}", "id", "msg_", transaction->key, "type", "message",
-                  "role", "assistant", "model", json_of_text(transaction->server->settings->name), "content",
-                  content, "usage", json_of_usage(transaction));
-    json_object_update_new(message, json_of_ending(transaction));
+        json_pack("{s:s+, s:s, s:s, s:o, s:o, s:o}", "id", "msg_", response->key, "type", "message", "role",
+                  "assistant", "model", json_of_text(response->server->settings->name), "content", content,
+                  "usage", json_of_usage(response));
+    json_object_update_new(message, json_of_ending(response));
     return message;
 }
 
 static json_t *json_of_change(struct choice_output *choice)
 {
-    static const char *const forms[][2] = {[PIECE_REASONING] = {"thinking_delta", "thinking"},
-                                           [PIECE_ANSWER] = {"text_delta", "text"},
-                                           [PIECE_CALL] = {"input_json_delta", "partial_json"}};
+    static const char *const forms[][2] = {[DELTA_REASONING] = {"thinking_delta", "thinking"},
+                                           [DELTA_ANSWER] = {"text_delta", "text"},
+                                           [DELTA_CALL] = {"input_json_delta", "partial_json"}};
     const char *const *form = forms[last_block(choice)->kind];
     return json_pack("{s:s, s:o}", "type", form[0], form[1], take_new_text(choice));
 }
 
-static json_t *event_of(struct transaction *transaction, enum moment moment, struct choice_output *choice)
+static json_t *event_of(struct response *response, enum stream_event stream_event,
+                        struct choice_output *choice)
 {
     json_int_t index = choice ? (json_int_t)choice->block_count - 1 : 0;
-    switch (moment) {
-    case MOMENT_BEGIN:
-        return json_pack("{s:s, s:o}", "type", "message_start", "message", whole(transaction));
-    case MOMENT_BLOCK_OPENS:
+    switch (stream_event) {
+    case STREAM_EVENT_BEGIN:
+        return json_pack("{s:s, s:o}", "type", "message_start", "message", whole(response));
+    case STREAM_EVENT_BLOCK_OPENS:
         return json_pack("{s:s, s:I, s:o}", "type", "content_block_start", "index", index, "content_block",
-                         json_of_block(last_block(transaction->choices), false));
-    case MOMENT_BLOCK_GROWS:
+                         json_of_block(last_block(response->choices), false));
+    case STREAM_EVENT_BLOCK_GROWS:
         return json_pack("{s:s, s:I, s:o}", "type", "content_block_delta", "index", index, "delta",
-                         json_of_change(transaction->choices));
-    case MOMENT_BLOCK_CLOSES:
+                         json_of_change(response->choices));
+    case STREAM_EVENT_BLOCK_CLOSES:
         return json_pack("{s:s, s:I}", "type", "content_block_stop", "index", index);
-    case MOMENT_CHOICE_ENDS:
-        return json_pack("{s:s, s:o, s:o}", "type", "message_delta", "delta", json_of_ending(transaction),
-                         "usage", json_of_usage(transaction));
-    case MOMENT_END:
+    case STREAM_EVENT_CHOICE_ENDS:
+        return json_pack("{s:s, s:o, s:o}", "type", "message_delta", "delta", json_of_ending(response),
+                         "usage", json_of_usage(response));
+    case STREAM_EVENT_END:
         return json_pack("{s:s}", "type", "message_stop");
-    case MOMENT_SILENCE: /* Claude Code does not take a ping for a sign of life */
-        return transaction->choices->block_count
-                   ? event_of(transaction, MOMENT_BLOCK_GROWS, transaction->choices)
+    case STREAM_EVENT_SILENCE: /* Claude Code does not take a ping for a sign of life */
+        return response->choices->block_count
+                   ? event_of(response, STREAM_EVENT_BLOCK_GROWS, response->choices)
                    : json_pack("{s:s, s:o, s:{s:i}}", "type", "message_delta", "delta",
-                               json_of_ending(transaction), "usage", "output_tokens", 0);
+                               json_of_ending(response), "usage", "output_tokens", 0);
     default:
-        return anthropic_error(transaction->status, NULL, error_message());
+        return anthropic_error(response->status, NULL, error_message());
     }
 }
 
-static void tell(struct transaction *transaction, enum moment moment, struct choice_output *choice)
+static void tell(struct response *response, enum stream_event stream_event, struct choice_output *choice)
 {
-    if (moment == MOMENT_SILENCE)
-        transaction_send(transaction, json_pack("{s:s}", "type", "ping"));
-    transaction_send(transaction, event_of(transaction, moment, choice));
+    if (stream_event == STREAM_EVENT_SILENCE)
+        response_send(response, json_pack("{s:s}", "type", "ping"));
+    response_send(response, event_of(response, stream_event, choice));
 }
 
-const struct dialect MESSAGES_DIALECT = {true, read_request, whole, tell, anthropic_error};
+const struct api_adapter MESSAGES_ADAPTER = {true, read_request, whole, tell, anthropic_error};

@@ -5,7 +5,7 @@
 
 #include "base/memory.h"
 #include "base/text.h"
-#include "text/reply/schema.h"
+#include "text/output_parser/schema.h"
 
 static void append_string(struct buffer *text, const json_t *string)
 {

@@ -33,7 +33,7 @@ struct http_server {
 };
 
 struct visit {
-    struct http_exchange request;
+    struct http_exchange exchange;
     size_t body_bytes;
     bool unread; /* whether it was refused before its body */
 };
@@ -43,69 +43,69 @@ static const char *header(struct MHD_Connection *connection, const char *name)
     return MHD_lookup_connection_value(connection, MHD_HEADER_KIND, name);
 }
 
-static void add_headers(struct MHD_Response *response, struct MHD_Connection *connection,
-                        const struct http_exchange *request)
+static void add_headers(struct MHD_Response *mhd_response, struct MHD_Connection *connection,
+                        const struct http_exchange *exchange)
 {
-    const struct transaction *transaction = &request->transaction;
+    const struct response *response = &exchange->response;
     const char *origin = header(connection, "Origin"),
                *asked = header(connection, "Access-Control-Request-Headers");
-    bool welcome = origin && transaction->status != 403,
-         busy = transaction->status == 429 || transaction->status == 503;
+    bool welcome = origin && response->status != 403,
+         busy = response->status == 429 || response->status == 503;
     const char *const headers[][2] = {
-        {"Content-Type", request->type},
+        {"Content-Type", exchange->type},
         {"Cache-Control", "no-store"},
         {"X-Content-Type-Options", "nosniff"},
         {"Content-Security-Policy",
          "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"},
         {"Retry-After", busy ? "1" : NULL},
-        {"WWW-Authenticate", transaction->status == 401 ? "Bearer" : NULL},
+        {"WWW-Authenticate", response->status == 401 ? "Bearer" : NULL},
         {"Allow",
-         transaction->status == 405 && request->route ? request->route->posted ? "POST" : "GET, HEAD" : NULL},
-        {"X-Accel-Buffering", transaction->joined ? "no" : NULL},
+         response->status == 405 && exchange->route ? exchange->route->posted ? "POST" : "GET, HEAD" : NULL},
+        {"X-Accel-Buffering", response->joined ? "no" : NULL},
         {"Access-Control-Allow-Origin", welcome ? origin : NULL},
-        {"Access-Control-Allow-Methods", welcome && request->preflight ? "GET, POST" : NULL},
-        {"Access-Control-Allow-Headers", welcome && request->preflight ? asked : NULL},
+        {"Access-Control-Allow-Methods", welcome && exchange->preflight ? "GET, POST" : NULL},
+        {"Access-Control-Allow-Headers", welcome && exchange->preflight ? asked : NULL},
     };
     for (size_t i = 0; i < COUNT_OF(headers); i++)
         if (headers[i][1])
-            MHD_add_response_header(response, headers[i][0], headers[i][1]);
+            MHD_add_response_header(mhd_response, headers[i][0], headers[i][1]);
 }
 
 static ssize_t read_output(void *context, uint64_t position, char *bytes, size_t capacity)
 {
     (void)position;
-    struct transaction *transaction = context;
-    size_t size = output_read(&transaction->output, bytes, capacity);
-    if (size == 0 && transaction->joined) {
-        transaction_await_events(transaction);
-        size = output_read(&transaction->output, bytes, capacity);
+    struct response *response = context;
+    size_t size = output_read(&response->output, bytes, capacity);
+    if (size == 0 && response->joined) {
+        response_await_events(response);
+        size = output_read(&response->output, bytes, capacity);
     }
     if (size > 0)
         return (ssize_t)size;
-    return transaction->output.text.failed ? MHD_CONTENT_READER_END_WITH_ERROR
-                                           : MHD_CONTENT_READER_END_OF_STREAM;
+    return response->output.text.failed ? MHD_CONTENT_READER_END_WITH_ERROR
+                                        : MHD_CONTENT_READER_END_OF_STREAM;
 }
 
 static enum MHD_Result respond(struct MHD_Connection *connection, struct visit *visit)
 {
-    struct http_exchange *request = &visit->request;
-    const struct output *output = &request->transaction.output;
-    bool streams = request->transaction.joined;
+    struct http_exchange *exchange = &visit->exchange;
+    const struct output *output = &exchange->response.output;
+    bool streams = exchange->response.joined;
     if (streams)
-        request->type = "text/event-stream; charset=utf-8";
-    struct MHD_Response *response =
+        exchange->type = "text/event-stream; charset=utf-8";
+    struct MHD_Response *mhd_response =
         streams || output->list_count
-            ? MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, 16 << 10, read_output,
-                                                &request->transaction, NULL)
+            ? MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, 16 << 10, read_output, &exchange->response,
+                                                NULL)
             : MHD_create_response_from_buffer(output->text.size, output->text.data, MHD_RESPMEM_PERSISTENT);
-    if (!response)
+    if (!mhd_response)
         return MHD_NO;
-    add_headers(response, connection, request);
+    add_headers(mhd_response, connection, exchange);
     /* The time that the answer took must not count as the client's, and turning the timeout off resets it. */
     MHD_set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT, 0);
     MHD_set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT, STALLED_SECONDS);
-    enum MHD_Result result = MHD_queue_response(connection, request->transaction.status, response);
-    MHD_destroy_response(response);
+    enum MHD_Result result = MHD_queue_response(connection, exchange->response.status, mhd_response);
+    MHD_destroy_response(mhd_response);
     return result;
 }
 
@@ -116,26 +116,29 @@ static int refuse_size(void)
 }
 
 /* Gives 0, or the status with which to refuse a request by its headers. */
-static int screen(struct MHD_Connection *connection, const struct http_exchange *request, const char *path,
+static int screen(struct MHD_Connection *connection, const struct http_exchange *exchange, const char *path,
                   const char *method)
 {
-    const struct server *server = request->transaction.server;
-    const struct route *route = request->route;
+    const struct server *server = exchange->response.server;
+    const struct route *route = exchange->route;
     const char *host = header(connection, "Host"), *length = header(connection, "Content-Length"),
                *encoding = header(connection, "Content-Encoding");
     /* The other guards are against pages of other sites, which have no key. A preflight never carries one. */
     const char *authorization = header(connection, "Authorization"), *key = header(connection, "x-api-key");
-    bool trusted = server->settings->api_key && (request->preflight || guard_key(server, authorization, key));
-    if (!trusted && (!guard_host(server, host) || !guard_origin(server, header(connection, "Origin"), host)))
+    bool trusted =
+        server->settings->api_key && (exchange->preflight || access_check_key(server, authorization, key));
+    if (!trusted && (!access_check_host(server, host) ||
+                     !access_check_origin(server, header(connection, "Origin"), host)))
         return 403;
-    if (!trusted && !(route && route->open) && !request->preflight && !guard_key(server, authorization, key))
+    if (!trusted && !(route && route->open) && !exchange->preflight &&
+        !access_check_key(server, authorization, key))
         return 401;
     if (!route) {
         error_set("there is no route %.200s", path);
         return 404;
     }
     bool gets = strcmp(method, "GET") == 0 || strcmp(method, "HEAD") == 0;
-    if (!request->preflight && !(route->posted ? strcmp(method, "POST") == 0 : gets)) {
+    if (!exchange->preflight && !(route->posted ? strcmp(method, "POST") == 0 : gets)) {
         error_set("%.200s takes %s, not %.20s", path, route->posted ? "POST" : "GET", method);
         return 405;
     }
@@ -145,11 +148,11 @@ static int screen(struct MHD_Connection *connection, const struct http_exchange 
     }
     if (length && strtoull(length, NULL, 10) > LARGEST_BODY)
         return refuse_size();
-    return request_await_model(request) ? 0 : 503;
+    return exchange_await_model(exchange) ? 0 : 503;
 }
 
-static enum MHD_Result begin_visit(struct http_server *http, struct MHD_Connection *connection, const char *path,
-                                   const char *method, void **state)
+static enum MHD_Result begin_visit(struct http_server *http, struct MHD_Connection *connection,
+                                   const char *path, const char *method, void **state)
 {
     struct visit *visit = *state = allocate(1, sizeof *visit);
     if (!visit)
@@ -157,33 +160,34 @@ static enum MHD_Result begin_visit(struct http_server *http, struct MHD_Connecti
     http->visits++;
     system_lower_priority();
     const struct route *route = route_for(path);
-    const struct dialect *usual = header(connection, "anthropic-version") ? &MESSAGES_DIALECT : &CHAT_DIALECT;
-    visit->request = (struct http_exchange){
+    const struct api_adapter *usual =
+        header(connection, "anthropic-version") ? &MESSAGES_ADAPTER : &CHAT_ADAPTER;
+    visit->exchange = (struct http_exchange){
         route, strcmp(method, "OPTIONS") == 0,
-        .transaction = {http->server, route && route->dialect ? route->dialect : usual,
-                        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd,
-                        .memory.pool = &http->server->batcher.request_memory, .status = STATUS_GONE}};
-    snprintf(visit->request.line, sizeof visit->request.line, "%.10s %s", method, path);
-    int status = screen(connection, &visit->request, path, method);
-    if (status == 0 && route && route->posted && !visit->request.preflight)
-        memory_tracker_enter(&visit->request.transaction.memory);
+        .response = {http->server, route && route->adapter ? route->adapter : usual,
+                     MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd,
+                     .memory.pool = &http->server->engine.request_memory, .status = STATUS_GONE}};
+    snprintf(visit->exchange.line, sizeof visit->exchange.line, "%.10s %s", method, path);
+    int status = screen(connection, &visit->exchange, path, method);
+    if (status == 0 && route && route->posted && !visit->exchange.preflight)
+        memory_tracker_enter(&visit->exchange.response.memory);
     if (status == 0)
         return MHD_YES;
     visit->unread = true;
-    request_refuse(&visit->request, status);
+    exchange_refuse(&visit->exchange, status);
     return respond(connection, visit);
 }
 
 /* A body that has begun can be refused only at its end. One that is absurd loses its connection. */
 static enum MHD_Result add_to_body(struct visit *visit, const char *data, size_t size)
 {
-    struct http_exchange *request = &visit->request;
+    struct http_exchange *exchange = &visit->exchange;
     visit->body_bytes += size;
-    bool wanted = request->route->posted && !request->preflight;
-    if (wanted && (visit->body_bytes > LARGEST_BODY || !buffer_append(&request->body, data, size))) {
-        buffer_free(&request->body);
-        request->body.failed = true;
-        memory_tracker_shrink(&request->transaction.memory);
+    bool wanted = exchange->route->posted && !exchange->preflight;
+    if (wanted && (visit->body_bytes > LARGEST_BODY || !buffer_append(&exchange->body, data, size))) {
+        buffer_free(&exchange->body);
+        exchange->body.failed = true;
+        memory_tracker_shrink(&exchange->response.memory);
     }
     return visit->body_bytes <= LONGEST_DISCARDED ? MHD_YES : MHD_NO;
 }
@@ -201,14 +205,14 @@ static enum MHD_Result handle(void *context, struct MHD_Connection *connection, 
     if (count)
         return add_to_body(visit, data, count);
     if (visit->body_bytes > LARGEST_BODY) {
-        visit->request.transaction.memory.refusal = MEMORY_GRANTED;
-        request_refuse(&visit->request, refuse_size());
-    } else if (visit->request.body.failed)
-        request_refuse(&visit->request, 503);
-    else if (visit->request.preflight)
-        visit->request.transaction.status = 204;
+        visit->exchange.response.memory.refusal = MEMORY_GRANTED;
+        exchange_refuse(&visit->exchange, refuse_size());
+    } else if (visit->exchange.body.failed)
+        exchange_refuse(&visit->exchange, 503);
+    else if (visit->exchange.preflight)
+        visit->exchange.response.status = 204;
     else
-        request_answer(&visit->request, path);
+        exchange_answer(&visit->exchange, path);
     return respond(connection, visit);
 }
 
@@ -232,11 +236,11 @@ static void end_visit(void *context, struct MHD_Connection *connection, void **s
     struct visit *visit = *state;
     if (!visit)
         return;
-    request_free(&visit->request);
+    exchange_free(&visit->exchange);
     memory_tracker_enter(NULL);
-    memory_tracker_close(&visit->request.transaction.memory);
+    memory_tracker_close(&visit->exchange.response.memory);
     if (visit->unread && how == MHD_REQUEST_TERMINATED_COMPLETED_OK)
-        discard_rest(visit->request.transaction.socket);
+        discard_rest(visit->exchange.response.socket);
     MHD_set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT, IDLE_SECONDS);
     http->visits--;
     deallocate(visit);
@@ -248,7 +252,7 @@ static enum MHD_Result accept_connection(void *context, const struct sockaddr *a
 {
     (void)address, (void)size;
     struct http_server *http = context;
-    size_t limit = http->server->batcher.request_memory.limit;
+    size_t limit = http->server->engine.request_memory.limit;
     return !limit || http->connections < larger(limit / 3 / CONNECTION_BYTES, FEWEST_CONNECTIONS) ? MHD_YES
                                                                                                   : MHD_NO;
 }
@@ -258,7 +262,7 @@ static void count_connection(void *context, struct MHD_Connection *connection, v
 {
     (void)connection, (void)state;
     struct http_server *http = context;
-    struct memory_pool *pool = &http->server->batcher.request_memory;
+    struct memory_pool *pool = &http->server->engine.request_memory;
     if (event == MHD_CONNECTION_NOTIFY_STARTED) {
         http->connections++;
         pool->reserved += CONNECTION_BYTES;

@@ -3,11 +3,11 @@
 #pragma once
 
 #include "base/json.h"
-#include "engine/generation.h"
+#include "engine/text_processor.h"
 
 /* Set the first two members, and zero the rest. */
 struct logprobs {
-    const struct text_processor *language;
+    const struct text_processor *text_processor;
     size_t alternatives;
     struct buffer tokens;
     size_t count;

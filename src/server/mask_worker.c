@@ -5,7 +5,7 @@
 static const double SLOW_SECONDS = 0.002;
 
 struct mask_worker {
-    struct yoke_request *task;
+    struct yoke_request *request;
     void (*on_done)(void *context);
     void *context;
     pthread_t thread;
@@ -16,11 +16,11 @@ struct mask_worker {
 };
 
 /* The matcher keeps the mask, for when the step asks for it. */
-static bool compute_mask(const struct order *order, const struct mask_job *job)
+static bool compute_mask(const struct params *params, const struct mask_job *job)
 {
     struct generation *generation = job->generation;
     if (!job->sample)
-        return (generation->matcher = matcher_create(order->grammar, order->lexicon)) &&
+        return (generation->matcher = matcher_create(params->grammar, params->token_trie)) &&
                matcher_allowed(generation->matcher);
     return generation_match(generation, job->sample) &&
            (generation_finish_after(generation, job->sample) || matcher_allowed(generation->matcher));
@@ -39,13 +39,13 @@ static struct mask_job *await_job(struct mask_worker *worker)
 static void *work(void *argument)
 {
     struct mask_worker *worker = argument;
-    struct yoke_request *task = worker->task;
+    struct yoke_request *request = worker->request;
     system_lower_priority();
-    memory_tracker_enter(task->memory);
+    memory_tracker_enter(request->memory);
     for (struct mask_job *job; (job = await_job(worker));) {
         double start = clock_now();
-        if (!task->over && !compute_mask(&task->order, job))
-            task_fail(task, 500, error_message());
+        if (!request->over && !compute_mask(&request->params, job))
+            request_fail(request, 500, error_message());
         pthread_mutex_lock(&worker->lock);
         worker->jobs = job->next;
         job->slow = clock_now() - start > SLOW_SECONDS;
@@ -64,12 +64,13 @@ static void free_worker(struct mask_worker *worker)
     deallocate(worker);
 }
 
-struct mask_worker *mask_worker_start(struct yoke_request *task, void (*on_done)(void *context), void *context)
+struct mask_worker *mask_worker_start(struct yoke_request *request, void (*on_done)(void *context),
+                                      void *context)
 {
     struct mask_worker *worker = allocate(1, sizeof *worker);
     if (!worker)
         return NULL;
-    *worker = (struct mask_worker){task, on_done, context, .lock = PTHREAD_MUTEX_INITIALIZER,
+    *worker = (struct mask_worker){request, on_done, context, .lock = PTHREAD_MUTEX_INITIALIZER,
                                    .changed = PTHREAD_COND_INITIALIZER};
     if (system_start_thread(&worker->thread, work, worker))
         return worker;

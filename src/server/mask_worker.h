@@ -1,8 +1,8 @@
-/* Computes the token masks of one task on a thread of its own. A grammar may take seconds over a mask, and no
- * step must wait for that. */
+/* Computes the token masks of one request on a thread of its own. A grammar may take seconds over a mask, and
+ * no step must wait for that. */
 #pragma once
 
-#include "engine/generation.h"
+#include "engine/text_processor.h"
 #include "server/request.h"
 
 /* A zeroed job is idle. While it is busy, the generation's matcher is the worker's. */
@@ -14,8 +14,9 @@ struct mask_job {
     struct mask_job *next;
 };
 
-/* `on_done` is called after each job, on the worker's thread. A job that fails has failed the task. */
-struct mask_worker *mask_worker_start(struct yoke_request *task, void (*on_done)(void *context), void *context);
+/* `on_done` is called after each job, on the worker's thread. A job that fails has failed the request. */
+struct mask_worker *mask_worker_start(struct yoke_request *request, void (*on_done)(void *context),
+                                      void *context);
 
 /* Waits for the job under way, and drops the others. Takes NULL too. */
 void mask_worker_stop(struct mask_worker *worker);

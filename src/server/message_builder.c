@@ -27,20 +27,20 @@ static bool extend(json_t *message, json_t *text)
            list_add(parts, json_pack("{s:O}", "text", text));
 }
 
-bool history_add_text(json_t *messages, const char *role, json_t *text, bool continues)
+bool builder_add_text(json_t *messages, const char *role, json_t *text, bool continues)
 {
     return extend(message_of(messages, role, continues || strcmp(role, "assistant") == 0), text);
 }
 
 /* Reasoning that follows anything starts another turn. */
-bool history_add_reasoning(json_t *messages, json_t *text)
+bool builder_add_reasoning(json_t *messages, json_t *text)
 {
     return json_string_length(text) == 0 ||
            json_object_set(message_of(messages, "assistant", false), "reasoning_content", text) == 0 ||
            failure("out of memory");
 }
 
-bool history_add_call(json_t *messages, json_t *id, json_t *name, json_t *arguments)
+bool builder_add_call(json_t *messages, json_t *id, json_t *name, json_t *arguments)
 {
     json_t *message = message_of(messages, "assistant", true);
     if (!json_member(message, "tool_calls"))
@@ -63,14 +63,14 @@ static bool extend_by_content(json_t *message, const json_t *content, const json
     return ok;
 }
 
-bool history_add_content(json_t *messages, const char *role, const json_t *content, const json_t *tools)
+bool builder_add_content(json_t *messages, const char *role, const json_t *content, const json_t *tools)
 {
     if (content && !json_is_string(content) && !json_is_array(content))
         return failure("content must be a string or an array");
     return extend_by_content(message_of(messages, role, strcmp(role, "assistant") == 0), content, tools);
 }
 
-bool history_add_result(json_t *messages, json_t *id, const json_t *output, bool failed, const json_t *tools)
+bool builder_add_result(json_t *messages, json_t *id, const json_t *output, bool failed, const json_t *tools)
 {
     json_t *message = message_of(messages, "tool", false), *warning = json_of_text("Error:");
     field_set(message, "tool_call_id", json_incref(id));

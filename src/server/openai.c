@@ -13,14 +13,14 @@ json_t *openai_error(int status, const char *code, const char *message)
                      "param", "code", code);
 }
 
-static bool is_chat(const struct transaction *transaction)
+static bool is_chat(const struct response *response)
 {
-    return transaction->dialect == &CHAT_DIALECT;
+    return response->adapter == &CHAT_ADAPTER;
 }
 
-static json_t *json_of_usage(const struct transaction *transaction)
+static json_t *json_of_usage(const struct response *response)
 {
-    struct usage_counts usage = transaction_usage(transaction);
+    struct usage_counts usage = response_usage(response);
     return json_pack("{s:I, s:I, s:I, s:{s:I}, s:{s:I}}", "prompt_tokens", usage.prompt, "completion_tokens",
                      usage.generated, "total_tokens", usage.prompt + usage.generated, "prompt_tokens_details",
                      "cached_tokens", usage.cached, "completion_tokens_details", "reasoning_tokens",
@@ -28,25 +28,24 @@ static json_t *json_of_usage(const struct transaction *transaction)
 }
 
 /* Takes `choices`, and `usage`, which may be NULL. */
-static json_t *envelope(const struct transaction *transaction, json_t *choices, json_t *usage)
+static json_t *envelope(const struct response *response, json_t *choices, json_t *usage)
 {
-    const char *object = !is_chat(transaction)              ? "text_completion"
-                         : transaction->task->order.streams ? "chat.completion.chunk"
-                                                            : "chat.completion";
-    return json_pack("{s:s+, s:s, s:I, s:o, s:s, s:o, s:o*}", "id",
-                     is_chat(transaction) ? "chatcmpl-" : "cmpl-", transaction->key, "object", object,
-                     "created", (json_int_t)transaction->created, "model",
-                     json_of_text(transaction->server->settings->name), "system_fingerprint",
+    const char *object = !is_chat(response)                  ? "text_completion"
+                         : response->request->params.streams ? "chat.completion.chunk"
+                                                             : "chat.completion";
+    return json_pack("{s:s+, s:s, s:I, s:o, s:s, s:o, s:o*}", "id", is_chat(response) ? "chatcmpl-" : "cmpl-",
+                     response->key, "object", object, "created", (json_int_t)response->created, "model",
+                     json_of_text(response->server->settings->name), "system_fingerprint",
                      "yoke-" YOKE_VERSION, "choices", choices, "usage", usage);
 }
 
 static const char *finish_reason(const struct choice_output *choice)
 {
-    return choice->outcome.cut_off ? "length" : choice->calls ? "tool_calls" : "stop";
+    return choice->finish_info.cut_off ? "length" : choice->calls ? "tool_calls" : "stop";
 }
 
 /* Completions have their logprobs in columns. mlx-lm gives the chat's form there too, so both are. */
-static json_t *take_new_logprobs(struct transaction *transaction, struct choice_output *choice)
+static json_t *take_new_logprobs(struct response *response, struct choice_output *choice)
 {
     static const char *const names[] = {[LOGPROBS_ENTRIES] = "content",
                                         [LOGPROBS_TOKENS] = "tokens",
@@ -54,27 +53,27 @@ static json_t *take_new_logprobs(struct transaction *transaction, struct choice_
                                         [LOGPROBS_ALTERNATIVES] = "top_logprobs",
                                         [LOGPROBS_OFFSETS] = "text_offset"};
     json_t *lists = json_new_object();
-    for (enum logprobs_list list = 0; list < (is_chat(transaction) ? 1 : COUNT_OF(names)); list++)
-        field_set(lists, names[list], new_logprobs(transaction, choice, list));
+    for (enum logprobs_list list = 0; list < (is_chat(response) ? 1 : COUNT_OF(names)); list++)
+        field_set(lists, names[list], new_logprobs(response, choice, list));
     choice->scores_told = choice->logprobs.count;
     return lists;
 }
 
 /* Takes `content`, which is a message, a change to one, or a text. */
-static json_t *json_of_choice(struct transaction *transaction, struct choice_output *choice, json_t *content,
+static json_t *json_of_choice(struct response *response, struct choice_output *choice, json_t *content,
                               bool ended)
 {
-    const struct order *order = &transaction->task->order;
-    bool scored = order->scored && (!order->streams || choice->scores_told < choice->logprobs.count);
-    json_t *logprobs = scored ? take_new_logprobs(transaction, choice) : NULL;
+    const struct params *params = &response->request->params;
+    bool scored = params->scored && (!params->streams || choice->scores_told < choice->logprobs.count);
+    json_t *logprobs = scored ? take_new_logprobs(response, choice) : NULL;
     return json_pack("{s:I, s:o, s:o?, s:s?}", "index", (json_int_t)choice->index,
-                     !is_chat(transaction) ? "text"
-                     : order->streams      ? "delta"
-                                           : "message",
+                     !is_chat(response) ? "text"
+                     : params->streams  ? "delta"
+                                        : "message",
                      content, "logprobs", logprobs, "finish_reason", ended ? finish_reason(choice) : NULL);
 }
 
-static json_t *joined_text(const struct choice_output *choice, enum piece_kind kind)
+static json_t *joined_text(const struct choice_output *choice, enum delta_kind kind)
 {
     struct buffer text = {0};
     for (size_t i = 0; i < choice->block_count; i++)
@@ -106,33 +105,33 @@ static json_t *with_reasoning(json_t *message, json_t *text)
 
 static json_t *json_of_message(const struct choice_output *choice)
 {
-    json_t *calls = choice->calls ? json_new_array() : NULL, *text = joined_text(choice, PIECE_ANSWER);
+    json_t *calls = choice->calls ? json_new_array() : NULL, *text = joined_text(choice, DELTA_ANSWER);
     for (size_t i = 0; i < choice->block_count; i++)
-        if (choice->blocks[i].kind == PIECE_CALL)
+        if (choice->blocks[i].kind == DELTA_CALL)
             list_add(calls, json_of_call(&choice->blocks[i], block_text(&choice->blocks[i]), true));
     json_t *message = json_pack("{s:s, s:O, s:o*}", "role", "assistant", "content",
                                 calls && !json_string_length(text) ? json_null() : text, "tool_calls", calls);
     json_decref(text);
-    return with_reasoning(message, joined_text(choice, PIECE_REASONING));
+    return with_reasoning(message, joined_text(choice, DELTA_REASONING));
 }
 
-static json_t *whole(struct transaction *transaction)
+static json_t *whole(struct response *response)
 {
     json_t *choices = json_new_array();
-    for (size_t i = 0; i < transaction->choice_count; i++) {
-        struct choice_output *choice = &transaction->choices[i];
-        json_t *content = is_chat(transaction) ? json_of_message(choice) : joined_text(choice, PIECE_ANSWER);
-        list_add(choices, json_of_choice(transaction, choice, content, true));
+    for (size_t i = 0; i < response->choice_count; i++) {
+        struct choice_output *choice = &response->choices[i];
+        json_t *content = is_chat(response) ? json_of_message(choice) : joined_text(choice, DELTA_ANSWER);
+        list_add(choices, json_of_choice(response, choice, content, true));
     }
-    return envelope(transaction, choices, json_of_usage(transaction));
+    return envelope(response, choices, json_of_usage(response));
 }
 
 static json_t *json_of_change(struct choice_output *choice)
 {
     struct content_block *block = last_block(choice);
-    if (block->kind == PIECE_REASONING)
+    if (block->kind == DELTA_REASONING)
         return with_reasoning(json_new_object(), take_new_text(choice));
-    if (block->kind == PIECE_ANSWER)
+    if (block->kind == DELTA_ANSWER)
         return json_pack("{s:o}", "content", take_new_text(choice));
     json_t *call = json_of_call(block, take_new_text(choice), !block->announced);
     block->announced = true;
@@ -140,41 +139,41 @@ static json_t *json_of_change(struct choice_output *choice)
     return json_pack("{s:[o]}", "tool_calls", call);
 }
 
-static void send_choice(struct transaction *transaction, struct choice_output *choice, json_t *content, bool ended)
+static void send_choice(struct response *response, struct choice_output *choice, json_t *content, bool ended)
 {
-    transaction_send(
-        transaction,
-        envelope(transaction, json_pack("[o]", json_of_choice(transaction, choice, content, ended)), NULL));
+    response_send(
+        response,
+        envelope(response, json_pack("[o]", json_of_choice(response, choice, content, ended)), NULL));
 }
 
-static void tell(struct transaction *transaction, enum moment moment, struct choice_output *choice)
+static void tell(struct response *response, enum stream_event stream_event, struct choice_output *choice)
 {
-    const json_t *options = json_member(transaction->task->order.body, "stream_options");
-    bool chat = is_chat(transaction);
-    for (size_t i = 0; moment == MOMENT_BEGIN && chat && i < transaction->choice_count; i++)
-        send_choice(transaction, &transaction->choices[i],
+    const json_t *options = json_member(response->request->params.body, "stream_options");
+    bool chat = is_chat(response);
+    for (size_t i = 0; stream_event == STREAM_EVENT_BEGIN && chat && i < response->choice_count; i++)
+        send_choice(response, &response->choices[i],
                     json_pack("{s:s, s:s}", "role", "assistant", "content", ""), false);
-    if (moment == MOMENT_BLOCK_GROWS)
-        send_choice(transaction, choice, chat ? json_of_change(choice) : take_new_text(choice), false);
-    if (moment == MOMENT_CHOICE_ENDS || moment == MOMENT_SILENCE)
-        send_choice(transaction, choice, chat ? json_new_object() : json_of_text(""), choice->ended);
-    if (moment == MOMENT_END && json_is_true(json_member(options, "include_usage")))
-        transaction_send(transaction, envelope(transaction, json_new_array(), json_of_usage(transaction)));
-    if (moment == MOMENT_FAILURE)
-        transaction_send(transaction, openai_error(transaction->status, NULL, error_message()));
-    if (moment == MOMENT_END || moment == MOMENT_FAILURE)
-        buffer_append_text(&transaction->output.text, "data: [DONE]\n\n");
+    if (stream_event == STREAM_EVENT_BLOCK_GROWS)
+        send_choice(response, choice, chat ? json_of_change(choice) : take_new_text(choice), false);
+    if (stream_event == STREAM_EVENT_CHOICE_ENDS || stream_event == STREAM_EVENT_SILENCE)
+        send_choice(response, choice, chat ? json_new_object() : json_of_text(""), choice->ended);
+    if (stream_event == STREAM_EVENT_END && json_is_true(json_member(options, "include_usage")))
+        response_send(response, envelope(response, json_new_array(), json_of_usage(response)));
+    if (stream_event == STREAM_EVENT_FAILURE)
+        response_send(response, openai_error(response->status, NULL, error_message()));
+    if (stream_event == STREAM_EVENT_END || stream_event == STREAM_EVENT_FAILURE)
+        buffer_append_text(&response->output.text, "data: [DONE]\n\n");
 }
 
-static bool read_chat(struct transaction *transaction, struct order *order)
+static bool read_chat(struct response *response, struct params *params)
 {
-    return order_read_chat(order, transaction->server);
+    return params_read_chat(params, response->server);
 }
 
-static bool read_completion(struct transaction *transaction, struct order *order)
+static bool read_completion(struct response *response, struct params *params)
 {
-    return order_read_completion(order, transaction->server);
+    return params_read_completion(params, response->server);
 }
 
-const struct dialect CHAT_DIALECT = {false, read_chat, whole, tell, openai_error};
-const struct dialect COMPLETION_DIALECT = {false, read_completion, whole, tell, openai_error};
+const struct api_adapter CHAT_ADAPTER = {false, read_chat, whole, tell, openai_error};
+const struct api_adapter COMPLETION_ADAPTER = {false, read_completion, whole, tell, openai_error};

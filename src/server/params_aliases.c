@@ -89,7 +89,7 @@ static void rename_thinking(json_t *body)
     set_default(json_member(body, "chat_template_kwargs"), "enable_thinking", thinks);
 }
 
-bool order_rename_fields(json_t *body)
+bool params_rename_fields(json_t *body)
 {
     static const char *const names[][2] = {{"repeat_penalty", "repetition_penalty"},
                                            {"repeat_last_n", "repetition_context_size"},

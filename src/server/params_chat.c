@@ -1,4 +1,4 @@
-/* The part of an order that is about a conversation. */
+/* The part of a request that is about a conversation. */
 #include "server/content.h"
 #include "server/service.h"
 #include "server/tools.h"
@@ -42,9 +42,9 @@ static void simplify_message(json_t *message, const json_t *tools)
     }
 }
 
-static bool settle_variables(struct order *order, const struct server *server)
+static bool settle_variables(struct params *params, const struct server *server)
 {
-    json_t *body = order->body;
+    json_t *body = params->body;
     if (!field_is(body, "chat_template_kwargs", JSON_OBJECT) ||
         !field_is(body, "role_mapping", JSON_OBJECT) || !field_is(body, "reasoning_effort", JSON_STRING))
         return false;
@@ -53,10 +53,10 @@ static bool settle_variables(struct order *order, const struct server *server)
         field_set(variables, "reasoning_effort", NULL);
     if (json_member(body, "role_mapping"))
         json_object_set(variables, "role_mapping", json_member(body, "role_mapping"));
-    if (order->form.schema && !order->form.bare) /* Muse's template tells the model of it */
+    if (params->form.schema && !params->form.bare) /* Muse's template tells the model of it */
         field_set(
             variables, "response_format",
-            json_pack("{s:s, s:{s:O}}", "type", "json_schema", "json_schema", "schema", order->form.schema));
+            json_pack("{s:s, s:{s:O}}", "type", "json_schema", "json_schema", "schema", params->form.schema));
     json_object_update(variables, json_member(body, "chat_template_kwargs"));
     if (!json_member(variables, "thinking")) /* DeepSeek's name for it */
         field_set(variables, "thinking", json_incref(json_member(variables, "enable_thinking")));
@@ -66,56 +66,56 @@ static bool settle_variables(struct order *order, const struct server *server)
 
 /* Each template knows only some efforts, and clients send whichever they like. One that is refused gives way
  * to the nearest that is not, the higher of two. */
-static bool render(struct order *order, const struct chat_template *chat)
+static bool render(struct params *params, const struct chat_template *chat)
 {
     static const char *const efforts[] = {"none", "minimal", "low", "medium", "high", "xhigh", "max"};
-    if (conversation_render(chat, order->body, &order->text))
+    if (conversation_render(chat, params->body, &params->text))
         return true;
     char refusal[ERROR_CAPACITY];
     error_copy(refusal);
     size_t wanted = 0;
-    while (wanted < COUNT_OF(efforts) && !json_text_is(order->body, "reasoning_effort", efforts[wanted]))
+    while (wanted < COUNT_OF(efforts) && !json_text_is(params->body, "reasoning_effort", efforts[wanted]))
         wanted++;
     for (size_t turn = 2; wanted < COUNT_OF(efforts) && turn < 2 * COUNT_OF(efforts); turn++) {
         size_t other = turn % 2 ? wanted - turn / 2 : wanted + turn / 2;
         if (other == 0 || other >= COUNT_OF(efforts))
             continue;
-        field_set(order->body, "reasoning_effort", json_of_text(efforts[other]));
-        if (conversation_render(chat, order->body, &order->text))
+        field_set(params->body, "reasoning_effort", json_of_text(efforts[other]));
+        if (conversation_render(chat, params->body, &params->text))
             return true;
     }
     return failure("%s", refusal);
 }
 
-bool order_read_conversation(struct order *order, const struct server *server)
+bool params_read_conversation(struct params *params, const struct server *server)
 {
-    json_t *body = order->body;
-    if (!tools_normalize(order) || !field_needed(body, "messages", JSON_ARRAY) || !order_read_format(order) ||
-        !settle_variables(order, server))
+    json_t *body = params->body;
+    if (!tools_normalize(params) || !field_needed(body, "messages", JSON_ARRAY) ||
+        !params_read_format(params) || !settle_variables(params, server))
         return false;
     json_t *tools = json_incref(json_member(body, "tools"));
     for (size_t i = 0; i < json_array_size(json_member(body, "messages")); i++)
         simplify_message(json_array_get(json_member(body, "messages"), i), tools);
     field_set(body, "tools", tools_for_prompt(tools));
-    bool rendered = render(order, server->language->chat);
+    bool rendered = render(params, server->text_processor->chat);
     field_set(body, "tools", tools);
-    return rendered && order_make_prompts(order, 1) &&
-           order_encode_prompt(order, server->language, order->text.data, order->text.size, TEXT_RENDERED,
-                               order->prompts);
+    return rendered && params_make_prompts(params, 1) &&
+           params_encode_prompt(params, server->text_processor, params->text.data, params->text.size,
+                                TEXT_RENDERED, params->prompts);
 }
 
-static bool read_budget(struct order *order, const struct text_processor *language)
+static bool read_budget(struct params *params, const struct text_processor *text_processor)
 {
-    const char *end = syntax_reasoning_end(order->form.syntax);
-    return !json_member(order->body, "thinking_token_budget") ||
-           (field_count(order->body, "thinking_token_budget", -1, INT32_MAX, &order->reasoning_budget) &&
-            language_encode(language, end, strlen(end), TEXT_FRAGMENT, &order->conclusion));
+    const char *end = tool_format_reasoning_end(params->form.tool_format);
+    return !json_member(params->body, "thinking_token_budget") ||
+           (field_count(params->body, "thinking_token_budget", -1, INT32_MAX, &params->reasoning_budget) &&
+            text_processor_encode(text_processor, end, strlen(end), TEXT_FRAGMENT, &params->conclusion));
 }
 
-bool order_read_chat(struct order *order, struct server *server)
+bool params_read_chat(struct params *params, struct server *server)
 {
-    order->form.syntax = server->syntax;
-    return order_read_settings(order, server) && field_truth(order->body, "logprobs", &order->scored) &&
-           order_read_conversation(order, server) && tools_read_choice(order) &&
-           read_budget(order, server->language) && order_finish(order, server);
+    params->form.tool_format = server->tool_format;
+    return params_read_settings(params, server) && field_truth(params->body, "logprobs", &params->scored) &&
+           params_read_conversation(params, server) && tools_read_choice(params) &&
+           read_budget(params, server->text_processor) && params_finish(params, server);
 }

@@ -8,102 +8,103 @@
 #include "base/memory.h"
 #include "comm/stream.h"
 
-/* News takes more memory than the reply that is made of it. */
+/* Event takes more memory than the reply that is made of it. */
 enum { UNCOLLECTED_BYTES = 64 << 10 };
 
-struct yoke_request *task_create(json_t *body, struct memory_tracker *memory)
+struct yoke_request *request_create(json_t *body, struct memory_tracker *memory)
 {
-    struct yoke_request *task = allocate(1, sizeof *task);
-    if (!task) {
+    struct yoke_request *request = allocate(1, sizeof *request);
+    if (!request) {
         json_decref(body);
         return NULL;
     }
-    *task = (struct yoke_request){
-        .order.body = body, .memory = memory, .bell = {-1, -1}, .lock = PTHREAD_MUTEX_INITIALIZER};
-    if (pipe(task->bell) == 0)
-        return task;
+    *request = (struct yoke_request){
+        .params.body = body, .memory = memory, .bell = {-1, -1}, .lock = PTHREAD_MUTEX_INITIALIZER};
+    if (pipe(request->bell) == 0)
+        return request;
     error_set_system("cannot open a pipe");
-    task_free(task);
+    request_free(request);
     return NULL;
 }
 
-void task_free(struct yoke_request *task)
+void request_free(struct yoke_request *request)
 {
-    if (!task)
+    if (!request)
         return;
-    order_free(&task->order);
-    stream_close(&task->bell[0]);
-    stream_close(&task->bell[1]);
-    pthread_mutex_destroy(&task->lock);
-    buffer_free(&task->news);
-    deallocate(task);
+    params_free(&request->params);
+    stream_close(&request->bell[0]);
+    stream_close(&request->bell[1]);
+    pthread_mutex_destroy(&request->lock);
+    buffer_free(&request->event);
+    deallocate(request);
 }
 
 /* The pipe never holds more than one byte, so neither end can block. */
-static void ring(struct yoke_request *task)
+static void ring(struct yoke_request *request)
 {
-    task->rung = task->rung || write(task->bell[1], "", 1) == 1;
+    request->rung = request->rung || write(request->bell[1], "", 1) == 1;
 }
 
-/* News is followed by what it points to: scores, or a text and a name, each with its NUL. */
-static size_t tail_size(const struct news *news, const char *name)
+/* Event is followed by what it points to: scores, or a text and a name, each with its NUL. */
+static size_t tail_size(const struct event *event, const char *name)
 {
-    return round_up(news->score_count * sizeof *news->scores + news->piece.size + strlen(name) + 2,
+    return round_up(event->score_count * sizeof *event->scores + event->piece.size + strlen(name) + 2,
                     sizeof(size_t));
 }
 
-bool task_post(struct yoke_request *task, const struct news *news)
+bool request_post(struct yoke_request *request, const struct event *event)
 {
-    const char *name = news->piece.name ? news->piece.name : "";
-    size_t size = sizeof *news + tail_size(news, name);
-    pthread_mutex_lock(&task->lock);
-    struct news *copy = buffer_extend(&task->news, size);
+    const char *name = event->piece.name ? event->piece.name : "";
+    size_t size = sizeof *event + tail_size(event, name);
+    pthread_mutex_lock(&request->lock);
+    struct event *copy = buffer_extend(&request->event, size);
     if (copy) {
-        char *tail = (char *)((struct news *)memset(copy, 0, size) + 1);
-        *copy = *news;
-        if (news->kind == NEWS_SCORES)
-            memcpy(tail, news->scores, news->score_count * sizeof *news->scores);
-        if (news->kind == NEWS_PIECE)
-            memcpy((char *)memcpy(tail, news->piece.text, news->piece.size) + news->piece.size + 1, name,
+        char *tail = (char *)((struct event *)memset(copy, 0, size) + 1);
+        *copy = *event;
+        if (event->kind == EVENT_SCORES)
+            memcpy(tail, event->scores, event->score_count * sizeof *event->scores);
+        if (event->kind == EVENT_PIECE)
+            memcpy((char *)memcpy(tail, event->piece.text, event->piece.size) + event->piece.size + 1, name,
                    strlen(name) + 1);
-        if (task->order.streams || news->kind == NEWS_OUTCOME || task->news.size > UNCOLLECTED_BYTES)
-            ring(task);
+        if (request->params.streams || event->kind == EVENT_FINISH_INFO ||
+            request->event.size > UNCOLLECTED_BYTES)
+            ring(request);
     }
-    pthread_mutex_unlock(&task->lock);
+    pthread_mutex_unlock(&request->lock);
     return copy;
 }
 
-void task_fail(struct yoke_request *task, int status, const char *message)
+void request_fail(struct yoke_request *request, int status, const char *message)
 {
-    pthread_mutex_lock(&task->lock);
-    if (!task->fault.status) {
-        task->fault.status = status;
-        snprintf(task->fault.message, sizeof task->fault.message, "%s", message);
+    pthread_mutex_lock(&request->lock);
+    if (!request->fault.status) {
+        request->fault.status = status;
+        snprintf(request->fault.message, sizeof request->fault.message, "%s", message);
     }
-    task->over = true;
-    ring(task);
-    pthread_mutex_unlock(&task->lock);
+    request->over = true;
+    ring(request);
+    pthread_mutex_unlock(&request->lock);
 }
 
-bool task_collect(struct yoke_request *task, news_reader *reader, void *context, int *status)
+bool request_collect(struct yoke_request *request, event_reader *reader, void *context, int *status)
 {
-    pthread_mutex_lock(&task->lock);
-    struct buffer posted = task->news;
-    task->news = (struct buffer){0};
-    task->rung = task->rung && read(task->bell[0], &(char){0}, 1) != 1;
-    int fault = task->fault.status;
-    pthread_mutex_unlock(&task->lock);
+    pthread_mutex_lock(&request->lock);
+    struct buffer posted = request->event;
+    request->event = (struct buffer){0};
+    request->rung = request->rung && read(request->bell[0], &(char){0}, 1) != 1;
+    int fault = request->fault.status;
+    pthread_mutex_unlock(&request->lock);
 
     bool ok = true;
     for (size_t at = 0; ok && at < posted.size;) {
-        struct news *news = (struct news *)(posted.data + at);
-        news->scores = (const struct score *)(news + 1);
-        news->piece.text = (const char *)(news + 1);
-        news->piece.name = news->kind == NEWS_PIECE ? news->piece.text + news->piece.size + 1 : "";
-        at += sizeof *news + tail_size(news, news->piece.name);
-        ok = reader(context, news);
+        struct event *event = (struct event *)(posted.data + at);
+        event->scores = (const struct score *)(event + 1);
+        event->piece.text = (const char *)(event + 1);
+        event->piece.name = event->kind == EVENT_PIECE ? event->piece.text + event->piece.size + 1 : "";
+        at += sizeof *event + tail_size(event, event->piece.name);
+        ok = reader(context, event);
     }
     buffer_free(&posted);
     *status = fault ? fault : ok ? *status : 500;
-    return fault ? failure("%s", task->fault.message) : ok;
+    return fault ? failure("%s", request->fault.message) : ok;
 }

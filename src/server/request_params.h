@@ -1,13 +1,13 @@
 /* What a request asks of the model, in the same form for every API. */
 #pragma once
 
-#include "engine/generation.h"
-#include "text/reply.h"
+#include "engine/text_processor.h"
+#include "text/output_parser.h"
 
 enum { MOST_CHOICES = 128 };
 
 /* A zeroed order is empty. */
-struct order {
+struct params {
     json_t *body;           /* owns all JSON that the rest points to */
     struct tokens *prompts; /* each gets `copies` choices */
     size_t prompt_count, copies;
@@ -33,38 +33,38 @@ struct order {
     size_t reasoning_budget; /* in tokens, after which come those of `conclusion` */
     struct tokens conclusion;
     struct grammar *grammar; /* or NULL */
-    const struct lexicon *lexicon;
+    const struct token_trie *token_trie;
 };
 
-static inline size_t order_choices(const struct order *order)
+static inline size_t params_choices(const struct params *params)
 {
-    return order->prompt_count * order->copies;
+    return params->prompt_count * params->copies;
 }
 
 struct server;
 
-/* These fill an order from its body: one with OpenAI's fields for a chat, or for a completion. */
-bool order_read_chat(struct order *order, struct server *server);
-bool order_read_completion(struct order *order, struct server *server);
+/* These fill a request from its body: one with OpenAI's fields for a chat, or for a completion. */
+bool params_read_chat(struct params *params, struct server *server);
+bool params_read_completion(struct params *params, struct server *server);
 
 /* Moves the fields of llama.cpp, vLLM and others to the names that the rest reads. */
-bool order_rename_fields(json_t *body);
+bool params_rename_fields(json_t *body);
 
 /* The part of the first that gives the prompt. */
-bool order_read_conversation(struct order *order, const struct server *server);
+bool params_read_conversation(struct params *params, const struct server *server);
 
 /* Appends those of a list, which may be NULL. */
-bool order_read_token_ids(const json_t *list, const char *name, size_t vocabulary, struct tokens *tokens);
+bool params_read_token_ids(const json_t *list, const char *name, size_t vocabulary, struct tokens *tokens);
 
 /* Appends the tokens of a prompt. */
-bool order_encode_prompt(struct order *order, const struct text_processor *language, const char *text, size_t size,
-                         enum text_form form, struct tokens *tokens);
+bool params_encode_prompt(struct params *params, const struct text_processor *text_processor,
+                          const char *text, size_t size, enum text_form form, struct tokens *tokens);
 
 /* The parts that both share: how tokens are chosen, the answer's schema, room for prompts, and the grammar.
  */
-bool order_read_settings(struct order *order, const struct server *server);
-bool order_read_format(struct order *order);
-bool order_make_prompts(struct order *order, size_t count);
-bool order_finish(struct order *order, struct server *server);
+bool params_read_settings(struct params *params, const struct server *server);
+bool params_read_format(struct params *params);
+bool params_make_prompts(struct params *params, size_t count);
+bool params_finish(struct params *params, struct server *server);
 
-void order_free(struct order *order);
+void params_free(struct params *params);

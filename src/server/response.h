@@ -1,5 +1,5 @@
-/* One request to the model and its reply, on its connection's thread. It gathers a task's news into choices,
- * which a dialect writes in its API's form: whole at the end, or as events while they grow. */
+/* One request to the model and its reply, on its connection's thread. It gathers a request's event into
+ * choices, which an API adapter writes in its API's form: whole at the end, or as events while they grow. */
 #pragma once
 
 #include "server/output.h"
@@ -10,9 +10,9 @@ enum { ID_CAPACITY = 40 };
 /* As nginx logs a client that left. */
 enum { STATUS_GONE = 499 };
 
-/* A stretch of reasoning or of the answer, or one call. */
+/* A range of reasoning or of the answer, or one call. */
 struct content_block {
-    enum piece_kind kind;
+    enum delta_kind kind;
     struct buffer text;
     size_t told;                   /* bytes of it that were sent */
     size_t first_score, end_score; /* of the choice's, those of its tokens */
@@ -34,49 +34,49 @@ struct choice_output {
     bool streaming_call, ended;
     struct logprobs logprobs;
     size_t scores_told;
-    struct finish_info outcome;
+    struct finish_info finish_info;
 };
 
 /* What a stream tells of. The three for blocks concern the choice's last. */
-enum moment {
-    MOMENT_BEGIN,
-    MOMENT_BLOCK_OPENS,
-    MOMENT_BLOCK_GROWS,
-    MOMENT_BLOCK_CLOSES,
-    MOMENT_CHOICE_ENDS,
-    MOMENT_END,
-    MOMENT_SILENCE, /* which needs a real event, since clients do not count comments */
-    MOMENT_FAILURE, /* with the thread's error message */
+enum stream_event {
+    STREAM_EVENT_BEGIN,
+    STREAM_EVENT_BLOCK_OPENS,
+    STREAM_EVENT_BLOCK_GROWS,
+    STREAM_EVENT_BLOCK_CLOSES,
+    STREAM_EVENT_CHOICE_ENDS,
+    STREAM_EVENT_END,
+    STREAM_EVENT_SILENCE, /* which needs a real event, since clients do not count comments */
+    STREAM_EVENT_FAILURE, /* with the thread's error message */
 };
 
-struct transaction;
+struct response;
 
-struct dialect {
+struct api_adapter {
     bool names_events;
-    bool (*read)(struct transaction *transaction, struct order *order);
-    json_t *(*whole)(struct transaction *transaction);
-    void (*tell)(struct transaction *transaction, enum moment moment,
-                 struct choice_output *choice);                                  /* which may be NULL */
+    bool (*read)(struct response *response, struct params *params);
+    json_t *(*whole)(struct response *response);
+    void (*tell)(struct response *response, enum stream_event stream_event,
+                 struct choice_output *choice);                          /* which may be NULL */
     json_t *(*error)(int status, const char *code, const char *message); /* `code` may be NULL */
 };
 
-extern const struct dialect CHAT_DIALECT, COMPLETION_DIALECT, RESPONSES_DIALECT, MESSAGES_DIALECT;
+extern const struct api_adapter CHAT_ADAPTER, COMPLETION_ADAPTER, RESPONSES_ADAPTER, MESSAGES_ADAPTER;
 
 /* Anthropic's count_tokens, which asks nothing of the model. Takes the reference to `body`. */
 json_t *count_message_tokens(struct server *server, json_t *body);
 
-/* Of three dialects. */
+/* Of three API adapters. */
 json_t *openai_error(int status, const char *code, const char *message);
 
 /* Set the first three members and the pool, and zero the rest. */
-struct transaction {
+struct response {
     struct server *server;
-    const struct dialect *dialect;
+    const struct api_adapter *adapter;
     int socket;
     struct memory_tracker memory; /* which the connection's thread has entered */
 
-    struct yoke_request *task;
-    json_t *settings; /* what a dialect keeps of the request */
+    struct yoke_request *request;
+    json_t *settings; /* what an API adapter keeps of the request */
     char key[ID_CAPACITY];
     int64_t created;
     struct choice_output *choices;
@@ -90,28 +90,28 @@ struct transaction {
 };
 
 /* Takes the reference to `body`, and queues what it asks for. */
-bool transaction_begin(struct transaction *transaction, json_t *body);
+bool response_begin(struct response *response, json_t *body);
 
 /* Waits for the whole reply. */
-json_t *transaction_await(struct transaction *transaction);
+json_t *response_await(struct response *response);
 
 /* Waits until the output has events, or the stream is `over`. */
-void transaction_await_events(struct transaction *transaction);
+void response_await_events(struct response *response);
 
 /* Keeps the thread's error as the cause. If that was its memory tracker, the status and the message then say
  * so. */
-void transaction_note_failure(struct transaction *transaction);
+void response_note_failure(struct response *response);
 
-void transaction_free(struct transaction *transaction);
+void response_free(struct response *response);
 
-/* For dialects. This one takes the reference to `event`. */
-void transaction_send(struct transaction *transaction, json_t *event);
+/* For API adapters. This one takes the reference to `event`. */
+void response_send(struct response *response, json_t *event);
 
 struct usage_counts {
     json_int_t prompt, cached, generated, reasoning;
 };
 
-struct usage_counts transaction_usage(const struct transaction *transaction);
+struct usage_counts response_usage(const struct response *response);
 
 static inline struct content_block *last_block(const struct choice_output *choice)
 {
@@ -127,4 +127,4 @@ json_t *block_text(const struct content_block *block);
 json_t *take_new_text(struct choice_output *choice);
 
 /* A placeholder for the logprobs that were not told yet. */
-json_t *new_logprobs(struct transaction *transaction, const struct choice_output *choice, enum logprobs_list list);
+json_t *new_logprobs(struct response *response, const struct choice_output *choice, enum logprobs_list list);

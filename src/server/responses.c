@@ -17,7 +17,7 @@ static bool add_reasoning(json_t *messages, const json_t *item)
             buffer_append(&text, json_string_value(part), json_string_length(part));
     }
     json_t *string = json_of_bytes(text.data, text.size);
-    bool ok = !text.failed && history_add_reasoning(messages, string);
+    bool ok = !text.failed && builder_add_reasoning(messages, string);
     json_decref(string);
     buffer_free(&text);
     return ok;
@@ -35,7 +35,7 @@ static bool add_call(json_t *messages, const json_t *item, json_t *arguments)
     bool searches = json_text_is(item, "type", "tool_search_call");
     json_t *name = searches ? json_of_text(TOOL_SEARCH) : full_name(json_text(item, "namespace"), item);
     bool ok = (searches || field_needed(item, "name", JSON_STRING)) &&
-              history_add_call(messages, json_member(item, "call_id"), name, arguments);
+              builder_add_call(messages, json_member(item, "call_id"), name, arguments);
     json_decref(name);
     json_decref(arguments);
     return ok;
@@ -52,7 +52,7 @@ static bool add_found_tools(json_t *messages, const json_t *item, const json_t *
             list_add(lines, content_of_found_tool(tools, tools_name(json_array_get(found, i))));
     if (json_array_size(lines) == 0)
         list_add(lines, json_of_text("No tool was found."));
-    ok = ok && history_add_result(messages, json_member(item, "call_id"), lines, false, tools);
+    ok = ok && builder_add_result(messages, json_member(item, "call_id"), lines, false, tools);
     json_decref(found);
     json_decref(lines);
     return ok;
@@ -64,7 +64,7 @@ static bool add_item(json_t *messages, const json_t *item, const json_t *tools)
     const char *type = type_of(item, "message");
     if (strcmp(type, "message") == 0)
         return field_needed(item, "role", JSON_STRING) &&
-               history_add_content(messages, json_text(item, "role"), json_member(item, "content"), tools);
+               builder_add_content(messages, json_text(item, "role"), json_member(item, "content"), tools);
     if (strcmp(type, "reasoning") == 0)
         return add_reasoning(messages, item);
     if (strcmp(type, "function_call") == 0 || strcmp(type, "tool_search_call") == 0)
@@ -72,7 +72,7 @@ static bool add_item(json_t *messages, const json_t *item, const json_t *tools)
     if (strcmp(type, "custom_tool_call") == 0)
         return add_call(messages, item, json_pack("{s:O*}", CUSTOM_INPUT, json_member(item, "input")));
     if (strcmp(type, "function_call_output") == 0 || strcmp(type, "custom_tool_call_output") == 0)
-        return history_add_result(messages, json_member(item, "call_id"), json_member(item, "output"), false,
+        return builder_add_result(messages, json_member(item, "call_id"), json_member(item, "output"), false,
                                   tools);
     return strcmp(type, "tool_search_output") != 0 || add_found_tools(messages, item, tools);
 }
@@ -82,9 +82,9 @@ static bool rewrite_input(json_t *body)
     json_t *input = json_member(body, "input"), *instructions = json_member(body, "instructions"),
            *messages = json_new_array();
     bool ok = field_is(body, "instructions", JSON_STRING) &&
-              (!instructions || history_add_text(messages, "system", instructions, false)) &&
+              (!instructions || builder_add_text(messages, "system", instructions, false)) &&
               (json_is_string(input)
-                   ? history_add_text(messages, "user", input, false)
+                   ? builder_add_text(messages, "user", input, false)
                    : json_array_size(input) || failure("input is required, as a string or items"));
     for (size_t i = 0; ok && i < json_array_size(input); i++)
         ok = add_item(messages, json_array_get(input, i), json_member(body, "tools")) ||
@@ -194,55 +194,55 @@ static json_t *copy_settings(const json_t *body, const struct sampling *usual)
     return settings;
 }
 
-static bool read_request(struct transaction *transaction, struct order *order)
+static bool read_request(struct response *response, struct params *params)
 {
-    transaction->settings = copy_settings(order->body, &transaction->server->settings->sampling);
-    return rewrite_options(order->body) && rewrite_tools(order->body) && tools_normalize(order) &&
-           rewrite_input(order->body) && order_read_chat(order, transaction->server);
+    response->settings = copy_settings(params->body, &response->server->settings->sampling);
+    return rewrite_options(params->body) && rewrite_tools(params->body) && tools_normalize(params) &&
+           rewrite_input(params->body) && params_read_chat(params, response->server);
 }
 
 /* The words for each kind of block. */
-enum { WORDING_CUSTOM_CALL = PIECE_CALL + 1, WORDING_SEARCH };
+enum { WORDING_CUSTOM_CALL = DELTA_CALL + 1, WORDING_SEARCH };
 
 static const struct wording {
     const char *id, *item, *part, *events;
 } WORDINGS[] = {
-    [PIECE_REASONING] = {"rs_", "reasoning", "reasoning_text", "response.reasoning_text"},
-    [PIECE_ANSWER] = {"msg_", "message", "output_text", "response.output_text"},
-    [PIECE_CALL] = {"fc_", "function_call", NULL, "response.function_call_arguments"},
+    [DELTA_REASONING] = {"rs_", "reasoning", "reasoning_text", "response.reasoning_text"},
+    [DELTA_ANSWER] = {"msg_", "message", "output_text", "response.output_text"},
+    [DELTA_CALL] = {"fc_", "function_call", NULL, "response.function_call_arguments"},
     [WORDING_CUSTOM_CALL] = {"ctc_", "custom_tool_call", NULL, "response.custom_tool_call_input"},
     [WORDING_SEARCH] = {"tsc_", "tool_search_call", NULL, NULL},
 };
 
-static const struct wording *wording_of(const struct transaction *transaction, const struct content_block *block)
+static const struct wording *wording_of(const struct response *response, const struct content_block *block)
 {
-    const json_t *tools = json_member(transaction->settings, "tools");
-    bool named_search = block->kind == PIECE_CALL && strcmp(json_string_value(block->name), TOOL_SEARCH) == 0;
+    const json_t *tools = json_member(response->settings, "tools");
+    bool named_search = block->kind == DELTA_CALL && strcmp(json_string_value(block->name), TOOL_SEARCH) == 0;
     for (size_t i = 0; named_search && i < json_array_size(tools); i++)
         if (is_client_search(json_array_get(tools, i)))
             return &WORDINGS[WORDING_SEARCH];
     return &WORDINGS[block->is_custom ? WORDING_CUSTOM_CALL : block->kind];
 }
 
-static json_t *scores_of(struct transaction *transaction, const struct content_block *block)
+static json_t *scores_of(struct response *response, const struct content_block *block)
 {
-    return output_placeholder(&transaction->output, &transaction->choices->logprobs, LOGPROBS_ENTRIES,
+    return output_placeholder(&response->output, &response->choices->logprobs, LOGPROBS_ENTRIES,
                               block->first_score, block->end_score);
 }
 
-static json_t *json_of_part(struct transaction *transaction, const struct content_block *block)
+static json_t *json_of_part(struct response *response, const struct content_block *block)
 {
     json_t *part = json_pack("{s:s, s:o}", "type", WORDINGS[block->kind].part, "text", block_text(block));
-    if (block->kind == PIECE_ANSWER)
+    if (block->kind == DELTA_ANSWER)
         json_object_update_new(
-            part, json_pack("{s:[], s:o}", "annotations", "logprobs", scores_of(transaction, block)));
+            part, json_pack("{s:[], s:o}", "annotations", "logprobs", scores_of(response, block)));
     return part;
 }
 
 /* Undoes full_name. */
-static json_t *names_of(const struct transaction *transaction, const struct content_block *call)
+static json_t *names_of(const struct response *response, const struct content_block *call)
 {
-    const json_t *tools = json_member(transaction->settings, "tools");
+    const json_t *tools = json_member(response->settings, "tools");
     for (size_t i = 0; i < json_array_size(tools); i++) {
         const json_t *space = json_array_get(tools, i), *members = json_member(space, "tools");
         for (size_t k = 0; k < json_array_size(members); k++) {
@@ -257,157 +257,157 @@ static json_t *names_of(const struct transaction *transaction, const struct cont
     return json_pack("{s:O}", "name", call->name);
 }
 
-static json_t *json_of_item(struct transaction *transaction, const struct content_block *block, bool done)
+static json_t *json_of_item(struct response *response, const struct content_block *block, bool done)
 {
-    const struct choice_output *choice = transaction->choices;
-    const struct wording *wording = wording_of(transaction, block);
-    bool cut_off = block->kind == PIECE_CALL ? block->unfinished
-                                             : choice->outcome.cut_off && block == last_block(choice);
+    const struct choice_output *choice = response->choices;
+    const struct wording *wording = wording_of(response, block);
+    bool cut_off = block->kind == DELTA_CALL ? block->unfinished
+                                             : choice->finish_info.cut_off && block == last_block(choice);
     json_t *item =
         json_pack("{s:s+, s:s, s:s}", "id", wording->id, block->key, "type", wording->item, "status",
                   !done     ? "in_progress"
                   : cut_off ? "incomplete"
                             : "completed");
-    if (block->kind == PIECE_CALL) {
+    if (block->kind == DELTA_CALL) {
         field_set(item, "call_id", json_pack("s+", "call_", block->key));
         if (wording == &WORDINGS[WORDING_SEARCH])
             json_object_update_new(item, json_pack("{s:s, s:o}", "execution", "client", "arguments",
                                                    done ? block_arguments(block) : json_new_object()));
         else
-            json_object_update_new(item, names_of(transaction, block));
+            json_object_update_new(item, names_of(response, block));
         if (wording->events)
             field_set(item, block->is_custom ? "input" : "arguments", block_text(block));
         return item;
     }
-    field_set(item, "content", done ? json_pack("[o]", json_of_part(transaction, block)) : json_new_array());
-    if (block->kind == PIECE_ANSWER)
+    field_set(item, "content", done ? json_pack("[o]", json_of_part(response, block)) : json_new_array());
+    if (block->kind == DELTA_ANSWER)
         field_set(item, "role", json_of_text("assistant"));
     else
         field_set(item, "summary", json_new_array());
     return item;
 }
 
-static json_t *json_of_usage(const struct transaction *transaction)
+static json_t *json_of_usage(const struct response *response)
 {
-    struct usage_counts usage = transaction_usage(transaction);
+    struct usage_counts usage = response_usage(response);
     return json_pack("{s:I, s:{s:I, s:i}, s:I, s:{s:I}, s:I}", "input_tokens", usage.prompt,
                      "input_tokens_details", "cached_tokens", usage.cached, "cache_write_tokens", 0,
                      "output_tokens", usage.generated, "output_tokens_details", "reasoning_tokens",
                      usage.reasoning, "total_tokens", usage.prompt + usage.generated);
 }
 
-static const char *status_of(const struct transaction *transaction)
+static const char *status_of(const struct response *response)
 {
-    return transaction->status != 200              ? "failed"
-           : !transaction->ended                   ? "in_progress"
-           : transaction->choices->outcome.cut_off ? "incomplete"
-                                                   : "completed";
+    return response->status != 200                  ? "failed"
+           : !response->ended                       ? "in_progress"
+           : response->choices->finish_info.cut_off ? "incomplete"
+                                                    : "completed";
 }
 
 /* With so many of its items. */
-static json_t *json_of_response(struct transaction *transaction, size_t items)
+static json_t *json_of_response(struct response *response, size_t items)
 {
-    const struct choice_output *choice = transaction->choices;
+    const struct choice_output *choice = response->choices;
     json_t *output = json_new_array(), *error = NULL;
-    if (transaction->status != 200)
+    if (response->status != 200)
         error = json_pack("{s:s, s:o}", "code", "server_error", "message", json_of_text(error_message()));
     for (size_t i = 0; i < items; i++)
-        list_add(output, json_of_item(transaction, &choice->blocks[i], true));
-    json_t *response =
-        json_pack("{s:s+, s:s, s:I, s:o, s:s, s:o?, s:o?, s:o, s:o?, s:b, s:n}", "id", "resp_",
-                  transaction->key, "object", "response", "created_at", (json_int_t)transaction->created,
-                  "model", json_of_text(transaction->server->settings->name), "status",
-                  status_of(transaction), "error", error, "incomplete_details",
-                  choice->outcome.cut_off ? json_pack("{s:s}", "reason", "max_output_tokens") : NULL,
-                  "output", output, "usage", transaction->ended ? json_of_usage(transaction) : NULL, "store",
-                  false, "previous_response_id");
-    json_object_update(response, transaction->settings);
-    return response;
+        list_add(output, json_of_item(response, &choice->blocks[i], true));
+    json_t *object =
+        json_pack("{s:s+, s:s, s:I, s:o, s:s, s:o?, s:o?, s:o, s:o?, s:b, s:n}", "id", "resp_", response->key,
+                  "object", "response", "created_at", (json_int_t)response->created, "model",
+                  json_of_text(response->server->settings->name), "status", status_of(response), "error",
+                  error, "incomplete_details",
+                  choice->finish_info.cut_off ? json_pack("{s:s}", "reason", "max_output_tokens") : NULL,
+                  "output", output, "usage", response->ended ? json_of_usage(response) : NULL, "store", false,
+                  "previous_response_id");
+    json_object_update(object, response->settings);
+    return object;
 }
 
-static json_t *whole(struct transaction *transaction)
+static json_t *whole(struct response *response)
 {
-    return json_of_response(transaction, transaction->choices->block_count);
+    return json_of_response(response, response->choices->block_count);
 }
 
 /* The event's type is `subject`.`verb`. Takes `members`. */
-static void send_event(struct transaction *transaction, const char *subject, const char *verb,
-                       json_t *members)
+static void send_event(struct response *response, const char *subject, const char *verb, json_t *members)
 {
     json_t *event = json_pack("{s:s++, s:I}", "type", subject, ".", verb, "sequence_number",
-                              (json_int_t)transaction->event_count);
+                              (json_int_t)response->event_count);
     json_object_update_new(event, members);
-    transaction_send(transaction, event);
+    response_send(response, event);
 }
 
-static void send_response(struct transaction *transaction, const char *verb)
+static void send_response(struct response *response, const char *verb)
 {
-    send_event(transaction, "response", verb, json_pack("{s:o}", "response", whole(transaction)));
+    send_event(response, "response", verb, json_pack("{s:o}", "response", whole(response)));
 }
 
-static void send_item(struct transaction *transaction, const struct choice_output *choice, bool done)
+static void send_item(struct response *response, const struct choice_output *choice, bool done)
 {
-    send_event(transaction, "response.output_item", done ? "done" : "added",
+    send_event(response, "response.output_item", done ? "done" : "added",
                json_pack("{s:I, s:o}", "output_index", (json_int_t)choice->block_count - 1, "item",
-                         json_of_item(transaction, last_block(choice), done)));
+                         json_of_item(response, last_block(choice), done)));
 }
 
 /* About something within the last item. */
-static void send_within(struct transaction *transaction, const char *subject, const char *verb,
-                        json_t *members)
+static void send_within(struct response *response, const char *subject, const char *verb, json_t *members)
 {
-    const struct choice_output *choice = transaction->choices;
+    const struct choice_output *choice = response->choices;
     const struct content_block *block = last_block(choice);
     json_object_update_new(members,
-                           json_pack("{s:s+, s:I, s:o*}", "item_id", wording_of(transaction, block)->id,
+                           json_pack("{s:s+, s:I, s:o*}", "item_id", wording_of(response, block)->id,
                                      block->key, "output_index", (json_int_t)choice->block_count - 1,
-                                     "content_index", block->kind == PIECE_CALL ? NULL : json_integer(0)));
-    send_event(transaction, subject, verb, members);
+                                     "content_index", block->kind == DELTA_CALL ? NULL : json_integer(0)));
+    send_event(response, subject, verb, members);
 }
 
-static void tell_of_block(struct transaction *transaction, enum moment moment, struct choice_output *choice)
+static void tell_of_block(struct response *response, enum stream_event stream_event,
+                          struct choice_output *choice)
 {
     const struct content_block *block = last_block(choice);
-    const char *events = wording_of(transaction, block)->events;
-    bool answer = block->kind == PIECE_ANSWER, call = block->kind == PIECE_CALL;
-    if (moment == MOMENT_BLOCK_GROWS && !events)
+    const char *events = wording_of(response, block)->events;
+    bool answer = block->kind == DELTA_ANSWER, call = block->kind == DELTA_CALL;
+    if (stream_event == STREAM_EVENT_BLOCK_GROWS && !events)
         return;
-    if (moment == MOMENT_BLOCK_GROWS) {
-        json_t *scores = answer ? new_logprobs(transaction, choice, LOGPROBS_ENTRIES) : NULL;
+    if (stream_event == STREAM_EVENT_BLOCK_GROWS) {
+        json_t *scores = answer ? new_logprobs(response, choice, LOGPROBS_ENTRIES) : NULL;
         choice->scores_told = choice->logprobs.count;
-        send_within(transaction, events, "delta",
+        send_within(response, events, "delta",
                     json_pack("{s:o, s:o*}", "delta", take_new_text(choice), "logprobs", scores));
         return;
     }
-    bool done = moment == MOMENT_BLOCK_CLOSES;
+    bool done = stream_event == STREAM_EVENT_BLOCK_CLOSES;
     if (done && events)
-        send_within(transaction, events, "done",
+        send_within(response, events, "done",
                     json_pack("{s:o, s:O*, s:o*}",
                               block->is_custom ? "input"
                               : call           ? "arguments"
                                                : "text",
                               block_text(block), "name", call && !block->is_custom ? block->name : NULL,
-                              "logprobs", answer ? scores_of(transaction, block) : NULL));
+                              "logprobs", answer ? scores_of(response, block) : NULL));
     if (!done)
-        send_item(transaction, choice, false);
+        send_item(response, choice, false);
     if (!call)
-        send_within(transaction, "response.content_part", done ? "done" : "added",
-                    json_pack("{s:o}", "part", json_of_part(transaction, block)));
+        send_within(response, "response.content_part", done ? "done" : "added",
+                    json_pack("{s:o}", "part", json_of_part(response, block)));
     if (done)
-        send_item(transaction, choice, true);
+        send_item(response, choice, true);
 }
 
-static void tell(struct transaction *transaction, enum moment moment, struct choice_output *choice)
+static void tell(struct response *response, enum stream_event stream_event, struct choice_output *choice)
 {
-    if (moment == MOMENT_BEGIN)
-        send_response(transaction, "created");
-    if (moment == MOMENT_BEGIN || moment == MOMENT_END || moment == MOMENT_FAILURE)
-        send_response(transaction, status_of(transaction));
-    else if (moment == MOMENT_SILENCE)
-        send_event(transaction, "response", "in_progress",
-                   json_pack("{s:o}", "response", json_of_response(transaction, 0)));
-    else if (choice && moment != MOMENT_CHOICE_ENDS)
-        tell_of_block(transaction, moment, choice);
+    if (stream_event == STREAM_EVENT_BEGIN)
+        send_response(response, "created");
+    if (stream_event == STREAM_EVENT_BEGIN || stream_event == STREAM_EVENT_END ||
+        stream_event == STREAM_EVENT_FAILURE)
+        send_response(response, status_of(response));
+    else if (stream_event == STREAM_EVENT_SILENCE)
+        send_event(response, "response", "in_progress",
+                   json_pack("{s:o}", "response", json_of_response(response, 0)));
+    else if (choice && stream_event != STREAM_EVENT_CHOICE_ENDS)
+        tell_of_block(response, stream_event, choice);
 }
 
-const struct dialect RESPONSES_DIALECT = {true, read_request, whole, tell, openai_error};
+const struct api_adapter RESPONSES_ADAPTER = {true, read_request, whole, tell, openai_error};

@@ -14,17 +14,17 @@ static const double LOADING_SECONDS = 60;
 static const char MODEL_PATH[] = "/v1/models/";
 
 /* Takes `value`, which is NULL after a failure. */
-static bool give_json(struct http_exchange *request, json_t *value)
+static bool give_json(struct http_exchange *exchange, json_t *value)
 {
-    bool ok = value && json_append(&request->transaction.output.text, value);
+    bool ok = value && json_append(&exchange->response.output.text, value);
     json_decref(value);
-    request->type = "application/json";
+    exchange->type = "application/json";
     return ok;
 }
 
-static json_t *take_body(struct http_exchange *request)
+static json_t *take_body(struct http_exchange *exchange)
 {
-    struct buffer *text = &request->body;
+    struct buffer *text = &exchange->body;
     const char *name = "the request's body";
     json_t *body =
         text_decode(name, text) ? json_parse_within(name, text->data, text->size, DEEPEST_BODY) : NULL;
@@ -32,7 +32,7 @@ static json_t *take_body(struct http_exchange *request)
     if (!body)
         return NULL;
     /* A conversation is copied up to twice on its way to the template, where JSON is not counted. */
-    struct memory_tracker *memory = &request->transaction.memory;
+    struct memory_tracker *memory = &exchange->response.memory;
     if (!json_is_object(body))
         error_set("the request's body must be a JSON object");
     else if (memory_tracker_reserve(memory, 2 * memory->used))
@@ -41,86 +41,86 @@ static json_t *take_body(struct http_exchange *request)
     return NULL;
 }
 
-static bool answer_with_model(struct http_exchange *request, const char *path)
+static bool answer_with_model(struct http_exchange *exchange, const char *path)
 {
     (void)path;
-    struct transaction *transaction = &request->transaction;
-    json_t *body = take_body(request);
-    transaction->status = 400;
-    return body && transaction_begin(transaction, body) &&
-           (transaction->task->order.streams || give_json(request, transaction_await(transaction)));
+    struct response *response = &exchange->response;
+    json_t *body = take_body(exchange);
+    response->status = 400;
+    return body && response_begin(response, body) &&
+           (response->request->params.streams || give_json(exchange, response_await(response)));
 }
 
-static bool count_tokens(struct http_exchange *request, const char *path)
+static bool count_tokens(struct http_exchange *exchange, const char *path)
 {
     (void)path;
-    json_t *body = take_body(request),
-           *count = body ? count_message_tokens(request->transaction.server, body) : NULL;
-    request->transaction.status = count ? 200 : 400;
-    return give_json(request, count);
+    json_t *body = take_body(exchange),
+           *count = body ? count_message_tokens(exchange->response.server, body) : NULL;
+    exchange->response.status = count ? 200 : 400;
+    return give_json(exchange, count);
 }
 
-static bool give_models(struct http_exchange *request, const char *path)
+static bool give_models(struct http_exchange *exchange, const char *path)
 {
-    struct server *server = request->transaction.server;
+    struct server *server = exchange->response.server;
     const char *name = strlen(path) > strlen(MODEL_PATH) ? path + strlen(MODEL_PATH) : NULL;
     if (name && strcmp(name, server->settings->name) != 0 && strcmp(name, "default_model") != 0) {
-        request->transaction.status = 404;
-        request->transaction.code = "model_not_found";
+        exchange->response.status = 404;
+        exchange->response.code = "model_not_found";
         return failure("this server has no model %.200s", name);
     }
     json_t *model = status_model(server), *id = json_member(model, "id");
-    return give_json(request, name ? model
-                                   : json_pack("{s:s, s:[o], s:b, s:O, s:O}", "object", "list", "data", model,
-                                               "has_more", false, "first_id", id, "last_id", id));
+    return give_json(exchange, name ? model
+                                    : json_pack("{s:s, s:[o], s:b, s:O, s:O}", "object", "list", "data",
+                                                model, "has_more", false, "first_id", id, "last_id", id));
 }
 
-static bool give_health(struct http_exchange *request, const char *path)
+static bool give_health(struct http_exchange *exchange, const char *path)
 {
     (void)path;
-    const char *health = status_health(request->transaction.server);
+    const char *health = status_health(exchange->response.server);
     bool well = strcmp(health, "ok") == 0;
-    request->transaction.status = well ? 200 : 503;
+    exchange->response.status = well ? 200 : 503;
     json_t *body =
         json_pack("{s:s, s:o*}", "status", health, "reason", well ? NULL : json_of_text(error_message()));
-    json_t *missing = status_missing(request->transaction.server);
+    json_t *missing = status_missing(exchange->response.server);
     if (json_array_size(missing))
         json_object_set(body, "missing", missing);
     json_decref(missing);
-    return give_json(request, body);
+    return give_json(exchange, body);
 }
 
-static bool give_status(struct http_exchange *request, const char *path)
+static bool give_status(struct http_exchange *exchange, const char *path)
 {
     (void)path;
-    return give_json(request, status_whole(request->transaction.server));
+    return give_json(exchange, status_whole(exchange->response.server));
 }
 
-static bool give_metrics(struct http_exchange *request, const char *path)
+static bool give_metrics(struct http_exchange *exchange, const char *path)
 {
     (void)path;
-    request->type = "text/plain; version=0.0.4; charset=utf-8";
-    return status_metrics(request->transaction.server, &request->transaction.output.text);
+    exchange->type = "text/plain; version=0.0.4; charset=utf-8";
+    return status_metrics(exchange->response.server, &exchange->response.output.text);
 }
 
-static bool give_page(struct http_exchange *request, const char *path)
+static bool give_page(struct http_exchange *exchange, const char *path)
 {
     bool style = strstr(path, ".css"), script = strstr(path, ".js");
-    request->type = style    ? "text/css; charset=utf-8"
-                    : script ? "text/javascript; charset=utf-8"
-                             : "text/html; charset=utf-8";
-    return buffer_append_text(&request->transaction.output.text, (const char *)(style    ? page_css
-                                                                                : script ? page_js
-                                                                                         : index_html));
+    exchange->type = style    ? "text/css; charset=utf-8"
+                     : script ? "text/javascript; charset=utf-8"
+                              : "text/html; charset=utf-8";
+    return buffer_append_text(&exchange->response.output.text, (const char *)(style    ? page_css
+                                                                              : script ? page_js
+                                                                                       : index_html));
 }
 
 static const struct route ROUTES[] = {
-    {"/v1/chat/completions", true, false, &CHAT_DIALECT, answer_with_model},
-    {"/chat/completions", true, false, &CHAT_DIALECT, answer_with_model},
-    {"/v1/completions", true, false, &COMPLETION_DIALECT, answer_with_model},
-    {"/v1/responses", true, false, &RESPONSES_DIALECT, answer_with_model},
-    {"/v1/messages", true, false, &MESSAGES_DIALECT, answer_with_model},
-    {"/v1/messages/count_tokens", true, false, &MESSAGES_DIALECT, count_tokens},
+    {"/v1/chat/completions", true, false, &CHAT_ADAPTER, answer_with_model},
+    {"/chat/completions", true, false, &CHAT_ADAPTER, answer_with_model},
+    {"/v1/completions", true, false, &COMPLETION_ADAPTER, answer_with_model},
+    {"/v1/responses", true, false, &RESPONSES_ADAPTER, answer_with_model},
+    {"/v1/messages", true, false, &MESSAGES_ADAPTER, answer_with_model},
+    {"/v1/messages/count_tokens", true, false, &MESSAGES_ADAPTER, count_tokens},
     {"/v1/models", false, false, NULL, give_models},
     {"/status", false, false, NULL, give_status},
     {"/metrics", false, false, NULL, give_metrics},
@@ -141,64 +141,64 @@ const struct route *route_for(const char *path)
     return NULL;
 }
 
-void request_refuse(struct http_exchange *request, int status)
+void exchange_refuse(struct http_exchange *exchange, int status)
 {
-    struct transaction *transaction = &request->transaction;
-    transaction->status = status;
-    transaction_note_failure(transaction);
-    output_free(&transaction->output);
+    struct response *response = &exchange->response;
+    response->status = status;
+    response_note_failure(response);
+    output_free(&response->output);
     struct memory_tracker *tracker = memory_tracker_enter(NULL);
-    give_json(request, transaction->dialect->error(transaction->status, transaction->code, error_message()));
+    give_json(exchange, response->adapter->error(response->status, response->code, error_message()));
     memory_tracker_enter(tracker);
 }
 
-bool request_await_model(const struct http_exchange *request)
+bool exchange_await_model(const struct http_exchange *exchange)
 {
-    struct server *server = request->transaction.server;
-    if (request->route->open || request->preflight || batcher_await(&server->batcher, LOADING_SECONDS))
+    struct server *server = exchange->response.server;
+    if (exchange->route->open || exchange->preflight || engine_await(&server->engine, LOADING_SECONDS))
         return true;
     status_health(server);
     return false;
 }
 
-void request_answer(struct http_exchange *request, const char *path)
+void exchange_answer(struct http_exchange *exchange, const char *path)
 {
-    struct transaction *transaction = &request->transaction;
-    transaction->status = 200;
-    if (!request->route->answer(request, path))
-        request_refuse(request, transaction->status == 200 ? 500 : transaction->status);
+    struct response *response = &exchange->response;
+    response->status = 200;
+    if (!exchange->route->answer(exchange, path))
+        exchange_refuse(exchange, response->status == 200 ? 500 : response->status);
 }
 
 /* A client's text must not start a line of its own, or steer a terminal. */
-static void log_request(const struct http_exchange *request, int status)
+static void log_exchange(const struct http_exchange *exchange, int status)
 {
-    const struct transaction *transaction = &request->transaction;
+    const struct response *response = &exchange->response;
     struct buffer line = {0};
-    buffer_print(&line, "%s %d", request->line, status);
-    if (*transaction->cause) {
-        buffer_print(&line, ": %s", transaction->cause);
+    buffer_print(&line, "%s %d", exchange->line, status);
+    if (*response->cause) {
+        buffer_print(&line, ": %s", response->cause);
     } else if (status == 200) {
-        struct usage_counts usage = transaction_usage(transaction);
+        struct usage_counts usage = response_usage(response);
         buffer_print(&line, ": %lld prompt tokens (%lld cached), %lld generated, %.2f s", usage.prompt,
-                     usage.cached, usage.generated, clock_now() - transaction->task->queued_at);
+                     usage.cached, usage.generated, clock_now() - response->request->queued_at);
     }
     for (size_t i = 0; i < line.size; i++)
         line.data[i] = iscntrl((unsigned char)line.data[i]) ? ' ' : line.data[i];
     if (!line.failed)
-        transaction->server->settings->log(line.data);
+        response->server->settings->log(line.data);
     buffer_free(&line);
 }
 
-void request_free(struct http_exchange *request)
+void exchange_free(struct http_exchange *exchange)
 {
-    const struct transaction *transaction = &request->transaction;
-    int status = transaction->joined ? STATUS_GONE : transaction->status;
-    bool for_model = request->route && request->route->answer == answer_with_model && !request->preflight;
-    transaction->server->answered[status] += for_model;
+    const struct response *response = &exchange->response;
+    int status = response->joined ? STATUS_GONE : response->status;
+    bool for_model = exchange->route && exchange->route->answer == answer_with_model && !exchange->preflight;
+    response->server->answered[status] += for_model;
     struct memory_tracker *tracker = memory_tracker_enter(NULL);
-    if (transaction->server->settings->log && (for_model || *transaction->cause))
-        log_request(request, status);
+    if (response->server->settings->log && (for_model || *response->cause))
+        log_exchange(exchange, status);
     memory_tracker_enter(tracker);
-    transaction_free(&request->transaction);
-    buffer_free(&request->body);
+    response_free(&exchange->response);
+    buffer_free(&exchange->body);
 }

@@ -5,33 +5,33 @@
 
 enum { DEEPEST_BODY = 128 };
 
-/* Set the members up to the transaction, and zero the rest. */
+/* Set the members up to the response, and zero the rest. */
 struct http_exchange {
-    const struct route *route;      /* NULL if there is none for the path */
-    bool preflight;                 /* a browser asks whether it may */
-    struct transaction transaction; /* has the status, whatever the route */
-    char line[128];                 /* its method and path, for the log */
+    const struct route *route; /* NULL if there is none for the path */
+    bool preflight;            /* a browser asks whether it may */
+    struct response response;  /* has the status, whatever the route */
+    char line[128];            /* its method and path, for the log */
     struct buffer body;
-    const char *type; /* of the answer, which is the transaction's output */
+    const char *type; /* of the answer, which is the response's output */
 };
 
 struct route {
     const char *path;
     bool posted; /* or else it is got */
     bool open;   /* to those without the key, and while the model loads */
-    const struct dialect *dialect;
-    bool (*answer)(struct http_exchange *request, const char *path);
+    const struct api_adapter *adapter;
+    bool (*answer)(struct http_exchange *exchange, const char *path);
 };
 
 const struct route *route_for(const char *path);
 
 /* Waits a while for the model to load, unless the route is open. */
-bool request_await_model(const struct http_exchange *request);
+bool exchange_await_model(const struct http_exchange *exchange);
 
 /* Both fill in the answer. The first waits for it, unless it is a stream. The second
- * gives the thread's error message in the form of the transaction's dialect. */
-void request_answer(struct http_exchange *request, const char *path);
-void request_refuse(struct http_exchange *request, int status);
+ * gives the thread's error message in the form of the response's API adapter. */
+void exchange_answer(struct http_exchange *exchange, const char *path);
+void exchange_refuse(struct http_exchange *exchange, int status);
 
 /* Logs it, if it was for the model or was refused. */
-void request_free(struct http_exchange *request);
+void exchange_free(struct http_exchange *exchange);

@@ -15,22 +15,22 @@ const char PLAIN_TEMPLATE[] =
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ roles.get('assistant', '').rstrip() }}{% endif %}";
 
-struct server *server_create(const struct server_settings *settings, const struct text_processor *language,
-                             struct recovery *recovery)
+struct server *server_create(const struct server_settings *settings,
+                             const struct text_processor *text_processor, struct recovery *recovery)
 {
     struct server *server = allocate(1, sizeof *server);
     if (!server)
         return NULL;
     *server = (struct server){.settings = settings,
-                              .language = language,
-                              .model = recovery->leader->stage.model,
-                              .stage_settings = recovery->leader->stage.settings,
+                              .text_processor = text_processor,
+                              .model = recovery->leader->worker.model,
+                              .worker_settings = recovery->leader->worker.settings,
                               .recovery = recovery,
-                              .syntax = syntax_of(language->chat),
+                              .tool_format = tool_format_of(text_processor->chat),
                               .created = time(NULL),
-                              .memory.pool = &server->batcher.request_memory,
-                              .lexicon_lock = PTHREAD_MUTEX_INITIALIZER};
-    batcher_create(&server->batcher, settings, language);
+                              .memory.pool = &server->engine.request_memory,
+                              .token_trie_lock = PTHREAD_MUTEX_INITIALIZER};
+    engine_create(&server->engine, settings, text_processor);
     bool ok = (sodium_init() >= 0 || failure("libsodium cannot start")) &&
               address_make(&server->address, settings->host, settings->port) && http_start(server);
     snprintf(server->url, sizeof server->url, "http://%s", server->address.text);
@@ -46,39 +46,39 @@ const char *server_url(const struct server *server)
 
 bool server_open(struct server *server, struct scheduler *scheduler)
 {
-    return batcher_open(&server->batcher, scheduler);
+    return engine_open(&server->engine, scheduler);
 }
 
 bool server_run(struct server *server)
 {
-    return batcher_run(&server->batcher);
+    return engine_run(&server->engine);
 }
 
-const struct lexicon *server_lexicon(struct server *server)
+const struct token_trie *server_token_trie(struct server *server)
 {
-    pthread_mutex_lock(&server->lexicon_lock);
-    if (!server->lexicon) {
-        struct memory_tracker *request = memory_tracker_enter(&server->memory);
-        server->lexicon = language_lexicon(server->language);
-        memory_tracker_enter(request);
+    pthread_mutex_lock(&server->token_trie_lock);
+    if (!server->token_trie) {
+        struct memory_tracker *exchange = memory_tracker_enter(&server->memory);
+        server->token_trie = text_processor_token_trie(server->text_processor);
+        memory_tracker_enter(exchange);
         memory_tracker_shrink(&server->memory);
-        if (!server->lexicon)
-            request->refusal = server->memory.refusal;
+        if (!server->token_trie)
+            exchange->refusal = server->memory.refusal;
     }
-    const struct lexicon *lexicon = server->lexicon;
-    pthread_mutex_unlock(&server->lexicon_lock);
-    return lexicon;
+    const struct token_trie *token_trie = server->token_trie;
+    pthread_mutex_unlock(&server->token_trie_lock);
+    return token_trie;
 }
 
 void server_drain(struct server *server)
 {
-    batcher_drain(&server->batcher);
+    engine_drain(&server->engine);
 }
 
 void server_abort(struct server *server)
 {
-    batcher_drain(&server->batcher);
-    batcher_fail_tasks(&server->batcher, "the server shut down before the reply was finished");
+    engine_drain(&server->engine);
+    engine_fail_requests(&server->engine, "the server shut down before the reply was finished");
 }
 
 void server_free(struct server *server)
@@ -88,11 +88,11 @@ void server_free(struct server *server)
     char message[ERROR_CAPACITY];
     error_copy(message);
     server_abort(server);
-    batcher_close(&server->batcher);
+    engine_close(&server->engine);
     http_stop(server->http);
-    batcher_free(&server->batcher);
-    lexicon_free(server->lexicon);
-    pthread_mutex_destroy(&server->lexicon_lock);
+    engine_free(&server->engine);
+    token_trie_free(server->token_trie);
+    pthread_mutex_destroy(&server->token_trie_lock);
     deallocate(server);
     error_set("%s", message);
 }

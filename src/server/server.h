@@ -1,11 +1,11 @@
 /* Serves a model over HTTP. docs/server.md describes the routes, the guards and the limits.
  *
  * Each connection has a thread, which reads requests, makes their tokens and writes their replies. The thread
- * that calls server_run alone computes. They share only tasks, so a slow client holds nobody up. */
+ * that calls server_run alone computes. They share only requests, so a slow client holds nobody up. */
 #pragma once
 
-#include "engine/generation.h"
 #include "engine/scheduler.h"
+#include "engine/text_processor.h"
 
 struct server_settings {
     const char *host;                      /* an IP address */
@@ -28,8 +28,8 @@ struct server_settings {
 extern const char PLAIN_TEMPLATE[];
 
 /* Starts to listen. Requests wait for server_open. The arguments must outlive the server. */
-struct server *server_create(const struct server_settings *settings, const struct text_processor *language,
-                             struct recovery *recovery);
+struct server *server_create(const struct server_settings *settings,
+                             const struct text_processor *text_processor, struct recovery *recovery);
 const char *server_url(const struct server *server);
 
 /* The scheduler's ranks must be `serving`. */

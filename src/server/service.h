@@ -7,20 +7,20 @@
 
 struct server {
     const struct server_settings *settings;
-    const struct text_processor *language;
+    const struct text_processor *text_processor;
     const struct model *model;
-    const struct stage_settings *stage_settings;
+    const struct worker_settings *worker_settings;
     struct recovery *recovery; /* only for its status */
-    const struct syntax *syntax;
+    const struct tool_format *tool_format;
     struct address address;
     char url[ADDRESS_TEXT + 16];
     int64_t created;
-    struct http *http;
+    struct http_server *http;
     atomic_size_t answered[600]; /* requests to the model, by their status */
-    struct batcher batcher;
-    pthread_mutex_t lexicon_lock;
-    struct lexicon *lexicon;      /* made when first needed */
-    struct memory_tracker memory; /* for that */
+    struct engine engine;
+    pthread_mutex_t token_trie_lock;
+    struct token_trie *token_trie; /* made when first needed */
+    struct memory_tracker memory;  /* for that */
 };
 
-const struct lexicon *server_lexicon(struct server *server);
+const struct token_trie *server_token_trie(struct server *server);

@@ -16,7 +16,7 @@ static bool check_job(const struct server *server)
 
 static bool check_ranks(const struct server *server)
 {
-    json_t *reports = pulse_read(server->stage_settings->pulse);
+    json_t *reports = heartbeat_read(server->worker_settings->heartbeat);
     bool ok = true;
     for (size_t rank = 0; ok && rank < json_array_size(reports); rank++) {
         const json_t *report = json_array_get(reports, rank);
@@ -29,17 +29,17 @@ static bool check_ranks(const struct server *server)
 
 const char *status_health(struct server *server)
 {
-    enum batcher_state state = batcher_figures(&server->batcher).state;
-    if (state == BATCHER_LOADING) {
+    enum engine_state state = engine_figures(&server->engine).state;
+    if (state == ENGINE_LOADING) {
         if (check_job(server))
             error_set("the model is still loading");
         return "loading";
     }
-    if (!check_job(server) || (batcher_await(&server->batcher, 0) && !check_ranks(server)))
+    if (!check_job(server) || (engine_await(&server->engine, 0) && !check_ranks(server)))
         return "unhealthy";
-    if (state != BATCHER_READY)
+    if (state != ENGINE_READY)
         error_set("the server is shutting down");
-    return state == BATCHER_READY ? "ok" : "draining";
+    return state == ENGINE_READY ? "ok" : "draining";
 }
 
 json_t *status_missing(struct server *server)
@@ -53,7 +53,7 @@ json_t *status_missing(struct server *server)
 /* With the members of OpenAI and Anthropic, and vLLM's for the context. */
 json_t *status_model(struct server *server)
 {
-    json_int_t context = (json_int_t)batcher_figures(&server->batcher).context;
+    json_int_t context = (json_int_t)engine_figures(&server->engine).context;
     char date[32];
     strftime(date, sizeof date, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&(time_t){server->created}, &(struct tm){0}));
     return json_pack("{s:o, s:s, s:I, s:s, s:s, s:o, s:s, s:s, s:I, s:I}", "id",
@@ -70,12 +70,12 @@ static json_t *json_of_rank(const json_t *report, const struct capacity *used)
         {"pid", "pid"},          {"threads", "threads"},       {"first_layer", "first_layer"},
         {"layers", "layers"},    {"weights_bytes", "weights"}, {"cache_limit_bytes", "cache_limit"},
         {"added_bytes", "added"}};
-    const struct kv_memory room = room_in(report);
+    const struct kv_memory kv_memory = kv_memory_from_json(report);
     json_t *links = json_member(report, "links");
     json_t *rank = json_pack("{s:O, s:O, s:s, s:I, s:f, s:o}", "host", json_member(report, "host"), "state",
                              json_member(report, "state"), "device",
                              json_text(report, "device") ? json_text(report, "device") : "", "cache_bytes",
-                             (json_int_t)cache_bytes(&room.footprint, used), "peak_memory",
+                             (json_int_t)cache_bytes(&kv_memory.footprint, used), "peak_memory",
                              json_number_value(json_member(report, "peak")) / 1e9, "links",
                              links ? json_incref(links) : json_new_array());
     for (size_t i = 0; i < COUNT_OF(numbers); i++)
@@ -94,7 +94,7 @@ static json_t *json_of_rank(const json_t *report, const struct capacity *used)
 
 static json_t *json_of_ranks(const struct server *server, const struct capacity *used)
 {
-    json_t *reports = pulse_read(server->stage_settings->pulse), *ranks = json_new_array();
+    json_t *reports = heartbeat_read(server->worker_settings->heartbeat), *ranks = json_new_array();
     for (size_t rank = 0; rank < json_array_size(reports); rank++)
         list_add(ranks, json_of_rank(json_array_get(reports, rank), used));
     json_decref(reports);
@@ -103,16 +103,16 @@ static json_t *json_of_ranks(const struct server *server, const struct capacity 
 
 json_t *status_whole(struct server *server)
 {
-    struct batcher_figures figures = batcher_figures(&server->batcher);
+    struct engine_figures figures = engine_figures(&server->engine);
     return json_pack("{s:s, s:o, s:s, s:b, s:I, s:I, s:I, s:I, s:I, s:f, s:f, s:I, s:I, s:o, s:o, s:o}",
                      "version", YOKE_VERSION, "model", json_of_text(server->settings->name), "status",
-                     status_health(server), "random_weights", server->stage_settings->random, "context",
+                     status_health(server), "random_weights", server->worker_settings->random, "context",
                      (json_int_t)figures.context, "stages", (json_int_t)figures.stages, "concurrency",
                      (json_int_t)figures.sequences, "running", (json_int_t)figures.running, "waiting",
                      (json_int_t)figures.waiting, "prompt_tps", round(figures.computed.rate * 10) / 10,
                      "generation_tps", round(figures.generated.rate * 10) / 10, "cached_prompts",
                      (json_int_t)figures.kept_prompts, "cached_tokens", (json_int_t)figures.kept_tokens,
-                     "speculation", json_of_guesses(figures.guessed, figures.accepted), "ranks",
+                     "speculation", json_of_speculation(figures.drafted, figures.accepted), "ranks",
                      json_of_ranks(server, &figures.used), "missing", status_missing(server));
 }
 
@@ -147,7 +147,7 @@ static void add_rank_metrics(struct buffer *text, const json_t *ranks)
 
 bool status_metrics(struct server *server, struct buffer *text)
 {
-    struct batcher_figures figures = batcher_figures(&server->batcher);
+    struct engine_figures figures = engine_figures(&server->engine);
     describe(text, "requests_total", "counter", "Requests to the model that have ended, by their status.");
     for (size_t status = 0; status < COUNT_OF(server->answered); status++)
         if (server->answered[status] || status == 200)
@@ -158,14 +158,14 @@ bool status_metrics(struct server *server, struct buffer *text)
     add_metric(text, "prompt_tokens_total", "Tokens of prompts that were computed.", figures.computed.total);
     add_metric(text, "cached_tokens_total", "Tokens of prompts that came from the cache.", figures.cached);
     add_metric(text, "generated_tokens_total", "Tokens of replies.", figures.generated.total);
-    add_metric(text, "guessed_tokens_total", "Guesses that were computed.", figures.guessed);
+    add_metric(text, "guessed_tokens_total", "Guesses that were computed.", figures.drafted);
     add_metric(text, "accepted_tokens_total", "Guesses that were computed and right.", figures.accepted);
     add_metric(text, "preemptions_total", "Times that a sequence was paused for another.",
                figures.preemptions);
     add_metric(text, "request_memory_bytes", "Memory that requests hold beside the KV cache.",
-               server->batcher.request_memory.reserved);
+               server->engine.request_memory.reserved);
     add_metric(text, "request_memory_limit_bytes", "The most that they may hold.",
-               server->batcher.request_memory.limit);
+               server->engine.request_memory.limit);
     add_metric(text, "restarts_total", "Times that the ranks were started again.", figures.restarts);
     add_metric(text, "cache_tokens", "Tokens of the prefixes that are kept.", figures.kept_tokens);
     describe(text, "time_to_first_token_seconds", "summary", "From joining the queue to the first token.");

@@ -4,7 +4,7 @@
 
 #include "base/memory_tracker.h"
 #include "server/fields.h"
-#include "text/reply/schema.h"
+#include "text/output_parser/schema.h"
 
 json_t *tools_function(const json_t *tool, const char *parameters)
 {
@@ -31,13 +31,13 @@ static json_t *function_for_custom(const json_t *tool)
     return function;
 }
 
-static bool add_tool(struct order *order, json_t *functions, json_t *tool)
+static bool add_tool(struct params *params, json_t *functions, json_t *tool)
 {
     if (json_text_is(tool, "type", "custom")) {
         const char *name = json_text(json_member(tool, "custom"), "name");
         if (!name)
             return failure("a custom tool needs a name");
-        field_set(order->custom_tools, name, json_true());
+        field_set(params->custom_tools, name, json_true());
         return list_add(functions, function_for_custom(tool));
     }
     if (strcmp(type_of(tool, "function"), "function") != 0)
@@ -47,23 +47,23 @@ static bool add_tool(struct order *order, json_t *functions, json_t *tool)
            field_is(function, "parameters", JSON_OBJECT) && list_add(functions, json_incref(tool));
 }
 
-bool tools_normalize(struct order *order)
+bool tools_normalize(struct params *params)
 {
-    const json_t *tools = json_member(order->body, "tools");
+    const json_t *tools = json_member(params->body, "tools");
     if (json_array_size(tools) > MOST_TOOLS)
         return failure("there are %zu tools, but the limit is %d", json_array_size(tools), MOST_TOOLS);
-    order->custom_tools = order->custom_tools ? order->custom_tools : json_new_object();
+    params->custom_tools = params->custom_tools ? params->custom_tools : json_new_object();
     json_t *functions = json_new_array();
-    bool ok = field_is(order->body, "tools", JSON_ARRAY), search_is_hosted = false;
+    bool ok = field_is(params->body, "tools", JSON_ARRAY), search_is_hosted = false;
     for (size_t i = 0; ok && i < json_array_size(tools); i++) {
         search_is_hosted |=
             strncmp(type_of(json_array_get(tools, i), ""), "tool_search", strlen("tool_search")) == 0;
-        ok = add_tool(order, functions, json_array_get(tools, i)) || failure_within("tools[%zu]", i);
+        ok = add_tool(params, functions, json_array_get(tools, i)) || failure_within("tools[%zu]", i);
     }
     for (size_t i = 0; i < json_array_size(functions); i++)
         if (search_is_hosted || !json_is_true(json_member(json_array_get(functions, i), "defer_loading")))
             field_set(json_array_get(functions, i), "defer_loading", NULL);
-    field_set(order->body, "tools", json_array_size(functions) ? json_incref(functions) : NULL);
+    field_set(params->body, "tools", json_array_size(functions) ? json_incref(functions) : NULL);
     json_decref(functions);
     return ok;
 }
@@ -83,9 +83,9 @@ const char *tools_name(const json_t *tool)
 }
 
 /* The prompt keeps all tools, which is what the field is for. */
-static void allow_only(struct order *order, const json_t *allowed)
+static void allow_only(struct params *params, const json_t *allowed)
 {
-    const json_t *tools = json_member(order->body, "tools");
+    const json_t *tools = json_member(params->body, "tools");
     json_t *names = json_new_object(), *kept = json_new_array();
     for (size_t i = 0; i < json_array_size(allowed); i++)
         json_object_set_new(names, tools_name(json_array_get(allowed, i)), json_true());
@@ -93,21 +93,21 @@ static void allow_only(struct order *order, const json_t *allowed)
         if (json_member(names, tools_name(json_array_get(tools, i))))
             json_array_append(kept, json_array_get(tools, i));
     json_decref(names);
-    field_set(order->body, "tools", kept);
+    field_set(params->body, "tools", kept);
 }
 
-bool tools_read_choice(struct order *order)
+bool tools_read_choice(struct params *params)
 {
-    struct reply_form *form = &order->form;
-    const json_t *choice = json_member(order->body, "tool_choice");
+    struct reply_form *form = &params->form;
+    const json_t *choice = json_member(params->body, "tool_choice");
     const char *mode = choice ? json_string_value(choice) : "auto";
     bool parallel = true;
-    if (!field_truth(order->body, "parallel_tool_calls", &parallel))
+    if (!field_truth(params->body, "parallel_tool_calls", &parallel))
         return false;
     if (json_text_is(choice, "type", "allowed_tools")) {
         const json_t *allowed =
             json_member(choice, "allowed_tools") ? json_member(choice, "allowed_tools") : choice;
-        allow_only(order, json_member(allowed, "tools"));
+        allow_only(params, json_member(allowed, "tools"));
         mode = json_text(allowed, "mode") ? json_text(allowed, "mode") : "auto";
     } else if (!mode && (form->tool = tools_name(choice))) {
         mode = "required";
@@ -115,7 +115,7 @@ bool tools_read_choice(struct order *order)
                !json_text_is(choice, "type", "custom")) {
         mode = "auto"; /* of a hosted tool */
     }
-    form->tools = json_member(order->body, "tools");
+    form->tools = json_member(params->body, "tools");
     form->single_call = !parallel;
     if (mode && strcmp(mode, "required") == 0)
         form->choice = TOOLS_REQUIRED;

@@ -17,13 +17,13 @@ json_t *tools_function(const json_t *tool, const char *parameters);
 
 /* Leaves only functions in the body's `tools`. Custom tools become functions, and hosted ones are left out.
  * If one of those was the search for deferred tools, none stays deferred. It may be called again. */
-bool tools_normalize(struct order *order);
+bool tools_normalize(struct params *params);
 
 /* A copy of the list without the deferred tools, or NULL if there are no others. */
 json_t *tools_for_prompt(const json_t *tools);
 
-/* Fills the order's form. */
-bool tools_read_choice(struct order *order);
+/* Fills the request's form. */
+bool tools_read_choice(struct params *params);
 
 /* A custom call's input, from its arguments or from a start of them. NULL if that ends within a character. */
 json_t *tools_custom_input(const struct buffer *arguments);

@@ -11,7 +11,7 @@
 #include "text/chat_request.h"
 #include "text/control_tokens.h"
 #include "text/jinja/jinja.h"
-#include "text/reply/tool_format.h"
+#include "text/output_parser/tool_format.h"
 #include "text/typescript.h"
 
 /* Of a model's named templates, transformers picks only these two unasked. */
@@ -28,7 +28,7 @@ struct template_source {
 /* Studied when it is first asked for, since that takes many renders. */
 struct findings {
     pthread_mutex_t lock;
-    struct syntax syntax;
+    struct tool_format tool_format;
 };
 
 struct chat_template {
@@ -222,17 +222,18 @@ bool chat_template_protect(struct chat_template *chat, const struct tokenizer *t
     return chat->control || (chat->control = control_tokens_find(tokenizer, chat, stops));
 }
 
-const struct syntax *syntax_of(const struct chat_template *chat)
+const struct tool_format *tool_format_of(const struct chat_template *chat)
 {
     struct findings *findings = chat->findings;
     pthread_mutex_lock(&findings->lock);
-    if (!findings->syntax.markup)
-        syntax_study(&findings->syntax, chat);
+    if (!findings->tool_format.markup)
+        syntax_study(&findings->tool_format, chat);
     pthread_mutex_unlock(&findings->lock);
-    return &findings->syntax;
+    return &findings->tool_format;
 }
 
-static bool render_source(const struct template_source *source, const json_t *variables, struct buffer *prompt)
+static bool render_source(const struct template_source *source, const json_t *variables,
+                          struct buffer *prompt)
 {
     if (source->fault)
         error_set("%s", source->fault);

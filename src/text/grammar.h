@@ -35,13 +35,13 @@ bool grammar_finish(struct grammar *grammar, grammar_rule whole);
 
 /* A tokenizer's tokens, arranged for matching. It never changes. Ids from the tokenizer's size up to
  * `vocabulary` are never allowed, and `stops` only where a text may end. */
-struct lexicon *lexicon_create(const struct tokenizer *tokenizer, size_t vocabulary,
-                               const struct tokens *stops);
-void lexicon_free(struct lexicon *lexicon); /* takes NULL too */
+struct token_trie *token_trie_create(const struct tokenizer *tokenizer, size_t vocabulary,
+                                     const struct tokens *stops);
+void token_trie_free(struct token_trie *token_trie); /* takes NULL too */
 
 /* Follows one reply, whose text is what a new detokenizer gives: the first token may lose a space. The
- * grammar and the lexicon must outlive it. */
-struct matcher *matcher_create(const struct grammar *grammar, const struct lexicon *lexicon);
+ * grammar and the token trie must outlive it. */
+struct matcher *matcher_create(const struct grammar *grammar, const struct token_trie *token_trie);
 void matcher_free(struct matcher *matcher); /* takes NULL too */
 
 /* Gives [vocabulary], with 0 for each token that may not come next, until the next token is accepted. Fails

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "text/reply/tool_prompt.h"
+#include "text/output_parser/tool_prompt.h"
 
 struct typescript_writer {
     struct buffer *text;
@@ -50,7 +50,7 @@ static void write_scalar(struct typescript_writer *writer, const json_t *value)
                                          : json_is_true(value) ? "True"
                                                                : "False");
     else
-        lesson_write_json(writer->text, value);
+        tool_prompt_write_json(writer->text, value);
 }
 
 static void write_description(struct typescript_writer *writer, const json_t *owner, int indent)
@@ -91,7 +91,8 @@ static void write_comments(struct typescript_writer *writer, const json_t *schem
 
 static void write_type(struct typescript_writer *writer, const json_t *schema, int indent);
 
-static void write_property(struct typescript_writer *writer, const json_entry *property, bool required, int indent)
+static void write_property(struct typescript_writer *writer, const json_entry *property, bool required,
+                           int indent)
 {
     const json_t *schema = json_value(property), *usual = json_member(schema, "default");
     write_comments(writer, schema, indent);
@@ -100,7 +101,7 @@ static void write_property(struct typescript_writer *writer, const json_entry *p
         if (json_is_boolean(usual))
             write_scalar(writer, usual);
         else
-            lesson_write_json(writer->text, usual);
+            tool_prompt_write_json(writer->text, usual);
         buffer_append_text(writer->text, "\n");
     }
     buffer_print(writer->text, "%*s%s%s: ", indent, "", json_key(property), required ? "" : "?");
@@ -108,7 +109,8 @@ static void write_property(struct typescript_writer *writer, const json_entry *p
 }
 
 /* Required properties come first. The interface of recursive parameters has just its properties, in order. */
-static void write_object(struct typescript_writer *writer, const json_t *schema, int indent, bool is_interface)
+static void write_object(struct typescript_writer *writer, const json_t *schema, int indent,
+                         bool is_interface)
 {
     const json_t *names = json_member(schema, "required"),
                  *others = json_member(schema, "additionalProperties");

@@ -65,7 +65,8 @@ static void rearrange(const struct tensor_transfer *transfer, bool inwards)
     }
 }
 
-static bool each_tensor(struct tensor_transfer *transfer, size_t states, bool (*move)(struct tensor_transfer *))
+static bool each_tensor(struct tensor_transfer *transfer, size_t states,
+                        bool (*move)(struct tensor_transfer *))
 {
     const struct trainer *trainer = transfer->trainer;
     for (const struct parameter *parameter = trainer_parameters(trainer); parameter;
@@ -79,8 +80,8 @@ static bool each_tensor(struct tensor_transfer *transfer, size_t states, bool (*
             buffer_truncate(&transfer->name, 0);
             buffer_truncate(&transfer->held, 0);
             buffer_truncate(&transfer->stored, 0);
-            vigil_advance(pulse_vigil(trainer->stage.settings->pulse));
-            if (!buffer_print(&transfer->name, "%s%s%s", trainer->stage.model->mlx_root, parameter->name,
+            watchdog_advance(heartbeat_watchdog(trainer->worker.settings->heartbeat));
+            if (!buffer_print(&transfer->name, "%s%s%s", trainer->worker.model->mlx_root, parameter->name,
                               SUFFIXES[state]) ||
                 !buffer_extend(&transfer->held, parameter_items(parameter) * sizeof(float)) ||
                 !buffer_extend(&transfer->stored, transfer->held.size) || !move(transfer))
@@ -108,7 +109,7 @@ static bool write_tensor(struct tensor_transfer *transfer)
     const struct trainer *trainer = transfer->trainer;
     size_t size = transfer->held.size;
     int owner = 0;
-    while (trainer->stage.plan.bounds[owner + 1] <= transfer->parameter->layer)
+    while (trainer->worker.plan.bounds[owner + 1] <= transfer->parameter->layer)
         owner++;
     if (transfer->own)
         memcpy(transfer->held.data, transfer->own, size);
@@ -188,20 +189,20 @@ static json_t *describe_run(const struct trainer *trainer)
     const struct training *settings = trainer->settings;
     const struct optimizer *optimizer = &trainer->optimizer;
     struct identity identity;
-    if (!model_identify(trainer->stage.model, &identity))
+    if (!model_identify(trainer->worker.model, &identity))
         return NULL;
     json_t *run = json_pack(
         "{s:o, s:[s?, s?], s:o, s:[I, b], s:I, s:I, s:I, s:f, s:[i, f, b], s:[f, i, I, I, f, f], s:f, s:b, "
         "s:O}",
-        "--model", json_of_hash(identity.config ^ identity.weights), "--quantize", settings->stage.quantize,
-        settings->stage.exceptions, "--data", json_of_hash(dataset_hash(&trainer->data[DATA_TRAIN])),
+        "--model", json_of_hash(identity.config ^ identity.weights), "--quantize", settings->worker.quantize,
+        settings->worker.exceptions, "--data", json_of_hash(dataset_hash(&trainer->data[DATA_TRAIN])),
         "--seed", (json_int_t)settings->seed, settings->in_order, "--batch-size", (json_int_t)settings->batch,
         "--iters", (json_int_t)settings->iterations, "--grad-accumulation-steps",
         (json_int_t)settings->accumulation, "--scale", settings->design.scale, "--optimizer",
         (int)optimizer->kind, optimizer->weight_decay, optimizer->biased, "--learning-rate", optimizer->rate,
         (int)optimizer->schedule, (json_int_t)optimizer->warmup, (json_int_t)optimizer->decay,
         optimizer->first_rate, optimizer->last_rate, "--max-grad-norm", optimizer->largest_norm, "--precise",
-        settings->stage.precise, "--resume-adapter-file", trainer->start_hash);
+        settings->worker.precise, "--resume-adapter-file", trainer->start_hash);
     if (!run)
         error_set("cannot describe the run");
     return run;
@@ -259,11 +260,11 @@ static json_t *list_keys(const struct trainer *trainer)
 
 static json_t *make_config(const struct trainer *trainer)
 {
-    const struct adapter_design *design = &trainer->settings->design;
+    const struct lora_init *design = &trainer->settings->design;
     return json_pack(
         "{s:s, s:o, s:I, s:o}", "fine_tune_type", design->full ? "full" : "lora", "model",
-        json_of_text(trainer->stage.settings->model), "num_layers",
-        (json_int_t)smaller(design->layers, trainer->stage.model->decoder.layers), "lora_parameters",
+        json_of_text(trainer->worker.settings->model), "num_layers",
+        (json_int_t)smaller(design->layers, trainer->worker.model->decoder.layers), "lora_parameters",
         design->full ? json_null()
                      : json_pack("{s:I, s:f, s:f, s:o}", "rank", (json_int_t)design->rank, "scale",
                                  design->scale, "dropout", 0.0, "keys", list_keys(trainer)));
@@ -391,8 +392,8 @@ static void draw_values(const struct trainer *trainer)
 
 static bool copy_values(const struct trainer *trainer)
 {
-    const struct checkpoint *checkpoint = &trainer->stage.model->checkpoint;
-    struct pool *pool = pool_create(trainer->stage.seating.threads);
+    const struct checkpoint *checkpoint = &trainer->worker.model->checkpoint;
+    struct pool *pool = pool_create(trainer->worker.affinity.threads);
     bool ok = pool;
     for (const struct weight *weight = checkpoint->weights; ok && weight; weight = weight->next)
         ok = !weight->parameter || !weight->parameter->values || weight_seed_parameter(weight, pool);

@@ -4,14 +4,14 @@
 
 #include "base/json.h"
 #include "base/random.h"
-#include "text/reply.h"
+#include "text/output_parser.h"
 
 enum { LARGEST_FILE = 1 << 30 };
 
 struct dataset_reader {
     struct dataset *dataset;
     const struct model *model;
-    const struct text_processor *language;
+    const struct text_processor *text_processor;
     struct dataset_settings settings;
     struct tokens row;
     struct buffer text;
@@ -21,9 +21,9 @@ static bool encode_chat(struct dataset_reader *reader, const json_t *request)
 {
     buffer_truncate(&reader->text, 0);
     reader->row.count = 0;
-    return conversation_render(reader->language->chat, request, &reader->text) &&
-           language_encode(reader->language, reader->text.data, reader->text.size, TEXT_RENDERED,
-                           &reader->row);
+    return conversation_render(reader->text_processor->chat, request, &reader->text) &&
+           text_processor_encode(reader->text_processor, reader->text.data, reader->text.size, TEXT_RENDERED,
+                                 &reader->row);
 }
 
 /* As in mlx-lm, that is as many tokens as the chat has without its last message. */
@@ -45,13 +45,13 @@ static bool measure_prompt(struct dataset_reader *reader, json_t *row, size_t *c
 static bool encode_text(struct dataset_reader *reader, const json_t *text)
 {
     struct tokens *row = &reader->row;
-    int32_t end = reader->language->tokenizer ? tokenizer_end(reader->language->tokenizer) : -1;
-    end = end < 0 && reader->language->stops.count ? reader->language->stops.ids[0] : end;
+    int32_t end = reader->text_processor->tokenizer ? tokenizer_end(reader->text_processor->tokenizer) : -1;
+    end = end < 0 && reader->text_processor->stops.count ? reader->text_processor->stops.ids[0] : end;
     if (reader->settings.mask_prompt)
         return failure("--mask-prompt needs \"messages\", or \"prompt\" and \"completion\"");
     row->count = 0;
-    return language_encode(reader->language, json_string_value(text), json_string_length(text), TEXT_PLAIN,
-                           row) &&
+    return text_processor_encode(reader->text_processor, json_string_value(text), json_string_length(text),
+                                 TEXT_PLAIN, row) &&
            (end < 0 || (row->count && row->ids[row->count - 1] == end) || tokens_append(row, &end, 1));
 }
 
@@ -83,9 +83,9 @@ static bool add_row(void *context, json_t *row, bool *enough)
 }
 
 bool dataset_read(struct dataset *dataset, const char *path, const struct model *model,
-                  const struct text_processor *language, struct dataset_settings settings)
+                  const struct text_processor *text_processor, struct dataset_settings settings)
 {
-    struct dataset_reader reader = {dataset, model, language, .settings = settings};
+    struct dataset_reader reader = {dataset, model, text_processor, .settings = settings};
     struct buffer file = {0};
     bool ok = file_read_text(path, LARGEST_FILE, &file) &&
               samples_visit(path, &file, &settings.columns, add_row, &reader);

@@ -1,7 +1,7 @@
 /* The examples of one JSONL file, as tokens. */
 #pragma once
 
-#include "engine/generation.h"
+#include "engine/text_processor.h"
 #include "text/jsonl_dataset.h"
 #include "yoke/comm.h"
 
@@ -25,7 +25,7 @@ struct dataset_settings {
 };
 
 bool dataset_read(struct dataset *dataset, const char *path, const struct model *model,
-                  const struct text_processor *language, struct dataset_settings settings);
+                  const struct text_processor *text_processor, struct dataset_settings settings);
 void dataset_free(struct dataset *dataset);
 
 /* A collective, which gives rank 0's to the others. */

@@ -48,17 +48,17 @@ static bool arrange_copies(struct arranger *self, struct plan *plan)
 
 static bool measure_work(struct arranger *self)
 {
-    const struct model *model = self->trainer->stage.model;
+    const struct model *model = self->trainer->worker.model;
     const struct parameter *parameters = trainer_parameters(self->trainer);
     if (!(self->work = arena_allocate(&self->trainer->arena, self->layers + 1, sizeof *self->work)))
         return false;
     for (size_t layer = 0; layer < self->layers; layer++) {
         struct subgraph part;
-        if (!part_trace(&part, model->states[layer],
-                        layer + 1 < self->layers ? model->states[layer + 1] : model->logits))
+        if (!subgraph_trace(&part, model->states[layer],
+                            layer + 1 < self->layers ? model->states[layer + 1] : model->logits))
             return false;
-        struct cost cost = parts_cost(&part, 1);
-        part_free(&part);
+        struct cost cost = subgraphs_cost(&part, 1);
+        subgraph_free(&part);
         self->work[layer + 1] =
             self->work[layer] + (cost.quantized_products + cost.float_products) *
                                     (parameters && layer >= parameters->layer ? LEARNING_COST : 1);
@@ -109,15 +109,15 @@ static bool is_asked(const struct trainer *trainer, const char *split)
 
 bool trainer_arrange(struct trainer *trainer)
 {
-    struct worker *stage = &trainer->stage;
-    struct arranger self = {trainer, yoke_group_size(trainer->job), .layers = stage->model->decoder.layers};
-    struct rank_capacity own = {stage->memory_limit /
-                            (stage->settings->memory_limit ? 1 : group_local_size(trainer->job)),
-                        stage->seating.threads};
+    struct worker *worker = &trainer->worker;
+    struct arranger self = {trainer, yoke_group_size(trainer->job), .layers = worker->model->decoder.layers};
+    struct rank_capacity own = {worker->memory_limit /
+                                    (worker->settings->memory_limit ? 1 : group_local_size(trainer->job)),
+                                worker->affinity.threads};
     if (!yoke_group_all_gather(trainer->job, &own, self.offers, sizeof own))
         return false;
-    bool ok = (!is_asked(trainer, "pipeline") && arrange_copies(&self, &stage->plan)) ||
-              (!is_asked(trainer, "data") && arrange_stages(&self, &stage->plan));
+    bool ok = (!is_asked(trainer, "pipeline") && arrange_copies(&self, &worker->plan)) ||
+              (!is_asked(trainer, "data") && arrange_stages(&self, &worker->plan));
     if (self.failed)
         return false;
     if (!ok)
@@ -128,8 +128,8 @@ bool trainer_arrange(struct trainer *trainer)
             self.rank, group_host(trainer->job, (int)self.rank), (double)self.needed / 1e9,
             (double)self.offers[self.rank].memory / 1e9);
     size_t rank = yoke_group_rank(trainer->job);
-    trainer->replicas = self.ranks / stage->plan.stages;
-    trainer->replica = rank / stage->plan.stages;
-    trainer->place = rank % stage->plan.stages;
+    trainer->replicas = self.ranks / worker->plan.stages;
+    trainer->replica = rank / worker->plan.stages;
+    trainer->place = rank % worker->plan.stages;
     return true;
 }

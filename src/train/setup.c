@@ -17,25 +17,25 @@ static bool read_data(struct trainer *trainer)
 {
     static const char *const names[] = {"train", "valid", "test"};
     const struct training *settings = trainer->settings;
-    const struct model *model = trainer->stage.model;
+    const struct model *model = trainer->worker.model;
     struct dataset_settings cutting = settings->dataset;
     cutting.longest = smaller(cutting.longest, model->decoder.context);
-    struct text_processor language = {0};
+    struct text_processor text_processor = {0};
     bool ok = (folder_exists(settings->data) ||
                failure("%s is no folder; --data takes one with train.jsonl, valid.jsonl or test.jsonl",
                        settings->data)) &&
-              language_load(&language, model, false, NULL);
+              text_processor_load(&text_processor, model, false, NULL);
     for (enum data_kind kind = 0; ok && kind < DATA_KINDS; kind++) {
         struct dataset *dataset = &trainer->data[kind];
         char *path = format_text("%s/%s.jsonl", settings->data, names[kind]);
         bool wanted = kind == DATA_TEST ? settings->tests : settings->trains;
         if ((ok = path) && wanted && (kind != DATA_VALID || file_exists(path)) &&
-            (ok = dataset_read(dataset, path, model, &language, cutting) &&
+            (ok = dataset_read(dataset, path, model, &text_processor, cutting) &&
                   (dataset->count || kind == DATA_VALID || failure("%s has no rows", path))))
             trainer_tell(trainer, (struct training_report){REPORT_DATA, kind, path, .dataset = dataset});
         free(path);
     }
-    language_free(&language);
+    text_processor_free(&text_processor);
     return ok;
 }
 
@@ -44,14 +44,14 @@ static bool introduce(struct trainer *trainer)
     if (yoke_group_size(trainer->job) == 1)
         return true;
     struct buffer message = {0};
-    json_t *model = stage_introduce(&trainer->stage);
+    json_t *model = worker_manifest(&trainer->worker);
     bool ok = model;
     for (int rank = 1; ok && rank < yoke_group_size(trainer->job); rank++) {
         json_t *answer = NULL;
-        ok =
-            send_json(trainer->job, rank, MESSAGE_ASSIGN, survey_stamp(json_pack("{s:O}", "model", model))) &&
-            stage_await_answer(&trainer->stage, rank, &message, INFINITY) &&
-            (answer = read_answer(trainer->job, rank, &message));
+        ok = send_json(trainer->job, rank, MESSAGE_ASSIGN,
+                       protocol_stamp(json_pack("{s:O}", "model", model))) &&
+             worker_await_answer(&trainer->worker, rank, &message, INFINITY) &&
+             (answer = read_answer(trainer->job, rank, &message));
         json_decref(answer);
     }
     json_decref(model);
@@ -64,8 +64,8 @@ static bool join(struct trainer *trainer)
     struct buffer message = {0};
     json_t *order = group_receive(trainer->job, 0, &message, INFINITY) ? message_json(&message) : NULL;
     bool ok =
-        order && survey_check_stamp(order) &&
-        stage_join(&trainer->stage, &trainer->stage_settings, trainer->job, json_member(order, "model")) &&
+        order && protocol_check_stamp(order) &&
+        worker_join(&trainer->worker, &trainer->worker_settings, trainer->job, json_member(order, "model")) &&
         send_answer(trainer->job, json_new_object());
     json_decref(order);
     buffer_free(&message);
@@ -75,13 +75,13 @@ static bool join(struct trainer *trainer)
 static bool open_model(struct trainer *trainer)
 {
     const struct training *settings = trainer->settings;
-    struct worker *stage = &trainer->stage;
-    if (settings->trains && !(stage->adapter = adapter_create(&settings->design)))
+    struct worker *worker = &trainer->worker;
+    if (settings->trains && !(worker->adapter = adapter_create(&settings->design)))
         return false;
     if (yoke_group_rank(trainer->job) > 0)
         return join(trainer);
-    return stage_open(stage, &trainer->stage_settings, trainer->job) &&
-           (!settings->trains || adapter_check_design(stage->adapter)) && read_data(trainer) &&
+    return worker_open(worker, &trainer->worker_settings, trainer->job) &&
+           (!settings->trains || adapter_check_design(worker->adapter)) && read_data(trainer) &&
            (!settings->trains || trainer_claim_folder(trainer)) && introduce(trainer);
 }
 
@@ -115,15 +115,15 @@ static bool place_parameters(struct trainer *trainer)
 
 static bool fetch_weights(struct trainer *trainer)
 {
-    struct worker *stage = &trainer->stage;
-    if (!stage_complete_files(stage, &(uint64_t){0}))
+    struct worker *worker = &trainer->worker;
+    if (!worker_complete_files(worker, &(uint64_t){0}))
         return false;
-    int32_t lacking = !stage_has_files(stage);
+    int32_t lacking = !worker_has_files(worker);
     if (!yoke_group_all_max(trainer->job, &lacking, &lacking, 1, YOKE_I32))
         return false;
-    stage->portion = trainer->section.forward;
-    bool ok = !lacking || stage_fetch(stage, false, (struct haul[GROUP_MOST_RANKS]){0});
-    stage->portion = (struct portion){0};
+    worker->rank_shard = trainer->section.forward;
+    bool ok = !lacking || worker_fetch(worker, false, (struct fetch_stats[GROUP_MOST_RANKS]){0});
+    worker->rank_shard = (struct rank_shard){0};
     return ok;
 }
 
@@ -140,7 +140,7 @@ static bool renew_passes(struct trainer *trainer)
     free_passes(trainer);
     for (size_t i = 0; i < trainer->pass_count; i++)
         if (!(trainer->passes[i].program =
-                  host_program_create(trainer->stage.device, &trainer->section.layers, &trainer->capacity,
+                  host_program_create(trainer->worker.device, &trainer->section.layers, &trainer->capacity,
                                       trainer->passes->program)))
             return false;
     return true;
@@ -149,17 +149,17 @@ static bool renew_passes(struct trainer *trainer)
 /* A program reads vectors only as it is made. */
 bool trainer_refresh(struct trainer *trainer)
 {
-    return device_refresh(trainer->stage.device) &&
+    return device_refresh(trainer->worker.device) &&
            (!trainer->settings->design.full || renew_passes(trainer));
 }
 
 static bool create_programs(struct trainer *trainer)
 {
     const struct train_graph *section = &trainer->section;
-    struct device *device = trainer->stage.device;
+    struct device *device = trainer->worker.device;
     struct arena *arena = &trainer->arena;
-    size_t passes = section_passes(section, trainer, trainer->stage.plan.stages - 1 - trainer->place),
-           rows = trainer->capacity.rows, pages = trainer->capacity.pages[REACH_ALL];
+    size_t passes = section_passes(section, trainer, trainer->worker.plan.stages - 1 - trainer->place),
+           rows = trainer->capacity.rows, pages = trainer->capacity.pages[CACHE_GROUP_FULL];
     if (!(trainer->pages = arena_allocate(arena, pages, sizeof *trainer->pages)) ||
         !(trainer->passes = arena_allocate(arena, passes, sizeof *trainer->passes)) ||
         !device_load(device, &section->layers))
@@ -179,52 +179,52 @@ static bool create_programs(struct trainer *trainer)
                                    device, &section->head, &(struct capacity){.rows = LOSS_ROWS}, NULL)));
 }
 
-/* The pulse ends every wait after a fault, so the collectives need no timeout. */
+/* The heartbeat ends every wait after a fault, so the collectives need no timeout. */
 bool trainer_open(struct trainer *trainer, const struct training *settings, yoke_group *job)
 {
     *trainer =
-        (struct trainer){settings, settings->stage, settings->optimizer, .job = job, .folder_lock = -1};
+        (struct trainer){settings, settings->worker, settings->optimizer, .job = job, .folder_lock = -1};
     size_t updates = divide_up(settings->iterations, settings->accumulation);
     if (!trainer->optimizer.decay)
         trainer->optimizer.decay = updates - smaller(trainer->optimizer.warmup, updates);
-    trainer->stage_settings.device = "cpu";
+    trainer->worker_settings.device = "cpu";
     yoke_group_set_timeout(job, INFINITY);
-    struct pulse *pulse = trainer->stage_settings.pulse = pulse_create();
-    const size_t *bounds = trainer->stage.plan.bounds;
-    if (!pulse || !pulse_start(pulse, job) || !open_model(trainer) || !share_data(trainer) ||
+    struct heartbeat *heartbeat = trainer->worker_settings.heartbeat = heartbeat_create();
+    const size_t *bounds = trainer->worker.plan.bounds;
+    if (!heartbeat || !heartbeat_start(heartbeat, job) || !open_model(trainer) || !share_data(trainer) ||
         !trainer_arrange(trainer) ||
         !section_make(&trainer->section, trainer, bounds[trainer->place], bounds[trainer->place + 1]) ||
         !place_parameters(trainer) || !fetch_weights(trainer) ||
         (settings->trains && !trainer_restore(trainer)))
         return false;
-    pulse_expect_progress(pulse);
+    heartbeat_expect_progress(heartbeat);
     system_trim_heap();
     return create_programs(trainer);
 }
 
 bool trainer_close(struct trainer *trainer, bool ok)
 {
-    struct pulse *pulse = trainer->stage_settings.pulse;
+    struct heartbeat *heartbeat = trainer->worker_settings.heartbeat;
     struct buffer message = {0};
     /* Rank 0 would take it for a fault if another left first. */
-    if (pulse && yoke_group_rank(trainer->job) > 0)
+    if (heartbeat && yoke_group_rank(trainer->job) > 0)
         ok = ((ok || trainer->failed_alike) && group_receive(trainer->job, 0, &message, INFINITY)) ||
-             pulse_complain(pulse);
-    if (pulse)
-        pulse_stop(pulse);
+             heartbeat_complain(heartbeat);
+    if (heartbeat)
+        heartbeat_stop(heartbeat);
     for (int rank = 1; ok && yoke_group_rank(trainer->job) == 0 && rank < yoke_group_size(trainer->job);
          rank++)
         send_json(trainer->job, rank, MESSAGE_STOP, json_new_object());
     buffer_free(&message);
     host_program_free(trainer->head);
     free_passes(trainer);
-    stage_close(&trainer->stage);
+    worker_close(&trainer->worker);
     section_free(&trainer->section);
     for (enum data_kind kind = 0; kind < DATA_KINDS; kind++)
         dataset_free(&trainer->data[kind]);
     stream_close(&trainer->folder_lock);
     json_decref(trainer->start_hash);
     arena_free(&trainer->arena);
-    pulse_free(pulse);
+    heartbeat_free(heartbeat);
     return ok;
 }

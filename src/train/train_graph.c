@@ -4,7 +4,7 @@
 
 bool section_make(struct train_graph *section, const struct trainer *trainer, size_t first, size_t end)
 {
-    const struct model *model = trainer->stage.model;
+    const struct model *model = trainer->worker.model;
     const struct parameter *parameters = trainer_parameters(trainer);
     size_t lowest = parameters ? parameters->layer : model->decoder.layers;
     *section =
@@ -15,11 +15,11 @@ bool section_make(struct train_graph *section, const struct trainer *trainer, si
     struct subgraph *forward = section->forward.parts;
     struct differentiation layers = {section->passes_back, false, model->states + first,
                                      trainer->settings->recomputes ? end - first + 1 : 0};
-    return part_trace(&forward[PART_LAYERS], first ? model->states[first] : NULL, model->states[end]) &&
+    return subgraph_trace(&forward[PART_LAYERS], first ? model->states[first] : NULL, model->states[end]) &&
            (section->graphs[PART_LAYERS] = graph_create()) &&
            gradient_trace(section->graphs[PART_LAYERS], &forward[PART_LAYERS], &layers, &section->layers) &&
            (!section->ends ||
-            (part_trace(&forward[PART_HEAD], model->states[end], model->logits) &&
+            (subgraph_trace(&forward[PART_HEAD], model->states[end], model->logits) &&
              (section->graphs[PART_HEAD] = graph_create()) &&
              gradient_trace(section->graphs[PART_HEAD], &forward[PART_HEAD],
                             &(struct differentiation){.of_input = true, .probabilities = true},
@@ -28,9 +28,9 @@ bool section_make(struct train_graph *section, const struct trainer *trainer, si
 
 void section_free(struct train_graph *section)
 {
-    portion_free(&section->forward);
-    part_free(&section->layers);
-    part_free(&section->head);
+    rank_shard_free(&section->forward);
+    subgraph_free(&section->layers);
+    subgraph_free(&section->head);
     for (size_t i = 0; i < COUNT_OF(section->graphs); i++)
         graph_free(section->graphs[i]);
     *section = (struct train_graph){0};
@@ -44,15 +44,15 @@ size_t section_passes(const struct train_graph *section, const struct trainer *t
 bool section_bytes(const struct train_graph *section, const struct trainer *trainer, size_t later_stages,
                    size_t threads, size_t *bytes)
 {
-    const struct model *model = trainer->stage.model;
-    struct device_traits traits = device_facts(trainer->stage.device)->traits;
+    const struct model *model = trainer->worker.model;
+    struct device_traits traits = device_info(trainer->worker.device)->traits;
     struct footprint held, held_head, layers, head = {0};
     traits.threads = threads;
-    if (!portion_footprint(&section->forward, &traits, 1, &held, &held_head) ||
+    if (!rank_shard_footprint(&section->forward, &traits, 1, &held, &held_head) ||
         !device_footprint(&traits, &section->layers, trainer->capacity.rows, &layers) ||
         (section->ends && !device_footprint(&traits, &section->head, LOSS_ROWS, &head)))
         return false;
-    *bytes = parts_cost(section->forward.parts, PARTS).weight_bytes + held.padding + held_head.padding +
+    *bytes = subgraphs_cost(section->forward.parts, PARTS).weight_bytes + held.padding + held_head.padding +
              section_passes(section, trainer, later_stages) * layers.scratch + head.scratch +
              cache_bytes(&layers, &trainer->capacity) + section->graphs[PART_LAYERS]->arena.size +
              optimizer_states(&trainer->optimizer) * section->parameters * sizeof(float) +

@@ -10,13 +10,13 @@ enum {
     LOSS_ROWS = 128, /* that the head takes at once */
 };
 
-/* Some layers, with the way back through them. */
+/* Some layers, with the backward pass through them. */
 struct train_graph {
     size_t first, end;
     bool learns, passes_back; /* whether it has parameters, and whether earlier layers do */
     bool ends;                /* it has the head */
     size_t parameters;        /* floats */
-    struct portion forward;
+    struct rank_shard forward;
     struct graph *graphs[2];
     struct subgraph layers, head; /* as gradient_trace makes them */
 };
@@ -25,17 +25,17 @@ struct train_graph {
 struct microbatch {
     struct host_program *program;
     struct step step;
-    struct seq_chunk runs[MOST_RUNS];
+    struct seq_chunk chunks[MOST_RUNS];
     int32_t *tokens, *targets; /* [rows]; a target may be -1 for none */
     float *turn;               /* [rows][hidden]: the layers' result, and then its gradient */
 };
 
 struct trainer {
     const struct training *settings;
-    struct stage_settings stage_settings;
+    struct worker_settings worker_settings;
     struct optimizer optimizer;
     yoke_group *job;
-    struct worker stage; /* its plan has one stage if each rank has all layers */
+    struct worker worker; /* its plan has one stage if each rank has all layers */
     struct dataset data[DATA_KINDS];
     size_t place;             /* of this rank's stage */
     size_t replica, replicas; /* this rank's turn among those with the same layers */
@@ -102,5 +102,5 @@ static inline void trainer_tell(const struct trainer *trainer, struct training_r
 /* The first of a new adapter's, or NULL. */
 static inline struct parameter *trainer_parameters(const struct trainer *trainer)
 {
-    return trainer->stage.adapter ? trainer->stage.adapter->parameters : NULL;
+    return trainer->worker.adapter ? trainer->worker.adapter->parameters : NULL;
 }

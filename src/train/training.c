@@ -121,9 +121,9 @@ static bool iterate(struct trainer *trainer, struct batch_loader *feed)
 static bool train(struct trainer *trainer)
 {
     const struct training *settings = trainer->settings;
-    struct batch_loader feed = {arena_allocate(&trainer->arena, settings->batch, sizeof *feed.examples),
-                        arena_allocate(&trainer->arena, trainer->data[DATA_TRAIN].count, sizeof *feed.order),
-                        SIZE_MAX};
+    struct batch_loader feed = {
+        arena_allocate(&trainer->arena, settings->batch, sizeof *feed.examples),
+        arena_allocate(&trainer->arena, trainer->data[DATA_TRAIN].count, sizeof *feed.order), SIZE_MAX};
     bool ok = feed.examples && feed.order && (trainer->iteration || evaluate(trainer, DATA_VALID)),
          due = false;
     while (ok && trainer->iteration < settings->iterations &&
@@ -142,7 +142,7 @@ static bool train(struct trainer *trainer)
 
 static json_t *summarise(const struct trainer *trainer)
 {
-    const struct plan *plan = &trainer->stage.plan;
+    const struct plan *plan = &trainer->worker.plan;
     uint64_t peak = system_peak_memory(), peaks[GROUP_MOST_RANKS];
     if (!yoke_group_all_gather(trainer->job, &peak, peaks, sizeof peak))
         return NULL;

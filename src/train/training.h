@@ -21,17 +21,17 @@ struct training_report {
 };
 
 struct training {
-    struct stage_settings stage; /* its adapter is tested if nothing is trained */
-    const char *data, *folder;   /* with the JSONL files, and for the adapter */
-    const char *start;           /* an adapter's file to start from, or NULL */
-    const char *split;           /* "data", "pipeline", or anything else to choose */
+    struct worker_settings worker; /* its adapter is tested if nothing is trained */
+    const char *data, *folder;     /* with the JSONL files, and for the adapter */
+    const char *start;             /* an adapter's file to start from, or NULL */
+    const char *split;             /* "data", "pipeline", or anything else to choose */
     bool trains, tests, recomputes, in_order;
     uint64_t seed;
     size_t batch, iterations, accumulation;
     size_t validation_period, saving_period;
     size_t batches[DATA_KINDS]; /* the most for an evaluation */
     struct dataset_settings dataset;
-    struct adapter_design design;
+    struct lora_init design;
     struct optimizer optimizer;     /* a decay of 0 lasts to the end */
     const atomic_bool *interrupted; /* on any rank: the run saves a checkpoint, and fails */
     void (*listener)(void *context, const struct training_report *report); /* on rank 0 */

@@ -5,7 +5,7 @@
 #include "weights/checkpoint.h"
 
 /* What a new adapter is to be. */
-struct adapter_design {
+struct lora_init {
     bool full;
     size_t rank, layers; /* it is in so many of the last layers */
     double scale;
@@ -18,13 +18,13 @@ struct adapter {
     bool peft, full;
     double scale; /* in PEFT's, before the rank divides it */
     /* A new one has these in place of a config and files. */
-    struct adapter_design design;
+    struct lora_init design;
     struct parameter *parameters, *last;        /* in the model's order */
     struct parameter *latest[WHOLE_VECTOR + 1]; /* by role */
 };
 
 /* One of parameters, as yet without values. */
-struct adapter *adapter_create(const struct adapter_design *design);
+struct adapter *adapter_create(const struct lora_init *design);
 
 /* Reads the config and the header, and no weights. */
 struct adapter *adapter_open(const char *folder);

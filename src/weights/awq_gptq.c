@@ -67,42 +67,42 @@ static struct extent words_of(struct extent items, size_t bits)
     return (struct extent){items.first * bits / 32, divide_up(items.end * bits, 32)};
 }
 
-static struct byte_region patch_of(const struct tensor *tensor, struct extent down, struct extent across)
+static struct byte_region region_of(const struct tensor *tensor, struct extent down, struct extent across)
 {
-    struct byte_region patch = tensor_patch(tensor);
+    struct byte_region region = tensor_region(tensor);
     size_t size = dtype_size(tensor->dtype);
-    patch.rows = down;
-    patch.bytes = (struct extent){across.first * size, across.end * size};
-    return patch;
+    region.rows = down;
+    region.bytes = (struct extent){across.first * size, across.end * size};
+    return region;
 }
 
 void awq_gptq_locate(const struct quant_source *source, struct extent rows, struct extent columns,
-                     struct byte_region patches[static SOURCE_TENSORS])
+                     struct byte_region regions[static SOURCE_TENSORS])
 {
     size_t bits = source->packed_bits, group = source->format.group;
     struct extent groups = source->groups
                                ? (struct extent){0, shape_back(&source->scales->shape, 2)}
                                : (struct extent){columns.first / group, divide_up(columns.end, group)};
-    patches[SOURCE_CODES] = source->layout == LAYOUT_AWQ
-                                ? patch_of(source->codes, columns, words_of(rows, bits))
-                                : patch_of(source->codes, words_of(columns, bits), rows);
-    patches[SOURCE_SCALES] = patch_of(source->scales, groups, rows);
-    patches[SOURCE_OFFSETS] = patch_of(source->offsets, groups, words_of(rows, bits));
-    patches[SOURCE_GROUPS] = source->groups ? tensor_patch(source->groups) : (struct byte_region){0};
-    patches[SOURCE_FACTORS] = (struct byte_region){0};
+    regions[SOURCE_CODES] = source->layout == LAYOUT_AWQ
+                                ? region_of(source->codes, columns, words_of(rows, bits))
+                                : region_of(source->codes, words_of(columns, bits), rows);
+    regions[SOURCE_SCALES] = region_of(source->scales, groups, rows);
+    regions[SOURCE_OFFSETS] = region_of(source->offsets, groups, words_of(rows, bits));
+    regions[SOURCE_GROUPS] = source->groups ? tensor_region(source->groups) : (struct byte_region){0};
+    regions[SOURCE_FACTORS] = (struct byte_region){0};
 }
 
-/* A patch's bytes in memory. */
+/* A region's bytes in memory. */
 struct loaded_region {
-    struct byte_region patch;
+    struct byte_region region;
     uint8_t *bytes;
 };
 
 static const uint8_t *item_at(const struct loaded_region *block, size_t row, size_t item, size_t size)
 {
-    const struct byte_region *patch = &block->patch;
-    return block->bytes + (row - patch->rows.first) * extent_size(patch->bytes) + item * size -
-           patch->bytes.first;
+    const struct byte_region *region = &block->region;
+    return block->bytes + (row - region->rows.first) * extent_size(region->bytes) + item * size -
+           region->bytes.first;
 }
 
 static uint64_t word_at(const struct loaded_region *block, size_t row, size_t word)
@@ -113,7 +113,8 @@ static uint64_t word_at(const struct loaded_region *block, size_t row, size_t wo
 }
 
 /* The code of a matrix's row, in a tensor that packs neighbouring rows into a word. */
-static unsigned code_across(const struct quant_source *source, const struct loaded_region *block, size_t line, size_t row)
+static unsigned code_across(const struct quant_source *source, const struct loaded_region *block, size_t line,
+                            size_t row)
 {
     static const uint8_t awq_nibbles[] = {0, 4, 1, 5, 2, 6, 3, 7};
     size_t bits = source->packed_bits, word = row * bits / 32;
@@ -123,7 +124,8 @@ static unsigned code_across(const struct quant_source *source, const struct load
     return pair >> shift & ((1u << bits) - 1);
 }
 
-static unsigned code_of(const struct quant_source *source, const struct loaded_region *codes, size_t row, size_t column)
+static unsigned code_of(const struct quant_source *source, const struct loaded_region *codes, size_t row,
+                        size_t column)
 {
     if (source->layout == LAYOUT_AWQ)
         return code_across(source, codes, column, row);
@@ -133,7 +135,8 @@ static unsigned code_of(const struct quant_source *source, const struct loaded_r
 }
 
 /* GPTQ's first format stores each zero point less one. */
-static unsigned zero_point(const struct quant_source *source, const struct loaded_region *zeros, size_t row, size_t group)
+static unsigned zero_point(const struct quant_source *source, const struct loaded_region *zeros, size_t row,
+                           size_t group)
 {
     return (code_across(source, zeros, group, row) + (source->layout == LAYOUT_GPTQ)) &
            ((1u << source->packed_bits) - 1);
@@ -156,7 +159,7 @@ static void repack(const struct quant_source *source, const struct loaded_region
             memcpy(batch->codes + i * pitch + column * bits / 8, &codes, divide_up(count * bits, 8));
         }
     }
-    struct extent held = blocks[SOURCE_SCALES].patch.rows;
+    struct extent held = blocks[SOURCE_SCALES].region.rows;
     for (size_t group = held.first; group < held.end; group++)
         for (size_t i = 0; i < batch->count; i++) {
             memcpy(batch->scales + (i * groups + group) * size,
@@ -172,7 +175,7 @@ static bool dequantise(const struct quant_source *source, const struct loaded_re
     enum dtype dtype = source->scales->dtype;
     for (size_t column = columns.first; column < columns.end; column++) {
         size_t group = word_at(&blocks[SOURCE_GROUPS], 0, column);
-        if (group >= blocks[SOURCE_SCALES].patch.rows.end)
+        if (group >= blocks[SOURCE_SCALES].region.rows.end)
             return failure("%s: tensor %s names group %zu, which has no scale", source->groups->path,
                            source->groups->name, group);
         const uint8_t *scales = item_at(&blocks[SOURCE_SCALES], group, first, dtype_size(dtype));
@@ -189,17 +192,17 @@ static bool dequantise(const struct quant_source *source, const struct loaded_re
 bool awq_gptq_read(const struct quant_source *source, struct extent rows, struct extent columns,
                    struct rows *batches)
 {
-    struct byte_region patches[SOURCE_TENSORS];
+    struct byte_region regions[SOURCE_TENSORS];
     struct loaded_region blocks[SOURCE_TENSORS] = {0};
-    awq_gptq_locate(source, rows, columns, patches);
+    awq_gptq_locate(source, rows, columns, regions);
     bool ok = true;
     for (size_t i = 0; ok && i < SOURCE_TENSORS; i++) {
         const struct tensor *tensor = source_tensor(source, i);
         if (!tensor)
             continue;
-        blocks[i] = (struct loaded_region){patches[i], allocate(patch_size(&patches[i]), 1)};
+        blocks[i] = (struct loaded_region){regions[i], allocate(region_size(&regions[i]), 1)};
         ok = blocks[i].bytes &&
-             shard_read(tensor->shard, &patches[i], blocks[i].bytes, extent_size(patches[i].bytes));
+             shard_read(tensor->shard, &regions[i], blocks[i].bytes, extent_size(regions[i].bytes));
     }
     for (size_t first = rows.first; ok && first < rows.end; first += BATCH_ROWS, batches++) {
         batches->count = smaller(BATCH_ROWS, rows.end - first);

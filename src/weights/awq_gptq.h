@@ -18,7 +18,7 @@ enum { PACKED_BATCHES = 16 };
 bool awq_gptq_recognise(struct quant_source *source, const json_t *quantization, size_t columns);
 
 void awq_gptq_locate(const struct quant_source *source, struct extent rows, struct extent columns,
-                     struct byte_region patches[static SOURCE_TENSORS]);
+                     struct byte_region regions[static SOURCE_TENSORS]);
 
 /* As source_read, into as many batches as the rows fill. */
 bool awq_gptq_read(const struct quant_source *source, struct extent rows, struct extent columns,

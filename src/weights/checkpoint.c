@@ -162,7 +162,7 @@ struct weight *checkpoint_weight(struct checkpoint *checkpoint, const struct wei
     if (!checkpoint->random ? !find_sources(checkpoint, weight)
                             : !weight->sensitive && !stated_format(checkpoint->quantization, weight))
         return NULL;
-    policy_apply(&checkpoint->policy, weight, checkpoint->dtype);
+    quant_policy_apply(&checkpoint->policy, weight, checkpoint->dtype);
     weight->next = checkpoint->weights;
     return checkpoint->weights = weight;
 }
@@ -236,5 +236,5 @@ bool checkpoint_check_used(const struct checkpoint *checkpoint)
     if (first)
         return failure("%s: tensor %s has no place in the model that config.json describes (%zu in all)",
                        first->path, first->name, count);
-    return checkpoint->borrowed_policy || policy_check(&checkpoint->policy);
+    return checkpoint->borrowed_policy || quant_policy_check(&checkpoint->policy);
 }

@@ -11,8 +11,7 @@ struct encoded {
 void encode_affine(const struct format *format, const float *values, const struct encoded *out);
 
 /* NVFP4, MXFP4 and MXFP8: small floats under a one-byte scale. */
-void encode_microscaled(const struct format *format, const float *values, float factor,
-                        const struct encoded *out);
+void encode_mx(const struct format *format, const float *values, float factor, const struct encoded *out);
 
 /* Sums run in this many interleaved parts. Compilers may then use vectors without changing a bit, so every
  * machine quantises to the same values. */

@@ -68,7 +68,7 @@ static bool choose_format(const struct exporter *exporter, struct weight *weight
     bool may_stay =
         !floats && !settings->dequantize && !weight->low_rank.down && dialect_holds(settings, weight);
     struct format unchanged = weight->format = may_stay ? *stored : format_of_floats(dtype);
-    policy_apply(&checkpoint->policy, weight, dtype);
+    quant_policy_apply(&checkpoint->policy, weight, dtype);
     if (!format_equal(&weight->format, &unchanged))
         weight->format.factored &= settings->modelopt;
     if (!dialect_holds(settings, weight))

@@ -169,6 +169,6 @@ void rows_encode(struct rows *rows, size_t row, const float *values)
         if (format->code == CODE_UNSIGNED)
             encode_affine(format, values + group * format->group, &encoded);
         else
-            encode_microscaled(format, values + group * format->group, rows->factors[row], &encoded);
+            encode_mx(format, values + group * format->group, rows->factors[row], &encoded);
     }
 }

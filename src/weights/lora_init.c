@@ -3,7 +3,7 @@
 
 #include "weights/adapter.h"
 
-struct adapter *adapter_create(const struct adapter_design *design)
+struct adapter *adapter_create(const struct lora_init *design)
 {
     struct adapter *adapter = allocate(1, sizeof *adapter);
     if (adapter)
@@ -25,7 +25,7 @@ static const char *next_key(const char *key)
     return key ? key + 1 + strspn(key + 1, " ") : NULL;
 }
 
-static bool is_wanted(const struct adapter_design *design, const struct weight *weight, const char *name)
+static bool is_wanted(const struct lora_init *design, const struct weight *weight, const char *name)
 {
     for (const char *key = design->keys; key; key = next_key(key))
         if (ends_with(name, strlen(name), key))

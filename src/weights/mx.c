@@ -54,8 +54,7 @@ static void choose_candidates(enum dtype dtype, float fitting, int *first, int *
     }
 }
 
-void encode_microscaled(const struct format *format, const float *values, float factor,
-                        const struct encoded *out)
+void encode_mx(const struct format *format, const float *values, float factor, const struct encoded *out)
 {
     const struct small_float *type = format->code == CODE_E2M1 ? &E2M1 : &E4M3;
     float magnitudes[LARGEST_GROUP] = {0}, weights[LARGEST_GROUP] = {0}, largest = 0;

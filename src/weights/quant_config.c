@@ -142,14 +142,14 @@ static bool integer_format(const json_t *settings, const char *bits_key, enum of
 static bool stated_by_scheme(const json_t *scheme, size_t columns, struct format *format)
 {
     size_t bits = stated_size(json_member(scheme, "num_bits"));
-    bool microscaled = stated_size(json_member(scheme, "group_size")) == 32;
+    bool mx = stated_size(json_member(scheme, "group_size")) == 32;
     const json_t *block = json_member(scheme, "block_structure");
     if (!json_text_is(scheme, "type", "float"))
         return integer_format(scheme, "num_bits",
                               json_is_false(json_member(scheme, "symmetric")) ? OFFSET_POINT : OFFSET_MIDDLE,
                               columns, format);
-    if (bits == 4 || microscaled)
-        return format_parse(bits == 8 ? "mxfp8" : microscaled ? "mxfp4" : "nvfp4", format);
+    if (bits == 4 || mx)
+        return format_parse(bits == 8 ? "mxfp8" : mx ? "mxfp4" : "nvfp4", format);
     *format = fp8_format(stated_size(json_array_get(block, 0)), stated_size(json_array_get(block, 1)));
     return true;
 }

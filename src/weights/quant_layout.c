@@ -72,7 +72,8 @@ static bool misshapen(const struct tensor_search *search, const struct tensor *t
                    shape_text(&search->shape).text);
 }
 
-static bool check_shape(const struct tensor_search *search, const struct tensor *tensor, size_t rows, size_t last)
+static bool check_shape(const struct tensor_search *search, const struct tensor *tensor, size_t rows,
+                        size_t last)
 {
     struct shape shape = shape_ending(search, rows, last);
     return shape_equal(&tensor->shape, &shape) || misshapen(search, tensor);
@@ -246,9 +247,9 @@ bool source_find(const struct tensors *tensors, const json_t *quantization, cons
         return failure("tensor %s.weight is missing", name);
     codes->used = true;
     *source = (struct quant_source){.codes = codes,
-                              .rows = shape_back(shape, 3) * shape_back(shape, 2),
-                              .slab_rows = shape_back(shape, 2),
-                              .block_rows = 1};
+                                    .rows = shape_back(shape, 3) * shape_back(shape, 2),
+                                    .slab_rows = shape_back(shape, 2),
+                                    .block_rows = 1};
     /* These serve engines that quantise activations with a fixed scale. Ours are finer. */
     static const char *const unneeded[] = {"input_scale",      "input_global_scale", "input_zero_point",
                                            "input_scale_ub",   "activation_scale",   "output_scale",
@@ -279,57 +280,57 @@ static size_t coarse_row(const struct quant_source *source, size_t row, size_t u
 }
 
 /* The same for a run of rows, with all of each. */
-static struct byte_region coarse_patch(const struct quant_source *source, const struct tensor *tensor, struct extent rows,
-                                 size_t unit)
+static struct byte_region coarse_region(const struct quant_source *source, const struct tensor *tensor,
+                                        struct extent rows, size_t unit)
 {
-    struct byte_region patch = tensor_patch(tensor);
-    patch.rows =
+    struct byte_region region = tensor_region(tensor);
+    region.rows =
         (struct extent){coarse_row(source, rows.first, unit), coarse_row(source, rows.end - 1, unit) + 1};
-    return patch;
+    return region;
 }
 
-static struct byte_region fine_patch(const struct tensor *tensor, struct extent rows, size_t first_byte,
-                               size_t end_byte)
+static struct byte_region fine_region(const struct tensor *tensor, struct extent rows, size_t first_byte,
+                                      size_t end_byte)
 {
-    struct byte_region patch = tensor_patch(tensor);
-    patch.rows = rows;
-    patch.bytes = (struct extent){first_byte, end_byte};
-    return patch;
+    struct byte_region region = tensor_region(tensor);
+    region.rows = rows;
+    region.bytes = (struct extent){first_byte, end_byte};
+    return region;
 }
 
 void source_locate(const struct quant_source *source, struct extent rows, struct extent columns,
-                   struct byte_region patches[static SOURCE_TENSORS])
+                   struct byte_region regions[static SOURCE_TENSORS])
 {
     if (source->layout != LAYOUT_ROWS) {
-        awq_gptq_locate(source, rows, columns, patches);
+        awq_gptq_locate(source, rows, columns, regions);
         return;
     }
     const struct format *format = &source->format;
     size_t first_scale = format_scale_bytes(format, columns.first - columns.first % larger(format->group, 1));
     size_t end_scale = format_scale_bytes(format, columns.end);
-    memset(patches, 0, SOURCE_TENSORS * sizeof *patches);
+    memset(regions, 0, SOURCE_TENSORS * sizeof *regions);
     if (source->interleaved)
         rows = (struct extent){rows.first - rows.first % source->interleaved,
                                round_up(rows.end, source->interleaved)};
     struct extent down = source->transposed ? columns : rows, across = source->transposed ? rows : columns;
-    patches[SOURCE_CODES] = fine_patch(source->codes, down, format_code_bytes(format, across.first),
-                                       format_code_bytes(format, across.end));
+    regions[SOURCE_CODES] = fine_region(source->codes, down, format_code_bytes(format, across.first),
+                                        format_code_bytes(format, across.end));
     if (source->scales)
-        patches[SOURCE_SCALES] = source->block_rows == 1
-                                     ? fine_patch(source->scales, rows, first_scale, end_scale)
-                                     : coarse_patch(source, source->scales, rows, source->block_rows);
+        regions[SOURCE_SCALES] = source->block_rows == 1
+                                     ? fine_region(source->scales, rows, first_scale, end_scale)
+                                     : coarse_region(source, source->scales, rows, source->block_rows);
     if (source->offsets)
-        patches[SOURCE_OFFSETS] = format->offset == OFFSET_BIAS
-                                      ? fine_patch(source->offsets, rows, first_scale, end_scale)
-                                      : coarse_patch(source, source->offsets, rows, 32 / format->bits);
+        regions[SOURCE_OFFSETS] = format->offset == OFFSET_BIAS
+                                      ? fine_region(source->offsets, rows, first_scale, end_scale)
+                                      : coarse_region(source, source->offsets, rows, 32 / format->bits);
     if (source->factors)
-        patches[SOURCE_FACTORS] = tensor_patch(source->factors);
+        regions[SOURCE_FACTORS] = tensor_region(source->factors);
 }
 
 /* Into rows that are as wide as the tensor's. */
-static bool read_patch(const struct tensor *tensor, const struct byte_region *patch, uint8_t *rows)
+static bool read_region(const struct tensor *tensor, const struct byte_region *region, uint8_t *rows)
 {
-    return shard_read(tensor->shard, patch, rows + patch->bytes.first, patch->stride);
+    return shard_read(tensor->shard, region, rows + region->bytes.first, region->stride);
 }
 
 static bool read_block_scales(const struct quant_source *source, size_t first, struct rows *rows)
@@ -377,29 +378,30 @@ static bool read_factors(const struct quant_source *source, size_t first, struct
     return true;
 }
 
-static bool read_transposed(const struct quant_source *source, const struct byte_region *patch, size_t first,
+static bool read_transposed(const struct quant_source *source, const struct byte_region *region, size_t first,
                             struct rows *rows)
 {
-    size_t size = dtype_size(source->codes->dtype), columns = extent_size(patch->rows),
-           pitch = extent_size(patch->bytes);
+    size_t size = dtype_size(source->codes->dtype), columns = extent_size(region->rows),
+           pitch = extent_size(region->bytes);
     uint8_t *stored = allocate(columns, pitch);
-    bool ok = stored && shard_read(source->codes->shard, patch, stored, pitch);
+    bool ok = stored && shard_read(source->codes->shard, region, stored, pitch);
     for (size_t row = 0; ok && row < rows->count; row++) {
-        size_t place = interleaved_row(first + row, source->interleaved) * size - patch->bytes.first;
+        size_t place = interleaved_row(first + row, source->interleaved) * size - region->bytes.first;
         for (size_t i = 0; i < columns; i++)
-            memcpy(rows->codes + (row * rows->columns + patch->rows.first + i) * size,
+            memcpy(rows->codes + (row * rows->columns + region->rows.first + i) * size,
                    stored + i * pitch + place, size);
     }
     free(stored);
     return ok;
 }
 
-static bool read_interleaved(const struct quant_source *source, struct byte_region patch, size_t first, struct rows *rows)
+static bool read_interleaved(const struct quant_source *source, struct byte_region region, size_t first,
+                             struct rows *rows)
 {
     for (size_t i = 0; i < rows->count; i++) {
         size_t row = interleaved_row(first + i, source->interleaved);
-        patch.rows = (struct extent){row, row + 1};
-        if (!read_patch(source->codes, &patch, rows->codes + i * patch.stride))
+        region.rows = (struct extent){row, row + 1};
+        if (!read_region(source->codes, &region, rows->codes + i * region.stride))
             return false;
     }
     return true;
@@ -407,18 +409,18 @@ static bool read_interleaved(const struct quant_source *source, struct byte_regi
 
 bool source_read(const struct quant_source *source, size_t first, struct extent columns, struct rows *rows)
 {
-    struct byte_region patches[SOURCE_TENSORS];
-    source_locate(source, (struct extent){first, first + rows->count}, columns, patches);
+    struct byte_region regions[SOURCE_TENSORS];
+    source_locate(source, (struct extent){first, first + rows->count}, columns, regions);
     if (source->transposed)
-        return read_transposed(source, &patches[SOURCE_CODES], first, rows);
+        return read_transposed(source, &regions[SOURCE_CODES], first, rows);
     if (source->interleaved)
-        return read_interleaved(source, patches[SOURCE_CODES], first, rows);
-    return read_patch(source->codes, &patches[SOURCE_CODES], rows->codes) &&
+        return read_interleaved(source, regions[SOURCE_CODES], first, rows);
+    return read_region(source->codes, &regions[SOURCE_CODES], rows->codes) &&
            (!source->scales ||
-            (source->block_rows == 1 ? read_patch(source->scales, &patches[SOURCE_SCALES], rows->scales)
+            (source->block_rows == 1 ? read_region(source->scales, &regions[SOURCE_SCALES], rows->scales)
                                      : read_block_scales(source, first, rows))) &&
            (!source->offsets || (source->format.offset == OFFSET_BIAS
-                                     ? read_patch(source->offsets, &patches[SOURCE_OFFSETS], rows->offsets)
+                                     ? read_region(source->offsets, &regions[SOURCE_OFFSETS], rows->offsets)
                                      : read_zero_points(source, first, rows))) &&
            (!source->factors || read_factors(source, first, rows));
 }

@@ -39,7 +39,7 @@ bool source_read(const struct quant_source *source, size_t first, struct extent 
 /* What it takes to read some rows and columns. Those of tensors that the source lacks are empty. */
 enum { SOURCE_CODES, SOURCE_SCALES, SOURCE_OFFSETS, SOURCE_FACTORS, SOURCE_GROUPS, SOURCE_TENSORS };
 void source_locate(const struct quant_source *source, struct extent rows, struct extent columns,
-                   struct byte_region patches[static SOURCE_TENSORS]);
+                   struct byte_region regions[static SOURCE_TENSORS]);
 
 static inline const struct tensor *source_tensor(const struct quant_source *source, size_t kind)
 {

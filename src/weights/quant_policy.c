@@ -19,7 +19,8 @@ static bool parse_exception(struct policy_exception *exception, struct arena *ar
     return !equals || format_parse(equals + 1, &exception->format);
 }
 
-bool policy_parse(struct quant_policy *policy, struct arena *arena, const char *format, const char *exceptions)
+bool quant_policy_parse(struct quant_policy *policy, struct arena *arena, const char *format,
+                        const char *exceptions)
 {
     *policy = (struct quant_policy){.quantize = format};
     if (format && !format_parse(format, &policy->format))
@@ -39,7 +40,7 @@ bool policy_parse(struct quant_policy *policy, struct arena *arena, const char *
     return true;
 }
 
-void policy_apply(struct quant_policy *policy, struct weight *weight, enum dtype dtype)
+void quant_policy_apply(struct quant_policy *policy, struct weight *weight, enum dtype dtype)
 {
     const struct policy_exception *first = NULL;
     for (size_t i = 0; i < policy->exception_count; i++) {
@@ -59,7 +60,7 @@ void policy_apply(struct quant_policy *policy, struct weight *weight, enum dtype
     policy->applied = true;
 }
 
-bool policy_check(const struct quant_policy *policy)
+bool quant_policy_check(const struct quant_policy *policy)
 {
     for (size_t i = 0; i < policy->exception_count; i++)
         if (!policy->exceptions[i].matched)

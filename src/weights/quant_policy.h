@@ -19,11 +19,12 @@ struct quant_policy {
 
 /* `format` may be NULL. `exceptions` is NULL, or PATTERN[=FORMAT] items joined by commas. A pattern is a
  * part of a matrix's name, and may hold shell wildcards. The first that matches decides. */
-bool policy_parse(struct quant_policy *policy, struct arena *arena, const char *format, const char *exceptions);
+bool quant_policy_parse(struct quant_policy *policy, struct arena *arena, const char *format,
+                        const char *exceptions);
 
 /* Sets the format of a weight that has more bits, unless it is a router or groups do not divide its rows.
  * `dtype` is the model's, for one that is quantised already. */
-void policy_apply(struct quant_policy *policy, struct weight *weight, enum dtype dtype);
+void quant_policy_apply(struct quant_policy *policy, struct weight *weight, enum dtype dtype);
 
 /* Fails if an exception has matched nothing. */
-bool policy_check(const struct quant_policy *policy);
+bool quant_policy_check(const struct quant_policy *policy);

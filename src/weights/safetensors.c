@@ -53,7 +53,7 @@ static bool find_header(const struct shard *shard, struct byte_region *header)
 {
     uint8_t first[OPENING_BYTES] = {0};
     struct byte_region opening = opening_of(shard);
-    size_t seen = patch_size(&opening);
+    size_t seen = region_size(&opening);
     if (!shard_read(shard, &opening, first, 0) || !file_refuse_pointer(shard->path, first, seen))
         return false;
     uint64_t length;
@@ -73,14 +73,14 @@ static bool find_header(const struct shard *shard, struct byte_region *header)
 
 static json_t *read_header(const struct shard *shard, uint64_t *start)
 {
-    struct byte_region patch;
-    if (!find_header(shard, &patch))
+    struct byte_region region;
+    if (!find_header(shard, &region))
         return NULL;
-    *start = patch.bytes.end;
-    char *text = allocate(patch_size(&patch), 1);
+    *start = region.bytes.end;
+    char *text = allocate(region_size(&region), 1);
     json_t *header = NULL;
-    if (text && shard_read(shard, &patch, text, 0))
-        header = json_parse(shard->path, text, patch_size(&patch));
+    if (text && shard_read(shard, &region, text, 0))
+        header = json_parse(shard->path, text, region_size(&region));
     free(text);
     return header;
 }
@@ -149,13 +149,13 @@ static bool obtain_headers(struct store *store)
     bool ok = true;
     for (size_t i = 0; ok && i < store->count; i++) {
         struct byte_region opening = opening_of(&store->shards[i]);
-        ok = patches_add(&wanted, &opening);
+        ok = regions_add(&wanted, &opening);
     }
     ok = ok && store_obtain(store, &wanted);
     for (size_t i = 0; ok && i < store->count; i++) {
         struct byte_region header;
         ok = store->shards[i].whole ||
-             (find_header(&store->shards[i], &header) && patches_add(&wanted, &header));
+             (find_header(&store->shards[i], &header) && regions_add(&wanted, &header));
     }
     ok = ok && store_obtain(store, &wanted);
     free(wanted.items);
@@ -205,21 +205,21 @@ struct tensor *tensors_find(const struct tensors *tensors, const char *key)
                           : NULL;
 }
 
-struct byte_region tensor_patch(const struct tensor *tensor)
+struct byte_region tensor_region(const struct tensor *tensor)
 {
     uint64_t stride =
         tensor->dtype ? shape_back(&tensor->shape, 1) * dtype_size(tensor->dtype) : tensor->size;
     return (struct byte_region){.shard = tensor->shard->number,
-                          .start = tensor->offset,
-                          .stride = stride,
-                          .rows = {0, stride ? tensor->size / stride : 0},
-                          .bytes = {0, stride}};
+                                .start = tensor->offset,
+                                .stride = stride,
+                                .rows = {0, stride ? tensor->size / stride : 0},
+                                .bytes = {0, stride}};
 }
 
 bool tensor_want(const struct tensor *tensor, uint64_t offset, size_t size, struct byte_regions *wanted)
 {
-    struct byte_region all = tensor_patch(tensor);
-    return patches_add_clipped(wanted, &all, (struct extent){all.start + offset, all.start + offset + size});
+    struct byte_region all = tensor_region(tensor);
+    return regions_add_clipped(wanted, &all, (struct extent){all.start + offset, all.start + offset + size});
 }
 
 bool tensor_read(const struct tensor *tensor, uint64_t offset, void *data, size_t size)
@@ -227,11 +227,11 @@ bool tensor_read(const struct tensor *tensor, uint64_t offset, void *data, size_
     if (offset > tensor->size || size > tensor->size - offset)
         return failure("%s: a read goes beyond tensor %s", tensor->path, tensor->name);
     struct extent extent = {tensor->offset + offset, tensor->offset + offset + size};
-    struct byte_region all = tensor_patch(tensor), parts[CLIPPED_PARTS];
+    struct byte_region all = tensor_region(tensor), parts[CLIPPED_PARTS];
     bool ok = true;
-    for (size_t i = 0, count = patch_clip(&all, extent, parts); ok && i < count; i++)
-        ok = shard_read(tensor->shard, &parts[i], (char *)data + (patch_hull(&parts[i]).first - extent.first),
-                        all.stride);
+    for (size_t i = 0, count = region_clip(&all, extent, parts); ok && i < count; i++)
+        ok = shard_read(tensor->shard, &parts[i],
+                        (char *)data + (region_hull(&parts[i]).first - extent.first), all.stride);
     return ok;
 }
 
@@ -279,10 +279,10 @@ bool safetensors_begin(struct safetensors_writer *writer, const char *path, cons
         return failure("cannot describe the tensors of %s", path);
     uint64_t length = round_up(strlen(text), LENGTH_BYTES);
     writer->start = LENGTH_BYTES + length;
-    bool ok = (writer->is_private ? draft_open_private : draft_open)(&writer->draft, path) &&
-              draft_write(&writer->draft, &length, LENGTH_BYTES) &&
-              draft_write(&writer->draft, text, strlen(text)) &&
-              draft_write(&writer->draft, "        ", length - strlen(text));
+    bool ok = (writer->is_private ? temp_file_open_private : temp_file_open)(&writer->temp_file, path) &&
+              temp_file_write(&writer->temp_file, &length, LENGTH_BYTES) &&
+              temp_file_write(&writer->temp_file, text, strlen(text)) &&
+              temp_file_write(&writer->temp_file, "        ", length - strlen(text));
     free(text);
     return ok;
 }
@@ -292,10 +292,10 @@ bool safetensors_write(const struct safetensors_writer *writer, uint64_t offset,
 {
     for (size_t done = 0; done < size;) {
         size_t piece = smaller(size - done, 1 << 30); /* macOS refuses 2 GiB and more */
-        ssize_t count = pwrite(writer->draft.file.descriptor, (const char *)data + done, piece,
+        ssize_t count = pwrite(writer->temp_file.file.descriptor, (const char *)data + done, piece,
                                (off_t)(writer->start + offset + done));
         if (count < 0 && errno != EINTR)
-            return system_failure("cannot write %s", writer->draft.path);
+            return system_failure("cannot write %s", writer->temp_file.path);
         done += count > 0 ? count : 0;
     }
     return true;
@@ -303,7 +303,7 @@ bool safetensors_write(const struct safetensors_writer *writer, uint64_t offset,
 
 bool safetensors_close(struct safetensors_writer *writer, bool keep)
 {
-    keep = writer->draft.path && draft_close(&writer->draft, keep);
+    keep = writer->temp_file.path && temp_file_close(&writer->temp_file, keep);
     json_decref(writer->header);
     json_decref(writer->metadata);
     *writer = (struct safetensors_writer){0};

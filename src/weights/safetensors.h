@@ -42,9 +42,9 @@ bool safetensors_list_store(struct store *store, struct arena *arena, struct ten
 json_t *safetensors_metadata(const char *path);
 
 /* All of a tensor, whose last axis makes a row. */
-struct byte_region tensor_patch(const struct tensor *tensor);
+struct byte_region tensor_region(const struct tensor *tensor);
 
-/* Appends the patches that tensor_read would read. */
+/* Appends the regions that tensor_read would read. */
 bool tensor_want(const struct tensor *tensor, uint64_t offset, size_t size, struct byte_regions *wanted);
 
 bool tensor_read(const struct tensor *tensor, uint64_t offset, void *data, size_t size);
@@ -57,7 +57,7 @@ struct safetensors_writer {
     json_t *header, *metadata;
     uint64_t size, start; /* of all the tensors' bytes */
     bool is_private;      /* only its owner may read it */
-    struct temp_file draft;
+    struct temp_file temp_file;
 };
 
 /* `offset` receives where the tensor starts among those bytes. A zeroed writer is empty. */

@@ -128,22 +128,23 @@ static void make_batch(const struct weight *weight, size_t matrix, size_t batch,
 }
 
 /* Gives the source of some rows of a weight or a slice, and what they take of its tensors. */
-static const struct quant_source *find_patches(const struct weight *weight, size_t matrix, size_t first,
-                                         size_t count, struct byte_region patches[static SOURCE_TENSORS])
+static const struct quant_source *find_regions(const struct weight *weight, size_t matrix, size_t first,
+                                               size_t count,
+                                               struct byte_region regions[static SOURCE_TENSORS])
 {
     first += weight->origin.row;
     const struct quant_source *source = locate(whole_of(weight), weight->origin.matrix + matrix, &first);
-    source_locate(source, (struct extent){first, first + count}, columns_of(weight), patches);
+    source_locate(source, (struct extent){first, first + count}, columns_of(weight), regions);
     return source;
 }
 
 bool weight_want(const struct weight *weight, struct byte_regions *wanted)
 {
     for (size_t matrix = 0; matrix < weight_matrices(weight); matrix++) {
-        struct byte_region patches[SOURCE_TENSORS];
-        find_patches(weight, matrix, 0, weight->rows, patches);
+        struct byte_region regions[SOURCE_TENSORS];
+        find_regions(weight, matrix, 0, weight->rows, regions);
         for (size_t i = 0; i < SOURCE_TENSORS; i++)
-            if (!patches_add(wanted, &patches[i]))
+            if (!regions_add(wanted, &regions[i]))
                 return false;
     }
     return true;
@@ -297,12 +298,12 @@ static void read_ahead(const struct loading *loading, size_t batch)
         return;
     const struct weight *read = measuring ? whole : weight;
     size_t row = batch * BATCH_ROWS, matrix = task->matrix + (measuring ? weight->origin.matrix : 0);
-    struct byte_region patches[SOURCE_TENSORS];
+    struct byte_region regions[SOURCE_TENSORS];
     const struct quant_source *source =
-        find_patches(read, matrix, row, smaller(BATCH_ROWS, read->rows - row), patches);
+        find_regions(read, matrix, row, smaller(BATCH_ROWS, read->rows - row), regions);
     for (size_t i = 0; i < SOURCE_FACTORS; i++)
         if (source_tensor(source, i))
-            shard_read_ahead(source_tensor(source, i)->shard, &patches[i]);
+            shard_read_ahead(source_tensor(source, i)->shard, &regions[i]);
 }
 
 /* Gives the end of the batches that come with this one: none, unless a read starts at it. */

@@ -6,7 +6,7 @@
 #include "graph/step.h"
 
 /* Beside a pool of pages for each cache group, there is one of slots for recurrent states. */
-enum { POOL_SLOTS = REACHES, POOLS };
+enum { POOL_SLOTS = CACHE_GROUPS, POOLS };
 
 struct cache_spec {
     bool sees_all, recurrent;

@@ -24,8 +24,8 @@ static const double RUN_SECONDS = 0.1, MOST_SECONDS = 10, ANSWER_SECONDS = 300;
 static const char STAND_IN[] = "m5-ultra";
 
 /* The system keeps a part of the machine's memory, and the ranks there get equal parts of the rest. */
-static double own_memory(const yoke_group *job, const struct stage_settings *settings,
-                         const struct device_facts *device)
+static double own_memory(const yoke_group *job, const struct worker_settings *settings,
+                         const struct device_info *device)
 {
     size_t all = system_memory(), kept = smaller(all / 16, (size_t)8 << 30);
     size_t usual = device->memory ? device->memory : (all - kept) / group_local_size(job);
@@ -33,12 +33,12 @@ static double own_memory(const yoke_group *job, const struct stage_settings *set
 }
 
 /* Links from even ranks go first, so that the pairs need not wait for each other. */
-static bool time_links(yoke_group *job, struct link_facts *onward)
+static bool time_links(yoke_group *job, struct link_info *onward)
 {
     int rank = yoke_group_rank(job), size = yoke_group_size(job);
     for (int turn = 0; size > 1 && turn < 2; turn++) {
         bool leads = turn == rank % 2;
-        struct link_facts backward;
+        struct link_info backward;
         if (!probe_link(job, (rank + (leads ? 1 : size - 1)) % size, leads, clock_now() + ANSWER_SECONDS,
                         leads ? onward : &backward))
             return false;
@@ -54,24 +54,24 @@ static double joules_so_far(struct energy *energy)
     return joules;
 }
 
-static bool time_device(const yoke_group *job, const struct stage_settings *settings, struct probe probe,
-                        struct machine_facts *machine)
+static bool time_device(const yoke_group *job, const struct worker_settings *settings, struct probe probe,
+                        struct machine_info *machine)
 {
-    struct seating seating;
+    struct affinity affinity;
     struct device_settings device;
     struct energy *energy = energy_open();
     double start = clock_now();
     probe.bytes = smaller(smaller(probe.bytes, MOST_PROBE_BYTES), (size_t)machine->memory / 2);
-    bool ok = stage_seat(&seating, &device, settings, job) && probe_run(&probe, &device, machine);
+    bool ok = worker_plan_affinity(&affinity, &device, settings, job) && probe_run(&probe, &device, machine);
     machine->watts = joules_so_far(energy) / (clock_now() - start) / group_local_size(job);
     energy_close(energy);
-    seating_free(&seating);
+    affinity_free(&affinity);
     return ok;
 }
 
 /* Ranks on one machine share its memory's bandwidth here as they will at work. */
-static bool examine(yoke_group *job, const struct stage_settings *settings, const struct device_facts *device,
-                    const struct probe *probe, struct machine_facts *machine, struct link_facts *onward)
+static bool examine(yoke_group *job, const struct worker_settings *settings, const struct device_info *device,
+                    const struct probe *probe, struct machine_info *machine, struct link_info *onward)
 {
     const char *link;
     if (!preset_machine(STAND_IN, machine, &link) || !preset_link(link, onward))
@@ -84,7 +84,7 @@ static bool examine(yoke_group *job, const struct stage_settings *settings, cons
                                    time_device(job, settings, *probe, machine));
 }
 
-json_t *survey_stamp(json_t *order)
+json_t *protocol_stamp(json_t *order)
 {
     if (json_object_update_new(
             order, json_pack("{s:s, s:i}", "version", YOKE_VERSION, "protocol", PROTOCOL_VERSION)) == 0)
@@ -93,7 +93,7 @@ json_t *survey_stamp(json_t *order)
     return NULL;
 }
 
-bool survey_check_stamp(const json_t *order)
+bool protocol_check_stamp(const json_t *order)
 {
     const char *version = json_text(order, "version");
     json_int_t protocol = json_integer_value(json_member(order, "protocol"));
@@ -105,21 +105,22 @@ bool survey_check_stamp(const json_t *order)
 }
 
 /* A follower has no device until it has a plan. */
-static bool try_device(const yoke_group *job, const struct stage_settings *settings,
-                       struct device_facts *facts)
+static bool try_device(const yoke_group *job, const struct worker_settings *settings,
+                       struct device_info *info)
 {
-    struct seating seating;
+    struct affinity affinity;
     struct device_settings wanted;
-    struct device *device = stage_seat(&seating, &wanted, settings, job) ? device_create(&wanted) : NULL;
+    struct device *device =
+        worker_plan_affinity(&affinity, &wanted, settings, job) ? device_create(&wanted) : NULL;
     bool ok = device;
     if (ok)
-        *facts = *device_facts(device);
+        *info = *device_info(device);
     device_free(device);
-    seating_free(&seating);
+    affinity_free(&affinity);
     return ok;
 }
 
-bool survey_follow(yoke_group *job, const struct stage_settings *settings, const json_t *order)
+bool capability_probe_follow(yoke_group *job, const struct worker_settings *settings, const json_t *order)
 {
     struct probe probe = {.width = json_integer_value(json_member(order, "width")),
                           .bytes = json_integer_value(json_member(order, "bytes")),
@@ -128,10 +129,10 @@ bool survey_follow(yoke_group *job, const struct stage_settings *settings, const
         const char *name = json_string_value(json_array_get(json_member(order, "formats"), i));
         snprintf(probe.formats[i], sizeof probe.formats[i], "%s", name ? name : "");
     }
-    struct machine_facts machine;
-    struct link_facts onward;
-    struct device_facts device;
-    if (!survey_check_stamp(order) || !try_device(job, settings, &device) ||
+    struct machine_info machine;
+    struct link_info onward;
+    struct device_info device;
+    if (!protocol_check_stamp(order) || !try_device(job, settings, &device) ||
         !examine(job, settings, &device, &probe, &machine, &onward))
         return send_answer(job, NULL);
     return send_answer(
@@ -150,33 +151,33 @@ static bool hear(yoke_group *job, int rank, struct cluster *cluster)
     return ok;
 }
 
-static bool ask_all(const struct worker *stage, const struct ledger *ledger, double seconds,
+static bool ask_all(const struct worker *worker, const struct cost_table *cost_table, double seconds,
                     struct cluster *cluster)
 {
-    int size = yoke_group_size(stage->job);
+    int size = yoke_group_size(worker->job);
     struct probe *probe =
-        &(struct probe){.bytes = ledger->whole.cost.weight_bytes / size * 3 / 4, .seconds = seconds};
-    probe_resemble(probe, stage->model);
+        &(struct probe){.bytes = cost_table->whole.cost.weight_bytes / size * 3 / 4, .seconds = seconds};
+    probe_resemble(probe, worker->model);
     cluster->count = size;
     cluster->timed = probe->seconds > 0;
     bool ok = true;
     for (int rank = 1; ok && rank < size; rank++)
-        ok = send_json(stage->job, rank, MESSAGE_SURVEY,
-                       survey_stamp(json_pack("{s:[s, s], s:I, s:I, s:f}", "formats", probe->formats[0],
-                                              probe->formats[1], "width", (json_int_t)probe->width, "bytes",
-                                              (json_int_t)probe->bytes, "seconds", probe->seconds)));
-    ok = ok && examine(stage->job, stage->settings, device_facts(stage->device), probe, &cluster->machines[0],
-                       &cluster->links[0]);
+        ok = send_json(worker->job, rank, MESSAGE_PROBE,
+                       protocol_stamp(json_pack("{s:[s, s], s:I, s:I, s:f}", "formats", probe->formats[0],
+                                                probe->formats[1], "width", (json_int_t)probe->width, "bytes",
+                                                (json_int_t)probe->bytes, "seconds", probe->seconds)));
+    ok = ok && examine(worker->job, worker->settings, device_info(worker->device), probe,
+                       &cluster->machines[0], &cluster->links[0]);
     for (int rank = 1; ok && rank < size; rank++)
-        ok = hear(stage->job, rank, cluster);
+        ok = hear(worker->job, rank, cluster);
     return ok;
 }
 
 /* Timing needs every rank, so a round without it first finds those that would refuse. */
-bool survey_lead(const struct worker *stage, const struct ledger *ledger, double seconds,
-                 struct cluster *cluster)
+bool capability_probe_lead(const struct worker *worker, const struct cost_table *cost_table, double seconds,
+                           struct cluster *cluster)
 {
-    return ask_all(stage, ledger, 0, cluster) && ask_all(stage, ledger, seconds, cluster);
+    return ask_all(worker, cost_table, 0, cluster) && ask_all(worker, cost_table, seconds, cluster);
 }
 
 static bool has_one_kind(const struct cluster *cluster)
@@ -188,47 +189,50 @@ static bool has_one_kind(const struct cluster *cluster)
 }
 
 /* Like devices on one machine are equals, so with a given split there is nothing to find out. */
-static bool is_worth_timing(const struct worker *stage, const struct ledger *ledger,
-                            const struct cluster *cluster, const struct wishes *wishes, size_t stages)
+static bool is_worth_timing(const struct worker *worker, const struct cost_table *cost_table,
+                            const struct cluster *cluster, const struct plan_options *plan_options,
+                            size_t stages)
 {
-    int size = yoke_group_size(stage->job);
-    return size > 1 && ledger->whole.cost.weight_bytes >= WORTH_TIMING_BYTES &&
-           !(stages && (wishes->shares || (group_local_size(stage->job) == size && has_one_kind(cluster))));
+    int size = yoke_group_size(worker->job);
+    return size > 1 && cost_table->whole.cost.weight_bytes >= WORTH_TIMING_BYTES &&
+           !(stages &&
+             (plan_options->shares || (group_local_size(worker->job) == size && has_one_kind(cluster))));
 }
 
-/* A guesser that nobody asked for gives way to the model itself. */
-static bool choose(struct worker *stage, struct ledger *ledger, const struct cluster *cluster,
-                   const struct wishes *wishes, struct plan_estimate *outlook)
+/* A speculator that nobody asked for gives way to the model itself. */
+static bool choose(struct worker *worker, struct cost_table *cost_table, const struct cluster *cluster,
+                   const struct plan_options *plan_options, struct plan_estimate *estimate)
 {
-    if (!planner_choose(ledger, cluster, wishes, outlook))
+    if (!planner_choose(cost_table, cluster, plan_options, estimate))
         return false;
-    if (outlook->fits || !stage->model->guesser.optional)
+    if (estimate->fits || !worker->model->speculator.optional)
         return true;
-    model_drop_guesser(stage->model);
-    ledger_close(ledger);
-    return ledger_open(ledger, stage->model, stage->device, wishes->rows) &&
-           choose(stage, ledger, cluster, wishes, outlook);
+    model_drop_speculator(worker->model);
+    cost_table_close(cost_table);
+    return cost_table_open(cost_table, worker->model, worker->device, plan_options->rows) &&
+           choose(worker, cost_table, cluster, plan_options, estimate);
 }
 
-bool survey_plan(struct worker *stage, const struct wishes *wishes)
+bool capability_probe_plan(struct worker *worker, const struct plan_options *plan_options)
 {
-    struct ledger ledger = {0};
-    struct plan_estimate outlook;
+    struct cost_table cost_table = {0};
+    struct plan_estimate estimate;
     struct cluster *cluster = allocate(1, sizeof *cluster);
     size_t stages;
-    bool ok = cluster && wishes_stages(wishes, yoke_group_size(stage->job), &stages) &&
-              ledger_open(&ledger, stage->model, stage->device, wishes->rows) &&
-              ask_all(stage, &ledger, 0, cluster) && choose(stage, &ledger, cluster, wishes, &outlook);
-    stage->plan_timed = ok && !plan_history_recall(stage, &ledger, wishes, &outlook) &&
-                        is_worth_timing(stage, &ledger, cluster, wishes, stages);
-    if (stage->plan_timed)
-        ok = ask_all(stage, &ledger, RUN_SECONDS, cluster) &&
-             choose(stage, &ledger, cluster, wishes, &outlook);
-    if ((ok = ok && outlook_check(&outlook, wishes))) {
-        stage->plan = outlook.scheme.plan;
-        stage->plan_key = plan_history_key(stage, cluster, wishes);
+    bool ok = cluster && plan_options_stages(plan_options, yoke_group_size(worker->job), &stages) &&
+              cost_table_open(&cost_table, worker->model, worker->device, plan_options->rows) &&
+              ask_all(worker, &cost_table, 0, cluster) &&
+              choose(worker, &cost_table, cluster, plan_options, &estimate);
+    worker->plan_timed = ok && !plan_history_recall(worker, &cost_table, plan_options, &estimate) &&
+                         is_worth_timing(worker, &cost_table, cluster, plan_options, stages);
+    if (worker->plan_timed)
+        ok = ask_all(worker, &cost_table, RUN_SECONDS, cluster) &&
+             choose(worker, &cost_table, cluster, plan_options, &estimate);
+    if ((ok = ok && plan_check_fit(&estimate, plan_options))) {
+        worker->plan = estimate.candidate.plan;
+        worker->plan_key = plan_history_key(worker, cluster, plan_options);
     }
-    ledger_close(&ledger);
+    cost_table_close(&cost_table);
     free(cluster);
     return ok;
 }

@@ -5,16 +5,16 @@
 
 /* For rank 0, whose stage is open. Every rank tells its device and memory. They also time their
  * links, and then their devices, all at once and for a few times `seconds`. */
-bool survey_lead(const struct worker *stage, const struct ledger *ledger, double seconds,
-                 struct cluster *cluster);
+bool capability_probe_lead(const struct worker *worker, const struct cost_table *cost_table, double seconds,
+                           struct cluster *cluster);
 
-/* Another rank's part, on a MESSAGE_SURVEY. */
-bool survey_follow(yoke_group *job, const struct stage_settings *settings, const json_t *order);
+/* Another rank's part, on a MESSAGE_PROBE. */
+bool capability_probe_follow(yoke_group *job, const struct worker_settings *settings, const json_t *order);
 
-/* Surveys as far as the wishes and earlier plans leave a choice, and sets the stage's plan. Fails if none
+/* Surveys as far as the options and earlier plans leave a choice, and sets the stage's plan. Fails if none
  * fits. */
-bool survey_plan(struct worker *stage, const struct wishes *wishes);
+bool capability_probe_plan(struct worker *worker, const struct plan_options *plan_options);
 
 /* Adds this build's version to an order that may be a follower's first, and checks it there. */
-json_t *survey_stamp(json_t *order);
-bool survey_check_stamp(const json_t *order);
+json_t *protocol_stamp(json_t *order);
+bool protocol_check_stamp(const json_t *order);

@@ -5,9 +5,9 @@
 
 /* Serves until the leader stops the job. A failure that the leader was told of, and will report, is none
  * here. */
-bool follow(yoke_group *group, const struct stage_settings *settings);
+bool follow(yoke_group *group, const struct worker_settings *settings);
 
-/* Its way from a peer's message to the device: checks the step, and submits it. `runs` has room for one in
+/* Its way from a peer's message to the device: checks the step, and submits it. `chunks` has room for one in
  * each row of the stage's capacity. */
-bool follower_submit(const struct worker *stage, enum part_kind kind, const struct buffer *message,
-                     struct seq_chunk *runs, struct step *step, bool downloads);
+bool follower_submit(const struct worker *worker, enum part_kind kind, const struct buffer *message,
+                     struct seq_chunk *chunks, struct step *step, bool downloads);

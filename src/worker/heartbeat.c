@@ -21,13 +21,13 @@ enum { NOTABLE_GROWTH = 64 << 20 };
 /* Times are counted in beats, so that they do not grow while this rank itself is suspended. */
 struct heartbeat_record {
     json_t *report;
-    uint64_t heard, progress, naps, spoiled;
+    uint64_t heard, progress, naps, nonfinite;
     double silence, unnapped; /* since any message came, and since it last waited for one */
     bool lost;
 };
 
-struct pulse {
-    struct vigil vigil;
+struct heartbeat {
+    struct watchdog watchdog;
     pthread_t thread;
 
     pthread_mutex_t lock; /* guards the rest */
@@ -45,21 +45,21 @@ struct pulse {
 };
 
 /* From here to keep_beating, calls need the lock. */
-static const char *host_of(const struct pulse *pulse, int rank)
+static const char *host_of(const struct heartbeat *heartbeat, int rank)
 {
-    return group_host(pulse->group, rank);
+    return group_host(heartbeat->group, rank);
 }
 
 /* The thread's error becomes the verdict, unless there is one. */
-static void convict(struct pulse *pulse, int rank)
+static void convict(struct heartbeat *heartbeat, int rank)
 {
-    if (*pulse->verdict)
+    if (*heartbeat->verdict)
         return;
-    error_copy(pulse->verdict);
-    pulse->culprit = rank;
-    pulse->vigil.called_off = true;
-    group_abandon(pulse->group, pulse->verdict);
-    pthread_cond_broadcast(&pulse->changed);
+    error_copy(heartbeat->verdict);
+    heartbeat->culprit = rank;
+    heartbeat->watchdog.called_off = true;
+    group_abandon(heartbeat->group, heartbeat->verdict);
+    pthread_cond_broadcast(&heartbeat->changed);
 }
 
 static json_t *links_of(const yoke_group *group)
@@ -70,72 +70,74 @@ static json_t *links_of(const yoke_group *group)
     return links;
 }
 
-static void send_to(struct pulse *pulse, int rank, const json_t *beat)
+static void send_to(struct heartbeat *heartbeat, int rank, const json_t *beat)
 {
-    buffer_truncate(&pulse->message, 0);
-    if (json_append(&pulse->message, beat))
-        group_send_beat(pulse->group, rank, pulse->message.data, pulse->message.size);
+    buffer_truncate(&heartbeat->message, 0);
+    if (json_append(&heartbeat->message, beat))
+        group_send_beat(heartbeat->group, rank, heartbeat->message.data, heartbeat->message.size);
 }
 
 /* Takes the reference to `news`, an object. */
-static void beat(struct pulse *pulse, json_t *news)
+static void beat(struct heartbeat *heartbeat, json_t *news)
 {
-    for (int rank = 1; pulse->rank == 0 && rank < pulse->size; rank++)
-        send_to(pulse, rank, news);
-    json_t *report = pulse->records[pulse->rank].report, *links = links_of(pulse->group);
-    uint64_t peak = system_peak_memory(), progress = pulse->vigil.progress + peak / NOTABLE_GROWTH;
+    for (int rank = 1; heartbeat->rank == 0 && rank < heartbeat->size; rank++)
+        send_to(heartbeat, rank, news);
+    json_t *report = heartbeat->records[heartbeat->rank].report, *links = links_of(heartbeat->group);
+    uint64_t peak = system_peak_memory(), progress = heartbeat->watchdog.progress + peak / NOTABLE_GROWTH;
     if (!json_equal(links, json_member(report, "links")))
         json_object_set(news, "links", links);
     json_object_update_new(news, json_pack("{s:i, s:I, s:I, s:I, s:I}", "pid", (int)getpid(), "peak",
                                            (json_int_t)peak, "progress", (json_int_t)progress, "naps",
-                                           (json_int_t)group_naps(pulse->group), "spoiled",
-                                           (json_int_t)pulse->vigil.spoiled));
+                                           (json_int_t)group_naps(heartbeat->group), "spoiled",
+                                           (json_int_t)heartbeat->watchdog.nonfinite));
     json_object_update(report, news);
-    if (pulse->rank > 0)
-        send_to(pulse, 0, news);
+    if (heartbeat->rank > 0)
+        send_to(heartbeat, 0, news);
     json_decref(links);
     json_decref(news);
 }
 
-static void take_leave(struct pulse *pulse)
+static void take_leave(struct heartbeat *heartbeat)
 {
-    beat(pulse, json_pack("{s:o}", "left", *pulse->verdict ? json_of_text(pulse->verdict) : json_true()));
+    beat(heartbeat,
+         json_pack("{s:o}", "left", *heartbeat->verdict ? json_of_text(heartbeat->verdict) : json_true()));
 }
 
-static void listen_to(struct pulse *pulse, int rank)
+static void listen_to(struct heartbeat *heartbeat, int rank)
 {
-    struct heartbeat_record *record = &pulse->records[rank];
+    struct heartbeat_record *record = &heartbeat->records[rank];
     enum arrival arrival = record->lost ? LATE : ARRIVED;
-    while (arrival == ARRIVED && (arrival = group_take_beat(pulse->group, rank, &pulse->message)) == ARRIVED)
+    while (arrival == ARRIVED &&
+           (arrival = group_take_beat(heartbeat->group, rank, &heartbeat->message)) == ARRIVED)
         json_object_update_new(record->report,
-                               json_parse("a heartbeat", pulse->message.data, pulse->message.size));
+                               json_parse("a heartbeat", heartbeat->message.data, heartbeat->message.size));
     record->lost |= arrival == LOST;
     const json_t *left = rank == 0 ? json_member(record->report, "left") : NULL;
     if (json_is_string(left)) {
-        error_set("rank 0 on %s gave up: %s", host_of(pulse, 0), json_string_value(left));
-        convict(pulse, 0);
+        error_set("rank 0 on %s gave up: %s", host_of(heartbeat, 0), json_string_value(left));
+        convict(heartbeat, 0);
     } else if (left) {
-        pulse->vigil.called_off = pulse->parted = true;
-        pthread_cond_broadcast(&pulse->changed);
+        heartbeat->watchdog.called_off = heartbeat->parted = true;
+        pthread_cond_broadcast(&heartbeat->changed);
     } else if (arrival == LOST) {
-        error_add_context("lost rank %d on %s", rank, host_of(pulse, rank));
-        convict(pulse, rank);
+        error_add_context("lost rank %d on %s", rank, host_of(heartbeat, rank));
+        convict(heartbeat, rank);
     }
 }
 
-static bool is_watched(const struct pulse *pulse, int rank)
+static bool is_watched(const struct heartbeat *heartbeat, int rank)
 {
-    return (pulse->rank == 0) != (rank == 0);
+    return (heartbeat->rank == 0) != (rank == 0);
 }
 
 /* Leaves the thread's error as it is. */
-static void listen_to_all(struct pulse *pulse)
+static void listen_to_all(struct heartbeat *heartbeat)
 {
     char error[ERROR_CAPACITY];
     error_copy(error);
-    for (int rank = 0; pulse->group && rank < pulse->size; rank++)
-        if (is_watched(pulse, rank))
-            listen_to(pulse, rank);
+    for (int rank = 0; heartbeat->group && rank < heartbeat->size; rank++)
+        if (is_watched(heartbeat, rank))
+            listen_to(heartbeat, rank);
     error_set("%s", error);
 }
 
@@ -152,236 +154,239 @@ static uint64_t figure_of(const struct heartbeat_record *record, const char *nam
 }
 
 /* Any message is a sign of life, since a heartbeat may be queued behind many. */
-static void judge_silence(struct pulse *pulse, int rank, double seconds)
+static void judge_silence(struct heartbeat *heartbeat, int rank, double seconds)
 {
-    struct heartbeat_record *record = &pulse->records[rank];
-    record->silence = moved(&record->heard, group_heard(pulse->group, rank)) ? 0 : record->silence + seconds;
-    if (record->silence + 2 * BEAT_SECONDS < pulse->timeout)
+    struct heartbeat_record *record = &heartbeat->records[rank];
+    record->silence =
+        moved(&record->heard, group_heard(heartbeat->group, rank)) ? 0 : record->silence + seconds;
+    if (record->silence + 2 * BEAT_SECONDS < heartbeat->timeout)
         return;
-    error_set("rank %d on %s has not answered for %g s", rank, host_of(pulse, rank), pulse->timeout);
-    convict(pulse, rank);
+    error_set("rank %d on %s has not answered for %g s", rank, host_of(heartbeat, rank), heartbeat->timeout);
+    convict(heartbeat, rank);
 }
 
 /* A complaint is mostly about another rank. If that one is silent too, it is the likelier culprit. */
-static void judge_complaints(struct pulse *pulse)
+static void judge_complaints(struct heartbeat *heartbeat)
 {
-    for (int rank = 1; rank < pulse->size; rank++)
-        if (pulse->records[rank].silence >= pulse->timeout / 2)
+    for (int rank = 1; rank < heartbeat->size; rank++)
+        if (heartbeat->records[rank].silence >= heartbeat->timeout / 2)
             return;
-    for (int rank = 1; rank < pulse->size; rank++) {
-        const char *complaint = json_text(pulse->records[rank].report, "complaint");
+    for (int rank = 1; rank < heartbeat->size; rank++) {
+        const char *complaint = json_text(heartbeat->records[rank].report, "complaint");
         if (complaint) {
-            error_set("rank %d on %s: %s", rank, host_of(pulse, rank), complaint);
-            convict(pulse, rank);
+            error_set("rank %d on %s: %s", rank, host_of(heartbeat, rank), complaint);
+            convict(heartbeat, rank);
         }
     }
 }
 
 /* When one rank is stuck, the others soon wait for it. So it is the one that does not. */
-static void judge_progress(struct pulse *pulse, double seconds)
+static void judge_progress(struct heartbeat *heartbeat, double seconds)
 {
     bool progressed = false;
     int stuck = 0;
-    for (int rank = 0; rank < pulse->size; rank++) {
-        struct heartbeat_record *record = &pulse->records[rank];
+    for (int rank = 0; rank < heartbeat->size; rank++) {
+        struct heartbeat_record *record = &heartbeat->records[rank];
         progressed |= moved(&record->progress, figure_of(record, "progress"));
         record->unnapped = moved(&record->naps, figure_of(record, "naps")) ? 0 : record->unnapped + seconds;
-        stuck = !stuck && record->unnapped > pulse->timeout ? rank : stuck;
+        stuck = !stuck && record->unnapped > heartbeat->timeout ? rank : stuck;
     }
-    bool waits = pulse->records[0].unnapped < pulse->timeout;
-    bool expected = pulse->expects_progress && (waits || pulse->vigil.engaged);
-    pulse->stalled = expected && !progressed ? pulse->stalled + seconds : 0;
-    if (pulse->stalled < STALL_TIMEOUTS * pulse->timeout)
+    bool waits = heartbeat->records[0].unnapped < heartbeat->timeout;
+    bool expected = heartbeat->expects_progress && (waits || heartbeat->watchdog.armed);
+    heartbeat->stalled = expected && !progressed ? heartbeat->stalled + seconds : 0;
+    if (heartbeat->stalled < STALL_TIMEOUTS * heartbeat->timeout)
         return;
     stuck = waits ? stuck : 0;
     if (stuck || !waits)
-        error_set("rank %d on %s answers, but has made no progress for %.0f s", stuck, host_of(pulse, stuck),
-                  pulse->stalled);
+        error_set("rank %d on %s answers, but has made no progress for %.0f s", stuck,
+                  host_of(heartbeat, stuck), heartbeat->stalled);
     else
-        error_set("the ranks answer, but have waited for each other for %.0f s", pulse->stalled);
-    convict(pulse, stuck);
-    if (!waits && !atomic_exchange(&pulse->vigil.stuck, true))
-        take_leave(pulse);
+        error_set("the ranks answer, but have waited for each other for %.0f s", heartbeat->stalled);
+    convict(heartbeat, stuck);
+    if (!waits && !atomic_exchange(&heartbeat->watchdog.stuck, true))
+        take_leave(heartbeat);
 }
 
 static void *keep_beating(void *argument)
 {
-    struct pulse *pulse = argument;
-    pthread_mutex_lock(&pulse->lock);
-    for (double last = clock_now(); !pulse->stopping;) {
+    struct heartbeat *heartbeat = argument;
+    pthread_mutex_lock(&heartbeat->lock);
+    for (double last = clock_now(); !heartbeat->stopping;) {
         double now = clock_now(), seconds = fmin(now - last, 2 * BEAT_SECONDS);
         last = now;
-        beat(pulse, json_new_object());
-        listen_to_all(pulse);
-        for (int rank = 0; rank < pulse->size; rank++)
-            if (is_watched(pulse, rank))
-                judge_silence(pulse, rank, seconds);
-        if (pulse->rank == 0) {
-            judge_complaints(pulse);
-            judge_progress(pulse, seconds);
+        beat(heartbeat, json_new_object());
+        listen_to_all(heartbeat);
+        for (int rank = 0; rank < heartbeat->size; rank++)
+            if (is_watched(heartbeat, rank))
+                judge_silence(heartbeat, rank, seconds);
+        if (heartbeat->rank == 0) {
+            judge_complaints(heartbeat);
+            judge_progress(heartbeat, seconds);
         }
-        clock_await(&pulse->changed, &pulse->lock, now + BEAT_SECONDS);
+        clock_await(&heartbeat->changed, &heartbeat->lock, now + BEAT_SECONDS);
     }
-    pthread_mutex_unlock(&pulse->lock);
+    pthread_mutex_unlock(&heartbeat->lock);
     return NULL;
 }
 
-struct pulse *pulse_create(void)
+struct heartbeat *heartbeat_create(void)
 {
-    struct pulse *pulse = allocate(1, sizeof *pulse);
-    if (pulse) {
-        pthread_mutex_init(&pulse->lock, NULL);
-        pthread_cond_init(&pulse->changed, NULL);
+    struct heartbeat *heartbeat = allocate(1, sizeof *heartbeat);
+    if (heartbeat) {
+        pthread_mutex_init(&heartbeat->lock, NULL);
+        pthread_cond_init(&heartbeat->changed, NULL);
     }
-    return pulse;
+    return heartbeat;
 }
 
-static void forget_records(struct pulse *pulse)
+static void forget_records(struct heartbeat *heartbeat)
 {
-    for (int rank = 0; rank < pulse->size; rank++) {
-        json_decref(pulse->records[rank].report);
-        pulse->records[rank] = (struct heartbeat_record){0};
+    for (int rank = 0; rank < heartbeat->size; rank++) {
+        json_decref(heartbeat->records[rank].report);
+        heartbeat->records[rank] = (struct heartbeat_record){0};
     }
 }
 
-void pulse_free(struct pulse *pulse)
+void heartbeat_free(struct heartbeat *heartbeat)
 {
-    if (!pulse)
+    if (!heartbeat)
         return;
-    pulse_stop(pulse);
-    forget_records(pulse);
-    buffer_free(&pulse->message);
-    pthread_cond_destroy(&pulse->changed);
-    pthread_mutex_destroy(&pulse->lock);
-    free(pulse);
+    heartbeat_stop(heartbeat);
+    forget_records(heartbeat);
+    buffer_free(&heartbeat->message);
+    pthread_cond_destroy(&heartbeat->changed);
+    pthread_mutex_destroy(&heartbeat->lock);
+    free(heartbeat);
 }
 
-bool pulse_start(struct pulse *pulse, yoke_group *job)
+bool heartbeat_start(struct heartbeat *heartbeat, yoke_group *job)
 {
-    pthread_mutex_lock(&pulse->lock);
-    forget_records(pulse);
-    pulse->group = job;
-    pulse->rank = yoke_group_rank(job);
-    pulse->size = yoke_group_size(job);
-    pulse->timeout = group_roster(job)->timeout;
-    pulse->vigil.called_off = pulse->stopping = pulse->expects_progress = false;
-    pulse->culprit = pulse->spoiler = 0;
-    *pulse->verdict = '\0';
-    pulse->vigil.spoiled = 0;
+    pthread_mutex_lock(&heartbeat->lock);
+    forget_records(heartbeat);
+    heartbeat->group = job;
+    heartbeat->rank = yoke_group_rank(job);
+    heartbeat->size = yoke_group_size(job);
+    heartbeat->timeout = group_job_env(job)->timeout;
+    heartbeat->watchdog.called_off = heartbeat->stopping = heartbeat->expects_progress = false;
+    heartbeat->culprit = heartbeat->spoiler = 0;
+    *heartbeat->verdict = '\0';
+    heartbeat->watchdog.nonfinite = 0;
     bool ok = true;
-    for (int rank = 0; rank < pulse->size; rank++)
-        ok = (pulse->records[rank].report = json_pack("{s:o}", "host", json_of_text(host_of(pulse, rank)))) &&
+    for (int rank = 0; rank < heartbeat->size; rank++)
+        ok = (heartbeat->records[rank].report =
+                  json_pack("{s:o}", "host", json_of_text(host_of(heartbeat, rank)))) &&
              ok;
     ok = (ok || failure("out of memory")) &&
-         (pulse->size == 1 || (pulse->threaded = system_start_thread(&pulse->thread, keep_beating, pulse)));
-    pthread_mutex_unlock(&pulse->lock);
+         (heartbeat->size == 1 ||
+          (heartbeat->threaded = system_start_thread(&heartbeat->thread, keep_beating, heartbeat)));
+    pthread_mutex_unlock(&heartbeat->lock);
     return ok;
 }
 
-void pulse_stop(struct pulse *pulse)
+void heartbeat_stop(struct heartbeat *heartbeat)
 {
-    pthread_mutex_lock(&pulse->lock);
-    pulse->stopping = true;
-    pthread_cond_broadcast(&pulse->changed);
-    pthread_mutex_unlock(&pulse->lock);
-    if (pulse->threaded)
-        pthread_join(pulse->thread, NULL);
-    pthread_mutex_lock(&pulse->lock);
+    pthread_mutex_lock(&heartbeat->lock);
+    heartbeat->stopping = true;
+    pthread_cond_broadcast(&heartbeat->changed);
+    pthread_mutex_unlock(&heartbeat->lock);
+    if (heartbeat->threaded)
+        pthread_join(heartbeat->thread, NULL);
+    pthread_mutex_lock(&heartbeat->lock);
     char error[ERROR_CAPACITY];
     error_copy(error);
-    if (pulse->group && pulse->rank == 0)
-        take_leave(pulse);
+    if (heartbeat->group && heartbeat->rank == 0)
+        take_leave(heartbeat);
     error_set("%s", error);
-    pulse->vigil.stuck = pulse->threaded = false;
-    pulse->group = NULL;
-    pthread_mutex_unlock(&pulse->lock);
+    heartbeat->watchdog.stuck = heartbeat->threaded = false;
+    heartbeat->group = NULL;
+    pthread_mutex_unlock(&heartbeat->lock);
 }
 
-struct vigil *pulse_vigil(struct pulse *pulse)
+struct watchdog *heartbeat_watchdog(struct heartbeat *heartbeat)
 {
-    return pulse ? &pulse->vigil : NULL;
+    return heartbeat ? &heartbeat->watchdog : NULL;
 }
 
-void pulse_publish(struct pulse *pulse, json_t *figures)
+void heartbeat_publish(struct heartbeat *heartbeat, json_t *figures)
 {
-    pthread_mutex_lock(&pulse->lock);
-    beat(pulse, figures ? figures : json_new_object());
-    pthread_mutex_unlock(&pulse->lock);
+    pthread_mutex_lock(&heartbeat->lock);
+    beat(heartbeat, figures ? figures : json_new_object());
+    pthread_mutex_unlock(&heartbeat->lock);
 }
 
-bool pulse_complain(struct pulse *pulse)
+bool heartbeat_complain(struct heartbeat *heartbeat)
 {
     char error[ERROR_CAPACITY];
     error_copy(error);
-    pthread_mutex_lock(&pulse->lock);
-    listen_to_all(pulse);
-    bool needless = pulse->parted, judged = *pulse->verdict;
-    beat(pulse, json_pack("{s:o}", "complaint", json_of_text(error)));
-    while (!*pulse->verdict && !pulse->parted)
-        clock_await(&pulse->changed, &pulse->lock, INFINITY);
-    error_set("%s", judged ? pulse->verdict : error);
-    pthread_mutex_unlock(&pulse->lock);
+    pthread_mutex_lock(&heartbeat->lock);
+    listen_to_all(heartbeat);
+    bool needless = heartbeat->parted, judged = *heartbeat->verdict;
+    beat(heartbeat, json_pack("{s:o}", "complaint", json_of_text(error)));
+    while (!*heartbeat->verdict && !heartbeat->parted)
+        clock_await(&heartbeat->changed, &heartbeat->lock, INFINITY);
+    error_set("%s", judged ? heartbeat->verdict : error);
+    pthread_mutex_unlock(&heartbeat->lock);
     return needless;
 }
 
-void pulse_expect_progress(struct pulse *pulse)
+void heartbeat_expect_progress(struct heartbeat *heartbeat)
 {
-    pthread_mutex_lock(&pulse->lock);
-    pulse->expects_progress = true;
-    pthread_mutex_unlock(&pulse->lock);
+    pthread_mutex_lock(&heartbeat->lock);
+    heartbeat->expects_progress = true;
+    pthread_mutex_unlock(&heartbeat->lock);
 }
 
-bool pulse_check(struct pulse *pulse, double seconds, int *culprit)
+bool heartbeat_check(struct heartbeat *heartbeat, double seconds, int *culprit)
 {
     double deadline = clock_now() + seconds;
-    pthread_mutex_lock(&pulse->lock);
-    listen_to_all(pulse);
-    while (!*pulse->verdict && pulse->threaded && clock_now() < deadline)
-        clock_await(&pulse->changed, &pulse->lock, deadline);
-    bool well = !*pulse->verdict || failure("%s", pulse->verdict);
-    *culprit = pulse->culprit;
-    pthread_mutex_unlock(&pulse->lock);
+    pthread_mutex_lock(&heartbeat->lock);
+    listen_to_all(heartbeat);
+    while (!*heartbeat->verdict && heartbeat->threaded && clock_now() < deadline)
+        clock_await(&heartbeat->changed, &heartbeat->lock, deadline);
+    bool well = !*heartbeat->verdict || failure("%s", heartbeat->verdict);
+    *culprit = heartbeat->culprit;
+    pthread_mutex_unlock(&heartbeat->lock);
     return well;
 }
 
 /* Later stages' caches catch it from earlier ones, so the first rank counts. */
-bool pulse_blame_numbers(struct pulse *pulse)
+bool heartbeat_blame_nonfinite(struct heartbeat *heartbeat)
 {
-    pthread_mutex_lock(&pulse->lock);
-    beat(pulse, json_new_object());
-    listen_to_all(pulse);
-    for (int rank = pulse->size - 1; rank >= 0; rank--)
-        if (moved(&pulse->records[rank].spoiled, figure_of(&pulse->records[rank], "spoiled")))
-            pulse->spoiler = rank;
+    pthread_mutex_lock(&heartbeat->lock);
+    beat(heartbeat, json_new_object());
+    listen_to_all(heartbeat);
+    for (int rank = heartbeat->size - 1; rank >= 0; rank--)
+        if (moved(&heartbeat->records[rank].nonfinite, figure_of(&heartbeat->records[rank], "spoiled")))
+            heartbeat->spoiler = rank;
     error_set("rank %d on %s computed values that are not numbers; its weights or its memory may be damaged",
-              pulse->spoiler, host_of(pulse, pulse->spoiler));
-    pthread_mutex_unlock(&pulse->lock);
+              heartbeat->spoiler, host_of(heartbeat, heartbeat->spoiler));
+    pthread_mutex_unlock(&heartbeat->lock);
     return false;
 }
 
-static const char *state_of(const struct pulse *pulse, int rank)
+static const char *state_of(const struct heartbeat *heartbeat, int rank)
 {
-    const struct heartbeat_record *record = &pulse->records[rank];
-    return record->lost || (rank > 0 && rank == pulse->culprit)           ? "lost"
-           : !pulse->group                                                ? "stopped"
-           : record->silence >= fmin(NOTABLE_SILENCE, pulse->timeout / 2) ? "silent"
-           : json_member(record->report, "weights")                       ? "ready"
-                                                                          : "loading";
+    const struct heartbeat_record *record = &heartbeat->records[rank];
+    return record->lost || (rank > 0 && rank == heartbeat->culprit)           ? "lost"
+           : !heartbeat->group                                                ? "stopped"
+           : record->silence >= fmin(NOTABLE_SILENCE, heartbeat->timeout / 2) ? "silent"
+           : json_member(record->report, "weights")                           ? "ready"
+                                                                              : "loading";
 }
 
-json_t *pulse_read(struct pulse *pulse)
+json_t *heartbeat_read(struct heartbeat *heartbeat)
 {
     json_t *reports = json_new_array();
-    pthread_mutex_lock(&pulse->lock);
-    if (pulse->group && !pulse->threaded)
-        beat(pulse, json_new_object());
-    listen_to_all(pulse);
-    for (int rank = 0; rank < pulse->size; rank++) {
-        json_t *report = json_deep_copy(pulse->records[rank].report);
-        json_object_update_new(report, json_pack("{s:s, s:f}", "state", state_of(pulse, rank), "silence",
-                                                 pulse->records[rank].silence));
+    pthread_mutex_lock(&heartbeat->lock);
+    if (heartbeat->group && !heartbeat->threaded)
+        beat(heartbeat, json_new_object());
+    listen_to_all(heartbeat);
+    for (int rank = 0; rank < heartbeat->size; rank++) {
+        json_t *report = json_deep_copy(heartbeat->records[rank].report);
+        json_object_update_new(report, json_pack("{s:s, s:f}", "state", state_of(heartbeat, rank), "silence",
+                                                 heartbeat->records[rank].silence));
         json_array_append_new(reports, report);
     }
-    pthread_mutex_unlock(&pulse->lock);
+    pthread_mutex_unlock(&heartbeat->lock);
     return reports;
 }

@@ -2,25 +2,26 @@
 
 #include "graph/validate.h"
 
-bool kv_access_serve(const struct worker *stage, const struct cache_request *request, struct buffer *answer)
+bool kv_access_serve(const struct worker *worker, const struct cache_request *request, struct buffer *answer)
 {
-    const struct subgraph *part = &stage->portion.parts[PART_LAYERS];
-    if (!part_check_cache(part, request->place, &request->run))
+    const struct subgraph *part = &worker->rank_shard.parts[PART_LAYERS];
+    if (!subgraph_check_cache(part, request->place, &request->chunk))
         return false;
     const yoke_array *array = part->arrays[request->place];
-    if (request->size != request->run.count * cache_heads(array) * device_record_bytes(stage->device, array))
+    if (request->size !=
+        request->chunk.count * cache_heads(array) * device_record_bytes(worker->device, array))
         return failure("its cache has another form than rank 0's; give every rank the same flags");
     void *records = write_records(answer, request->records ? 0 : request->size);
     if (!records)
         return false;
-    struct program *program = runner_program(stage->runners[PART_LAYERS]);
-    return request->records ? program_write_cache(program, array, &request->run, request->records)
-                            : program_read_cache(program, array, &request->run, records);
+    struct program *program = runner_program(worker->runners[PART_LAYERS]);
+    return request->records ? program_write_cache(program, array, &request->chunk, request->records)
+                            : program_read_cache(program, array, &request->chunk, records);
 }
 
-bool kv_access_answer(const struct worker *stage, const struct buffer *message, struct buffer *answer)
+bool kv_access_answer(const struct worker *worker, const struct buffer *message, struct buffer *answer)
 {
     struct cache_request request;
-    return read_cache_request(message, &stage->capacity, &request) &&
-           kv_access_serve(stage, &request, answer);
+    return read_cache_request(message, &worker->capacity, &request) &&
+           kv_access_serve(worker, &request, answer);
 }

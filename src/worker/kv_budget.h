@@ -1,4 +1,4 @@
-/* Shares out the memory that the ranks have for their caches, among sequences and kept prefixes. */
+/* Shares out the memory that the ranks have for their caches, among sequences and cached prefixes. */
 #pragma once
 
 #include "device/device.h"
@@ -13,7 +13,7 @@ struct kv_memory {
 struct kv_request {
     size_t rows, sequences;
     bool elastic;        /* whether fewer sequences will do */
-    size_t prefix_bytes; /* the most that kept prefixes may take on all ranks together; 0 keeps none */
+    size_t prefix_bytes; /* the most that cached prefixes may take on all ranks together; 0 keeps none */
     size_t guesses;      /* recurrent states to go back to after wrong guesses, if there is room */
     size_t context;      /* that those must leave room for */
 };
@@ -22,11 +22,12 @@ struct kv_budget {
     struct capacity capacity;
     size_t sequences;
     size_t context;     /* the longest sequence that fits */
-    size_t kept[POOLS]; /* as `most` in struct prefixes */
+    size_t kept[POOLS]; /* as `most` in struct prefix_cache */
 };
 
 /* What every room must hold. */
-struct capacity budget_least(const struct kv_request *demand, const struct cache_spec *keeping, size_t context);
+struct capacity budget_least(const struct kv_request *kv_request, const struct cache_spec *cache_spec,
+                             size_t context);
 
-struct kv_budget budget_make(const struct kv_request *demand, const struct cache_spec *keeping, size_t context,
-                          const struct kv_memory *rooms, size_t ranks);
+struct kv_budget budget_make(const struct kv_request *kv_request, const struct cache_spec *cache_spec,
+                             size_t context, const struct kv_memory *kv_memories, size_t ranks);

@@ -5,13 +5,13 @@
 
 #include "worker/worker.h"
 
-/* Replaces the outlook, which is the best new one, if an earlier plan serves. Returns whether it did. */
-bool plan_history_recall(const struct worker *stage, struct ledger *ledger, const struct wishes *wishes,
-                         struct plan_estimate *outlook);
+/* Replaces the estimate, which is the best new one, if an earlier plan serves. Returns whether it did. */
+bool plan_history_recall(const struct worker *worker, struct cost_table *cost_table,
+                         const struct plan_options *plan_options, struct plan_estimate *estimate);
 
 /* All that a plan was chosen for, but what differs between commands. */
-uint64_t plan_history_key(const struct worker *stage, const struct cluster *cluster,
-                          const struct wishes *wishes);
+uint64_t plan_history_key(const struct worker *worker, const struct cluster *cluster,
+                          const struct plan_options *plan_options);
 
 /* Adds the stage's plan, as far as the disk allows. It is `sliced` if some rank has slices for it. */
-void plan_history_add(const struct worker *stage, bool sliced);
+void plan_history_add(const struct worker *worker, bool sliced);

@@ -91,9 +91,9 @@ json_t *read_answer(const yoke_group *group, int rank, const struct buffer *mess
 
 json_t *with_capacity(json_t *object, const struct capacity *capacity)
 {
-    json_t *sizes =
-        json_pack("[I, I, I, I]", (json_int_t)capacity->rows, (json_int_t)capacity->slots,
-                  (json_int_t)capacity->pages[REACH_ALL], (json_int_t)capacity->pages[REACH_WINDOW]);
+    json_t *sizes = json_pack("[I, I, I, I]", (json_int_t)capacity->rows, (json_int_t)capacity->slots,
+                              (json_int_t)capacity->pages[CACHE_GROUP_FULL],
+                              (json_int_t)capacity->pages[CACHE_GROUP_WINDOW]);
     if (json_object_set_new(object, "capacity", sizes) == 0)
         return object;
     json_decref(object);
@@ -114,15 +114,15 @@ struct capacity capacity_in(const json_t *object)
         (uint32_t)sizes[0], (uint32_t)sizes[1], {(uint32_t)sizes[2], (uint32_t)sizes[3]}};
 }
 
-json_t *room_to_json(const struct kv_memory *room)
+json_t *kv_memory_to_json(const struct kv_memory *kv_memory)
 {
-    const struct footprint *footprint = &room->footprint;
-    return json_pack("{s:[I, I, I, I]}", "room", (json_int_t)room->bytes,
-                     (json_int_t)footprint->page[REACH_ALL], (json_int_t)footprint->page[REACH_WINDOW],
-                     (json_int_t)footprint->slot);
+    const struct footprint *footprint = &kv_memory->footprint;
+    return json_pack("{s:[I, I, I, I]}", "room", (json_int_t)kv_memory->bytes,
+                     (json_int_t)footprint->page[CACHE_GROUP_FULL],
+                     (json_int_t)footprint->page[CACHE_GROUP_WINDOW], (json_int_t)footprint->slot);
 }
 
-struct kv_memory room_in(const json_t *object)
+struct kv_memory kv_memory_from_json(const json_t *object)
 {
     size_t sizes[4];
     read_sizes(object, "room", sizes);
@@ -146,17 +146,17 @@ static void put_run(struct buffer *message, const struct seq_chunk *run)
     put(message, run->restored);
     put(message, run->by_token);
     put_table(message, &run->snapshots);
-    for (size_t reach = 0; reach < REACHES; reach++)
-        put_table(message, &run->tables[reach]);
+    for (size_t cache_group = 0; cache_group < CACHE_GROUPS; cache_group++)
+        put_table(message, &run->tables[cache_group]);
 }
 
 bool write_step(struct buffer *message, enum message_kind kind, const struct step *step, const float *states,
                 size_t width)
 {
     begin(message, kind);
-    put(message, step->run_count);
-    for (size_t i = 0; i < step->run_count; i++)
-        put_run(message, &step->runs[i]);
+    put(message, step->chunk_count);
+    for (size_t i = 0; i < step->chunk_count; i++)
+        put_run(message, &step->chunks[i]);
     return buffer_append(message, step->tokens, step->rows * sizeof *step->tokens) &&
            (!states || buffer_append(message, states, step->rows * width * sizeof *states));
 }
@@ -170,7 +170,7 @@ bool write_words(struct buffer *message, enum message_kind kind, const void *wor
 bool write_result(struct buffer *message, const struct step *step, const float *states, size_t width)
 {
     begin(message, MESSAGE_RESULT);
-    for (const struct seq_chunk *run = step->runs; run < step->runs + step->run_count; run++) {
+    for (const struct seq_chunk *run = step->chunks; run < step->chunks + step->chunk_count; run++) {
         states += run->count * width;
         buffer_append(message, states - run->wanted * width, run->wanted * width * sizeof *states);
     }
@@ -199,10 +199,10 @@ static bool read_run(struct message_reader *reader, const struct capacity *capac
     bool valid = by_token <= 1 && run->count > 0 && run->wanted <= run->count &&
                  run->slot < capacity->slots && run->restored < capacity->slots &&
                  read_table(reader, capacity->slots, &run->snapshots);
-    for (size_t reach = 0; valid && reach < REACHES; reach++) {
-        struct page_table *table = &run->tables[reach];
-        valid = read_table(reader, capacity->pages[reach], table) &&
-                (!capacity->pages[reach] ||
+    for (size_t cache_group = 0; valid && cache_group < CACHE_GROUPS; cache_group++) {
+        struct page_table *table = &run->tables[cache_group];
+        valid = read_table(reader, capacity->pages[cache_group], table) &&
+                (!capacity->pages[cache_group] ||
                  table->first + table->count == divide_up(run->position + run->count, PAGE_TOKENS));
     }
     return valid;
@@ -216,17 +216,17 @@ static const void *take_rest(struct message_reader *reader, bool valid, size_t c
     return NULL;
 }
 
-bool read_step(const struct buffer *message, const struct capacity *capacity, size_t width, struct seq_chunk *runs,
-               struct step *step, const float **states)
+bool read_step(const struct buffer *message, const struct capacity *capacity, size_t width,
+               struct seq_chunk *chunks, struct step *step, const float **states)
 {
     struct message_reader reader = reader_of(message);
     size_t kind = take(&reader);
-    bool valid = kind == MESSAGE_STEP || kind == MESSAGE_GUESS_STEP;
-    *step = (struct step){.run_count = take(&reader), .runs = runs};
-    valid = valid && step->run_count <= capacity->rows;
-    for (size_t i = 0; valid && i < step->run_count; i++) {
-        valid = read_run(&reader, capacity, &runs[i]);
-        step->rows += runs[i].count;
+    bool valid = kind == MESSAGE_STEP || kind == MESSAGE_DRAFT_STEP;
+    *step = (struct step){.chunk_count = take(&reader), .chunks = chunks};
+    valid = valid && step->chunk_count <= capacity->rows;
+    for (size_t i = 0; valid && i < step->chunk_count; i++) {
+        valid = read_run(&reader, capacity, &chunks[i]);
+        step->rows += chunks[i].count;
     }
     step->tokens = (const int32_t *)take_words(&reader, step->rows);
     const void *rest = take_rest(&reader, valid && step->rows <= capacity->rows, step->rows * width);
@@ -251,12 +251,13 @@ bool write_cache_request(struct buffer *message, const struct cache_request *req
     begin(message, request->records ? MESSAGE_WRITE_CACHE : MESSAGE_READ_CACHE);
     put(message, request->place);
     put(message, request->size);
-    put_run(message, &request->run);
+    put_run(message, &request->chunk);
     return request->records ? buffer_append(message, request->records, request->size) : !message->failed;
 }
 
 /* The rest of a message, which may end within a word. */
-static const void *take_bytes(struct message_reader *reader, const struct buffer *message, bool valid, size_t size)
+static const void *take_bytes(struct message_reader *reader, const struct buffer *message, bool valid,
+                              size_t size)
 {
     size_t word = sizeof *reader->words;
     return take_rest(reader, valid && message->size % word == size % word, size / word);
@@ -269,7 +270,7 @@ bool read_cache_request(const struct buffer *message, const struct capacity *cap
     bool writes = take(&reader) == MESSAGE_WRITE_CACHE;
     request->place = take(&reader);
     request->size = take(&reader);
-    bool valid = read_run(&reader, capacity, &request->run);
+    bool valid = read_run(&reader, capacity, &request->chunk);
     const void *rest = take_bytes(&reader, message, valid, writes ? request->size : 0);
     request->records = writes ? rest : NULL;
     return rest;

@@ -8,14 +8,14 @@
  *     START
  *
  * A plan that is used again needs no SURVEY. A follower without the model's headers may ASK_BYTES before its
- * first READY. If any rank lacks whole files, SUPPLY comes before LOAD, and starts the rounds of fetch.h.
+ * first READY. If any rank lacks whole files, FETCH comes before LOAD, and starts the rounds of fetch.h.
  *
  * After that, the first stage's ranks hear from the leader, and every later rank from the one in its place in
  * the stage before. The last stage's first rank gives the leader each step's RESULT. The leader passes those
  * states to the first stage's ranks in a HEAD, and each answers with its range of the LOGITS. With one stage
  * there is no RESULT, and HEAD_ROWS names rows of the step before. A STEP may have pending tokens, which the
- * leader's TOKENS then give. LOGITS and TOKENS travel within the stage's own group. GUESS_STEP and
- * GUESS_HEAD do the same for a prediction layer, within the first stage.
+ * leader's TOKENS then give. LOGITS and TOKENS travel within the stage's own group. DRAFT_STEP and
+ * DRAFT_HEAD do the same for a MTP layer, within the first stage.
  *
  * From OPEN_CACHE, which travels like a step, to CLOSE_CACHE, every rank hears from the leader itself, and
  * answers each READ_CACHE or WRITE_CACHE with RECORDS. */
@@ -31,11 +31,11 @@ enum { PROTOCOL_VERSION = 7 };
 
 enum message_kind {
     /* With a JSON object */
-    MESSAGE_SURVEY = 1,
+    MESSAGE_PROBE = 1,
     MESSAGE_ASSIGN,
     MESSAGE_READY,
     MESSAGE_FAILED,
-    MESSAGE_SUPPLY,
+    MESSAGE_FETCH,
     MESSAGE_LOAD,
     MESSAGE_START,
     MESSAGE_REPORT,
@@ -52,13 +52,13 @@ enum message_kind {
     MESSAGE_WRITE_CACHE,
     MESSAGE_RECORDS, /* none, after a write */
     /* As STEP and HEAD */
-    MESSAGE_GUESS_STEP,
-    MESSAGE_GUESS_HEAD,
+    MESSAGE_DRAFT_STEP,
+    MESSAGE_DRAFT_HEAD,
     /* With integers */
     MESSAGE_HEAD_ROWS,
     MESSAGE_TOKENS,
     /* As in fetch/weight_message.h */
-    MESSAGE_ASK_BYTES = PARCEL_ASK_BYTES,
+    MESSAGE_ASK_BYTES = WEIGHT_MESSAGE_ASK_BYTES,
 };
 
 enum message_kind message_kind(const struct buffer *message);
@@ -77,8 +77,8 @@ json_t *read_answer(const yoke_group *group, int rank, const struct buffer *mess
 json_t *with_capacity(json_t *object, const struct capacity *capacity);
 struct capacity capacity_in(const json_t *object);
 
-json_t *room_to_json(const struct kv_memory *room);
-struct kv_memory room_in(const json_t *object);
+json_t *kv_memory_to_json(const struct kv_memory *kv_memory);
+struct kv_memory kv_memory_from_json(const json_t *object);
 
 /* These replace `message`. `states` is [rows][width], and a step's may be NULL. */
 bool write_step(struct buffer *message, enum message_kind kind, const struct step *step, const float *states,
@@ -86,10 +86,10 @@ bool write_step(struct buffer *message, enum message_kind kind, const struct ste
 bool write_result(struct buffer *message, const struct step *step, const float *states, size_t width);
 bool write_words(struct buffer *message, enum message_kind kind, const void *words, size_t count);
 
-/* Checks either kind of step against the capacity. It points into `message` and `runs`, which has room for a
- * run in every row. A `width` of 0 gives no states. */
-bool read_step(const struct buffer *message, const struct capacity *capacity, size_t width, struct seq_chunk *runs,
-               struct step *step, const float **states);
+/* Checks either kind of step against the capacity. It points into `message` and `chunks`, which has room for
+ * a chunk in every row. A `width` of 0 gives no states. */
+bool read_step(const struct buffer *message, const struct capacity *capacity, size_t width,
+               struct seq_chunk *chunks, struct step *step, const float **states);
 
 /* How many words a message has, and those, if they are `count` and it is of this kind. */
 size_t message_words(const struct buffer *message);
@@ -98,14 +98,14 @@ const void *read_words(const struct buffer *message, enum message_kind kind, siz
 /* For some records of one operation's cache. */
 struct cache_request {
     size_t place; /* of the operation, in the rank's part */
-    struct seq_chunk run;
+    struct seq_chunk chunk;
     size_t size;
     const void *records; /* to write, or NULL to read */
 };
 
 bool write_cache_request(struct buffer *message, const struct cache_request *request);
 
-/* Checks the run against the capacity. The request points into `message`. */
+/* Checks the chunk against the capacity. The request points into `message`. */
 bool read_cache_request(const struct buffer *message, const struct capacity *capacity,
                         struct cache_request *request);
 

@@ -7,8 +7,8 @@
 #include "base/system.h"
 #include "comm/stream.h"
 
-/* In seconds: for a host's agent to answer, for the pulse to find the cause of a failure, and between looks
- * at the roll. */
+/* In seconds: for a host's agent to answer, for the heartbeat to find the cause of a failure, and between
+ * looks at the roll. */
 static const double ANSWER_SECONDS = 2, VERDICT_SECONDS = 0.3, NAP_SECONDS = 0.005;
 
 /* In timeouts: the longest pause between attempts, the longest time on the bench, how long a host that is
@@ -30,15 +30,15 @@ PRINTF_LIKE(2) static void tell(const struct recovery *self, const char *format,
         self->settings.tell(news);
 }
 
-static struct pulse *pulse_of(const struct recovery *self)
+static struct heartbeat *heartbeat_of(const struct recovery *self)
 {
-    return self->leader->stage.settings->pulse;
+    return self->leader->worker.settings->heartbeat;
 }
 
 void recovery_open(struct recovery *self, struct leader *leader)
 {
     *self = (struct recovery){.leader = leader,
-                              .timeout = group_roster(leader->group)->timeout,
+                              .timeout = group_job_env(leader->group)->timeout,
                               .place_count = yoke_group_size(leader->group),
                               .lock = PTHREAD_MUTEX_INITIALIZER};
     for (int place = 0; place < self->place_count; place++)
@@ -48,16 +48,16 @@ void recovery_open(struct recovery *self, struct leader *leader)
 bool recovery_connect(struct recovery *self, struct recovery_settings settings)
 {
     self->settings = settings;
-    return !liaison_offered() ||
-           (self->liaison = liaison_open(group_roster(self->leader->group), settings.restarts > 0,
-                                         &pulse_vigil(pulse_of(self))->stuck));
+    return !supervisor_client_offered() || (self->supervisor_client = supervisor_client_open(
+                                                group_job_env(self->leader->group), settings.restarts > 0,
+                                                &heartbeat_watchdog(heartbeat_of(self))->stuck));
 }
 
 void recovery_close(struct recovery *self)
 {
     if (!self->leader)
         return;
-    liaison_close(self->liaison);
+    supervisor_client_close(self->supervisor_client);
     json_decref(self->status);
     pthread_mutex_destroy(&self->lock);
 }
@@ -123,13 +123,14 @@ static void strike(struct recovery *self, int place, double count)
 /* Followers are killed before the links close, so that they have no time to complain. */
 static void recall(struct recovery *self)
 {
-    liaison_recall(self->liaison);
+    supervisor_client_recall(self->supervisor_client);
     self->recalled_at = clock_now();
     json_t *roll;
-    while (!(roll = liaison_roll(self->liaison)) && clock_now() < self->recalled_at + ANSWER_SECONDS)
+    while (!(roll = supervisor_client_roll(self->supervisor_client)) &&
+           clock_now() < self->recalled_at + ANSWER_SECONDS)
         stream_wait(NULL, 0, clock_now() + NAP_SECONDS);
     json_decref(roll);
-    leader_part(self->leader);
+    leader_leave_job(self->leader);
 }
 
 /* The first pause is none, and the ninth a timeout. */
@@ -155,11 +156,11 @@ static void go_down(struct recovery *self)
     self->down = true;
 }
 
-/* If the pulse finds a fault within `seconds`, makes that the error, and notes whose it is. */
+/* If the heartbeat finds a fault within `seconds`, makes that the error, and notes whose it is. */
 static bool find_fault(struct recovery *self, double seconds)
 {
     int culprit;
-    if (pulse_check(pulse_of(self), seconds, &culprit))
+    if (heartbeat_check(heartbeat_of(self), seconds, &culprit))
         return false;
     if (culprit) {
         self->suspect = place_of(self, culprit);
@@ -172,7 +173,7 @@ static bool find_fault(struct recovery *self, double seconds)
  * with the one that was last at fault. */
 static void blame_for_joining(struct recovery *self)
 {
-    json_t *roll = liaison_roll(self->liaison);
+    json_t *roll = supervisor_client_roll(self->supervisor_client);
     bool explained = false;
     for (int place = 1; place < self->place_count; place++) {
         if (self->places[place].serves &&
@@ -194,21 +195,21 @@ static bool load(struct recovery *self)
 {
     struct leader *leader = self->leader;
     const struct plan *first = &self->first_plan;
-    struct wishes wishes = leader->wishes;
+    struct plan_options plan_options = leader->plan_options;
     bool whole = yoke_group_size(leader->group) == self->place_count;
     if (!whole) {
-        wishes.shares = NULL;
-        wishes.stages = 0;
-        wishes.split = first->width == 1    ? "pipeline"
-                       : first->stages == 1 ? "tensor"
-                       : first->stages      ? NULL
-                                            : wishes.split;
+        plan_options.shares = NULL;
+        plan_options.stages = 0;
+        plan_options.split = first->width == 1    ? "pipeline"
+                             : first->stages == 1 ? "tensor"
+                             : first->stages      ? NULL
+                                                  : plan_options.split;
     }
-    if (!leader_plan(leader, &self->demand, &wishes, whole && first->stages ? first : NULL))
+    if (!leader_plan(leader, &self->kv_request, &plan_options, whole && first->stages ? first : NULL))
         return false;
     if (whole)
-        self->first_plan = leader->stage.plan;
-    return leader_load(leader, &self->demand);
+        self->first_plan = leader->worker.plan;
+    return leader_load(leader, &self->kv_request);
 }
 
 static bool was_refused(const struct recovery *self, const bool *chosen)
@@ -261,7 +262,7 @@ static bool attempt(struct recovery *self, const bool *chosen)
         newcomers[place] = chosen[place] && !self->places[place].serves;
         self->places[place].serves = chosen[place];
     }
-    if (!leader_rejoin(self->leader, liaison_start(self->liaison, chosen))) {
+    if (!leader_rejoin(self->leader, supervisor_client_start(self->supervisor_client, chosen))) {
         blame_for_joining(self);
         fall_back(self);
     } else if (load(self)) {
@@ -294,7 +295,7 @@ static bool keep_trying(struct recovery *self, const atomic_bool *interrupted)
 {
     self->short_of_hosts = false;
     for (size_t attempts = 0; self->down;) {
-        json_t *roll = liaison_roll(self->liaison);
+        json_t *roll = supervisor_client_roll(self->supervisor_client);
         bool chosen[GROUP_MOST_RANKS] = {0};
         enum host_candidate prospect = choose(self, roll, chosen);
         bool hopeless = prospect == PROSPECT_REFUSED && clock_now() >= self->hopeless_at;
@@ -315,7 +316,7 @@ static bool keep_trying(struct recovery *self, const atomic_bool *interrupted)
     }
     self->up_since = clock_now();
     self->refused_until = 0;
-    json_t *roll = liaison_roll(self->liaison);
+    json_t *roll = supervisor_client_roll(self->supervisor_client);
     post_status(self, roll);
     json_decref(roll);
     tell(self, "running on %d of %d ranks", yoke_group_size(self->leader->group), self->place_count);
@@ -342,17 +343,17 @@ bool recovery_run(struct recovery *self, bool failed, const atomic_bool *interru
     return keep_trying(self, interrupted);
 }
 
-bool recovery_load(struct recovery *self, const struct kv_request *demand)
+bool recovery_load(struct recovery *self, const struct kv_request *kv_request)
 {
     static const atomic_bool never;
     int culprit;
-    self->demand = *demand;
+    self->kv_request = *kv_request;
     bool ok = load(self);
     self->up_since = clock_now();
-    if (ok || pulse_check(pulse_of(self), 0, &culprit))
+    if (ok || heartbeat_check(heartbeat_of(self), 0, &culprit))
         return ok;
     while (!(ok = recovery_run(self, true, &never)) && self->short_of_hosts &&
-           self->leader->stage.settings->serving)
+           self->leader->worker.settings->serving)
         stream_wait(NULL, 0, clock_now() + VERDICT_SECONDS);
     return ok;
 }
@@ -360,11 +361,11 @@ bool recovery_load(struct recovery *self, const struct kv_request *demand)
 bool recovery_due(struct recovery *self, bool idle)
 {
     int culprit;
-    if (self->down || !pulse_check(pulse_of(self), 0, &culprit))
+    if (self->down || !heartbeat_check(heartbeat_of(self), 0, &culprit))
         return true;
     if (yoke_group_size(self->leader->group) == self->place_count)
         return false;
-    json_t *roll = liaison_roll(self->liaison);
+    json_t *roll = supervisor_client_roll(self->supervisor_client);
     bool returned = false;
     for (int place = 1; place < self->place_count; place++)
         returned |= is_in_state(roll, place, "ready") && clock_now() >= self->places[place].benched_until;

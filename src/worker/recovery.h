@@ -22,8 +22,8 @@ struct place_record {
 struct recovery {
     struct recovery_settings settings;
     struct leader *leader;
-    struct liaison *liaison; /* NULL without a launcher of our own */
-    struct kv_request demand;
+    struct supervisor_client *supervisor_client; /* NULL without a launcher of our own */
+    struct kv_request kv_request;
     struct plan first_plan; /* of no stages until there is one */
     double timeout;
     int place_count, suspect;
@@ -48,12 +48,12 @@ bool recovery_connect(struct recovery *self, struct recovery_settings settings);
 
 static inline bool recovery_possible(const struct recovery *self)
 {
-    return self->liaison && self->settings.restarts && self->place_count > 1;
+    return self->supervisor_client && self->settings.restarts && self->place_count > 1;
 }
 
 /* Has the leader plan and load, whatever faults come between. A server waits for hosts that it cannot do
  * without. */
-bool recovery_load(struct recovery *self, const struct kv_request *demand);
+bool recovery_load(struct recovery *self, const struct kv_request *kv_request);
 
 /* Whether there was a fault, which becomes the error, or a host to take back: once the leader is `idle`, or
  * it has waited too long for that. */

@@ -12,13 +12,13 @@ static const double WAIT_SECONDS = 0.1; /* between looks at the job */
 struct runner {
     struct runner_settings settings;
     struct program *program;
-    const struct device_facts *facts;
+    const struct device_info *info;
     yoke_group *peers;
     struct buffer message;
     size_t synchronisations;
     struct cost cost;
     struct footprint footprint;
-    struct effort effort;
+    struct work work;
     struct profile *profile; /* or NULL */
     enum activity activity;
 };
@@ -90,9 +90,9 @@ static bool run_collective(void *context, const struct collective *collective)
 /* Rank 0 must hear of such numbers before it sees them. */
 static void report_nonfinite(void *context)
 {
-    struct pulse *pulse = ((struct runner *)context)->settings.pulse;
-    pulse_vigil(pulse)->spoiled++;
-    pulse_publish(pulse, NULL);
+    struct heartbeat *heartbeat = ((struct runner *)context)->settings.heartbeat;
+    heartbeat_watchdog(heartbeat)->nonfinite++;
+    heartbeat_publish(heartbeat, NULL);
 }
 
 struct runner *runner_create(struct device *device, const struct subgraph *part,
@@ -101,11 +101,11 @@ struct runner *runner_create(struct device *device, const struct subgraph *part,
     struct runner *runner = allocate(1, sizeof *runner);
     if (!runner)
         return NULL;
-    *runner = (struct runner){*settings, .facts = device_facts(device), .cost = parts_cost(part, 1)};
+    *runner = (struct runner){*settings, .info = device_info(device), .cost = subgraphs_cost(part, 1)};
     struct program_settings *program = &runner->settings.program;
     program->collectives =
         (struct collectives){run_collective, settings->reports_nonfinite ? report_nonfinite : NULL, runner};
-    if (device_footprint(&runner->facts->traits, part, program->capacity.rows, &runner->footprint) &&
+    if (device_footprint(&runner->info->traits, part, program->capacity.rows, &runner->footprint) &&
         device_load(device, part) && (runner->program = program_create(device, part, program)))
         return runner;
     runner_free(runner);
@@ -138,9 +138,9 @@ void runner_observe(struct runner *runner, struct profile *profile, enum activit
     program_observe(runner->program, activity == ACTIVITY_LAYERS ? profile_event : profile_ignore, profile);
 }
 
-struct effort runner_effort(const struct runner *runner)
+struct work runner_work(const struct runner *runner)
 {
-    return runner->effort;
+    return runner->work;
 }
 
 size_t runner_synchronisations(const struct runner *runner)
@@ -151,44 +151,43 @@ size_t runner_synchronisations(const struct runner *runner)
 bool runner_submit(struct runner *runner, const struct submission *submission)
 {
     double began = profile_begin(runner->profile);
-    size_t waited = runner->facts->synchronisations;
+    size_t waited = runner->info->synchronisations;
     if (!program_submit(runner->program, submission))
         return false;
-    runner->synchronisations = runner->facts->synchronisations - waited;
+    runner->synchronisations = runner->info->synchronisations - waited;
     profile_end(runner->profile, runner->activity, began, submission->step->rows);
-    effort_add(&runner->effort, &runner->cost, submission->step, runner->footprint.page,
-               runner->footprint.slot);
+    work_add(&runner->work, &runner->cost, submission->step, runner->footprint.page, runner->footprint.slot);
     return true;
 }
 
 bool runner_sample(struct runner *runner, const struct sample_request *requests, size_t *count)
 {
     double began = profile_begin(runner->profile);
-    size_t waited = runner->facts->synchronisations;
+    size_t waited = runner->info->synchronisations;
     bool ok = program_sample(runner->program, requests, count);
-    runner->synchronisations += runner->facts->synchronisations - waited;
+    runner->synchronisations += runner->info->synchronisations - waited;
     profile_end(runner->profile, ACTIVITY_SAMPLING, began, *count);
     return ok;
 }
 
 bool runner_wait(struct runner *runner)
 {
-    const struct vigil *vigil = pulse_vigil(runner->settings.pulse);
-    size_t waited = runner->facts->synchronisations;
+    const struct watchdog *watchdog = heartbeat_watchdog(runner->settings.heartbeat);
+    size_t waited = runner->info->synchronisations;
     double patience = runner->settings.stall_seconds, stalled = 0;
     for (bool done = false;;) {
-        uint64_t progress = vigil ? vigil->progress : 0;
+        uint64_t progress = watchdog ? watchdog->progress : 0;
         if (!program_wait(runner->program, clock_now() + WAIT_SECONDS, &done))
             return false;
         if (done)
             break;
-        if (vigil && vigil->called_off)
+        if (watchdog && watchdog->called_off)
             return failure("the work was called off");
-        stalled = vigil && vigil->progress != progress ? 0 : stalled + WAIT_SECONDS;
+        stalled = watchdog && watchdog->progress != progress ? 0 : stalled + WAIT_SECONDS;
         if (patience && stalled > patience)
-            return failure("%s has made no progress for %.0f s", runner->facts->name, patience);
+            return failure("%s has made no progress for %.0f s", runner->info->name, patience);
     }
-    runner->synchronisations += runner->facts->synchronisations - waited;
+    runner->synchronisations += runner->info->synchronisations - waited;
     return true;
 }
 

@@ -10,9 +10,9 @@
 
 struct runner_settings {
     struct program_settings program; /* without the collectives */
-    struct pulse *pulse;             /* or NULL */
+    struct heartbeat *heartbeat;     /* or NULL */
     bool reports_nonfinite;          /* to rank 0, if this rank is the first to get a NaN or an infinity */
-    double stall_seconds; /* for which the device may make no progress; 0 if the pulse judges that */
+    double stall_seconds; /* for which the device may make no progress; 0 if the heartbeat judges that */
 };
 
 struct runner *runner_create(struct device *device, const struct subgraph *part,
@@ -24,11 +24,11 @@ void runner_connect(struct runner *runner, yoke_group *peers);
 
 struct program *runner_program(const struct runner *runner);
 
-/* Records each run as `activity`, and for layers also what happens within it. */
+/* Records each chunk as `activity`, and for layers also what happens within it. */
 void runner_observe(struct runner *runner, struct profile *profile, enum activity activity);
 
 /* Of all runs so far. */
-struct effort runner_effort(const struct runner *runner);
+struct work runner_work(const struct runner *runner);
 
 /* How often the latest run waited for a GPU. Takes NULL too. */
 size_t runner_synchronisations(const struct runner *runner);

@@ -10,7 +10,7 @@ static const char *const METHOD_NAMES[METHODS] = {"auto", "off", "lookup", "draf
 enum { MOST_ADDED_TOKENS = 128 };
 
 /* More sequences than this leave a step little room for guesses. */
-enum { GUESSING_SEQUENCES = 4 };
+enum { DRAFTING_SEQUENCES = 4 };
 
 static enum speculation_method method_of(const struct speculation_settings *settings)
 {
@@ -25,9 +25,9 @@ bool speculation_check(const struct speculation_settings *settings)
     enum speculation_method method = method_of(settings);
     if (method == METHODS)
         return failure("--speculate takes auto, off, lookup, draft or mtp, not '%s'", settings->method);
-    if (method == METHOD_DRAFT && !settings->draft)
+    if (method == METHOD_DRAFT && !settings->draft_model)
         return failure("--speculate draft needs --draft-model");
-    return !settings->draft || (method != METHOD_LOOKUP && method != METHOD_MTP) ||
+    return !settings->draft_model || (method != METHOD_LOOKUP && method != METHOD_MTP) ||
            failure("--speculate %s has no use for --draft-model", settings->method);
 }
 
@@ -53,28 +53,28 @@ static bool compare_tokens(struct tokenizer *const tokenizers[2])
     return ok;
 }
 
-static bool check_vocabulary(const struct stage_settings *settings, const struct model *model,
-                             const struct model *draft)
+static bool check_vocabulary(const struct worker_settings *settings, const struct model *model,
+                             const struct model *draft_model)
 {
-    const char *folders[2] = {model->checkpoint.folder, draft->checkpoint.folder};
+    const char *folders[2] = {model->checkpoint.folder, draft_model->checkpoint.folder};
     struct tokenizer *tokenizers[2] = {0};
     bool ok = !tokenizer_present(folders[0]) || !tokenizer_present(folders[1]) ||
               ((tokenizers[0] = tokenizer_load(folders[0])) && (tokenizers[1] = tokenizer_load(folders[1])));
-    size_t size = model->decoder.vocabulary, draft_size = draft->decoder.vocabulary;
+    size_t size = model->decoder.vocabulary, draft_size = draft_model->decoder.vocabulary;
     if (ok &&
         !(tokenizers[1] ? compare_tokens(tokenizers)
                         : draft_size == size || failure("it has %zu tokens, not %zu", draft_size, size)))
-        ok = failure_within("the draft %s has another vocabulary than %s", settings->speculation.draft,
+        ok = failure_within("the draft %s has another vocabulary than %s", settings->speculation.draft_model,
                             settings->model);
     tokenizer_free(tokenizers[0]);
     tokenizer_free(tokenizers[1]);
     return ok;
 }
 
-bool guesser_open(struct worker *stage)
+bool speculator_open(struct worker *worker)
 {
-    const struct stage_settings *settings = stage->settings;
-    struct model *model = stage->model;
+    const struct worker_settings *settings = worker->settings;
+    struct model *model = worker->model;
     enum speculation_method method = method_of(&settings->speculation);
     if (!speculation_check(&settings->speculation))
         return false;
@@ -82,40 +82,40 @@ bool guesser_open(struct worker *stage)
         return true;
     if (method == METHOD_MTP)
         return model_add_prediction(model);
-    if (!settings->speculation.draft) {
-        model->guesser.optional = !settings->random && model_add_prediction(model);
+    if (!settings->speculation.draft_model) {
+        model->speculator.optional = !settings->random && model_add_prediction(model);
         return true;
     }
-    struct model *draft = stage_open_draft(stage);
-    if (!draft)
+    struct model *draft_model = worker_open_draft(worker);
+    if (!draft_model)
         return failure_within("the draft");
-    model_add_draft(model, draft);
-    return check_vocabulary(settings, model, draft);
+    model_add_draft(model, draft_model);
+    return check_vocabulary(settings, model, draft_model);
 }
 
-size_t guesser_most(const struct worker *stage)
+size_t speculator_most(const struct worker *worker)
 {
-    const struct speculation_settings *settings = &stage->settings->speculation;
+    const struct speculation_settings *settings = &worker->settings->speculation;
     return method_of(settings) == METHOD_OFF ? 0
            : settings->most                  ? smaller(settings->most, MOST_GUESSES)
                                              : USUAL_GUESSES;
 }
 
-bool guesser_looks_up(const struct worker *stage)
+bool speculator_uses_ngrams(const struct worker *worker)
 {
-    enum speculation_method method = method_of(&stage->settings->speculation);
+    enum speculation_method method = method_of(&worker->settings->speculation);
     return method == METHOD_AUTO || method == METHOD_LOOKUP;
 }
 
-size_t guesser_states_wanted(const struct worker *stage, size_t sequences)
+size_t speculator_states_wanted(const struct worker *worker, size_t sequences)
 {
-    size_t most = guesser_most(stage);
-    return most ? (most + 1) * larger(stage->plan.stages, smaller(sequences, GUESSING_SEQUENCES)) : 0;
+    size_t most = speculator_most(worker);
+    return most ? (most + 1) * larger(worker->plan.stages, smaller(sequences, DRAFTING_SEQUENCES)) : 0;
 }
 
-json_t *json_of_guesses(uint64_t guessed, uint64_t accepted)
+json_t *json_of_speculation(uint64_t drafted, uint64_t accepted)
 {
-    return json_pack("{s:I, s:I, s:o}", "guessed_tokens", (json_int_t)guessed, "accepted_tokens",
+    return json_pack("{s:I, s:I, s:o}", "guessed_tokens", (json_int_t)drafted, "accepted_tokens",
                      (json_int_t)accepted, "acceptance_rate",
-                     guessed ? json_real((double)accepted / (double)guessed) : json_null());
+                     drafted ? json_real((double)accepted / (double)drafted) : json_null());
 }

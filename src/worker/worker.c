@@ -10,18 +10,18 @@
 #include "models/identity.h"
 #include "worker/protocol.h"
 
-bool stage_seat(struct seating *seating, struct device_settings *device,
-                const struct stage_settings *settings, const yoke_group *job)
+bool worker_plan_affinity(struct affinity *affinity, struct device_settings *device,
+                          const struct worker_settings *settings, const yoke_group *job)
 {
-    struct seating_wish wish = {group_local_rank(job), group_local_size(job), settings->threads,
-                                system_quota("")};
+    struct affinity_wish wish = {group_local_rank(job), group_local_size(job), settings->threads,
+                                 system_quota("")};
     const char *usual = getenv("YOKE_DEVICE");
-    bool ok = seating_plan(seating, system_topology(), &wish);
+    bool ok = affinity_plan(affinity, system_topology(), &wish);
     *device = (struct device_settings){
-        .threads = seating->threads,
+        .threads = affinity->threads,
         .precise = settings->precise,
         .kv_bits = settings->kv_bits,
-        .seating = seating,
+        .affinity = affinity,
         .name = settings->device  ? settings->device
                 : usual && *usual ? usual
                                   : "auto",
@@ -31,105 +31,109 @@ bool stage_seat(struct seating *seating, struct device_settings *device,
     return ok;
 }
 
-static bool prepare_device(struct worker *stage, const struct stage_settings *settings, yoke_group *job)
+static bool prepare_device(struct worker *worker, const struct worker_settings *settings, yoke_group *job)
 {
     struct device_settings device;
-    stage->settings = settings;
-    stage->job = job;
-    if (!stage_seat(&stage->seating, &device, settings, job))
+    worker->settings = settings;
+    worker->job = job;
+    if (!worker_plan_affinity(&worker->affinity, &device, settings, job))
         return false;
-    device.vigil = pulse_vigil(settings->pulse);
-    if (!(stage->device = device_create(&device)))
+    device.watchdog = heartbeat_watchdog(settings->heartbeat);
+    if (!(worker->device = device_create(&device)))
         return false;
-    size_t own = device_facts(stage->device)->memory;
-    stage->memory_limit = settings->memory_limit ? settings->memory_limit : own ? own : system_memory();
+    size_t own = device_info(worker->device)->memory;
+    worker->memory_limit = settings->memory_limit ? settings->memory_limit : own ? own : system_memory();
     return true;
 }
 
-static struct model *open_model(const struct worker *stage, const char *folder, bool is_draft,
+static struct model *open_model(const struct worker *worker, const char *folder, bool is_draft_model,
                                 struct store *store, json_t *config)
 {
-    const struct stage_settings *settings = stage->settings;
-    struct model_source source = {
-        folder,  settings->random, settings->quantize, settings->exceptions, is_draft ? NULL : stage->adapter,
-        is_draft};
+    const struct worker_settings *settings = worker->settings;
+    struct model_source source = {folder,
+                                  settings->random,
+                                  settings->quantize,
+                                  settings->exceptions,
+                                  is_draft_model ? NULL : worker->adapter,
+                                  is_draft_model};
     return model_open_with(&source, store, config);
 }
 
-static struct model *open_named(const struct worker *stage, const char *name, bool is_draft)
+static struct model *open_named(const struct worker *worker, const char *name, bool is_draft_model)
 {
-    const struct stage_settings *settings = stage->settings;
+    const struct worker_settings *settings = worker->settings;
     struct store *store = NULL;
     struct model *model;
     if (settings->random && file_exists(name)) {
         json_t *config = json_read(name);
-        model = config ? open_model(stage, name, is_draft, NULL, config) : NULL;
+        model = config ? open_model(worker, name, is_draft_model, NULL, config) : NULL;
         json_decref(config);
         return model;
     }
     char *folder =
-        settings->random || is_draft
+        settings->random || is_draft_model
             ? hub_resolve(name, settings->random ? HUB_TEXT : HUB_ALL, settings->progress, settings->context)
             : hub_open(name, &store, settings->progress, settings->context);
-    model = folder ? open_model(stage, folder, is_draft, store, NULL) : NULL;
+    model = folder ? open_model(worker, folder, is_draft_model, store, NULL) : NULL;
     free(folder);
     return model;
 }
 
-bool stage_open(struct worker *stage, const struct stage_settings *settings, yoke_group *job)
+bool worker_open(struct worker *worker, const struct worker_settings *settings, yoke_group *job)
 {
-    return prepare_device(stage, settings, job) &&
-           (!settings->adapter || (stage->adapter = adapter_open(settings->adapter))) &&
-           (stage->model = open_named(stage, settings->model, false));
+    return prepare_device(worker, settings, job) &&
+           (!settings->adapter || (worker->adapter = adapter_open(settings->adapter))) &&
+           (worker->model = open_named(worker, settings->model, false));
 }
 
-struct model *stage_open_draft(const struct worker *stage)
+struct model *worker_open_draft(const struct worker *worker)
 {
-    return open_named(stage, stage->settings->speculation.draft, true);
+    return open_named(worker, worker->settings->speculation.draft_model, true);
 }
 
-json_t *stage_stamp(const struct worker *stage)
+json_t *worker_stamp(const struct worker *worker)
 {
-    const struct store *store = stage->model ? stage->model->checkpoint.store : NULL;
+    const struct store *store = worker->model ? worker->model->checkpoint.store : NULL;
     return json_integer(store ? (json_int_t)store_stamp(store) : 0);
 }
 
-json_t *stage_introduce(struct worker *stage)
+json_t *worker_manifest(struct worker *worker)
 {
-    const struct model *model = stage->model;
+    const struct model *model = worker->model;
     const struct store *store = model->checkpoint.store;
-    if (store && !store->commit && !stage->glance && !model_glance(model, &stage->glance))
+    if (store && !store->commit && !worker->fingerprint &&
+        !model_quick_fingerprint(model, &worker->fingerprint))
         return NULL;
-    json_t *introduction = json_pack(
-        "{s:O, s:O*, s:o*, s:I, s:I, s:b, s:o}", "config", model->config, "stamps", stage->stamps, "manifest",
-        store ? store_describe(store) : NULL, "glance", (json_int_t)stage->glance, "fingerprint",
-        (json_int_t)model_fingerprint(model), "predicts", model->guesser.input != NULL, "adapter",
-        model_store(model, STORE_ADAPTER) ? adapter_describe(stage->adapter) : json_null());
-    if (!introduction)
+    json_t *model_manifest = json_pack(
+        "{s:O, s:O*, s:o*, s:I, s:I, s:b, s:o}", "config", model->config, "stamps", worker->stamps,
+        "manifest", store ? store_describe(store) : NULL, "glance", (json_int_t)worker->fingerprint,
+        "fingerprint", (json_int_t)model_fingerprint(model), "predicts", model->speculator.input != NULL,
+        "adapter", model_store(model, STORE_ADAPTER) ? adapter_describe(worker->adapter) : json_null());
+    if (!model_manifest)
         error_set("out of memory");
-    return introduction;
+    return model_manifest;
 }
 
-static bool is_same(const json_t *introduction, const char *key, uint64_t own)
+static bool is_same(const json_t *model_manifest, const char *key, uint64_t own)
 {
-    return json_integer_value(json_member(introduction, key)) == (json_int_t)own;
+    return json_integer_value(json_member(model_manifest, key)) == (json_int_t)own;
 }
 
-static bool check_folder(const struct worker *stage, const json_t *introduction)
+static bool check_folder(const struct worker *worker, const json_t *model_manifest)
 {
-    uint64_t glance;
-    return model_glance(stage->model, &glance) &&
-           (is_same(introduction, "glance", glance) ||
+    uint64_t fingerprint;
+    return model_quick_fingerprint(worker->model, &fingerprint) &&
+           (is_same(model_manifest, "glance", fingerprint) ||
             failure(
                 "the folder %s has another config or other weights there than on rank 0; move it away, and "
                 "rank 0 streams its own",
-                stage->settings->model));
+                worker->settings->model));
 }
 
 /* Whether this rank's whole files are ones that the job has loaded from, if it has. */
-static bool has_original_files(const struct store *store, const json_t *introduction)
+static bool has_original_files(const struct store *store, const json_t *model_manifest)
 {
-    const json_t *stamps = json_member(introduction, "stamps");
+    const json_t *stamps = json_member(model_manifest, "stamps");
     for (size_t i = 0; i < json_array_size(stamps); i++)
         if (json_integer_value(json_array_get(stamps, i)) == (json_int_t)store_stamp(store))
             return true;
@@ -137,97 +141,98 @@ static bool has_original_files(const struct store *store, const json_t *introduc
 }
 
 /* A folder of the same name serves if it holds a whole model. */
-static struct model *open_own_folder(const struct worker *stage, const json_t *introduction)
+static struct model *open_own_folder(const struct worker *worker, const json_t *model_manifest)
 {
-    const char *name = stage->settings->model;
-    json_t *config = json_member(introduction, "stamps") ? json_member(introduction, "config") : NULL;
-    struct model *model = folder_exists(name) ? open_model(stage, name, false, NULL, config) : NULL;
-    if (!model || has_original_files(model->checkpoint.store, introduction))
+    const char *name = worker->settings->model;
+    json_t *config = json_member(model_manifest, "stamps") ? json_member(model_manifest, "config") : NULL;
+    struct model *model = folder_exists(name) ? open_model(worker, name, false, NULL, config) : NULL;
+    if (!model || has_original_files(model->checkpoint.store, model_manifest))
         return model;
     model_close(model);
     return NULL;
 }
 
 /* An id means the commit that rank 0 found. */
-static bool open_introduced(struct worker *stage, const json_t *introduction)
+static bool open_introduced(struct worker *worker, const json_t *model_manifest)
 {
-    const struct stage_settings *settings = stage->settings;
+    const struct worker_settings *settings = worker->settings;
     const char *name = settings->model;
-    json_t *manifest = json_member(introduction, "manifest"), *config = json_member(introduction, "config");
+    json_t *manifest = json_member(model_manifest, "manifest"),
+           *config = json_member(model_manifest, "config");
     if (!config || !manifest != settings->random)
         return failure("--random-weights must be given to all ranks or to none");
     if (!manifest)
-        return (stage->model = open_model(stage, name, false, NULL, config));
-    if (!json_member(manifest, "commit") && (stage->model = open_own_folder(stage, introduction)))
-        return check_folder(stage, introduction);
+        return (worker->model = open_model(worker, name, false, NULL, config));
+    if (!json_member(manifest, "commit") && (worker->model = open_own_folder(worker, model_manifest)))
+        return check_folder(worker, model_manifest);
     struct store *store = store_open(json_deep_copy(manifest), true);
-    if (store && store->commit && !has_original_files(store, introduction)) {
+    if (store && store->commit && !has_original_files(store, model_manifest)) {
         store_close(store);
         store = store_open(json_incref(manifest), false);
     }
     if (!store)
         return false;
-    store->supplier = parcel_ask_leader;
-    store->context = stage->job;
-    return (stage->model = open_model(stage, name, false, store, config));
+    store->supplier = weight_message_ask_leader;
+    store->context = worker->job;
+    return (worker->model = open_model(worker, name, false, store, config));
 }
 
-bool stage_join(struct worker *stage, const struct stage_settings *settings, yoke_group *job,
-                const json_t *introduction)
+bool worker_join(struct worker *worker, const struct worker_settings *settings, yoke_group *job,
+                 const json_t *model_manifest)
 {
-    const json_t *adapter = json_member(introduction, "adapter");
-    return prepare_device(stage, settings, job) &&
-           (!adapter || (stage->adapter = adapter_join(adapter, parcel_ask_leader, job))) &&
-           open_introduced(stage, introduction) &&
-           (!json_is_true(json_member(introduction, "predicts")) || model_add_prediction(stage->model)) &&
-           (is_same(introduction, "fingerprint", model_fingerprint(stage->model)) ||
+    const json_t *adapter = json_member(model_manifest, "adapter");
+    return prepare_device(worker, settings, job) &&
+           (!adapter || (worker->adapter = adapter_join(adapter, weight_message_ask_leader, job))) &&
+           open_introduced(worker, model_manifest) &&
+           (!json_is_true(json_member(model_manifest, "predicts")) || model_add_prediction(worker->model)) &&
+           (is_same(model_manifest, "fingerprint", model_fingerprint(worker->model)) ||
             failure("%s is another model there than on rank 0, or has other formats", settings->model));
 }
 
-bool stage_fetch(struct worker *stage, bool pulling, struct haul *hauls)
+bool worker_fetch(struct worker *worker, bool pulling, struct fetch_stats *fetches)
 {
-    const struct supply_settings settings = {.job = stage->job,
-                                             .model = stage->model,
-                                             .portion = &stage->portion,
-                                             .tp_size = stage->plan.width,
-                                             .threads = stage->seating.threads,
-                                             .pulling = pulling,
-                                             .progress = stage->settings->progress,
-                                             .context = stage->settings->context};
-    return supply_run(&settings, hauls);
+    const struct fetch_settings settings = {.job = worker->job,
+                                            .model = worker->model,
+                                            .rank_shard = &worker->rank_shard,
+                                            .tp_size = worker->plan.width,
+                                            .threads = worker->affinity.threads,
+                                            .pulling = pulling,
+                                            .progress = worker->settings->progress,
+                                            .context = worker->settings->context};
+    return fetch_run(&settings, fetches);
 }
 
-bool stage_await_answer(const struct worker *stage, int rank, struct buffer *message, double deadline)
+bool worker_await_answer(const struct worker *worker, int rank, struct buffer *message, double deadline)
 {
     struct buffer reply = {0};
     struct weight_message request;
     bool ok;
-    while ((ok = group_receive(stage->job, rank, message, deadline - clock_now())) &&
+    while ((ok = group_receive(worker->job, rank, message, deadline - clock_now())) &&
            message_kind(message) == MESSAGE_ASK_BYTES &&
-           (ok = read_parcel(message, &request) &&
-                 parcel_serve(model_store(stage->model, request.store), &request, &reply) &&
-                 group_send(stage->job, rank, reply.data, reply.size)))
+           (ok = read_weight_message(message, &request) &&
+                 weight_message_serve(model_store(worker->model, request.store), &request, &reply) &&
+                 group_send(worker->job, rank, reply.data, reply.size)))
         continue;
     buffer_free(&reply);
     return ok;
 }
 
-bool stage_complete_files(const struct worker *stage, uint64_t *fetched)
+bool worker_complete_files(const struct worker *worker, uint64_t *fetched)
 {
-    struct store *store = stage->model->checkpoint.store;
+    struct store *store = worker->model->checkpoint.store;
     *fetched = 0;
-    if (!store || yoke_group_size(stage->job) > 1 || store->offline || store_is_whole(store) ||
+    if (!store || yoke_group_size(worker->job) > 1 || store->offline || store_is_whole(store) ||
         store_has_slices(store))
         return true;
     for (size_t i = 0; i < store->count; i++)
         *fetched += store->shards[i].whole ? 0 : store->shards[i].size;
-    return hub_complete(store, stage->settings->progress, stage->settings->context);
+    return hub_complete(store, worker->settings->progress, worker->settings->context);
 }
 
-bool stage_has_files(const struct worker *stage)
+bool worker_has_files(const struct worker *worker)
 {
-    for (size_t kind = 0; stage->model && kind < STORE_KINDS; kind++)
-        if (model_store(stage->model, kind) && !store_is_whole(model_store(stage->model, kind)))
+    for (size_t kind = 0; worker->model && kind < STORE_KINDS; kind++)
+        if (model_store(worker->model, kind) && !store_is_whole(model_store(worker->model, kind)))
             return false;
     return true;
 }
@@ -235,47 +240,50 @@ bool stage_has_files(const struct worker *stage)
 /* Shares out what is left beside the weights and scratch. Under `ulimit -v` the KV cache counts even while it
  * is untouched, and so do the threads' stacks. A server's cache grows until it is full, so without a limit it
  * leaves memory to other ranks and programs. */
-static void share_memory(struct worker *stage, size_t taken)
+static void share_memory(struct worker *worker, size_t taken)
 {
     enum { LEAST_REQUEST_BYTES = 2 << 20, MOST_REQUEST_BYTES = 1 << 30 }; /* the overhead has the first */
-    const struct stage_settings *settings = stage->settings;
-    bool in_host = !device_facts(stage->device)->memory;
+    const struct worker_settings *settings = worker->settings;
+    bool in_host = !device_info(worker->device)->memory;
     size_t space = system_address_space(), mappable = (space - smaller(taken, space)) / 2;
-    size_t left = smaller(stage->memory_limit - taken, in_host ? mappable : SIZE_MAX);
-    size_t ranks = group_local_size(stage->job), share = stage->memory_limit / ranks;
+    size_t left = smaller(worker->memory_limit - taken, in_host ? mappable : SIZE_MAX);
+    size_t ranks = group_local_size(worker->job), share = worker->memory_limit / ranks;
     bool limited = settings->memory_limit && in_host;
     size_t requests =
         limited ? left / 3 : smaller(larger(in_host ? left / 4 : 0, system_memory() / 32), mappable / 3);
     requests =
-        settings->serving && yoke_group_rank(stage->job) == 0 ? smaller(requests, MOST_REQUEST_BYTES) : 0;
-    stage->request_bytes = larger(requests, LEAST_REQUEST_BYTES);
+        settings->serving && yoke_group_rank(worker->job) == 0 ? smaller(requests, MOST_REQUEST_BYTES) : 0;
+    worker->request_bytes = larger(requests, LEAST_REQUEST_BYTES);
     if (settings->serving && !settings->memory_limit)
-        stage->room.bytes = larger(smaller(share - smaller(taken, share), left), left / ranks / 4) / 4 * 3;
+        worker->kv_memory.bytes =
+            larger(smaller(share - smaller(taken, share), left), left / ranks / 4) / 4 * 3;
     else
-        stage->room.bytes = left - (limited ? requests : 0);
+        worker->kv_memory.bytes = left - (limited ? requests : 0);
 }
 
-bool stage_assign(struct worker *stage, const struct capacity *least)
+bool worker_assign(struct worker *worker, const struct capacity *least)
 {
-    const struct subgraph *parts = stage->portion.parts;
-    const size_t rank = yoke_group_rank(stage->job), *bounds = stage->plan.bounds + rank / stage->plan.width;
-    struct footprint head, *layers = &stage->room.footprint;
-    if (!plan_portion(&stage->plan, stage->model, rank, &stage->portion) ||
-        !portion_footprint(&stage->portion, &device_facts(stage->device)->traits, least->rows, layers, &head))
+    const struct subgraph *parts = worker->rank_shard.parts;
+    const size_t rank = yoke_group_rank(worker->job),
+                 *bounds = worker->plan.bounds + rank / worker->plan.width;
+    struct footprint head, *layers = &worker->kv_memory.footprint;
+    if (!plan_rank_shard(&worker->plan, worker->model, rank, &worker->rank_shard) ||
+        !rank_shard_footprint(&worker->rank_shard, &device_info(worker->device)->traits, least->rows, layers,
+                              &head))
         return false;
-    stage->weight_bytes = parts_cost(parts, COUNT_OF(stage->portion.parts)).weight_bytes;
+    worker->weight_bytes = subgraphs_cost(parts, COUNT_OF(worker->rank_shard.parts)).weight_bytes;
 
     size_t cache = cache_bytes(layers, least), other = layers->scratch + layers->padding + head.scratch +
                                                        head.padding + cache +
-                                                       plan_overhead(&stage->plan, stage->model, rank);
-    if (stage->weight_bytes + other > stage->memory_limit)
+                                                       plan_overhead(&worker->plan, worker->model, rank);
+    if (worker->weight_bytes + other > worker->memory_limit)
         return failure(
             "the model does not fit: %zu layers need %.3g GB of weights and %.3g GB beside them, but the "
             "memory limit is %.3g GB; add ranks, or use --quantize",
-            bounds[1] - bounds[0], (double)stage->weight_bytes / 1e9, (double)other / 1e9,
-            (double)stage->memory_limit / 1e9);
-    share_memory(stage, stage->weight_bytes + other);
-    stage->room.bytes += cache;
+            bounds[1] - bounds[0], (double)worker->weight_bytes / 1e9, (double)other / 1e9,
+            (double)worker->memory_limit / 1e9);
+    share_memory(worker, worker->weight_bytes + other);
+    worker->kv_memory.bytes += cache;
     return true;
 }
 
@@ -284,109 +292,111 @@ static json_t *text_or_nothing(const char *text)
     return *text ? json_of_text(text) : NULL;
 }
 
-/* What the pulse and a report both tell. */
-static json_t *holdings_of(const struct worker *stage)
+/* What the heartbeat and a report both tell. */
+static json_t *holdings_of(const struct worker *worker)
 {
-    const struct device_facts *facts = device_facts(stage->device);
-    return json_pack("{s:o, s:I, s:I, s:I, s:f, s:o*, s:o*}", "device", json_of_text(facts->name), "threads",
-                     (json_int_t)stage->seating.threads, "weights", (json_int_t)stage->weight_bytes, "added",
-                     (json_int_t)facts->added_bytes, "weight_error", facts->weight_error, "fallbacks",
-                     text_or_nothing(facts->fallbacks), "remark", text_or_nothing(facts->remark));
+    const struct device_info *info = device_info(worker->device);
+    return json_pack("{s:o, s:I, s:I, s:I, s:f, s:o*, s:o*}", "device", json_of_text(info->name), "threads",
+                     (json_int_t)worker->affinity.threads, "weights", (json_int_t)worker->weight_bytes,
+                     "added", (json_int_t)info->added_bytes, "weight_error", info->weight_error, "fallbacks",
+                     text_or_nothing(info->fallbacks), "remark", text_or_nothing(info->remark));
 }
 
-static json_t *figures_of(const struct worker *stage)
+static json_t *figures_of(const struct worker *worker)
 {
-    const size_t *bounds = stage->plan.bounds + yoke_group_rank(stage->job) / stage->plan.width;
-    json_t *figures = room_to_json(&stage->room);
-    json_object_update_new(figures, holdings_of(stage));
-    json_object_update_new(figures,
-                           json_pack("{s:I, s:I, s:I}", "first_layer", (json_int_t)bounds[0], "layers",
-                                     (json_int_t)(bounds[1] - bounds[0]), "cache_limit",
-                                     (json_int_t)cache_bytes(&stage->room.footprint, &stage->capacity)));
+    const size_t *bounds = worker->plan.bounds + yoke_group_rank(worker->job) / worker->plan.width;
+    json_t *figures = kv_memory_to_json(&worker->kv_memory);
+    json_object_update_new(figures, holdings_of(worker));
+    json_object_update_new(
+        figures, json_pack("{s:I, s:I, s:I}", "first_layer", (json_int_t)bounds[0], "layers",
+                           (json_int_t)(bounds[1] - bounds[0]), "cache_limit",
+                           (json_int_t)cache_bytes(&worker->kv_memory.footprint, &worker->capacity)));
     return figures;
 }
 
-static struct runner_settings runner_settings_for(const struct worker *stage, enum part_kind kind)
+static struct runner_settings runner_settings_for(const struct worker *worker, enum part_kind kind)
 {
-    const struct model *draft = kind >= PART_GUESS_LAYERS ? stage->model->guesser.draft : NULL;
-    bool alone = yoke_group_size(stage->job) == 1, shared = stage_sharers(stage, kind) > 1;
+    const struct model *draft_model =
+        kind >= PART_DRAFT_LAYERS ? worker->model->speculator.draft_model : NULL;
+    bool alone = yoke_group_size(worker->job) == 1, shared = worker_sharers(worker, kind) > 1;
     struct runner_settings settings = {
-        .program = {stage->capacity, .shares_tokens = shared},
-        .pulse = stage->settings->pulse,
-        /* A guess that is no number is only wrong, and so no rank's fault. */
-        .reports_nonfinite = !alone && kind < PART_GUESS_LAYERS,
-        .stall_seconds = alone ? STALL_TIMEOUTS * group_roster(stage->job)->timeout : 0,
+        .program = {worker->capacity, .shares_tokens = shared},
+        .heartbeat = worker->settings->heartbeat,
+        /* A draft token that is no number is only wrong, and so no rank's fault. */
+        .reports_nonfinite = !alone && kind < PART_DRAFT_LAYERS,
+        .stall_seconds = alone ? STALL_TIMEOUTS * group_job_env(worker->job)->timeout : 0,
     };
     if (is_head(kind)) {
-        size_t vocabulary = (draft ? draft : stage->model)->decoder.vocabulary;
+        size_t vocabulary = (draft_model ? draft_model : worker->model)->decoder.vocabulary;
         settings.program =
             (struct program_settings){.capacity.rows = HEAD_ROWS,
-                                      .vocabulary = yoke_group_rank(stage->job) == 0 ? vocabulary : 0,
+                                      .vocabulary = yoke_group_rank(worker->job) == 0 ? vocabulary : 0,
                                       .gathers_logits = shared};
     }
     return settings;
 }
 
-bool stage_load(struct worker *stage, const struct capacity *capacity)
+bool worker_load(struct worker *worker, const struct capacity *capacity)
 {
-    const struct subgraph *parts = stage->portion.parts;
-    struct vigil *vigil = yoke_group_size(stage->job) > 1 ? pulse_vigil(stage->settings->pulse) : NULL;
-    stage->capacity = *capacity;
-    if (vigil)
-        vigil->engaged = true;
+    const struct subgraph *parts = worker->rank_shard.parts;
+    struct watchdog *watchdog =
+        yoke_group_size(worker->job) > 1 ? heartbeat_watchdog(worker->settings->heartbeat) : NULL;
+    worker->capacity = *capacity;
+    if (watchdog)
+        watchdog->armed = true;
     bool ok = true;
     for (enum part_kind kind = 0; ok && kind < PARTS && parts[kind].output; kind++) {
-        struct runner_settings settings = runner_settings_for(stage, kind);
-        ok = (stage->runners[kind] = runner_create(stage->device, &parts[kind], &settings));
+        struct runner_settings settings = runner_settings_for(worker, kind);
+        ok = (worker->runners[kind] = runner_create(worker->device, &parts[kind], &settings));
     }
-    if (vigil)
-        vigil->engaged = false;
-    if ((stage->loaded = ok))
-        pulse_publish(stage->settings->pulse, figures_of(stage));
+    if (watchdog)
+        watchdog->armed = false;
+    if ((worker->loaded = ok))
+        heartbeat_publish(worker->settings->heartbeat, figures_of(worker));
     return ok;
 }
 
-static bool start_profile(struct worker *stage)
+static bool start_profile(struct worker *worker)
 {
-    const struct graph *graph = stage->portion.parts[PART_LAYERS].output->graph;
-    if (!(stage->profile = profile_create(graph, stage->settings->profile_events)))
+    const struct graph *graph = worker->rank_shard.parts[PART_LAYERS].output->graph;
+    if (!(worker->profile = profile_create(graph, worker->settings->profile_events)))
         return false;
-    runner_observe(stage->runners[PART_LAYERS], stage->profile, ACTIVITY_LAYERS);
-    if (stage->runners[PART_HEAD])
-        runner_observe(stage->runners[PART_HEAD], stage->profile, ACTIVITY_HEAD);
+    runner_observe(worker->runners[PART_LAYERS], worker->profile, ACTIVITY_LAYERS);
+    if (worker->runners[PART_HEAD])
+        runner_observe(worker->runners[PART_HEAD], worker->profile, ACTIVITY_HEAD);
     return true;
 }
 
 /* All ranks measure at once, so that those on one machine share its memory as they will at work. */
-static bool start_meters(struct worker *stage)
+static bool start_meters(struct worker *worker)
 {
-    if (!yoke_group_barrier(stage->job))
+    if (!yoke_group_barrier(worker->job))
         return false;
-    stage->limits = device_measure(stage->device);
-    return yoke_group_barrier(stage->job) &&
-           (group_local_rank(stage->job) > 0 || (stage->energy = energy_open())) &&
-           (!stage->settings->profile_events || start_profile(stage));
+    worker->limits = device_measure(worker->device);
+    return yoke_group_barrier(worker->job) &&
+           (group_local_rank(worker->job) > 0 || (worker->energy = energy_open())) &&
+           (!worker->settings->profile_events || start_profile(worker));
 }
 
-bool stage_start(struct worker *stage)
+bool worker_start(struct worker *worker)
 {
-    if (stage->settings->metered && !start_meters(stage))
+    if (worker->settings->metered && !start_meters(worker))
         return false;
-    if (stage->plan.width == 1)
+    if (worker->plan.width == 1)
         return true;
-    yoke_group_set_timeout(stage->job, INFINITY);
-    stage->peers = yoke_group_split(stage->job, yoke_group_rank(stage->job) / (int)stage->plan.width, 0);
-    for (enum part_kind kind = 0; kind < PARTS && stage->runners[kind]; kind++)
-        runner_connect(stage->runners[kind], stage->peers);
-    return stage->peers;
+    yoke_group_set_timeout(worker->job, INFINITY);
+    worker->peers = yoke_group_split(worker->job, yoke_group_rank(worker->job) / (int)worker->plan.width, 0);
+    for (enum part_kind kind = 0; kind < PARTS && worker->runners[kind]; kind++)
+        runner_connect(worker->runners[kind], worker->peers);
+    return worker->peers;
 }
 
-bool stage_submit_head(struct worker *stage, enum part_kind head, const float *states, const uint32_t *rows,
-                       size_t count, bool downloads)
+bool worker_submit_head(struct worker *worker, enum part_kind head, const float *states, const uint32_t *rows,
+                        size_t count, bool downloads)
 {
-    const struct program *source = states ? NULL : runner_program(stage->runners[PART_LAYERS]);
-    return runner_submit(stage->runners[head], &(struct submission){&(struct step){.rows = count}, states,
-                                                                    source, rows, downloads});
+    const struct program *source = states ? NULL : runner_program(worker->runners[PART_LAYERS]);
+    return runner_submit(worker->runners[head], &(struct submission){&(struct step){.rows = count}, states,
+                                                                     source, rows, downloads});
 }
 
 static json_t *json_of_rates(double read_bytes, double quantized_products, double float_products)
@@ -394,87 +404,87 @@ static json_t *json_of_rates(double read_bytes, double quantized_products, doubl
     return json_pack("[f, f, f]", read_bytes, quantized_products, float_products);
 }
 
-static json_t *readings(const struct worker *stage)
+static json_t *readings(const struct worker *worker)
 {
     double clock = clock_now();
-    struct effort sum = {0};
-    for (enum part_kind kind = 0; kind < PARTS && stage->runners[kind]; kind++) {
-        struct effort effort = runner_effort(stage->runners[kind]);
-        sum.read_bytes += effort.read_bytes;
-        sum.quantized_products += effort.quantized_products;
-        sum.float_products += effort.float_products;
+    struct work sum = {0};
+    for (enum part_kind kind = 0; kind < PARTS && worker->runners[kind]; kind++) {
+        struct work work = runner_work(worker->runners[kind]);
+        sum.read_bytes += work.read_bytes;
+        sum.quantized_products += work.quantized_products;
+        sum.float_products += work.float_products;
     }
-    const struct roofline *limits = &stage->limits;
+    const struct roofline *limits = &worker->limits;
     return json_pack("{s:f, s:o, s:o, s:o*, s:o*}", "clock", clock, "limits",
                      json_of_rates(limits->read_bytes, limits->quantized_products, limits->float_products),
                      "effort", json_of_rates(sum.read_bytes, sum.quantized_products, sum.float_products),
-                     "energy", stage->energy ? energy_read(stage->energy) : NULL, "profile",
-                     stage->profile ? profile_take(stage->profile) : NULL);
+                     "energy", worker->energy ? energy_read(worker->energy) : NULL, "profile",
+                     worker->profile ? profile_take(worker->profile) : NULL);
 }
 
-json_t *stage_report(const struct worker *stage, const struct capacity *used)
+json_t *worker_report(const struct worker *worker, const struct capacity *used)
 {
-    json_t *report = stage->settings->metered ? readings(stage) : json_new_object(),
+    json_t *report = worker->settings->metered ? readings(worker) : json_new_object(),
            *links = json_new_array();
-    for (int peer = 0; peer < yoke_group_size(stage->job); peer++) {
+    for (int peer = 0; peer < yoke_group_size(worker->job); peer++) {
         json_t *link =
-            json_of_text(yoke_group_link(stage->job, peer)); /* NULL if a device's name is no UTF-8 */
+            json_of_text(yoke_group_link(worker->job, peer)); /* NULL if a device's name is no UTF-8 */
         json_array_append_new(links, link ? link : json_null());
     }
-    size_t waits = runner_synchronisations(stage->runners[PART_LAYERS]) +
-                   runner_synchronisations(stage->runners[PART_HEAD]);
-    const struct device_facts *facts = device_facts(stage->device);
+    size_t waits = runner_synchronisations(worker->runners[PART_LAYERS]) +
+                   runner_synchronisations(worker->runners[PART_HEAD]);
+    const struct device_info *info = device_info(worker->device);
     json_t *figures = json_pack("{s:o, s:I, s:I, s:I, s:I, s:I}", "links", links, "cache",
-                                (json_int_t)cache_bytes(&stage->room.footprint, used), "peak",
+                                (json_int_t)cache_bytes(&worker->kv_memory.footprint, used), "peak",
                                 (json_int_t)system_peak_memory(), "synchronisations", (json_int_t)waits,
-                                "total_synchronisations", (json_int_t)facts->synchronisations,
-                                "expired_waits", (json_int_t)facts->expired_waits);
+                                "total_synchronisations", (json_int_t)info->synchronisations, "expired_waits",
+                                (json_int_t)info->expired_waits);
     if (json_object_update_new(report, figures) == 0 &&
-        json_object_update_new(report, holdings_of(stage)) == 0)
+        json_object_update_new(report, holdings_of(worker)) == 0)
         return report;
     json_decref(report);
     return NULL;
 }
 
-void stage_part(struct worker *stage)
+void worker_leave_job(struct worker *worker)
 {
     bool busy = false;
     /* Steps may still be queued, whose collectives the peers will never join. */
-    if (stage->peers && (!device_poll(stage->device, &busy) || busy))
-        group_abandon(stage->peers, "the job has ended");
+    if (worker->peers && (!device_poll(worker->device, &busy) || busy))
+        group_abandon(worker->peers, "the job has ended");
     for (enum part_kind kind = 0; kind < PARTS; kind++) {
-        runner_free(stage->runners[kind]);
-        stage->runners[kind] = NULL;
+        runner_free(worker->runners[kind]);
+        worker->runners[kind] = NULL;
     }
-    yoke_group_leave(stage->peers);
-    stage->job = stage->peers = NULL;
+    yoke_group_leave(worker->peers);
+    worker->job = worker->peers = NULL;
 }
 
-static void free_weights(struct worker *stage)
+static void free_weights(struct worker *worker)
 {
-    device_free(stage->device);
-    seating_free(&stage->seating);
-    portion_free(&stage->portion);
-    stage->device = NULL;
-    stage->seating = (struct seating){0};
-    stage->portion = (struct portion){0};
-    stage->loaded = false;
+    device_free(worker->device);
+    affinity_free(&worker->affinity);
+    rank_shard_free(&worker->rank_shard);
+    worker->device = NULL;
+    worker->affinity = (struct affinity){0};
+    worker->rank_shard = (struct rank_shard){0};
+    worker->loaded = false;
 }
 
-bool stage_unload(struct worker *stage)
+bool worker_unload(struct worker *worker)
 {
-    free_weights(stage);
-    return prepare_device(stage, stage->settings, stage->job);
+    free_weights(worker);
+    return prepare_device(worker, worker->settings, worker->job);
 }
 
-void stage_close(struct worker *stage)
+void worker_close(struct worker *worker)
 {
-    stage_part(stage);
-    profile_free(stage->profile);
-    energy_close(stage->energy);
-    free_weights(stage);
-    model_close(stage->model);
-    adapter_close(stage->adapter);
-    json_decref(stage->stamps);
-    *stage = (struct worker){0};
+    worker_leave_job(worker);
+    profile_free(worker->profile);
+    energy_close(worker->energy);
+    free_weights(worker);
+    model_close(worker->model);
+    adapter_close(worker->adapter);
+    json_decref(worker->stamps);
+    *worker = (struct worker){0};
 }

@@ -1,5 +1,5 @@
 /* What one rank holds: its share of a stage's layers with their cache, and in the first stage also of the
- * embedding, the head and the guesser. */
+ * embedding, the head and the speculator. */
 #pragma once
 
 #include "base/affinity.h"
@@ -13,12 +13,12 @@
 
 /* As in yoke_load_settings. */
 struct speculation_settings {
-    const char *method, *draft;
+    const char *method, *draft_model;
     size_t most;
-    bool always; /* it guesses as much as it may, whatever that costs */
+    bool always; /* it speculates as much as it may, whatever that costs */
 };
 
-struct stage_settings {
+struct worker_settings {
     const char *model;   /* a folder or an id */
     const char *adapter; /* a folder, or NULL; rank 0's decides */
     const char *quantize, *exceptions;
@@ -26,11 +26,11 @@ struct stage_settings {
     bool random, precise;
     size_t threads, memory_limit; /* 0 for this rank's share of the cores, and the device's memory */
     size_t kv_bits;
-    struct wishes wishes;
+    struct plan_options plan_options;
     struct speculation_settings speculation; /* rank 0's decide */
     hub_progress *progress;
     void *context;
-    struct pulse *pulse; /* of the job; may be NULL for a stage that is never loaded */
+    struct heartbeat *heartbeat; /* of the job; may be NULL for a stage that is never loaded */
     /* Every rank must have the same. They may be set until the stage loads. */
     bool metered;          /* measures the device's limits, and counts energy */
     bool serving;          /* is sparing with memory */
@@ -39,106 +39,106 @@ struct stage_settings {
 };
 
 struct worker {
-    const struct stage_settings *settings;
+    const struct worker_settings *settings;
     yoke_group *job, *peers; /* the second has the stage's ranks, and is NULL in a plain pipeline */
     struct model *model;
     struct adapter *adapter; /* which it closes. A new one is set before the stage is opened */
     /* On rank 0. Ranks that start later must not use files that have changed since these were taken. */
-    uint64_t glance; /* 0 until it is introduced */
-    json_t *stamps;  /* of every rank's whole files; NULL until the model has loaded */
+    uint64_t fingerprint; /* 0 until it is introduced */
+    json_t *stamps;       /* of every rank's whole files; NULL until the model has loaded */
     struct device *device;
-    struct seating seating;
+    struct affinity affinity;
     size_t memory_limit;
     struct plan plan;
     uint64_t plan_key; /* on rank 0: as plan_history_key */
     bool plan_timed;   /* it rests on timings, so another start might choose another */
-    struct portion portion;
+    struct rank_shard rank_shard;
     struct runner *runners[PARTS]; /* NULL for a part that it lacks */
     size_t weight_bytes;
-    struct kv_memory room;
+    struct kv_memory kv_memory;
     size_t request_bytes; /* on a server's rank 0: for all that requests hold beside the KV cache */
     struct capacity capacity;
     struct roofline limits;
     struct energy *energy;   /* only on a machine's first rank */
     struct profile *profile; /* or NULL */
-    bool loaded;             /* the device holds all of the portion's weights */
+    bool loaded;             /* the device holds all of the shard's weights */
 };
 
 /* Reads the model's description, and fetches that if need be, but no weights. The settings must outlive the
  * stage. */
-bool stage_open(struct worker *stage, const struct stage_settings *settings, yoke_group *job);
+bool worker_open(struct worker *worker, const struct worker_settings *settings, yoke_group *job);
 
 /* Rank 0 opens a draft in the same way, but fetches all of it. */
-struct model *stage_open_draft(const struct worker *stage);
+struct model *worker_open_draft(const struct worker *worker);
 
 /* What rank 0 tells the others of its model, and how they open it from that. */
-json_t *stage_introduce(struct worker *stage);
-bool stage_join(struct worker *stage, const struct stage_settings *settings, yoke_group *job,
-                const json_t *introduction);
+json_t *worker_manifest(struct worker *worker);
+bool worker_join(struct worker *worker, const struct worker_settings *settings, yoke_group *job,
+                 const json_t *model_manifest);
 
 /* Rank 0 receives another's next message, by a time on clock_now. One that is joining may first ask for
  * headers, and gets them. */
-bool stage_await_answer(const struct worker *stage, int rank, struct buffer *message, double deadline);
+bool worker_await_answer(const struct worker *worker, int rank, struct buffer *message, double deadline);
 
 /* A lone rank needs everything, so unless it has slices it fetches whole files, which other programs can use.
  * `fetched` gets their bytes. */
-bool stage_complete_files(const struct worker *stage, uint64_t *fetched);
+bool worker_complete_files(const struct worker *worker, uint64_t *fetched);
 
 /* As store_stamp, of the model's files. */
-json_t *stage_stamp(const struct worker *stage);
+json_t *worker_stamp(const struct worker *worker);
 
 /* Whether all weight files are whole on this machine. */
-bool stage_has_files(const struct worker *stage);
+bool worker_has_files(const struct worker *worker);
 
-/* The cores for this rank, and the settings for its device. Free the seating after a failure too. */
-bool stage_seat(struct seating *seating, struct device_settings *device,
-                const struct stage_settings *settings, const yoke_group *job);
+/* The cores for this rank, and the settings for its device. Free the affinity after a failure too. */
+bool worker_plan_affinity(struct affinity *affinity, struct device_settings *device,
+                          const struct worker_settings *settings, const yoke_group *job);
 
-/* Takes on this rank's portion of `stage->plan`, and works out the room beside it. */
-bool stage_assign(struct worker *stage, const struct capacity *least);
+/* Takes on this rank's shard of `worker->plan`, and works out the room beside it. */
+bool worker_assign(struct worker *worker, const struct capacity *least);
 
 /* Gets the bytes of weights that this rank lacks. The whole job calls it together, with assigned stages. */
-bool stage_fetch(struct worker *stage, bool pulling, struct haul *hauls);
+bool worker_fetch(struct worker *worker, bool pulling, struct fetch_stats *fetches);
 
-/* Reads the weights, unless they are loaded, and tells the pulse the stage's figures. */
-bool stage_load(struct worker *stage, const struct capacity *capacity);
+/* Reads the weights, unless they are loaded, and tells the heartbeat the stage's figures. */
+bool worker_load(struct worker *worker, const struct capacity *capacity);
 
 /* Finds the stage's other ranks, and measures if it is metered. The whole job calls it together. */
-bool stage_start(struct worker *stage);
+bool worker_start(struct worker *worker);
 
 /* How many ranks have a share of a part. A draft model is rank 0's alone. */
-static inline size_t stage_sharers(const struct worker *stage, enum part_kind kind)
+static inline size_t worker_sharers(const struct worker *worker, enum part_kind kind)
 {
-    return kind >= PART_GUESS_LAYERS && stage->model->guesser.draft ? 1 : stage->plan.width;
+    return kind >= PART_DRAFT_LAYERS && worker->model->speculator.draft_model ? 1 : worker->plan.width;
 }
 
-static inline bool stage_is_asynchronous(const struct worker *stage)
+static inline bool worker_is_asynchronous(const struct worker *worker)
 {
-    return device_kind_info(device_facts(stage->device)->traits.kind)->asynchronous;
+    return device_kind_info(device_info(worker->device)->traits.kind)->asynchronous;
 }
 
 /* Starts a head on some states, or if those are NULL, on these rows of what the layers gave last. */
-bool stage_submit_head(struct worker *stage, enum part_kind head, const float *states, const uint32_t *rows,
-                       size_t count, bool downloads);
+bool worker_submit_head(struct worker *worker, enum part_kind head, const float *states, const uint32_t *rows,
+                        size_t count, bool downloads);
 
-static inline size_t stage_output_width(const struct worker *stage, enum part_kind kind)
+static inline size_t worker_output_width(const struct worker *worker, enum part_kind kind)
 {
-    return shape_items(&stage->portion.parts[kind].output->shape);
+    return shape_items(&worker->rank_shard.parts[kind].output->shape);
 }
 
 /* The floats that a part takes for each row: none if it starts from the tokens. */
-static inline size_t stage_input_width(const struct worker *stage, enum part_kind kind)
+static inline size_t worker_input_width(const struct worker *worker, enum part_kind kind)
 {
-    const yoke_array *input = stage->portion.parts[kind].input;
+    const yoke_array *input = worker->rank_shard.parts[kind].input;
     return input ? shape_items(&input->shape) : 0;
 }
 
 /* Figures for people, once `used` pages and slots were touched. A metered stage adds readings: its `clock`,
- * `limits`, `effort` and `energy` so far, and its `profile` since the last report. */
-json_t *stage_report(const struct worker *stage, const struct capacity *used);
+ * `limits`, `work` and `energy` so far, and its `profile` since the last report. */
+json_t *worker_report(const struct worker *worker, const struct capacity *used);
 
 /* Lets go of the job, and of the cache. The second also frees the weights, and takes its seats anew. */
-void stage_part(struct worker *stage);
-bool stage_unload(struct worker *stage);
+void worker_leave_job(struct worker *worker);
+bool worker_unload(struct worker *worker);
 
-void stage_close(struct worker *stage);
+void worker_close(struct worker *worker);

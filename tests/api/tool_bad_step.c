@@ -8,9 +8,10 @@
 
 static bool lead(struct leader *leader)
 {
-    size_t hidden = leader->stage.model->decoder.hidden;
-    struct seq_chunk run = {.position = 100, .count = 1, .wanted = 1, .tables[REACH_ALL] = {1, 1, &(uint32_t){0}}};
-    const struct step step = {.tokens = &(int32_t){1}, .runs = &run, .run_count = 1, .rows = 1};
+    size_t hidden = leader->worker.model->decoder.hidden;
+    struct seq_chunk chunk = {
+        .position = 100, .count = 1, .wanted = 1, .tables[CACHE_GROUP_FULL] = {1, 1, &(uint32_t){0}}};
+    const struct step step = {.tokens = &(int32_t){1}, .chunks = &chunk, .chunk_count = 1, .rows = 1};
     float *states = allocate(hidden, sizeof *states);
     struct buffer message = {0};
     bool ok = states && write_step(&message, MESSAGE_STEP, &step, states, hidden) &&

@@ -41,26 +41,26 @@ static void print_set(struct buffer *text, const char *before, hwloc_const_bitma
 }
 
 /* "8 on 0-7/2": the threads use these, in 2 groups that are bound apart. "@1": the weights' nodes. */
-static void describe(const struct seating *seating, struct buffer *text)
+static void describe(const struct affinity *affinity, struct buffer *text)
 {
     hwloc_bitmap_t all = hwloc_bitmap_alloc();
     size_t groups = 0;
-    for (size_t thread = 0; seating->seats && thread < seating->threads; thread++) {
-        hwloc_const_cpuset_t seat = seating->seats[thread];
-        int sharing = 0, depth = hwloc_get_type_or_below_depth(seating->topology, HWLOC_OBJ_CORE);
-        for (size_t other = 0; other < seating->threads; other++)
-            sharing += hwloc_bitmap_intersects(seat, seating->seats[other]);
-        assert_in_range(sharing, 1, hwloc_get_nbobjs_inside_cpuset_by_depth(seating->topology, seat, depth));
+    for (size_t thread = 0; affinity->seats && thread < affinity->threads; thread++) {
+        hwloc_const_cpuset_t seat = affinity->seats[thread];
+        int sharing = 0, depth = hwloc_get_type_or_below_depth(affinity->topology, HWLOC_OBJ_CORE);
+        for (size_t other = 0; other < affinity->threads; other++)
+            sharing += hwloc_bitmap_intersects(seat, affinity->seats[other]);
+        assert_in_range(sharing, 1, hwloc_get_nbobjs_inside_cpuset_by_depth(affinity->topology, seat, depth));
         groups += !hwloc_bitmap_intersects(all, seat);
         hwloc_bitmap_or(all, all, seat);
     }
-    buffer_print(text, "%s%zu", text->size ? "; " : "", seating->threads);
+    buffer_print(text, "%s%zu", text->size ? "; " : "", affinity->threads);
     if (groups)
         print_set(text, " on ", all);
     if (groups > 1)
         buffer_print(text, "/%zu", groups);
-    if (seating->nodes)
-        print_set(text, " @", seating->nodes);
+    if (affinity->nodes)
+        print_set(text, " @", affinity->nodes);
     hwloc_bitmap_free(all);
 }
 
@@ -68,11 +68,11 @@ static void assert_plan(struct machine machine, size_t ranks, size_t threads, co
 {
     struct buffer text = {0};
     for (size_t rank = 0; rank < ranks; rank++) {
-        struct seating seating;
-        struct seating_wish wish = {rank, ranks, threads, machine.quota ? machine.quota : SIZE_MAX};
-        assert_ok(seating_plan(&seating, topology_of(machine), &wish));
-        describe(&seating, &text);
-        seating_free(&seating);
+        struct affinity affinity;
+        struct affinity_wish wish = {rank, ranks, threads, machine.quota ? machine.quota : SIZE_MAX};
+        assert_ok(affinity_plan(&affinity, topology_of(machine), &wish));
+        describe(&affinity, &text);
+        affinity_free(&affinity);
     }
     assert_string_equal(text.data, expected);
     buffer_free(&text);
@@ -123,7 +123,7 @@ static void ranks_share_fast_and_slow_cores_alike(void **state)
 }
 
 struct roll_call {
-    struct seating seating;
+    struct affinity affinity;
     atomic_size_t arrived;
 };
 
@@ -131,15 +131,15 @@ static bool is_seated(void *context, size_t item, size_t thread)
 {
     (void)item;
     struct roll_call *call = context;
-    const struct seating *seating = &call->seating;
+    const struct affinity *affinity = &call->affinity;
     call->arrived++;
-    for (double deadline = clock_now() + 60; call->arrived < seating->threads; poll(NULL, 0, 1))
+    for (double deadline = clock_now() + 60; call->arrived < affinity->threads; poll(NULL, 0, 1))
         if (clock_now() > deadline)
             return failure("thread %zu waited in vain", thread);
     hwloc_bitmap_t set = hwloc_bitmap_alloc();
-    hwloc_get_cpubind(seating->topology, set, HWLOC_CPUBIND_THREAD);
-    bool seated = hwloc_bitmap_isequal(set, thread ? seating->seats[thread]
-                                                   : hwloc_topology_get_topology_cpuset(seating->topology));
+    hwloc_get_cpubind(affinity->topology, set, HWLOC_CPUBIND_THREAD);
+    bool seated = hwloc_bitmap_isequal(set, thread ? affinity->seats[thread]
+                                                   : hwloc_topology_get_topology_cpuset(affinity->topology));
     hwloc_bitmap_free(set);
     return seated || failure("thread %zu is elsewhere", thread);
 }
@@ -148,35 +148,35 @@ static void workers_and_weights_are_bound_but_not_the_caller(void **state)
 {
     (void)state;
     struct roll_call call = {0};
-    struct seating *seating = &call.seating;
-    assert_ok(seating_plan(seating, system_topology(), &(struct seating_wish){0, 1, 0, SIZE_MAX}));
+    struct affinity *affinity = &call.affinity;
+    assert_ok(affinity_plan(affinity, system_topology(), &(struct affinity_wish){0, 1, 0, SIZE_MAX}));
     bool binds =
-        seating->seats && hwloc_topology_get_support(seating->topology)->cpubind->set_thisthread_cpubind;
-    hwloc_const_cpuset_t everywhere = hwloc_topology_get_topology_cpuset(seating->topology);
+        affinity->seats && hwloc_topology_get_support(affinity->topology)->cpubind->set_thisthread_cpubind;
+    hwloc_const_cpuset_t everywhere = hwloc_topology_get_topology_cpuset(affinity->topology);
     if (binds) { /* as if no two cores were close */
-        hwloc_bitmap_only(seating->seats[0], hwloc_bitmap_first(everywhere));
-        hwloc_bitmap_only(seating->seats[1], hwloc_bitmap_last(everywhere));
+        hwloc_bitmap_only(affinity->seats[0], hwloc_bitmap_first(everywhere));
+        hwloc_bitmap_only(affinity->seats[1], hwloc_bitmap_last(everywhere));
     }
-    struct pool *pool = pool_create_seated(seating->threads, seating);
+    struct pool *pool = pool_create_pinned(affinity->threads, affinity);
     if (binds) {
-        seating_sit(seating, 1);
-        assert_true(seating_strayed(seating));
-        hwloc_set_cpubind(seating->topology, everywhere, HWLOC_CPUBIND_THREAD);
-        assert_ok(pool_try(pool, seating->threads, is_seated, &call));
+        affinity_apply(affinity, 1);
+        assert_true(affinity_strayed(affinity));
+        hwloc_set_cpubind(affinity->topology, everywhere, HWLOC_CPUBIND_THREAD);
+        assert_ok(pool_try(pool, affinity->threads, is_seated, &call));
     }
 
     struct region region;
     hwloc_membind_policy_t policy;
-    hwloc_bitmap_free(seating->nodes);
-    seating->nodes =
-        hwloc_bitmap_dup(hwloc_get_obj_by_type(seating->topology, HWLOC_OBJ_NUMANODE, 0)->nodeset);
+    hwloc_bitmap_free(affinity->nodes);
+    affinity->nodes =
+        hwloc_bitmap_dup(hwloc_get_obj_by_type(affinity->topology, HWLOC_OBJ_NUMANODE, 0)->nodeset);
     assert_ok(pool_map(pool, &region, 1 << 20));
-    if (hwloc_get_area_membind(seating->topology, region.data, region.size, seating->nodes, &policy,
+    if (hwloc_get_area_membind(affinity->topology, region.data, region.size, affinity->nodes, &policy,
                                HWLOC_MEMBIND_BYNODESET) == 0)
         assert_int_equal(policy, HWLOC_MEMBIND_BIND);
     region_unmap(&region);
     pool_free(pool);
-    seating_free(seating);
+    affinity_free(affinity);
 }
 
 int main(void)

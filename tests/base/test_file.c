@@ -91,10 +91,10 @@ static void a_draft_appears_whole_or_not_at_all(void **state)
     assert_ok(folder_create("a/b") && folder_create("a/b"));
     save("a/b/file", "old");
     for (int keep = 0; keep < 2; keep++) {
-        struct temp_file draft;
-        assert_ok(draft_open(&draft, "a/b/file") && draft_write(&draft, "new", 3));
+        struct temp_file temp_file;
+        assert_ok(temp_file_open(&temp_file, "a/b/file") && temp_file_write(&temp_file, "new", 3));
         assert_text("a/b/file", "old");
-        assert_int_equal(draft_close(&draft, keep), keep);
+        assert_int_equal(temp_file_close(&temp_file, keep), keep);
     }
     assert_text("a/b/file", "new");
     assert_true(file_exists("a/b/file") && !folder_exists("a/b/file") && !file_exists("a/b"));

@@ -7,7 +7,7 @@ static void items_are_counted_without_overflow(void **state)
     const size_t huge = (size_t)1 << 40;
     assert_int_equal(shape_items(&(struct shape){0}), 1);
     assert_int_equal(shape_items(&SHAPE(2, 3, 5)), 30);
-    assert_int_equal(shape_items(&SHAPE(ROWS, 3, 5)), 15);
+    assert_int_equal(shape_items(&SHAPE(DIM_TOKENS, 3, 5)), 15);
     assert_int_equal(shape_items(&SHAPE(huge, huge, huge)), (size_t)1 << 56);
     assert_int_equal(shape_items(&SHAPE(huge, huge, 0)), 0);
 }
@@ -32,7 +32,7 @@ static void only_used_axes_are_compared(void **state)
 static void every_shape_has_a_text(void **state)
 {
     (void)state;
-    struct shape_text scalar = shape_text(&(struct shape){0}), rows = shape_text(&SHAPE(ROWS, 8, 64));
+    struct shape_text scalar = shape_text(&(struct shape){0}), rows = shape_text(&SHAPE(DIM_TOKENS, 8, 64));
     assert_string_equal(scalar.text, "[]");
     assert_string_equal(rows.text, "[tokens, 8, 64]");
     struct shape widest = {.axes = MOST_AXES};

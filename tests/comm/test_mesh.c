@@ -25,21 +25,22 @@ static void addresses_are_parsed_and_printed_alike(void **state)
 static void joining_has_a_deadline(void **state)
 {
     (void)state;
-    static struct roster roster = {.size = 2, .ranks = {{.host = "ash"}, {.host = "elm"}}};
-    struct address *address = roster.ranks[1].addresses;
-    assert_ok(roster_add_address(&roster, 0, "127.0.0.1:0") && roster_add_address(&roster, 1, "127.0.0.1:0"));
+    static struct job_env job_env = {.size = 2, .ranks = {{.host = "ash"}, {.host = "elm"}}};
+    struct address *address = job_env.ranks[1].addresses;
+    assert_ok(job_env_add_address(&job_env, 0, "127.0.0.1:0") &&
+              job_env_add_address(&job_env, 1, "127.0.0.1:0"));
     int silent = address_bind(address);
     assert_ok(silent >= 0);
     assert_int_equal(listen(silent, 1), 0);
 
     struct connections lines[2];
-    assert_refused(mesh_connect(&roster, false, 0.05, lines), "within 0.05 s: no answer");
-    roster.rank = 1;
-    assert_refused(mesh_connect(&roster, false, 0.05, lines), "cannot listen on 127.0.0.1:");
+    assert_refused(mesh_connect(&job_env, false, 0.05, lines), "within 0.05 s: no answer");
+    job_env.rank = 1;
+    assert_refused(mesh_connect(&job_env, false, 0.05, lines), "cannot listen on 127.0.0.1:");
     close(silent);
-    assert_refused(mesh_connect(&roster, false, 0.05, lines), "rank 0 on ash did not connect");
-    roster.rank = 0;
-    assert_refused(mesh_connect(&roster, false, 0.05, lines), "cannot reach rank 1 on elm at 127.0.0.1:");
+    assert_refused(mesh_connect(&job_env, false, 0.05, lines), "rank 0 on ash did not connect");
+    job_env.rank = 0;
+    assert_refused(mesh_connect(&job_env, false, 0.05, lines), "cannot reach rank 1 on elm at 127.0.0.1:");
 }
 
 int main(void)

@@ -33,23 +33,23 @@ static struct link *link_of(int descriptor)
     return link;
 }
 
-static void open_bonds(struct bond *bonds[2])
+static void open_multipaths(struct multipath *multipaths[2])
 {
     int sockets[2];
     connect_pair(sockets);
     for (size_t i = 0; i < 2; i++)
-        assert_ok(bonds[i] = bond_open(&(struct way_facts){WAY_TCP, "TCP", .link = link_of(sockets[i])}, 1,
-                                       TIMEOUT));
+        assert_ok(multipaths[i] = multipath_open(
+                      &(struct path_info){PATH_TCP, "TCP", .link = link_of(sockets[i])}, 1, TIMEOUT));
 }
 
-/* Returns once the bond has taken the link, and closed it again. */
-static void give_up_a_call(struct bond *bond)
+/* Returns once the multipath has taken the link, and closed it again. */
+static void give_up_a_call(struct multipath *multipath)
 {
     int sockets[2];
     char bytes[256];
     connect_pair(sockets);
     shutdown(sockets[0], SHUT_WR);
-    bond_replace(bond, 0, link_of(sockets[1]));
+    multipath_replace(multipath, 0, link_of(sockets[1]));
     while (read(sockets[0], bytes, sizeof bytes) > 0)
         continue;
     close(sockets[0]);
@@ -58,29 +58,29 @@ static void give_up_a_call(struct bond *bond)
 static void messages_go_on_over_the_old_link(void **state)
 {
     (void)state;
-    struct bond *bonds[2];
+    struct multipath *multipaths[2];
     struct buffer message = {0};
-    open_bonds(bonds);
+    open_multipaths(multipaths);
     for (uint8_t turn = 0; turn < 4; turn++) {
-        give_up_a_call(bonds[1]);
-        assert_ok(link_send(bond_link(bonds[turn % 2]), &turn, 1));
-        assert_ok(link_receive(bond_link(bonds[!(turn % 2)]), &message, clock_now() + TIMEOUT));
+        give_up_a_call(multipaths[1]);
+        assert_ok(link_send(multipath_link(multipaths[turn % 2]), &turn, 1));
+        assert_ok(link_receive(multipath_link(multipaths[!(turn % 2)]), &message, clock_now() + TIMEOUT));
         assert_true(message.size == 1 && *message.data == (char)turn);
     }
-    links_close((struct link *[]){bond_link(bonds[0]), bond_link(bonds[1])}, 2);
+    links_close((struct link *[]){multipath_link(multipaths[0]), multipath_link(multipaths[1])}, 2);
     buffer_free(&message);
 }
 
 static void the_peers_end_is_still_seen(void **state)
 {
     (void)state;
-    struct bond *bonds[2];
+    struct multipath *multipaths[2];
     struct buffer message = {0};
-    open_bonds(bonds);
-    give_up_a_call(bonds[1]);
-    links_close((struct link *[]){bond_link(bonds[0])}, 1);
-    assert_refused(link_receive(bond_link(bonds[1]), &message, INFINITY), LINK_CLOSED);
-    links_close((struct link *[]){bond_link(bonds[1])}, 1);
+    open_multipaths(multipaths);
+    give_up_a_call(multipaths[1]);
+    links_close((struct link *[]){multipath_link(multipaths[0])}, 1);
+    assert_refused(link_receive(multipath_link(multipaths[1]), &message, INFINITY), LINK_CLOSED);
+    links_close((struct link *[]){multipath_link(multipaths[1])}, 1);
     buffer_free(&message);
 }
 

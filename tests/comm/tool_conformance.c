@@ -3,7 +3,7 @@
  *
  *     tool_conformance [--largest BYTES] [--type-step N] [--seed N] [--backend NAME]
  *
- * A type step of N combines only every Nth type, for slow hosts. It prints its link to each peer and then
+ * A type step of N reduces only every Nth type, for slow hosts. It prints its link to each peer and then
  * "rank R of N passed", or exits with 1. */
 #include <math.h>
 #include <pthread.h>
@@ -113,7 +113,7 @@ static uint64_t item_of(struct format format, uint64_t seed, int rank, size_t in
     return bits & UINT64_MAX >> (64 - format.size * 8);
 }
 
-static uint64_t combine(struct format format, enum operation operation, uint64_t a, uint64_t b)
+static uint64_t reduce(struct format format, enum operation operation, uint64_t a, uint64_t b)
 {
     bool sum = operation == SUM || operation == SUM_SCATTER;
     if (!format.exponent_bits) {
@@ -149,7 +149,7 @@ static void fill(char *data, size_t count, struct format format, uint64_t seed, 
         memcpy(data + i * format.size, data, least(PERIOD, count - i) * format.size);
 }
 
-/* `data` should combine the items of ranks `from` to `to`, starting at item `first`. Any NaN matches a NaN.
+/* `data` should reduce the items of ranks `from` to `to`, starting at item `first`. Any NaN matches a NaN.
  */
 static void verify(const struct trial *trial, const char *data, size_t count, struct format format,
                    uint64_t seed, enum operation operation, int from, int to, size_t first)
@@ -158,7 +158,7 @@ static void verify(const struct trial *trial, const char *data, size_t count, st
         size_t index = (first + i) % PERIOD;
         uint64_t expected = item_of(format, seed, from, index), found = 0;
         for (int rank = from + 1; rank <= to; rank++)
-            expected = combine(format, operation, expected, item_of(format, seed, rank, index));
+            expected = reduce(format, operation, expected, item_of(format, seed, rank, index));
         memcpy(&found, data + i * format.size, format.size);
         bool both_nan =
             format.exponent_bits && isnan(decode(format, expected)) && isnan(decode(format, found));

@@ -37,8 +37,8 @@ static inline struct device *tested_device(bool precise, size_t kv_bits)
     struct device *device = device_create(&(struct device_settings){
         smaller(system_cores(), 16), precise, kv_bits, .name = name ? name : "emulator"});
     assert_ok(device);
-    if (device_facts(device)->traits.kind != DEVICE_NATIVE_GPU)
-        fail_msg("this is %s: %s", device_facts(device)->name, device_facts(device)->remark);
+    if (device_info(device)->traits.kind != DEVICE_NATIVE_GPU)
+        fail_msg("this is %s: %s", device_info(device)->name, device_info(device)->remark);
     return device;
 }
 
@@ -53,7 +53,7 @@ static inline void load_pair(struct pair *pair, const yoke_array *input, const y
                              struct program_settings settings)
 {
     settings.capacity = settings.capacity.rows ? settings.capacity : USUAL_CAPACITY;
-    assert_ok(graph_check(pair->graph) && part_trace(&pair->part, input, output));
+    assert_ok(graph_check(pair->graph) && subgraph_trace(&pair->part, input, output));
     for (size_t side = 0; side < SIDES; side++)
         assert_ok(device_load(pair->devices[side], &pair->part) &&
                   (pair->programs[side] = program_create(pair->devices[side], &pair->part, &settings)));
@@ -65,7 +65,7 @@ static inline void close_pair(struct pair *pair)
         program_free(pair->programs[side]);
         device_free(pair->devices[side]);
     }
-    part_free(&pair->part);
+    subgraph_free(&pair->part);
     graph_free(pair->graph);
 }
 
@@ -126,12 +126,12 @@ static inline double error_of(const struct pair *pair, const struct step *step, 
 
 static inline yoke_array *input_of(struct graph *graph, size_t width)
 {
-    return graph_record(graph, &(yoke_array){.operation = OP_ZEROS, .shape = SHAPE(ROWS, width)});
+    return graph_record(graph, &(yoke_array){.operation = OP_ZEROS, .shape = SHAPE(DIM_TOKENS, width)});
 }
 
 static inline yoke_array *heads_of(yoke_array *x, size_t first, size_t heads, size_t width)
 {
-    return yoke_reshape(yoke_slice(x, first, heads * width), SHAPE(ROWS, heads, width));
+    return yoke_reshape(yoke_slice(x, first, heads * width), SHAPE(DIM_TOKENS, heads, width));
 }
 
 static inline yoke_array *side_by_side(yoke_array *const *arrays, size_t count)

@@ -28,20 +28,20 @@ static bool is_visible(const struct variant *v, const float *query, size_t own, 
            (!v->indices || better < CHOSEN);
 }
 
-static void attend(const struct variant *v, const float *run, size_t count, size_t own, size_t head,
+static void attend(const struct variant *v, const float *chunk, size_t count, size_t own, size_t head,
                    float *out)
 {
-    const float *query = run + own * WIDTH;
+    const float *query = chunk + own * WIDTH;
     size_t kv = head / (HEADS / KV_HEADS) * DIM;
     double total = v->sinks ? exp((double)SINKS[head]) : 0, sums[DIM] = {0};
     for (size_t other = 0; other < count; other++) {
         double score = 0;
         for (size_t i = 0; i < DIM; i++)
-            score += query[head * DIM + i] * run[other * WIDTH + KEYS + kv + i];
+            score += query[head * DIM + i] * chunk[other * WIDTH + KEYS + kv + i];
         double weight = is_visible(v, query, own, other) ? exp(score) : 0;
         total += weight;
         for (size_t i = 0; i < DIM; i++)
-            sums[i] += weight * run[other * WIDTH + VALUES + kv + i];
+            sums[i] += weight * chunk[other * WIDTH + VALUES + kv + i];
     }
     for (size_t i = 0; i < DIM; i++)
         out[i] = total ? (float)(sums[i] / total) : 0;
@@ -51,8 +51,9 @@ static void every_combination_is_as_defined(void **state)
 {
     (void)state;
     static const uint32_t pages[] = {2, 0, 1};
-    static const struct seq_chunk runs[] = {{.count = 7, .tables = {{0, 1, pages}, {0, 1, pages}}},
-                                      {.count = LONGEST, .tables = {{0, 2, pages + 1}, {0, 2, pages + 1}}}};
+    static const struct seq_chunk chunks[] = {
+        {.count = 7, .tables = {{0, 1, pages}, {0, 1, pages}}},
+        {.count = LONGEST, .tables = {{0, 2, pages + 1}, {0, 2, pages + 1}}}};
     static float expected[(7 + LONGEST) * KEYS];
     struct device *device = device_create(&(struct device_settings){2, .precise = true});
     for (unsigned bits = 0; bits < 32; bits++) {
@@ -67,20 +68,20 @@ static void every_combination_is_as_defined(void **state)
             v.indices ? yoke_choose(yoke_slice(x, SCORES, LONGEST), (struct top_k){CHOSEN, 1, 1}) : NULL,
             (struct attention){1, .mask = v.mask});
         struct subgraph part;
-        assert_ok(graph_check(graph) && part_trace(&part, x, y));
+        assert_ok(graph_check(graph) && subgraph_trace(&part, x, y));
         struct program *program =
             program_create(device, &part, &(struct program_settings){.capacity = USUAL_CAPACITY});
         float *input = random_input(&part, 7 + LONGEST, bits, 1);
-        for (size_t r = 0, first = 0; r < COUNT_OF(runs); first += runs[r++].count)
-            for (size_t i = 0; i < runs[r].count * HEADS; i++)
-                attend(&v, input + first * WIDTH, runs[r].count, i / HEADS, i % HEADS,
+        for (size_t r = 0, first = 0; r < COUNT_OF(chunks); first += chunks[r++].count)
+            for (size_t i = 0; i < chunks[r].count * HEADS; i++)
+                attend(&v, input + first * WIDTH, chunks[r].count, i / HEADS, i % HEADS,
                        expected + first * KEYS + i * DIM);
         const float *found =
-            run_program(program, &(struct step){7 + LONGEST, NULL, COUNT_OF(runs), runs}, input);
+            run_program(program, &(struct step){7 + LONGEST, NULL, COUNT_OF(chunks), chunks}, input);
         assert_below(worst_error(expected, found, 7 + LONGEST, KEYS), 1e-5, "attention");
         free(input);
         program_free(program);
-        part_free(&part);
+        subgraph_free(&part);
         graph_free(graph);
     }
     device_free(device);

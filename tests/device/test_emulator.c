@@ -6,7 +6,7 @@ static const struct fault {
     const char *kernel, *sound, *faulty, *words;
 } * planted;
 
-static const struct gpu_runtime_calls *real_calls;
+static const struct gpu_runtime_backend *real_calls;
 
 static struct gpu_kernel *compile_with_fault(struct gpu_runtime *runtime, const char *name, const char *text)
 {
@@ -23,7 +23,7 @@ static struct gpu_kernel *compile_with_fault(struct gpu_runtime *runtime, const 
 /* A norm and a product, for one token and for many. */
 static bool run_with_fault(struct pair *pair)
 {
-    static struct gpu_runtime_calls calls;
+    static struct gpu_runtime_backend calls;
     assert_ok(pair->devices[TESTED]);
     struct gpu_runtime *runtime = ((struct gpu *)pair->devices[TESTED])->runtime;
     calls = *(real_calls = runtime->calls);
@@ -32,7 +32,7 @@ static bool run_with_fault(struct pair *pair)
     yoke_array *x = input_of(pair->graph, 640);
     yoke_array *y = yoke_matmul(yoke_rms_norm(x, NULL, 1e-6f),
                                 random_weight(pair->graph, format_named("nvfp4", 0), 0, 37, 640));
-    assert_ok(part_trace(&pair->part, x, y) && device_load(pair->devices[TESTED], &pair->part));
+    assert_ok(subgraph_trace(&pair->part, x, y) && device_load(pair->devices[TESTED], &pair->part));
     struct program *program = pair->programs[TESTED] =
         program_create(pair->devices[TESTED], &pair->part, &(struct program_settings){.capacity.rows = 40});
     float *input = random_input(&pair->part, 40, 1, 1);

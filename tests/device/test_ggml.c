@@ -19,7 +19,7 @@ static void open_pair(struct pair *pair, const char *refused)
 
 static void close_with(struct pair *pair, const char *fallbacks)
 {
-    assert_string_equal(device_facts(pair->devices[TESTED])->fallbacks, fallbacks);
+    assert_string_equal(device_info(pair->devices[TESTED])->fallbacks, fallbacks);
     close_pair(pair);
 }
 
@@ -69,7 +69,7 @@ static void each_type_holds_its_weights(void **state)
         load_pair(&pair, NULL, yoke_embed(pair.graph, weight_of(pair.graph, e, 0, 70)),
                   (struct program_settings){0});
         double error = error_of(&pair, &(struct step){4, .tokens = (int32_t[]){0, 64, 33, 69}}, 0);
-        double reported = device_facts(pair.devices[TESTED])->weight_error;
+        double reported = device_info(pair.devices[TESTED])->weight_error;
         assert_below(error, e->held + 1e-6, e->name);
         assert_below(fabs(reported - error), error / 3 + 1e-6, e->name);
         close_with(&pair, "");
@@ -85,7 +85,7 @@ static void each_type_multiplies(void **state)
         open_pair(&pair, e->refused);
         struct graph *graph = pair.graph;
         yoke_array *x = input_of(graph, 2 * 384), *loud = yoke_scale(x, 30); /* enough to overflow F16 */
-        yoke_array *half = yoke_slice(loud, 0, 384), *heads = yoke_reshape(loud, SHAPE(ROWS, 2, 384));
+        yoke_array *half = yoke_slice(loud, 0, 384), *heads = yoke_reshape(loud, SHAPE(DIM_TOKENS, 2, 384));
         yoke_array *places = yoke_choose(yoke_slice(x, 0, 6), (struct top_k){2, 3, 2});
         yoke_array *y = yoke_matmul(half, weight_of(graph, e, 0, 70));
         y = yoke_join(y, yoke_flatten(yoke_matmul(heads, weight_of(graph, e, 2, 70))));
@@ -133,7 +133,7 @@ static void operations_on_rows(void **state)
     enum { WIDTH = 120 };
     struct pair pair;
     open_pair(&pair, "");
-    yoke_array *x = input_of(pair.graph, WIDTH), *cube = yoke_reshape(x, SHAPE(ROWS, 20, 2, 3));
+    yoke_array *x = input_of(pair.graph, WIDTH), *cube = yoke_reshape(x, SHAPE(DIM_TOKENS, 20, 2, 3));
     yoke_array *y = yoke_softmax(x), *positive = yoke_shift(x, 2), *first = yoke_slice(positive, 0, 1);
     for (enum operation function = OP_SILU; function <= OP_SIN; function++)
         y = yoke_join(y, yoke_apply(function, positive));
@@ -148,7 +148,8 @@ static void operations_on_rows(void **state)
     for (size_t i = 0; i < COUNT_OF(more); i++)
         y = yoke_join(y, yoke_flatten(more[i]));
     load_pair(&pair, x, y, (struct program_settings){0});
-    assert_below(error_of(&pair, &(struct step){9, NULL, 1, &(struct seq_chunk){3, .count = 9}}, 1), 1e-4, "rows");
+    assert_below(error_of(&pair, &(struct step){9, NULL, 1, &(struct seq_chunk){3, .count = 9}}, 1), 1e-4,
+                 "rows");
     close_with(&pair, "");
 }
 
@@ -179,8 +180,8 @@ static void a_spoiled_sequence_spoils_no_later_one(void **state)
     struct traffic t = {0};
     open_pair(&pair, "");
     load_memories(&pair);
-    struct seq_chunk run = next_run(&t, 0, 70);
-    run_pair(&pair, &(struct step){run.count, NULL, 1, &run}, 1, NAN);
+    struct seq_chunk chunk = next_run(&t, 0, 70);
+    run_pair(&pair, &(struct step){chunk.count, NULL, 1, &chunk}, 1, NAN);
     assert_false(all_finite(program_output(pair.programs[TESTED]), shape_items(&pair.part.output->shape)));
     drive(&pair, 2, FLOAT_ERROR);
     close_with(&pair, "");

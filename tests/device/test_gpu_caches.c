@@ -7,7 +7,7 @@ static const double ROUNDED_ERROR = 0.002, PRECISE_ERROR = 2e-5;
 static const struct example {
     const char *name;
     size_t heads, kv_heads, key_dim, value_dim, kv_bits;
-    struct kv_cache cache; /* with a value_width if the values are in the keys */
+    struct kv_cache cache; /* with a value_dim if the values are in the keys */
     enum attention_mask mask;
     bool precise, sinks;
     size_t indices;
@@ -15,10 +15,10 @@ static const struct example {
     {"grouped", 6, 2, 72, 150, .kv_bits = 16},
     {"one head each", 2, 2, 20, 20, .precise = true},
     {"sliding", 3, 1, 64, 64, 16, .cache.window = 37},
-    {"latent", 18, 1, 330, 130, 16, .cache.value_width = 130},
+    {"latent", 18, 1, 330, 130, 16, .cache.value_dim = 130},
     {"8 bits", 4, 2, 96, 80, .kv_bits = 8},
     {"4 bits", 5, 1, 128, 64, .kv_bits = 4},
-    {"latent in 4 bits, precise", 2, 1, 85, 75, 4, .cache.value_width = 75, .precise = true},
+    {"latent in 4 bits, precise", 2, 1, 85, 75, 4, .cache.value_dim = 75, .precise = true},
     {"sinks", 4, 2, 32, 32, 16, .cache.window = 9, .sinks = true},
     {"indices", 4, 1, 32, 32, 16, .indices = 70},
     {"no mask", 4, 2, 32, 32, 16, .mask = MASK_NONE},
@@ -35,7 +35,7 @@ static void load_example(struct pair *pair, const struct example *e, struct capa
     *pair = pair_of(tested_device(e->precise, e->kv_bits), e->kv_bits);
     yoke_array *x = input_of(pair->graph, larger(queries + keys + e->kv_heads * e->value_dim, INDEX_LIMIT));
     yoke_array *q = heads_of(x, 0, e->heads, e->key_dim);
-    yoke_array *v = e->cache.value_width ? NULL : heads_of(x, queries + keys, e->kv_heads, e->value_dim);
+    yoke_array *v = e->cache.value_dim ? NULL : heads_of(x, queries + keys, e->kv_heads, e->value_dim);
     yoke_array *sinks = e->sinks ? yoke_scale(random_constant(pair->graph, SHAPE(e->heads)), 8) : NULL;
     yoke_array *indices =
         e->indices ? yoke_choose(yoke_slice(x, 0, INDEX_LIMIT), (struct top_k){e->indices, 1, 1}) : NULL;
@@ -56,19 +56,20 @@ static const yoke_array *cache_in(const struct pair *pair, enum operation operat
 }
 
 static void *read_records(const struct pair *pair, size_t side, const yoke_array *cache,
-                          const struct seq_chunk *run, size_t *size)
+                          const struct seq_chunk *chunk, size_t *size)
 {
-    *size = run->count * cache_heads(cache) * device_record_bytes(pair->devices[side], cache);
+    *size = chunk->count * cache_heads(cache) * device_record_bytes(pair->devices[side], cache);
     void *records = allocate(*size, 1);
-    assert_ok(program_read_cache(pair->programs[side], cache, run, records));
+    assert_ok(program_read_cache(pair->programs[side], cache, chunk, records));
     return records;
 }
 
-static void assert_same_records(const struct pair *pair, const yoke_array *cache, const struct seq_chunk *run)
+static void assert_same_records(const struct pair *pair, const yoke_array *cache,
+                                const struct seq_chunk *chunk)
 {
     size_t size;
-    void *expected = read_records(pair, ORACLE, cache, run, &size),
-         *found = read_records(pair, TESTED, cache, run, &size);
+    void *expected = read_records(pair, ORACLE, cache, chunk, &size),
+         *found = read_records(pair, TESTED, cache, chunk, &size);
     assert_memory_equal(expected, found, size);
     free(expected);
     free(found);
@@ -84,28 +85,29 @@ static void each_kind_of_attention(void **state)
         struct traffic t = {0};
         load_example(&pair, e, (struct capacity){48, SEQUENCES + SNAPSHOTS, {PAGES, PAGES}});
         for (size_t i = 0; i < COUNT_OF(counts); i++) {
-            struct seq_chunk runs[] = {next_run(&t, 0, counts[i][0]), next_run(&t, 1, counts[i][1])};
-            assert_below(error_of(&pair, &(struct step){runs[0].count + runs[1].count, NULL, 2, runs}, i),
-                         e->precise ? PRECISE_ERROR : ROUNDED_ERROR, e->name);
+            struct seq_chunk chunks[] = {next_run(&t, 0, counts[i][0]), next_run(&t, 1, counts[i][1])};
+            assert_below(
+                error_of(&pair, &(struct step){chunks[0].count + chunks[1].count, NULL, 2, chunks}, i),
+                e->precise ? PRECISE_ERROR : ROUNDED_ERROR, e->name);
             /* An odd count of 4-bit codes ends with one that means nothing. */
             if (!e->cache.transient && e->key_dim % 2 == 0)
-                assert_same_records(&pair, cache_in(&pair, OP_KV_WRITE), runs);
+                assert_same_records(&pair, cache_in(&pair, OP_KV_WRITE), chunks);
         }
         close_pair(&pair);
     }
 }
 
 /* Gives both sides the same records, of random F16s. */
-static void fill_cache(const struct pair *pair, const struct seq_chunk *run)
+static void fill_cache(const struct pair *pair, const struct seq_chunk *chunk)
 {
     const yoke_array *cache = cache_in(pair, OP_KV_WRITE);
-    size_t count = run->count * cache_heads(cache) * device_record_bytes(pair->devices[ORACLE], cache) /
+    size_t count = chunk->count * cache_heads(cache) * device_record_bytes(pair->devices[ORACLE], cache) /
                    sizeof(uint16_t);
     uint16_t *records = allocate(count, sizeof *records);
     for (size_t i = 0; i < count; i++)
         records[i] = f16_from_float((float)(2 * random_unit(5, i) - 1));
     for (size_t side = 0; side < SIDES; side++)
-        assert_ok(program_write_cache(pair->programs[side], cache, run, records));
+        assert_ok(program_write_cache(pair->programs[side], cache, chunk, records));
     free(records);
 }
 
@@ -117,17 +119,17 @@ static void check_long_context(const struct example *e, size_t first_page)
     for (size_t i = 0; i < USED; i++)
         pages[i] = first_page + i * 7 % USED;
     struct pair pair;
-    struct seq_chunk run = {.count = CONTEXT, .tables = {{0, USED, pages}, {0, USED, pages}}};
+    struct seq_chunk chunk = {.count = CONTEXT, .tables = {{0, USED, pages}, {0, USED, pages}}};
     load_example(&pair, e, (struct capacity){COUNT, 1, {first_page + USED, first_page + USED}});
-    fill_cache(&pair, &run);
-    run.position = CONTEXT;
-    run.count = COUNT;
-    assert_below(error_of(&pair, &(struct step){COUNT, NULL, 1, &run}, 1), ROUNDED_ERROR, e->name);
+    fill_cache(&pair, &chunk);
+    chunk.position = CONTEXT;
+    chunk.count = COUNT;
+    assert_below(error_of(&pair, &(struct step){COUNT, NULL, 1, &chunk}, 1), ROUNDED_ERROR, e->name);
     size_t bytes = shape_items(&pair.part.output->shape) * sizeof(float);
     void *together = memcpy(allocate(COUNT, bytes), program_output(pair.programs[TESTED]), COUNT * bytes);
-    for (run.count = 1; run.count < 10; run.count += 8) {
-        run_pair(&pair, &(struct step){run.count, NULL, 1, &run}, 1, 1);
-        assert_memory_equal(together, program_output(pair.programs[TESTED]), run.count * bytes);
+    for (chunk.count = 1; chunk.count < 10; chunk.count += 8) {
+        run_pair(&pair, &(struct step){chunk.count, NULL, 1, &chunk}, 1, 1);
+        assert_memory_equal(together, program_output(pair.programs[TESTED]), chunk.count * bytes);
     }
     free(together);
     close_pair(&pair);
@@ -178,21 +180,21 @@ static void states_move_between_devices_also_beyond_4_gib(void **state)
     load_pair(&pair, x, SIDE_BY_SIDE(convolved, recalled),
               (struct program_settings){.capacity = {5, .slots = slot + 3}});
     float *input = random_input(&pair.part, 5, 9, 1);
-    run_program(pair.programs[ORACLE], &(struct step){5, NULL, 1, &(struct seq_chunk){.count = 5, .slot = slot}},
-                input);
+    run_program(pair.programs[ORACLE],
+                &(struct step){5, NULL, 1, &(struct seq_chunk){.count = 5, .slot = slot}}, input);
     free(input);
     for (size_t i = 0; i < 2; i++) {
-        const struct seq_chunk run = {.count = 1, .slot = slot};
+        const struct seq_chunk chunk = {.count = 1, .slot = slot};
         size_t size;
-        void *records = read_records(&pair, ORACLE, i ? convolved : recalled, &run, &size);
-        assert_ok(program_write_cache(pair.programs[TESTED], i ? convolved : recalled, &run, records));
-        assert_same_records(&pair, i ? convolved : recalled, &run);
+        void *records = read_records(&pair, ORACLE, i ? convolved : recalled, &chunk, &size);
+        assert_ok(program_write_cache(pair.programs[TESTED], i ? convolved : recalled, &chunk, records));
+        assert_same_records(&pair, i ? convolved : recalled, &chunk);
         free(records);
     }
-    struct seq_chunk run = {5, 3, .slot = slot, .snapshots = {5, 3, snapshots}, .by_token = true};
-    assert_below(error_of(&pair, &(struct step){3, NULL, 1, &run}, 1), PRECISE_ERROR, "going on");
-    run = (struct seq_chunk){6, 2, .slot = 0, .restored = slot + 1};
-    assert_below(error_of(&pair, &(struct step){2, NULL, 1, &run}, 2), PRECISE_ERROR, "from a snapshot");
+    struct seq_chunk chunk = {5, 3, .slot = slot, .snapshots = {5, 3, snapshots}, .by_token = true};
+    assert_below(error_of(&pair, &(struct step){3, NULL, 1, &chunk}, 1), PRECISE_ERROR, "going on");
+    chunk = (struct seq_chunk){6, 2, .slot = 0, .restored = slot + 1};
+    assert_below(error_of(&pair, &(struct step){2, NULL, 1, &chunk}, 2), PRECISE_ERROR, "from a snapshot");
     close_pair(&pair);
 }
 
@@ -202,8 +204,8 @@ static void a_sequence_of_nans_spoils_no_later_one(void **state)
     struct pair pair = pair_of(tested_device(true, 0), 0);
     struct traffic t = {0};
     load_memories(&pair);
-    struct seq_chunk run = next_run(&t, 0, 70);
-    run_pair(&pair, &(struct step){run.count, NULL, 1, &run}, 1, NAN);
+    struct seq_chunk chunk = next_run(&t, 0, 70);
+    run_pair(&pair, &(struct step){chunk.count, NULL, 1, &chunk}, 1, NAN);
     assert_false(all_finite(program_output(pair.programs[TESTED]), shape_items(&pair.part.output->shape)));
     drive(&pair, 2, PRECISE_ERROR);
     close_pair(&pair);

@@ -25,7 +25,7 @@ static void items_and_broadcasts(void **state)
 {
     (void)state;
     struct pair pair = pair_of(tested_device(false, 0), 0);
-    yoke_array *x = input_of(pair.graph, 1230), *cube = yoke_reshape(x, SHAPE(ROWS, 41, 10, 3));
+    yoke_array *x = input_of(pair.graph, 1230), *cube = yoke_reshape(x, SHAPE(DIM_TOKENS, 41, 10, 3));
     yoke_array *positive = yoke_shift(yoke_scale(x, 15), 16), *first = yoke_slice(positive, 0, 1),
                *arrays[32];
     size_t count = 0;
@@ -47,7 +47,7 @@ static void reductions_and_rope(void **state)
     (void)state;
     struct pair pair = pair_of(tested_device(false, 0), 0);
     struct graph *graph = pair.graph;
-    yoke_array *x = input_of(graph, 2590), *heads = yoke_reshape(x, SHAPE(ROWS, 37, 70));
+    yoke_array *x = input_of(graph, 2590), *heads = yoke_reshape(x, SHAPE(DIM_TOKENS, 37, 70));
     yoke_array *angles = yoke_multiply(yoke_positions(graph), random_constant(graph, SHAPE(21)));
     yoke_array *cosines = yoke_apply(OP_COS, angles), *sines = yoke_apply(OP_SIN, angles);
     yoke_array *normed = yoke_rms_norm(heads, random_constant(graph, SHAPE(70)), 0.1f);
@@ -118,7 +118,7 @@ static void what_no_block_can_reduce_is_refused(void **state)
     (void)state;
     struct pair pair = pair_of(tested_device(false, 0), 0);
     yoke_array *x = input_of(pair.graph, 9000);
-    assert_ok(part_trace(&pair.part, x, yoke_take(x, yoke_choose(x, (struct top_k){1, 1, 1}))));
+    assert_ok(subgraph_trace(&pair.part, x, yoke_take(x, yoke_choose(x, (struct top_k){1, 1, 1}))));
     assert_refused(
         program_create(pair.devices[TESTED], &pair.part, &(struct program_settings){.capacity.rows = 1}),
         "choose of [tokens, 9000]");

@@ -1,4 +1,5 @@
-/* The conformance suite, for sampling. What is certain must equal the host's, and draws must have its odds.
+/* The conformance suite, for sampling. What is certain must equal the host's, and draws must have its draft
+ * policy.
  */
 #include "device/pair.h"
 
@@ -112,8 +113,8 @@ static void count_draws(struct program *program, const float *logits, const stru
     }
 }
 
-/* The host's odds come from many more draws. Each count must be within four deviations. */
-static void draws_have_the_odds_of_the_hosts(void **state)
+/* The host's draft policy come from many more draws. Each count must be within four deviations. */
+static void draws_have_the_draft_policy_of_the_hosts(void **state)
 {
     (void)state;
     enum { DRAWS = 1024, HOST_DRAWS = 1 << 16 };
@@ -153,7 +154,7 @@ int main(int argc, char **argv)
         cmocka_set_test_filter(argv[1]);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(greedy_choices_masks_penalties_and_logprobs),
-        cmocka_unit_test(draws_have_the_odds_of_the_hosts),
+        cmocka_unit_test(draws_have_the_draft_policy_of_the_hosts),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -37,14 +37,14 @@ static void record_model(struct graph *graph, yoke_array *states[LAYERS + 1])
 
 static const struct program_settings SETTINGS = {.capacity = {FIRST_ROWS, 1, {1}}};
 
-static struct step step_at(size_t index, struct seq_chunk *run)
+static struct step step_at(size_t index, struct seq_chunk *chunk)
 {
     static const int32_t tokens[FIRST_ROWS + STEPS] = {3,  49, 7,  7, 20, 1,  0,  33,
                                                        18, 5,  41, 2, 9,  30, 31, 12};
     static const uint32_t page = 0;
-    *run = (struct seq_chunk){index ? FIRST_ROWS + index - 1 : 0, index ? 1 : FIRST_ROWS,
-                        .tables[REACH_ALL] = {0, 1, &page}};
-    return (struct step){run->count, tokens + run->position, 1, run};
+    *chunk = (struct seq_chunk){index ? FIRST_ROWS + index - 1 : 0, index ? 1 : FIRST_ROWS,
+                                .tables[CACHE_GROUP_FULL] = {0, 1, &page}};
+    return (struct step){chunk->count, tokens + chunk->position, 1, chunk};
 }
 
 static struct program *program_of(struct device *device, const struct subgraph *part,
@@ -72,14 +72,14 @@ static void live_values_cross_stages(void **state)
         struct program *programs[3];
         for (size_t i = 0; i < 3; i++) {
             assert_ok(boundary_cut(&stages[i], states, LAYERS, bounds[i], bounds[i + 1], i == 0) &&
-                      part_trace(&parts[i], i ? stages[i].states[0] : NULL,
-                                 stages[i].states[bounds[i + 1] - bounds[i]]));
+                      subgraph_trace(&parts[i], i ? stages[i].states[0] : NULL,
+                                     stages[i].states[bounds[i + 1] - bounds[i]]));
             programs[i] = program_of(pair.devices[(first_side + (i > 0)) % SIDES], &parts[i], &SETTINGS);
         }
         assert_int_equal(shape_items(&parts[0].output->shape), HIDDEN + 11);
         for (size_t index = 0; index < STEPS; index++) {
-            struct seq_chunk run;
-            struct step step = step_at(index, &run);
+            struct seq_chunk chunk;
+            struct step step = step_at(index, &chunk);
             const float *rows = NULL;
             for (size_t i = 0; i < 3; i++)
                 rows = run_program(programs[i], &step, rows);
@@ -89,7 +89,7 @@ static void live_values_cross_stages(void **state)
         }
         for (size_t i = 0; i < 3; i++) {
             program_free(programs[i]);
-            part_free(&parts[i]);
+            subgraph_free(&parts[i]);
             graph_free(stages[i].graph);
         }
     }
@@ -150,8 +150,8 @@ static void *run_rank(void *argument)
 {
     struct rank *rank = argument;
     for (size_t index = 0; index < STEPS; index++) {
-        struct seq_chunk run;
-        struct step step = step_at(index, &run);
+        struct seq_chunk chunk;
+        struct step step = step_at(index, &chunk);
         bool waits = index != 1;
         if (!program_submit(rank->program, &(struct submission){&step, .downloads = waits}) ||
             (waits && !finish(rank->program))) {
@@ -159,7 +159,7 @@ static void *run_rank(void *argument)
             break;
         }
         if (waits)
-            memcpy(rank->results + run.position * HIDDEN, program_output(rank->program),
+            memcpy(rank->results + chunk.position * HIDDEN, program_output(rank->program),
                    step.rows * HIDDEN * sizeof(float));
     }
     return NULL;
@@ -206,27 +206,27 @@ static void check_tensor_split(const char *wait_milliseconds, float *results)
     for (size_t i = 0; i < RANKS; i++)
         assert_string_equal(ranks[i].error, "the cable was pulled");
     meeting.failing = 0;
-    size_t waits = device_facts(ranks[1].device)->synchronisations;
+    size_t waits = device_info(ranks[1].device)->synchronisations;
     run_ranks(ranks); /* on the same devices */
     assert_string_equal(ranks[1].error, "");
-    assert_int_equal(device_facts(ranks[1].device)->synchronisations - waits, STEPS - 1);
-    assert_int_equal(device_facts(ranks[1].device)->expired_waits > 0, strcmp(wait_milliseconds, "0") == 0);
+    assert_int_equal(device_info(ranks[1].device)->synchronisations - waits, STEPS - 1);
+    assert_int_equal(device_info(ranks[1].device)->expired_waits > 0, strcmp(wait_milliseconds, "0") == 0);
 
-    assert_ok(part_trace(&pair.part, NULL, states[LAYERS]));
+    assert_ok(subgraph_trace(&pair.part, NULL, states[LAYERS]));
     pair.programs[ORACLE] = program_of(pair.devices[ORACLE], &pair.part, &SETTINGS);
     for (size_t index = 0; index < STEPS; index++) {
-        struct seq_chunk run;
-        struct step step = step_at(index, &run);
+        struct seq_chunk chunk;
+        struct step step = step_at(index, &chunk);
         const float *expected = run_program(pair.programs[ORACLE], &step, NULL);
         for (size_t i = 0; index != 1 && i < RANKS; i++)
-            assert_below(worst_error(expected, ranks[i].results + run.position * HIDDEN, step.rows, HIDDEN),
+            assert_below(worst_error(expected, ranks[i].results + chunk.position * HIDDEN, step.rows, HIDDEN),
                          PRECISE_ERROR, "a rank");
     }
     memcpy(results, ranks[1].results, sizeof ranks[1].results);
     close_pair(&pair);
     for (size_t i = 0; i < RANKS; i++) {
         device_free(i == 1 ? NULL : ranks[i].device);
-        part_free(&ranks[i].part);
+        subgraph_free(&ranks[i].part);
         graph_free(ranks[i].graph);
     }
 }

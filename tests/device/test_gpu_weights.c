@@ -78,7 +78,7 @@ static void record_products(yoke_array *x, const struct example *e, yoke_array *
     struct graph *graph = x->graph;
     yoke_array *loud = yoke_scale(x, 1e6f); /* far beyond F16 */
     yoke_array *half = yoke_slice(loud, 0, e->columns),
-               *heads = yoke_reshape(loud, SHAPE(ROWS, 2, e->columns));
+               *heads = yoke_reshape(loud, SHAPE(DIM_TOKENS, 2, e->columns));
     yoke_array *picks = yoke_choose(yoke_slice(x, 0, 4), (struct top_k){2, 1, 1});
     products[LONE] = yoke_matmul(half, weight_of(graph, e, 0, 37));
     products[FUSED] = yoke_matmul(half, weight_of(graph, e, 0, 9));
@@ -172,7 +172,7 @@ static void weights_beyond_4_gib_are_found(void **state)
         yoke_array product = *yoke_matmul_chosen(x, all, picks);
         product.weight = weights[side];
         assert_ok(
-            part_trace(&parts[side], x, graph_record(pair.graph, &product)) &&
+            subgraph_trace(&parts[side], x, graph_record(pair.graph, &product)) &&
             device_load(pair.devices[side], &parts[side]) &&
             (pair.programs[side] = program_create(pair.devices[side], &parts[side],
                                                   &(struct program_settings){.capacity.rows = TOKENS})));
@@ -180,7 +180,7 @@ static void weights_beyond_4_gib_are_found(void **state)
     pair.part = parts[ORACLE];
     assert_below(error_of(&pair, &(struct step){.rows = TOKENS}, 1), ROUNDED_ERROR, "the last experts");
     close_pair(&pair);
-    part_free(&parts[TESTED]);
+    subgraph_free(&parts[TESTED]);
 }
 
 int main(int argc, char **argv)

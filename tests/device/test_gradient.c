@@ -67,7 +67,7 @@ static const struct weight *frozen(struct bench *b, const char *format, size_t s
 
 static yoke_array *heads(yoke_array *x, size_t first, size_t count, size_t width)
 {
-    return yoke_reshape(yoke_slice(x, first, count * width), SHAPE(ROWS, count, width));
+    return yoke_reshape(yoke_slice(x, first, count * width), SHAPE(DIM_TOKENS, count, width));
 }
 
 /* They vary by token, and no small change of the input moves them. */
@@ -102,7 +102,7 @@ static yoke_array *binary(size_t index, yoke_array *x)
 
 static yoke_array *larger_one(struct bench *b, size_t index, yoke_array *x)
 {
-    struct kv_cache cache = {.value_width = 70};
+    struct kv_cache cache = {.value_dim = 70};
     switch (index) {
     case 0:
         return yoke_join(yoke_sum(heads(x, 3, 4, 20), 1), yoke_sum(heads(x, 0, 4, 3), 1));
@@ -204,7 +204,7 @@ static void differentiate(struct bench *b, size_t index, yoke_array *x, yoke_arr
     struct subgraph forward, part;
     struct pending_collective turn;
     struct differentiation settings = {true, false, (yoke_array *[]){x, y}, again ? 2 : 0};
-    assert_ok(graph_check(b->graph) && part_trace(&forward, x, y) &&
+    assert_ok(graph_check(b->graph) && subgraph_trace(&forward, x, y) &&
               gradient_trace(graph, &forward, &settings, &part));
     assert_ok((b->device = device_create(&(struct device_settings){.threads = 1 + again, .precise = true})) &&
               device_load(b->device, &part) &&
@@ -224,8 +224,8 @@ static void differentiate(struct bench *b, size_t index, yoke_array *x, yoke_arr
         check(b, index, true, b->gradient, parameter_items(&b->parameter));
     host_program_free(b->program);
     device_free(b->device);
-    part_free(&forward);
-    part_free(&part);
+    subgraph_free(&forward);
+    subgraph_free(&part);
     graph_free(graph);
 }
 
@@ -237,7 +237,7 @@ static void every_operation_agrees_with_differences_and_when_computed_again(void
         struct bench *b = allocate(1, sizeof *b);
         b->graph = graph_create();
         yoke_array *x =
-            graph_record(b->graph, &(yoke_array){.operation = OP_ZEROS, .shape = SHAPE(ROWS, WIDTH)});
+            graph_record(b->graph, &(yoke_array){.operation = OP_ZEROS, .shape = SHAPE(DIM_TOKENS, WIDTH)});
         yoke_array *y = example_of(b, index, x);
         for (int again = 0; (more = y) && again < 2; again++)
             differentiate(b, index, x, y, again);

@@ -42,7 +42,7 @@ struct trial {
     struct weight_layout layout;
     struct rows rows;
     struct arena arena;
-    uint8_t *strip;
+    uint8_t *panel;
     const void *x[FORMS][MOST_TOKENS];
     alignas(LINE) uint8_t lines[FORMS][MOST_TOKENS][6 * MOST_COLUMNS + LINE];
 };
@@ -58,7 +58,7 @@ static void prepare_inputs(size_t columns, size_t tokens)
     trial.columns = columns;
     trial.tokens = tokens;
     for (size_t t = 0; t < tokens; t++) {
-        for (size_t i = 0; i < larger(columns, STRIP); i++) {
+        for (size_t i = 0; i < larger(columns, PANEL); i++) {
             double unit = 2 * random_unit(t + columns, i) - 1;
             /* The second token is all at the limit, which is where integer sums could overflow. */
             inputs[t][i] = t == 1 ? -3 : (float)(unit * unit * unit * 9);
@@ -68,29 +68,29 @@ static void prepare_inputs(size_t columns, size_t tokens)
     }
 }
 
-static void prepare_strip(const struct format *format, size_t columns)
+static void prepare_panel(const struct format *format, size_t columns)
 {
     arena_free(&trial.arena);
     trial.layout = layout_of(format);
     assert_ok(rows_allocate(&trial.rows, &trial.arena, format, columns));
-    trial.rows.count = STRIP;
+    trial.rows.count = PANEL;
     random_rows("strip", columns, &trial.rows);
     for (size_t i = 0; format->code == CODE_E4M3 && i < 2 * columns; i++)
         trial.rows.codes[i] = i % 0x7f | random_bits(3, i) << 7; /* every code but NaN */
     if (!has_float_codes(format))
         memset(trial.rows.codes, format->code == CODE_E2M1 ? 0x77 : 0xff, format_code_bytes(format, columns));
-    for (size_t i = 0; format->offset == OFFSET_POINT && i < STRIP * format_groups(format, columns); i++)
+    for (size_t i = 0; format->offset == OFFSET_POINT && i < PANEL * format_groups(format, columns); i++)
         trial.rows.offsets[i] = random_bits(1, i);
-    for (size_t i = 0; format->scale == DTYPE_E4M3 && i < STRIP * format_groups(format, columns); i++)
+    for (size_t i = 0; format->scale == DTYPE_E4M3 && i < PANEL * format_groups(format, columns); i++)
         trial.rows.scales[i] = random_bits(2, i) % 0x7f; /* zero and subnormal ones too */
-    assert_ok(trial.strip = arena_allocate(&trial.arena, strip_bytes(&trial.layout, columns) + LINE, 1));
-    trial.strip += -(uintptr_t)trial.strip % LINE;
-    pack_strip(&trial.layout, &trial.rows, trial.strip);
+    assert_ok(trial.panel = arena_allocate(&trial.arena, panel_bytes(&trial.layout, columns) + LINE, 1));
+    trial.panel += -(uintptr_t)trial.panel % LINE;
+    pack_panel(&trial.layout, &trial.rows, trial.panel);
 }
 
 static void multiply(multiplier *kernel, enum form form, float *out)
 {
-    kernel(&(struct strip){&trial.layout, trial.strip, trial.columns, .ahead = USUALLY_AHEAD}, trial.x[form],
+    kernel(&(struct panel){&trial.layout, trial.panel, trial.columns, .ahead = USUALLY_AHEAD}, trial.x[form],
            trial.tokens, out);
 }
 
@@ -118,7 +118,7 @@ static void multiply_transposed(const struct kernels *k, float *out)
 static void expand(const struct kernels *k, float *out)
 {
     for (size_t column = 0; column < trial.columns; column += BLOCK)
-        k->expand(&trial.layout, trial.strip, column, out + column * STRIP);
+        k->expand(&trial.layout, trial.panel, column, out + column * PANEL);
 }
 
 static void prepare_blocks(const struct kernels *k, float *out)
@@ -133,12 +133,12 @@ static void prepare_rounded(const struct kernels *k, float *out)
 
 static void finish(const struct kernels *k, float *out)
 {
-    k->finish(inputs[0], inputs[2], smaller(trial.columns % 100, STRIP), 2, (float *[]){out + STRIP, out});
+    k->finish(inputs[0], inputs[2], smaller(trial.columns % 100, PANEL), 2, (float *[]){out + PANEL, out});
 }
 
 static void scramble(const struct kernels *k, float *out)
 {
-    size_t sizes = trial.columns | STRIP;
+    size_t sizes = trial.columns | PANEL;
     k->scramble(memcpy(out, inputs[0], trial.columns * sizeof *out), trial.columns, sizes & -sizes);
 }
 
@@ -156,19 +156,19 @@ static void narrow(const struct kernels *k, float *out)
 static void weigh(const struct kernels *k, float *out)
 {
     struct running_softmax softmax = {.largest = -FLT_MAX};
-    for (size_t i = 0; i < divide_up(trial.columns, STRIP); i++, out += 2 * (size_t)STRIP) {
-        memcpy(out, inputs[0] + i * STRIP, STRIP * sizeof *out);
-        out[i % STRIP] = -INFINITY;
-        out[STRIP] = k->weigh(out, &softmax);
-        memcpy(out + STRIP + 1, softmax.totals, sizeof softmax.totals);
+    for (size_t i = 0; i < divide_up(trial.columns, PANEL); i++, out += 2 * (size_t)PANEL) {
+        memcpy(out, inputs[0] + i * PANEL, PANEL * sizeof *out);
+        out[i % PANEL] = -INFINITY;
+        out[PANEL] = k->weigh(out, &softmax);
+        memcpy(out + PANEL + 1, softmax.totals, sizeof softmax.totals);
     }
 }
 
 static void delta_rule(const struct kernels *k, float *out)
 {
     for (size_t t = 0; t < 2; t++)
-        k->delta_rule(out + STRIP, smaller(trial.columns, MOST_COLUMNS - 1), inputs[t], inputs[2], 0.9f,
-                      1e-5f, memcpy(out, inputs[t], STRIP * sizeof *out));
+        k->delta_rule(out + PANEL, smaller(trial.columns, MOST_COLUMNS - 1), inputs[t], inputs[2], 0.9f,
+                      1e-5f, memcpy(out, inputs[t], PANEL * sizeof *out));
 }
 
 static void apply(const struct kernels *k, float *out)
@@ -214,7 +214,7 @@ static void visit_products(visitor *visit, size_t columns, size_t tokens)
                     {"expand", expand}};
     prepare_inputs(columns, tokens);
     for (const struct format *format = FORMATS; format < FORMATS + COUNT_OF(FORMATS); format++) {
-        prepare_strip(format, columns);
+        prepare_panel(format, columns);
         for (size_t i = form_for(format) == FORM_FLOATS; i < COUNT_OF(products) - (tokens > 1); i++) {
             char name[80];
             snprintf(name, sizeof name, "%s %s/%zu x%zu", products[i].name, format_name(format),
@@ -343,7 +343,7 @@ static void check_against_doubles(const char *name, kernel_call *call)
         return;
     enum form form = call == multiply_fast ? form_for(&trial.layout.format) : FORM_FLOATS;
     run(call, kernels_choose(), result);
-    for (size_t row = 0; row < STRIP; row++) {
+    for (size_t row = 0; row < PANEL; row++) {
         rows_decode(&trial.rows, row, expected);
         for (size_t i = 0; trial.rows.format.offset && !trial.rows.format.group && i < trial.columns; i++)
             expected[i] -= 8; /* no file has offsets without scales */
@@ -354,7 +354,7 @@ static void check_against_doubles(const char *name, kernel_call *call)
                 size += fabs(expected[i] * activation(form, t, i));
             }
             double found =
-                result[t * STRIP + row] * trial.rows.factors[row] * layout_unit(&trial.rows.format);
+                result[t * PANEL + row] * trial.rows.factors[row] * layout_unit(&trial.rows.format);
             if (!(fabs(found - sum) <= 1e-5 * size))
                 fail_msg("%s: row %zu gives %g, not %g", name, row, found, sum);
         }
@@ -377,7 +377,7 @@ static void check_alone(const char *name, kernel_call *call)
     prepare_inputs(columns, 1);
     run(call, kernels_choose(), result);
     prepare_inputs(columns, tokens);
-    if (memcmp((const char *)result, (const char *)expected, STRIP * sizeof *result) != 0)
+    if (memcmp((const char *)result, (const char *)expected, PANEL * sizeof *result) != 0)
         fail_msg("%s: a token alone gets other bits", name);
 }
 
@@ -472,7 +472,7 @@ int main(int argc, char **argv)
     if (argc < 2 || strcmp(argv[1], "--time") != 0)
         return cmocka_run_group_tests(tests, NULL, NULL);
     wanted_name = argc > 2 ? argv[2] : "";
-    printf("%d rows of %d columns, by 1, 8 and %d tokens\n", STRIP, MOST_COLUMNS, MOST_TOKENS);
+    printf("%d rows of %d columns, by 1, 8 and %d tokens\n", PANEL, MOST_COLUMNS, MOST_TOKENS);
     visit_products(time_sets, MOST_COLUMNS, 1);
     visit_products(time_sets, MOST_COLUMNS, 8);
     visit_products(time_sets, MOST_COLUMNS, MOST_TOKENS);

@@ -28,7 +28,7 @@ static yoke_array *add_random(yoke_array **arrays, size_t index, uint64_t bits)
         return yoke_add(yoke_join(yoke_slice(arrays[b], 7, WIDTH - 7), yoke_slice(arrays[b], 0, 7)),
                         arrays[a]);
     default:
-        return yoke_flatten(yoke_reshape(arrays[a], SHAPE(ROWS, 4, WIDTH / 4)));
+        return yoke_flatten(yoke_reshape(arrays[a], SHAPE(DIM_TOKENS, 4, WIDTH / 4)));
     }
 }
 
@@ -45,7 +45,7 @@ static void arrays_that_share_memory_keep_their_values(void **state)
         for (size_t i = 1; i < ARRAYS; i++)
             arrays[i] = add_random(arrays, i, random_bits(seed, i));
         struct subgraph part;
-        assert_ok(graph_check(graph) && part_trace(&part, arrays[0], arrays[ARRAYS - 1]));
+        assert_ok(graph_check(graph) && subgraph_trace(&part, arrays[0], arrays[ARRAYS - 1]));
         struct host_program *program =
             host_program_create(device, &part, &(struct capacity){.rows = TOKENS + seed % 3}, NULL);
         assert_ok(program);
@@ -58,7 +58,7 @@ static void arrays_that_share_memory_keep_their_values(void **state)
             assert_memory_equal(program->output, values[ARRAYS - 1], sizeof values[0]);
         }
         host_program_free(program);
-        part_free(&part);
+        subgraph_free(&part);
         graph_free(graph);
     }
     device_free(device);

@@ -79,7 +79,7 @@ static double plain_weight(struct sampling sampling, const float *logits, size_t
 }
 
 /* Just the allowed tokens come, and their counts pass a chi-squared test at four deviations. */
-static void assert_plain_odds(struct sampling sampling, float logits[MANY])
+static void assert_plain_draft_policy(struct sampling sampling, float logits[MANY])
 {
     double means[MANY], squares = 0, allowed = 0;
     size_t counts[MANY] = {0};
@@ -94,7 +94,7 @@ static void assert_plain_odds(struct sampling sampling, float logits[MANY])
     assert_true(squares <= allowed + 4 * sqrt(2 * allowed));
 }
 
-static void many_tokens_with_ties_keep_their_odds(void **state)
+static void many_tokens_with_ties_keep_their_draft_policy(void **state)
 {
     (void)state;
     static const struct sampling cases[] = {
@@ -114,7 +114,7 @@ static void many_tokens_with_ties_keep_their_odds(void **state)
                             ? -INFINITY
                             : (float)(random_bits(5, i) % levels) * (i < 200 ? 3.0f : 1.0f) / (float)levels;
         for (size_t i = 0; i < COUNT_OF(cases); i++)
-            assert_plain_odds(cases[i], logits);
+            assert_plain_draft_policy(cases[i], logits);
     }
 }
 
@@ -201,7 +201,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(tokens_come_with_their_probabilities),
         cmocka_unit_test(filters_come_before_the_temperature),
-        cmocka_unit_test(many_tokens_with_ties_keep_their_odds),
+        cmocka_unit_test(many_tokens_with_ties_keep_their_draft_policy),
         cmocka_unit_test(penalties_touch_recent_tokens_once),
         cmocka_unit_test(biases_come_first_and_each_penalty_has_its_reach),
         cmocka_unit_test(xtc_leaves_the_least_of_the_top_choices),

@@ -25,16 +25,18 @@ struct traffic {
 /* The sequences take pages in turn, so each one's are scattered. */
 static inline struct seq_chunk next_run(struct traffic *t, size_t slot, size_t count)
 {
-    struct seq_chunk run = {t->lengths[slot], count, .slot = slot, .restored = t->restored[slot]};
+    struct seq_chunk chunk = {t->lengths[slot], count, .slot = slot, .restored = t->restored[slot]};
     t->lengths[slot] += count;
     t->restored[slot] = 0;
-    for (size_t page = divide_up(run.position, PAGE_TOKENS); page * PAGE_TOKENS < t->lengths[slot]; page++) {
+    for (size_t page = divide_up(chunk.position, PAGE_TOKENS); page * PAGE_TOKENS < t->lengths[slot];
+         page++) {
         t->pages[slot][page] = t->next_page++;
         t->snapshots[slot][page] = SEQUENCES + t->next_snapshot++;
     }
-    run.tables[REACH_ALL] = run.tables[REACH_WINDOW] = (struct page_table){0, PAGES, t->pages[slot]};
-    run.snapshots = (struct page_table){0, PAGES, t->snapshots[slot]};
-    return run;
+    chunk.tables[CACHE_GROUP_FULL] = chunk.tables[CACHE_GROUP_WINDOW] =
+        (struct page_table){0, PAGES, t->pages[slot]};
+    chunk.snapshots = (struct page_table){0, PAGES, t->snapshots[slot]};
+    return chunk;
 }
 
 /* Steps of prompts and of single tokens. Now and then a sequence starts again, or from another's first page.
@@ -43,8 +45,8 @@ static inline void drive(struct pair *pair, size_t steps, double tolerance)
 {
     struct traffic t = {0};
     for (uint64_t seed = 0; seed < steps; seed++) {
-        struct seq_chunk runs[SEQUENCES];
-        struct step step = {.runs = runs};
+        struct seq_chunk chunks[SEQUENCES];
+        struct step step = {.chunks = chunks};
         size_t reborn = seed % SEQUENCES, model = (seed + 1) % SEQUENCES;
         if (seed % 7 == 6) {
             t.lengths[reborn] = t.lengths[model] >= PAGE_TOKENS && seed % 3 ? PAGE_TOKENS : 0;
@@ -56,7 +58,7 @@ static inline void drive(struct pair *pair, size_t steps, double tolerance)
             uint64_t bits = random_bits(seed, slot);
             if (slot == 0 || bits % 5)
                 step.rows +=
-                    (runs[step.run_count++] = next_run(&t, slot, seed % 4 ? 1 : 1 + bits % 37)).count;
+                    (chunks[step.chunk_count++] = next_run(&t, slot, seed % 4 ? 1 : 1 + bits % 37)).count;
         }
         assert_true(t.next_snapshot <= SNAPSHOTS);
         assert_below(error_of(pair, &step, seed), tolerance, "a step");

@@ -12,19 +12,18 @@ static double seconds_for(size_t tokens, double growth)
     return (double)tokens * (1e-3 + growth * (double)tokens / 2);
 }
 
-/* The forecast over the truth, after some steps that each took up to `jitter` more or less than they should.
+/* The ETA over the truth, after some steps that each took up to `jitter` more or less than they should.
  */
 static double ratio_after(size_t steps, double growth, double jitter, uint64_t seed)
 {
-    struct forecast forecast = {0};
+    struct eta eta = {0};
     double time = 100;
     for (size_t done = STEP; done <= steps * STEP; done += STEP) {
         double seconds = seconds_for(done, growth) - seconds_for(done - STEP, growth);
         time += seconds * (1 + jitter * (2 * random_unit(seed, done) - 1));
-        forecast_note(&forecast, done, time);
+        eta_note(&eta, done, time);
     }
-    return forecast_seconds(&forecast, TOTAL) /
-           (seconds_for(TOTAL, growth) - seconds_for(steps * STEP, growth));
+    return eta_seconds(&eta, TOTAL) / (seconds_for(TOTAL, growth) - seconds_for(steps * STEP, growth));
 }
 
 static void it_foresees_that_later_tokens_cost_more(void **state)
@@ -41,10 +40,10 @@ static void it_foresees_that_later_tokens_cost_more(void **state)
 static void it_says_nothing_too_early_and_zero_at_the_end(void **state)
 {
     (void)state;
-    struct forecast forecast = {0};
-    forecast_note(&forecast, STEP, 1);
-    assert_true(forecast_seconds(&forecast, TOTAL) == -1);
-    assert_true(forecast_seconds(&forecast, STEP) == 0);
+    struct eta eta = {0};
+    eta_note(&eta, STEP, 1);
+    assert_true(eta_seconds(&eta, TOTAL) == -1);
+    assert_true(eta_seconds(&eta, STEP) == 0);
 }
 
 int main(void)

@@ -23,8 +23,8 @@ static bool ask(yoke_group *group, enum message_kind kind, json_t *order)
 static bool lead(yoke_group *group, int offset, const char *model)
 {
     json_t *survey = json_pack("{s:s, s:i}", "version", YOKE_VERSION, "protocol", PROTOCOL_VERSION + offset);
-    json_t *order = survey_stamp(json_pack("{s:o}", "model", json_parse("MODEL", model, strlen(model))));
-    bool accepted = ask(group, MESSAGE_SURVEY, survey) && ask(group, MESSAGE_ASSIGN, json_incref(order));
+    json_t *order = protocol_stamp(json_pack("{s:o}", "model", json_parse("MODEL", model, strlen(model))));
+    bool accepted = ask(group, MESSAGE_PROBE, survey) && ask(group, MESSAGE_ASSIGN, json_incref(order));
     json_decref(order);
     return !accepted && puts(error_message()) != EOF && send_json(group, 1, MESSAGE_STOP, json_new_object());
 }
@@ -32,13 +32,13 @@ static bool lead(yoke_group *group, int offset, const char *model)
 int main(int argc, char **argv)
 {
     yoke_group *group = argc == 3 ? yoke_group_join(NULL) : NULL;
-    struct stage_settings settings = {.model = "a/b", .pulse = pulse_create()};
-    bool ok = group && settings.pulse && pulse_start(settings.pulse, group) &&
+    struct worker_settings settings = {.model = "a/b", .heartbeat = heartbeat_create()};
+    bool ok = group && settings.heartbeat && heartbeat_start(settings.heartbeat, group) &&
               (yoke_group_rank(group) == 0 ? lead(group, (int)strtol(argv[1], NULL, 10), argv[2])
                                            : follow(group, &settings));
     if (!ok)
         fprintf(stderr, "%s\n", error_message());
-    pulse_free(settings.pulse);
+    heartbeat_free(settings.heartbeat);
     yoke_group_leave(group);
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }

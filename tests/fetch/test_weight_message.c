@@ -34,17 +34,18 @@ static struct store *told_store(const char *members, const char *name, const cha
 }
 
 /* Whether it was served. If so, it must have brought `expected`. */
-static bool serves(struct store *store, struct byte_region patch, const char *to_keep, const char *expected)
+static bool serves(struct store *store, struct byte_region region, const char *to_keep, const char *expected)
 {
-    struct weight_message reply, request = {.kind = to_keep ? PARCEL_KEEP_BYTES : PARCEL_ASK_BYTES,
-                                    .patches = &patch,
-                                    .count = 1,
-                                    .data = to_keep,
-                                    .size = to_keep ? strlen(to_keep) : 0};
+    struct weight_message reply,
+        request = {.kind = to_keep ? WEIGHT_MESSAGE_KEEP_BYTES : WEIGHT_MESSAGE_ASK_BYTES,
+                   .regions = &region,
+                   .count = 1,
+                   .data = to_keep,
+                   .size = to_keep ? strlen(to_keep) : 0};
     struct buffer message = {0};
-    bool served = parcel_serve(store, &request, &message);
+    bool served = weight_message_serve(store, &request, &message);
     if (served) {
-        assert_ok(read_parcel(&message, &reply));
+        assert_ok(read_weight_message(&message, &reply));
         assert_string_equal(reply.data, expected);
     }
     buffer_free(&message);
@@ -64,7 +65,8 @@ static void only_ranges_of_the_models_files_are_read(void **state)
     };
     for (size_t i = 0; i < COUNT_OF(outside); i++)
         assert_refused(serves(store, outside[i], NULL, ""), "makes no sense");
-    assert_refused(serves(store, (struct byte_region){0, 0, 2, {0, 1}, {0, 2}, 0}, "ab", ""), "makes no sense");
+    assert_refused(serves(store, (struct byte_region){0, 0, 2, {0, 1}, {0, 2}, 0}, "ab", ""),
+                   "makes no sense");
     store_close(store);
 }
 

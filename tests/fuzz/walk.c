@@ -8,7 +8,7 @@
 enum { BYTES = 256, STOP = BYTES + 6, VOCABULARY, LONGEST_WALK = 120 };
 
 static struct tokenizer *tokenizer;
-static struct lexicon *lexicon;
+static struct token_trie *token_trie;
 
 /* The first ids are the bytes themselves. Some tokens span the parts of a document. */
 static void prepare(void)
@@ -27,17 +27,18 @@ static void prepare(void)
                              "merges", "decoder", "type", "ByteLevel", "added_tokens", "content", "<end>");
     require(json_write(scratch_folder(), "tokenizer.json", file));
     require((tokenizer = tokenizer_load(scratch_folder())));
-    require((lexicon = lexicon_create(tokenizer, VOCABULARY, &(struct tokens){&(int32_t){STOP}, 1, 1})));
+    require(
+        (token_trie = token_trie_create(tokenizer, VOCABULARY, &(struct tokens){&(int32_t){STOP}, 1, 1})));
     json_decref(file);
     buffer_free(&text);
 }
 
 static struct matcher *start(const struct grammar *grammar)
 {
-    if (!lexicon)
+    if (!token_trie)
         prepare();
     struct matcher *matcher;
-    return attempt(matcher = matcher_create(grammar, lexicon)) ? matcher : NULL;
+    return attempt(matcher = matcher_create(grammar, token_trie)) ? matcher : NULL;
 }
 
 /* Half the time, one that tends to end a value. */

@@ -28,15 +28,15 @@ static bool add_rank(struct kernel_table *table, const struct model *model, cons
                      size_t kv_bits)
 {
     struct device_traits traits = {DEVICE_NATIVE_GPU, 1, kv_bits, .precise = kv_bits == 32};
-    struct portion portion;
-    bool ok = portion_make(&portion, model, share, true, 0, model->decoder.layers);
-    for (enum part_kind kind = 0; ok && kind < PARTS && portion.parts[kind].output; kind++) {
+    struct rank_shard rank_shard;
+    bool ok = rank_shard_make(&rank_shard, model, share, true, 0, model->decoder.layers);
+    for (enum part_kind kind = 0; ok && kind < PARTS && rank_shard.parts[kind].output; kind++) {
         struct lowering lowering;
-        ok = lower_to_nodes(&lowering, &traits, &portion.parts[kind], is_head(kind) ? HEAD_ROWS : STEP_ROWS,
-                            table);
+        ok = lower_to_nodes(&lowering, &traits, &rank_shard.parts[kind],
+                            is_head(kind) ? HEAD_ROWS : STEP_ROWS, table);
         lowering_free(&lowering);
     }
-    portion_free(&portion);
+    rank_shard_free(&rank_shard);
     return ok;
 }
 
@@ -50,14 +50,15 @@ static bool add_model(struct kernel_table *table, char *const *words)
     if (ok)
         model_add_prediction(model); /* where it has such a layer */
     for (size_t rank = 0; ok && rank < ranks; rank++)
-        ok = add_rank(table, model, &(struct shard_spec){rank, ranks, equal, false}, strtoul(words[4], NULL, 10));
+        ok = add_rank(table, model, &(struct shard_spec){rank, ranks, equal, false},
+                      strtoul(words[4], NULL, 10));
     model_close(model);
     return ok;
 }
 
 int main(int argc, char **argv)
 {
-    static const struct gpu_runtime_calls calls = {.compile = compile};
+    static const struct gpu_runtime_backend calls = {.compile = compile};
     static const struct {
         const char *name;
         const unsigned char *file;

@@ -19,7 +19,7 @@ enum { A, B, AB, LESS, C_MORE, SPACE_A, LEAD, TRAIL, OPEN, CLOSE, CALL, END, LIN
 struct fixture {
     void *folder;
     struct tokenizer *tokenizer;
-    struct lexicon *lexicon;
+    struct token_trie *token_trie;
     struct grammar *grammar;
     struct matcher *matcher;
 };
@@ -32,7 +32,7 @@ static int set_up(void **state)
     put_file(description, "./tokenizer.json");
     struct tokens stops = {(int32_t[]){END}, 1, 1};
     return !(fixture->tokenizer = tokenizer_load(".")) ||
-           !(fixture->lexicon = lexicon_create(fixture->tokenizer, VOCABULARY, &stops)) ||
+           !(fixture->token_trie = token_trie_create(fixture->tokenizer, VOCABULARY, &stops)) ||
            !(fixture->grammar = grammar_create());
 }
 
@@ -41,7 +41,7 @@ static int tear_down(void **state)
     struct fixture *fixture = *state;
     matcher_free(fixture->matcher);
     grammar_free(fixture->grammar);
-    lexicon_free(fixture->lexicon);
+    token_trie_free(fixture->token_trie);
     tokenizer_free(fixture->tokenizer);
     int status = remove_folder(&fixture->folder);
     free(fixture);
@@ -51,7 +51,7 @@ static int tear_down(void **state)
 static struct matcher *start(struct fixture *fixture, grammar_rule whole)
 {
     assert_ok(grammar_finish(fixture->grammar, whole));
-    assert_ok(fixture->matcher = matcher_create(fixture->grammar, fixture->lexicon));
+    assert_ok(fixture->matcher = matcher_create(fixture->grammar, fixture->token_trie));
     return fixture->matcher;
 }
 
@@ -153,7 +153,7 @@ static void the_first_error_is_kept(void **state)
                             grammar_literal(grammar, "a")};
     json_decref(schema);
     assert_refused(grammar_finish(grammar, grammar_choice(grammar, rules, 3)), "\"maxContains\" at # is not");
-    assert_refused(matcher_create(grammar, fixture->lexicon), "not finished");
+    assert_refused(matcher_create(grammar, fixture->token_trie), "not finished");
 }
 
 static void an_empty_choice_is_refused(void **state)
@@ -167,7 +167,7 @@ static void *nest(void *argument)
 {
     enum { DEPTH = 5000 };
     const struct fixture *fixture = argument;
-    struct matcher *matcher = matcher_create(fixture->grammar, fixture->lexicon);
+    struct matcher *matcher = matcher_create(fixture->grammar, fixture->token_trie);
     bool ok = matcher;
     for (size_t i = 0; ok && i < DEPTH; i++)
         ok = matcher_accept(matcher, OPEN) && allowed(matcher) == (1 << OPEN | 1 << CLOSE);

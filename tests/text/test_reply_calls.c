@@ -1,11 +1,11 @@
-/* What reply.h promises of timing and threads. test_reply.py checks the syntaxes. */
+/* What output_parser.h promises of timing and threads. test_reply.py checks the syntaxes. */
 #include "unit.h"
 
 #include <pthread.h>
 #include <string.h>
 
 #include "base/memory.h"
-#include "text/reply.h"
+#include "text/output_parser.h"
 
 static struct chat_template *load(void)
 {
@@ -46,7 +46,8 @@ static void text_is_held_only_while_it_is_in_doubt(void **state)
     json_t *tools = json_pack("[{s{ss}}]", "function", "name", "f"), *stops = json_pack("[s]", "END");
     struct buffer text = {0};
     struct reply_parser *parser = reply_parser_create(
-        &(struct reply_form){.syntax = syntax_of(chat), .tools = tools, .stops = stops}, keep, &text);
+        &(struct reply_form){.tool_format = tool_format_of(chat), .tools = tools, .stops = stops}, keep,
+        &text);
     assert_ok(parser && buffer_append_text(&text, ""));
     for (size_t i = 0; i < COUNT_OF(steps); i++) {
         assert_ok(reply_parser_push(parser, steps[i][0], strlen(steps[i][0])));

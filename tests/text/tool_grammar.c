@@ -21,7 +21,7 @@ enum { LONGEST_WALK = 400 };
 
 struct bench {
     const struct tokenizer *tokenizer;
-    const struct lexicon *lexicon;
+    const struct token_trie *token_trie;
     size_t vocabulary;
     int32_t stop;
     float *logits;
@@ -47,7 +47,7 @@ static bool mask(struct bench *bench, struct matcher *matcher)
 static json_t *try_text(struct bench *bench, const json_t *text)
 {
     struct tokens tokens = {0};
-    struct matcher *matcher = matcher_create(bench->grammar, bench->lexicon);
+    struct matcher *matcher = matcher_create(bench->grammar, bench->token_trie);
     bool allowed = true;
     bool ok = matcher &&
               tokenizer_encode(bench->tokenizer, json_string_value(text), json_string_length(text), false,
@@ -70,7 +70,7 @@ static bool compare(struct bench *bench, const struct tokens *before)
     bool ok = true;
     for (size_t token = 0; ok && token < bench->vocabulary; token++) {
         if (!matcher) {
-            ok = (matcher = matcher_create(bench->grammar, bench->lexicon));
+            ok = (matcher = matcher_create(bench->grammar, bench->token_trie));
             for (size_t i = 0; ok && i < before->count; i++)
                 ok = matcher_accept(matcher, before->ids[i]);
         }
@@ -105,7 +105,7 @@ static json_t *walk(struct bench *bench, uint64_t seed, bool compares)
     struct detokenizer detokenizer = {.tokenizer = bench->tokenizer};
     struct buffer text = {0};
     struct tokens tokens = {0};
-    struct matcher *matcher = matcher_create(bench->grammar, bench->lexicon);
+    struct matcher *matcher = matcher_create(bench->grammar, bench->token_trie);
     bool ok = matcher;
     int32_t token = -1;
     while (ok && token != bench->stop && tokens.count < LONGEST_WALK) {
@@ -190,22 +190,22 @@ int main(int count, char **arguments)
     if (count != 3)
         return 2;
     struct tokenizer *tokenizer = tokenizer_load(arguments[1]);
-    struct lexicon *lexicon = NULL;
+    struct token_trie *token_trie = NULL;
     struct bench bench = {.tokenizer = tokenizer};
     if (tokenizer) {
         bench.vocabulary = tokenizer_size(tokenizer) + 3; /* as models pad theirs */
         bench.stop = tokenizer_find(tokenizer, arguments[2]);
-        bench.lexicon = lexicon =
-            lexicon_create(tokenizer, bench.vocabulary, &(struct tokens){&bench.stop, 1, 1});
+        bench.token_trie = token_trie =
+            token_trie_create(tokenizer, bench.vocabulary, &(struct tokens){&bench.stop, 1, 1});
         bench.logits = allocate(bench.vocabulary, sizeof *bench.logits);
         bench.closes = allocate(bench.vocabulary, sizeof *bench.closes);
     }
-    bool ok = lexicon && bench.logits && bench.closes && run_cases(&bench);
+    bool ok = token_trie && bench.logits && bench.closes && run_cases(&bench);
     if (!ok)
         fprintf(stderr, "%s\n", error_message());
     free(bench.logits);
     free(bench.closes);
-    lexicon_free(lexicon);
+    token_trie_free(token_trie);
     tokenizer_free(tokenizer);
     return !ok;
 }

@@ -1,7 +1,7 @@
 /* Runs a JSON array of jobs from stdin, and prints an array of their results, each of which may be {error}.
  *
  * A job has a `template`'s source, or none for plain text, and the members of a reply_form. Its prompt is
- * `prompt`, or `request` rendered. The result has `syntax` and `prompt`, and then
+ * `prompt`, or `request` rendered. The result has `tool_format` and `prompt`, and then
  * - for a `reply`, whose characters stand for bytes: `readings`, the distinct results of parsing it whole,
  * byte by byte and, unless it is `long`, cut at each byte and at random;
  * - for `walks`, with the tokenizer in the folder of the first argument: that many random `replies` that the
@@ -15,14 +15,14 @@
 #include "base/random.h"
 #include "printing.h"
 #include "text/masking.h"
-#include "text/reply/tool_format.h"
+#include "text/output_parser/tool_format.h"
 
 enum { RANDOM_CUTS = 16, LONGEST_WALK = 20000 };
 
 /* Pieces of one kind in a row are joined. */
 struct reading {
     json_t *pieces;
-    enum piece_kind kind;
+    enum delta_kind kind;
     struct buffer text, parts;
 };
 
@@ -34,7 +34,7 @@ static void end_run(struct reading *reading)
 {
     if (reading->text.size)
         json_array_append_new(reading->pieces,
-                              json_pack("[ss%]", reading->kind == PIECE_ANSWER ? "answer" : "reasoning",
+                              json_pack("[ss%]", reading->kind == DELTA_ANSWER ? "answer" : "reasoning",
                                         reading->text.data, reading->text.size));
     buffer_free(&reading->text);
 }
@@ -44,23 +44,23 @@ static bool read_piece(void *context, const struct output_delta *piece)
     struct reading *reading = context;
     if (!piece->size || valid_size((struct span){piece->text, piece->size}) < piece->size)
         return failure("a piece is empty, or not of whole characters");
-    if (piece->kind == PIECE_CALL_PART)
+    if (piece->kind == DELTA_CALL_PART)
         return buffer_append(&reading->parts, piece->text, piece->size);
     if (reading->parts.size) {
         json_t *early = json_parse("the parts", reading->parts.data, reading->parts.size);
-        if (early || piece->kind <= PIECE_ANSWER ||
+        if (early || piece->kind <= DELTA_ANSWER ||
             !span_starts_with((struct span){piece->text, piece->size}, span_of(reading->parts.data)))
             return failure("the parts are not the start of a call: %s", reading->parts.data);
         most_streamed =
-            piece->kind == PIECE_CALL ? larger(most_streamed, reading->parts.size) : most_streamed;
+            piece->kind == DELTA_CALL ? larger(most_streamed, reading->parts.size) : most_streamed;
         buffer_free(&reading->parts);
     }
-    if (piece->kind == PIECE_CALL_DROPPED)
+    if (piece->kind == DELTA_CALL_DROPPED)
         return true;
     if (piece->kind != reading->kind)
         end_run(reading);
     reading->kind = piece->kind;
-    if (piece->kind != PIECE_CALL)
+    if (piece->kind != DELTA_CALL)
         return buffer_append(&reading->text, piece->text, piece->size);
     return json_array_append_new(reading->pieces,
                                  json_pack("[sss%]", "call", piece->name, piece->text, piece->size)) == 0;
@@ -151,12 +151,13 @@ static bool walk_all(const struct reply_form *form, const char *folder, size_t c
 {
     struct tokenizer *tokenizer = tokenizer_load(folder);
     struct tokens stops = {.ids = &(int32_t){tokenizer ? tokenizer_end(tokenizer) : 0}, .count = 1};
-    struct lexicon *lexicon = tokenizer ? lexicon_create(tokenizer, tokenizer_size(tokenizer), &stops) : NULL;
+    struct token_trie *token_trie =
+        tokenizer ? token_trie_create(tokenizer, tokenizer_size(tokenizer), &stops) : NULL;
     struct grammar *grammar = NULL;
-    bool ok = lexicon && reply_grammar(form, &grammar);
+    bool ok = token_trie && reply_grammar(form, &grammar);
     json_object_set_new(result, "replies", grammar ? json_new_array() : json_null());
     for (size_t seed = 0; ok && grammar && seed < count; seed++) {
-        struct matcher *matcher = matcher_create(grammar, lexicon);
+        struct matcher *matcher = matcher_create(grammar, token_trie);
         struct buffer text = {0};
         ok = matcher && walk(matcher, tokenizer, seed, &text) &&
              json_array_append_new(json_member(result, "replies"),
@@ -166,7 +167,7 @@ static bool walk_all(const struct reply_form *form, const char *folder, size_t c
         matcher_free(matcher);
     }
     grammar_free(grammar);
-    lexicon_free(lexicon);
+    token_trie_free(token_trie);
     tokenizer_free(tokenizer);
     return ok;
 }
@@ -174,7 +175,7 @@ static bool walk_all(const struct reply_form *form, const char *folder, size_t c
 static bool run(const json_t *job, const struct chat_template *chat, const char *folder, json_t *result)
 {
     struct buffer prompt = {0};
-    struct reply_form form = {.syntax = chat ? syntax_of(chat) : NULL,
+    struct reply_form form = {.tool_format = chat ? tool_format_of(chat) : NULL,
                               .prompt = &prompt,
                               .tools = json_member(job, "tools"),
                               .choice = json_text_is(job, "choice", "none")       ? TOOLS_NONE
@@ -189,7 +190,8 @@ static bool run(const json_t *job, const struct chat_template *chat, const char 
     bool ok = request ? conversation_render(chat, request, &prompt) &&
                             (json_equal(request, before) || failure("the request has changed"))
                       : buffer_append_text(&prompt, json_text(job, "prompt") ? json_text(job, "prompt") : "");
-    json_object_set_new(result, "syntax", chat ? json_of_text(syntax_name(form.syntax)) : json_null());
+    json_object_set_new(result, "syntax",
+                        chat ? json_of_text(tool_format_name(form.tool_format)) : json_null());
     json_object_set_new(result, "prompt", json_of_bytes(prompt.data, prompt.size));
     ok = ok && (!json_member(job, "reply") || parse_all_ways(&form, job, result)) &&
          (!walks || walk_all(&form, folder, (size_t)json_integer_value(walks), result));

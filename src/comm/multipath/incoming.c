@@ -1,5 +1,5 @@
 /* Puts messages together from pieces that come over any way, in any order, or twice. The receiving thread
- * reads the one way on which the next piece is due, and the keeper looks after the others. */
+ * reads the one path on which the next piece is due, and the health monitor looks after the others. */
 #include <math.h>
 #include <stdio.h>
 
@@ -14,79 +14,79 @@ static struct reassembly_slot *slot_of(struct incoming *incoming, uint64_t numbe
     return &incoming->slots[number % MOST_UNREAD_PIECES];
 }
 
-/* From here to assemble, calls need the bond's lock. */
-static bool file_piece(struct multipath *bond, const struct trailer *trailer, struct buffer *data)
+/* From here to assemble, calls need the multipath's lock. */
+static bool file_piece(struct multipath *multipath, const struct trailer *trailer, struct buffer *data)
 {
-    struct incoming *incoming = &bond->incoming;
+    struct incoming *incoming = &multipath->incoming;
     struct reassembly_slot *slot = slot_of(incoming, trailer->number);
     if (trailer->number < incoming->arrived)
         return true;
-    if (trailer->number - incoming->first >= MOST_UNREAD_PIECES || trailer->next_way >= bond->count ||
+    if (trailer->number - incoming->first >= MOST_UNREAD_PIECES || trailer->next_path >= multipath->count ||
         trailer->message_size > LINK_LARGEST_MESSAGE)
         return failure("it sent a piece that belongs to no message");
     if (slot->full)
         return true;
-    *slot = (struct reassembly_slot){*data, trailer->message_size, trailer->next_way, true};
-    *data = incoming->spare_count ? incoming->spares[--incoming->spare_count] : (struct buffer){0};
-    bond->untold += piece_cost(slot->data.size);
+    *slot = (struct reassembly_slot){*data, trailer->message_size, trailer->next_path, true};
+    *data = incoming->spare_count ? incoming->free_list[--incoming->spare_count] : (struct buffer){0};
+    multipath->untold += piece_cost(slot->data.size);
     while (incoming->arrived - incoming->first < MOST_UNREAD_PIECES &&
            slot_of(incoming, incoming->arrived)->full)
         incoming->arrived++;
     return true;
 }
 
-/* The ways may overtake each other, so only the latest news counts. A note where the next message is due
+/* The paths may overtake each other, so only the latest news counts. A note where the next message is due
  * says whether it still is. */
-static void file_note(struct multipath *bond, int way, const struct trailer *trailer)
+static void file_note(struct multipath *multipath, int path, const struct trailer *trailer)
 {
-    struct incoming *incoming = &bond->incoming;
-    if (way == incoming->next_way && incoming->message.size == 0 && trailer->next_way < bond->count)
-        incoming->next_way = trailer->next_way;
-    if (trailer->number <= bond->peer.note)
+    struct incoming *incoming = &multipath->incoming;
+    if (path == incoming->next_path && incoming->message.size == 0 && trailer->next_path < multipath->count)
+        incoming->next_path = trailer->next_path;
+    if (trailer->number <= multipath->peer.note)
         return;
-    bond->peer.note = trailer->number;
-    if (atomic_exchange(&bond->peer.hearing, trailer->hearing) != trailer->hearing)
-        keeper_wake(bond);
+    multipath->peer.note = trailer->number;
+    if (atomic_exchange(&multipath->peer.hearing, trailer->hearing) != trailer->hearing)
+        health_monitor_wake(multipath);
 }
 
-static bool file(struct multipath *bond, int way, struct buffer *parcel)
+static bool file(struct multipath *multipath, int path, struct buffer *stripe_buffer)
 {
     struct trailer trailer;
-    if (parcel->size < sizeof trailer)
+    if (stripe_buffer->size < sizeof trailer)
         return failure("it sent a piece without a number");
-    memcpy(&trailer, parcel->data + parcel->size - sizeof trailer, sizeof trailer);
-    buffer_truncate(parcel, parcel->size - sizeof trailer);
-    if (trailer.arrived > bond->peer.arrived)
-        bond->peer.arrived = trailer.arrived;
-    if (trailer.taken > bond->peer.taken)
-        bond->peer.taken = trailer.taken;
-    if (trailer.parcel == PARCEL_PIECE)
-        return file_piece(bond, &trailer, parcel);
-    if (trailer.parcel == PARCEL_TALK)
-        talk_hear(bond, &trailer, parcel);
+    memcpy(&trailer, stripe_buffer->data + stripe_buffer->size - sizeof trailer, sizeof trailer);
+    buffer_truncate(stripe_buffer, stripe_buffer->size - sizeof trailer);
+    if (trailer.arrived > multipath->peer.arrived)
+        multipath->peer.arrived = trailer.arrived;
+    if (trailer.taken > multipath->peer.taken)
+        multipath->peer.taken = trailer.taken;
+    if (trailer.stripe_buffer == STRIPE_BUFFER_PIECE)
+        return file_piece(multipath, &trailer, stripe_buffer);
+    if (trailer.stripe_buffer == STRIPE_BUFFER_TALK)
+        talk_hear(multipath, &trailer, stripe_buffer);
     else
-        file_note(bond, way, &trailer);
+        file_note(multipath, path, &trailer);
     return true;
 }
 
-static void release_first(struct multipath *bond, size_t size)
+static void release_first(struct multipath *multipath, size_t size)
 {
-    struct incoming *incoming = &bond->incoming;
+    struct incoming *incoming = &multipath->incoming;
     struct reassembly_slot *slot = slot_of(incoming, incoming->first++);
-    incoming->next_way = slot->next_way;
+    incoming->next_path = slot->next_path;
     incoming->taken += piece_cost(size);
-    bond->untold += piece_cost(size);
-    if (incoming->spare_count < SPARE_BUFFERS && slot->data.capacity <= BOND_CREDIT)
-        incoming->spares[incoming->spare_count++] = slot->data;
+    multipath->untold += piece_cost(size);
+    if (incoming->spare_count < SPARE_BUFFERS && slot->data.capacity <= MULTIPATH_CREDIT)
+        incoming->free_list[incoming->spare_count++] = slot->data;
     else
         buffer_free(&slot->data);
     *slot = (struct reassembly_slot){0};
 }
 
 /* Takes one piece, and says whether that made `message` whole. A message of one piece is not copied. */
-static enum arrival assemble(struct multipath *bond, struct buffer *message)
+static enum arrival assemble(struct multipath *multipath, struct buffer *message)
 {
-    struct incoming *incoming = &bond->incoming;
+    struct incoming *incoming = &multipath->incoming;
     struct reassembly_slot *slot = slot_of(incoming, incoming->first);
     size_t size = slot->data.size, total = incoming->message.size + size;
     bool alone = incoming->message.size == 0 && size == slot->message_size;
@@ -96,102 +96,102 @@ static enum arrival assemble(struct multipath *bond, struct buffer *message)
                                 (size_t)slot->message_size + 1, 1) &&
                         buffer_append(&incoming->message, slot->data.data, size));
     if (!ok) {
-        keeper_lose(bond);
+        health_monitor_lose(multipath);
         return LOST;
     }
     if (whole)
         link_hand_over(alone ? &slot->data : &incoming->message, message);
-    release_first(bond, size);
+    release_first(multipath, size);
     return whole ? ARRIVED : LATE;
 }
 
-static bool is_readable(const struct link_path *way)
+static bool is_readable(const struct link_path *path)
 {
-    return way->facts.link && !way->broken;
+    return path->info.link && !path->broken;
 }
 
-/* The caller holds the way's `reading`. Returns whether anything came. */
-static bool read_way(struct multipath *bond, int index, double deadline)
+/* The caller holds the path's `reading`. Returns whether anything came. */
+static bool read_path(struct multipath *multipath, int index, double deadline)
 {
-    struct link_path *way = &bond->ways[index];
-    struct link *link = way->facts.link;
-    enum arrival arrival = is_readable(way) ? link->receive(link, &way->parcel, deadline) : LATE;
+    struct link_path *path = &multipath->paths[index];
+    struct link *link = path->info.link;
+    enum arrival arrival = is_readable(path) ? link->receive(link, &path->stripe_buffer, deadline) : LATE;
     if (arrival == LATE)
         return false;
-    pthread_mutex_lock(&bond->lock);
-    bool ok = arrival == ARRIVED && file(bond, index, &way->parcel);
+    pthread_mutex_lock(&multipath->lock);
+    bool ok = arrival == ARRIVED && file(multipath, index, &path->stripe_buffer);
     if (!ok) {
-        snprintf(way->facts.trouble, sizeof way->facts.trouble, "%.*s", (int)sizeof way->facts.trouble - 1,
+        snprintf(path->info.trouble, sizeof path->info.trouble, "%.*s", (int)sizeof path->info.trouble - 1,
                  error_message());
-        way->broken = true;
-        keeper_wake(bond);
+        path->broken = true;
+        health_monitor_wake(multipath);
     }
-    pthread_mutex_unlock(&bond->lock);
-    if (ok && bond->untold >= NEWSWORTHY_COST)
-        bond_note(bond, index);
+    pthread_mutex_unlock(&multipath->lock);
+    if (ok && multipath->untold >= NEWSWORTHY_COST)
+        multipath_note(multipath, index);
     return ok;
 }
 
-void incoming_sweep(struct multipath *bond, uint32_t ways)
+void incoming_sweep(struct multipath *multipath, uint32_t paths)
 {
-    for (int way = 0; way < bond->count; way++) {
-        if (!has_way(ways, way) || pthread_mutex_trylock(&bond->ways[way].reading) != 0)
+    for (int path = 0; path < multipath->count; path++) {
+        if (!has_path(paths, path) || pthread_mutex_trylock(&multipath->paths[path].reading) != 0)
             continue;
-        for (int turn = 0; turn < MOST_UNREAD_PIECES && read_way(bond, way, 0);)
+        for (int turn = 0; turn < MOST_UNREAD_PIECES && read_path(multipath, path, 0);)
             turn++;
-        pthread_mutex_unlock(&bond->ways[way].reading);
+        pthread_mutex_unlock(&multipath->paths[path].reading);
     }
 }
 
-/* Waits for a tick at most, since the piece may come another way. The caller holds the bond's lock. */
-static bool await_piece(struct multipath *bond, double deadline)
+/* Waits for a tick at most, since the piece may come another way. The caller holds the multipath's lock. */
+static bool await_piece(struct multipath *multipath, double deadline)
 {
-    struct incoming *incoming = &bond->incoming;
-    int index = has_way(bond->working, incoming->next_way) ? incoming->next_way : bond->quickest;
-    struct link_path *way = &bond->ways[index];
-    deadline = deadline > 0 ? fmin(deadline, clock_now() + bond->tick) : 0;
-    if (!is_readable(way) || way->fresh) {
+    struct incoming *incoming = &multipath->incoming;
+    int index = has_path(multipath->working, incoming->next_path) ? incoming->next_path : multipath->quickest;
+    struct link_path *path = &multipath->paths[index];
+    deadline = deadline > 0 ? fmin(deadline, clock_now() + multipath->tick) : 0;
+    if (!is_readable(path) || path->fresh) {
         if (deadline > 0)
-            clock_await(&bond->changed, &bond->lock, deadline);
+            clock_await(&multipath->changed, &multipath->lock, deadline);
         return false;
     }
-    pthread_mutex_unlock(&bond->lock);
-    pthread_mutex_lock(&way->reading);
-    bool came = incoming->first < incoming->arrived || read_way(bond, index, deadline);
-    pthread_mutex_unlock(&way->reading);
-    pthread_mutex_lock(&bond->lock);
+    pthread_mutex_unlock(&multipath->lock);
+    pthread_mutex_lock(&path->reading);
+    bool came = incoming->first < incoming->arrived || read_path(multipath, index, deadline);
+    pthread_mutex_unlock(&path->reading);
+    pthread_mutex_lock(&multipath->lock);
     return came;
 }
 
 enum arrival incoming_receive(struct link *link, struct buffer *message, double deadline)
 {
-    struct multipath *bond = (struct multipath *)link;
-    struct incoming *incoming = &bond->incoming;
+    struct multipath *multipath = (struct multipath *)link;
+    struct incoming *incoming = &multipath->incoming;
     enum arrival arrival = LATE;
-    pthread_mutex_lock(&bond->lock);
+    pthread_mutex_lock(&multipath->lock);
     while (arrival == LATE) {
         if (incoming->first < incoming->arrived)
-            arrival = assemble(bond, message);
-        else if (bond->ended)
+            arrival = assemble(multipath, message);
+        else if (multipath->ended)
             arrival = LOST;
-        else if (!await_piece(bond, deadline) && (deadline <= 0 || clock_now() >= deadline))
+        else if (!await_piece(multipath, deadline) && (deadline <= 0 || clock_now() >= deadline))
             break;
     }
     if (arrival == LOST)
-        error_set("%s", bond->loss);
-    else if (bond->untold >= BOND_CREDIT / 4)
-        keeper_wake(bond);
-    pthread_mutex_unlock(&bond->lock);
+        error_set("%s", multipath->loss);
+    else if (multipath->untold >= MULTIPATH_CREDIT / 4)
+        health_monitor_wake(multipath);
+    pthread_mutex_unlock(&multipath->lock);
     return arrival;
 }
 
-void incoming_discard(struct multipath *bond)
+void incoming_discard(struct multipath *multipath)
 {
-    struct incoming *incoming = &bond->incoming;
-    pthread_mutex_lock(&bond->lock);
+    struct incoming *incoming = &multipath->incoming;
+    pthread_mutex_lock(&multipath->lock);
     while (incoming->first < incoming->arrived)
-        release_first(bond, slot_of(incoming, incoming->first)->data.size);
-    pthread_mutex_unlock(&bond->lock);
+        release_first(multipath, slot_of(incoming, incoming->first)->data.size);
+    pthread_mutex_unlock(&multipath->lock);
 }
 
 void incoming_free(struct incoming *incoming)
@@ -199,6 +199,6 @@ void incoming_free(struct incoming *incoming)
     for (int i = 0; i < MOST_UNREAD_PIECES; i++)
         buffer_free(&incoming->slots[i].data);
     while (incoming->spare_count)
-        buffer_free(&incoming->spares[--incoming->spare_count]);
+        buffer_free(&incoming->free_list[--incoming->spare_count]);
     buffer_free(&incoming->message);
 }

@@ -17,136 +17,138 @@ enum { DIALLER, LISTENER };
 
 static const double ROUND_SECONDS = 1, LONGEST_PAUSE = 0.5;
 
-struct redialler {
-    struct mender mender;
-    int count, first_way;
+struct tcp_reconnector {
+    struct reconnector reconnector;
+    int count, first_path;
     int bell[2];
-    struct address ours[ROSTER_MOST_ADDRESSES];
-    struct switchboard *board;
+    struct address ours[JOB_ENV_MOST_ADDRESSES];
+    struct connector *connector;
     struct connections lines[2];
-    struct roster roster;
+    struct job_env job_env;
 };
 
-/* Waits until something happens, and hands the bond what lines that made. */
-static bool advance(struct redialler *self, double deadline)
+/* Waits until something happens, and hands the multipath what lines that made. */
+static bool advance(struct tcp_reconnector *self, double deadline)
 {
     bool ok =
-        switchboard_advance(self->board, (struct pollfd){.fd = self->bell[0], .events = POLLIN}, deadline);
-    struct connections *lines = &self->lines[!self->roster.rank];
+        connector_advance(self->connector, (struct pollfd){.fd = self->bell[0], .events = POLLIN}, deadline);
+    struct connections *lines = &self->lines[!self->job_env.rank];
     for (int i = 0; i < self->count; i++)
         if (lines->at[i].link)
-            bond_replace(self->mender.bond, self->first_way + i, lines->at[i].link);
+            multipath_replace(self->reconnector.multipath, self->first_path + i, lines->at[i].link);
     *lines = (struct connections){0};
     return ok;
 }
 
-static void answer(struct mender *mender)
+static void answer(struct reconnector *reconnector)
 {
-    while (!*bond_ended(mender->bond))
-        if (!advance((struct redialler *)mender, INFINITY))
-            bond_pause(mender->bond, LONGEST_PAUSE);
+    while (!*multipath_ended(reconnector->multipath))
+        if (!advance((struct tcp_reconnector *)reconnector, INFINITY))
+            multipath_pause(reconnector->multipath, LONGEST_PAUSE);
 }
 
 /* Without its own interface, a call might get through over another cable, and stay there. */
-static bool has_route(const struct redialler *self, int index)
+static bool has_route(const struct tcp_reconnector *self, int index)
 {
     struct address facing;
-    return address_facing(&self->roster.ranks[LISTENER].addresses[index], &facing) &&
+    return address_facing(&self->job_env.ranks[LISTENER].addresses[index], &facing) &&
            strcmp(facing.ip, self->ours[index].ip) == 0;
 }
 
-static void dial_round(struct redialler *self, uint32_t down)
+static void dial_round(struct tcp_reconnector *self, uint32_t down)
 {
-    bool ok = (self->board = switchboard_open(&self->roster, self->lines));
+    bool ok = (self->connector = connector_open(&self->job_env, self->lines));
     for (int i = 0; ok && i < self->count; i++)
         if (down >> i & 1 && has_route(self, i))
-            ok = switchboard_dial(self->board, LISTENER, i);
+            ok = connector_dial(self->connector, LISTENER, i);
     double end = clock_now() + ROUND_SECONDS;
-    while (ok && switchboard_dialling(self->board) && clock_now() < end && !*bond_ended(self->mender.bond))
+    while (ok && connector_dialling(self->connector) && clock_now() < end &&
+           !*multipath_ended(self->reconnector.multipath))
         ok = advance(self, end);
-    switchboard_close(self->board);
-    self->board = NULL;
+    connector_close(self->connector);
+    self->connector = NULL;
 }
 
-static void dial(struct mender *mender)
+static void dial(struct reconnector *reconnector)
 {
-    struct redialler *self = (struct redialler *)mender;
+    struct tcp_reconnector *self = (struct tcp_reconnector *)reconnector;
     uint32_t all = ((uint32_t)1 << self->count) - 1;
-    while (bond_pause(mender->bond, fmin(self->roster.timeout / 8, LONGEST_PAUSE))) {
-        uint32_t down = bond_ailing(mender->bond) >> self->first_way & all;
+    while (multipath_pause(reconnector->multipath, fmin(self->job_env.timeout / 8, LONGEST_PAUSE))) {
+        uint32_t down = multipath_ailing(reconnector->multipath) >> self->first_path & all;
         if (down)
             dial_round(self, down);
     }
 }
 
-static void interrupt(struct mender *mender)
+static void interrupt(struct reconnector *reconnector)
 {
-    while (write(((struct redialler *)mender)->bell[1], "", 1) < 0 && errno == EINTR)
+    while (write(((struct tcp_reconnector *)reconnector)->bell[1], "", 1) < 0 && errno == EINTR)
         continue;
 }
 
-static void free_redialler(struct mender *mender)
+static void free_tcp_reconnector(struct reconnector *reconnector)
 {
-    struct redialler *self = (struct redialler *)mender;
-    switchboard_close(self->board);
+    struct tcp_reconnector *self = (struct tcp_reconnector *)reconnector;
+    connector_close(self->connector);
     stream_close(&self->bell[0]);
     stream_close(&self->bell[1]);
-    roster_free(&self->roster);
+    job_env_free(&self->job_env);
     free(self);
 }
 
-static bool prepare(struct redialler *self, const struct roster *job, const struct connection *lines)
+static bool prepare(struct tcp_reconnector *self, const struct job_env *job, const struct connection *lines)
 {
-    struct roster *roster = &self->roster;
-    roster->size = 2;
-    roster->rank = lines->dialled ? DIALLER : LISTENER;
-    roster->timeout = job->timeout;
-    roster->plain = !lines->encrypted;
-    roster->ranks[LISTENER].address_count = self->count;
+    struct job_env *job_env = &self->job_env;
+    job_env->size = 2;
+    job_env->rank = lines->dialled ? DIALLER : LISTENER;
+    job_env->timeout = job->timeout;
+    job_env->plain = !lines->encrypted;
+    job_env->ranks[LISTENER].address_count = self->count;
     if (pipe(self->bell) != 0)
         return system_failure("cannot make a pipe");
     for (int i = 0; i < 2; i++)
         fcntl(self->bell[i], F_SETFD, FD_CLOEXEC);
     for (int i = 0; i < self->count; i++)
         if (!address_of_socket(lines[i].socket, &self->ours[i]) ||
-            !address_make(&roster->ranks[LISTENER].addresses[i], lines[i].listener->ip, 0))
+            !address_make(&job_env->ranks[LISTENER].addresses[i], lines[i].listener->ip, 0))
             return false;
-    return lines->dialled || (self->board = switchboard_open(roster, self->lines));
+    return lines->dialled || (self->connector = connector_open(job_env, self->lines));
 }
 
-static bool trade_ports(struct redialler *self, const struct roster *job, struct link *link, double deadline)
+static bool trade_ports(struct tcp_reconnector *self, const struct job_env *job, struct link *link,
+                        double deadline)
 {
-    struct roster *roster = &self->roster;
-    struct address *addresses = roster->ranks[LISTENER].addresses;
+    struct job_env *job_env = &self->job_env;
+    struct address *addresses = job_env->ranks[LISTENER].addresses;
     struct {
         uint8_t nonce[KEY_BYTES];
-        uint16_t ports[ROSTER_MOST_ADDRESSES];
-    } offers[2] = {0}, *ours = &offers[roster->rank];
+        uint16_t ports[JOB_ENV_MOST_ADDRESSES];
+    } offers[2] = {0}, *ours = &offers[job_env->rank];
     randombytes_buf(ours->nonce, sizeof ours->nonce);
     for (int i = 0; i < self->count; i++)
         ours->ports[i] = (uint16_t)address_port(&addresses[i]);
-    bool ok = link_swap(link, ours, &offers[!roster->rank], sizeof *ours, deadline);
+    bool ok = link_swap(link, ours, &offers[!job_env->rank], sizeof *ours, deadline);
     for (int i = 0; ok && i < self->count; i++)
         ok = address_make(&addresses[i], addresses[i].ip, offers[LISTENER].ports[i]);
-    crypto_generichash(roster->key, sizeof roster->key, (uint8_t *)offers, sizeof offers, job->key,
+    crypto_generichash(job_env->key, sizeof job_env->key, (uint8_t *)offers, sizeof offers, job->key,
                        sizeof job->key);
     return ok;
 }
 
-struct mender *redial_mender(const struct roster *roster, const struct connection *lines, int count, int first_way,
-                             double deadline)
+struct reconnector *tcp_reconnector_create(const struct job_env *job_env, const struct connection *lines,
+                                           int count, int first_path, double deadline)
 {
-    struct redialler *self = allocate(1, sizeof *self);
+    struct tcp_reconnector *self = allocate(1, sizeof *self);
     if (self) {
-        self->mender = (struct mender){
-            .run = lines->dialled ? dial : answer, .interrupt = interrupt, .free = free_redialler};
+        self->reconnector = (struct reconnector){
+            .run = lines->dialled ? dial : answer, .interrupt = interrupt, .free = free_tcp_reconnector};
         self->count = count;
-        self->first_way = first_way;
+        self->first_path = first_path;
         self->bell[0] = self->bell[1] = -1;
     }
-    bool ok = link_agree(lines->link, self && prepare(self, roster, lines), deadline) && self &&
-              trade_ports(self, roster, lines->link, deadline);
+    bool ok = link_agree(lines->link, self && prepare(self, job_env, lines), deadline) && self &&
+              trade_ports(self, job_env, lines->link, deadline);
     if (self && !ok)
-        free_redialler(&self->mender);
-    return ok ? &self->mender : NULL;
+        free_tcp_reconnector(&self->reconnector);
+    return ok ? &self->reconnector : NULL;
 }

@@ -40,8 +40,8 @@ struct cable {
     char loss[ERROR_CAPACITY]; /* empty while the link works */
 
     struct port *port;
-    struct inbox inbox;
-    struct outbox outbox;
+    struct reassembly reassembly;
+    struct retransmit retransmit;
     int silent_beats;
     uint64_t completions;
 };
@@ -61,7 +61,7 @@ static void lose(struct cable *cable)
 {
     if (!*cable->loss)
         error_copy(cable->loss);
-    outbox_free(&cable->outbox);
+    retransmit_free(&cable->retransmit);
     pthread_cond_signal(&cable->arrived);
 }
 
@@ -71,27 +71,28 @@ static bool take_packet(void *context, enum rdma_lane lane, const void *data)
     struct cable *cable = context;
     const struct packet *packet = data;
     if (packet->size > packet_room(lane) ||
-        packet->checksum != packet_sum(packet, packet_sum_data(packet, cable->outbox.seed)))
+        packet->checksum != packet_sum(packet, packet_sum_data(packet, cable->retransmit.seed)))
         return true;
     cable->silent_beats = 0;
     atomic_fetch_add_explicit(&cable->heard, 1, memory_order_relaxed);
-    outbox_hear(&cable->outbox, &packet->report);
+    retransmit_hear(&cable->retransmit, &packet->report);
     if (packet->kind == PACKET_GOODBYE)
         return failure(LINK_CLOSED);
-    return packet->kind != PACKET_DATA || inbox_add(&cable->inbox, lane, packet);
+    return packet->kind != PACKET_DATA || reassembly_add(&cable->reassembly, lane, packet);
 }
 
 static void discard(struct cable *cable)
 {
     struct buffer unwanted = {0};
-    while (inbox_ready(&cable->inbox))
-        inbox_take(&cable->inbox, &unwanted);
+    while (reassembly_ready(&cable->reassembly))
+        reassembly_take(&cable->reassembly, &unwanted);
     buffer_free(&unwanted);
 }
 
 static bool report(struct cable *cable, bool idle)
 {
-    return !inbox_owes(&cable->inbox, cable->port, idle) || outbox_note(&cable->outbox, PACKET_NOTE);
+    return !reassembly_owes(&cable->reassembly, cable->port, idle) ||
+           retransmit_note(&cable->retransmit, PACKET_NOTE);
 }
 
 /* Returns whether anything had completed. */
@@ -102,9 +103,9 @@ static bool advance(struct cable *cable)
         return false;
     if (cable->discarding)
         discard(cable);
-    if (count < 0 || !outbox_flush(&cable->outbox) || !report(cable, false))
+    if (count < 0 || !retransmit_flush(&cable->retransmit) || !report(cable, false))
         lose(cable);
-    if (cable->sleeping && inbox_ready(&cable->inbox))
+    if (cable->sleeping && reassembly_ready(&cable->reassembly))
         pthread_cond_signal(&cable->arrived);
     cable->completions++;
     return true;
@@ -112,16 +113,16 @@ static bool advance(struct cable *cable)
 
 static double beat_seconds(const struct cable *cable)
 {
-    return fmin(cable->outbox.timeout / BEATS_A_TIMEOUT, LONGEST_BEAT);
+    return fmin(cable->retransmit.timeout / BEATS_A_TIMEOUT, LONGEST_BEAT);
 }
 
 static bool beat(struct cable *cable)
 {
-    if (cable->silent_beats++ * beat_seconds(cable) > cable->outbox.timeout)
+    if (cable->silent_beats++ * beat_seconds(cable) > cable->retransmit.timeout)
         return failure("nothing has come through %s for %g s; check that cable and that host",
-                       port_device(cable->port), cable->outbox.timeout);
-    bool ok = cable->outbox.spoke || outbox_note(&cable->outbox, PACKET_NOTE);
-    cable->outbox.spoke = false;
+                       port_device(cable->port), cable->retransmit.timeout);
+    bool ok = cable->retransmit.spoke || retransmit_note(&cable->retransmit, PACKET_NOTE);
+    cable->retransmit.spoke = false;
     return ok;
 }
 
@@ -144,7 +145,7 @@ static void *attend(void *argument)
         completions = cable->completions;
         bool beating = now >= beat_time;
         double wake = beat_time = beating ? now + beat_seconds(cable) : beat_time;
-        if (!outbox_check_time(&cable->outbox, now, &wake) || !report(cable, !more) ||
+        if (!retransmit_check_time(&cable->retransmit, now, &wake) || !report(cable, !more) ||
             (beating && !beat(cable))) {
             lose(cable);
         } else if (needed && (more || armed)) {
@@ -166,18 +167,18 @@ static void *attend(void *argument)
 static bool cable_send(struct link *link, const struct iovec *parts, int count)
 {
     struct cable *cable = (struct cable *)link;
-    struct outbox *outbox = &cable->outbox;
+    struct retransmit *retransmit = &cable->retransmit;
     size_t size = parts_size(parts, count), offset = 0;
     lock(cable);
-    bool room = link_has_room(outbox->waiting, size);
+    bool room = link_has_room(retransmit->waiting, size);
     /* The wire is kept busy while the rest is copied. */
     for (bool first = true; room && !*cable->loss && (first || offset < size); first = false) {
-        if (!outbox_add(outbox, parts, count, &offset))
+        if (!retransmit_add(retransmit, parts, count, &offset))
             lose(cable);
-        else if (outbox->first)
+        else if (retransmit->first)
             advance(cable);
     }
-    if (outbox->first) {
+    if (retransmit->first) {
         cable->polled = false;
         pthread_cond_signal(&cable->needed);
     }
@@ -191,19 +192,19 @@ static enum arrival cable_receive(struct link *link, struct buffer *message, dou
     struct cable *cable = (struct cable *)link;
     lock(cable);
     cable->polled = true;
-    while (!inbox_ready(&cable->inbox) && advance(cable))
+    while (!reassembly_ready(&cable->reassembly) && advance(cable))
         continue;
-    while (!inbox_ready(&cable->inbox) && !*cable->loss && deadline > 0 && clock_now() < deadline) {
+    while (!reassembly_ready(&cable->reassembly) && !*cable->loss && deadline > 0 && clock_now() < deadline) {
         cable->sleeping = true;
         pthread_cond_signal(&cable->needed);
         clock_await(&cable->arrived, &cable->lock, deadline);
         cable->sleeping = false;
     }
-    enum arrival arrival = inbox_ready(&cable->inbox) ? ARRIVED : *cable->loss ? LOST : LATE;
+    enum arrival arrival = reassembly_ready(&cable->reassembly) ? ARRIVED : *cable->loss ? LOST : LATE;
     if (arrival == LOST)
         error_set("%s", cable->loss);
     if (arrival == ARRIVED)
-        inbox_take(&cable->inbox, message);
+        reassembly_take(&cable->reassembly, message);
     if (arrival == ARRIVED && !*cable->loss && !report(cable, false))
         lose(cable);
     pthread_mutex_unlock(&cable->lock);
@@ -217,7 +218,7 @@ static bool cable_settle(struct link *link)
     lock(cable);
     cable->discarding = true;
     discard(cable);
-    bool done = *cable->loss || outbox_empty(&cable->outbox);
+    bool done = *cable->loss || retransmit_empty(&cable->retransmit);
     pthread_mutex_unlock(&cable->lock);
     return done;
 }
@@ -235,10 +236,10 @@ static void say_goodbye(struct cable *cable)
     double deadline = clock_now() + GOODBYE_SECONDS;
     bool ok = true;
     for (int said = 0; ok && (said < GOODBYES || port_sending(cable->port)) && clock_now() < deadline;) {
-        cable->outbox.spoke = false;
+        cable->retransmit.spoke = false;
         ok = port_poll(cable->port, ignore_packet, NULL) >= 0 &&
-             (said == GOODBYES || outbox_note(&cable->outbox, PACKET_GOODBYE));
-        said += cable->outbox.spoke;
+             (said == GOODBYES || retransmit_note(&cable->retransmit, PACKET_GOODBYE));
+        said += cable->retransmit.spoke;
         sched_yield();
     }
 }
@@ -257,8 +258,8 @@ static void cable_close(struct link *link)
     if (cable->has_courier)
         pthread_join(cable->courier, NULL);
     port_close(cable->port);
-    inbox_free(&cable->inbox);
-    outbox_free(&cable->outbox);
+    reassembly_free(&cable->reassembly);
+    retransmit_free(&cable->retransmit);
     pthread_cond_destroy(&cable->arrived);
     pthread_cond_destroy(&cable->needed);
     pthread_mutex_destroy(&cable->lock);
@@ -280,7 +281,8 @@ struct link *port_link(struct port *port, uint64_t seed, double timeout)
     }
     cable->link = (struct link){cable_send, cable_receive, cable_settle, cable_close, cable_heard};
     cable->port = port;
-    cable->outbox = (struct outbox){.port = port, .inbox = &cable->inbox, .seed = seed, .timeout = timeout};
+    cable->retransmit =
+        (struct retransmit){.port = port, .reassembly = &cable->reassembly, .seed = seed, .timeout = timeout};
     pthread_mutex_init(&cable->lock, NULL);
     pthread_cond_init(&cable->arrived, NULL);
     pthread_cond_init(&cable->needed, NULL);

@@ -13,11 +13,11 @@ static inline uint64_t message_cost(size_t size)
 
 /* What an end has received. Every packet carries the latest, so a lost one costs nothing. */
 struct receiver_report {
-    struct receipt {
+    struct ack {
         uint64_t next;   /* the first sequence number that is missing */
         uint64_t beyond; /* bit i: next + i has come */
         uint64_t serial; /* the latest seen. A lane keeps order, so what is missing before it is lost */
-    } receipts[LANES];
+    } acks[LANES];
     uint64_t taken; /* the cost of all messages that the program has read */
 };
 

@@ -200,7 +200,7 @@ struct port *port_open(const char *device, int form, struct port_address *addres
     return port;
 }
 
-static bool post_receive(struct port *port, enum rdma_lane lane, int slot)
+static bool router_receive(struct port *port, enum rdma_lane lane, int slot)
 {
     const struct queue_pair *pair = &port->lanes[lane];
     struct ibv_sge place = {(uintptr_t)(pair->arriving + slot * pair->stride), lane_bytes(lane),
@@ -247,7 +247,7 @@ bool port_connect(struct port *port, const struct port_address *peer)
         if (!connect_lane(port, lane, peer))
             return false;
         for (int slot = 0; slot < pair->receives; slot++)
-            if (!post_receive(port, lane, slot))
+            if (!router_receive(port, lane, slot))
                 return false;
     }
     return true;
@@ -333,7 +333,7 @@ static bool complete(struct port *port, const struct ibv_wc *completion, port_ta
         return true;
     }
     return (maimed || take(context, request.lane, pair->arriving + request.slot * pair->stride)) &&
-           post_receive(port, request.lane, (int)request.slot);
+           router_receive(port, request.lane, (int)request.slot);
 }
 
 int port_poll(struct port *port, port_taker *take, void *context)

@@ -4,8 +4,8 @@
 #include "base/buffer.h"
 #include "comm/rdma/packet.h"
 
-/* A zeroed inbox is empty. */
-struct inbox {
+/* A zeroed reassembly buffer is empty. */
+struct reassembly {
     struct receiver_report report;
     uint64_t first; /* the number of the next message to read */
     struct reassembled_message {
@@ -21,13 +21,13 @@ struct inbox {
     uint64_t taken_before;
 };
 
-bool inbox_add(struct inbox *inbox, enum rdma_lane lane, const struct packet *packet);
+bool reassembly_add(struct reassembly *reassembly, enum rdma_lane lane, const struct packet *packet);
 
-bool inbox_ready(const struct inbox *inbox);
-void inbox_take(struct inbox *inbox, struct buffer *message); /* if it is ready */
+bool reassembly_ready(const struct reassembly *reassembly);
+void reassembly_take(struct reassembly *reassembly, struct buffer *message); /* if it is ready */
 
 /* Whether the peer should be sent a report. Unless `idle`, small news can wait for data to carry it. */
-bool inbox_owes(const struct inbox *inbox, const struct port *port, bool idle);
-struct receiver_report inbox_report(struct inbox *inbox);
+bool reassembly_owes(const struct reassembly *reassembly, const struct port *port, bool idle);
+struct receiver_report reassembly_report(struct reassembly *reassembly);
 
-void inbox_free(struct inbox *inbox);
+void reassembly_free(struct reassembly *reassembly);

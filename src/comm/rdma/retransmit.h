@@ -11,7 +11,7 @@ struct window {
     uint64_t serial;
     struct inflight_packet {
         uint64_t serial, data_sum;
-        enum { FLIGHT_OVER, FLIGHT_UNDER_WAY, FLIGHT_LOST } state;
+        enum { FLIGHT_OVER, FLIGHT_UNDER_PATH, FLIGHT_LOST } state;
     } flights[MOST_WINDOW];
     int lost;          /* flights in that state */
     int silences;      /* timeouts since the peer last reported an arrival */
@@ -19,34 +19,34 @@ struct window {
 };
 
 /* Set the first four, and zero the rest. */
-struct outbox {
+struct retransmit {
     struct port *port;
-    struct inbox *inbox; /* whose report each packet carries */
-    uint64_t seed;       /* of checksums, so that a stray packet of another link fails them */
+    struct reassembly *reassembly; /* whose report each packet carries */
+    uint64_t seed;                 /* of checksums, so that a stray packet of another link fails them */
     double timeout;
 
     struct window windows[LANES];
     uint64_t messages, cost; /* of all that were added */
     uint64_t taken;          /* as last reported */
-    struct piece *first, *last;
+    struct rdma_fragment *first, *last;
     size_t waiting; /* bytes in those pieces, for which there is no slot or no credit yet */
     bool spoke;     /* set by every packet */
 };
 
 /* Sends or queues the next packet of a message, from `*offset`, which it advances. */
-bool outbox_add(struct outbox *outbox, const struct iovec *parts, int count, size_t *offset);
+bool retransmit_add(struct retransmit *retransmit, const struct iovec *parts, int count, size_t *offset);
 
-void outbox_hear(struct outbox *outbox, const struct receiver_report *report);
+void retransmit_hear(struct retransmit *retransmit, const struct receiver_report *report);
 
 /* Sends what is lost or waiting, as far as it can. */
-bool outbox_flush(struct outbox *outbox);
+bool retransmit_flush(struct retransmit *retransmit);
 
 /* A packet without data. It is left out if the device is still busy with earlier ones. */
-bool outbox_note(struct outbox *outbox, enum packet_kind kind);
+bool retransmit_note(struct retransmit *retransmit, enum packet_kind kind);
 
 /* No later packet shows the loss of a last one, so silence counts as loss. Lowers `*wake` to when this should
  * be called again. */
-bool outbox_check_time(struct outbox *outbox, double now, double *wake);
+bool retransmit_check_time(struct retransmit *retransmit, double now, double *wake);
 
-bool outbox_empty(const struct outbox *outbox);
-void outbox_free(struct outbox *outbox);
+bool retransmit_empty(const struct retransmit *retransmit);
+void retransmit_free(struct retransmit *retransmit);

@@ -13,10 +13,10 @@ enum { SPAN_TOKENS = 16 * PAGE_TOKENS };
  */
 enum { ENOUGH_TILES = 4, SHARED_OUTCOMES = 3 * ENOUGH_TILES };
 
-/* Queries of one run and one shared head, numbered token by token and then head by head. */
+/* Queries of one chunk and one KV head, numbered token by token and then head by head. */
 struct query_tile {
     const struct seq_chunk *run;
-    size_t row; /* the run's first in the step */
+    size_t row; /* the chunk's first in the step */
     size_t head, first, count;
 };
 
@@ -28,7 +28,7 @@ struct attention_job {
     struct geometry geometry;
     uint8_t *pages;
     size_t page_stride;
-    size_t shared_heads, group; /* and the heads to each */
+    size_t n_kv_heads, group; /* and the heads to each */
     struct query_tile *tiles;
     size_t tile_count;
     bool stored;
@@ -48,9 +48,9 @@ static struct attention_job work_of(const struct cpu_context *machine, const yok
         .machine = machine,
         .cache = cache,
         .settings = settings,
-        .geometry = {machine->kernels, settings.scale, cache->kv_cache.value_width,
+        .geometry = {machine->kernels, settings.scale, cache->kv_cache.value_dim,
                      .page = page_layout_of(cache, machine->cache_bits)},
-        .shared_heads = settings.kv_heads,
+        .n_kv_heads = settings.kv_heads,
         .group = array->shape.sizes[1] / settings.kv_heads,
     };
     work.geometry.form = machine->precise ? FORM_FLOATS : form_for(&work.geometry.page.keys.format);
@@ -87,7 +87,7 @@ static struct attention_job work_for(const struct cpu_context *machine, const st
 struct needs attention_needs(const struct cpu_context *machine, const yoke_array *array, size_t rows)
 {
     struct attention_job work = work_of(machine, array);
-    size_t tiles = rows * work.shared_heads * divide_up(work.group, MOST_QUERIES);
+    size_t tiles = rows * work.n_kv_heads * divide_up(work.group, MOST_QUERIES);
     return (struct needs){
         .shared = room_for_outcomes(&work) + transient_bytes(&work, rows) + tiles * sizeof(struct query_tile),
         .own = 2 * outcome_bytes(&work.geometry, MOST_QUERIES) + MOST_QUERIES * query_bytes(&work.geometry),
@@ -95,7 +95,7 @@ struct needs attention_needs(const struct cpu_context *machine, const yoke_array
     };
 }
 
-/* The position in the cache of a run's first token. */
+/* The position in the cache of a chunk's first token. */
 static size_t run_start(const struct attention_job *work, const struct query_tile *tile)
 {
     return work->cache->kv_cache.transient ? tile->row : tile->run->position;
@@ -105,7 +105,7 @@ static uint8_t *page_at(const struct attention_job *work, const struct query_til
 {
     size_t page = work->cache->kv_cache.transient
                       ? position / PAGE_TOKENS
-                      : page_of(&tile->run->tables[reach_of(work->cache)], position);
+                      : page_of(&tile->run->tables[cache_group_of(work->cache)], position);
     return work->pages + page * work->page_stride +
            (work->settings.first_kv_head + tile->head) * work->geometry.page.bytes;
 }
@@ -116,7 +116,7 @@ void move_attention_cache(const struct cpu_context *machine, const struct instru
     struct attention_job work = work_for(machine, instruction);
     size_t size = page_record_bytes(&work.geometry.page);
     for (size_t position = run->position; position < run->position + run->count; position++)
-        for (struct query_tile tile = {.run = run}; tile.head < work.shared_heads; tile.head++, records += size)
+        for (struct query_tile tile = {.run = run}; tile.head < work.n_kv_heads; tile.head++, records += size)
             page_move_record(&work.geometry.page, page_at(&work, &tile, position), position % PAGE_TOKENS,
                              records, inwards);
 }
@@ -135,12 +135,13 @@ static void store_pages(const struct attention_job *work, const struct query_til
     for (size_t token = first; token < end; token++) {
         size_t position = start + token, line = (tile->row + token) * work->cache->shape.sizes[1] + head;
         page_store(work->machine->kernels, layout, keys + line * layout->width,
-                   values ? values + line * layout->value_width : NULL, page_at(work, tile, position),
+                   values ? values + line * layout->value_dim : NULL, page_at(work, tile, position),
                    position % PAGE_TOKENS);
     }
 }
 
-static struct visible_keys visible_to(const struct attention_job *work, const struct query_tile *tile, size_t query)
+static struct visible_keys visible_to(const struct attention_job *work, const struct query_tile *tile,
+                                      size_t query)
 {
     const yoke_array *array = work->instruction->array;
     size_t token = (tile->first + query) / work->group, start = run_start(work, tile);
@@ -161,7 +162,7 @@ static struct visible_keys visible_to(const struct attention_job *work, const st
 static size_t line_of(const struct attention_job *work, const struct query_tile *tile, size_t query)
 {
     size_t token = (tile->first + query) / work->group, member = (tile->first + query) % work->group;
-    return ((tile->row + token) * work->shared_heads + tile->head) * work->group + member;
+    return ((tile->row + token) * work->n_kv_heads + tile->head) * work->group + member;
 }
 
 static size_t earliest_seen(const struct attention_job *work, const struct query_tile *tile)
@@ -196,8 +197,9 @@ static void gather_queries(const struct attention_job *work, const struct query_
 }
 
 /* `span` counts from the tile's first. */
-static void attend_span(const struct attention_job *work, const struct query_tile *tile, const struct attention_tile *queries,
-                        size_t span, const struct partial_attention *outcome)
+static void attend_span(const struct attention_job *work, const struct query_tile *tile,
+                        const struct attention_tile *queries, size_t span,
+                        const struct partial_attention *outcome)
 {
     size_t earliest = earliest_seen(work, tile), last = latest_seen(work, tile);
     size_t first = (earliest / SPAN_TOKENS + span) * SPAN_TOKENS,
@@ -211,14 +213,15 @@ static void attend_span(const struct attention_job *work, const struct query_til
     }
 }
 
-static void write_tile(const struct attention_job *work, const struct query_tile *tile, const struct partial_attention *outcome)
+static void write_tile(const struct attention_job *work, const struct query_tile *tile,
+                       const struct partial_attention *outcome)
 {
     const float *sinks = work->instruction->inputs[ATTENTION_SINKS];
     for (size_t i = 0; i < tile->count; i++) {
         size_t line = line_of(work, tile, i);
         outcome_write(&work->geometry, outcome, i,
-                      sinks ? &sinks[line % (work->shared_heads * work->group)] : NULL,
-                      work->instruction->out + line * work->geometry.value_width);
+                      sinks ? &sinks[line % (work->n_kv_heads * work->group)] : NULL,
+                      work->instruction->out + line * work->geometry.value_dim);
     }
 }
 
@@ -234,8 +237,10 @@ static void attend_tiles(void *context, size_t first, size_t end, size_t thread)
 {
     const struct attention_job *work = context;
     for (const struct query_tile *tile = work->tiles + first; tile < work->tiles + end; tile++) {
-        struct partial_attention whole = outcome_at(&work->geometry, tile->count, own_outcome(work, thread, 0));
-        struct partial_attention part = outcome_at(&work->geometry, tile->count, own_outcome(work, thread, 1));
+        struct partial_attention whole =
+            outcome_at(&work->geometry, tile->count, own_outcome(work, thread, 0));
+        struct partial_attention part =
+            outcome_at(&work->geometry, tile->count, own_outcome(work, thread, 1));
         struct attention_tile queries;
         if (!work->stored)
             store_pages(work, tile);
@@ -247,7 +252,7 @@ static void attend_tiles(void *context, size_t first, size_t end, size_t thread)
         }
         write_tile(work, tile, &whole);
         if (tile->count == MOST_QUERIES) /* a long prompt's attention may outlast any timeout */
-            vigil_advance(work->machine->vigil);
+            watchdog_advance(work->machine->watchdog);
     }
 }
 
@@ -265,7 +270,8 @@ static void attend_spans(void *context, size_t first, size_t end, size_t thread)
         size_t span = work->spans_done + item % work->spans;
         if (span >= span_count(work, tile))
             continue;
-        struct partial_attention part = shared_outcome(work, item / work->spans, span ? 1 + item % work->spans : 0);
+        struct partial_attention part =
+            shared_outcome(work, item / work->spans, span ? 1 + item % work->spans : 0);
         struct attention_tile queries;
         gather_queries(work, tile, thread, &queries);
         attend_span(work, tile, &queries, span, &part);
@@ -293,14 +299,15 @@ static size_t make_tiles(struct attention_job *work)
 {
     const struct step *step = work->machine->step;
     size_t most_spans = 0;
-    work->tiles =
-        (struct query_tile *)(work->machine->shared + room_for_outcomes(work) + transient_bytes(work, step->rows));
-    for (size_t head = 0; head < work->shared_heads; head++)
-        for (size_t r = 0, row = 0; r < step->run_count; row += step->runs[r++].count)
-            for (size_t first = 0, end = step->runs[r].count * work->group; first < end;
+    work->tiles = (struct query_tile *)(work->machine->shared + room_for_outcomes(work) +
+                                        transient_bytes(work, step->rows));
+    for (size_t head = 0; head < work->n_kv_heads; head++)
+        for (size_t r = 0, row = 0; r < step->chunk_count; row += step->chunks[r++].count)
+            for (size_t first = 0, end = step->chunks[r].count * work->group; first < end;
                  first += MOST_QUERIES) {
                 struct query_tile *tile = &work->tiles[work->tile_count++];
-                *tile = (struct query_tile){&step->runs[r], row, head, first, smaller(MOST_QUERIES, end - first)};
+                *tile = (struct query_tile){&step->chunks[r], row, head, first,
+                                            smaller(MOST_QUERIES, end - first)};
                 most_spans = larger(most_spans, span_count(work, tile));
                 work->outcome_bytes =
                     larger(work->outcome_bytes, outcome_bytes(&work->geometry, tile->count));
@@ -314,8 +321,8 @@ void run_attention(const struct cpu_context *machine, const struct instruction *
     size_t spans = make_tiles(&work), tiles = work.tile_count, threads = machine->threads;
     bool by_spans = spans > 1 && threads > 1 && tiles < ENOUGH_TILES * threads;
     bool attends = instruction->array->operation == OP_ATTENTION, transient = work.cache->kv_cache.transient;
-    /* A tile that is alone in its run and head can store the keys itself, with no wait in between. */
-    bool alone = attends && !by_spans && !transient && tiles == machine->step->run_count * work.shared_heads;
+    /* A tile that is alone in its chunk and head can store the keys itself, with no wait in between. */
+    bool alone = attends && !by_spans && !transient && tiles == machine->step->chunk_count * work.n_kv_heads;
     memset(work.pages, 0, transient_bytes(&work, machine->step->rows));
     if (instruction->written[0] && !alone) /* in a transient cache, runs share pages */
         pool_run(machine->pool, tiles, transient ? tiles : 1, store_tiles, &work);

@@ -35,7 +35,7 @@ void queries_add(struct attention_tile *queries, const float *query, struct visi
 
 static size_t sum_bytes(const struct geometry *geometry, size_t count)
 {
-    return count * round_up(geometry->value_width, STRIP) * sizeof(float);
+    return count * round_up(geometry->value_dim, PANEL) * sizeof(float);
 }
 
 size_t outcome_bytes(const struct geometry *geometry, size_t count)
@@ -45,18 +45,19 @@ size_t outcome_bytes(const struct geometry *geometry, size_t count)
 
 struct partial_attention outcome_at(const struct geometry *geometry, size_t count, void *memory)
 {
-    return (struct partial_attention){count, divide_up(geometry->value_width, STRIP), memory,
-                            (struct running_softmax *)((uint8_t *)memory + sum_bytes(geometry, count))};
+    return (struct partial_attention){
+        count, divide_up(geometry->value_dim, PANEL), memory,
+        (struct running_softmax *)((uint8_t *)memory + sum_bytes(geometry, count))};
 }
 
-static float *sums_of(const struct partial_attention *outcome, size_t strip, size_t query)
+static float *sums_of(const struct partial_attention *outcome, size_t panel, size_t query)
 {
-    return outcome->sums + (strip * outcome->count + query) * STRIP;
+    return outcome->sums + (panel * outcome->count + query) * PANEL;
 }
 
 void outcome_clear(const struct partial_attention *outcome)
 {
-    memset(outcome->sums, 0, outcome->strips * outcome->count * STRIP * sizeof(float));
+    memset(outcome->sums, 0, outcome->panels * outcome->count * PANEL * sizeof(float));
     for (size_t i = 0; i < outcome->count; i++)
         outcome->softmaxes[i] = (struct running_softmax){.largest = -FLT_MAX};
 }
@@ -85,29 +86,29 @@ static void mask_scores(const struct visible_keys *visible, size_t start, float 
         scores[slot] = chosen[slot] ? scores[slot] : -INFINITY;
 }
 
-static void weigh_scores(const struct partial_attention *outcome, const struct attention_tile *queries, size_t start,
-                         float scores[][PAGE_TOKENS])
+static void weigh_scores(const struct partial_attention *outcome, const struct attention_tile *queries,
+                         size_t start, float scores[][PAGE_TOKENS])
 {
     const struct geometry *geometry = queries->geometry;
     for (size_t i = 0; i < queries->count; i++) {
         mask_scores(&queries->visible[i], start, scores[i]);
         float factor = geometry->kernels->weigh(scores[i], &outcome->softmaxes[i]);
-        for (size_t strip = 0; factor != 1 && strip < outcome->strips; strip++) {
-            float *sums = sums_of(outcome, strip, i);
-            geometry->kernels->combine(OP_MULTIPLY, sums, true, &factor, false, STRIP, sums);
+        for (size_t panel = 0; factor != 1 && panel < outcome->panels; panel++) {
+            float *sums = sums_of(outcome, panel, i);
+            geometry->kernels->combine(OP_MULTIPLY, sums, true, &factor, false, PANEL, sums);
         }
     }
 }
 
-static void add_quantised_values(const struct geometry *geometry, const struct strip *values,
+static void add_quantised_values(const struct geometry *geometry, const struct panel *values,
                                  const void *const *weights, size_t count, float *sums)
 {
     alignas(LINE) float scales[PAGE_TOKENS], scaled[MOST_QUERIES][PAGE_TOKENS];
     alignas(LINE) struct activation_block blocks[MOST_QUERIES][PAGE_TOKENS / BLOCK];
     const void *lines[MOST_QUERIES];
     page_value_scales(&geometry->page, values->data, scales);
-    __builtin_prefetch(values->data + geometry->page.value_strip_bytes + values->ahead - LINE);
-    __builtin_prefetch(values->data + geometry->page.value_strip_bytes + values->ahead - 2 * LINE);
+    __builtin_prefetch(values->data + geometry->page.value_panel_bytes + values->ahead - LINE);
+    __builtin_prefetch(values->data + geometry->page.value_panel_bytes + values->ahead - 2 * LINE);
     for (size_t i = 0; i < count; i++) {
         geometry->kernels->combine(OP_MULTIPLY, weights[i], true, scales, true, PAGE_TOKENS, scaled[i]);
         lines[i] = in_form(geometry->kernels, geometry->form, scaled[i], PAGE_TOKENS, blocks[i]);
@@ -116,20 +117,20 @@ static void add_quantised_values(const struct geometry *geometry, const struct s
 }
 
 /* A page of floats asks for the two halves of the next at once. */
-static struct strip strip_at(const struct page_layout *layout, const uint8_t *page, size_t offset,
+static struct panel panel_at(const struct page_layout *layout, const uint8_t *page, size_t offset,
                              size_t columns, const uint8_t *next)
 {
-    struct strip strip = {offset ? &layout->values : &layout->keys, page + offset, columns,
+    struct panel panel = {offset ? &layout->values : &layout->keys, page + offset, columns,
                           .ahead = next - page};
     if (!layout->scrambled) {
-        strip.ahead -= (ptrdiff_t)offset / 2;
-        strip.apart = (ptrdiff_t)layout->bytes / 2;
+        panel.ahead -= (ptrdiff_t)offset / 2;
+        panel.apart = (ptrdiff_t)layout->bytes / 2;
     }
-    return strip;
+    return panel;
 }
 
-void outcome_add_page(const struct partial_attention *outcome, const struct attention_tile *queries, const uint8_t *page,
-                      size_t start, const uint8_t *next)
+void outcome_add_page(const struct partial_attention *outcome, const struct attention_tile *queries,
+                      const uint8_t *page, size_t start, const uint8_t *next)
 {
     const struct geometry *geometry = queries->geometry;
     const struct page_layout *layout = &geometry->page;
@@ -138,22 +139,22 @@ void outcome_add_page(const struct partial_attention *outcome, const struct atte
     const void *weights[MOST_QUERIES];
     for (size_t i = 0; i < count; i++)
         weights[i] = scores[i];
-    struct strip keys = strip_at(layout, page, 0, layout->width, next);
+    struct panel keys = panel_at(layout, page, 0, layout->width, next);
     memset(scores, 0, count * sizeof *scores);
     geometry->kernels->multiply[geometry->form](&keys, queries->lines, count, scores[0]);
     weigh_scores(outcome, queries, start, scores);
-    if (!layout->value_width) {
-        keys.columns = geometry->value_width;
+    if (!layout->value_dim) {
+        keys.columns = geometry->value_dim;
         geometry->kernels->multiply_transposed(&keys, weights, count, outcome->sums);
         return;
     }
-    for (size_t strip = 0; strip < outcome->strips; strip++) {
-        struct strip values =
-            strip_at(layout, page, layout->key_bytes + strip * layout->value_strip_bytes, seen, next);
+    for (size_t panel = 0; panel < outcome->panels; panel++) {
+        struct panel values =
+            panel_at(layout, page, layout->key_bytes + panel * layout->value_panel_bytes, seen, next);
         if (layout->scrambled)
-            add_quantised_values(geometry, &values, weights, count, sums_of(outcome, strip, 0));
+            add_quantised_values(geometry, &values, weights, count, sums_of(outcome, panel, 0));
         else
-            geometry->kernels->multiply[FORM_FLOATS](&values, weights, count, sums_of(outcome, strip, 0));
+            geometry->kernels->multiply[FORM_FLOATS](&values, weights, count, sums_of(outcome, panel, 0));
     }
 }
 
@@ -174,21 +175,21 @@ void outcome_merge(const struct geometry *geometry, const struct partial_attenti
         geometry->kernels->apply(OP_EXP, factors, PARTS, factors);
         a->largest = largest;
         blend(a->totals, b->totals, factors, PARTS);
-        for (size_t strip = 0; strip < outcome->strips; strip++)
-            blend(sums_of(outcome, strip, i), sums_of(later, strip, i), factors, STRIP);
+        for (size_t panel = 0; panel < outcome->panels; panel++)
+            blend(sums_of(outcome, panel, i), sums_of(later, panel, i), factors, PANEL);
     }
 }
 
 void outcome_write(const struct geometry *geometry, const struct partial_attention *outcome, size_t query,
                    const float *sink, float *out)
 {
-    size_t width = geometry->value_width;
+    size_t width = geometry->value_dim;
     float total = 0;
     for (size_t part = 0; part < PARTS; part++)
         total += outcome->softmaxes[query].totals[part];
     if (sink)
         total += expf(*sink - outcome->softmaxes[query].largest);
-    for (size_t first = 0; first < width; first += STRIP)
-        match_page(geometry, sums_of(outcome, first / STRIP, query), smaller(STRIP, width - first),
+    for (size_t first = 0; first < width; first += PANEL)
+        match_page(geometry, sums_of(outcome, first / PANEL, query), smaller(PANEL, width - first),
                    total == 0 ? 0 : 1 / total, out + first);
 }

@@ -1,4 +1,4 @@
-/* Queries of one shared head, as they meet its pages one at a time with a running softmax. */
+/* Queries of one KV head, as they meet its pages one at a time with a running softmax. */
 #pragma once
 
 #include "device/cpu/page.h"
@@ -10,7 +10,7 @@ enum { MOST_QUERIES = 48 };
 struct geometry {
     const struct kernels *kernels;
     float scale;
-    size_t value_width;
+    size_t value_dim;
     struct page_layout page;
     enum form form; /* in which queries and weights meet a page */
 };
@@ -35,8 +35,8 @@ void queries_add(struct attention_tile *queries, const float *query, struct visi
 
 /* What queries have made of some pages. */
 struct partial_attention {
-    size_t count, strips;
-    float *sums; /* [strips][count][STRIP] */
+    size_t count, panels;
+    float *sums; /* [panels][count][PANEL] */
     struct running_softmax *softmaxes;
 };
 
@@ -45,8 +45,8 @@ struct partial_attention outcome_at(const struct geometry *geometry, size_t coun
 void outcome_clear(const struct partial_attention *outcome);
 
 /* The page starts at position `start`. `next` is the one to fetch meanwhile. */
-void outcome_add_page(const struct partial_attention *outcome, const struct attention_tile *queries, const uint8_t *page,
-                      size_t start, const uint8_t *next);
+void outcome_add_page(const struct partial_attention *outcome, const struct attention_tile *queries,
+                      const uint8_t *page, size_t start, const uint8_t *next);
 
 /* A query that saw nothing in one of the two gets just the other's bits. */
 void outcome_merge(const struct geometry *geometry, const struct partial_attention *outcome,

@@ -1,6 +1,6 @@
 #include "device/cpu/dense.h"
 
-void dense_multiply(const struct kernels *kernels, struct strided_rows x, const float *strip, size_t depth,
+void dense_multiply(const struct kernels *kernels, struct strided_rows x, const float *panel, size_t depth,
                     float *sums)
 {
     const struct weight_layout layout = layout_of(&(struct format){.code = CODE_F32, .bits = 32});
@@ -9,19 +9,19 @@ void dense_multiply(const struct kernels *kernels, struct strided_rows x, const 
         count = smaller(MOST_KERNEL_TOKENS, x.count - first);
         for (size_t i = 0; i < count; i++)
             lines[i] = x.first + (first + i) * x.pitch;
-        kernels->multiply[FORM_FLOATS](&(struct strip){&layout, (const uint8_t *)strip, depth, .ahead = 0},
-                                       lines, count, sums + first * STRIP);
+        kernels->multiply[FORM_FLOATS](&(struct panel){&layout, (const uint8_t *)panel, depth, .ahead = 0},
+                                       lines, count, sums + first * PANEL);
     }
 }
 
-void dense_pack(struct strided_rows from, size_t width, float *strip)
+void dense_pack(struct strided_rows from, size_t width, float *panel)
 {
-    for (size_t i = 0; i < from.count; i++, strip += STRIP) {
-        if (width >= STRIP)
-            memcpy(strip, from.first + i * from.pitch, STRIP * sizeof *strip);
+    for (size_t i = 0; i < from.count; i++, panel += PANEL) {
+        if (width >= PANEL)
+            memcpy(panel, from.first + i * from.pitch, PANEL * sizeof *panel);
         else
-            memcpy(memset(strip, 0, STRIP * sizeof *strip), from.first + i * from.pitch,
-                   width * sizeof *strip);
+            memcpy(memset(panel, 0, PANEL * sizeof *panel), from.first + i * from.pitch,
+                   width * sizeof *panel);
     }
 }
 

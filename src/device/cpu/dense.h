@@ -1,4 +1,4 @@
-/* Products of plain floats, for operations on the way back, whose both sides are activations. */
+/* Products of plain floats, for operations on the backward pass, whose both sides are activations. */
 #pragma once
 
 #include "device/cpu/kernels.h"
@@ -9,12 +9,12 @@ struct strided_rows {
     size_t pitch, count;
 };
 
-/* Adds the products of each line's first `depth` items with a strip [depth][STRIP] to sums [lines][STRIP]. */
-void dense_multiply(const struct kernels *kernels, struct strided_rows x, const float *strip, size_t depth,
+/* Adds the products of each line's first `depth` items with a panel [depth][PANEL] to sums [lines][PANEL]. */
+void dense_multiply(const struct kernels *kernels, struct strided_rows x, const float *panel, size_t depth,
                     float *sums);
 
-/* Writes the first `width` items of each line, at most STRIP, as a strip [lines][STRIP] with zeros beside. */
-void dense_pack(struct strided_rows from, size_t width, float *strip);
+/* Writes the first `width` items of each line, at most PANEL, as a panel [lines][PANEL] with zeros beside. */
+void dense_pack(struct strided_rows from, size_t width, float *panel);
 
 /* Writes the first `width` items of each line as a column of [width][pitch]. It keeps all their bits. */
 void dense_transpose(struct strided_rows from, size_t width, float *to, size_t pitch);

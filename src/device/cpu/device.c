@@ -21,7 +21,7 @@ struct cpu_weight_table {
 struct cpu {
     struct device device;
     struct cpu_context machine;
-    struct cpu_weight_table *shelves;
+    struct cpu_weight_table *weight_tables;
     struct region scratch; /* for cpu_compute */
 };
 
@@ -42,9 +42,9 @@ static struct cpu_context machine_of(const struct device_traits *traits)
 static void free_cpu(struct device *device)
 {
     struct cpu *cpu = (struct cpu *)device;
-    for (struct cpu_weight_table *shelf; (shelf = cpu->shelves); free(shelf)) {
-        cpu->shelves = shelf->next;
-        region_unmap(&shelf->memory);
+    for (struct cpu_weight_table *weight_table; (weight_table = cpu->weight_tables); free(weight_table)) {
+        cpu->weight_tables = weight_table->next;
+        region_unmap(&weight_table->memory);
     }
     region_unmap(&cpu->scratch);
     pool_free(cpu->machine.pool);
@@ -53,10 +53,11 @@ static void free_cpu(struct device *device)
 
 static const struct matrix *find_matrix(const struct cpu *cpu, const struct weight *weight)
 {
-    for (const struct cpu_weight_table *shelf = cpu->shelves; shelf; shelf = shelf->next)
-        for (size_t i = 0; i < shelf->count; i++)
-            if (shelf->matrices[i].weight == weight)
-                return &shelf->matrices[i];
+    for (const struct cpu_weight_table *weight_table = cpu->weight_tables; weight_table;
+         weight_table = weight_table->next)
+        for (size_t i = 0; i < weight_table->count; i++)
+            if (weight_table->matrices[i].weight == weight)
+                return &weight_table->matrices[i];
     return NULL;
 }
 
@@ -68,32 +69,35 @@ static bool is_computed(const struct subgraph *part, const yoke_array *array)
 static bool load(struct device *device, const struct subgraph *part)
 {
     struct cpu *cpu = (struct cpu *)device;
-    struct cpu_weight_table *shelf = allocate(1, sizeof *shelf + part->count * sizeof *shelf->matrices);
-    if (!shelf)
+    struct cpu_weight_table *weight_table =
+        allocate(1, sizeof *weight_table + part->count * sizeof *weight_table->matrices);
+    if (!weight_table)
         return false;
-    shelf->next = cpu->shelves;
-    cpu->shelves = shelf;
+    weight_table->next = cpu->weight_tables;
+    cpu->weight_tables = weight_table;
     size_t size = 0;
     for (size_t i = 0; i < part->count; i++) {
         const yoke_array *array = part->arrays[i];
         if (is_computed(part, array) && array->weight && !find_matrix(cpu, array->weight))
-            size += matrix_describe(&shelf->matrices[shelf->count++], array->weight);
+            size += matrix_describe(&weight_table->matrices[weight_table->count++], array->weight);
     }
-    if (shelf->count == 0) {
-        cpu->shelves = shelf->next;
-        free(shelf);
+    if (weight_table->count == 0) {
+        cpu->weight_tables = weight_table->next;
+        free(weight_table);
         return true;
     }
-    return pool_map(cpu->machine.pool, &shelf->memory, size) &&
-           matrices_load(shelf->matrices, shelf->count, shelf->memory.data, cpu->machine.pool,
-                         cpu->machine.vigil);
+    return pool_map(cpu->machine.pool, &weight_table->memory, size) &&
+           matrices_load(weight_table->matrices, weight_table->count, weight_table->memory.data,
+                         cpu->machine.pool, cpu->machine.watchdog);
 }
 
 static bool refresh(struct device *device)
 {
     struct cpu *cpu = (struct cpu *)device;
-    for (struct cpu_weight_table *shelf = cpu->shelves; shelf; shelf = shelf->next)
-        if (!matrices_refresh(shelf->matrices, shelf->count, cpu->machine.pool, cpu->machine.vigil))
+    for (struct cpu_weight_table *weight_table = cpu->weight_tables; weight_table;
+         weight_table = weight_table->next)
+        if (!matrices_refresh(weight_table->matrices, weight_table->count, cpu->machine.pool,
+                              cpu->machine.watchdog))
             return false;
     return true;
 }
@@ -103,13 +107,15 @@ static struct roofline measure(struct device *device)
     const struct cpu *cpu = (const struct cpu *)device;
     struct region largest = {0};
     size_t bytes[FORMS] = {0};
-    for (const struct cpu_weight_table *shelf = cpu->shelves; shelf; shelf = shelf->next) {
-        largest = shelf->memory.size > largest.size ? shelf->memory : largest;
-        for (const struct matrix *matrix = shelf->matrices; matrix < shelf->matrices + shelf->count; matrix++)
-            bytes[form_for(&matrix->layout.format)] += matrix->strips * matrix->strip_bytes;
+    for (const struct cpu_weight_table *weight_table = cpu->weight_tables; weight_table;
+         weight_table = weight_table->next) {
+        largest = weight_table->memory.size > largest.size ? weight_table->memory : largest;
+        for (const struct matrix *matrix = weight_table->matrices;
+             matrix < weight_table->matrices + weight_table->count; matrix++)
+            bytes[form_for(&matrix->layout.format)] += matrix->panels * matrix->panel_bytes;
     }
     enum form form = bytes[FORM_ROUNDED] > bytes[FORM_BLOCKS] ? FORM_ROUNDED : FORM_BLOCKS;
-    return measure_limits(&cpu->machine, &largest, cpu->machine.precise ? FORM_FLOATS : form);
+    return measure_roofline(&cpu->machine, &largest, cpu->machine.precise ? FORM_FLOATS : form);
 }
 
 struct program_survey {
@@ -158,7 +164,7 @@ static bool compute_once(const struct cpu_context *machine, const struct instruc
     const yoke_array *array = instruction->array;
     if (array->operation == OP_VECTOR)
         return vector_read(array->vector, instruction->out);
-    if (array->operation == OP_NUMBERS)
+    if (array->operation == OP_CONSTANT)
         memcpy(instruction->out, array->numbers, shape_items(&array->shape) * sizeof(float));
     else
         run_instruction(machine, instruction, NULL);
@@ -202,11 +208,11 @@ bool cpu_compute(struct device *device, const struct lone_operation *operation)
     struct needs needs = needs_of(&machine, array, operation->rows);
     if (array->operation == OP_ATTENTION)
         needs.cache = needs_of(&machine, array->inputs[ATTENTION_CACHE], operation->rows).cache;
-    size_t runs = operation->rows / operation->length, each = divide_up(operation->length, PAGE_TOKENS);
-    size_t cache = round_up(needs.cache * (array->operation == OP_ATTENTION ? runs * each : 1), LINE),
+    size_t chunks = operation->rows / operation->length, each = divide_up(operation->length, PAGE_TOKENS);
+    size_t cache = round_up(needs.cache * (array->operation == OP_ATTENTION ? chunks * each : 1), LINE),
            shared = round_up(needs.shared, LINE), own = round_up(needs.own, LINE);
     size_t lists = cache + shared + own * machine.threads,
-           size = lists + runs * (sizeof(struct seq_chunk) + each * sizeof(uint32_t));
+           size = lists + chunks * (sizeof(struct seq_chunk) + each * sizeof(uint32_t));
     if (size > cpu->scratch.size) {
         region_unmap(&cpu->scratch);
         if (!region_map(&cpu->scratch, size, false))
@@ -214,13 +220,14 @@ bool cpu_compute(struct device *device, const struct lone_operation *operation)
     }
     instruction.cache = memset(cpu->scratch.data, 0, cache);
     instruction.cache_stride = needs.cache;
-    struct seq_chunk *run = (struct seq_chunk *)(instruction.cache + lists);
-    uint32_t *pages = (uint32_t *)(run + runs);
-    for (size_t i = 0; i < runs * each; i++)
+    struct seq_chunk *chunk = (struct seq_chunk *)(instruction.cache + lists);
+    uint32_t *pages = (uint32_t *)(chunk + chunks);
+    for (size_t i = 0; i < chunks * each; i++)
         pages[i] = (uint32_t)i;
-    for (size_t i = 0; i < runs; i++, pages += each)
-        run[i] = (struct seq_chunk){.count = operation->length, .tables = {{0, each, pages}, {0, each, pages}}};
-    machine.step = &(struct step){operation->rows, NULL, runs, run};
+    for (size_t i = 0; i < chunks; i++, pages += each)
+        chunk[i] =
+            (struct seq_chunk){.count = operation->length, .tables = {{0, each, pages}, {0, each, pages}}};
+    machine.step = &(struct step){operation->rows, NULL, chunks, chunk};
     machine.shared = instruction.cache + cache;
     machine.own = machine.shared + shared;
     machine.own_bytes = own;
@@ -228,9 +235,9 @@ bool cpu_compute(struct device *device, const struct lone_operation *operation)
     return true;
 }
 
-static struct instruction *find_instruction(struct cpu_program *listing, const yoke_array *array)
+static struct instruction *find_instruction(struct cpu_program *cpu_program, const yoke_array *array)
 {
-    struct instruction *instruction = listing->instructions;
+    struct instruction *instruction = cpu_program->instructions;
     while (instruction->array != array)
         instruction++;
     return instruction;
@@ -238,11 +245,11 @@ static struct instruction *find_instruction(struct cpu_program *listing, const y
 
 /* Attention stores the keys and values itself if it follows at once and reads all heads. It always does so
  * for a transient cache, which is in its scratch. */
-static void attach_cache(struct cpu_program *listing, struct instruction *attention)
+static void attach_cache(struct cpu_program *cpu_program, struct instruction *attention)
 {
     const yoke_array *cache = attention->array->inputs[ATTENTION_CACHE];
-    struct instruction *writer = find_instruction(listing, cache);
-    bool follows = writer == &listing->instructions[listing->count - 1];
+    struct instruction *writer = find_instruction(cpu_program, cache);
+    bool follows = writer == &cpu_program->instructions[cpu_program->count - 1];
     attention->cache = writer->cache;
     attention->cache_stride = writer->cache_stride;
     if (cache->kv_cache.transient ||
@@ -253,23 +260,23 @@ static void attach_cache(struct cpu_program *listing, struct instruction *attent
 }
 
 /* Returns the instruction that the new one runs with, which may be itself. */
-static struct instruction *append(struct cpu_program *listing, struct instruction *eldest,
+static struct instruction *append(struct cpu_program *cpu_program, struct instruction *fused_leader,
                                   struct instruction instruction)
 {
-    bool in_chain = eldest && is_rowwise(eldest->array);
-    struct instruction *added = &listing->instructions[listing->count++];
+    bool in_chain = fused_leader && is_rowwise(fused_leader->array);
+    struct instruction *added = &cpu_program->instructions[cpu_program->count++];
     *added = instruction;
     added->prepared = in_chain && added->form != FORM_FLOATS;
-    if (in_chain ? !is_rowwise(added->array) : !eldest || !matmuls_are_siblings(eldest, added))
+    if (in_chain ? !is_rowwise(added->array) : !fused_leader || !matmuls_are_siblings(fused_leader, added))
         return added;
-    eldest->siblings++;
-    return eldest;
+    fused_leader->siblings++;
+    return fused_leader;
 }
 
-static void link_matmuls(struct cpu_program *listing)
+static void link_matmuls(struct cpu_program *cpu_program)
 {
-    struct instruction *earlier = NULL, *end = listing->instructions + listing->count;
-    for (struct instruction *next = listing->instructions; next < end; next += 1 + next->siblings) {
+    struct instruction *earlier = NULL, *end = cpu_program->instructions + cpu_program->count;
+    for (struct instruction *next = cpu_program->instructions; next < end; next += 1 + next->siblings) {
         if (next->array->operation != OP_MATMUL)
             continue;
         if (earlier)
@@ -279,18 +286,18 @@ static void link_matmuls(struct cpu_program *listing)
 }
 
 /* A page holds all layers, and so does a slot. So each kind of cache fills from its start, in huge pages. */
-static bool assemble(struct cpu_program *listing, const struct cpu *cpu, const struct subgraph *part,
+static bool assemble(struct cpu_program *cpu_program, const struct cpu *cpu, const struct subgraph *part,
                      const struct capacity *capacity, struct program_survey *survey, uint8_t *cache)
 {
     const size_t *offsets = survey->placement.offsets;
-    float *floats = listing->scratch.data;
-    struct footprint starts = {.page[REACH_WINDOW] =
-                                   survey->footprint.page[REACH_ALL] * capacity->pages[REACH_ALL]};
-    starts.slot =
-        starts.page[REACH_WINDOW] + survey->footprint.page[REACH_WINDOW] * capacity->pages[REACH_WINDOW];
-    struct instruction *eldest = NULL;
-    listing->program.input = part->input ? floats + offsets[part->input->index] : NULL;
-    listing->program.output = floats + offsets[part->output->index];
+    float *floats = cpu_program->scratch.data;
+    struct footprint starts = {.page[CACHE_GROUP_WINDOW] = survey->footprint.page[CACHE_GROUP_FULL] *
+                                                           capacity->pages[CACHE_GROUP_FULL]};
+    starts.slot = starts.page[CACHE_GROUP_WINDOW] +
+                  survey->footprint.page[CACHE_GROUP_WINDOW] * capacity->pages[CACHE_GROUP_WINDOW];
+    struct instruction *fused_leader = NULL;
+    cpu_program->program.input = part->input ? floats + offsets[part->input->index] : NULL;
+    cpu_program->program.output = floats + offsets[part->output->index];
     for (size_t i = 0; i < part->count; i++) {
         const yoke_array *array = part->arrays[i];
         if (!is_computed(part, array))
@@ -308,77 +315,81 @@ static bool assemble(struct cpu_program *listing, const struct cpu *cpu, const s
         if (array->operation == OP_KV_WRITE)
             memcpy(instruction.written, instruction.inputs, sizeof instruction.written);
         if (array->operation == OP_ATTENTION)
-            attach_cache(listing, &instruction);
+            attach_cache(cpu_program, &instruction);
         *cache_share(&starts, array) += needs_of(&cpu->machine, array, capacity->rows).cache;
         if (shape_varies(&array->shape))
-            eldest = append(listing, eldest, instruction);
-        else if (!compute_once(&listing->machine, &instruction))
+            fused_leader = append(cpu_program, fused_leader, instruction);
+        else if (!compute_once(&cpu_program->machine, &instruction))
             return false;
     }
-    link_matmuls(listing);
+    link_matmuls(cpu_program);
     return true;
 }
 
 static void free_program(struct host_program *program)
 {
-    struct cpu_program *listing = (struct cpu_program *)program;
-    region_unmap(&listing->scratch);
-    region_unmap(&listing->cache);
-    free(listing);
+    struct cpu_program *cpu_program = (struct cpu_program *)program;
+    region_unmap(&cpu_program->scratch);
+    region_unmap(&cpu_program->cache);
+    free(cpu_program);
 }
 
 static struct host_program *create_program(struct device *device, const struct subgraph *part,
                                            const struct capacity *capacity, const struct host_program *twin)
 {
     const struct cpu *cpu = (struct cpu *)device;
-    struct cpu_program *listing = allocate(1, sizeof *listing + part->count * sizeof *listing->instructions);
-    if (!listing)
+    struct cpu_program *cpu_program =
+        allocate(1, sizeof *cpu_program + part->count * sizeof *cpu_program->instructions);
+    if (!cpu_program)
         return NULL;
     struct program_survey survey;
     bool ok = survey_part(&cpu->machine, part, capacity->rows, &survey) &&
-              region_map(&listing->scratch, survey.footprint.scratch, false) &&
-              (twin || region_map(&listing->cache, cache_bytes(&survey.footprint, capacity), false));
+              region_map(&cpu_program->scratch, survey.footprint.scratch, false) &&
+              (twin || region_map(&cpu_program->cache, cache_bytes(&survey.footprint, capacity), false));
     if (ok) {
-        listing->program.calls = device->calls->host_programs;
-        listing->machine = cpu->machine;
-        listing->machine.shared = (uint8_t *)listing->scratch.data + survey.placement.size * sizeof(float);
-        listing->machine.own = listing->machine.shared + survey.shared;
-        listing->machine.own_bytes = survey.own;
-        ok = assemble(listing, cpu, part, capacity, &survey,
-                      (twin ? (const struct cpu_program *)twin : listing)->cache.data);
+        cpu_program->program.calls = device->calls->host_programs;
+        cpu_program->machine = cpu->machine;
+        cpu_program->machine.shared =
+            (uint8_t *)cpu_program->scratch.data + survey.placement.size * sizeof(float);
+        cpu_program->machine.own = cpu_program->machine.shared + survey.shared;
+        cpu_program->machine.own_bytes = survey.own;
+        ok = assemble(cpu_program, cpu, part, capacity, &survey,
+                      (twin ? (const struct cpu_program *)twin : cpu_program)->cache.data);
     }
     free(survey.placement.offsets);
     if (!ok)
-        free_program(&listing->program);
-    return ok ? &listing->program : NULL;
+        free_program(&cpu_program->program);
+    return ok ? &cpu_program->program : NULL;
 }
 
-static bool move_cache(struct host_program *program, const yoke_array *array, const struct seq_chunk *run,
+static bool move_cache(struct host_program *program, const yoke_array *array, const struct seq_chunk *chunk,
                        void *records, bool inwards)
 {
-    struct cpu_program *listing = (struct cpu_program *)program;
-    const struct instruction *instruction = find_instruction(listing, array);
+    struct cpu_program *cpu_program = (struct cpu_program *)program;
+    const struct instruction *instruction = find_instruction(cpu_program, array);
     if (array->operation == OP_KV_WRITE)
-        move_attention_cache(&listing->machine, instruction, run, records, inwards);
+        move_attention_cache(&cpu_program->machine, instruction, chunk, records, inwards);
     else
-        move_recurrent_cache(instruction, run, records, inwards);
+        move_recurrent_cache(instruction, chunk, records, inwards);
     return true;
 }
 
 static bool start(struct host_program *program, const struct step *step)
 {
-    struct cpu_program *listing = (struct cpu_program *)program;
-    listing->machine.step = step;
-    listing->next = 0;
+    struct cpu_program *cpu_program = (struct cpu_program *)program;
+    cpu_program->machine.step = step;
+    cpu_program->next = 0;
     return true;
 }
 
-static struct pending_collective begin_exchange(const struct cpu_context *machine, const struct instruction *instruction)
+static struct pending_collective begin_exchange(const struct cpu_context *machine,
+                                                const struct instruction *instruction)
 {
     const yoke_array *array = instruction->array;
     size_t rows = machine->step->rows;
     float *own;
-    struct pending_collective exchange = exchange_begin(array, rows, (float *)machine->shared, instruction->out, &own);
+    struct pending_collective exchange =
+        exchange_begin(array, rows, (float *)machine->shared, instruction->out, &own);
     if (instruction->inputs[0] && instruction->inputs[0] != own)
         memcpy(own, instruction->inputs[0], rows * shape_items(&array->inputs[0]->shape) * sizeof *own);
     return exchange;
@@ -386,15 +397,15 @@ static struct pending_collective begin_exchange(const struct cpu_context *machin
 
 static bool advance(struct host_program *program, struct pending_collective *exchange)
 {
-    struct cpu_program *listing = (struct cpu_program *)program;
-    const struct cpu_context *machine = &listing->machine;
-    if (listing->next > 0) {
-        const struct instruction *last = &listing->instructions[listing->next - 1];
+    struct cpu_program *cpu_program = (struct cpu_program *)program;
+    const struct cpu_context *machine = &cpu_program->machine;
+    if (cpu_program->next > 0) {
+        const struct instruction *last = &cpu_program->instructions[cpu_program->next - 1];
         exchange_end(last->array, machine->step->rows, (float *)machine->shared, last->out);
     }
-    while (listing->next < listing->count) {
-        const struct instruction *instruction = &listing->instructions[listing->next];
-        listing->next += 1 + instruction->siblings;
+    while (cpu_program->next < cpu_program->count) {
+        const struct instruction *instruction = &cpu_program->instructions[cpu_program->next];
+        cpu_program->next += 1 + instruction->siblings;
         if (is_exchange(instruction->array)) {
             *exchange = begin_exchange(machine, instruction);
             return true;
@@ -403,31 +414,32 @@ static bool advance(struct host_program *program, struct pending_collective *exc
             continue;
         double began = program->observer ? clock_now() : 0;
         run_instruction(machine, instruction,
-                        listing->next < listing->count ? &listing->instructions[listing->next] : NULL);
-        vigil_advance(machine->vigil);
+                        cpu_program->next < cpu_program->count ? &cpu_program->instructions[cpu_program->next]
+                                                               : NULL);
+        watchdog_advance(machine->watchdog);
         if (program->observer)
             program->observer(program->context, &(struct program_event){EVENT_OPERATION, instruction->array,
                                                                         NULL, began, clock_now()});
     }
-    listing->next = 0;
+    cpu_program->next = 0;
     return true;
 }
 
 struct device *cpu_create(const struct device_settings *settings, const struct device_traits *traits)
 {
-    static const struct host_program_calls programs = {create_program, free_program, start, advance,
-                                                       move_cache};
-    static const struct device_calls calls = {free_cpu, load, &HOST_QUEUE_CALLS, measure,
-                                              refresh,  NULL, &programs};
+    static const struct host_program_backend programs = {create_program, free_program, start, advance,
+                                                         move_cache};
+    static const struct device_backend calls = {free_cpu, load,     &HOST_QUEUE_BACKEND, measure, refresh,
+                                                NULL,     &programs};
     struct cpu_context machine = machine_of(traits);
     machine.kernels = kernels_choose();
-    machine.vigil = settings->vigil;
+    machine.watchdog = settings->watchdog;
     struct cpu *cpu = machine.kernels ? allocate(1, sizeof *cpu) : NULL;
-    if (!cpu || !(machine.pool = pool_create_seated(settings->threads, settings->seating))) {
+    if (!cpu || !(machine.pool = pool_create_pinned(settings->threads, settings->affinity))) {
         free(cpu);
         return NULL;
     }
-    *cpu = (struct cpu){{&calls, .facts.traits = *traits}, .machine = machine};
-    snprintf(cpu->device.facts.name, sizeof cpu->device.facts.name, "cpu, %s", machine.kernels->name);
+    *cpu = (struct cpu){{&calls, .info.traits = *traits}, .machine = machine};
+    snprintf(cpu->device.info.name, sizeof cpu->device.info.name, "cpu, %s", machine.kernels->name);
     return &cpu->device;
 }

@@ -10,18 +10,18 @@ struct needs needs_of(const struct cpu_context *machine, const yoke_array *array
     case OP_KV_WRITE:
     case OP_ATTENTION:
         return attention_needs(machine, array, rows);
-    case OP_CONVOLVE:
+    case OP_CAUSAL_CONV1D:
     case OP_DELTA_RULE:
         return recurrent_needs(array);
-    case OP_ATTENTION_BACK:
+    case OP_ATTENTION_BACKWARD:
         return attention_back_needs(array, rows);
-    case OP_CONVOLVE_BACK:
-    case OP_DELTA_RULE_BACK:
+    case OP_CONV1D_BACKWARD:
+    case OP_DELTA_RULE_BACKWARD:
         return recurrent_back_needs(array, rows);
     case OP_ACCUMULATE:
         return accumulate_needs(array, rows);
-    case OP_TURN:
-    case OP_ALL_SUM:
+    case OP_GRAD_INPUT:
+    case OP_ALL_REDUCE:
     case OP_ALL_GATHER:
         return (struct needs){.shared = exchange_scratch_bytes(array, rows)};
     case ANY_ROWWISE:
@@ -42,15 +42,15 @@ void run_instruction(const struct cpu_context *machine, const struct instruction
     case OP_ATTENTION:
         run_attention(machine, instruction);
         break;
-    case OP_CONVOLVE:
+    case OP_CAUSAL_CONV1D:
     case OP_DELTA_RULE:
         run_recurrent(machine, instruction);
         break;
-    case OP_ATTENTION_BACK:
+    case OP_ATTENTION_BACKWARD:
         run_attention_back(machine, instruction);
         break;
-    case OP_CONVOLVE_BACK:
-    case OP_DELTA_RULE_BACK:
+    case OP_CONV1D_BACKWARD:
+    case OP_DELTA_RULE_BACKWARD:
         run_recurrent_back(machine, instruction);
         break;
     case OP_ACCUMULATE:
@@ -61,7 +61,7 @@ void run_instruction(const struct cpu_context *machine, const struct instruction
         break;
     case ANY_FIXED: /* cpu_compute and the host do these */
     case ANY_COLLECTIVE:
-    case OP_TURN:
+    case OP_GRAD_INPUT:
         break;
     }
 }

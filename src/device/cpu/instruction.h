@@ -26,7 +26,7 @@ struct instruction {
 struct cpu_context {
     const struct kernels *kernels;
     struct pool *pool;
-    struct vigil *vigil;
+    struct watchdog *watchdog;
     size_t threads;
     bool precise;
     size_t cache_bits; /* of keys and values */
@@ -62,13 +62,13 @@ static inline const int32_t *indices_of(const struct instruction *instruction, s
     return (const int32_t *)instruction->inputs[input];
 }
 
-/* The run of a step that has this number, and its first row. */
+/* The chunk of a step that has this number, and its first row. */
 static inline const struct seq_chunk *run_at(const struct step *step, size_t index, size_t *row)
 {
     *row = 0;
     for (size_t i = 0; i < index; i++)
-        *row += step->runs[i].count;
-    return &step->runs[index];
+        *row += step->chunks[i].count;
+    return &step->chunks[index];
 }
 
 /* These two go to the right one of those below. `next` is the instruction after its siblings, or NULL. */
@@ -94,12 +94,12 @@ void run_matmul(const struct cpu_context *machine, const struct instruction *ins
 struct needs attention_needs(const struct cpu_context *machine, const yoke_array *array, size_t rows);
 void run_attention(const struct cpu_context *machine, const struct instruction *instruction);
 void move_attention_cache(const struct cpu_context *machine, const struct instruction *instruction,
-                          const struct seq_chunk *run, uint8_t *records, bool inwards);
+                          const struct seq_chunk *chunk, uint8_t *records, bool inwards);
 
 struct needs recurrent_needs(const yoke_array *array);
 void run_recurrent(const struct cpu_context *machine, const struct instruction *instruction);
-void move_recurrent_cache(const struct instruction *instruction, const struct seq_chunk *run, uint8_t *records,
-                          bool inwards);
+void move_recurrent_cache(const struct instruction *instruction, const struct seq_chunk *chunk,
+                          uint8_t *records, bool inwards);
 
 /* One of ANY_FIXED. It fails for a bad index. */
 bool run_fixed(const struct cpu_context *machine, const struct instruction *instruction);
@@ -117,4 +117,5 @@ struct needs accumulate_needs(const yoke_array *array, size_t rows);
 void run_accumulate(const struct cpu_context *machine, const struct instruction *instruction);
 
 /* `form` is the one that quantised weights meet. */
-struct roofline measure_limits(const struct cpu_context *machine, const struct region *memory, enum form form);
+struct roofline measure_roofline(const struct cpu_context *machine, const struct region *memory,
+                                 enum form form);

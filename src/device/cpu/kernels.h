@@ -1,5 +1,6 @@
-/* The CPU's inner loops. They are written once, in body/, over a few vector operations that each instruction
- * set supplies. All sets give the same bits, and a token's result does not depend on its neighbours. */
+/* The CPU's inner loops. They are written once, in kernels/, over a few vector operations that each
+ * instruction set supplies. All sets give the same bits, and a token's result does not depend on its
+ * neighbours. */
 #pragma once
 
 #include "device/cpu/layout.h"
@@ -13,10 +14,10 @@ struct running_softmax {
     float largest, totals[PARTS];
 };
 
-/* While kernels read a strip, they ask for the memory that is `ahead` bytes further on. Some processors
+/* While kernels read a panel, they ask for the memory that is `ahead` bytes further on. Some processors
  * bring two streams sooner than one. So for floats without scales, `apart` may put half of that amount so
  * many bytes further again. */
-struct strip {
+struct panel {
     const struct weight_layout *layout;
     const uint8_t *data;
     size_t columns;
@@ -26,8 +27,8 @@ struct strip {
 /* Far enough to cover memory's latency, and to cross pages, which hardware prefetchers do not. */
 enum { USUALLY_AHEAD = 8192 };
 
-/* Adds a strip's products with each token's line, without the factors, to sums [tokens][STRIP]. */
-typedef void multiplier(const struct strip *strip, const void *const *x, size_t tokens, float *sums);
+/* Adds a panel's products with each token's line, without the factors, to sums [tokens][PANEL]. */
+typedef void multiplier(const struct panel *panel, const void *const *x, size_t tokens, float *sums);
 
 struct kernels {
     const char *name;
@@ -38,22 +39,22 @@ struct kernels {
     /* Gives a line of floats another form, in form_bytes. */
     void (*prepare[FORMS])(const float *x, size_t count, void *line);
 
-    /* Any codes. x is [tokens] of STRIP floats, and sums [columns / STRIP, rounded up][tokens][STRIP]. */
+    /* Any codes. x is [tokens] of PANEL floats, and sums [columns / PANEL, rounded up][tokens][PANEL]. */
     multiplier *multiply_transposed;
 
     /* Multiplies each token's first `count` sums by their rows' factors. */
     void (*finish)(const float *sums, const float *factors, size_t count, size_t tokens, float *const *out);
 
-    /* The values of the block that starts at `column`, without factors, as [BLOCK][STRIP]. */
-    void (*expand)(const struct weight_layout *layout, const uint8_t *strip, size_t column, float *values);
+    /* The values of the block that starts at `column`, without factors, as [BLOCK][PANEL]. */
+    void (*expand)(const struct weight_layout *layout, const uint8_t *panel, size_t column, float *values);
 
     /* To F16. What does not fit, NaN included, becomes the largest finite value. */
     void (*narrow)(const float *x, size_t count, uint16_t *halves);
 
-    /* Turns STRIP scores into weights. Returns the factor for what was summed with earlier weights. */
+    /* Turns PANEL scores into weights. Returns the factor for what was summed with earlier weights. */
     float (*weigh)(float *scores, struct running_softmax *softmax);
 
-    /* One token of the delta rule on STRIP columns of a state [count][STRIP]. `values` become the result. */
+    /* One token of the delta rule on PANEL columns of a state [count][PANEL]. `values` become the result. */
     void (*delta_rule)(float *state, size_t count, const float *q, const float *k, float decay, float beta,
                        float *values);
 
@@ -69,7 +70,7 @@ struct kernels {
     void (*rms_norm)(const float *x, const float *gain, float epsilon, size_t count, float *out);
     void (*softmax)(const float *x, size_t count, float *out);
     void (*rotate)(float *x, const float *cosines, const float *sines, size_t pairs, bool adjacent);
-    /* Hadamard's transform, without its factor, of each `group` items. That is a power of two up to STRIP. */
+    /* Hadamard's transform, without its factor, of each `group` items. That is a power of two up to PANEL. */
     void (*scramble)(float *x, size_t count, size_t group);
 
     /* Reads a multiple of 256 bytes, in 1 or 4 streams. */

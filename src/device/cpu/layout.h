@@ -1,22 +1,22 @@
 /* How the CPU holds a matrix.
  *
- * A strip is 64 rows, and a vector's lanes are neighbouring rows. So no sum ever crosses lanes, every
- * instruction set adds in the same order, and a strip is read as one stream. It is a run of segments:
+ * A panel is 64 rows, and a vector's lanes are neighbouring rows. So no sum ever crosses lanes, every
+ * instruction set adds in the same order, and a panel is read as one stream. It is a chunk of segments:
  *
- *     scales   [groups in the segment][64], or one line for the strip if its rows share them
+ *     scales   [groups in the segment][64], or one line for the panel if its rows share them
  *     offsets  the same
  *     blocks   of 32 columns each
  *
  * A block of F32 or F16 is [32][64]. One of BF16 or E4M3 is [16][64] pairs of neighbouring columns, with the
- * first in the high half, as dot products of BF16 want. A block of other codes is `bits` words of [64] 32
- * bits. The four bytes of a word belong to four neighbouring columns, a quad, as integer dot products want.
+ * first in the high half, as dot matmuls of BF16 want. A block of other codes is `bits` words of [64] 32
+ * bits. The four bytes of a word belong to four neighbouring columns, a quad, as integer dot matmuls want.
  * Codes are cut into planes of 8, 4, 2 and 1 bits, low bits first, and a plane of w bits packs 8 / w quads
  * into each word. */
 #pragma once
 
 #include "weights/format.h"
 
-enum { STRIP = BATCH_ROWS, BLOCK = 32, HALF = BLOCK / 2, QUADS = BLOCK / 4, LINE = 64 };
+enum { PANEL = BATCH_ROWS, BLOCK = 32, HALF = BLOCK / 2, QUADS = BLOCK / 4, LINE = 64 };
 
 struct weight_layout {
     struct format format;
@@ -27,15 +27,15 @@ struct weight_layout {
 static inline struct weight_layout layout_of(const struct format *format)
 {
     struct weight_layout layout = {.format = *format, .span = larger(format->group, BLOCK)};
-    size_t scales = format_scale_bytes(format, layout.span) * STRIP;
+    size_t scales = format_scale_bytes(format, layout.span) * PANEL;
     layout.scale_bytes = format->shared_scales ? LINE : scales;
-    layout.head_bytes = layout.scale_bytes + format_offset_bytes(format, layout.span) * STRIP;
-    layout.block_bytes = BLOCK * STRIP * format->bits / 8;
+    layout.head_bytes = layout.scale_bytes + format_offset_bytes(format, layout.span) * PANEL;
+    layout.block_bytes = BLOCK * PANEL * format->bits / 8;
     layout.segment_bytes = layout.head_bytes + layout.span / BLOCK * layout.block_bytes;
     return layout;
 }
 
-static inline size_t strip_bytes(const struct weight_layout *layout, size_t columns)
+static inline size_t panel_bytes(const struct weight_layout *layout, size_t columns)
 {
     return divide_up(columns, layout->span) * layout->segment_bytes;
 }
@@ -79,7 +79,7 @@ static inline void transpose_square(const float *from, size_t from_pitch, float 
         memcpy(to + i * to_pitch, &out[i], sizeof *out);
 }
 
-/* How a product takes a line of activations. */
+/* How a matmul takes a line of activations. */
 enum form {
     FORM_FLOATS,
     FORM_ROUNDED, /* to BF16: as floats, padded to an even count, and then again in pairs */
@@ -108,7 +108,7 @@ static inline bool has_paired_codes(const struct format *format)
     return format->code == CODE_BF16 || format->code == CODE_E4M3;
 }
 
-/* The fastest form that is still far finer than these codes. So only E4M3 meets dot products of BF16: against
+/* The fastest form that is still far finer than these codes. So only E4M3 meets dot matmuls of BF16: against
  * weights in BF16, rounded activations would add as much error again. */
 static inline enum form form_for(const struct format *format)
 {
@@ -119,10 +119,10 @@ static inline enum form form_for(const struct format *format)
  */
 static inline size_t form_bytes(enum form form, size_t count)
 {
-    size_t size =
-        form == FORM_BLOCKS ? divide_up(count, BLOCK) * sizeof(struct activation_block) : 6 * round_up(count, 2);
+    size_t size = form == FORM_BLOCKS ? divide_up(count, BLOCK) * sizeof(struct activation_block)
+                                      : 6 * round_up(count, 2);
     return form == FORM_FLOATS ? 0 : round_up(size, LINE) | LINE;
 }
 
-/* Added to doubled E2M1 values, since dot-product instructions want one side unsigned. */
+/* Added to doubled E2M1 values, since dot-matmul instructions want one side unsigned. */
 enum { E2M1_LIFT = 12 };

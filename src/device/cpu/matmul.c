@@ -1,5 +1,5 @@
 /* Products with one matrix, with one for each head, or with chosen experts. They are the same work: lines are
- * sorted by matrix and cut into batches, and threads share the products of batches with strips. */
+ * sorted by matrix and cut into batches, and threads share the matmuls of batches with panels. */
 #include <stdalign.h>
 
 #include "device/cpu/instruction.h"
@@ -13,7 +13,7 @@ struct row_batch {
 struct matmul_job {
     const struct cpu_context *machine;
     const struct instruction *instructions; /* the siblings */
-    size_t strips;                          /* of all of them */
+    size_t panels;                          /* of all of them */
     size_t width, repeats;                  /* of the input's lines */
     const uint8_t *input;                   /* in its form */
     size_t line_bytes;
@@ -44,7 +44,7 @@ struct needs matmul_needs(const struct cpu_context *machine, const yoke_array *a
                   (lines + matrices) * sizeof(uint32_t) +
                   (matrices + lines / MOST_KERNEL_TOKENS) * sizeof(struct row_batch),
         .own = array->transposed
-                   ? MOST_KERNEL_TOKENS * round_up(array->weight->columns, STRIP) * sizeof(float)
+                   ? MOST_KERNEL_TOKENS * round_up(array->weight->columns, PANEL) * sizeof(float)
                    : 0,
     };
 }
@@ -119,77 +119,78 @@ static const void *input_line(const struct matmul_job *product, size_t place)
     return product->input + product->order[place] / (uint32_t)product->repeats * product->line_bytes;
 }
 
-static struct strip strip_of(const struct matrix *matrix, size_t index)
+static struct panel panel_of(const struct matrix *matrix, size_t index)
 {
-    return (struct strip){&matrix->layout, matrix->data + index * matrix->strip_bytes,
+    return (struct panel){&matrix->layout, matrix->data + index * matrix->panel_bytes,
                           matrix->weight->columns, .ahead = USUALLY_AHEAD};
 }
 
-/* `strip` counts through all the siblings. */
-static void multiply_strip(const struct matmul_job *product, const struct row_batch *batch, size_t strip)
+/* `panel` counts through all the siblings. */
+static void multiply_panel(const struct matmul_job *product, const struct row_batch *batch, size_t panel)
 {
     const struct kernels *kernels = product->machine->kernels;
     const struct instruction *instruction = product->instructions;
-    for (; strip >= instruction->matrix->strips; instruction++)
-        strip -= instruction->matrix->strips;
+    for (; panel >= instruction->matrix->panels; instruction++)
+        panel -= instruction->matrix->panels;
     const struct matrix *matrix = instruction->matrix;
-    size_t rows = matrix->weight->rows, index = batch->matrix * matrix->strips + strip;
-    const float *factors = matrix->factors + index * STRIP;
-    alignas(LINE) float sums[MOST_KERNEL_TOKENS * STRIP];
+    size_t rows = matrix->weight->rows, index = batch->matrix * matrix->panels + panel;
+    const float *factors = matrix->factors + index * PANEL;
+    alignas(LINE) float sums[MOST_KERNEL_TOKENS * PANEL];
     const void *x[MOST_KERNEL_TOKENS];
     float *out[MOST_KERNEL_TOKENS];
-    for (size_t row = 0; row < STRIP; row += LINE / sizeof *factors)
+    for (size_t row = 0; row < PANEL; row += LINE / sizeof *factors)
         __builtin_prefetch(factors + row);
     for (size_t i = 0; i < batch->count; i++) {
         x[i] = input_line(product, batch->first + i);
-        out[i] = instruction->out + product->order[batch->first + i] * rows + strip * STRIP;
+        out[i] = instruction->out + product->order[batch->first + i] * rows + panel * PANEL;
     }
-    memset(sums, 0, batch->count * STRIP * sizeof *sums);
-    struct strip codes = strip_of(matrix, index);
+    memset(sums, 0, batch->count * PANEL * sizeof *sums);
+    struct panel codes = panel_of(matrix, index);
     kernels->multiply[instruction->form](&codes, x, batch->count, sums);
-    kernels->finish(sums, factors, smaller(STRIP, rows - strip * STRIP), batch->count, out);
-    if (strip % 16 == 0 && batch->count == MOST_KERNEL_TOKENS) /* as in attention */
-        vigil_advance(product->machine->vigil);
+    kernels->finish(sums, factors, smaller(PANEL, rows - panel * PANEL), batch->count, out);
+    if (panel % 16 == 0 && batch->count == MOST_KERNEL_TOKENS) /* as in attention */
+        watchdog_advance(product->machine->watchdog);
 }
 
-/* Either way, a thread's items are one stretch of memory. */
-static void multiply_strips(void *context, size_t first, size_t end, size_t thread)
+/* Either way, a thread's items are one range of memory. */
+static void multiply_panels(void *context, size_t first, size_t end, size_t thread)
 {
     (void)thread;
     const struct matmul_job *product = context;
     bool stacked = product->instructions->array->weight->stack;
     for (size_t item = first; item < end; item++) {
         if (stacked)
-            multiply_strip(product, &product->batches[item / product->strips], item % product->strips);
+            multiply_panel(product, &product->batches[item / product->panels], item % product->panels);
         else
-            multiply_strip(product, &product->batches[item % product->batch_count],
+            multiply_panel(product, &product->batches[item % product->batch_count],
                            item / product->batch_count);
     }
 }
 
-static void multiply_batch_transposed(const struct matmul_job *product, const struct row_batch *batch, float *sums)
+static void multiply_batch_transposed(const struct matmul_job *product, const struct row_batch *batch,
+                                      float *sums)
 {
     const struct kernels *kernels = product->machine->kernels;
     const struct matrix *matrix = product->instructions->matrix;
     size_t columns = matrix->weight->columns, count = batch->count;
-    float scaled[MOST_KERNEL_TOKENS][STRIP];
+    float scaled[MOST_KERNEL_TOKENS][PANEL];
     const void *x[MOST_KERNEL_TOKENS];
-    memset(sums, 0, count * round_up(columns, STRIP) * sizeof *sums);
-    for (size_t row = 0; row < product->width; row += STRIP) {
-        size_t index = batch->matrix * matrix->strips + row / STRIP;
+    memset(sums, 0, count * round_up(columns, PANEL) * sizeof *sums);
+    for (size_t row = 0; row < product->width; row += PANEL) {
+        size_t index = batch->matrix * matrix->panels + row / PANEL;
         for (size_t i = 0; i < count; i++) {
             x[i] = memset(scaled[i], 0, sizeof scaled[i]);
             kernels->combine(OP_MULTIPLY, (const float *)input_line(product, batch->first + i) + row, true,
-                             matrix->factors + index * STRIP, true, smaller(STRIP, product->width - row),
+                             matrix->factors + index * PANEL, true, smaller(PANEL, product->width - row),
                              scaled[i]);
         }
-        struct strip codes = strip_of(matrix, index);
+        struct panel codes = panel_of(matrix, index);
         kernels->multiply_transposed(&codes, x, count, sums);
     }
-    for (size_t column = 0; column < columns; column += STRIP)
+    for (size_t column = 0; column < columns; column += PANEL)
         for (size_t i = 0; i < count; i++)
             memcpy(product->instructions->out + product->order[batch->first + i] * columns + column,
-                   sums + column * count + i * STRIP, smaller(STRIP, columns - column) * sizeof *sums);
+                   sums + column * count + i * PANEL, smaller(PANEL, columns - column) * sizeof *sums);
 }
 
 static void multiply_batches_transposed(void *context, size_t first, size_t end, size_t thread)
@@ -199,13 +200,13 @@ static void multiply_batches_transposed(void *context, size_t first, size_t end,
         multiply_batch_transposed(product, &product->batches[i], own_scratch(product->machine, thread));
 }
 
-/* Siblings' matrices lie one after another. Which experts a later product will read is not known yet. */
+/* Siblings' matrices lie one after another. Which experts a later matmul will read is not known yet. */
 static void foresee(const struct cpu_context *machine, const struct instruction *later)
 {
     size_t size = 0;
     for (size_t i = 0; later && !later->inputs[1] && i <= later->siblings; i++)
         size +=
-            weight_matrices(later[i].matrix->weight) * later[i].matrix->strips * later[i].matrix->strip_bytes;
+            weight_matrices(later[i].matrix->weight) * later[i].matrix->panels * later[i].matrix->panel_bytes;
     pool_foresee(machine->pool, size ? later->matrix->data : NULL, size);
 }
 
@@ -235,9 +236,9 @@ void run_matmul(const struct cpu_context *machine, const struct instruction *ins
     make_batches(&product, lines);
     foresee(machine, instruction->later);
     for (size_t i = 0; i <= instruction->siblings; i++)
-        product.strips += instruction[i].matrix->strips;
+        product.panels += instruction[i].matrix->panels;
     if (array->transposed)
         pool_run(machine->pool, product.batch_count, 1, multiply_batches_transposed, &product);
     else
-        pool_run(machine->pool, product.batch_count * product.strips, 1, multiply_strips, &product);
+        pool_run(machine->pool, product.batch_count * product.panels, 1, multiply_panels, &product);
 }

@@ -1,6 +1,6 @@
 /* Products of many tokens with one matrix, transposed, as gradients need them.
  *
- * The two sides change places. The tokens are turned once, to be the lanes of strips, and the matrix's
+ * The two sides change places. The tokens are turned once, to be the lanes of panels, and the matrix's
  * columns are then the lines, just as they expand. Against codes of 8 bits or less, both are rounded to BF16.
  */
 #include <stdalign.h>
@@ -8,45 +8,46 @@
 #include "device/cpu/dense.h"
 #include "device/cpu/instruction.h"
 
-enum { MOST_BATCHES = 4 };             /* of STRIP tokens, which share the work of expanding */
-enum { LINE_FLOATS = 2 * STRIP - 16 }; /* room for a line in any form */
+enum { MOST_BATCHES = 4 };             /* of PANEL tokens, which share the work of expanding */
+enum { LINE_FLOATS = 2 * PANEL - 16 }; /* room for a line in any form */
 
 struct matmul_backward_job {
     const struct cpu_context *machine;
     const struct instruction *instruction;
     enum form form;
-    struct weight_layout layout; /* of the turned tokens: [batches][strips][STRIP rows][STRIP tokens] */
+    struct weight_layout layout; /* of the turned tokens: [batches][panels][PANEL rows][PANEL tokens] */
     size_t lines, batches, together;
 };
 
-static struct matmul_backward_job work_of(const struct cpu_context *machine, const yoke_array *array, size_t rows)
+static struct matmul_backward_job work_of(const struct cpu_context *machine, const yoke_array *array,
+                                          size_t rows)
 {
     bool rounded = !machine->precise && array->weight->format.bits <= 8;
     struct format format = format_of_floats(rounded ? DTYPE_BF16 : DTYPE_F32);
     size_t lines = lines_of(array, rows);
     return (struct matmul_backward_job){machine,
-                         NULL,
-                         rounded ? FORM_ROUNDED : FORM_FLOATS,
-                         layout_of(&format),
-                         lines,
-                         divide_up(lines, STRIP),
-                         1};
+                                        NULL,
+                                        rounded ? FORM_ROUNDED : FORM_FLOATS,
+                                        layout_of(&format),
+                                        lines,
+                                        divide_up(lines, PANEL),
+                                        1};
 }
 
 struct needs matmul_back_needs(const struct cpu_context *machine, const yoke_array *array, size_t rows)
 {
     struct matmul_backward_job work = work_of(machine, array, rows);
     return (struct needs){.shared =
-                              work.batches * strip_bytes(&work.layout, round_up(array->weight->rows, STRIP))};
+                              work.batches * panel_bytes(&work.layout, round_up(array->weight->rows, PANEL))};
 }
 
-static uint8_t *turned_at(const struct matmul_backward_job *work, size_t batch, size_t strip)
+static uint8_t *turned_at(const struct matmul_backward_job *work, size_t batch, size_t panel)
 {
     return work->machine->shared +
-           (batch * work->instruction->matrix->strips + strip) * strip_bytes(&work->layout, STRIP);
+           (batch * work->instruction->matrix->panels + panel) * panel_bytes(&work->layout, PANEL);
 }
 
-/* An item is a batch's part for one of the matrix's strips, which takes that one's factors. */
+/* An item is a batch's part for one of the matrix's panels, which takes that one's factors. */
 static void turn_tokens(void *context, size_t first, size_t end, size_t thread)
 {
     (void)thread;
@@ -54,28 +55,29 @@ static void turn_tokens(void *context, size_t first, size_t end, size_t thread)
     const struct kernels *kernels = work->machine->kernels;
     const struct matrix *matrix = work->instruction->matrix;
     size_t width = matrix->weight->rows;
-    alignas(LINE) float lines[STRIP][LINE_FLOATS], scaled[STRIP];
+    alignas(LINE) float lines[PANEL][LINE_FLOATS], scaled[PANEL];
     for (size_t item = first; item < end; item++) {
-        size_t batch = item / matrix->strips, strip = item % matrix->strips, row = strip * STRIP;
-        size_t rows = smaller(STRIP, width - row), tokens = smaller(STRIP, work->lines - batch * STRIP);
+        size_t batch = item / matrix->panels, panel = item % matrix->panels, row = panel * PANEL;
+        size_t rows = smaller(PANEL, width - row), tokens = smaller(PANEL, work->lines - batch * PANEL);
         bool rounded = work->form == FORM_ROUNDED;
         for (size_t i = 0; i < tokens; i++) {
-            const float *line = work->instruction->inputs[0] + (batch * STRIP + i) * width + row;
-            for (size_t j = STRIP; j < smaller(2 * (size_t)STRIP, width - row); j += LINE / sizeof *line)
+            const float *line = work->instruction->inputs[0] + (batch * PANEL + i) * width + row;
+            for (size_t j = PANEL; j < smaller(2 * (size_t)PANEL, width - row); j += LINE / sizeof *line)
                 __builtin_prefetch(line + j); /* for the next item */
             kernels->combine(OP_MULTIPLY, line, true, matrix->factors + row, true, rows,
                              rounded ? scaled : lines[i]);
             in_form(kernels, work->form, scaled, rows, lines[i]);
         }
-        memset(lines + tokens, 0, (STRIP - tokens) * sizeof *lines);
-        dense_transpose((struct strided_rows){lines[0] + (rounded ? round_up(rows, 2) : 0), LINE_FLOATS, STRIP},
-                        rounded ? divide_up(rows, 2) : rows, (float *)turned_at(work, batch, strip), STRIP);
+        memset(lines + tokens, 0, (PANEL - tokens) * sizeof *lines);
+        dense_transpose(
+            (struct strided_rows){lines[0] + (rounded ? round_up(rows, 2) : 0), LINE_FLOATS, PANEL},
+            rounded ? divide_up(rows, 2) : rows, (float *)turned_at(work, batch, panel), PANEL);
     }
 }
 
-static void fetch_block(const struct weight_layout *layout, const uint8_t *strip, size_t column)
+static void fetch_block(const struct weight_layout *layout, const uint8_t *panel, size_t column)
 {
-    const uint8_t *segment = strip + column / layout->span * layout->segment_bytes,
+    const uint8_t *segment = panel + column / layout->span * layout->segment_bytes,
                   *block = segment + layout->head_bytes + column % layout->span / BLOCK * layout->block_bytes;
     for (size_t i = 0; i < layout->head_bytes; i += LINE)
         __builtin_prefetch(segment + i);
@@ -83,35 +85,36 @@ static void fetch_block(const struct weight_layout *layout, const uint8_t *strip
         __builtin_prefetch(block + i);
 }
 
-static void multiply_block(const struct matmul_backward_job *work, size_t column, size_t first_batch, size_t batches)
+static void multiply_block(const struct matmul_backward_job *work, size_t column, size_t first_batch,
+                           size_t batches)
 {
     const struct kernels *kernels = work->machine->kernels;
     const struct matrix *matrix = work->instruction->matrix;
     size_t width = matrix->weight->columns, columns = smaller(BLOCK, width - column);
-    alignas(LINE) float values[BLOCK][STRIP], room[BLOCK][LINE_FLOATS], sums[MOST_BATCHES][BLOCK * STRIP];
+    alignas(LINE) float values[BLOCK][PANEL], room[BLOCK][LINE_FLOATS], sums[MOST_BATCHES][BLOCK * PANEL];
     const void *lines[BLOCK];
     memset(sums, 0, batches * sizeof *sums);
-    for (size_t strip = 0; strip < matrix->strips; strip++) {
-        size_t rows = smaller(STRIP, matrix->weight->rows - strip * STRIP);
-        const uint8_t *codes = matrix->data + strip * matrix->strip_bytes;
+    for (size_t panel = 0; panel < matrix->panels; panel++) {
+        size_t rows = smaller(PANEL, matrix->weight->rows - panel * PANEL);
+        const uint8_t *codes = matrix->data + panel * matrix->panel_bytes;
         kernels->expand(&matrix->layout, codes, column, values[0]);
-        if (strip + 1 < matrix->strips)
-            fetch_block(&matrix->layout, codes + matrix->strip_bytes, column);
+        if (panel + 1 < matrix->panels)
+            fetch_block(&matrix->layout, codes + matrix->panel_bytes, column);
         for (size_t i = 0; i < columns; i++)
             lines[i] = in_form(kernels, work->form, values[i], rows, room[i]);
         for (size_t i = 0; i < batches; i++) {
-            const uint8_t *tokens = turned_at(work, first_batch + i, strip),
+            const uint8_t *tokens = turned_at(work, first_batch + i, panel),
                           *next = turned_at(work, first_batch + (i + 1) % batches,
-                                            smaller(strip + (i + 1) / batches, matrix->strips - 1));
+                                            smaller(panel + (i + 1) / batches, matrix->panels - 1));
             kernels->multiply[work->form](
-                &(struct strip){&work->layout, tokens, rows, .ahead = next - tokens}, lines, columns,
+                &(struct panel){&work->layout, tokens, rows, .ahead = next - tokens}, lines, columns,
                 sums[i]);
         }
     }
-    for (size_t i = 0, line = first_batch * STRIP; i < batches; i++, line += STRIP)
-        dense_transpose((struct strided_rows){sums[i], STRIP, columns}, smaller(STRIP, work->lines - line),
+    for (size_t i = 0, line = first_batch * PANEL; i < batches; i++, line += PANEL)
+        dense_transpose((struct strided_rows){sums[i], PANEL, columns}, smaller(PANEL, work->lines - line),
                         work->instruction->out + line * width + column, width);
-    vigil_advance(work->machine->vigil);
+    watchdog_advance(work->machine->watchdog);
 }
 
 static void multiply_blocks(void *context, size_t first, size_t end, size_t thread)
@@ -132,6 +135,6 @@ void run_matmul_back(const struct cpu_context *machine, const struct instruction
     work.instruction = instruction;
     if (blocks >= machine->threads)
         work.together = divide_up(work.batches, divide_up(work.batches, MOST_BATCHES));
-    pool_run(machine->pool, work.batches * instruction->matrix->strips, 2, turn_tokens, &work);
+    pool_run(machine->pool, work.batches * instruction->matrix->panels, 2, turn_tokens, &work);
     pool_run(machine->pool, divide_up(work.batches, work.together) * blocks, 1, multiply_blocks, &work);
 }

@@ -7,18 +7,18 @@
 size_t matrix_describe(struct matrix *matrix, const struct weight *weight)
 {
     *matrix = (struct matrix){.weight = weight, .layout = layout_of(&weight->format)};
-    matrix->strips = divide_up(weight->rows, STRIP);
-    matrix->strip_bytes = strip_bytes(&matrix->layout, weight->columns);
-    return weight_matrices(weight) * matrix->strips * (matrix->strip_bytes + STRIP * sizeof(float));
+    matrix->panels = divide_up(weight->rows, PANEL);
+    matrix->panel_bytes = panel_bytes(&matrix->layout, weight->columns);
+    return weight_matrices(weight) * matrix->panels * (matrix->panel_bytes + PANEL * sizeof(float));
 }
 
-/* Writes `count` items of each row, `size` bytes each, as [count][STRIP]. */
+/* Writes `count` items of each row, `size` bytes each, as [count][PANEL]. */
 SPECIALISED void transpose_sized(const uint8_t *from, size_t stride, size_t rows, size_t count, size_t size,
                                  uint8_t *to)
 {
     for (size_t row = 0; row < rows; row++)
         for (size_t i = 0; i < count; i++)
-            memcpy(to + (i * STRIP + row) * size, from + row * stride + i * size, size);
+            memcpy(to + (i * PANEL + row) * size, from + row * stride + i * size, size);
 }
 
 static void transpose(const uint8_t *from, size_t stride, size_t rows, size_t count, size_t size, uint8_t *to)
@@ -36,9 +36,9 @@ SPECIALISED void pack_pairs(const uint8_t *from, size_t stride, size_t rows, siz
 {
     for (size_t row = 0; row < rows; row++, from += stride, to += 2 * size) {
         for (size_t i = 0; i < count; i += 2)
-            memcpy(to + (i * STRIP + 1) * size, from + i * size, size);
+            memcpy(to + (i * PANEL + 1) * size, from + i * size, size);
         for (size_t i = 1; i < count; i += 2)
-            memcpy(to + (i - 1) * STRIP * size, from + i * size, size);
+            memcpy(to + (i - 1) * PANEL * size, from + i * size, size);
     }
 }
 
@@ -72,7 +72,7 @@ SPECIALISED void pack_planes(const uint8_t *from, size_t stride, size_t rows, si
                                                       << quad * width % 8;
         }
         for (size_t word = 0; word < bits; word++)
-            memcpy(to + (word * STRIP + row) * sizeof *words, &words[word], sizeof *words);
+            memcpy(to + (word * PANEL + row) * sizeof *words, &words[word], sizeof *words);
     }
 }
 
@@ -108,10 +108,10 @@ static void pack_head(const struct weight_layout *layout, const struct rows *row
                   to + layout->scale_bytes);
 }
 
-void pack_strip(const struct weight_layout *layout, const struct rows *rows, uint8_t *strip)
+void pack_panel(const struct weight_layout *layout, const struct rows *rows, uint8_t *panel)
 {
     for (size_t column = 0; column < rows->columns; column += BLOCK) {
-        uint8_t *segment = strip + column / layout->span * layout->segment_bytes;
+        uint8_t *segment = panel + column / layout->span * layout->segment_bytes;
         if (layout->head_bytes && column % layout->span == 0)
             pack_head(layout, rows, column, segment);
         pack_block(rows, column,
@@ -121,28 +121,29 @@ void pack_strip(const struct weight_layout *layout, const struct rows *rows, uin
 
 struct repack_job {
     struct matrix *matrix;
-    struct vigil *vigil;
+    struct watchdog *watchdog;
 };
 
 static bool take_batch(void *context, size_t index, size_t first_row, const struct rows *rows)
 {
     const struct repack_job *filling = context;
     struct matrix *matrix = filling->matrix;
-    size_t strip = index * matrix->strips + first_row / STRIP;
-    pack_strip(&matrix->layout, rows, matrix->data + strip * matrix->strip_bytes);
+    size_t panel = index * matrix->panels + first_row / PANEL;
+    pack_panel(&matrix->layout, rows, matrix->data + panel * matrix->panel_bytes);
     for (size_t row = 0; row < rows->count; row++)
-        matrix->factors[strip * STRIP + row] =
+        matrix->factors[panel * PANEL + row] =
             (rows->format.factored ? rows->factors[row] : 1) * layout_unit(&rows->format);
-    return vigil_advance(filling->vigil);
+    return watchdog_advance(filling->watchdog);
 }
 
-static bool fill(struct matrix *matrices, size_t count, bool all, struct pool *pool, struct vigil *vigil)
+static bool fill(struct matrix *matrices, size_t count, bool all, struct pool *pool,
+                 struct watchdog *watchdog)
 {
     struct weight_stream *streams = allocate(count, sizeof *streams);
     struct repack_job *fillings = allocate(count, sizeof *fillings);
     size_t chosen = 0;
     for (size_t i = 0; streams && fillings && i < count; i++) {
-        fillings[i] = (struct repack_job){&matrices[i], vigil};
+        fillings[i] = (struct repack_job){&matrices[i], watchdog};
         if (all || matrices[i].weight->parameter)
             streams[chosen++] = (struct weight_stream){matrices[i].weight, take_batch, &fillings[i]};
     }
@@ -153,19 +154,19 @@ static bool fill(struct matrix *matrices, size_t count, bool all, struct pool *p
 }
 
 bool matrices_load(struct matrix *matrices, size_t count, uint8_t *memory, struct pool *pool,
-                   struct vigil *vigil)
+                   struct watchdog *watchdog)
 {
     for (struct matrix *matrix = matrices; matrix < matrices + count; matrix++) {
         size_t size = matrix_describe(matrix, matrix->weight);
         matrix->data = memory;
         matrix->factors =
-            (float *)(memory + weight_matrices(matrix->weight) * matrix->strips * matrix->strip_bytes);
+            (float *)(memory + weight_matrices(matrix->weight) * matrix->panels * matrix->panel_bytes);
         memory += size;
     }
-    return fill(matrices, count, true, pool, vigil);
+    return fill(matrices, count, true, pool, watchdog);
 }
 
-bool matrices_refresh(struct matrix *matrices, size_t count, struct pool *pool, struct vigil *vigil)
+bool matrices_refresh(struct matrix *matrices, size_t count, struct pool *pool, struct watchdog *watchdog)
 {
-    return fill(matrices, count, false, pool, vigil);
+    return fill(matrices, count, false, pool, watchdog);
 }

@@ -9,25 +9,25 @@ struct page_layout page_layout_of(const yoke_array *cache, size_t bits)
 {
     struct page_layout page = {
         .width = input_width(cache, 0),
-        .value_width = cache->inputs[1] ? cache->kv_cache.value_width : 0,
+        .value_dim = cache->inputs[1] ? cache->kv_cache.value_dim : 0,
     };
     struct format keys = format_of_floats(bits == 32 ? DTYPE_F32 : DTYPE_F16), values = keys;
     if (bits < 16) {
-        keys = (struct format){CODE_UNSIGNED, bits, STRIP, DTYPE_BF16, .offset = OFFSET_MIDDLE};
+        keys = (struct format){CODE_UNSIGNED, bits, PANEL, DTYPE_BF16, .offset = OFFSET_MIDDLE};
         values = (struct format){CODE_UNSIGNED, bits, .offset = OFFSET_MIDDLE};
-        size_t widths = page.width | cache->kv_cache.value_width | STRIP;
+        size_t widths = page.width | cache->kv_cache.value_dim | PANEL;
         page.scrambled = widths & -widths;
     }
     page.keys = layout_of(&keys);
     page.values = layout_of(&values);
-    page.key_bytes = strip_bytes(&page.keys, page.width);
-    page.value_strip_bytes =
-        strip_bytes(&page.values, PAGE_TOKENS) + (bits < 16 ? PAGE_TOKENS * SCALE_BYTES : 0);
-    page.bytes = page.key_bytes + divide_up(page.value_width, STRIP) * page.value_strip_bytes;
+    page.key_bytes = panel_bytes(&page.keys, page.width);
+    page.value_panel_bytes =
+        panel_bytes(&page.values, PAGE_TOKENS) + (bits < 16 ? PAGE_TOKENS * SCALE_BYTES : 0);
+    page.bytes = page.key_bytes + divide_up(page.value_dim, PANEL) * page.value_panel_bytes;
     return page;
 }
 
-/* Up to STRIP numbers of a token's key or value. */
+/* Up to PANEL numbers of a token's key or value. */
 struct kv_fragment {
     bool of_value;
     size_t first, count;
@@ -35,14 +35,14 @@ struct kv_fragment {
 
 static size_t piece_count(const struct page_layout *layout)
 {
-    return divide_up(layout->width, STRIP) + divide_up(layout->value_width, STRIP);
+    return divide_up(layout->width, PANEL) + divide_up(layout->value_dim, PANEL);
 }
 
 static struct kv_fragment piece_at(const struct page_layout *layout, size_t index)
 {
-    size_t keys = divide_up(layout->width, STRIP), first = (index < keys ? index : index - keys) * STRIP;
+    size_t keys = divide_up(layout->width, PANEL), first = (index < keys ? index : index - keys) * PANEL;
     return (struct kv_fragment){index >= keys, first,
-                          smaller(STRIP, (index < keys ? layout->width : layout->value_width) - first)};
+                                smaller(PANEL, (index < keys ? layout->width : layout->value_dim) - first)};
 }
 
 static size_t piece_bytes(const struct page_layout *layout, struct kv_fragment piece)
@@ -73,7 +73,7 @@ static void move_codes(uint8_t *codes, size_t bits, struct kv_fragment piece, si
         memset(record, 0, divide_up(piece.count * bits, 8));
     for (size_t i = 0; i < piece.count; i++) {
         size_t row = piece.of_value ? i : slot, column = piece.of_value ? slot : i, start = column / 4 * bits;
-        size_t bit = (start / 8 * STRIP + row) * 32 + column % 4 * 8 + start % 8;
+        size_t bit = (start / 8 * PANEL + row) * 32 + column % 4 * 8 + start % 8;
         if (into_page)
             copy_code(codes, bit, record, i * bits, bits);
         else
@@ -86,19 +86,19 @@ static void move_piece(const struct page_layout *layout, struct kv_fragment piec
 {
     size_t bits = layout->keys.format.bits;
     uint8_t *start = piece.of_value
-                         ? page + layout->key_bytes + piece.first / STRIP * layout->value_strip_bytes
-                         : page + strip_bytes(&layout->keys, piece.first);
+                         ? page + layout->key_bytes + piece.first / PANEL * layout->value_panel_bytes
+                         : page + panel_bytes(&layout->keys, piece.first);
     if (layout->scrambled) {
-        uint8_t *scales = start + (piece.of_value ? strip_bytes(&layout->values, PAGE_TOKENS) : 0);
+        uint8_t *scales = start + (piece.of_value ? panel_bytes(&layout->values, PAGE_TOKENS) : 0);
         move_bytes(scales + slot * SCALE_BYTES, record, SCALE_BYTES, into_page);
         move_codes(start + (piece.of_value ? 0 : layout->keys.head_bytes), bits, piece, slot,
                    record + SCALE_BYTES, into_page);
     } else if (piece.of_value) {
-        move_bytes(start + slot * STRIP * bits / 8, record, piece.count * bits / 8, into_page);
+        move_bytes(start + slot * PANEL * bits / 8, record, piece.count * bits / 8, into_page);
     } else if (bits == 16) {
-        move_numbers(start + slot * 2, STRIP, record, piece.count, 2, into_page);
+        move_numbers(start + slot * 2, PANEL, record, piece.count, 2, into_page);
     } else {
-        move_numbers(start + slot * 4, STRIP, record, piece.count, 4, into_page);
+        move_numbers(start + slot * 4, PANEL, record, piece.count, 4, into_page);
     }
 }
 
@@ -107,7 +107,7 @@ static void quantize_piece(const struct kernels *kernels, const struct page_layo
                            const float *given, size_t count, uint8_t *record)
 {
     size_t bits = layout->keys.format.bits;
-    float x[STRIP], extreme = 0, middle = (float)(1 << (bits - 1));
+    float x[PANEL], extreme = 0, middle = (float)(1 << (bits - 1));
     for (size_t i = 0; i < count; i++)
         x[i] = fabsf(given[i]) < 1e30f ? given[i] : 1e30f;
     kernels->scramble(x, count, layout->scrambled);
@@ -115,21 +115,21 @@ static void quantize_piece(const struct kernels *kernels, const struct page_layo
         extreme = fabsf(x[i]) > fabsf(extreme) ? x[i] : extreme;
     uint16_t scale = fabsf(extreme) > 1e-30f ? bf16_from_float(-extreme / middle) : 0;
     float inverse = scale ? 1 / float_from_bf16(scale) : 0;
-    uint8_t codes[STRIP] = {0};
+    uint8_t codes[PANEL] = {0};
     for (size_t i = 0; i < count; i++) {
         float code = x[i] * inverse + (middle + 0.5f);
         codes[i] = (uint8_t)(code < 0 ? 0 : code < 2 * middle ? code : 2 * middle - 1);
     }
-    for (size_t i = 0; bits == 4 && i < STRIP / 2; i++)
+    for (size_t i = 0; bits == 4 && i < PANEL / 2; i++)
         codes[i] = codes[2 * i] | codes[2 * i + 1] << 4;
     memcpy(record, &scale, SCALE_BYTES);
     memcpy(record + SCALE_BYTES, codes, divide_up(count * bits, 8));
 }
 
 union piece_record {
-    float floats[STRIP];
-    uint16_t halves[STRIP];
-    uint8_t bytes[SCALE_BYTES + STRIP];
+    float floats[PANEL];
+    uint16_t halves[PANEL];
+    uint8_t bytes[SCALE_BYTES + PANEL];
 };
 
 /* Numbers are made finite, because a page's later owner multiplies what it has not yet overwritten by zero.
@@ -188,10 +188,10 @@ void page_convert_record(const struct kernels *kernels, const struct page_layout
     }
 }
 
-void page_value_scales(const struct page_layout *layout, const uint8_t *strip, float scales[PAGE_TOKENS])
+void page_value_scales(const struct page_layout *layout, const uint8_t *panel, float scales[PAGE_TOKENS])
 {
     uint16_t halves[PAGE_TOKENS];
-    memcpy(halves, strip + strip_bytes(&layout->values, PAGE_TOKENS), sizeof halves);
+    memcpy(halves, panel + panel_bytes(&layout->values, PAGE_TOKENS), sizeof halves);
     for (size_t i = 0; i < PAGE_TOKENS; i++)
         scales[i] = float_from_bf16(halves[i]);
 }

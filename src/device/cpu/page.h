@@ -1,9 +1,9 @@
-/* How one shared head's keys and values lie in a page of the cache.
+/* How one KV head's keys and values lie in a page of the cache.
  *
- * The keys are a strip whose rows are the page's tokens, and the values are strips whose columns are. So both
+ * The keys are a panel whose rows are the page's tokens, and the values are panels whose columns are. So both
  * of attention's products are those of a matrix.
  *
- * With 8 or 4 bits, each 64 numbers of a token share a scale. A value's scales follow its strip, and go into
+ * With 8 or 4 bits, each 64 numbers of a token share a scale. A value's scales follow its panel, and go into
  * the weights. A few numbers of a key are far larger than the rest, so Hadamard's transform first spreads
  * them out. It is orthogonal, so scores stay the same if the queries get it too, and it is its own inverse.
  */
@@ -12,13 +12,13 @@
 #include "device/cpu/kernels.h"
 #include "graph/step.h"
 
-_Static_assert((int)PAGE_TOKENS == (int)STRIP, "a page's keys are one strip");
+_Static_assert((int)PAGE_TOKENS == (int)PANEL, "a page's keys are one strip");
 
 struct page_layout {
     struct weight_layout keys, values;
-    size_t width, value_width; /* the second is 0 if the values are a part of the keys */
-    size_t scrambled;          /* how many numbers one transform takes; 0 for floats */
-    size_t key_bytes, value_strip_bytes, bytes;
+    size_t width, value_dim; /* the second is 0 if the values are a part of the keys */
+    size_t scrambled;        /* how many numbers one transform takes; 0 for floats */
+    size_t key_bytes, value_panel_bytes, bytes;
 };
 
 struct page_layout page_layout_of(const yoke_array *cache, size_t bits);
@@ -26,8 +26,8 @@ struct page_layout page_layout_of(const yoke_array *cache, size_t bits);
 void page_store(const struct kernels *kernels, const struct page_layout *layout, const float *key,
                 const float *value, uint8_t *page, size_t slot);
 
-/* The scale of each token in a strip of quantised values. */
-void page_value_scales(const struct page_layout *layout, const uint8_t *strip, float scales[PAGE_TOKENS]);
+/* The scale of each token in a panel of quantised values. */
+void page_value_scales(const struct page_layout *layout, const uint8_t *panel, float scales[PAGE_TOKENS]);
 
 /* A token's record is its key and then its value, in pieces of up to 64 numbers. A quantised piece is its
  * scale in BF16, and its codes from the low bits up. */

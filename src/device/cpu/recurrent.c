@@ -5,10 +5,10 @@ enum { CHANNELS_WORTH_SHARING = 1024 };
 
 static size_t state_floats(const yoke_array *array)
 {
-    if (array->operation == OP_CONVOLVE) /* [channels][taps]: the latest inputs, oldest first */
+    if (array->operation == OP_CAUSAL_CONV1D) /* [channels][taps]: the latest inputs, oldest first */
         return shape_items(&array->inputs[1]->shape);
-    /* [value heads][strips of the value width][key width][STRIP] */
-    return array->shape.sizes[1] * round_up(input_width(array, 2), STRIP) * input_width(array, 0);
+    /* [value heads][panels of the value width][key width][PANEL] */
+    return array->shape.sizes[1] * round_up(input_width(array, 2), PANEL) * input_width(array, 0);
 }
 
 struct needs recurrent_needs(const yoke_array *array)
@@ -21,39 +21,39 @@ static float *slot_at(const struct instruction *instruction, size_t slot)
     return (float *)(instruction->cache + slot * instruction->cache_stride);
 }
 
-void move_recurrent_cache(const struct instruction *instruction, const struct seq_chunk *run, uint8_t *records,
-                          bool inwards)
+void move_recurrent_cache(const struct instruction *instruction, const struct seq_chunk *chunk,
+                          uint8_t *records, bool inwards)
 {
     const yoke_array *array = instruction->array;
-    float *state = slot_at(instruction, run->slot);
-    if (array->operation == OP_CONVOLVE) {
+    float *state = slot_at(instruction, chunk->slot);
+    if (array->operation == OP_CAUSAL_CONV1D) {
         move_bytes(state, records, state_floats(array) * sizeof *state, inwards);
         return;
     }
-    size_t key_width = input_width(array, 0), width = input_width(array, 2);
+    size_t key_dim = input_width(array, 0), width = input_width(array, 2);
     for (size_t head = 0; head < array->shape.sizes[1]; head++)
-        for (size_t column = 0; column < width; column += STRIP)
-            for (size_t i = 0; i < key_width; i++, state += STRIP)
-                move_bytes(state, records + ((head * key_width + i) * width + column) * sizeof *state,
-                           smaller(STRIP, width - column) * sizeof *state, inwards);
+        for (size_t column = 0; column < width; column += PANEL)
+            for (size_t i = 0; i < key_dim; i++, state += PANEL)
+                move_bytes(state, records + ((head * key_dim + i) * width + column) * sizeof *state,
+                           smaller(PANEL, width - column) * sizeof *state, inwards);
 }
 
-/* Some floats of a run's state, from `first` on. */
-static float *state_of(const struct instruction *instruction, const struct seq_chunk *run, size_t first,
+/* Some floats of a chunk's state, from `first` on. */
+static float *state_of(const struct instruction *instruction, const struct seq_chunk *chunk, size_t first,
                        size_t count)
 {
-    float *state = slot_at(instruction, run->slot) + first;
-    if (run->restored)
-        return memcpy(state, slot_at(instruction, run->restored) + first, count * sizeof *state);
-    return run->position == 0 ? memset(state, 0, count * sizeof *state) : state;
+    float *state = slot_at(instruction, chunk->slot) + first;
+    if (chunk->restored)
+        return memcpy(state, slot_at(instruction, chunk->restored) + first, count * sizeof *state);
+    return chunk->position == 0 ? memset(state, 0, count * sizeof *state) : state;
 }
 
-static void take_snapshot(const struct instruction *instruction, const struct seq_chunk *run, size_t token,
+static void take_snapshot(const struct instruction *instruction, const struct seq_chunk *chunk, size_t token,
                           size_t first, size_t count)
 {
-    size_t slot = snapshot_after(run, run->position + token);
+    size_t slot = snapshot_after(chunk, chunk->position + token);
     if (slot)
-        memcpy(slot_at(instruction, slot) + first, slot_at(instruction, run->slot) + first,
+        memcpy(slot_at(instruction, slot) + first, slot_at(instruction, chunk->slot) + first,
                count * sizeof(float));
 }
 
@@ -64,19 +64,19 @@ static void convolve_channels(void *context, size_t first, size_t end, size_t th
     const struct instruction *instruction = job->instruction;
     const struct step *step = job->machine->step;
     size_t channels = input_width(instruction->array, 0), taps = input_width(instruction->array, 1), row = 0;
-    for (const struct seq_chunk *run = step->runs; run < step->runs + step->run_count; run++) {
-        float *state = state_of(instruction, run, first * taps, (end - first) * taps);
-        for (size_t token = 0; token < run->count; token++, row++) {
+    for (const struct seq_chunk *chunk = step->chunks; chunk < step->chunks + step->chunk_count; chunk++) {
+        float *state = state_of(instruction, chunk, first * taps, (end - first) * taps);
+        for (size_t token = 0; token < chunk->count; token++, row++) {
             job->machine->kernels->convolve(state, instruction->inputs[1] + first * taps, taps,
                                             instruction->inputs[0] + row * channels + first, end - first,
                                             instruction->out + row * channels + first);
-            take_snapshot(instruction, run, token, first * taps, (end - first) * taps);
+            take_snapshot(instruction, chunk, token, first * taps, (end - first) * taps);
         }
     }
 }
 
-/* An item is one strip of one value head. */
-static void update_strips(void *context, size_t first, size_t end, size_t thread)
+/* An item is one panel of one value head. */
+static void update_panels(void *context, size_t first, size_t end, size_t thread)
 {
     (void)thread;
     const struct thread_job *job = context;
@@ -85,20 +85,21 @@ static void update_strips(void *context, size_t first, size_t end, size_t thread
     const struct step *step = job->machine->step;
     const float *const *inputs = instruction->inputs;
     size_t heads = array->shape.sizes[1], key_heads = array->inputs[0]->shape.sizes[1];
-    size_t key_width = input_width(array, 0), width = input_width(array, 2), strips = divide_up(width, STRIP);
+    size_t key_dim = input_width(array, 0), width = input_width(array, 2), panels = divide_up(width, PANEL);
     for (size_t item = first; item < end; item++) {
-        size_t head = item / strips, column = item % strips * STRIP, row = 0;
-        size_t bytes = smaller(STRIP, width - column) * sizeof(float);
-        for (const struct seq_chunk *run = step->runs; run < step->runs + step->run_count; run++) {
-            float *state = state_of(instruction, run, item * key_width * STRIP, key_width * STRIP);
-            for (size_t token = 0; token < run->count; token++, row++) {
-                size_t line = row * heads + head, key = line / (heads / key_heads) * key_width;
-                float values[STRIP] = {0};
+        size_t head = item / panels, column = item % panels * PANEL, row = 0;
+        size_t bytes = smaller(PANEL, width - column) * sizeof(float);
+        for (const struct seq_chunk *chunk = step->chunks; chunk < step->chunks + step->chunk_count;
+             chunk++) {
+            float *state = state_of(instruction, chunk, item * key_dim * PANEL, key_dim * PANEL);
+            for (size_t token = 0; token < chunk->count; token++, row++) {
+                size_t line = row * heads + head, key = line / (heads / key_heads) * key_dim;
+                float values[PANEL] = {0};
                 memcpy(values, inputs[2] + line * width + column, bytes);
-                job->machine->kernels->delta_rule(state, key_width, inputs[0] + key, inputs[1] + key,
+                job->machine->kernels->delta_rule(state, key_dim, inputs[0] + key, inputs[1] + key,
                                                   inputs[3][line], inputs[4][line], values);
                 memcpy(instruction->out + line * width + column, values, bytes);
-                take_snapshot(instruction, run, token, item * key_width * STRIP, key_width * STRIP);
+                take_snapshot(instruction, chunk, token, item * key_dim * PANEL, key_dim * PANEL);
             }
         }
     }
@@ -108,9 +109,9 @@ void run_recurrent(const struct cpu_context *machine, const struct instruction *
 {
     const yoke_array *array = instruction->array;
     struct thread_job job = {machine, instruction};
-    if (array->operation == OP_CONVOLVE)
+    if (array->operation == OP_CAUSAL_CONV1D)
         pool_run(machine->pool, input_width(array, 0), CHANNELS_WORTH_SHARING, convolve_channels, &job);
     else
-        pool_run(machine->pool, array->shape.sizes[1] * divide_up(input_width(array, 2), STRIP), 1,
-                 update_strips, &job);
+        pool_run(machine->pool, array->shape.sizes[1] * divide_up(input_width(array, 2), PANEL), 1,
+                 update_panels, &job);
 }

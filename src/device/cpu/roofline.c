@@ -35,9 +35,9 @@ static void multiply(void *context, size_t first, size_t end, size_t thread)
     gauge->done += gauge->kernels->multiply_only[gauge->form]((end - first) * ROUNDS, scratch);
 }
 
-/* Over a stretch of time, as a benchmark's speeds are: a shared machine's best moments are far above it. */
-static double rate(const struct cpu_context *machine, size_t count, pool_work *work, struct roofline_benchmark *gauge,
-                   double seconds)
+/* Over a range of time, as a benchmark's speeds are: a shared machine's best moments are far above it. */
+static double rate(const struct cpu_context *machine, size_t count, pool_work *work,
+                   struct roofline_benchmark *gauge, double seconds)
 {
     double start = clock_now(), now;
     gauge->done = 0;
@@ -47,7 +47,8 @@ static double rate(const struct cpu_context *machine, size_t count, pool_work *w
     return (double)gauge->done / (now - start);
 }
 
-struct roofline measure_limits(const struct cpu_context *machine, const struct region *memory, enum form form)
+struct roofline measure_roofline(const struct cpu_context *machine, const struct region *memory,
+                                 enum form form)
 {
     struct roofline_benchmark gauge = {machine->kernels, memory->data, .form = FORM_FLOATS};
     size_t pieces = smaller(memory->size / PIECE, MOST_PIECES);

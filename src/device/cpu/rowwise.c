@@ -1,4 +1,4 @@
-/* Operations that make each line of their result, a run along its last axis, on its own. */
+/* Operations that make each line of their result, a chunk along its last axis, on its own. */
 #include <math.h>
 
 #include "device/cpu/dense.h"
@@ -6,7 +6,7 @@
 
 struct needs rowwise_needs(const yoke_array *array)
 {
-    return (struct needs){.own = array->operation == OP_CHOOSE ? input_width(array, 0) * sizeof(float) : 0};
+    return (struct needs){.own = array->operation == OP_TOP_K ? input_width(array, 0) * sizeof(float) : 0};
 }
 
 /* Where a line of the result starts in an input that is broadcast to it. */
@@ -96,20 +96,20 @@ static void embed(const struct kernels *kernels, const struct matrix *matrix, si
         memset(out, 0, columns * sizeof *out);
         return;
     }
-    float values[BLOCK * STRIP];
+    float values[BLOCK * PANEL];
     for (size_t column = 0; column < columns; column += BLOCK) {
-        kernels->expand(&matrix->layout, matrix->data + token / STRIP * matrix->strip_bytes, column, values);
+        kernels->expand(&matrix->layout, matrix->data + token / PANEL * matrix->panel_bytes, column, values);
         for (size_t i = 0; i < smaller(BLOCK, columns - column); i++)
-            out[column + i] = values[i * STRIP + token % STRIP] * matrix->factors[token];
+            out[column + i] = values[i * PANEL + token % PANEL] * matrix->factors[token];
     }
 }
 
 static float position_of(const struct step *step, size_t row)
 {
-    const struct seq_chunk *run = step->runs;
-    for (; row >= run->count; run++)
-        row -= run->count;
-    return (float)(run->position + row);
+    const struct seq_chunk *chunk = step->chunks;
+    for (; row >= chunk->count; chunk++)
+        row -= chunk->count;
+    return (float)(chunk->position + row);
 }
 
 static void rotate_line(const struct thread_job *job, size_t line, size_t width)
@@ -165,7 +165,7 @@ static size_t make_line(const struct thread_job *job, size_t line, size_t end, s
     case OP_SLICE:
         memcpy(out, inputs[0] + line * given + array->first, width * sizeof *out);
         break;
-    case OP_JOIN:
+    case OP_CONCAT:
         memcpy(out, inputs[0] + line * given, given * sizeof *out);
         memcpy(out + given, inputs[1] + line * (width - given), (width - given) * sizeof *out);
         break;
@@ -182,15 +182,15 @@ static size_t make_line(const struct thread_job *job, size_t line, size_t end, s
     case OP_ROPE:
         rotate_line(job, line, width);
         break;
-    case OP_CHOOSE:
+    case OP_TOP_K:
         choose(&array->choice, inputs[0] + line * given, given, own_scratch(job->machine, thread),
                (int32_t *)out);
         break;
-    case OP_TAKE:
+    case OP_GATHER:
         for (size_t i = 0; i < width; i++)
             out[i] = inputs[0][line * given + (size_t)indices[line * width + i]];
         break;
-    case OP_PUT:
+    case OP_SCATTER:
         memset(out, 0, width * sizeof *out);
         for (size_t i = line * given; i < (line + 1) * given; i++)
             out[indices[i]] += inputs[0][i];

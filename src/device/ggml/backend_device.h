@@ -10,8 +10,8 @@ struct backend_device {
     ggml_backend_dev_t chosen;
     unsigned refused; /* types */
     struct pool *pool;
-    struct vigil *vigil;
-    struct rack *racks;
+    struct watchdog *watchdog;
+    struct weight_buffer *weight_buffers;
     struct loss loss;
 };
 

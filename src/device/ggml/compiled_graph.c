@@ -72,17 +72,17 @@ static struct ggml_cgraph *graph_of(struct ggml_context *context, tensor **nodes
 
 static void note_fallback(struct backend_device *unit, const char *name)
 {
-    char *list = unit->device.facts.fallbacks, word[64], all[sizeof unit->device.facts.fallbacks + 4];
+    char *list = unit->device.info.fallbacks, word[64], all[sizeof unit->device.info.fallbacks + 4];
     snprintf(word, sizeof word, " %s,", name);
     snprintf(all, sizeof all, " %s,", list);
     if (!strstr(all, word))
-        snprintf(list + strlen(list), sizeof unit->device.facts.fallbacks - strlen(list), "%s%s",
+        snprintf(list + strlen(list), sizeof unit->device.info.fallbacks - strlen(list), "%s%s",
                  *list ? ", " : "", name);
 }
 
 /* Lists the pieces' nodes, and gives the index of each, or the end, in `ends`. */
-static void find_pieces(struct compiled_graph *pass, const struct graph_lowering *l, tensor **nodes, size_t count,
-                        size_t *ends)
+static void find_pieces(struct compiled_graph *pass, const struct graph_lowering *l, tensor **nodes,
+                        size_t count, size_t *ends)
 {
     const struct root *root = l->roots, *last = l->roots + l->root_count - 1;
     for (size_t i = 0; i < count; i++) {
@@ -119,11 +119,11 @@ static bool cut(struct compiled_graph *pass, const struct graph_lowering *l, str
     }
     for (size_t i = 0, first = 0; i < pass->piece_count; first = ends[i++] + 1)
         bytes += graph_bytes((ends[i] - first) * (1 + GGML_MAX_SRC));
-    if (!pile_open(&pass->piles[2], sources, bytes))
+    if (!tensor_context_open(&pass->tensor_contexts[2], sources, bytes))
         return false;
     for (size_t i = 0, first = 0; i < pass->piece_count; first = ends[i++] + 1) {
         struct graph_segment *piece = &pass->pieces[i];
-        piece->graph = graph_of(pass->piles[2].context, nodes + first, ends[i] - first);
+        piece->graph = graph_of(pass->tensor_contexts[2].context, nodes + first, ends[i] - first);
         for (size_t j = 0; piece->node && j < GGML_MAX_SRC; j++)
             if (piece->node->src[j] && piece->node->src[j]->op != GGML_OP_NONE)
                 keep(piece->node->src[j]);
@@ -135,8 +135,8 @@ static bool cut(struct compiled_graph *pass, const struct graph_lowering *l, str
 
 static void clear(struct compiled_graph *pass)
 {
-    for (size_t i = 0; i < COUNT_OF(pass->piles); i++)
-        pile_close(&pass->piles[i]);
+    for (size_t i = 0; i < COUNT_OF(pass->tensor_contexts); i++)
+        tensor_context_close(&pass->tensor_contexts[i]);
     arena_free(&pass->arena);
     *pass = (struct compiled_graph){.allocator = pass->allocator};
 }
@@ -145,14 +145,15 @@ bool pass_build(struct compiled_graph *pass, struct graph_lowering *l)
 {
     clear(pass);
     l->arena = &pass->arena;
-    struct bundle *bundles = arena_allocate(&pass->arena, l->outline->bundle_count + 1, sizeof *bundles);
-    if (!bundles || !lower_part(l, &pass->piles[0]))
+    struct seq_group *seq_groups =
+        arena_allocate(&pass->arena, l->graph_key->seq_group_count + 1, sizeof *seq_groups);
+    if (!seq_groups || !lower_subgraph(l, &pass->tensor_contexts[0]))
         return false;
-    /* Weights, constants and tables are leaves from other piles. */
+    /* Weights, constants and tables are leaves from other contexts. */
     size_t size = ggml.used_mem(l->context) / ggml.tensor_overhead() + 2 * l->part->count;
-    if (!pile_open(&pass->piles[1], 0, graph_bytes(size)))
+    if (!tensor_context_open(&pass->tensor_contexts[1], 0, graph_bytes(size)))
         return false;
-    struct ggml_cgraph *whole = ggml.new_graph_custom(pass->piles[1].context, size, false);
+    struct ggml_cgraph *whole = ggml.new_graph_custom(pass->tensor_contexts[1].context, size, false);
     for (size_t i = 0; i < l->root_count; i++)
         ggml.build_forward_expand(whole, l->roots[i].node);
     keep(pass->output = l->roots[l->root_count - 1].node);
@@ -163,13 +164,14 @@ bool pass_build(struct compiled_graph *pass, struct graph_lowering *l)
         return failure(
             "the device is out of memory for a step of %zu tokens%s; give a lower --memory-limit or "
             "--prefill-step-size",
-            l->outline->rows, library_complaint());
+            l->graph_key->rows, library_complaint());
     if (!unit_refresh(l->unit) || !cut(pass, l, whole))
         return false;
-    pass->feeds = l->feeds;
-    pass->feed_count = l->feed_count;
-    pass->outline = *l->outline;
-    pass->outline.bundles = memcpy(bundles, l->outline->bundles, l->outline->bundle_count * sizeof *bundles);
+    pass->graph_inputs = l->graph_inputs;
+    pass->graph_input_count = l->graph_input_count;
+    pass->graph_key = *l->graph_key;
+    pass->graph_key.seq_groups =
+        memcpy(seq_groups, l->graph_key->seq_groups, l->graph_key->seq_group_count * sizeof *seq_groups);
     return true;
 }
 
@@ -188,10 +190,10 @@ static bool compute(ggml_backend_t backend, struct ggml_cgraph *graph)
 }
 
 /* A leaf in the host's memory. It has the tensor's contents if those are `wanted`. */
-static tensor *on_host(const struct backend_device *unit, struct tensor_context *pile, struct arena *arena, const tensor *given,
-                       bool wanted)
+static tensor *on_host(const struct backend_device *unit, struct tensor_context *tensor_context,
+                       struct arena *arena, const tensor *given, bool wanted)
 {
-    tensor *copy = as_leaf(pile->context, given);
+    tensor *copy = as_leaf(tensor_context->context, given);
     if (is_elsewhere(unit, given))
         return copy;
     copy->buffer = NULL;
@@ -206,31 +208,33 @@ static tensor *on_host(const struct backend_device *unit, struct tensor_context 
 static bool run_on_host(struct backend_device *unit, tensor *node)
 {
     enum { SIZE = GGML_MAX_SRC + 1 };
-    struct tensor_context pile;
+    struct tensor_context tensor_context;
     struct arena arena = {0};
-    tensor *copy =
-        pile_open(&pile, SIZE, graph_bytes(SIZE)) ? on_host(unit, &pile, &arena, node, node->view_src) : NULL;
+    tensor *copy = tensor_context_open(&tensor_context, SIZE, graph_bytes(SIZE))
+                       ? on_host(unit, &tensor_context, &arena, node, node->view_src)
+                       : NULL;
     bool ok = copy;
     for (size_t i = 0; ok && i < GGML_MAX_SRC; i++)
         ok = !node->src[i] ||
-             (copy->src[i] = node->src[i] == node ? copy : on_host(unit, &pile, &arena, node->src[i], true));
+             (copy->src[i] =
+                  node->src[i] == node ? copy : on_host(unit, &tensor_context, &arena, node->src[i], true));
     if (ok) {
-        struct ggml_cgraph *graph = ggml.new_graph_custom(pile.context, SIZE, false);
+        struct ggml_cgraph *graph = ggml.new_graph_custom(tensor_context.context, SIZE, false);
         copy->op = node->op;
         ggml.build_forward_expand(graph, copy);
         if ((ok = compute(unit->host, graph)))
             ggml.backend_tensor_set(node, copy->data, 0, ggml.nbytes(node));
     }
     arena_free(&arena);
-    pile_close(&pile);
+    tensor_context_close(&tensor_context);
     return ok;
 }
 
 bool piece_run(const struct graph_segment *piece, struct backend_device *unit)
 {
-    unit->device.facts.synchronisations += piece->graph != NULL;
+    unit->device.info.synchronisations += piece->graph != NULL;
     bool ok = (!piece->graph || compute(unit->backend, piece->graph)) &&
               (!piece->node || piece->exchange || run_on_host(unit, piece->node));
-    vigil_advance(unit->vigil);
+    watchdog_advance(unit->watchdog);
     return ok;
 }

@@ -13,11 +13,11 @@ struct graph_segment {
 struct compiled_graph {
     ggml_gallocr_t allocator; /* keeps its memory for the next pass that is built here */
     struct arena arena;
-    struct tensor_context piles[3];   /* for the tensors, the whole graph, and the pieces */
-    struct outline outline; /* without rows if there is no pass */
-    const struct graph_input *feeds;
+    struct tensor_context tensor_contexts[3]; /* for the tensors, the whole graph, and the pieces */
+    struct graph_key graph_key;               /* without rows if there is no pass */
+    const struct graph_input *graph_inputs;
     struct graph_segment *pieces;
-    size_t feed_count, piece_count;
+    size_t graph_input_count, piece_count;
     tensor *output;
     size_t used; /* when, on its owner's clock */
 };
@@ -26,5 +26,5 @@ struct compiled_graph {
 bool pass_build(struct compiled_graph *pass, struct graph_lowering *lowering);
 void pass_free(struct compiled_graph *pass);
 
-/* Runs the piece's graph, and its node unless that is an exchange. */
+/* Runs the piece's graph, and its node unless that is an collective. */
 bool piece_run(const struct graph_segment *piece, struct backend_device *unit);

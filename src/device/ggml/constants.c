@@ -19,29 +19,29 @@ static const yoke_array *angles_of(const yoke_array *array, enum operation funct
     return array->operation == function ? array->inputs[0] : NULL;
 }
 
-bool turning_of(const yoke_array *rope, struct rope_params *turning)
+bool rope_params_of(const yoke_array *rope, struct rope_params *rope_params)
 {
-    const yoke_array *other, *angles = angles_of(rope->inputs[1], OP_COS, &turning->magnitude);
+    const yoke_array *other, *angles = angles_of(rope->inputs[1], OP_COS, &rope_params->magnitude);
     bool usual = angles && angles == angles_of(rope->inputs[2], OP_SIN, &other) &&
                  is_constant_product(angles) && angles->inputs[0]->operation == OP_POSITIONS &&
-                 (other && turning->magnitude
-                      ? other->operation == OP_NUMBERS && turning->magnitude->operation == OP_NUMBERS &&
-                            *other->numbers == *turning->magnitude->numbers
-                      : other == turning->magnitude);
-    turning->frequencies = usual ? angles->inputs[1] : NULL;
+                 (other && rope_params->magnitude
+                      ? other->operation == OP_CONSTANT && rope_params->magnitude->operation == OP_CONSTANT &&
+                            *other->numbers == *rope_params->magnitude->numbers
+                      : other == rope_params->magnitude);
+    rope_params->frequencies = usual ? angles->inputs[1] : NULL;
     return usual || failure("on a GPU, RoPE's angles must be positions times constants");
 }
 
 static tensor *new_constant(const struct constants *constants, const struct shape *shape)
 {
-    return ggml.new_tensor_4d(constants->pile.context, GGML_TYPE_F32, (int64_t)shape_back(shape, 1),
+    return ggml.new_tensor_4d(constants->tensor_context.context, GGML_TYPE_F32, (int64_t)shape_back(shape, 1),
                               (int64_t)shape_back(shape, 2), (int64_t)shape_back(shape, 3),
                               (int64_t)shape_back(shape, 4));
 }
 
 static bool list_inputs(struct constants *constants, const yoke_array *array)
 {
-    struct rope_params turning;
+    struct rope_params rope_params;
     for (size_t i = 0; i < MOST_INPUTS; i++) {
         const yoke_array *input = array->inputs[i];
         if (input && !shape_varies(&input->shape) && !constants->of[input->index].tensor)
@@ -49,11 +49,11 @@ static bool list_inputs(struct constants *constants, const yoke_array *array)
     }
     if (array->operation != OP_ROPE)
         return true;
-    if (!turning_of(array, &turning))
+    if (!rope_params_of(array, &rope_params))
         return false;
-    struct constant *frequencies = &constants->of[turning.frequencies->index];
+    struct constant *frequencies = &constants->of[rope_params.frequencies->index];
     if (!frequencies->inverse)
-        frequencies->inverse = new_constant(constants, &turning.frequencies->shape);
+        frequencies->inverse = new_constant(constants, &rope_params.frequencies->shape);
     return true;
 }
 
@@ -84,10 +84,11 @@ static bool fill_hadamard(tensor *matrix)
     return ok;
 }
 
-bool constants_create(struct constants *constants, const struct backend_device *unit, const struct subgraph *part)
+bool constants_create(struct constants *constants, const struct backend_device *unit,
+                      const struct subgraph *part)
 {
     *constants = (struct constants){.of = allocate(part->output->index + 1, sizeof *constants->of)};
-    bool ok = constants->of && pile_open(&constants->pile, 2 * part->count + 3, 0);
+    bool ok = constants->of && tensor_context_open(&constants->tensor_context, 2 * part->count + 3, 0);
     for (size_t i = 0; ok && i < part->count; i++) {
         const yoke_array *array = part->arrays[i];
         if (array->shape.axes > GGML_MAX_DIMS)
@@ -99,9 +100,9 @@ bool constants_create(struct constants *constants, const struct backend_device *
     constants->zero = new_constant(constants, &SHAPE(1));
     for (size_t i = 0; i < COUNT_OF(constants->hadamard); i++)
         constants->hadamard[i] = new_constant(constants, &SHAPE((size_t)32 << i, (size_t)32 << i));
-    if (!pile_place(&constants->pile, unit->backend, "small weights"))
+    if (!tensor_context_place(&constants->tensor_context, unit->backend, "small weights"))
         return false;
-    ggml.backend_buffer_clear(constants->pile.buffer, 0);
+    ggml.backend_buffer_clear(constants->tensor_context.buffer, 0);
     for (size_t i = 0; ok && i < part->count; i++) {
         struct constant *constant = &constants->of[part->arrays[i]->index];
         ok = !constant->tensor || compute(constant, part->arrays[i], unit->pool);
@@ -111,6 +112,6 @@ bool constants_create(struct constants *constants, const struct backend_device *
 
 void constants_free(struct constants *constants)
 {
-    pile_close(&constants->pile);
+    tensor_context_close(&constants->tensor_context);
     free(constants->of);
 }

@@ -23,8 +23,8 @@ struct ggml_program {
     const struct step *step;
     struct compiled_graph *pass;
     size_t next;
-    struct outline outline;
-    struct bundle bundles[];
+    struct graph_key graph_key;
+    struct seq_group seq_groups[];
 };
 
 static size_t bytes_of(const yoke_array *array, size_t rows)
@@ -32,9 +32,9 @@ static size_t bytes_of(const yoke_array *array, size_t rows)
     return array ? rows * shape_items(&array->shape) * sizeof(float) : 0;
 }
 
-static bool map_memory(struct ggml_program *routine, size_t rows)
+static bool map_memory(struct ggml_program *executable, size_t rows)
 {
-    const struct subgraph *part = routine->part;
+    const struct subgraph *part = executable->part;
     size_t input = bytes_of(part->input, rows), output = bytes_of(part->output, rows), exchanged = 0,
            gathered = 0;
     for (size_t i = 0; i < part->count; i++)
@@ -42,42 +42,46 @@ static bool map_memory(struct ggml_program *routine, size_t rows)
             exchanged = larger(exchanged, bytes_of(part->arrays[i], rows));
             gathered = larger(gathered, exchange_scratch_bytes(part->arrays[i], rows));
         }
-    if (!region_map(&routine->memory, input + output + exchanged + gathered, false))
+    if (!region_map(&executable->memory, input + output + exchanged + gathered, false))
         return false;
-    float *floats = routine->memory.data;
-    routine->program.input = part->input ? floats : NULL;
-    routine->program.output = part->output == part->input ? floats : floats + input / sizeof *floats;
-    routine->exchanged = floats + (input + output) / sizeof *floats;
-    routine->gathered = routine->exchanged + exchanged / sizeof *floats;
+    float *floats = executable->memory.data;
+    executable->program.input = part->input ? floats : NULL;
+    executable->program.output = part->output == part->input ? floats : floats + input / sizeof *floats;
+    executable->exchanged = floats + (input + output) / sizeof *floats;
+    executable->gathered = executable->exchanged + exchanged / sizeof *floats;
     return true;
 }
 
-static bool choose_pass(struct ggml_program *routine)
+static bool choose_pass(struct ggml_program *executable)
 {
-    struct outline *outline = &routine->outline;
-    bool few = outline->rows <= FEW_ROWS;
-    struct compiled_graph *pass = routine->passes + few, *end = pass + (few ? SMALL_GRAPHS : 1), *oldest = pass;
-    outline->generation = routine->cache->generation;
-    for (; pass < end && !outline_equal(&pass->outline, outline); pass++)
+    struct graph_key *graph_key = &executable->graph_key;
+    bool few = graph_key->rows <= FEW_ROWS;
+    struct compiled_graph *pass = executable->passes + few, *end = pass + (few ? SMALL_GRAPHS : 1),
+                          *oldest = pass;
+    graph_key->generation = executable->cache->generation;
+    for (; pass < end && !graph_key_equal(&pass->graph_key, graph_key); pass++)
         oldest = pass->used < oldest->used ? pass : oldest;
     if (pass == end &&
-        !pass_build(pass = oldest, &(struct graph_lowering){routine->unit, routine->part, &routine->constants,
-                                                      routine->cache, .outline = outline}))
+        !pass_build(pass = oldest,
+                    &(struct graph_lowering){executable->unit, executable->part, &executable->constants,
+                                             executable->cache, .graph_key = graph_key}))
         return false;
-    pass->used = ++routine->clock;
-    routine->pass = pass;
+    pass->used = ++executable->clock;
+    executable->pass = pass;
     return true;
 }
 
 /* Builds the largest step without running it. So a lack of memory, or of an operation, shows while loading.
  */
-static bool rehearse(struct ggml_program *routine, size_t rows)
+static bool rehearse(struct ggml_program *executable, size_t rows)
 {
     size_t count = divide_up(rows, PAGE_TOKENS);
     uint32_t *pages = allocate(count, sizeof *pages);
-    const struct seq_chunk run = {.count = rows, .tables = {{0, count, pages}, {0, count, pages}}};
-    bool ok = pages && outline_draw(&routine->outline, routine->cache, &(struct step){rows, NULL, 1, &run}) &&
-              choose_pass(routine);
+    const struct seq_chunk chunk = {.count = rows, .tables = {{0, count, pages}, {0, count, pages}}};
+    bool ok =
+        pages &&
+        graph_key_draw(&executable->graph_key, executable->cache, &(struct step){rows, NULL, 1, &chunk}) &&
+        choose_pass(executable);
     free(pages);
     return ok;
 }
@@ -97,121 +101,123 @@ static bool check_operations(const struct subgraph *part)
     return true;
 }
 
-struct host_program *routine_create(struct device *device, const struct subgraph *part,
-                                    const struct capacity *capacity, const struct host_program *twin)
+struct host_program *executable_create(struct device *device, const struct subgraph *part,
+                                       const struct capacity *capacity, const struct host_program *twin)
 {
     if (!check_operations(part))
         return NULL;
-    struct ggml_program *routine = allocate(1, sizeof *routine + capacity->rows * sizeof *routine->bundles);
-    if (!routine)
+    struct ggml_program *executable =
+        allocate(1, sizeof *executable + capacity->rows * sizeof *executable->seq_groups);
+    if (!executable)
         return NULL;
-    routine->program.calls = device->calls->host_programs;
-    routine->unit = (struct backend_device *)device;
-    routine->part = part;
-    routine->outline.bundles = routine->bundles;
-    routine->owns_cache = !twin;
-    routine->cache =
-        twin ? ((const struct ggml_program *)twin)->cache : cache_create(routine->unit, part, capacity);
-    if (routine->cache && map_memory(routine, capacity->rows) &&
-        constants_create(&routine->constants, routine->unit, part) &&
-        (part->output == part->input || rehearse(routine, capacity->rows)))
-        return &routine->program;
-    routine_free(&routine->program);
+    executable->program.calls = device->calls->host_programs;
+    executable->unit = (struct backend_device *)device;
+    executable->part = part;
+    executable->graph_key.seq_groups = executable->seq_groups;
+    executable->owns_cache = !twin;
+    executable->cache =
+        twin ? ((const struct ggml_program *)twin)->cache : cache_create(executable->unit, part, capacity);
+    if (executable->cache && map_memory(executable, capacity->rows) &&
+        constants_create(&executable->constants, executable->unit, part) &&
+        (part->output == part->input || rehearse(executable, capacity->rows)))
+        return &executable->program;
+    executable_free(&executable->program);
     return NULL;
 }
 
-void routine_free(struct host_program *program)
+void executable_free(struct host_program *program)
 {
-    struct ggml_program *routine = (struct ggml_program *)program;
-    for (size_t i = 0; i < COUNT_OF(routine->passes); i++)
-        pass_free(&routine->passes[i]);
-    if (routine->owns_cache)
-        cache_free(routine->cache);
-    constants_free(&routine->constants);
-    buffer_free(&routine->staging);
-    region_unmap(&routine->memory);
-    free(routine);
+    struct ggml_program *executable = (struct ggml_program *)program;
+    for (size_t i = 0; i < COUNT_OF(executable->passes); i++)
+        pass_free(&executable->passes[i]);
+    if (executable->owns_cache)
+        cache_free(executable->cache);
+    constants_free(&executable->constants);
+    buffer_free(&executable->staging);
+    region_unmap(&executable->memory);
+    free(executable);
 }
 
 /* A twin's start may still replace the cache's tables, so the pass is chosen later. */
-bool routine_start(struct host_program *program, const struct step *step)
+bool executable_start(struct host_program *program, const struct step *step)
 {
-    struct ggml_program *routine = (struct ggml_program *)program;
-    routine->step = step;
-    routine->pass = NULL;
-    routine->next = 0;
-    return outline_draw(&routine->outline, routine->cache, step);
+    struct ggml_program *executable = (struct ggml_program *)program;
+    executable->step = step;
+    executable->pass = NULL;
+    executable->next = 0;
+    return graph_key_draw(&executable->graph_key, executable->cache, step);
 }
 
-static bool send_feeds(struct ggml_program *routine)
+static bool send_graph_inputs(struct ggml_program *executable)
 {
-    for (size_t i = 0; i < routine->pass->feed_count; i++) {
-        const struct graph_input *feed = &routine->pass->feeds[i];
-        size_t size = ggml.nbytes(feed->tensor);
-        buffer_truncate(&routine->staging, 0);
-        void *data =
-            feed->kind == FEED_STATES ? routine->program.input : buffer_extend(&routine->staging, size);
+    for (size_t i = 0; i < executable->pass->graph_input_count; i++) {
+        const struct graph_input *graph_input = &executable->pass->graph_inputs[i];
+        size_t size = ggml.nbytes(graph_input->tensor);
+        buffer_truncate(&executable->staging, 0);
+        void *data = graph_input->kind == GRAPH_INPUT_STATES ? executable->program.input
+                                                             : buffer_extend(&executable->staging, size);
         if (!data)
             return false;
-        if (feed->kind != FEED_STATES)
-            outline_fill(&routine->outline, routine->step, feed, data);
-        ggml.backend_tensor_set(feed->tensor, data, 0, size);
+        if (graph_input->kind != GRAPH_INPUT_STATES)
+            graph_key_fill(&executable->graph_key, executable->step, graph_input, data);
+        ggml.backend_tensor_set(graph_input->tensor, data, 0, size);
     }
     return true;
 }
 
-static struct pending_collective begin_exchange(struct ggml_program *routine, const struct graph_segment *piece)
+static struct pending_collective begin_exchange(struct ggml_program *executable,
+                                                const struct graph_segment *piece)
 {
     float *own;
-    struct pending_collective exchange =
-        exchange_begin(piece->exchange, routine->step->rows, routine->gathered, routine->exchanged, &own);
+    struct pending_collective exchange = exchange_begin(piece->exchange, executable->step->rows,
+                                                        executable->gathered, executable->exchanged, &own);
     if (piece->node->src[1])
         ggml.backend_tensor_get(piece->node->src[1], own, 0, ggml.nbytes(piece->node->src[1]));
     return exchange;
 }
 
-static void end_exchange(struct ggml_program *routine, const struct graph_segment *piece)
+static void end_exchange(struct ggml_program *executable, const struct graph_segment *piece)
 {
-    exchange_end(piece->exchange, routine->step->rows, routine->gathered, routine->exchanged);
-    ggml.backend_tensor_set(piece->node, routine->exchanged, 0, ggml.nbytes(piece->node));
+    exchange_end(piece->exchange, executable->step->rows, executable->gathered, executable->exchanged);
+    ggml.backend_tensor_set(piece->node, executable->exchanged, 0, ggml.nbytes(piece->node));
 }
 
-static void finish(struct ggml_program *routine)
+static void finish(struct ggml_program *executable)
 {
-    const tensor *output = routine->pass->output;
-    ggml.backend_tensor_get(output, routine->program.output, 0, ggml.nbytes(output));
-    if (routine->cache->count && !all_finite(routine->program.output, (size_t)ggml.nelements(output)))
-        cache_scrub(routine->cache, routine->step);
+    const tensor *output = executable->pass->output;
+    ggml.backend_tensor_get(output, executable->program.output, 0, ggml.nbytes(output));
+    if (executable->cache->count && !all_finite(executable->program.output, (size_t)ggml.nelements(output)))
+        cache_scrub(executable->cache, executable->step);
 }
 
-bool routine_advance(struct host_program *program, struct pending_collective *exchange)
+bool executable_advance(struct host_program *program, struct pending_collective *exchange)
 {
-    struct ggml_program *routine = (struct ggml_program *)program;
-    if (routine->part->output == routine->part->input)
+    struct ggml_program *executable = (struct ggml_program *)program;
+    if (executable->part->output == executable->part->input)
         return true;
-    if (routine->pass)
-        end_exchange(routine, &routine->pass->pieces[routine->next - 1]);
-    else if (!choose_pass(routine) || !send_feeds(routine))
+    if (executable->pass)
+        end_exchange(executable, &executable->pass->pieces[executable->next - 1]);
+    else if (!choose_pass(executable) || !send_graph_inputs(executable))
         return false;
-    while (routine->next < routine->pass->piece_count) {
-        const struct graph_segment *piece = &routine->pass->pieces[routine->next++];
+    while (executable->next < executable->pass->piece_count) {
+        const struct graph_segment *piece = &executable->pass->pieces[executable->next++];
         double start = clock_now();
-        if (!piece_run(piece, routine->unit))
+        if (!piece_run(piece, executable->unit))
             return false;
         if (program->observer)
             program->observer(program->context,
                               &(struct program_event){EVENT_OPERATION, .start = start, .end = clock_now()});
         if (piece->exchange) {
-            *exchange = begin_exchange(routine, piece);
+            *exchange = begin_exchange(executable, piece);
             return true;
         }
     }
-    finish(routine);
+    finish(executable);
     return true;
 }
 
-bool routine_move_cache(struct host_program *program, const yoke_array *array, const struct seq_chunk *run,
-                        void *records, bool inwards)
+bool executable_move_cache(struct host_program *program, const yoke_array *array,
+                           const struct seq_chunk *chunk, void *records, bool inwards)
 {
-    return cache_move(((struct ggml_program *)program)->cache, array, run, records, inwards);
+    return cache_move(((struct ggml_program *)program)->cache, array, chunk, records, inwards);
 }

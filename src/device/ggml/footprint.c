@@ -5,7 +5,7 @@
 #include "graph/memory.h"
 #include "weights/random.h"
 
-/* ggml keeps copies and padded forms beside our arrays, and its back ends convert a product's input. */
+/* ggml keeps copies and padded forms beside our arrays, and its back ends convert a matmul's input. */
 enum { SCRATCH_TIMES = 3 };
 
 /* Routers are held in F32, as back ends round the input of any other type. */
@@ -34,31 +34,31 @@ static void pad_heads(struct cache_form *form, size_t key, size_t value)
                                         {128, 128}, {256, 256}, {320, 256}, {576, 512}};
     for (size_t i = 0; i < COUNT_OF(kernels); i++)
         if (key <= kernels[i][0] && value <= kernels[i][1] &&
-            kernels[i][0] % TYPE_FACTS[form->type].items == 0) {
+            kernels[i][0] % TYPE_INFO[form->type].items == 0) {
             form->widths[0] = kernels[i][0];
-            form->value_width = kernels[i][1];
+            form->value_dim = kernels[i][1];
             return;
         }
-    form->widths[0] = form->value_width = round_up(larger(key, value), 64);
+    form->widths[0] = form->value_dim = round_up(larger(key, value), 64);
 }
 
 struct cache_form cache_form_of(const yoke_array *array, size_t cache_bits)
 {
     struct cache_form form = {TYPE_F32, .heads = cache_heads(array)};
-    if (array->operation == OP_CONVOLVE) {
+    if (array->operation == OP_CAUSAL_CONV1D) {
         form.widths[0] = input_width(array, 1);
     } else if (array->operation == OP_DELTA_RULE) { /* its kernels take squares of 32, 64 or 128 */
         size_t width = larger(input_width(array, 1), input_width(array, 2));
-        form.value_width = round_up(width, width > 32 ? 64 : 32);
-        form.widths[0] = form.value_width * form.value_width;
+        form.value_dim = round_up(width, width > 32 ? 64 : 32);
+        form.widths[0] = form.value_dim * form.value_dim;
     } else {
         form.type = cache_bits == 4    ? TYPE_Q4_0
                     : cache_bits == 8  ? TYPE_Q8_0
                     : cache_bits == 16 ? TYPE_F16
                                        : TYPE_F32;
-        pad_heads(&form, input_width(array, 0), array->kv_cache.value_width);
-        form.widths[1] = array->inputs[1] ? form.value_width : 0;
-        form.scrambled = cache_bits >= 16 ? 0 : form.widths[0] % 64 ? 32 : 64;
+        pad_heads(&form, input_width(array, 0), array->kv_cache.value_dim);
+        form.widths[1] = array->inputs[1] ? form.value_dim : 0;
+        form.rotated = cache_bits >= 16 ? 0 : form.widths[0] % 64 ? 32 : 64;
     }
     return form;
 }

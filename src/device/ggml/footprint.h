@@ -4,7 +4,7 @@
 #include "device/backend.h"
 #include "device/ggml/types.h"
 
-/* The weight of an operation. A transposed one is held transposed, so that it too is a plain product. */
+/* The weight of an operation. A transposed one is held transposed, so that it too is a plain matmul. */
 struct matrix_form {
     enum storage_type type;
     size_t columns, rows; /* the first are padded */
@@ -19,9 +19,9 @@ struct matrix_form matrix_form_of(const yoke_array *array, unsigned refused);
 struct cache_form {
     enum storage_type type;
     size_t heads;
-    size_t widths[2];   /* of a head in each table. The second is 0 unless attention has values of its own */
-    size_t value_width; /* of attention's and the delta rule's result, padded */
-    size_t scrambled;   /* as in struct page_layout */
+    size_t widths[2]; /* of a head in each table. The second is 0 unless attention has values of its own */
+    size_t value_dim; /* of attention's and the delta rule's result, padded */
+    size_t rotated;   /* as in struct page_layout */
 };
 
 struct cache_form cache_form_of(const yoke_array *array, size_t cache_bits);
@@ -37,5 +37,5 @@ enum { FEW_ROWS = 16, SMALL_GRAPHS = 3 };
 bool ggml_device_footprint(const struct device_traits *traits, const struct subgraph *part, size_t rows,
                            struct footprint *footprint);
 
-/* What device_facts would give as `weight_error` for the graph's formats, from made-up weights. */
+/* What device_info would give as `weight_error` for the graph's formats, from made-up weights. */
 bool ggml_device_expected_error(enum device_kind kind, const struct graph *graph, double *error);

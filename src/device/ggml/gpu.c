@@ -132,31 +132,32 @@ bool unit_takes(const struct backend_device *unit, const tensor *node)
 static bool find_refused_types(struct backend_device *unit)
 {
     enum { WIDTH = 256 };
-    struct tensor_context pile;
-    if (!pile_open(&pile, 3 * TYPES, 0))
+    struct tensor_context tensor_context;
+    if (!tensor_context_open(&tensor_context, 3 * TYPES, 0))
         return false;
     for (enum storage_type type = TYPE_F16; type < TYPES; type++) {
-        tensor *matrix = ggml.new_tensor_4d(pile.context, TYPE_FACTS[type].number, WIDTH, WIDTH, 1, 1);
-        tensor *x = ggml.new_tensor_4d(pile.context, GGML_TYPE_F32, WIDTH, 1, 1, 1);
-        if (!ggml.backend_supports_op(unit->backend, ggml.mul_mat(pile.context, matrix, x)) ||
-            is_barred(TYPE_FACTS[type].name))
+        tensor *matrix =
+            ggml.new_tensor_4d(tensor_context.context, TYPE_INFO[type].number, WIDTH, WIDTH, 1, 1);
+        tensor *x = ggml.new_tensor_4d(tensor_context.context, GGML_TYPE_F32, WIDTH, 1, 1, 1);
+        if (!ggml.backend_supports_op(unit->backend, ggml.mul_mat(tensor_context.context, matrix, x)) ||
+            is_barred(TYPE_INFO[type].name))
             unit->refused |= 1u << type;
     }
-    pile_close(&pile);
+    tensor_context_close(&tensor_context);
     return true;
 }
 
 static void describe(struct backend_device *unit, size_t sharers)
 {
     ggml_backend_dev_t chosen = unit->chosen;
-    struct device_facts *facts = &unit->device.facts;
+    struct device_info *info = &unit->device.info;
     size_t available = 0, total = 0;
-    facts->traits.kind = unit->refused >> TYPE_NVFP4 & 1 ? DEVICE_GGML_WITHOUT_NVFP4 : DEVICE_GGML;
-    snprintf(facts->name, sizeof facts->name, "ggml %s, %s", ggml.backend_dev_name(chosen),
+    info->traits.kind = unit->refused >> TYPE_NVFP4 & 1 ? DEVICE_GGML_WITHOUT_NVFP4 : DEVICE_GGML;
+    snprintf(info->name, sizeof info->name, "ggml %s, %s", ggml.backend_dev_name(chosen),
              ggml.backend_dev_description(chosen));
     if (ggml.backend_dev_type(chosen) != GGML_BACKEND_DEVICE_TYPE_CPU)
         ggml.backend_dev_memory(chosen, &available, &total);
-    facts->memory = gpu_usable_memory(available, total, sharers);
+    info->memory = gpu_usable_memory(available, total, sharers);
 }
 
 static void free_unit(struct device *device)
@@ -174,16 +175,17 @@ static void free_unit(struct device *device)
 struct device *ggml_device_create(const struct device_settings *settings, const struct device_traits *traits,
                                   const struct gpu_wish *wish)
 {
-    static const struct host_program_calls programs = {routine_create, routine_free, routine_start,
-                                                       routine_advance, routine_move_cache};
-    static const struct device_calls calls = {free_unit, weights_load, &HOST_QUEUE_CALLS,
-                                              .host_programs = &programs};
+    static const struct host_program_backend programs = {executable_create, executable_free, executable_start,
+                                                         executable_advance, executable_move_cache};
+    static const struct device_backend calls = {free_unit, weights_load, &HOST_QUEUE_BACKEND,
+                                                .host_programs = &programs};
     size_t sharers;
     ggml_backend_dev_t chosen = library_load() ? pick(settings, wish, &sharers) : NULL;
     struct backend_device *unit = chosen ? allocate(1, sizeof *unit) : NULL;
     if (!unit)
         return NULL;
-    *unit = (struct backend_device){{&calls, .facts.traits = *traits}, .chosen = chosen, .vigil = settings->vigil};
+    *unit = (struct backend_device){
+        {&calls, .info.traits = *traits}, .chosen = chosen, .watchdog = settings->watchdog};
     ggml_backend_dev_t host = ggml.backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
     if ((host || failure("ggml's CPU back end is not installed")) &&
         (unit->backend = start_backend(chosen, settings->threads)) &&

@@ -11,13 +11,13 @@
 enum { LINE_UNIT = 256 };
 
 /* Tables grow together with the others of their sort. */
-enum { SORT_RECURRENT = REACHES, SORTS };
+enum { SORT_RECURRENT = CACHE_GROUPS, SORTS };
 
 /* One operation's. */
 struct layer_cache {
     const yoke_array *array;
     struct cache_form form;
-    struct tensor_context pile;
+    struct tensor_context tensor_context;
     tensor *tables[2]; /* (heads * width, lines) */
 };
 
@@ -30,7 +30,8 @@ struct cache {
     struct layer_cache bins[];
 };
 
-struct cache *cache_create(struct backend_device *unit, const struct subgraph *part, const struct capacity *capacity);
+struct cache *cache_create(struct backend_device *unit, const struct subgraph *part,
+                           const struct capacity *capacity);
 void cache_free(struct cache *cache); /* takes NULL too */
 
 const struct layer_cache *cache_bin(const struct cache *cache, const yoke_array *array);
@@ -43,7 +44,7 @@ static inline size_t line_of(const struct page_table *table, size_t position)
 bool cache_reserve(struct cache *cache, size_t sort, size_t lines);
 
 /* As program_read_cache and program_write_cache. */
-bool cache_move(struct cache *cache, const yoke_array *array, const struct seq_chunk *run, uint8_t *records,
+bool cache_move(struct cache *cache, const yoke_array *array, const struct seq_chunk *chunk, uint8_t *records,
                 bool inwards);
 
 /* Zeroes the keys and values that a step has written. A GPU multiplies masked ones by zero, so any that are

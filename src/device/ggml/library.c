@@ -89,41 +89,42 @@ bool library_load(void)
     return !*load_error || failure("%s", load_error);
 }
 
-bool pile_open(struct tensor_context *pile, size_t tensors, size_t more_bytes)
+bool tensor_context_open(struct tensor_context *tensor_context, size_t tensors, size_t more_bytes)
 {
     size_t size = (tensors + 1) * ggml.tensor_overhead() + more_bytes;
-    *pile = (struct tensor_context){.memory = malloc(size)};
-    if (!pile->memory)
+    *tensor_context = (struct tensor_context){.memory = malloc(size)};
+    if (!tensor_context->memory)
         return failure("out of memory");
-    pile->context = ggml.init((struct ggml_init_params){size, pile->memory, .no_alloc = true});
+    tensor_context->context =
+        ggml.init((struct ggml_init_params){size, tensor_context->memory, .no_alloc = true});
     return true;
 }
 
-bool pile_place(struct tensor_context *pile, ggml_backend_t backend, const char *purpose)
+bool tensor_context_place(struct tensor_context *tensor_context, ggml_backend_t backend, const char *purpose)
 {
     ggml_backend_buffer_type_t kind = ggml.backend_get_default_buffer_type(backend);
-    size_t size = ggml.backend_alloc_ctx_tensors_from_buft_size(pile->context, kind);
+    size_t size = ggml.backend_alloc_ctx_tensors_from_buft_size(tensor_context->context, kind);
     if (size == 0)
         return true;
-    if (!(pile->buffer = ggml.backend_alloc_ctx_tensors_from_buft(pile->context, kind)))
+    if (!(tensor_context->buffer = ggml.backend_alloc_ctx_tensors_from_buft(tensor_context->context, kind)))
         return failure(
             "the device is out of memory: it refused %.3g GB for %s%s; give a lower --memory-limit, add "
             "ranks, or use --quantize",
             (double)size / 1e9, purpose, library_complaint());
     if (size > 2 * LARGE_PAGE &&
         ggml.backend_dev_type(ggml.backend_get_device(backend)) == GGML_BACKEND_DEVICE_TYPE_CPU) {
-        char *start = ggml.backend_buffer_get_base(pile->buffer);
+        char *start = ggml.backend_buffer_get_base(tensor_context->buffer);
         system_prefer_large_pages(start + LARGE_PAGE - (uintptr_t)start % LARGE_PAGE, size - LARGE_PAGE);
     }
     return true;
 }
 
-void pile_close(struct tensor_context *pile)
+void tensor_context_close(struct tensor_context *tensor_context)
 {
-    if (pile->buffer)
-        ggml.backend_buffer_free(pile->buffer);
-    if (pile->context)
-        ggml.free(pile->context);
-    free(pile->memory);
-    *pile = (struct tensor_context){0};
+    if (tensor_context->buffer)
+        ggml.backend_buffer_free(tensor_context->buffer);
+    if (tensor_context->context)
+        ggml.free(tensor_context->context);
+    free(tensor_context->memory);
+    *tensor_context = (struct tensor_context){0};
 }

@@ -42,16 +42,16 @@ bool library_load(void);
 /* What ggml last logged as an error on this thread, after "; " or else "". Asking forgets it. */
 const char *library_complaint(void);
 
-/* Tensors with one lifetime. A zeroed pile is empty. */
+/* Tensors with one lifetime. A zeroed context is empty. */
 struct tensor_context {
     void *memory;
     struct ggml_context *context;
     ggml_backend_buffer_t buffer;
 };
 
-/* ggml ends the process if a pile gets more tensors than it was opened for. */
-bool pile_open(struct tensor_context *pile, size_t tensors, size_t more_bytes);
+/* ggml ends the process if a context gets more tensors than it was opened for. */
+bool tensor_context_open(struct tensor_context *tensor_context, size_t tensors, size_t more_bytes);
 
 /* Gives the tensors memory. `purpose` is for the error. */
-bool pile_place(struct tensor_context *pile, ggml_backend_t backend, const char *purpose);
-void pile_close(struct tensor_context *pile);
+bool tensor_context_place(struct tensor_context *tensor_context, ggml_backend_t backend, const char *purpose);
+void tensor_context_close(struct tensor_context *tensor_context);

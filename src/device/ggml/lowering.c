@@ -1,6 +1,6 @@
 #include "device/ggml/lowering.h"
 
-/* Bounds on the tensors for an operation, and for each bundle of a recurrent one. */
+/* Bounds on the tensors for an operation, and for each sequence group of a recurrent one. */
 enum { TENSORS_EACH = 40 };
 
 /* So many terms are added one by one, which back ends fuse. */
@@ -11,17 +11,18 @@ void add_root(struct graph_lowering *l, tensor *node)
     l->roots[l->root_count++] = (struct root){node, NULL};
 }
 
-tensor *feed_of(struct graph_lowering *l, enum feed_kind kind, size_t which, size_t width, size_t height)
+tensor *graph_input_of(struct graph_lowering *l, enum graph_input_kind kind, size_t which, size_t width,
+                       size_t height)
 {
-    for (size_t i = 0; i < l->feed_count; i++)
-        if (l->feeds[i].kind == kind && l->feeds[i].which == which)
-            return l->feeds[i].tensor;
-    enum ggml_type type = kind == FEED_STATES ? GGML_TYPE_F32
-                          : kind == FEED_MASK ? GGML_TYPE_F16
-                                              : GGML_TYPE_I32;
+    for (size_t i = 0; i < l->graph_input_count; i++)
+        if (l->graph_inputs[i].kind == kind && l->graph_inputs[i].which == which)
+            return l->graph_inputs[i].tensor;
+    enum ggml_type type = kind == GRAPH_INPUT_STATES ? GGML_TYPE_F32
+                          : kind == GRAPH_INPUT_MASK ? GGML_TYPE_F16
+                                                     : GGML_TYPE_I32;
     tensor *input = ggml.new_tensor_4d(l->context, type, (int64_t)width, (int64_t)height, 1, 1);
     input->flags |= GGML_TENSOR_FLAG_INPUT;
-    l->feeds[l->feed_count++] = (struct graph_input){kind, which, input};
+    l->graph_inputs[l->graph_input_count++] = (struct graph_input){kind, which, input};
     return input;
 }
 
@@ -70,7 +71,7 @@ tensor *scaled(struct graph_lowering *l, tensor *x, float factor)
 static size_t size_at(const struct graph_lowering *l, const yoke_array *array, size_t place)
 {
     size_t size = shape_back(&array->shape, place);
-    return size == ROWS ? l->outline->rows : size;
+    return size == DIM_TOKENS ? l->graph_key->rows : size;
 }
 
 static tensor *shaped_as(struct graph_lowering *l, tensor *x, const yoke_array *array)
@@ -151,13 +152,13 @@ static tensor *lower_sum(struct graph_lowering *l, const yoke_array *array, tens
 /* With a base of 1, each pair's angle is the position over its factor. */
 static tensor *lower_rope(struct graph_lowering *l, const yoke_array *array, tensor *x)
 {
-    struct rope_params turning;
-    turning_of(array, &turning);
+    struct rope_params rope_params;
+    rope_params_of(array, &rope_params);
     const struct constant *of = l->constants->of;
-    return ggml.rope_ext(l->context, x, feed_of(l, FEED_POSITIONS, 0, l->outline->rows, 1),
-                         of[turning.frequencies->index].inverse, 2 * (int)input_width(array, 1),
+    return ggml.rope_ext(l->context, x, graph_input_of(l, GRAPH_INPUT_POSITIONS, 0, l->graph_key->rows, 1),
+                         of[rope_params.frequencies->index].inverse, 2 * (int)input_width(array, 1),
                          array->adjacent ? GGML_ROPE_TYPE_NORMAL : GGML_ROPE_TYPE_NEOX, 0, 1, 1, 0,
-                         turning.magnitude ? of[turning.magnitude->index].first : 1, 0, 0);
+                         rope_params.magnitude ? of[rope_params.magnitude->index].first : 1, 0, 0);
 }
 
 static tensor *lower_along(struct graph_lowering *l, const yoke_array *array, tensor *x)
@@ -169,7 +170,7 @@ static tensor *lower_along(struct graph_lowering *l, const yoke_array *array, te
         return x;
     case OP_SLICE:
         return narrowed(l, x, 0, array->first, width);
-    case OP_JOIN:
+    case OP_CONCAT:
         return ggml.concat(l->context, x, lower(l, second), 0);
     case OP_SUM:
         return lower_sum(l, array, x);
@@ -180,7 +181,7 @@ static tensor *lower_along(struct graph_lowering *l, const yoke_array *array, te
         return second ? ggml.mul(l->context, x, lower(l, second)) : x;
     case OP_ROPE:
         return lower_rope(l, array, x);
-    case OP_TAKE:
+    case OP_GATHER:
         return ggml.get_rows(l->context, reshaped(l, x, 1, input_width(array, 0), 0, 1),
                              reshaped(l, lower(l, second), width, 0, 1, 1));
     default:
@@ -200,7 +201,7 @@ static tensor *lower_exchange(struct graph_lowering *l, const yoke_array *array)
 static tensor *lower_operation(struct graph_lowering *l, const yoke_array *array)
 {
     if (array == l->part->input)
-        return feed_of(l, FEED_STATES, 0, shape_items(&array->shape), l->outline->rows);
+        return graph_input_of(l, GRAPH_INPUT_STATES, 0, shape_items(&array->shape), l->graph_key->rows);
     switch (array->operation) {
     case ANY_BINARY:
         return lower_pair(l, array);
@@ -209,19 +210,20 @@ static tensor *lower_operation(struct graph_lowering *l, const yoke_array *array
     case OP_ZEROS:
         return spread_as(l, l->constants->zero, array);
     case OP_POSITIONS:
-        return ggml.cast(l->context, feed_of(l, FEED_POSITIONS, 0, l->outline->rows, 1), GGML_TYPE_F32);
+        return ggml.cast(l->context, graph_input_of(l, GRAPH_INPUT_POSITIONS, 0, l->graph_key->rows, 1),
+                         GGML_TYPE_F32);
     case OP_EMBED:
         return lower_embedding(l, array);
     case OP_MATMUL:
         return lower_matmul(l, array);
-    case OP_CHOOSE:
+    case OP_TOP_K:
         return lower_choice(l, array);
     case OP_ATTENTION:
         return lower_attention(l, array);
-    case OP_CONVOLVE:
+    case OP_CAUSAL_CONV1D:
     case OP_DELTA_RULE:
         return lower_recurrent(l, array);
-    case OP_ALL_SUM:
+    case OP_ALL_REDUCE:
     case OP_ALL_GATHER:
         return lower_exchange(l, array);
     default:
@@ -241,18 +243,20 @@ tensor *lower(struct graph_lowering *l, const yoke_array *array)
 }
 
 /* Exchanges keep their order, which all ranks share. The rest is lowered when something needs it. */
-bool lower_part(struct graph_lowering *l, struct tensor_context *pile)
+bool lower_subgraph(struct graph_lowering *l, struct tensor_context *tensor_context)
 {
     const struct subgraph *part = l->part;
-    size_t most = part->count + l->cache->count * l->outline->bundle_count;
+    size_t most = part->count + l->cache->count * l->graph_key->seq_group_count;
     l->tensors = arena_allocate(l->arena, part->output->index + 1, sizeof *l->tensors);
     l->values = arena_allocate(l->arena, part->output->index + 1, sizeof *l->values);
     l->roots = arena_allocate(l->arena, part->count + 1, sizeof *l->roots);
-    l->feeds = arena_allocate(l->arena, FEED_FROM + REACHES + l->cache->count + 3 * l->outline->bundle_count,
-                              sizeof *l->feeds);
-    if (!l->tensors || !l->values || !l->roots || !l->feeds || !pile_open(pile, TENSORS_EACH * most, 0))
+    l->graph_inputs = arena_allocate(
+        l->arena, GRAPH_INPUT_FROM + CACHE_GROUPS + l->cache->count + 3 * l->graph_key->seq_group_count,
+        sizeof *l->graph_inputs);
+    if (!l->tensors || !l->values || !l->roots || !l->graph_inputs ||
+        !tensor_context_open(tensor_context, TENSORS_EACH * most, 0))
         return false;
-    l->context = pile->context;
+    l->context = tensor_context->context;
     for (size_t i = 0; i < part->count; i++)
         if (is_exchange(part->arrays[i]) || cache_heads(part->arrays[i]) ||
             part->arrays[i]->operation == OP_ATTENTION)

@@ -1,5 +1,6 @@
-/* Turns a part into ggml's tensors, for one outline. Comments give ggml's sizes in round brackets, innermost
- * first, so [tokens, heads, width] is (width, heads, tokens). Every array's tensor is contiguous. */
+/* Turns a part into ggml's tensors, for one graph key. Comments give ggml's sizes in round brackets,
+ * innermost first, so [tokens, heads, width] is (width, heads, tokens). Every array's tensor is contiguous.
+ */
 #pragma once
 
 #include "device/ggml/constants.h"
@@ -25,18 +26,18 @@ struct graph_lowering {
     const struct subgraph *part;
     const struct constants *constants;
     const struct cache *cache;
-    const struct outline *outline;
+    const struct graph_key *graph_key;
     struct arena *arena;
     struct ggml_context *context;
     tensor **tensors, **values; /* by an array's index in the graph; the second for KV caches */
     struct root *roots;
-    struct graph_input *feeds;
-    size_t root_count, feed_count;
+    struct graph_input *graph_inputs;
+    size_t root_count, graph_input_count;
     struct narrowed narrowed; /* the latest */
 };
 
-/* Opens the pile. The members up to the arena are given, and the last root is the part's output. */
-bool lower_part(struct graph_lowering *l, struct tensor_context *pile);
+/* Opens the context. The members up to the arena are given, and the last root is the part's output. */
+bool lower_subgraph(struct graph_lowering *l, struct tensor_context *tensor_context);
 
 /* For the files that lower some operations. */
 tensor *lower(struct graph_lowering *l, const yoke_array *array);
@@ -48,7 +49,8 @@ tensor *lower_attention(struct graph_lowering *l, const yoke_array *array);
 tensor *lower_recurrent(struct graph_lowering *l, const yoke_array *array);
 
 void add_root(struct graph_lowering *l, tensor *node);
-tensor *feed_of(struct graph_lowering *l, enum feed_kind kind, size_t which, size_t width, size_t height);
+tensor *graph_input_of(struct graph_lowering *l, enum graph_input_kind kind, size_t which, size_t width,
+                       size_t height);
 
 /* A size of 0 stands for what is left. */
 tensor *reshaped(struct graph_lowering *l, tensor *x, size_t a, size_t b, size_t c, size_t d);

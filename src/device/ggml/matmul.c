@@ -3,7 +3,7 @@
 
 #include "device/ggml/lowering.h"
 
-/* Vulkan sums experts' products for many tokens in F16 whatever it is asked, and NVFP4's weights reach 2,688
+/* Vulkan sums experts' matmuls for many tokens in F16 whatever it is asked, and NVFP4's weights reach 2,688
  * before their factor. So the input is divided by this. More would push its small numbers out of F16. */
 static const float HEADROOM = 64;
 
@@ -34,7 +34,7 @@ tensor *lower_embedding(struct graph_lowering *l, const yoke_array *array)
 {
     const struct weight *weight = array->weight;
     const struct held *held = weights_find(l->unit, array);
-    struct narrowed tokens = {.places = feed_of(l, FEED_TOKENS, 0, l->outline->rows, 1)};
+    struct narrowed tokens = {.places = graph_input_of(l, GRAPH_INPUT_TOKENS, 0, l->graph_key->rows, 1)};
     if (weight->whole && weight->rows < weight->whole->rows)
         tokens = narrow_places(l, tokens.places, weight->origin.row, weight->rows);
     tensor *y = narrowed(l, ggml.get_rows(l->context, held->matrix, tokens.places), 0, 0, weight->columns);
@@ -46,7 +46,8 @@ tensor *lower_embedding(struct graph_lowering *l, const yoke_array *array)
 
 /* x is (columns, 1 or picks, tokens). One token may not name an expert twice, as narrowed places do, so then
  * each pick counts as a token. */
-static tensor *by_experts(struct graph_lowering *l, const yoke_array *array, const struct held *held, tensor *x)
+static tensor *by_experts(struct graph_lowering *l, const yoke_array *array, const struct held *held,
+                          tensor *x)
 {
     const struct weight *weight = array->weight;
     size_t picks = input_width(array, 1);
@@ -58,7 +59,7 @@ static tensor *by_experts(struct graph_lowering *l, const yoke_array *array, con
         x = reshaped(l, x, held->form.columns, 1, 0, 1);
         picks = 1;
     }
-    bool quietened = held->factors && l->outline->rows > 1;
+    bool quietened = held->factors && l->graph_key->rows > 1;
     tensor *y =
         summed_in_f32(ggml.mul_mat_id(l->context, held->matrix, quietened ? scaled(l, x, 1 / HEADROOM) : x,
                                       reshaped(l, experts.places, picks, 0, 1, 1)));
@@ -77,9 +78,9 @@ tensor *lower_matmul(struct graph_lowering *l, const yoke_array *array)
     size_t columns = held->form.columns, stack = array->weight->stack;
     tensor *x = padded(l, lower(l, array->inputs[0]), columns), *y;
     if (array->inputs[1])
-        return by_experts(l, array, held, reshaped(l, x, columns, 0, l->outline->rows, 1));
+        return by_experts(l, array, held, reshaped(l, x, columns, 0, l->graph_key->rows, 1));
     if (stack > 1) {
-        /* Vulkan gives wrong products of Q6_K with an input that is only a view. */
+        /* Vulkan gives wrong matmuls of Q6_K with an input that is only a view. */
         x = ggml.cont(l->context, swapped(l, reshaped(l, x, columns, stack, 0, 1), 1));
         y = ggml.mul_mat(l->context, held->matrix, x);
         y = ggml.cont(l->context, swapped(l, summed_in_f32(y), 1));

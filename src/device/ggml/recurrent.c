@@ -1,9 +1,9 @@
-/* Lowers the operations that carry a state from token to token, bundle by bundle. */
+/* Lowers the operations that carry a state from token to token, sequence group by sequence group. */
 #include <math.h>
 
 #include "device/ggml/lowering.h"
 
-/* One bundle's part of an operation. */
+/* One sequence group's part of an operation. */
 struct recurrent_chunk {
     tensor *inputs[MOST_INPUTS]; /* (width, heads, tokens, sequences) */
     tensor *state;               /* (all of it, sequences), before and then after */
@@ -36,7 +36,7 @@ static tensor *apply_delta_rule(struct graph_lowering *l, struct recurrent_chunk
     return viewed(l, both, 1, 0, rows);
 }
 
-/* ggml gives value head h the key head h % key heads, and the models h / (heads / key heads). */
+/* ggml gives value head h the KV head h % KV heads, and the models h / (heads / KV heads). */
 static tensor *for_each_head(struct graph_lowering *l, tensor *x, size_t heads)
 {
     int64_t times = (int64_t)heads / x->ne[1];
@@ -52,7 +52,7 @@ static tensor *for_each_head(struct graph_lowering *l, tensor *x, size_t heads)
 static void delta_inputs(struct graph_lowering *l, const struct layer_cache *bin, tensor **inputs)
 {
     yoke_array *const *given = bin->array->inputs;
-    size_t side = bin->form.value_width, heads = bin->form.heads;
+    size_t side = bin->form.value_dim, heads = bin->form.heads;
     for (size_t i = 0; i < 3; i++) {
         tensor *x = lower(l, given[i]);
         inputs[i] = for_each_head(l, padded(l, i == 0 ? scaled(l, x, sqrtf((float)side)) : x, side), heads);
@@ -66,27 +66,29 @@ static void delta_inputs(struct graph_lowering *l, const struct layer_cache *bin
 tensor *lower_recurrent(struct graph_lowering *l, const yoke_array *array)
 {
     const struct layer_cache *bin = cache_bin(l->cache, array);
-    bool convolves = array->operation == OP_CONVOLVE;
-    size_t width = convolves ? 1 : bin->form.value_width, heads = bin->form.heads;
+    bool convolves = array->operation == OP_CAUSAL_CONV1D;
+    size_t width = convolves ? 1 : bin->form.value_dim, heads = bin->form.heads;
     tensor *inputs[MOST_INPUTS] = {0}, *table = bin->tables[0], *all = NULL;
     if (convolves)
         inputs[0] = reshaped(l, lower(l, array->inputs[0]), heads, 1, 0, 1);
     else
         delta_inputs(l, bin, inputs);
-    for (size_t i = 0, row = 0; i < l->outline->bundle_count; i++) {
-        const struct bundle *bundle = &l->outline->bundles[i];
-        size_t rows = bundle->length * bundle->count;
-        struct recurrent_chunk turn = {.state =
-                                ggml.get_rows(l->context, table, feed_of(l, FEED_FROM, i, bundle->count, 1))};
+    for (size_t i = 0, row = 0; i < l->graph_key->seq_group_count; i++) {
+        const struct seq_group *seq_group = &l->graph_key->seq_groups[i];
+        size_t rows = seq_group->length * seq_group->count;
+        struct recurrent_chunk turn = {
+            .state = ggml.get_rows(l->context, table,
+                                   graph_input_of(l, GRAPH_INPUT_FROM, i, seq_group->count, 1))};
         for (size_t j = 0; j < (convolves ? 1 : MOST_INPUTS); j++)
             turn.inputs[j] = reshaped(l, narrowed(l, inputs[j], 2, row, rows), (size_t)inputs[j]->ne[0],
-                                      (size_t)inputs[j]->ne[1], bundle->length, bundle->count);
+                                      (size_t)inputs[j]->ne[1], seq_group->length, seq_group->count);
         tensor *y = reshaped(l, convolves ? convolve(l, array, &turn) : apply_delta_rule(l, &turn),
                              width * heads, rows, 1, 1);
-        table = ggml.set_rows(l->context, table, turn.state, feed_of(l, FEED_TO, i, bundle->count, 1));
-        if (bundle->snapshots)
-            table =
-                ggml.set_rows(l->context, table, turn.state, feed_of(l, FEED_SNAPSHOTS, i, bundle->count, 1));
+        table = ggml.set_rows(l->context, table, turn.state,
+                              graph_input_of(l, GRAPH_INPUT_TO, i, seq_group->count, 1));
+        if (seq_group->snapshots)
+            table = ggml.set_rows(l->context, table, turn.state,
+                                  graph_input_of(l, GRAPH_INPUT_SNAPSHOTS, i, seq_group->count, 1));
         all = all ? ggml.concat(l->context, all, y, 1) : y;
         row += rows;
     }

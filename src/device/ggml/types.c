@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-const struct type_facts TYPE_FACTS[TYPES] = {
+const struct type_info TYPE_INFO[TYPES] = {
     [TYPE_F32] = {"f32", 0, 1, 4, TYPE_F32},         [TYPE_F16] = {"f16", 1, 1, 2, TYPE_F32},
     [TYPE_BF16] = {"bf16", 30, 1, 2, TYPE_F16},      [TYPE_Q4_0] = {"q4_0", 2, 32, 18, TYPE_Q8_0},
     [TYPE_Q4_1] = {"q4_1", 3, 32, 20, TYPE_Q8_0},    [TYPE_Q5_0] = {"q5_0", 6, 32, 22, TYPE_Q8_0},
@@ -19,7 +19,7 @@ enum { Q6_ITEMS = 256, Q6_HIGH = 128, Q6_SCALES = 192, Q6_UNIT = 208, Q6_ZERO = 
 enum storage_type type_or_wider(enum storage_type type, unsigned refused)
 {
     while (type != TYPE_F32 && refused >> type & 1)
-        type = TYPE_FACTS[type].wider;
+        type = TYPE_INFO[type].wider;
     return type;
 }
 
@@ -45,12 +45,12 @@ enum storage_type type_for(const struct format *format, unsigned refused)
 
 size_t type_columns(enum storage_type type, size_t columns)
 {
-    return round_up(columns, TYPE_FACTS[type].items);
+    return round_up(columns, TYPE_INFO[type].items);
 }
 
 size_t type_row_bytes(enum storage_type type, size_t columns)
 {
-    return divide_up(columns, TYPE_FACTS[type].items) * TYPE_FACTS[type].bytes;
+    return divide_up(columns, TYPE_INFO[type].items) * TYPE_INFO[type].bytes;
 }
 
 bool type_leaves_factor(enum storage_type type, const struct format *format)
@@ -101,7 +101,8 @@ static unsigned folded(const uint8_t *bytes, size_t count, size_t i)
 }
 
 /* A scale, maybe an offset, maybe the codes' fifth bits, and then their low four. */
-static void pack_integers(enum storage_type type, const struct rows *rows, size_t row, size_t column, uint8_t *block)
+static void pack_integers(enum storage_type type, const struct rows *rows, size_t row, size_t column,
+                          uint8_t *block)
 {
     const struct format *format = &rows->format;
     float offset, scale = rows_scale(rows, row, column / format->group, &offset);
@@ -114,7 +115,7 @@ static void pack_integers(enum storage_type type, const struct rows *rows, size_
     dtype_store(DTYPE_F16, block, 0, scale * factor);
     if (has_offset(type))
         dtype_store(DTYPE_F16, block, 1, offset * factor);
-    uint8_t *low = block + TYPE_FACTS[type].bytes - BLOCK / 2;
+    uint8_t *low = block + TYPE_INFO[type].bytes - BLOCK / 2;
     fold(codes, BLOCK, low);
     if (code_bits(type) == 5) {
         uint32_t fifths = 0;
@@ -126,7 +127,7 @@ static void pack_integers(enum storage_type type, const struct rows *rows, size_
 
 static void unpack_integers(enum storage_type type, const uint8_t *block, float *values)
 {
-    const uint8_t *low = block + TYPE_FACTS[type].bytes - BLOCK / 2;
+    const uint8_t *low = block + TYPE_INFO[type].bytes - BLOCK / 2;
     float scale = dtype_load(DTYPE_F16, block, 0);
     float offset =
         has_offset(type) ? dtype_load(DTYPE_F16, block, 1) : -scale * (float)(1 << (code_bits(type) - 1));
@@ -235,7 +236,7 @@ static void quantize_block(enum storage_type type, const float *values, uint8_t 
 
 void type_pack(enum storage_type type, const float *values, size_t count, uint8_t *packed)
 {
-    for (size_t i = 0; i < count; i += TYPE_FACTS[type].items, packed += TYPE_FACTS[type].bytes) {
+    for (size_t i = 0; i < count; i += TYPE_INFO[type].items, packed += TYPE_INFO[type].bytes) {
         if (type <= TYPE_BF16)
             dtype_store(dtype_of(type), packed, 0, values[i]);
         else
@@ -245,8 +246,8 @@ void type_pack(enum storage_type type, const float *values, size_t count, uint8_
 
 void type_unpack(enum storage_type type, const uint8_t *packed, size_t count, float *values)
 {
-    size_t items = TYPE_FACTS[type].items;
-    for (const float *end = values + count; values < end; values += items, packed += TYPE_FACTS[type].bytes) {
+    size_t items = TYPE_INFO[type].items;
+    for (const float *end = values + count; values < end; values += items, packed += TYPE_INFO[type].bytes) {
         if (type <= TYPE_BF16)
             *values = dtype_load(dtype_of(type), packed, 0);
         else if (type <= TYPE_Q8_0)
@@ -257,7 +258,8 @@ void type_unpack(enum storage_type type, const uint8_t *packed, size_t count, fl
     }
 }
 
-void type_pack_row(enum storage_type type, const struct rows *rows, size_t row, float *values, uint8_t *packed)
+void type_pack_row(enum storage_type type, const struct rows *rows, size_t row, float *values,
+                   uint8_t *packed)
 {
     const struct format *format = &rows->format;
     size_t columns = type_columns(type, rows->columns), bytes = type_row_bytes(type, columns);
@@ -268,7 +270,7 @@ void type_pack_row(enum storage_type type, const struct rows *rows, size_t row, 
         memset(values + rows->columns, 0, (columns - rows->columns) * sizeof *values);
         type_pack(type, values, columns, packed);
     } else {
-        for (size_t i = 0; i < columns; i += TYPE_FACTS[type].items, packed += TYPE_FACTS[type].bytes) {
+        for (size_t i = 0; i < columns; i += TYPE_INFO[type].items, packed += TYPE_INFO[type].bytes) {
             if (type < TYPE_Q8_0)
                 pack_integers(type, rows, row, i, packed);
             else
@@ -279,8 +281,8 @@ void type_pack_row(enum storage_type type, const struct rows *rows, size_t row, 
     }
 }
 
-void loss_add(struct loss *loss, enum storage_type type, const struct rows *rows, size_t row, const uint8_t *packed,
-              float *values)
+void loss_add(struct loss *loss, enum storage_type type, const struct rows *rows, size_t row,
+              const uint8_t *packed, float *values)
 {
     size_t columns = type_columns(type, rows->columns);
     float *held = values + columns, factor = type_leaves_factor(type, &rows->format) ? rows->factors[row] : 1;

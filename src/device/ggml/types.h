@@ -19,14 +19,14 @@ enum storage_type {
     TYPES
 };
 
-struct type_facts {
+struct type_info {
     const char *name;
-    int number;          /* in ggml. GGUF files have it, so it never changes */
-    size_t items, bytes; /* in a block */
-    enum storage_type wider;     /* for a device that refuses this one */
+    int number;              /* in ggml. GGUF files have it, so it never changes */
+    size_t items, bytes;     /* in a block */
+    enum storage_type wider; /* for a device that refuses this one */
 };
 
-extern const struct type_facts TYPE_FACTS[TYPES];
+extern const struct type_info TYPE_INFO[TYPES];
 
 /* `refused` has a bit for each type that the device lacks. No device lacks F32. */
 enum storage_type type_or_wider(enum storage_type type, unsigned refused);
@@ -36,11 +36,12 @@ enum storage_type type_for(const struct format *format, unsigned refused);
 size_t type_columns(enum storage_type type, size_t columns);
 size_t type_row_bytes(enum storage_type type, size_t columns);
 
-/* Whether a row's factor stays outside of its blocks, for the product to be multiplied by. */
+/* Whether a row's factor stays outside of its blocks, for the matmul to be multiplied by. */
 bool type_leaves_factor(enum storage_type type, const struct format *format);
 
 /* `values` is scratch for the padded columns. */
-void type_pack_row(enum storage_type type, const struct rows *rows, size_t row, float *values, uint8_t *packed);
+void type_pack_row(enum storage_type type, const struct rows *rows, size_t row, float *values,
+                   uint8_t *packed);
 
 /* `count` is a whole number of blocks. Packing takes the float types, Q4_0 and Q8_0. */
 void type_pack(enum storage_type type, const float *values, size_t count, uint8_t *packed);
@@ -52,6 +53,6 @@ struct loss {
 };
 
 /* Adds a packed row. `values` is scratch for twice the padded columns. */
-void loss_add(struct loss *loss, enum storage_type type, const struct rows *rows, size_t row, const uint8_t *packed,
-              float *values);
+void loss_add(struct loss *loss, enum storage_type type, const struct rows *rows, size_t row,
+              const uint8_t *packed, float *values);
 double loss_ratio(const struct loss *loss); /* of the root mean squares */

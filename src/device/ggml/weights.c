@@ -7,7 +7,7 @@
 /* What one call of device_load was asked for. */
 struct weight_buffer {
     struct weight_buffer *next;
-    struct tensor_context piles[2]; /* on the device, and on the host */
+    struct tensor_context tensor_contexts[2]; /* on the device, and on the host */
     size_t count;
     struct tensor_location {
         const yoke_array *array;
@@ -24,10 +24,12 @@ struct upload_job {
 };
 
 static const struct tensor_location *find_place(const struct backend_device *unit, const yoke_array *array,
-                                      const struct held *like)
+                                                const struct held *like)
 {
-    for (const struct weight_buffer *rack = unit->racks; rack; rack = rack->next)
-        for (const struct tensor_location *place = rack->places; place < rack->places + rack->count; place++)
+    for (const struct weight_buffer *weight_buffer = unit->weight_buffers; weight_buffer;
+         weight_buffer = weight_buffer->next)
+        for (const struct tensor_location *place = weight_buffer->places;
+             place < weight_buffer->places + weight_buffer->count; place++)
             if (like ? place->held->weight == like->weight && place->held->transposed == like->transposed &&
                            place->held->on_host == like->on_host
                      : place->array == array)
@@ -42,7 +44,7 @@ const struct held *weights_find(const struct backend_device *unit, const yoke_ar
 
 static tensor *new_matrix(struct ggml_context *context, const struct held *held)
 {
-    return ggml.new_tensor_4d(context, TYPE_FACTS[held->form.type].number, (int64_t)held->form.columns,
+    return ggml.new_tensor_4d(context, TYPE_INFO[held->form.type].number, (int64_t)held->form.columns,
                               (int64_t)held->form.rows, (int64_t)weight_matrices(held->weight), 1);
 }
 
@@ -50,7 +52,7 @@ static tensor *new_matrix(struct ggml_context *context, const struct held *held)
 static bool choose_home(const struct backend_device *unit, const yoke_array *array, struct held *held)
 {
     struct tensor_context trial;
-    if (!pile_open(&trial, 4, 0))
+    if (!tensor_context_open(&trial, 4, 0))
         return false;
     struct ggml_context *context = trial.context;
     bool chosen = array->inputs[1];
@@ -60,13 +62,14 @@ static bool choose_home(const struct backend_device *unit, const yoke_array *arr
     held->on_host = !unit_takes(unit, array->operation == OP_EMBED ? ggml.get_rows(context, matrix, place)
                                       : chosen ? ggml.mul_mat_id(context, matrix, x, place)
                                                : ggml.mul_mat(context, matrix, x));
-    pile_close(&trial);
+    tensor_context_close(&trial);
     return true;
 }
 
-static bool add_place(struct backend_device *unit, struct weight_buffer *rack, const yoke_array *array)
+static bool add_place(struct backend_device *unit, struct weight_buffer *weight_buffer,
+                      const yoke_array *array)
 {
-    struct tensor_location *place = &rack->places[rack->count];
+    struct tensor_location *place = &weight_buffer->places[weight_buffer->count];
     struct held *held = &place->own;
     *held = (struct held){array->weight, matrix_form_of(array, unit->refused),
                           .transposed = array->operation == OP_MATMUL && array->transposed};
@@ -75,19 +78,19 @@ static bool add_place(struct backend_device *unit, struct weight_buffer *rack, c
     const struct tensor_location *same = find_place(unit, NULL, held);
     place->array = array;
     place->held = same ? same->held : held;
-    rack->count++;
+    weight_buffer->count++;
     if (same)
         return true;
-    held->matrix = new_matrix(rack->piles[held->on_host].context, held);
+    held->matrix = new_matrix(weight_buffer->tensor_contexts[held->on_host].context, held);
     if (held->form.factored)
-        held->factors = ggml.new_tensor_4d(rack->piles[0].context, GGML_TYPE_F32, held->matrix->ne[1],
-                                           held->matrix->ne[2], 1, 1);
-    unit->device.facts.added_bytes += growth_of(held->weight, held->form.bytes);
+        held->factors = ggml.new_tensor_4d(weight_buffer->tensor_contexts[0].context, GGML_TYPE_F32,
+                                           held->matrix->ne[1], held->matrix->ne[2], 1, 1);
+    unit->device.info.added_bytes += growth_of(held->weight, held->form.bytes);
     return true;
 }
 
-static void hand_over(const struct upload_job *filling, size_t matrix, size_t first_row, const struct rows *rows,
-                      const uint8_t *packed)
+static void hand_over(const struct upload_job *filling, size_t matrix, size_t first_row,
+                      const struct rows *rows, const uint8_t *packed)
 {
     const struct held *held = filling->held;
     size_t line = matrix * held->form.rows + first_row, bytes = held->matrix->nb[1];
@@ -129,10 +132,10 @@ static bool take_batch(void *context, size_t matrix, size_t first_row, const str
     }
     free(packed);
     free(values);
-    return ok && vigil_advance(unit->vigil);
+    return ok && watchdog_advance(unit->watchdog);
 }
 
-/* Only latent attention has such weights, and they are small. */
+/* Only MLA has such weights, and they are small. */
 static bool load_transposed(struct upload_job filling)
 {
     size_t size = ggml.nbytes(filling.held->matrix);
@@ -144,15 +147,15 @@ static bool load_transposed(struct upload_job filling)
     return ok;
 }
 
-static bool fill(struct backend_device *unit, const struct weight_buffer *rack)
+static bool fill(struct backend_device *unit, const struct weight_buffer *weight_buffer)
 {
     pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    struct weight_stream *streams = allocate(rack->count, sizeof *streams);
-    struct upload_job *fillings = allocate(rack->count, sizeof *fillings);
+    struct weight_stream *streams = allocate(weight_buffer->count, sizeof *streams);
+    struct upload_job *fillings = allocate(weight_buffer->count, sizeof *fillings);
     size_t count = 0;
     bool ok = streams && fillings;
-    for (size_t i = 0; ok && i < rack->count; i++) {
-        const struct held *held = &rack->places[i].own;
+    for (size_t i = 0; ok && i < weight_buffer->count; i++) {
+        const struct held *held = &weight_buffer->places[i].own;
         fillings[i] = (struct upload_job){unit, &lock, .held = held};
         if (held->matrix && held->transposed)
             ok = load_transposed(fillings[i]);
@@ -160,7 +163,7 @@ static bool fill(struct backend_device *unit, const struct weight_buffer *rack)
             streams[count++] = (struct weight_stream){held->weight, take_batch, &fillings[i]};
     }
     ok = ok && weights_stream(streams, count, unit->pool);
-    unit->device.facts.weight_error = loss_ratio(&unit->loss);
+    unit->device.info.weight_error = loss_ratio(&unit->loss);
     free(fillings);
     free(streams);
     return ok;
@@ -175,29 +178,33 @@ bool weights_load(struct device *device, const struct subgraph *part)
                  !find_place(unit, part->arrays[i], NULL);
     if (count == 0)
         return true;
-    struct weight_buffer *rack = allocate(1, sizeof *rack + count * sizeof *rack->places);
-    if (!rack)
+    struct weight_buffer *weight_buffer =
+        allocate(1, sizeof *weight_buffer + count * sizeof *weight_buffer->places);
+    if (!weight_buffer)
         return false;
-    rack->next = unit->racks;
-    unit->racks = rack;
-    bool ok = pile_open(&rack->piles[0], 2 * count, 0) && pile_open(&rack->piles[1], count, 0);
+    weight_buffer->next = unit->weight_buffers;
+    unit->weight_buffers = weight_buffer;
+    bool ok = tensor_context_open(&weight_buffer->tensor_contexts[0], 2 * count, 0) &&
+              tensor_context_open(&weight_buffer->tensor_contexts[1], count, 0);
     for (size_t i = 0; ok && i < part->count; i++) {
         const yoke_array *array = part->arrays[i];
         if (array != part->input && array->weight && !find_place(unit, array, NULL))
-            ok = add_place(unit, rack, array);
+            ok = add_place(unit, weight_buffer, array);
     }
-    for (size_t home = 0; ok && home < COUNT_OF(rack->piles); home++)
-        if ((ok = pile_place(&rack->piles[home], home ? unit->host : unit->backend, "weights")) &&
-            rack->piles[home].buffer)
-            ggml.backend_buffer_set_usage(rack->piles[home].buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
-    return ok && fill(unit, rack);
+    for (size_t home = 0; ok && home < COUNT_OF(weight_buffer->tensor_contexts); home++)
+        if ((ok = tensor_context_place(&weight_buffer->tensor_contexts[home],
+                                       home ? unit->host : unit->backend, "weights")) &&
+            weight_buffer->tensor_contexts[home].buffer)
+            ggml.backend_buffer_set_usage(weight_buffer->tensor_contexts[home].buffer,
+                                          GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    return ok && fill(unit, weight_buffer);
 }
 
 void weights_free(struct backend_device *unit)
 {
-    for (struct weight_buffer *rack; (rack = unit->racks); free(rack)) {
-        unit->racks = rack->next;
-        pile_close(&rack->piles[0]);
-        pile_close(&rack->piles[1]);
+    for (struct weight_buffer *weight_buffer; (weight_buffer = unit->weight_buffers); free(weight_buffer)) {
+        unit->weight_buffers = weight_buffer->next;
+        tensor_context_close(&weight_buffer->tensor_contexts[0]);
+        tensor_context_close(&weight_buffer->tensor_contexts[1]);
     }
 }

@@ -33,7 +33,7 @@ static size_t lines_in(const yoke_array *array)
 
 size_t reduction_words(const yoke_array *array)
 {
-    if (array->operation == OP_CHOOSE)
+    if (array->operation == OP_TOP_K)
         return shape_items(&array->shape) + input_width(array, 0) + array->choice.groups;
     if (array->operation == OP_SUM)
         return array->place == 1 && input_width(array, 0) > MOST_SERIAL_TERMS ? lines_in(array) : 0;
@@ -154,7 +154,7 @@ static void emit_body(const struct generator *g, const yoke_array *array, size_t
     case OP_SLICE:
         EMIT(g, "    return %s;\n", item(g, x, "line * %zuu + %zuu + column", given, array->first).text);
         break;
-    case OP_JOIN:
+    case OP_CONCAT:
         EMIT(g, "    return column < %zuu ? %s : %s;\n", given,
              item(g, x, "line * %zuu + column", given).text,
              item(g, second, "line * %zuu + column - %zuu", width_of(second), given).text);
@@ -176,10 +176,10 @@ static void emit_body(const struct generator *g, const yoke_array *array, size_t
     case OP_ROPE:
         emit_rope(g, array);
         break;
-    case OP_CHOOSE:
+    case OP_TOP_K:
         EMIT(g, "    return ((THREADGROUP int *)c.shared)[%zu + i];\n", shared);
         break;
-    case OP_TAKE:
+    case OP_GATHER:
         EMIT(g, "    uint index = (uint)%s;\n", item(g, second, "i").text);
         EMIT(g, "    return %s;\n", item(g, x, "line * %zuu + index", given).text);
         break;
@@ -187,7 +187,7 @@ static void emit_body(const struct generator *g, const yoke_array *array, size_t
     case ANY_CONSTANT:
     case OP_EMBED:
     case OP_RESHAPE:
-    case OP_PUT:
+    case OP_SCATTER:
     case ANY_NOT_ROWWISE:
         break;
     }
@@ -249,7 +249,7 @@ static void emit_reductions(const struct generator *g, const yoke_array *array, 
 {
     const yoke_array *x = array->inputs[0];
     char expression[96];
-    if (array->operation == OP_CHOOSE) {
+    if (array->operation == OP_TOP_K) {
         emit_top_k(g, array, shared);
     } else if (array->operation == OP_SUM) {
         emit_reduction(g, x, false, "x", "r", shared);

@@ -150,25 +150,26 @@ bool encode_step(const struct submission *submission, struct buffer *words)
     if (!rows)
         return false;
     memset(rows, 0, size);
-    for (const struct seq_chunk *run = step->runs; run && run < step->runs + step->run_count; run++) {
-        struct step_row common = {.count = run->count, .slot = run->slot, .restored = run->restored};
-        for (size_t group = 0; group < REACHES; table += run->tables[group++].count)
-            common.tables[group] = table - run->tables[group].first;
-        for (size_t i = 0; i < run->count; i++, row++) {
+    for (const struct seq_chunk *chunk = step->chunks; chunk && chunk < step->chunks + step->chunk_count;
+         chunk++) {
+        struct step_row common = {.count = chunk->count, .slot = chunk->slot, .restored = chunk->restored};
+        for (size_t group = 0; group < CACHE_GROUPS; table += chunk->tables[group++].count)
+            common.tables[group] = table - chunk->tables[group].first;
+        for (size_t i = 0; i < chunk->count; i++, row++) {
             *row = common;
-            row->position = run->position + i;
+            row->position = chunk->position + i;
             row->offset = i;
-            row->snapshot = snapshot_after(run, run->position + i);
+            row->snapshot = snapshot_after(chunk, chunk->position + i);
         }
     }
     for (size_t i = 0; i < step->rows; i++) {
         rows[i].token = step->tokens ? step->tokens[i] : 0;
         rows[i].source_row = submission->source ? submission->source_rows[i] : 0;
     }
-    for (size_t i = 0; i < step->run_count; i++)
-        for (size_t reach = 0; reach < REACHES; reach++) {
-            const struct page_table *pages = &step->runs[i].tables[reach];
-            if (pages->count) // NOLINT(clang-analyzer-core.NullDereference): there are run_count runs
+    for (size_t i = 0; i < step->chunk_count; i++)
+        for (size_t cache_group = 0; cache_group < CACHE_GROUPS; cache_group++) {
+            const struct page_table *pages = &step->chunks[i].tables[cache_group];
+            if (pages->count) // NOLINT(clang-analyzer-core.NullDereference): there are chunk_count runs
                 buffer_append(words, pages->pages, pages->count * sizeof *pages->pages);
         }
     return !words->failed;

@@ -76,7 +76,7 @@ static void choose_threads(struct fused_chain *chain)
             continue;
         reduces = true;
         items = larger(items, shape_items(&array->inputs[0]->shape) *
-                                  (array->operation == OP_CHOOSE ? THREAD_ITEMS : 1));
+                                  (array->operation == OP_TOP_K ? THREAD_ITEMS : 1));
     }
     size_t wanted = round_up(divide_up(items, THREAD_ITEMS), WARP_LANES);
     chain->threads = smaller(wanted, reduces ? MOST_REDUCING_THREADS : ELEMENTWISE_THREADS);
@@ -103,7 +103,7 @@ static void add_chain(struct lowering *l, struct fused_chain *chain, const yoke_
 {
     choose_threads(chain);
     struct gpu_node node = {reported, configure_chain,
-                        .launch = {.grid = {0, chain->blocks, 1}, chain->threads, chain->output_count}};
+                            .launch = {.grid = {0, chain->blocks, 1}, chain->threads, chain->output_count}};
     struct gpu_value **buffer = node.buffers;
     for (const struct chain_output *output = chain->outputs; output < chain->outputs + chain->output_count;
          output++)
@@ -132,7 +132,7 @@ size_t lower_chain(struct lowering *l, size_t place)
         const yoke_array *array = l->part->arrays[place];
         if (array == l->part->input || array->operation == OP_RESHAPE || !shape_varies(&array->shape))
             continue;
-        if (!is_rowwise(array) || array->operation == OP_EMBED || array->operation == OP_PUT)
+        if (!is_rowwise(array) || array->operation == OP_EMBED || array->operation == OP_SCATTER)
             break;
         size_t size = expression_size(&chain, sizes, array);
         words += reduction_words(array);

@@ -34,7 +34,7 @@ static inline size_t place_among(const yoke_array *const *arrays, size_t count, 
 /* Such a number is written into the kernel's source. */
 static inline bool is_literal(const yoke_array *array)
 {
-    return array->operation == OP_NUMBERS && shape_items(&array->shape) == 1;
+    return array->operation == OP_CONSTANT && shape_items(&array->shape) == 1;
 }
 
 /* The shared memory that an operation needs, in words. It is 0 for one that reduces nothing. */

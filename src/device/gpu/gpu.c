@@ -39,7 +39,7 @@ void gpu_release(const struct gpu *gpu, struct gpu_buffer *buffer)
 
 bool gpu_compile(struct gpu *gpu)
 {
-    return kernel_table_compile(&gpu->kernels, gpu->runtime, gpu->pool, gpu->vigil);
+    return kernel_table_compile(&gpu->kernels, gpu->runtime, gpu->pool, gpu->watchdog);
 }
 
 bool gpu_footprint(const struct device_traits *traits, const struct subgraph *part, size_t rows,
@@ -86,8 +86,8 @@ static bool start(struct gpu *gpu, size_t threads)
 struct device *gpu_create(struct gpu_runtime *runtime, const struct device_settings *settings,
                           const struct device_traits *traits)
 {
-    static const struct device_calls calls = {free_gpu, gpu_weights_load, &GPU_PROGRAM_CALLS, gpu_measure,
-                                              .poll = poll_queue};
+    static const struct device_backend calls = {free_gpu, gpu_weights_load, &GPU_PROGRAM_BACKEND, gpu_measure,
+                                                .poll = poll_queue};
     struct gpu *gpu = runtime ? allocate(1, sizeof *gpu) : NULL;
     if (!gpu) {
         if (runtime)
@@ -95,9 +95,9 @@ struct device *gpu_create(struct gpu_runtime *runtime, const struct device_setti
         return NULL;
     }
     *gpu = (struct gpu){
-        {&calls, .facts = {*traits, .memory = runtime->memory}}, runtime, .vigil = settings->vigil};
-    gpu->device.facts.traits.kind = DEVICE_NATIVE_GPU;
-    snprintf(gpu->device.facts.name, sizeof gpu->device.facts.name, "%s", runtime->name);
+        {&calls, .info = {*traits, .memory = runtime->memory}}, runtime, .watchdog = settings->watchdog};
+    gpu->device.info.traits.kind = DEVICE_NATIVE_GPU;
+    snprintf(gpu->device.info.name, sizeof gpu->device.info.name, "%s", runtime->name);
     if (start(gpu, settings->threads))
         return &gpu->device;
     free_gpu(&gpu->device);

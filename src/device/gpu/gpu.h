@@ -8,7 +8,7 @@ struct gpu {
     struct device device;
     struct gpu_runtime *runtime;
     struct pool *pool; /* for loading and compiling */
-    struct vigil *vigil;
+    struct watchdog *watchdog;
     struct kernel_table kernels;
     struct kernel_entry *copy_kernel;
     struct weight_table *weights;
@@ -35,4 +35,4 @@ bool gpu_self_test(struct gpu *gpu);
 
 struct roofline gpu_measure(struct device *device);
 
-extern const struct program_calls GPU_PROGRAM_CALLS;
+extern const struct program_backend GPU_PROGRAM_BACKEND;

@@ -62,9 +62,9 @@ bool kernel_cache_read(const char *path, struct buffer *bytes)
 bool kernel_cache_write(const char *path, const void *data, size_t size)
 {
     unsigned char checksum[HASH_BYTES];
-    struct temp_file draft;
+    struct temp_file temp_file;
     crypto_generichash(checksum, sizeof checksum, data, size, NULL, 0);
-    return draft_open(&draft, path) &&
-           draft_close(&draft,
-                       draft_write(&draft, data, size) && draft_write(&draft, checksum, sizeof checksum));
+    return temp_file_open(&temp_file, path) &&
+           temp_file_close(&temp_file, temp_file_write(&temp_file, data, size) &&
+                                           temp_file_write(&temp_file, checksum, sizeof checksum));
 }

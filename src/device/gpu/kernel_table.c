@@ -34,7 +34,7 @@ struct kernel_entry *kernel_table_add(struct kernel_table *table, const char *na
 
 struct compilation {
     struct gpu_runtime *runtime;
-    struct vigil *vigil;
+    struct watchdog *watchdog;
     struct kernel_entry **entries;
 };
 
@@ -44,14 +44,14 @@ static bool compile_entry(void *context, size_t index, size_t thread)
     const struct compilation *work = context;
     struct kernel_entry *entry = work->entries[index];
     entry->kernel = work->runtime->calls->compile(work->runtime, entry->name, entry->text);
-    return entry->kernel ? vigil_advance(work->vigil)
+    return entry->kernel ? watchdog_advance(work->watchdog)
                          : failure_within("cannot compile the kernel %s", entry->name);
 }
 
 bool kernel_table_compile(struct kernel_table *table, struct gpu_runtime *runtime, struct pool *pool,
-                          struct vigil *vigil)
+                          struct watchdog *watchdog)
 {
-    struct compilation work = {runtime, vigil, NULL};
+    struct compilation work = {runtime, watchdog, NULL};
     size_t count = 0, capacity = 0;
     bool ok = true;
     for (struct kernel_entry *entry = table->first; ok && entry; entry = entry->next)

@@ -31,5 +31,5 @@ static inline void define(struct buffer *defines, const char *name, size_t value
 
 /* Compiles those that are new, side by side. */
 bool kernel_table_compile(struct kernel_table *table, struct gpu_runtime *runtime, struct pool *pool,
-                          struct vigil *vigil);
+                          struct watchdog *watchdog);
 void kernel_table_free(struct kernel_table *table);

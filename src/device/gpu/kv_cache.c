@@ -10,7 +10,7 @@ enum { LEAST_GROWTH = 64 << 20, SCALE_BYTES = 2 };
 
 struct entry_layout entry_layout_of(const yoke_array *cache, size_t bits)
 {
-    struct entry_layout entry = {input_width(cache, 0), cache->kv_cache.value_width, bits, cache->inputs[1],
+    struct entry_layout entry = {input_width(cache, 0), cache->kv_cache.value_dim, bits, cache->inputs[1],
                                  .hadamard = page_layout_of(cache, bits).scrambled};
     entry.chunks =
         divide_up(entry.key_dim, CHUNK) + (entry.has_values ? divide_up(entry.value_dim, CHUNK) : 0);
@@ -45,15 +45,16 @@ static size_t highest_in(const struct page_table *table, size_t highest)
     return highest;
 }
 
-bool cache_pools_cover(struct cache_pools *pools, const struct gpu *gpu, const struct seq_chunk *runs, size_t count)
+bool cache_pools_cover(struct cache_pools *pools, const struct gpu *gpu, const struct seq_chunk *chunks,
+                       size_t count)
 {
     for (enum cache_pool pool = 0; pool < CACHE_POOLS; pool++) {
         struct gpu_buffer *buffer = pools->buffers[pool];
         size_t highest = 0;
-        for (const struct seq_chunk *run = runs; buffer && run < runs + count; run++)
+        for (const struct seq_chunk *seq = chunks; buffer && seq < chunks + count; seq++)
             highest = pool == POOL_STATES
-                          ? highest_in(&run->snapshots, larger(highest, larger(run->slot, run->restored)))
-                          : highest_in(&run->tables[pool], highest);
+                          ? highest_in(&seq->snapshots, larger(highest, larger(seq->slot, seq->restored)))
+                          : highest_in(&seq->tables[pool], highest);
         size_t needed = (highest + 1) * pools->strides[pool];
         if (!buffer || needed <= buffer->committed)
             continue;
@@ -66,7 +67,7 @@ bool cache_pools_cover(struct cache_pools *pools, const struct gpu *gpu, const s
 
 static bool transfer(const struct gpu *gpu, struct gpu_view view, void *data, bool inwards)
 {
-    const struct gpu_runtime_calls *calls = gpu->runtime->calls;
+    const struct gpu_runtime_backend *calls = gpu->runtime->calls;
     return inwards ? calls->write(gpu->runtime, view, data) : calls->read(gpu->runtime, view, data);
 }
 
@@ -89,16 +90,16 @@ static void move_entry(const struct entry_layout *layout, uint8_t *entry, uint8_
 }
 
 static bool move_pages(const struct cache_pools *pools, const struct gpu *gpu, const yoke_array *array,
-                       size_t offset, const struct seq_chunk *run, uint8_t *records, bool inwards)
+                       size_t offset, const struct seq_chunk *seq, uint8_t *records, bool inwards)
 {
-    struct entry_layout layout = entry_layout_of(array, gpu->device.facts.traits.cache_bits);
+    struct entry_layout layout = entry_layout_of(array, gpu->device.info.traits.cache_bits);
     size_t heads = cache_heads(array), record_bytes = device_record_bytes(&gpu->device, array);
-    enum reach pool = reach_of(array);
+    enum cache_group pool = cache_group_of(array);
     uint8_t *entries = allocate(PAGE_TOKENS, layout.bytes);
     bool ok = entries;
-    for (size_t done = 0, count; ok && done < run->count; done += count) {
-        size_t position = run->position + done, page = page_of(&run->tables[pool], position);
-        count = smaller(run->count - done, PAGE_TOKENS - position % PAGE_TOKENS);
+    for (size_t done = 0, count; ok && done < seq->count; done += count) {
+        size_t position = seq->position + done, page = page_of(&seq->tables[pool], position);
+        count = smaller(seq->count - done, PAGE_TOKENS - position % PAGE_TOKENS);
         for (size_t head = 0; ok && head < heads; head++) {
             size_t start = page * pools->strides[pool] + offset +
                            (head * PAGE_TOKENS + position % PAGE_TOKENS) * layout.bytes;
@@ -115,13 +116,13 @@ static bool move_pages(const struct cache_pools *pools, const struct gpu *gpu, c
 }
 
 bool cache_pools_move(struct cache_pools *pools, const struct gpu *gpu, const yoke_array *array,
-                      size_t offset, const struct seq_chunk *run, uint8_t *records, bool inwards)
+                      size_t offset, const struct seq_chunk *seq, uint8_t *records, bool inwards)
 {
-    if (!gpu_queue_drain(gpu->queue) || !cache_pools_cover(pools, gpu, run, 1))
+    if (!gpu_queue_drain(gpu->queue) || !cache_pools_cover(pools, gpu, seq, 1))
         return false;
     if (array->operation == OP_KV_WRITE)
-        return move_pages(pools, gpu, array, offset, run, records, inwards);
-    struct gpu_view state = {pools->buffers[POOL_STATES], run->slot * pools->strides[POOL_STATES] + offset,
+        return move_pages(pools, gpu, array, offset, seq, records, inwards);
+    struct gpu_view state = {pools->buffers[POOL_STATES], seq->slot * pools->strides[POOL_STATES] + offset,
                              cache_heads(array) * device_record_bytes(&gpu->device, array)};
     return transfer(gpu, state, records, inwards);
 }

@@ -5,7 +5,12 @@
 
 #include "device/gpu/gpu.h"
 
-enum cache_pool { POOL_FULL_PAGES = REACH_ALL, POOL_WINDOW_PAGES = REACH_WINDOW, POOL_STATES, CACHE_POOLS };
+enum cache_pool {
+    POOL_FULL_PAGES = CACHE_GROUP_FULL,
+    POOL_WINDOW_PAGES = CACHE_GROUP_WINDOW,
+    POOL_STATES,
+    CACHE_POOLS
+};
 
 enum { CACHE_UNIT = 16 }; /* bytes */
 
@@ -29,9 +34,9 @@ bool cache_pools_create(struct cache_pools *pools, const struct gpu *gpu, const 
 void cache_pools_free(struct cache_pools *pools, const struct gpu *gpu);
 
 /* Sees to it that all pages and slots of these runs have memory. If they need more, it drains the queue. */
-bool cache_pools_cover(struct cache_pools *pools, const struct gpu *gpu, const struct seq_chunk *runs,
+bool cache_pools_cover(struct cache_pools *pools, const struct gpu *gpu, const struct seq_chunk *chunks,
                        size_t count);
 
 /* As program_read_cache and program_write_cache, for a cache that is at `offset` in each page or slot. */
 bool cache_pools_move(struct cache_pools *pools, const struct gpu *gpu, const yoke_array *array,
-                      size_t offset, const struct seq_chunk *run, uint8_t *records, bool inwards);
+                      size_t offset, const struct seq_chunk *chunk, uint8_t *records, bool inwards);

@@ -50,7 +50,7 @@ static size_t uniform_span(const yoke_array *attention)
 
 static size_t value_chunks(const yoke_array *attention)
 {
-    return divide_up(kv_cache_of(attention)->value_width, CHUNK);
+    return divide_up(kv_cache_of(attention)->value_dim, CHUNK);
 }
 
 static size_t slice_chunks(const struct lowering *l, const yoke_array *attention)
@@ -64,7 +64,7 @@ static size_t partial_row_bytes(const yoke_array *attention)
            sizeof(float);
 }
 
-/* A window may start and end within a span, and a run's later tokens may reach one more. */
+/* A window may start and end within a span, and a chunk's later tokens may reach one more. */
 static size_t spans_for(const yoke_array *attention, size_t growing_spans)
 {
     return bounded_keys(attention) ? bounded_keys(attention) / uniform_span(attention) + 3 : growing_spans;
@@ -83,7 +83,8 @@ static struct attention_arguments arguments_of(const struct lowering *l, const y
 {
     bool attends = array->operation == OP_ATTENTION;
     const yoke_array *cache = attends ? array->inputs[ATTENTION_CACHE] : array;
-    size_t stride = cache->kv_cache.transient ? page_bytes(l, cache) : l->footprint.page[reach_of(cache)];
+    size_t stride =
+        cache->kv_cache.transient ? page_bytes(l, cache) : l->footprint.page[cache_group_of(cache)];
     struct attention_arguments a = {stride / CACHE_UNIT, shape->rows * array->shape.sizes[1],
                                     array->shape.sizes[1], .window = cache->kv_cache.window};
     if (!attends)
@@ -137,7 +138,7 @@ static struct buffer defines_for(const struct lowering *l, const yoke_array *cac
     define(&defines, "HADAMARD", entry.hadamard);
     define(&defines, "ENTRY_BYTES", entry.bytes);
     define(&defines, "TRANSIENT", cache->kv_cache.transient);
-    define(&defines, "CACHE_GROUP", reach_of(cache));
+    define(&defines, "CACHE_GROUP", cache_group_of(cache));
     define(&defines, "TERMS", terms_of(l));
     return defines;
 }
@@ -147,16 +148,17 @@ void lower_paged_kv_write(struct lowering *l, const yoke_array *array)
     size_t bytes = page_bytes(l, array);
     struct gpu_value *pages =
         array->kv_cache.transient
-            ? add_value(l,
-                        (struct gpu_value){VALUE_SCRATCH, .least_bytes = divide_up(l->rows, PAGE_TOKENS) * bytes})
-            : add_cache(l, (enum cache_pool)reach_of(array), bytes);
+            ? add_value(l, (struct gpu_value){VALUE_SCRATCH,
+                                              .least_bytes = divide_up(l->rows, PAGE_TOKENS) * bytes})
+            : add_cache(l, (enum cache_pool)cache_group_of(array), bytes);
     struct buffer defines = defines_for(l, array);
     lowered_of(l, array)->value = pages;
-    add_node(l, (struct gpu_node){array,
-                              configure_chunks,
-                              {add_kernel(l, "kv_write", &defines, KERNEL_FILES(kv_page_h, kv_write_h))},
-                              {pages, value_of(l, array->inputs[0]), value_of(l, array->inputs[1]), l->step},
-                              .launch = launch_for_chunks(layout_of_cache(l, array).chunks)});
+    add_node(l,
+             (struct gpu_node){array,
+                               configure_chunks,
+                               {add_kernel(l, "kv_write", &defines, KERNEL_FILES(kv_page_h, kv_write_h))},
+                               {pages, value_of(l, array->inputs[0]), value_of(l, array->inputs[1]), l->step},
+                               .launch = launch_for_chunks(layout_of_cache(l, array).chunks)});
 }
 
 static struct kernel_entry *add_attention_kernel(struct lowering *l, const yoke_array *array,
@@ -180,24 +182,26 @@ void lower_paged_attention(struct lowering *l, const yoke_array *array)
     size_t query_bytes = array->shape.sizes[1] * terms_of(l) * key_chunks * CHUNK * sizeof(uint16_t);
     struct gpu_value *queries = add_value(l, (struct gpu_value){VALUE_SCRATCH, .row_bytes = query_bytes});
     add_node(l, (struct gpu_node){array,
-                              configure_chunks,
-                              {add_attention_kernel(l, array, "attention_queries", false)},
-                              {queries, value_of(l, inputs[ATTENTION_QUERIES])},
-                              .launch = launch_for_chunks(key_chunks)});
+                                  configure_chunks,
+                                  {add_attention_kernel(l, array, "attention_queries", false)},
+                                  {queries, value_of(l, inputs[ATTENTION_QUERIES])},
+                                  .launch = launch_for_chunks(key_chunks)});
 
-    struct gpu_value *partials = add_value(l, (struct gpu_value){VALUE_SCRATCH, .row_bytes = partial_row_bytes(array),
-                                                         .least_bytes = split_bytes(l, array)});
+    struct gpu_value *partials =
+        add_value(l, (struct gpu_value){VALUE_SCRATCH, .row_bytes = partial_row_bytes(array),
+                                        .least_bytes = split_bytes(l, array)});
     add_node(l, (struct gpu_node){array,
-                              configure_attention,
-                              {add_attention_kernel(l, array, "attention", false),
-                               add_attention_kernel(l, array, "attention", true)},
-                              {partials, queries, value_of(l, inputs[ATTENTION_CACHE]), l->step,
-                               value_of(l, inputs[ATTENTION_INDICES])},
-                              .launch = {.threads = THREADS, .outputs = 1}});
+                                  configure_attention,
+                                  {add_attention_kernel(l, array, "attention", false),
+                                   add_attention_kernel(l, array, "attention", true)},
+                                  {partials, queries, value_of(l, inputs[ATTENTION_CACHE]), l->step,
+                                   value_of(l, inputs[ATTENTION_INDICES])},
+                                  .launch = {.threads = THREADS, .outputs = 1}});
 
-    add_node(l, (struct gpu_node){array,
-                              configure_chunks,
-                              {add_attention_kernel(l, array, "attention_merge", false)},
-                              {add_result(l, array), partials, l->step, value_of(l, inputs[ATTENTION_SINKS])},
-                              .launch = launch_for_chunks(value_chunks(array))});
+    add_node(
+        l, (struct gpu_node){array,
+                             configure_chunks,
+                             {add_attention_kernel(l, array, "attention_merge", false)},
+                             {add_result(l, array), partials, l->step, value_of(l, inputs[ATTENTION_SINKS])},
+                             .launch = launch_for_chunks(value_chunks(array))});
 }

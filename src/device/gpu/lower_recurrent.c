@@ -46,10 +46,11 @@ void lower_convolve(struct lowering *l, const yoke_array *array)
 {
     struct buffer defines = {0};
     define(&defines, "TAPS", input_width(array, 1));
-    add_recurrent(l,
-                  (struct gpu_node){array, configure_convolve,
-                                .variants = {add_kernel(l, "convolve", &defines, KERNEL_FILES(convolve_h))}},
-                  shape_items(&array->inputs[1]->shape));
+    add_recurrent(
+        l,
+        (struct gpu_node){array, configure_convolve,
+                          .variants = {add_kernel(l, "convolve", &defines, KERNEL_FILES(causal_conv1d_h))}},
+        shape_items(&array->inputs[1]->shape));
 }
 
 void lower_delta_rule(struct lowering *l, const yoke_array *array)
@@ -59,6 +60,6 @@ void lower_delta_rule(struct lowering *l, const yoke_array *array)
     add_recurrent(
         l,
         (struct gpu_node){array, configure_delta_rule,
-                      .variants = {add_kernel(l, "delta_rule", &defines, KERNEL_FILES(delta_rule_h))}},
+                          .variants = {add_kernel(l, "delta_rule", &defines, KERNEL_FILES(delta_rule_h))}},
         shape_items(&array->shape) * input_width(array, 0));
 }

@@ -44,8 +44,8 @@ struct gpu_value *value_of(struct lowering *l, const yoke_array *array)
 {
     struct lowered *lowered = array ? lowered_of(l, array) : NULL;
     if (lowered && !lowered->value && !shape_varies(&array->shape))
-        lowered->value =
-            add_value(l, (struct gpu_value){VALUE_CONSTANT, .least_bytes = item_bytes(array), .array = array});
+        lowered->value = add_value(
+            l, (struct gpu_value){VALUE_CONSTANT, .least_bytes = item_bytes(array), .array = array});
     return lowered ? lowered->value : NULL;
 }
 
@@ -99,7 +99,7 @@ static void lower_collective(struct lowering *l, const yoke_array *array)
     if (array->operation == OP_ALL_GATHER)
         node.buffers[2] = add_value(
             l, (struct gpu_value){VALUE_CONSTANT, .data = array->gather.cut->ranges,
-                              .least_bytes = array->gather.ranks * sizeof *array->gather.cut->ranges});
+                                  .least_bytes = array->gather.ranks * sizeof *array->gather.cut->ranges});
     size_t bytes = larger(l->rows * item_bytes(array), exchange_scratch_bytes(array, l->rows));
     l->collective_bytes = larger(l->collective_bytes, bytes);
     add_node(l, node);
@@ -120,7 +120,7 @@ static size_t lower_array(struct lowering *l, size_t place)
     case OP_ATTENTION:
         lower_paged_attention(l, array);
         break;
-    case OP_CONVOLVE:
+    case OP_CAUSAL_CONV1D:
         lower_convolve(l, array);
         break;
     case OP_DELTA_RULE:
@@ -135,19 +135,19 @@ static size_t lower_array(struct lowering *l, size_t place)
     case ANY_BINARY:
     case OP_CAST:
     case OP_SLICE:
-    case OP_JOIN:
+    case OP_CONCAT:
     case OP_SUM:
     case OP_SOFTMAX:
     case OP_RMS_NORM:
     case OP_ROPE:
-    case OP_CHOOSE:
-    case OP_TAKE:
+    case OP_TOP_K:
+    case OP_GATHER:
         return lower_chain(l, place);
     case OP_RESHAPE:
     case ANY_CONSTANT:
         break;
     case OP_FAILED:
-    case OP_PUT:
+    case OP_SCATTER:
     case ANY_FIXED:
     case ANY_BACKWARD:
         l->failed = !failure("only the CPU can compute %s", operation_of(array)->name);

@@ -112,7 +112,7 @@ static bool prepare(struct gpu_program *self)
 {
     struct gpu *gpu = self->gpu;
     const struct program_settings *settings = &self->program.settings;
-    if (!lower_to_nodes(&self->lowering, &gpu->device.facts.traits, self->program.part,
+    if (!lower_to_nodes(&self->lowering, &gpu->device.info.traits, self->program.part,
                         settings->capacity.rows, &gpu->kernels) ||
         !gpu_queue_drain(gpu->queue) || !allocate_buffers(self) || !upload_constants(self))
         return false;
@@ -142,8 +142,8 @@ static struct program *create_program(struct device *device, const struct subgra
 static struct command_list *list_for(struct gpu_program *self, const struct step *step)
 {
     size_t context = 0;
-    for (size_t i = 0; i < step->run_count; i++)
-        context = larger(context, step->runs[i].position + step->runs[i].count);
+    for (size_t i = 0; i < step->chunk_count; i++)
+        context = larger(context, step->chunks[i].position + step->chunks[i].count);
     struct step_shape shape = {step->rows, attention_spans(context)};
     struct cached_shape *cached = self->shapes, *end = self->shapes + CACHED_SHAPES, *oldest = cached;
     for (; cached < end && !(cached->list && memcmp(&cached->shape, &shape, sizeof shape) == 0); cached++)
@@ -200,7 +200,7 @@ static bool stage_submission(struct gpu_program *self, const struct submission *
 {
     const struct step *step = submission->step;
     if (!encode_step(submission, &self->step_words) || !reserve_step(self, self->step_words.size) ||
-        !cache_pools_cover(&self->pools, self->gpu, step->runs, step->run_count) ||
+        !cache_pools_cover(&self->pools, self->gpu, step->chunks, step->chunk_count) ||
         !gpu_queue_finish(self->gpu->queue, slot->ticket))
         return false;
     memcpy(slot->step->host, self->step_words.data, self->step_words.size);
@@ -256,14 +256,14 @@ static bool wait_for_program(struct program *program, double deadline, bool *don
     return true;
 }
 
-static bool move_cache(struct program *program, const yoke_array *array, const struct seq_chunk *run, void *records,
-                       bool inwards)
+static bool move_cache(struct program *program, const yoke_array *array, const struct seq_chunk *chunk,
+                       void *records, bool inwards)
 {
     struct gpu_program *self = (struct gpu_program *)program;
     const struct lowered *lowered = lowered_of(&self->lowering, array);
     size_t offset = (lowered->state ? lowered->state : lowered->value)->offset;
-    return cache_pools_move(&self->pools, self->gpu, array, offset, run, records, inwards);
+    return cache_pools_move(&self->pools, self->gpu, array, offset, chunk, records, inwards);
 }
 
-const struct program_calls GPU_PROGRAM_CALLS = {create_program, free_program,     submit,
-                                                sample,         wait_for_program, move_cache};
+const struct program_backend GPU_PROGRAM_BACKEND = {create_program, free_program,     submit,
+                                                    sample,         wait_for_program, move_cache};

@@ -232,7 +232,7 @@ static void take_stock(struct gpu_queue *queue)
 {
     pthread_mutex_lock(&queue->lock);
     struct queue_entry *finished = detach(queue, false);
-    queue->gpu->device.facts.expired_waits = queue->expired_waits;
+    queue->gpu->device.info.expired_waits = queue->expired_waits;
     pthread_mutex_unlock(&queue->lock);
     free_entries(queue, finished);
 }
@@ -276,7 +276,7 @@ bool gpu_queue_wait(struct gpu_queue *queue, uint32_t ticket, double deadline, b
     }
     if (ticket && (int32_t)(ticket - queue->awaited) > 0) {
         queue->awaited = ticket;
-        queue->gpu->device.facts.synchronisations++;
+        queue->gpu->device.info.synchronisations++;
     }
     report_nonfinite(queue);
     take_stock(queue);
@@ -285,14 +285,14 @@ bool gpu_queue_wait(struct gpu_queue *queue, uint32_t ticket, double deadline, b
 
 bool gpu_queue_finish(struct gpu_queue *queue, uint32_t ticket)
 {
-    const struct vigil *vigil = queue->gpu->vigil;
+    const struct watchdog *watchdog = queue->gpu->watchdog;
     double stalled = 0;
     for (bool done = is_finished(queue, ticket); !done;) {
-        uint64_t progress = vigil ? vigil->progress : 0;
+        uint64_t progress = watchdog ? watchdog->progress : 0;
         if (!gpu_queue_wait(queue, ticket, clock_now() + USUAL_WAIT_SECONDS, &done))
             return false;
-        stalled = vigil && vigil->progress != progress ? 0 : stalled + USUAL_WAIT_SECONDS;
-        if (!done && vigil && vigil->called_off)
+        stalled = watchdog && watchdog->progress != progress ? 0 : stalled + USUAL_WAIT_SECONDS;
+        if (!done && watchdog && watchdog->called_off)
             return failure("the work was called off");
         if (stalled > STALL_SECONDS)
             return failure("%s has made no progress for %.0f s", queue->runtime->name, STALL_SECONDS);
@@ -366,7 +366,7 @@ static bool serve_collective(struct gpu_queue *queue, const struct queue_entry *
     report_nonfinite(queue);
     if (!collectives->run(collectives->context, &entry->list->commands[place].collective))
         return fail(queue);
-    vigil_advance(queue->gpu->vigil);
+    watchdog_advance(queue->gpu->watchdog);
     store_flag(&flags->answered, number);
     if (queue->gated)
         store_flag(&flags->gate, 1);

@@ -12,7 +12,7 @@ enum {
     MOST_BLOCKS = 1 << 20
 };
 
-/* A block's eight warps each run eight instructions in a round. */
+/* A block's eight warps each chunk eight instructions in a round. */
 enum { ROUND_PRODUCTS = THREADS / WARP_LANES * 8 * TILE_ROWS * TILE_TOKENS * 16 };
 
 static const double LEAST_SECONDS = 0.05;
@@ -49,7 +49,7 @@ struct roofline gpu_measure(struct device *device)
     struct roofline limits = {0};
     if (!read || !multiply || !gpu_queue_drain(gpu->queue) || !gpu_compile(gpu))
         return limits;
-    size_t synchronisations = device->facts.synchronisations;
+    size_t synchronisations = device->info.synchronisations;
     struct gpu_view weights = gpu_weights_largest_buffer(gpu);
     struct gpu_launch launch = {multiply->kernel,
                                 {1, 1, 1},
@@ -59,12 +59,12 @@ struct roofline gpu_measure(struct device *device)
                                 .arguments = {MULTIPLY_ROUNDS}};
     limits.quantized_products = limits.float_products =
         block_rate(gpu, launch, MOST_BLOCKS) * MULTIPLY_ROUNDS * ROUND_PRODUCTS;
-    if (device->facts.traits.precise) /* each product is six of terms */
+    if (device->info.traits.precise) /* each product is six of terms */
         limits.quantized_products = limits.float_products /= 6;
     size_t blocks = weights.size / (READ_ROUNDS * ROUND_BYTES);
     launch.kernel = read->kernel;
     launch.arguments[0] = READ_ROUNDS;
     limits.read_bytes = blocks ? block_rate(gpu, launch, blocks) * READ_ROUNDS * ROUND_BYTES : 0;
-    device->facts.synchronisations = synchronisations;
+    device->info.synchronisations = synchronisations;
     return limits;
 }

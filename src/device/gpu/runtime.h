@@ -39,7 +39,7 @@ struct gpu_launch {
 };
 
 struct gpu_runtime {
-    const struct gpu_runtime_calls *calls;
+    const struct gpu_runtime_backend *calls;
     char name[128];
     char identity[256];  /* of the hardware, driver and compiler; empty if it needs no self-test */
     size_t memory;       /* that this rank may fill; 0 if it is the machine's */
@@ -50,7 +50,7 @@ struct gpu_runtime {
 
 /* Any thread may call these. Those that add to the queue or look at it are called by one thread at a time. A
  * call that fails names the cause, and after a device is lost all calls fail. */
-struct gpu_runtime_calls {
+struct gpu_runtime_backend {
     void (*free)(struct gpu_runtime *runtime); /* with its kernels */
 
     /* These may wait for the queue, which must not be waiting for the caller. */

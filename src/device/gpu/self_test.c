@@ -48,7 +48,7 @@ static yoke_array *record_pieces(yoke_array *x)
     float taps[WIDTH * 4];
     for (size_t i = 0; i < COUNT_OF(taps); i++)
         taps[i] = (float)random_unit(1, i) - 0.5f;
-    yoke_array *heads = yoke_reshape(yoke_rms_norm(x, NULL, 1e-6f), SHAPE(ROWS, HEADS, HEAD_DIM)),
+    yoke_array *heads = yoke_reshape(yoke_rms_norm(x, NULL, 1e-6f), SHAPE(DIM_TOKENS, HEADS, HEAD_DIM)),
                *keys = yoke_scale(heads, 0.1f);
     yoke_array *picks = yoke_choose(yoke_slice(x, 0, EXPERTS), (struct top_k){2, 1, 1});
     yoke_array *gates = yoke_apply(OP_SIGMOID, yoke_slice(x, 0, HEADS));
@@ -107,16 +107,16 @@ static bool run_steps(struct program *const programs[2])
 {
     static const uint32_t pages[PAGES] = {1, 0};
     float *input = allocate(PREFILL_ROWS * WIDTH, sizeof *input);
-    struct seq_chunk run = {.count = PREFILL_ROWS, .tables[REACH_ALL] = {0, PAGES, pages}};
+    struct seq_chunk chunk = {.count = PREFILL_ROWS, .tables[CACHE_GROUP_FULL] = {0, PAGES, pages}};
     bool ok = input;
-    for (; ok && run.position < PREFILL_ROWS + 3; run.position += run.count, run.count = 1) {
-        for (size_t i = 0; i < run.count * WIDTH; i++)
-            input[i] = (float)(2 * random_unit(run.position, i) - 1);
-        const struct submission submission = {&(struct step){run.count, NULL, 1, &run}, input,
+    for (; ok && chunk.position < PREFILL_ROWS + 3; chunk.position += chunk.count, chunk.count = 1) {
+        for (size_t i = 0; i < chunk.count * WIDTH; i++)
+            input[i] = (float)(2 * random_unit(chunk.position, i) - 1);
+        const struct submission submission = {&(struct step){chunk.count, NULL, 1, &chunk}, input,
                                               .downloads = true};
         for (size_t side = 0; ok && side < 2; side++)
             ok = program_submit(programs[side], &submission) && finish(programs[side]);
-        ok = ok && compare(program_output(programs[0]), program_output(programs[1]), run.count);
+        ok = ok && compare(program_output(programs[0]), program_output(programs[1]), chunk.count);
     }
     free(input);
     return ok && check_sampling(programs[1]);
@@ -126,7 +126,7 @@ static bool compare_with_cpu(struct gpu *gpu)
 {
     const struct program_settings settings = {.capacity = {PREFILL_ROWS, 1, {PAGES}},
                                               .vocabulary = PIECES * WIDTH};
-    struct device_traits own = gpu->device.facts.traits;
+    struct device_traits own = gpu->device.info.traits;
     struct graph *graph = graph_create();
     struct device *devices[2] = {device_create(&(struct device_settings){.threads = 1, .precise = true}),
                                  &gpu->device};
@@ -135,11 +135,11 @@ static bool compare_with_cpu(struct gpu *gpu)
     bool ok = graph && devices[0];
     if (ok) {
         yoke_array *input =
-            graph_record(graph, &(yoke_array){.operation = OP_ZEROS, .shape = SHAPE(ROWS, WIDTH)});
+            graph_record(graph, &(yoke_array){.operation = OP_ZEROS, .shape = SHAPE(DIM_TOKENS, WIDTH)});
         yoke_array *output = record_pieces(input);
-        ok = graph_check(graph) && part_trace(&part, input, output);
+        ok = graph_check(graph) && subgraph_trace(&part, input, output);
     }
-    gpu->device.facts.traits = (struct device_traits){own.kind, own.threads, .cache_bits = 16};
+    gpu->device.info.traits = (struct device_traits){own.kind, own.threads, .cache_bits = 16};
     for (size_t side = 0; ok && side < 2; side++)
         ok = device_load(devices[side], &part) &&
              (programs[side] = program_create(devices[side], &part, &settings));
@@ -147,10 +147,10 @@ static bool compare_with_cpu(struct gpu *gpu)
     program_free(programs[0]);
     program_free(programs[1]);
     gpu_weights_free(gpu);
-    gpu->device.facts.traits = own;
-    gpu->device.facts.synchronisations = 0;
+    gpu->device.info.traits = own;
+    gpu->device.info.synchronisations = 0;
     device_free(devices[0]);
-    part_free(&part);
+    subgraph_free(&part);
     graph_free(graph);
     return ok;
 }

@@ -1,4 +1,4 @@
-/* A matrix is a run of panels of 16 rows, and a panel is
+/* A matrix is a chunk of panels of 16 rows, and a panel is
  *
  *     codes    [chunks][a lane's words / V][32 lanes][V], where V is 4, 2 or 1, whichever divides the bits
  *     scales   [groups][8][2], for rows g and g + 8; or [groups][2] if the rows share them
@@ -178,7 +178,7 @@ static bool upload_batch(void *context, size_t matrix, size_t first_row, const s
               runtime->calls->write(
                   runtime, view_within(resident->view, first * layout.bytes, count * layout.bytes), panels);
     free(panels);
-    return ok && vigil_advance(resident->gpu->vigil);
+    return ok && watchdog_advance(resident->gpu->watchdog);
 }
 
 static const struct resident *find_resident(const struct gpu *gpu, const struct weight *weight)
@@ -247,7 +247,7 @@ bool gpu_weights_load(struct device *device, const struct subgraph *part)
     bool ok = table->count == 0 || fill_table(gpu, table, size);
     if (!ok || table->count == 0)
         drop_table(gpu);
-    device->facts.added_bytes += ok ? added : 0;
+    device->info.added_bytes += ok ? added : 0;
     return ok;
 }
 
@@ -255,5 +255,5 @@ void gpu_weights_free(struct gpu *gpu)
 {
     while (gpu->weights)
         drop_table(gpu);
-    gpu->device.facts.added_bytes = 0;
+    gpu->device.info.added_bytes = 0;
 }

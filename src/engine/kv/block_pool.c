@@ -4,38 +4,38 @@
 
 #include "base/memory.h"
 
-bool page_pool_create(struct page_pool *pool, size_t limit)
+bool page_pool_create(struct block_pool *pool, size_t limit)
 {
-    *pool = (struct page_pool){.limit = limit,
-                               .holders = allocate(limit, sizeof *pool->holders),
-                               .returned = allocate(limit, sizeof *pool->returned)};
+    *pool = (struct block_pool){.limit = limit,
+                                .holders = allocate(limit, sizeof *pool->holders),
+                                .returned = allocate(limit, sizeof *pool->returned)};
     return pool->holders && pool->returned;
 }
 
-void page_pool_free(struct page_pool *pool)
+void page_pool_free(struct block_pool *pool)
 {
     free(pool->holders);
     free(pool->returned);
 }
 
-uint32_t page_take(struct page_pool *pool)
+uint32_t page_take(struct block_pool *pool)
 {
     return page_share(pool, pool->returned_count ? pool->returned[--pool->returned_count] : pool->touched++);
 }
 
-uint32_t page_share(struct page_pool *pool, uint32_t page)
+uint32_t page_share(struct block_pool *pool, uint32_t page)
 {
     pool->holders[page]++;
     return page;
 }
 
-void page_drop(struct page_pool *pool, uint32_t page)
+void page_drop(struct block_pool *pool, uint32_t page)
 {
     if (--pool->holders[page] == 0)
         pool->returned[pool->returned_count++] = page;
 }
 
-bool pages_cover(struct page_pool *pool, struct page_list *list, size_t start, size_t end)
+bool pages_cover(struct block_pool *pool, struct page_list *list, size_t start, size_t end)
 {
     size_t first = start / PAGE_TOKENS, count = divide_up(end, PAGE_TOKENS) - first, kept = 0;
     if (!reserve(&list->pages, &list->capacity, count, sizeof *list->pages))
@@ -58,7 +58,7 @@ bool pages_cover(struct page_pool *pool, struct page_list *list, size_t start, s
     return true;
 }
 
-void pages_drop(struct page_pool *pool, struct page_list *list)
+void pages_drop(struct block_pool *pool, struct page_list *list)
 {
     while (list->count)
         page_drop(pool, list->pages[--list->count]);

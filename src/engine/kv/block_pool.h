@@ -7,30 +7,30 @@
 #include "worker/cache_spec.h"
 
 /* Returned pages go out again first, so that few are ever touched. */
-struct page_pool {
+struct block_pool {
     size_t limit, touched;
     uint32_t *holders;  /* [limit] */
     uint32_t *returned; /* [limit] */
     size_t returned_count;
 };
 
-bool page_pool_create(struct page_pool *pool, size_t limit);
-void page_pool_free(struct page_pool *pool);
+bool page_pool_create(struct block_pool *pool, size_t limit);
+void page_pool_free(struct block_pool *pool);
 
-static inline size_t pages_held(const struct page_pool *pool)
+static inline size_t pages_held(const struct block_pool *pool)
 {
     return pool->touched - pool->returned_count;
 }
 
-static inline size_t pages_left(const struct page_pool *pool)
+static inline size_t pages_left(const struct block_pool *pool)
 {
     return pool->limit - pages_held(pool);
 }
 
 /* Each gives a page one more holder, who must drop it. For the first, one must be left. */
-uint32_t page_take(struct page_pool *pool);
-uint32_t page_share(struct page_pool *pool, uint32_t page);
-void page_drop(struct page_pool *pool, uint32_t page);
+uint32_t page_take(struct block_pool *pool);
+uint32_t page_share(struct block_pool *pool, uint32_t page);
+void page_drop(struct block_pool *pool, uint32_t page);
 
 /* The pages of one sequence. A zeroed list is empty. */
 struct page_list {
@@ -40,6 +40,6 @@ struct page_list {
 
 /* Makes the list hold exactly the pages for the positions from `start` up to `end`. `start` never moves back
  * while the list has pages. Fails if the pool runs out. */
-bool pages_cover(struct page_pool *pool, struct page_list *list, size_t start, size_t end);
+bool pages_cover(struct block_pool *pool, struct page_list *list, size_t start, size_t end);
 
-void pages_drop(struct page_pool *pool, struct page_list *list);
+void pages_drop(struct block_pool *pool, struct page_list *list);

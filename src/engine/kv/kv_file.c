@@ -73,9 +73,9 @@ struct kv_file_tensors {
 };
 
 /* The model's caches after so many tokens. The caller frees the items, also after a failure. */
-static bool list_caches(const struct worker *stage, size_t tokens, struct kv_file_tensors *entries)
+static bool list_caches(const struct worker *worker, size_t tokens, struct kv_file_tensors *entries)
 {
-    const struct model *model = stage->model;
+    const struct model *model = worker->model;
     for (size_t i = 0, layer = 0; i < model->logits->index; i++) {
         const yoke_array *array = model->graph->arrays[i];
         if (cache_heads(array) == 0)
@@ -88,14 +88,14 @@ static bool list_caches(const struct worker *stage, size_t tokens, struct kv_fil
         size_t position = attends ? window_start(tokens, array->kv_cache.window) : 0;
         struct kv_file_tensor *entry = &entries->items[entries->count++];
         *entry = (struct kv_file_tensor){.dtype = DTYPE_U8,
-                                .shape = SHAPE(attends ? tokens - position : 1, cache_heads(array),
-                                               device_record_bytes(stage->device, array)),
-                                .array = array,
-                                .position = position};
+                                         .shape = SHAPE(attends ? tokens - position : 1, cache_heads(array),
+                                                        device_record_bytes(worker->device, array)),
+                                         .array = array,
+                                         .position = position};
         snprintf(entry->name, sizeof entry->name, "layers.%zu.%s", layer,
-                 attends                           ? "attention"
-                 : array->operation == OP_CONVOLVE ? "convolution"
-                                                   : "delta_rule");
+                 attends                                ? "attention"
+                 : array->operation == OP_CAUSAL_CONV1D ? "convolution"
+                                                        : "delta_rule");
     }
     return true;
 }
@@ -107,7 +107,7 @@ struct origin {
 };
 
 /* The caller frees the flags, also after a failure. */
-static bool find_origin(const struct stage_settings *settings, const struct model *model,
+static bool find_origin(const struct worker_settings *settings, const struct model *model,
                         struct origin *origin)
 {
     struct identity identity;
@@ -143,14 +143,15 @@ static bool is_prompt_file(const char *path)
 
 bool prompt_file_probe(const char *path)
 {
-    struct temp_file draft;
-    if (!file_check_replaceable(path, is_prompt_file, "a prompt cache") || !draft_open_private(&draft, path))
+    struct temp_file temp_file;
+    if (!file_check_replaceable(path, is_prompt_file, "a prompt cache") ||
+        !temp_file_open_private(&temp_file, path))
         return false;
-    draft_close(&draft, false);
+    temp_file_close(&temp_file, false);
     return true;
 }
 
-static bool write_metadata(struct safetensors_writer *writer, const struct stage_settings *settings,
+static bool write_metadata(struct safetensors_writer *writer, const struct worker_settings *settings,
                            const struct model *model)
 {
     struct origin origin = {0};
@@ -171,8 +172,8 @@ static bool declare(struct safetensors_writer *writer, struct kv_file_tensor *en
            safetensors_declare(writer, checksums.name, checksums.dtype, &checksums.shape, &entry->checksums);
 }
 
-static bool write_block(const struct safetensors_writer *writer, const struct kv_file_tensor *entry, size_t index,
-                        const void *data)
+static bool write_block(const struct safetensors_writer *writer, const struct kv_file_tensor *entry,
+                        size_t index, const void *data)
 {
     struct kv_file_block block = block_of(entry, index);
     uint8_t checksum[CHECKSUM_BYTES];
@@ -181,7 +182,8 @@ static bool write_block(const struct safetensors_writer *writer, const struct kv
            safetensors_write(writer, entry->checksums + index * sizeof checksum, checksum, sizeof checksum);
 }
 
-static bool write_whole(const struct safetensors_writer *writer, const struct kv_file_tensor *entry, const void *data)
+static bool write_whole(const struct safetensors_writer *writer, const struct kv_file_tensor *entry,
+                        const void *data)
 {
     for (size_t i = 0; i < block_count(entry); i++)
         if (!write_block(writer, entry, i, (const char *)data + block_of(entry, i).start))
@@ -204,17 +206,17 @@ static bool write_cache(const struct safetensors_writer *writer, const struct kv
     return ok;
 }
 
-bool prompt_file_save(const char *path, const char *note, const struct stage_settings *settings,
+bool prompt_file_save(const char *path, const char *note, const struct worker_settings *settings,
                       struct scheduler *scheduler, const struct sequence *sequence)
 {
-    const struct worker *stage = &scheduler->leader->stage;
+    const struct worker *worker = &scheduler->leader->worker;
     struct kv_file_tensor tokens = {.name = "tokens", .dtype = DTYPE_I32, .shape = SHAPE(sequence->sent)};
     struct kv_file_tensor text = {.name = "note", .dtype = DTYPE_U8, .shape = SHAPE(strlen(note))};
     struct kv_file_tensors entries = {0};
     struct safetensors_writer writer = {.is_private = true};
     struct kv_transfer caches;
-    bool ok = caches_open(&caches, scheduler, sequence) && list_caches(stage, sequence->sent, &entries) &&
-              write_metadata(&writer, settings, stage->model) && declare(&writer, &tokens);
+    bool ok = caches_open(&caches, scheduler, sequence) && list_caches(worker, sequence->sent, &entries) &&
+              write_metadata(&writer, settings, worker->model) && declare(&writer, &tokens);
     for (size_t i = 0; ok && i < entries.count; i++)
         ok = declare(&writer, &entries.items[i]);
     ok = ok && declare(&writer, &text) && prompt_file_probe(path) &&
@@ -245,7 +247,8 @@ static bool locate(const struct prompt_file *file, struct kv_file_tensor *entry)
     return find_tensor(file, entry, &entry->offset) && find_tensor(file, &checksums, &entry->checksums);
 }
 
-static bool read_block(const struct prompt_file *file, const struct kv_file_tensor *entry, size_t index, void *data)
+static bool read_block(const struct prompt_file *file, const struct kv_file_tensor *entry, size_t index,
+                       void *data)
 {
     struct kv_file_block block = block_of(entry, index);
     uint8_t stored[CHECKSUM_BYTES], found[CHECKSUM_BYTES];
@@ -301,7 +304,8 @@ bool prompt_file_open(struct prompt_file *file, const char *path)
               safetensors_list(path, &file->arena, &file->tensors) && tensors_sort(&file->tensors) &&
               (file->tokens = read_whole(file, (struct kv_file_tensor){.name = "tokens", .dtype = DTYPE_I32},
                                          &file->token_count)) &&
-              (file->note = read_whole(file, (struct kv_file_tensor){.name = "note", .dtype = DTYPE_U8}, &note_size));
+              (file->note =
+                   read_whole(file, (struct kv_file_tensor){.name = "note", .dtype = DTYPE_U8}, &note_size));
     file->model = json_text(file->metadata, "model");
     return ok;
 }
@@ -327,7 +331,7 @@ static bool check_same(const struct prompt_file *file, const char *key, const ch
                    file->model ? file->model : "which it does not name", what);
 }
 
-bool prompt_file_check(const struct prompt_file *file, const struct stage_settings *settings,
+bool prompt_file_check(const struct prompt_file *file, const struct worker_settings *settings,
                        const struct model *model)
 {
     struct origin origin = {0};
@@ -342,7 +346,8 @@ bool prompt_file_check(const struct prompt_file *file, const struct stage_settin
     return ok;
 }
 
-static bool read_cache(const struct prompt_file *file, const struct kv_file_tensor *entry, struct kv_transfer *caches)
+static bool read_cache(const struct prompt_file *file, const struct kv_file_tensor *entry,
+                       struct kv_transfer *caches)
 {
     void *records = allocate(block_of(entry, 0).size, 1);
     bool ok = records;
@@ -361,7 +366,7 @@ bool prompt_file_restore(const struct prompt_file *file, struct scheduler *sched
     struct kv_file_tensors entries = {0};
     struct kv_transfer caches;
     bool ok = caches_open(&caches, scheduler, sequence) &&
-              list_caches(&scheduler->leader->stage, file->token_count, &entries);
+              list_caches(&scheduler->leader->worker, file->token_count, &entries);
     for (size_t i = 0; ok && i < entries.count; i++)
         ok = locate(file, &entries.items[i]);
     ok = ok && scheduler_assume(scheduler, sequence, file->tokens, file->token_count);

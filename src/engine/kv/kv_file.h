@@ -22,7 +22,7 @@ struct prompt_file {
 bool prompt_file_probe(const char *path);
 
 /* Saves all of a sequence, which must be computed, with any text as a note. */
-bool prompt_file_save(const char *path, const char *note, const struct stage_settings *settings,
+bool prompt_file_save(const char *path, const char *note, const struct worker_settings *settings,
                       struct scheduler *scheduler, const struct sequence *sequence);
 
 /* Reads all but the cache itself. Close the file after a failure too. */
@@ -30,7 +30,7 @@ bool prompt_file_open(struct prompt_file *file, const char *path);
 void prompt_file_close(struct prompt_file *file);
 
 /* Fails if the file is of another model, or of settings that compute another cache. */
-bool prompt_file_check(const struct prompt_file *file, const struct stage_settings *settings,
+bool prompt_file_check(const struct prompt_file *file, const struct worker_settings *settings,
                        const struct model *model);
 
 /* Makes a sequence that of a checked file. A failure may leave it empty. */

@@ -24,8 +24,8 @@ static bool add_holdings(struct kv_transfer *caches, int rank, const struct subg
         if (!reserve(&caches->holdings, &caches->holding_capacity, caches->holding_count + 1,
                      sizeof *caches->holdings))
             return false;
-        caches->holdings[caches->holding_count++] =
-            (struct kv_holder){cache_owner(array), {array->first_head, array->first_head + heads}, rank, place};
+        caches->holdings[caches->holding_count++] = (struct kv_holder){
+            cache_owner(array), {array->first_head, array->first_head + heads}, rank, place};
     }
     return true;
 }
@@ -36,10 +36,10 @@ bool caches_open(struct kv_transfer *caches, struct scheduler *scheduler, const 
     *caches = (struct kv_transfer){.scheduler = scheduler, .sequence = sequence};
     bool ok = scheduler_check(scheduler);
     for (int rank = 0; ok && rank < yoke_group_size(leader->group); rank++) {
-        struct portion portion;
-        ok = plan_portion(&leader->stage.plan, leader->stage.model, rank, &portion) &&
-             add_holdings(caches, rank, &portion.parts[PART_LAYERS]);
-        portion_free(&portion);
+        struct rank_shard rank_shard;
+        ok = plan_rank_shard(&leader->worker.plan, leader->worker.model, rank, &rank_shard) &&
+             add_holdings(caches, rank, &rank_shard.parts[PART_LAYERS]);
+        rank_shard_free(&rank_shard);
     }
     if (!ok)
         return false;
@@ -64,18 +64,19 @@ bool caches_close(struct kv_transfer *caches, bool ok)
 static struct seq_chunk run_of(const struct kv_transfer *caches, size_t position, size_t count)
 {
     const struct sequence *sequence = caches->sequence;
-    struct seq_chunk run = {position, count,
-                      .slot = sequence->restored ? sequence->restored
-                                                 : (size_t)(sequence - caches->scheduler->sequences)};
+    struct seq_chunk chunk = {position, count,
+                              .slot = sequence->restored ? sequence->restored
+                                                         : (size_t)(sequence - caches->scheduler->sequences)};
     size_t end = divide_up(position + count, PAGE_TOKENS);
-    for (size_t reach = 0; reach < REACHES; reach++) {
-        const struct page_list *list = &sequence->lists[reach];
+    for (size_t cache_group = 0; cache_group < CACHE_GROUPS; cache_group++) {
+        const struct page_list *list = &sequence->lists[cache_group];
         size_t first = larger(position / PAGE_TOKENS, list->first);
-        run.tables[reach] = list->count && first < end
-                                ? (struct page_table){first, end - first, list->pages + (first - list->first)}
-                                : (struct page_table){.first = end};
+        chunk.tables[cache_group] =
+            list->count && first < end
+                ? (struct page_table){first, end - first, list->pages + (first - list->first)}
+                : (struct page_table){.first = end};
     }
-    return run;
+    return chunk;
 }
 
 /* Gives what a rank has read, which is nothing if it was asked to write, or NULL. A write is answered too, so
@@ -84,7 +85,7 @@ static const void *ask(struct kv_transfer *caches, int rank, const struct cache_
 {
     struct leader *leader = caches->scheduler->leader;
     struct buffer *message = &leader->message;
-    bool answered = rank == 0 ? kv_access_serve(&leader->stage, request, message)
+    bool answered = rank == 0 ? kv_access_serve(&leader->worker, request, message)
                               : write_cache_request(message, request) &&
                                     group_send(leader->group, rank, message->data, message->size) &&
                                     group_receive(leader->group, rank, message, INFINITY);
@@ -100,9 +101,10 @@ static void copy_rows(char *to, size_t to_stride, const char *from, size_t from_
         memcpy(to + row * to_stride, from + row * from_stride, bytes);
 }
 
-bool caches_read(struct kv_transfer *caches, const yoke_array *array, size_t position, size_t count, void *records)
+bool caches_read(struct kv_transfer *caches, const yoke_array *array, size_t position, size_t count,
+                 void *records)
 {
-    size_t record = device_record_bytes(caches->scheduler->leader->stage.device, array);
+    size_t record = device_record_bytes(caches->scheduler->leader->worker.device, array);
     struct range known = {0}; /* the heads that were read last */
     for (const struct kv_holder *h = caches->holdings; h < caches->holdings + caches->holding_count; h++) {
         if (h->whole != array || (h->heads.first >= known.first && h->heads.end <= known.end))
@@ -123,7 +125,7 @@ bool caches_read(struct kv_transfer *caches, const yoke_array *array, size_t pos
 bool caches_write(struct kv_transfer *caches, const yoke_array *array, size_t position, size_t count,
                   const void *records)
 {
-    size_t record = device_record_bytes(caches->scheduler->leader->stage.device, array);
+    size_t record = device_record_bytes(caches->scheduler->leader->worker.device, array);
     for (const struct kv_holder *h = caches->holdings; h < caches->holdings + caches->holding_count; h++) {
         if (h->whole != array)
             continue;

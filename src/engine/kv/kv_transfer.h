@@ -7,7 +7,7 @@
 struct kv_transfer {
     struct scheduler *scheduler;
     const struct sequence *sequence;
-    struct holding *holdings;
+    struct kv_holder *holdings;
     size_t holding_count, holding_capacity;
     struct buffer share; /* one rank's records */
     bool open;

@@ -10,9 +10,9 @@
 #include "engine/kv/block_pool.h"
 
 /* Set the first three members and zero the rest. */
-struct prefixes {
-    struct page_pool *pools; /* [POOLS] */
-    struct cache_spec keeping;
+struct prefix_cache {
+    struct block_pool *pools; /* [POOLS] */
+    struct cache_spec cache_spec;
     size_t most[POOLS]; /* nodes, and how many of them may have each extra. No nodes turn the tree off */
     size_t held[POOLS], leaves;
     uint64_t clock;
@@ -23,24 +23,25 @@ struct prefixes {
 struct cached_sequence {
     const int32_t *tokens;
     size_t count;
-    struct page_list *lists; /* [REACHES] */
+    struct page_list *lists; /* [CACHE_GROUPS] */
 };
 
-/* Keeps those full pages of a sequence that are new. `snapshots` are as in a run, and stay the caller's too.
- * A `landmark` is a likely place to go on from, so its extras stay longer. */
-void prefixes_add(struct prefixes *prefixes, struct cached_sequence cached, const struct page_table *snapshots,
-                  bool landmark);
+/* Keeps those full pages of a sequence that are new. `snapshots` are as in a chunk, and stay the caller's
+ * too. A `landmark` is a likely place to go on from, so its extras stay longer. */
+void prefix_cache_add(struct prefix_cache *prefix_cache, struct cached_sequence cached,
+                      const struct page_table *snapshots, bool landmark);
 
 /* Looks for a way to go on from further than `*position`, and at most from `wanted.count`. If there is one,
  * it replaces the lists' pages, moves `*position`, and gives the caller a hold on `*snapshot` if layers
  * recur. */
-bool prefixes_resume(struct prefixes *prefixes, struct cached_sequence wanted, size_t *position, uint32_t *snapshot);
+bool prefix_cache_resume(struct prefix_cache *prefix_cache, struct cached_sequence wanted, size_t *position,
+                         uint32_t *snapshot);
 
-/* Evicts until so many pages of REACH_ALL are left, or the tree is empty. */
-void prefixes_spare(struct prefixes *prefixes, size_t pages);
+/* Evicts until so many pages of CACHE_GROUP_FULL are left, or the tree is empty. */
+void prefix_cache_spare(struct prefix_cache *prefix_cache, size_t pages);
 
 /* A slot for a new snapshot, for the caller to drop, or 0. */
-uint32_t prefixes_take_slot(struct prefixes *prefixes);
+uint32_t prefix_cache_take_slot(struct prefix_cache *prefix_cache);
 
 /* Evicts branches until so many are left. Leaving none frees the tree. */
-void prefixes_prune(struct prefixes *prefixes, size_t leaves);
+void prefix_cache_prune(struct prefix_cache *prefix_cache, size_t leaves);

@@ -1,4 +1,4 @@
-/* What a sequence keeps for speculation. Guessed tokens stand in its list beyond the count. They are computed
+/* What a sequence keeps for speculation. Drafted tokens stand in its list beyond the count. They are computed
  * like any others, but a reader never sees logits that follow a wrong one. */
 #pragma once
 
@@ -10,15 +10,15 @@
 enum { MOST_UNSETTLED = PAGE_TOKENS }; /* guesses of one sequence, over all steps in flight */
 
 /* A reader that appends tokens sets this after it has submitted them. A zeroed one allows no guesses. */
-struct allowance {
+struct draft_limit {
     size_t longest; /* the reader appends none beyond this count */
     size_t most;    /* guesses in a step */
     const struct sampling
-        *sampling; /* its own, with which the guesser draws alike; NULL takes the likeliest */
+        *sampling; /* its own, with which the speculator draws alike; NULL takes the likeliest */
 };
 
-struct guess_tally {
-    size_t guessed, accepted; /* of the guesses that were sent */
+struct draft_counts {
+    size_t drafted, accepted; /* of the guesses that were sent */
 };
 
 struct draft_token {
@@ -28,10 +28,10 @@ struct draft_token {
 };
 
 struct draft_tokens {
-    struct allowance allowance;
-    struct guess_tally tally;
-    bool ripe;    /* the prompt is done */
-    size_t habit; /* as lookup_match takes it */
+    struct draft_limit draft_limit;
+    struct draft_counts tally;
+    bool verified; /* the prompt is done */
+    size_t habit;  /* as lookup_match takes it */
     size_t count;
     struct draft_token items[MOST_UNSETTLED];
 };
@@ -43,12 +43,12 @@ struct state_checkpoints {
     uint32_t slots[MOST_UNSETTLED + 1];
 };
 
-/* How far the guesser has come. Its cache has the same page numbers and slots as the model's. */
-struct drafting {
+/* How far the speculator has come. Its cache has the same page numbers and slots as the model's. */
+struct proposer {
     size_t done;       /* positions in its cache */
     uint32_t restored; /* as the sequence's */
-    /* A prediction layer computes position i from the model's state there, and token i + 1. */
+    /* A MTP layer computes position i from the model's state there, and token i + 1. */
     struct buffer states; /* the model's, from `done` on */
     struct buffer link;   /* its own latest output, which stands in for a state that is not there yet */
-    size_t linked;        /* the index of the token that it can guess from that, or 0 */
+    size_t linked;        /* the index of the token that it can draft token from that, or 0 */
 };

@@ -6,11 +6,11 @@
 #include "engine/sequences.h"
 #include "engine/steps.h"
 
-/* The model whose sizes the guesser has. */
+/* The model whose sizes the speculator has. */
 static const struct decoder *decoder_of(const struct scheduler *scheduler)
 {
-    const struct model *model = scheduler->leader->stage.model;
-    return model->guesser.draft ? &model->guesser.draft->decoder : &model->decoder;
+    const struct model *model = scheduler->leader->worker.model;
+    return model->speculator.draft_model ? &model->speculator.draft_model->decoder : &model->decoder;
 }
 
 static size_t state_bytes(const struct scheduler *scheduler)
@@ -18,26 +18,27 @@ static size_t state_bytes(const struct scheduler *scheduler)
     return decoder_of(scheduler)->hidden * sizeof(float);
 }
 
-/* The position after the last of the model's states that the prediction layer has had. */
+/* The position after the last of the model's states that the MTP layer has had. */
 static size_t heard_end(const struct scheduler *scheduler, const struct sequence *sequence)
 {
-    return sequence->drafting.done + sequence->drafting.states.size / state_bytes(scheduler);
+    return sequence->proposer.done + sequence->proposer.states.size / state_bytes(scheduler);
 }
 
 static struct step empty_step(struct scheduler *scheduler)
 {
-    buffer_truncate(&scheduler->workbench.input, 0);
-    return (struct step){.tokens = scheduler->workbench.tokens, .runs = scheduler->workbench.runs};
+    buffer_truncate(&scheduler->draft_batch.input, 0);
+    return (struct step){.tokens = scheduler->draft_batch.tokens, .chunks = scheduler->draft_batch.chunks};
 }
 
-/* A token that a draft lacks is one that it could never guess either. */
-static void add_run(struct scheduler *scheduler, struct step *step, struct sequence *sequence, struct seq_chunk run)
+/* A token that a draft lacks is one that it could never speculate either. */
+static void add_seq_chunk(struct scheduler *scheduler, struct step *step, struct sequence *sequence,
+                          struct seq_chunk chunk)
 {
-    const int32_t *tokens = sequence->tokens.ids + run.position + guesser_hears(scheduler);
-    run.restored = sequence->drafting.restored;
-    scheduler->workbench.runs[step->run_count++] = run;
-    for (size_t i = 0; i < run.count; i++)
-        scheduler->workbench.tokens[step->rows++] =
+    const int32_t *tokens = sequence->tokens.ids + chunk.position + speculator_needs_states(scheduler);
+    chunk.restored = sequence->proposer.restored;
+    scheduler->draft_batch.chunks[step->chunk_count++] = chunk;
+    for (size_t i = 0; i < chunk.count; i++)
+        scheduler->draft_batch.tokens[step->rows++] =
             (size_t)tokens[i] < decoder_of(scheduler)->vocabulary ? tokens[i] : 0;
 }
 
@@ -45,7 +46,7 @@ static void add_run(struct scheduler *scheduler, struct step *step, struct seque
 static bool add_input(struct scheduler *scheduler, const char *states, size_t rows, size_t half)
 {
     size_t bytes = state_bytes(scheduler);
-    char *input = buffer_extend(&scheduler->workbench.input, 2 * rows * bytes);
+    char *input = buffer_extend(&scheduler->draft_batch.input, 2 * rows * bytes);
     if (!input)
         return false;
     memset(input, 0, 2 * rows * bytes);
@@ -58,132 +59,133 @@ static bool add_input(struct scheduler *scheduler, const char *states, size_t ro
  * the size of a prompt's step. */
 static bool add_known(struct scheduler *scheduler, struct step *step, struct sequence *sequence, size_t end)
 {
-    struct drafting *drafting = &sequence->drafting;
-    size_t count = end - drafting->done, used = count * state_bytes(scheduler);
-    if (guesser_hears(scheduler)) {
-        struct buffer *states = &drafting->states, rest = {0};
+    struct proposer *proposer = &sequence->proposer;
+    size_t count = end - proposer->done, used = count * state_bytes(scheduler);
+    if (speculator_needs_states(scheduler)) {
+        struct buffer *states = &proposer->states, rest = {0};
         if (!add_input(scheduler, states->data, count, 0) ||
             !buffer_append(&rest, states->data + used, states->size - used))
             return false;
         buffer_free(states);
         *states = rest;
     }
-    add_run(scheduler, step, sequence, sequence_run(scheduler, sequence, drafting->done, end));
-    drafting->done = end;
+    add_seq_chunk(scheduler, step, sequence, sequence_chunk(scheduler, sequence, proposer->done, end));
+    proposer->done = end;
     return true;
 }
 
 static const float *compute(struct scheduler *scheduler, const struct step *step)
 {
-    const float *input = guesser_hears(scheduler) ? (const float *)scheduler->workbench.input.data : NULL;
-    engage(scheduler);
-    const float *states = leader_guess(scheduler->leader, step, input);
-    for (size_t i = 0; i < step->run_count; i++)
-        replace_slot(scheduler, &scheduler->sequences[step->runs[i].slot].drafting.restored, 0);
-    return disengage(scheduler, states) ? states : NULL;
+    const float *input =
+        speculator_needs_states(scheduler) ? (const float *)scheduler->draft_batch.input.data : NULL;
+    arm_watchdog(scheduler);
+    const float *states = leader_draft(scheduler->leader, step, input);
+    for (size_t i = 0; i < step->chunk_count; i++)
+        replace_slot(scheduler, &scheduler->sequences[step->chunks[i].slot].proposer.restored, 0);
+    return disarm_watchdog(scheduler, states) ? states : NULL;
 }
 
 static bool advance_to(struct scheduler *scheduler, struct sequence *sequence, size_t end)
 {
-    size_t rows = scheduler->leader->stage.capacity.rows;
-    while (sequence->drafting.done < end) {
+    size_t rows = scheduler->leader->worker.capacity.rows;
+    while (sequence->proposer.done < end) {
         struct step step = empty_step(scheduler);
-        if (!add_known(scheduler, &step, sequence, smaller(end, sequence->drafting.done + rows)) ||
+        if (!add_known(scheduler, &step, sequence, smaller(end, sequence->proposer.done + rows)) ||
             !compute(scheduler, &step))
             return false;
     }
     return true;
 }
 
-static bool has_draft(const struct scheduler *scheduler)
+static bool has_draft_model(const struct scheduler *scheduler)
 {
-    return scheduler->leader->stage.model->guesser.draft;
+    return scheduler->leader->worker.model->speculator.draft_model;
 }
 
-bool drafter_catch_up(struct scheduler *scheduler, struct sequence *sequence)
+bool proposer_catch_up(struct scheduler *scheduler, struct sequence *sequence)
 {
-    return !has_draft(scheduler) || advance_to(scheduler, sequence, sequence->sent);
+    return !has_draft_model(scheduler) || advance_to(scheduler, sequence, sequence->sent);
 }
 
-bool drafter_follow(struct scheduler *scheduler, const struct step *step)
+bool proposer_follow(struct scheduler *scheduler, const struct step *step)
 {
     struct step own = empty_step(scheduler);
-    for (const struct seq_chunk *run = step->runs; has_draft(scheduler) && run < step->runs + step->run_count;
-         run++) {
-        struct sequence *sequence = &scheduler->sequences[run->slot];
-        if (run->by_token)
+    for (const struct seq_chunk *chunk = step->chunks;
+         has_draft_model(scheduler) && chunk < step->chunks + step->chunk_count; chunk++) {
+        struct sequence *sequence = &scheduler->sequences[chunk->slot];
+        if (chunk->by_token)
             continue;
-        add_run(scheduler, &own, sequence, *run);
-        sequence->drafting.done = run->position + run->count;
+        add_seq_chunk(scheduler, &own, sequence, *chunk);
+        sequence->proposer.done = chunk->position + chunk->count;
     }
     return own.rows == 0 || compute(scheduler, &own);
 }
 
-bool drafter_hear(struct scheduler *scheduler, struct sequence *sequence, size_t position, size_t end,
-                  const float *states)
+bool proposer_take_states(struct scheduler *scheduler, struct sequence *sequence, size_t position, size_t end,
+                          const float *states)
 {
-    struct drafting *drafting = &sequence->drafting;
-    if (!has_guesser(scheduler))
+    struct proposer *proposer = &sequence->proposer;
+    if (!has_speculator(scheduler))
         return true;
-    bool page_ends = keeps_prefixes(scheduler) && end / PAGE_TOKENS > position / PAGE_TOKENS;
-    bool due = page_ends || end >= drafting->done + unsettled_limit(scheduler);
-    if (!guesser_hears(scheduler))
+    bool page_ends = keeps_prefix_cache(scheduler) && end / PAGE_TOKENS > position / PAGE_TOKENS;
+    bool due = page_ends || end >= proposer->done + unsettled_limit(scheduler);
+    if (!speculator_needs_states(scheduler))
         return !due || advance_to(scheduler, sequence, end);
     if (position != heard_end(scheduler, sequence)) {
-        buffer_truncate(&drafting->states, 0);
-        drafting->done = position;
+        buffer_truncate(&proposer->states, 0);
+        proposer->done = position;
     }
-    /* The state before the last token stays, since the next guess comes of it. */
-    return buffer_append(&drafting->states, states, (end - position) * state_bytes(scheduler)) &&
+    /* The state before the last token stays, since the next draft token comes of it. */
+    return buffer_append(&proposer->states, states, (end - position) * state_bytes(scheduler)) &&
            (!due || advance_to(scheduler, sequence, smaller(end, larger(sequence->tokens.count, 2) - 2)));
 }
 
-/* Whether the prediction layer has the model's own state for its next guess. */
+/* Whether the MTP layer has the model's own state for its next draft token. */
 static bool has_state(const struct scheduler *scheduler, const struct sequence *sequence)
 {
-    return sequence->drafting.states.size && heard_end(scheduler, sequence) + 1 == guessed_end(sequence);
+    return sequence->proposer.states.size && heard_end(scheduler, sequence) + 1 == drafted_end(sequence);
 }
 
-bool drafter_ready(struct scheduler *scheduler, struct sequence *sequence)
+bool proposer_ready(struct scheduler *scheduler, struct sequence *sequence)
 {
-    size_t end = guessed_end(sequence);
-    if (guesser_hears(scheduler))
-        return has_state(scheduler, sequence) || sequence->drafting.linked == end;
-    return sequence->drafting.done < end && (!scheduler->leader->guesser_cost.recurrent ||
-                                             sequence_lay_trail(scheduler, sequence, end) == end);
+    size_t end = drafted_end(sequence);
+    if (speculator_needs_states(scheduler))
+        return has_state(scheduler, sequence) || sequence->proposer.linked == end;
+    return sequence->proposer.done < end && (!scheduler->leader->speculator_cost.recurrent ||
+                                             sequence_checkpoint_states(scheduler, sequence, end) == end);
 }
 
-/* Adds the run whose last row gives the next guess. */
-static bool add_guessing(struct scheduler *scheduler, struct step *step, struct sequence *sequence)
+/* Adds the chunk whose last row gives the next draft token. */
+static bool add_drafting(struct scheduler *scheduler, struct step *step, struct sequence *sequence)
 {
-    size_t end = guessed_end(sequence) - guesser_hears(scheduler);
-    if (!sequence_cover(scheduler, sequence, guessed_end(sequence)))
+    size_t end = drafted_end(sequence) - speculator_needs_states(scheduler);
+    if (!sequence_cover(scheduler, sequence, drafted_end(sequence)))
         return false;
-    if (!guesser_hears(scheduler) || has_state(scheduler, sequence))
+    if (!speculator_needs_states(scheduler) || has_state(scheduler, sequence))
         return add_known(scheduler, step, sequence, end);
-    add_run(scheduler, step, sequence, sequence_run(scheduler, sequence, end - 1, end));
-    return add_input(scheduler, sequence->drafting.link.data, 1, 1);
+    add_seq_chunk(scheduler, step, sequence, sequence_chunk(scheduler, sequence, end - 1, end));
+    return add_input(scheduler, sequence->proposer.link.data, 1, 1);
 }
 
-/* Samples a token after each run, as the sequence's own sampling would. */
+/* Samples a token after each chunk, as the sequence's own sampling would. */
 static bool sample_guesses(struct scheduler *scheduler, const struct step *step, struct sample *samples)
 {
     static const struct sampling greedy = {0};
-    const struct worker *stage = &scheduler->leader->stage;
-    struct runner *head = stage->runners[PART_GUESS_HEAD];
+    const struct worker *worker = &scheduler->leader->worker;
+    struct runner *head = worker->runners[PART_DRAFT_HEAD];
     struct sample_request requests[HEAD_ROWS];
-    for (size_t i = 0; i < step->run_count; i++) {
-        const struct sequence *sequence = &scheduler->sequences[step->runs[i].slot];
-        const struct sampling *sampling = sequence->guesses.allowance.sampling;
+    for (size_t i = 0; i < step->chunk_count; i++) {
+        const struct sequence *sequence = &scheduler->sequences[step->chunks[i].slot];
+        const struct sampling *sampling = sequence->guesses.draft_limit.sampling;
         requests[i] = (struct sample_request){i,
-                                              stage->model->decoder.vocabulary,
+                                              worker->model->decoder.vocabulary,
                                               sampling ? sampling : &greedy,
                                               sequence->tokens.ids,
-                                              guessed_end(sequence),
+                                              drafted_end(sequence),
                                               .scored = true};
     }
-    for (size_t first = 0, count; first < step->run_count; first += count) {
-        count = step->run_count - first;
+    for (size_t first = 0, count; first < step->chunk_count; first += count) {
+        count = step->chunk_count - first;
         if (!runner_sample(head, requests + first, &count) || !runner_wait(head))
             return false;
         memcpy(samples + first, program_samples(runner_program(head)), count * sizeof *samples);
@@ -191,60 +193,60 @@ static bool sample_guesses(struct scheduler *scheduler, const struct step *step,
     return true;
 }
 
-/* Logits that are no numbers make a guess of the lowest grade. */
-static struct draft_token guess_of(const struct sample *sample)
+/* Logits that are no numbers make a draft token of the lowest grade. */
+static struct draft_token draft_of(const struct sample *sample)
 {
     float probability = sample->status == SAMPLE_OK ? expf(sample->scores[0].value) : 0;
     return (struct draft_token){sample->token, .grade = grade_of_probability(probability)};
 }
 
-static bool guess_from(struct scheduler *scheduler, const struct step *step)
+static bool draft_from(struct scheduler *scheduler, const struct step *step)
 {
-    struct buffer *lasts = &scheduler->workbench.input;
+    struct buffer *lasts = &scheduler->draft_batch.input;
     size_t bytes = state_bytes(scheduler);
     const char *states = (const char *)compute(scheduler, step);
     if (!states)
         return false;
     buffer_truncate(lasts, 0);
-    for (size_t i = 0, rows = 0; i < step->run_count; i++) {
-        rows += step->runs[i].count;
+    for (size_t i = 0, rows = 0; i < step->chunk_count; i++) {
+        rows += step->chunks[i].count;
         if (!buffer_append(lasts, states + (rows - 1) * bytes, bytes))
             return false;
     }
     struct sample samples[HEAD_ROWS];
-    engage(scheduler);
-    bool ok = leader_head(scheduler->leader, PART_GUESS_HEAD, (const float *)lasts->data, NULL,
-                          step->run_count, false) &&
+    arm_watchdog(scheduler);
+    bool ok = leader_head(scheduler->leader, PART_DRAFT_HEAD, (const float *)lasts->data, NULL,
+                          step->chunk_count, false) &&
               sample_guesses(scheduler, step, samples);
-    disengage(scheduler, ok);
-    for (size_t i = 0; ok && i < step->run_count; i++) {
-        struct sequence *sequence = &scheduler->sequences[step->runs[i].slot];
-        struct drafting *drafting = &sequence->drafting;
-        buffer_truncate(&drafting->link, 0);
-        ok = buffer_append(&drafting->link, lasts->data + i * bytes, bytes) &&
-             sequence_add_guess(sequence, guess_of(&samples[i]));
-        drafting->linked = guessed_end(sequence);
+    disarm_watchdog(scheduler, ok);
+    for (size_t i = 0; ok && i < step->chunk_count; i++) {
+        struct sequence *sequence = &scheduler->sequences[step->chunks[i].slot];
+        struct proposer *proposer = &sequence->proposer;
+        buffer_truncate(&proposer->link, 0);
+        ok = buffer_append(&proposer->link, lasts->data + i * bytes, bytes) &&
+             sequence_add_draft(sequence, draft_of(&samples[i]));
+        proposer->linked = drafted_end(sequence);
     }
     return ok;
 }
 
 /* Catching up is no cost of a round: it would have to be done anyway. */
-bool drafter_guess(struct scheduler *scheduler, struct sequence *const *sequences, size_t count)
+bool proposer_propose(struct scheduler *scheduler, struct sequence *const *sequences, size_t count)
 {
-    size_t most = scheduler->leader->stage.capacity.rows, rows = 0;
+    size_t most = scheduler->leader->worker.capacity.rows, rows = 0;
     double start = clock_now();
     for (size_t i = 0; i < count;) {
         struct step step = empty_step(scheduler);
         do {
-            if (!add_guessing(scheduler, &step, sequences[i++]))
+            if (!add_drafting(scheduler, &step, sequences[i++]))
                 return false;
-        } while (i < count && step.run_count < HEAD_ROWS &&
-                 step.rows + guessed_end(sequences[i]) - sequences[i]->drafting.done <= most);
-        if (!guess_from(scheduler, &step))
+        } while (i < count && step.chunk_count < HEAD_ROWS &&
+                 step.rows + drafted_end(sequences[i]) - sequences[i]->proposer.done <= most);
+        if (!draft_from(scheduler, &step))
             return false;
         rows += step.rows;
     }
     if (count && rows <= 2 * count)
-        odds_note_round(&scheduler->odds, clock_now() - start);
+        draft_policy_note_round(&scheduler->draft_policy, clock_now() - start);
     return true;
 }

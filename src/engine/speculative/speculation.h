@@ -3,8 +3,8 @@
 
 #include "engine/scheduler.h"
 
-/* Sequences that are to have a run in the next step. Each has its last token waiting, or else is to go ahead
- * of its steps in flight with guesses alone. */
+/* Sequences that are to have a chunk in the next step. Each has its last token waiting, or else is to go
+ * ahead of its steps in flight with guesses alone. */
 struct decode_batch {
     struct sequence *sequences[MOST_SEQUENCES];
     size_t ends[MOST_SEQUENCES]; /* of their runs */
@@ -19,7 +19,7 @@ bool speculation_may_lead(struct scheduler *scheduler, struct sequence *sequence
 bool speculation_plan(struct scheduler *scheduler, struct decode_batch *batch);
 
 /* Follows a reader that had the logits after all `known` tokens, and may have appended one. */
-void speculation_settle(struct scheduler *scheduler, struct sequence *sequence, size_t known);
+void speculation_verify(struct scheduler *scheduler, struct sequence *sequence, size_t known);
 
 /* Whether draft tokens are likely to gain more for the next step than queueing it ahead would. */
 bool speculation_is_promising(const struct scheduler *scheduler, const struct sequence *sequence);

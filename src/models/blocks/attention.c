@@ -6,13 +6,13 @@ struct attention_block attention_configure(const struct scope *s, const struct d
 {
     struct attention_block a = {.heads = config_size(s, "num_attention_heads", REQUIRED),
                                 .epsilon = decoder->epsilon};
-    a.shared_heads = config_optional(s, "num_key_value_heads");
-    a.shared_heads = a.shared_heads ? a.shared_heads : a.heads;
+    a.n_kv_heads = config_optional(s, "num_key_value_heads");
+    a.n_kv_heads = a.n_kv_heads ? a.n_kv_heads : a.heads;
     a.width = config_size(s, "head_dim", decoder->hidden / a.heads);
     a.input_bias = a.output_bias = config_flag(s, "attention_bias", false);
-    config_require(s, a.heads % a.shared_heads == 0,
+    config_require(s, a.heads % a.n_kv_heads == 0,
                    "num_attention_heads (%zu) is not a multiple of num_key_value_heads (%zu)", a.heads,
-                   a.shared_heads);
+                   a.n_kv_heads);
     return a;
 }
 
@@ -33,10 +33,10 @@ yoke_array *attention(const struct scope *s, const char *name, const struct atte
                       yoke_array *x)
 {
     struct scope in = enter(s, name);
-    size_t shared = a->shared_heads * a->width;
+    size_t shared = a->n_kv_heads * a->width;
     yoke_array *q = linear_biased(&in, "q_proj", x, a->heads * a->width * (1 + a->gated), a->input_bias);
-    yoke_array *k = split_heads(linear_biased(&in, "k_proj", x, shared, a->input_bias), a->shared_heads);
-    yoke_array *v = split_heads(linear_biased(&in, "v_proj", x, shared, a->input_bias), a->shared_heads);
+    yoke_array *k = split_heads(linear_biased(&in, "k_proj", x, shared, a->input_bias), a->n_kv_heads);
+    yoke_array *v = split_heads(linear_biased(&in, "v_proj", x, shared, a->input_bias), a->n_kv_heads);
     yoke_array *gate = NULL;
     q = split_heads(q, a->heads);
     if (a->gated) {

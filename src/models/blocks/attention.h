@@ -4,7 +4,7 @@
 #include "models/blocks/rope.h"
 
 struct attention_block {
-    size_t heads, shared_heads, width;
+    size_t heads, n_kv_heads, width;
     bool input_bias, output_bias;
     bool head_norms; /* on queries and keys */
     bool gated;      /* q_proj also gives a gate for each head's output */

@@ -6,9 +6,9 @@ struct delta_net_block delta_net_configure(const struct scope *s, float epsilon)
 {
     struct delta_net_block d = {.epsilon = epsilon};
     d.key_heads = config_size(s, "linear_num_key_heads", 16);
-    d.key_width = config_size(s, "linear_key_head_dim", 128);
+    d.key_dim = config_size(s, "linear_key_head_dim", 128);
     d.value_heads = config_size(s, "linear_num_value_heads", 32);
-    d.value_width = config_size(s, "linear_value_head_dim", 128);
+    d.value_dim = config_size(s, "linear_value_head_dim", 128);
     d.taps = config_size(s, "linear_conv_kernel_dim", 4);
     config_word(s, "output_gate_type", "swish|silu");
     config_require(s, d.value_heads % d.key_heads == 0,
@@ -28,7 +28,7 @@ yoke_array *delta_net(const struct scope *s, const char *name, const struct delt
 {
     struct scope in = enter(s, name);
     in.norm_offset = 0;
-    size_t keys = d->key_heads * d->key_width, values = d->value_heads * d->value_width;
+    size_t keys = d->key_heads * d->key_dim, values = d->value_heads * d->value_dim;
     yoke_array *qkv = linear(&in, "in_proj_qkv", x, 2 * keys + values);
     yoke_array *z = linear(&in, "in_proj_z", x, values);
     yoke_array *a = linear(&in, "in_proj_a", x, d->value_heads);
@@ -37,7 +37,7 @@ yoke_array *delta_net(const struct scope *s, const char *name, const struct delt
     yoke_array *filter = parameter(&in, "conv1d.weight", SHAPE(2 * keys + values, d->taps), 0.25f);
     qkv = yoke_apply(OP_SILU, yoke_convolve(qkv, filter));
     yoke_array *q =
-        with_length(split_heads(yoke_slice(qkv, 0, keys), d->key_heads), 1 / sqrtf((float)d->key_width));
+        with_length(split_heads(yoke_slice(qkv, 0, keys), d->key_heads), 1 / sqrtf((float)d->key_dim));
     yoke_array *k = with_length(split_heads(yoke_slice(qkv, keys, keys), d->key_heads), 1);
     yoke_array *v = split_heads(yoke_slice(qkv, 2 * keys, values), d->value_heads);
 

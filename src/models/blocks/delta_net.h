@@ -4,7 +4,7 @@
 #include "models/config.h"
 
 struct delta_net_block {
-    size_t key_heads, key_width, value_heads, value_width, taps;
+    size_t key_heads, key_dim, value_heads, value_dim, taps;
     float epsilon;
 };
 

@@ -4,7 +4,7 @@
 
 enum { MOST_EXPERTS = 1 << 16 };
 
-struct experts_block experts_configure(const struct scope *s, const char *key)
+struct moe_block experts_configure(const struct scope *s, const char *key)
 {
     static const char *const aliases[] = {"n_routed_experts", "num_local_experts", "num_experts"};
     for (size_t i = 0; i < COUNT_OF(aliases); i++)
@@ -12,7 +12,7 @@ struct experts_block experts_configure(const struct scope *s, const char *key)
             key = aliases[i];
             break;
         }
-    struct experts_block e = {.logit_scale = 1, .output_scale = 1, .mlx_name = "switch_mlp"};
+    struct moe_block e = {.logit_scale = 1, .output_scale = 1, .mlx_name = "switch_mlp"};
     e.count = config_size(s, key, REQUIRED);
     e.width = config_size(s, "moe_intermediate_size", REQUIRED);
     e.choice = (struct top_k){config_size(s, "num_experts_per_tok", REQUIRED), 1, 1};
@@ -27,7 +27,7 @@ yoke_array *router(const struct scope *s, const char *name, yoke_array *x, size_
     return apply_weight(s, (struct weight){.name = name, .rows = width, .sensitive = true}, x, NULL);
 }
 
-struct routing route(const struct scope *s, const struct experts_block *e, yoke_array *x)
+struct routing route(const struct scope *s, const struct moe_block *e, yoke_array *x)
 {
     yoke_array *logits = yoke_scale(router(s, "gate", x, e->count), e->logit_scale);
     yoke_array *scores = e->sigmoid ? yoke_apply(OP_SIGMOID, logits) : yoke_softmax(logits);
@@ -44,7 +44,7 @@ enum projection { GATE, UP, DOWN };
 
 /* Publishers store a stack for each projection, one with the gate's rows and then the up's, or each expert
  * apart. */
-static yoke_array *project(const struct scope *s, const struct experts_block *e, enum projection projection,
+static yoke_array *project(const struct scope *s, const struct moe_block *e, enum projection projection,
                            yoke_array *x, yoke_array *places, size_t width)
 {
     static const char *const names[] = {"gate_proj", "up_proj", "down_proj"};
@@ -66,7 +66,7 @@ static yoke_array *project(const struct scope *s, const struct experts_block *e,
     return apply_weight(s, wanted, x, places);
 }
 
-yoke_array *run_experts(const struct scope *s, const struct experts_block *e, struct routing routing,
+yoke_array *run_experts(const struct scope *s, const struct moe_block *e, struct routing routing,
                         yoke_array *x)
 {
     yoke_array *gate = project(s, e, GATE, x, routing.places, e->width);
@@ -76,11 +76,11 @@ yoke_array *run_experts(const struct scope *s, const struct experts_block *e, st
 
 yoke_array *blend(struct routing routing, yoke_array *outputs)
 {
-    yoke_array *weights = yoke_reshape(routing.weights, SHAPE(ROWS, width_of(routing.weights), 1));
+    yoke_array *weights = yoke_reshape(routing.weights, SHAPE(DIM_TOKENS, width_of(routing.weights), 1));
     return yoke_flatten(yoke_sum(yoke_multiply(outputs, weights), 2));
 }
 
-yoke_array *mixture(const struct scope *s, const struct experts_block *e, yoke_array *x)
+yoke_array *mixture(const struct scope *s, const struct moe_block *e, yoke_array *x)
 {
     struct routing routing = route(s, e, x);
     return blend(routing, run_experts(s, e, routing, x));

@@ -3,7 +3,7 @@
 
 #include "models/config.h"
 
-struct experts_block {
+struct moe_block {
     size_t count, width;
     struct top_k choice;
     bool sigmoid;   /* scores are sigmoids with a bias for choosing, and not a softmax */
@@ -14,7 +14,7 @@ struct experts_block {
 
 /* Reads the sizes, and gives a softmax over one group for the family to change. `key` is the family's
  * own name for the number of experts. */
-struct experts_block experts_configure(const struct scope *s, const char *key);
+struct moe_block experts_configure(const struct scope *s, const char *key);
 
 /* A matrix that steers, and is too sensitive to quantise. */
 yoke_array *router(const struct scope *s, const char *name, yoke_array *x, size_t width);
@@ -23,12 +23,12 @@ struct routing {
     yoke_array *places, *weights; /* [tokens, picks] */
 };
 
-struct routing route(const struct scope *s, const struct experts_block *e, yoke_array *x);
+struct routing route(const struct scope *s, const struct moe_block *e, yoke_array *x);
 
 /* [tokens, width] to [tokens, picks, width], and back. */
-yoke_array *run_experts(const struct scope *s, const struct experts_block *e, struct routing routing,
+yoke_array *run_experts(const struct scope *s, const struct moe_block *e, struct routing routing,
                         yoke_array *x);
 yoke_array *blend(struct routing routing, yoke_array *outputs);
 
 /* Those three in a row. */
-yoke_array *mixture(const struct scope *s, const struct experts_block *e, yoke_array *x);
+yoke_array *mixture(const struct scope *s, const struct moe_block *e, yoke_array *x);

@@ -88,7 +88,7 @@ static yoke_array *query_scales(yoke_array *positions, double beta, double origi
     yoke_array *laps =
         yoke_apply(OP_FLOOR, yoke_divide(positions, yoke_scalar(positions->graph, (float)original)));
     yoke_array *scales = yoke_shift(yoke_scale(yoke_apply(OP_LOG, yoke_shift(laps, 1)), (float)beta), 1);
-    return yoke_reshape(scales, SHAPE(ROWS, 1, 1));
+    return yoke_reshape(scales, SHAPE(DIM_TOKENS, 1, 1));
 }
 
 /* Older configs have rope_theta beside rope_scaling; newer ones have everything in rope_parameters. */

@@ -1,4 +1,4 @@
-/* A mask is one walk of the lexicon's tries through the grammar's states. It leaves a branch at the first
+/* A mask is one walk of the token trie's tries through the grammar's states. It leaves a branch at the first
  * byte that is refused, and takes a branch whole where the state takes any characters like those in it. */
 #include <stdlib.h>
 #include <string.h>
@@ -9,7 +9,7 @@
 enum { FARTHEST_LOOK = 32 }; /* characters */
 
 struct matcher {
-    const struct lexicon *lexicon;
+    const struct token_trie *token_trie;
     const struct token_view *reading; /* of the next token */
     struct states states;
     uint32_t state;
@@ -60,7 +60,7 @@ static struct row *sort_row(struct states *states, struct row *row)
     return row;
 }
 
-static void measure_room(struct states *states, struct row *row)
+static void measure_kv_memory(struct states *states, struct row *row)
 {
     const struct row *at = sort_row(states, row);
     for (row->room = 1; at->target && row->room < FARTHEST_LOOK; row->room++) {
@@ -92,7 +92,7 @@ static bool walk(struct matcher *matcher, const struct trie *shared, bool litera
         if (after > at + 1) {
             struct row *row = states_row(states, state, literal);
             if (!row->room && !literal)
-                measure_room(states, row);
+                measure_kv_memory(states, row);
             if (node->kinds & ~row->kinds || (node->longest > row->room && !row->full))
                 after = at + 1;
             longest += row->room;
@@ -110,7 +110,7 @@ static uint32_t state_after(struct matcher *matcher, size_t token, struct unique
     struct states *states = &matcher->states;
     const struct token_view *reading = matcher->reading;
     enum token_role role =
-        token < matcher->lexicon->vocabulary ? matcher->lexicon->roles[token] : TOKEN_UNUSED;
+        token < matcher->token_trie->vocabulary ? matcher->token_trie->roles[token] : TOKEN_UNUSED;
     uint32_t state = matcher->state;
     if (role == TOKEN_UNUSED)
         return 0;
@@ -132,7 +132,7 @@ static bool forbid_duplicates(struct matcher *matcher)
     const struct token_view *reading = matcher->reading;
     int needed = matcher->set.place == SET_OUTSIDE ? '[' : matcher->set.place >= SET_STRING ? '"' : 0;
     bool any = false;
-    for (size_t token = 0; token < matcher->lexicon->vocabulary; token++) {
+    for (size_t token = 0; token < matcher->token_trie->vocabulary; token++) {
         if (!matcher->allowed[token])
             continue;
         size_t start = reading->starts[token], size = reading->starts[token + 1] - start;
@@ -147,12 +147,12 @@ static bool forbid_duplicates(struct matcher *matcher)
 
 static bool find_allowed(struct matcher *matcher)
 {
-    const struct lexicon *lexicon = matcher->lexicon;
+    const struct token_trie *token_trie = matcher->token_trie;
     matcher->masked = 0;
-    memset(matcher->allowed, false, lexicon->vocabulary);
-    bool may_stop = states_row(&matcher->states, matcher->state, false)->may_end && lexicon->stops.count;
-    for (size_t i = 0; may_stop && i < lexicon->stops.count; i++)
-        matcher->allowed[lexicon->stops.ids[i]] = true;
+    memset(matcher->allowed, false, token_trie->vocabulary);
+    bool may_stop = states_row(&matcher->states, matcher->state, false)->may_end && token_trie->stops.count;
+    for (size_t i = 0; may_stop && i < token_trie->stops.count; i++)
+        matcher->allowed[token_trie->stops.ids[i]] = true;
     bool ordinary = walk(matcher, &matcher->reading->tries[TOKEN_ORDINARY], false);
     bool added = walk(matcher, &matcher->reading->tries[TOKEN_ADDED], true);
     bool has_sets = matcher->states.grammar->has_sets;
@@ -201,7 +201,7 @@ bool matcher_accept(struct matcher *matcher, int32_t token)
     if (!state && !matcher->states.failed)
         return failure("the grammar does not allow token %d here", token);
     matcher->set = set;
-    return enter(matcher, state, &matcher->lexicon->later);
+    return enter(matcher, state, &matcher->token_trie->later);
 }
 
 bool matcher_ended(const struct matcher *matcher)
@@ -209,7 +209,7 @@ bool matcher_ended(const struct matcher *matcher)
     return matcher->ended;
 }
 
-struct matcher *matcher_create(const struct grammar *grammar, const struct lexicon *lexicon)
+struct matcher *matcher_create(const struct grammar *grammar, const struct token_trie *token_trie)
 {
     if (grammar->failed || grammar->whole == RULE_NEVER) {
         error_set("the grammar is not finished");
@@ -218,10 +218,10 @@ struct matcher *matcher_create(const struct grammar *grammar, const struct lexic
     struct matcher *matcher = allocate(1, sizeof *matcher);
     if (!matcher)
         return NULL;
-    matcher->lexicon = lexicon;
-    matcher->allowed = allocate(lexicon->vocabulary, 1);
+    matcher->token_trie = token_trie;
+    matcher->allowed = allocate(token_trie->vocabulary, 1);
     if (matcher->allowed && enter(matcher, states_start(&matcher->states, grammar),
-                                  lexicon->first.starts ? &lexicon->first : &lexicon->later))
+                                  token_trie->first.starts ? &token_trie->first : &token_trie->later))
         return matcher;
     matcher_free(matcher);
     return NULL;

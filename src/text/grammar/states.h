@@ -12,7 +12,7 @@ struct row {
     bool may_end, may_go_on;
     bool opens_set, continues_set; /* with "[", and with "," */
 
-    /* The matcher's notes, in the lexicon's kinds of characters. */
+    /* The matcher's notes, in the token trie's kinds of characters. */
     bool sorted;
     uint32_t kinds, target; /* all characters of these kinds lead to that state */
     uint32_t possible;      /* those of which any leads anywhere */

@@ -85,14 +85,14 @@ static bool build_trie(struct trie *trie, struct trie_entry *entries, size_t cou
     return true;
 }
 
-static bool build_tries(const struct lexicon *lexicon, struct token_view *reading)
+static bool build_tries(const struct token_trie *token_trie, struct token_view *reading)
 {
-    struct trie_entry *entries = allocate(lexicon->vocabulary, sizeof *entries);
+    struct trie_entry *entries = allocate(token_trie->vocabulary, sizeof *entries);
     bool ok = entries;
     for (enum token_role role = TOKEN_ORDINARY; ok && role <= TOKEN_ADDED; role++) {
         size_t count = 0;
-        for (size_t token = 0; token < lexicon->vocabulary; token++)
-            if (lexicon->roles[token] == role)
+        for (size_t token = 0; token < token_trie->vocabulary; token++)
+            if (token_trie->roles[token] == role)
                 entries[count++] = (struct trie_entry){spelling_of(reading, token), token};
         ok = build_trie(&reading->tries[role], entries, count);
     }
@@ -127,7 +127,7 @@ static void reading_free(struct token_view *reading)
 }
 
 /* Some vocabularies add runs of whitespace as tokens. Those mark nothing, so they stay ordinary. */
-static bool assign_roles(struct lexicon *lexicon, const struct tokenizer *tokenizer,
+static bool assign_roles(struct token_trie *token_trie, const struct tokenizer *tokenizer,
                          const struct tokens *stops)
 {
     struct tokens added = {0};
@@ -135,58 +135,58 @@ static bool assign_roles(struct lexicon *lexicon, const struct tokenizer *tokeni
     for (size_t i = 0; i < added.count; i++) {
         size_t token = added.ids[i];
         struct span text =
-            token < lexicon->vocabulary ? spelling_of(&lexicon->later, token) : (struct span){"", 0};
+            token < token_trie->vocabulary ? spelling_of(&token_trie->later, token) : (struct span){"", 0};
         if (strspn(text.data, " \t\r\n") < text.size)
-            lexicon->roles[token] = TOKEN_ADDED;
+            token_trie->roles[token] = TOKEN_ADDED;
     }
     tokens_free(&added);
-    for (size_t token = 0; token < lexicon->vocabulary; token++)
-        if (spelling_of(&lexicon->later, token).size == 0)
-            lexicon->roles[token] = TOKEN_UNUSED;
+    for (size_t token = 0; token < token_trie->vocabulary; token++)
+        if (spelling_of(&token_trie->later, token).size == 0)
+            token_trie->roles[token] = TOKEN_UNUSED;
     for (size_t i = 0; ok && stops && i < stops->count; i++)
-        if ((size_t)stops->ids[i] < lexicon->vocabulary) {
-            lexicon->roles[stops->ids[i]] = TOKEN_STOP;
-            ok = tokens_append(&lexicon->stops, &stops->ids[i], 1);
+        if ((size_t)stops->ids[i] < token_trie->vocabulary) {
+            token_trie->roles[stops->ids[i]] = TOKEN_STOP;
+            ok = tokens_append(&token_trie->stops, &stops->ids[i], 1);
         }
     return ok;
 }
 
-static bool read_tokens(struct lexicon *lexicon, const struct tokenizer *tokenizer,
+static bool read_tokens(struct token_trie *token_trie, const struct tokenizer *tokenizer,
                         const struct tokens *stops)
 {
-    lexicon->roles = allocate(lexicon->vocabulary, 1);
-    if (!lexicon->roles ||
-        !read_spellings(&lexicon->later, tokenizer, lexicon->vocabulary, tokenizer_bytes) ||
-        !read_spellings(&lexicon->first, tokenizer, lexicon->vocabulary, tokenizer_first_bytes) ||
-        !assign_roles(lexicon, tokenizer, stops) || !build_tries(lexicon, &lexicon->later))
+    token_trie->roles = allocate(token_trie->vocabulary, 1);
+    if (!token_trie->roles ||
+        !read_spellings(&token_trie->later, tokenizer, token_trie->vocabulary, tokenizer_bytes) ||
+        !read_spellings(&token_trie->first, tokenizer, token_trie->vocabulary, tokenizer_first_bytes) ||
+        !assign_roles(token_trie, tokenizer, stops) || !build_tries(token_trie, &token_trie->later))
         return false;
     /* A first token only ever loses bytes. */
-    if (lexicon->first.bytes.size != lexicon->later.bytes.size)
-        return build_tries(lexicon, &lexicon->first);
-    reading_free(&lexicon->first);
+    if (token_trie->first.bytes.size != token_trie->later.bytes.size)
+        return build_tries(token_trie, &token_trie->first);
+    reading_free(&token_trie->first);
     return true;
 }
 
-struct lexicon *lexicon_create(const struct tokenizer *tokenizer, size_t vocabulary,
-                               const struct tokens *stops)
+struct token_trie *token_trie_create(const struct tokenizer *tokenizer, size_t vocabulary,
+                                     const struct tokens *stops)
 {
-    struct lexicon *lexicon = allocate(1, sizeof *lexicon);
-    if (!lexicon)
+    struct token_trie *token_trie = allocate(1, sizeof *token_trie);
+    if (!token_trie)
         return NULL;
-    lexicon->vocabulary = vocabulary;
-    if (read_tokens(lexicon, tokenizer, stops))
-        return lexicon;
-    lexicon_free(lexicon);
+    token_trie->vocabulary = vocabulary;
+    if (read_tokens(token_trie, tokenizer, stops))
+        return token_trie;
+    token_trie_free(token_trie);
     return NULL;
 }
 
-void lexicon_free(struct lexicon *lexicon)
+void token_trie_free(struct token_trie *token_trie)
 {
-    if (!lexicon)
+    if (!token_trie)
         return;
-    deallocate(lexicon->roles);
-    tokens_free(&lexicon->stops);
-    reading_free(&lexicon->later);
-    reading_free(&lexicon->first);
-    deallocate(lexicon);
+    deallocate(token_trie->roles);
+    tokens_free(&token_trie->stops);
+    reading_free(&token_trie->later);
+    reading_free(&token_trie->first);
+    deallocate(token_trie);
 }

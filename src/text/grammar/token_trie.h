@@ -60,9 +60,10 @@ struct token_view {
 
 enum token_role { TOKEN_ORDINARY, TOKEN_ADDED, TOKEN_STOP, TOKEN_UNUSED };
 
-struct lexicon {
+struct token_trie {
     size_t vocabulary;
     uint8_t *roles; /* [vocabulary] */
     struct tokens stops;
-    struct token_view later, first; /* `first` is zeroed unless the decoder treats a first token differently */
+    struct token_view later,
+        first; /* `first` is zeroed unless the decoder treats a first token differently */
 };

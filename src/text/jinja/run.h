@@ -17,7 +17,7 @@ struct render_state {
     size_t steps, depth;
     struct value *arguments; /* [JINJA_ARGUMENT_LIMIT], a stack */
     size_t argument_count;
-    struct scope *idle_scopes;
+    struct jinja_scope *idle_scopes;
 };
 
 /* Calls `body` in the C locale, and returns whether it came to its end. */

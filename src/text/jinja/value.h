@@ -35,16 +35,16 @@ struct value {
         double real;
         const char *text;
         struct value *items, *shared;
-        struct scope *loop;
+        struct jinja_scope *loop;
         const struct node *macro;
         const struct builtin *builtin;
     };
     union {
-        struct spare *spare;    /* room behind a string, list or dict; NULL if it is borrowed */
-        const char *digits;     /* of a float that stands for an integer beyond 64 bits, or NULL */
-        int64_t step;           /* of a range */
-        struct scope *closure;  /* of a macro */
-        struct value *receiver; /* of a method */
+        struct spare *spare;         /* room behind a string, list or dict; NULL if it is borrowed */
+        const char *digits;          /* of a float that stands for an integer beyond 64 bits, or NULL */
+        int64_t step;                /* of a range */
+        struct jinja_scope *closure; /* of a macro */
+        struct value *receiver;      /* of a method */
     };
 };
 
@@ -138,4 +138,5 @@ struct value value_generator(struct render_state *run, struct value list);
 size_t value_length(struct render_state *run, struct value value);
 
 struct value *dict_find(struct render_state *run, struct value dict, struct value key);
-void dict_set(struct render_state *run, struct value *dict, struct value key, struct value value); /* in place */
+void dict_set(struct render_state *run, struct value *dict, struct value key,
+              struct value value); /* in place */

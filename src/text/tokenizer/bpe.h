@@ -29,7 +29,7 @@ void bpe_free(struct bpe *bpe);
 
 /* Memory that the words of one text share. It starts zeroed. */
 struct bpe_work {
-    struct symbol *symbols;
+    struct bpe_symbol *symbols;
     size_t symbol_count, symbol_capacity;
     uint64_t *queue; /* a heap of rank << 32 | symbol */
     size_t queue_count, queue_capacity;

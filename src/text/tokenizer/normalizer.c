@@ -6,7 +6,7 @@
 #include "text/tokenizer/unicode_normalize.h"
 
 /* Steps can multiply a text's size, each in turn. NFKD alone may reach 11 times. */
-enum { MOST_GROWTH = 64, GROWTH_ALLOWANCE = 4096 };
+enum { MOST_GROWTH = 64, GROWTH_DRAFT_LIMIT = 4096 };
 
 static bool read_step(struct normalizer_step *step, const json_t *part)
 {
@@ -27,7 +27,7 @@ static bool read_step(struct normalizer_step *step, const json_t *part)
         step->left = part_flag(part, "strip_left", false);
         step->right = part_flag(part, "strip_right", false);
     } else {
-        return part_refuse(part);
+        return subgraph_refuse(part);
     }
     return true;
 }
@@ -100,7 +100,7 @@ static bool run_step(const struct normalizer_step *step, struct searcher *search
 bool normalize(const struct normalizer *normalizer, struct searcher *searcher, struct text_piece *piece,
                struct buffer *storage)
 {
-    size_t limit = MOST_GROWTH * piece->text.size + GROWTH_ALLOWANCE;
+    size_t limit = MOST_GROWTH * piece->text.size + GROWTH_DRAFT_LIMIT;
     bool ok = true;
     for (size_t i = 0; ok && piece->text.size && i < normalizer->count; i++) {
         struct buffer out = {0};

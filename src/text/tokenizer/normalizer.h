@@ -24,7 +24,7 @@ struct normalizer {
 bool normalizer_read(struct normalizer *normalizer, const json_t *section); /* borrows from `section` */
 void normalizer_free(struct normalizer *normalizer);
 
-/* A stretch of the text on its way to the model. */
+/* A range of the text on its way to the model. */
 struct text_piece {
     struct span text;
     bool first; /* it starts where the whole text did */

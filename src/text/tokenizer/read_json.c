@@ -125,7 +125,7 @@ static bool read_processor(struct tokenizer *tokenizer, const json_t *part)
     if (part_is(part, "RobertaProcessing") || part_is(part, "BertProcessing"))
         return append_id(tokenizer, json_array_get(json_member(part, "cls"), 1), &tokenizer->before) &&
                append_id(tokenizer, json_array_get(json_member(part, "sep"), 1), &tokenizer->after);
-    return part_refuse(part);
+    return subgraph_refuse(part);
 }
 
 static bool read_post_processor(struct tokenizer *tokenizer, const json_t *section)

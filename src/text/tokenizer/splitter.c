@@ -105,7 +105,7 @@ static bool read_part(struct splitter *splitter, const json_t *part)
     if (part_is(part, "Digits"))
         return add_split(splitter, pattern_from_regex("\\p{N}"),
                          part_flag(part, "individual_digits", false) ? ISOLATED : CONTIGUOUS, false);
-    return part_refuse(part);
+    return subgraph_refuse(part);
 }
 
 bool splitter_read(struct splitter *splitter, const json_t *section)
@@ -164,7 +164,7 @@ static bool cut(struct splitting *splitting, size_t step, struct text_piece piec
 {
     struct cutting cutting = {.splitting = splitting, .step = step, .piece = piece};
     struct pattern_search search = {splitting->splitter->steps[step].pattern, splitting->searcher,
-                            .text = piece.text};
+                                    .text = piece.text};
     bool ok = true;
     while (ok && search_next(&search))
         ok = (search.start == cutting.end || add_run(&cutting, search.start, false)) &&

@@ -355,7 +355,7 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *work, struct ibv_sen
     return 0;
 }
 
-static int post_receive(struct ibv_qp *qp, struct ibv_recv_wr *work, struct ibv_recv_wr **refused)
+static int router_receive(struct ibv_qp *qp, struct ibv_recv_wr *work, struct ibv_recv_wr **refused)
 {
     struct pair *pair = (struct pair *)qp;
     struct wire *wire = pair->ours;
@@ -419,4 +419,4 @@ static int arm(struct ibv_cq *cq, int solicited_only)
 }
 
 const struct ibv_context_ops operations = {
-    .poll_cq = poll_completions, .req_notify_cq = arm, .post_send = post_send, .post_recv = post_receive};
+    .poll_cq = poll_completions, .req_notify_cq = arm, .post_send = post_send, .post_recv = router_receive};

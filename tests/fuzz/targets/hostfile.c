@@ -39,7 +39,7 @@ static void check_cluster(const struct cluster *cluster)
     require(cluster->count > 0 && cluster->count <= GROUP_MOST_RANKS);
     for (size_t rank = 0; rank < cluster->count; rank++) {
         const struct speeds *speeds = &cluster->machines[rank].speeds;
-        const struct link_facts *link = &cluster->links[rank];
+        const struct link_info *link = &cluster->links[rank];
         require(is_rate(cluster->machines[rank].memory) && is_rate(speeds->bandwidth) &&
                 is_rate(speeds->quantized_products) && is_rate(speeds->float_products) &&
                 is_rate(speeds->cache_products) && is_rate(speeds->items));

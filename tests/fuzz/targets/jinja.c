@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "fuzz/harness.h"
-#include "text/reply.h"
+#include "text/output_parser.h"
 
 static void check_text(bool rendered, struct buffer *text)
 {

@@ -53,32 +53,33 @@ static void put_weights(const char *file_name, struct span section, uint64_t see
 static void run_part(struct device *device, const struct subgraph *part)
 {
     const struct page_table table = {0, 1, &(uint32_t){0}};
-    const struct seq_chunk run = {.count = STEP_ROWS, .wanted = 1, .tables = {table, table}};
-    const struct step step = {STEP_ROWS, (int32_t[STEP_ROWS]){0}, 1, &run};
+    const struct seq_chunk chunk = {.count = STEP_ROWS, .wanted = 1, .tables = {table, table}};
+    const struct step step = {STEP_ROWS, (int32_t[STEP_ROWS]){0}, 1, &chunk};
     struct host_program *program = NULL;
     if (attempt(device_load(device, part)) &&
         attempt(program =
                     host_program_create(device, part, &(struct capacity){STEP_ROWS, 1, {1, 1}}, NULL)) &&
         attempt(host_program_start(program, &step)))
-        for (struct pending_collective exchange; attempt(host_program_advance(program, &exchange)) && exchange.items;)
+        for (struct pending_collective exchange;
+             attempt(host_program_advance(program, &exchange)) && exchange.items;)
             continue;
     host_program_free(program);
 }
 
-static void run_portion(const struct model *model, const struct plan *plan, size_t rank,
-                        struct device *device)
+static void run_rank_shard(const struct model *model, const struct plan *plan, size_t rank,
+                           struct device *device)
 {
-    struct portion portion;
+    struct rank_shard rank_shard;
     struct footprint layers, head;
     bool small =
-        attempt(plan_portion(plan, model, rank, &portion)) &&
-        attempt(portion_footprint(&portion, &device_facts(device)->traits, STEP_ROWS, &layers, &head)) &&
-        parts_cost(portion.parts, COUNT_OF(portion.parts)).weight_bytes < LARGEST_RUN &&
+        attempt(plan_rank_shard(plan, model, rank, &rank_shard)) &&
+        attempt(rank_shard_footprint(&rank_shard, &device_info(device)->traits, STEP_ROWS, &layers, &head)) &&
+        subgraphs_cost(rank_shard.parts, COUNT_OF(rank_shard.parts)).weight_bytes < LARGEST_RUN &&
         layers.scratch + head.scratch + layers.padding + head.padding < 4 * LARGEST_RUN &&
         cache_bytes(&layers, &(struct capacity){STEP_ROWS, 1, {1, 1}}) < LARGEST_RUN;
-    for (size_t i = 0; small && i < COUNT_OF(portion.parts) && portion.parts[i].output; i++)
-        run_part(device, &portion.parts[i]);
-    portion_free(&portion);
+    for (size_t i = 0; small && i < COUNT_OF(rank_shard.parts) && rank_shard.parts[i].output; i++)
+        run_part(device, &rank_shard.parts[i]);
+    rank_shard_free(&rank_shard);
 }
 
 static void plan_and_run(const struct model *model, const json_t *options, uint64_t seed)
@@ -90,19 +91,19 @@ static void plan_and_run(const struct model *model, const json_t *options, uint6
     struct device_settings settings = {.threads = 1,
                                        .precise = json_is_true(json_member(options, "precise")),
                                        .kv_bits = json_integer_value(json_member(options, "kv_bits"))};
-    struct wishes wishes = {.split = json_text(options, "split"),
-                            .experts = json_text(options, "experts"),
-                            .shares = json_text(options, "shares"),
-                            .load = {1, 0},
-                            .rows = STEP_ROWS};
+    struct plan_options plan_options = {.split = json_text(options, "split"),
+                                        .experts = json_text(options, "experts"),
+                                        .shares = json_text(options, "shares"),
+                                        .load = {1, 0},
+                                        .rows = STEP_ROWS};
     struct device *device;
-    struct ledger ledger = {0};
-    struct plan_estimate outlook;
+    struct cost_table cost_table = {0};
+    struct plan_estimate estimate;
     if (attempt(device = device_create(&settings)) &&
-        attempt(ledger_open(&ledger, model, device, STEP_ROWS)) &&
-        attempt(planner_choose(&ledger, &cluster, &wishes, &outlook)))
-        run_portion(model, &outlook.scheme.plan, random_mix(seed) % ranks, device);
-    ledger_close(&ledger);
+        attempt(cost_table_open(&cost_table, model, device, STEP_ROWS)) &&
+        attempt(planner_choose(&cost_table, &cluster, &plan_options, &estimate)))
+        run_rank_shard(model, &estimate.candidate.plan, random_mix(seed) % ranks, device);
+    cost_table_close(&cost_table);
     device_free(device);
 }
 

@@ -3,30 +3,30 @@
 
 #include "base/random.h"
 #include "fuzz/walk.h"
-#include "text/reply/schema.h"
+#include "text/output_parser/schema.h"
 
 /* The pieces, with a mark wherever the kind changes. */
 struct reading {
     struct buffer parts; /* of a call */
     struct buffer text;
-    enum piece_kind kind;
+    enum delta_kind kind;
 };
 
 static bool read_piece(void *context, const struct output_delta *piece)
 {
     struct reading *reading = context;
     require(piece->size > 0 && valid_size((struct span){piece->text, piece->size}) == piece->size);
-    if (piece->kind == PIECE_CALL_PART)
+    if (piece->kind == DELTA_CALL_PART)
         return buffer_append(&reading->parts, piece->text, piece->size);
     if (reading->parts.size) {
         struct span parts = {reading->parts.data, reading->parts.size};
-        require(piece->kind > PIECE_ANSWER &&
+        require(piece->kind > DELTA_ANSWER &&
                 span_starts_with((struct span){piece->text, piece->size}, parts));
         buffer_free(&reading->parts);
     }
-    if (piece->kind == PIECE_CALL_DROPPED)
+    if (piece->kind == DELTA_CALL_DROPPED)
         return true;
-    if (piece->kind == PIECE_CALL) {
+    if (piece->kind == DELTA_CALL) {
         json_t *arguments = json_parse("the arguments", piece->text, piece->size);
         require(json_is_object(arguments) || strstr(error_message(), "a key with U+0000"));
         json_decref(arguments);
@@ -56,7 +56,7 @@ static bool parse(const struct reply_form *form, struct span reply, size_t most,
     return ok;
 }
 
-static bool parse_in_two_ways(const struct reply_form *form, struct span reply, uint64_t seed)
+static bool parse_in_two_paths(const struct reply_form *form, struct span reply, uint64_t seed)
 {
     struct reading whole = {0}, cut = {0};
     bool ok = parse(form, reply, 0, 0, &whole);
@@ -73,26 +73,26 @@ static void parse_constrained(const struct reply_form *form, uint64_t seed)
     struct grammar *grammar = NULL;
     struct buffer text = {0};
     if (attempt(reply_grammar(form, &grammar)) && grammar && walk(grammar, seed, &text) && text.size)
-        parse_in_two_ways(form, (struct span){text.data, text.size}, seed);
+        parse_in_two_paths(form, (struct span){text.data, text.size}, seed);
     buffer_free(&text);
     grammar_free(grammar);
 }
 
-static struct syntax syntax_in(const json_t *json)
+static struct tool_format syntax_in(const json_t *json)
 {
     const struct markup *markup = MARKUPS;
     while (markup[1].name && !json_text_is(json, "syntax", markup->name))
         markup++;
-    return (struct syntax){markup, markup->thinking, json_is_true(json_member(json, "reasons")),
-                           .turns = {"<assistant>", "<assistant>"}};
+    return (struct tool_format){markup, markup->thinking, json_is_true(json_member(json, "reasons")),
+                                .turns = {"<assistant>", "<assistant>"}};
 }
 
 bool fuzz_reply(const struct input *input)
 {
     json_t *json = section_json(input->sections[1]);
-    struct syntax syntax = syntax_in(json);
+    struct tool_format tool_format = syntax_in(json);
     struct buffer prompt = {.data = (char *)input->sections[2].data, .size = input->sections[2].size};
-    struct reply_form form = {.syntax = json_member(json, "syntax") ? &syntax : NULL,
+    struct reply_form form = {.tool_format = json_member(json, "syntax") ? &tool_format : NULL,
                               .prompt = &prompt,
                               .tools = json_member(json, "tools"),
                               .choice = (size_t)json_integer_value(json_member(json, "choice")) % 3,
@@ -100,7 +100,7 @@ bool fuzz_reply(const struct input *input)
                               .single_call = json_is_true(json_member(json, "single_call")),
                               .schema = json_member(json, "schema"),
                               .stops = json_member(json, "stops")};
-    bool parsed = is_utf8(&prompt) && parse_in_two_ways(&form, input->sections[0], input->seed);
+    bool parsed = is_utf8(&prompt) && parse_in_two_paths(&form, input->sections[0], input->seed);
     if (parsed && input->seed % 16 == 0) /* compiling is slow beside parsing */
         parse_constrained(&form, input->seed);
     json_decref(json);

@@ -19,23 +19,23 @@ static const char *const CONFIGS[] = {
 static struct worker *stage_of(size_t kind)
 {
     static struct worker stages[COUNT_OF(CONFIGS)];
-    struct worker *stage = &stages[kind];
-    if (stage->model)
-        return stage;
+    struct worker *worker = &stages[kind];
+    if (worker->model)
+        return worker;
     json_t *config = json_parse("the config", CONFIGS[kind], strlen(CONFIGS[kind]));
     json_object_update_new(config, json_pack("{si si si si si si si}", "num_hidden_layers", 2, "hidden_size",
                                              8, "vocab_size", 9, "intermediate_size", 8, "head_dim", 8,
                                              "num_attention_heads", 1, "num_key_value_heads", 1));
-    stage->capacity = (struct capacity){8, 3, {4, kind * 3}};
-    stage->plan = (struct plan){1, 1, {0, 2}, {1}, false};
-    require((stage->model = model_open_with(&(struct model_source){"", .random = true}, NULL, config)) &&
-            (stage->device = device_create(&(struct device_settings){.threads = 1})) &&
-            plan_portion(&stage->plan, stage->model, 0, &stage->portion) &&
-            (stage->runners[PART_LAYERS] =
-                 runner_create(stage->device, stage->portion.parts,
-                               &(struct runner_settings){.program.capacity = stage->capacity})));
+    worker->capacity = (struct capacity){8, 3, {4, kind * 3}};
+    worker->plan = (struct plan){1, 1, {0, 2}, {1}, false};
+    require((worker->model = model_open_with(&(struct model_source){"", .random = true}, NULL, config)) &&
+            (worker->device = device_create(&(struct device_settings){.threads = 1})) &&
+            plan_rank_shard(&worker->plan, worker->model, 0, &worker->rank_shard) &&
+            (worker->runners[PART_LAYERS] =
+                 runner_create(worker->device, worker->rank_shard.parts,
+                               &(struct runner_settings){.program.capacity = worker->capacity})));
     json_decref(config);
-    return stage;
+    return worker;
 }
 
 /* Numbers take `width` bytes each. */
@@ -61,19 +61,19 @@ static struct buffer message_of(const json_t *value, size_t width, size_t zeros)
 }
 
 /* A changed count of rows would never fit the tokens, so those are filled up. */
-static bool take_step(struct worker *stage, const json_t *value)
+static bool take_step(struct worker *worker, const json_t *value)
 {
     bool read = false;
-    for (size_t more = 0; !read && more <= stage->capacity.rows; more++) {
+    for (size_t more = 0; !read && more <= worker->capacity.rows; more++) {
         struct buffer message = message_of(value, 4, 4 * more), again = {0};
-        struct seq_chunk runs[8];
+        struct seq_chunk chunks[8];
         struct step step;
         const float *states;
-        read = attempt(read_step(&message, &stage->capacity, 0, runs, &step, &states));
+        read = attempt(read_step(&message, &worker->capacity, 0, chunks, &step, &states));
         if (read)
             require(write_step(&again, message_kind(&message), &step, NULL, 0) &&
                     !memcmp(again.data, message.data, again.size));
-        attempt(follower_submit(stage, PART_LAYERS, &message, runs, &step, false));
+        attempt(follower_submit(worker, PART_LAYERS, &message, chunks, &step, false));
         buffer_free(&message);
         buffer_free(&again);
     }
@@ -81,17 +81,17 @@ static bool take_step(struct worker *stage, const json_t *value)
 }
 
 /* It is tried at every place of the part. */
-static bool take_cache_request(struct worker *stage, const json_t *value)
+static bool take_cache_request(struct worker *worker, const json_t *value)
 {
     bool writes = json_integer_value(json_array_get(value, 0)) == MESSAGE_WRITE_CACHE;
     size_t records = writes ? (size_t)json_integer_value(json_array_get(value, 2)) % 4096 : 0;
     struct buffer message = message_of(value, 4, records), answer = {0};
     struct cache_request request;
-    bool read = attempt(read_cache_request(&message, &stage->capacity, &request)), served = false;
-    for (request.place = 0; read && request.place <= stage->portion.parts->count; request.place++) {
+    bool read = attempt(read_cache_request(&message, &worker->capacity, &request)), served = false;
+    for (request.place = 0; read && request.place <= worker->rank_shard.parts->count; request.place++) {
         struct buffer moved = {0};
         require(write_cache_request(&moved, &request));
-        if (attempt(kv_access_answer(stage, &moved, &answer)))
+        if (attempt(kv_access_answer(worker, &moved, &answer)))
             require((served = read_records(&answer, request.records ? 0 : request.size)));
         buffer_free(&moved);
     }
@@ -101,18 +101,20 @@ static bool take_cache_request(struct worker *stage, const json_t *value)
 }
 
 /* Whatever is asked, only bytes of the model's one file may come back. */
-static bool take_parcel(struct worker *stage, const json_t *value)
+static bool take_weight_message(struct worker *worker, const json_t *value)
 {
-    (void)stage;
+    (void)worker;
     char bytes[FILE_BYTES];
     scratch_put("weights", (struct span){memset(bytes, FILE_BYTE, sizeof bytes), sizeof bytes});
     json_t *names = json_pack("{sb}", "weights", true);
     struct store *store = store_of_folder(scratch_folder(), names);
     struct buffer message = message_of(value, 8, 0), answer = {0};
     struct weight_message request, reply;
-    bool served = attempt(read_parcel(&message, &request)) && attempt(parcel_serve(store, &request, &answer));
+    bool served = attempt(read_weight_message(&message, &request)) &&
+                  attempt(weight_message_serve(store, &request, &answer));
     if (served)
-        require(read_parcel(&answer, &reply) && reply.size == patches_size(request.patches, request.count) &&
+        require(read_weight_message(&answer, &reply) &&
+                reply.size == regions_size(request.regions, request.count) &&
                 strspn(reply.data, (char[]){FILE_BYTE, 0}) == reply.size);
     buffer_free(&message);
     buffer_free(&answer);
@@ -121,31 +123,32 @@ static bool take_parcel(struct worker *stage, const json_t *value)
     return served;
 }
 
-static bool take_plan(struct worker *stage, const json_t *value)
+static bool take_plan(struct worker *worker, const json_t *value)
 {
     struct plan plan, again;
     size_t ranks = 1 + (json_array_size(json_member(value, "shares")) - 1) % GROUP_MOST_RANKS;
-    if (!attempt(plan_from_json(&plan, value, stage->model, ranks)))
+    if (!attempt(plan_from_json(&plan, value, worker->model, ranks)))
         return false;
     json_t *json = plan_to_json(&plan);
-    require(plan_from_json(&again, json, stage->model, ranks));
-    require(plan.bounds[plan.stages] == stage->model->decoder.layers);
+    require(plan_from_json(&again, json, worker->model, ranks));
+    require(plan.bounds[plan.stages] == worker->model->decoder.layers);
     json_decref(json);
     for (size_t rank = 0; rank < ranks; rank++) {
-        struct portion portion;
-        attempt(plan_portion(&plan, stage->model, rank, &portion));
-        portion_free(&portion);
+        struct rank_shard rank_shard;
+        attempt(plan_rank_shard(&plan, worker->model, rank, &rank_shard));
+        rank_shard_free(&rank_shard);
     }
     return true;
 }
 
-static bool take_answer(struct worker *stage, const json_t *value)
+static bool take_answer(struct worker *worker, const json_t *value)
 {
     struct buffer message = message_of(value, 4, 0);
     json_t *body;
     bool read = attempt(body = message_json(&message));
-    cache_bytes((struct footprint[]){room_in(body).footprint}, (struct capacity[]){capacity_in(body)});
-    attempt(read_words(&message, MESSAGE_HEAD, stage->model->decoder.hidden));
+    cache_bytes((struct footprint[]){kv_memory_from_json(body).footprint},
+                (struct capacity[]){capacity_in(body)});
+    attempt(read_words(&message, MESSAGE_HEAD, worker->model->decoder.hidden));
     json_decref(body);
     buffer_free(&message);
     return read;
@@ -169,9 +172,9 @@ static bool read_frames(const struct buffer *bytes, size_t piece, struct buffer 
     return ok;
 }
 
-static bool take_frames(struct worker *stage, const json_t *value)
+static bool take_frames(struct worker *worker, const json_t *value)
 {
-    (void)stage;
+    (void)worker;
     struct buffer bytes = message_of(value, 1, 0), whole = {0}, cut = {0};
     bool ok = read_frames(&bytes, LARGEST_INPUT, &whole);
     require(read_frames(&bytes, 1, &cut) == ok && cut.size == whole.size);
@@ -187,15 +190,15 @@ bool fuzz_wire(const struct input *input)
 {
     static const struct {
         const char *key;
-        bool (*take)(struct worker *stage, const json_t *value);
-    } kinds[] = {{"step", take_step}, {"cache", take_cache_request}, {"parcel", take_parcel},
+        bool (*take)(struct worker *worker, const json_t *value);
+    } kinds[] = {{"step", take_step}, {"cache", take_cache_request}, {"parcel", take_weight_message},
                  {"plan", take_plan}, {"answer", take_answer},       {"frames", take_frames}};
     json_t *json = section_json(input->sections[0]);
-    struct worker *stage = stage_of(json_is_true(json_member(json, "window")));
+    struct worker *worker = stage_of(json_is_true(json_member(json, "window")));
     bool ok = json;
     for (size_t i = 0; i < COUNT_OF(kinds); i++)
         if (json_member(json, kinds[i].key))
-            ok = kinds[i].take(stage, json_member(json, kinds[i].key)) && ok;
+            ok = kinds[i].take(worker, json_member(json, kinds[i].key)) && ok;
     json_decref(json);
     return ok;
 }

@@ -26,7 +26,7 @@ SPECIALISED words dot_quads(words sum, const words *quads, const int8_t *x, size
     return (words)total;
 }
 
-#include "device/cpu/body/install.h"
+#include "device/cpu/kernels/install.h"
 
 void install_neon(struct kernels *kernels)
 {

@@ -4,7 +4,7 @@
 
 #include <arm_neon.h>
 
-#include "device/cpu/body/prelude.h"
+#include "device/cpu/kernels/prelude.h"
 
 typedef float32x4_t floats;
 typedef uint32x4_t words;

@@ -2,7 +2,7 @@
  * but they round to odd, so they cannot give the bits of the other sets. */
 #include "device/cpu/arm/neon.h"
 
-#include "device/cpu/body/pairs.h"
+#include "device/cpu/kernels/pairs.h"
 
 /* Widening to F32 makes the subnormal codes normal, and the high half then holds every bit. */
 SPECIALISED words bf16_from_e4m3(const uint8_t *bytes)

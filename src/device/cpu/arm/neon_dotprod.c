@@ -13,7 +13,7 @@ SPECIALISED words dot_quads(words sum, const words *quads, const int8_t *x, size
     return (words)vdotq_laneq_s32(total, signed_quad(quads[3], bits), given, 3);
 }
 
-#include "device/cpu/body/blocks.h"
+#include "device/cpu/kernels/blocks.h"
 
 void install_neon_dotprod(struct kernels *kernels)
 {

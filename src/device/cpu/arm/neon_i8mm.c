@@ -1,10 +1,10 @@
 /* Products of matrices of bytes. One takes 8 columns of two rows and of a couple of tokens, and gives a
  * square of four sums: the first row's with both tokens, and then the second's. The floats stay in squares
- * for a whole strip, so the loop over the tokens moves nothing between lanes. Each lane's arithmetic is that
+ * for a whole panel, so the loop over the tokens moves nothing between lanes. Each lane's arithmetic is that
  * of blocks.h. */
 #include "device/cpu/arm/neon.h"
 
-#include "device/cpu/body/codes.h"
+#include "device/cpu/kernels/codes.h"
 
 /* Fewer tokens do not repay arranging the rows, and go to the set before this one. */
 enum { LEAST_TOKENS = 4 };
@@ -24,7 +24,8 @@ struct two_rows {
     floats scales, others; /* the second half's scales, or the offsets */
 };
 
-SPECIALISED void join_tokens(const struct activation_block *a, const struct activation_block *b, struct couple *couple)
+SPECIALISED void join_tokens(const struct activation_block *a, const struct activation_block *b,
+                             struct couple *couple)
 {
     UNROLLED
     for (size_t half = 0; half < 2; half++) {
@@ -37,8 +38,9 @@ SPECIALISED void join_tokens(const struct activation_block *a, const struct acti
     couple->sum = vzip1q_f32(floats_all(a->sum), floats_all(b->sum));
 }
 
-SPECIALISED void unpack_four_rows(const struct weight_layout *layout, const uint8_t *segment, const uint8_t *block,
-                                  size_t row, struct two_rows *first, struct two_rows *last)
+SPECIALISED void unpack_four_rows(const struct weight_layout *layout, const uint8_t *segment,
+                                  const uint8_t *block, size_t row, struct two_rows *first,
+                                  struct two_rows *last)
 {
     const struct format *format = &layout->format;
     floats scales = load_scales(format, segment, 0, row);
@@ -73,21 +75,21 @@ SPECIALISED floats add_square(enum code code, const struct two_rows *w, const st
     return floats_fma(floats_fma(second, x->scales[1], first), w->scales, floats_fma(w->others, x->sum, sum));
 }
 
-/* `tokens` is even, and `sums` are squares: [tokens / 2][STRIP / 2]. */
-SPECIALISED void multiply_block(const struct weight_layout *layout, const uint8_t *segment, const uint8_t *block,
-                                ptrdiff_t ahead, const void *const *x, size_t index, size_t tokens,
-                                float *restrict sums)
+/* `tokens` is even, and `sums` are squares: [tokens / 2][PANEL / 2]. */
+SPECIALISED void multiply_block(const struct weight_layout *layout, const uint8_t *segment,
+                                const uint8_t *block, ptrdiff_t ahead, const void *const *x, size_t index,
+                                size_t tokens, float *restrict sums)
 {
     struct couple couples[MOST_KERNEL_TOKENS / 2];
     for (size_t i = 0; i < tokens / 2; i++)
-        join_tokens((const struct activation_block *)x[2 * i] + index, (const struct activation_block *)x[2 * i + 1] + index,
-                    &couples[i]);
-    for (size_t row = 0; row < STRIP; row += LANES) {
-        prefetch_share(layout, block + ahead, row / LANES, STRIP / LANES);
+        join_tokens((const struct activation_block *)x[2 * i] + index,
+                    (const struct activation_block *)x[2 * i + 1] + index, &couples[i]);
+    for (size_t row = 0; row < PANEL; row += LANES) {
+        prefetch_share(layout, block + ahead, row / LANES, PANEL / LANES);
         struct two_rows first, last;
         unpack_four_rows(layout, segment, block, row, &first, &last);
         for (size_t i = 0; i < tokens / 2; i++) {
-            float *sum = sums + 2 * (i * STRIP + row);
+            float *sum = sums + 2 * (i * PANEL + row);
             floats upper = add_square(layout->format.code, &first, &couples[i], floats_load(sum)),
                    lower = add_square(layout->format.code, &last, &couples[i], floats_load(sum + LANES));
             floats_store(sum, upper);
@@ -96,30 +98,30 @@ SPECIALISED void multiply_block(const struct weight_layout *layout, const uint8_
     }
 }
 
-static void multiply_squares(const struct strip *strip, const void *const *x, size_t tokens, float *sums)
+static void multiply_squares(const struct panel *panel, const void *const *x, size_t tokens, float *sums)
 {
     if (tokens < LEAST_TOKENS) {
-        multiply_few(strip, x, tokens, sums);
+        multiply_few(panel, x, tokens, sums);
         return;
     }
-    alignas(LINE) float squares[MOST_KERNEL_TOKENS * STRIP];
+    alignas(LINE) float squares[MOST_KERNEL_TOKENS * PANEL];
     const void *lines[MOST_KERNEL_TOKENS];
     for (size_t t = 0; t < tokens; t += 2) {
         size_t other = smaller(t + 1, tokens - 1); /* a token that is left over goes with itself */
         lines[t] = x[t];
         lines[t + 1] = x[other];
-        for (size_t row = 0; row < STRIP; row += LANES) {
+        for (size_t row = 0; row < PANEL; row += LANES) {
             float32x4x2_t both = {
-                {floats_load(sums + t * STRIP + row), floats_load(sums + other * STRIP + row)}};
-            vst2q_f32(squares + t * STRIP + 2 * row, both);
+                {floats_load(sums + t * PANEL + row), floats_load(sums + other * PANEL + row)}};
+            vst2q_f32(squares + t * PANEL + 2 * row, both);
         }
     }
-    multiply_blocks(strip, lines, round_up(tokens, 2), squares);
+    multiply_blocks(panel, lines, round_up(tokens, 2), squares);
     for (size_t t = 0; t < tokens; t += 2)
-        for (size_t row = 0, other = smaller(t + 1, tokens - 1); row < STRIP; row += LANES) {
-            float32x4x2_t both = vld2q_f32(squares + t * STRIP + 2 * row);
-            floats_store(sums + t * STRIP + row, both.val[0]);
-            floats_store(sums + other * STRIP + row, both.val[1]);
+        for (size_t row = 0, other = smaller(t + 1, tokens - 1); row < PANEL; row += LANES) {
+            float32x4x2_t both = vld2q_f32(squares + t * PANEL + 2 * row);
+            floats_store(sums + t * PANEL + row, both.val[0]);
+            floats_store(sums + other * PANEL + row, both.val[1]);
         }
 }
 

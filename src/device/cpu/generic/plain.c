@@ -1,5 +1,5 @@
 /* The kernels in plain C, where a vector has one lane. */
-#include "device/cpu/body/prelude.h"
+#include "device/cpu/kernels/prelude.h"
 
 typedef float floats;
 typedef uint32_t words;
@@ -119,7 +119,7 @@ SPECIALISED words dot_quads(words sum, const words *quads, const int8_t *x, size
     return sum;
 }
 
-#include "device/cpu/body/install.h"
+#include "device/cpu/kernels/install.h"
 
 void install_plain(struct kernels *kernels)
 {

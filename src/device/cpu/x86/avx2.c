@@ -19,16 +19,16 @@ SPECIALISED words dot_quads(words sum, const words *quads, const int8_t *x, size
     return sum + dot_small(quads, 0, 0x0f0f0f0f, x) + dot_small(quads, 4, 0x0f0f0f0f, x);
 }
 
-#include "device/cpu/body/install.h"
+#include "device/cpu/kernels/install.h"
 
 /* Sixteen registers cannot keep codes as blocks.h does and still overlap enough sums. So for several tokens a
  * block of E2M1 is unpacked into memory, and the registers go to a tile of sums. For one they go to its
  * activations. The arithmetic is the same. */
-enum { STRIP_VECTORS = STRIP / LANES, HELD_VECTORS = 4, HELD_TOKENS = 2 };
+enum { PANEL_VECTORS = PANEL / LANES, HELD_VECTORS = 4, HELD_TOKENS = 2 };
 
 struct unpacked_half {
-    words quads[4][STRIP_VECTORS];
-    floats scales[STRIP_VECTORS];
+    words quads[4][PANEL_VECTORS];
+    floats scales[PANEL_VECTORS];
 };
 
 /* These hold the compiler to the order as written, and make it store and load what is held in memory, of
@@ -45,7 +45,8 @@ SPECIALISED __m256i word_everywhere(const void *word)
 }
 
 SPECIALISED void multiply_unpacked(const struct unpacked_half *codes, size_t half, size_t first_vector,
-                                   const struct activation_block *const *x, size_t tokens, float *restrict sums)
+                                   const struct activation_block *const *x, size_t tokens,
+                                   float *restrict sums)
 {
     __m256i tile[HELD_TOKENS][HELD_VECTORS] = {0}, given[HELD_TOKENS];
     UNROLLED
@@ -81,14 +82,15 @@ SPECIALISED void multiply_unpacked(const struct unpacked_half *codes, size_t hal
     UNROLLED
     for (size_t i = 0; i < tokens * HELD_VECTORS; i++) {
         size_t t = i / HELD_VECTORS, v = i % HELD_VECTORS;
-        float *sum = sums + t * STRIP + (first_vector + v) * LANES;
+        float *sum = sums + t * PANEL + (first_vector + v) * LANES;
         floats_store(sum, floats_fma((floats)tile[t][v], codes->scales[first_vector + v], floats_load(sum)));
     }
 }
 
-SPECIALISED const uint8_t *codes_of_half(const struct weight_layout *layout, const uint8_t *segment, size_t half)
+SPECIALISED const uint8_t *codes_of_half(const struct weight_layout *layout, const uint8_t *segment,
+                                         size_t half)
 {
-    return segment + layout->head_bytes + half * HALF * STRIP / 2;
+    return segment + layout->head_bytes + half * HALF * PANEL / 2;
 }
 
 SPECIALISED void unpack_half(const struct weight_layout *layout, const uint8_t *segment, size_t half,
@@ -97,7 +99,7 @@ SPECIALISED void unpack_half(const struct weight_layout *layout, const uint8_t *
     const uint8_t *packed = codes_of_half(layout, segment, half);
     prefetch(segment + ahead + half * LINE, LINE);
     UNROLLED
-    for (size_t v = 0; v < STRIP_VECTORS; v++) {
+    for (size_t v = 0; v < PANEL_VECTORS; v++) {
         prefetch(packed + ahead + v * LINE, LINE);
         codes->scales[v] = load_scales(&layout->format, segment, half, v * LANES);
         UNROLLED
@@ -117,7 +119,7 @@ SPECIALISED void multiply_halves(const struct unpacked_half *halves, const void 
         __builtin_prefetch(given[t] + 1);
     }
     UNROLLED
-    for (size_t i = 0; i < 2 * STRIP_VECTORS / HELD_VECTORS; i++) {
+    for (size_t i = 0; i < 2 * PANEL_VECTORS / HELD_VECTORS; i++) {
         FORGET(halves);
         multiply_unpacked(&halves[i % 2], i % 2, i / 2 * HELD_VECTORS, given, tokens, sums);
     }
@@ -132,9 +134,9 @@ SPECIALISED void multiply_several(const struct weight_layout *layout, const uint
         unpack_half(layout, segment, half, ahead, &halves[half]);
     size_t first = 0;
     for (; first + HELD_TOKENS <= tokens; first += HELD_TOKENS)
-        multiply_halves(halves, x + first, index, HELD_TOKENS, sums + first * STRIP);
+        multiply_halves(halves, x + first, index, HELD_TOKENS, sums + first * PANEL);
     if (first < tokens)
-        multiply_halves(halves, x + first, index, 1, sums + first * STRIP);
+        multiply_halves(halves, x + first, index, 1, sums + first * PANEL);
 }
 
 SPECIALISED void multiply_lone(const struct weight_layout *layout, const uint8_t *segment, size_t half,
@@ -144,7 +146,7 @@ SPECIALISED void multiply_lone(const struct weight_layout *layout, const uint8_t
     const struct activation_block given = *x; /* out of reach of FORGET, which keeps the rows in order */
     prefetch(segment + ahead + half * LINE, LINE);
     UNROLLED
-    for (size_t row = 0; row < STRIP; row += LANES) {
+    for (size_t row = 0; row < PANEL; row += LANES) {
         words quads[4];
         prefetch(packed + ahead + row / LANES * LINE, LINE);
         UNROLLED
@@ -157,12 +159,12 @@ SPECIALISED void multiply_lone(const struct weight_layout *layout, const uint8_t
     }
 }
 
-SPECIALISED void multiply_e2m1(struct weight_layout layout, const struct strip *strip, const void *const *x,
+SPECIALISED void multiply_e2m1(struct weight_layout layout, const struct panel *panel, const void *const *x,
                                size_t tokens, float *sums)
 {
-    const size_t blocks = divide_up(strip->columns, BLOCK);
-    const ptrdiff_t ahead = strip->ahead;
-    const uint8_t *segment = strip->data;
+    const size_t blocks = divide_up(panel->columns, BLOCK);
+    const ptrdiff_t ahead = panel->ahead;
+    const uint8_t *segment = panel->data;
     for (size_t index = 0; tokens > 1 && index < blocks; index++, segment += layout.segment_bytes)
         multiply_several(&layout, segment, ahead, x, index, tokens, sums);
     for (size_t index = 0; tokens == 1 && index < blocks; index++, segment += layout.segment_bytes) {
@@ -172,15 +174,15 @@ SPECIALISED void multiply_e2m1(struct weight_layout layout, const struct strip *
     }
 }
 
-static void multiply_any(const struct strip *strip, const void *const *x, size_t tokens, float *sums)
+static void multiply_any(const struct panel *panel, const void *const *x, size_t tokens, float *sums)
 {
-    const struct format *format = &strip->layout->format;
+    const struct format *format = &panel->layout->format;
     if (is_e2m1(format, 16, DTYPE_E4M3))
-        multiply_e2m1(e2m1_layout(16, DTYPE_E4M3), strip, x, tokens, sums);
+        multiply_e2m1(e2m1_layout(16, DTYPE_E4M3), panel, x, tokens, sums);
     else if (is_e2m1(format, 32, DTYPE_E8M0))
-        multiply_e2m1(e2m1_layout(32, DTYPE_E8M0), strip, x, tokens, sums);
+        multiply_e2m1(e2m1_layout(32, DTYPE_E8M0), panel, x, tokens, sums);
     else
-        multiply_blocks(strip, x, tokens, sums);
+        multiply_blocks(panel, x, tokens, sums);
 }
 
 void install_avx2(struct kernels *kernels)

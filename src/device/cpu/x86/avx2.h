@@ -3,7 +3,7 @@
 
 #include <immintrin.h>
 
-#include "device/cpu/body/prelude.h"
+#include "device/cpu/kernels/prelude.h"
 
 typedef __m256 floats;
 typedef uint32_t words __attribute__((vector_size(32)));

@@ -1,6 +1,6 @@
 #include "device/cpu/x86/avx512.h"
 
-#include "device/cpu/body/install.h"
+#include "device/cpu/kernels/install.h"
 
 void install_avx512(struct kernels *kernels)
 {

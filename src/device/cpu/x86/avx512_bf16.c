@@ -3,7 +3,7 @@
  */
 #include "device/cpu/x86/avx512.h"
 
-#include "device/cpu/body/pairs.h"
+#include "device/cpu/kernels/pairs.h"
 
 SPECIALISED words bf16_from_e4m3(const uint8_t *bytes)
 {

@@ -11,7 +11,7 @@ SPECIALISED words dot_quads(words sum, const words *quads, const int8_t *x, size
     return sum;
 }
 
-#include "device/cpu/body/blocks.h"
+#include "device/cpu/kernels/blocks.h"
 
 void install_avx_vnni(struct kernels *kernels)
 {

@@ -29,7 +29,7 @@ struct gpu_graph {
 struct emulator {
     struct gpu_runtime runtime;
     bool checks;
-    struct vigil *vigil;
+    struct watchdog *watchdog;
     struct pool *pool;
     pthread_t thread;
     bool started;
@@ -50,7 +50,7 @@ struct emulator {
 static bool run_block(void *context, size_t block, size_t thread)
 {
     const struct emulator *self = context;
-    vigil_advance(self->vigil);
+    watchdog_advance(self->watchdog);
     return (!self->stopping || failure("the emulator was stopped")) &&
            multiprocessor_run(self->multiprocessors[thread], block);
 }
@@ -288,9 +288,9 @@ static bool start(struct emulator *self)
     return self->started;
 }
 
-struct gpu_runtime *emulator_create(size_t threads, struct vigil *vigil)
+struct gpu_runtime *emulator_create(size_t threads, struct watchdog *watchdog)
 {
-    static const struct gpu_runtime_calls calls = {
+    static const struct gpu_runtime_backend calls = {
         free_emulator, allocate_buffer, commit, release, write_buffer, read_buffer, compile, record,
         free_graph,    launch_kernel,   replay, gate,    timestamp,    query,       elapsed};
     const char *setting = getenv("YOKE_EMULATOR_CHECKS");
@@ -302,7 +302,7 @@ struct gpu_runtime *emulator_create(size_t threads, struct vigil *vigil)
     self->runtime = (struct gpu_runtime){&calls, "emulator", .in_software = true,
                                          .spin_seconds = 2e-9 * EMULATOR_PAUSE_NANOSECONDS};
     self->checks = checks;
-    self->vigil = vigil;
+    self->watchdog = watchdog;
     self->last = &self->first;
     self->multiprocessor_count = threads;
     pthread_mutex_init(&self->lock, NULL);

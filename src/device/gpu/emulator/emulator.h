@@ -8,8 +8,8 @@
 #include "base/watchdog.h"
 #include "device/gpu/runtime.h"
 
-/* The vigil hears of each kernel that has run, and may be NULL. */
-struct gpu_runtime *emulator_create(size_t threads, struct vigil *vigil);
+/* The watchdog hears of each kernel that has run, and may be NULL. */
+struct gpu_runtime *emulator_create(size_t threads, struct watchdog *watchdog);
 
 /* A kernel's spin_pause. */
 enum { EMULATOR_PAUSE_NANOSECONDS = 50000 };

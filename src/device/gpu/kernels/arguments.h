@@ -18,7 +18,7 @@ enum { TILE_ROWS = 16, TILE_TOKENS = 8, CHUNK = 64 };
 struct step_row {
     int token;
     unsigned position;
-    unsigned offset, count; /* its place in its run, and the run's length */
+    unsigned offset, count; /* its place in its chunk, and the chunk's length */
     unsigned slot, restored, snapshot;
     unsigned tables[2];  /* by cache group: the word of the step that would hold the sequence's first page */
     unsigned source_row; /* of another program's output, that is its input */

@@ -1,5 +1,6 @@
 /* The gated delta rule. A slot holds [heads][KEY_DIM][channels]. Four lanes keep one channel of one head in
- * their registers through a run. block_y counts heads and block_z rows, of which only a run's first has work.
+ * their registers through a chunk. block_y counts heads and block_z rows, of which only a chunk's first has
+ * work.
  */
 
 #define CELLS ((KEY_DIM + 3) / 4)

@@ -1,4 +1,5 @@
-/* Samples one row of logits in each block, with the same odds as the host's sampler but other random numbers.
+/* Samples one row of logits in each block, with the same draft policy as the host's sampler but other random
+ * numbers.
  *
  * Nothing is sorted. A token is drawn by Gumbel's method, and if top-k or top-p rule it out, another from
  * those before it. Tokens are in order of falling logit, and then of rising number. */
@@ -99,7 +100,7 @@ INLINE uint draw(struct row_sampler s, DEVICE const struct sample_parameters *p,
                  float log_min_p)
 {
     struct sort_cursor end = {largest + maximum(NEGLIGIBLE * p->temperature, log_min_p), ~0u},
-                 last = {MINUS_INFINITY, 0};
+                       last = {MINUS_INFINITY, 0};
     bool has_nucleus = top_p > 0.0f && top_p < 1.0f;
     float nucleus = has_nucleus ? top_p * weight_before(s, last, largest) : 0.0f,
           temperature = p->temperature;
@@ -109,8 +110,8 @@ INLINE uint draw(struct row_sampler s, DEVICE const struct sample_parameters *p,
             float logit = logit_of(s, token);
             if (!is_before(logit, token, end))
                 continue;
-            struct sort_cursor place = {(logit - largest) / temperature + gumbel(first_seed, second_seed, token),
-                                  token};
+            struct sort_cursor place = {
+                (logit - largest) / temperature + gumbel(first_seed, second_seed, token), token};
             if (place.logit > best.logit)
                 best = place;
         }
@@ -124,7 +125,7 @@ INLINE uint draw(struct row_sampler s, DEVICE const struct sample_parameters *p,
 
 /* XTC keeps what top-p and min-p allow, less all tokens above a probability but the least likely of them. */
 INLINE struct row_sampler exclude_top_choices(struct row_sampler s, DEVICE const struct sample_parameters *p,
-                                          float largest)
+                                              float largest)
 {
     struct sort_cursor last = {MINUS_INFINITY, 0};
     bool has_nucleus = p->top_p > 0.0f && p->top_p < 1.0f;
@@ -148,7 +149,8 @@ INLINE struct row_sampler exclude_top_choices(struct row_sampler s, DEVICE const
 }
 
 /* Returns whether the model's own logits were all finite. */
-INLINE bool mask_logits(struct row_sampler s, DEVICE const struct sample_parameters *p, DEVICE const uint *words)
+INLINE bool mask_logits(struct row_sampler s, DEVICE const struct sample_parameters *p,
+                        DEVICE const uint *words)
 {
     bool finite = true, forces = p->forces;
     uint mask = p->mask, forced = p->token;
@@ -201,14 +203,14 @@ KERNEL(sample, SAMPLE_THREADS)
     DEVICE const struct sample_parameters *p = (DEVICE const struct sample_parameters *)words + block_x;
     COHERENT DEVICE struct sample_result *result = results + block_x;
     struct row_sampler s = {logits + (ulong)p->row * pitch,
-                        words + p->spared,
-                        scratch,
-                        p->width,
-                        p->spared_count,
-                        thread_index,
-                        thread_count,
-                        MINUS_INFINITY,
-                        -MINUS_INFINITY};
+                            words + p->spared,
+                            scratch,
+                            p->width,
+                            p->spared_count,
+                            thread_index,
+                            thread_count,
+                            MINUS_INFINITY,
+                            -MINUS_INFINITY};
     bool finite = mask_logits(s, p, words);
     edit_logits(s, (DEVICE const struct logit_edit *)(words + p->edits), p->edit_count);
     struct sort_cursor start = {-MINUS_INFINITY, 0}, best = first_after(s, start);
