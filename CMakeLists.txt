@@ -107,13 +107,13 @@ embed(${PROJECT_BINARY_DIR}/gpu_kernels.c device/gpu/embedded.h ${gpu_kernels})
 list(APPEND library_sources ${PROJECT_BINARY_DIR}/gpu_kernels.c)
 
 # Compiled once: the shared library exports include/yoke alone, while the program and the tests
-# link the archive and reach every room.
+# link the archive and reach every module.
 add_library(yoke_objects OBJECT ${library_sources})
 target_include_directories(yoke_objects PUBLIC include src)
 target_include_directories(yoke_objects SYSTEM PUBLIC ${ggml_headers})
 target_link_libraries(yoke_objects PUBLIC PkgConfig::libraries Threads::Threads m ${CMAKE_DL_LIBS})
-add_library(yoke_rooms STATIC)
-target_link_libraries(yoke_rooms PUBLIC yoke_objects)
+add_library(yoke_internal STATIC)
+target_link_libraries(yoke_internal PUBLIC yoke_objects)
 
 add_library(yoke SHARED)
 target_link_libraries(yoke PRIVATE yoke_objects)
@@ -122,7 +122,7 @@ set_target_properties(yoke PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PRO
 
 embed(${PROJECT_BINARY_DIR}/page.c server/page.h src/server/page/index.html src/server/page/page.css src/server/page/page.js)
 add_executable(yoke_program ${program_sources} ${PROJECT_BINARY_DIR}/page.c)
-target_link_libraries(yoke_program PRIVATE yoke_rooms PkgConfig::program_libraries)
+target_link_libraries(yoke_program PRIVATE yoke_internal PkgConfig::program_libraries)
 set_target_properties(yoke_program PROPERTIES OUTPUT_NAME yoke)
 
 if(YOKE_TESTS)

@@ -1,6 +1,6 @@
 """Checks that C files include only their own folder and those before it: check_folders.py [ROOT].
 
-tests/ROOM may include what src/ROOM may, and the tests' own headers. Examples see include/yoke alone.
+tests/MODULE may include what src/MODULE may, and the tests' own headers. Examples see include/yoke alone.
 In the library and the program, only src/base/system* may hold what one operating system alone has.
 """
 
@@ -9,10 +9,15 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-# Rooms on one level do not see each other.
-LEVELS = "base comm text hub weights graph device models plan launch doctor,fetch worker engine train,server api cli fuzz"
+# Modules on one level do not see each other.
+LEVELS = (
+    "base comm text hub weights graph device models plan launch doctor,fetch worker engine train api "
+    "server cli fuzz"
+)
+# The server stands on the public API, as any other program could.
+ONLY_INCLUDES = {"server": {"public", "base", "server"}}
 LEVEL_OF = {"public": 0} | {
-    room: level for level, rooms in enumerate(LEVELS.split(), 1) for room in rooms.split(",")
+    module: level for level, modules in enumerate(LEVELS.split(), 1) for module in modules.split(",")
 }
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 SYSTEM_MACRO = re.compile(r"\b(__(linux|gnu_linux|APPLE|MACH|GLIBC|unix)\w*|TARGET_OS_\w+)")
@@ -23,8 +28,8 @@ SYSTEM_HEADER = re.compile(
 )
 
 
-def room_of(path: Path) -> str:
-    """Of a path from the root. A file that lies directly in tests/ serves every room."""
+def module_of(path: Path) -> str:
+    """Of a path from the root. A file that lies directly in tests/ serves every module."""
     top, folder = path.parts[:2]
     if top == "tests" and len(path.parts) == 2:
         return "base"
@@ -34,7 +39,9 @@ def room_of(path: Path) -> str:
 def may_include(source: Path, header: Path) -> bool:
     if header.parts[0] == "tests" and source.parts[0] != "tests":
         return False
-    inner, outer = room_of(header), room_of(source)
+    inner, outer = module_of(header), module_of(source)
+    if outer in ONLY_INCLUDES:
+        return inner in ONLY_INCLUDES[outer]
     return inner == outer or LEVEL_OF.get(inner, len(LEVEL_OF)) < LEVEL_OF[outer]
 
 
@@ -45,7 +52,7 @@ def system_specific(line: str) -> str | None:
 
 
 def findings(root: Path, source: Path) -> Iterator[str]:
-    if room_of(source) not in LEVEL_OF:
+    if module_of(source) not in LEVEL_OF:
         yield f"{source}: its folder is not among the levels of scripts/{Path(__file__).name}"
         return
     portable = source.parts[0] != "tests" and not str(source).startswith("src/base/system")

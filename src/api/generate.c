@@ -4,18 +4,19 @@
 
 #include "base/json.h"
 #include "base/system.h"
+#include "engine/choice.h"
 #include "engine/sampling_defaults.h"
 
 // NOLINTNEXTLINE(misc-redundant-expression)
 _Static_assert(YOKE_FROM_MODEL == SAMPLING_OPEN, "the settings are passed on as they are");
 
-struct replying {
+/* A request of one choice, which the caller's thread computes on the model's one sequence. */
+struct generate_call {
     yoke_model *model;
     yoke_generate_settings settings;
-    struct generation generation;
-    struct tokens stops;
-    struct grammar *grammar;
-    size_t shown;
+    struct yoke_request request;
+    struct choice choice;
+    size_t timed_tokens;
     double first_time, last_time;
 };
 
@@ -44,102 +45,8 @@ struct grammar *api_compile_schema(const char *text)
     return grammar;
 }
 
-static bool constrain(struct replying *self)
+struct sampling api_sampling(const yoke_model *model, const yoke_generate_settings *settings)
 {
-    yoke_model *model = self->model;
-    return !self->settings.json_schema ||
-           ((self->grammar = api_compile_schema(self->settings.json_schema)) &&
-            (model->token_trie || (model->token_trie = text_processor_token_trie(&model->text_processor))) &&
-            (self->generation.matcher = matcher_create(self->grammar, model->token_trie)));
-}
-
-/* Returns whether the caller wants more. */
-static bool show_text(struct replying *self)
-{
-    const struct buffer *text = &self->model->reply_text;
-    size_t first = self->shown;
-    self->shown = text->size;
-    return first == text->size || !self->settings.on_text ||
-           self->settings.on_text(self->settings.context, text->data + first, text->size - first);
-}
-
-static bool describe_token(struct sequence *sequence, size_t position, struct sample_request *request)
-{
-    (void)position;
-    return generation_describe(&((struct replying *)sequence->context)->generation, request);
-}
-
-static bool take_token(struct sequence *sequence, size_t position, const struct sample *sample)
-{
-    (void)position;
-    struct replying *self = sequence->context;
-    struct generation *generation = &self->generation;
-    yoke_model *model = self->model;
-    if (!generation_match(generation, sample) ||
-        !generation_advance(generation, sample, &model->reply_text) ||
-        !tokens_append(&model->reply_tokens, &generation->token, !generation->stopped))
-        return false;
-    self->last_time = clock_now();
-    if (generation->sampled == 1)
-        self->first_time = self->last_time;
-    if (generation->finish)
-        model->reply.finish_reason = generation->finish;
-    return !show_text(self) || generation->finish || tokens_append(&sequence->tokens, &generation->token, 1);
-}
-
-static bool generate(struct replying *self, const int32_t *prompt, size_t count)
-{
-    yoke_model *model = self->model;
-    yoke_reply *reply = &model->reply;
-    struct generation *generation = &self->generation;
-    struct sequence *sequence = &model->scheduler.sequences[0];
-    atomic_store(&model->scheduler.interrupted, false);
-    double start = clock_now();
-    if (!scheduler_recover(&model->scheduler) ||
-        !scheduler_submit(&model->scheduler, sequence, prompt, count, count - 1))
-        return false;
-    static const struct token_consumer consumer = {describe_token, take_token};
-    sequence->read = NULL;
-    sequence->consumer = &consumer;
-    sequence->sequential = generation->matcher;
-    sequence->context = self;
-    generation->most = smaller(self->settings.max_tokens, yoke_context(model) - count);
-    sequence->guesses.draft_limit =
-        (struct draft_limit){count + generation->most, SIZE_MAX, &generation->sampling};
-    *reply = (yoke_reply){.finish_reason = generation->most ? "interrupted" : "length",
-                          .cached_tokens = sequence->sent};
-    atomic_store(&model->scheduler.interrupted, generation->most == 0);
-    model->scheduler.on_progress = self->settings.on_progress;
-    model->scheduler.progress_context = self->settings.context;
-    bool ok = scheduler_run(&model->scheduler);
-    model->scheduler.on_progress = NULL;
-    if (!ok || !generation_flush(generation, &model->reply_text))
-        return false;
-    show_text(self);
-    reply->text = model->reply_text.data;
-    reply->text_size = model->reply_text.size;
-    reply->tokens = model->reply_tokens.ids;
-    reply->token_count = model->reply_tokens.count;
-    reply->guessed_tokens = sequence->guesses.tally.drafted;
-    reply->accepted_tokens = sequence->guesses.tally.accepted;
-    if (generation->sampled > 0) {
-        reply->first_token_seconds = self->first_time - start;
-        reply->prompt_tps = (double)(count - reply->cached_tokens) / reply->first_token_seconds;
-    }
-    if (self->last_time > self->first_time)
-        reply->generation_tps = (double)(generation->sampled - 1) / (self->last_time - self->first_time);
-    return true;
-}
-
-const yoke_reply *yoke_generate(yoke_model *model, const int32_t *prompt, size_t count,
-                                const yoke_generate_settings *given)
-{
-    struct replying self = {.model = model,
-                            .generation = {.text_processor = &model->text_processor, .stops = &self.stops}};
-    const yoke_generate_settings *settings = &self.settings;
-    yoke_generate_defaults(&self.settings, sizeof *settings);
-    if (!api_adopt(&self.settings, sizeof *settings, given) || !api_prepare_text(model))
-        return NULL;
     struct sampling sampling = {
         .temperature = settings->temperature,
         .top_p = settings->top_p,
@@ -154,18 +61,133 @@ const yoke_reply *yoke_generate(yoke_model *model, const int32_t *prompt, size_t
         .xtc_threshold = settings->xtc_threshold,
     };
     sampling_inherit(&sampling, &model->text_processor.sampling);
+    return sampling;
+}
+
+static bool take_event(void *context, const yoke_event *event)
+{
+    struct generate_call *self = context;
+    yoke_model *model = self->model;
+    if (self->timed_tokens < self->choice.generation.sampled) {
+        self->last_time = clock_now();
+        if (self->timed_tokens++ == 0)
+            self->first_time = self->last_time;
+    }
+    if (event->kind == YOKE_EVENT_TOKEN)
+        return tokens_append(&model->reply_tokens, &event->token, 1);
+    if (event->kind == YOKE_EVENT_FINISH) {
+        model->reply.finish_reason = event->finish_reason;
+        return true;
+    }
+    if (!buffer_append(&model->reply_text, event->text, event->text_size))
+        return false;
+    const char *added = model->reply_text.data + model->reply_text.size - event->text_size;
+    if (self->settings.on_text && !self->settings.on_text(self->settings.context, added, event->text_size))
+        self->request.over = true;
+    return true;
+}
+
+static bool fill_params(struct generate_call *self, const int32_t *prompt, size_t count)
+{
+    yoke_model *model = self->model;
+    const yoke_generate_settings *settings = &self->settings;
+    const struct text_processor *text_processor = &model->text_processor;
+    struct request_params *params = &self->request.params;
+    *params = (struct request_params){.copies = 1,
+                                      .max_tokens = settings->max_tokens,
+                                      .drafts = SIZE_MAX,
+                                      .sampling = api_sampling(model, settings),
+                                      .form.prompt = &params->text};
+    if (count == 0)
+        return failure_as(YOKE_INVALID, "the prompt is empty");
+    if (!params_make_prompts(params, 1) || !tokens_append(params->prompts, prompt, count) ||
+        !tokens_append(&params->stops, text_processor->stops.ids, text_processor->stops.count) ||
+        !tokens_append(&params->stops, settings->stop_tokens, settings->stop_token_count) ||
+        !text_processor_spare_endings(text_processor, &params->sampling))
+        return false;
+    if (!settings->json_schema)
+        return true;
+    if (!(params->grammar = api_compile_schema(settings->json_schema)))
+        return false;
+    if (!model->token_trie)
+        model->token_trie = text_processor_token_trie(text_processor);
+    return (params->token_trie = model->token_trie);
+}
+
+/* The sequence keeps its KV cache for the next call, but nothing that points to this one. */
+static bool run_choice(struct generate_call *self)
+{
+    struct scheduler *scheduler = &self->model->scheduler;
+    struct sequence *sequence = scheduler->sequences;
+    struct choice *choice = &self->choice;
+    bool fits = choice_fit(choice, yoke_context(self->model));
+    sequence->read = NULL;
+    choice_run(choice, scheduler, sequence);
+    self->model->reply = (yoke_reply){.cached_tokens = sequence->sent};
+    bool computes = fits && choice->most_tokens > 0 && !self->request.over;
+    atomic_store(&scheduler->interrupted, !computes);
+    scheduler->on_progress = self->settings.on_progress;
+    scheduler->progress_context = self->settings.context;
+    bool ok = scheduler_run(scheduler);
+    scheduler->on_progress = NULL;
+    sequence->consumer = NULL;
+    sequence->fail = NULL;
+    if (ok && !choice->finished && self->request.code == YOKE_OK) {
+        choice_cut_off(choice);
+        self->model->reply.finish_reason = computes ? "interrupted" : "length";
+    }
+    return self->request.code == YOKE_OK ? ok : failure_as(self->request.code, "%s", self->request.message);
+}
+
+static void fill_reply(const struct generate_call *self, double start)
+{
+    yoke_model *model = self->model;
+    yoke_reply *reply = &model->reply;
+    const struct draft_counts *counts = &model->scheduler.sequences->drafts.tally;
+    reply->text = model->reply_text.data;
+    reply->text_size = model->reply_text.size;
+    reply->tokens = model->reply_tokens.ids;
+    reply->token_count = model->reply_tokens.count;
+    reply->guessed_tokens = counts->drafted;
+    reply->accepted_tokens = counts->accepted;
+    if (self->timed_tokens > 0) {
+        reply->first_token_seconds = self->first_time - start;
+        reply->prompt_tps =
+            (double)(self->choice.prompt_tokens - reply->cached_tokens) / reply->first_token_seconds;
+    }
+    if (self->last_time > self->first_time)
+        reply->generation_tps = (double)(self->timed_tokens - 1) / (self->last_time - self->first_time);
+}
+
+static bool generate(struct generate_call *self)
+{
+    yoke_model *model = self->model;
+    double start = clock_now();
     model->reply_tokens.count = 0;
     buffer_truncate(&model->reply_text, 0);
-    bool ok =
-        (count > 0 || failure("the prompt is empty")) && buffer_append(&model->reply_text, "", 0) &&
-        tokens_append(&self.stops, model->text_processor.stops.ids, model->text_processor.stops.count) &&
-        tokens_append(&self.stops, settings->stop_tokens, settings->stop_token_count) &&
-        text_processor_spare_endings(&model->text_processor, &sampling) && constrain(&self) &&
-        generation_start(&self.generation, &sampling) && generate(&self, prompt, count);
-    generation_free(&self.generation);
-    grammar_free(self.grammar);
-    tokens_free(&self.stops);
-    tokens_free(&sampling.spared);
+    atomic_store(&model->scheduler.interrupted, false);
+    if (!buffer_append(&model->reply_text, "", 0) || !scheduler_recover(&model->scheduler))
+        return false;
+    choice_create(&self->choice, &self->request, 0, &model->text_processor);
+    bool ok = run_choice(self);
+    if (ok)
+        fill_reply(self, start);
+    choice_free(&self->choice);
+    return ok;
+}
+
+const yoke_reply *yoke_generate(yoke_model *model, const int32_t *prompt, size_t count,
+                                const yoke_generate_settings *given)
+{
+    struct generate_call self = {.model = model};
+    yoke_generate_defaults(&self.settings, sizeof self.settings);
+    if (!api_adopt(&self.settings, sizeof self.settings, given) || !api_prepare_text(model))
+        return NULL;
+    request_init(&self.request);
+    self.request.listener = take_event;
+    self.request.context = &self;
+    bool ok = fill_params(&self, prompt, count) && generate(&self);
+    request_destroy(&self.request);
     return ok ? &model->reply : NULL;
 }
 

@@ -15,9 +15,10 @@ bool api_adopt(void *defaults, size_t size, const void *given)
 {
     size_t given_size = given ? *(const size_t *)given : 0;
     if (given_size < sizeof given_size)
-        return failure("settings must start from their defaults function");
+        return failure_as(YOKE_INVALID, "settings must start from their defaults function");
     if (given_size > size)
-        return failure("the program was built for a later yoke than this library, which is " YOKE_VERSION);
+        return failure_as(YOKE_INVALID,
+                          "the program was built for a later yoke than this library, which is " YOKE_VERSION);
     memcpy(defaults, given, given_size);
     return true;
 }
@@ -79,8 +80,10 @@ void api_expect(yoke_model *model, size_t tokens)
 bool api_load_for(yoke_model *model, const struct kv_request *kv_request)
 {
     api_expect(model, model->prompt.count);
-    return recovery_load(&model->recovery, kv_request) &&
-           scheduler_create(&model->scheduler, &model->recovery);
+    if (!recovery_load(&model->recovery, kv_request))
+        return false;
+    leader_executor_open(&model->executor, &model->recovery);
+    return scheduler_create(&model->scheduler, &model->executor.executor);
 }
 
 bool api_load(yoke_model *model, size_t sequences)

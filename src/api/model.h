@@ -1,6 +1,7 @@
 /* What is behind a yoke_model. The program reaches in for what the public API does not offer yet. */
 #pragma once
 
+#include "engine/leader_executor.h"
 #include "engine/scheduler.h"
 #include "engine/text_processor.h"
 #include "yoke/yoke.h"
@@ -11,6 +12,7 @@ struct yoke_model {
     yoke_group *followed; /* NULL on rank 0, where the leader has the group */
     struct leader leader;
     struct recovery recovery;
+    struct leader_executor executor;
     struct scheduler scheduler;
     struct text_processor text_processor; /* these two are loaded when first needed */
     struct token_trie *token_trie;

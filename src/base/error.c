@@ -6,6 +6,7 @@
 #include <string.h>
 
 static _Thread_local char message[ERROR_CAPACITY];
+static _Thread_local yoke_code latest_code;
 
 /* Composes in a copy, because the cause or an argument may be the message itself. */
 static void compose(const char *cause, const char *format, va_list arguments)
@@ -24,6 +25,7 @@ void error_set(const char *format, ...)
     va_list arguments;
     va_start(arguments, format);
     compose(NULL, format, arguments);
+    latest_code = YOKE_FAILED;
     va_end(arguments);
 }
 
@@ -32,6 +34,7 @@ void error_set_system(const char *format, ...)
     va_list arguments;
     va_start(arguments, format);
     compose(strerror(errno), format, arguments);
+    latest_code = YOKE_FAILED;
     va_end(arguments);
 }
 
@@ -41,6 +44,16 @@ void error_add_context(const char *format, ...)
     va_start(arguments, format);
     compose(message, format, arguments);
     va_end(arguments);
+}
+
+void error_set_code(yoke_code code)
+{
+    latest_code = code;
+}
+
+yoke_code yoke_error_code(void)
+{
+    return latest_code;
 }
 
 const char *error_message(void)

@@ -57,3 +57,11 @@ bool parent_create(const char *path)
     free(parent);
     return ok;
 }
+
+char *path_without_end_slashes(const char *path)
+{
+    size_t length = strlen(path);
+    while (length > 1 && path[length - 1] == '/')
+        length--;
+    return format_text("%.*s", (int)length, path);
+}

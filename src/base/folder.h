@@ -16,3 +16,6 @@ char *folder_of(const char *path);
 
 /* Creates that folder, with its parents. */
 bool parent_create(const char *path);
+
+/* A copy to free. */
+char *path_without_end_slashes(const char *path);

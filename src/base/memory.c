@@ -37,6 +37,23 @@ static bool fits(size_t count, size_t size)
 
 static _Thread_local size_t ooms;
 
+static _Thread_local struct {
+    void (*run)(void *context);
+    void *context;
+} pending_cleanup;
+
+void oom_set_cleanup(void (*cleanup)(void *context), void *context)
+{
+    pending_cleanup.run = cleanup;
+    pending_cleanup.context = context;
+}
+
+void oom_run_cleanup(void)
+{
+    if (pending_cleanup.run)
+        pending_cleanup.run(pending_cleanup.context);
+}
+
 size_t oom_count(void)
 {
     return ooms;

@@ -56,6 +56,22 @@ bool memory_tracker_reserve(struct memory_tracker *tracker, size_t bytes)
     return failure("out of memory: %zu more bytes are beyond the limit", bytes);
 }
 
+bool memory_tracker_explain(const struct memory_tracker *tracker)
+{
+    enum memory_refusal refusal = tracker ? tracker->refusal : MEMORY_GRANTED;
+    if (refusal == MEMORY_GRANTED)
+        return false;
+    if (refusal == MEMORY_TOO_MUCH)
+        error_set(
+            "the request needs more than the %.3g MB of memory that one may hold; send less, or lower n, "
+            "max_tokens or top_logprobs",
+            (double)memory_tracker_limit(tracker->pool) / 1e6);
+    else
+        error_set("other requests hold the memory that this one needs; try again");
+    error_set_code(refusal == MEMORY_TOO_MUCH ? YOKE_TOO_LARGE : YOKE_BUSY);
+    return true;
+}
+
 void memory_tracker_shrink(struct memory_tracker *tracker)
 {
     struct memory_pool *pool = tracker->pool;

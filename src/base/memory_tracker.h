@@ -37,6 +37,10 @@ struct memory_tracker *memory_tracker_enter(struct memory_tracker *tracker);
 /* Makes sure of room for so many more bytes. */
 bool memory_tracker_reserve(struct memory_tracker *tracker, size_t bytes);
 
+/* After a failure: if the tracker has refused memory, makes the error say so, with YOKE_TOO_LARGE or
+ * YOKE_BUSY. Returns whether it has. */
+bool memory_tracker_explain(const struct memory_tracker *tracker);
+
 /* These return to the pool what is not in use now, and everything. No other thread may be in the tracker. */
 void memory_tracker_shrink(struct memory_tracker *tracker);
 void memory_tracker_close(struct memory_tracker *tracker);

@@ -1,5 +1,5 @@
 /* yoke/base.h, here so that comm.h needs no folder after its own. */
-#include "base/error.h"
+#include "base/memory.h"
 #include "yoke/base.h"
 
 const char *yoke_version(void)
@@ -10,4 +10,9 @@ const char *yoke_version(void)
 const char *yoke_error(void)
 {
     return error_message();
+}
+
+void yoke_free(void *memory)
+{
+    deallocate(memory);
 }

@@ -50,7 +50,7 @@ static bool align_clocks(struct readings *readings, struct scheduler *scheduler)
 
 static bool is_profiled(const struct scheduler *scheduler)
 {
-    return scheduler->leader->worker.profile;
+    return executor_leader(scheduler->executor)->worker.profile;
 }
 
 bool phase_begin(struct bench_phase *phase, struct scheduler *scheduler)

@@ -1,6 +1,8 @@
 /* What every rank did during a range of a benchmark, from their reports before and after it. */
 #pragma once
 
+#include "base/system.h"
+#include "engine/leader_executor.h"
 #include "engine/scheduler.h"
 
 /* The ranks' reports at one time, and how far each rank's clock is ahead of rank 0's. */

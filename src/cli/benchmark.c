@@ -34,7 +34,7 @@ struct benchmark {
     int32_t *tokens;                  /* [depth + prompt] */
     size_t end;                       /* a sequence grows to this length */
     int32_t next[MOST_SEQUENCES];
-    struct draft_counts guesses; /* of the trials at this depth */
+    struct draft_counts drafts; /* of the trials at this depth */
 };
 
 /* Of one phase at one depth. */
@@ -77,7 +77,7 @@ static bool ask_for_more(struct benchmark *self, size_t count)
     struct scheduler *scheduler = &self->model->scheduler;
     self->end += count;
     for (size_t s = 0; count && s < scheduler->sequence_count; s++) {
-        scheduler->sequences[s].guesses.draft_limit = (struct draft_limit){self->end + 1, SIZE_MAX, NULL};
+        scheduler->sequences[s].drafts.draft_limit = (struct draft_limit){self->end + 1, SIZE_MAX, NULL};
         if (!tokens_append(&scheduler->sequences[s].tokens, &self->next[s], 1))
             return false;
     }
@@ -137,8 +137,8 @@ static bool run_trial(struct benchmark *self, int64_t trial, struct figures figu
         !run_phase(self, GENERATION, trial, &figures[GENERATION]))
         return false;
     for (int64_t s = 0; s < self->batch; s++) {
-        self->guesses.drafted += self->model->scheduler.sequences[s].guesses.tally.drafted;
-        self->guesses.accepted += self->model->scheduler.sequences[s].guesses.tally.accepted;
+        self->drafts.drafted += self->model->scheduler.sequences[s].drafts.tally.drafted;
+        self->drafts.accepted += self->model->scheduler.sequences[s].drafts.tally.accepted;
     }
     fprintf(stderr, "Trial %d: prompt_tps=%.1f, generation_tps=%.1f\n", (int)trial + 1,
             speed(self, PROMPT, figures[PROMPT].seconds[trial]),
@@ -183,7 +183,7 @@ static json_t *summarise(const struct benchmark *self, struct figures figures[PH
         real_or_null(prompt_watts), "generation_watts", real_or_null(generation_watts),
         "prompt_joules_per_token", real_or_null(prompt_watts ? prompt_watts / prompt_tps : 0),
         "generation_joules_per_token", real_or_null(generation_watts ? generation_watts / generation_tps : 0),
-        "speculation", json_of_speculation(self->guesses.drafted, self->guesses.accepted), "profile",
+        "speculation", json_of_speculation(self->drafts.drafted, self->drafts.accepted), "profile",
         self->profile ? json_pack("{s:o, s:o}", PHASE_NAMES[PROMPT], account_profile(prompt),
                                   PHASE_NAMES[GENERATION], account_profile(generation))
                       : NULL);
@@ -204,7 +204,7 @@ static void print_summary(const struct benchmark *self, const json_t *summary)
             printf("%s %s=%.3f", i ? "," : "", keys[i], json_number_value(json_member(summary, keys[i])));
     putchar('\n');
     fflush(stdout);
-    print_speculation(self->guesses.drafted, self->guesses.accepted);
+    print_speculation(self->drafts.drafted, self->drafts.accepted);
 }
 
 static bool measure_depth(struct benchmark *self, json_t *summaries)
@@ -213,7 +213,7 @@ static bool measure_depth(struct benchmark *self, json_t *summaries)
     if (!figures)
         return false;
     bool ok = true;
-    self->guesses = (struct draft_counts){0};
+    self->drafts = (struct draft_counts){0};
     for (int64_t trial = 0; ok && trial < self->trials; trial++) {
         if (trial > 0)
             poll(NULL, 0, (int)(1000 * self->delay));

@@ -1,19 +1,15 @@
 #include "cli/convert_common.h"
 
-#include <fnmatch.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 
 #include "base/folder.h"
 #include "base/json.h"
 #include "base/system.h"
-#include "cli/oom_handler.h"
 #include "cli/output.h"
-#include "hub/hub.h"
-#include "models/export_config.h"
-#include "weights/export.h"
+#include "weights/format.h"
+#include "yoke/convert.h"
 
 static volatile sig_atomic_t stopped;
 
@@ -22,11 +18,21 @@ static void stop(int number)
     stopped = number;
 }
 
+/* Its first call comes before anything is written. Until then, a signal ends the program at once. */
 static bool show_progress(void *context, uint64_t done, uint64_t total)
 {
+    signal(SIGINT, stop);
+    signal(SIGTERM, stop);
     ((struct conversion *)context)->bytes = total;
-    show_transfer("Writing", "the weights", done, total);
-    return !stopped || failure("interrupted; nothing was written");
+    if (total)
+        show_transfer("Writing", "the weights", done, total);
+    return !stopped;
+}
+
+static void show_warning(void *context, const char *text)
+{
+    (void)context;
+    fprintf(stderr, "yoke: warning: %s\n", text);
 }
 
 /* On failure, the error message is about the flags. */
@@ -53,141 +59,41 @@ static bool name_format(struct conversion *self)
            failure("--dialect modelopt needs -q --q-mode nvfp4");
 }
 
-/* mlx-lm's recipes give more bits to the head, and to two matrices of the outer layers and every third. Its
- * Muse casts activations to the type that the head is stored in, and joins v_proj with its neighbours. */
-static bool add_exceptions(const struct conversion *self, struct model *model)
+static bool report(const struct conversion *self)
 {
-    bool muse = model->family == &MUSE_SPARK;
-    struct buffer text = {0};
-    if (self->exceptions)
-        buffer_print(&text, ",%s", self->exceptions);
-    if (muse && self->quantize)
-        buffer_print(&text, ",lm_head");
-    if (self->recipe) {
-        char high[32];
-        snprintf(high, sizeof high, "affine%c%s", self->recipe[strlen("mixed_N_")],
-                 strchr(self->format, 'g'));
-        buffer_print(&text, ",lm_head=%s", high);
-        for (size_t i = 0, layers = model->decoder.layers; i < layers; i++) {
-            if (i >= layers / 8 && i < 7 * layers / 8 && (i - layers / 8) % 3 != 2)
-                continue;
-            buffer_print(&text, ",layers.%zu.*down_proj=%s", i, high);
-            if (!muse)
-                buffer_print(&text, ",layers.%zu.*v_proj=%s", i, high);
-        }
-    }
-    bool ok = !text.failed &&
-              (!self->quantize || quant_policy_parse(&model->checkpoint.policy, &model->checkpoint.arena,
-                                                     self->format, text.size ? text.data + 1 : NULL));
-    buffer_free(&text);
-    return ok;
-}
-
-struct copying {
-    const char *target;
-    size_t source_length;
-};
-
-static bool copy_companion(void *context, const char *path, const char *name)
-{
-    const struct copying *copying = context;
-    const char *within = path + copying->source_length + 1;
-    if (strcmp(within, "additional_chat_templates") == 0)
-        return folder_visit(path, "*", copy_companion, context);
-    bool wanted = false;
-    for (const char *const *pattern = HUB_COMPANION_FILES; *pattern; pattern++)
-        wanted |= *name != '.' && fnmatch(*pattern, within, FNM_PATHNAME) == 0;
-    if (!wanted || !file_exists(path))
-        return true;
-    char *target = format_text("%s/%s", copying->target, within);
-    struct buffer text = {0};
-    bool ok = target && parent_create(target) && file_read_text(path, 1 << 30, &text) &&
-              file_write(target, text.data, text.size);
-    buffer_free(&text);
-    free(target);
-    return ok;
-}
-
-static bool write_config(const struct conversion *self, const struct model *model, json_t *quantization,
-                         const char *folder)
-{
-    json_t *config = model_export_config(model, quantization, self->dtype, strcmp(self->dialect, "mlx") == 0);
-    bool ok = json_write(folder, "config.json", config);
-    json_decref(config);
-    return ok;
-}
-
-static void remove_folder(void *folder)
-{
-    temporary_close(folder, NULL);
-}
-
-/* The folder is made under another name, and its config last, so that not even a crash leaves a seeming
- * model. */
-static bool write_model(struct conversion *self, struct model *model, const char *target)
-{
-    const char *source = model->checkpoint.folder;
-    struct temporary folder;
-    signal(SIGINT, stop);
-    signal(SIGTERM, stop);
-    if (!parent_create(target) || !temporary_folder_create(&folder, target))
-        return false;
-    oom_set_cleanup(remove_folder, &folder);
-    json_t *quantization = json_new_object();
-    struct export_settings settings = {
-        .folder = folder.path,
-        .modelopt = strcmp(self->dialect, "modelopt") == 0,
-        .mlx_root = model->mlx_root,
-        .dequantize = self->dequantize,
-        .dtype = self->dtype ? dtype_of_torch(self->dtype) : DTYPE_OTHER,
-        .pool = pool_create(smaller(system_cores(), 32)),
-        .progress = show_progress,
-        .context = self,
-    };
-    bool ok = settings.pool &&
-              folder_visit(source, "*", copy_companion, &(struct copying){folder.path, strlen(source)}) &&
-              export_checkpoint(&model->checkpoint, &settings, quantization) &&
-              show_progress(self, self->bytes, self->bytes) &&
-              write_config(self, model, quantization, folder.path);
-    oom_set_cleanup(NULL, NULL);
-    ok = temporary_close(&folder, ok ? target : NULL);
-    pool_free(settings.pool);
-    json_decref(quantization);
-    return ok;
-}
-
-static bool convert(struct conversion *self)
-{
-    size_t length = strlen(self->target);
-    while (length > 1 && self->target[length - 1] == '/')
-        length--;
-    char *target = format_text("%.*s", (int)length, self->target), *folder = NULL;
-    struct stat status;
-    struct adapter *adapter = NULL;
-    struct model *model = NULL;
-    bool ok =
-        target &&
-        (lstat(target, &status) != 0 ||
-         failure("%s exists already; remove it, or choose another %s", target, self->target_flag)) &&
-        (!self->adapter || (adapter = adapter_open(self->adapter))) &&
-        (!adapter || !adapter->full || strcmp(self->dialect, "mlx") == 0 ||
-         failure("a full adapter fuses only into --dialect mlx; convert that")) &&
-        (folder = hub_resolve(self->source, HUB_COPY, show_download, NULL)) &&
-        (model = model_open(&(struct model_source){folder, .quantize = self->quantize ? self->format : NULL,
-                                                   .exceptions = self->exceptions, .adapter = adapter})) &&
-        add_exceptions(self, model) && write_model(self, model, target);
-    if (ok && model->warning)
-        fprintf(stderr, "yoke: warning: %s\n", model->warning);
+    char *target = path_without_end_slashes(self->target);
+    bool ok = target;
     if (ok && self->json)
         ok = print_json(json_pack("{s:s, s:I, s:f}", "path", target, "weights_bytes", (json_int_t)self->bytes,
                                   "peak_memory", (double)system_peak_memory() / 1e9));
     else if (ok)
         fprintf(stderr, "Wrote %s: %.3f GB of weights\n", target, (double)self->bytes / 1e9);
-    model_close(model);
-    adapter_close(adapter);
-    free(folder);
     free(target);
     return ok;
+}
+
+static bool convert(struct conversion *self)
+{
+    const yoke_convert_settings settings = {
+        .size = sizeof settings,
+        .model = self->source,
+        .output = self->target,
+        .adapter_path = self->adapter,
+        .quantize = self->quantize ? self->format : NULL,
+        .quantize_except = self->exceptions,
+        .mixed_bits = self->recipe ? self->recipe[strlen("mixed_N_")] - '0' : 0,
+        .modelopt = strcmp(self->dialect, "modelopt") == 0,
+        .dequantize = self->dequantize,
+        .dtype = self->dtype,
+        .on_download = show_download,
+        .on_progress = show_progress,
+        .on_warning = show_warning,
+        .context = self,
+    };
+    if (yoke_convert(&settings))
+        return report(self);
+    return yoke_error_code() == YOKE_EXISTS &&
+           failure("%s; remove it, or choose another %s", error_message(), self->target_flag);
 }
 
 int run_conversion(struct conversion *self, struct usage usage, int argc, char **argv)

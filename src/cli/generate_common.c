@@ -145,18 +145,7 @@ static bool find_stop_tokens(const yoke_model *model, const struct words *names,
 
 const yoke_reply *reply_to_prompt(yoke_model *model, const struct reply_flags *flags, bool stream)
 {
-    yoke_generate_settings settings;
-    yoke_generate_defaults(&settings, sizeof settings);
-    settings.max_tokens = flags->sampling.max_tokens < 0 ? SIZE_MAX : (size_t)flags->sampling.max_tokens;
-    struct sampling sampling = sampling_of(&flags->sampling);
-    settings.temperature = sampling.temperature;
-    settings.top_p = sampling.top_p;
-    settings.min_p = sampling.min_p;
-    settings.top_k = sampling.top_k;
-    settings.repetition_penalty = sampling.repetition_penalty;
-    settings.presence_penalty = sampling.presence_penalty;
-    settings.frequency_penalty = sampling.frequency_penalty;
-    settings.penalty_tokens = sampling.penalty_tokens[PENALTY_REPETITION];
+    yoke_generate_settings settings = sampling_settings(&flags->sampling);
     settings.json_schema = flags->schema;
     settings.xtc_probability = (float)flags->xtc_probability;
     settings.xtc_threshold = (float)flags->xtc_threshold;

@@ -4,9 +4,9 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "base/address.h"
 #include "cli/commands.h"
 #include "cli/ranks.h"
-#include "comm/address.h"
 #include "launch/agent.h"
 #include "launch/channel.h"
 #include "launch/job.h"

@@ -9,7 +9,7 @@
 #include "cli/model_flags.h"
 #include "cli/output.h"
 #include "cli/progress.h"
-#include "train/training.h"
+#include "yoke/train.h"
 
 /* Of the flags of commands that run a model, those that mean the same here. */
 static const char *const SHARED_FLAGS[] = {"--model",   "--quantize",     "--quantize-except", "--precise",
@@ -24,8 +24,8 @@ struct training_progress {
 
 struct lora {
     struct model_flags model;
-    struct training training;
-    const char *type, *optimizer, *schedule, *config;
+    yoke_train_settings training;
+    const char *type, *config;
     int64_t layers, rank, batch, iterations, accumulation, longest, seed, warmup, decay;
     int64_t report_period, validation_period, saving_period, validation_batches, test_batches;
     bool json;
@@ -33,14 +33,14 @@ struct lora {
     json_t *losses, *validation_losses, *test_loss;
 };
 
-static void add_progress(struct training_progress *progress, const struct training_report *report)
+static void add_progress(struct training_progress *progress, const yoke_train_event *report)
 {
     *progress =
         (struct training_progress){progress->iterations + 1, progress->tokens + report->tokens,
                                    progress->loss + report->loss, progress->seconds + report->seconds};
 }
 
-static void tell_iteration(struct lora *self, const struct training_report *report)
+static void tell_iteration(struct lora *self, const yoke_train_event *report)
 {
     const struct training_progress *recent = &self->recent, *all = &self->all;
     size_t left = self->training.iterations - report->iteration;
@@ -50,21 +50,20 @@ static void tell_iteration(struct lora *self, const struct training_report *repo
     if (left && report->iteration % self->report_period)
         return;
     fprintf(stderr, "Iter %zu: train loss %.3f, learning rate %.3e, %.1f tokens/s%s\n", report->iteration,
-            recent->loss / (double)recent->iterations, report->rate, (double)recent->tokens / recent->seconds,
+            recent->loss / (double)recent->iterations, report->learning_rate,
+            (double)recent->tokens / recent->seconds,
             time_left(left ? (double)left * all->seconds / (double)all->iterations : -1).text);
     self->recent = (struct training_progress){0};
 }
 
-static void tell_data(const struct training_report *report)
+static void tell_data(const yoke_train_event *report)
 {
-    const struct dataset *dataset = report->dataset;
-    fprintf(stderr, "%s: %zu rows, %zu tokens\n", report->path, dataset->count, dataset->tokens.count);
-    if (dataset->cut)
+    fprintf(stderr, "%s: %zu rows, %zu tokens\n", report->path, report->rows, report->tokens);
+    if (report->truncated)
         fprintf(stderr, "yoke: warning: %zu rows were cut off at --max-seq-length or the model's context\n",
-                dataset->cut);
-    if (dataset->dropped)
-        fprintf(stderr, "yoke: warning: %zu rows were left out, with no token to predict\n",
-                dataset->dropped);
+                report->truncated);
+    if (report->dropped)
+        fprintf(stderr, "yoke: warning: %zu rows were left out, with no token to predict\n", report->dropped);
 }
 
 static atomic_bool interrupted;
@@ -76,6 +75,12 @@ static void interrupt(int number)
     interrupted = true;
 }
 
+static bool was_interrupted(void *context)
+{
+    (void)context;
+    return interrupted;
+}
+
 /* Until there is progress to save, and for a second time, a signal ends the program at once. */
 static void catch_signals(void)
 {
@@ -84,20 +89,20 @@ static void catch_signals(void)
     sigaction(SIGTERM, &action, NULL);
 }
 
-static void tell(void *context, const struct training_report *report)
+static void tell(void *context, const yoke_train_event *report)
 {
     struct lora *self = context;
-    if (report->kind == REPORT_DATA) {
+    if (report->kind == YOKE_TRAIN_DATA) {
         tell_data(report);
-    } else if (report->kind == REPORT_RESUMED) {
+    } else if (report->kind == YOKE_TRAIN_RESUMED) {
         fprintf(stderr, "Iter %zu: resumed from %s\n", report->iteration, report->path);
-    } else if (report->kind == REPORT_SAVED) {
+    } else if (report->kind == YOKE_TRAIN_SAVED) {
         fprintf(stderr, "Iter %zu: saved the adapter in %s\n", report->iteration, report->path);
-    } else if (report->data == DATA_TRAIN) {
+    } else if (report->kind == YOKE_TRAIN_LOSS) {
         if (self->all.iterations == 0)
             catch_signals();
         tell_iteration(self, report);
-    } else if (report->data == DATA_VALID) {
+    } else if (report->kind == YOKE_TRAIN_VALIDATION_LOSS) {
         fprintf(stderr, "Iter %zu: validation loss %.3f, in %.1f s\n", report->iteration, report->loss,
                 report->seconds);
         json_array_append_new(
@@ -135,50 +140,50 @@ static bool report(const struct lora *self, json_t *summary)
 static void settle(struct lora *self)
 {
     const yoke_load_settings *load = &self->model.settings;
-    struct training *training = &self->training;
-    training->worker =
-        (struct worker_settings){.model = load->model,
-                                 .adapter = training->trains || !*training->folder ? NULL : training->folder,
-                                 .quantize = load->quantize,
-                                 .exceptions = load->quantize_except,
-                                 .precise = load->precise,
-                                 .threads = load->threads,
-                                 .progress = show_download};
+    yoke_train_settings *training = &self->training;
+    training->model = load->model;
+    training->quantize = load->quantize;
+    training->quantize_except = load->quantize_except;
+    training->precise = load->precise;
+    training->threads = load->threads;
     training->split = self->model.pipeline ? "pipeline" : training->split;
     training->seed = self->seed;
-    training->batch = self->batch;
+    training->batch_size = self->batch;
     training->iterations = self->iterations;
-    training->accumulation = self->accumulation;
-    training->validation_period = self->validation_period;
-    training->saving_period = self->saving_period;
-    training->batches[DATA_VALID] = self->validation_batches;
-    training->batches[DATA_TEST] = self->test_batches;
-    training->dataset.longest = self->longest;
-    training->design.rank = self->rank;
-    training->design.layers = self->layers ? (size_t)self->layers : SIZE_MAX;
-    training->optimizer.warmup = self->warmup;
-    training->optimizer.decay = self->decay;
-    training->design.full = strcmp(self->type, "full") == 0;
-    optimizer_name(&training->optimizer, self->optimizer, self->schedule); /* the flags take no other words */
-    training->interrupted = &interrupted;
-    training->listener = tell;
+    training->grad_accumulation_steps = self->accumulation;
+    training->steps_per_eval = self->validation_period;
+    training->save_every = self->saving_period;
+    training->val_batches = self->validation_batches;
+    training->test_batches = self->test_batches;
+    training->max_seq_length = self->longest;
+    training->rank = self->rank;
+    training->num_layers = self->layers ? (size_t)self->layers : SIZE_MAX;
+    training->warmup = self->warmup;
+    training->decay_steps = self->decay;
+    training->full = strcmp(self->type, "full") == 0;
+    training->on_download = show_download;
+    training->on_event = tell;
+    training->should_stop = was_interrupted;
     training->context = self;
 }
 
 static int run(struct lora *self)
 {
     yoke_group *job = yoke_group_join(NULL);
+    char *text = NULL;
     json_t *summary = NULL;
     settle(self);
     self->losses = json_new_array();
     self->validation_losses = json_new_array();
     bool ok = job &&
               memory_limit_of(&self->model, yoke_group_rank(job), yoke_group_size(job),
-                              &self->training.worker.memory_limit) &&
-              training_run(&self->training, job, &summary) &&
+                              &self->training.memory_limit) &&
+              (text = yoke_train(job, &self->training)) &&
+              (summary = json_parse("the summary", text, strlen(text))) &&
               (yoke_group_rank(job) > 0 || report(self, summary));
     int status = ok ? EXIT_SUCCESS : report_failure();
     yoke_group_leave(job);
+    yoke_free(text);
     json_decref(summary);
     json_decref(self->losses);
     json_decref(self->validation_losses);
@@ -188,12 +193,12 @@ static int run(struct lora *self)
 
 static int check_flags(const struct lora *self, const char *command)
 {
-    const struct training *training = &self->training;
+    const yoke_train_settings *training = &self->training;
     if (strcmp(self->type, "dora") == 0)
         return usage_error(command, "--fine-tune-type dora is not supported");
-    if (!training->data || !(training->trains || training->tests))
+    if (!training->data || !(training->train || training->test))
         return usage_error(command, "it needs --data, and --train or --test");
-    if (training->trains && !*training->folder)
+    if (training->train && !*training->adapter_path)
         return usage_error(command, "--train needs an --adapter-path that is not empty");
     if (self->model.pipeline && strcmp(training->split, "data") == 0)
         return usage_error(command, "--pipeline contradicts --split data");
@@ -220,52 +225,48 @@ static int add_config(struct lora *self, const struct usage *usage, char **argv,
 
 int command_lora(int argc, char **argv)
 {
-    struct lora self = {.training = {.folder = "adapters",
-                                     .split = "auto",
-                                     .design.scale = 20,
-                                     .optimizer = {.rate = 1e-5, .weight_decay = 0.01}},
+    yoke_train_settings usual;
+    yoke_train_defaults(&usual, sizeof usual);
+    usual.train = false;
+    struct lora self = {.training = usual,
                         .type = "lora",
-                        .optimizer = "adam",
-                        .schedule = "constant",
-                        .layers = 16,
-                        .rank = 8,
-                        .batch = 4,
-                        .iterations = 1000,
-                        .accumulation = 1,
-                        .longest = 2048,
+                        .layers = (int64_t)usual.num_layers,
+                        .rank = (int64_t)usual.rank,
+                        .batch = (int64_t)usual.batch_size,
+                        .iterations = (int64_t)usual.iterations,
+                        .accumulation = (int64_t)usual.grad_accumulation_steps,
+                        .longest = (int64_t)usual.max_seq_length,
                         .report_period = 10,
-                        .validation_period = 200,
-                        .saving_period = 100,
-                        .validation_batches = 25,
-                        .test_batches = 500};
-    struct training *training = &self.training;
-    struct optimizer *optimizer = &training->optimizer;
+                        .validation_period = (int64_t)usual.steps_per_eval,
+                        .saving_period = (int64_t)usual.save_every,
+                        .validation_batches = (int64_t)usual.val_batches,
+                        .test_batches = (int64_t)usual.test_batches};
+    yoke_train_settings *training = &self.training;
     const struct flag own[] = {
         {"--train", NULL, "Train an adapter on train.jsonl, and validate it on any valid.jsonl",
-         .on = &training->trains},
-        {"--test", NULL, "Give the adapter's loss on test.jsonl", .on = &training->tests},
+         .on = &training->train},
+        {"--test", NULL, "Give the adapter's loss on test.jsonl", .on = &training->test},
         {"--data", "FOLDER", "With those files", .text = &training->data},
         {"--adapter-path", "FOLDER", "For the adapter (default adapters); an empty one tests the model alone",
-         .text = &training->folder},
-        {"--resume-adapter-file", "FILE", "An adapters.safetensors to start from", .text = &training->start},
+         .text = &training->adapter_path},
+        {"--resume-adapter-file", "FILE", "An adapters.safetensors to start from",
+         .text = &training->resume_adapter_file},
         {"--prompt-feature", "NAME", "The rows' member with the prompt (default prompt)",
-         .text = &training->dataset.columns.prompt},
+         .text = &training->prompt_feature},
         {"--completion-feature", "NAME", "With the completion (default completion)",
-         .text = &training->dataset.columns.completion},
-        {"--chat-feature", "NAME", "With the messages (default messages)",
-         .text = &training->dataset.columns.messages},
-        {"--text-feature", "NAME", "With plain text (default text)", .text = &training->dataset.columns.text},
-        {"--mask-prompt", NULL, "Train on the last message only", .on = &training->dataset.mask_prompt},
+         .text = &training->completion_feature},
+        {"--chat-feature", "NAME", "With the messages (default messages)", .text = &training->chat_feature},
+        {"--text-feature", "NAME", "With plain text (default text)", .text = &training->text_feature},
+        {"--mask-prompt", NULL, "Train on the last message only", .on = &training->mask_prompt},
         {"--max-seq-length", "N", "Cut rows off after so many tokens (default 2048)",
          .integer = &self.longest, .least = 2, .most = 1 << 20},
         {"--num-layers", "N", "Adapt the last N (default 16; -1 is all)", .integer = &self.layers,
          .least = -1, .most = 1e6},
         {"--rank", "N", "Of each matrix's adapter (default 8)", .integer = &self.rank, .least = 1,
          .most = 4096},
-        {"--scale", "X", "What multiplies its product (default 20)", .real = &training->design.scale,
-         .most = 1e9},
+        {"--scale", "X", "What multiplies its product (default 20)", .real = &training->scale, .most = 1e9},
         {"--keys", "NAME,...", "The matrices to adapt, such as q_proj,v_proj (default: all but routers)",
-         .text = &training->design.keys},
+         .text = &training->keys},
         {"--iters", "N", "Batches to train on (default 1000)", .integer = &self.iterations, .least = 1,
          .most = 1e9},
         {"--batch-size", "N", "Rows in each, over all ranks (default 4)", .integer = &self.batch, .least = 1,
@@ -273,23 +274,24 @@ int command_lora(int argc, char **argv)
         {"--grad-accumulation-steps", "N", "Batches for each update (default 1)",
          .integer = &self.accumulation, .least = 1, .most = 1e6},
         {"--grad-checkpoint", NULL, "Compute each layer again on the way back, to save memory",
-         .on = &training->recomputes},
+         .on = &training->grad_checkpoint},
         {"--optimizer", "adam|adamw|sgd", "How the adapter follows its gradient (default adam)",
-         .text = &self.optimizer},
-        {"--learning-rate", "X", "At its highest (default 1e-5)", .real = &optimizer->rate, .most = 1e6},
+         .text = &training->optimizer},
+        {"--learning-rate", "X", "At its highest (default 1e-5)", .real = &training->learning_rate,
+         .most = 1e6},
         {"--lr-schedule", "constant|linear|cosine", "How that falls (default constant)",
-         .text = &self.schedule},
+         .text = &training->lr_schedule},
         {"--warmup", "N", "Updates in which it first rises", .integer = &self.warmup, .most = 1e9},
         {"--decay-steps", "N", "Updates in which it then falls (default: the rest)", .integer = &self.decay,
          .most = 1e9},
-        {"--first-learning-rate", "X", "From which it rises (default 0)", .real = &optimizer->first_rate,
+        {"--first-learning-rate", "X", "From which it rises (default 0)",
+         .real = &training->first_learning_rate, .most = 1e6},
+        {"--last-learning-rate", "X", "To which it falls (default 0)", .real = &training->last_learning_rate,
          .most = 1e6},
-        {"--last-learning-rate", "X", "To which it falls (default 0)", .real = &optimizer->last_rate,
-         .most = 1e6},
-        {"--weight-decay", "X", "For adamw (default 0.01)", .real = &optimizer->weight_decay, .most = 1e6},
-        {"--max-grad-norm", "X", "Clip the gradient to this length", .real = &optimizer->largest_norm,
+        {"--weight-decay", "X", "For adamw (default 0.01)", .real = &training->weight_decay, .most = 1e6},
+        {"--max-grad-norm", "X", "Clip the gradient to this length", .real = &training->max_grad_norm,
          .most = 1e9},
-        {"--no-bias-correction", NULL, "Run Adam as mlx-lm does", .on = &optimizer->biased},
+        {"--no-bias-correction", NULL, "Run Adam as mlx-lm does", .on = &training->no_bias_correction},
         {"--seed", "N", "For the first values and the order of rows (default 0)", .integer = &self.seed,
          .most = 0x1p53},
         {"--no-shuffle", NULL, "Take the rows in the file's order", .on = &training->in_order},

@@ -81,7 +81,7 @@ int main(int argc, char **argv)
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     system_prepare_program();
-    exhaustion_watch();
+    oom_handler_install();
     hub_on_rate_limit(announce_rate_limit);
     int status = dispatch(argc, argv);
     if (status == EXIT_SUCCESS && (fflush(stdout) != 0 || ferror(stdout))) {

@@ -12,7 +12,7 @@ enum { ITEM_BYTES = 64 };
 
 const struct flag *model_flags_table(struct model_flags *flags)
 {
-    *flags = (struct model_flags){.restarts = 5, .guesses = USUAL_GUESSES};
+    *flags = (struct model_flags){.restarts = 5, .drafts = USUAL_DRAFTS};
     yoke_load_settings *settings = &flags->settings;
     yoke_load_defaults(settings, sizeof *settings);
     settings->on_download = show_download;
@@ -74,7 +74,7 @@ const struct flag *speculation_flags_table(struct model_flags *flags, bool plain
         {"--draft-model", "MODEL", "A smaller model with the same vocabulary, to guess with",
          .text = &flags->settings.draft_model},
         {"--num-draft-tokens", "N", "The most guesses in a step (default 15); fewer are made unless they pay",
-         .integer = &flags->guesses, .most = 0x1p31},
+         .integer = &flags->drafts, .most = 0x1p31},
         {"--always-guess", NULL, "Make that many whether or not they pay, to measure them",
          .on = &flags->always_draft},
     };
@@ -88,9 +88,9 @@ static bool settle_speculation(struct model_flags *flags)
     if (!speculation_check(
             &(struct speculation_settings){settings->speculate, .draft_model = settings->draft_model}))
         return false;
-    if (flags->guesses == 0 || !(asked || flags->speculates_by_default))
+    if (flags->drafts == 0 || !(asked || flags->speculates_by_default))
         settings->speculate = "off";
-    settings->draft_tokens = flags->guesses;
+    settings->draft_tokens = flags->drafts;
     return true;
 }
 
@@ -117,6 +117,11 @@ static bool item_for(const char *flag, const char *list, size_t rank, size_t ran
     item_at(list, rank < count ? rank : 0, item);
     return count == 1 || count == ranks ||
            failure("%s has %zu values for %zu rank%s", flag, count, ranks, ranks > 1 ? "s" : "");
+}
+
+size_t memory_limit_count(const struct model_flags *flags)
+{
+    return flags->memory_limits ? count_items(flags->memory_limits) : 0;
 }
 
 bool memory_limit_of(const struct model_flags *flags, size_t rank, size_t ranks, size_t *bytes)

@@ -8,7 +8,7 @@ enum { LARGEST_TEXT = 256 << 20 };
 
 struct model_flags {
     yoke_load_settings settings;
-    int64_t threads, step_tokens, stages, kv_bits, context, restarts, guesses;
+    int64_t threads, step_tokens, stages, kv_bits, context, restarts, drafts;
     const char *devices, *memory_limits;
     bool pipeline, replan, always_draft;
     bool metered, serving;      /* as in worker_settings; a command sets these four itself */
@@ -29,6 +29,9 @@ const struct flag *speculation_flags_table(struct model_flags *flags, bool plain
 
 /* Parses the command line, and checks the flags above. Returns KEEP_GOING, or the exit status. */
 int parse_model_flags(const struct usage *usage, struct model_flags *flags, int argc, char **argv);
+
+/* How many values --memory-limit has. */
+size_t memory_limit_count(const struct model_flags *flags);
 
 /* A rank's own --memory-limit, or 0. Fails if that is a list for another count of ranks. */
 bool memory_limit_of(const struct model_flags *flags, size_t rank, size_t ranks, size_t *bytes);

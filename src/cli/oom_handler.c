@@ -5,28 +5,17 @@
 
 #include "base/file.h"
 #include "base/json.h"
-
-static struct {
-    void (*undo)(void *context);
-    void *context;
-} pending;
+#include "base/oom.h"
 
 static void give_up(void)
 {
     temp_files_abandon();
-    if (pending.undo)
-        pending.undo(pending.context);
+    oom_run_cleanup();
     fputs("yoke: out of memory for some JSON\n", stderr);
     _Exit(EXIT_FAILURE);
 }
 
-void exhaustion_watch(void)
+void oom_handler_install(void)
 {
     json_on_exhaustion(give_up);
-}
-
-void oom_set_cleanup(void (*undo)(void *context), void *context)
-{
-    pending.undo = undo;
-    pending.context = context;
 }

@@ -235,3 +235,12 @@ int parse_flags(const struct usage *usage, int argc, char **argv)
         return usage_error(usage->command, "unexpected argument '%s'", bare);
     return status;
 }
+
+bool fail_naming_flag(const char *const (*settings_and_flags)[2])
+{
+    for (const char *const(*pair)[2] = settings_and_flags; yoke_error_code() == YOKE_INVALID && (*pair)[0];
+         pair++)
+        if (strncmp(error_message(), (*pair)[0], strlen((*pair)[0])) == 0)
+            return failure("%s%s", (*pair)[1], error_message() + strlen((*pair)[0]));
+    return false;
+}

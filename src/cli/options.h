@@ -52,3 +52,7 @@ bool parse_bytes(const char *text, int64_t *bytes);
 /* Print to stderr and return the exit status. */
 PRINTF_LIKE(2) int usage_error(const char *command, const char *format, ...);
 int report_failure(void); /* this thread's error message */
+
+/* The library's errors name settings. If the thread's starts with one of these, it gets the flag in its
+ * place. The pairs end with a NULL. Returns false. */
+bool fail_naming_flag(const char *const (*settings_and_flags)[2]);

@@ -103,7 +103,7 @@ static bool show(int descriptor, const char *data, size_t size)
         if (ready == 0 && hurried)
             return failure("nothing reads %s", name);
         ssize_t count = ready > 0 ? write(descriptor, data, smaller(size, PIPE_BUF)) : ready;
-        if (count < 0 && !stream_busy())
+        if (count < 0 && !descriptor_busy())
             return system_failure("cannot write to %s", name);
         data += count > 0 ? count : 0;
         size -= count > 0 ? count : 0;

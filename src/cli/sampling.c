@@ -3,7 +3,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "engine/sampling_defaults.h"
+#include "base/memory.h"
 
 const struct flag *sampling_flags_table(struct sampling_flags *flags)
 {
@@ -34,17 +34,18 @@ const struct flag *sampling_flags_table(struct sampling_flags *flags)
     return memcpy(flags->table, table, sizeof table);
 }
 
-struct sampling sampling_of(const struct sampling_flags *flags)
+yoke_generate_settings sampling_settings(const struct sampling_flags *flags)
 {
-    size_t recent = flags->penalty_tokens < 0 ? SAMPLING_OPEN : (size_t)flags->penalty_tokens;
-    return (struct sampling){
-        .temperature = (float)flags->temperature,
-        .top_p = (float)flags->top_p,
-        .min_p = (float)flags->min_p,
-        .top_k = flags->top_k < 0 ? SAMPLING_OPEN : (size_t)flags->top_k,
-        .repetition_penalty = (float)flags->repetition_penalty,
-        .presence_penalty = (float)flags->presence_penalty,
-        .frequency_penalty = (float)flags->frequency_penalty,
-        .penalty_tokens = {recent, recent, recent},
-    };
+    yoke_generate_settings settings;
+    yoke_generate_defaults(&settings, sizeof settings);
+    settings.max_tokens = flags->max_tokens < 0 ? SIZE_MAX : (size_t)flags->max_tokens;
+    settings.temperature = (float)flags->temperature;
+    settings.top_p = (float)flags->top_p;
+    settings.min_p = (float)flags->min_p;
+    settings.top_k = flags->top_k < 0 ? YOKE_FROM_MODEL : (size_t)flags->top_k;
+    settings.repetition_penalty = (float)flags->repetition_penalty;
+    settings.presence_penalty = (float)flags->presence_penalty;
+    settings.frequency_penalty = (float)flags->frequency_penalty;
+    settings.penalty_tokens = flags->penalty_tokens < 0 ? YOKE_FROM_MODEL : (size_t)flags->penalty_tokens;
+    return settings;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/options.h"
-#include "device/sampling.h"
+#include "yoke/yoke.h"
 
 struct sampling_flags {
     int64_t max_tokens, top_k, penalty_tokens;
@@ -14,4 +14,4 @@ struct sampling_flags {
 const struct flag *sampling_flags_table(struct sampling_flags *flags);
 
 /* What was not given is left open, as sampling_inherit takes it. */
-struct sampling sampling_of(const struct sampling_flags *flags);
+yoke_generate_settings sampling_settings(const struct sampling_flags *flags);

@@ -4,15 +4,15 @@
 #include <strings.h>
 #include <unistd.h>
 
+#include "api/engine.h"
+#include "base/address.h"
+#include "base/descriptor.h"
 #include "base/file.h"
 #include "base/json.h"
 #include "base/system.h"
 #include "cli/commands.h"
 #include "cli/generate_common.h"
 #include "cli/output.h"
-#include "comm/address.h"
-#include "comm/stream.h"
-#include "engine/sampling_defaults.h"
 #include "launch/process.h"
 #include "server/server.h"
 
@@ -28,6 +28,7 @@ struct serve {
     double drain_seconds;
     const char *template, *template_arguments, *log_level;
     bool keyless, exposed;
+    yoke_engine engine;
     struct server *server;
     int signals;
     atomic_bool ended;
@@ -39,15 +40,16 @@ static void *supervise(void *argument)
     struct serve *self = argument;
     double deadline = INFINITY;
     while (!self->ended) {
-        stream_wait(&(struct pollfd){.fd = self->signals, .events = POLLIN}, 1, clock_now() + WATCH_SECONDS);
+        descriptors_wait(&(struct pollfd){.fd = self->signals, .events = POLLIN}, 1,
+                         clock_now() + WATCH_SECONDS);
         while (signals_next()) {
             if (isinf(deadline))
                 log_line("Finishing the requests under way; another signal ends them");
             deadline = fmin(deadline, clock_now() + (isinf(deadline) ? self->drain_seconds : 0));
-            server_drain(self->server);
+            yoke_engine_drain(&self->engine);
         }
         if (clock_now() >= deadline)
-            server_abort(self->server);
+            yoke_engine_abort(&self->engine);
         if (clock_now() >= deadline + LAST_STEP_SECONDS) {
             log_line("yoke: a step has not ended, so the server stops without it");
             _exit(EXIT_FAILURE);
@@ -61,29 +63,32 @@ static bool run_supervised(struct serve *self)
     pthread_t supervisor;
     if ((self->signals = signals_catch()) < 0 || !system_start_thread(&supervisor, supervise, self))
         return false;
-    bool ok = server_run(self->server);
+    bool ok = engine_run(&self->engine.core);
     self->ended = true;
     pthread_join(supervisor, NULL);
     return ok;
 }
 
 /* --chat-template is Jinja, or a file that has it. */
-static bool load_text_processor(const struct serve *self, yoke_model *model)
+static bool create_engine(struct serve *self, yoke_model *model)
 {
-    struct text_processor *text_processor = &model->text_processor;
-    const struct model *described = model->leader.worker.model;
     struct buffer file = {0};
     const char *template = self->template && *self->template ? self->template : NULL;
     bool named = template && !strstr(template, "{{") && !strstr(template, "{%");
-    bool ok =
-        (!named || file_read_text(template, LARGEST_TEXT, &file) || failure_within("--chat-template")) &&
-        text_processor_load(text_processor, described, model->settings.random, named ? file.data : template);
+    bool ok = !named || file_read_text(template, LARGEST_TEXT, &file) || failure_within("--chat-template");
+    const yoke_generate_settings defaults = sampling_settings(&self->sampling);
+    const yoke_engine_settings settings = {sizeof settings,
+                                           self->sequences,
+                                           self->prompts,
+                                           self->queue,
+                                           self->kept_prompts,
+                                           self->kept_bytes,
+                                           named ? file.data : template,
+                                           self->template_arguments,
+                                           &defaults};
+    ok = ok && api_engine_create(&self->engine, model, &settings);
     buffer_free(&file);
-    if (!ok || chat_template_present(text_processor->chat))
-        return ok;
-    chat_template_free(text_processor->chat);
-    text_processor->chat = NULL;
-    return text_processor_load(text_processor, described, model->settings.random, PLAIN_TEMPLATE);
+    return ok;
 }
 
 static void announce(const struct serve *self, const yoke_model *model)
@@ -101,19 +106,21 @@ static void announce(const struct serve *self, const yoke_model *model)
 static bool serve(yoke_model *model, void *context)
 {
     struct serve *self = context;
-    const struct kv_request kv_request = {model->step_rows, self->sequences, true,
-                                          .prefix_bytes = self->kept_prompts ? self->kept_bytes : 0};
-    bool ok = (!self->exposed || failure(EXPOSED, self->settings.host)) && load_text_processor(self, model);
-    sampling_inherit(&self->settings.sampling, &model->text_processor.sampling);
-    ok = ok && (self->server = server_create(&self->settings, &model->text_processor, &model->recovery)) &&
-         api_load_for(model, &kv_request);
-    if (ok)
+    struct engine *core = &self->engine.core;
+    bool ok = (!self->exposed || failure(EXPOSED, self->settings.host)) && create_engine(self, model);
+    self->settings.temperature = core->settings.sampling.temperature;
+    self->settings.top_p = core->settings.sampling.top_p;
+    self->settings.memory = &core->request_memory;
+    ok = ok && (self->server = server_create(&self->settings, &self->engine)) &&
+         api_engine_load(&self->engine);
+    if (ok) {
         announce_gpus(model);
-    ok = ok && server_open(self->server, &model->scheduler);
-    if (ok)
+        server_open(self->server);
         announce(self, model);
+    }
     ok = ok && run_supervised(self);
     server_free(self->server);
+    api_engine_destroy(&self->engine);
     return ok;
 }
 
@@ -140,16 +147,13 @@ static int settle(struct serve *self, const struct model_flags *model, const cha
 {
     struct server_settings *settings = &self->settings;
     const char *arguments = self->template_arguments;
-    settings->template_variables = json_parse("--chat-template-args", arguments, strlen(arguments));
-    if (!json_is_object(settings->template_variables))
+    json_t *variables = json_parse("--chat-template-args", arguments, strlen(arguments));
+    bool is_object = json_is_object(variables);
+    json_decref(variables);
+    if (!is_object)
         return usage_error(command, "--chat-template-args must be a JSON object");
     settings->name = model->settings.model;
     settings->port = (int)self->port;
-    settings->queue = self->queue;
-    settings->prompts = self->prompts;
-    settings->kept_prompts = self->kept_prompts;
-    settings->max_tokens = self->sampling.max_tokens < 0 ? SIZE_MAX : (size_t)self->sampling.max_tokens;
-    settings->sampling = sampling_of(&self->sampling);
     settings->log =
         strcmp(self->log_level, "DEBUG") == 0 || strcmp(self->log_level, "INFO") == 0 ? log_line : NULL;
     return check_access(self, command);
@@ -219,6 +223,5 @@ int command_server(int argc, char **argv)
     model.ranks.patience = self.drain_seconds + LAST_STEP_SECONDS;
     if (status == KEEP_GOING)
         status = run_model(&model, argc, argv, serve, &self);
-    json_decref(settings->template_variables);
     return status;
 }

@@ -49,7 +49,7 @@ void connections_close(struct connections *lines)
 
 static void hang_up(struct pending_connection *call, int cause)
 {
-    stream_close(&call->socket);
+    descriptor_close(&call->socket);
     call->cause = cause;
     /* A reset may be a listener that had too many calls at once. */
     if (call->purpose == ANSWERING || (call->purpose == EXPLORING && cause != ECONNRESET))
@@ -69,7 +69,7 @@ static bool say(struct pending_connection *call, const void *turn, size_t size)
 static bool hear(struct pending_connection *call, void *turn, size_t size)
 {
     ssize_t count = recv(call->socket, (char *)turn + call->heard, size - call->heard, 0);
-    if (count == 0 || (count < 0 && !stream_busy()))
+    if (count == 0 || (count < 0 && !descriptor_busy()))
         hang_up(call, count == 0 ? ECONNRESET : errno);
     if (count <= 0)
         return false;
@@ -98,7 +98,7 @@ static bool establish(struct connector *connector, struct pending_connection *ca
 
 static void drop(struct pending_connection *call)
 {
-    stream_close(&call->socket);
+    descriptor_close(&call->socket);
     call->purpose = UNUSED;
 }
 
@@ -276,7 +276,7 @@ static bool answer(struct connector *connector, int index)
         drop(oldest);
     struct pending_connection *call = add_call(connector);
     if (!call) {
-        stream_close(&socket);
+        descriptor_close(&socket);
         return false;
     }
     *call = (struct pending_connection){
@@ -315,7 +315,7 @@ bool connector_advance(struct connector *connector, struct pollfd other, double 
     for (int index = 0; index < connector->listener_count; index++)
         watches[count + index] = (struct pollfd){.fd = connector->listeners[index], .events = POLLIN};
     watches[watched - 1] = other;
-    stream_wait(watches, watched, deadline);
+    descriptors_wait(watches, watched, deadline);
     for (size_t i = 0; i < count; i++) {
         struct pending_connection *call = &connector->calls[i];
         if (watches[i].revents && call->purpose == ANSWERING) {
@@ -359,7 +359,7 @@ void connector_close(struct connector *connector)
     if (!connector)
         return;
     for (int index = 0; index < connector->listener_count; index++)
-        stream_close(&connector->listeners[index]);
+        descriptor_close(&connector->listeners[index]);
     for (size_t i = 0; i < connector->call_count; i++)
         drop(&connector->calls[i]);
     free(connector->calls);

@@ -4,8 +4,8 @@
 #include <stdatomic.h>
 #include <stdint.h>
 
+#include "base/address.h"
 #include "base/json.h"
-#include "comm/address.h"
 #include "comm/group.h"
 
 /* The first two are mlx.launch's. */

@@ -149,7 +149,7 @@ void link_setup_close(struct link_setup *link_setup, double deadline)
         }
         if (!waiting)
             break;
-        stream_wait(NULL, 0, clock_now() + 0.001);
+        descriptors_wait(NULL, 0, clock_now() + 0.001);
     }
     for (int peer = 0; peer < link_setup->job_env.size; peer++)
         free(link_setup->descriptions[peer]);

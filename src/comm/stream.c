@@ -1,12 +1,10 @@
 #include "comm/stream.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/memory.h"
-#include "base/system.h"
 #include "comm/link.h"
 
 struct backlog_piece {
@@ -14,21 +12,6 @@ struct backlog_piece {
     size_t size, written;
     char data[];
 };
-
-void stream_wait(struct pollfd *watches, size_t count, double deadline)
-{
-    double seconds = fmin(fmax(deadline - clock_now(), 0), 1);
-    if (system_poll(watches, count, (int)ceil(seconds * 1000)) < 0)
-        for (size_t i = 0; i < count; i++)
-            watches[i].revents = 0;
-}
-
-void stream_close(int *descriptor)
-{
-    if (*descriptor >= 0)
-        close(*descriptor);
-    *descriptor = -1;
-}
 
 void number_encode(uint8_t *bytes, uint32_t number)
 {
@@ -87,7 +70,7 @@ bool backlog_write(struct backlog *backlog, int descriptor)
         struct iovec front = backlog_front(backlog);
         ssize_t count = write(descriptor, front.iov_base, front.iov_len);
         if (count < 0)
-            return stream_busy();
+            return descriptor_busy();
         backlog_remove(backlog, count);
         if ((size_t)count < front.iov_len)
             break;

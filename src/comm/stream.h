@@ -1,24 +1,10 @@
-/* What every writer and reader of a descriptor that never blocks needs. */
+/* Numbers on the wire, and the bytes that a socket has yet to take. */
 #pragma once
 
-#include <errno.h>
-#include <poll.h>
-#include <stdbool.h>
-#include <stddef.h>
 #include <stdint.h>
 #include <sys/uio.h>
 
-/* After a failed read or write: whether to try again later. */
-static inline bool stream_busy(void)
-{
-    return errno == EAGAIN || errno == EINTR;
-}
-
-/* Polls until something happens, a signal arrives or `deadline` passes, and for a second at most. */
-void stream_wait(struct pollfd *watches, size_t count, double deadline);
-
-/* Closes `*descriptor` unless it is -1, and makes it so. */
-void stream_close(int *descriptor);
+#include "base/descriptor.h"
 
 /* Numbers travel as four bytes, lowest first. */
 enum { NUMBER_BYTES = 4 };

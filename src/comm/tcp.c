@@ -29,25 +29,25 @@ static ssize_t tcp_write(struct pipe *pipe, const struct iovec *parts, int count
 {
     struct msghdr message = {.msg_iov = (struct iovec *)parts, .msg_iovlen = count};
     ssize_t written = sendmsg(socket_of(pipe), &message, MSG_NOSIGNAL);
-    return written >= 0 ? written : stream_busy() ? 0 : -errno;
+    return written >= 0 ? written : descriptor_busy() ? 0 : -errno;
 }
 
 static ssize_t tcp_read(struct pipe *pipe, void *data, size_t size)
 {
     ssize_t count = recv(socket_of(pipe), data, size, 0);
-    return count > 0 ? count : count == 0 ? -EPIPE : stream_busy() ? 0 : -errno;
+    return count > 0 ? count : count == 0 ? -EPIPE : descriptor_busy() ? 0 : -errno;
 }
 
 static void tcp_await_room(struct pipe *pipe, int tries)
 {
     (void)tries;
-    stream_wait(&(struct pollfd){.fd = socket_of(pipe), .events = POLLOUT}, 1, INFINITY);
+    descriptors_wait(&(struct pollfd){.fd = socket_of(pipe), .events = POLLOUT}, 1, INFINITY);
 }
 
 static int tcp_await_data(struct pipe *pipe, double deadline)
 {
     struct pollfd watch = {.fd = socket_of(pipe), .events = POLLIN};
-    stream_wait(&watch, 1, deadline);
+    descriptors_wait(&watch, 1, deadline);
     return !watch.revents && system_tcp_is_silent(watch.fd, ((struct tcp *)pipe)->timeout) ? ETIMEDOUT : 0;
 }
 

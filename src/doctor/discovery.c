@@ -20,7 +20,7 @@ int discovery_open(int *port)
     int descriptor = socket(AF_INET6, SOCK_DGRAM, 0);
     if (descriptor < 0 || bind(descriptor, (struct sockaddr *)&address, sizeof address) != 0 ||
         getsockname(descriptor, (struct sockaddr *)&address, &(socklen_t){sizeof address}) != 0) {
-        stream_close(&descriptor);
+        descriptor_close(&descriptor);
         return -1;
     }
     fcntl(descriptor, F_SETFD, FD_CLOEXEC);
@@ -88,7 +88,7 @@ json_t *discovery_exchange(int socket, const json_t *order)
         double end = clock_now() + PAUSE_SECONDS;
         do {
             if (!hear(socket, order, heard))
-                stream_wait(&(struct pollfd){.fd = socket, .events = POLLIN}, 1, end);
+                descriptors_wait(&(struct pollfd){.fd = socket, .events = POLLIN}, 1, end);
         } while (clock_now() < end);
     }
     return heard;

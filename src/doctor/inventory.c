@@ -7,9 +7,9 @@
 #include <string.h>
 #include <sys/utsname.h>
 
+#include "base/address.h"
 #include "base/memory.h"
 #include "base/system.h"
-#include "comm/address.h"
 #include "comm/rdma/devices.h"
 #include "doctor/mac.h"
 

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "comm/address.h"
+#include "base/address.h"
 #include "comm/rdma/cables.h"
 
 static const double SLOW_SPEED = 0.5e9 / 8; /* half of gigabit Ethernet */

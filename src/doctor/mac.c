@@ -20,7 +20,7 @@ static bool capture(const char *const *command, struct buffer *output, double de
         return false;
     int *pipe = &process.pipes[STDOUT_FILENO];
     while (*pipe >= 0 && output->size < LARGEST_OUTPUT && clock_now() < deadline) {
-        stream_wait(&(struct pollfd){.fd = *pipe, .events = POLLIN}, 1, deadline);
+        descriptors_wait(&(struct pollfd){.fd = *pipe, .events = POLLIN}, 1, deadline);
         channel_read(pipe, output);
     }
     bool whole = *pipe < 0;

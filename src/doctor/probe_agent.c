@@ -69,7 +69,7 @@ static json_t *do_describe(struct probe_agent *self, const json_t *request)
 static json_t *do_discovery(struct probe_agent *self, const json_t *request)
 {
     json_t *answer = json_pack("{s:o}", "heard", discovery_exchange(self->discoveries, request));
-    stream_close(&self->discoveries);
+    descriptor_close(&self->discoveries);
     return answer;
 }
 
@@ -182,7 +182,7 @@ static bool await_input(struct probe_agent *self, struct buffer *input)
     struct pollfd watch = {.fd = self->requests, .events = POLLIN};
     if (self->connector && !connector_advance(self->connector, watch, INFINITY))
         return false;
-    stream_wait(&watch, 1, self->connector ? 0 : INFINITY);
+    descriptors_wait(&watch, 1, self->connector ? 0 : INFINITY);
     if (watch.revents)
         channel_read(&self->requests, input);
     return input->size <= LONGEST_JSON_LINE ||
@@ -207,7 +207,7 @@ bool probe_agent_serve(void)
             buffer_remove_front(&input, end + 1 - input.data);
     }
     end_pair_test(self);
-    stream_close(&self->discoveries);
+    descriptor_close(&self->discoveries);
     job_env_free(&self->job_env);
     buffer_free(&input);
     free(self);

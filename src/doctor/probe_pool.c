@@ -71,7 +71,7 @@ static void take_turn(struct probe_pool *probe_pool, double deadline)
         {.fd = probe_pool->signals, .events = POLLIN}};
     for (int host = 0; host < probe_pool->count; host++)
         member_watch(&probe_pool->members[host], watches + 1 + host * MEMBER_WATCHES);
-    stream_wait(watches, 1 + probe_pool->count * MEMBER_WATCHES, deadline);
+    descriptors_wait(watches, 1 + probe_pool->count * MEMBER_WATCHES, deadline);
     for (int number; (number = signals_next());)
         probe_pool->signal = number;
     for (int host = 0; host < probe_pool->count; host++) {

@@ -13,14 +13,9 @@ static bool is_awaited(const struct logits_row *row)
            row->position < sequence->sent;
 }
 
-static struct runner *head_of(const struct scheduler *scheduler)
-{
-    return scheduler->leader->worker.runners[PART_HEAD];
-}
-
 static size_t vocabulary_of(const struct scheduler *scheduler)
 {
-    return scheduler->leader->worker.model->decoder.vocabulary;
+    return scheduler->info->model->decoder.vocabulary;
 }
 
 /* Gives a row's sample, or if that is NULL the scheduler's logits. The prefix cache may have what spoiled
@@ -34,7 +29,7 @@ static bool deliver(struct scheduler *scheduler, const struct logits_row *row, c
     if (sample ? sample->status == SAMPLE_NONFINITE
                : !all_finite(scheduler->logits, vocabulary_of(scheduler))) {
         prefix_cache_prune(&scheduler->prefix_cache, 0);
-        heartbeat_blame_nonfinite(scheduler->leader->worker.settings->heartbeat);
+        scheduler->executor->backend->explain_nonfinite(scheduler->executor);
         return sequence_fail(scheduler, sequence, false);
     }
     bool ok = sample ? sequence->consumer->take(sequence, row->position, sample)
@@ -44,18 +39,12 @@ static bool deliver(struct scheduler *scheduler, const struct logits_row *row, c
     return ok;
 }
 
-static bool await_head(struct scheduler *scheduler)
-{
-    arm_watchdog(scheduler);
-    return disarm_watchdog(scheduler, runner_wait(head_of(scheduler)));
-}
-
 static bool deliver_logits(struct scheduler *scheduler, const struct logits_batch *batch)
 {
     size_t vocabulary = vocabulary_of(scheduler);
-    if (!await_head(scheduler))
+    if (!await_part(scheduler, PART_HEAD))
         return false;
-    const float *logits = program_output(runner_program(head_of(scheduler)));
+    const float *logits = scheduler->executor->backend->output(scheduler->executor, PART_HEAD);
     for (size_t i = 0; i < batch->count; i++) {
         if (!batch->rows[i].sequence->read || !is_awaited(&batch->rows[i]))
             continue;
@@ -95,13 +84,13 @@ static bool deliver_samples(struct scheduler *scheduler, const struct logits_bat
     for (size_t count; describe_rows(scheduler, batch, requests, &count);) {
         if (count == 0)
             return true;
-        arm_watchdog(scheduler);
-        if (!disarm_watchdog(scheduler, runner_sample(head_of(scheduler), requests, &count)))
+        if (!executed(scheduler,
+                      scheduler->executor->backend->sample(scheduler->executor, PART_HEAD, requests, &count)))
             break;
         if ((all && count == batch->count && !schedule_step_ahead(scheduler, batch)) ||
-            !await_head(scheduler))
+            !await_part(scheduler, PART_HEAD))
             break;
-        const struct sample *samples = program_samples(runner_program(head_of(scheduler)));
+        const struct sample *samples = scheduler->executor->backend->samples(scheduler->executor, PART_HEAD);
         for (size_t i = 0; i < count; i++) {
             const struct logits_row *row = &batch->rows[requests[i].row];
             if (is_awaited(row) && !deliver(scheduler, row, &samples[i]))
@@ -118,9 +107,9 @@ static bool deliver_batch(struct scheduler *scheduler, const struct logits_batch
     bool downloads = false;
     for (size_t i = 0; i < batch->count; i++)
         downloads |= batch->rows[i].sequence->read != NULL;
-    arm_watchdog(scheduler);
-    if (!disarm_watchdog(scheduler, leader_head(scheduler->leader, PART_HEAD, states, batch->step_rows,
-                                                batch->count, downloads)))
+    if (!executed(scheduler,
+                  scheduler->executor->backend->submit_head(scheduler->executor, PART_HEAD, states,
+                                                            batch->step_rows, batch->count, downloads)))
         return false;
     return (!downloads || deliver_logits(scheduler, batch)) && deliver_samples(scheduler, batch, all);
 }
@@ -129,7 +118,7 @@ static bool deliver_batch(struct scheduler *scheduler, const struct logits_batch
 static bool read_logits(struct scheduler *scheduler, const struct inflight_batch *inflight,
                         const float *states)
 {
-    size_t hidden = scheduler->leader->worker.model->decoder.hidden, wanted = 0;
+    size_t hidden = scheduler->info->model->decoder.hidden, wanted = 0;
     float *gathered = states ? scheduler->states : NULL;
     struct logits_batch batch = {0};
     bool all = true;
@@ -186,14 +175,14 @@ bool process_step_outputs(struct scheduler *scheduler, bool wait, bool read)
 {
     const struct inflight_batch *inflight = inflight_at(scheduler, 0);
     const struct seq_chunk *end = inflight->chunks + inflight->chunk_count;
-    const struct worker *worker = &scheduler->leader->worker;
     const float *states = NULL;
     size_t wanted = 0;
     for (const struct seq_chunk *chunk = inflight->chunks; chunk < end; chunk++)
         wanted += chunk->wanted;
-    if (worker->plan.stages > 1) {
-        arm_watchdog(scheduler);
-        if (!disarm_watchdog(scheduler, leader_receive(scheduler->leader, wanted, wait, &states)) || !states)
+    if (scheduler->info->plan.stages > 1) {
+        if (!executed(scheduler,
+                      scheduler->executor->backend->receive(scheduler->executor, wanted, wait, &states)) ||
+            !states)
             return !scheduler->broken;
     }
     scheduler->oldest++;
@@ -206,12 +195,12 @@ bool process_step_outputs(struct scheduler *scheduler, bool wait, bool read)
     report_progress(scheduler, inflight->rows);
     if (read && !read_logits(scheduler, inflight, states))
         return false;
-    if (worker->plan.stages == 1 && !scheduler->in_flight) { /* unless a head has run, the layers still may */
-        arm_watchdog(scheduler);
-        if (!disarm_watchdog(scheduler, runner_wait(worker->runners[PART_LAYERS])))
+    if (scheduler->info->plan.stages == 1 &&
+        !scheduler->in_flight) { /* unless a head has run, the layers still may */
+        if (!await_part(scheduler, PART_LAYERS))
             return false;
         states = speculator_needs_states(scheduler)
-                     ? program_output(runner_program(worker->runners[PART_LAYERS]))
+                     ? scheduler->executor->backend->output(scheduler->executor, PART_LAYERS)
                      : NULL;
     }
     if (timed)
@@ -220,7 +209,7 @@ bool process_step_outputs(struct scheduler *scheduler, bool wait, bool read)
         if (!conclude(scheduler, chunk, states))
             return false;
         if (states)
-            states += chunk->wanted * worker->model->decoder.hidden;
+            states += chunk->wanted * scheduler->info->model->decoder.hidden;
     }
     return true;
 }

@@ -1,4 +1,4 @@
-/* Fills the next step: with sequences that decode and their guesses, and then with prompts. */
+/* Fills the next step: with sequences that decode and their draft tokens, and then with prompts. */
 #include "base/system.h"
 #include "engine/sequences.h"
 #include "engine/speculative/proposer.h"
@@ -55,11 +55,10 @@ static struct seq_chunk *add_seq_chunk(struct scheduler *scheduler, struct step 
  * waiting, one may go ahead. */
 static void gather(struct scheduler *scheduler, struct decode_batch *batch)
 {
-    const struct worker *worker = &scheduler->leader->worker;
-    size_t count = scheduler->sequence_count, stages = worker->plan.stages, decoding = 0;
+    size_t count = scheduler->sequence_count, stages = scheduler->info->plan.stages, decoding = 0;
     for (size_t i = 0; i < count; i++)
         decoding += scheduler->sequences[i].tokens.count > 0 && waiting_in(&scheduler->sequences[i]) <= 1;
-    size_t most = smaller(divide_up(decoding, stages), worker->capacity.rows);
+    size_t most = smaller(divide_up(decoding, stages), scheduler->info->budget.capacity.rows);
     bool ahead = tokens_waiting(scheduler) == 0;
     batch->count = 0;
     batch->stages = decoding && decoding < stages ? divide_up(stages, decoding) : 1;
@@ -85,8 +84,7 @@ static bool add_decode_chunk(struct scheduler *scheduler, struct step *step, str
 /* Whether a step can take its tokens from the one before, on the device. */
 static bool can_queue_ahead(const struct scheduler *scheduler)
 {
-    const struct worker *worker = &scheduler->leader->worker;
-    return worker_is_asynchronous(worker) && worker->plan.stages == 1 && !has_speculator(scheduler);
+    return scheduler->info->asynchronous && scheduler->info->plan.stages == 1 && !has_speculator(scheduler);
 }
 
 /* While prompts wait, a draft token would only take the place of a token that is sure to be needed. */
@@ -94,8 +92,8 @@ static bool add_decodes(struct scheduler *scheduler, struct step *step)
 {
     struct decode_batch batch;
     gather(scheduler, &batch);
-    bool guesses = !prefills_wait(scheduler) || scheduler->leader->worker.settings->speculation.always;
-    if (guesses && !speculation_plan(scheduler, &batch))
+    bool drafts = !prefills_wait(scheduler) || scheduler->info->always_speculates;
+    if (drafts && !speculation_plan(scheduler, &batch))
         return false;
     for (size_t i = 0; i < batch.count; i++) {
         struct sequence *sequence = batch.sequences[i];
@@ -130,10 +128,10 @@ static struct seq_chunk *add_prefill_chunk(struct scheduler *scheduler, struct s
 /* Chunks keep their size while any are in flight. */
 static bool add_prefills(struct scheduler *scheduler, struct step *step)
 {
-    const struct worker *worker = &scheduler->leader->worker;
-    size_t count = scheduler->sequence_count, stages = worker->plan.stages, most = worker->capacity.rows;
+    size_t count = scheduler->sequence_count, stages = scheduler->info->plan.stages,
+           most = scheduler->info->budget.capacity.rows;
     if (stages > 1) {
-        size_t chunk = plan_chunk(&worker->plan, tokens_waiting(scheduler));
+        size_t chunk = plan_chunk(&scheduler->info->plan, tokens_waiting(scheduler));
         scheduler->chunk = larger(scheduler->in_flight ? scheduler->chunk : 0, chunk);
         most = smaller(most, step->rows + scheduler->chunk);
     }
@@ -150,15 +148,15 @@ static bool add_prefills(struct scheduler *scheduler, struct step *step)
     return true;
 }
 
-/* A prompt's pages are kept at once. Those of a reply wait until its guesses are settled. */
+/* A prompt's pages are kept at once. Those of a reply wait until its draft tokens are settled. */
 static void mark_scheduled(struct scheduler *scheduler, struct inflight_batch *inflight,
                            const struct seq_chunk *seq)
 {
     struct sequence *sequence = &scheduler->sequences[seq->slot];
     sequence->sent += seq->count;
     sequence->inflight_batches++;
-    if (sequence->guesses.count)
-        sequence->guesses.tally.drafted +=
+    if (sequence->drafts.count)
+        sequence->drafts.tally.drafted +=
             sequence->sent - smaller(larger(sequence->tokens.count, seq->position), sequence->sent);
     replace_slot(scheduler, &sequence->restored, 0);
     inflight->decodes &= seq->by_token;
@@ -178,9 +176,8 @@ static bool launch(struct scheduler *scheduler, const struct step *step, bool ah
         inflight->chunk_ends[i] = rows += step->chunks[i].count;
     }
     scheduler->in_flight++;
-    arm_watchdog(scheduler);
-    return disarm_watchdog(scheduler,
-                           leader_send(scheduler->leader, step, speculator_needs_states(scheduler))) &&
+    return executed(scheduler, scheduler->executor->backend->submit(scheduler->executor, step,
+                                                                    speculator_needs_states(scheduler))) &&
            proposer_follow(scheduler, step);
 }
 
@@ -188,7 +185,7 @@ static bool launch(struct scheduler *scheduler, const struct step *step, bool ah
  * sequences further, and each step reads all weights. */
 bool schedule_step(struct scheduler *scheduler)
 {
-    const struct plan *plan = &scheduler->leader->worker.plan;
+    const struct plan *plan = &scheduler->info->plan;
     if (scheduler->in_flight >= (prefills_wait(scheduler) ? plan_depth(plan) : plan->stages))
         return true;
     struct step step = {.tokens = scheduler->tokens,
@@ -204,7 +201,7 @@ bool schedule_step(struct scheduler *scheduler)
 static bool goes_on(const struct scheduler *scheduler, const struct sequence *sequence)
 {
     return sequence->tokens.count + 1 <
-           smaller(sequence->guesses.draft_limit.longest, scheduler->leader->budget.context);
+           smaller(sequence->drafts.draft_limit.longest, scheduler->info->budget.context);
 }
 
 /* The step is taken back if the reply turns out to end, so a recurrent state must have been saved. */
@@ -233,7 +230,7 @@ bool schedule_step_ahead(struct scheduler *scheduler, const struct logits_batch 
         if (!reserve(&tokens->ids, &tokens->capacity, tokens->count + 1, sizeof *tokens->ids))
             return false;
         tokens->ids[tokens->count] = pending_token((int32_t)i);
-        sequence->guesses.count = 0;
+        sequence->drafts.count = 0;
         sequence_checkpoint_states(scheduler, sequence, tokens->count + 1);
         if (!add_decode_chunk(scheduler, &step, sequence, tokens->count + 1))
             return false;

@@ -19,19 +19,19 @@ static void free_pools(struct scheduler *scheduler)
     scheduler->chunk_ends = NULL;
 }
 
-/* Sets up what follows from the leader's plan and budget. No page may be held. */
+/* Sets up what follows from the executor's plan and budget. No page may be held. */
 static bool create_pools(struct scheduler *scheduler)
 {
-    const struct leader *leader = scheduler->leader;
-    const struct kv_budget *budget = &leader->budget;
+    const struct kv_budget *budget = &scheduler->info->budget;
     const struct capacity *capacity = &budget->capacity;
     free_pools(scheduler);
-    scheduler->depth = plan_depth(&leader->worker.plan) + 1; /* a step may be sent while one is being read */
+    scheduler->depth =
+        plan_depth(&scheduler->info->plan) + 1; /* a step may be sent while one is being read */
     scheduler->sequence_count = budget->sequences;
     scheduler->slots_touched = 0;
     scheduler->plans++;
     scheduler->prefix_cache =
-        (struct prefix_cache){.pools = scheduler->pools, .cache_spec = leader->cache_spec};
+        (struct prefix_cache){.pools = scheduler->pools, .cache_spec = scheduler->info->cache_spec};
     memcpy(scheduler->prefix_cache.most, budget->kept, sizeof budget->kept);
     draft_policy_start(&scheduler->draft_policy);
     bool ok =
@@ -51,25 +51,26 @@ static bool create_pools(struct scheduler *scheduler)
     return ok;
 }
 
-bool scheduler_create(struct scheduler *scheduler, struct recovery *recovery)
+bool scheduler_create(struct scheduler *scheduler, struct executor *executor)
 {
-    const struct kv_request *kv_request = &recovery->kv_request;
-    const struct model *model = recovery->leader->worker.model;
+    const struct executor_info *info = &executor->info;
+    const struct model *model = info->model;
+    size_t rows = info->budget.capacity.rows;
     *scheduler = (struct scheduler){
-        .recovery = recovery,
-        .leader = recovery->leader,
-        .sequences = allocate(kv_request->sequences, sizeof *scheduler->sequences),
-        .tokens = allocate(kv_request->rows, sizeof *scheduler->tokens),
+        .executor = executor,
+        .info = info,
+        .sequences = allocate(info->max_sequences, sizeof *scheduler->sequences),
+        .tokens = allocate(rows, sizeof *scheduler->tokens),
         .states = allocate(HEAD_ROWS * model->decoder.hidden, sizeof *scheduler->states),
         .logits = allocate(model->decoder.vocabulary, sizeof *scheduler->logits),
-        .draft_batch.chunks = allocate(kv_request->sequences, sizeof *scheduler->draft_batch.chunks),
-        .draft_batch.tokens = allocate(kv_request->rows, sizeof *scheduler->draft_batch.tokens),
+        .draft_batch.chunks = allocate(info->max_sequences, sizeof *scheduler->draft_batch.chunks),
+        .draft_batch.tokens = allocate(rows, sizeof *scheduler->draft_batch.tokens),
     };
-    scheduler->sequence_capacity = scheduler->sequences ? kv_request->sequences : 0;
+    scheduler->sequence_capacity = scheduler->sequences ? info->max_sequences : 0;
     struct page_list *snapshots = &scheduler->snapshots;
     return scheduler->sequences && scheduler->tokens && scheduler->states && scheduler->logits &&
            scheduler->draft_batch.chunks && scheduler->draft_batch.tokens &&
-           reserve(&snapshots->pages, &snapshots->capacity, kv_request->rows, sizeof *snapshots->pages) &&
+           reserve(&snapshots->pages, &snapshots->capacity, rows, sizeof *snapshots->pages) &&
            create_pools(scheduler);
 }
 
@@ -96,7 +97,7 @@ void scheduler_free(struct scheduler *scheduler)
 
 bool scheduler_check(const struct scheduler *scheduler)
 {
-    return !scheduler->broken || failure("%s", scheduler->recovery->cause);
+    return !scheduler->broken || failure("%s", scheduler->executor->backend->last_fault(scheduler->executor));
 }
 
 static bool drain(struct scheduler *scheduler, bool ok)
@@ -144,22 +145,24 @@ static void rewind_sequences(struct scheduler *scheduler)
 /* A request that brings a rank down whenever it runs must not keep all others waiting. */
 static bool can_resume(const struct scheduler *scheduler, const struct sequence *sequence)
 {
-    if (sequence->retries > scheduler->recovery->settings.restarts)
+    if (sequence->retries > scheduler->info->max_restarts)
         return failure("ranks were lost %zu times before the next token; last, %s", sequence->retries,
-                       scheduler->recovery->cause);
+                       scheduler->executor->backend->last_fault(scheduler->executor));
     return (sequence < scheduler->sequences + scheduler->sequence_count &&
-            sequence->tokens.count <= scheduler->leader->budget.context) ||
+            sequence->tokens.count <= scheduler->info->budget.context) ||
            failure(NO_KV_MEMORY_LEFT);
 }
 
 bool scheduler_recover(struct scheduler *scheduler)
 {
     bool failed = scheduler->broken;
-    if (!failed && !recovery_due(scheduler->recovery, !scheduler_busy(scheduler)))
+    if (!failed &&
+        !scheduler->executor->backend->recovery_due(scheduler->executor, !scheduler_busy(scheduler)))
         return true;
     rewind_sequences(scheduler);
     scheduler->broken =
-        !recovery_run(scheduler->recovery, failed, &scheduler->interrupted) || !create_pools(scheduler);
+        !scheduler->executor->backend->recover(scheduler->executor, failed, &scheduler->interrupted) ||
+        !create_pools(scheduler);
     bool ok = !scheduler->broken;
     for (size_t i = 0; ok && i < scheduler->sequence_capacity; i++) {
         struct sequence *sequence = &scheduler->sequences[i];
@@ -195,9 +198,9 @@ json_t *scheduler_report(struct scheduler *scheduler)
         struct capacity used = {.slots = scheduler->slots_touched};
         for (size_t cache_group = 0; cache_group < CACHE_GROUPS; cache_group++)
             used.pages[cache_group] = scheduler->pools[cache_group].touched;
-        json_t *reports = leader_report(scheduler->leader, &used);
+        json_t *reports = scheduler->executor->backend->report(scheduler->executor, &used);
         scheduler->broken = !reports;
-        if (reports || tries > scheduler->recovery->settings.restarts)
+        if (reports || tries > scheduler->info->max_restarts)
             return reports;
     }
     return NULL;

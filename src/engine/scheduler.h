@@ -4,11 +4,11 @@
 
 #include <stdatomic.h>
 
+#include "engine/executor.h"
 #include "engine/kv/prefix_cache.h"
 #include "engine/prefill_eta.h"
 #include "engine/speculative/draft_policy.h"
 #include "engine/speculative/draft_tokens.h"
-#include "worker/recovery.h"
 
 enum { USUAL_STEP_ROWS = 256, MOST_STEP_ROWS = 8192, MOST_SEQUENCES = 256 };
 
@@ -41,10 +41,10 @@ typedef void progress_listener(void *context, size_t done, size_t total, double 
 
 struct sequence {
     struct tokens tokens;
-    size_t sent;             /* how many of them and its guesses are in the cache, or on their way there */
-    size_t first_wanted;     /* the reader gets the logits from this position on */
-    size_t assumed;          /* how many were never computed, so that sliding layers have only their window */
-    size_t skipped;          /* how many came from cached prefixes */
+    size_t sent;         /* how many of them and its draft tokens are in the cache, or on their way there */
+    size_t first_wanted; /* the reader gets the logits from this position on */
+    size_t assumed;      /* how many were never computed, so that sliding layers have only their window */
+    size_t skipped;      /* how many came from cached prefixes */
     size_t inflight_batches; /* steps with some of them that have yet to come back */
     size_t unread;           /* the reader has had all logits that it wants before this position */
     size_t retries;          /* faults since it last had any */
@@ -56,7 +56,7 @@ struct sequence {
     void *context;
     struct page_list lists[CACHE_GROUPS];
     uint32_t restored; /* a slot that has its recurrent state in place of its own, or 0 */
-    struct draft_tokens guesses;
+    struct draft_tokens drafts;
     struct state_checkpoints checkpoints;
     struct proposer proposer;
 };
@@ -79,8 +79,8 @@ struct draft_batch {
 };
 
 struct scheduler {
-    struct recovery *recovery;
-    struct leader *leader;
+    struct executor *executor;
+    const struct executor_info *info; /* its own */
     struct sequence *sequences; /* [sequence_capacity], of which the ranks have memory for the first few */
     size_t sequence_count, sequence_capacity;
     atomic_bool interrupted;        /* any thread or signal handler may set it */
@@ -107,8 +107,8 @@ struct scheduler {
     bool broken; /* there was a fault, so nothing can run until it is mended */
 };
 
-/* The recovery's leader must be loaded. Both must outlive the scheduler. */
-bool scheduler_create(struct scheduler *scheduler, struct recovery *recovery);
+/* The executor must outlive the scheduler. */
+bool scheduler_create(struct scheduler *scheduler, struct executor *executor);
 void scheduler_free(struct scheduler *scheduler);
 
 /* Fails while it is broken. */

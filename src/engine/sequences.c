@@ -20,13 +20,12 @@ void replace_slot(struct scheduler *scheduler, uint32_t *held, uint32_t slot)
 /* A window keeps what it would need after a wrong draft token, and what a draft that is behind needs. */
 bool sequence_cover(struct scheduler *scheduler, struct sequence *sequence, size_t end)
 {
-    const struct leader *leader = scheduler->leader;
-    const struct cache_spec *cache_spec = &leader->cache_spec;
+    const struct cache_spec *cache_spec = &scheduler->info->cache_spec;
     struct page_list *all = &sequence->lists[CACHE_GROUP_FULL];
     size_t first = smaller(sequence->sent, sequence->tokens.count);
-    if (leader->speculator_cost.window)
+    if (scheduler->info->speculator.window)
         first = smaller(first, sequence->proposer.done);
-    if (sequence->guesses.count)
+    if (sequence->drafts.count)
         end = larger(end, drafted_end(sequence));
     if (cache_spec->sees_all) {
         prefix_cache_spare(&scheduler->prefix_cache,
@@ -96,7 +95,7 @@ bool sequence_add_draft(struct sequence *sequence, struct draft_token draft)
     if (!reserve(&tokens->ids, &tokens->capacity, drafted_end(sequence) + 1, sizeof *tokens->ids))
         return false;
     tokens->ids[drafted_end(sequence)] = draft.token;
-    sequence->guesses.items[sequence->guesses.count++] = draft;
+    sequence->drafts.items[sequence->drafts.count++] = draft;
     return true;
 }
 
@@ -118,7 +117,7 @@ void sequence_retract(struct scheduler *scheduler, struct sequence *sequence, si
 {
     struct state_checkpoints *checkpoints = &sequence->checkpoints;
     uint32_t state = checkpoint_slot(checkpoints, known - 1);
-    sequence->guesses.count = sequence->proposer.linked = 0;
+    sequence->drafts.count = sequence->proposer.linked = 0;
     if (sequence->sent > known) {
         sequence->sent = known;
         replace_slot(scheduler, &sequence->restored, state);
@@ -185,18 +184,17 @@ static void shorten(struct scheduler *scheduler, struct sequence *sequence, size
         replace_slot(scheduler, &sequence->restored, 0);
     if (kept == 0 || kept < sequence->proposer.done)
         place_proposer(scheduler, sequence, kept, 0);
-    size_t heard =
-        (kept - sequence->proposer.done) * scheduler->leader->worker.model->decoder.hidden * sizeof(float);
+    size_t heard = (kept - sequence->proposer.done) * scheduler->info->model->decoder.hidden * sizeof(float);
     buffer_truncate(&sequence->proposer.states, smaller(sequence->proposer.states.size, heard));
     sequence->sent = kept;
     sequence->assumed = smaller(sequence->assumed, kept);
-    sequence->guesses.verified = false;
+    sequence->drafts.verified = false;
 }
 
 size_t scheduler_reusable(const struct scheduler *scheduler, const struct sequence *sequence,
                           const int32_t *tokens, size_t count)
 {
-    const struct cache_spec *cache_spec = &scheduler->leader->cache_spec;
+    const struct cache_spec *cache_spec = &scheduler->info->cache_spec;
     size_t kept = 0, most = smaller(count, sequence->sent);
     while (kept < most && sequence->tokens.ids[kept] == tokens[kept])
         kept++;
@@ -211,18 +209,17 @@ size_t scheduler_reusable(const struct scheduler *scheduler, const struct sequen
 bool scheduler_submit(struct scheduler *scheduler, struct sequence *sequence, const int32_t *tokens,
                       size_t count, size_t first_wanted)
 {
-    const struct leader *leader = scheduler->leader;
-    const struct decoder *decoder = &leader->worker.model->decoder;
-    if (!model_check_tokens(leader->worker.model, tokens, count))
+    const struct decoder *decoder = &scheduler->info->model->decoder;
+    if (!model_check_tokens(scheduler->info->model, tokens, count))
         return false;
-    if (count > leader->budget.context)
+    if (count > scheduler->info->budget.context)
         return failure(
             "%zu tokens are within the model's context of %zu, but memory holds the cache of only %zu", count,
-            decoder->context, leader->budget.context);
+            decoder->context, scheduler->info->budget.context);
     size_t kept = scheduler_reusable(scheduler, sequence, tokens, smaller(count, first_wanted));
     shorten(scheduler, sequence, kept);
     sequence->tokens.count = kept;
-    sequence->guesses = (struct draft_tokens){0};
+    sequence->drafts = (struct draft_tokens){0};
     sequence->first_wanted = sequence->unread = first_wanted;
     sequence->retries = 0;
     return sequence_cover(scheduler, sequence, kept) &&
@@ -235,7 +232,7 @@ bool scheduler_assume(struct scheduler *scheduler, struct sequence *sequence, co
     if (!scheduler_submit(scheduler, sequence, tokens, count, 0))
         return false;
     sequence->sent = sequence->assumed = sequence->first_wanted = sequence->unread = count;
-    if (scheduler->leader->speculator_cost.window)
+    if (scheduler->info->speculator.window)
         place_proposer(scheduler, sequence, count, 0);
     scheduler->slots_touched = larger(scheduler->slots_touched, sequence - scheduler->sequences + 1);
     return sequence_cover(scheduler, sequence, count);

@@ -15,14 +15,14 @@ static inline size_t waiting_in(const struct sequence *sequence)
 
 static inline size_t drafted_end(const struct sequence *sequence)
 {
-    return sequence->tokens.count + sequence->guesses.count;
+    return sequence->tokens.count + sequence->drafts.count;
 }
 
-/* The most guesses that a sequence has, and the most tokens that its speculator is behind. Both together fit
- * a step, and so the pages that a window is given. */
+/* The most draft tokens that a sequence has, and the most tokens that its speculator is behind. Both together
+ * fit a step, and so the pages that a window is given. */
 static inline size_t unsettled_limit(const struct scheduler *scheduler)
 {
-    return smaller(MOST_UNSETTLED, scheduler->leader->worker.capacity.rows / 2);
+    return smaller(MOST_UNSETTLED, scheduler->info->budget.capacity.rows / 2);
 }
 
 /* Drops the slot that `*held` is, if any, and shares another, which may be 0 too. */
@@ -44,7 +44,7 @@ void sequence_keep_pages(struct scheduler *scheduler, struct sequence *sequence,
 
 bool sequence_add_draft(struct sequence *sequence, struct draft_token draft);
 
-/* Drops all guesses, and goes back to where no more than the first `known` tokens were sent. Runs beyond
+/* Drops all draft tokens, and goes back to where no more than the first `known` tokens were sent. Runs beyond
  * those become void. */
 void sequence_retract(struct scheduler *scheduler, struct sequence *sequence, size_t known);
 

@@ -9,17 +9,16 @@ static inline struct inflight_batch *inflight_at(const struct scheduler *schedul
     return &scheduler->inflight_batches[(scheduler->oldest + age) % scheduler->depth];
 }
 
-/* These stand around all work with the ranks. The second takes how it went: a failure there is a fault. */
-static inline void arm_watchdog(const struct scheduler *scheduler)
+/* Takes the result of a call to the executor, in which a failure is a fault. */
+static inline bool executed(struct scheduler *scheduler, bool ok)
 {
-    heartbeat_watchdog(scheduler->leader->worker.settings->heartbeat)->armed = true;
-}
-
-static inline bool disarm_watchdog(struct scheduler *scheduler, bool ok)
-{
-    heartbeat_watchdog(scheduler->leader->worker.settings->heartbeat)->armed = false;
     scheduler->broken = !ok;
     return ok;
+}
+
+static inline bool await_part(struct scheduler *scheduler, enum part_kind part)
+{
+    return executed(scheduler, scheduler->executor->backend->wait(scheduler->executor, part));
 }
 
 size_t tokens_waiting(const struct scheduler *scheduler);

@@ -8,10 +8,10 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/address.h"
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/system.h"
-#include "comm/address.h"
 #include "comm/rdma/verbs.h"
 #include "launch/channel.h"
 #include "launch/process.h"
@@ -174,7 +174,7 @@ static bool start_rank(struct agent *agent)
     struct process_options options = {
         .standard = agent->attached ? agent->standard : NULL, .detached = !agent->attached, .mortal = true};
     bool ok = process_start(&agent->rank, agent->command, options);
-    stream_close(&agent->line_ends[1]);
+    descriptor_close(&agent->line_ends[1]);
     return ok;
 }
 
@@ -296,7 +296,7 @@ static void feed_rank(struct agent *agent)
     int *pipe = &agent->rank.pipes[STDIN_FILENO];
     size_t before = agent->input.size;
     if (*pipe >= 0 && (!backlog_write(&agent->input, *pipe) || (agent->input_ended && !agent->input.size)))
-        stream_close(pipe);
+        descriptor_close(pipe);
     if (*pipe < 0)
         backlog_free(&agent->input);
     if (agent->input.size < before || clock_now() >= agent->heartbeat_time) {
@@ -358,7 +358,8 @@ static void wait_for_news(const struct agent *agent)
         {.fd = agent->finished ? -1 : agent->line_ends[0],
          .events = agent->line.outgoing.size ? POLLIN | POLLOUT : POLLIN},
     };
-    stream_wait(watches, COUNT_OF(watches), clock_now() < agent->kill_time ? agent->kill_time : INFINITY);
+    descriptors_wait(watches, COUNT_OF(watches),
+                     clock_now() < agent->kill_time ? agent->kill_time : INFINITY);
 }
 
 static void greet(struct agent *agent)
@@ -400,7 +401,7 @@ bool agent_serve(void)
     process_free(&agent.former);
     free(agent.held);
     free(agent.command);
-    stream_close(&agent.line_ends[0]);
+    descriptor_close(&agent.line_ends[0]);
     channel_free(&agent.line);
     channel_free(&agent.channel);
     signals_release();

@@ -63,7 +63,7 @@ bool channel_read(int *descriptor, struct buffer *buffer)
     ssize_t count = read(*descriptor, piece, sizeof piece);
     if (count > 0 && buffer_append(buffer, piece, count))
         return true;
-    if (count >= 0 || !stream_busy())
-        stream_close(descriptor);
+    if (count >= 0 || !descriptor_busy())
+        descriptor_close(descriptor);
     return false;
 }

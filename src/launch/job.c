@@ -204,8 +204,8 @@ static void take_turn(struct supervisor *supervisor)
     };
     for (int rank = 0; rank < supervisor->count; rank++)
         member_watch(&supervisor->members[rank], watches + 2 + rank * MEMBER_WATCHES);
-    stream_wait(watches, 2 + supervisor->count * MEMBER_WATCHES,
-                fmin(supervisor->deadline, supervisor_server_due(&supervisor->supervisor_server)));
+    descriptors_wait(watches, 2 + supervisor->count * MEMBER_WATCHES,
+                     fmin(supervisor->deadline, supervisor_server_due(&supervisor->supervisor_server)));
     for (int number; (number = signals_next());)
         take_signal(supervisor, number);
     if (watches[1].revents)
@@ -300,7 +300,7 @@ bool job_run(const struct job *job, int *status)
     }
     rendezvous_free(&supervisor->rendezvous);
     supervisor_server_free(&supervisor->supervisor_server);
-    stream_close(&supervisor->input);
+    descriptor_close(&supervisor->input);
     free(supervisor->trouble);
     free(supervisor);
     signals_release();

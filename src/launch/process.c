@@ -61,10 +61,10 @@ static bool spawn(struct process *process, const char *const *command, struct pr
     }
     int cause = id < 0 ? errno : 0;
     sigprocmask(SIG_SETMASK, &before, NULL);
-    stream_close(&verdict[1]);
+    descriptor_close(&verdict[1]);
     while (id > 0 && read(verdict[0], &cause, sizeof cause) < 0 && errno == EINTR)
         continue;
-    stream_close(&verdict[0]);
+    descriptor_close(&verdict[0]);
     process->id = id > 0 ? id : 0;
     errno = cause;
     return cause == 0 || system_failure("cannot run %s", command[0]);
@@ -79,7 +79,7 @@ bool process_start(struct process *process, const char *const *command, struct p
                                    open_pipe(&ours[2], &theirs[2]));
     ok = ok && spawn(process, command, options, options.standard ? options.standard : theirs);
     for (int i = 0; i < 3; i++) {
-        stream_close(&theirs[i]);
+        descriptor_close(&theirs[i]);
         if (ours[i] >= 0)
             fcntl(ours[i], F_SETFL, O_NONBLOCK);
     }
@@ -120,7 +120,7 @@ void process_free(struct process *process)
     if (process->id > 0)
         kill_and_wait(process);
     for (int i = 0; i < 3; i++)
-        stream_close(&process->pipes[i]);
+        descriptor_close(&process->pipes[i]);
 }
 
 static void note_signal(int number)
@@ -166,6 +166,6 @@ void signals_release(void)
 {
     for (size_t i = 0; i < COUNT_OF(caught); i++)
         sigaction(caught[i], &handlers_before[i], NULL);
-    stream_close(&signal_pipe[0]);
-    stream_close(&signal_pipe[1]);
+    descriptor_close(&signal_pipe[0]);
+    descriptor_close(&signal_pipe[1]);
 }

@@ -46,7 +46,7 @@ static bool start_local(struct rank_handle *member, const char *program, bool at
     const char *command[] = {program, "launch", AGENT_FLAG, NULL};
     bool ok = process_start(&member->agent, command, (struct process_options){.detached = !attached});
     for (int i = 0; i < 3; i++)
-        stream_close(&copies[i]);
+        descriptor_close(&copies[i]);
     return ok;
 }
 
@@ -64,10 +64,10 @@ void member_call(struct rank_handle *member, bool attached)
 void member_renew(struct rank_handle *member)
 {
     struct rank_handle next = {.rank = member->rank,
-                          .host = member->host,
-                          .agent = NO_PROCESS,
-                          .watched = member->watched,
-                          .lasting = member->lasting};
+                               .host = member->host,
+                               .agent = NO_PROCESS,
+                               .watched = member->watched,
+                               .lasting = member->lasting};
     if (member->framed && member->agent.pipes[STDIN_FILENO] >= 0) {
         channel_send(&member->channel, ORDER_RENEW, NULL, 0);
         next.stage = STAGE_CALLED;
@@ -93,7 +93,7 @@ void member_watch(const struct rank_handle *member, struct pollfd watches[MEMBER
 /* Closing the agent's stdin stops the rank. Before the greeting there is no rank, and maybe no agent. */
 static void hang_up(struct rank_handle *member)
 {
-    stream_close(&member->agent.pipes[STDIN_FILENO]);
+    descriptor_close(&member->agent.pipes[STDIN_FILENO]);
     if (!member->framed)
         process_signal(&member->agent, SIGKILL);
 }
@@ -133,7 +133,7 @@ void member_exchange(struct rank_handle *member)
     int *pipes = member->agent.pipes;
     struct channel *channel = &member->channel;
     if (pipes[0] >= 0 && !backlog_write(&channel->outgoing, pipes[0]))
-        stream_close(&pipes[0]);
+        descriptor_close(&pipes[0]);
     if (pipes[0] < 0)
         backlog_free(&channel->outgoing);
     /* A dead agent's pipes are not read to their end: an ssh master connection may keep them open. */

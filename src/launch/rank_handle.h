@@ -1,7 +1,7 @@
 /* A launcher's hold on one rank: the agent that it started, here or through ssh, and what that has said. */
 #pragma once
 
-#include "comm/address.h"
+#include "base/address.h"
 #include "launch/channel.h"
 #include "launch/hosts.h"
 #include "launch/process.h"

@@ -72,7 +72,7 @@ static void *attend(void *argument)
     struct supervisor_client *self = argument;
     int line = fcntl(self->line, F_DUPFD_CLOEXEC, 3);
     for (double due = 0; line >= 0;) {
-        stream_wait(&(struct pollfd){.fd = line, .events = POLLIN}, 1, due);
+        descriptors_wait(&(struct pollfd){.fd = line, .events = POLLIN}, 1, due);
         pthread_mutex_lock(&self->lock);
         channel_read(&line, &self->channel.incoming);
         for (const struct frame *news; (news = channel_next(&self->channel));)
@@ -120,7 +120,7 @@ void supervisor_client_close(struct supervisor_client *self)
         return;
     shutdown(self->line, SHUT_RDWR);
     pthread_join(self->thread, NULL);
-    stream_close(&self->line);
+    descriptor_close(&self->line);
     pthread_cond_destroy(&self->changed);
     pthread_mutex_destroy(&self->lock);
     channel_free(&self->channel);
@@ -189,7 +189,7 @@ yoke_group *supervisor_client_start(struct supervisor_client *self, const bool *
     json_t *addresses = reserve_ports(self, held),
            *terms = addresses ? ask_to_start(self, chosen, addresses) : NULL;
     for (int i = 0; i < self->address_count; i++)
-        stream_close(&held[i]);
+        descriptor_close(&held[i]);
     struct join_info join_info = {.hosts = json_text(terms, "hosts"),
                                   .secret = json_text(terms, "secret"),
                                   .backend = json_text(terms, "backend"),

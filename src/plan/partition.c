@@ -17,56 +17,56 @@ static bool holds(const struct plan_candidate *candidate, size_t rank, const str
 }
 
 /* Where a stage that starts at layer `first` must end at the latest. Fails if even no layers are too many. */
-static bool find_reach(const struct plan_candidate *candidate, size_t stage, size_t first, struct load load,
-                       double extra, size_t *cache_group)
+static bool find_limit(const struct plan_candidate *candidate, size_t stage, size_t first, struct load load,
+                       double extra, size_t *limit)
 {
     const struct stage_costs *stage_cost = candidate->stage_costs[stage];
-    *cache_group = layer_count(candidate);
+    *limit = layer_count(candidate);
     for (size_t member = 0; member < stage_cost->width; member++) {
         struct layer_cost layers = stage_cost_sum(stage_cost, member, stage == 0, first, first);
         if (!holds(candidate, stage * stage_cost->width + member, &layers, load, extra))
             return false;
-        for (size_t layer = first; layer < *cache_group; layer++) {
+        for (size_t layer = first; layer < *limit; layer++) {
             layer_cost_add(&layers,
                            stage_cost_entry(stage_cost, member, stage_cost->cost_table->entry_of[layer]));
             if (!holds(candidate, stage * stage_cost->width + member, &layers, load, extra))
-                *cache_group = layer;
+                *limit = layer;
         }
     }
     return true;
 }
 
-bool cutting_fits(const struct plan_candidate *candidate, struct load load, double extra)
+bool partition_fits(const struct plan_candidate *candidate, struct load load, double extra)
 {
     size_t done = 0;
     for (size_t stage = 0; stage < candidate->plan.stages; stage++)
-        if (!find_reach(candidate, stage, done, load, extra, &done))
+        if (!find_limit(candidate, stage, done, load, extra, &done))
             return false;
     return done == layer_count(candidate);
 }
 
-size_t cutting_longest(const struct plan_candidate *candidate, size_t sequences)
+size_t partition_longest(const struct plan_candidate *candidate, size_t sequences)
 {
     size_t context = candidate->stage_costs[0]->cost_table->model->decoder.context;
-    if (cutting_fits(candidate, (struct load){sequences, context}, 1))
+    if (partition_fits(candidate, (struct load){sequences, context}, 1))
         return context;
     size_t fitting = 0; /* in pages */
     for (size_t too_many = divide_up(context, PAGE_TOKENS); too_many - fitting > 1;) {
         size_t middle = (fitting + too_many) / 2;
-        *(cutting_fits(candidate, (struct load){sequences, middle * PAGE_TOKENS}, 1) ? &fitting : &too_many) =
-            middle;
+        *(partition_fits(candidate, (struct load){sequences, middle * PAGE_TOKENS}, 1) ? &fitting
+                                                                                       : &too_many) = middle;
     }
     return fitting * PAGE_TOKENS;
 }
 
-double cutting_extra(const struct plan_candidate *candidate, struct load load)
+double partition_extra(const struct plan_candidate *candidate, struct load load)
 {
     double enough = 1, too_little = 1;
-    for (; !cutting_fits(candidate, load, enough); enough *= 2)
+    for (; !partition_fits(candidate, load, enough); enough *= 2)
         too_little = enough;
     while (enough > too_little * 1.001) {
         double middle = (enough + too_little) / 2;
-        *(cutting_fits(candidate, load, middle) ? &enough : &too_little) = middle;
+        *(partition_fits(candidate, load, middle) ? &enough : &too_little) = middle;
     }
     return enough;
 }
@@ -78,8 +78,8 @@ struct best {
     size_t first;   /* of the last stage */
 };
 
-bool cutting_balance(const double *layer_costs, size_t layers, double head_cost, const double *speeds,
-                     size_t stages, const size_t *reaches, size_t *bounds)
+bool partition_balance(const double *layer_costs, size_t layers, double head_cost, const double *speeds,
+                       size_t stages, const size_t *limits, size_t fewest, size_t *bounds)
 {
     struct best *table = allocate(stages * (layers + 1), sizeof *table);
     if (!table)
@@ -90,17 +90,17 @@ bool cutting_balance(const double *layer_costs, size_t layers, double head_cost,
             double cost = stage == 0 ? head_cost : 0;
             best->squares = INFINITY;
             for (size_t first = end + 1; first-- > 0;) {
-                if (reaches && reaches[stage * (layers + 1) + first] < end)
+                if (limits && limits[stage * (layers + 1) + first] < end)
                     break;
                 cost += first < end ? layer_costs[first] : 0;
                 double before = stage > 0 ? table[(stage - 1) * (layers + 1) + first].squares
                                 : first   ? INFINITY
                                           : 0;
-                if (before + cost * cost / speeds[stage] < best->squares)
+                if (end - first >= fewest && before + cost * cost / speeds[stage] < best->squares)
                     *best = (struct best){before + cost * cost / speeds[stage], first};
             }
         }
-    bounds[stages] = layers;
+    bounds[stages] = isinf(table[stages * (layers + 1) - 1].squares) ? 0 : layers;
     for (size_t stage = stages; stage-- > 0;)
         bounds[stage] = table[stage * (layers + 1) + bounds[stage + 1]].first;
     free(table);
@@ -116,27 +116,27 @@ static double bytes_read(const struct stage_costs *stage_cost, size_t entry)
 }
 
 /* One sequence decodes as fast on any cut, so it is made for prompts. Many keep all stages busy at once. */
-bool cutting_cut(struct plan_candidate *candidate, struct load load, double extra, bool batched)
+bool partition_layers(struct plan_candidate *candidate, struct load load, double extra, bool batched)
 {
     struct plan *plan = &candidate->plan;
     const struct stage_costs *stage_cost = candidate->stage_costs[0];
-    size_t layers = layer_count(candidate), *reaches = allocate(plan->stages * (layers + 1), sizeof *reaches);
+    size_t layers = layer_count(candidate), *limits = allocate(plan->stages * (layers + 1), sizeof *limits);
     double *costs = allocate(layers, sizeof *costs), speeds[GROUP_MOST_RANKS] = {0};
-    bool ok = costs && reaches;
+    bool ok = costs && limits;
     for (size_t layer = 0; ok && layer < layers; layer++)
         costs[layer] = bytes_read(stage_cost, stage_cost->cost_table->entry_of[layer]);
     for (size_t rank = 0; rank < plan->stages * plan->width; rank++)
         speeds[rank / plan->width] += plan->shares[rank];
     for (size_t stage = 0; ok && stage < plan->stages; stage++)
-        for (size_t first = 0, cache_group = 0; first <= layers; first++) {
-            if (first == 0 || (stage > 0 && cache_group < layers))
-                find_reach(candidate, stage, first, load, extra, &cache_group);
-            reaches[stage * (layers + 1) + first] = cache_group;
+        for (size_t first = 0, limit = 0; first <= layers; first++) {
+            if (first == 0 || (stage > 0 && limit < layers))
+                find_limit(candidate, stage, first, load, extra, &limit);
+            limits[stage * (layers + 1) + first] = limit;
         }
-    ok = ok && cutting_balance(costs, layers,
-                               bytes_read(stage_cost, ENTRY_HEAD) / (batched ? 1 : PROMPT_TOKENS_EACH),
-                               speeds, plan->stages, reaches, plan->bounds);
-    free(reaches);
+    ok = ok && partition_balance(costs, layers,
+                                 bytes_read(stage_cost, ENTRY_HEAD) / (batched ? 1 : PROMPT_TOKENS_EACH),
+                                 speeds, plan->stages, limits, 0, plan->bounds);
+    free(limits);
     free(costs);
     return ok;
 }

@@ -143,11 +143,11 @@ static bool complete(struct cost_table *cost_table, const struct plan_options *p
     struct load least = least_load(plan_options), load = least;
     if (!find_stage_costs(cost_table, candidate))
         return false;
-    estimate->longest = cutting_longest(candidate, least.sequences);
+    estimate->longest = partition_longest(candidate, least.sequences);
     estimate->fits = estimate->longest >= least.context;
     load.context = larger(smaller(roomy_context(cost_table, plan_options), estimate->longest), least.context);
-    if (!cutting_cut(candidate, load, estimate->fits ? 1 : cutting_extra(candidate, load),
-                     plan_options->batched))
+    if (!partition_layers(candidate, load, estimate->fits ? 1 : partition_extra(candidate, load),
+                          plan_options->batched))
         return false;
     estimate->seconds = typical_seconds(candidate);
     estimate->missing = 0;
@@ -275,7 +275,7 @@ bool planner_judge(struct cost_table *cost_table, const struct plan_options *pla
     struct load load = least_load(plan_options);
     load.context = larger(load.context, smaller(best->longest, roomy_context(cost_table, plan_options)) / 2);
     estimate->fits = holds_load(estimate, load);
-    estimate->longest = cutting_longest(&estimate->candidate, load.sequences);
+    estimate->longest = partition_longest(&estimate->candidate, load.sequences);
     estimate->seconds = typical_seconds(&estimate->candidate);
     return true;
 }
@@ -284,7 +284,8 @@ bool planner_pipeline_fits(struct cost_table *cost_table, const struct cluster *
                            const struct plan_options *plan_options)
 {
     struct plan_candidate candidate = {cluster, .plan = {cluster->count, .width = 1}};
-    return find_stage_costs(cost_table, &candidate) && cutting_fits(&candidate, least_load(plan_options), 1);
+    return find_stage_costs(cost_table, &candidate) &&
+           partition_fits(&candidate, least_load(plan_options), 1);
 }
 
 bool plan_check_fit(const struct plan_estimate *estimate, const struct plan_options *plan_options)

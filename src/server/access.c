@@ -1,6 +1,7 @@
 #include "server/access.h"
 
 #include <sodium.h>
+#include <string.h>
 #include <strings.h>
 #include <unistd.h>
 

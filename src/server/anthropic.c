@@ -1,4 +1,6 @@
 /* Anthropic's messages. A request is rewritten as a chat's, in place. */
+#include <string.h>
+
 #include "server/message_builder.h"
 #include "server/response.h"
 #include "server/tools.h"
@@ -136,38 +138,21 @@ static bool rewrite_options(json_t *body)
     return true;
 }
 
-static bool rewrite(struct params *params)
+static bool rewrite(struct response *response, json_t *body)
 {
-    return rewrite_tools(params->body) && tools_normalize(params) && rewrite_messages(params->body) &&
-           rewrite_options(params->body);
-}
-
-static bool read_request(struct response *response, struct params *params)
-{
-    return (json_member(params->body, "max_tokens") || failure("max_tokens is required")) &&
-           rewrite(params) && params_read_chat(params, response->server);
-}
-
-json_t *count_message_tokens(struct server *server, json_t *body)
-{
-    struct params params = {.body = body, .context = INT32_MAX}; /* a count is asked for any length */
-    json_t *count =
-        rewrite(&params) && params_rename_fields(body) && params_read_conversation(&params, server)
-            ? json_pack("{s:I}", "input_tokens", (json_int_t)params.prompts->count)
-            : NULL;
-    params_free(&params);
-    return count;
+    return (json_member(body, "max_tokens") || failure("max_tokens is required")) && rewrite_tools(body) &&
+           tools_normalize(body, response->custom_tools) && rewrite_messages(body) && rewrite_options(body);
 }
 
 /* Unless it is `filled`, as a stream opens it. Nothing signs the reasoning, but clients insist on the member.
  */
 static json_t *json_of_block(const struct content_block *block, bool filled)
 {
-    if (block->kind == DELTA_CALL)
+    if (block->kind == YOKE_EVENT_TOOL_CALL)
         return json_pack("{s:s, s:s+, s:O, s:o}", "type", "tool_use", "id", "toolu_", block->key, "name",
                          block->name, "input", filled ? block_arguments(block) : json_new_object());
     json_t *text = filled ? block_text(block) : json_of_text("");
-    return block->kind == DELTA_ANSWER
+    return block->kind == YOKE_EVENT_TEXT
                ? json_pack("{s:s, s:o}", "type", "text", "text", text)
                : json_pack("{s:s, s:o, s:s}", "type", "thinking", "thinking", text, "signature", "");
 }
@@ -207,18 +192,17 @@ static json_t *whole(struct response *response)
 
 static json_t *json_of_change(struct choice_output *choice)
 {
-    static const char *const forms[][2] = {[DELTA_REASONING] = {"thinking_delta", "thinking"},
-                                           [DELTA_ANSWER] = {"text_delta", "text"},
-                                           [DELTA_CALL] = {"input_json_delta", "partial_json"}};
+    static const char *const forms[][2] = {[YOKE_EVENT_REASONING] = {"thinking_delta", "thinking"},
+                                           [YOKE_EVENT_TEXT] = {"text_delta", "text"},
+                                           [YOKE_EVENT_TOOL_CALL] = {"input_json_delta", "partial_json"}};
     const char *const *form = forms[last_block(choice)->kind];
     return json_pack("{s:s, s:o}", "type", form[0], form[1], take_new_text(choice));
 }
 
-static json_t *event_of(struct response *response, enum stream_event stream_event,
-                        struct choice_output *choice)
+static json_t *event_of(struct response *response, enum stream_event event_kind, struct choice_output *choice)
 {
     json_int_t index = choice ? (json_int_t)choice->block_count - 1 : 0;
-    switch (stream_event) {
+    switch (event_kind) {
     case STREAM_EVENT_BEGIN:
         return json_pack("{s:s, s:o}", "type", "message_start", "message", whole(response));
     case STREAM_EVENT_BLOCK_OPENS:
@@ -244,11 +228,11 @@ static json_t *event_of(struct response *response, enum stream_event stream_even
     }
 }
 
-static void tell(struct response *response, enum stream_event stream_event, struct choice_output *choice)
+static void emit(struct response *response, enum stream_event event_kind, struct choice_output *choice)
 {
-    if (stream_event == STREAM_EVENT_SILENCE)
+    if (event_kind == STREAM_EVENT_SILENCE)
         response_send(response, json_pack("{s:s}", "type", "ping"));
-    response_send(response, event_of(response, stream_event, choice));
+    response_send(response, event_of(response, event_kind, choice));
 }
 
-const struct api_adapter MESSAGES_ADAPTER = {true, read_request, whole, tell, anthropic_error};
+const struct api_adapter MESSAGES_ADAPTER = {true, YOKE_CHAT, rewrite, whole, emit, anthropic_error};

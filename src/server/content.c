@@ -5,7 +5,7 @@
 
 #include "base/memory.h"
 #include "base/text.h"
-#include "text/output_parser/schema.h"
+#include "server/tools.h"
 
 static void append_string(struct buffer *text, const json_t *string)
 {
@@ -68,9 +68,9 @@ json_t *content_of_found_tool(const json_t *tools, const char *name)
     buffer_print(&text, "The tool %s can be called.", name);
     for (size_t i = 0; i < json_array_size(tools); i++) {
         const json_t *tool = json_array_get(tools, i);
-        if (json_text_is(tool_function(tool), "name", name) &&
+        if (json_text_is(tools_definition(tool), "name", name) &&
             json_is_true(json_member(tool, "defer_loading")) && buffer_append_text(&text, "\n"))
-            json_append(&text, tool_function(tool));
+            json_append(&text, tools_definition(tool));
     }
     json_t *string = text.failed ? NULL : json_of_bytes(text.data, text.size);
     buffer_free(&text);

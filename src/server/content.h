@@ -2,7 +2,7 @@
  * so no part is refused for its kind. */
 #pragma once
 
-#include "server/fields.h"
+#include "base/json_fields.h"
 
 /* A new string. Of a part that the model cannot read, that is a line which says so, or in the assistant's own
  * message NULL. `tools` are the request's, as tools_normalize leaves them. */

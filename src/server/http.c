@@ -4,11 +4,12 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "base/descriptor.h"
 #include "base/system.h"
-#include "comm/stream.h"
 #include "server/access.h"
 #include "server/routes.h"
 
@@ -166,7 +167,7 @@ static enum MHD_Result begin_visit(struct http_server *http, struct MHD_Connecti
         route, strcmp(method, "OPTIONS") == 0,
         .response = {http->server, route && route->adapter ? route->adapter : usual,
                      MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd,
-                     .memory.pool = &http->server->engine.request_memory, .status = STATUS_GONE}};
+                     .memory.pool = http->server->settings->memory, .status = STATUS_GONE}};
     snprintf(visit->exchange.line, sizeof visit->exchange.line, "%.10s %s", method, path);
     int status = screen(connection, &visit->exchange, path, method);
     if (status == 0 && route && route->posted && !visit->exchange.preflight)
@@ -222,9 +223,9 @@ static void discard_rest(int socket)
     char bytes[16 << 10];
     shutdown(socket, SHUT_WR);
     for (double deadline = clock_now() + PARTING_SECONDS; clock_now() < deadline;) {
-        stream_wait(&(struct pollfd){.fd = socket, .events = POLLIN}, 1, deadline);
+        descriptors_wait(&(struct pollfd){.fd = socket, .events = POLLIN}, 1, deadline);
         ssize_t count = recv(socket, bytes, sizeof bytes, MSG_DONTWAIT);
-        if (count == 0 || (count < 0 && !stream_busy()))
+        if (count == 0 || (count < 0 && !descriptor_busy()))
             return;
     }
 }
@@ -252,7 +253,7 @@ static enum MHD_Result accept_connection(void *context, const struct sockaddr *a
 {
     (void)address, (void)size;
     struct http_server *http = context;
-    size_t limit = http->server->engine.request_memory.limit;
+    size_t limit = http->server->settings->memory->limit;
     return !limit || http->connections < larger(limit / 3 / CONNECTION_BYTES, FEWEST_CONNECTIONS) ? MHD_YES
                                                                                                   : MHD_NO;
 }
@@ -262,7 +263,7 @@ static void count_connection(void *context, struct MHD_Connection *connection, v
 {
     (void)connection, (void)state;
     struct http_server *http = context;
-    struct memory_pool *pool = &http->server->engine.request_memory;
+    struct memory_pool *pool = http->server->settings->memory;
     if (event == MHD_CONNECTION_NOTIFY_STARTED) {
         http->connections++;
         pool->reserved += CONNECTION_BYTES;
@@ -290,7 +291,7 @@ bool http_start(struct server *server)
     int listener = http ? address_bind(&server->address) : -1;
     if (listener < 0 || (listen(listener, MOST_CONNECTIONS) != 0 &&
                          !system_failure("cannot listen on %s", server->address.text))) {
-        stream_close(&listener);
+        descriptor_close(&listener);
         return false;
     }
     http->server = server;

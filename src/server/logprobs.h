@@ -3,11 +3,11 @@
 #pragma once
 
 #include "base/json.h"
-#include "engine/text_processor.h"
+#include "yoke/engine.h"
 
 /* Set the first two members, and zero the rest. */
 struct logprobs {
-    const struct text_processor *text_processor;
+    const yoke_engine *engine;
     size_t alternatives;
     struct buffer tokens;
     size_t count;
@@ -23,11 +23,8 @@ enum logprobs_list {
     LOGPROBS_OFFSETS,
 };
 
-/* The bytes that each token takes. */
-size_t logprobs_token_size(size_t alternatives);
-
 /* The first score is the token's own, which is NAN for a prompt's first. */
-bool logprobs_add(struct logprobs *logprobs, const struct score *scores, size_t count);
+bool logprobs_add(struct logprobs *logprobs, const yoke_logprob *scores, size_t count);
 
 /* Appends one token's item of a list, as JSON. */
 bool logprobs_write(const struct logprobs *logprobs, enum logprobs_list list, size_t index,

@@ -1,6 +1,7 @@
 /* OpenAI's chat completions, and its older completions of plain text. */
-#include "server/fields.h"
+#include "base/json_fields.h"
 #include "server/response.h"
+#include "server/tools.h"
 
 json_t *openai_error(int status, const char *code, const char *message)
 {
@@ -30,9 +31,9 @@ static json_t *json_of_usage(const struct response *response)
 /* Takes `choices`, and `usage`, which may be NULL. */
 static json_t *envelope(const struct response *response, json_t *choices, json_t *usage)
 {
-    const char *object = !is_chat(response)                  ? "text_completion"
-                         : response->request->params.streams ? "chat.completion.chunk"
-                                                             : "chat.completion";
+    const char *object = !is_chat(response)       ? "text_completion"
+                         : response->info->stream ? "chat.completion.chunk"
+                                                  : "chat.completion";
     return json_pack("{s:s+, s:s, s:I, s:o, s:s, s:o, s:o*}", "id", is_chat(response) ? "chatcmpl-" : "cmpl-",
                      response->key, "object", object, "created", (json_int_t)response->created, "model",
                      json_of_text(response->server->settings->name), "system_fingerprint",
@@ -55,7 +56,7 @@ static json_t *take_new_logprobs(struct response *response, struct choice_output
     json_t *lists = json_new_object();
     for (enum logprobs_list list = 0; list < (is_chat(response) ? 1 : COUNT_OF(names)); list++)
         field_set(lists, names[list], new_logprobs(response, choice, list));
-    choice->scores_told = choice->logprobs.count;
+    choice->scores_sent = choice->logprobs.count;
     return lists;
 }
 
@@ -63,17 +64,17 @@ static json_t *take_new_logprobs(struct response *response, struct choice_output
 static json_t *json_of_choice(struct response *response, struct choice_output *choice, json_t *content,
                               bool ended)
 {
-    const struct params *params = &response->request->params;
-    bool scored = params->scored && (!params->streams || choice->scores_told < choice->logprobs.count);
+    const yoke_request_info *info = response->info;
+    bool scored = info->logprobs && (!info->stream || choice->scores_sent < choice->logprobs.count);
     json_t *logprobs = scored ? take_new_logprobs(response, choice) : NULL;
     return json_pack("{s:I, s:o, s:o?, s:s?}", "index", (json_int_t)choice->index,
                      !is_chat(response) ? "text"
-                     : params->streams  ? "delta"
+                     : info->stream     ? "delta"
                                         : "message",
                      content, "logprobs", logprobs, "finish_reason", ended ? finish_reason(choice) : NULL);
 }
 
-static json_t *joined_text(const struct choice_output *choice, enum delta_kind kind)
+static json_t *joined_text(const struct choice_output *choice, yoke_event_kind kind)
 {
     struct buffer text = {0};
     for (size_t i = 0; i < choice->block_count; i++)
@@ -105,14 +106,14 @@ static json_t *with_reasoning(json_t *message, json_t *text)
 
 static json_t *json_of_message(const struct choice_output *choice)
 {
-    json_t *calls = choice->calls ? json_new_array() : NULL, *text = joined_text(choice, DELTA_ANSWER);
+    json_t *calls = choice->calls ? json_new_array() : NULL, *text = joined_text(choice, YOKE_EVENT_TEXT);
     for (size_t i = 0; i < choice->block_count; i++)
-        if (choice->blocks[i].kind == DELTA_CALL)
+        if (choice->blocks[i].kind == YOKE_EVENT_TOOL_CALL)
             list_add(calls, json_of_call(&choice->blocks[i], block_text(&choice->blocks[i]), true));
     json_t *message = json_pack("{s:s, s:O, s:o*}", "role", "assistant", "content",
                                 calls && !json_string_length(text) ? json_null() : text, "tool_calls", calls);
     json_decref(text);
-    return with_reasoning(message, joined_text(choice, DELTA_REASONING));
+    return with_reasoning(message, joined_text(choice, YOKE_EVENT_REASONING));
 }
 
 static json_t *whole(struct response *response)
@@ -120,7 +121,7 @@ static json_t *whole(struct response *response)
     json_t *choices = json_new_array();
     for (size_t i = 0; i < response->choice_count; i++) {
         struct choice_output *choice = &response->choices[i];
-        json_t *content = is_chat(response) ? json_of_message(choice) : joined_text(choice, DELTA_ANSWER);
+        json_t *content = is_chat(response) ? json_of_message(choice) : joined_text(choice, YOKE_EVENT_TEXT);
         list_add(choices, json_of_choice(response, choice, content, true));
     }
     return envelope(response, choices, json_of_usage(response));
@@ -129,9 +130,9 @@ static json_t *whole(struct response *response)
 static json_t *json_of_change(struct choice_output *choice)
 {
     struct content_block *block = last_block(choice);
-    if (block->kind == DELTA_REASONING)
+    if (block->kind == YOKE_EVENT_REASONING)
         return with_reasoning(json_new_object(), take_new_text(choice));
-    if (block->kind == DELTA_ANSWER)
+    if (block->kind == YOKE_EVENT_TEXT)
         return json_pack("{s:o}", "content", take_new_text(choice));
     json_t *call = json_of_call(block, take_new_text(choice), !block->announced);
     block->announced = true;
@@ -146,34 +147,31 @@ static void send_choice(struct response *response, struct choice_output *choice,
         envelope(response, json_pack("[o]", json_of_choice(response, choice, content, ended)), NULL));
 }
 
-static void tell(struct response *response, enum stream_event stream_event, struct choice_output *choice)
+static void emit(struct response *response, enum stream_event event_kind, struct choice_output *choice)
 {
-    const json_t *options = json_member(response->request->params.body, "stream_options");
     bool chat = is_chat(response);
-    for (size_t i = 0; stream_event == STREAM_EVENT_BEGIN && chat && i < response->choice_count; i++)
+    for (size_t i = 0; event_kind == STREAM_EVENT_BEGIN && chat && i < response->choice_count; i++)
         send_choice(response, &response->choices[i],
                     json_pack("{s:s, s:s}", "role", "assistant", "content", ""), false);
-    if (stream_event == STREAM_EVENT_BLOCK_GROWS)
+    if (event_kind == STREAM_EVENT_BLOCK_GROWS)
         send_choice(response, choice, chat ? json_of_change(choice) : take_new_text(choice), false);
-    if (stream_event == STREAM_EVENT_CHOICE_ENDS || stream_event == STREAM_EVENT_SILENCE)
+    if (event_kind == STREAM_EVENT_CHOICE_ENDS || event_kind == STREAM_EVENT_SILENCE)
         send_choice(response, choice, chat ? json_new_object() : json_of_text(""), choice->ended);
-    if (stream_event == STREAM_EVENT_END && json_is_true(json_member(options, "include_usage")))
+    if (event_kind == STREAM_EVENT_END && json_is_true(json_member(response->settings, "include_usage")))
         response_send(response, envelope(response, json_new_array(), json_of_usage(response)));
-    if (stream_event == STREAM_EVENT_FAILURE)
+    if (event_kind == STREAM_EVENT_FAILURE)
         response_send(response, openai_error(response->status, NULL, error_message()));
-    if (stream_event == STREAM_EVENT_END || stream_event == STREAM_EVENT_FAILURE)
+    if (event_kind == STREAM_EVENT_END || event_kind == STREAM_EVENT_FAILURE)
         buffer_append_text(&response->output.text, "data: [DONE]\n\n");
 }
 
-static bool read_chat(struct response *response, struct params *params)
+static bool rewrite(struct response *response, json_t *body)
 {
-    return params_read_chat(params, response->server);
+    response->settings =
+        json_pack("{s:b}", "include_usage",
+                  json_is_true(json_member(json_member(body, "stream_options"), "include_usage")));
+    return !is_chat(response) || tools_normalize(body, response->custom_tools);
 }
 
-static bool read_completion(struct response *response, struct params *params)
-{
-    return params_read_completion(params, response->server);
-}
-
-const struct api_adapter CHAT_ADAPTER = {false, read_chat, whole, tell, openai_error};
-const struct api_adapter COMPLETION_ADAPTER = {false, read_completion, whole, tell, openai_error};
+const struct api_adapter CHAT_ADAPTER = {false, YOKE_CHAT, rewrite, whole, emit, openai_error};
+const struct api_adapter COMPLETION_ADAPTER = {false, YOKE_COMPLETION, rewrite, whole, emit, openai_error};

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/memory.h"
 #include "base/memory_tracker.h"
 
 json_t *output_placeholder(struct output *output, const struct logprobs *logprobs, enum logprobs_list list,

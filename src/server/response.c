@@ -3,11 +3,13 @@
 #include <math.h>
 #include <sodium.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
+#include "base/descriptor.h"
+#include "base/json_fields.h"
 #include "base/system.h"
-#include "comm/stream.h"
-#include "server/fields.h"
+#include "server/chat_body.h"
 #include "server/tools.h"
 
 static const double KEEP_ALIVE_SECONDS = 1;
@@ -19,96 +21,91 @@ static void make_key(char key[static ID_CAPACITY])
     sodium_bin2hex(key, ID_CAPACITY, bytes, sizeof bytes);
 }
 
-static void tell(struct response *response, enum stream_event stream_event, struct choice_output *choice)
+static void emit(struct response *response, enum stream_event event_kind, struct choice_output *choice)
 {
-    if (response->request->params.streams)
-        response->adapter->tell(response, stream_event, choice);
+    if (response->info->stream)
+        response->adapter->emit(response, event_kind, choice);
 }
 
-static bool check_lengths(struct response *response, const struct params *params)
+/* Takes on the status for one of the library's codes. */
+static bool fail_with(struct response *response, yoke_code code)
 {
-    const struct model *model = response->server->model;
-    size_t context = params->context;
-    for (const struct tokens *prompt = params->prompts; prompt < params->prompts + params->prompt_count;
-         prompt++) {
-        if (prompt->count == 0)
-            return failure("the prompt is empty");
-        if (prompt->count < context) {
-            if (!model_check_tokens(model, prompt->ids, prompt->count))
-                return false;
-            continue;
-        }
-        response->code = "context_length_exceeded";
-        /* Agents know these words, and shorten their history on them. */
-        return failure(
-            "prompt is too long: %zu tokens > %zu maximum; the maximum context length is %zu tokens%s%s",
-            prompt->count, context - 1, context,
-            context < model->decoder.context ? ", which is what memory holds" : "",
-            params->cut_short ? "; only the start of the prompt was counted" : "");
-    }
-    return true;
+    static const int statuses[] = {
+        [YOKE_INVALID] = 400, [YOKE_CONTEXT_LENGTH] = 400, [YOKE_TOO_LARGE] = 413,
+        [YOKE_BUSY] = 429,    [YOKE_UNAVAILABLE] = 503,    [YOKE_CANCELLED] = STATUS_GONE};
+    response->status = code < COUNT_OF(statuses) && statuses[code] ? statuses[code] : 500;
+    response->code = code == YOKE_CONTEXT_LENGTH ? "context_length_exceeded" : NULL;
+    return false;
 }
 
-/* What logprobs are known to need is reserved, so that a request is not refused after it was computed. A
- * buffer that grows takes up to twice its size. */
-static bool reserve_logprobs(struct response *response, const struct params *params)
+/* Takes the reference to `body`, which is all that the response's memory holds so far. */
+static bool write_request(struct response *response, json_t *body, struct buffer *text)
 {
-    size_t tokens = 0;
-    for (size_t i = 0; params->scored && i < params->prompt_count; i++) {
-        size_t prompt = params->prompts[i].count,
-               reply = smaller(params->max_tokens, params->context - prompt);
-        bool limited = params->max_tokens != SIZE_MAX || params->endless;
-        tokens += params->copies * ((params->echoes ? prompt : 0) + (limited ? reply : 0));
-    }
-    return memory_tracker_reserve(&response->memory, 2 * tokens * logprobs_token_size(params->alternatives));
+    size_t body_bytes = response->memory.used;
+    response->custom_tools = json_new_object();
+    bool ok = response->adapter->rewrite(response, body) && aliases_rename(body);
+    if (ok)
+        chat_body_simplify(body);
+    ok = ok && json_append(text, body);
+    json_decref(body);
+    memory_unclaim(body_bytes);
+    return ok || fail_with(response, YOKE_INVALID);
+}
+
+bool response_count_tokens(struct response *response, json_t *body, size_t *count)
+{
+    struct buffer text = {0};
+    if (!json_member(body, "max_tokens"))
+        field_set(body, "max_tokens", json_integer(1));
+    bool ok = write_request(response, body, &text) &&
+              (yoke_count_tokens(response->server->engine, text.data, text.size, count) ||
+               fail_with(response, yoke_error_code()));
+    buffer_free(&text);
+    if (ok)
+        response->status = 200;
+    return ok;
 }
 
 bool response_begin(struct response *response, json_t *body)
 {
-    struct server *server = response->server;
-    response->status = 500;
-    if (!(response->request = request_create(body, &response->memory)))
+    yoke_engine *engine = response->server->engine;
+    struct buffer text = {0};
+    bool ok = write_request(response, body, &text) &&
+              ((response->request = yoke_submit(engine, response->adapter->kind, text.data, text.size)) ||
+               fail_with(response, yoke_error_code()));
+    buffer_free(&text);
+    if (!ok)
         return false;
-    struct params *params = &response->request->params;
-    params->context = engine_figures(&server->engine).context;
-    response->status = 400;
-    if (!response->adapter->read(response, params) || !check_lengths(response, params))
-        return false;
-    response->status = 500;
-    memory_tracker_shrink(&response->memory);
-    if (!reserve_logprobs(response, params) ||
-        !(response->choices = allocate(params_choices(params), sizeof *response->choices)))
-        return false;
-    for (size_t i = 0; i < params_choices(params); i++)
+    const yoke_request_info *info = response->info = yoke_request_describe(response->request);
+    if (!(response->choices = allocate(info->choice_count, sizeof *response->choices)))
+        return fail_with(response, YOKE_FAILED);
+    for (size_t i = 0; i < info->choice_count; i++)
         response->choices[response->choice_count++] = (struct choice_output){
-            .index = i,
-            .logprobs = {.text_processor = server->text_processor, .alternatives = params->alternatives}};
+            .index = i, .logprobs = {.engine = engine, .alternatives = info->top_logprobs}};
     make_key(response->key);
     response->created = time(NULL);
-    response->joined = engine_join(&server->engine, response->request, &response->status);
-    if (!response->joined)
-        return false;
+    response->submitted_at = clock_now();
+    response->joined = true;
     response->status = 200;
-    tell(response, STREAM_EVENT_BEGIN, NULL);
+    emit(response, STREAM_EVENT_BEGIN, NULL);
     return true;
 }
 
-static bool open_block(struct response *response, struct choice_output *choice,
-                       const struct output_delta *piece)
+static bool open_block(struct response *response, struct choice_output *choice, const yoke_event *delta)
 {
     if (choice->block_count)
-        tell(response, STREAM_EVENT_BLOCK_CLOSES, choice);
+        emit(response, STREAM_EVENT_BLOCK_CLOSES, choice);
     size_t scored = choice->block_count ? last_block(choice)->end_score : 0;
     if (!reserve(&choice->blocks, &choice->capacity, choice->block_count + 1, sizeof *choice->blocks))
         return false;
     choice->blocks[choice->block_count++] =
-        (struct content_block){piece->kind, .first_score = scored, .name = json_of_text(piece->name)};
+        (struct content_block){delta->kind, .first_score = scored, .name = json_of_text(delta->name)};
     make_key(last_block(choice)->key);
-    last_block(choice)->unfinished = piece->kind == DELTA_CALL;
+    last_block(choice)->unfinished = delta->kind == YOKE_EVENT_TOOL_CALL;
     last_block(choice)->is_custom =
-        piece->kind == DELTA_CALL && json_member(response->request->params.custom_tools, piece->name);
-    choice->call_blocks += piece->kind == DELTA_CALL;
-    tell(response, STREAM_EVENT_BLOCK_OPENS, choice);
+        delta->kind == YOKE_EVENT_TOOL_CALL && json_member(response->custom_tools, delta->name);
+    choice->call_blocks += delta->kind == YOKE_EVENT_TOOL_CALL;
+    emit(response, STREAM_EVENT_BLOCK_OPENS, choice);
     return true;
 }
 
@@ -117,7 +114,7 @@ static bool grow_block(struct response *response, struct choice_output *choice, 
     if (!buffer_append(&last_block(choice)->text, text, size))
         return false;
     last_block(choice)->end_score = choice->logprobs.count;
-    tell(response, STREAM_EVENT_BLOCK_GROWS, choice);
+    emit(response, STREAM_EVENT_BLOCK_GROWS, choice);
     return true;
 }
 
@@ -133,7 +130,7 @@ static bool stream_held_call(struct response *response, struct choice_output *ch
     if (held->text.size == 0)
         return true;
     choice->streaming_call = true;
-    bool ok = open_block(response, choice, &(struct output_delta){DELTA_CALL, .name = held->name.data}) &&
+    bool ok = open_block(response, choice, &(yoke_event){YOKE_EVENT_TOOL_CALL, .name = held->name.data}) &&
               grow_block(response, choice, held->text.data, held->text.size);
     drop_held_call(choice);
     return ok;
@@ -141,60 +138,61 @@ static bool stream_held_call(struct response *response, struct choice_output *ch
 
 /* What is streamed cannot be taken back. So a short call is held, and can still become text if it is
  * malformed. */
-static bool add_call_part(struct response *response, struct choice_output *choice,
-                          const struct output_delta *piece)
+static bool add_call_part(struct response *response, struct choice_output *choice, const yoke_event *delta)
 {
     enum { HELD_BYTES = 128 };
     struct held_call *held = &choice->held;
     if (choice->streaming_call)
-        return grow_block(response, choice, piece->text, piece->size);
-    return (held->name.size || buffer_append_text(&held->name, piece->name)) &&
-           buffer_append(&held->text, piece->text, piece->size) &&
+        return grow_block(response, choice, delta->text, delta->text_size);
+    return (held->name.size || buffer_append_text(&held->name, delta->name)) &&
+           buffer_append(&held->text, delta->text, delta->text_size) &&
            (held->text.size < HELD_BYTES || stream_held_call(response, choice));
 }
 
-static bool end_call(struct response *response, struct choice_output *choice,
-                     const struct output_delta *piece)
+static bool end_call(struct response *response, struct choice_output *choice, const yoke_event *delta)
 {
     bool streamed = choice->streaming_call;
     choice->streaming_call = false;
     drop_held_call(choice);
-    if (piece->kind == DELTA_CALL_DROPPED)
+    if (delta->kind == YOKE_EVENT_TOOL_CALL_DROPPED)
         return true;
-    if (!streamed && !open_block(response, choice, piece))
+    if (!streamed && !open_block(response, choice, delta))
         return false;
     size_t known = last_block(choice)->text.size;
     last_block(choice)->unfinished = false;
     choice->calls++;
-    return grow_block(response, choice, piece->text + known, piece->size - known);
+    return grow_block(response, choice, delta->text + known, delta->text_size - known);
 }
 
-static bool add_piece(struct response *response, struct choice_output *choice,
-                      const struct output_delta *piece)
+static bool add_delta(struct response *response, struct choice_output *choice, const yoke_event *delta)
 {
-    if (piece->kind == DELTA_CALL_PART)
-        return add_call_part(response, choice, piece);
-    if (piece->kind == DELTA_CALL || piece->kind == DELTA_CALL_DROPPED)
-        return end_call(response, choice, piece);
-    bool continues = choice->block_count && last_block(choice)->kind == piece->kind;
-    return (continues || open_block(response, choice, piece)) &&
-           grow_block(response, choice, piece->text, piece->size);
+    if (delta->kind == YOKE_EVENT_TOOL_CALL_DELTA)
+        return add_call_part(response, choice, delta);
+    if (delta->kind == YOKE_EVENT_TOOL_CALL || delta->kind == YOKE_EVENT_TOOL_CALL_DROPPED)
+        return end_call(response, choice, delta);
+    bool continues = choice->block_count && last_block(choice)->kind == delta->kind;
+    return (continues || open_block(response, choice, delta)) &&
+           grow_block(response, choice, delta->text, delta->text_size);
 }
 
-static bool take_event(void *context, const struct event *event)
+static bool take_event(struct response *response, const yoke_event *event)
 {
-    struct response *response = context;
-    struct choice_output *choice = &response->choices[event->index];
-    if (event->kind == EVENT_PIECE)
-        return add_piece(response, choice, &event->piece);
-    if (event->kind == EVENT_SCORES)
-        return logprobs_add(&choice->logprobs, event->scores, event->score_count);
-    choice->finish_info = event->finish_info;
+    struct choice_output *choice = &response->choices[event->choice];
+    if (event->kind == YOKE_EVENT_TOKEN)
+        return !event->logprob_count ||
+               logprobs_add(&choice->logprobs, event->logprobs, event->logprob_count);
+    if (event->kind != YOKE_EVENT_FINISH)
+        return add_delta(response, choice, event);
+    choice->finish_info.cut_off = strcmp(event->finish_reason, "length") == 0;
+    choice->finish_info.stop = event->text_size ? json_of_bytes(event->text, event->text_size) : NULL;
+    choice->finish_info.tokens = event->completion_tokens;
+    choice->finish_info.reasoning_tokens = event->reasoning_tokens;
+    choice->finish_info.cached_tokens = event->cached_tokens;
     choice->ended = true;
     response->ended++;
     if (choice->block_count)
-        tell(response, STREAM_EVENT_BLOCK_CLOSES, choice);
-    tell(response, STREAM_EVENT_CHOICE_ENDS, choice);
+        emit(response, STREAM_EVENT_BLOCK_CLOSES, choice);
+    emit(response, STREAM_EVENT_CHOICE_ENDS, choice);
     return true;
 }
 
@@ -203,11 +201,11 @@ static bool take_event(void *context, const struct event *event)
 static bool await_event(const struct response *response, double deadline)
 {
     ssize_t ahead = recv(response->socket, &(char){0}, 1, MSG_PEEK | MSG_DONTWAIT);
-    if (ahead == 0 || (ahead < 0 && !stream_busy()))
+    if (ahead == 0 || (ahead < 0 && !descriptor_busy()))
         return false;
-    struct pollfd watches[] = {{.fd = response->request->bell[0], .events = POLLIN},
+    struct pollfd watches[] = {{.fd = response->info->descriptor, .events = POLLIN},
                                {.fd = response->socket, .events = ahead > 0 ? 0 : POLLIN}};
-    stream_wait(watches, COUNT_OF(watches), deadline);
+    descriptors_wait(watches, COUNT_OF(watches), deadline);
     return !(watches[1].revents & (POLLERR | POLLHUP));
 }
 
@@ -217,40 +215,30 @@ static bool collect(struct response *response, double deadline)
         response->status = STATUS_GONE;
         return failure("the client left");
     }
-    int status = response->status;
-    /* What fails after the reply is whole is no longer its concern. */
-    bool ok = request_collect(response->request, take_event, response, &status) ||
-              response->ended == response->choice_count;
-    response->status = ok ? response->status : status;
-    return ok;
-}
-
-static void blame_memory(struct response *response)
-{
-    enum memory_refusal refusal = response->memory.refusal;
-    if (refusal == MEMORY_GRANTED || response->status == STATUS_GONE)
-        return;
-    response->status = refusal == MEMORY_TOO_MUCH ? 413 : 429;
-    response->code = NULL;
-    if (refusal == MEMORY_TOO_MUCH)
-        error_set(
-            "the request needs more than the %.3g MB of memory that one may hold; send less, or lower n, "
-            "max_tokens or top_logprobs",
-            (double)memory_tracker_limit(response->memory.pool) / 1e6);
-    else
-        error_set("other requests hold the memory that this one needs; try again");
+    for (;;) {
+        const yoke_event *event = yoke_poll(response->request, 0);
+        if (event->kind == YOKE_EVENT_NONE || event->kind == YOKE_EVENT_DONE)
+            return true;
+        if (event->kind == YOKE_EVENT_ERROR) {
+            error_set("%s", event->text);
+            return fail_with(response, event->code);
+        }
+        if (!take_event(response, event))
+            return fail_with(response, YOKE_FAILED);
+    }
 }
 
 void response_note_failure(struct response *response)
 {
-    blame_memory(response);
+    if (response->status != STATUS_GONE && memory_tracker_explain(&response->memory))
+        fail_with(response, yoke_error_code());
     error_copy(response->cause);
 }
 
 static void leave(struct response *response)
 {
     if (response->joined)
-        engine_leave(&response->server->engine, response->request);
+        yoke_cancel(response->request);
     response->joined = false;
     response->over = true;
 }
@@ -273,7 +261,7 @@ static void fail_stream(struct response *response)
     }
     response_note_failure(response);
     struct memory_tracker *tracker = memory_tracker_enter(NULL);
-    tell(response, STREAM_EVENT_FAILURE, NULL);
+    emit(response, STREAM_EVENT_FAILURE, NULL);
     memory_tracker_enter(tracker);
     leave(response);
 }
@@ -281,14 +269,14 @@ static void fail_stream(struct response *response)
 static bool break_silence(struct response *response)
 {
     struct choice_output *unended = NULL;
-    buffer_print(&response->output.text, ": keepalive %zu/%zu\n\n", (size_t)response->request->progress,
-                 response->request->params.prompts[0].count);
+    buffer_print(&response->output.text, ": keepalive %zu/%zu\n\n", yoke_request_progress(response->request),
+                 response->info->prompt_tokens[0]);
     for (size_t i = response->choice_count; i-- > 0;) {
         if (!stream_held_call(response, &response->choices[i]))
             return false;
         unended = response->choices[i].ended ? unended : &response->choices[i];
     }
-    tell(response, STREAM_EVENT_SILENCE, unended);
+    emit(response, STREAM_EVENT_SILENCE, unended);
     return true;
 }
 
@@ -299,7 +287,7 @@ void response_await_events(struct response *response)
     while (events->size == 0 && !response->over) {
         bool ok = collect(response, deadline);
         if (ok && response->ended == response->choice_count) {
-            tell(response, STREAM_EVENT_END, NULL);
+            emit(response, STREAM_EVENT_END, NULL);
             leave(response);
         } else if (ok && events->size == 0 && clock_now() >= deadline) {
             ok = break_silence(response);
@@ -312,8 +300,7 @@ void response_await_events(struct response *response)
 void response_free(struct response *response)
 {
     leave(response);
-    if (response->request)
-        engine_await_request(&response->server->engine, response->request);
+    yoke_request_free(response->request);
     for (size_t i = 0; i < response->choice_count; i++) {
         struct choice_output *choice = &response->choices[i];
         for (size_t b = 0; b < choice->block_count; b++) {
@@ -321,13 +308,14 @@ void response_free(struct response *response)
             json_decref(choice->blocks[b].name);
         }
         deallocate(choice->blocks);
+        json_decref(choice->finish_info.stop);
         drop_held_call(choice);
         logprobs_free(&choice->logprobs);
     }
     deallocate(response->choices);
     output_free(&response->output);
     json_decref(response->settings);
-    request_free(response->request);
+    json_decref(response->custom_tools);
 }
 
 void response_send(struct response *response, json_t *event)
@@ -345,17 +333,17 @@ void response_send(struct response *response, json_t *event)
 /* A prompt counts once for all of its choices, with the least that any of them found cached. */
 struct usage_counts response_usage(const struct response *response)
 {
-    const struct params *params = &response->request->params;
+    size_t copies = response->choice_count ? response->choice_count / response->info->prompt_count : 0;
     struct usage_counts usage = {0};
-    for (size_t prompt = 0, first = 0; first < response->choice_count; prompt++, first += params->copies) {
+    for (size_t prompt = 0, first = 0; first < response->choice_count; prompt++, first += copies) {
         size_t cached = SIZE_MAX;
-        for (size_t i = first; i < first + params->copies; i++) {
-            const struct finish_info *finish_info = &response->choices[i].finish_info;
-            cached = smaller(cached, finish_info->cached_tokens);
-            usage.generated += (json_int_t)finish_info->tokens;
-            usage.reasoning += (json_int_t)finish_info->reasoning_tokens;
+        for (size_t i = first; i < first + copies; i++) {
+            const struct choice_output *choice = &response->choices[i];
+            cached = smaller(cached, choice->finish_info.cached_tokens);
+            usage.generated += (json_int_t)choice->finish_info.tokens;
+            usage.reasoning += (json_int_t)choice->finish_info.reasoning_tokens;
         }
-        usage.prompt += (json_int_t)params->prompts[prompt].count;
+        usage.prompt += (json_int_t)response->info->prompt_tokens[prompt];
         usage.cached += (json_int_t)cached;
     }
     return usage;
@@ -378,15 +366,15 @@ json_t *take_new_text(struct choice_output *choice)
     struct content_block *block = last_block(choice);
     json_t *input = block->is_custom ? block_text(block) : NULL;
     const char *text = input ? json_string_value(input) : block->text.data;
-    size_t first = block->told;
-    block->told = larger(first, input ? json_string_length(input) : block->text.size);
-    json_t *added = block->told > first ? json_of_bytes(text + first, block->told - first) : json_of_text("");
+    size_t first = block->sent;
+    block->sent = larger(first, input ? json_string_length(input) : block->text.size);
+    json_t *added = block->sent > first ? json_of_bytes(text + first, block->sent - first) : json_of_text("");
     json_decref(input);
     return added;
 }
 
 json_t *new_logprobs(struct response *response, const struct choice_output *choice, enum logprobs_list list)
 {
-    return output_placeholder(&response->output, &choice->logprobs, list, choice->scores_told,
+    return output_placeholder(&response->output, &choice->logprobs, list, choice->scores_sent,
                               choice->logprobs.count);
 }

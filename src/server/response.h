@@ -1,5 +1,5 @@
-/* One request to the model and its reply, on its connection's thread. It gathers a request's event into
- * choices, which an API adapter writes in its API's form: whole at the end, or as events while they grow. */
+/* One request to the model and its response, on its connection's thread. It gathers the request's events into
+ * choices, which an API adapter writes in its API's form: whole at the end, or as a stream. */
 #pragma once
 
 #include "server/output.h"
@@ -12,13 +12,13 @@ enum { STATUS_GONE = 499 };
 
 /* A range of reasoning or of the answer, or one call. */
 struct content_block {
-    enum delta_kind kind;
+    yoke_event_kind kind; /* reasoning, text or a tool call */
     struct buffer text;
-    size_t told;                   /* bytes of it that were sent */
+    size_t sent;                   /* bytes of it that were sent */
     size_t first_score, end_score; /* of the choice's, those of its tokens */
     json_t *name;
     bool announced;        /* a call whose name was sent */
-    bool is_custom;        /* a call whose one argument is any text, which is what `told` counts */
+    bool is_custom;        /* a call whose one argument is any text, which is what `sent` counts */
     bool unfinished;       /* a call that is still being written, or never was to its end */
     char key[ID_CAPACITY]; /* random */
 };
@@ -33,8 +33,12 @@ struct choice_output {
     } held;
     bool streaming_call, ended;
     struct logprobs logprobs;
-    size_t scores_told;
-    struct finish_info finish_info;
+    size_t scores_sent;
+    struct {
+        bool cut_off; /* by the limit on its length */
+        json_t *stop; /* the stop string, or NULL */
+        size_t tokens, reasoning_tokens, cached_tokens;
+    } finish_info;
 };
 
 /* What a stream tells of. The three for blocks concern the choice's last. */
@@ -53,17 +57,15 @@ struct response;
 
 struct api_adapter {
     bool names_events;
-    bool (*read)(struct response *response, struct params *params);
+    yoke_request_kind kind;
+    bool (*rewrite)(struct response *response, json_t *body); /* to OpenAI's form, in place */
     json_t *(*whole)(struct response *response);
-    void (*tell)(struct response *response, enum stream_event stream_event,
+    void (*emit)(struct response *response, enum stream_event event_kind,
                  struct choice_output *choice);                          /* which may be NULL */
     json_t *(*error)(int status, const char *code, const char *message); /* `code` may be NULL */
 };
 
 extern const struct api_adapter CHAT_ADAPTER, COMPLETION_ADAPTER, RESPONSES_ADAPTER, MESSAGES_ADAPTER;
-
-/* Anthropic's count_tokens, which asks nothing of the model. Takes the reference to `body`. */
-json_t *count_message_tokens(struct server *server, json_t *body);
 
 /* Of three API adapters. */
 json_t *openai_error(int status, const char *code, const char *message);
@@ -75,8 +77,11 @@ struct response {
     int socket;
     struct memory_tracker memory; /* which the connection's thread has entered */
 
-    struct yoke_request *request;
-    json_t *settings; /* what an API adapter keeps of the request */
+    yoke_request *request;
+    const yoke_request_info *info;
+    double submitted_at;
+    json_t *custom_tools; /* their names, as keys */
+    json_t *settings;     /* what an API adapter keeps of the request */
     char key[ID_CAPACITY];
     int64_t created;
     struct choice_output *choices;
@@ -91,6 +96,9 @@ struct response {
 
 /* Takes the reference to `body`, and queues what it asks for. */
 bool response_begin(struct response *response, json_t *body);
+
+/* Takes the reference to `body`, and asks nothing of the model. */
+bool response_count_tokens(struct response *response, json_t *body, size_t *count);
 
 /* Waits for the whole reply. */
 json_t *response_await(struct response *response);
@@ -121,10 +129,10 @@ static inline struct content_block *last_block(const struct choice_output *choic
 /* A call's, parsed. */
 json_t *block_arguments(const struct content_block *block);
 
-/* A block's whole text or a custom call's input, and what is new in the last one, which then counts as told.
+/* A block's whole text or a custom call's input, and what is new in the last one, which then counts as sent.
  */
 json_t *block_text(const struct content_block *block);
 json_t *take_new_text(struct choice_output *choice);
 
-/* A placeholder for the logprobs that were not told yet. */
+/* A placeholder for the logprobs that were not sent yet. */
 json_t *new_logprobs(struct response *response, const struct choice_output *choice, enum logprobs_list list);

@@ -1,4 +1,6 @@
 /* OpenAI's responses. A request is rewritten as a chat's, in place. Nothing is stored between requests. */
+#include <string.h>
+
 #include "server/message_builder.h"
 #include "server/response.h"
 #include "server/tools.h"
@@ -153,7 +155,7 @@ static bool rewrite_tools(json_t *body)
     const json_t *input = json_member(body, "input");
     json_t *tools = json_new_array();
     bool ok = add_tools(tools, body, NULL);
-    for (size_t i = 0; ok && i < json_array_size(input) && json_array_size(tools) <= MOST_TOOLS; i++)
+    for (size_t i = 0; ok && i < json_array_size(input) && json_array_size(tools) <= YOKE_MAX_TOOLS; i++)
         ok = add_later_tools(tools, json_array_get(input, i));
     field_set(body, "tools", tools);
     return ok;
@@ -181,7 +183,7 @@ static bool rewrite_options(json_t *body)
 }
 
 /* A response repeats the settings that it was asked for. */
-static json_t *copy_settings(const json_t *body, const struct sampling *usual)
+static json_t *copy_settings(const json_t *body, const struct server_settings *usual)
 {
     json_t *settings = json_pack("{s:n, s:n, s:{}, s:b, s:n, s:f, s:f, s:{s:{s:s}}, s:s, s:[], s:n}",
                                  "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", true,
@@ -194,22 +196,22 @@ static json_t *copy_settings(const json_t *body, const struct sampling *usual)
     return settings;
 }
 
-static bool read_request(struct response *response, struct params *params)
+static bool rewrite(struct response *response, json_t *body)
 {
-    response->settings = copy_settings(params->body, &response->server->settings->sampling);
-    return rewrite_options(params->body) && rewrite_tools(params->body) && tools_normalize(params) &&
-           rewrite_input(params->body) && params_read_chat(params, response->server);
+    response->settings = copy_settings(body, response->server->settings);
+    return rewrite_options(body) && rewrite_tools(body) && tools_normalize(body, response->custom_tools) &&
+           rewrite_input(body);
 }
 
 /* The words for each kind of block. */
-enum { WORDING_CUSTOM_CALL = DELTA_CALL + 1, WORDING_SEARCH };
+enum { WORDING_CUSTOM_CALL = YOKE_EVENT_TOOL_CALL + 1, WORDING_SEARCH };
 
 static const struct wording {
     const char *id, *item, *part, *events;
 } WORDINGS[] = {
-    [DELTA_REASONING] = {"rs_", "reasoning", "reasoning_text", "response.reasoning_text"},
-    [DELTA_ANSWER] = {"msg_", "message", "output_text", "response.output_text"},
-    [DELTA_CALL] = {"fc_", "function_call", NULL, "response.function_call_arguments"},
+    [YOKE_EVENT_REASONING] = {"rs_", "reasoning", "reasoning_text", "response.reasoning_text"},
+    [YOKE_EVENT_TEXT] = {"msg_", "message", "output_text", "response.output_text"},
+    [YOKE_EVENT_TOOL_CALL] = {"fc_", "function_call", NULL, "response.function_call_arguments"},
     [WORDING_CUSTOM_CALL] = {"ctc_", "custom_tool_call", NULL, "response.custom_tool_call_input"},
     [WORDING_SEARCH] = {"tsc_", "tool_search_call", NULL, NULL},
 };
@@ -217,7 +219,8 @@ static const struct wording {
 static const struct wording *wording_of(const struct response *response, const struct content_block *block)
 {
     const json_t *tools = json_member(response->settings, "tools");
-    bool named_search = block->kind == DELTA_CALL && strcmp(json_string_value(block->name), TOOL_SEARCH) == 0;
+    bool named_search =
+        block->kind == YOKE_EVENT_TOOL_CALL && strcmp(json_string_value(block->name), TOOL_SEARCH) == 0;
     for (size_t i = 0; named_search && i < json_array_size(tools); i++)
         if (is_client_search(json_array_get(tools, i)))
             return &WORDINGS[WORDING_SEARCH];
@@ -233,7 +236,7 @@ static json_t *scores_of(struct response *response, const struct content_block *
 static json_t *json_of_part(struct response *response, const struct content_block *block)
 {
     json_t *part = json_pack("{s:s, s:o}", "type", WORDINGS[block->kind].part, "text", block_text(block));
-    if (block->kind == DELTA_ANSWER)
+    if (block->kind == YOKE_EVENT_TEXT)
         json_object_update_new(
             part, json_pack("{s:[], s:o}", "annotations", "logprobs", scores_of(response, block)));
     return part;
@@ -261,14 +264,15 @@ static json_t *json_of_item(struct response *response, const struct content_bloc
 {
     const struct choice_output *choice = response->choices;
     const struct wording *wording = wording_of(response, block);
-    bool cut_off = block->kind == DELTA_CALL ? block->unfinished
-                                             : choice->finish_info.cut_off && block == last_block(choice);
+    bool cut_off = block->kind == YOKE_EVENT_TOOL_CALL
+                       ? block->unfinished
+                       : choice->finish_info.cut_off && block == last_block(choice);
     json_t *item =
         json_pack("{s:s+, s:s, s:s}", "id", wording->id, block->key, "type", wording->item, "status",
                   !done     ? "in_progress"
                   : cut_off ? "incomplete"
                             : "completed");
-    if (block->kind == DELTA_CALL) {
+    if (block->kind == YOKE_EVENT_TOOL_CALL) {
         field_set(item, "call_id", json_pack("s+", "call_", block->key));
         if (wording == &WORDINGS[WORDING_SEARCH])
             json_object_update_new(item, json_pack("{s:s, s:o}", "execution", "client", "arguments",
@@ -280,7 +284,7 @@ static json_t *json_of_item(struct response *response, const struct content_bloc
         return item;
     }
     field_set(item, "content", done ? json_pack("[o]", json_of_part(response, block)) : json_new_array());
-    if (block->kind == DELTA_ANSWER)
+    if (block->kind == YOKE_EVENT_TEXT)
         field_set(item, "role", json_of_text("assistant"));
     else
         field_set(item, "summary", json_new_array());
@@ -356,29 +360,28 @@ static void send_within(struct response *response, const char *subject, const ch
 {
     const struct choice_output *choice = response->choices;
     const struct content_block *block = last_block(choice);
-    json_object_update_new(members,
-                           json_pack("{s:s+, s:I, s:o*}", "item_id", wording_of(response, block)->id,
-                                     block->key, "output_index", (json_int_t)choice->block_count - 1,
-                                     "content_index", block->kind == DELTA_CALL ? NULL : json_integer(0)));
+    json_object_update_new(members, json_pack("{s:s+, s:I, s:o*}", "item_id", wording_of(response, block)->id,
+                                              block->key, "output_index", (json_int_t)choice->block_count - 1,
+                                              "content_index",
+                                              block->kind == YOKE_EVENT_TOOL_CALL ? NULL : json_integer(0)));
     send_event(response, subject, verb, members);
 }
 
-static void tell_of_block(struct response *response, enum stream_event stream_event,
-                          struct choice_output *choice)
+static void emit_block(struct response *response, enum stream_event event_kind, struct choice_output *choice)
 {
     const struct content_block *block = last_block(choice);
     const char *events = wording_of(response, block)->events;
-    bool answer = block->kind == DELTA_ANSWER, call = block->kind == DELTA_CALL;
-    if (stream_event == STREAM_EVENT_BLOCK_GROWS && !events)
+    bool answer = block->kind == YOKE_EVENT_TEXT, call = block->kind == YOKE_EVENT_TOOL_CALL;
+    if (event_kind == STREAM_EVENT_BLOCK_GROWS && !events)
         return;
-    if (stream_event == STREAM_EVENT_BLOCK_GROWS) {
+    if (event_kind == STREAM_EVENT_BLOCK_GROWS) {
         json_t *scores = answer ? new_logprobs(response, choice, LOGPROBS_ENTRIES) : NULL;
-        choice->scores_told = choice->logprobs.count;
+        choice->scores_sent = choice->logprobs.count;
         send_within(response, events, "delta",
                     json_pack("{s:o, s:o*}", "delta", take_new_text(choice), "logprobs", scores));
         return;
     }
-    bool done = stream_event == STREAM_EVENT_BLOCK_CLOSES;
+    bool done = event_kind == STREAM_EVENT_BLOCK_CLOSES;
     if (done && events)
         send_within(response, events, "done",
                     json_pack("{s:o, s:O*, s:o*}",
@@ -396,18 +399,18 @@ static void tell_of_block(struct response *response, enum stream_event stream_ev
         send_item(response, choice, true);
 }
 
-static void tell(struct response *response, enum stream_event stream_event, struct choice_output *choice)
+static void emit(struct response *response, enum stream_event event_kind, struct choice_output *choice)
 {
-    if (stream_event == STREAM_EVENT_BEGIN)
+    if (event_kind == STREAM_EVENT_BEGIN)
         send_response(response, "created");
-    if (stream_event == STREAM_EVENT_BEGIN || stream_event == STREAM_EVENT_END ||
-        stream_event == STREAM_EVENT_FAILURE)
+    if (event_kind == STREAM_EVENT_BEGIN || event_kind == STREAM_EVENT_END ||
+        event_kind == STREAM_EVENT_FAILURE)
         send_response(response, status_of(response));
-    else if (stream_event == STREAM_EVENT_SILENCE)
+    else if (event_kind == STREAM_EVENT_SILENCE)
         send_event(response, "response", "in_progress",
                    json_pack("{s:o}", "response", json_of_response(response, 0)));
-    else if (choice && stream_event != STREAM_EVENT_CHOICE_ENDS)
-        tell_of_block(response, stream_event, choice);
+    else if (choice && event_kind != STREAM_EVENT_CHOICE_ENDS)
+        emit_block(response, event_kind, choice);
 }
 
-const struct api_adapter RESPONSES_ADAPTER = {true, read_request, whole, tell, openai_error};
+const struct api_adapter RESPONSES_ADAPTER = {true, YOKE_CHAT, rewrite, whole, emit, openai_error};

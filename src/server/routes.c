@@ -1,10 +1,11 @@
 #include "server/routes.h"
 
 #include <ctype.h>
+#include <string.h>
 
+#include "base/json_fields.h"
 #include "base/system.h"
 #include "base/text.h"
-#include "server/fields.h"
 #include "server/page.h"
 #include "server/status.h"
 
@@ -31,7 +32,7 @@ static json_t *take_body(struct http_exchange *exchange)
     buffer_free(text);
     if (!body)
         return NULL;
-    /* A conversation is copied up to twice on its way to the template, where JSON is not counted. */
+    /* Rewriting it and writing it as text copy it up to twice, and JSON is only counted when it is parsed. */
     struct memory_tracker *memory = &exchange->response.memory;
     if (!json_is_object(body))
         error_set("the request's body must be a JSON object");
@@ -48,16 +49,17 @@ static bool answer_with_model(struct http_exchange *exchange, const char *path)
     json_t *body = take_body(exchange);
     response->status = 400;
     return body && response_begin(response, body) &&
-           (response->request->params.streams || give_json(exchange, response_await(response)));
+           (response->info->stream || give_json(exchange, response_await(response)));
 }
 
 static bool count_tokens(struct http_exchange *exchange, const char *path)
 {
     (void)path;
-    json_t *body = take_body(exchange),
-           *count = body ? count_message_tokens(exchange->response.server, body) : NULL;
-    exchange->response.status = count ? 200 : 400;
-    return give_json(exchange, count);
+    json_t *body = take_body(exchange);
+    size_t count = 0;
+    exchange->response.status = 400;
+    return body && response_count_tokens(&exchange->response, body, &count) &&
+           give_json(exchange, json_pack("{s:I}", "input_tokens", (json_int_t)count));
 }
 
 static bool give_models(struct http_exchange *exchange, const char *path)
@@ -78,16 +80,9 @@ static bool give_models(struct http_exchange *exchange, const char *path)
 static bool give_health(struct http_exchange *exchange, const char *path)
 {
     (void)path;
-    const char *health = status_health(exchange->response.server);
-    bool well = strcmp(health, "ok") == 0;
-    exchange->response.status = well ? 200 : 503;
-    json_t *body =
-        json_pack("{s:s, s:o*}", "status", health, "reason", well ? NULL : json_of_text(error_message()));
-    json_t *missing = status_missing(exchange->response.server);
-    if (json_array_size(missing))
-        json_object_set(body, "missing", missing);
-    json_decref(missing);
-    return give_json(exchange, body);
+    json_t *health = status_health(exchange->response.server);
+    exchange->response.status = json_text_is(health, "status", "ok") ? 200 : 503;
+    return give_json(exchange, health);
 }
 
 static bool give_status(struct http_exchange *exchange, const char *path)
@@ -155,9 +150,11 @@ void exchange_refuse(struct http_exchange *exchange, int status)
 bool exchange_await_model(const struct http_exchange *exchange)
 {
     struct server *server = exchange->response.server;
-    if (exchange->route->open || exchange->preflight || engine_await(&server->engine, LOADING_SECONDS))
+    if (exchange->route->open || exchange->preflight || server_await_open(server, LOADING_SECONDS))
         return true;
-    status_health(server);
+    json_t *health = status_health(server);
+    error_set("%s", json_text(health, "reason") ? json_text(health, "reason") : "the model is still loading");
+    json_decref(health);
     return false;
 }
 
@@ -180,7 +177,7 @@ static void log_exchange(const struct http_exchange *exchange, int status)
     } else if (status == 200) {
         struct usage_counts usage = response_usage(response);
         buffer_print(&line, ": %lld prompt tokens (%lld cached), %lld generated, %.2f s", usage.prompt,
-                     usage.cached, usage.generated, clock_now() - response->request->queued_at);
+                     usage.cached, usage.generated, clock_now() - response->submitted_at);
     }
     for (size_t i = 0; i < line.size; i++)
         line.data[i] = iscntrl((unsigned char)line.data[i]) ? ' ' : line.data[i];

@@ -2,9 +2,10 @@
 
 #include <string.h>
 
+#include "base/json_fields.h"
+#include "base/memory.h"
 #include "base/memory_tracker.h"
-#include "server/fields.h"
-#include "text/output_parser/schema.h"
+#include "yoke/engine.h"
 
 json_t *tools_function(const json_t *tool, const char *parameters)
 {
@@ -31,100 +32,55 @@ static json_t *function_for_custom(const json_t *tool)
     return function;
 }
 
-static bool add_tool(struct params *params, json_t *functions, json_t *tool)
+static void choose_as_function(json_t *choice)
 {
-    if (json_text_is(tool, "type", "custom")) {
+    if (!json_text_is(choice, "type", "custom"))
+        return;
+    field_set(choice, "function", json_incref(json_member(choice, "custom")));
+    field_set(choice, "type", json_of_text("function"));
+}
+
+static void normalize_choice(json_t *choice)
+{
+    const json_t *allowed = json_member(choice, "allowed_tools");
+    const json_t *tools = json_member(allowed ? allowed : choice, "tools");
+    choose_as_function(choice);
+    for (size_t i = 0; i < json_array_size(tools); i++)
+        choose_as_function(json_array_get(tools, i));
+}
+
+bool tools_normalize(json_t *body, json_t *custom_tools)
+{
+    json_t *tools = json_member(body, "tools");
+    if (json_array_size(tools) > YOKE_MAX_TOOLS)
+        return failure("there are %zu tools, but the limit is %d", json_array_size(tools), YOKE_MAX_TOOLS);
+    bool search_is_hosted = false;
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        const json_t *tool = json_array_get(tools, i);
+        search_is_hosted |= strncmp(type_of(tool, ""), "tool_search", strlen("tool_search")) == 0;
+        if (!json_text_is(tool, "type", "custom"))
+            continue;
         const char *name = json_text(json_member(tool, "custom"), "name");
         if (!name)
-            return failure("a custom tool needs a name");
-        field_set(params->custom_tools, name, json_true());
-        return list_add(functions, function_for_custom(tool));
+            return failure("tools[%zu]: a custom tool needs a name", i);
+        field_set(custom_tools, name, json_true());
+        json_array_set_new(tools, i, function_for_custom(tool));
     }
-    if (strcmp(type_of(tool, "function"), "function") != 0)
-        return true;
-    const json_t *function = json_member(tool, "function");
-    return field_needed(tool, "function", JSON_OBJECT) && field_needed(function, "name", JSON_STRING) &&
-           field_is(function, "parameters", JSON_OBJECT) && list_add(functions, json_incref(tool));
+    for (size_t i = 0; search_is_hosted && i < json_array_size(tools); i++)
+        field_set(json_array_get(tools, i), "defer_loading", NULL);
+    normalize_choice(json_member(body, "tool_choice"));
+    return true;
 }
 
-bool tools_normalize(struct params *params)
+const json_t *tools_definition(const json_t *tool)
 {
-    const json_t *tools = json_member(params->body, "tools");
-    if (json_array_size(tools) > MOST_TOOLS)
-        return failure("there are %zu tools, but the limit is %d", json_array_size(tools), MOST_TOOLS);
-    params->custom_tools = params->custom_tools ? params->custom_tools : json_new_object();
-    json_t *functions = json_new_array();
-    bool ok = field_is(params->body, "tools", JSON_ARRAY), search_is_hosted = false;
-    for (size_t i = 0; ok && i < json_array_size(tools); i++) {
-        search_is_hosted |=
-            strncmp(type_of(json_array_get(tools, i), ""), "tool_search", strlen("tool_search")) == 0;
-        ok = add_tool(params, functions, json_array_get(tools, i)) || failure_within("tools[%zu]", i);
-    }
-    for (size_t i = 0; i < json_array_size(functions); i++)
-        if (search_is_hosted || !json_is_true(json_member(json_array_get(functions, i), "defer_loading")))
-            field_set(json_array_get(functions, i), "defer_loading", NULL);
-    field_set(params->body, "tools", json_array_size(functions) ? json_incref(functions) : NULL);
-    json_decref(functions);
-    return ok;
-}
-
-json_t *tools_for_prompt(const json_t *tools)
-{
-    json_t *listed = NULL;
-    for (size_t i = 0; i < json_array_size(tools); i++)
-        if (!json_member(json_array_get(tools, i), "defer_loading"))
-            json_array_append(listed = listed ? listed : json_new_array(), json_array_get(tools, i));
-    return listed;
+    return json_is_object(json_member(tool, "function")) ? json_member(tool, "function") : tool;
 }
 
 const char *tools_name(const json_t *tool)
 {
-    return json_text(json_member(tool, "custom") ? json_member(tool, "custom") : tool_function(tool), "name");
-}
-
-/* The prompt keeps all tools, which is what the field is for. */
-static void allow_only(struct params *params, const json_t *allowed)
-{
-    const json_t *tools = json_member(params->body, "tools");
-    json_t *names = json_new_object(), *kept = json_new_array();
-    for (size_t i = 0; i < json_array_size(allowed); i++)
-        json_object_set_new(names, tools_name(json_array_get(allowed, i)), json_true());
-    for (size_t i = 0; i < json_array_size(tools); i++)
-        if (json_member(names, tools_name(json_array_get(tools, i))))
-            json_array_append(kept, json_array_get(tools, i));
-    json_decref(names);
-    field_set(params->body, "tools", kept);
-}
-
-bool tools_read_choice(struct params *params)
-{
-    struct reply_form *form = &params->form;
-    const json_t *choice = json_member(params->body, "tool_choice");
-    const char *mode = choice ? json_string_value(choice) : "auto";
-    bool parallel = true;
-    if (!field_truth(params->body, "parallel_tool_calls", &parallel))
-        return false;
-    if (json_text_is(choice, "type", "allowed_tools")) {
-        const json_t *allowed =
-            json_member(choice, "allowed_tools") ? json_member(choice, "allowed_tools") : choice;
-        allow_only(params, json_member(allowed, "tools"));
-        mode = json_text(allowed, "mode") ? json_text(allowed, "mode") : "auto";
-    } else if (!mode && (form->tool = tools_name(choice))) {
-        mode = "required";
-    } else if (!mode && json_text(choice, "type") && !json_text_is(choice, "type", "function") &&
-               !json_text_is(choice, "type", "custom")) {
-        mode = "auto"; /* of a hosted tool */
-    }
-    form->tools = json_member(params->body, "tools");
-    form->single_call = !parallel;
-    if (mode && strcmp(mode, "required") == 0)
-        form->choice = TOOLS_REQUIRED;
-    else if (mode && strcmp(mode, "none") == 0)
-        form->choice = TOOLS_NONE;
-    else if (!mode || strcmp(mode, "auto") != 0)
-        return failure("tool_choice must be auto, none or required, or name a function");
-    return form->choice != TOOLS_REQUIRED || json_array_size(form->tools) ||
-           failure("tool_choice asks for a call, but there are no tools");
+    return json_text(json_member(tool, "custom") ? json_member(tool, "custom") : tools_definition(tool),
+                     "name");
 }
 
 json_t *tools_custom_input(const struct buffer *arguments)

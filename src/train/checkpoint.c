@@ -76,7 +76,7 @@ static bool each_tensor(struct tensor_transfer *transfer, size_t states,
                 continue;
             transfer->parameter = parameter;
             transfer->own =
-                parameter->values ? parameter->values + state * trainer->section.parameters : NULL;
+                parameter->values ? parameter->values + state * trainer->stage_graph.parameters : NULL;
             buffer_truncate(&transfer->name, 0);
             buffer_truncate(&transfer->held, 0);
             buffer_truncate(&transfer->stored, 0);
@@ -314,7 +314,7 @@ bool trainer_save(struct trainer *trainer, bool done)
               (!done || !leads(trainer) || remove_checkpoint(trainer));
     free(numbered);
     if (ok)
-        trainer_tell(trainer, (struct training_report){REPORT_SAVED, .path = trainer->settings->folder});
+        trainer_tell(trainer, (yoke_train_event){YOKE_TRAIN_SAVED, .path = trainer->settings->folder});
     return ok;
 }
 
@@ -409,7 +409,7 @@ bool trainer_restore(struct trainer *trainer)
     char *path = format_text("%s/%s", settings->folder, CHECKPOINT);
     bool ok = path && yoke_group_broadcast(trainer->job, &trainer->iteration, sizeof trainer->iteration, 0);
     if (ok && trainer->iteration && (ok = read_file(trainer, path, optimizer_states(&trainer->optimizer))))
-        trainer_tell(trainer, (struct training_report){REPORT_RESUMED, .path = path});
+        trainer_tell(trainer, (yoke_train_event){YOKE_TRAIN_RESUMED, .path = path});
     else if (ok && settings->start)
         ok = read_file(trainer, settings->start, 1);
     else if (ok && settings->design.full)

@@ -1,9 +1,11 @@
-/* Takes a batch through the layers and back. Examples are packed into steps, without padding. A stage runs
- * ahead by a step for each stage after it, and then goes one back for each one forth. */
+/* The forward and backward passes of a batch. Examples are packed into microbatches, without padding. A
+ * pipeline runs the 1F1B schedule: a stage starts one microbatch for each later stage, and then alternates.
+ */
 #include <float.h>
 #include <math.h>
 
 #include "train/trainer.h"
+#include "worker/pipeline.h"
 
 /* A batch, as one rank goes through it. */
 struct batch_state {
@@ -35,21 +37,21 @@ static bool find_own(struct batch_state *batch_state)
 }
 
 /* Runs share one recurrent state, since each starts from zero. */
-static void fill_step(struct batch_state *batch_state, const int32_t *tokens, struct microbatch *pass)
+static void fill_step(struct batch_state *batch_state, const int32_t *tokens, struct microbatch *microbatch)
 {
     const struct trainer *trainer = batch_state->trainer;
-    struct step *step = &pass->step;
-    *step = (struct step){.tokens = pass->tokens, .chunks = pass->chunks};
+    struct step *step = &microbatch->step;
+    *step = (struct step){.tokens = microbatch->tokens, .chunks = microbatch->chunks};
     for (const uint32_t *pages = trainer->pages;
          step->chunk_count < MOST_RUNS && find_own(batch_state) &&
          step->rows + batch_state->next->count - 1 <= trainer->capacity.rows;) {
         const struct example *example = batch_state->next++;
         struct page_table table = {0, divide_up(example->count - 1, PAGE_TOKENS), pages};
-        pass->chunks[step->chunk_count++] =
+        microbatch->chunks[step->chunk_count++] =
             (struct seq_chunk){.count = example->count - 1, .tables = {table, table}};
         for (size_t i = 1; i < example->count; i++, step->rows++) {
-            pass->tokens[step->rows] = tokens[example->first + i - 1];
-            pass->targets[step->rows] = i < example->first_target ? -1 : tokens[example->first + i];
+            microbatch->tokens[step->rows] = tokens[example->first + i - 1];
+            microbatch->targets[step->rows] = i < example->first_target ? -1 : tokens[example->first + i];
         }
         batch_state->dealt[trainer->replica] += example->count;
         pages += table.count;
@@ -57,44 +59,44 @@ static void fill_step(struct batch_state *batch_state, const int32_t *tokens, st
 }
 
 /* The gradient of a token's loss is the probabilities, less one at its target. */
-static bool score_rows(struct batch_state *batch_state, struct microbatch *pass, const size_t *rows,
+static bool score_rows(struct batch_state *batch_state, struct microbatch *microbatch, const size_t *rows,
                        size_t count)
 {
     const struct decoder *decoder = &batch_state->trainer->worker.model->decoder;
     struct host_program *head = batch_state->trainer->head;
     struct step step = {.rows = count};
-    struct pending_collective turn;
+    struct pending_collective boundary;
     size_t hidden = decoder->hidden;
     for (size_t i = 0; i < count; i++)
-        memcpy(head->input + i * hidden, pass->turn + rows[i] * hidden, hidden * sizeof(float));
-    if (!host_program_start(head, &step) || !host_program_advance(head, &turn))
+        memcpy(head->input + i * hidden, microbatch->boundary + rows[i] * hidden, hidden * sizeof(float));
+    if (!host_program_start(head, &step) || !host_program_advance(head, &boundary))
         return false;
     for (size_t i = 0; i < count; i++) {
-        float *probability = turn.items + i * decoder->vocabulary + pass->targets[rows[i]];
+        float *probability = boundary.items + i * decoder->vocabulary + microbatch->targets[rows[i]];
         batch_state->loss -= logf(*probability < FLT_MIN ? FLT_MIN : *probability);
         *probability -= 1;
     }
     if (batch_state->weight == 0)
         return true;
-    if (!host_program_advance(head, &turn))
+    if (!host_program_advance(head, &boundary))
         return false;
     const float *gradient = head->output;
     for (size_t i = 0; i < count; i++)
         for (size_t j = 0; j < hidden; j++)
-            pass->turn[rows[i] * hidden + j] = batch_state->weight * gradient[i * hidden + j];
+            microbatch->boundary[rows[i] * hidden + j] = batch_state->weight * gradient[i * hidden + j];
     return true;
 }
 
-static bool score(struct batch_state *batch_state, struct microbatch *pass)
+static bool score(struct batch_state *batch_state, struct microbatch *microbatch)
 {
     size_t rows[LOSS_ROWS], count = 0, bytes = row_bytes(batch_state->trainer);
-    for (size_t row = 0; row < pass->step.rows; row++) {
-        if (pass->targets[row] < 0)
-            memset((char *)pass->turn + row * bytes, 0, bytes);
+    for (size_t row = 0; row < microbatch->step.rows; row++) {
+        if (microbatch->targets[row] < 0)
+            memset((char *)microbatch->boundary + row * bytes, 0, bytes);
         else
             rows[count++] = row;
-        if (count == LOSS_ROWS || (count && row + 1 == pass->step.rows)) {
-            if (!score_rows(batch_state, pass, rows, count))
+        if (count == LOSS_ROWS || (count && row + 1 == microbatch->step.rows)) {
+            if (!score_rows(batch_state, microbatch, rows, count))
                 return false;
             count = 0;
         }
@@ -102,43 +104,56 @@ static bool score(struct batch_state *batch_state, struct microbatch *pass)
     return true;
 }
 
-static bool forward(struct batch_state *batch_state, struct microbatch *pass)
+static bool receive_rows(struct trainer *trainer, int rank, float *rows, size_t count)
 {
-    const struct trainer *trainer = batch_state->trainer;
+    const float *received = pipeline_receive_rows(&trainer->worker, rank, count, INFINITY, &trainer->message);
+    return received && memcpy(rows, received, count * row_bytes(trainer));
+}
+
+static bool forward(struct batch_state *batch_state, struct microbatch *microbatch)
+{
+    struct trainer *trainer = batch_state->trainer;
     int rank = yoke_group_rank(trainer->job);
-    size_t bytes = pass->step.rows * row_bytes(trainer);
-    struct pending_collective turn;
-    if ((trainer->place && !yoke_group_receive(trainer->job, pass->program->input, bytes, rank - 1)) ||
-        !host_program_start(pass->program, &pass->step) || !host_program_advance(pass->program, &turn))
+    struct pending_collective boundary;
+    if (trainer->place && !receive_rows(trainer, rank - 1, microbatch->program->input, microbatch->step.rows))
         return false;
-    pass->turn = turn.items;
-    return trainer->section.ends ? score(batch_state, pass)
-                                 : yoke_group_send(trainer->job, pass->turn, bytes, rank + 1);
+    if (!host_program_start(microbatch->program, &microbatch->step) ||
+        !host_program_advance(microbatch->program, &boundary))
+        return false;
+    microbatch->boundary = boundary.items;
+    if (trainer->stage_graph.ends)
+        return score(batch_state, microbatch);
+    return pipeline_send_rows(&trainer->worker, rank + 1, microbatch->boundary, microbatch->step.rows,
+                              &trainer->message);
 }
 
-static bool backward(const struct trainer *trainer, const struct microbatch *pass)
+/* After the forward pass, a stage receives its output's gradient from the next stage. */
+static bool backward(struct trainer *trainer, const struct microbatch *microbatch)
 {
     int rank = yoke_group_rank(trainer->job);
-    size_t bytes = pass->step.rows * row_bytes(trainer);
-    return (trainer->section.ends || yoke_group_receive(trainer->job, pass->turn, bytes, rank + 1)) &&
-           host_program_advance(pass->program, &(struct pending_collective){0}) &&
-           (!trainer->section.passes_back ||
-            yoke_group_send(trainer->job, pass->program->output, bytes, rank - 1));
+    if (!trainer->stage_graph.ends &&
+        !receive_rows(trainer, rank + 1, microbatch->boundary, microbatch->step.rows))
+        return false;
+    if (!host_program_advance(microbatch->program, &(struct pending_collective){0}))
+        return false;
+    return !trainer->stage_graph.sends_gradient ||
+           pipeline_send_rows(&trainer->worker, rank - 1, microbatch->program->output, microbatch->step.rows,
+                              &trainer->message);
 }
 
-bool trainer_pass(struct trainer *trainer, const struct dataset *dataset, const struct example *examples,
-                  size_t count, float weight, double *loss)
+bool trainer_forward_backward(struct trainer *trainer, const struct dataset *dataset,
+                              const struct example *examples, size_t count, float weight, double *loss)
 {
     struct batch_state batch_state = {trainer, examples, examples + count, .weight = weight};
-    bool returns = weight != 0 && trainer->section.learns, ok = true;
+    bool returns = weight != 0 && trainer->stage_graph.learns, ok = true;
     for (size_t begun = 0, ended = 0; ok;) {
-        if (begun - ended < trainer->pass_count && find_own(&batch_state)) {
-            struct microbatch *pass = &trainer->passes[begun++ % trainer->pass_count];
-            fill_step(&batch_state, dataset->tokens.ids, pass);
-            ok = forward(&batch_state, pass);
+        if (begun - ended < trainer->microbatch_count && find_own(&batch_state)) {
+            struct microbatch *microbatch = &trainer->passes[begun++ % trainer->microbatch_count];
+            fill_step(&batch_state, dataset->tokens.ids, microbatch);
+            ok = forward(&batch_state, microbatch);
             ended += !returns;
         } else if (ended < begun) {
-            ok = backward(trainer, &trainer->passes[ended++ % trainer->pass_count]);
+            ok = backward(trainer, &trainer->passes[ended++ % trainer->microbatch_count]);
         } else {
             break;
         }

@@ -1,35 +1,32 @@
 /* Chooses between giving every rank all layers and a pipeline, and that one's stages. All ranks work it out
  * alike. */
-#include <math.h>
-
+#include "plan/partition.h"
 #include "train/trainer.h"
 
 /* A layer that learns takes about so many times as long as one that only runs. */
 static const double LEARNING_COST = 3;
 
-/* Each time that the last stage does not fit, the others may take so much more than their share. */
-static const double SLACK_GROWTH = 1.25, MOST_SLACK = 1000;
-
 struct rank_capacity {
     size_t memory, threads;
 };
 
-struct arranger {
+struct parallel_planner {
     struct trainer *trainer;
     size_t ranks, layers;
     struct rank_capacity offers[GROUP_MOST_RANKS];
-    double *work;        /* [layers + 1]: of all that is before each layer, and then of everything */
+    double *work;        /* [layers], the last with the LM head */
     size_t rank, needed; /* of what was last found not to fit */
     bool failed;
 };
 
-static bool fits(struct arranger *self, size_t rank, size_t later_stages, size_t first, size_t end)
+static bool fits(struct parallel_planner *self, size_t rank, size_t later_stages, size_t first, size_t end)
 {
-    struct train_graph section;
+    struct train_graph stage_graph;
     size_t bytes = 0;
-    self->failed |= !section_make(&section, self->trainer, first, end) ||
-                    !section_bytes(&section, self->trainer, later_stages, self->offers[rank].threads, &bytes);
-    section_free(&section);
+    self->failed |=
+        !train_graph_make(&stage_graph, self->trainer, first, end) ||
+        !train_graph_bytes(&stage_graph, self->trainer, later_stages, self->offers[rank].threads, &bytes);
+    train_graph_free(&stage_graph);
     if (bytes <= self->offers[rank].memory)
         return true;
     self->rank = rank;
@@ -37,7 +34,7 @@ static bool fits(struct arranger *self, size_t rank, size_t later_stages, size_t
     return false;
 }
 
-static bool arrange_copies(struct arranger *self, struct plan *plan)
+static bool plan_data_parallel(struct parallel_planner *self, struct plan *plan)
 {
     *plan = (struct plan){.stages = 1, .width = 1, .bounds = {0, self->layers}};
     for (size_t rank = 0; rank < self->ranks; rank++)
@@ -46,11 +43,11 @@ static bool arrange_copies(struct arranger *self, struct plan *plan)
     return true;
 }
 
-static bool measure_work(struct arranger *self)
+static bool measure_work(struct parallel_planner *self)
 {
     const struct model *model = self->trainer->worker.model;
     const struct parameter *parameters = trainer_parameters(self->trainer);
-    if (!(self->work = arena_allocate(&self->trainer->arena, self->layers + 1, sizeof *self->work)))
+    if (!(self->work = arena_allocate(&self->trainer->arena, self->layers, sizeof *self->work)))
         return false;
     for (size_t layer = 0; layer < self->layers; layer++) {
         struct subgraph part;
@@ -59,35 +56,49 @@ static bool measure_work(struct arranger *self)
             return false;
         struct cost cost = subgraphs_cost(&part, 1);
         subgraph_free(&part);
-        self->work[layer + 1] =
-            self->work[layer] + (cost.quantized_products + cost.float_products) *
-                                    (parameters && layer >= parameters->layer ? LEARNING_COST : 1);
+        self->work[layer] = (cost.quantized_products + cost.float_products) *
+                            (parameters && layer >= parameters->layer ? LEARNING_COST : 1);
     }
     return true;
 }
 
-/* Each stage takes its share of the work that is left, by its threads, as far as its memory allows. */
-static bool try_stages(struct arranger *self, double slack, size_t *bounds)
+/* Returns whether every stage fits. Otherwise it lowers the limits of the first that does not: with the same
+ * or an earlier first layer, that stage can end no later than where it does fit. */
+static bool check_stages(struct parallel_planner *self, const size_t *bounds, size_t *limits)
 {
-    const double *work = self->work;
     for (size_t rank = 0; rank < self->ranks; rank++) {
-        size_t later = self->ranks - 1 - rank, first = bounds[rank], end = later ? first + 1 : self->layers,
-               threads = 0;
-        for (size_t other = rank; other < self->ranks; other++)
-            threads += self->offers[other].threads;
-        double goal = work[first] + slack * (work[self->layers] - work[first]) *
-                                        (double)self->offers[rank].threads / (double)threads;
-        while (end + later < self->layers && work[end] + work[end + 1] < 2 * goal)
-            end++;
-        while (!fits(self, rank, later, first, end))
-            if (!later || --end == first)
-                return false;
-        bounds[rank + 1] = end;
+        size_t first = bounds[rank], end = bounds[rank + 1];
+        while (end > first && !fits(self, rank, self->ranks - 1 - rank, first, end))
+            end--;
+        if (end == bounds[rank + 1])
+            continue;
+        for (size_t *limit = limits + rank * (self->layers + 1), i = 0; i <= first; i++)
+            limit[i] = smaller(limit[i], end);
+        return false;
     }
     return true;
 }
 
-static bool arrange_stages(struct arranger *self, struct plan *plan)
+/* Memory is found by building a stage's graph, so only the partitions that are tried are measured. */
+static bool partition_stages(struct parallel_planner *self, size_t *bounds)
+{
+    size_t count = self->ranks * (self->layers + 1),
+           *limits = arena_allocate(&self->trainer->arena, count, sizeof *limits);
+    double speeds[GROUP_MOST_RANKS];
+    for (size_t rank = 0; rank < self->ranks; rank++)
+        speeds[rank] = (double)self->offers[rank].threads;
+    for (size_t i = 0; limits && i < count; i++)
+        limits[i] = self->layers;
+    do {
+        self->failed |= !limits || !partition_balance(self->work, self->layers, 0, speeds, self->ranks,
+                                                      limits, 1, bounds);
+        if (self->failed || bounds[self->ranks] == 0)
+            return false;
+    } while (!check_stages(self, bounds, limits));
+    return true;
+}
+
+static bool plan_pipeline(struct parallel_planner *self, struct plan *plan)
 {
     *plan = (struct plan){.stages = self->ranks, .width = 1};
     self->failed |=
@@ -96,10 +107,7 @@ static bool arrange_stages(struct arranger *self, struct plan *plan)
                               "a pipeline of %zu ranks needs as many layers, and the model has %zu",
                               self->ranks, self->layers)
             : !measure_work(self);
-    for (int attempt = 0; pow(SLACK_GROWTH, attempt) < MOST_SLACK && !self->failed; attempt++)
-        if (try_stages(self, pow(SLACK_GROWTH, attempt), plan->bounds))
-            return true;
-    return false;
+    return !self->failed && partition_stages(self, plan->bounds);
 }
 
 static bool is_asked(const struct trainer *trainer, const char *split)
@@ -107,17 +115,18 @@ static bool is_asked(const struct trainer *trainer, const char *split)
     return trainer->settings->split && strcmp(trainer->settings->split, split) == 0;
 }
 
-bool trainer_arrange(struct trainer *trainer)
+bool trainer_plan(struct trainer *trainer)
 {
     struct worker *worker = &trainer->worker;
-    struct arranger self = {trainer, yoke_group_size(trainer->job), .layers = worker->model->decoder.layers};
+    struct parallel_planner self = {trainer, yoke_group_size(trainer->job),
+                                    .layers = worker->model->decoder.layers};
     struct rank_capacity own = {worker->memory_limit /
                                     (worker->settings->memory_limit ? 1 : group_local_size(trainer->job)),
                                 worker->affinity.threads};
     if (!yoke_group_all_gather(trainer->job, &own, self.offers, sizeof own))
         return false;
-    bool ok = (!is_asked(trainer, "pipeline") && arrange_copies(&self, &worker->plan)) ||
-              (!is_asked(trainer, "data") && arrange_stages(&self, &worker->plan));
+    bool ok = (!is_asked(trainer, "pipeline") && plan_data_parallel(&self, &worker->plan)) ||
+              (!is_asked(trainer, "data") && plan_pipeline(&self, &worker->plan));
     if (self.failed)
         return false;
     if (!ok)

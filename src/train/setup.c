@@ -32,7 +32,9 @@ static bool read_data(struct trainer *trainer)
         if ((ok = path) && wanted && (kind != DATA_VALID || file_exists(path)) &&
             (ok = dataset_read(dataset, path, model, &text_processor, cutting) &&
                   (dataset->count || kind == DATA_VALID || failure("%s has no rows", path))))
-            trainer_tell(trainer, (struct training_report){REPORT_DATA, kind, path, .dataset = dataset});
+            trainer_tell(trainer, (yoke_train_event){YOKE_TRAIN_DATA, .path = path,
+                                                     .tokens = dataset->tokens.count, .rows = dataset->count,
+                                                     .truncated = dataset->cut, .dropped = dataset->dropped});
         free(path);
     }
     text_processor_free(&text_processor);
@@ -100,14 +102,14 @@ static bool share_data(struct trainer *trainer)
 
 static bool place_parameters(struct trainer *trainer)
 {
-    const struct train_graph *section = &trainer->section;
+    const struct train_graph *stage_graph = &trainer->stage_graph;
     float *next = trainer->states = arena_allocate(
-        &trainer->arena, optimizer_states(&trainer->optimizer) * section->parameters, sizeof(float));
+        &trainer->arena, optimizer_states(&trainer->optimizer) * stage_graph->parameters, sizeof(float));
     for (struct parameter *parameter = trainer_parameters(trainer); next && parameter;
          parameter = parameter->next)
-        if (parameter->layer >= section->first && parameter->layer < section->end) {
+        if (parameter->layer >= stage_graph->first && parameter->layer < stage_graph->end) {
             parameter->values = next;
-            parameter->gradient = next + STATE_GRADIENT * section->parameters;
+            parameter->gradient = next + STATE_GRADIENT * stage_graph->parameters;
             next += parameter_items(parameter);
         }
     return next;
@@ -121,7 +123,7 @@ static bool fetch_weights(struct trainer *trainer)
     int32_t lacking = !worker_has_files(worker);
     if (!yoke_group_all_max(trainer->job, &lacking, &lacking, 1, YOKE_I32))
         return false;
-    worker->rank_shard = trainer->section.forward;
+    worker->rank_shard = trainer->stage_graph.forward;
     bool ok = !lacking || worker_fetch(worker, false, (struct fetch_stats[GROUP_MOST_RANKS]){0});
     worker->rank_shard = (struct rank_shard){0};
     return ok;
@@ -129,7 +131,7 @@ static bool fetch_weights(struct trainer *trainer)
 
 static void free_passes(struct trainer *trainer)
 {
-    for (size_t i = trainer->pass_count; i-- > 0;) {
+    for (size_t i = trainer->microbatch_count; i-- > 0;) {
         host_program_free(trainer->passes[i].program);
         trainer->passes[i].program = NULL;
     }
@@ -138,10 +140,10 @@ static void free_passes(struct trainer *trainer)
 static bool renew_passes(struct trainer *trainer)
 {
     free_passes(trainer);
-    for (size_t i = 0; i < trainer->pass_count; i++)
+    for (size_t i = 0; i < trainer->microbatch_count; i++)
         if (!(trainer->passes[i].program =
-                  host_program_create(trainer->worker.device, &trainer->section.layers, &trainer->capacity,
-                                      trainer->passes->program)))
+                  host_program_create(trainer->worker.device, &trainer->stage_graph.layers,
+                                      &trainer->capacity, trainer->passes->program)))
             return false;
     return true;
 }
@@ -155,28 +157,30 @@ bool trainer_refresh(struct trainer *trainer)
 
 static bool create_programs(struct trainer *trainer)
 {
-    const struct train_graph *section = &trainer->section;
+    const struct train_graph *stage_graph = &trainer->stage_graph;
     struct device *device = trainer->worker.device;
     struct arena *arena = &trainer->arena;
-    size_t passes = section_passes(section, trainer, trainer->worker.plan.stages - 1 - trainer->place),
+    size_t passes = train_graph_microbatches(stage_graph, trainer,
+                                             trainer->worker.plan.stages - 1 - trainer->place),
            rows = trainer->capacity.rows, pages = trainer->capacity.pages[CACHE_GROUP_FULL];
     if (!(trainer->pages = arena_allocate(arena, pages, sizeof *trainer->pages)) ||
         !(trainer->passes = arena_allocate(arena, passes, sizeof *trainer->passes)) ||
-        !device_load(device, &section->layers))
+        !device_load(device, &stage_graph->layers))
         return false;
     for (size_t page = 0; page < pages; page++)
         trainer->pages[page] = (uint32_t)page;
-    for (; trainer->pass_count < passes; trainer->pass_count++) {
-        struct microbatch *pass = &trainer->passes[trainer->pass_count];
-        if (!(pass->tokens = arena_allocate(arena, rows, sizeof *pass->tokens)) ||
-            !(pass->targets = arena_allocate(arena, rows, sizeof *pass->targets)))
+    for (; trainer->microbatch_count < passes; trainer->microbatch_count++) {
+        struct microbatch *microbatch = &trainer->passes[trainer->microbatch_count];
+        if (!(microbatch->tokens = arena_allocate(arena, rows, sizeof *microbatch->tokens)) ||
+            !(microbatch->targets = arena_allocate(arena, rows, sizeof *microbatch->targets)))
             return false;
     }
     if (!renew_passes(trainer))
         return false;
-    return !section->ends || (device_load(device, &section->head) &&
-                              (trainer->head = host_program_create(
-                                   device, &section->head, &(struct capacity){.rows = LOSS_ROWS}, NULL)));
+    return !stage_graph->ends ||
+           (device_load(device, &stage_graph->head) &&
+            (trainer->head = host_program_create(device, &stage_graph->head,
+                                                 &(struct capacity){.rows = LOSS_ROWS}, NULL)));
 }
 
 /* The heartbeat ends every wait after a fault, so the collectives need no timeout. */
@@ -192,8 +196,9 @@ bool trainer_open(struct trainer *trainer, const struct training *settings, yoke
     struct heartbeat *heartbeat = trainer->worker_settings.heartbeat = heartbeat_create();
     const size_t *bounds = trainer->worker.plan.bounds;
     if (!heartbeat || !heartbeat_start(heartbeat, job) || !open_model(trainer) || !share_data(trainer) ||
-        !trainer_arrange(trainer) ||
-        !section_make(&trainer->section, trainer, bounds[trainer->place], bounds[trainer->place + 1]) ||
+        !trainer_plan(trainer) ||
+        !train_graph_make(&trainer->stage_graph, trainer, bounds[trainer->place],
+                          bounds[trainer->place + 1]) ||
         !place_parameters(trainer) || !fetch_weights(trainer) ||
         (settings->trains && !trainer_restore(trainer)))
         return false;
@@ -219,11 +224,12 @@ bool trainer_close(struct trainer *trainer, bool ok)
     host_program_free(trainer->head);
     free_passes(trainer);
     worker_close(&trainer->worker);
-    section_free(&trainer->section);
+    train_graph_free(&trainer->stage_graph);
     for (enum data_kind kind = 0; kind < DATA_KINDS; kind++)
         dataset_free(&trainer->data[kind]);
-    stream_close(&trainer->folder_lock);
+    descriptor_close(&trainer->folder_lock);
     json_decref(trainer->start_hash);
+    buffer_free(&trainer->message);
     arena_free(&trainer->arena);
     heartbeat_free(heartbeat);
     return ok;

@@ -30,7 +30,7 @@ static struct counts counts_of(const struct example *examples, size_t count)
 static bool check_interruption(struct trainer *trainer)
 {
     const struct training *settings = trainer->settings;
-    int32_t interrupted = settings->interrupted && *settings->interrupted;
+    int32_t interrupted = settings->should_stop && settings->should_stop(settings->context);
     if (!yoke_group_all_max(trainer->job, &interrupted, &interrupted, 1, YOKE_I32))
         return false;
     if (!interrupted)
@@ -51,16 +51,17 @@ static bool evaluate(struct trainer *trainer, enum data_kind kind)
            count = smaller(dataset->count, smaller(trainer->settings->batches[kind], dataset->count) * batch);
     double start = clock_now(), sum = 0, loss;
     for (size_t first = 0; first < count; first += batch, sum += loss)
-        if (!check_interruption(trainer) || !trainer_pass(trainer, dataset, dataset->examples + first,
-                                                          smaller(batch, count - first), 0, &loss))
+        if (!check_interruption(trainer) ||
+            !trainer_forward_backward(trainer, dataset, dataset->examples + first,
+                                      smaller(batch, count - first), 0, &loss))
             return false;
     if (!isfinite(sum))
         return failure_of_all(trainer, "the loss is no number; the weights or the adapter may be damaged");
     if (count)
-        trainer_tell(trainer,
-                     (struct training_report){
-                         REPORT_LOSS, kind, .loss = sum / (double)counts_of(dataset->examples, count).targets,
-                         .seconds = clock_now() - start});
+        trainer_tell(trainer, (yoke_train_event){
+                                  kind == DATA_VALID ? YOKE_TRAIN_VALIDATION_LOSS : YOKE_TRAIN_TEST_LOSS,
+                                  .loss = sum / (double)counts_of(dataset->examples, count).targets,
+                                  .seconds = clock_now() - start});
     return true;
 }
 
@@ -79,7 +80,7 @@ static void draw_batch(const struct trainer *trainer, struct batch_loader *feed)
 
 static bool update(struct trainer *trainer, size_t done)
 {
-    size_t count = trainer->section.parameters;
+    size_t count = trainer->stage_graph.parameters;
     float *gradient = trainer->states + STATE_GRADIENT * count;
     if (trainer->replicas > 1 && !yoke_group_all_sum(trainer->job, gradient, gradient, count, YOKE_F32))
         return false;
@@ -103,17 +104,16 @@ static bool iterate(struct trainer *trainer, struct batch_loader *feed)
     double start = clock_now(), loss;
     draw_batch(trainer, feed);
     struct counts counts = counts_of(feed->examples, settings->batch);
-    if (!trainer_pass(trainer, &trainer->data[DATA_TRAIN], feed->examples, settings->batch,
-                      1 / (float)(counts.targets * together), &loss) ||
+    if (!trainer_forward_backward(trainer, &trainer->data[DATA_TRAIN], feed->examples, settings->batch,
+                                  1 / (float)(counts.targets * together), &loss) ||
         (++trainer->iteration == first + together && !update(trainer, done)))
         return false;
     if (!isfinite(loss))
         return failure_of_all(trainer, "the loss of iteration %zu is no number; lower --learning-rate",
                               trainer->iteration);
-    trainer_tell(trainer,
-                 (struct training_report){REPORT_LOSS, DATA_TRAIN, .loss = loss / (double)counts.targets,
-                                          .seconds = clock_now() - start, .tokens = counts.tokens,
-                                          .rate = optimizer_rate(&trainer->optimizer, done)});
+    trainer_tell(trainer, (yoke_train_event){YOKE_TRAIN_LOSS, .loss = loss / (double)counts.targets,
+                                             .seconds = clock_now() - start, .tokens = counts.tokens,
+                                             .learning_rate = optimizer_rate(&trainer->optimizer, done)});
     return true;
 }
 

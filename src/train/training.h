@@ -5,20 +5,9 @@
 #include "train/dataset.h"
 #include "train/optimizer.h"
 #include "worker/worker.h"
+#include "yoke/train.h"
 
 enum data_kind { DATA_TRAIN, DATA_VALID, DATA_TEST, DATA_KINDS };
-
-struct training_report {
-    enum { REPORT_DATA, REPORT_RESUMED, REPORT_LOSS, REPORT_SAVED } kind;
-    enum data_kind data;
-    const char *path;              /* that was read or saved */
-    const struct dataset *dataset; /* that was read */
-    size_t iteration;              /* how many are done */
-    double loss, seconds;          /* of one iteration, or of an evaluation */
-    /* For DATA_TRAIN */
-    size_t tokens; /* that the iteration computed */
-    double rate;
-};
 
 struct training {
     struct worker_settings worker; /* its adapter is tested if nothing is trained */
@@ -32,9 +21,9 @@ struct training {
     size_t batches[DATA_KINDS]; /* the most for an evaluation */
     struct dataset_settings dataset;
     struct lora_init design;
-    struct optimizer optimizer;     /* a decay of 0 lasts to the end */
-    const atomic_bool *interrupted; /* on any rank: the run saves a checkpoint, and fails */
-    void (*listener)(void *context, const struct training_report *report); /* on rank 0 */
+    struct optimizer optimizer;         /* a decay of 0 lasts to the end */
+    bool (*should_stop)(void *context); /* on any rank: the run saves a checkpoint, and fails */
+    void (*listener)(void *context, const yoke_train_event *event); /* on rank 0 */
     void *context;
 };
 

@@ -8,6 +8,7 @@
 #include "graph/validate.h"
 #include "worker/capability_probe.h"
 #include "worker/kv_access.h"
+#include "worker/pipeline.h"
 #include "worker/protocol.h"
 
 static const double POLL_SECONDS = 0.1;
@@ -123,18 +124,13 @@ bool follower_submit(const struct worker *worker, enum part_kind kind, const str
 static bool compute_layers(struct follower *self)
 {
     struct worker *worker = &self->worker;
-    size_t width = worker_output_width(worker, PART_LAYERS);
     bool answers = !self->next && yoke_group_rank(self->group) % worker->plan.width == 0;
     struct step step;
     if (!follower_submit(worker, PART_LAYERS, &self->in, self->chunks, &step, self->next || answers))
         return false;
-    if (!self->next && !answers)
-        return true;
-    const float *states = runner_output(worker->runners[PART_LAYERS]);
-    if (!states)
-        return false;
-    return answers ? write_result(&self->out, &step, states, width) && send_out(self, 0)
-                   : write_step(&self->out, MESSAGE_STEP, &step, states, width) && send_out(self, self->next);
+    if (answers)
+        return pipeline_send_result(worker, &step, &self->out);
+    return !self->next || pipeline_send_step(worker, self->next, &step, &self->out);
 }
 
 static bool compute_head(struct follower *self, enum part_kind kind)

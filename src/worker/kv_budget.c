@@ -50,7 +50,7 @@ static size_t on_all_ranks(const struct kv_memory *kv_memories, size_t ranks, st
     return bytes;
 }
 
-/* Further sequences get at most half of the room, guesses an eighth of the rest, the prefixes' extras a
+/* Further sequences get at most half of the room, draft tokens an eighth of the rest, the prefixes' extras a
  * quarter of what then remains, and pages all that is left. Where a model needs no such pages, the extras get
  * it all. */
 struct kv_budget budget_make(const struct kv_request *kv_request, const struct cache_spec *cache_spec,
@@ -69,7 +69,7 @@ struct kv_budget budget_make(const struct kv_request *kv_request, const struct c
     const struct capacity state = {.slots = cache_spec->recurrent},
                           promised = plus(capacity, divide_up(kv_request->context, PAGE_TOKENS), page);
     capacity =
-        plus(capacity, smaller(kv_request->guesses, fitting(kv_memories, ranks, promised, state, 8)), state);
+        plus(capacity, smaller(kv_request->drafts, fitting(kv_memories, ranks, promised, state, 8)), state);
 
     size_t page_bytes = on_all_ranks(kv_memories, ranks, page),
            extra_bytes = on_all_ranks(kv_memories, ranks, extra);

@@ -14,7 +14,7 @@ struct kv_request {
     size_t rows, sequences;
     bool elastic;        /* whether fewer sequences will do */
     size_t prefix_bytes; /* the most that cached prefixes may take on all ranks together; 0 keeps none */
-    size_t guesses;      /* recurrent states to go back to after wrong guesses, if there is room */
+    size_t drafts;       /* recurrent states to go back to after wrong draft tokens, if there is room */
     size_t context;      /* that those must leave room for */
 };
 

@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "base/system.h"
 #include "worker/capability_probe.h"
+#include "worker/pipeline.h"
 #include "worker/plan_history.h"
 #include "worker/speculator.h"
 
@@ -179,10 +180,10 @@ bool leader_load(struct leader *leader, const struct kv_request *kv_request)
         return false;
     struct kv_request settled = *kv_request;
     settled.context = leader->plan_options.load.context;
-    settled.guesses = speculator_states_wanted(worker, kv_request->sequences);
+    settled.drafts = speculator_states_wanted(worker, kv_request->sequences);
     if (worker_is_asynchronous(worker) &&
         worker->plan.stages == 1) /* to take back a step that was queued ahead */
-        settled.guesses += 2 * kv_request->sequences;
+        settled.drafts += 2 * kv_request->sequences;
     leader->budget =
         budget_make(&settled, &leader->cache_spec, context, leader->kv_memories, last_rank(leader) + 1);
     if (worker->settings->pulling)
@@ -213,23 +214,16 @@ bool leader_send(struct leader *leader, const struct step *step, bool downloads)
     if (!write_step(&leader->message, MESSAGE_STEP, step, NULL, 0) || !send_to(leader, 1, width) ||
         !runner_submit(layers, &(struct submission){step, .downloads = downloads || passes_on}))
         return false;
-    if (!passes_on)
-        return true;
-    const float *states = runner_output(layers);
-    return states &&
-           write_step(&leader->message, MESSAGE_STEP, step, states,
-                      worker_output_width(worker, PART_LAYERS)) &&
-           send_to(leader, width, width + 1);
+    return !passes_on || pipeline_send_step(worker, (int)width, step, &leader->message);
 }
 
 bool leader_receive(struct leader *leader, size_t rows, bool wait, const float **states)
 {
     int last = yoke_group_size(leader->group) - (int)leader->worker.plan.width;
-    *states = NULL;
-    if (!group_receive(leader->group, last, &leader->states, wait ? INFINITY : 0))
-        return !wait && !group_lost(leader->group, last);
-    return (*states =
-                read_words(&leader->states, MESSAGE_RESULT, rows * leader->worker.model->decoder.hidden));
+    buffer_truncate(&leader->states, 0);
+    *states = pipeline_receive_rows(&leader->worker, last, rows, wait ? INFINITY : 0, &leader->states);
+    bool late = !wait && leader->states.size == 0 && !group_lost(leader->group, last);
+    return *states || late;
 }
 
 const float *leader_draft(struct leader *leader, const struct step *step, const float *input)

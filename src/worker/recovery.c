@@ -128,7 +128,7 @@ static void recall(struct recovery *self)
     json_t *roll;
     while (!(roll = supervisor_client_roll(self->supervisor_client)) &&
            clock_now() < self->recalled_at + ANSWER_SECONDS)
-        stream_wait(NULL, 0, clock_now() + NAP_SECONDS);
+        descriptors_wait(NULL, 0, clock_now() + NAP_SECONDS);
     json_decref(roll);
     leader_leave_job(self->leader);
 }
@@ -308,7 +308,7 @@ static bool keep_trying(struct recovery *self, const atomic_bool *interrupted)
         if (*interrupted || unheard || attempts > self->settings.restarts)
             return failure("%s", self->cause);
         if (prospect != PROSPECT_GOOD) {
-            stream_wait(NULL, 0, clock_now() + NAP_SECONDS);
+            descriptors_wait(NULL, 0, clock_now() + NAP_SECONDS);
             continue;
         }
         attempts++;
@@ -354,7 +354,7 @@ bool recovery_load(struct recovery *self, const struct kv_request *kv_request)
         return ok;
     while (!(ok = recovery_run(self, true, &never)) && self->short_of_hosts &&
            self->leader->worker.settings->serving)
-        stream_wait(NULL, 0, clock_now() + VERDICT_SECONDS);
+        descriptors_wait(NULL, 0, clock_now() + VERDICT_SECONDS);
     return ok;
 }
 

@@ -9,7 +9,7 @@ static const char *const METHOD_NAMES[METHODS] = {"auto", "off", "lookup", "draf
 /* Models of one family pad the same vocabulary to different sizes, and later ones add special tokens. */
 enum { MOST_ADDED_TOKENS = 128 };
 
-/* More sequences than this leave a step little room for guesses. */
+/* More sequences than this leave a step little room for draft tokens. */
 enum { DRAFTING_SEQUENCES = 4 };
 
 static enum speculation_method method_of(const struct speculation_settings *settings)
@@ -97,8 +97,8 @@ size_t speculator_most(const struct worker *worker)
 {
     const struct speculation_settings *settings = &worker->settings->speculation;
     return method_of(settings) == METHOD_OFF ? 0
-           : settings->most                  ? smaller(settings->most, MOST_GUESSES)
-                                             : USUAL_GUESSES;
+           : settings->most                  ? smaller(settings->most, MOST_DRAFTS)
+                                             : USUAL_DRAFTS;
 }
 
 bool speculator_uses_ngrams(const struct worker *worker)

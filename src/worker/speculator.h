@@ -1,10 +1,10 @@
-/* Settles from the settings what guesses a model's next tokens, and opens that. */
+/* Settles from the settings what draft tokens a model's next tokens, and opens that. */
 #pragma once
 
 #include "worker/worker.h"
 
 /* With its real token, a step then has at most one page's end of a sequence. */
-enum { USUAL_GUESSES = 15, MOST_GUESSES = PAGE_TOKENS - 1 };
+enum { USUAL_DRAFTS = 15, MOST_DRAFTS = PAGE_TOKENS - 1 };
 
 /* Fails for a method that is unknown, or at draft policy with the draft. */
 bool speculation_check(const struct speculation_settings *settings);
@@ -12,7 +12,7 @@ bool speculation_check(const struct speculation_settings *settings);
 /* Gives rank 0's model its draft or MTP layer. */
 bool speculator_open(struct worker *worker);
 
-/* The most guesses for one sequence in a step; 0 if speculation is off. */
+/* The most draft tokens for one sequence in a step; 0 if speculation is off. */
 size_t speculator_most(const struct worker *worker);
 
 bool speculator_uses_ngrams(const struct worker *worker);

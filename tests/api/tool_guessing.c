@@ -1,6 +1,6 @@
-/* tool_drafting JSON, on any ranks: decodes with as many guesses as allowed, but takes each token from
- * `verdicts`: the draft token for a 'y', and another for an 'n'. It prints the tokens and the guesses that
- * stood at each, and writes all logits to the file `logits`. */
+/* tool_drafting JSON, on any ranks: decodes with as many draft tokens as allowed, but takes each token from
+ * `verdicts`: the draft token for a 'y', and another for an 'n'. It prints the tokens and the draft tokens
+ * that stood at each, and writes all logits to the file `logits`. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -12,19 +12,19 @@ struct trial {
     const char *verdicts;
     size_t vocabulary;
     FILE *logits;
-    json_t *guesses;
+    json_t *drafts;
 };
 
 static bool judge(struct sequence *sequence, size_t position, float *logits)
 {
     struct trial *trial = sequence->context;
-    const struct draft_tokens *guesses = &sequence->guesses;
+    const struct draft_tokens *drafts = &sequence->drafts;
     json_t *chain = json_new_array();
-    for (size_t i = 0; i < guesses->count; i++)
-        json_array_append_new(chain, json_integer(guesses->items[i].token));
-    json_array_append_new(trial->guesses, chain);
+    for (size_t i = 0; i < drafts->count; i++)
+        json_array_append_new(chain, json_integer(drafts->items[i].token));
+    json_array_append_new(trial->drafts, chain);
     fwrite(logits, sizeof *logits, trial->vocabulary, trial->logits);
-    size_t draft = guesses->count ? (size_t)guesses->items[0].token : 0;
+    size_t draft = drafts->count ? (size_t)drafts->items[0].token : 0;
     size_t shift = *trial->verdicts == 'y' ? 0 : 1 + position % (trial->vocabulary - 1);
     return !*++trial->verdicts ||
            tokens_append(&sequence->tokens, &(int32_t){(int32_t)((draft + shift) % trial->vocabulary)}, 1);
@@ -44,13 +44,13 @@ static bool lead(yoke_model *model, const json_t *order)
     bool ok = trial.logits && scheduler_submit(scheduler, sequence, prompt, count, count - 1);
     sequence->read = judge;
     sequence->context = &trial;
-    sequence->guesses.draft_limit = (struct draft_limit){count + strlen(trial.verdicts), SIZE_MAX, NULL};
+    sequence->drafts.draft_limit = (struct draft_limit){count + strlen(trial.verdicts), SIZE_MAX, NULL};
     ok = ok && scheduler_run(scheduler);
     json_t *tokens = json_new_array();
     for (size_t i = 0; i < sequence->tokens.count; i++)
         json_array_append_new(tokens, json_integer(sequence->tokens.ids[i]));
-    const struct draft_counts *tally = &sequence->guesses.tally;
-    json_t *result = json_pack("{s:o, s:o, s:I, s:I}", "tokens", tokens, "guesses", trial.guesses, "guessed",
+    const struct draft_counts *tally = &sequence->drafts.tally;
+    json_t *result = json_pack("{s:o, s:o, s:I, s:I}", "tokens", tokens, "guesses", trial.drafts, "guessed",
                                (json_int_t)tally->drafted, "accepted", (json_int_t)tally->accepted);
     print_value(result);
     json_decref(result);

@@ -11,10 +11,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/address.h"
 #include "base/memory.h"
 #include "base/random.h"
 #include "base/system.h"
-#include "comm/address.h"
 #include "comm/rdma.h"
 #include "comm/rdma/packet.h"
 #include "comm/rdma/verbs.h"
@@ -82,7 +82,7 @@ static int set_up(void **state)
     int listener = address_bind(&address);
     assert_int_equal(listen(listener, 1), 0);
     assert_ok(ends[0].side = tcp_link(address_dial(&address), &(struct ciphers){0}, PATIENCE));
-    stream_wait(&(struct pollfd){.fd = listener, .events = POLLIN}, 1, clock_now() + 1);
+    descriptors_wait(&(struct pollfd){.fd = listener, .events = POLLIN}, 1, clock_now() + 1);
     assert_ok(ends[1].side = tcp_link(address_accept(listener), &(struct ciphers){0}, PATIENCE));
     close(listener);
     for (int i = 0; i < 2; i++)

@@ -1,4 +1,4 @@
-/* The choice of guesses, in made-up worlds whose best choice is known. */
+/* The choice of draft tokens, in made-up worlds whose best choice is known. */
 #include <math.h>
 
 #include "base/memory.h"
@@ -14,17 +14,17 @@ struct world {
         round; /* the chance of a draft token, what checking it adds, and what making it takes */
 };
 
-static double step_time(struct world world, size_t guesses)
+static double step_time(struct world world, size_t drafts)
 {
-    return 1 + world.row * (double)guesses;
+    return 1 + world.row * (double)drafts;
 }
 
-static double speed_with(struct world world, size_t guesses)
+static double speed_with(struct world world, size_t drafts)
 {
     double tokens = 0;
-    for (size_t i = 0; i <= guesses; i++)
+    for (size_t i = 0; i <= drafts; i++)
         tokens += pow(world.hits, (double)i);
-    return tokens / (step_time(world, guesses) + world.round * (double)guesses);
+    return tokens / (step_time(world, drafts) + world.round * (double)drafts);
 }
 
 /* The speed that the draft policy reach over the best that is possible. Steps vary by 15%, and some stall. */
@@ -36,21 +36,21 @@ static double share_of_best(struct draft_policy *draft_policy, struct world worl
         double chances[MOST + 1];
         for (size_t i = 0; i <= MOST; i++)
             chances[i] = world.round ? draft_policy->speculator.value : draft_policy->hits[grade].value;
-        size_t guesses = draft_policy_choose(
+        size_t drafts = draft_policy_choose(
             draft_policy, &(struct draft_candidate){chances, world.round ? 0 : MOST, MOST, 1, 1});
         double noise = (0.85 + 0.3 * random_unit(seed, draws++)) * (step % 97 == 50 ? 20 : 1);
-        draft_policy_note_step(draft_policy, 1 + guesses, unit * noise * step_time(world, guesses));
-        for (size_t i = 0; world.round && i < guesses; i++)
+        draft_policy_note_step(draft_policy, 1 + drafts, unit * noise * step_time(world, drafts));
+        for (size_t i = 0; world.round && i < drafts; i++)
             draft_policy_note_round(draft_policy, unit * world.round);
         bool hit = true;
-        for (size_t i = 0; hit && i < guesses + !world.round; i++)
+        for (size_t i = 0; hit && i < drafts + !world.round; i++)
             draft_policy_note_token(draft_policy, grade, hit = random_unit(seed, draws++) < world.hits);
-        if (world.round && !guesses)
+        if (world.round && !drafts)
             draft_policy_note_token(draft_policy, grade_of_match(0), false);
-        sum += speed_with(world, guesses);
+        sum += speed_with(world, drafts);
     }
-    for (size_t guesses = 0; guesses <= MOST; guesses++)
-        best = fmax(best, speed_with(world, guesses));
+    for (size_t drafts = 0; drafts <= MOST; drafts++)
+        best = fmax(best, speed_with(world, drafts));
     return sum / STEPS / best;
 }
 

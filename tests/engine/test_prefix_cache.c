@@ -144,8 +144,7 @@ static void a_budget_fits_every_rank(void **state)
         uint64_t draw = 0;
         struct cache_spec cache_spec = {seed % 4 != 3, seed % 4 == 1, seed % 4 >= 2 ? WINDOW : 0};
         struct kv_request kv_request = {256, 1 + seed % 33, seed % 3,
-                                        seed % 5 ? random_bits(seed, draw++) % 99999 : 0,
-                                        .guesses = seed % 7};
+                                        seed % 5 ? random_bits(seed, draw++) % 99999 : 0, .drafts = seed % 7};
         struct capacity least = budget_least(&kv_request, &cache_spec, 5000);
         struct kv_memory kv_memories[3];
         for (struct kv_memory *kv_memory = kv_memories; kv_memory < kv_memories + COUNT_OF(kv_memories);

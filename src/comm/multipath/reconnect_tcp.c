@@ -3,7 +3,6 @@
  * ports and a new key, so that nothing here can be mistaken for a later job of the same ranks. */
 #include "comm/multipath/reconnect_tcp.h"
 
-#include <fcntl.h>
 #include <math.h>
 #include <sodium.h>
 #include <stdlib.h>
@@ -90,8 +89,8 @@ static void free_tcp_reconnector(struct reconnector *reconnector)
 {
     struct tcp_reconnector *self = (struct tcp_reconnector *)reconnector;
     connector_close(self->connector);
-    stream_close(&self->bell[0]);
-    stream_close(&self->bell[1]);
+    descriptor_close(&self->bell[0]);
+    descriptor_close(&self->bell[1]);
     job_env_free(&self->job_env);
     free(self);
 }
@@ -104,10 +103,8 @@ static bool prepare(struct tcp_reconnector *self, const struct job_env *job, con
     job_env->timeout = job->timeout;
     job_env->plain = !lines->encrypted;
     job_env->ranks[LISTENER].address_count = self->count;
-    if (pipe(self->bell) != 0)
-        return system_failure("cannot make a pipe");
-    for (int i = 0; i < 2; i++)
-        fcntl(self->bell[i], F_SETFD, FD_CLOEXEC);
+    if (!descriptor_pipe(self->bell))
+        return false;
     for (int i = 0; i < self->count; i++)
         if (!address_of_socket(lines[i].socket, &self->ours[i]) ||
             !address_make(&job_env->ranks[LISTENER].addresses[i], lines[i].listener->ip, 0))

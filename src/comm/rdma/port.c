@@ -351,7 +351,7 @@ int port_poll(struct port *port, port_taker *take, void *context)
 static bool take_event(struct port *port, double deadline)
 {
     struct pollfd watch = {.fd = port->events->fd, .events = POLLIN};
-    stream_wait(&watch, 1, deadline);
+    descriptors_wait(&watch, 1, deadline);
     struct ibv_cq *queue;
     void *owner;
     if (!watch.revents || verbs.get_cq_event(port->events, &queue, &owner) != 0)

@@ -209,7 +209,7 @@ static bool write_cache(const struct safetensors_writer *writer, const struct kv
 bool prompt_file_save(const char *path, const char *note, const struct worker_settings *settings,
                       struct scheduler *scheduler, const struct sequence *sequence)
 {
-    const struct worker *worker = &scheduler->leader->worker;
+    const struct worker *worker = &executor_leader(scheduler->executor)->worker;
     struct kv_file_tensor tokens = {.name = "tokens", .dtype = DTYPE_I32, .shape = SHAPE(sequence->sent)};
     struct kv_file_tensor text = {.name = "note", .dtype = DTYPE_U8, .shape = SHAPE(strlen(note))};
     struct kv_file_tensors entries = {0};
@@ -366,7 +366,7 @@ bool prompt_file_restore(const struct prompt_file *file, struct scheduler *sched
     struct kv_file_tensors entries = {0};
     struct kv_transfer caches;
     bool ok = caches_open(&caches, scheduler, sequence) &&
-              list_caches(&scheduler->leader->worker, file->token_count, &entries);
+              list_caches(&executor_leader(scheduler->executor)->worker, file->token_count, &entries);
     for (size_t i = 0; ok && i < entries.count; i++)
         ok = locate(file, &entries.items[i]);
     ok = ok && scheduler_assume(scheduler, sequence, file->tokens, file->token_count);

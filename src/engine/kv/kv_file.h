@@ -1,6 +1,7 @@
 /* A sequence's cache as a file, which is the same for any split. docs/long-context.md has its format. */
 #pragma once
 
+#include "engine/leader_executor.h"
 #include "engine/scheduler.h"
 
 /* A file that is open for reading. */

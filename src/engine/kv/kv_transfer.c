@@ -32,7 +32,7 @@ static bool add_holdings(struct kv_transfer *caches, int rank, const struct subg
 
 bool caches_open(struct kv_transfer *caches, struct scheduler *scheduler, const struct sequence *sequence)
 {
-    struct leader *leader = scheduler->leader;
+    struct leader *leader = executor_leader(scheduler->executor);
     *caches = (struct kv_transfer){.scheduler = scheduler, .sequence = sequence};
     bool ok = scheduler_check(scheduler);
     for (int rank = 0; ok && rank < yoke_group_size(leader->group); rank++) {
@@ -52,7 +52,7 @@ bool caches_close(struct kv_transfer *caches, bool ok)
 {
     char message[ERROR_CAPACITY];
     error_copy(message);
-    yoke_group *group = caches->scheduler->leader->group;
+    yoke_group *group = executor_leader(caches->scheduler->executor)->group;
     for (int rank = 1; caches->open && rank < yoke_group_size(group); rank++)
         caches->scheduler->broken |= !send_json(group, rank, MESSAGE_CLOSE_CACHE, json_new_object());
     free(caches->holdings);
@@ -83,7 +83,7 @@ static struct seq_chunk run_of(const struct kv_transfer *caches, size_t position
  * that records never pile up before a slow rank. */
 static const void *ask(struct kv_transfer *caches, int rank, const struct cache_request *request)
 {
-    struct leader *leader = caches->scheduler->leader;
+    struct leader *leader = executor_leader(caches->scheduler->executor);
     struct buffer *message = &leader->message;
     bool answered = rank == 0 ? kv_access_serve(&leader->worker, request, message)
                               : write_cache_request(message, request) &&
@@ -104,7 +104,7 @@ static void copy_rows(char *to, size_t to_stride, const char *from, size_t from_
 bool caches_read(struct kv_transfer *caches, const yoke_array *array, size_t position, size_t count,
                  void *records)
 {
-    size_t record = device_record_bytes(caches->scheduler->leader->worker.device, array);
+    size_t record = device_record_bytes(executor_leader(caches->scheduler->executor)->worker.device, array);
     struct range known = {0}; /* the heads that were read last */
     for (const struct kv_holder *h = caches->holdings; h < caches->holdings + caches->holding_count; h++) {
         if (h->whole != array || (h->heads.first >= known.first && h->heads.end <= known.end))
@@ -125,7 +125,7 @@ bool caches_read(struct kv_transfer *caches, const yoke_array *array, size_t pos
 bool caches_write(struct kv_transfer *caches, const yoke_array *array, size_t position, size_t count,
                   const void *records)
 {
-    size_t record = device_record_bytes(caches->scheduler->leader->worker.device, array);
+    size_t record = device_record_bytes(executor_leader(caches->scheduler->executor)->worker.device, array);
     for (const struct kv_holder *h = caches->holdings; h < caches->holdings + caches->holding_count; h++) {
         if (h->whole != array)
             continue;

@@ -2,6 +2,7 @@
  * plan which heads each rank has, and asks for just those. */
 #pragma once
 
+#include "engine/leader_executor.h"
 #include "engine/scheduler.h"
 
 struct kv_transfer {

@@ -21,7 +21,8 @@ static const double MOST_HIT_WEIGHT = 48, MOST_ROUND_WEIGHT = 8;
 static const double RISE_DOUBT = 0.15, LEVEL_DOUBT = 0.5, LEVEL_WANDER = 0.02, STEP_NOISE = 0.1;
 static const double OUTLIER = 2.5; /* in deviations; a stall counts as no more */
 
-/* Steps of one size do not tell what fewer rows would save, so one in so many has half of its guesses. */
+/* Steps of one size do not tell what fewer rows would save, so one in so many has half of its draft tokens.
+ */
 enum { PROBE_PERIOD = 16 };
 
 static const double MARGIN = 1.03; /* by which drafting must beat plain decoding */

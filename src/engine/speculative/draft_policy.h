@@ -1,4 +1,4 @@
-/* What guesses have gained and cost so far, and from that, how many are worth checking. */
+/* What draft tokens have gained and cost so far, and from that, how many are worth checking. */
 #pragma once
 
 #include <stdbool.h>
@@ -21,7 +21,7 @@ enum { TIME_TERMS = 10 };
 
 struct draft_policy {
     struct trend hits[GRADES];
-    struct trend speculator; /* its hit rate over all grades, for guesses that it has yet to make */
+    struct trend speculator; /* its hit rate over all grades, for draft tokens that it has yet to make */
     struct trend round;      /* the seconds in which it makes one */
     size_t steps;            /* that were timed */
     double terms[TIME_TERMS], covariance[TIME_TERMS][TIME_TERMS]; /* of a Kalman filter */
@@ -35,7 +35,7 @@ void draft_policy_note_round(struct draft_policy *draft_policy, double seconds);
 void draft_policy_note_step(struct draft_policy *draft_policy, size_t rows,
                             double seconds); /* from sending it to its last token */
 
-/* The guesses that one sequence could add to a step. */
+/* The draft tokens that one sequence could add to a step. */
 struct draft_candidate {
     const double *chances; /* [most + 1]: of each, if those before it hit */
     size_t made, most;     /* any beyond `made` cost a round each */

@@ -7,18 +7,18 @@
 #include "engine/speculative/ngram.h"
 #include "graph/step.h"
 
-enum { MOST_UNSETTLED = PAGE_TOKENS }; /* guesses of one sequence, over all steps in flight */
+enum { MOST_UNSETTLED = PAGE_TOKENS }; /* draft tokens of one sequence, over all steps in flight */
 
-/* A reader that appends tokens sets this after it has submitted them. A zeroed one allows no guesses. */
+/* A reader that appends tokens sets this after it has submitted them. A zeroed one allows no draft tokens. */
 struct draft_limit {
     size_t longest; /* the reader appends none beyond this count */
-    size_t most;    /* guesses in a step */
+    size_t most;    /* draft tokens in a step */
     const struct sampling
         *sampling; /* its own, with which the speculator draws alike; NULL takes the likeliest */
 };
 
 struct draft_counts {
-    size_t drafted, accepted; /* of the guesses that were sent */
+    size_t drafted, accepted; /* of the draft tokens that were sent */
 };
 
 struct draft_token {

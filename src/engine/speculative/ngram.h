@@ -1,4 +1,4 @@
-/* Guesses that a text goes on as it did where it last ended alike. */
+/* Draft tokens that a text goes on as it did where it last ended alike. */
 #pragma once
 
 #include <stddef.h>

@@ -6,16 +6,9 @@
 #include "engine/sequences.h"
 #include "engine/steps.h"
 
-/* The model whose sizes the speculator has. */
-static const struct decoder *decoder_of(const struct scheduler *scheduler)
-{
-    const struct model *model = scheduler->leader->worker.model;
-    return model->speculator.draft_model ? &model->speculator.draft_model->decoder : &model->decoder;
-}
-
 static size_t state_bytes(const struct scheduler *scheduler)
 {
-    return decoder_of(scheduler)->hidden * sizeof(float);
+    return scheduler->info->speculator.hidden * sizeof(float);
 }
 
 /* The position after the last of the model's states that the MTP layer has had. */
@@ -39,7 +32,7 @@ static void add_seq_chunk(struct scheduler *scheduler, struct step *step, struct
     scheduler->draft_batch.chunks[step->chunk_count++] = chunk;
     for (size_t i = 0; i < chunk.count; i++)
         scheduler->draft_batch.tokens[step->rows++] =
-            (size_t)tokens[i] < decoder_of(scheduler)->vocabulary ? tokens[i] : 0;
+            (size_t)tokens[i] < scheduler->info->speculator.vocabulary ? tokens[i] : 0;
 }
 
 /* Each state goes into one `half` of its row. */
@@ -78,16 +71,15 @@ static const float *compute(struct scheduler *scheduler, const struct step *step
 {
     const float *input =
         speculator_needs_states(scheduler) ? (const float *)scheduler->draft_batch.input.data : NULL;
-    arm_watchdog(scheduler);
-    const float *states = leader_draft(scheduler->leader, step, input);
+    const float *states = scheduler->executor->backend->draft(scheduler->executor, step, input);
     for (size_t i = 0; i < step->chunk_count; i++)
         replace_slot(scheduler, &scheduler->sequences[step->chunks[i].slot].proposer.restored, 0);
-    return disarm_watchdog(scheduler, states) ? states : NULL;
+    return executed(scheduler, states) ? states : NULL;
 }
 
 static bool advance_to(struct scheduler *scheduler, struct sequence *sequence, size_t end)
 {
-    size_t rows = scheduler->leader->worker.capacity.rows;
+    size_t rows = scheduler->info->budget.capacity.rows;
     while (sequence->proposer.done < end) {
         struct step step = empty_step(scheduler);
         if (!add_known(scheduler, &step, sequence, smaller(end, sequence->proposer.done + rows)) ||
@@ -99,7 +91,7 @@ static bool advance_to(struct scheduler *scheduler, struct sequence *sequence, s
 
 static bool has_draft_model(const struct scheduler *scheduler)
 {
-    return scheduler->leader->worker.model->speculator.draft_model;
+    return scheduler->info->speculator.is_draft_model;
 }
 
 bool proposer_catch_up(struct scheduler *scheduler, struct sequence *sequence)
@@ -151,7 +143,7 @@ bool proposer_ready(struct scheduler *scheduler, struct sequence *sequence)
     size_t end = drafted_end(sequence);
     if (speculator_needs_states(scheduler))
         return has_state(scheduler, sequence) || sequence->proposer.linked == end;
-    return sequence->proposer.done < end && (!scheduler->leader->speculator_cost.recurrent ||
+    return sequence->proposer.done < end && (!scheduler->info->speculator.recurrent ||
                                              sequence_checkpoint_states(scheduler, sequence, end) == end);
 }
 
@@ -168,17 +160,16 @@ static bool add_drafting(struct scheduler *scheduler, struct step *step, struct 
 }
 
 /* Samples a token after each chunk, as the sequence's own sampling would. */
-static bool sample_guesses(struct scheduler *scheduler, const struct step *step, struct sample *samples)
+static bool sample_drafts(struct scheduler *scheduler, const struct step *step, struct sample *samples)
 {
     static const struct sampling greedy = {0};
-    const struct worker *worker = &scheduler->leader->worker;
-    struct runner *head = worker->runners[PART_DRAFT_HEAD];
+    struct executor *executor = scheduler->executor;
     struct sample_request requests[HEAD_ROWS];
     for (size_t i = 0; i < step->chunk_count; i++) {
         const struct sequence *sequence = &scheduler->sequences[step->chunks[i].slot];
-        const struct sampling *sampling = sequence->guesses.draft_limit.sampling;
+        const struct sampling *sampling = sequence->drafts.draft_limit.sampling;
         requests[i] = (struct sample_request){i,
-                                              worker->model->decoder.vocabulary,
+                                              scheduler->info->model->decoder.vocabulary,
                                               sampling ? sampling : &greedy,
                                               sequence->tokens.ids,
                                               drafted_end(sequence),
@@ -186,9 +177,11 @@ static bool sample_guesses(struct scheduler *scheduler, const struct step *step,
     }
     for (size_t first = 0, count; first < step->chunk_count; first += count) {
         count = step->chunk_count - first;
-        if (!runner_sample(head, requests + first, &count) || !runner_wait(head))
+        if (!executor->backend->sample(executor, PART_DRAFT_HEAD, requests + first, &count) ||
+            !executor->backend->wait(executor, PART_DRAFT_HEAD))
             return false;
-        memcpy(samples + first, program_samples(runner_program(head)), count * sizeof *samples);
+        memcpy(samples + first, executor->backend->samples(executor, PART_DRAFT_HEAD),
+               count * sizeof *samples);
     }
     return true;
 }
@@ -214,11 +207,11 @@ static bool draft_from(struct scheduler *scheduler, const struct step *step)
             return false;
     }
     struct sample samples[HEAD_ROWS];
-    arm_watchdog(scheduler);
-    bool ok = leader_head(scheduler->leader, PART_DRAFT_HEAD, (const float *)lasts->data, NULL,
-                          step->chunk_count, false) &&
-              sample_guesses(scheduler, step, samples);
-    disarm_watchdog(scheduler, ok);
+    bool ok = scheduler->executor->backend->submit_head(scheduler->executor, PART_DRAFT_HEAD,
+                                                        (const float *)lasts->data, NULL, step->chunk_count,
+                                                        false) &&
+              sample_drafts(scheduler, step, samples);
+    executed(scheduler, ok);
     for (size_t i = 0; ok && i < step->chunk_count; i++) {
         struct sequence *sequence = &scheduler->sequences[step->chunks[i].slot];
         struct proposer *proposer = &sequence->proposer;
@@ -233,7 +226,7 @@ static bool draft_from(struct scheduler *scheduler, const struct step *step)
 /* Catching up is no cost of a round: it would have to be done anyway. */
 bool proposer_propose(struct scheduler *scheduler, struct sequence *const *sequences, size_t count)
 {
-    size_t most = scheduler->leader->worker.capacity.rows, rows = 0;
+    size_t most = scheduler->info->budget.capacity.rows, rows = 0;
     double start = clock_now();
     for (size_t i = 0; i < count;) {
         struct step step = empty_step(scheduler);

@@ -10,13 +10,13 @@
 
 static inline bool has_speculator(const struct scheduler *scheduler)
 {
-    return scheduler->leader->worker.model->speculator.logits;
+    return scheduler->info->speculator.present;
 }
 
 /* Whether it needs the model's last states for all tokens. */
 static inline bool speculator_needs_states(const struct scheduler *scheduler)
 {
-    return scheduler->leader->worker.model->speculator.input;
+    return scheduler->info->speculator.needs_states;
 }
 
 /* A draft computes a prompt's runs along with the model, so that it has the same snapshots and windows. Call

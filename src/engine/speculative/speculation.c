@@ -2,7 +2,6 @@
 
 #include "engine/sequences.h"
 #include "engine/speculative/proposer.h"
-#include "worker/speculator.h"
 
 enum {
     COPYING_LENGTH = 4, /* a hit after such a match makes its distance the habit */
@@ -12,33 +11,29 @@ enum {
 
 static const double PROMISING_CHANCE = 0.35;
 
-static const struct worker *stage_of(const struct scheduler *scheduler)
-{
-    return &scheduler->leader->worker;
-}
-
 static bool is_forced(const struct scheduler *scheduler)
 {
-    return stage_of(scheduler)->settings->speculation.always;
+    return scheduler->info->always_speculates;
 }
 
-/* The guesses that the next run takes for granted: those in flight, and its own first token if that is one.
+/* The draft tokens that the next run takes for granted: those in flight, and its own first token if that is
+ * one.
  */
 static size_t presumed(const struct sequence *sequence)
 {
     return sequence->sent + 1 - sequence->tokens.count;
 }
 
-/* How many guesses a sequence may have in all, once the next of its runs is sent among so many. Half of a
- * step's rows are left to prompts. A reply's last token is never computed. */
+/* How many draft tokens a sequence may have in all, once the next of its runs is sent among so many. Half of
+ * a step's rows are left to prompts. A reply's last token is never computed. */
 static size_t max_draft_tokens(const struct scheduler *scheduler, const struct sequence *sequence,
                                size_t among)
 {
-    const struct draft_limit *draft_limit = &sequence->guesses.draft_limit;
-    size_t longest = smaller(draft_limit->longest, scheduler->leader->budget.context);
-    size_t most = smaller(draft_limit->most, speculator_most(stage_of(scheduler)));
-    size_t rows = stage_of(scheduler)->capacity.rows / 2 / among;
-    if (!sequence->guesses.verified || most == 0 || rows == 0 || longest <= sequence->tokens.count)
+    const struct draft_limit *draft_limit = &sequence->drafts.draft_limit;
+    size_t longest = smaller(draft_limit->longest, scheduler->info->budget.context);
+    size_t most = smaller(draft_limit->most, scheduler->info->max_draft_tokens);
+    size_t rows = scheduler->info->budget.capacity.rows / 2 / among;
+    if (!sequence->drafts.verified || most == 0 || rows == 0 || longest <= sequence->tokens.count)
         return 0;
     return smaller(smaller(presumed(sequence) + smaller(most, rows - 1), unsettled_limit(scheduler)),
                    longest - sequence->tokens.count - 1);
@@ -55,18 +50,18 @@ bool speculation_may_lead(struct scheduler *scheduler, struct sequence *sequence
  */
 static void drop_spare_lookups(struct sequence *sequence)
 {
-    struct draft_tokens *guesses = &sequence->guesses;
-    while (drafted_end(sequence) > sequence->sent && guesses->count &&
-           guesses->items[guesses->count - 1].match.distance)
-        guesses->count--;
+    struct draft_tokens *drafts = &sequence->drafts;
+    while (drafted_end(sequence) > sequence->sent && drafts->count &&
+           drafts->items[drafts->count - 1].match.distance)
+        drafts->count--;
 }
 
 static struct draft_token look_up_next(const struct sequence *sequence)
 {
-    const struct draft_tokens *guesses = &sequence->guesses;
-    size_t end = drafted_end(sequence), habit = guesses->habit;
+    const struct draft_tokens *drafts = &sequence->drafts;
+    size_t end = drafted_end(sequence), habit = drafts->habit;
     struct ngram_match match =
-        guesses->count ? guesses->items[guesses->count - 1].match : (struct ngram_match){0};
+        drafts->count ? drafts->items[drafts->count - 1].match : (struct ngram_match){0};
     if (match.distance)
         match.length++;
     else
@@ -77,10 +72,10 @@ static struct draft_token look_up_next(const struct sequence *sequence)
                                 grade_of_match(match.length + (nearby ? NEARBY_LENGTH : 0)), match};
 }
 
-/* Adds guesses up to a limit, for as long as they have at least this chance. */
+/* Adds draft tokens up to a limit, for as long as they have at least this chance. */
 static bool look_up(const struct scheduler *scheduler, struct sequence *sequence, size_t limit, double least)
 {
-    while (speculator_uses_ngrams(stage_of(scheduler)) && sequence->guesses.count < limit) {
+    while (scheduler->info->uses_ngrams && sequence->drafts.count < limit) {
         struct draft_token draft = look_up_next(sequence);
         if (scheduler->draft_policy.hits[draft.grade].value < least)
             break;
@@ -93,34 +88,33 @@ static bool look_up(const struct scheduler *scheduler, struct sequence *sequence
 /* Queueing ahead saves a small part of a step, and an accepted draft token a whole one. */
 bool speculation_is_promising(const struct scheduler *scheduler, const struct sequence *sequence)
 {
-    const struct worker *worker = stage_of(scheduler);
-    if (!speculator_uses_ngrams(worker) || sequence->guesses.draft_limit.most == 0)
+    if (!scheduler->info->uses_ngrams || sequence->drafts.draft_limit.most == 0)
         return false;
     struct ngram_match match =
-        lookup_match(sequence->tokens.ids, sequence->tokens.count, sequence->guesses.habit);
+        lookup_match(sequence->tokens.ids, sequence->tokens.count, sequence->drafts.habit);
     return is_forced(scheduler) ||
            scheduler->draft_policy.hits[grade_of_match(match.length)].value >= PROMISING_CHANCE;
 }
 
-struct outlay {
-    size_t guesses; /* that the sequence should have in all, once its chunk is sent */
-    bool followed;  /* whether another run is likely to follow before this one is back */
+struct draft_plan {
+    size_t drafts; /* that the sequence should have in all, once its chunk is sent */
+    bool followed; /* whether another run is likely to follow before this one is back */
 };
 
-/* Weighs the guesses that were made, and if it `drafts`, those that the speculator could add. */
-static struct outlay weigh(const struct scheduler *scheduler, const struct decode_batch *batch,
-                           const struct sequence *sequence, bool drafts)
+/* Weighs the draft tokens that were made, and if it `proposes`, those that the speculator could add. */
+static struct draft_plan weigh(const struct scheduler *scheduler, const struct decode_batch *batch,
+                               const struct sequence *sequence, bool proposes)
 {
     const struct draft_policy *draft_policy = &scheduler->draft_policy;
-    const struct draft_tokens *guesses = &sequence->guesses;
-    size_t first = presumed(sequence), made = guesses->count;
-    size_t limit = smaller(max_draft_tokens(scheduler, sequence, batch->count), drafts ? SIZE_MAX : made);
+    const struct draft_tokens *drafts = &sequence->drafts;
+    size_t first = presumed(sequence), made = drafts->count;
+    size_t limit = smaller(max_draft_tokens(scheduler, sequence, batch->count), proposes ? SIZE_MAX : made);
     if (limit < first || is_forced(scheduler))
-        return (struct outlay){limit, limit > 0 && batch->stages > 1};
+        return (struct draft_plan){limit, limit > 0 && batch->stages > 1};
 
     double chances[MOST_UNSETTLED + 1], chance = 1;
     for (size_t i = 0; i <= limit; i++)
-        chances[i] = i < made                    ? draft_policy->hits[guesses->items[i].grade].value
+        chances[i] = i < made                    ? draft_policy->hits[drafts->items[i].grade].value
                      : has_speculator(scheduler) ? draft_policy->speculator.value
                      : i                         ? chances[i - 1]
                                                  : 0;
@@ -128,7 +122,7 @@ static struct outlay weigh(const struct scheduler *scheduler, const struct decod
         chance *= chances[i];
     if (first &&
         !draft_policy_favour_ahead(draft_policy, chance, first - smaller(first, made), batch->stages))
-        return (struct outlay){0};
+        return (struct draft_plan){0};
     size_t count =
         first + draft_policy_choose(draft_policy,
                                     &(struct draft_candidate){chances + first, made - smaller(made, first),
@@ -136,12 +130,12 @@ static struct outlay weigh(const struct scheduler *scheduler, const struct decod
     chance = 1;
     for (size_t i = first; i <= count; i++)
         chance *= chances[i];
-    return (struct outlay){count, draft_policy_favour_ahead(draft_policy, chance, 0, batch->stages)};
+    return (struct draft_plan){count, draft_policy_favour_ahead(draft_policy, chance, 0, batch->stages)};
 }
 
 /* In each round the speculator adds one draft token to every sequence that wants one and cannot look up a
  * better. */
-static bool draft_model(struct scheduler *scheduler, const struct decode_batch *batch)
+static bool propose_drafts(struct scheduler *scheduler, const struct decode_batch *batch)
 {
     struct sequence *wanting[MOST_SEQUENCES];
     for (size_t count = 1; count > 0;) {
@@ -151,7 +145,7 @@ static bool draft_model(struct scheduler *scheduler, const struct decode_batch *
             if (!look_up(scheduler, sequence, max_draft_tokens(scheduler, sequence, batch->count),
                          scheduler->draft_policy.speculator.value))
                 return false;
-            if (weigh(scheduler, batch, sequence, true).guesses > sequence->guesses.count &&
+            if (weigh(scheduler, batch, sequence, true).drafts > sequence->drafts.count &&
                 proposer_ready(scheduler, sequence))
                 wanting[count++] = sequence;
         }
@@ -165,28 +159,28 @@ bool speculation_plan(struct scheduler *scheduler, struct decode_batch *batch)
 {
     for (size_t i = 0; i < batch->count; i++)
         drop_spare_lookups(batch->sequences[i]);
-    if (has_speculator(scheduler) && !draft_model(scheduler, batch))
+    if (has_speculator(scheduler) && !propose_drafts(scheduler, batch))
         return false;
     for (size_t i = 0; i < batch->count; i++) {
         struct sequence *sequence = batch->sequences[i];
         if (!look_up(scheduler, sequence, max_draft_tokens(scheduler, sequence, batch->count), 0))
             return false;
-        struct outlay outlay = weigh(scheduler, batch, sequence, false);
-        size_t end = sequence->tokens.count + outlay.guesses;
+        struct draft_plan draft_plan = weigh(scheduler, batch, sequence, false);
+        size_t end = sequence->tokens.count + draft_plan.drafts;
         batch->ends[i] =
-            smaller(end, sequence_checkpoint_states(scheduler, sequence, end - !outlay.followed) + 1);
+            smaller(end, sequence_checkpoint_states(scheduler, sequence, end - !draft_plan.followed) + 1);
     }
     return true;
 }
 
 void speculation_verify(struct scheduler *scheduler, struct sequence *sequence, size_t known)
 {
-    struct draft_tokens *guesses = &sequence->guesses;
-    const struct draft_token *draft = guesses->items;
-    bool tried = guesses->count > 0 && sequence->tokens.count > known;
+    struct draft_tokens *drafts = &sequence->drafts;
+    const struct draft_token *draft = drafts->items;
+    bool tried = drafts->count > 0 && sequence->tokens.count > known;
     bool hit = tried && sequence->tokens.ids[known] == draft->token;
-    guesses->verified = true;
-    if (guesses->count == 0 &&
+    drafts->verified = true;
+    if (drafts->count == 0 &&
         sequence->tokens.count > known) /* a step that was queued ahead has this token */
         return;
     if (tried)
@@ -195,8 +189,8 @@ void speculation_verify(struct scheduler *scheduler, struct sequence *sequence, 
         sequence_retract(scheduler, sequence, known);
         return;
     }
-    guesses->tally.accepted += sequence->sent > known;
+    drafts->tally.accepted += sequence->sent > known;
     if (draft->match.length >= COPYING_LENGTH)
-        guesses->habit = draft->match.distance;
-    memmove(guesses->items, guesses->items + 1, --guesses->count * sizeof *guesses->items);
+        drafts->habit = draft->match.distance;
+    memmove(drafts->items, drafts->items + 1, --drafts->count * sizeof *drafts->items);
 }

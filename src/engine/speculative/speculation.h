@@ -1,10 +1,11 @@
-/* Inside the scheduler: makes the guesses that are worth a step's time, and settles them as tokens come. */
+/* Inside the scheduler: makes the draft tokens that are worth a step's time, and settles them as tokens come.
+ */
 #pragma once
 
 #include "engine/scheduler.h"
 
 /* Sequences that are to have a chunk in the next step. Each has its last token waiting, or else is to go
- * ahead of its steps in flight with guesses alone. */
+ * ahead of its steps in flight with draft tokens alone. */
 struct decode_batch {
     struct sequence *sequences[MOST_SEQUENCES];
     size_t ends[MOST_SEQUENCES]; /* of their runs */

@@ -2,8 +2,8 @@
  * no step must wait for that. */
 #pragma once
 
-#include "engine/text_processor.h"
-#include "server/request.h"
+#include "engine/generation.h"
+#include "engine/request.h"
 
 /* A zeroed job is idle. While it is busy, the generation's matcher is the worker's. */
 struct mask_job {

@@ -1,10 +1,10 @@
-/* What else `yoke plan` tries: fewer machines where a model fits, and remedies where it does not. */
+/* What else yoke_plan tries: fewer machines where a model fits, and remedies where it does not. */
 #pragma once
 
-#include "cli/model_flags.h"
+#include "api/model.h"
 
 struct plan_query {
-    const struct model_flags *flags;
+    const yoke_load_settings *settings;
     struct plan_options plan_options;
 };
 
@@ -16,9 +16,9 @@ struct machine_subset {
 };
 
 /* Whether it found machines that decode faster at that context without the others. */
-bool suggest_fewer_machines(const struct plan_query *question, struct cost_table *cost_table,
+bool suggest_fewer_machines(const struct plan_query *query, struct cost_table *cost_table,
                             const struct plan_estimate *all, size_t context, struct machine_subset *best);
 
 /* A list of changes, each of which was planned and fits. */
-json_t *suggest_remedies(const struct plan_query *question, struct cost_table *cost_table,
+json_t *suggest_remedies(const struct plan_query *query, struct cost_table *cost_table,
                          const struct plan_estimate *estimate);

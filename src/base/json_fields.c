@@ -1,4 +1,4 @@
-#include "server/fields.h"
+#include "base/json_fields.h"
 
 #include <math.h>
 #include <stdint.h>

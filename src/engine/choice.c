@@ -1,23 +1,32 @@
-#include "server/choice.h"
+#include "engine/choice.h"
 
 #include <math.h>
 
-static const struct tokens *prompt_of(const struct params *params, size_t index)
+static const struct tokens *prompt_of(const struct request_params *params, size_t index)
 {
     return &params->prompts[index / params->copies];
 }
 
-static bool post_piece(void *context, const struct output_delta *piece)
+static bool post_delta(void *context, const struct output_delta *delta)
 {
+    static const yoke_event_kind kinds[] = {[DELTA_REASONING] = YOKE_EVENT_REASONING,
+                                            [DELTA_ANSWER] = YOKE_EVENT_TEXT,
+                                            [DELTA_CALL] = YOKE_EVENT_TOOL_CALL,
+                                            [DELTA_CALL_PART] = YOKE_EVENT_TOOL_CALL_DELTA,
+                                            [DELTA_CALL_DROPPED] = YOKE_EVENT_TOOL_CALL_DROPPED};
     const struct choice *choice = context;
-    return request_post(choice->request, &(struct event){choice->index, EVENT_PIECE, .piece = *piece});
+    return request_post(choice->request, &(yoke_event){kinds[delta->kind], choice->index, delta->text,
+                                                       delta->size, .name = delta->name});
 }
 
-static bool post_scores(const struct choice *choice, const struct score *scores, size_t count)
+static bool post_token(const struct choice *choice, int32_t token, const struct score *scores, size_t count)
 {
-    return !choice->request->params.scored ||
-           request_post(choice->request,
-                        &(struct event){choice->index, EVENT_SCORES, .scores = scores, .score_count = count});
+    yoke_logprob logprobs[1 + MOST_ALTERNATIVES];
+    yoke_event event = {YOKE_EVENT_TOKEN, choice->index, .token = token, .logprobs = logprobs,
+                        .logprob_count = choice->request->params.scored ? count : 0};
+    for (size_t i = 0; i < event.logprob_count; i++)
+        logprobs[i] = (yoke_logprob){scores[i].token, scores[i].value};
+    return request_post(choice->request, &event);
 }
 
 static bool parse_text(struct choice *choice)
@@ -31,37 +40,39 @@ static bool parse_text(struct choice *choice)
 static bool finish(struct choice *choice)
 {
     const struct generation *generation = &choice->generation;
-    struct finish_info *finish_info = &choice->finish_info;
     bool stopped = generation->finish && strcmp(generation->finish, "stop") == 0;
     if (!generation_flush(&choice->generation, &choice->text) || !parse_text(choice) ||
         !reply_parser_finish(choice->parser, !stopped))
         return false;
-    finish_info->stop = reply_parser_stop(choice->parser);
-    finish_info->cut_off = !finish_info->stop && !stopped;
-    if (finish_info->stop && choice->request->params.keeps_stop_string &&
-        !post_piece(choice, &(struct output_delta){DELTA_ANSWER, json_string_value(finish_info->stop),
-                                                   json_string_length(finish_info->stop), NULL}))
+    const json_t *stop = reply_parser_stop(choice->parser);
+    yoke_event event = {YOKE_EVENT_FINISH,
+                        choice->index,
+                        json_string_value(stop),
+                        json_string_length(stop),
+                        .finish_reason = stop || stopped ? "stop" : "length",
+                        .completion_tokens = generation->sampled,
+                        .reasoning_tokens = choice->reasoning_tokens,
+                        .cached_tokens = choice->cached_tokens};
+    if (stop && choice->request->params.keeps_stop_string &&
+        !post_delta(choice, &(struct output_delta){DELTA_ANSWER, event.text, event.text_size, NULL}))
         return false;
-    finish_info->tokens = generation->sampled;
     choice->finished = true;
-    return request_post(choice->request,
-                        &(struct event){choice->index, EVENT_FINISH_INFO, .finish_info = *finish_info});
+    return request_post(choice->request, &event);
 }
 
 /* Reasoning that has used up its budget gets no other choice than to end, though not within a character. */
 static bool must_conclude(const struct choice *choice)
 {
-    const struct params *params = &choice->request->params;
-    return reply_parser_reasoning(choice->parser) &&
-           choice->finish_info.reasoning_tokens >= params->reasoning_budget && params->conclusion.count > 0 &&
-           !choice->generation.detokenizer.pending_size;
+    const struct request_params *params = &choice->request->params;
+    return reply_parser_reasoning(choice->parser) && choice->reasoning_tokens >= params->reasoning_budget &&
+           params->conclusion.count > 0 && !choice->generation.detokenizer.pending_size;
 }
 
 /* One request's failure must not end the step for the others. */
 static bool describe_token(struct sequence *sequence, size_t position, struct sample_request *sample_request)
 {
     struct choice *choice = sequence->context;
-    const struct params *params = &choice->request->params;
+    const struct request_params *params = &choice->request->params;
     if (choice->request->over)
         return true;
     sample_request->scored = params->scored;
@@ -78,7 +89,7 @@ static bool describe_token(struct sequence *sequence, size_t position, struct sa
         sample_request->token = params->conclusion.ids[choice->concluded % params->conclusion.count];
     }
     if (choice->most_tokens > 0 && !generation_describe(&choice->generation, sample_request))
-        request_fail(choice->request, 500, error_message());
+        request_fail_with_error(choice->request);
     return true;
 }
 
@@ -88,13 +99,15 @@ static bool advance(struct choice *choice, const struct sample *sample)
     struct generation *generation = &choice->generation;
     generation->most = choice->most_tokens;
     choice->concluded += must_conclude(choice);
-    choice->finish_info.reasoning_tokens += reply_parser_reasoning(choice->parser);
+    choice->reasoning_tokens += reply_parser_reasoning(choice->parser);
     if (!generation_advance(generation, sample, &choice->text) ||
-        (!generation->stopped && !post_scores(choice, sample->scores, sample->score_count)) ||
+        (!generation->stopped && !post_token(choice, sample->token, sample->scores, sample->score_count)) ||
         !parse_text(choice))
         return false;
     if (generation->finish || reply_parser_stop(choice->parser))
         return finish(choice);
+    if (choice->request->over)
+        return true;
     return tokens_append(&choice->reply, &generation->token, 1) &&
            (!choice->sequence || tokens_append(&choice->sequence->tokens, &generation->token, 1));
 }
@@ -102,14 +115,14 @@ static bool advance(struct choice *choice, const struct sample *sample)
 static bool take_sample(struct choice *choice, const struct sample *sample)
 {
     if (choice->unread < choice->prompt_tokens)
-        return post_scores(choice, sample->scores, sample->score_count);
+        return post_token(choice, sample->scores[0].token, sample->scores, sample->score_count);
     if (!choice->prompted)
-        choice->finish_info.cached_tokens = smaller(choice->sequence->skipped, choice->prompt_tokens - 1);
+        choice->cached_tokens = smaller(choice->sequence->skipped, choice->prompt_tokens - 1);
     choice->prompted = true;
     if (choice->most_tokens == 0)
         return finish(choice);
     if (!choice->request->masks)
-        return advance(choice, sample);
+        return generation_match(&choice->generation, sample) && advance(choice, sample);
     choice->sample = *sample;
     choice->mask.sample = &choice->sample;
     if (mask_worker_run(choice->request->masks, &choice->mask, choice->mask_seconds))
@@ -128,7 +141,7 @@ static void leave_request(const struct choice *choice, bool ok)
 {
     memory_tracker_enter(NULL);
     if (!ok)
-        request_fail(choice->request, 500, error_message());
+        request_fail_with_error(choice->request);
 }
 
 static bool take_token(struct sequence *sequence, size_t position, const struct sample *sample)
@@ -151,26 +164,30 @@ void choice_poll(struct choice *choice)
     leave_request(choice, advance(choice, &choice->sample));
 }
 
+void choice_cut_off(struct choice *choice)
+{
+    enter_request(choice);
+    leave_request(choice, finish(choice));
+}
+
 static void fail(struct sequence *sequence, bool passing)
 {
     const struct choice *choice = sequence->context;
-    request_fail(choice->request, passing ? 503 : 500, error_message());
+    request_fail(choice->request, passing ? YOKE_UNAVAILABLE : YOKE_FAILED, error_message());
 }
 
 void choice_create(struct choice *choice, struct yoke_request *request, size_t index,
                    const struct text_processor *text_processor)
 {
-    const struct params *params = &request->params;
+    const struct request_params *params = &request->params;
     size_t prompt_tokens = prompt_of(params, index)->count;
-    *choice =
-        (struct choice){request,
-                        index,
-                        prompt_tokens,
-                        .generation = {text_processor, &params->stops, params->max_tokens,
-                                       /* A completion goes on within a text, so its first space counts. */
-                                       .detokenizer.started = !params->form.tool_format && !params->grammar},
-                        .unread = params->echoes && params->scored ? 0 : prompt_tokens - 1,
-                        .mask.generation = &choice->generation};
+    *choice = (struct choice){request,
+                              index,
+                              prompt_tokens,
+                              .generation = {text_processor, &params->stops, params->max_tokens,
+                                             .detokenizer.started = params->continues_text},
+                              .unread = params->echoes && params->scored ? 0 : prompt_tokens - 1,
+                              .mask.generation = &choice->generation};
 }
 
 void choice_free(struct choice *choice)
@@ -210,28 +227,32 @@ bool choice_prepare(struct choice *choice)
 
 static bool echo(struct choice *choice)
 {
-    const struct params *params = &choice->request->params;
+    const struct request_params *params = &choice->request->params;
     const json_t *text = json_array_get(params->echoes, choice->index / params->copies);
-    const struct output_delta piece = {DELTA_ANSWER, json_string_value(text), json_string_length(text), NULL};
-    return post_scores(choice, &(struct score){prompt_of(params, choice->index)->ids[0], NAN}, 1) &&
-           post_piece(choice, &piece);
+    const struct output_delta delta = {DELTA_ANSWER, json_string_value(text), json_string_length(text), NULL};
+    int32_t first = prompt_of(params, choice->index)->ids[0];
+    return (!params->scored || post_token(choice, first, &(struct score){first, NAN}, 1)) &&
+           post_delta(choice, &delta);
 }
 
 static bool start(struct choice *choice)
 {
-    const struct params *params = &choice->request->params;
+    const struct request_params *params = &choice->request->params;
     struct sampling sampling = params->sampling;
     sampling.seed += choice->index % params->copies;
     choice->started = true;
+    if (params->grammar && !choice->request->masks &&
+        !(choice->generation.matcher = matcher_create(params->grammar, params->token_trie)))
+        return false;
     return generation_start(&choice->generation, &sampling) &&
-           (choice->parser = reply_parser_create(&params->form, post_piece, choice)) &&
+           (choice->parser = reply_parser_create(&params->form, post_delta, choice)) &&
            (!params->echoes || echo(choice));
 }
 
 void choice_run(struct choice *choice, struct scheduler *scheduler, struct sequence *sequence)
 {
     static const struct token_consumer consumer = {describe_token, take_token};
-    const struct params *params = &choice->request->params;
+    const struct request_params *params = &choice->request->params;
     const struct tokens *prompt = prompt_of(params, choice->index);
     choice->sequence = sequence;
     sequence->consumer = &consumer;
@@ -243,8 +264,8 @@ void choice_run(struct choice *choice, struct scheduler *scheduler, struct seque
               scheduler_submit(scheduler, sequence, prompt->ids, prompt->count, choice->unread) &&
               tokens_append(&sequence->tokens, choice->reply.ids, choice->reply.count);
     leave_request(choice, ok);
-    sequence->guesses.draft_limit = (struct draft_limit){prompt->count + choice->most_tokens, params->guesses,
-                                                         &choice->generation.sampling};
+    sequence->drafts.draft_limit = (struct draft_limit){prompt->count + choice->most_tokens, params->drafts,
+                                                        &choice->generation.sampling};
 }
 
 void choice_vacate(struct choice *choice, struct scheduler *scheduler)

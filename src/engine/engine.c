@@ -1,11 +1,11 @@
-#include "server/batcher.h"
+#include "engine/engine.h"
 
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/system.h"
-#include "server/admission.h"
+#include "engine/admission.h"
 
 static const double RATE_SECONDS = 2;
 static const double WATCH_SECONDS = 0.05; /* how often the ranks are looked at */
@@ -18,36 +18,49 @@ static void meter_add(struct meter *meter, size_t count, double now)
     meter->time = now;
 }
 
-void engine_create(struct engine *engine, const struct server_settings *settings,
-                   const struct text_processor *text_processor)
+void engine_create(struct engine *engine, struct engine_settings settings,
+                   const struct text_processor *text_processor, struct recovery *recovery)
 {
-    *engine = (struct engine){settings, text_processor, .lock = PTHREAD_MUTEX_INITIALIZER,
-                              .changed = PTHREAD_COND_INITIALIZER, .vacated = PTHREAD_COND_INITIALIZER};
+    const struct worker *worker = &recovery->leader->worker;
+    *engine = (struct engine){settings,
+                              text_processor,
+                              tool_format_of(text_processor->chat),
+                              worker->model,
+                              worker->settings,
+                              recovery,
+                              .token_trie_lock = PTHREAD_MUTEX_INITIALIZER,
+                              .token_trie_memory.pool = &engine->request_memory,
+                              .lock = PTHREAD_MUTEX_INITIALIZER,
+                              .changed = PTHREAD_COND_INITIALIZER,
+                              .vacated = PTHREAD_COND_INITIALIZER};
 }
 
 void engine_free(struct engine *engine)
 {
     deallocate(engine->choices);
+    json_decref(engine->settings.template_variables);
+    token_trie_free(engine->token_trie);
+    pthread_mutex_destroy(&engine->token_trie_lock);
     pthread_cond_destroy(&engine->changed);
     pthread_cond_destroy(&engine->vacated);
     pthread_mutex_destroy(&engine->lock);
 }
 
 /* An engine never goes back to an earlier state. */
-static void cache_group(struct engine *engine, enum engine_state state)
+static void enter_state(struct engine *engine, enum engine_state state)
 {
-    if (engine->figures.state < state)
-        engine->figures.state = state;
+    if (engine->stats.state < state)
+        engine->stats.state = state;
     pthread_cond_broadcast(&engine->changed);
 }
 
 static void note_plan(struct engine *engine)
 {
-    const struct leader *leader = engine->scheduler->leader;
-    engine->figures.context = leader->budget.context;
-    engine->figures.sequences = leader->budget.sequences;
-    engine->figures.stages = leader->worker.plan.stages;
-    engine->figures.restarts = engine->scheduler->plans - 1;
+    const struct leader *leader = engine->recovery->leader;
+    engine->stats.context = leader->budget.context;
+    engine->stats.sequences = leader->budget.sequences;
+    engine->stats.stages = leader->worker.plan.stages;
+    engine->stats.restarts = engine->scheduler->plans - 1;
     engine->request_memory.limit = leader->worker.request_bytes;
 }
 
@@ -58,20 +71,25 @@ bool engine_open(struct engine *engine, struct scheduler *scheduler)
     pthread_mutex_lock(&engine->lock);
     engine->scheduler = scheduler;
     note_plan(engine);
-    cache_group(engine, ENGINE_READY);
+    enter_state(engine, ENGINE_READY);
     pthread_mutex_unlock(&engine->lock);
     return true;
 }
 
-bool engine_await(struct engine *engine, double seconds)
+const struct token_trie *engine_token_trie(struct engine *engine)
 {
-    double deadline = clock_now() + seconds;
-    pthread_mutex_lock(&engine->lock);
-    while (engine->figures.state == ENGINE_LOADING && clock_now() < deadline)
-        clock_await(&engine->changed, &engine->lock, deadline);
-    bool opened = engine->scheduler;
-    pthread_mutex_unlock(&engine->lock);
-    return opened;
+    pthread_mutex_lock(&engine->token_trie_lock);
+    if (!engine->token_trie) {
+        struct memory_tracker *request = memory_tracker_enter(&engine->token_trie_memory);
+        engine->token_trie = text_processor_token_trie(engine->text_processor);
+        memory_tracker_enter(request);
+        memory_tracker_shrink(&engine->token_trie_memory);
+        if (!engine->token_trie)
+            request->refusal = engine->token_trie_memory.refusal;
+    }
+    const struct token_trie *token_trie = engine->token_trie;
+    pthread_mutex_unlock(&engine->token_trie_lock);
+    return token_trie;
 }
 
 static bool is_waiting(const struct yoke_request *request)
@@ -90,20 +108,24 @@ static size_t count_waiting(const struct engine *engine)
 static struct yoke_request **link_to(struct engine *engine, const struct yoke_request *request)
 {
     struct yoke_request **link = &engine->requests;
-    while (*link != request)
+    while (*link && *link != request)
         link = &(*link)->next;
     return link;
 }
 
-static void wake(void *context)
+void engine_wake(struct engine *engine)
 {
-    struct engine *engine = context;
     pthread_mutex_lock(&engine->lock);
     pthread_cond_broadcast(&engine->changed);
     pthread_mutex_unlock(&engine->lock);
 }
 
-static bool equip(struct engine *engine, struct yoke_request *request)
+static void wake(void *engine)
+{
+    engine_wake(engine);
+}
+
+static bool create_choices(struct engine *engine, struct yoke_request *request)
 {
     size_t choice_count = params_choices(&request->params);
     if (!(request->choices = allocate(choice_count, sizeof *request->choices)))
@@ -115,28 +137,33 @@ static bool equip(struct engine *engine, struct yoke_request *request)
 }
 
 /* Requests that only wait for the current step to end are not in the queue. */
-bool engine_join(struct engine *engine, struct yoke_request *request, int *status)
+static bool check_queue(const struct engine *engine)
 {
-    if (!equip(engine, request)) {
-        *status = 503;
+    const struct engine_stats *stats = &engine->stats;
+    size_t vacant = engine->blocked ? 0 : stats->sequences - smaller(stats->running, stats->sequences);
+    if (stats->state != ENGINE_READY)
+        return failure_as(YOKE_UNAVAILABLE, SHUTTING_DOWN);
+    if (*engine->outage)
+        return failure_as(YOKE_UNAVAILABLE, "%s", engine->outage);
+    return count_waiting(engine) < engine->settings.max_queue + vacant ||
+           failure_as(YOKE_BUSY, "the engine is busy, and its queue of %zu requests is full",
+                      engine->settings.max_queue);
+}
+
+bool engine_join(struct engine *engine, struct yoke_request *request)
+{
+    if (!create_choices(engine, request)) {
+        error_set_code(YOKE_UNAVAILABLE);
         return false;
     }
     pthread_mutex_lock(&engine->lock);
-    const struct engine_figures *figures = &engine->figures;
-    size_t vacant = engine->blocked ? 0 : figures->sequences - smaller(figures->running, figures->sequences);
-    bool ready = (figures->state == ENGINE_READY || failure("the server is shutting down")) &&
-                 (!*engine->outage || failure("%s", engine->outage));
-    bool ok = ready &&
-              (count_waiting(engine) < engine->settings->queue + vacant ||
-               failure("the server is busy, and its queue of %zu requests is full", engine->settings->queue));
+    bool ok = check_queue(engine);
     if (ok) {
         request->queued_at = clock_now();
         *link_to(engine, NULL) = request;
         pthread_cond_broadcast(&engine->changed);
     }
     pthread_mutex_unlock(&engine->lock);
-    if (!ok)
-        *status = ready ? 429 : 503;
     return ok;
 }
 
@@ -144,14 +171,10 @@ void engine_leave(struct engine *engine, struct yoke_request *request)
 {
     pthread_mutex_lock(&engine->lock);
     request->over = true;
-    *link_to(engine, request) = request->next;
+    struct yoke_request **link = link_to(engine, request);
+    if (*link)
+        *link = request->next;
     pthread_cond_broadcast(&engine->changed);
-    pthread_mutex_unlock(&engine->lock);
-}
-
-void engine_await_request(struct engine *engine, struct yoke_request *request)
-{
-    pthread_mutex_lock(&engine->lock);
     while (request->running)
         pthread_cond_wait(&engine->vacated, &engine->lock);
     pthread_mutex_unlock(&engine->lock);
@@ -168,32 +191,32 @@ static size_t growth(size_t before, size_t now)
 }
 
 /* Of a choice that runs. */
-static void count_computed(struct engine_figures *figures, struct choice *choice)
+static void count_computed(struct engine_stats *stats, struct choice *choice)
 {
     const struct sequence *sequence = choice->sequence;
     size_t done = smaller(sequence->sent, choice->prompt_tokens), cached = smaller(sequence->skipped, done),
            computed = done - cached;
     double now = clock_now();
-    meter_add(&figures->computed, growth(choice->counted.computed, computed), now);
-    figures->cached += growth(choice->counted.cached, cached);
-    figures->drafted += sequence->guesses.tally.drafted - choice->counted.guesses.drafted;
-    figures->accepted += sequence->guesses.tally.accepted - choice->counted.guesses.accepted;
+    meter_add(&stats->computed, growth(choice->counted.computed, computed), now);
+    stats->cached += growth(choice->counted.cached, cached);
+    stats->drafted += sequence->drafts.tally.drafted - choice->counted.drafts.drafted;
+    stats->accepted += sequence->drafts.tally.accepted - choice->counted.drafts.accepted;
     if (choice->prompted && !choice->counted.prompted) {
-        figures->first_tokens++;
-        figures->first_token_seconds += now - choice->request->queued_at;
+        stats->first_tokens++;
+        stats->first_token_seconds += now - choice->request->queued_at;
     }
     choice->counted.computed = computed;
     choice->counted.cached = cached;
-    choice->counted.guesses = sequence->guesses.tally;
+    choice->counted.drafts = sequence->drafts.tally;
     choice->counted.prompted = choice->prompted;
     if (choice->index == 0)
         choice->request->progress = done;
 }
 
-static void count_generated(struct engine_figures *figures, struct choice *choice)
+static void count_generated(struct engine_stats *stats, struct choice *choice)
 {
     if (choice->generation.sampled > choice->counted.generated)
-        meter_add(&figures->generated, choice->generation.sampled - choice->counted.generated, clock_now());
+        meter_add(&stats->generated, choice->generation.sampled - choice->counted.generated, clock_now());
     choice->counted.generated = choice->generation.sampled;
 }
 
@@ -203,17 +226,17 @@ static void run_choice(struct engine *engine, struct choice *choice)
     while (engine->choices[vacancy])
         vacancy++;
     engine->choices[vacancy] = choice;
-    engine->figures.running++;
+    engine->stats.running++;
     choice->request->running++;
     choice->counted.computed = choice->counted.cached = 0;
-    choice->counted.guesses = engine->scheduler->sequences[vacancy].guesses.tally = (struct draft_counts){0};
+    choice->counted.drafts = engine->scheduler->sequences[vacancy].drafts.tally = (struct draft_counts){0};
     choice_run(choice, engine->scheduler, &engine->scheduler->sequences[vacancy]);
 }
 
 static void vacate(struct engine *engine, struct choice *choice)
 {
     engine->choices[choice->sequence - engine->scheduler->sequences] = NULL;
-    engine->figures.running--;
+    engine->stats.running--;
     choice_vacate(choice, engine->scheduler);
     if (--choice->request->running == 0)
         pthread_cond_broadcast(&engine->vacated);
@@ -227,7 +250,7 @@ static bool poll_request(struct engine *engine, struct yoke_request *request)
     for (struct choice *choice = request->choices;
          choice < request->choices + params_choices(&request->params); choice++) {
         choice_poll(choice);
-        count_generated(&engine->figures, choice);
+        count_generated(&engine->stats, choice);
         request->unfinished += !choice->finished;
         if (choice->finished && choice->parser)
             choice_free(choice);
@@ -260,8 +283,8 @@ static void sweep(struct engine *engine)
         struct choice *choice = engine->choices[i];
         if (!choice)
             continue;
-        count_computed(&engine->figures, choice);
-        count_generated(&engine->figures, choice);
+        count_computed(&engine->stats, choice);
+        count_generated(&engine->stats, choice);
         if (choice->finished || choice->request->over)
             vacate(engine, choice);
     }
@@ -271,16 +294,16 @@ static void sweep(struct engine *engine)
 static void admit(struct engine *engine)
 {
     const struct scheduler *scheduler = engine->scheduler;
-    bool host_waits = scheduler->recovery->returned_at && engine->figures.state == ENGINE_READY;
+    bool host_waits = engine->recovery->returned_at && engine->stats.state == ENGINE_READY;
     const struct admission_limits limits = {
-        scheduler->sequence_count, engine->figures.context,
-        scheduler->leader->cache_spec.sees_all ? scheduler->pools[CACHE_GROUP_FULL].limit : SIZE_MAX,
-        host_waits ? 0 : engine->settings->prompts};
+        scheduler->sequence_count, engine->stats.context,
+        scheduler->info->cache_spec.sees_all ? scheduler->pools[CACHE_GROUP_FULL].limit : SIZE_MAX,
+        host_waits ? 0 : engine->settings.max_prefills};
     engine->blocked = !admission_decide(engine->requests, limits) || host_waits;
     for (size_t i = 0; i < scheduler->sequence_capacity; i++) {
         struct choice *choice = engine->choices[i];
         if (choice && !choice->admitted) {
-            engine->figures.preemptions += !choice->request->over;
+            engine->stats.preemptions += !choice->request->over;
             vacate(engine, choice);
         }
     }
@@ -291,35 +314,35 @@ static void admit(struct engine *engine)
                 run_choice(engine, choice);
     for (size_t i = 0; i < scheduler->sequence_count; i++)
         if (engine->choices[i])
-            engine->choices[i]->mask_seconds = MASK_SECONDS / (double)engine->figures.running;
+            engine->choices[i]->mask_seconds = MASK_SECONDS / (double)engine->stats.running;
 }
 
 /* Choices that run or were preempted have prefixes too, which do not count as kept conversations. */
 static void note_cache(struct engine *engine)
 {
     struct scheduler *scheduler = engine->scheduler;
-    struct engine_figures *figures = &engine->figures;
+    struct engine_stats *stats = &engine->stats;
     size_t started = 0;
     for (const struct yoke_request *request = engine->requests; request; request = request->next)
         for (size_t i = 0; i < params_choices(&request->params); i++)
-            started += request->choices[i].parser != NULL;
-    prefix_cache_prune(&scheduler->prefix_cache, engine->settings->kept_prompts + started);
-    figures->kept_tokens = scheduler->prefix_cache.held[CACHE_GROUP_FULL] * PAGE_TOKENS;
-    figures->kept_prompts = scheduler->prefix_cache.leaves;
-    figures->used.slots =
-        pages_held(&scheduler->pools[POOL_SLOTS]) - scheduler->sequence_count + figures->running;
-    for (size_t cache_group = 0; cache_group < CACHE_GROUPS; cache_group++)
-        figures->used.pages[cache_group] = pages_held(&scheduler->pools[cache_group]);
+            started += !request->over && request->choices[i].parser != NULL;
+    prefix_cache_prune(&scheduler->prefix_cache, engine->settings.cached_prompts + started);
+    stats->kept_tokens = scheduler->prefix_cache.held[CACHE_GROUP_FULL] * PAGE_TOKENS;
+    stats->kept_prompts = scheduler->prefix_cache.leaves;
+    stats->used.slots =
+        pages_held(&scheduler->pools[POOL_SLOTS]) - scheduler->sequence_count + stats->running;
+    for (size_t enter_state = 0; enter_state < CACHE_GROUPS; enter_state++)
+        stats->used.pages[enter_state] = pages_held(&scheduler->pools[enter_state]);
 }
 
 static void fail_requests(struct engine *engine, const char *message)
 {
     for (struct yoke_request *request = engine->requests; request; request = request->next)
-        request_fail(request, 503, message);
+        request_fail(request, YOKE_UNAVAILABLE, message);
 }
 
 /* Computes a step, or else looks after the ranks. It needs the lock, but lets go of it meanwhile. */
-static bool take_turn(struct engine *engine, bool computes)
+static bool run_step(struct engine *engine, bool computes)
 {
     struct scheduler *scheduler = engine->scheduler;
     size_t plans = scheduler->plans;
@@ -331,7 +354,7 @@ static bool take_turn(struct engine *engine, bool computes)
         fail_requests(engine, engine->outage);
     else if (scheduler->plans != plans)
         note_plan(engine);
-    return ok || (scheduler->broken && recovery_possible(scheduler->recovery));
+    return ok || (scheduler->broken && recovery_possible(engine->recovery));
 }
 
 bool engine_run(struct engine *engine)
@@ -344,29 +367,23 @@ bool engine_run(struct engine *engine)
         if (!*engine->outage)
             admit(engine);
         bool busy = !*engine->outage && scheduler_busy(engine->scheduler);
-        if (!busy && !engine->figures.running && !count_waiting(engine) &&
-            engine->figures.state == ENGINE_DRAINING)
+        if (!busy && !engine->stats.running && !count_waiting(engine) &&
+            engine->stats.state == ENGINE_DRAINING)
             break;
         if (clock_now() >= due) {
-            ok = take_turn(engine, false);
+            ok = run_step(engine, false);
             due = clock_now() + WATCH_SECONDS;
         } else if (busy) {
-            ok = take_turn(engine, true);
+            ok = run_step(engine, true);
         } else {
             clock_await(&engine->changed, &engine->lock, due);
         }
     }
-    pthread_mutex_unlock(&engine->lock);
-    return ok || failure("%s", engine->outage);
-}
-
-void engine_close(struct engine *engine)
-{
-    pthread_mutex_lock(&engine->lock);
-    for (size_t i = 0; engine->scheduler && i < engine->scheduler->sequence_capacity; i++)
+    for (size_t i = 0; i < engine->scheduler->sequence_capacity; i++)
         if (engine->choices[i])
             vacate(engine, engine->choices[i]);
     pthread_mutex_unlock(&engine->lock);
+    return ok || failure("%s", engine->outage);
 }
 
 /* Once nobody waits for them, the ranks need not come back. */
@@ -375,14 +392,14 @@ static void lose_interest(struct engine *engine)
     bool wanted = false;
     for (const struct yoke_request *request = engine->requests; request; request = request->next)
         wanted |= !request->over;
-    if (!wanted && engine->scheduler && engine->figures.state == ENGINE_DRAINING)
+    if (!wanted && engine->scheduler && engine->stats.state == ENGINE_DRAINING)
         engine->scheduler->interrupted = true;
 }
 
 void engine_drain(struct engine *engine)
 {
     pthread_mutex_lock(&engine->lock);
-    cache_group(engine, ENGINE_DRAINING);
+    enter_state(engine, ENGINE_DRAINING);
     lose_interest(engine);
     pthread_mutex_unlock(&engine->lock);
 }
@@ -395,13 +412,13 @@ void engine_fail_requests(struct engine *engine, const char *message)
     pthread_mutex_unlock(&engine->lock);
 }
 
-struct engine_figures engine_figures(struct engine *engine)
+struct engine_stats engine_stats(struct engine *engine)
 {
     pthread_mutex_lock(&engine->lock);
-    struct engine_figures figures = engine->figures;
-    figures.waiting = count_waiting(engine);
+    struct engine_stats stats = engine->stats;
+    stats.waiting = count_waiting(engine);
     pthread_mutex_unlock(&engine->lock);
-    meter_add(&figures.computed, 0, clock_now());
-    meter_add(&figures.generated, 0, clock_now());
-    return figures;
+    meter_add(&stats.computed, 0, clock_now());
+    meter_add(&stats.generated, 0, clock_now());
+    return stats;
 }

@@ -1,4 +1,4 @@
-#include "comm/address.h"
+#include "base/address.h"
 
 #include <errno.h>
 #include <fcntl.h>

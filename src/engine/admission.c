@@ -1,4 +1,4 @@
-#include "server/admission.h"
+#include "engine/admission.h"
 
 /* What is left to give out. Prefills are counted for the requests' first choices, and for all. */
 struct admission {
@@ -38,7 +38,7 @@ static bool admit(struct admission *admission, struct choice *choice, bool first
 {
     struct admission_limits *left = &admission->left;
     if (!choice_fit(choice, left->context)) {
-        request_fail(choice->request, 503, NO_KV_MEMORY_LEFT);
+        request_fail(choice->request, YOKE_UNAVAILABLE, NO_KV_MEMORY_LEFT);
         return false;
     }
     size_t pages = divide_up(choice_kv_tokens(choice), PAGE_TOKENS);

@@ -1,11 +1,11 @@
-#include "server/request_params.h"
+#include "engine/request_params.h"
 
 #include <math.h>
 #include <sodium.h>
 #include <stdlib.h>
 
-#include "server/fields.h"
-#include "server/service.h"
+#include "base/json_fields.h"
+#include "engine/engine.h"
 
 enum { LARGEST_COUNT = INT32_MAX, MOST_STOP_TOKENS = 1024 };
 
@@ -32,7 +32,7 @@ static bool check_support(const json_t *body)
     return field_is(body, "model", JSON_STRING) && fields_unsupported(body, UNSUPPORTED);
 }
 
-static bool read_biases(struct params *params, size_t vocabulary)
+static bool read_biases(struct request_params *params, size_t vocabulary)
 {
     json_t *biases = json_member(params->body, "logit_bias"), *bias;
     const char *key;
@@ -66,14 +66,14 @@ static bool read_seed(const json_t *body, uint64_t *seed)
            failure("seed must be a whole number");
 }
 
-static bool read_sampling(struct params *params, const struct server *server)
+static bool read_sampling(struct request_params *params, const struct engine *engine)
 {
     const json_t *body = params->body;
     struct sampling *sampling = &params->sampling;
-    *sampling = server->settings->sampling;
+    *sampling = engine->settings.sampling;
     size_t *recent = sampling->penalty_tokens;
-    params->guesses = SIZE_MAX;
-    return field_count(body, "num_draft_tokens", 0, LARGEST_COUNT, &params->guesses) &&
+    params->drafts = SIZE_MAX;
+    return field_count(body, "num_draft_tokens", 0, LARGEST_COUNT, &params->drafts) &&
            field_real(body, "temperature", &sampling->temperature) &&
            field_real(body, "top_p", &sampling->top_p) && field_real(body, "min_p", &sampling->min_p) &&
            field_count(body, "top_k", -1, LARGEST_COUNT, &sampling->top_k) &&
@@ -85,12 +85,12 @@ static bool read_sampling(struct params *params, const struct server *server)
            field_count(body, "frequency_context_size", -1, LARGEST_COUNT, &recent[PENALTY_FREQUENCY]) &&
            field_real(body, "xtc_probability", &sampling->xtc_probability) &&
            field_real(body, "xtc_threshold", &sampling->xtc_threshold) && read_seed(body, &sampling->seed) &&
-           read_biases(params, server->text_processor->vocabulary) &&
-           sampling_check(sampling, server->text_processor->vocabulary) &&
-           text_processor_spare_endings(server->text_processor, sampling);
+           read_biases(params, engine->text_processor->vocabulary) &&
+           sampling_check(sampling, engine->text_processor->vocabulary) &&
+           text_processor_spare_endings(engine->text_processor, sampling);
 }
 
-static bool read_stops(struct params *params)
+static bool read_stops(struct request_params *params)
 {
     json_t *stop = json_member(params->body, "stop");
     if (json_is_string(stop))
@@ -102,7 +102,7 @@ static bool read_stops(struct params *params)
     return valid || failure("stop must be a string, or an array of strings");
 }
 
-bool params_read_format(struct params *params)
+bool params_read_format(struct request_params *params)
 {
     json_t *format = json_member(params->body, "response_format"),
            *inner = json_member(format, "json_schema");
@@ -118,21 +118,20 @@ bool params_read_format(struct params *params)
     return params->form.schema || failure("response_format lacks json_schema.schema");
 }
 
-bool params_read_settings(struct params *params, const struct server *server)
+bool params_read_settings(struct request_params *params, const struct engine *engine)
 {
     const json_t *body = params->body;
-    params->max_tokens = server->settings->max_tokens;
+    params->max_tokens = engine->settings.max_tokens;
     params->copies = 1;
-    return params_rename_fields(params->body) && check_support(body) &&
-           field_count(body, "max_tokens", -1, LARGEST_COUNT, &params->max_tokens) &&
+    return check_support(body) && field_count(body, "max_tokens", -1, LARGEST_COUNT, &params->max_tokens) &&
            field_count(body, "max_completion_tokens", -1, LARGEST_COUNT, &params->max_tokens) &&
-           field_count(body, "n", 1, MOST_CHOICES, &params->copies) &&
+           field_count(body, "n", 1, YOKE_MAX_CHOICES, &params->copies) &&
            field_truth(body, "stream", &params->streams) && field_is(body, "stream_options", JSON_OBJECT) &&
            field_truth(body, "ignore_eos", &params->endless) &&
            field_truth(body, "include_stop_str_in_output", &params->keeps_stop_string) &&
            field_count(body, "min_tokens", 0, LARGEST_COUNT, &params->min_tokens) &&
            field_count(body, "top_logprobs", -1, MOST_ALTERNATIVES, &params->alternatives) &&
-           read_sampling(params, server) && read_stops(params);
+           read_sampling(params, engine) && read_stops(params);
 }
 
 bool params_read_token_ids(const json_t *list, const char *name, size_t vocabulary, struct tokens *tokens)
@@ -148,7 +147,7 @@ bool params_read_token_ids(const json_t *list, const char *name, size_t vocabula
     return !list || json_is_array(list) || failure("%s must be an array of token ids", name);
 }
 
-static bool read_stop_tokens(struct params *params, const struct text_processor *text_processor)
+static bool read_stop_tokens(struct request_params *params, const struct text_processor *text_processor)
 {
     const json_t *given = json_member(params->body, "stop_token_ids");
     return (json_array_size(given) <= MOST_STOP_TOKENS ||
@@ -158,7 +157,7 @@ static bool read_stop_tokens(struct params *params, const struct text_processor 
             tokens_append(&params->stops, text_processor->stops.ids, text_processor->stops.count));
 }
 
-static bool make_masks(struct params *params, size_t vocabulary)
+static bool make_masks(struct request_params *params, size_t vocabulary)
 {
     struct tokens listed = {0};
     bool ok = params_read_token_ids(json_member(params->body, "allowed_token_ids"), "allowed_token_ids",
@@ -186,7 +185,7 @@ static bool ignore_piece(void *context, const struct output_delta *piece)
 }
 
 /* All that a reply's form can be refused for shows here, before the request waits its turn. */
-bool params_finish(struct params *params, struct server *server)
+bool params_finish(struct request_params *params, struct engine *engine)
 {
     params->alternatives = params->alternatives == SIZE_MAX ? 0 : params->alternatives;
     params->scored |= params->alternatives > 0;
@@ -194,14 +193,14 @@ bool params_finish(struct params *params, struct server *server)
     params->form.streams_calls = params->streams;
     struct reply_parser *trial = reply_parser_create(&params->form, ignore_piece, NULL);
     bool ok = trial && reply_grammar(&params->form, &params->grammar) &&
-              (!params->grammar || (params->token_trie = server_token_trie(server))) &&
-              read_stop_tokens(params, server->text_processor) &&
-              make_masks(params, server->text_processor->vocabulary);
+              (!params->grammar || (params->token_trie = engine_token_trie(engine))) &&
+              read_stop_tokens(params, engine->text_processor) &&
+              make_masks(params, engine->text_processor->vocabulary);
     reply_parser_free(trial);
     return ok;
 }
 
-bool params_encode_prompt(struct params *params, const struct text_processor *text_processor,
+bool params_encode_prompt(struct request_params *params, const struct text_processor *text_processor,
                           const char *text, size_t size, enum text_form form, struct tokens *tokens)
 {
     bool whole;
@@ -211,13 +210,13 @@ bool params_encode_prompt(struct params *params, const struct text_processor *te
     return true;
 }
 
-bool params_make_prompts(struct params *params, size_t count)
+bool params_make_prompts(struct request_params *params, size_t count)
 {
     params->prompt_count = (params->prompts = allocate(count, sizeof *params->prompts)) ? count : 0;
     return params->prompts;
 }
 
-void params_free(struct params *params)
+void params_free(struct request_params *params)
 {
     for (size_t i = 0; i < params->prompt_count; i++)
         tokens_free(&params->prompts[i]);
@@ -227,7 +226,6 @@ void params_free(struct params *params)
     tokens_free(&params->conclusion);
     tokens_free(&params->stops);
     deallocate(params->allowed);
-    json_decref(params->custom_tools);
     buffer_free(&params->text);
     grammar_free(params->grammar);
     json_decref(params->echoes);

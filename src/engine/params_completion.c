@@ -1,8 +1,8 @@
 /* The part of a request that is about plain prompts. */
-#include "server/fields.h"
-#include "server/service.h"
+#include "base/json_fields.h"
+#include "engine/engine.h"
 
-static bool read_prompt(struct params *params, const json_t *prompt,
+static bool read_prompt(struct request_params *params, const json_t *prompt,
                         const struct text_processor *text_processor, struct tokens *tokens)
 {
     if (json_is_string(prompt))
@@ -29,14 +29,14 @@ static json_t *text_of_prompt(json_t *prompt, const struct text_processor *text_
     return string;
 }
 
-static bool read_prompts(struct params *params, const struct text_processor *text_processor)
+static bool read_prompts(struct request_params *params, const struct text_processor *text_processor)
 {
     json_t *given = json_member(params->body, "prompt"), *first = json_array_get(given, 0);
     bool several = json_is_string(first) || json_is_array(first), echo = false;
     size_t count = several ? json_array_size(given) : 1;
-    if (count * params->copies > MOST_CHOICES)
+    if (count * params->copies > YOKE_MAX_CHOICES)
         return failure("prompt and n come to %zu choices, but the limit is %d", count * params->copies,
-                       MOST_CHOICES);
+                       YOKE_MAX_CHOICES);
     bool ok = field_truth(params->body, "echo", &echo) && params_make_prompts(params, count);
     params->echoes = echo ? json_new_array() : NULL;
     for (size_t i = 0; ok && i < count; i++) {
@@ -47,15 +47,18 @@ static bool read_prompts(struct params *params, const struct text_processor *tex
     return ok;
 }
 
-bool params_read_completion(struct params *params, struct server *server)
+bool params_read_completion(struct request_params *params, struct engine *engine)
 {
     const json_t *body = params->body, *logprobs = json_member(body, "logprobs");
     size_t best_of = 0;
     params->scored = logprobs && !json_is_false(logprobs);
-    return params_read_settings(params, server) && field_count(body, "best_of", 1, MOST_CHOICES, &best_of) &&
-           (best_of <= params->copies || failure("best_of above n is not supported")) &&
-           (json_is_boolean(logprobs) ||
-            field_count(body, "logprobs", 0, MOST_ALTERNATIVES, &params->alternatives)) &&
-           params_read_format(params) && read_prompts(params, server->text_processor) &&
-           params_finish(params, server);
+    bool ok = params_read_settings(params, engine) &&
+              field_count(body, "best_of", 1, YOKE_MAX_CHOICES, &best_of) &&
+              (best_of <= params->copies || failure("best_of above n is not supported")) &&
+              (json_is_boolean(logprobs) ||
+               field_count(body, "logprobs", 0, MOST_ALTERNATIVES, &params->alternatives)) &&
+              params_read_format(params) && read_prompts(params, engine->text_processor) &&
+              params_finish(params, engine);
+    params->continues_text = !params->grammar;
+    return ok;
 }

@@ -1,11 +1,11 @@
-/* One choice of a request: it turns samples into the request's event. It has a sequence only while it runs.
- * When it is preempted it keeps its tokens, and goes on from them later.
+/* One choice of a request, and the only token loop: it turns samples into the request's events. It has a
+ * sequence only while it runs. When it is preempted it keeps its tokens, and goes on from them later.
  *
  * A failure in any call fails the request, which the engine then sees is over. */
 #pragma once
 
+#include "engine/mask_worker.h"
 #include "engine/scheduler.h"
-#include "server/mask_worker.h"
 
 struct choice {
     struct yoke_request *request;
@@ -15,7 +15,7 @@ struct choice {
     struct reply_parser *parser; /* from its first run until it has finished */
     struct tokens reply;
     struct buffer text; /* of the latest token */
-    struct finish_info finish_info;
+    size_t reasoning_tokens, cached_tokens;
     size_t concluded; /* tokens of the request's conclusion */
     size_t unread;    /* as the sequence's */
     bool started, prompted, finished;
@@ -32,7 +32,7 @@ struct choice {
     bool admitted;
     struct {
         size_t computed, cached, generated;
-        struct draft_counts guesses;
+        struct draft_counts drafts;
         bool prompted;
     } counted;
 };
@@ -54,6 +54,9 @@ bool choice_prepare(struct choice *choice);
 
 /* Goes on from a sample whose mask came too late for its step, if that is there now. */
 void choice_poll(struct choice *choice);
+
+/* Ends it where it is, as its limit on tokens would. */
+void choice_cut_off(struct choice *choice);
 
 /* It must be prepared and fit the context, and the sequence must be empty. */
 void choice_run(struct choice *choice, struct scheduler *scheduler, struct sequence *sequence);

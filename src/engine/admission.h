@@ -1,7 +1,7 @@
 /* Decides before each step which choices run. docs/server.md gives the rules. */
 #pragma once
 
-#include "server/choice.h"
+#include "engine/choice.h"
 
 struct admission_limits {
     size_t sequences, context;

@@ -1,4 +1,4 @@
-#include "cli/plan_suggestions.h"
+#include "api/plan_suggestions.h"
 
 #include <stdlib.h>
 
@@ -45,11 +45,11 @@ static double token_seconds(const struct plan_estimate *estimate, size_t context
     return delay_seconds(&delay);
 }
 
-bool suggest_fewer_machines(const struct plan_query *question, struct cost_table *cost_table,
+bool suggest_fewer_machines(const struct plan_query *query, struct cost_table *cost_table,
                             const struct plan_estimate *all, size_t context, struct machine_subset *best)
 {
     const struct cluster *cluster = all->candidate.cluster;
-    struct plan_options plan_options = for_other_ranks(question->plan_options);
+    struct plan_options plan_options = for_other_ranks(query->plan_options);
     plan_options.load.context = context;
     size_t best_count = 0;
     double least = token_seconds(all, context);
@@ -90,26 +90,26 @@ static bool fits_with(const yoke_load_settings *settings, const struct cluster *
 }
 
 /* Each list goes from the least loss of quality to the most, and only the first that fits is told. */
-static void try_fewer_bits(const struct plan_query *question, const struct cluster *cluster, json_t *remedies)
+static void try_fewer_bits(const struct plan_query *query, const struct cluster *cluster, json_t *remedies)
 {
     static const char *const formats[] = {"mxfp8", "affine6", "nvfp4", "affine3"};
-    yoke_load_settings settings = question->flags->settings;
+    yoke_load_settings settings = *query->settings;
     for (settings.kv_bits = 8; settings.kv_bits >= 4; settings.kv_bits /= 2)
-        if (fits_with(&settings, cluster, &question->plan_options)) {
+        if (fits_with(&settings, cluster, &query->plan_options)) {
             json_array_append_new(remedies, json_sprintf("--kv-bits %zu", settings.kv_bits));
             break;
         }
-    settings = question->flags->settings;
+    settings = *query->settings;
     for (size_t i = 0; i < COUNT_OF(formats); i++) {
         settings.quantize = formats[i];
-        if (fits_with(&settings, cluster, &question->plan_options)) {
+        if (fits_with(&settings, cluster, &query->plan_options)) {
             json_array_append_new(remedies, json_sprintf("--quantize %s", formats[i]));
             break;
         }
     }
 }
 
-static void try_more_machines(const struct plan_query *question, struct cost_table *cost_table,
+static void try_more_machines(const struct plan_query *query, struct cost_table *cost_table,
                               const struct cluster *given, json_t *remedies)
 {
     struct cluster *cluster = allocate(1, sizeof *cluster);
@@ -123,7 +123,7 @@ static void try_more_machines(const struct plan_query *question, struct cost_tab
     while (!found && cluster->count < GROUP_MOST_RANKS) {
         cluster->links[cluster->count] = given->links[largest];
         cluster->machines[cluster->count++] = given->machines[largest];
-        found = planner_pipeline_fits(cost_table, cluster, &question->plan_options);
+        found = planner_pipeline_fits(cost_table, cluster, &query->plan_options);
     }
     size_t more = cluster->count - given->count;
     if (found)
@@ -132,18 +132,18 @@ static void try_more_machines(const struct plan_query *question, struct cost_tab
     free(cluster);
 }
 
-json_t *suggest_remedies(const struct plan_query *question, struct cost_table *cost_table,
+json_t *suggest_remedies(const struct plan_query *query, struct cost_table *cost_table,
                          const struct plan_estimate *estimate)
 {
     const struct cluster *cluster = estimate->candidate.cluster;
-    struct plan_options open = {.load = question->plan_options.load, .rows = question->plan_options.rows};
+    struct plan_options open = {.load = query->plan_options.load, .rows = query->plan_options.rows};
     json_t *remedies = json_new_array();
     if (fits(cost_table, cluster, &open))
         json_array_append_new(remedies,
                               json_of_text("--split auto, without --stages, --shares or --experts"));
     if (estimate->longest)
         json_array_append_new(remedies, json_sprintf("--context %zu", estimate->longest));
-    try_fewer_bits(question, cluster, remedies);
-    try_more_machines(question, cost_table, cluster, remedies);
+    try_fewer_bits(query, cluster, remedies);
+    try_more_machines(query, cost_table, cluster, remedies);
     return remedies;
 }

@@ -1,4 +1,4 @@
-#include "server/mask_worker.h"
+#include "engine/mask_worker.h"
 
 #include "base/system.h"
 
@@ -16,7 +16,7 @@ struct mask_worker {
 };
 
 /* The matcher keeps the mask, for when the step asks for it. */
-static bool compute_mask(const struct params *params, const struct mask_job *job)
+static bool compute_mask(const struct request_params *params, const struct mask_job *job)
 {
     struct generation *generation = job->generation;
     if (!job->sample)
@@ -45,7 +45,7 @@ static void *work(void *argument)
     for (struct mask_job *job; (job = await_job(worker));) {
         double start = clock_now();
         if (!request->over && !compute_mask(&request->params, job))
-            request_fail(request, 500, error_message());
+            request_fail_with_error(request);
         pthread_mutex_lock(&worker->lock);
         worker->jobs = job->next;
         job->slow = clock_now() - start > SLOW_SECONDS;

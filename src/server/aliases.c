@@ -1,6 +1,7 @@
 /* The names that other servers have for our fields. Ours win where a request has both. */
-#include "server/fields.h"
-#include "server/request_params.h"
+#include "base/json_fields.h"
+#include "base/memory.h"
+#include "server/chat_body.h"
 
 /* Takes `value`, which may be NULL. */
 static void set_default(json_t *object, const char *key, json_t *value)
@@ -89,7 +90,7 @@ static void rename_thinking(json_t *body)
     set_default(json_member(body, "chat_template_kwargs"), "enable_thinking", thinks);
 }
 
-bool params_rename_fields(json_t *body)
+bool aliases_rename(json_t *body)
 {
     static const char *const names[][2] = {{"repeat_penalty", "repetition_penalty"},
                                            {"repeat_last_n", "repetition_context_size"},

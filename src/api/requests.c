@@ -1,0 +1,163 @@
+/* yoke/engine.h: submitting and cancelling requests. engine/request.c has the polling. */
+#include "api/engine.h"
+#include "base/descriptor.h"
+#include "base/json.h"
+
+/* Of a request's JSON. The server allows less, and adds a few levels. */
+enum { DEEPEST_REQUEST = 256 };
+
+/* A conversation is copied up to twice on its way to the template, where JSON is not counted. */
+static bool parse_body(struct yoke_request *request, const char *json, size_t size)
+{
+    size_t before = request->memory->used;
+    request->params.body = json_parse_within("the request", json, size, DEEPEST_REQUEST);
+    if (!request->params.body)
+        return false;
+    if (!json_is_object(request->params.body))
+        return failure("the request must be a JSON object");
+    return memory_tracker_reserve(request->memory, 2 * (request->memory->used - before));
+}
+
+static bool check_prompts(const struct model *model, const struct request_params *params)
+{
+    size_t context = params->context;
+    for (const struct tokens *prompt = params->prompts; prompt < params->prompts + params->prompt_count;
+         prompt++) {
+        if (prompt->count == 0)
+            return failure("the prompt is empty");
+        /* Agents know these words, and shorten their history on them. */
+        if (prompt->count >= context)
+            return failure_as(
+                YOKE_CONTEXT_LENGTH,
+                "prompt is too long: %zu tokens > %zu maximum; the maximum context length is %zu tokens%s%s",
+                prompt->count, context - 1, context,
+                context < model->decoder.context ? ", which is what memory holds" : "",
+                params->cut_short ? "; only the start of the prompt was counted" : "");
+        if (!model_check_tokens(model, prompt->ids, prompt->count))
+            return false;
+    }
+    return true;
+}
+
+/* What the caller needs to keep the logprobs is reserved, so that a request is not refused after it was
+ * computed. That is two words for each token beside them, in a buffer that grows to twice its size. */
+static bool reserve_logprobs(const struct yoke_request *request)
+{
+    const struct request_params *params = &request->params;
+    bool limited = params->max_tokens != SIZE_MAX || params->endless;
+    size_t tokens = 0;
+    for (size_t i = 0; params->scored && i < params->prompt_count; i++) {
+        size_t prompt = params->prompts[i].count,
+               completion = smaller(params->max_tokens, params->context - prompt);
+        tokens += params->copies * ((params->echoes ? prompt : 0) + (limited ? completion : 0));
+    }
+    return memory_tracker_reserve(request->memory,
+                                  2 * tokens * (2 + params->alternatives) * sizeof(yoke_logprob));
+}
+
+/* A thread that has entered a memory tracker, as the server's do, has the request charged to that one. */
+static struct yoke_request *create_request(yoke_engine *engine)
+{
+    if (!engine->created && !api_leads(engine->model))
+        return NULL;
+    size_t context = engine_stats(&engine->core).context;
+    if (context == 0) {
+        error_set("the model is still loading");
+        error_set_code(YOKE_UNAVAILABLE);
+        return NULL;
+    }
+    struct memory_tracker *entered = memory_tracker_enter(NULL);
+    memory_tracker_enter(entered);
+    struct yoke_request *request = allocate(1, sizeof *request);
+    if (!request)
+        return NULL;
+    request_init(request);
+    request->engine = &engine->core;
+    request->params.context = context;
+    request->own_memory.pool = &engine->core.request_memory;
+    request->memory = entered ? entered : &request->own_memory;
+    return request;
+}
+
+static bool blame_request(void)
+{
+    if (yoke_error_code() == YOKE_FAILED)
+        error_set_code(YOKE_INVALID);
+    return false;
+}
+
+static void describe(struct yoke_request *request)
+{
+    const struct request_params *params = &request->params;
+    for (size_t i = 0; i < params->prompt_count; i++)
+        request->prompt_tokens[i] = params->prompts[i].count;
+    request->info = (yoke_request_info){params->prompt_count, params_choices(params), request->prompt_tokens,
+                                        params->streams,      params->scored,         params->alternatives,
+                                        request->wakeup[0]};
+}
+
+static bool queue_request(struct yoke_request *request, yoke_request_kind kind, const char *json, size_t size)
+{
+    struct request_params *params = &request->params;
+    struct engine *engine = request->engine;
+    if (!parse_body(request, json, size) ||
+        !(kind == YOKE_CHAT ? params_read_chat(params, engine) : params_read_completion(params, engine)) ||
+        !check_prompts(engine->model, params))
+        return blame_request();
+    memory_tracker_shrink(request->memory);
+    if (!reserve_logprobs(request) || !descriptor_pipe(request->wakeup))
+        return false;
+    describe(request);
+    return engine_join(engine, request);
+}
+
+yoke_request *yoke_submit(yoke_engine *engine, yoke_request_kind kind, const char *json, size_t size)
+{
+    struct yoke_request *request = create_request(engine);
+    if (!request)
+        return NULL;
+    struct memory_tracker *before = memory_tracker_enter(request->memory);
+    bool ok = queue_request(request, kind, json, size);
+    memory_tracker_enter(before);
+    if (ok)
+        return request;
+    memory_tracker_explain(request->memory);
+    yoke_request_free(request);
+    return NULL;
+}
+
+bool yoke_count_tokens(yoke_engine *engine, const char *json, size_t size, size_t *count)
+{
+    struct yoke_request *request = create_request(engine);
+    if (!request)
+        return false;
+    struct memory_tracker *before = memory_tracker_enter(request->memory);
+    request->params.context = INT32_MAX;
+    bool ok =
+        (parse_body(request, json, size) && params_read_conversation(&request->params, request->engine)) ||
+        blame_request();
+    memory_tracker_enter(before);
+    *count = ok ? request->params.prompts->count : 0;
+    if (!ok)
+        memory_tracker_explain(request->memory);
+    yoke_request_free(request);
+    return ok;
+}
+
+void yoke_cancel(yoke_request *request)
+{
+    request_fail(request, YOKE_CANCELLED, "the request was cancelled");
+    engine_wake(request->engine);
+}
+
+void yoke_request_free(yoke_request *request)
+{
+    if (!request)
+        return;
+    struct memory_tracker *before = memory_tracker_enter(request->memory);
+    engine_leave(request->engine, request);
+    request_destroy(request);
+    memory_tracker_enter(before);
+    memory_tracker_close(&request->own_memory);
+    deallocate(request);
+}

@@ -1,0 +1,89 @@
+/* The part of a request that is about a conversation. */
+#include "base/json_fields.h"
+#include "engine/engine.h"
+
+static bool settle_variables(struct request_params *params, const struct engine *engine)
+{
+    json_t *body = params->body;
+    if (!field_is(body, "chat_template_kwargs", JSON_OBJECT) ||
+        !field_is(body, "role_mapping", JSON_OBJECT) || !field_is(body, "reasoning_effort", JSON_STRING))
+        return false;
+    json_t *variables = json_deep_copy(engine->settings.template_variables);
+    if (json_member(body, "reasoning_effort"))
+        field_set(variables, "reasoning_effort", NULL);
+    if (json_member(body, "role_mapping"))
+        json_object_set(variables, "role_mapping", json_member(body, "role_mapping"));
+    if (params->form.schema && !params->form.bare) /* Muse's template tells the model of it */
+        field_set(
+            variables, "response_format",
+            json_pack("{s:s, s:{s:O}}", "type", "json_schema", "json_schema", "schema", params->form.schema));
+    json_object_update(variables, json_member(body, "chat_template_kwargs"));
+    if (!json_member(variables, "thinking")) /* DeepSeek's name for it */
+        field_set(variables, "thinking", json_incref(json_member(variables, "enable_thinking")));
+    field_set(body, "chat_template_kwargs", variables);
+    return true;
+}
+
+/* Each template knows only some efforts, and clients send whichever they like. One that is refused gives way
+ * to the nearest that is not, the higher of two. */
+static bool render(struct request_params *params, const struct chat_template *chat)
+{
+    static const char *const efforts[] = {"none", "minimal", "low", "medium", "high", "xhigh", "max"};
+    if (conversation_render(chat, params->body, &params->text))
+        return true;
+    char refusal[ERROR_CAPACITY];
+    error_copy(refusal);
+    size_t wanted = 0;
+    while (wanted < COUNT_OF(efforts) && !json_text_is(params->body, "reasoning_effort", efforts[wanted]))
+        wanted++;
+    for (size_t turn = 2; wanted < COUNT_OF(efforts) && turn < 2 * COUNT_OF(efforts); turn++) {
+        size_t other = turn % 2 ? wanted - turn / 2 : wanted + turn / 2;
+        if (other == 0 || other >= COUNT_OF(efforts))
+            continue;
+        field_set(params->body, "reasoning_effort", json_of_text(efforts[other]));
+        if (conversation_render(chat, params->body, &params->text))
+            return true;
+    }
+    return failure("%s", refusal);
+}
+
+/* Deferred tools are left out of the prompt. Gives NULL if there are no others. */
+static json_t *tools_for_prompt(const json_t *tools)
+{
+    json_t *listed = NULL;
+    for (size_t i = 0; i < json_array_size(tools); i++)
+        if (!json_member(json_array_get(tools, i), "defer_loading"))
+            json_array_append(listed = listed ? listed : json_new_array(), json_array_get(tools, i));
+    return listed;
+}
+
+bool params_read_conversation(struct request_params *params, const struct engine *engine)
+{
+    json_t *body = params->body;
+    if (!params_read_tools(params) || !field_needed(body, "messages", JSON_ARRAY) ||
+        !params_read_format(params) || !settle_variables(params, engine))
+        return false;
+    json_t *tools = json_incref(json_member(body, "tools"));
+    field_set(body, "tools", tools_for_prompt(tools));
+    bool rendered = render(params, engine->text_processor->chat);
+    field_set(body, "tools", tools);
+    return rendered && params_make_prompts(params, 1) &&
+           params_encode_prompt(params, engine->text_processor, params->text.data, params->text.size,
+                                TEXT_RENDERED, params->prompts);
+}
+
+static bool read_budget(struct request_params *params, const struct text_processor *text_processor)
+{
+    const char *end = tool_format_reasoning_end(params->form.tool_format);
+    return !json_member(params->body, "thinking_token_budget") ||
+           (field_count(params->body, "thinking_token_budget", -1, INT32_MAX, &params->reasoning_budget) &&
+            text_processor_encode(text_processor, end, strlen(end), TEXT_FRAGMENT, &params->conclusion));
+}
+
+bool params_read_chat(struct request_params *params, struct engine *engine)
+{
+    params->form.tool_format = engine->tool_format;
+    return params_read_settings(params, engine) && field_truth(params->body, "logprobs", &params->scored) &&
+           params_read_conversation(params, engine) && params_read_tool_choice(params) &&
+           read_budget(params, engine->text_processor) && params_finish(params, engine);
+}
