@@ -49,7 +49,7 @@ else()
   set(edit_module libedit)
 endif()
 pkg_check_modules(libraries REQUIRED IMPORTED_TARGET
-                  json-c>=0.16 libpcre2-8>=10.40 libutf8proc ${curl_module} libsodium hwloc)
+                  json-c>=0.16 libpcre2-8>=10.40 libutf8proc ${curl_module} libsodium libssl>=3 libcrypto libxxhash>=0.8 hwloc)
 pkg_check_modules(program_libraries REQUIRED IMPORTED_TARGET ${edit_module} libmicrohttpd>=0.9.71 yaml-0.1)
 target_link_libraries(PkgConfig::libraries INTERFACE ${system_libraries})
 target_link_libraries(PkgConfig::program_libraries INTERFACE ${edit_library})

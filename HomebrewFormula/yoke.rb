@@ -12,8 +12,10 @@ class Yoke < Formula
   depends_on "libmicrohttpd"
   depends_on "libsodium"
   depends_on "libyaml"
+  depends_on "openssl@3"
   depends_on "pcre2"
   depends_on "utf8proc"
+  depends_on "xxhash"
 
   uses_from_macos "curl"
   uses_from_macos "libedit"

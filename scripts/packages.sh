@@ -18,6 +18,8 @@ build    libpcre2-8.pc         libpcre2-dev          pcre2-devel       pcre2    
 build    libutf8proc.pc        libutf8proc-dev       utf8proc-devel    libutf8proc utf8proc
 build    libcurl.pc            libcurl4-openssl-dev  libcurl-devel     curl        -
 build    libsodium.pc          libsodium-dev         libsodium-devel   libsodium   libsodium
+build    libssl.pc             libssl-dev            openssl-devel     openssl     openssl@3
+build    libxxhash.pc          libxxhash-dev         xxhash-devel      xxhash      xxhash
 build    hwloc.pc              libhwloc-dev          hwloc-devel       hwloc       hwloc
 build    libedit.pc            libedit-dev           libedit-devel     libedit     -
 build    libmicrohttpd.pc      libmicrohttpd-dev     libmicrohttpd-devel libmicrohttpd libmicrohttpd
@@ -26,6 +28,7 @@ python   ensurepip.py          python3-venv          python3           python   
 python   tomllib.py            -                     -                 -           python
 test     cmocka.pc             libcmocka-dev         libcmocka-devel   cmocka      cmocka
 test     git                   git                   git               git         -
+test     openssl               openssl               openssl           openssl     -
 test     ps                    procps                procps-ng         procps-ng   -
 test     ssh                   openssh-client        openssh-clients   openssh     -
 sanitize libasan.so            -                     libasan           -           -

@@ -1,7 +1,6 @@
 #include "comm/connector.h"
 
 #include <math.h>
-#include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,9 +23,9 @@ struct pending_connection {
     int index;           /* of the listener's address */
     double began, retry; /* when the first try was, and when the next will be */
     int cause;           /* the errno of the last try */
-    bool responded;
-    size_t heard; /* bytes of the awaited turn */
-    struct handshake said;
+    char banner[HANDSHAKE_BANNER_BYTES];
+    size_t banner_size;
+    struct handshake handshake;
 };
 
 struct connector {
@@ -49,6 +48,7 @@ void connections_close(struct connections *lines)
 
 static void hang_up(struct pending_connection *call, int cause)
 {
+    handshake_free(&call->handshake);
     descriptor_close(&call->socket);
     call->cause = cause;
     /* A reset may be a listener that had too many calls at once. */
@@ -56,25 +56,20 @@ static void hang_up(struct pending_connection *call, int cause)
         call->purpose = UNUSED;
 }
 
-/* A turn is far smaller than a new socket's buffer, so it goes whole or not at all. */
-static bool say(struct pending_connection *call, const void *turn, size_t size)
+static bool has_banner(const struct pending_connection *call)
 {
-    if (send(call->socket, turn, size, MSG_NOSIGNAL) == (ssize_t)size)
-        return true;
-    hang_up(call, errno);
-    return false;
+    return call->banner_size == sizeof call->banner;
 }
 
-/* Returns whether the whole turn has come. */
-static bool hear(struct pending_connection *call, void *turn, size_t size)
+/* Returns whether it has come whole. */
+static bool receive_banner(struct pending_connection *call)
 {
-    ssize_t count = recv(call->socket, (char *)turn + call->heard, size - call->heard, 0);
+    ssize_t count =
+        recv(call->socket, call->banner + call->banner_size, sizeof call->banner - call->banner_size, 0);
     if (count == 0 || (count < 0 && !descriptor_busy()))
         hang_up(call, count == 0 ? ECONNRESET : errno);
-    if (count <= 0)
-        return false;
-    call->heard = (call->heard + count) % size;
-    return call->heard == 0;
+    call->banner_size += count > 0 ? count : 0;
+    return has_banner(call);
 }
 
 static bool establish(struct connector *connector, struct pending_connection *call, int peer)
@@ -82,14 +77,13 @@ static bool establish(struct connector *connector, struct pending_connection *ca
     struct connections *lines = &connector->lines[peer];
     struct connection *line = &lines->at[call->index];
     bool dialled = call->purpose != ANSWERING;
-    struct ciphers ciphers;
-    if (!handshake_conclude(&call->said, connector->job_env, peer, dialled, &ciphers))
+    struct tls *tls;
+    if (!handshake_conclude(&call->handshake, connector->job_env, peer, &tls))
         return false;
     *line = (struct connection){
-        tcp_link(call->socket, &ciphers, connector->job_env->timeout), call->socket,
+        tcp_link(call->socket, tls, connector->job_env->timeout), call->socket,
         &connector->job_env->ranks[dialled ? peer : connector->job_env->rank].addresses[call->index], dialled,
-        ciphers.out.kind != CIPHER_NONE};
-    sodium_memzero(&ciphers, sizeof ciphers);
+        tls != NULL};
     if (line->link && !lines->first)
         lines->first = line;
     *call = (struct pending_connection){.socket = -1};
@@ -98,6 +92,7 @@ static bool establish(struct connector *connector, struct pending_connection *ca
 
 static void drop(struct pending_connection *call)
 {
+    handshake_free(&call->handshake);
     descriptor_close(&call->socket);
     call->purpose = UNUSED;
 }
@@ -184,7 +179,7 @@ void connector_explain(const struct connector *connector, int peer, double secon
 static double tend_dialled(const struct connector *connector, struct pending_connection *call, double now)
 {
     double limit = INFINITY;
-    if (call->purpose == EXPLORING && !call->responded)
+    if (call->purpose == EXPLORING && !call->handshake.tls)
         limit = call->began +
                 (call->socket >= 0 && address_connected(call->socket) ? SPEAK_SECONDS : ACCEPT_SECONDS);
     /* Every address gets its try, however slow this host is. */
@@ -196,8 +191,7 @@ static double tend_dialled(const struct connector *connector, struct pending_con
     if (call->socket < 0 && now >= call->retry) {
         /* Ranks that start together meet within milliseconds; a late one is not pestered. */
         call->retry = now + fmin(0.002 + (now - call->began) / 8, 0.25);
-        call->responded = false;
-        call->heard = 0;
+        call->banner_size = 0;
         if ((call->socket = address_dial(target_of(connector, call))) < 0)
             hang_up(call, errno);
     }
@@ -215,7 +209,7 @@ static bool is_redundant(const struct connector *connector, const struct pending
     for (const struct pending_connection *other = connector->calls;
          other < connector->calls + connector->call_count; other++)
         if (other->purpose == call->purpose && other->peer == call->peer && other->socket >= 0 &&
-            other->responded)
+            other->handshake.tls)
             rivals[count++] = other->socket;
     for (int i = 0; i < count; i++)
         if (one_only || address_interface(rivals[i]) == address_interface(call->socket))
@@ -234,11 +228,12 @@ static bool stays_on_host(const struct connector *connector, const struct pendin
 static bool continue_dialled(struct connector *connector, struct pending_connection *call)
 {
     const struct job_env *job_env = connector->job_env;
-    struct handshake *said = &call->said;
     int peer = call->peer;
     const char *host = job_env->ranks[peer].host, *address = target_of(connector, call)->text;
-    if (!call->responded && hear(call, &said->challenge, sizeof said->challenge)) {
-        if (!handshake_is_ours(said))
+    if (!has_banner(call)) {
+        if (!receive_banner(call))
+            return true;
+        if (memcmp(call->banner, HANDSHAKE_BANNER, sizeof call->banner) != 0)
             return failure("rank %d on %s should be at %s, but another program or another version of yoke "
                            "answers there",
                            peer, host, address);
@@ -246,16 +241,17 @@ static bool continue_dialled(struct connector *connector, struct pending_connect
             hang_up(call, EALREADY);
             return true;
         }
-        handshake_respond(said, job_env, peer, stays_on_host(connector, call));
-        call->responded = say(call, &said->response, sizeof said->response);
-    } else if (call->responded && hear(call, &said->verdict, sizeof said->verdict)) {
-        if (!handshake_accept(said, job_env, peer))
-            return failure("rank %d on %s (%s) belongs to another job: its " SECRET_VARIABLE
-                           " or its list of ranks differs",
-                           peer, host, address);
-        return establish(connector, call, peer);
+        if (!handshake_begin(&call->handshake, job_env, call->socket, peer))
+            return false;
     }
-    return true;
+    int status = handshake_dial(&call->handshake, job_env, stays_on_host(connector, call));
+    if (status == -EBADMSG)
+        return failure("rank %d on %s (%s) belongs to another job: its " SECRET_VARIABLE
+                       " or its list of ranks differs",
+                       peer, host, address);
+    if (status < 0)
+        hang_up(call, status == -EPIPE || status == -EPROTO ? ECONNRESET : -status);
+    return status <= 0 || establish(connector, call, peer);
 }
 
 /* When there are too many calls, the oldest gives way. If that was a rank, it dials again. */
@@ -281,22 +277,25 @@ static bool answer(struct connector *connector, int index)
     }
     *call = (struct pending_connection){
         .purpose = ANSWERING, .socket = socket, .index = index, .began = clock_now()};
-    handshake_challenge(&call->said);
-    say(call, &call->said.challenge, sizeof call->said.challenge);
+    if (send(socket, HANDSHAKE_BANNER, HANDSHAKE_BANNER_BYTES, MSG_NOSIGNAL) != HANDSHAKE_BANNER_BYTES)
+        drop(call);
     return true;
 }
 
 static bool continue_answered(struct connector *connector, struct pending_connection *call)
 {
-    struct handshake *said = &call->said;
-    if (!hear(call, &said->response, sizeof said->response))
+    const struct job_env *job_env = connector->job_env;
+    if (!call->handshake.tls && !handshake_begin(&call->handshake, job_env, call->socket, job_env->rank))
+        return false;
+    int peer = 0, status = handshake_listen(&call->handshake, job_env, &peer);
+    if (status == 0)
         return true;
-    int peer = handshake_judge(said, connector->job_env);
-    bool welcome = peer >= 0 && !connector->lines[peer].at[call->index].link;
-    if (!welcome)
-        memset(&said->verdict, 0, sizeof said->verdict);
-    bool ok =
-        !say(call, &said->verdict, sizeof said->verdict) || !welcome || establish(connector, call, peer);
+    bool ok = true;
+    if (status > 0) {
+        bool welcome = !connector->lines[peer].at[call->index].link;
+        if (handshake_answer(&call->handshake, job_env, welcome) && welcome)
+            ok = establish(connector, call, peer);
+    }
     drop(call);
     return ok;
 }

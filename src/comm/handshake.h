@@ -1,37 +1,41 @@
-/* How both ends of a new connection prove that they hold the job's secret, and agree on its keys. */
+/* How the ends of a new connection prove that they are ranks of one job, and agree whether to encrypt.
+ *
+ * The listener sends a banner with the version of the wire format. The dialler then starts TLS 1.3, whose
+ * pre-shared key comes from the job's secret, its size and the listener's rank. Inside it, the dialler says
+ * who it is, and the listener answers. A connection that is not to be encrypted then goes on without TLS. */
 #pragma once
 
-#include "comm/cipher.h"
 #include "comm/job_env.h"
 #include "comm/stream.h"
+#include "comm/tls.h"
 
-enum { SHARE_BYTES = 32, PROOF_BYTES = 32 };
+#define HANDSHAKE_BANNER "yoke 4\r\n"
+enum { HANDSHAKE_BANNER_BYTES = sizeof HANDSHAKE_BANNER - 1 };
 
-/* The three turns, in the order sent, and then what is never sent. All are bytes, so there is no padding.
- * A share is an X25519 public key, made for this connection. An offer is cipher_offer's, or 0 for none. */
+/* A zeroed one has not begun. */
 struct handshake {
+    struct tls *tls;
+    bool sent_hello;
     struct {
-        char mark[8];
-        uint8_t share[SHARE_BYTES];
-    } challenge; /* the listener's */
+        uint8_t rank[NUMBER_BYTES], encrypts, one_host;
+    } hello;
     struct {
-        uint8_t rank[NUMBER_BYTES], share[SHARE_BYTES], offer, one_host, proof[PROOF_BYTES];
-    } response; /* the dialler's */
-    struct {
-        uint8_t offer, proof[PROOF_BYTES];
-    } verdict; /* the listener's, or zeros to refuse */
-    uint8_t private_key[SHARE_BYTES];
+        uint8_t welcome, encrypts;
+    } answer;
 };
 
-/* The listener's steps. The second gives the dialler's rank, or -1 for a stranger. */
-void handshake_challenge(struct handshake *handshake);
-int handshake_judge(struct handshake *handshake, const struct job_env *job_env);
+bool handshake_begin(struct handshake *handshake, const struct job_env *job_env, int socket, int listener);
+void handshake_free(struct handshake *handshake);
 
-/* The dialler's. The first two say whether the listener speaks this wire format, and is `peer`. */
-bool handshake_is_ours(const struct handshake *handshake);
-bool handshake_accept(const struct handshake *handshake, const struct job_env *job_env, int peer);
-void handshake_respond(struct handshake *handshake, const struct job_env *job_env, int peer, bool one_host);
+/* These return as tls_handshake does. The dialler is done once it is welcome, and the listener once it knows
+ * `peer`. */
+int handshake_dial(struct handshake *handshake, const struct job_env *job_env, bool one_host);
+int handshake_listen(struct handshake *handshake, const struct job_env *job_env, int *peer);
 
-/* For both, once the other has proved itself. Fails if only one of them wants encryption. */
-bool handshake_conclude(struct handshake *handshake, const struct job_env *job_env, int peer, bool dialler,
-                        struct ciphers *ciphers);
+/* The listener's last step. Returns whether it was sent. */
+bool handshake_answer(struct handshake *handshake, const struct job_env *job_env, bool welcome);
+
+/* For both. Hands over the TLS connection, or NULL if there is to be no encryption. Fails if only one end
+ * wants encryption. */
+bool handshake_conclude(struct handshake *handshake, const struct job_env *job_env, int peer,
+                        struct tls **tls);

@@ -9,7 +9,7 @@
 
 #include "base/memory.h"
 #include "base/system.h"
-#include "comm/sealed.h"
+#include "comm/framing.h"
 #include "comm/stream.h"
 
 enum { PROBES_A_TIMEOUT = 10 };
@@ -17,6 +17,7 @@ enum { PROBES_A_TIMEOUT = 10 };
 struct tcp {
     struct pipe pipe;
     int socket;
+    struct tls *tls;
     double timeout;
 };
 
@@ -25,8 +26,15 @@ static int socket_of(const struct pipe *pipe)
     return ((const struct tcp *)pipe)->socket;
 }
 
+static struct tls *tls_of(const struct pipe *pipe)
+{
+    return ((const struct tcp *)pipe)->tls;
+}
+
 static ssize_t tcp_write(struct pipe *pipe, const struct iovec *parts, int count)
 {
+    if (tls_of(pipe))
+        return tls_write(tls_of(pipe), parts, count);
     struct msghdr message = {.msg_iov = (struct iovec *)parts, .msg_iovlen = count};
     ssize_t written = sendmsg(socket_of(pipe), &message, MSG_NOSIGNAL);
     return written >= 0 ? written : descriptor_busy() ? 0 : -errno;
@@ -34,6 +42,8 @@ static ssize_t tcp_write(struct pipe *pipe, const struct iovec *parts, int count
 
 static ssize_t tcp_read(struct pipe *pipe, void *data, size_t size)
 {
+    if (tls_of(pipe))
+        return tls_read(tls_of(pipe), data, size);
     ssize_t count = recv(socket_of(pipe), data, size, 0);
     return count > 0 ? count : count == 0 ? -EPIPE : descriptor_busy() ? 0 : -errno;
 }
@@ -64,6 +74,7 @@ static void tcp_stop(struct pipe *pipe)
 
 static void tcp_close(struct pipe *pipe)
 {
+    tls_free(tls_of(pipe));
     close(socket_of(pipe));
     free(pipe);
 }
@@ -87,20 +98,21 @@ static bool set_options(int socket, double timeout)
     return ok || system_failure("cannot set up a TCP connection");
 }
 
-struct link *tcp_link(int socket, const struct ciphers *ciphers, double timeout)
+struct link *tcp_link(int socket, struct tls *tls, double timeout)
 {
     struct tcp *tcp = set_options(socket, timeout) ? allocate(1, sizeof *tcp) : NULL;
     if (!tcp) {
+        tls_free(tls);
         close(socket);
         return NULL;
     }
     *tcp = (struct tcp){
         {tcp_write, tcp_read, tcp_await_room, tcp_await_data, tcp_delivered, tcp_stop, tcp_close},
         socket,
+        tls,
         timeout};
-    struct pipe *pipe = ciphers->out.kind == CIPHER_NONE ? &tcp->pipe : sealed_pipe(&tcp->pipe, ciphers);
-    struct link *link = pipe ? pipe_link(pipe, timeout) : NULL;
-    if (pipe && !link)
-        pipe->close(pipe);
+    struct link *link = pipe_link(&tcp->pipe, timeout);
+    if (!link)
+        tcp_close(&tcp->pipe);
     return link;
 }

@@ -124,13 +124,12 @@ static bool check_file(void *context, size_t item, size_t thread)
     const struct shard *shard = &fetch->store->shards[self.range.shard];
     size_t chunk = range_longest(fetch->store) / CHUNKS_IN_RANGE;
     size_t sampled = 0;
-    struct checksum checksum;
-    checksum_start(&checksum, is_hash(shard->key, SHA256_DIGITS), shard->size);
     if (!(self.data = fetch_scratch(fetch, thread, 3 * chunk)))
         return false;
     self.spare = self.data + chunk;
     self.filled = (uint8_t *)self.spare + chunk;
-    bool ok = true;
+    struct checksum checksum = {0};
+    bool ok = checksum_start(&checksum, is_hash(shard->key, SHA256_DIGITS), shard->size);
     for (uint64_t first = 0; ok && self.agreed && first < shard->size; first += chunk) {
         self.range.extent = (struct extent){first, smaller(first + chunk, shard->size)};
         if ((ok = assemble(&self) && take_sample(&self, &sampled, &fetch->retained_parts[item]))) {
@@ -139,7 +138,8 @@ static bool check_file(void *context, size_t item, size_t thread)
         }
     }
     checking->verdicts[shard->number] =
-        self.agreed && checksum_matches(&checksum, shard->key) ? VERDICT_RIGHT : VERDICT_WRONG;
+        ok && self.agreed && checksum_matches(&checksum, shard->key) ? VERDICT_RIGHT : VERDICT_WRONG;
+    checksum_free(&checksum);
     return ok;
 }
 

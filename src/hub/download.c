@@ -149,7 +149,8 @@ static bool resume(struct file_transfer *transfer, uint64_t *offset)
     off_t end = lseek(transfer->descriptor, 0, SEEK_END);
     if (end < 0)
         return system_failure("cannot read %s", transfer->partial);
-    checksum_start(&transfer->checksum, transfer->file->large, transfer->file->size);
+    if (!checksum_start(&transfer->checksum, transfer->file->large, transfer->file->size))
+        return false;
     for (*offset = 0; *offset < (uint64_t)end;) {
         char piece[1 << 16];
         size_t size = smaller(end - *offset, sizeof piece);
@@ -202,6 +203,7 @@ static bool fetch_blob(struct file_transfer *transfer)
         receipt_write(transfer->repository, transfer->partial);
         bool ok = fill_partial(transfer);
         bool damaged = ok && !checksum_matches(&transfer->checksum, transfer->file->hash);
+        checksum_free(&transfer->checksum);
         ok = ok && !damaged && publish_blob(transfer);
         close(transfer->descriptor);
         if (!damaged)

@@ -5,15 +5,13 @@ import threading
 from contextlib import suppress
 
 import pytest
-from comm.test_group import CHALLENGE, RESPONSE, VERDICT, connect
+from comm.test_group import ALERT, BANNER, connect, take_record
 from support import needs_second_loopback, tool
 
 pytestmark = needs_second_loopback
 
 GROUP = tool("comm/tool_group")
 TEXT = b"the plain text, "  # what the scene "recite" repeats
-HEADER = 12  # of a record
-OFFER, ONE_HOST = 36, 37  # places in the response
 TAMPERED = "lost rank 0 on ash: what came from it was changed, repeated or left out on the way"
 
 
@@ -49,23 +47,16 @@ class Relay:
         self.forth, self.back = bytearray(), bytearray()
         threading.Thread(target=pour, args=(self.listener, self.dialler, self.back), daemon=True).start()
 
-    def take(self, size):
-        return self.dialler.recv(size, socket.MSG_WAITALL)
-
     def pass_all(self):
         pour(self.dialler, self.listener, self.forth)
 
     def pass_joining(self):
         """Returns the first two records of the recital, which are the first to be long."""
-        self.listener.sendall(self.take(RESPONSE))
-        # The first record holds a message of one byte, and rank 0 then waits. The rest of it is its tag.
-        first = self.dialler.recv(1000)
-        self.listener.sendall(first)
-        tag, records = len(first) - HEADER - 5, []
+        records = []
         while len(records) < 2:
-            header = self.take(HEADER)
-            record = header + self.take(int.from_bytes(header[:4], "little") + tag)
-            if len(record) > 1000:
+            record = take_record(self.dialler)
+            assert record
+            if len(record) > 4000:
                 records.append(record)
             else:
                 self.listener.sendall(record)
@@ -100,7 +91,7 @@ def test_the_wire_shows_the_text_only_without_encryption(relay, encryption, link
     "spoil",
     [
         lambda a, b: flip(a, 500) + b,
-        lambda a, b: flip(a, 1),
+        lambda a, b: a[:3] + b"\xff" + a[4:],
         lambda a, b: a + flip(b, len(b) - 1),
         lambda a, b: a + a + b,
         lambda a, b: b + a,
@@ -124,15 +115,13 @@ def test_a_record_that_is_cut_off_is_named(relay):
     assert "it closed the connection in the middle of an encrypted record" in wire.ranks[1].finish(1)
 
 
-@pytest.mark.parametrize(("place", "value"), [(OFFER, 0), (ONE_HOST, 1)])
-def test_nobody_in_between_can_turn_encryption_off(relay, place, value):
+@pytest.mark.parametrize("place", [20, -1], ids=["random", "binder"])
+def test_nobody_in_between_can_change_the_handshake(relay, place):
     wire = relay()
-    response = bytearray(wire.take(RESPONSE))
-    assert response[place] != value
-    response[place] = value
-    wire.listener.sendall(response)
+    hello = take_record(wire.dialler)
+    wire.listener.sendall(flip(hello, place % len(hello)))
     assert "belongs to another job" in wire.ranks[0].finish(1)
-    assert wire.back[CHALLENGE:] == bytes(VERDICT) and wire.ranks[1].poll() is None
+    assert wire.back[len(BANNER)] == ALERT and wire.ranks[1].poll() is None
 
 
 @pytest.mark.parametrize("encryption", [("on", "off"), ("off", "on")])

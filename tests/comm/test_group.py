@@ -1,6 +1,7 @@
 import json
 import random
 import socket
+import ssl
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -8,7 +9,8 @@ from hosts import FAR, NEAR, eventually, two_hosts  # noqa: F401
 from support import run, tool, yoke
 
 GROUP = tool("comm/tool_group")
-CHALLENGE, RESPONSE, VERDICT = 40, 70, 33  # bytes in the handshake's turns
+BANNER = b"yoke 4\r\n"
+HEADER, ALERT, HANDSHAKE = 5, 21, 22  # a TLS record's first bytes, and two of its types
 
 
 @pytest.fixture(params=["shm", "ring"])
@@ -27,8 +29,15 @@ def connect(address):
 
 
 def take(connection, size):
-    with connection.makefile("rb") as stream:
-        return stream.read(size)
+    data = b""
+    while len(data) < size and (more := connection.recv(size - len(data))):
+        data += more
+    return data
+
+
+def take_record(connection):
+    header = take(connection, HEADER)
+    return header + take(connection, int.from_bytes(header[3:], "big"))
 
 
 @pytest.fixture
@@ -77,12 +86,12 @@ def test_a_killed_peer_is_named(start, free_addresses):
     assert "lost rank 1 on 127.0.0.1: it closed the connection" in ranks[0].finish(1)
 
 
-def test_strangers_do_not_disturb_joining(start, free_addresses):
+def test_unauthenticated_peers_do_not_disturb_joining(start, free_addresses):
     addresses = free_addresses(2)
     listener = start(1, addresses, "exchange")
     rng = random.Random(1)
     with ExitStack() as stack:
-        for size in [0] * 100 + [1, RESPONSE - 1, RESPONSE, 5000]:
+        for size in [0] * 100 + [1, HEADER, 70, 5000]:
             stack.enter_context(connect(addresses[1])).sendall(rng.randbytes(size))
         connect(addresses[1]).close()
         assert "belongs to another job" in start(
@@ -93,23 +102,45 @@ def test_strangers_do_not_disturb_joining(start, free_addresses):
         assert "rank 1 of 2" in listener.finish()
 
 
-def test_a_proof_is_good_for_one_connection_only(start, free_addresses):
+def test_a_recorded_handshake_is_good_for_nothing(start, free_addresses):
     addresses = free_addresses(2)
-    start(1, addresses, "join")
+    listener = start(1, addresses, "join")
     with socket.create_server(("127.0.0.1", 0)) as relay, connect(addresses[1]) as original:
         relay.settimeout(20)
         second = start(0, [addresses[0], f"127.0.0.1:{relay.getsockname()[1]}"], "join")
         with relay.accept()[0] as dialler, connect(addresses[1]) as replay:
-            dialler.sendall(take(original, CHALLENGE))
-            response = take(dialler, RESPONSE)
-            take(replay, CHALLENGE)
-            replay.sendall(response)
-            assert take(replay, VERDICT) == bytes(VERDICT)
-            original.sendall(response)
-            assert take(original, VERDICT) not in (b"", bytes(VERDICT))
-            # The listener must prove itself too, and the dialler's own proof will not do.
-            dialler.sendall(response[-VERDICT:])
+            dialler.sendall(take(original, len(BANNER)))
+            hello = take_record(dialler)
+            original.sendall(hello)
+            # The listener's hello, extensions and proof; then the dialler's proof and rank.
+            dialler.sendall(b"".join(take_record(original) for _ in range(3)))
+            recording = take_record(dialler) + take_record(dialler)
+            assert take(replay, len(BANNER)) == BANNER
+            replay.sendall(hello)
+            assert [take_record(replay)[0] for _ in range(3)][0] == HANDSHAKE
+            replay.sendall(recording)
+            with suppress(ConnectionResetError):
+                take_record(replay)  # an alert
+                assert replay.recv(1) == b""
+            assert listener.poll() is None
+            # The listener must prove itself too, and the dialler's own records will not do.
+            dialler.sendall(recording)
             assert "belongs to another job" in second.finish(1)
+
+
+def test_a_tls_server_with_a_certificate_is_no_rank(start, free_addresses, tmp_path):
+    key, certificate = tmp_path / "key", tmp_path / "certificate"
+    request = ["req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=yoke"]
+    run("openssl", *request, "-keyout", key, "-out", certificate)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(20)
+        rank = start(0, [*free_addresses(1), f"127.0.0.1:{server.getsockname()[1]}"], "join")
+        with server.accept()[0] as connection, pytest.raises(OSError):
+            connection.sendall(BANNER)
+            context.wrap_socket(connection, server_side=True)
+        assert "belongs to another job" in rank.finish(1)
 
 
 def test_another_program_on_the_port_is_named(start, free_addresses):

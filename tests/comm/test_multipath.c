@@ -29,7 +29,7 @@ static struct link *link_of(int descriptor)
 {
     struct link *link;
     fcntl(descriptor, F_SETFL, O_NONBLOCK);
-    assert_ok(link = tcp_link(descriptor, &(struct ciphers){.out.kind = CIPHER_NONE}, TIMEOUT));
+    assert_ok(link = tcp_link(descriptor, NULL, TIMEOUT));
     return link;
 }
 

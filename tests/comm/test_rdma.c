@@ -81,9 +81,9 @@ static int set_up(void **state)
     assert_ok(address_make(&address, "127.0.0.1", 0));
     int listener = address_bind(&address);
     assert_int_equal(listen(listener, 1), 0);
-    assert_ok(ends[0].side = tcp_link(address_dial(&address), &(struct ciphers){0}, PATIENCE));
+    assert_ok(ends[0].side = tcp_link(address_dial(&address), NULL, PATIENCE));
     descriptors_wait(&(struct pollfd){.fd = listener, .events = POLLIN}, 1, clock_now() + 1);
-    assert_ok(ends[1].side = tcp_link(address_accept(listener), &(struct ciphers){0}, PATIENCE));
+    assert_ok(ends[1].side = tcp_link(address_accept(listener), NULL, PATIENCE));
     close(listener);
     for (int i = 0; i < 2; i++)
         memset(ends[i].meter, 0, sizeof *ends[i].meter);

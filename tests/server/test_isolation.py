@@ -50,7 +50,7 @@ def test_logprobs_are_held_compactly(endless):
 def test_what_needs_too_much_is_refused_before_it_is_computed(endless):
     with serving(endless, "--memory-limit", LIMIT) as server:
         for body in [
-            SHORT | {"ignored": [{}] * 3_000_000},
+            SHORT | {"ignored": [{}] * 2_000_000},
             SHORT | {"logprobs": 20, "n": 128, "max_tokens": 20_000},
             SHORT | {"prompt": "a" * 20_000, "echo": True, "logprobs": 20, "n": 128},
         ]:
