@@ -92,7 +92,7 @@ YOKE_API yoke_array *yoke_array_matmul(yoke_array *a, yoke_array *b);
 YOKE_API const yoke_matrix *yoke_array_quantize(yoke_array *weights, const char *format);
 YOKE_API yoke_array *yoke_array_linear(yoke_array *x, const yoke_matrix *matrix);
 
-/* Along the last axis. The gain is [width], or NULL. */
+/* Along the last axis. The weight is [width], or NULL. */
 YOKE_API yoke_array *yoke_array_softmax(yoke_array *x);
 YOKE_API yoke_array *yoke_array_rms_norm(yoke_array *x, yoke_array *gain, float epsilon);
 YOKE_API yoke_array *yoke_array_swiglu(yoke_array *gate, yoke_array *up); /* silu(gate) * up */
@@ -149,7 +149,7 @@ YOKE_API yoke_optimizer *yoke_optimizer_create(const yoke_optimizer_settings *se
                                                yoke_array *const *variables, yoke_array *const *gradients,
                                                size_t count);
 
-/* Evaluates the gradients, and changes the variables. If a gradient is no number, it fails and changes none.
+/* Evaluates the gradients, and changes the variables. If a gradient is NaN or Inf, it fails and changes none.
  */
 YOKE_API bool yoke_optimizer_step(yoke_optimizer *optimizer);
 

@@ -47,11 +47,11 @@ typedef struct yoke_load_settings {
      * there is one, and else the "cpu". "gpu" takes any GPU, "gpu:N" the Nth from 0, and "ggml:NAME" any
      * device of ggml's by its name. The "emulator" runs our GPU kernels on the host, for tests. */
     const char *device;
-    /* What guesses tokens, so that one step can check several: "auto", which NULL stands for, "off",
+    /* What proposes draft tokens for speculative decoding: "auto", which NULL stands for, "off",
      * "lookup", "draft" or "mtp". On the CPU it never changes a reply. Rank 0's settings decide. */
     const char *speculate;
     const char *draft_model;  /* a smaller model with the same vocabulary; may be NULL */
-    size_t draft_tokens;      /* the most guesses in a step, of which at most 63 are used. 0 is 15 */
+    size_t draft_tokens;      /* the most draft tokens in a step, of which at most 63 are used. 0 is 15 */
     const char *adapter_path; /* a folder with a LoRA adapter of mlx-lm or PEFT, or NULL. Rank 0's decides */
 } yoke_load_settings;
 
@@ -130,7 +130,7 @@ typedef struct yoke_reply {
     double first_token_seconds;
     double prompt_tps, generation_tps; /* tokens a second */
     size_t guessed_tokens,
-        accepted_tokens; /* how many guesses were computed, and how many of them were right */
+        accepted_tokens; /* how many draft tokens were verified, and how many of them were accepted */
 } yoke_reply;
 
 /* The reply stays valid until the next call. */
@@ -146,7 +146,7 @@ YOKE_API bool yoke_logits(yoke_model *model, const int32_t *tokens, size_t count
                           bool (*on_logits)(void *context, size_t position, const float *logits),
                           void *context);
 
-/* A prompt cache is a file with the cache of some tokens, which spares computing them again. It can be
+/* A prompt cache is a file with the KV cache of some tokens, which spares computing them again. It can be
  * restored on any ranks and split, into the same model with the same `quantize`, `quantize_except`, `kv_bits`
  * and `precise`. */
 typedef struct yoke_prompt_cache yoke_prompt_cache;

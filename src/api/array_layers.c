@@ -36,15 +36,15 @@ yoke_array *yoke_array_softmax(yoke_array *x)
     return x ? array_result(yoke_softmax(x)) : NULL;
 }
 
-/* The gain is a product of its own, which gives it a gradient. */
-yoke_array *yoke_array_rms_norm(yoke_array *x, yoke_array *gain, float epsilon)
+/* The weight is a product of its own, which gives it a gradient. */
+yoke_array *yoke_array_rms_norm(yoke_array *x, yoke_array *norm_weight, float epsilon)
 {
-    if (!GIVEN(x, gain ? gain : x))
+    if (!GIVEN(x, norm_weight ? norm_weight : x))
         return NULL;
-    if (gain && !shape_equal(&gain->shape, &SHAPE(shape_back(&x->shape, 1))))
-        return array_refuse("rms_norm", x, gain);
+    if (norm_weight && !shape_equal(&norm_weight->shape, &SHAPE(shape_back(&x->shape, 1))))
+        return array_refuse("rms_norm", x, norm_weight);
     x = yoke_rms_norm(x, NULL, epsilon);
-    return array_result(gain ? yoke_multiply(x, gain) : x);
+    return array_result(norm_weight ? yoke_multiply(x, norm_weight) : x);
 }
 
 yoke_array *yoke_array_rope(yoke_array *x, float base)

@@ -47,7 +47,7 @@ static bool read_settings(struct optimizer *optimizer, const yoke_optimizer_sett
                                     .decay = settings.steps - settings.warmup};
     return optimizer_name(optimizer, settings.method, settings.schedule) &&
            (isfinite(optimizer->rate + optimizer->weight_decay) ||
-            failure("the learning rate or the weight decay is no number")) &&
+            failure("the learning rate or the weight decay is NaN or Inf")) &&
            (optimizer->schedule == SCHEDULE_CONSTANT || settings.steps > settings.warmup ||
             failure("a %s schedule needs more steps than those of its warmup", settings.schedule));
 }
@@ -98,7 +98,7 @@ bool yoke_optimizer_step(yoke_optimizer *optimizer)
     }
     double squares = optimizer_squares(optimizer->states, optimizer->items);
     if (!isfinite(squares))
-        return failure("the gradient of step %zu is no number", optimizer->done + 1);
+        return failure("the gradient of step %zu is NaN or Inf", optimizer->done + 1);
     optimizer_update(&optimizer->optimizer, optimizer->done++, sqrt(squares), optimizer->states,
                      optimizer->items);
     for (size_t i = 0; i < optimizer->count; values += yoke_array_items(optimizer->pairs[i++].variable))

@@ -143,7 +143,7 @@ bool yoke_array_set(yoke_array *variable, const float *values)
     return true;
 }
 
-/* From the last array back, since a reshape that ends a stretch of tokens is what tells how many they are. */
+/* From the last array back, since a reshape that ends a range of tokens is what tells how many they are. */
 static void ask_for(yoke_graph *self, const yoke_array *last)
 {
     struct evaluation *evaluations = self->evaluations;

@@ -143,7 +143,7 @@ static void fill_reply(const struct generate_call *self, double start)
 {
     yoke_model *model = self->model;
     yoke_reply *reply = &model->reply;
-    const struct draft_counts *counts = &model->scheduler.sequences->drafts.tally;
+    const struct draft_counts *counts = &model->scheduler.sequences->drafts.counts;
     reply->text = model->reply_text.data;
     reply->text_size = model->reply_text.size;
     reply->tokens = model->reply_tokens.ids;

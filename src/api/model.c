@@ -167,7 +167,7 @@ const yoke_rank_report *yoke_report(yoke_model *model, int rank)
     if (!report)
         return NULL;
     const struct plan *plan = &model->leader.worker.plan;
-    const size_t *bounds = plan->bounds + rank / plan->width;
+    const size_t *bounds = plan->bounds + rank / plan->tp_size;
     for (int peer = 0; peer < yoke_rank_count(model); peer++) {
         const char *link = json_string_value(json_array_get(json_member(report, "links"), peer));
         model->report_links[peer] = link ? link : "";
@@ -189,9 +189,9 @@ const yoke_rank_report *yoke_report(yoke_model *model, int rank)
         .synchronisations = json_integer_value(json_member(report, "synchronisations")),
         .fallbacks = json_text(report, "fallbacks"),
         .remark = json_text(report, "remark"),
-        .experts = plan->width == 1 || !model->leader.cost.chooses ? NULL
-                   : plan->whole_experts                           ? "whole"
-                                                                   : "sliced",
+        .experts = plan->tp_size == 1 || !model->leader.cost.chooses ? NULL
+                   : plan->whole_experts                             ? "whole"
+                                                                     : "sliced",
     };
     return &model->report;
 }

@@ -53,9 +53,9 @@ static json_t *json_of_estimate(const struct plan_estimate *estimate, size_t con
     const struct plan *plan = &candidate->plan;
     struct delay token = estimate_token(candidate, context), prompt = estimate_prompt(candidate, context);
     double token_seconds = delay_seconds(&token), prompt_seconds = delay_seconds(&prompt);
-    bool has_experts = plan->width > 1 && candidate->stage_costs[0]->cost_table->whole.cost.chooses;
+    bool has_experts = plan->tp_size > 1 && candidate->stage_costs[0]->cost_table->whole.cost.chooses;
     return json_pack("{s:b, s:s, s:I, s:s*, s:I, s:I, s:f, s:f, s:f, s:o, s:o, s:s, s:s, s:o, s:o}", "fits",
-                     estimate->fits, "split", plan->width > 1 ? "tensor" : "pipeline", "stages",
+                     estimate->fits, "split", plan->tp_size > 1 ? "tensor" : "pipeline", "stages",
                      (json_int_t)plan->stages, "experts",
                      !has_experts          ? NULL
                      : plan->whole_experts ? "whole"
@@ -75,10 +75,10 @@ static json_t *json_of_rank(const struct planning *self, const struct plan_estim
     const struct plan *plan = &estimate->candidate.plan;
     const struct machine_info *machine = &self->cluster.machines[rank];
     struct memory_use held = plan_memory_use(estimate, rank, self->load);
-    size_t stage = rank / plan->width;
+    size_t stage = rank / plan->tp_size;
     double shares = 0;
-    for (size_t member = 0; member < plan->width; member++)
-        shares += plan->shares[stage * plan->width + member];
+    for (size_t member = 0; member < plan->tp_size; member++)
+        shares += plan->shares[stage * plan->tp_size + member];
     double error = 0;
     ggml_device_expected_error(machine->kind, self->cost_table.model->graph, &error);
     return json_pack("{s:o, s:I, s:I, s:I, s:f, s:I, s:I, s:I, s:I, s:I, s:f, s:I, s:I, s:I}", "host",

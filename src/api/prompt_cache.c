@@ -18,7 +18,7 @@ bool yoke_cache_prompt(yoke_model *model, const int32_t *tokens, size_t count,
         return false;
     if (!settings.path || count == 0)
         return failure("%s", settings.path ? "the prompt is empty" : "no file was named for the cache");
-    if (!prompt_file_probe(settings.path) ||
+    if (!kv_file_probe(settings.path) ||
         !scheduler_submit(scheduler, scheduler->sequences, tokens, count, count))
         return false;
     atomic_store(&scheduler->interrupted, false);
@@ -27,14 +27,14 @@ bool yoke_cache_prompt(yoke_model *model, const int32_t *tokens, size_t count,
     bool ok = scheduler_run(scheduler);
     scheduler->on_progress = NULL;
     return ok && (!atomic_load(&scheduler->interrupted) || failure("interrupted")) &&
-           prompt_file_save(settings.path, settings.note ? settings.note : "", &model->settings, scheduler,
-                            scheduler->sequences);
+           kv_file_save(settings.path, settings.note ? settings.note : "", &model->settings, scheduler,
+                        scheduler->sequences);
 }
 
 yoke_prompt_cache *yoke_cache_open(const char *path)
 {
     yoke_prompt_cache *cache = allocate(1, sizeof *cache);
-    if (!cache || prompt_file_open(&cache->file, path))
+    if (!cache || kv_file_open(&cache->file, path))
         return cache;
     yoke_cache_close(cache);
     return NULL;
@@ -43,7 +43,7 @@ yoke_prompt_cache *yoke_cache_open(const char *path)
 void yoke_cache_close(yoke_prompt_cache *cache)
 {
     if (cache)
-        prompt_file_close(&cache->file);
+        kv_file_close(&cache->file);
     free(cache);
 }
 
@@ -61,11 +61,11 @@ const char *yoke_cache_note(const yoke_prompt_cache *cache)
 bool yoke_cache_restore(yoke_model *model, const yoke_prompt_cache *cache)
 {
     struct scheduler *scheduler = &model->scheduler;
-    if (!api_leads(model) || !prompt_file_check(&cache->file, &model->settings, model->leader.worker.model))
+    if (!api_leads(model) || !kv_file_check(&cache->file, &model->settings, model->leader.worker.model))
         return false;
     for (size_t faults = 0; faults <= model->recovery.settings.restarts && scheduler_recover(scheduler);
          faults++) {
-        if (prompt_file_restore(&cache->file, scheduler, scheduler->sequences))
+        if (kv_file_restore(&cache->file, scheduler, scheduler->sequences))
             return true;
         if (!scheduler->broken)
             break;

@@ -5,5 +5,5 @@
 #include "engine/kv/kv_file.h"
 
 struct yoke_prompt_cache {
-    struct prompt_file file;
+    struct kv_file file;
 };

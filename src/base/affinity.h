@@ -27,8 +27,8 @@ void affinity_free(struct affinity *affinity);
 /* Binds the calling thread. */
 void affinity_apply(const struct affinity *affinity, size_t thread);
 
-/* Whether the calling thread runs elsewhere than on seat 0, which takes nanoseconds to tell. The second moves
- * it there, and leaves it as free as it was. */
+/* Whether the calling thread runs elsewhere than on its own core, which takes nanoseconds to tell. The second
+ * moves it there, and leaves it as free as it was. */
 bool affinity_strayed(const struct affinity *affinity);
 void affinity_return(const struct affinity *affinity);
 

@@ -13,7 +13,7 @@ bool folder_has(const char *folder, const char *name); /* a file */
 bool folder_exists(const char *path);
 bool folder_create(const char *path); /* with its parents */
 
-/* Fails, pooled string how to get the real file, if these first bytes of `path` are a Git LFS pointer. */
+/* Fails, saying how to get the real file, if these first bytes of `path` are a Git LFS pointer. */
 bool file_refuse_pointer(const char *path, const void *start, size_t size);
 
 /* Reads a whole text file of at most `limit` bytes, or stdin for "-", into an empty buffer. Drops a

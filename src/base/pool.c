@@ -61,7 +61,7 @@ struct pool {
     atomic_size_t foreseen_size;
     alignas(CACHE_LINE) uint64_t jobs;
     struct foresight sight; /* the caller's */
-    double returned;        /* when the caller last went to its seat */
+    double returned;        /* when the caller last went to its core */
     size_t owed;            /* what the teams' counters come to once the job is done */
     alignas(CACHE_LINE) atomic_size_t sleepers;
     pthread_mutex_t lock;

@@ -10,7 +10,7 @@ struct region;
 struct affinity;
 
 /* The second puts the workers where an affinity for as many threads says, which must outlive the pool. The
- * caller is moved to the first seat when it starts a job, but not left bound. */
+ * caller is moved to the first core when it starts a job, but not left bound. */
 struct pool *pool_create(size_t threads);
 struct pool *pool_create_pinned(size_t threads, const struct affinity *affinity); /* or NULL */
 void pool_free(struct pool *pool);                                                /* takes NULL too */

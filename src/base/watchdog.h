@@ -7,9 +7,10 @@
 #include "base/error.h"
 
 struct watchdog {
-    _Atomic uint64_t progress;  /* grows with every small piece of work */
-    _Atomic uint64_t nonfinite; /* how often the work made something that is no number out of numbers */
-    atomic_bool armed;          /* it does work that should make progress, and runs no code of its caller's */
+    _Atomic uint64_t progress; /* grows with every small piece of work */
+    _Atomic uint64_t
+        nonfinite;     /* how often the work made something that is NaN or Inf out of finite values */
+    atomic_bool armed; /* it does work that should make progress, and runs no code of its caller's */
     atomic_bool called_off, stuck;
 };
 

@@ -1,4 +1,4 @@
-/* What every rank did during a range of a benchmark, from their reports before and after it. */
+/* What every rank did during a phase of a benchmark, from their reports before and after it. */
 #pragma once
 
 #include "base/system.h"

@@ -41,7 +41,7 @@ static bool add_times(json_t *times, const json_t *kinds, double seconds, const 
            add_time(times, idle, seconds, number(layers, "calls"));
 }
 
-bool account_add(struct bench_stats *account, const struct bench_phase *phase, size_t tokens)
+bool bench_stats_add(struct bench_stats *account, const struct bench_phase *phase, size_t tokens)
 {
     const struct readings *before = &phase->before, *after = &phase->after;
     account->seconds += phase->end - phase->start;
@@ -65,13 +65,13 @@ bool account_add(struct bench_stats *account, const struct bench_phase *phase, s
     return true;
 }
 
-void account_free(struct bench_stats *account)
+void bench_stats_free(struct bench_stats *account)
 {
     for (size_t rank = 0; rank < account->ranks; rank++)
         json_decref(account->of[rank].times);
 }
 
-double account_per_token(const struct bench_stats *account, enum resource resource)
+double bench_stats_per_token(const struct bench_stats *account, enum resource resource)
 {
     double sum = 0;
     for (size_t rank = 0; rank < account->ranks; rank++)
@@ -90,7 +90,7 @@ double limit_of_ranks(const struct readings *readings, enum resource resource)
     return sum;
 }
 
-double account_watts(const struct bench_stats *account)
+double bench_stats_watts(const struct bench_stats *account)
 {
     double watts = 0;
     for (size_t rank = 0; rank < account->ranks; rank++)
@@ -98,7 +98,7 @@ double account_watts(const struct bench_stats *account)
     return watts;
 }
 
-json_t *account_profile(const struct bench_stats *account)
+json_t *bench_stats_profile(const struct bench_stats *account)
 {
     json_t *ranks = json_new_array();
     for (size_t rank = 0; rank < account->ranks; rank++)
@@ -124,7 +124,7 @@ static void print_longest(const struct bench_stats *account, json_t *times)
     json_object_del(times, longest);
 }
 
-void account_print_profile(const struct bench_stats *account, const char *name, const yoke_group *group)
+void bench_stats_print_profile(const struct bench_stats *account, const char *name, const yoke_group *group)
 {
     for (size_t rank = 0; rank < account->ranks; rank++) {
         fprintf(stderr, "Profile of the %s, rank %zu on %s: %.0f tokens in %.3f s\n", name, rank,

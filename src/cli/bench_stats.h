@@ -17,18 +17,18 @@ struct bench_stats {
 };
 
 /* A zeroed account is empty. */
-bool account_add(struct bench_stats *account, const struct bench_phase *phase, size_t tokens);
-void account_free(struct bench_stats *account);
+bool bench_stats_add(struct bench_stats *account, const struct bench_phase *phase, size_t tokens);
+void bench_stats_free(struct bench_stats *account);
 
 /* Of all ranks together. */
-double account_per_token(const struct bench_stats *account, enum resource resource);
+double bench_stats_per_token(const struct bench_stats *account, enum resource resource);
 double limit_of_ranks(const struct readings *readings, enum resource resource);
 
 /* Of the machines that have counters, or 0. */
-double account_watts(const struct bench_stats *account);
+double bench_stats_watts(const struct bench_stats *account);
 
 /* {seconds, tokens, ranks: [times]} */
-json_t *account_profile(const struct bench_stats *account);
+json_t *bench_stats_profile(const struct bench_stats *account);
 
 /* The same as a table for each rank, on stderr. */
-void account_print_profile(const struct bench_stats *account, const char *name, const yoke_group *group);
+void bench_stats_print_profile(const struct bench_stats *account, const char *name, const yoke_group *group);

@@ -110,7 +110,7 @@ static bool run_phase(struct benchmark *self, size_t kind, int64_t trial, struct
     bool traced = self->profile && trial + 1 == self->trials;
     bool ok = self->lengths[kind] == 0 ||
               (phase_begin(&phase, scheduler) && scheduler_run(scheduler) && phase_end(&phase, scheduler) &&
-               account_add(&figures->account, &phase, self->batch * self->lengths[kind]) &&
+               bench_stats_add(&figures->account, &phase, self->batch * self->lengths[kind]) &&
                (!traced || trace_add(&self->trace, &phase, PHASE_NAMES[kind], self->depth)));
     figures->seconds[trial] = phase.end - phase.start;
     phase_free(&phase);
@@ -137,8 +137,8 @@ static bool run_trial(struct benchmark *self, int64_t trial, struct figures figu
         !run_phase(self, GENERATION, trial, &figures[GENERATION]))
         return false;
     for (int64_t s = 0; s < self->batch; s++) {
-        self->drafts.drafted += self->model->scheduler.sequences[s].drafts.tally.drafted;
-        self->drafts.accepted += self->model->scheduler.sequences[s].drafts.tally.accepted;
+        self->drafts.drafted += self->model->scheduler.sequences[s].drafts.counts.drafted;
+        self->drafts.accepted += self->model->scheduler.sequences[s].drafts.counts.accepted;
     }
     fprintf(stderr, "Trial %d: prompt_tps=%.1f, generation_tps=%.1f\n", (int)trial + 1,
             speed(self, PROMPT, figures[PROMPT].seconds[trial]),
@@ -150,7 +150,7 @@ static bool run_trial(struct benchmark *self, int64_t trial, struct figures figu
 static double least_seconds(const struct benchmark *self, const struct bench_stats *account,
                             enum resource resource)
 {
-    return self->limits[resource] ? account_per_token(account, resource) / self->limits[resource] : 0;
+    return self->limits[resource] ? bench_stats_per_token(account, resource) / self->limits[resource] : 0;
 }
 
 /* Figures that are 0 were not measured. */
@@ -171,21 +171,21 @@ static json_t *summarise(const struct benchmark *self, struct figures figures[PH
     double generation_tps = speed(self, GENERATION, median(figures[GENERATION].seconds, self->trials));
     double arithmetic =
         least_seconds(self, prompt, QUANTIZED_PRODUCTS) + least_seconds(self, prompt, FLOAT_PRODUCTS);
-    double prompt_watts = account_watts(prompt), generation_watts = account_watts(generation);
+    double prompt_watts = bench_stats_watts(prompt), generation_watts = bench_stats_watts(generation);
     return json_pack(
         "{s:I, s:f, s:f, s:f, s:o, s:o, s:f, s:f, s:o, s:o, s:o, s:o, s:o, s:o*}", "depth",
         (json_int_t)self->depth, "prompt_tps", prompt_tps, "generation_tps", generation_tps, "ttft_s", wait,
         "prompt_share", share_or_null(self, prompt_tps * arithmetic), "generation_share",
         share_or_null(self, generation_tps * least_seconds(self, generation, READ_BYTES)),
         "prompt_multiply_adds_per_token",
-        account_per_token(prompt, QUANTIZED_PRODUCTS) + account_per_token(prompt, FLOAT_PRODUCTS),
-        "generation_bytes_per_token", account_per_token(generation, READ_BYTES), "prompt_watts",
+        bench_stats_per_token(prompt, QUANTIZED_PRODUCTS) + bench_stats_per_token(prompt, FLOAT_PRODUCTS),
+        "generation_bytes_per_token", bench_stats_per_token(generation, READ_BYTES), "prompt_watts",
         real_or_null(prompt_watts), "generation_watts", real_or_null(generation_watts),
         "prompt_joules_per_token", real_or_null(prompt_watts ? prompt_watts / prompt_tps : 0),
         "generation_joules_per_token", real_or_null(generation_watts ? generation_watts / generation_tps : 0),
         "speculation", json_of_speculation(self->drafts.drafted, self->drafts.accepted), "profile",
-        self->profile ? json_pack("{s:o, s:o}", PHASE_NAMES[PROMPT], account_profile(prompt),
-                                  PHASE_NAMES[GENERATION], account_profile(generation))
+        self->profile ? json_pack("{s:o, s:o}", PHASE_NAMES[PROMPT], bench_stats_profile(prompt),
+                                  PHASE_NAMES[GENERATION], bench_stats_profile(generation))
                       : NULL);
 }
 
@@ -224,8 +224,8 @@ static bool measure_depth(struct benchmark *self, json_t *summaries)
          (json_array_append_new(summaries, summary) == 0 || failure("the result cannot be written as JSON"));
     for (size_t kind = 0; kind < PHASES; kind++) {
         if (ok && self->profile)
-            account_print_profile(&figures[kind].account, PHASE_NAMES[kind], api_group(self->model));
-        account_free(&figures[kind].account);
+            bench_stats_print_profile(&figures[kind].account, PHASE_NAMES[kind], api_group(self->model));
+        bench_stats_free(&figures[kind].account);
     }
     if (ok && !self->json)
         print_summary(self, summary);
@@ -351,7 +351,7 @@ int command_benchmark(int argc, char **argv)
         {"-n, --num-trials", "N", "Trials after a short warm-up (default 5)", .integer = &self.trials,
          .least = 1, .most = MOST_TRIALS},
         {"--delay", "S", "Seconds to rest between trials", .real = &self.delay, .most = 86400},
-        {"--depth", "N,...", "Tokens to compute before the prompt, untimed. Several, rising, make a sweep",
+        {"--depth", "N,...", "The context to prefill first, untimed. Several, rising, make a sweep",
          .text = &depths},
         {"--profile", NULL, "Show each rank's time by operation, and write a trace that Perfetto opens",
          .on = &self.profile},

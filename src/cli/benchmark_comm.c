@@ -128,11 +128,10 @@ int benchmark_comm(int argc, char **argv)
         {0},
     };
     const struct flag *tables[] = {own, rank_flags_table(&ranks), NULL};
-    const struct usage usage = {
-        "benchmark", "--comm --ranks N|--hosts A,B|--hostfile FILE [flags]",
-        "Times a message, as half a round trip, and an all-sum of F32 over all ranks. Times are\n"
-        "medians, and GB/s is the size over the time.\n",
-        tables, NULL};
+    const struct usage usage = {"benchmark", "--comm --ranks N|--hosts A,B|--hostfile FILE [flags]",
+                                "Times a message, as half a round trip, and an all-reduce of F32 over all "
+                                "ranks. Times are\nmedians, and GB/s is the size over the time.\n",
+                                tables, NULL};
     int status = parse_flags(&usage, argc, argv);
     if (status != KEEP_GOING)
         return status;

@@ -60,11 +60,11 @@ static bool save(yoke_model *model, struct cache_prompt *self, const char *note)
 static bool cache_prompt(yoke_model *model, void *context)
 {
     struct cache_prompt *self = context;
-    char *note = prompt_file_probe(self->path) ? prepare(model, self) : NULL;
+    char *note = kv_file_probe(self->path) ? prepare(model, self) : NULL;
     bool ok = note && api_load(model, 1) && save(model, self, note);
     free(note);
     if (ok && !self->json)
-        fprintf(stderr, "Saved the cache of %zu tokens as %s\n", model->prompt.count, self->path);
+        fprintf(stderr, "Saved the KV cache of %zu tokens as %s\n", model->prompt.count, self->path);
     return ok && finish_result(model, json_pack("{s:I}", "cached_tokens", (json_int_t)model->prompt.count),
                                self->json);
 }
@@ -87,8 +87,8 @@ int command_cache_prompt(int argc, char **argv)
     const struct flag *tables[] = {own, model_flags_table(&model), model.ranks.table, NULL};
     const struct usage usage = {
         "cache_prompt", "--model MODEL --prompt TEXT --prompt-cache-file FILE [flags]",
-        "Computes the start of a prompt, such as a long document, and saves its cache. `generate` and\n"
-        "`chat` go on from there when they get the same --prompt-cache-file, on any ranks and split.\n",
+        "Computes the start of a prompt, such as a long document, and saves its KV cache. `generate` "
+        "and\n`chat` go on from there when they get the same --prompt-cache-file, on any ranks and split.\n",
         tables, NULL};
     int status = parse_model_flags(&usage, &model, argc, argv);
     if (status != KEEP_GOING)

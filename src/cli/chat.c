@@ -129,7 +129,7 @@ int command_chat(int argc, char **argv)
                                    model.ranks.table,
                                    NULL};
     const struct usage usage = {"chat", "--model MODEL [flags]",
-                                "Answers line after line, and keeps the cache between turns.\n", tables,
+                                "Answers line after line, and keeps the KV cache between turns.\n", tables,
                                 NULL};
     setlocale(LC_CTYPE, ""); /* line editing needs it for characters beyond ASCII */
     return run_replying(&usage, &self.reply, &model, argc, argv, chat, &self);

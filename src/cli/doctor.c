@@ -136,7 +136,7 @@ static int examine(struct doctor *self)
     if (signal)
         return SIGNALLED + signal;
     diagnose(topology, hosts_need_rdma(&self->hosts));
-    json_t *hostfile = layout_hostfile(topology, backend), *verdict = NULL;
+    json_t *hostfile = hostfile_write(topology, backend), *verdict = NULL;
     if (self->output)
         save(self, hostfile);
     int status = self->verification.model ? verify_cluster(&self->verification, hostfile, topology, &verdict)

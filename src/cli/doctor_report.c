@@ -121,7 +121,7 @@ static void print_commands(const json_t *host)
 static void print_verification(const json_t *figures)
 {
     putchar('\n');
-    say("%s on %.0f ranks: the pipeline's and the tensor split's logits differ by at most %.3g, where %.3g "
+    say("%s on %.0f ranks: the logits of pipeline and tensor parallelism differ by at most %.3g, where %.3g "
         "is allowed.",
         text_of(figures, "model"), number_of(figures, "ranks"), number_of(figures, "largest_difference"),
         number_of(figures, "tolerance"));

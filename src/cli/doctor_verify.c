@@ -21,8 +21,8 @@ const struct flag *verification_table(struct verification *self)
     *self = (struct verification){
         .table = {
             {"--verify", "MODEL",
-             "Run this model over the links found, as a pipeline and as a tensor split, and compare the "
-             "logits.",
+             "Run this model over the links found, with pipeline and with tensor parallelism, and compare "
+             "the logits.",
              .text = &self->model},
             {"--quantize", "nvfp4|mxfp4|mxfp8|affine2|affine3|affine4|affine5|affine6|affine8",
              "Quantise that model while loading.", .text = &self->quantize},
@@ -169,7 +169,7 @@ static bool run_ranks(const struct verification *self, const json_t *hostfile, i
 int verify_cluster(const struct verification *self, const json_t *hostfile, struct topology *topology,
                    json_t **figures)
 {
-    fprintf(stderr, "Running %s as a pipeline and as a tensor split\n", self->model);
+    fprintf(stderr, "Running %s with pipeline and with tensor parallelism\n", self->model);
     int status = EXIT_SUCCESS;
     bool ran = run_ranks(self, hostfile, &status);
     const char *cause = ran ? "rank 0 gave no figures" : topology_text(topology, "%s", error_message());
@@ -188,10 +188,10 @@ int verify_cluster(const struct verification *self, const json_t *hostfile, stru
     if (difference > tolerance)
         topology_find(
             topology, FAULT, -1,
-            topology_text(
-                topology,
-                "the logits of %s as a pipeline and as a tensor split differ by %.3g, and %.3g is allowed",
-                self->model, difference, tolerance),
+            topology_text(topology,
+                          "the logits of %s with pipeline and with tensor parallelism differ by %.3g, and "
+                          "%.3g is allowed",
+                          self->model, difference, tolerance),
             "Check that every host has the same files of the model. If so, verify with fewer hosts, to find "
             "the one that computes wrongly.");
     json_decref(outcome);

@@ -1,4 +1,4 @@
-/* `yoke doctor --verify`: runs a model as a pipeline and as a tensor parallelism, and compares the logits. */
+/* `yoke doctor --verify`: runs a model with pipeline and with tensor parallelism, and compares the logits. */
 #pragma once
 
 #include "cli/options.h"

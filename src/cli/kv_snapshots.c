@@ -7,8 +7,8 @@ static bool keep(struct kv_snapshots *kv_snapshots, yoke_model *model, const cha
 {
     struct scheduler *scheduler = &model->scheduler;
     bool ok =
-        prompt_file_save(path, "", &model->settings, scheduler, &scheduler->sequences[kv_snapshots->count]) &&
-        prompt_file_open(&kv_snapshots->files[kv_snapshots->count++], path);
+        kv_file_save(path, "", &model->settings, scheduler, &scheduler->sequences[kv_snapshots->count]) &&
+        kv_file_open(&kv_snapshots->files[kv_snapshots->count++], path);
     unlink(path);
     return ok;
 }
@@ -28,17 +28,17 @@ bool kv_snapshots_set(struct kv_snapshots *kv_snapshots, yoke_model *model)
         rmdir(folder);
     free(path);
     free(folder);
-    return ok || failure_within("cannot keep the cache for later trials");
+    return ok || failure_within("cannot keep the KV cache for later trials");
 }
 
 bool kv_snapshots_return(const struct kv_snapshots *kv_snapshots, yoke_model *model)
 {
     struct scheduler *scheduler = &model->scheduler;
     for (size_t i = 0; i < kv_snapshots->count; i++) {
-        const struct prompt_file *file = &kv_snapshots->files[i];
+        const struct kv_file *file = &kv_snapshots->files[i];
         struct sequence *sequence = &scheduler->sequences[i];
         if (scheduler_reusable(scheduler, sequence, file->tokens, file->token_count) < file->token_count &&
-            !prompt_file_restore(file, scheduler, sequence))
+            !kv_file_restore(file, scheduler, sequence))
             return false;
     }
     return true;
@@ -47,5 +47,5 @@ bool kv_snapshots_return(const struct kv_snapshots *kv_snapshots, yoke_model *mo
 void kv_snapshots_free(struct kv_snapshots *kv_snapshots)
 {
     while (kv_snapshots->count)
-        prompt_file_close(&kv_snapshots->files[--kv_snapshots->count]);
+        kv_file_close(&kv_snapshots->files[--kv_snapshots->count]);
 }

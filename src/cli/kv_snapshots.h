@@ -7,7 +7,7 @@
 
 /* A zeroed one is empty. */
 struct kv_snapshots {
-    struct prompt_file files[MOST_SEQUENCES];
+    struct kv_file files[MOST_SEQUENCES];
     size_t count;
 };
 

@@ -27,9 +27,9 @@ const struct flag *model_flags_table(struct model_flags *flags)
         {"--quantize-except", "PATTERN[=FORMAT],...",
          "Leave the matrices with PATTERN in their names as stored, or give them FORMAT",
          .text = &settings->quantize_except},
-        {"--precise", NULL, "Keep activations and the cache in F32, to compare with a reference",
+        {"--precise", NULL, "Keep activations and the KV cache in F32, to compare with a reference",
          .on = &settings->precise},
-        {"--kv-bits", "16|8|4", "For each number of the cached keys and values (default 16)",
+        {"--kv-bits", "16|8|4", "Bits for each element of the KV cache (default 16)",
          .integer = &flags->kv_bits, .most = 16},
         {"--random-weights", NULL, "Make up the weights, to try a model's speed from its config.json alone",
          .on = &settings->random_weights},
@@ -40,20 +40,21 @@ const struct flag *model_flags_table(struct model_flags *flags)
          .text = &flags->memory_limits},
         {"--context", "N", "Tokens that must fit (default: as many as do)", .integer = &flags->context,
          .least = 1, .most = LARGEST_SIZE},
-        {"--prefill-step-size", "N", "The most tokens that one step computes (default 256)",
+        {"--prefill-step-size", "N",
+         "The most tokens in one batch, which sets the size of prefill chunks (default 256)",
          .integer = &flags->step_tokens, .least = 1, .most = MOST_STEP_ROWS},
         {"--device", "DEVICE,...",
          "For each rank: auto, cpu, gpu, gpu:N, ggml:NAME or emulator (default: a GPU if there is one)",
          .text = &flags->devices},
-        {"--split", "auto|pipeline|tensor",
-         "How ranks share the model: by layers, or within each (default: whichever is faster)",
+        {"--split", "auto|pipeline|tensor", "Pipeline or tensor parallelism (default: whichever is faster)",
          .text = &settings->split},
-        {"--stages", "N", "Make a pipeline of N tensor groups", .integer = &flags->stages, .least = 1,
-         .most = GROUP_MOST_RANKS},
+        {"--stages", "N", "Make a pipeline of N tensor-parallel stages", .integer = &flags->stages,
+         .least = 1, .most = GROUP_MOST_RANKS},
         {"--shares", "A,B,...", "How much of the work each rank takes, such as 2,1,1",
          .text = &settings->shares},
         {"--experts", "auto|whole|sliced",
-         "In a tensor split, give each rank whole experts or a slice of all", .text = &settings->experts},
+         "With tensor parallelism: whole experts on each rank (expert parallelism), or a slice of all",
+         .text = &settings->experts},
         {"--replan", NULL, "Choose the split anew, and not as the last run on these hosts did",
          .on = &flags->replan},
         {"--restarts", "N", "How often in a row lost ranks are started again for one request (default 5)",
@@ -68,12 +69,13 @@ const struct flag *speculation_flags_table(struct model_flags *flags, bool plain
     flags->speculates_by_default = !plain;
     const struct flag table[COUNT_OF(flags->speculation_table)] = {
         {"--speculate", "auto|off|lookup|draft|mtp",
-         plain ? "What guesses tokens for a step to check (default off)"
-               : "What guesses tokens for a step to check (default auto: all that the model has)",
+         plain ? "What proposes draft tokens for speculative decoding (default off)"
+               : "What proposes draft tokens for speculative decoding (default auto: all that the model has)",
          .text = &flags->settings.speculate},
-        {"--draft-model", "MODEL", "A smaller model with the same vocabulary, to guess with",
+        {"--draft-model", "MODEL", "A smaller model with the same vocabulary, which proposes draft tokens",
          .text = &flags->settings.draft_model},
-        {"--num-draft-tokens", "N", "The most guesses in a step (default 15); fewer are made unless they pay",
+        {"--num-draft-tokens", "N",
+         "The most draft tokens in a step (default 15); fewer are made unless they pay",
          .integer = &flags->drafts, .most = 0x1p31},
         {"--always-guess", NULL, "Make that many whether or not they pay, to measure them",
          .on = &flags->always_draft},
@@ -241,7 +243,7 @@ int run_model(const struct model_flags *flags, int argc, char **argv, model_work
 void print_speculation(size_t drafted, size_t accepted)
 {
     if (drafted)
-        fprintf(stderr, "Speculation: %zu of %zu guesses accepted (%.0f%%)\n", accepted, drafted,
+        fprintf(stderr, "Speculation: %zu of %zu draft tokens accepted (%.0f%%)\n", accepted, drafted,
                 100 * (double)accepted / (double)drafted);
 }
 
@@ -265,7 +267,7 @@ static void print_rank(int rank, const yoke_rank_report *report)
         fputs("no layers", stderr);
     if (report->experts)
         fprintf(stderr, " with %s experts", report->experts);
-    fprintf(stderr, ", weights %.3f GB, cache %.3f GB, peak memory %.3f GB\n",
+    fprintf(stderr, ", weights %.3f GB, KV cache %.3f GB, peak memory %.3f GB\n",
             (double)report->weight_bytes / 1e9, (double)report->cache_bytes / 1e9,
             (double)report->peak_bytes / 1e9);
     if (is_ggml(report))

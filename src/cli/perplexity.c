@@ -92,7 +92,7 @@ static bool to_log_probabilities(float *logits, size_t count)
     float offset = largest + (float)log(total);
     for (size_t i = 0; i < count; i++)
         logits[i] -= offset;
-    return isfinite(offset) || failure("the logits are not numbers; the weights may be damaged");
+    return isfinite(offset) || failure("the logits hold NaN or Inf; the weights may be damaged");
 }
 
 static bool score_other(struct sequence *sequence, size_t position, float *logits)

@@ -55,12 +55,11 @@ int command_plan(int argc, char **argv)
         {0},
     };
     const struct flag *tables[] = {own, model_flags_table(&model), model.ranks.table, NULL};
-    const struct usage usage = {
-        "plan", "--model MODEL [--machines LIST | --hosts A,B] [flags]",
-        "Says whether a model fits, how the ranks would share it, and how fast it should run. It downloads "
-        "no\n"
-        "weights. Named machines are m3-ultra, m5-ultra, dgx-spark and strix-halo, with any memory size.\n",
-        tables, NULL};
+    const struct usage usage = {"plan", "--model MODEL [--machines LIST | --hosts A,B] [flags]",
+                                "Says whether a model fits, how the ranks would split it, and how fast it "
+                                "should run. It downloads no\nweights. Named machines are m3-ultra, "
+                                "m5-ultra, dgx-spark and strix-halo, with any memory size.\n",
+                                tables, NULL};
     int status = parse_model_flags(&usage, &model, argc, argv);
     if (status != KEEP_GOING)
         return status;

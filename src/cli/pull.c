@@ -38,7 +38,7 @@ static bool pull_shares(yoke_model *model, void *context)
     }
     for (int rank = 0; rank < yoke_rank_count(model); rank++) {
         const struct fetch_stats *fetch_stats = &model->leader.fetches[rank];
-        printf("Rank %d on %s has its share of %.3f GB, of which %.3f GB are new\n", rank,
+        printf("Rank %d on %s has its shard of %.3f GB, of which %.3f GB are new\n", rank,
                group_host(api_group(model), rank), (double)fetch_stats->needed / 1e9,
                (double)fetch_stats->added / 1e9);
     }
@@ -69,7 +69,7 @@ static json_t *cached_name(const char *model)
 static json_t *list_here(const json_t *order)
 {
     const char *name = json_text(order, "model");
-    json_t *all = inventory_list(), *chosen = all && name ? json_new_object() : json_incref(all);
+    json_t *all = cache_list_list(), *chosen = all && name ? json_new_object() : json_incref(all);
     if (chosen && name && json_get(all, name))
         json_object_set(chosen, name, json_get(all, name));
     json_decref(all);
@@ -80,7 +80,7 @@ static json_t *list_here(const json_t *order)
 static bool remove_here(const json_t *order, const json_t *models)
 {
     const char *name = json_text(order, "model");
-    json_t *sizes = json_member(models, name), *after = inventory_remove(name) ? list_here(order) : NULL;
+    json_t *sizes = json_member(models, name), *after = cache_list_remove(name) ? list_here(order) : NULL;
     json_int_t kept = json_integer_value(json_member(json_member(after, name), "whole_bytes"));
     json_object_set_new(sizes, "whole_bytes",
                         json_integer(json_integer_value(json_member(sizes, "whole_bytes")) - kept));

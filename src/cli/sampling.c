@@ -10,7 +10,7 @@ const struct flag *sampling_flags_table(struct sampling_flags *flags)
     *flags = (struct sampling_flags){-1, -1, -1, NAN, NAN, NAN, NAN, NAN, .frequency_penalty = NAN};
     const struct flag table[COUNT_OF(flags->table)] = {
         {"-m, --max-tokens", "N",
-         "The longest reply (default -1: to the stop token or the end of the context)",
+         "The most tokens in a completion (default -1: to the stop token or the end of the context)",
          .integer = &flags->max_tokens, .least = -1, .most = 0x1p53},
         {"--temp", "T",
          "Temperature; 0 takes the likeliest token. This and the next flags follow the model's "

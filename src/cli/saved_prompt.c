@@ -34,7 +34,7 @@ char *saved_prompt_prepare(yoke_model *model, const struct buffer *text, bool pl
 bool saved_prompt_open(struct saved_prompt *saved, const yoke_model *model, const char *path)
 {
     if (!(saved->cache = yoke_cache_open(path)) ||
-        !prompt_file_check(&saved->cache->file, &model->settings, model->leader.worker.model))
+        !kv_file_check(&saved->cache->file, &model->settings, model->leader.worker.model))
         return false;
     const char *note = yoke_cache_note(saved->cache);
     saved->note = json_parse(path, note, strlen(note));
@@ -93,10 +93,10 @@ static size_t reusable_tokens(const yoke_model *model)
 
 bool saved_prompt_restore(const struct saved_prompt *saved, yoke_model *model)
 {
-    const struct prompt_file *file = saved->cache ? &saved->cache->file : NULL;
+    const struct kv_file *file = saved->cache ? &saved->cache->file : NULL;
     if (!file || reusable_tokens(model) >= file->token_count)
         return true;
-    if (!prompt_file_restore(file, &model->scheduler, model->scheduler.sequences))
+    if (!kv_file_restore(file, &model->scheduler, model->scheduler.sequences))
         return false;
     size_t reusable = reusable_tokens(model);
     if (reusable + UNSETTLED_TOKENS < file->token_count)

@@ -36,7 +36,7 @@ static struct op_description describe(uint64_t subject)
     return words;
 }
 
-bool call_begin(struct collective_op *call)
+bool collective_op_begin(struct collective_op *call)
 {
     const yoke_group *group = call->group;
     call->deadline = clock_now() + group->timeout;
@@ -49,7 +49,7 @@ bool call_begin(struct collective_op *call)
     return call->count <= UINT64_MAX >> COUNT_BIT || failure("%zu items are too many", call->count);
 }
 
-bool call_end(const struct collective_op *call, bool ok)
+bool collective_op_end(const struct collective_op *call, bool ok)
 {
     yoke_group *group = call->group;
     if (ok || group->failed)
@@ -63,7 +63,7 @@ bool call_end(const struct collective_op *call, bool ok)
     return failure("%s", cause);
 }
 
-bool call_send(const struct collective_op *call, int peer, const void *data, size_t size)
+bool collective_op_send(const struct collective_op *call, int peer, const void *data, size_t size)
 {
     yoke_group *group = call->group;
     if (member_send(group, peer, LANE_COLLECTIVES, subject_of(call), data, size))
@@ -76,7 +76,7 @@ bool call_send(const struct collective_op *call, int peer, const void *data, siz
     return group_lost(group, peer) ? false : failure("%s", cause);
 }
 
-bool call_receive(const struct collective_op *call, int peer, struct buffer *message, size_t size)
+bool collective_op_receive(const struct collective_op *call, int peer, struct buffer *message, size_t size)
 {
     yoke_group *group = call->group;
     uint64_t subject;

@@ -13,12 +13,12 @@ struct collective_op {
     yoke_type type;
     size_t count;
     int root;
-    double deadline; /* call_begin sets it */
+    double deadline; /* collective_op_begin sets it */
 };
 
-/* Checks the arguments. Whether or not it succeeds, call_end follows. */
-bool call_begin(struct collective_op *call);
-bool call_end(const struct collective_op *call, bool ok);
+/* Checks the arguments. Whether or not it succeeds, collective_op_end follows. */
+bool collective_op_begin(struct collective_op *call);
+bool collective_op_end(const struct collective_op *call, bool ok);
 
-bool call_send(const struct collective_op *call, int peer, const void *data, size_t size);
-bool call_receive(const struct collective_op *call, int peer, struct buffer *message, size_t size);
+bool collective_op_send(const struct collective_op *call, int peer, const void *data, size_t size);
+bool collective_op_receive(const struct collective_op *call, int peer, struct buffer *message, size_t size);

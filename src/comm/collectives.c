@@ -1,4 +1,6 @@
-/* Every collective but the chain is an exchange, in which each rank owns a block of the data. It has up to
+/* The collectives: all-reduce, reduce-scatter, all-gather, broadcast and barrier.
+ *
+ * Every collective but the chain is an exchange, in which each rank owns a block of the data. It has up to
  * two stages: the owners are sent every rank's copy of their block and reduce them, and the owners send
  * their block to everyone. Data moves in chunks, a few ahead of those awaited, so memory stays bounded.
  *
@@ -58,7 +60,7 @@ static bool send_to_owners(const struct collective_op *call, const struct block_
     for (int turn = 1; turn < call->group->size; turn++) {
         int peer = peer_in_turn(call->group, turn);
         struct byte_span chunk = chunk_of(call, exchange, peer, round);
-        if (!call_send(call, peer, exchange->in + chunk.start, chunk.size))
+        if (!collective_op_send(call, peer, exchange->in + chunk.start, chunk.size))
             return false;
     }
     return true;
@@ -76,7 +78,7 @@ static bool reduce_own(const struct collective_op *call, const struct block_exch
     const char *sum = NULL;
     for (int rank = 0; rank < group->size; rank++) {
         struct buffer *message = &group->received[rank > 0];
-        if (rank != group->rank && !call_receive(call, rank, message, chunk.size))
+        if (rank != group->rank && !collective_op_receive(call, rank, message, chunk.size))
             return false;
         const char *term = rank == group->rank ? exchange->in + chunk.start : message->data;
         /* The result may take the place of this rank's term, but only once that is used. */
@@ -94,7 +96,8 @@ static bool send_own(const struct collective_op *call, const struct block_exchan
 {
     struct byte_span chunk = chunk_of(call, exchange, call->group->rank, round);
     for (int turn = 1; turn < call->group->size; turn++)
-        if (!call_send(call, peer_in_turn(call->group, turn), own_chunk(exchange, chunk, round), chunk.size))
+        if (!collective_op_send(call, peer_in_turn(call->group, turn), own_chunk(exchange, chunk, round),
+                                chunk.size))
             return false;
     return true;
 }
@@ -106,7 +109,7 @@ static bool receive_from_owners(const struct collective_op *call, const struct b
     for (int turn = group->size - 1; turn > 0; turn--) {
         int peer = peer_in_turn(group, turn);
         struct byte_span chunk = chunk_of(call, exchange, peer, round);
-        if (!call_receive(call, peer, group->received, chunk.size))
+        if (!collective_op_receive(call, peer, group->received, chunk.size))
             return false;
         memcpy(exchange->out + chunk.start, group->received[0].data, chunk.size);
     }
@@ -146,23 +149,23 @@ static bool pass_up(const struct collective_op *call, const char *in, char *out,
     yoke_group *group = call->group;
     struct buffer *sum = group->received;
     if (group->rank == 0)
-        return call_send(call, 1, in, size);
-    if (!call_receive(call, group->rank - 1, sum, size))
+        return collective_op_send(call, 1, in, size);
+    if (!collective_op_receive(call, group->rank - 1, sum, size))
         return false;
     bool last = group->rank == group->size - 1;
     reduce(call, last ? out : sum->data, sum->data, in, size);
-    return last || call_send(call, group->rank + 1, sum->data, size);
+    return last || collective_op_send(call, group->rank + 1, sum->data, size);
 }
 
 static bool pass_down(const struct collective_op *call, char *out, size_t size)
 {
     yoke_group *group = call->group;
     if (group->rank < group->size - 1) {
-        if (!call_receive(call, group->rank + 1, group->received, size))
+        if (!collective_op_receive(call, group->rank + 1, group->received, size))
             return false;
         memcpy(out, group->received[0].data, size);
     }
-    return group->rank == 0 || call_send(call, group->rank - 1, out, size);
+    return group->rank == 0 || collective_op_send(call, group->rank - 1, out, size);
 }
 
 /* Chunks of the sum grow on their way up the ranks, and come back down whole. So each link carries the data
@@ -201,7 +204,8 @@ static bool all_reduce(yoke_group *group, enum collective_type operation, const 
                        size_t count, yoke_type type)
 {
     struct collective_op call = {.group = group, .operation = operation, .type = type, .count = count};
-    return call_end(&call, call_begin(&call) && (count ? reduce_all(&call, in, out) : meet(&call)));
+    return collective_op_end(&call, collective_op_begin(&call) &&
+                                        (count ? reduce_all(&call, in, out) : meet(&call)));
 }
 
 bool yoke_group_all_sum(yoke_group *group, const void *in, void *out, size_t count, yoke_type type)
@@ -229,7 +233,8 @@ static bool scatter(const struct collective_op *call, const char *in, char *out)
 bool yoke_group_sum_scatter(yoke_group *group, const void *in, void *out, size_t count, yoke_type type)
 {
     struct collective_op call = {.group = group, .operation = SUM_SCATTER, .type = type, .count = count};
-    return call_end(&call, call_begin(&call) && (count ? scatter(&call, in, out) : meet(&call)));
+    return collective_op_end(&call,
+                             collective_op_begin(&call) && (count ? scatter(&call, in, out) : meet(&call)));
 }
 
 static bool gather(const struct collective_op *call, const char *in, char *out)
@@ -245,7 +250,8 @@ static bool gather(const struct collective_op *call, const char *in, char *out)
 bool yoke_group_all_gather(yoke_group *group, const void *in, void *out, size_t size)
 {
     struct collective_op call = {.group = group, .operation = ALL_GATHER, .count = size};
-    return call_end(&call, call_begin(&call) && (size ? gather(&call, in, out) : meet(&call)));
+    return collective_op_end(&call,
+                             collective_op_begin(&call) && (size ? gather(&call, in, out) : meet(&call)));
 }
 
 /* The other ranks' empty chunks keep the root from running ahead. */
@@ -253,11 +259,12 @@ bool yoke_group_broadcast(yoke_group *group, void *data, size_t size, int root)
 {
     struct collective_op call = {.group = group, .operation = BROADCAST, .count = size, .root = root};
     struct block_exchange exchange = {size, size, 0, NULL, data, data};
-    return call_end(&call, call_begin(&call) && (size ? run_exchange(&call, &exchange) : meet(&call)));
+    return collective_op_end(&call, collective_op_begin(&call) &&
+                                        (size ? run_exchange(&call, &exchange) : meet(&call)));
 }
 
 bool yoke_group_barrier(yoke_group *group)
 {
     struct collective_op call = {.group = group, .operation = BARRIER};
-    return call_end(&call, call_begin(&call) && meet(&call));
+    return collective_op_end(&call, collective_op_begin(&call) && meet(&call));
 }

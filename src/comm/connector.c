@@ -30,7 +30,7 @@ struct pending_connection {
 
 struct connector {
     const struct job_env *job_env;
-    struct connections *lines;
+    struct connections *connections;
     int listeners[JOB_ENV_MOST_ADDRESSES], listener_count;
     size_t most_answered;
     bool canvassing;
@@ -39,11 +39,11 @@ struct connector {
     size_t call_count, call_capacity, watch_capacity;
 };
 
-void connections_close(struct connections *lines)
+void connections_close(struct connections *connections)
 {
     for (int i = 0; i < JOB_ENV_MOST_ADDRESSES; i++)
-        links_close(&lines->at[i].link, 1);
-    *lines = (struct connections){0};
+        links_close(&connections->at[i].link, 1);
+    *connections = (struct connections){0};
 }
 
 static void hang_up(struct pending_connection *call, int cause)
@@ -74,20 +74,20 @@ static bool receive_banner(struct pending_connection *call)
 
 static bool establish(struct connector *connector, struct pending_connection *call, int peer)
 {
-    struct connections *lines = &connector->lines[peer];
-    struct connection *line = &lines->at[call->index];
+    struct connections *connections = &connector->connections[peer];
+    struct connection *connection = &connections->at[call->index];
     bool dialled = call->purpose != ANSWERING;
     struct tls *tls;
     if (!handshake_conclude(&call->handshake, connector->job_env, peer, &tls))
         return false;
-    *line = (struct connection){
+    *connection = (struct connection){
         tcp_link(call->socket, tls, connector->job_env->timeout), call->socket,
         &connector->job_env->ranks[dialled ? peer : connector->job_env->rank].addresses[call->index], dialled,
         tls != NULL};
-    if (line->link && !lines->first)
-        lines->first = line;
+    if (connection->link && !connections->first)
+        connections->first = connection;
     *call = (struct pending_connection){.socket = -1};
-    return line->link;
+    return connection->link;
 }
 
 static void drop(struct pending_connection *call)
@@ -120,7 +120,7 @@ static bool add_one_dialled(struct connector *connector, int peer, int index, en
 static bool add_dialled(struct connector *connector, int peer, enum purpose purpose)
 {
     for (int index = 0; index < connector->job_env->ranks[peer].address_count; index++)
-        if (!connector->lines[peer].at[index].link && !add_one_dialled(connector, peer, index, purpose))
+        if (!connector->connections[peer].at[index].link && !add_one_dialled(connector, peer, index, purpose))
             return false;
     return true;
 }
@@ -184,7 +184,7 @@ static double tend_dialled(const struct connector *connector, struct pending_con
                 (call->socket >= 0 && address_connected(call->socket) ? SPEAK_SECONDS : ACCEPT_SECONDS);
     /* Every address gets its try, however slow this host is. */
     if ((now >= limit && call->retry > 0) ||
-        (call->purpose == SEEKING && connector->lines[call->peer].first)) {
+        (call->purpose == SEEKING && connector->connections[call->peer].first)) {
         drop(call);
         return now;
     }
@@ -198,14 +198,15 @@ static double tend_dialled(const struct connector *connector, struct pending_con
     return call->purpose == UNUSED ? now : call->socket < 0 ? call->retry : limit;
 }
 
-/* Seeking makes one line, so that both ends know which was first. Exploring makes one for each cable. */
+/* Seeking makes one connection, so that both ends know which was first. Exploring makes one for each cable.
+ */
 static bool is_redundant(const struct connector *connector, const struct pending_connection *call)
 {
     bool one_only = call->purpose == SEEKING || job_env_is_local(connector->job_env, call->peer);
     int rivals[2 * JOB_ENV_MOST_ADDRESSES], count = 0;
     for (int index = 0; index < JOB_ENV_MOST_ADDRESSES; index++)
-        if (connector->lines[call->peer].at[index].link)
-            rivals[count++] = connector->lines[call->peer].at[index].socket;
+        if (connector->connections[call->peer].at[index].link)
+            rivals[count++] = connector->connections[call->peer].at[index].socket;
     for (const struct pending_connection *other = connector->calls;
          other < connector->calls + connector->call_count; other++)
         if (other->purpose == call->purpose && other->peer == call->peer && other->socket >= 0 &&
@@ -292,7 +293,7 @@ static bool continue_answered(struct connector *connector, struct pending_connec
         return true;
     bool ok = true;
     if (status > 0) {
-        bool welcome = !connector->lines[peer].at[call->index].link;
+        bool welcome = !connector->connections[peer].at[call->index].link;
         if (handshake_answer(&call->handshake, job_env, welcome) && welcome)
             ok = establish(connector, call, peer);
     }
@@ -332,14 +333,14 @@ bool connector_advance(struct connector *connector, struct pollfd other, double 
     return true;
 }
 
-struct connector *connector_open(struct job_env *job_env, struct connections *lines)
+struct connector *connector_open(struct job_env *job_env, struct connections *connections)
 {
     struct connector *connector = allocate(1, sizeof *connector);
     if (!connector)
         return NULL;
     int count = job_env->ranks[job_env->rank].address_count;
     *connector = (struct connector){
-        .job_env = job_env, .lines = lines, .most_answered = job_env->size * count + SPARE_CALLS};
+        .job_env = job_env, .connections = connections, .most_answered = job_env->size * count + SPARE_CALLS};
     bool ok = reserve(&connector->calls, &connector->call_capacity, 1, sizeof *connector->calls);
     while (ok && connector->listener_count < count) {
         struct address *address = &job_env->ranks[job_env->rank].addresses[connector->listener_count];

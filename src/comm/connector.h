@@ -19,19 +19,20 @@ struct connections {
     const struct connection *first; /* to be connected */
 };
 
-void connections_close(struct connections *lines);
+void connections_close(struct connections *connections);
 
-/* Listens on this rank's addresses, and replaces any port 0. It will fill in `lines`, by rank. */
-struct connector *connector_open(struct job_env *job_env, struct connections *lines);
+/* Listens on this rank's addresses, and replaces any port 0. It will fill in `connections`, by rank. */
+struct connector *connector_open(struct job_env *job_env, struct connections *connections);
 void connector_close(struct connector *connector);
 
-/* Dials all addresses of a peer that may not listen yet, again and again, until one gives a line. */
+/* Dials all addresses of a peer that may not listen yet, again and again, until one gives a connection. */
 bool connector_seek(struct connector *connector, int peer);
 
-/* Dials each address of a peer that listens, for a line through every interface of ours that reaches it. */
+/* Dials each address of a peer that listens, for a connection through every interface of ours that reaches
+ * it. */
 bool connector_explore(struct connector *connector, int peer);
 
-/* The same, but for a line to every address that answers. */
+/* The same, but for a connection to every address that answers. */
 bool connector_canvass(struct connector *connector, int peer);
 
 /* The same for one address. */

@@ -1,5 +1,5 @@
 /* A message is its size and then its bytes. The sending thread writes what the pipe takes, so a small
- * message is handed to nobody; a courier thread delivers the rest. */
+ * message is handed to nobody; a sender thread delivers the rest. */
 #include "comm/framing.h"
 
 #include <stdatomic.h>
@@ -21,8 +21,8 @@ struct piped {
 
     pthread_mutex_t lock; /* guards this paragraph */
     pthread_cond_t changed;
-    pthread_t courier;
-    bool has_courier, closing;
+    pthread_t sender;
+    bool has_sender, closing;
     int send_error; /* an errno that stays */
     struct backlog backlog;
 
@@ -81,12 +81,12 @@ static void *deliver(void *argument)
 }
 
 /* Returns 0 or an errno. */
-static int wake_courier(struct piped *self)
+static int wake_sender(struct piped *self)
 {
-    if (self->has_courier)
+    if (self->has_sender)
         return pthread_cond_signal(&self->changed);
-    self->has_courier = system_start_thread(&self->courier, deliver, self);
-    return self->has_courier ? 0 : EAGAIN;
+    self->has_sender = system_start_thread(&self->sender, deliver, self);
+    return self->has_sender ? 0 : EAGAIN;
 }
 
 /* Returns 0 or an errno. */
@@ -102,7 +102,7 @@ static int write_or_queue(struct piped *self, const struct iovec *parts, int cou
     int left = parts_slice(all, 1 + count, written, SIZE_MAX, rest);
     if (left == 0)
         return 0;
-    return backlog_add_parts(&self->backlog, rest, left) ? wake_courier(self) : ENOMEM;
+    return backlog_add_parts(&self->backlog, rest, left) ? wake_sender(self) : ENOMEM;
 }
 
 static bool send_message(struct link *link, const struct iovec *parts, int count)
@@ -202,8 +202,8 @@ static void close_link(struct link *link)
     stop_sending(self, EPIPE);
     pthread_cond_signal(&self->changed);
     pthread_mutex_unlock(&self->lock);
-    if (self->has_courier)
-        pthread_join(self->courier, NULL);
+    if (self->has_sender)
+        pthread_join(self->sender, NULL);
     self->pipe->close(self->pipe);
     pthread_cond_destroy(&self->changed);
     pthread_mutex_destroy(&self->lock);

@@ -7,7 +7,7 @@ bool link_swap(struct link *link, const void *ours, void *theirs, size_t size, d
 {
     struct buffer message = {0};
     bool ok = link_send(link, ours, size) && link_receive(link, &message, deadline) &&
-              (message.size == size || failure("it spoke out of turn"));
+              (message.size == size || failure("it sent an unexpected message"));
     if (ok)
         memcpy(theirs, message.data, size);
     buffer_free(&message);

@@ -9,10 +9,11 @@
 #include "comm/rdma/cables.h"
 #include "comm/shm.h"
 
-_Static_assert(MOST_CABLES + JOB_ENV_MOST_ADDRESSES <= MULTIPATH_MOST_PATHS, "a bond must hold every way");
+_Static_assert(MOST_CABLES + JOB_ENV_MOST_ADDRESSES <= MULTIPATH_MOST_PATHS,
+               "a multipath link must hold every path");
 
 struct paths {
-    struct path_info info[MULTIPATH_MOST_PATHS]; /* RDMA cables, then TCP lines */
+    struct path_info info[MULTIPATH_MOST_PATHS]; /* RDMA cables, then TCP connections */
     struct rdma_cable cables[MOST_CABLES];
     int cable_count, count;
 };
@@ -22,19 +23,19 @@ static bool leads(const struct pair *pair)
     return pair->job_env->rank < pair->peer;
 }
 
-static struct link *take_line(struct pair *pair, int index)
+static struct link *take_connection(struct pair *pair, int index)
 {
-    struct link *link = pair->lines[index].link;
-    pair->lines[index].link = NULL;
+    struct link *link = pair->connections[index].link;
+    pair->connections[index].link = NULL;
     return link;
 }
 
 static struct link *open_shm(struct pair *pair)
 {
     int peers = job_env_count_local(pair->job_env, pair->job_env->size) - 1;
-    struct link *link = shm_link(pair->lines[0].link, leads(pair), peers, pair->deadline);
+    struct link *link = shm_link(pair->connections[0].link, leads(pair), peers, pair->deadline);
     if (link) {
-        take_line(pair, 0);
+        take_connection(pair, 0);
         buffer_append_text(&pair->description, "shared memory");
     }
     return link;
@@ -50,7 +51,7 @@ static bool open_cables(struct pair *pair, struct paths *paths)
         paths->cables[i] = rdma_cable(device, job_env->timeout);
         path->kind = PATH_RDMA;
         snprintf(path->name, sizeof path->name, "RDMA through %s", device);
-        if ((path->link = rdma_open(&paths->cables[i], pair->lines[0].link, pair->deadline)))
+        if ((path->link = rdma_open(&paths->cables[i], pair->connections[0].link, pair->deadline)))
             continue;
         if (pair->rdma == REQUIRED)
             return failure_within("RDMA through %s failed", device);
@@ -59,12 +60,15 @@ static bool open_cables(struct pair *pair, struct paths *paths)
     return true;
 }
 
-static void add_lines(const struct pair *pair, struct paths *paths)
+static void add_connections(const struct pair *pair, struct paths *paths)
 {
-    for (const struct connection *line = pair->lines; line < pair->lines + pair->line_count; line++) {
+    for (const struct connection *connection = pair->connections;
+         connection < pair->connections + pair->connection_count; connection++) {
         struct path_info *path = &paths->info[paths->count++];
-        *path = (struct path_info){.kind = PATH_TCP, .link = line->link, .encrypted = line->encrypted};
-        snprintf(path->name, sizeof path->name, "TCP %s %s", line->dialled ? "to" : "at", line->listener->ip);
+        *path = (struct path_info){
+            .kind = PATH_TCP, .link = connection->link, .encrypted = connection->encrypted};
+        snprintf(path->name, sizeof path->name, "TCP %s %s", connection->dialled ? "to" : "at",
+                 connection->listener->ip);
     }
 }
 
@@ -97,19 +101,20 @@ static bool employ_reconnectors(const struct pair *pair, const struct paths *pat
 static struct link *open_multipath(struct pair *pair, struct paths *paths)
 {
     bool ok = open_cables(pair, paths);
-    add_lines(pair, paths);
+    add_connections(pair, paths);
     struct reconnector *tcp_reconnector =
-        ok && measure(pair, paths) ? tcp_reconnector_create(pair->job_env, pair->lines, pair->line_count,
-                                                            paths->cable_count, pair->deadline)
-                                   : NULL;
+        ok && measure(pair, paths)
+            ? tcp_reconnector_create(pair->job_env, pair->connections, pair->connection_count,
+                                     paths->cable_count, pair->deadline)
+            : NULL;
     if (!tcp_reconnector) {
         for (int i = 0; i < paths->count; i++)
             if (paths->info[i].kind == PATH_RDMA)
                 links_close(&paths->info[i].link, 1);
         return NULL;
     }
-    for (int i = 0; i < pair->line_count; i++)
-        take_line(pair, i);
+    for (int i = 0; i < pair->connection_count; i++)
+        take_connection(pair, i);
     if (!(pair->multipath = multipath_open(paths->info, paths->count, pair->job_env->timeout))) {
         tcp_reconnector->free(tcp_reconnector);
         return NULL;
@@ -130,13 +135,13 @@ struct link *pair_link(struct pair *pair)
     if (link || pair->shared_memory == REQUIRED)
         return link;
     int cable_count = pair->rdma == UNWANTED ? 0 : cables_count(job_env->cables, job_env->rank, pair->peer);
-    bool single = cable_count + pair->line_count == 1;
+    bool single = cable_count + pair->connection_count == 1;
     if (single)
-        buffer_append_text(&pair->description, pair->lines[0].encrypted ? "TCP, encrypted" : "TCP");
+        buffer_append_text(&pair->description, pair->connections[0].encrypted ? "TCP, encrypted" : "TCP");
     if (shares)
         buffer_print(&pair->description, "; shared memory failed: %s", error_message());
     if (single)
-        return take_line(pair, 0);
+        return take_connection(pair, 0);
     struct paths *paths = allocate(1, sizeof *paths);
     if (paths) {
         paths->cable_count = cable_count;

@@ -1,4 +1,5 @@
-/* Makes the link between two ranks from their TCP lines. Both take the same steps, and talk over the first.
+/* Makes the link between two ranks from their TCP connections. Both take the same steps, and talk over the
+ * first.
  */
 #pragma once
 
@@ -12,8 +13,8 @@ struct pair {
     int peer;
     double deadline;
     enum need shared_memory, rdma;
-    struct connection lines[JOB_ENV_MOST_ADDRESSES]; /* a link is NULL once it has been taken over */
-    int line_count;
+    struct connection connections[JOB_ENV_MOST_ADDRESSES]; /* a link is NULL once it has been taken over */
+    int connection_count;
 
     struct multipath *multipath; /* if that is what the link is */
     struct buffer description;   /* or for a multipath, what to add to its own */

@@ -18,7 +18,7 @@ static const char *const NAMES[BACKENDS] = {"auto", "shm", "ring", "jaccl", "jac
 static struct link *open_link(struct pair *pair, enum backend backend)
 {
     uint8_t ours = backend, theirs;
-    if (!link_swap(pair->lines[0].link, &ours, &theirs, 1, pair->deadline))
+    if (!link_swap(pair->connections[0].link, &ours, &theirs, 1, pair->deadline))
         return NULL;
     if (theirs != ours) {
         error_set("it asks for the backend %s, and this rank for %s", NAMES[theirs % BACKENDS], NAMES[ours]);
@@ -30,22 +30,22 @@ static struct link *open_link(struct pair *pair, enum backend backend)
 }
 
 static bool wire_pair(struct link_setup *link_setup, enum backend backend, int peer,
-                      struct connections *lines, double deadline)
+                      struct connections *connections, double deadline)
 {
     struct pair pair = {.job_env = &link_setup->job_env, .peer = peer, .deadline = deadline};
     for (int i = 0; i < JOB_ENV_MOST_ADDRESSES; i++)
-        if (lines->at[i].link)
-            pair.lines[pair.line_count++] = lines->at[i];
-    *lines = (struct connections){0};
+        if (connections->at[i].link)
+            pair.connections[pair.connection_count++] = connections->at[i];
+    *connections = (struct connections){0};
     bool ok = true;
-    if (pair.line_count > 0)
+    if (pair.connection_count > 0)
         ok = (link_setup->links[peer] = open_link(&pair, backend)) && !pair.description.failed;
     else if (backend != AUTO && backend != RING)
         ok = failure("there is no TCP route to it, which %s needs for setting up", NAMES[backend]);
     link_setup->multipaths[peer] = pair.multipath;
     link_setup->descriptions[peer] = pair.description.data;
-    for (int i = 0; i < pair.line_count; i++)
-        links_close(&pair.lines[i].link, 1);
+    for (int i = 0; i < pair.connection_count; i++)
+        links_close(&pair.connections[i].link, 1);
     return ok || failure_within("cannot join rank %d on %s", peer, link_setup->job_env.ranks[peer].host);
 }
 
@@ -84,14 +84,14 @@ static bool check_backend(const struct job_env *job_env, enum backend backend)
 static bool wire_all(struct link_setup *link_setup, enum backend backend, double seconds)
 {
     const struct job_env *job_env = &link_setup->job_env;
-    struct connections lines[GROUP_MOST_RANKS];
-    bool ok = mesh_connect(&link_setup->job_env, backend == JACCL_RING, seconds, lines);
+    struct connections connections[GROUP_MOST_RANKS];
+    bool ok = mesh_connect(&link_setup->job_env, backend == JACCL_RING, seconds, connections);
     /* Every rank takes its peers in rising order, so no circle of ranks can wait for each other. */
     for (int peer = 0; peer < job_env->size; peer++) {
         int distance = abs(peer - job_env->rank);
         if (ok && distance > 0 && (backend != JACCL_RING || distance == 1 || distance == job_env->size - 1))
-            ok = wire_pair(link_setup, backend, peer, &lines[peer], clock_now() + seconds);
-        connections_close(&lines[peer]);
+            ok = wire_pair(link_setup, backend, peer, &connections[peer], clock_now() + seconds);
+        connections_close(&connections[peer]);
     }
     return ok;
 }

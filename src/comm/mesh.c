@@ -12,7 +12,7 @@
 
 struct mesh {
     struct job_env *job_env;
-    struct connections *lines;
+    struct connections *connections;
     struct connector *connector;
     double seconds, deadline;
     struct buffer message;
@@ -31,10 +31,10 @@ static bool advance(struct mesh *mesh, struct pollfd other)
 static bool await_line(struct mesh *mesh, int peer, bool sought)
 {
     const struct job_env *job_env = mesh->job_env;
-    while (!mesh->lines[peer].first && clock_now() < mesh->deadline)
+    while (!mesh->connections[peer].first && clock_now() < mesh->deadline)
         if (!advance(mesh, NOTHING))
             return false;
-    if (mesh->lines[peer].first)
+    if (mesh->connections[peer].first)
         return true;
     if (!sought)
         return failure("rank %d on %s did not connect to %s within %g s", peer, job_env->ranks[peer].host,
@@ -45,7 +45,8 @@ static bool await_line(struct mesh *mesh, int peer, bool sought)
 
 static bool seek(struct mesh *mesh, int peer)
 {
-    return mesh->lines[peer].first || (connector_seek(mesh->connector, peer) && await_line(mesh, peer, true));
+    return mesh->connections[peer].first ||
+           (connector_seek(mesh->connector, peer) && await_line(mesh, peer, true));
 }
 
 static bool lost(const struct mesh *mesh, int peer)
@@ -56,22 +57,22 @@ static bool lost(const struct mesh *mesh, int peer)
 
 static bool say(struct mesh *mesh, int peer, const void *data, size_t size)
 {
-    return link_send(mesh->lines[peer].first->link, data, size) || lost(mesh, peer);
+    return link_send(mesh->connections[peer].first->link, data, size) || lost(mesh, peer);
 }
 
 /* Calls are answered meanwhile. */
 static bool hear(struct mesh *mesh, int peer, void *data, size_t size)
 {
-    const struct connection *line = mesh->lines[peer].first;
+    const struct connection *connection = mesh->connections[peer].first;
     enum arrival arrival;
-    while ((arrival = line->link->receive(line->link, &mesh->message, 0)) == LATE) {
+    while ((arrival = connection->link->receive(connection->link, &mesh->message, 0)) == LATE) {
         if (clock_now() >= mesh->deadline)
             return failure("rank %d on %s had not found the other ranks within %g s", peer,
                            mesh->job_env->ranks[peer].host, mesh->seconds);
-        if (!advance(mesh, (struct pollfd){.fd = line->socket, .events = POLLIN}))
+        if (!advance(mesh, (struct pollfd){.fd = connection->socket, .events = POLLIN}))
             return false;
     }
-    bool ok = arrival == ARRIVED && (mesh->message.size == size || failure("it spoke out of turn"));
+    bool ok = arrival == ARRIVED && (mesh->message.size == size || failure("it sent an unexpected message"));
     if (!ok)
         return lost(mesh, peer);
     memcpy(data, mesh->message.data, size);
@@ -121,7 +122,8 @@ static bool explore(struct mesh *mesh, bool ring)
     bool ok = true;
     /* Ranks on one host have no cables to add up. */
     for (int peer = 0; ok && peer < job_env->size; peer++)
-        if (dials(job_env, peer, ring) && (!mesh->lines[peer].first || !job_env_is_local(job_env, peer)))
+        if (dials(job_env, peer, ring) &&
+            (!mesh->connections[peer].first || !job_env_is_local(job_env, peer)))
             ok = connector_explore(mesh->connector, peer);
     while (ok && connector_dialling(mesh->connector))
         ok = clock_now() < mesh->deadline
@@ -130,13 +132,14 @@ static bool explore(struct mesh *mesh, bool ring)
     return ok;
 }
 
-bool mesh_connect(struct job_env *job_env, bool ring, double seconds, struct connections *lines)
+bool mesh_connect(struct job_env *job_env, bool ring, double seconds, struct connections *connections)
 {
     int rank = job_env->rank, size = job_env->size;
-    memset(lines, 0, size * sizeof *lines);
+    memset(connections, 0, size * sizeof *connections);
     if (size == 1)
         return true;
-    struct mesh mesh = {job_env, lines, connector_open(job_env, lines), seconds, clock_now() + seconds, {0}};
+    struct mesh mesh = {job_env, connections,           connector_open(job_env, connections),
+                        seconds, clock_now() + seconds, {0}};
     bool ok = mesh.connector && (!job_env->coordinated || learn_addresses(&mesh)) &&
               (rank == size - 1 || seek(&mesh, rank + 1)) &&
               (rank == 0 || await_line(&mesh, rank - 1, false)) && await_everyone(&mesh) &&
@@ -144,6 +147,6 @@ bool mesh_connect(struct job_env *job_env, bool ring, double seconds, struct con
     connector_close(mesh.connector);
     buffer_free(&mesh.message);
     for (int peer = 0; !ok && peer < size; peer++)
-        connections_close(&lines[peer]);
+        connections_close(&connections[peer]);
     return ok;
 }

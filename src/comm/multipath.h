@@ -1,4 +1,4 @@
-/* Several paths to one peer, as one link that outlives any of them. Traffic takes the best kind of way that
+/* Several paths to one peer, as one link that outlives any of them. Traffic takes the best kind of path that
  * works, and is cut among those of that kind. The peer is lost when it has closed its end, or when no path
  * has been left for the timeout. */
 #pragma once
@@ -40,7 +40,7 @@ struct reconnector {
     pthread_t thread;
 };
 
-/* Takes over the reconnector, also when it fails. There is one at most for each kind of way. */
+/* Takes over the reconnector, also when it fails. There is one at most for each kind of path. */
 bool multipath_employ(struct multipath *multipath, struct reconnector *reconnector);
 
 /* The rest is for reconnectors. */

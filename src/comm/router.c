@@ -18,7 +18,7 @@
 
 enum { SILENT_CABLE_SECONDS = 9, JOIN_SECONDS = 60, LEAVE_SECONDS = 10 };
 
-/* Waking costs more than a small message's batch state. The long spin bridges a layer's work between two
+/* Waking costs more than a small message's transfer. The long spin bridges a layer's work between two
  * sums; the short one is for when the peer may need this core. */
 static const double LONG_SPIN = 2e-3, SHORT_SPIN = 50e-6;
 
@@ -320,7 +320,7 @@ static void free_router(struct router *router, double deadline)
         queue_free(&router->peers[peer].hung_up);
     free_mailbox(router, router->mailboxes);
     queue_free(&router->free_list.queue);
-    pooled_strings_free(router->pooled_strings);
+    string_pool_free(router->pooled_strings);
     pthread_cond_destroy(&router->changed);
     pthread_mutex_destroy(&router->lock);
     free(router);
@@ -446,7 +446,7 @@ const char *router_describe(struct router *router, int peer)
         buffer_print(&text, "forwarded by rank %d, over ", next);
     link_setup_describe(&router->link_setup, next, &text);
     pthread_mutex_lock(&router->lock);
-    const char *kept = text.failed ? NULL : pooled_strings_keep(&router->pooled_strings, text.data);
+    const char *kept = text.failed ? NULL : string_pool_keep(&router->pooled_strings, text.data);
     pthread_mutex_unlock(&router->lock);
     buffer_free(&text);
     return kept ? kept : "out of memory";

@@ -10,7 +10,7 @@ static bool hear(const struct link_setup *link_setup, int peer, struct buffer *t
     size_t size = table->size;
     struct link *link = link_setup->links[peer];
     return (link_receive(link, table, deadline) &&
-            (table->size == size || failure("it spoke out of turn"))) ||
+            (table->size == size || failure("it sent an unexpected message"))) ||
            failure_within("cannot join rank %d on %s", peer, link_setup->job_env.ranks[peer].host);
 }
 

@@ -95,7 +95,7 @@ static ssize_t shm_read(struct pipe *pipe, void *data, size_t size)
     return (ssize_t)size;
 }
 
-/* The bell belongs to the reading thread, so the courier naps: from 20 us for a busy peer to 5 ms. */
+/* The bell belongs to the reading thread, so the sender naps: from 20 us for a busy peer to 5 ms. */
 static void shm_await_room(struct pipe *pipe, int tries)
 {
     (void)pipe;

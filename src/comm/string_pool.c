@@ -10,7 +10,7 @@ struct pooled_string {
     char text[];
 };
 
-const char *pooled_strings_keep(struct pooled_string **pooled_strings, const char *text)
+const char *string_pool_keep(struct pooled_string **pooled_strings, const char *text)
 {
     while (*pooled_strings && strcmp((*pooled_strings)->text, text) != 0)
         pooled_strings = &(*pooled_strings)->next;
@@ -20,7 +20,7 @@ const char *pooled_strings_keep(struct pooled_string **pooled_strings, const cha
     return *pooled_strings ? (*pooled_strings)->text : NULL;
 }
 
-void pooled_strings_free(struct pooled_string *pooled_strings)
+void string_pool_free(struct pooled_string *pooled_strings)
 {
     for (struct pooled_string *next; pooled_strings; pooled_strings = next) {
         next = pooled_strings->next;

@@ -3,5 +3,5 @@
 
 struct pooled_string;
 
-const char *pooled_strings_keep(struct pooled_string **pooled_strings, const char *text);
-void pooled_strings_free(struct pooled_string *pooled_strings);
+const char *string_pool_keep(struct pooled_string **pooled_strings, const char *text);
+void string_pool_free(struct pooled_string *pooled_strings);

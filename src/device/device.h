@@ -89,7 +89,7 @@ static inline size_t cache_bytes(const struct footprint *footprint, const struct
 bool device_footprint(const struct device_traits *traits, const struct subgraph *part, size_t rows,
                       struct footprint *footprint);
 
-/* What must happen between the ranks of a tensor parallelism, on memory that the host can see. */
+/* What must happen between the ranks of a tensor-parallel group, on memory that the host can see. */
 struct collective {
     enum collective_kind {
         COLLECTIVE_ALL_REDUCE,    /* sums [count] floats in place */

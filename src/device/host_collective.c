@@ -2,7 +2,7 @@
 
 #include "graph/shard.h"
 
-size_t exchange_widest_range(const struct gather *gather)
+size_t host_collective_widest_range(const struct gather *gather)
 {
     size_t widest = 0;
     for (size_t rank = 0; rank < gather->ranks; rank++)
@@ -11,29 +11,30 @@ size_t exchange_widest_range(const struct gather *gather)
 }
 
 /* A gather's scratch is [ranks][rows * widest range], each rank's rows without gaps. */
-size_t exchange_scratch_bytes(const yoke_array *array, size_t rows)
+size_t host_collective_scratch_bytes(const yoke_array *array, size_t rows)
 {
     if (array->operation != OP_ALL_GATHER)
         return 0;
-    return array->gather.ranks * rows * exchange_widest_range(&array->gather) * sizeof(float);
+    return array->gather.ranks * rows * host_collective_widest_range(&array->gather) * sizeof(float);
 }
 
-struct pending_collective exchange_begin(const yoke_array *array, size_t rows, float *scratch, float *out, float **own)
+struct pending_collective host_collective_begin(const yoke_array *array, size_t rows, float *scratch,
+                                                float *out, float **own)
 {
     if (array->operation != OP_ALL_GATHER) {
         *own = out;
         return (struct pending_collective){out, rows * shape_items(&array->shape), false};
     }
-    size_t count = rows * exchange_widest_range(&array->gather);
+    size_t count = rows * host_collective_widest_range(&array->gather);
     *own = scratch + array->gather.rank * count;
     return (struct pending_collective){scratch, count, true};
 }
 
-void exchange_end(const yoke_array *array, size_t rows, const float *scratch, float *out)
+void host_collective_end(const yoke_array *array, size_t rows, const float *scratch, float *out)
 {
     if (array->operation != OP_ALL_GATHER)
         return;
-    size_t width = shape_items(&array->shape), count = rows * exchange_widest_range(&array->gather);
+    size_t width = shape_items(&array->shape), count = rows * host_collective_widest_range(&array->gather);
     for (size_t rank = 0; rank < array->gather.ranks; rank++) {
         struct range range = cut_range(array->gather.cut, rank);
         const float *from = scratch + rank * count;

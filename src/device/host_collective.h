@@ -4,11 +4,12 @@
 
 #include "device/host_program.h"
 
-size_t exchange_scratch_bytes(const yoke_array *array, size_t rows);
+size_t host_collective_scratch_bytes(const yoke_array *array, size_t rows);
 
 /* The floats that each rank has in a gather, for one row. */
-size_t exchange_widest_range(const struct gather *gather);
+size_t host_collective_widest_range(const struct gather *gather);
 
 /* The caller then puts the operation's input, if it has one, at `own`. */
-struct pending_collective exchange_begin(const yoke_array *array, size_t rows, float *scratch, float *out, float **own);
-void exchange_end(const yoke_array *array, size_t rows, const float *scratch, float *out);
+struct pending_collective host_collective_begin(const yoke_array *array, size_t rows, float *scratch,
+                                                float *out, float **own);
+void host_collective_end(const yoke_array *array, size_t rows, const float *scratch, float *out);

@@ -13,7 +13,7 @@ struct pending_collective {
 
 struct host_program {
     const struct host_program_backend *calls;
-    float *input, *output; /* [rows, width]. Fill the input before each chunk: a chunk may overwrite it */
+    float *input, *output; /* [rows, width]. Fill the input before each run: a run may overwrite it */
     program_observer *observer;
     void *context;
 };
@@ -44,7 +44,7 @@ static inline void host_program_free(struct host_program *program)
         program->calls->free(program);
 }
 
-/* The step must last until the chunk has ended. */
+/* The step must last until the run has ended. */
 static inline bool host_program_start(struct host_program *program, const struct step *step)
 {
     return program->calls->start(program, step);

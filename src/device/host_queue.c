@@ -102,7 +102,7 @@ static struct program *create(struct device *device, const struct subgraph *part
     return NULL;
 }
 
-/* The rows of a step from `first` up to `end`, with their runs in `chunks`. */
+/* The rows of a step from `first` up to `end`, with their chunks in `chunks`. */
 static struct step rows_of(const struct step *step, size_t first, size_t end, struct seq_chunk *chunks)
 {
     struct step some = {

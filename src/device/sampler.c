@@ -58,14 +58,14 @@ bool sampler_create(struct sampler *sampler, const struct sampling *sampling, si
            (sampler->logits = allocate(vocabulary, sizeof *sampler->logits)) &&
            (sampler->trimmed = allocate(vocabulary, sizeof *sampler->trimmed)) &&
            (sampler->peaks = allocate(divide_up(vocabulary, RUN), sizeof *sampler->peaks)) &&
-           (sampler->cache_group = allocate(divide_up(vocabulary, RUN), sizeof *sampler->cache_group)) &&
+           (sampler->cumulative = allocate(divide_up(vocabulary, RUN), sizeof *sampler->cumulative)) &&
            (sampler->counts = allocate(vocabulary, sizeof *sampler->counts));
 }
 
 void sampler_free(struct sampler *sampler)
 {
     free(sampler->peaks);
-    free(sampler->cache_group);
+    free(sampler->cumulative);
     free(sampler->counts);
     free(sampler->logits);
     free(sampler->trimmed);
@@ -119,7 +119,8 @@ static struct sort_position place_at(float logit, size_t token)
     return (struct sort_position){logit, nextafterf(logit, INFINITY), token};
 }
 
-/* The logit with which any token of a chunk is before a place. That misses only ties in the place's own run.
+/* The logit with which any token of a chunk is before a place. That misses only ties in the place's own
+ * chunk.
  */
 static float bar_in(size_t chunk, struct sort_position place)
 {
@@ -244,21 +245,21 @@ static double roll(struct choosing *self)
 }
 
 /* Picks a chunk by the weight of its peak and any token in it, which stands by its weight over the peak's. So
- * the tokens come with their draft policy, though only the peaks and about RUN others were weighed. */
+ * the tokens come with their probabilities, though only the peaks and about RUN others were weighed. */
 static struct sort_position draw_before(struct choosing *self, struct sort_position end)
 {
     const float *peaks = self->sampler->peaks, temperature = self->sampler->sampling.temperature;
-    double *cache_group = self->sampler->cache_group, total = 0;
+    double *cumulative = self->sampler->cumulative, total = 0;
     for (size_t chunk = 0; chunk < self->chunks; chunk++) {
         if (peaks[chunk] >= (chunk == end.token / RUN ? end.logit : bar_in(chunk, end)))
             total += weight_of((peaks[chunk] - self->largest) / temperature, 0);
-        cache_group[chunk] = total;
+        cumulative[chunk] = total;
     }
     for (;;) {
         double point = roll(self) * total;
         size_t chunk = 0;
         for (size_t count = self->chunks; count > 1; count -= count / 2)
-            chunk += cache_group[chunk + count / 2 - 1] <= point ? count / 2 : 0;
+            chunk += cumulative[chunk + count / 2 - 1] <= point ? count / 2 : 0;
         size_t offset = (size_t)(roll(self) * RUN), token = chunk * RUN + offset;
         float logit = run_of(self, chunk)[offset];
         if (logit >= (token < end.token ? end.logit : end.above) &&
@@ -288,7 +289,7 @@ static bool has_nucleus(const struct sampling *sampling)
 }
 
 /* Nothing is sorted. A token is drawn, and if top-k or top-p rule it out, another from those before it. That
- * keeps the draft policy among the tokens that are allowed, and about halves the weight that is left each
+ * keeps the probabilities among the tokens that are allowed, and about halves the weight that is left each
  * time. */
 static int32_t draw(const struct sampler *sampler, const float *logits, float largest, uint64_t seed)
 {
@@ -354,7 +355,7 @@ bool sampler_choose(struct sampler *sampler, float *logits, const int32_t *histo
     }
     size_t best = likeliest(logits, sampler->vocabulary);
     if (!isfinite(logits[best]))
-        return failure("the logits after token %zu are not numbers; the weights may be damaged", count);
+        return failure("the logits after token %zu hold NaN or Inf; the weights may be damaged", count);
     uint64_t seed = random_bits(sampling->seed, count);
     bool excludes = random_unit(~seed, 0) < sampling->xtc_probability;
     *token = sampling->temperature == 0

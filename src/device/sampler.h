@@ -6,8 +6,8 @@
 struct sampler {
     struct sampling sampling;
     size_t vocabulary;
-    float *peaks;        /* for each chunk of tokens: the largest logit, */
-    double *cache_group; /* and the weights of the peaks up to it, summed */
+    float *peaks;       /* for each chunk of tokens: the largest logit, */
+    double *cumulative; /* and the weights of the peaks up to it, summed */
     uint32_t *counts;
     float *logits, *trimmed; /* [vocabulary]: for a request, and for XTC */
 };
@@ -16,7 +16,7 @@ bool sampler_create(struct sampler *sampler, const struct sampling *sampling, si
 void sampler_free(struct sampler *sampler);
 
 /* Gives the token that follows `history`, and adds the biases and penalties to `logits`. The choice depends
- * on the seed and the length of the history, and on no earlier call. Fails if the logits are not numbers. */
+ * on the seed and the length of the history, and on no earlier call. Fails if the logits are NaN or Inf. */
 bool sampler_choose(struct sampler *sampler, float *logits, const int32_t *history, size_t count,
                     int32_t *token);
 

@@ -241,7 +241,7 @@ void diagnose(struct topology *topology, bool need_rdma)
             check_host(topology, host, need_rdma);
     check_all_down(topology, true);
     check_all_down(topology, false);
-    address_wires(topology);
+    network_setup_advise(topology);
     for (int a = 0; a < topology->count; a++)
         for (int b = a + 1; b < topology->count; b++)
             if (!topology->sites[a].lost && !topology->sites[b].lost)

@@ -296,7 +296,7 @@ static void explain(struct topology *topology, const struct hostfile_writer *lay
                           : "Cable the hosts in a ring, or take what there is with `--backend auto`.");
 }
 
-json_t *layout_hostfile(struct topology *topology, const char *backend)
+json_t *hostfile_write(struct topology *topology, const char *backend)
 {
     struct hostfile_writer layout = {.topology = topology};
     for (int host = 0; host < topology->count; host++)

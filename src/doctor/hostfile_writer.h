@@ -6,4 +6,4 @@
 
 /* `backend` is jaccl, jaccl-ring or ring, or NULL for the best that the links allow. A ring may put the hosts
  * in another order. If the links do not allow it, adds a fault and returns NULL. */
-json_t *layout_hostfile(struct topology *topology, const char *backend);
+json_t *hostfile_write(struct topology *topology, const char *backend);

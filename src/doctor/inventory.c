@@ -72,7 +72,7 @@ static bool add_interfaces(json_t *nics, json_t *identity)
     return ok || failure("out of memory");
 }
 
-/* A device joins its interface's interface. A second one on that interface gets a copy. */
+/* A device joins its network interface. A second one on that interface gets a copy. */
 static bool add_device(json_t *nics, json_t *device)
 {
     json_t *nic = find_nic(nics, json_member(device, "interface"));

@@ -48,7 +48,7 @@ static void check_speeds(struct topology *topology, int a, int b)
         topology_find(topology, NOTE, a,
                       topology_text(topology, "the best link from %s to %s carries %.3g Gbit/s",
                                     topology->sites[a].name, topology->sites[b].name, best * 8e-9),
-                      "That will do for a pipeline. For a tensor split, join them by a quicker cable.");
+                      "That will do for a pipeline. For tensor parallelism, join them by a quicker cable.");
     for (size_t i = 0; i < pair->count; i++) {
         const struct path *path = &pair->paths[i];
         if (path->kind == LINK_RDMA && !path->failure &&

@@ -199,7 +199,7 @@ static void explain_wire(struct topology *topology, int number)
 
 /* Wires are numbered as their discovery packets happened to come. Each is taken at its first end, so that the
  * same cabling always gets the same commands. */
-void address_wires(struct topology *topology)
+void network_setup_advise(struct topology *topology)
 {
     size_t taken = 0;
     struct wire wire;

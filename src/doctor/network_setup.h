@@ -6,7 +6,7 @@
 #define RUN_COMMANDS "Run the network commands below, and then the doctor again."
 
 /* Finds the wires whose ends are not in one network, and gives each a network that no host has. */
-void address_wires(struct topology *topology);
+void network_setup_advise(struct topology *topology);
 
-/* Adds the command that brings an interface's interface up. */
+/* Adds the command that brings an network interface up. */
 void raise_nic(struct topology *topology, const struct nic *nic);

@@ -140,7 +140,7 @@ static bool is_spoken_for(const struct pair_test *pair_test, const struct nic *n
     return pair_test->topology->sites[nic->host].mac && (nic->wire || nic->cables);
 }
 
-/* Gives CLUES if they are not worth trying. Over Thunderbolt a packet sent on a draft token may reach another
+/* Gives CLUES if they are not worth trying. Over Thunderbolt a packet sent on a guess may reach another
  * program's queue pair, so guesses are kept to devices of which nothing is known. */
 static enum clue clue_for(const struct pair_test *pair_test, const struct nic *a, const struct nic *b)
 {
@@ -227,7 +227,7 @@ static void begin_trial(struct pair_test *pair_test, struct probe_pool *probe_po
                                  pair_test->drafting));
 }
 
-/* A wrong draft token is no news, and nor is a failure that came of a host's leaving. */
+/* A wrong guess is no news, and nor is a failure that came of a host's leaving. */
 static void end_trial(struct pair_test *pair_test, const struct probe_pool *probe_pool)
 {
     struct path *trial = &pair_test->trial;
@@ -279,7 +279,7 @@ static void hold_round(struct pair_test *pair_tests, int count, struct probe_poo
     call(pair_tests, count, probe_pool, key, 0);
 }
 
-void meet_in_pairs(struct topology *topology, struct probe_pool *probe_pool, const char *key)
+void pair_tests_run(struct topology *topology, struct probe_pool *probe_pool, const char *key)
 {
     for (int round = 0; round < topology->count; round++) {
         struct pair_test pair_tests[GROUP_MOST_RANKS / 2];

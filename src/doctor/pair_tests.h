@@ -5,4 +5,4 @@
 #include "doctor/topology.h"
 
 /* Fills the topology's pairs. `key`, in hexadecimal, lets the hosts know each other's calls. */
-void meet_in_pairs(struct topology *topology, struct probe_pool *probe_pool, const char *key);
+void pair_tests_run(struct topology *topology, struct probe_pool *probe_pool, const char *key);

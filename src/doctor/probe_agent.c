@@ -25,15 +25,15 @@ struct probe_agent {
 
     struct job_env job_env;
     struct connector *connector;
-    struct connections lines[2];
+    struct connections connections[2];
 };
 
 static void end_pair_test(struct probe_agent *self)
 {
     connector_close(self->connector);
     self->connector = NULL;
-    connections_close(&self->lines[DIALLER]);
-    connections_close(&self->lines[LISTENER]);
+    connections_close(&self->connections[DIALLER]);
+    connections_close(&self->connections[LISTENER]);
 }
 
 static bool begin_pair_test(struct probe_agent *self, const json_t *request, int rank)
@@ -53,7 +53,7 @@ static bool begin_pair_test(struct probe_agent *self, const json_t *request, int
         const char *text = json_string_value(json_array_get(addresses, i));
         ok = job_env_add_address(job_env, LISTENER, text ? text : "");
     }
-    return ok && (self->connector = connector_open(job_env, self->lines));
+    return ok && (self->connector = connector_open(job_env, self->connections));
 }
 
 static json_t *do_describe(struct probe_agent *self, const json_t *request)
@@ -92,7 +92,7 @@ static json_t *do_dial(struct probe_agent *self, const json_t *request)
         return NULL;
     json_t *sources = json_new_array();
     for (int i = 0; i < self->job_env.ranks[LISTENER].address_count; i++) {
-        const struct connection *line = &self->lines[LISTENER].at[i];
+        const struct connection *line = &self->connections[LISTENER].at[i];
         struct address ours;
         bool connected = line->link && address_of_socket(line->socket, &ours);
         json_array_append_new(sources, connected ? json_of_text(ours.ip) : json_null());
@@ -104,7 +104,8 @@ static struct link **find_line(struct probe_agent *self, size_t index)
 {
     if (index >= JOB_ENV_MOST_ADDRESSES)
         return NULL;
-    struct connection *line = &self->lines[self->job_env.rank == DIALLER ? LISTENER : DIALLER].at[index];
+    struct connection *line =
+        &self->connections[self->job_env.rank == DIALLER ? LISTENER : DIALLER].at[index];
     return line->link ? &line->link : NULL;
 }
 

@@ -3,8 +3,8 @@
  *
  * A request's "do" names it, and it has so many "seconds". One that fails is answered with its "error".
  *
- *     describe                     an inventory, and the "discovery packet" port if there is one
- *     discovery packet    as discovery.h        what was "heard"
+ *     describe                     an inventory, and the "beacon" port if there is one
+ *     beacon    as discovery.h        what was "heard"
  *     listen    key, addresses     the same "addresses" with their ports; calls are answered until the next
  * request dial      key, addresses     for each, the address that the call came "from", or null measure line,
  * kind         "round_trip" and "speed"; for RDMA it takes a device, and may be a guess

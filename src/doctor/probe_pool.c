@@ -38,7 +38,7 @@ const struct rank_handle *probe_pool_member(const struct probe_pool *probe_pool,
 
 void probe_pool_expel(struct probe_pool *probe_pool, int host)
 {
-    member_fail(&probe_pool->members[host], "%s", error_message());
+    rank_handle_fail(&probe_pool->members[host], "%s", error_message());
 }
 
 static void take_answer(struct probe_pool *probe_pool, int host)
@@ -47,7 +47,8 @@ static void take_answer(struct probe_pool *probe_pool, int host)
     const char *end = seat->said.size ? memchr(seat->said.data, '\n', seat->said.size) : NULL;
     if (!end) {
         if (seat->said.size > LONGEST_JSON_LINE)
-            member_fail(&probe_pool->members[host], "its answer is longer than %d bytes", LONGEST_JSON_LINE);
+            rank_handle_fail(&probe_pool->members[host], "its answer is longer than %d bytes",
+                             LONGEST_JSON_LINE);
         return;
     }
     if (seat->asked && !(seat->answer = json_parse("its answer", seat->said.data, end - seat->said.data)))
@@ -62,7 +63,8 @@ static void explain_end(struct rank_handle *member, const struct buffer *complai
     if (!member->ran || member->cause || !complaint->size)
         return;
     member->stage = STAGE_RUNNING;
-    member_fail(member, "its yoke ended, saying: %.*s", (int)strcspn(complaint->data, "\n"), complaint->data);
+    rank_handle_fail(member, "its yoke ended, saying: %.*s", (int)strcspn(complaint->data, "\n"),
+                     complaint->data);
 }
 
 static void take_turn(struct probe_pool *probe_pool, double deadline)
@@ -70,15 +72,15 @@ static void take_turn(struct probe_pool *probe_pool, double deadline)
     struct pollfd watches[1 + GROUP_MOST_RANKS * MEMBER_WATCHES] = {
         {.fd = probe_pool->signals, .events = POLLIN}};
     for (int host = 0; host < probe_pool->count; host++)
-        member_watch(&probe_pool->members[host], watches + 1 + host * MEMBER_WATCHES);
+        rank_handle_watch(&probe_pool->members[host], watches + 1 + host * MEMBER_WATCHES);
     descriptors_wait(watches, 1 + probe_pool->count * MEMBER_WATCHES, deadline);
     for (int number; (number = signals_next());)
         probe_pool->signal = number;
     for (int host = 0; host < probe_pool->count; host++) {
         struct rank_handle *member = &probe_pool->members[host];
         struct probe_slot *seat = &probe_pool->seats[host];
-        member_exchange(member);
-        for (const struct frame *output; (output = member_next_output(member));) {
+        rank_handle_exchange(member);
+        for (const struct frame *output; (output = rank_handle_next_output(member));) {
             bool answer = output->kind == REPORT_STDOUT;
             if (answer ? member->stage == STAGE_RUNNING : seat->complaint.size < COMPLAINT_KEPT)
                 buffer_append(answer ? &seat->said : &seat->complaint, output->body.data, output->body.size);
@@ -99,7 +101,7 @@ static bool pursue(struct probe_pool *probe_pool, int host, bool late)
         buffer_truncate(&seat->request, 0);
     }
     if (late && seat->asked)
-        member_fail(member, "it did not answer within %g s", probe_pool->seconds);
+        rank_handle_fail(member, "it did not answer within %g s", probe_pool->seconds);
     return seat->asked && probe_pool_has(probe_pool, host);
 }
 
@@ -169,12 +171,12 @@ int probe_pool_close(struct probe_pool *probe_pool)
     if (!probe_pool)
         return 0;
     for (int host = 0; host < probe_pool->count; host++)
-        member_dismiss(&probe_pool->members[host]);
+        rank_handle_dismiss(&probe_pool->members[host]);
     for (double deadline = clock_now() + FAREWELL_SECONDS;
          any_to_wait_for(probe_pool) && clock_now() < deadline;)
         take_turn(probe_pool, deadline);
     for (int host = 0; host < probe_pool->count; host++) {
-        member_free(&probe_pool->members[host]);
+        rank_handle_free(&probe_pool->members[host]);
         buffer_free(&probe_pool->seats[host].request);
         buffer_free(&probe_pool->seats[host].said);
         buffer_free(&probe_pool->seats[host].complaint);

@@ -155,7 +155,7 @@ bool probe_hosts(struct topology *topology, double seconds, void (*note)(const c
     if (topology->count > 1) {
         note("Probing and measuring the links");
         trace_wires(topology, probe_pool);
-        meet_in_pairs(topology, probe_pool, make_random_text().text);
+        pair_tests_run(topology, probe_pool, make_random_text().text);
     }
     for (int host = 0; host < topology->count; host++)
         if (!probe_pool_has(probe_pool, host))

@@ -32,7 +32,7 @@ static bool post_token(const struct choice *choice, int32_t token, const struct 
 static bool parse_text(struct choice *choice)
 {
     bool ok =
-        choice->text.size == 0 || reply_parser_push(choice->parser, choice->text.data, choice->text.size);
+        choice->text.size == 0 || output_parser_push(choice->parser, choice->text.data, choice->text.size);
     buffer_truncate(&choice->text, 0);
     return ok;
 }
@@ -42,9 +42,9 @@ static bool finish(struct choice *choice)
     const struct generation *generation = &choice->generation;
     bool stopped = generation->finish && strcmp(generation->finish, "stop") == 0;
     if (!generation_flush(&choice->generation, &choice->text) || !parse_text(choice) ||
-        !reply_parser_finish(choice->parser, !stopped))
+        !output_parser_finish(choice->parser, !stopped))
         return false;
-    const json_t *stop = reply_parser_stop(choice->parser);
+    const json_t *stop = output_parser_stop(choice->parser);
     yoke_event event = {YOKE_EVENT_FINISH,
                         choice->index,
                         json_string_value(stop),
@@ -64,7 +64,7 @@ static bool finish(struct choice *choice)
 static bool must_conclude(const struct choice *choice)
 {
     const struct request_params *params = &choice->request->params;
-    return reply_parser_reasoning(choice->parser) && choice->reasoning_tokens >= params->reasoning_budget &&
+    return output_parser_reasoning(choice->parser) && choice->reasoning_tokens >= params->reasoning_budget &&
            params->conclusion.count > 0 && !choice->generation.detokenizer.pending_size;
 }
 
@@ -99,12 +99,12 @@ static bool advance(struct choice *choice, const struct sample *sample)
     struct generation *generation = &choice->generation;
     generation->most = choice->most_tokens;
     choice->concluded += must_conclude(choice);
-    choice->reasoning_tokens += reply_parser_reasoning(choice->parser);
+    choice->reasoning_tokens += output_parser_reasoning(choice->parser);
     if (!generation_advance(generation, sample, &choice->text) ||
         (!generation->stopped && !post_token(choice, sample->token, sample->scores, sample->score_count)) ||
         !parse_text(choice))
         return false;
-    if (generation->finish || reply_parser_stop(choice->parser))
+    if (generation->finish || output_parser_stop(choice->parser))
         return finish(choice);
     if (choice->request->over)
         return true;
@@ -194,7 +194,7 @@ void choice_free(struct choice *choice)
 {
     struct memory_tracker *before = memory_tracker_enter(choice->request->memory);
     generation_free(&choice->generation);
-    reply_parser_free(choice->parser);
+    output_parser_free(choice->parser);
     tokens_free(&choice->reply);
     buffer_free(&choice->text);
     choice->generation.matcher = NULL;
@@ -213,7 +213,7 @@ bool choice_fit(struct choice *choice, size_t context)
 /* A step may add draft tokens, and the one after it may be queued ahead. */
 size_t choice_kv_tokens(const struct choice *choice)
 {
-    return choice->prompt_tokens + smaller(choice->reply.count + MOST_UNSETTLED + 2, choice->most_tokens);
+    return choice->prompt_tokens + smaller(choice->reply.count + MOST_UNVERIFIED + 2, choice->most_tokens);
 }
 
 bool choice_prepare(struct choice *choice)
@@ -245,7 +245,7 @@ static bool start(struct choice *choice)
         !(choice->generation.matcher = matcher_create(params->grammar, params->token_trie)))
         return false;
     return generation_start(&choice->generation, &sampling) &&
-           (choice->parser = reply_parser_create(&params->form, post_delta, choice)) &&
+           (choice->parser = output_parser_create(&params->form, post_delta, choice)) &&
            (!params->echoes || echo(choice));
 }
 

@@ -12,7 +12,7 @@ struct choice {
     size_t index, prompt_tokens;
     size_t most_tokens; /* of the reply, within the context of the latest plan */
     struct generation generation;
-    struct reply_parser *parser; /* from its first run until it has finished */
+    struct output_parser *parser; /* from its first run until it has finished */
     struct tokens reply;
     struct buffer text; /* of the latest token */
     size_t reasoning_tokens, cached_tokens;

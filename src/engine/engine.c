@@ -199,15 +199,15 @@ static void count_computed(struct engine_stats *stats, struct choice *choice)
     double now = clock_now();
     meter_add(&stats->computed, growth(choice->counted.computed, computed), now);
     stats->cached += growth(choice->counted.cached, cached);
-    stats->drafted += sequence->drafts.tally.drafted - choice->counted.drafts.drafted;
-    stats->accepted += sequence->drafts.tally.accepted - choice->counted.drafts.accepted;
+    stats->drafted += sequence->drafts.counts.drafted - choice->counted.drafts.drafted;
+    stats->accepted += sequence->drafts.counts.accepted - choice->counted.drafts.accepted;
     if (choice->prompted && !choice->counted.prompted) {
         stats->first_tokens++;
         stats->first_token_seconds += now - choice->request->queued_at;
     }
     choice->counted.computed = computed;
     choice->counted.cached = cached;
-    choice->counted.drafts = sequence->drafts.tally;
+    choice->counted.drafts = sequence->drafts.counts;
     choice->counted.prompted = choice->prompted;
     if (choice->index == 0)
         choice->request->progress = done;
@@ -229,7 +229,7 @@ static void run_choice(struct engine *engine, struct choice *choice)
     engine->stats.running++;
     choice->request->running++;
     choice->counted.computed = choice->counted.cached = 0;
-    choice->counted.drafts = engine->scheduler->sequences[vacancy].drafts.tally = (struct draft_counts){0};
+    choice->counted.drafts = engine->scheduler->sequences[vacancy].drafts.counts = (struct draft_counts){0};
     choice_run(choice, engine->scheduler, &engine->scheduler->sequences[vacancy]);
 }
 

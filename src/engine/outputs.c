@@ -1,4 +1,4 @@
-/* Ends the oldest step: gives readers their logits, and keeps what has proved right. */
+/* Ends the oldest step: gives consumers their logits, and keeps what has proved right. */
 #include "base/system.h"
 #include "engine/sequences.h"
 #include "engine/speculative/proposer.h"
@@ -18,8 +18,8 @@ static size_t vocabulary_of(const struct scheduler *scheduler)
     return scheduler->info->model->decoder.vocabulary;
 }
 
-/* Gives a row's sample, or if that is NULL the scheduler's logits. The prefix cache may have what spoiled
- * them. */
+/* Gives a row's sample, or if that is NULL the scheduler's logits. The prefix cache may have what caused a
+ * NaN. */
 static bool deliver(struct scheduler *scheduler, const struct logits_row *row, const struct sample *sample)
 {
     struct sequence *sequence = row->sequence;

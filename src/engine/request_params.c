@@ -191,12 +191,12 @@ bool params_finish(struct request_params *params, struct engine *engine)
     params->scored |= params->alternatives > 0;
     params->form.prompt = &params->text;
     params->form.streams_calls = params->streams;
-    struct reply_parser *trial = reply_parser_create(&params->form, ignore_piece, NULL);
+    struct output_parser *trial = output_parser_create(&params->form, ignore_piece, NULL);
     bool ok = trial && reply_grammar(&params->form, &params->grammar) &&
               (!params->grammar || (params->token_trie = engine_token_trie(engine))) &&
               read_stop_tokens(params, engine->text_processor) &&
               make_masks(params, engine->text_processor->vocabulary);
-    reply_parser_free(trial);
+    output_parser_free(trial);
     return ok;
 }
 

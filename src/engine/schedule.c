@@ -1,4 +1,4 @@
-/* Fills the next step: with sequences that decode and their draft tokens, and then with prompts. */
+/* Fills the next step: with sequences that decode and their draft tokens, and then with prefill chunks. */
 #include "base/system.h"
 #include "engine/sequences.h"
 #include "engine/speculative/proposer.h"
@@ -114,7 +114,7 @@ static struct seq_chunk *add_prefill_chunk(struct scheduler *scheduler, struct s
     if (!sequence_resume(scheduler, sequence) || !proposer_catch_up(scheduler, sequence))
         return NULL;
     size_t position = sequence->sent, end = position + smaller(waiting_in(sequence), most);
-    if (keeps_prefix_cache(scheduler) && end < sequence->tokens.count &&
+    if (has_prefix_cache(scheduler) && end < sequence->tokens.count &&
         end / PAGE_TOKENS > position / PAGE_TOKENS)
         end -= end % PAGE_TOKENS;
     struct seq_chunk *seq = add_seq_chunk(scheduler, step, sequence, end);
@@ -156,7 +156,7 @@ static void mark_scheduled(struct scheduler *scheduler, struct inflight_batch *i
     sequence->sent += seq->count;
     sequence->inflight_batches++;
     if (sequence->drafts.count)
-        sequence->drafts.tally.drafted +=
+        sequence->drafts.counts.drafted +=
             sequence->sent - smaller(larger(sequence->tokens.count, seq->position), sequence->sent);
     replace_slot(scheduler, &sequence->restored, 0);
     inflight->decodes &= seq->by_token;
@@ -197,7 +197,7 @@ bool schedule_step(struct scheduler *scheduler)
     return ok;
 }
 
-/* A reply's last token is never computed. */
+/* A completion's last token is never computed. */
 static bool goes_on(const struct scheduler *scheduler, const struct sequence *sequence)
 {
     return sequence->tokens.count + 1 <
@@ -205,7 +205,7 @@ static bool goes_on(const struct scheduler *scheduler, const struct sequence *se
 }
 
 /* The step is taken back if the reply turns out to end, so a recurrent state must have been saved. */
-static bool may_go_ahead(struct scheduler *scheduler, const struct logits_row *row)
+static bool may_queue_ahead(struct scheduler *scheduler, const struct logits_row *row)
 {
     struct sequence *sequence = row->sequence;
     size_t count = sequence->tokens.count;
@@ -219,7 +219,7 @@ bool schedule_step_ahead(struct scheduler *scheduler, const struct logits_batch 
     if (!can_queue_ahead(scheduler) || tokens_waiting(scheduler) || atomic_load(&scheduler->interrupted))
         return true;
     for (const struct logits_row *row = batch->rows; row < batch->rows + batch->count; row++)
-        if (goes_on(scheduler, row->sequence) && !may_go_ahead(scheduler, row))
+        if (goes_on(scheduler, row->sequence) && !may_queue_ahead(scheduler, row))
             return true;
     struct step step = {.tokens = scheduler->tokens, .chunks = inflight_at(scheduler, 0)->chunks};
     for (size_t i = 0; i < batch->count; i++) {

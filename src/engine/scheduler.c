@@ -8,7 +8,7 @@
 static void free_pools(struct scheduler *scheduler)
 {
     for (size_t pool = 0; pool < POOLS; pool++) {
-        page_pool_free(&scheduler->pools[pool]);
+        block_pool_free(&scheduler->pools[pool]);
         scheduler->pools[pool] = (struct block_pool){0};
     }
     free(scheduler->inflight_batches);
@@ -44,8 +44,8 @@ static bool create_pools(struct scheduler *scheduler)
         scheduler->inflight_batches[i].chunk_ends = scheduler->chunk_ends + i * budget->sequences;
     }
     for (size_t pool = 0; ok && pool < POOLS; pool++)
-        ok = page_pool_create(&scheduler->pools[pool],
-                              pool < CACHE_GROUPS ? capacity->pages[pool] : capacity->slots);
+        ok = block_pool_create(&scheduler->pools[pool],
+                               pool < CACHE_GROUPS ? capacity->pages[pool] : capacity->slots);
     for (size_t i = 0; ok && i < scheduler->sequence_count; i++)
         page_take(&scheduler->pools[POOL_SLOTS]);
     return ok;

@@ -1,4 +1,5 @@
-/* Cuts the tokens of several sequences into steps, and keeps enough of them in flight for every rank to work.
+/* The scheduler: batches decode tokens and chunked prefill from several sequences into steps, and keeps
+ * enough steps in flight for every pipeline stage to work.
  */
 #pragma once
 
@@ -41,12 +42,12 @@ typedef void progress_listener(void *context, size_t done, size_t total, double 
 
 struct sequence {
     struct tokens tokens;
-    size_t sent;         /* how many of them and its draft tokens are in the cache, or on their way there */
-    size_t first_wanted; /* the reader gets the logits from this position on */
-    size_t assumed;      /* how many were never computed, so that sliding layers have only their window */
-    size_t skipped;      /* how many came from cached prefixes */
+    size_t sent; /* how many of them and its draft tokens are in the KV cache, or on their way there */
+    size_t first_wanted;     /* the consumer gets the logits from this position on */
+    size_t assumed;          /* how many were never computed, so that sliding layers have only their window */
+    size_t skipped;          /* how many came from cached prefixes */
     size_t inflight_batches; /* steps with some of them that have yet to come back */
-    size_t unread;           /* the reader has had all logits that it wants before this position */
+    size_t unread;           /* the consumer has had all logits that it wants before this position */
     size_t retries;          /* faults since it last had any */
     logits_consumer *read;   /* or else NULL, and this */
     const struct token_consumer *consumer;
@@ -61,7 +62,7 @@ struct sequence {
     struct proposer proposer;
 };
 
-/* A step that was sent. A run of no tokens has become void. */
+/* A step that was sent. A chunk of no tokens has become void. */
 struct inflight_batch {
     struct seq_chunk *chunks; /* [sequence_count] */
     uint32_t *chunk_ends;     /* the row after each run's last */
@@ -94,7 +95,7 @@ struct scheduler {
     struct prefix_cache prefix_cache;
     struct page_list snapshots;              /* the slots that the prompts of the step being made write */
     struct inflight_batch *inflight_batches; /* [depth], a ring */
-    struct seq_chunk *chunks;                /* of all flights, as are their */
+    struct seq_chunk *chunks;                /* of all steps in flight, as are their */
     uint32_t *chunk_ends;
     size_t depth, oldest, in_flight;
     size_t chunk; /* the most rows in a step, until the pipeline is empty again */
@@ -104,7 +105,7 @@ struct scheduler {
     float *logits;   /* [vocabulary], for a logits_consumer */
     struct draft_policy draft_policy;
     struct draft_batch draft_batch;
-    bool broken; /* there was a fault, so nothing can run until it is mended */
+    bool broken; /* there was a fault, so nothing can run until it has recovered */
 };
 
 /* The executor must outlive the scheduler. */
@@ -115,15 +116,15 @@ void scheduler_free(struct scheduler *scheduler);
 bool scheduler_check(const struct scheduler *scheduler);
 
 /* After a fault, or to take a host back, gets a new job and with it a new budget.
- * Sequences under way are then computed again from their start, but no reader gets any logits twice. The
+ * Sequences under way are then computed again from their start, but no consumer gets any logits twice. The
  * others are emptied. It may be tried again after a failure. */
 bool scheduler_recover(struct scheduler *scheduler);
 
-/* For how many of these tokens the sequence could keep its cache. */
+/* For how many of these tokens the sequence could keep its KV cache. */
 size_t scheduler_reusable(const struct scheduler *scheduler, const struct sequence *sequence,
                           const int32_t *tokens, size_t count);
 
-/* Gives a sequence these tokens. It keeps the cache of those that it had already, up to `first_wanted`. */
+/* Gives a sequence these tokens. It keeps the KV cache of those that it had already, up to `first_wanted`. */
 bool scheduler_submit(struct scheduler *scheduler, struct sequence *sequence, const int32_t *tokens,
                       size_t count, size_t first_wanted);
 
@@ -138,10 +139,10 @@ void scheduler_release(struct scheduler *scheduler, struct sequence *sequence);
 /* Whether tokens wait, or steps are in flight. */
 bool scheduler_busy(const struct scheduler *scheduler);
 
-/* Sends one step, or else waits for one to come back. It mends what breaks. */
+/* Sends one step, or else waits for one to come back. It recovers from faults. */
 bool scheduler_advance(struct scheduler *scheduler);
 
-/* Computes until no sequence has tokens left. After an interruption or a reader's failure, the steps in
+/* Computes until no sequence has tokens left. After an interruption or a consumer's failure, the steps in
  * flight end unread, and the tokens that were not sent are dropped. */
 bool scheduler_run(struct scheduler *scheduler);
 

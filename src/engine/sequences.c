@@ -17,7 +17,8 @@ void replace_slot(struct scheduler *scheduler, uint32_t *held, uint32_t slot)
     *held = slot;
 }
 
-/* A window keeps what it would need after a wrong draft token, and what a draft that is behind needs. */
+/* A window keeps what it would need after a wrong draft token, and what a draft model that is behind needs.
+ */
 bool sequence_cover(struct scheduler *scheduler, struct sequence *sequence, size_t end)
 {
     const struct cache_spec *cache_spec = &scheduler->info->cache_spec;
@@ -67,7 +68,7 @@ bool sequence_resume(struct scheduler *scheduler, struct sequence *sequence)
 {
     size_t position = sequence->sent;
     uint32_t snapshot = 0;
-    if (keeps_prefix_cache(scheduler) && position < sequence->first_wanted &&
+    if (has_prefix_cache(scheduler) && position < sequence->first_wanted &&
         !prefix_cache_resume(&scheduler->prefix_cache, cached_of(sequence, sequence->first_wanted), &position,
                              &snapshot))
         return false;
@@ -85,7 +86,7 @@ void sequence_keep_pages(struct scheduler *scheduler, struct sequence *sequence,
                          const struct page_table *snapshots)
 {
     bool ends_prompt = end / PAGE_TOKENS == sequence->first_wanted / PAGE_TOKENS;
-    if (keeps_prefix_cache(scheduler) && end / PAGE_TOKENS > position / PAGE_TOKENS)
+    if (has_prefix_cache(scheduler) && end / PAGE_TOKENS > position / PAGE_TOKENS)
         prefix_cache_add(&scheduler->prefix_cache, cached_of(sequence, end), snapshots, ends_prompt);
 }
 
@@ -138,7 +139,7 @@ static uint32_t *checkpoint_entry(struct sequence *sequence, size_t position)
     return &checkpoints->slots[position - checkpoints->first];
 }
 
-/* A token that was sent without a slot has left no state. The prefix cache's share stays theirs. */
+/* A token that was sent without a slot has left no state. The prefix cache's share stays its own. */
 size_t sequence_checkpoint_states(struct scheduler *scheduler, struct sequence *sequence, size_t end)
 {
     const struct prefix_cache *prefix_cache = &scheduler->prefix_cache;
@@ -174,7 +175,7 @@ void sequence_trim_checkpoints(struct scheduler *scheduler, struct sequence *seq
     *checkpoints = rest;
 }
 
-/* Keeps the cache of only so many tokens, which must be none or all if layers recur. */
+/* Keeps the KV cache of only so many tokens, which must be none or all if layers recur. */
 static void shorten(struct scheduler *scheduler, struct sequence *sequence, size_t kept)
 {
     sequence_retract(scheduler, sequence, sequence->tokens.count);
@@ -214,8 +215,8 @@ bool scheduler_submit(struct scheduler *scheduler, struct sequence *sequence, co
         return false;
     if (count > scheduler->info->budget.context)
         return failure(
-            "%zu tokens are within the model's context of %zu, but memory holds the cache of only %zu", count,
-            decoder->context, scheduler->info->budget.context);
+            "%zu tokens are within the model's context of %zu, but memory holds the KV cache of only %zu",
+            count, decoder->context, scheduler->info->budget.context);
     size_t kept = scheduler_reusable(scheduler, sequence, tokens, smaller(count, first_wanted));
     shorten(scheduler, sequence, kept);
     sequence->tokens.count = kept;
@@ -249,7 +250,7 @@ void sequence_forget_cache(struct scheduler *scheduler, struct sequence *sequenc
 void scheduler_release(struct scheduler *scheduler, struct sequence *sequence)
 {
     sequence_retract(scheduler, sequence, sequence->tokens.count);
-    if (keeps_prefix_cache(scheduler))
+    if (has_prefix_cache(scheduler))
         prefix_cache_add(&scheduler->prefix_cache, cached_of(sequence, sequence->sent),
                          &(struct page_table){0}, true);
     sequence_forget_cache(scheduler, sequence);

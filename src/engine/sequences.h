@@ -3,7 +3,7 @@
 
 #include "engine/scheduler.h"
 
-static inline bool keeps_prefix_cache(const struct scheduler *scheduler)
+static inline bool has_prefix_cache(const struct scheduler *scheduler)
 {
     return scheduler->prefix_cache.most[CACHE_GROUP_FULL] > 0;
 }
@@ -20,9 +20,9 @@ static inline size_t drafted_end(const struct sequence *sequence)
 
 /* The most draft tokens that a sequence has, and the most tokens that its speculator is behind. Both together
  * fit a step, and so the pages that a window is given. */
-static inline size_t unsettled_limit(const struct scheduler *scheduler)
+static inline size_t unverified_limit(const struct scheduler *scheduler)
 {
-    return smaller(MOST_UNSETTLED, scheduler->info->budget.capacity.rows / 2);
+    return smaller(MOST_UNVERIFIED, scheduler->info->budget.capacity.rows / 2);
 }
 
 /* Drops the slot that `*held` is, if any, and shares another, which may be 0 too. */
@@ -31,7 +31,7 @@ void replace_slot(struct scheduler *scheduler, uint32_t *held, uint32_t slot);
 /* Gives the sequence the pages with which to compute up to `end`. */
 bool sequence_cover(struct scheduler *scheduler, struct sequence *sequence, size_t end);
 
-/* A chunk that takes the snapshots of the state checkpoint. It lasts until the sequence is next covered. */
+/* A chunk that takes the snapshots of the state checkpoints. It lasts until the sequence is next covered. */
 struct seq_chunk sequence_chunk(const struct scheduler *scheduler, const struct sequence *sequence,
                                 size_t position, size_t end);
 
@@ -44,8 +44,8 @@ void sequence_keep_pages(struct scheduler *scheduler, struct sequence *sequence,
 
 bool sequence_add_draft(struct sequence *sequence, struct draft_token draft);
 
-/* Drops all draft tokens, and goes back to where no more than the first `known` tokens were sent. Runs beyond
- * those become void. */
+/* Drops all draft tokens, and goes back to where no more than the first `known` tokens were sent. Chunks
+ * beyond those become void. */
 void sequence_retract(struct scheduler *scheduler, struct sequence *sequence, size_t known);
 
 static inline uint32_t checkpoint_slot(const struct state_checkpoints *checkpoints, size_t position)
@@ -67,5 +67,5 @@ void sequence_trim_checkpoints(struct scheduler *scheduler, struct sequence *seq
 /* Drops its pages, and keeps its tokens. */
 void sequence_forget_cache(struct scheduler *scheduler, struct sequence *sequence);
 
-/* Empties it, and tells its listener the thread's error. Returns whether the chunk goes on. */
+/* Empties it, and tells its listener the thread's error. Returns whether the run goes on. */
 bool sequence_fail(struct scheduler *scheduler, struct sequence *sequence, bool passing);

@@ -36,7 +36,7 @@ static bool hand_over(struct fetch *fetch, size_t thread, size_t rank, const str
                                             .count = parts->count};
     bool ok = write_weight_message(&desk->message, &request) &&
               range_cut(range, data, parts, &desk->message) &&
-              round_call(&fetch->round, (int)rank, &desk->message, &desk->answer, &reply);
+              phase_call(&fetch->round, (int)rank, &desk->message, &desk->answer, &reply);
     fetch->round.progress[rank] += ok ? regions_size(parts->items, parts->count) : 0;
     return ok;
 }
@@ -70,7 +70,7 @@ static void show_shares(void *context, const uint64_t *done)
     struct fetch *fetch = context;
     for (size_t rank = 0; rank < fetch->ranks; rank++) {
         char what[300];
-        snprintf(what, sizeof what, "the share of rank %zu on %s", rank,
+        snprintf(what, sizeof what, "the shard of rank %zu on %s", rank,
                  group_host(fetch->settings->job, (int)rank));
         fetch_show(fetch, rank, what, done[rank]);
     }
@@ -78,12 +78,12 @@ static void show_shares(void *context, const uint64_t *done)
 
 bool delivery_run(struct fetch *fetch)
 {
-    if (!round_run(&fetch->round, plan_ranges))
+    if (!phase_run(&fetch->round, plan_ranges))
         return false;
     for (size_t rank = 0; rank < fetch->ranks; rank++)
         fetch->totals[rank] = fetch->standings[rank].fetch_stats.added;
     fetch->round.show = show_shares;
-    bool ok = round_run(&fetch->round, deliver);
+    bool ok = phase_run(&fetch->round, deliver);
     fetch->round.show = NULL;
     return ok;
 }

@@ -41,7 +41,7 @@ const char *fetch_ask(struct fetch *fetch, size_t thread, size_t rank, const str
                                             .regions = parts->items,
                                             .count = parts->count};
     bool ok = write_weight_message(&desk->message, &request) &&
-              round_call(&fetch->round, (int)rank, &desk->message, &desk->answer, &reply) &&
+              phase_call(&fetch->round, (int)rank, &desk->message, &desk->answer, &reply) &&
               (reply.size == regions_size(parts->items, parts->count) ||
                failure("rank %zu sent other bytes than were asked for", rank));
     return ok ? reply.data : NULL;
@@ -192,7 +192,8 @@ static bool measure_array(void *pool, const yoke_array *array)
     return !array->weight || !weight_is_measured(array->weight) || weight_measure(array->weight, pool);
 }
 
-/* No rank of a tensor parallelism has a whole matrix to measure, but together their slices are all of it. */
+/* No rank of a tensor-parallel group has a whole matrix to measure, but together their slices are all of it.
+ */
 static bool measure_slices(void *context, struct buffer *result)
 {
     const struct fetch_settings *settings = ((struct fetch *)context)->settings;
@@ -249,7 +250,7 @@ static void copy_results(const struct fetch *fetch, void *items, size_t size)
 
 static bool find_standings(struct fetch *fetch, bool *lacking, bool *doubtful)
 {
-    if (!round_run(&fetch->round, take_stock))
+    if (!phase_run(&fetch->round, take_stock))
         return false;
     copy_results(fetch, fetch->standings, sizeof *fetch->standings);
     *lacking = *doubtful = false;
@@ -264,7 +265,7 @@ static bool run_rounds(struct fetch *fetch)
 {
     struct fetch_phase *round = &fetch->round;
     bool lacking, doubtful;
-    if (!round_run(round, list_needs) || !find_standings(fetch, &lacking, &doubtful))
+    if (!phase_run(round, list_needs) || !find_standings(fetch, &lacking, &doubtful))
         return false;
     if (lacking && fetch->store->commit &&
         !(peer_fetch_run(fetch) && find_standings(fetch, &lacking, &doubtful)))
@@ -272,8 +273,8 @@ static bool run_rounds(struct fetch *fetch)
     return (!lacking || delivery_run(fetch)) &&
            (!(lacking || doubtful) || !fetch->store->commit || audit_run(fetch)) &&
            (!must_measure(fetch) ||
-            (round_run(round, measure_slices) && round_run(round, agree_on_magnitudes))) &&
-           round_run(round, conclude);
+            (phase_run(round, measure_slices) && phase_run(round, agree_on_magnitudes))) &&
+           phase_run(round, conclude);
 }
 
 static bool fetch_store(const struct fetch_settings *settings, struct store *store,
@@ -289,7 +290,7 @@ static bool fetch_store(const struct fetch_settings *settings, struct store *sto
     bool ok = run_rounds(&fetch);
     if (ok)
         copy_results(&fetch, fetches, sizeof *fetches);
-    round_free(&fetch.round);
+    fetch_phase_free(&fetch.round);
     remote_close(&fetch.remote);
     free(fetch.needs.items);
     free(fetch.missing.items);

@@ -77,12 +77,12 @@ static void show_progress(void *context, const uint64_t *done)
 bool peer_fetch_run(struct fetch *fetch)
 {
     struct fetch_phase *round = &fetch->round;
-    if (!round_run(round, offer_slices))
+    if (!phase_run(round, offer_slices))
         return false;
     for (size_t rank = 0; rank < fetch->ranks; rank++)
         fetch->totals[0] += fetch->standings[rank].fetch_stats.added;
     round->show = show_progress;
-    bool ok = round_run(round, fetch_offers);
+    bool ok = phase_run(round, fetch_offers);
     round->show = NULL;
     fetch->totals[0] = fetch->shown[0] = 0;
     return ok;

@@ -85,7 +85,7 @@ static bool call_peer(struct phase_exchange *self, size_t thread, int rank, cons
     return ok;
 }
 
-bool round_call(struct fetch_phase *round, int rank, const struct buffer *message, struct buffer *answer,
+bool phase_call(struct fetch_phase *round, int rank, const struct buffer *message, struct buffer *answer,
                 struct weight_message *reply)
 {
     struct phase_exchange *self = round->meeting;
@@ -108,7 +108,7 @@ static bool take_reply(struct phase_exchange *self, int peer, size_t thread)
         pthread_cond_broadcast(&self->replied);
     }
     pthread_mutex_unlock(&self->lock);
-    return awaited || failure("rank %d sent a message out of turn", peer);
+    return awaited || failure("rank %d sent an unexpected message", peer);
 }
 
 static bool send_weight_message(struct phase_exchange *self, int peer,
@@ -242,7 +242,7 @@ static void *do_work(void *context)
     return NULL;
 }
 
-bool round_run(struct fetch_phase *round, round_work *work)
+bool phase_run(struct fetch_phase *round, round_work *work)
 {
     struct phase_exchange self = {.round = round,
                                   .work = work,
@@ -261,7 +261,7 @@ bool round_run(struct fetch_phase *round, round_work *work)
     if (started)
         pthread_join(worker, NULL);
     round->meeting = NULL;
-    round_free(round);
+    fetch_phase_free(round);
     memcpy(round->results, self.results, sizeof self.results);
     buffer_free(&self.in);
     buffer_free(&self.out);
@@ -270,7 +270,7 @@ bool round_run(struct fetch_phase *round, round_work *work)
     return !round->stopped || failure("%s", self.error);
 }
 
-void round_free(struct fetch_phase *round)
+void fetch_phase_free(struct fetch_phase *round)
 {
     for (size_t rank = 0; rank < COUNT_OF(round->results); rank++)
         buffer_free(&round->results[rank]);

@@ -1,4 +1,4 @@
-/* A range of time in which every rank does some slow work on weights, and meanwhile serves the others.
+/* A period in which every rank does some slow work on weights, and meanwhile serves the others.
  *
  * The work has a thread of its own, and the caller's thread reads the links. A rank that is done tells all
  * others its result or its error, and serves on until it has heard from all. One error stops all work, so a
@@ -25,10 +25,10 @@ struct fetch_phase {
     struct phase_exchange *meeting; /* during a round */
 };
 
-bool round_run(struct fetch_phase *round, round_work *work);
-void round_free(struct fetch_phase *round);
+bool phase_run(struct fetch_phase *round, round_work *work);
+void fetch_phase_free(struct fetch_phase *round);
 
 /* For a thread of the work's I/O pool: has a rank, which may be this one, serve the request in `message`,
  * which must name the thread. The reply points into `answer`. */
-bool round_call(struct fetch_phase *round, int rank, const struct buffer *message, struct buffer *answer,
+bool phase_call(struct fetch_phase *round, int rank, const struct buffer *message, struct buffer *answer,
                 struct weight_message *reply);

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "fetch/internal.h"
-#include "models/identity.h"
+#include "models/fingerprint.h"
 
 enum { CHUNKS_IN_RANGE = 4 };
 
@@ -261,7 +261,7 @@ static bool give_samples(void *context, struct buffer *result)
                                                 .size = retained_part->bytes.size};
         if (request.count && !fetch_leader_has(fetch, fetch->ranges.items[i].shard))
             ok = write_weight_message(&desk->message, &request) &&
-                 round_call(&fetch->round, 0, &desk->message, &desk->answer, &reply);
+                 phase_call(&fetch->round, 0, &desk->message, &desk->answer, &reply);
     }
     return ok;
 }
@@ -274,12 +274,12 @@ static void show_checked(void *fetch, const uint64_t *done)
 bool audit_run(struct fetch *fetch)
 {
     struct fetch_phase *round = &fetch->round;
-    if (!round_run(round, tell_doubts) || !round_run(round, offer_bytes))
+    if (!phase_run(round, tell_doubts) || !phase_run(round, offer_bytes))
         return false;
     round->show = show_checked;
-    bool ok = round_run(round, check_files);
+    bool ok = phase_run(round, check_files);
     round->show = NULL;
-    ok = ok && round_run(round, settle) && round_run(round, give_samples);
+    ok = ok && phase_run(round, settle) && phase_run(round, give_samples);
     for (size_t i = 0; fetch->retained_parts && i < fetch->ranges.count; i++) {
         free(fetch->retained_parts[i].parts.items);
         buffer_free(&fetch->retained_parts[i].bytes);

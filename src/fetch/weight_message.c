@@ -33,7 +33,7 @@ bool read_weight_message(const struct buffer *message, struct weight_message *we
         memcpy(&head, message->data, sizeof head);
     if (head.kind < WEIGHT_MESSAGE_ASK_BYTES || head.kind > WEIGHT_MESSAGE_ROUND_END ||
         head.count > (message->size - sizeof head) / sizeof *weight_message->regions)
-        return failure("a rank sent a message out of turn");
+        return failure("a rank sent an unexpected message");
     size_t start = sizeof head + head.count * sizeof *weight_message->regions;
     *weight_message = (struct weight_message){.kind = head.kind,
                                               .store = head.store,

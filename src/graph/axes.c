@@ -43,8 +43,8 @@ bool axis_divides(const yoke_array *array, size_t place)
 static struct shard_scaling heads_in_input(const yoke_array *array, const yoke_array *x)
 {
     size_t place = x->type == ITEM_I32 ? 0 : x->shape.axes - shape_varies(&x->shape);
-    return (struct shard_scaling){place, 1,
-                            .divisor = place ? array->shape.sizes[1] / shape_back(&x->shape, place) : 1};
+    return (struct shard_scaling){
+        place, 1, .divisor = place ? array->shape.sizes[1] / shape_back(&x->shape, place) : 1};
 }
 
 struct shard_scaling axis_in_input(const yoke_array *array, size_t place, size_t input)
@@ -67,7 +67,7 @@ struct shard_scaling axis_in_input(const yoke_array *array, size_t place, size_t
         scaling.multiplier = axis_stride(array, place);
         scaling.divisor = axis_stride(x, scaling.place);
         break;
-    case SPLIT_OUTER: /* gains and angles lack the axis */
+    case SPLIT_OUTER: /* weights and angles lack the axis */
         scaling.place = x->shape.axes == array->shape.axes ? place : 0;
         break;
     case SPLIT_MATMUL:

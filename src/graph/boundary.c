@@ -38,7 +38,8 @@ static bool check_live(const struct boundary_node *nodes, const yoke_array *cut,
 {
     for (const yoke_array *x = next_live(nodes, cut, 0); x; x = next_live(nodes, cut, x->index + 1)) {
         if (x->type == ITEM_KV_CACHE)
-            return failure("a stage cannot start at layer %zu: a KV cache is shared across that cut", layer);
+            return failure("a stage cannot start at layer %zu: a KV cache is shared across that boundary",
+                           layer);
         if (x->type == ITEM_I32 && index_limit_of(x) > MOST_INDEX)
             return failure("indices between stages must be below %zu", MOST_INDEX);
     }

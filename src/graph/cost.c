@@ -95,7 +95,7 @@ static bool ends_any(const struct subgraph *parts, size_t count, const struct we
     return false;
 }
 
-/* An embedding or a head is held once, although a tied head or a MTP layer uses it again. */
+/* An embedding or a head is held once, although a tied head or an MTP layer uses it again. */
 struct cost subgraphs_cost(const struct subgraph *parts, size_t count)
 {
     struct cost cost = {0};

@@ -1,4 +1,4 @@
-/* Reverse-mode gradients, as a walk that records them with the graph's own operations. */
+/* The backward pass: reverse-mode gradients, as a walk that records them with the graph's own operations. */
 #pragma once
 
 #include "graph/graph.h"
@@ -12,7 +12,7 @@ struct differentiation {
     size_t landmark_count;
 };
 
-/* Records in an empty graph a part that computes `forward`, and then pauses with the output as an collective.
+/* Records in an empty graph a part that computes `forward`, and then pauses with the output as a collective.
  * The host writes the output's gradient over that. The rest adds to the parameters' gradients, and ends with
  * that of the input, if it is wanted. Each chunk of a step must be a whole sequence. */
 bool gradient_trace(struct graph *graph, const struct subgraph *forward,

@@ -27,7 +27,7 @@ enum attention_mask {
 struct attention {
     float scale;
     enum attention_mask mask;
-    size_t first_kv_head, kv_heads; /* of the cache's, which a tensor parallelism may narrow */
+    size_t first_kv_head, kv_heads; /* of the KV cache's, which tensor parallelism may narrow */
 };
 
 /* Pick `count` from the best `kept_groups` of `groups`, which are ranked by the sum of their two best. */

@@ -197,11 +197,12 @@ yoke_array *yoke_softmax(yoke_array *x)
                   (yoke_array){.operation = OP_SOFTMAX, .shape = x->shape, .inputs = {x}});
 }
 
-yoke_array *yoke_rms_norm(yoke_array *x, yoke_array *gain, float epsilon)
+yoke_array *yoke_rms_norm(yoke_array *x, yoke_array *norm_weight, float epsilon)
 {
     return record(
-        "rms_norm", has_width(x) && (!gain || has_shape(gain, SHAPE(width(x)))),
-        (yoke_array){.operation = OP_RMS_NORM, .shape = x->shape, .inputs = {x, gain}, .epsilon = epsilon});
+        "rms_norm", has_width(x) && (!norm_weight || has_shape(norm_weight, SHAPE(width(x)))),
+        (yoke_array){
+            .operation = OP_RMS_NORM, .shape = x->shape, .inputs = {x, norm_weight}, .epsilon = epsilon});
 }
 
 yoke_array *yoke_rope(yoke_array *x, yoke_array *cosines, yoke_array *sines, bool adjacent)

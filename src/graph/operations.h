@@ -35,7 +35,7 @@ yoke_array *yoke_sum(yoke_array *x, size_t place);
 yoke_array *yoke_slice(yoke_array *x, size_t first, size_t count);
 yoke_array *yoke_join(yoke_array *a, yoke_array *b);
 yoke_array *yoke_softmax(yoke_array *x);
-yoke_array *yoke_rms_norm(yoke_array *x, yoke_array *gain, float epsilon); /* the gain may be NULL */
+yoke_array *yoke_rms_norm(yoke_array *x, yoke_array *norm_weight, float epsilon); /* the weight may be NULL */
 
 /* Turns the first pairs of items of x [tokens, heads, width] by the angles whose cosines and
  * sines are [tokens, pairs]. A pair is two neighbours if `adjacent`, else two items `pairs` apart. */
@@ -76,6 +76,6 @@ yoke_array *yoke_attention(yoke_array *q, yoke_array *k, yoke_array *v, float sc
 /* Causal, and each channel apart: x [tokens, channels], filter [channels, taps]. */
 yoke_array *yoke_convolve(yoke_array *x, yoke_array *filter);
 
-/* For each value head: S = S * decay; S += k (beta * (v - S'k))'; out = S'q. q and k are [tokens, KV heads,
+/* For each value head: S = S * decay; S += k (beta * (v - S'k))'; out = S'q. q and k are [tokens, key heads,
  * key width], v and the result [tokens, value heads, value width], decay and beta [tokens, value heads]. */
 yoke_array *yoke_delta_rule(yoke_array *q, yoke_array *k, yoke_array *v, yoke_array *decay, yoke_array *beta);

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-/* How much longer the slowest rank may take, for the sake of whole strips and whole groups of heads. */
+/* How much longer the slowest rank may take, for the sake of whole panels and whole groups of heads. */
 static const double COARSE_SLACK = 1.05;
 
 static struct partition cut_at(const struct shard_spec *share, size_t size, size_t unit)
@@ -39,7 +39,7 @@ struct partition share_out(const struct shard_spec *share, size_t size, size_t f
     return cuts[slowest[1] <= COARSE_SLACK * slowest[0] && idle[1] <= idle[0]];
 }
 
-struct partition cut_scaled(const struct partition *cut, struct shard_scaling scaling)
+struct partition partition_scaled(const struct partition *cut, struct shard_scaling scaling)
 {
     struct partition scaled = {.place = scaling.place};
     for (size_t rank = 0; rank < MOST_SHARES; rank++) {
@@ -52,7 +52,7 @@ struct partition cut_scaled(const struct partition *cut, struct shard_scaling sc
     return scaled;
 }
 
-bool cut_is_whole(const struct partition *cut, size_t size)
+bool partition_is_whole(const struct partition *cut, size_t size)
 {
     for (size_t rank = 0; rank < MOST_SHARES; rank++)
         if (cut->ranges[rank].end && cut->ranges[rank].end - cut->ranges[rank].first != size)

@@ -28,10 +28,10 @@ struct shard_scaling {
     size_t place, multiplier, divisor, offset;
 };
 
-struct partition cut_scaled(const struct partition *cut, struct shard_scaling scaling);
+struct partition partition_scaled(const struct partition *cut, struct shard_scaling scaling);
 
 /* Whether every rank has all of an axis of this size, or nothing. */
-bool cut_is_whole(const struct partition *cut, size_t size);
+bool partition_is_whole(const struct partition *cut, size_t size);
 
 static inline struct range cut_range(const struct partition *cut, size_t rank)
 {

@@ -1,4 +1,4 @@
-/* What varies from one chunk of a graph to the next. */
+/* What varies from one run of a graph to the next. */
 #pragma once
 
 #include <stddef.h>
@@ -11,7 +11,7 @@ enum { PAGE_TOKENS = 64 };
 /* Layers that see every earlier token, and layers that see a window, draw on separate sets of pages. */
 enum cache_group { CACHE_GROUP_FULL, CACHE_GROUP_WINDOW, CACHE_GROUPS };
 
-/* Where a sequence's cache is. Entry i holds the tokens from (first + i) * PAGE_TOKENS on. */
+/* Where a sequence's KV cache is. Entry i holds the tokens from (first + i) * PAGE_TOKENS on. */
 struct page_table {
     size_t first, count;
     const uint32_t *pages;
@@ -31,7 +31,7 @@ struct seq_chunk {
 
 struct step {
     size_t rows;
-    const int32_t *tokens; /* [rows], run after run, or pending_token. Only the embedding reads them */
+    const int32_t *tokens; /* [rows], chunk after chunk, or pending_token. Only the embedding reads them */
     size_t chunk_count;
     const struct seq_chunk *chunks;
 };

@@ -86,7 +86,7 @@ static const struct weight *slice(struct sharder *s, const struct weight *weight
                                   struct range range)
 {
     struct weight wanted = weight_slice(weight, axis, range);
-    for (size_t i = 0; i < s->start; i++) { /* a tied head or a MTP layer finds what is held */
+    for (size_t i = 0; i < s->start; i++) { /* a tied head or an MTP layer finds what is held */
         const struct weight *held = s->graph->arrays[i]->weight;
         if (held && held->whole == weight && held->stack == wanted.stack && held->rows == wanted.rows &&
             held->columns == wanted.columns &&
@@ -190,7 +190,7 @@ static yoke_array *compute_piece(struct sharder *s, const yoke_array *array, con
     for (size_t i = 0; i < MOST_INPUTS; i++) {
         if (!array->inputs[i])
             continue;
-        struct partition below = cut_scaled(cut, axis_in_input(array, cut->place, i));
+        struct partition below = partition_scaled(cut, axis_in_input(array, cut->place, i));
         copy.inputs[i] = below.place ? piece(s, array->inputs[i], &below) : whole(s, array->inputs[i]);
     }
     struct range range = own(s, cut);
@@ -216,8 +216,8 @@ static yoke_array *compute_piece(struct sharder *s, const yoke_array *array, con
     return graph_record(s->graph, &copy);
 }
 
-/* This rank's range of an array. A rank whose range is empty gets NULL, but still goes all the backward pass,
- * for the others may need it in an collective there. */
+/* This rank's range of an array. A rank whose range is empty gets NULL, but still goes all the way back,
+ * for the others may need it in a collective there. */
 static yoke_array *piece(struct sharder *s, const yoke_array *array, const struct partition *cut)
 {
     struct forms *forms = &s->forms[array->index];
@@ -227,7 +227,7 @@ static yoke_array *piece(struct sharder *s, const yoke_array *array, const struc
     struct shard_range *made = arena_allocate(&s->arena, 1, sizeof *made);
     if (!made)
         return graph_fail(s->graph);
-    if (is_divided(s, array, cut->place) && !cut_is_whole(cut, shape_back(&array->shape, cut->place))) {
+    if (is_divided(s, array, cut->place) && !partition_is_whole(cut, shape_back(&array->shape, cut->place))) {
         made->array = compute_piece(s, array, cut);
     } else {
         yoke_array *all = whole(s, array);
@@ -420,8 +420,8 @@ static bool finish(struct sharder *s, const yoke_array *input, const yoke_array 
     return ok && subgraph_trace(part, input, output);
 }
 
-bool split_layers(struct graph *graph, const struct shard_spec *share, bool embeds, yoke_array *const *states,
-                  size_t count, struct subgraph *part)
+bool tensor_parallel_layers(struct graph *graph, const struct shard_spec *share, bool embeds,
+                            yoke_array *const *states, size_t count, struct subgraph *part)
 {
     struct sharder s;
     const yoke_array *input = begin(&s, graph, share, embeds ? NULL : states[0], states[count - 1]),
@@ -437,15 +437,15 @@ bool split_layers(struct graph *graph, const struct shard_spec *share, bool embe
     return finish(&s, input, output, part);
 }
 
-bool split_head(struct graph *graph, const struct shard_spec *share, const yoke_array *input,
-                const yoke_array *logits, struct subgraph *part)
+bool tensor_parallel_head(struct graph *graph, const struct shard_spec *share, const yoke_array *input,
+                          const yoke_array *logits, struct subgraph *part)
 {
     struct sharder s;
     const yoke_array *given = begin(&s, graph, share, input, logits), *output = NULL;
     if (!graph_failed(graph)) {
         struct partition cut = cut_of(&s, logits, 1);
         if (!(output = piece(&s, logits, &cut)))
-            output = graph_refuse(graph, "its share is too small for one of the vocabulary's %zu tokens",
+            output = graph_refuse(graph, "its shard is too small for one of the vocabulary's %zu tokens",
                                   shape_back(&logits->shape, 1));
     }
     return finish(&s, given, output, part);

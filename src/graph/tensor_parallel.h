@@ -1,5 +1,5 @@
-/* The tensor parallelism: rewrites a model's graph as one rank's share of it, with exchanges between the
- * ranks.
+/* Tensor parallel sharding: rewrites a model's graph as one rank's shard of it, with all-reduces and
+ * all-gathers between the ranks.
  *
  * A matmul whose whole result is needed is divided by its columns, and the ranks' results are summed. Each
  * rank then needs only a range of the matmul's input, and that demand travels back through heads, gates and
@@ -16,9 +16,9 @@
 
 /* The layers between some states. The first is the part's input, unless the part `embeds`. Every rank gets
  * the whole result. */
-bool split_layers(struct graph *graph, const struct shard_spec *share, bool embeds, yoke_array *const *states,
-                  size_t count, struct subgraph *part);
+bool tensor_parallel_layers(struct graph *graph, const struct shard_spec *share, bool embeds,
+                            yoke_array *const *states, size_t count, struct subgraph *part);
 
 /* Each rank gets a range of the logits, in the order of the ranks. */
-bool split_head(struct graph *graph, const struct shard_spec *share, const yoke_array *input,
-                const yoke_array *logits, struct subgraph *part);
+bool tensor_parallel_head(struct graph *graph, const struct shard_spec *share, const yoke_array *input,
+                          const yoke_array *logits, struct subgraph *part);

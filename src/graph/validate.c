@@ -27,5 +27,5 @@ bool subgraph_check_cache(const struct subgraph *part, size_t place, const struc
     return (array && cache_heads(array) > 0 &&
             (array->operation == OP_KV_WRITE ? lists_pages(array, chunk, chunk->position)
                                              : chunk->count == 1)) ||
-           failure("a rank asked for a part of the cache that is not here");
+           failure("a rank asked for a part of the KV cache that is not here");
 }

@@ -56,7 +56,7 @@ static bool list_whole(void *list, const char *path, const char *name)
     return ok;
 }
 
-json_t *inventory_list(void)
+json_t *cache_list_list(void)
 {
     struct hub_settings settings;
     json_t *list = json_new_object();
@@ -69,7 +69,7 @@ json_t *inventory_list(void)
     return ok ? list : NULL;
 }
 
-char *inventory_plans_folder(const char *name)
+char *cache_list_plans_folder(const char *name)
 {
     char *root = hub_own_cache(), *plans = root ? format_text("%s/plans-1", root) : NULL;
     char *folder = plans ? store_place(plans, name) : NULL;
@@ -78,13 +78,13 @@ char *inventory_plans_folder(const char *name)
     return folder;
 }
 
-bool inventory_remove(const char *name)
+bool cache_list_remove(const char *name)
 {
     struct repository repository = {0};
     bool is_id = *name != '/';
     bool ok = is_id ? repository_open(&repository, name) : hub_settings_read(&repository.settings);
     char *slices = ok ? store_place(repository.settings.slices, name) : NULL;
-    char *plans = slices ? inventory_plans_folder(name) : NULL;
+    char *plans = slices ? cache_list_plans_folder(name) : NULL;
     ok = plans && tree_remove(plans) && (!is_id || receipts_remove_files(&repository)) && tree_remove(slices);
     free(slices);
     free(plans);

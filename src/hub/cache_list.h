@@ -7,11 +7,11 @@
 
 /* For each model by its name, the "slice_bytes" in our store and the "whole_bytes" in the Hugging Face cache.
  */
-json_t *inventory_list(void);
+json_t *cache_list_list(void);
 
 /* Where the plans that a model has run with are kept. Release it with free. */
-char *inventory_plans_folder(const char *name);
+char *cache_list_plans_folder(const char *name);
 
 /* Deletes what yoke fetched of a model from both, by the name that the list has. The folder of that name is
  * never touched. */
-bool inventory_remove(const char *name);
+bool cache_list_remove(const char *name);

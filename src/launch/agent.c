@@ -143,7 +143,7 @@ static bool open_line(struct agent *agent)
     int *ends = agent->line_ends;
     char number[16];
     if (ends[0] >= 0 || socketpair(AF_UNIX, SOCK_STREAM, 0, ends) != 0)
-        return system_failure("cannot open a line to the rank");
+        return system_failure("cannot open a channel to the rank");
     fcntl(ends[0], F_SETFD, FD_CLOEXEC);
     fcntl(ends[0], F_SETFL, O_NONBLOCK);
     snprintf(number, sizeof number, "%d", ends[1]);

@@ -10,7 +10,7 @@
 
 #define AGENT_FLAG "--agent" /* of `yoke launch` */
 #define AGENT_GREETING "\1yoke agent "
-#define LINE_VARIABLE "YOKE_LAUNCHER" /* the descriptor of a leading rank's line to its agent */
+#define LINE_VARIABLE "YOKE_LAUNCHER" /* the descriptor of a leading rank's channel to its agent */
 
 enum frame_kind {
     ORDER_RESERVE,       /* ip:port, to be held until the start; port 0 asks for a free one */
@@ -23,7 +23,7 @@ enum frame_kind {
     ORDER_SELF,          /* adds the agent's own program to the command */
     ORDER_WORD,          /* adds a word to the command */
     ORDER_ATTACH,        /* three inherited descriptors, which the rank gets in place of pipes */
-    ORDER_LINE,          /* gives the rank a line, over which the agent passes ORDER_NEWS and REPORT_WISH */
+    ORDER_LINE, /* gives the rank a channel, over which the agent passes ORDER_NEWS and REPORT_WISH */
     ORDER_START,
     ORDER_INPUT,  /* bytes for stdin; none means its end */
     ORDER_SIGNAL, /* SIGINT or SIGTERM, whose numbers are the same on every system */
@@ -35,7 +35,7 @@ enum frame_kind {
     REPORT_STDOUT,
     REPORT_STDERR,
     REPORT_TAKEN,  /* how many bytes of input were taken off the agent's hands; also its heartbeat */
-    REPORT_WISH,   /* JSON, as in supervisor_client.h; nothing once the rank has closed its line */
+    REPORT_WISH,   /* JSON, as in supervisor_client.h; nothing once the rank has closed its channel */
     REPORT_ENDED,  /* the exit status, or minus the signal; then a space and the same in words */
     REPORT_FAILED, /* why the rank could not be started */
 };

@@ -148,7 +148,7 @@ static void notice_end(struct supervisor *supervisor, struct rank_handle *member
     if (place == 0)
         supervisor_server_resign(&supervisor->supervisor_server);
     if (place > 0 && supervisor->supervisor_server.restarts) {
-        if (member_crashed(member))
+        if (rank_handle_crashed(member))
             tell_loss(supervisor, member);
         return;
     }
@@ -157,7 +157,7 @@ static void notice_end(struct supervisor *supervisor, struct rank_handle *member
     if (!member->ran || member->ending != 0) {
         supervisor->failures[supervisor->failure_count++] = place;
         /* A follower may only have seen its leader leave, which has yet to say why. */
-        bool leader_may_know = supervisor->job->led && member->rank > 0 && member_explained(member);
+        bool leader_may_know = supervisor->job->led && member->rank > 0 && rank_handle_explained(member);
         end_within(supervisor, leader_may_know ? FOR_LEADER : AFTER_FAILURE);
     } else if (supervisor->job->led && member->rank == 0) {
         end_within(supervisor, AFTER_LEADER);
@@ -179,8 +179,8 @@ static void take_wish(struct supervisor *supervisor, const struct buffer *wish)
 static void tend(struct supervisor *supervisor, struct rank_handle *member)
 {
     int place = (int)(member - supervisor->members);
-    member_exchange(member);
-    for (const struct frame *output; (output = member_next_output(member));) {
+    rank_handle_exchange(member);
+    for (const struct frame *output; (output = rank_handle_next_output(member));) {
         if (output->kind == REPORT_WISH)
             take_wish(supervisor, &output->body);
         else if (place < audience(supervisor))
@@ -190,7 +190,7 @@ static void tend(struct supervisor *supervisor, struct rank_handle *member)
     }
     bool owes_answer = member->stage == STAGE_CALLED || member->stage == STAGE_RESERVING;
     if (owes_answer && clock_now() >= member->called + START_SECONDS)
-        member_fail(member, "it did not answer within %d s", START_SECONDS);
+        rank_handle_fail(member, "it did not answer within %d s", START_SECONDS);
     if (member->stage == STAGE_ENDED && !member->noticed)
         notice_end(supervisor, member);
 }
@@ -203,7 +203,7 @@ static void take_turn(struct supervisor *supervisor)
         {.fd = wants_input(supervisor) ? supervisor->input : -1, .events = POLLIN},
     };
     for (int rank = 0; rank < supervisor->count; rank++)
-        member_watch(&supervisor->members[rank], watches + 2 + rank * MEMBER_WATCHES);
+        rank_handle_watch(&supervisor->members[rank], watches + 2 + rank * MEMBER_WATCHES);
     descriptors_wait(watches, 2 + supervisor->count * MEMBER_WATCHES,
                      fmin(supervisor->deadline, supervisor_server_due(&supervisor->supervisor_server)));
     for (int number; (number = signals_next());)
@@ -234,7 +234,7 @@ static void supervise(struct supervisor *supervisor)
     } while (any_agent_left(supervisor) && clock_now() < supervisor->deadline);
 
     for (int rank = 0; rank < supervisor->count; rank++)
-        member_dismiss(&supervisor->members[rank]);
+        rank_handle_dismiss(&supervisor->members[rank]);
     supervisor->dismissed = true;
     supervisor->deadline = clock_now() + AFTER_DISMISSAL;
     while (any_agent_left(supervisor) && clock_now() < supervisor->deadline)
@@ -254,11 +254,11 @@ static bool judge(const struct supervisor *supervisor, int *status)
     }
     if (supervisor->trouble)
         return failure("%s", supervisor->trouble);
-    bool leader_explained = leader_decides && member_explained(leader);
+    bool leader_explained = leader_decides && rank_handle_explained(leader);
     int named = 0;
     for (int i = 0; i < supervisor->failure_count && named < MOST_NAMED; i++) {
         const struct rank_handle *member = &supervisor->members[supervisor->failures[i]];
-        if ((leader_explained && member_explained(member)) || (named && member->never_started))
+        if ((leader_explained && rank_handle_explained(member)) || (named && member->never_started))
             continue;
         error_set("%s%s%s%s%s", named ? error_message() : "", named ? "; " : "", member->fate,
                   member->advice ? "\n" : "", member->advice ? member->advice : "");
@@ -295,7 +295,7 @@ bool job_run(const struct job *job, int *status)
     ok = ok && judge(supervisor, status);
 
     for (int rank = 0; rank < supervisor->count; rank++) {
-        member_free(&supervisor->members[rank]);
+        rank_handle_free(&supervisor->members[rank]);
         buffer_free(&supervisor->lines[rank]);
     }
     rendezvous_free(&supervisor->rendezvous);

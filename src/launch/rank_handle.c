@@ -50,18 +50,18 @@ static bool start_local(struct rank_handle *member, const char *program, bool at
     return ok;
 }
 
-void member_call(struct rank_handle *member, bool attached)
+void rank_handle_call(struct rank_handle *member, bool attached)
 {
     member->stage = STAGE_CALLED;
     member->called = clock_now();
     char *program = system_program_path();
     if (!program ||
         !(member->host->local ? start_local(member, program, attached) : start_remote(member, program)))
-        member_fail(member, "%s", error_message());
+        rank_handle_fail(member, "%s", error_message());
     free(program);
 }
 
-void member_renew(struct rank_handle *member)
+void rank_handle_renew(struct rank_handle *member)
 {
     struct rank_handle next = {.rank = member->rank,
                                .host = member->host,
@@ -78,11 +78,11 @@ void member_renew(struct rank_handle *member)
         member->agent = NO_PROCESS;
         member->channel = (struct channel){0};
     }
-    member_free(member);
+    rank_handle_free(member);
     *member = next;
 }
 
-void member_watch(const struct rank_handle *member, struct pollfd watches[MEMBER_WATCHES])
+void rank_handle_watch(const struct rank_handle *member, struct pollfd watches[MEMBER_WATCHES])
 {
     const int *pipes = member->agent.pipes;
     watches[0] = (struct pollfd){.fd = member->channel.outgoing.size ? pipes[0] : -1, .events = POLLOUT};
@@ -98,13 +98,13 @@ static void hang_up(struct rank_handle *member)
         process_signal(&member->agent, SIGKILL);
 }
 
-void member_dismiss(struct rank_handle *member)
+void rank_handle_dismiss(struct rank_handle *member)
 {
     member->dismissed = member->dismissed || member->stage != STAGE_ENDED;
     hang_up(member);
 }
 
-void member_fail(struct rank_handle *member, const char *format, ...)
+void rank_handle_fail(struct rank_handle *member, const char *format, ...)
 {
     if (member->stage == STAGE_ENDED)
         return;
@@ -128,7 +128,7 @@ static void keep_last(struct buffer *buffer, size_t size)
         buffer_remove_front(buffer, buffer->size - size);
 }
 
-void member_exchange(struct rank_handle *member)
+void rank_handle_exchange(struct rank_handle *member)
 {
     int *pipes = member->agent.pipes;
     struct channel *channel = &member->channel;
@@ -162,7 +162,7 @@ static void find_greeting(struct rank_handle *member)
         member->framed = true;
     } else {
         member->advice = "Install one version of yoke everywhere.";
-        member_fail(member, "it has yoke %.20s, and this is " YOKE_VERSION, start + length);
+        rank_handle_fail(member, "it has yoke %.20s, and this is " YOKE_VERSION, start + length);
     }
     buffer_remove_front(incoming, end + 1 - incoming->data);
 }
@@ -190,9 +190,9 @@ static void take_report(struct rank_handle *member, const struct frame *report)
             hang_up(member);
     } else if (report->kind == REPORT_FAILED) {
         member->stage = STAGE_RESERVED; /* it was told to run, but never did */
-        member_fail(member, "%s", text);
+        rank_handle_fail(member, "%s", text);
     } else {
-        member_fail(member, "its agent's reports make no sense");
+        rank_handle_fail(member, "its agent's reports make no sense");
     }
 }
 
@@ -208,13 +208,13 @@ static void explain_disappearance(struct rank_handle *member)
     if (!member->framed && ending == NOT_FOUND)
         member->advice = "Install yoke there, at the same path as here or in the PATH of an ssh command.";
     if (noise->size)
-        member_fail(member, "%s", noise->data);
+        rank_handle_fail(member, "%s", noise->data);
     else
-        member_fail(member, "%s %s %d", member->host->local ? "its agent" : "ssh",
-                    ending < 0 ? "was killed by signal" : "exited with status", abs(ending));
+        rank_handle_fail(member, "%s %s %d", member->host->local ? "its agent" : "ssh",
+                         ending < 0 ? "was killed by signal" : "exited with status", abs(ending));
 }
 
-const struct frame *member_next_output(struct rank_handle *member)
+const struct frame *rank_handle_next_output(struct rank_handle *member)
 {
     if (!member->framed)
         find_greeting(member);
@@ -227,13 +227,13 @@ const struct frame *member_next_output(struct rank_handle *member)
             take_report(member, report);
     }
     if (member->channel.failed)
-        member_fail(member, "something other than its agent wrote to the connection, or memory ran out");
+        rank_handle_fail(member, "something other than its agent wrote to the connection, or memory ran out");
     if (member->stage != STAGE_NEW && member->stage != STAGE_ENDED && !member->agent.id)
         explain_disappearance(member);
     return NULL;
 }
 
-void member_free(struct rank_handle *member)
+void rank_handle_free(struct rank_handle *member)
 {
     process_free(&member->agent);
     channel_free(&member->channel);

@@ -42,40 +42,40 @@ struct rank_handle {
     bool ran, never_started;
     bool noticed;              /* by the launcher, that it has ended */
     char fate[ERROR_CAPACITY]; /* how it ended, as a sentence that names it */
-    size_t cause;              /* where in that the cause of a member_fail starts */
+    size_t cause;              /* where in that the cause of a rank_handle_fail starts */
     const char *advice;        /* what to do about it, or NULL */
     bool refused;              /* ssh did not get in */
 };
 
-/* yoke exits with 1 or 2 only after pooled string why. */
-static inline bool member_explained(const struct rank_handle *member)
+/* yoke exits with 1 or 2 only after saying why. */
+static inline bool rank_handle_explained(const struct rank_handle *member)
 {
     return member->ran && (member->ending == 1 || member->ending == 2);
 }
 
 /* Whether its rank ran, and ended without a word. */
-static inline bool member_crashed(const struct rank_handle *member)
+static inline bool rank_handle_crashed(const struct rank_handle *member)
 {
-    return member->stage == STAGE_ENDED && !member->never_started && !member_explained(member) &&
+    return member->stage == STAGE_ENDED && !member->never_started && !rank_handle_explained(member) &&
            !(member->ran && member->ending == 0);
 }
 
 /* Starts the agent. An `attached` rank gets our stdin, stdout, stderr and process group. */
-void member_call(struct rank_handle *member, bool attached);
+void rank_handle_call(struct rank_handle *member, bool attached);
 
 /* Makes it a member that was just called, or if its agent is gone, a new one. Its rank is killed. */
-void member_renew(struct rank_handle *member);
+void rank_handle_renew(struct rank_handle *member);
 
-void member_watch(const struct rank_handle *member, struct pollfd watches[MEMBER_WATCHES]);
+void rank_handle_watch(const struct rank_handle *member, struct pollfd watches[MEMBER_WATCHES]);
 
-/* Moves bytes both ways without waiting. Follow it with member_next_output until that gives NULL. */
-void member_exchange(struct rank_handle *member);
+/* Moves bytes both ways without waiting. Follow it with rank_handle_next_output until that gives NULL. */
+void rank_handle_exchange(struct rank_handle *member);
 
 /* The next frame of the rank's output, or a wish. The other reports change the member on the way. */
-const struct frame *member_next_output(struct rank_handle *member);
+const struct frame *rank_handle_next_output(struct rank_handle *member);
 
 /* Ends the member with a failure of the launcher's finding. */
-PRINTF_LIKE(2) void member_fail(struct rank_handle *member, const char *format, ...);
+PRINTF_LIKE(2) void rank_handle_fail(struct rank_handle *member, const char *format, ...);
 
-void member_dismiss(struct rank_handle *member);
-void member_free(struct rank_handle *member);
+void rank_handle_dismiss(struct rank_handle *member);
+void rank_handle_free(struct rank_handle *member);

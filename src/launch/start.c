@@ -64,7 +64,7 @@ void start_calling(const struct job *job, struct rank_handle *members)
             logins +=
                 members[other].stage == STAGE_CALLED && strcmp(members[other].host->name, host->name) == 0;
         if (members[rank].stage == STAGE_NEW && logins < MOST_LOGINS)
-            member_call(&members[rank], job->led && rank == 0 && host->local);
+            rank_handle_call(&members[rank], job->led && rank == 0 && host->local);
     }
 }
 
@@ -270,7 +270,7 @@ bool start_advance(struct rendezvous *rendezvous)
         int port = rendezvous->count > 1 ? rendezvous->job->first_port : 0;
         for (int rank = rendezvous->rejoins; rank < rendezvous->count; rank++) {
             if (!reserve_ports(rendezvous, rendezvous->members[rank], &port)) {
-                member_fail(rendezvous->members[rank], "%s", error_message());
+                rank_handle_fail(rendezvous->members[rank], "%s", error_message());
                 break;
             }
         }
@@ -279,6 +279,6 @@ bool start_advance(struct rendezvous *rendezvous)
         return false;
     if (order_start(rendezvous))
         return true;
-    member_fail(rendezvous->members[0], "%s", error_message());
+    rank_handle_fail(rendezvous->members[0], "%s", error_message());
     return false;
 }

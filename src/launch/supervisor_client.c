@@ -32,7 +32,7 @@ bool supervisor_client_offered(void)
     return getenv(LINE_VARIABLE);
 }
 
-/* Needs the lock, and takes the reference. What the line cannot take now goes with the next beat. */
+/* Needs the lock, and takes the reference. What the channel cannot take now goes with the next beat. */
 static void say(struct supervisor_client *self, json_t *wish)
 {
     struct buffer text = {0};
@@ -93,7 +93,7 @@ struct supervisor_client *supervisor_client_open(const struct job_env *first, bo
     const char *number = getenv(LINE_VARIABLE);
     int line = number ? (int)strtol(number, NULL, 10) : -1;
     if (fcntl(line, F_SETFD, FD_CLOEXEC) != 0 || fcntl(line, F_SETFL, O_NONBLOCK) != 0) {
-        error_set_system("cannot use the line to the launcher");
+        error_set_system("cannot use the channel to the launcher");
         return NULL;
     }
     struct supervisor_client *self = allocate(1, sizeof *self);

@@ -1,4 +1,4 @@
-/* A leading rank 0's line to the launcher that started it, which alone can start ranks. They trade JSON:
+/* A leading rank 0's channel to the launcher that started it, which alone can start ranks. They trade JSON:
  *
  *     leader    timeout, restarts     its heartbeat
  *               recall                all followers are killed, and their hosts called again
@@ -12,7 +12,7 @@
 
 #include "comm/job_env.h"
 
-/* Whether this process has such a line. */
+/* Whether this process has such a channel. */
 bool supervisor_client_offered(void);
 
 /* With `restarts`, the loss of a follower no longer ends the job. Heartbeats stop while `*stuck`, so that the

@@ -22,7 +22,7 @@ static void recall(struct supervisor_server *supervisor_server)
     for (int place = 1; place < places(supervisor_server); place++)
         if (supervisor_server->members[place].stage > STAGE_GREETED &&
             !supervisor_server->absences[place].next)
-            member_renew(&supervisor_server->members[place]);
+            rank_handle_renew(&supervisor_server->members[place]);
 }
 
 static bool line_up(struct supervisor_server *supervisor_server, const json_t *wish)
@@ -62,7 +62,7 @@ void supervisor_server_hear(struct supervisor_server *supervisor_server, const s
     if (json_member(wish, "recall"))
         recall(supervisor_server);
     if (!wish || (json_member(wish, "start") && !line_up(supervisor_server, wish)))
-        member_fail(&supervisor_server->members[0], "%s", error_message());
+        rank_handle_fail(&supervisor_server->members[0], "%s", error_message());
     json_decref(wish);
 }
 
@@ -74,7 +74,7 @@ static void mind_absence(struct supervisor_server *supervisor_server, int place,
     char **reason = &supervisor_server->absences[place].reason;
     /* A new connection is quicker than one whose packets were lost for long. */
     if (member->renewing && now >= member->called + RENEWAL_TIMEOUTS * supervisor_server->timeout)
-        member_fail(member, "it does not answer");
+        rank_handle_fail(member, "it does not answer");
     if (member->stage == STAGE_GREETED) {
         free(*reason);
         *reason = NULL;
@@ -87,7 +87,7 @@ static void mind_absence(struct supervisor_server *supervisor_server, int place,
         *reason = format_text("%s", member->fate + member->cause);
     } else if (*next && now >= *next) {
         *next = 0;
-        member_renew(member);
+        rank_handle_renew(member);
     }
 }
 
@@ -99,7 +99,7 @@ static json_t *json_of_place(const struct supervisor_server *supervisor_server, 
                         : member->stage < STAGE_GREETED ? "called"
                         : member->stage < STAGE_RUNNING ? "ready"
                         : member->stage < STAGE_ENDED   ? "running"
-                        : member_crashed(member)        ? "crashed"
+                        : rank_handle_crashed(member)   ? "crashed"
                                                         : "ended";
     return json_pack("{s:o, s:s, s:o*}", "host", json_of_text(member->host->name), "state", state, "reason",
                      reason ? json_of_text(reason) : NULL);
@@ -137,8 +137,8 @@ void supervisor_server_act(struct supervisor_server *supervisor_server)
     if (supervisor_server->timeout == 0)
         return;
     if (supervisor_server->silence >= supervisor_server->timeout) {
-        member_fail(&supervisor_server->members[0], "it has not answered for %g s",
-                    supervisor_server->timeout);
+        rank_handle_fail(&supervisor_server->members[0], "it has not answered for %g s",
+                         supervisor_server->timeout);
         supervisor_server->timeout = 0;
     }
     if (supervisor_server->timeout == 0 || !supervisor_server->restarts)
@@ -173,7 +173,7 @@ void supervisor_server_resign(struct supervisor_server *supervisor_server)
          member++) {
         member->lasting = false;
         if (member->stage != STAGE_RUNNING)
-            member_dismiss(member);
+            rank_handle_dismiss(member);
         if (member->stage == STAGE_CALLED && !member->host->local)
             process_free(&member->agent);
     }

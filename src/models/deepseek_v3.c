@@ -42,7 +42,7 @@ static void configure(struct scope *s, void *self)
 {
     struct deepseek_v3 *m = self;
     m->decoder = decoder_configure(s);
-    m->attention = latent_attention_configure(s, &m->decoder);
+    m->attention = mla_configure(s, &m->decoder);
     m->experts = configure_experts(s);
     m->dense_layers = config_count(s, "first_k_dense_replace", 3);
     m->mlp_width = config_size(s, "intermediate_size", REQUIRED);

@@ -259,7 +259,7 @@ void model_close(struct model *model)
 bool model_add_prediction(struct model *model)
 {
     if (!model->family->predict)
-        return failure("models of type %s have no prediction layer", model->type);
+        return failure("models of type %s have no MTP layer", model->type);
     const struct scope *root = &model->root;
     size_t hidden = model->decoder.hidden;
     yoke_array *input = graph_record(
@@ -275,7 +275,7 @@ bool model_add_prediction(struct model *model)
     if (graph_check(model->graph))
         return true;
     model_drop_speculator(model);
-    return failure_within("%s has no prediction layer that can be used", model->checkpoint.folder);
+    return failure_within("%s has no MTP layer that can be used", model->checkpoint.folder);
 }
 
 void model_add_draft(struct model *model, struct model *draft_model)

@@ -12,7 +12,7 @@ struct model_source {
     bool is_draft_model;               /* the exceptions are another model's, and need not match */
 };
 
-/* What draft tokens a model's next tokens. It is zeroed if nothing does. */
+/* What proposes draft tokens. It is zeroed if nothing does. */
 struct speculator {
     struct model *draft_model; /* NULL for the MTP layer, whose arrays are in the model's own graph */
     /* The MTP layer's: [tokens, 2 * hidden]. A row has either the last layer's state in its first

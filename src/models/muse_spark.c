@@ -87,7 +87,7 @@ static yoke_array *gated_attention(const struct scope *s, const struct muse_spar
     return linear_biased(&in, "o_proj", yoke_flatten(y), width_of(x), a->output_bias);
 }
 
-/* These norms apply their gain first. */
+/* These norms apply their weight first. */
 static yoke_array *post_norm(const struct scope *s, const struct muse_spark *m, const char *name,
                              yoke_array *x)
 {

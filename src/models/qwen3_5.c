@@ -22,7 +22,7 @@ static const char MOE_DEFAULTS[] = JSON_TEXT({
     "num_experts_per_tok": 8});
 // clang-format on
 
-/* Published norms hold their gain less one. MLX adds the one, and also moves the convolutions' axes. */
+/* Published norms hold their weight less one. MLX adds the one, and also moves the convolutions' axes. */
 static bool converted_by_mlx(const struct checkpoint *checkpoint)
 {
     for (size_t i = 0; i < checkpoint->tensors.count; i++)

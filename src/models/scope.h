@@ -16,7 +16,7 @@ struct scope {
     const json_t *config;    /* the text model's */
     const json_t *defaults;  /* the family's, for keys that the config lacks */
     const char **warning;    /* for a config that is valid but known to be wrong */
-    float norm_offset;       /* 1 where norms store their gain less one */
+    float norm_offset;       /* 1 where norms store their weight less one */
     char path[LONGEST_PATH]; /* "layers.3.mlp." */
 };
 

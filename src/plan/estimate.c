@@ -4,7 +4,7 @@
 
 #include "device/host_queue.h"
 
-/* A prompt's steps differ in the cache behind them. So many stand for all. */
+/* A prompt's steps differ in the KV cache behind them. So many stand for all. */
 enum { PROMPT_SAMPLES = 8 };
 
 enum { HUGE_PAGES_BYTES = 8 << 20 }; /* one for each of a layer's few large arrays */
@@ -29,10 +29,10 @@ struct memory_use estimate_memory_use(const struct plan_candidate *candidate, si
                                       const struct layer_cost *layers, struct load load)
 {
     const struct plan *plan = &candidate->plan;
-    const struct stage_costs *stage_cost = candidate->stage_costs[rank / plan->width];
+    const struct stage_costs *stage_cost = candidate->stage_costs[rank / plan->tp_size];
     const struct cost_table *cost_table = stage_cost->cost_table;
     const struct layer_cost *head =
-        rank < plan->width ? stage_cost_entry(stage_cost, rank, ENTRY_HEAD) : &(struct layer_cost){0};
+        rank < plan->tp_size ? stage_cost_entry(stage_cost, rank, ENTRY_HEAD) : &(struct layer_cost){0};
     const struct footprint *footprint = &layers->footprint;
     size_t window = layers->cost.window, pages = window_pages(window, cost_table->rows, load.context);
     size_t most_pages = window_pages(window, cost_table->rows, cost_table->model->decoder.context);
@@ -73,12 +73,12 @@ static size_t stalls_in(const struct plan_candidate *candidate, size_t rank, con
 size_t estimate_synchronisations(const struct plan_candidate *candidate, size_t rank)
 {
     const struct plan *plan = &candidate->plan;
-    size_t stage = rank / plan->width;
+    size_t stage = rank / plan->tp_size;
     if (is_asynchronous(candidate, rank)) { /* for the states that it sends on, and for the tokens */
-        bool sends = stage + 1 < plan->stages || (stage > 0 && rank % plan->width == 0);
+        bool sends = stage + 1 < plan->stages || (stage > 0 && rank % plan->tp_size == 0);
         return (size_t)sends + (rank == 0);
     }
-    struct layer_cost layers = stage_cost_sum(candidate->stage_costs[stage], rank % plan->width, stage == 0,
+    struct layer_cost layers = stage_cost_sum(candidate->stage_costs[stage], rank % plan->tp_size, stage == 0,
                                               plan->bounds[stage], plan->bounds[stage + 1]);
     return stalls_in(candidate, rank, &layers.cost) +
            (stage == 0 ? stalls_in(candidate, rank,
@@ -168,7 +168,7 @@ static struct delay exchanging(const struct link_info *link, size_t width, const
 static struct delay stage_delay(const struct plan_candidate *candidate, size_t stage,
                                 const struct layer_cost *layer_costs, struct seq_chunk chunk)
 {
-    size_t width = candidate->plan.width, first = stage * width,
+    size_t width = candidate->plan.tp_size, first = stage * width,
            halves = width > 1 && chunk.count >= 2 * HALF_UNIT && !is_asynchronous(candidate, first) ? 2 : 1;
     struct delay slowest = {0}, delay = {0};
     chunk.position += (chunk.count - chunk.count / halves) / 2;
@@ -192,14 +192,14 @@ static struct delay passing(const struct plan_candidate *candidate, size_t stage
     if (plan->stages == 1)
         return (struct delay){0};
     size_t hidden = candidate->stage_costs[0]->cost_table->model->decoder.hidden;
-    return sending(&candidate->cluster->links[(stage + 1) * plan->width - 1], 1,
+    return sending(&candidate->cluster->links[(stage + 1) * plan->tp_size - 1], 1,
                    (double)((stage + 1 < plan->stages ? rows : 1) * hidden * sizeof(float)));
 }
 
 /* The leader sends the step and later its result, and gathers the logits. */
 static struct delay head_delay(const struct plan_candidate *candidate)
 {
-    size_t width = candidate->plan.width,
+    size_t width = candidate->plan.tp_size,
            vocabulary = candidate->stage_costs[0]->cost_table->model->decoder.vocabulary;
     struct layer_cost layer_costs[GROUP_MOST_RANKS] = {0};
     for (size_t rank = 0; rank < width; rank++)
@@ -216,8 +216,8 @@ static void layer_cost_ranks(const struct plan_candidate *candidate, struct laye
 {
     const struct plan *plan = &candidate->plan;
     for (size_t stage = 0; stage < plan->stages; stage++)
-        for (size_t member = 0; member < plan->width; member++)
-            layer_costs[stage * plan->width + member] =
+        for (size_t member = 0; member < plan->tp_size; member++)
+            layer_costs[stage * plan->tp_size + member] =
                 stage_cost_sum(candidate->stage_costs[stage], member, stage == 0, plan->bounds[stage],
                                plan->bounds[stage + 1]);
 }

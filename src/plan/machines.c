@@ -190,7 +190,7 @@ static bool read_links(struct cluster *cluster, const json_t *one, const json_t 
     for (size_t rank = 0; rank < (one ? cluster->count : count); rank++)
         if (!link_from_json(&cluster->links[rank], one ? one : json_array_get(list, rank)))
             return one ? false : failure_within("link %zu", rank + 1);
-    if (count && count < cluster->count) /* the backward pass passes all the others */
+    if (count && count < cluster->count) /* the return path passes all the others */
         cluster->links[count] = cluster_link_among(cluster, 0, cluster->count);
     return true;
 }

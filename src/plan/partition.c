@@ -125,8 +125,8 @@ bool partition_layers(struct plan_candidate *candidate, struct load load, double
     bool ok = costs && limits;
     for (size_t layer = 0; ok && layer < layers; layer++)
         costs[layer] = bytes_read(stage_cost, stage_cost->cost_table->entry_of[layer]);
-    for (size_t rank = 0; rank < plan->stages * plan->width; rank++)
-        speeds[rank / plan->width] += plan->shares[rank];
+    for (size_t rank = 0; rank < plan->stages * plan->tp_size; rank++)
+        speeds[rank / plan->tp_size] += plan->shares[rank];
     for (size_t stage = 0; ok && stage < plan->stages; stage++)
         for (size_t first = 0, limit = 0; first <= layers; first++) {
             if (first == 0 || (stage > 0 && limit < layers))

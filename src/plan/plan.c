@@ -36,7 +36,7 @@ size_t plan_overhead(const struct plan *plan, const struct model *model, size_t 
     size_t tokenizer = rank == 0 && !model->checkpoint.random ? model->decoder.vocabulary * TOKEN_BYTES : 0;
     return PROGRAM_BYTES + tokenizer + description_bytes(model) +
            description_bytes(rank == 0 ? model->speculator.draft_model : NULL) +
-           smaller((plan->width - 1) * PEER_BYTES, ALL_PEERS_BYTES);
+           smaller((plan->tp_size - 1) * PEER_BYTES, ALL_PEERS_BYTES);
 }
 
 /* Fills two parts: the layers between some states, and if there are `logits`, the head after `last`. */
@@ -47,8 +47,8 @@ static bool add_parts(struct graph *graph, const struct shard_spec *share, bool 
     if (!graph)
         return subgraph_trace(&parts[0], embeds ? NULL : states[0], states[count - 1]) &&
                (!logits || subgraph_trace(&parts[1], last, logits));
-    return split_layers(graph, share, embeds, states, count, &parts[0]) &&
-           (!logits || split_head(graph, share, last, logits, &parts[1]));
+    return tensor_parallel_layers(graph, share, embeds, states, count, &parts[0]) &&
+           (!logits || tensor_parallel_head(graph, share, last, logits, &parts[1]));
 }
 
 static bool add_speculator(struct rank_shard *rank_shard, const struct speculator *speculator,
@@ -75,8 +75,8 @@ bool rank_shard_make(struct rank_shard *rank_shard, const struct model *model, c
 bool plan_rank_shard(const struct plan *plan, const struct model *model, size_t rank,
                      struct rank_shard *rank_shard)
 {
-    size_t stage = rank / plan->width;
-    struct shard_spec share = {rank % plan->width, plan->width, plan->shares + stage * plan->width,
+    size_t stage = rank / plan->tp_size;
+    struct shard_spec share = {rank % plan->tp_size, plan->tp_size, plan->shares + stage * plan->tp_size,
                                plan->whole_experts};
     return rank_shard_make(rank_shard, model, &share, stage == 0, plan->bounds[stage],
                            plan->bounds[stage + 1]);
@@ -139,7 +139,7 @@ static bool is_share(double share)
 /* Read as JSON, which no locale changes. */
 bool plan_read_shares(struct plan *plan, const char *text)
 {
-    size_t ranks = plan->stages * plan->width;
+    size_t ranks = plan->stages * plan->tp_size;
     char *listed = format_text("[%s]", text);
     json_t *list = listed ? json_parse("the shares", listed, strlen(listed)) : NULL;
     bool ok = json_array_size(list) == ranks;
@@ -157,7 +157,7 @@ json_t *plan_to_json(const struct plan *plan)
     json_t *ends = json_new_array(), *shares = json_new_array();
     for (size_t stage = 0; stage < plan->stages; stage++)
         json_array_append_new(ends, json_integer((json_int_t)plan->bounds[stage + 1]));
-    for (size_t rank = 0; rank < plan->stages * plan->width; rank++)
+    for (size_t rank = 0; rank < plan->stages * plan->tp_size; rank++)
         json_array_append_new(shares, json_real(plan->shares[rank]));
     return json_pack("{s:o, s:o, s:b}", "ends", ends, "shares", shares, "whole_experts", plan->whole_experts);
 }
@@ -168,7 +168,7 @@ bool plan_from_json(struct plan *plan, const json_t *json, const struct model *m
     *plan = (struct plan){.stages = json_array_size(ends),
                           .whole_experts = json_is_true(json_member(json, "whole_experts"))};
     bool ok = plan->stages > 0 && ranks % plan->stages == 0;
-    plan->width = ok ? ranks / plan->stages : 0;
+    plan->tp_size = ok ? ranks / plan->stages : 0;
     for (size_t stage = 0; ok && stage < plan->stages; stage++) {
         size_t end = plan->bounds[stage + 1] = json_integer_value(json_array_get(ends, stage));
         ok = end >= plan->bounds[stage] && end <= model->decoder.layers;

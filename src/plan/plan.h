@@ -1,6 +1,7 @@
 /* Who computes what.
  *
- * A job is a pipeline of stages. A stage is `width` consecutive ranks, which share out each of its layers. */
+ * A job is a pipeline of stages. A stage is `tp_size` consecutive ranks, which split each of its layers by
+ * tensor parallelism. */
 #pragma once
 
 #include "comm/group.h"
@@ -15,7 +16,7 @@ enum { PROMPT_TOKENS_EACH = 8 };
 static const double LEAST_SHARE = 1e-6;
 
 struct plan {
-    size_t stages, width;
+    size_t stages, tp_size;
     size_t bounds[GROUP_MOST_RANKS +
                   1]; /* stage s has the layers from bounds[s] up to bounds[s + 1], maybe none */
     double shares[GROUP_MOST_RANKS]; /* by rank */
@@ -41,8 +42,8 @@ size_t plan_chunk(const struct plan *plan, size_t tokens);
 /* The bytes that a rank holds beside its weights, cache and scratch. */
 size_t plan_overhead(const struct plan *plan, const struct model *model, size_t rank);
 
-/* Only ranks of the first stage have more than layers. They share a MTP layer as they do the head, but
- * a draft is rank 0's alone: it is too small to pay for collectives. */
+/* Only ranks of the first stage have more than layers. They share an MTP layer as they do the head, but
+ * a draft model is rank 0's alone: it is too small to pay for collectives. */
 enum part_kind { PART_LAYERS, PART_HEAD, PART_DRAFT_LAYERS, PART_DRAFT_HEAD, PARTS };
 
 static inline bool is_head(enum part_kind kind)

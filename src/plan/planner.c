@@ -34,8 +34,8 @@ bool plan_options_stages(const struct plan_options *plan_options, size_t ranks, 
     if (*stages && ranks % *stages)
         return failure("%zu stages cannot have equally many of %zu ranks", *stages, ranks);
     return !pipeline || *stages == ranks ||
-           failure("a pipeline of %zu ranks has %zu stages; for %zu, ask for a tensor split", ranks, ranks,
-                   *stages);
+           failure("a pipeline of %zu ranks has %zu stages; for %zu, ask for tensor parallelism", ranks,
+                   ranks, *stages);
 }
 
 static double typical_seconds(const struct plan_candidate *candidate)
@@ -82,13 +82,13 @@ static bool blend_shares(const struct cost_table *cost_table, struct plan_candid
 {
     struct plan *plan = &candidate->plan;
     bool matters = false;
-    for (size_t first = 0; first < plan->stages * plan->width; first += plan->width) {
+    for (size_t first = 0; first < plan->stages * plan->tp_size; first += plan->tp_size) {
         double speed = 0, memory = 0;
-        for (size_t rank = first; rank < first + plan->width; rank++) {
+        for (size_t rank = first; rank < first + plan->tp_size; rank++) {
             speed += speeds[rank];
             memory += spare_memory(cost_table, candidate, rank);
         }
-        for (size_t rank = first; rank < first + plan->width; rank++) {
+        for (size_t rank = first; rank < first + plan->tp_size; rank++) {
             double by_memory = spare_memory(cost_table, candidate, rank) / memory * speed;
             matters |= fabs(by_memory / speeds[rank] - 1) > 0.01;
             plan->shares[rank] = fmax(speeds[rank] + blend * (by_memory - speeds[rank]), LEAST_SHARE);
@@ -102,8 +102,8 @@ static bool find_stage_costs(struct cost_table *cost_table, struct plan_candidat
     const struct plan *plan = &candidate->plan;
     for (size_t stage = 0; stage < plan->stages; stage++)
         if (!(candidate->stage_costs[stage] = cost_table_stage_cost(
-                  cost_table, candidate->cluster->machines + stage * plan->width, plan->width,
-                  plan->shares + stage * plan->width, plan->whole_experts)))
+                  cost_table, candidate->cluster->machines + stage * plan->tp_size, plan->tp_size,
+                  plan->shares + stage * plan->tp_size, plan->whole_experts)))
             return false;
     return true;
 }
@@ -121,8 +121,8 @@ static size_t roomy_context(const struct cost_table *cost_table, const struct pl
 struct memory_use plan_memory_use(const struct plan_estimate *estimate, size_t rank, struct load load)
 {
     const struct plan *plan = &estimate->candidate.plan;
-    size_t stage = rank / plan->width;
-    struct layer_cost layers = stage_cost_sum(estimate->candidate.stage_costs[stage], rank % plan->width,
+    size_t stage = rank / plan->tp_size;
+    struct layer_cost layers = stage_cost_sum(estimate->candidate.stage_costs[stage], rank % plan->tp_size,
                                               stage == 0, plan->bounds[stage], plan->bounds[stage + 1]);
     return estimate_memory_use(&estimate->candidate, rank, &layers, load);
 }
@@ -237,7 +237,7 @@ bool planner_choose(struct cost_table *cost_table, const struct cluster *cluster
         struct plan_estimate wider;
         if (ranks % stages == 0 && planner_try(cost_table, cluster, plan_options, stages, &wider) &&
             is_better(&wider, estimate, roomy_context(cost_table, plan_options),
-                      estimate->candidate.plan.width == 1 ? WORTHWHILE : 1))
+                      estimate->candidate.plan.tp_size == 1 ? WORTHWHILE : 1))
             *estimate = wider;
     }
     return true;
@@ -246,14 +246,14 @@ bool planner_choose(struct cost_table *cost_table, const struct cluster *cluster
 static bool is_as_wished(const struct plan *plan, const struct plan_options *plan_options)
 {
     struct plan wished = *plan;
-    size_t ranks = plan->stages * plan->width, stages;
+    size_t ranks = plan->stages * plan->tp_size, stages;
     if (!plan_options_stages(plan_options, ranks, &stages) || (stages && stages != plan->stages) ||
         (plan_options->shares && !plan_read_shares(&wished, plan_options->shares)))
         return false;
     for (size_t rank = 0; rank < ranks; rank++)
         if (wished.shares[rank] != plan->shares[rank])
             return false;
-    return plan->width == 1 || !is_word(plan_options->experts, plan->whole_experts ? "sliced" : "whole");
+    return plan->tp_size == 1 || !is_word(plan_options->experts, plan->whole_experts ? "sliced" : "whole");
 }
 
 static bool holds_load(const struct plan_estimate *estimate, struct load load)
@@ -283,7 +283,7 @@ bool planner_judge(struct cost_table *cost_table, const struct plan_options *pla
 bool planner_pipeline_fits(struct cost_table *cost_table, const struct cluster *cluster,
                            const struct plan_options *plan_options)
 {
-    struct plan_candidate candidate = {cluster, .plan = {cluster->count, .width = 1}};
+    struct plan_candidate candidate = {cluster, .plan = {cluster->count, .tp_size = 1}};
     return find_stage_costs(cost_table, &candidate) &&
            partition_fits(&candidate, least_load(plan_options), 1);
 }

@@ -43,5 +43,5 @@ bool planner_pipeline_fits(struct cost_table *cost_table, const struct cluster *
 
 struct memory_use plan_memory_use(const struct plan_estimate *estimate, size_t rank, struct load load);
 
-/* Fails, pooled string by how much, unless it fits. */
+/* Fails, saying by how much, unless it fits. */
 bool plan_check_fit(const struct plan_estimate *estimate, const struct plan_options *plan_options);

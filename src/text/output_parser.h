@@ -56,16 +56,17 @@ struct output_delta {
 typedef bool delta_consumer(void *context, const struct output_delta *piece);
 
 /* How the text is cut into pushes changes only how the pieces are cut. */
-struct reply_parser *reply_parser_create(const struct reply_form *form, delta_consumer *read, void *context);
-void reply_parser_free(struct reply_parser *parser); /* takes NULL too */
-bool reply_parser_push(struct reply_parser *parser, const char *text, size_t size);
+struct output_parser *output_parser_create(const struct reply_form *form, delta_consumer *read,
+                                           void *context);
+void output_parser_free(struct output_parser *parser); /* takes NULL too */
+bool output_parser_push(struct output_parser *parser, const char *text, size_t size);
 
 /* The stop string that ended the answer, or NULL. Later text is ignored. */
-const json_t *reply_parser_stop(const struct reply_parser *parser);
+const json_t *output_parser_stop(const struct output_parser *parser);
 
 /* Whether the reply is inside its reasoning. */
-bool reply_parser_reasoning(const struct reply_parser *parser);
+bool output_parser_reasoning(const struct output_parser *parser);
 
 /* Gives what was held back. A malformed call becomes part of the answer, and so does an unfinished one if the
  * reply was `cut_off`. */
-bool reply_parser_finish(struct reply_parser *parser, bool cut_off);
+bool output_parser_finish(struct output_parser *parser, bool cut_off);

@@ -13,7 +13,7 @@
 #include "base/folder.h"
 #include "base/json.h"
 #include "base/random.h"
-#include "models/identity.h"
+#include "models/fingerprint.h"
 #include "train/trainer.h"
 
 static const char CHECKPOINT[] = "checkpoint.safetensors", CONFIG[] = "adapter_config.json", VERSION[] = "1";

@@ -36,7 +36,7 @@ static bool find_own(struct batch_state *batch_state)
     return false;
 }
 
-/* Runs share one recurrent state, since each starts from zero. */
+/* Chunks share one recurrent state, since each starts from zero. */
 static void fill_step(struct batch_state *batch_state, const int32_t *tokens, struct microbatch *microbatch)
 {
     const struct trainer *trainer = batch_state->trainer;

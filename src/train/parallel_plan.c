@@ -36,7 +36,7 @@ static bool fits(struct parallel_planner *self, size_t rank, size_t later_stages
 
 static bool plan_data_parallel(struct parallel_planner *self, struct plan *plan)
 {
-    *plan = (struct plan){.stages = 1, .width = 1, .bounds = {0, self->layers}};
+    *plan = (struct plan){.stages = 1, .tp_size = 1, .bounds = {0, self->layers}};
     for (size_t rank = 0; rank < self->ranks; rank++)
         if (!fits(self, rank, 0, 0, self->layers))
             return false;
@@ -100,7 +100,7 @@ static bool partition_stages(struct parallel_planner *self, size_t *bounds)
 
 static bool plan_pipeline(struct parallel_planner *self, struct plan *plan)
 {
-    *plan = (struct plan){.stages = self->ranks, .width = 1};
+    *plan = (struct plan){.stages = self->ranks, .tp_size = 1};
     self->failed |=
         self->ranks > self->layers
             ? !failure_of_all(self->trainer,

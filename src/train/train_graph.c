@@ -60,7 +60,7 @@ bool train_graph_bytes(const struct train_graph *stage_graph, const struct train
              train_graph_microbatches(stage_graph, trainer, later_stages) * layers.scratch + head.scratch +
              cache_bytes(&layers, &trainer->capacity) + stage_graph->graphs[PART_LAYERS]->arena.size +
              optimizer_states(&trainer->optimizer) * stage_graph->parameters * sizeof(float) +
-             plan_overhead(&(struct plan){.width = 1}, model, stage_graph->first);
+             plan_overhead(&(struct plan){.tp_size = 1}, model, stage_graph->first);
     for (size_t kind = 0; kind < DATA_KINDS; kind++)
         *bytes += trainer->data[kind].tokens.count * sizeof(int32_t);
     return true;

@@ -56,7 +56,7 @@ static bool evaluate(struct trainer *trainer, enum data_kind kind)
                                       smaller(batch, count - first), 0, &loss))
             return false;
     if (!isfinite(sum))
-        return failure_of_all(trainer, "the loss is no number; the weights or the adapter may be damaged");
+        return failure_of_all(trainer, "the loss is NaN or Inf; the weights or the adapter may be damaged");
     if (count)
         trainer_tell(trainer, (yoke_train_event){
                                   kind == DATA_VALID ? YOKE_TRAIN_VALIDATION_LOSS : YOKE_TRAIN_TEST_LOSS,
@@ -90,7 +90,7 @@ static bool update(struct trainer *trainer, size_t done)
     if (!isfinite(squares))
         return failure_of_all(
             trainer,
-            "the gradient of iteration %zu is no number; lower --learning-rate, or set --max-grad-norm",
+            "the gradient of iteration %zu is NaN or Inf; lower --learning-rate, or set --max-grad-norm",
             trainer->iteration);
     optimizer_update(&trainer->optimizer, done, sqrt(squares), trainer->states, count);
     return trainer_refresh(trainer);
@@ -109,7 +109,7 @@ static bool iterate(struct trainer *trainer, struct batch_loader *feed)
         (++trainer->iteration == first + together && !update(trainer, done)))
         return false;
     if (!isfinite(loss))
-        return failure_of_all(trainer, "the loss of iteration %zu is no number; lower --learning-rate",
+        return failure_of_all(trainer, "the loss of iteration %zu is NaN or Inf; lower --learning-rate",
                               trainer->iteration);
     trainer_tell(trainer, (yoke_train_event){YOKE_TRAIN_LOSS, .loss = loss / (double)counts.targets,
                                              .seconds = clock_now() - start, .tokens = counts.tokens,

@@ -160,7 +160,7 @@ struct weight *checkpoint_weight(struct checkpoint *checkpoint, const struct wei
         (wanted->mlx_name && !(weight->mlx_name = keep_name(checkpoint, wanted->mlx_name))))
         return NULL;
     if (!checkpoint->random ? !find_sources(checkpoint, weight)
-                            : !weight->sensitive && !stated_format(checkpoint->quantization, weight))
+                            : !weight->sensitive && !quant_config_format(checkpoint->quantization, weight))
         return NULL;
     quant_policy_apply(&checkpoint->policy, weight, checkpoint->dtype);
     weight->next = checkpoint->weights;

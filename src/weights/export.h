@@ -5,7 +5,7 @@
 
 struct export_settings {
     const char *folder;
-    bool modelopt;        /* NVFP4 with a tensor scale under the source's names, and not MLX's dialect */
+    bool modelopt;        /* NVFP4 with a tensor scale under the source's names, and not MLX's layout */
     const char *mlx_root; /* what precedes "layers" in MLX's names */
     bool dequantize;
     enum dtype dtype; /* for floats; DTYPE_OTHER keeps each as it is */
@@ -15,7 +15,7 @@ struct export_settings {
     void *context;
 };
 
-/* Adds any adapter in, and quantises as the checkpoint's policy says. What the dialect cannot hold counts as
+/* Adds any adapter in, and quantises as the checkpoint's policy says. What the layout cannot hold counts as
  * floats. `quantization` receives what config.json should say about the result, and stays empty if nothing is
  * quantised. */
 bool export_checkpoint(struct checkpoint *checkpoint, const struct export_settings *settings,

@@ -11,20 +11,20 @@
 
 enum { MOST_PATTERNS = 1 << 16, LONGEST_PATTERN = 4096, MOST_MATCH_STEPS = 100000, LONGEST_NAME = 256 };
 
-static size_t stated_size(const json_t *value)
+static size_t quant_config_size(const json_t *value)
 {
     json_int_t size = json_integer_value(value);
     return size > 0 && size <= 1 << 20 ? size : 0;
 }
 
-void stated_block(const json_t *quantization, size_t block[2])
+void quant_config_block(const json_t *quantization, size_t block[2])
 {
     json_t *sizes = json_member(quantization, "weight_block_size");
     for (json_entry *group = json_first(json_member(quantization, "config_groups")); group && !sizes;
          group = json_next(group))
         sizes = json_member(json_member(json_value(group), "weights"), "block_structure");
     for (size_t i = 0; i < 2; i++)
-        block[i] = stated_size(json_array_get(sizes, i));
+        block[i] = quant_config_size(json_array_get(sizes, i));
 }
 
 static bool search(const char *expression, const char *name, bool *found)
@@ -128,8 +128,8 @@ static struct format fp8_format(size_t block_rows, size_t block_columns)
 static bool integer_format(const json_t *settings, const char *bits_key, enum offset offset, size_t columns,
                            struct format *format)
 {
-    size_t bits = stated_size(json_member(settings, bits_key));
-    size_t group = stated_size(json_member(settings, "group_size"));
+    size_t bits = quant_config_size(json_member(settings, bits_key));
+    size_t group = quant_config_size(json_member(settings, "group_size"));
     *format = (struct format){.code = CODE_UNSIGNED,
                               .bits = bits,
                               .group = round_up(group ? group : columns, 32),
@@ -139,10 +139,10 @@ static bool integer_format(const json_t *settings, const char *bits_key, enum of
            failure("config.json: %s must be 2, 3, 4, 5, 6 or 8 for integer weights", bits_key);
 }
 
-static bool stated_by_scheme(const json_t *scheme, size_t columns, struct format *format)
+static bool quant_config_by_scheme(const json_t *scheme, size_t columns, struct format *format)
 {
-    size_t bits = stated_size(json_member(scheme, "num_bits"));
-    bool mx = stated_size(json_member(scheme, "group_size")) == 32;
+    size_t bits = quant_config_size(json_member(scheme, "num_bits"));
+    bool mx = quant_config_size(json_member(scheme, "group_size")) == 32;
     const json_t *block = json_member(scheme, "block_structure");
     if (!json_text_is(scheme, "type", "float"))
         return integer_format(scheme, "num_bits",
@@ -150,12 +150,13 @@ static bool stated_by_scheme(const json_t *scheme, size_t columns, struct format
                               columns, format);
     if (bits == 4 || mx)
         return format_parse(bits == 8 ? "mxfp8" : mx ? "mxfp4" : "nvfp4", format);
-    *format = fp8_format(stated_size(json_array_get(block, 0)), stated_size(json_array_get(block, 1)));
+    *format =
+        fp8_format(quant_config_size(json_array_get(block, 0)), quant_config_size(json_array_get(block, 1)));
     return true;
 }
 
 /* ModelOpt's names, such as W4A16_NVFP4, say first or last what the weights are. */
-static bool stated_by_modelopt(const char *algorithm, struct format *format)
+static bool quant_config_by_modelopt(const char *algorithm, struct format *format)
 {
     if (strstr(algorithm, "FP4"))
         return format_parse(strstr(algorithm, "MXFP4") ? "mxfp4" : "nvfp4", format);
@@ -167,28 +168,29 @@ static bool stated_by_modelopt(const char *algorithm, struct format *format)
            failure("config.json: quant_algo %.40s is not supported", algorithm);
 }
 
-static bool stated_by_mlx(const json_t *quantization, struct format *format)
+static bool quant_config_by_mlx(const json_t *quantization, struct format *format)
 {
     const char *mode = json_text(quantization, "mode");
     char affine[32];
-    snprintf(affine, sizeof affine, "affine%zu", stated_size(json_member(quantization, "bits")));
+    snprintf(affine, sizeof affine, "affine%zu", quant_config_size(json_member(quantization, "bits")));
     if (!format_parse(mode && strcmp(mode, "affine") != 0 ? mode : affine, format))
         return failure_within("config.json: quantization");
     format->factored = false;
     if (format->code == CODE_UNSIGNED) {
-        format->group = round_up(larger(stated_size(json_member(quantization, "group_size")), 1), 32);
+        format->group = round_up(larger(quant_config_size(json_member(quantization, "group_size")), 1), 32);
         format->scale = DTYPE_BF16;
     }
     return true;
 }
 
-static bool stated_by_method(const json_t *quantization, const struct weight *weight, struct format *format)
+static bool quant_config_by_method(const json_t *quantization, const struct weight *weight,
+                                   struct format *format)
 {
     const char *method = json_text(quantization, "quant_method");
     method = method ? method : "null";
     if (strcmp(method, "fp8") == 0 || strcmp(method, "fbgemm_fp8") == 0) {
         size_t block[2];
-        stated_block(quantization, block);
+        quant_config_block(quantization, block);
         *format = fp8_format(block[0], block[1]);
         return true;
     }
@@ -196,14 +198,14 @@ static bool stated_by_method(const json_t *quantization, const struct weight *we
         return failure("config.json: random weights cannot be made for quant_method %.40s", method);
     if (json_is_true(json_member(quantization, "desc_act")) &&
         !json_is_true(json_member(quantization, "static_groups")) &&
-        stated_size(json_member(quantization, "group_size"))) {
+        quant_config_size(json_member(quantization, "group_size"))) {
         *format = format_of_floats(DTYPE_F16);
         return true;
     }
     return integer_format(quantization, "bits", OFFSET_POINT, weight->columns, format);
 }
 
-bool stated_format(const json_t *quantization, struct weight *weight)
+bool quant_config_format(const json_t *quantization, struct weight *weight)
 {
     static const char *const lists[] = {"modules_to_not_convert", "ignore", "exclude_modules"};
     struct format *format = &weight->format;
@@ -211,7 +213,7 @@ bool stated_format(const json_t *quantization, struct weight *weight)
         return true;
     if (!json_text(quantization, "quant_method") && json_member(quantization, "bits")) {
         const json_t *own = entry_of(quantization, weight->mlx_name ? weight->mlx_name : weight->name);
-        return json_is_false(own) || stated_by_mlx(json_is_object(own) ? own : quantization, format);
+        return json_is_false(own) || quant_config_by_mlx(json_is_object(own) ? own : quantization, format);
     }
     char name[LONGEST_NAME];
     snprintf(name, sizeof name, "%s", weight->name);
@@ -227,16 +229,17 @@ bool stated_format(const json_t *quantization, struct weight *weight)
     const json_t *layers = json_member(quantization, "quantized_layers");
     if (json_object_size(layers)) {
         const char *algorithm = json_text(entry_of(layers, name), "quant_algo");
-        return !algorithm || stated_by_modelopt(algorithm, format);
+        return !algorithm || quant_config_by_modelopt(algorithm, format);
     }
     const json_t *groups = json_member(quantization, "config_groups"), *scheme = NULL;
     if (json_object_size(groups))
         return find_scheme(groups, name, &scheme) &&
-               (!scheme || stated_by_scheme(scheme, weight->columns, format));
+               (!scheme || quant_config_by_scheme(scheme, weight->columns, format));
     if (is_embedding_or_head(name))
         return true;
     const char *algorithm = json_text(quantization, "quant_algo");
     if (!algorithm && json_get(quantization, "quant_algo")) /* only the KV cache is quantised */
         return true;
-    return algorithm ? stated_by_modelopt(algorithm, format) : stated_by_method(quantization, weight, format);
+    return algorithm ? quant_config_by_modelopt(algorithm, format)
+                     : quant_config_by_method(quantization, weight, format);
 }

@@ -5,7 +5,7 @@
 #include "weights/weight.h"
 
 /* The rows and columns of an FP8 block, or zeros. */
-void stated_block(const json_t *quantization, size_t block[2]);
+void quant_config_block(const json_t *quantization, size_t block[2]);
 
 /* For random weights, which have no tensors to tell: sets the format of one that is quantised. */
-bool stated_format(const json_t *quantization, struct weight *weight);
+bool quant_config_format(const json_t *quantization, struct weight *weight);

@@ -207,7 +207,7 @@ static bool find_fp8(const struct tensor_search *search)
     if (!scales)
         return missing(search, "weight_scale");
     size_t block[2];
-    stated_block(search->quantization, block);
+    quant_config_block(search->quantization, block);
     block[0] = block[0] ? block[0] : 128;
     block[1] = block[1] ? block[1] : 128;
     struct shape blocked =

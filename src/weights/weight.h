@@ -115,7 +115,7 @@ static inline bool weight_stream(const struct weight *weight, struct pool *pool,
 bool weight_fold(struct weight *weight, struct pool *pool);
 void weight_unfold(struct weight *weight);
 
-/* A small parameter that is used as F32, such as a norm's gains or a bias. */
+/* A small parameter that is used as F32, such as a norm's weights or a bias. */
 struct vector {
     const char *name; /* "norm.weight" */
     struct shape shape;

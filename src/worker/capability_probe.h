@@ -11,7 +11,7 @@ bool capability_probe_lead(const struct worker *worker, const struct cost_table 
 /* Another rank's part, on a MESSAGE_PROBE. */
 bool capability_probe_follow(yoke_group *job, const struct worker_settings *settings, const json_t *order);
 
-/* Surveys as far as the options and earlier plans leave a choice, and sets the stage's plan. Fails if none
+/* Probes as far as the options and earlier plans leave a choice, and sets the stage's plan. Fails if none
  * fits. */
 bool capability_probe_plan(struct worker *worker, const struct plan_options *plan_options);
 

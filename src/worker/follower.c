@@ -55,7 +55,7 @@ static void take_fetches(struct follower *self, const json_t *order)
 
 static void join_pipeline(struct follower *self)
 {
-    int rank = yoke_group_rank(self->group), width = (int)self->worker.plan.width;
+    int rank = yoke_group_rank(self->group), width = (int)self->worker.plan.tp_size;
     self->source = rank < width ? 0 : rank - width;
     self->next = rank + width < yoke_group_size(self->group) ? rank + width : 0;
 }
@@ -102,7 +102,7 @@ static bool obey(struct follower *self, enum message_kind kind)
     else if (kind == MESSAGE_CLOSE_CACHE && worker->loaded)
         join_pipeline(self);
     else
-        ok = failure("rank %d sent a message out of turn", self->source);
+        ok = failure("rank %d sent an unexpected message", self->source);
     json_decref(order);
     return ok;
 }
@@ -124,7 +124,7 @@ bool follower_submit(const struct worker *worker, enum part_kind kind, const str
 static bool compute_layers(struct follower *self)
 {
     struct worker *worker = &self->worker;
-    bool answers = !self->next && yoke_group_rank(self->group) % worker->plan.width == 0;
+    bool answers = !self->next && yoke_group_rank(self->group) % worker->plan.tp_size == 0;
     struct step step;
     if (!follower_submit(worker, PART_LAYERS, &self->in, self->chunks, &step, self->next || answers))
         return false;

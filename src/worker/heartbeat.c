@@ -39,7 +39,7 @@ struct heartbeat {
     bool parted;    /* rank 0 is ending the job in peace */
     double stalled; /* seconds of waiting without progress */
     int culprit, spoiler;
-    char verdict[ERROR_CAPACITY];
+    char fault[ERROR_CAPACITY];
     struct buffer message;
     struct heartbeat_record records[GROUP_MOST_RANKS];
 };
@@ -53,12 +53,12 @@ static const char *host_of(const struct heartbeat *heartbeat, int rank)
 /* The thread's error becomes the verdict, unless there is one. */
 static void convict(struct heartbeat *heartbeat, int rank)
 {
-    if (*heartbeat->verdict)
+    if (*heartbeat->fault)
         return;
-    error_copy(heartbeat->verdict);
+    error_copy(heartbeat->fault);
     heartbeat->culprit = rank;
     heartbeat->watchdog.called_off = true;
-    group_abandon(heartbeat->group, heartbeat->verdict);
+    group_abandon(heartbeat->group, heartbeat->fault);
     pthread_cond_broadcast(&heartbeat->changed);
 }
 
@@ -100,7 +100,7 @@ static void beat(struct heartbeat *heartbeat, json_t *news)
 static void take_leave(struct heartbeat *heartbeat)
 {
     beat(heartbeat,
-         json_pack("{s:o}", "left", *heartbeat->verdict ? json_of_text(heartbeat->verdict) : json_true()));
+         json_pack("{s:o}", "left", *heartbeat->fault ? json_of_text(heartbeat->fault) : json_true()));
 }
 
 static void listen_to(struct heartbeat *heartbeat, int rank)
@@ -269,7 +269,7 @@ bool heartbeat_start(struct heartbeat *heartbeat, yoke_group *job)
     heartbeat->timeout = group_job_env(job)->timeout;
     heartbeat->watchdog.called_off = heartbeat->stopping = heartbeat->expects_progress = false;
     heartbeat->culprit = heartbeat->spoiler = 0;
-    *heartbeat->verdict = '\0';
+    *heartbeat->fault = '\0';
     heartbeat->watchdog.nonfinite = 0;
     bool ok = true;
     for (int rank = 0; rank < heartbeat->size; rank++)
@@ -320,11 +320,11 @@ bool heartbeat_complain(struct heartbeat *heartbeat)
     error_copy(error);
     pthread_mutex_lock(&heartbeat->lock);
     listen_to_all(heartbeat);
-    bool needless = heartbeat->parted, judged = *heartbeat->verdict;
+    bool needless = heartbeat->parted, judged = *heartbeat->fault;
     beat(heartbeat, json_pack("{s:o}", "complaint", json_of_text(error)));
-    while (!*heartbeat->verdict && !heartbeat->parted)
+    while (!*heartbeat->fault && !heartbeat->parted)
         clock_await(&heartbeat->changed, &heartbeat->lock, INFINITY);
-    error_set("%s", judged ? heartbeat->verdict : error);
+    error_set("%s", judged ? heartbeat->fault : error);
     pthread_mutex_unlock(&heartbeat->lock);
     return needless;
 }
@@ -341,9 +341,9 @@ bool heartbeat_check(struct heartbeat *heartbeat, double seconds, int *culprit)
     double deadline = clock_now() + seconds;
     pthread_mutex_lock(&heartbeat->lock);
     listen_to_all(heartbeat);
-    while (!*heartbeat->verdict && heartbeat->threaded && clock_now() < deadline)
+    while (!*heartbeat->fault && heartbeat->threaded && clock_now() < deadline)
         clock_await(&heartbeat->changed, &heartbeat->lock, deadline);
-    bool well = !*heartbeat->verdict || failure("%s", heartbeat->verdict);
+    bool well = !*heartbeat->fault || failure("%s", heartbeat->fault);
     *culprit = heartbeat->culprit;
     pthread_mutex_unlock(&heartbeat->lock);
     return well;
@@ -358,7 +358,7 @@ bool heartbeat_blame_nonfinite(struct heartbeat *heartbeat)
     for (int rank = heartbeat->size - 1; rank >= 0; rank--)
         if (moved(&heartbeat->records[rank].nonfinite, figure_of(&heartbeat->records[rank], "spoiled")))
             heartbeat->spoiler = rank;
-    error_set("rank %d on %s computed values that are not numbers; its weights or its memory may be damaged",
+    error_set("rank %d on %s computed NaN or Inf; its weights or its memory may be damaged",
               heartbeat->spoiler, host_of(heartbeat, heartbeat->spoiler));
     pthread_mutex_unlock(&heartbeat->lock);
     return false;

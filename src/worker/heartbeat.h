@@ -1,7 +1,7 @@
 /* Tells slow ranks from dead ones, on a thread of its own. Rank 0 and each follower trade heartbeats,
  * whatever they compute and however long that takes.
  *
- * The first fault that a rank finds is its *verdict*. That abandons the job there, so every wait ends with
+ * The first fault that a rank finds is final. That abandons the job there, so every wait ends with
  * it, and calls off the watchdog. Followers judge only rank 0, and leave all else to it: were they to end on
  * finding a neighbour gone, nobody could tell who went first. */
 #pragma once
@@ -28,9 +28,9 @@ void heartbeat_publish(struct heartbeat *heartbeat, json_t *figures);
  * was ending the job in peace anyway. */
 bool heartbeat_complain(struct heartbeat *heartbeat);
 
-/* The rest are for rank 0. From this call on, it is a fault to wait or be engaged while no rank makes
- * progress. If rank 0 is stuck itself, nothing can act on the verdict: the followers end, and its watchdog
- * says so.
+/* The rest are for rank 0. From this call on, it is a fault to wait or have the watchdog armed while no rank
+ * makes progress. If rank 0 is stuck itself, nothing can act on the fault: the followers end, and its
+ * watchdog says so.
  */
 void heartbeat_expect_progress(struct heartbeat *heartbeat);
 

@@ -10,7 +10,7 @@ bool kv_access_serve(const struct worker *worker, const struct cache_request *re
     const yoke_array *array = part->arrays[request->place];
     if (request->size !=
         request->chunk.count * cache_heads(array) * device_record_bytes(worker->device, array))
-        return failure("its cache has another form than rank 0's; give every rank the same flags");
+        return failure("its KV cache has another layout than rank 0's; give every rank the same flags");
     void *records = write_records(answer, request->records ? 0 : request->size);
     if (!records)
         return false;

@@ -97,7 +97,7 @@ bool leader_rejoin(struct leader *leader, yoke_group *group)
 /* Once the job has started, the ranks up to this one hear from the leader. */
 static int last_listener(const struct leader *leader)
 {
-    return leader->started ? (int)smaller(leader->worker.plan.width, last_rank(leader)) : last_rank(leader);
+    return leader->started ? (int)smaller(leader->worker.plan.tp_size, last_rank(leader)) : last_rank(leader);
 }
 
 static bool take_answer(struct leader *leader, int rank)
@@ -209,7 +209,7 @@ bool leader_send(struct leader *leader, const struct step *step, bool downloads)
 {
     struct worker *worker = &leader->worker;
     struct runner *layers = worker->runners[PART_LAYERS];
-    size_t width = worker->plan.width;
+    size_t width = worker->plan.tp_size;
     bool passes_on = worker->plan.stages > 1;
     if (!write_step(&leader->message, MESSAGE_STEP, step, NULL, 0) || !send_to(leader, 1, width) ||
         !runner_submit(layers, &(struct submission){step, .downloads = downloads || passes_on}))
@@ -219,7 +219,7 @@ bool leader_send(struct leader *leader, const struct step *step, bool downloads)
 
 bool leader_receive(struct leader *leader, size_t rows, bool wait, const float **states)
 {
-    int last = yoke_group_size(leader->group) - (int)leader->worker.plan.width;
+    int last = yoke_group_size(leader->group) - (int)leader->worker.plan.tp_size;
     buffer_truncate(&leader->states, 0);
     *states = pipeline_receive_rows(&leader->worker, last, rows, wait ? INFINITY : 0, &leader->states);
     bool late = !wait && leader->states.size == 0 && !group_lost(leader->group, last);

@@ -42,7 +42,7 @@ bool leader_send(struct leader *leader, const struct step *step, bool downloads)
  * the next call. Unless it must `wait`, it gives NULL if they are not there yet. */
 bool leader_receive(struct leader *leader, size_t rows, bool wait, const float **states);
 
-/* Computes the speculator's layers. `input` is NULL for a draft. Gives all rows' states, or NULL. */
+/* Computes the speculator's layers. `input` is NULL for a draft model. Gives all rows' states, or NULL. */
 const float *leader_draft(struct leader *leader, const struct step *step, const float *input);
 
 /* As worker_submit_head, on all ranks that share the head, for at most HEAD_ROWS rows. The head's runner then

@@ -18,7 +18,7 @@ static uint64_t hash_text(uint64_t hash, const char *text)
 static char *find_folder(const struct worker *worker)
 {
     const struct store *store = worker->model->checkpoint.store;
-    return store && yoke_group_size(worker->job) > 1 ? inventory_plans_folder(store->name) : NULL;
+    return store && yoke_group_size(worker->job) > 1 ? cache_list_plans_folder(store->name) : NULL;
 }
 
 static char *find_name(const struct worker *worker)

@@ -2,12 +2,12 @@
  *
  * A job starts with these rounds between the leader and each follower, in which either may give up:
  *
- *     SURVEY  its version, and what to time     READY  the memory and the speeds
+ *     PROBE   its version, and what to time     READY  the memory and the speeds
  *     ASSIGN  the plan and the least capacity   READY  the room for a cache
  *     LOAD    the capacity agreed               READY
  *     START
  *
- * A plan that is used again needs no SURVEY. A follower without the model's headers may ASK_BYTES before its
+ * A plan that is used again needs no PROBE. A follower without the model's headers may ASK_BYTES before its
  * first READY. If any rank lacks whole files, FETCH comes before LOAD, and starts the rounds of fetch.h.
  *
  * After that, the first stage's ranks hear from the leader, and every later rank from the one in its place in
@@ -15,7 +15,7 @@
  * states to the first stage's ranks in a HEAD, and each answers with its range of the LOGITS. With one stage
  * there is no RESULT, and HEAD_ROWS names rows of the step before. A STEP may have pending tokens, which the
  * leader's TOKENS then give. LOGITS and TOKENS travel within the stage's own group. DRAFT_STEP and
- * DRAFT_HEAD do the same for a MTP layer, within the first stage.
+ * DRAFT_HEAD do the same for an MTP layer, within the first stage.
  *
  * From OPEN_CACHE, which travels like a step, to CLOSE_CACHE, every rank hears from the leader itself, and
  * answers each READ_CACHE or WRITE_CACHE with RECORDS. */

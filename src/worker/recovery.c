@@ -200,7 +200,7 @@ static bool load(struct recovery *self)
     if (!whole) {
         plan_options.shares = NULL;
         plan_options.stages = 0;
-        plan_options.split = first->width == 1    ? "pipeline"
+        plan_options.split = first->tp_size == 1  ? "pipeline"
                              : first->stages == 1 ? "tensor"
                              : first->stages      ? NULL
                                                   : plan_options.split;

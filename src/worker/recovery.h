@@ -43,7 +43,7 @@ struct recovery {
 void recovery_open(struct recovery *self, struct leader *leader);
 void recovery_close(struct recovery *self); /* takes a zeroed one too */
 
-/* Takes up this process's line to its launcher, if it has one. Without that, every fault is final. */
+/* Takes up this process's channel to its launcher, if it has one. Without that, every fault is final. */
 bool recovery_connect(struct recovery *self, struct recovery_settings settings);
 
 static inline bool recovery_possible(const struct recovery *self)

@@ -24,7 +24,7 @@ void runner_connect(struct runner *runner, yoke_group *peers);
 
 struct program *runner_program(const struct runner *runner);
 
-/* Records each chunk as `activity`, and for layers also what happens within it. */
+/* Records each run as `activity`, and for layers also what happens within it. */
 void runner_observe(struct runner *runner, struct profile *profile, enum activity activity);
 
 /* Of all runs so far. */

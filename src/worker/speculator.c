@@ -64,8 +64,8 @@ static bool check_vocabulary(const struct worker_settings *settings, const struc
     if (ok &&
         !(tokenizers[1] ? compare_tokens(tokenizers)
                         : draft_size == size || failure("it has %zu tokens, not %zu", draft_size, size)))
-        ok = failure_within("the draft %s has another vocabulary than %s", settings->speculation.draft_model,
-                            settings->model);
+        ok = failure_within("the draft model %s has another vocabulary than %s",
+                            settings->speculation.draft_model, settings->model);
     tokenizer_free(tokenizers[0]);
     tokenizer_free(tokenizers[1]);
     return ok;

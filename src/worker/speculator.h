@@ -1,4 +1,4 @@
-/* Settles from the settings what draft tokens a model's next tokens, and opens that. */
+/* Speculative decoding: settles from the settings what proposes draft tokens, and opens that. */
 #pragma once
 
 #include "worker/worker.h"
@@ -6,10 +6,10 @@
 /* With its real token, a step then has at most one page's end of a sequence. */
 enum { USUAL_DRAFTS = 15, MOST_DRAFTS = PAGE_TOKENS - 1 };
 
-/* Fails for a method that is unknown, or at draft policy with the draft. */
+/* Fails for a method that is unknown, or at odds with the draft model. */
 bool speculation_check(const struct speculation_settings *settings);
 
-/* Gives rank 0's model its draft or MTP layer. */
+/* Gives rank 0's model its draft model or MTP layer. */
 bool speculator_open(struct worker *worker);
 
 /* The most draft tokens for one sequence in a step; 0 if speculation is off. */

@@ -7,7 +7,7 @@
 #include "base/system.h"
 #include "comm/job_env.h"
 #include "fetch/weight_message.h"
-#include "models/identity.h"
+#include "models/fingerprint.h"
 #include "worker/protocol.h"
 
 bool worker_plan_affinity(struct affinity *affinity, struct device_settings *device,
@@ -194,7 +194,7 @@ bool worker_fetch(struct worker *worker, bool pulling, struct fetch_stats *fetch
     const struct fetch_settings settings = {.job = worker->job,
                                             .model = worker->model,
                                             .rank_shard = &worker->rank_shard,
-                                            .tp_size = worker->plan.width,
+                                            .tp_size = worker->plan.tp_size,
                                             .threads = worker->affinity.threads,
                                             .pulling = pulling,
                                             .progress = worker->settings->progress,
@@ -265,7 +265,7 @@ bool worker_assign(struct worker *worker, const struct capacity *least)
 {
     const struct subgraph *parts = worker->rank_shard.parts;
     const size_t rank = yoke_group_rank(worker->job),
-                 *bounds = worker->plan.bounds + rank / worker->plan.width;
+                 *bounds = worker->plan.bounds + rank / worker->plan.tp_size;
     struct footprint head, *layers = &worker->kv_memory.footprint;
     if (!plan_rank_shard(&worker->plan, worker->model, rank, &worker->rank_shard) ||
         !rank_shard_footprint(&worker->rank_shard, &device_info(worker->device)->traits, least->rows, layers,
@@ -304,7 +304,7 @@ static json_t *holdings_of(const struct worker *worker)
 
 static json_t *figures_of(const struct worker *worker)
 {
-    const size_t *bounds = worker->plan.bounds + yoke_group_rank(worker->job) / worker->plan.width;
+    const size_t *bounds = worker->plan.bounds + yoke_group_rank(worker->job) / worker->plan.tp_size;
     json_t *figures = kv_memory_to_json(&worker->kv_memory);
     json_object_update_new(figures, holdings_of(worker));
     json_object_update_new(
@@ -322,7 +322,7 @@ static struct runner_settings runner_settings_for(const struct worker *worker, e
     struct runner_settings settings = {
         .program = {worker->capacity, .shares_tokens = shared},
         .heartbeat = worker->settings->heartbeat,
-        /* A draft token that is no number is only wrong, and so no rank's fault. */
+        /* A draft token that is NaN or Inf is only wrong, and so no rank's fault. */
         .reports_nonfinite = !alone && kind < PART_DRAFT_LAYERS,
         .stall_seconds = alone ? STALL_TIMEOUTS * group_job_env(worker->job)->timeout : 0,
     };
@@ -382,10 +382,11 @@ bool worker_start(struct worker *worker)
 {
     if (worker->settings->metered && !start_meters(worker))
         return false;
-    if (worker->plan.width == 1)
+    if (worker->plan.tp_size == 1)
         return true;
     yoke_group_set_timeout(worker->job, INFINITY);
-    worker->peers = yoke_group_split(worker->job, yoke_group_rank(worker->job) / (int)worker->plan.width, 0);
+    worker->peers =
+        yoke_group_split(worker->job, yoke_group_rank(worker->job) / (int)worker->plan.tp_size, 0);
     for (enum part_kind kind = 0; kind < PARTS && worker->runners[kind]; kind++)
         runner_connect(worker->runners[kind], worker->peers);
     return worker->peers;

@@ -1,4 +1,4 @@
-/* What one rank holds: its share of a stage's layers with their cache, and in the first stage also of the
+/* What one rank holds: its share of a stage's layers with their KV cache, and in the first stage also of the
  * embedding, the head and the speculator. */
 #pragma once
 
@@ -109,7 +109,7 @@ bool worker_start(struct worker *worker);
 /* How many ranks have a share of a part. A draft model is rank 0's alone. */
 static inline size_t worker_sharers(const struct worker *worker, enum part_kind kind)
 {
-    return kind >= PART_DRAFT_LAYERS && worker->model->speculator.draft_model ? 1 : worker->plan.width;
+    return kind >= PART_DRAFT_LAYERS && worker->model->speculator.draft_model ? 1 : worker->plan.tp_size;
 }
 
 static inline bool worker_is_asynchronous(const struct worker *worker)
@@ -137,7 +137,7 @@ static inline size_t worker_input_width(const struct worker *worker, enum part_k
  * `limits`, `work` and `energy` so far, and its `profile` since the last report. */
 json_t *worker_report(const struct worker *worker, const struct capacity *used);
 
-/* Lets go of the job, and of the cache. The second also frees the weights, and takes its seats anew. */
+/* Lets go of the job, and of the KV cache. The second also frees the weights, and takes its cores anew. */
 void worker_leave_job(struct worker *worker);
 bool worker_unload(struct worker *worker);
 

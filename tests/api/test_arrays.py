@@ -216,7 +216,7 @@ def test_optimisers_are_pytorchs(method, kind):
     )
     graph.set(variables[0], np.full(5, np.nan))
     before = graph.read(variables[1])
-    with pytest.raises(RefusalError, match="the gradient of step 9 is no number"):
+    with pytest.raises(RefusalError, match="the gradient of step 9 is NaN or Inf"):
         step()
     assert (graph.read(variables[1]) == before).all()
 

@@ -189,7 +189,9 @@ def test_verify_notices_a_host_with_damaged_weights(site):
     save_file(tensors, weights)
     hosts.profile("elm", f"mount --bind {weights} {model}/model.safetensors")
     report = hosts.doctor("--verify", model, "-o", "absent/hosts.json", status=1)
-    assert_faults(report, ["cannot create absent/hosts.json"], ["tensor split differ by", "the same files"])
+    assert_faults(
+        report, ["cannot create absent/hosts.json"], ["tensor parallelism differ by", "the same files"]
+    )
 
 
 def test_a_model_that_cannot_run_is_a_fault(site):

@@ -33,14 +33,15 @@ static void joining_has_a_deadline(void **state)
     assert_ok(silent >= 0);
     assert_int_equal(listen(silent, 1), 0);
 
-    struct connections lines[2];
-    assert_refused(mesh_connect(&job_env, false, 0.05, lines), "within 0.05 s: no answer");
+    struct connections connections[2];
+    assert_refused(mesh_connect(&job_env, false, 0.05, connections), "within 0.05 s: no answer");
     job_env.rank = 1;
-    assert_refused(mesh_connect(&job_env, false, 0.05, lines), "cannot listen on 127.0.0.1:");
+    assert_refused(mesh_connect(&job_env, false, 0.05, connections), "cannot listen on 127.0.0.1:");
     close(silent);
-    assert_refused(mesh_connect(&job_env, false, 0.05, lines), "rank 0 on ash did not connect");
+    assert_refused(mesh_connect(&job_env, false, 0.05, connections), "rank 0 on ash did not connect");
     job_env.rank = 0;
-    assert_refused(mesh_connect(&job_env, false, 0.05, lines), "cannot reach rank 1 on elm at 127.0.0.1:");
+    assert_refused(mesh_connect(&job_env, false, 0.05, connections),
+                   "cannot reach rank 1 on elm at 127.0.0.1:");
 }
 
 int main(void)

@@ -85,7 +85,7 @@ def test_penalties_biases_masks_and_logprobs_are_the_cpus(native_gpu, tame_model
 def test_a_nan_names_the_rank_that_made_it(native_gpu, tiny_copy, split, rank):
     model = tiny.plant_nan(tiny_copy("llama", text=True), "model.layers.6.mlp.down_proj.weight", (0, 0))
     said = yoke("generate", "--model", model, "--device", native_gpu, *split, status=1).stderr
-    assert f"rank {rank} on " in said and "computed values that are not numbers" in said
+    assert f"rank {rank} on " in said and "computed NaN or Inf" in said
 
 
 def test_a_benchmark_gives_shares_of_the_limits_and_time_by_kernel(native_gpu, tame_model, tmp_path):

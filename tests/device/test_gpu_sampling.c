@@ -1,5 +1,5 @@
-/* The conformance suite, for sampling. What is certain must equal the host's, and draws must have its draft
- * policy.
+/* The conformance suite, for sampling. What is certain must equal the host's, and draws must have its
+ * probabilities.
  */
 #include "device/pair.h"
 
@@ -113,7 +113,7 @@ static void count_draws(struct program *program, const float *logits, const stru
     }
 }
 
-/* The host's draft policy come from many more draws. Each count must be within four deviations. */
+/* The host's probabilities come from many more draws. Each count must be within four deviations. */
 static void draws_have_the_draft_policy_of_the_hosts(void **state)
 {
     (void)state;

@@ -198,8 +198,9 @@ static void check_tensor_split(const char *wait_milliseconds, float *results)
             (struct rank){i, graph_create(),
                           .device = i == 1 ? pair.devices[TESTED]
                                            : device_create(&(struct device_settings){1, .precise = true})};
-        assert_ok(split_layers(rank->graph, &(struct shard_spec){i, RANKS, (double[]){1, 1, 1}, false}, true,
-                               states, LAYERS + 1, &rank->part));
+        assert_ok(tensor_parallel_layers(rank->graph,
+                                         &(struct shard_spec){i, RANKS, (double[]){1, 1, 1}, false}, true,
+                                         states, LAYERS + 1, &rank->part));
     }
     meeting.failing = 5;
     run_ranks(ranks);

@@ -191,7 +191,7 @@ static void one_logit_that_is_no_number_is_a_failure(void **state)
     for (size_t i = 0; i < VOCABULARY; i++) {
         float logits[VOCABULARY] = {1, 2, 3, 4, 5};
         logits[i] = NAN;
-        assert_refused(sampler_choose(&sampler, logits, &token, 0, &token), "not numbers");
+        assert_refused(sampler_choose(&sampler, logits, &token, 0, &token), "NaN or Inf");
     }
     sampler_free(&sampler);
 }

@@ -150,12 +150,12 @@ static inline void fake_executor_open(struct fake_executor *self, size_t stages,
                                                     .last_fault = fake_last_fault};
     *self = (struct fake_executor){
         .model.decoder = {.hidden = 1, .vocabulary = FAKE_VOCABULARY, .context = FAKE_CONTEXT}};
-    self->executor =
-        (struct executor){&backend,
-                          {&self->model, sequences, .max_restarts = 2, .plan = {.stages = stages, .width = 1},
-                           .budget = {{FAKE_ROWS, sequences, .pages[CACHE_GROUP_FULL] = FAKE_PAGES},
-                                      sequences,
-                                      FAKE_CONTEXT,
-                                      .kept[CACHE_GROUP_FULL] = cached_pages},
-                           .cache_spec.sees_all = true}};
+    self->executor = (struct executor){
+        &backend,
+        {&self->model, sequences, .max_restarts = 2, .plan = {.stages = stages, .tp_size = 1},
+         .budget = {{FAKE_ROWS, sequences, .pages[CACHE_GROUP_FULL] = FAKE_PAGES},
+                    sequences,
+                    FAKE_CONTEXT,
+                    .kept[CACHE_GROUP_FULL] = cached_pages},
+         .cache_spec.sees_all = true}};
 }

@@ -27,7 +27,8 @@ static double speed_with(struct world world, size_t drafts)
     return tokens / (step_time(world, drafts) + world.round * (double)drafts);
 }
 
-/* The speed that the draft policy reach over the best that is possible. Steps vary by 15%, and some stall. */
+/* The speed that the draft policy reaches over the best that is possible. Steps vary by 15%, and some stall.
+ */
 static double share_of_best(struct draft_policy *draft_policy, struct world world, uint64_t seed)
 {
     size_t grade = world.round ? grade_of_probability(0.6) : grade_of_match(4), draws = 0;

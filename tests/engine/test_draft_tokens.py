@@ -24,7 +24,7 @@ def decode(tmp_path):
         order = {"model": model, "prompt": PROMPT, "verdicts": verdicts, "split": "pipeline"} | order
         launch = [YOKE, "launch", "-p", 0, "-n", ranks, "--"] if ranks > 1 else []
         text = json.dumps(order | {"logits": tmp_path / "logits"}, default=str)
-        trial = SimpleNamespace(**json.loads(run(*launch, tool("api/tool_guessing"), text).stdout))
+        trial = SimpleNamespace(**json.loads(run(*launch, tool("api/tool_drafts"), text).stdout))
         trial.logits = np.fromfile(tmp_path / "logits", np.float32).reshape(len(verdicts), -1)
         return trial
 

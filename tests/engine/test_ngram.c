@@ -8,7 +8,7 @@ static struct ngram_match match_in(const char *text, size_t habit)
     int32_t tokens[64];
     for (size_t i = 0; text[i]; i++)
         tokens[i] = (unsigned char)text[i];
-    return lookup_match(tokens, strlen(text), habit);
+    return ngram_find(tokens, strlen(text), habit);
 }
 
 static void it_takes_the_longest_match_and_then_the_habit(void **state)
@@ -40,7 +40,7 @@ static void no_other_distance_matches_longer(void **state)
             for (size_t start = 0; start + length < count; start++)
                 if (memcmp(tokens + start, tokens + count - length, length * sizeof *tokens) == 0)
                     longest = length;
-        struct ngram_match match = lookup_match(tokens, count, seed % 70);
+        struct ngram_match match = ngram_find(tokens, count, seed % 70);
         assert_in_range(match.distance, 1, count);
         assert_int_equal(match.length, longest);
         assert_memory_equal(tokens + count - longest, tokens + count - longest - match.distance,

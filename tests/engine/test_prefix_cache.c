@@ -21,7 +21,7 @@ static void create(struct world *world, struct cache_spec cache_spec, size_t pag
     *world = (struct world){.prefix_cache = {world->pools, cache_spec, .most = {nodes, extras, extras}}};
     const size_t limits[POOLS] = {pages, extras + 4, extras + 1};
     for (size_t pool = 0; pool < POOLS; pool++)
-        assert_ok(page_pool_create(&world->pools[pool], limits[pool]));
+        assert_ok(block_pool_create(&world->pools[pool], limits[pool]));
     page_take(&world->pools[POOL_SLOTS]);
 }
 
@@ -31,7 +31,7 @@ static void destroy(struct world *world)
     for (size_t pool = 0; pool < POOLS; pool++) {
         assert_int_equal(pages_held(&world->pools[pool]), pool == POOL_SLOTS);
         assert_int_equal(world->prefix_cache.held[pool], 0);
-        page_pool_free(&world->pools[pool]);
+        block_pool_free(&world->pools[pool]);
     }
 }
 

@@ -118,7 +118,7 @@ def test_guesses_go_on_after_a_loss(tiny_model, begin, split, drafted):
     job.in_mid_reply(1, signal.SIGKILL)
     job.finish(0)
     assert "lost rank 1" in job.stderr and job.stdout == yoke(*command, "--speculate", "off").stdout
-    accepted, guessed = map(int, re.search(r"(\d+) of (\d+) guesses", job.stderr).groups())
+    accepted, guessed = map(int, re.search(r"(\d+) of (\d+) draft tokens", job.stderr).groups())
     assert guessed > 250 and (accepted > 250 or not drafted)
 
 
@@ -348,7 +348,7 @@ def test_a_model_that_only_the_leader_has_streams_again_for_a_new_plan(model, ho
 def test_logits_that_are_no_numbers_name_their_rank(tiny_copy, flags, name, place, rank):
     model = tiny.plant_nan(tiny_copy("llama", text=True), name, place)
     said = yoke("generate", "--model", model, *flags, status=1).stderr
-    assert f"rank {rank} on " in said and "computed values that are not numbers" in said
+    assert f"rank {rank} on " in said and "computed NaN or Inf" in said
 
 
 @pytest.mark.parametrize("flags", [["--ranks", 2], ["--kv-bits", 8], ["--precise"]])

@@ -138,7 +138,7 @@ static void accepted_draft_tokens_save_steps(void **state)
     fake.executor.info.max_draft_tokens = 7;
     submit(0, 1, 10, 200);
     run_to_end();
-    const struct draft_counts *counts = &scheduler.sequences[0].drafts.tally;
+    const struct draft_counts *counts = &scheduler.sequences[0].drafts.counts;
     assert_true(counts->accepted > 100 && counts->drafted > counts->accepted);
     assert_int_equal(fake.submitted, 200 - counts->accepted);
     finish();

@@ -87,7 +87,7 @@ def test_by_default_it_guesses_where_that_pays_and_says_so(real_model):
     text = "The committee met on Tuesday to discuss the harbour, the new school and the price of bread. "
     command = ["generate", "--model", real_model, "--ignore-chat-template", "-p", text * 3, "-m", 60]
     guessing, plain = yoke(*command), yoke(*command, "--speculate", "off")
-    accepted = re.search(r"Speculation: (\d+) of \d+ guesses accepted \(\d+%\)", guessing.stderr)[1]
+    accepted = re.search(r"Speculation: (\d+) of \d+ draft tokens accepted \(\d+%\)", guessing.stderr)[1]
     assert guessing.stdout == plain.stdout and int(accepted) > 0 and "Speculation" not in plain.stderr
     assert "Speculation" not in yoke(*command, "--num-draft-tokens", 0).stderr
 
@@ -231,8 +231,8 @@ def test_a_vocabulary_may_be_padded_differently(tiny_model, sizes):
     [
         ("llama", ["--speculate", "draft"], 2, "--speculate draft needs --draft-model"),
         ("llama", ["--speculate", "mtp", "--draft-model", "a"], 2, "has no use for --draft-model"),
-        ("llama", ["--speculate", "mtp"], 1, "models of type llama have no prediction layer"),
-        ("deepseek_v3", ["--speculate", "mtp"], 1, "has no prediction layer that can be used"),
+        ("llama", ["--speculate", "mtp"], 1, "models of type llama have no MTP layer"),
+        ("deepseek_v3", ["--speculate", "mtp"], 1, "has no MTP layer that can be used"),
         ("llama", ["--draft-model", "./nowhere"], 1, "the draft: "),
     ],
 )

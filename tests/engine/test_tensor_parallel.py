@@ -157,11 +157,11 @@ def test_a_batch_is_halved_too(tiny_model):
     [
         (["--stages", 2], "2 stages cannot have equally many of 3 ranks"),
         (["--stages", 4], "4 stages cannot have equally many of 3 ranks"),
-        (["--pipeline", "--stages", 1], "ask for a tensor split"),
+        (["--pipeline", "--stages", 1], "ask for tensor parallelism"),
         (["--shares", "1,2"], "must be 3 positive numbers"),
         (["--shares", "1,0,2"], "must be 3 positive numbers"),
         (["--shares", "1,x,2"], "must be 3 positive numbers"),
-        ([*TENSOR, "--shares", "1000,1,1"], "rank 1: its share is too small"),
+        ([*TENSOR, "--shares", "1000,1,1"], "rank 1: its shard is too small"),
     ],
 )
 def test_an_impossible_plan_is_refused(tiny_model, flags, cause):

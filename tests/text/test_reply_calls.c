@@ -45,17 +45,17 @@ static void text_is_held_only_while_it_is_in_doubt(void **state)
     struct chat_template *chat = load();
     json_t *tools = json_pack("[{s{ss}}]", "function", "name", "f"), *stops = json_pack("[s]", "END");
     struct buffer text = {0};
-    struct reply_parser *parser = reply_parser_create(
+    struct output_parser *parser = output_parser_create(
         &(struct reply_form){.tool_format = tool_format_of(chat), .tools = tools, .stops = stops}, keep,
         &text);
     assert_ok(parser && buffer_append_text(&text, ""));
     for (size_t i = 0; i < COUNT_OF(steps); i++) {
-        assert_ok(reply_parser_push(parser, steps[i][0], strlen(steps[i][0])));
+        assert_ok(output_parser_push(parser, steps[i][0], strlen(steps[i][0])));
         assert_string_equal(text.data, steps[i][1]);
         buffer_truncate(&text, 0);
     }
-    assert_ptr_equal(reply_parser_stop(parser), json_array_get(stops, 0));
-    reply_parser_free(parser);
+    assert_ptr_equal(output_parser_stop(parser), json_array_get(stops, 0));
+    output_parser_free(parser);
     buffer_free(&text);
     json_decref(tools);
     json_decref(stops);
@@ -65,10 +65,10 @@ static void text_is_held_only_while_it_is_in_doubt(void **state)
 static void a_reader_can_fail(void **state)
 {
     (void)state;
-    struct reply_parser *parser = reply_parser_create(&(struct reply_form){0}, refuse, NULL);
+    struct output_parser *parser = output_parser_create(&(struct reply_form){0}, refuse, NULL);
     assert_ok(parser);
-    assert_refused(reply_parser_push(parser, "a", 1), "the client has left");
-    reply_parser_free(parser);
+    assert_refused(output_parser_push(parser, "a", 1), "the client has left");
+    output_parser_free(parser);
 }
 
 struct job {

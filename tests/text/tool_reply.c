@@ -1,7 +1,7 @@
 /* Runs a JSON array of jobs from stdin, and prints an array of their results, each of which may be {error}.
  *
  * A job has a `template`'s source, or none for plain text, and the members of a reply_form. Its prompt is
- * `prompt`, or `request` rendered. The result has `tool_format` and `prompt`, and then
+ * `prompt`, or `request` rendered. The result has `syntax` and `prompt`, and then
  * - for a `reply`, whose characters stand for bytes: `readings`, the distinct results of parsing it whole,
  * byte by byte and, unless it is `long`, cut at each byte and at random;
  * - for `walks`, with the tokenizer in the folder of the first argument: that many random `replies` that the
@@ -73,19 +73,19 @@ static json_t *parse(const struct reply_form *form, struct span reply, size_t fi
     struct reading reading = {.pieces = json_new_array()};
     struct reply_form streaming = *form;
     streaming.streams_calls = true;
-    struct reply_parser *parser = reply_parser_create(&streaming, read_piece, &reading);
-    bool ok = parser && reply_parser_push(parser, reply.data, first);
+    struct output_parser *parser = output_parser_create(&streaming, read_piece, &reading);
+    bool ok = parser && output_parser_push(parser, reply.data, first);
     for (size_t at = first, size; ok && at < reply.size; at += size) {
         size = seed ? 1 + random_bits(seed, at) % most : most;
-        ok = reply_parser_push(parser, reply.data + at, size < reply.size - at ? size : reply.size - at);
+        ok = output_parser_push(parser, reply.data + at, size < reply.size - at ? size : reply.size - at);
     }
-    bool reasoning = ok && reply_parser_reasoning(parser);
-    ok = ok && reply_parser_finish(parser, cut_off);
+    bool reasoning = ok && output_parser_reasoning(parser);
+    ok = ok && output_parser_finish(parser, cut_off);
     end_run(&reading);
     json_t *result = ok ? json_pack("{sO sO? sb}", "pieces", reading.pieces, "stop",
-                                    reply_parser_stop(parser), "reasoning", reasoning)
+                                    output_parser_stop(parser), "reasoning", reasoning)
                         : NULL;
-    reply_parser_free(parser);
+    output_parser_free(parser);
     json_decref(reading.pieces);
     return result;
 }

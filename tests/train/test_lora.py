@@ -207,7 +207,7 @@ def test_a_start_of_another_shape_is_refused(model, data, tmp_path):
 def test_a_run_that_diverges_stops_and_keeps_the_last_adapter(model, data, tmp_path):
     flags = ["--optimizer", "sgd", "--learning-rate", 1e6, "--scale", 1e9, "--save-every", 1]
     assert (
-        "is no number; lower --learning-rate"
+        "is NaN or Inf; lower --learning-rate"
         in yoke(*command(model, data, tmp_path, *flags), status=1).stderr
     )
     assert np.isfinite(flat(factors_in(tmp_path))).all()

@@ -1,5 +1,5 @@
 /* A thread that watches a multipath's paths, whatever the program does. Each tick it sends a note on every
- * TCP way, and RDMA links have a beat of their own, so silence means that a path is down. Only a path's link
+ * TCP path, and RDMA links have a beat of their own, so silence means that a path is down. Only a path's link
  * knows whether the peer's host still answers, so a peer that is merely frozen is not given up here. */
 #include <math.h>
 #include <stdio.h>

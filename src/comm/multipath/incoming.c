@@ -1,4 +1,4 @@
-/* Puts messages together from pieces that come over any way, in any order, or twice. The receiving thread
+/* Puts messages together from pieces that come over any path, in any order, or twice. The receiving thread
  * reads the one path on which the next piece is due, and the health monitor looks after the others. */
 #include <math.h>
 #include <stdio.h>
@@ -143,7 +143,8 @@ void incoming_sweep(struct multipath *multipath, uint32_t paths)
     }
 }
 
-/* Waits for a tick at most, since the piece may come another way. The caller holds the multipath's lock. */
+/* Waits for a tick at most, since the piece may come over another path. The caller holds the multipath's
+ * lock. */
 static bool await_piece(struct multipath *multipath, double deadline)
 {
     struct incoming *incoming = &multipath->incoming;

@@ -1,6 +1,6 @@
 /* Inside a multipath. Messages travel in numbered pieces. The sender keeps each until the peer says that it
- * has arrived, and sends it another way if its own goes down. The receiver puts them in order and drops those
- * that come twice, so moving is safe at any time.
+ * has arrived, and sends it over another path if its own goes down. The receiver puts them in order and drops
+ * those that come twice, so moving is safe at any time.
  *
  * Locks are taken in this order: a path's `reading`, `outgoing.lock`, the multipath's `lock`. */
 #pragma once
@@ -147,7 +147,7 @@ void outgoing_free(struct outgoing *outgoing);
 
 /* striping.c: the best kind of paths among those that work, of which there is at least one. */
 struct split split_among(const struct multipath *multipath, uint32_t working);
-size_t split_start(const struct split *split, size_t size, size_t piece); /* piece i takes way i % count */
+size_t split_start(const struct split *split, size_t size, size_t piece); /* piece i takes path i % count */
 
 /* incoming.c */
 enum arrival incoming_receive(struct link *link, struct buffer *message, double deadline);

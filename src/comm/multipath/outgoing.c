@@ -80,7 +80,7 @@ void outgoing_advance(struct multipath *multipath)
     atomic_store_explicit(&outgoing->waiting, outgoing->unsent != NULL, memory_order_relaxed);
 }
 
-/* The copy is made while the piece is already on its path, so it delays nothing. */
+/* The copy is made while the piece is already on its way, so it delays nothing. */
 static bool add_piece(struct multipath *multipath, const struct iovec *parts, int count, int path,
                       struct trailer trailer)
 {

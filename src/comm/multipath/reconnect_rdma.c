@@ -26,7 +26,7 @@ static void attempt(struct rdma_reconnector *self, struct link *talk, uint8_t pa
         multipath_replace(self->reconnector.multipath, path, link);
 }
 
-/* Another way must work, to talk over. */
+/* Another path must work, to talk over. */
 static void lead(struct reconnector *reconnector)
 {
     struct rdma_reconnector *self = (struct rdma_reconnector *)reconnector;

@@ -19,23 +19,23 @@ static const double ROUND_SECONDS = 1, LONGEST_PAUSE = 0.5;
 struct tcp_reconnector {
     struct reconnector reconnector;
     int count, first_path;
-    int bell[2];
+    int wakeup[2];
     struct address ours[JOB_ENV_MOST_ADDRESSES];
     struct connector *connector;
-    struct connections lines[2];
+    struct connections connections[2];
     struct job_env job_env;
 };
 
-/* Waits until something happens, and hands the multipath what lines that made. */
+/* Waits until something happens, and hands the multipath what connections that made. */
 static bool advance(struct tcp_reconnector *self, double deadline)
 {
-    bool ok =
-        connector_advance(self->connector, (struct pollfd){.fd = self->bell[0], .events = POLLIN}, deadline);
-    struct connections *lines = &self->lines[!self->job_env.rank];
+    bool ok = connector_advance(self->connector, (struct pollfd){.fd = self->wakeup[0], .events = POLLIN},
+                                deadline);
+    struct connections *connections = &self->connections[!self->job_env.rank];
     for (int i = 0; i < self->count; i++)
-        if (lines->at[i].link)
-            multipath_replace(self->reconnector.multipath, self->first_path + i, lines->at[i].link);
-    *lines = (struct connections){0};
+        if (connections->at[i].link)
+            multipath_replace(self->reconnector.multipath, self->first_path + i, connections->at[i].link);
+    *connections = (struct connections){0};
     return ok;
 }
 
@@ -56,7 +56,7 @@ static bool has_route(const struct tcp_reconnector *self, int index)
 
 static void dial_round(struct tcp_reconnector *self, uint32_t down)
 {
-    bool ok = (self->connector = connector_open(&self->job_env, self->lines));
+    bool ok = (self->connector = connector_open(&self->job_env, self->connections));
     for (int i = 0; ok && i < self->count; i++)
         if (down >> i & 1 && has_route(self, i))
             ok = connector_dial(self->connector, LISTENER, i);
@@ -81,7 +81,7 @@ static void dial(struct reconnector *reconnector)
 
 static void interrupt(struct reconnector *reconnector)
 {
-    while (write(((struct tcp_reconnector *)reconnector)->bell[1], "", 1) < 0 && errno == EINTR)
+    while (write(((struct tcp_reconnector *)reconnector)->wakeup[1], "", 1) < 0 && errno == EINTR)
         continue;
 }
 
@@ -89,27 +89,28 @@ static void free_tcp_reconnector(struct reconnector *reconnector)
 {
     struct tcp_reconnector *self = (struct tcp_reconnector *)reconnector;
     connector_close(self->connector);
-    descriptor_close(&self->bell[0]);
-    descriptor_close(&self->bell[1]);
+    descriptor_close(&self->wakeup[0]);
+    descriptor_close(&self->wakeup[1]);
     job_env_free(&self->job_env);
     free(self);
 }
 
-static bool prepare(struct tcp_reconnector *self, const struct job_env *job, const struct connection *lines)
+static bool prepare(struct tcp_reconnector *self, const struct job_env *job,
+                    const struct connection *connections)
 {
     struct job_env *job_env = &self->job_env;
     job_env->size = 2;
-    job_env->rank = lines->dialled ? DIALLER : LISTENER;
+    job_env->rank = connections->dialled ? DIALLER : LISTENER;
     job_env->timeout = job->timeout;
-    job_env->plain = !lines->encrypted;
+    job_env->plain = !connections->encrypted;
     job_env->ranks[LISTENER].address_count = self->count;
-    if (!descriptor_pipe(self->bell))
+    if (!descriptor_pipe(self->wakeup))
         return false;
     for (int i = 0; i < self->count; i++)
-        if (!address_of_socket(lines[i].socket, &self->ours[i]) ||
-            !address_make(&job_env->ranks[LISTENER].addresses[i], lines[i].listener->ip, 0))
+        if (!address_of_socket(connections[i].socket, &self->ours[i]) ||
+            !address_make(&job_env->ranks[LISTENER].addresses[i], connections[i].listener->ip, 0))
             return false;
-    return lines->dialled || (self->connector = connector_open(job_env, self->lines));
+    return connections->dialled || (self->connector = connector_open(job_env, self->connections));
 }
 
 static bool trade_ports(struct tcp_reconnector *self, const struct job_env *job, struct link *link,
@@ -132,19 +133,21 @@ static bool trade_ports(struct tcp_reconnector *self, const struct job_env *job,
     return ok;
 }
 
-struct reconnector *tcp_reconnector_create(const struct job_env *job_env, const struct connection *lines,
-                                           int count, int first_path, double deadline)
+struct reconnector *tcp_reconnector_create(const struct job_env *job_env,
+                                           const struct connection *connections, int count, int first_path,
+                                           double deadline)
 {
     struct tcp_reconnector *self = allocate(1, sizeof *self);
     if (self) {
-        self->reconnector = (struct reconnector){
-            .run = lines->dialled ? dial : answer, .interrupt = interrupt, .free = free_tcp_reconnector};
+        self->reconnector = (struct reconnector){.run = connections->dialled ? dial : answer,
+                                                 .interrupt = interrupt,
+                                                 .free = free_tcp_reconnector};
         self->count = count;
         self->first_path = first_path;
-        self->bell[0] = self->bell[1] = -1;
+        self->wakeup[0] = self->wakeup[1] = -1;
     }
-    bool ok = link_agree(lines->link, self && prepare(self, job_env, lines), deadline) && self &&
-              trade_ports(self, job_env, lines->link, deadline);
+    bool ok = link_agree(connections->link, self && prepare(self, job_env, connections), deadline) && self &&
+              trade_ports(self, job_env, connections->link, deadline);
     if (self && !ok)
         free_tcp_reconnector(&self->reconnector);
     return ok ? &self->reconnector : NULL;

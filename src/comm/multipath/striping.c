@@ -1,4 +1,4 @@
-/* A small message goes whole over the quickest way. A large one goes in stripes, each cut among the paths by
+/* A small message goes whole over the quickest path. A large one goes in stripes, each cut among the paths by
  * their speed. Stripes are small enough for the other paths' buffers to fill while the reader is at one. */
 #include <math.h>
 
@@ -7,7 +7,7 @@
 
 enum { STRIPE = 512 << 10, SMALLEST_STRIPED = 8 << 10, LARGEST_WHOLE = MULTIPATH_CREDIT / 2 };
 
-/* A way that was not measured counts as one that was. */
+/* A path that was not measured counts as one that was. */
 static struct link_benchmark link_benchmark_of(const struct multipath *multipath, int path)
 {
     const struct path_info *info = &multipath->paths[path].info;
@@ -43,7 +43,7 @@ struct split split_among(const struct multipath *multipath, uint32_t working)
         speeds[i + 1] = speeds[i] + link_benchmark.speed;
         slowest_trip = fmax(slowest_trip, link_benchmark.round_trip);
     }
-    /* Every way gets a share, so that no piece is empty. */
+    /* Every path gets a share, so that no piece is empty. */
     for (int i = 1; i <= split.count; i++)
         split.cuts[i] = i + (size_t)(speeds[i] / speeds[split.count] * (WHOLE_SHARE - split.count));
     /* Striping pays once a message keeps one path busy for longer than any takes to answer. */

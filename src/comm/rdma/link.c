@@ -1,6 +1,6 @@
 /* Whoever holds the lock moves the link on. While the program's threads call, they do it, and a small message
- * is handed to nobody. When they compute or sleep, a courier thread does, so that reports, repeats and
- * waiting data never depend on the program. The courier also keeps the time. */
+ * is handed to nobody. When they compute or sleep, a sender thread does, so that reports, repeats and
+ * waiting data never depend on the program. The sender also keeps the time. */
 #include "comm/rdma/link.h"
 
 #include <math.h>
@@ -17,9 +17,9 @@
 static const double LONGEST_BEAT = 0.2;
 enum { BEATS_A_TIMEOUT = 20 };
 
-static const double DOZE = 2e-3; /* how soon the courier notices that the program has stopped calling */
+static const double DOZE = 2e-3; /* how soon the sender notices that the program has stopped calling */
 
-/* Without completion events the courier looks again and again, and ever less often: a message is then late by
+/* Without completion events the sender looks again and again, and ever less often: a message is then late by
  * this share of the quiet before it. */
 static const double NAP_SHARE = 1.0 / 32, SHORTEST_NAP = 20e-6;
 
@@ -28,13 +28,13 @@ enum { GOODBYES = 3, LOCK_SPINS = 200 };
 
 struct cable {
     struct link link;
-    pthread_t courier;
-    bool has_courier;
+    pthread_t sender;
+    bool has_sender;
     _Atomic uint64_t heard; /* packets */
 
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t arrived, needed;
-    bool polled;   /* by the program, since the courier last looked */
+    bool polled;   /* by the program, since the sender last looked */
     bool sleeping; /* a receiver waits for `arrived` */
     bool closing, discarding;
     char loss[ERROR_CAPACITY]; /* empty while the link works */
@@ -211,7 +211,7 @@ static enum arrival cable_receive(struct link *link, struct buffer *message, dou
     return arrival;
 }
 
-/* The courier does the work, which leaves this thread's error as it is. */
+/* The sender does the work, which leaves this thread's error as it is. */
 static bool cable_settle(struct link *link)
 {
     struct cable *cable = (struct cable *)link;
@@ -230,7 +230,7 @@ static bool ignore_packet(void *context, enum rdma_lane lane, const void *data)
 }
 
 /* Goodbyes carry the last report. Nothing answers them, so there are several. Their completions also end the
- * courier's wait. */
+ * sender's wait. */
 static void say_goodbye(struct cable *cable)
 {
     double deadline = clock_now() + GOODBYE_SECONDS;
@@ -255,8 +255,8 @@ static void cable_close(struct link *link)
         say_goodbye(cable);
     pthread_cond_signal(&cable->needed);
     pthread_mutex_unlock(&cable->lock);
-    if (cable->has_courier)
-        pthread_join(cable->courier, NULL);
+    if (cable->has_sender)
+        pthread_join(cable->sender, NULL);
     port_close(cable->port);
     reassembly_free(&cable->reassembly);
     retransmit_free(&cable->retransmit);
@@ -286,8 +286,8 @@ struct link *port_link(struct port *port, uint64_t seed, double timeout)
     pthread_mutex_init(&cable->lock, NULL);
     pthread_cond_init(&cable->arrived, NULL);
     pthread_cond_init(&cable->needed, NULL);
-    cable->has_courier = system_start_thread(&cable->courier, attend, cable);
-    if (cable->has_courier)
+    cable->has_sender = system_start_thread(&cable->sender, attend, cable);
+    if (cable->has_sender)
         return &cable->link;
     cable_close(&cable->link);
     return NULL;

@@ -35,7 +35,7 @@ struct attention_job {
 
     /* When threads share spans, they take so many of each tile in a round, after those that are done. */
     size_t spans, spans_done;
-    size_t outcome_bytes; /* they are [tiles][1 + spans]: the tile's so far, and the round's */
+    size_t partial_attention_bytes; /* they are [tiles][1 + spans]: the tile's so far, and the round's */
 };
 
 static struct attention_job work_of(const struct cpu_context *machine, const yoke_array *array)
@@ -59,7 +59,7 @@ static struct attention_job work_of(const struct cpu_context *machine, const yok
 
 static size_t room_for_outcomes(const struct attention_job *work)
 {
-    return SHARED_OUTCOMES * work->machine->threads * outcome_bytes(&work->geometry, MOST_QUERIES);
+    return SHARED_OUTCOMES * work->machine->threads * partial_attention_bytes(&work->geometry, MOST_QUERIES);
 }
 
 static size_t page_bytes(const struct attention_job *work)
@@ -90,12 +90,13 @@ struct needs attention_needs(const struct cpu_context *machine, const yoke_array
     size_t tiles = rows * work.n_kv_heads * divide_up(work.group, MOST_QUERIES);
     return (struct needs){
         .shared = room_for_outcomes(&work) + transient_bytes(&work, rows) + tiles * sizeof(struct query_tile),
-        .own = 2 * outcome_bytes(&work.geometry, MOST_QUERIES) + MOST_QUERIES * query_bytes(&work.geometry),
+        .own = 2 * partial_attention_bytes(&work.geometry, MOST_QUERIES) +
+               MOST_QUERIES * query_bytes(&work.geometry),
         .cache = cache_heads(array) ? page_bytes(&work) : 0,
     };
 }
 
-/* The position in the cache of a chunk's first token. */
+/* The position in the KV cache of a chunk's first token. */
 static size_t run_start(const struct attention_job *work, const struct query_tile *tile)
 {
     return work->cache->kv_cache.transient ? tile->row : tile->run->position;
@@ -183,7 +184,7 @@ static size_t span_count(const struct attention_job *work, const struct query_ti
 static uint8_t *own_outcome(const struct attention_job *work, size_t thread, size_t index)
 {
     return (uint8_t *)own_scratch(work->machine, thread) +
-           index * outcome_bytes(&work->geometry, MOST_QUERIES);
+           index * partial_attention_bytes(&work->geometry, MOST_QUERIES);
 }
 
 static void gather_queries(const struct attention_job *work, const struct query_tile *tile, size_t thread,
@@ -205,11 +206,11 @@ static void attend_span(const struct attention_job *work, const struct query_til
     size_t first = (earliest / SPAN_TOKENS + span) * SPAN_TOKENS,
            end = smaller(first + SPAN_TOKENS, last + 1);
     const struct query_tile *later = tile + (tile + 1 < work->tiles + work->tile_count);
-    outcome_clear(outcome);
+    partial_attention_clear(outcome);
     for (size_t start = larger(first, earliest - earliest % PAGE_TOKENS); start < end; start += PAGE_TOKENS) {
         const uint8_t *next = start + PAGE_TOKENS <= last ? page_at(work, tile, start + PAGE_TOKENS)
                                                           : page_at(work, later, earliest_seen(work, later));
-        outcome_add_page(outcome, queries, page_at(work, tile, start), start, next);
+        partial_attention_add_page(outcome, queries, page_at(work, tile, start), start, next);
     }
 }
 
@@ -219,9 +220,9 @@ static void write_tile(const struct attention_job *work, const struct query_tile
     const float *sinks = work->instruction->inputs[ATTENTION_SINKS];
     for (size_t i = 0; i < tile->count; i++) {
         size_t line = line_of(work, tile, i);
-        outcome_write(&work->geometry, outcome, i,
-                      sinks ? &sinks[line % (work->n_kv_heads * work->group)] : NULL,
-                      work->instruction->out + line * work->geometry.value_dim);
+        partial_attention_write(&work->geometry, outcome, i,
+                                sinks ? &sinks[line % (work->n_kv_heads * work->group)] : NULL,
+                                work->instruction->out + line * work->geometry.value_dim);
     }
 }
 
@@ -238,9 +239,9 @@ static void attend_tiles(void *context, size_t first, size_t end, size_t thread)
     const struct attention_job *work = context;
     for (const struct query_tile *tile = work->tiles + first; tile < work->tiles + end; tile++) {
         struct partial_attention whole =
-            outcome_at(&work->geometry, tile->count, own_outcome(work, thread, 0));
+            partial_attention_at(&work->geometry, tile->count, own_outcome(work, thread, 0));
         struct partial_attention part =
-            outcome_at(&work->geometry, tile->count, own_outcome(work, thread, 1));
+            partial_attention_at(&work->geometry, tile->count, own_outcome(work, thread, 1));
         struct attention_tile queries;
         if (!work->stored)
             store_pages(work, tile);
@@ -248,7 +249,7 @@ static void attend_tiles(void *context, size_t first, size_t end, size_t thread)
         attend_span(work, tile, &queries, 0, &whole);
         for (size_t span = 1; span < span_count(work, tile); span++) {
             attend_span(work, tile, &queries, span, &part);
-            outcome_merge(&work->geometry, &whole, &part);
+            partial_attention_merge(&work->geometry, &whole, &part);
         }
         write_tile(work, tile, &whole);
         if (tile->count == MOST_QUERIES) /* a long prompt's attention may outlast any timeout */
@@ -258,8 +259,9 @@ static void attend_tiles(void *context, size_t first, size_t end, size_t thread)
 
 static struct partial_attention shared_outcome(const struct attention_job *work, size_t tile, size_t index)
 {
-    return outcome_at(&work->geometry, work->tiles[tile].count,
-                      work->machine->shared + (tile * (1 + work->spans) + index) * work->outcome_bytes);
+    return partial_attention_at(&work->geometry, work->tiles[tile].count,
+                                work->machine->shared +
+                                    (tile * (1 + work->spans) + index) * work->partial_attention_bytes);
 }
 
 static void attend_spans(void *context, size_t first, size_t end, size_t thread)
@@ -287,7 +289,7 @@ static void merge_spans(void *context, size_t first, size_t end, size_t thread)
         struct partial_attention whole = shared_outcome(work, i, 0);
         for (size_t span = larger(done, 1); span < smaller(spans, done + work->spans); span++) {
             struct partial_attention part = shared_outcome(work, i, 1 + span - done);
-            outcome_merge(&work->geometry, &whole, &part);
+            partial_attention_merge(&work->geometry, &whole, &part);
         }
         if (done < spans && spans <= done + work->spans)
             write_tile(work, &work->tiles[i], &whole);
@@ -309,8 +311,8 @@ static size_t make_tiles(struct attention_job *work)
                 *tile = (struct query_tile){&step->chunks[r], row, head, first,
                                             smaller(MOST_QUERIES, end - first)};
                 most_spans = larger(most_spans, span_count(work, tile));
-                work->outcome_bytes =
-                    larger(work->outcome_bytes, outcome_bytes(&work->geometry, tile->count));
+                work->partial_attention_bytes = larger(work->partial_attention_bytes,
+                                                       partial_attention_bytes(&work->geometry, tile->count));
             }
     return most_spans;
 }
@@ -333,7 +335,7 @@ void run_attention(const struct cpu_context *machine, const struct instruction *
         pool_run(machine->pool, tiles, 1, attend_tiles, &work);
         return;
     }
-    work.spans = smaller(spans, room_for_outcomes(&work) / work.outcome_bytes / tiles - 1);
+    work.spans = smaller(spans, room_for_outcomes(&work) / work.partial_attention_bytes / tiles - 1);
     for (; work.spans_done < spans; work.spans_done += work.spans) {
         pool_run(machine->pool, tiles * work.spans, 1, attend_spans, &work);
         pool_run(machine->pool, tiles, 1, merge_spans, &work);

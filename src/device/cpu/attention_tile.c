@@ -38,12 +38,12 @@ static size_t sum_bytes(const struct geometry *geometry, size_t count)
     return count * round_up(geometry->value_dim, PANEL) * sizeof(float);
 }
 
-size_t outcome_bytes(const struct geometry *geometry, size_t count)
+size_t partial_attention_bytes(const struct geometry *geometry, size_t count)
 {
     return sum_bytes(geometry, count) + round_up(count * sizeof(struct running_softmax), LINE);
 }
 
-struct partial_attention outcome_at(const struct geometry *geometry, size_t count, void *memory)
+struct partial_attention partial_attention_at(const struct geometry *geometry, size_t count, void *memory)
 {
     return (struct partial_attention){
         count, divide_up(geometry->value_dim, PANEL), memory,
@@ -55,7 +55,7 @@ static float *sums_of(const struct partial_attention *outcome, size_t panel, siz
     return outcome->sums + (panel * outcome->count + query) * PANEL;
 }
 
-void outcome_clear(const struct partial_attention *outcome)
+void partial_attention_clear(const struct partial_attention *outcome)
 {
     memset(outcome->sums, 0, outcome->panels * outcome->count * PANEL * sizeof(float));
     for (size_t i = 0; i < outcome->count; i++)
@@ -129,8 +129,8 @@ static struct panel panel_at(const struct page_layout *layout, const uint8_t *pa
     return panel;
 }
 
-void outcome_add_page(const struct partial_attention *outcome, const struct attention_tile *queries,
-                      const uint8_t *page, size_t start, const uint8_t *next)
+void partial_attention_add_page(const struct partial_attention *outcome, const struct attention_tile *queries,
+                                const uint8_t *page, size_t start, const uint8_t *next)
 {
     const struct geometry *geometry = queries->geometry;
     const struct page_layout *layout = &geometry->page;
@@ -165,8 +165,8 @@ static void blend(float *restrict a, const float *restrict b, const float factor
         a[i] = a[i] * first + b[i] * second;
 }
 
-void outcome_merge(const struct geometry *geometry, const struct partial_attention *outcome,
-                   const struct partial_attention *later)
+void partial_attention_merge(const struct geometry *geometry, const struct partial_attention *outcome,
+                             const struct partial_attention *later)
 {
     for (size_t i = 0; i < outcome->count; i++) {
         struct running_softmax *a = &outcome->softmaxes[i], *b = &later->softmaxes[i];
@@ -180,8 +180,8 @@ void outcome_merge(const struct geometry *geometry, const struct partial_attenti
     }
 }
 
-void outcome_write(const struct geometry *geometry, const struct partial_attention *outcome, size_t query,
-                   const float *sink, float *out)
+void partial_attention_write(const struct geometry *geometry, const struct partial_attention *outcome,
+                             size_t query, const float *sink, float *out)
 {
     size_t width = geometry->value_dim;
     float total = 0;

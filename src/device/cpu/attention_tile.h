@@ -40,18 +40,18 @@ struct partial_attention {
     struct running_softmax *softmaxes;
 };
 
-size_t outcome_bytes(const struct geometry *geometry, size_t count);
-struct partial_attention outcome_at(const struct geometry *geometry, size_t count, void *memory);
-void outcome_clear(const struct partial_attention *outcome);
+size_t partial_attention_bytes(const struct geometry *geometry, size_t count);
+struct partial_attention partial_attention_at(const struct geometry *geometry, size_t count, void *memory);
+void partial_attention_clear(const struct partial_attention *outcome);
 
 /* The page starts at position `start`. `next` is the one to fetch meanwhile. */
-void outcome_add_page(const struct partial_attention *outcome, const struct attention_tile *queries,
-                      const uint8_t *page, size_t start, const uint8_t *next);
+void partial_attention_add_page(const struct partial_attention *outcome, const struct attention_tile *queries,
+                                const uint8_t *page, size_t start, const uint8_t *next);
 
 /* A query that saw nothing in one of the two gets just the other's bits. */
-void outcome_merge(const struct geometry *geometry, const struct partial_attention *outcome,
-                   const struct partial_attention *later);
+void partial_attention_merge(const struct geometry *geometry, const struct partial_attention *outcome,
+                             const struct partial_attention *later);
 
 /* `sink` is NULL, or a logit that joins the softmax. */
-void outcome_write(const struct geometry *geometry, const struct partial_attention *outcome, size_t query,
-                   const float *sink, float *out);
+void partial_attention_write(const struct geometry *geometry, const struct partial_attention *outcome,
+                             size_t query, const float *sink, float *out);

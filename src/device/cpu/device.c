@@ -267,16 +267,16 @@ static struct instruction *append(struct cpu_program *cpu_program, struct instru
     struct instruction *added = &cpu_program->instructions[cpu_program->count++];
     *added = instruction;
     added->prepared = in_chain && added->form != FORM_FLOATS;
-    if (in_chain ? !is_rowwise(added->array) : !fused_leader || !matmuls_are_siblings(fused_leader, added))
+    if (in_chain ? !is_rowwise(added->array) : !fused_leader || !matmuls_are_fuseds(fused_leader, added))
         return added;
-    fused_leader->siblings++;
+    fused_leader->fuseds++;
     return fused_leader;
 }
 
 static void link_matmuls(struct cpu_program *cpu_program)
 {
     struct instruction *earlier = NULL, *end = cpu_program->instructions + cpu_program->count;
-    for (struct instruction *next = cpu_program->instructions; next < end; next += 1 + next->siblings) {
+    for (struct instruction *next = cpu_program->instructions; next < end; next += 1 + next->fuseds) {
         if (next->array->operation != OP_MATMUL)
             continue;
         if (earlier)
@@ -389,7 +389,7 @@ static struct pending_collective begin_exchange(const struct cpu_context *machin
     size_t rows = machine->step->rows;
     float *own;
     struct pending_collective exchange =
-        exchange_begin(array, rows, (float *)machine->shared, instruction->out, &own);
+        host_collective_begin(array, rows, (float *)machine->shared, instruction->out, &own);
     if (instruction->inputs[0] && instruction->inputs[0] != own)
         memcpy(own, instruction->inputs[0], rows * shape_items(&array->inputs[0]->shape) * sizeof *own);
     return exchange;
@@ -401,11 +401,11 @@ static bool advance(struct host_program *program, struct pending_collective *exc
     const struct cpu_context *machine = &cpu_program->machine;
     if (cpu_program->next > 0) {
         const struct instruction *last = &cpu_program->instructions[cpu_program->next - 1];
-        exchange_end(last->array, machine->step->rows, (float *)machine->shared, last->out);
+        host_collective_end(last->array, machine->step->rows, (float *)machine->shared, last->out);
     }
     while (cpu_program->next < cpu_program->count) {
         const struct instruction *instruction = &cpu_program->instructions[cpu_program->next];
-        cpu_program->next += 1 + instruction->siblings;
+        cpu_program->next += 1 + instruction->fuseds;
         if (is_exchange(instruction->array)) {
             *exchange = begin_exchange(machine, instruction);
             return true;

@@ -23,7 +23,7 @@ struct needs needs_of(const struct cpu_context *machine, const yoke_array *array
     case OP_GRAD_INPUT:
     case OP_ALL_REDUCE:
     case OP_ALL_GATHER:
-        return (struct needs){.shared = exchange_scratch_bytes(array, rows)};
+        return (struct needs){.shared = host_collective_scratch_bytes(array, rows)};
     case ANY_ROWWISE:
     case ANY_FIXED:
         break;

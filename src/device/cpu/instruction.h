@@ -15,12 +15,12 @@ struct instruction {
     const float *inputs[MOST_INPUTS];
     const struct matrix *matrix;
     enum form form;                  /* in which a matmul takes its input */
-    const struct instruction *later; /* the next matmul after its siblings, or NULL */
+    const struct instruction *later; /* the next matmul after its fused operations, or NULL */
     bool prepared;                   /* whether the instructions before it leave that in the shared scratch */
     uint8_t *cache;                  /* its part of the first page, or slot */
     size_t cache_stride;
     const float *written[2]; /* the keys and values that it stores in a KV cache, if any */
-    size_t siblings;         /* how many of the next instructions run with this one */
+    size_t fuseds;           /* how many of the next instructions run with this one */
 };
 
 struct cpu_context {
@@ -71,19 +71,20 @@ static inline const struct seq_chunk *run_at(const struct step *step, size_t ind
     return &step->chunks[index];
 }
 
-/* These two go to the right one of those below. `next` is the instruction after its siblings, or NULL. */
+/* These two go to the right one of those below. `next` is the instruction after its fused operations, or
+ * NULL. */
 struct needs needs_of(const struct cpu_context *machine, const yoke_array *array, size_t rows);
 void run_instruction(const struct cpu_context *machine, const struct instruction *instruction,
                      const struct instruction *next);
 
-/* Siblings run row by row, so that a row stays in the processor's cache and threads meet once. Then each row
- * is prepared for `matmul`, unless that is NULL. */
+/* Fused operations run row by row, so that a row stays in the processor's cache and threads meet once. Then
+ * each row is prepared for `matmul`, unless that is NULL. */
 struct needs rowwise_needs(const yoke_array *array);
 void run_rowwise(const struct cpu_context *machine, const struct instruction *instruction,
                  const struct instruction *matmul);
 
 /* Products of one input with several matrices share their preparation, and one wait for the threads. */
-bool matmuls_are_siblings(const struct instruction *first, const struct instruction *next);
+bool matmuls_are_fuseds(const struct instruction *first, const struct instruction *next);
 enum form matmul_form(const struct cpu_context *machine, const yoke_array *array);
 struct needs matmul_needs(const struct cpu_context *machine, const yoke_array *array, size_t rows);
 void prepare_matmul(const struct cpu_context *machine, const struct instruction *instruction, size_t first,

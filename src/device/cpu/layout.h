@@ -1,15 +1,15 @@
 /* How the CPU holds a matrix.
  *
  * A panel is 64 rows, and a vector's lanes are neighbouring rows. So no sum ever crosses lanes, every
- * instruction set adds in the same order, and a panel is read as one stream. It is a chunk of segments:
+ * instruction set adds in the same order, and a panel is read as one stream. It is a sequence of segments:
  *
  *     scales   [groups in the segment][64], or one line for the panel if its rows share them
  *     offsets  the same
  *     blocks   of 32 columns each
  *
  * A block of F32 or F16 is [32][64]. One of BF16 or E4M3 is [16][64] pairs of neighbouring columns, with the
- * first in the high half, as dot matmuls of BF16 want. A block of other codes is `bits` words of [64] 32
- * bits. The four bytes of a word belong to four neighbouring columns, a quad, as integer dot matmuls want.
+ * first in the high half, as dot products of BF16 want. A block of other codes is `bits` words of [64] 32
+ * bits. The four bytes of a word belong to four neighbouring columns, a quad, as integer dot products want.
  * Codes are cut into planes of 8, 4, 2 and 1 bits, low bits first, and a plane of w bits packs 8 / w quads
  * into each word. */
 #pragma once
@@ -108,7 +108,7 @@ static inline bool has_paired_codes(const struct format *format)
     return format->code == CODE_BF16 || format->code == CODE_E4M3;
 }
 
-/* The fastest form that is still far finer than these codes. So only E4M3 meets dot matmuls of BF16: against
+/* The fastest form that is still far finer than these codes. So only E4M3 meets dot products of BF16: against
  * weights in BF16, rounded activations would add as much error again. */
 static inline enum form form_for(const struct format *format)
 {
@@ -124,5 +124,5 @@ static inline size_t form_bytes(enum form form, size_t count)
     return form == FORM_FLOATS ? 0 : round_up(size, LINE) | LINE;
 }
 
-/* Added to doubled E2M1 values, since dot-matmul instructions want one side unsigned. */
+/* Added to doubled E2M1 values, since dot-product instructions want one side unsigned. */
 enum { E2M1_LIFT = 12 };

@@ -12,7 +12,7 @@ struct row_batch {
 /* The machine's shared scratch holds the prepared input, and then the three lists. */
 struct matmul_job {
     const struct cpu_context *machine;
-    const struct instruction *instructions; /* the siblings */
+    const struct instruction *instructions; /* the fused operations */
     size_t panels;                          /* of all of them */
     size_t width, repeats;                  /* of the input's lines */
     const uint8_t *input;                   /* in its form */
@@ -49,7 +49,7 @@ struct needs matmul_needs(const struct cpu_context *machine, const yoke_array *a
     };
 }
 
-bool matmuls_are_siblings(const struct instruction *first, const struct instruction *next)
+bool matmuls_are_fuseds(const struct instruction *first, const struct instruction *next)
 {
     const yoke_array *a = first->array, *b = next->array;
     return a->operation == OP_MATMUL && b->operation == OP_MATMUL && a->inputs[0] == b->inputs[0] &&
@@ -84,7 +84,7 @@ static size_t matrix_of(const struct instruction *instruction, size_t line)
 
 static void clear_line(const struct matmul_job *product, size_t line)
 {
-    for (size_t i = 0; i <= product->instructions->siblings; i++) {
+    for (size_t i = 0; i <= product->instructions->fuseds; i++) {
         size_t rows = product->instructions[i].array->weight->rows;
         memset(product->instructions[i].out + line * rows, 0, rows * sizeof(float));
     }
@@ -125,7 +125,7 @@ static struct panel panel_of(const struct matrix *matrix, size_t index)
                           matrix->weight->columns, .ahead = USUALLY_AHEAD};
 }
 
-/* `panel` counts through all the siblings. */
+/* `panel` counts through all the fused operations. */
 static void multiply_panel(const struct matmul_job *product, const struct row_batch *batch, size_t panel)
 {
     const struct kernels *kernels = product->machine->kernels;
@@ -200,11 +200,12 @@ static void multiply_batches_transposed(void *context, size_t first, size_t end,
         multiply_batch_transposed(product, &product->batches[i], own_scratch(product->machine, thread));
 }
 
-/* Siblings' matrices lie one after another. Which experts a later matmul will read is not known yet. */
+/* Fused operations' matrices lie one after another. Which experts a later matmul will read is not known yet.
+ */
 static void foresee(const struct cpu_context *machine, const struct instruction *later)
 {
     size_t size = 0;
-    for (size_t i = 0; later && !later->inputs[1] && i <= later->siblings; i++)
+    for (size_t i = 0; later && !later->inputs[1] && i <= later->fuseds; i++)
         size +=
             weight_matrices(later[i].matrix->weight) * later[i].matrix->panels * later[i].matrix->panel_bytes;
     pool_foresee(machine->pool, size ? later->matrix->data : NULL, size);
@@ -235,7 +236,7 @@ void run_matmul(const struct cpu_context *machine, const struct instruction *ins
                  prepare_rows, &product);
     make_batches(&product, lines);
     foresee(machine, instruction->later);
-    for (size_t i = 0; i <= instruction->siblings; i++)
+    for (size_t i = 0; i <= instruction->fuseds; i++)
         product.panels += instruction[i].matrix->panels;
     if (array->transposed)
         pool_run(machine->pool, product.batch_count, 1, multiply_batches_transposed, &product);

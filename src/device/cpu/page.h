@@ -1,4 +1,4 @@
-/* How one KV head's keys and values lie in a page of the cache.
+/* How one KV head's keys and values lie in a page of the KV cache.
  *
  * The keys are a panel whose rows are the page's tokens, and the values are panels whose columns are. So both
  * of attention's products are those of a matrix.

@@ -157,7 +157,7 @@ static void pass_head(const struct thread_job *job, size_t row, size_t tokens, s
     }
 }
 
-/* An item is a KV head of a sequence, since its value heads all add to its gradients. */
+/* An item is a key head of a sequence, since its value heads all add to its gradients. */
 static void pass_key_heads(void *context, size_t first, size_t end, size_t thread)
 {
     const struct thread_job *job = context;

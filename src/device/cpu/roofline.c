@@ -35,7 +35,7 @@ static void multiply(void *context, size_t first, size_t end, size_t thread)
     gauge->done += gauge->kernels->multiply_only[gauge->form]((end - first) * ROUNDS, scratch);
 }
 
-/* Over a range of time, as a benchmark's speeds are: a shared machine's best moments are far above it. */
+/* Over a period, as a benchmark's speeds are: a shared machine's best moments are far above it. */
 static double rate(const struct cpu_context *machine, size_t count, pool_work *work,
                    struct roofline_benchmark *gauge, double seconds)
 {

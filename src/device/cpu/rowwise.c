@@ -1,4 +1,4 @@
-/* Operations that make each line of their result, a chunk along its last axis, on its own. */
+/* Operations that make each line of their result, a run along its last axis, on its own. */
 #include <math.h>
 
 #include "device/cpu/dense.h"
@@ -228,7 +228,7 @@ static void make_rows(void *context, size_t first, size_t end, size_t thread)
 void run_rowwise(const struct cpu_context *machine, const struct instruction *instruction,
                  const struct instruction *matmul)
 {
-    struct rowwise_chain chain = {machine, instruction, instruction + 1 + instruction->siblings, matmul};
+    struct rowwise_chain chain = {machine, instruction, instruction + 1 + instruction->fuseds, matmul};
     size_t rows = shape_varies(&instruction->array->shape) ? machine->step->rows : 1, items = 0;
     for (; instruction < chain.end; instruction++)
         items += shape_items(&instruction->array->shape);

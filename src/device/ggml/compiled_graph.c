@@ -141,7 +141,7 @@ static void clear(struct compiled_graph *pass)
     *pass = (struct compiled_graph){.allocator = pass->allocator};
 }
 
-bool pass_build(struct compiled_graph *pass, struct graph_lowering *l)
+bool compiled_graph_build(struct compiled_graph *pass, struct graph_lowering *l)
 {
     clear(pass);
     l->arena = &pass->arena;
@@ -175,7 +175,7 @@ bool pass_build(struct compiled_graph *pass, struct graph_lowering *l)
     return true;
 }
 
-void pass_free(struct compiled_graph *pass)
+void compiled_graph_free(struct compiled_graph *pass)
 {
     clear(pass);
     if (pass->allocator)

@@ -23,8 +23,8 @@ struct compiled_graph {
 };
 
 /* Replaces what the pass was. The lowering's members before its arena are given. */
-bool pass_build(struct compiled_graph *pass, struct graph_lowering *lowering);
-void pass_free(struct compiled_graph *pass);
+bool compiled_graph_build(struct compiled_graph *pass, struct graph_lowering *lowering);
+void compiled_graph_free(struct compiled_graph *pass);
 
-/* Runs the piece's graph, and its node unless that is an collective. */
+/* Runs the piece's graph, and its node unless that is a collective. */
 bool piece_run(const struct graph_segment *piece, struct backend_device *unit);

@@ -40,7 +40,7 @@ static bool map_memory(struct ggml_program *executable, size_t rows)
     for (size_t i = 0; i < part->count; i++)
         if (is_exchange(part->arrays[i])) {
             exchanged = larger(exchanged, bytes_of(part->arrays[i], rows));
-            gathered = larger(gathered, exchange_scratch_bytes(part->arrays[i], rows));
+            gathered = larger(gathered, host_collective_scratch_bytes(part->arrays[i], rows));
         }
     if (!region_map(&executable->memory, input + output + exchanged + gathered, false))
         return false;
@@ -62,9 +62,9 @@ static bool choose_pass(struct ggml_program *executable)
     for (; pass < end && !graph_key_equal(&pass->graph_key, graph_key); pass++)
         oldest = pass->used < oldest->used ? pass : oldest;
     if (pass == end &&
-        !pass_build(pass = oldest,
-                    &(struct graph_lowering){executable->unit, executable->part, &executable->constants,
-                                             executable->cache, .graph_key = graph_key}))
+        !compiled_graph_build(pass = oldest, &(struct graph_lowering){
+                                                 executable->unit, executable->part, &executable->constants,
+                                                 executable->cache, .graph_key = graph_key}))
         return false;
     pass->used = ++executable->clock;
     executable->pass = pass;
@@ -129,7 +129,7 @@ void executable_free(struct host_program *program)
 {
     struct ggml_program *executable = (struct ggml_program *)program;
     for (size_t i = 0; i < COUNT_OF(executable->passes); i++)
-        pass_free(&executable->passes[i]);
+        compiled_graph_free(&executable->passes[i]);
     if (executable->owns_cache)
         cache_free(executable->cache);
     constants_free(&executable->constants);
@@ -169,8 +169,8 @@ static struct pending_collective begin_exchange(struct ggml_program *executable,
                                                 const struct graph_segment *piece)
 {
     float *own;
-    struct pending_collective exchange = exchange_begin(piece->exchange, executable->step->rows,
-                                                        executable->gathered, executable->exchanged, &own);
+    struct pending_collective exchange = host_collective_begin(
+        piece->exchange, executable->step->rows, executable->gathered, executable->exchanged, &own);
     if (piece->node->src[1])
         ggml.backend_tensor_get(piece->node->src[1], own, 0, ggml.nbytes(piece->node->src[1]));
     return exchange;
@@ -178,7 +178,7 @@ static struct pending_collective begin_exchange(struct ggml_program *executable,
 
 static void end_exchange(struct ggml_program *executable, const struct graph_segment *piece)
 {
-    exchange_end(piece->exchange, executable->step->rows, executable->gathered, executable->exchanged);
+    host_collective_end(piece->exchange, executable->step->rows, executable->gathered, executable->exchanged);
     ggml.backend_tensor_set(piece->node, executable->exchanged, 0, ggml.nbytes(piece->node));
 }
 

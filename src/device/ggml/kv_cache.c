@@ -56,7 +56,7 @@ static bool grow(const struct cache *cache, struct layer_cache *bin, size_t line
         grown.tables[i] =
             ggml.new_tensor_4d(grown.tensor_context.context, TYPE_INFO[grown.form.type].number,
                                (int64_t)(grown.form.heads * grown.form.widths[i]), (int64_t)lines, 1, 1);
-    if (!tensor_context_place(&grown.tensor_context, cache->unit->backend, "a layer's cache")) {
+    if (!tensor_context_place(&grown.tensor_context, cache->unit->backend, "a layer's KV cache")) {
         tensor_context_close(&grown.tensor_context);
         return false;
     }

@@ -48,7 +48,7 @@ bool cache_move(struct cache *cache, const yoke_array *array, const struct seq_c
                 bool inwards);
 
 /* Zeroes the keys and values that a step has written. A GPU multiplies masked ones by zero, so any that are
- * no numbers would spoil other sequences. */
+ * NaN or Inf would spoil other sequences. */
 void cache_scrub(const struct cache *cache, const struct step *step);
 
 /* Hadamard's transform of each `group` numbers, scaled so that it is its own inverse. */

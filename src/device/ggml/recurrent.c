@@ -36,7 +36,7 @@ static tensor *apply_delta_rule(struct graph_lowering *l, struct recurrent_chunk
     return viewed(l, both, 1, 0, rows);
 }
 
-/* ggml gives value head h the KV head h % KV heads, and the models h / (heads / KV heads). */
+/* ggml gives value head h the key head h % key heads, and the models h / (heads / key heads). */
 static tensor *for_each_head(struct graph_lowering *l, tensor *x, size_t heads)
 {
     int64_t times = (int64_t)heads / x->ne[1];

@@ -20,7 +20,7 @@ struct command_list {
     size_t holders;
     struct gpu_command *commands;
     size_t count, capacity;
-    bool failed; /* stays set, so that a chunk of additions needs one check */
+    bool failed; /* stays set, so that a series of additions needs one check */
     const struct collectives *collectives;
     size_t submissions;
     struct gpu_graph *graph; /* from its second submission on */

@@ -53,7 +53,7 @@ static void encode_collective(const struct gpu_program *self, const struct gpu_n
                                     .count = out.size / sizeof(float)};
     struct copy back = copy_of(out, view_within(host, 0, out.size), blame_for(self, BLAME_ELSEWHERE));
     if (array->operation == OP_ALL_GATHER) {
-        size_t widest = exchange_widest_range(&array->gather);
+        size_t widest = host_collective_widest_range(&array->gather);
         collective.kind = COLLECTIVE_ALL_GATHER;
         collective.count = rows * widest;
         back = (struct copy){out,

@@ -25,8 +25,8 @@ bool cache_pools_create(struct cache_pools *pools, const struct gpu *gpu, const 
     for (enum cache_pool pool = 0; pool < CACHE_POOLS; pool++) {
         pools->strides[pool] = pool == POOL_STATES ? footprint->slot : footprint->page[pool];
         size_t size = pools->strides[pool] * (pool == POOL_STATES ? capacity->slots : capacity->pages[pool]);
-        if (size &&
-            !(pools->buffers[pool] = gpu_allocate(gpu, GPU_MEMORY_RESERVED, size, "the cache's addresses")))
+        if (size && !(pools->buffers[pool] =
+                          gpu_allocate(gpu, GPU_MEMORY_RESERVED, size, "the KV cache's addresses")))
             return false;
     }
     return true;

@@ -100,7 +100,7 @@ static void lower_collective(struct lowering *l, const yoke_array *array)
         node.buffers[2] = add_value(
             l, (struct gpu_value){VALUE_CONSTANT, .data = array->gather.cut->ranges,
                                   .least_bytes = array->gather.ranks * sizeof *array->gather.cut->ranges});
-    size_t bytes = larger(l->rows * item_bytes(array), exchange_scratch_bytes(array, l->rows));
+    size_t bytes = larger(l->rows * item_bytes(array), host_collective_scratch_bytes(array, l->rows));
     l->collective_bytes = larger(l->collective_bytes, bytes);
     add_node(l, node);
 }

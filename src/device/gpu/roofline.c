@@ -12,7 +12,7 @@ enum {
     MOST_BLOCKS = 1 << 20
 };
 
-/* A block's eight warps each chunk eight instructions in a round. */
+/* A block's eight warps each run eight instructions in a round. */
 enum { ROUND_PRODUCTS = THREADS / WARP_LANES * 8 * TILE_ROWS * TILE_TOKENS * 16 };
 
 static const double LEAST_SECONDS = 0.05;

@@ -1,4 +1,4 @@
-/* A matrix is a chunk of panels of 16 rows, and a panel is
+/* A matrix is a sequence of panels of 16 rows, and a panel is
  *
  *     codes    [chunks][a lane's words / V][32 lanes][V], where V is 4, 2 or 1, whichever divides the bits
  *     scales   [groups][8][2], for rows g and g + 8; or [groups][2] if the rows share them

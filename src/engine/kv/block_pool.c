@@ -4,7 +4,7 @@
 
 #include "base/memory.h"
 
-bool page_pool_create(struct block_pool *pool, size_t limit)
+bool block_pool_create(struct block_pool *pool, size_t limit)
 {
     *pool = (struct block_pool){.limit = limit,
                                 .holders = allocate(limit, sizeof *pool->holders),
@@ -12,7 +12,7 @@ bool page_pool_create(struct block_pool *pool, size_t limit)
     return pool->holders && pool->returned;
 }
 
-void page_pool_free(struct block_pool *pool)
+void block_pool_free(struct block_pool *pool)
 {
     free(pool->holders);
     free(pool->returned);
@@ -51,7 +51,7 @@ bool pages_cover(struct block_pool *pool, struct page_list *list, size_t start, 
     list->first = first;
     for (list->count = kept; list->count < count; list->count++) {
         if (pages_left(pool) == 0)
-            return failure("the cache is full at %zu tokens; add ranks or memory, or ask for less",
+            return failure("the KV cache is full at %zu tokens; add ranks or memory, or ask for less",
                            pool->limit * PAGE_TOKENS);
         list->pages[list->count] = page_take(pool);
     }

@@ -1,4 +1,5 @@
-/* The leader's account of cache pages. Every rank has the same page numbers, for its own layers.
+/* The paged KV cache: the leader's account of its pages. Every rank has the same page numbers, for its own
+ * layers.
  *
  * Ranks compute steps in the order that they were sent. So a page counts as filled once its step is sent, and
  * may go to another holder while earlier steps still read it. */
@@ -14,8 +15,8 @@ struct block_pool {
     size_t returned_count;
 };
 
-bool page_pool_create(struct block_pool *pool, size_t limit);
-void page_pool_free(struct block_pool *pool);
+bool block_pool_create(struct block_pool *pool, size_t limit);
+void block_pool_free(struct block_pool *pool);
 
 static inline size_t pages_held(const struct block_pool *pool)
 {

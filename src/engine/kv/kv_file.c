@@ -10,7 +10,7 @@
 
 #include "base/json.h"
 #include "engine/kv/kv_transfer.h"
-#include "models/identity.h"
+#include "models/fingerprint.h"
 
 static const char FORMAT[] = "yoke prompt cache", VERSION[] = "1";
 
@@ -141,7 +141,7 @@ static bool is_prompt_file(const char *path)
     return is;
 }
 
-bool prompt_file_probe(const char *path)
+bool kv_file_probe(const char *path)
 {
     struct temp_file temp_file;
     if (!file_check_replaceable(path, is_prompt_file, "a prompt cache") ||
@@ -192,46 +192,47 @@ static bool write_whole(const struct safetensors_writer *writer, const struct kv
 }
 
 static bool write_cache(const struct safetensors_writer *writer, const struct kv_file_tensor *entry,
-                        struct kv_transfer *caches)
+                        struct kv_transfer *transfer)
 {
     void *records = allocate(block_of(entry, 0).size, 1);
     bool ok = records;
     for (size_t i = 0; ok && i < block_count(entry); i++) {
         struct kv_file_block block = block_of(entry, i);
-        ok = (!atomic_load(&caches->scheduler->interrupted) || failure("interrupted")) &&
-             caches_read(caches, entry->array, entry->position + block.first_row, block.rows, records) &&
+        ok = (!atomic_load(&transfer->scheduler->interrupted) || failure("interrupted")) &&
+             kv_transfer_read(transfer, entry->array, entry->position + block.first_row, block.rows,
+                              records) &&
              write_block(writer, entry, i, records);
     }
     free(records);
     return ok;
 }
 
-bool prompt_file_save(const char *path, const char *note, const struct worker_settings *settings,
-                      struct scheduler *scheduler, const struct sequence *sequence)
+bool kv_file_save(const char *path, const char *note, const struct worker_settings *settings,
+                  struct scheduler *scheduler, const struct sequence *sequence)
 {
     const struct worker *worker = &executor_leader(scheduler->executor)->worker;
     struct kv_file_tensor tokens = {.name = "tokens", .dtype = DTYPE_I32, .shape = SHAPE(sequence->sent)};
     struct kv_file_tensor text = {.name = "note", .dtype = DTYPE_U8, .shape = SHAPE(strlen(note))};
     struct kv_file_tensors entries = {0};
     struct safetensors_writer writer = {.is_private = true};
-    struct kv_transfer caches;
-    bool ok = caches_open(&caches, scheduler, sequence) && list_caches(worker, sequence->sent, &entries) &&
+    struct kv_transfer transfer;
+    bool ok = kv_transfer_open(&transfer, scheduler, sequence) &&
+              list_caches(worker, sequence->sent, &entries) &&
               write_metadata(&writer, settings, worker->model) && declare(&writer, &tokens);
     for (size_t i = 0; ok && i < entries.count; i++)
         ok = declare(&writer, &entries.items[i]);
-    ok = ok && declare(&writer, &text) && prompt_file_probe(path) &&
-         safetensors_begin(&writer, path, FORMAT) && write_whole(&writer, &tokens, sequence->tokens.ids) &&
-         write_whole(&writer, &text, note);
+    ok = ok && declare(&writer, &text) && kv_file_probe(path) && safetensors_begin(&writer, path, FORMAT) &&
+         write_whole(&writer, &tokens, sequence->tokens.ids) && write_whole(&writer, &text, note);
     for (size_t i = 0; ok && i < entries.count; i++)
-        ok = write_cache(&writer, &entries.items[i], &caches);
+        ok = write_cache(&writer, &entries.items[i], &transfer);
     free(entries.items);
-    return safetensors_close(&writer, caches_close(&caches, ok));
+    return safetensors_close(&writer, kv_transfer_close(&transfer, ok));
 }
 
 #define damaged(file, format, ...)                                                                           \
     failure("%s is damaged: " format "; save the prompt again", (file)->path, __VA_ARGS__)
 
-static bool find_tensor(const struct prompt_file *file, const struct kv_file_tensor *entry, uint64_t *offset)
+static bool find_tensor(const struct kv_file *file, const struct kv_file_tensor *entry, uint64_t *offset)
 {
     const struct tensor *tensor = tensors_find(&file->tensors, entry->name);
     if (!tensor || tensor->dtype != entry->dtype || !shape_equal(&tensor->shape, &entry->shape))
@@ -241,13 +242,13 @@ static bool find_tensor(const struct prompt_file *file, const struct kv_file_ten
     return true;
 }
 
-static bool locate(const struct prompt_file *file, struct kv_file_tensor *entry)
+static bool locate(const struct kv_file *file, struct kv_file_tensor *entry)
 {
     struct kv_file_tensor checksums = checksums_of(entry);
     return find_tensor(file, entry, &entry->offset) && find_tensor(file, &checksums, &entry->checksums);
 }
 
-static bool read_block(const struct prompt_file *file, const struct kv_file_tensor *entry, size_t index,
+static bool read_block(const struct kv_file *file, const struct kv_file_tensor *entry, size_t index,
                        void *data)
 {
     struct kv_file_block block = block_of(entry, index);
@@ -261,7 +262,7 @@ static bool read_block(const struct prompt_file *file, const struct kv_file_tens
 }
 
 /* A tensor of one axis and any length, with a zero after it. */
-static const void *read_whole(struct prompt_file *file, struct kv_file_tensor entry, size_t *count)
+static const void *read_whole(struct kv_file *file, struct kv_file_tensor entry, size_t *count)
 {
     const struct tensor *tensor = tensors_find(&file->tensors, entry.name);
     *count = tensor ? tensor->size / dtype_size(entry.dtype) : 0;
@@ -273,7 +274,7 @@ static const void *read_whole(struct prompt_file *file, struct kv_file_tensor en
     return data;
 }
 
-static bool check_format(const struct prompt_file *file)
+static bool check_format(const struct kv_file *file)
 {
     static const char *const keys[] = {"config", "weights", "flags"};
     const char *version = json_text(file->metadata, "version");
@@ -289,10 +290,10 @@ static bool check_format(const struct prompt_file *file)
     return true;
 }
 
-bool prompt_file_open(struct prompt_file *file, const char *path)
+bool kv_file_open(struct kv_file *file, const char *path)
 {
     /* It stays open, because a new file may take its name while the model loads. */
-    *file = (struct prompt_file){.descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
+    *file = (struct kv_file){.descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
     struct stat status;
     if (file->descriptor < 0 || fstat(file->descriptor, &status) != 0)
         return system_failure("cannot open %s", path);
@@ -310,7 +311,7 @@ bool prompt_file_open(struct prompt_file *file, const char *path)
     return ok;
 }
 
-void prompt_file_close(struct prompt_file *file)
+void kv_file_close(struct kv_file *file)
 {
     if (file->descriptor >= 0)
         close(file->descriptor);
@@ -324,15 +325,15 @@ static const char *or_defaults(const char *flags)
     return *flags ? flags : "the default settings";
 }
 
-static bool check_same(const struct prompt_file *file, const char *key, const char *hash, const char *what)
+static bool check_same(const struct kv_file *file, const char *key, const char *hash, const char *what)
 {
     return json_text_is(file->metadata, key, hash) ||
            failure("%s was saved from another model, %s: %s", file->path,
                    file->model ? file->model : "which it does not name", what);
 }
 
-bool prompt_file_check(const struct prompt_file *file, const struct worker_settings *settings,
-                       const struct model *model)
+bool kv_file_check(const struct kv_file *file, const struct worker_settings *settings,
+                   const struct model *model)
 {
     struct origin origin = {0};
     const char *flags = json_text(file->metadata, "flags");
@@ -346,34 +347,34 @@ bool prompt_file_check(const struct prompt_file *file, const struct worker_setti
     return ok;
 }
 
-static bool read_cache(const struct prompt_file *file, const struct kv_file_tensor *entry,
-                       struct kv_transfer *caches)
+static bool read_cache(const struct kv_file *file, const struct kv_file_tensor *entry,
+                       struct kv_transfer *transfer)
 {
     void *records = allocate(block_of(entry, 0).size, 1);
     bool ok = records;
     for (size_t i = 0; ok && i < block_count(entry); i++) {
         struct kv_file_block block = block_of(entry, i);
-        ok = read_block(file, entry, i, records) &&
-             caches_write(caches, entry->array, entry->position + block.first_row, block.rows, records);
+        ok =
+            read_block(file, entry, i, records) &&
+            kv_transfer_write(transfer, entry->array, entry->position + block.first_row, block.rows, records);
     }
     free(records);
     return ok;
 }
 
-bool prompt_file_restore(const struct prompt_file *file, struct scheduler *scheduler,
-                         struct sequence *sequence)
+bool kv_file_restore(const struct kv_file *file, struct scheduler *scheduler, struct sequence *sequence)
 {
     struct kv_file_tensors entries = {0};
-    struct kv_transfer caches;
-    bool ok = caches_open(&caches, scheduler, sequence) &&
+    struct kv_transfer transfer;
+    bool ok = kv_transfer_open(&transfer, scheduler, sequence) &&
               list_caches(&executor_leader(scheduler->executor)->worker, file->token_count, &entries);
     for (size_t i = 0; ok && i < entries.count; i++)
         ok = locate(file, &entries.items[i]);
     ok = ok && scheduler_assume(scheduler, sequence, file->tokens, file->token_count);
     for (size_t i = 0; ok && i < entries.count; i++)
-        ok = read_cache(file, &entries.items[i], &caches);
+        ok = read_cache(file, &entries.items[i], &transfer);
     if (!ok)
         scheduler_submit(scheduler, sequence, file->tokens, 0, 0);
     free(entries.items);
-    return caches_close(&caches, ok);
+    return kv_transfer_close(&transfer, ok);
 }

@@ -14,59 +14,61 @@ struct kv_holder {
     size_t place; /* in the rank's part */
 };
 
-static bool add_holdings(struct kv_transfer *caches, int rank, const struct subgraph *part)
+static bool add_holdings(struct kv_transfer *transfer, int rank, const struct subgraph *part)
 {
     for (size_t place = 0; place < part->count; place++) {
         const yoke_array *array = part->arrays[place];
         size_t heads = cache_heads(array);
         if (heads == 0)
             continue;
-        if (!reserve(&caches->holdings, &caches->holding_capacity, caches->holding_count + 1,
-                     sizeof *caches->holdings))
+        if (!reserve(&transfer->holdings, &transfer->holding_capacity, transfer->holding_count + 1,
+                     sizeof *transfer->holdings))
             return false;
-        caches->holdings[caches->holding_count++] = (struct kv_holder){
+        transfer->holdings[transfer->holding_count++] = (struct kv_holder){
             cache_owner(array), {array->first_head, array->first_head + heads}, rank, place};
     }
     return true;
 }
 
-bool caches_open(struct kv_transfer *caches, struct scheduler *scheduler, const struct sequence *sequence)
+bool kv_transfer_open(struct kv_transfer *transfer, struct scheduler *scheduler,
+                      const struct sequence *sequence)
 {
     struct leader *leader = executor_leader(scheduler->executor);
-    *caches = (struct kv_transfer){.scheduler = scheduler, .sequence = sequence};
+    *transfer = (struct kv_transfer){.scheduler = scheduler, .sequence = sequence};
     bool ok = scheduler_check(scheduler);
     for (int rank = 0; ok && rank < yoke_group_size(leader->group); rank++) {
         struct rank_shard rank_shard;
         ok = plan_rank_shard(&leader->worker.plan, leader->worker.model, rank, &rank_shard) &&
-             add_holdings(caches, rank, &rank_shard.parts[PART_LAYERS]);
+             add_holdings(transfer, rank, &rank_shard.parts[PART_LAYERS]);
         rank_shard_free(&rank_shard);
     }
     if (!ok)
         return false;
-    caches->open = leader_announce(leader, MESSAGE_OPEN_CACHE);
-    scheduler->broken = !caches->open;
-    return caches->open;
+    transfer->open = leader_announce(leader, MESSAGE_OPEN_CACHE);
+    scheduler->broken = !transfer->open;
+    return transfer->open;
 }
 
-bool caches_close(struct kv_transfer *caches, bool ok)
+bool kv_transfer_close(struct kv_transfer *transfer, bool ok)
 {
     char message[ERROR_CAPACITY];
     error_copy(message);
-    yoke_group *group = executor_leader(caches->scheduler->executor)->group;
-    for (int rank = 1; caches->open && rank < yoke_group_size(group); rank++)
-        caches->scheduler->broken |= !send_json(group, rank, MESSAGE_CLOSE_CACHE, json_new_object());
-    free(caches->holdings);
-    buffer_free(&caches->share);
-    return ok ? !caches->scheduler->broken : failure("%s", message);
+    yoke_group *group = executor_leader(transfer->scheduler->executor)->group;
+    for (int rank = 1; transfer->open && rank < yoke_group_size(group); rank++)
+        transfer->scheduler->broken |= !send_json(group, rank, MESSAGE_CLOSE_CACHE, json_new_object());
+    free(transfer->holdings);
+    buffer_free(&transfer->share);
+    return ok ? !transfer->scheduler->broken : failure("%s", message);
 }
 
 /* Some of the sequence's tokens, with only the pages that they are on. */
-static struct seq_chunk run_of(const struct kv_transfer *caches, size_t position, size_t count)
+static struct seq_chunk run_of(const struct kv_transfer *transfer, size_t position, size_t count)
 {
-    const struct sequence *sequence = caches->sequence;
+    const struct sequence *sequence = transfer->sequence;
     struct seq_chunk chunk = {position, count,
-                              .slot = sequence->restored ? sequence->restored
-                                                         : (size_t)(sequence - caches->scheduler->sequences)};
+                              .slot = sequence->restored
+                                          ? sequence->restored
+                                          : (size_t)(sequence - transfer->scheduler->sequences)};
     size_t end = divide_up(position + count, PAGE_TOKENS);
     for (size_t cache_group = 0; cache_group < CACHE_GROUPS; cache_group++) {
         const struct page_list *list = &sequence->lists[cache_group];
@@ -81,16 +83,16 @@ static struct seq_chunk run_of(const struct kv_transfer *caches, size_t position
 
 /* Gives what a rank has read, which is nothing if it was asked to write, or NULL. A write is answered too, so
  * that records never pile up before a slow rank. */
-static const void *ask(struct kv_transfer *caches, int rank, const struct cache_request *request)
+static const void *ask(struct kv_transfer *transfer, int rank, const struct cache_request *request)
 {
-    struct leader *leader = executor_leader(caches->scheduler->executor);
+    struct leader *leader = executor_leader(transfer->scheduler->executor);
     struct buffer *message = &leader->message;
     bool answered = rank == 0 ? kv_access_serve(&leader->worker, request, message)
                               : write_cache_request(message, request) &&
                                     group_send(leader->group, rank, message->data, message->size) &&
                                     group_receive(leader->group, rank, message, INFINITY);
     const void *records = answered ? read_records(message, request->records ? 0 : request->size) : NULL;
-    caches->scheduler->broken = !records;
+    transfer->scheduler->broken = !records;
     return records;
 }
 
@@ -101,18 +103,19 @@ static void copy_rows(char *to, size_t to_stride, const char *from, size_t from_
         memcpy(to + row * to_stride, from + row * from_stride, bytes);
 }
 
-bool caches_read(struct kv_transfer *caches, const yoke_array *array, size_t position, size_t count,
-                 void *records)
+bool kv_transfer_read(struct kv_transfer *transfer, const yoke_array *array, size_t position, size_t count,
+                      void *records)
 {
-    size_t record = device_record_bytes(executor_leader(caches->scheduler->executor)->worker.device, array);
+    size_t record = device_record_bytes(executor_leader(transfer->scheduler->executor)->worker.device, array);
     struct range known = {0}; /* the heads that were read last */
-    for (const struct kv_holder *h = caches->holdings; h < caches->holdings + caches->holding_count; h++) {
+    for (const struct kv_holder *h = transfer->holdings; h < transfer->holdings + transfer->holding_count;
+         h++) {
         if (h->whole != array || (h->heads.first >= known.first && h->heads.end <= known.end))
             continue;
         size_t bytes = range_size(h->heads) * record;
         const char *share =
-            ask(caches, h->rank,
-                &(struct cache_request){h->place, run_of(caches, position, count), count * bytes, NULL});
+            ask(transfer, h->rank,
+                &(struct cache_request){h->place, run_of(transfer, position, count), count * bytes, NULL});
         if (!share)
             return false;
         copy_rows((char *)records + h->heads.first * record, cache_heads(array) * record, share, bytes, count,
@@ -122,22 +125,23 @@ bool caches_read(struct kv_transfer *caches, const yoke_array *array, size_t pos
     return true;
 }
 
-bool caches_write(struct kv_transfer *caches, const yoke_array *array, size_t position, size_t count,
-                  const void *records)
+bool kv_transfer_write(struct kv_transfer *transfer, const yoke_array *array, size_t position, size_t count,
+                       const void *records)
 {
-    size_t record = device_record_bytes(executor_leader(caches->scheduler->executor)->worker.device, array);
-    for (const struct kv_holder *h = caches->holdings; h < caches->holdings + caches->holding_count; h++) {
+    size_t record = device_record_bytes(executor_leader(transfer->scheduler->executor)->worker.device, array);
+    for (const struct kv_holder *h = transfer->holdings; h < transfer->holdings + transfer->holding_count;
+         h++) {
         if (h->whole != array)
             continue;
         size_t bytes = range_size(h->heads) * record;
-        buffer_truncate(&caches->share, 0);
-        char *share = buffer_extend(&caches->share, count * bytes);
+        buffer_truncate(&transfer->share, 0);
+        char *share = buffer_extend(&transfer->share, count * bytes);
         if (!share)
             return false;
         copy_rows(share, bytes, (const char *)records + h->heads.first * record, cache_heads(array) * record,
                   count, bytes);
-        if (!ask(caches, h->rank,
-                 &(struct cache_request){h->place, run_of(caches, position, count), count * bytes, share}))
+        if (!ask(transfer, h->rank,
+                 &(struct cache_request){h->place, run_of(transfer, position, count), count * bytes, share}))
             return false;
     }
     return true;

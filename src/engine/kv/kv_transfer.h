@@ -1,4 +1,4 @@
-/* Reads and writes one sequence's cache as if a single rank held all of it. The leader works out from the
+/* Reads and writes one sequence's KV cache as if a single rank held all of it. The leader works out from the
  * plan which heads each rank has, and asks for just those. */
 #pragma once
 
@@ -15,12 +15,13 @@ struct kv_transfer {
 };
 
 /* No step may be in flight from the first of these to the second, which must follow even a failure. */
-bool caches_open(struct kv_transfer *caches, struct scheduler *scheduler, const struct sequence *sequence);
-bool caches_close(struct kv_transfer *caches, bool ok); /* returns whether all went well */
+bool kv_transfer_open(struct kv_transfer *transfer, struct scheduler *scheduler,
+                      const struct sequence *sequence);
+bool kv_transfer_close(struct kv_transfer *transfer, bool ok); /* returns whether all went well */
 
 /* `array` is of the model's own graph. `records` is [count][cache_heads][device_record_bytes], for the tokens
  * from `position` on. A recurrent state is like one token. */
-bool caches_read(struct kv_transfer *caches, const yoke_array *array, size_t position, size_t count,
-                 void *records);
-bool caches_write(struct kv_transfer *caches, const yoke_array *array, size_t position, size_t count,
-                  const void *records);
+bool kv_transfer_read(struct kv_transfer *transfer, const yoke_array *array, size_t position, size_t count,
+                      void *records);
+bool kv_transfer_write(struct kv_transfer *transfer, const yoke_array *array, size_t position, size_t count,
+                       const void *records);

@@ -1,4 +1,5 @@
-/* The prefixes whose cache is kept for later sequences, as a tree with a node for each full page of tokens.
+/* The prefix cache: KV cache that is kept for later sequences, as a radix tree with a node for each full page
+ * of tokens.
  *
  * A node holds its page for the layers that see every token. To go on from the node's end, sliding layers
  * also need the pages of its window, and recurrent layers a snapshot of their state. Those extras are large,
@@ -19,7 +20,7 @@ struct prefix_cache {
     struct prefix *roots;
 };
 
-/* A sequence's cache, or a part of it. */
+/* A sequence's KV cache, or a part of it. */
 struct cached_sequence {
     const int32_t *tokens;
     size_t count;

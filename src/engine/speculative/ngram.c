@@ -15,7 +15,7 @@ static size_t apart(size_t a, size_t b)
     return larger(a, b) - smaller(a, b);
 }
 
-struct ngram_match lookup_match(const int32_t *tokens, size_t count, size_t habit)
+struct ngram_match ngram_find(const int32_t *tokens, size_t count, size_t habit)
 {
     struct ngram_match best = {.distance = habit && habit <= count ? habit : 1};
     best.length = length_at(tokens, count, best.distance);

@@ -1,4 +1,4 @@
-/* Draft tokens that a text goes on as it did where it last ended alike. */
+/* N-gram lookup: proposes that a text goes on as it did where it last ended alike. */
 #pragma once
 
 #include <stddef.h>
@@ -14,4 +14,4 @@ struct ngram_match {
 
 /* The longest match for the end of at least one token. Among equals it takes the one nearest to `habit`: the
  * distance at which the text was last copied, or 0. An edit goes on close to there. */
-struct ngram_match lookup_match(const int32_t *tokens, size_t count, size_t habit);
+struct ngram_match ngram_find(const int32_t *tokens, size_t count, size_t habit);

@@ -23,7 +23,7 @@ static struct step empty_step(struct scheduler *scheduler)
     return (struct step){.tokens = scheduler->draft_batch.tokens, .chunks = scheduler->draft_batch.chunks};
 }
 
-/* A token that a draft lacks is one that it could never speculate either. */
+/* A token that a draft model lacks is one that it could never propose either. */
 static void add_seq_chunk(struct scheduler *scheduler, struct step *step, struct sequence *sequence,
                           struct seq_chunk chunk)
 {
@@ -119,8 +119,8 @@ bool proposer_take_states(struct scheduler *scheduler, struct sequence *sequence
     struct proposer *proposer = &sequence->proposer;
     if (!has_speculator(scheduler))
         return true;
-    bool page_ends = keeps_prefix_cache(scheduler) && end / PAGE_TOKENS > position / PAGE_TOKENS;
-    bool due = page_ends || end >= proposer->done + unsettled_limit(scheduler);
+    bool page_ends = has_prefix_cache(scheduler) && end / PAGE_TOKENS > position / PAGE_TOKENS;
+    bool due = page_ends || end >= proposer->done + unverified_limit(scheduler);
     if (!speculator_needs_states(scheduler))
         return !due || advance_to(scheduler, sequence, end);
     if (position != heard_end(scheduler, sequence)) {
@@ -186,7 +186,7 @@ static bool sample_drafts(struct scheduler *scheduler, const struct step *step, 
     return true;
 }
 
-/* Logits that are no numbers make a draft token of the lowest grade. */
+/* Logits that are NaN or Inf make a draft token of the lowest grade. */
 static struct draft_token draft_of(const struct sample *sample)
 {
     float probability = sample->status == SAMPLE_OK ? expf(sample->scores[0].value) : 0;

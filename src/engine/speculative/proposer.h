@@ -1,4 +1,4 @@
-/* Inside the scheduler: runs the speculator, which is a draft or the MTP layer.
+/* Inside the scheduler: runs the speculator, which is a draft model or the MTP layer.
  *
  * It must compute every token, but need not do so at once. While no draft token is wanted of it, it falls
  * behind and catches up with many tokens in a step. It does so at the latest before a page joins the cached
@@ -19,8 +19,8 @@ static inline bool speculator_needs_states(const struct scheduler *scheduler)
     return scheduler->info->speculator.needs_states;
 }
 
-/* A draft computes a prompt's runs along with the model, so that it has the same snapshots and windows. Call
- * the first before a chunk's pages are covered, and the second after the step was sent. */
+/* A draft model computes a prompt's chunks along with the model, so that it has the same snapshots and
+ * windows. Call the first before a chunk's pages are covered, and the second after the step was sent. */
 bool proposer_catch_up(struct scheduler *scheduler, struct sequence *sequence);
 bool proposer_follow(struct scheduler *scheduler, const struct step *step);
 

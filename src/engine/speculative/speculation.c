@@ -16,7 +16,7 @@ static bool is_forced(const struct scheduler *scheduler)
     return scheduler->info->always_speculates;
 }
 
-/* The draft tokens that the next run takes for granted: those in flight, and its own first token if that is
+/* The draft tokens that the next chunk takes for granted: those in flight, and its own first token if that is
  * one.
  */
 static size_t presumed(const struct sequence *sequence)
@@ -24,8 +24,8 @@ static size_t presumed(const struct sequence *sequence)
     return sequence->sent + 1 - sequence->tokens.count;
 }
 
-/* How many draft tokens a sequence may have in all, once the next of its runs is sent among so many. Half of
- * a step's rows are left to prompts. A reply's last token is never computed. */
+/* How many draft tokens a sequence may have in all, once the next of its chunks is sent among so many. Half
+ * of a step's rows are left to prompts. A completion's last token is never computed. */
 static size_t max_draft_tokens(const struct scheduler *scheduler, const struct sequence *sequence,
                                size_t among)
 {
@@ -35,7 +35,7 @@ static size_t max_draft_tokens(const struct scheduler *scheduler, const struct s
     size_t rows = scheduler->info->budget.capacity.rows / 2 / among;
     if (!sequence->drafts.verified || most == 0 || rows == 0 || longest <= sequence->tokens.count)
         return 0;
-    return smaller(smaller(presumed(sequence) + smaller(most, rows - 1), unsettled_limit(scheduler)),
+    return smaller(smaller(presumed(sequence) + smaller(most, rows - 1), unverified_limit(scheduler)),
                    longest - sequence->tokens.count - 1);
 }
 
@@ -65,7 +65,7 @@ static struct draft_token look_up_next(const struct sequence *sequence)
     if (match.distance)
         match.length++;
     else
-        match = lookup_match(sequence->tokens.ids, end, habit);
+        match = ngram_find(sequence->tokens.ids, end, habit);
     bool nearby =
         habit && match.length && match.distance + NEARBY >= habit && match.distance <= habit + NEARBY;
     return (struct draft_token){sequence->tokens.ids[end - match.distance],
@@ -91,14 +91,14 @@ bool speculation_is_promising(const struct scheduler *scheduler, const struct se
     if (!scheduler->info->uses_ngrams || sequence->drafts.draft_limit.most == 0)
         return false;
     struct ngram_match match =
-        lookup_match(sequence->tokens.ids, sequence->tokens.count, sequence->drafts.habit);
+        ngram_find(sequence->tokens.ids, sequence->tokens.count, sequence->drafts.habit);
     return is_forced(scheduler) ||
            scheduler->draft_policy.hits[grade_of_match(match.length)].value >= PROMISING_CHANCE;
 }
 
 struct draft_plan {
     size_t drafts; /* that the sequence should have in all, once its chunk is sent */
-    bool followed; /* whether another run is likely to follow before this one is back */
+    bool followed; /* whether another chunk is likely to follow before this one is back */
 };
 
 /* Weighs the draft tokens that were made, and if it `proposes`, those that the speculator could add. */
@@ -112,7 +112,7 @@ static struct draft_plan weigh(const struct scheduler *scheduler, const struct d
     if (limit < first || is_forced(scheduler))
         return (struct draft_plan){limit, limit > 0 && batch->stages > 1};
 
-    double chances[MOST_UNSETTLED + 1], chance = 1;
+    double chances[MOST_UNVERIFIED + 1], chance = 1;
     for (size_t i = 0; i <= limit; i++)
         chances[i] = i < made                    ? draft_policy->hits[drafts->items[i].grade].value
                      : has_speculator(scheduler) ? draft_policy->speculator.value
@@ -189,7 +189,7 @@ void speculation_verify(struct scheduler *scheduler, struct sequence *sequence, 
         sequence_retract(scheduler, sequence, known);
         return;
     }
-    drafts->tally.accepted += sequence->sent > known;
+    drafts->counts.accepted += sequence->sent > known;
     if (draft->match.length >= COPYING_LENGTH)
         drafts->habit = draft->match.distance;
     memmove(drafts->items, drafts->items + 1, --drafts->count * sizeof *drafts->items);

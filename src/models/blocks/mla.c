@@ -5,7 +5,7 @@
 /* The models were trained with this in their latent norms, whatever their configs say. */
 static const float LATENT_EPSILON = 1e-6f;
 
-struct mla_block latent_attention_configure(const struct scope *s, struct decoder *decoder)
+struct mla_block mla_configure(const struct scope *s, struct decoder *decoder)
 {
     struct mla_block a = {.heads = config_size(s, "num_attention_heads", REQUIRED)};
     a.query_rank = config_optional(s, "q_lora_rank");

@@ -1,5 +1,5 @@
-/* Multi-head MLA. The cache holds one short latent and one rotary key for each token, shared by
- * all heads: queries are carried into the latent space, and results out of it. */
+/* MLA, or multi-head latent attention. The KV cache holds one short latent and one rotary key for each token,
+ * shared by all heads: queries are carried into the latent space, and results out of it. */
 #pragma once
 
 #include "models/blocks/rope.h"
@@ -11,5 +11,5 @@ struct mla_block {
     struct rope rope;
 };
 
-struct mla_block latent_attention_configure(const struct scope *s, struct decoder *decoder);
+struct mla_block mla_configure(const struct scope *s, struct decoder *decoder);
 yoke_array *mla(const struct scope *s, const char *name, const struct mla_block *a, yoke_array *x);

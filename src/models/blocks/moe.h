@@ -1,4 +1,4 @@
-/* A mixture of experts. These functions take the scope of the mixture, "mlp". */
+/* MoE: a mixture of experts, with its router. These functions take the scope of the mixture, "mlp". */
 #pragma once
 
 #include "models/config.h"

@@ -125,7 +125,7 @@ struct rope rope_configure(const struct scope *s, struct decoder *decoder, size_
                    turned);
     scaling.width = (size_t)((double)width * fmin(turned, 1));
     config_require(s, scaling.width > 0 && scaling.width % 2 == 0,
-                   "RoPE turns pairs, but would get %zu items of each head; check head_dim", scaling.width);
+                   "RoPE rotates pairs, but would get %zu items of each head; check head_dim", scaling.width);
     key = "original_max_position_embeddings";
     scaling.original = (double)config_size(config_has(s, key) ? s : p, key, decoder->context);
     if (scaling.kind != DEFAULT)

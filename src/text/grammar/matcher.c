@@ -1,4 +1,4 @@
-/* A mask is one walk of the token trie's tries through the grammar's states. It leaves a branch at the first
+/* A mask is one walk of the tries through the grammar's states. It leaves a branch at the first
  * byte that is refused, and takes a branch whole where the state takes any characters like those in it. */
 #include <stdlib.h>
 #include <string.h>

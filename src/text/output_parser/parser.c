@@ -32,7 +32,7 @@ struct mark {
 /* How a call that is only its JSON starts. */
 static const char INNER_OBJECT[] = "{\"name\"";
 
-struct reply_parser {
+struct output_parser {
     struct reply_form form;
     delta_consumer *read; /* NULL while the prompt's end is read */
     void *context;
@@ -65,19 +65,19 @@ struct reply_parser {
     size_t next_part;       /* how long that must be before more of it is streamed */
 };
 
-static struct input unread(const struct reply_parser *parser)
+static struct input unread(const struct output_parser *parser)
 {
     return (struct input){
         {parser->text.data + parser->start, parser->text.size - parser->start}, parser->ended, parser->whole};
 }
 
-static bool emit(struct reply_parser *parser, enum delta_kind kind, struct span text, const char *name)
+static bool emit(struct output_parser *parser, enum delta_kind kind, struct span text, const char *name)
 {
     return !text.size || !parser->read ||
            parser->read(parser->context, &(struct output_delta){kind, text.data, text.size, name});
 }
 
-static bool emit_passed(struct reply_parser *parser)
+static bool emit_passed(struct output_parser *parser)
 {
     struct buffer *text = &parser->stops.text;
     size_t size = text->size - parser->stops.held;
@@ -86,19 +86,19 @@ static bool emit_passed(struct reply_parser *parser)
     return ok;
 }
 
-static bool break_answer(struct reply_parser *parser)
+static bool break_answer(struct output_parser *parser)
 {
     stops_break(&parser->stops);
     return emit_passed(parser);
 }
 
-static void drop(struct reply_parser *parser, size_t size)
+static void drop(struct output_parser *parser, size_t size)
 {
     parser->start += size;
     parser->at -= smaller(size, parser->at);
 }
 
-static bool give(struct reply_parser *parser, enum delta_kind kind, size_t size)
+static bool give(struct output_parser *parser, enum delta_kind kind, size_t size)
 {
     struct span text = span_between(unread(parser).text, 0, size);
     if (!size)
@@ -112,7 +112,7 @@ static bool give(struct reply_parser *parser, enum delta_kind kind, size_t size)
 }
 
 /* The marks that may come next. */
-static size_t list_marks(const struct reply_parser *parser, struct mark *marks)
+static size_t list_marks(const struct output_parser *parser, struct mark *marks)
 {
     const struct markup *markup = parser->form.tool_format->markup;
     const struct thinking *thinking = parser->form.tool_format->thinking;
@@ -157,14 +157,14 @@ static struct span word_of(const struct markup *markup, struct mark mark)
 }
 
 /* What was held is reasoning after all. */
-static void resume_reasoning(struct reply_parser *parser)
+static void resume_reasoning(struct output_parser *parser)
 {
     parser->at = smaller(parser->at, parser->unclosed);
     parser->holding = parser->listing = false;
     parser->state = IN_REASONING;
 }
 
-static void end_gap(struct reply_parser *parser)
+static void end_gap(struct output_parser *parser)
 {
     if (parser->holding && parser->held_calls && parser->whole) {
         parser->holding = parser->listing = false;
@@ -177,7 +177,7 @@ static void end_gap(struct reply_parser *parser)
     }
 }
 
-static bool read_gap(struct reply_parser *parser)
+static bool read_gap(struct output_parser *parser)
 {
     struct input input = unread(parser);
     parser->at = skip_blanks(input.text, parser->at);
@@ -212,7 +212,7 @@ static bool read_gap(struct reply_parser *parser)
     return true;
 }
 
-static bool may_call(const struct reply_parser *parser, const char *name)
+static bool may_call(const struct output_parser *parser, const char *name)
 {
     const struct reply_form *form = &parser->form;
     return name && (!form->tool || strcmp(name, form->tool) == 0) && !(form->single_call && parser->calls);
@@ -224,7 +224,7 @@ static struct span contents(const struct buffer *buffer)
 }
 
 /* Each part reads the call from its start, so parts grow with it. */
-static bool stream_call(struct reply_parser *parser)
+static bool stream_call(struct output_parser *parser)
 {
     enum { PARTS_TO_DOUBLE = 256 };
     struct span text = unread(parser).text;
@@ -242,7 +242,7 @@ static bool stream_call(struct reply_parser *parser)
 }
 
 /* Ends the parts that were streamed, which are dropped unless these arguments go on from them. */
-static bool end_parts(struct reply_parser *parser, struct span arguments)
+static bool end_parts(struct output_parser *parser, struct span arguments)
 {
     struct span streamed = contents(&parser->streamed);
     bool ok = !streamed.size || span_starts_with(arguments, streamed) ||
@@ -252,7 +252,7 @@ static bool end_parts(struct reply_parser *parser, struct span arguments)
 }
 
 /* A call that cannot be taken is text, but the calls after it still count. */
-static bool take_call(struct reply_parser *parser)
+static bool take_call(struct output_parser *parser)
 {
     const struct reply_form *form = &parser->form;
     const char *name = call_read(&parser->scan, unread(parser).text, form->tools, &parser->arguments);
@@ -278,7 +278,7 @@ static bool take_call(struct reply_parser *parser)
     return break_answer(parser) && emit(parser, DELTA_CALL, contents(&parser->arguments), name);
 }
 
-static bool take_markup(struct reply_parser *parser)
+static bool take_markup(struct output_parser *parser)
 {
     const struct thinking *thinking = parser->form.tool_format->thinking;
     bool ok = true;
@@ -317,7 +317,7 @@ static bool take_markup(struct reply_parser *parser)
     return ok;
 }
 
-static bool read_markup(struct reply_parser *parser)
+static bool read_markup(struct output_parser *parser)
 {
     enum match match = scan_run(&parser->scan, unread(parser));
     parser->at = parser->scan.at;
@@ -334,7 +334,7 @@ static bool read_markup(struct reply_parser *parser)
 }
 
 /* Gives text up to the next of the words, less the newlines that belong to that. */
-static bool read_text(struct reply_parser *parser, enum delta_kind kind, const struct span *words,
+static bool read_text(struct output_parser *parser, enum delta_kind kind, const struct span *words,
                       size_t count, size_t margin)
 {
     struct input input = unread(parser);
@@ -347,7 +347,7 @@ static bool read_text(struct reply_parser *parser, enum delta_kind kind, const s
     return give(parser, kind, size);
 }
 
-static bool read_reasoning(struct reply_parser *parser)
+static bool read_reasoning(struct output_parser *parser)
 {
     const struct thinking *thinking = parser->form.tool_format->thinking;
     const struct markup *markup = parser->form.tool_format->markup;
@@ -365,7 +365,7 @@ static bool read_reasoning(struct reply_parser *parser)
 }
 
 /* An answer that has a schema is one JSON value, whatever its strings spell. */
-static bool read_answer(struct reply_parser *parser)
+static bool read_answer(struct output_parser *parser)
 {
     const struct markup *markup =
         parser->form.tool_format && !parser->form.schema ? parser->form.tool_format->markup : NULL;
@@ -383,7 +383,7 @@ static bool read_answer(struct reply_parser *parser)
 }
 
 /* An unfinished call must not hide the end of the reasoning that it is in. */
-static void watch_reasoning_end(struct reply_parser *parser)
+static void watch_reasoning_end(struct output_parser *parser)
 {
     struct span close = span_of(parser->form.tool_format->thinking->close);
     if (input_seek(unread(parser), &parser->unclosed, &close, 1) != MATCH_YES)
@@ -393,12 +393,12 @@ static void watch_reasoning_end(struct reply_parser *parser)
 }
 
 /* Reads until a turn changes nothing. */
-static bool read_on(struct reply_parser *parser)
+static bool read_on(struct output_parser *parser)
 {
-    static bool (*const readers[])(struct reply_parser *) = {[IN_GAP] = read_gap,
-                                                             [IN_MARKUP] = read_markup,
-                                                             [IN_REASONING] = read_reasoning,
-                                                             [IN_ANSWER] = read_answer};
+    static bool (*const readers[])(struct output_parser *) = {[IN_GAP] = read_gap,
+                                                              [IN_MARKUP] = read_markup,
+                                                              [IN_REASONING] = read_reasoning,
+                                                              [IN_ANSWER] = read_answer};
     bool ok = true, moved = true;
     while (ok && moved && !parser->stops.found) {
         for (; parser->margin && parser->start < parser->text.size; parser->margin--)
@@ -426,7 +426,7 @@ static bool is_cut(struct span bytes)
 }
 
 /* Adds whole characters to the text, and U+FFFD for each byte that belongs to none. */
-static bool add_bytes(struct reply_parser *parser, const char *bytes, size_t size)
+static bool add_bytes(struct output_parser *parser, const char *bytes, size_t size)
 {
     if (!buffer_append(&parser->cut, bytes, size))
         return false;
@@ -444,16 +444,16 @@ static bool add_bytes(struct reply_parser *parser, const char *bytes, size_t siz
     return !parser->text.failed;
 }
 
-bool reply_parser_push(struct reply_parser *parser, const char *text, size_t size)
+bool output_parser_push(struct output_parser *parser, const char *text, size_t size)
 {
     return parser->stops.found || (add_bytes(parser, text, size) && read_on(parser));
 }
 
-bool reply_parser_finish(struct reply_parser *parser, bool cut_off)
+bool output_parser_finish(struct output_parser *parser, bool cut_off)
 {
     parser->whole = !cut_off;
     parser->ended = true;
-    return reply_parser_push(parser, "", 0) && break_answer(parser);
+    return output_parser_push(parser, "", 0) && break_answer(parser);
 }
 
 /* Where `word` last starts in `text`, or SIZE_MAX. */
@@ -484,13 +484,13 @@ static struct span begun_reply(const struct tool_format *tool_format, struct spa
 }
 
 /* Reads that part for the state that it leaves, and gives none of it. */
-static bool read_prompt(struct reply_parser *parser)
+static bool read_prompt(struct output_parser *parser)
 {
     const struct buffer *prompt = parser->form.prompt;
     if (!parser->form.tool_format || !prompt || !prompt->size)
         return true;
     struct span begun = begun_reply(parser->form.tool_format, (struct span){prompt->data, prompt->size});
-    if (!reply_parser_push(parser, begun.data, begun.size))
+    if (!output_parser_push(parser, begun.data, begun.size))
         return false;
     buffer_truncate(&parser->text, 0);
     buffer_truncate(&parser->cut, 0);
@@ -500,15 +500,15 @@ static bool read_prompt(struct reply_parser *parser)
     return true;
 }
 
-struct reply_parser *reply_parser_create(const struct reply_form *form, delta_consumer *read, void *context)
+struct output_parser *output_parser_create(const struct reply_form *form, delta_consumer *read, void *context)
 {
-    struct reply_parser *parser = allocate(1, sizeof *parser);
+    struct output_parser *parser = allocate(1, sizeof *parser);
     if (!parser)
         return NULL;
     parser->form = *form;
     parser->state = form->tool_format ? IN_GAP : IN_ANSWER;
     if (!read_prompt(parser) || !stops_set(&parser->stops, form->stops)) {
-        reply_parser_free(parser);
+        output_parser_free(parser);
         return NULL;
     }
     parser->callable = json_array_size(form->tools) && form->choice != TOOLS_NONE;
@@ -518,7 +518,7 @@ struct reply_parser *reply_parser_create(const struct reply_form *form, delta_co
     return parser;
 }
 
-void reply_parser_free(struct reply_parser *parser)
+void output_parser_free(struct output_parser *parser)
 {
     if (!parser)
         return;
@@ -531,25 +531,25 @@ void reply_parser_free(struct reply_parser *parser)
     deallocate(parser);
 }
 
-const json_t *reply_parser_stop(const struct reply_parser *parser)
+const json_t *output_parser_stop(const struct output_parser *parser)
 {
     return parser->stops.found;
 }
 
-bool reply_parser_reasoning(const struct reply_parser *parser)
+bool output_parser_reasoning(const struct output_parser *parser)
 {
     return parser->state == IN_REASONING || parser->holding;
 }
 
 bool reply_start_of(const struct reply_form *form, enum reply_start *start)
 {
-    struct reply_parser *parser = reply_parser_create(form, NULL, NULL);
+    struct output_parser *parser = output_parser_create(form, NULL, NULL);
     if (!parser)
         return false;
     *start = parser->state == IN_REASONING                     ? START_REASONING
              : parser->state == IN_ANSWER || parser->addressed ? START_ANSWER
              : parser->reasoned                                ? START_REASONED
                                                                : START_FRESH;
-    reply_parser_free(parser);
+    output_parser_free(parser);
     return true;
 }

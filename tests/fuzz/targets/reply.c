@@ -42,17 +42,17 @@ static bool read_piece(void *context, const struct output_delta *piece)
 static bool parse(const struct reply_form *form, struct span reply, size_t most, uint64_t seed,
                   struct reading *reading)
 {
-    struct reply_parser *parser;
+    struct output_parser *parser;
     struct reply_form streaming = *form;
     streaming.streams_calls = true;
-    bool ok = attempt(parser = reply_parser_create(&streaming, read_piece, reading));
+    bool ok = attempt(parser = output_parser_create(&streaming, read_piece, reading));
     for (size_t at = 0, size; ok && at < reply.size; at += size) {
         size = most ? smaller(1 + random_bits(seed, at) % most, reply.size - at) : reply.size;
-        ok = attempt(reply_parser_push(parser, reply.data + at, size));
+        ok = attempt(output_parser_push(parser, reply.data + at, size));
     }
-    ok = ok && attempt(reply_parser_finish(parser, reply.size % 2));
-    buffer_print(&reading->text, "\xff%p", ok ? (const void *)reply_parser_stop(parser) : NULL);
-    reply_parser_free(parser);
+    ok = ok && attempt(output_parser_finish(parser, reply.size % 2));
+    buffer_print(&reading->text, "\xff%p", ok ? (const void *)output_parser_stop(parser) : NULL);
+    output_parser_free(parser);
     return ok;
 }
 

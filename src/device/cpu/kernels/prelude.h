@@ -1,5 +1,5 @@
 /* An instruction set's file includes this, supplies what generic/plain.c does, and includes
- * kernels/install.h, or only those of body's files whose kernels it replaces. */
+ * kernels/install.h, or only those of this folder's files whose kernels it replaces. */
 #pragma once
 
 #include <float.h>

@@ -1,4 +1,4 @@
-/* Samples one row of logits in each block, with the same draft policy as the host's sampler but other random
+/* Samples one row of logits in each block, with the same probabilities as the host's sampler but other random
  * numbers.
  *
  * Nothing is sorted. A token is drawn by Gumbel's method, and if top-k or top-p rule it out, another from

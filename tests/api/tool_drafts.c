@@ -1,4 +1,4 @@
-/* tool_drafting JSON, on any ranks: decodes with as many draft tokens as allowed, but takes each token from
+/* tool_drafts JSON, on any ranks: decodes with as many draft tokens as allowed, but takes each token from
  * `verdicts`: the draft token for a 'y', and another for an 'n'. It prints the tokens and the draft tokens
  * that stood at each, and writes all logits to the file `logits`. */
 #include <stdio.h>
@@ -49,9 +49,9 @@ static bool lead(yoke_model *model, const json_t *order)
     json_t *tokens = json_new_array();
     for (size_t i = 0; i < sequence->tokens.count; i++)
         json_array_append_new(tokens, json_integer(sequence->tokens.ids[i]));
-    const struct draft_counts *tally = &sequence->drafts.tally;
+    const struct draft_counts *counts = &sequence->drafts.counts;
     json_t *result = json_pack("{s:o, s:o, s:I, s:I}", "tokens", tokens, "guesses", trial.drafts, "guessed",
-                               (json_int_t)tally->drafted, "accepted", (json_int_t)tally->accepted);
+                               (json_int_t)counts->drafted, "accepted", (json_int_t)counts->accepted);
     print_value(result);
     json_decref(result);
     return trial.logits && fclose(trial.logits) == 0 && ok;

@@ -1,4 +1,4 @@
-#include "models/identity.h"
+#include "models/fingerprint.h"
 
 #include <stdlib.h>
 
