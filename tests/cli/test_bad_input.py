@@ -172,7 +172,7 @@ def test_files_as_windows_saves_them(model, tmp_path):
 def test_no_config_value_ends_in_a_crash(tiny_copy, name):
     model, chance = tiny_copy(name), random.Random(name)
     original = (model / "config.json").read_text()
-    for _ in range(30):
+    for _ in range(150):
         config = json.loads(original)
         text = config.get("text_config", config)
         place = chance.choice([text, text, text, text["rope_parameters"]])
@@ -189,7 +189,7 @@ def test_no_header_ends_in_a_crash(model):
     path, chance = model / "model.safetensors", random.Random(1)
     original = path.read_bytes()
     (size,) = struct.unpack("<Q", original[:8])
-    for _ in range(30):
+    for _ in range(100):
         header = json.loads(original[8 : 8 + size])
         values = [None, -1, "F16", [], [0, 0], [2**62, 2**62], [-1, 8], [8, 4], [1] * 40, [0, 2**63 - 1]]
         header[MATRIX][chance.choice(["dtype", "shape", "data_offsets"])] = chance.choice(values)

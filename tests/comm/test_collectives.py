@@ -7,7 +7,6 @@ import pytest
 from support import BUILD, run, tool, yoke, yoke_json
 
 CONFORMANCE, FAULTS = tool("comm/tool_conformance"), tool("comm/tool_faults")
-ONE_TYPE = "--type-step", 12  # in the small calls, for which test_conformance has all
 LINKS = {"shm": "shared memory", "ring": "TCP", "line": "TCP"}
 
 
@@ -41,7 +40,7 @@ def test_conformance(start_job, kind, count):
 
 @pytest.mark.parametrize(("kind", "count"), [("shm", 2), ("shm", 5), ("ring", 2), ("ring", 3), ("line", 4)])
 def test_256_megabytes_need_little_more_memory(start_job, kind, count):
-    for process in start_job(kind, count, CONFORMANCE, "--largest", 256 << 20, *ONE_TYPE):
+    for process in start_job(kind, count, CONFORMANCE, "--largest", 256 << 20):
         before, after = map(int, re.search(r"passed.* from (\d+) to (\d+) MiB", process.finish()).groups())
         assert after - before < 256 + 48
 

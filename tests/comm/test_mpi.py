@@ -27,8 +27,7 @@ def mpirun(ranks, *command, **options):
 @pytest.mark.parametrize(("ranks", "carrier"), [(2, "tcp"), (3, "memory"), (4, "tcp"), (5, "memory")])
 def test_conformance(ranks, carrier):
     env = {"OMPI_MCA_btl": "self,tcp"} if carrier == "tcp" else {}
-    largest = (256 if ranks < 4 else 16) << 20  # each carrier has the larger once
-    output = mpirun(ranks, CONFORMANCE, "--largest", largest, "--type-step", 6, env=env).stdout
+    output = mpirun(ranks, CONFORMANCE, "--largest", 256 << 20, env=env).stdout
     assert output.count(" passed") == ranks and output.count(": MPI\n") == ranks * (ranks - 1)
 
 

@@ -12,9 +12,8 @@ from support import YOKE, tool, yoke, yoke_json
 GROUP = tool("comm/tool_group")
 
 
-def conform(cabling, largest=200_000, *flags, status=0, type_step=6):
-    # A cable knows nothing of types, and test_collectives.py combines them all.
-    program = [tool("comm/tool_conformance"), "--largest", largest, "--type-step", type_step]
+def conform(cabling, largest=200_000, *flags, status=0):
+    program = [tool("comm/tool_conformance"), "--largest", largest]
     done = yoke("launch", "-p", 0, "--hostfile", cabling.hostfile, *flags, "--", *program, status=status)
     assert status or done.stdout.count(" passed") == len(cabling.hosts)
     return done
@@ -46,7 +45,7 @@ def test_conformance_at_256_mb(tmp_path, ranks, ring, cables):
 )
 def test_conformance_with_loss_and_damage_on_other_drivers(tmp_path, quirks):
     cabling = Cabling(tmp_path, 4, 2, ring=True, quirks=quirks, loss=0.01, damage=0.01)
-    conform(cabling, type_step=2)
+    conform(cabling)
     meters = cabling.meters().values()
     assert sum(meter.dropped for meter in meters) > 20 and sum(meter.damaged for meter in meters) > 20
 

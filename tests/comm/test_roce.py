@@ -87,6 +87,7 @@ def guest(tmp_path_factory, tiny_model):
         launch = [YOKE, "launch", "-p", 0, "--hostfile", hostfiles[ranks], "--backend", backend]
         commands[name] = (loss, [*launch, "--", *CONFORM, "--largest", largest])
     job = [YOKE, *generate(tiny_model), "--hostfile", hostfiles[2], "--restarts", 0]
+    commands["sound"] = (0, [*job, "--json"])
     commands["lossy"] = (1, [*job, "--json"])
     commands["pulled"] = (0, ["sh", "-c", PULL, "sh", *job, *LONGER])
     stream = [YOKE, "launch", "-p", 0, "--hostfile", hostfiles[2], "--", tool("comm/tool_group"), "stream"]
@@ -114,10 +115,11 @@ def test_conformance(guest, name):
     assert (": RDMA over 2 cables" if ranks < 5 else ": RDMA\n") in guest[name].stdout
 
 
-def test_a_model_generates_the_same_tokens_as_over_tcp(guest, tiny_model):
-    check(guest["lossy"], 1, 2)
+@pytest.mark.parametrize(("name", "loss"), [("sound", 0), ("lossy", 1)])
+def test_a_model_generates_the_same_tokens_as_over_tcp(guest, tiny_model, name, loss):
+    check(guest[name], loss, 2)
     expected = yoke_json(*generate(tiny_model), "--ranks", 2, "--backend", "ring")["tokens"]
-    assert json.loads(guest["lossy"].stdout)["tokens"] == expected and len(set(expected)) > 5
+    assert json.loads(guest[name].stdout)["tokens"] == expected and len(set(expected)) > 5
 
 
 def test_a_cable_that_is_pulled_in_mid_reply_changes_nothing_of_it(guest, tiny_model):

@@ -61,10 +61,8 @@ def test_a_plan_gives_the_same_bits_in_any_chunks_and_threads(tiny_model, name):
         )
 
 
-@pytest.mark.parametrize(
-    ("shares", "experts"),
-    [((1, 1), "whole"), ((1, 1, 1, 1), "sliced"), ((3, 1), "sliced"), ((2, 1, 1), "whole")],
-)
+@pytest.mark.parametrize("shares", [(1, 1), (1, 1, 1, 1), (3, 1), (2, 1, 1)])
+@pytest.mark.parametrize("experts", ["whole", "sliced"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_no_rank_holds_more_than_its_share(tiny_model, tmp_path, name, experts, shares):
     config = tiny.read_config(tiny_model(name, aligned=True))

@@ -147,14 +147,14 @@ def test_a_plan_needs_only_the_headers(hub, pair):
     assert plan["weights_bytes"] == pytest.approx(size_of(model_files()), rel=0.01)
 
 
-def test_a_lone_rank_ends_with_whole_files_which_then_stream(hub, pair, expected):
-    home = pair.places[0] / "home"
+def test_a_lone_rank_ends_with_whole_files_which_then_stream(hub, machines, expected):
+    home = machines.places[0] / "home"
     (rank,) = yoke_json("pull", "--model", hub.model, env={"HF_HOME": str(home)})["ranks"]
     (snapshot,) = home.glob("hub/*/snapshots/*")
     assert {path.name: path.read_bytes() for path in snapshot.iterdir()} == model_files()
     assert rank["downloaded_bytes"] <= hub.sent <= 1.01 * size_of(model_files())
     hub.fetches.clear()
-    assert_same(pair.logits(hub.model, TOKENS, *TENSOR), expected(*TENSOR, ranks=2))
+    assert_same(machines.logits(hub.model, TOKENS, *TENSOR), expected(*TENSOR))
     assert hub.fetches == []
 
 
@@ -206,12 +206,10 @@ def test_one_rank_after_two_downloads_nothing(hub, cache, folder):
     assert weights(hub) == [] and hub.sent < 1.1 * size_of(model_files())
 
 
-def test_a_mirror_that_cannot_list_files_serves_slices_too(hub, pair, expected):
+def test_a_mirror_that_cannot_list_files_serves_slices_too(hub, machines, expected):
     hub.faults["tree"] = [404]
-    pair.pull("--model", hub.model, *TENSOR)
-    assert_same(
-        pair.logits(hub.model, TOKENS, *TENSOR, env={"HF_HUB_OFFLINE": "1"}), expected(*TENSOR, ranks=2)
-    )
+    machines.pull("--model", hub.model, *TENSOR)
+    assert_same(machines.logits(hub.model, TOKENS, *TENSOR, env={"HF_HUB_OFFLINE": "1"}), expected(*TENSOR))
 
 
 def test_passing_faults_are_overcome(hub, machines, expected):
@@ -220,30 +218,32 @@ def test_passing_faults_are_overcome(hub, machines, expected):
     assert not any(hub.faults.values())
 
 
-def test_lasting_faults_are_named_and_a_rerun_resumes(hub, pair, expected):
+def test_lasting_faults_are_named_and_a_rerun_resumes(hub, machines, expected):
     for fault, words in [(429, "too many requests"), ("other range", "a mirror or proxy may be altering it")]:
         hub.fault_at = lambda name, start, end, fault=fault: fault if name == SECOND and start > 1e6 else None
-        message = refusal(pair, hub, *TENSOR, HF_HUB_DOWNLOAD_TIMEOUT="0.15" if fault == 429 else "30")
+        message = refusal(machines, hub, *TENSOR, HF_HUB_DOWNLOAD_TIMEOUT="0.15" if fault == 429 else "30")
         assert re.search(rf"rank \d on \S+: cannot download {SECOND} of {hub.model}: .*{words}", message)
     hub.fault_at, hub.sent = lambda *request: None, 0
-    assert_same(pair.logits(hub.model, TOKENS, *TENSOR), expected(*TENSOR, ranks=2))
+    assert_same(machines.logits(hub.model, TOKENS, *TENSOR), expected(*TENSOR))
     assert hub.sent < 0.7 * size_of(model_files())
 
 
-def test_a_server_without_ranges_is_refused_where_it_would_resend_too_much(hub, pair):
+def test_a_server_without_ranges_is_refused_where_it_would_resend_too_much(hub, machines):
     tensors = {name: np.zeros(shape, "float16") for name, shape in shapes(4).items()}
     files = {"model.safetensors": save(tensors | {"visual.first": np.zeros(17 << 18, "float32")})}
     hub.publish(files | {"config.json": model_files()["config.json"]})
     hub.fault_at = lambda *request: "no ranges"
-    assert re.search("ignores range requests.*yoke pull --whole", refusal(pair, hub, *PIPELINE))
+    assert re.search("ignores range requests.*yoke pull --whole", refusal(machines, hub, *PIPELINE))
 
 
-def test_one_wrong_bit_from_the_hub_is_found(hub, pair, expected):
+def test_one_wrong_bit_from_the_hub_is_found(hub, machines, expected):
     hub.fault_at = lambda name, start, end: "flip" if name == SECOND and end and start <= 1e6 < end else None
-    assert f"the slices of {SECOND} of {hub.model} add up to another hash" in refusal(pair, hub, *PIPELINE)
+    assert f"the slices of {SECOND} of {hub.model} add up to another hash" in refusal(
+        machines, hub, *PIPELINE
+    )
     hub.fault_at = lambda *request: None
     hub.fetches.clear()
-    assert_same(pair.logits(hub.model, TOKENS, *PIPELINE), expected(*PIPELINE, ranks=2))
+    assert_same(machines.logits(hub.model, TOKENS, *PIPELINE), expected(*PIPELINE))
     assert {name for name, start in hub.fetches} == {SECOND}
 
 
@@ -253,16 +253,16 @@ def test_a_wrong_header_does_not_stay(hub, machines):
     yoke("pull", "--model", hub.model)
 
 
-def test_slices_that_were_left_unchecked_are_checked_before_use(hub, pair):
+def test_slices_that_were_left_unchecked_are_checked_before_use(hub, machines):
     def fault_at(name, start, end):
         if name == SECOND and end == len(model_files()[SECOND]):  # fetched last, and only for the hash
             return 404
         return "flip" if name == FIRST and end and start <= 1e6 < end else None
 
     hub.fault_at = fault_at
-    assert "HTTP 404" in refusal(pair, hub, *TENSOR)
+    assert "HTTP 404" in refusal(machines, hub, *TENSOR)
     hub.fault_at, hub.sent = lambda *request: None, 0
-    assert f"the slices of {FIRST}" in refusal(pair, hub, *TENSOR)
+    assert f"the slices of {FIRST}" in refusal(machines, hub, *TENSOR)
     assert hub.sent < 0.02 * size_of(model_files())
 
 
@@ -286,11 +286,11 @@ def test_damage_on_the_disk_is_noticed_and_mended(hub, machines, expected):
     assert_same(machines.logits(hub.model, TOKENS, *TENSOR), expected(*TENSOR))
 
 
-def test_a_gated_model_says_what_to_do_on_any_rank(hub, pair):
+def test_a_gated_model_says_what_to_do_on_any_rank(hub, machines):
     hub.gate = "hf_secret"
     assert "is gated: accept its terms" in refusal(None, hub)
-    pair.prepare(0, "export HF_TOKEN=hf_secret")
-    assert re.search(r"rank 1 on \S+: .* is gated: .* set HF_TOKEN", refusal(pair, hub, *TENSOR))
+    machines.prepare(0, "export HF_TOKEN=hf_secret")
+    assert re.search(r"rank 1 on \S+: .* is gated: .* set HF_TOKEN", refusal(machines, hub, *TENSOR))
 
 
 def test_ranges_reuse_the_address_until_it_expires(hub, pair, expected):
