@@ -1,4 +1,4 @@
-# CMake does the building. docs/building.md describes each target and variable.
+# CMake does the building. docs/reference/building.md describes each target and variable.
 BUILD ?= build
 VENV ?= .venv
 PREFIX ?= /usr/local

@@ -1,4 +1,4 @@
-# The repository is its own tap, and this builds the clone that `brew tap` made. See docs/building.md.
+# The repository is its own tap, and this builds the clone that `brew tap` made. See docs/reference/building.md.
 class Yoke < Formula
   desc "Runs language models that are too big for one computer"
   license "MIT"

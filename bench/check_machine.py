@@ -67,7 +67,7 @@ def compare(folder: Path, device: str, split: list[object]) -> str:
 
 
 def compare_perplexity(model: str, device: str) -> str:
-    text = Path(__file__).resolve().parent.parent / "docs/architecture.md"
+    text = Path(__file__).resolve().parent.parent / "docs/internals/architecture.md"
     flags: list[object] = ["--model", model, "--quantize", "nvfp4", "--data-path", text, "--json"]
     flags += ["--sequence-length", 257, "--num-samples", 1]
     try:

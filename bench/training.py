@@ -25,7 +25,7 @@ DOCS = Path(__file__).resolve().parent.parent / "docs"
 
 
 def write_rows(folder: Path, length: int) -> None:
-    text = "".join(path.read_text() for path in sorted(DOCS.glob("*.md")))
+    text = "".join(path.read_text() for path in sorted(DOCS.rglob("*.md")))
     size = 6 * length  # letters, which make more tokens than that
     pieces = [text[start : start + size] for start in range(0, len(text) - size, length)]
     (folder / "train.jsonl").write_text("".join(json.dumps({"text": piece}) + "\n" for piece in pieces))
@@ -45,7 +45,7 @@ def train_with_peft(options: argparse.Namespace) -> dict[str, Any]:
         key = name.removeprefix("base_model.model.").removesuffix(".default.weight").lower()
         data.data = torch.tensor(start.pop(key).T.copy())
     assert not start
-    # AutoTokenizer would cut some numbers otherwise: docs/tokenizers.md has that.
+    # AutoTokenizer would cut some numbers otherwise: docs/reference/text.md has that.
     tokenizer = Tokenizer.from_file(str(Path(options.model) / "tokenizer.json"))
     optimizer = torch.optim.Adam(factors.values(), RATE)
     lines = (options.folder / "train.jsonl").read_text().splitlines()[: options.steps * BATCH]

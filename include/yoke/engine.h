@@ -44,8 +44,8 @@ YOKE_API void yoke_engine_abort(yoke_engine *engine);
 /* Every request must have been freed. Takes NULL too. */
 YOKE_API void yoke_engine_close(yoke_engine *engine);
 
-/* A JSON object with the engine's health, load, ranks and counters, as docs/library.md lists them. Release it
- * with yoke_free. */
+/* A JSON object with the engine's health, load, ranks and counters, as docs/reference/library.md lists them.
+ * Release it with yoke_free. */
 YOKE_API char *yoke_engine_status(yoke_engine *engine);
 
 typedef enum yoke_request_kind {
@@ -55,7 +55,8 @@ typedef enum yoke_request_kind {
 
 enum { YOKE_MAX_TOOLS = 1024, YOKE_MAX_CHOICES = 128 };
 
-/* Checks and tokenizes a request on the calling thread, and queues it. docs/server.md lists the fields. */
+/* Checks and tokenizes a request on the calling thread, and queues it. docs/reference/server.md lists the
+ * fields. */
 YOKE_API yoke_request *yoke_submit(yoke_engine *engine, yoke_request_kind kind, const char *json,
                                    size_t size);
 

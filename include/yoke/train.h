@@ -1,4 +1,4 @@
-/* Fine-tunes a model on the CPU, as `yoke lora` does: docs/guide/fine-tuning.md describes the data and the
+/* Fine-tunes a model on the CPU, as `yoke lora` does: docs/reference/training.md describes the data and the
  * files. Errors and settings work as in yoke.h. */
 #ifndef YOKE_TRAIN_H
 #define YOKE_TRAIN_H

@@ -1,4 +1,4 @@
-/* Which of a machine's cores and memory nodes one rank uses. docs/benchmark.md gives the rules. */
+/* Which of a machine's cores and memory nodes one rank uses. docs/reference/benchmark.md gives the rules. */
 #pragma once
 
 #include <hwloc.h>

@@ -1,4 +1,5 @@
-/* Links over RDMA: Thunderbolt between Macs, RoCE and InfiniBand. docs/rdma.md describes the protocol. */
+/* Links over RDMA: Thunderbolt between Macs, RoCE and InfiniBand. docs/internals/links.md describes the
+ * protocol. */
 #pragma once
 
 #include <stdatomic.h>

@@ -94,7 +94,7 @@ void topology_explain(struct topology *topology, const struct nic *nic);
 
 int topology_faults(const struct topology *topology);
 
-/* The object that docs/doctor.md describes, without "hostfile" and "verification". */
+/* The object that docs/reference/doctor.md describes, without "hostfile" and "verification". */
 json_t *topology_json(const struct topology *topology);
 
 struct host_pair *topology_pair(const struct topology *topology, int a, int b); /* in either order */

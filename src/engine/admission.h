@@ -1,4 +1,4 @@
-/* Decides before each step which choices run. docs/server.md gives the rules. */
+/* Decides before each step which choices run. docs/reference/server.md gives the rules. */
 #pragma once
 
 #include "engine/choice.h"

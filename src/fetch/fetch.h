@@ -1,4 +1,4 @@
-/* Brings each rank the bytes of its shard. docs/downloads.md tells what happens, and why. */
+/* Brings each rank the bytes of its shard. docs/reference/downloads.md tells what happens, and why. */
 #pragma once
 
 #include "comm/group.h"

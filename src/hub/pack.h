@@ -1,4 +1,4 @@
-/* One file of the slice store: some regions of one weight file. docs/downloads.md has its format. */
+/* One file of the slice store: some regions of one weight file. docs/internals/formats.md has its format. */
 #pragma once
 
 #include "hub/region.h"

@@ -1,4 +1,4 @@
-/* The memory and the time that a plan will take. docs/planning.md gives the method and its errors. */
+/* The memory and the time that a plan will take. docs/reference/planning.md gives the method. */
 #pragma once
 
 #include "plan/cost_table.h"

@@ -70,7 +70,8 @@ static bool fields_from_json(void *info, const struct field *fields, const char 
             field++;
         double number = json_number_value(value);
         if (!field->key && !is_listed(key, others))
-            return failure("'%.80s' is no member that yoke knows; docs/planning.md lists them", key);
+            return failure("'%.80s' is no member that yoke knows; docs/reference/planning.md lists them",
+                           key);
         if (!field->key)
             continue;
         if (!json_is_number(value) || number > MOST_FIGURE ||

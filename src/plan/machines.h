@@ -44,7 +44,7 @@ struct cluster {
 };
 
 /* `machines` is a list such as "2xm5-ultra-512,dgx-spark", or a JSON file or text. `link` is a name, or NULL
- * for the file's or the best that the machines have. docs/planning.md lists them. */
+ * for the file's or the best that the machines have. docs/reference/planning.md lists them. */
 bool cluster_describe(struct cluster *cluster, const char *machines, const char *link);
 
 /* As in such a file. */

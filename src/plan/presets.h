@@ -1,4 +1,4 @@
-/* Machines and links that people can name. docs/planning.md says where each figure is from. */
+/* Machines and links that people can name. docs/reference/planning.md says where each figure is from. */
 #pragma once
 
 #include "plan/machines.h"

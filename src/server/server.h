@@ -1,4 +1,5 @@
-/* Serves an engine over HTTP. docs/server.md describes the routes, the access checks and the limits.
+/* Serves an engine over HTTP. docs/reference/server.md describes the routes, the access checks and the
+ * limits.
  *
  * Each connection has a thread, which reads requests, submits them and writes their responses. So a slow
  * client holds nobody up. */

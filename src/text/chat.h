@@ -30,7 +30,7 @@ bool chat_template_protect(struct chat_template *chat, const struct tokenizer *t
  *
  * `request` is an array of messages, or an object with `messages` and any of `tools`, `documents`,
  * `chat_template_kwargs`, `reasoning_effort`, `add_generation_prompt` and `continue_final_message`.
- * Its other members are for the caller to check. docs/templates.md describes each. */
+ * Its other members are for the caller to check. docs/reference/text.md describes each. */
 bool chat_template_render(const struct chat_template *chat, const json_t *request, struct buffer *text);
 
 /* Its two halves, for a caller that adds markup of its own between them. */

@@ -1,5 +1,5 @@
-/* Says which tokens may come next, so that a reply has a given form. docs/structured-output.md lists what of
- * JSON Schema is supported. */
+/* Says which tokens may come next, so that a reply has a given form. docs/reference/structured-output.md
+ * lists what of JSON Schema is supported. */
 #pragma once
 
 #include "base/json.h"

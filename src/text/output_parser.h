@@ -1,4 +1,5 @@
-/* A reply's reasoning, answer and tool calls, in the syntax of a model's family. docs/tools.md lists those.
+/* A reply's reasoning, answer and tool calls, in the syntax of a model's family. docs/reference/tools.md
+ * lists those.
  */
 #pragma once
 

@@ -1,5 +1,5 @@
-/* The adapter in mlx-lm's form, and the checkpoint of an unfinished run. docs/training.md describes both.
- * Rank 0 has the files, and the tensors pass through it one at a time. */
+/* The adapter in mlx-lm's form, and the checkpoint of an unfinished run. docs/internals/formats.md has its
+ * format. Rank 0 has the files, and the tensors pass through it one at a time. */
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>

@@ -1,5 +1,5 @@
 /* The plans that a model has run with on some hosts. Using one again saves timing the hosts, gives the same
- * bits, and needs only the slices that the disks have. docs/planning.md has the rules and the file's format.
+ * bits, and needs only the slices that the disks have. docs/reference/planning.md has the rules.
  */
 #pragma once
 

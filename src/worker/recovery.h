@@ -1,4 +1,4 @@
-/* Gets a leader a working job again after a fault. docs/reliability.md tells the rules, and why.
+/* Gets a leader a working job again after a fault. docs/reference/reliability.md tells the rules, and why.
  *
  * Every attempt has new followers, ports and secret, so nothing of an earlier one can reach it. */
 #pragma once

@@ -42,7 +42,7 @@ def outcome(command, model, folder, **variables):
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     words = YOKE, command, "--model", model, *COMMANDS[command]
-    # hwloc does not check its allocations, and crashes or hangs. docs/limits.md says so.
+    # hwloc does not check its allocations, and crashes or hangs. docs/reference/limits.md says so.
     variables |= {"LD_PRELOAD": str(SHIM), "FAIL_ALLOC_SPARED": "libhwloc libjson-c"}
     done = run(*words, status=None, stdin=json.dumps(REQUEST), env=variables, cwd=folder, timeout=60)
     return done, files_in(folder)

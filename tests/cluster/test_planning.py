@@ -80,7 +80,7 @@ def test_the_documented_errors_beside_apples_table_are_current():
     table = run(
         sys.executable, ROOT / "bench" / "apple_table.py", env={"YOKE_BUILD": str(YOKE.parent)}
     ).stdout
-    assert table.count("%") == 11 and table in (ROOT / "docs" / "planning.md").read_text()
+    assert table.count("%") == 11 and table in (ROOT / "docs/performance.md").read_text()
 
 
 def test_the_links_decide_the_split(plan):

@@ -1,7 +1,7 @@
 """What is particular to ggml's devices. test_devices.py has the rest.
 
 The device is ggml's own CPU, since lavapipe takes half a minute or more to compile a model's shaders. Only
-the last two tests need Vulkan. YOKE_TEST_GGML names another for all: docs/gpus.md has the command.
+the last two tests need Vulkan. YOKE_TEST_GGML names another for all: docs/reference/gpus.md has the command.
 """
 
 import os
@@ -83,7 +83,7 @@ def test_a_gpu_is_timed_for_a_plan(model):
 
 def assert_q6_k_costs_no_perplexity(folder, tokens, device):
     """`tokens` is a multiple of the head's 32 rows: lavapipe takes minutes to compile NVFP4 for 2 to 8."""
-    text = (ROOT / "docs" / "architecture.md").read_text()
+    text = (ROOT / "docs/internals/architecture.md").read_text()
     flags = "--model", folder, "--quantize", "nvfp4", "--data-path", "-", "--device", device
     flags += "--sequence-length", tokens + 1, "--num-samples", 1
     exact, wider = (

@@ -26,7 +26,7 @@ def test_any_chunks_and_a_saved_cache_give_the_same_answer(tiny_model, tmp_path,
 
 
 def decode(pieces, bits):
-    """Records of whole pieces, as docs/long-context.md describes them."""
+    """Records of whole pieces, as docs/internals/formats.md describes them."""
     pieces = pieces.reshape(-1, 2 + 8 * bits)
     scales = (pieces[:, :2].copy().view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     codes = (

@@ -1,4 +1,5 @@
-/* A GPU that runs our own kernels, on any runtime. docs/gpus.md says how its parts fit together. */
+/* A GPU that runs our own kernels, on any runtime. docs/internals/architecture.md says how its parts fit
+ * together. */
 #pragma once
 
 #include "device/backend.h"

@@ -1,4 +1,5 @@
-/* A sequence's KV cache as a file, which is the same for any split. docs/long-context.md has its format. */
+/* A sequence's KV cache as a file, which is the same for any split. docs/internals/formats.md has its format.
+ */
 #pragma once
 
 #include "engine/leader_executor.h"
