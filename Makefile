@@ -12,14 +12,16 @@ SHELL := /usr/bin/env sh
 
 configure = cmake -S . --log-level=WARNING $(CMAKE_FLAGS) -B
 compile = MAKEFLAGS=-s cmake --build
-pytest = $(VENV)/bin/python -m pytest -n $(JOBS) --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
+# The full tests have an environment of their own, unless VENV names one.
+ALL_VENV = $(if $(filter .venv,$(VENV)),.venv-all,$(VENV))
+pytest = -m pytest -n $(JOBS) --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
 sources = $(shell find $(wildcard include src tests examples bench scripts) -name '$(1)')
 
-# The tests and the lint take in the build for Arm wherever `make cross` has its tools.
+# The full tests and the lint take in the build for Arm wherever `make cross` has its tools.
 can_cross := $(shell { [ `uname -m` = x86_64 ] && command -v apt-get && scripts/packages.sh check cross; } \
     >/dev/null 2>&1 && echo yes)
 
-.PHONY: all setup ggml demo checks check-machine carry test lint format sanitize sanitize-server races quick-races races-build fuzz cross macos install package clean python cross-setup
+.PHONY: all setup ggml demo checks check-machine carry test-build test test-full test-all lint format sanitize sanitize-server races quick-races races-build fuzz cross macos install package clean python python-all cross-setup
 .NOTPARALLEL:
 
 all:
@@ -50,12 +52,20 @@ demo: setup all
 	    --quantize nvfp4 --quantize-except embed_tokens=affine8 --ranks 2 \
 	    --prompt 'Hello! Why is the sky blue? Please answer in a few sentences.'
 
-test: python ggml $(if $(can_cross),cross)
-	@scripts/packages.sh install build test vulkan
+test-build: ggml
+	@scripts/packages.sh install build test
 	$(configure) $(BUILD) -DYOKE_TESTS=ON -DYOKE_WERROR=ON
 	$(compile) $(BUILD) -j $(JOBS)
+
+test: python test-build
 	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
-	YOKE_BUILD=$(BUILD) $(pytest)
+	YOKE_BUILD=$(BUILD) $(VENV)/bin/python $(pytest) -m 'not full'
+
+test-full: python-all test-build $(if $(can_cross),cross)
+	@scripts/packages.sh install vulkan
+	YOKE_BUILD=$(BUILD) $(ALL_VENV)/bin/python $(pytest) -m full
+
+test-all: python-all test test-full
 
 sanitize:
 	@scripts/packages.sh install build test sanitize
@@ -64,8 +74,8 @@ sanitize:
 	ctest --test-dir $(BUILD)/sanitize -j $(JOBS) --output-on-failure --no-tests=error
 
 sanitize-server: export ASAN_OPTIONS = abort_on_error=1
-sanitize-server: python sanitize
-	YOKE_BUILD=$(BUILD)/sanitize $(pytest) tests/server
+sanitize-server: python-all sanitize
+	YOKE_BUILD=$(BUILD)/sanitize $(ALL_VENV)/bin/python $(pytest) tests/server
 
 # The thread sanitizer cannot start where the kernel spreads addresses widely.
 races quick-races: fixed_addresses = $(shell setarch -R true 2>/dev/null && echo setarch -R)
@@ -75,13 +85,13 @@ races-build:
 	$(configure) $(BUILD)/races -DYOKE_TESTS=ON -DYOKE_SANITIZE=thread
 	$(compile) $(BUILD)/races -j $(JOBS) --target race_tests
 
-races: python races-build
+races: python-all races-build
 	$(fixed_addresses) ctest --test-dir $(BUILD)/races -R 'test_pool|^comm/' --output-on-failure --no-tests=error
-	YOKE_BUILD=$(BUILD)/races $(fixed_addresses) $(VENV)/bin/python -m pytest -m races $(PYTEST_FLAGS)
+	YOKE_BUILD=$(BUILD)/races $(fixed_addresses) $(ALL_VENV)/bin/python -m pytest -m races $(PYTEST_FLAGS)
 
-quick-races: python races-build
+quick-races: python-all races-build
 	$(fixed_addresses) ctest --test-dir $(BUILD)/races -R test_pool --output-on-failure --no-tests=error
-	YOKE_BUILD=$(BUILD)/races $(fixed_addresses) $(pytest) -m quick_races
+	YOKE_BUILD=$(BUILD)/races $(fixed_addresses) $(ALL_VENV)/bin/python $(pytest) -m quick_races
 
 fuzz:
 	@scripts/packages.sh install build python test fuzz
@@ -98,11 +108,11 @@ cross-setup:
 	scripts/arm_libraries.sh $(BUILD)/aarch64/root
 	$(configure) $(BUILD)/aarch64 -DYOKE_TESTS=ON -DYOKE_GGML=OFF -DCMAKE_TOOLCHAIN_FILE=cmake/aarch64.cmake
 
-# Unoptimised, because nothing here can run it. Without a zig on the path, the Python environment has one.
+# Unoptimised, because nothing here can run it. Without a zig on the path, the full Python environment has one.
 has_zig := $(shell command -v zig)
-macos: ggml $(if $(has_zig),,python)
+macos: ggml $(if $(has_zig),,python-all)
 	@scripts/packages.sh install build rdma python
-	$(if $(has_zig),python3,$(VENV)/bin/python) scripts/macos_root.py $(BUILD)/macos/root
+	$(if $(has_zig),python3,$(ALL_VENV)/bin/python) scripts/macos_root.py $(BUILD)/macos/root
 	$(configure) $(BUILD)/macos -DCMAKE_TOOLCHAIN_FILE=cmake/macos.cmake -DCMAKE_BUILD_TYPE=None
 	$(compile) $(BUILD)/macos -j $(JOBS) --target yoke_program yoke
 
@@ -134,8 +144,14 @@ clean:
 
 # An environment that VENV names is used as it is.
 python: $(if $(filter .venv,$(VENV)),.venv/installed)
+python-all: $(if $(filter .venv,$(VENV)),.venv-all/installed)
 
 .venv/installed: tests/requirements.txt scripts/environment.py
 	@scripts/packages.sh install python
 	python3 scripts/environment.py .venv tests/requirements.txt
+	touch $@
+
+.venv-all/installed: tests/requirements-all.txt tests/requirements.txt scripts/environment.py
+	@scripts/packages.sh install python
+	python3 scripts/environment.py .venv-all tests/requirements-all.txt
 	touch $@

@@ -16,16 +16,16 @@ def install(folder: Path, *arguments: str) -> None:
 
 
 def cuda_libraries(folder: Path) -> list[str]:
-    """What this build of torch links against: nothing, if the index offered a build for CPUs."""
+    """What this build of torch links against: nothing without torch, or if it is a build for CPUs."""
     sites = [str(site) for site in folder.glob("lib/python*/site-packages")]
-    torch = next(iter(distributions(name="torch", path=sites)))
-    return [need for need in torch.requires or [] if need.startswith(("nvidia-", "cuda-toolkit"))]
+    needs = [need for torch in distributions(name="torch", path=sites) for need in torch.requires or []]
+    return [need for need in needs if need.startswith(("nvidia-", "cuda-toolkit"))]
 
 
 def main(folder: Path, requirements: str) -> None:
     if sys.version_info < OLDEST_PYTHON:
         sys.exit("The tests need python3 to be version {}.{} or later.".format(*OLDEST_PYTHON))
-    print(f"Installing the reference implementations in {folder}; this takes a few minutes.", flush=True)
+    print(f"Installing {requirements} in {folder}.", flush=True)
     venv.create(folder, with_pip=True, symlinks=True)
     # Following torch's own requirements would add a gigabyte of GPU compiler.
     install(folder, "--no-deps", "-r", requirements)

@@ -33,8 +33,8 @@ if(YOKE_VERBS)
   target_compile_definitions(comm_test_rdma PRIVATE SHIM_LIBRARY="$<TARGET_FILE:verbs_shim>")
 endif()
 
-# The stand-in for NVIDIA's driver and NVRTC. The tests' Python environment has their headers on Linux.
-file(GLOB wheel_headers ${PROJECT_SOURCE_DIR}/.venv/lib/python*/site-packages/nvidia/cu13/include)
+# The stand-in for NVIDIA's driver and NVRTC. The environment of `make test-all` has their headers on Linux.
+file(GLOB wheel_headers ${PROJECT_SOURCE_DIR}/.venv-all/lib/python*/site-packages/nvidia/cu13/include)
 find_path(CUDA_HEADERS nvrtc.h HINTS ${wheel_headers} /usr/local/cuda/include)
 if(CUDA_HEADERS AND CMAKE_SYSTEM_NAME STREQUAL Linux AND NOT CMAKE_CROSSCOMPILING)
   file(GLOB shim_sources CONFIGURE_DEPENDS device/shim/*.c)

@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,9 @@ from support import BUILD, GGML_DEVICE, NATIVE_DEVICE, NEEDS_HARDWARE, NEEDS_SHA
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Most tests ask for equal bits, which a GPU does not give.
 os.environ["YOKE_DEVICE"] = "cpu"
+
+# These hold only `full` tests, and cannot even be imported without PyTorch.
+collect_ignore = [] if find_spec("torch") else ["api/test_arrays.py", "weights/test_described.py"]
 
 REAL_FILES = [
     "config.json",
@@ -39,6 +43,14 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return refuse_skip((yield))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The quick tests download no model."""
+    for item in items:
+        if "real_model" in item.fixturenames:
+            item.add_marker(pytest.mark.full)
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ Import the fixture into a test file. It needs root on Linux, iproute2 and OpenSS
         two_hosts.assert_idle()
 
 Commands run on the first host, NEAR. From there `ssh` logs in to the second without a prompt, as FAR or by
-the names "far" and "far-link-local"; nothing has the address NOWHERE. Both hosts see this computer's files,
+the names "far", "elm" and "far-link-local"; nothing has the address NOWHERE. Both see this computer's files,
 but a remote command gets none of the test's environment, and neither host reaches any other network.
 Nothing outside the two namespaces is changed, and they vanish with their last process.
 """
@@ -136,7 +136,8 @@ class TwoHosts:
         )
         (folder / "ssh_config").write_text(
             f"IdentityFile {folder}/user_key\nIdentityAgent none\nUserKnownHostsFile {folder}/known_hosts\n"
-            f"UpdateHostKeys no\nHost far\nHostName {FAR}\nHost far-link-local\nHostName fe80::2%%cable\n"
+            f"UpdateHostKeys no\nHost far elm\nHostName {FAR}\n"
+            "Host far-link-local\nHostName fe80::2%%cable\n"
         )
         wrapper = folder / "bin" / "ssh"
         wrapper.parent.mkdir()

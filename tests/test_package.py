@@ -11,7 +11,7 @@ import pytest
 from support import ROOT, run, yoke_json
 from tiny import text_model
 
-pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git clone")
+pytestmark = [pytest.mark.full, pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git clone")]
 
 EXAMPLE = ROOT / "examples/generate.c"
 PROJECT = """

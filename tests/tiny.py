@@ -5,10 +5,11 @@ sizes that every quantised format can take instead.
 """
 
 import json
-import zlib
 from pathlib import Path
 
+import checkpoints
 import numpy as np
+from checkpoints import random_values
 
 VOCABULARY = 67
 # Longer than two pages, and than every window and original context below.
@@ -160,13 +161,6 @@ ALIGNED = {
 }
 
 
-def random_values(name, shape):
-    values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
-    if len(shape) > 1:
-        return values * shape[-1] ** -0.5
-    return values * 0.3 + ("norm" in name)
-
-
 def add_prediction_layer(folder):
     """As Qwen and DeepSeek publish it. Its projection mostly passes the next token's embedding on, so that
     with a loud embedding it often agrees with the model."""
@@ -226,9 +220,6 @@ def make(
 ):
     """Writes a case to `folder`, and returns that. `loudness` scales the embedding, and `save` has arguments
     for save_pretrained."""
-    import torch
-    import transformers
-
     kind, settings = CASES[name]
     settings = {**BASE, **settings}
     if aligned:
@@ -240,17 +231,9 @@ def make(
         settings = {"text_config": text, "tie_word_embeddings": False, **SENSES[kind]}
     if "audio_config" in settings:
         settings["audio_config"] = settings["audio_config"] | {"out_hidden_size": text["hidden_size"]}
-    config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(settings)))
-    model = model_class(kind).from_config(config)
-    with torch.no_grad():
-        for key, tensor in model.state_dict().items():
-            tensor.copy_(torch.from_numpy(random_values(key, tensor.shape)))
-            if aligned and "norm" in key:  # mlx-lm rounds some gains to BF16
-                tensor.mul_(32).round_().div_(32)
-        model.get_input_embeddings().weight.mul_(loudness)
-    model.to(getattr(torch, dtype)).save_pretrained(
-        folder, **{"save_original_format": not stacked} | (save or {})
-    )
+    description = {"kind": kind, "class": class_name(kind), "settings": settings, "aligned": aligned}
+    description |= {"dtype": dtype, "loudness": loudness}
+    checkpoints.save(description | {"save": {"save_original_format": not stacked} | (save or {})}, folder)
     if predicts:
         add_prediction_layer(Path(folder))
     if name.endswith("_old"):
@@ -262,10 +245,14 @@ def make(
     return Path(folder)
 
 
+def class_name(kind):
+    return "AutoModelForImageTextToText" if kind in SENSES else "AutoModelForCausalLM"
+
+
 def model_class(kind):
     import transformers
 
-    return transformers.AutoModelForImageTextToText if kind in SENSES else transformers.AutoModelForCausalLM
+    return getattr(transformers, class_name(kind))
 
 
 def read_config(folder):

@@ -39,7 +39,7 @@ jobs:
           fetch-depth: 0
       - run: make demo
       - run: sudo ifconfig lo0 alias 127.0.0.2 && sudo ifconfig lo0 alias 127.0.0.3
-      - run: make test
+      - run: make test-all
 
   homebrew:
     runs-on: macos-26

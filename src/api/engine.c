@@ -98,7 +98,7 @@ struct engine_start {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     bool ended, loaded;
-    char error[ERROR_CAPACITY];
+    struct saved_error error;
 };
 
 /* The thread that loads a model may be pinned to a core, so that is not the caller's. */
@@ -108,7 +108,7 @@ static void *load_and_run(void *argument)
     yoke_engine *engine = start->engine;
     bool loaded = api_engine_load(engine);
     pthread_mutex_lock(&start->lock);
-    error_copy(start->error);
+    start->error = error_save();
     start->loaded = loaded;
     start->ended = true;
     pthread_cond_signal(&start->changed);
@@ -129,7 +129,8 @@ static bool start_thread(yoke_engine *engine)
     pthread_mutex_unlock(&start.lock);
     pthread_cond_destroy(&start.changed);
     pthread_mutex_destroy(&start.lock);
-    return start.loaded || failure("%s", start.error);
+    error_restore(&start.error);
+    return start.loaded;
 }
 
 yoke_engine *yoke_engine_open(const yoke_load_settings *model, const yoke_engine_settings *settings)

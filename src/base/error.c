@@ -65,3 +65,16 @@ void error_copy(char copy[static ERROR_CAPACITY])
 {
     snprintf(copy, ERROR_CAPACITY, "%s", error_message());
 }
+
+struct saved_error error_save(void)
+{
+    struct saved_error saved = {.code = latest_code};
+    error_copy(saved.message);
+    return saved;
+}
+
+void error_restore(const struct saved_error *saved)
+{
+    memcpy(message, saved->message, sizeof message);
+    latest_code = saved->code;
+}

@@ -20,6 +20,14 @@ const char *error_message(void);
 /* Keeps it for later, or for another thread. */
 void error_copy(char copy[static ERROR_CAPACITY]);
 
+/* The message with its code, which a clean-up puts back when it ends, or another thread takes over. */
+struct saved_error {
+    yoke_code code;
+    char message[ERROR_CAPACITY];
+};
+struct saved_error error_save(void);
+void error_restore(const struct saved_error *saved);
+
 /* These are false, so that `return failure(...)` ends a function. As macros, analysers see that too. */
 #define failure(...) (error_set(__VA_ARGS__), false)
 #define failure_as(code, ...) (error_set(__VA_ARGS__), error_set_code(code), false)

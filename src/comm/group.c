@@ -102,13 +102,12 @@ void yoke_group_leave(yoke_group *group)
 {
     if (!group)
         return;
-    char error[ERROR_CAPACITY];
-    error_copy(error);
+    struct saved_error saved = error_save();
     router_close_mailbox(group->router, group->places[group->rank].mailbox, group->places, group->size);
     for (size_t i = 0; i < COUNT_OF(group->received); i++)
         buffer_free(&group->received[i]);
     free(group);
-    error_set("%s", error);
+    error_restore(&saved);
 }
 
 int yoke_group_rank(const yoke_group *group)

@@ -397,10 +397,9 @@ static struct router *make(bool alone, const char *backend, const struct join_in
     if ((alone || link_setup_open(&router->link_setup, backend, join_info, seconds)) &&
         start(router, clock_now() + seconds))
         return router;
-    char cause[ERROR_CAPACITY];
-    error_copy(cause);
+    struct saved_error saved = error_save();
     free_router(router, clock_now() + (join_info ? 0 : LEAVE_SECONDS));
-    error_set("%s", cause);
+    error_restore(&saved);
     return NULL;
 }
 

@@ -54,13 +54,12 @@ void server_free(struct server *server)
 {
     if (!server)
         return;
-    char message[ERROR_CAPACITY];
-    error_copy(message);
+    struct saved_error saved = error_save();
     yoke_engine_abort(server->engine);
     raise_flag(server, &server->closing);
     http_stop(server->http);
     pthread_cond_destroy(&server->changed);
     pthread_mutex_destroy(&server->lock);
     deallocate(server);
-    error_set("%s", message);
+    error_restore(&saved);
 }

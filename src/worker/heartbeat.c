@@ -133,12 +133,11 @@ static bool is_watched(const struct heartbeat *heartbeat, int rank)
 /* Leaves the thread's error as it is. */
 static void listen_to_all(struct heartbeat *heartbeat)
 {
-    char error[ERROR_CAPACITY];
-    error_copy(error);
+    struct saved_error saved = error_save();
     for (int rank = 0; heartbeat->group && rank < heartbeat->size; rank++)
         if (is_watched(heartbeat, rank))
             listen_to(heartbeat, rank);
-    error_set("%s", error);
+    error_restore(&saved);
 }
 
 static bool moved(uint64_t *last, uint64_t now)
@@ -292,11 +291,10 @@ void heartbeat_stop(struct heartbeat *heartbeat)
     if (heartbeat->threaded)
         pthread_join(heartbeat->thread, NULL);
     pthread_mutex_lock(&heartbeat->lock);
-    char error[ERROR_CAPACITY];
-    error_copy(error);
+    struct saved_error saved = error_save();
     if (heartbeat->group && heartbeat->rank == 0)
         take_leave(heartbeat);
-    error_set("%s", error);
+    error_restore(&saved);
     heartbeat->watchdog.stuck = heartbeat->threaded = false;
     heartbeat->group = NULL;
     pthread_mutex_unlock(&heartbeat->lock);

@@ -275,8 +275,7 @@ json_t *leader_report(struct leader *leader, const struct capacity *used)
 
 void leader_close(struct leader *leader)
 {
-    char message[ERROR_CAPACITY];
-    error_copy(message);
+    struct saved_error saved = error_save();
     if (leader->group) {
         heartbeat_stop(leader->worker.settings->heartbeat);
         leader_announce(leader, MESSAGE_STOP);
@@ -288,5 +287,5 @@ void leader_close(struct leader *leader)
     if (leader->group != leader->own)
         yoke_group_leave(leader->group);
     yoke_group_leave(leader->own);
-    error_set("%s", message);
+    error_restore(&saved);
 }

@@ -43,7 +43,7 @@ enum message_kind {
     MESSAGE_CLOSE_CACHE,
     MESSAGE_STOP,
     /* With a word for each item of some rows */
-    MESSAGE_STEP,   /* the runs, the tokens, and for a later stage the states */
+    MESSAGE_STEP,   /* the chunks, the tokens, and for a later stage the hidden states */
     MESSAGE_RESULT, /* states, of the rows that are wanted */
     MESSAGE_HEAD,
     MESSAGE_LOGITS,

@@ -13,6 +13,8 @@ from safetensors.torch import save_file
 from support import BUILD, ROOT, YOKE, distance, run
 from torch.nn import functional
 
+pytestmark = pytest.mark.full
+
 FUNCTIONS = [
     functional.silu,
     torch.sigmoid,

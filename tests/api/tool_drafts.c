@@ -40,7 +40,7 @@ static bool lead(yoke_model *model, const json_t *order)
     size_t count = smaller(json_array_size(json_member(order, "prompt")), COUNT_OF(prompt));
     for (size_t i = 0; i < count; i++)
         prompt[i] = (int32_t)json_integer_value(json_array_get(json_member(order, "prompt"), i));
-    model->settings.speculation.always = true;
+    model->executor.executor.info.always_speculates = true;
     bool ok = trial.logits && scheduler_submit(scheduler, sequence, prompt, count, count - 1);
     sequence->read = judge;
     sequence->context = &trial;

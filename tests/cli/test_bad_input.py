@@ -169,6 +169,7 @@ def test_files_as_windows_saves_them(model, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["muse_spark", "qwen3_5_moe", "deepseek_v3", "mistral3"])
+@pytest.mark.full
 def test_no_config_value_ends_in_a_crash(tiny_copy, name):
     model, chance = tiny_copy(name), random.Random(name)
     original = (model / "config.json").read_text()

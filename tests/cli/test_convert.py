@@ -69,6 +69,7 @@ def test_we_come_closer_to_the_floats_than_mlx_lm(tiny_model, convert, tmp_path,
 
 
 @pytest.mark.parametrize("name", [*mlx.FAMILIES, "qwen3_5_text", "qwen3_5_moe_text"])
+@pytest.mark.full
 def test_mlx_lm_loads_every_family(tiny_model, convert, name):
     source = tiny_model(name, aligned=True)
     assert distance(mlx.reference_logits(convert(source)), tiny.reference_logits(source, mlx.TOKENS)) < 1e-3

@@ -19,6 +19,7 @@ def log_probabilities(logits):
     return logits - np.logaddexp.reduce(logits, -1, keepdims=True)
 
 
+@pytest.mark.full
 def test_the_figures_follow_their_definitions(model, tmp_path):
     (tmp_path / "text").write_text(TEXT)
     tokens = Tokenizer.from_file(str(model / "tokenizer.json")).encode(TEXT).ids

@@ -49,6 +49,7 @@ def test_so_does_the_server(plain, configured):
     assert text(model) == text(plain, *FLAGS) != text(plain) == text(model, temperature=0)
 
 
+@pytest.mark.full
 def test_the_models_repetition_penalty_is_that_of_transformers(plain, configured):
     from transformers import AutoTokenizer
 

@@ -24,7 +24,9 @@ def test_the_environment_is_that_of_mlx_launch(tmp_path, ring):
     main = "from mlx._distributed_utils.launch import main; main()"
     expected = run(sys.executable, "-c", main, *flags, env={"TMPDIR": str(tmp_path)}).stdout.splitlines()
     assert len(expected) == 4
-    assert sorted(yoke("launch", *flags).stdout.splitlines()) == sorted(expected)
+    lines = yoke("launch", *flags).stdout.splitlines()
+    # The files hold JSON, in which spaces mean nothing.
+    assert sorted(line.replace(" ", "") for line in lines) == sorted(e.replace(" ", "") for e in expected)
 
 
 @needs_second_loopback

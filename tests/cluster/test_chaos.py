@@ -22,6 +22,8 @@ from hosts import PATH, PROGRAMS, Namespace, TwoHosts, eventually, require_names
 from safetensors.numpy import save_file
 from serving import serving
 
+pytestmark = pytest.mark.full
+
 FAULTS, SEED = int(os.environ.get("CHAOS_FAULTS", 0)), int(os.environ.get("CHAOS_SEED", 1))
 KINDS, PHASES = ["kill", "replace", "freeze", "cut", "partition"], ["load", "prompt", "decode"]
 HOSTS, CLIENTS, TIMEOUT, PATIENCE = 4, 8, 1, 120

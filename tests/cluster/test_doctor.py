@@ -231,6 +231,6 @@ def test_a_hostfile_that_someone_wrote_or_edited_is_not_replaced(site):
     path = hosts.folder / "written.json"
     for _ in range(2):
         hosts.doctor("--output", path)
-    path.write_text(edited := path.read_text().replace('"envs": []', '"envs": ["A=1"]'))
+    path.write_text(edited := json.dumps(json.loads(path.read_text()) | {"envs": ["A=1"]}))
     done = hosts.yoke("doctor", "--hosts", "localhost", "--output", path, status=1)
     assert "a hostfile as the doctor wrote it" in done.stderr and path.read_text() == edited

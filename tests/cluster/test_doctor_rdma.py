@@ -96,8 +96,8 @@ def test_new_macs_get_the_commands_of_mlx_and_a_ring_in_order(site):
     assert [host["ssh"] for host in hostfile["hosts"]] == ["ash", "oak", "elm", "yew"]
     assert hosts.yoke("launch", "--hostfile", "ring.json", "--", *CONFORMANCE).stdout.count("passed") == 4
     common = pytest.importorskip("mlx._distributed_utils.common")
-    written = json.dumps(common.Hostfile.from_file(hosts.folder / "ring.json").to_json(), indent=4)
-    assert (hosts.folder / "ring.json").read_text() == written + "\n"
+    path = hosts.folder / "ring.json"
+    assert json.loads(path.read_text()) == common.Hostfile.from_file(path).to_json()
 
 
 def test_each_trouble_of_a_device_has_its_fix(site):

@@ -39,6 +39,7 @@ def test_conformance(start_job, kind, count):
 
 
 @pytest.mark.parametrize(("kind", "count"), [("shm", 2), ("shm", 5), ("ring", 2), ("ring", 3), ("line", 4)])
+@pytest.mark.full
 def test_256_megabytes_need_little_more_memory(start_job, kind, count):
     for process in start_job(kind, count, CONFORMANCE, "--largest", 256 << 20):
         before, after = map(int, re.search(r"passed.* from (\d+) to (\d+) MiB", process.finish()).groups())

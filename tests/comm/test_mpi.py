@@ -9,7 +9,7 @@ import pytest
 from hosts import FAR, two_hosts  # noqa: F401
 from support import MPI_ON_LOOPBACK, YOKE, run, tool, yoke, yoke_json
 
-pytestmark = pytest.mark.skipif(not shutil.which("ompi_info"), reason="needs Open MPI")
+pytestmark = [pytest.mark.full, pytest.mark.skipif(not shutil.which("ompi_info"), reason="needs Open MPI")]
 
 CONFORMANCE = tool("comm/tool_conformance")
 

@@ -26,6 +26,7 @@ def links(done):
 @pytest.mark.parametrize("cables", [1, 2])
 @pytest.mark.parametrize("ring", [False, True], ids=["jaccl", "jaccl-ring"])
 @pytest.mark.parametrize("ranks", [2, 3, 4, 5])
+@pytest.mark.full
 def test_conformance(tmp_path, ranks, ring, cables):
     cabling = Cabling(tmp_path, ranks, cables, ring=ring)
     ways = links(conform(cabling, 2 << 20))
@@ -36,6 +37,7 @@ def test_conformance(tmp_path, ranks, ring, cables):
 
 
 @pytest.mark.parametrize(("ranks", "ring", "cables"), [(2, False, 1), (4, True, 2)])
+@pytest.mark.full
 def test_conformance_at_256_mb(tmp_path, ranks, ring, cables):
     conform(Cabling(tmp_path, ranks, cables, ring=ring), 256 << 20)
 

@@ -9,6 +9,8 @@ from comm.rdma_shim import LIBRARY
 from comm.roce_guest import CABLES, HOSTS, hostfile, plug, run_in_guest
 from support import YOKE, tool, yoke, yoke_json
 
+pytestmark = pytest.mark.full
+
 # name: (percentage of packets lost, ranks, backend, largest message)
 CONFORMANCE = {
     "2-jaccl": (0, 2, "jaccl", 1 << 20),

@@ -14,7 +14,7 @@ from support import BUILD, ROOT, run, tool, yoke, yoke_json
 SHIM = tool("device/libcuda_shim.so")
 TENSOR = ["--ranks", 2, "--split", "tensor"]
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUDA needs Linux")
+pytestmark = [pytest.mark.full, pytest.mark.skipif(sys.platform != "linux", reason="CUDA needs Linux")]
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a", "sm_121a"])

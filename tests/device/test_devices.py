@@ -18,6 +18,8 @@ from hosts import eventually
 from serving import serving
 from support import GGML_DEVICE, UNEVEN_TENSOR_SPLIT, yoke, yoke_json
 
+pytestmark = pytest.mark.full
+
 FAMILIES = ["llama", "mistral_old", "qwen2_yarn_old", "qwen3_yarn", "qwen3_moe", "mistral3"]
 FAMILIES += ["qwen3_5", "qwen3_5_moe", "muse_spark_dense", "deepseek_v3", "deepseek_v3_plain"]
 CACHE_KINDS = ["mistral_old", "qwen3_5_moe", "muse_spark_dense", "deepseek_v3"]

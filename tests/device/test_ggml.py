@@ -174,11 +174,13 @@ def vulkan_model(model):
     return folder
 
 
+@pytest.mark.full
 def test_a_vulkan_rank_and_a_cpu_rank_serve_together(vulkan_model):
     own = "--ranks", 2, "--device", "gpu,cpu", "--timeout", 60
     ranks = assert_serves_as_our_cpu(vulkan_model, [], own, GPU_ERROR, 1, env=os.environ | LAVAPIPE)
     assert "Vulkan0" in ranks[0]["device"] and ranks[0]["layers"] and "fallbacks" not in ranks[0]
 
 
+@pytest.mark.full
 def test_q6_k_costs_no_perplexity_on_vulkan(vulkan_model):
     assert_q6_k_costs_no_perplexity(vulkan_model, 96, "gpu")

@@ -15,6 +15,7 @@ TENSOR = ["--ranks", 2, "--split", "tensor"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a folder to carry")
+@pytest.mark.full
 def test_check_machine_passes_from_a_carried_folder(native_gpu, real_model, tmp_path):
     run(sys.executable, ROOT / "scripts/carry.py", BUILD, tmp_path / "made")
     folder = (tmp_path / "made").rename(tmp_path / "a new place")
@@ -28,6 +29,7 @@ def test_check_machine_passes_from_a_carried_folder(native_gpu, real_model, tmp_
     assert outside <= {"libc", "libm", "libresolv", "libdl", "libpthread", "librt"}
 
 
+@pytest.mark.full
 def test_checks_of_a_machine_need_no_model(native_gpu, tmp_path):
     """The same promises as above, for a clone without the hub."""
     script = (
@@ -47,6 +49,7 @@ def test_checks_of_a_machine_need_no_model(native_gpu, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "muse_spark_dense", "deepseek_v3"])
+@pytest.mark.full
 def test_no_kernel_of_a_model_has_a_race_or_an_overrun(native_gpu, tame_model, name):
     flags = "--model", tame_model(name, text=True), "--device", "emulator", *TENSOR, "-m", 3, "--temp", 1
     yoke("generate", *flags, "--top-p", 0.9, "--timeout", 120, env={"YOKE_EMULATOR_CHECKS": "1"})

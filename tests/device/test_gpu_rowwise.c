@@ -121,7 +121,7 @@ static void what_no_block_can_reduce_is_refused(void **state)
     assert_ok(subgraph_trace(&pair.part, x, yoke_take(x, yoke_choose(x, (struct top_k){1, 1, 1}))));
     assert_refused(
         program_create(pair.devices[TESTED], &pair.part, &(struct program_settings){.capacity.rows = 1}),
-        "choose of [tokens, 9000]");
+        "top_k of [tokens, 9000]");
     close_pair(&pair);
 }
 

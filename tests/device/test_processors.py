@@ -9,6 +9,8 @@ import pytest
 import tiny
 from support import BUILD, YOKE, assert_same, logits, run, tool, yoke
 
+pytestmark = pytest.mark.full
+
 ARM = BUILD / "aarch64"
 CPUINFO = Path("/proc/cpuinfo")
 FEATURES = set(CPUINFO.read_text().split()) if CPUINFO.exists() else set()

@@ -76,6 +76,7 @@ def test_and_its_adapter(model, tmp_path):
         assert scores(server) == expected
 
 
+@pytest.mark.full
 def test_weights_that_were_overwritten_in_place_are_never_mixed_in(model):
     with serving(model, "--ranks", 2) as server:
         scores(server)

@@ -96,6 +96,7 @@ def test_tensor_splits_and_quantised_caches(tiny_model, decode, name, draft):
 
 
 @pytest.mark.parametrize(("name", "draft"), [PAIRS[3], *PAIRS[-2:]])
+@pytest.mark.full
 def test_the_gpu_path(tiny_model, decode, gpu, name, draft):
     models = models_of(tiny_model, name, draft)
     trial = decode(verdicts=verdicts_of(9, 90), ranks=2, device=gpu, precise=True, most=4, **models)
@@ -134,6 +135,7 @@ def reference_predictor(folder):
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe_text", "deepseek_v3"])
+@pytest.mark.full
 def test_the_prediction_layer_guesses_as_transformers_does(tiny_model, decode, name):
     """transformers makes it like the last layer, which has full attention in the published models."""
     model = tiny_model(name, predicts=True, num_hidden_layers=4)

@@ -47,6 +47,7 @@ def reference(folder, first_seen):
 
 
 @pytest.mark.parametrize("rope", ROPES)
+@pytest.mark.full
 def test_angles_at_the_end_of_the_context_are_those_of_transformers(tmp_path, rope):
     name, parameters = ROPES[rope]
     model = tiny.make(
@@ -57,6 +58,7 @@ def test_angles_at_the_end_of_the_context_are_those_of_transformers(tmp_path, ro
     assert distance(logits(model, TOKENS, "--precise")[-COMPARED:], expected) < 1e-3
 
 
+@pytest.mark.full
 def test_attention_over_the_whole_context_is_that_of_transformers(tmp_path):
     model = tiny.make("llama", tmp_path, **NARROW, head_dim=8)
     expected = reference(model, 0)

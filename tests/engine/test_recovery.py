@@ -174,6 +174,7 @@ def test_a_rank_that_answers_but_does_no_work_is_caught(model, begin):
     assert "rank 1 on 127.0.0.1" in job.stderr and job.stdout == yoke(*command).stdout
 
 
+@pytest.mark.full
 def test_so_is_such_a_leader(model, begin):
     flags = ["--ranks", 2, "--timeout", 0.5, "--prefill-step-size", LONG_STEP // 2, "-p", "a" * 100_000]
     job = begin(*reply_of(model, *flags))

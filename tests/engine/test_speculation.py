@@ -64,6 +64,7 @@ def situations(method, name, model, changed):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.full
 def test_the_tokens_are_those_of_plain_decoding(text_model, changed, name):
     model = text_model(name)
     plain = functools.cache(lambda *flags: generate(model, "--speculate", "off", *flags))
@@ -176,6 +177,7 @@ def converse(server, request):
 @pytest.mark.parametrize(
     ("name", "drafted"), [("qwen3_5_text", False), ("qwen3_5_text", True), ("muse_spark", True)]
 )
+@pytest.mark.full
 def test_with_batches_kept_prefixes_and_grammars(text_model, changed, name, drafted):
     model = text_model(name)
     draft = ["--draft-model", changed(model, "lm_head.weight", noise=0.2)] if drafted else []
@@ -215,7 +217,7 @@ def test_a_draft_with_another_vocabulary_is_refused(text_model, tiny_model, tiny
         (tiny_model("llama"), "it has 67 tokens"),
     ]:
         said = yoke("generate", "--model", model, "--draft-model", draft, status=1).stderr
-        assert f"the draft {draft} has another vocabulary than {model}: {why}" in said
+        assert f"the draft model {draft} has another vocabulary than {model}: {why}" in said
 
 
 @pytest.mark.parametrize("sizes", [(260, 320), (320, 260)])

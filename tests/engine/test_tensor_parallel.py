@@ -37,6 +37,7 @@ def test_every_family_on_every_split(tiny_model, name, experts):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.full
 def test_any_ranks_shares_and_formats(tiny_model, seed):
     pick = random.Random(seed)
     name, stages, width = FAMILIES[seed % len(FAMILIES)], pick.randint(1, 2), pick.randint(2, 5)
@@ -64,6 +65,7 @@ def test_a_plan_gives_the_same_bits_in_any_chunks_and_threads(tiny_model, name):
 @pytest.mark.parametrize("shares", [(1, 1), (1, 1, 1, 1), (3, 1), (2, 1, 1)])
 @pytest.mark.parametrize("experts", ["whole", "sliced"])
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.full
 def test_no_rank_holds_more_than_its_share(tiny_model, tmp_path, name, experts, shares):
     config = tiny.read_config(tiny_model(name, aligned=True))
     text = config.get("text_config", config)
@@ -111,6 +113,7 @@ def test_over_ssh_between_two_hosts(two_hosts, tiny_model):  # noqa: F811
     two_hosts.assert_idle()
 
 
+@pytest.mark.full
 def test_a_narrow_muse_spark_on_a_mesh_of_four_with_two_cables_a_pair(tiny_copy, tmp_path):
     source = tiny_copy("muse_spark", text=True, aligned=True, num_hidden_layers=62, num_local_experts=16)
     # With residual gates half open, a dozen random layers blow any rounding up, also against transformers.

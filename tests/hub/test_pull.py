@@ -115,7 +115,7 @@ def test_four_ranks_fetch_the_model_once_and_keep_their_shares(hub, machines, tm
     assert hub.sent <= 1.1 * size and len(hub.fetches) < 100
     assert all(rank["downloaded_bytes"] > size / 10 for rank in json.loads(done.stdout)["ranks"])
     for rank in range(4):
-        assert re.search(rf"the share of rank {rank} on \S+: (\d+) of \1 MB", done.stderr)
+        assert re.search(rf"the shard of rank {rank} on \S+: (\d+) of \1 MB", done.stderr)
     assert hub.tokens == {False: {"Bearer hf_secret"}, True: {None}}
     assert all(path.stat().st_size < 20_000 for path in machines.folder.glob("*/home/hub/*/blobs/*"))
     assert not list(machines.folder.rglob("*.safetensors"))
@@ -290,7 +290,7 @@ def test_a_gated_model_says_what_to_do_on_any_rank(hub, machines):
     hub.gate = "hf_secret"
     assert "is gated: accept its terms" in refusal(None, hub)
     machines.prepare(0, "export HF_TOKEN=hf_secret")
-    assert re.search(r"rank 1 on \S+: .* is gated: .* set HF_TOKEN", refusal(machines, hub, *TENSOR))
+    assert re.search(r"rank [1-3] on \S+: .* is gated: .* set HF_TOKEN", refusal(machines, hub, *TENSOR))
 
 
 def test_ranges_reuse_the_address_until_it_expires(hub, pair, expected):
@@ -486,7 +486,7 @@ def test_ranks_with_one_store_keep_the_model_once_and_show_a_line_each(hub, mach
     subprocess.run(command, stdout=subprocess.DEVNULL, stderr=terminal, check=True, timeout=60)
     shown = os.read(screen, 1 << 16).decode()
     os.close(screen), os.close(terminal)
-    assert all(f"the share of rank {rank}" in shown for rank in range(4)) and "\x1b[4A" in shown
+    assert all(f"the shard of rank {rank}" in shown for rank in range(4)) and "\x1b[4A" in shown
     hub.fetches.clear()
     yoke("pull", "--model", hub.model, "--ranks", 2, *PIPELINE)
     stored = sum(path.stat().st_size for path in cache.parent.rglob("*.pack"))

@@ -29,6 +29,7 @@ def test_absent_sizes_are_those_of_transformers(tmp_path, kind):
 
 
 @pytest.mark.parametrize("name", ["llama", "ministral3", "qwen3_moe", "qwen3_5_text", "deepseek_v3"])
+@pytest.mark.full
 def test_absent_settings_are_those_of_transformers(tiny_copy, name):
     folder = tiny_copy(name)
     absent = [
@@ -60,6 +61,7 @@ ROPES = {
 
 
 @pytest.mark.parametrize("name", ROPES)
+@pytest.mark.full
 def test_rope_types(tmp_path, name):
     folder = tiny.make("llama", tmp_path, rope_parameters=ROPES[name])
     assert distance(logits(folder, tiny.TOKENS, "--precise"), tiny.reference_logits(folder)) < 1e-3

@@ -20,12 +20,14 @@ def test_precise_logits_are_those_of_transformers(tiny_model, name, way):
 
 
 @pytest.mark.parametrize("name", tiny.CASES)
+@pytest.mark.full
 def test_the_expected_logits_are_what_transformers_gives_today(tiny_model, name):
     assert EXPECTED[name].std() > 0.1
     assert distance(tiny.reference_logits(tiny_model(name), dtype="float64"), EXPECTED[name]) < 1e-4
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.full
 def test_half_precision_in_several_files(tmp_path, dtype):
     folder = tiny.make("qwen3_yarn", tmp_path, dtype=dtype, save={"max_shard_size": "50KB"})
     assert len(list(folder.glob("*.safetensors"))) > 3
@@ -76,6 +78,7 @@ def test_prediction_layers_are_left_out(tiny_copy, name, extra):
 
 
 @pytest.mark.parametrize("factor", [1, 2])
+@pytest.mark.full
 def test_a_stored_head_in_a_tied_model(tiny_copy, factor):
     folder = tiny_copy("llama")
     tensors = load_file(folder / "model.safetensors")
@@ -85,6 +88,7 @@ def test_a_stored_head_in_a_tied_model(tiny_copy, factor):
 
 
 @pytest.mark.parametrize(("all_dim", "beta", "warned"), [(1, 0, True), (0, 0, False), (1, 0.1, False)])
+@pytest.mark.full
 def test_mistral_mediums_first_upload_is_warned_about(tiny_copy, all_dim, beta, warned):
     folder = tiny_copy("ministral3")
     rope = tiny.read_config(folder)["rope_parameters"] | {

@@ -14,9 +14,12 @@ import time
 import zlib
 from pathlib import Path
 
+import pytest
 from hosts import eventually
 from running import Running
 from serving import scripted_model, serving
+
+pytestmark = pytest.mark.full
 
 OWN_TIMEOUTS = "AGENT_SILENCE" in os.environ
 SILENCE, TIMEOUT_MS = float(os.environ.get("AGENT_SILENCE", 6)), 3000

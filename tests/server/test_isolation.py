@@ -50,7 +50,7 @@ def test_logprobs_are_held_compactly(endless):
 def test_what_needs_too_much_is_refused_before_it_is_computed(endless):
     with serving(endless, "--memory-limit", LIMIT) as server:
         for body in [
-            SHORT | {"ignored": [{}] * 2_000_000},
+            SHORT | {"ignored": [{}] * 1_500_000},
             SHORT | {"logprobs": 20, "n": 128, "max_tokens": 20_000},
             SHORT | {"prompt": "a" * 20_000, "echo": True, "logprobs": 20, "n": 128},
         ]:
@@ -197,6 +197,7 @@ def test_with_one_sequence_a_request_waits_for_one_choice_only(endless):
         assert server.metric("generated_tokens_total") < 64_000
 
 
+@pytest.mark.full
 def test_a_slow_mask_delays_only_its_own_request(real_model):
     slow = {"messages": user("a"), "n": 8, "max_tokens": 2} | schema_format(slow_schema())
     with serving(real_model, "--quantize", "affine4") as server, ThreadPoolExecutor() as pool:
@@ -214,6 +215,7 @@ def test_a_slow_mask_delays_only_its_own_request(real_model):
 
 @pytest.mark.races
 @pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.quick_races), "qwen3_5_text"])
+@pytest.mark.full
 def test_masks_that_come_late_change_no_token_even_across_a_lost_rank(tiny_model, family):
     model = tiny_model(family, text=True, max_position_embeddings=4096)
     request = {"prompt": "a", "n": 3, "max_tokens": 25, "temperature": 1, "seed": 1, "logprobs": 1}

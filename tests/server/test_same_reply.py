@@ -97,6 +97,7 @@ def test_choices_share_their_prompt(model):
         assert server.metric("prompt_tokens_total") < 1030 + 8 * 64
 
 
+@pytest.mark.full
 def test_echoed_scores_are_transformers(tiny_model):
     folder = tiny_model("llama", text=True)
     logits = tiny.reference_logits(folder).astype(np.float64)

@@ -9,6 +9,8 @@ import tiny
 from support import assert_same, distance, logits, yoke, yoke_json
 from train.tuning import SCALE, TEXTS, anew, command, factors_in, flat, random_start
 
+pytestmark = pytest.mark.full
+
 FAMILIES = [
     *("llama", "mistral_old", "ministral3", "qwen2_yarn_old", "qwen3_yarn", "qwen3_moe"),
     *("qwen3_5_text", "qwen3_5_moe", "muse_spark", "muse_spark_dense", "deepseek_v3"),

@@ -80,6 +80,7 @@ def test_only_the_first_machine_needs_the_files(model, data, tmp_path):
 @pytest.mark.parametrize(
     ("ranks", "victim"), [([], 0), (["--ranks", 2], 1), (["--ranks", 3, "--pipeline"], 1)]
 )
+@pytest.mark.full
 def test_a_killed_run_resumes_to_the_same_bits(model, data, tmp_path, ranks, victim):
     flags = [
         "--iters",
@@ -281,6 +282,7 @@ def test_a_finished_adapter_is_not_replaced(model, data, tmp_path):
     assert "holds an adapter already" in done.stderr and contents(tmp_path / "out") == before
 
 
+@pytest.mark.full
 def test_nor_is_one_of_peft(model, data, tmp_path):
     import peft
 
@@ -315,6 +317,7 @@ def test_a_failed_save_leaves_no_weights_without_their_config(model, data, tmp_p
 
 
 @pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 1), (signal.SIGINT, 2), (signal.SIGTERM, 2)])
+@pytest.mark.full
 def test_an_interrupted_run_saves_and_resumes_to_the_same_bits(model, data, tmp_path, number, ranks):
     _, start = random_start(model, data, tmp_path / "start")
     flags = [

@@ -86,6 +86,7 @@ def fuse(model, adapter, folder, *flags):
 
 @pytest.mark.parametrize("trainer", ["mlx", "peft"])
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.full
 def test_every_family_alone_split_and_fused(adapted, tmp_path, name, trainer):
     model, adapter, expected = adapted(name, trainer)
     alone = with_adapter(model, adapter)
@@ -126,6 +127,7 @@ def test_it_adds_no_exchange_and_no_cache_to_a_tensor_split(adapted, name, exper
         {"target_modules": ["v_proj", "lm_head"], "r": 1, "init_lora_weights": "gaussian"},
     ],
 )
+@pytest.mark.full
 def test_pefts_settings(tiny_model, tmp_path, settings):
     model = tiny_model("llama_llama3")
     expected = write_peft_adapter(model, tmp_path, **settings)
@@ -200,6 +202,7 @@ def test_only_the_first_machine_needs_it_and_a_change_reaches_the_others(adapted
     assert distance(seen[0], seen[1]) > 0.1 and any((tmp_path / "cache").rglob("*"))
 
 
+@pytest.mark.full
 def test_replies_saved_prompts_and_guesses_have_it(tiny_model, tmp_path):
     model = tiny_model("deepseek_v3", text=True, predicts=True)
     adapter, other = tmp_path / "adapter", tmp_path / "other"
@@ -257,6 +260,7 @@ Q = "model.layers.0.self_attn.q_proj"
         ("peft", {"init_lora_weights": "pissa"}, {}, "init_lora_weights pissa is not supported"),
     ],
 )
+@pytest.mark.full
 def test_what_cannot_be_used_is_named(adapted, tmp_path, trainer, config, tensors, words):
     model, original, _ = adapted("llama_llama3", trainer)
     adapter = shutil.copytree(original, tmp_path / "adapter")

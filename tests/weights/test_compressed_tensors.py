@@ -9,6 +9,8 @@ import tiny
 from hub.machines import streamed_logits
 from support import UNEVEN_TENSOR_SPLIT, distance, logits, yoke
 
+pytestmark = pytest.mark.full
+
 PRESETS = [
     "NVFP4",
     "NVFP4A16",

@@ -15,6 +15,8 @@ from hub.machines import streamed_logits
 from safetensors.torch import load_file, save_file
 from support import distance, logits, yoke
 
+pytestmark = pytest.mark.full
+
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 E4M3 = torch.float8_e4m3fn
 

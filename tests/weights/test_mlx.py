@@ -38,6 +38,7 @@ def test_scales_in_half_precision(tiny_model, tmp_path, dtype):
     "quantization", [{}, {"bits": 4}, {"mode": "nvfp4"}], ids=["float", "affine4", "nvfp4"]
 )
 @pytest.mark.parametrize("name", mlx.FAMILIES)
+@pytest.mark.full
 def test_every_family_with_its_renamed_stacked_and_shifted_tensors(tiny_model, tmp_path, name, quantization):
     source = mlx.published(tiny_model, name)
     folder = mlx.convert(source, tmp_path / "mlx", **quantization)

@@ -247,8 +247,7 @@ static void say_goodbye(struct cable *cable)
 static void cable_close(struct link *link)
 {
     struct cable *cable = (struct cable *)link;
-    char error[ERROR_CAPACITY];
-    error_copy(error);
+    struct saved_error saved = error_save();
     lock(cable);
     cable->closing = true;
     if (!*cable->loss)
@@ -264,7 +263,7 @@ static void cable_close(struct link *link)
     pthread_cond_destroy(&cable->needed);
     pthread_mutex_destroy(&cable->lock);
     free(cable);
-    error_set("%s", error);
+    error_restore(&saved);
 }
 
 static uint64_t cable_heard(struct link *link)

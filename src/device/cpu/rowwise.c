@@ -141,7 +141,7 @@ static size_t make_line(const struct thread_job *job, size_t line, size_t end, s
     const yoke_array *array = job->instruction->array;
     const float *const *inputs = job->instruction->inputs;
     const int32_t *indices = indices_of(job->instruction, 1);
-    size_t width = shape_back(&array->shape, 1), given = array->inputs[0] ? input_width(array, 0) : 0;
+    size_t width = shape_back(&array->shape, 1), given;
     float *out = job->instruction->out + line * width;
     switch (array->operation) {
     case ANY_UNARY:
@@ -163,15 +163,16 @@ static size_t make_line(const struct thread_job *job, size_t line, size_t end, s
         cast_items(array, inputs[0] + line * width, width, out);
         break;
     case OP_SLICE:
+        given = input_width(array, 0);
         memcpy(out, inputs[0] + line * given + array->first, width * sizeof *out);
         break;
     case OP_CONCAT:
+        given = input_width(array, 0);
         memcpy(out, inputs[0] + line * given, given * sizeof *out);
         memcpy(out + given, inputs[1] + line * (width - given), (width - given) * sizeof *out);
         break;
     case OP_SUM:
-        if (array->inputs[0])
-            sum_line(array, inputs[0], line, width, out);
+        sum_line(array, inputs[0], line, width, out);
         break;
     case OP_SOFTMAX:
         kernels->softmax(inputs[0] + line * width, width, out);
@@ -183,14 +184,17 @@ static size_t make_line(const struct thread_job *job, size_t line, size_t end, s
         rotate_line(job, line, width);
         break;
     case OP_TOP_K:
+        given = input_width(array, 0);
         choose(&array->choice, inputs[0] + line * given, given, own_scratch(job->machine, thread),
                (int32_t *)out);
         break;
     case OP_GATHER:
+        given = input_width(array, 0);
         for (size_t i = 0; i < width; i++)
             out[i] = inputs[0][line * given + (size_t)indices[line * width + i]];
         break;
     case OP_SCATTER:
+        given = input_width(array, 0);
         memset(out, 0, width * sizeof *out);
         for (size_t i = line * given; i < (line + 1) * given; i++)
             out[indices[i]] += inputs[0][i];

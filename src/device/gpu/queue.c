@@ -416,8 +416,7 @@ static bool reset(struct gpu_queue *queue)
 
 void gpu_queue_cancel(struct gpu_queue *queue)
 {
-    char error[ERROR_CAPACITY];
-    error_copy(error);
+    struct saved_error saved = error_save();
     error_set("the GPU's work was given up");
     fail(queue);
     if (queue->has_proxy)
@@ -428,7 +427,7 @@ void gpu_queue_cancel(struct gpu_queue *queue)
     free_entries(queue, detach(queue, true));
     if (rests && !reset(queue))
         fail_device(queue);
-    error_set("%s", error);
+    error_restore(&saved);
 }
 
 bool gpu_queue_is_stuck(const struct gpu_queue *queue)

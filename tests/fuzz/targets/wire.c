@@ -191,7 +191,7 @@ bool fuzz_wire(const struct input *input)
     static const struct {
         const char *key;
         bool (*take)(struct worker *worker, const json_t *value);
-    } kinds[] = {{"step", take_step}, {"cache", take_cache_request}, {"parcel", take_weight_message},
+    } kinds[] = {{"step", take_step}, {"cache", take_cache_request}, {"weights", take_weight_message},
                  {"plan", take_plan}, {"answer", take_answer},       {"frames", take_frames}};
     json_t *json = section_json(input->sections[0]);
     struct worker *worker = stage_of(json_is_true(json_member(json, "window")));

@@ -225,10 +225,9 @@ static struct gpu_buffer *allocate_buffer(struct gpu_runtime *runtime, enum gpu_
 
 static void release(struct gpu_runtime *runtime, struct gpu_buffer *buffer)
 {
-    char error[ERROR_CAPACITY];
-    error_copy(error);
+    struct saved_error saved = error_save();
     drain(runtime);
-    error_set("%s", error);
+    error_restore(&saved);
     region_unmap(&(struct region){emulator_memory(view_of(buffer)), larger(buffer->size, 1)});
     free(buffer);
 }
