@@ -51,7 +51,8 @@ static void unescape_pair(const char *text, size_t at, struct json_extent *exten
     buffer_append(&extent->edits, &edit, sizeof edit);
 }
 
-static size_t end_of_string(const char *text, size_t size, size_t at, bool *has_nul, struct json_extent *extent)
+static size_t end_of_string(const char *text, size_t size, size_t at, bool *has_nul,
+                            struct json_extent *extent)
 {
     for (*has_nul = false, at++; at < size && text[at] != '"'; at++) {
         if (text[at] != '\\')

@@ -33,7 +33,8 @@ static void release(struct comm_thread *self)
     free(self);
 }
 
-struct comm_thread *comm_thread_start(bool (*run)(void *context, struct pending_collective exchange), void *context)
+struct comm_thread *comm_thread_start(bool (*run)(void *context, struct pending_collective exchange),
+                                      void *context)
 {
     struct comm_thread *self = allocate(1, sizeof *self);
     if (!self)
@@ -60,7 +61,8 @@ void comm_thread_stop(struct comm_thread *self)
     release(self);
 }
 
-bool comm_thread_hand_over(struct comm_thread *self, struct pending_collective next, struct program_event *last)
+bool comm_thread_hand_over(struct comm_thread *self, struct pending_collective next,
+                           struct program_event *last)
 {
     pthread_mutex_lock(&self->lock);
     while (self->exchange.items)

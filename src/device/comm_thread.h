@@ -17,9 +17,11 @@ struct comm_thread {
     char error[ERROR_CAPACITY];
 };
 
-struct comm_thread *comm_thread_start(bool (*run)(void *context, struct pending_collective exchange), void *context);
+struct comm_thread *comm_thread_start(bool (*run)(void *context, struct pending_collective exchange),
+                                      void *context);
 void comm_thread_stop(struct comm_thread *self); /* takes NULL too */
 
 /* Waits for the collective under way, which has the group's deadline, and begins the next if it has items.
  * `last` gets the times of the one that has ended, or zeros. */
-bool comm_thread_hand_over(struct comm_thread *self, struct pending_collective next, struct program_event *last);
+bool comm_thread_hand_over(struct comm_thread *self, struct pending_collective next,
+                           struct program_event *last);

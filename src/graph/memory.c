@@ -11,7 +11,7 @@ struct scratch_block {
 
 struct planner {
     const struct subgraph *part;
-    size_t *last_use;   /* by index, for arrays that are not reshaped */
+    size_t *last_use;            /* by index, for arrays that are not reshaped */
     struct scratch_block *rooms; /* in use, by offset */
     size_t room_count, top;
 };

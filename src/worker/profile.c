@@ -123,7 +123,8 @@ json_t *profile_take(struct profile *profile)
         if (i < ACTIVITIES || profile->tallies[i].calls)
             failed |= json_array_append_new(kinds, describe_kind(profile, i));
     }
-    for (const struct profile_event *event = profile->events; event < profile->events + profile->count; event++) {
+    for (const struct profile_event *event = profile->events; event < profile->events + profile->count;
+         event++) {
         failed |=
             json_array_append_new(events, json_integer((json_int_t)profile->tallies[event->tally].place));
         failed |= json_array_append_new(events, json_real(event->start));

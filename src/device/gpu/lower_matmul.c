@@ -93,13 +93,14 @@ static struct gpu_value *routing_of(struct lowering *l, const yoke_array *matmul
     size_t bytes = picks_of(matmul) * (sizeof(struct expert_tile) + sizeof(uint32_t));
     picks->routed = matmul;
     picks->routing = add_value(l, (struct gpu_value){VALUE_SCRATCH, .row_bytes = bytes});
-    add_node(l, (struct gpu_node){matmul,
-                              configure_sort,
-                              {add_kernel(l, "moe_sort", NULL, KERNEL_FILES(moe_sort_h))},
-                              {picks->routing, picks->value},
-                              .launch = {.grid = {1, 1, 1},
-                                         smaller(round_up(weight->stack + 1, WARP_LANES), MOST_BLOCK_THREADS),
-                                         .outputs = 1}});
+    add_node(
+        l, (struct gpu_node){matmul,
+                             configure_sort,
+                             {add_kernel(l, "moe_sort", NULL, KERNEL_FILES(moe_sort_h))},
+                             {picks->routing, picks->value},
+                             .launch = {.grid = {1, 1, 1},
+                                        smaller(round_up(weight->stack + 1, WARP_LANES), MOST_BLOCK_THREADS),
+                                        .outputs = 1}});
     return picks->routing;
 }
 
@@ -167,11 +168,11 @@ static void lower_transposed(struct lowering *l, const yoke_array *matmul, struc
     if (picks_of(matmul))
         l->failed = !failure("only the CPU can multiply by the transposes of chosen experts");
     add_node(l, (struct gpu_node){matmul,
-                              configure_transposed,
-                              {add_matmul_kernel(l, matmul, "matmul_transposed", TRANSPOSED_TOKEN_TILES,
-                                                 matmul_transposed_h)},
-                              {add_result(l, matmul), add_weight(l, matmul), input},
-                              .launch = {.threads = TRANSPOSED_THREADS, .outputs = 1}});
+                                  configure_transposed,
+                                  {add_matmul_kernel(l, matmul, "matmul_transposed", TRANSPOSED_TOKEN_TILES,
+                                                     matmul_transposed_h)},
+                                  {add_result(l, matmul), add_weight(l, matmul), input},
+                                  .launch = {.threads = TRANSPOSED_THREADS, .outputs = 1}});
 }
 
 static bool can_fuse(struct lowering *l, const yoke_array *first, const yoke_array *next)
@@ -232,9 +233,9 @@ void lower_embed(struct lowering *l, const yoke_array *array)
     struct buffer defines = {0};
     define_format(&defines, &array->weight->format, 1);
     add_node(l, (struct gpu_node){array,
-                              configure_embed,
-                              {add_kernel(l, "embed", &defines, KERNEL_FILES(dequantize_h, embed_h))},
-                              {add_result(l, array), add_weight(l, array), l->step,
-                               add_value(l, (struct gpu_value){.kind = VALUE_SAMPLED})},
-                              .launch = {.grid[2] = 1, .threads = EMBED_THREADS, .outputs = 1}});
+                                  configure_embed,
+                                  {add_kernel(l, "embed", &defines, KERNEL_FILES(dequantize_h, embed_h))},
+                                  {add_result(l, array), add_weight(l, array), l->step,
+                                   add_value(l, (struct gpu_value){.kind = VALUE_SAMPLED})},
+                                  .launch = {.grid[2] = 1, .threads = EMBED_THREADS, .outputs = 1}});
 }

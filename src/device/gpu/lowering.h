@@ -56,7 +56,7 @@ struct lowered {
     struct gpu_value *value; /* its items, or the pages of a KV cache */
     struct gpu_value *state; /* of a recurrent operation */
     struct operand *operands;
-    size_t last_plain_use; /* the index of the last array that needs it other than as an operand */
+    size_t last_plain_use;     /* the index of the last array that needs it other than as an operand */
     struct gpu_value *routing; /* of indices: the sorted picks for this matmul's experts */
     const yoke_array *routed;
 };
@@ -90,9 +90,10 @@ struct lowered *lowered_of(const struct lowering *l, const yoke_array *array);
 
 struct gpu_value *add_value(struct lowering *l, struct gpu_value value);
 struct gpu_value *value_of(struct lowering *l,
-                       const yoke_array *array); /* that is there, or a constant; or NULL */
+                           const yoke_array *array); /* that is there, or a constant; or NULL */
 struct gpu_value *add_result(struct lowering *l, const yoke_array *array);
-struct gpu_value *add_cache(struct lowering *l, enum cache_pool pool, size_t bytes); /* in each page or slot */
+struct gpu_value *add_cache(struct lowering *l, enum cache_pool pool,
+                            size_t bytes); /* in each page or slot */
 
 /* Keeps a copy, whose values then live at least this long. */
 struct gpu_node *add_node(struct lowering *l, struct gpu_node node);

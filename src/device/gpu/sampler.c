@@ -179,12 +179,12 @@ bool gpu_sampler_encode(struct gpu_sampler *sampler, struct gpu_view logits,
     size_t threads = smaller(round_up(divide_up(sampler->width, 16), WARP_LANES), SAMPLE_THREADS);
     command_list_add(list,
                      &(struct gpu_command){.launch = {sampler->kernel->kernel,
-                                                  {*count, 1, 1},
-                                                  threads,
-                                                  .outputs = 3,
-                                                  .buffers = {logits, view_of(sampler->results),
-                                                              view_of(sampler->gpu->sampled), on_device},
-                                                  .arguments = {sampler->width}}});
+                                                      {*count, 1, 1},
+                                                      threads,
+                                                      .outputs = 3,
+                                                      .buffers = {logits, view_of(sampler->results),
+                                                                  view_of(sampler->gpu->sampled), on_device},
+                                                      .arguments = {sampler->width}}});
     return true;
 }
 

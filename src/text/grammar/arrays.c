@@ -73,7 +73,8 @@ static json_t *enumerate_items(struct compiler *compiler)
 }
 
 /* A rule for each subset of the values that has come already. */
-static void add_unordered(struct compiler *compiler, struct hash_chain *chain, const json_t *values, size_t least)
+static void add_unordered(struct compiler *compiler, struct hash_chain *chain, const json_t *values,
+                          size_t least)
 {
     struct grammar *grammar = compiler->grammar;
     size_t count = json_array_size(values);
@@ -92,7 +93,8 @@ static void add_unordered(struct compiler *compiler, struct hash_chain *chain, c
 }
 
 /* A rule for each next value and each count of items that are still needed. */
-static void add_ordered(struct compiler *compiler, struct hash_chain *chain, const json_t *values, size_t least)
+static void add_ordered(struct compiler *compiler, struct hash_chain *chain, const json_t *values,
+                        size_t least)
 {
     struct grammar *grammar = compiler->grammar;
     size_t count = json_array_size(values);

@@ -11,17 +11,17 @@ grammar_rule chain_after_member(struct grammar *grammar, const struct hash_chain
                        chain->may_close ? chain->close : RULE_NEVER);
 }
 
-struct hash_chain chain_start(struct compiler *compiler, const char *start, const char *close, grammar_rule extra,
-                         bool is_set)
+struct hash_chain chain_start(struct compiler *compiler, const char *start, const char *close,
+                              grammar_rule extra, bool is_set)
 {
     struct grammar *grammar = compiler->grammar;
     grammar_rule lead = rule_pair(grammar, compiler->gap, rule_text(grammar, start, RULE_EMPTY));
     struct hash_chain chain = {lead,
-                          rule_pair(grammar, punctuation(grammar, ',', is_set), lead),
-                          rule_pair(grammar, compiler->gap, rule_text(grammar, close, RULE_EMPTY)),
-                          extra == RULE_NEVER ? RULE_NEVER : rule_declare(grammar),
-                          true,
-                          is_set};
+                               rule_pair(grammar, punctuation(grammar, ',', is_set), lead),
+                               rule_pair(grammar, compiler->gap, rule_text(grammar, close, RULE_EMPTY)),
+                               extra == RULE_NEVER ? RULE_NEVER : rule_declare(grammar),
+                               true,
+                               is_set};
     rule_define(grammar, chain.members, rule_step(grammar, extra, chain_after_member(grammar, &chain)));
     return chain;
 }

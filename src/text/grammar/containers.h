@@ -14,8 +14,8 @@ struct hash_chain {
 };
 
 /* Starts with any number of `extra` members. The brackets and commas of a set are marked for the matcher. */
-struct hash_chain chain_start(struct compiler *compiler, const char *start, const char *close, grammar_rule extra,
-                         bool is_set);
+struct hash_chain chain_start(struct compiler *compiler, const char *start, const char *close,
+                              grammar_rule extra, bool is_set);
 grammar_rule chain_after_member(struct grammar *grammar, const struct hash_chain *chain);
 grammar_rule chain_finish(struct compiler *compiler, const struct hash_chain *chain, char open, size_t most);
 

@@ -55,7 +55,8 @@ static void reach(struct expansion *self, uint32_t junction)
 }
 
 /* Ends a visit, after following the moves that take no character. */
-static enum lookahead_result settle(struct expansion *self, struct lookahead *lookahead, bool at_start, bool at_end)
+static enum lookahead_result settle(struct expansion *self, struct lookahead *lookahead, bool at_start,
+                                    bool at_end)
 {
     const struct automaton *automaton = self->automaton;
     for (size_t i = 0; i < self->reached_count; i++)

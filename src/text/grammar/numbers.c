@@ -242,7 +242,8 @@ static struct multiple_of unit_of(struct decimal value)
     int places = (int)strlen(value.digits) - 1 - value.exponent;
     if (value.sign <= 0 || strlen(value.digits) > 4 || places > MOST_PLACES || places < -3)
         return (struct multiple_of){0};
-    return (struct multiple_of){strtoul(value.digits, NULL, 10) * power_of_ten(-places), places > 0 ? places : 0};
+    return (struct multiple_of){strtoul(value.digits, NULL, 10) * power_of_ten(-places),
+                                places > 0 ? places : 0};
 }
 
 static struct multiple_of common_multiple(struct multiple_of a, struct multiple_of b)

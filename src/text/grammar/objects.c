@@ -9,7 +9,8 @@ static bool pattern_finds(struct compiler *compiler, const struct schema_part *p
 {
     struct pattern *pattern =
         rules_spend(compiler->grammar, 256 + 16 * strlen(regex)) ? pattern_from_regex(regex) : NULL;
-    struct pattern_search search = {pattern, pattern ? searcher_create() : NULL, .text = {name, strlen(name)}};
+    struct pattern_search search = {pattern, pattern ? searcher_create() : NULL,
+                                    .text = {name, strlen(name)}};
     bool found = search.searcher && search_next(&search);
     if (!search.searcher || search.failed)
         schema_refuse(compiler, part, "patternProperties", "cannot be used: %.200s", error_message());
@@ -35,7 +36,8 @@ static struct schema_job *value_job(struct compiler *compiler, struct keys keys)
         const json_t *schema = text ? json_get(json_member(part->schema, "properties"), text) : NULL;
         size_t before = value->count;
         if (schema)
-            value->parts[value->count++] = (struct schema_part){schema, false, part, "properties", .name = text};
+            value->parts[value->count++] =
+                (struct schema_part){schema, false, part, "properties", .name = text};
         for (json_entry *entry = json_first(json_member(part->schema, "patternProperties")); entry;
              entry = json_next(entry)) {
             const char *regex = json_key(entry);

@@ -71,7 +71,8 @@ static void add_range(struct regex *regex, uint32_t low, uint32_t high)
 
 static int compare_ranges(const void *first, const void *second)
 {
-    return (int)((const struct code_point_range *)first)->low - (int)((const struct code_point_range *)second)->low;
+    return (int)((const struct code_point_range *)first)->low -
+           (int)((const struct code_point_range *)second)->low;
 }
 
 /* Replaces the ranges from `first` on by the gaps between them. */

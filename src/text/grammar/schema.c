@@ -22,7 +22,8 @@ static void print_place(struct buffer *text, const struct schema_part *part)
 }
 
 /* A long place loses its start, so that the message keeps its end. */
-static void fail_at(struct compiler *compiler, const struct schema_part *part, const char *subject, const char *rest)
+static void fail_at(struct compiler *compiler, const struct schema_part *part, const char *subject,
+                    const char *rest)
 {
     struct buffer place = {0};
     print_place(&place, part);

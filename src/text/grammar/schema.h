@@ -91,7 +91,7 @@ json_t *schema_derive(struct compiler *compiler, const json_t *schema, enum deri
 /* keywords.c */
 
 bool schema_check(struct compiler *compiler, struct schema_part *part); /* fills `hints` */
-unsigned schema_types(const json_t *schema);                     /* by its own "type" */
+unsigned schema_types(const json_t *schema);                            /* by its own "type" */
 unsigned schema_type_of(const json_t *value);
 const json_t *schema_resolve(struct compiler *compiler, const json_t *reference); /* or NULL */
 

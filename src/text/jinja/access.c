@@ -6,7 +6,8 @@
 #include "text/jinja/strings.h"
 #include "text/jinja/unicode.h"
 
-static struct value find_member(struct render_state *run, struct value owner, struct value name, bool method_first)
+static struct value find_member(struct render_state *run, struct value owner, struct value name,
+                                bool method_first)
 {
     if (owner.kind == KIND_UNDEFINED)
         value_refuse(run, "look into", owner);
@@ -56,7 +57,8 @@ struct value value_range(int64_t start, int64_t stop, int64_t step)
     return range;
 }
 
-static int64_t slice_bound(struct render_state *run, struct value bound, int64_t length, bool backward, bool is_start)
+static int64_t slice_bound(struct render_state *run, struct value bound, int64_t length, bool backward,
+                           bool is_start)
 {
     int64_t lowest = backward ? -1 : 0, highest = length + lowest;
     if (bound.kind == KIND_NONE)

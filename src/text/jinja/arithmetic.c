@@ -14,7 +14,8 @@ static int64_t multiply(struct render_state *run, int64_t a, int64_t b)
     return product;
 }
 
-static int64_t operate_on_integers(struct render_state *run, int64_t a, enum jinja_operator operation, int64_t b)
+static int64_t operate_on_integers(struct render_state *run, int64_t a, enum jinja_operator operation,
+                                   int64_t b)
 {
     int64_t result = 1;
     switch (operation) {
@@ -87,7 +88,8 @@ static struct value join(struct render_state *run, struct value a, struct value 
     return a;
 }
 
-struct value value_operate(struct render_state *run, struct value a, enum jinja_operator operation, struct value b)
+struct value value_operate(struct render_state *run, struct value a, enum jinja_operator operation,
+                           struct value b)
 {
     static const char *const signs[] = {"+", "-", "*", "/", "//", "%", "**"};
     if (operation == CONCATENATE) {

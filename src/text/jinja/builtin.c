@@ -38,7 +38,8 @@ struct value builtin_call(struct render_state *run, const struct builtin *builti
 {
     if (!builtin->apply)
         builtin_refuse(run, self ? "method" : "function", value_text(builtin->name));
-    struct jinja_call call = {.run = run, .variant = builtin->variant, .positional = positional, .named = named};
+    struct jinja_call call = {
+        .run = run, .variant = builtin->variant, .positional = positional, .named = named};
     if (self)
         call.self = *self;
     for (size_t i = 0; i < MOST_PARAMETERS; i++)

@@ -19,7 +19,7 @@ struct builtin {
     /* Names with a space after each but the last. Optional ones start with '?'. NULL takes anything. */
     const char *parameters;
     struct value (*apply)(const struct jinja_call *call); /* NULL for what Python has and we refuse */
-    int variant;                                    /* lets one function serve several names */
+    int variant;                                          /* lets one function serve several names */
 };
 
 /* Each gives NULL if there is none of that name. */
@@ -38,7 +38,8 @@ _Noreturn void builtin_refuse(struct render_state *run, const char *sort, struct
 struct value builtin_call(struct render_state *run, const struct builtin *builtin, const struct value *self,
                           struct value positional, struct value named);
 
-void builtin_set_member(struct render_state *run, struct value namespace, struct value name, struct value value);
+void builtin_set_member(struct render_state *run, struct value namespace, struct value name,
+                        struct value value);
 
 /* An optional integer argument, for which none means `otherwise` too. */
 static inline int64_t call_integer(const struct jinja_call *call, size_t index, int64_t otherwise)

@@ -23,7 +23,8 @@ static void hold(struct jinja_scope *scope)
 }
 
 /* The left side of a dot. A loop that is only looked into need not be held. */
-static struct value evaluate_owner(struct render_state *run, struct jinja_scope *scope, const struct node *attribute)
+static struct value evaluate_owner(struct render_state *run, struct jinja_scope *scope,
+                                   const struct node *attribute)
 {
     const struct node *owner = attribute->left;
     struct value value =
@@ -40,7 +41,8 @@ static void push_argument(struct render_state *run, struct value value)
 }
 
 /* Calls `callee` with the arguments of `node`. They lie on a stack, so that a call takes no memory. */
-static struct value call(struct render_state *run, struct jinja_scope *scope, const struct node *node, struct value callee)
+static struct value call(struct render_state *run, struct jinja_scope *scope, const struct node *node,
+                         struct value callee)
 {
     size_t base = run->argument_count;
     struct value positional = {.kind = KIND_TUPLE, .items = run->arguments + base},
@@ -65,7 +67,8 @@ static struct value call(struct render_state *run, struct jinja_scope *scope, co
     return result;
 }
 
-static struct value evaluate_call(struct render_state *run, struct jinja_scope *scope, const struct node *node)
+static struct value evaluate_call(struct render_state *run, struct jinja_scope *scope,
+                                  const struct node *node)
 {
     if (node->left->kind != NODE_ATTRIBUTE)
         return call(run, scope, node, node_evaluate(run, scope, node->left));
@@ -77,7 +80,8 @@ static struct value evaluate_call(struct render_state *run, struct jinja_scope *
     return call(run, scope, node, method.builtin ? method : value_attribute(run, owner, name));
 }
 
-static struct value evaluate_filter_or_test(struct render_state *run, struct jinja_scope *scope, const struct node *node)
+static struct value evaluate_filter_or_test(struct render_state *run, struct jinja_scope *scope,
+                                            const struct node *node)
 {
     if (!node->builtin)
         builtin_refuse(run, node->kind == NODE_FILTER ? "filter" : "test", node->value);
@@ -86,7 +90,8 @@ static struct value evaluate_filter_or_test(struct render_state *run, struct jin
                 (struct value){.kind = KIND_BUILTIN, .builtin = node->builtin, .receiver = &operand});
 }
 
-static struct value evaluate_name(struct render_state *run, struct jinja_scope *scope, const struct node *node)
+static struct value evaluate_name(struct render_state *run, struct jinja_scope *scope,
+                                  const struct node *node)
 {
     struct value value = look_up(run, scope, node->value);
     if (value.kind == KIND_LOOP)
@@ -94,13 +99,15 @@ static struct value evaluate_name(struct render_state *run, struct jinja_scope *
     return value;
 }
 
-static struct value evaluate_literal(struct render_state *run, struct jinja_scope *scope, const struct node *node)
+static struct value evaluate_literal(struct render_state *run, struct jinja_scope *scope,
+                                     const struct node *node)
 {
     (void)run, (void)scope;
     return node->value;
 }
 
-static struct value evaluate_sequence(struct render_state *run, struct jinja_scope *scope, const struct node *node)
+static struct value evaluate_sequence(struct render_state *run, struct jinja_scope *scope,
+                                      const struct node *node)
 {
     struct value sequence = value_empty(node->variant);
     for (const struct node *item = node->list; item; item = item->next)
@@ -108,7 +115,8 @@ static struct value evaluate_sequence(struct render_state *run, struct jinja_sco
     return sequence;
 }
 
-static struct value evaluate_dict(struct render_state *run, struct jinja_scope *scope, const struct node *node)
+static struct value evaluate_dict(struct render_state *run, struct jinja_scope *scope,
+                                  const struct node *node)
 {
     struct value dict = value_empty(KIND_DICT);
     for (const struct node *item = node->list; item; item = item->next->next) {
@@ -118,12 +126,14 @@ static struct value evaluate_dict(struct render_state *run, struct jinja_scope *
     return dict;
 }
 
-static struct value evaluate_attribute(struct render_state *run, struct jinja_scope *scope, const struct node *node)
+static struct value evaluate_attribute(struct render_state *run, struct jinja_scope *scope,
+                                       const struct node *node)
 {
     return value_attribute(run, evaluate_owner(run, scope, node), node->value);
 }
 
-static struct value evaluate_slice(struct render_state *run, struct jinja_scope *scope, const struct node *node)
+static struct value evaluate_slice(struct render_state *run, struct jinja_scope *scope,
+                                   const struct node *node)
 {
     struct value owner = node_evaluate(run, scope, node->left), bounds[3];
     const struct node *bound = node->list;
@@ -132,14 +142,16 @@ static struct value evaluate_slice(struct render_state *run, struct jinja_scope 
     return value_slice(run, owner, bounds);
 }
 
-static struct value evaluate_unary(struct render_state *run, struct jinja_scope *scope, const struct node *node)
+static struct value evaluate_unary(struct render_state *run, struct jinja_scope *scope,
+                                   const struct node *node)
 {
     struct value operand = node_evaluate(run, scope, node->left);
     return node->kind == NODE_NOT ? value_boolean(!value_truth(operand))
                                   : value_signed(run, operand, node->variant);
 }
 
-static struct value evaluate_binary(struct render_state *run, struct jinja_scope *scope, const struct node *node)
+static struct value evaluate_binary(struct render_state *run, struct jinja_scope *scope,
+                                    const struct node *node)
 {
     struct value left = node_evaluate(run, scope, node->left), right = node_evaluate(run, scope, node->right);
     run->line = node->line;
@@ -147,7 +159,8 @@ static struct value evaluate_binary(struct render_state *run, struct jinja_scope
                                         : value_operate(run, left, node->variant, right);
 }
 
-static struct value evaluate_comparison(struct render_state *run, struct jinja_scope *scope, const struct node *node)
+static struct value evaluate_comparison(struct render_state *run, struct jinja_scope *scope,
+                                        const struct node *node)
 {
     struct value left = node_evaluate(run, scope, node->left);
     bool holds = true;
@@ -160,27 +173,31 @@ static struct value evaluate_comparison(struct render_state *run, struct jinja_s
     return value_boolean(holds);
 }
 
-static struct value evaluate_logic(struct render_state *run, struct jinja_scope *scope, const struct node *node)
+static struct value evaluate_logic(struct render_state *run, struct jinja_scope *scope,
+                                   const struct node *node)
 {
     struct value left = node_evaluate(run, scope, node->left);
     return value_truth(left) == (node->kind == NODE_OR) ? left : node_evaluate(run, scope, node->right);
 }
 
-static struct value evaluate_conditional(struct render_state *run, struct jinja_scope *scope, const struct node *node)
+static struct value evaluate_conditional(struct render_state *run, struct jinja_scope *scope,
+                                         const struct node *node)
 {
     const struct node *branch =
         value_truth(node_evaluate(run, scope, node->condition)) ? node->left : node->right;
     return branch ? node_evaluate(run, scope, branch) : value_empty(KIND_UNDEFINED);
 }
 
-static struct value evaluate_capture(struct render_state *run, struct jinja_scope *scope, const struct node *node)
+static struct value evaluate_capture(struct render_state *run, struct jinja_scope *scope,
+                                     const struct node *node)
 {
     struct value text = value_text("");
     node_execute_block(run, scope, node->body, &text);
     return text;
 }
 
-static struct value evaluate_function(struct render_state *run, struct jinja_scope *scope, const struct node *node)
+static struct value evaluate_function(struct render_state *run, struct jinja_scope *scope,
+                                      const struct node *node)
 {
     (void)run;
     hold(scope);
@@ -190,7 +207,8 @@ static struct value evaluate_function(struct render_state *run, struct jinja_sco
 struct value node_evaluate(struct render_state *run, struct jinja_scope *scope, const struct node *node)
 {
     /* Unlike a switch, a table keeps the functions apart, and so each level of recursion small. */
-    static struct value (*const evaluators[])(struct render_state *, struct jinja_scope *, const struct node *) = {
+    static struct value (*const evaluators[])(struct render_state *, struct jinja_scope *,
+                                              const struct node *) = {
         [NODE_LITERAL] = evaluate_literal,
         [NODE_NAME] = evaluate_name,
         [NODE_SEQUENCE] = evaluate_sequence,

@@ -23,16 +23,20 @@ enum flow { FLOW_ON, FLOW_BREAK, FLOW_CONTINUE };
 
 struct jinja_scope *scope_open(struct render_state *run, struct jinja_scope *parent);
 void scope_close(struct render_state *run, struct jinja_scope *scope);
-void scope_assign(struct render_state *run, struct jinja_scope *scope, const struct node *target, struct value value);
+void scope_assign(struct render_state *run, struct jinja_scope *scope, const struct node *target,
+                  struct value value);
 
 struct value node_evaluate(struct render_state *run, struct jinja_scope *scope, const struct node *node);
 
 /* These run a chain of statements, and add to the string `text`. The second gives it a scope. */
-enum flow node_execute(struct render_state *run, struct jinja_scope *scope, const struct node *node, struct value *text);
+enum flow node_execute(struct render_state *run, struct jinja_scope *scope, const struct node *node,
+                       struct value *text);
 enum flow node_execute_block(struct render_state *run, struct jinja_scope *scope, const struct node *node,
                              struct value *text);
 
-enum flow loop_execute(struct render_state *run, struct jinja_scope *outer, const struct node *node, struct value *text);
+enum flow loop_execute(struct render_state *run, struct jinja_scope *outer, const struct node *node,
+                       struct value *text);
 struct value loop_attribute(struct render_state *run, struct jinja_scope *scope, struct value name);
 
-struct value macro_call(struct render_state *run, struct value macro, struct value positional, struct value named);
+struct value macro_call(struct render_state *run, struct value macro, struct value positional,
+                        struct value named);

@@ -26,7 +26,8 @@ void scope_close(struct render_state *run, struct jinja_scope *scope)
     }
 }
 
-void scope_assign(struct render_state *run, struct jinja_scope *scope, const struct node *target, struct value value)
+void scope_assign(struct render_state *run, struct jinja_scope *scope, const struct node *target,
+                  struct value value)
 {
     run->line = target->line;
     if (target->kind == NODE_NAME) {
@@ -47,7 +48,8 @@ void scope_assign(struct render_state *run, struct jinja_scope *scope, const str
     }
 }
 
-static void execute_output(struct render_state *run, struct jinja_scope *scope, const struct node *node, struct value *text)
+static void execute_output(struct render_state *run, struct jinja_scope *scope, const struct node *node,
+                           struct value *text)
 {
     struct value piece = value_str(run, node_evaluate(run, scope, node->right));
     if (text->size + piece.size > JINJA_OUTPUT_LIMIT)
@@ -70,7 +72,8 @@ static enum flow execute_with(struct render_state *run, struct jinja_scope *oute
     return flow;
 }
 
-enum flow node_execute(struct render_state *run, struct jinja_scope *scope, const struct node *node, struct value *text)
+enum flow node_execute(struct render_state *run, struct jinja_scope *scope, const struct node *node,
+                       struct value *text)
 {
     enum flow flow = FLOW_ON;
     run_enter(run);
@@ -133,7 +136,8 @@ static void bind_extras(struct render_state *run, struct jinja_scope *scope, con
         dict_set(run, &scope->variables, value_text("kwargs"), kwargs);
 }
 
-struct value macro_call(struct render_state *run, struct value macro, struct value positional, struct value named)
+struct value macro_call(struct render_state *run, struct value macro, struct value positional,
+                        struct value named)
 {
     struct jinja_scope *scope = scope_open(run, macro.closure);
     size_t index = 0;

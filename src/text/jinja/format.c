@@ -73,8 +73,8 @@ struct value value_format_percent(struct render_state *run, struct value format,
     return result;
 }
 
-static struct value field_value(struct render_state *run, struct value field, size_t *next, struct value positional,
-                                struct value named)
+static struct value field_value(struct render_state *run, struct value field, size_t *next,
+                                struct value positional, struct value named)
 {
     if (strpbrk(string_terminated(run, field), ":!.[{"))
         run_fail(run, "the format '{%.*s}' is not supported", SPELLED(field));

@@ -50,7 +50,8 @@ static void check_member_name(struct render_state *run, struct value name)
         run_fail(run, "a namespace's member cannot start with '_', as '%.*s' does", SPELLED(name));
 }
 
-void builtin_set_member(struct render_state *run, struct value namespace, struct value name, struct value value)
+void builtin_set_member(struct render_state *run, struct value namespace, struct value name,
+                        struct value value)
 {
     check_member_name(run, name);
     dict_set(run, namespace.shared, name, value);

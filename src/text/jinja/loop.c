@@ -17,7 +17,8 @@ static bool reaches(struct render_state *run, struct jinja_scope *scope, size_t 
     return index < loop->kept.size;
 }
 
-enum flow loop_execute(struct render_state *run, struct jinja_scope *outer, const struct node *node, struct value *text)
+enum flow loop_execute(struct render_state *run, struct jinja_scope *outer, const struct node *node,
+                       struct value *text)
 {
     struct value items = value_sequence(run, node_evaluate(run, outer, node->right));
     struct jinja_scope *scope = scope_open(run, outer);

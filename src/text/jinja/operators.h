@@ -5,7 +5,8 @@
 
 enum jinja_operator { ADD, SUBTRACT, MULTIPLY, DIVIDE, FLOOR_DIVIDE, REMAINDER, POWER, CONCATENATE };
 
-struct value value_operate(struct render_state *run, struct value a, enum jinja_operator operation, struct value b);
+struct value value_operate(struct render_state *run, struct value a, enum jinja_operator operation,
+                           struct value b);
 struct value value_signed(struct render_state *run, struct value value, bool negate);
 
 /* `owner.name` prefers a method to an item, and `owner[key]` an item to a method. */

@@ -19,7 +19,8 @@ static struct value items_of(const struct jinja_call *call)
 
 /* Follows a path such as "function.name" or "0", or none. `fallback`, unless none, replaces a step that
  * is undefined. */
-static struct value follow(struct render_state *run, struct value item, struct value path, struct value fallback)
+static struct value follow(struct render_state *run, struct value item, struct value path,
+                           struct value fallback)
 {
     for (bool more = path.kind != KIND_NONE; more;) {
         struct value key = path;
@@ -42,7 +43,8 @@ static struct value pick(struct render_state *run, struct value item, struct val
 }
 
 /* What an item is compared by. */
-static struct value key_of(struct render_state *run, struct value item, struct value path, struct value case_sensitive)
+static struct value key_of(struct render_state *run, struct value item, struct value path,
+                           struct value case_sensitive)
 {
     item = pick(run, item, path);
     return item.kind == KIND_STRING && !value_truth(case_sensitive) ? unicode_recase(run, item, CASE_LOWER)

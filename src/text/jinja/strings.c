@@ -85,7 +85,8 @@ struct value string_trim(struct value string, enum side sides)
     return sides & RIGHT ? skip(string, RIGHT, true) : string;
 }
 
-struct value string_strip(struct render_state *run, struct value string, struct value characters, enum side sides)
+struct value string_strip(struct render_state *run, struct value string, struct value characters,
+                          enum side sides)
 {
     if (characters.kind == KIND_NONE) {
         struct value trimmed = string_trim(string, sides);
@@ -103,8 +104,8 @@ struct value string_strip(struct render_state *run, struct value string, struct 
     return string;
 }
 
-struct value string_split(struct render_state *run, struct value string, struct value separator, int64_t limit,
-                          enum side from)
+struct value string_split(struct render_state *run, struct value string, struct value separator,
+                          int64_t limit, enum side from)
 {
     struct value parts = value_empty(KIND_LIST);
     if (separator.kind == KIND_NONE) {

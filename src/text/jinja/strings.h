@@ -32,9 +32,10 @@ bool string_has_affix(struct render_state *run, struct value string, struct valu
 struct value string_trim(struct value string, enum side sides); /* of white space */
 
 /* `characters` and `separator` may be none, for white space. A negative `limit` is no limit. */
-struct value string_strip(struct render_state *run, struct value string, struct value characters, enum side sides);
-struct value string_split(struct render_state *run, struct value string, struct value separator, int64_t limit,
-                          enum side from);
+struct value string_strip(struct render_state *run, struct value string, struct value characters,
+                          enum side sides);
+struct value string_split(struct render_state *run, struct value string, struct value separator,
+                          int64_t limit, enum side from);
 struct value string_replace(struct render_state *run, struct value string, struct value old, struct value new,
                             int64_t limit);
 struct value string_lines(struct render_state *run, struct value string, bool keep_ends);

@@ -59,7 +59,8 @@ bool decoder_read(struct token_decoder *decoder, const json_t *section)
 }
 
 /* ByteLevel gives one U+FFFD for a broken character, and ByteFallback one for each of its bytes. */
-static void give_up_pending(const struct token_decoder *decoder, struct detokenizer *stream, struct buffer *text)
+static void give_up_pending(const struct token_decoder *decoder, struct detokenizer *stream,
+                            struct buffer *text)
 {
     for (size_t i = 0; i < stream->pending_size && (i == 0 || decoder->byte_fallback); i++)
         character_append(text, 0xfffd);

@@ -53,7 +53,7 @@ INLINE struct key_range visible_to(DEVICE const struct step_row *rows, uint row,
 {
     uint position = cache_position(rows, row), run_start = position - rows[row].offset;
     struct key_range range = {window && position >= window ? position + 1 - window : 0,
-                          CAUSAL ? position + 1 : run_start + rows[row].count};
+                              CAUSAL ? position + 1 : run_start + rows[row].count};
     range.first = greater(range.first, TRANSIENT ? run_start : 0);
     return range;
 }

@@ -37,8 +37,8 @@ INLINE uint panels_of(uint rows)
 
 /* block_x counts tiles of tokens, block_y groups of panels through all matrices, and block_z heads. */
 INLINE struct block_work find_task(struct matmul_arguments a, DEVICE float *THREAD const *outs,
-                             DEVICE const uchar *THREAD const *weights, DEVICE const uint *routing,
-                             uint block_panels, uint block_x, uint block_y, uint block_z)
+                                   DEVICE const uchar *THREAD const *weights, DEVICE const uint *routing,
+                                   uint block_panels, uint block_x, uint block_y, uint block_z)
 {
     struct block_work task = {outs[0], weights[0], 0, a.rows[0], block_y * block_panels, 0, 0};
     UNROLL
@@ -84,8 +84,8 @@ INLINE DEVICE const uchar *panel_at(struct block_work task, struct matmul_argume
 }
 
 /* `index` is into a warp's sums, which are [PANELS][TOKEN_TILES][4]. */
-INLINE void store_sum(struct block_work task, struct matmul_arguments a, uint first_panel, uint index, uint lane,
-                      float sum)
+INLINE void store_sum(struct block_work task, struct matmul_arguments a, uint first_panel, uint index,
+                      uint lane, float sum)
 {
     uint panel = first_panel + index / (4 * TOKEN_TILES), row = fragment_row(lane) + index % 4 / 2 * 8;
     uint token = index / 4 % TOKEN_TILES * TILE_TOKENS + 2 * fragment_column(lane) + index % 2;
