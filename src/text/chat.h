@@ -26,7 +26,8 @@ uint64_t chat_template_hash(const struct chat_template *chat);
 bool chat_template_protect(struct chat_template *chat, const struct tokenizer *tokenizer,
                            const struct tokens *stops);
 
-/* Appends the prompt to `text`, or nothing if it fails. Any number of threads may call it at once.
+/* Appends the prompt to `text`, or nothing if it fails. Any number of threads may call it at once,
+ * each with a request of its own.
  *
  * `request` is an array of messages, or an object with `messages` and any of `tools`, `documents`,
  * `chat_template_kwargs`, `reasoning_effort`, `add_generation_prompt` and `continue_final_message`.

@@ -191,7 +191,10 @@ bool chat_request_read(struct chat_request *request, const json_t *body, const j
     json_t *variables = request->variables;
     if (!json_is_array(body) && !json_member(body, "messages"))
         return failure("a chat request must be an array of messages, or an object with 'messages'");
-    return put_members(variables, tokens, false) && read_options(variables, body) &&
+    json_t *own_tokens = json_deep_copy(tokens); /* other threads share the template's */
+    bool ok = own_tokens && put_members(variables, own_tokens, false);
+    json_decref(own_tokens);
+    return ok && read_options(variables, body) &&
            read_messages(variables, json_is_array(body) ? body : json_member(body, "messages"),
                          json_is_true(json_member(body, CHAT_NULL_CONTENT))) &&
            read_objects(variables, body, "tools") && read_objects(variables, body, "documents") &&

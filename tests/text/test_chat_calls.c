@@ -17,7 +17,12 @@ static struct chat_template *load(const char *source)
     assert_non_null(mkdtemp(folder));
     char *path = format_text("%s/chat_template.jinja", folder);
     assert_ok(!source || file_write(path, source, strlen(source)));
+    char *config = format_text("%s/tokenizer_config.json", folder);
+    static const char tokens[] = "{\"bos_token\": \"<\"}";
+    assert_ok(file_write(config, tokens, strlen(tokens)));
     struct chat_template *chat = chat_template_load(folder);
+    unlink(config);
+    free(config);
     unlink(path);
     rmdir(folder);
     free(path);
@@ -68,12 +73,15 @@ struct shared {
 static void *render_many(void *context)
 {
     const struct shared *shared = context;
+    json_t *request = json_deep_copy(shared->request);
     bool right = true;
-    for (int i = 0; right && i < 200; i++) {
+    for (int i = 0; right && i < 2000; i++) {
         struct buffer text = {0};
-        right = chat_template_render(shared->chat, shared->request, &text) && strcmp(text.data, "<r>a") == 0;
+        right = chat_template_render(shared->chat, request, &text) && strcmp(text.data, "<r>a") == 0;
         buffer_free(&text);
     }
+    right = right && json_equal(request, shared->request);
+    json_decref(request);
     return right ? context : NULL;
 }
 
@@ -81,11 +89,10 @@ static void threads_share_a_template_and_leave_the_request_alone(void **state)
 {
     (void)state;
     struct shared shared = {
-        load("{{ '<' + messages[0].thinking + '>' }}{{ messages[0].content[0].text }}."),
+        load("{{ bos_token + messages[0].thinking + '>' }}{{ messages[0].content[0].text }}."),
         parse("{\"messages\": [{\"reasoning\": \"r\", \"name\": null, \"content\": [{\"text\": \"a\"}]}],"
               " \"continue_final_message\": true}"),
     };
-    json_t *before = json_deep_copy(shared.request);
     pthread_t threads[4];
     for (size_t i = 0; i < COUNT_OF(threads); i++)
         assert_int_equal(pthread_create(&threads[i], NULL, render_many, &shared), 0);
@@ -94,8 +101,6 @@ static void threads_share_a_template_and_leave_the_request_alone(void **state)
         pthread_join(threads[i], &result);
         assert_non_null(result);
     }
-    assert_true(json_equal(before, shared.request));
-    json_decref(before);
     json_decref(shared.request);
     chat_template_free(shared.chat);
 }
