@@ -70,7 +70,7 @@ if(YOKE_VERBS)
   add_compile_definitions(YOKE_VERBS)
 else()
   message(WARNING "Building without RDMA, since there is no infiniband/verbs.h")
-  list(FILTER library_sources EXCLUDE REGEX "/src/comm/rdma/(port|link|reassembly|retransmit)\\.c")
+  list(FILTER library_sources EXCLUDE REGEX "/src/comm/rdma/(port|link|proxy|proxy_pool|queue_pairs|reassembly|retransmit)\\.c")
   unset(YOKE_VERBS CACHE) # look again next time
 endif()
 

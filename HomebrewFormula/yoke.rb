@@ -21,6 +21,8 @@ class Yoke < Formula
   uses_from_macos "libedit"
 
   def install
+    # Otherwise Homebrew strips the -march flags of the kernels, among which yoke chooses at run time.
+    ENV.runtime_cpu_detection
     system "cmake", "-S", ".", "-B", "build", *std_cmake_args
     system "cmake", "--build", "build"
     system "cmake", "--install", "build"

@@ -8,7 +8,7 @@ endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} test_*.c tool_*.c)
 if(NOT YOKE_VERBS)
-  list(REMOVE_ITEM sources comm/test_rdma.c)
+  list(REMOVE_ITEM sources comm/test_rdma.c comm/tool_proxy_latency.c)
 endif()
 foreach(source ${sources})
   get_filename_component(module ${source} DIRECTORY)
@@ -29,8 +29,9 @@ if(YOKE_VERBS)
   add_library(verbs_shim MODULE comm/shim/devices.c comm/shim/queues.c)
   target_include_directories(verbs_shim PRIVATE ../src ../include)
   set_target_properties(verbs_shim PROPERTIES C_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY comm)
-  add_dependencies(comm_test_rdma verbs_shim)
-  target_compile_definitions(comm_test_rdma PRIVATE SHIM_LIBRARY="$<TARGET_FILE:verbs_shim>")
+  add_dependencies(comm_test_rdma verbs_shim yoke_program)
+  target_compile_definitions(comm_test_rdma PRIVATE SHIM_LIBRARY="$<TARGET_FILE:verbs_shim>"
+                                                    PROGRAM="$<TARGET_FILE:yoke_program>")
 endif()
 
 # The stand-in for NVIDIA's driver and NVRTC. The environment of `make test-all` has their headers on Linux.
@@ -43,6 +44,15 @@ if(CUDA_HEADERS AND CMAKE_SYSTEM_NAME STREQUAL Linux AND NOT CMAKE_CROSSCOMPILIN
   target_include_directories(cuda_shim SYSTEM PRIVATE ${CUDA_HEADERS})
   target_link_libraries(cuda_shim PRIVATE yoke_internal -Wl,--exclude-libs,ALL)
   set_target_properties(cuda_shim PROPERTIES LIBRARY_OUTPUT_DIRECTORY device)
+endif()
+
+# The stand-in for the Objective-C runtime and Metal.
+if(CMAKE_SYSTEM_NAME STREQUAL Linux AND processor STREQUAL x86)
+  file(GLOB shim_sources CONFIGURE_DEPENDS device/metal/*.c)
+  add_library(metal_shim MODULE ${shim_sources})
+  target_compile_definitions(metal_shim PRIVATE METAL_HEADERS="${CMAKE_CURRENT_SOURCE_DIR}/device/metal/include")
+  target_link_libraries(metal_shim PRIVATE yoke_internal -Wl,--exclude-libs,ALL)
+  set_target_properties(metal_shim PROPERTIES LIBRARY_OUTPUT_DIRECTORY device)
 endif()
 
 # Fails one allocation of the program that it is preloaded into.

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from comm.rdma_shim import take_violations
 from support import BUILD, GGML_DEVICE, NATIVE_DEVICE, NEEDS_HARDWARE, NEEDS_SHARED, REAL_MODEL, require_ggml
 
 # Otherwise huggingface_hub calls the real hub even when a test points it at a mock.
@@ -51,6 +52,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "real_model" in item.fixturenames:
             item.add_marker(pytest.mark.full)
+
+
+@pytest.fixture(autouse=True)
+def verbs_rules_are_kept():
+    """A job survives its RDMA proxy's abort, so a test would not notice."""
+    yield
+    assert take_violations() == []
 
 
 @pytest.fixture(scope="session")

@@ -156,8 +156,10 @@ static bool name_machines(struct planning *self)
     if (limits > 1 && limits != self->cluster.count)
         return failure_as(YOKE_INVALID, "memory_limits has %zu values for %zu rank%s", limits,
                           self->cluster.count, self->cluster.count > 1 ? "s" : "");
-    for (size_t rank = 0; limits && rank < self->cluster.count; rank++)
+    for (size_t rank = 0; limits && rank < self->cluster.count; rank++) {
         self->cluster.machines[rank].memory = (double)settings->memory_limits[rank % limits];
+        self->cluster.machines[rank].installed_memory = 0;
+    }
     return true;
 }
 

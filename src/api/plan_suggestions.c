@@ -1,8 +1,10 @@
 #include "api/plan_suggestions.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/json.h"
+#include "device/backend.h"
 
 enum { EVERY_COUNT_UP_TO = 8 };
 
@@ -92,7 +94,8 @@ static bool fits_with(const yoke_load_settings *settings, const struct cluster *
 /* Each list goes from the least loss of quality to the most, and only the first that fits is told. */
 static void try_fewer_bits(const struct plan_query *query, const struct cluster *cluster, json_t *remedies)
 {
-    static const char *const formats[] = {"mxfp8", "affine6", "nvfp4", "affine3"};
+    static const char *const formats[] = {"affine8", "affine6", "affine5", "nvfp4",
+                                          "affine4", "mxfp4",   "affine3"};
     yoke_load_settings settings = *query->settings;
     for (settings.kv_bits = 8; settings.kv_bits >= 4; settings.kv_bits /= 2)
         if (fits_with(&settings, cluster, &query->plan_options)) {
@@ -107,6 +110,39 @@ static void try_fewer_bits(const struct plan_query *query, const struct cluster 
             break;
         }
     }
+}
+
+/* macOS keeps a thirty-second of the memory then, and at least 4 GiB. */
+static size_t highest_wired_limit(const struct machine_info *machine)
+{
+    size_t installed = (size_t)machine->installed_memory;
+    return installed - smaller(larger(installed / 32, (size_t)4 << 30), installed);
+}
+
+static void try_wired_limits(const struct plan_query *query, struct cost_table *cost_table,
+                             const struct cluster *given, json_t *remedies)
+{
+    struct cluster *cluster = allocate(1, sizeof *cluster);
+    if (!cluster)
+        return;
+    *cluster = *given;
+    struct buffer commands = {0};
+    for (struct machine_info *machine = cluster->machines; machine < cluster->machines + cluster->count;
+         machine++) {
+        size_t limit = highest_wired_limit(machine);
+        char command[96];
+        if ((double)gpu_usable_memory(limit, limit, 1) <= machine->memory)
+            continue;
+        machine->memory = (double)gpu_usable_memory(limit, limit, 1);
+        snprintf(command, sizeof command, "`sudo sysctl iogpu.wired_limit_mb=%zu` on each Mac of %.0f GB",
+                 limit >> 20, machine->installed_memory / 0x1p30);
+        if (!commands.size || !strstr(commands.data, command))
+            buffer_print(&commands, "%s%s", commands.size ? ", and " : "", command);
+    }
+    if (commands.size && fits(cost_table, cluster, &query->plan_options))
+        json_array_append_new(remedies, json_of_text(commands.data));
+    buffer_free(&commands);
+    free(cluster);
 }
 
 static void try_more_machines(const struct plan_query *query, struct cost_table *cost_table,
@@ -143,6 +179,7 @@ json_t *suggest_remedies(const struct plan_query *query, struct cost_table *cost
                               json_of_text("--split auto, without --stages, --shares or --experts"));
     if (estimate->longest)
         json_array_append_new(remedies, json_sprintf("--context %zu", estimate->longest));
+    try_wired_limits(query, cost_table, cluster, remedies);
     try_fewer_bits(query, cluster, remedies);
     try_more_machines(query, cost_table, cluster, remedies);
     return remedies;

@@ -17,12 +17,23 @@
 
 #define SYSTEM_CLOCK CLOCK_UPTIME_RAW /* its CLOCK_MONOTONIC has only microseconds, and runs during sleep */
 #define SYSTEM_VERBS_LIBRARY "librdma.dylib"
+#define SYSTEM_VERBS_CRASH true /* when a cable is pulled */
 #define SYSTEM_VERBS_LIBRARY_ADVICE "RDMA needs macOS 26.2 or later"
 #define SYSTEM_VERBS_DEVICE_ADVICE "it takes Thunderbolt 5, and `rdma_ctl enable` in Recovery"
 #define SYSTEM_MPI_LIBRARIES "libmpi.dylib", "/opt/homebrew/lib/libmpi.dylib"
+/* Without CoreGraphics, Metal has no default device. */
+#define SYSTEM_METAL_LIBRARIES                                                                               \
+    "/System/Library/Frameworks/CoreGraphics.framework/CoreGraphics",                                        \
+        "/System/Library/Frameworks/Metal.framework/Metal", NULL
+#define SYSTEM_UNREACHABLE_ADVICE                                                                            \
+    "; if ping reaches it, allow the app that started yoke in System Settings, Privacy & Security, Local "   \
+    "Network"
 #else
+#define SYSTEM_METAL_LIBRARIES NULL
+#define SYSTEM_UNREACHABLE_ADVICE ""
 #define SYSTEM_CLOCK CLOCK_MONOTONIC
 #define SYSTEM_VERBS_LIBRARY "libibverbs.so.1"
+#define SYSTEM_VERBS_CRASH false
 #define SYSTEM_VERBS_LIBRARY_ADVICE "install rdma-core"
 #define SYSTEM_VERBS_DEVICE_ADVICE "see what `ibv_devices` says"
 #define SYSTEM_MPI_LIBRARIES "libmpi.so.40"

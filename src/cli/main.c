@@ -8,6 +8,7 @@
 #include "cli/mlx_flags.h"
 #include "cli/oom_handler.h"
 #include "cli/options.h"
+#include "comm/rdma.h"
 #include "hub/hub.h"
 
 static const struct subcommand {
@@ -54,6 +55,8 @@ static int dispatch(int argc, char **argv)
             system_stay_awake("yoke is running a job");
             return command->run(argc - 1, argv + 1);
         }
+    if (argc == 3 && strcmp(argv[1], RDMA_PROXY_COMMAND) == 0)
+        return rdma_proxy_main(argv[2]);
     if (strcmp(argv[1], "--version") == 0) {
         puts("yoke " YOKE_VERSION);
         return EXIT_SUCCESS;

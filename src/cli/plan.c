@@ -49,17 +49,18 @@ int command_plan(int argc, char **argv)
         {"--machines", "LIST",
          "Named ones, such as 2xm5-ultra-512,dgx-spark, or a JSON file (default: time the ranks)",
          .text = &self.settings.machines},
-        {"--link", "tb5|10gbe|1gbe", "What joins them (default: the best that they have)",
+        {"--link", "tb5|tb4|10gbe|1gbe", "What joins them (default: the best that they have)",
          .text = &self.settings.link},
         {"--json", NULL, "Print one object with the plan, also if it does not fit", .on = &self.json},
         {0},
     };
     const struct flag *tables[] = {own, model_flags_table(&model), model.ranks.table, NULL};
-    const struct usage usage = {"plan", "--model MODEL [--machines LIST | --hosts A,B] [flags]",
-                                "Says whether a model fits, how the ranks would split it, and how fast it "
-                                "should run. It downloads no\nweights. Named machines are m3-ultra, "
-                                "m5-ultra, dgx-spark and strix-halo, with any memory size.\n",
-                                tables, NULL};
+    const struct usage usage = {
+        "plan", "--model MODEL [--machines LIST | --hosts A,B] [flags]",
+        "Says whether a model fits, how the ranks would split it, and how fast it "
+        "should run. It downloads no\nweights. Machines have names such as m4-pro-64, "
+        "m5-ultra, rtx-4090, h100, dgx-spark and strix-halo.\n",
+        tables, NULL};
     int status = parse_model_flags(&usage, &model, argc, argv);
     if (status != KEEP_GOING)
         return status;

@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "base/json.h"
+#include "base/memory.h"
 
 struct phrase {
     char text[64];
@@ -40,10 +41,21 @@ static struct phrase split_of(const json_t *plan)
     return phrase;
 }
 
+/* All are rounded alike, so that a row adds up as it is printed. */
+static const double MEMORY_UNIT = 1e7;
+
+static struct phrase memory_cell(double bytes)
+{
+    struct phrase phrase;
+    snprintf(phrase.text, sizeof phrase.text, "%.2f GB", round(bytes / MEMORY_UNIT) * MEMORY_UNIT / 1e9);
+    return phrase;
+}
+
 static void print_ranks(const json_t *ranks)
 {
-    static const char row[] = "%4s  %-18s %7s %6s %10s %10s %10s %10s %10s\n";
-    printf(row, "Rank", "Machine", "Layers", "Share", "Weights", "Cache", "Scratch", "In all", "May use");
+    static const char row[] = "%4s  %-18s %7s %6s %10s %10s %10s %10s %10s %10s\n";
+    printf(row, "Rank", "Machine", "Layers", "Share", "Weights", "Cache", "Scratch", "Padding", "In all",
+           "May use");
     for (size_t i = 0; i < json_array_size(ranks); i++) {
         const json_t *rank = json_array_get(ranks, i);
         char index[24], layers[48] = "none", share[24];
@@ -52,9 +64,18 @@ static void print_ranks(const json_t *ranks)
         snprintf(share, sizeof share, "%.0f%%", 100 * number(rank, "share"));
         if (count)
             snprintf(layers, sizeof layers, "%.0f-%.0f", first, first + count - 1);
-        printf(row, index, json_text(rank, "host"), layers, share, gigabytes(rank, "weights_bytes").text,
-               gigabytes(rank, "cache_bytes").text, gigabytes(rank, "scratch_bytes").text,
-               gigabytes(rank, "device_memory_bytes").text, gigabytes(rank, "limit_bytes").text);
+        double parts[] = {number(rank, "weights_bytes"), number(rank, "cache_bytes"),
+                          number(rank, "scratch_bytes"),
+                          number(rank, "device_memory_bytes") - number(rank, "memory_bytes")},
+               sum = 0;
+        struct phrase cells[COUNT_OF(parts)];
+        for (size_t part = 0; part < COUNT_OF(parts); part++) {
+            sum += round(parts[part] / MEMORY_UNIT) * MEMORY_UNIT;
+            cells[part] = memory_cell(parts[part]);
+        }
+        printf(row, index, json_text(rank, "host"), layers, share, cells[0].text, cells[1].text,
+               cells[2].text, cells[3].text, memory_cell(sum).text,
+               memory_cell(number(rank, "limit_bytes")).text);
     }
     double added = 0, error = 0, waits = 0;
     for (size_t i = 0; i < json_array_size(ranks); i++) {
@@ -64,7 +85,7 @@ static void print_ranks(const json_t *ranks)
         waits = fmax(waits, number(rank, "synchronisations"));
     }
     if (added)
-        printf("\nThat includes %s for the GPUs' layouts and types.\n", figure(added / 1e9, " GB").text);
+        printf("\nPadding is what the GPUs' layouts and types add to the weights.\n");
     if (error)
         printf("Those add an error of about %.2g%% to the weights.\n", 100 * error);
     if (waits)

@@ -167,9 +167,10 @@ void connector_explain(const struct connector *connector, int peer, double secon
     for (const struct pending_connection *call = connector->calls;
          call < connector->calls + connector->call_count; call++)
         if (call->purpose == SEEKING && call->peer == peer)
-            buffer_print(&tries, "%s at %s within %g s: %s", tries.size ? "; nor" : "",
+            buffer_print(&tries, "%s at %s within %g s: %s%s", tries.size ? "; nor" : "",
                          target_of(connector, call)->text, seconds,
-                         call->socket < 0 ? strerror(call->cause) : "no answer");
+                         call->socket < 0 ? strerror(call->cause) : "no answer",
+                         call->socket < 0 && call->cause == EHOSTUNREACH ? SYSTEM_UNREACHABLE_ADVICE : "");
     error_set("cannot reach rank %d on %s%s", peer, connector->job_env->ranks[peer].host,
               tries.size ? tries.data : "");
     buffer_free(&tries);

@@ -19,6 +19,11 @@ struct link *rdma_open(struct rdma_cable *cable, struct link *side, double deadl
     link_agree(side, verbs_find(cable->device) == DEVICE_FOUND, deadline);
     return NULL;
 }
+
+int rdma_proxy_main(const char *device)
+{
+    return verbs_find(device) != DEVICE_FOUND;
+}
 #else
 #include <sodium.h>
 #include <stdlib.h>
@@ -88,7 +93,7 @@ static struct link *try_form(const struct rdma_cable *cable, struct link *side, 
         attempt->progress = NOT_CONNECTED;
     /* Neither sends before the other has posted its receives. */
     if (!ok || !link_agree(side, port_connect(port, &theirs->address), deadline)) {
-        port_close(port);
+        port_close(port, false);
         return NULL;
     }
     attempt->progress = NOT_CROSSED;
@@ -104,8 +109,7 @@ static struct link *try_form(const struct rdma_cable *cable, struct link *side, 
 
 struct link *rdma_open(struct rdma_cable *cable, struct link *side, double deadline)
 {
-    bool ready = verbs_find(cable->device) == DEVICE_FOUND &&
-                 (sodium_init() >= 0 || failure("cannot start libsodium"));
+    bool ready = sodium_init() >= 0 || failure("cannot start libsodium");
     int forms[2] = {cable->form, -1};
     if (!link_agree(side, ready, deadline) || !link_swap(side, forms, forms + 1, sizeof *forms, deadline))
         return NULL;

@@ -17,6 +17,10 @@ struct rdma_cable {
 
 struct rdma_cable rdma_cable(const char *device, double timeout);
 
+/* The program runs this when it is started as `yoke rdma-proxy DEVICE`. It returns the exit status. */
+#define RDMA_PROXY_COMMAND "rdma-proxy"
+int rdma_proxy_main(const char *device);
+
 /* For devices that may well have no cable between them. */
 static const double RDMA_BRIEF_TRIAL = 0.3;
 

@@ -224,7 +224,7 @@ static bool seal_batch(struct tls *tls, const struct iovec *parts, int count, si
         char joined[RECORD_DATA];
         int used = parts_slice(parts, count, start + tls->sealed_data, RECORD_DATA, slice);
         size_t size = parts_size(slice, used);
-        if (size == 0)
+        if (used < 1 || size == 0)
             break;
         if (used > 1)
             parts_copy(joined, slice, used);

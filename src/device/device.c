@@ -10,6 +10,7 @@
 #include "device/gpu/cuda/cuda.h"
 #include "device/gpu/emulator/emulator.h"
 #include "device/gpu/gpu.h"
+#include "device/gpu/metal/metal.h"
 
 static bool parse_wish(const char *name, struct gpu_wish *wish)
 {
@@ -38,6 +39,8 @@ static struct device *create_for_wish(const struct device_settings *settings,
     bool present = false;
     struct device *device = NULL;
     if (!wish->name)
+        device = gpu_create(metal_create(wish->number, settings->local_size, &present), settings, traits);
+    if (!wish->name && !present)
         device = gpu_create(cuda_create(wish->number, settings->local_rank, settings->local_size, &present),
                             settings, traits);
     if (!device && present)
@@ -53,7 +56,7 @@ static struct device *create_for_wish(const struct device_settings *settings,
         error_set("%s", passed_over);
     else if (!device)
         device = cpu_create(settings, traits);
-    if (device)
+    if (device && *passed_over)
         snprintf(device->info.remark, sizeof device->info.remark, "%.*s", (int)sizeof device->info.remark - 1,
                  passed_over);
     return device;

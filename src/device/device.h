@@ -43,8 +43,9 @@ struct device_traits {
 
 struct device_info {
     struct device_traits traits;
-    char name[128]; /* such as "cpu, avx2" */
-    size_t memory;  /* that this rank may fill; 0 if it is the machine's */
+    char name[128];          /* such as "cpu, avx2" */
+    size_t memory;           /* that this rank may fill; 0 if it is the machine's */
+    size_t installed_memory; /* of a Mac, if only Metal's limit keeps this rank from more of it; else 0 */
     /* So far */
     size_t added_bytes;  /* by which the weights grew in a GPU's types */
     double weight_error; /* that those added: its root mean square over the weights', in some of their rows */

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/address.h"
+#include "base/system.h"
 #include "comm/rdma/cables.h"
 
 static const double SLOW_SPEED = 0.5e9 / 8; /* half of gigabit Ethernet */
@@ -87,7 +88,8 @@ static void check_networks(struct topology *topology, int a, int b)
                                         "%s and %s are in one network, but no connection crosses it",
                                         topology_place(topology, ours), topology_place(topology, theirs)),
                           ours->wire && ours->wire == theirs->wire
-                              ? "They do hear each other, so check the firewalls and routes of both."
+                              ? "They do hear each other, so check the firewalls and routes of "
+                                "both" SYSTEM_UNREACHABLE_ADVICE "."
                               : "Check that the cable leads from the one to the other.");
         }
     }

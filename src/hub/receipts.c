@@ -16,7 +16,9 @@
 static char *receipt_path(const struct repository *repository, const char *path, const struct stat *status)
 {
     struct timespec modified = system_modified_time(status);
-    uint64_t info[] = {status->st_ino, status->st_size, modified.tv_sec, modified.tv_nsec};
+    uint64_t fields[] = {status->st_ino, status->st_size, modified.tv_sec, modified.tv_nsec};
+    uint8_t info[sizeof fields];
+    memcpy(info, fields, sizeof info);
     bool partial = fnmatch("*.incomplete", path, 0) == 0;
     uint64_t hash =
         partial ? hash_bytes(status->st_ino, path, strlen(path)) : hash_bytes(0, info, sizeof info);

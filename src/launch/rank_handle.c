@@ -1,6 +1,7 @@
 #include "launch/rank_handle.h"
 
 #include <ctype.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -205,6 +206,8 @@ static void explain_disappearance(struct rank_handle *member)
     member->refused = !member->framed && ending == SSH_FAILED;
     if (member->refused)
         member->advice = "Check that ssh reaches that host without asking anything.";
+    if (member->refused && noise->size && strstr(noise->data, strerror(EHOSTUNREACH)))
+        member->advice = "Check that host's address and cable" SYSTEM_UNREACHABLE_ADVICE ".";
     if (!member->framed && ending == NOT_FOUND)
         member->advice = "Install yoke there, at the same path as here or in the PATH of an ssh command.";
     if (noise->size)

@@ -20,6 +20,7 @@ struct field {
 
 static const struct field MACHINE_FIELDS[] = {
     {"memory_gb", offsetof(struct machine_info, memory), .unit = 1e9},
+    {"installed_memory_gb", offsetof(struct machine_info, installed_memory), 1e9, true},
     {"bandwidth_gb_s", offsetof(struct machine_info, speeds.bandwidth), .unit = 1e9},
     {"tflops", offsetof(struct machine_info, speeds.float_products), .unit = 0.5e12},
     {"quantized_tflops", offsetof(struct machine_info, speeds.quantized_products), 0.5e12, true},
@@ -160,7 +161,7 @@ bool link_from_json(struct link_info *link, const json_t *json)
     return true;
 }
 
-/* Neighbours get their kinds' best link if it is the same, and otherwise Ethernet. */
+/* Two Macs get the newest Thunderbolt that both have, and other neighbours Ethernet. */
 static bool read_machines(struct cluster *cluster, const json_t *list)
 {
     const char *best[GROUP_MOST_RANKS] = {0};
@@ -177,7 +178,8 @@ static bool read_machines(struct cluster *cluster, const json_t *list)
     }
     for (size_t rank = 0; rank < cluster->count; rank++) {
         const char *own = best[rank], *next = best[(rank + 1) % cluster->count];
-        preset_link(own && next && strcmp(own, next) == 0 ? own : "10gbe", &cluster->links[rank]);
+        bool are_macs = own && next && strncmp(own, "tb", 2) == 0 && strncmp(next, "tb", 2) == 0;
+        preset_link(are_macs ? (strcmp(own, next) < 0 ? own : next) : "10gbe", &cluster->links[rank]);
     }
     return true;
 }

@@ -24,7 +24,8 @@ static inline struct speeds speeds_from(double bandwidth, double products)
 struct machine_info {
     char name[64];
     enum device_kind kind;
-    double memory; /* bytes that it may fill */
+    double memory;           /* bytes that it may fill */
+    double installed_memory; /* as in struct device_info */
     struct speeds speeds;
     double operation_seconds;       /* what starting any operation costs */
     double synchronisation_seconds; /* what it costs to hand a GPU work and get the result */

@@ -78,6 +78,7 @@ static bool examine(yoke_group *job, const struct worker_settings *settings, con
         return false;
     snprintf(machine->name, sizeof machine->name, "%s", group_host(job, yoke_group_rank(job)));
     machine->memory = own_memory(job, settings, device);
+    machine->installed_memory = settings->memory_limit ? 0 : (double)device->installed_memory;
     machine->kind = device->traits.kind;
     machine->synchronisation_seconds = 0;
     return probe->seconds == 0 || (time_links(job, onward) && yoke_group_barrier(job) &&

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import runpy
 import sys
 
@@ -55,7 +56,7 @@ def test_muse_fits_on_two_macs_only_when_quantised(plan):
     assert whole["missing_bytes"] == pytest.approx(
         whole["weights_bytes"] - sum(each(whole, "limit_bytes")), rel=0.01
     )
-    assert whole["remedies"] == ["--quantize nvfp4", "3 more machines like rank 0"]
+    assert whole["remedies"] == ["--quantize affine8", "2 more machines like rank 0"]
     assert plan(MUSE, "2xm5-ultra-512", "--quantize", "nvfp4")["fits"]
     published = plan(MUSE, "2xm5-ultra-512", *shapes["MUSE_NVFP4"])
     routers = 62 * 256 * 8192 * 2  # its files have them in F32, which the config does not say
@@ -115,7 +116,7 @@ def test_it_says_when_fewer_machines_are_faster(plan):
 
 
 def test_every_remedy_works(plan):
-    tight = [MISTRAL, as_cpus("m3-ultra-192"), "--context", 100_000]
+    tight = [MISTRAL, as_cpus("strix-halo-192"), "--context", 100_000]
     assert plan(*tight, status=1)["remedies"][1:] == [
         "--kv-bits 8",
         "--quantize affine6",
@@ -123,7 +124,7 @@ def test_every_remedy_works(plan):
     ]
     for remedy in plan(*tight, status=1)["remedies"][:3]:
         assert plan(*tight, *remedy.split())["fits"]
-    assert plan(MISTRAL, "2xm3-ultra-192", "--context", 100_000)["fits"]
+    assert plan(MISTRAL, "2xstrix-halo-192", "--context", 100_000)["fits"]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -224,7 +225,7 @@ def test_the_text_has_the_ranks_and_calls_estimates_so(tmp_path):
         part in text for part in ["dgx-spark-128", "Estimates", "* pipeline", "  tensor", "Fewer machines"]
     )
     done = yoke("plan", "--model", model, "--machines", "strix-halo-32", status=1)
-    assert "It does not fit, by 28." in done.stdout and "--quantize nvfp4" in done.stdout
+    assert "It does not fit, by 28." in done.stdout and "--quantize affine5" in done.stdout
     assert "rank 0 on strix-halo-32 needs 53.8 GB" in done.stderr
 
 
@@ -253,3 +254,46 @@ def test_the_text_has_the_ranks_and_calls_estimates_so(tmp_path):
 def test_bad_input_is_named(tmp_path, flags, status, words):
     done = yoke("plan", "--model", shapes["write_config"](QWEN, tmp_path), *flags, status=status)
     assert words in done.stderr and not done.stdout
+
+
+@pytest.mark.parametrize("macs", [2, 4])
+def test_muse_as_published_plans_at_its_stored_size_on_macs(plan, macs):
+    result = plan(MUSE, f"{macs}xm5-ultra", *shapes["MUSE_NVFP4"], "--split", "pipeline")
+    padding = sum(each(result, "device_memory_bytes")) - sum(each(result, "memory_bytes"))
+    assert sum(each(result, "weights_bytes")) == pytest.approx(result["weights_bytes"], rel=1e-4)
+    # Each row has its matrix's global scale.
+    assert padding < 0.002 * result["weights_bytes"] and each(result, "weight_error") == [0] * macs
+
+
+def test_a_mac_has_what_metal_offers_and_the_sysctl_gives_it_more(plan):
+    assert each(plan(QWEN, "m3-ultra-512"), "limit_bytes") == [460 << 30]
+    assert (
+        "`sudo sysctl iogpu.wired_limit_mb=61440` on each Mac of 64 GB"
+        in plan(QWEN, "m4-pro-mini", status=1)["remedies"]
+    )
+    assert plan(QWEN, "m4-pro", "--memory-limit", 56 << 30)["fits"]
+    for machines, flags in [("m4-pro", ["--memory-limit", "40GB"]), ("rtx-5090", []), ("m4-32", [])]:
+        assert "sysctl" not in str(plan(QWEN, machines, *flags, status=1)["remedies"])
+
+
+@pytest.mark.parametrize(
+    ("machine", "best"),
+    [("m4-max-48", "affine8"), ("m4-32", "affine6"), ("rtx-4090-20", "affine5"), ("m2-24", "nvfp4")],
+)
+def test_the_best_format_that_fits_is_suggested(plan, machine, best):
+    assert f"--quantize {best}" in plan(QWEN, machine, "--context", 1024, status=1)["remedies"]
+
+
+def test_mixed_macs_get_the_older_thunderbolt(plan):
+    links = plan(QWEN, "m5-ultra,m4-max,m1-max,h100")["cluster"]["links"]
+    assert [link["speed_gb_s"] for link in links] == pytest.approx([6.3, 2, 1.17, 1.17])
+
+
+def test_the_columns_of_memory_add_up(tmp_path):
+    model = shapes["write_config"](QWEN, tmp_path)
+    text = yoke(
+        "plan", "--model", model, "--machines", "m1-max,strix-halo,h100", "--quantize", "affine3"
+    ).stdout
+    rows = [[float(cell) for cell in re.findall(r"([\d.]+) GB", line)] for line in text.splitlines()]
+    rows = [row for row in rows if len(row) == 6]
+    assert len(rows) == 3 and all(sum(row[:4]) == pytest.approx(row[4]) for row in rows) and rows[1][3] > 0

@@ -8,7 +8,7 @@
         assert all(meter.bytes for meter in mesh.meters().values())
 
 The hostfile names the backend and carries the shim's variables, `mesh.env`, so it is all that a job needs. A
-rank that breaks one of Apple's rules aborts. The test is skipped if yoke was built without verbs.
+proxy that breaks one of Apple's rules fails the test. The test is skipped if yoke was built without verbs.
 
 The stand-in takes the forms of Apple's technical note, and refuses the others. Quirks change that:
 
@@ -23,6 +23,8 @@ The stand-in takes the forms of Apple's technical note, and refuses the others. 
 | no-events, mute-events | has no completion channels, or never sends an event through them |
 | shallow | grants queues of 40 frames |
 | no-flow-control | drops a send that finds no receive, as RoCE does |
+| port-2 | has two ports, of which the second is active |
+| stale, bridge | refuses every route, as before a restart or with the Thunderbolt Bridge on |
 | down, busy | has its port down, or no queue pair left |
 
 SHIM_HOST=RANK gives a process only that rank's devices, and SHIM_UNPLUGGED=RANK has those that face it down.
@@ -35,11 +37,18 @@ from collections import namedtuple
 from pathlib import Path
 
 import pytest
-from support import LOOPBACK_ADVICE, has_loopbacks, tool
+from support import LOOPBACK_ADVICE, YOKE, has_loopbacks, tool
 
 LIBRARY = tool("comm/libverbs_shim.so")
-SOUND, CUT, BROKEN, DOWN = range(4)
-Meter = namedtuple("Meter", "fault packets bytes dropped damaged")
+SOUND, CUT, BROKEN, DOWN, UNPLUGGED, POWER_LOST, HUNG = range(7)
+Meter = namedtuple("Meter", "fault packets bytes dropped damaged domains")
+FOLDERS = []
+
+
+def take_violations():
+    """The rules that were broken since the last call."""
+    records = [FOLDERS.pop() / "violation" for _ in list(FOLDERS)]
+    return [record.read_text() for record in records if record.exists()]
 
 
 class Cabling:
@@ -57,7 +66,8 @@ class Cabling:
         settings = {"FOLDER": self.folder, "RANKS": ranks, "CABLES": cables, "QUIRKS": quirks}
         settings |= {"LOSS": loss, "DAMAGE": damage, "SEED": seed}
         self.env = {f"SHIM_{name}": str(value) for name, value in settings.items()}
-        self.env["YOKE_VERBS_LIBRARY"] = str(LIBRARY)
+        self.env |= {"YOKE_VERBS_LIBRARY": str(LIBRARY), "YOKE_RDMA_PROXY": "1", "YOKE_PROGRAM": str(YOKE)}
+        FOLDERS.append(self.folder)
         self.backend = "jaccl-ring" if ring else "jaccl"
 
         def entry(rank, peer):
@@ -83,11 +93,11 @@ class Cabling:
     def meters(self):
         """What each device that was opened has sent, by name: rdma_RANK_PEER_CABLE."""
         paths = sorted(self.folder.glob("rdma_*"))
-        return {path.name: Meter(*struct.unpack("5Q", path.read_bytes())) for path in paths}
+        return {path.name: Meter(*struct.unpack("6Q", path.read_bytes())) for path in paths}
 
     def spoil(self, device, fault):
         """From now on a device's packets vanish (CUT), its sends fail (BROKEN), it is SOUND again, or it is
-        DOWN, which also ends its queue pairs for good."""
+        DOWN, which also ends its queue pairs for good. shim/shim.h explains the other three."""
         (self.folder / device).touch()
         with (self.folder / device).open("r+b") as meter:
             meter.write(struct.pack("Q", fault))

@@ -17,6 +17,7 @@
 #include "base/system.h"
 #include "comm/rdma.h"
 #include "comm/rdma/packet.h"
+#include "comm/rdma/proxy_pool.h"
 #include "comm/rdma/verbs.h"
 #include "comm/stream.h"
 #include "comm/tcp.h"
@@ -47,6 +48,8 @@ static void *open_end(void *argument)
 
 static bool open_cable(const char *quirks, const char *second_device)
 {
+    if (!getenv("SHIM_QUIRKS") || strcmp(getenv("SHIM_QUIRKS"), quirks) != 0)
+        proxy_pool_clear();
     setenv("SHIM_QUIRKS", quirks, 1);
     ends[0].device = "rdma_0_1_0";
     ends[1].device = second_device ? second_device : "rdma_1_0_0";
@@ -72,6 +75,20 @@ static void close_cable(void)
     close_link(&ends[1].link);
 }
 
+/* A proxy keeps the variables with which it started. */
+static void close_all(void)
+{
+    close_cable();
+    proxy_pool_clear();
+}
+
+static bool take_violation(void)
+{
+    char path[sizeof folder + 16];
+    snprintf(path, sizeof path, "%s/violation", folder);
+    return unlink(path) == 0;
+}
+
 static int set_up(void **state)
 {
     (void)state;
@@ -93,12 +110,13 @@ static int set_up(void **state)
 static int tear_down(void **state)
 {
     (void)state;
-    close_cable();
+    close_all();
+    setenv("YOKE_RDMA_PROXY", "1", 1);
     close_link(&ends[0].side);
     close_link(&ends[1].side);
     unsetenv("SHIM_LOSS");
     unsetenv("SHIM_DAMAGE");
-    return 0;
+    return take_violation();
 }
 
 /* A message is the stretch of noise that its number picks. */
@@ -134,19 +152,16 @@ static void exchange(void)
 static void every_variant_of_the_driver_carries_messages(void **state)
 {
     (void)state;
-    const char *variants[] = {"",
-                              "remote-access,late-receives",
-                              "mtu-1024",
-                              "source-gid-1,mtu-1024",
-                              "no-ipv4",
-                              "mtu-1024,silent",
-                              "no-events",
-                              "shallow",
-                              "no-flow-control"};
-    for (size_t i = 0; i < COUNT_OF(variants); i++) {
-        assert_ok(open_cable(variants[i], NULL));
+    const char *variants[] = {"",          "remote-access,late-receives",
+                              "mtu-1024",  "source-gid-1,mtu-1024",
+                              "no-ipv4",   "mtu-1024,silent",
+                              "no-events", "shallow",
+                              "port-2",    "no-flow-control"};
+    for (size_t i = 0; i < 2 * COUNT_OF(variants); i++) {
+        setenv("YOKE_RDMA_PROXY", i % 2 ? "1" : "0", 1);
+        assert_ok(open_cable(variants[i / 2], NULL));
         exchange();
-        close_cable();
+        close_all();
     }
     assert_int_equal(ends[0].meter->dropped, 0); /* the windows never outran the receives */
 }
@@ -225,6 +240,71 @@ static void a_failed_completion_is_an_error(void **state)
     expect_loss(0, "a send on rdma_0_1_0 failed");
 }
 
+static void set_fault(enum fault fault)
+{
+    ends[0].meter->fault = ends[1].meter->fault = fault;
+}
+
+/* The crash is in the proxies. Only their successors make new protection domains. */
+static void a_pulled_cable_crashes_no_rank_and_works_again(void **state)
+{
+    (void)state;
+    assert_ok(open_cable("", NULL));
+    set_fault(FAULT_UNPLUGGED);
+    expect_loss(0, "the RDMA library has crashed on rdma_0_1_0");
+    expect_loss(1, "the RDMA library has crashed on rdma_1_0_0");
+    close_cable();
+    assert_refused(open_cable("", NULL), "is down");
+    set_fault(FAULT_NONE);
+    for (int link = 0; link < 3; link++) {
+        assert_ok(open_cable("", NULL));
+        exchange();
+        close_cable();
+    }
+    assert_int_equal(ends[0].meter->domains, 2);
+}
+
+static void nothing_is_released_after_the_peer_lost_power(void **state)
+{
+    (void)state;
+    timeout = 0.5;
+    assert_ok(open_cable("", NULL));
+    set_fault(FAULT_POWER_LOST);
+    expect_loss(0, "nothing has come through");
+    close_cable();
+    assert_refused(open_cable("", NULL), "is down");
+    close_all();
+    assert_false(take_violation());
+}
+
+static void a_hung_driver_is_replaced(void **state)
+{
+    (void)state;
+    timeout = 0.5;
+    assert_ok(open_cable("", NULL));
+    ends[0].meter->fault = FAULT_HUNG;
+    expect_loss(0, "nothing has come through");
+    close_cable();
+    set_fault(FAULT_NONE);
+    timeout = PATIENCE;
+    assert_ok(open_cable("", NULL));
+    exchange();
+}
+
+static void a_region_never_crosses_4_gib(void **state)
+{
+    (void)state;
+    struct proxy_channel *channels[1200];
+    for (size_t i = 0; i < COUNT_OF(channels); i++) {
+        assert_ok(channels[i] = proxy_channel_map(-1));
+        assert_int_equal((uintptr_t)channels[i] >> 32,
+                         ((uintptr_t)channels[i] + proxy_channel_bytes() - 1) >> 32);
+    }
+    assert_int_not_equal((uintptr_t)channels[0] >> 32, (uintptr_t)channels[COUNT_OF(channels) - 1] >> 32);
+    for (size_t i = 0; i < COUNT_OF(channels); i++)
+        munmap(channels[i], proxy_channel_bytes());
+}
+
 static void both_ends_learn_why_a_cable_cannot_open(void **state)
 {
     (void)state;
@@ -232,6 +312,8 @@ static void both_ends_learn_why_a_cable_cannot_open(void **state)
                    "at the other end, there is no RDMA device rdma_en9, only rdma_0");
     assert_refused(open_cable("down", NULL), "rdma_0_1_0 is down");
     assert_refused(open_cable("busy", NULL), "no queue pair left");
+    assert_refused(open_cable("stale", NULL), "restart this Mac");
+    assert_refused(open_cable("bridge", NULL), "Thunderbolt Bridge is off");
     trial = RDMA_BRIEF_TRIAL;
     assert_refused(open_cable("", "rdma_1_0_1"), "nothing arrives through rdma_0_1_0");
     assert_non_null(strstr(ends[1].error, "nothing arrives through rdma_1_0_1"));
@@ -271,6 +353,12 @@ static void the_checksum_sees_every_bit_and_its_place(void **state)
     free(packet);
 }
 
+static void *destroy_pair(void *pair)
+{
+    verbs.destroy_qp(pair);
+    return NULL;
+}
+
 /* Connects two queue pairs by hand and sends a frame, with the one mistake that is named. */
 static void misbehave(const char *mistake)
 {
@@ -281,6 +369,10 @@ static void misbehave(const char *mistake)
     for (int i = 0; i < 2; i++) {
         struct ibv_context *context = verbs_open(i ? "rdma_1_0_0" : "rdma_0_1_0");
         struct ibv_pd *domain = verbs.alloc_pd(context);
+        if (MISTAKE("one protection domain"))
+            verbs.alloc_pd(context);
+        while (MISTAKE("need a reboot") && verbs.dealloc_pd(domain) == 0)
+            domain = verbs.alloc_pd(context);
         struct ibv_qp_init_attr wish = {.cap = {MISTAKE("4095") ? 4096 : 2, 2, 1 + MISTAKE("one SGE"), 1, 0},
                                         .qp_type = MISTAKE("UC") ? IBV_QPT_RC : IBV_QPT_UC};
         for (int k = 0; k < (MISTAKE("10 queue pairs") ? 11 : 1); k++) {
@@ -290,6 +382,10 @@ static void misbehave(const char *mistake)
         struct region memory;
         region_map(&memory, 1 << 16, false);
         char *start = (char *)memory.data + MISTAKE("whole pages");
+        if (MISTAKE("4 GiB"))
+            start -= ((uintptr_t)start & UINT32_MAX) + memory.size / 2;
+        if (MISTAKE("one region"))
+            verbs.reg_mr(domain, start, memory.size, IBV_ACCESS_LOCAL_WRITE);
         places[i] = (struct ibv_sge){(uintptr_t)start, FRAME,
                                      verbs.reg_mr(domain, start, memory.size, IBV_ACCESS_LOCAL_WRITE)->lkey};
         verbs.query_gid(context, 1, 1, &gids[i]);
@@ -316,6 +412,18 @@ static void misbehave(const char *mistake)
                                .opcode = MISTAKE("only plain") ? IBV_WR_RDMA_WRITE : IBV_WR_SEND,
                                .send_flags = IBV_SEND_SIGNALED},
                        *refused_send;
+    ends[0].meter->fault = MISTAKE("lost power") ? FAULT_POWER_LOST : FAULT_NONE;
+    if (MISTAKE("lost power"))
+        verbs.dealloc_pd(pairs[0]->pd);
+    struct ibv_qp_init_attr wish = {NULL, pairs[1]->send_cq, pairs[1]->send_cq, .cap = {2, 2, 1, 1, 0},
+                                    IBV_QPT_UC};
+    for (pthread_t thread; MISTAKE("is destroyed"); pthread_join(thread, NULL)) {
+        pthread_create(&thread, NULL, destroy_pair, verbs.create_qp(pairs[1]->pd, &wish));
+        while (!device_of(pairs[1]->context)->destroying && device_of(pairs[1]->context)->pairs > 1)
+            continue;
+        if (device_of(pairs[1]->context)->destroying)
+            break;
+    }
     ibv_post_recv(pairs[1], &receive, &refused_receive);
     ibv_post_send(pairs[0], &send, &refused_send);
 }
@@ -324,9 +432,23 @@ static void the_shim_fails_what_breaks_a_rule(void **state)
 {
     (void)state;
     setenv("SHIM_QUIRKS", "", 1);
-    const char *mistakes[] = {
-        "",    "UC",           "4095",       "one SGE",    "10 queue pairs",    "whole pages",
-        "ERR", "were granted", "registered", "only plain", "met a receive of 2"};
+    const char *mistakes[] = {"",
+                              "UC",
+                              "4095",
+                              "one SGE",
+                              "10 queue pairs",
+                              "whole pages",
+                              "ERR",
+                              "were granted",
+                              "registered",
+                              "only plain",
+                              "met a receive of 2",
+                              "one protection domain",
+                              "one region",
+                              "4 GiB",
+                              "lost power",
+                              "is destroyed",
+                              "need a reboot"};
     for (size_t i = 0; i < COUNT_OF(mistakes); i++) {
         int said[2], status;
         assert_int_equal(pipe(said), 0);
@@ -344,6 +466,7 @@ static void the_shim_fails_what_breaks_a_rule(void **state)
         close(said[0]);
         assert_int_equal(WIFSIGNALED(status) && WTERMSIG(status) == SIGABRT, i > 0);
         assert_non_null(strstr(rule, mistakes[i]));
+        assert_int_equal(take_violation(), i > 0);
     }
 }
 
@@ -352,6 +475,8 @@ static int install_shim(void **state)
     (void)state;
     assert_non_null(mkdtemp(folder));
     setenv(VERBS_LIBRARY_VARIABLE, SHIM_LIBRARY, 1);
+    setenv("YOKE_RDMA_PROXY", "1", 1);
+    setenv("YOKE_PROGRAM", PROGRAM, 1);
     setenv("SHIM_FOLDER", folder, 1);
     setenv("SHIM_RANKS", "2", 1);
     setenv("SHIM_CABLES", "2", 1);
@@ -393,6 +518,10 @@ int main(void)
         cable_test(what_was_sent_before_closing_arrives),
         cable_test(a_cut_cable_is_an_error_at_both_ends),
         cable_test(a_failed_completion_is_an_error),
+        cable_test(a_pulled_cable_crashes_no_rank_and_works_again),
+        cable_test(nothing_is_released_after_the_peer_lost_power),
+        cable_test(a_hung_driver_is_replaced),
+        cmocka_unit_test(a_region_never_crosses_4_gib),
         cable_test(both_ends_learn_why_a_cable_cannot_open),
     };
     return cmocka_run_group_tests(tests, install_shim, remove_shim);

@@ -3,10 +3,12 @@
 import json
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from comm.rdma_shim import BROKEN, Cabling
+from comm.rdma_shim import BROKEN, SOUND, UNPLUGGED, Cabling
 from hosts import eventually
+from serving import serving
 from support import YOKE, tool, yoke, yoke_json
 
 GROUP = tool("comm/tool_group")
@@ -122,3 +124,35 @@ def test_a_broken_cable_changes_no_reply(tmp_path, tiny_model):
     chat.communicate(b"Hello again\n", timeout=60)
     assert chat.returncode == 0
     assert (tmp_path / "out").read_bytes().decode() == yoke(*command, stdin="Hello\nHello again\n").stdout
+
+
+def test_a_pulled_cable_that_crashes_the_library_changes_no_reply_and_is_used_again(tmp_path, tiny_model):
+    cabling, model = Cabling(tmp_path, 2), tiny_model("llama", text=True, max_position_embeddings=4096)
+    request = {"prompt": "Hello", "max_tokens": 3000, "temperature": 1, "seed": 1}
+    flags = ["--hostfile", cabling.hostfile, "--split", "tensor", "--restarts", 0, "--speculate", "off"]
+
+    def plug(state):
+        for device in ("rdma_0_1_0", "rdma_1_0_0"):
+            cabling.spoil(device, state)
+
+    def sent():
+        return cabling.meters()["rdma_0_1_0"].packets
+
+    with serving(model, *flags) as server, ThreadPoolExecutor(1) as pool:
+        start = sent()
+        reply = pool.submit(server.json, "/v1/completions", request)
+        eventually(lambda: sent() > start + 500)
+        plug(UNPLUGGED)
+        assert not reply.done()
+        text = reply.result()["choices"][0]["text"]
+        assert cabling.meters()["rdma_0_1_0"].domains == 1
+        plug(SOUND)
+        eventually(
+            lambda: (
+                "RDMA" in str(links := server.json("/status")["ranks"][0]["links"])
+                and "down" not in str(links)
+            )
+        )
+        start = sent()
+        assert server.json("/v1/completions", request)["choices"][0]["text"] == text
+        assert sent() > start + 3000 and cabling.meters()["rdma_0_1_0"].domains == 2

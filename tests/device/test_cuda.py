@@ -29,7 +29,9 @@ def test_the_big_models_compile_without_spills(tmp_path, architecture):
     ]
     words = [word for name, *rest in models for word in (shapes["write_config"](name, tmp_path), *rest)]
     wheel = importlib.metadata.distribution("nvidia-cuda-nvrtc").locate_file("nvidia/cu13/lib/libnvrtc.so.13")
-    report = run(tool("plan/tool_nvrtc"), architecture, *words, env={"YOKE_NVRTC_LIBRARY": str(wheel)}).stdout
+    report = run(
+        tool("plan/tool_kernels"), architecture, *words, env={"YOKE_NVRTC_LIBRARY": str(wheel)}
+    ).stdout
     pattern = r"^kernel (\w+)\n.*?(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads"
     kernels = re.findall(pattern, report, re.MULTILINE | re.DOTALL)
     assert len(kernels) == len(re.findall("^kernel ", report, re.MULTILINE)) > 70

@@ -22,6 +22,7 @@ from device.comparing import (
 from support import GGML_DEVICE as DEVICE
 from support import ROOT, YOKE, require_ggml, yoke, yoke_json
 
+WITHOUT_NVFP4 = '[{"preset": "m5-ultra", "device": "gpu-without-nvfp4"}]'
 ON_DEVICE = ["--device", DEVICE, "--threads", 1]
 LAVAPIPE = {"GGML_VK_VISIBLE_DEVICES": "0"}
 
@@ -52,14 +53,14 @@ def test_a_refused_nvfp4_takes_what_plan_says_and_that_decides(model):
     refusal = {"env": {"YOKE_GGML_REFUSE": "nvfp4"}}
     assert error_on_device(DEVICE, *flags, **refusal) < QUANTIZED_ERROR
     (found,) = probe(*flags, *ON_DEVICE, **refusal)
-    (planned,) = yoke_json("plan", "--model", *flags, "--machines", "m5-ultra", "--context", 64)["ranks"]
+    (planned,) = yoke_json("plan", "--model", *flags, "--machines", WITHOUT_NVFP4, "--context", 64)["ranks"]
     assert (
         planned["device_memory_bytes"] - planned["memory_bytes"]
         == found["added_bytes"]
         > found["weights_bytes"] / 2
     )
     limit = planned["device_memory_bytes"] + planned["reserved_bytes"] - found["added_bytes"] // 2
-    for machine, fits in [("m5-ultra", False), ("strix-halo", True)]:
+    for machine, fits in [(WITHOUT_NVFP4, False), ("strix-halo", True)]:
         asked = "--machines", machine, "--context", 64, "--memory-limit", limit
         assert yoke_json("plan", "--model", *flags, *asked, status=None)["fits"] == fits
 

@@ -90,7 +90,8 @@ static void record_products(yoke_array *x, const struct example *e, yoke_array *
     products[EXPERTS] = graph_record(graph, &experts);
 }
 
-static void check_products(const struct example *e, bool precise, const size_t *steps, size_t step_count)
+static void check_products(const struct example *e, bool precise, bool is_prefill, const size_t *steps,
+                           size_t step_count)
 {
     struct pair pair = pair_of(tested_device(precise, 0), 0);
     yoke_array *x = input_of(pair.graph, 2 * e->columns), *products[PRODUCTS];
@@ -101,7 +102,7 @@ static void check_products(const struct example *e, bool precise, const size_t *
     float *first = allocate(steps[0] * width, sizeof *first);
     for (size_t step = 0; step < step_count; step++) {
         size_t rows = steps[step];
-        run_pair(&pair, &(struct step){.rows = rows}, 1, 1);
+        run_pair(&pair, &(struct step){rows, NULL, is_prefill, &(struct seq_chunk){.count = rows}}, 1, 1);
         const float *expected = program_output(pair.programs[ORACLE]),
                     *found = program_output(pair.programs[TESTED]);
         for (size_t i = 0, start = 0; i < PRODUCTS; start += shape_items(&products[i++]->shape)) {
@@ -125,14 +126,22 @@ static void each_format_multiplies_with_the_same_bits_at_any_batch_size(void **s
 {
     (void)state;
     for (const struct example *e = EXAMPLES; e < EXAMPLES + COUNT_OF(EXAMPLES); e++)
-        check_products(e, false, (size_t[]){67, 19, 3}, 3);
+        check_products(e, false, false, (size_t[]){67, 19, 3, 1}, 4);
+}
+
+/* It may have kernels of its own, with other bits. */
+static void each_format_multiplies_a_prefill(void **state)
+{
+    (void)state;
+    for (const struct example *e = EXAMPLES; e < EXAMPLES + COUNT_OF(EXAMPLES); e++)
+        check_products(e, false, true, (size_t[]){e->format.bits ? 35 : 67}, 1);
 }
 
 static void each_format_multiplies_precisely(void **state)
 {
     (void)state;
     for (const struct example *e = EXAMPLES; e < EXAMPLES + COUNT_OF(EXAMPLES); e++)
-        check_products(e, true, (size_t[]){e == EXAMPLES ? 35 : 5, 1}, 2);
+        check_products(e, true, false, (size_t[]){e == EXAMPLES ? 35 : 5, 1}, 2);
 }
 
 /* All warps have a segment, the last a short one, and the rows are more than a block's. */
@@ -190,6 +199,7 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_format_is_embedded_exactly),
         cmocka_unit_test(each_format_multiplies_with_the_same_bits_at_any_batch_size),
+        cmocka_unit_test(each_format_multiplies_a_prefill),
         cmocka_unit_test(each_format_multiplies_precisely),
         cmocka_unit_test(a_wide_matrix_multiplies),
         cmocka_unit_test(weights_beyond_4_gib_are_found),

@@ -48,12 +48,11 @@ static json_t *first_in_folder(const char *path)
 
 /* Apple's rdma_enX belongs to enX. Linux tells through the GIDs of a port that is up, and otherwise through
  * the parent of a software device, or the card of a real one. */
-static json_t *interface_of(const char *device)
+static json_t *interface_of(const char *device, uint8_t port)
 {
     static const char apple[] = "rdma_";
     char name[IF_NAMESIZE + 1];
-    if (system_read_line(name, sizeof name, DEVICE_FOLDER "ports/%d/gid_attrs/ndevs/0", device,
-                         PORT_NUMBER) ||
+    if (system_read_line(name, sizeof name, DEVICE_FOLDER "ports/%d/gid_attrs/ndevs/0", device, port) ||
         system_read_line(name, sizeof name, DEVICE_FOLDER "parent", device))
         return json_of_text(name);
     char *path = format_text(DEVICE_FOLDER "device/net", device);
@@ -62,12 +61,12 @@ static json_t *interface_of(const char *device)
     return found || strncmp(device, apple, strlen(apple)) != 0 ? found : json_of_text(device + strlen(apple));
 }
 
-static json_t *ipv4_of(struct ibv_context *context, int gids)
+static json_t *ipv4_of(struct ibv_context *context, uint8_t port, int gids)
 {
-    int index = verbs_ipv4_gid(context, gids);
+    int index = verbs_ipv4_gid(context, port, gids);
     union ibv_gid gid;
     char text[INET_ADDRSTRLEN];
-    bool found = index >= 0 && verbs.query_gid(context, PORT_NUMBER, index, &gid) == 0 &&
+    bool found = index >= 0 && verbs.query_gid(context, port, index, &gid) == 0 &&
                  inet_ntop(AF_INET, gid.raw + sizeof gid.raw - sizeof(struct in_addr), text, sizeof text);
     return found ? json_of_text(text) : NULL;
 }
@@ -78,7 +77,7 @@ static bool opens(const char *device)
     struct port_address address;
     struct port *port = port_open(device, PORT_FORMS - 1, &address);
     bool opened = port;
-    port_close(port);
+    port_close(port, false);
     return opened;
 }
 
@@ -86,15 +85,15 @@ static json_t *describe(const char *device)
 {
     struct ibv_port_attr state = {0};
     struct ibv_context *context = verbs_open(device);
-    bool known = context && (verbs.query_port(context, PORT_NUMBER, &state) == 0 ||
-                             failure("%s cannot describe its port", device));
-    json_t *gid = known ? ipv4_of(context, state.gid_tbl_len) : NULL;
+    uint8_t port = context ? verbs_find_port(context, &state) : 0;
+    bool known = context && (port || failure("%s cannot describe its port", device));
+    json_t *gid = known ? ipv4_of(context, port, state.gid_tbl_len) : NULL;
     if (context)
         verbs.close_device(context);
     bool active = known && state.state == IBV_PORT_ACTIVE;
     json_t *trouble = known && (!active || opens(device)) ? NULL : json_of_text(error_message());
     return json_pack("{s:o, s:o*, s:b, s:b, s:i, s:o*, s:o*}", "device", json_of_text(device), "interface",
-                     interface_of(device), "active", active, "infiniband",
+                     interface_of(device, port), "active", active, "infiniband",
                      state.link_layer == IBV_LINK_LAYER_INFINIBAND, "mtu",
                      state.active_mtu ? 128 << state.active_mtu : 0, "gid", gid, "trouble", trouble);
 }

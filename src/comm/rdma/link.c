@@ -7,6 +7,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/memory.h"
 #include "base/system.h"
@@ -256,7 +257,7 @@ static void cable_close(struct link *link)
     pthread_mutex_unlock(&cable->lock);
     if (cable->has_sender)
         pthread_join(cable->sender, NULL);
-    port_close(cable->port);
+    port_close(cable->port, *cable->loss && strcmp(cable->loss, LINK_CLOSED) != 0);
     reassembly_free(&cable->reassembly);
     retransmit_free(&cable->retransmit);
     pthread_cond_destroy(&cable->arrived);
@@ -275,7 +276,7 @@ struct link *port_link(struct port *port, uint64_t seed, double timeout)
 {
     struct cable *cable = allocate(1, sizeof *cable);
     if (!cable) {
-        port_close(port);
+        port_close(port, false);
         return NULL;
     }
     cable->link = (struct link){cable_send, cable_receive, cable_settle, cable_close, cable_heard};

@@ -38,7 +38,10 @@ struct port;
 
 struct port *port_open(const char *device, int form, struct port_address *address);
 bool port_connect(struct port *port, const struct port_address *peer);
-void port_close(struct port *port); /* takes NULL too */
+void port_close(struct port *port, bool after_loss); /* takes NULL too */
+
+/* Asks the port's proxy for an answer, and nothing else. */
+bool port_ping(struct port *port);
 
 size_t port_locked_bytes(void); /* the most that a port registers */
 

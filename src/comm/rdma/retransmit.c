@@ -34,7 +34,7 @@ static bool fly(struct retransmit *retransmit, enum rdma_lane lane, int slot)
     struct window *window = &retransmit->windows[lane];
     struct inflight_packet *flight = &window->flights[slot];
     struct packet *packet = port_slot(retransmit->port, lane, slot);
-    flight->state = FLIGHT_UNDER_PATH;
+    flight->state = FLIGHT_UNDER_WAY;
     packet->serial = flight->serial = ++window->serial;
     return transmit(retransmit, lane, slot, flight->data_sum);
 }

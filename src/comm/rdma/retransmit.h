@@ -11,7 +11,7 @@ struct window {
     uint64_t serial;
     struct inflight_packet {
         uint64_t serial, data_sum;
-        enum { FLIGHT_OVER, FLIGHT_UNDER_PATH, FLIGHT_LOST } state;
+        enum { FLIGHT_OVER, FLIGHT_UNDER_WAY, FLIGHT_LOST } state;
     } flights[MOST_WINDOW];
     int lost;          /* flights in that state */
     int silences;      /* timeouts since the peer last reported an arrival */

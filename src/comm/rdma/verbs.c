@@ -38,6 +38,7 @@ static void load(void)
         {SYMBOL(get_device_name), false},
         {SYMBOL(open_device), false},
         {SYMBOL(close_device), false},
+        {SYMBOL(query_device), false},
         {SYMBOL(query_port), false},
         {SYMBOL(query_gid), false},
         {SYMBOL(alloc_pd), false},
@@ -119,15 +120,27 @@ struct ibv_context *verbs_open(const char *name)
     return context;
 }
 
+uint8_t verbs_find_port(struct ibv_context *context, struct ibv_port_attr *state)
+{
+    struct ibv_device_attr device = {0};
+    uint8_t port = 0;
+    *state = (struct ibv_port_attr){0};
+    if (verbs.query_device(context, &device) != 0)
+        return 0;
+    while (state->state != IBV_PORT_ACTIVE && port < larger(device.phys_port_cnt, 1))
+        if (verbs.query_port(context, ++port, state) != 0)
+            return 0;
+    return port;
+}
+
 /* RoCE lists an address once for each of its versions, and the last one can be routed. */
-int verbs_ipv4_gid(struct ibv_context *context, int count)
+int verbs_ipv4_gid(struct ibv_context *context, uint8_t port, int count)
 {
     static const uint8_t prefix[12] = {[10] = 0xff, [11] = 0xff};
     union ibv_gid gid, first;
     int found = -1;
     for (int index = 0; index < count && index < GIDS_SEARCHED; index++) {
-        if (verbs.query_gid(context, PORT_NUMBER, index, &gid) != 0 ||
-            memcmp(gid.raw, prefix, sizeof prefix) != 0)
+        if (verbs.query_gid(context, port, index, &gid) != 0 || memcmp(gid.raw, prefix, sizeof prefix) != 0)
             continue;
         first = found < 0 ? gid : first;
         found = memcmp(gid.raw, first.raw, sizeof gid.raw) == 0 ? index : found;

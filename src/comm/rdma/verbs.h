@@ -23,6 +23,7 @@ extern struct verbs {
     const char *(*get_device_name)(struct ibv_device *device);
     struct ibv_context *(*open_device)(struct ibv_device *device);
     int (*close_device)(struct ibv_context *context);
+    int (*query_device)(struct ibv_context *context, struct ibv_device_attr *attributes);
     int (*query_port)(struct ibv_context *context, uint8_t port, struct ibv_port_attr *state);
     int (*query_gid)(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid);
     struct ibv_pd *(*alloc_pd)(struct ibv_context *context);
@@ -44,12 +45,13 @@ extern struct verbs {
     void (*ack_cq_events)(struct ibv_cq *queue, unsigned count);
 } verbs;
 
-enum { PORT_NUMBER = 1 }; /* the only port of a device that is used */
-
 /* After either has succeeded once, the table above is filled. */
 bool verbs_load(void);
 struct ibv_context *verbs_open(const char *name);
 
+/* The number of the first port that is active, or else of the last, with its state. 0 after a failure. */
+uint8_t verbs_find_port(struct ibv_context *context, struct ibv_port_attr *state);
+
 /* The index of the GID that holds the port's IPv4 address, among its first `count`, or -1. */
-int verbs_ipv4_gid(struct ibv_context *context, int count);
+int verbs_ipv4_gid(struct ibv_context *context, uint8_t port, int count);
 #endif

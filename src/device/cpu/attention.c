@@ -112,12 +112,13 @@ static uint8_t *page_at(const struct attention_job *work, const struct query_til
 }
 
 void move_attention_cache(const struct cpu_context *machine, const struct instruction *instruction,
-                          const struct seq_chunk *run, uint8_t *records, bool inwards)
+                          const struct seq_chunk *chunk, uint8_t *records, bool inwards)
 {
     struct attention_job work = work_for(machine, instruction);
     size_t size = page_record_bytes(&work.geometry.page);
-    for (size_t position = run->position; position < run->position + run->count; position++)
-        for (struct query_tile tile = {.run = run}; tile.head < work.n_kv_heads; tile.head++, records += size)
+    for (size_t position = chunk->position; position < chunk->position + chunk->count; position++)
+        for (struct query_tile tile = {.run = chunk}; tile.head < work.n_kv_heads;
+             tile.head++, records += size)
             page_move_record(&work.geometry.page, page_at(&work, &tile, position), position % PAGE_TOKENS,
                              records, inwards);
 }

@@ -133,7 +133,7 @@ static void emit_rope(const struct generator *g, const yoke_array *array)
 static void emit_body(const struct generator *g, const yoke_array *array, size_t shared)
 {
     const yoke_array *x = array->inputs[0], *second = array->inputs[1];
-    size_t given = x ? width_of(x) : 0;
+    size_t given = array->operation == OP_ZEROS || array->operation == OP_POSITIONS ? 0 : width_of(x);
     switch (array->operation) {
     case OP_ZEROS:
         EMIT(g, "    return 0.0f;\n");
@@ -271,7 +271,6 @@ static void emit_store(const struct generator *g, size_t index)
     const struct operand *operand = chain->outputs[index].operand;
     size_t items = shape_items(&array->shape), padded = operand ? round_up(operand->width, CHUNK) : 0;
     size_t count = operand ? items / operand->width * padded : items;
-    EMIT(g, "    BUFFER(DEVICE %s, output%zu, %zu);\n", operand ? "ushort" : type_of(array), index, index);
     EMIT(g, "    for (uint i = block_y * %zu + thread_index; i < %zuu; i += %zu)\n", chain->threads, count,
          chain->blocks * chain->threads);
     if (!operand) {
@@ -290,6 +289,9 @@ static void emit_store(const struct generator *g, size_t index)
 static void emit_context(const struct generator *g, size_t words)
 {
     const struct fused_chain *chain = g->chain;
+    for (size_t i = 0; i < chain->output_count; i++)
+        EMIT(g, "    BUFFER(DEVICE %s, output%zu, %zu);\n",
+             chain->outputs[i].operand ? "ushort" : type_of(chain->outputs[i].array), i, i);
     EMIT(g, "    SHARED(float, shared, %zu);\n    SHARED(float, scratch, WARP_LANES);\n", larger(words, 1));
     EMIT(g, "    BUFFER(DEVICE const struct step_row, rows, %zu);\n",
          chain->output_count + chain->input_count);
@@ -329,7 +331,7 @@ bool generate_chain(const struct fused_chain *chain, char name[static 64], struc
         words += reduction_words(chain->members[i]);
         emit_function(g, i);
     }
-    EMIT(g, "\nKERNEL(%s, %zu)\n{\n", name, chain->threads);
+    EMIT(g, "\nKERNEL(%s, %zu)\n{\n    BEGIN_KERNEL;\n", name, chain->threads);
     emit_context(g, words);
     for (size_t i = 0; i < chain->member_count; i++)
         if (reduction_words(chain->members[i]))

@@ -42,6 +42,14 @@ bool gpu_compile(struct gpu *gpu)
     return kernel_table_compile(&gpu->kernels, gpu->runtime, gpu->pool, gpu->watchdog);
 }
 
+void gpu_remark(struct gpu *gpu, const char *what)
+{
+    char *remark = gpu->device.info.remark;
+    size_t used = strlen(remark);
+    snprintf(remark + used, sizeof gpu->device.info.remark - used, "%s%s on %.120s: %.240s", used ? "; " : "",
+             what, gpu->runtime->identity, error_message());
+}
+
 bool gpu_footprint(const struct device_traits *traits, const struct subgraph *part, size_t rows,
                    struct footprint *footprint)
 {
@@ -80,7 +88,7 @@ static bool start(struct gpu *gpu, size_t threads)
            (gpu->queue = gpu_queue_create(gpu)) &&
            (gpu->sampled = gpu_allocate(gpu, GPU_MEMORY_DEVICE, sizeof zeros, "tokens")) &&
            gpu->runtime->calls->write(gpu->runtime, view_of(gpu->sampled), zeros) &&
-           (!gpu->runtime->identity[0] || gpu_self_test(gpu));
+           (!gpu->runtime->identity[0] || gpu_check_first_use(gpu));
 }
 
 struct device *gpu_create(struct gpu_runtime *runtime, const struct device_settings *settings,
@@ -95,7 +103,9 @@ struct device *gpu_create(struct gpu_runtime *runtime, const struct device_setti
         return NULL;
     }
     *gpu = (struct gpu){
-        {&calls, .info = {*traits, .memory = runtime->memory}}, runtime, .watchdog = settings->watchdog};
+        {&calls, .info = {*traits, .memory = runtime->memory, .installed_memory = runtime->installed_memory}},
+        runtime,
+        .watchdog = settings->watchdog};
     gpu->device.info.traits.kind = DEVICE_NATIVE_GPU;
     snprintf(gpu->device.info.name, sizeof gpu->device.info.name, "%s", runtime->name);
     if (start(gpu, settings->threads))

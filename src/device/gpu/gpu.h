@@ -31,8 +31,13 @@ void gpu_release(const struct gpu *gpu, struct gpu_buffer *buffer); /* takes NUL
 
 bool gpu_compile(struct gpu *gpu);
 
-/* Compares a small model of every kind of kernel with the CPU, once for each GPU, driver and version. */
+/* Adds to the device's remark that something is so, on which GPU, and the thread's error as the reason. */
+void gpu_remark(struct gpu *gpu, const char *what);
+
+/* Runs the next two and the tuning, as far as this GPU, driver and version need them. */
+bool gpu_check_first_use(struct gpu *gpu);
 bool gpu_self_test(struct gpu *gpu);
+bool gpu_test_flags(struct gpu *gpu, size_t bytes);
 
 struct roofline gpu_measure(struct device *device);
 

@@ -62,6 +62,19 @@ bool kernel_table_compile(struct kernel_table *table, struct gpu_runtime *runtim
     return ok;
 }
 
+void kernel_table_drop_failed(struct kernel_table *table)
+{
+    for (struct kernel_entry **place = &table->first, *entry; (entry = *place);) {
+        if (entry->kernel) {
+            place = &entry->next;
+            continue;
+        }
+        *place = entry->next;
+        free(entry->text);
+        free(entry);
+    }
+}
+
 void kernel_table_free(struct kernel_table *table)
 {
     for (struct kernel_entry *entry; (entry = table->first); free(entry)) {

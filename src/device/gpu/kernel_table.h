@@ -6,6 +6,7 @@
 #include "base/pool.h"
 #include "base/watchdog.h"
 #include "device/gpu/runtime.h"
+#include "device/gpu/tuning.h"
 
 struct kernel_entry {
     char name[64];
@@ -17,6 +18,7 @@ struct kernel_entry {
 /* A zeroed one is empty. */
 struct kernel_table {
     struct kernel_entry *first;
+    struct gpu_tuning tuning; /* for the kernels of programs that are made from now on */
 };
 
 /* The text is `defines`, which may be NULL, kernels/common.h, and the `files`, of which the last is NULL. */
@@ -32,4 +34,7 @@ static inline void define(struct buffer *defines, const char *name, size_t value
 /* Compiles those that are new, side by side. */
 bool kernel_table_compile(struct kernel_table *table, struct gpu_runtime *runtime, struct pool *pool,
                           struct watchdog *watchdog);
+
+/* Removes those that are not compiled, to which nobody may still point. */
+void kernel_table_drop_failed(struct kernel_table *table);
 void kernel_table_free(struct kernel_table *table);

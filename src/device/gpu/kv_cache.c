@@ -59,6 +59,8 @@ bool cache_pools_cover(struct cache_pools *pools, const struct gpu *gpu, const s
         if (!buffer || needed <= buffer->committed)
             continue;
         size_t size = smaller(needed + larger(needed / 8, LEAST_GROWTH), buffer->size);
+        if (gpu->runtime->largest_buffer)
+            size = larger(needed, smaller(size, gpu->runtime->largest_buffer));
         if (!gpu_queue_drain(gpu->queue) || !gpu_commit(gpu, buffer, size, "the KV cache"))
             return false;
     }

@@ -3,9 +3,12 @@
 #include "device/gpu/lowering.h"
 #include "device/gpu/weights.h"
 
-/* A matmul's variants, by the tiles of tokens that a warp takes. The last is the kernel for prefill. */
-static const size_t TOKEN_TILES[MOST_VARIANTS] = {1, 4, 8};
-enum { TILED = MOST_VARIANTS - 1 };
+/* A matmul's kernels. The first three go by the count of tokens, and the tuning may put the others in the
+ * place of the last and the first. */
+enum { NARROW, WIDE, TILED, ACCELERATED, MATVEC };
+static const size_t TOKEN_TILES[MOST_VARIANTS] = {1, 4, 8, 8, 1};
+static const char *const KERNEL_NAMES[MOST_VARIANTS] = {"matmul_split_k", "matmul_split_k", "matmul_tiled",
+                                                        "matmul_tiled", "matvec"};
 
 enum {
     LEAST_SEGMENT = 4,
@@ -43,9 +46,22 @@ static size_t picks_of(const yoke_array *matmul)
     return matmul->inputs[1] ? input_width(matmul, 1) : 0;
 }
 
-static size_t panels_for_warp(size_t terms)
+static size_t panels_for_warp(const struct lowering *l, const yoke_array *matmul, size_t variant)
 {
-    return terms == 1 ? 2 : 1;
+    size_t tuned = variant == NARROW ? l->tuning.decode_panels
+                   : variant == WIDE ? 0
+                                     : l->tuning.prefill_panels;
+    return terms_of(l, matmul) > 1 ? 1 : variant == MATVEC ? 4 : tuned ? tuned : 2;
+}
+
+static bool is_tiled(size_t variant)
+{
+    return variant == TILED || variant == ACCELERATED;
+}
+
+static bool takes_matvec(const struct lowering *l, const yoke_array *matmul)
+{
+    return l->tuning.matvec && terms_of(l, matmul) == 1;
 }
 
 /* By the tokens that one matrix meets. Three terms, or F32 weights, leave the tiled kernel too few registers.
@@ -127,15 +143,19 @@ static size_t configure_matmul(const struct lowering *l, const struct gpu_node *
     struct matmul_arguments a;
     memcpy(&a, launch->arguments, sizeof a);
     size_t variant = variant_for(l, matmul, shape->rows), tiles = most_tiles(matmul, shape->rows, variant);
+    if (variant == TILED && shape->is_prefill && l->tuning.accelerators)
+        variant = ACCELERATED;
+    if (variant == NARROW && shape->rows == 1 && takes_matvec(l, matmul))
+        variant = MATVEC;
     size_t block_rows =
-        panels_for_warp(terms_of(l, matmul)) * TILE_ROWS * (variant == TILED ? PREFILL_WARPS : 1);
+        panels_for_warp(l, matmul, variant) * TILE_ROWS * (is_tiled(variant) ? PREFILL_WARPS : 1);
     a.tokens *= shape->rows;
     a.order = tiles * sizeof(struct expert_tile) / sizeof(uint32_t);
     launch->grid[0] = picks_of(matmul) ? tiles : divide_up(a.tokens, TOKEN_TILES[variant] * TILE_TOKENS);
     for (size_t i = 0; i < MOST_FUSED_MATRICES; i++)
         launch->grid[1] += divide_up(a.rows[i], block_rows);
     launch->grid[2] = a.stack;
-    launch->threads = WARP_LANES * (variant == TILED ? PREFILL_WARPS : divide_up(a.panel.chunks, a.segment));
+    launch->threads = WARP_LANES * (is_tiled(variant) ? PREFILL_WARPS : divide_up(a.panel.chunks, a.segment));
     memcpy(launch->arguments, &a, sizeof a);
     return variant;
 }
@@ -153,24 +173,33 @@ static size_t configure_transposed(const struct lowering *l, const struct gpu_no
     return 0;
 }
 
-static struct kernel_entry *add_matmul_kernel(struct lowering *l, const yoke_array *matmul, const char *name,
-                                              size_t token_tiles, const unsigned char *file)
+static struct buffer defines_for(const struct lowering *l, const yoke_array *matmul, size_t token_tiles)
 {
     struct buffer defines = {0};
     define_format(&defines, &matmul->weight->format, terms_of(l, matmul));
-    define(&defines, "PANELS", panels_for_warp(terms_of(l, matmul)));
     define(&defines, "TOKEN_TILES", token_tiles);
-    return add_kernel(l, name, &defines, KERNEL_FILES(dequantize_h, file));
+    return defines;
+}
+
+static void add_variant(struct lowering *l, struct gpu_node *node, size_t variant)
+{
+    struct buffer defines = defines_for(l, node->array, TOKEN_TILES[variant]);
+    define(&defines, "PANELS", panels_for_warp(l, node->array, variant));
+    define(&defines, "WIDE_MMA", variant == ACCELERATED);
+    node->variants[variant] =
+        add_kernel(l, KERNEL_NAMES[variant], &defines,
+                   KERNEL_FILES(dequantize_h, matmul_h, variant == MATVEC ? matvec_h : NULL));
 }
 
 static void lower_transposed(struct lowering *l, const yoke_array *matmul, struct gpu_value *input)
 {
     if (picks_of(matmul))
         l->failed = !failure("only the CPU can multiply by the transposes of chosen experts");
+    struct buffer defines = defines_for(l, matmul, TRANSPOSED_TOKEN_TILES);
     add_node(l, (struct gpu_node){matmul,
                                   configure_transposed,
-                                  {add_matmul_kernel(l, matmul, "matmul_transposed", TRANSPOSED_TOKEN_TILES,
-                                                     matmul_transposed_h)},
+                                  {add_kernel(l, "matmul_transposed", &defines,
+                                              KERNEL_FILES(dequantize_h, matmul_transposed_h))},
                                   {add_result(l, matmul), add_weight(l, matmul), input},
                                   .launch = {.threads = TRANSPOSED_THREADS, .outputs = 1}});
 }
@@ -210,8 +239,11 @@ size_t lower_matmuls(struct lowering *l, size_t place)
     }
     memcpy(node.launch.arguments, &a, sizeof a);
     for (size_t variant = 0; variant <= variant_for(l, first, l->rows); variant++)
-        node.variants[variant] = add_matmul_kernel(
-            l, first, variant == TILED ? "matmul_tiled" : "matmul_split_k", TOKEN_TILES[variant], matmul_h);
+        add_variant(l, &node, variant);
+    if (variant_for(l, first, l->rows) == TILED && l->tuning.accelerators)
+        add_variant(l, &node, ACCELERATED);
+    if (takes_matvec(l, first))
+        add_variant(l, &node, MATVEC);
     add_node(l, node);
     return place;
 }

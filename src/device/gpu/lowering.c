@@ -178,6 +178,8 @@ bool lower_to_nodes(struct lowering *l, const struct device_traits *traits, cons
                     size_t rows, struct kernel_table *kernels)
 {
     *l = (struct lowering){*traits, part, rows, kernels, .last_node = &l->nodes};
+    if (kernels)
+        l->tuning = kernels->tuning;
     if (!(l->arrays = arena_allocate(&l->arena, part->output->index + 1, sizeof *l->arrays)))
         return false;
     find_uses(l);

@@ -25,10 +25,11 @@ static inline size_t value_bytes(const struct gpu_value *value, size_t rows)
 /* All that a step's launches depend on. The rest is data on the device. */
 struct step_shape {
     size_t rows;
-    size_t spans; /* of attention without a window, for the longest sequence; in whole octaves */
+    size_t spans;      /* of attention without a window, for the longest sequence; in whole octaves */
+    size_t is_prefill; /* a chunk is longer than any that verifies draft tokens */
 };
 
-enum { MOST_VARIANTS = 3 };
+enum { MOST_VARIANTS = 5, MOST_DECODE_CHUNK = 32 };
 
 struct lowering;
 
@@ -66,6 +67,7 @@ struct lowering {
     const struct subgraph *part;
     size_t rows;                  /* the most in a step */
     struct kernel_table *kernels; /* NULL if only the memory matters */
+    struct gpu_tuning tuning;
     struct arena arena;
     bool failed;            /* stays set, with the thread's error */
     struct lowered *arrays; /* by index in the graph */

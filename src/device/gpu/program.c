@@ -141,10 +141,12 @@ static struct program *create_program(struct device *device, const struct subgra
 /* The commands for a step's nodes, which are made once for each shape. */
 static struct command_list *list_for(struct gpu_program *self, const struct step *step)
 {
-    size_t context = 0;
-    for (size_t i = 0; i < step->chunk_count; i++)
+    size_t context = 0, longest = 0;
+    for (size_t i = 0; i < step->chunk_count; i++) {
         context = larger(context, step->chunks[i].position + step->chunks[i].count);
-    struct step_shape shape = {step->rows, attention_spans(context)};
+        longest = larger(longest, step->chunks[i].count);
+    }
+    struct step_shape shape = {step->rows, attention_spans(context), longest > MOST_DECODE_CHUNK};
     struct cached_shape *cached = self->shapes, *end = self->shapes + CACHED_SHAPES, *oldest = cached;
     for (; cached < end && !(cached->list && memcmp(&cached->shape, &shape, sizeof shape) == 0); cached++)
         oldest = cached->used < oldest->used ? cached : oldest;

@@ -8,9 +8,10 @@
 static const double USUAL_WAIT_SECONDS = 0.1, MOST_WAIT_SECONDS = 2;
 static const double SPIN_SECONDS = 0.05;  /* for which the host spins before it naps */
 static const double QUERY_SECONDS = 0.01; /* between its questions to the driver, while it waits */
+static const double CALIBRATION_SECONDS = 0.005;
 static const double STALL_SECONDS = 300, CANCEL_SECONDS = 10;
 
-enum { NAP_NANOSECONDS = 50000 };
+enum { NAP_NANOSECONDS = 50000, FEWEST_CALIBRATION_SPINS = 32, MOST_CALIBRATION_SPINS = 1 << 24 };
 
 struct queue_entry {
     struct command_list *list;
@@ -26,7 +27,7 @@ struct gpu_queue {
     struct queue_flags *flags;
     struct kernel_entry *signal_kernel;
     bool gated, guarded, stuck;
-    uint32_t spins;
+    double wait_seconds;      /* for which a kernel spins */
     double polled;            /* when the driver was last asked */
     uint32_t ticket, awaited; /* the latest that was given, and waited for */
 
@@ -106,10 +107,16 @@ static struct gpu_launch signal_launch(const struct gpu_queue *queue, struct sig
     return launch;
 }
 
+static uint32_t spins_of(const struct gpu_queue *queue)
+{
+    return queue->gated ? 0 : larger((size_t)(queue->wait_seconds / queue->runtime->spin_seconds), 1);
+}
+
 static struct gpu_launch launch_of(const struct gpu_queue *queue, const struct gpu_command *command)
 {
-    struct signal_arguments request = {.requests = true, .spins = queue->gated ? 0 : queue->spins};
-    struct gpu_launch launch = command->collective.items ? signal_launch(queue, request) : command->launch;
+    struct gpu_launch launch = command->launch;
+    if (command->collective.items)
+        launch = signal_launch(queue, (struct signal_arguments){.requests = true, .spins = spins_of(queue)});
     if (queue->guarded)
         launch.halt =
             view_within(view_of(queue->state), offsetof(struct queue_state, halted), sizeof(uint32_t));
@@ -153,7 +160,8 @@ static size_t next_collective(const struct command_list *list, size_t place)
 
 static bool record_graph(struct gpu_queue *queue, struct command_list *list)
 {
-    if (list->count == 0 || (queue->gated && next_collective(list, 0) < list->count))
+    if (!queue->runtime->calls->record || list->count == 0 ||
+        (queue->gated && next_collective(list, 0) < list->count))
         return true;
     struct gpu_launch *launches = allocate(list->count, sizeof *launches);
     for (size_t i = 0; launches && i < list->count; i++)
@@ -237,6 +245,34 @@ static void take_stock(struct gpu_queue *queue)
     free_entries(queue, finished);
 }
 
+static bool flush(struct gpu_queue *queue)
+{
+    struct gpu_runtime *runtime = queue->runtime;
+    pthread_mutex_lock(&queue->launch_lock);
+    bool ok = !runtime->calls->flush || runtime->calls->flush(runtime);
+    pthread_mutex_unlock(&queue->launch_lock);
+    return ok || fail_device(queue);
+}
+
+/* With gates, a flag says only that its command buffer has begun. This waits for all that are committed,
+ * which never wait for the host. */
+static bool await_stores(struct gpu_queue *queue)
+{
+    struct gpu_runtime *runtime = queue->runtime;
+    struct gpu_progress first, now;
+    if (!queue->gated || !runtime->calls->advance)
+        return true;
+    bool ok = runtime->calls->advance(runtime, &first);
+    for (double start = clock_now(); ok && (ok = runtime->calls->advance(runtime, &now));
+         back_off(queue, start)) {
+        if (now.completed >= first.committed || queue->failed)
+            return is_sound(queue);
+        ok = clock_now() < start + STALL_SECONDS ||
+             failure("it has made no progress for %.0f s", STALL_SECONDS);
+    }
+    return fail_device(queue);
+}
+
 bool gpu_queue_mark(struct gpu_queue *queue, uint32_t *ticket)
 {
     struct command_list *list = command_list_create(NULL);
@@ -245,7 +281,7 @@ bool gpu_queue_mark(struct gpu_queue *queue, uint32_t *ticket)
     command_list_add(
         list, &(struct gpu_command){
                   .launch = signal_launch(queue, (struct signal_arguments){.ticket = next_ticket(queue)})});
-    bool ok = gpu_queue_submit(queue, list, NULL);
+    bool ok = gpu_queue_submit(queue, list, NULL) && flush(queue);
     command_list_release(list, queue->gpu);
     if (ok)
         *ticket = queue->ticket = next_ticket(queue);
@@ -277,6 +313,8 @@ bool gpu_queue_wait(struct gpu_queue *queue, uint32_t ticket, double deadline, b
     if (ticket && (int32_t)(ticket - queue->awaited) > 0) {
         queue->awaited = ticket;
         queue->gpu->device.info.synchronisations++;
+        if (!await_stores(queue))
+            return false;
     }
     report_nonfinite(queue);
     take_stock(queue);
@@ -316,9 +354,12 @@ static bool await_idle(struct gpu_queue *queue, double seconds)
 {
     bool idle = false;
     for (double start = clock_now(); queue->runtime->calls->query(queue->runtime, &idle);
-         back_off(queue, start))
+         back_off(queue, start)) {
         if (idle || clock_now() > start + seconds)
             return idle || failure("its queue has not come to rest in %.0f s", seconds);
+        if (queue->failed) /* a kernel that has not seen the failure may have closed it again */
+            store_flag(&queue->flags->gate, 1);
+    }
     return false;
 }
 
@@ -341,7 +382,7 @@ static bool resume(struct gpu_queue *queue, const struct queue_entry *entry, siz
     queue->resuming = false;
     pthread_mutex_unlock(&queue->lock);
     pthread_mutex_unlock(&queue->launch_lock);
-    return ok || fail_device(queue);
+    return (ok || fail_device(queue)) && flush(queue);
 }
 
 /* Waits until one of two flags has this number, or the queue has failed. */
@@ -355,22 +396,29 @@ static bool await_flag(const struct gpu_queue *queue, const unsigned *flag, cons
     return true;
 }
 
+static bool open_gate(struct gpu_queue *queue)
+{
+    struct gpu_runtime *runtime = queue->runtime;
+    store_flag(&queue->flags->gate, 1);
+    return !runtime->calls->advance || runtime->calls->advance(runtime, &(struct gpu_progress){0}) ||
+           fail_device(queue);
+}
+
 /* The entry lasts until the collective is answered, and beyond that only if the wait has expired. */
 static bool serve_collective(struct gpu_queue *queue, const struct queue_entry *entry, size_t place)
 {
     struct queue_flags *flags = queue->flags;
     const struct collectives *collectives = entry->list->collectives;
     uint32_t number = load_flag(&flags->answered) + 1;
-    if (!await_flag(queue, &flags->requested, &flags->requested, number))
+    if (!await_flag(queue, &flags->requested, &flags->requested, number) || !await_stores(queue))
         return false;
     report_nonfinite(queue);
     if (!collectives->run(collectives->context, &entry->list->commands[place].collective))
         return fail(queue);
     watchdog_advance(queue->gpu->watchdog);
     store_flag(&flags->answered, number);
-    if (queue->gated)
-        store_flag(&flags->gate, 1);
-    return await_flag(queue, &flags->passed, &flags->expired, number) &&
+    return (!queue->gated || open_gate(queue)) &&
+           await_flag(queue, &flags->passed, &flags->expired, number) &&
            (load_flag(&flags->passed) == number || resume(queue, entry, place));
 }
 
@@ -435,6 +483,43 @@ bool gpu_queue_is_stuck(const struct gpu_queue *queue)
     return queue && queue->stuck;
 }
 
+bool gpu_queue_is_gated(const struct gpu_queue *queue)
+{
+    return queue->gated;
+}
+
+void gpu_queue_use_gates(struct gpu_queue *queue)
+{
+    queue->gated = true;
+}
+
+/* Times waits that nobody answers. */
+bool gpu_queue_calibrate(struct gpu_queue *queue)
+{
+    struct gpu_runtime *runtime = queue->runtime;
+    for (uint32_t spins = FEWEST_CALIBRATION_SPINS, measured = 0; measured < 2; spins *= 2) {
+        struct gpu_launch launch = signal_launch(queue, (struct signal_arguments){.spins = spins});
+        store_flag(&queue->flags->answered, 1);
+        double start = clock_now();
+        if (!runtime->calls->launch(runtime, &launch) || !await_idle(queue, CANCEL_SECONDS))
+            return false;
+        double seconds = clock_now() - start;
+        runtime->spin_seconds = seconds / spins;
+        /* The first launch may be slow for other reasons. */
+        measured = seconds >= CALIBRATION_SECONDS || spins >= MOST_CALIBRATION_SPINS ? measured + 1 : 0;
+    }
+    return reset(queue);
+}
+
+size_t gpu_queue_take_expired_waits(struct gpu_queue *queue)
+{
+    pthread_mutex_lock(&queue->lock);
+    size_t count = queue->expired_waits;
+    queue->gpu->device.info.expired_waits = queue->expired_waits = 0;
+    pthread_mutex_unlock(&queue->lock);
+    return count;
+}
+
 /* YOKE_GPU_WAIT_MS also has kernels spin on a GPU that ranks share. */
 static bool choose_waits(struct gpu_queue *queue)
 {
@@ -445,7 +530,7 @@ static bool choose_waits(struct gpu_queue *queue)
         return failure("YOKE_GPU_WAIT_MS must be a whole number from 0 to %.0f, not '%.40s'",
                        1e3 * MOST_WAIT_SECONDS, given);
     queue->gated = queue->runtime->time_sliced && !end;
-    queue->spins = larger((size_t)(seconds / queue->runtime->spin_seconds), 1);
+    queue->wait_seconds = seconds;
     return true;
 }
 

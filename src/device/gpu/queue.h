@@ -2,8 +2,8 @@
  *
  * For a collective, a kernel raises a flag and looks for the answer, which a proxy thread gives. If that
  * takes too long, the kernel halts the queue, so that all later kernels do nothing. The proxy then finishes
- * the collective, and launches again what comes after it. On a GPU that ranks share, a gate takes the place
- * of the spinning.
+ * the collective, and launches again what comes after it. On a GPU that ranks share, or whose flags do
+ * not work, a gate takes the place of the spinning.
  *
  * One thread at a time may call these. After a failure they all fail, until the queue is cancelled. */
 #pragma once
@@ -14,6 +14,13 @@ struct gpu_queue *gpu_queue_create(struct gpu *gpu);
 void gpu_queue_free(struct gpu_queue *queue); /* takes NULL too */
 
 struct gpu_view gpu_queue_state(const struct gpu_queue *queue);
+
+/* These three are for a queue without work. The last measures how often a kernel may spin. */
+bool gpu_queue_is_gated(const struct gpu_queue *queue);
+void gpu_queue_use_gates(struct gpu_queue *queue);
+bool gpu_queue_calibrate(struct gpu_queue *queue);
+
+size_t gpu_queue_take_expired_waits(struct gpu_queue *queue); /* and counts from 0 again */
 
 /* Must come before the first list is submitted, if any will have collectives. */
 bool gpu_queue_start_proxy(struct gpu_queue *queue);

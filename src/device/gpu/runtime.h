@@ -16,7 +16,7 @@ enum gpu_memory {
 struct gpu_buffer {
     enum gpu_memory memory;
     size_t size, committed;
-    uint64_t address; /* for kernels */
+    uint64_t address; /* for kernels, where a runtime passes them addresses */
     void *host;       /* of GPU_MEMORY_HOST */
 };
 
@@ -41,11 +41,20 @@ struct gpu_launch {
 struct gpu_runtime {
     const struct gpu_runtime_backend *calls;
     char name[128];
-    char identity[256];  /* of the hardware, driver and compiler; empty if it needs no self-test */
-    size_t memory;       /* that this rank may fill; 0 if it is the machine's */
-    bool time_sliced;    /* it is shared with other ranks, so a kernel that spins would hold them up */
-    bool in_software;    /* it needs the processors that a spinning host would take */
-    double spin_seconds; /* about what a kernel's spin_pause takes */
+    char identity[256];      /* of the hardware, driver and compiler; empty if it needs no self-test */
+    size_t memory;           /* that this rank may fill; 0 if it is the machine's */
+    bool time_sliced;        /* it is shared with other ranks, so a kernel that spins would hold them up */
+    bool in_software;        /* it needs the processors that a spinning host would take */
+    double spin_seconds;     /* about what a turn of a kernel's spinning takes; 0 until it is measured */
+    size_t largest_buffer;   /* 0 if there is no such limit */
+    size_t installed_memory; /* as in struct device_info */
+    bool needs_tuning, has_accelerators;
+    char why_no_flags[256]; /* why a running kernel and the host cannot share memory; empty if they may */
+};
+
+/* Counts of command buffers. */
+struct gpu_progress {
+    uint64_t flushed, committed, completed;
 };
 
 /* Any thread may call these. Those that add to the queue or look at it are called by one thread at a time. A
@@ -63,7 +72,8 @@ struct gpu_runtime_backend {
     /* `text` is in the language of kernels/common.h, and has a kernel of that name. */
     struct gpu_kernel *(*compile)(struct gpu_runtime *runtime, const char *name, const char *text);
 
-    /* A graph is launches that were recorded once, to be replayed for the cost of one. */
+    /* A graph is launches that were recorded once, to be replayed for the cost of one. A runtime may
+     * lack these two and `replay`. */
     struct gpu_graph *(*record)(struct gpu_runtime *runtime, const struct gpu_launch *launches, size_t count);
     void (*free_graph)(struct gpu_runtime *runtime, struct gpu_graph *graph); /* it may still be queued */
 
@@ -77,6 +87,12 @@ struct gpu_runtime_backend {
     bool (*query)(struct gpu_runtime *runtime, bool *idle);
     /* From timestamp 0 to another, once the queue is idle. */
     bool (*elapsed)(struct gpu_runtime *runtime, size_t index, double *seconds);
+
+    /* Only in a runtime with command buffers, where stores are sure to be seen only after one has completed.
+     * Nothing added need start before the first is called. Any thread may call the second at any time. It
+     * commits what an open gate was holding, and must follow the opening. */
+    bool (*flush)(struct gpu_runtime *runtime);
+    bool (*advance)(struct gpu_runtime *runtime, struct gpu_progress *progress);
 };
 
 static inline struct gpu_view view_of(const struct gpu_buffer *buffer)

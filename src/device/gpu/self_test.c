@@ -1,12 +1,9 @@
-/* A kernel that has not met this GPU, driver and compiler is compared with the CPU first. Only a pass is
- * remembered, so a failure is tried again at the next start. */
+/* Compares a small model that has every kind of kernel with the CPU. */
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/random.h"
 #include "base/system.h"
-#include "device/gpu/embedded.h"
-#include "device/gpu/kernel_cache.h"
 #include "device/gpu/weights.h"
 #include "graph/operations.h"
 
@@ -17,14 +14,15 @@ enum {
     EXPERTS = 4,
     PREFILL_ROWS = 70,
     PAGES = 2,
-    PIECES = 6
+    DRAFT_ROWS = 12,
+    PIECES = 7
 };
 
 /* Of a piece's length. Rounding costs under 1%, and a kernel that is wrong nearly all of it. */
 static const double MOST_ERROR = 0.03, STEP_SECONDS = 60;
 
-static const char *const PIECE_NAMES[PIECES] = {"matmul",    "experts",     "transposed matmul",
-                                                "attention", "convolution", "delta rule"};
+static const char *const PIECE_NAMES[PIECES] = {"matmul",      "experts",    "transposed matmul", "attention",
+                                                "convolution", "delta rule", "embedding"};
 
 static const struct weight *random_weight(struct graph *graph, const char *format_name, size_t stack,
                                           size_t rows, size_t columns)
@@ -59,6 +57,7 @@ static yoke_array *record_pieces(yoke_array *x)
         yoke_attention(heads, keys, heads, 0.25f, (struct kv_cache){0}),
         yoke_convolve(x, yoke_numbers(graph, SHAPE(WIDTH, 4), taps)),
         yoke_delta_rule(heads, keys, heads, gates, gates),
+        yoke_embed(graph, random_weight(graph, "affine8", 0, PREFILL_ROWS, WIDTH)),
     };
     yoke_array *all = yoke_flatten(pieces[0]);
     for (size_t i = 1; i < PIECES; i++)
@@ -102,31 +101,35 @@ static bool check_sampling(struct program *program)
             failure("sampling does not find the likeliest token"));
 }
 
-/* A prefill, and then single tokens until one has been replayed. */
+/* A prefill, a few tokens, and then single tokens until one has been replayed. */
 static bool run_steps(struct program *const programs[2])
 {
     static const uint32_t pages[PAGES] = {1, 0};
     float *input = allocate(PREFILL_ROWS * WIDTH, sizeof *input);
     struct seq_chunk chunk = {.count = PREFILL_ROWS, .tables[CACHE_GROUP_FULL] = {0, PAGES, pages}};
     bool ok = input;
-    for (; ok && chunk.position < PREFILL_ROWS + 3; chunk.position += chunk.count, chunk.count = 1) {
+    int32_t tokens[PREFILL_ROWS];
+    for (size_t i = 0; i < PREFILL_ROWS; i++)
+        tokens[i] = (int32_t)(random_bits(2, i) % PREFILL_ROWS);
+    while (ok && chunk.position < PREFILL_ROWS + DRAFT_ROWS + 3) {
         for (size_t i = 0; i < chunk.count * WIDTH; i++)
             input[i] = (float)(2 * random_unit(chunk.position, i) - 1);
-        const struct submission submission = {&(struct step){chunk.count, NULL, 1, &chunk}, input,
+        const struct submission submission = {&(struct step){chunk.count, tokens, 1, &chunk}, input,
                                               .downloads = true};
         for (size_t side = 0; ok && side < 2; side++)
             ok = program_submit(programs[side], &submission) && finish(programs[side]);
         ok = ok && compare(program_output(programs[0]), program_output(programs[1]), chunk.count);
+        chunk.position += chunk.count;
+        chunk.count = chunk.position == PREFILL_ROWS ? DRAFT_ROWS : 1;
     }
     free(input);
     return ok && check_sampling(programs[1]);
 }
 
-static bool compare_with_cpu(struct gpu *gpu)
+bool gpu_self_test(struct gpu *gpu)
 {
     const struct program_settings settings = {.capacity = {PREFILL_ROWS, 1, {PAGES}},
                                               .vocabulary = PIECES * WIDTH};
-    struct device_traits own = gpu->device.info.traits;
     struct graph *graph = graph_create();
     struct device *devices[2] = {device_create(&(struct device_settings){.threads = 1, .precise = true}),
                                  &gpu->device};
@@ -139,7 +142,6 @@ static bool compare_with_cpu(struct gpu *gpu)
         yoke_array *output = record_pieces(input);
         ok = graph_check(graph) && subgraph_trace(&part, input, output);
     }
-    gpu->device.info.traits = (struct device_traits){own.kind, own.threads, .cache_bits = 16};
     for (size_t side = 0; ok && side < 2; side++)
         ok = device_load(devices[side], &part) &&
              (programs[side] = program_create(devices[side], &part, &settings));
@@ -147,32 +149,8 @@ static bool compare_with_cpu(struct gpu *gpu)
     program_free(programs[0]);
     program_free(programs[1]);
     gpu_weights_free(gpu);
-    gpu->device.info.traits = own;
-    gpu->device.info.synchronisations = 0;
     device_free(devices[0]);
     subgraph_free(&part);
     graph_free(graph);
-    return ok;
-}
-
-bool gpu_self_test(struct gpu *gpu)
-{
-    const unsigned char *key[] = {(const unsigned char *)YOKE_VERSION,
-                                  (const unsigned char *)gpu->runtime->identity,
-                                  cuda_prelude_h,
-                                  common_h,
-                                  dequantize_h,
-                                  matmul_h,
-                                  attention_h,
-                                  NULL};
-    char *path = kernel_cache_path((const char *const *)key, "passed");
-    struct buffer record = {0};
-    bool known = path && kernel_cache_read(path, &record);
-    bool ok = known || compare_with_cpu(gpu) ||
-              failure_within("they fail their self-test on %s", gpu->runtime->identity);
-    if (ok && path && !known)
-        kernel_cache_write(path, gpu->runtime->identity, strlen(gpu->runtime->identity));
-    buffer_free(&record);
-    free(path);
     return ok;
 }

@@ -24,7 +24,7 @@ struct resident {
     struct gpu_view view;
 };
 
-/* The weights of one call of device_load. */
+/* Weights that share a buffer. */
 struct weight_table {
     struct weight_table *next;
     struct gpu_buffer *buffer;
@@ -226,20 +226,22 @@ static void drop_table(struct gpu *gpu)
     free(table);
 }
 
-bool gpu_weights_load(struct device *device, const struct subgraph *part)
+/* Loads the part's matrices from `place` on, as far as they fit in one buffer, and advances it. */
+static bool load_table(struct gpu *gpu, const struct subgraph *part, size_t *place)
 {
-    struct gpu *gpu = (struct gpu *)device;
     struct weight_table *table = allocate(1, sizeof *table + part->count * sizeof *table->residents);
     if (!table)
         return false;
     table->next = gpu->weights;
     gpu->weights = table;
-    size_t size = 0, added = 0;
-    for (size_t i = 0; i < part->count; i++) {
-        const struct weight *weight = part->arrays[i]->weight;
-        if (part->arrays[i] == part->input || !weight || find_resident(gpu, weight))
+    size_t size = 0, added = 0, limit = gpu->runtime->largest_buffer;
+    for (; *place < part->count; ++*place) {
+        const struct weight *weight = part->arrays[*place]->weight;
+        if (part->arrays[*place] == part->input || !weight || find_resident(gpu, weight))
             continue;
         size_t bytes = gpu_weight_bytes(weight);
+        if (limit && size && size + bytes > limit)
+            break;
         table->residents[table->count++] = (struct resident){gpu, weight, {NULL, size, bytes}};
         size += round_up(bytes, WEIGHT_ALIGNMENT);
         added += growth_of(weight, bytes);
@@ -247,8 +249,16 @@ bool gpu_weights_load(struct device *device, const struct subgraph *part)
     bool ok = table->count == 0 || fill_table(gpu, table, size);
     if (!ok || table->count == 0)
         drop_table(gpu);
-    device->info.added_bytes += ok ? added : 0;
+    gpu->device.info.added_bytes += ok ? added : 0;
     return ok;
+}
+
+bool gpu_weights_load(struct device *device, const struct subgraph *part)
+{
+    for (size_t place = 0; place < part->count;)
+        if (!load_table((struct gpu *)device, part, &place))
+            return false;
+    return true;
 }
 
 void gpu_weights_free(struct gpu *gpu)

@@ -112,7 +112,7 @@ static struct draft_plan weigh(const struct scheduler *scheduler, const struct d
     if (limit < first || is_forced(scheduler))
         return (struct draft_plan){limit, limit > 0 && batch->stages > 1};
 
-    double chances[MOST_UNVERIFIED + 1], chance = 1;
+    double chances[MOST_UNVERIFIED + 1] = {0}, chance = 1;
     for (size_t i = 0; i <= limit; i++)
         chances[i] = i < made                    ? draft_policy->hits[drafts->items[i].grade].value
                      : has_speculator(scheduler) ? draft_policy->speculator.value

@@ -25,6 +25,9 @@ void violation(const char *format, ...)
     vsnprintf(rule, sizeof rule, format, arguments);
     va_end(arguments);
     fprintf(stderr, "verbs shim: %s\n", rule);
+    FILE *record = getenv("SHIM_FOLDER") ? fopen(shared_path("violation"), "w") : NULL;
+    if (record && fputs(rule, record) >= 0)
+        fclose(record);
     abort();
 }
 
@@ -126,11 +129,35 @@ int ibv_close_device(struct ibv_context *context)
     return 0;
 }
 
+bool is_down(const struct device *device)
+{
+    uint64_t fault = device->meter->fault;
+    return fault == FAULT_DOWN || fault == FAULT_UNPLUGGED || fault == FAULT_POWER_LOST;
+}
+
+int active_port(void)
+{
+    return quirk("port-2") ? 2 : 1;
+}
+
+void require_peer_alive(const struct ibv_context *context)
+{
+    require(device_of(context)->meter->fault != FAULT_POWER_LOST,
+            "a release after the peer lost power deadlocks the kernel");
+}
+
+int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device_attr)
+{
+    (void)context;
+    *device_attr = (struct ibv_device_attr){.phys_port_cnt = active_port()};
+    return 0;
+}
+
 int ibv_query_port(struct ibv_context *context, uint8_t port_num, struct _compat_ibv_port_attr *port_attr)
 {
-    require(port_num == 1, "a device has only port 1");
+    require(port_num >= 1 && port_num <= active_port(), "there is no port %d", port_num);
     bool unplugged = getenv("SHIM_UNPLUGGED") && device_of(context)->peer == (int)setting("SHIM_UNPLUGGED");
-    unplugged = unplugged || device_of(context)->meter->fault == FAULT_DOWN;
+    unplugged = unplugged || is_down(device_of(context)) || port_num != active_port();
     struct ibv_port_attr *state = (struct ibv_port_attr *)port_attr;
     state->state = quirk("down") || unplugged ? IBV_PORT_DOWN : IBV_PORT_ACTIVE;
     state->max_mtu = state->active_mtu = IBV_MTU_4096;
@@ -148,7 +175,8 @@ union ibv_gid gid_of(int rank, int peer, int cable, int index)
 
 int ibv_query_gid(struct ibv_context *context, uint8_t port_num, int index, union ibv_gid *gid)
 {
-    require(port_num == 1 && index >= 0 && index < GIDS, "there is no GID %d of port %d", index, port_num);
+    require(port_num <= active_port() && index >= 0 && index < GIDS, "there is no GID %d of port %d", index,
+            port_num);
     const struct device *device = device_of(context);
     *gid = gid_of(device->rank, device->peer, device->cable, index);
     return 0;
@@ -156,6 +184,10 @@ int ibv_query_gid(struct ibv_context *context, uint8_t port_num, int index, unio
 
 struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 {
+    struct device *device = device_of(context);
+    require(device->domains++ == 0, "a process keeps one protection domain for a device");
+    require(++device->meter->domains <= MOST_DOMAINS, "so many protection domains need a reboot");
+    device->regions_made = 0;
     struct ibv_pd *domain = calloc(1, sizeof *domain);
     domain->context = context;
     count_object(context, 1);
@@ -164,6 +196,8 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 
 int ibv_dealloc_pd(struct ibv_pd *pd)
 {
+    require_peer_alive(pd->context);
+    device_of(pd->context)->domains--;
     count_object(pd->context, -1);
     free(pd);
     return 0;
@@ -189,6 +223,9 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t length, int acce
         return NULL;
     }
     struct device *device = device_of(pd->context);
+    require((uintptr_t)addr >> 32 == ((uintptr_t)addr + length - 1) >> 32,
+            "receives into a region across a multiple of 4 GiB land 4 GiB too low");
+    require(device->regions_made++ == 0, "a protection domain keeps one region");
     uint32_t key = 0;
     while (key < MOST_REGIONS && device->regions[key])
         key++;
@@ -202,6 +239,7 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t length, int acce
 
 int ibv_dereg_mr(struct ibv_mr *mr)
 {
+    require_peer_alive(mr->context);
     device_of(mr->context)->regions[mr->lkey] = NULL;
     count_object(mr->context, -1);
     free(mr);

@@ -3,15 +3,17 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/memory.h"
 #include "base/random.h"
 
-enum { SHALLOW_FRAMES = 40, FEW_PAIRS = 4 };
+enum { SHALLOW_FRAMES = 40, FEW_PAIRS = 4, DESTROY_MICROSECONDS = 2000 };
 
 struct wire {
     atomic_bool listening, armed;
@@ -202,6 +204,10 @@ int ibv_destroy_qp(struct ibv_qp *qp)
 {
     struct pair *pair = (struct pair *)qp;
     struct device *device = device_of(qp->context);
+    require_peer_alive(qp->context);
+    device->destroying++;
+    usleep(DESTROY_MICROSECONDS);
+    device->destroying--;
     pair->ours->listening = false;
     unlink(wire_path(device->rank, device->peer, device->cable, qp->qp_num));
     munmap(pair->ours, sizeof *pair->ours);
@@ -230,7 +236,10 @@ static int route(struct pair *pair, const struct ibv_qp_attr *attr)
 {
     const struct device *device = device_of(pair->verbs.context);
     const struct ibv_global_route *global = &attr->ah_attr.grh;
-    require(attr->ah_attr.is_global && attr->ah_attr.port_num == 1, "a route is global, through port 1");
+    require(attr->ah_attr.is_global && attr->ah_attr.port_num == active_port(),
+            "a route is global, through the active port");
+    if (quirk("stale") || quirk("bridge"))
+        return quirk("stale") ? EBUSY : EINVAL;
     int source = quirk("no-ipv4") ? 0 : 1;
     union ibv_gid target =
         gid_of(device->peer, device->rank, device->cable, quirk("source-gid-1") ? 2 : source);
@@ -259,8 +268,9 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
     require(attr_mask == (IBV_QP_STATE | masks[attr->qp_state]), "state %d has another mask", attr->qp_state);
     if (attr->qp_state == IBV_QPS_INIT && !access_suits((int)attr->qp_access_flags))
         return EINVAL;
-    if (attr->qp_state == IBV_QPS_RTR && route(pair, attr) != 0)
-        return EINVAL;
+    int refusal = attr->qp_state == IBV_QPS_RTR ? route(pair, attr) : 0;
+    if (refusal)
+        return refusal;
     qp->state = attr->qp_state;
     pair->ours->listening = qp->state >= IBV_QPS_RTR;
     return 0;
@@ -274,6 +284,15 @@ static uint32_t frames_in(const struct ibv_sge *place)
 static void enqueue(struct pair *pair, struct queue *queue, uint64_t id, const struct ibv_sge *places,
                     int count)
 {
+    const struct device *device = device_of(pair->verbs.context);
+    require(!device->destroying, "a post crashes while a queue pair of its device is destroyed");
+    while (device->meter->fault == FAULT_HUNG)
+        pause();
+    if (device->meter->fault == FAULT_UNPLUGGED) {
+        setrlimit(RLIMIT_CORE, &(struct rlimit){0});
+        signal(SIGSEGV, SIG_DFL);
+        raise(SIGSEGV);
+    }
     require(count == 1 && places->length > 0, "a request has one SGE, of a frame or more");
     require_registered(pair->verbs.pd, places);
     queue->frames += frames_in(places);
@@ -327,7 +346,7 @@ static void transmit(struct pair *pair)
     const struct ibv_comp_channel *channel = pair->verbs.send_cq->channel;
     for (; pair->sent < pair->sends.posted; pair->sent++) {
         struct request *send = &pair->sends.requests[pair->sent % MOST_FRAMES];
-        pair->severed = pair->severed || meter->fault == FAULT_DOWN;
+        pair->severed = pair->severed || is_down(device_of(pair->verbs.context));
         bool open = !pair->severed && pair->theirs && pair->theirs->listening && meter->fault == FAULT_NONE;
         bool awaited = open && pair->theirs->arrived < pair->theirs->posted;
         if (open && !awaited && pair->held)
@@ -355,7 +374,7 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *work, struct ibv_sen
     return 0;
 }
 
-static int router_receive(struct ibv_qp *qp, struct ibv_recv_wr *work, struct ibv_recv_wr **refused)
+static int post_receive(struct ibv_qp *qp, struct ibv_recv_wr *work, struct ibv_recv_wr **refused)
 {
     struct pair *pair = (struct pair *)qp;
     struct wire *wire = pair->ours;
@@ -419,4 +438,4 @@ static int arm(struct ibv_cq *cq, int solicited_only)
 }
 
 const struct ibv_context_ops operations = {
-    .poll_cq = poll_completions, .req_notify_cq = arm, .post_send = post_send, .post_recv = router_receive};
+    .poll_cq = poll_completions, .req_notify_cq = arm, .post_send = post_send, .post_recv = post_receive};

@@ -1,6 +1,6 @@
 /* A stand-in for Apple's Thunderbolt verbs, across the processes of one computer. A call outside Apple's
- * rules aborts the program with the rule on stderr, so that no fallback can hide it. tests/comm/rdma_shim.py
- * sets it up, and lists its variables.
+ * rules aborts the program with the rule on stderr and in the file `violation`, so that no fallback can hide
+ * it. tests/comm/rdma_shim.py sets it up, and lists its variables.
  *
  * Device rdma_A_B_K is rank A's end of cable K to rank B. With SHIM_HOST, a process has only that rank's,
  * which are then called rdma_en2 and so on. A pair's cables cross, so that names give no clue. */
@@ -12,26 +12,30 @@
 
 #include "base/error.h"
 
-enum { FRAME = 4096, MOST_FRAMES = 4095, MOST_PAIRS = 10, MOST_REGIONS = 100, GIDS = 3 };
+enum { FRAME = 4096, MOST_FRAMES = 4095, MOST_PAIRS = 10, MOST_REGIONS = 100, GIDS = 3, MOST_DOMAINS = 64 };
 
 /* A file named after the device, which tests read and write. */
 struct meter {
     _Atomic uint64_t fault; /* an enum fault */
     _Atomic uint64_t packets, bytes, dropped, damaged;
+    _Atomic uint64_t domains; /* that any process has ever made */
 };
 
 enum fault {
     FAULT_NONE,
-    FAULT_CUT,    /* packets vanish */
-    FAULT_BROKEN, /* sends complete with an error */
-    FAULT_DOWN,   /* the port is down, and a queue pair that sends meanwhile never delivers again */
+    FAULT_CUT,        /* packets vanish */
+    FAULT_BROKEN,     /* sends complete with an error */
+    FAULT_DOWN,       /* the port is down, and a queue pair that sends meanwhile never delivers again */
+    FAULT_UNPLUGGED,  /* so, and a post crashes its process */
+    FAULT_POWER_LOST, /* at the peer: the port is down, and releasing anything would deadlock the kernel */
+    FAULT_HUNG,       /* a post never returns */
 };
 
 struct device {
     struct ibv_device verbs;
     int rank, peer, cable;
     struct meter *meter;
-    atomic_int pairs;
+    atomic_int pairs, domains, regions_made, destroying;
     _Atomic(struct ibv_mr *) regions[MOST_REGIONS];
 };
 
@@ -54,6 +58,10 @@ bool quirk(const char *name);
 /* In the folder that the ranks share. The result lasts until this thread's next call. */
 PRINTF_LIKE(1) const char *shared_path(const char *format, ...);
 void *map_file(const char *path, size_t size, bool create); /* NULL if it is not there */
+
+bool is_down(const struct device *device);
+int active_port(void);
+void require_peer_alive(const struct ibv_context *context);
 
 union ibv_gid gid_of(int rank, int peer, int cable, int index);
 bool access_suits(int access);

@@ -308,8 +308,8 @@ static bool start(struct cuda_runtime *self, int number, size_t sharers)
 struct gpu_runtime *cuda_create(int number, size_t local_rank, size_t local_size, bool *present)
 {
     static const struct gpu_runtime_backend calls = {
-        free_runtime, allocate_buffer, commit, release, write_buffer, read_buffer, compile, record,
-        free_graph,   launch_kernel,   replay, gate,    timestamp,    query,       elapsed};
+        free_runtime, allocate_buffer, commit, release, write_buffer, read_buffer, compile,           record,
+        free_graph,   launch_kernel,   replay, gate,    timestamp,    query,       .elapsed = elapsed};
     int count = 0;
     if (!cuda_load_driver(present) || !CUDA(cuDeviceGetCount, &count))
         return NULL;

@@ -32,12 +32,14 @@ struct parameters {
     INLINE void name##_body(const parameters &given, uint thread_index, uint thread_count, uint block_x,     \
                             uint block_y, uint block_z)
 
+#define BEGIN_KERNEL (void)0
 #define BUFFER(type, name, index) type *name = (type *)given.buffers[index]
 #define ARGUMENTS(type, name) const type name = *(const type *)given.arguments
 #define SHARED(type, name, count) __shared__ __align__(16) type name[count]
 
 #define barrier __syncthreads
 #define system_fence __threadfence_system
+#define publish_stores() (void)0
 #define float_bits __float_as_uint
 #define bits_float __uint_as_float
 #define load_streaming __ldcs
@@ -98,7 +100,7 @@ INLINE uint bf16x2_multiply(uint a, uint b)
 }
 
 #define MMA(name, type)                                                                                      \
-    INLINE void name(float *sums, const uint *a, uint b0, uint b1)                                           \
+    INLINE void name(float *sums, const uint *a, uint b0, uint b1, uint lane)                                \
     {                                                                                                        \
         asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                          \
                      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                       \

@@ -290,8 +290,8 @@ static bool start(struct emulator *self)
 struct gpu_runtime *emulator_create(size_t threads, struct watchdog *watchdog)
 {
     static const struct gpu_runtime_backend calls = {
-        free_emulator, allocate_buffer, commit, release, write_buffer, read_buffer, compile, record,
-        free_graph,    launch_kernel,   replay, gate,    timestamp,    query,       elapsed};
+        free_emulator, allocate_buffer, commit, release, write_buffer, read_buffer, compile,           record,
+        free_graph,    launch_kernel,   replay, gate,    timestamp,    query,       .elapsed = elapsed};
     const char *setting = getenv("YOKE_EMULATOR_CHECKS");
     bool checks = setting && strcmp(setting, "1") == 0;
     threads = checks ? 1 : larger(threads, 1); /* races between blocks are found within one thread */

@@ -29,11 +29,6 @@ float expf(float), logf(float), log1pf(float), tanhf(float), sinf(float), cosf(f
 #define UNROLL
 #define INLINE static inline
 
-/* The checks are for the kernel's own reads and writes. */
-#define UNCHECKED __attribute__((no_sanitize_thread, no_sanitize("undefined")))
-
-static _Thread_local struct emulator_block *running;
-
 #define KERNEL(name, most_threads)                                                                           \
     static void name##_body(char *const *buffers, const uint *arguments, uint thread_index,                  \
                             uint thread_count, uint block_x, uint block_y, uint block_z);                    \
@@ -47,75 +42,10 @@ static _Thread_local struct emulator_block *running;
     static void name##_body(char *const *buffers, const uint *arguments, uint thread_index,                  \
                             uint thread_count, uint block_x, uint block_y, uint block_z)
 
+#define BEGIN_KERNEL (void)0
 #define BUFFER(type, name, index) type *name = (type *)buffers[index]
 #define ARGUMENTS(type, name) const type name = *(const type *)arguments
 #define SHARED(type, name, count) type *name = (type *)shared_array(__COUNTER__, (count) * sizeof(type))
-
-UNCHECKED static void *shared_array(uint declaration, ulong size)
-{
-    return running->shared(running, declaration, size);
-}
-
-/* The compiler calls these before each read and write when it is asked for the thread sanitizer. Its own
- * runtime knows neither fibers nor barriers, so the emulator stands in for it. */
-#ifdef EMULATOR_CHECKS
-#define HOOK UNCHECKED __attribute__((visibility("hidden")))
-#define ACCESS_HOOK(name, size, writes)                                                                      \
-    HOOK void name(void *address)                                                                            \
-    {                                                                                                        \
-        running->access(running, address, size, writes);                                                     \
-    }
-#define ACCESS_HOOKS(size)                                                                                   \
-    ACCESS_HOOK(__tsan_read##size, size, 0)                                                                  \
-    ACCESS_HOOK(__tsan_write##size, size, 1)                                                                 \
-    ACCESS_HOOK(__tsan_unaligned_read##size, size, 0)                                                        \
-    ACCESS_HOOK(__tsan_unaligned_write##size, size, 1)
-ACCESS_HOOKS(1)
-ACCESS_HOOKS(2)
-ACCESS_HOOKS(4)
-ACCESS_HOOKS(8)
-ACCESS_HOOKS(16)
-
-HOOK void __tsan_read_range(void *address, long size)
-{
-    running->access(running, address, size, 0);
-}
-
-HOOK void __tsan_write_range(void *address, long size)
-{
-    running->access(running, address, size, 1);
-}
-
-/* Clang calls the next two where GCC calls those above. */
-HOOK void *__tsan_memset(void *to, int byte, ulong size)
-{
-    __tsan_write_range(to, size);
-    for (ulong i = 0; i < size; i++)
-        ((volatile char *)to)[i] = byte;
-    return to;
-}
-
-HOOK void *__tsan_memcpy(void *to, void *from, ulong size)
-{
-    __tsan_read_range(from, size);
-    __tsan_write_range(to, size);
-    for (ulong i = 0; i < size; i++)
-        ((volatile char *)to)[i] = ((char *)from)[i];
-    return to;
-}
-
-HOOK void __tsan_init(void)
-{
-}
-
-HOOK void __tsan_func_entry(void *caller)
-{
-}
-
-HOOK void __tsan_func_exit()
-{
-}
-#endif
 
 INLINE uint float_bits(float x)
 {
@@ -183,6 +113,7 @@ INLINE uint bf16x2_multiply(uint a, uint b)
                               (float)((double)bits_float(a & 0xffff0000) * bits_float(b & 0xffff0000)));
 }
 
+#define publish_stores() (void)0
 #define load_streaming(pointer) (*(pointer))
 
 UNCHECKED static uint flag_load(const uint *word)
@@ -277,5 +208,5 @@ UNCHECKED static void mma(float *sums, const uint *a, uint b0, uint b1, bool f16
         sums[i] += block->products[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
 }
 
-#define mma_bf16(sums, a, b0, b1) mma(sums, a, b0, b1, false)
-#define mma_f16(sums, a, b0, b1) mma(sums, a, b0, b1, true)
+#define mma_bf16(sums, a, b0, b1, lane) mma(sums, a, b0, b1, false)
+#define mma_f16(sums, a, b0, b1, lane) mma(sums, a, b0, b1, true)

@@ -19,9 +19,8 @@
 extern char **environ; /* NOLINT(readability-redundant-declaration): only glibc's headers have it */
 
 /* The shell splits CC and the flags into words. The paths stay as they are. */
-static const char COMMAND[] =
-    "exec ${CC:-cc} $1 -std=gnu11 -w -shared -fPIC -ffp-contract=off -fno-strict-aliasing "
-    "-fno-math-errno -x c \"$2\" -o \"$3\" -nodefaultlibs -lm -lc";
+static const char COMMAND[] = "exec ${CC:-cc} $1 -w -shared -fPIC -ffp-contract=off -fno-strict-aliasing "
+                              "-fno-math-errno \"$2\" -o \"$3\" -nodefaultlibs -lm -lc";
 
 static const char *processor_flags(void)
 {
@@ -102,14 +101,14 @@ static bool load(struct gpu_kernel *kernel, const char *path)
     return true;
 }
 
-struct gpu_kernel *host_compile(const char *name, const char *text, bool checks)
+struct gpu_kernel *host_compile_source(const char *name, const char *language, const char *source,
+                                       bool checks)
 {
     static const char CHECKS[] =
         "-O1 -DEMULATOR_CHECKS -fsanitize=thread,undefined -fsanitize-undefined-trap-on-error";
     struct gpu_kernel *kernel = allocate(1, sizeof *kernel);
-    char *flags = format_text("%s %s", checks ? CHECKS : "-O2 -ftree-vectorize", processor_flags());
-    char *source =
-        format_text("%s%s%s#line 1 \"%s\"\n%s", arguments_h, emulator_abi_h, emulator_prelude_h, name, text);
+    char *flags =
+        format_text("%s %s %s", language, checks ? CHECKS : "-O2 -ftree-vectorize", processor_flags());
     char *path = kernel && flags && source
                      ? kernel_cache_path((const char *[]){COMMAND, flags, source, NULL}, "so")
                      : NULL;
@@ -122,8 +121,16 @@ struct gpu_kernel *host_compile(const char *name, const char *text, bool checks)
     }
     buffer_free(&cached);
     free(path);
-    free(source);
     free(flags);
+    return kernel;
+}
+
+struct gpu_kernel *host_compile(const char *name, const char *text, bool checks)
+{
+    char *source = format_text("%s%s%s%s#line 1 \"%s\"\n%s", arguments_h, emulator_abi_h, checks_prelude_h,
+                               emulator_prelude_h, name, text);
+    struct gpu_kernel *kernel = host_compile_source(name, "-x c -std=gnu11", source, checks);
+    free(source);
     return kernel;
 }
 

@@ -83,6 +83,7 @@ INLINE void merge_softmax(THREAD struct softmax *whole, struct softmax part, THR
 
 KERNEL(attention_queries, ATTENTION_WARPS *WARP_LANES)
 {
+    BEGIN_KERNEL;
     BUFFER(DEVICE uint, out, 0);
     BUFFER(DEVICE const float, queries, 1);
     ARGUMENTS(struct attention_arguments, a);
@@ -104,6 +105,7 @@ KERNEL(attention_queries, ATTENTION_WARPS *WARP_LANES)
 
 KERNEL(attention_merge, ATTENTION_WARPS *WARP_LANES)
 {
+    BEGIN_KERNEL;
     BUFFER(DEVICE float, out, 0);
     BUFFER(DEVICE const float, partials, 1);
     BUFFER(DEVICE const struct step_row, rows, 2);
@@ -193,7 +195,7 @@ struct warp_tile {
     DEVICE const uint *queries[2];
     struct key_range visible[2], any_visible;
     uint table, page_units, kv_head, origin, index_count, first_chunk;
-    uint g, c;
+    uint lane, g, c;
 };
 
 INLINE uint position_at(THREAD const struct warp_tile *tile, uint place)
@@ -216,8 +218,8 @@ INLINE void score_keys(THREAD const struct warp_tile *tile, uint start, THREAD f
 #if KEY_DIM * TERMS <= 256
     UNROLL
 #endif
-    for (uint half = 0; half < 2 * KEY_CHUNKS; half++) {
-        uint index = half / 2 * 8 + 2 * tile->c + half % 2;
+    for (uint part = 0; part < 2 * KEY_CHUNKS; part++) {
+        uint index = part / 2 * 8 + 2 * tile->c + part % 2;
         struct octet queries[2], keys[2];
         UNROLL
         for (uint i = 0; i < 2; i++) {
@@ -234,7 +236,8 @@ INLINE void score_keys(THREAD const struct warp_tile *tile, uint start, THREAD f
             UNROLL
             for (uint n = 0; n < 2; n++)
                 if (i + j < TERMS)
-                    mma_operands(scores[n], a, keys[n].pairs[j][pair], keys[n].pairs[j][pair + 1]);
+                    mma_operands(scores[n], a, keys[n].pairs[j][pair], keys[n].pairs[j][pair + 1],
+                                 tile->lane);
         }
     }
 }
@@ -320,7 +323,7 @@ INLINE void add_values(THREAD const struct warp_tile *tile, uint start, THREAD f
             uint j = product / (TERMS * TERMS), i = product / TERMS % TERMS, term = product % TERMS;
             if (i + term < TERMS)
                 mma_operands(result->sums[8 * chunk + j], a[i], pair_across(values, term, j),
-                             pair_across(values + 2, term, j));
+                             pair_across(values + 2, term, j), tile->lane);
         }
     }
 }
@@ -365,6 +368,7 @@ INLINE void store_result(THREAD const struct warp_tile *tile, THREAD const struc
  * each, and else the tiles that follow. block_y counts slices of the value, tiles of heads, and KV heads. */
 KERNEL(attention, ATTENTION_WARPS *WARP_LANES)
 {
+    BEGIN_KERNEL;
     BUFFER(DEVICE float, partials, 0);
     BUFFER(DEVICE const uint, queries, 1);
     BUFFER(DEVICE const uchar, pages, 2);
@@ -391,6 +395,7 @@ KERNEL(attention, ATTENTION_WARPS *WARP_LANES)
     tile.origin = TRANSIENT ? row - rows[row].offset : 0;
     tile.index_count = a.index_count;
     tile.first_chunk = block_y % SLICES * SLICE_CHUNKS;
+    tile.lane = lane;
     tile.g = fragment_row(lane);
     tile.c = fragment_column(lane);
     uint lines[2];

@@ -3,6 +3,7 @@
  * first. */
 KERNEL(convolve, 4 * WARP_LANES)
 {
+    BEGIN_KERNEL;
     BUFFER(DEVICE float, out, 0);
     BUFFER(DEVICE float, slots, 1);
     BUFFER(DEVICE const float, input, 2);

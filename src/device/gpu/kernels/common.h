@@ -1,12 +1,15 @@
 /* Kernels are written in the part of C that CUDA and Metal share. A target's prelude supplies the rest:
  *
- *     KERNEL(name, most_threads)    starts one, with thread_index, thread_count, and block_x to block_z
- *     BUFFER, ARGUMENTS, SHARED     declare a buffer by its index, the arguments, and shared memory
+ *     KERNEL(name, most_threads)    declares one
+ *     BEGIN_KERNEL                  comes first in it, and gives thread_index, thread_count, block_x to
+ * block_z BUFFER, ARGUMENTS, SHARED     declare a buffer by its index, the arguments, and shared memory
  *     DEVICE, THREADGROUP, THREAD   say where a pointer leads
  *     COHERENT                      says that the host uses that memory meanwhile
  *     barrier()                     for all threads of a block
  *     shuffle_xor_word(word, mask)  for all lanes of a warp
  *     mma_bf16, mma_f16             add a 16 x 16 matrix times a 16 x 8 one to F32 sums, for all lanes too
+ *     publish_stores()              follows stores that the host reads once a later kernel raises a flag
+ *     FLUSHES_SUBNORMALS            is defined where F32 and BF16 have none
  *     flag_load, flag_store         for words that several threads or the host may write
  *     system_fence, load_streaming, words2, words4, and the conversions between F32, F16 and BF16
  *

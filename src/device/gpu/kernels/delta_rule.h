@@ -15,6 +15,7 @@ INLINE void store_state(DEVICE float *state, THREAD const float *cells, uint c, 
 
 KERNEL(delta_rule, 4 * WARP_LANES)
 {
+    BEGIN_KERNEL;
     BUFFER(DEVICE float, out, 0);
     BUFFER(DEVICE float, slots, 1);
     BUFFER(DEVICE const float, queries, 2);

@@ -141,9 +141,14 @@ INLINE void weight_floats(THREAD const struct packed *w, uint pair, THREAD float
 /* Where a code times its scale is a BF16 exactly, two are unpacked at a time. */
 #if TERMS == 1 && (defined(CODE_E2M1) || defined(CODE_E4M3)) &&                                              \
     (!GROUP || defined(SCALE_E8M0) || (defined(CODE_E2M1) && defined(SCALE_E4M3)))
-#define UNPACKS_PAIRS
+#define EXACT_IN_BF16
 INLINE uint weight_pair(THREAD const struct packed *w, uint pair)
 {
+#ifdef FLUSHES_SUBNORMALS
+    float low, high;
+    weight_floats(w, pair, &low, &high);
+    return float_bits(low) >> 16 | (float_bits(high) & 0xffff0000);
+#else
     uint codes = code_pair(w, pair);
 #ifdef CODE_E2M1
     uint values = bf16x2_multiply((codes & 0x80008) << 12 | (codes & 0x70007) << 6, 0x7e807e80); /* 2^126 */
@@ -154,11 +159,23 @@ INLINE uint weight_pair(THREAD const struct packed *w, uint pair)
     values = bf16x2_multiply(values, (float_bits(scale_float(w->scales[pair / 8])) >> 16) * 0x10001);
 #endif
     return values;
+#endif
 }
 #elif TERMS == 1 && defined(CODE_BF16)
-#define UNPACKS_PAIRS
+#define EXACT_IN_BF16
 #define weight_pair code_pair
 #endif
+
+/* As the matrix instructions would get them, for one term. */
+INLINE void rounded_weights(THREAD const struct packed *w, uint pair, THREAD float *low, THREAD float *high)
+{
+    weight_floats(w, pair, low, high);
+#ifndef EXACT_IN_BF16
+    uint rounded = bf16x2_from_floats(*low, *high);
+    *low = bits_float(rounded << 16);
+    *high = bits_float(rounded & 0xffff0000);
+#endif
+}
 
 /* The first operand of a chunk's four matrix instructions. */
 struct weight_fragments {
@@ -176,7 +193,7 @@ INLINE void unpack(THREAD const struct packed *w, THREAD struct weight_fragments
 {
     UNROLL
     for (uint pair = 0; pair < 16; pair++) {
-#ifdef UNPACKS_PAIRS
+#ifdef EXACT_IN_BF16
         a->steps[pair % 8 / 2][0][pair / 8 + pair % 2 * 2] = weight_pair(w, pair);
 #else
         float low, high;
@@ -203,7 +220,7 @@ INLINE void load_input(DEVICE const ushort *line, uint chunks, uint chunk, uint 
 
 /* Products of two small terms are below an F32's last bit. */
 INLINE void multiply_chunk(THREAD float *sums, THREAD const struct weight_fragments *a,
-                           THREAD const struct input_fragments *b)
+                           THREAD const struct input_fragments *b, uint lane)
 {
     UNROLL
     for (uint step = 0; step < 4; step++) {
@@ -211,6 +228,6 @@ INLINE void multiply_chunk(THREAD float *sums, THREAD const struct weight_fragme
         for (uint i = 0; i < TERMS * TERMS; i++)
             if (i / TERMS + i % TERMS < TERMS)
                 mma_bf16(sums, a->steps[step][i / TERMS], b->pairs[i % TERMS][2 * step],
-                         b->pairs[i % TERMS][2 * step + 1]);
+                         b->pairs[i % TERMS][2 * step + 1], lane);
     }
 }

@@ -1,6 +1,7 @@
 /* A thread gives 16 columns of one token's row, or zeros if another rank has it. block_y counts tokens. */
 KERNEL(embed, 4 * WARP_LANES)
 {
+    BEGIN_KERNEL;
     BUFFER(DEVICE float, out, 0);
     BUFFER(DEVICE const uchar, weights, 1);
     BUFFER(DEVICE const struct step_row, rows, 2);

@@ -34,6 +34,7 @@ INLINE void store_quantized(DEVICE uchar *entry, uint chunk, uint lane, THREAD f
 
 KERNEL(kv_write, ATTENTION_WARPS *WARP_LANES)
 {
+    BEGIN_KERNEL;
     BUFFER(DEVICE uchar, pages, 0);
     BUFFER(DEVICE const float, keys, 1);
     BUFFER(DEVICE const float, values, 2);

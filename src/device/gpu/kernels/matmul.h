@@ -94,7 +94,7 @@ INLINE void store_sum(struct block_work task, struct matmul_arguments a, uint fi
             task.matrix ? sum * factor_of(panel_at(task, a, panel), a.panel, row) : 0.0f;
 }
 
-#if TOKEN_TILES < 8
+#if defined(ENTRY_matmul_split_k)
 
 /* Enough chunks are asked for at once to keep the memory busy. */
 #define DEPTH (BITS * TERMS <= 4 ? 4 : BITS * TERMS <= 8 ? 2 : 1)
@@ -102,6 +102,7 @@ INLINE void store_sum(struct block_work task, struct matmul_arguments a, uint fi
 /* For decoding, which reads each weight once: the block's warps take a segment each. */
 KERNEL(matmul_split_k, MATMUL_WARPS *WARP_LANES)
 {
+    BEGIN_KERNEL;
     DECLARE_MATMUL_BUFFERS;
     ARGUMENTS(struct matmul_arguments, a);
     SHARED(float, partial_sums, MATMUL_WARPS *SUMS *WARP_LANES);
@@ -140,7 +141,7 @@ KERNEL(matmul_split_k, MATMUL_WARPS *WARP_LANES)
                 load_input(lines[t], a.panel.chunks, chunk + ahead, c, &x);
                 UNROLL
                 for (uint p = 0; p < PANELS; p++)
-                    multiply_chunk(sums + (p * TOKEN_TILES + t) * 4, &fragments[p], &x);
+                    multiply_chunk(sums + (p * TOKEN_TILES + t) * 4, &fragments[p], &x, lane);
             }
         }
     }
@@ -157,15 +158,58 @@ KERNEL(matmul_split_k, MATMUL_WARPS *WARP_LANES)
     }
 }
 
-#else
+#elif defined(ENTRY_matmul_tiled)
 
 #define THREADS (PREFILL_WARPS * WARP_LANES)
 #define LINE_VECTORS (CHUNK / 8 + 1) /* one more, so that the lanes read different banks */
 #define THREAD_VECTORS (CHUNK / 8 * BLOCK_TOKENS / THREADS)
 
+INLINE void load_staged(THREADGROUP const words4 *tokens, uint token, uint c,
+                        THREAD struct input_fragments *x)
+{
+    words4 low = tokens[token * LINE_VECTORS + 2 * c], high = tokens[token * LINE_VECTORS + 2 * c + 1];
+    struct input_fragments loaded = {{{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}}};
+    *x = loaded;
+}
+
+/* Adds a chunk's products with the first `count` of the tokens in shared memory. */
+INLINE void multiply_staged(THREAD float *sums, THREAD const struct weight_fragments *fragments,
+                            THREADGROUP const words4 *tokens, uint count, uint lane)
+{
+    uint g = fragment_row(lane), c = fragment_column(lane);
+    UNROLL
+    for (uint t = 0; t < TOKEN_TILES; t += WIDE_MMA ? 4 : 1) {
+        if (t * TILE_TOKENS >= count)
+            break;
+#if WIDE_MMA
+        struct input_fragments x[4];
+        UNROLL
+        for (uint i = 0; i < 4; i++)
+            load_staged(tokens, t * TILE_TOKENS + wide_token(i, g), c, &x[i]);
+        UNROLL
+        for (uint step = 0; step < 4; step++) {
+            uint b[8];
+            UNROLL
+            for (uint i = 0; i < 8; i++)
+                b[i] = x[i / 2].pairs[0][2 * step + i % 2];
+            UNROLL
+            for (uint p = 0; p < PANELS; p++)
+                mma_bf16_wide(sums + (p * TOKEN_TILES + t) * 4, fragments[p].steps[step][0], b);
+        }
+#else
+        struct input_fragments x;
+        load_staged(tokens, t * TILE_TOKENS + g, c, &x);
+        UNROLL
+        for (uint p = 0; p < PANELS; p++)
+            multiply_chunk(sums + (p * TOKEN_TILES + t) * 4, &fragments[p], &x, lane);
+#endif
+    }
+}
+
 /* For prefill: the warps take other panels and share a chunk of the input, while the next is on its way. */
 KERNEL(matmul_tiled, THREADS)
 {
+    BEGIN_KERNEL;
     DECLARE_MATMUL_BUFFERS;
     ARGUMENTS(struct matmul_arguments, a);
     SHARED(words4, staged, 2 * BLOCK_TOKENS * LINE_VECTORS);
@@ -197,18 +241,9 @@ KERNEL(matmul_tiled, THREADS)
         for (uint i = 0; i < THREAD_VECTORS; i++)
             if (round < chunks)
                 next[i] = line[round * (CHUNK / 8) + i];
-        UNROLL
-        for (uint t = 0; t < TOKEN_TILES; t++) {
-            if (round == 0 || t * TILE_TOKENS >= task.count)
-                break;
-            THREADGROUP const words4 *from =
-                staged + ((round - 1) % 2 * BLOCK_TOKENS + t * TILE_TOKENS + g) * LINE_VECTORS + 2 * c;
-            words4 low = from[0], high = from[1];
-            struct input_fragments x = {{{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}}};
-            UNROLL
-            for (uint p = 0; p < PANELS; p++)
-                multiply_chunk(sums + (p * TOKEN_TILES + t) * 4, &fragments[p], &x);
-        }
+        if (round > 0)
+            multiply_staged(sums, fragments, staged + (round - 1) % 2 * BLOCK_TOKENS * LINE_VECTORS,
+                            task.count, lane);
         if (round > 0 && (--left == 0 || round == chunks)) {
             left = a.segment;
             UNROLL

@@ -6,6 +6,7 @@
 
 KERNEL(matmul_transposed, WARPS *WARP_LANES)
 {
+    BEGIN_KERNEL;
     BUFFER(DEVICE float, out, 0);
     BUFFER(DEVICE const uchar, weights, 1);
     BUFFER(DEVICE const ushort, input, 2);
@@ -46,7 +47,7 @@ KERNEL(matmul_transposed, WARPS *WARP_LANES)
             ulong line = (ulong)lesser(first_token + t * TILE_TOKENS + g, a.tokens - 1) * a.stack + block_z;
             struct input_fragments x;
             load_input(input + line * (TERMS * CHUNK) * input_chunks, input_chunks, chunk, c, &x);
-            multiply_chunk(sums[t], &fragments, &x);
+            multiply_chunk(sums[t], &fragments, &x, lane);
         }
     }
     UNROLL

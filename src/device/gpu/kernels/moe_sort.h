@@ -9,6 +9,7 @@ INLINE uint bucket_of(int pick, struct moe_sort_arguments a)
 
 KERNEL(moe_sort, MOST_BLOCK_THREADS)
 {
+    BEGIN_KERNEL;
     BUFFER(DEVICE struct expert_tile, tiles, 0);
     BUFFER(DEVICE const int, picks, 1);
     ARGUMENTS(struct moe_sort_arguments, a);

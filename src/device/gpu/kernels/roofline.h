@@ -5,6 +5,7 @@
 
 KERNEL(read_memory, THREADS)
 {
+    BEGIN_KERNEL;
     BUFFER(DEVICE uint, out, 0);
     BUFFER(DEVICE const words4, memory, 1);
     ARGUMENTS(uint, rounds);
@@ -23,6 +24,7 @@ KERNEL(read_memory, THREADS)
 
 KERNEL(multiply_only, THREADS)
 {
+    BEGIN_KERNEL;
     BUFFER(DEVICE uint, out, 0);
     ARGUMENTS(uint, rounds);
     uint a[4] = {thread_index, thread_index, thread_index, thread_index};
@@ -30,7 +32,7 @@ KERNEL(multiply_only, THREADS)
     for (uint round = 0; round < rounds; round++) {
         UNROLL
         for (uint i = 0; i < 8; i++)
-            mma_bf16(sums[i], a, i, round);
+            mma_bf16(sums[i], a, i, round, thread_index % WARP_LANES);
     }
     UNROLL
     for (uint i = 0; i < 8; i++)

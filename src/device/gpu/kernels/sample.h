@@ -194,6 +194,7 @@ INLINE uint score_tokens(struct row_sampler s, uint alternatives, struct sort_cu
 
 KERNEL(sample, SAMPLE_THREADS)
 {
+    BEGIN_KERNEL;
     BUFFER(DEVICE float, logits, 0);
     BUFFER(COHERENT DEVICE struct sample_result, results, 1);
     BUFFER(DEVICE uint, sampled, 2);
@@ -218,7 +219,9 @@ KERNEL(sample, SAMPLE_THREADS)
 
     uint sample = !possible ? 0 : p->draws ? best.token : p->token;
     if (possible && p->draws && p->temperature > 0.0f) {
-        struct row_sampler rest = p->excludes ? exclude_top_choices(s, p, best.logit) : s;
+        struct row_sampler rest = s;
+        if (p->excludes)
+            rest = exclude_top_choices(s, p, best.logit);
         sample = p->excludes ? draw(rest, p, first_after(rest, start).logit, 0.0f, MINUS_INFINITY)
                              : draw(s, p, best.logit, p->top_p, p->log_min_p);
     }
@@ -229,5 +232,6 @@ KERNEL(sample, SAMPLE_THREADS)
         result->score_count = score_count;
         result->tokens[0] = sample;
         sampled[p->row] = sample;
+        publish_stores();
     }
 }

@@ -3,6 +3,7 @@
 /* block_y counts rows, and block_z the ranks of a gather. */
 KERNEL(copy, COPY_THREADS)
 {
+    BEGIN_KERNEL;
     BUFFER(COHERENT DEVICE uint, to, 0);
     BUFFER(DEVICE struct queue_state, state, 1);
     BUFFER(COHERENT DEVICE const uint, from, 2);
@@ -24,6 +25,7 @@ KERNEL(copy, COPY_THREADS)
             finite = finite && is_finite(bits_float(word));
         }
     }
+    publish_stores();
     if (a.clears_blame && thread_index == 0)
         flag_store(&state->nonfinite, BLAME_NONE);
     if (a.blame && !finite && flag_load(&state->nonfinite) == BLAME_NONE)
@@ -49,6 +51,7 @@ INLINE void await_answer(DEVICE struct queue_state *state, DEVICE struct queue_f
 /* Tells the host that the kernels before it are done, and may wait for its answer. */
 KERNEL(signal_host, WARP_LANES)
 {
+    BEGIN_KERNEL;
     BUFFER(DEVICE struct queue_state, state, 0);
     BUFFER(DEVICE struct queue_flags, flags, 1);
     ARGUMENTS(struct signal_arguments, a);
@@ -71,4 +74,5 @@ KERNEL(signal_host, WARP_LANES)
         flag_store(&flags->requested, ++state->collectives);
     if (a.spins)
         await_answer(state, flags, a.spins);
+    publish_stores();
 }

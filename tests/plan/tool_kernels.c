@@ -1,22 +1,42 @@
-/* tool_nvrtc ARCHITECTURE [FOLDER RANKS QUANTIZE EXCEPTIONS KV_BITS]...: compiles every kernel that these
- * models need on so many tensor ranks, and prints each one's name with the assembler's report. It reads only
- * config.json. KV_BITS is 32 for --precise. */
+/* tool_kernels TARGET [FOLDER RANKS QUANTIZE EXCEPTIONS KV_BITS]...: makes every kernel that these models
+ * need on so many tensor ranks. It reads only config.json. KV_BITS is 32 for --precise.
+ *
+ * For one of CUDA's architectures, it prints each kernel's name with the assembler's report. A TARGET with a
+ * slash is a folder, which gets the Metal source of each, in every tuning, as NUMBER-NAME.VERSION.metal. */
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/file.h"
 #include "device/gpu/cuda/nvrtc.h"
 #include "device/gpu/embedded.h"
 #include "device/gpu/lowering.h"
+#include "device/gpu/metal/compiler.h"
 #include "plan/plan.h"
 
 enum { MODEL_WORDS = 5, STEP_ROWS = 512, NEWEST_MAJOR = 13 };
 
-static const char *architecture;
+static const char *target;
+
+/* The kernels that talk to the host also have a form without system coherence. */
+static struct gpu_kernel *write_metal(struct gpu_runtime *runtime, const char *name, const char *text)
+{
+    static atomic_uint count;
+    bool ok = true;
+    for (int form = 0; ok && form <= (strstr(text, "BUFFER(COHERENT") != NULL); form++) {
+        struct metal_source source = metal_source_of(name, text, form == 0);
+        char *path =
+            format_text("%s/%u-%s.%s.metal", target, count++, name, source.uses_tensors ? "4.0" : "3.2");
+        ok = path && source.text && file_write(path, source.text, strlen(source.text));
+        free(path);
+        free(source.text);
+    }
+    return ok ? (struct gpu_kernel *)runtime : NULL;
+}
 
 static struct gpu_kernel *compile(struct gpu_runtime *runtime, const char *name, const char *text)
 {
     struct buffer cubin = {0}, log = {0};
-    bool ok = nvrtc_compile(name, text, architecture, &cubin, &log);
+    bool ok = nvrtc_compile(name, text, target, &cubin, &log);
     if (ok)
         printf("kernel %s\n%s\n", name, log.data);
     buffer_free(&cubin);
@@ -58,7 +78,7 @@ static bool add_model(struct kernel_table *table, char *const *words)
 
 int main(int argc, char **argv)
 {
-    static const struct gpu_runtime_backend calls = {.compile = compile};
+    static const struct gpu_tuning tunings[] = {{2, 2, false, false}, {4, 1, true, true}, {1, 2, true, true}};
     static const struct {
         const char *name;
         const unsigned char *file;
@@ -69,12 +89,18 @@ int main(int argc, char **argv)
                         {"multiply_only", roofline_h}};
     struct kernel_table table = {0};
     struct pool *pool = pool_create(2);
-    bool ok = pool && (argc % MODEL_WORDS == 2 || failure("wrong arguments")) && nvrtc_load(NEWEST_MAJOR);
-    architecture = argv[1];
+    bool ok = pool && (argc % MODEL_WORDS == 2 || failure("wrong arguments"));
+    target = argv[1];
+    bool is_metal = ok && strchr(target, '/');
+    const struct gpu_runtime_backend calls = {.compile = is_metal ? write_metal : compile};
+    ok = ok && (is_metal || nvrtc_load(NEWEST_MAJOR));
     for (size_t i = 0; ok && i < COUNT_OF(of_any_model); i++)
         ok = kernel_table_add(&table, of_any_model[i].name, NULL, KERNEL_FILES(of_any_model[i].file));
-    for (int i = 2; ok && i < argc; i += MODEL_WORDS)
-        ok = add_model(&table, argv + i);
+    for (size_t tuning = 0; tuning < (is_metal ? COUNT_OF(tunings) : 1); tuning++) {
+        table.tuning = tunings[tuning];
+        for (int i = 2; ok && i < argc; i += MODEL_WORDS)
+            ok = add_model(&table, argv + i);
+    }
     ok = ok && kernel_table_compile(&table, &(struct gpu_runtime){.calls = &calls}, pool, NULL);
     if (!ok)
         fprintf(stderr, "%s\n", error_message());
