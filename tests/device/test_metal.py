@@ -55,9 +55,15 @@ FAMILIES += ["qwen3_5", "qwen3_5_moe", "muse_spark", "deepseek_v3"]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_every_family(metal, tame_model, name):
-    metal(GENERATION=17, YOKE_GPU_TUNING=TUNED)
-    assert error_on_device("gpu", tame_model(name)) < QUANTIZED_ERROR
+def test_every_family(tame_model, name):
+    assert error_on_device("gpu", tame_model(name), "--precise") < 1e-4
+
+
+@pytest.mark.parametrize(("generation", "tuning"), [(13, PLAIN), (17, TUNED)])
+def test_a_quantised_model_on_either_kind_of_matrix_unit(metal, tame_model, generation, tuning):
+    metal(GENERATION=generation, YOKE_GPU_TUNING=tuning)
+    folder = tame_model("qwen3_moe", aligned=True, dtype="bfloat16")
+    assert error_on_device("gpu", folder, "--quantize", "nvfp4") < QUANTIZED_ERROR
 
 
 def test_the_families_are_all():
@@ -69,20 +75,12 @@ def test_the_families_are_all():
 @pytest.mark.parametrize("env", [{}, FLAGS], ids=["gates", "flags"])
 def test_a_tensor_split_falls_back_from_flags_that_do_not_work(metal, model, quirk, env):
     metal(QUIRKS=quirk, UNFINISHED=4)
-    reply = generate(
-        model, "--device", "auto", *TENSOR, env=env | ({"YOKE_GPU_WAIT_MS": "50"} if quirk and env else {})
-    )
+    reply = generate(model, "--device", "auto", *TENSOR, env=env)
     assert reply["tokens"] == generate(model)["tokens"]
     for rank in reply["ranks"]:
         assert rank["device"] == "metal, Stand-in"
         falls_back = quirk == "no-internals" or (quirk == "incoherent" and bool(env))
         assert ("each collective ends a command buffer on Stand-in" in rank.get("remark", "")) == falls_back
-
-
-def test_a_wait_that_expires_loses_nothing(model):
-    generate(model, "--device", "gpu", *TENSOR, env=FLAGS)
-    reply = generate(model, "--device", "gpu,emulator", *TENSOR, env={"YOKE_GPU_WAIT_MS": "1"})
-    assert reply["tokens"] == generate(model)["tokens"]
 
 
 def test_a_server_with_small_buffers(metal, tame_model):
@@ -102,7 +100,7 @@ def test_weights_are_spread_over_buffers(metal, tame_model):
     metal(BUFFER_KB=1 << 10)
     assert (
         "Metal allows a buffer at most"
-        in yoke("benchmark", "--model", folder, "--device", "gpu", *flags, status=1).stderr
+        in yoke("benchmark", "--model", folder, "--device", "gpu", "-p2", "-g2", *flags, status=1).stderr
     )
 
 

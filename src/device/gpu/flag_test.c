@@ -9,6 +9,7 @@
 #include "device/gpu/queue.h"
 
 enum { ROUNDS = 6 };
+static const double WAIT_SECONDS = 0.1;
 
 struct flag_test {
     size_t round;
@@ -61,7 +62,9 @@ bool gpu_test_flags(struct gpu *gpu, size_t bytes)
 {
     struct gpu_buffer *device = gpu_allocate(gpu, GPU_MEMORY_DEVICE, bytes, "a test");
     struct gpu_buffer *host = gpu_allocate(gpu, GPU_MEMORY_HOST, 2 * bytes, "a test");
+    double own_wait = gpu_queue_swap_wait(gpu->queue, WAIT_SECONDS);
     bool ok = device && host && gpu_queue_calibrate(gpu->queue) && exchange(gpu, view_of(device), host);
+    gpu_queue_swap_wait(gpu->queue, own_wait);
     gpu_release(gpu, device);
     gpu_release(gpu, host);
     return ok;

@@ -493,6 +493,13 @@ void gpu_queue_use_gates(struct gpu_queue *queue)
     queue->gated = true;
 }
 
+double gpu_queue_swap_wait(struct gpu_queue *queue, double seconds)
+{
+    double before = queue->wait_seconds;
+    queue->wait_seconds = seconds;
+    return before;
+}
+
 /* Times waits that nobody answers. */
 bool gpu_queue_calibrate(struct gpu_queue *queue)
 {

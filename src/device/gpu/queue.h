@@ -15,10 +15,11 @@ void gpu_queue_free(struct gpu_queue *queue); /* takes NULL too */
 
 struct gpu_view gpu_queue_state(const struct gpu_queue *queue);
 
-/* These three are for a queue without work. The last measures how often a kernel may spin. */
+/* These four are for a queue without work. */
 bool gpu_queue_is_gated(const struct gpu_queue *queue);
 void gpu_queue_use_gates(struct gpu_queue *queue);
-bool gpu_queue_calibrate(struct gpu_queue *queue);
+bool gpu_queue_calibrate(struct gpu_queue *queue);                   /* measures how fast a kernel spins */
+double gpu_queue_swap_wait(struct gpu_queue *queue, double seconds); /* for which it does */
 
 size_t gpu_queue_take_expired_waits(struct gpu_queue *queue); /* and counts from 0 again */
 

@@ -72,7 +72,11 @@ HOOK void __tsan_func_entry(void *caller)
 {
 }
 
+#ifdef __cplusplus /* GCC declares it so */
+HOOK void __tsan_func_exit(void *)
+#else
 HOOK void __tsan_func_exit()
+#endif
 {
 }
 #endif
