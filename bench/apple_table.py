@@ -21,6 +21,11 @@ PUBLISHED: list[tuple[str, str, list[str], list[float]]] = [
     ("Mistral-Medium-3.5", "FP8", [], [7.70, 7.70, 13.69, 23.37]),
     ("Muse-Spark-Open", "NVFP4", MUSE_NVFP4, [0, 15.74, 24.99, 36.73]),
 ]
+OUR_CASES = [
+    ("Flags, 83% of the bandwidth", 0.83, 27),
+    ("Flags, 60% of the bandwidth", 0.60, 27),
+    ("Gates, 83% of the bandwidth", 0.83, 177),
+]
 
 
 def plan(folder: Path, flags: list[str], count: int, split: str) -> Any:
@@ -28,6 +33,23 @@ def plan(folder: Path, flags: list[str], count: int, split: str) -> Any:
     machine = {"preset": "m5-ultra-512", "count": count, "device": "cpu", "synchronisation_us": 0}
     machines = ["--machines", json.dumps([machine]), "--split", split]
     return ask(YOKE, "plan", "--model", folder, *flags, *machines, "--context", CONTEXT, "--json")
+
+
+def print_our_own(folder: Path) -> None:
+    """Muse with tensor parallelism on our kernels. The proxy adds 3 us to a collective, and a gate 150."""
+    print()
+    print_heading("Muse, estimated tokens/s", "2 Macs", "4 Macs")
+    for name, reached, latency_us in OUR_CASES:
+        machine = {"preset": "m5-ultra-512", "bandwidth_gb_s": reached * BANDWIDTH_GB_S}
+        cells = []
+        for count in (2, 4):
+            cluster = {
+                "machines": [machine | {"count": count}],
+                "link": {"preset": "tb5", "latency_us": latency_us},
+            }
+            flags = ["--machines", json.dumps(cluster), "--split", "tensor", "--context", CONTEXT, "--json"]
+            cells.append(f"{ask(YOKE, 'plan', '--model', folder, *MUSE_NVFP4, *flags)['generation_tps']:.1f}")
+        print("|", " | ".join([name, *cells]), "|")
 
 
 def fit(cases: list[tuple[Any, float]]) -> None:
@@ -76,6 +98,7 @@ def main() -> None:
                 estimate = ours["generation_tps"]
                 cells.append(f"{estimate:.1f} / {speed:.2f} ({estimate / speed - 1:+.0%})")
             print("|", " | ".join([f"{name}, {kind}", *cells]), "|")
+        print_our_own(write_config("Muse-Spark-Open", Path(parent)))
     if options.fit:
         fit(cases)
 

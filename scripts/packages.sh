@@ -39,6 +39,7 @@ fuzz     llvm-symbolizer       llvm                  llvm              llvm     
 fuzz     fuzzer.runtime        libclang-rt-dev       compiler-rt       compiler-rt -
 lint     clang-format          clang-format          clang-tools-extra clang       llvm
 lint     clang-tidy            clang-tidy            clang-tools-extra clang       llvm
+metal    clang                 clang                 clang             clang       -
 network  sshd                  openssh-server        openssh-server    openssh     -
 network  ip                    iproute2              iproute           iproute2    -
 rdma     libibverbs.pc         libibverbs-dev        rdma-core-devel   rdma-core   -

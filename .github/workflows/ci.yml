@@ -37,9 +37,20 @@ jobs:
       - uses: actions/checkout@v5
         with:
           fetch-depth: 0
+      - run: xcodebuild -downloadComponent MetalToolchain
       - run: make demo
       - run: sudo ifconfig lo0 alias 127.0.0.2 && sudo ifconfig lo0 alias 127.0.0.3
       - run: make test-all
+
+  # Apple's compiler takes every kernel, and the conformance suite runs if the runner's GPU is an M1's or later.
+  metal:
+    runs-on: macos-26
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+      - run: xcodebuild -downloadComponent MetalToolchain
+      - run: make python test-build
+      - run: .venv/bin/python -m pytest tests/device/test_metal_source.py tests/device/test_mac.py
 
   homebrew:
     runs-on: macos-26

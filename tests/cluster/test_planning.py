@@ -63,7 +63,7 @@ def test_muse_fits_on_two_macs_only_when_quantised(plan):
     assert (published["weights_bytes"] + routers) / GB == pytest.approx(528.9, abs=0.1)
     four = [MUSE, as_cpus("m5-ultra-512", 4), *shapes["MUSE_NVFP4"], "--split", "tensor"]
     assert (plan(*four)["experts"], plan(*four, "--link", "10gbe")["experts"]) == ("sliced", "whole")
-    assert plan(MUSE, "4xm5-ultra-512", *four[2:], "--link", "10gbe")["experts"] == "sliced"
+    assert plan(MUSE, "4xstrix-halo-512", *four[2:], "--link", "10gbe")["experts"] == "sliced"
 
 
 @needs_shared
@@ -81,7 +81,7 @@ def test_the_documented_errors_beside_apples_table_are_current():
     table = run(
         sys.executable, ROOT / "bench" / "apple_table.py", env={"YOKE_BUILD": str(YOKE.parent)}
     ).stdout
-    assert table.count("%") == 11 and table in (ROOT / "docs/performance.md").read_text()
+    assert table.count("%") == 14 and table in (ROOT / "docs/performance.md").read_text()
 
 
 def test_the_links_decide_the_split(plan):
