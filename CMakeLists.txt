@@ -125,6 +125,15 @@ add_executable(yoke_program ${program_sources} ${PROJECT_BINARY_DIR}/page.c)
 target_link_libraries(yoke_program PRIVATE yoke_internal PkgConfig::program_libraries)
 set_target_properties(yoke_program PROPERTIES OUTPUT_NAME yoke)
 
+# ASan's check of scopes keeps the kernels' sums out of registers, which makes a model five times as slow. The unit
+# tests run every kernel with it, and the program gets copies without it.
+if(YOKE_SANITIZE MATCHES address AND kernel_sources)
+  add_library(program_kernels OBJECT ${kernel_sources})
+  target_compile_options(program_kernels PRIVATE -O2 -fno-sanitize-address-use-after-scope)
+  target_link_libraries(program_kernels PRIVATE yoke_internal)
+  target_sources(yoke_program PRIVATE $<TARGET_OBJECTS:program_kernels>)
+endif()
+
 if(YOKE_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -21,7 +21,7 @@ sources = $(shell find $(wildcard include src tests examples bench scripts) -nam
 can_cross := $(shell { [ `uname -m` = x86_64 ] && command -v apt-get && scripts/packages.sh check cross; } \
     >/dev/null 2>&1 && echo yes)
 
-.PHONY: all setup ggml demo checks check-machine carry test-build test test-full test-all lint format sanitize sanitize-server races quick-races races-build fuzz cross macos install package clean python python-all cross-setup
+.PHONY: all setup ggml demo checks check-machine carry test-build test test-full test-all lint format sanitize-build sanitize sanitize-server races quick-races races-build fuzz cross macos install package clean python python-all cross-setup
 .NOTPARALLEL:
 
 all:
@@ -67,14 +67,16 @@ test-full: python-all test-build $(if $(can_cross),cross)
 
 test-all: python-all test test-full
 
-sanitize:
+sanitize-build:
 	@scripts/packages.sh install build test sanitize
 	$(configure) $(BUILD)/sanitize -DYOKE_TESTS=ON -DYOKE_SANITIZE=address,undefined
 	$(compile) $(BUILD)/sanitize -j $(JOBS) --target unit_tests yoke_program
+
+sanitize: sanitize-build
 	ctest --test-dir $(BUILD)/sanitize -j $(JOBS) --output-on-failure --no-tests=error
 
 sanitize-server: export ASAN_OPTIONS = abort_on_error=1
-sanitize-server: python-all sanitize
+sanitize-server: python-all sanitize-build
 	YOKE_BUILD=$(BUILD)/sanitize $(ALL_VENV)/bin/python $(pytest) tests/server
 
 # The thread sanitizer cannot start where the kernel spreads addresses widely.

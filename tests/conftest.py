@@ -7,7 +7,16 @@ from pathlib import Path
 import pytest
 import tiny
 from comm.rdma_shim import take_violations
-from support import BUILD, GGML_DEVICE, NATIVE_DEVICE, NEEDS_HARDWARE, NEEDS_SHARED, REAL_MODEL, require_ggml
+from support import (
+    BUILD,
+    GGML_DEVICE,
+    NATIVE_DEVICE,
+    NEEDS_HARDWARE,
+    NEEDS_PLAIN_BUILD,
+    NEEDS_SHARED,
+    REAL_MODEL,
+    require_ggml,
+)
 
 # Otherwise huggingface_hub calls the real hub even when a test points it at a mock.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -31,7 +40,7 @@ def refuse_skip(report):
     """CI installs all software. It may lack only hardware, and the files that are no part of the project."""
     if report.skipped and os.environ.get("YOKE_CI") and isinstance(report.longrepr, tuple):
         reason = report.longrepr[2].removeprefix("Skipped: ")
-        if not reason.startswith((NEEDS_HARDWARE, NEEDS_SHARED)):
+        if not reason.startswith((NEEDS_HARDWARE, NEEDS_SHARED, NEEDS_PLAIN_BUILD)):
             report.outcome, report.longrepr = "failed", f"In CI this test must run, but it {reason}"
     return report
 

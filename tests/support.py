@@ -44,6 +44,7 @@ def has_loopbacks(count):
 
 
 NEEDS_HARDWARE, NEEDS_SHARED = "needs hardware: ", "needs the published files in ../shared/data"
+NEEDS_PLAIN_BUILD = "runs only in the build without sanitizers: "
 LOOPBACK_ADVICE = "needs more loopback addresses: `sudo ifconfig lo0 alias 127.0.0.2`, and so on"
 needs_second_loopback = pytest.mark.skipif(not has_loopbacks(2), reason=LOOPBACK_ADVICE)
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")

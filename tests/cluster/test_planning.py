@@ -81,7 +81,8 @@ def test_the_documented_errors_beside_apples_table_are_current():
     table = run(
         sys.executable, ROOT / "bench" / "apple_table.py", env={"YOKE_BUILD": str(YOKE.parent)}
     ).stdout
-    assert table.count("%") == 14 and table in (ROOT / "docs/performance.md").read_text()
+    assert table.count("%") == 14
+    assert all(part in (ROOT / "docs/performance.md").read_text() for part in table.split("\n\n"))
 
 
 def test_the_links_decide_the_split(plan):

@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 from hosts import eventually
 from serving import CHAT, SPLITS, serving, user
-from support import SANITIZED
+from support import NEEDS_PLAIN_BUILD, SANITIZED
 
 PATH = "/v1/completions"
 SHORT = {"prompt": "b", "max_tokens": 3}
@@ -103,7 +103,7 @@ def test_more_biases_than_tokens_are_refused(scripted):
         assert "more entries" in server.refusal(PATH, SHORT | {"logit_bias": biases})
 
 
-@pytest.mark.skipif(SANITIZED, reason="a sanitizer cannot run with little address space")
+@pytest.mark.skipif(SANITIZED, reason=NEEDS_PLAIN_BUILD + "they need much address space")
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_it_serves_under_a_limit_on_address_space(endless, ranks):
     def limit():
