@@ -163,14 +163,18 @@ static const struct address *target_of(const struct connector *connector,
 
 void connector_explain(const struct connector *connector, int peer, double seconds)
 {
+    bool has_no_route = false;
     struct buffer tries = {0};
     for (const struct pending_connection *call = connector->calls;
          call < connector->calls + connector->call_count; call++)
-        if (call->purpose == SEEKING && call->peer == peer)
-            buffer_print(&tries, "%s at %s within %g s: %s%s", tries.size ? "; nor" : "",
+        if (call->purpose == SEEKING && call->peer == peer) {
+            buffer_print(&tries, "%s at %s within %g s: %s", tries.size ? "; nor" : "",
                          target_of(connector, call)->text, seconds,
-                         call->socket < 0 ? strerror(call->cause) : "no answer",
-                         call->socket < 0 && call->cause == EHOSTUNREACH ? SYSTEM_UNREACHABLE_ADVICE : "");
+                         call->socket < 0 ? strerror(call->cause) : "no answer");
+            has_no_route = has_no_route || (call->socket < 0 && call->cause == EHOSTUNREACH);
+        }
+    if (has_no_route)
+        buffer_append_text(&tries, SYSTEM_UNREACHABLE_ADVICE);
     error_set("cannot reach rank %d on %s%s", peer, connector->job_env->ranks[peer].host,
               tries.size ? tries.data : "");
     buffer_free(&tries);

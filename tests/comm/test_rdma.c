@@ -48,7 +48,8 @@ static void *open_end(void *argument)
 
 static bool open_cable(const char *quirks, const char *second_device)
 {
-    if (!getenv("SHIM_QUIRKS") || strcmp(getenv("SHIM_QUIRKS"), quirks) != 0)
+    const char *before = getenv("SHIM_QUIRKS");
+    if (!before || strcmp(before, quirks) != 0)
         proxy_pool_clear();
     setenv("SHIM_QUIRKS", quirks, 1);
     ends[0].device = "rdma_0_1_0";

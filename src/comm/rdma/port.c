@@ -37,8 +37,8 @@ static bool refuse_crash(const struct port *port)
 static bool ask(struct port *port, enum proxy_kind kind, uint32_t value)
 {
     command(port, (struct proxy_entry){kind, .value = value});
-    for (double start = clock_now(), now = start; now < start + ANSWER_SECONDS; now = clock_now()) {
-        bool sleeps = now > start + ANSWER_SPIN_SECONDS && port_arm(port);
+    for (double start = clock_now(); clock_now() < start + ANSWER_SECONDS;) {
+        bool sleeps = port->proxy->process && clock_now() > start + ANSWER_SPIN_SECONDS && port_arm(port);
         for (struct proxy_entry event; proxy_ring_pop(&port->channel->events, &event);)
             if (event.kind == PROXY_DONE || event.kind == PROXY_REFUSED)
                 return event.kind == PROXY_DONE || failure("%s", port->channel->error);

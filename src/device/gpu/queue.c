@@ -263,8 +263,7 @@ static bool await_stores(struct gpu_queue *queue)
     if (!queue->gated || !runtime->calls->advance)
         return true;
     bool ok = runtime->calls->advance(runtime, &first);
-    for (double start = clock_now(); ok && (ok = runtime->calls->advance(runtime, &now));
-         back_off(queue, start)) {
+    for (double start = clock_now(); ok && runtime->calls->advance(runtime, &now); back_off(queue, start)) {
         if (now.completed >= first.committed || queue->failed)
             return is_sound(queue);
         ok = clock_now() < start + STALL_SECONDS ||

@@ -51,10 +51,9 @@ struct shim_encoder {
     bool is_concurrent;
 };
 
-#define FOR_EACH_BUFFER(dispatch, buffer)                                                                    \
-    for (struct shim_buffer *const *buffer = (dispatch)->buffers;                                            \
-         buffer < (dispatch)->buffers + MOST_BINDINGS; buffer++)                                             \
-        if (*buffer)
+#define FOR_EACH_BINDING(dispatch, index)                                                                    \
+    for (size_t index = 0; (index) < MOST_BINDINGS; (index)++)                                               \
+        if ((dispatch).buffers[index])
 
 static struct shim_encoder *open_encoder(objc_id self, objc_sel selector)
 {
@@ -98,8 +97,9 @@ static void check_order(struct shim_encoder *encoder, struct shim_buffer *buffer
 {
     const struct shim_commands *commands = encoder->commands;
     for (size_t i = encoder->first; encoder->is_concurrent && i < commands->count; i++)
-        FOR_EACH_BUFFER(&commands->dispatches[i], earlier)
-    require(*earlier != buffer, "a barrier is missing between concurrent dispatches");
+        FOR_EACH_BINDING (commands->dispatches[i], k)
+            require(commands->dispatches[i].buffers[k] != buffer,
+                    "a barrier is missing between concurrent dispatches");
     require(!buffer->is_untracked || !buffer->first_encoder || buffer->first_encoder == &encoder->object,
             "a barrier is missing between encoders that share an untracked buffer");
     buffer->first_encoder = &encoder->object;
@@ -116,10 +116,9 @@ static void dispatch(objc_id self, objc_sel selector, struct metal_size grid, st
                 threads.width <= smaller(state->pipeline->kernel->most_threads, MOST_BLOCK_THREADS),
             "a threadgroup is whole SIMD groups, within the pipeline's limit");
     require(grid.width && grid.height && grid.depth, "a grid is not empty");
-    FOR_EACH_BUFFER(state, buffer)
-    {
-        check_order(encoder, *buffer);
-        (*buffer)->users++;
+    FOR_EACH_BINDING (*state, k) {
+        check_order(encoder, state->buffers[k]);
+        state->buffers[k]->users++;
     }
     state->launch.kernel = state->pipeline->kernel;
     state->launch.threads = threads.width;
@@ -173,9 +172,10 @@ static void commit(objc_id self, objc_sel selector)
     require(!commands->is_encoding && commands->status == NOT_ENQUEUED,
             "a command buffer is committed once, whole");
     for (size_t i = 0; i < commands->count; i++)
-        FOR_EACH_BUFFER(&commands->dispatches[i], buffer)
-    require(queue->residency && residency_has(queue->residency, &(*buffer)->object),
-            "a buffer is not resident");
+        FOR_EACH_BINDING (commands->dispatches[i], k)
+            require(queue->residency &&
+                        residency_has(queue->residency, &commands->dispatches[i].buffers[k]->object),
+                    "a buffer is not resident");
     commands->status = COMMITTED;
     pthread_mutex_lock(&queue->lock);
     *(queue->first ? &queue->last->next : &queue->first) = commands;
@@ -204,8 +204,8 @@ static double end_time(objc_id self, objc_sel selector)
 static void let_go(struct shim_commands *commands)
 {
     for (size_t i = 0; i < commands->count; i++)
-        FOR_EACH_BUFFER(&commands->dispatches[i], buffer)
-    (*buffer)->users--;
+        FOR_EACH_BINDING (commands->dispatches[i], k)
+            commands->dispatches[i].buffers[k]->users--;
     free(commands->dispatches);
     pthread_mutex_lock(&commands->queue->lock);
     commands->queue->room++;
