@@ -82,6 +82,8 @@ sanitize-server: python-all sanitize-build
 # The thread sanitizer cannot start where the kernel spreads addresses widely.
 races quick-races: fixed_addresses = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 races quick-races: export TSAN_OPTIONS = halt_on_error=1 abort_on_error=1 second_deadlock_stack=1
+# This build has no shared library for Python to load.
+races quick-races: without_library = --ignore tests/api
 races-build:
 	@scripts/packages.sh install build test races
 	$(configure) $(BUILD)/races -DYOKE_TESTS=ON -DYOKE_SANITIZE=thread
@@ -89,11 +91,11 @@ races-build:
 
 races: python-all races-build
 	$(fixed_addresses) ctest --test-dir $(BUILD)/races -R 'test_pool|^comm/' --output-on-failure --no-tests=error
-	YOKE_BUILD=$(BUILD)/races $(fixed_addresses) $(ALL_VENV)/bin/python -m pytest -m races $(PYTEST_FLAGS)
+	YOKE_BUILD=$(BUILD)/races $(fixed_addresses) $(ALL_VENV)/bin/python -m pytest -m races $(without_library) $(PYTEST_FLAGS)
 
 quick-races: python-all races-build
 	$(fixed_addresses) ctest --test-dir $(BUILD)/races -R test_pool --output-on-failure --no-tests=error
-	YOKE_BUILD=$(BUILD)/races $(fixed_addresses) $(ALL_VENV)/bin/python $(pytest) -m quick_races
+	YOKE_BUILD=$(BUILD)/races $(fixed_addresses) $(ALL_VENV)/bin/python $(pytest) -m quick_races $(without_library)
 
 fuzz:
 	@scripts/packages.sh install build python test fuzz

@@ -22,8 +22,9 @@ def schema_format(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
-def slow_schema(count=600):
-    """Each of its masks follows hundreds of alternatives at once."""
+def slow_schema():
+    """Each of its masks follows many alternatives at once. Under TSan a quarter of them are slower still."""
+    count = 150 if "TSAN_OPTIONS" in os.environ else 600
     return {"anyOf": [{"type": "string", "minLength": 30 + n, "maxLength": 40 + n} for n in range(count)]}
 
 

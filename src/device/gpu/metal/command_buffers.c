@@ -18,12 +18,12 @@ enum binding { BINDING_HALT = MOST_KERNEL_BUFFERS, BINDING_ARGUMENTS };
 static const double DRAIN_SECONDS = 300;
 enum { NAP_NANOSECONDS = 50000 };
 
-struct encoded {
+struct command_buffer {
     objc_id handle;
     const _Atomic uint32_t *gate; /* that comes before it, or NULL */
     size_t timestamp;             /* that its end gives, or 0 */
     bool committed;
-    struct encoded *next;
+    struct command_buffer *next;
 };
 
 bool command_buffers_start(struct command_buffers *self, objc_id device)
@@ -33,14 +33,14 @@ bool command_buffers_start(struct command_buffers *self, objc_id device)
     return self->queue || objc_failure("make a command queue", NULL);
 }
 
-static void free_encoded(struct encoded *encoded)
+static void free_encoded(struct command_buffer *encoded)
 {
     SEND(encoded->handle, release);
     free(encoded);
 }
 
 /* Under the lock, as are the next two. Returns whether it has ended. */
-static bool has_ended(struct command_buffers *self, const struct encoded *encoded)
+static bool has_ended(struct command_buffers *self, const struct command_buffer *encoded)
 {
     uint64_t status = SEND(encoded->handle, status);
     if (status == METAL_COMMAND_BUFFER_STATUS_ERROR && !self->error[0]) {
@@ -55,7 +55,7 @@ static bool has_ended(struct command_buffers *self, const struct encoded *encode
 /* After a failure, what was not committed is dropped. */
 static void retire(struct command_buffers *self)
 {
-    for (struct encoded *first; (first = self->first); free_encoded(first)) {
+    for (struct command_buffer *first; (first = self->first); free_encoded(first)) {
         if (first->committed ? !has_ended(self, first) : !self->error[0])
             return;
         self->progress.committed += !first->committed;
@@ -67,7 +67,7 @@ static void retire(struct command_buffers *self)
 /* The kernel before a gate closes it, so its word means nothing until that kernel has ended. */
 static void commit_ready(struct command_buffers *self)
 {
-    for (struct encoded *encoded = self->first; encoded && !self->error[0]; encoded = encoded->next) {
+    for (struct command_buffer *encoded = self->first; encoded && !self->error[0]; encoded = encoded->next) {
         if (encoded->committed)
             continue;
         if (encoded->gate && (encoded != self->first || *encoded->gate == 0))
@@ -122,11 +122,12 @@ bool command_buffers_drain(struct command_buffers *self)
 
 static bool open_encoder(struct command_buffers *self)
 {
-    struct encoded *encoded = allocate(1, sizeof *encoded);
+    struct command_buffer *encoded = allocate(1, sizeof *encoded);
     if (!encoded)
         return false;
     void *pool = objc.push_pool();
-    *encoded = (struct encoded){SEND(SEND(self->queue, command_buffer), retain), .gate = self->next_gate};
+    *encoded =
+        (struct command_buffer){SEND(SEND(self->queue, command_buffer), retain), .gate = self->next_gate};
     self->encoder = SEND(SEND_WITH(encoded->handle, encoder, METAL_DISPATCH_TYPE_SERIAL), retain);
     objc.pop_pool(pool);
     if (!self->encoder) {
@@ -184,7 +185,7 @@ bool command_buffers_timestamp(struct command_buffers *self, size_t index)
     bool ok = reserve(&self->timestamps, &self->timestamp_capacity, index + 1, sizeof *self->timestamps);
     if (ok)
         self->timestamps[index] = clock_now();
-    struct encoded *latest = self->open ? self->open : self->first ? self->last : NULL;
+    struct command_buffer *latest = self->open ? self->open : self->first ? self->last : NULL;
     if (ok && latest)
         latest->timestamp = index;
     pthread_mutex_unlock(&self->lock);

@@ -30,13 +30,13 @@ struct command_buffers {
     objc_id zeros; /* is bound where a launch has no buffer */
 
     /* Of the thread that launches */
-    struct encoded *open;
+    struct command_buffer *open;
     objc_id encoder;
     size_t dispatches, blocks;
     const _Atomic uint32_t *next_gate;
 
     pthread_mutex_t lock; /* for the rest */
-    struct encoded *first, *last;
+    struct command_buffer *first, *last;
     struct gpu_progress progress;
     double *timestamps;
     size_t timestamp_capacity;
