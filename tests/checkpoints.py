@@ -18,23 +18,30 @@ from pathlib import Path
 import numpy as np
 
 RECORDINGS = Path(__file__).parent / "models" / "checkpoints.json.xz"
+GAINS = ("layer_scalar", "router.scale", "per_expert_scale")
 
 
 def random_values(name, shape):
     values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
     if len(shape) > 1:
         return values * shape[-1] ** -0.5
-    return values * 0.3 + ("norm" in name)
+    return values * 0.3 + ("norm" in name or name.endswith(GAINS))
 
 
 def parameter(description, name, shape):
+    if name.endswith("tid2eid"):
+        experts = description["settings"]["n_routed_experts"]
+        return np.argsort(random_values(name, (shape[0], experts)))[:, : shape[1]].astype(np.int64)
     values = random_values(name, shape).astype(np.float32)
     # mlx-lm rounds some gains to BF16.
     return np.round(values * 32) / 32 if description["aligned"] and "norm" in name else values
 
 
 def stored_bytes(description, name, shape, is_embedding):
-    values = parameter(description, name, shape) * np.float32(description["loudness"] if is_embedding else 1)
+    values = parameter(description, name, shape)
+    if values.dtype == np.int64:
+        return values.tobytes()
+    values = values * np.float32(description["loudness"] if is_embedding else 1)
     if description["dtype"] != "bfloat16":
         return values.astype(description["dtype"]).tobytes()
     bits = values.view(np.uint32)
@@ -51,6 +58,8 @@ def save_with_transformers(description, folder):
     embedding, parameters = model.get_input_embeddings().weight, []
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
+            if not tensor.is_floating_point() and not name.endswith("tid2eid"):
+                continue  # the constants of a hash
             tensor.copy_(torch.from_numpy(parameter(description, name, tensor.shape)))
             parameters.append((name, tuple(tensor.shape), tensor.data_ptr() == embedding.data_ptr()))
         embedding.mul_(description["loudness"])
@@ -68,8 +77,10 @@ def record_file(path, sources):
     pieces = [data[:start].decode("latin-1")]
     for first, end in sorted(tensor["data_offsets"] for tensor in tensors):
         tensor = data[start + first : start + end]
-        source = next(source for source, whole in sources.items() if tensor in whole)
-        pieces.append([source, sources[source].index(tensor), len(tensor)])
+        source = next((source for source, whole in sources.items() if tensor in whole), None)
+        pieces.append(
+            [source, sources[source].index(tensor), len(tensor)] if source else tensor.decode("latin-1")
+        )
     return pieces
 
 

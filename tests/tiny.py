@@ -9,6 +9,7 @@ from pathlib import Path
 
 import checkpoints
 import numpy as np
+import vlm_reference
 from checkpoints import random_values
 
 VOCABULARY = 67
@@ -81,6 +82,115 @@ DEEPSEEK = {
     "first_k_dense_replace": 1,
     "rope_parameters": {**YARN, "mscale": 0.8, "mscale_all_dim": 1.1},
 }
+# An indexer has many heads, so that ReLU leaves no ties at zero. Each limit is low enough to clamp.
+INDEXER = {"index_n_heads": 23, "index_head_dim": 18, "index_topk": 24}
+LIMIT = {"swiglu_limit": 0.9}
+GLM_DSA = {
+    **DEEPSEEK,
+    **INDEXER,
+    "num_hidden_layers": 5,
+    "indexer_types": ["full", "shared", "shared", "full", "shared"],
+    "rope_parameters": {"rope_type": "default", "rope_theta": 900.0},
+}
+GLM5_NEXT = {
+    **{
+        key: value
+        for key, value in DEEPSEEK.items()
+        if key not in ["rope_parameters", "first_k_dense_replace"]
+    },
+    **INDEXER,
+    **LIMIT,
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "indexed_attention"] * 2,
+    "mlp_layer_types": ["dense"] + ["sparse"] * 3,
+    "qk_rope_head_dim": 0,
+    "index_kpool": 3,
+    "linear_num_heads": 5,
+    "linear_head_dim": 13,
+    "hc_mult": 3,
+}
+DEEPSEEK_V4 = {
+    **EXPERTS,
+    **INDEXER,
+    **LIMIT,
+    "intermediate_size": 37,
+    "num_hidden_layers": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 40,
+    "qk_rope_head_dim": 10,
+    "q_lora_rank": 29,
+    "o_groups": 3,
+    "o_lora_rank": 19,
+    "n_routed_experts": 7,
+    "index_topk": 9,
+    "sliding_window": 11,
+    "compress_ratios": [0, 4, 128, 4],
+    "compress_rates": {"compressed_sparse_attention": 3, "heavily_compressed_attention": 70},
+    "num_hash_layers": 3,
+    "compress_rope_theta": 700.0,
+    "rope_parameters": YARN,
+}
+GEMMA = {"num_hidden_layers": 4, "sliding_window": 37, "tie_word_embeddings": True}
+GEMMA["layer_types"] = ["sliding_attention", "full_attention"] * 2
+GEMMA3 = {**GEMMA, "query_pre_attn_scalar": 15, "rope_local_base_freq": 300.0, "rope_theta": 900.0}
+GEMMA4 = {
+    **GEMMA,
+    "final_logit_softcapping": 3.0,
+    "global_head_dim": 40,
+    "vocab_size_per_layer_input": 260,
+    "pad_token_id": 0,
+}
+MIXTRAL = {"num_experts_per_tok": 3, "num_local_experts": 7}
+PARTIAL = {"rope_parameters": {"rope_type": "default", "rope_theta": 900.0, "partial_rotary_factor": 0.5}}
+MINIMAX_M3 = {
+    **MIXTRAL,
+    **PARTIAL,
+    **LIMIT,
+    "dense_intermediate_size": 83,
+    "shared_intermediate_size": 45,
+    "layer_types": ["full_attention", "indexed_attention", "indexed_attention"],
+    "mlp_layer_types": ["dense", "sparse", "sparse"],
+    "index_n_heads": 2,
+    "index_head_dim": 14,
+    "index_block_size": 7,
+    "index_topk_blocks": 4,
+}
+QWEN3_NEXT = {**QWEN3_5_MOE, **PARTIAL, "mlp_only_layers": [1]}
+QWEN4_EXP = {
+    **QWEN3_5_MOE,
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "indexed_attention"] * 2,
+    "output_gate_type": "sigmoid",
+    "hc_count": 3,
+    "hc_lowrank": 17,
+    "indexer_n_heads": 23,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 22,
+    "indexer_budget": 24,
+    "indexer_compress_ratio": 3,
+    "ple_layer_ids": [1, 3],
+    "ple_embed_dim": 52,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 90,
+    "split_ngram_parts": 3,
+    "eos_token_id": 25,
+}
+DEEPSEEK_V41 = {
+    **{key: value for key, value in DEEPSEEK_V4.items() if key not in ["compress_rates", "rope_parameters"]},
+    "num_hidden_layers": 6,
+    "rope_scaling": {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64},
+    "compress_ratios": [0, 3, 3, 1, 1, 1],
+    "kv_source_layer_ids": [1, 3],
+    "index_source_layer_ids": [1, 3, 5],
+    "candidate_source_layer_id": 3,
+    "candidate_topk_blocks": 4,
+    "candidate_block_size": 5,
+    "engram_layer_ids": [1, 4],
+    "engram_num_embeddings": [700, 900],
+    "engram_vocab_size": 90,
+    "engram_n_heads": 2,
+    "engram_head_dim": 13,
+}
 
 # A name, its model type, and what differs from BASE. Names ending in "_old" spell RoPE as older configs do.
 CASES = {
@@ -115,10 +225,57 @@ CASES = {
         "deepseek_v3",
         {**DEEPSEEK, "q_lora_rank": None, "n_group": 1, "topk_group": 1, "rope_interleave": False},
     ),
+    "deepseek_v32": ("deepseek_v32", {**DEEPSEEK, **INDEXER}),
+    "glm_moe_dsa": ("glm_moe_dsa", GLM_DSA),
+    "glm5_next": ("glm5_next", GLM5_NEXT),
+    "deepseek_v4": ("deepseek_v4", DEEPSEEK_V4),
+    "deepseek_v41": ("deepseek_v41", DEEPSEEK_V41),
+    "gpt_oss": (
+        "gpt_oss",
+        {**MIXTRAL, **LIMIT, "sliding_window": 37, "rope_parameters": {**YARN, "truncate": False}},
+    ),
+    "gemma3": ("gemma3", {**GEMMA3, "rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
+    "gemma4": (
+        "gemma4",
+        {**GEMMA4, "hidden_size_per_layer_input": 11, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ),
+    "gemma4_moe": (
+        "gemma4_text",
+        {
+            **GEMMA4,
+            "hidden_size_per_layer_input": 0,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "enable_moe_block": True,
+            "num_experts": 7,
+            "top_k_experts": 3,
+            "moe_intermediate_size": 37,
+        },
+    ),
+    "qwen4_exp": ("qwen4_exp", QWEN4_EXP),
+    "minimax_m3": ("minimax_m3_vl", MINIMAX_M3),
+    "minimax_m2": ("minimax_m2", {**MIXTRAL, **PARTIAL}),
+    "qwen3_next": ("qwen3_next", QWEN3_NEXT),
+    "glm4_moe": (
+        "glm4_moe",
+        {**EXPERTS, **PARTIAL, "n_routed_experts": 7, "use_qk_norm": True, "attention_bias": True},
+    ),
+    "mixtral": ("mixtral", {**MIXTRAL, "sliding_window": 37}),
+    "phi3": ("phi3", {**PARTIAL, "sliding_window": 37}),
+    "muse_glimmer": ("muse_glimmer", {"num_hidden_layers": 5, "sliding_window": 37}),
 }
 
 QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 8}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 SENSES = {
+    "qwen4_exp": {"vision_config": QWEN_VISION},
+    "glm5_next": {"vision_config": {**QWEN_VISION, "projection_intermediate_size": 8}},
+    "gemma3": {"vision_config": {**VISION, "image_size": 28, "patch_size": 14}, "mm_tokens_per_image": 4},
+    "gemma4": {
+        "vision_config": {**VISION, "num_key_value_heads": 2, "head_dim": 4, "position_embedding_size": 4}
+    },
+    "minimax_m3_vl": {"vision_config": VISION, "projector_hidden_size": 8},
+    "muse_glimmer": {"vision_config": VISION, "out_hidden_size": 32, "projector_hidden_size": 8},
     "mistral3": {
         "vision_config": {
             "model_type": "pixtral",
@@ -216,6 +373,7 @@ def make(
     save=None,
     predicts=False,
     stacked=False,
+    tokenizer=None,
     **changes,
 ):
     """Writes a case to `folder`, and returns that. `loudness` scales the embedding, and `save` has arguments
@@ -226,9 +384,12 @@ def make(
         settings = {key: ALIGNED.get(key, value) for key, value in settings.items()}
         settings["num_key_value_heads"] = 4 if kind == "deepseek_v3" else 2
     settings |= changes
+    if kind == "deepseek_v41":
+        vlm_reference.save(settings, folder, tokenizer, loudness)
+        return Path(folder)
     if kind in SENSES:
         text = {**settings, "model_type": "ministral3" if kind == "mistral3" else f"{kind}_text"}
-        settings = {"text_config": text, "tie_word_embeddings": False, **SENSES[kind]}
+        settings = {"text_config": text, "tie_word_embeddings": text["tie_word_embeddings"], **SENSES[kind]}
     if "audio_config" in settings:
         settings["audio_config"] = settings["audio_config"] | {"out_hidden_size": text["hidden_size"]}
     description = {"kind": kind, "class": class_name(kind), "settings": settings, "aligned": aligned}
@@ -267,9 +428,11 @@ def edit_config(folder, **changes):
 
 def reference_logits(folder, tokens=TOKENS, dtype="float32"):
     """What transformers computes from a folder. In float64 that depends less on the processor."""
+    kind = read_config(folder)["model_type"]
+    if kind == "deepseek_v41":
+        return vlm_reference.reference_logits(folder, tokens)
     import torch
 
-    kind = read_config(folder)["model_type"]
     model, problems = model_class(kind).from_pretrained(
         folder, dtype=getattr(torch, dtype), experts_implementation="eager", output_loading_info=True
     )
@@ -295,7 +458,15 @@ def text_model(folder, name="llama", ends=False, **options):
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<system>", "<user>", "<assistant>", "<end>"])
     folder = make(
-        name, folder, **{"vocab_size": 260, "tie_word_embeddings": False, "loudness": 12, **options}
+        name,
+        folder,
+        **{
+            "vocab_size": 260,
+            "tie_word_embeddings": False,
+            "loudness": 12,
+            "tokenizer": tokenizer,
+            **options,
+        },
     )
     tokenizer.save(str(folder / "tokenizer.json"))
     described = {"tokenizer_class": "PreTrainedTokenizerFast"} | ({"eos_token": "<end>"} if ends else {})

@@ -137,6 +137,8 @@ size_t device_record_bytes(const struct device *device, const yoke_array *array)
     }
     if (array->operation == OP_DELTA_RULE)
         return input_width(array, 1) * input_width(array, 2) * sizeof(float);
+    if (array->operation == OP_TOKEN_POOL)
+        return pool_state_floats(array) * sizeof(float);
     return array->operation == OP_CAUSAL_CONV1D ? input_width(array, 1) * sizeof(float) : 0;
 }
 

@@ -102,6 +102,8 @@ struct collective {
     float *items;
     size_t count, rows;
     float *gathered; /* [rows][vocabulary] */
+    /* If this is set, no other rank takes part: the host turns the ids of so many rows into embeddings. */
+    const struct ngram_lookup *lookup;
 };
 
 /* The engine's side of them. A device calls these in queue order, from any one thread at a time. */
@@ -169,9 +171,10 @@ void program_observe(struct program *program, program_observer *observer, void *
 /* An operation's cache is read and written as records, which have one form on every device and in every
  * release:
  *
- *     OP_KV_WRITE    [the chunk's tokens][KV heads], each a key and then its value, if it has its own
- *     OP_CAUSAL_CONV1D    [channels], each the latest inputs in F32, oldest first
- *     OP_DELTA_RULE  [value heads], each [key width][value width] in F32
+ *     OP_KV_WRITE       [entries that the chunk completes][KV heads], each a key and then its value, if any
+ *     OP_CAUSAL_CONV1D  [channels], each the latest inputs in F32, oldest first
+ *     OP_TOKEN_POOL     [channels][halves], each the largest logit, the total weight and the sum in F32
+ *     OP_DELTA_RULE     [value heads], each [key width][value width] in F32
  *
  * This gives the size of one, or 0 for an operation without a cache. */
 size_t device_record_bytes(const struct device *device, const yoke_array *array);

@@ -218,7 +218,7 @@ static bool submit(struct program *program, const struct submission *submission)
     inspect(self, output, step.rows * width, true);
     return !program->settings.gathers_logits ||
            run_collective(self, (struct collective){COLLECTIVE_GATHER_LOGITS, output, width, step.rows,
-                                                    self->gathered_logits.data});
+                                                    .gathered = self->gathered_logits.data});
 }
 
 /* One row at a time: a rejected draft token makes the rows after it needless. */

@@ -108,8 +108,8 @@ static void read_info(struct executor *executor)
         .uses_ngrams = speculator_uses_ngrams(worker),
         .always_speculates = worker->settings->speculation.always,
         .speculator = {speculator->logits, speculator->draft_model, speculator->input,
-                       leader->speculator_cost.recurrent, leader->speculator_cost.window, decoder->hidden,
-                       decoder->vocabulary},
+                       leader->speculator_cost.recurrent, leader->speculator_cost.window,
+                       decoder->state_width, decoder->vocabulary},
     };
 }
 

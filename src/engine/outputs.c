@@ -118,7 +118,7 @@ static bool deliver_batch(struct scheduler *scheduler, const struct logits_batch
 static bool read_logits(struct scheduler *scheduler, const struct inflight_batch *inflight,
                         const float *states)
 {
-    size_t hidden = scheduler->info->model->decoder.hidden, wanted = 0;
+    size_t hidden = scheduler->info->model->decoder.state_width, wanted = 0;
     float *gathered = states ? scheduler->states : NULL;
     struct logits_batch batch = {0};
     bool all = true;
@@ -209,7 +209,7 @@ bool process_step_outputs(struct scheduler *scheduler, bool wait, bool read)
         if (!conclude(scheduler, chunk, states))
             return false;
         if (states)
-            states += chunk->wanted * scheduler->info->model->decoder.hidden;
+            states += chunk->wanted * scheduler->info->model->decoder.state_width;
     }
     return true;
 }

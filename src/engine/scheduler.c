@@ -61,7 +61,7 @@ bool scheduler_create(struct scheduler *scheduler, struct executor *executor)
         .info = info,
         .sequences = allocate(info->max_sequences, sizeof *scheduler->sequences),
         .tokens = allocate(rows, sizeof *scheduler->tokens),
-        .states = allocate(HEAD_ROWS * model->decoder.hidden, sizeof *scheduler->states),
+        .states = allocate(HEAD_ROWS * model->decoder.state_width, sizeof *scheduler->states),
         .logits = allocate(model->decoder.vocabulary, sizeof *scheduler->logits),
         .draft_batch.chunks = allocate(info->max_sequences, sizeof *scheduler->draft_batch.chunks),
         .draft_batch.tokens = allocate(rows, sizeof *scheduler->draft_batch.tokens),

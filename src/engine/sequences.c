@@ -185,7 +185,8 @@ static void shorten(struct scheduler *scheduler, struct sequence *sequence, size
         replace_slot(scheduler, &sequence->restored, 0);
     if (kept == 0 || kept < sequence->proposer.done)
         place_proposer(scheduler, sequence, kept, 0);
-    size_t heard = (kept - sequence->proposer.done) * scheduler->info->model->decoder.hidden * sizeof(float);
+    size_t heard =
+        (kept - sequence->proposer.done) * scheduler->info->model->decoder.state_width * sizeof(float);
     buffer_truncate(&sequence->proposer.states, smaller(sequence->proposer.states.size, heard));
     sequence->sent = kept;
     sequence->assumed = smaller(sequence->assumed, kept);

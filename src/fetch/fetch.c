@@ -121,6 +121,8 @@ static bool want_array(void *context, const yoke_array *array)
     bool adapted = vector ? vector->substitute != NULL : array->weight && array->weight->adapted;
     if (fetch->store->kind != (adapted ? STORE_ADAPTER : STORE_MODEL))
         return true;
+    if (array->operation == OP_NGRAM_LOOKUP)
+        return ngram_lookup_want(&array->lookup, &fetch->needs);
     if (!vector)
         return !array->weight || weight_want(array->weight, &fetch->needs);
     const struct tensor *tensor = adapted ? vector->substitute : vector->tensor;

@@ -31,6 +31,8 @@ bool axis_divides(const yoke_array *array, size_t place)
         return place == outermost_axis(array);
     case SPLIT_OUTER:
         return place > 1;
+    case SPLIT_LAST:
+        return place == 1;
     case SPLIT_MATMUL:
         return place == 1 ? !array->transposed : place == 2 && array->weight->stack && !array->inputs[1];
     case SPLIT_HEADS:
@@ -39,7 +41,7 @@ bool axis_divides(const yoke_array *array, size_t place)
     return false;
 }
 
-/* Some inputs have one head for a group of the result's. Attention's indices serve all heads. */
+/* Some inputs have one head for a group of the result's. Every rank has all of attention's indices. */
 static struct shard_scaling heads_in_input(const yoke_array *array, const yoke_array *x)
 {
     size_t place = x->type == ITEM_I32 ? 0 : x->shape.axes - shape_varies(&x->shape);
@@ -69,6 +71,9 @@ struct shard_scaling axis_in_input(const yoke_array *array, size_t place, size_t
         break;
     case SPLIT_OUTER: /* weights and angles lack the axis */
         scaling.place = x->shape.axes == array->shape.axes ? place : 0;
+        break;
+    case SPLIT_LAST:
+        scaling.place = input == 0;
         break;
     case SPLIT_MATMUL:
         scaling.place = place == 2 ? 2 : 0;

@@ -4,9 +4,6 @@
 
 #include "graph/operations.h"
 
-/* Indices cross as F32, which holds them exactly up to here. */
-static const size_t MOST_INDEX = 1 << 24;
-
 struct boundary_node {
     bool from_tokens; /* else any stage can compute it, as it can RoPE's angles */
     size_t last_use;
@@ -17,33 +14,31 @@ static void find_uses(const yoke_array *last, struct boundary_node *nodes)
 {
     for (size_t i = 0; i <= last->index; i++) {
         const yoke_array *array = last->graph->arrays[i];
-        nodes[i].from_tokens = array->operation == OP_EMBED;
+        nodes[i].from_tokens = array->operation == OP_EMBED || array->operation == OP_TOKENS;
         for (size_t j = 0; j < MOST_INPUTS; j++)
             if (array->inputs[j]) {
                 nodes[i].from_tokens |= nodes[array->inputs[j]->index].from_tokens;
                 nodes[array->inputs[j]->index].last_use = i;
             }
+        for (size_t j = 0; reads_kv_cache(array) && j < 2; j++)
+            if (array->inputs[ATTENTION_CACHE]->inputs[j])
+                nodes[array->inputs[ATTENTION_CACHE]->inputs[j]->index].last_use = i;
     }
+}
+
+/* A later stage writes a KV cache of its own, from the keys and values that cross. */
+static bool is_sent(const struct boundary_node *nodes, const yoke_array *array)
+{
+    return nodes[array->index].from_tokens && array->type != ITEM_KV_CACHE;
 }
 
 /* The next array from `index` on that is live after `cut`, or NULL. The cut's own states come last. */
 static const yoke_array *next_live(const struct boundary_node *nodes, const yoke_array *cut, size_t index)
 {
-    while (index < cut->index && !(nodes[index].from_tokens && nodes[index].last_use > cut->index))
+    while (index < cut->index &&
+           !(is_sent(nodes, cut->graph->arrays[index]) && nodes[index].last_use > cut->index))
         index++;
     return index <= cut->index ? cut->graph->arrays[index] : NULL;
-}
-
-static bool check_live(const struct boundary_node *nodes, const yoke_array *cut, size_t layer)
-{
-    for (const yoke_array *x = next_live(nodes, cut, 0); x; x = next_live(nodes, cut, x->index + 1)) {
-        if (x->type == ITEM_KV_CACHE)
-            return failure("a stage cannot start at layer %zu: a KV cache is shared across that boundary",
-                           layer);
-        if (x->type == ITEM_I32 && index_limit_of(x) > MOST_INDEX)
-            return failure("indices between stages must be below %zu", MOST_INDEX);
-    }
-    return true;
 }
 
 static yoke_array *unpack(struct graph *graph, struct boundary_node *nodes, const yoke_array *cut)
@@ -89,7 +84,8 @@ static bool copy_layers(struct stage_graph *stage, struct boundary_node *nodes, 
         return false;
     yoke_array *input = embeds ? NULL : unpack(graph, nodes, start);
     for (size_t i = 0; i <= last->index; i++)
-        if (embeds || i > start->index || !nodes[i].from_tokens)
+        if (embeds || i > start->index || !nodes[i].from_tokens ||
+            (last->graph->arrays[i]->type == ITEM_KV_CACHE && nodes[i].last_use > start->index))
             copy_array(graph, nodes, last->graph->arrays[i]);
     for (size_t i = 0; i < count; i++)
         states[i] = nodes[stage->states[i]->index].copy;
@@ -110,8 +106,7 @@ bool boundary_cut(struct stage_graph *stage, yoke_array *const *states, size_t l
     find_uses(states[layers], nodes);
     bool plain = next_live(nodes, states[first], 0) == states[first] &&
                  next_live(nodes, states[end], 0) == states[end];
-    bool ok = plain || (check_live(nodes, states[first], first) && check_live(nodes, states[end], end) &&
-                        copy_layers(stage, nodes, end - first + 1, embeds));
+    bool ok = plain || copy_layers(stage, nodes, end - first + 1, embeds);
     free(nodes);
     return ok;
 }

@@ -2,7 +2,7 @@
  *
  * A layer may use arrays of earlier layers beside the hidden states, such as the indices that one of them
  * chose. All that are live at a cut travel side by side in one row, and get their shapes and types back
- * beyond it. */
+ * beyond it. A KV cache that later layers share crosses as its new keys and values. */
 #pragma once
 
 #include "graph/graph.h"

@@ -28,12 +28,29 @@ static void add_matmul(struct cost *cost, const yoke_array *array)
     *(weight->format.bits <= 8 ? &cost->quantized_products : &cost->float_products) += products;
 }
 
+static double cached_items(const yoke_array *cache)
+{
+    size_t items = shape_items(&cache->inputs[0]->shape) +
+                   (cache->inputs[1] ? shape_items(&cache->inputs[1]->shape) : 0);
+    return cache->kv_cache.window ? 0 : (double)items / (double)cache_stride_of(cache);
+}
+
 static void add_attention(struct cost *cost, const yoke_array *array)
 {
     const struct kv_cache *cache = kv_cache_of(array);
+    size_t stride = cache_stride_of(array->inputs[ATTENTION_CACHE]);
     cost->whole_runs |= cache->transient || array->attention.mask == MASK_NONE;
-    cost->attention_products[cache->window ? CACHE_GROUP_WINDOW : CACHE_GROUP_FULL] +=
-        (double)(shape_items(&array->inputs[ATTENTION_QUERIES]->shape) + shape_items(&array->shape));
+    double products =
+        (double)(shape_items(&array->inputs[ATTENTION_QUERIES]->shape) + shape_items(&array->shape)) /
+        (double)stride;
+    if (array->inputs[ATTENTION_INDICES]) {
+        cost->selected_products += products;
+        cost->selected_items += cached_items(array->inputs[ATTENTION_CACHE]);
+        cost->selected =
+            larger(cost->selected, input_width(array, ATTENTION_INDICES) * array->attention.block * stride);
+    } else {
+        cost->attention_products[cache->window ? CACHE_GROUP_WINDOW : CACHE_GROUP_FULL] += products;
+    }
     if (cache->transient)
         return;
     cost->window = larger(cost->window, cache->window);
@@ -56,6 +73,12 @@ static void add_work(struct cost *cost, const yoke_array *array)
     case COST_ATTENTION:
         add_attention(cost, array);
         break;
+    case COST_INDEXER:
+        cost->attention_products[CACHE_GROUP_FULL] +=
+            (double)shape_items(&array->inputs[ATTENTION_QUERIES]->shape) /
+            (double)cache_stride_of(array->inputs[ATTENTION_CACHE]);
+        cost->sees_all = true;
+        break;
     case COST_DELTA_RULE: { /* the state meets a key twice, and a query */
         double products = 3 * (double)(items * input_width(array, 0));
         cost->float_products += products;
@@ -76,10 +99,13 @@ static void add_array(struct cost *cost, const yoke_array *array, bool counted)
         cost->weight_bytes += weight_matrices(weight) * weight_matrix_bytes(weight);
     if (array->operation == OP_VECTOR)
         cost->weight_bytes += shape_items(&array->shape) * sizeof(float);
+    if (array->operation == OP_NGRAM_LOOKUP)
+        cost->table_bytes += ngram_lookup_bytes(&array->lookup);
     add_work(cost, array);
     cost->operations += !is_rowwise(array) && !is_exchange(array) && array->type != ITEM_KV_CACHE;
-    cost->chooses |= array->operation == OP_TOP_K;
-    cost->recurrent |= array->operation == OP_CAUSAL_CONV1D || array->operation == OP_DELTA_RULE;
+    cost->chooses |= array->operation == OP_MATMUL && array->inputs[1];
+    cost->recurrent |= has_flag(array, HAS_CACHE) && array->type != ITEM_KV_CACHE;
+    cost->cached_items += array->type == ITEM_KV_CACHE ? cached_items(array) : 0;
 }
 
 /* Whether one of these parts ends with the matrix, as a head does. */
@@ -115,6 +141,7 @@ struct cost subgraphs_cost(const struct subgraph *parts, size_t count)
 void cost_add(struct cost *cost, const struct cost *more)
 {
     cost->weight_bytes += more->weight_bytes;
+    cost->table_bytes += more->table_bytes;
     cost->read_bytes += more->read_bytes;
     cost->exchanged_bytes += more->exchanged_bytes;
     cost->exchanges += more->exchanges;
@@ -131,6 +158,10 @@ void cost_add(struct cost *cost, const struct cost *more)
     cost->quantized_products += more->quantized_products;
     cost->float_products += more->float_products;
     cost->state_products += more->state_products;
+    cost->selected_products += more->selected_products;
+    cost->selected = larger(cost->selected, more->selected);
+    cost->cached_items += more->cached_items;
+    cost->selected_items += more->selected_items;
     for (size_t cache_group = 0; cache_group < CACHE_GROUPS; cache_group++)
         cost->attention_products[cache_group] += more->attention_products[cache_group];
 }
@@ -142,6 +173,18 @@ static double seen_by(size_t tokens, size_t window)
     return early * (early + 1) / 2 + ((double)tokens - early) * (double)window;
 }
 
+/* `token_bytes` is what the full caches hold of a token. This takes back what an index lets attention skip.
+ */
+static void add_selected(struct work *work, const struct cost *cost, const struct seq_chunk *chunk,
+                         double token_bytes)
+{
+    size_t end = chunk->position + chunk->count, skipped = end - smaller(end, chunk->count * cost->selected);
+    double seen = seen_by(end, cost->selected) - seen_by(chunk->position, cost->selected);
+    work->read_bytes -= (double)skipped * token_bytes * fmin(cost->selected_items / cost->cached_items, 1);
+    work->float_products += seen * cost->selected_products;
+    work->cache_products += seen * cost->selected_products;
+}
+
 void work_add(struct work *work, const struct cost *cost, const struct step *step,
               const size_t page_bytes[CACHE_GROUPS], size_t slot_bytes)
 {
@@ -151,6 +194,8 @@ void work_add(struct work *work, const struct cost *cost, const struct step *ste
     work->quantized_products += rows * cost->quantized_products;
     work->float_products += rows * cost->float_products;
     work->cache_products += rows * cost->state_products;
+    for (size_t i = 0; cost->selected && i < step->chunk_count; i++)
+        add_selected(work, cost, &step->chunks[i], (double)page_bytes[CACHE_GROUP_FULL] / PAGE_TOKENS);
     for (const struct seq_chunk *chunk = step->chunks; chunk < step->chunks + step->chunk_count; chunk++)
         for (size_t cache_group = 0; cache_group < CACHE_GROUPS; cache_group++) {
             size_t window = cache_group == CACHE_GROUP_WINDOW ? cost->window : 0,

@@ -6,6 +6,7 @@
 
 struct cost {
     size_t weight_bytes;    /* held */
+    size_t table_bytes;     /* of n-gram tables, which stay on disk */
     size_t read_bytes;      /* of weights, for one token */
     size_t exchanged_bytes; /* for one token; a sum crosses the cables twice, a gather once */
     size_t exchanges;
@@ -23,6 +24,9 @@ struct cost {
     double quantized_products, float_products; /* multiply-adds for one token, by the weights' kind of code */
     double state_products;                     /* those of the float ones that meet a recurrent state */
     double attention_products[CACHE_GROUPS];   /* and for each token that it sees */
+    double selected_products;                  /* the same, for attention that sees only `selected` tokens */
+    size_t selected;
+    double cached_items, selected_items; /* in full caches for each token, and those that need an index */
 };
 
 /* Of some parts together, in the order that they run. */

@@ -4,10 +4,9 @@
  *     OP_GRAD_INPUT             y: pauses, and gives y's gradient g
  *     OP_ACCUMULATE       g, x, places: adds the products of their lines to the gradient of its weight.
  *                         For a vector it takes g alone, and adds its rows
- *     OP_ATTENTION_BACKWARD   q, k, v, y, g: the gradients of q, k, and the values, even if k has those. The
- *                         last two together are the gradient of the KV cache
- *     OP_CONV1D_BACKWARD    g, filter: the gradient of x
- *     OP_DELTA_RULE_BACKWARD  q, k, v, decay joined to beta, g: the gradients of q, k, v, decay and beta */
+ *     OP_ATTENTION_BACKWARD   q, k, v, y, g, sinks: the gradients of q, k, and the values, even if k has
+ * those. The last two together are the gradient of the KV cache OP_CONV1D_BACKWARD    g, filter: the gradient
+ * of x OP_DELTA_RULE_BACKWARD  q, k, v, decay joined to beta, g: the gradients of q, k, v, decay and beta */
 #include "graph/gradient.h"
 
 #include <stdlib.h>
@@ -217,15 +216,18 @@ static size_t give_results(struct backward_walk *w, yoke_array *results, size_t 
 static void through_attention(struct backward_walk *w)
 {
     const yoke_array *cache = w->x[ATTENTION_CACHE];
-    if (w->x[ATTENTION_SINKS] || w->x[ATTENTION_INDICES] || w->array->attention.mask != MASK_CAUSAL) {
-        graph_refuse(w->graph, "only causal attention without sinks or indices has a gradient");
+    if (cache->kv_cache.stride || w->array->attention.with_lse || w->array->attention.mask != MASK_CAUSAL) {
+        graph_refuse(
+            w->graph,
+            "models with sparse attention cannot be trained: only dense causal attention has a gradient");
         return;
     }
     size_t cached = cache->shape.sizes[1] * (input_width(cache, 0) + width(w->y));
     yoke_array *results =
         record(w, (yoke_array){.operation = OP_ATTENTION_BACKWARD,
                                .shape = SHAPE(DIM_TOKENS, input_items(w, 1) + cached),
-                               .inputs = {w->x[0], cache->inputs[0], cache->inputs[1], w->y, w->g},
+                               .inputs = {w->x[0], cache->inputs[0], cache->inputs[1], w->y, w->g,
+                                          w->x[ATTENTION_SINKS]},
                                .attention_back = {w->array->attention.scale, cache->kv_cache}});
     yoke_array *gradient = yoke_slice(results, give_results(w, results, 1), cached);
     struct gradient_node *node = &w->nodes[w->array->inputs[ATTENTION_CACHE]->index];
@@ -242,12 +244,16 @@ static void through_kv_write(struct backward_walk *w)
 
 static void through_delta_rule(struct backward_walk *w)
 {
+    if (w->x[3]->shape.axes > 2) {
+        graph_refuse(w->graph, "the delta rule with a decay for each key channel has no gradient");
+        return;
+    }
     yoke_array *gates = yoke_join(w->x[3], w->x[4]);
     give_results(w,
                  record(w, (yoke_array){.operation = OP_DELTA_RULE_BACKWARD,
-                                        .shape = SHAPE(DIM_TOKENS, input_items(w, MOST_INPUTS)),
+                                        .shape = SHAPE(DIM_TOKENS, input_items(w, DELTA_RULE_INPUTS)),
                                         .inputs = {w->x[0], w->x[1], w->x[2], gates, w->g}}),
-                 MOST_INPUTS);
+                 DELTA_RULE_INPUTS);
 }
 
 static void through_operands(struct backward_walk *w)
@@ -347,7 +353,15 @@ static void pass_back(struct backward_walk *w)
     case OP_INDEX_ADD:
         give_reverse(w, OP_INDEX_SELECT);
         break;
+    case OP_SINKHORN:
+    case OP_TOKEN_POOL:
+        graph_refuse(w->graph, "%s has no gradient", operation_of(array)->name);
+        break;
     case OP_FAILED:
+    case OP_TOKENS:
+    case OP_GATHER_ROWS:
+    case OP_INDEXER:
+    case OP_NGRAM_LOOKUP:
     case OP_CONSTANT:
     case OP_ZEROS:
     case OP_POSITIONS:

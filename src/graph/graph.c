@@ -95,6 +95,18 @@ bool subgraph_trace(struct subgraph *part, const yoke_array *input, const yoke_a
     return true;
 }
 
+bool subgraph_trace_own(struct subgraph *part, const yoke_array *input, const yoke_array *output)
+{
+    if (!subgraph_trace(part, input, output))
+        return false;
+    size_t kept = 0;
+    for (size_t i = 0; i < part->count; i++)
+        if (part->arrays[i]->index >= input->index)
+            part->arrays[kept++] = part->arrays[i];
+    part->count = kept;
+    return true;
+}
+
 void subgraph_free(struct subgraph *part)
 {
     free(part->arrays);

@@ -6,17 +6,23 @@
 
 #include "base/shape.h"
 #include "graph/operation_table.h"
-#include "weights/weight.h"
+#include "weights/ngram_table.h"
 
-enum { MOST_INPUTS = 5, MOST_CHOICE_GROUPS = 256 };
+enum { MOST_INPUTS = 6, DELTA_RULE_INPUTS = 5, MOST_CHOICE_GROUPS = 256, MOST_SINKHORN_SIZE = 8 };
 
-/* Numbers and indices both take four bytes. A KV cache is a handle that only attention reads. */
+/* F32 holds every index below MOST_INDEX exactly. The others are limits for sparse attention. */
+enum { MOST_INDEX = 1 << 24, MOST_SELECTED = 1 << 16, MOST_BLOCK_ENTRIES = 1024 };
+
+/* Numbers and indices both take four bytes. A KV cache is a handle for attention and the indexer. */
 enum item_type { ITEM_F32, ITEM_I32, ITEM_KV_CACHE };
 
 struct kv_cache {
     size_t window;    /* how many tokens a query sees, its own included; 0 for all */
     size_t value_dim; /* without values: they are the first so many items of each key */
     bool transient;   /* it holds only this step's tokens, and takes no pages */
+    /* If this is not 0, the cache is sparse: it keeps one entry for every so many tokens, that of the last,
+     * and can be read entry by entry. It then has no window, and is not transient. */
+    size_t stride;
 };
 
 enum attention_mask {
@@ -28,6 +34,30 @@ struct attention {
     float scale;
     enum attention_mask mask;
     size_t first_kv_head, kv_heads; /* of the KV cache's, which tensor parallelism may narrow */
+    size_t block;                   /* the consecutive entries that one index names */
+    size_t list_heads;              /* the query heads that share a list of indices */
+    bool with_lse;                  /* each head's result ends with the log of its softmax's sum */
+};
+
+/* Scores the entries of a sparse cache, and picks the `count` best blocks of `block` entries each. A block
+ * has the score of its best entry, and ties go to the earlier. */
+struct indexer {
+    size_t count, block;
+    size_t lists;           /* each has its own group of the query heads, whose scores add up */
+    size_t local;           /* so many of the latest blocks are always among the picks */
+    size_t candidate_block; /* the entries that one of the candidates names, if there are any */
+    bool relu;              /* on each head's score */
+    bool with_tail;         /* one more index follows, of the entry that the next tokens will complete */
+};
+
+struct token_pool {
+    size_t stride;
+    bool overlaps;
+};
+
+struct sinkhorn {
+    size_t size, iterations;
+    float epsilon;
 };
 
 /* Pick `count` from the best `kept_groups` of `groups`, which are ranked by the sum of their two best. */
@@ -65,11 +95,15 @@ struct yoke_array {
         struct top_k choice;
         struct kv_cache kv_cache;
         struct attention attention;
+        struct indexer indexer;
+        struct token_pool token_pool;
+        struct sinkhorn sinkhorn;
+        struct ngram_lookup lookup;
         struct {
             float scale;
             struct kv_cache cache;
         } attention_back;
-        size_t index_limit; /* of a cast to indices */
+        size_t index_limit; /* of token ids, and of a cast to indices */
         struct gather gather;
         /* For array.h */
         size_t length; /* of the sequences, if a reshape is between a fixed shape and one of tokens */
@@ -118,18 +152,46 @@ static inline const yoke_array *cache_owner(const yoke_array *array)
 /* The inputs of OP_ATTENTION. The last two may be NULL. */
 enum { ATTENTION_QUERIES, ATTENTION_CACHE, ATTENTION_SINKS, ATTENTION_INDICES };
 
+/* The inputs of OP_INDEXER, after the same first two. Both may be NULL. */
+enum { INDEXER_WEIGHTS = ATTENTION_CACHE + 1, INDEXER_CANDIDATES };
+
+static inline bool reads_kv_cache(const yoke_array *array)
+{
+    return array->operation == OP_ATTENTION || array->operation == OP_INDEXER;
+}
+
+/* The tokens for each record of an operation's cache. */
+static inline size_t cache_stride_of(const yoke_array *array)
+{
+    return array->operation == OP_KV_WRITE ? larger(array->kv_cache.stride, 1) : 1;
+}
+
+/* How many entries of a KV cache the tokens from `position` on complete. */
+static inline size_t entries_of(const yoke_array *cache, size_t position, size_t count)
+{
+    return (position + count) / cache_stride_of(cache) - position / cache_stride_of(cache);
+}
+
+/* For each channel of a pooling: a running softmax's largest logit, total and sum, for each half. */
+static inline size_t pool_state_floats(const yoke_array *array)
+{
+    return array->token_pool.overlaps ? 6 : 3;
+}
+
 static inline const struct kv_cache *kv_cache_of(const yoke_array *attention)
 {
     return &attention->inputs[ATTENTION_CACHE]->kv_cache;
 }
 
-/* Every index in an array of ITEM_I32 is below this. Indices come from OP_TOP_K, so devices need not check
- * them; only a cast, whose input another rank has sent, clamps its results. */
+/* Every index in an array of ITEM_I32 is below this. Devices need not check indices, since only a cast
+ * takes them from outside, and that clamps its results. */
 static inline size_t index_limit_of(const yoke_array *indices)
 {
     while (indices->operation == OP_RESHAPE)
         indices = indices->inputs[0];
-    return indices->operation == OP_CAST ? indices->index_limit : input_width(indices, 0);
+    if (indices->operation == OP_INDEXER)
+        return MOST_INDEX;
+    return indices->operation == OP_TOP_K ? input_width(indices, 0) : indices->index_limit;
 }
 
 struct graph {
@@ -174,4 +236,8 @@ struct subgraph {
 };
 
 bool subgraph_trace(struct subgraph *part, const yoke_array *input, const yoke_array *output);
+
+/* The same without what comes before the input, such as an earlier layer whose indices this one shares. It
+ * serves to count, and cannot run. */
+bool subgraph_trace_own(struct subgraph *part, const yoke_array *input, const yoke_array *output);
 void subgraph_free(struct subgraph *part);

@@ -24,11 +24,20 @@ enum split_rule {
     SPLIT_BROADCAST, /* any, and an input that is broadcast along it stays whole */
     SPLIT_OUTERMOST,
     SPLIT_OUTER, /* any but the last */
+    SPLIT_LAST,  /* the last, of the first input alone */
     SPLIT_MATMUL,
     SPLIT_HEADS,
 };
 
-enum cost_rule { COST_NONE, COST_ITEMS, COST_MATMUL, COST_ATTENTION, COST_DELTA_RULE, COST_COLLECTIVE };
+enum cost_rule {
+    COST_NONE,
+    COST_ITEMS,
+    COST_MATMUL,
+    COST_ATTENTION,
+    COST_INDEXER,
+    COST_DELTA_RULE,
+    COST_COLLECTIVE
+};
 
 /* The last column counts the first inputs that a gradient passes to. operations.h has the shapes. */
 /* clang-format off */
@@ -38,6 +47,7 @@ enum cost_rule { COST_NONE, COST_ITEMS, COST_MATMUL, COST_ATTENTION, COST_DELTA_
     X(VECTOR,           "vector",           ROWWISE,                        SPLIT_NONE,      COST_NONE,       0) \
     X(ZEROS,            "zeros",            ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      0) \
     X(POSITIONS,        "positions",        ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      0) \
+    X(TOKENS,           "tokens",           ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      0) \
     X(EMBED,            "embed",            ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      0) \
     X(SILU,             "silu",             ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
     X(SIGMOID,          "sigmoid",          ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
@@ -64,12 +74,17 @@ enum cost_rule { COST_NONE, COST_ITEMS, COST_MATMUL, COST_ATTENTION, COST_DELTA_
     X(ROPE,             "rope",             ROWWISE | IN_PLACE,             SPLIT_OUTER,     COST_ITEMS,      3) \
     X(TOP_K,            "top_k",            ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      0) \
     X(GATHER,           "gather",           ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      1) \
+    X(GATHER_ROWS,      "gather_rows",      ROWWISE,                        SPLIT_LAST,      COST_ITEMS,      0) \
+    X(SINKHORN,         "sinkhorn",         ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      1) \
     X(SCATTER,          "scatter",          ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      1) \
     X(MATMUL,           "matmul",           0,                              SPLIT_MATMUL,    COST_MATMUL,     1) \
     X(KV_WRITE,         "kv_write",         HAS_CACHE,                      SPLIT_HEADS,     COST_NONE,       2) \
-    X(ATTENTION,        "attention",        0,                              SPLIT_HEADS,     COST_ATTENTION,  3) \
+    X(ATTENTION,        "attention",        0,                              SPLIT_HEADS,     COST_ATTENTION,  2) \
+    X(INDEXER,          "indexer",          0,                              SPLIT_NONE,      COST_INDEXER,    0) \
+    X(TOKEN_POOL,       "token_pool",       HAS_CACHE,                      SPLIT_NONE,      COST_ITEMS,      2) \
     X(CAUSAL_CONV1D,    "causal_conv1d",    HAS_CACHE,                      SPLIT_ANY,       COST_ITEMS,      2) \
     X(DELTA_RULE,       "delta_rule",       HAS_CACHE,                      SPLIT_HEADS,     COST_DELTA_RULE, 5) \
+    X(NGRAM_LOOKUP,     "ngram_lookup",     0,                              SPLIT_NONE,      COST_ITEMS,      0) \
     X(TRANSPOSE,        "transpose",        FIXED,                          SPLIT_NONE,      COST_NONE,       1) \
     X(BMM,              "bmm",              FIXED,                          SPLIT_NONE,      COST_NONE,       2) \
     X(INDEX_SELECT,     "index_select",     FIXED,                          SPLIT_NONE,      COST_NONE,       1) \
@@ -91,11 +106,12 @@ enum cost_rule { COST_NONE, COST_ITEMS, COST_MATMUL, COST_ATTENTION, COST_DELTA_
 #define ANY_BACKWARD OP_ATTENTION_BACKWARD: case OP_CONV1D_BACKWARD: case OP_DELTA_RULE_BACKWARD: case OP_ACCUMULATE: \
     case OP_GRAD_INPUT
 #define ANY_COLLECTIVE OP_ALL_REDUCE: case OP_ALL_GATHER
-#define ANY_ROWWISE OP_FAILED: case ANY_CONSTANT: case OP_ZEROS: case OP_POSITIONS: case OP_EMBED: \
+#define ANY_ROWWISE OP_FAILED: case ANY_CONSTANT: case OP_ZEROS: case OP_POSITIONS: case OP_TOKENS: \
+    case OP_EMBED: case OP_GATHER_ROWS: case OP_SINKHORN: \
     case ANY_UNARY: case ANY_BINARY: case OP_CAST: case OP_RESHAPE: case OP_SLICE: case OP_CONCAT: case OP_SUM: \
     case OP_SOFTMAX: case OP_RMS_NORM: case OP_ROPE: case OP_TOP_K: case OP_GATHER: case OP_SCATTER
 #define ANY_NOT_ROWWISE OP_MATMUL: case OP_KV_WRITE: case OP_ATTENTION: case OP_CAUSAL_CONV1D: case OP_DELTA_RULE: \
-    case ANY_FIXED: case ANY_BACKWARD: case ANY_COLLECTIVE
+    case OP_INDEXER: case OP_TOKEN_POOL: case OP_NGRAM_LOOKUP: case ANY_FIXED: case ANY_BACKWARD: case ANY_COLLECTIVE
 /* clang-format on */
 
 #define OPERATION_ID(id, ...) OP_##id,

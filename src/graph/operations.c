@@ -1,16 +1,21 @@
 #include "graph/operations.h"
 
+#include <math.h>
+
+_Static_assert((int)INDEXER_CANDIDATES == (int)ATTENTION_INDICES, "both take indices at one place");
+
 /* The type that an operation wants at one of its inputs. */
 static enum item_type input_type(const yoke_array *array, size_t input)
 {
     enum operation operation = array->operation;
     if (operation == OP_CAST)
         return array->type == ITEM_F32 ? ITEM_I32 : ITEM_F32;
-    if (operation == OP_ATTENTION && input == ATTENTION_CACHE)
+    if (reads_kv_cache(array) && input == ATTENTION_CACHE)
         return ITEM_KV_CACHE;
-    bool indices = operation == OP_ATTENTION
-                       ? input == ATTENTION_INDICES
-                       : input == 1 && (operation == OP_GATHER || operation == OP_MATMUL);
+    bool indices =
+        reads_kv_cache(array)
+            ? input == ATTENTION_INDICES
+            : input == 1 && (operation == OP_GATHER || operation == OP_GATHER_ROWS || operation == OP_MATMUL);
     return indices ? ITEM_I32 : ITEM_F32;
 }
 
@@ -86,6 +91,13 @@ yoke_array *yoke_positions(struct graph *graph)
     return graph_record(graph, &(yoke_array){.operation = OP_POSITIONS, .shape = SHAPE(DIM_TOKENS, 1)});
 }
 
+yoke_array *yoke_token_ids(struct graph *graph, size_t vocabulary)
+{
+    yoke_array ids = {.operation = OP_TOKENS, .type = ITEM_I32, .shape = SHAPE(DIM_TOKENS, 1)};
+    ids.index_limit = vocabulary;
+    return graph_record(graph, &ids);
+}
+
 yoke_array *yoke_embed(struct graph *graph, const struct weight *weight)
 {
     yoke_array array = {.operation = OP_EMBED, .shape = SHAPE(DIM_TOKENS, weight->columns), .weight = weight};
@@ -143,6 +155,16 @@ yoke_array *yoke_shift(yoke_array *x, float term)
 yoke_array *yoke_scale(yoke_array *x, float factor)
 {
     return factor == 1 ? x : yoke_multiply(x, yoke_scalar(x->graph, factor));
+}
+
+yoke_array *yoke_clamp(yoke_array *x, float lowest, float highest)
+{
+    if (isfinite(lowest))
+        x = yoke_maximum(x, yoke_scalar(x->graph, lowest));
+    if (!isfinite(highest))
+        return x;
+    yoke_array *negated = yoke_scale(x, -1);
+    return yoke_scale(yoke_maximum(negated, yoke_scalar(x->graph, -highest)), -1);
 }
 
 yoke_array *yoke_cast(yoke_array *x, enum item_type type, size_t index_limit)
@@ -239,6 +261,26 @@ yoke_array *yoke_take(yoke_array *x, yoke_array *places)
                   (yoke_array){.operation = OP_GATHER, .shape = places->shape, .inputs = {x, places}});
 }
 
+yoke_array *yoke_take_rows(yoke_array *table, yoke_array *places)
+{
+    bool fit = table->shape.axes == 2 && !shape_varies(&table->shape) &&
+               places_below(places, table->shape.sizes[0]) &&
+               has_shape(places, SHAPE(DIM_TOKENS, width(places)));
+    return record("gather_rows", fit,
+                  (yoke_array){.operation = OP_GATHER_ROWS,
+                               .shape = SHAPE(DIM_TOKENS, width(places), width(table)),
+                               .inputs = {table, places}});
+}
+
+yoke_array *yoke_sinkhorn(yoke_array *x, struct sinkhorn settings)
+{
+    bool fit = settings.size <= MOST_SINKHORN_SIZE && settings.iterations > 0 &&
+               has_shape(x, SHAPE(DIM_TOKENS, settings.size * settings.size));
+    return record(
+        "sinkhorn", fit,
+        (yoke_array){.operation = OP_SINKHORN, .shape = x->shape, .inputs = {x}, .sinkhorn = settings});
+}
+
 static yoke_array *matmul(yoke_array *x, const struct weight *weight, bool transposed)
 {
     bool fit = shape_varies(&x->shape) && width(x) == (transposed ? weight->rows : weight->columns) &&
@@ -293,7 +335,8 @@ yoke_array *yoke_product(yoke_array *a, yoke_array *b)
 yoke_array *yoke_kv_write(yoke_array *k, yoke_array *v, struct kv_cache settings)
 {
     settings.value_dim = v ? width(v) : settings.value_dim;
-    bool fit = has_heads(k) && (v ? has_shape(v, with_width(k, width(v))) : settings.value_dim <= width(k));
+    bool fit = has_heads(k) && (v ? has_shape(v, with_width(k, width(v))) : settings.value_dim <= width(k)) &&
+               (!settings.stride || (!settings.window && !settings.transient));
     return record("kv_write", fit,
                   (yoke_array){.operation = OP_KV_WRITE,
                                .type = ITEM_KV_CACHE,
@@ -302,20 +345,66 @@ yoke_array *yoke_kv_write(yoke_array *k, yoke_array *v, struct kv_cache settings
                                .kv_cache = settings});
 }
 
+static bool fits_cache(const yoke_array *q, const yoke_array *cache)
+{
+    return cache->type == ITEM_KV_CACHE && has_heads(q) && width(q) == input_width(cache, 0) &&
+           q->shape.sizes[1] % cache->shape.sizes[1] == 0;
+}
+
 yoke_array *yoke_attend(yoke_array *q, yoke_array *cache, yoke_array *sinks, yoke_array *indices,
                         struct attention settings)
 {
     settings.first_kv_head = 0;
     settings.kv_heads = cache->shape.sizes[1];
-    bool fit = cache->type == ITEM_KV_CACHE && has_heads(q) && width(q) == input_width(cache, 0) &&
-               q->shape.sizes[1] % settings.kv_heads == 0 &&
-               (!sinks || has_shape(sinks, SHAPE(q->shape.sizes[1]))) &&
-               (!indices || has_shape(indices, SHAPE(DIM_TOKENS, width(indices))));
+    settings.block = larger(settings.block, 1);
+    size_t heads = shape_back(&q->shape, 2), lists = indices ? shape_back(&indices->shape, 2) : 1;
+    settings.list_heads = heads / lists;
+    bool fit = fits_cache(q, cache) && (!sinks || has_shape(sinks, SHAPE(heads))) &&
+               (cache->kv_cache.stride ? settings.mask == MASK_CAUSAL : !indices) &&
+               (!indices || (has_heads(indices) && settings.kv_heads % lists == 0)) &&
+               settings.block <= MOST_BLOCK_ENTRIES;
     return record("attention", fit,
                   (yoke_array){.operation = OP_ATTENTION,
-                               .shape = with_width(q, cache->kv_cache.value_dim),
+                               .shape = with_width(q, cache->kv_cache.value_dim + settings.with_lse),
                                .inputs = {q, cache, sinks, indices},
                                .attention = settings});
+}
+
+yoke_array *yoke_indexer(yoke_array *q, yoke_array *cache, yoke_array *weights, yoke_array *candidates,
+                         struct indexer settings)
+{
+    settings.block = larger(settings.block, 1);
+    settings.lists = larger(settings.lists, 1);
+    size_t heads = shape_back(&q->shape, 2);
+    if (settings.count == 0 || settings.count > MOST_SELECTED || settings.block > MOST_BLOCK_ENTRIES)
+        return graph_refuse(q->graph,
+                            "an indexer can pick from 1 to %d blocks of up to %d entries, not %zu of %zu",
+                            MOST_SELECTED, MOST_BLOCK_ENTRIES, settings.count, settings.block);
+    bool fit = fits_cache(q, cache) && cache->kv_cache.stride && cache->shape.sizes[1] == 1 &&
+               heads % settings.lists == 0 && (!settings.with_tail || settings.block == 1) &&
+               (!weights || has_shape(weights, SHAPE(DIM_TOKENS, heads))) &&
+               (!candidates ||
+                (settings.candidate_block && has_shape(candidates, SHAPE(DIM_TOKENS, 1, width(candidates)))));
+    return record(
+        "indexer", fit,
+        (yoke_array){.operation = OP_INDEXER,
+                     .type = ITEM_I32,
+                     .shape = SHAPE(DIM_TOKENS, settings.lists, settings.count + settings.with_tail),
+                     .inputs = {q, cache, weights, candidates},
+                     .indexer = settings});
+}
+
+yoke_array *yoke_token_pool(yoke_array *x, yoke_array *logits, yoke_array *bias, struct token_pool settings)
+{
+    size_t halves = 1 + settings.overlaps;
+    bool fit = settings.stride > 0 && has_shape(x, SHAPE(DIM_TOKENS, width(x))) && width(x) % halves == 0 &&
+               (!logits || has_shape(logits, x->shape)) &&
+               (!bias || has_shape(bias, SHAPE(settings.stride, width(x))));
+    return record("token_pool", fit,
+                  (yoke_array){.operation = OP_TOKEN_POOL,
+                               .shape = with_width(x, width(x) / halves),
+                               .inputs = {x, logits, bias},
+                               .token_pool = settings});
 }
 
 yoke_array *yoke_attention(yoke_array *q, yoke_array *k, yoke_array *v, float scale, struct kv_cache cache)
@@ -335,8 +424,26 @@ yoke_array *yoke_delta_rule(yoke_array *q, yoke_array *k, yoke_array *v, yoke_ar
 {
     bool fit = has_heads(q) && has_shape(k, q->shape) && has_heads(v) &&
                v->shape.sizes[1] % q->shape.sizes[1] == 0 &&
-               has_shape(decay, SHAPE(DIM_TOKENS, v->shape.sizes[1])) && has_shape(beta, decay->shape);
+               has_shape(beta, SHAPE(DIM_TOKENS, v->shape.sizes[1])) &&
+               (has_shape(decay, beta->shape) || has_shape(decay, with_width(v, width(k))));
     return record(
         "delta_rule", fit,
         (yoke_array){.operation = OP_DELTA_RULE, .shape = v->shape, .inputs = {q, k, v, decay, beta}});
+}
+
+/* A convolution whose channel i has only the tap of i tokens ago keeps the latest ids. */
+yoke_array *yoke_ngram_lookup(yoke_array *token_ids, const struct ngram_table *table)
+{
+    size_t length = table->length;
+    float taps[LONGEST_NGRAM * LONGEST_NGRAM] = {0};
+    for (size_t i = 0; i < length; i++)
+        taps[i * length + length - 1 - i] = 1;
+    yoke_array *ones = yoke_sum(yoke_numbers(token_ids->graph, SHAPE(length, length), taps), 2);
+    yoke_array *ids = yoke_add(yoke_cast(token_ids, ITEM_F32, 0), yoke_reshape(ones, SHAPE(length)));
+    ids = yoke_convolve(ids, yoke_numbers(token_ids->graph, SHAPE(length, length), taps));
+    return record("ngram_lookup", length <= table->heads * table->width,
+                  (yoke_array){.operation = OP_NGRAM_LOOKUP,
+                               .shape = SHAPE(DIM_TOKENS, table->heads * table->width),
+                               .inputs = {ids},
+                               .lookup = {table, {0, table->heads}}});
 }

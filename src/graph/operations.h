@@ -7,7 +7,8 @@
 yoke_array *yoke_numbers(struct graph *graph, struct shape shape, const float *numbers); /* copies them */
 yoke_array *yoke_scalar(struct graph *graph, float number);
 yoke_array *yoke_vector(struct graph *graph, const struct vector *vector);
-yoke_array *yoke_positions(struct graph *graph);                          /* [tokens, 1] */
+yoke_array *yoke_positions(struct graph *graph);                    /* [tokens, 1] */
+yoke_array *yoke_token_ids(struct graph *graph, size_t vocabulary); /* [tokens, 1]; for the first stage */
 yoke_array *yoke_embed(struct graph *graph, const struct weight *weight); /* [tokens, columns] */
 
 /* One of ANY_UNARY, item by item. */
@@ -21,6 +22,7 @@ yoke_array *yoke_maximum(yoke_array *a, yoke_array *b);
 yoke_array *yoke_swiglu(yoke_array *gate, yoke_array *up); /* silu(gate) * up */
 yoke_array *yoke_shift(yoke_array *x, float term);
 yoke_array *yoke_scale(yoke_array *x, float factor);
+yoke_array *yoke_clamp(yoke_array *x, float lowest, float highest); /* either may be infinite */
 
 /* Between indices and numbers. Numbers become indices below `index_limit`, which is otherwise 0. */
 yoke_array *yoke_cast(yoke_array *x, enum item_type type, size_t index_limit);
@@ -45,6 +47,13 @@ yoke_array *yoke_rope(yoke_array *x, yoke_array *cosines, yoke_array *sines, boo
 yoke_array *yoke_choose(yoke_array *scores, struct top_k choice);
 yoke_array *yoke_take(yoke_array *x, yoke_array *places);
 
+/* A table [rows, width] and places [tokens, picks] give [tokens, picks, width]. */
+yoke_array *yoke_take_rows(yoke_array *table, yoke_array *places);
+
+/* Each token's [size * size] is a matrix of positive numbers. This normalises its columns, and then, for each
+ * further iteration, its rows and its columns again. Epsilon joins each sum. */
+yoke_array *yoke_sinkhorn(yoke_array *x, struct sinkhorn settings);
+
 /* [tokens, ..., columns] to [tokens, ..., rows]. With a stack, the axis before the last picks the matrix. */
 yoke_array *yoke_matmul(yoke_array *x, const struct weight *weight);
 yoke_array *yoke_matmul_transposed(yoke_array *x, const struct weight *weight); /* from rows to columns */
@@ -53,22 +62,40 @@ yoke_array *yoke_matmul_transposed(yoke_array *x, const struct weight *weight); 
  * [tokens, picks] names. */
 yoke_array *yoke_matmul_chosen(yoke_array *x, const struct weight *stack, yoke_array *places);
 
+/* Token ids give [tokens, heads * width]: a row of the table for each head's hash of the latest ids. The host
+ * reads the rows from disk, whatever the device. */
+yoke_array *yoke_ngram_lookup(yoke_array *token_ids, const struct ngram_table *table);
+
 /* For array.h. OP_INDEX_SELECT takes [a, i, c] and indices [a or 1, n] to [a, n, c], and OP_INDEX_ADD
  * reverses that. */
 yoke_array *yoke_swap(yoke_array *x);                   /* [a, i, b, j, c] to [a, j, b, i, c] */
 yoke_array *yoke_product(yoke_array *a, yoke_array *b); /* [a, m, k] and [a, k, n] to [a, m, n] */
 
 /* A KV cache that holds k [tokens, KV heads, width], and v [tokens, KV heads, value width] or NULL. Any later
- * layer of the same stage may attend to it. */
+ * layer may attend to it. */
 yoke_array *yoke_kv_write(yoke_array *k, yoke_array *v, struct kv_cache settings);
 
 /* q [tokens, heads, width] gives [tokens, heads, value width].
  *
  * `sinks` is NULL or [heads]: a logit for each head that joins its softmax, and has no value.
- * `indices` is NULL or [tokens, n]: a query sees only the keys at these positions, and only if its mask lets
- * it. In a transient cache they count from the start of the chunk. A query that sees no key gives zeros. */
+ * `indices` is NULL, or an indexer's for a sparse cache: a query then sees only the entries that they name.
+ * A query that sees no key gives zeros. */
 yoke_array *yoke_attend(yoke_array *q, yoke_array *cache, yoke_array *sinks, yoke_array *indices,
                         struct attention settings);
+
+/* q [tokens, heads, width] and a sparse cache of one KV head give [tokens, lists, indices], in rising order.
+ * While there are too few blocks, the indices count up from 0, and attention ignores those beyond the cache.
+ *
+ * `weights` is NULL or [tokens, heads], for the heads' scores. `candidates` is NULL or another indexer's
+ * list: entries outside it come last. */
+yoke_array *yoke_indexer(yoke_array *q, yoke_array *cache, yoke_array *weights, yoke_array *candidates,
+                         struct indexer settings);
+
+/* Pools groups of `stride` tokens, each channel apart. The result [tokens, channels] is the mean over the
+ * group so far, weighted by the softmax of `logits` plus `bias` [stride, channels], so a group's last token
+ * has the whole group's. Both may be NULL. If groups overlap, the inputs have two halves, and the mean is
+ * over the first half of the group before and the second of this one. */
+yoke_array *yoke_token_pool(yoke_array *x, yoke_array *logits, yoke_array *bias, struct token_pool settings);
 
 /* Causal attention over a cache of its own. */
 yoke_array *yoke_attention(yoke_array *q, yoke_array *k, yoke_array *v, float scale, struct kv_cache cache);
@@ -77,5 +104,6 @@ yoke_array *yoke_attention(yoke_array *q, yoke_array *k, yoke_array *v, float sc
 yoke_array *yoke_convolve(yoke_array *x, yoke_array *filter);
 
 /* For each value head: S = S * decay; S += k (beta * (v - S'k))'; out = S'q. q and k are [tokens, key heads,
- * key width], v and the result [tokens, value heads, value width], decay and beta [tokens, value heads]. */
+ * key width], v and the result [tokens, value heads, value width], decay and beta [tokens, value heads].
+ * Or decay is [tokens, value heads, key width], for each row of S. */
 yoke_array *yoke_delta_rule(yoke_array *q, yoke_array *k, yoke_array *v, yoke_array *decay, yoke_array *beta);

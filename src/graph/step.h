@@ -57,6 +57,15 @@ static inline bool has_pending_tokens(const struct step *step)
     return false;
 }
 
+static inline const struct seq_chunk *chunk_of_row(const struct step *step, size_t row, size_t *position)
+{
+    const struct seq_chunk *chunk = step->chunks;
+    for (; row >= chunk->count; chunk++)
+        row -= chunk->count;
+    *position = chunk->position + row;
+    return chunk;
+}
+
 static inline uint32_t page_of(const struct page_table *table, size_t position)
 {
     return table->pages[position / PAGE_TOKENS - table->first];

@@ -27,6 +27,7 @@ struct shard_range {
 struct forms {
     struct sharded_value value;
     struct shard_range *pieces;
+    yoke_array *own_lines; /* see own_lines() */
 };
 
 /* A new array, and the model's that it was made for. */
@@ -255,11 +256,29 @@ static yoke_array *on_slice(struct sharder *s, yoke_array *copy, enum weight_axi
 
 static struct sharded_value value_of(struct sharder *s, const yoke_array *array);
 
+/* An array between two matmuls of experts, which is right only in the lines of this rank's experts. The
+ * second matmul reads no others, so an activation function needs no collective. */
+static yoke_array *own_lines(struct sharder *s, const yoke_array *array, const yoke_array *places)
+{
+    struct forms *forms = &s->forms[array->index];
+    if (forms->own_lines)
+        return forms->own_lines;
+    if (!has_flag(array, ROWWISE) || !has_flag(array, IN_PLACE) || array->shape.axes != 3) {
+        struct sharded_value value = value_of(s, array);
+        return value.chosen == places ? value.array : whole(s, array);
+    }
+    yoke_array copy = *array;
+    for (size_t i = 0; i < MOST_INPUTS; i++)
+        copy.inputs[i] = array->inputs[i] ? own_lines(s, array->inputs[i], places) : NULL;
+    forms->own_lines = graph_record(s->graph, &copy);
+    claim(s, array);
+    return forms->own_lines;
+}
+
 static struct sharded_value by_experts(struct sharder *s, const yoke_array *array)
 {
     yoke_array copy = *array;
-    struct sharded_value x = value_of(s, array->inputs[0]);
-    copy.inputs[0] = x.chosen == array->inputs[1] ? x.array : whole(s, array->inputs[0]);
+    copy.inputs[0] = own_lines(s, array->inputs[0], array->inputs[1]);
     copy.inputs[1] = whole(s, array->inputs[1]);
     struct partition cut = share_out(s->share, array->weight->stack, 1, 1);
     return (struct sharded_value){on_slice(s, &copy, WEIGHT_MATRICES, &cut), true, array->inputs[1]};
@@ -322,15 +341,14 @@ static size_t partial_inputs(const yoke_array *array, const struct sharded_value
     case OP_RESHAPE:
     case OP_SLICE:
     case OP_SUM:
-    case OP_MULTIPLY:
         return in[0].partial;
+    case OP_MULTIPLY: /* broadcasting would make the sum larger */
+        return in[0].partial && shape_items(&array->shape) == shape_items(&array->inputs[0]->shape);
     case OP_MATMUL: /* an adapter's matmul then shares the sum of its matrix's */
         return in[0].partial && array->weight->adapted &&
                array->weight->adapted->low_rank.up == array->weight;
     case OP_ADD:
         return in[0].partial && in[1].partial ? 2 : 0;
-    case OP_SWIGLU:
-        return in[0].chosen && in[0].chosen == in[1].chosen ? 2 : 0;
     case OP_RMS_NORM:
         return in[0].chosen && array->epsilon > 0;
     default:
@@ -356,6 +374,16 @@ static struct sharded_value by_inputs(struct sharder *s, const yoke_array *array
                                   keeps_lines ? in[0].chosen : NULL};
 }
 
+/* Each rank's disk holds the rows of its own heads. */
+static struct sharded_value by_table_heads(struct sharder *s, const yoke_array *array)
+{
+    yoke_array copy = *array;
+    struct partition cut = share_out(s->share, array->lookup.table->heads, 1, 1);
+    copy.inputs[0] = whole(s, array->inputs[0]);
+    copy.lookup.heads = own(s, &cut);
+    return (struct sharded_value){.array = graph_record(s->graph, &copy), .partial = true};
+}
+
 static struct sharded_value value_of(struct sharder *s, const yoke_array *array)
 {
     struct sharded_value *value = &s->forms[array->index].value;
@@ -365,6 +393,8 @@ static struct sharded_value value_of(struct sharder *s, const yoke_array *array)
         yoke_array copy = *array;
         struct partition cut = share_out(s->share, array->weight->rows, 1, BATCH_ROWS);
         *value = (struct sharded_value){.array = on_slice(s, &copy, WEIGHT_ROWS, &cut), .partial = true};
+    } else if (array->operation == OP_NGRAM_LOOKUP) {
+        *value = by_table_heads(s, array);
     } else {
         *value = array->operation == OP_MATMUL ? product(s, array) : by_inputs(s, array);
     }
@@ -428,7 +458,7 @@ bool tensor_parallel_layers(struct graph *graph, const struct shard_spec *share,
                      *output = NULL;
     for (size_t i = 0; i < count && !graph_failed(graph); i++) {
         struct subgraph layer = {0};
-        if (i > 0 && !subgraph_trace(&layer, states[i - 1], states[i]))
+        if (i > 0 && !subgraph_trace_own(&layer, states[i - 1], states[i]))
             graph_fail(graph);
         s.minor_bytes = subgraphs_cost(&layer, 1).read_bytes / MINOR_PARTS;
         subgraph_free(&layer);

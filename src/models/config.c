@@ -35,29 +35,29 @@ static json_t *value_of(const struct scope *s, const char *key)
     return json_member(config_has(s, key) ? s->config : s->defaults, key);
 }
 
-static size_t whole_number(const struct scope *s, const char *key, size_t fallback, size_t least)
+static size_t checked_number(const struct scope *s, const char *key, const json_t *value, size_t fallback,
+                             size_t least, size_t most)
 {
-    json_t *value = value_of(s, key);
     double number = json_number_value(value);
-    if (!value && fallback >= least)
+    if (!value && fallback >= least && fallback <= most)
         return fallback;
-    if (json_is_number(value) && number >= (double)least && number <= LARGEST_SIZE &&
+    if (json_is_number(value) && number >= (double)least && number <= (double)most &&
         number == (double)(size_t)number)
         return (size_t)number;
     char wanted[64];
-    snprintf(wanted, sizeof wanted, "a whole number from %zu to %d", least, LARGEST_SIZE);
+    snprintf(wanted, sizeof wanted, "a whole number from %zu to %zu", least, most);
     refuse(s, key, value, wanted);
     return 1;
 }
 
 size_t config_size(const struct scope *s, const char *key, size_t fallback)
 {
-    return whole_number(s, key, fallback, 1);
+    return checked_number(s, key, value_of(s, key), fallback, 1, LARGEST_SIZE);
 }
 
 size_t config_count(const struct scope *s, const char *key, size_t fallback)
 {
-    return whole_number(s, key, fallback, 0);
+    return checked_number(s, key, value_of(s, key), fallback, 0, LARGEST_SIZE);
 }
 
 size_t config_optional(const struct scope *s, const char *key)
@@ -85,9 +85,17 @@ double config_real(const struct scope *s, const char *key, double fallback)
     return real_number(s, key, fallback, false);
 }
 
+double config_signed(const struct scope *s, const char *key, double fallback)
+{
+    json_t *value = value_of(s, key);
+    if (value && !json_is_number(value))
+        refuse(s, key, value, "a number");
+    return value ? json_number_value(value) : fallback;
+}
+
 bool config_flag(const struct scope *s, const char *key, bool fallback)
 {
-    json_t *value = json_member(s->config, key);
+    json_t *value = value_of(s, key);
     if (value && !json_is_boolean(value))
         refuse(s, key, value, "true or false");
     return value ? json_is_true(value) : fallback;
@@ -119,6 +127,38 @@ const json_t *config_entry(const struct scope *s, const char *key, size_t layer)
     config_require(s, entry || !config_has(s, key), "%s must be a list with an entry for layer %zu", key,
                    layer);
     return entry;
+}
+
+size_t config_layer_count(const struct scope *s, const char *key, size_t layer, size_t fallback)
+{
+    const json_t *entry = config_entry(s, key, layer);
+    return json_is_boolean(entry) ? json_is_true(entry)
+                                  : checked_number(s, key, entry, fallback, 0, LARGEST_SIZE);
+}
+
+size_t config_large(const struct scope *s, const char *key, size_t place)
+{
+    json_t *value = value_of(s, key);
+    return checked_number(s, key, json_is_array(value) ? json_array_get(value, place) : value, SIZE_MAX, 0,
+                          INT32_MAX);
+}
+
+size_t config_place(const struct scope *s, const char *key, size_t number)
+{
+    json_t *list = value_of(s, key);
+    config_require(s, !list || json_is_array(list), "%s must be a list", key);
+    for (size_t i = 0; i < json_array_size(list); i++)
+        if (json_number_value(json_array_get(list, i)) == (double)number)
+            return i + 1;
+    return 0;
+}
+
+struct scope config_within(const struct scope *s, const json_t *object)
+{
+    struct scope inner = *s;
+    inner.config = object;
+    inner.defaults = NULL;
+    return inner;
 }
 
 size_t config_layer_word(const struct scope *s, const char *key, size_t layer, const char *words,

@@ -5,7 +5,7 @@
 static void clean(json_t *config, const char *dtype)
 {
     static const char *const outdated[] = {"quantization", "quantization_config", "vision_config",
-                                           "audio_config"};
+                                           "audio_config", "engram_token_map"};
     for (size_t i = 0; i < COUNT_OF(outdated); i++)
         json_object_del(config, outdated[i]);
     if (dtype && json_member(config, "torch_dtype"))
@@ -51,7 +51,8 @@ json_t *model_export_config(const struct model *model, json_t *quantization, con
 {
     json_t *config = json_deep_copy(model->config);
     const char *suffix = strstr(model->type, "_text");
-    if (for_mlx && suffix) /* mlx-lm knows these families by their outer type alone */
+    if (for_mlx && suffix &&
+        strcmp(model->mlx_root, "model.") != 0) /* mlx-lm knows these families by their outer type alone */
         config = json_pack("{s:s%, s:o}", "model_type", model->type, (size_t)(suffix - model->type),
                            "text_config", config);
     json_t *text = json_member(config, "text_config");

@@ -6,6 +6,7 @@
 /* What every family has. It is the first member of a family's struct. */
 struct decoder {
     size_t layers, hidden, vocabulary, context;
+    size_t state_width; /* of the last layer's result, which may be several residual streams */
     float epsilon;
     const struct weight *embedding;
 };
@@ -17,14 +18,22 @@ struct family {
     const char *defaults; /* transformers' sizes for a config that leaves them out, as JSON_TEXT */
     void (*configure)(struct scope *s, void *self);
     yoke_array *(*embed)(const struct scope *s, void *self);
-    /* The scope is the layer's, and x is [tokens, hidden]. */
-    yoke_array *(*layer)(const struct scope *s, const void *self, size_t index, yoke_array *x);
+    /* The scope is the layer's, and x is what the one before gave. It may keep arrays for later layers. */
+    yoke_array *(*layer)(const struct scope *s, void *self, size_t index, yoke_array *x);
     yoke_array *(*head)(const struct scope *s, const void *self, yoke_array *x);
     const char *end_of_turn; /* a stop token that published configs leave out */
     /* The MTP layer, if the family has one. From a token's state as the head's matrix takes it, and
      * the embedding of the next token, it gives such a state for that one. The scope is the model's. */
-    yoke_array *(*predict)(const struct scope *s, const void *self, yoke_array *state, yoke_array *next);
+    yoke_array *(*predict)(const struct scope *s, void *self, yoke_array *state, yoke_array *next);
+    /* With several residual streams, the MTP layer takes and gives those, and this makes the head's input. */
+    yoke_array *(*predict_head)(const struct scope *s, const void *self, yoke_array *state);
+    const char *const
+        *renames; /* pairs for tensors_rename, from other writers' names to MLX's, and then NULL */
+    /* Adds to config.json what only the model's other files tell, since the other ranks get none of those. */
+    bool (*complete_config)(const char *folder, const json_t *text_config, json_t *config);
+    bool mlx_shifts_norms; /* see struct export_settings */
 };
 
-extern const struct family LLAMA, MISTRAL, MINISTRAL3, QWEN2, QWEN3, QWEN3_MOE, QWEN3_5, QWEN3_5_MOE,
-    MUSE_SPARK, DEEPSEEK_V3;
+extern const struct family LLAMA, MISTRAL, MINISTRAL3, MIXTRAL, PHI3, QWEN2, QWEN3, QWEN3_MOE, QWEN3_NEXT,
+    QWEN3_5, QWEN3_5_MOE, MUSE_SPARK, MUSE_GLIMMER, DEEPSEEK_V3, DEEPSEEK_V32, DEEPSEEK_V4, GLM4_MOE,
+    GLM_MOE_DSA, GLM5_NEXT, GPT_OSS, GEMMA3, GEMMA4, MINIMAX_M2, MINIMAX_M3, QWEN4_EXP, DEEPSEEK_V41;

@@ -9,10 +9,10 @@ static const char DEFAULTS[] = JSON_TEXT({
 static void configure(struct scope *s, void *self)
 {
     struct transformer *m = self;
-    *m = transformer_configure(s);
+    *m = transformer_configure(s, 0);
     m->attention.rope.adjacent = config_flag(s, "rope_traditional", false);
     m->window = config_has(s, "layer_types") ? config_optional(s, "sliding_window") : 0;
-    m->mlp_bias = config_flag(s, "mlp_bias", false);
+    m->mlp.bias = config_flag(s, "mlp_bias", false);
 }
 
 const struct family LLAMA = TRANSFORMER_FAMILY(DEFAULTS, configure);

@@ -17,16 +17,16 @@ static const char MINISTRAL3_DEFAULTS[] = JSON_TEXT({
 static void configure_mistral(struct scope *s, void *self)
 {
     struct transformer *m = self;
-    *m = transformer_configure(s);
+    *m = transformer_configure(s, 0);
     m->attention.rope.adjacent = config_flag(s, "rope_traditional", false);
     m->window = config_optional(s, "sliding_window");
-    m->mlp_bias = config_flag(s, "mlp_bias", false);
+    m->mlp.bias = config_flag(s, "mlp_bias", false);
 }
 
 static void configure_ministral3(struct scope *s, void *self)
 {
     struct transformer *m = self;
-    *m = transformer_configure(s);
+    *m = transformer_configure(s, 0);
     m->window = config_optional(s, "sliding_window");
     /* The small Ministrals rightly have mscale_all_dim 1, and they scale their queries instead. */
     if (m->attention.rope.all_dim_scale != 1 && !m->attention.rope.query_scales)

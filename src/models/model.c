@@ -14,19 +14,41 @@ static const struct model_type {
     {"llama", &LLAMA, "model."},
     {"mistral", &MISTRAL, "model."},
     {"mistral3", NULL, "language_model.model."},
+    {"mixtral", &MIXTRAL, "model."},
     {"ministral3", &MINISTRAL3, "model."},
     {"qwen2", &QWEN2, "model."},
     {"qwen3", &QWEN3, "model."},
     {"qwen3_moe", &QWEN3_MOE, "model."},
+    {"qwen3_next", &QWEN3_NEXT, "model."},
     {"qwen3_5", &QWEN3_5, "language_model.model."},
     {"qwen3_5_text", &QWEN3_5, "language_model.model."},
     {"qwen3_5_moe", &QWEN3_5_MOE, "language_model.model."},
     {"qwen3_5_moe_text", &QWEN3_5_MOE, "language_model.model."},
+    {"qwen4_exp", &QWEN4_EXP, "language_model.model."},
+    {"qwen4_exp_text", &QWEN4_EXP, "language_model.model."},
     {"muse_spark", &MUSE_SPARK, "model.language_model."},
     {"muse_spark_text", &MUSE_SPARK, "model.language_model."},
+    {"muse_glimmer", &MUSE_GLIMMER, "language_model.model."},
+    {"muse_glimmer_text", &MUSE_GLIMMER, "language_model.model."},
     {"deepseek_v3", &DEEPSEEK_V3, "model."},
     {"kimi_k2", &DEEPSEEK_V3, "model."},
     {"kimi_k25", NULL, "language_model.model."},
+    {"deepseek_v32", &DEEPSEEK_V32, "model."},
+    {"deepseek_v4", &DEEPSEEK_V4, "model."},
+    {"deepseek_v41", &DEEPSEEK_V41, "language_model."},
+    {"glm4_moe", &GLM4_MOE, "model."},
+    {"glm_moe_dsa", &GLM_MOE_DSA, "model."},
+    {"glm5_next", &GLM5_NEXT, "language_model.model."},
+    {"glm5_next_text", &GLM5_NEXT, "language_model.model."},
+    {"gpt_oss", &GPT_OSS, "model."},
+    {"gemma3", &GEMMA3, "language_model.model."},
+    {"gemma3_text", &GEMMA3, "model."},
+    {"gemma4", &GEMMA4, "language_model.model."},
+    {"gemma4_text", &GEMMA4, "model."},
+    {"minimax_m2", &MINIMAX_M2, "model."},
+    {"minimax_m3_vl", &MINIMAX_M3, "language_model.model."},
+    {"minimax_m3_vl_text", &MINIMAX_M3, "language_model.model."},
+    {"phi3", &PHI3, "model."},
 };
 
 /* Other senses than text, tables that we compute, and the scales and biases of a quantised KV cache or query.
@@ -37,6 +59,9 @@ static const char *const unneeded[] = {
     "audio_tower.*",
     "multi_modal_projector.*",
     "mm_projector.*",
+    "patch_merge_mlp.*",
+    "embed_vision.*",
+    "embed_audio.*",
     "*.rotary_emb.inv_freq",
     "rotary_emb.inv_freq",
     "*_attn.*[qkv]_scale",
@@ -108,6 +133,7 @@ static bool open_checkpoint(struct model *model, const struct model_source *sour
     struct checkpoint *checkpoint = &model->checkpoint;
     const char *dtype = json_string_value(either(model, "dtype", "torch_dtype"));
     checkpoint->dtype = dtype ? dtype_of_torch(dtype) : DTYPE_BF16;
+    checkpoint->fp4_experts = json_text_is(model->text_config, "expert_dtype", "fp4");
     checkpoint->random = source->random;
     checkpoint->borrowed_policy = source->is_draft_model;
     checkpoint->quantization = either(model, "quantization_config", "quantization");
@@ -149,11 +175,15 @@ static bool record(struct model *model, struct adapter *adapter)
                            .checkpoint = &model->checkpoint,
                            .adapter = adapter,
                            .config = model->text_config,
+                           .outer = model->config,
                            .defaults = model->defaults,
                            .warning = &model->warning};
     struct decoder *self = model->self = arena_allocate(&graph->arena, 1, family->size);
     if (!self)
         return false;
+    for (const char *const *pair = family->renames; pair && *pair; pair += 2)
+        if (!tensors_rename(&model->checkpoint.tensors, &model->checkpoint.arena, pair[0], pair[1]))
+            return false;
     family->configure(root, self);
     root->layers = self->layers;
     if (!graph_check(graph) ||
@@ -164,8 +194,10 @@ static bool record(struct model *model, struct adapter *adapter)
         struct scope layer = enter_layer(root, i);
         model->states[i + 1] = family->layer(&layer, self, i, model->states[i]);
     }
-    if (!graph_failed(graph))
+    if (!graph_failed(graph)) {
+        self->state_width = shape_items(&model->states[self->layers]->shape);
         model->logits = family->head(root, self, model->states[self->layers]);
+    }
     model->decoder = *self;
     return graph_check(graph) && check_used(&model->checkpoint) &&
            (!adapter || check_used(&adapter->checkpoint) ||
@@ -227,6 +259,8 @@ struct model *model_open_with(const struct model_source *source, struct store *s
     }
     model->checkpoint.store = store;
     bool ok = take_config(model, source, config) && (model->text_config = text_config(model, source)) &&
+              (source->random || !model->family->complete_config ||
+               model->family->complete_config(source->folder, model->text_config, model->config)) &&
               open_checkpoint(model, source) && (model->graph = graph_create()) &&
               record(model, source->adapter) && warn_of_idle_policy(model) &&
               (config || (model->generation_config =
@@ -261,17 +295,20 @@ bool model_add_prediction(struct model *model)
     if (!model->family->predict)
         return failure("models of type %s have no MTP layer", model->type);
     const struct scope *root = &model->root;
-    size_t hidden = model->decoder.hidden;
+    const struct family *family = model->family;
+    size_t width = model->decoder.state_width;
     yoke_array *input = graph_record(
-        model->graph, &(yoke_array){.operation = OP_ZEROS, .shape = SHAPE(DIM_TOKENS, 2 * hidden)});
-    yoke_array *state = rms_norm(root, "norm", yoke_slice(input, 0, hidden), model->decoder.epsilon);
-    state = yoke_add(state, yoke_slice(input, hidden, hidden));
-    state =
-        model->family->predict(root, model->self, state, yoke_embed(model->graph, model->decoder.embedding));
+        model->graph, &(yoke_array){.operation = OP_ZEROS, .shape = SHAPE(DIM_TOKENS, 2 * width)});
+    yoke_array *state = yoke_slice(input, 0, width);
+    if (!family->predict_head)
+        state = rms_norm(root, "norm", state, model->decoder.epsilon);
+    state = yoke_add(state, yoke_slice(input, width, width));
+    state = family->predict(root, model->self, state, yoke_embed(model->graph, model->decoder.embedding));
     const yoke_array *head =
         model->logits->weight ? model->logits : model->logits->inputs[0]; /* if adapted */
-    model->speculator =
-        (struct speculator){.input = input, .states = state, .logits = yoke_matmul(state, head->weight)};
+    yoke_array *logits = yoke_matmul(
+        family->predict_head ? family->predict_head(root, model->self, state) : state, head->weight);
+    model->speculator = (struct speculator){.input = input, .states = state, .logits = logits};
     if (graph_check(model->graph))
         return true;
     model_drop_speculator(model);

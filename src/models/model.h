@@ -15,7 +15,7 @@ struct model_source {
 /* What proposes draft tokens. It is zeroed if nothing does. */
 struct speculator {
     struct model *draft_model; /* NULL for the MTP layer, whose arrays are in the model's own graph */
-    /* The MTP layer's: [tokens, 2 * hidden]. A row has either the last layer's state in its first
+    /* The MTP layer's: [tokens, 2 * state_width]. A row has either the last layer's state in its first
      * half, or in its second what the MTP layer itself gave for the token before. The other half is
      * zero. */
     yoke_array *input;

@@ -37,8 +37,9 @@ static void configure(struct scope *s, void *self)
     m->temperature = (float)config_positive(s, "residual_gate_temperature", 0.3);
     m->multiplier = (float)config_positive(s, "output_multiplier", 0.1767766952966369);
     m->cap = (float)config_positive(s, "final_logit_softcapping", 20);
-    m->experts = experts_configure(s, "num_local_experts");
-    m->experts.sigmoid = m->experts.normalise = true;
+    m->experts = experts_configure(s, "num_local_experts", NULL, NULL);
+    m->experts.scoring = SCORE_SIGMOID;
+    m->experts.normalise = true;
     m->experts.epsilon = 1e-15f;
     m->experts.logit_scale = m->multiplier;
     m->experts.output_scale = (float)config_positive(s, "routed_scaling_factor", 1);
@@ -98,7 +99,8 @@ static yoke_array *feed_forward(const struct scope *s, const struct muse_spark *
                                 yoke_array *x)
 {
     if (config_layer_word(s, "mlp_layer_types", index, "sparse|dense", 0))
-        return gated_mlp(s, "mlp", x, config_size(s, "intermediate_size", REQUIRED), false);
+        return gated_mlp(s, "mlp",
+                         &(struct mlp_block){.width = config_size(s, "intermediate_size", REQUIRED)}, x);
     struct scope mlp = enter(s, "mlp");
     struct routing routing = route(&mlp, &m->experts, x);
     yoke_array *z = linear(&mlp, "pre_expert_proj", x, m->kv_lora_rank);
@@ -129,7 +131,7 @@ static yoke_array *mix(const struct scope *s, const struct muse_spark *m, struct
     return yoke_add(x, yoke_multiply(y, beta));
 }
 
-static yoke_array *layer(const struct scope *s, const void *self, size_t index, yoke_array *x)
+static yoke_array *layer(const struct scope *s, void *self, size_t index, yoke_array *x)
 {
     static const struct gate_names first = {"post_attention_residual_gate.gate", "add_attn_alpha",
                                             "add_attn_beta"};
@@ -147,8 +149,7 @@ static yoke_array *head(const struct scope *s, const void *self, yoke_array *x)
     const struct muse_spark *m = self;
     struct scope plain = *s;
     plain.norm_offset = 0;
-    yoke_array *logits = yoke_scale(decoder_head(&plain, &m->decoder, x), m->multiplier / m->cap);
-    return yoke_scale(yoke_apply(OP_TANH, logits), m->cap);
+    return soft_cap(decoder_head(&plain, &m->decoder, x), m->multiplier, m->cap);
 }
 
 const struct family MUSE_SPARK = {sizeof(struct muse_spark), DEFAULTS, configure, embed, layer, head,

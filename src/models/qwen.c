@@ -1,5 +1,4 @@
 /* Qwen2, which has biases; Qwen3, which has norms on queries and keys instead; and Qwen3 with experts. */
-#include "base/json.h"
 #include "models/blocks/decoder.h"
 #include "models/blocks/moe.h"
 
@@ -21,7 +20,7 @@ static const char MOE_DEFAULTS[] = JSON_TEXT({
 static void configure_qwen3(struct scope *s, void *self)
 {
     struct transformer *m = self;
-    *m = transformer_configure(s);
+    *m = transformer_configure(s, 0);
     m->attention.head_norms = true;
     m->window = config_flag(s, "use_sliding_window", false) ? config_optional(s, "sliding_window") : 0;
     m->first_sliding = config_count(s, "max_window_layers", 28);
@@ -46,23 +45,14 @@ static void configure_moe(struct scope *s, void *self)
     struct qwen3_moe *m = self;
     configure_qwen3(s, &m->transformer);
     m->transformer.first_sliding = 0;
-    m->experts = experts_configure(s, "num_experts");
+    m->experts = experts_configure(s, "num_experts", NULL, NULL);
     m->experts.normalise = config_flag(s, "norm_topk_prob", false);
 }
 
-static bool has_experts(const struct scope *s, size_t layer)
+static yoke_array *moe_layer(const struct scope *s, void *self, size_t index, yoke_array *x)
 {
-    json_t *dense = json_member(s->config, "mlp_only_layers");
-    for (size_t i = 0; i < json_array_size(dense); i++)
-        if (json_number_value(json_array_get(dense, i)) == (double)layer)
-            return false;
-    return (layer + 1) % config_size(s, "decoder_sparse_step", 1) == 0;
-}
-
-static yoke_array *moe_layer(const struct scope *s, const void *self, size_t index, yoke_array *x)
-{
-    const struct qwen3_moe *m = self;
-    if (!has_experts(s, index))
+    struct qwen3_moe *m = self;
+    if (!is_sparse_step(s, index))
         return transformer_layer(s, &m->transformer, index, x);
     struct scope mlp = enter(s, "mlp");
     x = transformer_attend(s, &m->transformer, index, x);

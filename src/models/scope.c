@@ -33,6 +33,16 @@ bool has(const struct scope *s, const char *name)
     return checkpoint_peek(s->checkpoint, full_name(s, name).text);
 }
 
+size_t stored_rows(const struct scope *s, const char *name)
+{
+    return larger(shape_back(&checkpoint_peek(s->checkpoint, full_name(s, name).text)->shape, 2), 1);
+}
+
+void skip(const struct scope *s, const char *pattern)
+{
+    checkpoint_skip(s->checkpoint, full_name(s, pattern).text);
+}
+
 struct weight *find_weight(const struct scope *s, struct weight wanted)
 {
     if (graph_failed(s->graph))
@@ -47,10 +57,12 @@ struct weight *find_weight(const struct scope *s, struct weight wanted)
     return weight;
 }
 
-static yoke_array *find_vector(const struct scope *s, const char *name, struct shape shape, float typical,
-                               float offset)
+yoke_array *find_vector(const struct scope *s, const char *stored, struct vector wanted)
 {
-    struct vector *vector = checkpoint_vector(s->checkpoint, full_name(s, name).text, &shape, typical);
+    struct name name = full_name(s, wanted.name);
+    float offset = wanted.stored_less;
+    wanted.name = name.text;
+    struct vector *vector = checkpoint_vector(s->checkpoint, full_name(s, stored).text, &wanted);
     bool ok = vector && (!s->adapter || (adapter_is_new(s->adapter)
                                              ? adapter_grow_vector(s->adapter, vector, offset, s->layers)
                                              : adapter_attach_vector(s->adapter, vector, offset)));
@@ -59,7 +71,7 @@ static yoke_array *find_vector(const struct scope *s, const char *name, struct s
 
 yoke_array *parameter(const struct scope *s, const char *name, struct shape shape, float typical)
 {
-    return find_vector(s, name, shape, typical, 0);
+    return find_vector(s, name, (struct vector){name, shape, .typical = typical});
 }
 
 /* No trainer gives factors to a stack with a matrix for each head. */
@@ -105,6 +117,11 @@ yoke_array *linear(const struct scope *s, const char *name, yoke_array *x, size_
     return apply_weight(s, (struct weight){.name = name, .rows = width}, x, NULL);
 }
 
+yoke_array *linear_exact(const struct scope *s, const char *name, yoke_array *x, size_t width)
+{
+    return apply_weight(s, (struct weight){.name = name, .rows = width, .sensitive = true}, x, NULL);
+}
+
 yoke_array *linear_biased(const struct scope *s, const char *name, yoke_array *x, size_t width, bool bias)
 {
     struct scope inner = enter(s, name);
@@ -115,12 +132,22 @@ yoke_array *linear_biased(const struct scope *s, const char *name, yoke_array *x
 yoke_array *norm_weight(const struct scope *s, const char *name, size_t width)
 {
     struct scope inner = enter(s, name);
-    return find_vector(&inner, "weight", SHAPE(width), 1 - s->norm_offset, s->norm_offset);
+    return find_vector(&inner, "weight",
+                       (struct vector){"weight", SHAPE(width), .typical = 1 - s->norm_offset,
+                                       .stored_less = s->norm_offset});
 }
 
 yoke_array *rms_norm(const struct scope *s, const char *name, yoke_array *x, float epsilon)
 {
     return yoke_rms_norm(x, norm_weight(s, name, width_of(x)), epsilon);
+}
+
+yoke_array *layer_norm(const struct scope *s, const char *name, yoke_array *x, float epsilon)
+{
+    struct scope inner = enter(s, name);
+    x = yoke_add(x, yoke_scale(yoke_sum(x, 1), -1 / (float)width_of(x)));
+    x = rms_norm(s, name, x, epsilon);
+    return yoke_add(x, parameter(&inner, "bias", SHAPE(width_of(x)), 0));
 }
 
 yoke_array *split_heads(yoke_array *x, size_t heads)

@@ -14,6 +14,7 @@ struct scope {
     size_t layers;           /* of the model, once it is configured */
     struct placing joined;   /* if mlx-lm makes the next matrix part of a larger one in this scope */
     const json_t *config;    /* the text model's */
+    const json_t *outer;     /* all of config.json */
     const json_t *defaults;  /* the family's, for keys that the config lacks */
     const char **warning;    /* for a config that is valid but known to be wrong */
     float norm_offset;       /* 1 where norms store their weight less one */
@@ -26,8 +27,17 @@ struct scope enter_layer(const struct scope *s, size_t index);
 /* Whether the checkpoint has this tensor or matrix. Random weights have none. */
 bool has(const struct scope *s, const char *name);
 
+/* Of a matrix that it has; at least 1. */
+size_t stored_rows(const struct scope *s, const char *name);
+
+/* Leaves out, knowingly, the tensors that match a shell pattern. */
+void skip(const struct scope *s, const char *pattern);
+
 /* `wanted` has names within the scope. NULL after a failure. */
 struct weight *find_weight(const struct scope *s, struct weight wanted);
+
+/* The same for a vector, whose tensor is `stored`. */
+yoke_array *find_vector(const struct scope *s, const char *stored, struct vector wanted);
 
 /* Random weights are near `typical`. */
 yoke_array *parameter(const struct scope *s, const char *name, struct shape shape, float typical);
@@ -38,8 +48,12 @@ yoke_array *apply_weight(const struct scope *s, struct weight wanted, yoke_array
 yoke_array *linear(const struct scope *s, const char *name, yoke_array *x, size_t width);
 yoke_array *linear_biased(const struct scope *s, const char *name, yoke_array *x, size_t width, bool bias);
 
+/* For a matrix that steers, such as a router, and is too sensitive to quantise. */
+yoke_array *linear_exact(const struct scope *s, const char *name, yoke_array *x, size_t width);
+
 yoke_array *norm_weight(const struct scope *s, const char *name, size_t width);
 yoke_array *rms_norm(const struct scope *s, const char *name, yoke_array *x, float epsilon);
+yoke_array *layer_norm(const struct scope *s, const char *name, yoke_array *x, float epsilon);
 
 /* [tokens, heads * width] to [tokens, heads, width]. */
 yoke_array *split_heads(yoke_array *x, size_t heads);

@@ -9,7 +9,7 @@ static bool sort_layers(struct cost_table *cost_table)
     cost_table->entries = ENTRY_FIRST_KIND;
     for (size_t layer = 0; prints && layer < model->decoder.layers; layer++) {
         struct subgraph part;
-        if (!subgraph_trace(&part, model->states[layer], model->states[layer + 1]))
+        if (!subgraph_trace_own(&part, model->states[layer], model->states[layer + 1]))
             return false;
         uint64_t print = 0;
         for (size_t i = 0; i < part.count; i++)

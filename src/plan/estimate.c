@@ -191,7 +191,7 @@ static struct delay passing(const struct plan_candidate *candidate, size_t stage
     const struct plan *plan = &candidate->plan;
     if (plan->stages == 1)
         return (struct delay){0};
-    size_t hidden = candidate->stage_costs[0]->cost_table->model->decoder.hidden;
+    size_t hidden = candidate->stage_costs[0]->cost_table->model->decoder.state_width;
     return sending(&candidate->cluster->links[(stage + 1) * plan->tp_size - 1], 1,
                    (double)((stage + 1 < plan->stages ? rows : 1) * hidden * sizeof(float)));
 }

@@ -18,7 +18,7 @@ struct batch_state {
 
 static size_t row_bytes(const struct trainer *trainer)
 {
-    return trainer->worker.model->decoder.hidden * sizeof(float);
+    return trainer->worker.model->decoder.state_width * sizeof(float);
 }
 
 /* Each example goes to the replica that has the fewest tokens. Returns whether this one gets another. */
@@ -66,7 +66,7 @@ static bool score_rows(struct batch_state *batch_state, struct microbatch *micro
     struct host_program *head = batch_state->trainer->head;
     struct step step = {.rows = count};
     struct pending_collective boundary;
-    size_t hidden = decoder->hidden;
+    size_t hidden = decoder->state_width;
     for (size_t i = 0; i < count; i++)
         memcpy(head->input + i * hidden, microbatch->boundary + rows[i] * hidden, hidden * sizeof(float));
     if (!host_program_start(head, &step) || !host_program_advance(head, &boundary))

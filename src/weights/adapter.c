@@ -221,7 +221,8 @@ bool adapter_attach_vector(struct adapter *adapter, struct vector *vector, float
 {
     if (!adapter->full || !tensors_find(&adapter->checkpoint.tensors, vector->name))
         return true;
-    const struct vector *found = checkpoint_vector(&adapter->checkpoint, vector->name, &vector->shape, 0);
+    const struct vector *found = checkpoint_vector(&adapter->checkpoint, vector->name,
+                                                   &(struct vector){vector->name, .shape = vector->shape});
     if (!found)
         return failure_within("the adapter does not fit the model");
     vector->substitute = found->tensor;

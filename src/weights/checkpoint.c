@@ -103,13 +103,19 @@ static bool find_source(struct checkpoint *checkpoint, const struct weight *weig
                              ? SHAPE(slabs, weight->stored_rows, weight->columns)
                              : SHAPE(slabs * weight->stored_rows, weight->columns);
     if (weight->transposed)
-        shape = SHAPE(weight->columns, weight->stored_rows);
+        shape = weight->stack ? SHAPE(slabs, weight->columns, weight->stored_rows)
+                              : SHAPE(weight->columns, weight->stored_rows);
     if (weight->adapted && (!codes || !dtype_is_float(codes->dtype))) {
         error_set(codes ? "tensor %s does not hold floats" : "tensor %s is missing", name);
         free(name);
         return false;
     }
     bool ok = source_find(&checkpoint->tensors, checkpoint->quantization, name, &shape, source);
+    bool has_rows =
+        source->layout == LAYOUT_ROWS && source->block_rows == 1 && !source->offsets && !source->factors;
+    if (ok && (weight->transposed ? !format_dtype(&source->format) : weight->interleaved && !has_rows))
+        ok = failure("%s is transposed or interleaved, which is not supported in %s", name,
+                     format_name(&source->format));
     source->transposed = weight->transposed;
     source->interleaved = weight->interleaved;
     source->format.shared_scales =
@@ -136,6 +142,13 @@ static bool find_sources(struct checkpoint *checkpoint, struct weight *weight)
     return true;
 }
 
+static bool choose_random_format(struct checkpoint *checkpoint, struct weight *weight)
+{
+    if (checkpoint->fp4_experts && strchr(weight->name, '*'))
+        return format_parse("mxfp4", &weight->format);
+    return weight->sensitive || quant_config_format(checkpoint->quantization, weight);
+}
+
 static const char *keep_name(struct checkpoint *checkpoint, const char *name)
 {
     return arena_copy(&checkpoint->arena, name, strlen(name));
@@ -159,8 +172,7 @@ struct weight *checkpoint_weight(struct checkpoint *checkpoint, const struct wei
     if (!(weight->name = keep_name(checkpoint, wanted->name)) ||
         (wanted->mlx_name && !(weight->mlx_name = keep_name(checkpoint, wanted->mlx_name))))
         return NULL;
-    if (!checkpoint->random ? !find_sources(checkpoint, weight)
-                            : !weight->sensitive && !quant_config_format(checkpoint->quantization, weight))
+    if (!(checkpoint->random ? choose_random_format : find_sources)(checkpoint, weight))
         return NULL;
     quant_policy_apply(&checkpoint->policy, weight, checkpoint->dtype);
     weight->next = checkpoint->weights;
@@ -176,27 +188,34 @@ static struct shape without_ones(const struct shape *shape)
     return kept;
 }
 
-static bool check_vector(struct tensor *tensor, const char *name, const struct shape *shape)
+static bool check_vector(struct tensor *tensor, const char *name, const struct vector *vector)
 {
     if (!tensor)
         return failure("tensor %s is missing", name);
     tensor->used = true;
-    struct shape found = without_ones(&tensor->shape), wanted = without_ones(shape);
-    return (shape_equal(&found, &wanted) && dtype_is_float(tensor->dtype)) ||
-           failure("%s: tensor %s is %s %s, but config.json describes floats of shape %s", tensor->path,
-                   tensor->name, tensor->type, shape_text(&tensor->shape).text, shape_text(shape).text);
+    struct shape shape = vector->shape;
+    if (vector->parts)
+        shape.sizes[shape.axes - 1] *= vector->parts;
+    struct shape found = without_ones(&tensor->shape), wanted = without_ones(&shape);
+    bool typed = vector->index_limit ? tensor->dtype == DTYPE_I32 || tensor->dtype == DTYPE_I64
+                                     : dtype_is_float(tensor->dtype);
+    return (shape_equal(&found, &wanted) && typed) ||
+           failure("%s: tensor %s is %s %s, but config.json describes %s of shape %s", tensor->path,
+                   tensor->name, tensor->type, shape_text(&tensor->shape).text,
+                   vector->index_limit ? "integers" : "floats", shape_text(&shape).text);
 }
 
-struct vector *checkpoint_vector(struct checkpoint *checkpoint, const char *name, const struct shape *shape,
-                                 float typical)
+struct vector *checkpoint_vector(struct checkpoint *checkpoint, const char *stored,
+                                 const struct vector *wanted)
 {
-    struct tensor *tensor = tensors_find(&checkpoint->tensors, name);
+    struct tensor *tensor = tensors_find(&checkpoint->tensors, stored);
     struct vector *vector = arena_allocate(&checkpoint->arena, 1, sizeof *vector);
-    if (!vector || (!checkpoint->random && !check_vector(tensor, name, shape)))
+    if (!vector || (!checkpoint->random && !check_vector(tensor, stored, wanted)))
         return NULL;
-    *vector =
-        (struct vector){keep_name(checkpoint, name), *shape, tensor, typical, .next = checkpoint->vectors};
-    return vector->name ? checkpoint->vectors = vector : NULL;
+    *vector = *wanted;
+    vector->tensor = tensor;
+    vector->next = checkpoint->vectors;
+    return (vector->name = keep_name(checkpoint, wanted->name)) ? checkpoint->vectors = vector : NULL;
 }
 
 bool checkpoint_copies(struct checkpoint *checkpoint, const char *name, const char *other)

@@ -8,6 +8,7 @@ struct checkpoint {
     bool random;
     const json_t *quantization; /* the config's, or NULL */
     enum dtype dtype;           /* the config's */
+    bool fp4_experts;           /* the config's expert_dtype, which overrides its quantisation */
     struct quant_policy policy;
     bool borrowed_policy; /* its exceptions need not match */
     struct store *store;  /* which it closes. If it is NULL, the weights are the folder's */
@@ -30,9 +31,9 @@ const struct tensor *checkpoint_peek(const struct checkpoint *checkpoint, const 
  * members that are set. A * in the name stands for the number of each matrix in the stack. */
 struct weight *checkpoint_weight(struct checkpoint *checkpoint, const struct weight *wanted);
 
-/* Axes of size 1 may differ from the file's. */
-struct vector *checkpoint_vector(struct checkpoint *checkpoint, const char *name, const struct shape *shape,
-                                 float typical);
+/* The same for a vector. Axes of size 1 may differ from the file's. `stored` names the tensor. */
+struct vector *checkpoint_vector(struct checkpoint *checkpoint, const char *stored,
+                                 const struct vector *wanted);
 
 /* Whether two matrices start with the same bytes, as copies of a tied one do. A failure to read them
  * is that of checkpoint_check_used. */

@@ -17,6 +17,8 @@ static const struct {
     [DTYPE_U8] = {"U8", 1},
     [DTYPE_U32] = {"U32", 4},
     [DTYPE_I32] = {"I32", 4},
+    [DTYPE_I8] = {"I8", 1},
+    [DTYPE_I64] = {"I64", 8},
 };
 
 enum dtype dtype_named(const char *name)

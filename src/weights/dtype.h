@@ -18,6 +18,8 @@ enum dtype {
     DTYPE_U8,
     DTYPE_U32,
     DTYPE_I32,
+    DTYPE_I8,
+    DTYPE_I64,
 };
 
 /* Names are those of safetensors. */

@@ -87,7 +87,7 @@ static void name_item(const struct exporter *exporter, struct item *item, const 
     int length = (int)strlen(root);
     if (exporter->settings->modelopt) {
         root = source->name;
-        length = (int)(source->key - source->name);
+        length = (int)(tensor_key(source->name) - source->name);
     } else if (strncmp(key, "lm_head", strlen("lm_head")) == 0) {
         length = strncmp(root, "model.", strlen("model.")) == 0 ? 0 : length - (int)strlen("model.");
     }
@@ -107,7 +107,8 @@ static bool list_items(struct exporter *exporter)
     for (struct weight *weight = exporter->checkpoint->weights; weight; weight = weight->next) {
         if (!choose_format(exporter, weight))
             return false;
-        bool as_stored = exporter->settings->modelopt || !weight->mlx_name;
+        bool as_stored = (exporter->settings->modelopt && !weight->transposed && !weight->interleaved) ||
+                         !weight->mlx_name;
         if (as_stored && item && strcmp(item->weights[0]->name, weight->name) == 0) {
             item->weights[1] = weight;
             if (weight->format.bits > item->weights[0]->format.bits)
@@ -169,7 +170,8 @@ static bool declare_parts(struct exporter *exporter, const struct item *item, co
            groups = format_groups(format, weight->columns);
     struct shape grouped = stack ? SHAPE(stack, rows, groups) : SHAPE(rows, groups);
     struct shape factors = !stack ? (struct shape){0} : item->weights[1] ? SHAPE(stack, 2) : SHAPE(stack);
-    return declare(exporter, name, suffixes[CODES], codes,
+    bool bare = weight->sensitive && strcmp(weight->sources[0].codes->key, weight->name) == 0;
+    return declare(exporter, name, bare ? "" : suffixes[CODES], codes,
                    stack ? SHAPE(stack, rows, width) : SHAPE(rows, width), &offsets[CODES]) &&
            (!groups || declare(exporter, name, suffixes[SCALES], scales, grouped, &offsets[SCALES])) &&
            (!format->offset ||
@@ -183,14 +185,23 @@ static enum dtype vector_dtype(const struct exporter *exporter, const struct vec
 {
     bool delicate = strstr(vector->name, "A_log") || strstr(vector->name, "correction_bias") ||
                     strstr(vector->name, "residual_gate");
+    if (vector->index_limit)
+        return DTYPE_I32;
     return exporter->settings->dtype && !delicate ? exporter->settings->dtype : vector->tensor->dtype;
+}
+
+static struct shape vector_shape(const struct exporter *exporter, const struct vector *vector)
+{
+    if (exporter->settings->shifts_norms && strstr(vector->name, "conv1d.weight"))
+        return SHAPE(vector->shape.sizes[0], vector->shape.sizes[1], 1);
+    return vector->parts ? vector->shape : vector->tensor->shape;
 }
 
 static bool declare_item(struct exporter *exporter, struct item *item)
 {
     if (item->vector)
         return declare(exporter, item->name, "", vector_dtype(exporter, item->vector),
-                       item->vector->tensor->shape, item->offsets);
+                       vector_shape(exporter, item->vector), item->offsets);
     const struct weight *weight = item->weights[0];
     const char *star = strchr(item->name, '*');
     if (!star && !weight->mlx_name)
@@ -258,8 +269,13 @@ static bool write_vector(const struct exporter *exporter, const struct item *ite
     size_t count = shape_items(&item->vector->shape);
     float *values = allocate(count, sizeof *values);
     bool ok = values && vector_read(item->vector, values);
-    for (size_t i = 0; ok && i < count; i++)
-        dtype_store(dtype, values, i, values[i]);
+    for (size_t i = 0; ok && i < count; i++) {
+        if (dtype == DTYPE_I32)
+            memcpy(&values[i], &(int32_t){(int32_t)values[i]}, sizeof *values);
+        else
+            dtype_store(dtype, values, i,
+                        exporter->settings->shifts_norms ? values[i] + item->vector->stored_less : values[i]);
+    }
     ok = ok && safetensors_write(&exporter->writer, item->offsets[0], values, count * dtype_size(dtype));
     free(values);
     return ok;

@@ -7,6 +7,8 @@ struct export_settings {
     const char *folder;
     bool modelopt;        /* NVFP4 with a tensor scale under the source's names, and not MLX's layout */
     const char *mlx_root; /* what precedes "layers" in MLX's names */
+    bool
+        shifts_norms; /* mlx-lm expects norms with their one added, and convolutions as [channels, taps, 1] */
     bool dequantize;
     enum dtype dtype; /* for floats; DTYPE_OTHER keeps each as it is */
     struct pool *pool;

@@ -120,7 +120,7 @@ bool adapter_grow_vector(struct adapter *adapter, struct vector *vector, float o
     size_t layer;
     if (!adapter->full || adapter->design.keys || !find_layer(adapter, vector->name, layers, &layer) ||
         vector->shape.axes != 1 || strstr(vector->name, "correction_bias") ||
-        strstr(vector->name, "residual_gate"))
+        strstr(vector->name, "residual_gate") || strstr(vector->name, "sinks"))
         return true;
     vector->offset = offset;
     return (vector->parameter = add_parameter(

@@ -194,6 +194,8 @@ static bool quant_config_by_method(const json_t *quantization, const struct weig
         *format = fp8_format(block[0], block[1]);
         return true;
     }
+    if (strcmp(method, "mxfp4") == 0 || strcmp(method, "mxfp8") == 0)
+        return format_parse(method, format);
     if (strcmp(method, "awq") != 0 && strcmp(method, "gptq") != 0)
         return failure("config.json: random weights cannot be made for quant_method %.40s", method);
     if (json_is_true(json_member(quantization, "desc_act")) &&

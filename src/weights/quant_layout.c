@@ -34,6 +34,7 @@ struct tensor *source_codes(const struct tensors *tensors, const char *name)
     struct tensor *codes = find_part(tensors, name, "weight");
     codes = codes ? codes : find_part(tensors, name, "weight_packed");
     codes = codes ? codes : find_part(tensors, name, "qweight");
+    codes = codes ? codes : find_part(tensors, name, "blocks");
     return codes ? codes : tensors_find(tensors, name);
 }
 
@@ -160,6 +161,8 @@ static bool find_fp4(const struct tensor_search *search)
     const struct tensor *scales = take(search, "weight_scale"), *factors = take(search, "weight_scale_2");
     if (!factors && (factors = take(search, "weight_global_scale")))
         source->factor_form = FACTOR_INVERSE;
+    scales = scales ? scales : take(search, "scale");  /* DeepSeek's */
+    scales = scales ? scales : take(search, "scales"); /* OpenAI's */
     if (!scales)
         return missing(search, "weight_scale");
     if (stored_bits(search) != 4)
@@ -204,6 +207,7 @@ static bool find_fp8(const struct tensor_search *search)
     const struct tensor *scales = take(search, "weight_scale_inv");
     scales = scales ? scales : take(search, "weight_scale");
     scales = scales ? scales : take(search, "scale_inv");
+    scales = scales ? scales : take(search, "scale");
     if (!scales)
         return missing(search, "weight_scale");
     size_t block[2];
@@ -259,15 +263,20 @@ bool source_find(const struct tensors *tensors, const json_t *quantization, cons
     if (codes == find_part(tensors, name, "qweight"))
         return find_awq_gptq(&search);
 
-    bool ok = true;
+    if (codes->shape.axes == shape->axes + 1 && codes == find_part(tensors, name, "blocks")) {
+        codes->shape.axes--; /* a row's blocks follow each other */
+        codes->shape.sizes[shape->axes - 1] *= codes->shape.sizes[shape->axes];
+    }
+
+    bool ok = true, signed_fp4 = codes->dtype == DTYPE_I8 && find_part(tensors, name, "scale");
     if (dtype_is_float(codes->dtype))
         source->format = format_of_floats(codes->dtype);
     else
-        ok = codes->dtype == DTYPE_U32    ? find_mlx(&search)
-             : codes->dtype == DTYPE_U8   ? find_fp4(&search)
-             : codes->dtype == DTYPE_I32  ? find_integers(&search)
-             : codes->dtype == DTYPE_E4M3 ? find_fp8(&search)
-                                          : wrong_type(codes);
+        ok = codes->dtype == DTYPE_U32                ? find_mlx(&search)
+             : codes->dtype == DTYPE_U8 || signed_fp4 ? find_fp4(&search)
+             : codes->dtype == DTYPE_I32              ? find_integers(&search)
+             : codes->dtype == DTYPE_E4M3             ? find_fp8(&search)
+                                                      : wrong_type(codes);
     size_t row_bytes = format_code_bytes(&source->format, search.columns);
     return ok && (row_bytes % dtype_size(codes->dtype) == 0 || misshapen(&search, codes)) &&
            check_shape(&search, codes, source->slab_rows, row_bytes / dtype_size(codes->dtype));
@@ -298,6 +307,15 @@ static struct byte_region fine_region(const struct tensor *tensor, struct extent
     return region;
 }
 
+/* The stored rows among which these are. */
+static struct extent stored_extent(const struct quant_source *source, struct extent rows)
+{
+    size_t width = source->interleaved;
+    if (width && rows.first / (width / 2) != (rows.end - 1) / (width / 2))
+        return (struct extent){rows.first - rows.first % width, round_up(rows.end, width)};
+    return (struct extent){interleaved_row(rows.first, width), interleaved_row(rows.end - 1, width) + 1};
+}
+
 void source_locate(const struct quant_source *source, struct extent rows, struct extent columns,
                    struct byte_region regions[static SOURCE_TENSORS])
 {
@@ -309,10 +327,14 @@ void source_locate(const struct quant_source *source, struct extent rows, struct
     size_t first_scale = format_scale_bytes(format, columns.first - columns.first % larger(format->group, 1));
     size_t end_scale = format_scale_bytes(format, columns.end);
     memset(regions, 0, SOURCE_TENSORS * sizeof *regions);
-    if (source->interleaved)
-        rows = (struct extent){rows.first - rows.first % source->interleaved,
-                               round_up(rows.end, source->interleaved)};
-    struct extent down = source->transposed ? columns : rows, across = source->transposed ? rows : columns;
+    rows = stored_extent(source, rows);
+    struct extent down = rows, across = columns;
+    if (source->transposed) {
+        size_t width = shape_back(&source->codes->shape, 1), slab = rows.first / width;
+        down =
+            (struct extent){slab * source->slab_rows + columns.first, slab * source->slab_rows + columns.end};
+        across = (struct extent){rows.first - slab * width, rows.end - slab * width};
+    }
     regions[SOURCE_CODES] = fine_region(source->codes, down, format_code_bytes(format, across.first),
                                         format_code_bytes(format, across.end));
     if (source->scales)
@@ -386,25 +408,29 @@ static bool read_transposed(const struct quant_source *source, const struct byte
     uint8_t *stored = allocate(columns, pitch);
     bool ok = stored && shard_read(source->codes->shard, region, stored, pitch);
     for (size_t row = 0; ok && row < rows->count; row++) {
-        size_t place = interleaved_row(first + row, source->interleaved) * size - region->bytes.first;
+        size_t place =
+            interleaved_row(first + row, source->interleaved) * size % region->stride - region->bytes.first;
         for (size_t i = 0; i < columns; i++)
-            memcpy(rows->codes + (row * rows->columns + region->rows.first + i) * size,
+            memcpy(rows->codes + (row * rows->columns + region->rows.first % source->slab_rows + i) * size,
                    stored + i * pitch + place, size);
     }
     free(stored);
     return ok;
 }
 
-static bool read_interleaved(const struct quant_source *source, struct byte_region region, size_t first,
-                             struct rows *rows)
+/* Reads the region at once, and keeps `count` of its rows. */
+static bool read_interleaved(const struct quant_source *source, const struct tensor *tensor,
+                             const struct byte_region *region, size_t first, size_t count, uint8_t *rows)
 {
-    for (size_t i = 0; i < rows->count; i++) {
-        size_t row = interleaved_row(first + i, source->interleaved);
-        region.rows = (struct extent){row, row + 1};
-        if (!read_region(source->codes, &region, rows->codes + i * region.stride))
-            return false;
-    }
-    return true;
+    size_t pitch = extent_size(region->bytes);
+    uint8_t *stored = allocate(extent_size(region->rows), pitch);
+    bool ok = stored && shard_read(tensor->shard, region, stored, pitch);
+    for (size_t i = 0; ok && i < count; i++)
+        memcpy(rows + i * region->stride + region->bytes.first,
+               stored + (interleaved_row(first + i, source->interleaved) - region->rows.first) * pitch,
+               pitch);
+    free(stored);
+    return ok;
 }
 
 bool source_read(const struct quant_source *source, size_t first, struct extent columns, struct rows *rows)
@@ -414,7 +440,10 @@ bool source_read(const struct quant_source *source, size_t first, struct extent 
     if (source->transposed)
         return read_transposed(source, &regions[SOURCE_CODES], first, rows);
     if (source->interleaved)
-        return read_interleaved(source, regions[SOURCE_CODES], first, rows);
+        return read_interleaved(source, source->codes, &regions[SOURCE_CODES], first, rows->count,
+                                rows->codes) &&
+               (!source->scales || read_interleaved(source, source->scales, &regions[SOURCE_SCALES], first,
+                                                    rows->count, rows->scales));
     return read_region(source->codes, &regions[SOURCE_CODES], rows->codes) &&
            (!source->scales ||
             (source->block_rows == 1 ? read_region(source->scales, &regions[SOURCE_SCALES], rows->scales)

@@ -78,3 +78,10 @@ void random_vector(const char *name, float typical, size_t count, float *values)
     for (size_t i = 0; i < count; i++)
         values[i] = typical + DEVIATION * (float)(2 * random_unit(seed, i) - 1);
 }
+
+void random_indices(const char *name, size_t limit, size_t count, float *values)
+{
+    uint64_t seed = hash_bytes(0, name, strlen(name));
+    for (size_t i = 0; i < count; i++)
+        values[i] = (float)(random_bits(seed, i) % limit);
+}

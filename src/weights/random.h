@@ -7,3 +7,4 @@
 void random_rows(const char *name, size_t batch, struct rows *rows);
 
 void random_vector(const char *name, float typical, size_t count, float *values);
+void random_indices(const char *name, size_t limit, size_t count, float *values);

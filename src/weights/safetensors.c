@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -184,11 +185,9 @@ static int compare_keys(const void *a, const void *b)
     return strcmp(((const struct tensor *)a)->key, ((const struct tensor *)b)->key);
 }
 
-bool tensors_sort(struct tensors *tensors)
+static bool sort_by_key(struct tensors *tensors)
 {
     struct tensor *items = tensors->items;
-    for (size_t i = 0; i < tensors->count; i++)
-        items[i].key = tensor_key(items[i].name);
     if (tensors->count)
         qsort(items, tensors->count, sizeof *items, compare_keys);
     for (size_t i = 1; i < tensors->count; i++)
@@ -196,6 +195,32 @@ bool tensors_sort(struct tensors *tensors)
             return failure("tensor %s is there twice: in %s and in %s", items[i].key, items[i - 1].path,
                            items[i].path);
     return true;
+}
+
+bool tensors_sort(struct tensors *tensors)
+{
+    for (size_t i = 0; i < tensors->count; i++)
+        tensors->items[i].key = tensor_key(tensors->items[i].name);
+    return sort_by_key(tensors);
+}
+
+bool tensors_rename(struct tensors *tensors, struct arena *arena, const char *from, const char *to)
+{
+    bool anchored = *from == '^', changed = false;
+    from += anchored;
+    for (size_t i = 0; i < tensors->count; i++) {
+        const char *key = tensors->items[i].key, *found = strstr(key, from);
+        if (!found || (anchored && found != key))
+            continue;
+        size_t size = strlen(key) + strlen(to) + 1;
+        char *renamed = arena_allocate(arena, size, 1);
+        if (!renamed)
+            return false;
+        snprintf(renamed, size, "%.*s%s%s", (int)(found - key), key, to, found + strlen(from));
+        tensors->items[i].key = renamed;
+        changed = true;
+    }
+    return !changed || sort_by_key(tensors);
 }
 
 struct tensor *tensors_find(const struct tensors *tensors, const char *key)

@@ -30,6 +30,9 @@ const char *tensor_key(const char *name);
 
 /* Gives each tensor its key and sorts by it. Fails if two have the same. */
 bool tensors_sort(struct tensors *tensors);
+
+/* Replaces `from` with `to` in every key that has it, and sorts again. A ^ stands for a key's start. */
+bool tensors_rename(struct tensors *tensors, struct arena *arena, const char *from, const char *to);
 struct tensor *tensors_find(const struct tensors *tensors, const char *key);
 
 /* Appends a file's tensors after checking that it holds them whole. Their strings live in `arena`. */

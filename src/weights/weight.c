@@ -452,12 +452,45 @@ static void shift(float *values, size_t count, float term)
         values[i] += term;
 }
 
+static bool read_indices(const struct vector *vector, size_t count, float *values)
+{
+    size_t size = dtype_size(vector->tensor->dtype);
+    uint8_t *stored = allocate(count, size);
+    bool ok = stored && tensor_read(vector->tensor, 0, stored, count * size);
+    for (size_t i = 0; ok && i < count; i++) {
+        uint64_t index = 0;
+        memcpy(&index, stored + i * size, size);
+        values[i] = (float)index;
+        ok = index < vector->index_limit ||
+             failure("%s holds an index that is not below %zu, so the file is damaged", vector->name,
+                     vector->index_limit);
+    }
+    free(stored);
+    return ok;
+}
+
+static bool read_part(const struct vector *vector, size_t count, float *values)
+{
+    float *all = allocate(count * vector->parts, sizeof *all);
+    bool ok = all && tensor_read_floats(vector->tensor, 0, count * vector->parts, all);
+    for (size_t i = 0; ok && i < count; i++)
+        values[i] = all[i * vector->parts + vector->part];
+    free(all);
+    return ok;
+}
+
 bool vector_read(const struct vector *vector, float *values)
 {
     size_t count = shape_items(&vector->shape);
     const struct tensor *tensor = vector->substitute ? vector->substitute : vector->tensor;
     if (vector->parameter)
         memcpy(values, vector->parameter->values, count * sizeof *values);
+    else if (!tensor && vector->index_limit)
+        random_indices(vector->name, vector->index_limit, count, values);
+    else if (vector->index_limit)
+        return read_indices(vector, count, values);
+    else if (vector->parts && !vector->substitute)
+        return read_part(vector, count, values);
     else if (!tensor)
         random_vector(vector->name, vector->typical, count, values);
     else if (!tensor_read_floats(tensor, 0, count, values))

@@ -41,8 +41,8 @@ struct weight {
     size_t source_count;
     size_t stored_rows, first_row; /* each matrix is a part of `stored_rows` rows in its source */
     const char *mlx_name;          /* NULL if MLX has no tensor for just this part */
-    bool transposed;               /* the source is a lone matrix of floats, with a row for each column */
-    size_t interleaved;            /* the width for interleaved_row in a source of floats */
+    bool transposed;               /* the source has floats, with a row for each column */
+    size_t interleaved;            /* the width for interleaved_row in a source of floats or MX blocks */
 
     const struct parameter *parameter; /* has the values, from `parameter_row` on, whatever the sources do */
     size_t parameter_row;
@@ -121,6 +121,9 @@ struct vector {
     struct shape shape;
     const struct tensor *tensor; /* NULL for random values near `typical` */
     float typical;
+    size_t index_limit; /* if it holds whole numbers, they are below this */
+    size_t parts, part; /* if `parts` is not 0, the tensor interleaves so many vectors */
+    float stored_less;  /* the file's values are this much below those that the model uses */
     /* Where an adapter has it, one of these has the values, with `offset` added. */
     const struct tensor *substitute;
     const struct parameter *parameter;

@@ -8,8 +8,8 @@ bool kv_access_serve(const struct worker *worker, const struct cache_request *re
     if (!subgraph_check_cache(part, request->place, &request->chunk))
         return false;
     const yoke_array *array = part->arrays[request->place];
-    if (request->size !=
-        request->chunk.count * cache_heads(array) * device_record_bytes(worker->device, array))
+    if (request->size != entries_of(array, request->chunk.position, request->chunk.count) *
+                             cache_heads(array) * device_record_bytes(worker->device, array))
         return failure("its KV cache has another layout than rank 0's; give every rank the same flags");
     void *records = write_records(answer, request->records ? 0 : request->size);
     if (!records)

@@ -26,7 +26,7 @@ bool pipeline_send_result(const struct worker *worker, const struct step *step, 
 bool pipeline_send_rows(const struct worker *worker, int rank, const float *rows, size_t count,
                         struct buffer *message)
 {
-    return write_words(message, MESSAGE_RESULT, rows, count * worker->model->decoder.hidden) &&
+    return write_words(message, MESSAGE_RESULT, rows, count * worker->model->decoder.state_width) &&
            send_message(worker, rank, message);
 }
 
@@ -35,5 +35,5 @@ const float *pipeline_receive_rows(const struct worker *worker, int rank, size_t
 {
     if (!group_receive(worker->job, rank, message, seconds))
         return NULL;
-    return read_words(message, MESSAGE_RESULT, count * worker->model->decoder.hidden);
+    return read_words(message, MESSAGE_RESULT, count * worker->model->decoder.state_width);
 }

@@ -60,7 +60,7 @@ static float *compute(const struct example *e, struct device_settings settings, 
     yoke_array *v = heads_of(x, queries + e->n_kv_heads * e->width, e->n_kv_heads, e->value_dim);
     yoke_array *y =
         yoke_attention(heads_of(x, 0, e->heads, e->width), heads_of(x, queries, e->n_kv_heads, e->width),
-                       e->latent ? NULL : v, 0.5f, (struct kv_cache){e->window, e->value_dim, false});
+                       e->latent ? NULL : v, 0.5f, (struct kv_cache){e->window, .value_dim = e->value_dim});
     struct subgraph part;
     assert_ok(graph_check(graph) && subgraph_trace(&part, x, y));
     struct device *device = device_create(&settings);

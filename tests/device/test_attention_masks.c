@@ -1,4 +1,4 @@
-/* The CPU's sinks, indices, masks and transient caches, against the definition in doubles. */
+/* The CPU's sinks, masks, and transient and sparse caches, against the definition in doubles. */
 #include "device/pair.h"
 
 enum {
@@ -7,25 +7,22 @@ enum {
     DIM = 12,
     KEYS = HEADS * DIM,
     VALUES = KEYS + KV_HEADS * DIM,
-    SCORES = VALUES + KV_HEADS * DIM
+    WIDTH = VALUES + KV_HEADS * DIM,
+    LONGEST = 90,
 };
-enum { LONGEST = 90, WIDTH = SCORES + LONGEST, CHOSEN = 30 };
 
 struct variant {
     struct kv_cache cache;
     enum attention_mask mask;
-    bool sinks, indices;
+    bool sinks;
 };
 
 static const float SINKS[HEADS] = {-1, 0, 2, 30};
 
-static bool is_visible(const struct variant *v, const float *query, size_t own, size_t other)
+static bool is_visible(const struct variant *v, size_t own, size_t other)
 {
-    size_t better = 0;
-    for (size_t i = 0; i < LONGEST; i++)
-        better += query[SCORES + i] > query[SCORES + other];
     return (v->mask == MASK_NONE || other <= own) && other >= window_start(own, v->cache.window) &&
-           (!v->indices || better < CHOSEN);
+           (other + 1) % larger(v->cache.stride, 1) == 0;
 }
 
 static void attend(const struct variant *v, const float *chunk, size_t count, size_t own, size_t head,
@@ -38,7 +35,7 @@ static void attend(const struct variant *v, const float *chunk, size_t count, si
         double score = 0;
         for (size_t i = 0; i < DIM; i++)
             score += query[head * DIM + i] * chunk[other * WIDTH + KEYS + kv + i];
-        double weight = is_visible(v, query, own, other) ? exp(score) : 0;
+        double weight = is_visible(v, own, other) ? exp(score) : 0;
         total += weight;
         for (size_t i = 0; i < DIM; i++)
             sums[i] += weight * chunk[other * WIDTH + VALUES + kv + i];
@@ -56,17 +53,17 @@ static void every_combination_is_as_defined(void **state)
         {.count = LONGEST, .tables = {{0, 2, pages + 1}, {0, 2, pages + 1}}}};
     static float expected[(7 + LONGEST) * KEYS];
     struct device *device = device_create(&(struct device_settings){2, .precise = true});
-    for (unsigned bits = 0; bits < 32; bits++) {
+    for (unsigned bits = 0; bits < 24; bits++) {
         struct variant v = {
-            {bits & 1 ? 20 : 0, 0, bits & 2}, bits & 4 ? MASK_NONE : MASK_CAUSAL, bits & 8, bits & 16};
+            {bits & 1 ? 20 : 0, .transient = bits & 2}, bits & 4 ? MASK_NONE : MASK_CAUSAL, bits & 8};
+        if (bits >= 16)
+            v = (struct variant){.cache.stride = (size_t[]){1, 3, 16, 70}[bits % 4], .sinks = bits & 4};
         struct graph *graph = graph_create();
         yoke_array *x = input_of(graph, WIDTH), *q = heads_of(x, 0, HEADS, DIM);
         yoke_array *cache =
             yoke_kv_write(heads_of(x, KEYS, KV_HEADS, DIM), heads_of(x, VALUES, KV_HEADS, DIM), v.cache);
-        yoke_array *y = yoke_attend(
-            q, cache, v.sinks ? yoke_numbers(graph, SHAPE(HEADS), SINKS) : NULL,
-            v.indices ? yoke_choose(yoke_slice(x, SCORES, LONGEST), (struct top_k){CHOSEN, 1, 1}) : NULL,
-            (struct attention){1, .mask = v.mask});
+        yoke_array *y = yoke_attend(q, cache, v.sinks ? yoke_numbers(graph, SHAPE(HEADS), SINKS) : NULL, NULL,
+                                    (struct attention){1, .mask = v.mask});
         struct subgraph part;
         assert_ok(graph_check(graph) && subgraph_trace(&part, x, y));
         struct program *program =

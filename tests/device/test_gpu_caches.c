@@ -10,7 +10,8 @@ static const struct example {
     struct kv_cache cache; /* with a value_dim if the values are in the keys */
     enum attention_mask mask;
     bool precise, sinks;
-    size_t indices;
+    size_t indices, block;
+    bool with_lse;
 } EXAMPLES[] = {
     {"grouped", 6, 2, 72, 150, .kv_bits = 16},
     {"one head each", 2, 2, 20, 20, .precise = true},
@@ -20,30 +21,40 @@ static const struct example {
     {"4 bits", 5, 1, 128, 64, .kv_bits = 4},
     {"latent in 4 bits, precise", 2, 1, 85, 75, 4, .cache.value_dim = 75, .precise = true},
     {"sinks", 4, 2, 32, 32, 16, .cache.window = 9, .sinks = true},
-    {"indices", 4, 1, 32, 32, 16, .indices = 70},
+    {"indices", 50, 1, 32, 32, 16, .cache.stride = 1, .indices = 40},
+    {"blocks for each KV head", 6, 2, 72, 72, 16, .cache.stride = 1, .indices = 3, .block = 7},
+    {"pooled, with LSE", 3, 1, 64, 64, 16, .cache = {.value_dim = 64, .stride = 5}, .with_lse = true},
     {"no mask", 4, 2, 32, 32, 16, .mask = MASK_NONE},
     {"no cache and no mask", 2, 2, 40, 40, 16, .cache.transient = true, .mask = MASK_NONE},
-    {"no cache, with indices", 2, 1, 32, 32, 16, .cache.transient = true, .indices = 100},
 };
 
-enum { INDEX_LIMIT = 120 };
+/* Whole numbers give both sides the same scores. */
+static yoke_array *select_entries(yoke_array *x, const struct example *e)
+{
+    yoke_array *whole = yoke_apply(OP_FLOOR, yoke_scale(x, 3));
+    yoke_array *keys = yoke_kv_write(heads_of(whole, 0, 1, 9), NULL, (struct kv_cache){.stride = 1});
+    return yoke_indexer(heads_of(whole, 9, e->kv_heads, 9), keys, NULL, NULL,
+                        (struct indexer){e->indices, e->block, .lists = e->kv_heads});
+}
 
 /* Two layers attend to the one cache. */
 static void load_example(struct pair *pair, const struct example *e, struct capacity capacity)
 {
     size_t queries = e->heads * e->key_dim, keys = e->kv_heads * e->key_dim;
     *pair = pair_of(tested_device(e->precise, e->kv_bits), e->kv_bits);
-    yoke_array *x = input_of(pair->graph, larger(queries + keys + e->kv_heads * e->value_dim, INDEX_LIMIT));
+    yoke_array *x = input_of(pair->graph, queries + keys + e->kv_heads * e->value_dim);
     yoke_array *q = heads_of(x, 0, e->heads, e->key_dim);
     yoke_array *v = e->cache.value_dim ? NULL : heads_of(x, queries + keys, e->kv_heads, e->value_dim);
     yoke_array *sinks = e->sinks ? yoke_scale(random_constant(pair->graph, SHAPE(e->heads)), 8) : NULL;
-    yoke_array *indices =
-        e->indices ? yoke_choose(yoke_slice(x, 0, INDEX_LIMIT), (struct top_k){e->indices, 1, 1}) : NULL;
+    yoke_array *indices = e->indices ? select_entries(x, e) : NULL;
     yoke_array *cache = yoke_kv_write(heads_of(x, queries, e->kv_heads, e->key_dim), v, e->cache);
-    struct attention settings = {6 / sqrtf((float)e->key_dim), .mask = e->mask};
+    struct attention settings = {6 / sqrtf((float)e->key_dim), e->mask, .block = e->block,
+                                 .with_lse = e->with_lse};
     yoke_array *y = yoke_attend(q, cache, sinks, indices, settings);
     if (e->sinks)
         y = yoke_join(y, yoke_attend(yoke_scale(q, -1), cache, sinks, indices, settings));
+    if (e->with_lse) /* where nothing is seen, it would drown the rest */
+        y = yoke_clamp(y, -9, INFINITY);
     load_pair(pair, x, y, (struct program_settings){.capacity = capacity});
 }
 
@@ -58,7 +69,8 @@ static const yoke_array *cache_in(const struct pair *pair, enum operation operat
 static void *read_records(const struct pair *pair, size_t side, const yoke_array *cache,
                           const struct seq_chunk *chunk, size_t *size)
 {
-    *size = chunk->count * cache_heads(cache) * device_record_bytes(pair->devices[side], cache);
+    *size = entries_of(cache, chunk->position, chunk->count) * cache_heads(cache) *
+            device_record_bytes(pair->devices[side], cache);
     void *records = allocate(*size, 1);
     assert_ok(program_read_cache(pair->programs[side], cache, chunk, records));
     return records;
@@ -153,10 +165,12 @@ static void pages_beyond_4_gib_are_found(void **state)
 static void sequences_share_steps_pages_and_snapshots(void **state)
 {
     (void)state;
-    struct pair pair = pair_of(tested_device(true, 0), 0);
-    load_memories(&pair);
-    drive(&pair, 22, PRECISE_ERROR);
-    close_pair(&pair);
+    for (size_t sparse = 0; sparse < 2; sparse++) {
+        struct pair pair = pair_of(tested_device(true, 0), 0);
+        (sparse ? load_sparse_memories : load_memories)(&pair);
+        drive(&pair, 22, PRECISE_ERROR);
+        close_pair(&pair);
+    }
 }
 
 /* The state goes from the oracle to the device, which goes on from it and takes a snapshot for each token. */

@@ -21,11 +21,13 @@ static void record_model(struct graph *graph, yoke_array *states[LAYERS + 1])
     for (size_t layer = 0; layer < LAYERS; layer++) {
         yoke_array *h = yoke_rms_norm(states[layer], NULL, 1e-6f);
         if (layer == 0)
-            indices = yoke_choose(project(h, 16), (struct top_k){11, 1, 1});
-        if (layer < 2) {
+            indices = yoke_indexer(heads_of(h, 0, 2, 8),
+                                   yoke_kv_write(heads_of(h, 16, 1, 8), NULL, (struct kv_cache){.stride = 1}),
+                                   NULL, NULL, (struct indexer){.count = 11});
+        if (layer < 1) {
             yoke_array *kv = heads_of(project(h, 4 * HEAD_DIM), 0, 2, 2 * HEAD_DIM);
             cache = yoke_kv_write(yoke_slice(kv, 0, HEAD_DIM), yoke_slice(kv, HEAD_DIM, HEAD_DIM),
-                                  (struct kv_cache){0});
+                                  (struct kv_cache){.stride = 1});
         }
         yoke_array *y = yoke_attend(heads_of(project(h, HIDDEN), 0, HEADS, HEAD_DIM), cache,
                                     random_constant(graph, SHAPE(HEADS)), layer < 2 ? indices : NULL,
@@ -64,8 +66,6 @@ static void live_values_cross_stages(void **state)
     record_model(pair.graph, states);
     load_pair(&pair, NULL, states[LAYERS], SETTINGS);
     struct stage_graph stages[3];
-    assert_refused(boundary_cut(stages, states, LAYERS, 0, 2, true),
-                   "cannot start at layer 2: a KV cache is shared");
     for (size_t first_side = 0; first_side < SIDES; first_side++) {
         static const size_t bounds[] = {0, 1, 1, LAYERS};
         struct subgraph parts[3] = {0};
@@ -76,7 +76,7 @@ static void live_values_cross_stages(void **state)
                                      stages[i].states[bounds[i + 1] - bounds[i]]));
             programs[i] = program_of(pair.devices[(first_side + (i > 0)) % SIDES], &parts[i], &SETTINGS);
         }
-        assert_int_equal(shape_items(&parts[0].output->shape), HIDDEN + 11);
+        assert_int_equal(shape_items(&parts[0].output->shape), HIDDEN + 11 + 4 * HEAD_DIM);
         for (size_t index = 0; index < STEPS; index++) {
             struct seq_chunk chunk;
             struct step step = step_at(index, &chunk);

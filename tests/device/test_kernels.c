@@ -167,8 +167,8 @@ static void weigh(const struct kernels *k, float *out)
 static void delta_rule(const struct kernels *k, float *out)
 {
     for (size_t t = 0; t < 2; t++)
-        k->delta_rule(out + PANEL, smaller(trial.columns, MOST_COLUMNS - 1), inputs[t], inputs[2], 0.9f,
-                      1e-5f, memcpy(out, inputs[t], PANEL * sizeof *out));
+        k->delta_rule(out + PANEL, smaller(trial.columns, MOST_COLUMNS - 1), inputs[t], inputs[2],
+                      t ? inputs[0] : &(float){0.9f}, t, 1e-5f, memcpy(out, inputs[t], PANEL * sizeof *out));
 }
 
 static void apply(const struct kernels *k, float *out)

@@ -9,11 +9,29 @@ static inline void load_memories(struct pair *pair)
     yoke_array *x = input_of(pair->graph, 160), *q = heads_of(x, 0, 4, 20), *k = heads_of(x, 80, 2, 20);
     yoke_array *gates = yoke_apply(OP_SIGMOID, yoke_scale(x, 4));
     yoke_array *parts[] = {yoke_attention(q, k, heads_of(x, 120, 2, 20), 1, (struct kv_cache){0}),
-                           yoke_attention(q, k, NULL, 1, (struct kv_cache){37, 12, false}),
+                           yoke_attention(q, k, NULL, 1, (struct kv_cache){37, .value_dim = 12}),
                            yoke_convolve(yoke_slice(x, 0, 40), random_constant(pair->graph, SHAPE(40, 4))),
                            yoke_delta_rule(yoke_scale(heads_of(x, 0, 2, 20), 0.3f), yoke_scale(k, 0.3f),
                                            heads_of(x, 40, 4, 13), yoke_slice(gates, 0, 4),
                                            yoke_slice(gates, 4, 4))};
+    load_pair(pair, x, side_by_side(parts, COUNT_OF(parts)), (struct program_settings){0});
+}
+
+/* The same for those that only the CPU and our own kernels have. */
+static inline void load_sparse_memories(struct pair *pair)
+{
+    yoke_array *x = input_of(pair->graph, 160), *q = heads_of(x, 0, 4, 20), *k = heads_of(x, 80, 1, 20);
+    yoke_array *gates = yoke_apply(OP_SIGMOID, yoke_scale(x, 4)),
+               *logits = yoke_scale(yoke_slice(x, 20, 140), 5);
+    yoke_array *cache = yoke_kv_write(k, heads_of(x, 120, 1, 9), (struct kv_cache){.stride = 3});
+    yoke_array *picks = yoke_indexer(q, cache, NULL, NULL, (struct indexer){5, .with_tail = true});
+    yoke_array *parts[] = {
+        yoke_attend(q, cache, NULL, picks, (struct attention){.scale = 1}),
+        yoke_token_pool(yoke_slice(x, 0, 140), logits, random_constant(pair->graph, SHAPE(5, 140)),
+                        (struct token_pool){5, true}),
+        yoke_token_pool(yoke_slice(x, 0, 7), NULL, NULL, (struct token_pool){.stride = 70}),
+        yoke_delta_rule(yoke_scale(heads_of(x, 0, 1, 20), 0.3f), yoke_scale(k, 0.3f), heads_of(x, 40, 4, 13),
+                        heads_of(gates, 0, 4, 20), yoke_slice(gates, 4, 4))};
     load_pair(pair, x, side_by_side(parts, COUNT_OF(parts)), (struct program_settings){0});
 }
 

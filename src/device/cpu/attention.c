@@ -3,11 +3,14 @@
  * A tile of queries goes through its context in spans, starts afresh in each, and merges them in order. So
  * where tiles are too few for the threads, those can take a span each, with the same bits. Pages and spans
  * sit at fixed positions and new keys are read back from the pages, so how a prompt was cut into steps
- * changes nothing. */
+ * changes nothing.
+ *
+ * Of a sparse cache, a tile gathers each page from the entries that it sees. With indices, a tile is one
+ * token's, and positions are places among the entries that the indices name. */
 #include "device/cpu/attention_tile.h"
-#include "device/cpu/instruction.h"
+#include "device/cpu/sparse_cache.h"
 
-enum { SPAN_TOKENS = 16 * PAGE_TOKENS };
+enum { SPAN_TOKENS = 16 * PAGE_TOKENS, SPARSE_SPAN_ENTRIES = 4 * PAGE_TOKENS };
 
 /* For each thread: the tiles that keep it busy, and the outcomes that there is room for when there are fewer.
  */
@@ -27,8 +30,9 @@ struct attention_job {
     struct attention settings;
     struct geometry geometry;
     uint8_t *pages;
-    size_t page_stride;
-    size_t n_kv_heads, group; /* and the heads to each */
+    size_t page_stride, span;
+    struct sparse_cache sparse; /* its stride is 0 for a dense cache */
+    size_t n_kv_heads, group;   /* and the heads to each */
     struct query_tile *tiles;
     size_t tile_count;
     bool stored;
@@ -48,12 +52,13 @@ static struct attention_job work_of(const struct cpu_context *machine, const yok
         .machine = machine,
         .cache = cache,
         .settings = settings,
-        .geometry = {machine->kernels, settings.scale, cache->kv_cache.value_dim,
-                     .page = page_layout_of(cache, machine->cache_bits)},
+        .geometry = geometry_of(machine, cache, settings.scale),
+        .span = cache->kv_cache.stride ? SPARSE_SPAN_ENTRIES : SPAN_TOKENS,
+        .sparse = sparse_cache_of(machine, cache, NULL),
         .n_kv_heads = settings.kv_heads,
         .group = array->shape.sizes[1] / settings.kv_heads,
     };
-    work.geometry.form = machine->precise ? FORM_FLOATS : form_for(&work.geometry.page.keys.format);
+    work.geometry.with_lse = settings.with_lse;
     return work;
 }
 
@@ -64,7 +69,8 @@ static size_t room_for_outcomes(const struct attention_job *work)
 
 static size_t page_bytes(const struct attention_job *work)
 {
-    return work->cache->shape.sizes[1] * work->geometry.page.bytes;
+    return work->sparse.stride ? sparse_page_bytes(&work->sparse)
+                               : work->cache->shape.sizes[1] * work->geometry.page.bytes;
 }
 
 /* A transient cache holds each token at its row in the step. */
@@ -79,9 +85,18 @@ static struct attention_job work_for(const struct cpu_context *machine, const st
     struct attention_job work = work_of(machine, instruction->array);
     bool transient = work.cache->kv_cache.transient;
     work.instruction = instruction;
+    work.sparse = sparse_cache_of(machine, work.cache, instruction);
     work.pages = transient ? machine->shared + room_for_outcomes(&work) : instruction->cache;
     work.page_stride = transient ? page_bytes(&work) : instruction->cache_stride;
     return work;
+}
+
+/* A thread has two outcomes and a tile's queries, and then any gathered page. */
+static size_t own_bytes(const struct attention_job *work)
+{
+    return round_up(2 * partial_attention_bytes(&work->geometry, MOST_QUERIES) +
+                        MOST_QUERIES * query_bytes(&work->geometry),
+                    LINE);
 }
 
 struct needs attention_needs(const struct cpu_context *machine, const yoke_array *array, size_t rows)
@@ -90,8 +105,7 @@ struct needs attention_needs(const struct cpu_context *machine, const yoke_array
     size_t tiles = rows * work.n_kv_heads * divide_up(work.group, MOST_QUERIES);
     return (struct needs){
         .shared = room_for_outcomes(&work) + transient_bytes(&work, rows) + tiles * sizeof(struct query_tile),
-        .own = 2 * partial_attention_bytes(&work.geometry, MOST_QUERIES) +
-               MOST_QUERIES * query_bytes(&work.geometry),
+        .own = own_bytes(&work) + (work.sparse.stride ? work.geometry.page.bytes : 0),
         .cache = cache_heads(array) ? page_bytes(&work) : 0,
     };
 }
@@ -115,6 +129,10 @@ void move_attention_cache(const struct cpu_context *machine, const struct instru
                           const struct seq_chunk *chunk, uint8_t *records, bool inwards)
 {
     struct attention_job work = work_for(machine, instruction);
+    if (work.sparse.stride) {
+        sparse_cache_move(&work.sparse, chunk, records, inwards);
+        return;
+    }
     size_t size = page_record_bytes(&work.geometry.page);
     for (size_t position = chunk->position; position < chunk->position + chunk->count; position++)
         for (struct query_tile tile = {.run = chunk}; tile.head < work.n_kv_heads;
@@ -142,23 +160,68 @@ static void store_pages(const struct attention_job *work, const struct query_til
     }
 }
 
-static struct visible_keys visible_to(const struct attention_job *work, const struct query_tile *tile,
-                                      size_t query)
+static bool has_indices(const struct attention_job *work)
+{
+    return work->instruction->array->inputs[ATTENTION_INDICES];
+}
+
+static size_t token_of(const struct attention_job *work, const struct query_tile *tile, size_t query)
+{
+    return (tile->first + query) / work->group;
+}
+
+/* The entries of a sparse cache that are complete at a query's token. */
+static size_t entries_at(const struct attention_job *work, const struct query_tile *tile, size_t query)
+{
+    return (tile->run->position + token_of(work, tile, query) + 1) / work->sparse.stride;
+}
+
+static const int32_t *tile_indices(const struct attention_job *work, const struct query_tile *tile)
 {
     const yoke_array *array = work->instruction->array;
-    size_t token = (tile->first + query) / work->group, start = run_start(work, tile);
+    size_t list = (array->first_head + tile->head * work->group) / work->settings.list_heads;
+    return indices_of(work->instruction, ATTENTION_INDICES) + list * input_width(array, ATTENTION_INDICES) +
+           (tile->row + token_of(work, tile, 0)) * shape_items(&array->inputs[ATTENTION_INDICES]->shape);
+}
+
+/* Indices rise, so those that name complete entries come first. */
+static size_t selected_entries(const struct attention_job *work, const struct query_tile *tile)
+{
+    const int32_t *indices = tile_indices(work, tile);
+    size_t entries = entries_at(work, tile, 0), block = work->settings.block;
+    size_t count =
+        smaller(input_width(work->instruction->array, ATTENTION_INDICES), divide_up(entries, block));
+    while (count > 0 && (size_t)indices[count - 1] * block >= entries)
+        count--;
+    return count ? (count - 1) * block + smaller(block, entries - (size_t)indices[count - 1] * block) : 0;
+}
+
+static struct range visible_to(const struct attention_job *work, const struct query_tile *tile, size_t query)
+{
+    if (work->sparse.stride)
+        return (struct range){0, has_indices(work) ? selected_entries(work, tile)
+                                                   : entries_at(work, tile, query)};
+    size_t token = token_of(work, tile, query), start = run_start(work, tile);
     size_t origin = work->cache->kv_cache.transient ? start : 0;
-    struct visible_keys visible = {
-        .range = {larger(window_start(start + token, work->cache->kv_cache.window), origin),
-                  start + (work->settings.mask == MASK_CAUSAL ? token + 1 : tile->run->count)},
-        .index_origin = origin,
-    };
-    if (array->inputs[ATTENTION_INDICES]) {
-        visible.index_count = input_width(array, ATTENTION_INDICES);
-        visible.indices =
-            indices_of(work->instruction, ATTENTION_INDICES) + (tile->row + token) * visible.index_count;
+    return (struct range){larger(window_start(start + token, work->cache->kv_cache.window), origin),
+                          start + (work->settings.mask == MASK_CAUSAL ? token + 1 : tile->run->count)};
+}
+
+/* The page with the places from `start` up to `end`, in the thread's scratch. */
+static const uint8_t *gather_page(const struct attention_job *work, const struct query_tile *tile,
+                                  size_t start, size_t end, size_t thread)
+{
+    const int32_t *indices = has_indices(work) ? tile_indices(work, tile) : NULL;
+    size_t block = work->settings.block, last = entries_at(work, tile, tile->count - 1) - 1;
+    uint8_t *records[PAGE_TOKENS], *page = (uint8_t *)own_scratch(work->machine, thread) + own_bytes(work);
+    for (size_t place = start; place < end; place++) {
+        size_t entry =
+            indices ? smaller((size_t)indices[place / block] * block + place % block, last) : place;
+        records[place - start] =
+            sparse_record(&work->sparse, tile->run, work->settings.first_kv_head + tile->head, entry);
     }
-    return visible;
+    page_gather(&work->geometry.page, records, end - start, page);
+    return page;
 }
 
 static size_t line_of(const struct attention_job *work, const struct query_tile *tile, size_t query)
@@ -169,17 +232,18 @@ static size_t line_of(const struct attention_job *work, const struct query_tile 
 
 static size_t earliest_seen(const struct attention_job *work, const struct query_tile *tile)
 {
-    return visible_to(work, tile, 0).range.first;
+    return visible_to(work, tile, 0).first;
 }
 
-static size_t latest_seen(const struct attention_job *work, const struct query_tile *tile)
+static size_t seen_end(const struct attention_job *work, const struct query_tile *tile)
 {
-    return visible_to(work, tile, tile->count - 1).range.end - 1;
+    return visible_to(work, tile, tile->count - 1).end;
 }
 
+/* A tile that sees nothing has one empty span. */
 static size_t span_count(const struct attention_job *work, const struct query_tile *tile)
 {
-    return latest_seen(work, tile) / SPAN_TOKENS - earliest_seen(work, tile) / SPAN_TOKENS + 1;
+    return divide_up(larger(seen_end(work, tile), 1), work->span) - earliest_seen(work, tile) / work->span;
 }
 
 static uint8_t *own_outcome(const struct attention_job *work, size_t thread, size_t index)
@@ -201,16 +265,20 @@ static void gather_queries(const struct attention_job *work, const struct query_
 /* `span` counts from the tile's first. */
 static void attend_span(const struct attention_job *work, const struct query_tile *tile,
                         const struct attention_tile *queries, size_t span,
-                        const struct partial_attention *outcome)
+                        const struct partial_attention *outcome, size_t thread)
 {
-    size_t earliest = earliest_seen(work, tile), last = latest_seen(work, tile);
-    size_t first = (earliest / SPAN_TOKENS + span) * SPAN_TOKENS,
-           end = smaller(first + SPAN_TOKENS, last + 1);
+    size_t earliest = earliest_seen(work, tile), seen = seen_end(work, tile);
+    size_t first = (earliest / work->span + span) * work->span, end = smaller(first + work->span, seen);
     const struct query_tile *later = tile + (tile + 1 < work->tiles + work->tile_count);
     partial_attention_clear(outcome);
     for (size_t start = larger(first, earliest - earliest % PAGE_TOKENS); start < end; start += PAGE_TOKENS) {
-        const uint8_t *next = start + PAGE_TOKENS <= last ? page_at(work, tile, start + PAGE_TOKENS)
-                                                          : page_at(work, later, earliest_seen(work, later));
+        if (work->sparse.stride) {
+            const uint8_t *page = gather_page(work, tile, start, smaller(start + PAGE_TOKENS, end), thread);
+            partial_attention_add_page(outcome, queries, page, start, page);
+            continue;
+        }
+        const uint8_t *next = start + PAGE_TOKENS < seen ? page_at(work, tile, start + PAGE_TOKENS)
+                                                         : page_at(work, later, earliest_seen(work, later));
         partial_attention_add_page(outcome, queries, page_at(work, tile, start), start, next);
     }
 }
@@ -221,9 +289,9 @@ static void write_tile(const struct attention_job *work, const struct query_tile
     const float *sinks = work->instruction->inputs[ATTENTION_SINKS];
     for (size_t i = 0; i < tile->count; i++) {
         size_t line = line_of(work, tile, i);
-        partial_attention_write(&work->geometry, outcome, i,
-                                sinks ? &sinks[line % (work->n_kv_heads * work->group)] : NULL,
-                                work->instruction->out + line * work->geometry.value_dim);
+        partial_attention_write(
+            &work->geometry, outcome, i, sinks ? &sinks[line % (work->n_kv_heads * work->group)] : NULL,
+            work->instruction->out + line * shape_back(&work->instruction->array->shape, 1));
     }
 }
 
@@ -247,13 +315,14 @@ static void attend_tiles(void *context, size_t first, size_t end, size_t thread)
         if (!work->stored)
             store_pages(work, tile);
         gather_queries(work, tile, thread, &queries);
-        attend_span(work, tile, &queries, 0, &whole);
+        attend_span(work, tile, &queries, 0, &whole, thread);
         for (size_t span = 1; span < span_count(work, tile); span++) {
-            attend_span(work, tile, &queries, span, &part);
+            attend_span(work, tile, &queries, span, &part, thread);
             partial_attention_merge(&work->geometry, &whole, &part);
         }
         write_tile(work, tile, &whole);
-        if (tile->count == MOST_QUERIES) /* a long prompt's attention may outlast any timeout */
+        if (tile->count == MOST_QUERIES ||
+            has_indices(work)) /* a long prompt's attention may outlast any timeout */
             watchdog_advance(work->machine->watchdog);
     }
 }
@@ -277,7 +346,7 @@ static void attend_spans(void *context, size_t first, size_t end, size_t thread)
             shared_outcome(work, item / work->spans, span ? 1 + item % work->spans : 0);
         struct attention_tile queries;
         gather_queries(work, tile, thread, &queries);
-        attend_span(work, tile, &queries, span, &part);
+        attend_span(work, tile, &queries, span, &part, thread);
     }
 }
 
@@ -297,6 +366,14 @@ static void merge_spans(void *context, size_t first, size_t end, size_t thread)
     }
 }
 
+/* With indices, a token's heads make tiles of equal size. */
+static size_t tile_size(const struct attention_job *work, size_t first, size_t end)
+{
+    size_t left = work->group - first % work->group;
+    return has_indices(work) ? divide_up(left, divide_up(left, MOST_QUERIES))
+                             : smaller(MOST_QUERIES, end - first);
+}
+
 /* Returns the most spans that a tile has. */
 static size_t make_tiles(struct attention_job *work)
 {
@@ -306,11 +383,11 @@ static size_t make_tiles(struct attention_job *work)
                                         transient_bytes(work, step->rows));
     for (size_t head = 0; head < work->n_kv_heads; head++)
         for (size_t r = 0, row = 0; r < step->chunk_count; row += step->chunks[r++].count)
-            for (size_t first = 0, end = step->chunks[r].count * work->group; first < end;
-                 first += MOST_QUERIES) {
+            for (size_t first = 0, end = step->chunks[r].count * work->group, count; first < end;
+                 first += count) {
+                count = tile_size(work, first, end);
                 struct query_tile *tile = &work->tiles[work->tile_count++];
-                *tile = (struct query_tile){&step->chunks[r], row, head, first,
-                                            smaller(MOST_QUERIES, end - first)};
+                *tile = (struct query_tile){&step->chunks[r], row, head, first, count};
                 most_spans = larger(most_spans, span_count(work, tile));
                 work->partial_attention_bytes = larger(work->partial_attention_bytes,
                                                        partial_attention_bytes(&work->geometry, tile->count));
@@ -321,6 +398,10 @@ static size_t make_tiles(struct attention_job *work)
 void run_attention(const struct cpu_context *machine, const struct instruction *instruction)
 {
     struct attention_job work = work_for(machine, instruction);
+    if (work.sparse.stride && instruction->array == work.cache) {
+        sparse_cache_write(machine, instruction);
+        return;
+    }
     size_t spans = make_tiles(&work), tiles = work.tile_count, threads = machine->threads;
     bool by_spans = spans > 1 && threads > 1 && tiles < ENOUGH_TILES * threads;
     bool attends = instruction->array->operation == OP_ATTENTION, transient = work.cache->kv_cache.transient;

@@ -16,7 +16,7 @@ struct head {
     float *key_panels;               /* [panels of the width][tokens][PANEL] */
     float *weights, *slopes;         /* [blocks][TILE][PANEL]: a tile's, and the gradients of its scores */
     float *turned;      /* [width + value width][TILE]: its queries, and its results' gradients */
-    float *line, *sums; /* [blocks * PANEL], and [TILE][PANEL] */
+    float *line, *sums; /* [blocks * PANEL] with room for a sink, and [TILE][PANEL] */
 };
 
 /* A tile's queries, results and results' gradients, and where its own gradients go. */
@@ -25,6 +25,7 @@ struct gradient_tile {
     struct strided_rows q, y, g;
     float *out;
     size_t out_pitch;
+    const float *sink; /* or NULL */
 };
 
 /* Returns the floats that it takes. `memory` may be NULL, to count them. */
@@ -48,7 +49,7 @@ static size_t lay_out(struct head *head, const yoke_array *array, size_t tokens,
         {&head->weights, padded * TILE},
         {&head->slopes, padded * TILE},
         {&head->turned, (head->width + head->value_dim) * TILE},
-        {&head->line, padded},
+        {&head->line, padded + PANEL},
         {&head->sums, SQUARE},
     };
     for (size_t i = 0; i < COUNT_OF(parts); taken += parts[i++].size)
@@ -93,7 +94,8 @@ static void weigh_query(const struct head *head, const struct gradient_tile *til
     float *restrict line = head->line;
     for (size_t key = start; key < end; key += PANEL)
         memcpy(line + key, head->weights + key * TILE + query * PANEL, PANEL * sizeof *line);
-    head->kernels->softmax(line + earliest, position + 1 - earliest, line + earliest);
+    line[position + 1] = tile->sink ? *tile->sink : 0;
+    head->kernels->softmax(line + earliest, position + 1 - earliest + (tile->sink != NULL), line + earliest);
     memset(line + start, 0, (earliest - start) * sizeof *line);
     memset(line + position + 1, 0, (end - position - 1) * sizeof *line);
     for (size_t key = start; key < end; key += PANEL) {
@@ -162,6 +164,7 @@ static void pass_heads(void *context, size_t first, size_t end, size_t thread)
     const struct instruction *instruction = job->instruction;
     const yoke_array *array = instruction->array;
     size_t heads = array->inputs[0]->shape.sizes[1], shared = array->inputs[1]->shape.sizes[1];
+    const float *sinks = instruction->inputs[5];
     size_t group = heads / shared, pitch = shape_items(&array->shape);
     for (size_t item = first; item < end; item++) {
         size_t row, index = item % shared, tokens = run_at(job->machine->step, item / shared, &row)->count;
@@ -178,7 +181,8 @@ static void pass_heads(void *context, size_t first, size_t end, size_t thread)
                           &(struct gradient_tile){token, head_of(instruction, 0, member, row + token, count),
                                                   head_of(instruction, 3, member, row + token, count),
                                                   head_of(instruction, 4, member, row + token, count),
-                                                  out + token * pitch + member * head.width, pitch});
+                                                  out + token * pitch + member * head.width, pitch,
+                                                  sinks ? sinks + member : NULL});
                 watchdog_advance(job->machine->watchdog);
             }
         give_blocks(head.key_gradients, head.width, tokens, out + (heads + index) * head.width, pitch);

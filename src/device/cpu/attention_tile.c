@@ -4,6 +4,17 @@
 #include <math.h>
 #include <stdalign.h>
 
+/* Stands for the log of an empty sum, and stays finite when others are taken from it. */
+static const float NO_LSE = -1e30f;
+
+struct geometry geometry_of(const struct cpu_context *machine, const yoke_array *cache, float scale)
+{
+    struct geometry geometry = {machine->kernels, scale, cache->kv_cache.value_dim,
+                                .page = page_layout_of(cache, machine->cache_bits)};
+    geometry.form = machine->precise ? FORM_FLOATS : form_for(&geometry.page.keys.format);
+    return geometry;
+}
+
 static size_t float_bytes(const struct geometry *geometry)
 {
     return round_up(geometry->page.width * sizeof(float), LINE);
@@ -23,7 +34,7 @@ static void match_page(const struct geometry *geometry, const float *x, size_t c
         geometry->kernels->scramble(out, count, geometry->page.scrambled);
 }
 
-void queries_add(struct attention_tile *queries, const float *query, struct visible_keys visible)
+void queries_add(struct attention_tile *queries, const float *query, struct range visible)
 {
     const struct geometry *geometry = queries->geometry;
     uint8_t *own = queries->scratch + queries->count * query_bytes(geometry);
@@ -68,22 +79,12 @@ static size_t tokens_before(size_t position, size_t start)
     return smaller(larger(position, start) - start, PAGE_TOKENS);
 }
 
-static void mask_scores(const struct visible_keys *visible, size_t start, float scores[PAGE_TOKENS])
+static void mask_scores(const struct range *visible, size_t start, float scores[PAGE_TOKENS])
 {
-    for (size_t slot = tokens_before(visible->range.first, start); slot-- > 0;)
+    for (size_t slot = tokens_before(visible->first, start); slot-- > 0;)
         scores[slot] = -INFINITY;
-    for (size_t slot = tokens_before(visible->range.end, start); slot < PAGE_TOKENS; slot++)
+    for (size_t slot = tokens_before(visible->end, start); slot < PAGE_TOKENS; slot++)
         scores[slot] = -INFINITY;
-    if (!visible->indices)
-        return;
-    bool chosen[PAGE_TOKENS] = {0};
-    for (size_t i = 0; i < visible->index_count; i++) {
-        size_t slot = visible->index_origin + (size_t)visible->indices[i] - start;
-        if (slot < PAGE_TOKENS)
-            chosen[slot] = true;
-    }
-    for (size_t slot = 0; slot < PAGE_TOKENS; slot++)
-        scores[slot] = chosen[slot] ? scores[slot] : -INFINITY;
 }
 
 static void weigh_scores(const struct partial_attention *outcome, const struct attention_tile *queries,
@@ -129,22 +130,29 @@ static struct panel panel_at(const struct page_layout *layout, const uint8_t *pa
     return panel;
 }
 
+void queries_score(const struct attention_tile *queries, const uint8_t *page, const uint8_t *next,
+                   float scores[][PAGE_TOKENS])
+{
+    const struct geometry *geometry = queries->geometry;
+    struct panel keys = panel_at(&geometry->page, page, 0, geometry->page.width, next);
+    memset(scores, 0, queries->count * sizeof *scores);
+    geometry->kernels->multiply[geometry->form](&keys, queries->lines, queries->count, scores[0]);
+}
+
 void partial_attention_add_page(const struct partial_attention *outcome, const struct attention_tile *queries,
                                 const uint8_t *page, size_t start, const uint8_t *next)
 {
     const struct geometry *geometry = queries->geometry;
     const struct page_layout *layout = &geometry->page;
-    size_t count = queries->count, seen = tokens_before(queries->visible[count - 1].range.end, start);
+    size_t count = queries->count, seen = tokens_before(queries->visible[count - 1].end, start);
     alignas(LINE) float scores[MOST_QUERIES][PAGE_TOKENS];
     const void *weights[MOST_QUERIES];
     for (size_t i = 0; i < count; i++)
         weights[i] = scores[i];
-    struct panel keys = panel_at(layout, page, 0, layout->width, next);
-    memset(scores, 0, count * sizeof *scores);
-    geometry->kernels->multiply[geometry->form](&keys, queries->lines, count, scores[0]);
+    queries_score(queries, page, next, scores);
     weigh_scores(outcome, queries, start, scores);
     if (!layout->value_dim) {
-        keys.columns = geometry->value_dim;
+        struct panel keys = panel_at(layout, page, 0, geometry->value_dim, next);
         geometry->kernels->multiply_transposed(&keys, weights, count, outcome->sums);
         return;
     }
@@ -192,4 +200,8 @@ void partial_attention_write(const struct geometry *geometry, const struct parti
     for (size_t first = 0; first < width; first += PANEL)
         match_page(geometry, sums_of(outcome, first / PANEL, query), smaller(PANEL, width - first),
                    total == 0 ? 0 : 1 / total, out + first);
+    if (geometry->with_lse) {
+        geometry->kernels->apply(OP_LOG, &total, 1, &out[width]);
+        out[width] = total == 0 ? NO_LSE : out[width] + outcome->softmaxes[query].largest;
+    }
 }

@@ -1,6 +1,7 @@
 /* Queries of one KV head, as they meet its pages one at a time with a running softmax. */
 #pragma once
 
+#include "device/cpu/instruction.h"
 #include "device/cpu/page.h"
 #include "weights/slice.h"
 
@@ -13,25 +14,26 @@ struct geometry {
     size_t value_dim;
     struct page_layout page;
     enum form form; /* in which queries and weights meet a page */
-};
-
-/* The positions that a query sees: a range, or those of its indices that fall into it. */
-struct visible_keys {
-    struct range range;
-    const int32_t *indices; /* or NULL */
-    size_t index_count, index_origin;
+    bool with_lse;
 };
 
 struct attention_tile {
     const struct geometry *geometry;
     size_t count;
-    struct visible_keys visible[MOST_QUERIES]; /* in order */
+    struct range visible[MOST_QUERIES]; /* the keys that each sees, in order */
     const void *lines[MOST_QUERIES];
     uint8_t *scratch; /* of query_bytes for each */
 };
 
+/* `cache` is an OP_KV_WRITE. */
+struct geometry geometry_of(const struct cpu_context *machine, const yoke_array *cache, float scale);
+
 size_t query_bytes(const struct geometry *geometry);
-void queries_add(struct attention_tile *queries, const float *query, struct visible_keys visible);
+void queries_add(struct attention_tile *queries, const float *query, struct range visible);
+
+/* `next` is the page to fetch meanwhile. */
+void queries_score(const struct attention_tile *queries, const uint8_t *page, const uint8_t *next,
+                   float scores[][PAGE_TOKENS]);
 
 /* What queries have made of some pages. */
 struct partial_attention {

@@ -244,7 +244,7 @@ static struct instruction *find_instruction(struct cpu_program *cpu_program, con
 }
 
 /* Attention stores the keys and values itself if it follows at once and reads all heads. It always does so
- * for a transient cache, which is in its scratch. */
+ * for a transient cache, which is in its scratch, and never for a sparse one. */
 static void attach_cache(struct cpu_program *cpu_program, struct instruction *attention)
 {
     const yoke_array *cache = attention->array->inputs[ATTENTION_CACHE];
@@ -252,6 +252,8 @@ static void attach_cache(struct cpu_program *cpu_program, struct instruction *at
     bool follows = writer == &cpu_program->instructions[cpu_program->count - 1];
     attention->cache = writer->cache;
     attention->cache_stride = writer->cache_stride;
+    if (cache->kv_cache.stride)
+        return;
     if (cache->kv_cache.transient ||
         (follows && attention->array->attention.kv_heads == cache_heads(cache))) {
         memcpy(attention->written, writer->inputs, sizeof attention->written);
@@ -314,7 +316,7 @@ static bool assemble(struct cpu_program *cpu_program, const struct cpu *cpu, con
             instruction.inputs[j] = array->inputs[j] ? floats + offsets[array->inputs[j]->index] : NULL;
         if (array->operation == OP_KV_WRITE)
             memcpy(instruction.written, instruction.inputs, sizeof instruction.written);
-        if (array->operation == OP_ATTENTION)
+        if (reads_kv_cache(array))
             attach_cache(cpu_program, &instruction);
         *cache_share(&starts, array) += needs_of(&cpu->machine, array, capacity->rows).cache;
         if (shape_varies(&array->shape))
@@ -413,6 +415,10 @@ static bool advance(struct host_program *program, struct pending_collective *exc
         if (instruction->array->operation == OP_KV_WRITE && !instruction->written[0])
             continue;
         double began = program->observer ? clock_now() : 0;
+        if (instruction->array->operation == OP_NGRAM_LOOKUP &&
+            !ngram_lookup_read(&instruction->array->lookup, instruction->inputs[0], machine->step->rows,
+                               instruction->out))
+            return false;
         run_instruction(machine, instruction,
                         cpu_program->next < cpu_program->count ? &cpu_program->instructions[cpu_program->next]
                                                                : NULL);

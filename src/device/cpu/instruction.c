@@ -10,6 +10,9 @@ struct needs needs_of(const struct cpu_context *machine, const yoke_array *array
     case OP_KV_WRITE:
     case OP_ATTENTION:
         return attention_needs(machine, array, rows);
+    case OP_INDEXER:
+        return indexer_needs(machine, array);
+    case OP_TOKEN_POOL:
     case OP_CAUSAL_CONV1D:
     case OP_DELTA_RULE:
         return recurrent_needs(array);
@@ -26,6 +29,7 @@ struct needs needs_of(const struct cpu_context *machine, const yoke_array *array
         return (struct needs){.shared = host_collective_scratch_bytes(array, rows)};
     case ANY_ROWWISE:
     case ANY_FIXED:
+    case OP_NGRAM_LOOKUP:
         break;
     }
     return rowwise_needs(array);
@@ -42,6 +46,10 @@ void run_instruction(const struct cpu_context *machine, const struct instruction
     case OP_ATTENTION:
         run_attention(machine, instruction);
         break;
+    case OP_INDEXER:
+        run_indexer(machine, instruction);
+        break;
+    case OP_TOKEN_POOL:
     case OP_CAUSAL_CONV1D:
     case OP_DELTA_RULE:
         run_recurrent(machine, instruction);
@@ -62,6 +70,7 @@ void run_instruction(const struct cpu_context *machine, const struct instruction
     case ANY_FIXED: /* cpu_compute and the host do these */
     case ANY_COLLECTIVE:
     case OP_GRAD_INPUT:
+    case OP_NGRAM_LOOKUP:
         break;
     }
 }

@@ -97,6 +97,9 @@ void run_attention(const struct cpu_context *machine, const struct instruction *
 void move_attention_cache(const struct cpu_context *machine, const struct instruction *instruction,
                           const struct seq_chunk *chunk, uint8_t *records, bool inwards);
 
+struct needs indexer_needs(const struct cpu_context *machine, const yoke_array *array);
+void run_indexer(const struct cpu_context *machine, const struct instruction *instruction);
+
 struct needs recurrent_needs(const yoke_array *array);
 void run_recurrent(const struct cpu_context *machine, const struct instruction *instruction);
 void move_recurrent_cache(const struct instruction *instruction, const struct seq_chunk *chunk,

@@ -54,9 +54,10 @@ struct kernels {
     /* Turns PANEL scores into weights. Returns the factor for what was summed with earlier weights. */
     float (*weigh)(float *scores, struct running_softmax *softmax);
 
-    /* One token of the delta rule on PANEL columns of a state [count][PANEL]. `values` become the result. */
-    void (*delta_rule)(float *state, size_t count, const float *q, const float *k, float decay, float beta,
-                       float *values);
+    /* One token of the delta rule on PANEL columns of a state [count][PANEL]. `values` become the result.
+     * There is one decay, or one for each row. */
+    void (*delta_rule)(float *state, size_t count, const float *q, const float *k, const float *decays,
+                       bool by_row, float beta, float *values);
 
     /* Shifts one token into the state of some channels. That and the filter are [count][taps]. */
     void (*convolve)(float *state, const float *filter, size_t taps, const float *x, size_t count,

@@ -213,3 +213,55 @@ void page_move_record(const struct page_layout *layout, uint8_t *page, size_t sl
         record += piece_bytes(layout, piece);
     }
 }
+
+enum { SQUARE = 8 };
+
+typedef uint16_t half_line __attribute__((vector_size(SQUARE * sizeof(uint16_t))));
+
+/* Three rounds of interleaving transpose a square of 8. */
+static inline void transpose_halves(uint8_t *const *records, size_t column, uint8_t *keys)
+{
+    half_line lines[SQUARE], next[SQUARE];
+    for (size_t i = 0; i < SQUARE; i++)
+        memcpy(&lines[i], records[i] + column * sizeof(uint16_t), sizeof *lines);
+    for (size_t round = 0; round < 3; round++) {
+        for (size_t i = 0; i < SQUARE / 2; i++) {
+            next[2 * i] = __builtin_shufflevector(lines[i], lines[i + 4], 0, 8, 1, 9, 2, 10, 3, 11);
+            next[2 * i + 1] = __builtin_shufflevector(lines[i], lines[i + 4], 4, 12, 5, 13, 6, 14, 7, 15);
+        }
+        for (size_t i = 0; i < SQUARE; i++)
+            lines[i] = next[i];
+    }
+    for (size_t i = 0; i < SQUARE; i++)
+        memcpy(keys + (column + i) * PANEL * sizeof(uint16_t), &lines[i], sizeof *lines);
+}
+
+/* SQUARE records of F16s, into the slots from `slot` on. */
+static void gather_square(const struct page_layout *layout, uint8_t *const *records, size_t slot,
+                          uint8_t *page)
+{
+    for (size_t column = 0; column < layout->width; column += SQUARE)
+        transpose_halves(records, column, page + slot * sizeof(uint16_t));
+    for (size_t index = divide_up(layout->width, PANEL); index < piece_count(layout); index++) {
+        struct kv_fragment piece = piece_at(layout, index);
+        for (size_t i = 0; i < SQUARE; i++)
+            move_piece(layout, piece, page, slot + i,
+                       records[i] + (layout->width + piece.first) * sizeof(uint16_t), true);
+    }
+}
+
+void page_gather(const struct page_layout *layout, uint8_t *const *records, size_t count, uint8_t *page)
+{
+    bool by_squares = layout->keys.format.bits == 16 && layout->width % SQUARE == 0;
+    size_t slot = 0, bytes = page_record_bytes(layout);
+    if (count < PAGE_TOKENS || (layout->width | layout->value_dim) % PANEL)
+        memset(page, 0, layout->bytes);
+    for (; by_squares && slot + SQUARE <= count; slot += SQUARE) {
+        for (size_t next = slot + SQUARE; next < smaller(slot + 2 * SQUARE, count); next++)
+            for (size_t byte = 0; byte < bytes; byte += LINE)
+                __builtin_prefetch(records[next] + byte);
+        gather_square(layout, records + slot, slot, page);
+    }
+    for (; slot < count; slot++)
+        page_move_record(layout, page, slot, records[slot], true);
+}

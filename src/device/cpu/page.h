@@ -35,6 +35,9 @@ size_t page_record_bytes(const struct page_layout *layout);
 void page_move_record(const struct page_layout *layout, uint8_t *page, size_t slot, uint8_t *record,
                       bool into_page);
 
+/* Fills a page from up to PAGE_TOKENS records. Any other slots get zeros. */
+void page_gather(const struct page_layout *layout, uint8_t *const *records, size_t count, uint8_t *page);
+
 /* Between a record's key, or its value, and plain numbers. */
 void page_convert_record(const struct kernels *kernels, const struct page_layout *layout, bool of_value,
                          float *numbers, uint8_t *record, bool into_numbers);

@@ -106,10 +106,9 @@ static void embed(const struct kernels *kernels, const struct matrix *matrix, si
 
 static float position_of(const struct step *step, size_t row)
 {
-    const struct seq_chunk *chunk = step->chunks;
-    for (; row >= chunk->count; chunk++)
-        row -= chunk->count;
-    return (float)(chunk->position + row);
+    size_t position;
+    chunk_of_row(step, row, &position);
+    return (float)position;
 }
 
 static void rotate_line(const struct thread_job *job, size_t line, size_t width)
@@ -134,6 +133,28 @@ static void cast_items(const yoke_array *array, const float *x, size_t count, fl
     }
 }
 
+/* Lines start `pitch` apart, and their items are `step` apart. */
+static void normalise_lines(const struct sinkhorn *settings, float *matrix, size_t pitch, size_t step)
+{
+    for (size_t line = 0; line < settings->size; line++, matrix += pitch) {
+        float sum = 0;
+        for (size_t i = 0; i < settings->size; i++)
+            sum += matrix[i * step];
+        float factor = 1 / (sum + settings->epsilon);
+        for (size_t i = 0; i < settings->size; i++)
+            matrix[i * step] *= factor;
+    }
+}
+
+static void sinkhorn(const struct sinkhorn *settings, float *matrix)
+{
+    for (size_t iteration = 0; iteration < settings->iterations; iteration++) {
+        if (iteration > 0)
+            normalise_lines(settings, matrix, settings->size, 1);
+        normalise_lines(settings, matrix, 1, settings->size);
+    }
+}
+
 /* Returns how many lines it has made, of those up to `end`. */
 static size_t make_line(const struct thread_job *job, size_t line, size_t end, size_t thread)
 {
@@ -155,6 +176,9 @@ static size_t make_line(const struct thread_job *job, size_t line, size_t end, s
         break;
     case OP_POSITIONS:
         *out = position_of(job->machine->step, line);
+        break;
+    case OP_TOKENS:
+        *(int32_t *)out = job->machine->step->tokens[line];
         break;
     case OP_EMBED:
         embed(kernels, job->instruction->matrix, job->machine->step->tokens[line], out);
@@ -192,6 +216,12 @@ static size_t make_line(const struct thread_job *job, size_t line, size_t end, s
         given = input_width(array, 0);
         for (size_t i = 0; i < width; i++)
             out[i] = inputs[0][line * given + (size_t)indices[line * width + i]];
+        break;
+    case OP_GATHER_ROWS:
+        memcpy(out, inputs[0] + (size_t)indices[line] * width, width * sizeof *out);
+        break;
+    case OP_SINKHORN:
+        sinkhorn(&array->sinkhorn, memcpy(out, inputs[0] + line * width, width * sizeof *out));
         break;
     case OP_SCATTER:
         given = input_width(array, 0);

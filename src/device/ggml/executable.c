@@ -87,16 +87,36 @@ static bool rehearse(struct ggml_program *executable, size_t rows)
 }
 
 /* ggml runs the families that it was written for, and is not extended. */
+static bool can_run(const yoke_array *array)
+{
+    switch (array->operation) {
+    case OP_ATTENTION:
+        return !array->inputs[ATTENTION_SINKS] && array->attention.mask == MASK_CAUSAL &&
+               !array->attention.with_lse;
+    case OP_KV_WRITE:
+        return !array->kv_cache.transient && !array->kv_cache.stride;
+    case OP_DELTA_RULE:
+        return array->inputs[3]->shape.axes == 2;
+    case OP_CAST:
+    case OP_TOKENS:
+    case OP_NGRAM_LOOKUP:
+    case OP_GATHER_ROWS:
+    case OP_SINKHORN:
+    case OP_TOKEN_POOL:
+        return false;
+    default:
+        return true;
+    }
+}
+
 static bool check_operations(const struct subgraph *part)
 {
     for (size_t i = 0; i < part->count; i++) {
         const yoke_array *array = part->arrays[i];
-        bool attends = array->operation == OP_ATTENTION;
-        if (array->operation == OP_CAST)
-            return failure("ggml cannot pass indices between stages; use --device cpu");
-        if (attends && (array->inputs[ATTENTION_SINKS] || array->inputs[ATTENTION_INDICES] ||
-                        array->attention.mask != MASK_CAUSAL || kv_cache_of(array)->transient))
-            return failure("ggml runs only causal attention without sinks or indices; use --device cpu");
+        if (!can_run(array))
+            return failure(
+                "ggml cannot run the %s that this model has; use --device cpu, or a GPU with CUDA or Metal",
+                operation_of(array)->name);
     }
     return true;
 }

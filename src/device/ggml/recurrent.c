@@ -79,7 +79,7 @@ tensor *lower_recurrent(struct graph_lowering *l, const yoke_array *array)
         struct recurrent_chunk turn = {
             .state = ggml.get_rows(l->context, table,
                                    graph_input_of(l, GRAPH_INPUT_FROM, i, seq_group->count, 1))};
-        for (size_t j = 0; j < (convolves ? 1 : MOST_INPUTS); j++)
+        for (size_t j = 0; j < (convolves ? 1 : DELTA_RULE_INPUTS); j++)
             turn.inputs[j] = reshaped(l, narrowed(l, inputs[j], 2, row, rows), (size_t)inputs[j]->ne[0],
                                       (size_t)inputs[j]->ne[1], seq_group->length, seq_group->count);
         tensor *y = reshaped(l, convolves ? convolve(l, array, &turn) : apply_delta_rule(l, &turn),

@@ -35,6 +35,8 @@ size_t reduction_words(const yoke_array *array)
 {
     if (array->operation == OP_TOP_K)
         return shape_items(&array->shape) + input_width(array, 0) + array->choice.groups;
+    if (array->operation == OP_SINKHORN)
+        return shape_items(&array->shape);
     if (array->operation == OP_SUM)
         return array->place == 1 && input_width(array, 0) > MOST_SERIAL_TERMS ? lines_in(array) : 0;
     return array->operation == OP_RMS_NORM  ? lines_in(array)
@@ -183,8 +185,16 @@ static void emit_body(const struct generator *g, const yoke_array *array, size_t
         EMIT(g, "    uint index = (uint)%s;\n", item(g, second, "i").text);
         EMIT(g, "    return %s;\n", item(g, x, "line * %zuu + index", given).text);
         break;
+    case OP_GATHER_ROWS:
+        EMIT(g, "    uint index = (uint)%s;\n", item(g, second, "line").text);
+        EMIT(g, "    return %s;\n", item(g, x, "index * %zuu + column", given).text);
+        break;
+    case OP_SINKHORN:
+        EMIT(g, "    return c.shared[%zu + i];\n", shared);
+        break;
     case OP_FAILED: /* no chain has these */
     case ANY_CONSTANT:
+    case OP_TOKENS:
     case OP_EMBED:
     case OP_RESHAPE:
     case OP_SCATTER:
@@ -245,12 +255,24 @@ static void emit_top_k(const struct generator *g, const yoke_array *array, size_
          width, choice->count, shared, choice->count, threads);
 }
 
+static void emit_sinkhorn(const struct generator *g, const yoke_array *array, size_t shared)
+{
+    const struct sinkhorn *settings = &array->sinkhorn;
+    EMIT(g, "    for (uint i = thread_index; i < %zuu; i += %zu)\n", width_of(array), g->chain->threads);
+    EMIT(g, "        shared[%zu + i] = %s;\n    barrier();\n", shared, item(g, array->inputs[0], "i").text);
+    EMIT(g, "    if (thread_index == 0) {\n        float matrix[%zu];\n", width_of(array));
+    EMIT(g, "        sinkhorn(shared + %zu, matrix, %zu, %zu, bits_float(0x%08xu));\n    }\n    barrier();\n",
+         shared, settings->size, settings->iterations, float_bits(settings->epsilon));
+}
+
 static void emit_reductions(const struct generator *g, const yoke_array *array, size_t shared)
 {
     const yoke_array *x = array->inputs[0];
     char expression[96];
     if (array->operation == OP_TOP_K) {
         emit_top_k(g, array, shared);
+    } else if (array->operation == OP_SINKHORN) {
+        emit_sinkhorn(g, array, shared);
     } else if (array->operation == OP_SUM) {
         emit_reduction(g, x, false, "x", "r", shared);
     } else if (array->operation == OP_RMS_NORM) {

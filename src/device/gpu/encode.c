@@ -52,7 +52,12 @@ static void encode_collective(const struct gpu_program *self, const struct gpu_n
     struct collective collective = {COLLECTIVE_ALL_REDUCE, self->collective->host,
                                     .count = out.size / sizeof(float)};
     struct copy back = copy_of(out, view_within(host, 0, out.size), blame_for(self, BLAME_ELSEWHERE));
-    if (array->operation == OP_ALL_GATHER) {
+    if (array->operation == OP_NGRAM_LOOKUP) {
+        collective.lookup = &array->lookup;
+        collective.rows = rows;
+        host = view_within(host, 0, in.size);
+        back.arguments.blame = blame_for(self, BLAME_THIS_RANK);
+    } else if (array->operation == OP_ALL_GATHER) {
         size_t widest = host_collective_widest_range(&array->gather);
         collective.kind = COLLECTIVE_ALL_GATHER;
         collective.count = rows * widest;
@@ -134,7 +139,8 @@ void encode_outputs(const struct gpu_program *self, const struct submission *sub
         return;
     }
     struct collective gather = {COLLECTIVE_GATHER_LOGITS, self->collective->host,
-                                shape_items(&self->program.part->output->shape), rows, self->output->host};
+                                shape_items(&self->program.part->output->shape), rows,
+                                .gathered = self->output->host};
     command_list_send(list, self->gpu, output, view_of(self->collective), checks_numbers(self), gather);
     struct gpu_view all = view_within(view_of(self->output), 0, rows * settings->vocabulary * sizeof(float));
     if (settings->vocabulary)

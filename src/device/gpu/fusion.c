@@ -132,7 +132,8 @@ size_t lower_chain(struct lowering *l, size_t place)
         const yoke_array *array = l->part->arrays[place];
         if (array == l->part->input || array->operation == OP_RESHAPE || !shape_varies(&array->shape))
             continue;
-        if (!is_rowwise(array) || array->operation == OP_EMBED || array->operation == OP_SCATTER)
+        if (!is_rowwise(array) || array->operation == OP_EMBED || array->operation == OP_TOKENS ||
+            array->operation == OP_SCATTER)
             break;
         size_t size = expression_size(&chain, sizes, array);
         words += reduction_words(array);

@@ -96,22 +96,26 @@ static bool move_pages(const struct cache_pools *pools, const struct gpu *gpu, c
 {
     struct entry_layout layout = entry_layout_of(array, gpu->device.info.traits.cache_bits);
     size_t heads = cache_heads(array), record_bytes = device_record_bytes(&gpu->device, array);
+    size_t stride = cache_stride_of(array);
     enum cache_group pool = cache_group_of(array);
     uint8_t *entries = allocate(PAGE_TOKENS, layout.bytes);
     bool ok = entries;
-    for (size_t done = 0, count; ok && done < seq->count; done += count) {
+    for (size_t done = 0, tokens; ok && done < seq->count; done += tokens) {
         size_t position = seq->position + done, page = page_of(&seq->tables[pool], position);
-        count = smaller(seq->count - done, PAGE_TOKENS - position % PAGE_TOKENS);
-        for (size_t head = 0; ok && head < heads; head++) {
+        tokens = smaller(seq->count - done, PAGE_TOKENS - position % PAGE_TOKENS);
+        size_t count = entries_of(array, position, tokens),
+               slot = (round_up(position + 1, stride) - 1) % PAGE_TOKENS / stride;
+        for (size_t head = 0; ok && count > 0 && head < heads; head++) {
             size_t start = page * pools->strides[pool] + offset +
-                           (head * PAGE_TOKENS + position % PAGE_TOKENS) * layout.bytes;
+                           (head * divide_up(PAGE_TOKENS, stride) + slot) * layout.bytes;
             struct gpu_view view = {pools->buffers[pool], start, count * layout.bytes};
             ok = inwards || transfer(gpu, view, entries, false);
             for (size_t i = 0; ok && i < count; i++)
-                move_entry(&layout, entries + i * layout.bytes,
-                           records + ((done + i) * heads + head) * record_bytes, inwards);
+                move_entry(&layout, entries + i * layout.bytes, records + (i * heads + head) * record_bytes,
+                           inwards);
             ok = ok && (!inwards || transfer(gpu, view, entries, true));
         }
+        records += count * heads * record_bytes;
     }
     free(entries);
     return ok;

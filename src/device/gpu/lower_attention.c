@@ -1,10 +1,13 @@
-/* Lowers a KV cache's writes, and attention over it. */
+/* Lowers a KV cache's writes, and attention and the indexer over it. */
 #include "device/gpu/embedded.h"
 #include "device/gpu/lowering.h"
 
 /* A step of few rows has too few tiles of queries to fill a GPU, so each span gets a warp. That takes memory
  * for the partial results, which is planned for so many spans, up to a limit. */
 enum { MOST_SPLIT_ROWS = 32, PLANNED_SPANS = 256, MOST_PARTIAL_BYTES = 256 << 20 };
+
+/* The same goes for the indexer, whose lists are then scored in parts. */
+enum { INDEXER_PARTS = 32 };
 
 enum { THREADS = ATTENTION_WARPS * WARP_LANES, PARTIAL_EXTRA_FLOATS = 4 };
 
@@ -28,7 +31,8 @@ static struct entry_layout layout_of_cache(const struct lowering *l, const yoke_
 
 static size_t page_bytes(const struct lowering *l, const yoke_array *cache)
 {
-    return cache->shape.sizes[1] * PAGE_TOKENS * layout_of_cache(l, cache).bytes;
+    return cache->shape.sizes[1] * divide_up(PAGE_TOKENS, cache_stride_of(cache)) *
+           layout_of_cache(l, cache).bytes;
 }
 
 static size_t index_count(const yoke_array *attention)
@@ -39,7 +43,8 @@ static size_t index_count(const yoke_array *attention)
 /* The most keys that a query walks over, or 0 if that grows with the context. */
 static size_t bounded_keys(const yoke_array *attention)
 {
-    return index_count(attention) ? index_count(attention) : kv_cache_of(attention)->window;
+    return index_count(attention) ? index_count(attention) * attention->attention.block
+                                  : kv_cache_of(attention)->window;
 }
 
 static size_t uniform_span(const yoke_array *attention)
@@ -77,16 +82,17 @@ static size_t split_bytes(const struct lowering *l, const yoke_array *attention)
     return smaller(wanted, MOST_PARTIAL_BYTES);
 }
 
-/* For the kernels of either operation. */
+/* For the kernels of all three operations. */
 static struct attention_arguments arguments_of(const struct lowering *l, const yoke_array *array,
                                                const struct step_shape *shape)
 {
     bool attends = array->operation == OP_ATTENTION;
-    const yoke_array *cache = attends ? array->inputs[ATTENTION_CACHE] : array;
+    const yoke_array *cache = reads_kv_cache(array) ? array->inputs[ATTENTION_CACHE] : array;
+    size_t heads = array->inputs[0]->shape.sizes[1];
     size_t stride =
         cache->kv_cache.transient ? page_bytes(l, cache) : l->footprint.page[cache_group_of(cache)];
-    struct attention_arguments a = {stride / CACHE_UNIT, shape->rows * array->shape.sizes[1],
-                                    array->shape.sizes[1], .window = cache->kv_cache.window};
+    struct attention_arguments a = {stride / CACHE_UNIT, shape->rows * heads, heads,
+                                    .window = cache->kv_cache.window, .scale = 1};
     if (!attends)
         return a;
     size_t spans = spans_for(array, shape->spans);
@@ -96,6 +102,9 @@ static struct attention_arguments arguments_of(const struct lowering *l, const y
     a.first_kv_head = array->attention.first_kv_head;
     a.spans = splits ? spans : 1;
     a.index_count = index_count(array);
+    a.list_heads = array->attention.list_heads;
+    a.first_head = array->first_head;
+    a.lists = a.index_count ? array->inputs[ATTENTION_INDICES]->shape.sizes[1] : 0;
     a.scale = array->attention.scale;
     return a;
 }
@@ -137,6 +146,7 @@ static struct buffer defines_for(const struct lowering *l, const yoke_array *cac
     define(&defines, "KV_BITS", entry.bits);
     define(&defines, "HADAMARD", entry.hadamard);
     define(&defines, "ENTRY_BYTES", entry.bytes);
+    define(&defines, "STRIDE", cache_stride_of(cache));
     define(&defines, "TRANSIENT", cache->kv_cache.transient);
     define(&defines, "CACHE_GROUP", cache_group_of(cache));
     define(&defines, "TERMS", terms_of(l));
@@ -169,24 +179,35 @@ static struct kernel_entry *add_attention_kernel(struct lowering *l, const yoke_
     define(&defines, "CAUSAL", array->attention.mask == MASK_CAUSAL);
     define(&defines, "HAS_SINKS", array->inputs[ATTENTION_SINKS] != NULL);
     define(&defines, "HAS_INDICES", index_count(array) > 0);
+    define(&defines, "INDEX_BLOCK", array->attention.block);
+    define(&defines, "WITH_LSE", array->attention.with_lse);
     define(&defines, "SLICE_CHUNKS", slice_chunks(l, array));
     define(&defines, "UNIFORM_SPAN", uniform_span(array));
     define(&defines, "SPLIT_KV", splits);
-    return add_kernel(l, name, &defines, KERNEL_FILES(kv_page_h, attention_h));
+    return add_kernel(l, name, &defines, KERNEL_FILES(kv_page_h, attention_scores_h, attention_h));
+}
+
+/* The queries as operands. */
+static struct gpu_value *add_queries(struct lowering *l, const yoke_array *array)
+{
+    const yoke_array *q = array->inputs[ATTENTION_QUERIES];
+    size_t key_chunks = divide_up(input_width(array, ATTENTION_QUERIES), CHUNK);
+    size_t query_bytes = q->shape.sizes[1] * terms_of(l) * key_chunks * CHUNK * sizeof(uint16_t);
+    struct gpu_value *queries = add_value(l, (struct gpu_value){VALUE_SCRATCH, .row_bytes = query_bytes});
+    struct buffer defines = defines_for(l, array->inputs[ATTENTION_CACHE]);
+    add_node(l, (struct gpu_node){array,
+                                  configure_chunks,
+                                  {add_kernel(l, "attention_queries", &defines,
+                                              KERNEL_FILES(kv_page_h, attention_scores_h))},
+                                  {queries, value_of(l, q)},
+                                  .launch = launch_for_chunks(key_chunks)});
+    return queries;
 }
 
 void lower_paged_attention(struct lowering *l, const yoke_array *array)
 {
     yoke_array *const *inputs = array->inputs;
-    size_t key_chunks = divide_up(input_width(array, ATTENTION_QUERIES), CHUNK);
-    size_t query_bytes = array->shape.sizes[1] * terms_of(l) * key_chunks * CHUNK * sizeof(uint16_t);
-    struct gpu_value *queries = add_value(l, (struct gpu_value){VALUE_SCRATCH, .row_bytes = query_bytes});
-    add_node(l, (struct gpu_node){array,
-                                  configure_chunks,
-                                  {add_attention_kernel(l, array, "attention_queries", false)},
-                                  {queries, value_of(l, inputs[ATTENTION_QUERIES])},
-                                  .launch = launch_for_chunks(key_chunks)});
-
+    struct gpu_value *queries = add_queries(l, array);
     struct gpu_value *partials =
         add_value(l, (struct gpu_value){VALUE_SCRATCH, .row_bytes = partial_row_bytes(array),
                                         .least_bytes = split_bytes(l, array)});
@@ -204,4 +225,63 @@ void lower_paged_attention(struct lowering *l, const yoke_array *array)
                              {add_attention_kernel(l, array, "attention_merge", false)},
                              {add_result(l, array), partials, l->step, value_of(l, inputs[ATTENTION_SINKS])},
                              .launch = launch_for_chunks(value_chunks(array))});
+}
+
+static size_t indexer_parts(size_t rows)
+{
+    return rows <= MOST_SPLIT_ROWS ? INDEXER_PARTS : 1;
+}
+
+/* The node's grid says whether the kernel has a block for each part. */
+static size_t configure_indexer(const struct lowering *l, const struct gpu_node *node,
+                                const struct step_shape *shape, struct gpu_launch *launch)
+{
+    size_t parts = indexer_parts(shape->rows);
+    launch->grid[0] = shape->rows * node->array->indexer.lists;
+    launch->grid[1] = smaller(node->launch.grid[1], parts);
+    SET_ARGUMENTS(launch, struct indexer_arguments, arguments_of(l, node->array, shape).page_units, parts);
+    return 0;
+}
+
+static struct kernel_entry *add_indexer_kernel(struct lowering *l, const yoke_array *array, const char *name)
+{
+    const struct indexer *settings = &array->indexer;
+    struct buffer defines = defines_for(l, array->inputs[ATTENTION_CACHE]);
+    define(&defines, "LISTS", settings->lists);
+    define(&defines, "LIST_HEADS", array->inputs[ATTENTION_QUERIES]->shape.sizes[1] / settings->lists);
+    define(&defines, "COUNT", settings->count);
+    define(&defines, "BLOCK", settings->block);
+    define(&defines, "LOCAL", settings->local);
+    define(&defines, "RELU", settings->relu);
+    define(&defines, "WITH_TAIL", settings->with_tail);
+    define(&defines, "HAS_WEIGHTS", array->inputs[INDEXER_WEIGHTS] != NULL);
+    define(&defines, "CANDIDATES",
+           array->inputs[INDEXER_CANDIDATES] ? input_width(array, INDEXER_CANDIDATES) : 0);
+    define(&defines, "CANDIDATE_BLOCK", larger(settings->candidate_block, 1));
+    return add_kernel(l, name, &defines, KERNEL_FILES(rowwise_h, kv_page_h, attention_scores_h, indexer_h));
+}
+
+void lower_indexer(struct lowering *l, const yoke_array *array)
+{
+    _Static_assert((int)MOST_BLOCK_ENTRIES <= (int)INDEXER_BATCH, "a batch has whole blocks");
+    const struct indexer *settings = &array->indexer;
+    yoke_array *const *inputs = array->inputs;
+    size_t row_bytes =
+        settings->lists * (settings->count + INDEXER_BATCH / settings->block) * 2 * sizeof(uint32_t);
+    struct gpu_value *queries = add_queries(l, array);
+    struct gpu_value *picks = add_value(
+        l, (struct gpu_value){VALUE_SCRATCH, .row_bytes = row_bytes,
+                              .least_bytes = smaller(l->rows, MOST_SPLIT_ROWS) * INDEXER_PARTS * row_bytes});
+    add_node(
+        l, (struct gpu_node){array,
+                             configure_indexer,
+                             {add_indexer_kernel(l, array, "indexer")},
+                             {picks, queries, value_of(l, inputs[ATTENTION_CACHE]), l->step,
+                              value_of(l, inputs[INDEXER_WEIGHTS]), value_of(l, inputs[INDEXER_CANDIDATES])},
+                             .launch = {.grid = {0, INDEXER_PARTS, 1}, INDEXER_THREADS, .outputs = 1}});
+    add_node(l, (struct gpu_node){array,
+                                  configure_indexer,
+                                  {add_indexer_kernel(l, array, "indexer_merge")},
+                                  {add_result(l, array), picks, l->step},
+                                  .launch = {.grid = {0, 1, 1}, INDEXER_THREADS, .outputs = 2}});
 }

@@ -271,3 +271,22 @@ void lower_embed(struct lowering *l, const yoke_array *array)
                                    add_value(l, (struct gpu_value){.kind = VALUE_SAMPLED})},
                                   .launch = {.grid[2] = 1, .threads = EMBED_THREADS, .outputs = 1}});
 }
+
+static size_t configure_token_ids(const struct lowering *l, const struct gpu_node *node,
+                                  const struct step_shape *shape, struct gpu_launch *launch)
+{
+    (void)l;
+    launch->grid[0] = shape->rows;
+    SET_ARGUMENTS(launch, struct embed_arguments, .rows = node->array->index_limit);
+    return 0;
+}
+
+void lower_token_ids(struct lowering *l, const yoke_array *array)
+{
+    add_node(l, (struct gpu_node){
+                    array,
+                    configure_token_ids,
+                    {add_kernel(l, "token_ids", NULL, KERNEL_FILES(token_ids_h))},
+                    {add_result(l, array), l->step, add_value(l, (struct gpu_value){.kind = VALUE_SAMPLED})},
+                    .launch = {.grid = {0, 1, 1}, WARP_LANES, .outputs = 1}});
+}

@@ -112,6 +112,9 @@ static size_t lower_array(struct lowering *l, size_t place)
     case OP_EMBED:
         lower_embed(l, array);
         break;
+    case OP_TOKENS:
+        lower_token_ids(l, array);
+        break;
     case OP_MATMUL:
         return lower_matmuls(l, place);
     case OP_KV_WRITE:
@@ -120,12 +123,19 @@ static size_t lower_array(struct lowering *l, size_t place)
     case OP_ATTENTION:
         lower_paged_attention(l, array);
         break;
+    case OP_INDEXER:
+        lower_indexer(l, array);
+        break;
+    case OP_TOKEN_POOL:
+        lower_token_pool(l, array);
+        break;
     case OP_CAUSAL_CONV1D:
         lower_convolve(l, array);
         break;
     case OP_DELTA_RULE:
         lower_delta_rule(l, array);
         break;
+    case OP_NGRAM_LOOKUP: /* the proxy does it, as it does a collective */
     case ANY_COLLECTIVE:
         lower_collective(l, array);
         break;
@@ -142,6 +152,8 @@ static size_t lower_array(struct lowering *l, size_t place)
     case OP_ROPE:
     case OP_TOP_K:
     case OP_GATHER:
+    case OP_GATHER_ROWS:
+    case OP_SINKHORN:
         return lower_chain(l, place);
     case OP_RESHAPE:
     case ANY_CONSTANT:

@@ -111,8 +111,11 @@ size_t lower_matmuls(struct lowering *l, size_t place);
 void lower_operand(struct lowering *l, const yoke_array *matmul, struct operand *operand);
 struct operand *operand_of(struct lowering *l, const yoke_array *matmul); /* NULL after a failure */
 void lower_embed(struct lowering *l, const yoke_array *array);
+void lower_token_ids(struct lowering *l, const yoke_array *array);
 void lower_paged_kv_write(struct lowering *l, const yoke_array *array);
 void lower_paged_attention(struct lowering *l, const yoke_array *array);
+void lower_indexer(struct lowering *l, const yoke_array *array);
+void lower_token_pool(struct lowering *l, const yoke_array *array);
 void lower_convolve(struct lowering *l, const yoke_array *array);
 void lower_delta_rule(struct lowering *l, const yoke_array *array);
 

@@ -412,7 +412,10 @@ static bool serve_collective(struct gpu_queue *queue, const struct queue_entry *
     if (!await_flag(queue, &flags->requested, &flags->requested, number) || !await_stores(queue))
         return false;
     report_nonfinite(queue);
-    if (!collectives->run(collectives->context, &entry->list->commands[place].collective))
+    const struct collective *collective = &entry->list->commands[place].collective;
+    if (collective->lookup
+            ? !ngram_lookup_read(collective->lookup, collective->items, collective->rows, collective->items)
+            : !collectives->run(collectives->context, collective))
         return fail(queue);
     watchdog_advance(queue->gpu->watchdog);
     store_flag(&flags->answered, number);

@@ -72,30 +72,44 @@ struct kv_file_tensors {
     size_t count, capacity;
 };
 
+/* Names the last entry, such as layers.3.attention. A layer's second of a kind is layers.3.attention.2. */
+static void name_cache(const struct kv_file_tensors *entries, size_t layer)
+{
+    struct kv_file_tensor *entry = &entries->items[entries->count - 1];
+    enum operation operation = entry->array->operation;
+    size_t length = (size_t)snprintf(entry->name, sizeof entry->name, "layers.%zu.%s", layer,
+                                     operation == OP_KV_WRITE        ? "attention"
+                                     : operation == OP_CAUSAL_CONV1D ? "convolution"
+                                                                     : operation_of(entry->array)->name);
+    unsigned char number = 1;
+    for (const struct kv_file_tensor *other = entries->items; other < entry; other++)
+        number += strncmp(other->name, entry->name, length) == 0;
+    if (number > 1)
+        snprintf(entry->name + length, sizeof entry->name - length, ".%d", number);
+}
+
 /* The model's caches after so many tokens. The caller frees the items, also after a failure. */
 static bool list_caches(const struct worker *worker, size_t tokens, struct kv_file_tensors *entries)
 {
     const struct model *model = worker->model;
     for (size_t i = 0, layer = 0; i < model->logits->index; i++) {
         const yoke_array *array = model->graph->arrays[i];
-        if (cache_heads(array) == 0)
+        bool attends = array->operation == OP_KV_WRITE;
+        size_t position = attends ? window_start(tokens, array->kv_cache.window) : 0;
+        size_t rows = attends ? entries_of(array, position, tokens - position) : 1;
+        if (cache_heads(array) == 0 || rows == 0)
             continue;
         if (!reserve(&entries->items, &entries->capacity, entries->count + 1, sizeof *entries->items))
             return false;
         while (model->states[layer + 1]->index < i)
             layer++;
-        bool attends = array->operation == OP_KV_WRITE;
-        size_t position = attends ? window_start(tokens, array->kv_cache.window) : 0;
         struct kv_file_tensor *entry = &entries->items[entries->count++];
-        *entry = (struct kv_file_tensor){.dtype = DTYPE_U8,
-                                         .shape = SHAPE(attends ? tokens - position : 1, cache_heads(array),
-                                                        device_record_bytes(worker->device, array)),
-                                         .array = array,
-                                         .position = position};
-        snprintf(entry->name, sizeof entry->name, "layers.%zu.%s", layer,
-                 attends                                ? "attention"
-                 : array->operation == OP_CAUSAL_CONV1D ? "convolution"
-                                                        : "delta_rule");
+        *entry = (struct kv_file_tensor){
+            .dtype = DTYPE_U8,
+            .shape = SHAPE(rows, cache_heads(array), device_record_bytes(worker->device, array)),
+            .array = array,
+            .position = position};
+        name_cache(entries, layer);
     }
     return true;
 }

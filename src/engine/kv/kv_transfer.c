@@ -61,9 +61,11 @@ bool kv_transfer_close(struct kv_transfer *transfer, bool ok)
     return ok ? !transfer->scheduler->broken : failure("%s", message);
 }
 
-/* Some of the sequence's tokens, with only the pages that they are on. */
-static struct seq_chunk run_of(const struct kv_transfer *transfer, size_t position, size_t count)
+/* The tokens of some of a cache's entries, with only the pages that they are on. */
+static struct seq_chunk run_of(const struct kv_transfer *transfer, const yoke_array *array,
+                               size_t first_entry, size_t entries)
 {
+    size_t position = first_entry * cache_stride_of(array), count = entries * cache_stride_of(array);
     const struct sequence *sequence = transfer->sequence;
     struct seq_chunk chunk = {position, count,
                               .slot = sequence->restored
@@ -113,9 +115,9 @@ bool kv_transfer_read(struct kv_transfer *transfer, const yoke_array *array, siz
         if (h->whole != array || (h->heads.first >= known.first && h->heads.end <= known.end))
             continue;
         size_t bytes = range_size(h->heads) * record;
-        const char *share =
-            ask(transfer, h->rank,
-                &(struct cache_request){h->place, run_of(transfer, position, count), count * bytes, NULL});
+        const char *share = ask(
+            transfer, h->rank,
+            &(struct cache_request){h->place, run_of(transfer, array, position, count), count * bytes, NULL});
         if (!share)
             return false;
         copy_rows((char *)records + h->heads.first * record, cache_heads(array) * record, share, bytes, count,
@@ -141,7 +143,8 @@ bool kv_transfer_write(struct kv_transfer *transfer, const yoke_array *array, si
         copy_rows(share, bytes, (const char *)records + h->heads.first * record, cache_heads(array) * record,
                   count, bytes);
         if (!ask(transfer, h->rank,
-                 &(struct cache_request){h->place, run_of(transfer, position, count), count * bytes, share}))
+                 &(struct cache_request){h->place, run_of(transfer, array, position, count), count * bytes,
+                                         share}))
             return false;
     }
     return true;

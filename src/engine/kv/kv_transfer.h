@@ -19,8 +19,8 @@ bool kv_transfer_open(struct kv_transfer *transfer, struct scheduler *scheduler,
                       const struct sequence *sequence);
 bool kv_transfer_close(struct kv_transfer *transfer, bool ok); /* returns whether all went well */
 
-/* `array` is of the model's own graph. `records` is [count][cache_heads][device_record_bytes], for the tokens
- * from `position` on. A recurrent state is like one token. */
+/* `array` is of the model's own graph. `records` is [count][cache_heads][device_record_bytes], for the
+ * entries from `position` on. A recurrent state is like one entry. */
 bool kv_transfer_read(struct kv_transfer *transfer, const yoke_array *array, size_t position, size_t count,
                       void *records);
 bool kv_transfer_write(struct kv_transfer *transfer, const yoke_array *array, size_t position, size_t count,

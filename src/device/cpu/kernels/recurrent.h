@@ -3,10 +3,17 @@
 
 #include "device/cpu/kernels/unpack.h"
 
-static void delta_rule(float *state, size_t count, const float *q, const float *k, float decay, float beta,
-                       float *values)
+static void delta_rule(float *state, size_t count, const float *q, const float *k, const float *decays,
+                       bool by_row, float beta, float *values)
 {
     enum { VECTORS = 4 };
+    float decay = by_row ? 1 : *decays;
+    for (size_t i = 0; by_row && i < count; i++) {
+        UNROLLED
+        for (size_t row = 0; row < PANEL; row += LANES)
+            floats_store(state + i * PANEL + row,
+                         floats_load(state + i * PANEL + row) * floats_all(decays[i]));
+    }
     for (size_t row = 0; row < PANEL; row += VECTORS * LANES) {
         floats changes[VECTORS] = {0}, results[VECTORS] = {0};
         for (size_t i = 0; i < count; i++) {

@@ -66,13 +66,21 @@ struct attention_arguments {
     unsigned heads, kv_heads, first_kv_head;
     unsigned window;
     unsigned spans; /* for each query in the partial results; 1 where a warp takes all spans */
-    unsigned index_count;
+    unsigned index_count, lists, list_heads, first_head;
     float scale;
+};
+
+/* A block of threads scores so many entries at most, and then drops all but the best. */
+enum { INDEXER_THREADS = 128, INDEXER_BATCH = 1024 };
+
+struct indexer_arguments {
+    unsigned page_units;
+    unsigned parts; /* of each list's blocks */
 };
 
 struct recurrent_arguments {
     unsigned slot_units; /* the distance between slots, in units of 16 bytes */
-    unsigned channels;   /* of a convolution, or of each value head */
+    unsigned channels;   /* of a convolution or a pooling, or of each value head */
     unsigned heads, key_heads;
 };
 

@@ -4,22 +4,14 @@
  * The keys are cut into spans at fixed positions. Each span starts afresh, and they are merged in order,
  * whether one warp takes them all or each has a warp of its own. So a query's bits depend on no other query.
  *
- * The host also defines GROUP (query heads for each KV head), CAUSAL, HAS_SINKS, HAS_INDICES, SLICE_CHUNKS
- * (of the value, that one warp takes), SPLIT_KV, and UNIFORM_SPAN. */
+ * The host also defines GROUP (query heads for each KV head), CAUSAL, HAS_SINKS, HAS_INDICES, INDEX_BLOCK,
+ * WITH_LSE, SLICE_CHUNKS (of the value, that one warp takes), SPLIT_KV, and UNIFORM_SPAN. */
 
 #define TILE_HEADS (GROUP < TILE_ROWS ? GROUP : TILE_ROWS)
 #define HEAD_TILES ((GROUP + TILE_ROWS - 1) / TILE_ROWS)
 #define TOKENS (HAS_INDICES ? 1 : TILE_ROWS / TILE_HEADS) /* in a tile of queries */
 #define SLICES ((VALUE_CHUNKS + SLICE_CHUNKS - 1) / SLICE_CHUNKS)
-#define QUERY_WORDS (KEY_CHUNKS * CHUNK / 2)      /* for each term */
 #define PARTIAL_FLOATS (VALUE_CHUNKS * CHUNK + 4) /* the sums, the largest score, and the total weight */
-#define KEYS 16                                   /* in a round */
-
-#if TERMS == 1
-#define mma_operands mma_f16
-#else
-#define mma_operands mma_bf16
-#endif
 
 /* Without a window, spans double in length with the position, so that any context has a few hundred at most.
  */
@@ -53,16 +45,23 @@ INLINE struct key_range visible_to(DEVICE const struct step_row *rows, uint row,
 {
     uint position = cache_position(rows, row), run_start = position - rows[row].offset;
     struct key_range range = {window && position >= window ? position + 1 - window : 0,
-                              CAUSAL ? position + 1 : run_start + rows[row].count};
+                              CAUSAL ? (position + 1) / STRIDE : run_start + rows[row].count};
     range.first = greater(range.first, TRANSIENT ? run_start : 0);
     return range;
 }
 
-/* What the spans cut: positions, or places in the list of indices. */
+/* What the spans cut: positions, or places among the entries that the indices name. Indices rise, so no entry
+ * is before its place. */
 INLINE struct key_range walked(struct key_range visible, uint index_count)
 {
-    struct key_range all = {0, index_count};
+    struct key_range all = {0, lesser(index_count * INDEX_BLOCK, visible.end)};
     return HAS_INDICES ? all : visible;
+}
+
+/* A range without keys has one empty span. */
+INLINE uint last_span(struct key_range range)
+{
+    return span_of(greater(range.end, 1) - 1);
 }
 
 struct softmax {
@@ -79,29 +78,7 @@ INLINE void merge_softmax(THREAD struct softmax *whole, struct softmax part, THR
     whole->total = whole->total * factors[0] + part.total * factors[1];
 }
 
-#if defined(ENTRY_attention_queries)
-
-KERNEL(attention_queries, ATTENTION_WARPS *WARP_LANES)
-{
-    BEGIN_KERNEL;
-    BUFFER(DEVICE uint, out, 0);
-    BUFFER(DEVICE const float, queries, 1);
-    ARGUMENTS(struct attention_arguments, a);
-    uint lane = thread_index % WARP_LANES, item = block_x * ATTENTION_WARPS + thread_index / WARP_LANES;
-    uint line = item / KEY_CHUNKS, word = item % KEY_CHUNKS * WARP_LANES + lane;
-    if (line >= a.lines)
-        return;
-    float x[2];
-    load_pair(queries + (ulong)line * KEY_DIM, KEY_DIM, 2 * word, x);
-    x[0] *= a.scale;
-    x[1] *= a.scale;
-    hadamard(x, lane);
-    UNROLL
-    for (uint term = 0; term < TERMS; term++)
-        out[((ulong)line * TERMS + term) * QUERY_WORDS + word] = next_operand(x);
-}
-
-#elif defined(ENTRY_attention_merge)
+#if defined(ENTRY_attention_merge)
 
 KERNEL(attention_merge, ATTENTION_WARPS *WARP_LANES)
 {
@@ -116,7 +93,7 @@ KERNEL(attention_merge, ATTENTION_WARPS *WARP_LANES)
     if (line >= a.lines)
         return;
     struct key_range range = walked(visible_to(rows, line / a.heads, a.window), a.index_count);
-    uint first = span_of(range.first), last = a.spans == 1 ? first : span_of(range.end - 1);
+    uint first = span_of(range.first), last = a.spans == 1 ? first : last_span(range);
     struct softmax whole = {-LARGEST_FLOAT, 0.0f};
     float x[2] = {0.0f, 0.0f};
     for (uint span = first; span <= last; span++) {
@@ -135,57 +112,13 @@ KERNEL(attention_merge, ATTENTION_WARPS *WARP_LANES)
     UNROLL
     for (uint i = 0; i < 2; i++)
         if (index + i < VALUE_DIM)
-            out[(ulong)line * VALUE_DIM + index + i] = x[i];
+            out[(ulong)line * (VALUE_DIM + WITH_LSE) + index + i] = x[i];
+    if (WITH_LSE && index == 0)
+        out[(ulong)line * (VALUE_DIM + 1) + VALUE_DIM] =
+            whole.total == 0.0f ? -1e30f : whole.largest + logf(whole.total);
 }
 
-#else
-
-/* Eight neighbouring numbers of an entry, as operands. */
-struct octet {
-    uint pairs[TERMS][4];
-};
-
-INLINE void load_octet(DEVICE const uchar *entry, uint index, THREAD struct octet *octet)
-{
-#if KV_BITS == 16 && TERMS == 1
-    load_four(entry + index * 16, octet->pairs[0]);
-#else
-    uint words[KV_BITS / 4];
-#if KV_BITS >= 16
-    UNROLL
-    for (uint i = 0; i < KV_BITS / 4; i += 4)
-        load_four(entry + index * KV_BITS + 4 * i, words + i);
-#else
-    UNROLL
-    for (uint i = 0; i < KV_BITS / 4; i++)
-        words[i] = ((DEVICE const uint *)entry)[index * (KV_BITS / 4) + i];
-    /* Transforming twice multiplies by the size. */
-    float scale =
-        bits_float((uint)((DEVICE const ushort *)(entry + ENTRY_CHUNKS * CHUNK_BYTES))[index / 8] << 16) *
-        (1.0f / HADAMARD);
-#endif
-    UNROLL
-    for (uint pair = 0; pair < 4; pair++) {
-        float x[2];
-        UNROLL
-        for (uint i = 0; i < 2; i++) {
-            uint bit = (2 * pair + i) * KV_BITS, word = words[bit / 32] >> bit % 32;
-#if KV_BITS == 32
-            x[i] = bits_float(word);
-#elif KV_BITS == 16
-            x[i] = f16_float(word & 0xffff);
-#else
-            x[i] = (bits_float(0x4b000000 | (word & ((1 << KV_BITS) - 1))) -
-                    (8388608.0f + (1 << (KV_BITS - 1)))) *
-                   scale;
-#endif
-        }
-        UNROLL
-        for (uint term = 0; term < TERMS; term++)
-            octet->pairs[term][pair] = next_operand(x);
-    }
-#endif
-}
+#elif defined(ENTRY_attention)
 
 /* A warp's 16 queries. A lane has two of them: those of rows g and g + 8. */
 struct warp_tile {
@@ -194,13 +127,16 @@ struct warp_tile {
     DEVICE const int *indices;
     DEVICE const uint *queries[2];
     struct key_range visible[2], any_visible;
-    uint table, page_units, kv_head, origin, index_count, first_chunk;
+    uint table, page_units, kv_head, index_count, first_chunk;
     uint lane, g, c;
 };
 
 INLINE uint position_at(THREAD const struct warp_tile *tile, uint place)
 {
-    return !HAS_INDICES ? place : place < tile->index_count ? tile->origin + (uint)tile->indices[place] : ~0u;
+    if (!HAS_INDICES)
+        return place;
+    uint index = place / INDEX_BLOCK;
+    return index < tile->index_count ? (uint)tile->indices[index] * INDEX_BLOCK + place % INDEX_BLOCK : ~0u;
 }
 
 /* A key that no query sees may never have been written, so one that some query sees is read instead. */
@@ -209,37 +145,6 @@ INLINE DEVICE const uchar *entry_at(THREAD const struct warp_tile *tile, uint pl
     uint position =
         lesser(greater(position_at(tile, place), tile->any_visible.first), tile->any_visible.end - 1);
     return tile->pages + entry_offset(tile->rows, tile->table, tile->page_units, tile->kv_head, position);
-}
-
-/* scores[n][i] is for the lane's query i / 2, and the key at start + 8n + 2c + i % 2. */
-INLINE void score_keys(THREAD const struct warp_tile *tile, uint start, THREAD float (*scores)[4])
-{
-    DEVICE const uchar *entries[2] = {entry_at(tile, start + tile->g), entry_at(tile, start + 8 + tile->g)};
-#if KEY_DIM * TERMS <= 256
-    UNROLL
-#endif
-    for (uint part = 0; part < 2 * KEY_CHUNKS; part++) {
-        uint index = part / 2 * 8 + 2 * tile->c + part % 2;
-        struct octet queries[2], keys[2];
-        UNROLL
-        for (uint i = 0; i < 2; i++) {
-            load_octet(entries[i], index, &keys[i]);
-            UNROLL
-            for (uint term = 0; term < TERMS; term++)
-                load_four(tile->queries[i] + term * QUERY_WORDS + 4 * index, queries[i].pairs[term]);
-        }
-        UNROLL
-        for (uint product = 0; product < 2 * TERMS * TERMS; product++) {
-            uint pair = product / (TERMS * TERMS) * 2, i = product / TERMS % TERMS, j = product % TERMS;
-            uint a[4] = {queries[0].pairs[i][pair], queries[1].pairs[i][pair], queries[0].pairs[i][pair + 1],
-                         queries[1].pairs[i][pair + 1]};
-            UNROLL
-            for (uint n = 0; n < 2; n++)
-                if (i + j < TERMS)
-                    mma_operands(scores[n], a, keys[n].pairs[j][pair], keys[n].pairs[j][pair + 1],
-                                 tile->lane);
-        }
-    }
 }
 
 /* sums[8 * chunk + j][i] is for the lane's query i / 2, and item 8 * (2c + i % 2) + j of that chunk. */
@@ -335,7 +240,9 @@ INLINE void attend_span(THREAD const struct warp_tile *tile, struct key_range ra
     uint end = lesser(span_start(span + 1), range.end);
     for (uint start = greater(span_start(span), range.first / KEYS * KEYS); start < end; start += KEYS) {
         float scores[2][4] = {{0.0f}};
-        score_keys(tile, start, scores);
+        struct score_inputs in = {{tile->queries[0], tile->queries[1]},
+                                  {entry_at(tile, start + tile->g), entry_at(tile, start + 8 + tile->g)}};
+        score_keys(&in, tile->lane, scores);
         weigh_scores(tile, start, scores, result);
         add_values(tile, start, scores, result);
     }
@@ -386,13 +293,13 @@ KERNEL(attention, ATTENTION_WARPS *WARP_LANES)
     struct warp_tile tile;
     tile.pages = pages;
     tile.rows = rows;
-    tile.indices = HAS_INDICES ? indices + (ulong)row * a.index_count : indices;
+    uint list = (a.first_head + kv_head * GROUP) / a.list_heads;
+    tile.indices = HAS_INDICES ? indices + ((ulong)row * a.lists + list) * a.index_count : indices;
     tile.any_visible.first = visible_to(rows, row, a.window).first;
     tile.any_visible.end = visible_to(rows, row + tokens - 1, a.window).end;
     tile.table = rows[row].tables[CACHE_GROUP];
     tile.page_units = a.page_units;
     tile.kv_head = a.first_kv_head + kv_head;
-    tile.origin = TRANSIENT ? row - rows[row].offset : 0;
     tile.index_count = a.index_count;
     tile.first_chunk = block_y % SLICES * SLICE_CHUNKS;
     tile.lane = lane;
@@ -412,7 +319,7 @@ KERNEL(attention, ATTENTION_WARPS *WARP_LANES)
 
     struct key_range range = walked(tile.any_visible, a.index_count);
     uint first = span_of(range.first) + (SPLIT_KV ? block_z * ATTENTION_WARPS + warp : 0);
-    uint last = lesser(span_of(range.end - 1), SPLIT_KV ? first : ~0u);
+    uint last = lesser(last_span(range), SPLIT_KV ? first : ~0u);
     struct softmax wholes[2] = {{-LARGEST_FLOAT, 0.0f}, {-LARGEST_FLOAT, 0.0f}};
     for (uint span = first; span <= last; span++) {
         struct result result;

@@ -102,3 +102,10 @@ INLINE void load_four(DEVICE const void *from, THREAD uint *words)
     words[2] = four.z;
     words[3] = four.w;
 }
+
+/* A negative token stands for one that the device has sampled. */
+INLINE uint token_at(DEVICE const struct step_row *rows, DEVICE const uint *sampled, uint row)
+{
+    int token = rows[row].token;
+    return token < 0 ? sampled[(uint)(-1 - token) % HEAD_ROWS] : (uint)token;
+}

@@ -43,10 +43,12 @@ KERNEL(delta_rule, 4 * WARP_LANES)
     for (uint row = block_z, end = block_z + run->count; row < end; row++) {
         ulong line = (ulong)row * a.heads + block_y;
         ulong first = ((ulong)row * a.key_heads + block_y / (a.heads / a.key_heads)) * KEY_DIM + c * CELLS;
-        float key[CELLS], recalled = 0.0f, result = 0.0f, decay = decays[line];
+        float key[CELLS], recalled = 0.0f, result = 0.0f, decay = DECAY_BY_ROW ? 1.0f : decays[line];
         UNROLL
         for (uint i = 0; i < CELLS; i++) {
             key[i] = c * CELLS + i < KEY_DIM ? keys[first + i] : 0.0f;
+            if (DECAY_BY_ROW && c * CELLS + i < KEY_DIM)
+                cells[i] *= decays[line * KEY_DIM + c * CELLS + i];
             recalled = fmaf(cells[i], key[i], recalled);
         }
         float value = active ? values[line * a.channels + channel] : 0.0f;

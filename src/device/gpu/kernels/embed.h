@@ -10,8 +10,7 @@ KERNEL(embed, 4 * WARP_LANES)
     uint first = (block_x * thread_count + thread_index) * 16;
     if (first >= a.columns)
         return;
-    int token = rows[block_y].token;
-    uint row = (token < 0 ? sampled[(uint)(-1 - token) % HEAD_ROWS] : (uint)token) - a.first_row;
+    uint row = token_at(rows, sampled, block_y) - a.first_row;
     bool held = row < a.rows;
     DEVICE const uchar *panel = weights + (ulong)(held ? row / TILE_ROWS : 0) * a.panel.bytes;
     struct packed packed;

@@ -42,7 +42,7 @@ KERNEL(kv_write, ATTENTION_WARPS *WARP_LANES)
     ARGUMENTS(struct attention_arguments, a);
     uint lane = thread_index % WARP_LANES, item = block_x * ATTENTION_WARPS + thread_index / WARP_LANES;
     uint line = item / ENTRY_CHUNKS, chunk = item % ENTRY_CHUNKS, row = line / a.heads;
-    if (line >= a.lines)
+    if (line >= a.lines || (cache_position(rows, row) + 1) % STRIDE != 0)
         return;
     float x[2], limit = KV_BITS == 16 ? 65504.0f : 1e30f;
     if (chunk < KEY_CHUNKS)
@@ -52,7 +52,7 @@ KERNEL(kv_write, ATTENTION_WARPS *WARP_LANES)
     x[0] = bounded(x[0], limit);
     x[1] = bounded(x[1], limit);
     DEVICE uchar *entry = pages + entry_offset(rows, rows[row].tables[CACHE_GROUP], a.page_units,
-                                               line % a.heads, cache_position(rows, row));
+                                               line % a.heads, cache_position(rows, row) / STRIDE);
 #if KV_BITS == 32
     ((DEVICE float *)entry)[chunk * CHUNK + 2 * lane] = x[0];
     ((DEVICE float *)entry)[chunk * CHUNK + 2 * lane + 1] = x[1];

@@ -79,3 +79,36 @@ INLINE void select_top_k(THREADGROUP const uint *keys, uint width, uint count, T
     }
     barrier();
 }
+
+/* Lines start `pitch` apart, and their items are `step` apart. */
+INLINE void normalise_lines(THREAD float *matrix, uint size, uint pitch, uint step, float epsilon)
+{
+    UNROLL
+    for (uint line = 0; line < size; line++) {
+        float sum = 0.0f;
+        UNROLL
+        for (uint i = 0; i < size; i++)
+            sum += matrix[line * pitch + i * step];
+        float factor = 1.0f / (sum + epsilon);
+        UNROLL
+        for (uint i = 0; i < size; i++)
+            matrix[line * pitch + i * step] *= factor;
+    }
+}
+
+/* One thread does this in its registers. */
+INLINE void sinkhorn(THREADGROUP float *shared, THREAD float *matrix, uint size, uint iterations,
+                     float epsilon)
+{
+    UNROLL
+    for (uint i = 0; i < size * size; i++)
+        matrix[i] = shared[i];
+    for (uint iteration = 0; iteration < iterations; iteration++) {
+        if (iteration > 0)
+            normalise_lines(matrix, size, size, 1, epsilon);
+        normalise_lines(matrix, size, 1, size, epsilon);
+    }
+    UNROLL
+    for (uint i = 0; i < size * size; i++)
+        shared[i] = matrix[i];
+}

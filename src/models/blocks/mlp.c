@@ -1,0 +1,45 @@
+#include "models/blocks/mlp.h"
+
+#include <math.h>
+
+struct activation swiglu_oai_configure(const struct scope *s)
+{
+    float limit = (float)config_positive(s, "swiglu_limit", 7);
+    return (struct activation){SWIGLU_OAI, limit, (float)config_positive(s, "swiglu_alpha", 1.702)};
+}
+
+/* (1 + tanh(z)) / 2 is sigmoid(2z). */
+static yoke_array *gelu(yoke_array *x)
+{
+    const float slope = 2 * sqrtf(2 / (float)M_PI);
+    yoke_array *factor = yoke_shift(yoke_scale(yoke_multiply(x, x), 0.044715f * slope), slope);
+    return yoke_multiply(yoke_apply(OP_SIGMOID, yoke_multiply(factor, x)), x);
+}
+
+yoke_array *activate(const struct activation *activation, yoke_array *gate, yoke_array *up)
+{
+    if (activation->limit) {
+        gate = yoke_clamp(gate, -INFINITY, activation->limit);
+        up = yoke_clamp(up, -activation->limit, activation->limit);
+    }
+    if (activation->kind == GEGLU)
+        return yoke_multiply(gelu(gate), up);
+    if (activation->kind == SWIGLU_OAI) {
+        gate = yoke_scale(gate, activation->alpha);
+        up = yoke_scale(yoke_shift(up, 1), 1 / activation->alpha);
+    }
+    return yoke_swiglu(gate, up);
+}
+
+yoke_array *gated_mlp(const struct scope *s, const char *name, const struct mlp_block *m, yoke_array *x)
+{
+    struct scope mlp = enter(s, name);
+    yoke_array *both = m->fused || has(&mlp, "gate_up_proj")
+                           ? linear_biased(&mlp, "gate_up_proj", x, 2 * m->width, m->bias)
+                           : NULL;
+    yoke_array *gate =
+        both ? yoke_slice(both, 0, m->width) : linear_biased(&mlp, "gate_proj", x, m->width, m->bias);
+    yoke_array *up =
+        both ? yoke_slice(both, m->width, m->width) : linear_biased(&mlp, "up_proj", x, m->width, m->bias);
+    return linear_biased(&mlp, "down_proj", activate(&m->activation, gate, up), width_of(x), m->bias);
+}
