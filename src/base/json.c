@@ -270,6 +270,12 @@ int json_array_set_new(json_t *array, size_t index, json_t *value)
     return put_new(array, index < json_array_size(array), NULL, index, value);
 }
 
+void json_array_sort(json_t *array, int (*compare)(const void *, const void *))
+{
+    if (json_array_size(array))
+        json_object_array_sort(array, compare);
+}
+
 int json_array_insert_new(json_t *array, size_t index, json_t *value)
 {
     size_t size = json_array_size(array);

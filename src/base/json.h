@@ -82,6 +82,7 @@ int json_array_append(json_t *array, json_t *value);
 int json_array_append_new(json_t *array, json_t *value);
 int json_array_set_new(json_t *array, size_t index, json_t *value);
 int json_array_insert_new(json_t *array, size_t index, json_t *value);
+void json_array_sort(json_t *array, int (*compare)(const void *, const void *)); /* as qsort of json_t * */
 int json_array_remove(json_t *array, size_t index);
 
 json_t *json_new_object(void);

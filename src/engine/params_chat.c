@@ -20,6 +20,10 @@ static bool settle_variables(struct request_params *params, const struct engine 
     json_object_update(variables, json_member(body, "chat_template_kwargs"));
     if (!json_member(variables, "thinking")) /* DeepSeek's name for it */
         field_set(variables, "thinking", json_incref(json_member(variables, "enable_thinking")));
+    const json_t *thinks = json_member(variables, "enable_thinking");
+    if (json_is_boolean(thinks) && !json_member(variables, "thinking_mode") && /* and MiniMax M3's */
+        chat_template_mentions(engine->text_processor->chat, "<mm:think>"))
+        field_set(variables, "thinking_mode", json_of_text(json_is_true(thinks) ? "enabled" : "disabled"));
     field_set(body, "chat_template_kwargs", variables);
     return true;
 }

@@ -4,9 +4,11 @@
 
 bool text_processor_stops(const struct tokenizer *tokenizer, const struct model *model, struct tokens *stops)
 {
-    const char *end_of_turn = model ? model->family->end_of_turn : NULL;
-    int32_t named[] = {tokenizer ? tokenizer_end(tokenizer) : -1,
-                       tokenizer && end_of_turn ? tokenizer_find(tokenizer, end_of_turn) : -1};
+    int32_t named[1 + COUNT_OF(model->family->stop_tokens)] = {tokenizer ? tokenizer_end(tokenizer) : -1};
+    for (size_t i = 1; i < COUNT_OF(named); i++) {
+        const char *token = model ? model->family->stop_tokens[i - 1] : NULL;
+        named[i] = tokenizer && token ? tokenizer_find(tokenizer, token) : -1;
+    }
     stops->count = 0;
     for (size_t i = 0; i < COUNT_OF(named); i++)
         if (named[i] >= 0 && !tokens_append(stops, &named[i], 1))

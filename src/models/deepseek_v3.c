@@ -41,5 +41,5 @@ static yoke_array *predict(const struct scope *s, void *self, yoke_array *state,
 
 /* Kimi K2 is of this family, and its first configs lack the end of its turns. */
 const struct family DEEPSEEK_V3 = {
-    sizeof(struct deepseek_v3), DEFAULTS, configure, decoder_embed, layer, decoder_head, "<|im_end|>",
+    sizeof(struct deepseek_v3), DEFAULTS, configure, decoder_embed, layer, decoder_head, {"<|im_end|>"},
     .predict = predict};

@@ -55,5 +55,5 @@ const struct family DEEPSEEK_V32 = {
     sizeof(struct deepseek_v32), DEEPSEEK_DEFAULTS, configure_deepseek, decoder_embed, layer, decoder_head,
     .predict = predict};
 const struct family GLM_MOE_DSA = {
-    sizeof(struct deepseek_v32), GLM_DEFAULTS, configure_glm, decoder_embed, layer, decoder_head, "<|user|>",
-    .predict = predict};
+    sizeof(struct deepseek_v32),     GLM_DEFAULTS,      configure_glm, decoder_embed, layer, decoder_head,
+    {"<|user|>", "<|observation|>"}, .predict = predict};

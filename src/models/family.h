@@ -21,7 +21,7 @@ struct family {
     /* The scope is the layer's, and x is what the one before gave. It may keep arrays for later layers. */
     yoke_array *(*layer)(const struct scope *s, void *self, size_t index, yoke_array *x);
     yoke_array *(*head)(const struct scope *s, const void *self, yoke_array *x);
-    const char *end_of_turn; /* a stop token that published configs leave out */
+    const char *stop_tokens[2]; /* that some published configs leave out */
     /* The MTP layer, if the family has one. From a token's state as the head's matrix takes it, and
      * the embedding of the next token, it gives such a state for that one. The scope is the model's. */
     yoke_array *(*predict)(const struct scope *s, void *self, yoke_array *state, yoke_array *next);

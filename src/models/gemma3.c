@@ -63,5 +63,5 @@ static yoke_array *head(const struct scope *s, const void *self, yoke_array *x)
     return soft_cap(decoder_head(s, self, x), 1, (float)config_real(s, "final_logit_softcapping", 0));
 }
 
-const struct family GEMMA3 = {sizeof(struct gemma3),         DEFAULTS, configure, embed, layer, head,
-                              .end_of_turn = "<end_of_turn>"};
+const struct family GEMMA3 = {sizeof(struct gemma3),           DEFAULTS, configure, embed, layer, head,
+                              .stop_tokens = {"<end_of_turn>"}};

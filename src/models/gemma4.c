@@ -169,5 +169,10 @@ static yoke_array *head(const struct scope *s, const void *self, yoke_array *x)
     return soft_cap(decoder_head(s, self, x), 1, (float)config_real(s, "final_logit_softcapping", 0));
 }
 
-const struct family GEMMA4 = {sizeof(struct gemma4),   DEFAULTS, configure, embed, layer, head,
-                              .end_of_turn = "<turn|>"};
+const struct family GEMMA4 = {sizeof(struct gemma4),
+                              DEFAULTS,
+                              configure,
+                              embed,
+                              layer,
+                              head,
+                              .stop_tokens = {"<turn|>", "<|tool_response>"}};

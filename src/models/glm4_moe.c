@@ -40,5 +40,5 @@ static yoke_array *predict(const struct scope *s, void *self, yoke_array *state,
 }
 
 const struct family GLM4_MOE = {
-    sizeof(struct glm4_moe), DEFAULTS, configure, decoder_embed, layer, decoder_head, "<|user|>",
-    .predict = predict};
+    sizeof(struct glm4_moe),         DEFAULTS,          configure, decoder_embed, layer, decoder_head,
+    {"<|user|>", "<|observation|>"}, .predict = predict};

@@ -138,5 +138,5 @@ static yoke_array *predict(const struct scope *s, void *self, yoke_array *state,
 }
 
 const struct family GLM5_NEXT = {
-    sizeof(struct glm5_next), DEFAULTS, configure, embed, layer, decoder_head, "<|user|>", predict,
-    .renames = RENAMES};
+    sizeof(struct glm5_next),        DEFAULTS, configure,         embed, layer, decoder_head,
+    {"<|user|>", "<|observation|>"}, predict,  .renames = RENAMES};

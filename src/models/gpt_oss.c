@@ -88,5 +88,5 @@ static yoke_array *layer(const struct scope *s, void *self, size_t index, yoke_a
 }
 
 /* Harmony ends a reply with <|return|>, which configs list, and a tool call with this. */
-const struct family GPT_OSS = {sizeof(struct gpt_oss), DEFAULTS,   configure,         decoder_embed, layer,
-                               decoder_head,           "<|call|>", .renames = RENAMES};
+const struct family GPT_OSS = {sizeof(struct gpt_oss), DEFAULTS,     configure,         decoder_embed, layer,
+                               decoder_head,           {"<|call|>"}, .renames = RENAMES};

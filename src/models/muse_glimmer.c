@@ -67,4 +67,4 @@ static yoke_array *head(const struct scope *s, const void *self, yoke_array *x)
 }
 
 const struct family MUSE_GLIMMER = {sizeof(struct transformer), DEFAULTS, configure, embed, layer, head,
-                                    .end_of_turn = "<|eot|>"};
+                                    .stop_tokens = {"<|eot|>"}};

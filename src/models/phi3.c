@@ -19,4 +19,4 @@ static void configure(struct scope *s, void *self)
 
 const struct family PHI3 = {
     sizeof(struct transformer), DEFAULTS, configure, decoder_embed, transformer_layer, decoder_head,
-    .end_of_turn = "<|end|>"};
+    .stop_tokens = {"<|end|>"}};

@@ -104,10 +104,10 @@ static yoke_array *predict(const struct scope *s, void *self, yoke_array *state,
 
 const struct family QWEN3_5 = {
     sizeof(struct qwen3_5), DENSE_DEFAULTS, configure_dense,   decoder_embed, layer,
-    decoder_head,           "<|im_end|>",   .predict = predict};
+    decoder_head,           {"<|im_end|>"}, .predict = predict};
 const struct family QWEN3_5_MOE = {
-    sizeof(struct qwen3_5), MOE_DEFAULTS, configure_moe,     decoder_embed, layer,
-    decoder_head,           "<|im_end|>", .predict = predict};
+    sizeof(struct qwen3_5), MOE_DEFAULTS,   configure_moe,     decoder_embed, layer,
+    decoder_head,           {"<|im_end|>"}, .predict = predict};
 const struct family QWEN3_NEXT = {sizeof(struct qwen3_5), NEXT_DEFAULTS, configure_next,
                                   decoder_embed,          layer,         decoder_head,
-                                  "<|im_end|>",           predict,       .mlx_shifts_norms = true};
+                                  {"<|im_end|>"},         predict,       .mlx_shifts_norms = true};

@@ -201,5 +201,5 @@ static yoke_array *predict_head(const struct scope *s, const void *self, yoke_ar
 }
 
 const struct family QWEN4_EXP = {
-    sizeof(struct qwen4_exp), DEFAULTS, configure, embed, layer, head, "<|im_end|>", predict, predict_head,
+    sizeof(struct qwen4_exp), DEFAULTS, configure, embed, layer, head, {"<|im_end|>"}, predict, predict_head,
     .renames = RENAMES};

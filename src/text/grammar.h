@@ -30,6 +30,11 @@ grammar_rule grammar_json(struct grammar *grammar, const json_t *schema, const j
 grammar_rule grammar_bare_json(struct grammar *grammar, const json_t *schema, const json_t *root,
                                const char *marker);
 
+/* The same as grammar_json in Gemma 4's notation. Keys are bare and sorted, strings have no escapes and stand
+ * between two of this token, and there is no whitespace. */
+#define GEMMA_QUOTE "<|\"|>"
+grammar_rule grammar_gemma_json(struct grammar *grammar, const json_t *schema, const json_t *root);
+
 /* Gives the first error. After this the grammar never changes, and needs none of the schemas. */
 bool grammar_finish(struct grammar *grammar, grammar_rule whole);
 

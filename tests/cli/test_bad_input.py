@@ -200,13 +200,11 @@ def test_no_header_ends_in_a_crash(model):
 
 
 @needs_shared
-def test_published_configs_are_understood_or_refused_by_name(tmp_path):
-    supported = ("DeepSeek-V3.json", "Kimi", "Mistral", "Muse-Spark", "Qwen")
+def test_published_configs_are_understood(tmp_path):
     for path in SHARED.glob("configs/*.json"):
         (tmp_path / "config.json").write_bytes(path.read_bytes())
         message = refusal(tmp_path, "--random-weights", "--memory-limit", "100MB")
-        unknown = f"model_type {tiny.read_config(tmp_path)['model_type']} is not supported"
-        assert ("does not fit" if path.name.startswith(supported) else unknown) in message, path.name
+        assert "does not fit" in message, path.name
 
 
 def test_an_output_replaces_only_a_file_of_its_own_kind(tiny_copy, tmp_path):

@@ -23,13 +23,16 @@ class Family:
     think: tuple[str, str] = ("<think>\n", "\n</think>\n\n")
     turn: str = "<|assistant|>\n"
     answer: str = ""
+    commentary: str = ""
+    macros: str = ""
+    single: bool = False
 
     def calls(self, *calls):
         import jinja2
 
         environment = jinja2.Environment(keep_trailing_newline=True)
         environment.filters["tojson"] = lambda value: json.dumps(value, ensure_ascii=False)
-        write = environment.from_string(self.call).render
+        write = environment.from_string(self.macros + self.call).render
         written = [
             write(name=name, arguments=arguments, index=i) for i, (name, arguments) in enumerate(calls)
         ]
@@ -38,7 +41,7 @@ class Family:
     def reply(self, reasoning, text, *calls):
         reply = self.think[0] + reasoning + self.think[1] if reasoning else ""
         if text:
-            reply += self.answer.replace("user", "commentary" if calls else "user") + text
+            reply += (self.commentary if calls else self.answer) + text
         return reply + (self.lead * bool(text) + self.calls(*calls) if calls else "")
 
     @property
@@ -47,20 +50,20 @@ class Family:
             return "{{ " + json.dumps(text, ensure_ascii=False) + " }}"
 
         return (
-            "{% if tools %}<|tools|>{{ tools | tojson }}{% endif %}"
+            self.macros + "{% if tools %}<|tools|>{{ tools | tojson }}{% endif %}"
             "{% for m in messages %}{% if m.role != 'assistant' %}<|{{ m.role }}|>{{ m.content }}{% else %}"
             + say(self.turn)
             + f"{{% if m.reasoning_content %}}{say(self.think[0])}"
             + f"{{{{ m.reasoning_content }}}}{say(self.think[1])}"
             + "{% endif %}{% if m.content %}"
-            + f"{{{{ {json.dumps(self.answer)}.replace('user', 'commentary' if m.tool_calls else 'user') }}}}"
+            + f"{{{{ {json.dumps(self.commentary)} if m.tool_calls else {json.dumps(self.answer)} }}}}"
             + "{{ m.content }}{% endif %}{% for c in m.tool_calls or [] %}"
             + "{% set name, arguments, index = c.function.name, c.function.arguments, loop.index0 %}"
             + f"{{% if not loop.first %}}{say(self.between)}{{% else %}}"
             + f"{{% if m.content %}}{say(self.lead)}{{% endif %}}{say(self.open)}{{% endif %}}"
             + self.call
             + f"{{% if loop.last %}}{say(self.close)}{{% endif %}}{{% endfor %}}"
-            + "{% endif %}<|end|>{% endfor %}"
+            + "{% endif %}<|stop|>{% endfor %}"
             + f"{{% if add_generation_prompt %}}{say(self.turn)}{{% endif %}}"
         )
 
@@ -70,6 +73,29 @@ def each(parameter):
     return "{% for key, value in arguments.items() %}" + parameter.replace("VALUE", bare) + "{% endfor %}"
 
 
+def dsml(calls, space=""):
+    invoke, parameter = f"｜DSML｜{space}invoke", f"｜DSML｜{space}parameter"
+    opening = "<" + parameter + ' name="{{ key }}" string="{{ (value is string) | tojson }}">'
+    call = "<" + invoke + ' name="{{ name }}">\n' + each(f"{opening}VALUE</{parameter}>\n") + f"</{invoke}>"
+    return Family(call, f"<｜DSML｜{calls}>\n", "\n", f"\n</｜DSML｜{calls}>", "\n\n", TIGHT)
+
+
+GEMMA_NOTATION = """{% macro write(value) %}
+{%- if value is string %}<|"|>{{ value }}<|"|>
+{%- elif value is mapping %}{{ '{' }}{% for key, member in value.items() %}{{ key }}:{{ write(member) }}
+    {{- '' if loop.last else ',' }}{% endfor %}}
+{%- elif value is sequence %}[{% for item in value %}{{ write(item) }}{{ '' if loop.last else ',' }}
+    {%- endfor %}]
+{%- elif value is boolean %}{{ value | tojson }}
+{%- else %}{{ value }}{% endif %}{% endmacro %}"""
+MM = "]<]minimax[>["
+MINIMAX_NOTATION = """{% macro element(key, value) %}MM<{{ key }}>{{ write(value) }}MM</{{ key }}>
+{%- endmacro %}{% macro write(value) %}
+{%- if value is string %}{{ value }}
+{%- elif value is mapping %}{% for key, member in value.items() %}{{ element(key, member) }}{% endfor %}
+{%- elif value is sequence %}{% for item in value %}{{ element('item', item) }}{% endfor %}
+{%- else %}{{ value | tojson }}{% endif %}{% endmacro %}""".replace("MM", MM)
+HARMONY_NEXT = "<|end|><|start|>assistant"
 JSON = "{{ arguments | tojson }}"
 OBJECT = '{"name": "{{ name }}", "arguments": ' + JSON + "}"
 TIGHT, BRACKETS, NEXT = ("<think>", "</think>"), ("[THINK]", "[/THINK]"), "<|eom|><|start|>assistant"
@@ -94,6 +120,7 @@ FAMILIES = {
         think=(" to=self<|message|>", NEXT),
         turn="<|start|>assistant",
         answer=" to=user<|message|>",
+        commentary=" to=commentary<|message|>",
     ),
     "deepseek-v3": Family(
         "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{{ name }}\n```json\n"
@@ -107,19 +134,9 @@ FAMILIES = {
         think=TIGHT,
         **DEEPSEEK,
     ),
-    "deepseek-v3.2": Family(
-        '<｜DSML｜invoke name="{{ name }}">\n'
-        + each(
-            '<｜DSML｜parameter name="{{ key }}" string="{{ (value is string) | tojson }}">'
-            "VALUE</｜DSML｜parameter>\n"
-        )
-        + "</｜DSML｜invoke>",
-        "<｜DSML｜function_calls>\n",
-        "\n",
-        "\n</｜DSML｜function_calls>",
-        "\n\n",
-        TIGHT,
-    ),
+    "deepseek-v3.2": dsml("function_calls"),
+    "deepseek-v4": dsml("tool_calls"),
+    "deepseek-v4.1": dsml(" calls", " "),
     "kimi-k2": Family(
         "<|tool_call_begin|>functions.{{ name }}:{{ index }}<|tool_call_argument_begin|>"
         + JSON
@@ -128,8 +145,57 @@ FAMILIES = {
         close="<|tool_calls_section_end|>",
         think=TIGHT,
     ),
-    "llama3": Family(OBJECT.replace('"arguments"', '"parameters"'), between="; ", lead="<|python_tag|>"),
+    "glm": Family(
+        "<tool_call>{{ name }}"
+        + each("<arg_key>{{ key }}</arg_key><arg_value>VALUE</arg_value>")
+        + "</tool_call>",
+        think=TIGHT,
+    ),
+    "glm-4.5": Family(
+        "<tool_call>{{ name }}{{ '\\n' }}"
+        + each("<arg_key>{{ key }}</arg_key>\n<arg_value>VALUE</arg_value>\n")
+        + "</tool_call>",
+        between="\n",
+        lead="\n",
+        think=("<think>", "</think>\n"),
+    ),
+    "harmony": Family(
+        " to=functions.{{ name }}<|channel|>commentary json<|message|>" + JSON,
+        between=HARMONY_NEXT,
+        lead=HARMONY_NEXT,
+        think=("<|channel|>analysis<|message|>", HARMONY_NEXT),
+        turn="<|start|>assistant",
+        answer="<|channel|>final<|message|>",
+        commentary="<|channel|>commentary<|message|>",
+        single=True,
+    ),
+    "gemma-4": Family(
+        "<|tool_call>call:{{ name }}{{ write(arguments) }}<tool_call|>",
+        think=("<|channel>thought\n", "\n<channel|>"),
+        macros=GEMMA_NOTATION,
+    ),
+    "minimax-m2": Family(
+        '<invoke name="{{ name }}">\n'
+        + each('<parameter name="{{ key }}">VALUE</parameter>\n')
+        + "</invoke>",
+        "<minimax:tool_call>\n",
+        "\n",
+        "\n</minimax:tool_call>",
+        "\n",
+    ),
+    "minimax-m3": Family(
+        MM + '<invoke name="{{ name }}">{{ write(arguments) }}' + MM + "</invoke>",
+        MM + "<tool_call>\n",
+        "\n",
+        "\n" + MM + "</tool_call>",
+        think=("<mm:think>", "</mm:think>"),
+        macros=MINIMAX_NOTATION,
+    ),
+    "llama3": Family(
+        OBJECT.replace('"arguments"', '"parameters"'), between="; ", lead="<|python_tag|>", single=True
+    ),
 }
+HARMONY, GEMMA, M3 = (FAMILIES[name] for name in ("harmony", "gemma-4", "minimax-m3"))
 HERMES, XML, MUSE, LLAMA = (FAMILIES[name] for name in ("hermes", "qwen-xml", "muse", "llama3"))
 every_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 
@@ -144,7 +210,11 @@ PUBLISHED = {
     "muse-glimmer": "muse",
     "deepseek-v3.1": "deepseek-v3.1",
     "deepseek-v3.2": "deepseek-v3.2",
+    "deepseek-v4": "deepseek-v4",
     "kimi-k2": "kimi-k2",
+    "glm-5.2": "glm",
+    "gpt-oss": "harmony",
+    "gemma-4": "gemma-4",
 }
 PLAIN = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}</>{% endfor %}"
@@ -185,7 +255,7 @@ TOOLS = [
     function("now", {}, additionalProperties=False),
 ]
 PLAN = ("plan", {"city": 'Zürich "🌍"\n', "days": 3, "price": 0.1, "rail": True, "stops": [{"km": 7}]})
-NOW = ("now", {})
+NOW, DAY = ("now", {}), ("plan", {"days": 1})
 
 
 @pytest.fixture(scope="module")
@@ -209,6 +279,10 @@ def jobs(tmp_path_factory):
     ]
     pieces += [
         "</｜DSML｜parameter>\n",
+        "</｜DSML｜ parameter>\n",
+        "<｜DSML｜tool_calls>",
+        "<｜DSML｜ calls>",
+        "<minimax:tool_call>",
         "<atem:function_calls>",
         "<｜DSML｜function_calls>",
         '{"name": "now"',
@@ -216,13 +290,14 @@ def jobs(tmp_path_factory):
     words = sorted(spell.alphabet()) + [spell.pre_tokenize_str(piece)[0][0] for piece in pieces]
     tokenizer = Tokenizer(models.BPE({word: number for number, word in enumerate(words)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = spell, decoders.ByteLevel()
-    markers = r"<\|\w+\|>|<｜[\w▁]+｜>|\[/?[A-Z_]+\]|</?think>|</?tool_call>"
+    markers = r"<\|\w+\|>|<｜[\w▁]+｜>|\[/?[A-Z_]+\]|</?(?:mm:)?think>|</?tool_call>"
+    markers += r'|<\|"\|>|<\|\w+>|<\w+\|>|\]<\]minimax\[>\[|</?arg_\w+>'
     tokenizer.add_special_tokens(
-        sorted(set(re.findall(markers, "".join(f.template for f in FAMILIES.values()))))
+        sorted(set(re.findall(markers, "".join(f.template for f in FAMILIES.values()) + "<|constrain|>")))
     )
     folder = tmp_path_factory.mktemp("tokenizer")
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text('{"bos_token": "<s>", "eos_token": "<|end|>"}')
+    (folder / "tokenizer_config.json").write_text('{"bos_token": "<s>", "eos_token": "<|stop|>"}')
     return lambda *jobs: json.loads(run(tool("text/tool_reply"), folder, stdin=json.dumps(jobs)).stdout)
 
 
@@ -320,7 +395,7 @@ def test_reasoning_answer_and_calls(parse, family):
 
 @every_family
 def test_the_prompt_may_begin_the_reply(parse, read, family):
-    start = "<|user|>What is " + family.think[0] + "?<|end|>" + family.turn
+    start = "<|user|>What is " + family.think[0] + "?<|stop|>" + family.turn
     opened, closed, rest = start + family.think[0], start + "".join(family.think), family.reply("", "b")
     assert parse(family, "a" + family.think[1] + rest, prompt=opened) == [reasoning("a"), answer("b")]
     assert parse(family, " a" + family.think[1] + rest, prompt=opened + "So") == [
@@ -342,7 +417,8 @@ def test_quoted_markers_are_text(parse, family):
     assert parse(family, family.reply("", text)) == [answer(text)]
     thought = without_header(family.calls(NOW))
     assert parse(family, family.reply(thought, "a")) == [reasoning(thought), answer("a")]
-    tags = [family.calls(PLAN), "</tool_call>", '"}]', "</parameter>"]
+    has_escapes = family not in (GEMMA, M3)  # no string can hold the tokens that delimit theirs
+    tags = [family.calls(PLAN) * has_escapes, "</tool_call>", '"}]', "</parameter>"]
     for arguments in {"tags": tags}, {"city": "a </parameter></atem:parameter> </tool_call> <|eom|>}"}:
         assert parse(family, family.calls(("plan", arguments), NOW)) == [("plan", arguments), NOW]
 
@@ -419,6 +495,24 @@ def test_the_schema_types_arguments(read, family):
         ),
         ("mistral", "[TOOL_CALLS]now[CALL_ID]a1b2c3d4e[ARGS]{}", [NOW]),
         ("mistral-list", '[TOOL_CALLS][{"name": "now", "arguments": {}, "id": "a1b2c3d4e"}]', [NOW]),
+        ("glm", "<tool_call>plan\n<arg_key>days</arg_key>\n<arg_value>1</arg_value></tool_call>", [DAY]),
+        ("harmony", '<|channel|>commentary to=functions.plan <|constrain|>json<|message|>{"days":1}', [DAY]),
+        ("harmony", '<|channel|>analysis to=functions.plan code<|message|>{"days":1}', [DAY]),
+        ("harmony", '<|channel|>final <|constrain|>json<|message|>{"days":1}', [answer('{"days":1}')]),
+        ("gemma-4", '<|tool_call>call:plan{ "days": 1 }<tool_call|>', [DAY]),
+        (
+            "gemma-4",
+            '<|tool_call>call:plan{$a-é b:[<|"|>"}\\n<|"|>,None],c:"}"}<tool_call|>',
+            [("plan", {"$a-é b": ['"}\\n', None], "c": "}"})],
+        ),
+        ("gemma-4", "<|tool_call>call:plan{a,days:1}<tool_call|>", None),
+        ("gemma-4", "<|tool_call>call:plan{city:Bern}<tool_call|>", None),
+        (
+            "minimax-m3",
+            M3.calls(("plan", {"tags": [], "stops": [{}], "invoke": {"invoke": "a", "item": 1}})),
+            [("plan", {"tags": [], "stops": [{}], "invoke": {"invoke": "a", "item": 1}})],
+        ),
+        ("minimax-m3", M3.calls(DAY).replace("</days>", "</city>"), None),
         ("llama3", '<|python_tag|>{"type": "function", "name": "now", "parameters": {}}', [NOW]),
         ("llama3", '{"name": "now", "age": 3} {"name": "now", "parameters": {}}', None),
         ("llama3", 'Say {"name": "now", "parameters": {}}', None),
@@ -436,6 +530,7 @@ def test_variants(parse, name, reply, expected):
 
 SIMPLE = ("plan", {"city": "x.c", "days": 9})
 TAGS = r"<｜[\w▁]+｜>|</?｜DSML｜[^>]*>|<\|tool\w+\|>|</?(?:atem:|tool_call|function|parameter)[^>]*>"
+TAGS += r"|</?(?:arg_|invoke|minimax:)[^>]*>|<\|tool_call>|\]<\]minimax\[>\[<[^>]*>"
 
 
 @every_family
@@ -443,10 +538,14 @@ def test_whichever_tags_are_missing_no_argument_is_wrong(jobs, family):
     replies = []
     for whole in (family.calls(SIMPLE), family.calls(SIMPLE, ("plan", {"note": "n", "rail": True}))):
         tags = [found.span() for found in re.finditer(TAGS, whole)]
-        openings = {span for span in tags if re.match(r"<[^/]*parameter", whole[slice(*span)])}
+        openings = {span for span in tags if re.match(r"<[^/]*(parameter|arg_key)", whole[slice(*span)])}
         for gone in [*itertools.combinations(tags, 1), *itertools.combinations(tags, 2)]:
             between = whole[gone[0][1] : gone[-1][0]]
-            merges = len(gone) == 2 and "</｜DSML｜invoke>" in whole[slice(*gone[0])] and between == "\n"
+            merges = (
+                len(gone) == 2
+                and re.search("</(｜DSML｜ ?)?invoke>", whole[slice(*gone[0])])
+                and between == "\n"
+            )
             # Without its name a value is no argument, and two calls may become one that lacks nothing.
             if not openings & set(gone) and not merges:
                 replies.append(
@@ -507,6 +606,7 @@ def test_reasoning_that_never_closes_may_end_with_calls(parse, family):
     calls = (
         without_header(family.calls(SIMPLE)) if family is not LLAMA else family.lead + family.calls(SIMPLE)
     )
+    calls = calls.lstrip()
     start = family.think[0] + "I want it."
     assert parse(family, start + calls) == [reasoning("I want it."), SIMPLE]
     assert parse(family, start + calls + " No.") == [reasoning("I want it." + calls + " No.")]
@@ -625,7 +725,7 @@ def test_a_reply_renders_back_as_it_was(render, family):
     prompt, later = (
         render(family.template, messages, tools=TOOLS) for messages in (asked, [*asked, message])
     )
-    assert later.startswith(prompt + family.reply("Hm", "Well\n", PLAN, NOW) + "<|end|>")
+    assert later.startswith(prompt + family.reply("Hm", "Well\n", PLAN, NOW) + "<|stop|>")
 
 
 def test_a_template_without_tools_is_taught_them(render):
@@ -710,7 +810,7 @@ def test_a_template_of_single_calls_gets_them_one_by_one(render):
         template, [say("user", "Go"), calling(PLAN, NOW), result(0, "a"), result(1, "b")], tools=TOOLS
     )
     turns = [
-        f"{LLAMA.turn}{LLAMA.calls(call)}<|end|><|tool|>{text}<|end|>"
+        f"{LLAMA.turn}{LLAMA.calls(call)}<|stop|><|tool|>{text}<|stop|>"
         for call, text in [(PLAN, "a"), (NOW, "b")]
     ]
     assert prompt.endswith("".join(turns) + LLAMA.turn)
@@ -770,9 +870,9 @@ def test_published_templates_write_what_is_parsed(jobs, render, parse, name):
     template, asked = published(name), [say("user", "Go")]
     assert jobs({"template": template})[0]["syntax"] == PUBLISHED[name]
     options = {"tools": TOOLS, "chat_template_kwargs": {"enable_thinking": name != "deepseek-v3.1"}}
-    calls = [PLAN] if name == "llama-3.1" else [PLAN, NOW]
+    calls = [PLAN] if name in ("llama-3.1", "gpt-oss") else [PLAN, NOW]
     thought = "" if name in ("llama-3.1", "deepseek-v3.1", "kimi-k2") else "Hm, so."
-    text = "" if name in ("llama-3.1", "muse-glimmer") else "Well."
+    text = "" if name in ("llama-3.1", "muse-glimmer", "gpt-oss", "gemma-4") else "Well."
     prompt = render(template, asked, **options)
     assert "Does plan" in prompt
     for message, expected in [
@@ -780,16 +880,27 @@ def test_published_templates_write_what_is_parsed(jobs, render, parse, name):
             calling(*calls, content=text, reasoning_content=thought),
             [reasoning(thought), answer(text), *calls],
         ),
-        (say("assistant", "Yes.", reasoning_content=thought), [reasoning(thought), answer("Yes.")]),
+        (
+            say("assistant", "Yes.", reasoning_content=thought),
+            [reasoning("" if name == "gemma-4" else thought), answer("Yes.")],
+        ),
     ]:
         later = render(template, [*asked, message], add_generation_prompt=False, **options)
         assert later.startswith(prompt)
-        reply = re.sub(r"<[|｜](end|eot|eot_id|im_end|end▁of▁sentence)[|｜]>\n?$", "", later[len(prompt) :])
+        ends = r"<[|｜](stop|eot|eot_id|im_end|end▁of▁sentence|call|return)[|｜]>|<turn\|>|<\|tool_response>"
+        reply = re.sub(f"({ends})\n?$", "", later[len(prompt) :])
         assert parse(template, reply, prompt=prompt) == [piece for piece in expected if piece[1] != ""]
 
 
 @needs_shared
-@pytest.mark.parametrize("name", [*PUBLISHED, "glm-5.2", "gemma-4"])
+def test_gpt_oss_takes_reasoning_and_text_before_a_call(render):
+    message = calling(NOW, content="Well.", reasoning_content="Hm.")
+    prompt = render(published("gpt-oss"), [say("user", "Go"), message, result(0, "noon")], tools=TOOLS)
+    assert HARMONY.reply("Hm.\n\nWell.", "", NOW) + "<|call|>" in prompt
+
+
+@needs_shared
+@pytest.mark.parametrize("name", PUBLISHED)
 def test_published_templates_take_what_clients_send(jobs, name):
     chance, conversations = random.Random(name), []
     for _ in range(12):
@@ -798,7 +909,9 @@ def test_published_templates_take_what_clients_send(jobs, name):
         for role in [*chance.choices(["system", "developer", "user", "assistant", "calls"], k=6), "user"]:
             if role == "calls":
                 calls = [("plan", {"city": next(words)}) for _ in range(chance.randint(1, 2))]
-                messages.append(calling(*calls, content=chance.choice([None, next(words)])))
+                # gpt-oss takes such text for reasoning, which it drops once an answer has followed.
+                text = chance.choice([None, next(words)]) if name != "gpt-oss" else None
+                messages.append(calling(*calls, content=text))
                 messages += [result(i, [{"type": "text", "text": next(words)}]) for i in range(len(calls))]
             else:
                 messages.append(say(role, next(words)))
@@ -851,7 +964,7 @@ def test_forced_calls(walk, family):
     replies = walk(family.template, 20, choice="required")
     assert all(calls and not text for _, _, text, calls in replies)
     assert {name for *_, calls in replies for name, _ in calls} == {"plan", "now"}
-    assert any(len(calls) > 1 for *_, calls in replies) == (family is not LLAMA)
+    assert any(len(calls) > 1 for *_, calls in replies) != family.single
     for _, _, text, calls in walk(family.template, choice="required", single_call=True):
         assert len(calls) == 1 and not text
     replies = walk(family.template, tool="plan", prompt=family.turn + family.think[0])
@@ -861,7 +974,7 @@ def test_forced_calls(walk, family):
 
 @every_family
 def test_a_schema_or_calls(walk, family):
-    replies = walk(family.template, 20, schema=SCHEMA)
+    replies = walk(family.template, 30, schema=SCHEMA)
     assert all(not text if calls else list(json.loads(text)) == ["a"] for _, _, text, calls in replies)
     assert {bool(calls) for *_, calls in replies} == {False, True}
     for _, _, text, calls in walk(family.template, 6, schema=SCHEMA, choice="none"):

@@ -147,7 +147,7 @@ grammar_rule schema_array(struct compiler *compiler)
                                                                                   least);
         return chain_finish(compiler, &chain, '[', most);
     }
-    bool is_set = unique && !prefix && has_extensible_items(compiler);
+    bool is_set = unique && !prefix && !compiler->gemma && has_extensible_items(compiler);
     if (unique && !is_set) /* nothing else keeps such items apart */
         most = smaller(most, 1);
     grammar_rule later = item_rule(compiler, prefix, NULL);

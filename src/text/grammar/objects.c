@@ -1,5 +1,6 @@
 /* JSON objects. */
 #include <string.h>
+#include <strings.h>
 
 #include "text/grammar/containers.h"
 #include "text/tokenizer/pattern.h"
@@ -64,7 +65,8 @@ static grammar_rule property_rule(struct compiler *compiler, struct keys keys)
         if (json_is_false(value->parts[i].schema))
             return RULE_NEVER;
     grammar_rule space = rule_optional(grammar, spell_range(grammar, ' ', ' ', SPELL_BARE));
-    grammar_rule rest = rule_text(grammar, "\":", rule_pair(grammar, space, value->rule));
+    grammar_rule rest = compiler->gemma ? rule_text(grammar, ":", value->rule)
+                                        : rule_text(grammar, "\":", rule_pair(grammar, space, value->rule));
 
     struct schema_job *key = schema_job(compiler, compiler->count + 1 + json_object_size(keys.patterns));
     if (!key)
@@ -105,6 +107,12 @@ static void add_name(struct compiler *compiler, struct names *names, const char 
     rules_check(compiler->grammar, ok || failure("out of memory for a schema"));
 }
 
+/* As Jinja's dictsort does. */
+static int compare_names(const void *a, const void *b)
+{
+    return strcasecmp(json_string_value(*(json_t *const *)a), json_string_value(*(json_t *const *)b));
+}
+
 static struct names collect_names(struct compiler *compiler)
 {
     struct names names = {schema_keep(compiler, json_new_array()), schema_keep(compiler, json_new_object()),
@@ -128,6 +136,8 @@ static struct names collect_names(struct compiler *compiler)
         for (size_t j = 0; j < json_array_size(required); j++)
             add_name(compiler, &names, json_string_value(json_array_get(required, j)), true);
     }
+    if (compiler->gemma)
+        json_array_sort(names.list, compare_names);
     return names;
 }
 
@@ -160,8 +170,8 @@ grammar_rule schema_object(struct compiler *compiler)
             json_object_update(patterns, json_member(part->schema, "patternProperties"));
     }
     struct keys keys = {.names = names.required, .patterns = patterns};
-    struct hash_chain chain =
-        chain_start(compiler, "\"", "}", names.complete ? RULE_NEVER : unnamed_rule(compiler, keys), false);
+    struct hash_chain chain = chain_start(compiler, compiler->gemma ? "" : "\"", "}",
+                                          names.complete ? RULE_NEVER : unnamed_rule(compiler, keys), false);
     for (size_t i = json_array_size(names.list); i-- > 0 && !grammar->failed;) {
         const json_t *name = keys.name = json_array_get(names.list, i);
         bool required = json_is_true(json_get(names.required, json_string_value(name)));

@@ -299,20 +299,21 @@ static grammar_rule make_gap(struct grammar *grammar)
     return rule_optional(grammar, rule_either(grammar, space, rule_text(grammar, "\n", indent)));
 }
 
-grammar_rule grammar_bare_json(struct grammar *grammar, const json_t *schema, const json_t *root,
-                               const char *marker)
+static grammar_rule compile(struct grammar *grammar, const json_t *schema, const json_t *root,
+                            const char *marker, bool gemma)
 {
     struct compiler compiler = {grammar,
                                 root ? root : schema,
                                 marker,
-                                make_gap(grammar),
+                                gemma ? RULE_EMPTY : make_gap(grammar),
+                                gemma,
                                 .shaped.item_size = sizeof(struct memo),
                                 .made = json_new_array()};
     struct schema_job *job = schema_job(&compiler, 1);
     grammar_rule rule = job ? job->rule : RULE_NEVER;
     if (job) {
         job->parts[job->count++] = (struct schema_part){schema, .name = "#"};
-        job->form = marker ? STRING_BARE : STRING_QUOTED;
+        job->form = marker && !gemma ? STRING_BARE : STRING_QUOTED;
     }
     for (; job && !grammar->failed; job = job->next)
         run_job(&compiler, job);
@@ -327,5 +328,16 @@ grammar_rule grammar_bare_json(struct grammar *grammar, const json_t *schema, co
 
 grammar_rule grammar_json(struct grammar *grammar, const json_t *schema, const json_t *root)
 {
-    return grammar_bare_json(grammar, schema, root, NULL);
+    return compile(grammar, schema, root, NULL, false);
+}
+
+grammar_rule grammar_bare_json(struct grammar *grammar, const json_t *schema, const json_t *root,
+                               const char *marker)
+{
+    return compile(grammar, schema, root, marker, false);
+}
+
+grammar_rule grammar_gemma_json(struct grammar *grammar, const json_t *schema, const json_t *root)
+{
+    return compile(grammar, schema, root, GEMMA_QUOTE, true);
 }

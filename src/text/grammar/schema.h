@@ -60,6 +60,7 @@ struct compiler {
     const json_t *root;
     const char *marker; /* which no string may have in it, or NULL */
     grammar_rule gap;   /* the whitespace that may stand within brackets */
+    bool gemma;         /* the notation of grammar_gemma_json */
     struct schema_job *job, *last_job;
     const struct schema_part *parts[MOST_PARTS]; /* of this job's value, in this branch */
     size_t count;

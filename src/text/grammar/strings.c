@@ -104,9 +104,14 @@ static void require_length(struct automaton *automaton, size_t least)
     automaton_link(automaton, at, automaton_loop(automaton, long_enough.end));
 }
 
-static enum spelling_kind spelling_of(const struct schema_job *job)
+static enum spelling_kind spelling_of(const struct compiler *compiler)
 {
-    return job->form == STRING_BARE ? SPELL_BARE : SPELL_QUOTED;
+    return compiler->gemma || compiler->job->form == STRING_BARE ? SPELL_BARE : SPELL_QUOTED;
+}
+
+static bool is_bare_key(const struct compiler *compiler)
+{
+    return compiler->gemma && compiler->job->form == STRING_KEY;
 }
 
 static grammar_rule make_content(struct compiler *compiler, const json_t *constant, size_t least, size_t most)
@@ -134,20 +139,24 @@ static grammar_rule make_content(struct compiler *compiler, const json_t *consta
     }
     if (compiler->marker)
         forbid_markers(&automaton, &compiler->marker, 1);
+    if (is_bare_key(compiler)) {
+        static const char key[] = "^[^\\s:,{}[\\]<\"']+( [^\\s:,{}[\\]<\"']+)*$";
+        rules_check(compiler->grammar, automaton_regex(&automaton, span_of(key), false));
+    }
     forbid_keys(&automaton, compiler->job->taken);
     require_length(&automaton, least);
-    return automaton_finish(&automaton, spelling_of(compiler->job), most);
+    return automaton_finish(&automaton, spelling_of(compiler), most);
 }
 
 grammar_rule schema_string(struct compiler *compiler, const json_t *constant)
 {
     struct grammar *grammar = compiler->grammar;
-    enum spelling_kind spelling = spelling_of(compiler->job);
+    enum spelling_kind spelling = spelling_of(compiler);
     size_t least = schema_least(compiler, "minLength"), most = schema_most(compiler, "maxLength");
     struct buffer description = {0};
     buffer_print(&description, "string %d %zu %zu", spelling, least, most);
     size_t unpatterned = description.size;
-    bool excludes = compiler->job->taken || schema_any_has(compiler, NOT_PATTERN) ||
+    bool excludes = compiler->job->taken || is_bare_key(compiler) || schema_any_has(compiler, NOT_PATTERN) ||
                     schema_any_has(compiler, NOT_STRINGS);
     for (size_t i = 0; i < compiler->count; i++) {
         const json_t *pattern = json_member(compiler->parts[i]->schema, "pattern");
@@ -172,7 +181,8 @@ grammar_rule schema_string(struct compiler *compiler, const json_t *constant)
     else if (!(content = rules_recall(grammar, &description)))
         content = rules_keep(grammar, &description, make_content(compiler, NULL, least, most));
     buffer_free(&description);
-    grammar_rule quote =
-        compiler->job->form == STRING_QUOTED ? spell_range(grammar, '"', '"', SPELL_BARE) : RULE_EMPTY;
+    grammar_rule quote = compiler->job->form != STRING_QUOTED ? RULE_EMPTY
+                         : compiler->gemma                    ? grammar_literal(grammar, GEMMA_QUOTE)
+                                                              : spell_range(grammar, '"', '"', SPELL_BARE);
     return rule_pair(grammar, quote, rule_pair(grammar, content, quote));
 }

@@ -16,6 +16,7 @@ struct copier {
     struct span rest;
     struct buffer *copy;
     const json_t *schema;
+    const struct markup *markup;
     bool python;  /* it takes Python's literals too */
     bool partial; /* the text goes on, and what was copied stays when that fails */
     struct descent path[MOST_DEPTH];
@@ -58,6 +59,12 @@ static bool put_string(struct copier *copier, struct span text)
     return ok;
 }
 
+static void put_string_start(struct copier *copier, struct span text)
+{
+    if (put_string(copier, text))
+        buffer_truncate(copier->copy, copier->copy->size - 1);
+}
+
 /* As repr writes one. */
 static json_t *decode_python_string(struct span token)
 {
@@ -77,8 +84,27 @@ static json_t *decode_python_string(struct span token)
     return string;
 }
 
+static bool is_gemma_string(struct span token)
+{
+    return span_starts_with(token, span_of(GEMMA_QUOTE));
+}
+
+/* What follows the quote that `text` starts with, up to the next or what may become one. */
+static enum match find_gemma_content(struct span text, struct span *content)
+{
+    const struct span quote = span_of(GEMMA_QUOTE);
+    size_t end = quote.size;
+    enum match match = input_seek((struct input){.text = text}, &end, &quote, 1);
+    *content = span_between(text, quote.size, end);
+    return match;
+}
+
 static json_t *decode_string(struct span token)
 {
+    struct span content;
+    if (is_gemma_string(token))
+        return find_gemma_content(token, &content) == MATCH_YES ? json_of_bytes(content.data, content.size)
+                                                                : NULL;
     if (token.size && token.data[0] == '\'')
         return decode_python_string(token);
     for (size_t at = 0; at < token.size; at++) /* json-c would take these */
@@ -96,6 +122,11 @@ static bool put_string_token(struct copier *copier, struct span token, const jso
 static struct span take_token(struct copier *copier)
 {
     char quote = next_byte(copier);
+    struct span content;
+    if (copier->markup->gemma && is_gemma_string(copier->rest))
+        return take(copier, find_gemma_content(copier->rest, &content) == MATCH_YES
+                                ? content.size + 2 * strlen(GEMMA_QUOTE)
+                                : copier->rest.size);
     bool quoted = quote == '"' || (quote == '\'' && copier->python);
     const char *text = copier->rest.data;
     size_t size = quoted;
@@ -192,12 +223,17 @@ static bool put_as_integer(struct copier *copier, struct span number)
 static bool copy_scalar(struct copier *copier)
 {
     struct span token = copier->python ? in_json_spelling(take_token(copier)) : take_token(copier);
-    unsigned type =
-                 copier->python && span_starts_with(token, span_of("'")) ? TYPE_STRING : spelled_type(token),
+    bool gemma = copier->markup->gemma && is_gemma_string(token);
+    unsigned type = gemma || (copier->python && span_starts_with(token, span_of("'"))) ? TYPE_STRING
+                                                                                       : spelled_type(token),
              types = argument_types(copier->schema, copier->path, copier->depth, (struct span){0});
     if (copier->partial && !copier->rest.size) {
         if (types & TYPE_STRING && span_starts_with(token, span_of("\"")))
             put(copier, token);
+        if (types & TYPE_STRING && gemma) {
+            find_gemma_content(token, &token);
+            put_string_start(copier, token);
+        }
         return false;
     }
     if (type == TYPE_STRING) {
@@ -223,10 +259,26 @@ static bool copy_inner(struct copier *copier, struct descent step)
     return ok;
 }
 
+/* In Gemma's notation a key is whatever stands before its colon. */
+static json_t *take_key(struct copier *copier, struct span *token)
+{
+    char first = next_byte(copier);
+    const char *colon = copier->markup->gemma && !strchr("\"'<", first)
+                            ? memchr(copier->rest.data, ':', copier->rest.size)
+                            : NULL;
+    *token = colon ? trim_blanks(take(copier, colon - copier->rest.data)) : take_token(copier);
+    if (!colon)
+        return copier->python || first == '"' ? decode_string(*token) : NULL;
+    for (size_t at = 0; at < token->size; at++)
+        if (strchr(",{}[]", token->data[at]))
+            return NULL;
+    return json_of_bytes(token->data, token->size);
+}
+
 static bool copy_member(struct copier *copier)
 {
-    struct span token = take_token(copier);
-    json_t *string = copier->python || span_starts_with(token, span_of("\"")) ? decode_string(token) : NULL;
+    struct span token;
+    json_t *string = take_key(copier, &token);
     const char *key = json_string_value(string);
     bool ok = key && put_string_token(copier, token, string) && copy_sign(copier, ": ");
     const char *start = copier->rest.data;
@@ -265,9 +317,52 @@ static unsigned types_beside_string(unsigned types, struct span is_string)
                                                       : types & ~TYPE_STRING;
 }
 
+static bool copy_bare(struct copier *copier, struct span value, struct span is_string);
+
+static bool copy_keyed(struct copier *copier, struct descent step, struct span value)
+{
+    if (copier->depth == MOST_DEPTH ||
+        (step.key && !(put_string(copier, span_of(step.key)) && put(copier, span_of(": ")))))
+        return false;
+    copier->path[copier->depth++] = step;
+    bool ok = copy_bare(copier, value, (struct span){0});
+    copier->depth--;
+    return ok;
+}
+
+/* A value that is parameters again. They are an array's items, unless the schema allows only an object. */
+static bool copy_nested(struct copier *copier, struct span text, unsigned types)
+{
+    struct scan scan = {0};
+    bool ok = true, array = false;
+    for (size_t i = 0, at = 0; ok && at < text.size; i++, at = skip_blanks(text, scan.at)) {
+        scan_begin(&scan, copier->markup, copier->markup->parameter, "", at);
+        ok = scan_run(&scan, (struct input){text, true, false}) == MATCH_YES;
+        struct span name = span_in(text, scan.parameter.key);
+        bool item = span_equals(name, span_of("item"));
+        array = i ? array : item && (types & (TYPE_ARRAY | TYPE_OBJECT)) != TYPE_OBJECT;
+        char *key = ok ? format_text("%.*s", (int)name.size, name.data) : NULL;
+        ok = key && (item || !array) &&
+             put(copier, span_of(i       ? ", "
+                                 : array ? "["
+                                         : "{")) &&
+             copy_keyed(copier, (struct descent){array ? NULL : key, i}, span_in(text, scan.parameter.value));
+        deallocate(key);
+    }
+    buffer_free(&scan.parameters);
+    return ok && put(copier, span_of(array ? "]" : "}"));
+}
+
 static bool copy_bare(struct copier *copier, struct span value, struct span is_string)
 {
     unsigned types = argument_types(copier->schema, copier->path, copier->depth, value);
+    if (copier->markup->nested) {
+        struct span inner = trim_blanks(value), opener = first_word(copier->markup->parameter);
+        if (memmem(inner.data, inner.size, opener.data, opener.size))
+            return copy_nested(copier, inner, types);
+        if (!inner.size && !(types & TYPE_STRING) && types & (TYPE_ARRAY | TYPE_OBJECT))
+            return put(copier, span_of(types & TYPE_ARRAY ? "[]" : "{}"));
+    }
     return (types & TYPE_STRING ? copy_whole(copier, value, types_beside_string(types, is_string))
                                 : copy_unquoted(copier, value, types)) ||
            put_string(copier, value);
@@ -279,9 +374,8 @@ static void copy_bare_start(struct copier *copier, struct span start, struct spa
     unsigned types = argument_types(copier->schema, copier->path, copier->depth, (struct span){0});
     struct span word = trim_blanks(start);
     bool is_no_json = word.size > strlen("false") && !strchr("{[\"-0123456789", word.data[0]);
-    if (types & TYPE_STRING && (is_no_json || !types_beside_string(types, is_string)) &&
-        put_string(copier, start))
-        buffer_truncate(copier->copy, copier->copy->size - 1);
+    if (types & TYPE_STRING && (is_no_json || !types_beside_string(types, is_string)))
+        put_string_start(copier, start);
 }
 
 static bool copy_parameter(struct copier *copier, struct span text, const struct tool_parameter *parameter,
@@ -326,7 +420,8 @@ static void copy_parameters_start(struct copier *copier, const struct scan *scan
                                 first_word(markup_call_tail(markup))};
     const struct tool_parameter *scanned = (const void *)scan->parameters.data;
     size_t count = scan->parameters.size / sizeof *scanned,
-           settled = count - (count && *scan->step == SLOT_PARAMETERS);
+           settled =
+               count - (count && (*scan->step == SLOT_PARAMETERS || (markup->nested && scan->step != slot)));
     bool whole = put(copier, span_of("{"));
     for (size_t i = 0; whole && i < count + (scan->step == slot); i++) {
         struct tool_parameter parameter = i < count ? scanned[i] : scan->parameter;
@@ -336,7 +431,7 @@ static void copy_parameters_start(struct copier *copier, const struct scan *scan
                 scan->start + (slot[1] == '\n' && scan->start < text.size && text.data[scan->start] == '\n');
         size_t end = value->start;
         input_seek((struct input){.text = text}, &end, tags, COUNT_OF(tags));
-        if (!(whole = i < settled && end >= value->end)) {
+        if (!(whole = i < settled && (end >= value->end || markup->nested))) {
             value->end = end;
             trim_unclosed(text, value);
         }
@@ -372,11 +467,17 @@ static const json_t *find_in_object(struct copier *copier, const json_t *tools, 
     return find_named(copier, tools);
 }
 
+/* Gemma's template writes None. */
+static bool takes_python(const struct scan *scan)
+{
+    return scan->markup->gemma || (scan->lenient && !scan->markup->parameter);
+}
+
 const char *call_read(const struct scan *scan, struct span text, const json_t *tools,
                       struct buffer *arguments)
 {
     const struct markup *markup = scan->markup;
-    struct copier copier = {.copy = arguments, .python = scan->lenient && !markup->parameter};
+    struct copier copier = {.copy = arguments, .markup = markup, .python = takes_python(scan)};
     struct span json = span_in(text, scan->json);
     buffer_truncate(arguments, 0);
     const json_t *tool = markup->arguments_key
@@ -396,7 +497,7 @@ const char *call_read_start(const struct scan *scan, struct span text, const jso
 {
     const struct markup *markup = scan->markup;
     struct copier copier = {
-        .copy = arguments, .python = scan->lenient && !markup->parameter, .partial = !markup->parameter};
+        .copy = arguments, .markup = markup, .python = takes_python(scan), .partial = !markup->parameter};
     bool in_json = !markup->parameter && scan->phase == IN_JSON;
     copier.rest = span_in(text, in_json ? (struct text_range){scan->start, scan->at} : scan->json);
     const json_t *tool;

@@ -83,8 +83,11 @@ static grammar_rule pattern_rule(struct builder *builder, const char *pattern, s
 /* A name or a key, which the word after its slot will end. */
 static grammar_rule label_rule(struct builder *builder, const char *label, const char *slot)
 {
-    const char *end = keep(builder, first_word(slot + 1));
-    if (strstr(label, end) || strchr(label, '\n') || trim_blanks(span_of(label)).size < strlen(label))
+    struct span ends[3] = {[2] = span_of("\n")};
+    label_ends(builder->markup, slot, ends);
+    if (input_seek((struct input){span_of(label), true, false}, &(size_t){0}, ends, COUNT_OF(ends)) ||
+        trim_blanks(span_of(label)).size < strlen(label) ||
+        (builder->markup->channels && builder->markup->channels->tool_mark && strpbrk(label, " <")))
         builder->failed = !failure("the %s syntax cannot spell the name '%s'", builder->markup->name, label);
     return literal(builder, label);
 }
@@ -108,7 +111,8 @@ static grammar_rule arguments_rule(struct builder *builder, struct pattern_value
     json_t *schema = filling.loose ? json_new_object() : json_copy(filling.arguments);
     if (json_object_set_new(schema, "type", json_of_text("object")) != 0)
         builder->failed = !failure("its parameters must be an object");
-    grammar_rule rule = grammar_json(builder->grammar, schema ? schema : json_true(), filling.root);
+    grammar_rule rule = (builder->markup->gemma ? grammar_gemma_json : grammar_json)(
+        builder->grammar, schema ? schema : json_true(), filling.root);
     json_decref(schema);
     return rule;
 }
@@ -198,8 +202,9 @@ static grammar_rule value_rule(struct builder *builder, struct pattern_values fi
 {
     if (strchr(builder->markup->parameter, SLOT_IS_STRING) && !is_only_string(filling))
         return grammar_json(builder->grammar, filling.value, filling.root);
+    const struct markup *markup = builder->markup;
     return grammar_bare_json(builder->grammar, filling.value, filling.root,
-                             keep(builder, first_word(slot + 1)));
+                             keep(builder, first_word(markup->nested ? markup->parameter : slot + 1)));
 }
 
 static grammar_rule slot_rule(struct builder *builder, const char *slot, struct pattern_values filling)
@@ -219,8 +224,10 @@ static grammar_rule slot_rule(struct builder *builder, const char *slot, struct 
         return literal(builder, is_only_string(filling) ? "true" : "false");
     case SLOT_VALUE:
         return value_rule(builder, filling, slot);
-    default:
+    case SLOT_SPACE:
         return optional(builder, literal(builder, " "));
+    default:
+        return literal(builder, "");
     }
 }
 
@@ -228,7 +235,7 @@ static grammar_rule pattern_rule(struct builder *builder, const char *pattern, s
 {
     struct buffer rules = {0};
     for (size_t size; *pattern; pattern += larger(size, 1)) {
-        size = strcspn(pattern, SLOTS "\v");
+        size = strcspn(pattern, SLOTS "\v\r");
         add(&rules, size ? literal(builder, keep(builder, (struct span){pattern, size}))
                          : slot_rule(builder, pattern, filling));
     }
@@ -272,8 +279,17 @@ static grammar_rule call_rule(struct builder *builder, const json_t *function)
     grammar_rule call = pattern_rule(builder, markup->call, filling);
     if (!markup->channels)
         return call;
-    return SEQUENCE(builder, pattern_rule(builder, " " CHANNEL_TO "\1" CHANNEL_BODY, filling),
-                    plain_rule(builder, markup->open), call, plain_rule(builder, markup->close));
+    grammar_rule header = pattern_rule(builder, markup->channels->call, filling);
+    if (markup->channels->tool_mark) /* the model orders its header in one way, and its template in another */
+        return CHOICE(builder, call, SEQUENCE(builder, header, arguments_rule(builder, filling)));
+    return SEQUENCE(builder, header, plain_rule(builder, markup->open), call,
+                    plain_rule(builder, markup->close));
+}
+
+static grammar_rule next_message(struct builder *builder)
+{
+    return SEQUENCE(builder, literal(builder, builder->markup->channels->end),
+                    literal(builder, CHANNEL_START));
 }
 
 static grammar_rule calls_rule(struct builder *builder)
@@ -287,9 +303,8 @@ static grammar_rule calls_rule(struct builder *builder)
             add(&rules, call_rule(builder, function));
     }
     grammar_rule call = combine(builder, &rules, grammar_choice), calls = call,
-                 between =
-                     plain_rule(builder, markup->channels ? CHANNEL_END CHANNEL_START : markup->between);
-    if (!form->single_call && !form->tool && !markup->bare)
+                 between = markup->channels ? next_message(builder) : plain_rule(builder, markup->between);
+    if (!form->single_call && !form->tool && !markup->single)
         calls = SEQUENCE(builder, call, repeated(builder, SEQUENCE(builder, between, call)));
     if (markup->channels)
         return builder->start == START_ANSWER ? SEQUENCE(builder, between, calls) : calls;
@@ -320,7 +335,7 @@ static grammar_rule reasoning_rule(struct builder *builder)
 static grammar_rule addressed(struct builder *builder, grammar_rule answer)
 {
     bool headed = builder->markup && builder->markup->channels && builder->start != START_ANSWER;
-    return SEQUENCE(builder, literal(builder, headed ? " " CHANNEL_TO "user" CHANNEL_BODY : ""), answer);
+    return SEQUENCE(builder, literal(builder, headed ? builder->markup->channels->answer : ""), answer);
 }
 
 /* Text that starts no call. One that has no marker is known by its tool's name. If calls may follow, the text
@@ -334,7 +349,8 @@ static grammar_rule text_rule(struct builder *builder, bool before_calls)
         return literal(builder, "");
     markers[count++] = keep(builder, markup_opener(builder->markup));
     if (builder->markup->channels || (before_calls && builder->start == START_FRESH))
-        markers[count++] = builder->markup->channels ? CHANNEL_END : form->tool_format->thinking->open;
+        markers[count++] =
+            builder->markup->channels ? builder->markup->channels->end : form->tool_format->thinking->open;
     for (size_t i = 0; i < tools; i++)
         markers[count++] = object_start(
             builder, "\"name\": ", json_member(tool_function(json_array_get(form->tools, i)), "name"));
@@ -349,9 +365,8 @@ static grammar_rule free_rule(struct builder *builder, bool callable)
         return answer;
     grammar_rule calls = calls_rule(builder), preface = text;
     if (builder->markup->channels && builder->start != START_ANSWER)
-        preface =
-            optional(builder, SEQUENCE(builder, literal(builder, " " CHANNEL_TO "commentary" CHANNEL_BODY),
-                                       text, literal(builder, CHANNEL_END CHANNEL_START)));
+        preface = optional(builder, SEQUENCE(builder, literal(builder, builder->markup->channels->preface),
+                                             text, next_message(builder)));
     else if (builder->markup->bare && builder->start != START_ANSWER)
         preface = literal(builder, "");
     return builder->markup->channels ? SEQUENCE(builder, preface, CHOICE(builder, answer, calls))
@@ -366,7 +381,7 @@ static grammar_rule body_rule(struct builder *builder, bool callable, bool force
     if (!schema)
         return free_rule(builder, callable);
     grammar_rule answer = addressed(
-        builder, builder->form->bare ? grammar_bare_json(builder->grammar, schema, schema, CHANNEL_END)
+        builder, builder->form->bare ? grammar_bare_json(builder->grammar, schema, schema, CHANNEL_START)
                                      : grammar_json(builder->grammar, schema, schema));
     return callable ? CHOICE(builder, answer, calls_rule(builder)) : answer;
 }

@@ -94,12 +94,27 @@ static bool fit_call(struct fitting *fitting, json_t *call, size_t index)
     return ok;
 }
 
+/* For a template that has one place for both. */
+static bool move_text_to_reasoning(json_t *message)
+{
+    struct span reasoning = span_of_json(json_member(message, "reasoning_content"));
+    if (!reasoning.size || !content_of(message).size)
+        return true;
+    struct buffer text = {0};
+    buffer_append(&text, reasoning.data, reasoning.size);
+    buffer_append_text(&text, newlines(2));
+    buffer_append(&text, content_of(message).data, content_of(message).size);
+    return message_put(message, "reasoning_content", string_from(&text)) &&
+           message_put(message, "content", json_of_text(""));
+}
+
 /* Adds the message with its calls, then their results in the same order, or else each call with its result.
  */
 static bool add_calls(struct fitting *fitting, json_t *fitted, json_t *message, json_t *calls)
 {
     bool apart = content_of(message).size && !(fitting->skills & SKILL_TEXT_WITH_CALLS);
-    bool ok = messages_push(fitted, json_incref(message));
+    bool ok = (apart || fitting->skills & SKILL_ALL_WITH_CALLS || move_text_to_reasoning(message)) &&
+              messages_push(fitted, json_incref(message));
     for (size_t i = 0; ok && i < json_array_size(calls); i++) {
         json_t *call = json_array_get(calls, i), *result = json_member(call, "result");
         if (i == 0 ? apart : !(fitting->skills & SKILL_PARALLEL))

@@ -119,10 +119,10 @@ static size_t list_marks(const struct output_parser *parser, struct mark *marks)
     bool fresh = !parser->given[DELTA_ANSWER] && !parser->calls;
     size_t count = 0;
     if (markup->channels && !parser->holding) {
-        marks[count++] = (struct mark){CHANNEL_END, "", MESSAGE_ENDS};
+        marks[count++] = (struct mark){markup->channels->end, "", MESSAGE_ENDS};
         if (!parser->addressed) {
             marks[count++] = (struct mark){CHANNEL_START, "", NOTHING};
-            marks[count++] = (struct mark){CHANNEL_BODY, "", MESSAGE_OPENS};
+            marks[count++] = (struct mark){markup->channels->header, "", MESSAGE_OPENS};
             marks[count++] = (struct mark){CHANNEL_TO "\1" CHANNEL_BODY, "", MESSAGE_OPENS};
         }
     } else if (fresh && !parser->reasoned && !parser->holding) {
@@ -278,6 +278,31 @@ static bool take_call(struct output_parser *parser)
     return break_answer(parser) && emit(parser, DELTA_CALL, contents(&parser->arguments), name);
 }
 
+/* A header that alone names a tool is the start of its call, in whatever order it has its parts. */
+static void open_message(struct output_parser *parser)
+{
+    const struct markup *markup = parser->form.tool_format->markup;
+    const struct channels *channels = markup->channels;
+    struct input header = {span_between(unread(parser).text, 0, parser->at), true, false};
+    const struct span mark = span_of(channels->tool_mark ? channels->tool_mark : ""),
+                      ends[] = {span_of(" "), span_of("<")};
+    struct text_range name = {0, 0};
+    parser->addressed = true;
+    if (input_seek(header, &name.start, &mark, 1) != MATCH_YES) {
+        if (span_equals(trim_blanks(span_in(header.text, parser->scan.name)), span_of(channels->reasoning)))
+            parser->state = IN_REASONING;
+        drop(parser, parser->at);
+        return;
+    }
+    name.end = name.start += mark.size;
+    input_seek(header, &name.end, ends, COUNT_OF(ends));
+    scan_begin(&parser->scan, markup, strchr(markup->call, SLOT_ARGUMENTS), "", parser->at);
+    parser->scan.name = name;
+    parser->scan.lenient = parser->lenient;
+    parser->event = CALL;
+    parser->state = parser->callable ? IN_MARKUP : IN_ANSWER;
+}
+
 static bool take_markup(struct output_parser *parser)
 {
     const struct thinking *thinking = parser->form.tool_format->thinking;
@@ -301,10 +326,8 @@ static bool take_markup(struct output_parser *parser)
         parser->margin = thinking->after;
         break;
     case MESSAGE_OPENS:
-        parser->addressed = true;
-        if (span_equals(trim_blanks(span_in(unread(parser).text, parser->scan.name)), span_of("self")))
-            parser->state = IN_REASONING;
-        break;
+        open_message(parser);
+        return true;
     case MESSAGE_ENDS:
         parser->addressed = parser->listing = parser->list_called = false;
         memcpy(parser->parted, parser->given, sizeof parser->parted);
@@ -372,7 +395,7 @@ static bool read_answer(struct output_parser *parser)
     struct span words[3];
     size_t count = 0;
     if (markup && markup->channels)
-        words[count++] = span_of(CHANNEL_END);
+        words[count++] = span_of(markup->channels->end);
     if (markup && parser->callable)
         words[count++] = markup_opener(markup);
     if (markup && parser->callable && parser->lenient && markup_inner_call(markup))
@@ -406,9 +429,10 @@ static bool read_on(struct output_parser *parser)
         if (parser->holding)
             watch_reasoning_end(parser);
         enum parser_state state = parser->state;
+        enum parser_event event = parser->event;
         bool holding = parser->holding;
         ok = readers[state](parser);
-        moved = parser->state != state || parser->holding != holding;
+        moved = parser->state != state || parser->event != event || parser->holding != holding;
     }
     buffer_remove_front(&parser->text, parser->start);
     parser->start = 0;

@@ -140,10 +140,44 @@ static enum match read_word(struct scan *scan, struct input input)
 /* Up to the pattern's next word, within one line. */
 static enum match read_label(struct scan *scan, struct input input, struct text_range *label)
 {
-    struct span ends[] = {first_word(scan->step + 1), span_of("\n")};
+    struct span ends[3] = {[2] = span_of("\n")};
+    label_ends(scan->markup, scan->step, ends);
     enum match match = input_seek(input, &scan->at, ends, COUNT_OF(ends));
     scan->phase = scan->at > scan->start ? IN_TEXT : BEFORE_SLOT;
     return match == MATCH_YES ? end_slot(scan, label) : match;
+}
+
+/* A closing tag may repeat its parameter's key. */
+static enum match read_key(struct scan *scan, struct input input)
+{
+    struct text_range again;
+    if (scan->step < strchr(scan->markup->parameter, SLOT_VALUE) || !scan->markup->nested)
+        return read_label(scan, input, &scan->parameter.key);
+    enum match match = read_label(scan, input, &again);
+    return match != MATCH_YES ||
+                   span_equals(span_in(input.text, again), span_in(input.text, scan->parameter.key))
+               ? match
+               : MATCH_NO;
+}
+
+/* Steps over a string in Gemma's quotes, or the part of it that has come. */
+static enum match skip_gemma_string(struct scan *scan, struct input input)
+{
+    const struct span quote = span_of(GEMMA_QUOTE);
+    for (enum match match;;) {
+        match = scan->quote ? input_seek(input, &scan->at, &quote, 1) : input_peek(input, scan->at, quote);
+        if (match != MATCH_YES)
+            return match;
+        scan->at += quote.size;
+        if (!(scan->quote = scan->quote ? '\0' : GEMMA_QUOTE[0]))
+            return MATCH_YES;
+    }
+}
+
+static bool may_stand_in_json(const struct markup *markup, char byte)
+{
+    return markup->gemma ? (unsigned char)byte > ' '
+                         : isalnum((unsigned char)byte) || is_among(byte, "{}[],:+-.");
 }
 
 /* Finds the end of JSON that starts with one of `openers`, or the first byte that no JSON could have there.
@@ -154,9 +188,14 @@ static enum match skip_json(struct scan *scan, struct input input, const char *o
     while (scan->at < input.text.size) {
         char byte = input.text.data[scan->at];
         bool blank = is_among(byte, " \t\n\r");
+        if (scan->markup->gemma && scan->depth && (scan->quote ? scan->quote : byte) == GEMMA_QUOTE[0]) {
+            enum match match = skip_gemma_string(scan, input);
+            if (match != MATCH_YES)
+                return match;
+            continue;
+        }
         if (scan->quote   ? (unsigned char)byte < ' '
-            : scan->depth ? !blank && !isalnum((unsigned char)byte) && !is_among(byte, "{}[],:+-.") &&
-                                !is_among(byte, quotes)
+            : scan->depth ? !blank && !may_stand_in_json(scan->markup, byte) && !is_among(byte, quotes)
                           : !blank && !is_among(byte, openers))
             return MATCH_NO;
         scan->at++;
@@ -192,6 +231,31 @@ static enum match seek_value_end(struct scan *scan, struct input input, bool *cl
         if ((match = peek_call_end(scan, input, tail, false, &(size_t){0})) != MATCH_NO)
             return match;
     }
+}
+
+enum match seek_nested_end(const struct markup *markup, struct input input, size_t *at, size_t *depth)
+{
+    const struct span opener = first_word(markup->parameter),
+                      closer = first_word(strchr(markup->parameter, SLOT_VALUE) + 1);
+    for (;; *at += opener.size) {
+        enum match match = input_seek(input, at, &opener, 1);
+        if (match != MATCH_YES)
+            return match;
+        if ((match = input_peek(input, *at, closer)) == MATCH_MAYBE || (match == MATCH_YES && !*depth))
+            return match;
+        *depth = match == MATCH_YES ? *depth - 1 : *depth + 1;
+    }
+}
+
+static enum match read_nested_value(struct scan *scan, struct input input)
+{
+    scan->phase = IN_TEXT;
+    enum match match = seek_nested_end(scan->markup, input, &scan->at, &scan->depth);
+    if (match == MATCH_YES) {
+        end_slot(scan, &scan->parameter.value);
+        buffer_append(&scan->parameters, &scan->parameter, sizeof scan->parameter);
+    }
+    return match;
 }
 
 static enum match read_value(struct scan *scan, struct input input)
@@ -233,6 +297,8 @@ static enum match read_parameters(struct scan *scan, struct input input)
                done = input_peek(input, scan->at, first_word(scan->step + 1)),
                broken = larger(input_peek(input, scan->at, first_word(strrchr(markup->call, '<'))),
                                input_peek(input, scan->at, first_word(markup->close)));
+    if (markup->nested && (done || input_peek(input, scan->at, first_word(markup->close))))
+        another = MATCH_NO; /* its opening tag starts as they do */
     size_t end;
     enum match ends = another || done ? MATCH_NO : peek_call_end(scan, input, scan->step + 1, false, &end);
     if (ends != MATCH_NO)
@@ -245,7 +311,7 @@ static enum match read_parameters(struct scan *scan, struct input input)
         scan->step = markup->parameter;
     } else if (another || done || broken == MATCH_MAYBE) {
         return MATCH_MAYBE;
-    } else if (broken || !scan->parameters.size) {
+    } else if (broken || !scan->parameters.size || markup->nested) {
         return MATCH_NO;
     } else {
         buffer_truncate(&scan->parameters, scan->parameters.size - sizeof scan->parameter);
@@ -270,11 +336,11 @@ static enum match read_step(struct scan *scan, struct input input)
     case SLOT_PARAMETERS:
         return read_parameters(scan, input);
     case SLOT_KEY:
-        return read_label(scan, input, &scan->parameter.key);
+        return read_key(scan, input);
     case SLOT_IS_STRING:
         return read_label(scan, input, &scan->parameter.is_string);
     case SLOT_VALUE:
-        return read_value(scan, input);
+        return scan->markup->nested ? read_nested_value(scan, input) : read_value(scan, input);
     default:
         return read_word(scan, input);
     }

@@ -53,6 +53,9 @@ void scan_begin(struct scan *scan, const struct markup *markup, const char *firs
                 size_t at);
 enum match scan_run(struct scan *scan, struct input input);
 
+/* Moves `at` to the closing tag of a nested value, within which it is `depth` parameters deep. */
+enum match seek_nested_end(const struct markup *markup, struct input input, size_t *at, size_t *depth);
+
 /* A value that has no closing tag ends before the newline that follows it. One of a single line ends before
  * two. */
 void trim_unclosed(struct span text, struct text_range *value);

@@ -3,11 +3,13 @@
 
 #include "base/memory.h"
 #include "text/output_parser/call.h"
+#include "text/output_parser/tool_prompt.h"
 
 /* A script has a letter for each message:
  *   s, u, a  system, user, assistant     r, k  assistant with reasoning, as a member and as a part
  *   e        empty assistant             t     a tool's result
  *   c, p, x  assistant with one call, with two, and with one after text
+ *   y        assistant with one call after reasoning and text
  * Each message holds the mark of its place, by which the prompt shows whether it was kept. */
 #define MARK "probemark%zu"
 #define TOOL "probe_tool"
@@ -49,6 +51,9 @@ static json_t *make_message(const struct template_probe *template_probe, const c
                                                                        : "",
                          "tool_calls", letter == 'p' ? make_call(template_probe, 0, "other") : NULL,
                          make_call(template_probe, letter == 'p', letter == 'x' ? "other" : mark));
+    case 'y':
+        return json_pack("{ss ss ss s[o]}", "role", "assistant", "content", mark, "reasoning_content",
+                         "other", "tool_calls", make_call(template_probe, 0, "other"));
     case 'r':
         return json_pack("{ss ss ss}", "role", "assistant", "content", "other", "reasoning_content", mark);
     case 'k':
@@ -107,15 +112,30 @@ static bool has_call(const struct template_probe *template_probe, const struct m
     return found;
 }
 
+/* Whether its blanks are the markup's as well. */
+static bool has_exact_call(const struct template_probe *template_probe, const struct markup *markup)
+{
+    json_t *calls = json_pack("[{ss s{ss}}]", "name", TOOL, "arguments", "key", "probemark1");
+    struct buffer text = {0};
+    tool_prompt_write_calls(&text, markup, calls);
+    bool found = calls && !text.failed && strstr(template_probe->prompt.data, text.data);
+    buffer_free(&text);
+    json_decref(calls);
+    return found;
+}
+
 static const struct markup *find_markup(struct template_probe *template_probe)
 {
     for (size_t way = 0; way < 4; way++) {
         template_probe->skills =
             SKILL_CALLS | (way & 1 ? SKILL_STRING_ARGUMENTS : 0) | (way & 2 ? SKILL_NULL_CONTENT : 0);
         bool rendered = render(template_probe, "uct");
+        const struct markup *found = NULL;
         for (const struct markup *markup = MARKUPS; rendered && markup->name; markup++)
-            if (has_call(template_probe, markup))
-                return markup;
+            if (has_call(template_probe, markup) && (!found || has_exact_call(template_probe, markup)))
+                found = markup;
+        if (found)
+            return found;
     }
     template_probe->skills = 0;
     return NULL;
@@ -129,7 +149,8 @@ static void find_skills(struct template_probe *template_probe)
     } trials[] = {{"su", SKILL_SYSTEM},           {"ssuasu", SKILL_MORE_SYSTEMS},
                   {"uuaau", SKILL_REPEATS},       {"au", SKILL_ASSISTANT_FIRST},
                   {"ueu", SKILL_EMPTY},           {"uptt", SKILL_PARALLEL},
-                  {"uxt", SKILL_TEXT_WITH_CALLS}, {"uctu", SKILL_USER_AFTER_RESULT}};
+                  {"uxt", SKILL_TEXT_WITH_CALLS}, {"uctu", SKILL_USER_AFTER_RESULT},
+                  {"uyt", SKILL_ALL_WITH_CALLS}};
     for (size_t i = 0; i < COUNT_OF(trials); i++)
         template_probe->skills |= render(template_probe, trials[i].script) ? trials[i].skill : 0;
     if (template_probe->skills & SKILL_CALLS && !render(template_probe, "suct"))
@@ -152,7 +173,7 @@ static void keep_turn(struct tool_format *tool_format, size_t index, const char 
 {
     const char *markers[] = {tool_format->thinking->open, tool_format->thinking->close};
     struct span turn = span_of(rest ? rest : "");
-    for (size_t i = 0; i < COUNT_OF(markers); i++) {
+    for (size_t i = 0; i < (tool_format->markup->channels ? 1 : 2); i++) { /* there all messages end alike */
         const char *marker = strstr(turn.data, markers[i]);
         turn.size = marker ? smaller(turn.size, marker - turn.data) : turn.size;
     }

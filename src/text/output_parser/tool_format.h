@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "text/grammar.h"
 #include "text/output_parser.h"
 #include "text/tokenizer/characters.h"
 
@@ -17,6 +18,7 @@ enum pattern_slot {
     SLOT_IS_STRING,    /* true or false */
     SLOT_VALUE,        /* JSON, or a bare string */
     SLOT_SPACE = '\v', /* a blank that some models write and some do not */
+    SLOT_BREAK = '\r', /* parts two words, and is never written */
 };
 
 #define SLOTS "\1\2\3\4\5\6\7"
@@ -29,6 +31,16 @@ struct thinking {
 
 enum call_ids { IDS_ANY, IDS_NINE_LETTERS, IDS_NUMBERED };
 
+/* A reply of several messages, each with a header that ends in CHANNEL_BODY. */
+struct channels {
+    const char *end;              /* of a message */
+    const char *header;           /* the pattern of one that does not start with CHANNEL_TO */
+    const char *reasoning;        /* what such a header names */
+    const char *answer, *preface; /* whole headers. Calls may follow the second */
+    const char *call;             /* the pattern of a call's header */
+    const char *tool_mark;        /* what a tool's name follows, if only the header has that name */
+};
+
 /* Calls are written as: answer, lead, open, call, between, call, close. */
 struct markup {
     const char *name;
@@ -37,15 +49,17 @@ struct markup {
     const char *arguments_key;                             /* in SLOT_OBJECT */
     const char *id_mark;                                   /* parts a name from an id */
     enum call_ids ids;
-    bool bare;     /* `open` may be left out, if the reply starts with the call */
-    bool channels; /* a reply is several messages, each with a recipient */
+    bool bare;   /* `open` may be left out, if the reply starts with the call */
+    bool single; /* a reply has one call at most */
+    bool nested; /* a value may be parameters again, which for an array all have the key "item" */
+    bool gemma;  /* arguments are in Gemma's notation of JSON (see grammar.h) */
+    const struct channels *channels;
     const struct thinking *thinking;
 };
 
 #define CHANNEL_START "<|start|>assistant"
 #define CHANNEL_TO "to="
 #define CHANNEL_BODY "<|message|>"
-#define CHANNEL_END "<|eom|>"
 
 /* What a template was seen to render, with nothing lost or out of place. */
 enum skill {
@@ -61,8 +75,9 @@ enum skill {
     SKILL_PARALLEL = 1 << 9,         /* several calls in a message */
     SKILL_TEXT_WITH_CALLS = 1 << 10, /* in one message */
     SKILL_USER_AFTER_RESULT = 1 << 11,
-    SKILL_IDS = 1 << 12,          /* a call's own id */
-    SKILL_NULL_CONTENT = 1 << 13, /* calls, but only if their message's content is null */
+    SKILL_IDS = 1 << 12,            /* a call's own id */
+    SKILL_NULL_CONTENT = 1 << 13,   /* calls, but only if their message's content is null */
+    SKILL_ALL_WITH_CALLS = 1 << 14, /* reasoning and text in one message */
 };
 
 struct tool_format {
@@ -81,6 +96,9 @@ void syntax_study(struct tool_format *tool_format, const struct chat_template *c
 
 /* The first word of a pattern, which is empty if it has none. */
 struct span first_word(const char *pattern);
+
+/* The words, of which the second may be empty, that end the name or key in a pattern's `slot`. */
+void label_ends(const struct markup *markup, const char *slot, struct span ends[static 2]);
 
 /* The word that the first call starts with. */
 struct span markup_opener(const struct markup *markup);

@@ -15,6 +15,28 @@ void tool_prompt_write_json(struct buffer *text, const json_t *value)
     jinja_free(template);
 }
 
+static void write_gemma_json(struct buffer *text, const json_t *value)
+{
+    if (json_is_string(value)) {
+        buffer_print(text, GEMMA_QUOTE "%s" GEMMA_QUOTE, json_string_value(value));
+    } else if (json_is_object(value)) {
+        buffer_append_text(text, "{");
+        for (json_entry *entry = json_first(value); entry; entry = json_next(entry)) {
+            buffer_print(text, "%s%s:", entry == json_first(value) ? "" : ",", json_key(entry));
+            write_gemma_json(text, json_value(entry));
+        }
+        buffer_append_text(text, "}");
+    } else if (json_array_size(value)) {
+        for (size_t i = 0; i < json_array_size(value); i++) {
+            buffer_append_text(text, i ? "," : "[");
+            write_gemma_json(text, json_array_get(value, i));
+        }
+        buffer_append_text(text, "]");
+    } else {
+        tool_prompt_write_json(text, value);
+    }
+}
+
 struct prompt_writer {
     struct buffer *text;
     const struct markup *markup;
@@ -35,7 +57,7 @@ static void write_pattern(struct prompt_writer writer, const char *pattern)
                 buffer_print(text, "%s%zu", writer.markup->id_mark, writer.index);
             break;
         case SLOT_ARGUMENTS:
-            tool_prompt_write_json(text, writer.arguments);
+            (writer.markup->gemma ? write_gemma_json : tool_prompt_write_json)(text, writer.arguments);
             break;
         case SLOT_OBJECT:
             buffer_append_text(text, "{\"name\": ");
@@ -62,6 +84,8 @@ static void write_pattern(struct prompt_writer writer, const char *pattern)
                 buffer_append(text, json_string_value(writer.value), json_string_length(writer.value));
             else
                 tool_prompt_write_json(text, writer.value);
+            break;
+        case SLOT_BREAK:
             break;
         default:
             buffer_append(text, *pattern == SLOT_SPACE ? " " : pattern, 1);

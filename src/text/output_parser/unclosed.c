@@ -51,9 +51,10 @@ static bool separate(const struct scan *scan, struct span text, const json_t *pr
     const struct input input = {span_between(text, 0, outer.value.end), true, false};
     const struct span opener = first_word(markup->parameter),
                       closer = first_word(strchr(markup->parameter, SLOT_VALUE) + 1);
+    const char *inner_call = markup_inner_call(markup);
     size_t at = outer.value.start,
            first_tag = smaller(find(input, at, first_word(markup_call_tail(markup))),
-                               find(input, at, first_word(markup_inner_call(markup))));
+                               find(input, at, first_word(inner_call ? inner_call : markup->call)));
     for (size_t next; (next = find(input, at, closer)) < input.text.size;) {
         at = next + closer.size;
         first_tag = smaller(first_tag, next);
@@ -82,8 +83,8 @@ bool parameters_separate(const struct scan *scan, struct span text, const json_t
 {
     const struct tool_parameter *scanned = (const void *)scan->parameters.data;
     for (size_t i = 0; i < scan->parameters.size / sizeof *scanned; i++)
-        if (scan->lenient ? !separate(scan, text, properties, scanned[i], parameters)
-                          : !buffer_append(parameters, &scanned[i], sizeof *scanned))
+        if (scan->lenient && !scan->markup->nested ? !separate(scan, text, properties, scanned[i], parameters)
+                                                   : !buffer_append(parameters, &scanned[i], sizeof *scanned))
             return false;
     return true;
 }

@@ -2,11 +2,11 @@
  * row, and only a chunk's first has work. A slot holds [channels][HALVES] running means, of which the last is
  * the result. With two halves, that starts from the first half's mean of the group before. */
 
-struct running_mean {
+struct pool_mean {
     float largest, total, sum;
 };
 
-INLINE void store_means(DEVICE struct running_mean *state, THREAD const struct running_mean *means)
+INLINE void store_means(DEVICE struct pool_mean *state, THREAD const struct pool_mean *means)
 {
     UNROLL
     for (uint i = 0; i < HALVES; i++)
@@ -29,13 +29,13 @@ KERNEL(token_pool, 4 * WARP_LANES)
         return;
     ulong pitch = (ulong)a.slot_units * 4;
     DEVICE float *state = slots + channel * HALVES * 3;
-    struct running_mean empty = {-LARGEST_FLOAT, 0.0f, 0.0f}, means[HALVES];
+    struct pool_mean empty = {-LARGEST_FLOAT, 0.0f, 0.0f}, means[HALVES];
     UNROLL
     for (uint i = 0; i < HALVES; i++) {
         means[i] = empty;
         if (run->position)
-            means[i] = ((DEVICE struct running_mean *)(state + (run->restored ? run->restored : run->slot) *
-                                                                   pitch))[i];
+            means[i] =
+                ((DEVICE struct pool_mean *)(state + (run->restored ? run->restored : run->slot) * pitch))[i];
     }
     for (uint row = block_y, end = block_y + run->count; row < end; row++) {
         uint place = rows[row].position % STRIDE;
@@ -56,7 +56,7 @@ KERNEL(token_pool, 4 * WARP_LANES)
         }
         out[(ulong)row * a.channels + channel] = means[HALVES - 1].sum / means[HALVES - 1].total;
         if (rows[row].snapshot)
-            store_means((DEVICE struct running_mean *)(state + rows[row].snapshot * pitch), means);
+            store_means((DEVICE struct pool_mean *)(state + rows[row].snapshot * pitch), means);
     }
-    store_means((DEVICE struct running_mean *)(state + run->slot * pitch), means);
+    store_means((DEVICE struct pool_mean *)(state + run->slot * pitch), means);
 }
