@@ -72,7 +72,8 @@ const struct flag *speculation_flags_table(struct model_flags *flags, bool plain
          plain ? "What proposes draft tokens for speculative decoding (default off)"
                : "What proposes draft tokens for speculative decoding (default auto: all that the model has)",
          .text = &flags->settings.speculate},
-        {"--draft-model", "MODEL", "A smaller model with the same vocabulary, which proposes draft tokens",
+        {"--draft-model", "MODEL",
+         "Proposes draft tokens: a DFlash, DFlash2 or Mistral EAGLE draft, or a smaller model",
          .text = &flags->settings.draft_model},
         {"--num-draft-tokens", "N",
          "The most draft tokens in a step (default 15); fewer are made unless they pay",

@@ -8,13 +8,15 @@
 #include "plan/plan.h"
 #include "worker/kv_budget.h"
 
-/* What proposes draft tokens beside n-gram lookup: a draft model, or the MTP layer. */
+/* What proposes draft tokens beside n-gram lookup: a draft model, a draft head, or the MTP layer. */
 struct speculator_info {
     bool present;
     bool is_draft_model;
     bool needs_states; /* the model's last hidden states, for all tokens */
     bool recurrent;
-    size_t window, hidden, vocabulary;
+    size_t window, vocabulary;
+    size_t input_width, output_width; /* of its layers */
+    const struct block_draft *block;  /* or NULL */
 };
 
 /* All but the first three may change when the executor recovers. */

@@ -108,8 +108,10 @@ static void read_info(struct executor *executor)
         .uses_ngrams = speculator_uses_ngrams(worker),
         .always_speculates = worker->settings->speculation.always,
         .speculator = {speculator->logits, speculator->draft_model, speculator->input,
-                       leader->speculator_cost.recurrent, leader->speculator_cost.window,
-                       decoder->state_width, decoder->vocabulary},
+                       leader->speculator_cost.recurrent, leader->speculator_cost.window, decoder->vocabulary,
+                       speculator->input ? shape_items(&speculator->input->shape) : 0,
+                       speculator->states ? shape_items(&speculator->states->shape) : 0,
+                       speculator->block.size ? &speculator->block : NULL},
     };
 }
 

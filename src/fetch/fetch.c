@@ -102,7 +102,7 @@ void fetch_show(struct fetch *fetch, size_t slot, const char *what, uint64_t don
 
 typedef bool array_visitor(void *context, const yoke_array *array);
 
-/* A draft has files of its own. */
+/* A draft model has files of its own, which only rank 0 reads. */
 static bool visit_rank_shard(const struct fetch_settings *settings, array_visitor *visit, void *context)
 {
     const struct subgraph *parts = settings->rank_shard->parts;
@@ -114,12 +114,25 @@ static bool visit_rank_shard(const struct fetch_settings *settings, array_visito
     return true;
 }
 
+/* A draft head's arrays are known by their files. */
+static bool is_of_store(const struct store *store, const yoke_array *array)
+{
+    const struct weight *weight =
+        array->weight && array->weight->whole ? array->weight->whole : array->weight;
+    const struct tensor *tensor = array->operation == OP_VECTOR    ? array->vector->tensor
+                                  : weight && weight->source_count ? weight->sources->codes
+                                                                   : NULL;
+    const struct shard *shard = tensor ? tensor->shard : NULL;
+    return shard ? shard->number < store->count && shard == &store->shards[shard->number]
+                 : store->kind == STORE_MODEL;
+}
+
 static bool want_array(void *context, const yoke_array *array)
 {
     struct fetch *fetch = context;
     const struct vector *vector = array->operation == OP_VECTOR ? array->vector : NULL;
     bool adapted = vector ? vector->substitute != NULL : array->weight && array->weight->adapted;
-    if (fetch->store->kind != (adapted ? STORE_ADAPTER : STORE_MODEL))
+    if (adapted ? fetch->store->kind != STORE_ADAPTER : !is_of_store(fetch->store, array))
         return true;
     if (array->operation == OP_NGRAM_LOOKUP)
         return ngram_lookup_want(&array->lookup, &fetch->needs);

@@ -59,6 +59,7 @@ static void add_attention(struct cost *cost, const yoke_array *array)
 
 static void add_work(struct cost *cost, const yoke_array *array)
 {
+    cost->whole_runs |= array->operation == OP_TOKEN_SHIFT;
     size_t items = shape_items(&array->shape);
     switch (operation_of(array)->cost) {
     case COST_NONE:

@@ -82,6 +82,7 @@ enum cost_rule {
     X(ATTENTION,        "attention",        0,                              SPLIT_HEADS,     COST_ATTENTION,  2) \
     X(INDEXER,          "indexer",          0,                              SPLIT_NONE,      COST_INDEXER,    0) \
     X(TOKEN_POOL,       "token_pool",       HAS_CACHE,                      SPLIT_NONE,      COST_ITEMS,      2) \
+    X(TOKEN_SHIFT,      "token_shift",      0,                              SPLIT_NONE,      COST_ITEMS,      1) \
     X(CAUSAL_CONV1D,    "causal_conv1d",    HAS_CACHE,                      SPLIT_ANY,       COST_ITEMS,      2) \
     X(DELTA_RULE,       "delta_rule",       HAS_CACHE,                      SPLIT_HEADS,     COST_DELTA_RULE, 5) \
     X(NGRAM_LOOKUP,     "ngram_lookup",     0,                              SPLIT_NONE,      COST_ITEMS,      0) \
@@ -111,7 +112,8 @@ enum cost_rule {
     case ANY_UNARY: case ANY_BINARY: case OP_CAST: case OP_RESHAPE: case OP_SLICE: case OP_CONCAT: case OP_SUM: \
     case OP_SOFTMAX: case OP_RMS_NORM: case OP_ROPE: case OP_TOP_K: case OP_GATHER: case OP_SCATTER
 #define ANY_NOT_ROWWISE OP_MATMUL: case OP_KV_WRITE: case OP_ATTENTION: case OP_CAUSAL_CONV1D: case OP_DELTA_RULE: \
-    case OP_INDEXER: case OP_TOKEN_POOL: case OP_NGRAM_LOOKUP: case ANY_FIXED: case ANY_BACKWARD: case ANY_COLLECTIVE
+    case OP_INDEXER: case OP_TOKEN_POOL: case OP_TOKEN_SHIFT: case OP_NGRAM_LOOKUP: \
+    case ANY_FIXED: case ANY_BACKWARD: case ANY_COLLECTIVE
 /* clang-format on */
 
 #define OPERATION_ID(id, ...) OP_##id,

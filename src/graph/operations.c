@@ -407,6 +407,12 @@ yoke_array *yoke_token_pool(yoke_array *x, yoke_array *logits, yoke_array *bias,
                                .token_pool = settings});
 }
 
+yoke_array *yoke_token_shift(yoke_array *x)
+{
+    return record("token_shift", has_shape(x, SHAPE(DIM_TOKENS, width(x))),
+                  (yoke_array){.operation = OP_TOKEN_SHIFT, .shape = x->shape, .inputs = {x}});
+}
+
 yoke_array *yoke_attention(yoke_array *q, yoke_array *k, yoke_array *v, float scale, struct kv_cache cache)
 {
     return yoke_attend(q, yoke_kv_write(k, v, cache), NULL, NULL, (struct attention){.scale = scale});

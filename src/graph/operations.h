@@ -97,6 +97,9 @@ yoke_array *yoke_indexer(yoke_array *q, yoke_array *cache, yoke_array *weights, 
  * over the first half of the group before and the second of this one. */
 yoke_array *yoke_token_pool(yoke_array *x, yoke_array *logits, yoke_array *bias, struct token_pool settings);
 
+/* Each token gets the row of the one before it in its chunk, and the first gets zeros. */
+yoke_array *yoke_token_shift(yoke_array *x);
+
 /* Causal attention over a cache of its own. */
 yoke_array *yoke_attention(yoke_array *q, yoke_array *k, yoke_array *v, float scale, struct kv_cache cache);
 

@@ -233,12 +233,19 @@ struct resolution {
     char snapshot[PATH_MAX];
 };
 
+static bool is_mistral_format(const struct repository *repository)
+{
+    struct hub_file file;
+    return !listing_find(repository, "config.json", &file) && listing_find(repository, MISTRAL_CONFIG, &file);
+}
+
 static bool complete_snapshot(struct repository *repository, struct resolution *resolution, bool online)
 {
     struct file_selection selection = {repository, online, json_new_object()};
     char *snapshot = resolution->snapshot;
+    bool native = resolution->files == HUB_DRAFT && is_mistral_format(repository);
     bool ok = repository_path(repository, snapshot, "snapshots/%s", repository->commit) &&
-              select_name(&selection, "config.json");
+              select_name(&selection, native ? MISTRAL_CONFIG : "config.json");
     for (size_t i = 0; i < COUNT_OF(text_files); i++)
         ok = ok && select_matches(&selection, text_files[i]);
     for (size_t i = 0; online && resolution->files == HUB_COPY && HUB_COMPANION_FILES[i]; i++)
@@ -250,7 +257,9 @@ static bool complete_snapshot(struct repository *repository, struct resolution *
             (resolution->store = store_open(describe(&selection, snapshot), true)) &&
             (!store_is_whole(resolution->store) || obtain(&selection)); /* links files of an earlier commit */
     else
-        ok = ok && (resolution->files == HUB_TEXT || select_weights(&selection, snapshot)) &&
+        ok = ok &&
+             (native ? select_name(&selection, MISTRAL_WEIGHTS)
+                     : resolution->files == HUB_TEXT || select_weights(&selection, snapshot)) &&
              obtain(&selection);
     json_decref(selection.names);
     return ok;

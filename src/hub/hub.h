@@ -11,10 +11,14 @@ struct store;
 typedef void hub_progress(void *context, const char *file, uint64_t done, uint64_t total);
 
 enum hub_files {
-    HUB_TEXT, /* configs, tokenizer and template files */
-    HUB_ALL,  /* those and the weights */
-    HUB_COPY, /* those, and all of HUB_COMPANION_FILES */
+    HUB_TEXT,  /* configs, tokenizer and template files */
+    HUB_ALL,   /* those and the weights */
+    HUB_DRAFT, /* the same, or else a draft head in Mistral's own format */
+    HUB_COPY,  /* those of HUB_ALL, and all of HUB_COMPANION_FILES */
 };
+
+#define MISTRAL_CONFIG "params.json"
+#define MISTRAL_WEIGHTS "consolidated.safetensors"
 
 /* Shell patterns for the files that a model's tokenizer, templates, processor and licence are in, for yoke or
  * transformers. It ends with NULL. */

@@ -374,3 +374,25 @@ void store_forget_headers(struct store *store)
     for (size_t i = 0; i < store->count; i++)
         shard_forget_header(&store->shards[i]);
 }
+
+struct store *store_join(json_t *manifest, store_supplier *supplier, void *context)
+{
+    const json_t *files = json_member(manifest, "files");
+    json_t *names = json_new_object();
+    for (size_t i = 0; i < json_array_size(files) && json_text(json_array_get(files, i), "name"); i++)
+        json_object_set_new(names, json_text(json_array_get(files, i), "name"), json_true());
+    struct store *store =
+        json_text(manifest, "name") ? store_of_folder(json_text(manifest, "name"), names) : NULL;
+    json_decref(names);
+    bool same = store && store->count == json_array_size(files);
+    for (size_t i = 0; same && i < store->count; i++)
+        same = json_text_is(json_array_get(files, i), "key", store->shards[i].key);
+    if (same)
+        return store;
+    store_close(store);
+    if ((store = store_open(json_incref(manifest), false))) {
+        store->supplier = supplier;
+        store->context = context;
+    }
+    return store;
+}

@@ -11,7 +11,7 @@
 
 enum { MOST_SHARDS = 1 << 16 };
 
-enum store_kind { STORE_MODEL, STORE_ADAPTER, STORE_KINDS };
+enum store_kind { STORE_MODEL, STORE_ADAPTER, STORE_DRAFT_HEAD, STORE_KINDS };
 
 struct store;
 
@@ -37,6 +37,10 @@ struct store *store_of_folder(const char *folder, json_t *names);
 /* Takes the reference to the manifest, which may be NULL after a failure, and checks it. Unless it
  * `uses_whole`, it leaves the Hugging Face cache's files aside. */
 struct store *store_open(json_t *manifest, bool uses_whole);
+
+/* The store of rank 0's manifest: the same folder if it has the same files here, or else slices that the
+ * supplier brings. Training rewrites an adapter in place, so a copy of the same name proves nothing. */
+struct store *store_join(json_t *manifest, store_supplier *supplier, void *context);
 void store_close(struct store *store); /* takes NULL too */
 
 /* An entry of "files" for one that is here, and has no hash. */

@@ -8,6 +8,7 @@ struct decoder {
     size_t layers, hidden, vocabulary, context;
     size_t state_width; /* of the last layer's result, which may be several residual streams */
     float epsilon;
+    float embedding_scale; /* if the family has one, which a draft head then shares */
     const struct weight *embedding;
 };
 

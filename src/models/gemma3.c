@@ -42,7 +42,8 @@ static void configure(struct scope *s, void *self)
 static yoke_array *embed(const struct scope *s, void *self)
 {
     struct gemma3 *m = self;
-    return yoke_scale(decoder_embed(s, &m->decoder), sqrtf((float)m->decoder.hidden));
+    m->decoder.embedding_scale = sqrtf((float)m->decoder.hidden);
+    return yoke_scale(decoder_embed(s, &m->decoder), m->decoder.embedding_scale);
 }
 
 static yoke_array *layer(const struct scope *s, void *self, size_t index, yoke_array *x)

@@ -72,7 +72,7 @@ static void configure(struct scope *s, void *self)
 static yoke_array *embed(const struct scope *s, void *self)
 {
     struct gemma4 *m = self;
-    float root = sqrtf((float)m->decoder.hidden);
+    float root = m->decoder.embedding_scale = sqrtf((float)m->decoder.hidden);
     yoke_array *x = yoke_scale(decoder_embed(s, &m->decoder), root);
     if (!m->input_width)
         return x;

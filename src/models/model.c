@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "base/json.h"
+#include "models/draft_head.h"
 
 /* A type without a family wraps a text model, whose config is text_config. */
 static const struct model_type {
@@ -119,31 +120,31 @@ static json_t *text_config(struct model *model, const struct model_source *sourc
 }
 
 /* A member of the text model's config, or else of the outer one, under either of its names. */
-static const json_t *either(const struct model *model, const char *key, const char *other)
+static const json_t *either(const json_t *config, const char *key, const char *other)
 {
-    const json_t *configs[] = {json_member(model->config, "text_config"), model->config};
+    const json_t *configs[] = {json_member(config, "text_config"), config};
     for (size_t i = 0; i < COUNT_OF(configs); i++)
         if (json_member(configs[i], key) || json_member(configs[i], other))
             return json_member(configs[i], json_member(configs[i], key) ? key : other);
     return NULL;
 }
 
-static bool open_checkpoint(struct model *model, const struct model_source *source)
+bool model_open_checkpoint(struct checkpoint *checkpoint, const struct model_source *source,
+                           const json_t *text_config, const json_t *config)
 {
-    struct checkpoint *checkpoint = &model->checkpoint;
-    const char *dtype = json_string_value(either(model, "dtype", "torch_dtype"));
+    const char *dtype = json_string_value(either(config, "dtype", "torch_dtype"));
     checkpoint->dtype = dtype ? dtype_of_torch(dtype) : DTYPE_BF16;
-    checkpoint->fp4_experts = json_text_is(model->text_config, "expert_dtype", "fp4");
+    checkpoint->fp4_experts = json_text_is(text_config, "expert_dtype", "fp4");
     checkpoint->random = source->random;
     checkpoint->borrowed_policy = source->is_draft_model;
-    checkpoint->quantization = either(model, "quantization_config", "quantization");
+    checkpoint->quantization = either(config, "quantization_config", "quantization");
     return (checkpoint->folder = arena_copy(&checkpoint->arena, source->folder, strlen(source->folder))) &&
            quant_policy_parse(&checkpoint->policy, &checkpoint->arena, source->quantize,
                               source->exceptions) &&
            checkpoint_open(checkpoint);
 }
 
-static bool check_used(struct checkpoint *checkpoint)
+bool model_check_used(struct checkpoint *checkpoint)
 {
     for (size_t i = 0; i < COUNT_OF(unneeded); i++)
         checkpoint_skip(checkpoint, unneeded[i]);
@@ -179,11 +180,8 @@ static bool record(struct model *model, struct adapter *adapter)
                            .defaults = model->defaults,
                            .warning = &model->warning};
     struct decoder *self = model->self = arena_allocate(&graph->arena, 1, family->size);
-    if (!self)
+    if (!self || !checkpoint_rename(&model->checkpoint, family->renames))
         return false;
-    for (const char *const *pair = family->renames; pair && *pair; pair += 2)
-        if (!tensors_rename(&model->checkpoint.tensors, &model->checkpoint.arena, pair[0], pair[1]))
-            return false;
     family->configure(root, self);
     root->layers = self->layers;
     if (!graph_check(graph) ||
@@ -199,8 +197,8 @@ static bool record(struct model *model, struct adapter *adapter)
         model->logits = family->head(root, self, model->states[self->layers]);
     }
     model->decoder = *self;
-    return graph_check(graph) && check_used(&model->checkpoint) &&
-           (!adapter || check_used(&adapter->checkpoint) ||
+    return graph_check(graph) && model_check_used(&model->checkpoint) &&
+           (!adapter || model_check_used(&adapter->checkpoint) ||
             failure_within("the adapter is for another model, or adapts what is not supported"));
 }
 
@@ -228,7 +226,7 @@ struct model *model_open(const struct model_source *source)
 /* ModelOpt states its formats in a file beside the config. Only a model without weights needs to be told. */
 static bool add_modelopt_config(struct model *model, const char *folder)
 {
-    if (either(model, "quantization_config", "quantization"))
+    if (either(model->config, "quantization_config", "quantization"))
         return true;
     json_t *side = json_read_object(folder, "hf_quant_config.json", false);
     bool ok = side;
@@ -258,16 +256,17 @@ struct model *model_open_with(const struct model_source *source, struct store *s
         return NULL;
     }
     model->checkpoint.store = store;
-    bool ok = take_config(model, source, config) && (model->text_config = text_config(model, source)) &&
-              (source->random || !model->family->complete_config ||
-               model->family->complete_config(source->folder, model->text_config, model->config)) &&
-              open_checkpoint(model, source) && (model->graph = graph_create()) &&
-              record(model, source->adapter) && warn_of_idle_policy(model) &&
-              (config || (model->generation_config =
-                              json_read_object(source->folder, "generation_config.json", false))) &&
-              add_stops(model, "config.json", model->config) &&
-              add_stops(model, "config.json", model->text_config) &&
-              add_stops(model, "generation_config.json", model->generation_config);
+    bool ok =
+        take_config(model, source, config) && (model->text_config = text_config(model, source)) &&
+        (source->random || !model->family->complete_config ||
+         model->family->complete_config(source->folder, model->text_config, model->config)) &&
+        model_open_checkpoint(&model->checkpoint, source, model->text_config, model->config) &&
+        (model->graph = graph_create()) && record(model, source->adapter) && warn_of_idle_policy(model) &&
+        (config ||
+         (model->generation_config = json_read_object(source->folder, "generation_config.json", false))) &&
+        add_stops(model, "config.json", model->config) &&
+        add_stops(model, "config.json", model->text_config) &&
+        add_stops(model, "generation_config.json", model->generation_config);
     if (!ok && store)
         store_forget_headers(store);
     if (!ok)
@@ -283,6 +282,7 @@ void model_close(struct model *model)
     tokens_free(&model->stops);
     graph_free(model->graph);
     checkpoint_close(&model->checkpoint);
+    draft_head_free(model->speculator.head);
     json_decref(model->generation_config);
     json_decref(model->text_config);
     json_decref(model->defaults);
@@ -290,36 +290,85 @@ void model_close(struct model *model)
     free(model);
 }
 
-bool model_add_prediction(struct model *model)
+yoke_array *model_prediction_input(struct model *model)
 {
-    if (!model->family->predict)
-        return failure("models of type %s have no MTP layer", model->type);
-    const struct scope *root = &model->root;
-    const struct family *family = model->family;
     size_t width = model->decoder.state_width;
-    yoke_array *input = graph_record(
+    yoke_array *input = model->speculator.input = graph_record(
         model->graph, &(yoke_array){.operation = OP_ZEROS, .shape = SHAPE(DIM_TOKENS, 2 * width)});
     yoke_array *state = yoke_slice(input, 0, width);
-    if (!family->predict_head)
-        state = rms_norm(root, "norm", state, model->decoder.epsilon);
-    state = yoke_add(state, yoke_slice(input, width, width));
-    state = family->predict(root, model->self, state, yoke_embed(model->graph, model->decoder.embedding));
-    const yoke_array *head =
-        model->logits->weight ? model->logits : model->logits->inputs[0]; /* if adapted */
-    yoke_array *logits = yoke_matmul(
-        family->predict_head ? family->predict_head(root, model->self, state) : state, head->weight);
-    model->speculator = (struct speculator){.input = input, .states = state, .logits = logits};
+    if (!model->family->predict_head)
+        state = rms_norm(&model->root, "norm", state, model->decoder.epsilon);
+    return yoke_add(state, yoke_slice(input, width, width));
+}
+
+/* An adapter's sum or a soft cap may follow it. */
+const struct weight *model_lm_head(const struct model *model)
+{
+    const yoke_array *array = model->logits;
+    while (array->operation != OP_MATMUL)
+        array = array->inputs[0];
+    return array->weight;
+}
+
+/* Several residual streams give their mean. */
+static yoke_array *tap(yoke_array *x, size_t hidden)
+{
+    size_t streams = shape_items(&x->shape) / hidden;
+    return streams == 1
+               ? x
+               : yoke_scale(yoke_flatten(yoke_sum(yoke_reshape(x, SHAPE(DIM_TOKENS, streams, hidden)), 2)),
+                            1 / (float)streams);
+}
+
+void model_tap_layers(struct model *model, const size_t *layers, size_t count)
+{
+    struct graph *graph = model->graph;
+    yoke_array **last = &model->states[model->decoder.layers], *own = *last, *all = yoke_flatten(own);
+    size_t head_end = model->logits->index + 1;
+    for (size_t i = 0; i < count; i++)
+        all = yoke_join(all, tap(model->states[layers[i] + 1], model->decoder.hidden));
+    /* The head is recorded again, to follow the wider state. */
+    yoke_array **copies = arena_allocate(&graph->arena, head_end - own->index, sizeof *copies);
+    if (!copies) {
+        graph_fail(graph);
+        return;
+    }
+    copies[0] = yoke_reshape(yoke_slice(all, 0, model->decoder.state_width), own->shape);
+    for (size_t i = own->index + 1; i < head_end; i++) {
+        yoke_array copy = *graph->arrays[i];
+        for (yoke_array **input = copy.inputs; input < copy.inputs + MOST_INPUTS; input++)
+            *input = *input && (*input)->index >= own->index ? copies[(*input)->index - own->index] : *input;
+        copies[i - own->index] = graph_record(graph, &copy);
+    }
+    *last = all;
+    model->logits = copies[head_end - 1 - own->index];
+    model->decoder.state_width = shape_items(&all->shape);
+}
+
+bool model_add_prediction(struct model *model)
+{
+    const struct scope *root = &model->root;
+    const struct family *family = model->family;
+    if (!family->predict)
+        return failure("models of type %s have no MTP layer", model->type);
+    yoke_array *state = model_prediction_input(model);
+    model->speculator.states = state =
+        family->predict(root, model->self, state, yoke_embed(model->graph, model->decoder.embedding));
+    model->speculator.logits = yoke_matmul(
+        family->predict_head ? family->predict_head(root, model->self, state) : state, model_lm_head(model));
     if (graph_check(model->graph))
         return true;
     model_drop_speculator(model);
     return failure_within("%s has no MTP layer that can be used", model->checkpoint.folder);
 }
 
-void model_add_draft(struct model *model, struct model *draft_model)
+bool model_add_draft(struct model *model, struct model *draft_model)
 {
-    model->speculator =
-        (struct speculator){draft_model, .states = draft_model->states[draft_model->decoder.layers],
-                            .logits = draft_model->logits};
+    if (draft_model)
+        model->speculator =
+            (struct speculator){draft_model, .states = draft_model->states[draft_model->decoder.layers],
+                                .logits = draft_model->logits};
+    return draft_model;
 }
 
 void model_drop_speculator(struct model *model)
@@ -332,7 +381,9 @@ void model_drop_speculator(struct model *model)
 struct store *model_store(const struct model *model, size_t kind)
 {
     const struct adapter *adapter = model->root.adapter;
+    const struct draft_head *head = model->speculator.head;
     return kind == STORE_MODEL                ? model->checkpoint.store
+           : kind == STORE_DRAFT_HEAD && head ? head->checkpoint.store
            : kind == STORE_ADAPTER && adapter ? adapter->checkpoint.store
                                               : NULL;
 }

@@ -12,12 +12,27 @@ struct model_source {
     bool is_draft_model;               /* the exceptions are another model's, and need not match */
 };
 
+enum { MOST_SELECTOR_CANDIDATES = 20 };
+
+/* A draft head that proposes all but the first of a block of tokens at once. */
+struct block_draft {
+    size_t size; /* 0 for any other speculator */
+    int32_t mask_token;
+    /* DFlash2 picks a path through so many of each position's likeliest tokens, or this is 0. A candidate
+     * gains the sum of its row of the second table, times the row of the first for the token before, times
+     * the items that end the position's state. The tables stay on disk. */
+    size_t candidates;
+    const struct weight *predecessors, *successors;
+};
+
 /* What proposes draft tokens. It is zeroed if nothing does. */
 struct speculator {
-    struct model *draft_model; /* NULL for the MTP layer, whose arrays are in the model's own graph */
-    /* The MTP layer's: [tokens, 2 * state_width]. A row has either the last layer's state in its first
-     * half, or in its second what the MTP layer itself gave for the token before. The other half is
-     * zero. */
+    struct model *draft_model; /* NULL for the others, whose arrays are in the model's own graph */
+    struct draft_head *head;   /* or NULL */
+    struct block_draft block;
+    /* The MTP layer's or EAGLE's: [tokens, 2 * state_width]. A row has either the last layer's state in its
+     * first half, or in its second what the speculator itself gave for the token before. The other half is
+     * zero. A block draft's: [tokens, state_width + 1], a state and 0, or in the block zeros and 1. */
     yoke_array *input;
     yoke_array *states, *logits;
     bool optional; /* a plan may go without it */
@@ -52,8 +67,21 @@ void model_close(struct model *model); /* takes NULL too */
 /* Makes the checkpoint's MTP layer the model's speculator. After a failure the model is as it was. */
 bool model_add_prediction(struct model *model);
 
-/* Makes a smaller model, which it takes, the speculator. */
-void model_add_draft(struct model *model, struct model *draft_model);
+/* For speculators. The first records such a layer's input, and gives the state that it goes on from. */
+yoke_array *model_prediction_input(struct model *model);
+const struct weight *model_lm_head(const struct model *model);
+
+/* Widens the last state by the outputs of these layers, which so reach rank 0 from any stage. */
+void model_tap_layers(struct model *model, const size_t *layers, size_t count);
+
+/* Opens a checkpoint, in the formats that either config states. The second fails for a tensor that was left
+ * over. */
+bool model_open_checkpoint(struct checkpoint *checkpoint, const struct model_source *source,
+                           const json_t *text_config, const json_t *config);
+bool model_check_used(struct checkpoint *checkpoint);
+
+/* Makes a smaller model, which it takes, the speculator. That may be NULL after a failure. */
+bool model_add_draft(struct model *model, struct model *draft_model);
 void model_drop_speculator(struct model *model);
 
 struct store *model_store(const struct model *model, size_t kind); /* NULL if it has none of that kind */

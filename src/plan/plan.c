@@ -6,6 +6,7 @@
 #include "device/host_queue.h"
 #include "graph/cost.h"
 #include "graph/tensor_parallel.h"
+#include "models/draft_head.h"
 
 _Static_assert((int)GROUP_MOST_RANKS <= (int)MOST_SHARES, "all ranks may be one stage");
 
@@ -27,8 +28,9 @@ size_t plan_chunk(const struct plan *plan, size_t tokens)
 static size_t description_bytes(const struct model *model)
 {
     const struct adapter *adapter = model ? model->root.adapter : NULL;
+    const struct draft_head *head = model ? model->speculator.head : NULL;
     return (model ? model->graph->arena.size + model->checkpoint.arena.size : 0) +
-           (adapter ? adapter->checkpoint.arena.size : 0);
+           (head ? head->checkpoint.arena.size : 0) + (adapter ? adapter->checkpoint.arena.size : 0);
 }
 
 size_t plan_overhead(const struct plan *plan, const struct model *model, size_t rank)

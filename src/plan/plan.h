@@ -42,8 +42,8 @@ size_t plan_chunk(const struct plan *plan, size_t tokens);
 /* The bytes that a rank holds beside its weights, cache and scratch. */
 size_t plan_overhead(const struct plan *plan, const struct model *model, size_t rank);
 
-/* Only ranks of the first stage have more than layers. They share an MTP layer as they do the head, but
- * a draft model is rank 0's alone: it is too small to pay for collectives. */
+/* Only ranks of the first stage have more than layers. They share an MTP layer or a draft head as they do the
+ * head, but a draft model is rank 0's alone: it is too small to pay for collectives. */
 enum part_kind { PART_LAYERS, PART_HEAD, PART_DRAFT_LAYERS, PART_DRAFT_HEAD, PARTS };
 
 static inline bool is_head(enum part_kind kind)

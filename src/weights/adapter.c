@@ -145,7 +145,6 @@ json_t *adapter_describe(const struct adapter *adapter)
                      store_describe(adapter->checkpoint.store));
 }
 
-/* Training rewrites an adapter in place, so a copy of the same name proves nothing. */
 struct adapter *adapter_join(const json_t *description, store_supplier *supplier, void *context)
 {
     json_t *manifest = json_member(description, "manifest"), *config = json_member(description, "config");
@@ -155,18 +154,7 @@ struct adapter *adapter_join(const json_t *description, store_supplier *supplier
         return NULL;
     }
     struct adapter *adapter = create(folder, json_incref(config));
-    if (!adapter)
-        return NULL;
-    struct store *store = local_store(adapter, folder);
-    if (!store ||
-        !json_text_is(json_array_get(json_member(manifest, "files"), 0), "key", store->shards->key)) {
-        store_close(store);
-        if ((store = store_open(json_incref(manifest), false))) {
-            store->supplier = supplier;
-            store->context = context;
-        }
-    }
-    return list_tensors(adapter, store);
+    return adapter ? list_tensors(adapter, store_join(manifest, supplier, context)) : NULL;
 }
 
 static bool find_factors(struct adapter *adapter, struct weight *weight, struct placing placing,

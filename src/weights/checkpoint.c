@@ -84,6 +84,14 @@ void checkpoint_close(struct checkpoint *checkpoint)
     *checkpoint = (struct checkpoint){0};
 }
 
+bool checkpoint_rename(struct checkpoint *checkpoint, const char *const *pairs)
+{
+    for (; pairs && *pairs; pairs += 2)
+        if (!tensors_rename(&checkpoint->tensors, &checkpoint->arena, pairs[0], pairs[1]))
+            return false;
+    return true;
+}
+
 const struct tensor *checkpoint_peek(const struct checkpoint *checkpoint, const char *name)
 {
     return source_codes(&checkpoint->tensors, name);

@@ -24,6 +24,9 @@ struct checkpoint {
 bool checkpoint_open(struct checkpoint *checkpoint);
 void checkpoint_close(struct checkpoint *checkpoint);
 
+/* Applies pairs for tensors_rename, which end with NULL. There may be none. */
+bool checkpoint_rename(struct checkpoint *checkpoint, const char *const *pairs);
+
 /* The tensor `name`, or the codes of matrix `name`, or NULL. */
 const struct tensor *checkpoint_peek(const struct checkpoint *checkpoint, const char *name);
 

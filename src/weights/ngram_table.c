@@ -70,18 +70,6 @@ static void read_ahead(const struct ngram_table *table, size_t row)
             shard_read_ahead(source_tensor(part->sources, i)->shard, &regions[i]);
 }
 
-static bool read_row(const struct ngram_table *table, size_t row, struct rows *stored, float *out)
-{
-    const struct weight *part = find_part(table, &row);
-    stored->count = 1;
-    if (part->source_count == 0)
-        random_rows(part->name, row, stored);
-    else if (!source_read(part->sources, row, (struct extent){0, part->columns}, stored))
-        return false;
-    rows_decode(stored, 0, out);
-    return true;
-}
-
 bool ngram_lookup_read(const struct ngram_lookup *lookup, const float *ids, size_t tokens, float *out)
 {
     const struct ngram_table *table = lookup->table;
@@ -95,9 +83,12 @@ bool ngram_lookup_read(const struct ngram_lookup *lookup, const float *ids, size
         read_ahead(table, rows[i]);
     }
     memset(out, 0, tokens * table->heads * table->width * sizeof *out);
-    for (size_t i = 0; ok && i < tokens * heads; i++)
-        ok = read_row(table, rows[i], &stored,
-                      out + (i / heads * table->heads + lookup->heads.first + i % heads) * table->width);
+    for (size_t i = 0; ok && i < tokens * heads; i++) {
+        const struct weight *part = find_part(table, &rows[i]);
+        ok = weight_read_row(part, rows[i], &stored,
+                             out +
+                                 (i / heads * table->heads + lookup->heads.first + i % heads) * table->width);
+    }
     arena_free(&arena);
     return ok;
 }

@@ -507,3 +507,14 @@ bool vector_seed_parameter(const struct vector *vector)
     shift(vector->parameter->values, count, vector->offset);
     return true;
 }
+
+bool weight_read_row(const struct weight *weight, size_t row, struct rows *stored, float *values)
+{
+    stored->count = 1;
+    if (weight->source_count == 0)
+        random_rows(weight->name, row, stored);
+    else if (!source_read(weight->sources, row, (struct extent){0, weight->columns}, stored))
+        return false;
+    rows_decode(stored, 0, values);
+    return true;
+}

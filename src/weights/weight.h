@@ -86,6 +86,9 @@ size_t weight_matrix_bytes(const struct weight *weight);
 /* Appends the parts of files that streaming it reads, if a slice needs no measuring of its whole. */
 bool weight_want(const struct weight *weight, struct byte_regions *wanted);
 
+/* Reads one row of a lone matrix that stays on disk. `stored` has room for a row in its format. */
+bool weight_read_row(const struct weight *weight, size_t row, struct rows *stored, float *values);
+
 /* Whether quantising it needs the largest magnitude of each matrix. */
 bool weight_is_measured(const struct weight *weight);
 

@@ -86,11 +86,8 @@ bool speculator_open(struct worker *worker)
         model->speculator.optional = !settings->random && model_add_prediction(model);
         return true;
     }
-    struct model *draft_model = worker_open_draft(worker);
-    if (!draft_model)
-        return failure_within("the draft");
-    model_add_draft(model, draft_model);
-    return check_vocabulary(settings, model, draft_model);
+    return worker_add_draft(worker) && (!model->speculator.draft_model ||
+                                        check_vocabulary(settings, model, model->speculator.draft_model));
 }
 
 size_t speculator_most(const struct worker *worker)

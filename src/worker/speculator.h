@@ -9,7 +9,7 @@ enum { USUAL_DRAFTS = 15, MOST_DRAFTS = PAGE_TOKENS - 1 };
 /* Fails for a method that is unknown, or at odds with the draft model. */
 bool speculation_check(const struct speculation_settings *settings);
 
-/* Gives rank 0's model its draft model or MTP layer. */
+/* Gives rank 0's model its draft model, draft head or MTP layer. */
 bool speculator_open(struct worker *worker);
 
 /* The most draft tokens for one sequence in a step; 0 if speculation is off. */

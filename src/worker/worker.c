@@ -7,6 +7,7 @@
 #include "base/system.h"
 #include "comm/job_env.h"
 #include "fetch/weight_message.h"
+#include "models/draft_head.h"
 #include "models/fingerprint.h"
 #include "worker/protocol.h"
 
@@ -46,35 +47,38 @@ static bool prepare_device(struct worker *worker, const struct worker_settings *
     return true;
 }
 
-static struct model *open_model(const struct worker *worker, const char *folder, bool is_draft_model,
-                                struct store *store, json_t *config)
+static struct model_source source_of(const struct worker *worker, const char *folder, bool is_draft)
 {
     const struct worker_settings *settings = worker->settings;
-    struct model_source source = {folder,
-                                  settings->random,
-                                  settings->quantize,
-                                  settings->exceptions,
-                                  is_draft_model ? NULL : worker->adapter,
-                                  is_draft_model};
+    return (struct model_source){folder,
+                                 settings->random,
+                                 settings->quantize,
+                                 settings->exceptions,
+                                 is_draft ? NULL : worker->adapter,
+                                 is_draft};
+}
+
+static struct model *open_model(const struct worker *worker, const char *folder, struct store *store,
+                                json_t *config)
+{
+    struct model_source source = source_of(worker, folder, false);
     return model_open_with(&source, store, config);
 }
 
-static struct model *open_named(const struct worker *worker, const char *name, bool is_draft_model)
+static struct model *open_named(const struct worker *worker, const char *name)
 {
     const struct worker_settings *settings = worker->settings;
     struct store *store = NULL;
     struct model *model;
     if (settings->random && file_exists(name)) {
         json_t *config = json_read(name);
-        model = config ? open_model(worker, name, is_draft_model, NULL, config) : NULL;
+        model = config ? open_model(worker, name, NULL, config) : NULL;
         json_decref(config);
         return model;
     }
-    char *folder =
-        settings->random || is_draft_model
-            ? hub_resolve(name, settings->random ? HUB_TEXT : HUB_ALL, settings->progress, settings->context)
-            : hub_open(name, &store, settings->progress, settings->context);
-    model = folder ? open_model(worker, folder, is_draft_model, store, NULL) : NULL;
+    char *folder = settings->random ? hub_resolve(name, HUB_TEXT, settings->progress, settings->context)
+                                    : hub_open(name, &store, settings->progress, settings->context);
+    model = folder ? open_model(worker, folder, store, NULL) : NULL;
     free(folder);
     return model;
 }
@@ -83,12 +87,48 @@ bool worker_open(struct worker *worker, const struct worker_settings *settings, 
 {
     return prepare_device(worker, settings, job) &&
            (!settings->adapter || (worker->adapter = adapter_open(settings->adapter))) &&
-           (worker->model = open_named(worker, settings->model, false));
+           (worker->model = open_named(worker, settings->model));
 }
 
-struct model *worker_open_draft(const struct worker *worker)
+bool worker_add_draft(struct worker *worker)
 {
-    return open_named(worker, worker->settings->speculation.draft_model, true);
+    const struct worker_settings *settings = worker->settings;
+    const char *name = settings->speculation.draft_model;
+    bool is_config = settings->random && file_exists(name);
+    char *folder = is_config ? format_text("%s", name)
+                             : hub_resolve(name, settings->random ? HUB_TEXT : HUB_DRAFT, settings->progress,
+                                           settings->context);
+    json_t *config = !folder ? NULL : is_config ? json_read(name) : draft_read_config(folder);
+    struct model_source source = source_of(worker, folder, true);
+    bool ok = config && (is_draft_head(config)
+                             ? model_add_draft_head(worker->model, &source, NULL, config)
+                             : model_add_draft(worker->model,
+                                               model_open_with(&source, NULL, is_config ? config : NULL)));
+    json_decref(config);
+    free(folder);
+    return ok || failure_within("the draft");
+}
+
+static json_t *describe_speculator(const struct speculator *speculator)
+{
+    const struct draft_head *head = speculator->head;
+    return !head ? json_boolean(speculator->input != NULL)
+                 : json_pack("{s:O, s:o, s:o*}", "config", head->config, "folder",
+                             json_of_text(head->checkpoint.folder), "manifest",
+                             head->checkpoint.store ? store_describe(head->checkpoint.store) : NULL);
+}
+
+/* True stands for the MTP layer. */
+static bool join_speculator(struct worker *worker, const json_t *description)
+{
+    if (!json_text(description, "folder"))
+        return !json_is_true(description) || model_add_prediction(worker->model);
+    struct model_source source = source_of(worker, json_text(description, "folder"), true);
+    json_t *manifest = json_member(description, "manifest");
+    struct store *store = manifest ? store_join(manifest, weight_message_ask_leader, worker->job) : NULL;
+    return ((store || !manifest) &&
+            model_add_draft_head(worker->model, &source, store, json_member(description, "config"))) ||
+           failure_within("the draft");
 }
 
 json_t *worker_stamp(const struct worker *worker)
@@ -104,11 +144,12 @@ json_t *worker_manifest(struct worker *worker)
     if (store && !store->commit && !worker->fingerprint &&
         !model_quick_fingerprint(model, &worker->fingerprint))
         return NULL;
-    json_t *model_manifest = json_pack(
-        "{s:O, s:O*, s:o*, s:I, s:I, s:b, s:o}", "config", model->config, "stamps", worker->stamps,
-        "manifest", store ? store_describe(store) : NULL, "glance", (json_int_t)worker->fingerprint,
-        "fingerprint", (json_int_t)model_fingerprint(model), "predicts", model->speculator.input != NULL,
-        "adapter", model_store(model, STORE_ADAPTER) ? adapter_describe(worker->adapter) : json_null());
+    json_t *model_manifest =
+        json_pack("{s:O, s:O*, s:o*, s:I, s:I, s:o, s:o}", "config", model->config, "stamps", worker->stamps,
+                  "manifest", store ? store_describe(store) : NULL, "glance", (json_int_t)worker->fingerprint,
+                  "fingerprint", (json_int_t)model_fingerprint(model), "speculator",
+                  describe_speculator(&model->speculator), "adapter",
+                  model_store(model, STORE_ADAPTER) ? adapter_describe(worker->adapter) : json_null());
     if (!model_manifest)
         error_set("out of memory");
     return model_manifest;
@@ -145,7 +186,7 @@ static struct model *open_own_folder(const struct worker *worker, const json_t *
 {
     const char *name = worker->settings->model;
     json_t *config = json_member(model_manifest, "stamps") ? json_member(model_manifest, "config") : NULL;
-    struct model *model = folder_exists(name) ? open_model(worker, name, false, NULL, config) : NULL;
+    struct model *model = folder_exists(name) ? open_model(worker, name, NULL, config) : NULL;
     if (!model || has_original_files(model->checkpoint.store, model_manifest))
         return model;
     model_close(model);
@@ -162,7 +203,7 @@ static bool open_introduced(struct worker *worker, const json_t *model_manifest)
     if (!config || !manifest != settings->random)
         return failure("--random-weights must be given to all ranks or to none");
     if (!manifest)
-        return (worker->model = open_model(worker, name, false, NULL, config));
+        return (worker->model = open_model(worker, name, NULL, config));
     if (!json_member(manifest, "commit") && (worker->model = open_own_folder(worker, model_manifest)))
         return check_folder(worker, model_manifest);
     struct store *store = store_open(json_deep_copy(manifest), true);
@@ -174,7 +215,7 @@ static bool open_introduced(struct worker *worker, const json_t *model_manifest)
         return false;
     store->supplier = weight_message_ask_leader;
     store->context = worker->job;
-    return (worker->model = open_model(worker, name, false, store, config));
+    return (worker->model = open_model(worker, name, store, config));
 }
 
 bool worker_join(struct worker *worker, const struct worker_settings *settings, yoke_group *job,
@@ -184,7 +225,7 @@ bool worker_join(struct worker *worker, const struct worker_settings *settings, 
     return prepare_device(worker, settings, job) &&
            (!adapter || (worker->adapter = adapter_join(adapter, weight_message_ask_leader, job))) &&
            open_introduced(worker, model_manifest) &&
-           (!json_is_true(json_member(model_manifest, "predicts")) || model_add_prediction(worker->model)) &&
+           join_speculator(worker, json_member(model_manifest, "speculator")) &&
            (is_same(model_manifest, "fingerprint", model_fingerprint(worker->model)) ||
             failure("%s is another model there than on rank 0, or has other formats", settings->model));
 }

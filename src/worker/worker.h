@@ -68,8 +68,8 @@ struct worker {
  * stage. */
 bool worker_open(struct worker *worker, const struct worker_settings *settings, yoke_group *job);
 
-/* Rank 0 opens a draft in the same way, but fetches all of it. */
-struct model *worker_open_draft(const struct worker *worker);
+/* Makes what --draft-model names the speculator. Rank 0 fetches all of it. */
+bool worker_add_draft(struct worker *worker);
 
 /* What rank 0 tells the others of its model, and how they open it from that. */
 json_t *worker_manifest(struct worker *worker);

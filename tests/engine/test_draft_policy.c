@@ -38,7 +38,7 @@ static double share_of_best(struct draft_policy *draft_policy, struct world worl
         for (size_t i = 0; i <= MOST; i++)
             chances[i] = world.round ? draft_policy->speculator.value : draft_policy->hits[grade].value;
         size_t drafts = draft_policy_choose(
-            draft_policy, &(struct draft_candidate){chances, world.round ? 0 : MOST, MOST, 1, 1});
+            draft_policy, &(struct draft_candidate){chances, world.round ? 0 : MOST, MOST, 1, 1, 1});
         double noise = (0.85 + 0.3 * random_unit(seed, draws++)) * (step % 97 == 50 ? 20 : 1);
         draft_policy_note_step(draft_policy, 1 + drafts, unit * noise * step_time(world, drafts));
         for (size_t i = 0; world.round && i < drafts; i++)

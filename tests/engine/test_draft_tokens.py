@@ -1,38 +1,14 @@
 """Guesses that are right and wrong as a test decides, down to the bits of every logit."""
 
-import json
-import random
-from types import SimpleNamespace
-
-import numpy as np
 import pytest
 import tiny
-from support import YOKE, assert_same, distance, logits, run, tool
-
-PROMPT = tiny.TOKENS[:50]
-
-
-def verdicts_of(seed, count=160):
-    """Stretches of hits and of misses, short and long."""
-    chance = random.Random(seed)
-    return "".join(chance.choice("yyn") * chance.choice([1, 1, 2, 3, 9, 40]) for _ in range(count))[:count]
+from drafting import PROMPT, decoder_in, plain_logits, verdicts_of
+from support import assert_same, distance
 
 
 @pytest.fixture
 def decode(tmp_path):
-    def decode(model, verdicts, ranks=1, **order):
-        order = {"model": model, "prompt": PROMPT, "verdicts": verdicts, "split": "pipeline"} | order
-        launch = [YOKE, "launch", "-p", 0, "-n", ranks, "--"] if ranks > 1 else []
-        text = json.dumps(order | {"logits": tmp_path / "logits"}, default=str)
-        trial = SimpleNamespace(**json.loads(run(*launch, tool("api/tool_drafts"), text).stdout))
-        trial.logits = np.fromfile(tmp_path / "logits", np.float32).reshape(len(verdicts), -1)
-        return trial
-
-    return decode
-
-
-def plain_logits(model, trial, *flags):
-    return logits(model, trial.tokens, *flags)[len(PROMPT) - 1 :]
+    return decoder_in(tmp_path)
 
 
 # The model and its draft differ in what they keep: all keys, a window, a recurrent state.

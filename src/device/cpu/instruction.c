@@ -29,6 +29,7 @@ struct needs needs_of(const struct cpu_context *machine, const yoke_array *array
         return (struct needs){.shared = host_collective_scratch_bytes(array, rows)};
     case ANY_ROWWISE:
     case ANY_FIXED:
+    case OP_TOKEN_SHIFT:
     case OP_NGRAM_LOOKUP:
         break;
     }
@@ -53,6 +54,9 @@ void run_instruction(const struct cpu_context *machine, const struct instruction
     case OP_CAUSAL_CONV1D:
     case OP_DELTA_RULE:
         run_recurrent(machine, instruction);
+        break;
+    case OP_TOKEN_SHIFT:
+        run_token_shift(machine, instruction);
         break;
     case OP_ATTENTION_BACKWARD:
         run_attention_back(machine, instruction);

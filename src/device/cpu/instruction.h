@@ -102,6 +102,7 @@ void run_indexer(const struct cpu_context *machine, const struct instruction *in
 
 struct needs recurrent_needs(const yoke_array *array);
 void run_recurrent(const struct cpu_context *machine, const struct instruction *instruction);
+void run_token_shift(const struct cpu_context *machine, const struct instruction *instruction);
 void move_recurrent_cache(const struct instruction *instruction, const struct seq_chunk *chunk,
                           uint8_t *records, bool inwards);
 

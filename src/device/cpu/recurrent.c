@@ -195,3 +195,15 @@ void run_recurrent(const struct cpu_context *machine, const struct instruction *
         pool_run(machine->pool, array->shape.sizes[1] * divide_up(input_width(array, 2), PANEL), 1,
                  update_panels, &job);
 }
+
+void run_token_shift(const struct cpu_context *machine, const struct instruction *instruction)
+{
+    size_t width = input_width(instruction->array, 0), first = 0;
+    for (size_t i = 0; i < machine->step->chunk_count; i++) {
+        size_t items = machine->step->chunks[i].count * width;
+        memset(instruction->out + first, 0, width * sizeof(float));
+        memcpy(instruction->out + first + width, instruction->inputs[0] + first,
+               (items - width) * sizeof(float));
+        first += items;
+    }
+}

@@ -103,6 +103,7 @@ static bool can_run(const yoke_array *array)
     case OP_GATHER_ROWS:
     case OP_SINKHORN:
     case OP_TOKEN_POOL:
+    case OP_TOKEN_SHIFT:
         return false;
     default:
         return true;

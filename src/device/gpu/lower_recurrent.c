@@ -67,6 +67,17 @@ void lower_token_pool(struct lowering *l, const yoke_array *array)
         3, shape_items(&array->shape) * pool_state_floats(array));
 }
 
+void lower_token_shift(struct lowering *l, const yoke_array *array)
+{
+    struct gpu_node node = {
+        array, configure_channels, .launch = {.threads = THREADS, .outputs = 1},
+        .variants = {add_kernel(l, "token_shift", &(struct buffer){0}, KERNEL_FILES(token_shift_h))}};
+    node.buffers[0] = add_result(l, array);
+    node.buffers[1] = value_of(l, array->inputs[0]);
+    node.buffers[2] = l->step;
+    add_node(l, node);
+}
+
 void lower_delta_rule(struct lowering *l, const yoke_array *array)
 {
     struct buffer defines = {0};

@@ -129,6 +129,9 @@ static size_t lower_array(struct lowering *l, size_t place)
     case OP_TOKEN_POOL:
         lower_token_pool(l, array);
         break;
+    case OP_TOKEN_SHIFT:
+        lower_token_shift(l, array);
+        break;
     case OP_CAUSAL_CONV1D:
         lower_convolve(l, array);
         break;

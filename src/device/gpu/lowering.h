@@ -116,6 +116,7 @@ void lower_paged_kv_write(struct lowering *l, const yoke_array *array);
 void lower_paged_attention(struct lowering *l, const yoke_array *array);
 void lower_indexer(struct lowering *l, const yoke_array *array);
 void lower_token_pool(struct lowering *l, const yoke_array *array);
+void lower_token_shift(struct lowering *l, const yoke_array *array);
 void lower_convolve(struct lowering *l, const yoke_array *array);
 void lower_delta_rule(struct lowering *l, const yoke_array *array);
 

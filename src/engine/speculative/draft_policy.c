@@ -163,7 +163,8 @@ size_t draft_policy_choose(const struct draft_policy *draft_policy, const struct
             draft_policy_favour_ahead(draft_policy, chance, count >= prospect->made, prospect->stages);
         double seconds = step_seconds(draft_policy, prospect->sequences * (1 + count)) *
                              (followed ? 1 - chance * overlap(prospect->stages) : 1) +
-                         (double)(count - smaller(count, prospect->made)) * draft_policy->round.value;
+                         (double)divide_up(count - smaller(count, prospect->made), prospect->per_round) *
+                             draft_policy->round.value;
         double speed = tokens / seconds * (count ? 1 : MARGIN);
         if (speed > best) {
             best = speed;

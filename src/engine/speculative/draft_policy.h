@@ -22,7 +22,7 @@ enum { TIME_TERMS = 10 };
 struct draft_policy {
     struct trend hits[GRADES];
     struct trend speculator; /* its hit rate over all grades, for draft tokens that it has yet to make */
-    struct trend round;      /* the seconds in which it makes one */
+    struct trend round;      /* the seconds in which it makes one, or a block */
     size_t steps;            /* that were timed */
     double terms[TIME_TERMS], covariance[TIME_TERMS][TIME_TERMS]; /* of a Kalman filter */
 };
@@ -38,9 +38,10 @@ void draft_policy_note_step(struct draft_policy *draft_policy, size_t rows,
 /* The draft tokens that one sequence could add to a step. */
 struct draft_candidate {
     const double *chances; /* [most + 1]: of each, if those before it hit */
-    size_t made, most;     /* any beyond `made` cost a round each */
+    size_t made, most;     /* any beyond `made` cost rounds */
     size_t sequences;      /* in the step, which are taken to speculate as much */
     size_t stages;         /* that it could keep busy with further steps; 1 if none */
+    size_t per_round;      /* the draft tokens that a round makes */
 };
 
 /* The count that gives the most tokens a second. */

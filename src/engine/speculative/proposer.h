@@ -1,4 +1,4 @@
-/* Inside the scheduler: runs the speculator, which is a draft model or the MTP layer.
+/* Inside the scheduler: runs the speculator, which is a draft model, a draft head or the MTP layer.
  *
  * It must compute every token, but need not do so at once. While no draft token is wanted of it, it falls
  * behind and catches up with many tokens in a step. It does so at the latest before a page joins the cached
@@ -31,5 +31,6 @@ bool proposer_take_states(struct scheduler *scheduler, struct sequence *sequence
 /* Whether it can add a draft token to a sequence's. */
 bool proposer_ready(struct scheduler *scheduler, struct sequence *sequence);
 
-/* Adds one to each of these. */
-bool proposer_propose(struct scheduler *scheduler, struct sequence *const *sequences, size_t count);
+/* Adds one to each of these, or a block of at most its `limits`. */
+bool proposer_propose(struct scheduler *scheduler, struct sequence *const *sequences, const size_t *limits,
+                      size_t count);

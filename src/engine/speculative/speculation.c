@@ -109,6 +109,9 @@ static struct draft_plan weigh(const struct scheduler *scheduler, const struct d
     const struct draft_tokens *drafts = &sequence->drafts;
     size_t first = presumed(sequence), made = drafts->count;
     size_t limit = smaller(max_draft_tokens(scheduler, sequence, batch->count), proposes ? SIZE_MAX : made);
+    const struct block_draft *block = scheduler->info->speculator.block;
+    if (block && proposes)
+        limit = smaller(limit, block->size - 1);
     if (limit < first || is_forced(scheduler))
         return (struct draft_plan){limit, limit > 0 && batch->stages > 1};
 
@@ -126,30 +129,32 @@ static struct draft_plan weigh(const struct scheduler *scheduler, const struct d
     size_t count =
         first + draft_policy_choose(draft_policy,
                                     &(struct draft_candidate){chances + first, made - smaller(made, first),
-                                                              limit - first, batch->count, batch->stages});
+                                                              limit - first, batch->count, batch->stages,
+                                                              block ? block->size - 1 : 1});
     chance = 1;
     for (size_t i = first; i <= count; i++)
         chance *= chances[i];
     return (struct draft_plan){count, draft_policy_favour_ahead(draft_policy, chance, 0, batch->stages)};
 }
 
-/* In each round the speculator adds one draft token to every sequence that wants one and cannot look up a
- * better. */
+/* In each round the speculator adds one draft token, or a block, to every sequence that wants one and cannot
+ * look up a better. */
 static bool propose_drafts(struct scheduler *scheduler, const struct decode_batch *batch)
 {
     struct sequence *wanting[MOST_SEQUENCES];
+    size_t limits[MOST_SEQUENCES];
     for (size_t count = 1; count > 0;) {
         count = 0;
         for (size_t i = 0; i < batch->count; i++) {
             struct sequence *sequence = batch->sequences[i];
-            if (!look_up(scheduler, sequence, max_draft_tokens(scheduler, sequence, batch->count),
-                         scheduler->draft_policy.speculator.value))
+            limits[count] = max_draft_tokens(scheduler, sequence, batch->count);
+            if (!look_up(scheduler, sequence, limits[count], scheduler->draft_policy.speculator.value))
                 return false;
             if (weigh(scheduler, batch, sequence, true).drafts > sequence->drafts.count &&
                 proposer_ready(scheduler, sequence))
                 wanting[count++] = sequence;
         }
-        if (!proposer_propose(scheduler, wanting, count))
+        if (!proposer_propose(scheduler, wanting, limits, count))
             return false;
     }
     return true;

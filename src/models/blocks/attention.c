@@ -62,14 +62,16 @@ static yoke_array *attend_to(const struct scope *s, const char *name, const stru
         q = rms_norm(&in, "q_norm", q, a->epsilon);
         k = rms_norm(&in, "k_norm", k, a->epsilon);
     }
-    q = rope(&a->rope, q);
-    k = rope(&a->rope, k);
+    if (a->rope.cosines) {
+        q = rope(&a->rope, q);
+        k = rope(&a->rope, k);
+    }
     if (a->rope.query_scales)
         q = yoke_multiply(q, a->rope.query_scales);
     yoke_array *sinks = a->sinks ? parameter(&in, "sinks", SHAPE(a->heads), 0) : NULL;
     yoke_array *cache = yoke_kv_write(k, v, (struct kv_cache){window, .stride = selection.indices != NULL});
     yoke_array *y = yoke_attend(q, cache, sinks, selection.indices,
-                                (struct attention){a->scale, .block = selection.block});
+                                (struct attention){a->scale, a->mask, .block = selection.block});
     y = gate ? yoke_multiply(y, gate) : y;
     return linear_biased(&in, "o_proj", yoke_flatten(y), width_of(x), a->output_bias);
 }

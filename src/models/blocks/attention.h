@@ -11,8 +11,9 @@ struct attention_block {
     bool fused;      /* qkv_proj has the rows of all three */
     bool sinks;
     bool gated; /* q_proj also gives a gate for each head's output */
+    enum attention_mask mask;
     float epsilon, scale;
-    struct rope rope; /* the family sets it */
+    struct rope rope; /* the family sets it; a zeroed one rotates nothing */
 };
 
 struct attention_block attention_configure(const struct scope *s, const struct decoder *decoder);

@@ -41,6 +41,16 @@ static size_t find(struct input input, size_t at, struct span word)
     return at;
 }
 
+/* GLM has two more tags between a key and its value, either of which shows a parameter. */
+static bool has_value_tag(const struct markup *markup, struct input input, size_t at)
+{
+    const char *slot = strchr(markup->parameter, SLOT_VALUE);
+    for (const char *tag = strchr(markup->parameter, SLOT_KEY); tag < slot; tag++)
+        if (*tag == '<' && find(input, at, first_word(tag)) < input.text.size)
+            return true;
+    return false;
+}
+
 /* An opening tag is only quoted if its closing tag is too. Otherwise it starts a parameter if the tool has
  * one of that name, which the call lacks so far. Any other leaves doubt if it starts a line, or follows other
  * tags. */
@@ -61,8 +71,13 @@ static bool separate(const struct scan *scan, struct span text, const json_t *pr
     }
     for (; (at = find(input, at, opener)) < input.text.size; at++) {
         struct tool_parameter inner;
-        if (at < outer.value.start || !read_opening(markup, input, at, &inner))
+        if (at < outer.value.start)
             continue;
+        if (!read_opening(markup, input, at, &inner)) {
+            if (has_value_tag(markup, input, at))
+                return false;
+            continue;
+        }
         struct span key = trim_blanks(span_in(text, inner.key));
         bool after_newline = at > outer.value.start && text.data[at - 1] == '\n';
         if (at < first_tag && is_declared(properties, key) && !has_key(&scan->parameters, text, key) &&
