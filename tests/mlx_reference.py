@@ -19,6 +19,18 @@ FAMILIES = [
     "muse_spark",
     "deepseek_v3",
 ]
+# More, with what they need for that: mlx-lm takes the published models' values for these settings.
+PLAIN_YARN = {"rope_type": "yarn", "rope_theta": 900.0, "factor": 4.0, "original_max_position_embeddings": 64}
+LATER_FAMILIES = {
+    **{name: {} for name in ["gemma4", "gemma4_moe", "minimax_m2", "qwen3_next"]},
+    **{name: {} for name in ["glm4_moe", "muse_glimmer", "deepseek_v32"]},
+    "glm_moe_dsa": {"indexer_types": ["full"] * 5},
+    "gemma3": {"hidden_size": 256},  # whose root it rounds to BF16
+    "minimax_m3": {"rotary_dim": 32},
+    "gpt_oss": {"swiglu_limit": 7.0, "rope_parameters": PLAIN_YARN},
+    "mixtral": {"head_dim": 32, "sliding_window": None},
+    "phi3": {"head_dim": 32, "sliding_window": None},
+}
 TOKENS = tiny.TOKENS[:45]
 
 

@@ -5,6 +5,7 @@ sizes that every quantised format can take instead.
 """
 
 import json
+import re
 from pathlib import Path
 
 import checkpoints
@@ -315,32 +316,64 @@ ALIGNED = {
     "qk_nope_head_dim": 64,
     "qk_rope_head_dim": 64,
     "v_head_dim": 64,
+    "index_head_dim": 64,
+    "indexer_head_dim": 64,
+    "global_head_dim": 128,
+    "hidden_size_per_layer_input": 64,
+    "dense_intermediate_size": 128,
+    "shared_intermediate_size": 128,
 }
 
 
-def add_prediction_layer(folder):
-    """As Qwen and DeepSeek publish it. Its projection mostly passes the next token's embedding on, so that
-    with a loud embedding it often agrees with the model."""
+# One case for each family that keeps more than keys, values and a delta state, or that came with those.
+LATER = list(CASES)[list(CASES).index("deepseek_v32") :]
+
+# The cases whose family has an MTP layer, and the layers whose attention and MLP that resembles.
+PREDICTING = {"qwen3_5_text": (3, 3), "qwen3_5_moe_text": (3, 3), "qwen3_next": (3, 3), "qwen4_exp": (3, 3)}
+PREDICTING |= {"deepseek_v3": (2, 2), "deepseek_v32": (2, 2), "glm4_moe": (2, 2), "glm_moe_dsa": (3, 3)}
+PREDICTING |= {"glm5_next": (3, 3), "deepseek_v4": (0, 3)}
+
+
+def prediction_parts(kind, text):
+    """Where an MTP layer's block and its other tensors are, its norms, and its projections by their inputs."""
+    hidden = text["hidden_size"]
+    if kind == "deepseek_v4":
+        norms = dict.fromkeys(["enorm", "hnorm", "norm"], hidden)
+        return "mtp.0.", "mtp.0.", norms, {"e_proj": "next", "h_proj": "state"}
+    if kind == "qwen4_exp":
+        norms = {"pre_fc_norm_embedding": hidden, "pre_fc_norm_hidden": hidden * text["hc_count"]}
+        return "mtp.layers.0.", "mtp.", norms, {"fc_embedding": "next", "fc_hidden": "state"}
+    if kind.startswith("qwen"):
+        norms = dict.fromkeys(["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"], hidden)
+        return "mtp.layers.0.", "mtp.", norms, {"fc": "both"}
+    root = f"model.{'language_model.' * (kind == 'glm5_next')}layers.{text['num_hidden_layers']}."
+    return root, root, dict.fromkeys(["enorm", "hnorm", "shared_head.norm"], hidden), {"eh_proj": "both"}
+
+
+def add_prediction_layer(folder, case):
+    """As its makers publish it. Its projection mostly passes the next token's embedding on, so that with a loud
+    embedding it often agrees with the model."""
     from safetensors.numpy import load_file, save_file
 
     weights, config = load_file(folder / "model.safetensors"), read_config(folder)
-    text = config.get("text_config", config)
-    hidden, layers = text["hidden_size"], text["num_hidden_layers"]
-    if config["model_type"] == "deepseek_v3":
-        like, root = layers - 1, f"model.layers.{layers}."
-        block, (projection, *norms) = root, ["eh_proj", "enorm", "hnorm", "shared_head.norm"]
+    text, kind = config.get("text_config", config), config["model_type"]
+    block, root, norms, projections = prediction_parts(kind, text)
+    shapes = {f"{root}{norm}.weight": (width,) for norm, width in norms.items()}
+    attention, mlp = (min(i, text["num_hidden_layers"] - 1) for i in PREDICTING.get(case, (3, 3)))
+    for name, array in weights.items():
+        rest = name.partition(f"layers.{mlp if re.search('mlp|ffn', name) else attention}.")[2]
+        if rest and "visual" not in name and not (kind == "glm5_next" and "hc" in rest):
+            shapes[block + rest] = array.shape
+        elif mixer := re.search("(hc_head|hyper_connection_mixer).*", name):
+            shapes[root + mixer[0]] = array.shape
+    if kind == "deepseek_v3":
         weights[f"{root}embed_tokens.weight"] = weights["model.embed_tokens.weight"]
         weights[f"{root}shared_head.head.weight"] = weights["lm_head.weight"]
-    else:
-        like, root, block = 3, "mtp.", "mtp.layers.0."
-        projection, *norms = ["fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"]
-    shapes = {f"{root}{norm}.weight": (hidden,) for norm in norms}
-    for name, array in weights.items():
-        if "visual" not in name and (rest := name.partition(f".layers.{like}.")[2]):
-            shapes[block + rest] = array.shape
     weights |= {name: random_values(name, shape).astype(np.float32) for name, shape in shapes.items()}
-    mixing = np.eye(hidden, 2 * hidden) + 0.3 * random_values(projection, (hidden, 2 * hidden))
-    weights[f"{root}{projection}.weight"] = mixing.astype(np.float32)
+    for projection, taken in projections.items():
+        shape = (text["hidden_size"], text["hidden_size"] * (2 if taken == "both" else 1))
+        mixing = np.eye(*shape) * (taken != "state") + 0.3 * random_values(projection, shape)
+        weights[f"{root}{projection}.weight"] = mixing.astype(np.float32)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
@@ -381,8 +414,8 @@ def make(
     kind, settings = CASES[name]
     settings = {**BASE, **settings}
     if aligned:
-        settings = {key: ALIGNED.get(key, value) for key, value in settings.items()}
-        settings["num_key_value_heads"] = 4 if kind == "deepseek_v3" else 2
+        settings = {key: value and ALIGNED.get(key, value) for key, value in settings.items()}
+        settings["num_key_value_heads"] = 4 if "kv_lora_rank" in settings else 1 if "o_groups" in settings else 2
     settings |= changes
     if kind == "deepseek_v41":
         vlm_reference.save(settings, folder, tokenizer, loudness)
@@ -396,7 +429,7 @@ def make(
     description |= {"dtype": dtype, "loudness": loudness}
     checkpoints.save(description | {"save": {"save_original_format": not stacked} | (save or {})}, folder)
     if predicts:
-        add_prediction_layer(Path(folder))
+        add_prediction_layer(Path(folder), name)
     if name.endswith("_old"):
         rope = read_config(folder)["rope_parameters"]
         theta, rope["type"] = rope.pop("rope_theta"), rope.pop("rope_type")

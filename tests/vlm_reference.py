@@ -68,7 +68,7 @@ def save(settings, folder, tokenizer=None, loudness=1):
 
 
 def reference_logits(folder, tokens):
-    """With its own switch for the rounding of activations to FP8 and FP4 off, since yoke does not round so."""
+    """With its switch for rounding activations to FP8 and FP4 off, since yoke does not round so."""
     import mlx.core as mx
     from mlx_vlm.models.deepseek_v41 import fakequant
 
@@ -77,3 +77,21 @@ def reference_logits(folder, tokens):
     weights = mx.load(str(Path(folder) / "model.safetensors"))
     model.load_weights([(name.removeprefix("language_model."), tensor) for name, tensor in weights.items()])
     return np.array(model(mx.array([tokens])).logits[0])
+
+
+def load(folder, strict=True):
+    """Any family's whole model."""
+    from mlx_vlm import utils
+
+    return utils.load_model(Path(folder), strict=strict)
+
+
+def logits_of(model, tokens):
+    """With all floats in F32."""
+    import mlx.core as mx
+    from mlx_vlm.models.deepseek_v41 import fakequant
+
+    fakequant.DISABLE = True
+    model.set_dtype(mx.float32, lambda dtype: dtype in (mx.bfloat16, mx.float16))
+    language = model.language_model
+    return np.array(language(mx.array([tokens]), cache=language.make_cache()).logits[0].astype(mx.float32))

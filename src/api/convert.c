@@ -121,11 +121,14 @@ static bool write_model(const yoke_convert_settings *self, struct model *model, 
         .mlx_root = model->mlx_root,
         .shifts_norms = model->family->mlx_shifts_norms && !self->modelopt,
         .dequantize = self->dequantize,
+        .last_weight = model->checkpoint.weights,
+        .last_vector = model->checkpoint.vectors,
         .dtype = self->dtype ? dtype_of_torch(self->dtype) : DTYPE_OTHER,
         .pool = pool_create(smaller(system_cores(), 32)),
         .progress = report_progress,
         .context = &progress,
     };
+    model_add_prediction(model); /* most have none */
     bool ok = settings.pool &&
               folder_visit(source, "*", copy_companion, &(struct copying){folder.path, strlen(source)}) &&
               export_checkpoint(&model->checkpoint, &settings, quantization) &&

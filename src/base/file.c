@@ -204,3 +204,11 @@ bool file_write(const char *path, const void *data, size_t size)
     return temp_file_open(&temp_file, path) &&
            temp_file_close(&temp_file, temp_file_write(&temp_file, data, size));
 }
+
+bool file_exists_in(const char *folder, const char *name)
+{
+    char *path = format_text("%s/%s", folder, name);
+    bool found = path && file_exists(path);
+    free(path);
+    return found;
+}

@@ -9,6 +9,7 @@
 #include "base/temporary.h"
 
 bool file_exists(const char *path);
+bool file_exists_in(const char *folder, const char *name);
 bool folder_has(const char *folder, const char *name); /* a file */
 bool folder_exists(const char *path);
 bool folder_create(const char *path); /* with its parents */

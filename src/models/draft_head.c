@@ -22,17 +22,9 @@ bool is_draft_head(const json_t *config)
     return find_family(config);
 }
 
-static bool has_file(const char *folder, const char *name)
-{
-    char *path = format_text("%s/%s", folder, name);
-    bool found = path && file_exists(path);
-    free(path);
-    return found;
-}
-
 static const char *config_name(const char *folder)
 {
-    return !has_file(folder, "config.json") && has_file(folder, MISTRAL_CONFIG) ? MISTRAL_CONFIG
+    return !file_exists_in(folder, "config.json") && file_exists_in(folder, MISTRAL_CONFIG) ? MISTRAL_CONFIG
                                                                                 : "config.json";
 }
 

@@ -29,6 +29,7 @@ static const char *const RENAMES[] = {
     "hc_attn_", "attn_hc.",
     "hc_ffn_", "ffn_hc.",
     ".forget_gate.", ".",
+    ".qkv_conv.conv.", ".conv1d.",
     NULL};
 // clang-format on
 
@@ -83,24 +84,21 @@ static yoke_array *log_decay(const struct scope *s, const struct glm5_next *m, y
 
 static yoke_array *kda(const struct scope *s, const struct glm5_next *m, yoke_array *x)
 {
-    static const char *const projections[] = {"q_proj", "k_proj", "v_proj"};
     static const char *const filters[] = {"q_conv1d.weight", "k_conv1d.weight", "v_conv1d.weight"};
     const struct delta_net_block *d = &m->kda;
     struct scope in = enter(s, "self_attn");
     size_t width = d->key_heads * d->key_dim;
-    yoke_array *qkv[3];
-    for (size_t i = 0; i < 3; i++)
-        qkv[i] = linear(&in, projections[i], x, width);
-    yoke_array *beta = linear(&in, "b_proj", x, d->key_heads);
-    yoke_array *forget = linear(&in, "f_a_proj", x, d->key_dim),
-               *gate = linear(&in, "g_a_proj", x, d->key_dim);
+    yoke_array *qkv[3], *gates[3];
+    linears(&in, "qkv_proj", (struct linear_part[]){{"q_proj", width}, {"k_proj", width}, {"v_proj", width}}, 3, x, qkv);
+    linears(&in, "fbg_a_proj",
+            (struct linear_part[]){{"f_a_proj", d->key_dim}, {"b_proj", d->key_heads}, {"g_a_proj", d->key_dim}}, 3, x, gates);
     yoke_array *fused =
         has(&in, "conv1d") ? parameter(&in, "conv1d.weight", SHAPE(3 * width, d->taps), 0) : NULL;
     for (size_t i = 0; i < 3; i++)
         qkv[i] = fused ? short_conv(qkv[i], fused, i * width)
                        : short_conv(qkv[i], parameter(&in, filters[i], SHAPE(width, d->taps), 0.25f), 0);
-    yoke_array *y = delta_attention(d, qkv, log_decay(&in, m, forget), beta);
-    gate = yoke_apply(OP_SIGMOID, linear(&in, "g_b_proj", gate, width));
+    yoke_array *y = delta_attention(d, qkv, log_decay(&in, m, gates[0]), gates[1]);
+    yoke_array *gate = yoke_apply(OP_SIGMOID, linear(&in, "g_b_proj", gates[2], width));
     y = yoke_multiply(yoke_flatten(rms_norm(&in, "o_norm", y, m->decoder.epsilon)), gate);
     return linear(&in, "o_proj", y, width_of(x));
 }

@@ -351,6 +351,8 @@ bool model_add_prediction(struct model *model)
     const struct family *family = model->family;
     if (!family->predict)
         return failure("models of type %s have no MTP layer", model->type);
+    struct weight *weights = model->checkpoint.weights;
+    struct vector *vectors = model->checkpoint.vectors;
     yoke_array *state = model_prediction_input(model);
     model->speculator.states = state =
         family->predict(root, model->self, state, yoke_embed(model->graph, model->decoder.embedding));
@@ -359,6 +361,8 @@ bool model_add_prediction(struct model *model)
     if (graph_check(model->graph))
         return true;
     model_drop_speculator(model);
+    model->checkpoint.weights = weights;
+    model->checkpoint.vectors = vectors;
     return failure_within("%s has no MTP layer that can be used", model->checkpoint.folder);
 }
 

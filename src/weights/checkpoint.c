@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "base/json.h"
+#include "hub/hub.h"
 #include "weights/quant_config.h"
 
 static const size_t MOST_WEIGHTS = (size_t)1 << 40;
@@ -63,12 +64,17 @@ static bool find_files(const char *folder, json_t *names)
             failure("%s has no model.safetensors or %s; --random-weights runs without them", folder, INDEX));
 }
 
+static bool add_mtp_file(const char *folder, json_t *names)
+{
+    return !file_exists_in(folder, HUB_MTP_FILE) || json_object_set_new(names, HUB_MTP_FILE, json_true()) == 0;
+}
+
 bool checkpoint_open(struct checkpoint *checkpoint)
 {
     if (checkpoint->random)
         return true;
     json_t *names = json_new_object();
-    if (!checkpoint->store && find_files(checkpoint->folder, names))
+    if (!checkpoint->store && find_files(checkpoint->folder, names) && add_mtp_file(checkpoint->folder, names))
         checkpoint->store = store_of_folder(checkpoint->folder, names);
     json_decref(names);
     return checkpoint->store &&

@@ -4,9 +4,12 @@
 #include <stdlib.h>
 
 #include "base/json.h"
+#include "hub/hub.h"
 #include "weights/fused_dtype.h"
 
 static const uint64_t SHARD_BYTES = (uint64_t)5 << 30;
+
+static const size_t MTP_SHARD = SIZE_MAX;
 
 enum { CODES, SCALES, BIASES, FACTORS, PARTS, LONGEST_NAME = 512 };
 
@@ -16,7 +19,7 @@ struct item {
     struct weight *weights[2];
     char name[LONGEST_NAME];
     size_t rows; /* of each matrix */
-    size_t shard;
+    size_t shard; /* or MTP_SHARD */
     uint64_t size, offsets[PARTS];
     uint64_t stride; /* from expert to expert, if each has its own tensors */
 };
@@ -26,6 +29,7 @@ struct exporter {
     struct checkpoint *checkpoint;
     struct item *items;
     size_t count, capacity, shards;
+    bool has_mtp_file;
     uint64_t done, total;
     struct safetensors_writer writer;
     json_t *index;
@@ -101,15 +105,35 @@ static struct item *add_item(struct exporter *exporter)
     return memset(&exporter->items[exporter->count++], 0, sizeof *exporter->items);
 }
 
+/* An MTP layer asks for the final norm again. */
+static bool is_repeated(const struct vector *vector)
+{
+    const struct vector *earlier = vector->next;
+    while (earlier && earlier->tensor != vector->tensor)
+        earlier = earlier->next;
+    return earlier;
+}
+
+static struct item *find_other_part(const struct exporter *exporter, const struct weight *weight)
+{
+    for (size_t i = exporter->count; weight->rows < weight->stored_rows && i-- > 0;)
+        if (strcmp(exporter->items[i].weights[0]->name, weight->name) == 0)
+            return &exporter->items[i];
+    return NULL;
+}
+
 static bool list_items(struct exporter *exporter)
 {
+    const struct export_settings *settings = exporter->settings;
     struct item *item = NULL;
+    size_t shard = settings->modelopt ? 0 : MTP_SHARD;
     for (struct weight *weight = exporter->checkpoint->weights; weight; weight = weight->next) {
+        shard = weight == settings->last_weight ? 0 : shard;
         if (!choose_format(exporter, weight))
             return false;
         bool as_stored = (exporter->settings->modelopt && !weight->transposed && !weight->interleaved) ||
                          !weight->mlx_name;
-        if (as_stored && item && strcmp(item->weights[0]->name, weight->name) == 0) {
+        if (as_stored && (item = find_other_part(exporter, weight))) {
             item->weights[1] = weight;
             if (weight->format.bits > item->weights[0]->format.bits)
                 item->weights[0]->format = weight->format;
@@ -118,28 +142,38 @@ static bool list_items(struct exporter *exporter)
         }
         if (!(item = add_item(exporter)))
             return false;
+        item->shard = shard;
         item->weights[0] = weight;
         item->rows = as_stored ? weight->stored_rows : weight->rows;
         item->size = weight_matrices(weight) * weight_matrix_bytes(weight) / weight->rows * item->rows;
         name_item(exporter, item, weight->sources[0].codes, as_stored ? weight->name : weight->mlx_name);
     }
+    shard = MTP_SHARD;
     for (const struct vector *vector = exporter->checkpoint->vectors; vector; vector = vector->next) {
+        shard = vector == settings->last_vector ? 0 : shard;
+        if (shard && is_repeated(vector))
+            continue;
         if (!(item = add_item(exporter)))
             return false;
+        item->shard = settings->modelopt ? 0 : shard;
         item->vector = vector;
         item->size = vector->tensor->size;
         name_item(exporter, item, vector->tensor, vector->name);
     }
     uint64_t filled = 0;
     exporter->shards = 1;
-    for (size_t i = exporter->count; i-- > 0; filled += item->size) { /* the lists are latest first */
+    for (size_t i = exporter->count; i-- > 0;) { /* the lists are latest first */
         item = &exporter->items[i];
+        exporter->total += item->size;
+        exporter->has_mtp_file |= item->shard == MTP_SHARD;
+        if (item->shard == MTP_SHARD)
+            continue;
         if (filled > 0 && filled + item->size > SHARD_BYTES) {
             exporter->shards++;
             filled = 0;
         }
         item->shard = exporter->shards - 1;
-        exporter->total += item->size;
+        filled += item->size;
     }
     return true;
 }
@@ -298,7 +332,9 @@ static bool write_item(struct exporter *exporter, const struct item *item)
 
 static bool write_shard(struct exporter *exporter, size_t shard, uint64_t *size)
 {
-    if (exporter->shards == 1)
+    if (shard == MTP_SHARD)
+        snprintf(exporter->file, sizeof exporter->file, HUB_MTP_FILE);
+    else if (exporter->shards == 1)
         snprintf(exporter->file, sizeof exporter->file, "model.safetensors");
     else
         snprintf(exporter->file, sizeof exporter->file, "model-%05zu-of-%05zu.safetensors", shard + 1,
@@ -368,6 +404,7 @@ bool export_checkpoint(struct checkpoint *checkpoint, const struct export_settin
         ok = json_write(settings->folder, "model.safetensors.index.json", index);
         json_decref(index);
     }
+    ok = ok && (!exporter.has_mtp_file || write_shard(&exporter, MTP_SHARD, &size));
     json_decref(exporter.index);
     free(exporter.items);
     return ok;

@@ -10,6 +10,9 @@ struct export_settings {
     bool
         shifts_norms; /* mlx-lm expects norms with their one added, and convolutions as [channels, taps, 1] */
     bool dequantize;
+    /* The latest that the model itself asked for. Any later are its MTP layer's, for HUB_MTP_FILE. */
+    const struct weight *last_weight;
+    const struct vector *last_vector;
     enum dtype dtype; /* for floats; DTYPE_OTHER keeps each as it is */
     struct pool *pool;
     /* Called before each matrix. Returning false, with an error set, stops the export. */

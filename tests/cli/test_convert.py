@@ -7,8 +7,9 @@ import mlx_reference as mlx
 import numpy as np
 import pytest
 import tiny
+from drafting import decoder_in
 from hosts import eventually
-from support import YOKE, distance, logits, yoke, yoke_json
+from support import YOKE, assert_same, distance, logits, yoke, yoke_json
 
 FORMATS = {
     "nvfp4": ["--q-mode", "nvfp4"],
@@ -75,6 +76,38 @@ def test_mlx_lm_loads_every_family(tiny_model, convert, name):
     assert distance(mlx.reference_logits(convert(source)), tiny.reference_logits(source, mlx.TOKENS)) < 1e-3
     for format in ["nvfp4", "affine4"]:
         assert_mlx_agrees(convert(source, "-q", *FORMATS[format], name=format))
+
+
+@pytest.mark.parametrize("name", mlx.LATER_FAMILIES)
+@pytest.mark.full
+def test_mlx_lm_loads_the_later_families_and_quantises_them_for_us(convert, tmp_path, name):
+    source = tiny.make(name, tmp_path / "source", aligned=True, **mlx.LATER_FAMILIES[name])
+    floats = convert(source)
+    assert distance(mlx.reference_logits(floats), tiny.reference_logits(source, mlx.TOKENS)) < 1e-3
+    assert_mlx_agrees(convert(source, "-q", name="ours"))
+    assert_mlx_agrees(mlx.convert(floats, tmp_path / "theirs", bits=4, group_size=32))
+
+
+@pytest.mark.parametrize("name", ["glm5_next", "deepseek_v4", "deepseek_v41", "qwen4_exp"])
+def test_families_that_mlx_lm_lacks_convert_without_a_change(tiny_model, convert, name):
+    source = tiny_model(name)
+    assert_same(logits(convert(source), mlx.TOKENS), logits(source, mlx.TOKENS))
+
+
+@pytest.mark.parametrize("name", tiny.PREDICTING)
+def test_the_mtp_layer_is_kept(tiny_model, convert, tmp_path, name):
+    source, decode = tiny_model(name, predicts=True), decoder_in(tmp_path)
+    folder = convert(source)
+    trials = [decode(model, "nyy" * 6, speculate="mtp", most=2, precise=True) for model in (source, folder)]
+    assert trials[0].guesses == trials[1].guesses and trials[0].accepted
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "deepseek_v3"])
+@pytest.mark.full
+def test_mlx_lm_passes_over_the_mtp_layer(tiny_model, convert, tmp_path, name):
+    folder = convert(tiny_model(name, aligned=True, predicts=True), "-q")
+    assert_mlx_agrees(folder)
+    assert decoder_in(tmp_path)(folder, "y" * 9, 2, split="tensor", speculate="mtp", most=2).accepted
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "muse_spark", "deepseek_v3"])

@@ -42,6 +42,15 @@ def test_any_verdicts_leave_every_bit(tiny_model, decode, name, draft):
         assert_same(trial.logits, plain_logits(models["model"], trial))
 
 
+@pytest.mark.parametrize("name", tiny.LATER)
+def test_later_families_keep_every_bit(tiny_model, decode, name):
+    model = tiny_model(name, predicts=name in tiny.PREDICTING)
+    for seed, (ranks, most) in enumerate([(1, 63), (3, 4)]):
+        trial = decode(model, verdicts_of(seed), ranks, speculate="mtp" if name in tiny.PREDICTING else "lookup", most=most)
+        assert 0 < trial.accepted < trial.guessed
+        assert_same(trial.logits, plain_logits(model, trial))
+
+
 @pytest.mark.parametrize("draft", ["llama", "mistral_old", "qwen3_5_text"])
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_draft_guesses_what_it_would_say_alone(tiny_model, decode, draft, ranks):
@@ -91,7 +100,7 @@ def reference_predictor(folder):
     )
     config = model.config.get_text_config()
     config.num_mtp_layers, config.mtp_layer_types = 1, ["full_attention"]
-    if kind == "deepseek_v3":  # transformers expects the published model's 61 layers
+    if not kind.startswith("qwen"):  # transformers expects the published model's number of layers
         model._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{config.num_hidden_layers}.*"]
     predictor = MtpModel.from_pretrained(model)
 
@@ -101,7 +110,7 @@ def reference_predictor(folder):
         for count in range(len(guesses)):
             following = torch.tensor([tokens[1:] + guesses[:count]])
             positions = torch.arange(following.shape[1])[None]
-            if kind != "deepseek_v3":
+            if kind.startswith("qwen3_5"):
                 positions = positions[None]
             last = predictor.forward_layer(0, states, positions, None, input_ids=following)[:, -1:]
             states = torch.cat([states, last], dim=1)
@@ -110,7 +119,7 @@ def reference_predictor(folder):
     return predict
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe_text", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe_text", "deepseek_v3", "glm4_moe", "qwen3_next"])
 @pytest.mark.full
 def test_the_prediction_layer_guesses_as_transformers_does(tiny_model, decode, name):
     """transformers makes it like the last layer, which has full attention in the published models."""
