@@ -356,7 +356,7 @@ static void pass_back(struct backward_walk *w)
     case OP_SINKHORN:
     case OP_TOKEN_POOL:
     case OP_TOKEN_SHIFT:
-        graph_refuse(w->graph, "%s has no gradient", operation_of(array)->name);
+        graph_refuse(w->graph, "this model cannot be trained: %s has no gradient", operation_of(array)->name);
         break;
     case OP_FAILED:
     case OP_TOKENS:

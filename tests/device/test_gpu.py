@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import tiny
-from device.comparing import probe
+from device.comparing import error_on_device, probe
 from serving import CHAT, serving, user
 from support import BUILD, ROOT, run, yoke, yoke_json
 
@@ -53,6 +53,12 @@ def test_checks_of_a_machine_need_no_model(native_gpu, tmp_path):
 def test_no_kernel_of_a_model_has_a_race_or_an_overrun(native_gpu, tame_model, name):
     flags = "--model", tame_model(name, text=True), "--device", "emulator", *TENSOR, "-m", 3, "--temp", 1
     yoke("generate", *flags, "--top-p", 0.9, "--timeout", 120, env={"YOKE_EMULATOR_CHECKS": "1"})
+
+
+@pytest.mark.parametrize("name", tiny.LATER)
+@pytest.mark.full
+def test_the_later_families(native_gpu, tame_model, name):
+    assert error_on_device(native_gpu, tame_model(name), "--precise") < 1e-4
 
 
 @pytest.mark.parametrize("split", [[], TENSOR], ids=["one", "tensor"])

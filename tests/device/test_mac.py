@@ -22,6 +22,6 @@ def test_nothing_falls_back(report):
 
 
 @pytest.mark.usefixtures("report")
-@pytest.mark.parametrize("suite", ["weights", "caches", "rowwise", "sampling", "splits"])
+@pytest.mark.parametrize("suite", ["weights", "caches", "rowwise", "sampling", "splits", "indexer"])
 def test_the_conformance_suite(suite):
     run(tool(f"device/test_gpu_{suite}"), env={"YOKE_TEST_DEVICE": "gpu"}, timeout=900)

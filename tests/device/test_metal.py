@@ -38,7 +38,7 @@ def generate(model, *flags, **options):
     return yoke_json("generate", "--model", model, "-m", 6, "--temp", 0, "--precise", *flags, **options)
 
 
-@pytest.mark.parametrize("suite", ["weights", "caches", "rowwise", "sampling", "splits"])
+@pytest.mark.parametrize("suite", ["weights", "caches", "rowwise", "sampling", "splits", "indexer"])
 def test_the_conformance_suite_with_simdgroup_matrices(suite):
     run(tool(f"device/test_gpu_{suite}"), env={"YOKE_TEST_DEVICE": "gpu"}, timeout=900)
 
@@ -52,6 +52,7 @@ def test_the_conformance_suite_with_the_neural_accelerators_and_other_tiles(meta
 
 FAMILIES = ["llama", "mistral_old", "qwen2_yarn_old", "qwen3_yarn", "qwen3_moe", "ministral3", "mistral3"]
 FAMILIES += ["qwen3_5", "qwen3_5_moe", "muse_spark", "deepseek_v3"]
+FAMILIES += [name for name in tiny.LATER if name != "gemma4_moe"]
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -11,6 +11,8 @@ from support import assert_same, distance, logits, yoke, yoke_json
 
 TYPES = (
     "llama mistral ministral3 qwen2 qwen3 qwen3_moe qwen3_5_text qwen3_5_moe_text muse_spark_text deepseek_v3"
+    " deepseek_v32 glm_moe_dsa glm5_next_text deepseek_v4 gpt_oss gemma3_text gemma4_text"
+    " minimax_m3_vl_text minimax_m2 qwen3_next mixtral phi3 muse_glimmer_text"
 )
 
 

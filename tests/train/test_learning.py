@@ -14,6 +14,8 @@ pytestmark = pytest.mark.full
 FAMILIES = [
     *("llama", "mistral_old", "ministral3", "qwen2_yarn_old", "qwen3_yarn", "qwen3_moe"),
     *("qwen3_5_text", "qwen3_5_moe", "muse_spark", "muse_spark_dense", "deepseek_v3"),
+    *("gpt_oss", "gemma3", "gemma4", "gemma4_moe", "minimax_m2", "qwen3_next", "glm4_moe", "mixtral", "phi3"),
+    "muse_glimmer",
 ]
 
 
@@ -38,13 +40,16 @@ class Reference:
         for name, down in self.factors.items():
             if name.endswith("lora_a"):
                 up, key = self.factors[name[:-1] + "b"], name[name.index("layers.") : -len(".lora_a")]
-                found[key.replace("switch_mlp", "experts")] = SCALE * (
+                found[re.sub(r"switch_mlp|experts\.switch_glu", "experts", key.replace("block_sparse_moe", "mlp"))] = SCALE * (
                     up @ down if up.ndim == 3 else (down @ up).T
                 )
         for key in [key for key in found if key.endswith(".experts.gate_proj")]:
             halves = [found.pop(key), found.pop(key.replace("gate", "up"))]
             found[key.replace("gate", "gate_up")] = torch.cat(halves, dim=1)
         config = self.model.config.get_text_config()
+        for key in [key for key in found if ".experts." in key and config.model_type == "gpt_oss"]:
+            rows = found[key].unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2) if "gate_up" in key else found[key]
+            found[key] = rows.transpose(1, 2)
         for key in [key for key in found if key.endswith("qkvg_proj")]:
             heads = [config.num_attention_heads, config.num_key_value_heads]
             parts = found.pop(key).split([count * config.head_dim for count in heads + heads[::-1]])
@@ -272,3 +277,16 @@ def test_mlx_lm_loads_a_full_fine_tune(tiny_model, data, tmp_path, name):
     load_adapters(model, tmp_path)
     ours = logits(source, mlx.TOKENS, "--precise", "--adapter-path", tmp_path)
     assert distance(ours, mlx.adapted_logits(model, config, tmp_path / "fused")) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "cause"),
+    [
+        ("gemma4", ["--ranks", 2, "--pipeline"], "cannot be trained on a pipeline"),
+        ("glm_moe_dsa", [], "sparse attention cannot be trained"),
+        ("deepseek_v4", [], "cannot be trained: sinkhorn"),
+    ],
+)
+def test_what_has_no_gradient_is_refused(tiny_model, data, tmp_path, name, flags, cause):
+    model = tiny_model(name, text=True, ends=True)
+    assert cause in yoke(*command(model, data, tmp_path, "--iters", 1, *flags), status=1).stderr

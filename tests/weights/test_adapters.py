@@ -97,6 +97,18 @@ def test_every_family_alone_split_and_fused(adapted, tmp_path, name, trainer):
     assert distance(mlx.reference_logits(fuse(model, adapter, tmp_path / "fused")), expected) < 1e-3
 
 
+@pytest.mark.parametrize("name", mlx.LATER_FAMILIES)
+@pytest.mark.full
+def test_mlx_lms_adapters_of_the_later_families(tmp_path, name):
+    source, model = tiny.make(name, tmp_path / "source", aligned=True, **mlx.LATER_FAMILIES[name]), tmp_path / "mlx"
+    yoke("convert", "--model", source, "--mlx-path", model)
+    expected = write_mlx_adapter(model, tmp_path)
+    assert distance(logits(model, TOKENS, "--precise"), expected) > 0.1
+    for split in [], TENSOR:
+        assert distance(with_adapter(model, tmp_path, *split), expected) < 1e-3
+    assert distance(logits(fuse(model, tmp_path, tmp_path / "fused"), TOKENS, "--precise"), expected) < 1e-3
+
+
 @pytest.mark.parametrize("experts", ["whole", "sliced"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_it_adds_no_exchange_and_no_cache_to_a_tensor_split(adapted, name, experts):
