@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 
+import family_shapes
 from chart import draw_ratios
 from measuring import RATIO_COLUMNS, YOKE, Comparison, ask, print_heading
 from random_gguf import write_gguf
@@ -71,6 +72,10 @@ def list_rows() -> list[Row]:
     return rows
 
 
+def list_family_rows() -> list[Row]:
+    return [Row(shape, work, 1.3) for shape in family_shapes.FAMILY_SHAPES for work in (SHORT_PROMPT, DECODE)]
+
+
 def list_ggml_rows(device: str) -> list[Row]:
     """The same kernels lie beneath both, so these show what our lowering costs."""
     pairs = [("affine4", "Q4_1"), ("nvfp4", "NVFP4"), ("affine8", "Q8_0"), ("bf16", "BF16")]
@@ -106,13 +111,23 @@ def run_peer(programs: Path, work: Work, model: Path, flags: tuple[object, ...])
     return float(result["avg_ts"])
 
 
+def write_models(row: Row, options: argparse.Namespace) -> tuple[Path, Path]:
+    """Our folder, and the peer's file in it."""
+    folder = write_config(row.shape, options.keep) if row.shape in SHAPES else options.keep / row.shape
+    model = folder / f"{row.theirs}.gguf"
+    if not model.exists() and row.shape in SHAPES:
+        write_gguf(SHAPES[row.shape], row.theirs, model)
+    elif not model.exists():
+        family_shapes.write_checkpoint(row.shape, folder)
+        family_shapes.convert(folder, options.llama, row.theirs, model)
+        (folder / "model.safetensors").unlink()
+    return folder, model
+
+
 def measure(rows: list[Row], options: argparse.Namespace) -> Iterator[tuple[Row, Comparison, float]]:
     """The rows share their peer's runs, in whichever of its two settings is faster in the first round."""
     first = rows[0]
-    folder = write_config(first.shape, options.keep)
-    model = folder / f"{first.theirs}.gguf"
-    if not model.exists():
-        write_gguf(SHAPES[first.shape], first.theirs, model)
+    folder, model = write_models(first, options)
     choices = [("-rtr", "1"), ("-rtr", "0")] if first.ik else [("-fa", "on"), ("-fa", "off")]
     programs = options.ik_llama if first.ik else options.llama
     ours, theirs = [], []
@@ -133,6 +148,7 @@ def main() -> int:
     parser.add_argument("llama", type=Path, help="the folder with llama-bench and llama-batched-bench")
     parser.add_argument("--ik-llama", type=Path, help="the same of ik_llama.cpp, for two more rows")
     parser.add_argument("--device", help="compare one of ggml's instead, such as gpu or ggml:CPU")
+    parser.add_argument("--families", action="store_true", help="compare the shapes of family_shapes.py instead")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
@@ -142,7 +158,7 @@ def main() -> int:
     parser.add_argument("--keep", type=Path, help="a folder in which the peer's files stay for the next run")
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     options = parser.parse_args()
-    rows = list_ggml_rows(options.device) if options.device else list_rows()
+    rows = list_ggml_rows(options.device) if options.device else list_family_rows() if options.families else list_rows()
     rows = [row for row in rows if re.search(options.only, row.title) and (options.ik_llama or not row.ik)]
     if not rows:
         parser.error(f"no row matches {options.only}")

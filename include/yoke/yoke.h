@@ -50,7 +50,7 @@ typedef struct yoke_load_settings {
     /* What proposes draft tokens for speculative decoding: "auto", which NULL stands for, "off",
      * "lookup", "draft" or "mtp". On the CPU it never changes a reply. Rank 0's settings decide. */
     const char *speculate;
-    const char *draft_model;  /* a smaller model with the same vocabulary; may be NULL */
+    const char *draft_model;  /* a DFlash or EAGLE draft, or a smaller model; may be NULL */
     size_t draft_tokens;      /* the most draft tokens in a step, of which at most 63 are used. 0 is 15 */
     const char *adapter_path; /* a folder with a LoRA adapter of mlx-lm or PEFT, or NULL. Rank 0's decides */
 } yoke_load_settings;

@@ -131,10 +131,10 @@ static json_t *describe(struct planning *self, const struct plan_estimate *estim
     for (size_t rank = 0; rank < self->cluster.count; rank++)
         json_array_append_new(ranks, json_of_rank(self, estimate, rank));
     json_t *more = json_pack(
-        "{s:b, s:b, s:b, s:I, s:I, s:o, s:o, s:o?, s:o, s:o}", "estimated", true, "measured_machines",
+        "{s:b, s:b, s:b, s:I, s:I, s:I, s:o, s:o, s:o?, s:o, s:o}", "estimated", true, "measured_machines",
         !self->settings->machines, "from_headers", !model->checkpoint.random, "context",
         (json_int_t)self->load.context, "weights_bytes", (json_int_t)self->cost_table.whole.cost.weight_bytes,
-        "ranks", ranks, "other_splits", other_splits(self, estimate), "fewer_machines",
+        "table_bytes", (json_int_t)self->cost_table.whole.cost.table_bytes, "ranks", ranks, "other_splits", other_splits(self, estimate), "fewer_machines",
         estimate->fits ? fewer_machines(self, estimate) : NULL, "remedies",
         estimate->fits ? json_new_array() : suggest_remedies(&self->query, &self->cost_table, estimate),
         "cluster", cluster_to_json(&self->cluster));

@@ -136,6 +136,8 @@ void print_plan(const json_t *plan)
            json_is_true(json_member(plan, "from_headers")) ? "tensors' headers" : "config alone",
            number(plan, "context"));
     print_ranks(json_member(plan, "ranks"));
+    if (number(plan, "table_bytes"))
+        printf("\nAnother %s of n-gram tables stay on disk.\n", gigabytes(plan, "table_bytes").text);
     if (!json_is_true(json_member(plan, "fits"))) {
         print_remedies(plan);
         return;

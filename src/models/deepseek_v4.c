@@ -108,6 +108,7 @@ static yoke_array *self_attention(const struct scope *s, const struct deepseek_v
 static struct routing route_by_token(const struct scope *s, const struct deepseek_v4 *m, yoke_array *x)
 {
     const struct moe_block *e = &m->experts;
+    skip(s, "gate.e_score_correction_bias"); /* which some checkpoints have here too */
     yoke_array *table =
         find_vector(s, "gate.tid2eid",
                     (struct vector){"gate.tid2eid", SHAPE(m->decoder.vocabulary, e->choice.count),
