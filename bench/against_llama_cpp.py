@@ -148,7 +148,9 @@ def main() -> int:
     parser.add_argument("llama", type=Path, help="the folder with llama-bench and llama-batched-bench")
     parser.add_argument("--ik-llama", type=Path, help="the same of ik_llama.cpp, for two more rows")
     parser.add_argument("--device", help="compare one of ggml's instead, such as gpu or ggml:CPU")
-    parser.add_argument("--families", action="store_true", help="compare the shapes of family_shapes.py instead")
+    parser.add_argument(
+        "--families", action="store_true", help="compare the shapes of family_shapes.py instead"
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
@@ -158,7 +160,13 @@ def main() -> int:
     parser.add_argument("--keep", type=Path, help="a folder in which the peer's files stay for the next run")
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     options = parser.parse_args()
-    rows = list_ggml_rows(options.device) if options.device else list_family_rows() if options.families else list_rows()
+    rows = (
+        list_ggml_rows(options.device)
+        if options.device
+        else list_family_rows()
+        if options.families
+        else list_rows()
+    )
     rows = [row for row in rows if re.search(options.only, row.title) and (options.ik_llama or not row.ik)]
     if not rows:
         parser.error(f"no row matches {options.only}")

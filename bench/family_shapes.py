@@ -21,8 +21,24 @@ _HYBRID: Config = {"num_hidden_layers": 4}
 FAMILY_SHAPES: dict[str, tuple[str, Config]] = {
     "GLM-5": ("glm_moe_dsa", _DSA),
     "DeepSeek-V3.2": ("deepseek_v32", _DSA),
-    "GLM-5.3-Flash": ("glm5_next", _DSA | _HYBRID | {"first_k_dense_replace": 2, "mlp_layer_types": ["dense", "dense", "sparse", "sparse"], "mla_use_nope": True}
- | {"linear_attn_config": {"num_heads": 64, "head_dim": 128, "short_conv_kernel_size": 4, "gate_lower_bound": -5.0}}),
+    "GLM-5.3-Flash": (
+        "glm5_next",
+        _DSA
+        | _HYBRID
+        | {
+            "first_k_dense_replace": 2,
+            "mlp_layer_types": ["dense", "dense", "sparse", "sparse"],
+            "mla_use_nope": True,
+        }
+        | {
+            "linear_attn_config": {
+                "num_heads": 64,
+                "head_dim": 128,
+                "short_conv_kernel_size": 4,
+                "gate_lower_bound": -5.0,
+            }
+        },
+    ),
     "DeepSeek-V4-Flash": (
         "deepseek_v4",
         {"num_hidden_layers": 3, "n_routed_experts": 12, "compress_ratios": [0, 4, 128], "num_hash_layers": 1}
@@ -35,16 +51,35 @@ FAMILY_SHAPES: dict[str, tuple[str, Config]] = {
         "qwen4_exp_text",
         _HYBRID
         | {"num_experts": 64, "ple_layer_ids": [2], "ngram_vocab_size_base": 20000, "indexer_n_heads": 4}
-        | {"indexer_kv_heads": 1, "indexer_head_dim": 128, "indexer_budget": 2048, "indexer_compress_ratio": 4}
- | {"partial_rotary_factor": 0.25},
+        | {
+            "indexer_kv_heads": 1,
+            "indexer_head_dim": 128,
+            "indexer_budget": 2048,
+            "indexer_compress_ratio": 4,
+        }
+        | {"partial_rotary_factor": 0.25},
     ),
     "MiniMax-M3": (
         "minimax_m3_vl",
         {"num_hidden_layers": 2, "num_local_experts": 8, "mlp_layer_types": ["dense", "sparse"]}
         | {"layer_types": ["full_attention", "indexed_attention"], "partial_rotary_factor": 0.5}
- | {"sparse_attention_config": _M3_INDEXER, "moe_layer_freq": [0, 1], "n_shared_experts": 1, "scoring_func": "sigmoid"},
+        | {
+            "sparse_attention_config": _M3_INDEXER,
+            "moe_layer_freq": [0, 1],
+            "n_shared_experts": 1,
+            "scoring_func": "sigmoid",
+        },
     ),
-    "MiniMax-M2": ("minimax_m2", {"num_hidden_layers": 3, "num_local_experts": 24, "partial_rotary_factor": 0.5, "rotary_dim": 64, "scoring_func": "sigmoid"}),
+    "MiniMax-M2": (
+        "minimax_m2",
+        {
+            "num_hidden_layers": 3,
+            "num_local_experts": 24,
+            "partial_rotary_factor": 0.5,
+            "rotary_dim": 64,
+            "scoring_func": "sigmoid",
+        },
+    ),
     "Qwen3-Next": ("qwen3_next", _HYBRID | {"num_experts": 64}),
     "GLM-4.5-Air": ("glm4_moe", _DSA | {"num_hidden_layers": 3, "head_dim": 128}),
     "Mixtral": ("mixtral", {"num_hidden_layers": 4, "num_local_experts": 3}),
@@ -62,7 +97,11 @@ def rewrite_for_converter(path: Path, kind: str) -> None:
     for key, tensor in load_file(path).items():
         name = key.replace("index_k_norm", "indexer.k_norm")
         if kind == "deepseek_v4":
-            name = name.removeprefix("model.").replace("embed_tokens", "embed").replace("hc_head.hc_", "hc_head_")
+            name = (
+                name.removeprefix("model.")
+                .replace("embed_tokens", "embed")
+                .replace("hc_head.hc_", "hc_head_")
+            )
             name = name.replace("attn.norm", "attn.kv_norm")
         tensors[name] = tensor
         if ".ffn.experts." in name:
@@ -81,7 +120,9 @@ def write_checkpoint(name: str, folder: Path) -> None:
     kind, settings = FAMILY_SHAPES[name]
     wrapped = kind in ("glm5_next", "minimax_m3_vl", "muse_glimmer")
     given = json.loads(json.dumps(_CUT | settings))
-    given = {"text_config": given, "vision_config": {"depth": 1, "num_hidden_layers": 1}} if wrapped else given
+    given = (
+        {"text_config": given, "vision_config": {"depth": 1, "num_hidden_layers": 1}} if wrapped else given
+    )
     maker = transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
     with torch.device("meta"):
         model = maker.from_config(transformers.AutoConfig.for_model(kind, **given), dtype=torch.bfloat16)

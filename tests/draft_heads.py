@@ -11,7 +11,7 @@ from checkpoints import random_values
 BLOCK, MASK_TOKEN = 6, 7
 SIZES = {"intermediate_size": 50, "num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 2}
 SIZES |= {"head_dim": 12, "rms_norm_eps": 1e-5}
-SELECTOR = {"conv_kernel_size": 3, "conv_group_size": 6, "selector_rank": 10, "selector_top_k": 5}
+SELECTOR = {"conv_kernel_size": 3, "conv_group_size": 2, "selector_rank": 10, "selector_top_k": 5}
 
 
 def loud_values(name, shape):

@@ -415,7 +415,9 @@ def make(
     settings = {**BASE, **settings}
     if aligned:
         settings = {key: value and ALIGNED.get(key, value) for key, value in settings.items()}
-        settings["num_key_value_heads"] = 4 if "kv_lora_rank" in settings else 1 if "o_groups" in settings else 2
+        settings["num_key_value_heads"] = (
+            4 if "kv_lora_rank" in settings else 1 if "o_groups" in settings else 2
+        )
     settings |= changes
     if kind == "deepseek_v41":
         vlm_reference.save(settings, folder, tokenizer, loudness)

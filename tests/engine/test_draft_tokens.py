@@ -46,7 +46,13 @@ def test_any_verdicts_leave_every_bit(tiny_model, decode, name, draft):
 def test_later_families_keep_every_bit(tiny_model, decode, name):
     model = tiny_model(name, predicts=name in tiny.PREDICTING)
     for seed, (ranks, most) in enumerate([(1, 63), (3, 4)]):
-        trial = decode(model, verdicts_of(seed), ranks, speculate="mtp" if name in tiny.PREDICTING else "lookup", most=most)
+        trial = decode(
+            model,
+            verdicts_of(seed),
+            ranks,
+            speculate="mtp" if name in tiny.PREDICTING else "lookup",
+            most=most,
+        )
         assert 0 < trial.accepted < trial.guessed
         assert_same(trial.logits, plain_logits(model, trial))
 

@@ -42,7 +42,13 @@ def test_a_saved_prompt(model, tmp_path):
 @every_family
 def test_a_batch_a_cached_prefix_and_a_lost_rank(model):
     def ask(server, count, length=20):
-        request = {"prompt": tiny.TOKENS[:count], "max_tokens": length, "temperature": 1, "seed": 1, "logprobs": 2}
+        request = {
+            "prompt": tiny.TOKENS[:count],
+            "max_tokens": length,
+            "temperature": 1,
+            "seed": 1,
+            "logprobs": 2,
+        }
         reply = server.json("/v1/completions", request | {"ignore_eos": True})
         return reply["choices"][0]["logprobs"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 

@@ -40,15 +40,21 @@ class Reference:
         for name, down in self.factors.items():
             if name.endswith("lora_a"):
                 up, key = self.factors[name[:-1] + "b"], name[name.index("layers.") : -len(".lora_a")]
-                found[re.sub(r"switch_mlp|experts\.switch_glu", "experts", key.replace("block_sparse_moe", "mlp"))] = SCALE * (
-                    up @ down if up.ndim == 3 else (down @ up).T
-                )
+                found[
+                    re.sub(
+                        r"switch_mlp|experts\.switch_glu", "experts", key.replace("block_sparse_moe", "mlp")
+                    )
+                ] = SCALE * (up @ down if up.ndim == 3 else (down @ up).T)
         for key in [key for key in found if key.endswith(".experts.gate_proj")]:
             halves = [found.pop(key), found.pop(key.replace("gate", "up"))]
             found[key.replace("gate", "gate_up")] = torch.cat(halves, dim=1)
         config = self.model.config.get_text_config()
         for key in [key for key in found if ".experts." in key and config.model_type == "gpt_oss"]:
-            rows = found[key].unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2) if "gate_up" in key else found[key]
+            rows = (
+                found[key].unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+                if "gate_up" in key
+                else found[key]
+            )
             found[key] = rows.transpose(1, 2)
         for key in [key for key in found if key.endswith("qkvg_proj")]:
             heads = [config.num_attention_heads, config.num_key_value_heads]

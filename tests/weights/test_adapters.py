@@ -100,7 +100,10 @@ def test_every_family_alone_split_and_fused(adapted, tmp_path, name, trainer):
 @pytest.mark.parametrize("name", mlx.LATER_FAMILIES)
 @pytest.mark.full
 def test_mlx_lms_adapters_of_the_later_families(tmp_path, name):
-    source, model = tiny.make(name, tmp_path / "source", aligned=True, **mlx.LATER_FAMILIES[name]), tmp_path / "mlx"
+    source, model = (
+        tiny.make(name, tmp_path / "source", aligned=True, **mlx.LATER_FAMILIES[name]),
+        tmp_path / "mlx",
+    )
     yoke("convert", "--model", source, "--mlx-path", model)
     expected = write_mlx_adapter(model, tmp_path)
     assert distance(logits(model, TOKENS, "--precise"), expected) > 0.1

@@ -44,7 +44,9 @@ def rewrite(folder, change, **config):
     for name, tensor in load_file(folder / "model.safetensors").items():
         changed |= change(name, tensor) or {name: tensor}
     assert any("scale" in name and tensor.element_size() == 1 for name, tensor in changed.items())
-    save_file({name: t.contiguous() for name, t in changed.items()}, folder / "model.safetensors", {"format": "pt"})
+    save_file(
+        {name: t.contiguous() for name, t in changed.items()}, folder / "model.safetensors", {"format": "pt"}
+    )
     tiny.edit_config(folder, **config)
 
 
@@ -61,7 +63,9 @@ def test_gpt_oss_with_interleaved_mxfp4_blocks(tmp_path):
 
     folder = tiny.make("gpt_oss", tmp_path, aligned=True, **mlx.LATER_FAMILIES["gpt_oss"])
     rope = tiny.read_config(folder)["rope_parameters"]
-    rewrite(folder, change, quantization_config={"quant_method": "mxfp4"}, rope_theta=900.0, rope_scaling=rope)
+    rewrite(
+        folder, change, quantization_config={"quant_method": "mxfp4"}, rope_theta=900.0, rope_scaling=rope
+    )
     assert_runs_as(folder, mlx.reference_logits(folder))
 
 
@@ -84,12 +88,19 @@ def test_deepseek_with_fp4_experts_and_fp8_blocks(tiny_copy, name, block):
 
     def change(name, tensor):
         name = name.removeprefix("language_model.").removeprefix("model.")
-        for saved, own in {"embed_tokens": "embed", "hc_head.hc_": "hc_head_", "attn.norm": "attn.kv_norm"}.items():
+        for saved, own in {
+            "embed_tokens": "embed",
+            "hc_head.hc_": "hc_head_",
+            "attn.norm": "attn.kv_norm",
+        }.items():
             name = name.replace(saved, own)
         stem = name.removesuffix(".weight")
         if "switch_mlp" in name:
             matrix = {"gate": "w1", "down": "w2", "up": "w3"}[stem.split(".")[-1].removesuffix("_proj")]
-            experts = (change(f"{name.split('switch_mlp')[0]}experts.{i}.{matrix}.weight", each) for i, each in enumerate(tensor))
+            experts = (
+                change(f"{name.split('switch_mlp')[0]}experts.{i}.{matrix}.weight", each)
+                for i, each in enumerate(tensor)
+            )
             return {key: value for expert in experts for key, value in expert.items()}
         if ".ffn.experts." in name:
             codes, scales = microscaled(tensor, "mxfp4")
@@ -103,7 +114,12 @@ def test_deepseek_with_fp4_experts_and_fp8_blocks(tiny_copy, name, block):
 
     sizes = {key: value for key, value in V4.items() if value or name == "deepseek_v4"}
     folder = tiny_copy(name, aligned=True, **sizes, **{"engram_head_dim": 32} if block == 32 else {})
-    quantization = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [block] * 2}
+    quantization = {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "scale_fmt": "ue8m0",
+        "weight_block_size": [block] * 2,
+    }
     rewrite(folder, change, quantization_config=quantization, expert_dtype="fp4", **published_config(folder))
     assert_runs_as(folder, vlm.logits_of(vlm.load(folder, strict=block == 128), mlx.TOKENS))
 
@@ -113,7 +129,14 @@ def published_config(folder):
     if tiny.read_config(folder)["model_type"] != "deepseek_v4":
         return {}
     rope = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
-    return {"compress_ratios": RATIOS, "num_hash_layers": 3, "rope_scaling": rope, "qk_rope_head_dim": 64, "moe_intermediate_size": 128, "rope_parameters": ...}
+    return {
+        "compress_ratios": RATIOS,
+        "num_hash_layers": 3,
+        "rope_scaling": rope,
+        "qk_rope_head_dim": 64,
+        "moe_intermediate_size": 128,
+        "rope_parameters": ...,
+    }
 
 
 @pytest.mark.parametrize("name", ["glm5_next", "deepseek_v4", "qwen4_exp"])
@@ -129,9 +152,13 @@ def test_what_mlx_vlm_quantised(tiny_copy, tmp_path, name):
         model.language_model,
         32,
         4,
-        class_predicate=lambda _, module: hasattr(module, "to_quantized") and module.weight.shape[-1] % 32 == 0,
+        class_predicate=lambda _, module: (
+            hasattr(module, "to_quantized") and module.weight.shape[-1] % 32 == 0
+        ),
     )
     folder = shutil.copytree(source, tmp_path / "mlx")
-    mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())), {"format": "mlx"})
+    mx.save_safetensors(
+        str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())), {"format": "mlx"}
+    )
     tiny.edit_config(folder, quantization={"group_size": 32, "bits": 4})
     assert_runs_as(folder, vlm.logits_of(model, mlx.TOKENS))
