@@ -89,7 +89,7 @@ FAMILY_SHAPES: dict[str, tuple[str, Config]] = {
 
 
 def rewrite_for_converter(path: Path, kind: str) -> None:
-    """llama.cpp takes DeepSeek V4 only as published, with experts in FP4, and one of M3's norms by another name."""
+    """llama.cpp takes DeepSeek V4 only with its FP4 experts, and one of M3's norms by another name."""
     import torch
     from safetensors.torch import load_file, save_file
 

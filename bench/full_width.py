@@ -51,7 +51,8 @@ def main() -> int:
             YOKE, "benchmark", "--model", folder, "--random-weights", "--ranks", 2, *sizes, "--json", *flags
         )
     print(
-        f"{layers or 'All'} layers: prompt {result['prompt_tps']:.1f} tokens/s, decode {result['generation_tps']:.2f} tokens/s",
+        f"{layers or 'All'} layers: prompt {result['prompt_tps']:.1f} tokens/s,",
+        f"decode {result['generation_tps']:.2f} tokens/s",
         end="; ",
     )
     print(f"{time.monotonic() - start:.0f} s in all")

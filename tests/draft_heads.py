@@ -1,6 +1,6 @@
 """Tiny DFlash, DFlash2 and EAGLE drafts for a tiny model, and what their references propose.
 
-Each reference is a function from the tokens so far, and the draft tokens that yoke made, to scores for each."""
+A reference takes the tokens so far and yoke's draft tokens, and gives scores for each of those."""
 
 import json
 

@@ -335,7 +335,7 @@ PREDICTING |= {"glm5_next": (3, 3), "deepseek_v4": (0, 3)}
 
 
 def prediction_parts(kind, text):
-    """Where an MTP layer's block and its other tensors are, its norms, and its projections by their inputs."""
+    """Where an MTP layer's block and the rest are, its norms, and what each projection takes."""
     hidden = text["hidden_size"]
     if kind == "deepseek_v4":
         norms = dict.fromkeys(["enorm", "hnorm", "norm"], hidden)
@@ -351,8 +351,8 @@ def prediction_parts(kind, text):
 
 
 def add_prediction_layer(folder, case):
-    """As its makers publish it. Its projection mostly passes the next token's embedding on, so that with a loud
-    embedding it often agrees with the model."""
+    """As its makers publish it. Its projection mostly passes the next token's embedding on, so that with a
+    loud embedding it often agrees with the model."""
     from safetensors.numpy import load_file, save_file
 
     weights, config = load_file(folder / "model.safetensors"), read_config(folder)

@@ -134,7 +134,8 @@ static json_t *describe(struct planning *self, const struct plan_estimate *estim
         "{s:b, s:b, s:b, s:I, s:I, s:I, s:o, s:o, s:o?, s:o, s:o}", "estimated", true, "measured_machines",
         !self->settings->machines, "from_headers", !model->checkpoint.random, "context",
         (json_int_t)self->load.context, "weights_bytes", (json_int_t)self->cost_table.whole.cost.weight_bytes,
-        "table_bytes", (json_int_t)self->cost_table.whole.cost.table_bytes, "ranks", ranks, "other_splits", other_splits(self, estimate), "fewer_machines",
+        "table_bytes", (json_int_t)self->cost_table.whole.cost.table_bytes, "ranks", ranks, "other_splits",
+        other_splits(self, estimate), "fewer_machines",
         estimate->fits ? fewer_machines(self, estimate) : NULL, "remedies",
         estimate->fits ? json_new_array() : suggest_remedies(&self->query, &self->cost_table, estimate),
         "cluster", cluster_to_json(&self->cluster));

@@ -115,11 +115,10 @@ static bool visit_rank_shard(const struct fetch_settings *settings, array_visito
 }
 
 /* A draft head's arrays are known by their files. */
-static bool is_of_store(const struct store *store, const yoke_array *array)
+static bool is_of_store(const struct store *store, const struct vector *vector, const struct weight *weight)
 {
-    const struct weight *weight =
-        array->weight && array->weight->whole ? array->weight->whole : array->weight;
-    const struct tensor *tensor = array->operation == OP_VECTOR    ? array->vector->tensor
+    weight = weight && weight->whole ? weight->whole : weight;
+    const struct tensor *tensor = vector                           ? vector->tensor
                                   : weight && weight->source_count ? weight->sources->codes
                                                                    : NULL;
     const struct shard *shard = tensor ? tensor->shard : NULL;
@@ -132,7 +131,7 @@ static bool want_array(void *context, const yoke_array *array)
     struct fetch *fetch = context;
     const struct vector *vector = array->operation == OP_VECTOR ? array->vector : NULL;
     bool adapted = vector ? vector->substitute != NULL : array->weight && array->weight->adapted;
-    if (adapted ? fetch->store->kind != STORE_ADAPTER : !is_of_store(fetch->store, array))
+    if (adapted ? fetch->store->kind != STORE_ADAPTER : !is_of_store(fetch->store, vector, array->weight))
         return true;
     if (array->operation == OP_NGRAM_LOOKUP)
         return ngram_lookup_want(&array->lookup, &fetch->needs);

@@ -182,7 +182,8 @@ static bool select_weights(struct file_selection *selection, const char *snapsho
             return false;
         if (json_object_size(selection->names) > before)
             return (choices[i] != index_file || (obtain(selection) && select_shards(selection, snapshot) &&
-                                                replace_stale_shards(selection))) && select_matches(selection, HUB_MTP_FILE);
+                                                 replace_stale_shards(selection))) &&
+                   select_matches(selection, HUB_MTP_FILE);
     }
     if (selection->online)
         return failure(

@@ -17,8 +17,8 @@ enum hub_files {
     HUB_COPY,  /* those of HUB_ALL, and all of HUB_COMPANION_FILES */
 };
 
-/* Where convert keeps an MTP layer, outside the index. mlx-lm would refuse its tensors, or take them as a sign
- * of norms that are not converted yet. */
+/* Where convert keeps an MTP layer, outside the index. mlx-lm would refuse its tensors, or take them as a
+ * sign of norms that are not converted yet. */
 #define HUB_MTP_FILE "mtp-layer.safetensors"
 
 #define MISTRAL_CONFIG "params.json"

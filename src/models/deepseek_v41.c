@@ -84,7 +84,7 @@ static yoke_array *self_attention(const struct scope *s, struct deepseek_v41 *m,
     }
     if (m->entries && config_place(s, "index_source_layer_ids", index))
         select_entries(&indexer, m, index, &inputs);
-    config_require(s, m->indices && m->entries->kv_cache.stride == stride,
+    config_require(s, m->indices && m->entries && m->entries->kv_cache.stride == stride,
                    "layer %zu has no source of entries and picks with its compress ratio", index);
     inputs.entries = m->entries;
     inputs.indices = m->indices;

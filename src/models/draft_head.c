@@ -25,7 +25,7 @@ bool is_draft_head(const json_t *config)
 static const char *config_name(const char *folder)
 {
     return !file_exists_in(folder, "config.json") && file_exists_in(folder, MISTRAL_CONFIG) ? MISTRAL_CONFIG
-                                                                                : "config.json";
+                                                                                            : "config.json";
 }
 
 json_t *draft_read_config(const char *folder)

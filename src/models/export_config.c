@@ -54,12 +54,14 @@ static void add_required(const struct model *model, json_t *text)
 {
     json_t *required = NULL;
     if (model->family == &GLM_MOE_DSA)
-        required = json_pack("{s:s, s:s, s:i}", "topk_method", "noaux_tc", "scoring_func", "sigmoid", "moe_layer_freq", 1);
+        required = json_pack("{s:s, s:s, s:i}", "topk_method", "noaux_tc", "scoring_func", "sigmoid",
+                             "moe_layer_freq", 1);
     if (model->family == &GLM4_MOE)
         required = json_pack("{s:n}", "rope_scaling");
     if (model->family == &MINIMAX_M2) {
         const json_t *factor = json_member(text, "partial_rotary_factor");
-        double width = json_number_value(json_member(text, "head_dim")) * (factor ? json_number_value(factor) : 1);
+        double width =
+            json_number_value(json_member(text, "head_dim")) * (factor ? json_number_value(factor) : 1);
         required = json_pack("{s:i, s:I}", "shared_intermediate_size", 0, "rotary_dim", (json_int_t)width);
     }
     for (json_entry *entry = json_first(required); entry; entry = json_next(entry))

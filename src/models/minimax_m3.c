@@ -46,7 +46,8 @@ static void configure(struct scope *s, void *self)
     m->attention.rope = rope_configure(s, &m->decoder, m->attention.width, 1);
     m->attention.head_norms = true;
     m->index_dim = config_size(&sparse, "sparse_index_dim", config_size(s, "index_head_dim", 128));
-    config_require(s, m->index_dim >= 2 * width_of(m->attention.rope.cosines), "index_head_dim is below what RoPE rotates");
+    config_require(s, m->index_dim >= 2 * width_of(m->attention.rope.cosines),
+                   "index_head_dim is below what RoPE rotates");
     m->indexer.lists = config_size(&sparse, "sparse_num_index_heads", config_size(s, "index_n_heads", 4));
     m->indexer.block = config_size(&sparse, "sparse_block_size", config_size(s, "index_block_size", 128));
     m->indexer.count = config_size(&sparse, "sparse_topk_blocks", config_size(s, "index_topk_blocks", 16));

@@ -16,10 +16,12 @@ bool train_graph_make(struct train_graph *stage_graph, const struct trainer *tra
     struct subgraph *forward = stage_graph->forward.parts;
     struct differentiation layers = {stage_graph->sends_gradient, false, model->states + first,
                                      trainer->settings->recomputes ? end - first + 1 : 0};
-    if (!boundary_cut(&stage_graph->forward.layers, model->states, model->decoder.layers, first, end, first == 0))
+    if (!boundary_cut(&stage_graph->forward.layers, model->states, model->decoder.layers, first, end,
+                      first == 0))
         return false;
     if (stage_graph->forward.layers.graph && end - first < model->decoder.layers)
-        return failure("this model cannot be trained on a pipeline: its layers share more than hidden states");
+        return failure(
+            "this model cannot be trained on a pipeline: its layers share more than hidden states");
     return subgraph_trace(&forward[PART_LAYERS], first ? model->states[first] : NULL, model->states[end]) &&
            (stage_graph->graphs[PART_LAYERS] = graph_create()) &&
            gradient_trace(stage_graph->graphs[PART_LAYERS], &forward[PART_LAYERS], &layers,

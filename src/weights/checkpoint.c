@@ -66,7 +66,8 @@ static bool find_files(const char *folder, json_t *names)
 
 static bool add_mtp_file(const char *folder, json_t *names)
 {
-    return !file_exists_in(folder, HUB_MTP_FILE) || json_object_set_new(names, HUB_MTP_FILE, json_true()) == 0;
+    return !file_exists_in(folder, HUB_MTP_FILE) ||
+           json_object_set_new(names, HUB_MTP_FILE, json_true()) == 0;
 }
 
 bool checkpoint_open(struct checkpoint *checkpoint)
@@ -74,7 +75,8 @@ bool checkpoint_open(struct checkpoint *checkpoint)
     if (checkpoint->random)
         return true;
     json_t *names = json_new_object();
-    if (!checkpoint->store && find_files(checkpoint->folder, names) && add_mtp_file(checkpoint->folder, names))
+    if (!checkpoint->store && find_files(checkpoint->folder, names) &&
+        add_mtp_file(checkpoint->folder, names))
         checkpoint->store = store_of_folder(checkpoint->folder, names);
     json_decref(names);
     return checkpoint->store &&

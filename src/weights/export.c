@@ -18,7 +18,7 @@ struct item {
     const struct vector *vector;
     struct weight *weights[2];
     char name[LONGEST_NAME];
-    size_t rows; /* of each matrix */
+    size_t rows;  /* of each matrix */
     size_t shard; /* or MTP_SHARD */
     uint64_t size, offsets[PARTS];
     uint64_t stride; /* from expert to expert, if each has its own tensors */

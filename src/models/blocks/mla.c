@@ -58,11 +58,15 @@ struct mla_inputs mla_project(const struct scope *s, const struct mla_block *a, 
     struct mla_inputs inputs = {.x = x};
     size_t width = a->heads * (a->nope_dim + a->rope_dim);
     size_t kv_width = a->kv_lora_rank + a->rope_dim;
-    yoke_array *both = has(s, "qkv_a_proj") ? linear_biased(s, "qkv_a_proj", x, a->query_rank + kv_width, a->bias) : NULL;
-    yoke_array *kv = both ? yoke_slice(both, a->query_rank, kv_width) : linear_biased(s, "kv_a_proj_with_mqa", x, kv_width, a->bias);
+    yoke_array *both =
+        has(s, "qkv_a_proj") ? linear_biased(s, "qkv_a_proj", x, a->query_rank + kv_width, a->bias) : NULL;
+    yoke_array *kv = both ? yoke_slice(both, a->query_rank, kv_width)
+                          : linear_biased(s, "kv_a_proj_with_mqa", x, kv_width, a->bias);
     if (a->query_rank)
-        inputs.query_latent =
-            rms_norm(s, "q_a_layernorm", both ? yoke_slice(both, 0, a->query_rank) : linear_biased(s, "q_a_proj", x, a->query_rank, a->bias), a->epsilon);
+        inputs.query_latent = rms_norm(s, "q_a_layernorm",
+                                       both ? yoke_slice(both, 0, a->query_rank)
+                                            : linear_biased(s, "q_a_proj", x, a->query_rank, a->bias),
+                                       a->epsilon);
     yoke_array *q =
         a->query_rank ? linear(s, "q_b_proj", inputs.query_latent, width) : linear(s, "q_proj", x, width);
 

@@ -13,7 +13,7 @@
 #define DSML "｜DSML｜"
 #define DSML_MARKUP(title, list, space)                                                                      \
     {                                                                                                        \
-        .name = title, .lead = 2, .open = "<" DSML list ">\n",                                               \
+        .name = (title), .lead = 2, .open = "<" DSML list ">\n",                                             \
         .call = "<" DSML space "invoke name=\"" NAME "\">\n" PARAMETERS "</" DSML space "invoke>",           \
         .between = "\n", .close = "\n</" DSML list ">",                                                      \
         .parameter = "<" DSML space "parameter name=\"" KEY "\" string=\"" IS_STRING "\">" VALUE             \
