@@ -28,6 +28,12 @@ WORDS = [
 WORDS += ["a\tB", "İ", "i", "Σ", "σ", "ς", "कि", "क", "한", "\0", " \u0301 "]
 
 
+# mlx-vlm knows only the published strides, and quantises in groups of 32.
+RATIOS = [0, 4, 128, 4]
+V4 = {"compress_rates": None, "intermediate_size": 128, "o_groups": 2, "o_lora_rank": 128, "head_dim": 128}
+V4 |= {"index_head_dim": 128, "index_n_heads": 24}
+
+
 def word_tokenizer(size):
     """Byte-level, as DeepSeek's is: those words, and then single bytes of which half are no text."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -95,3 +101,29 @@ def logits_of(model, tokens):
     model.set_dtype(mx.float32, lambda dtype: dtype in (mx.bfloat16, mx.float16))
     language = model.language_model
     return np.array(language(mx.array([tokens]), cache=language.make_cache()).logits[0].astype(mx.float32))
+
+
+def published_config(folder):
+    """transformers saves DeepSeek V4's settings under names that mlx-vlm does not know."""
+    if json.loads((folder / "config.json").read_text())["model_type"] != "deepseek_v4":
+        return {}
+    rope = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+    return {
+        "compress_ratios": RATIOS,
+        "num_hash_layers": 3,
+        "rope_scaling": rope,
+        "qk_rope_head_dim": 64,
+        "moe_intermediate_size": 128,
+        "rope_parameters": ...,
+    }
+
+
+def published_name(name):
+    """transformers also saves a few of its tensors under other names than DeepSeek does."""
+    for saved, own in {
+        "embed_tokens": "embed",
+        "hc_head.hc_": "hc_head_",
+        "attn.norm": "attn.kv_norm",
+    }.items():
+        name = name.replace(saved, own)
+    return name

@@ -149,7 +149,8 @@ static inline void fake_executor_open(struct fake_executor *self, size_t stages,
                                                     .recover = fake_recover,
                                                     .last_fault = fake_last_fault};
     *self = (struct fake_executor){
-        .model.decoder = {.hidden = 1, .vocabulary = FAKE_VOCABULARY, .context = FAKE_CONTEXT}};
+        .model.decoder = {
+            .hidden = 1, .state_width = 1, .vocabulary = FAKE_VOCABULARY, .context = FAKE_CONTEXT}};
     self->executor = (struct executor){
         &backend,
         {&self->model, sequences, .max_restarts = 2, .plan = {.stages = stages, .tp_size = 1},

@@ -1,7 +1,10 @@
 """Guesses that are right and wrong as a test decides, down to the bits of every logit."""
 
+import importlib
+
 import pytest
 import tiny
+import vlm_reference as vlm
 from drafting import PROMPT, decoder_in, plain_logits, verdicts_of
 from support import assert_same, distance
 
@@ -143,3 +146,33 @@ def test_the_prediction_layer_guesses_as_transformers_does(tiny_model, decode, n
     assert len(checked) > 20
     split = decode(model, verdicts, 3, split="tensor", speculate="mtp", most=3, precise=True)
     assert split.guesses == trial.guesses
+
+
+@pytest.mark.parametrize("name", ["glm_moe_dsa", "glm5_next", "deepseek_v4", "qwen4_exp"])
+@pytest.mark.full
+def test_later_mtp_layers_propose_what_mlx_vlms_do(tiny_copy, decode, tmp_path, name):
+    import mlx.core as mx
+    from mlx_vlm.speculative.drafters import load_drafter
+    from safetensors.numpy import load_file, save_file
+
+    options = {"deepseek_v4": vlm.V4 | {"aligned": True}, "qwen4_exp": {"stacked": True}}.get(name, {})
+    folder = tiny_copy(name, predicts=True, **options)
+    if name == "deepseek_v4":
+        weights = load_file(folder / "model.safetensors")
+        named = {vlm.published_name(key.removeprefix("model.")): value for key, value in weights.items()}
+        save_file(named, folder / "model.safetensors")
+    required = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
+    tiny.edit_config(folder, **required if name == "glm_moe_dsa" else vlm.published_config(folder))
+    splitter = importlib.import_module(f"mlx_vlm.speculative.drafters.{name}_mtp.split")
+    getattr(splitter, f"split_{name}_mtp")(str(folder), str(tmp_path / "draft"))
+    draft, model = load_drafter(str(tmp_path / "draft"))[0], vlm.load(folder, strict=False)
+    trial = decode(folder, "n" * 30, speculate="mtp", most=1, precise=True)
+    language = model.language_model
+    output = language(mx.array([trial.tokens[:-1]]), cache=language.make_cache(), return_hidden=True)
+    draft.reset(model)
+    if name == "glm5_next":  # it zeroes the embedding at position 0, which we do not, and has no RoPE
+        draft._next_position = 1
+    states = draft._forward_tokens(mx.array([trial.tokens[1:]]), output.hidden_states[-1], mx.int32)
+    best = draft._lm_head_fn(states[0] if isinstance(states, tuple) else states)[0].argmax(-1).tolist()
+    drafts = {place: chain[0] for place, chain in enumerate(trial.guesses) if chain}
+    assert len(drafts) > 25 and drafts == {place: best[len(PROMPT) + place - 2] for place in drafts}

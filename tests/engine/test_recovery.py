@@ -10,6 +10,7 @@ import sys
 import time
 from contextlib import closing, suppress
 
+import draft_heads
 import psutil
 import pytest
 import tiny
@@ -123,6 +124,21 @@ def test_guesses_go_on_after_a_loss(tiny_model, begin, split, drafted):
 
 
 @pytest.mark.quick_races
+def test_a_draft_head_goes_on_after_a_loss(tiny_model, begin, tmp_path):
+    model = tiny_model("qwen3_5_text", text=True, predicts=True, max_position_embeddings=4096)
+    command, draft = (
+        reply_of(model, *SPLITS["both"], length=400),
+        draft_heads.make("dflash2", tmp_path / "draft", model),
+    )
+    job = begin(
+        *command, "--speculate", "draft", "--draft-model", draft, "--always-guess", "--num-draft-tokens", 2
+    )
+    job.in_mid_reply(1, signal.SIGKILL)
+    job.finish(0)
+    assert "lost rank 1" in job.stderr and job.stdout == yoke(*command, "--speculate", "off").stdout
+    assert int(re.search(r"of (\d+) draft tokens", job.stderr)[1]) > 600
+
+
 def test_a_chat_outlasts_a_loss_between_turns(model, begin):
     command = ["chat", "--model", model, "-m", 30, "--ranks", 2, *SAMPLED]
     chat = begin(*command)

@@ -12,11 +12,6 @@ from support import distance, logits
 
 pytestmark = pytest.mark.full
 
-# mlx-vlm knows only the published strides, and quantises in groups of 32.
-RATIOS = [0, 4, 128, 4]
-V4 = {"compress_rates": None, "intermediate_size": 128, "o_groups": 2, "o_lora_rank": 128, "head_dim": 128}
-V4 |= {"index_head_dim": 128, "index_n_heads": 24}
-
 
 def microscaled(weight, mode):
     """Codes as bytes, and a power of two for each 32 of a row."""
@@ -88,12 +83,7 @@ def test_deepseek_with_fp4_experts_and_fp8_blocks(tiny_copy, name, block):
 
     def change(name, tensor):
         name = name.removeprefix("language_model.").removeprefix("model.")
-        for saved, own in {
-            "embed_tokens": "embed",
-            "hc_head.hc_": "hc_head_",
-            "attn.norm": "attn.kv_norm",
-        }.items():
-            name = name.replace(saved, own)
+        name = vlm.published_name(name)
         stem = name.removesuffix(".weight")
         if "switch_mlp" in name:
             matrix = {"gate": "w1", "down": "w2", "up": "w3"}[stem.split(".")[-1].removesuffix("_proj")]
@@ -112,7 +102,7 @@ def test_deepseek_with_fp4_experts_and_fp8_blocks(tiny_copy, name, block):
             return dict(zip([name, f"{stem}.scale"], fp8_blocks(tensor.flatten(0, -2), block), strict=True))
         return {name: tensor}
 
-    sizes = {key: value for key, value in V4.items() if value or name == "deepseek_v4"}
+    sizes = {key: value for key, value in vlm.V4.items() if value or name == "deepseek_v4"}
     folder = tiny_copy(name, aligned=True, **sizes, **{"engram_head_dim": 32} if block == 32 else {})
     quantization = {
         "quant_method": "fp8",
@@ -120,23 +110,10 @@ def test_deepseek_with_fp4_experts_and_fp8_blocks(tiny_copy, name, block):
         "scale_fmt": "ue8m0",
         "weight_block_size": [block] * 2,
     }
-    rewrite(folder, change, quantization_config=quantization, expert_dtype="fp4", **published_config(folder))
+    rewrite(
+        folder, change, quantization_config=quantization, expert_dtype="fp4", **vlm.published_config(folder)
+    )
     assert_runs_as(folder, vlm.logits_of(vlm.load(folder, strict=block == 128), mlx.TOKENS))
-
-
-def published_config(folder):
-    """transformers saves DeepSeek V4's settings under names that mlx-vlm does not know."""
-    if tiny.read_config(folder)["model_type"] != "deepseek_v4":
-        return {}
-    rope = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
-    return {
-        "compress_ratios": RATIOS,
-        "num_hash_layers": 3,
-        "rope_scaling": rope,
-        "qk_rope_head_dim": 64,
-        "moe_intermediate_size": 128,
-        "rope_parameters": ...,
-    }
 
 
 @pytest.mark.parametrize("name", ["glm5_next", "deepseek_v4", "qwen4_exp"])
@@ -145,8 +122,8 @@ def test_what_mlx_vlm_quantised(tiny_copy, tmp_path, name):
     from mlx import nn
     from mlx.utils import tree_flatten
 
-    source = tiny_copy(name, aligned=True, **V4 if name == "deepseek_v4" else {})
-    tiny.edit_config(source, **published_config(source))
+    source = tiny_copy(name, aligned=True, **vlm.V4 if name == "deepseek_v4" else {})
+    tiny.edit_config(source, **vlm.published_config(source))
     model = vlm.load(source, strict=False)
     nn.quantize(
         model.language_model,
