@@ -207,8 +207,6 @@ bool file_write(const char *path, const void *data, size_t size)
 
 bool file_exists_in(const char *folder, const char *name)
 {
-    char *path = format_text("%s/%s", folder, name);
-    bool found = path && file_exists(path);
-    free(path);
-    return found;
+    char path[PATH_MAX];
+    return snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path && file_exists(path);
 }

@@ -30,12 +30,12 @@ static void configure(struct scope *s, void *self)
     m->experts.activation = swiglu_oai_configure(s);
 }
 
-enum projection { GATE, UP, DOWN };
+enum expert_matrix { GATE, UP, DOWN };
 
 static const char *const NAMES[] = {"experts.gate_proj", "experts.up_proj", "experts.down_proj"};
 
 /* OpenAI interleaves the rows of the gate and the up, and its floats are transposed. MLX does neither. */
-static yoke_array *project(const struct scope *s, const struct moe_block *e, enum projection projection,
+static yoke_array *project(const struct scope *s, const struct moe_block *e, enum expert_matrix projection,
                            size_t width, yoke_array *x, yoke_array *places)
 {
     struct weight wanted = {NAMES[projection], e->count, width, .mlx_name = NAMES[projection]};
@@ -48,7 +48,7 @@ static yoke_array *project(const struct scope *s, const struct moe_block *e, enu
     return apply_weight(s, wanted, x, places);
 }
 
-static yoke_array *biases(const struct scope *s, const struct moe_block *e, enum projection projection,
+static yoke_array *biases(const struct scope *s, const struct moe_block *e, enum expert_matrix projection,
                           size_t width, yoke_array *places)
 {
     char name[LONGEST_PATH];

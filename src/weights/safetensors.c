@@ -301,7 +301,7 @@ bool safetensors_begin(struct safetensors_writer *writer, const char *path, cons
                      json_object_set(writer->header, "__metadata__", writer->metadata) == 0;
     char *text = described ? json_dumps(writer->header, JSON_COMPACT) : NULL;
     if (!text)
-        return failure("cannot describe the tensors of %s", path);
+        return failure("out of memory for the header of %s", path);
     uint64_t length = round_up(strlen(text), LENGTH_BYTES);
     writer->start = LENGTH_BYTES + length;
     bool ok = (writer->is_private ? temp_file_open_private : temp_file_open)(&writer->temp_file, path) &&
