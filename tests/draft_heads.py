@@ -119,6 +119,15 @@ def make(kind, folder, target, **changes):
     return {"assistant": make_assistant, "eagle": make_eagle}[kind](folder, target)
 
 
+def configs_of_later_kernels(tiny_model, folder):
+    """Folders for tool_kernels, whose models and draft head need all that the large shapes do not."""
+    models = [tiny_model(name) for name in ("deepseek_v4", "glm5_next", "qwen4_exp", "minimax_m3")]
+    draft = make_dflash(folder / "drafted", models[-1], second=True)
+    (draft / "config.json").rename(draft / "draft.json")
+    (draft / "config.json").write_bytes((models.pop() / "config.json").read_bytes())
+    return [*models, draft]
+
+
 class Target:
     """The model, in transformers."""
 

@@ -7,6 +7,7 @@ import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
+import draft_heads
 import pytest
 import tiny
 from support import NEEDS_HARDWARE, ROOT, run, tool
@@ -45,6 +46,7 @@ def sources(tmp_path_factory, tiny_model):
     models += [(large["Mistral-Medium-3.5"], 4, "", "", 8), (tiny_model("deepseek_v3"), 1, "", "", 32)]
     models += [(tiny_model("qwen3_5_moe", aligned=True), 1, "mxfp4", "", 16)]
     models += [(tiny_model(name), 1, "", "", 16) for name in ("qwen3_moe", "llama_llama3")]
+    models += [(model, 1, "", "", 16) for model in draft_heads.configs_of_later_kernels(tiny_model, folder)]
     run(tool("plan/tool_kernels"), f"{folder}/", *(word for model in models for word in model))
     paths = sorted(folder.glob("*.metal"))
     files = (ROOT / "src/device/gpu/kernels").glob("*.h")

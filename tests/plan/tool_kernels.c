@@ -1,5 +1,6 @@
 /* tool_kernels TARGET [FOLDER RANKS QUANTIZE EXCEPTIONS KV_BITS]...: makes every kernel that these models
- * need on so many tensor ranks. It reads only config.json. KV_BITS is 32 for --precise.
+ * need on so many tensor ranks. It reads only config.json, and a draft head's draft.json. KV_BITS is 32 for
+ * --precise.
  *
  * For one of CUDA's architectures, it prints each kernel's name with the assembler's report. A TARGET with a
  * slash is a folder, which gets the Metal source of each, in every tuning, as NUMBER-NAME.VERSION.metal. */
@@ -7,10 +8,12 @@
 #include <stdlib.h>
 
 #include "base/file.h"
+#include "base/json.h"
 #include "device/gpu/cuda/nvrtc.h"
 #include "device/gpu/embedded.h"
 #include "device/gpu/lowering.h"
 #include "device/gpu/metal/compiler.h"
+#include "models/draft_head.h"
 #include "plan/plan.h"
 
 enum { MODEL_WORDS = 5, STEP_ROWS = 512, NEWEST_MAJOR = 13 };
@@ -67,8 +70,14 @@ static bool add_model(struct kernel_table *table, char *const *words)
                                                             .exceptions = *words[3] ? words[3] : NULL});
     size_t ranks = smaller(strtoul(words[1], NULL, 10), COUNT_OF(equal));
     bool ok = model;
-    if (ok)
+    if (ok && file_exists_in(words[0], "draft.json")) {
+        json_t *config = json_read_object(words[0], "draft.json", true);
+        ok = config &&
+             model_add_draft_head(model, &(struct model_source){words[0], .random = true}, NULL, config);
+        json_decref(config);
+    } else if (ok) {
         model_add_prediction(model); /* where it has such a layer */
+    }
     for (size_t rank = 0; ok && rank < ranks; rank++)
         ok = add_rank(table, model, &(struct shard_spec){rank, ranks, equal, false},
                       strtoul(words[4], NULL, 10));
