@@ -89,12 +89,13 @@ static yoke_array *kda(const struct scope *s, const struct glm5_next *m, yoke_ar
     struct scope in = enter(s, "self_attn");
     size_t width = d->key_heads * d->key_dim;
     yoke_array *qkv[3], *gates[3];
-    linears(&in, "qkv_proj", (struct linear_part[]){{"q_proj", width}, {"k_proj", width}, {"v_proj", width}},
-            3, x, qkv);
+    linears(&in, has(&in, "qkv_proj") ? "qkv_proj" : NULL,
+            (struct linear_part[]){{"q_proj", width}, {"k_proj", width}, {"v_proj", width}}, 3, false, x,
+            qkv);
     linears(
-        &in, "fbg_a_proj",
+        &in, has(&in, "fbg_a_proj") ? "fbg_a_proj" : NULL,
         (struct linear_part[]){{"f_a_proj", d->key_dim}, {"b_proj", d->key_heads}, {"g_a_proj", d->key_dim}},
-        3, x, gates);
+        3, false, x, gates);
     yoke_array *fused =
         has(&in, "conv1d") ? parameter(&in, "conv1d.weight", SHAPE(3 * width, d->taps), 0) : NULL;
     for (size_t i = 0; i < 3; i++)

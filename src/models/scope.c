@@ -118,15 +118,15 @@ yoke_array *linear(const struct scope *s, const char *name, yoke_array *x, size_
 }
 
 void linears(const struct scope *s, const char *fused, const struct linear_part *parts, size_t count,
-             yoke_array *x, yoke_array **results)
+             bool bias, yoke_array *x, yoke_array **results)
 {
     size_t total = 0;
     for (size_t i = 0; i < count; i++)
         total += parts[i].width;
-    yoke_array *all = has(s, fused) ? linear(s, fused, x, total) : NULL;
+    yoke_array *all = fused ? linear_biased(s, fused, x, total, bias) : NULL;
     for (size_t i = 0, first = 0; i < count; first += parts[i++].width)
-        results[i] =
-            all ? yoke_slice(all, first, parts[i].width) : linear(s, parts[i].name, x, parts[i].width);
+        results[i] = all ? yoke_slice(all, first, parts[i].width)
+                         : linear_biased(s, parts[i].name, x, parts[i].width, bias);
 }
 
 yoke_array *linear_exact(const struct scope *s, const char *name, yoke_array *x, size_t width)

@@ -48,15 +48,14 @@ yoke_array *apply_weight(const struct scope *s, struct weight wanted, yoke_array
 yoke_array *linear(const struct scope *s, const char *name, yoke_array *x, size_t width);
 yoke_array *linear_biased(const struct scope *s, const char *name, yoke_array *x, size_t width, bool bias);
 
-/* Several products of one input. A checkpoint may have their matrices' rows together, in the one named
- * `fused`. */
+/* Several products of one input. Unless `fused` is NULL, that one matrix has the rows of all. */
 struct linear_part {
     const char *name;
     size_t width;
 };
 
 void linears(const struct scope *s, const char *fused, const struct linear_part *parts, size_t count,
-             yoke_array *x, yoke_array **results);
+             bool bias, yoke_array *x, yoke_array **results);
 
 /* For a matrix that steers, such as a router, and is too sensitive to quantise. */
 yoke_array *linear_exact(const struct scope *s, const char *name, yoke_array *x, size_t width);

@@ -40,13 +40,10 @@ static yoke_array *attend_to(const struct scope *s, const char *name, const stru
 {
     struct scope in = enter(s, name);
     size_t own = a->heads * a->width * (1 + a->gated), shared = a->n_kv_heads * a->width;
-    yoke_array *all = a->fused ? linear_biased(&in, "qkv_proj", x, own + 2 * shared, a->input_bias) : NULL;
-    yoke_array *q = all ? yoke_slice(all, 0, own) : linear_biased(&in, "q_proj", x, own, a->input_bias);
-    yoke_array *k =
-        all ? yoke_slice(all, own, shared) : linear_biased(&in, "k_proj", x, shared, a->input_bias);
-    yoke_array *v =
-        all ? yoke_slice(all, own + shared, shared) : linear_biased(&in, "v_proj", x, shared, a->input_bias);
-    yoke_array *gate = NULL;
+    const struct linear_part parts[] = {{"q_proj", own}, {"k_proj", shared}, {"v_proj", shared}};
+    yoke_array *qkv[COUNT_OF(parts)];
+    linears(&in, a->fused ? "qkv_proj" : NULL, parts, COUNT_OF(parts), a->input_bias, x, qkv);
+    yoke_array *q = qkv[0], *k = qkv[1], *v = qkv[2], *gate = NULL;
     if (a->wide_norms) {
         q = rms_norm(&in, "q_norm", q, a->epsilon);
         k = rms_norm(&in, "k_norm", k, a->epsilon);

@@ -34,12 +34,10 @@ yoke_array *activate(const struct activation *activation, yoke_array *gate, yoke
 yoke_array *gated_mlp(const struct scope *s, const char *name, const struct mlp_block *m, yoke_array *x)
 {
     struct scope mlp = enter(s, name);
-    yoke_array *both = m->fused || has(&mlp, "gate_up_proj")
-                           ? linear_biased(&mlp, "gate_up_proj", x, 2 * m->width, m->bias)
-                           : NULL;
-    yoke_array *gate =
-        both ? yoke_slice(both, 0, m->width) : linear_biased(&mlp, "gate_proj", x, m->width, m->bias);
-    yoke_array *up =
-        both ? yoke_slice(both, m->width, m->width) : linear_biased(&mlp, "up_proj", x, m->width, m->bias);
-    return linear_biased(&mlp, "down_proj", activate(&m->activation, gate, up), width_of(x), m->bias);
+    const struct linear_part parts[] = {{"gate_proj", m->width}, {"up_proj", m->width}};
+    yoke_array *halves[COUNT_OF(parts)];
+    linears(&mlp, m->fused || has(&mlp, "gate_up_proj") ? "gate_up_proj" : NULL, parts, COUNT_OF(parts),
+            m->bias, x, halves);
+    return linear_biased(&mlp, "down_proj", activate(&m->activation, halves[0], halves[1]), width_of(x),
+                         m->bias);
 }
