@@ -103,6 +103,13 @@ static void remove_folder(void *folder)
     temporary_close(folder, NULL);
 }
 
+/* Most models have none, but a lack of memory must not pass for that. */
+static bool add_any_mtp_layer(struct model *model)
+{
+    size_t ooms = oom_count();
+    return model_add_prediction(model) || oom_count() == ooms;
+}
+
 /* The folder is made under another name, and its config last, so that not even a crash leaves a seeming
  * model. */
 static bool write_model(const yoke_convert_settings *self, struct model *model, const char *target)
@@ -128,8 +135,7 @@ static bool write_model(const yoke_convert_settings *self, struct model *model, 
         .progress = report_progress,
         .context = &progress,
     };
-    model_add_prediction(model); /* most have none */
-    bool ok = settings.pool &&
+    bool ok = settings.pool && add_any_mtp_layer(model) &&
               folder_visit(source, "*", copy_companion, &(struct copying){folder.path, strlen(source)}) &&
               export_checkpoint(&model->checkpoint, &settings, quantization) &&
               report_progress(&progress, progress.total, progress.total) &&

@@ -100,9 +100,10 @@ void show_download(void *context, const char *file, uint64_t done, uint64_t tota
 bool print_json(json_t *object)
 {
     char *text = json_dumps(object, JSON_ROUNDED);
+    bool composed = object;
     json_decref(object);
     if (!text)
-        return failure("the result cannot be written as JSON");
+        return failure("%s", composed ? "out of memory for the result" : "the result cannot be written as JSON");
     bool ok = puts(text) != EOF;
     free(text);
     return ok || system_failure("cannot write to standard output");

@@ -1,9 +1,9 @@
 """The page, in headless Chromium. WebDriver is plain HTTP, so it needs no client library."""
 
 import os
-import re
 import shutil
 import signal
+import socket
 
 import pytest
 import requests
@@ -55,11 +55,24 @@ class Browser:
         return self.texts(".assistant small")[-1]
 
 
+def port_free_in_both_families():
+    """With --port=0, chromedriver takes a port for IPv6, and exits if an IPv4 socket has that one."""
+    dual = socket.has_dualstack_ipv6()
+    with socket.socket(socket.AF_INET6 if dual else socket.AF_INET) as probe:
+        if dual:
+            probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        probe.bind(("", 0))
+        return probe.getsockname()[1]
+
+
 @pytest.fixture(scope="module")
 def browser(tmp_path_factory):
-    driver = Running(["chromedriver", "--port=0"], tmp_path_factory.mktemp("driver"))
+    port = port_free_in_both_families()
+    driver = Running(["chromedriver", f"--port={port}"], tmp_path_factory.mktemp("driver"))
     try:
-        browser = Browser(eventually(lambda: re.search(r"successfully on port (\d+)", driver.stdout))[1])
+        eventually(lambda: "successfully" in driver.stdout or driver.process.poll() is not None, 60)
+        assert driver.process.poll() is None, driver.stdout + driver.stderr
+        browser = Browser(port)
         yield browser
         browser.call("", "DELETE")
     finally:
