@@ -49,9 +49,12 @@ else()
   set(edit_module libedit)
 endif()
 pkg_check_modules(libraries REQUIRED IMPORTED_TARGET
-                  json-c>=0.16 libpcre2-8>=10.40 libutf8proc ${curl_module} libsodium libssl>=3 libcrypto libxxhash>=0.8 hwloc)
+                  json-c>=0.16 libpcre2-8>=10.40 libutf8proc ${curl_module} libsodium libssl>=3 libcrypto libxxhash>=0.8 hwloc
+                  libjpeg libpng>=1.6.31 libwebpdemux libwebp)
 pkg_check_modules(program_libraries REQUIRED IMPORTED_TARGET ${edit_module} libmicrohttpd>=0.9.71 yaml-0.1)
-target_link_libraries(PkgConfig::libraries INTERFACE ${system_libraries})
+# Some systems have no pkg-config file for giflib.
+find_package(GIF 5.1 REQUIRED)
+target_link_libraries(PkgConfig::libraries INTERFACE ${system_libraries} GIF::GIF)
 target_link_libraries(PkgConfig::program_libraries INTERFACE ${edit_library})
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)

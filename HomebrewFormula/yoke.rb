@@ -7,14 +7,18 @@ class Yoke < Formula
   depends_on "cmake" => :build
   depends_on "pkgconf" => :build
   depends_on "ggml"
+  depends_on "giflib"
   depends_on "hwloc"
+  depends_on "jpeg-turbo"
   depends_on "json-c"
   depends_on "libmicrohttpd"
+  depends_on "libpng"
   depends_on "libsodium"
   depends_on "libyaml"
   depends_on "openssl@3"
   depends_on "pcre2"
   depends_on "utf8proc"
+  depends_on "webp"
   depends_on "xxhash"
 
   uses_from_macos "curl"

@@ -25,6 +25,11 @@ LIBRARIES = {
     "libedit": ("edit", "editline/*.h"),
     "libmicrohttpd": ("microhttpd", "microhttpd.h"),
     "yaml-0.1": ("yaml", "yaml.h"),
+    "libjpeg": ("jpeg", "jpeglib.h jconfig.h jmorecfg.h jerror.h"),
+    "libpng": ("png", "png.h pngconf.h pnglibconf.h"),
+    "libwebp": ("webp", "webp/*.h"),
+    "libwebpdemux": ("webpdemux", "webp/demux.h"),
+    "libgif": ("gif", "gif_lib.h"),
     "libibverbs": (None, "infiniband/*.h rdma/ib_user_*.h"),
 }
 

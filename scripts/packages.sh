@@ -24,6 +24,10 @@ build    hwloc.pc              libhwloc-dev          hwloc-devel       hwloc    
 build    libedit.pc            libedit-dev           libedit-devel     libedit     -
 build    libmicrohttpd.pc      libmicrohttpd-dev     libmicrohttpd-devel libmicrohttpd libmicrohttpd
 build    yaml-0.1.pc           libyaml-dev           libyaml-devel     libyaml     libyaml
+build    libjpeg.pc            libjpeg-dev           libjpeg-turbo-devel libjpeg-turbo jpeg-turbo
+build    libpng.pc             libpng-dev            libpng-devel      libpng      libpng
+build    libwebpdemux.pc       libwebp-dev           libwebp-devel     libwebp     webp
+build    gif_lib.h             libgif-dev            giflib-devel      giflib      giflib
 python   ensurepip.py          python3-venv          python3           python      python
 python   tomllib.py            -                     -                 -           python
 test     cmocka.pc             libcmocka-dev         libcmocka-devel   cmocka      cmocka
@@ -60,7 +64,7 @@ END
 present() {
     case $1 in
     *.pc) pkg-config --exists "${1%.pc}" ;;
-    *.h) [ -e "/usr/include/$1" ] ;;
+    *.h) [ -e "/usr/include/$1" ] || [ -e "$(brew --prefix)/include/$1" ] ;;
     *.py) python3 -c "import ${1%.py}" ;;
     *.driver) [ -e "/etc/libibverbs.d/$1" ] ;;
     *.vulkan) ls "/usr/share/vulkan/icd.d/${1%.vulkan}"* ;;
@@ -86,7 +90,7 @@ wanted=$(table | awk -v manager=$manager -v groups=" $* " '
     NR == 1 { column = 2; for (i = 3; i <= NF; i++) if ($i == manager) column = i; next }
     index(groups, " " $1 " ") && $column != "-" { print $2, $column }')
 if [ "$action" = libraries ]; then
-    echo "$wanted" | sed -n 's/.*\.pc //p'
+    echo "$wanted" | sed -nE 's/.*\.(pc|h) //p'
     exit
 fi
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 RECORDINGS = Path(__file__).parent / "models" / "checkpoints.json.xz"
-GAINS = ("layer_scalar", "router.scale", "per_expert_scale")
+GAINS = ("layer_scalar", "std_scale", "router.scale", "per_expert_scale")
 
 
 def random_values(name, shape):
@@ -32,7 +32,9 @@ def parameter(description, name, shape):
     if name.endswith("tid2eid"):
         experts = description["settings"]["n_routed_experts"]
         return np.argsort(random_values(name, (shape[0], experts)))[:, : shape[1]].astype(np.int64)
-    values = random_values(name, shape).astype(np.float32)
+    values = np.array(random_values(name, shape), np.float32)
+    if name.endswith(("put_min", "put_max")):  # of Gemma's clipped linears
+        return np.array(values + (1.5 if name.endswith("max") else -1.5))
     # mlx-lm rounds some gains to BF16.
     return np.round(values * 32) / 32 if description["aligned"] and "norm" in name else values
 

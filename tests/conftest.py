@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import vision
 from comm.rdma_shim import take_violations
 from support import (
     BUILD,
@@ -59,7 +60,7 @@ def pytest_make_collect_report():
 def pytest_collection_modifyitems(items):
     """The quick tests download no model."""
     for item in items:
-        if "real_model" in item.fixturenames:
+        if {"real_model", "real_vision_model"} & set(item.fixturenames):
             item.add_marker(pytest.mark.full)
 
 
@@ -70,16 +71,27 @@ def verbs_rules_are_kept():
     assert take_violations() == []
 
 
-@pytest.fixture(scope="session")
-def real_model():
-    """The folder of a small trained model, as huggingface_hub downloads it."""
+def download(model, files):
+    """Gives its folder, as huggingface_hub makes it."""
     from huggingface_hub import hf_hub_download
 
     # File by file, because some mirrors of the hub cannot list a model.
     try:
-        return [Path(hf_hub_download(REAL_MODEL, name)) for name in REAL_FILES][-1].parent
+        return [Path(hf_hub_download(model, name)) for name in files][-1].parent
     except Exception as error:
-        pytest.skip(f"needs {REAL_MODEL} from the model hub: {error}")
+        pytest.skip(f"needs {model} from the model hub: {error}")
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """A small trained model."""
+    return download(REAL_MODEL, REAL_FILES)
+
+
+@pytest.fixture(scope="session")
+def real_vision_model():
+    others = ["chat_template.json", "preprocessor_config.json", "processor_config.json"]
+    return download("HuggingFaceTB/SmolVLM-256M-Instruct", REAL_FILES + others)
 
 
 @pytest.fixture(scope="session")
@@ -92,6 +104,14 @@ def tiny_model(tmp_path_factory):
         return tiny.text_model(folder, name, **options) if text else tiny.make(name, folder, **options)
 
     return made
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """The same for a tower of vision.py."""
+    return functools.cache(
+        lambda name, **options: vision.make(name, tmp_path_factory.mktemp(name), **options)
+    )
 
 
 @pytest.fixture

@@ -215,6 +215,7 @@ CASES = {
     "qwen3_moe": ("qwen3_moe", {**EXPERTS, "num_experts": 7, "norm_topk_prob": True, "mlp_only_layers": [1]}),
     "ministral3": ("ministral3", MINISTRAL3),
     "mistral3": ("mistral3", MINISTRAL3),
+    "idefics3": ("idefics3", {}),
     "qwen3_5_text": ("qwen3_5_text", QWEN3_5),
     "qwen3_5": ("qwen3_5", QWEN3_5),
     "qwen3_5_moe_text": ("qwen3_5_moe_text", QWEN3_5_MOE),
@@ -268,7 +269,9 @@ CASES = {
 
 QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 8}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+TEXT_TYPES = {"mistral3": "ministral3", "idefics3": "llama"}
 SENSES = {
+    "idefics3": {"vision_config": {**VISION, "image_size": 28, "patch_size": 14}},
     "qwen4_exp": {"vision_config": QWEN_VISION},
     "glm5_next": {"vision_config": {**QWEN_VISION, "projection_intermediate_size": 8}},
     "gemma3": {"vision_config": {**VISION, "image_size": 28, "patch_size": 14}, "mm_tokens_per_image": 4},
@@ -407,10 +410,11 @@ def make(
     predicts=False,
     stacked=False,
     tokenizer=None,
+    senses=None,
     **changes,
 ):
-    """Writes a case to `folder`, and returns that. `loudness` scales the embedding, and `save` has arguments
-    for save_pretrained."""
+    """Writes a case to `folder`, and returns that. `loudness` scales the embedding, `save` has arguments for
+    save_pretrained, and `senses` changes the config around the language model's."""
     kind, settings = CASES[name]
     settings = {**BASE, **settings}
     if aligned:
@@ -423,8 +427,9 @@ def make(
         vlm_reference.save(settings, folder, tokenizer, loudness)
         return Path(folder)
     if kind in SENSES:
-        text = {**settings, "model_type": "ministral3" if kind == "mistral3" else f"{kind}_text"}
+        text = {**settings, "model_type": TEXT_TYPES.get(kind, f"{kind}_text")}
         settings = {"text_config": text, "tie_word_embeddings": text["tie_word_embeddings"], **SENSES[kind]}
+        settings |= senses or {}
     if "audio_config" in settings:
         settings["audio_config"] = settings["audio_config"] | {"out_hidden_size": text["hidden_size"]}
     description = {"kind": kind, "class": class_name(kind), "settings": settings, "aligned": aligned}

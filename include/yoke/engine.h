@@ -27,6 +27,9 @@ typedef struct yoke_engine_settings {
     const char *template_variables; /* a JSON object for the chat template, or NULL */
     /* `max_tokens` and the sampling for requests that do not say. NULL leaves them to the model. */
     const yoke_generate_settings *defaults;
+    /* Requests bring their images as data URLs. These two let them name others, which is off. */
+    bool fetch_image_urls;    /* by http and https, with the access to the network that this process has */
+    const char *image_folder; /* by a path or file URL within it. It must stay valid */
 } yoke_engine_settings;
 
 YOKE_API void yoke_engine_defaults(yoke_engine_settings *settings, size_t size);
@@ -36,6 +39,9 @@ YOKE_API void yoke_engine_defaults(yoke_engine_settings *settings, size_t size);
 YOKE_API yoke_engine *yoke_engine_open(const yoke_load_settings *model, const yoke_engine_settings *settings);
 YOKE_API int yoke_engine_rank(const yoke_engine *engine);
 YOKE_API bool yoke_engine_follow(yoke_engine *engine);
+
+/* Whether the model has its vision tower. If not, a request with an image fails, and says why. */
+YOKE_API bool yoke_engine_takes_images(const yoke_engine *engine);
 
 /* Both refuse new requests with YOKE_UNAVAILABLE. The second also fails those that are under way. */
 YOKE_API void yoke_engine_drain(yoke_engine *engine);
@@ -49,7 +55,7 @@ YOKE_API void yoke_engine_close(yoke_engine *engine);
 YOKE_API char *yoke_engine_status(yoke_engine *engine);
 
 typedef enum yoke_request_kind {
-    YOKE_CHAT,       /* the body of OpenAI's /v1/chat/completions, with text content and function tools */
+    YOKE_CHAT,       /* the body of OpenAI's /v1/chat/completions, with text, images and function tools */
     YOKE_COMPLETION, /* the body of its /v1/completions, whose prompt may be token ids */
 } yoke_request_kind;
 

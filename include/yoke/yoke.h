@@ -53,6 +53,9 @@ typedef struct yoke_load_settings {
     const char *draft_model;  /* a DFlash or EAGLE draft, or a smaller model; may be NULL */
     size_t draft_tokens;      /* the most draft tokens in a step, of which at most 63 are used. 0 is 15 */
     const char *adapter_path; /* a folder with a LoRA adapter of mlx-lm or PEFT, or NULL. Rank 0's decides */
+    /* Rank 0 holds the model's vision tower, unless it is `text_only` or the model does not fit with it. */
+    bool text_only;
+    size_t max_image_tokens; /* larger images are scaled down. 0 leaves it to the model's processor */
 } yoke_load_settings;
 
 YOKE_API void yoke_load_defaults(yoke_load_settings *settings, size_t size); /* size is sizeof *settings */

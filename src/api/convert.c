@@ -13,6 +13,7 @@
 #include "hub/hub.h"
 #include "models/export_config.h"
 #include "weights/export.h"
+#include "weights/export_verbatim.h"
 
 void yoke_convert_defaults(yoke_convert_settings *settings, size_t size)
 {
@@ -103,6 +104,16 @@ static void remove_folder(void *folder)
     temporary_close(folder, NULL);
 }
 
+static bool copy_any_tower(const struct model *model, const char *folder)
+{
+    if (!model_has_tower_tensors(model))
+        return true;
+    char *path = format_text("%s/" HUB_VISION_FILE, folder);
+    bool ok = path && export_verbatim(&model->checkpoint.tensors, model->tower_family->tensors, path);
+    free(path);
+    return ok;
+}
+
 /* Most models have none, but a lack of memory must not pass for that. */
 static bool add_any_mtp_layer(struct model *model)
 {
@@ -128,8 +139,8 @@ static bool write_model(const yoke_convert_settings *self, struct model *model, 
         .mlx_root = model->mlx_root,
         .shifts_norms = model->family->mlx_shifts_norms && !self->modelopt,
         .dequantize = self->dequantize,
-        .last_weight = model->checkpoint.weights,
-        .last_vector = model->checkpoint.vectors,
+        .last_weight = model->last_weight,
+        .last_vector = model->last_vector,
         .dtype = self->dtype ? dtype_of_torch(self->dtype) : DTYPE_OTHER,
         .pool = pool_create(smaller(system_cores(), 32)),
         .progress = report_progress,
@@ -138,6 +149,7 @@ static bool write_model(const yoke_convert_settings *self, struct model *model, 
     bool ok = settings.pool && add_any_mtp_layer(model) &&
               folder_visit(source, "*", copy_companion, &(struct copying){folder.path, strlen(source)}) &&
               export_checkpoint(&model->checkpoint, &settings, quantization) &&
+              copy_any_tower(model, folder.path) &&
               report_progress(&progress, progress.total, progress.total) &&
               write_config(self, model, quantization, folder.path);
     oom_set_cleanup(NULL, NULL);

@@ -2,6 +2,7 @@
 #include "api/engine.h"
 
 #include "api/generate.h"
+#include "base/file.h"
 #include "base/json.h"
 #include "base/system.h"
 
@@ -25,6 +26,8 @@ static bool check_settings(const yoke_engine_settings *settings)
 {
     if (settings->max_sequences < 1 || settings->max_sequences > MOST_SEQUENCES)
         return failure_as(YOKE_INVALID, "max_sequences must be from 1 to %d", MOST_SEQUENCES);
+    if (settings->image_folder && !folder_exists(settings->image_folder))
+        return failure_as(YOKE_INVALID, "image_folder: %s is no folder", settings->image_folder);
     return settings->max_prefills >= 1 || failure_as(YOKE_INVALID, "max_prefills must be at least 1");
 }
 
@@ -69,7 +72,8 @@ bool api_engine_create(yoke_engine *engine, yoke_model *model, const yoke_engine
                                    smaller(settings.cached_prompts, INT32_MAX),
                                    defaults.max_tokens,
                                    api_sampling(model, &defaults),
-                                   parse_variables(settings.template_variables)};
+                                   parse_variables(settings.template_variables),
+                                   {settings.fetch_image_urls, .folder = settings.image_folder}};
     if (!core.template_variables)
         return false;
     engine->kv_request = (struct kv_request){
@@ -157,6 +161,11 @@ bool yoke_engine_follow(yoke_engine *engine)
 {
     return engine->created ? failure_as(YOKE_INVALID, "rank 0 leads, and cannot follow")
                            : yoke_follow(engine->model);
+}
+
+bool yoke_engine_takes_images(const yoke_engine *engine)
+{
+    return engine->created && model_tower(engine->core.model);
 }
 
 void yoke_engine_drain(yoke_engine *engine)

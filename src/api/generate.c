@@ -101,6 +101,7 @@ static bool fill_params(struct generate_call *self, const int32_t *prompt, size_
     if (count == 0)
         return failure_as(YOKE_INVALID, "the prompt is empty");
     if (!params_make_prompts(params, 1) || !tokens_append(params->prompts, prompt, count) ||
+        !image_spans_copy(&params->images, api_prompt(model, prompt, count).images) ||
         !tokens_append(&params->stops, text_processor->stops.ids, text_processor->stops.count) ||
         !tokens_append(&params->stops, settings->stop_tokens, settings->stop_token_count) ||
         !text_processor_spare_endings(text_processor, &params->sampling))
@@ -187,6 +188,7 @@ const yoke_reply *yoke_generate(yoke_model *model, const int32_t *prompt, size_t
     self.request.listener = take_event;
     self.request.context = &self;
     bool ok = fill_params(&self, prompt, count) && generate(&self);
+    image_spans_free_copy(&self.request.params.images); /* the pixels stay the model's */
     request_destroy(&self.request);
     return ok ? &model->reply : NULL;
 }
@@ -207,7 +209,8 @@ bool yoke_logits(yoke_model *model, const int32_t *tokens, size_t count,
 {
     struct scheduler *scheduler = &model->scheduler;
     struct listener listener = {on_logits, context};
-    if (!api_leads(model) || !scheduler_submit(scheduler, scheduler->sequences, tokens, count, 0))
+    if (!api_leads(model) ||
+        !scheduler_submit(scheduler, scheduler->sequences, api_prompt(model, tokens, count), 0))
         return false;
     scheduler->sequences->read = pass_logits;
     scheduler->sequences->context = &listener;

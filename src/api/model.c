@@ -23,6 +23,15 @@ bool api_adopt(void *defaults, size_t size, const void *given)
     return true;
 }
 
+/* An image whose tokens see each other must fit one step, beside every sequence that decodes. */
+static void fit_steps_to_images(yoke_model *model)
+{
+    const struct tower *tower = model_tower(model->leader.worker.model);
+    if (tower && tower->bidirectional)
+        model->leader.plan_options.rows = model->step_rows =
+            larger(model->step_rows, tower->most_tokens + MOST_SEQUENCES);
+}
+
 yoke_model *api_open(const yoke_load_settings *given, yoke_group *group)
 {
     yoke_model *model = group ? allocate(1, sizeof *model) : NULL;
@@ -55,6 +64,8 @@ yoke_model *api_open(const yoke_load_settings *given, yoke_group *group)
                          {1, settings.context_tokens},
                          .rows = model->step_rows},
         .speculation = {settings.speculate, settings.draft_model, .most = settings.draft_tokens},
+        .text_only = settings.text_only,
+        .max_image_tokens = settings.max_image_tokens,
         .progress = settings.on_download,
         .context = settings.context,
     };
@@ -65,6 +76,8 @@ yoke_model *api_open(const yoke_load_settings *given, yoke_group *group)
         ok = leader_open(&model->leader, group, &model->settings);
         recovery_open(&model->recovery, &model->leader);
     }
+    if (ok && yoke_group_rank(group) == 0)
+        fit_steps_to_images(model);
     if (ok)
         return model;
     yoke_close(model);
@@ -115,6 +128,7 @@ void yoke_close(yoke_model *model)
     token_trie_free(model->token_trie);
     text_processor_free(&model->text_processor);
     tokens_free(&model->prompt);
+    image_spans_free(&model->images);
     tokens_free(&model->reply_tokens);
     buffer_free(&model->reply_text);
     json_decref(model->reports);

@@ -19,6 +19,7 @@ struct yoke_model {
 
     /* What the latest calls returned */
     struct tokens prompt, reply_tokens;
+    struct image_spans images; /* of that prompt. Only the program's own prompts have any */
     struct buffer reply_text;
     yoke_reply reply;
     json_t *reports;
@@ -49,6 +50,12 @@ bool api_prepare_text(yoke_model *model);
 
 /* Fills `model->prompt`. */
 bool api_tokenize_request(yoke_model *model, const json_t *request);
+
+/* These tokens, with their images if they are the model's own `prompt`. */
+static inline struct prompt api_prompt(const yoke_model *model, const int32_t *tokens, size_t count)
+{
+    return (struct prompt){tokens, count, tokens == model->prompt.ids ? &model->images : NULL};
+}
 
 /* Copies a caller's settings, which may be from an older version, over `defaults`. */
 bool api_adopt(void *defaults, size_t size, const void *given);

@@ -121,6 +121,15 @@ static json_t *fewer_machines(struct planning *self, const struct plan_estimate 
     return result;
 }
 
+static json_t *json_of_tower(const struct planning *self)
+{
+    const struct tower_memory *tower = &self->cost_table.towers[self->cluster.machines->kind];
+    return tower->weights
+               ? json_pack("{s:i, s:I, s:I}", "rank", 0, "weights_bytes", (json_int_t)tower->weights,
+                           "reserved_bytes", (json_int_t)tower->activations)
+               : json_null();
+}
+
 static json_t *describe(struct planning *self, const struct plan_estimate *estimate)
 {
     const struct model *model = self->cost_table.model;
@@ -139,6 +148,7 @@ static json_t *describe(struct planning *self, const struct plan_estimate *estim
         estimate->fits ? fewer_machines(self, estimate) : NULL, "remedies",
         estimate->fits ? json_new_array() : suggest_remedies(&self->query, &self->cost_table, estimate),
         "cluster", cluster_to_json(&self->cluster));
+    json_object_set_new(more, "vision_tower", json_of_tower(self));
     if (json_object_update_new(result, more) == 0)
         return result;
     json_decref(result);
@@ -164,7 +174,7 @@ static bool name_machines(struct planning *self)
     return true;
 }
 
-static json_t *make_plan(struct planning *self, const struct worker *worker, char *misfit)
+static json_t *make_plan(struct planning *self, struct worker *worker, char *misfit)
 {
     const struct plan_options *options = &self->query.plan_options;
     bool named = self->settings->machines;
@@ -174,7 +184,7 @@ static json_t *make_plan(struct planning *self, const struct worker *worker, cha
     if (!(named ? name_machines(self)
                 : capability_probe_lead(worker, &self->cost_table, PROBE_SECONDS, &self->cluster)))
         return NULL;
-    if (!planner_choose(&self->cost_table, &self->cluster, options, &estimate))
+    if (!capability_probe_choose(worker, &self->cost_table, &self->cluster, options, &estimate))
         return NULL;
     if (!named)
         plan_history_recall(worker, &self->cost_table, options, &estimate);

@@ -80,6 +80,7 @@ static bool fits_with(const yoke_load_settings *settings, const struct cluster *
 {
     yoke_load_settings imagined = *settings;
     imagined.device = "cpu";
+    imagined.text_only = true; /* as a plan becomes that does not fit otherwise */
     yoke_model *other = api_open(&imagined, group_alone());
     struct cost_table cost_table = {0};
     bool found = other &&

@@ -19,7 +19,7 @@ bool yoke_cache_prompt(yoke_model *model, const int32_t *tokens, size_t count,
     if (!settings.path || count == 0)
         return failure("%s", settings.path ? "the prompt is empty" : "no file was named for the cache");
     if (!kv_file_probe(settings.path) ||
-        !scheduler_submit(scheduler, scheduler->sequences, tokens, count, count))
+        !scheduler_submit(scheduler, scheduler->sequences, api_prompt(model, tokens, count), count))
         return false;
     atomic_store(&scheduler->interrupted, false);
     scheduler->on_progress = settings.on_progress;
@@ -63,6 +63,9 @@ bool yoke_cache_restore(yoke_model *model, const yoke_prompt_cache *cache)
     struct scheduler *scheduler = &model->scheduler;
     if (!api_leads(model) || !kv_file_check(&cache->file, &model->settings, model->leader.worker.model))
         return false;
+    if (cache->file.images.count)
+        return failure("%s holds images, which only `yoke generate` and `yoke chat` go on from",
+                       cache->file.path);
     for (size_t faults = 0; faults <= model->recovery.settings.restarts && scheduler_recover(scheduler);
          faults++) {
         if (kv_file_restore(&cache->file, scheduler, scheduler->sequences))

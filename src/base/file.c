@@ -81,17 +81,26 @@ static bool read_to_end(int descriptor, const char *path, size_t limit, struct b
     }
 }
 
-bool file_read_text(const char *path, size_t limit, struct buffer *text)
+static const char *name_of(const char *path)
+{
+    return strcmp(path, "-") == 0 ? "standard input" : path;
+}
+
+bool file_read_bytes(const char *path, size_t limit, struct buffer *bytes)
 {
     bool standard = strcmp(path, "-") == 0;
-    const char *name = standard ? "standard input" : path;
     int descriptor = standard ? STDIN_FILENO : open(path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0)
         return system_failure("cannot open %s", path);
-    bool ok = read_to_end(descriptor, name, limit, text);
+    bool ok = read_to_end(descriptor, name_of(path), limit, bytes);
     if (!standard)
         close(descriptor);
-    ok = ok && text_decode(name, text) && (standard || file_refuse_pointer(path, text->data, text->size));
+    return ok && (standard || file_refuse_pointer(path, bytes->data, bytes->size));
+}
+
+bool file_read_text(const char *path, size_t limit, struct buffer *text)
+{
+    bool ok = file_read_bytes(path, limit, text) && text_decode(name_of(path), text);
     if (!ok)
         buffer_free(text);
     return ok;

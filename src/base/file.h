@@ -17,8 +17,9 @@ bool folder_create(const char *path); /* with its parents */
 /* Fails, saying how to get the real file, if these first bytes of `path` are a Git LFS pointer. */
 bool file_refuse_pointer(const char *path, const void *start, size_t size);
 
-/* Reads a whole text file of at most `limit` bytes, or stdin for "-", into an empty buffer. Drops a
- * leading BOM, and turns UTF-16, which Windows tools write, into UTF-8. */
+/* These read a whole file of at most `limit` bytes, or stdin for "-", into an empty buffer. The second drops
+ * a leading BOM, and turns UTF-16, which Windows tools write, into UTF-8. */
+bool file_read_bytes(const char *path, size_t limit, struct buffer *bytes);
 bool file_read_text(const char *path, size_t limit, struct buffer *text);
 
 bool file_read_at(int descriptor, const char *path, uint64_t offset, void *data, size_t size);

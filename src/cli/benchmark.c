@@ -66,7 +66,8 @@ static bool submit_all(struct benchmark *self, size_t trial, size_t prompt)
                                         yoke_vocabulary(self->model));
         sequence->consumer = &GREEDY;
         sequence->context = self;
-        if (!scheduler_submit(scheduler, sequence, self->tokens, count, prompt ? count - 1 : count))
+        if (!scheduler_submit(scheduler, sequence, (struct prompt){self->tokens, .count = count},
+                              prompt ? count - 1 : count))
             return false;
     }
     return true;

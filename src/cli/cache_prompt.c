@@ -2,25 +2,30 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "api/text.h"
 #include "cli/commands.h"
 #include "cli/generate_common.h"
+#include "cli/images.h"
 #include "cli/progress.h"
 
 struct cache_prompt {
     const char *prompt, *path, *system_prompt, *template_config;
+    struct words images;
     bool plain, json, interrupted;
 };
 
 /* Replaces the user's text with the conversation up to its end. That is not the message's end, so a last
  * character keeps the template from trimming it. */
-static bool apply_template(const yoke_model *model, const struct cache_prompt *self, struct buffer *text)
+static bool apply_template(yoke_model *model, const struct cache_prompt *self, struct buffer *text,
+                           json_t *images)
 {
     json_t *request = start_conversation(self->system_prompt, self->template_config);
     bool ok = request && buffer_append_text(text, ".") &&
-              add_message(request, "user", text->data, text->size) &&
+              add_message(request, "user", text->data, text->size) && images_attach(request, images) &&
               json_object_set_new(request, "continue_final_message", json_true()) == 0;
     buffer_truncate(text, 0);
-    ok = ok && chat_template_render(model->text_processor.chat, request, text);
+    json_clear(images);
+    ok = ok && api_render(model, request, text, images);
     if (ok)
         buffer_truncate(text, text->size - 1);
     json_decref(request);
@@ -31,14 +36,16 @@ static bool apply_template(const yoke_model *model, const struct cache_prompt *s
 static char *prepare(yoke_model *model, const struct cache_prompt *self)
 {
     struct buffer text = {0};
-    bool ok = read_prompt(self->prompt, &text) && api_prepare_text(model);
+    json_t *images = images_read(&self->images);
+    bool ok = images && read_prompt(self->prompt, &text) && api_prepare_text(model);
     bool plain = ok && (self->plain || !chat_template_present(model->text_processor.chat));
     if (plain && (self->system_prompt || self->template_config))
         ok = failure("--system-prompt and --chat-template-config need a chat template");
     else if (plain && text.size == 0)
         ok = failure("the prompt is empty");
-    ok = ok && (plain || apply_template(model, self, &text));
-    char *note = ok ? saved_prompt_prepare(model, &text, plain) : NULL;
+    ok = ok && (plain || apply_template(model, self, &text, images));
+    char *note = ok ? saved_prompt_prepare(model, &text, images, plain) : NULL;
+    json_decref(images);
     buffer_free(&text);
     return note;
 }
@@ -76,6 +83,8 @@ int command_cache_prompt(int argc, char **argv)
     const struct flag own[] = {
         {"-p, --prompt", "TEXT", "How the user's message starts; - reads it from stdin",
          .text = &self.prompt},
+        {"--image", "FILE...", "Images that come before that text", .list = &self.images,
+         .takes_several = true},
         {"--prompt-cache-file", "FILE", "The file to write", .text = &self.path},
         {"--system-prompt", "TEXT", "The system message", .text = &self.system_prompt},
         {"--chat-template-config", "JSON", "Variables for the chat template", .text = &self.template_config},
@@ -91,10 +100,10 @@ int command_cache_prompt(int argc, char **argv)
         "and\n`chat` go on from there when they get the same --prompt-cache-file, on any ranks and split.\n",
         tables, NULL};
     int status = parse_model_flags(&usage, &model, argc, argv);
-    if (status != KEEP_GOING)
-        return status;
-    if (!self.prompt || !self.path)
-        return usage_error(usage.command, "--prompt and --prompt-cache-file are required");
-    status = run_model(&model, argc, argv, cache_prompt, &self);
+    if (status == KEEP_GOING)
+        status = self.prompt && self.path
+                     ? run_model(&model, argc, argv, cache_prompt, &self)
+                     : usage_error(usage.command, "--prompt and --prompt-cache-file are required");
+    free(self.images.items);
     return self.interrupted ? 128 + SIGINT : status;
 }

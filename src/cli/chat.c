@@ -8,12 +8,15 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/generate_common.h"
+#include "cli/images.h"
 
 static const char HELP[] = "q quits, r starts afresh, h shows this. Ctrl-C ends a reply.\n";
+static const char IMAGE_COMMAND[] = "/image ";
 
 struct chat {
     struct reply_flags reply;
     struct saved_prompt saved;
+    json_t *images; /* for the next message */
     bool verbose;
 };
 
@@ -43,9 +46,10 @@ static char *read_line(void)
 static bool take_turn(yoke_model *model, const struct chat *self, json_t *request, const char *line)
 {
     const yoke_reply *reply;
-    if (!add_user_message(request, &self->saved, line, strlen(line)) ||
-        !saved_prompt_converse(&self->saved, model, request) || !saved_prompt_restore(&self->saved, model) ||
-        !(reply = reply_to_prompt(model, &self->reply, true)))
+    bool added = add_user_message(request, &self->saved, self->images, line, strlen(line));
+    json_clear(self->images);
+    if (!added || !saved_prompt_converse(&self->saved, model, request) ||
+        !saved_prompt_restore(&self->saved, model) || !(reply = reply_to_prompt(model, &self->reply, true)))
         return false;
     if (self->verbose) {
         fprintf(stderr, "Prompt: %zu tokens, %zu of them cached. Generation: %zu tokens, %.1f tokens/s\n",
@@ -61,21 +65,51 @@ static void keep_messages(json_t *messages, size_t count)
         json_array_remove(messages, json_array_size(messages) - 1);
 }
 
+static void show_help(const yoke_model *model)
+{
+    fputs(HELP, stderr);
+    if (model_tower(model->leader.worker.model))
+        fprintf(stderr, "%sFILE adds an image to the next message.\n", IMAGE_COMMAND);
+}
+
+/* A terminal quotes the name of a file that is dropped on it, or puts backslashes in it. */
+static bool add_image(const yoke_model *model, const struct chat *self, char *name)
+{
+    size_t size = strlen(name);
+    while (size > 0 && name[size - 1] == ' ')
+        name[--size] = '\0';
+    name += strspn(name, " ");
+    size = strlen(name);
+    if (size > 1 && strchr("'\"", *name) && name[size - 1] == *name) {
+        name[size - 1] = '\0';
+        name++;
+    } else if (!file_exists(name)) {
+        for (char *slash = name; (slash = strchr(slash, '\\')) && slash[1]; slash++)
+            memmove(slash, slash + 1, strlen(slash));
+    }
+    return model_check_tower(model->leader.worker.model) && images_add(self->images, name);
+}
+
 static bool converse(yoke_model *model, const struct chat *self, json_t *request)
 {
     json_t *messages = json_member(request, "messages");
     size_t opening = json_array_size(messages);
     bool ok = true;
-    fputs(HELP, stderr);
+    show_help(model);
     for (char *line; ok && (line = read_line());) {
         size_t before = json_array_size(messages);
         bool quit = strcmp(line, "q") == 0;
-        if (strcmp(line, "r") == 0)
+        if (strcmp(line, "r") == 0) {
             keep_messages(messages, opening);
-        else if (strcmp(line, "h") == 0)
-            fputs(HELP, stderr);
-        else if (*line && !quit)
+            json_clear(self->images);
+        } else if (strcmp(line, "h") == 0) {
+            show_help(model);
+        } else if (model->leader.worker.model->tower_family &&
+                   strncmp(line, IMAGE_COMMAND, strlen(IMAGE_COMMAND)) == 0) {
+            ok = add_image(model, self, line + strlen(IMAGE_COMMAND));
+        } else if (*line && !quit) {
             ok = take_turn(model, self, request, line);
+        }
         free(line);
         if (quit)
             break;
@@ -103,11 +137,14 @@ static bool chat(yoke_model *model, void *context)
     struct chat *self = context;
     json_t *request = start_conversation(self->reply.system_prompt, self->reply.template_config);
     bool ok =
-        request && api_prepare_text(model) &&
+        request && (self->images = images_read(&self->reply.images)) &&
+        (!json_array_size(self->images) || model_check_tower(model->leader.worker.model)) &&
+        api_prepare_text(model) &&
         (chat_template_present(model->text_processor.chat) ||
          failure("%s has no chat template; `yoke generate` continues plain text", model->settings.model)) &&
         open_saved(model, self) && api_load(model, 1) && converse(model, self, request);
     saved_prompt_close(&self->saved);
+    json_decref(self->images);
     json_decref(request);
     return ok;
 }

@@ -4,6 +4,7 @@
 #include "api/generate.h"
 #include "cli/commands.h"
 #include "cli/generate_common.h"
+#include "cli/images.h"
 #include "cli/output.h"
 #include "worker/speculator.h"
 
@@ -14,17 +15,18 @@ struct generate {
     bool plain, verbose, json, interrupted;
 };
 
-static bool tokenize_prompt(yoke_model *model, const struct generate *self, const struct buffer *text)
+static bool tokenize_prompt(yoke_model *model, const struct generate *self, const struct buffer *text,
+                            const json_t *images)
 {
     if (self->plain || self->saved.plain || !chat_template_present(model->text_processor.chat)) {
         if (self->reply.system_prompt || self->prefill || self->reply.template_config)
             return failure(
                 "--system-prompt, --prefill-response and --chat-template-config need a chat template");
-        return saved_prompt_continue(&self->saved, model, text->data, text->size);
+        return saved_prompt_continue(&self->saved, model, text->data, text->size, images);
     }
     json_t *request = start_conversation(self->reply.system_prompt, self->reply.template_config);
     bool ok =
-        request && add_user_message(request, &self->saved, text->data, text->size) &&
+        request && add_user_message(request, &self->saved, images, text->data, text->size) &&
         (!self->prefill || (add_message(request, "assistant", self->prefill, strlen(self->prefill)) &&
                             json_object_set_new(request, "continue_final_message", json_true()) == 0)) &&
         saved_prompt_converse(&self->saved, model, request);
@@ -89,15 +91,18 @@ static bool generate(yoke_model *model, void *context)
     struct generate *self = context;
     struct buffer text = {0}, schema = {0};
     const yoke_reply *reply = NULL;
-    bool ok = read_schema(self, &schema) && read_unescaped(self->prompt, &text) && api_prepare_text(model) &&
+    json_t *images = images_read(&self->reply.images);
+    bool ok = images && read_schema(self, &schema) && read_unescaped(self->prompt, &text) &&
+              api_prepare_text(model) &&
               (!self->reply.cache_file || saved_prompt_open(&self->saved, model, self->reply.cache_file)) &&
-              tokenize_prompt(model, self, &text) &&
+              tokenize_prompt(model, self, &text, images) &&
               model_check_tokens(model->leader.worker.model, model->prompt.ids, model->prompt.count) &&
               api_load(model, 1) && saved_prompt_restore(&self->saved, model) &&
               (reply = reply_to_prompt(model, &self->reply, !self->json)) && report(model, self, reply);
     self->interrupted = ok && strcmp(reply->finish_reason, "interrupted") == 0;
     buffer_free(&text);
     buffer_free(&schema);
+    json_decref(images);
     saved_prompt_close(&self->saved);
     return ok;
 }

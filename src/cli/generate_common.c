@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "base/json.h"
+#include "cli/images.h"
 #include "cli/progress.h"
 
 const struct flag *reply_flags_table(struct reply_flags *flags)
@@ -14,6 +15,8 @@ const struct flag *reply_flags_table(struct reply_flags *flags)
     sampling_flags_table(&flags->sampling);
     const struct flag table[COUNT_OF(flags->table)] = {
         {"--system-prompt", "TEXT", "The system message", .text = &flags->system_prompt},
+        {"--image", "FILE...", "JPEG, PNG, WebP or GIF files or URLs, for the first message",
+         .list = &flags->images, .takes_several = true},
         {"--chat-template-config", "JSON",
          "Variables for the chat template, such as '{\"enable_thinking\": false}'",
          .text = &flags->template_config},
@@ -65,6 +68,7 @@ int run_replying(const struct usage *usage, struct reply_flags *flags, struct mo
                      ? run_named_by_file(flags->cache_file, model, argc, argv, work, context)
                      : usage_error(usage->command, "--model is required");
     free(flags->stop_tokens.items);
+    free(flags->images.items);
     return status;
 }
 
@@ -75,12 +79,19 @@ bool add_message(json_t *request, const char *role, const char *text, size_t siz
            failure("the %s's message is not valid UTF-8", role);
 }
 
-bool add_user_message(json_t *request, const struct saved_prompt *saved, const char *text, size_t size)
+/* The saved text comes before any images. */
+bool add_user_message(json_t *request, const struct saved_prompt *saved, const json_t *images,
+                      const char *text, size_t size)
 {
-    bool continues = saved->cache && json_array_size(json_member(request, "messages")) == 0;
+    const json_t *messages = json_member(request, "messages");
+    bool continues = saved->cache && json_array_size(messages) == 0, has_images = json_array_size(images);
     struct buffer content = {0};
-    bool ok = buffer_append_text(&content, continues ? SAVED_TEXT : "") &&
-              buffer_append(&content, text, size) && add_message(request, "user", content.data, content.size);
+    bool ok = buffer_append_text(&content, continues && !has_images ? SAVED_TEXT : "") &&
+              buffer_append(&content, text, size) &&
+              add_message(request, "user", content.data, content.size) && images_attach(request, images);
+    if (ok && continues && has_images)
+        json_array_insert_new(json_member(json_array_get(messages, 0), "content"), 0,
+                              json_pack("{s:s, s:s}", "type", "text", "text", SAVED_TEXT));
     buffer_free(&content);
     return ok;
 }

@@ -11,8 +11,8 @@ struct reply_flags {
     double xtc_probability, xtc_threshold;
     const char *system_prompt, *template_config, *cache_file;
     const char *schema; /* a command sets this itself */
-    struct words stop_tokens;
-    struct flag table[8];
+    struct words stop_tokens, images;
+    struct flag table[9];
 };
 
 /* Sets the defaults, and returns a table for `struct usage` that lives in `flags` and writes to it.
@@ -27,8 +27,10 @@ int run_replying(const struct usage *usage, struct reply_flags *flags, struct mo
 json_t *start_conversation(const char *system_prompt, const char *template_config);
 bool add_message(json_t *request, const char *role, const char *text, size_t size);
 
-/* Adds a message from the user. The first one continues the saved prompt, if there is one. */
-bool add_user_message(json_t *request, const struct saved_prompt *saved, const char *text, size_t size);
+/* Adds a message from the user, after a list of images. The first one continues the saved prompt, if there is
+ * one. */
+bool add_user_message(json_t *request, const struct saved_prompt *saved, const json_t *images,
+                      const char *text, size_t size);
 
 /* Between these, Ctrl-C interrupts the model. */
 void begin_interruptible(yoke_model *model);

@@ -37,7 +37,7 @@ bool kv_snapshots_return(const struct kv_snapshots *kv_snapshots, yoke_model *mo
     for (size_t i = 0; i < kv_snapshots->count; i++) {
         const struct kv_file *file = &kv_snapshots->files[i];
         struct sequence *sequence = &scheduler->sequences[i];
-        if (scheduler_reusable(scheduler, sequence, file->tokens, file->token_count) < file->token_count &&
+        if (scheduler_reusable(scheduler, sequence, kv_file_prompt(file)) < file->token_count &&
             !kv_file_restore(file, scheduler, sequence))
             return false;
     }

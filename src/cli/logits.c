@@ -1,13 +1,16 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "api/text.h"
 #include "cli/commands.h"
+#include "cli/images.h"
 #include "cli/model_flags.h"
 
 struct logits {
     const char *list, *output;
     bool json;
     struct tokens tokens;
+    struct words images;
     struct safetensors_writer writer;
     size_t row_bytes;
 };
@@ -44,14 +47,25 @@ static bool holds_only_logits(const char *path)
     return holds;
 }
 
+/* Fills `model->prompt`. Only images need the tokenizer. */
+static bool make_prompt(yoke_model *model, const struct logits *self)
+{
+    json_t *images = images_read(&self->images);
+    bool ok = images && tokens_append(&model->prompt, self->tokens.ids, self->tokens.count) &&
+              (!self->images.count || (api_prepare_text(model) && api_add_images(model, images)));
+    json_decref(images);
+    return ok;
+}
+
 static bool write_logits(yoke_model *model, void *context)
 {
     struct logits *self = context;
-    const struct tokens *tokens = &self->tokens;
+    const struct tokens *tokens = &model->prompt;
+    if (!make_prompt(model, self))
+        return false;
     struct shape shape = SHAPE(tokens->count, yoke_vocabulary(model));
     uint64_t offset;
     self->row_bytes = yoke_vocabulary(model) * sizeof(float);
-    api_expect(model, tokens->count);
     bool ok = model_check_tokens(model->leader.worker.model, tokens->ids, tokens->count) &&
               file_check_replaceable(self->output, holds_only_logits, "a file of logits") &&
               api_load(model, 1) &&
@@ -65,12 +79,26 @@ static bool write_logits(yoke_model *model, void *context)
                                          true));
 }
 
+static int run(const struct usage *usage, struct logits *self, struct model_flags *model, int argc,
+               char **argv)
+{
+    if (!self->list || !self->output)
+        return usage_error(usage->command, "--tokens and --output are required");
+    if (!reserve(&self->tokens.ids, &self->tokens.capacity, strlen(self->list), sizeof *self->tokens.ids))
+        return report_failure();
+    return parse_tokens(self->list, &self->tokens)
+               ? run_model(model, argc, argv, write_logits, self)
+               : usage_error(usage->command, "--tokens: %s", error_message());
+}
+
 int command_logits(int argc, char **argv)
 {
     struct logits self = {0};
     struct model_flags model;
     const struct flag own[] = {
         {"--tokens", "1,2,3", "Token ids", .text = &self.list},
+        {"--image", "FILE...", "Images, whose tokens replace each image token in turn", .list = &self.images,
+         .takes_several = true},
         {"-o, --output", "FILE", "The safetensors file to write", .text = &self.output},
         {"--json", NULL, "Also print one object with the shape and each rank's memory", .on = &self.json},
         {0},
@@ -80,15 +108,9 @@ int command_logits(int argc, char **argv)
         "logits", "--model MODEL --tokens 1,2,3 --output FILE [flags]",
         "Writes the tensor `logits`, F32 [tokens, vocabulary]: the logits after each token.\n", tables, NULL};
     int status = parse_model_flags(&usage, &model, argc, argv);
-    if (status != KEEP_GOING)
-        return status;
-    if (!self.list || !self.output)
-        return usage_error(usage.command, "--tokens and --output are required");
-    if (!reserve(&self.tokens.ids, &self.tokens.capacity, strlen(self.list), sizeof *self.tokens.ids))
-        return report_failure();
-    status = parse_tokens(self.list, &self.tokens)
-                 ? run_model(&model, argc, argv, write_logits, &self)
-                 : usage_error(usage.command, "--tokens: %s", error_message());
+    if (status == KEEP_GOING)
+        status = run(&usage, &self, &model, argc, argv);
+    free(self.images.items);
     tokens_free(&self.tokens);
     return status;
 }

@@ -14,7 +14,6 @@ const struct mlx_flag MLX_FLAGS[] = {
     {"generate, server, serve", "--use-default-chat-template", .takes_value = false},
     {"lora", "--clear-cache-threshold", .takes_value = true},
     {"perplexity", "--batch-size", .takes_value = true},
-    {"generate", "--image", true, NULL, "yoke reads only text; mlx-lm or mlx-vlm takes images"},
     {"generate", "--min-tokens-to-keep", true, "1",
      "min-p always keeps just the likeliest token; lower --min-p to keep more"},
     {KV_COMMANDS, "--max-kv-size", true, NULL,

@@ -22,6 +22,10 @@ const struct flag *model_flags_table(struct model_flags *flags)
          "A folder, or a Hugging Face id such as ORG/NAME or its address. The flag's name may be left out",
          .text = &settings->model},
         {"--adapter-path", "FOLDER", "A LoRA adapter of mlx-lm or PEFT", .text = &settings->adapter_path},
+        {"--text-only", NULL, "Leave out the vision tower, which saves its memory",
+         .on = &settings->text_only},
+        {"--max-image-tokens", "N", "Scale larger images down (default: as the model's processor does)",
+         .integer = &flags->image_tokens, .least = 1, .most = MOST_IMAGE_TOKENS},
         {"--quantize", "nvfp4|mxfp4|mxfp8|affine2|affine3|affine4|affine5|affine6|affine8",
          "Quantise every wider matrix but routers while loading", .text = &settings->quantize},
         {"--quantize-except", "PATTERN[=FORMAT],...",
@@ -153,6 +157,7 @@ int parse_model_flags(const struct usage *usage, struct model_flags *flags, int 
     flags->settings.context_tokens = flags->context;
     flags->settings.step_tokens = flags->step_tokens;
     flags->settings.kv_bits = flags->kv_bits;
+    flags->settings.max_image_tokens = flags->image_tokens;
     flags->settings.stages = flags->stages;
     if (flags->pipeline && flags->settings.split && strcmp(flags->settings.split, "tensor") == 0)
         return usage_error(usage->command, "--pipeline contradicts --split tensor");
@@ -217,6 +222,11 @@ static yoke_model *open_model(const struct model_flags *flags, char device[ITEM_
     return NULL;
 }
 
+static void print_warning(const char *text)
+{
+    fprintf(stderr, "yoke: warning: %s\n", text);
+}
+
 int run_model(const struct model_flags *flags, int argc, char **argv, model_work *work, void *context)
 {
     int status = start_ranks(&flags->ranks, argc, argv);
@@ -228,12 +238,13 @@ int run_model(const struct model_flags *flags, int argc, char **argv, model_work
         model->settings.metered = flags->metered;
         model->leader.plan_options.replan = flags->replan;
         model->settings.serving = flags->serving;
+        model->settings.on_warning = print_warning;
         model->settings.speculation.always = flags->always_draft;
         model->settings.profile_events = flags->profile_events / yoke_rank_count(model);
         announce_fallbacks(api_group(model));
     }
     if (model && yoke_rank(model) == 0 && yoke_warning(model))
-        fprintf(stderr, "yoke: warning: %s\n", yoke_warning(model));
+        print_warning(yoke_warning(model));
     bool ok = model && (yoke_rank(model) == 0 ? connect_recovery(flags, model) && work(model, context)
                                               : yoke_follow(model));
     status = ok ? EXIT_SUCCESS : report_failure();

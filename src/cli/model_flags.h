@@ -8,7 +8,7 @@ enum { LARGEST_TEXT = 256 << 20 };
 
 struct model_flags {
     yoke_load_settings settings;
-    int64_t threads, step_tokens, stages, kv_bits, context, restarts, drafts;
+    int64_t threads, step_tokens, stages, kv_bits, context, restarts, drafts, image_tokens;
     const char *devices, *memory_limits;
     bool pipeline, replan, always_draft;
     bool metered, serving;      /* as in worker_settings; a command sets these four itself */
@@ -16,7 +16,7 @@ struct model_flags {
     bool speculates_by_default; /* whether --speculate is auto by default */
     size_t profile_events;      /* for all ranks together */
     struct rank_flags ranks;
-    struct flag table[22], speculation_table[5];
+    struct flag table[24], speculation_table[5];
 };
 
 /* Sets the defaults, and returns a table for `struct usage` that lives in `flags` and writes to it.

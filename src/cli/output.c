@@ -103,7 +103,8 @@ bool print_json(json_t *object)
     bool composed = object;
     json_decref(object);
     if (!text)
-        return failure("%s", composed ? "out of memory for the result" : "the result cannot be written as JSON");
+        return failure("%s",
+                       composed ? "out of memory for the result" : "the result cannot be written as JSON");
     bool ok = puts(text) != EOF;
     free(text);
     return ok || system_failure("cannot write to standard output");

@@ -129,7 +129,8 @@ static bool run_piece(struct perplexity *self, yoke_model *model, size_t first, 
     struct sequence *sequence = model->scheduler.sequences;
     sequence->read = read;
     sequence->context = self;
-    return scheduler_submit(&model->scheduler, sequence, self->window, end, first) &&
+    return scheduler_submit(&model->scheduler, sequence, (struct prompt){self->window, .count = end},
+                            first) &&
            scheduler_run(&model->scheduler);
 }
 

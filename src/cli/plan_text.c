@@ -136,6 +136,11 @@ void print_plan(const json_t *plan)
            json_is_true(json_member(plan, "from_headers")) ? "tensors' headers" : "config alone",
            number(plan, "context"));
     print_ranks(json_member(plan, "ranks"));
+    if (json_member(plan, "vision_tower"))
+        printf(
+            "\nRank 0 holds the vision tower, of %s, and keeps %s free for it. --text-only leaves it out.\n",
+            gigabytes(json_member(plan, "vision_tower"), "weights_bytes").text,
+            gigabytes(json_member(plan, "vision_tower"), "reserved_bytes").text);
     if (number(plan, "table_bytes"))
         printf("\nAnother %s of n-gram tables stay on disk.\n", gigabytes(plan, "table_bytes").text);
     if (!json_is_true(json_member(plan, "fits"))) {

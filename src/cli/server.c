@@ -22,6 +22,8 @@ static const double WATCH_SECONDS = 0.25, LAST_STEP_SECONDS = 5;
 #define EXPOSED "other computers could reach %s; give --api-key, or --no-api-key to let anyone in"
 
 struct serve {
+    bool fetches_images;
+    const char *image_folder;
     struct server_settings settings;
     struct sampling_flags sampling;
     int64_t port, sequences, prompts, queue, kept_prompts, kept_bytes;
@@ -85,7 +87,9 @@ static bool create_engine(struct serve *self, yoke_model *model)
                                            self->kept_bytes,
                                            named ? file.data : template,
                                            self->template_arguments,
-                                           &defaults};
+                                           &defaults,
+                                           self->fetches_images,
+                                           self->image_folder};
     ok = ok && api_engine_create(&self->engine, model, &settings);
     buffer_free(&file);
     return ok;
@@ -98,6 +102,10 @@ static void announce(const struct serve *self, const yoke_model *model)
         fprintf(stderr, "yoke: warning: memory allows only %zu requests at once\n", budget->sequences);
     if (budget->context < model->leader.worker.model->decoder.context)
         fprintf(stderr, "yoke: warning: memory holds a context of only %zu tokens\n", budget->context);
+    const struct model *described = model->leader.worker.model;
+    if (model_tower(described) && described->most_image_tokens < described->tower->most_tokens)
+        fprintf(stderr, "yoke: warning: for lack of memory, images are scaled down to %zu tokens\n",
+                (size_t)described->most_image_tokens);
     if (model->settings.random)
         fputs("The weights are random.\n", stderr);
     fprintf(stderr, "Serving %s at %s\n", self->settings.name, server_url(self->server));
@@ -184,6 +192,10 @@ int command_server(int argc, char **argv)
          .text = &settings->origins},
         {"--allowed-hosts", "A,B", "More names by which clients may call this computer, or *",
          .text = &settings->hosts},
+        {"--allow-image-urls", NULL, "Fetch the images that requests name by http or https",
+         .on = &self.fetches_images},
+        {"--allow-image-folder", "FOLDER", "Read the images that requests name by a path within it",
+         .text = &self.image_folder},
         {"--decode-concurrency", "N", "The most sequences that decode at once (default 32)",
          .integer = &self.sequences, .least = 1, .most = MOST_SEQUENCES},
         {"--prompt-concurrency", "N", "How many of those may be in prefill (default 8)",

@@ -111,11 +111,12 @@ static const struct {
     bool (*footprint)(const struct device_traits *traits, const struct subgraph *part, size_t rows,
                       struct footprint *footprint);
 } KINDS[DEVICE_KINDS] = {
-    [DEVICE_CPU] = {{.name = "cpu"}, cpu_footprint},
+    [DEVICE_CPU] = {{"cpu", .takes_images = true}, cpu_footprint},
     [DEVICE_GGML] = {{"gpu", .is_gpu = true, .computes_every_pick = true}, ggml_device_footprint},
     [DEVICE_GGML_WITHOUT_NVFP4] = {{"gpu-without-nvfp4", .is_gpu = true, .computes_every_pick = true},
                                    ggml_device_footprint},
-    [DEVICE_NATIVE_GPU] = {{"gpu-native", .is_gpu = true, .asynchronous = true}, gpu_footprint},
+    [DEVICE_NATIVE_GPU] = {{"gpu-native", .is_gpu = true, .asynchronous = true, .takes_images = true},
+                           gpu_footprint},
 };
 
 const struct device_kind_info *device_kind_info(enum device_kind kind)

@@ -30,6 +30,7 @@ struct device_kind_info {
     bool is_gpu;
     bool asynchronous;        /* it computes while the host goes on, also across collectives */
     bool computes_every_pick; /* also those of the experts that other ranks hold */
+    bool takes_images;
 };
 
 const struct device_kind_info *device_kind_info(enum device_kind kind);

@@ -105,8 +105,11 @@ static struct program *create(struct device *device, const struct subgraph *part
 /* The rows of a step from `first` up to `end`, with their chunks in `chunks`. */
 static struct step rows_of(const struct step *step, size_t first, size_t end, struct seq_chunk *chunks)
 {
-    struct step some = {
-        .rows = end - first, .tokens = step->tokens ? step->tokens + first : NULL, .chunks = chunks};
+    struct step some = {.rows = end - first,
+                        .tokens = step->tokens ? step->tokens + first : NULL,
+                        .chunks = chunks,
+                        .multimodal = step->multimodal ? step->multimodal + first : NULL,
+                        .embeddings = step->embeddings};
     for (size_t i = 0, row = 0; i < step->chunk_count; row += step->chunks[i++].count) {
         size_t from = larger(row, first), to = smaller(row + step->chunks[i].count, end);
         if (from >= to)
@@ -210,7 +213,7 @@ static bool submit(struct program *program, const struct submission *submission)
     if (has_pending_tokens(&step) && !resolve_tokens(self, &step))
         return false;
     self->nonfinite = false;
-    bool halved = self->halves[1] && step.rows >= 2 * HALF_UNIT;
+    bool halved = self->halves[1] && step.rows >= 2 * HALF_UNIT && !has_lookahead(&step);
     if (!(halved ? run_halves : run_whole)(self, &step, submission))
         return false;
     float *output = self->halves[0]->output;

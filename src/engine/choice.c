@@ -260,9 +260,11 @@ void choice_run(struct choice *choice, struct scheduler *scheduler, struct seque
     sequence->fail = fail;
     sequence->context = choice;
     enter_request(choice);
-    bool ok = (choice->started || start(choice)) &&
-              scheduler_submit(scheduler, sequence, prompt->ids, prompt->count, choice->unread) &&
-              tokens_append(&sequence->tokens, choice->reply.ids, choice->reply.count);
+    bool ok =
+        (choice->started || start(choice)) &&
+        scheduler_submit(scheduler, sequence, (struct prompt){prompt->ids, prompt->count, &params->images},
+                         choice->unread) &&
+        tokens_append(&sequence->tokens, choice->reply.ids, choice->reply.count);
     leave_request(choice, ok);
     sequence->drafts.draft_limit = (struct draft_limit){prompt->count + choice->most_tokens, params->drafts,
                                                         &choice->generation.sampling};
@@ -273,6 +275,7 @@ void choice_vacate(struct choice *choice, struct scheduler *scheduler)
     scheduler_release(scheduler, choice->sequence);
     enter_request(choice);
     tokens_free(&choice->sequence->tokens);
+    image_spans_free_copy(&choice->sequence->images);
     leave_request(choice, true);
     choice->sequence = NULL;
 }

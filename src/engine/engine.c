@@ -329,6 +329,7 @@ static void note_cache(struct engine *engine)
     prefix_cache_prune(&scheduler->prefix_cache, engine->settings.cached_prompts + started);
     stats->kept_tokens = scheduler->prefix_cache.held[CACHE_GROUP_FULL] * PAGE_TOKENS;
     stats->kept_prompts = scheduler->prefix_cache.leaves;
+    stats->encoded_images = scheduler->encoded_images;
     stats->used.slots =
         pages_held(&scheduler->pools[POOL_SLOTS]) - scheduler->sequence_count + stats->running;
     for (size_t enter_state = 0; enter_state < CACHE_GROUPS; enter_state++)

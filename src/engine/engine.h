@@ -3,6 +3,7 @@
 #pragma once
 
 #include "engine/choice.h"
+#include "image/source.h"
 #include "worker/recovery.h"
 
 struct engine_settings {
@@ -12,6 +13,8 @@ struct engine_settings {
     size_t max_tokens;
     struct sampling sampling;
     json_t *template_variables;
+
+    struct image_access image_access;
 };
 
 #define SHUTTING_DOWN "the engine is shutting down"
@@ -30,7 +33,7 @@ struct engine_stats {
     size_t restarts;
     size_t running, waiting;          /* choices, and requests */
     struct meter computed, generated; /* tokens of prompts, and of replies */
-    uint64_t preemptions, cached, drafted, accepted, first_tokens;
+    uint64_t preemptions, cached, drafted, accepted, first_tokens, encoded_images;
     double first_token_seconds; /* summed */
     struct capacity used;
     size_t kept_tokens, kept_prompts;

@@ -70,13 +70,14 @@ static const char *health_of(const struct engine_stats *stats, const json_t *rec
 static json_t *json_of_counters(const struct engine *engine, const struct engine_stats *stats)
 {
     return json_pack(
-        "{s:I, s:I, s:I, s:I, s:I, s:I, s:I, s:I, s:f, s:I, s:I}", "prompt_tokens",
+        "{s:I, s:I, s:I, s:I, s:I, s:I, s:I, s:I, s:f, s:I, s:I, s:I}", "prompt_tokens",
         (json_int_t)stats->computed.total, "cached_tokens", (json_int_t)stats->cached, "generated_tokens",
         (json_int_t)stats->generated.total, "draft_tokens", (json_int_t)stats->drafted, "accepted_tokens",
         (json_int_t)stats->accepted, "preemptions", (json_int_t)stats->preemptions, "restarts",
         (json_int_t)stats->restarts, "first_tokens", (json_int_t)stats->first_tokens, "first_token_seconds",
         stats->first_token_seconds, "request_memory_bytes", (json_int_t)engine->request_memory.reserved,
-        "request_memory_limit_bytes", (json_int_t)engine->request_memory.limit);
+        "request_memory_limit_bytes", (json_int_t)engine->request_memory.limit, "encoded_images",
+        (json_int_t)stats->encoded_images);
 }
 
 json_t *engine_status(struct engine *engine)
@@ -85,14 +86,15 @@ json_t *engine_status(struct engine *engine)
     json_t *recovery = recovery_status(engine->recovery), *ranks = json_of_ranks(engine, &stats.used);
     const char *health = health_of(&stats, recovery, ranks);
     json_t *status = json_pack(
-        "{s:s, s:o*, s:b, s:I, s:I, s:I, s:I, s:I, s:f, s:f, s:I, s:I, s:o, s:o, s:O, s:o}", "status", health,
-        "reason", strcmp(health, "ok") == 0 ? NULL : json_of_text(error_message()), "random_weights",
-        engine->worker_settings->random, "context", (json_int_t)stats.context, "stages",
-        (json_int_t)stats.stages, "concurrency", (json_int_t)stats.sequences, "running",
-        (json_int_t)stats.running, "waiting", (json_int_t)stats.waiting, "prompt_tps",
-        round(stats.computed.rate * 10) / 10, "generation_tps", round(stats.generated.rate * 10) / 10,
-        "cached_prompts", (json_int_t)stats.kept_prompts, "cached_tokens", (json_int_t)stats.kept_tokens,
-        "speculation", json_of_speculation(stats.drafted, stats.accepted), "ranks", ranks, "missing",
+        "{s:s, s:o*, s:b, s:I, s:I, s:I, s:I, s:I, s:I, s:f, s:f, s:I, s:I, s:o, s:o, s:O, s:o}", "status",
+        health, "reason", strcmp(health, "ok") == 0 ? NULL : json_of_text(error_message()), "random_weights",
+        engine->worker_settings->random, "max_image_tokens", (json_int_t)engine->model->most_image_tokens,
+        "context", (json_int_t)stats.context, "stages", (json_int_t)stats.stages, "concurrency",
+        (json_int_t)stats.sequences, "running", (json_int_t)stats.running, "waiting",
+        (json_int_t)stats.waiting, "prompt_tps", round(stats.computed.rate * 10) / 10, "generation_tps",
+        round(stats.generated.rate * 10) / 10, "cached_prompts", (json_int_t)stats.kept_prompts,
+        "cached_tokens", (json_int_t)stats.kept_tokens, "speculation",
+        json_of_speculation(stats.drafted, stats.accepted), "ranks", ranks, "missing",
         json_member(recovery, "missing"), "counters", json_of_counters(engine, &stats));
     json_decref(recovery);
     return status;

@@ -6,6 +6,7 @@
 
 #include "base/json.h"
 #include "plan/plan.h"
+#include "worker/image_encoder.h"
 #include "worker/kv_budget.h"
 
 /* What proposes draft tokens beside n-gram lookup: a draft model, a draft head, or the MTP layer. */
@@ -70,6 +71,10 @@ struct executor_backend {
     bool (*recovery_due)(struct executor *executor, bool idle);
     bool (*recover)(struct executor *executor, bool failed, const atomic_bool *interrupted);
     const char *(*last_fault)(const struct executor *executor);
+
+    /* Goes on with an image for about as long as a full step takes. A failure is no fault. */
+    bool (*encode_image)(struct executor *executor, const struct image *image,
+                         struct image_encoding *encoding);
 };
 
 /* Each kind of executor starts its own struct with this one. */

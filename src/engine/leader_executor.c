@@ -133,11 +133,21 @@ static const char *last_fault(const struct executor *executor)
     return recovery_of(executor)->cause;
 }
 
+static bool encode_image(struct executor *executor, const struct image *image,
+                         struct image_encoding *encoding)
+{
+    const struct leader *leader = executor_leader(executor);
+    double products = (leader->cost.quantized_products + leader->cost.float_products) *
+                      (double)leader->budget.capacity.rows;
+    return model_check_tower(leader->worker.model) &&
+           image_encoder_advance(leader->worker.image_encoder, image, products, encoding);
+}
+
 void leader_executor_open(struct leader_executor *self, struct recovery *recovery)
 {
     static const struct executor_backend backend = {
-        submit, receive,           draft,           submit_head, sample,    wait_for, output, samples,
-        report, explain_nonfinite, is_recovery_due, recover,     last_fault};
+        submit, receive,           draft,           submit_head, sample,     wait_for,    output, samples,
+        report, explain_nonfinite, is_recovery_due, recover,     last_fault, encode_image};
     *self = (struct leader_executor){{.backend = &backend}, recovery, recovery->leader};
     read_info(&self->executor);
 }

@@ -1,6 +1,7 @@
 /* The part of a request that is about a conversation. */
 #include "base/json_fields.h"
 #include "engine/engine.h"
+#include "engine/image_prompt.h"
 
 static bool settle_variables(struct request_params *params, const struct engine *engine)
 {
@@ -30,10 +31,11 @@ static bool settle_variables(struct request_params *params, const struct engine 
 
 /* Each template knows only some efforts, and clients send whichever they like. One that is refused gives way
  * to the nearest that is not, the higher of two. */
-static bool render(struct request_params *params, const struct chat_template *chat)
+static bool render(struct request_params *params, const struct chat_template *chat,
+                   struct chat_images *images)
 {
     static const char *const efforts[] = {"none", "minimal", "low", "medium", "high", "xhigh", "max"};
-    if (conversation_render(chat, params->body, &params->text))
+    if (conversation_render(chat, params->body, images, &params->text))
         return true;
     char refusal[ERROR_CAPACITY];
     error_copy(refusal);
@@ -45,7 +47,7 @@ static bool render(struct request_params *params, const struct chat_template *ch
         if (other == 0 || other >= COUNT_OF(efforts))
             continue;
         field_set(params->body, "reasoning_effort", json_of_text(efforts[other]));
-        if (conversation_render(chat, params->body, &params->text))
+        if (conversation_render(chat, params->body, images, &params->text))
             return true;
     }
     return failure("%s", refusal);
@@ -61,6 +63,15 @@ static json_t *tools_for_prompt(const json_t *tools)
     return listed;
 }
 
+static bool add_images(struct request_params *params, const struct engine *engine, const json_t *images)
+{
+    struct image_prompt prompt = {engine->model, engine->text_processor->tokenizer,
+                                  engine->settings.image_access, .context = params->context};
+    bool ok = image_prompt_expand(&prompt, images, params->prompts, &params->images);
+    params->cut_short = prompt.cut_short;
+    return ok;
+}
+
 bool params_read_conversation(struct request_params *params, const struct engine *engine)
 {
     json_t *body = params->body;
@@ -69,11 +80,17 @@ bool params_read_conversation(struct request_params *params, const struct engine
         return false;
     json_t *tools = json_incref(json_member(body, "tools"));
     field_set(body, "tools", tools_for_prompt(tools));
-    bool rendered = render(params, engine->text_processor->chat);
+    struct chat_images images = {0};
+    bool ok = chat_images_take(&images, json_member(body, "messages")) &&
+              (!json_array_size(images.taken) || model_check_tower(engine->model)) &&
+              render(params, engine->text_processor->chat, &images);
     field_set(body, "tools", tools);
-    return rendered && params_make_prompts(params, 1) &&
-           params_encode_prompt(params, engine->text_processor, params->text.data, params->text.size,
-                                TEXT_RENDERED, params->prompts);
+    ok = ok && params_make_prompts(params, 1) &&
+         params_encode_prompt(params, engine->text_processor, params->text.data, params->text.size,
+                              TEXT_RENDERED, params->prompts) &&
+         (params->cut_short || add_images(params, engine, images.rendered));
+    chat_images_free(&images);
+    return ok;
 }
 
 static bool read_budget(struct request_params *params, const struct text_processor *text_processor)

@@ -2,13 +2,15 @@
 #pragma once
 
 #include "engine/text_processor.h"
+#include "models/images.h"
 #include "text/output_parser.h"
 #include "yoke/engine.h"
 
 /* Zeroed, they are empty. */
 struct request_params {
-    json_t *body;           /* owns all JSON that the rest points to */
-    struct tokens *prompts; /* each gets `copies` choices */
+    json_t *body;              /* owns all JSON that the rest points to */
+    struct tokens *prompts;    /* each gets `copies` choices */
+    struct image_spans images; /* of a chat's */
     size_t prompt_count, copies;
     size_t context; /* set before it is read. A prompt far beyond it is `cut_short` */
     bool cut_short;

@@ -1,5 +1,6 @@
 /* Fills the next step: with sequences that decode and their draft tokens, and then with prefill chunks. */
 #include "base/system.h"
+#include "engine/multimodal.h"
 #include "engine/sequences.h"
 #include "engine/speculative/proposer.h"
 #include "engine/speculative/speculation.h"
@@ -108,18 +109,23 @@ static bool add_decodes(struct scheduler *scheduler, struct step *step)
 
 /* A prompt looks for a cached prefix before each of its chunks, and ends those with a page if it can. So
  * prompts that start alike take turns at their common part. */
-static struct seq_chunk *add_prefill_chunk(struct scheduler *scheduler, struct step *step,
-                                           struct sequence *sequence, size_t most)
+static bool add_prefill_chunk(struct scheduler *scheduler, struct step *step, struct sequence *sequence,
+                              size_t most, size_t *end)
 {
     if (!sequence_resume(scheduler, sequence) || !proposer_catch_up(scheduler, sequence))
-        return NULL;
-    size_t position = sequence->sent, end = position + smaller(waiting_in(sequence), most);
-    if (has_prefix_cache(scheduler) && end < sequence->tokens.count &&
-        end / PAGE_TOKENS > position / PAGE_TOKENS)
-        end -= end % PAGE_TOKENS;
-    struct seq_chunk *seq = add_seq_chunk(scheduler, step, sequence, end);
+        return false;
+    size_t position = sequence->sent;
+    *end = position + smaller(waiting_in(sequence), most);
+    if (has_prefix_cache(scheduler) &&
+        *end<sequence->tokens.count && * end / PAGE_TOKENS> position / PAGE_TOKENS)
+        *end -= *end % PAGE_TOKENS;
+    *end = multimodal_chunk_end(scheduler, sequence, *end,
+                                position + scheduler->info->budget.capacity.rows - step->rows);
+    if (*end == position)
+        return true;
+    struct seq_chunk *seq = add_seq_chunk(scheduler, step, sequence, *end);
     if (seq) {
-        seq->snapshots = plan_snapshots(scheduler, position, end);
+        seq->snapshots = plan_snapshots(scheduler, position, *end);
         seq->by_token = false;
     }
     return seq;
@@ -139,10 +145,14 @@ static bool add_prefills(struct scheduler *scheduler, struct step *step)
         struct sequence *sequence = &scheduler->sequences[scheduler->prefill_turn++ % count];
         if (waiting_in(sequence) <= 1)
             continue;
-        const struct seq_chunk *seq = add_prefill_chunk(scheduler, step, sequence, most - step->rows);
-        if (!seq)
+        size_t end;
+        if (!add_prefill_chunk(scheduler, step, sequence, most - step->rows, &end))
             return false;
-        if (seq->position + seq->count < sequence->tokens.count)
+        if (end == sequence->sent && sequence->awaits_image)
+            continue;
+        if (end == sequence->sent) /* an image that must be whole comes first in the next step */
+            scheduler->prefill_turn--;
+        if (end < sequence->tokens.count)
             break;
     }
     return true;
@@ -164,8 +174,10 @@ static void mark_scheduled(struct scheduler *scheduler, struct inflight_batch *i
         sequence_keep_pages(scheduler, sequence, seq->position, sequence->sent, &seq->snapshots);
 }
 
-static bool launch(struct scheduler *scheduler, const struct step *step, bool ahead)
+static bool launch(struct scheduler *scheduler, struct step *step, bool ahead)
 {
+    if (!multimodal_fill(scheduler, step))
+        return false;
     struct inflight_batch *inflight = inflight_at(scheduler, scheduler->in_flight);
     bool delayed =
         ahead || (scheduler->in_flight && !inflight_at(scheduler, scheduler->in_flight - 1)->decodes);
@@ -190,8 +202,8 @@ bool schedule_step(struct scheduler *scheduler)
         return true;
     struct step step = {.tokens = scheduler->tokens,
                         .chunks = inflight_at(scheduler, scheduler->in_flight)->chunks};
-    bool ok = add_decodes(scheduler, &step) && add_prefills(scheduler, &step) &&
-              (step.rows == 0 || launch(scheduler, &step, false));
+    bool ok = multimodal_encode(scheduler) && add_decodes(scheduler, &step) &&
+              add_prefills(scheduler, &step) && (step.rows == 0 || launch(scheduler, &step, false));
     for (struct page_list *held = &scheduler->snapshots; held->count > 0;)
         replace_slot(scheduler, &held->pages[--held->count], 0);
     return ok;

@@ -65,11 +65,12 @@ bool scheduler_create(struct scheduler *scheduler, struct executor *executor)
         .logits = allocate(model->decoder.vocabulary, sizeof *scheduler->logits),
         .draft_batch.chunks = allocate(info->max_sequences, sizeof *scheduler->draft_batch.chunks),
         .draft_batch.tokens = allocate(rows, sizeof *scheduler->draft_batch.tokens),
+        .multimodal = allocate(rows, sizeof *scheduler->multimodal),
     };
     scheduler->sequence_capacity = scheduler->sequences ? info->max_sequences : 0;
     struct page_list *snapshots = &scheduler->snapshots;
     return scheduler->sequences && scheduler->tokens && scheduler->states && scheduler->logits &&
-           scheduler->draft_batch.chunks && scheduler->draft_batch.tokens &&
+           scheduler->draft_batch.chunks && scheduler->draft_batch.tokens && scheduler->multimodal &&
            reserve(&snapshots->pages, &snapshots->capacity, rows, sizeof *snapshots->pages) &&
            create_pools(scheduler);
 }
@@ -79,6 +80,7 @@ void scheduler_free(struct scheduler *scheduler)
     prefix_cache_prune(&scheduler->prefix_cache, 0);
     for (size_t i = 0; i < scheduler->sequence_capacity; i++) {
         tokens_free(&scheduler->sequences[i].tokens);
+        image_spans_free_copy(&scheduler->sequences[i].images);
         buffer_free(&scheduler->sequences[i].proposer.states);
         buffer_free(&scheduler->sequences[i].proposer.link);
         for (size_t cache_group = 0; cache_group < CACHE_GROUPS; cache_group++)
@@ -93,6 +95,9 @@ void scheduler_free(struct scheduler *scheduler)
     free(scheduler->draft_batch.chunks);
     free(scheduler->draft_batch.tokens);
     buffer_free(&scheduler->draft_batch.input);
+    encoder_cache_free(&scheduler->encoder_cache);
+    free(scheduler->multimodal);
+    buffer_free(&scheduler->embeddings);
 }
 
 bool scheduler_check(const struct scheduler *scheduler)

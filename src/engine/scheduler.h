@@ -5,6 +5,7 @@
 
 #include <stdatomic.h>
 
+#include "engine/encoder_cache.h"
 #include "engine/executor.h"
 #include "engine/kv/prefix_cache.h"
 #include "engine/prefill_eta.h"
@@ -42,6 +43,8 @@ typedef void progress_listener(void *context, size_t done, size_t total, double 
 
 struct sequence {
     struct tokens tokens;
+    struct image_spans images; /* a copy of the prompt's, none of which ends it */
+    size_t awaits_image;       /* its turn at the vision tower, or 0 */
     size_t sent; /* how many of them and its draft tokens are in the KV cache, or on their way there */
     size_t first_wanted;     /* the consumer gets the logits from this position on */
     size_t assumed;          /* how many were never computed, so that sliding layers have only their window */
@@ -105,7 +108,11 @@ struct scheduler {
     float *logits;   /* [vocabulary], for a logits_consumer */
     struct draft_policy draft_policy;
     struct draft_batch draft_batch;
-    bool broken; /* there was a fault, so nothing can run until it has recovered */
+    struct encoder_cache encoder_cache;
+    size_t image_turn, encoded_images;
+    struct multimodal_row *multimodal; /* [step rows] */
+    struct buffer embeddings;          /* of the step's image tokens */
+    bool broken;                       /* there was a fault, so nothing can run until it has recovered */
 };
 
 /* The executor must outlive the scheduler. */
@@ -120,17 +127,23 @@ bool scheduler_check(const struct scheduler *scheduler);
  * others are emptied. It may be tried again after a failure. */
 bool scheduler_recover(struct scheduler *scheduler);
 
+/* The pixels of a prompt's images must last until its tokens are computed for good. */
+struct prompt {
+    const int32_t *tokens;
+    size_t count;
+    const struct image_spans *images; /* or NULL */
+};
+
 /* For how many of these tokens the sequence could keep its KV cache. */
 size_t scheduler_reusable(const struct scheduler *scheduler, const struct sequence *sequence,
-                          const int32_t *tokens, size_t count);
+                          struct prompt prompt);
 
 /* Gives a sequence these tokens. It keeps the KV cache of those that it had already, up to `first_wanted`. */
-bool scheduler_submit(struct scheduler *scheduler, struct sequence *sequence, const int32_t *tokens,
-                      size_t count, size_t first_wanted);
+bool scheduler_submit(struct scheduler *scheduler, struct sequence *sequence, struct prompt prompt,
+                      size_t first_wanted);
 
 /* Gives a sequence these tokens as if they were computed, with pages that the caller must fill. */
-bool scheduler_assume(struct scheduler *scheduler, struct sequence *sequence, const int32_t *tokens,
-                      size_t count);
+bool scheduler_assume(struct scheduler *scheduler, struct sequence *sequence, struct prompt prompt);
 
 /* Empties a sequence, whose steps in flight then end unread. A sequence that was
  * given cached prefixes must be released before it gets other tokens. */

@@ -4,7 +4,7 @@
 
 static struct cached_sequence cached_of(struct sequence *sequence, size_t count)
 {
-    return (struct cached_sequence){sequence->tokens.ids, count, sequence->lists};
+    return (struct cached_sequence){sequence->tokens.ids, count, sequence->lists, &sequence->images};
 }
 
 void replace_slot(struct scheduler *scheduler, uint32_t *held, uint32_t slot)
@@ -194,11 +194,12 @@ static void shorten(struct scheduler *scheduler, struct sequence *sequence, size
 }
 
 size_t scheduler_reusable(const struct scheduler *scheduler, const struct sequence *sequence,
-                          const int32_t *tokens, size_t count)
+                          struct prompt prompt)
 {
     const struct cache_spec *cache_spec = &scheduler->info->cache_spec;
-    size_t kept = 0, most = smaller(count, sequence->sent);
-    while (kept < most && sequence->tokens.ids[kept] == tokens[kept])
+    size_t kept = 0, most = smaller(smaller(prompt.count, sequence->sent),
+                                    image_spans_mismatch(&sequence->images, prompt.images));
+    while (kept < most && sequence->tokens.ids[kept] == prompt.tokens[kept])
         kept++;
     /* A recurrent state cannot go back, nor a window to keys that it gave up or never had. */
     bool lost =
@@ -208,30 +209,34 @@ size_t scheduler_reusable(const struct scheduler *scheduler, const struct sequen
     return lost ? 0 : kept;
 }
 
-bool scheduler_submit(struct scheduler *scheduler, struct sequence *sequence, const int32_t *tokens,
-                      size_t count, size_t first_wanted)
+bool scheduler_submit(struct scheduler *scheduler, struct sequence *sequence, struct prompt prompt,
+                      size_t first_wanted)
 {
+    const int32_t *tokens = prompt.tokens;
+    size_t count = prompt.count;
     const struct decoder *decoder = &scheduler->info->model->decoder;
-    if (!model_check_tokens(scheduler->info->model, tokens, count))
+    if (!model_check_tokens(scheduler->info->model, tokens, count) ||
+        !model_check_images(scheduler->info->model, prompt.images))
         return false;
     if (count > scheduler->info->budget.context)
         return failure(
             "%zu tokens are within the model's context of %zu, but memory holds the KV cache of only %zu",
             count, decoder->context, scheduler->info->budget.context);
-    size_t kept = scheduler_reusable(scheduler, sequence, tokens, smaller(count, first_wanted));
+    size_t kept = scheduler_reusable(scheduler, sequence,
+                                     (struct prompt){tokens, smaller(count, first_wanted), prompt.images});
     shorten(scheduler, sequence, kept);
     sequence->tokens.count = kept;
     sequence->drafts = (struct draft_tokens){0};
     sequence->first_wanted = sequence->unread = first_wanted;
-    sequence->retries = 0;
-    return sequence_cover(scheduler, sequence, kept) &&
+    sequence->retries = sequence->awaits_image = 0;
+    return image_spans_copy(&sequence->images, prompt.images) && sequence_cover(scheduler, sequence, kept) &&
            tokens_append(&sequence->tokens, tokens + kept, count - kept);
 }
 
-bool scheduler_assume(struct scheduler *scheduler, struct sequence *sequence, const int32_t *tokens,
-                      size_t count)
+bool scheduler_assume(struct scheduler *scheduler, struct sequence *sequence, struct prompt prompt)
 {
-    if (!scheduler_submit(scheduler, sequence, tokens, count, 0))
+    size_t count = prompt.count;
+    if (!scheduler_submit(scheduler, sequence, prompt, 0))
         return false;
     sequence->sent = sequence->assumed = sequence->first_wanted = sequence->unread = count;
     if (scheduler->info->speculator.window)
@@ -255,7 +260,7 @@ void scheduler_release(struct scheduler *scheduler, struct sequence *sequence)
         prefix_cache_add(&scheduler->prefix_cache, cached_of(sequence, sequence->sent),
                          &(struct page_table){0}, true);
     sequence_forget_cache(scheduler, sequence);
-    sequence->tokens.count = 0;
+    sequence->tokens.count = sequence->images.count = 0;
     sequence->read = NULL;
     sequence->consumer = NULL;
     sequence->held = false;

@@ -16,6 +16,17 @@ bool text_processor_stops(const struct tokenizer *tokenizer, const struct model 
     return !model || tokens_append(stops, model->stops.ids, model->stops.count);
 }
 
+/* Even the assistant's messages cannot hold an image's placeholder. */
+static bool protect_template(const struct text_processor *text_processor, const struct model *model)
+{
+    struct tokens reserved = {0};
+    bool ok = tokens_append(&reserved, text_processor->stops.ids, text_processor->stops.count) &&
+              (!model->tower || tokens_append(&reserved, &model->tower->placeholder, 1)) &&
+              chat_template_protect(text_processor->chat, text_processor->tokenizer, &reserved);
+    tokens_free(&reserved);
+    return ok;
+}
+
 bool text_processor_load(struct text_processor *text_processor, const struct model *model, bool random,
                          const char *template)
 {
@@ -29,8 +40,7 @@ bool text_processor_load(struct text_processor *text_processor, const struct mod
           sampling_of_model(model, &text_processor->sampling) &&
           (text_processor->chat = chat_template_load_with(folder, template))))
         return false;
-    return !text_processor->tokenizer ||
-           chat_template_protect(text_processor->chat, text_processor->tokenizer, &text_processor->stops);
+    return !text_processor->tokenizer || protect_template(text_processor, model);
 }
 
 bool text_processor_spare_endings(const struct text_processor *text_processor, struct sampling *sampling)

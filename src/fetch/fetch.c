@@ -102,16 +102,22 @@ void fetch_show(struct fetch *fetch, size_t slot, const char *what, uint64_t don
 
 typedef bool array_visitor(void *context, const yoke_array *array);
 
-/* A draft model has files of its own, which only rank 0 reads. */
-static bool visit_rank_shard(const struct fetch_settings *settings, array_visitor *visit, void *context)
+static bool visit_parts(const struct subgraph *parts, size_t count, array_visitor *visit, void *context)
 {
-    const struct subgraph *parts = settings->rank_shard->parts;
-    for (const struct subgraph *part = parts;
-         part < parts + (settings->model->speculator.draft_model ? PART_DRAFT_LAYERS : PARTS); part++)
+    for (const struct subgraph *part = parts; part < parts + count; part++)
         for (size_t i = 0; i < part->count; i++)
             if (part->arrays[i] != part->input && !visit(context, part->arrays[i]))
                 return false;
     return true;
+}
+
+/* A draft model has files of its own, which only rank 0 reads. */
+static bool visit_rank_shard(const struct fetch_settings *settings, array_visitor *visit, void *context)
+{
+    const struct rank_shard *shard = settings->rank_shard;
+    return visit_parts(shard->parts, settings->model->speculator.draft_model ? PART_DRAFT_LAYERS : PARTS,
+                       visit, context) &&
+           visit_parts(shard->tower, TOWER_PARTS, visit, context);
 }
 
 /* A draft head's arrays are known by their files. */

@@ -308,6 +308,9 @@ static void pass_back(struct backward_walk *w)
     case OP_ALL_REDUCE:
         give_reverse(w, array->operation);
         break;
+    case OP_INPUT_EMBEDS: /* training has no images */
+        give(w, 0, g);
+        break;
     case OP_SLICE:
         give(w, 0, widen(w, g, array->first, x));
         break;

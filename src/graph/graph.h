@@ -6,6 +6,7 @@
 
 #include "base/shape.h"
 #include "graph/operation_table.h"
+#include "graph/step.h"
 #include "weights/ngram_table.h"
 
 enum { MOST_INPUTS = 6, DELTA_RULE_INPUTS = 5, MOST_CHOICE_GROUPS = 256, MOST_SINKHORN_SIZE = 8 };
@@ -37,6 +38,7 @@ struct attention {
     size_t block;                   /* the consecutive entries that one index names */
     size_t list_heads;              /* the query heads that share a list of indices */
     bool with_lse;                  /* each head's result ends with the log of its softmax's sum */
+    bool bidirectional_images;      /* a causal query also sees as far as its row's lookahead */
 };
 
 /* Scores the entries of a sparse cache, and picks the `count` best blocks of `block` entries each. A block
@@ -48,6 +50,11 @@ struct indexer {
     size_t candidate_block; /* the entries that one of the candidates names, if there are any */
     bool relu;              /* on each head's score */
     bool with_tail;         /* one more index follows, of the entry that the next tokens will complete */
+};
+
+/* M-RoPE's pairs take time, row and column in turns. Those beyond so many turns take the time instead. */
+struct mrope {
+    size_t row_pairs, column_pairs;
 };
 
 struct token_pool {
@@ -97,6 +104,7 @@ struct yoke_array {
         struct attention attention;
         struct indexer indexer;
         struct token_pool token_pool;
+        struct mrope mrope; /* of positions */
         struct sinkhorn sinkhorn;
         struct ngram_lookup lookup;
         struct {
@@ -147,6 +155,18 @@ static inline size_t cache_heads(const yoke_array *array)
 static inline const yoke_array *cache_owner(const yoke_array *array)
 {
     return array->whole ? array->whole : array;
+}
+
+static inline enum position_axis mrope_axis(const struct mrope *mrope, size_t pair)
+{
+    size_t axis = pair % POSITION_AXES;
+    return pair / POSITION_AXES < (axis == AXIS_ROW ? mrope->row_pairs : mrope->column_pairs) ? axis
+                                                                                              : AXIS_TIME;
+}
+
+static inline bool is_mrope(const yoke_array *positions)
+{
+    return positions->mrope.row_pairs || positions->mrope.column_pairs;
 }
 
 /* The inputs of OP_ATTENTION. The last two may be NULL. */

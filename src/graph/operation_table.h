@@ -49,6 +49,7 @@ enum cost_rule {
     X(POSITIONS,        "positions",        ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      0) \
     X(TOKENS,           "tokens",           ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      0) \
     X(EMBED,            "embed",            ROWWISE,                        SPLIT_NONE,      COST_ITEMS,      0) \
+    X(INPUT_EMBEDS,     "input_embeds",     ELEMENTWISE,                    SPLIT_NONE,      COST_ITEMS,      1) \
     X(SILU,             "silu",             ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
     X(SIGMOID,          "sigmoid",          ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
     X(TANH,             "tanh",             ELEMENTWISE,                    SPLIT_BROADCAST, COST_ITEMS,      1) \
@@ -108,7 +109,7 @@ enum cost_rule {
     case OP_GRAD_INPUT
 #define ANY_COLLECTIVE OP_ALL_REDUCE: case OP_ALL_GATHER
 #define ANY_ROWWISE OP_FAILED: case ANY_CONSTANT: case OP_ZEROS: case OP_POSITIONS: case OP_TOKENS: \
-    case OP_EMBED: case OP_GATHER_ROWS: case OP_SINKHORN: \
+    case OP_EMBED: case OP_INPUT_EMBEDS: case OP_GATHER_ROWS: case OP_SINKHORN: \
     case ANY_UNARY: case ANY_BINARY: case OP_CAST: case OP_RESHAPE: case OP_SLICE: case OP_CONCAT: case OP_SUM: \
     case OP_SOFTMAX: case OP_RMS_NORM: case OP_ROPE: case OP_TOP_K: case OP_GATHER: case OP_SCATTER
 #define ANY_NOT_ROWWISE OP_MATMUL: case OP_KV_WRITE: case OP_ATTENTION: case OP_CAUSAL_CONV1D: case OP_DELTA_RULE: \

@@ -91,6 +91,18 @@ yoke_array *yoke_positions(struct graph *graph)
     return graph_record(graph, &(yoke_array){.operation = OP_POSITIONS, .shape = SHAPE(DIM_TOKENS, 1)});
 }
 
+yoke_array *yoke_mrope_positions(struct graph *graph, size_t pairs, struct mrope mrope)
+{
+    yoke_array positions = {.operation = OP_POSITIONS, .shape = SHAPE(DIM_TOKENS, pairs), .mrope = mrope};
+    return graph_record(graph, &positions);
+}
+
+yoke_array *yoke_input_embeds(yoke_array *x)
+{
+    return record("input_embeds", has_shape(x, SHAPE(DIM_TOKENS, width(x))),
+                  (yoke_array){.operation = OP_INPUT_EMBEDS, .shape = x->shape, .inputs = {x}});
+}
+
 yoke_array *yoke_token_ids(struct graph *graph, size_t vocabulary)
 {
     yoke_array ids = {.operation = OP_TOKENS, .type = ITEM_I32, .shape = SHAPE(DIM_TOKENS, 1)};

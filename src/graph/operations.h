@@ -11,6 +11,12 @@ yoke_array *yoke_positions(struct graph *graph);                    /* [tokens, 
 yoke_array *yoke_token_ids(struct graph *graph, size_t vocabulary); /* [tokens, 1]; for the first stage */
 yoke_array *yoke_embed(struct graph *graph, const struct weight *weight); /* [tokens, columns] */
 
+/* [tokens, pairs]: for each pair the position id of its axis, or the position in a step that has no ids. */
+yoke_array *yoke_mrope_positions(struct graph *graph, size_t pairs, struct mrope mrope);
+
+/* x [tokens, width], but an image's token gets the embedding that the step has for it. */
+yoke_array *yoke_input_embeds(yoke_array *x);
+
 /* One of ANY_UNARY, item by item. */
 yoke_array *yoke_apply(enum operation function, yoke_array *x);
 

@@ -29,11 +29,25 @@ struct seq_chunk {
     bool by_token;               /* the snapshots are listed for tokens instead */
 };
 
+enum position_axis { AXIS_TIME, AXIS_ROW, AXIS_COLUMN, POSITION_AXES };
+
+/* What a row of a sequence with images has beside its token. It travels between ranks as it is. */
+struct multimodal_row {
+    uint32_t position_ids[POSITION_AXES]; /* for M-RoPE, and for a vision tower's patches */
+    uint32_t embedding;                   /* counts the step's `embeddings` from 1; 0 for text */
+    uint32_t lookahead; /* the later tokens of its image and chunk that bidirectional attention sees */
+};
+
 struct step {
     size_t rows;
     const int32_t *tokens; /* [rows], chunk after chunk, or pending_token. Only the embedding reads them */
     size_t chunk_count;
     const struct seq_chunk *chunks;
+    const struct multimodal_row *multimodal; /* [rows], or NULL for text alone */
+    struct input_embeddings {
+        size_t count, width;
+        const float *rows;
+    } embeddings; /* of image tokens. Only the first stage needs them */
 };
 
 /* The most that steps will ask for. */
@@ -55,6 +69,21 @@ static inline bool has_pending_tokens(const struct step *step)
         if (step->tokens[row] < 0)
             return true;
     return false;
+}
+
+static inline bool has_lookahead(const struct step *step)
+{
+    for (size_t row = 0; step->multimodal && row < step->rows; row++)
+        if (step->multimodal[row].lookahead)
+            return true;
+    return false;
+}
+
+/* NULL for a token of text. */
+static inline const float *input_embedding_of(const struct step *step, size_t row)
+{
+    size_t number = step->multimodal ? step->multimodal[row].embedding : 0;
+    return number ? step->embeddings.rows + (number - 1) * step->embeddings.width : NULL;
 }
 
 static inline const struct seq_chunk *chunk_of_row(const struct step *step, size_t row, size_t *position)

@@ -8,10 +8,32 @@ static bool lists_pages(const yoke_array *cache, const struct seq_chunk *chunk, 
            table->first + table->count >= divide_up(chunk->position + chunk->count, PAGE_TOKENS);
 }
 
+static bool has_embeddings(const yoke_array *array, const struct step *step)
+{
+    for (size_t row = 0; step->multimodal && row < step->rows; row++)
+        if (step->multimodal[row].embedding > step->embeddings.count)
+            return false;
+    return step->embeddings.count == 0 || step->embeddings.width == shape_items(&array->shape);
+}
+
+static bool looks_within_chunks(const struct step *step)
+{
+    const struct multimodal_row *row = step->multimodal;
+    for (size_t i = 0; row && i < step->chunk_count; i++)
+        for (size_t left = step->chunks[i].count; left > 0; left--, row++)
+            if (row->lookahead >= left || (row->lookahead && row[1].lookahead != row->lookahead - 1))
+                return false;
+    return true;
+}
+
 bool subgraph_check_step(const struct subgraph *part, const struct step *step)
 {
+    if (!looks_within_chunks(step))
+        return failure("a rank sent a step with part of an image that must be whole");
     for (size_t i = 0; i < part->count; i++) {
         const yoke_array *array = part->arrays[i];
+        if (array->operation == OP_INPUT_EMBEDS && array != part->input && !has_embeddings(array, step))
+            return failure("a rank sent a step without its images' embeddings");
         for (size_t r = 0; array->operation == OP_KV_WRITE && cache_heads(array) && r < step->chunk_count;
              r++)
             if (!lists_pages(array, &step->chunks[r],

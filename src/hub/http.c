@@ -145,25 +145,34 @@ static void start_curl(void)
     curl_global_init(CURL_GLOBAL_DEFAULT);
 }
 
-static bool open_handle(struct http *http)
+CURL *http_create_handle(bool secure)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, start_curl);
-    const struct hub_settings *settings = http->settings;
-    CURL *curl = http->curl = curl_easy_init();
-    if (!curl)
-        return failure("cannot start libcurl");
+    CURL *curl = curl_easy_init();
+    if (!curl) {
+        error_set("cannot start libcurl");
+        return NULL;
+    }
     curl_easy_setopt(curl, CURLOPT_USERAGENT, "yoke/" YOKE_VERSION);
     curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 512L << 10);
     curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
     curl_easy_setopt(curl, CURLOPT_MAXREDIRS, 10L);
-    bool secure = strncmp(settings->endpoint, "https:", 6) == 0;
 #if CURL_AT_LEAST_VERSION(7, 85, 0)
     curl_easy_setopt(curl, CURLOPT_REDIR_PROTOCOLS_STR, secure ? "https" : "http,https");
 #else
     curl_easy_setopt(curl, CURLOPT_REDIR_PROTOCOLS, (long)(CURLPROTO_HTTPS | (secure ? 0 : CURLPROTO_HTTP)));
 #endif
+    return curl;
+}
+
+static bool open_handle(struct http *http)
+{
+    const struct hub_settings *settings = http->settings;
+    CURL *curl = http->curl = http_create_handle(strncmp(settings->endpoint, "https:", 6) == 0);
+    if (!curl)
+        return false;
     curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     if (settings->authority_file)
         curl_easy_setopt(curl, CURLOPT_CAINFO, settings->authority_file);

@@ -49,5 +49,8 @@ struct http_request {
 bool http_get(struct http *http, struct http_request *request);
 void http_close(struct http *http);
 
+/* For a request of another kind. It follows redirects to HTTPS, and unless it is `secure` also to HTTP. */
+CURL *http_create_handle(bool secure);
+
 /* Appends `text` percent-encoded, except for the characters of `keep`. */
 void http_escape(struct buffer *url, const char *text, const char *keep);

@@ -183,7 +183,7 @@ static bool select_weights(struct file_selection *selection, const char *snapsho
         if (json_object_size(selection->names) > before)
             return (choices[i] != index_file || (obtain(selection) && select_shards(selection, snapshot) &&
                                                  replace_stale_shards(selection))) &&
-                   select_matches(selection, HUB_MTP_FILE);
+                   select_matches(selection, HUB_MTP_FILE) && select_matches(selection, HUB_VISION_FILE);
     }
     if (selection->online)
         return failure(
@@ -249,6 +249,9 @@ static bool complete_snapshot(struct repository *repository, struct resolution *
               select_name(&selection, native ? MISTRAL_CONFIG : "config.json");
     for (size_t i = 0; i < COUNT_OF(text_files); i++)
         ok = ok && select_matches(&selection, text_files[i]);
+    /* A copy without these still runs text. */
+    ok = ok && (!online || (select_matches(&selection, HUB_PROCESSOR_FILE) &&
+                            select_matches(&selection, HUB_IMAGE_PROCESSOR_FILE)));
     for (size_t i = 0; online && resolution->files == HUB_COPY && HUB_COMPANION_FILES[i]; i++)
         ok = ok && select_matches(&selection, HUB_COMPANION_FILES[i]);
     if (resolution->described)

@@ -21,6 +21,12 @@ enum hub_files {
  * sign of norms that are not converted yet. */
 #define HUB_MTP_FILE "mtp-layer.safetensors"
 
+/* It keeps a vision tower apart too, with its tensors as they were. */
+#define HUB_VISION_FILE "vision-tower.safetensors"
+
+#define HUB_PROCESSOR_FILE "processor_config.json"
+#define HUB_IMAGE_PROCESSOR_FILE "preprocessor_config.json"
+
 #define MISTRAL_CONFIG "params.json"
 #define MISTRAL_WEIGHTS "consolidated.safetensors"
 

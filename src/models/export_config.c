@@ -1,6 +1,7 @@
 #include "models/export_config.h"
 
 #include "base/json.h"
+#include "models/images.h"
 
 static void clean(json_t *config, const char *dtype)
 {
@@ -104,6 +105,8 @@ json_t *model_export_config(const struct model *model, json_t *quantization, con
         config = json_pack("{s:s%, s:o}", "model_type", model->type, (size_t)(suffix - model->type),
                            "text_config", config);
     json_t *text = json_member(config, "text_config");
+    if (model_has_tower_tensors(model))
+        supply(config, SEPARATE_VISION_CONFIG, json_member(config, "vision_config"));
     clean(config, dtype);
     clean(text, dtype);
     if (for_mlx)

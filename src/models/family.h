@@ -33,6 +33,7 @@ struct family {
     /* Adds to config.json what only the model's other files tell, since the other ranks get none of those. */
     bool (*complete_config)(const char *folder, const json_t *text_config, json_t *config);
     bool mlx_shifts_norms; /* see struct export_settings */
+    bool embeds_images;    /* `embed` calls yoke_input_embeds, since it goes on from the result */
 };
 
 extern const struct family LLAMA, MISTRAL, MINISTRAL3, MIXTRAL, PHI3, QWEN2, QWEN3, QWEN3_MOE, QWEN3_NEXT,

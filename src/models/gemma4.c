@@ -74,6 +74,7 @@ static yoke_array *embed(const struct scope *s, void *self)
     struct gemma4 *m = self;
     float root = m->decoder.embedding_scale = sqrtf((float)m->decoder.hidden);
     yoke_array *x = yoke_scale(decoder_embed(s, &m->decoder), root);
+    x = s->takes_images ? yoke_input_embeds(x) : x;
     if (!m->input_width)
         return x;
     size_t layers = m->decoder.layers, rows = config_size(s, "vocab_size_per_layer_input", REQUIRED);
@@ -120,7 +121,9 @@ static yoke_array *self_attention(const struct scope *s, struct gemma4 *m, size_
         return graph_refuse(s->graph, "layer %zu shares a KV cache, but no earlier layer is of its type",
                             index);
     q = rope(&a->rope, rms_norm(&in, "q_norm", split_heads(q, a->heads), a->epsilon));
-    yoke_array *y = yoke_attend(q, *cache, NULL, NULL, (struct attention){.scale = 1});
+    bool bidirectional = window && s->takes_images && config_has(s, "use_bidirectional_attention");
+    yoke_array *y = yoke_attend(q, *cache, NULL, NULL,
+                                (struct attention){.scale = 1, .bidirectional_images = bidirectional});
     return linear_biased(&in, "o_proj", yoke_flatten(y), width_of(x), a->output_bias);
 }
 
@@ -175,4 +178,5 @@ const struct family GEMMA4 = {sizeof(struct gemma4),
                               embed,
                               layer,
                               head,
-                              .stop_tokens = {"<turn|>", "<|tool_response>"}};
+                              .stop_tokens = {"<turn|>", "<|tool_response>"},
+                              .embeds_images = true};

@@ -11,48 +11,51 @@ static const struct model_type {
     const char *name;
     const struct family *family;
     const char *mlx_root;
+    const struct tower_family *tower;
 } types[] = {
-    {"llama", &LLAMA, "model."},
-    {"mistral", &MISTRAL, "model."},
-    {"mistral3", NULL, "language_model.model."},
-    {"mixtral", &MIXTRAL, "model."},
-    {"ministral3", &MINISTRAL3, "model."},
-    {"qwen2", &QWEN2, "model."},
-    {"qwen3", &QWEN3, "model."},
-    {"qwen3_moe", &QWEN3_MOE, "model."},
-    {"qwen3_next", &QWEN3_NEXT, "model."},
-    {"qwen3_5", &QWEN3_5, "language_model.model."},
-    {"qwen3_5_text", &QWEN3_5, "language_model.model."},
-    {"qwen3_5_moe", &QWEN3_5_MOE, "language_model.model."},
-    {"qwen3_5_moe_text", &QWEN3_5_MOE, "language_model.model."},
-    {"qwen4_exp", &QWEN4_EXP, "language_model.model."},
-    {"qwen4_exp_text", &QWEN4_EXP, "language_model.model."},
-    {"muse_spark", &MUSE_SPARK, "model.language_model."},
-    {"muse_spark_text", &MUSE_SPARK, "model.language_model."},
-    {"muse_glimmer", &MUSE_GLIMMER, "language_model.model."},
-    {"muse_glimmer_text", &MUSE_GLIMMER, "language_model.model."},
-    {"deepseek_v3", &DEEPSEEK_V3, "model."},
-    {"kimi_k2", &DEEPSEEK_V3, "model."},
-    {"kimi_k25", NULL, "language_model.model."},
-    {"deepseek_v32", &DEEPSEEK_V32, "model."},
-    {"deepseek_v4", &DEEPSEEK_V4, "model."},
-    {"deepseek_v41", &DEEPSEEK_V41, "language_model."},
-    {"glm4_moe", &GLM4_MOE, "model."},
-    {"glm_moe_dsa", &GLM_MOE_DSA, "model."},
-    {"glm5_next", &GLM5_NEXT, "language_model.model."},
-    {"glm5_next_text", &GLM5_NEXT, "language_model.model."},
-    {"gpt_oss", &GPT_OSS, "model."},
-    {"gemma3", &GEMMA3, "language_model.model."},
-    {"gemma3_text", &GEMMA3, "model."},
-    {"gemma4", &GEMMA4, "language_model.model."},
-    {"gemma4_text", &GEMMA4, "model."},
-    {"minimax_m2", &MINIMAX_M2, "model."},
-    {"minimax_m3_vl", &MINIMAX_M3, "language_model.model."},
-    {"minimax_m3_vl_text", &MINIMAX_M3, "language_model.model."},
-    {"phi3", &PHI3, "model."},
+    {"llama", &LLAMA, "model.", NULL},
+    {"mistral", &MISTRAL, "model.", NULL},
+    {"mistral3", NULL, "language_model.model.", &PIXTRAL_TOWER},
+    {"mixtral", &MIXTRAL, "model.", NULL},
+    {"ministral3", &MINISTRAL3, "model.", NULL},
+    {"qwen2", &QWEN2, "model.", NULL},
+    {"qwen3", &QWEN3, "model.", NULL},
+    {"qwen3_moe", &QWEN3_MOE, "model.", NULL},
+    {"qwen3_next", &QWEN3_NEXT, "model.", NULL},
+    {"qwen3_5", &QWEN3_5, "language_model.model.", &QWEN3_5_TOWER},
+    {"qwen3_5_text", &QWEN3_5, "language_model.model.", NULL},
+    {"qwen3_5_moe", &QWEN3_5_MOE, "language_model.model.", &QWEN3_5_TOWER},
+    {"qwen3_5_moe_text", &QWEN3_5_MOE, "language_model.model.", NULL},
+    {"qwen4_exp", &QWEN4_EXP, "language_model.model.", NULL},
+    {"qwen4_exp_text", &QWEN4_EXP, "language_model.model.", NULL},
+    {"muse_spark", &MUSE_SPARK, "model.language_model.", &MUSE_TOWER},
+    {"muse_spark_text", &MUSE_SPARK, "model.language_model.", NULL},
+    {"muse_glimmer", &MUSE_GLIMMER, "language_model.model.", &MUSE_TOWER},
+    {"muse_glimmer_text", &MUSE_GLIMMER, "language_model.model.", NULL},
+    {"deepseek_v3", &DEEPSEEK_V3, "model.", NULL},
+    {"kimi_k2", &DEEPSEEK_V3, "model.", NULL},
+    {"kimi_k25", NULL, "language_model.model.", NULL},
+    {"deepseek_v32", &DEEPSEEK_V32, "model.", NULL},
+    {"deepseek_v4", &DEEPSEEK_V4, "model.", NULL},
+    {"deepseek_v41", &DEEPSEEK_V41, "language_model.", NULL},
+    {"glm4_moe", &GLM4_MOE, "model.", NULL},
+    {"glm_moe_dsa", &GLM_MOE_DSA, "model.", NULL},
+    {"glm5_next", &GLM5_NEXT, "language_model.model.", NULL},
+    {"glm5_next_text", &GLM5_NEXT, "language_model.model.", NULL},
+    {"gpt_oss", &GPT_OSS, "model.", NULL},
+    {"gemma3", &GEMMA3, "language_model.model.", NULL},
+    {"gemma3_text", &GEMMA3, "model.", NULL},
+    {"gemma4", &GEMMA4, "language_model.model.", &GEMMA4_TOWER},
+    {"gemma4_text", &GEMMA4, "model.", NULL},
+    {"minimax_m2", &MINIMAX_M2, "model.", NULL},
+    {"minimax_m3_vl", &MINIMAX_M3, "language_model.model.", NULL},
+    {"minimax_m3_vl_text", &MINIMAX_M3, "language_model.model.", NULL},
+    {"phi3", &PHI3, "model.", NULL},
+    {"idefics3", NULL, "language_model.model.", &IDEFICS3_TOWER},
 };
 
-/* Other senses than text, tables that we compute, and the scales and biases of a quantised KV cache or query.
+/* Vision and audio towers, tables that we compute, and the scales and biases of a quantised KV cache or
+ * query.
  */
 static const char *const unneeded[] = {
     "visual.*",
@@ -60,6 +63,7 @@ static const char *const unneeded[] = {
     "audio_tower.*",
     "multi_modal_projector.*",
     "mm_projector.*",
+    "connector.*",
     "patch_merge_mlp.*",
     "embed_vision.*",
     "embed_audio.*",
@@ -90,7 +94,9 @@ static const struct model_type *find_type(const char *path, const json_t *config
 /* What transformers takes where text_config has no model_type. */
 static const char *usual_text_type(const struct model_type *outer)
 {
-    return strcmp(outer->name, "mistral3") == 0 ? "mistral" : "deepseek_v3";
+    return strcmp(outer->name, "mistral3") == 0   ? "mistral"
+           : strcmp(outer->name, "idefics3") == 0 ? "llama"
+                                                  : "deepseek_v3";
 }
 
 /* The text model's config, with what it leaves to the outer one. The caller owns it. */
@@ -108,6 +114,7 @@ static json_t *text_config(struct model *model, const struct model_source *sourc
     model->type = outer->name;
     model->mlx_root = outer->mlx_root;
     model->family = inner->family;
+    model->tower_family = tower_config(model->config) ? outer->tower : NULL;
     json_t *text = json_copy(json_is_object(nested) ? nested : model->config);
     if (!text) {
         error_set("out of memory");
@@ -151,16 +158,25 @@ bool model_check_used(struct checkpoint *checkpoint)
     return checkpoint_check_used(checkpoint);
 }
 
+const char *model_warn(struct model *model, const char *text)
+{
+    char *all =
+        text ? format_text("%s%s%s", model->warning ? model->warning : "", model->warning ? "; " : "", text)
+             : NULL;
+    const char *kept = all ? arena_copy(&model->checkpoint.arena, all, strlen(all)) : NULL;
+    free(all);
+    return kept ? (model->warning = kept) + strlen(kept) - strlen(text) : NULL;
+}
+
 static bool warn_of_idle_policy(struct model *model)
 {
     const struct quant_policy *policy = &model->checkpoint.policy;
     if (!policy->quantize || policy->applied)
         return true;
     char *text = format_text(
-        "%s%snothing is quantised to %s: no matrix that could take it is stored with more than %zu bits",
-        model->warning ? model->warning : "", model->warning ? "; " : "", format_name(&policy->format),
-        policy->format.bits);
-    bool ok = text && (model->warning = arena_copy(&model->checkpoint.arena, text, strlen(text)));
+        "nothing is quantised to %s: no matrix that could take it is stored with more than %zu bits",
+        format_name(&policy->format), policy->format.bits);
+    bool ok = model_warn(model, text);
     free(text);
     return ok;
 }
@@ -178,7 +194,8 @@ static bool record(struct model *model, struct adapter *adapter)
                            .config = model->text_config,
                            .outer = model->config,
                            .defaults = model->defaults,
-                           .warning = &model->warning};
+                           .warning = &model->warning,
+                           .takes_images = model->tower_family};
     struct decoder *self = model->self = arena_allocate(&graph->arena, 1, family->size);
     if (!self || !checkpoint_rename(&model->checkpoint, family->renames))
         return false;
@@ -188,6 +205,8 @@ static bool record(struct model *model, struct adapter *adapter)
         !(model->states = arena_allocate(&graph->arena, self->layers + 1, sizeof *model->states)))
         return false;
     model->states[0] = family->embed(root, self);
+    if (root->takes_images && !family->embeds_images)
+        model->states[0] = yoke_input_embeds(model->states[0]);
     for (size_t i = 0; i < self->layers && !graph_failed(graph); i++) {
         struct scope layer = enter_layer(root, i);
         model->states[i + 1] = family->layer(&layer, self, i, model->states[i]);
@@ -197,6 +216,8 @@ static bool record(struct model *model, struct adapter *adapter)
         model->logits = family->head(root, self, model->states[self->layers]);
     }
     model->decoder = *self;
+    model->last_weight = model->checkpoint.weights;
+    model->last_vector = model->checkpoint.vectors;
     return graph_check(graph) && model_check_used(&model->checkpoint) &&
            (!adapter || model_check_used(&adapter->checkpoint) ||
             failure_within("the adapter is for another model, or adapts what is not supported"));
@@ -280,6 +301,7 @@ void model_close(struct model *model)
         return;
     model_close(model->speculator.draft_model);
     tokens_free(&model->stops);
+    tower_close(model->tower);
     graph_free(model->graph);
     checkpoint_close(&model->checkpoint);
     draft_head_free(model->speculator.head);
@@ -351,8 +373,6 @@ bool model_add_prediction(struct model *model)
     const struct family *family = model->family;
     if (!family->predict)
         return failure("models of type %s have no MTP layer", model->type);
-    struct weight *weights = model->checkpoint.weights;
-    struct vector *vectors = model->checkpoint.vectors;
     yoke_array *state = model_prediction_input(model);
     model->speculator.states = state =
         family->predict(root, model->self, state, yoke_embed(model->graph, model->decoder.embedding));
@@ -361,8 +381,6 @@ bool model_add_prediction(struct model *model)
     if (graph_check(model->graph))
         return true;
     model_drop_speculator(model);
-    model->checkpoint.weights = weights;
-    model->checkpoint.vectors = vectors;
     return failure_within("%s has no MTP layer that can be used", model->checkpoint.folder);
 }
 
@@ -380,6 +398,8 @@ void model_drop_speculator(struct model *model)
     model_close(model->speculator.draft_model);
     model->speculator = (struct speculator){0};
     graph_rewind(model->graph, model->logits->index + 1);
+    model->checkpoint.weights = model->last_weight;
+    model->checkpoint.vectors = model->last_vector;
 }
 
 struct store *model_store(const struct model *model, size_t kind)

@@ -1,7 +1,9 @@
 /* A model's folder as one graph. Opening reads the config and the files' headers, and no weights. */
 #pragma once
 
-#include "models/family.h"
+#include <stdatomic.h>
+
+#include "models/vision/tower.h"
 #include "text/tokens.h"
 
 struct model_source {
@@ -49,11 +51,19 @@ struct model {
     struct decoder *self; /* the family's whole struct */
     struct scope root;
     struct checkpoint checkpoint;
+    struct weight *last_weight; /* these two are the latest in its lists that are not the speculator's */
+    struct vector *last_vector;
     struct graph *graph;
     yoke_array **states; /* [layers + 1]: what each layer takes, and then what the head does */
     yoke_array *logits;
     struct speculator speculator;
     struct tokens stops; /* from config.json and generation_config.json */
+
+    const struct tower_family *tower_family; /* NULL unless the config has a vision tower that we know */
+    /* On rank 0; see models/images.h. Any thread may read these. */
+    struct tower *tower;
+    atomic_size_t most_image_tokens; /* for one image; 0 if it takes none */
+    const char *_Atomic text_only_reason;
 };
 
 struct model *model_open(const struct model_source *source);
@@ -63,6 +73,9 @@ struct model *model_open(const struct model_source *source);
 struct model *model_open_with(const struct model_source *source, struct store *store, json_t *config);
 
 void model_close(struct model *model); /* takes NULL too */
+
+/* Adds to its warning, and gives the part that was added. The text is NULL after a failure. */
+const char *model_warn(struct model *model, const char *text);
 
 /* Makes the checkpoint's MTP layer the model's speculator. After a failure the model is as it was. */
 bool model_add_prediction(struct model *model);

@@ -43,6 +43,8 @@ static void configure_mixers(struct scope *s, struct qwen3_5 *m)
     m->decoder = decoder_configure(s);
     m->attention = attention_configure(s, &m->decoder);
     m->attention.rope = rope_configure(s, &m->decoder, m->attention.width, 0.25);
+    if (s->takes_images)
+        m->attention.rope = rope_multimodal(s, &m->attention.rope);
     m->attention.head_norms = m->attention.gated = true;
     config_require(s, config_flag(s, "attn_output_gate", true), "attn_output_gate false is not supported");
     m->delta_net = delta_net_configure(s, m->decoder.epsilon);

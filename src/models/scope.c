@@ -28,14 +28,19 @@ struct scope enter_layer(const struct scope *s, size_t index)
     return enter(s, name);
 }
 
-bool has(const struct scope *s, const char *name)
+const struct tensor *peek(const struct scope *s, const char *name)
 {
     return checkpoint_peek(s->checkpoint, full_name(s, name).text);
 }
 
+bool has(const struct scope *s, const char *name)
+{
+    return peek(s, name);
+}
+
 size_t stored_rows(const struct scope *s, const char *name)
 {
-    return larger(shape_back(&checkpoint_peek(s->checkpoint, full_name(s, name).text)->shape, 2), 1);
+    return larger(shape_back(&peek(s, name)->shape, 2), 1);
 }
 
 void skip(const struct scope *s, const char *pattern)

@@ -18,13 +18,15 @@ struct scope {
     const json_t *defaults;  /* the family's, for keys that the config lacks */
     const char **warning;    /* for a config that is valid but known to be wrong */
     float norm_offset;       /* 1 where norms store their weight less one */
+    bool takes_images;       /* the config has a vision tower that we know */
     char path[LONGEST_PATH]; /* "layers.3.mlp." */
 };
 
 struct scope enter(const struct scope *s, const char *name);
 struct scope enter_layer(const struct scope *s, size_t index);
 
-/* Whether the checkpoint has this tensor or matrix. Random weights have none. */
+/* The checkpoint's tensor, or a matrix's codes; and whether there is one. Random weights have none. */
+const struct tensor *peek(const struct scope *s, const char *name);
 bool has(const struct scope *s, const char *name);
 
 /* Of a matrix that it has; at least 1. */

@@ -27,6 +27,16 @@ static bool sort_layers(struct cost_table *cost_table)
     return prints;
 }
 
+static bool cost_towers(struct cost_table *cost_table)
+{
+    struct device_traits traits = cost_table->traits;
+    for (traits.kind = 0; traits.kind < DEVICE_KINDS; traits.kind++)
+        if (!tower_memory_of(model_tower(cost_table->model), &traits, PLANNED_IMAGE_TOKENS,
+                             &cost_table->towers[traits.kind]))
+            return false;
+    return true;
+}
+
 bool cost_table_open(struct cost_table *cost_table, const struct model *model, const struct device *device,
                      size_t rows)
 {
@@ -36,7 +46,7 @@ bool cost_table_open(struct cost_table *cost_table, const struct model *model, c
     if (!(cost_table->entry_of = arena_allocate(&cost_table->arena, layers, sizeof(size_t))) ||
         !(cost_table->examples =
               arena_allocate(&cost_table->arena, ENTRY_FIRST_KIND + layers, sizeof(size_t))) ||
-        !sort_layers(cost_table) ||
+        !sort_layers(cost_table) || !cost_towers(cost_table) ||
         !(alone =
               cost_table_stage_cost(cost_table, &(struct machine_info){.kind = DEVICE_CPU}, 1, NULL, false)))
         return false;

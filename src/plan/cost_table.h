@@ -29,9 +29,10 @@ struct cost_table {
     struct device_traits traits; /* of every rank, but for the kind */
     size_t rows;                 /* in a step, at most */
     size_t entries;
-    size_t *entry_of;        /* [layers] */
-    size_t *examples;        /* [entries]: a layer of each kind */
-    struct layer_cost whole; /* all on one CPU */
+    size_t *entry_of;                         /* [layers] */
+    size_t *examples;                         /* [entries]: a layer of each kind */
+    struct layer_cost whole;                  /* all on one CPU */
+    struct tower_memory towers[DEVICE_KINDS]; /* by the kind of rank 0 */
     struct stage_costs *stage_costs;
     struct arena arena;
 };

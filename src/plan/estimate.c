@@ -43,15 +43,17 @@ struct memory_use estimate_memory_use(const struct plan_candidate *candidate, si
         .slots = 1,
         .pages = {[CACHE_GROUP_FULL] = divide_up(load.context, PAGE_TOKENS), [CACHE_GROUP_WINDOW] = pages}};
     bool is_gpu = device_kind_info(candidate->cluster->machines[rank].kind)->is_gpu;
-    size_t padding = footprint->padding + head->footprint.padding;
+    struct tower_memory tower =
+        rank == 0 ? cost_table->towers[candidate->cluster->machines->kind] : (struct tower_memory){0};
+    size_t padding = footprint->padding + head->footprint.padding + tower.padding;
     if (is_gpu) /* it takes all at once */
         scratch = footprint->scratch + head->footprint.scratch;
     return (struct memory_use){
-        .weights = layers->cost.weight_bytes + head->cost.weight_bytes,
+        .weights = layers->cost.weight_bytes + head->cost.weight_bytes + tower.weights,
         .cache = load.sequences * cache_bytes(footprint, &one),
         .scratch = scratch + (is_gpu ? 0 : padding) + plan_overhead(plan, cost_table->model, rank),
         .added = is_gpu ? padding : 0,
-        .unused = footprint->scratch + head->footprint.scratch - scratch +
+        .unused = footprint->scratch + head->footprint.scratch - scratch + tower.activations +
                   load.sequences * (most_pages - pages) * footprint->page[CACHE_GROUP_WINDOW],
     };
 }
@@ -120,7 +122,7 @@ static struct delay computing(const struct plan_candidate *candidate, size_t ran
     const struct speeds *speeds = &machine->speeds;
     const struct cost *cost = &layer_cost->cost;
     struct work work = {0};
-    work_add(&work, cost, &(struct step){chunk.count, NULL, 1, &chunk}, layer_cost->footprint.page,
+    work_add(&work, cost, &(struct step){chunk.count, NULL, 1, .chunks = &chunk}, layer_cost->footprint.page,
              layer_cost->footprint.slot);
     if (chunk.count == 1) /* its experts may all be on one rank */
         work.read_bytes += (double)(cost->read_bytes - cost->common_bytes) -

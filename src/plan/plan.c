@@ -30,6 +30,7 @@ static size_t description_bytes(const struct model *model)
     const struct adapter *adapter = model ? model->root.adapter : NULL;
     const struct draft_head *head = model ? model->speculator.head : NULL;
     return (model ? model->graph->arena.size + model->checkpoint.arena.size : 0) +
+           (model && model->tower ? model->tower->graph->arena.size : 0) +
            (head ? head->checkpoint.arena.size : 0) + (adapter ? adapter->checkpoint.arena.size : 0);
 }
 
@@ -81,13 +82,16 @@ bool plan_rank_shard(const struct plan *plan, const struct model *model, size_t 
     struct shard_spec share = {rank % plan->tp_size, plan->tp_size, plan->shares + stage * plan->tp_size,
                                plan->whole_experts};
     return rank_shard_make(rank_shard, model, &share, stage == 0, plan->bounds[stage],
-                           plan->bounds[stage + 1]);
+                           plan->bounds[stage + 1]) &&
+           (rank > 0 || !model_tower(model) || tower_trace(model->tower, rank_shard->tower));
 }
 
 void rank_shard_free(struct rank_shard *rank_shard)
 {
     for (size_t i = 0; i < COUNT_OF(rank_shard->parts); i++)
         subgraph_free(&rank_shard->parts[i]);
+    for (size_t i = 0; i < COUNT_OF(rank_shard->tower); i++)
+        subgraph_free(&rank_shard->tower[i]);
     graph_free(rank_shard->graph);
     graph_free(rank_shard->layers.graph);
     rank_shard->graph = rank_shard->layers.graph = NULL;

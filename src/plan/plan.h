@@ -8,7 +8,7 @@
 #include "device/device.h"
 #include "graph/boundary.h"
 #include "graph/shard.h"
-#include "models/model.h"
+#include "plan/tower_memory.h"
 
 /* Most tokens are in prompts: so many for each that is decoded. They pass the layers, but not the head. */
 enum { PROMPT_TOKENS_EACH = 8 };
@@ -53,9 +53,10 @@ static inline bool is_head(enum part_kind kind)
 
 /* What one rank computes. */
 struct rank_shard {
-    struct graph *graph;          /* NULL if the parts are of the model's own graph */
-    struct stage_graph layers;    /* with what crosses the stage's cuts */
-    struct subgraph parts[PARTS]; /* without an output where it has none */
+    struct graph *graph;                /* NULL if the parts are of the model's own graph */
+    struct stage_graph layers;          /* with what crosses the stage's cuts */
+    struct subgraph parts[PARTS];       /* without an output where it has none */
+    struct subgraph tower[TOWER_PARTS]; /* likewise */
 };
 
 /* Free the shard after a failure too. A stage that `leads` has the embedding and the head. */

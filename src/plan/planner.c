@@ -73,6 +73,8 @@ static double spare_memory(const struct cost_table *cost_table, const struct pla
 {
     size_t fixed =
         plan_overhead(&candidate->plan, cost_table->model, rank) + cost_table->whole.footprint.scratch;
+    if (rank == 0)
+        fixed += tower_memory_total(&cost_table->towers[candidate->cluster->machines->kind]);
     return fmax(candidate->cluster->machines[rank].memory - (double)fixed, 1);
 }
 

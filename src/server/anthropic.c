@@ -49,7 +49,7 @@ static bool add_block(json_t *messages, const char *role, const json_t *block, c
     if (strcmp(type, "tool_result") == 0)
         return builder_add_result(messages, json_member(block, "tool_use_id"), json_member(block, "content"),
                                   json_is_true(json_member(block, "is_error")), tools);
-    json_t *text = content_text(block, strcmp(role, "assistant") == 0, tools);
+    json_t *text = content_part(block, strcmp(role, "assistant") == 0, tools);
     text = strcmp(role, "system") == 0 ? without_billing_line(text) : text;
     bool ok = !text || builder_add_text(messages, role, text, *continues);
     *continues |= text != NULL;

@@ -95,3 +95,18 @@ json_t *content_text(const json_t *part, bool is_assistants, const json_t *tools
     return json_sprintf("[Left out: content of the type %.40s, which this model cannot read]",
                         strstr(type, "image") ? "image" : type);
 }
+
+const char *content_medium(const json_t *part)
+{
+    static const char *const media[] = {"image", "audio", "video"};
+    for (size_t i = 0; !json_text(part, "text") && i < COUNT_OF(media); i++)
+        if (strstr(type_of(part, ""), media[i]))
+            return media[i];
+    return NULL;
+}
+
+json_t *content_part(const json_t *part, bool is_assistants, const json_t *tools)
+{
+    return content_medium(part) && !is_assistants ? json_pack("{s:O}", "medium", part)
+                                                  : content_text(part, is_assistants, tools);
+}

@@ -13,18 +13,21 @@ static json_t *message_of(json_t *messages, const char *role, bool continues)
                : NULL;
 }
 
-/* Content becomes a list of parts once it has two. Only the assistant's were written as one text. */
+/* Takes what content_part gives. Content becomes a list of parts once it has two, or a medium. Only the
+ * assistant's were written as one text. */
 static bool extend(json_t *message, json_t *text)
 {
     json_t *content = json_member(message, "content");
     if (json_is_string(content) && json_string_length(content) == 0)
-        return json_object_set(message, "content", text) == 0 || failure("out of memory");
+        return json_object_set_new(message, "content", json_pack(json_is_object(text) ? "[O]" : "O", text)) ==
+                   0 ||
+               failure("out of memory");
     if (json_is_string(content))
         field_set(message, "content", json_pack("[{s:O}]", "text", content));
     json_t *parts = json_member(message, "content");
     return (json_text_is(message, "role", "assistant") ||
-            list_add(parts, json_pack("{s:s}", "text", "\n\n"))) &&
-           list_add(parts, json_pack("{s:O}", "text", text));
+            list_add(parts, json_pack("{s:s, s:b}", "text", "\n\n", "separator", true))) &&
+           list_add(parts, json_is_object(text) ? json_incref(text) : json_pack("{s:O}", "text", text));
 }
 
 bool builder_add_text(json_t *messages, const char *role, json_t *text, bool continues)
@@ -55,7 +58,7 @@ static bool extend_by_content(json_t *message, const json_t *content, const json
     bool ok = message || failure("out of memory");
     size_t count = json_is_array(content) ? json_array_size(content) : content != NULL;
     for (size_t i = 0; ok && i < count; i++) {
-        json_t *text = content_text(json_is_array(content) ? json_array_get(content, i) : content,
+        json_t *text = content_part(json_is_array(content) ? json_array_get(content, i) : content,
                                     json_text_is(message, "role", "assistant"), tools);
         ok = !text || extend(message, text);
         json_decref(text);

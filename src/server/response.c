@@ -43,10 +43,9 @@ static bool write_request(struct response *response, json_t *body, struct buffer
 {
     size_t body_bytes = response->memory.used;
     response->custom_tools = json_new_object();
-    bool ok = response->adapter->rewrite(response, body) && aliases_rename(body);
-    if (ok)
-        chat_body_simplify(body);
-    ok = ok && json_append(text, body);
+    bool ok = response->adapter->rewrite(response, body) && aliases_rename(body) &&
+              chat_body_simplify(body, yoke_engine_takes_images(response->server->engine)) &&
+              json_append(text, body);
     json_decref(body);
     memory_unclaim(body_bytes);
     return ok || fail_with(response, YOKE_INVALID);

@@ -250,14 +250,39 @@ json_t *chat_template_escape(const struct chat_template *chat, const json_t *req
 bool chat_template_render(const struct chat_template *chat, const json_t *request, struct buffer *text)
 {
     json_t *escaped = chat_template_escape(chat, request);
-    bool ok = escaped && chat_template_render_escaped(chat, escaped, text);
+    bool ok = escaped && chat_template_render_escaped(chat, escaped, NULL, text);
     json_decref(escaped);
     return ok;
 }
 
-bool chat_template_render_escaped(const struct chat_template *chat, const json_t *request,
-                                  struct buffer *text)
+/* Gives the images that are left as marks what the template writes for a user's. */
+static bool write_placeholders(const struct chat_template *chat, const struct chat_images *images,
+                               struct buffer *prompt)
 {
+    static const char before[] = "probebefore", after[] = "probeafter";
+    struct chat_images trial = *images;
+    struct buffer text = {0};
+    json_t *mark = chat_images_mark(images, 0);
+    json_t *request =
+        json_pack("[{s:s, s:s++}]", "role", "user", "content", before, json_string_value(mark), after);
+    trial.rendered = NULL;
+    bool ok = chat_template_render_escaped(chat, request, &trial, &text);
+    char *start = ok ? strstr(text.data, before) : NULL, *end = start ? strstr(start, after) : NULL;
+    if (end)
+        *end = '\0';
+    ok = ok && (end || failure("the chat template has no place for images")) &&
+         chat_images_replace_marks(images, start + strlen(before), prompt);
+    json_decref(trial.rendered);
+    json_decref(request);
+    json_decref(mark);
+    buffer_free(&text);
+    return ok;
+}
+
+bool chat_template_render_escaped(const struct chat_template *chat, const json_t *request,
+                                  struct chat_images *images, struct buffer *text)
+{
+    bool has_images = images && images->taken;
     bool for_tools = json_member(request, "tools") && chat->sources[USE_TOOLS].origin;
     const struct template_source *source = &chat->sources[for_tools ? USE_TOOLS : USE_DEFAULT];
     if (!source->origin)
@@ -265,10 +290,13 @@ bool chat_template_render_escaped(const struct chat_template *chat, const json_t
                        chat_template_present(chat) ? "default " : "");
     struct chat_request parsed;
     struct buffer prompt = {0};
-    bool ok = chat_request_read(&parsed, request, chat->tokens) &&
-              (!chat_template_mentions(chat, "tools_ts_str") || typescript_declare_tools(parsed.variables)) &&
-              render_source(source, parsed.variables, &prompt) && chat_request_finish(&parsed, &prompt) &&
-              buffer_append(text, prompt.data, prompt.size);
+    bool ok =
+        chat_request_read(&parsed, request, chat->tokens) &&
+        (!chat_template_mentions(chat, "tools_ts_str") || typescript_declare_tools(parsed.variables)) &&
+        (!has_images || chat_images_restore_parts(images, json_member(parsed.variables, "messages"))) &&
+        render_source(source, parsed.variables, &prompt) && chat_request_finish(&parsed, &prompt) &&
+        (!has_images || !chat_images_remain(images, &prompt) || write_placeholders(chat, images, &prompt)) &&
+        buffer_append(text, prompt.data, prompt.size);
     chat_request_free(&parsed);
     buffer_free(&prompt);
     return ok;

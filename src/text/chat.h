@@ -4,6 +4,7 @@
 #include <stdbool.h>
 
 #include "base/json.h"
+#include "text/chat_images.h"
 #include "text/tokenizer.h"
 
 struct chat_template;
@@ -34,10 +35,11 @@ bool chat_template_protect(struct chat_template *chat, const struct tokenizer *t
  * Its other members are for the caller to check. docs/reference/text.md describes each. */
 bool chat_template_render(const struct chat_template *chat, const json_t *request, struct buffer *text);
 
-/* Its two halves, for a caller that adds markup of its own between them. */
+/* Its two halves, for a caller that adds markup of its own between them, or has taken `images` out of the
+ * messages. Those may be NULL. */
 json_t *chat_template_escape(const struct chat_template *chat, const json_t *request);
 bool chat_template_render_escaped(const struct chat_template *chat, const json_t *request,
-                                  struct buffer *text);
+                                  struct chat_images *images, struct buffer *text);
 
 void chat_template_free(struct chat_template *chat);
 

@@ -95,7 +95,11 @@ bool chat_messages_check(const json_t *messages)
     for (size_t i = 0; i < json_array_size(messages); i++) {
         const char *media = find_media(json_array_get(messages, i));
         if (media)
-            return failure("messages[%zu] holds '%s': images, audio and video are not supported", i, media);
+            return failure(
+                strstr(media, "image")
+                    ? "messages[%zu] holds '%s', but images are taken only as parts of a request's content"
+                    : "messages[%zu] holds '%s': audio and video are not supported",
+                i, media);
     }
     return true;
 }

@@ -13,8 +13,9 @@ const char *tool_format_name(const struct tool_format *tool_format);
 const char *tool_format_reasoning_end(const struct tool_format *tool_format);
 
 /* As chat_template_render, for conversations as clients really send them: with arguments as JSON strings,
- * content in parts, developer messages, and system messages anywhere. */
-bool conversation_render(const struct chat_template *chat, const json_t *request, struct buffer *prompt);
+ * content in parts, developer messages, and system messages anywhere. `images` may be NULL. */
+bool conversation_render(const struct chat_template *chat, const json_t *request, struct chat_images *images,
+                         struct buffer *prompt);
 
 enum tool_choice { TOOLS_AUTO, TOOLS_NONE, TOOLS_REQUIRED };
 

@@ -21,7 +21,7 @@ static bool encode_chat(struct dataset_reader *reader, const json_t *request)
 {
     buffer_truncate(&reader->text, 0);
     reader->row.count = 0;
-    return conversation_render(reader->text_processor->chat, request, &reader->text) &&
+    return conversation_render(reader->text_processor->chat, request, NULL, &reader->text) &&
            text_processor_encode(reader->text_processor, reader->text.data, reader->text.size, TEXT_RENDERED,
                                  &reader->row);
 }

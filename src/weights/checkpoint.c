@@ -64,10 +64,9 @@ static bool find_files(const char *folder, json_t *names)
             failure("%s has no model.safetensors or %s; --random-weights runs without them", folder, INDEX));
 }
 
-static bool add_mtp_file(const char *folder, json_t *names)
+static bool add_side_file(const char *folder, const char *name, json_t *names)
 {
-    return !file_exists_in(folder, HUB_MTP_FILE) ||
-           json_object_set_new(names, HUB_MTP_FILE, json_true()) == 0;
+    return !file_exists_in(folder, name) || json_object_set_new(names, name, json_true()) == 0;
 }
 
 bool checkpoint_open(struct checkpoint *checkpoint)
@@ -76,7 +75,8 @@ bool checkpoint_open(struct checkpoint *checkpoint)
         return true;
     json_t *names = json_new_object();
     if (!checkpoint->store && find_files(checkpoint->folder, names) &&
-        add_mtp_file(checkpoint->folder, names))
+        add_side_file(checkpoint->folder, HUB_MTP_FILE, names) &&
+        add_side_file(checkpoint->folder, HUB_VISION_FILE, names))
         checkpoint->store = store_of_folder(checkpoint->folder, names);
     json_decref(names);
     return checkpoint->store &&

@@ -242,6 +242,13 @@ static bool find_awq_gptq(const struct tensor_search *search)
     return awq_gptq_recognise(source, search->quantization, search->columns);
 }
 
+/* A patch embedding's filters are the rows of a matrix, with several axes for the columns. */
+static bool is_convolution(const struct tensor *codes, const struct shape *shape)
+{
+    return dtype_is_float(codes->dtype) && shape->axes == 2 && codes->shape.axes > 3 &&
+           codes->shape.sizes[0] == shape->sizes[0] && shape_items(&codes->shape) == shape_items(shape);
+}
+
 bool source_find(const struct tensors *tensors, const json_t *quantization, const char *name,
                  const struct shape *shape, struct quant_source *source)
 {
@@ -266,6 +273,12 @@ bool source_find(const struct tensors *tensors, const json_t *quantization, cons
     if (codes->shape.axes == shape->axes + 1 && codes == find_part(tensors, name, "blocks")) {
         codes->shape.axes--; /* a row's blocks follow each other */
         codes->shape.sizes[shape->axes - 1] *= codes->shape.sizes[shape->axes];
+    }
+
+    if (is_convolution(codes, shape)) {
+        source->format = format_of_floats(codes->dtype);
+        source->lines = search.columns / shape_back(&codes->shape, 1);
+        return true;
     }
 
     bool ok = true, signed_fp4 = codes->dtype == DTYPE_I8 && find_part(tensors, name, "scale");
@@ -337,6 +350,10 @@ void source_locate(const struct quant_source *source, struct extent rows, struct
     }
     regions[SOURCE_CODES] = fine_region(source->codes, down, format_code_bytes(format, across.first),
                                         format_code_bytes(format, across.end));
+    if (source->lines) {
+        regions[SOURCE_CODES] = tensor_region(source->codes);
+        regions[SOURCE_CODES].rows = (struct extent){rows.first * source->lines, rows.end * source->lines};
+    }
     if (source->scales)
         regions[SOURCE_SCALES] = source->block_rows == 1
                                      ? fine_region(source->scales, rows, first_scale, end_scale)

@@ -13,6 +13,7 @@ struct quant_source {
     size_t block_rows;      /* that share their scales */
     bool transposed;        /* as in struct weight; set after it was found by the tensor's own shape */
     size_t interleaved;
+    size_t lines; /* of a convolution: the runs of its last axis that make a row; else 0 */
     enum { FACTOR_PLAIN, FACTOR_INVERSE, FACTOR_LARGEST } factor_form;
     enum { LAYOUT_ROWS, LAYOUT_AWQ, LAYOUT_GPTQ, LAYOUT_GPTQ_V2 } layout; /* see awq_gptq.h for the others */
     size_t packed_bits;                                                   /* of a code in those */

@@ -173,7 +173,8 @@ bool safetensors_list_store(struct store *store, struct arena *arena, struct ten
 
 const char *tensor_key(const char *name)
 {
-    static const char *const prefixes[] = {"base_model.model.", "model.", "language_model.", "model."};
+    static const char *const prefixes[] = {"base_model.model.", "model.", "language_model.", "text_model.",
+                                           "model."};
     for (size_t i = 0; i < COUNT_OF(prefixes); i++)
         if (strncmp(name, prefixes[i], strlen(prefixes[i])) == 0)
             name += strlen(prefixes[i]);

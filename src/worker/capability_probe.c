@@ -10,6 +10,7 @@
 #include "plan/probe.h"
 #include "worker/plan_history.h"
 #include "worker/protocol.h"
+#include "worker/vision_setup.h"
 
 /* The probe's weights go far beyond any processor's caches, unless the model's own do not. */
 static const size_t MOST_PROBE_BYTES = 512 << 20;
@@ -200,18 +201,39 @@ static bool is_worth_timing(const struct worker *worker, const struct cost_table
              (plan_options->shares || (group_local_size(worker->job) == size && has_one_kind(cluster))));
 }
 
-/* A speculator that nobody asked for gives way to the model itself. */
-static bool choose(struct worker *worker, struct cost_table *cost_table, const struct cluster *cluster,
-                   const struct plan_options *plan_options, struct plan_estimate *estimate)
+static bool takes_images(const struct cluster *cluster)
 {
-    if (!planner_choose(cost_table, cluster, plan_options, estimate))
-        return false;
-    if (estimate->fits || !worker->model->speculator.optional)
-        return true;
-    model_drop_speculator(worker->model);
+    size_t rank = 0;
+    while (rank < cluster->count && device_kind_info(cluster->machines[rank].kind)->takes_images)
+        rank++;
+    return rank == cluster->count;
+}
+
+static bool choose_anew(struct worker *worker, struct cost_table *cost_table, const struct cluster *cluster,
+                        const struct plan_options *plan_options, struct plan_estimate *estimate)
+{
     cost_table_close(cost_table);
     return cost_table_open(cost_table, worker->model, worker->device, plan_options->rows) &&
-           choose(worker, cost_table, cluster, plan_options, estimate);
+           capability_probe_choose(worker, cost_table, cluster, plan_options, estimate);
+}
+
+bool capability_probe_choose(struct worker *worker, struct cost_table *cost_table,
+                             const struct cluster *cluster, const struct plan_options *plan_options,
+                             struct plan_estimate *estimate)
+{
+    struct model *model = worker->model;
+    if (model_tower(model) && !takes_images(cluster))
+        return vision_leave_out(worker, "a rank computes through ggml, which takes only text") &&
+               choose_anew(worker, cost_table, cluster, plan_options, estimate);
+    if (!planner_choose(cost_table, cluster, plan_options, estimate))
+        return false;
+    if (!estimate->fits && model_tower(model))
+        return vision_leave_out(worker, "the model does not fit with it") &&
+               choose_anew(worker, cost_table, cluster, plan_options, estimate);
+    if (estimate->fits || !model->speculator.optional)
+        return true;
+    model_drop_speculator(model);
+    return choose_anew(worker, cost_table, cluster, plan_options, estimate);
 }
 
 bool capability_probe_plan(struct worker *worker, const struct plan_options *plan_options)
@@ -223,12 +245,12 @@ bool capability_probe_plan(struct worker *worker, const struct plan_options *pla
     bool ok = cluster && plan_options_stages(plan_options, yoke_group_size(worker->job), &stages) &&
               cost_table_open(&cost_table, worker->model, worker->device, plan_options->rows) &&
               ask_all(worker, &cost_table, 0, cluster) &&
-              choose(worker, &cost_table, cluster, plan_options, &estimate);
+              capability_probe_choose(worker, &cost_table, cluster, plan_options, &estimate);
     worker->plan_timed = ok && !plan_history_recall(worker, &cost_table, plan_options, &estimate) &&
                          is_worth_timing(worker, &cost_table, cluster, plan_options, stages);
     if (worker->plan_timed)
         ok = ask_all(worker, &cost_table, RUN_SECONDS, cluster) &&
-             choose(worker, &cost_table, cluster, plan_options, &estimate);
+             capability_probe_choose(worker, &cost_table, cluster, plan_options, &estimate);
     if ((ok = ok && plan_check_fit(&estimate, plan_options))) {
         worker->plan = estimate.candidate.plan;
         worker->plan_key = plan_history_key(worker, cluster, plan_options);

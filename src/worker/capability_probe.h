@@ -18,3 +18,9 @@ bool capability_probe_plan(struct worker *worker, const struct plan_options *pla
 /* Adds this build's version to an order that may be a follower's first, and checks it there. */
 json_t *protocol_stamp(json_t *order);
 bool protocol_check_stamp(const json_t *order);
+
+/* As planner_choose, but until the model fits it leaves out the vision tower, and then a speculator that
+ * nobody asked for. The cost table is made anew for that. */
+bool capability_probe_choose(struct worker *worker, struct cost_table *cost_table,
+                             const struct cluster *cluster, const struct plan_options *plan_options,
+                             struct plan_estimate *estimate);

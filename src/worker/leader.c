@@ -9,6 +9,7 @@
 #include "worker/pipeline.h"
 #include "worker/plan_history.h"
 #include "worker/speculator.h"
+#include "worker/vision_setup.h"
 
 /* For a follower to open the model, in which the heartbeat sees no progress. Far above reading all headers.
  */
@@ -24,7 +25,7 @@ bool leader_open(struct leader *leader, yoke_group *group, const struct worker_s
     *leader =
         (struct leader){.group = group, .plan_options = settings->plan_options, .stamps = json_new_array()};
     return worker_open(&leader->worker, settings, group) && speculator_open(&leader->worker) &&
-           (leader->own = group_alone());
+           vision_open(&leader->worker) && (leader->own = group_alone());
 }
 
 static bool is_same_plan(const struct plan *a, const struct plan *b)
@@ -166,6 +167,18 @@ static bool fetch_ranks(struct leader *leader)
     return ok;
 }
 
+/* The context that was asked for comes first. */
+static bool reserve_for_images(struct leader *leader, const struct capacity *least)
+{
+    struct kv_memory *own = &leader->kv_memories[0];
+    struct capacity promised = *least;
+    promised.pages[CACHE_GROUP_FULL] += divide_up(leader->plan_options.load.context, PAGE_TOKENS);
+    size_t spare = own->bytes - smaller(cache_bytes(&own->footprint, &promised), own->bytes), taken;
+    bool ok = vision_reserve(&leader->worker, spare, &taken);
+    own->bytes -= taken;
+    return ok;
+}
+
 bool leader_load(struct leader *leader, const struct kv_request *kv_request)
 {
     struct worker *worker = &leader->worker;
@@ -176,7 +189,7 @@ bool leader_load(struct leader *leader, const struct kv_request *kv_request)
         return last_rank(leader) > 0 && failure_within("rank 0 on %s", group_host(leader->group, 0));
     leader->kv_memories[0] = worker->kv_memory;
     leader->lacking = false;
-    if (!assign_followers(leader, &least) || !fetch_ranks(leader))
+    if (!reserve_for_images(leader, &least) || !assign_followers(leader, &least) || !fetch_ranks(leader))
         return false;
     struct kv_request settled = *kv_request;
     settled.context = leader->plan_options.load.context;

@@ -150,6 +150,19 @@ static void put_run(struct buffer *message, const struct seq_chunk *run)
         put_table(message, &run->tables[cache_group]);
 }
 
+static void put_multimodal(struct buffer *message, const struct step *step, bool for_first_stage)
+{
+    size_t count = for_first_stage ? step->embeddings.count : 0;
+    put(message, step->multimodal != NULL);
+    if (!step->multimodal)
+        return;
+    buffer_append(message, step->multimodal, step->rows * sizeof *step->multimodal);
+    put(message, count);
+    put(message, step->embeddings.width);
+    if (count)
+        buffer_append(message, step->embeddings.rows, count * step->embeddings.width * sizeof(float));
+}
+
 bool write_step(struct buffer *message, enum message_kind kind, const struct step *step, const float *states,
                 size_t width)
 {
@@ -157,6 +170,7 @@ bool write_step(struct buffer *message, enum message_kind kind, const struct ste
     put(message, step->chunk_count);
     for (size_t i = 0; i < step->chunk_count; i++)
         put_run(message, &step->chunks[i]);
+    put_multimodal(message, step, !states);
     return buffer_append(message, step->tokens, step->rows * sizeof *step->tokens) &&
            (!states || buffer_append(message, states, step->rows * width * sizeof *states));
 }
@@ -216,6 +230,18 @@ static const void *take_rest(struct message_reader *reader, bool valid, size_t c
     return NULL;
 }
 
+static void read_multimodal(struct message_reader *reader, struct step *step)
+{
+    if (!take(reader))
+        return;
+    step->multimodal =
+        (const void *)take_words(reader, step->rows * sizeof *step->multimodal / sizeof(uint32_t));
+    step->embeddings.count = take(reader);
+    step->embeddings.width = take(reader);
+    step->embeddings.rows =
+        (const float *)take_words(reader, step->embeddings.count * step->embeddings.width);
+}
+
 bool read_step(const struct buffer *message, const struct capacity *capacity, size_t width,
                struct seq_chunk *chunks, struct step *step, const float **states)
 {
@@ -228,6 +254,7 @@ bool read_step(const struct buffer *message, const struct capacity *capacity, si
         valid = read_run(&reader, capacity, &chunks[i]);
         step->rows += chunks[i].count;
     }
+    read_multimodal(&reader, step);
     step->tokens = (const int32_t *)take_words(&reader, step->rows);
     const void *rest = take_rest(&reader, valid && step->rows <= capacity->rows, step->rows * width);
     *states = width ? rest : NULL;

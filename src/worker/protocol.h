@@ -27,7 +27,7 @@
 #include "worker/kv_budget.h"
 
 /* Raise it when a message changes, since builds between two releases have the same version. */
-enum { PROTOCOL_VERSION = 7 };
+enum { PROTOCOL_VERSION = 8 };
 
 enum message_kind {
     /* With a JSON object */
@@ -43,7 +43,7 @@ enum message_kind {
     MESSAGE_CLOSE_CACHE,
     MESSAGE_STOP,
     /* With a word for each item of some rows */
-    MESSAGE_STEP,   /* the chunks, the tokens, and for a later stage the hidden states */
+    MESSAGE_STEP,   /* the chunks, any images' rows, the tokens, and for a later stage the hidden states */
     MESSAGE_RESULT, /* states, of the rows that are wanted */
     MESSAGE_HEAD,
     MESSAGE_LOGITS,

@@ -10,6 +10,7 @@
 #include "models/draft_head.h"
 #include "models/fingerprint.h"
 #include "worker/protocol.h"
+#include "worker/vision_setup.h"
 
 bool worker_plan_affinity(struct affinity *affinity, struct device_settings *device,
                           const struct worker_settings *settings, const yoke_group *job)
@@ -34,13 +35,13 @@ bool worker_plan_affinity(struct affinity *affinity, struct device_settings *dev
 
 static bool prepare_device(struct worker *worker, const struct worker_settings *settings, yoke_group *job)
 {
-    struct device_settings device;
+    struct device_settings *device = &worker->device_settings;
     worker->settings = settings;
     worker->job = job;
-    if (!worker_plan_affinity(&worker->affinity, &device, settings, job))
+    if (!worker_plan_affinity(&worker->affinity, device, settings, job))
         return false;
-    device.watchdog = heartbeat_watchdog(settings->heartbeat);
-    if (!(worker->device = device_create(&device)))
+    device->watchdog = heartbeat_watchdog(settings->heartbeat);
+    if (!(worker->device = device_create(device)))
         return false;
     size_t own = device_info(worker->device)->memory;
     worker->memory_limit = settings->memory_limit ? settings->memory_limit : own ? own : system_memory();
@@ -308,15 +309,17 @@ bool worker_assign(struct worker *worker, const struct capacity *least)
     const size_t rank = yoke_group_rank(worker->job),
                  *bounds = worker->plan.bounds + rank / worker->plan.tp_size;
     struct footprint head, *layers = &worker->kv_memory.footprint;
+    const struct device_traits *traits = &device_info(worker->device)->traits;
+    struct tower_memory tower;
     if (!plan_rank_shard(&worker->plan, worker->model, rank, &worker->rank_shard) ||
-        !rank_shard_footprint(&worker->rank_shard, &device_info(worker->device)->traits, least->rows, layers,
-                              &head))
+        !rank_shard_footprint(&worker->rank_shard, traits, least->rows, layers, &head) ||
+        !tower_memory_of(model_tower(worker->model), traits, PLANNED_IMAGE_TOKENS, &tower))
         return false;
-    worker->weight_bytes = subgraphs_cost(parts, COUNT_OF(worker->rank_shard.parts)).weight_bytes;
-
-    size_t cache = cache_bytes(layers, least), other = layers->scratch + layers->padding + head.scratch +
-                                                       head.padding + cache +
-                                                       plan_overhead(&worker->plan, worker->model, rank);
+    worker->weight_bytes =
+        subgraphs_cost(parts, COUNT_OF(worker->rank_shard.parts)).weight_bytes + tower.weights;
+    size_t cache = cache_bytes(layers, least);
+    size_t other = layers->scratch + layers->padding + head.scratch + head.padding + tower.padding +
+                   tower.activations + cache + plan_overhead(&worker->plan, worker->model, rank);
     if (worker->weight_bytes + other > worker->memory_limit)
         return failure(
             "the model does not fit: %zu layers need %.3g GB of weights and %.3g GB beside them, but the "
@@ -392,9 +395,9 @@ bool worker_load(struct worker *worker, const struct capacity *capacity)
     }
     if (watchdog)
         watchdog->armed = false;
-    if ((worker->loaded = ok))
+    if ((worker->loaded = ok && vision_load(worker)))
         heartbeat_publish(worker->settings->heartbeat, figures_of(worker));
-    return ok;
+    return worker->loaded;
 }
 
 static bool start_profile(struct worker *worker)
@@ -504,6 +507,8 @@ void worker_leave_job(struct worker *worker)
 
 static void free_weights(struct worker *worker)
 {
+    image_encoder_free(worker->image_encoder);
+    worker->image_encoder = NULL;
     device_free(worker->device);
     affinity_free(&worker->affinity);
     rank_shard_free(&worker->rank_shard);

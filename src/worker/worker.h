@@ -8,6 +8,7 @@
 #include "hub/hub.h"
 #include "plan/planner.h"
 #include "worker/heartbeat.h"
+#include "worker/image_encoder.h"
 #include "worker/kv_budget.h"
 #include "worker/runner.h"
 
@@ -28,14 +29,17 @@ struct worker_settings {
     size_t kv_bits;
     struct plan_options plan_options;
     struct speculation_settings speculation; /* rank 0's decide */
+    bool text_only;                          /* these two are rank 0's too */
+    size_t max_image_tokens;
     hub_progress *progress;
     void *context;
     struct heartbeat *heartbeat; /* of the job; may be NULL for a stage that is never loaded */
     /* Every rank must have the same. They may be set until the stage loads. */
-    bool metered;          /* measures the device's limits, and counts energy */
-    bool serving;          /* is sparing with memory */
-    size_t profile_events; /* as in profile_create; 0 for no profile */
-    bool pulling;          /* loading ends when the weights are on the ranks' disks. Rank 0's decides */
+    bool metered;                         /* measures the device's limits, and counts energy */
+    bool serving;                         /* is sparing with memory */
+    size_t profile_events;                /* as in profile_create; 0 for no profile */
+    void (*on_warning)(const char *text); /* for what is added to the model's warning; or NULL */
+    bool pulling; /* loading ends when the weights are on the ranks' disks. Rank 0's decides */
 };
 
 struct worker {
@@ -48,6 +52,8 @@ struct worker {
     json_t *stamps;       /* of every rank's whole files; NULL until the model has loaded */
     struct device *device;
     struct affinity affinity;
+    struct device_settings device_settings;
+    struct image_encoder *image_encoder; /* or NULL */
     size_t memory_limit;
     struct plan plan;
     uint64_t plan_key; /* on rank 0: as plan_history_key */

@@ -75,7 +75,8 @@ static void neighbours_and_cache_hits_change_no_bit(void **state)
                 struct sequence *sequence = &shared->scheduler.sequences[s];
                 sequence->read = compare_row;
                 sequence->context = expected[s];
-                assert_ok(scheduler_submit(&shared->scheduler, sequence, tokens[s], count, first));
+                assert_ok(scheduler_submit(&shared->scheduler, sequence,
+                                           (struct prompt){tokens[s], .count = count}, first));
                 wanted += count - first;
             }
             assert_ok(scheduler_run(&shared->scheduler));

@@ -41,7 +41,8 @@ static bool lead(yoke_model *model, const json_t *order)
     for (size_t i = 0; i < count; i++)
         prompt[i] = (int32_t)json_integer_value(json_array_get(json_member(order, "prompt"), i));
     model->executor.executor.info.always_speculates = true;
-    bool ok = trial.logits && scheduler_submit(scheduler, sequence, prompt, count, count - 1);
+    bool ok = trial.logits &&
+              scheduler_submit(scheduler, sequence, (struct prompt){prompt, .count = count}, count - 1);
     sequence->read = judge;
     sequence->context = &trial;
     sequence->drafts.draft_limit = (struct draft_limit){count + strlen(trial.verdicts), SIZE_MAX, NULL};

@@ -73,7 +73,8 @@ def test_muse_fits_on_two_macs_only_when_quantised(plan):
 def test_the_published_configs_plan_as_our_shapes_do(plan, name, file):
     (config,) = (SHARED / "configs").glob(f"{file}*")
     ours = plan(name, "8xm5-ultra", "--context", 65536)
-    theirs = yoke_json("plan", "--model", config, "--machines", "8xm5-ultra", "--context", 65536)
+    flags = ["--machines", "8xm5-ultra", "--context", 65536, "--text-only"]
+    theirs = yoke_json("plan", "--model", config, *flags)
     assert each(theirs, "memory_bytes") == pytest.approx(each(ours, "memory_bytes"), rel=1e-3)
 
 

@@ -45,7 +45,7 @@ static void feed(const struct example *e, struct host_program *program, size_t p
     for (size_t token = 0; token < chunk->count; token++)
         for (size_t i = 0; i < width; i++)
             floats[token * width + i] = input(e, position + token, i);
-    struct step step = {chunk->count, NULL, 1, chunk};
+    struct step step = {chunk->count, NULL, 1, .chunks = chunk};
     assert_true(host_program_start(program, &step) &&
                 host_program_advance(program, &(struct pending_collective){0}));
 }

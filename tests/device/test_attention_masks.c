@@ -73,8 +73,8 @@ static void every_combination_is_as_defined(void **state)
             for (size_t i = 0; i < chunks[r].count * HEADS; i++)
                 attend(&v, input + first * WIDTH, chunks[r].count, i / HEADS, i % HEADS,
                        expected + first * KEYS + i * DIM);
-        const float *found =
-            run_program(program, &(struct step){7 + LONGEST, NULL, COUNT_OF(chunks), chunks}, input);
+        const float *found = run_program(
+            program, &(struct step){7 + LONGEST, NULL, COUNT_OF(chunks), .chunks = chunks}, input);
         assert_below(worst_error(expected, found, 7 + LONGEST, KEYS), 1e-5, "attention");
         free(input);
         program_free(program);

@@ -148,8 +148,8 @@ static void operations_on_rows(void **state)
     for (size_t i = 0; i < COUNT_OF(more); i++)
         y = yoke_join(y, yoke_flatten(more[i]));
     load_pair(&pair, x, y, (struct program_settings){0});
-    assert_below(error_of(&pair, &(struct step){9, NULL, 1, &(struct seq_chunk){3, .count = 9}}, 1), 1e-4,
-                 "rows");
+    assert_below(error_of(&pair, &(struct step){9, .chunk_count = 1, &(struct seq_chunk){3, .count = 9}}, 1),
+                 1e-4, "rows");
     close_with(&pair, "");
 }
 
@@ -181,7 +181,7 @@ static void a_spoiled_sequence_spoils_no_later_one(void **state)
     open_pair(&pair, "");
     load_memories(&pair);
     struct seq_chunk chunk = next_run(&t, 0, 70);
-    run_pair(&pair, &(struct step){chunk.count, NULL, 1, &chunk}, 1, NAN);
+    run_pair(&pair, &(struct step){chunk.count, NULL, 1, .chunks = &chunk}, 1, NAN);
     assert_false(all_finite(program_output(pair.programs[TESTED]), shape_items(&pair.part.output->shape)));
     drive(&pair, 2, FLOAT_ERROR);
     close_with(&pair, "");

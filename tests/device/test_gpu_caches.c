@@ -99,7 +99,8 @@ static void each_kind_of_attention(void **state)
         for (size_t i = 0; i < COUNT_OF(counts); i++) {
             struct seq_chunk chunks[] = {next_run(&t, 0, counts[i][0]), next_run(&t, 1, counts[i][1])};
             assert_below(
-                error_of(&pair, &(struct step){chunks[0].count + chunks[1].count, NULL, 2, chunks}, i),
+                error_of(&pair, &(struct step){chunks[0].count + chunks[1].count, NULL, 2, .chunks = chunks},
+                         i),
                 e->precise ? PRECISE_ERROR : ROUNDED_ERROR, e->name);
             /* An odd count of 4-bit codes ends with one that means nothing. */
             if (!e->cache.transient && e->key_dim % 2 == 0)
@@ -136,11 +137,12 @@ static void check_long_context(const struct example *e, size_t first_page)
     fill_cache(&pair, &chunk);
     chunk.position = CONTEXT;
     chunk.count = COUNT;
-    assert_below(error_of(&pair, &(struct step){COUNT, NULL, 1, &chunk}, 1), ROUNDED_ERROR, e->name);
+    assert_below(error_of(&pair, &(struct step){COUNT, NULL, 1, .chunks = &chunk}, 1), ROUNDED_ERROR,
+                 e->name);
     size_t bytes = shape_items(&pair.part.output->shape) * sizeof(float);
     void *together = memcpy(allocate(COUNT, bytes), program_output(pair.programs[TESTED]), COUNT * bytes);
     for (chunk.count = 1; chunk.count < 10; chunk.count += 8) {
-        run_pair(&pair, &(struct step){chunk.count, NULL, 1, &chunk}, 1, 1);
+        run_pair(&pair, &(struct step){chunk.count, NULL, 1, .chunks = &chunk}, 1, 1);
         assert_memory_equal(together, program_output(pair.programs[TESTED]), chunk.count * bytes);
     }
     free(together);
@@ -195,7 +197,7 @@ static void states_move_between_devices_also_beyond_4_gib(void **state)
               (struct program_settings){.capacity = {5, .slots = slot + 3}});
     float *input = random_input(&pair.part, 5, 9, 1);
     run_program(pair.programs[ORACLE],
-                &(struct step){5, NULL, 1, &(struct seq_chunk){.count = 5, .slot = slot}}, input);
+                &(struct step){5, .chunk_count = 1, &(struct seq_chunk){.count = 5, .slot = slot}}, input);
     free(input);
     for (size_t i = 0; i < 2; i++) {
         const struct seq_chunk chunk = {.count = 1, .slot = slot};
@@ -206,9 +208,10 @@ static void states_move_between_devices_also_beyond_4_gib(void **state)
         free(records);
     }
     struct seq_chunk chunk = {5, 3, .slot = slot, .snapshots = {5, 3, snapshots}, .by_token = true};
-    assert_below(error_of(&pair, &(struct step){3, NULL, 1, &chunk}, 1), PRECISE_ERROR, "going on");
+    assert_below(error_of(&pair, &(struct step){3, NULL, 1, .chunks = &chunk}, 1), PRECISE_ERROR, "going on");
     chunk = (struct seq_chunk){6, 2, .slot = 0, .restored = slot + 1};
-    assert_below(error_of(&pair, &(struct step){2, NULL, 1, &chunk}, 2), PRECISE_ERROR, "from a snapshot");
+    assert_below(error_of(&pair, &(struct step){2, NULL, 1, .chunks = &chunk}, 2), PRECISE_ERROR,
+                 "from a snapshot");
     close_pair(&pair);
 }
 
@@ -219,7 +222,7 @@ static void a_sequence_of_nans_spoils_no_later_one(void **state)
     struct traffic t = {0};
     load_memories(&pair);
     struct seq_chunk chunk = next_run(&t, 0, 70);
-    run_pair(&pair, &(struct step){chunk.count, NULL, 1, &chunk}, 1, NAN);
+    run_pair(&pair, &(struct step){chunk.count, NULL, 1, .chunks = &chunk}, 1, NAN);
     assert_false(all_finite(program_output(pair.programs[TESTED]), shape_items(&pair.part.output->shape)));
     drive(&pair, 2, PRECISE_ERROR);
     close_pair(&pair);

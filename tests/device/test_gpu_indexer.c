@@ -67,8 +67,9 @@ static void check_chunk(const struct pair *pair, const struct example *e, const 
                         const struct seq_chunk *chunk)
 {
     for (size_t side = 0; side < SIDES; side++) {
-        const float *found = run_program(pair->programs[side], &(struct step){chunk->count, NULL, 1, chunk},
-                                         rows + chunk->position * WIDTH);
+        const float *found =
+            run_program(pair->programs[side], &(struct step){chunk->count, NULL, 1, .chunks = chunk},
+                        rows + chunk->position * WIDTH);
         for (size_t line = 0; line < chunk->count * e->settings.lists; line++) {
             size_t position = chunk->position + line / e->settings.lists;
             bool allowed[CONTEXT], picked[CONTEXT];

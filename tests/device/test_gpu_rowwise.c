@@ -3,7 +3,7 @@
 
 static const double FLOAT_ERROR = 2e-6;
 
-static const struct step STEP = {9, NULL, 1, &(const struct seq_chunk){70000, .count = 9}};
+static const struct step STEP = {9, .chunk_count = 1, &(const struct seq_chunk){70000, .count = 9}};
 
 /* Each array is compared alone, so that none hides behind a larger one. */
 static void check_each(struct pair *pair, const yoke_array *input, yoke_array *const *arrays, size_t count)

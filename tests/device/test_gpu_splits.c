@@ -46,7 +46,7 @@ static struct step step_at(size_t index, struct seq_chunk *chunk)
     static const uint32_t page = 0;
     *chunk = (struct seq_chunk){index ? FIRST_ROWS + index - 1 : 0, index ? 1 : FIRST_ROWS,
                                 .tables[CACHE_GROUP_FULL] = {0, 1, &page}};
-    return (struct step){chunk->count, tokens + chunk->position, 1, chunk};
+    return (struct step){chunk->count, tokens + chunk->position, 1, .chunks = chunk};
 }
 
 static struct program *program_of(struct device *device, const struct subgraph *part,

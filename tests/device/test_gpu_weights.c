@@ -102,7 +102,8 @@ static void check_products(const struct example *e, bool precise, bool is_prefil
     float *first = allocate(steps[0] * width, sizeof *first);
     for (size_t step = 0; step < step_count; step++) {
         size_t rows = steps[step];
-        run_pair(&pair, &(struct step){rows, NULL, is_prefill, &(struct seq_chunk){.count = rows}}, 1, 1);
+        run_pair(&pair, &(struct step){rows, .chunk_count = is_prefill, &(struct seq_chunk){.count = rows}},
+                 1, 1);
         const float *expected = program_output(pair.programs[ORACLE]),
                     *found = program_output(pair.programs[TESTED]);
         for (size_t i = 0, start = 0; i < PRODUCTS; start += shape_items(&products[i++]->shape)) {

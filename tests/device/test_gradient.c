@@ -17,7 +17,7 @@ static const struct seq_chunk RUNS[] = {
     {.count = 9, .tables = {{0, 1, PAGES + 3}, {0, 1, PAGES + 3}}},
     {.count = 1, .tables = {{0, 1, PAGES + 4}, {0, 1, PAGES + 4}}},
 };
-static const struct step STEP = {ROWS_IN_ALL, NULL, COUNT_OF(RUNS), RUNS};
+static const struct step STEP = {ROWS_IN_ALL, .chunk_count = COUNT_OF(RUNS), RUNS};
 
 struct bench {
     struct graph *graph;

@@ -58,7 +58,7 @@ static void compute_page(struct world *world, const int32_t *tokens, size_t page
     }
     uint32_t slot = prefix_cache->cache_spec.recurrent ? prefix_cache_take_slot(prefix_cache) : 0;
     world->contents[POOL_SLOTS][slot] = content(tokens, page);
-    prefix_cache_add(prefix_cache, (struct cached_sequence){tokens, end, lists},
+    prefix_cache_add(prefix_cache, (struct cached_sequence){tokens, end, lists, NULL},
                      &(struct page_table){page, 1, &slot}, last);
     if (slot)
         page_drop(&world->pools[POOL_SLOTS], slot);
@@ -74,8 +74,8 @@ static size_t compute(struct world *world, const char *letters)
     struct page_list lists[CACHE_GROUPS] = {0};
     uint32_t snapshot = 0;
     assert_ok(prefix_cache_resume(&world->prefix_cache,
-                                  (struct cached_sequence){tokens, pages * PAGE_TOKENS - 1, lists}, &position,
-                                  &snapshot));
+                                  (struct cached_sequence){tokens, pages * PAGE_TOKENS - 1, lists, NULL},
+                                  &position, &snapshot));
     assert_int_equal(snapshot > 0, position > 0 && world->prefix_cache.cache_spec.recurrent);
     if (snapshot) {
         assert_true(world->contents[POOL_SLOTS][snapshot] == content(tokens, position / PAGE_TOKENS - 1));

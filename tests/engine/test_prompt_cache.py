@@ -200,8 +200,8 @@ def test_other_files_are_refused(model, path):
     assert "not a prompt cache" in refusal(model, model / "model.safetensors")
     assert "not a safetensors file" in refusal(model, model / "config.json")
     save(model, path)
-    rewrite(path, version="2")
-    assert "version 2" in refusal(model, path)
+    rewrite(path, version="3")
+    assert "version 3" in refusal(model, path)
 
 
 def test_a_damaged_file_is_refused(model, path):

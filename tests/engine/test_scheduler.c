@@ -38,7 +38,7 @@ static void submit(size_t index, uint64_t seed, size_t prompt, size_t length)
     sequence->consumer = &consumer;
     sequence->fail = note_failure;
     sequence->context = &completions[index];
-    assert_ok(scheduler_submit(&scheduler, sequence, tokens, prompt, prompt - 1));
+    assert_ok(scheduler_submit(&scheduler, sequence, (struct prompt){tokens, .count = prompt}, prompt - 1));
     sequence->drafts.draft_limit = (struct draft_limit){prompt + length, SIZE_MAX, NULL};
 }
 

@@ -25,7 +25,7 @@ static bool admits(size_t window, struct seq_chunk chunk)
 {
     struct subgraph part = {0};
     struct graph *graph = attend(window, &part);
-    bool admitted = subgraph_check_step(&part, &(struct step){1, NULL, 1, &chunk});
+    bool admitted = subgraph_check_step(&part, &(struct step){1, NULL, 1, .chunks = &chunk});
     subgraph_free(&part);
     graph_free(graph);
     return admitted;

@@ -343,7 +343,7 @@ def test_bad_requests_are_refused_by_name(tmp_path):
         ([QUESTION, say("user", [{"type": "input_audio"}])], "messages[1] holds 'input_audio'"),
         ([say("user", [{"video": "a.mp4"}])], "holds 'video'"),
         ([say("user", [{"type": "tool_result", "content": [{"type": "image"}]}])], "holds 'image'"),
-        ([say("user", "See", images=["a.png"])], "images, audio and video are not supported"),
+        ([say("user", "See", images=["a.png"])], "images are taken only as parts"),
     ]
     results = ours(make_folder(tmp_path, {"chat_template.jinja": "fixed"}), [request for request, _ in cases])
     for (_, message), result in zip(cases, results, strict=True):

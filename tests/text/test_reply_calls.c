@@ -81,7 +81,7 @@ struct job {
 static void *render(void *context)
 {
     struct job *job = context;
-    return conversation_render(job->chat, job->request, &job->prompt) ? job : NULL;
+    return conversation_render(job->chat, job->request, NULL, &job->prompt) ? job : NULL;
 }
 
 static void threads_share_a_template_from_its_first_use(void **state)

@@ -187,7 +187,7 @@ static bool run(const json_t *job, const struct chat_template *chat, const char 
                               .stops = json_member(job, "stops")};
     const json_t *request = json_member(job, "request"), *walks = json_member(job, "walks");
     json_t *before = json_deep_copy(request);
-    bool ok = request ? conversation_render(chat, request, &prompt) &&
+    bool ok = request ? conversation_render(chat, request, NULL, &prompt) &&
                             (json_equal(request, before) || failure("the request has changed"))
                       : buffer_append_text(&prompt, json_text(job, "prompt") ? json_text(job, "prompt") : "");
     json_object_set_new(result, "syntax",

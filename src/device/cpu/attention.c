@@ -203,8 +203,11 @@ static struct range visible_to(const struct attention_job *work, const struct qu
                                                    : entries_at(work, tile, query)};
     size_t token = token_of(work, tile, query), start = run_start(work, tile);
     size_t origin = work->cache->kv_cache.transient ? start : 0;
-    return (struct range){larger(window_start(start + token, work->cache->kv_cache.window), origin),
-                          start + (work->settings.mask == MASK_CAUSAL ? token + 1 : tile->run->count)};
+    const struct multimodal_row *rows = work->machine->step->multimodal;
+    size_t lookahead = rows && work->settings.bidirectional_images ? rows[tile->row + token].lookahead : 0;
+    return (struct range){
+        larger(window_start(start + token, work->cache->kv_cache.window), origin),
+        start + (work->settings.mask == MASK_CAUSAL ? token + 1 + lookahead : tile->run->count)};
 }
 
 /* The page with the places from `start` up to `end`, in the thread's scratch. */

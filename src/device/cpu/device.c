@@ -227,7 +227,7 @@ bool cpu_compute(struct device *device, const struct lone_operation *operation)
     for (size_t i = 0; i < chunks; i++, pages += each)
         chunk[i] =
             (struct seq_chunk){.count = operation->length, .tables = {{0, each, pages}, {0, each, pages}}};
-    machine.step = &(struct step){operation->rows, NULL, chunks, chunk};
+    machine.step = &(struct step){operation->rows, NULL, chunks, .chunks = chunk};
     machine.shared = instruction.cache + cache;
     machine.own = machine.shared + shared;
     machine.own_bytes = own;

@@ -104,13 +104,21 @@ static void embed(const struct kernels *kernels, const struct matrix *matrix, si
     }
 }
 
-static float position_of(const struct step *step, size_t row)
+static void write_positions(const yoke_array *array, const struct step *step, size_t row, float *out)
 {
     size_t position;
     chunk_of_row(step, row, &position);
-    return (float)position;
+    for (size_t pair = 0; pair < shape_items(&array->shape); pair++)
+        out[pair] = (float)(step->multimodal && is_mrope(array)
+                                ? step->multimodal[row].position_ids[mrope_axis(&array->mrope, pair)]
+                                : position);
 }
 
+static void write_embedding(const struct step *step, size_t row, const float *own, size_t width, float *out)
+{
+    const float *given = input_embedding_of(step, row);
+    memmove(out, given ? given : own, width * sizeof *out);
+}
 static void rotate_line(const struct thread_job *job, size_t line, size_t width)
 {
     const struct instruction *instruction = job->instruction;
@@ -175,7 +183,10 @@ static size_t make_line(const struct thread_job *job, size_t line, size_t end, s
         memset(out, 0, width * sizeof *out);
         break;
     case OP_POSITIONS:
-        *out = position_of(job->machine->step, line);
+        write_positions(array, job->machine->step, line, out);
+        break;
+    case OP_INPUT_EMBEDS:
+        write_embedding(job->machine->step, line, inputs[0] + line * width, width, out);
         break;
     case OP_TOKENS:
         *(int32_t *)out = job->machine->step->tokens[line];

@@ -78,10 +78,10 @@ static bool rehearse(struct ggml_program *executable, size_t rows)
     size_t count = divide_up(rows, PAGE_TOKENS);
     uint32_t *pages = allocate(count, sizeof *pages);
     const struct seq_chunk chunk = {.count = rows, .tables = {{0, count, pages}, {0, count, pages}}};
-    bool ok =
-        pages &&
-        graph_key_draw(&executable->graph_key, executable->cache, &(struct step){rows, NULL, 1, &chunk}) &&
-        choose_pass(executable);
+    bool ok = pages &&
+              graph_key_draw(&executable->graph_key, executable->cache,
+                             &(struct step){rows, NULL, 1, .chunks = &chunk}) &&
+              choose_pass(executable);
     free(pages);
     return ok;
 }

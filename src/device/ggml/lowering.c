@@ -167,6 +167,7 @@ static tensor *lower_along(struct graph_lowering *l, const yoke_array *array, te
     size_t width = shape_back(&array->shape, 1);
     switch (array->operation) {
     case OP_RESHAPE:
+    case OP_INPUT_EMBEDS: /* a job with such a device takes no images */
         return x;
     case OP_SLICE:
         return narrowed(l, x, 0, array->first, width);

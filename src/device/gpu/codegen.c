@@ -132,6 +132,15 @@ static void emit_rope(const struct generator *g, const yoke_array *array)
     EMIT(g, "    return own * %s + (second ? turned : -turned);\n", item(g, array->inputs[1], "pair").text);
 }
 
+static void emit_positions(const struct generator *g, const yoke_array *array)
+{
+    if (is_mrope(array))
+        EMIT(g, "    return (float)c.row->position_ids[i / 3 < (i %% 3 == 1 ? %zuu : %zuu) ? i %% 3 : 0];\n",
+             array->mrope.row_pairs, array->mrope.column_pairs);
+    else
+        EMIT(g, "    return (float)c.row->position;\n");
+}
+
 static void emit_body(const struct generator *g, const yoke_array *array, size_t shared)
 {
     const yoke_array *x = array->inputs[0], *second = array->inputs[1];
@@ -141,7 +150,11 @@ static void emit_body(const struct generator *g, const yoke_array *array, size_t
         EMIT(g, "    return 0.0f;\n");
         break;
     case OP_POSITIONS:
-        EMIT(g, "    return (float)c.row->position;\n");
+        emit_positions(g, array);
+        break;
+    case OP_INPUT_EMBEDS:
+        EMIT(g, "    return c.row->embedding ? ((DEVICE const float *)c.row)[c.row->embedding + i] : %s;\n",
+             item(g, x, "i").text);
         break;
     case ANY_UNARY:
     case ANY_BINARY:

@@ -147,6 +147,18 @@ void encode_outputs(const struct gpu_program *self, const struct submission *sub
         receive(self, copy_of(view_of(self->gathered_logits), all, BLAME_NONE), list);
 }
 
+/* The embeddings start at word `start` of the step. */
+static void encode_multimodal(const struct step *step, size_t index, size_t start, struct step_row *row)
+{
+    const struct multimodal_row *given = step->multimodal ? &step->multimodal[index] : NULL;
+    for (size_t axis = 0; axis < POSITION_AXES; axis++)
+        row->position_ids[axis] = given ? given->position_ids[axis] : row->position;
+    row->lookahead = given ? given->lookahead : 0;
+    if (given && given->embedding && step->embeddings.count)
+        row->embedding =
+            start + (given->embedding - 1) * step->embeddings.width - index * sizeof *row / sizeof(uint32_t);
+}
+
 bool encode_step(const struct submission *submission, struct buffer *words)
 {
     const struct step *step = submission->step;
@@ -171,6 +183,7 @@ bool encode_step(const struct submission *submission, struct buffer *words)
     for (size_t i = 0; i < step->rows; i++) {
         rows[i].token = step->tokens ? step->tokens[i] : 0;
         rows[i].source_row = submission->source ? submission->source_rows[i] : 0;
+        encode_multimodal(step, i, table, &rows[i]);
     }
     for (size_t i = 0; i < step->chunk_count; i++)
         for (size_t cache_group = 0; cache_group < CACHE_GROUPS; cache_group++) {
@@ -178,5 +191,8 @@ bool encode_step(const struct submission *submission, struct buffer *words)
             if (pages->count) // NOLINT(clang-analyzer-core.NullDereference): there are chunk_count runs
                 buffer_append(words, pages->pages, pages->count * sizeof *pages->pages);
         }
+    if (step->embeddings.count)
+        buffer_append(words, step->embeddings.rows,
+                      step->embeddings.count * step->embeddings.width * sizeof(float));
     return !words->failed;
 }

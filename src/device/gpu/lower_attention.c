@@ -177,6 +177,7 @@ static struct kernel_entry *add_attention_kernel(struct lowering *l, const yoke_
     struct buffer defines = defines_for(l, array->inputs[ATTENTION_CACHE]);
     define(&defines, "GROUP", array->shape.sizes[1] / array->attention.kv_heads);
     define(&defines, "CAUSAL", array->attention.mask == MASK_CAUSAL);
+    define(&defines, "LOOKS_AHEAD", array->attention.bidirectional_images);
     define(&defines, "HAS_SINKS", array->inputs[ATTENTION_SINKS] != NULL);
     define(&defines, "HAS_INDICES", index_count(array) > 0);
     define(&defines, "INDEX_BLOCK", array->attention.block);

@@ -144,6 +144,7 @@ static size_t lower_array(struct lowering *l, size_t place)
         break;
     case OP_ZEROS:
     case OP_POSITIONS:
+    case OP_INPUT_EMBEDS:
     case ANY_UNARY:
     case ANY_BINARY:
     case OP_CAST:

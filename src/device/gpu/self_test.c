@@ -114,7 +114,7 @@ static bool run_steps(struct program *const programs[2])
     while (ok && chunk.position < PREFILL_ROWS + DRAFT_ROWS + 3) {
         for (size_t i = 0; i < chunk.count * WIDTH; i++)
             input[i] = (float)(2 * random_unit(chunk.position, i) - 1);
-        const struct submission submission = {&(struct step){chunk.count, tokens, 1, &chunk}, input,
+        const struct submission submission = {&(struct step){chunk.count, tokens, 1, .chunks = &chunk}, input,
                                               .downloads = true};
         for (size_t side = 0; ok && side < 2; side++)
             ok = program_submit(programs[side], &submission) && finish(programs[side]);

@@ -71,8 +71,8 @@ static bool load(struct tuning_bench *bench, size_t rows)
 static bool run_steps(const struct tuning_bench *bench, struct program *program, size_t steps, bool downloads)
 {
     const struct seq_chunk chunk = {.count = bench->tokens};
-    const struct submission submission = {&(struct step){bench->tokens, NULL, 1, &chunk}, bench->input,
-                                          .downloads = downloads};
+    const struct submission submission = {&(struct step){bench->tokens, NULL, 1, .chunks = &chunk},
+                                          bench->input, .downloads = downloads};
     bool ok = true, done = false;
     for (size_t i = 0; ok && i < steps; i++)
         ok = program_submit(program, &submission);

@@ -12,7 +12,14 @@
 #include "engine/kv/kv_transfer.h"
 #include "models/fingerprint.h"
 
-static const char FORMAT[] = "yoke prompt cache", VERSION[] = "1";
+/* Only a file with images has the later version. */
+static const char FORMAT[] = "yoke prompt cache", VERSION[] = "1", IMAGES_VERSION[] = "2";
+
+/* An entry of the tensor "images". */
+struct stored_image {
+    uint64_t first, end, rows, columns, tile_rows, tile_columns;
+    uint8_t digest[IMAGE_DIGEST_BYTES];
+};
 
 /* A tensor moves in blocks of whole rows, each with a checksum, so that nothing damaged reaches a cache. */
 enum { BLOCK_BYTES = 4 << 20, CHECKSUM_BYTES = 16 };
@@ -166,10 +173,11 @@ bool kv_file_probe(const char *path)
 }
 
 static bool write_metadata(struct safetensors_writer *writer, const struct worker_settings *settings,
-                           const struct model *model)
+                           const struct model *model, bool has_images)
 {
     struct origin origin = {0};
-    bool ok = find_origin(settings, model, &origin) && safetensors_annotate(writer, "version", VERSION) &&
+    bool ok = find_origin(settings, model, &origin) &&
+              safetensors_annotate(writer, "version", has_images ? IMAGES_VERSION : VERSION) &&
               safetensors_annotate(writer, "config", origin.config) &&
               safetensors_annotate(writer, "weights", origin.weights) &&
               safetensors_annotate(writer, "flags", origin.flags.data);
@@ -221,22 +229,43 @@ static bool write_cache(const struct safetensors_writer *writer, const struct kv
     return ok;
 }
 
+static bool write_images(const struct safetensors_writer *writer, const struct kv_file_tensor *entry,
+                         const struct image_spans *spans)
+{
+    struct stored_image *stored = allocate(spans->count, sizeof *stored);
+    for (size_t i = 0; stored && i < spans->count; i++) {
+        const struct image *image = &spans->items[i].image;
+        stored[i] = (struct stored_image){spans->items[i].first, spans->items[i].end,
+                                          image->rows,           image->columns,
+                                          image->tile_rows,      .tile_columns = image->tile_columns};
+        memcpy(stored[i].digest, image->digest, sizeof image->digest);
+    }
+    bool ok = stored && write_whole(writer, entry, stored);
+    free(stored);
+    return ok;
+}
+
 bool kv_file_save(const char *path, const char *note, const struct worker_settings *settings,
                   struct scheduler *scheduler, const struct sequence *sequence)
 {
     const struct worker *worker = &executor_leader(scheduler->executor)->worker;
     struct kv_file_tensor tokens = {.name = "tokens", .dtype = DTYPE_I32, .shape = SHAPE(sequence->sent)};
     struct kv_file_tensor text = {.name = "note", .dtype = DTYPE_U8, .shape = SHAPE(strlen(note))};
+    size_t image_count = sequence->images.count;
+    struct kv_file_tensor images = {
+        .name = "images", .dtype = DTYPE_U8, .shape = SHAPE(image_count * sizeof(struct stored_image))};
     struct kv_file_tensors entries = {0};
     struct safetensors_writer writer = {.is_private = true};
     struct kv_transfer transfer;
     bool ok = kv_transfer_open(&transfer, scheduler, sequence) &&
               list_caches(worker, sequence->sent, &entries) &&
-              write_metadata(&writer, settings, worker->model) && declare(&writer, &tokens);
+              write_metadata(&writer, settings, worker->model, image_count) && declare(&writer, &tokens) &&
+              (!image_count || declare(&writer, &images));
     for (size_t i = 0; ok && i < entries.count; i++)
         ok = declare(&writer, &entries.items[i]);
     ok = ok && declare(&writer, &text) && kv_file_probe(path) && safetensors_begin(&writer, path, FORMAT) &&
-         write_whole(&writer, &tokens, sequence->tokens.ids) && write_whole(&writer, &text, note);
+         write_whole(&writer, &tokens, sequence->tokens.ids) && write_whole(&writer, &text, note) &&
+         write_images(&writer, &images, &sequence->images);
     for (size_t i = 0; ok && i < entries.count; i++)
         ok = write_cache(&writer, &entries.items[i], &transfer);
     free(entries.items);
@@ -294,13 +323,37 @@ static bool check_format(const struct kv_file *file)
     const char *version = json_text(file->metadata, "version");
     if (!json_text_is(file->metadata, "format", FORMAT) || !version)
         return failure("%s is not a prompt cache of yoke's; make one with `yoke cache_prompt`", file->path);
-    if (strcmp(version, VERSION) != 0)
+    if (strcmp(version, VERSION) != 0 && strcmp(version, IMAGES_VERSION) != 0)
         return failure("%s is a prompt cache of version %.20s, but yoke " YOKE_VERSION
-                       " reads version %s; update yoke, or save the prompt again",
-                       file->path, version, VERSION);
+                       " reads up to version %s; update yoke, or save the prompt again",
+                       file->path, version, IMAGES_VERSION);
     for (size_t i = 0; i < COUNT_OF(keys); i++)
         if (!json_text(file->metadata, keys[i]))
             return damaged(file, "its header lacks \"%s\"", keys[i]);
+    return true;
+}
+
+static bool read_images(struct kv_file *file)
+{
+    size_t size;
+    const struct stored_image *stored =
+        read_whole(file, (struct kv_file_tensor){.name = "images", .dtype = DTYPE_U8}, &size);
+    struct image_spans *spans = &file->images;
+    if (!stored ||
+        !(spans->items = arena_allocate(&file->arena, size / sizeof *stored, sizeof *spans->items)))
+        return false;
+    for (size_t end = 0; spans->count < size / sizeof *stored; end = stored++->end) {
+        if (stored->first < end || stored->end <= stored->first || stored->end > file->token_count)
+            return damaged(file, "its image %zu is not among its tokens", spans->count + 1);
+        struct image_span *span = &spans->items[spans->count++];
+        *span = (struct image_span){stored->first,
+                                    stored->end,
+                                    {.rows = stored->rows,
+                                     .columns = stored->columns,
+                                     .tile_rows = stored->tile_rows,
+                                     .tile_columns = stored->tile_columns}};
+        memcpy(span->image.digest, stored->digest, sizeof stored->digest);
+    }
     return true;
 }
 
@@ -319,8 +372,9 @@ bool kv_file_open(struct kv_file *file, const char *path)
               safetensors_list(path, &file->arena, &file->tensors) && tensors_sort(&file->tensors) &&
               (file->tokens = read_whole(file, (struct kv_file_tensor){.name = "tokens", .dtype = DTYPE_I32},
                                          &file->token_count)) &&
-              (file->note =
-                   read_whole(file, (struct kv_file_tensor){.name = "note", .dtype = DTYPE_U8}, &note_size));
+              (file->note = read_whole(file, (struct kv_file_tensor){.name = "note", .dtype = DTYPE_U8},
+                                       &note_size)) &&
+              (json_text_is(file->metadata, "version", VERSION) || read_images(file));
     file->model = json_text(file->metadata, "model");
     return ok;
 }
@@ -384,11 +438,11 @@ bool kv_file_restore(const struct kv_file *file, struct scheduler *scheduler, st
               list_caches(&executor_leader(scheduler->executor)->worker, file->token_count, &entries);
     for (size_t i = 0; ok && i < entries.count; i++)
         ok = locate(file, &entries.items[i]);
-    ok = ok && scheduler_assume(scheduler, sequence, file->tokens, file->token_count);
+    ok = ok && scheduler_assume(scheduler, sequence, kv_file_prompt(file));
     for (size_t i = 0; ok && i < entries.count; i++)
         ok = read_cache(file, &entries.items[i], &transfer);
     if (!ok)
-        scheduler_submit(scheduler, sequence, file->tokens, 0, 0);
+        scheduler_submit(scheduler, sequence, (struct prompt){.tokens = file->tokens}, 0);
     free(entries.items);
     return kv_transfer_close(&transfer, ok);
 }

@@ -11,6 +11,7 @@ struct kv_file {
     const char *model; /* as it was named to save the file, or NULL */
     const int32_t *tokens;
     size_t token_count;
+    struct image_spans images; /* without pixels */
     const char *note;
 
     int descriptor;
@@ -18,6 +19,11 @@ struct kv_file {
     struct tensors tensors;
     struct arena arena;
 };
+
+static inline struct prompt kv_file_prompt(const struct kv_file *file)
+{
+    return (struct prompt){file->tokens, file->token_count, &file->images};
+}
 
 /* Fails if the file could not be made or would replace another kind, so that a person hears of it before a
  * long computation. */

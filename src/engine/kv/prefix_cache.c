@@ -1,5 +1,6 @@
 #include "engine/kv/prefix_cache.h"
 
+#include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,8 +12,28 @@ struct prefix {
     uint64_t used, treasured; /* on the tree's clock; the second is 0 but for a landmark */
     bool has[POOLS];
     uint32_t pages[POOLS];
-    int32_t tokens[PAGE_TOKENS];
+    struct page_key {
+        int32_t tokens[PAGE_TOKENS];
+        uint8_t images[IMAGE_DIGEST_BYTES];
+    } key;
 };
+
+static struct page_key key_of(struct cached_sequence cached, size_t page)
+{
+    struct page_key key = {0};
+    size_t first = page * PAGE_TOKENS;
+    memcpy(key.tokens, cached.tokens + first, sizeof key.tokens);
+    for (size_t i = 0; cached.images && i < cached.images->count; i++) {
+        const struct image_span *span = &cached.images->items[i];
+        if (span->first >= first + PAGE_TOKENS || span->end <= first)
+            continue;
+        uint64_t words[1 + IMAGE_DIGEST_BYTES / sizeof(uint64_t)] = {span->first};
+        memcpy(words + 1, key.images, sizeof key.images);
+        crypto_generichash(key.images, sizeof key.images, (const uint8_t *)words, sizeof words,
+                           span->image.digest, sizeof span->image.digest);
+    }
+    return key;
+}
 
 static struct prefix **children_of(struct prefix_cache *prefix_cache, struct prefix *parent)
 {
@@ -134,12 +155,13 @@ static void keep_extra(struct prefix_cache *prefix_cache, struct prefix *node, s
     prefix_cache->held[pool]++;
 }
 
-/* The child with the page of `tokens` that follows `parent`, which is NULL at the start. */
-static struct prefix *follow(struct prefix_cache *prefix_cache, struct prefix *parent, const int32_t *tokens)
+/* The child with the sequence's page that follows `parent`, which is NULL at the start. */
+static struct prefix *follow(struct prefix_cache *prefix_cache, struct prefix *parent,
+                             struct cached_sequence cached)
 {
     struct prefix *node = *children_of(prefix_cache, parent);
-    tokens += parent ? (parent->index + 1) * PAGE_TOKENS : 0;
-    while (node && memcmp(node->tokens, tokens, sizeof node->tokens) != 0)
+    const struct page_key key = key_of(cached, parent ? parent->index + 1 : 0);
+    while (node && memcmp(&node->key, &key, sizeof key) != 0)
         node = node->sibling;
     if (node)
         node->used = prefix_cache->clock;
@@ -175,7 +197,7 @@ static struct prefix *sprout(struct prefix_cache *prefix_cache, struct prefix *p
     *node = (struct prefix){parent, .sibling = *siblings, .index = parent ? parent->index + 1 : 0,
                             .used = prefix_cache->clock,
                             .has[CACHE_GROUP_FULL] = prefix_cache->cache_spec.sees_all};
-    memcpy(node->tokens, cached.tokens + node->index * PAGE_TOKENS, sizeof node->tokens);
+    node->key = key_of(cached, node->index);
     if (node->has[CACHE_GROUP_FULL])
         node->pages[CACHE_GROUP_FULL] = page_share(&prefix_cache->pools[CACHE_GROUP_FULL],
                                                    cached.lists[CACHE_GROUP_FULL].pages[node->index]);
@@ -193,7 +215,7 @@ void prefix_cache_add(struct prefix_cache *prefix_cache, struct cached_sequence 
     struct prefix *node = NULL;
     prefix_cache->clock++;
     for (size_t i = 0; i < cached.count / PAGE_TOKENS; i++) {
-        struct prefix *known = follow(prefix_cache, node, cached.tokens);
+        struct prefix *known = follow(prefix_cache, node, cached);
         if (!(node = known ? known : sprout(prefix_cache, node, cached)))
             return;
         if (i - window->first < window->count)
@@ -211,8 +233,7 @@ static struct prefix *find(struct prefix_cache *prefix_cache, struct cached_sequ
     struct prefix *node = NULL, *best = NULL;
     size_t unbroken = 0; /* every node from this index on has its window's page */
     prefix_cache->clock++;
-    for (size_t i = 0; i < wanted.count / PAGE_TOKENS && (node = follow(prefix_cache, node, wanted.tokens));
-         i++) {
+    for (size_t i = 0; i < wanted.count / PAGE_TOKENS && (node = follow(prefix_cache, node, wanted)); i++) {
         unbroken = node->has[CACHE_GROUP_WINDOW] ? unbroken : i + 1;
         if (unbroken <= window_first(prefix_cache, node) &&
             (node->has[POOL_SLOTS] || !prefix_cache->cache_spec.recurrent))

@@ -1,5 +1,5 @@
 /* The prefix cache: KV cache that is kept for later sequences, as a radix tree with a node for each full page
- * of tokens.
+ * of tokens. Images have the same tokens, so a node's key also has the digests of those that reach into it.
  *
  * A node holds its page for the layers that see every token. To go on from the node's end, sliding layers
  * also need the pages of its window, and recurrent layers a snapshot of their state. Those extras are large,
@@ -9,6 +9,7 @@
 #pragma once
 
 #include "engine/kv/block_pool.h"
+#include "models/images.h"
 
 /* Set the first three members and zero the rest. */
 struct prefix_cache {
@@ -25,6 +26,7 @@ struct cached_sequence {
     const int32_t *tokens;
     size_t count;
     struct page_list *lists; /* [CACHE_GROUPS] */
+    const struct image_spans *images;
 };
 
 /* Keeps those full pages of a sequence that are new. `snapshots` are as in a chunk, and stay the caller's

@@ -8,8 +8,20 @@ struct activation swiglu_oai_configure(const struct scope *s)
     return (struct activation){SWIGLU_OAI, limit, (float)config_positive(s, "swiglu_alpha", 1.702)};
 }
 
+/* The normal distribution's logit is x times a polynomial in x^2. This minimax fit gives GELU within 1e-7,
+ * from operations that every device has. */
+yoke_array *gelu(yoke_array *x)
+{
+    static const float terms[] = {3.61123394e-9f,  -2.66892869e-7f, 7.93821973e-6f, -1.10480323e-4f,
+                                  -6.62599684e-5f, 7.2668567e-2f,   1.59576843f};
+    yoke_array *square = yoke_multiply(x, x), *factor = yoke_scale(square, terms[0]);
+    for (size_t i = 1; i < COUNT_OF(terms); i++)
+        factor = yoke_multiply(yoke_shift(factor, terms[i]), i + 1 < COUNT_OF(terms) ? square : x);
+    return yoke_multiply(yoke_apply(OP_SIGMOID, factor), x);
+}
+
 /* (1 + tanh(z)) / 2 is sigmoid(2z). */
-static yoke_array *gelu(yoke_array *x)
+yoke_array *gelu_tanh(yoke_array *x)
 {
     const float slope = 2 * sqrtf(2 / (float)M_PI);
     yoke_array *factor = yoke_shift(yoke_scale(yoke_multiply(x, x), 0.044715f * slope), slope);
@@ -23,7 +35,7 @@ yoke_array *activate(const struct activation *activation, yoke_array *gate, yoke
         up = yoke_clamp(up, -activation->limit, activation->limit);
     }
     if (activation->kind == GEGLU)
-        return yoke_multiply(gelu(gate), up);
+        return yoke_multiply(gelu_tanh(gate), up);
     if (activation->kind == SWIGLU_OAI) {
         gate = yoke_scale(gate, activation->alpha);
         up = yoke_scale(yoke_shift(up, 1), 1 / activation->alpha);

@@ -14,6 +14,9 @@ struct activation {
     float alpha;
 };
 
+yoke_array *gelu(yoke_array *x);
+yoke_array *gelu_tanh(yoke_array *x);
+
 struct activation swiglu_oai_configure(const struct scope *s);
 yoke_array *activate(const struct activation *activation, yoke_array *gate, yoke_array *up);
 

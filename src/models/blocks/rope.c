@@ -183,6 +183,16 @@ struct rope rope_configure_variant(const struct scope *s, struct decoder *decode
     return r;
 }
 
+struct rope rope_multimodal(const struct scope *s, const struct rope *r)
+{
+    static const char key[] = "mrope_section";
+    struct scope p = parameters_of(s, &(struct rope_variant){0});
+    struct mrope mrope = {11, 10};
+    if (config_has(&p, key))
+        mrope = (struct mrope){config_large(&p, key, AXIS_ROW), config_large(&p, key, AXIS_COLUMN)};
+    return at_positions(*r, yoke_mrope_positions(s->graph, width_of(r->frequencies), mrope));
+}
+
 struct rope rope_delayed(const struct rope *r, size_t tokens)
 {
     return tokens ? at_positions(*r, yoke_shift(yoke_positions(r->frequencies->graph), -(float)tokens)) : *r;

@@ -29,6 +29,9 @@ struct rope_variant {
 struct rope rope_configure_variant(const struct scope *s, struct decoder *decoder, size_t width,
                                    double partial, const struct rope_variant *variant);
 
+/* Makes it interleaved M-RoPE, which differs only from an image on. */
+struct rope rope_multimodal(const struct scope *s, const struct rope *r);
+
 /* The rotation of the position so many tokens earlier, and the opposite rotation. */
 struct rope rope_delayed(const struct rope *r, size_t tokens);
 struct rope rope_inverse(const struct rope *r);

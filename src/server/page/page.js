@@ -111,12 +111,15 @@ async function streamReply(reply, signal) {
 }
 
 // A message that got no reply goes back into the box, so that it can be sent again.
-async function send(content) {
+async function send(text) {
   const reply = { role: "assistant", content: "", reasoning: "" };
-  const question = { role: "user", content };
+  const urls = [...$("attachments").querySelectorAll("img")].map((image) => image.src);
+  const parts = [...urls.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
+  const question = { role: "user", content: urls.length ? parts : text };
   conversation.push(question);
-  $("messages").append(element("div", "message user text", content));
-  $("messages").scrollTop = $("messages").scrollHeight;
+  $("attachments").replaceChildren();
+  $("messages").append(element("div", "message user text", ...urls.map(picture), text));
+$("messages").scrollTop = $("messages").scrollHeight;
   $("prompt").value = "";
   $("send").textContent = "Stop";
   replying = new AbortController();
@@ -125,13 +128,45 @@ async function send(content) {
   $("send").textContent = "Send";
   if (conversation.at(-1) !== question) return;
   if (reply.content || reply.reasoning) conversation.push({ ...reply, reasoning: reply.reasoning || null });
-  else if (conversation.pop() && !$("prompt").value) $("prompt").value = content;
+  else if (conversation.pop() && !$("prompt").value) {
+    $("prompt").value = text;
+    urls.forEach(attach);
+  }
 }
+
+const picture = (src) => Object.assign(element("img", ""), { src, alt: "An attached image" });
+
+function attach(url) {
+  const button = Object.assign(element("button", "", picture(url)), { title: "Remove this image" });
+  button.onclick = () => button.remove();
+  $("attachments").append(button);
+}
+
+// From the button, the clipboard or a drop.
+async function attachFiles(event, files) {
+  const images = [...files].filter((file) => file.type.startsWith("image/"));
+  if ($("attach").hidden || !images.length) return;
+  event.preventDefault();
+  for (const file of images) {
+    const reader = new FileReader();
+    await new Promise((resolve) => Object.assign(reader, { onloadend: resolve }).readAsDataURL(file));
+    if (reader.result) attach(reader.result);
+  }
+  $("files").value = "";
+}
+
+$("attach").onclick = () => $("files").click();
+$("files").onchange = (event) => attachFiles(event, $("files").files);
+document.onpaste = (event) => attachFiles(event, event.clipboardData.files);
+document.ondrop = (event) => attachFiles(event, event.dataTransfer.files);
+document.ondragover = (event) => {
+  if (!$("attach").hidden) event.preventDefault();
+};
 
 $("composer").onsubmit = (event) => {
   event.preventDefault();
   if (replying) replying.abort();
-  else if ($("prompt").value.trim()) send($("prompt").value);
+  else if ($("prompt").value.trim() || $("attachments").firstChild) send($("prompt").value);
 };
 
 $("prompt").onkeydown = (event) => {
@@ -144,6 +179,7 @@ $("clear").onclick = () => {
   replying?.abort();
   conversation.length = 0;
   $("messages").replaceChildren();
+  $("attachments").replaceChildren();
   $("prompt").focus();
 };
 
@@ -187,6 +223,7 @@ function card(rank, number, ranks) {
 
 function show(status) {
   const { ranks, stages } = status;
+  $("attach").hidden = !status.max_image_tokens;
   $("model").textContent = status.model + (status.random_weights ? " (random weights)" : "");
   for (const figure of $("figures").querySelectorAll("dd")) figure.textContent = status[figure.id].toLocaleString();
   speeds.shift();

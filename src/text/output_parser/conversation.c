@@ -291,7 +291,7 @@ static bool add_query(json_t *messages)
 }
 
 static bool fit_and_render(const struct chat_template *chat, const json_t *request, bool adds_query,
-                           struct buffer *prompt)
+                           struct chat_images *images, struct buffer *prompt)
 {
     const json_t *messages = json_is_array(request) ? request : json_member(request, "messages"),
                  *given_tools = json_member(request, "tools");
@@ -313,7 +313,7 @@ static bool fit_and_render(const struct chat_template *chat, const json_t *reque
         (!json_array_size(tools) || fitting.skills & SKILL_TOOLS || teach_tools(&fitting, paired, tools)) &&
         message_put(fitted, "messages", json_new_array()) &&
         fit_roles(fitting.skills, json_member(fitted, "messages"), paired) &&
-        chat_template_render_escaped(chat, fitted, prompt);
+        chat_template_render_escaped(chat, fitted, images, prompt);
     json_decref(tools);
     json_decref(paired);
     json_decref(fitted);
@@ -321,11 +321,12 @@ static bool fit_and_render(const struct chat_template *chat, const json_t *reque
 }
 
 /* Some templates insist on a question from the user, which an agent's history may have lost. */
-bool conversation_render(const struct chat_template *chat, const json_t *request, struct buffer *prompt)
+bool conversation_render(const struct chat_template *chat, const json_t *request, struct chat_images *images,
+                         struct buffer *prompt)
 {
-    if (fit_and_render(chat, request, false, prompt))
+    if (fit_and_render(chat, request, false, images, prompt))
         return true;
     char refusal[ERROR_CAPACITY];
     error_copy(refusal);
-    return fit_and_render(chat, request, true, prompt) || failure("%s", refusal);
+    return fit_and_render(chat, request, true, images, prompt) || failure("%s", refusal);
 }

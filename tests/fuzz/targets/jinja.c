@@ -18,7 +18,7 @@ static void render_conversation(const char *source, const json_t *request)
     struct chat_template *chat;
     struct buffer text = {0};
     if (attempt(chat = chat_template_load_with(scratch_folder(), source)))
-        check_text(attempt(conversation_render(chat, request, &text)), &text);
+        check_text(attempt(conversation_render(chat, request, NULL, &text)), &text);
     chat_template_free(chat);
 }
 

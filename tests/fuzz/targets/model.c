@@ -54,7 +54,7 @@ static void run_part(struct device *device, const struct subgraph *part)
 {
     const struct page_table table = {0, 1, &(uint32_t){0}};
     const struct seq_chunk chunk = {.count = STEP_ROWS, .wanted = 1, .tables = {table, table}};
-    const struct step step = {STEP_ROWS, (int32_t[STEP_ROWS]){0}, 1, &chunk};
+    const struct step step = {STEP_ROWS, (int32_t[STEP_ROWS]){0}, 1, .chunks = &chunk};
     struct host_program *program = NULL;
     if (attempt(device_load(device, part)) &&
         attempt(program =

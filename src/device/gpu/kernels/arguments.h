@@ -14,7 +14,7 @@ enum {
 /* Matrix instructions take 16 rows and 8 tokens. Kernels go along the other axis in chunks of 64 items. */
 enum { TILE_ROWS = 16, TILE_TOKENS = 8, CHUNK = 64 };
 
-/* A step on the device: one of these for each row, and then the page tables. */
+/* A step on the device: one of these for each row, then the page tables, and then any embeddings. */
 struct step_row {
     int token;
     unsigned position;
@@ -22,6 +22,8 @@ struct step_row {
     unsigned slot, restored, snapshot;
     unsigned tables[2];  /* by cache group: the word of the step that would hold the sequence's first page */
     unsigned source_row; /* of another program's output, that is its input */
+    unsigned position_ids[3], lookahead;
+    unsigned embedding; /* words from this struct to an image token's embedding; 0 for text */
 };
 
 /* A panel holds 16 rows of a matrix. These are offsets in bytes, and its size. weights.c has the layout. */

@@ -4,8 +4,8 @@
  * The keys are cut into spans at fixed positions. Each span starts afresh, and they are merged in order,
  * whether one warp takes them all or each has a warp of its own. So a query's bits depend on no other query.
  *
- * The host also defines GROUP (query heads for each KV head), CAUSAL, HAS_SINKS, HAS_INDICES, INDEX_BLOCK,
- * WITH_LSE, SLICE_CHUNKS (of the value, that one warp takes), SPLIT_KV, and UNIFORM_SPAN. */
+ * The host also defines GROUP (query heads for each KV head), CAUSAL, LOOKS_AHEAD, HAS_SINKS, HAS_INDICES,
+ * INDEX_BLOCK, WITH_LSE, SLICE_CHUNKS (of the value, that one warp takes), SPLIT_KV, and UNIFORM_SPAN. */
 
 #define TILE_HEADS (GROUP < TILE_ROWS ? GROUP : TILE_ROWS)
 #define HEAD_TILES ((GROUP + TILE_ROWS - 1) / TILE_ROWS)
@@ -45,7 +45,8 @@ INLINE struct key_range visible_to(DEVICE const struct step_row *rows, uint row,
 {
     uint position = cache_position(rows, row), run_start = position - rows[row].offset;
     struct key_range range = {window && position >= window ? position + 1 - window : 0,
-                              CAUSAL ? (position + 1) / STRIDE : run_start + rows[row].count};
+                              CAUSAL ? (position + 1) / STRIDE + (LOOKS_AHEAD ? rows[row].lookahead : 0)
+                                     : run_start + rows[row].count};
     range.first = greater(range.first, TRANSIENT ? run_start : 0);
     return range;
 }
