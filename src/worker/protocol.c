@@ -230,16 +230,18 @@ static const void *take_rest(struct message_reader *reader, bool valid, size_t c
     return NULL;
 }
 
-static void read_multimodal(struct message_reader *reader, struct step *step)
+static bool read_multimodal(struct message_reader *reader, struct step *step)
 {
-    if (!take(reader))
-        return;
+    size_t present = take(reader);
+    if (present != 1)
+        return present == 0;
     step->multimodal =
         (const void *)take_words(reader, step->rows * sizeof *step->multimodal / sizeof(uint32_t));
     step->embeddings.count = take(reader);
     step->embeddings.width = take(reader);
     step->embeddings.rows =
         (const float *)take_words(reader, step->embeddings.count * step->embeddings.width);
+    return true;
 }
 
 bool read_step(const struct buffer *message, const struct capacity *capacity, size_t width,
@@ -254,7 +256,7 @@ bool read_step(const struct buffer *message, const struct capacity *capacity, si
         valid = read_run(&reader, capacity, &chunks[i]);
         step->rows += chunks[i].count;
     }
-    read_multimodal(&reader, step);
+    valid = valid && read_multimodal(&reader, step);
     step->tokens = (const int32_t *)take_words(&reader, step->rows);
     const void *rest = take_rest(&reader, valid && step->rows <= capacity->rows, step->rows * width);
     *states = width ? rest : NULL;

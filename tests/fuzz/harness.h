@@ -23,6 +23,7 @@ void input_free(struct input *input);
 /* Each returns whether the input got past its parser. */
 bool fuzz_grammar(const struct input *input);
 bool fuzz_hostfile(const struct input *input);
+bool fuzz_image(const struct input *input);
 bool fuzz_jinja(const struct input *input);
 bool fuzz_model(const struct input *input);
 bool fuzz_reply(const struct input *input);

@@ -7,6 +7,7 @@ import socket
 
 import pytest
 import requests
+import vision
 from hosts import eventually
 from running import Running
 from serving import serving
@@ -118,3 +119,17 @@ def test_the_key_is_asked_for_and_a_reply_can_be_stopped(browser, endless):
         eventually(
             lambda: browser.texts("#running") == ["0"] and browser.texts(".assistant small")[-1] == "Stopped"
         )
+
+
+def test_images_are_attached_and_sent(browser, vision_model, tmp_path):
+    paths = vision.saved(vision.pictures("qwen3_5"), tmp_path)
+    with serving(vision_model("qwen3_5", max_position_embeddings=4096)) as server:
+        browser.call("/url", url=server.url)
+        eventually(lambda: not browser.value("document.getElementById('attach').hidden"))
+        browser.value("document.getElementById('longest').value = 5")
+        browser.act("#files", "value", text="\n".join(map(str, paths)))
+        eventually(lambda: len(browser.texts("#attachments img")) == 2)
+        browser.act("#attachments button", "click")
+        assert "5 tokens" in browser.say("What is this?") and server.metric("encoded_images_total") == 1
+        assert browser.value("[...document.images].map(image => image.naturalWidth)") == [24]
+        assert not browser.texts("#attachments img")

@@ -159,6 +159,7 @@ void partial_attention_add_page(const struct partial_attention *outcome, const s
     for (size_t panel = 0; panel < outcome->panels; panel++) {
         struct panel values =
             panel_at(layout, page, layout->key_bytes + panel * layout->value_panel_bytes, seen, next);
+        values.unused_rows = PANEL - smaller(PANEL, geometry->value_dim - panel * PANEL);
         if (layout->scrambled)
             add_quantised_values(geometry, &values, weights, count, sums_of(outcome, panel, 0));
         else

@@ -22,6 +22,7 @@ struct panel {
     const uint8_t *data;
     size_t columns;
     ptrdiff_t ahead, apart;
+    size_t unused_rows; /* at its end; kernels may leave their sums as they are */
 };
 
 /* Far enough to cover memory's latency, and to cross pages, which hardware prefetchers do not. */

@@ -4,6 +4,8 @@
 
 #include "device/cpu/instruction.h"
 
+enum { BLOCK_BATCHES = 8 };
+
 /* The lines that a kernel takes at once. */
 struct row_batch {
     uint32_t matrix, first, count; /* places in the sorted order */
@@ -152,18 +154,17 @@ static void multiply_panel(const struct matmul_job *product, const struct row_ba
         watchdog_advance(product->machine->watchdog);
 }
 
-/* Either way, a thread's items are one range of memory. */
+/* Either way, a thread's items are one range of memory. A long input passes the panels in blocks of batches,
+ * so that it comes from the processor's caches. */
 static void multiply_panels(void *context, size_t first, size_t end, size_t thread)
 {
     (void)thread;
     const struct matmul_job *product = context;
-    bool stacked = product->instructions->array->weight->stack;
+    size_t block = product->instructions->array->weight->stack ? 1 : BLOCK_BATCHES;
     for (size_t item = first; item < end; item++) {
-        if (stacked)
-            multiply_panel(product, &product->batches[item / product->panels], item % product->panels);
-        else
-            multiply_panel(product, &product->batches[item % product->batch_count],
-                           item / product->batch_count);
+        size_t start = item / (block * product->panels) * block, place = item - start * product->panels;
+        size_t count = smaller(block, product->batch_count - start);
+        multiply_panel(product, &product->batches[start + place % count], place / count);
     }
 }
 

@@ -119,7 +119,7 @@ async function send(text) {
   conversation.push(question);
   $("attachments").replaceChildren();
   $("messages").append(element("div", "message user text", ...urls.map(picture), text));
-$("messages").scrollTop = $("messages").scrollHeight;
+  $("messages").scrollTop = $("messages").scrollHeight;
   $("prompt").value = "";
   $("send").textContent = "Stop";
   replying = new AbortController();

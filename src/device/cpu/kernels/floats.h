@@ -5,6 +5,11 @@
 
 enum { READ_STREAMS = 4 };
 
+#ifndef HAS_FEW_REGISTERS
+#define HAS_FEW_REGISTERS false
+#define floats_accumulate floats_fma
+#endif
+
 SPECIALISED void add_pair(struct tile *tile, enum code code, const uint8_t *codes, const void *const *x,
                           size_t column, size_t count)
 {
@@ -13,6 +18,9 @@ SPECIALISED void add_pair(struct tile *tile, enum code code, const uint8_t *code
     UNROLLED
     for (size_t i = 0; i < count; i++) {
         floats weights[LONE_VECTORS];
+        if (held &&
+            HAS_FEW_REGISTERS) /* so that codes are loaded again, and not kept for the second column */
+            __asm__ volatile("" : "+r"(codes));
         UNROLLED
         for (size_t v = 0; v < held; v++)
             weights[v] = load_float_codes(code, codes, i, v * LANES);
@@ -23,8 +31,8 @@ SPECIALISED void add_pair(struct tile *tile, enum code code, const uint8_t *code
             UNROLLED
             for (size_t v = 0; v < tile->vectors; v++)
                 tile->totals[t][v] =
-                    floats_fma(held ? weights[v] : load_float_codes(code, codes, i, v * LANES), given,
-                               tile->totals[t][v]);
+                    held ? floats_accumulate(weights[v], given, tile->totals[t][v])
+                         : floats_fma(load_float_codes(code, codes, i, v * LANES), given, tile->totals[t][v]);
         }
     }
 }

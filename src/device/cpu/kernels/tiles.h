@@ -12,6 +12,7 @@ struct tile_range {
     size_t first, count; /* columns of x */
     const float *scales; /* [PANEL], or NULL */
     ptrdiff_t ahead, apart;
+    size_t unused_rows;
 };
 
 /* Goes through the memory that a range asks for, in order though rows are read in passes, and in pieces of
@@ -74,7 +75,7 @@ SPECIALISED void multiply_tile(enum code code, size_t tokens, bool fetch, const 
     const size_t end = range->first + range->count;
     const size_t pair_bytes = 2 * column_bytes(code), share = pair_bytes * vectors * LANES / PANEL;
     struct fetcher fetcher = fetcher_of(range, smaller(share, LINE));
-    for (size_t row = 0; row < PANEL; row += vectors * LANES) {
+    for (size_t row = 0; row < PANEL - range->unused_rows; row += vectors * LANES) {
         floats totals[TILE_TOKENS][LONE_VECTORS] = {0};
         struct tile tile = {vectors, tokens, totals};
         const uint8_t *codes = range->codes + row * row_bytes(code);
@@ -132,8 +133,12 @@ SPECIALISED struct tile_range range_at(const struct panel *panel, size_t first, 
     const struct weight_layout *layout = panel->layout;
     if (!layout->format.group) {
         ptrdiff_t offset = (ptrdiff_t)(first * column_bytes(layout->format.code));
-        return (struct tile_range){panel->data + offset, first, smaller(RANGE, panel->columns - first),
-                                   .ahead = panel->ahead - (panel->apart ? offset / 2 : 0), panel->apart};
+        return (struct tile_range){panel->data + offset,
+                                   first,
+                                   smaller(RANGE, panel->columns - first),
+                                   .ahead = panel->ahead - (panel->apart ? offset / 2 : 0),
+                                   panel->apart,
+                                   panel->unused_rows};
     }
     const uint8_t *segment = panel->data + first / layout->span * layout->segment_bytes;
     prefetch(segment + panel->ahead, LINE);

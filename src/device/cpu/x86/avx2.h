@@ -13,7 +13,7 @@ enum {
     BLOCK_VECTORS = 1,
     LONE_VECTORS = 8,
     TILE_VECTORS = 2,
-    TILE_TOKENS = 4, /* the sums of 6 would fit, but GCC spills some, which costs a quarter of the speed */
+    TILE_TOKENS = 6,
     SIGNED_DOTS = false
 };
 
@@ -30,6 +30,15 @@ SPECIALISED floats floats_from_pair(const float *pair, size_t i)
 SPECIALISED floats floats_fma(floats a, floats b, floats c)
 {
     return _mm256_fmadd_ps(a, b, c);
+}
+
+/* A tile of 6 tokens needs all 16 registers. Given the choice of FMA's three forms, GCC spills some sums. */
+#define HAS_FEW_REGISTERS true
+
+SPECIALISED floats floats_accumulate(floats a, floats b, floats sum)
+{
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
 }
 
 SPECIALISED floats floats_greater(floats a, floats b)
