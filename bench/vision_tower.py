@@ -1,8 +1,8 @@
 """Times Qwen 3.8's vision tower at full size against PyTorch, and measures how its memory grows.
 
 The weights are random, and the language model is one narrow layer, which both programs run too. It needs the
-environment of `make test-all`. Flags that this script does not know go to `yoke generate`. Exits with 1 if yoke
-is slower, or if memory grows faster than the patches.
+environment of `make test-all`. Flags that this script does not know go to `yoke generate`. Exits with 1 if
+yoke is slower, or if memory grows faster than the patches.
 """
 
 import argparse

@@ -130,7 +130,8 @@ static bool project(const struct image_encoder *encoder, const struct image *ima
                     struct image_encoding *encoding)
 {
     const struct tower *tower = encoder->tower;
-    const struct step step = {.rows = image->rows * image->columns};
+    const struct seq_chunk all = {.count = image->rows * image->columns};
+    const struct step step = {all.count, .chunk_count = 1, .chunks = &all};
     size_t count = step.rows * tower->embedding_width;
     struct tower_run run = {0};
     const float *embeddings =

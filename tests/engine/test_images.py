@@ -200,8 +200,8 @@ def test_a_plan_counts_the_tower_and_leaves_out_one_that_does_not_fit(model, tmp
     assert tower["weights_bytes"] == pytest.approx(2 * 436e6, rel=0.02) and light["vision_tower"] is None
     for key in "weights_bytes", "reserved_bytes":
         assert whole["ranks"][0][key] - light["ranks"][0][key] == tower[key] > 0
-small = whole["cluster"]
-    small["machines"][0]["memory"] = sum(whole["ranks"][0][key] for key in ["memory_bytes", "reserved_bytes"]) // 2
+    needed = sum(whole["ranks"][0][key] for key in ["memory_bytes", "reserved_bytes"])
+    small = {"machines": [{"preset": "dgx-spark", "memory_gb": 0.9 * needed / 1e9}]}
     (tmp_path / "small.json").write_text(json.dumps(small))
     tight = plan(machines=tmp_path / "small.json")
     assert tight["fits"] and tight["vision_tower"] is None

@@ -13,7 +13,7 @@ def decode(tmp_path):
         paths = [tmp_path / str(number) for number in range(len(files))]
         for path, file in zip(paths, files, strict=True):
             path.write_bytes(file)
-        lines = run(tool("image/tool_image"), *model, stdin="".join(f"{path}\n" for path in paths)).stdout
+        lines = run(tool("models/tool_image"), *model, stdin="".join(f"{path}\n" for path in paths)).stdout
         return [
             result.get("error") or np.fromfile(f"{path}.rgb", np.uint8).reshape(result["shape"]).astype(int)
             for path, result in zip(paths, map(json.loads, lines.splitlines()), strict=True)

@@ -7,8 +7,8 @@ from PIL import Image
 
 pytestmark = pytest.mark.full
 NAMES = ["qwen3_5", "muse_spark", "pixtral", "gemma4", "idefics3"]
-# Of 255 levels, on noise. torchvision resizes bytes with weights of 16 bits, where ours have 22. Idefics resizes
-# up to three times.
+# Of 255 levels, on noise. torchvision resizes bytes with weights of 16 bits, where ours have 22. Idefics
+# resizes up to three times.
 TOLERANCES = {"idefics3": 4, "others": 2}
 
 
