@@ -105,7 +105,8 @@ foreach(source ${kernel_sources})
 endforeach()
 
 # The GPU kernels are compiled at run time, from their text.
-file(GLOB gpu_kernels CONFIGURE_DEPENDS src/device/gpu/kernels/*.h src/device/gpu/*/*_prelude.h src/device/gpu/*/*_abi.h)
+file(GLOB gpu_kernels CONFIGURE_DEPENDS src/device/gpu/kernels/*.h src/device/gpu/*/*_prelude.h src/device/gpu/*/*_abi.h
+     src/weights/superblock_*.h src/weights/iq_codebooks.h)
 embed(${PROJECT_BINARY_DIR}/gpu_kernels.c device/gpu/embedded.h ${gpu_kernels})
 list(APPEND library_sources ${PROJECT_BINARY_DIR}/gpu_kernels.c)
 

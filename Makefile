@@ -155,7 +155,8 @@ python-all: $(if $(filter .venv,$(VENV)),.venv-all/installed)
 	python3 scripts/environment.py .venv tests/requirements.txt
 	touch $@
 
-.venv-all/installed: tests/requirements-all.txt tests/requirements.txt scripts/environment.py
+.venv-all/installed: tests/requirements-all.txt tests/requirements.txt scripts/environment.py scripts/llama_cpp_files.py
 	@scripts/packages.sh install python
 	python3 scripts/environment.py .venv-all tests/requirements-all.txt
+	.venv-all/bin/python scripts/llama_cpp_files.py
 	touch $@

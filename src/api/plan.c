@@ -9,6 +9,7 @@
 #include "base/json.h"
 #include "base/oom.h"
 #include "device/ggml/footprint.h"
+#include "hub/gguf_files.h"
 #include "worker/capability_probe.h"
 #include "worker/plan_history.h"
 
@@ -219,6 +220,11 @@ json_t *api_plan(yoke_model *model, const yoke_load_settings *opened_with, const
 /* A folder without weights, or a config file, is planned from the config. */
 static bool lacks_weights(const char *model)
 {
+    struct store *gguf;
+    bool is_gguf = !gguf_find_local(model, &gguf) || gguf;
+    store_close(gguf);
+    if (is_gguf)
+        return false;
     DIR *folder = opendir(model);
     bool lacks = folder || errno == ENOTDIR;
     for (struct dirent *entry; folder && lacks && (entry = readdir(folder));)

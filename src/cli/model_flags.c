@@ -19,7 +19,9 @@ const struct flag *model_flags_table(struct model_flags *flags)
     rank_flags_table(&flags->ranks);
     const struct flag table[COUNT_OF(flags->table)] = {
         {"--model", "MODEL",
-         "A folder, or a Hugging Face id such as ORG/NAME or its address. The flag's name may be left out",
+         "A folder, a GGUF file, or a Hugging Face id such as ORG/NAME or ORG/NAME:Q4_K_M. The flag's name "
+         "may be "
+         "left out",
          .text = &settings->model},
         {"--adapter-path", "FOLDER", "A LoRA adapter of mlx-lm or PEFT", .text = &settings->adapter_path},
         {"--text-only", NULL, "Leave out the vision tower, which saves its memory",

@@ -6,6 +6,7 @@
 #include "cli/model_flags.h"
 #include "cli/output.h"
 #include "hub/cache_list.h"
+#include "hub/gguf_files.h"
 
 enum { ANSWER_SECONDS = 1800 }; /* for a rank to list or remove terabytes */
 
@@ -55,12 +56,17 @@ static bool pull_whole(const struct pull *self)
     return ok;
 }
 
-/* As the caches know it: a folder by its full path, and an id without its revision. */
+/* As the caches know it: a folder or GGUF file by its full path, and an id without its revision or variant.
+ */
 static json_t *cached_name(const char *model)
 {
-    char *path = folder_exists(model) ? realpath(model, NULL) : NULL;
-    json_t *name =
-        path ? json_of_text(path) : json_of_bytes(model, *model == '/' ? strlen(model) : strcspn(model, "@"));
+    struct store *gguf;
+    char *path = gguf_find_local(model, &gguf) && gguf ? format_text("%s", gguf->name)
+                 : folder_exists(model)                ? realpath(model, NULL)
+                                                       : NULL;
+    store_close(gguf);
+    json_t *name = path ? json_of_text(path)
+                        : json_of_bytes(model, *model == '/' ? strlen(model) : strcspn(model, "@:"));
     free(path);
     return name;
 }

@@ -5,6 +5,7 @@
 #include "cli/commands.h"
 #include "cli/model_flags.h"
 #include "cli/output.h"
+#include "models/locate.h"
 
 struct tokenize {
     const char *model, *prompt, *messages, *template_config;
@@ -68,7 +69,7 @@ int command_tokenize(int argc, char **argv)
 {
     struct tokenize self = {0};
     const struct flag own[] = {
-        {"--model", "MODEL", "A folder, or a Hugging Face id; no weights are downloaded",
+        {"--model", "MODEL", "A folder, a GGUF file or a Hugging Face id; no weights are downloaded",
          .text = &self.model},
         {"-p, --prompt", "TEXT", "Plain text, which gets BOS if the tokenizer adds it; - reads stdin",
          .text = &self.prompt},
@@ -89,7 +90,8 @@ int command_tokenize(int argc, char **argv)
     if (self.prompt && self.template_config)
         return usage_error(usage.command, "--chat-template-config goes with --messages");
 
-    char *folder = hub_resolve(self.model, HUB_TEXT, show_download, NULL);
+    struct store *none;
+    char *folder = model_locate(self.model, HUB_TEXT, &none, show_download, NULL);
     struct tokenizer *tokenizer = folder ? tokenizer_load(folder) : NULL;
     struct buffer text = {0};
     struct tokens tokens = {0};

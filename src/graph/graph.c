@@ -66,9 +66,12 @@ yoke_array *graph_record(struct graph *graph, const yoke_array *array)
 uint64_t array_fingerprint(uint64_t hash, const yoke_array *array)
 {
     const struct format *format = array->weight ? &array->weight->format : &(struct format){0};
-    uint64_t info[] = {array->operation, shape_items(&array->shape),
-                       format->code,     format->bits,
-                       format->group,    array->operation == OP_KV_WRITE ? array->kv_cache.window : 0};
+    uint64_t info[] = {array->operation,
+                       shape_items(&array->shape),
+                       format->code + format->superblocks,
+                       format->bits,
+                       format->group,
+                       array->operation == OP_KV_WRITE ? array->kv_cache.window : 0};
     for (size_t i = 0; i < COUNT_OF(info); i++)
         hash = random_bits(hash, info[i]);
     return hash;

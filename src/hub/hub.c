@@ -11,6 +11,7 @@
 #include "base/json.h"
 #include "base/memory.h"
 #include "hub/download.h"
+#include "hub/gguf_files.h"
 #include "hub/remote.h"
 
 static const char *const text_files[] = {
@@ -186,9 +187,8 @@ static bool select_weights(struct file_selection *selection, const char *snapsho
                    select_matches(selection, HUB_MTP_FILE) && select_matches(selection, HUB_VISION_FILE);
     }
     if (selection->online)
-        return failure(
-            "%s has neither model.safetensors nor %s; yoke does not read GGUF, ONNX or pickled weights",
-            repository->id, index_file);
+        return failure("%s has neither model.safetensors nor %s; yoke does not read ONNX or pickled weights",
+                       repository->id, index_file);
     return failure("the copy of %s in %s is partial: it lacks model.safetensors or %s", repository->id,
                    repository->settings.cache, index_file);
 }
@@ -229,7 +229,7 @@ static json_t *describe(const struct file_selection *selection, const char *snap
 /* What is wanted of a model, and what came of it. */
 struct resolution {
     enum hub_files files;
-    bool described; /* the weights are not fetched, but become `store` */
+    bool gives_store;
     struct store *store;
     char snapshot[PATH_MAX];
 };
@@ -240,8 +240,59 @@ static bool is_mistral_format(const struct repository *repository)
     return !listing_find(repository, "config.json", &file) && listing_find(repository, MISTRAL_CONFIG, &file);
 }
 
+/* Safetensors files come first, unless a variant was asked for. */
+static bool is_gguf(const struct repository *repository)
+{
+    bool has_safetensors = false;
+    for (json_entry *entry = json_first(repository->listing); entry; entry = json_next(entry))
+        has_safetensors |= fnmatch(shard_files, json_key(entry), FNM_PATHNAME) == 0;
+    return repository->variant || (!has_safetensors && gguf_any_model(repository->listing));
+}
+
+static bool select_gguf(struct file_selection *selection)
+{
+    struct repository *repository = selection->repository;
+    json_t *chosen = json_new_object();
+    bool ok = (!repository->variant || !is_plain_path(repository->variant) ||
+               listing_look_up(repository, repository->variant)) &&
+              gguf_choose(repository->listing, repository->variant, repository->id, chosen);
+    for (json_entry *entry = json_first(chosen); ok && entry; entry = json_next(entry))
+        ok = select_name(selection, json_key(entry));
+    json_decref(chosen);
+    return ok;
+}
+
+/* The weights are not fetched, but become the store. Obtaining a whole one links files of an earlier commit.
+ */
+static bool open_store(struct file_selection *selection, struct resolution *resolution)
+{
+    json_t *manifest =
+        selection->online || check_cached(selection) ? describe(selection, resolution->snapshot) : NULL;
+    if (manifest && is_gguf(selection->repository))
+        json_object_update_new(manifest, json_pack("{s:s, s:s*}", "container", "gguf", "variant",
+                                                   selection->repository->variant));
+    return (resolution->store = store_open(manifest, true)) &&
+           (!store_is_whole(resolution->store) || obtain(selection));
+}
+
+/* Even its text is in the files of its weights, so a store is needed to read that without fetching those. */
+static bool complete_gguf(struct repository *repository, struct resolution *resolution, bool online)
+{
+    struct file_selection selection = {repository, online, json_new_object()};
+    bool fetches = !resolution->gives_store || resolution->files == HUB_DRAFT;
+    bool ok = (resolution->files != HUB_COPY ||
+               failure("%s has GGUF files, which yoke runs but does not convert", repository->id)) &&
+              repository_path(repository, resolution->snapshot, "snapshots/%s", repository->commit) &&
+              (!fetches || (select_gguf(&selection) && obtain(&selection))) &&
+              (!resolution->gives_store || (select_gguf(&selection) && open_store(&selection, resolution)));
+    json_decref(selection.names);
+    return ok;
+}
+
 static bool complete_snapshot(struct repository *repository, struct resolution *resolution, bool online)
 {
+    if (is_gguf(repository))
+        return complete_gguf(repository, resolution, online);
     struct file_selection selection = {repository, online, json_new_object()};
     char *snapshot = resolution->snapshot;
     bool native = resolution->files == HUB_DRAFT && is_mistral_format(repository);
@@ -254,12 +305,9 @@ static bool complete_snapshot(struct repository *repository, struct resolution *
                             select_matches(&selection, HUB_IMAGE_PROCESSOR_FILE)));
     for (size_t i = 0; online && resolution->files == HUB_COPY && HUB_COMPANION_FILES[i]; i++)
         ok = ok && select_matches(&selection, HUB_COMPANION_FILES[i]);
-    if (resolution->described)
-        ok =
-            ok && obtain(&selection) && select_weights(&selection, snapshot) &&
-            (online || check_cached(&selection)) &&
-            (resolution->store = store_open(describe(&selection, snapshot), true)) &&
-            (!store_is_whole(resolution->store) || obtain(&selection)); /* links files of an earlier commit */
+    if (resolution->gives_store && resolution->files == HUB_ALL)
+        ok = ok && obtain(&selection) && select_weights(&selection, snapshot) &&
+             open_store(&selection, resolution);
     else
         ok = ok &&
              (native ? select_name(&selection, MISTRAL_WEIGHTS)
@@ -274,11 +322,12 @@ static bool recall_slices(struct repository *repository, struct resolution *reso
 {
     char cause[ERROR_CAPACITY];
     error_copy(cause);
-    struct store *store =
-        store_open(store_recall(repository->settings.slices, repository->id, repository->revision), true);
+    struct store *store = store_open(
+        store_recall(repository->settings.slices, repository->id, repository->revision, repository->variant),
+        true);
     if (store && store->commit &&
         repository_path(repository, resolution->snapshot, "snapshots/%s", store->commit) &&
-        folder_exists(resolution->snapshot)) {
+        (store->is_gguf || (resolution->files == HUB_ALL && folder_exists(resolution->snapshot)))) {
         store->offline = true;
         resolution->store = store;
         return true;
@@ -307,7 +356,7 @@ static bool resolve(struct repository *repository, struct resolution *resolution
              repository->settings.offline ? "HF_HUB_OFFLINE forbids downloads" : error_message());
     bool cached = listing_from_cache(repository);
     if ((cached && complete_snapshot(repository, resolution, false)) ||
-        (resolution->described && recall_slices(repository, resolution)))
+        (resolution->gives_store && recall_slices(repository, resolution)))
         return true;
     if (cached && repository->rate_limited) { /* the partial copy is no reason not to wait */
         json_decref(repository->listing);
@@ -322,6 +371,14 @@ static bool resolve(struct repository *repository, struct resolution *resolution
 static char *find_folder(const char *model, struct resolution *resolution, hub_progress *progress,
                          void *context)
 {
+    if (!gguf_find_local(model, &resolution->store))
+        return NULL;
+    if (resolution->store && resolution->files == HUB_COPY) {
+        error_set("%s is in GGUF, which yoke runs but does not convert", model);
+        return NULL;
+    }
+    if (resolution->store)
+        return folder_of(resolution->store->name);
     if (folder_exists(model))
         return format_text("%s", model);
     struct repository repository;
@@ -335,16 +392,20 @@ static char *find_folder(const char *model, struct resolution *resolution, hub_p
 
 char *hub_resolve(const char *model, enum hub_files files, hub_progress *progress, void *context)
 {
-    return find_folder(model, &(struct resolution){.files = files}, progress, context);
+    struct resolution resolution = {.files = files};
+    char *folder = find_folder(model, &resolution, progress, context);
+    store_close(resolution.store);
+    return folder;
 }
 
-char *hub_open(const char *model, struct store **store, hub_progress *progress, void *context)
+char *hub_open(const char *model, enum hub_files files, struct store **store, hub_progress *progress,
+               void *context)
 {
-    struct resolution resolution = {.files = HUB_ALL, .described = true};
+    struct resolution resolution = {files, .gives_store = true};
     char *folder = find_folder(model, &resolution, progress, context);
     if (!folder)
         store_close(resolution.store);
-    if ((*store = folder ? resolution.store : NULL))
+    if ((*store = folder ? resolution.store : NULL) && (*store)->commit)
         (*store)->supplier = remote_provide;
     return folder;
 }

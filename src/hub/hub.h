@@ -39,9 +39,10 @@ extern const char *const HUB_COMPANION_FILES[];
  * at once. `progress` may be NULL. Release the result with free. */
 char *hub_resolve(const char *model, enum hub_files files, hub_progress *progress, void *context);
 
-/* The same without fetching weights. For an id it also gives a store of them, which the caller closes. That
- * asks the hub for what is read before there is a plan. */
-char *hub_open(const char *model, struct store **store, hub_progress *progress, void *context);
+/* The same, but HUB_ALL fetches no weights. For that and an id, and for any GGUF model, it also gives a store
+ * of them, which the caller closes. That asks the hub for what is read before there is a plan. */
+char *hub_open(const char *model, enum hub_files files, struct store **store, hub_progress *progress,
+               void *context);
 
 /* Brings all of such a store's files whole into the Hugging Face cache. */
 bool hub_complete(struct store *store, hub_progress *progress, void *context);

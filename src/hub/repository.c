@@ -1,5 +1,6 @@
 #include "hub/repository.h"
 
+#include <fnmatch.h>
 #include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -82,12 +83,35 @@ static bool parse_id(struct repository *repository, const char *model)
     return !strstr(repository->id, "--") && is_plain_path(repository->revision);
 }
 
+/* Cuts the variant off the name. In an address, it may be the GGUF file that the page is of. */
+static bool take_variant(struct repository *repository)
+{
+    char *name = repository->name, *path = (char *)path_in_url(name), *file = path;
+    for (int slashes = 0; file && slashes < 4; slashes++) /* ORG/NAME/blob/REVISION/ */
+        file = strchr(file, '/') ? strchr(file, '/') + 1 : NULL;
+    char *end = file ? strstr(file, ".gguf") : NULL, *colon = strchr(path ? path : name, ':');
+    if (end) {
+        char *unescaped = curl_easy_unescape(NULL, file, (int)(end - file + strlen(".gguf")), NULL);
+        repository->variant = unescaped ? format_text("%s", unescaped) : NULL;
+        curl_free(unescaped);
+    } else if (colon && colon[1]) {
+        repository->variant = format_text("%s", colon + 1);
+        *colon = '\0';
+    }
+    return repository->variant || !(end || (colon && colon[1])) || failure("out of memory");
+}
+
 bool repository_open(struct repository *repository, const char *model)
 {
     *repository = (struct repository){.http.settings = &repository->settings};
     if (file_exists(model))
-        return failure("%s is a file; give the folder that holds the model's config.json", model);
-    if (!parse_id(repository, model))
+        return failure("%s is a file; give a GGUF file, or the folder that holds the model's config.json",
+                       model);
+    if (!(repository->name = format_text("%s", model)) || !take_variant(repository))
+        return false;
+    if (!repository->variant && fnmatch("*.gguf", model, 0) == 0)
+        return failure("there is no file '%s'", model);
+    if (!parse_id(repository, repository->name))
         return failure("there is no folder '%s', and that is no model id such as ORG/NAME", model);
     return hub_settings_read(&repository->settings);
 }
@@ -97,6 +121,8 @@ void repository_close(struct repository *repository)
     http_close(&repository->http);
     hub_settings_free(&repository->settings);
     json_decref(repository->listing);
+    free(repository->name);
+    free(repository->variant);
 }
 
 bool repository_path(const struct repository *repository, char path[PATH_MAX], const char *format, ...)

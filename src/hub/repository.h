@@ -19,6 +19,7 @@ struct repository {
     char folder[LONGEST_ID + 16]; /* models--ORG--NAME */
     const char *revision;
     char revision_in_url[LONGEST_ID + 1];
+    char *name, *variant; /* what the user gave, in two. The second chooses GGUF files, and may be NULL */
     char commit[SHA1_DIGITS + 1];
     json_t *listing;   /* that commit's files; see listing.h */
     bool by_name;      /* the hub cannot list them, so the listing holds just those looked up */
@@ -30,8 +31,8 @@ struct repository {
     void *context;
 };
 
-/* `model` is ORG/NAME, ORG/NAME@REVISION or the address of its page, and is known not to be a folder. Close
- * the repository whether or not this succeeds. */
+/* `model` is ORG/NAME, ORG/NAME@REVISION or the address of its page, with any :VARIANT, and is known not to
+ * be a folder. Close the repository whether or not this succeeds. */
 bool repository_open(struct repository *repository, const char *model);
 void repository_close(struct repository *repository);
 

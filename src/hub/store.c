@@ -43,6 +43,7 @@ static bool read_manifest(struct store *store)
     store->name = json_text(store->manifest, "name");
     store->revision = json_text(store->manifest, "revision");
     store->commit = json_text(store->manifest, "commit");
+    store->is_gguf = json_text_is(store->manifest, "container", "gguf");
     size_t count = json_array_size(files);
     bool ok = store->name && count > 0 && count <= MOST_SHARDS &&
               (!store->commit ||
@@ -147,6 +148,24 @@ struct store *store_of_folder(const char *folder, json_t *names)
     if (!ok)
         store_close(store);
     return ok ? store : NULL;
+}
+
+/* Several models may share the folder, and each has slices of its own. */
+struct store *store_of_gguf(const char *folder, json_t *names)
+{
+    struct store *store = store_of_folder(folder, names);
+    if (!store)
+        return NULL;
+    json_t *name = json_pack("s++", store->name, "/", store->shards->name);
+    if (json_object_update_new(store->manifest, json_pack("{s:o, s:s}", "name", name, "container", "gguf")) !=
+        0) {
+        store_close(store);
+        error_set("out of memory");
+        return NULL;
+    }
+    store->name = json_text(store->manifest, "name");
+    store->is_gguf = true;
+    return store;
 }
 
 static bool find_in_cache(struct store *store, struct shard *shard, const struct repository *repository,
@@ -272,17 +291,18 @@ json_t *store_describe(const struct store *store)
     return manifest;
 }
 
-static char *manifest_path(const char *folder, const char *revision)
+static char *manifest_path(const char *folder, const char *revision, const char *variant)
 {
+    uint64_t hash = revision ? hash_bytes(0, revision, strlen(revision)) : 0;
     return format_text("%s/%016" PRIx64 ".json", folder,
-                       revision ? hash_bytes(0, revision, strlen(revision)) : 0);
+                       variant ? hash_bytes(hash, variant, strlen(variant)) : hash);
 }
 
 bool store_record(const struct store *store, bool replace)
 {
     if (!store->folder)
         return true;
-    char *path = manifest_path(store->folder, store->revision);
+    char *path = manifest_path(store->folder, store->revision, json_text(store->manifest, "variant"));
     json_t *saved = path && file_exists(path) ? json_read(path) : NULL;
     bool current = saved && (!replace || json_equal(saved, store->manifest));
     bool ok = current || (path && folder_create(store->folder) &&
@@ -292,9 +312,9 @@ bool store_record(const struct store *store, bool replace)
     return ok || failure("%s; make room, or set YOKE_CACHE to another disk", error_message());
 }
 
-json_t *store_recall(const char *root, const char *name, const char *revision)
+json_t *store_recall(const char *root, const char *name, const char *revision, const char *variant)
 {
-    char *folder = store_place(root, name), *path = folder ? manifest_path(folder, revision) : NULL;
+    char *folder = store_place(root, name), *path = folder ? manifest_path(folder, revision, variant) : NULL;
     json_t *manifest = path ? json_read(path) : NULL;
     free(folder);
     free(path);

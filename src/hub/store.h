@@ -2,7 +2,8 @@
  *
  * A manifest says which they are, the same on every rank. It has the model's "name", which is its id or the
  * full path of its folder on rank 0, for an id its "revision" and "commit", and "files", each with a "name",
- * a "key" and a "size". */
+ * a "key" and a "size". GGUF files have "container": "gguf", any "variant" that chose them, and in a folder
+ * the first one's path as their name. */
 #pragma once
 
 #include "base/json.h"
@@ -26,6 +27,7 @@ struct store {
     struct shard *shards;
     size_t count;
     bool offline; /* the hub cannot be asked */
+    bool is_gguf;
     store_supplier *supplier;
     void *context;
     struct arena arena;
@@ -33,6 +35,7 @@ struct store {
 
 /* Of files in a plain folder, whose names are the keys of an object. */
 struct store *store_of_folder(const char *folder, json_t *names);
+struct store *store_of_gguf(const char *folder, json_t *names);
 
 /* Takes the reference to the manifest, which may be NULL after a failure, and checks it. Unless it
  * `uses_whole`, it leaves the Hugging Face cache's files aside. */
@@ -51,7 +54,7 @@ json_t *store_describe(const struct store *store);
 
 /* Saves the manifest beside the slices, if there may be any, and reads one back. */
 bool store_record(const struct store *store, bool replace);
-json_t *store_recall(const char *root, const char *name, const char *revision);
+json_t *store_recall(const char *root, const char *name, const char *revision, const char *variant);
 
 /* The folder under `root` for the slices of all revisions of a model. Release it with free. */
 char *store_place(const char *root, const char *name);

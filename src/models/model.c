@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "models/draft_head.h"
+#include "models/gguf/gguf.h"
 
 /* A type without a family wraps a text model, whose config is text_config. */
 static const struct model_type {
@@ -148,7 +149,8 @@ bool model_open_checkpoint(struct checkpoint *checkpoint, const struct model_sou
     return (checkpoint->folder = arena_copy(&checkpoint->arena, source->folder, strlen(source->folder))) &&
            quant_policy_parse(&checkpoint->policy, &checkpoint->arena, source->quantize,
                               source->exceptions) &&
-           checkpoint_open(checkpoint);
+           checkpoint_open(checkpoint) &&
+           (!checkpoint->store || !checkpoint->store->is_gguf || gguf_translate_tensors(checkpoint, config));
 }
 
 bool model_check_used(struct checkpoint *checkpoint)
@@ -259,7 +261,11 @@ static bool add_modelopt_config(struct model *model, const char *folder)
 
 static bool take_config(struct model *model, const struct model_source *source, json_t *given)
 {
-    char *path = format_text(given && file_exists(source->folder) ? "%s" : "%s/config.json", source->folder);
+    const struct store *store = model->checkpoint.store;
+    char *path =
+        store && store->is_gguf
+            ? format_text("%s", store->shards->path)
+            : format_text(given && file_exists(source->folder) ? "%s" : "%s/config.json", source->folder);
     bool ok =
         path && (model->checkpoint.config_path = arena_copy(&model->checkpoint.arena, path, strlen(path)));
     free(path);

@@ -41,7 +41,7 @@ static void configure(struct scope *s, void *self)
     m->experts.scoring = SCORE_SIGMOID;
     m->experts.normalise = true;
     m->experts.epsilon = 1e-15f;
-    m->experts.logit_scale = m->multiplier;
+    m->experts.logit_scale = (float)config_positive(s, "router_logit_scale", m->multiplier);
     m->experts.output_scale = (float)config_positive(s, "routed_scaling_factor", 1);
     m->experts.mlx_name = "experts";
     config_require(s, config_count(s, "num_shared_experts", 0) == 0, "num_shared_experts must be 0");

@@ -8,6 +8,7 @@
 #include "comm/link_benchmark.h"
 #include "graph/cost.h"
 #include "graph/operations.h"
+#include "weights/block_types.h"
 
 /* A prompt's step, and how many tokens it has behind it. */
 enum { PROMPT_ROWS = 128, DEPTH = 512, PAGES = (DEPTH + PROMPT_ROWS) / PAGE_TOKENS };
@@ -68,6 +69,10 @@ static bool format_named(const char *name, struct format *format)
     *format = (struct format){.code = CODE_E4M3, .bits = 8, .factored = true};
     if (strcmp(name, "fp8") == 0)
         return true;
+    if (block_type_named(name)) {
+        *format = block_type_named(name)->format;
+        return true;
+    }
     char like[32]; /* the formats that yoke only reads run as fast as these */
     snprintf(like, sizeof like, "affine%c", name[strcspn(name, "234568")]);
     if (!format_parse(name, format) && !format_parse(like, format))

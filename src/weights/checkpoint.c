@@ -7,6 +7,7 @@
 
 #include "base/json.h"
 #include "hub/hub.h"
+#include "weights/gguf.h"
 #include "weights/quant_config.h"
 
 static const size_t MOST_WEIGHTS = (size_t)1 << 40;
@@ -79,8 +80,10 @@ bool checkpoint_open(struct checkpoint *checkpoint)
         add_side_file(checkpoint->folder, HUB_VISION_FILE, names))
         checkpoint->store = store_of_folder(checkpoint->folder, names);
     json_decref(names);
-    return checkpoint->store &&
-           safetensors_list_store(checkpoint->store, &checkpoint->arena, &checkpoint->tensors) &&
+    struct store *store = checkpoint->store;
+    return store &&
+           (store->is_gguf ? gguf_list_store(store, &checkpoint->arena, &checkpoint->tensors, NULL)
+                           : safetensors_list_store(store, &checkpoint->arena, &checkpoint->tensors)) &&
            tensors_sort(&checkpoint->tensors);
 }
 
@@ -133,7 +136,7 @@ static bool find_source(struct checkpoint *checkpoint, const struct weight *weig
         ok = failure("%s is transposed or interleaved, which is not supported in %s", name,
                      format_name(&source->format));
     source->transposed = weight->transposed;
-    source->interleaved = weight->interleaved;
+    source->interleaved = weight->interleaved ? weight->interleaved : ok ? source->codes->interleaved : 0;
     source->format.shared_scales =
         ok && source->block_rows % BATCH_ROWS == 0 && weight->first_row % BATCH_ROWS == 0 &&
         (source->slab_rows == weight->stored_rows || weight->stored_rows % BATCH_ROWS == 0);

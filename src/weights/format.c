@@ -1,5 +1,6 @@
 #include "weights/format.h"
 
+#include "weights/block_types.h"
 #include "weights/encode.h"
 
 const int8_t E2M1_DOUBLED[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
@@ -28,7 +29,8 @@ struct format format_of_floats(enum dtype dtype)
 bool format_equal(const struct format *a, const struct format *b)
 {
     return a->code == b->code && a->bits == b->bits && a->group == b->group && a->scale == b->scale &&
-           a->offset == b->offset && a->factored == b->factored && a->shared_scales == b->shared_scales;
+           a->offset == b->offset && a->factored == b->factored && a->shared_scales == b->shared_scales &&
+           a->superblocks == b->superblocks;
 }
 
 enum dtype format_dtype(const struct format *format)
@@ -60,6 +62,8 @@ bool format_parse(const char *name, struct format *format)
 
 const char *format_name(const struct format *format)
 {
+    if (format->superblocks)
+        return superblock_info(format->superblocks)->name;
     for (size_t i = 0; i < COUNT_OF(targets); i++) {
         const struct format *target = &targets[i].format;
         if (format->code == target->code && format->bits == target->bits &&
@@ -72,6 +76,11 @@ const char *format_name(const struct format *format)
     return format->code == CODE_UNSIGNED ? integers[format->bits] : others[format->code];
 }
 
+size_t format_column_unit(const struct format *format)
+{
+    return format->superblocks ? superblock_info(format->superblocks)->items : larger(format->group, 1);
+}
+
 size_t format_groups(const struct format *format, size_t columns)
 {
     return format->group ? divide_up(columns, format->group) : 0;
@@ -79,6 +88,8 @@ size_t format_groups(const struct format *format, size_t columns)
 
 size_t format_code_bytes(const struct format *format, size_t columns)
 {
+    if (format->superblocks)
+        return divide_up(columns, format_column_unit(format)) * superblock_info(format->superblocks)->bytes;
     return round_up(columns * format->bits, format->code == CODE_UNSIGNED ? 32 : 8) / 8;
 }
 
@@ -118,6 +129,9 @@ static void decode_codes(const struct format *format, const uint8_t *codes, size
     case CODE_E2M1:
         for (size_t i = 0; i < columns; i++)
             values[i] = 0.5f * E2M1_DOUBLED[code_at(codes, i, 4)];
+        break;
+    case CODE_SUPERBLOCKS:
+        superblocks_decode(format->superblocks, codes, columns, values);
         break;
     case CODE_UNSIGNED:
         for (size_t i = 0; i < columns; i++)

@@ -2,13 +2,15 @@
  *
  *     value = (code * scale + offset) * factor
  *
- * with a scale and an offset for each group of a row's columns, and a factor for each row. */
+ * with a scale and an offset for each group of a row's columns, and a factor for each row. Superblocks pack
+ * their scales among their codes, so only superblock_unpack.h sees those. */
 #pragma once
 
 #include "base/memory.h"
 #include "weights/dtype.h"
+#include "weights/superblock_types.h"
 
-enum code { CODE_F32, CODE_F16, CODE_BF16, CODE_E4M3, CODE_E2M1, CODE_UNSIGNED };
+enum code { CODE_F32, CODE_F16, CODE_BF16, CODE_E4M3, CODE_E2M1, CODE_UNSIGNED, CODE_SUPERBLOCKS };
 
 enum offset {
     OFFSET_NONE,
@@ -22,12 +24,13 @@ enum { BATCH_ROWS = 64 };
 
 struct format {
     enum code code;
-    size_t bits;
+    size_t bits;  /* of superblocks: what a weight takes, rounded down */
     size_t group; /* 0 if there are no scales; else a multiple of 32, or 16 for E2M1 */
     enum dtype scale;
     enum offset offset;
     bool factored;      /* else every factor is 1 */
     bool shared_scales; /* the rows of a batch have the same scales */
+    enum superblock_type superblocks;
 };
 
 struct format format_of_floats(enum dtype dtype);
@@ -43,6 +46,9 @@ bool format_parse(const char *name, struct format *format);
 
 /* Such as "nvfp4", "affine4" or "bf16". */
 const char *format_name(const struct format *format);
+
+/* The columns that share scales, and so cannot be parted. */
+size_t format_column_unit(const struct format *format);
 
 /* What one row takes. Its codes are one little-endian stream of bits. */
 size_t format_groups(const struct format *format, size_t columns);
@@ -66,6 +72,15 @@ static inline unsigned code_at(const uint8_t *row, size_t column, size_t bits)
     size_t byte = column * bits / 8, shift = column * bits % 8;
     unsigned pair = row[byte] | (shift + bits > 8 ? row[byte + 1] << 8 : 0);
     return pair >> shift & ((1u << bits) - 1);
+}
+
+/* Replaces each byte of `codes`, which is below 16, with that byte of a table. */
+static inline uint32_t look_up_bytes(uint32_t codes, const void *table)
+{
+    uint32_t found = 0;
+    for (int shift = 0; shift < 32; shift += 8)
+        found |= (uint32_t)((const uint8_t *)table)[codes >> shift & 15] << shift;
+    return found;
 }
 
 /* Twice the value of each E2M1 code. */

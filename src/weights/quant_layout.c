@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "weights/awq_gptq.h"
+#include "weights/block_types.h"
 #include "weights/quant_config.h"
 
 enum { LONGEST_NAME = 512 };
@@ -242,6 +243,18 @@ static bool find_awq_gptq(const struct tensor_search *search)
     return awq_gptq_recognise(source, search->quantization, search->columns);
 }
 
+/* NVFP4's global scale is a tensor of its own. */
+static bool find_blocks(const struct tensor_search *search)
+{
+    struct quant_source *source = search->source;
+    const struct block_type *blocks = source->codes->blocks;
+    source->format = blocks->format;
+    return (search->columns % blocks->items == 0 || misshapen(search, source->codes)) &&
+           check_shape(search, source->codes, source->slab_rows,
+                       search->columns / blocks->items * blocks->bytes) &&
+           (!find_part(search->tensors, search->name, "scale") || use_factors(search, take(search, "scale")));
+}
+
 /* A patch embedding's filters are the rows of a matrix, with several axes for the columns. */
 static bool is_convolution(const struct tensor *codes, const struct shape *shape)
 {
@@ -274,6 +287,14 @@ bool source_find(const struct tensors *tensors, const json_t *quantization, cons
         codes->shape.axes--; /* a row's blocks follow each other */
         codes->shape.sizes[shape->axes - 1] *= codes->shape.sizes[shape->axes];
     }
+
+    /* llama.cpp drops the first axes where they have one item. */
+    if (codes->shape.axes < shape->axes && shape_back(shape, codes->shape.axes + 1) == 1)
+        codes->shape = shape->axes == 2 ? SHAPE(1, shape_back(&codes->shape, 1))
+                                        : SHAPE(shape_back(&codes->shape, 3), shape_back(&codes->shape, 2),
+                                                shape_back(&codes->shape, 1));
+    if (codes->blocks)
+        return find_blocks(&search);
 
     if (is_convolution(codes, shape)) {
         source->format = format_of_floats(codes->dtype);
@@ -348,8 +369,12 @@ void source_locate(const struct quant_source *source, struct extent rows, struct
             (struct extent){slab * source->slab_rows + columns.first, slab * source->slab_rows + columns.end};
         across = (struct extent){rows.first - slab * width, rows.end - slab * width};
     }
-    regions[SOURCE_CODES] = fine_region(source->codes, down, format_code_bytes(format, across.first),
-                                        format_code_bytes(format, across.end));
+    const struct block_type *blocks = source->codes->blocks;
+    regions[SOURCE_CODES] =
+        blocks ? fine_region(source->codes, down, across.first / blocks->items * blocks->bytes,
+                             divide_up(across.end, blocks->items) * blocks->bytes)
+               : fine_region(source->codes, down, format_code_bytes(format, across.first),
+                             format_code_bytes(format, across.end));
     if (source->lines) {
         regions[SOURCE_CODES] = tensor_region(source->codes);
         regions[SOURCE_CODES].rows = (struct extent){rows.first * source->lines, rows.end * source->lines};
@@ -450,10 +475,27 @@ static bool read_interleaved(const struct quant_source *source, const struct ten
     return ok;
 }
 
+static bool read_blocks(const struct quant_source *source, const struct byte_region *region, size_t first,
+                        struct rows *rows)
+{
+    const struct block_type *blocks = source->codes->blocks;
+    size_t pitch = extent_size(region->bytes), column = region->bytes.first / blocks->bytes * blocks->items;
+    uint8_t *stored = allocate(extent_size(region->rows), pitch);
+    bool ok = stored && shard_read(source->codes->shard, region, stored, pitch);
+    for (size_t i = 0; ok && i < rows->count; i++)
+        blocks_to_row(blocks,
+                      stored + (interleaved_row(first + i, source->interleaved) - region->rows.first) * pitch,
+                      pitch / blocks->bytes, rows, i, column);
+    free(stored);
+    return ok && (!source->factors || read_factors(source, first, rows));
+}
+
 bool source_read(const struct quant_source *source, size_t first, struct extent columns, struct rows *rows)
 {
     struct byte_region regions[SOURCE_TENSORS];
     source_locate(source, (struct extent){first, first + rows->count}, columns, regions);
+    if (source->codes->blocks)
+        return read_blocks(source, &regions[SOURCE_CODES], first, rows);
     if (source->transposed)
         return read_transposed(source, &regions[SOURCE_CODES], first, rows);
     if (source->interleaved)

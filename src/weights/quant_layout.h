@@ -1,5 +1,5 @@
-/* How publishers lay a matrix out: plain floats, MLX, ModelOpt, compressed-tensors, FP8, AWQ and GPTQ. The
- * tensors' names, types and shapes decide, so per-layer overrides need no reading of the config. */
+/* How publishers lay a matrix out: plain floats, MLX, ModelOpt, compressed-tensors, FP8, AWQ, GPTQ and GGUF.
+ * The tensors' names, types and shapes decide, so per-layer overrides need no reading of the config. */
 #pragma once
 
 #include "weights/format.h"

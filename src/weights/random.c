@@ -1,6 +1,7 @@
 #include "weights/random.h"
 
 #include "base/random.h"
+#include "weights/block_types.h"
 
 enum { PALETTE = 16 };
 
@@ -17,6 +18,7 @@ static const struct {
     [CODE_E4M3] = {0x8f8f8f8f8f8f8f8f, 0x6060606060606060, 75},
     [CODE_E2M1] = {UINT64_MAX, 0, 2.93f},
     [CODE_UNSIGNED] = {UINT64_MAX, 0, 0.289f}, /* of the number of codes */
+    [CODE_SUPERBLOCKS] = {UINT64_MAX, 0, 1},
 };
 
 static void fill_codes(struct rows *rows, uint64_t seed)
@@ -66,6 +68,9 @@ void random_rows(const char *name, size_t batch, struct rows *rows)
     unit /= format->code == CODE_UNSIGNED ? (float)(1 << format->bits) : 1;
     float factor = !format->factored ? 1 : format->group ? unit / 128 : unit;
     fill_codes(rows, seed);
+    if (format->superblocks)
+        superblocks_tame(format->superblocks, rows->codes,
+                         rows->count * (rows->columns / format_column_unit(format)));
     if (format->group)
         fill_scales(rows, seed + 1, unit / factor);
     for (size_t row = 0; row < rows->count; row++)

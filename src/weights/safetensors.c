@@ -2,13 +2,14 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "base/json.h"
 
-enum { LENGTH_BYTES = 8, OPENING_BYTES = 64, LARGEST_HEADER = 100 << 20, MOST_TENSORS = 1 << 21 };
+enum { LENGTH_BYTES = 8, OPENING_BYTES = 64, LARGEST_HEADER = 100 << 20 };
 
 static bool read_sizes(const json_t *list, size_t most, size_t *sizes)
 {
@@ -186,7 +187,7 @@ static int compare_keys(const void *a, const void *b)
     return strcmp(((const struct tensor *)a)->key, ((const struct tensor *)b)->key);
 }
 
-static bool sort_by_key(struct tensors *tensors)
+bool tensors_sort_by_key(struct tensors *tensors)
 {
     struct tensor *items = tensors->items;
     if (tensors->count)
@@ -202,7 +203,7 @@ bool tensors_sort(struct tensors *tensors)
 {
     for (size_t i = 0; i < tensors->count; i++)
         tensors->items[i].key = tensor_key(tensors->items[i].name);
-    return sort_by_key(tensors);
+    return tensors_sort_by_key(tensors);
 }
 
 bool tensors_rename(struct tensors *tensors, struct arena *arena, const char *from, const char *to)
@@ -221,7 +222,7 @@ bool tensors_rename(struct tensors *tensors, struct arena *arena, const char *fr
         tensors->items[i].key = renamed;
         changed = true;
     }
-    return !changed || sort_by_key(tensors);
+    return !changed || tensors_sort_by_key(tensors);
 }
 
 struct tensor *tensors_find(const struct tensors *tensors, const char *key)
@@ -268,6 +269,8 @@ bool tensor_read_floats(const struct tensor *tensor, size_t first, size_t count,
         return false;
     for (size_t i = count; i-- > 0;) /* from the end, so that widening in place loses nothing */
         values[i] = dtype_load(tensor->dtype, values, i);
+    for (size_t i = 0; tensor->change && i < count; i++)
+        values[i] = tensor->change == STORED_PLUS_ONE ? values[i] - 1 : logf(-values[i]);
     return true;
 }
 

@@ -8,6 +8,8 @@
 #include "hub/store.h"
 #include "weights/dtype.h"
 
+enum { MOST_TENSORS = 1 << 21 };
+
 struct tensor {
     const char *name, *path;
     const struct shard *shard;
@@ -17,6 +19,11 @@ struct tensor {
     uint64_t offset, size; /* bytes in the file */
     const char *key;
     bool used;
+
+    /* Only in GGUF */
+    const struct block_type *blocks; /* if it is quantised; its rows are then bytes */
+    size_t interleaved;              /* the width for interleaved_row */
+    enum { STORED_AS_IS, STORED_PLUS_ONE, STORED_NEGATED_EXP } change; /* which reading floats undoes */
 };
 
 struct tensors {
@@ -30,6 +37,7 @@ const char *tensor_key(const char *name);
 
 /* Gives each tensor its key and sorts by it. Fails if two have the same. */
 bool tensors_sort(struct tensors *tensors);
+bool tensors_sort_by_key(struct tensors *tensors); /* the same for keys that they have */
 
 /* Replaces `from` with `to` in every key that has it, and sorts again. A ^ stands for a key's start. */
 bool tensors_rename(struct tensors *tensors, struct arena *arena, const char *from, const char *to);

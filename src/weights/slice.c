@@ -15,7 +15,7 @@ static bool is_as_stored(const struct weight *weight)
 size_t weight_column_unit(const struct weight *weight)
 {
     weight = weight->adapted ? weight->adapted : weight; /* so that both take the same range of their input */
-    size_t stored = stores_row_scales(weight) ? 32 : larger(weight_stored_format(weight)->group, 1),
+    size_t stored = stores_row_scales(weight) ? 32 : format_column_unit(weight_stored_format(weight)),
            unit = stored;
     while (!is_as_stored(weight) && unit % larger(weight->format.group, 1))
         unit += stored;

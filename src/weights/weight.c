@@ -469,12 +469,13 @@ static bool read_indices(const struct vector *vector, size_t count, float *value
     return ok;
 }
 
-static bool read_part(const struct vector *vector, size_t count, float *values)
+static bool read_interleaved(const struct vector *vector, size_t count, float *values)
 {
-    float *all = allocate(count * vector->parts, sizeof *all);
-    bool ok = all && tensor_read_floats(vector->tensor, 0, count * vector->parts, all);
+    size_t parts = larger(vector->parts, 1), part = vector->parts ? vector->part : 0;
+    float *all = allocate(count * parts, sizeof *all);
+    bool ok = all && tensor_read_floats(vector->tensor, 0, count * parts, all);
     for (size_t i = 0; ok && i < count; i++)
-        values[i] = all[i * vector->parts + vector->part];
+        values[i] = all[interleaved_row(i, vector->tensor->interleaved) * parts + part];
     free(all);
     return ok;
 }
@@ -489,8 +490,8 @@ bool vector_read(const struct vector *vector, float *values)
         random_indices(vector->name, vector->index_limit, count, values);
     else if (vector->index_limit)
         return read_indices(vector, count, values);
-    else if (vector->parts && !vector->substitute)
-        return read_part(vector, count, values);
+    else if (tensor && !vector->substitute && (vector->parts || tensor->interleaved))
+        return read_interleaved(vector, count, values);
     else if (!tensor)
         random_vector(vector->name, vector->typical, count, values);
     else if (!tensor_read_floats(tensor, 0, count, values))

@@ -7,8 +7,10 @@
 #include "base/system.h"
 #include "comm/job_env.h"
 #include "fetch/weight_message.h"
+#include "hub/gguf_files.h"
 #include "models/draft_head.h"
 #include "models/fingerprint.h"
+#include "models/locate.h"
 #include "worker/protocol.h"
 #include "worker/vision_setup.h"
 
@@ -66,19 +68,25 @@ static struct model *open_model(const struct worker *worker, const char *folder,
     return model_open_with(&source, store, config);
 }
 
+/* Random weights need no more than such a file. */
+static bool is_bare_config(const struct worker_settings *settings, const char *name)
+{
+    return settings->random && file_exists(name) && !gguf_is_file(name);
+}
+
 static struct model *open_named(const struct worker *worker, const char *name)
 {
     const struct worker_settings *settings = worker->settings;
     struct store *store = NULL;
     struct model *model;
-    if (settings->random && file_exists(name)) {
+    if (is_bare_config(settings, name)) {
         json_t *config = json_read(name);
         model = config ? open_model(worker, name, NULL, config) : NULL;
         json_decref(config);
         return model;
     }
-    char *folder = settings->random ? hub_resolve(name, HUB_TEXT, settings->progress, settings->context)
-                                    : hub_open(name, &store, settings->progress, settings->context);
+    char *folder = model_locate(name, settings->random ? HUB_TEXT : HUB_ALL, &store, settings->progress,
+                                settings->context);
     model = folder ? open_model(worker, folder, store, NULL) : NULL;
     free(folder);
     return model;
@@ -95,16 +103,19 @@ bool worker_add_draft(struct worker *worker)
 {
     const struct worker_settings *settings = worker->settings;
     const char *name = settings->speculation.draft_model;
-    bool is_config = settings->random && file_exists(name);
+    bool is_config = is_bare_config(settings, name);
+    struct store *store = NULL;
     char *folder = is_config ? format_text("%s", name)
-                             : hub_resolve(name, settings->random ? HUB_TEXT : HUB_DRAFT, settings->progress,
-                                           settings->context);
+                             : model_locate(name, settings->random ? HUB_TEXT : HUB_DRAFT, &store,
+                                            settings->progress, settings->context);
     json_t *config = !folder ? NULL : is_config ? json_read(name) : draft_read_config(folder);
     struct model_source source = source_of(worker, folder, true);
+    if (!config)
+        store_close(store);
     bool ok = config && (is_draft_head(config)
-                             ? model_add_draft_head(worker->model, &source, NULL, config)
+                             ? model_add_draft_head(worker->model, &source, store, config)
                              : model_add_draft(worker->model,
-                                               model_open_with(&source, NULL, is_config ? config : NULL)));
+                                               model_open_with(&source, store, is_config ? config : NULL)));
     json_decref(config);
     free(folder);
     return ok || failure_within("the draft");
@@ -182,12 +193,16 @@ static bool has_original_files(const struct store *store, const json_t *model_ma
     return !stamps;
 }
 
-/* A folder of the same name serves if it holds a whole model. */
+/* A folder or GGUF file of the same name serves if it holds a whole model. */
 static struct model *open_own_folder(const struct worker *worker, const json_t *model_manifest)
 {
     const char *name = worker->settings->model;
-    json_t *config = json_member(model_manifest, "stamps") ? json_member(model_manifest, "config") : NULL;
-    struct model *model = folder_exists(name) ? open_model(worker, name, NULL, config) : NULL;
+    bool is_gguf = json_member(json_member(model_manifest, "manifest"), "container");
+    json_t *config =
+        is_gguf || json_member(model_manifest, "stamps") ? json_member(model_manifest, "config") : NULL;
+    struct store *store = NULL;
+    bool found = is_gguf ? gguf_find_local(name, &store) && store : folder_exists(name);
+    struct model *model = found ? open_model(worker, name, store, config) : NULL;
     if (!model || has_original_files(model->checkpoint.store, model_manifest))
         return model;
     model_close(model);

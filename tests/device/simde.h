@@ -22,6 +22,7 @@
 #define _mm512_cvtepu16_epi32(vector) CONVERT(vector, uint16_t, int32_t)
 #define _mm512_cvtepu8_epi32(vector) CONVERT(vector, uint8_t, int32_t)
 #define _mm512_testn_epi16_mask(a, b) (__mmask32) ~simde_mm512_test_epi16_mask(a, b)
+#define _mm512_i32gather_epi32(places, table, size) emulated_gather(places, table)
 #define _mm512_cvtph_ps emulated_cvtph
 #define _mm512_reduce_max_epi32 emulated_reduce_max
 
@@ -31,6 +32,14 @@ static inline __m512 emulated_cvtph(__m256i halves)
     floats.m256[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
     floats.m256[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
     return simde__m512_from_private(floats);
+}
+
+static inline __m512i emulated_gather(__m512i places, const uint32_t *table)
+{
+    SIXTEEN(uint32_t) lanes = (SIXTEEN(uint32_t))places;
+    for (int i = 0; i < 16; i++)
+        lanes[i] = table[lanes[i]];
+    return (__m512i)lanes;
 }
 
 static inline int32_t emulated_reduce_max(__m512i vector)

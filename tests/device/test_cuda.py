@@ -8,6 +8,7 @@ import sys
 import psutil
 import pytest
 from device.comparing import error_on_device, probe, scores_of
+from gguf_files import write_llama
 from serving import serving
 from support import BUILD, ROOT, run, tool, yoke, yoke_json
 
@@ -28,6 +29,7 @@ def test_the_big_models_compile_without_spills(tmp_path, architecture):
         ("Mistral-Medium-3.5", 4, "", "", 8),
     ]
     words = [word for name, *rest in models for word in (shapes["write_config"](name, tmp_path), *rest)]
+    words += [write_llama(tmp_path / "model.gguf", ["Q4_K", "IQ3_S"], 1), 1, "", "", 16]
     wheel = importlib.metadata.distribution("nvidia-cuda-nvrtc").locate_file("nvidia/cu13/lib/libnvrtc.so.13")
     report = run(
         tool("plan/tool_kernels"), architecture, *words, env={"YOKE_NVRTC_LIBRARY": str(wheel)}

@@ -27,6 +27,8 @@ static const struct example {
     {"int4", 301, {CODE_UNSIGNED, 4, 96, DTYPE_BF16, .offset = OFFSET_MIDDLE}},
     {"int4 with zero points", 288, {CODE_UNSIGNED, 4, 32, DTYPE_F16, .offset = OFFSET_POINT}},
     {"int8 with a scale for each row", 301, {CODE_UNSIGNED, 8, 320, DTYPE_F32, .offset = OFFSET_MIDDLE}},
+    {"Q6_K", 512, {CODE_SUPERBLOCKS, 6, .superblocks = Q6_K}},
+    {"IQ4_NL", 288, {CODE_SUPERBLOCKS, 4, .superblocks = IQ4_NL}},
 };
 
 /* What can be quantised is, from numbers of many sizes, so that small codes and scales occur too. */

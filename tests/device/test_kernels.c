@@ -11,6 +11,7 @@
 #include "device/cpu/kernels.h"
 #include "device/cpu/matrix.h"
 #include "unit.h"
+#include "weights/block_types.h"
 #include "weights/random.h"
 
 enum { MOST_COLUMNS = 2048, MOST_TOKENS = MOST_KERNEL_TOKENS, RESULT_FLOATS = MOST_TOKENS * MOST_COLUMNS };
@@ -79,6 +80,8 @@ static void prepare_panel(const struct format *format, size_t columns)
         trial.rows.codes[i] = i % 0x7f | random_bits(3, i) << 7; /* every code but NaN */
     if (!has_float_codes(format))
         memset(trial.rows.codes, format->code == CODE_E2M1 ? 0x77 : 0xff, format_code_bytes(format, columns));
+    if (format->superblocks)
+        superblocks_tame(format->superblocks, trial.rows.codes, columns / format_column_unit(format));
     for (size_t i = 0; format->offset == OFFSET_POINT && i < PANEL * format_groups(format, columns); i++)
         trial.rows.offsets[i] = random_bits(1, i);
     for (size_t i = 0; format->scale == DTYPE_E4M3 && i < PANEL * format_groups(format, columns); i++)
@@ -203,7 +206,7 @@ static void rotate(const struct kernels *k, float *out)
 typedef void kernel_call(const struct kernels *kernels, float *out);
 typedef void visitor(const char *name, kernel_call *call);
 
-static void visit_products(visitor *visit, size_t columns, size_t tokens)
+static void visit_format(visitor *visit, const struct format *format, size_t columns, size_t tokens)
 {
     static const struct {
         const char *name;
@@ -212,18 +215,26 @@ static void visit_products(visitor *visit, size_t columns, size_t tokens)
                     {"multiply_floats", multiply_floats},
                     {"multiply_transposed", multiply_transposed},
                     {"expand", expand}};
-    prepare_inputs(columns, tokens);
-    for (const struct format *format = FORMATS; format < FORMATS + COUNT_OF(FORMATS); format++) {
-        prepare_panel(format, columns);
-        for (size_t i = form_for(format) == FORM_FLOATS; i < COUNT_OF(products) - (tokens > 1); i++) {
-            char name[80];
-            snprintf(name, sizeof name, "%s %s/%zu x%zu", products[i].name, format_name(format),
-                     format->group, tokens);
-            visit(name, products[i].call);
-        }
-        if (format->code == CODE_BF16)
-            visit("multiply_rounded bf16", multiply_rounded);
+    prepare_panel(format, columns);
+    for (size_t i = form_for(format) == FORM_FLOATS; i < COUNT_OF(products) - (tokens > 1); i++) {
+        char name[80];
+        snprintf(name, sizeof name, "%s %s/%zu x%zu", products[i].name, format_name(format), format->group,
+                 tokens);
+        visit(name, products[i].call);
     }
+    if (format->code == CODE_BF16)
+        visit("multiply_rounded bf16", multiply_rounded);
+}
+
+/* The K and IQ types take only whole superblocks. */
+static void visit_products(visitor *visit, size_t columns, size_t tokens)
+{
+    prepare_inputs(columns, tokens);
+    for (const struct format *format = FORMATS; format < FORMATS + COUNT_OF(FORMATS); format++)
+        visit_format(visit, format, columns, tokens);
+    for (enum superblock_type type = NO_SUPERBLOCKS + 1; type < SUPERBLOCK_TYPES; type++)
+        if (columns % superblock_info(type)->items == 0)
+            visit_format(visit, &superblock_info(type)->format, columns, tokens);
 }
 
 static void visit_rows(visitor *visit, size_t columns)
@@ -279,8 +290,8 @@ static void check(const char *name, kernel_call *call)
 static void every_set_gives_the_bits_of_plain_c(void **state)
 {
     (void)state;
-    static const size_t sizes[][2] = {{8, 1},  {77, 2},  {288, 3},  {130, 5},
-                                      {64, 8}, {45, 15}, {416, 13}, {32, 64}};
+    static const size_t sizes[][2] = {{8, 1},   {77, 2},   {288, 3}, {130, 5}, {64, 8},
+                                      {45, 15}, {416, 13}, {32, 64}, {256, 1}, {512, 7}};
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         visit_products(check, sizes[i][0], sizes[i][1]);
         visit_rows(check, sizes[i][0]);

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import draft_heads
 import pytest
 import tiny
+from gguf_files import write_llama
 from support import NEEDS_HARDWARE, ROOT, run, tool
 
 pytestmark = pytest.mark.full
@@ -47,6 +48,7 @@ def sources(tmp_path_factory, tiny_model):
     models += [(tiny_model("qwen3_5_moe", aligned=True), 1, "mxfp4", "", 16)]
     models += [(tiny_model(name), 1, "", "", 16) for name in ("qwen3_moe", "llama_llama3")]
     models += [(model, 1, "", "", 16) for model in draft_heads.configs_of_later_kernels(tiny_model, folder)]
+    models += [(write_llama(folder / "model.gguf", ["Q4_K", "IQ2_XS"], 1), 1, "", "", 16)]
     run(tool("plan/tool_kernels"), f"{folder}/", *(word for model in models for word in model))
     paths = sorted(folder.glob("*.metal"))
     files = (ROOT / "src/device/gpu/kernels").glob("*.h")

@@ -38,7 +38,7 @@ const struct target *target_named(const char *name)
     static const struct target targets[] = {
         {"grammar", fuzz_grammar}, {"hostfile", fuzz_hostfile}, {"jinja", fuzz_jinja},
         {"model", fuzz_model},     {"reply", fuzz_reply},       {"tokenizer", fuzz_tokenizer},
-        {"wire", fuzz_wire},       {"image", fuzz_image},
+        {"wire", fuzz_wire},       {"image", fuzz_image},       {"gguf", fuzz_gguf},
     };
     for (size_t i = 0; i < COUNT_OF(targets); i++)
         if (strcmp(name, targets[i].name) == 0)

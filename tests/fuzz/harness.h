@@ -21,6 +21,7 @@ struct input input_split(const char *data, size_t size);
 void input_free(struct input *input);
 
 /* Each returns whether the input got past its parser. */
+bool fuzz_gguf(const struct input *input);
 bool fuzz_grammar(const struct input *input);
 bool fuzz_hostfile(const struct input *input);
 bool fuzz_image(const struct input *input);

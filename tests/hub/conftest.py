@@ -22,7 +22,7 @@ def git_hash(data):
 
 
 def is_large(name):
-    return name.endswith((".safetensors", ".bin"))
+    return name.endswith((".safetensors", ".bin", ".gguf"))
 
 
 @functools.cache

@@ -14,6 +14,7 @@
 #include "device/gpu/lowering.h"
 #include "device/gpu/metal/compiler.h"
 #include "models/draft_head.h"
+#include "models/locate.h"
 #include "plan/plan.h"
 
 enum { MODEL_WORDS = 5, STEP_ROWS = 512, NEWEST_MAJOR = 13 };
@@ -66,8 +67,14 @@ static bool add_rank(struct kernel_table *table, const struct model *model, cons
 static bool add_model(struct kernel_table *table, char *const *words)
 {
     static const double equal[] = {1, 1, 1, 1};
-    struct model *model = model_open(&(struct model_source){words[0], true, *words[2] ? words[2] : NULL,
-                                                            .exceptions = *words[3] ? words[3] : NULL});
+    struct store *store; /* only a GGUF file has one, and its types are used */
+    char *folder = model_locate(words[0], HUB_ALL, &store, NULL, NULL);
+    struct model *model =
+        folder ? model_open_with(&(struct model_source){folder, !store, *words[2] ? words[2] : NULL,
+                                                        .exceptions = *words[3] ? words[3] : NULL},
+                                 store, NULL)
+               : NULL;
+    free(folder);
     size_t ranks = smaller(strtoul(words[1], NULL, 10), COUNT_OF(equal));
     bool ok = model;
     if (ok && file_exists_in(words[0], "draft.json")) {

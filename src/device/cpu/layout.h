@@ -11,7 +11,9 @@
  * first in the high half, as dot products of BF16 want. A block of other codes is `bits` words of [64] 32
  * bits. The four bytes of a word belong to four neighbouring columns, a quad, as integer dot products want.
  * Codes are cut into planes of 8, 4, 2 and 1 bits, low bits first, and a plane of w bits packs 8 / w quads
- * into each word. */
+ * into each word.
+ *
+ * A segment of the K and IQ types is one superblock of each row, as superblocks_transpose leaves them. */
 #pragma once
 
 #include "weights/format.h"
@@ -27,6 +29,12 @@ struct weight_layout {
 static inline struct weight_layout layout_of(const struct format *format)
 {
     struct weight_layout layout = {.format = *format, .span = larger(format->group, BLOCK)};
+    if (format->superblocks) {
+        layout.span = format_column_unit(format);
+        layout.segment_bytes = format_code_bytes(format, layout.span) * PANEL;
+        layout.head_bytes = format_code_bytes(format, layout.span) % 4 * PANEL;
+        return layout;
+    }
     size_t scales = format_scale_bytes(format, layout.span) * PANEL;
     layout.scale_bytes = format->shared_scales ? LINE : scales;
     layout.head_bytes = layout.scale_bytes + format_offset_bytes(format, layout.span) * PANEL;
@@ -100,7 +108,7 @@ struct activation_block {
     float biases[2];    /* -CARRIER times those */
     uint32_t starts[2]; /* CARRIER's bits, less E2M1_LIFT times the sum of the half's codes */
     float sum;          /* of what all the codes stand for */
-    uint32_t unused;    /* fills a line */
+    float first_sum;    /* the same for the first half */
 };
 
 static inline bool has_paired_codes(const struct format *format)

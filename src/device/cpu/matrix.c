@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "weights/block_types.h"
+
 #define SPECIALISED static inline __attribute__((always_inline))
 
 size_t matrix_describe(struct matrix *matrix, const struct weight *weight)
@@ -110,7 +112,12 @@ static void pack_head(const struct weight_layout *layout, const struct rows *row
 
 void pack_panel(const struct weight_layout *layout, const struct rows *rows, uint8_t *panel)
 {
-    for (size_t column = 0; column < rows->columns; column += BLOCK) {
+    const struct format *format = &layout->format;
+    for (size_t column = 0; format->superblocks && column < rows->columns; column += layout->span)
+        superblocks_transpose(format->superblocks, rows->codes + format_code_bytes(format, column),
+                              format_code_bytes(format, rows->columns), rows->count, PANEL,
+                              panel + column / layout->span * layout->segment_bytes);
+    for (size_t column = 0; !format->superblocks && column < rows->columns; column += BLOCK) {
         uint8_t *segment = panel + column / layout->span * layout->segment_bytes;
         if (layout->head_bytes && column % layout->span == 0)
             pack_head(layout, rows, column, segment);

@@ -8,3 +8,5 @@ extern const unsigned char attention_scores_h[], indexer_h[], token_ids_h[], tok
 extern const unsigned char causal_conv1d_h[], delta_rule_h[], roofline_h[], sample_h[], transfer_h[];
 extern const unsigned char cuda_prelude_h[], metal_prelude_h[], tensor_prelude_h[], emulator_abi_h[],
     checks_prelude_h[], emulator_prelude_h[];
+extern const unsigned char superblock_types_h[], superblock_lanes_h[], superblock_unpack_h[],
+    iq_codebooks_h[];

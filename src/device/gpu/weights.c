@@ -7,12 +7,15 @@
  *
  * Lane 4g + c has columns 16c to 16c + 15 of a chunk, from row g and then from row g + 8, as 16 pairs. The
  * two codes of a pair are in the two halves of a word, in planes of 16, 8, 4, 2 and 1 bits. What pads a panel
- * is zero. */
+ * is zero. A panel of the K and IQ types has only its superblocks, as superblocks_transpose leaves them, and
+ * any factors. */
 #include "device/gpu/weights.h"
 
 #include <stdlib.h>
 
+#include "device/gpu/embedded.h"
 #include "device/gpu/queue.h"
+#include "weights/block_types.h"
 
 #define SPECIALISED static inline __attribute__((always_inline))
 
@@ -41,7 +44,7 @@ struct panel_layout panel_layout_of(const struct weight *weight)
 {
     const struct format *format = &weight->format;
     size_t chunks = divide_up(weight->columns, CHUNK), groups = format_groups(format, chunks * CHUNK);
-    size_t scales = chunks * TILE_ROWS * CHUNK * format->bits / 8;
+    size_t scales = TILE_ROWS * format_code_bytes(format, chunks * CHUNK);
     size_t offsets =
         scales +
         round_up(groups * (format->shared_scales ? 2 : TILE_ROWS) * dtype_size(format->scale), VECTOR_BYTES);
@@ -55,8 +58,24 @@ size_t gpu_weight_bytes(const struct weight *weight)
     return weight_matrices(weight) * divide_up(weight->rows, TILE_ROWS) * panel_layout_of(weight).bytes;
 }
 
+/* Once they are loaded, superblocks are bytes with a scale and a bias for every 16. */
+static const struct format *define_superblocks(struct buffer *defines, enum superblock_type type)
+{
+    static const struct format unpacked[] = {
+        {CODE_UNSIGNED, 8, 16, DTYPE_F32, OFFSET_BIAS, .factored = false},
+        {CODE_UNSIGNED, 8, 16, DTYPE_F32, OFFSET_BIAS, .factored = true}};
+    define(defines, "SUPERBLOCK_TYPE", type);
+    define(defines, "SUPERBLOCK_ITEMS", superblock_info(type)->items);
+    define(defines, "SUPERBLOCK_BYTES", superblock_info(type)->bytes);
+    buffer_print(defines, "%s%s%s%s", superblock_types_h, superblock_lanes_h, iq_codebooks_h,
+                 superblock_unpack_h);
+    return unpacked;
+}
+
 void define_format(struct buffer *defines, const struct format *format, size_t terms)
 {
+    if (format->superblocks)
+        format = define_superblocks(defines, format->superblocks) + format->factored;
     static const char *const codes[] = {[CODE_F32] = "F32", "F16", "BF16", "E4M3", "E2M1", "UNSIGNED"};
     static const char *const scales[] = {[DTYPE_F32] = "F32", "F16", "BF16", "E4M3", "E8M0"};
     static const char *const offsets[] = {[OFFSET_NONE] = "NONE", "BIAS", "MIDDLE", "POINT"};
@@ -155,7 +174,13 @@ static void pack_panel(const struct panel_layout *layout, const struct rows *row
                        uint8_t *panel)
 {
     const struct format *format = &rows->format;
-    pack_codes(rows, first_row, panel);
+    size_t stride = format_code_bytes(format, rows->columns), size = format_code_bytes(format, 1);
+    for (size_t byte = 0; format->superblocks && byte < stride; byte += size)
+        superblocks_transpose(format->superblocks, rows->codes + first_row * stride + byte, stride,
+                              smaller(TILE_ROWS, rows->count - first_row), TILE_ROWS,
+                              panel + byte * TILE_ROWS);
+    if (!format->superblocks)
+        pack_codes(rows, first_row, panel);
     pack_groups(rows, first_row, rows->scales, dtype_size(format->scale), format->shared_scales,
                 panel + layout->scales);
     pack_groups(rows, first_row, rows->offsets, offset_size(format), false, panel + layout->offsets);

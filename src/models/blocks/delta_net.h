@@ -7,6 +7,7 @@ struct delta_net_block {
     size_t key_heads, key_dim, value_heads, value_dim, taps;
     float epsilon;
     bool interleaved;  /* as in Qwen3-Next, whose two projections go key head by key head */
+    bool tiled;        /* value head h has key head h mod key_heads, where usually neighbours share one */
     bool sigmoid_gate; /* on the output, and not SiLU */
 };
 

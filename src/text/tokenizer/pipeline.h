@@ -25,3 +25,6 @@ struct tokenizer {
 bool tokenizer_read_json(struct tokenizer *tokenizer, const char *path, const char *folder,
                          const json_t *config);
 bool tokenizer_read_tiktoken(struct tokenizer *tokenizer, const char *path, const json_t *config);
+
+/* The pre-tokenizer of Kimi, whose files have none. */
+extern const char KIMI_PATTERN[];

@@ -15,7 +15,7 @@ enum { RESERVED_TOKENS = 256 };
 #define LEAD "[^\\r\\n\\p{L}\\p{N}]?"
 #define CONTRACTION "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 
-static const char kimi_regex[] =
+const char KIMI_PATTERN[] =
     "[\\p{Han}]+|" LEAD UPPER "*" LOWER "+" CONTRACTION "|" LEAD UPPER "+" LOWER "*" CONTRACTION
     "|\\p{N}{1,3}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+";
 
@@ -96,7 +96,7 @@ static bool describe_stages(struct tokenizer *tokenizer)
     tokenizer->bpe.unknown = -1;
     tokenizer->bpe.ignore_merges = true;
     tokenizer->decoder.byte_level = true;
-    tokenizer->splitter.steps[0].pattern = pattern_from_regex(kimi_regex);
+    tokenizer->splitter.steps[0].pattern = pattern_from_regex(KIMI_PATTERN);
     tokenizer->splitter.steps[1].kind = SPLIT_SPELL_BYTES;
     tokenizer->splitter.count = 2;
     return tokenizer->splitter.steps[0].pattern;

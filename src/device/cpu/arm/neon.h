@@ -116,6 +116,16 @@ SPECIALISED words bytes_from_e2m1(words codes)
     return (words)vqtbl1q_s8((int8x16_t){LIFTED_E2M1} - E2M1_LIFT, (uint8x16_t)codes);
 }
 
+SPECIALISED words bytes_look_up(words codes, const uint32_t table[4])
+{
+    return (words)vqtbl1q_u8((uint8x16_t)vld1q_u32(table), (uint8x16_t)codes);
+}
+
+SPECIALISED words words_gather(const uint32_t *table, words places)
+{
+    return (words){table[places[0]], table[places[1]], table[places[2]], table[places[3]]};
+}
+
 /* Before i8mm, both sides of a product are signed. So codes of 8 bits are lowered by 128, */
 SPECIALISED int8x16_t signed_quad(words quad, size_t bits)
 {

@@ -100,7 +100,7 @@ SPECIALISED void multiply_block(const struct weight_layout *layout, const uint8_
 
 static void multiply_squares(const struct panel *panel, const void *const *x, size_t tokens, float *sums)
 {
-    if (tokens < LEAST_TOKENS) {
+    if (tokens < LEAST_TOKENS || panel->layout->format.superblocks) {
         multiply_few(panel, x, tokens, sums);
         return;
     }

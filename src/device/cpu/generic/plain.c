@@ -104,12 +104,19 @@ SPECIALISED words bytes_field(words bytes, size_t shift, size_t width)
 SPECIALISED words bytes_from_e2m1(words codes)
 {
     static const uint8_t table[] = {LIFTED_E2M1};
-    words lifted = 0;
-    for (int shift = 0; shift < 32; shift += 8)
-        lifted |= (words)table[codes >> shift & 15] << shift;
-    return lifted;
+    return look_up_bytes(codes, table);
 }
 
+/* The same in any 16 bytes. */
+SPECIALISED words bytes_look_up(words codes, const uint32_t table[4])
+{
+    return look_up_bytes(codes, table);
+}
+
+SPECIALISED words words_gather(const uint32_t *table, words places)
+{
+    return table[places];
+}
 /* `sum` plus the products of 16 activations with four quads of unsigned bytes below 2^`bits`. */
 SPECIALISED words dot_quads(words sum, const words *quads, const int8_t *x, size_t bits)
 {

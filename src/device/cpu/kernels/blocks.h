@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/cpu/kernels/codes.h"
+#include "device/cpu/kernels/superblocks.h"
 
 SPECIALISED floats dot_half(const words quads[4], const struct activation_block *x, size_t half, size_t bits)
 {
@@ -113,8 +114,13 @@ static size_t multiply_only_blocks(size_t rounds, float *scratch)
     return rounds * CHAINS * LANES * HALF;
 }
 
+static void multiply_quantised(const struct panel *panel, const void *const *x, size_t tokens, float *sums)
+{
+    (panel->layout->format.superblocks ? multiply_superblocks : multiply_blocks)(panel, x, tokens, sums);
+}
+
 static void install_blocks(struct kernels *kernels)
 {
-    kernels->multiply[FORM_BLOCKS] = multiply_blocks;
+    kernels->multiply[FORM_BLOCKS] = multiply_quantised;
     kernels->multiply_only[FORM_BLOCKS] = multiply_only_blocks;
 }

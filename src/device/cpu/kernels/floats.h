@@ -1,6 +1,7 @@
 /* Products with activations in F32. */
 #pragma once
 
+#include "device/cpu/kernels/superblocks.h"
 #include "device/cpu/kernels/tiles.h"
 
 enum { READ_STREAMS = 4 };
@@ -54,6 +55,10 @@ static void expand(const struct weight_layout *layout, const uint8_t *panel, siz
 {
     const struct format *format = &layout->format;
     const uint8_t *segment = panel + column / layout->span * layout->segment_bytes;
+    if (format->superblocks) {
+        expand_superblock(layout, segment, column, values);
+        return;
+    }
     const uint8_t *block = segment + layout->head_bytes + column % layout->span / BLOCK * layout->block_bytes;
     for (size_t row = 0; row < PANEL && has_float_codes(format); row += LANES) {
         floats scales = float_code_scales(format, segment, row);

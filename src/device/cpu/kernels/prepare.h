@@ -29,7 +29,8 @@ SPECIALISED float quantize_half(const float *restrict x, struct activation_block
 
 SPECIALISED void quantize_block(const float *x, struct activation_block *block)
 {
-    block->sum = quantize_half(x, block, 0) + quantize_half(x + HALF, block, 1);
+    block->first_sum = quantize_half(x, block, 0);
+    block->sum = block->first_sum + quantize_half(x + HALF, block, 1);
 }
 
 static void prepare_blocks(const float *x, size_t count, void *line)

@@ -1,24 +1,30 @@
 #include "device/cpu/x86/avx2.h"
 
-/* Sums in 16 bits, which hold eight products of 127 with codes below 32, and then widens with a weight. */
-SPECIALISED words dot_small(const words *quads, size_t shift, uint32_t mask, const int8_t *x)
+/* Sums `run` quads at a time in 16 bits, and then widens with a weight. Those hold eight products of 127 with
+ * codes of 5 bits, four with 6, and two with 7. */
+SPECIALISED words dot_small(const words *quads, size_t shift, uint32_t mask, size_t run, const int8_t *x)
 {
-    __m256i sum = _mm256_setzero_si256();
+    words total = {0};
     UNROLLED
-    for (size_t i = 0; i < 4; i++) {
-        __m256i codes = (__m256i)(quads[i] >> shift & mask);
-        sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(codes, _mm256_set1_epi32((int)word_at(x + 4 * i))));
+    for (size_t first = 0; first < 4; first += run) {
+        __m256i sum = _mm256_setzero_si256();
+        UNROLLED
+        for (size_t i = first; i < first + run; i++) {
+            __m256i codes = (__m256i)(quads[i] >> shift & mask);
+            sum = _mm256_add_epi16(sum,
+                                   _mm256_maddubs_epi16(codes, _mm256_set1_epi32((int)word_at(x + 4 * i))));
+        }
+        total += (words)_mm256_madd_epi16(sum, _mm256_set1_epi16((short)(1 << shift)));
     }
-    return (words)_mm256_madd_epi16(sum, _mm256_set1_epi16((short)(1 << shift)));
+    return total;
 }
 
 SPECIALISED words dot_quads(words sum, const words *quads, const int8_t *x, size_t bits)
 {
-    if (bits <= 5)
-        return sum + dot_small(quads, 0, UINT32_MAX, x);
-    return sum + dot_small(quads, 0, 0x0f0f0f0f, x) + dot_small(quads, 4, 0x0f0f0f0f, x);
+    if (bits <= 7)
+        return sum + dot_small(quads, 0, UINT32_MAX, bits <= 5 ? 4 : 8 - bits, x);
+    return sum + dot_small(quads, 0, 0x0f0f0f0f, 4, x) + dot_small(quads, 4, 0x0f0f0f0f, 4, x);
 }
-
 #include "device/cpu/kernels/install.h"
 
 /* Sixteen registers cannot keep codes as blocks.h does and still overlap enough sums. So for several tokens a
@@ -182,7 +188,7 @@ static void multiply_any(const struct panel *panel, const void *const *x, size_t
     else if (is_e2m1(format, 32, DTYPE_E8M0))
         multiply_e2m1(e2m1_layout(32, DTYPE_E8M0), panel, x, tokens, sums);
     else
-        multiply_blocks(panel, x, tokens, sums);
+        multiply_quantised(panel, x, tokens, sums);
 }
 
 void install_avx2(struct kernels *kernels)

@@ -122,3 +122,14 @@ SPECIALISED words bytes_from_e2m1(words codes)
 {
     return (words)_mm256_shuffle_epi8(_mm256_setr_epi8(LIFTED_E2M1, LIFTED_E2M1), (__m256i)codes);
 }
+
+SPECIALISED words bytes_look_up(words codes, const uint32_t table[4])
+{
+    return (words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)),
+                                      (__m256i)codes);
+}
+
+SPECIALISED words words_gather(const uint32_t *table, words places)
+{
+    return (words)_mm256_i32gather_epi32((const int *)table, (__m256i)places, sizeof *table);
+}

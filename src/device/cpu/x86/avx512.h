@@ -110,6 +110,17 @@ SPECIALISED words bytes_from_e2m1(words codes)
     return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_setr_epi8(LIFTED_E2M1)), (__m512i)codes);
 }
 
+SPECIALISED words bytes_look_up(words codes, const uint32_t table[4])
+{
+    return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)),
+                                      (__m512i)codes);
+}
+
+SPECIALISED words words_gather(const uint32_t *table, words places)
+{
+    return (words)_mm512_i32gather_epi32((__m512i)places, table, sizeof *table);
+}
+
 SPECIALISED words dot_quads(words sum, const words *quads, const int8_t *x, size_t bits)
 {
     (void)bits;

@@ -10,6 +10,7 @@ typedef uint4 words4;
 #define DEVICE
 #define THREADGROUP
 #define THREAD
+#define TABLE static __device__ const
 #define COHERENT volatile
 #define UNROLL _Pragma("unroll")
 #define INLINE static __device__ __forceinline__

@@ -25,6 +25,7 @@ float expf(float), logf(float), log1pf(float), tanhf(float), sinf(float), cosf(f
 #define DEVICE
 #define THREADGROUP
 #define THREAD
+#define TABLE static const
 #define COHERENT
 #define UNROLL
 #define INLINE static inline

@@ -5,6 +5,7 @@
  * block_z BUFFER, ARGUMENTS, SHARED     declare a buffer by its index, the arguments, and shared memory
  *     DEVICE, THREADGROUP, THREAD   say where a pointer leads
  *     COHERENT                      says that the host uses that memory meanwhile
+ *     TABLE                         declares constants outside a kernel
  *     barrier()                     for all threads of a block
  *     shuffle_xor_word(word, mask)  for all lanes of a warp
  *     mma_bf16, mma_f16             add a 16 x 16 matrix times a 16 x 8 one to F32 sums, for all lanes too

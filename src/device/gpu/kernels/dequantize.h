@@ -25,6 +25,27 @@ INLINE void load_two(DEVICE const uchar *from, uint index, uint bytes, THREAD ui
     }
 }
 
+#ifdef SUPERBLOCK_TYPE
+INLINE void load_packed(DEVICE const uchar *panel, struct panel_layout layout, uint chunk, uint g, uint c,
+                        THREAD struct packed *w)
+{
+    uint column = chunk * CHUNK + c * 16;
+    UNROLL
+    for (uint row = 0; row < 2; row++) {
+        struct superblock_lanes lanes = {panel + column / SUPERBLOCK_ITEMS * (SUPERBLOCK_BYTES * TILE_ROWS),
+                                         g + 8 * row};
+        struct unpacked_columns some =
+            superblock_unpack(SUPERBLOCK_TYPE, lanes, superblock_units_of(SUPERBLOCK_TYPE, lanes),
+                              column % SUPERBLOCK_ITEMS / 32, c % 2);
+        UNROLL
+        for (uint i = 0; i < 4; i++) /* a pair's codes go into the two halves */
+            w->words[4 * row + i] = (some.quads[i] & 0xff0000ff) | (some.quads[i] >> 8 & 0xff00) |
+                                    (some.quads[i] << 8 & 0xff0000);
+        w->scales[row] = float_bits(some.scale);
+        w->offsets[row] = float_bits(some.offset);
+    }
+}
+#else
 INLINE void load_packed(DEVICE const uchar *panel, struct panel_layout layout, uint chunk, uint g, uint c,
                         THREAD struct packed *w)
 {
@@ -56,6 +77,7 @@ INLINE void load_packed(DEVICE const uchar *panel, struct panel_layout layout, u
     load_two(panel + layout.offsets, group * 8 + g, 1, w->offsets);
 #endif
 }
+#endif
 
 INLINE float factor_of(DEVICE const uchar *panel, struct panel_layout layout, uint row)
 {

@@ -13,6 +13,7 @@ typedef uint4 words4;
 #define DEVICE device
 #define THREADGROUP threadgroup
 #define THREAD thread
+#define TABLE constant
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define INLINE static inline __attribute__((always_inline))
 #define FLUSHES_SUBNORMALS

@@ -1,0 +1,113 @@
+"""Compares yoke with llama.cpp on the same GGUF files: speed in turns, memory, and with a text also perplexity.
+
+Exits with 1 if a target is missed.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from measuring import RATIO_COLUMNS, YOKE, Comparison, ask, print_heading
+from safetensors.numpy import load_file
+
+WINDOW, MOST_DIFFERENCE = 512, 0.005
+
+
+def compare_speed(path: Path, options: argparse.Namespace) -> bool:
+    """llama.cpp gets the faster of its attention modes."""
+    sizes = ["-p", options.prompt, "-t", options.threads]
+    ours, theirs = [], []
+    for _ in range(options.rounds):
+        flags = ["-p", options.prompt, "-g", 32, "-n", 1, "--threads", options.threads, "--json"]
+        ours.append(ask(YOKE, "benchmark", "--model", path, *flags))
+        runs = ask(
+            options.programs / "llama-bench",
+            "-m",
+            path,
+            *sizes,
+            "-n",
+            32,
+            "-r",
+            1,
+            "-fa",
+            options.attention,
+            "-o",
+            "json",
+            "--no-warmup",
+        )
+        theirs.append([max(run["avg_ts"] for run in runs if run[key]) for key in ["n_prompt", "n_gen"]])
+    target, [rank] = 1.0 if "IQ" in path.name else 1.3, ours[-1]["ranks"]
+    peak, allowed = rank["peak_memory"] * 1e3, (path.stat().st_size + rank["cache_bytes"]) * 1.15e-6 + 100
+    met = [
+        Comparison(
+            f"{path.stem} | {work}", [run[key] for run in ours], [run[i] for run in theirs], target
+        ).report(f"{peak:.0f} of {allowed:.0f}")
+        for i, (work, key) in enumerate([("prefill", "prompt_tps"), ("decode", "generation_tps")])
+    ]
+    return all(met) and peak <= allowed
+
+
+def our_perplexity(path: Path, text: Path, windows: int) -> float:
+    """As llama-perplexity scores it: the second half of each window."""
+    tokens, losses = (
+        ask(YOKE, "tokenize", "--model", path, "--prompt", text.read_text(), "--json")["tokens"],
+        [],
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        for window in np.reshape(tokens[: windows * WINDOW], (windows, WINDOW)):
+            ids = ",".join(map(str, window))
+            ask(YOKE, "logits", "--model", path, "--tokens", ids, "--output", f"{folder}/logits", "--json")
+            logits = load_file(f"{folder}/logits")["logits"][WINDOW // 2 : -1].astype(np.float64)
+            wanted = logits[np.arange(len(logits)), window[WINDOW // 2 + 1 :]]
+            losses.append(np.log(np.exp(logits).sum(1)) - wanted)
+    return float(np.exp(np.mean(losses)))
+
+
+def compare_perplexity(path: Path, options: argparse.Namespace) -> bool:
+    words = [
+        options.programs / "llama-perplexity",
+        "-m",
+        path,
+        "-f",
+        options.text,
+        "-c",
+        WINDOW,
+        "-b",
+        WINDOW,
+    ]
+    words += ["--chunks", options.windows, "-t", options.threads, "--no-warmup"]
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, check=True)
+    theirs = float(re.findall(r"PPL = ([\d.]+)", done.stdout + done.stderr)[-1])
+    ours = our_perplexity(path, options.text, options.windows)
+    print(f"| {path.stem} | {ours:.4f} | {theirs:.4f} | {ours / theirs - 1:+.2%} |", flush=True)
+    return abs(ours / theirs - 1) <= MOST_DIFFERENCE
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("programs", type=Path, help="llama.cpp's folder of programs")
+    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("--text", type=Path, help="up to 100 kB, for a model that adds no BOS")
+    parser.add_argument("--windows", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--prompt", type=int, default=256)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--attention", default="0,1", help="llama-bench's -fa")
+    options = parser.parse_args()
+    met = []
+    if options.rounds:
+        print_heading("File", "Work", "yoke, tokens/s", "llama.cpp", *RATIO_COLUMNS, "Peak memory, MB")
+        met += [compare_speed(path, options) for path in options.files]
+    if options.text:
+        print()
+        print_heading("File", "Perplexity", "llama.cpp's", "Difference")
+        met += [compare_perplexity(path, options) for path in options.files]
+    return not all(met)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

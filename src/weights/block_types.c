@@ -1,0 +1,196 @@
+#include "weights/block_types.h"
+
+#include <math.h>
+
+enum { HALF_BYTES = 2 };
+
+#define INTEGERS(bits, offset)                                                                               \
+    {                                                                                                        \
+        CODE_UNSIGNED, bits, 32, DTYPE_F16, offset, .factored = false                                        \
+    }
+#define SUPERBLOCKS(type, number, items, bytes, lone_half)                                                   \
+    [type] = {                                                                                               \
+        #type,    number, items, bytes, {CODE_SUPERBLOCKS, 8 * (bytes) / (items), .superblocks = (type)},    \
+        lone_half}
+
+static const struct block_type BLOCK_TYPES[] = {
+    SUPERBLOCKS(Q2_K, 10, 256, 84, 0),
+    SUPERBLOCKS(Q3_K, 11, 256, 110, 108),
+    SUPERBLOCKS(Q4_K, 12, 256, 144, 0),
+    SUPERBLOCKS(Q5_K, 13, 256, 176, 0),
+    SUPERBLOCKS(Q6_K, 14, 256, 210, 208),
+    SUPERBLOCKS(IQ1_S, 19, 256, 50, 0),
+    SUPERBLOCKS(IQ1_M, 29, 256, 56, 0),
+    SUPERBLOCKS(IQ2_XXS, 16, 256, 66, 0),
+    SUPERBLOCKS(IQ2_XS, 17, 256, 74, 0),
+    SUPERBLOCKS(IQ2_S, 22, 256, 82, 0),
+    SUPERBLOCKS(IQ3_XXS, 18, 256, 98, 0),
+    SUPERBLOCKS(IQ3_S, 21, 256, 110, 0),
+    SUPERBLOCKS(IQ4_NL, 20, 32, 18, 0),
+    SUPERBLOCKS(IQ4_XS, 23, 256, 136, 0),
+    {"Q4_0", 2, 32, 18, .format = INTEGERS(4, OFFSET_MIDDLE)},
+    {"Q4_1", 3, 32, 20, .format = INTEGERS(4, OFFSET_BIAS)},
+    {"Q5_0", 6, 32, 22, .format = INTEGERS(5, OFFSET_MIDDLE)},
+    {"Q5_1", 7, 32, 24, .format = INTEGERS(5, OFFSET_BIAS)},
+    {"Q8_0", 8, 32, 34, .format = INTEGERS(8, OFFSET_MIDDLE)},
+    {"MXFP4", 39, 32, 17, .format = {CODE_E2M1, 4, 32, .scale = DTYPE_E8M0}},
+    {"NVFP4", 40, 64, 36, .format = {CODE_E2M1, 4, 16, .scale = DTYPE_E4M3}},
+};
+
+const struct block_type *block_type_numbered(uint32_t number)
+{
+    for (size_t i = NO_SUPERBLOCKS + 1; i < COUNT_OF(BLOCK_TYPES); i++)
+        if (BLOCK_TYPES[i].number == number)
+            return &BLOCK_TYPES[i];
+    return NULL;
+}
+
+const struct block_type *block_type_named(const char *name)
+{
+    for (size_t i = NO_SUPERBLOCKS + 1; i < COUNT_OF(BLOCK_TYPES); i++)
+        if (strcmp(BLOCK_TYPES[i].name, name) == 0)
+            return &BLOCK_TYPES[i];
+    return NULL;
+}
+
+const struct block_type *superblock_info(enum superblock_type type)
+{
+    return &BLOCK_TYPES[type];
+}
+
+/* A byte has one code from each half of a group. */
+static inline void unfold_nibbles(const uint8_t *restrict bytes, size_t group, uint8_t *restrict codes)
+{
+    for (size_t i = 0; i < group / 4; i++) {
+        codes[i] = (bytes[2 * i] & 15) | bytes[2 * i + 1] << 4;
+        codes[group / 4 + i] = bytes[2 * i] >> 4 | (bytes[2 * i + 1] & 0xf0);
+    }
+}
+
+/* A word of fifth bits precedes the nibbles. */
+static void unfold_fives(const uint8_t *bytes, uint8_t *codes)
+{
+    for (size_t eight = 0; eight < 4; eight++) {
+        uint64_t stream = 0;
+        for (size_t i = 0; i < 8; i++)
+            stream |= (uint64_t)((bytes[4 + eight % 2 * 8 + i] >> eight / 2 * 4 & 15) |
+                                 (bytes[eight] >> i & 1) << 4)
+                      << 5 * i;
+        memcpy(codes + 5 * eight, &stream, 5);
+    }
+}
+
+void blocks_to_row(const struct block_type *type, const uint8_t *blocks, size_t count, struct rows *rows,
+                   size_t row, size_t column)
+{
+    const struct format *format = &type->format;
+    uint8_t *codes =
+        rows->codes + row * format_code_bytes(format, rows->columns) + format_code_bytes(format, column);
+    if (format->superblocks) {
+        memcpy(codes, blocks, count * type->bytes);
+        return;
+    }
+    size_t place = row * format_scale_bytes(format, rows->columns) + format_scale_bytes(format, column);
+    size_t scales = format_scale_bytes(format, type->items),
+           offsets = format_offset_bytes(format, type->items);
+    for (; count-- > 0; blocks += type->bytes, place += scales, codes += type->items * format->bits / 8) {
+        const uint8_t *stored = blocks + scales + offsets;
+        memcpy(rows->scales + place, blocks, scales);
+        if (offsets)
+            memcpy(rows->offsets + place, blocks + scales, offsets);
+        for (size_t i = 0; format->bits == 8 && i < 32; i++)
+            codes[i] = stored[i] ^ 0x80;
+        for (size_t i = 0; format->group == 16 && i < 32; i += 8)
+            unfold_nibbles(stored + i, 16, codes + i);
+        if (format->bits == 5)
+            unfold_fives(stored, codes);
+        else if (format->bits == 4 && format->group == 32)
+            unfold_nibbles(stored, 32, codes);
+    }
+}
+
+/* One superblock as it is stored. */
+struct superblock_lanes {
+    const uint8_t *words, *half;
+};
+
+static struct superblock_lanes lanes_of(const struct block_type *type, const uint8_t *block)
+{
+    return (struct superblock_lanes){block + (type->lone_half ? 0 : type->bytes % 4),
+                                     block + type->lone_half};
+}
+
+static inline uint32_t lane_word(struct superblock_lanes lanes, size_t index)
+{
+    uint32_t word;
+    memcpy(&word, lanes.words + index * sizeof word, sizeof word);
+    return word;
+}
+
+static inline uint32_t lane_half(struct superblock_lanes lanes)
+{
+    return lanes.half[0] | lanes.half[1] << 8;
+}
+
+static inline uint32_t lane_bytes(uint32_t codes, uint32_t a, uint32_t b, uint32_t c, uint32_t d)
+{
+    return look_up_bytes(codes, (const uint32_t[]){a, b, c, d});
+}
+
+#define LANE_WORD uint32_t
+#define LANE_FLOAT float
+#define LANE_FUNCTION static inline
+#define LANE_POINTER
+#define LANE_UNROLL
+#define LANE_ENTRY(table, index) (table)[index]
+#define TABLE static const
+#define lane_float(word) ((float)(int32_t)(word))
+#define lane_from_bits float_from_bits
+
+#include "weights/iq_codebooks.h"
+#include "weights/superblock_unpack.h"
+
+void superblocks_decode(enum superblock_type type, const uint8_t *blocks, size_t columns, float *values)
+{
+    const struct block_type *info = superblock_info(type);
+    for (; columns >= info->items; columns -= info->items, blocks += info->bytes) {
+        struct superblock_lanes lanes = lanes_of(info, blocks);
+        struct superblock_units units = superblock_units_of(type, lanes);
+        for (unsigned part = 0; part < info->items / 16; part++) {
+            struct unpacked_columns some = superblock_unpack(type, lanes, units, part / 2, part % 2);
+            for (size_t i = 0; i < 16; i++)
+                *values++ = fmaf((float)(some.quads[i / 4] >> i % 4 * 8 & 255), some.scale, some.offset);
+        }
+    }
+}
+
+void superblocks_tame(enum superblock_type type, uint8_t *blocks, size_t count)
+{
+    const struct block_type *info = superblock_info(type);
+    size_t first = type == Q2_K ? info->bytes - 2 * HALF_BYTES : info->lone_half;
+    float unit = type == Q6_K || type == IQ4_XS  ? 0x1p-16f
+                 : type <= Q3_K || type == IQ1_S ? 0x1p-10f
+                                                 : 0x1p-13f;
+    for (; count-- > 0; blocks += info->bytes) {
+        for (size_t i = 0; type == IQ1_M && i < 4; i++) /* 2^-9, in the top halves of four bytes */
+            blocks[49 + 2 * i] = (blocks[49 + 2 * i] & 15) | (0x1800 >> 4 * i & 15) << 4;
+        if (type != IQ1_M)
+            dtype_store(DTYPE_F16, blocks + first, 0, unit);
+        if (type == Q2_K || type == Q4_K || type == Q5_K)
+            dtype_store(DTYPE_F16, blocks + first, 1, unit * (float)((1 << info->format.bits) - 1) / 2);
+    }
+}
+
+void superblocks_transpose(enum superblock_type type, const uint8_t *blocks, size_t stride, size_t count,
+                           size_t lanes, uint8_t *to)
+{
+    const struct block_type *info = superblock_info(type);
+    uint8_t *words = to + info->bytes % 4 * lanes;
+    for (size_t row = 0; row < count; row++) {
+        struct superblock_lanes stored = lanes_of(info, blocks + row * stride);
+        if (info->bytes % 4)
+            memcpy(to + row * HALF_BYTES, stored.half, HALF_BYTES);
+        for (size_t i = 0; i < info->bytes / 4; i++)
+            memcpy(words + (i * lanes + row) * 4, stored.words + i * 4, 4);
+    }
+}
