@@ -12,7 +12,7 @@ from pathlib import Path
 
 PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
 WANTED = re.compile(
-    r"[^/]*/vendor/llama\.cpp/((conversion|gguf-py/gguf)/[\w/]+\.py|models/ggml-vocab-[\w.-]+)"
+    r"[^/]*/vendor/llama\.cpp/((conversion/|gguf-py/gguf/|convert_hf_to_)[\w/]+\.py|models/ggml-vocab-[\w.-]+)"
 )
 
 

@@ -1,6 +1,8 @@
 """GGUF files, as the `gguf` package, llama.cpp's converter and llama-quantize write them."""
 
 import json
+import logging
+import multiprocessing
 import shutil
 import sys
 from pathlib import Path
@@ -115,36 +117,65 @@ def write_llama(path, kinds=("Q4_K",), layers=3, change=None, **options):
     return Path(path)
 
 
-def dequantized(source, target):
-    """The same model in F32."""
+def rewritten(source, target, change):
+    """`change` gives a tensor's new name and values."""
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents())
     for key, field in reader.fields.items():
         if not key.startswith(("GGUF.", "general.architecture")):
             writer.add_key_value(key, field.contents(), field.types[0], *field.types[1:])
     for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, gguf.dequantize(tensor.data, tensor.tensor_type))
+        writer.add_tensor(*change(tensor))
     finish(writer)
     return target
 
 
-def convert(jobs, precision="F32"):
-    """Has llama.cpp's converter write each folder to its file. It runs apart, with a `gguf` package of its own."""
+def dequantized(source, target):
+    """The same model in F32."""
+
+    def change(tensor):
+        kind = tensor.tensor_type
+        return tensor.name, tensor.data if kind == Type.I32 else gguf.dequantize(tensor.data, kind)
+
+    return rewritten(source, target, change)
+
+
+def convert(*jobs):
+    """Runs llama.cpp's converter for each folder, file and further flags. It has a `gguf` package of its own."""
     paths = ":".join(map(str, [LLAMA_CPP / "gguf-py", LLAMA_CPP, ROOT / "tests"]))
-    run(sys.executable, __file__, json.dumps(jobs, default=str), precision, env={"PYTHONPATH": paths})
+    run(
+        sys.executable,
+        __file__,
+        json.dumps(jobs, default=str),
+        env={"PYTHONPATH": paths, "TQDM_DISABLE": "1"},
+        timeout=600,
+    )
 
 
-def convert_here(folder, path, precision):
+def convert_here(folder, path, *flags):
     import conversion.llama
+    import convert_hf_to_gguf
 
-    settings = conversion.ModelBase.load_hparams(folder, False)
+    settings = conversion.ModelBase.load_hparams(Path(folder), False)
     kind = conversion.get_model_class(conversion.get_model_architecture(settings, conversion.ModelType.TEXT))
-    if (folder / "tokenizer.json").stat().st_size < 1e5:  # it knows only the published ones
+    if Path(folder, "tokenizer.json").stat().st_size < 1e5:  # it knows only the published ones
         conversion.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
         kind.set_vocab = conversion.llama.LlamaModel.set_vocab = conversion.TextModel._set_vocab_gpt2
-    kind(folder, gguf.LlamaFileType["ALL_F32" if precision == "F32" else f"MOSTLY_{precision}"], path).write()
+    sys.argv = ["convert", folder, "--outfile", path, "--outtype", "f32", *flags]
+    logging.disable(logging.WARNING)
+    convert_hf_to_gguf.main()
 
 
 if __name__ == "__main__":
-    for source, target in json.loads(sys.argv[1]):
-        convert_here(Path(source), Path(target), sys.argv[2])
+    import conversion.llama  # noqa: F401 (once for all jobs)
+    from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast  # noqa: F401
+
+    failed = []
+    for job in json.loads(sys.argv[1]):
+        process = multiprocessing.get_context("fork").Process(
+            target=convert_here, args=job
+        )  # flags change classes
+        process.start()
+        process.join()
+        failed += [job] * bool(process.exitcode)
+    assert not failed, failed

@@ -123,7 +123,7 @@ def widened(config):
     }
 
 
-def make(name, folder, **options):
+def make(name, folder, processor=None, **options):
     """Muse's image processor needs PyTorch."""
     import transformers
     from tokenizers import Tokenizer
@@ -138,7 +138,7 @@ def make(name, folder, **options):
     tokenizer.add_special_tokens(tower.specials)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(TEMPLATE.replace("IMAGE", tower.written))
-    getattr(transformers, tower.image_processor)(**tower.settings).save_pretrained(folder)
+    getattr(transformers, tower.image_processor)(**tower.settings | (processor or {})).save_pretrained(folder)
     return folder
 
 

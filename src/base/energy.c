@@ -62,7 +62,7 @@ static bool consider(struct energy *energy, const struct energy_source *source, 
         snprintf(counter.label, sizeof counter.label, "%s", strrchr(path, '/') + 1);
     bool wanted = false;
     for (size_t i = 0; i < COUNT_OF(source->wanted) && source->wanted[i]; i++)
-        wanted |= strncmp(counter.label, source->wanted[i], strlen(source->wanted[i])) == 0;
+        wanted |= text_starts_with(counter.label, source->wanted[i]);
     if (!wanted)
         return true;
     if (!read_number(path, &counter.last)) {

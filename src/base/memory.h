@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <string.h>
 
 #include "base/error.h"
 
@@ -36,6 +37,11 @@ void deallocate(void *memory);
 
 /* A new string. Release it with free. */
 PRINTF_LIKE(1) char *format_text(const char *format, ...);
+
+static inline bool text_starts_with(const char *text, const char *prefix)
+{
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
 
 /* Makes room for `needed` items in a growing array. `items` is the address of its pointer. */
 bool reserve(void *items, size_t *capacity, size_t needed, size_t item_size);

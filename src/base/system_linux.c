@@ -63,7 +63,7 @@ static bool read_bytes(const char *path, const char *key, size_t *bytes)
     FILE *file = fopen(path, "re");
     bool found = false;
     for (char line[256]; file && !found && fgets(line, sizeof line, file);)
-        if ((found = strncmp(line, key, strlen(key)) == 0))
+        if ((found = text_starts_with(line, key)))
             *bytes = strtoull(line + strlen(key), NULL, 10) << 10;
     if (file)
         fclose(file);

@@ -104,8 +104,7 @@ static bool converse(yoke_model *model, const struct chat *self, json_t *request
             json_clear(self->images);
         } else if (strcmp(line, "h") == 0) {
             show_help(model);
-        } else if (model->leader.worker.model->tower_family &&
-                   strncmp(line, IMAGE_COMMAND, strlen(IMAGE_COMMAND)) == 0) {
+        } else if (model->leader.worker.model->tower_family && text_starts_with(line, IMAGE_COMMAND)) {
             ok = add_image(model, self, line + strlen(IMAGE_COMMAND));
         } else if (*line && !quit) {
             ok = take_turn(model, self, request, line);

@@ -65,7 +65,7 @@ static struct download_activity observe(const struct repository *repository, con
         return seen;
     for (struct dirent *item; (item = readdir(blobs));) {
         struct stat status;
-        if (strncmp(item->d_name, file->hash, strlen(file->hash)) == 0 &&
+        if (text_starts_with(item->d_name, file->hash) &&
             fstatat(dirfd(blobs), item->d_name, &status, 0) == 0) {
             seen.size = larger(seen.size, smaller(status.st_size, file->size));
             seen.changed = status.st_mtime > seen.changed ? status.st_mtime : seen.changed;

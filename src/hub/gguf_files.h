@@ -3,15 +3,14 @@
 
 #include "hub/store.h"
 
-/* Whether there is one that may be a model, and not a companion such as an mmproj. */
+/* Whether there is one that may be a model, and not a sidecar such as an mmproj. */
 bool gguf_any_model(const json_t *names);
 
-/* Adds the names of a model's parts to `chosen`. `variant` is a file's name, a quantisation such as Q4_K_M,
- * or NULL. `place` is for errors. */
+/* Adds the names of a model's parts to `chosen`, and then those of its sidecars: an mmproj and an MTP layer.
+ * `variant` is a file's name, a quantisation such as Q4_K_M, or NULL. `place` is for errors. */
 bool gguf_choose(const json_t *names, const char *variant, const char *place, json_t *chosen);
 
-/* The same for the model that has this file, whose name need not end in .gguf. */
-bool gguf_add_parts(const char *name, json_t *chosen);
+size_t gguf_count_sidecars(const json_t *chosen);
 
 /* By its name or its first bytes. */
 bool gguf_is_file(const char *path);

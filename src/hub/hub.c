@@ -58,6 +58,7 @@ struct file_selection {
     struct repository *repository;
     bool online;
     json_t *names;
+    size_t sidecars; /* of GGUF files */
 };
 
 static bool select_name(struct file_selection *selection, const char *name)
@@ -258,6 +259,7 @@ static bool select_gguf(struct file_selection *selection)
               gguf_choose(repository->listing, repository->variant, repository->id, chosen);
     for (json_entry *entry = json_first(chosen); ok && entry; entry = json_next(entry))
         ok = select_name(selection, json_key(entry));
+    selection->sidecars = gguf_count_sidecars(chosen);
     json_decref(chosen);
     return ok;
 }
@@ -269,8 +271,9 @@ static bool open_store(struct file_selection *selection, struct resolution *reso
     json_t *manifest =
         selection->online || check_cached(selection) ? describe(selection, resolution->snapshot) : NULL;
     if (manifest && is_gguf(selection->repository))
-        json_object_update_new(manifest, json_pack("{s:s, s:s*}", "container", "gguf", "variant",
-                                                   selection->repository->variant));
+        json_object_update_new(manifest, json_pack("{s:s, s:s*, s:I}", "container", "gguf", "variant",
+                                                   selection->repository->variant, "sidecars",
+                                                   (json_int_t)selection->sidecars));
     return (resolution->store = store_open(manifest, true)) &&
            (!store_is_whole(resolution->store) || obtain(selection));
 }
@@ -278,7 +281,7 @@ static bool open_store(struct file_selection *selection, struct resolution *reso
 /* Even its text is in the files of its weights, so a store is needed to read that without fetching those. */
 static bool complete_gguf(struct repository *repository, struct resolution *resolution, bool online)
 {
-    struct file_selection selection = {repository, online, json_new_object()};
+    struct file_selection selection = {repository, online, .names = json_new_object()};
     bool fetches = !resolution->gives_store || resolution->files == HUB_DRAFT;
     bool ok = (resolution->files != HUB_COPY ||
                failure("%s has GGUF files, which yoke runs but does not convert", repository->id)) &&
@@ -293,7 +296,7 @@ static bool complete_snapshot(struct repository *repository, struct resolution *
 {
     if (is_gguf(repository))
         return complete_gguf(repository, resolution, online);
-    struct file_selection selection = {repository, online, json_new_object()};
+    struct file_selection selection = {repository, online, .names = json_new_object()};
     char *snapshot = resolution->snapshot;
     bool native = resolution->files == HUB_DRAFT && is_mistral_format(repository);
     bool ok = repository_path(repository, snapshot, "snapshots/%s", repository->commit) &&
@@ -422,7 +425,7 @@ static bool select_shard(struct file_selection *selection, const struct shard *s
 bool hub_complete(struct store *store, hub_progress *progress, void *context)
 {
     struct repository repository;
-    struct file_selection selection = {&repository, true, json_new_object()};
+    struct file_selection selection = {&repository, true, .names = json_new_object()};
     bool ok = repository_open(&repository, store->name);
     repository.revision = store->revision;
     memcpy(repository.commit, store->commit, SHA1_DIGITS);

@@ -44,8 +44,9 @@ static bool read_manifest(struct store *store)
     store->revision = json_text(store->manifest, "revision");
     store->commit = json_text(store->manifest, "commit");
     store->is_gguf = json_text_is(store->manifest, "container", "gguf");
+    store->sidecars = (size_t)json_integer_value(json_member(store->manifest, "sidecars"));
     size_t count = json_array_size(files);
-    bool ok = store->name && count > 0 && count <= MOST_SHARDS &&
+    bool ok = store->name && count > store->sidecars && count <= MOST_SHARDS &&
               (!store->commit ||
                (is_hash(store->commit, SHA1_DIGITS) && store->revision && is_plain_path(store->revision)));
     if (ok && !(store->shards = arena_allocate(&store->arena, count, sizeof *store->shards)))
@@ -151,20 +152,21 @@ struct store *store_of_folder(const char *folder, json_t *names)
 }
 
 /* Several models may share the folder, and each has slices of its own. */
-struct store *store_of_gguf(const char *folder, json_t *names)
+struct store *store_of_gguf(const char *folder, json_t *names, size_t sidecars)
 {
     struct store *store = store_of_folder(folder, names);
     if (!store)
         return NULL;
     json_t *name = json_pack("s++", store->name, "/", store->shards->name);
-    if (json_object_update_new(store->manifest, json_pack("{s:o, s:s}", "name", name, "container", "gguf")) !=
-        0) {
+    if (json_object_update_new(store->manifest, json_pack("{s:o, s:s, s:I}", "name", name, "container",
+                                                          "gguf", "sidecars", (json_int_t)sidecars)) != 0) {
         store_close(store);
         error_set("out of memory");
         return NULL;
     }
     store->name = json_text(store->manifest, "name");
     store->is_gguf = true;
+    store->sidecars = sidecars;
     return store;
 }
 

@@ -28,6 +28,8 @@ struct store {
     size_t count;
     bool offline; /* the hub cannot be asked */
     bool is_gguf;
+    size_t sidecars; /* how many of the last GGUF files are an mmproj or an MTP layer, and no parts of the
+                        model */
     store_supplier *supplier;
     void *context;
     struct arena arena;
@@ -35,7 +37,7 @@ struct store {
 
 /* Of files in a plain folder, whose names are the keys of an object. */
 struct store *store_of_folder(const char *folder, json_t *names);
-struct store *store_of_gguf(const char *folder, json_t *names);
+struct store *store_of_gguf(const char *folder, json_t *names, size_t sidecars);
 
 /* Takes the reference to the manifest, which may be NULL after a failure, and checks it. Unless it
  * `uses_whole`, it leaves the Hugging Face cache's files aside. */

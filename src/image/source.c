@@ -86,7 +86,7 @@ static bool read_path(const struct image_access *access, const char *path, struc
     if (!realpath(access->folder, root))
         return system_failure("cannot open the folder for images");
     char *whole = *path == '/' ? format_text("%s", path) : format_text("%s/%s", root, path);
-    bool inside = whole && realpath(whole, found) && strncmp(found, root, strlen(root)) == 0 &&
+    bool inside = whole && realpath(whole, found) && text_starts_with(found, root) &&
                   (!root[1] || found[strlen(root)] == '/') && stat(found, &status) == 0 &&
                   S_ISREG(status.st_mode);
     deallocate(whole);

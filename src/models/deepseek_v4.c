@@ -150,10 +150,9 @@ static yoke_array *predict(const struct scope *s, void *self, yoke_array *state,
 {
     const struct deepseek_v4 *m = self;
     struct scope mtp = enter(s, "mtp.0");
-    next = linear(&mtp, "e_proj", rms_norm(&mtp, "enorm", next, m->decoder.epsilon), m->decoder.hidden);
+    next = rms_norm(&mtp, "enorm", next, m->decoder.epsilon);
     state = rms_norm(&mtp, "hnorm", split_heads(state, m->streams.sinkhorn.size), m->decoder.epsilon);
-    state = linear(&mtp, "h_proj", state, m->decoder.hidden);
-    return layer(&mtp, self, s->layers, yoke_flatten(yoke_add(state, split_heads(next, 1))));
+    return layer(&mtp, self, s->layers, project_mtp_streams(&mtp, "e_proj", next, "h_proj", state));
 }
 
 static yoke_array *predict_head(const struct scope *s, const void *self, yoke_array *x)

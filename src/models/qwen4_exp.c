@@ -85,11 +85,11 @@ static struct selection select_groups(const struct scope *s, const struct qwen4_
            width = config_size(s, "indexer_head_dim", REQUIRED);
     size_t stride = config_size(s, "indexer_compress_ratio", REQUIRED),
            budget = config_size(s, "indexer_budget", REQUIRED);
-    yoke_array *qk = linear(&in, "index_qk_proj", x, (heads + 1) * width);
-    yoke_array *q = rms_norm(&in, "q_layernorm", split_heads(yoke_slice(qk, 0, heads * width), heads),
-                             m->decoder.epsilon);
-    yoke_array *k = yoke_token_pool(yoke_slice(qk, heads * width, width), NULL, NULL,
-                                    (struct token_pool){.stride = stride});
+    const struct linear_part parts[] = {{"index_q_proj", heads * width}, {"index_k_proj", width}};
+    yoke_array *qk[COUNT_OF(parts)];
+    linears(&in, has(&in, "index_q_proj") ? NULL : "index_qk_proj", parts, COUNT_OF(parts), false, x, qk);
+    yoke_array *q = rms_norm(&in, "q_layernorm", split_heads(qk[0], heads), m->decoder.epsilon);
+    yoke_array *k = yoke_token_pool(qk[1], NULL, NULL, (struct token_pool){.stride = stride});
     struct rope first_token = rope_delayed(&m->attention.rope, stride - 1);
     k = rope(&first_token, rms_norm(&in, "k_layernorm", split_heads(k, 1), m->decoder.epsilon));
     q = rope(&m->attention.rope, q);
@@ -119,6 +119,7 @@ static yoke_array *embed_ngrams(const struct scope *s, const struct qwen4_exp *m
     uint64_t seed = config_large(s, "seed", 0) + 10007 * index, half = INT64_MAX / m->decoder.vocabulary / 2;
     for (size_t i = 0; i < table->length; i++)
         table->multipliers[i] = 2 * (splitmix64(seed + 0x9e3779b97f4a7c15 * (i + 2)) % half) + 1;
+    ngram_read_multipliers(s, table);
     table->padding = config_large(s, "eos_token_id", 0);
     table->restarts = true;
     skip(&in, "layer_multipliers");
@@ -188,11 +189,9 @@ static yoke_array *predict(const struct scope *s, void *self, yoke_array *state,
 {
     const struct qwen4_exp *m = self;
     struct scope mtp = enter(s, "mtp"), first = enter(&mtp, "layers.0");
-    next = linear(&mtp, "fc_embedding", rms_norm(&mtp, "pre_fc_norm_embedding", next, m->decoder.epsilon),
-                  m->decoder.hidden);
+    next = rms_norm(&mtp, "pre_fc_norm_embedding", next, m->decoder.epsilon);
     state = split_heads(rms_norm(&mtp, "pre_fc_norm_hidden", state, m->decoder.epsilon), m->streams);
-    state = linear(&mtp, "fc_hidden", state, m->decoder.hidden);
-    return block(&first, m, true, yoke_flatten(yoke_add(state, split_heads(next, 1))));
+    return block(&first, m, true, project_mtp_streams(&mtp, "fc_embedding", next, "fc_hidden", state));
 }
 
 static yoke_array *predict_head(const struct scope *s, const void *self, yoke_array *x)

@@ -161,8 +161,7 @@ static void write_reference(struct typescript_writer *writer, const char *refere
 {
     static const char prefix[] = "#/$defs/";
     bool whole = reference && strcmp(reference, "#") == 0;
-    const char *name =
-        reference && strncmp(reference, prefix, strlen(prefix)) == 0 ? strrchr(reference, '/') + 1 : NULL;
+    const char *name = reference && text_starts_with(reference, prefix) ? strrchr(reference, '/') + 1 : NULL;
     writer->recursive |= whole;
     writer->unsupported |= !whole && !(name && json_get(writer->definitions, name));
     buffer_append_text(writer->text, name ? name : "parameters");

@@ -92,8 +92,8 @@ static void name_item(const struct exporter *exporter, struct item *item, const 
     if (exporter->settings->modelopt) {
         root = source->name;
         length = (int)(tensor_key(source->name) - source->name);
-    } else if (strncmp(key, "lm_head", strlen("lm_head")) == 0) {
-        length = strncmp(root, "model.", strlen("model.")) == 0 ? 0 : length - (int)strlen("model.");
+    } else if (text_starts_with(key, "lm_head")) {
+        length = text_starts_with(root, "model.") ? 0 : length - (int)strlen("model.");
     }
     snprintf(item->name, sizeof item->name, "%.*s%s", length, root, key);
 }

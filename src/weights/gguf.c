@@ -121,7 +121,12 @@ static json_t *take_json(struct gguf_list *list)
         struct span text = gguf_take_text(list);
         return json_of_bytes(text.data, text.size);
     }
+    int64_t whole = -1; /* the multipliers of n-gram hashes need all their bits */
+    if ((list->type == U64 || list->type == I64) && list->count)
+        memcpy(&whole, list->data, sizeof whole);
     double number = gguf_take_number(list);
+    if (whole >= 0)
+        return json_integer(whole);
     bool is_real = list->type == F32 || list->type == F64 || fabs(number) > 0x1p53;
     return list->type == BOOLEAN ? json_boolean(number != 0)
            : !isfinite(number)   ? json_null()
@@ -177,9 +182,9 @@ static bool read_value(struct header_reader *reader, struct gguf_file *file)
 /* Those that yoke does not read are known so that an error can name them. */
 static const char *name_of_type(uint64_t number)
 {
-    static const char *const names[] = {[9] = "Q8_1", [15] = "Q8_K", [24] = "I8", "I16",
-                                        "I32",        "I64",         "F64",       [34] = "TQ1_0",
-                                        "TQ2_0",      [41] = "Q1_0", "Q2_0",      "F8_E4M3"};
+    static const char *const names[] = {
+        [9] = "Q8_1", [15] = "Q8_K",  [24] = "I8", "I16",         [27] = "I64",
+        "F64",        [34] = "TQ1_0", "TQ2_0",     [41] = "Q1_0", "Q2_0"};
     return number < COUNT_OF(names) && names[number] ? names[number] : "unknown";
 }
 
@@ -190,7 +195,9 @@ static bool settle_type(struct tensor *tensor, uint64_t number)
     tensor->dtype = blocks         ? DTYPE_U8
                     : number == 0  ? DTYPE_F32
                     : number == 1  ? DTYPE_F16
+                    : number == 26 ? DTYPE_I32
                     : number == 30 ? DTYPE_BF16
+                    : number == 43 ? DTYPE_E4M3
                                    : DTYPE_OTHER;
     if (!tensor->dtype)
         return failure("%s: tensor %s has type %" PRIu64 " (%s), which is not supported", tensor->path,
@@ -210,11 +217,12 @@ static bool settle_type(struct tensor *tensor, uint64_t number)
     return true;
 }
 
-static bool read_tensor(struct header_reader *reader, struct arena *arena, struct tensors *tensors)
+static bool read_tensor(struct header_reader *reader, const char *prefix, struct arena *arena,
+                        struct tensors *tensors)
 {
-    char name[LONGEST_NAME + 1];
+    char name[sizeof MMPROJ_PREFIX + LONGEST_NAME];
     uint64_t axes, type;
-    if (!take_name(reader, name) || !take_number(reader, 4, &axes) ||
+    if (!take_name(reader, stpcpy(name, prefix)) || !take_number(reader, 4, &axes) ||
         !reserve(&tensors->items, &tensors->capacity, tensors->count + 1, sizeof *tensors->items))
         return false;
     if (axes == 0 || axes > MOST_DIMENSIONS)
@@ -267,13 +275,24 @@ static bool check_opening(struct header_reader *reader)
 
 static bool check_part(const struct header_reader *reader, const json_t *values)
 {
+    size_t parts = reader->store->count - reader->store->sidecars;
     json_int_t count = json_integer_value(json_member(values, "split.count"));
     json_int_t number = json_integer_value(json_member(values, "split.no"));
-    return ((size_t)number == reader->shard->number && larger(count, 1) == reader->store->count) ||
+    return ((size_t)number == reader->shard->number && larger(count, 1) == parts) ||
            failure("%s holds part %lld of %lld, but its name makes it part %zu of %zu; parts are named like "
                    "NAME-00001-of-00009.gguf",
                    reader->shard->path, number % INT32_MAX + 1, count ? count : 1,
-                   (size_t)reader->shard->number + 1, reader->store->count);
+                   (size_t)reader->shard->number + 1, parts);
+}
+
+static bool is_sidecar(const struct header_reader *reader)
+{
+    return reader->shard->number >= reader->store->count - reader->store->sidecars;
+}
+
+static bool is_mmproj(const json_t *values)
+{
+    return json_text_is(values, "general.architecture", "clip");
 }
 
 static bool read_file(struct header_reader *reader, struct gguf_file *file, struct arena *arena,
@@ -290,9 +309,10 @@ static bool read_file(struct header_reader *reader, struct gguf_file *file, stru
     bool ok = true;
     for (size_t i = 0; ok && i < key_count; i++)
         ok = read_value(reader, file);
+    const char *prefix = !is_sidecar(reader) ? "" : is_mmproj(file->values) ? MMPROJ_PREFIX : MTP_PREFIX;
     for (size_t i = 0; ok && i < tensor_count; i++)
-        ok = read_tensor(reader, arena, tensors);
-    return ok && check_part(reader, file->values) &&
+        ok = read_tensor(reader, prefix, arena, tensors);
+    return ok && (is_sidecar(reader) || check_part(reader, file->values)) &&
            (tensor_count == 0 || place_tensors(reader, file->values, tensors->items + first, tensor_count));
 }
 
@@ -304,6 +324,11 @@ bool gguf_list_store(struct store *store, struct arena *arena, struct tensors *t
         struct header_reader reader = {store, .shard = &store->shards[i]};
         struct gguf_file file = {.values = json_new_object()};
         ok = read_file(&reader, &file, arena, tensors);
+        json_t **kept = !ok || !metadata || !is_sidecar(&reader) ? NULL
+                        : is_mmproj(file.values)                 ? &metadata->mmproj
+                                                                 : &metadata->mtp;
+        if (kept && !*kept)
+            *kept = json_incref(file.values);
         if (!ok || i > 0 || !metadata) {
             buffer_free(&reader.bytes);
             json_decref(file.values);
@@ -311,8 +336,9 @@ bool gguf_list_store(struct store *store, struct arena *arena, struct tensors *t
         }
         for (size_t list = 0; list < COUNT_OF(LONG_LISTS); list++)
             file.lists[list].data = (const uint8_t *)reader.bytes.data + file.starts[list];
-        *metadata = (struct gguf_metadata){reader.shard->path, file.values,   file.lists[0], file.lists[1],
-                                           file.lists[2],      file.lists[3], reader.bytes};
+        *metadata =
+            (struct gguf_metadata){reader.shard->path, file.values,   file.lists[0],         file.lists[1],
+                                   file.lists[2],      file.lists[3], .header = reader.bytes};
     }
     return ok;
 }
@@ -320,5 +346,7 @@ bool gguf_list_store(struct store *store, struct arena *arena, struct tensors *t
 void gguf_metadata_free(struct gguf_metadata *metadata)
 {
     json_decref(metadata->values);
+    json_decref(metadata->mmproj);
+    json_decref(metadata->mtp);
     buffer_free(&metadata->header);
 }

@@ -17,7 +17,12 @@ struct gguf_metadata {
     json_t *values; /* by their keys, but for the tokenizer's lists */
     struct gguf_list tokens, token_types, scores, merges;
     struct buffer header;
+    json_t *mmproj, *mtp; /* the values of the sidecars, or NULL */
 };
+
+/* A sidecar's tensors have these before their names, which the model's may have too. */
+#define MMPROJ_PREFIX "mmproj/"
+#define MTP_PREFIX "mtp/"
 
 /* Appends the tensors of all of a store's files, under their own names, after checking that they are whole.
  * `metadata` may be NULL. Free it after a failure too. */

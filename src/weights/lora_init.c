@@ -66,7 +66,7 @@ static const struct weight *view(struct adapter *adapter, const struct parameter
 static bool find_layer(const struct adapter *adapter, const char *name, size_t layers, size_t *layer)
 {
     static const char root[] = "layers.";
-    return strncmp(name, root, strlen(root)) == 0 &&
+    return text_starts_with(name, root) &&
            layers - (*layer = strtoul(name + strlen(root), NULL, 10)) <= adapter->design.layers;
 }
 

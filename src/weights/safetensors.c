@@ -177,7 +177,7 @@ const char *tensor_key(const char *name)
     static const char *const prefixes[] = {"base_model.model.", "model.", "language_model.", "text_model.",
                                            "model."};
     for (size_t i = 0; i < COUNT_OF(prefixes); i++)
-        if (strncmp(name, prefixes[i], strlen(prefixes[i])) == 0)
+        if (text_starts_with(name, prefixes[i]))
             name += strlen(prefixes[i]);
     return name;
 }

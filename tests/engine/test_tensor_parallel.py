@@ -75,8 +75,16 @@ def test_no_rank_holds_more_than_its_share(tiny_model, tmp_path, name, experts, 
     wider |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 16)
     text |= {key: value for key, value in wider.items() if key in text}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    (whole,) = ranks_of(tmp_path, "--random-weights")
-    flags = ["--ranks", len(shares), "--shares", ",".join(map(str, shares)), "--experts", experts]
+    (whole,) = ranks_of(tmp_path, "--random-weights", "--text-only")
+    flags = [
+        "--ranks",
+        len(shares),
+        "--shares",
+        ",".join(map(str, shares)),
+        "--experts",
+        experts,
+        "--text-only",
+    ]
     # All ranks repeat the norms and routers, and latent attention's two narrow projections and one cache.
     latent = sum(text.get(key, 0) for key in ["q_lora_rank", "kv_lora_rank", "qk_rope_head_dim"])
     repeated = 4 * latent * text["hidden_size"] * text["num_hidden_layers"]

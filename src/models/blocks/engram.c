@@ -37,10 +37,20 @@ static const uint32_t *read_map(const struct scope *s, size_t vocabulary, size_t
     return map;
 }
 
+/* A size of 0 stands for the map's own. */
+static size_t folded_size(const struct scope *s)
+{
+    const json_t *map = json_member(s->outer, MAP_KEY);
+    size_t given = config_count(s, "engram_compressed_vocab_size", 99092), found = 1;
+    for (size_t i = 0; i < json_array_size(map); i++)
+        found = larger(found, (size_t)json_integer_value(json_array_get(map, i)) + 1);
+    return given ? given : found;
+}
+
 static yoke_array *embed(const struct scope *s, const struct decoder *decoder, size_t layer, size_t index,
                          yoke_array *token_ids)
 {
-    size_t folded = config_size(s, "engram_compressed_vocab_size", 99092);
+    size_t folded = folded_size(s);
     struct ngram_table *table =
         ngram_table_make(s, decoder, config_size(s, "engram_max_ngram_size", 4),
                          config_size(s, "engram_n_heads", 8), config_large(s, "engram_vocab_size", 0), index);
@@ -65,8 +75,9 @@ yoke_array *engram(const struct scope *s, const struct decoder *decoder, size_t 
     struct scope in = enter(s, "engram");
     yoke_array *kv =
         linear(&in, "wkv", embed(&in, decoder, layer, place - 1, token_ids), (count + 1) * hidden);
-    yoke_array *gains = parameter(&in, "q_weight", SHAPE(count, hidden), 1);
-    gains = yoke_multiply(gains, parameter(&in, "k_weight", SHAPE(count, hidden), 1));
+    bool multiplied = has(&in, "qk_weight");
+    yoke_array *gains = parameter(&in, multiplied ? "qk_weight" : "q_weight", SHAPE(count, hidden), 1);
+    gains = multiplied ? gains : yoke_multiply(gains, parameter(&in, "k_weight", SHAPE(count, hidden), 1));
     yoke_array *keys = yoke_multiply(
         yoke_rms_norm(split_heads(yoke_slice(kv, 0, count * hidden), count), NULL, decoder->epsilon), gains);
     yoke_array *gates = ngram_gates(keys, yoke_rms_norm(split_heads(streams, count), NULL, decoder->epsilon));

@@ -96,3 +96,15 @@ yoke_array *write_streams(yoke_array *streams, const struct stream_weights *weig
     mixed = yoke_flatten(mixed);
     return yoke_add(mixed, spread_to_streams(y, weights->post));
 }
+
+yoke_array *project_mtp_streams(const struct scope *s, const char *next_name, yoke_array *next,
+                                const char *state_name, yoke_array *state)
+{
+    size_t hidden = width_of(next), count = shape_back(&state->shape, 2);
+    if (has(s, "eh_proj"))
+        return yoke_flatten(
+            linear(s, "eh_proj", yoke_join(split_heads(repeat_streams(next, count), count), state), hidden));
+    next = linear(s, next_name, next, hidden);
+    state = linear(s, state_name, state, hidden);
+    return yoke_flatten(yoke_add(state, split_heads(next, 1)));
+}

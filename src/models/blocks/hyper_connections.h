@@ -32,3 +32,8 @@ yoke_array *mean_of_streams(yoke_array *streams, size_t count);
 /* `y` [tokens, hidden] times each stream's weight. */
 yoke_array *spread_to_streams(yoke_array *y, yoke_array *weights);
 yoke_array *write_streams(yoke_array *streams, const struct stream_weights *weights, yoke_array *y);
+
+/* An MTP layer's input: a projection of each stream of `state` [tokens, streams, hidden], plus one of the
+ * next token's embedding. A checkpoint may have both matrices side by side, as eh_proj. */
+yoke_array *project_mtp_streams(const struct scope *s, const char *next_name, yoke_array *next,
+                                const char *state_name, yoke_array *state);

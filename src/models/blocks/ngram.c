@@ -3,6 +3,8 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "base/json.h"
+
 enum { MOST_PARTS = 1 << 16, MOST_TABLES = 16 };
 
 static size_t prime_from(size_t number)
@@ -49,6 +51,15 @@ static struct part_name part_name(const char *name, size_t index)
     struct part_name part;
     snprintf(part.text, sizeof part.text, "%s.shards.%zu", name, index);
     return part;
+}
+
+void ngram_read_multipliers(const struct scope *s, struct ngram_table *table)
+{
+    const json_t *given = json_member(s->config, "ngram_multipliers");
+    config_require(s, !given || json_array_size(given) == table->length,
+                   "ngram_multipliers must have %zu numbers", table->length);
+    for (size_t i = 0; given && i < table->length; i++)
+        table->multipliers[i] = (uint64_t)json_integer_value(json_array_get(given, i));
 }
 
 yoke_array *ngram_embed(const struct scope *s, const char *name, struct ngram_table *table, size_t rows,

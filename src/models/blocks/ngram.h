@@ -8,6 +8,9 @@
 struct ngram_table *ngram_table_make(const struct scope *s, const struct decoder *decoder, size_t length,
                                      size_t heads_each, size_t least_rows, size_t earlier_tables);
 
+/* Replaces the multipliers if the config lists them. */
+void ngram_read_multipliers(const struct scope *s, struct ngram_table *table);
+
 /* Finds the table's weight, or its parts `name`.shards.0 and on, and gives the tokens' embeddings. `rows` is
  * that of a whole weight. */
 yoke_array *ngram_embed(const struct scope *s, const char *name, struct ngram_table *table, size_t rows,

@@ -5,15 +5,16 @@
 
 #include "base/json_fields.h"
 #include "base/random.h"
+#include "hub/hub.h"
 #include "hub/settings.h"
 #include "models/gguf/architecture.h"
 #include "models/gguf/gguf.h"
 #include "models/gguf/tokenizer.h"
 
-enum { CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, COMPANIONS };
+enum { CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, IMAGE_PROCESSOR, COMPANIONS };
 
 static const char *const FILE_NAMES[] = {"config.json", "generation_config.json", "tokenizer.json",
-                                         "tokenizer_config.json"};
+                                         "tokenizer_config.json", HUB_IMAGE_PROCESSOR_FILE};
 
 static json_t *generation_config(const json_t *values, json_t *stops)
 {
@@ -36,15 +37,18 @@ static json_t *config_of(struct store *store, const struct gguf_metadata *metada
 }
 
 /* Takes the config, which is NULL after a failure. A file without tokens still gives logits. */
-static bool compose(const struct gguf_metadata *metadata, json_t *config,
+static bool compose(const struct gguf_metadata *metadata, const struct tensors *tensors, json_t *config,
                     struct buffer texts[static COMPANIONS])
 {
-    json_t *of_tokenizer = json_new_object(), *stops = json_new_array();
+    json_t *of_tokenizer = json_new_object(), *stops = json_new_array(), *processor = json_new_object();
+    config = config ? gguf_add_tower(config, metadata, tensors, processor) : NULL;
     bool ok = config && (!metadata->tokens.count ||
                          gguf_describe_tokenizer(metadata, &texts[TOKENIZER], of_tokenizer, stops));
     json_t *generation = generation_config(metadata->values, stops);
     ok = ok && json_append(&texts[CONFIG], config) && json_append(&texts[GENERATION_CONFIG], generation) &&
-         json_append(&texts[TOKENIZER_CONFIG], of_tokenizer);
+         json_append(&texts[TOKENIZER_CONFIG], of_tokenizer) &&
+         (!json_object_size(processor) || json_append(&texts[IMAGE_PROCESSOR], processor));
+    json_decref(processor);
     json_decref(generation);
     json_decref(stops);
     json_decref(of_tokenizer);
@@ -81,7 +85,7 @@ char *gguf_write_companions(struct store *store, bool any_model)
     struct gguf_metadata metadata = {0};
     struct buffer texts[COMPANIONS] = {0};
     bool ok = gguf_list_store(store, &arena, &tensors, &metadata) && tensors_sort(&tensors) &&
-              compose(&metadata, config_of(store, &metadata, &tensors, any_model), texts);
+              compose(&metadata, &tensors, config_of(store, &metadata, &tensors, any_model), texts);
     char *folder = ok ? write_folder(texts) : NULL;
     for (size_t i = 0; i < COMPANIONS; i++)
         buffer_free(&texts[i]);

@@ -5,6 +5,7 @@
 
 #include "base/json_fields.h"
 #include "models/gguf/architecture.h"
+#include "weights/block_types.h"
 
 enum { LONGEST_KEY = 300, MOST_NUMBERS = 4096 };
 
@@ -43,6 +44,23 @@ const struct tensor *gguf_tensor(const struct gguf_translation *t, const char *f
     return tensors_find(t->tensors, name);
 }
 
+json_int_t gguf_rows(const struct tensor *tensor)
+{
+    return tensor ? (json_int_t)shape_back(&tensor->shape, 2) : 1;
+}
+
+json_int_t gguf_columns(const struct tensor *tensor)
+{
+    size_t last = tensor ? shape_back(&tensor->shape, 1) : 1;
+    return (json_int_t)(tensor && tensor->blocks ? last / tensor->blocks->bytes * tensor->blocks->items
+                                                 : last);
+}
+
+bool gguf_update(json_t *object, json_t *members)
+{
+    return json_object_update_new(object, members) == 0 || failure("out of memory");
+}
+
 json_t *gguf_numbers(const struct gguf_translation *t, const struct tensor *tensor)
 {
     float values[MOST_NUMBERS];
@@ -76,6 +94,16 @@ json_t *gguf_layer_words(const struct gguf_translation *t, const char *key, cons
         json_array_append_new(
             words, json_of_text(json_is_true(flag) || json_integer_value(flag) ? if_set : if_clear));
     }
+    return words;
+}
+
+json_t *gguf_layers_with(const struct gguf_translation *t, const char *matrix, const char *if_present,
+                         const char *if_absent)
+{
+    json_t *words = json_new_array();
+    for (size_t i = 0; i < smaller(gguf_layers(t), t->tensors->count); i++)
+        json_array_append_new(
+            words, json_of_text(gguf_tensor(t, "blk.%zu.%s.weight", i, matrix) ? if_present : if_absent));
     return words;
 }
 
@@ -141,12 +169,26 @@ static bool configure_shared(const struct gguf_translation *t)
             "{s:I, s:I, s:I, s:b, s:b, s:b, s:o, s:o*}", "num_hidden_layers", gguf_layers(t), "vocab_size",
             (json_int_t)(embedding ? shape_back(&embedding->shape, 2) : t->metadata->tokens.count),
             "head_dim", heads ? gguf_integer(t, "embedding_length") / heads : 0, "tie_word_embeddings",
-            !gguf_tensor(t, "output.weight"), "attention_bias", !!gguf_tensor(t, "blk.0.attn_q.bias"),
-            "mlp_bias", !!gguf_tensor(t, "blk.0.ffn_up.bias"), "sliding_window",
+            !gguf_tensor(t, "output.weight"), "attention_bias",
+            gguf_tensor(t, "blk.0.attn_q.bias") || gguf_tensor(t, "blk.0.attn_qkv.bias"), "mlp_bias",
+            !!gguf_tensor(t, "blk.0.ffn_up.bias"), "sliding_window",
             window ? json_integer(window) : json_null(), "layer_types",
             gguf_layer_words(t, "attention.sliding_window_pattern", "sliding_attention", "full_attention")));
     gguf_copy(t, t->config, SIZES);
     return configure_rope(t);
+}
+
+/* A file with an MTP layer counts if the model lacks one, and the two have the same shape. */
+static bool configure_mtp_file(const struct gguf_translation *t)
+{
+    const struct gguf_metadata other = {.values = t->metadata->mtp};
+    const struct gguf_translation mtp = {t->architecture, .metadata = &other};
+    if (gguf_tensor(t, "blk.%lld.nextn.enorm.weight", gguf_layers(t)) ||
+        gguf_layers(&mtp) != gguf_layers(t) ||
+        gguf_integer(&mtp, "embedding_length") != gguf_integer(t, "embedding_length"))
+        return true;
+    return gguf_update(t->config,
+                       json_pack("{s:b, s:i}", "gguf_mtp_file", true, "num_nextn_predict_layers", 1));
 }
 
 json_t *gguf_make_config(const struct gguf_architecture *architecture, struct store *store,
@@ -155,7 +197,7 @@ json_t *gguf_make_config(const struct gguf_architecture *architecture, struct st
     struct gguf_translation t = {architecture, store, metadata, tensors, .rope = json_new_object()};
     t.config = json_pack("{s:s, s:s, s:O}", "model_type", architecture->model_type, "gguf_architecture",
                          architecture->name, "rope_parameters", t.rope);
-    bool ok = (t.config || failure("out of memory")) && configure_shared(&t) &&
+    bool ok = (t.config || failure("out of memory")) && configure_shared(&t) && configure_mtp_file(&t) &&
               (!architecture->configure || architecture->configure(&t));
     json_decref(t.rope);
     if (!ok)

@@ -31,7 +31,9 @@ static void configure(const struct scope *s, const struct scope *processor, void
     vit_configure(s, tower, "image_token_id", 258880);
     tower->merge = config_size(s, "pooling_kernel_size", REQUIRED);
     tower->epsilon = (float)config_positive(s, "rms_norm_eps", 1e-6);
-    tower->strides = strides_channels_last(tower);
+    const struct tensor *filters = peek(s, "patch_embedder.input_proj"); /* a matrix, or a convolution's */
+    tower->strides =
+        filters && filters->shape.axes > 2 ? strides_channels_first(tower) : strides_channels_last(tower);
     tower->taps = 2;
     tower->most_tokens = config_size(processor, "max_soft_tokens", REQUIRED);
     tower->embedded = (int32_t)config_count(&text, "pad_token_id", 0);

@@ -23,8 +23,7 @@ static void configure(const struct scope *s, const struct scope *processor, void
     tower->taps = MOST_POSITION_TAPS;
     tower->merges_by_channel = true;
     tower->most_tokens = config_size(processor, "max_image_tokens", REQUIRED);
-    size_t area = tower->patch * tower->patch;
-    tower->strides = (struct patch_strides){CHANNELS * area, area, tower->patch, 1};
+    tower->strides = strides_frames_first(tower);
 }
 
 /* MLX fuses the projections, and interleaves each head's halves. */

@@ -34,7 +34,7 @@ static const char *find_root(const struct tower_family *family, const struct che
 {
     for (const char *const *root = family->roots; *root; root++)
         for (size_t i = 0; i < checkpoint->tensors.count; i++)
-            if (strncmp(checkpoint->tensors.items[i].key, *root, strlen(*root)) == 0)
+            if (text_starts_with(checkpoint->tensors.items[i].key, *root))
                 return *root;
     return checkpoint->random ? family->roots[0] : NULL;
 }

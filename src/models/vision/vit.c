@@ -47,6 +47,12 @@ struct patch_strides strides_channels_first(const struct tower *tower)
     return (struct patch_strides){area, tower->repeats * area, tower->patch, 1};
 }
 
+struct patch_strides strides_frames_first(const struct tower *tower)
+{
+    size_t area = tower->patch * tower->patch;
+    return (struct patch_strides){CHANNELS * area, area, tower->patch, 1};
+}
+
 struct patch_strides strides_channels_last(const struct tower *tower)
 {
     return (struct patch_strides){tower->patch * tower->patch * CHANNELS, 1, tower->patch * CHANNELS,
@@ -59,7 +65,13 @@ yoke_array *patch_convolution(const struct scope *s, const char *name, struct to
     const struct tensor *stored = peek(s, name);
     bool channels_last = stored && stored->shape.axes > 2 && stored->shape.sizes[1] != CHANNELS;
     tower->strides = channels_last ? strides_channels_last(tower) : strides_channels_first(tower);
-    return linear_biased(s, name, pixels, tower->hidden, bias);
+    struct scope in = enter(s, name);
+    if (!has(&in, "second_frame"))
+        return linear_biased(s, name, pixels, tower->hidden, bias);
+    size_t frame = width_of(pixels) / 2;
+    tower->strides = strides_frames_first(tower);
+    yoke_array *x = linear_biased(s, name, yoke_slice(pixels, 0, frame), tower->hidden, bias);
+    return yoke_add(x, linear(&in, "second_frame", yoke_slice(pixels, frame, frame), tower->hidden));
 }
 
 yoke_array *add_position_embedding(yoke_array *x, yoke_array *table, yoke_array *taps)

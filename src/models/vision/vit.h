@@ -16,9 +16,11 @@ size_t processor_size(const struct scope *processor, const char *key, const char
 
 /* The orders of a patch's items. Writers keep channels last in MLX's convolutions. */
 struct patch_strides strides_channels_first(const struct tower *tower);
+struct patch_strides strides_frames_first(const struct tower *tower);
 struct patch_strides strides_channels_last(const struct tower *tower);
 
-/* A convolution with one filter position for each patch. It sets the tower's strides. */
+/* A convolution with one filter position for each patch. A checkpoint may have a matrix for each of two
+ * frames. It sets the tower's strides. */
 yoke_array *patch_convolution(const struct scope *s, const char *name, struct tower *tower, bool bias,
                               yoke_array *pixels);
 

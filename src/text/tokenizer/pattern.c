@@ -85,7 +85,7 @@ static void translate_property(struct span property, struct buffer *out)
 static const struct rewrite *find_rewrite(const char *at)
 {
     for (size_t i = 0; i < COUNT_OF(rewrites); i++)
-        if (strncmp(at, rewrites[i].from, strlen(rewrites[i].from)) == 0)
+        if (text_starts_with(at, rewrites[i].from))
             return &rewrites[i];
     return NULL;
 }

@@ -82,13 +82,6 @@ SPECIALISED floats add_block(size_t bits, bool fine, const struct unpacked_colum
 SPECIALISED void pass_unpacked(size_t bits, bool fine, const struct unpacked_panel *restrict codes,
                                const void *const *x, size_t index, size_t tokens, float *restrict sums)
 {
-    if (tokens == 1) {
-        const struct activation_block given = ((const struct activation_block *)x[0])[index];
-        for (size_t v = 0; v < ROW_VECTORS; v++)
-            floats_store(sums + v * LANES,
-                         add_block(bits, fine, codes->halves[v], &given, floats_load(sums + v * LANES)));
-        return;
-    }
     for (size_t t = 0; t < tokens; t++, sums += PANEL) {
         const struct activation_block given = ((const struct activation_block *)x[t])[index];
         __builtin_prefetch((const struct activation_block *)x[t] + index + 1);
@@ -107,8 +100,12 @@ typedef void block_multiplier(const struct unpacked_panel *codes, const void *co
 #define EACH_SUPERBLOCK_TYPE(X)                                                                              \
     X(Q2_K, 5, 1)                                                                                            \
     X(Q3_K, 5, 1)                                                                                            \
-    X(Q4_K, 5, 0) X(Q5_K, 5, 0) X(Q6_K, 6, 1) X(IQ1_S, 5, 0) X(IQ1_M, 5, 1) X(IQ2_XXS, 7, 0) X(IQ2_XS, 7, 1) \
-        X(IQ2_S, 7, 1) X(IQ3_XXS, 6, 0) X(IQ3_S, 5, 0) X(IQ4_NL, 8, 0) X(IQ4_XS, 8, 0)
+    X(Q4_K, 5, 0)                                                                                            \
+    X(Q5_K, 5, 0)                                                                                            \
+    X(Q6_K, 6, 1)                                                                                            \
+    X(IQ1_S, 5, 0)                                                                                           \
+    X(IQ1_M, 5, 1) X(IQ2_XXS, 7, 0) X(IQ2_XS, 7, 1) X(IQ2_S, 7, 1) X(IQ3_XXS, 6, 0) X(IQ3_S, 5, 0)           \
+        X(IQ4_NL, 8, 0) X(IQ4_XS, 8, 0)
 
 #define DEFINE_UNPACKER(type, bits, fine)                                                                    \
     static void unpack_##type(const struct weight_layout *layout, const uint8_t *segment, unsigned block,    \
@@ -136,11 +133,45 @@ DEFINE_MULTIPLIER(7, 0) DEFINE_MULTIPLIER(7, 1) DEFINE_MULTIPLIER(8, 0)
     bool fine;
 } SUPERBLOCK_KERNELS[SUPERBLOCK_TYPES] = {EACH_SUPERBLOCK_TYPE(LIST_KERNELS)};
 
+/* One token would spend as long on storing codes as on its products. So for the types of most files, a vector
+ * of rows goes through a superblock in registers. */
+SPECIALISED void multiply_lone_token(enum superblock_type type, size_t bits, bool fine,
+                                     const struct panel *panel, const struct activation_block *x,
+                                     float *restrict sums)
+{
+    enum { BLOCKS = 8 };
+    const size_t size = panel->layout->segment_bytes, head = panel->layout->head_bytes;
+    const size_t share = divide_up(size, ROW_VECTORS * BLOCKS);
+    const uint8_t *segment = panel->data, *fetched = segment + size + panel->ahead / 2;
+    for (size_t left = panel->columns / BLOCK / BLOCKS; left > 0; left--, segment += size, x += BLOCKS)
+        for (size_t v = 0; v < ROW_VECTORS; v++) {
+            const struct superblock_lanes lanes = {segment + 2 * v * LANES, segment + head + 4 * v * LANES};
+            const struct superblock_units units = superblock_units_of(type, lanes);
+            floats sum = floats_load(sums + v * LANES);
+            UNROLLED
+            for (unsigned block = 0; block < BLOCKS; block++, fetched += share) {
+                prefetch(fetched, LANES * (fine ? 27 : 18));
+                const struct unpacked_columns halves[] = {superblock_unpack(type, lanes, units, block, 0),
+                                                          superblock_unpack(type, lanes, units, block, 1)};
+                sum = add_block(bits, fine, halves, x + block, sum);
+            }
+            floats_store(sums + v * LANES, sum);
+        }
+}
+
 static void multiply_superblocks(const struct panel *panel, const void *const *x, size_t tokens, float *sums)
 {
     const struct weight_layout *layout = panel->layout;
     const size_t blocks = layout->span / BLOCK, share = round_up(layout->segment_bytes / blocks, LINE);
     const enum superblock_type type = layout->format.superblocks;
+    if (tokens == 1 && type == Q4_K) {
+        multiply_lone_token(Q4_K, 5, false, panel, x[0], sums);
+        return;
+    }
+    if (tokens == 1 && type == Q6_K) {
+        multiply_lone_token(Q6_K, 6, true, panel, x[0], sums);
+        return;
+    }
     struct unpacked_panel codes;
     const uint8_t *segment = panel->data;
     for (size_t index = 0; index < panel->columns / BLOCK; segment += layout->segment_bytes)
