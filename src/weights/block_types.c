@@ -140,7 +140,6 @@ static inline uint32_t lane_bytes(uint32_t codes, uint32_t a, uint32_t b, uint32
 #define LANE_WORD uint32_t
 #define LANE_FLOAT float
 #define LANE_FUNCTION static inline
-#define LANE_POINTER
 #define LANE_UNROLL
 #define LANE_ENTRY(table, index) (table)[index]
 #define TABLE static const

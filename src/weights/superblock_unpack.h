@@ -3,7 +3,7 @@
  * A superblock is read as words, after any lone F16 at either of its ends has been set apart. In every type,
  * 16 columns are unsigned codes with one scale and one offset. The file that includes this supplies:
  *
- *     LANE_WORD, LANE_FLOAT, LANE_FUNCTION, LANE_POINTER, LANE_UNROLL, and struct superblock_lanes
+ *     LANE_WORD, LANE_FLOAT, LANE_FUNCTION, LANE_UNROLL, and struct superblock_lanes
  *     lane_word(lanes, index), lane_half(lanes)   a word, and the bits of the lone F16
  *     lane_float(word), lane_from_bits(word)      a signed integer's value; a float's bits
  *     lane_bytes(codes, a, b, c, d)               looks each byte up in the 16 bytes of four words
@@ -57,18 +57,23 @@ LANE_FUNCTION struct superblock_units superblock_units_of(unsigned type, struct 
     return units;
 }
 
-/* Eight signs of an even count of negative ones, from the first seven. */
-LANE_FUNCTION LANE_WORD with_parity(LANE_WORD signs)
+/* IQ1 to IQ3 unpack 8 columns at once, as nibbles: the first four in the bytes' low ones. A nibble has the
+ * rank of a magnitude, and the sign in its top bit. The product makes four copies of the signs, 7 bits apart.
+ */
+LANE_FUNCTION LANE_WORD seven_signs(LANE_WORD signs)
 {
-    LANE_WORD folded = signs ^ signs >> 4;
-    folded ^= folded >> 2;
-    return signs | ((folded ^ folded >> 1) & 1) << 7;
+    return (signs & 127) * 0x01020408 & 0x88888888;
 }
 
-/* Four ranks of magnitudes, each plus 8 if its sign is set. */
-LANE_FUNCTION LANE_WORD with_signs(LANE_WORD ranks, LANE_WORD signs)
+LANE_FUNCTION LANE_WORD eight_signs(LANE_WORD signs)
 {
-    return (ranks & 0x07070707) | ((signs & 15) * 0x01020408 & 0x08080808);
+    return seven_signs(signs) | (signs << 24 & 0x80000000);
+}
+
+/* The eighth makes the count of negative ones even. The product adds up the nibbles. */
+LANE_FUNCTION LANE_WORD signs_with_parity(LANE_WORD signs)
+{
+    return seven_signs(signs) | (seven_signs(signs) * 0x11111111 & 0x80000000);
 }
 
 /* In the rest, a block has 32 columns, and a `part` is its first or last 16. */
@@ -87,59 +92,49 @@ LANE_FUNCTION LANE_WORD k_quad(unsigned type, struct superblock_lanes b, unsigne
            lane_plane(b, 32 + block / 4 * 8 + quad, block % 4 * 2, 2) << 4;
 }
 
-/* The ranks and signs of the `eight`th 8 columns of a block, in IQ1 and IQ2. */
-LANE_FUNCTION LANE_WORD iq_eight(unsigned type, struct superblock_lanes b, unsigned block, unsigned eight,
-                                 LANE_POINTER LANE_WORD *signs)
+/* The `eight`th 8 columns of a block. In IQ1, one sign shifts all their values. */
+LANE_FUNCTION LANE_WORD iq_eight(unsigned type, struct superblock_lanes b, unsigned block, unsigned eight)
 {
-    unsigned place = 4 * block + eight;
-    if (type == IQ1_S) {
-        LANE_WORD high = lane_field(b, 8, block, 16);
-        *signs = 0 - (high >> 15);
-        return LANE_ENTRY(IQ1_S_CODEBOOK, lane_field(b, 0, place, 8) | (high >> 3 * eight & 7) << 8);
+    LANE_WORD low = lane_field(b, type == IQ2_XXS ? 2 * block : block, eight, 8);
+    if (type == IQ1_S || type == IQ1_M) {
+        LANE_WORD high = lane_field(b, 8, block, 16) >> (type == IQ1_S ? 3 : 4) * eight;
+        LANE_WORD sign = type == IQ1_S ? lane_field(b, 8, block, 16) >> 15 : high >> 3 & 1;
+        return LANE_ENTRY(IQ1_S_CODEBOOK, low | (high & 7) << 8) | sign * 0x88888888;
     }
-    if (type == IQ1_M) {
-        LANE_WORD high = lane_field(b, 8, place, 4);
-        *signs = 0 - (high >> 3);
-        return LANE_ENTRY(IQ1_S_CODEBOOK, lane_field(b, 0, place, 8) | (high & 7) << 8);
-    }
-    if (type == IQ2_XXS) {
-        *signs = with_parity(lane_field(b, 2 * block + 1, eight, 7));
-        return LANE_ENTRY(IQ2_XXS_CODEBOOK, lane_field(b, 2 * block, eight, 8));
-    }
-    if (type == IQ2_XS) {
-        *signs = with_parity(lane_field(b, 0, place, 16) >> 9);
-        return LANE_ENTRY(IQ2_XS_CODEBOOK, lane_field(b, 0, place, 16) & 511);
-    }
-    *signs = lane_field(b, 8, place, 8);
-    return LANE_ENTRY(IQ2_S_CODEBOOK, lane_field(b, 0, place, 8) | lane_field(b, 16, place, 2) << 8);
+    if (type == IQ2_XXS)
+        return LANE_ENTRY(IQ2_XXS_CODEBOOK, low) |
+               signs_with_parity(lane_word(b, 2 * block + 1) >> 7 * eight);
+    if (type == IQ2_S)
+        return LANE_ENTRY(IQ2_S_CODEBOOK, low | (lane_field(b, 16, block, 8) << (8 - 2 * eight) & 0x300)) |
+               eight_signs(lane_word(b, 8 + block) >> 8 * eight);
+    LANE_WORD both = lane_word(b, 2 * block + eight / 2) >> eight % 2 * 16;
+    if (type == IQ2_XS)
+        return LANE_ENTRY(IQ2_XS_CODEBOOK, both & 511) | signs_with_parity(both >> 9);
+    if (type == IQ3_XXS)
+        return LANE_ENTRY(IQ3_XXS_CODEBOOK, both & 255) | LANE_ENTRY(IQ3_XXS_CODEBOOK, both >> 8 & 255) << 4 |
+               signs_with_parity(lane_word(b, 16 + block) >> 7 * eight);
+    LANE_WORD high = lane_field(b, 16, block, 8);
+    return LANE_ENTRY(IQ3_S_CODEBOOK, (both & 255) | (high << (8 - 2 * eight) & 256)) |
+           LANE_ENTRY(IQ3_S_CODEBOOK, (both >> 8 & 255) | (high << (7 - 2 * eight) & 256)) << 4 |
+           eight_signs(lane_word(b, 18 + block) >> 8 * eight);
 }
 
 /* Each table has a type's values plus superblock_zero. IQ1's are 8 times as large, and IQ3_XXS's half. */
-LANE_FUNCTION LANE_WORD iq_quad(unsigned type, struct superblock_lanes b, unsigned block, unsigned quad)
+LANE_FUNCTION LANE_WORD iq_codes(unsigned type, LANE_WORD nibbles)
 {
+    nibbles &= 0x0f0f0f0f;
     if (type == IQ4_NL || type == IQ4_XS)
-        return lane_bytes(lane_plane(b, (type == IQ4_XS ? 2 + 4 * block : 0) + quad % 4, quad / 4 * 4, 4),
-                          FOUR_BYTES(1, 24, 45, 63), FOUR_BYTES(79, 93, 106, 118),
+        return lane_bytes(nibbles, FOUR_BYTES(1, 24, 45, 63), FOUR_BYTES(79, 93, 106, 118),
                           FOUR_BYTES(129, 141, 153, 166), FOUR_BYTES(181, 197, 217, 241));
-    if (type == IQ3_S) {
-        LANE_WORD index = lane_field(b, 2 * block, quad, 8) | lane_field(b, 16, 8 * block + quad, 1) << 8;
-        return lane_bytes(with_signs(LANE_ENTRY(IQ3_S_CODEBOOK, index), lane_field(b, 18 + block, quad, 4)),
-                          FOUR_BYTES(16, 18, 20, 22), FOUR_BYTES(24, 26, 28, 30), FOUR_BYTES(14, 12, 10, 8),
-                          FOUR_BYTES(6, 4, 2, 0));
-    }
-    LANE_WORD signs, ranks;
-    if (type == IQ3_XXS) {
-        signs = with_parity(lane_field(b, 16 + block, quad / 2, 7)) >> quad % 2 * 4;
-        return lane_bytes(with_signs(LANE_ENTRY(IQ3_XXS_CODEBOOK, lane_field(b, 2 * block, quad, 8)), signs),
-                          FOUR_BYTES(33, 37, 41, 45), FOUR_BYTES(49, 53, 57, 62), FOUR_BYTES(29, 25, 21, 17),
-                          FOUR_BYTES(13, 9, 5, 0));
-    }
-    ranks = iq_eight(type, b, block, quad / 2, &signs) >> quad % 2 * 4;
-    if (type == IQ1_S || type == IQ1_M) /* one sign shifts all the values */
-        return lane_bytes((ranks & 0x03030303) | (signs & 0x08080808), FOUR_BYTES(2, 10, 18, 0), 0,
-                          FOUR_BYTES(0, 8, 16, 0), 0);
-    return lane_bytes(with_signs(ranks, signs >> quad % 2 * 4), FOUR_BYTES(51, 68, 86, 0), 0,
-                      FOUR_BYTES(35, 18, 0, 0), 0);
+    if (type == IQ3_S)
+        return lane_bytes(nibbles, FOUR_BYTES(16, 18, 20, 22), FOUR_BYTES(24, 26, 28, 30),
+                          FOUR_BYTES(14, 12, 10, 8), FOUR_BYTES(6, 4, 2, 0));
+    if (type == IQ3_XXS)
+        return lane_bytes(nibbles, FOUR_BYTES(33, 37, 41, 45), FOUR_BYTES(49, 53, 57, 62),
+                          FOUR_BYTES(29, 25, 21, 17), FOUR_BYTES(13, 9, 5, 0));
+    if (type == IQ1_S || type == IQ1_M)
+        return lane_bytes(nibbles, FOUR_BYTES(2, 10, 18, 0), 0, FOUR_BYTES(0, 8, 16, 0), 0);
+    return lane_bytes(nibbles, FOUR_BYTES(51, 68, 86, 0), 0, FOUR_BYTES(35, 18, 0, 0), 0);
 }
 
 /* The code that means zero, in the types without minimums. */
@@ -200,9 +195,19 @@ LANE_FUNCTION struct unpacked_columns superblock_unpack(unsigned type, struct su
 {
     struct unpacked_columns out;
     LANE_UNROLL
-    for (unsigned i = 0; i < 4; i++)
-        out.quads[i] =
-            type <= Q6_K ? k_quad(type, b, block, 4 * part + i) : iq_quad(type, b, block, 4 * part + i);
+    for (unsigned i = 0; i < 4; i += 2)
+        if (type <= Q6_K) {
+            out.quads[i] = k_quad(type, b, block, 4 * part + i);
+            out.quads[i + 1] = k_quad(type, b, block, 4 * part + i + 1);
+        } else if (type == IQ4_NL || type == IQ4_XS) {
+            unsigned first = (type == IQ4_XS ? 2 + 4 * block : 0) + i;
+            out.quads[i] = iq_codes(type, lane_word(b, first) >> 4 * part);
+            out.quads[i + 1] = iq_codes(type, lane_word(b, first + 1) >> 4 * part);
+        } else {
+            LANE_WORD nibbles = iq_eight(type, b, block, 2 * part + i / 2);
+            out.quads[i] = iq_codes(type, nibbles);
+            out.quads[i + 1] = iq_codes(type, nibbles >> 4);
+        }
     out.scale = units.scale;
     if (type != IQ4_NL)
         out.scale *= small_scale(type, b, block, part);

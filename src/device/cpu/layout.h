@@ -13,12 +13,13 @@
  * Codes are cut into planes of 8, 4, 2 and 1 bits, low bits first, and a plane of w bits packs 8 / w quads
  * into each word.
  *
- * A segment of the K and IQ types is one superblock of each row, as superblocks_transpose leaves them. */
+ * A segment of the K and IQ types is one superblock of each row, as superblocks_transpose leaves each 16
+ * rows. */
 #pragma once
 
 #include "weights/format.h"
 
-enum { PANEL = BATCH_ROWS, BLOCK = 32, HALF = BLOCK / 2, QUADS = BLOCK / 4, LINE = 64 };
+enum { PANEL = BATCH_ROWS, BLOCK = 32, HALF = BLOCK / 2, QUADS = BLOCK / 4, LINE = 64, SUPERBLOCK_ROWS = 16 };
 
 struct weight_layout {
     struct format format;

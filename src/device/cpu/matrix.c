@@ -114,9 +114,13 @@ void pack_panel(const struct weight_layout *layout, const struct rows *rows, uin
 {
     const struct format *format = &layout->format;
     for (size_t column = 0; format->superblocks && column < rows->columns; column += layout->span)
-        superblocks_transpose(format->superblocks, rows->codes + format_code_bytes(format, column),
-                              format_code_bytes(format, rows->columns), rows->count, PANEL,
-                              panel + column / layout->span * layout->segment_bytes);
+        for (size_t row = 0, stride = format_code_bytes(format, rows->columns); row < rows->count;
+             row += SUPERBLOCK_ROWS)
+            superblocks_transpose(format->superblocks,
+                                  rows->codes + row * stride + format_code_bytes(format, column), stride,
+                                  smaller(SUPERBLOCK_ROWS, rows->count - row), SUPERBLOCK_ROWS,
+                                  panel + column / layout->span * layout->segment_bytes +
+                                      row * (layout->segment_bytes / PANEL));
     for (size_t column = 0; !format->superblocks && column < rows->columns; column += BLOCK) {
         uint8_t *segment = panel + column / layout->span * layout->segment_bytes;
         if (layout->head_bytes && column % layout->span == 0)

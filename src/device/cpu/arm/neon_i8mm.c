@@ -5,6 +5,7 @@
 #include "device/cpu/arm/neon.h"
 
 #include "device/cpu/kernels/codes.h"
+#include "device/cpu/kernels/superblock_panel.h"
 
 /* Fewer tokens do not repay arranging the rows, and go to the set before this one. */
 enum { LEAST_TOKENS = 4 };
@@ -15,7 +16,7 @@ enum { EIGHTS = BLOCK / 8 };
 /* A block of two tokens. */
 struct couple {
     int8x16_t eights[EIGHTS];
-    floats scales[2], sum;
+    floats scales[2], sum, first_sum;
 };
 
 /* A block of two rows. */
@@ -36,6 +37,7 @@ SPECIALISED void join_tokens(const struct activation_block *a, const struct acti
         couple->scales[half] = vzip1q_f32(floats_all(a->scales[half]), floats_all(b->scales[half]));
     }
     couple->sum = vzip1q_f32(floats_all(a->sum), floats_all(b->sum));
+    couple->first_sum = vzip1q_f32(floats_all(a->first_sum), floats_all(b->first_sum));
 }
 
 SPECIALISED void unpack_four_rows(const struct weight_layout *layout, const uint8_t *segment,
@@ -98,9 +100,66 @@ SPECIALISED void multiply_block(const struct weight_layout *layout, const uint8_
     }
 }
 
+/* The first or the last two of a vector of rows. */
+SPECIALISED words zip_rows(words left, words right, bool last)
+{
+    return last ? vzip2q_u32(left, right) : vzip1q_u32(left, right);
+}
+
+SPECIALISED floats twice_each(floats rows, bool last)
+{
+    return floats_from_bits(zip_rows(floats_bits(rows), floats_bits(rows), last));
+}
+
+/* As multiply_block, with the arithmetic of superblocks.h. */
+SPECIALISED void pass_couples(bool fine, const struct unpacked_panel *codes, const void *const *x,
+                              size_t index, size_t tokens, float *restrict sums)
+{
+    struct couple couples[MOST_KERNEL_TOKENS / 2];
+    for (size_t i = 0; i < tokens / 2; i++)
+        join_tokens((const struct activation_block *)x[2 * i] + index,
+                    (const struct activation_block *)x[2 * i + 1] + index, &couples[i]);
+    for (size_t row = 0; row < PANEL; row += 2) {
+        const struct unpacked_columns *halves = codes->halves[row / LANES];
+        const bool last = row % LANES;
+        struct two_rows w = {.scales = twice_each(halves[0].scale, last), twice_each(halves[0].offset, last)};
+        const floats scales = twice_each(halves[fine].scale, last),
+                     offsets = twice_each(halves[fine].offset, last);
+        UNROLLED
+        for (size_t i = 0; i < EIGHTS; i++)
+            w.eights[i] = zip_rows(halves[i / 2].quads[i % 2 * 2], halves[i / 2].quads[i % 2 * 2 + 1], last);
+        for (size_t i = 0; i < tokens / 2; i++) {
+            const struct couple *given = &couples[i];
+            float *sum = sums + 2 * (i * PANEL + row);
+            if (!fine) {
+                floats_store(sum, add_square(CODE_UNSIGNED, &w, given, floats_load(sum)));
+                continue;
+            }
+            floats first = dot_half(CODE_UNSIGNED, &w, given, 0) * given->scales[0],
+                   second = dot_half(CODE_UNSIGNED, &w, given, 1) * given->scales[1];
+            floats own = floats_fma(w.others - offsets, given->first_sum, first * w.scales);
+            floats_store(sum,
+                         floats_fma(second, scales, floats_fma(offsets, given->sum, floats_load(sum))) + own);
+        }
+    }
+}
+
+static void multiply_fine(const struct unpacked_panel *codes, const void *const *x, size_t index,
+                          size_t tokens, float *sums)
+{
+    pass_couples(true, codes, x, index, tokens, sums);
+}
+
+static void multiply_coarse(const struct unpacked_panel *codes, const void *const *x, size_t index,
+                            size_t tokens, float *sums)
+{
+    pass_couples(false, codes, x, index, tokens, sums);
+}
+
 static void multiply_squares(const struct panel *panel, const void *const *x, size_t tokens, float *sums)
 {
-    if (tokens < LEAST_TOKENS || panel->layout->format.superblocks) {
+    const enum superblock_type type = panel->layout->format.superblocks;
+    if (tokens < LEAST_TOKENS) {
         multiply_few(panel, x, tokens, sums);
         return;
     }
@@ -116,7 +175,11 @@ static void multiply_squares(const struct panel *panel, const void *const *x, si
             vst2q_f32(squares + t * PANEL + 2 * row, both);
         }
     }
-    multiply_blocks(panel, lines, round_up(tokens, 2), squares);
+    if (type)
+        walk_superblocks(panel, lines, round_up(tokens, 2), squares,
+                         UNPACKERS[type].fine ? multiply_fine : multiply_coarse);
+    else
+        multiply_blocks(panel, lines, round_up(tokens, 2), squares);
     for (size_t t = 0; t < tokens; t += 2)
         for (size_t row = 0, other = smaller(t + 1, tokens - 1); row < PANEL; row += LANES) {
             float32x4x2_t both = vld2q_f32(squares + t * PANEL + 2 * row);

@@ -180,6 +180,121 @@ SPECIALISED void multiply_e2m1(struct weight_layout layout, const struct panel *
     }
 }
 
+/* Products of whole bytes would saturate, so a block of 8-bit codes is unpacked into its two nibbles, once
+ * for all tokens. */
+struct unpacked_bytes {
+    words nibbles[PANEL_VECTORS][QUADS][2];
+    floats scales[PANEL_VECTORS], offsets[PANEL_VECTORS];
+};
+
+SPECIALISED void split_bytes(words quad, words nibbles[static 2])
+{
+    nibbles[0] = quad & 0x0f0f0f0f;
+    nibbles[1] = quad >> 4 & 0x0f0f0f0f;
+}
+
+enum { BYTE_TOKENS = 4 };
+
+SPECIALISED void multiply_nibbles(const struct unpacked_bytes *codes, size_t v,
+                                  const struct activation_block *const *x, size_t tokens,
+                                  float *restrict sums)
+{
+    floats products[BYTE_TOKENS];
+    UNROLLED
+    for (size_t half = 0; half < 2; half++) {
+        __m256i tile[BYTE_TOKENS][2];
+        UNROLLED
+        for (size_t quad = 4 * half; quad < 4 * half + 4; quad++) {
+            UNROLLED
+            for (size_t t = 0; t < tokens; t++) {
+                __m256i given = word_everywhere(x[t]->codes + 4 * quad);
+                UNROLLED
+                for (size_t i = 0; i < 2; i++) {
+                    __m256i product = _mm256_maddubs_epi16((__m256i)codes->nibbles[v][quad][i], given);
+                    tile[t][i] = quad % 4 ? _mm256_add_epi16(tile[t][i], product) : product;
+                    NOW(tile[t][i]);
+                }
+            }
+        }
+        UNROLLED
+        for (size_t t = 0; t < tokens; t++) {
+            floats dots =
+                _mm256_cvtepi32_ps(_mm256_add_epi32(_mm256_madd_epi16(tile[t][0], _mm256_set1_epi16(1)),
+                                                    _mm256_madd_epi16(tile[t][1], _mm256_set1_epi16(16))));
+            if (half)
+                products[t] = floats_fma(dots, floats_all(x[t]->scales[1]), products[t]);
+            else
+                products[t] = dots * floats_all(x[t]->scales[0]);
+        }
+    }
+    UNROLLED
+    for (size_t t = 0; t < tokens; t++) {
+        float *sum = sums + t * PANEL + v * LANES;
+        floats_store(sum, floats_fma(products[t], codes->scales[v],
+                                     floats_fma(codes->offsets[v], floats_all(x[t]->sum), floats_load(sum))));
+    }
+}
+
+SPECIALISED void pass_nibbles(const struct unpacked_bytes *codes, const void *const *x, size_t index,
+                              size_t tokens, float *sums)
+{
+    const struct activation_block *given[BYTE_TOKENS];
+    UNROLLED
+    for (size_t t = 0; t < tokens; t++) {
+        given[t] = (const struct activation_block *)x[t] + index;
+        __builtin_prefetch(given[t] + 1);
+    }
+    for (size_t v = 0; v < PANEL_VECTORS; v++) {
+        FORGET(codes);
+        multiply_nibbles(codes, v, given, tokens, sums);
+    }
+}
+
+static void multiply_unpacked_bytes(const struct unpacked_bytes *codes, const void *const *x, size_t index,
+                                    size_t tokens, float *sums)
+{
+    size_t first = 0;
+    for (; first + BYTE_TOKENS <= tokens; first += BYTE_TOKENS)
+        pass_nibbles(codes, x + first, index, BYTE_TOKENS, sums + first * PANEL);
+    for (; first < tokens; first++)
+        pass_nibbles(codes, x + first, index, 1, sums + first * PANEL);
+}
+
+static void multiply_bytes(const struct panel *panel, const void *const *x, size_t tokens, float *sums)
+{
+    const struct weight_layout layout = with_codes(*panel->layout, CODE_UNSIGNED, 8);
+    const size_t each = layout.span / BLOCK;
+    struct unpacked_bytes codes;
+    for (size_t index = 0; index < divide_up(panel->columns, BLOCK); index++) {
+        const uint8_t *segment = panel->data + index / each * layout.segment_bytes,
+                      *block = segment + layout.head_bytes + index % each * layout.block_bytes;
+        prefetch(segment + panel->ahead, 2 * LINE);
+        for (size_t v = 0; v < PANEL_VECTORS; v++) {
+            prefetch_share(&layout, block + panel->ahead, v, PANEL_VECTORS);
+            codes.scales[v] = load_scales(&layout.format, segment, 0, v * LANES);
+            codes.offsets[v] = load_offsets(&layout, segment, v * LANES, codes.scales[v]);
+            UNROLLED
+            for (size_t quad = 0; quad < QUADS; quad++)
+                split_bytes(load_quad(CODE_UNSIGNED, 8, block, quad, v * LANES), codes.nibbles[v][quad]);
+        }
+        multiply_unpacked_bytes(&codes, x, index, tokens, sums);
+    }
+}
+
+static void multiply_iq4(const struct unpacked_panel *panel, const void *const *x, size_t index,
+                         size_t tokens, float *sums)
+{
+    struct unpacked_bytes codes;
+    for (size_t v = 0; v < PANEL_VECTORS; v++) {
+        codes.scales[v] = panel->halves[v][0].scale;
+        codes.offsets[v] = panel->halves[v][0].offset;
+        UNROLLED
+        for (size_t quad = 0; quad < QUADS; quad++)
+            split_bytes(panel->halves[v][quad / 4].quads[quad % 4], codes.nibbles[v][quad]);
+    }
+    multiply_unpacked_bytes(&codes, x, index, tokens, sums);
+}
+
 static void multiply_any(const struct panel *panel, const void *const *x, size_t tokens, float *sums)
 {
     const struct format *format = &panel->layout->format;
@@ -187,6 +302,10 @@ static void multiply_any(const struct panel *panel, const void *const *x, size_t
         multiply_e2m1(e2m1_layout(16, DTYPE_E4M3), panel, x, tokens, sums);
     else if (is_e2m1(format, 32, DTYPE_E8M0))
         multiply_e2m1(e2m1_layout(32, DTYPE_E8M0), panel, x, tokens, sums);
+    else if (tokens >= BYTE_TOKENS && format->code == CODE_UNSIGNED && format->bits == 8)
+        multiply_bytes(panel, x, tokens, sums);
+    else if (tokens >= BYTE_TOKENS && format->superblocks && UNPACKERS[format->superblocks].bits == 8)
+        walk_superblocks(panel, x, tokens, sums, multiply_iq4);
     else
         multiply_quantised(panel, x, tokens, sums);
 }

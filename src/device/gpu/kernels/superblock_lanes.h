@@ -30,7 +30,6 @@ INLINE uint lane_bytes(uint codes, uint a, uint b, uint c, uint d)
 #define LANE_WORD uint
 #define LANE_FLOAT float
 #define LANE_FUNCTION INLINE
-#define LANE_POINTER THREAD
 #define LANE_UNROLL UNROLL
 #define LANE_ENTRY(table, index) (table)[index]
 #define lane_float(word) ((float)(int)(word))
