@@ -8,6 +8,9 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -17,38 +20,50 @@ from safetensors.numpy import load_file
 WINDOW, MOST_DIFFERENCE = 512, 0.005
 
 
-def compare_speed(path: Path, options: argparse.Namespace) -> bool:
+@contextmanager
+def rpc_servers(options: argparse.Namespace) -> Iterator[list[str]]:
+    """Two of llama.cpp's on loopback, with half of the threads each. Gives the flags that use them."""
+    ports, processes = [options.rpc, options.rpc + 1], []
+    try:
+        for port in ports:
+            words = [
+                options.programs / "ggml-rpc-server",
+                "-H",
+                "127.0.0.1",
+                "-p",
+                port,
+                "-t",
+                options.threads // 2,
+            ]
+            processes.append(subprocess.Popen(list(map(str, words)), stdout=subprocess.DEVNULL))
+        time.sleep(1)
+        yield ["--rpc", ",".join(f"127.0.0.1:{port}" for port in ports), "-ngl", "999"]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def compare_speed(path: Path, options: argparse.Namespace, rpc: list[str]) -> bool:
     """llama.cpp gets the faster of its attention modes."""
-    sizes = ["-p", options.prompt, "-t", options.threads]
+    ranks = 2 if rpc else 1
+    own = ["-p", options.prompt, "-g", 32, "-n", 1, "--ranks", ranks, "--threads", options.threads // ranks]
+    other = ["-p", options.prompt, "-n", 32, "-r", 1, "-t", options.threads, "-fa", options.attention, *rpc]
     ours, theirs = [], []
     for _ in range(options.rounds):
-        flags = ["-p", options.prompt, "-g", 32, "-n", 1, "--threads", options.threads, "--json"]
-        ours.append(ask(YOKE, "benchmark", "--model", path, *flags))
-        runs = ask(
-            options.programs / "llama-bench",
-            "-m",
-            path,
-            *sizes,
-            "-n",
-            32,
-            "-r",
-            1,
-            "-fa",
-            options.attention,
-            "-o",
-            "json",
-            "--no-warmup",
-        )
+        ours.append(ask(YOKE, "benchmark", "--model", path, *own, "--json"))
+        runs = ask(options.programs / "llama-bench", "-m", path, *other, "-o", "json", "--no-warmup")
         theirs.append([max(run["avg_ts"] for run in runs if run[key]) for key in ["n_prompt", "n_gen"]])
-    target, [rank] = 1.0 if "IQ" in path.name else 1.3, ours[-1]["ranks"]
-    peak, allowed = rank["peak_memory"] * 1e3, (path.stat().st_size + rank["cache_bytes"]) * 1.15e-6 + 100
-    met = [
-        Comparison(
-            f"{path.stem} | {work}", [run[key] for run in ours], [run[i] for run in theirs], target
-        ).report(f"{peak:.0f} of {allowed:.0f}")
-        for i, (work, key) in enumerate([("prefill", "prompt_tps"), ("decode", "generation_tps")])
-    ]
-    return all(met) and peak <= allowed
+    target = 1.5 if rpc else 1.0 if "IQ" in path.name else 1.3
+    peak, cache = (sum(rank[key] for rank in ours[-1]["ranks"]) for key in ["peak_memory", "cache_bytes"])
+    allowed = (path.stat().st_size + cache) * 1.15e-6 + 100
+    met = []
+    for i, (work, key) in enumerate([("prefill", "prompt_tps"), ("decode", "generation_tps")]):
+        speeds = [run[key] for run in ours], [run[i] for run in theirs]
+        met += [
+            Comparison(f"{path.stem} | {work}", *speeds, target).report(f"{peak * 1e3:.0f} of {allowed:.0f}")
+        ]
+    return all(met) and peak * 1e3 <= allowed
 
 
 def our_perplexity(path: Path, text: Path, windows: int) -> float:
@@ -68,18 +83,8 @@ def our_perplexity(path: Path, text: Path, windows: int) -> float:
 
 
 def compare_perplexity(path: Path, options: argparse.Namespace) -> bool:
-    words = [
-        options.programs / "llama-perplexity",
-        "-m",
-        path,
-        "-f",
-        options.text,
-        "-c",
-        WINDOW,
-        "-b",
-        WINDOW,
-    ]
-    words += ["--chunks", options.windows, "-t", options.threads, "--no-warmup"]
+    words = [options.programs / "llama-perplexity", "-m", path, "-f", options.text, "-c", WINDOW]
+    words += ["-b", WINDOW, "--chunks", options.windows, "-t", options.threads, "--no-warmup"]
     done = subprocess.run(list(map(str, words)), capture_output=True, text=True, check=True)
     theirs = float(re.findall(r"PPL = ([\d.]+)", done.stdout + done.stderr)[-1])
     ours = our_perplexity(path, options.text, options.windows)
@@ -97,11 +102,15 @@ def main() -> int:
     parser.add_argument("--prompt", type=int, default=256)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--attention", default="0,1", help="llama-bench's -fa")
+    parser.add_argument(
+        "--rpc", type=int, metavar="PORT", help="two ranks against RPC on this port and the next"
+    )
     options = parser.parse_args()
     met = []
     if options.rounds:
         print_heading("File", "Work", "yoke, tokens/s", "llama.cpp", *RATIO_COLUMNS, "Peak memory, MB")
-        met += [compare_speed(path, options) for path in options.files]
+        with rpc_servers(options) if options.rpc else nullcontext([]) as rpc:
+            met += [compare_speed(path, options, rpc) for path in options.files]
     if options.text:
         print()
         print_heading("File", "Perplexity", "llama.cpp's", "Difference")

@@ -137,6 +137,7 @@ static inline uint32_t lane_bytes(uint32_t codes, uint32_t a, uint32_t b, uint32
     return look_up_bytes(codes, (const uint32_t[]){a, b, c, d});
 }
 
+#define lane_constant(number) (number)
 #define LANE_WORD uint32_t
 #define LANE_FLOAT float
 #define LANE_FUNCTION static inline

@@ -7,6 +7,7 @@
  *     lane_word(lanes, index), lane_half(lanes)   a word, and the bits of the lone F16
  *     lane_float(word), lane_from_bits(word)      a signed integer's value; a float's bits
  *     lane_bytes(codes, a, b, c, d)               looks each byte up in the 16 bytes of four words
+ *     lane_constant(number)                       the number
  *     LANE_ENTRY(table, index)                    looks a word up in one of iq_codebooks.h */
 
 #define FOUR_BYTES(a, b, c, d) ((a) | (b) << 8 | (c) << 16 | (unsigned)(d) << 24)
@@ -62,7 +63,7 @@ LANE_FUNCTION struct superblock_units superblock_units_of(unsigned type, struct 
  */
 LANE_FUNCTION LANE_WORD seven_signs(LANE_WORD signs)
 {
-    return (signs & 127) * 0x01020408 & 0x88888888;
+    return (signs & 127) * lane_constant(0x01020408) & lane_constant(0x88888888);
 }
 
 LANE_FUNCTION LANE_WORD eight_signs(LANE_WORD signs)
@@ -73,7 +74,7 @@ LANE_FUNCTION LANE_WORD eight_signs(LANE_WORD signs)
 /* The eighth makes the count of negative ones even. The product adds up the nibbles. */
 LANE_FUNCTION LANE_WORD signs_with_parity(LANE_WORD signs)
 {
-    return seven_signs(signs) | (seven_signs(signs) * 0x11111111 & 0x80000000);
+    return seven_signs(signs) | (seven_signs(signs) * lane_constant(0x11111111) & 0x80000000);
 }
 
 /* In the rest, a block has 32 columns, and a `part` is its first or last 16. */
@@ -99,7 +100,7 @@ LANE_FUNCTION LANE_WORD iq_eight(unsigned type, struct superblock_lanes b, unsig
     if (type == IQ1_S || type == IQ1_M) {
         LANE_WORD high = lane_field(b, 8, block, 16) >> (type == IQ1_S ? 3 : 4) * eight;
         LANE_WORD sign = type == IQ1_S ? lane_field(b, 8, block, 16) >> 15 : high >> 3 & 1;
-        return LANE_ENTRY(IQ1_S_CODEBOOK, low | (high & 7) << 8) | sign * 0x88888888;
+        return LANE_ENTRY(IQ1_S_CODEBOOK, low | (high & 7) << 8) | sign * lane_constant(0x88888888);
     }
     if (type == IQ2_XXS)
         return LANE_ENTRY(IQ2_XXS_CODEBOOK, low) |

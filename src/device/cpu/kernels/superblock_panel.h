@@ -22,6 +22,13 @@ SPECIALISED struct superblock_lanes lanes_at(const struct weight_layout *layout,
     return (struct superblock_lanes){group + 2 * row, group + layout->head_bytes / groups + 4 * row};
 }
 
+/* A known factor would become several shifts and sums. */
+SPECIALISED uint32_t lane_constant(uint32_t number)
+{
+    __asm__("" : "+r"(number));
+    return number;
+}
+
 #define LANE_WORD words
 #define LANE_FLOAT floats
 #define LANE_FUNCTION SPECIALISED

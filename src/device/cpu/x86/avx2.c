@@ -25,6 +25,32 @@ SPECIALISED words dot_quads(words sum, const words *quads, const int8_t *x, size
         return sum + dot_small(quads, 0, UINT32_MAX, bits <= 5 ? 4 : 8 - bits, x);
     return sum + dot_small(quads, 0, 0x0f0f0f0f, 4, x) + dot_small(quads, 4, 0x0f0f0f0f, 4, x);
 }
+
+/* Unlike the broadcast of integers, this one takes none of the arithmetic units of AMD's processors. */
+SPECIALISED __m256i word_everywhere(const void *word)
+{
+    __m256i vector;
+    __asm__("vbroadcastss %1, %0" : "=x"(vector) : "m"(*(const char(*)[4])word));
+    return vector;
+}
+
+/* The gather instruction is slower than this on AMD's processors. Places have 16 bits. */
+SPECIALISED words words_gather(const uint32_t *table, words places)
+{
+    __m128i packed = _mm_packus_epi32(_mm256_castsi256_si128((__m256i)places),
+                                      _mm256_extracti128_si256((__m256i)places, 1));
+    const uint64_t fours[] = {(uint64_t)_mm_cvtsi128_si64(packed), (uint64_t)_mm_extract_epi64(packed, 1)};
+    __m256i pairs[LANES / 2];
+    UNROLLED
+    for (size_t i = 0; i < LANES / 2; i++) {
+        uint32_t two = (uint32_t)(fours[i / 2] >> i % 2 * 32);
+        pairs[i] = _mm256_blend_epi32(word_everywhere(table + (uint16_t)two),
+                                      word_everywhere(table + (two >> 16)), 0xaa);
+    }
+    return (words)_mm256_blend_epi32(_mm256_blend_epi32(pairs[0], pairs[1], 0xcc),
+                                     _mm256_blend_epi32(pairs[2], pairs[3], 0xcc), 0xf0);
+}
+
 #include "device/cpu/kernels/install.h"
 
 /* Sixteen registers cannot keep codes as blocks.h does and still overlap enough sums. So for several tokens a
@@ -41,14 +67,6 @@ struct unpacked_half {
  * which it would otherwise spill copies. */
 #define NOW(vector) __asm__ volatile("" : "+x"(vector))
 #define FORGET(held) __asm__ volatile("" ::"r"(held) : "memory")
-
-/* Unlike the broadcast of integers, this one takes none of the arithmetic units of AMD's processors. */
-SPECIALISED __m256i word_everywhere(const void *word)
-{
-    __m256i vector;
-    __asm__("vbroadcastss %1, %0" : "=x"(vector) : "m"(*(const char(*)[4])word));
-    return vector;
-}
 
 SPECIALISED void multiply_unpacked(const struct unpacked_half *codes, size_t half, size_t first_vector,
                                    const struct activation_block *const *x, size_t tokens,

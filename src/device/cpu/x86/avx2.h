@@ -1,4 +1,4 @@
-/* The operations of generic/plain.c in AVX2 with FMA and F16C, but for dot_quads. */
+/* The operations of generic/plain.c in AVX2 with FMA and F16C, but for dot_quads and words_gather. */
 #pragma once
 
 #include <immintrin.h>
@@ -127,9 +127,4 @@ SPECIALISED words bytes_look_up(words codes, const uint32_t table[4])
 {
     return (words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)),
                                       (__m256i)codes);
-}
-
-SPECIALISED words words_gather(const uint32_t *table, words places)
-{
-    return (words)_mm256_i32gather_epi32((const int *)table, (__m256i)places, sizeof *table);
 }

@@ -1,6 +1,11 @@
 /* Dot products of bytes in 256 bits, which Intel's desktop and laptop processors have without AVX-512. */
 #include "device/cpu/x86/avx2.h"
 
+SPECIALISED words words_gather(const uint32_t *table, words places)
+{
+    return (words)_mm256_i32gather_epi32((const int *)table, (__m256i)places, sizeof *table);
+}
+
 SPECIALISED words dot_quads(words sum, const words *quads, const int8_t *x, size_t bits)
 {
     (void)bits;

@@ -27,6 +27,7 @@ INLINE uint lane_bytes(uint codes, uint a, uint b, uint c, uint d)
     return found;
 }
 
+#define lane_constant(number) (number)
 #define LANE_WORD uint
 #define LANE_FLOAT float
 #define LANE_FUNCTION INLINE
