@@ -12,7 +12,7 @@ HEADING = """\
  * scripts/make_iq_codebooks.py writes this file from the `gguf` package.
  *
  * An entry has the rank of each of its magnitudes: the first four in the low halves of its bytes, and any
- * others in the high ones. */
+ * others in the high ones. IQ3_S has its entries from 256 on there, so that a byte finds the word. */
 // clang-format off
 """
 
@@ -21,6 +21,7 @@ def codebook(name: str) -> str:
     kind = getattr(quants, name)
     kind.init_grid()
     ranks = np.searchsorted(kind.grid_map, kind.grid[0, 0])
+    ranks = np.hstack(np.split(ranks, 2)) if name == "IQ3_S" else ranks
     words = (ranks << np.array([0, 8, 16, 24, 4, 12, 20, 28])[: ranks.shape[1]]).sum(1)
     lines = textwrap.indent(textwrap.fill(" ".join(f"0x{word:08x}," for word in words), 106), "    ")
     return f"TABLE unsigned {name}_CODEBOOK[{len(words)}] = {{\n{lines}\n}};\n"

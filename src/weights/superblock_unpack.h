@@ -10,6 +10,11 @@
  *     lane_constant(number)                       the number
  *     LANE_ENTRY(table, index)                    looks a word up in one of iq_codebooks.h */
 
+/* The entry for a byte of a list that starts at a word. An includer may have a faster way. */
+#ifndef LANE_BYTE_ENTRY
+#define LANE_BYTE_ENTRY(table, lanes, word, index) LANE_ENTRY(table, lane_field(lanes, word, index, 8))
+#endif
+
 #define FOUR_BYTES(a, b, c, d) ((a) | (b) << 8 | (c) << 16 | (unsigned)(d) << 24)
 
 /* What a superblock's small scales and minimums are multiples of. */
@@ -96,27 +101,29 @@ LANE_FUNCTION LANE_WORD k_quad(unsigned type, struct superblock_lanes b, unsigne
 /* The `eight`th 8 columns of a block. In IQ1, one sign shifts all their values. */
 LANE_FUNCTION LANE_WORD iq_eight(unsigned type, struct superblock_lanes b, unsigned block, unsigned eight)
 {
-    LANE_WORD low = lane_field(b, type == IQ2_XXS ? 2 * block : block, eight, 8);
+    LANE_WORD low = lane_field(b, block, eight, 8);
     if (type == IQ1_S || type == IQ1_M) {
         LANE_WORD high = lane_field(b, 8, block, 16) >> (type == IQ1_S ? 3 : 4) * eight;
         LANE_WORD sign = type == IQ1_S ? lane_field(b, 8, block, 16) >> 15 : high >> 3 & 1;
         return LANE_ENTRY(IQ1_S_CODEBOOK, low | (high & 7) << 8) | sign * lane_constant(0x88888888);
     }
     if (type == IQ2_XXS)
-        return LANE_ENTRY(IQ2_XXS_CODEBOOK, low) |
+        return LANE_BYTE_ENTRY(IQ2_XXS_CODEBOOK, b, 2 * block, eight) |
                signs_with_parity(lane_word(b, 2 * block + 1) >> 7 * eight);
     if (type == IQ2_S)
         return LANE_ENTRY(IQ2_S_CODEBOOK, low | (lane_field(b, 16, block, 8) << (8 - 2 * eight) & 0x300)) |
                eight_signs(lane_word(b, 8 + block) >> 8 * eight);
-    LANE_WORD both = lane_word(b, 2 * block + eight / 2) >> eight % 2 * 16;
-    if (type == IQ2_XS)
+    if (type == IQ2_XS) {
+        LANE_WORD both = lane_word(b, 2 * block + eight / 2) >> eight % 2 * 16;
         return LANE_ENTRY(IQ2_XS_CODEBOOK, both & 511) | signs_with_parity(both >> 9);
+    }
     if (type == IQ3_XXS)
-        return LANE_ENTRY(IQ3_XXS_CODEBOOK, both & 255) | LANE_ENTRY(IQ3_XXS_CODEBOOK, both >> 8 & 255) << 4 |
+        return LANE_BYTE_ENTRY(IQ3_XXS_CODEBOOK, b, 2 * block, 2 * eight) |
+               LANE_BYTE_ENTRY(IQ3_XXS_CODEBOOK, b, 2 * block, 2 * eight + 1) << 4 |
                signs_with_parity(lane_word(b, 16 + block) >> 7 * eight);
-    LANE_WORD high = lane_field(b, 16, block, 8);
-    return LANE_ENTRY(IQ3_S_CODEBOOK, (both & 255) | (high << (8 - 2 * eight) & 256)) |
-           LANE_ENTRY(IQ3_S_CODEBOOK, (both >> 8 & 255) | (high << (7 - 2 * eight) & 256)) << 4 |
+    LANE_WORD shifts = lane_field(b, 16, block, 8) << 2 >> 2 * eight;
+    return (LANE_BYTE_ENTRY(IQ3_S_CODEBOOK, b, 2 * block, 2 * eight) >> (shifts & 4) & 0x07070707) |
+           (LANE_BYTE_ENTRY(IQ3_S_CODEBOOK, b, 2 * block, 2 * eight + 1) << (~shifts >> 1 & 4) & 0x70707070) |
            eight_signs(lane_word(b, 18 + block) >> 8 * eight);
 }
 

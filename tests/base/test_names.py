@@ -40,4 +40,5 @@ def test_no_struct_tag_has_two_meanings():
         for tag in re.findall(r"\b(?:struct|enum|union) (\w+) \{", text):
             places[tag].add(name)
     del places["gpu_kernel"]  # one handle, which each GPU runtime defines for itself
+    del places["superblock_lanes"]  # the same for each includer of superblock_unpack.h
     assert {tag: names for tag, names in places.items() if len(names) > 1} == {}

@@ -27,7 +27,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def published(folder, hub, cache):
     files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.gguf")}
-    hub.publish(files | {"mmproj-F16.gguf": b"not needed", "config.json": b"{}"})
+    hub.publish(files | {"imatrix.gguf": b"not needed", "config.json": b"{}"})
     return files
 
 

@@ -70,7 +70,7 @@ def test_parts_that_llama_gguf_split_wrote(model, expected, tmp_path, flags):
 
 
 def test_a_folder_gives_the_usual_variant_or_the_one_asked_for(model, expected, tmp_path):
-    for name in "mmproj-Q4_K_M", "a-UD-Q4_K_M", "a-BF16", "a-Q8_0":
+    for name in "mmproj-b-Q4_K_M", "a-UD-Q4_K_M", "a-BF16", "a-Q8_0":
         (tmp_path / f"{name}.gguf").write_text("not this one")
     (tmp_path / "config.json").write_text("{}")
     for name, asked in ("a-Q4_K_M", ""), ("a.F16", ":f16"):

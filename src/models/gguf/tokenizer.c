@@ -136,14 +136,14 @@ static bool write_listed_merges(struct described_tokenizer *d)
     return ok;
 }
 
-struct scored_token {
+struct ranked_piece {
     double score;
     size_t id;
 };
 
 static int compare_scores(const void *first, const void *second)
 {
-    const struct scored_token *a = first, *b = second;
+    const struct ranked_piece *a = first, *b = second;
     return a->score != b->score ? (a->score < b->score) - (a->score > b->score)
                                 : (a->id > b->id) - (a->id < b->id);
 }
@@ -153,11 +153,11 @@ static bool write_scored_merges(struct described_tokenizer *d)
 {
     struct gguf_list scores = d->metadata->scores;
     size_t count = d->vocabulary.size;
-    struct scored_token *order = allocate(count + 1, sizeof *order);
+    struct ranked_piece *order = allocate(count + 1, sizeof *order);
     bool ok = order;
     for (size_t id = 0; ok && id < count; id++) {
         double score = gguf_take_number(&scores);
-        order[id] = (struct scored_token){score == score ? score : 0, id};
+        order[id] = (struct ranked_piece){score == score ? score : 0, id};
     }
     if (ok)
         qsort(order, count, sizeof *order, compare_scores);

@@ -1,9 +1,12 @@
 /* A GGUF file's header as nested JSON lists. A string has its length before it, an integer takes 4 bytes and
- * a real is an F32. An integer alone in a list takes 8. The tensors' bytes follow, and are all the same. */
+ * a real is an F32. An integer alone in a list takes 8. The tensors' bytes follow, and are all the same. A
+ * second section is an mmproj. */
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/folder.h"
 #include "fuzz/harness.h"
+#include "models/images.h"
 #include "models/locate.h"
 #include "models/model.h"
 
@@ -57,23 +60,33 @@ static void use_tokenizer(const char *folder)
     tokenizer_free(tokenizer);
 }
 
-bool fuzz_gguf(const struct input *input)
+static const char *put_file(const char *name, struct span section)
 {
-    json_t *header = section_json(input->sections[0]);
+    json_t *header = section_json(section);
     struct buffer file = {0};
     buffer_append_text(&file, "GGUF");
     flatten(header, &file);
     json_decref(header);
-    require(buffer_extend(&file, TENSOR_BYTES) && setenv("YOKE_CACHE", scratch_folder(), 1) == 0);
+    require(buffer_extend(&file, TENSOR_BYTES));
     memset(file.data + file.size - TENSOR_BYTES, 0x3c, TENSOR_BYTES);
-    const char *path = scratch_put("model.gguf", (struct span){file.data, file.size});
+    const char *path = scratch_put(name, (struct span){file.data, file.size});
     buffer_free(&file);
+    return path;
+}
+
+bool fuzz_gguf(const struct input *input)
+{
+    require(setenv("YOKE_CACHE", scratch_folder(), 1) == 0);
+    const char *mmproj = put_file("mmproj.gguf", input->sections[1]);
+    require(input->count > 1 || remove(mmproj) == 0);
+    const char *path = put_file("model.gguf", input->sections[0]);
     struct store *store;
     struct model *model = NULL;
     char *folder = NULL;
     if (attempt(folder = model_locate(path, HUB_ALL, &store, NULL, NULL))) {
         use_tokenizer(folder);
-        if (attempt(model = model_open_with(&(struct model_source){folder, .random = false}, store, NULL)))
+        if (attempt(model = model_open_with(&(struct model_source){folder, .random = false}, store, NULL)) &&
+            attempt(model_add_tower(model, 0)))
             read_all(&model->checkpoint);
         require(tree_remove(folder));
     }

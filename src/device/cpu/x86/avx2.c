@@ -34,22 +34,43 @@ SPECIALISED __m256i word_everywhere(const void *word)
     return vector;
 }
 
-/* The gather instruction is slower than this on AMD's processors. Places have 16 bits. */
+/* The gather instruction is slower than this on AMD's processors. */
+SPECIALISED words load_entries(const uint32_t *table, const uint32_t places[LANES])
+{
+    __m256i pairs[LANES / 2];
+    UNROLLED
+    for (size_t i = 0; i < LANES / 2; i++)
+        pairs[i] = _mm256_blend_epi32(word_everywhere(table + places[2 * i]),
+                                      word_everywhere(table + places[2 * i + 1]), 0xaa);
+    return (words)_mm256_blend_epi32(_mm256_blend_epi32(pairs[0], pairs[1], 0xcc),
+                                     _mm256_blend_epi32(pairs[2], pairs[3], 0xcc), 0xf0);
+}
+
+/* Places have 16 bits. */
 SPECIALISED words words_gather(const uint32_t *table, words places)
 {
     __m128i packed = _mm_packus_epi32(_mm256_castsi256_si128((__m256i)places),
                                       _mm256_extracti128_si256((__m256i)places, 1));
     const uint64_t fours[] = {(uint64_t)_mm_cvtsi128_si64(packed), (uint64_t)_mm_extract_epi64(packed, 1)};
-    __m256i pairs[LANES / 2];
+    uint32_t each[LANES];
     UNROLLED
-    for (size_t i = 0; i < LANES / 2; i++) {
-        uint32_t two = (uint32_t)(fours[i / 2] >> i % 2 * 32);
-        pairs[i] = _mm256_blend_epi32(word_everywhere(table + (uint16_t)two),
-                                      word_everywhere(table + (two >> 16)), 0xaa);
-    }
-    return (words)_mm256_blend_epi32(_mm256_blend_epi32(pairs[0], pairs[1], 0xcc),
-                                     _mm256_blend_epi32(pairs[2], pairs[3], 0xcc), 0xf0);
+    for (size_t i = 0; i < LANES; i++)
+        each[i] = (uint16_t)((uint32_t)(fours[i / 4] >> i / 2 % 2 * 32) >> i % 2 * 16);
+    return load_entries(table, each);
 }
+
+/* By every fourth byte. */
+SPECIALISED words gather_by_bytes(const uint32_t *table, const uint8_t *bytes)
+{
+    uint32_t each[LANES];
+    UNROLLED
+    for (size_t i = 0; i < LANES; i++)
+        each[i] = bytes[4 * i];
+    return load_entries(table, each);
+}
+
+#define LANE_BYTE_ENTRY(table, lanes, word, index)                                                           \
+    gather_by_bytes(table, (lanes).words + ((size_t)(word) + (index) / 4) * SUPERBLOCK_ROWS * 4 + (index) % 4)
 
 #include "device/cpu/kernels/install.h"
 
