@@ -1,4 +1,4 @@
-"""Compares yoke with llama.cpp on the same GGUF files: speed in turns, memory, and with a text also perplexity.
+"""Compares yoke with llama.cpp on the same GGUF files: speed in turns, memory, and perplexity on a text.
 
 Exits with 1 if a target is missed.
 """
@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -22,8 +22,8 @@ WINDOW, MOST_DIFFERENCE = 512, 0.005
 
 @contextmanager
 def rpc_servers(options: argparse.Namespace) -> Iterator[list[str]]:
-    """Two of llama.cpp's on loopback, with half of the threads each. Gives the flags that use them."""
-    ports, processes = [options.rpc, options.rpc + 1], []
+    """Two of llama.cpp's on loopback, with half of the threads each. Gives the flags for them, if any."""
+    ports, processes = [options.rpc, options.rpc + 1] if options.rpc else [], []
     try:
         for port in ports:
             words = [
@@ -36,8 +36,8 @@ def rpc_servers(options: argparse.Namespace) -> Iterator[list[str]]:
                 options.threads // 2,
             ]
             processes.append(subprocess.Popen(list(map(str, words)), stdout=subprocess.DEVNULL))
-        time.sleep(1)
-        yield ["--rpc", ",".join(f"127.0.0.1:{port}" for port in ports), "-ngl", "999"]
+        time.sleep(len(ports) / 2)
+        yield ["--rpc", ",".join(f"127.0.0.1:{port}" for port in ports), "-ngl", "999"] if ports else []
     finally:
         for process in processes:
             process.kill()
@@ -73,7 +73,8 @@ def our_perplexity(path: Path, text: Path, windows: int) -> float:
         [],
     )
     with tempfile.TemporaryDirectory() as folder:
-        for window in np.reshape(tokens[: windows * WINDOW], (windows, WINDOW)):
+        for first in range(0, windows * WINDOW, WINDOW):
+            window = tokens[first : first + WINDOW]
             ids = ",".join(map(str, window))
             ask(YOKE, "logits", "--model", path, "--tokens", ids, "--output", f"{folder}/logits", "--json")
             logits = load_file(f"{folder}/logits")["logits"][WINDOW // 2 : -1].astype(np.float64)
@@ -109,7 +110,7 @@ def main() -> int:
     met = []
     if options.rounds:
         print_heading("File", "Work", "yoke, tokens/s", "llama.cpp", *RATIO_COLUMNS, "Peak memory, MB")
-        with rpc_servers(options) if options.rpc else nullcontext([]) as rpc:
+        with rpc_servers(options) as rpc:
             met += [compare_speed(path, options, rpc) for path in options.files]
     if options.text:
         print()

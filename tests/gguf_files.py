@@ -141,7 +141,7 @@ def dequantized(source, target):
 
 
 def convert(*jobs):
-    """Runs llama.cpp's converter for each folder, file and further flags. It has a `gguf` package of its own."""
+    """Runs llama.cpp's converter for each folder, file and flags. It has its own `gguf` package."""
     paths = ":".join(map(str, [LLAMA_CPP / "gguf-py", LLAMA_CPP, ROOT / "tests"]))
     run(
         sys.executable,

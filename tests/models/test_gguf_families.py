@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.full, needs_llama_cpp_files]
 
 TOKENS = tiny.TOKENS[:80]
 SPLITS = [], ["--ranks", 3, "--pipeline"], UNEVEN_TENSOR_SPLIT
-# A file cannot hold some settings. These have the values that llama.cpp assumes, which the published models have.
+# A file cannot hold some settings. These have the published models' values, which llama.cpp assumes.
 MSCALE = {"rope_parameters": tiny.YARN | {"mscale": 1.1, "mscale_all_dim": 1.1}}
 CASES = {
     "llama": {},
@@ -88,7 +88,7 @@ CLASSES = {"minimax_m3": "MiniMaxM3SparseForConditionalGeneration", "deepseek_v4
 PREDICTING = [name for name in CASES if "predicts" in CASES[name]]
 SEPARATE_MTP = ["qwen3_5_moe_text", "glm_moe_dsa", "deepseek_v4"]
 FUSED = ["llama_llama3", "qwen3_5_text", "muse_spark"]
-# The llama-quantize that `make ggml` installs is older than the converter, which writes these in Q8_0 instead.
+# The llama-quantize of `make ggml` is older than the converter, which writes these in Q8_0 instead.
 NEWER = [
     "deepseek_v3_plain",
     "deepseek_v32",

@@ -1,4 +1,4 @@
-"""Each vision tower in the mmproj that llama.cpp's converter writes, against the checkpoint that it came from."""
+"""Each vision tower in the mmproj that llama.cpp's converter writes, against its checkpoint."""
 
 import shutil
 

@@ -1,4 +1,4 @@
-"""Each of GGUF's types, with random bits, against the weights that the `gguf` package dequantises from them."""
+"""Each of GGUF's types, with random bits, against what the `gguf` package dequantises from them."""
 
 import functools
 

@@ -4,11 +4,10 @@ import re
 import shutil
 
 import mlx_reference as mlx
-import numpy as np
 import pytest
 import tiny
 import vlm_reference as vlm
-from published import deepseek_sizes, fp8_blocks, microscaled, publish_deepseek, rewrite
+from published import deepseek_sizes, microscaled, publish_deepseek, rewrite
 from support import distance, logits
 
 pytestmark = pytest.mark.full

@@ -114,7 +114,7 @@ static bool idefics3(const struct tower_translation *t)
 
 // clang-format off
 #define LIST(...) (const char *const[]){__VA_ARGS__, NULL}
-#define QKV(prefix) "attn_q", prefix ".q_proj", "attn_k", prefix ".k_proj", "attn_v", prefix ".v_proj"
+#define QKV(prefix) "attn_q", (prefix ".q_proj"), "attn_k", (prefix ".k_proj"), "attn_v", (prefix ".v_proj")
 #define CLIPPED(theirs, ours) theirs ".weight", ours ".linear.weight", theirs, ours
 
 static const struct gguf_projector PROJECTORS[] = {
