@@ -20,9 +20,9 @@ HEADING = """\
 def codebook(name: str) -> str:
     kind = getattr(quants, name)
     kind.init_grid()
-    ranks = np.searchsorted(kind.grid_map, kind.grid[0, 0])
+    ranks = np.asarray(np.searchsorted(kind.grid_map, kind.grid[0, 0]))
     ranks = np.hstack(np.split(ranks, 2)) if name == "IQ3_S" else ranks
-    words = (ranks << np.array([0, 8, 16, 24, 4, 12, 20, 28])[: len(ranks[0])]).sum(1)
+    words = (ranks << np.array([0, 8, 16, 24, 4, 12, 20, 28])[: ranks.shape[1]]).sum(1)
     lines = textwrap.indent(textwrap.fill(" ".join(f"0x{word:08x}," for word in words), 106), "    ")
     return f"TABLE unsigned {name}_CODEBOOK[{len(words)}] = {{\n{lines}\n}};\n"
 
