@@ -82,7 +82,7 @@ include(cmake/ggml.cmake)
 # Only the kernel files may use newer instructions: the program picks among them as it starts.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   set(processor x86)
-  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx2 -mavx2 -mbmi -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni)
   set(avx_vnni ${avx2} -mavxvnni)
   set(avx512_bf16 ${avx512} -mavx512bf16)

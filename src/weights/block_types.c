@@ -109,29 +109,79 @@ void blocks_to_row(const struct block_type *type, const uint8_t *blocks, size_t 
     }
 }
 
-/* One superblock as it is stored. */
+/* One superblock, repacked. */
 struct superblock_lanes {
-    const uint8_t *words, *half;
+    const uint32_t *words;
+    uint32_t half;
 };
 
-static struct superblock_lanes lanes_of(const struct block_type *type, const uint8_t *block)
+enum { MOST_WORDS = 52 };
+
+/* A block's 32 signs go to where eight_signs finds them with one shift. */
+static uint32_t repack_signs(uint32_t stored)
 {
-    return (struct superblock_lanes){block + (type->lone_half ? 0 : type->bytes % 4),
-                                     block + type->lone_half};
+    uint32_t signs = 0;
+    for (unsigned eight = 0; eight < 4; eight++, stored >>= 8)
+        signs |= (((stored & 127) * 0x01020408 & 0x88888888) | (stored << 24 & 0x80000000)) >> eight;
+    return signs;
+}
+
+/* A block's word gets three whole indices of 10 bits, and its byte the fourth's high bits. */
+static void repack_iq2_s(uint32_t *words)
+{
+    uint8_t *high = (uint8_t *)(words + 16);
+    for (size_t block = 0; block < 8; block++) {
+        uint64_t indices = 0;
+        for (unsigned eight = 0; eight < 4; eight++)
+            indices |= (uint64_t)((words[block] >> 8 * eight & 255) | (high[block] >> 2 * eight & 3u) << 8)
+                       << 10 * eight;
+        words[block] = (uint32_t)indices;
+        high[block] = (uint8_t)(indices >> 32);
+        words[8 + block] = repack_signs(words[8 + block]);
+    }
+}
+
+/* Indices have 11 bits. A block's word gets the first, ten bits of the fourth, and the second. Its half gets
+ * the third, the fourth's last bit, and the signs. */
+static void repack_iq1_m(uint32_t *words)
+{
+    for (size_t block = 0; block < 8; block++) {
+        uint32_t *halves = &words[8 + block / 2], shift = block % 2 * 16, index[4], signs = 0;
+        for (unsigned eight = 0; eight < 4; eight++) {
+            uint32_t high = *halves >> (shift + 4 * eight);
+            index[eight] = (words[block] >> 8 * eight & 255) | (high & 7) << 8;
+            signs |= (high & 8) >> eight;
+        }
+        words[block] = index[0] | (index[3] & 1023) << 11 | index[1] << 21;
+        *halves = (*halves & ~(0xffffu << shift)) | (index[2] | (index[3] & 1024) << 1 | signs << 12)
+                                                        << shift;
+    }
+}
+
+/* Bits only change places, so that fewer instructions unpack them. */
+static struct superblock_lanes repack(enum superblock_type type, const uint8_t *block,
+                                      uint32_t words[MOST_WORDS])
+{
+    const struct block_type *info = superblock_info(type);
+    memcpy(words, block + (info->lone_half ? 0 : info->bytes % 4), (size_t)info->bytes / 4 * 4);
+    if (type == IQ1_M)
+        repack_iq1_m(words);
+    if (type == IQ2_S)
+        repack_iq2_s(words);
+    for (size_t i = 18; type == IQ3_S && i < 26; i++)
+        words[i] = repack_signs(words[i]);
+    return (struct superblock_lanes){words, block[info->lone_half] | block[info->lone_half + 1] << 8};
 }
 
 static inline uint32_t lane_word(struct superblock_lanes lanes, size_t index)
 {
-    uint32_t word;
-    memcpy(&word, lanes.words + index * sizeof word, sizeof word);
-    return word;
+    return lanes.words[index];
 }
 
 static inline uint32_t lane_half(struct superblock_lanes lanes)
 {
-    return lanes.half[0] | lanes.half[1] << 8;
+    return lanes.half;
 }
-
 static inline uint32_t lane_bytes(uint32_t codes, uint32_t a, uint32_t b, uint32_t c, uint32_t d)
 {
     return look_up_bytes(codes, (const uint32_t[]){a, b, c, d});
@@ -154,7 +204,8 @@ void superblocks_decode(enum superblock_type type, const uint8_t *blocks, size_t
 {
     const struct block_type *info = superblock_info(type);
     for (; columns >= info->items; columns -= info->items, blocks += info->bytes) {
-        struct superblock_lanes lanes = lanes_of(info, blocks);
+        uint32_t words[MOST_WORDS];
+        struct superblock_lanes lanes = repack(type, blocks, words);
         struct superblock_units units = superblock_units_of(type, lanes);
         for (unsigned part = 0; part < info->items / 16; part++) {
             struct unpacked_columns some = superblock_unpack(type, lanes, units, part / 2, part % 2);
@@ -187,10 +238,11 @@ void superblocks_transpose(enum superblock_type type, const uint8_t *blocks, siz
     const struct block_type *info = superblock_info(type);
     uint8_t *words = to + info->bytes % 4 * lanes;
     for (size_t row = 0; row < count; row++) {
-        struct superblock_lanes stored = lanes_of(info, blocks + row * stride);
+        uint32_t repacked[MOST_WORDS];
+        struct superblock_lanes stored = repack(type, blocks + row * stride, repacked);
         if (info->bytes % 4)
-            memcpy(to + row * HALF_BYTES, stored.half, HALF_BYTES);
+            memcpy(to + row * HALF_BYTES, &stored.half, HALF_BYTES);
         for (size_t i = 0; i < info->bytes / 4; i++)
-            memcpy(words + (i * lanes + row) * 4, stored.words + i * 4, 4);
+            memcpy(words + (i * lanes + row) * 4, stored.words + i, 4);
     }
 }

@@ -1,7 +1,8 @@
 /* Unpacks the K and IQ types, for the host, the CPU's vectors and the GPU alike. A lane holds one row.
  *
- * A superblock is read as words, after any lone F16 at either of its ends has been set apart. In every type,
- * 16 columns are unsigned codes with one scale and one offset. The file that includes this supplies:
+ * A superblock is read as words, after any lone F16 at either of its ends has been set apart, and after
+ * block_types.c has repacked the bits of IQ1_M, IQ2_S and IQ3_S. In every type, 16 columns are unsigned codes
+ * with one scale and one offset. The file that includes this supplies:
  *
  *     LANE_WORD, LANE_FLOAT, LANE_FUNCTION, LANE_UNROLL, and struct superblock_lanes
  *     lane_word(lanes, index), lane_half(lanes)   a word, and the bits of the lone F16
@@ -10,11 +11,14 @@
  *     lane_constant(number)                       the number
  *     LANE_ENTRY(table, index)                    looks a word up in one of iq_codebooks.h */
 
-/* The entry for a byte of a list that starts at a word. An includer may have a faster way. */
-#ifndef LANE_BYTE_ENTRY
-#define LANE_BYTE_ENTRY(table, lanes, word, index) LANE_ENTRY(table, lane_field(lanes, word, index, 8))
+/* The entry for a field of a word. An includer may have a faster way. */
+#ifndef LANE_FIELD_ENTRY
+#define LANE_FIELD_ENTRY(table, lanes, word, shift, width)                                                   \
+    LANE_ENTRY(table, lane_word(lanes, word) >> (shift) & ((1u << (width)) - 1))
 #endif
-
+/* For a byte of a list that starts at a word. */
+#define LANE_BYTE_ENTRY(table, lanes, word, index)                                                           \
+    LANE_FIELD_ENTRY(table, lanes, (word) + (index) / 4, (index) % 4 * 8, 8)
 #define FOUR_BYTES(a, b, c, d) ((a) | (b) << 8 | (c) << 16 | (unsigned)(d) << 24)
 
 /* What a superblock's small scales and minimums are multiples of. */
@@ -60,6 +64,10 @@ LANE_FUNCTION struct superblock_units superblock_units_of(unsigned type, struct 
     else
         bits = lane_half(b);
     struct superblock_units units = {lane_from_f16(bits), lane_from_f16(bits >> 16)};
+    if (type >= IQ1_S && type <= IQ2_S)
+        units.scale *= 0.25f;
+    else if (type == IQ3_S)
+        units.scale *= 2.0f;
     return units;
 }
 
@@ -71,11 +79,11 @@ LANE_FUNCTION LANE_WORD seven_signs(LANE_WORD signs)
     return (signs & 127) * lane_constant(0x01020408) & lane_constant(0x88888888);
 }
 
-LANE_FUNCTION LANE_WORD eight_signs(LANE_WORD signs)
+/* A repacked word has the signs of a whole block. */
+LANE_FUNCTION LANE_WORD eight_signs(LANE_WORD signs, unsigned eight)
 {
-    return seven_signs(signs) | (signs << 24 & 0x80000000);
+    return signs << eight & 0x88888888;
 }
-
 /* The eighth makes the count of negative ones even. The product adds up the nibbles. */
 LANE_FUNCTION LANE_WORD signs_with_parity(LANE_WORD signs)
 {
@@ -101,22 +109,30 @@ LANE_FUNCTION LANE_WORD k_quad(unsigned type, struct superblock_lanes b, unsigne
 /* The `eight`th 8 columns of a block. In IQ1, one sign shifts all their values. */
 LANE_FUNCTION LANE_WORD iq_eight(unsigned type, struct superblock_lanes b, unsigned block, unsigned eight)
 {
-    LANE_WORD low = lane_field(b, block, eight, 8);
-    if (type == IQ1_S || type == IQ1_M) {
-        LANE_WORD high = lane_field(b, 8, block, 16) >> (type == IQ1_S ? 3 : 4) * eight;
-        LANE_WORD sign = type == IQ1_S ? lane_field(b, 8, block, 16) >> 15 : high >> 3 & 1;
-        return LANE_ENTRY(IQ1_S_CODEBOOK, low | (high & 7) << 8) | sign * lane_constant(0x88888888);
+    if (type == IQ1_S)
+        return LANE_ENTRY(IQ1_S_CODEBOOK, lane_field(b, block, eight, 8) |
+                                              (lane_field(b, 8, block, 16) >> 3 * eight & 7) << 8) |
+               (lane_field(b, 8, block, 16) >> 15) * lane_constant(0x88888888);
+    if (type == IQ1_M) {
+        LANE_WORD last = lane_word(b, 8 + block / 2) >> block % 2 * 16;
+        LANE_WORD entry =
+            eight < 2 ? LANE_FIELD_ENTRY(IQ1_S_CODEBOOK, b, block, 21 * eight, 11)
+            : eight == 2
+                ? LANE_FIELD_ENTRY(IQ1_S_CODEBOOK, b, 8 + block / 2, block % 2 * 16, 11)
+                : LANE_ENTRY(IQ1_S_CODEBOOK, (lane_word(b, block) >> 11 & 1023) | (last >> 1 & 1024));
+        return entry | eight_signs((last >> 12 & 15) * lane_constant(0x11111111), eight);
     }
     if (type == IQ2_XXS)
         return LANE_BYTE_ENTRY(IQ2_XXS_CODEBOOK, b, 2 * block, eight) |
                signs_with_parity(lane_word(b, 2 * block + 1) >> 7 * eight);
     if (type == IQ2_S)
-        return LANE_ENTRY(IQ2_S_CODEBOOK, low | (lane_field(b, 16, block, 8) << (8 - 2 * eight) & 0x300)) |
-               eight_signs(lane_word(b, 8 + block) >> 8 * eight);
-    if (type == IQ2_XS) {
-        LANE_WORD both = lane_word(b, 2 * block + eight / 2) >> eight % 2 * 16;
-        return LANE_ENTRY(IQ2_XS_CODEBOOK, both & 511) | signs_with_parity(both >> 9);
-    }
+        return (eight < 3 ? LANE_FIELD_ENTRY(IQ2_S_CODEBOOK, b, block, 10 * eight, 10)
+                          : LANE_ENTRY(IQ2_S_CODEBOOK, lane_word(b, block) >> 30 | lane_field(b, 16, block, 8)
+                                                                                       << 2)) |
+               eight_signs(lane_word(b, 8 + block), eight);
+    if (type == IQ2_XS)
+        return LANE_FIELD_ENTRY(IQ2_XS_CODEBOOK, b, 2 * block + eight / 2, eight % 2 * 16, 9) |
+               signs_with_parity(lane_word(b, 2 * block + eight / 2) >> (eight % 2 * 16 + 9));
     if (type == IQ3_XXS)
         return LANE_BYTE_ENTRY(IQ3_XXS_CODEBOOK, b, 2 * block, 2 * eight) |
                LANE_BYTE_ENTRY(IQ3_XXS_CODEBOOK, b, 2 * block, 2 * eight + 1) << 4 |
@@ -124,7 +140,7 @@ LANE_FUNCTION LANE_WORD iq_eight(unsigned type, struct superblock_lanes b, unsig
     LANE_WORD shifts = lane_field(b, 16, block, 8) << 2 >> 2 * eight;
     return (LANE_BYTE_ENTRY(IQ3_S_CODEBOOK, b, 2 * block, 2 * eight) >> (shifts & 4) & 0x07070707) |
            (LANE_BYTE_ENTRY(IQ3_S_CODEBOOK, b, 2 * block, 2 * eight + 1) << (~shifts >> 1 & 4) & 0x70707070) |
-           eight_signs(lane_word(b, 18 + block) >> 8 * eight);
+           eight_signs(lane_word(b, 18 + block), eight);
 }
 
 /* Each table has a type's values plus superblock_zero. IQ1's are 8 times as large, and IQ3_XXS's half. */
@@ -180,18 +196,18 @@ LANE_FUNCTION LANE_FLOAT small_scale(unsigned type, struct superblock_lanes b, u
     case Q6_K:
         return lane_float((lane_field(b, 48, group, 8) ^ 128) - 128);
     case IQ1_S:
-        return lane_float(2 * (lane_field(b, 8, 4 * block + 3, 4) & 7) + 1) * 0.125f;
+        return lane_float(lane_field(b, 8, 4 * block + 3, 4) & 7) + 0.5f;
     case IQ1_M:
-        return lane_float(2 * (lane_field(b, 12, group / 4, 16) >> group % 4 * 3 & 7) + 1) * 0.125f;
+        return lane_float(lane_word(b, 12 + block / 4) >> (block % 4 / 2 * 16 + group % 4 * 3) & 7) + 0.5f;
     case IQ2_XXS:
-        return lane_float(2 * lane_field(b, 2 * block + 1, 7, 4) + 1) * 0.125f;
+        return lane_float(lane_field(b, 2 * block + 1, 7, 4)) + 0.5f;
     case IQ2_XS:
     case IQ2_S:
-        return lane_float(2 * lane_field(b, type == IQ2_S ? 18 : 16, group, 4) + 1) * 0.125f;
+        return lane_float(lane_field(b, type == IQ2_S ? 18 : 16, group, 4)) + 0.5f;
     case IQ3_XXS:
-        return lane_float(2 * lane_field(b, 16 + block, 7, 4) + 1) * 0.5f;
+        return lane_float(lane_field(b, 16 + block, 7, 4)) + 0.5f;
     case IQ3_S:
-        return lane_float(2 * lane_field(b, 26, block, 4) + 1);
+        return lane_float(lane_field(b, 26, block, 4)) + 0.5f;
     default:
         return lane_float((lane_field(b, 1, block, 4) | lane_field(b, 0, 8 + block, 2) << 4) - 32);
     }

@@ -28,7 +28,8 @@ static void add_vector_sets(void)
     unsigned basic = 0, later = 0, other;
     __get_cpuid(1, &other, &other, &basic, &other);
     __get_cpuid_count(7, 1, &later, &other, &other, &other);
-    if (!__builtin_cpu_supports("avx2") || !(basic & bit_FMA) || !(basic & bit_F16C))
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("bmi") || !(basic & bit_FMA) ||
+        !(basic & bit_F16C))
         return;
     add_set("avx2", install_avx2);
     if (later & bit_AVXVNNI)

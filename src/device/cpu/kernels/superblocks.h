@@ -31,7 +31,8 @@ SPECIALISED void pass_unpacked(size_t bits, bool fine, const struct unpacked_pan
 }
 
 /* One token would spend as long on storing codes as on its products. So a vector of rows goes through a
- * superblock in registers. The K types' shifts depend on the block, so their loop is unrolled. */
+ * superblock in registers. The K types' shifts depend on the block, so their loop is unrolled, and IQ1_M's in
+ * pairs. */
 SPECIALISED floats add_lone_block(enum superblock_type type, size_t bits, bool fine,
                                   struct superblock_lanes lanes, struct superblock_units units,
                                   unsigned block, const struct activation_block *x, floats sum)
@@ -45,7 +46,7 @@ SPECIALISED void pass_lone_token(enum superblock_type type, size_t bits, bool fi
                                  const struct panel *panel, const struct activation_block *x,
                                  float *restrict sums)
 {
-    const unsigned blocks = type == IQ4_NL ? 1 : 8;
+    const unsigned blocks = type == IQ4_NL ? 1 : 8, together = type == IQ1_M ? 2 : 1;
     const struct weight_layout layout = *panel->layout;
     const size_t size = layout.segment_bytes;
     const uint8_t *segment = panel->data;
@@ -62,9 +63,11 @@ SPECIALISED void pass_lone_token(enum superblock_type type, size_t bits, bool fi
                 sum = add_lone_block(type, bits, fine, lanes, units, block, x, sum);
             }
 #pragma GCC unroll 1
-            for (unsigned block = 0; type > Q6_K && block < blocks; block++) {
-                prefetch(fetched + block * share, share);
-                sum = add_lone_block(type, bits, fine, lanes, units, block, x, sum);
+            for (unsigned block = 0; type > Q6_K && block < blocks; block += together) {
+                prefetch(fetched + block * share, together * share);
+                UNROLLED
+                for (unsigned i = 0; i < together; i++)
+                    sum = add_lone_block(type, bits, fine, lanes, units, (block & -together) + i, x, sum);
             }
             floats_store(sums + v * LANES, sum);
         }

@@ -35,7 +35,7 @@ SPECIALISED __m256i word_everywhere(const void *word)
 }
 
 /* The gather instruction is slower than this on AMD's processors. */
-SPECIALISED words load_entries(const uint32_t *table, const uint32_t places[LANES])
+SPECIALISED words load_entries(const uint32_t *table, const uint64_t places[LANES])
 {
     __m256i pairs[LANES / 2];
     UNROLLED
@@ -52,25 +52,28 @@ SPECIALISED words words_gather(const uint32_t *table, words places)
     __m128i packed = _mm_packus_epi32(_mm256_castsi256_si128((__m256i)places),
                                       _mm256_extracti128_si256((__m256i)places, 1));
     const uint64_t fours[] = {(uint64_t)_mm_cvtsi128_si64(packed), (uint64_t)_mm_extract_epi64(packed, 1)};
-    uint32_t each[LANES];
+    uint64_t each[LANES];
     UNROLLED
     for (size_t i = 0; i < LANES; i++)
         each[i] = (uint16_t)((uint32_t)(fours[i / 4] >> i / 2 % 2 * 32) >> i % 2 * 16);
     return load_entries(table, each);
 }
 
-/* By every fourth byte. */
-SPECIALISED words gather_by_bytes(const uint32_t *table, const uint8_t *bytes)
+/* By a field of each of the words in memory, which costs less than taking a vector apart. */
+SPECIALISED words gather_by_fields(const uint32_t *table, const uint8_t *stored, unsigned shift,
+                                   unsigned width)
 {
-    uint32_t each[LANES];
+    uint64_t each[LANES];
     UNROLLED
-    for (size_t i = 0; i < LANES; i++)
-        each[i] = bytes[4 * i];
+    for (size_t i = 0; i < LANES; i++) {
+        memcpy(&each[i], stored + i / 2 * 8, 8);
+        each[i] = width == 8 ? stored[4 * i + shift / 8] : _bextr_u64(each[i], i % 2 * 32 + shift, width);
+    }
     return load_entries(table, each);
 }
 
-#define LANE_BYTE_ENTRY(table, lanes, word, index)                                                           \
-    gather_by_bytes(table, (lanes).words + ((size_t)(word) + (index) / 4) * SUPERBLOCK_ROWS * 4 + (index) % 4)
+#define LANE_FIELD_ENTRY(table, lanes, word, shift, width)                                                   \
+    gather_by_fields(table, (lanes).words + (size_t)(word)*SUPERBLOCK_ROWS * 4, shift, width)
 
 #include "device/cpu/kernels/install.h"
 
