@@ -46,6 +46,10 @@ lint     clang-tidy            clang-tidy            clang-tools-extra clang    
 metal    clang                 clang                 clang             clang       -
 network  sshd                  openssh-server        openssh-server    openssh     -
 network  ip                    iproute2              iproute           iproute2    -
+network  avahi-daemon          avahi-daemon          avahi             avahi       -
+network  dbus-daemon           dbus                  dbus-daemon       dbus        -
+network  avahi-compat-libdns_sd.pc libavahi-compat-libdnssd-dev avahi-compat-libdns_sd-devel avahi -
+network  systemd-analyze       systemd               systemd           systemd     -
 rdma     libibverbs.pc         libibverbs-dev        rdma-core-devel   rdma-core   -
 rdma     rxe.driver            ibverbs-providers     libibverbs        rdma-core   -
 gpu      ggml.pc               -                     -                 -           ggml

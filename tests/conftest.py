@@ -23,6 +23,8 @@ from support import (
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Most tests ask for equal bits, which a GPU does not give.
 os.environ["YOKE_DEVICE"] = "cpu"
+# No host of a test may be taken for a machine that this one is paired with.
+os.environ["YOKE_HOME"] = os.devnull
 
 # These hold only `full` tests, and cannot even be imported without PyTorch.
 collect_ignore = [] if find_spec("torch") else ["api/test_arrays.py", "weights/test_described.py"]

@@ -123,6 +123,7 @@ void yoke_close(yoke_model *model)
     scheduler_free(&model->scheduler);
     leader_close(&model->leader);
     recovery_close(&model->recovery);
+    standby_close(model->standby);
     heartbeat_free(model->settings.heartbeat);
     yoke_group_leave(model->followed);
     token_trie_free(model->token_trie);
@@ -147,7 +148,7 @@ int yoke_rank_count(const yoke_model *model)
 
 bool yoke_follow(yoke_model *model)
 {
-    return yoke_rank(model) > 0 ? follow(api_group(model), &model->settings)
+    return yoke_rank(model) > 0 ? follow(&model->followed, &model->settings, model->standby)
                                 : failure("rank 0 leads, and cannot follow");
 }
 

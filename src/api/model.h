@@ -9,7 +9,8 @@
 struct yoke_model {
     struct worker_settings settings;
     size_t step_rows;
-    yoke_group *followed; /* NULL on rank 0, where the leader has the group */
+    yoke_group *followed;    /* NULL on rank 0, where the leader has the group */
+    struct standby *standby; /* of a follower that outlasts its jobs, or NULL */
     struct leader leader;
     struct recovery recovery;
     struct leader_executor executor;

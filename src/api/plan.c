@@ -188,7 +188,7 @@ static json_t *make_plan(struct planning *self, struct worker *worker, char *mis
     if (!capability_probe_choose(worker, &self->cost_table, &self->cluster, options, &estimate))
         return NULL;
     if (!named)
-        plan_history_recall(worker, &self->cost_table, options, &estimate);
+        plan_history_recall(worker, &self->cost_table, options, &estimate, &(size_t){0});
     json_t *plan = describe(self, &estimate);
     *misfit = 0;
     if (!plan)

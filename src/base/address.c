@@ -11,7 +11,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/error.h"
+#include "base/memory.h"
+#include "base/random.h"
 
 /* Fills in the texts from the socket address. */
 static bool describe(struct address *address)
@@ -102,6 +103,34 @@ bool address_is_ours(const struct address *address)
 {
     struct address found;
     return find_ours(address->ip, 0, &found);
+}
+
+size_t address_list_ours(struct address *addresses, size_t most, int port)
+{
+    static const int families[] = {AF_INET, AF_INET6};
+    struct ifaddrs *all;
+    if (getifaddrs(&all) != 0)
+        return 0;
+    size_t count = 0;
+    for (size_t i = 0; i < COUNT_OF(families); i++)
+        for (const struct ifaddrs *one = all; one && count < most; one = one->ifa_next) {
+            struct address found;
+            bool usable = one->ifa_flags & IFF_RUNNING && !(one->ifa_flags & IFF_LOOPBACK) &&
+                          address_copy(&found, one->ifa_addr) && found.any.sa_family == families[i] &&
+                          (families[i] == AF_INET || !IN6_IS_ADDR_LINKLOCAL(&found.six.sin6_addr));
+            count += usable && address_make(&addresses[count], found.ip, port);
+        }
+    freeifaddrs(all);
+    return count;
+}
+
+uint64_t address_hash_ours(void)
+{
+    struct address addresses[64];
+    uint64_t hash = 0;
+    for (size_t i = address_list_ours(addresses, COUNT_OF(addresses), 0); i-- > 0;)
+        hash += hash_bytes(0, addresses[i].ip, strlen(addresses[i].ip));
+    return hash | 1;
 }
 
 bool address_make_shareable(struct address *address)

@@ -3,6 +3,7 @@
 
 #include <netinet/in.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <sys/socket.h>
 
 enum { ADDRESS_TEXT = 80, LAST_PORT = 65535 };
@@ -26,6 +27,11 @@ bool address_of_socket(int socket, struct address *address);               /* it
 int address_port(const struct address *address);
 bool address_is_loopback(const struct address *address);
 bool address_is_ours(const struct address *address);
+
+/* Lists up to `most` addresses at which other hosts might reach this one, IPv4 first, and gives their count.
+ */
+size_t address_list_ours(struct address *addresses, size_t most, int port);
+uint64_t address_hash_ours(void); /* of those; never 0 */
 
 /* The address from which this host would reach `target`. */
 bool address_facing(const struct address *target, struct address *ours);

@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fnmatch.h>
+#include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -64,4 +65,19 @@ char *path_without_end_slashes(const char *path)
     while (length > 1 && path[length - 1] == '/')
         length--;
     return format_text("%.*s", (int)length, path);
+}
+
+char *path_expand(const char *path, const char *suffix)
+{
+    if (path[0] != '~' || (path[1] && path[1] != '/'))
+        return format_text("%s%s", path, suffix);
+    const char *home = getenv("HOME");
+    struct passwd user, *found = NULL;
+    char strings[4096];
+    if (!(home && *home) && getpwuid_r(getuid(), &user, strings, sizeof strings, &found) == 0 && found)
+        home = found->pw_dir;
+    if (home && *home)
+        return format_text("%s%s%s", home, path + 1, suffix);
+    error_set("cannot find your home folder; set HOME");
+    return NULL;
 }

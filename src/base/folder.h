@@ -19,3 +19,7 @@ bool parent_create(const char *path);
 
 /* A copy to free. */
 char *path_without_end_slashes(const char *path);
+
+/* `path` and `suffix`, with a leading ~ expanded: service and .env files leave that to the program. Release
+ * it with free. */
+char *path_expand(const char *path, const char *suffix);

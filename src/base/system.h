@@ -16,6 +16,8 @@
 #include <xlocale.h> /* for uselocale */
 
 #define SYSTEM_CLOCK CLOCK_UPTIME_RAW /* its CLOCK_MONOTONIC has only microseconds, and runs during sleep */
+#define SYSTEM_DNS_SD_LIBRARY "/usr/lib/libSystem.B.dylib"
+#define SYSTEM_SERVICE_MANAGER "launchd"
 #define SYSTEM_VERBS_LIBRARY "librdma.dylib"
 #define SYSTEM_VERBS_CRASH true /* when a cable is pulled */
 #define SYSTEM_VERBS_LIBRARY_ADVICE "RDMA needs macOS 26.2 or later"
@@ -29,6 +31,8 @@
     "; if ping reaches it, allow the app that started yoke in System Settings, Privacy & Security, Local "   \
     "Network"
 #else
+#define SYSTEM_DNS_SD_LIBRARY NULL /* Avahi serves */
+#define SYSTEM_SERVICE_MANAGER "systemd"
 #define SYSTEM_METAL_LIBRARIES NULL
 #define SYSTEM_UNREACHABLE_ADVICE ""
 #define SYSTEM_CLOCK CLOCK_MONOTONIC

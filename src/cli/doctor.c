@@ -10,10 +10,13 @@
 #include "cli/doctor_report.h"
 #include "cli/doctor_verify.h"
 #include "cli/output.h"
+#include "cli/ranks.h"
 #include "doctor/diagnosis.h"
 #include "doctor/hostfile_writer.h"
 #include "doctor/probing.h"
 #include "hub/settings.h"
+#include "launch/link_survey.h"
+#include "node/paired_hosts.h"
 
 enum { SIGNALLED = 128 };
 
@@ -29,7 +32,7 @@ struct doctor {
     const char *list, *hostfile, *backend, *output;
     struct words variables;
     double seconds;
-    bool ignore_unreachable, json, probe_agent, verifier;
+    bool ignore_unreachable, json, probe_agent, verifier, survey;
     struct verification verification;
 
     struct hosts hosts;
@@ -47,8 +50,12 @@ static int read_hosts(struct doctor *self)
         return usage_error("doctor", "give --hosts or --hostfile, not both");
     if (self->hostfile && !hosts_add_file(&self->hosts, self->hostfile))
         return report_failure();
-    if (!self->hostfile && !hosts_add_list(&self->hosts, self->list ? self->list : "localhost", 1))
+    if (names_all_hosts(self->list)
+            ? !paired_hosts_add_all(&self->hosts, NULL)
+            : !self->hostfile && !hosts_add_list(&self->hosts, self->list ? self->list : "localhost", 1))
         return usage_error("doctor", "--hosts: %s", error_message());
+    if (!paired_hosts_mark(&self->hosts))
+        return report_failure();
     for (size_t i = 0; i < self->variables.count; i++)
         if (!hosts_add_variable(&self->hosts, self->variables.items[i]))
             return usage_error("doctor", "--env: %s", error_message());
@@ -135,6 +142,8 @@ static int examine(struct doctor *self)
         return report_failure();
     if (signal)
         return SIGNALLED + signal;
+    if (self->survey)
+        return print_json(hostfile_of_survey(topology)) ? EXIT_SUCCESS : report_failure();
     diagnose(topology, hosts_need_rdma(&self->hosts));
     json_t *hostfile = hostfile_write(topology, backend), *verdict = NULL;
     if (self->output)
@@ -168,7 +177,9 @@ int command_doctor(int argc, char **argv)
 {
     struct doctor self = {.seconds = 30};
     const struct flag own[] = {
-        {"--hosts", "A,B", "Examine these hosts, over ssh (default: this computer, which is localhost).",
+        {"--hosts", "A,B",
+         "Examine these paired machines or ssh hosts, or all paired ones (default: this computer, which is "
+         "localhost).",
          .text = &self.list},
         {"--hostfile", "FILE", "Examine the hosts of this file, and check what it says of them.",
          .text = &self.hostfile},
@@ -191,6 +202,8 @@ int command_doctor(int argc, char **argv)
     const struct flag inner[] = {
         {PROBE_AGENT_FLAG, NULL, "Serve the doctor, which runs this on each host.", .on = &self.probe_agent},
         {VERIFIER_FLAG, NULL, "Be a rank of --verify, which runs this on each host.", .on = &self.verifier},
+        {SURVEY_FLAG, NULL, "Print only the links that work, for a job on paired machines.",
+         .on = &self.survey},
         {0},
     };
     const struct flag *tables[] = {own, verification_table(&self.verification), inner, NULL};

@@ -9,6 +9,7 @@
 #include "cli/model_flags.h"
 #include "cli/output.h"
 #include "launch/job.h"
+#include "node/paired_hosts.h"
 
 enum { TOKENS = 32, LONGEST_OUTCOME = 1 << 20 };
 
@@ -160,8 +161,8 @@ static bool run_ranks(const struct verification *self, const json_t *hostfile, i
         .hosts = &hosts, .words = (char *const *)words, .ports_per_ip = 1, .inner = true, .show = collect};
     bool ok =
         (json_array_size(json_member(hostfile, "hosts")) > 1 || failure("no two hosts can form a job")) &&
-        hosts_add_json(&hosts, hostfile) && hosts_settle(&hosts, NULL) && share_variables(&hosts) &&
-        job_run(&job, status);
+        hosts_add_json(&hosts, hostfile) && paired_hosts_mark(&hosts) && hosts_settle(&hosts, NULL) &&
+        share_variables(&hosts) && job_run(&job, status);
     hosts_free(&hosts);
     return ok;
 }

@@ -4,8 +4,6 @@
 #include "cli/options.h"
 #include "doctor/topology.h"
 
-#define VERIFIER_FLAG "--verifier"
-
 struct verification {
     const char *model, *quantize;
     bool random_weights;

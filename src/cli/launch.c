@@ -24,7 +24,7 @@ struct launch_flags {
     int64_t repeats, first_port, ports_per_ip;
     struct words variables;
     const char *folder, *python, *nccl_port;
-    bool print_python, verbose, agent;
+    bool print_python, verbose, agent, agent_listens;
     char **words;
 };
 
@@ -68,8 +68,8 @@ static bool share_terminal_size(struct hosts *hosts)
 
 static int launch(const struct launch_flags *flags, struct hosts *hosts)
 {
-    if (flags->agent)
-        return agent_serve() ? EXIT_SUCCESS : report_failure();
+    if (flags->agent || flags->agent_listens)
+        return agent_serve(flags->agent_listens) ? EXIT_SUCCESS : report_failure();
     if (flags->print_python)
         return print_python(flags->python);
     if (flags->nccl_port)
@@ -97,6 +97,7 @@ int command_launch(int argc, char **argv)
 {
     struct launch_flags flags = {.repeats = 1, .first_port = 32323, .ports_per_ip = 1};
     const struct flag *host_table = rank_flags_table(&flags.hosts) + 1; /* all but --ranks */
+    flags.hosts.any_program = true;
     const struct flag table[] = {
         {"-n, --repeat-hosts", "N", "Start N ranks on each host (default 1). A hostfile ignores it.",
          .integer = &flags.repeats, .least = 1, .most = GROUP_MOST_RANKS},
@@ -114,6 +115,7 @@ int command_launch(int argc, char **argv)
         {"--verbose", NULL, "Say where each rank starts and how it ends.", .on = &flags.verbose},
         {"--nccl-port", "PORT", "Refused: that backend is not supported.", .text = &flags.nccl_port},
         {AGENT_FLAG, NULL, "Serve a launcher, which runs this on each host.", .on = &flags.agent},
+        {AGENT_SOCKET_FLAG, NULL, "The same, as `yoke node` runs it.", .on = &flags.agent_listens},
         {0},
     };
     const struct usage usage = {"launch", "[flags] -- PROGRAM [ARGUMENTS]", description,

@@ -29,6 +29,10 @@ static const struct subcommand {
     {"tokenize", "Show the tokens of a text or a conversation", command_tokenize},
     {"logits", "Write the logits of some tokens to a file", command_logits},
     {"pull", "Fetch each machine's shard of a model, or manage what was fetched", command_pull},
+    {"node", "Start ranks for paired machines, or install the service that does", command_node},
+    {"invite", "Print an invitation for another machine to pair with this one", command_invite},
+    {"join", "Pair this machine with a cluster, by an invitation", command_join},
+    {"nodes", "List the paired machines, or remove one", command_nodes},
     {"doctor", "Check the hosts and cables of a cluster, and write its hostfile", command_doctor},
     {"launch", "Run any program on several ranks, here or over ssh", command_launch},
     {0},
@@ -52,7 +56,8 @@ static int dispatch(int argc, char **argv)
     }
     for (const struct subcommand *command = commands; command->name; command++)
         if (strcmp(argv[1], command->name) == 0) {
-            system_stay_awake("yoke is running a job");
+            if (command->run != command_node) /* its ranks do that for themselves */
+                system_stay_awake("yoke is running a job");
             return command->run(argc - 1, argv + 1);
         }
     if (argc == 3 && strcmp(argv[1], RDMA_PROXY_COMMAND) == 0)

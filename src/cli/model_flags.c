@@ -6,6 +6,7 @@
 #include "base/pool.h"
 #include "cli/output.h"
 #include "launch/job.h"
+#include "launch/standby.h"
 #include "worker/speculator.h"
 
 enum { ITEM_BYTES = 64 };
@@ -143,17 +144,18 @@ bool memory_limit_of(const struct model_flags *flags, size_t rank, size_t ranks,
     return ok;
 }
 
-int parse_model_flags(const struct usage *usage, struct model_flags *flags, int argc, char **argv)
+int settle_model_flags(const char *command, struct model_flags *flags)
 {
-    int status = parse_flags(usage, argc, argv);
-    if (status != KEEP_GOING)
-        return status;
     if (!flags->settings.model)
-        return usage_error(usage->command, "--model is required");
+        return usage_error(command, "--model is required");
+    bool has_lists = memory_limit_count(flags) > 1 || (flags->devices && count_items(flags->devices) > 1) ||
+                     flags->settings.shares;
+    if (has_lists && names_all_hosts(flags->ranks.hosts))
+        return usage_error(command, "a value for each rank needs the hosts' names, since `all` may change");
     char item[ITEM_BYTES];
     for (size_t i = 0; flags->memory_limits && i < count_items(flags->memory_limits); i++)
         if (!parse_bytes(item_at(flags->memory_limits, i, item), &(int64_t){0}))
-            return usage_error(usage->command, "--memory-limit takes %s, or one for each rank, not '%s'",
+            return usage_error(command, "--memory-limit takes %s, or one for each rank, not '%s'",
                                error_message(), flags->memory_limits);
     flags->settings.threads = flags->threads;
     flags->settings.context_tokens = flags->context;
@@ -162,13 +164,19 @@ int parse_model_flags(const struct usage *usage, struct model_flags *flags, int 
     flags->settings.max_image_tokens = flags->image_tokens;
     flags->settings.stages = flags->stages;
     if (flags->pipeline && flags->settings.split && strcmp(flags->settings.split, "tensor") == 0)
-        return usage_error(usage->command, "--pipeline contradicts --split tensor");
+        return usage_error(command, "--pipeline contradicts --split tensor");
     if (flags->pipeline)
         flags->settings.split = "pipeline";
     for (size_t i = 0; flags->devices && i < count_items(flags->devices); i++)
         if (!device_check_name(item_at(flags->devices, i, item)))
-            return usage_error(usage->command, "--device: %s", error_message());
-    return settle_speculation(flags) ? KEEP_GOING : usage_error(usage->command, "%s", error_message());
+            return usage_error(command, "--device: %s", error_message());
+    return settle_speculation(flags) ? KEEP_GOING : usage_error(command, "%s", error_message());
+}
+
+int parse_model_flags(const struct usage *usage, struct model_flags *flags, int argc, char **argv)
+{
+    int status = parse_flags(usage, argc, argv);
+    return status == KEEP_GOING ? settle_model_flags(usage->command, flags) : status;
 }
 
 bool read_prompt(const char *flag, struct buffer *text)
@@ -194,13 +202,19 @@ static void announce_fallbacks(const yoke_group *group)
                     group_host(group, peer), yoke_group_link(group, peer));
 }
 
-/* A rank that was started again has those of its place in the first job. */
-static bool find_own_settings(const struct model_flags *flags, const yoke_group *group,
-                              yoke_load_settings *settings, char device[ITEM_BYTES])
+/* A rank that did not start with all others has a place in the list of hosts that differs from its rank. */
+static size_t find_place(const yoke_group *group, size_t *places)
 {
     char *text = getenv(PLACE_VARIABLE);
     size_t place = text ? strtoul(text, &text, 10) : (size_t)yoke_group_rank(group);
-    size_t places = text && *text ? strtoul(text + 1, NULL, 10) : (size_t)yoke_group_size(group);
+    *places = text && *text ? strtoul(text + 1, NULL, 10) : (size_t)yoke_group_size(group);
+    return place;
+}
+
+static bool find_own_settings(const struct model_flags *flags, const yoke_group *group,
+                              yoke_load_settings *settings, char device[ITEM_BYTES])
+{
+    size_t places, place = find_place(group, &places);
     settings->device = flags->imagined ? "cpu" : flags->devices ? device : NULL;
     return flags->imagined ||
            (memory_limit_of(flags, place, places, &settings->memory_limit) &&
@@ -208,10 +222,28 @@ static bool find_own_settings(const struct model_flags *flags, const yoke_group 
 }
 
 /* Figures that were taken across a fault would mislead. */
+static size_t restarts_of(const struct model_flags *flags)
+{
+    return flags->metered ? 0 : flags->restarts;
+}
+
 static bool connect_recovery(const struct model_flags *flags, yoke_model *model)
 {
+    size_t places;
+    find_place(api_group(model), &places);
     return recovery_connect(&model->recovery,
-                            (struct recovery_settings){flags->metered ? 0 : flags->restarts, tell_news});
+                            (struct recovery_settings){restarts_of(flags), tell_news, (int)places,
+                                                       names_all_hosts(flags->ranks.hosts)});
+}
+
+static bool follow_leader(const struct model_flags *flags, yoke_model *model)
+{
+    struct watchdog *watchdog = heartbeat_watchdog(model->settings.heartbeat);
+    watchdog->finishes_loading = restarts_of(flags) && rank_line_offered();
+    if (watchdog->finishes_loading &&
+        !(model->standby = standby_open(group_job_env(api_group(model))->timeout, watchdog)))
+        return false;
+    return yoke_follow(model);
 }
 
 static yoke_model *open_model(const struct model_flags *flags, char device[ITEM_BYTES])
@@ -231,7 +263,9 @@ static void print_warning(const char *text)
 
 int run_model(const struct model_flags *flags, int argc, char **argv, model_work *work, void *context)
 {
-    int status = start_ranks(&flags->ranks, argc, argv);
+    struct rank_flags ranks = flags->ranks;
+    ranks.waits_for_hosts = flags->serving && restarts_of(flags);
+    int status = start_ranks(&ranks, argc, argv);
     if (status != KEEP_GOING)
         return status;
     char device[ITEM_BYTES];
@@ -248,7 +282,7 @@ int run_model(const struct model_flags *flags, int argc, char **argv, model_work
     if (model && yoke_rank(model) == 0 && yoke_warning(model))
         print_warning(yoke_warning(model));
     bool ok = model && (yoke_rank(model) == 0 ? connect_recovery(flags, model) && work(model, context)
-                                              : yoke_follow(model));
+                                              : follow_leader(flags, model));
     status = ok ? EXIT_SUCCESS : report_failure();
     yoke_close(model);
     return status;

@@ -29,6 +29,7 @@ const struct flag *speculation_flags_table(struct model_flags *flags, bool plain
 
 /* Parses the command line, and checks the flags above. Returns KEEP_GOING, or the exit status. */
 int parse_model_flags(const struct usage *usage, struct model_flags *flags, int argc, char **argv);
+int settle_model_flags(const char *command, struct model_flags *flags); /* its second half */
 
 /* How many values --memory-limit has. */
 size_t memory_limit_count(const struct model_flags *flags);

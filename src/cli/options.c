@@ -10,6 +10,7 @@
 #include <strings.h>
 
 #include "base/memory.h"
+#include "cli/confinement.h"
 #include "cli/mlx_flags.h"
 #include "comm/job_env.h"
 
@@ -198,11 +199,16 @@ static int parse_flag(const struct usage *usage, char **argv, int *place, const 
     char *value = word[length] ? word + length + (word[length] == '=') : argv[++*place];
     if (!value)
         return usage_error(usage->command, "%s needs a value", word);
-    bool ok = store(flag, value);
-    while (ok && flag->takes_several && argv[*place + 1] && argv[*place + 1][0] != '-')
-        ok = store(flag, value = argv[++*place]);
-    return ok ? KEEP_GOING
-              : usage_error(usage->command, "%.*s takes %s, not '%s'", length, word, error_message(), value);
+    for (;; value = argv[++*place]) {
+        char *allowed = confine_value(usage->command, flag, value);
+        if (!allowed)
+            return usage_error(usage->command, "%s", error_message());
+        if (!store(flag, allowed))
+            return usage_error(usage->command, "%.*s takes %s, not '%s'", length, word, error_message(),
+                               value);
+        if (!flag->takes_several || !argv[*place + 1] || argv[*place + 1][0] == '-')
+            return KEEP_GOING;
+    }
 }
 
 int parse_flags(const struct usage *usage, int argc, char **argv)

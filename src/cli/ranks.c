@@ -13,6 +13,8 @@
 #include "launch/job.h"
 #include "launch/mpirun.h"
 #include "launch/process.h"
+#include "node/installed_server.h"
+#include "node/paired_hosts.h"
 
 const struct flag *rank_flags_table(struct rank_flags *flags)
 {
@@ -20,7 +22,9 @@ const struct flag *rank_flags_table(struct rank_flags *flags)
         .table = {
             {"--ranks", "N", "Split the work over N ranks on this computer.", .integer = &flags->ranks,
              .least = 1, .most = GROUP_MOST_RANKS},
-            {"--hosts", "A,B", "Start a rank on each of these hosts, over ssh. This computer is localhost.",
+            {"--hosts", "A,B",
+             "Start a rank on each of these paired machines or ssh hosts. This computer is localhost, and "
+             "all is every paired machine.",
              .text = &flags->hosts},
             {"--hostfile", "FILE", "Take the hosts from a JSON file in mlx.launch's format.",
              .text = &flags->hostfile},
@@ -70,23 +74,51 @@ static bool share(struct hosts *hosts, const char *const *names, size_t count)
     return ok;
 }
 
+bool names_all_hosts(const char *list)
+{
+    return list && strcmp(list, "all") == 0;
+}
+
+static void tell_omission(const char *line)
+{
+    fprintf(stderr, "yoke: %s\n", line);
+}
+
+static bool has_paired(const struct hosts *hosts)
+{
+    for (const struct host *host = hosts->items; host < hosts->items + hosts->count; host++)
+        if (host->paired)
+            return true;
+    return false;
+}
+
 int choose_hosts(const char *command, const struct rank_flags *flags, int repeats, struct hosts *hosts)
 {
+    bool pairs = !flags->any_program && !(flags->backend && strcmp(flags->backend, "mpi") == 0);
+    bool all = names_all_hosts(flags->hosts);
     if (flags->hosts && flags->hostfile)
         return usage_error(command, "give --hosts or --hostfile, not both");
+    if (all && !pairs)
+        return usage_error(
+            command,
+            "--hosts all stands for paired machines, which run only model commands, and not under MPI");
     if (flags->hostfile) {
         if (!hosts_add_file(hosts, flags->hostfile) ||
             !(hosts_settle(hosts, flags->backend) || failure_within("%s", flags->hostfile)))
             return report_failure();
-    } else if (!hosts_add_list(hosts, flags->hosts ? flags->hosts : "127.0.0.1", repeats)) {
+    } else if (all ? !paired_hosts_add_all(hosts, flags->waits_for_hosts ? NULL : tell_omission)
+                   : !hosts_add_list(hosts, flags->hosts ? flags->hosts : "127.0.0.1", repeats)) {
         return usage_error(command, "--hosts: %s", error_message());
     } else if (!hosts_settle(hosts, flags->backend)) {
         return usage_error(command, "%s", error_message());
     }
+    if (pairs && (flags->hosts || flags->hostfile) && !hosts_use(hosts, "mpi") && !paired_hosts_mark(hosts))
+        return report_failure();
+    hosts->surveyed = !flags->hostfile && (all || has_paired(hosts));
     if (flags->mpi_arguments.count && !hosts_use(hosts, "mpi"))
         return usage_error(command, "--mpi-arg needs --backend mpi");
     static const char *const names[] = {TIMEOUT_VARIABLE, ENCRYPTION_VARIABLE};
-    return hosts->count == 1 || (export_flags(flags) && share(hosts, names, COUNT_OF(names)))
+    return (hosts->count == 1 && !all) || (export_flags(flags) && share(hosts, names, COUNT_OF(names)))
                ? KEEP_GOING
                : report_failure();
 }
@@ -119,6 +151,7 @@ int run_job(const struct rank_flags *flags, struct job *job)
     }
     job->show = show;
     job->patience = flags->patience;
+    job->waits_for_hosts = flags->waits_for_hosts;
     int status;
     return job_run(job, &status) ? status : report_failure();
 }
@@ -141,7 +174,15 @@ static int run_led(const struct rank_flags *flags, struct hosts *hosts, char **a
     /* A rank 0 that is killed while it edits a line leaves the terminal without echo. */
     struct termios terminal;
     bool interactive = isatty(STDOUT_FILENO) && tcgetattr(STDIN_FILENO, &terminal) == 0;
-    int status = run_job(flags, &(struct job){.hosts = hosts, .words = argv, .ports_per_ip = 1, .led = true});
+    struct job job = {.hosts = hosts,
+                      .words = argv,
+                      .ports_per_ip = 1,
+                      .led = true,
+                      .installation = getenv(INSTALLATION_VARIABLE)};
+    if (names_all_hosts(flags->hosts) || has_paired(hosts))
+        job.update_hosts = names_all_hosts(flags->hosts) && flags->waits_for_hosts ? paired_hosts_update_all
+                                                                                   : paired_hosts_update;
+    int status = run_job(flags, &job);
     if (status != EXIT_SUCCESS && interactive && tcgetpgrp(STDIN_FILENO) == getpgrp())
         tcsetattr(STDIN_FILENO, TCSANOW, &terminal);
     return status;
@@ -164,7 +205,8 @@ int start_ranks(const struct rank_flags *flags, int argc, char **argv)
         status = usage_error(argv[0],
                              "--ranks is %d, but the hosts give %d; list a host once for each of its ranks",
                              (int)flags->ranks, hosts.count);
-    if (status == KEEP_GOING && (hosts.count > 1 || !hosts.items[0].local || hosts.variable_count))
+    if (status == KEEP_GOING &&
+        (hosts.count > 1 || !hosts.items[0].local || hosts.variable_count || hosts.surveyed))
         status = run_led(flags, &hosts, argv);
     hosts_free(&hosts);
     return status;

@@ -11,7 +11,9 @@ struct rank_flags {
     struct words mpi_arguments;
     double timeout; /* 0 when not given */
     bool plain;
-    double patience; /* as in a job; a command sets it itself */
+    double patience; /* these two are as in a job; a command sets them itself */
+    bool waits_for_hosts;
+    bool any_program; /* the ranks need not be yoke's, so nodes would not start them */
     struct flag table[8];
 };
 
@@ -25,6 +27,8 @@ const struct flag *rank_flags_table(struct rank_flags *flags);
  * Rank 0 stands in for this process: it gets stdin, stdout, the terminal if it is local, and Ctrl-C,
  * which it may catch. The other ranks get no input, and what they print goes to stderr. */
 int start_ranks(const struct rank_flags *flags, int argc, char **argv);
+
+bool names_all_hosts(const char *list); /* which may be NULL */
 
 /* What `yoke launch` and `yoke doctor` share with the above. */
 struct hosts;

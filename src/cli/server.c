@@ -13,7 +13,10 @@
 #include "cli/commands.h"
 #include "cli/generate_common.h"
 #include "cli/output.h"
+#include "launch/hosts.h"
 #include "launch/process.h"
+#include "node/home.h"
+#include "node/installed_server.h"
 #include "server/server.h"
 
 /* In seconds: how often the time is looked at, and how long a step may still take once all else is over. */
@@ -29,7 +32,7 @@ struct serve {
     int64_t port, sequences, prompts, queue, kept_prompts, kept_bytes;
     double drain_seconds;
     const char *template, *template_arguments, *log_level;
-    bool keyless, exposed;
+    bool keyless, exposed, install, uninstall;
     yoke_engine engine;
     struct server *server;
     int signals;
@@ -167,6 +170,32 @@ static int settle(struct serve *self, const struct model_flags *model, const cha
     return check_access(self, command);
 }
 
+static int install(struct rank_flags ranks, char **argv)
+{
+    struct hosts hosts = {0};
+    ranks.waits_for_hosts = true;
+    int status = choose_hosts(argv[0], &ranks, 1, &hosts);
+    hosts_free(&hosts);
+    if (status != KEEP_GOING)
+        return status;
+    char *log = home_path(SERVER_LOG);
+    bool ok = log && home_await_node() && installed_server_save(argv);
+    if (ok)
+        printf("This machine's node starts the server now, and whenever it has stopped. Its log is %s\n",
+               log);
+    free(log);
+    return ok ? EXIT_SUCCESS : report_failure();
+}
+
+static int uninstall(void)
+{
+    bool existed;
+    if (!installed_server_remove(&existed))
+        return report_failure();
+    puts(existed ? "The server is stopped and removed." : "No server is installed.");
+    return EXIT_SUCCESS;
+}
+
 int command_server(int argc, char **argv)
 {
     struct serve self = {.settings.host = "127.0.0.1",
@@ -215,6 +244,9 @@ int command_server(int argc, char **argv)
          .real = &self.drain_seconds, .most = 86400},
         {"--log-level", "DEBUG|INFO|WARNING|ERROR|CRITICAL",
          "The first two print a line for each request (default INFO)", .text = &self.log_level},
+        {"--install", NULL, "Have this machine's node keep this server running, in place of any other",
+         .on = &self.install},
+        {"--uninstall", NULL, "Stop the installed server, and remove it", .on = &self.uninstall},
         {0},
     };
     const struct flag *tables[] = {own,
@@ -227,9 +259,16 @@ int command_server(int argc, char **argv)
                                 "Serves OpenAI's and Anthropic's APIs, and a page to chat on.\n"
                                 "The flags for sampling apply to requests that do not say.\n",
                                 tables, NULL};
-    int status = parse_model_flags(&usage, &model, argc, argv);
+    int status = parse_flags(&usage, argc, argv);
+    bool manages = !group_launched() && !getenv(INSTALLATION_VARIABLE); /* and is not that server itself */
+    if (status == KEEP_GOING && manages && self.uninstall)
+        return self.install ? usage_error(usage.command, "--install contradicts --uninstall") : uninstall();
+    if (status == KEEP_GOING)
+        status = settle_model_flags(usage.command, &model);
     if (status == KEEP_GOING)
         status = settle(&self, &model, usage.command);
+    if (status == KEEP_GOING && manages && self.install)
+        return install(model.ranks, argv);
     model.serving = true;
     system_bound_heap();
     model.ranks.patience = self.drain_seconds + LAST_STEP_SECONDS;

@@ -208,6 +208,11 @@ bool group_lost(const yoke_group *group, int peer)
     return peer >= 0 && peer < group->size && (group->lost[peer] || router_abandoned(group->router));
 }
 
+bool group_lost_any(const yoke_group *group)
+{
+    return router_lost_any(group->router);
+}
+
 bool group_send_beat(yoke_group *group, int peer, const void *data, size_t size)
 {
     return member_send(group, peer, LANE_HEARTBEAT, 0, data, size);

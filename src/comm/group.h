@@ -41,6 +41,9 @@ bool group_receive(yoke_group *group, int peer, struct buffer *message, double s
 /* After a failed receive: whether the peer is gone, rather than late. */
 bool group_lost(const yoke_group *group, int peer);
 
+/* Whether the job was abandoned, or any of its groups failed to reach a peer. */
+bool group_lost_any(const yoke_group *group);
+
 /* Heartbeats pass all other messages that wait to be received, and outlast abandonment. Taking one never
  * waits, and its error gives only the cause. */
 bool group_send_beat(yoke_group *group, int peer, const void *data, size_t size);

@@ -170,6 +170,9 @@ static bool accept_join_info(struct job_env *job_env, const struct join_info *jo
     job_env->called_off = join_info->called_off;
     if (!take_addresses(job_env, join_info->addresses))
         return false;
+    if (join_info->rank < 0 || join_info->rank >= job_env->size)
+        return failure("the launcher named no rank of the job");
+    job_env->rank = join_info->rank;
     take_names(job_env, join_info->hosts);
     return check_cables(job_env) && take_secret(job_env, join_info->secret);
 }

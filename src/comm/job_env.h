@@ -37,8 +37,9 @@ struct job_env {
     } ranks[GROUP_MOST_RANKS];
 };
 
-/* What the variables say, for a rank 0 that joins a later job than the one it was started in. */
+/* What the variables say, for a rank that joins a later job than the one it was started in. */
 struct join_info {
+    int rank;
     const char *hosts, *secret, *backend;
     json_t *addresses, *cables; /* the second may be NULL */
     const atomic_bool *called_off;

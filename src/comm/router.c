@@ -49,7 +49,7 @@ struct router {
     int rank, size;
     double spin;
     bool forwards;
-    atomic_bool stopping;
+    atomic_bool stopping, lost_any;
 
     pthread_mutex_t lock; /* guards the rest, and is never held while a link is in use */
     pthread_cond_t changed;
@@ -203,6 +203,7 @@ enum arrival router_receive(struct router *router, uint32_t mailbox, enum lane l
         if (is_abandoned(router, lane) || hung_up(&queues[LANE_HANG_UP]) ||
             hung_up(&router->peers[from].hung_up)) {
             arrival = LOST;
+            router->lost_any = true;
             break;
         }
         double now = clock_now();
@@ -245,11 +246,20 @@ bool post_send(struct router *router, struct mailbox_address to, enum lane lane,
     pthread_mutex_unlock(&router->lock);
     struct envelope label = {
         .subject = subject, .mailbox = to.mailbox, .from = router->rank, .to = to.rank, .lane = lane};
-    return !gone && dispatch(router, label, data, size);
+    if (!gone && dispatch(router, label, data, size))
+        return true;
+    router->lost_any = true;
+    return false;
+}
+
+bool router_lost_any(const struct router *router)
+{
+    return router->lost_any;
 }
 
 void router_abandon(struct router *router, const char *reason)
 {
+    router->lost_any = true;
     pthread_mutex_lock(&router->lock);
     if (!*router->abandonment)
         snprintf(router->abandonment, sizeof router->abandonment, "%s", reason);

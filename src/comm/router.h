@@ -41,6 +41,7 @@ enum arrival router_receive(struct router *router, uint32_t mailbox, enum lane l
  * reason the error. */
 void router_abandon(struct router *router, const char *reason);
 bool router_abandoned(struct router *router);
+bool router_lost_any(const struct router *router); /* that, or a failure to send or receive */
 
 uint64_t router_heard(struct router *router, int from); /* how many of its messages have come */
 uint64_t router_naps(struct router *router); /* grows ten times a second while some thread waits for one */

@@ -70,6 +70,7 @@ bool comm_thread_hand_over(struct comm_thread *self, struct pending_collective n
     *last = (struct program_event){EVENT_OVERLAPPED_COLLECTIVE, .start = self->began, .end = self->ended};
     self->began = self->ended = 0;
     bool ok = !self->error[0] || failure("%s", self->error);
+    self->error[0] = '\0';
     self->exchange = ok ? next : (struct pending_collective){0};
     pthread_cond_signal(&self->changed);
     pthread_mutex_unlock(&self->lock);

@@ -162,7 +162,9 @@ static bool run_halves(struct host_queue *self, const struct step *step, const s
         struct program_event last;
         bool advanced = host_program_advance(self->halves[half], &exchange);
         double began = clock_now();
-        if (!comm_thread_hand_over(self->comm_thread, exchange, &last) || !advanced)
+        if (!comm_thread_hand_over(self->comm_thread, advanced ? exchange : (struct pending_collective){0},
+                                   &last) ||
+            !advanced)
             return false;
         if (last.end && program->observer) {
             program->observer(program->context, &last);

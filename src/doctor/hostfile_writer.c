@@ -307,3 +307,17 @@ json_t *hostfile_write(struct topology *topology, const char *backend)
         explain(topology, &layout, backend);
     return hostfile;
 }
+
+json_t *hostfile_of_survey(const struct topology *topology)
+{
+    struct hostfile_writer layout = {.topology = topology, .count = topology->count};
+    for (int host = 0; host < topology->count; host++) {
+        layout.order[host] = host;
+        if (topology->sites[host].lost || (host > 0 && !by_tcp(topology, host - 1, host))) {
+            error_set("no TCP route to %s was found", topology->sites[host].name);
+            return NULL;
+        }
+    }
+    bool cabled = count_gaps(&layout, by_rdma, NULL) < layout.count * (layout.count - 1) / 2;
+    return make_hostfile(&layout, "", cabled ? make_rows(&layout, false) : NULL, EVERY_ADDRESS);
+}

@@ -15,6 +15,7 @@
 #include "base/json.h"
 
 #define PROBE_AGENT_FLAG "--examiner" /* of `yoke doctor` */
+#define VERIFIER_FLAG "--verifier"    /* its other part on each host: a rank of --verify */
 
 enum { LONGEST_JSON_LINE = 4 << 20 };
 

@@ -140,7 +140,7 @@ json_t *probe_pool_answer(const struct probe_pool *probe_pool, int host)
     return error ? NULL : answer;
 }
 
-struct probe_pool *probe_pool_open(const struct hosts *hosts, double seconds)
+struct probe_pool *probe_pool_open(struct hosts *hosts, double seconds)
 {
     static char *const words[] = {"doctor", PROBE_AGENT_FLAG, NULL};
     struct probe_pool *probe_pool = allocate(1, sizeof *probe_pool);

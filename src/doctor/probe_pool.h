@@ -6,7 +6,7 @@
 
 /* The probe agents start with the first round. A round lasts `seconds` at most. Until probe_pool_close, the
  * process must have one thread and ignore SIGPIPE. */
-struct probe_pool *probe_pool_open(const struct hosts *hosts, double seconds);
+struct probe_pool *probe_pool_open(struct hosts *hosts, double seconds);
 
 /* Returns the signal that cut the work short, or 0. Takes NULL too. */
 int probe_pool_close(struct probe_pool *probe_pool);

@@ -132,7 +132,9 @@ static const char *fix_for_ssh(struct topology *topology, const struct rank_hand
 static void report_loss(struct topology *topology, const struct rank_handle *member)
 {
     const char *fix = member->advice;
-    if (member->refused || (!fix && !member->framed && !member->host->local))
+    if (member->host->paired && !fix)
+        fix = "Check that `yoke node` runs there, and what `yoke nodes` says of it.";
+    else if ((member->refused && !member->host->paired) || (!fix && !member->framed && !member->host->local))
         fix = fix_for_ssh(topology, member);
     else if (!fix)
         fix = "Check that it has this build of yoke, and is not frozen. If it is only slow, raise --timeout.";

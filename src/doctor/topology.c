@@ -8,7 +8,7 @@
 
 #include "launch/shell.h"
 
-struct topology *topology_create(const struct hosts *hosts)
+struct topology *topology_create(struct hosts *hosts)
 {
     struct topology *topology = allocate(1, sizeof *topology);
     if (!topology)

@@ -60,7 +60,7 @@ struct topology_host {
 };
 
 struct topology {
-    const struct hosts *hosts; /* whose addresses and cables are claims to check */
+    struct hosts *hosts; /* whose addresses and cables are claims to check */
     int count;
     struct topology_host sites[GROUP_MOST_RANKS];
     struct host_pair *pairs; /* [count, count], above the diagonal */
@@ -70,7 +70,7 @@ struct topology {
     struct arena arena;
 };
 
-struct topology *topology_create(const struct hosts *hosts);
+struct topology *topology_create(struct hosts *hosts);
 void topology_free(struct topology *topology); /* takes NULL too */
 
 /* Takes in a host's inventory. */

@@ -27,6 +27,7 @@ struct executor_info {
     struct plan plan;
     struct kv_budget budget;
     struct cache_spec cache_spec;
+    uint64_t kv_epoch; /* stays while the ranks keep all that completed steps wrote; 0 if they never do */
     bool asynchronous; /* a step can be queued while another runs */
     size_t max_draft_tokens;
     bool uses_ngrams, always_speculates;
@@ -67,7 +68,7 @@ struct executor_backend {
     /* Makes the thread's error say which rank first had a NaN or an infinity. */
     void (*explain_nonfinite)(struct executor *executor);
 
-    /* As recovery_due and recovery_run. Recovering loses the KV cache, and renews the info. */
+    /* As recovery_due and recovery_run. Recovering renews the info. */
     bool (*recovery_due)(struct executor *executor, bool idle);
     bool (*recover)(struct executor *executor, bool failed, const atomic_bool *interrupted);
     const char *(*last_fault)(const struct executor *executor);

@@ -103,6 +103,7 @@ static void read_info(struct executor *executor)
         .plan = worker->plan,
         .budget = leader->budget,
         .cache_spec = leader->cache_spec,
+        .kv_epoch = worker->kv_epoch,
         .asynchronous = worker_is_asynchronous(worker),
         .max_draft_tokens = speculator_most(worker),
         .uses_ngrams = speculator_uses_ngrams(worker),

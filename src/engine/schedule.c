@@ -182,7 +182,8 @@ static bool launch(struct scheduler *scheduler, struct step *step, bool ahead)
     bool delayed =
         ahead || (scheduler->in_flight && !inflight_at(scheduler, scheduler->in_flight - 1)->decodes);
     *inflight = (struct inflight_batch){
-        inflight->chunks, inflight->chunk_ends, step->chunk_count, step->rows, clock_now(), true, delayed};
+        inflight->chunks, inflight->chunk_ends,         step->chunk_count, step->rows, clock_now(), true,
+        delayed,          scheduler->prefix_cache.clock};
     for (size_t i = 0, rows = 0; i < step->chunk_count; i++) {
         mark_scheduled(scheduler, inflight, &step->chunks[i]);
         inflight->chunk_ends[i] = rows += step->chunks[i].count;

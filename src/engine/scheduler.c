@@ -19,17 +19,20 @@ static void free_pools(struct scheduler *scheduler)
     scheduler->chunk_ends = NULL;
 }
 
-/* Sets up what follows from the executor's plan and budget. No page may be held. */
+/* Sets up what follows from the executor's plan and budget. No sequence may hold a page. */
 static bool create_pools(struct scheduler *scheduler)
 {
     const struct kv_budget *budget = &scheduler->info->budget;
     const struct capacity *capacity = &budget->capacity;
+    scheduler->plans++;
+    if (scheduler->kv_epoch && scheduler->kv_epoch == scheduler->info->kv_epoch)
+        return true;
+    prefix_cache_prune(&scheduler->prefix_cache, 0);
     free_pools(scheduler);
     scheduler->depth =
         plan_depth(&scheduler->info->plan) + 1; /* a step may be sent while one is being read */
     scheduler->sequence_count = budget->sequences;
     scheduler->slots_touched = 0;
-    scheduler->plans++;
     scheduler->prefix_cache =
         (struct prefix_cache){.pools = scheduler->pools, .cache_spec = scheduler->info->cache_spec};
     memcpy(scheduler->prefix_cache.most, budget->kept, sizeof budget->kept);
@@ -48,6 +51,7 @@ static bool create_pools(struct scheduler *scheduler)
                                pool < CACHE_GROUPS ? capacity->pages[pool] : capacity->slots);
     for (size_t i = 0; ok && i < scheduler->sequence_count; i++)
         page_take(&scheduler->pools[POOL_SLOTS]);
+    scheduler->kv_epoch = ok ? scheduler->info->kv_epoch : 0;
     return ok;
 }
 
@@ -130,10 +134,11 @@ static void await_tokens(struct scheduler *scheduler)
     report_progress(scheduler, 0);
 }
 
-/* Forgets all that the ranks hold or were sent. Doing so again changes nothing. */
+/* Forgets the steps in flight, and the sequences' pages. Doing so again changes nothing. */
 static void rewind_sequences(struct scheduler *scheduler)
 {
-    prefix_cache_prune(&scheduler->prefix_cache, 0);
+    if (scheduler->in_flight)
+        prefix_cache_roll_back(&scheduler->prefix_cache, inflight_at(scheduler, 0)->prefix_clock);
     scheduler->in_flight = 0;
     for (size_t i = 0; i < scheduler->sequence_capacity; i++) {
         struct sequence *sequence = &scheduler->sequences[i];

@@ -71,8 +71,9 @@ struct inflight_batch {
     uint32_t *chunk_ends;     /* the row after each run's last */
     size_t chunk_count, rows;
     double sent_at;
-    bool decodes; /* it has no prompt */
-    bool delayed; /* it follows a prompt or was queued ahead, so its time says little */
+    bool decodes;          /* it has no prompt */
+    bool delayed;          /* it follows a prompt or was queued ahead, so its time says little */
+    uint64_t prefix_clock; /* the prefix cache's, before that took the pages which it fills */
 };
 
 /* Where the speculator's steps are made. */
@@ -91,8 +92,9 @@ struct scheduler {
     progress_listener *on_progress; /* may be NULL */
     void *progress_context;
 
-    size_t plans;   /* how many it has had */
-    size_t awaited; /* tokens that were waiting when the run began */
+    size_t plans;      /* how many it has had */
+    uint64_t kv_epoch; /* of the pools */
+    size_t awaited;    /* tokens that were waiting when the run began */
     struct eta eta;
     struct block_pool pools[POOLS];
     struct prefix_cache prefix_cache;
@@ -123,8 +125,8 @@ void scheduler_free(struct scheduler *scheduler);
 bool scheduler_check(const struct scheduler *scheduler);
 
 /* After a fault, or to take a host back, gets a new job and with it a new budget.
- * Sequences under way are then computed again from their start, but no consumer gets any logits twice. The
- * others are emptied. It may be tried again after a failure. */
+ * Sequences under way are then computed again, but no consumer gets any logits twice. The others are emptied.
+ * The prefix cache stays if every rank has kept its KV cache. It may be tried again after a failure. */
 bool scheduler_recover(struct scheduler *scheduler);
 
 /* The pixels of a prompt's images must last until its tokens are computed for good. */

@@ -1,7 +1,6 @@
 #include "hub/settings.h"
 
 #include <ctype.h>
-#include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -9,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "base/folder.h"
 #include "base/memory.h"
 #include "hub/pack.h"
 
@@ -32,33 +32,17 @@ static bool is_true(const char *value)
     return false;
 }
 
-/* `path` and `suffix`, with a leading ~ expanded: service and .env files leave that to the program. */
-static char *expand(const char *path, const char *suffix)
-{
-    if (path[0] != '~' || (path[1] && path[1] != '/'))
-        return format_text("%s%s", path, suffix);
-    const char *home = variable("HOME", NULL);
-    struct passwd user, *found = NULL;
-    char strings[4096];
-    if (!home && getpwuid_r(getuid(), &user, strings, sizeof strings, &found) == 0 && found)
-        home = found->pw_dir;
-    if (home)
-        return format_text("%s%s%s", home, path + 1, suffix);
-    error_set("cannot find your home folder; set HOME or HF_HOME");
-    return NULL;
-}
-
 static char *find_home(void)
 {
     const char *home = variable("HF_HOME", NULL), *caches = variable("XDG_CACHE_HOME", NULL);
-    return home ? expand(home, "") : expand(caches ? caches : "~/.cache", "/huggingface");
+    return home ? path_expand(home, "") : path_expand(caches ? caches : "~/.cache", "/huggingface");
 }
 
 char *hub_own_cache(void)
 {
     const char *named = variable("YOKE_CACHE", NULL);
     if (named)
-        return expand(named, "");
+        return path_expand(named, "");
     char *home = find_home(), *root = home ? format_text("%s/yoke", home) : NULL;
     free(home);
     return root;
@@ -109,7 +93,7 @@ static bool read_token(struct hub_settings *settings, const char *home)
         return true;
     const char *token = variable("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");
     const char *named = variable("HF_TOKEN_PATH", NULL);
-    char *path = named ? expand(named, "") : format_text("%s/token", home);
+    char *path = named ? path_expand(named, "") : format_text("%s/token", home);
     struct buffer text = {0};
     bool ok = path;
     /* In an HF_HOME that several people share, the token is one of theirs and closed to the others. */
@@ -161,7 +145,7 @@ bool hub_settings_read(struct hub_settings *settings)
     };
     const char *cache = variable("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE");
     char *home = find_home();
-    bool ok = home && (settings->cache = cache ? expand(cache, "") : format_text("%s/hub", home)) &&
+    bool ok = home && (settings->cache = cache ? path_expand(cache, "") : format_text("%s/hub", home)) &&
               (settings->slices = find_slices()) && read_token(settings, home) && read_endpoint(settings) &&
               read_timeout("HF_HUB_ETAG_TIMEOUT", &settings->answer_timeout) &&
               read_timeout("HF_HUB_DOWNLOAD_TIMEOUT", &settings->stall_timeout);

@@ -1,6 +1,7 @@
 #include "launch/agent.h"
 
 #include <fcntl.h>
+#include <inttypes.h>
 #include <math.h>
 #include <signal.h>
 #include <stdio.h>
@@ -13,13 +14,16 @@
 #include "base/memory.h"
 #include "base/system.h"
 #include "comm/rdma/verbs.h"
-#include "launch/channel.h"
+#include "launch/agent_line.h"
+#include "launch/agent_socket.h"
 #include "launch/process.h"
 
 enum {
     TERM_SECONDS = 2,      /* from SIGTERM to SIGKILL */
     FAREWELL_SECONDS = 2,  /* after that, for the last reports to leave */
     HEARTBEAT_SECONDS = 5, /* writing is how sshd finds out that the launcher's host is gone */
+    FIRST_LEASE_SECONDS = 60,
+    ORPHAN_SECONDS = 30, /* without an order, after which a launcher counts as gone */
     OUTPUT_WINDOW = 4 * CHANNEL_PIECE,
     FULLEST_PIPE = 16, /* in pieces */
     MOST_FILES = 2,
@@ -28,6 +32,9 @@ enum {
 struct agent {
     struct channel channel;
     int orders, reports, signals;
+    struct agent_socket socket;
+    char ip[ADDRESS_TEXT];
+    uint64_t network; /* as last reported, or 0 */
 
     struct arena arena;
     const char **command;
@@ -38,15 +45,14 @@ struct agent {
     int standard[3];
     char *files[MOST_FILES]; /* to remove at the end */
     int file_count;
-    bool started;
+    bool wants_line, started, renewing;
 
     struct process rank, former; /* the second was killed, and may take long to give its memory back */
-    struct channel line;
-    int line_ends[2]; /* ours, and until it has started, the rank's */
+    struct agent_line line;
     struct backlog input;
     bool input_ended, finished;
     int shared_interrupts; /* reached an attached rank without our help */
-    double kill_time, heartbeat_time;
+    double kill_time, heartbeat_time, order_time, lease_time, lease_seconds;
 };
 
 static bool add_word(struct agent *agent, const char *text)
@@ -67,17 +73,18 @@ static bool add_self(struct agent *agent)
     return ok;
 }
 
-static bool reserve_port(struct agent *agent, const char *text)
+static bool reserve_port(struct agent *agent, const char *text, bool needed)
 {
     struct address address;
     if (!address_parse(&address, text) ||
         !reserve(&agent->held, &agent->held_capacity, agent->held_count + 1, sizeof *agent->held))
         return false;
     int socket = address_bind(&address);
-    if (socket < 0)
+    if (socket < 0 && needed)
         return false;
-    agent->held[agent->held_count++] = socket;
-    channel_print(&agent->channel, REPORT_RESERVED, "%s", address.text);
+    if (socket >= 0)
+        agent->held[agent->held_count++] = socket;
+    channel_print(&agent->channel, REPORT_RESERVED, "%s", socket >= 0 ? address.text : "");
     return true;
 }
 
@@ -138,63 +145,43 @@ static bool write_file(struct agent *agent, const char *variable, const char *te
     return ok && set_variable(variable, path);
 }
 
-static bool open_line(struct agent *agent)
-{
-    int *ends = agent->line_ends;
-    char number[16];
-    if (ends[0] >= 0 || socketpair(AF_UNIX, SOCK_STREAM, 0, ends) != 0)
-        return system_failure("cannot open a channel to the rank");
-    fcntl(ends[0], F_SETFD, FD_CLOEXEC);
-    fcntl(ends[0], F_SETFL, O_NONBLOCK);
-    snprintf(number, sizeof number, "%d", ends[1]);
-    return set_variable(LINE_VARIABLE, number);
-}
-
-static void tend_line(struct agent *agent)
-{
-    int *end = &agent->line_ends[0];
-    if (*end < 0)
-        return;
-    if (!backlog_write(&agent->line.outgoing, *end))
-        backlog_free(&agent->line.outgoing);
-    channel_read(end, &agent->line.incoming);
-    for (const struct frame *wish; (wish = channel_next(&agent->line));)
-        channel_send(&agent->channel, REPORT_WISH, wish->body.data, wish->body.size);
-    if (*end < 0)
-        channel_send(&agent->channel, REPORT_WISH, NULL, 0);
-}
-
 static bool start_rank(struct agent *agent)
 {
-    if (!agent->words || agent->started)
+    if (!agent->words || agent->renewing)
         return failure("the launcher's orders make no sense");
     agent->started = true;
     release_ports(agent);
+    if (agent->rank.id) {
+        agent->line.standby_since = 0;
+        channel_send(&agent->line.channel, ORDER_START, NULL, 0);
+        return true;
+    }
     process_free(&agent->former);
     struct process_options options = {
         .standard = agent->attached ? agent->standard : NULL, .detached = !agent->attached, .mortal = true};
-    bool ok = process_start(&agent->rank, agent->command, options);
-    descriptor_close(&agent->line_ends[1]);
+    agent_line_close(&agent->line);
+    bool ok = (!agent->wants_line || agent_line_open(&agent->line)) &&
+              process_start(&agent->rank, agent->command, options);
+    descriptor_close(&agent->line.ends[1]);
     return ok;
 }
 
-static void report_address(struct agent *agent)
+static void note_address(struct agent *agent, const char *ip)
 {
-    const char *connection = getenv("SSH_CONNECTION"); /* client's address and port, then the server's */
-    char ip[ADDRESS_TEXT];
     struct address address;
-    bool known = connection && sscanf(connection, "%*s %*s %79s", ip) == 1 && address_make(&address, ip, 0) &&
-                 address_make_shareable(&address);
-    channel_print(&agent->channel, REPORT_ADDRESS, "%s", known ? address.ip : "");
+    if (address_make(&address, ip, 0))
+        snprintf(agent->ip, sizeof agent->ip, "%s", address_make_shareable(&address) ? address.ip : "");
 }
 
-static void forget_rank(struct agent *agent)
+static void report_network(struct agent *agent)
 {
-    if (agent->rank.id) {
-        process_signal(&agent->rank, SIGKILL);
-        agent->former = agent->rank;
-        agent->rank = NO_PROCESS;
-    }
+    uint64_t network = address_hash_ours();
+    if (network != agent->network)
+        channel_print(&agent->channel, REPORT_NETWORK, "%" PRIu64, agent->network = network);
+}
+
+static void forget_orders(struct agent *agent)
+{
     while (agent->file_count) {
         unlink(agent->files[--agent->file_count]);
         free(agent->files[agent->file_count]);
@@ -204,6 +191,47 @@ static void forget_rank(struct agent *agent)
     backlog_free(&agent->input);
     agent->words = 0;
     agent->started = agent->input_ended = false;
+}
+
+static void kill_rank(struct agent *agent)
+{
+    agent_line_close(&agent->line);
+    if (!agent->rank.id)
+        return;
+    process_signal(&agent->rank, SIGKILL);
+    agent->former = agent->rank;
+    agent->rank = NO_PROCESS;
+}
+
+static void begin_renewal(struct agent *agent, const char *ip)
+{
+    note_address(agent, ip);
+    forget_orders(agent);
+    channel_send(&agent->line.channel, ORDER_RENEW, NULL, 0);
+    agent->renewing = true;
+}
+
+/* A follower may first have a step to finish. */
+static void advance_renewal(struct agent *agent)
+{
+    if (clock_now() >= agent->line.alive_until)
+        kill_rank(agent);
+    if (agent->rank.id && !agent->line.standby_since)
+        return;
+    agent->renewing = false;
+    agent->network = 0;
+    report_network(agent);
+    channel_print(&agent->channel, REPORT_ADDRESS, "%s", agent->ip);
+}
+
+static void stop(struct agent *agent)
+{
+    if (agent->kill_time < INFINITY)
+        return;
+    agent->kill_time = clock_now() + TERM_SECONDS;
+    agent_socket_close(&agent->socket);
+    process_signal(&agent->rank, SIGTERM);
+    agent->finished = agent->finished || !agent->rank.id;
 }
 
 /* An attached rank shares a process group with us and the launcher. Ctrl-C reaches all three, and then
@@ -221,7 +249,8 @@ static bool obey(struct agent *agent, const struct frame *order)
     char *text = order->body.data;
     switch (order->kind) {
     case ORDER_RESERVE:
-        return reserve_port(agent, text);
+    case ORDER_RESERVE_IF_ANY:
+        return reserve_port(agent, text, order->kind == ORDER_RESERVE);
     case ORDER_NEED_DEVICE:
     case ORDER_WANT_DEVICE:
         return check_device(order);
@@ -241,13 +270,20 @@ static bool obey(struct agent *agent, const struct frame *order)
         attach(agent, text);
         return true;
     case ORDER_LINE:
-        return open_line(agent);
+        agent->wants_line = true;
+        return true;
     case ORDER_NEWS:
-        channel_send(&agent->line, ORDER_NEWS, text, order->body.size);
+        channel_send(&agent->line.channel, ORDER_NEWS, text, order->body.size);
         return true;
     case ORDER_RENEW:
-        forget_rank(agent);
-        report_address(agent);
+        begin_renewal(agent, text);
+        return true;
+    case ORDER_LEASE:
+        agent->lease_time = clock_now();
+        agent->lease_seconds = strtod(text, NULL);
+        return true;
+    case ORDER_STOP:
+        stop(agent);
         return true;
     case ORDER_START:
         return start_rank(agent);
@@ -262,19 +298,38 @@ static bool obey(struct agent *agent, const struct frame *order)
     }
 }
 
-static void stop(struct agent *agent)
+static void greet(struct agent *agent)
 {
-    if (agent->kill_time < INFINITY)
-        return;
-    agent->kill_time = clock_now() + TERM_SECONDS;
-    process_signal(&agent->rank, SIGTERM);
-    agent->finished = agent->finished || !agent->rank.id;
+    static const char greeting[] = AGENT_GREETING AGENT_VERSION "\n";
+    agent->channel.failed = !backlog_add(&agent->channel.outgoing, greeting, strlen(greeting), NULL, 0);
 }
 
+/* A new connection replaces the old one, whose loss this host may not have seen. */
+static void take_connection(struct agent *agent)
+{
+    int connection = agent_socket_accept(&agent->socket);
+    if (connection < 0)
+        return;
+    descriptor_close(&agent->orders);
+    channel_free(&agent->channel);
+    agent->channel = (struct channel){0};
+    agent->orders = agent->reports = connection;
+    agent->renewing = false;
+    greet(agent);
+}
+
+static bool outlives_connection(const struct agent *agent)
+{
+    return agent->socket.listener >= 0 && agent->line.alive_until;
+}
 /* Signals are looked at after the read, so that a shared interrupt is counted before its order is obeyed. */
 static void take_orders(struct agent *agent)
 {
-    channel_read(&agent->orders, &agent->channel.incoming);
+    take_connection(agent);
+    if (channel_read(&agent->orders, &agent->channel.incoming))
+        agent->order_time = clock_now();
+    if (agent->orders < 0 && agent->reports != STDOUT_FILENO)
+        agent->reports = -1; /* it was the same socket */
     for (int number; (number = signals_next());) {
         if (number == SIGINT && agent->attached)
             agent->shared_interrupts += agent->rank.id != 0;
@@ -287,7 +342,7 @@ static void take_orders(struct agent *agent)
             agent->finished = true;
         }
     }
-    if (agent->orders < 0 || agent->reports < 0 || agent->channel.failed)
+    if (agent->channel.failed || ((agent->orders < 0 || agent->reports < 0) && !outlives_connection(agent)))
         stop(agent);
 }
 
@@ -301,6 +356,9 @@ static void feed_rank(struct agent *agent)
         backlog_free(&agent->input);
     if (agent->input.size < before || clock_now() >= agent->heartbeat_time) {
         channel_print(&agent->channel, REPORT_TAKEN, "%zu", before - agent->input.size);
+    }
+    if (clock_now() >= agent->heartbeat_time) {
+        report_network(agent);
         agent->heartbeat_time = clock_now() + HEARTBEAT_SECONDS;
     }
 }
@@ -323,10 +381,20 @@ static bool can_take_output(const struct agent *agent)
     return !agent->finished && agent->channel.outgoing.size < OUTPUT_WINDOW;
 }
 
+static void tend_standby(struct agent *agent)
+{
+    double since = agent->line.standby_since, now = clock_now();
+    agent_socket_mark(&agent->socket,
+                      since && (agent->orders < 0 || now > agent->order_time + ORPHAN_SECONDS));
+    if (since && now >= fmax(since, agent->lease_time) + agent->lease_seconds)
+        agent_line_close(&agent->line);
+}
+
 static void tend_rank(struct agent *agent)
 {
     feed_rank(agent);
-    tend_line(agent);
+    agent_line_tend(&agent->line, &agent->channel, agent->renewing);
+    tend_standby(agent);
     process_reap(&agent->former);
     if (can_take_output(agent))
         carry_output(agent, 1);
@@ -336,12 +404,13 @@ static void tend_rank(struct agent *agent)
         return;
     carry_output(agent, FULLEST_PIPE);
     int ending = agent->rank.ending;
-    if (ending >= 0)
+    if (agent->started && ending >= 0)
         channel_print(&agent->channel, REPORT_ENDED, "%d exited with status %d", ending, ending);
-    else
+    else if (agent->started)
         channel_print(&agent->channel, REPORT_ENDED, "%d was killed by signal %d (%s)", ending, -ending,
                       strsignal(-ending));
     process_free(&agent->rank);
+    agent_line_close(&agent->line);
     agent->finished = agent->kill_time < INFINITY;
 }
 
@@ -355,54 +424,63 @@ static void wait_for_news(const struct agent *agent)
         {.fd = agent->input.size && !agent->finished ? pipes[STDIN_FILENO] : -1, .events = POLLOUT},
         {.fd = can_take_output(agent) ? pipes[STDOUT_FILENO] : -1, .events = POLLIN},
         {.fd = can_take_output(agent) ? pipes[STDERR_FILENO] : -1, .events = POLLIN},
-        {.fd = agent->finished ? -1 : agent->line_ends[0],
-         .events = agent->line.outgoing.size ? POLLIN | POLLOUT : POLLIN},
+        {.fd = agent->finished ? -1 : agent->line.ends[0],
+         .events = agent->line.channel.outgoing.size ? POLLIN | POLLOUT : POLLIN},
+        {.fd = agent->socket.listener, .events = POLLIN},
     };
-    descriptors_wait(watches, COUNT_OF(watches),
-                     clock_now() < agent->kill_time ? agent->kill_time : INFINITY);
+    double due = clock_now() < agent->kill_time ? agent->kill_time : INFINITY;
+    descriptors_wait(watches, COUNT_OF(watches), agent->renewing ? fmin(due, agent->line.alive_until) : due);
 }
 
-static void greet(struct agent *agent)
+static void use_standard_streams(struct agent *agent)
 {
-    static const char greeting[] = AGENT_GREETING YOKE_VERSION "\n";
-    agent->channel.failed = !backlog_add(&agent->channel.outgoing, greeting, strlen(greeting), NULL, 0);
-    report_address(agent);
+    const char *connection = getenv("SSH_CONNECTION"); /* client's address and port, then the server's */
+    char ip[ADDRESS_TEXT] = "";
+    if (connection)
+        sscanf(connection, "%*s %*s %79s", ip);
+    fcntl(agent->orders = STDIN_FILENO, F_SETFL, O_NONBLOCK);
+    fcntl(agent->reports = STDOUT_FILENO, F_SETFL, O_NONBLOCK);
+    greet(agent);
+    begin_renewal(agent, ip);
 }
 
-bool agent_serve(void)
+bool agent_serve(bool listens)
 {
-    if (isatty(STDIN_FILENO) || isatty(STDOUT_FILENO))
+    if (!listens && (isatty(STDIN_FILENO) || isatty(STDOUT_FILENO)))
         return failure(AGENT_FLAG " is for the launcher's own use");
-    struct agent agent = {.orders = STDIN_FILENO,
-                          .reports = STDOUT_FILENO,
+    struct agent agent = {.orders = -1,
+                          .reports = -1,
                           .signals = signals_catch(),
+                          .socket.listener = -1,
                           .rank = NO_PROCESS,
                           .former = NO_PROCESS,
-                          .line_ends = {-1, -1},
-                          .kill_time = INFINITY};
-    if (agent.signals < 0)
+                          .line = NO_AGENT_LINE,
+                          .kill_time = INFINITY,
+                          .lease_seconds = FIRST_LEASE_SECONDS};
+    if (agent.signals < 0 || (listens && !agent_socket_open(&agent.socket)))
         return false;
-    fcntl(agent.orders, F_SETFL, O_NONBLOCK);
-    fcntl(agent.reports, F_SETFL, O_NONBLOCK);
-    greet(&agent);
+    if (!listens)
+        use_standard_streams(&agent);
     struct backlog *outgoing = &agent.channel.outgoing;
     while (!agent.finished || (outgoing->size && clock_now() < agent.kill_time + FAREWELL_SECONDS)) {
         wait_for_news(&agent);
         take_orders(&agent);
         if (!agent.finished)
             tend_rank(&agent);
+        if (agent.renewing)
+            advance_renewal(&agent);
         if (agent.reports < 0 || !backlog_write(outgoing, agent.reports)) {
             agent.reports = -1;
             backlog_free(outgoing);
         }
     }
 
-    forget_rank(&agent);
+    agent_socket_close(&agent.socket);
+    kill_rank(&agent);
+    forget_orders(&agent);
     process_free(&agent.former);
     free(agent.held);
     free(agent.command);
-    descriptor_close(&agent.line_ends[0]);
-    channel_free(&agent.line);
     channel_free(&agent.channel);
     signals_release();
     return !agent.channel.failed || failure("the launcher's orders make no sense");

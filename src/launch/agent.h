@@ -4,5 +4,6 @@
 
 #include <stdbool.h>
 
-/* Serves the launcher on stdin and stdout until that hangs up. SIGPIPE must be ignored. */
-bool agent_serve(void);
+/* Serves the launcher on stdin and stdout until that hangs up, or if it `listens`, those that connect as
+ * agent_socket.h describes. SIGPIPE must be ignored. */
+bool agent_serve(bool listens);

@@ -12,9 +12,12 @@ enum { HOST_MOST_IPS = 16, LARGEST_HOSTFILE = 4 << 20 };
 #define BACKEND_NAMES "auto|shm|ring|jaccl|jaccl-ring|mpi"
 
 struct host {
-    const char *name; /* what ssh is given */
-    bool local;       /* this computer, which needs no ssh */
-    int ip_count;     /* 0 if they are left to the launcher to find */
+    const char *name;          /* what ssh is given, or a paired machine's */
+    bool local;                /* this computer, which needs no ssh */
+    bool paired;               /* it is reached through its node */
+    bool removed;              /* it is no longer paired */
+    uint64_t surveyed_network; /* its REPORT_NETWORK when the links were surveyed, or 0 */
+    int ip_count;              /* 0 if they are left to the launcher to find */
     const char *ips[HOST_MOST_IPS];
 };
 
@@ -23,6 +26,7 @@ struct hosts {
     int count;
     struct host items[GROUP_MOST_RANKS];
     const char *backend;    /* the hostfile's, or NULL, until hosts_settle */
+    bool surveyed;          /* addresses and cables are found by link_survey.h */
     json_t *cables;         /* the hostfile's "rdma" rows (comm/rdma/cables.h), or NULL */
     const char **variables; /* NAME=VALUE */
     size_t variable_count, variable_capacity;

@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <math.h>
 #include <signal.h>
+#include <sodium.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -17,13 +19,14 @@ enum {
     AFTER_SIGNAL = 2,    /* likewise */
     AFTER_LEADER = 5,    /* likewise, after rank 0's success */
     FOR_LEADER = 5,      /* for rank 0 to explain a follower's error */
+    UPDATE_SECONDS = 1,  /* between looks for new hosts */
     AFTER_DISMISSAL = 5, /* for agents to end their ranks */
 };
 
 /* Input is read ahead of the quickest rank by a window, and kept for the slowest up to a limit. */
 enum { INPUT_WINDOW = 4 * CHANNEL_PIECE, MOST_UNREAD = 256 << 20 };
 
-enum { LONGEST_LINE = 4096, MOST_NAMED = 4, SIGNALLED = 128 };
+enum { LONGEST_LINE = 4096, MOST_NAMED = 4, JOB_ID_TEXT = 33, SIGNALLED = 128 };
 
 struct supervisor {
     const struct job *job;
@@ -34,6 +37,8 @@ struct supervisor {
     struct supervisor_server supervisor_server;
     int failures[GROUP_MOST_RANKS], failure_count; /* ranks, in the order that we heard of them */
 
+    char id[JOB_ID_TEXT];
+    double update_time; /* when the hosts are next looked at */
     int signals, input;
     int signal; /* that ends the job */
     bool started, dismissed;
@@ -138,6 +143,22 @@ static void tell_loss(struct supervisor *supervisor, const struct rank_handle *m
     buffer_free(&line);
 }
 
+/* A host that ssh reaches, and that is set up wrongly, will not get better. */
+static bool can_start_without(const struct supervisor *supervisor, const struct rank_handle *member)
+{
+    return supervisor->job->waits_for_hosts && !supervisor->rendezvous.reserving && !member->host->local &&
+           (member->host->paired || member->refused ||
+            (!member->framed && member->agent.id && !member->advice));
+}
+
+static void start_leader_alone(struct supervisor *supervisor)
+{
+    rendezvous_free(&supervisor->rendezvous);
+    rendezvous_make(&supervisor->rendezvous, supervisor->job, supervisor->members,
+                    (bool[GROUP_MOST_RANKS]){true});
+    supervisor->supervisor_server.restarts = true;
+}
+
 static void notice_end(struct supervisor *supervisor, struct rank_handle *member)
 {
     int place = (int)(member - supervisor->members);
@@ -146,7 +167,10 @@ static void notice_end(struct supervisor *supervisor, struct rank_handle *member
     if (member->dismissed)
         return;
     if (place == 0)
-        supervisor_server_resign(&supervisor->supervisor_server);
+        supervisor_server_resign(&supervisor->supervisor_server,
+                                 supervisor->job->installation && !supervisor->signal);
+    if (place > 0 && !supervisor->supervisor_server.restarts && can_start_without(supervisor, member))
+        start_leader_alone(supervisor);
     if (place > 0 && supervisor->supervisor_server.restarts) {
         if (rank_handle_crashed(member))
             tell_loss(supervisor, member);
@@ -181,8 +205,10 @@ static void tend(struct supervisor *supervisor, struct rank_handle *member)
     int place = (int)(member - supervisor->members);
     rank_handle_exchange(member);
     for (const struct frame *output; (output = rank_handle_next_output(member));) {
-        if (output->kind == REPORT_WISH)
+        if (output->kind == REPORT_WISH && place == 0)
             take_wish(supervisor, &output->body);
+        else if (output->kind == REPORT_WISH)
+            continue;
         else if (place < audience(supervisor))
             show(supervisor, output->kind == REPORT_STDOUT ? STDOUT_FILENO : STDERR_FILENO, &output->body);
         else
@@ -222,6 +248,49 @@ static bool any_agent_left(const struct supervisor *supervisor)
     return false;
 }
 
+/* A session is named by the host, and not by the place, which may be another in the next run. */
+static void add_members(struct supervisor *supervisor)
+{
+    const struct job *job = supervisor->job;
+    for (; supervisor->count < job->hosts->count; supervisor->count++) {
+        int place = supervisor->count, earlier = 0;
+        const struct host *host = &job->hosts->items[place];
+        struct rank_handle *member = &supervisor->members[place];
+        *member = (struct rank_handle){
+            .rank = place, .host = host, .agent = NO_PROCESS, .watched = job->led && place > 0};
+        for (int other = 0; other < place; other++)
+            earlier += strcmp(job->hosts->items[other].name, host->name) == 0;
+        if (member->watched && host->paired) {
+            snprintf(member->session, sizeof member->session, "%s.%d", supervisor->id, earlier);
+            member->installed = job->installation;
+        }
+    }
+}
+
+/* Only a leader that restarts its followers can use another host. */
+static void update_hosts(struct supervisor *supervisor)
+{
+    const struct supervisor_server *server = &supervisor->supervisor_server;
+    if (!supervisor->job->update_hosts || !server->timeout || !server->restarts ||
+        clock_now() < supervisor->update_time)
+        return;
+    supervisor->update_time = clock_now() + UPDATE_SECONDS;
+    supervisor->job->update_hosts(supervisor->job->hosts);
+    add_members(supervisor);
+}
+
+static bool name_job(struct supervisor *supervisor)
+{
+    uint8_t random[JOB_ID_TEXT / 2];
+    if (sodium_init() < 0)
+        return failure("cannot start libsodium");
+    randombytes_buf(random, sizeof random);
+    sodium_bin2hex(supervisor->id, sizeof supervisor->id, random, sizeof random);
+    if (supervisor->job->installation)
+        snprintf(supervisor->id, sizeof supervisor->id, "%s", supervisor->job->installation);
+    return true;
+}
+
 static void supervise(struct supervisor *supervisor)
 {
     do {
@@ -229,6 +298,7 @@ static void supervise(struct supervisor *supervisor)
             start_calling(supervisor->job, supervisor->members);
             supervisor->started = start_advance(&supervisor->rendezvous);
         }
+        update_hosts(supervisor);
         supervisor_server_act(&supervisor->supervisor_server);
         take_turn(supervisor);
     } while (any_agent_left(supervisor) && clock_now() < supervisor->deadline);
@@ -276,22 +346,18 @@ bool job_run(const struct job *job, int *status)
         return false;
     }
     supervisor->job = job;
-    supervisor->count = job->hosts->count;
     supervisor->deadline = INFINITY;
     supervisor->input = -1;
     bool attached = job->led && job->hosts->items[0].local;
     if (!attached && !job->inner && (supervisor->input = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 3)) < 0)
         supervisor->input = open("/dev/null", O_RDONLY | O_CLOEXEC);
-    for (int rank = 0; rank < supervisor->count; rank++)
-        supervisor->members[rank] = (struct rank_handle){.rank = rank,
-                                                         .host = &job->hosts->items[rank],
-                                                         .agent = NO_PROCESS,
-                                                         .watched = job->led && rank > 0};
     supervisor->supervisor_server = (struct supervisor_server){.job = job, .members = supervisor->members};
-
-    bool ok = rendezvous_make(&supervisor->rendezvous, job, supervisor->members, NULL);
-    if (ok)
+    bool ok = name_job(supervisor);
+    if (ok) {
+        add_members(supervisor);
+        rendezvous_make(&supervisor->rendezvous, job, supervisor->members, NULL);
         supervise(supervisor);
+    }
     ok = ok && judge(supervisor, status);
 
     for (int rank = 0; rank < supervisor->count; rank++) {

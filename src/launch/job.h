@@ -3,11 +3,12 @@
 
 #include "launch/hosts.h"
 
-/* For ranks that start after the first: "2/4" in the third of the job's four places, whatever its rank is. */
+/* For ranks that do not all start together: "2/4" in the third of the job's four places, whatever its rank
+ * is. */
 #define PLACE_VARIABLE "YOKE_PLACE"
 
 struct job {
-    const struct hosts *hosts;
+    struct hosts *hosts;
     char *const *words; /* the command, up to a NULL */
     const char *runner; /* if set, a word that goes before them */
     const char *folder; /* NULL for ours, on the hosts that have it */
@@ -18,6 +19,15 @@ struct job {
     /* If set, the words are given to yoke itself, and rank 0 stands in for this process: it alone gets
      * stdin, stdout and Ctrl-C, and the job ends when it does. Otherwise all ranks are alike. */
     bool led;
+
+    /* Such a rank 0 starts alone if a host cannot be reached, and then has the others started itself. */
+    bool waits_for_hosts;
+
+    /* For a server that a node runs again and again: the same text each time, by which followers on paired
+     * machines outlast this process and are found by the next. Otherwise NULL. */
+    const char *installation;
+
+    void (*update_hosts)(struct hosts *hosts); /* may add hosts, or mark them removed; may be NULL */
 
     bool inner; /* the words are given to yoke itself, on ranks that are all alike and get no stdin */
 

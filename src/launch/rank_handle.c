@@ -13,7 +13,7 @@
 #include "base/system.h"
 #include "launch/shell.h"
 
-enum { NOISE_KEPT = 1000, SSH_FAILED = 255, NOT_FOUND = 127 };
+enum { NOISE_KEPT = 1000, NOT_FOUND = 127 };
 
 /* Runs the program at the launcher's own path, given as $0, or else the one in the remote PATH. */
 static const char REMOTE_SCRIPT[] =
@@ -37,6 +37,19 @@ static bool start_remote(struct rank_handle *member, const char *program)
     return ok;
 }
 
+static bool start_paired(struct rank_handle *member, const char *program)
+{
+    const char *command[] = {program,
+                             "node",
+                             CONNECT_FLAG,
+                             member->host->name,
+                             SESSION_FLAG,
+                             member->session,
+                             member->installed ? INSTALLED_FLAG : NULL,
+                             NULL};
+    return process_start(&member->agent, command, (struct process_options){.detached = true});
+}
+
 static bool start_local(struct rank_handle *member, const char *program, bool attached)
 {
     int copies[3] = {-1, -1, -1};
@@ -56,8 +69,10 @@ void rank_handle_call(struct rank_handle *member, bool attached)
     member->stage = STAGE_CALLED;
     member->called = clock_now();
     char *program = system_program_path();
-    if (!program ||
-        !(member->host->local ? start_local(member, program, attached) : start_remote(member, program)))
+    bool ok = program && (member->host->local    ? start_local(member, program, attached)
+                          : member->host->paired ? start_paired(member, program)
+                                                 : start_remote(member, program));
+    if (!ok)
         rank_handle_fail(member, "%s", error_message());
     free(program);
 }
@@ -68,7 +83,9 @@ void rank_handle_renew(struct rank_handle *member)
                                .host = member->host,
                                .agent = NO_PROCESS,
                                .watched = member->watched,
-                               .lasting = member->lasting};
+                               .lasting = member->lasting,
+                               .installed = member->installed};
+    memcpy(next.session, member->session, sizeof next.session);
     if (member->framed && member->agent.pipes[STDIN_FILENO] >= 0) {
         channel_send(&member->channel, ORDER_RENEW, NULL, 0);
         next.stage = STAGE_CALLED;
@@ -94,7 +111,12 @@ void rank_handle_watch(const struct rank_handle *member, struct pollfd watches[M
 /* Closing the agent's stdin stops the rank. Before the greeting there is no rank, and maybe no agent. */
 static void hang_up(struct rank_handle *member)
 {
-    descriptor_close(&member->agent.pipes[STDIN_FILENO]);
+    int *pipe = &member->agent.pipes[STDIN_FILENO];
+    if (member->installed && member->framed && *pipe >= 0) {
+        channel_send(&member->channel, ORDER_STOP, NULL, 0);
+        backlog_write(&member->channel.outgoing, *pipe);
+    }
+    descriptor_close(pipe);
     if (!member->framed)
         process_signal(&member->agent, SIGKILL);
 }
@@ -102,6 +124,15 @@ static void hang_up(struct rank_handle *member)
 void rank_handle_dismiss(struct rank_handle *member)
 {
     member->dismissed = member->dismissed || member->stage != STAGE_ENDED;
+    hang_up(member);
+}
+
+void rank_handle_detach(struct rank_handle *member)
+{
+    if (member->host->paired) {
+        process_signal(&member->agent, SIGKILL);
+        descriptor_close(&member->agent.pipes[STDIN_FILENO]);
+    }
     hang_up(member);
 }
 
@@ -120,7 +151,10 @@ void rank_handle_fail(struct rank_handle *member, const char *format, ...)
                              member->rank, member->host->name);
     snprintf(member->fate + member->cause, sizeof member->fate - member->cause, "%s", cause);
     member->stage = STAGE_ENDED;
-    hang_up(member);
+    if (*member->session)
+        rank_handle_detach(member);
+    else
+        hang_up(member);
 }
 
 static void keep_last(struct buffer *buffer, size_t size)
@@ -159,26 +193,41 @@ static void find_greeting(struct rank_handle *member)
         return;
     }
     *end = '\0';
-    if (strcmp(start + length, YOKE_VERSION) == 0) {
+    if (strcmp(start + length, AGENT_VERSION) == 0) {
         member->framed = true;
     } else {
         member->advice = "Install one version of yoke everywhere.";
-        rank_handle_fail(member, "it has yoke %.20s, and this is " YOKE_VERSION, start + length);
+        rank_handle_fail(member, "it has yoke %.40s, and this is " AGENT_VERSION, start + length);
     }
     buffer_remove_front(incoming, end + 1 - incoming->data);
+}
+
+/* A leader reserves ports for its next job while it runs. */
+static void take_reservation(struct rank_handle *member, const char *text)
+{
+    struct address address;
+    if (address_parse(&address, text))
+        buffer_print(&member->addresses, "%s\"%s\"", member->addresses.size ? ", " : "", address.text);
+    if (--member->awaited > 0 || member->stage == STAGE_RUNNING)
+        return;
+    member->stage = STAGE_RESERVED;
+    if (!member->addresses.size)
+        rank_handle_fail(member, "it cannot listen on any of its addresses");
 }
 
 static void take_report(struct rank_handle *member, const struct frame *report)
 {
     char *text = report->body.data;
-    struct address address;
     if (report->kind == REPORT_ADDRESS && member->stage == STAGE_CALLED) {
         snprintf(member->ip, sizeof member->ip, "%s", text);
         member->stage = STAGE_GREETED;
         member->renewing = false;
-    } else if (report->kind == REPORT_RESERVED && member->awaited > 0 && address_parse(&address, text)) {
-        buffer_print(&member->addresses, "%s\"%s\"", member->addresses.size ? ", " : "", address.text);
-        member->stage = --member->awaited ? STAGE_RESERVING : STAGE_RESERVED;
+    } else if (report->kind == REPORT_RESERVED && member->awaited > 0) {
+        take_reservation(member, text);
+    } else if (report->kind == REPORT_NETWORK) {
+        member->network = strtoull(text, NULL, 10);
+    } else if (report->kind == REPORT_ALIVE) {
+        member->called = member->alive_time = clock_now();
     } else if (report->kind == REPORT_TAKEN) {
         member->unread -= smaller(member->unread, strtoull(text, NULL, 10));
     } else if (report->kind == REPORT_ENDED) {
@@ -203,8 +252,8 @@ static void explain_disappearance(struct rank_handle *member)
     while (noise->size && isspace((unsigned char)noise->data[noise->size - 1]))
         buffer_truncate(noise, noise->size - 1);
     int ending = member->agent.ending;
-    member->refused = !member->framed && ending == SSH_FAILED;
-    if (member->refused)
+    member->refused = !member->framed && ending == EXIT_UNREACHABLE;
+    if (member->refused && !member->host->paired)
         member->advice = "Check that ssh reaches that host without asking anything.";
     if (member->refused && noise->size && strstr(noise->data, strerror(EHOSTUNREACH)))
         member->advice = "Check that host's address and cable" SYSTEM_UNREACHABLE_ADVICE ".";
@@ -213,7 +262,10 @@ static void explain_disappearance(struct rank_handle *member)
     if (noise->size)
         rank_handle_fail(member, "%s", noise->data);
     else
-        rank_handle_fail(member, "%s %s %d", member->host->local ? "its agent" : "ssh",
+        rank_handle_fail(member, "%s %s %d",
+                         member->host->local    ? "its agent"
+                         : member->host->paired ? "the connection to its node"
+                                                : "ssh",
                          ending < 0 ? "was killed by signal" : "exited with status", abs(ending));
 }
 
@@ -222,7 +274,8 @@ const struct frame *rank_handle_next_output(struct rank_handle *member)
     if (!member->framed)
         find_greeting(member);
     for (const struct frame *report; member->framed && (report = channel_next(&member->channel));) {
-        if (member->renewing && report->kind != REPORT_ADDRESS)
+        if (member->renewing && report->kind != REPORT_ADDRESS && report->kind != REPORT_NETWORK &&
+            report->kind != REPORT_ALIVE)
             continue;
         if (report->kind == REPORT_STDOUT || report->kind == REPORT_STDERR || report->kind == REPORT_WISH)
             return report;

@@ -6,42 +6,51 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/system.h"
 #include "comm/job_env.h"
 #include "comm/rdma/cables.h"
 
 enum { MOST_LOGINS = 8 }; /* under way to one host: sshd begins to drop them at ten */
 
-static bool add_row(json_t *cables, const json_t *row, const bool *chosen)
-{
-    json_t *kept = json_new_array();
-    bool ok = json_array_append_new(cables, kept) == 0;
-    for (size_t place = 0; ok && place < json_array_size(row); place++)
-        ok = (chosen && !chosen[place]) || json_array_append(kept, json_array_get(row, place)) == 0;
-    return ok;
-}
-
-/* After a loss, the cables that still work will do, and TCP stands in for the others. */
-bool rendezvous_make(struct rendezvous *rendezvous, const struct job *job, struct rank_handle *members,
+void rendezvous_make(struct rendezvous *rendezvous, const struct job *job, struct rank_handle *members,
                      const bool *chosen)
 {
-    const struct hosts *hosts = job->hosts;
-    *rendezvous = (struct rendezvous){.job = job,
-                                      .cables = hosts->cables ? json_new_array() : NULL,
-                                      .backend = chosen && hosts->cables ? "auto" : hosts->backend,
-                                      .rejoins = chosen};
-    for (int place = 0; place < hosts->count; place++) {
+    *rendezvous =
+        (struct rendezvous){.job = job, .partial = chosen, .rejoins = members->stage == STAGE_RUNNING};
+    for (int place = 0; place < job->hosts->count; place++) {
         if (chosen && !chosen[place])
             continue;
         members[place].rank = rendezvous->count;
         rendezvous->members[rendezvous->count++] = &members[place];
-        if (hosts->cables && !add_row(rendezvous->cables, json_array_get(hosts->cables, place), chosen))
-            return failure("out of memory");
     }
-    return true;
+}
+
+static int place_of(const struct rendezvous *rendezvous, int rank)
+{
+    return (int)(rendezvous->members[rank]->host - rendezvous->job->hosts->items);
+}
+
+/* After a loss, the cables that still work will do, and TCP stands in for the others. */
+static bool take_cables(struct rendezvous *rendezvous)
+{
+    const struct hosts *hosts = rendezvous->job->hosts;
+    rendezvous->backend = rendezvous->partial && hosts->cables ? "auto" : hosts->backend;
+    rendezvous->cables = hosts->cables ? json_new_array() : NULL;
+    bool ok = true;
+    for (int rank = 0; ok && hosts->cables && rank < rendezvous->count; rank++) {
+        json_t *row = json_array_get(hosts->cables, place_of(rendezvous, rank)), *kept = json_new_array();
+        ok = json_array_append_new(rendezvous->cables, kept) == 0;
+        for (int peer = 0; ok && peer < rendezvous->count; peer++) {
+            json_t *devices = json_array_get(row, place_of(rendezvous, peer));
+            ok = json_array_append(kept, devices ? devices : json_null()) == 0;
+        }
+    }
+    return ok || failure("out of memory");
 }
 
 void rendezvous_free(struct rendezvous *rendezvous)
 {
+    link_survey_free(&rendezvous->survey);
     json_decref(rendezvous->cables);
     json_decref(rendezvous->join_info);
     *rendezvous = (struct rendezvous){0};
@@ -63,12 +72,13 @@ void start_calling(const struct job *job, struct rank_handle *members)
         for (int other = 0; other < rank && members[rank].stage == STAGE_NEW; other++)
             logins +=
                 members[other].stage == STAGE_CALLED && strcmp(members[other].host->name, host->name) == 0;
-        if (members[rank].stage == STAGE_NEW && logins < MOST_LOGINS)
+        if (members[rank].stage == STAGE_NEW && !host->removed && logins < MOST_LOGINS)
             rank_handle_call(&members[rank], job->led && rank == 0 && host->local);
     }
 }
 
-/* The first address that a host lists, or else the one that its name spells, or else that which ssh used. */
+/* The first address that a host lists, or else the one that its name spells, or else that at which it was
+ * reached. */
 static bool first_address(const struct rank_handle *member, struct address *address)
 {
     const struct host *host = member->host;
@@ -125,17 +135,23 @@ static bool reserve_ports(const struct rendezvous *rendezvous, struct rank_handl
 {
     const struct job *job = rendezvous->job;
     struct address first, address;
-    if (!choose_address(rendezvous, member, &first))
+    if (rendezvous->partial && rendezvous->count == 1 ? !address_make(&first, "127.0.0.1", 0)
+                                                      : !choose_address(rendezvous, member, &first))
         return false;
-    member->stage = STAGE_RESERVING;
-    order_variables(job->hosts, &member->channel);
-    if (!rendezvous->rejoins)
+    buffer_truncate(&member->addresses, 0);
+    if (member->stage != STAGE_RUNNING) {
+        member->stage = STAGE_RESERVING;
+        member->called = clock_now();
+        order_variables(job->hosts, &member->channel);
+    }
+    if (!rendezvous->partial)
         check_devices(job->hosts, member);
     for (int i = 0; i == 0 || i < member->host->ip_count; i++) {
         for (int k = 0; k < job->ports_per_ip; k++) {
             if (!address_make(&address, i == 0 ? first.ip : member->host->ips[i], *port ? (*port)++ : 0))
                 return false;
-            channel_print(&member->channel, ORDER_RESERVE, "%s", address.text);
+            channel_print(&member->channel, rendezvous->partial ? ORDER_RESERVE_IF_ANY : ORDER_RESERVE, "%s",
+                          address.text);
             member->awaited++;
         }
     }
@@ -198,6 +214,20 @@ static bool draw_up(const struct rendezvous *rendezvous, struct start_options *t
     return ok;
 }
 
+/* A follower in standby has its environment from an earlier job. */
+static void order_join_info(const struct rendezvous *rendezvous, struct rank_handle *member)
+{
+    json_t *news = json_pack("{s:o}", "join_info", json_copy(rendezvous->join_info));
+    struct buffer text = {0};
+    if (json_object_set_new(json_member(news, "join_info"), "rank", json_integer(member->rank)) == 0 &&
+        json_append(&text, news))
+        channel_send(&member->channel, ORDER_NEWS, text.data, text.size);
+    else
+        member->channel.failed = true;
+    buffer_free(&text);
+    json_decref(news);
+}
+
 static void order_rank(const struct rendezvous *rendezvous, const struct start_options *terms,
                        struct rank_handle *member)
 {
@@ -211,11 +241,13 @@ static void order_rank(const struct rendezvous *rendezvous, const struct start_o
                   hosts_need_rdma(job->hosts) ? SIDE_VARIABLE : ADDRESSES_VARIABLE,
                   rendezvous->count > 1 ? terms->addresses.data : "");
     order_backend(rendezvous, terms->cables, channel);
-    if (rendezvous->rejoins)
-        channel_print(channel, ORDER_VARIABLE, PLACE_VARIABLE "=%d/%d",
-                      (int)(member->host - job->hosts->items), job->hosts->count);
-    if (job->led && member->rank == 0)
+    if (rendezvous->partial)
+        channel_print(channel, ORDER_VARIABLE, PLACE_VARIABLE "=%d/%d", place_of(rendezvous, member->rank),
+                      job->hosts->count);
+    if (job->led)
         channel_send(channel, ORDER_LINE, NULL, 0);
+    if (job->led && member->rank > 0)
+        order_join_info(rendezvous, member);
     channel_send(channel, ORDER_START, NULL, 0);
     if (job->led && member->rank > 0)
         channel_send(channel, ORDER_INPUT, NULL, 0);
@@ -228,7 +260,7 @@ static void order_rank(const struct rendezvous *rendezvous, const struct start_o
     }
 }
 
-static bool invite(struct rendezvous *rendezvous, const struct start_options *terms)
+static bool make_join_info(struct rendezvous *rendezvous, const struct start_options *terms)
 {
     rendezvous->join_info =
         json_pack("{s:o, s:s, s:s, s:o, s:O*}", "hosts", json_of_text(terms->names.data), "secret",
@@ -241,7 +273,9 @@ static bool invite(struct rendezvous *rendezvous, const struct start_options *te
 static bool order_start(struct rendezvous *rendezvous)
 {
     struct start_options terms = {0};
-    bool ok = draw_up(rendezvous, &terms) && (!rendezvous->rejoins || invite(rendezvous, &terms));
+    bool ok = draw_up(rendezvous, &terms) && (!rendezvous->job->led || make_join_info(rendezvous, &terms));
+    if (rendezvous->rejoins)
+        channel_send(&rendezvous->members[0]->channel, ORDER_START, NULL, 0);
     for (int rank = rendezvous->rejoins; ok && rank < rendezvous->count; rank++)
         order_rank(rendezvous, &terms, rendezvous->members[rank]);
     free(terms.cables);
@@ -263,19 +297,37 @@ void start_apart(const struct job *job, struct rank_handle *members)
     }
 }
 
+/* A leader that runs is not ended for its addresses. It will find that nothing starts, and ask again. */
+static void reserve_all(struct rendezvous *rendezvous)
+{
+    /* A lone rank listens nowhere, so a port that is taken must not stop it. */
+    int port = rendezvous->count > 1 ? rendezvous->job->first_port : 0;
+    rendezvous->reserving = true;
+    if (!take_cables(rendezvous)) {
+        rank_handle_fail(rendezvous->members[0], "%s", error_message());
+        return;
+    }
+    for (int rank = 0; rank < rendezvous->count; rank++) {
+        struct rank_handle *member = rendezvous->members[rank];
+        if (reserve_ports(rendezvous, member, &port))
+            continue;
+        if (member->stage == STAGE_RUNNING)
+            buffer_truncate(&member->addresses, 0);
+        else
+            rank_handle_fail(member, "%s", error_message());
+        return;
+    }
+}
+
 bool start_advance(struct rendezvous *rendezvous)
 {
-    if (all_at(rendezvous, STAGE_GREETED)) {
-        /* A lone rank listens nowhere, so a port that is taken must not stop it. */
-        int port = rendezvous->count > 1 ? rendezvous->job->first_port : 0;
-        for (int rank = rendezvous->rejoins; rank < rendezvous->count; rank++) {
-            if (!reserve_ports(rendezvous, rendezvous->members[rank], &port)) {
-                rank_handle_fail(rendezvous->members[rank], "%s", error_message());
-                break;
-            }
-        }
-    }
-    if (!all_at(rendezvous, STAGE_RESERVED))
+    const struct rank_handle *leader = rendezvous->members[0];
+    if (!rendezvous->reserving && all_at(rendezvous, STAGE_GREETED) && !leader->awaited &&
+        link_survey_advance(&rendezvous->survey, rendezvous->job->hosts, rendezvous->members,
+                            rendezvous->count))
+        reserve_all(rendezvous);
+    if (!rendezvous->reserving || !all_at(rendezvous, STAGE_RESERVED) || leader->awaited ||
+        !leader->addresses.size)
         return false;
     if (order_start(rendezvous))
         return true;

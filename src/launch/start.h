@@ -3,7 +3,7 @@
 #pragma once
 
 #include "launch/job.h"
-#include "launch/rank_handle.h"
+#include "launch/link_survey.h"
 
 /* The members that will be ranks together. */
 struct rendezvous {
@@ -12,13 +12,15 @@ struct rendezvous {
     struct rank_handle *members[GROUP_MOST_RANKS];
     json_t *cables;      /* between those, or NULL */
     const char *backend; /* for those */
-    bool rejoins;        /* rank 0 runs already, and has its addresses */
-    json_t *join_info;   /* for such a rank 0, once the others have started */
+    bool partial;        /* the members were chosen */
+    bool rejoins;        /* rank 0 runs already */
+    bool reserving;
+    struct link_survey survey;
+    json_t *join_info; /* for such a rank 0, once the others have started */
 };
 
-/* All of a job's members, or with `chosen`, those for which it is true, around a rank 0 that runs. Free it
- * after a failure too. */
-bool rendezvous_make(struct rendezvous *rendezvous, const struct job *job, struct rank_handle *members,
+/* All of a job's members, or with `chosen`, those for which it is true. */
+void rendezvous_make(struct rendezvous *rendezvous, const struct job *job, struct rank_handle *members,
                      const bool *chosen);
 void rendezvous_free(struct rendezvous *rendezvous);
 

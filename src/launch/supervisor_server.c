@@ -10,6 +10,10 @@ static const double FIRST_PAUSE = 0.1;
 
 enum { ACTS_PER_TIMEOUT = 8, RENEWAL_TIMEOUTS = 2 };
 
+/* A follower that hears nothing of us gives its memory back after some timeouts. An installed server's waits
+ * for as long as this machine may need to start again. */
+enum { LEASE_TIMEOUTS = 6, INSTALLED_LEASE_SECONDS = 600, LONGEST_LEASE_PERIOD = 5 };
+
 static int places(const struct supervisor_server *supervisor_server)
 {
     return supervisor_server->job->hosts->count;
@@ -25,24 +29,14 @@ static void recall(struct supervisor_server *supervisor_server)
             rank_handle_renew(&supervisor_server->members[place]);
 }
 
-static bool line_up(struct supervisor_server *supervisor_server, const json_t *wish)
+static void line_up(struct supervisor_server *supervisor_server, const json_t *wish)
 {
     bool chosen[GROUP_MOST_RANKS] = {true};
     for (int place = 1; place < places(supervisor_server); place++)
         chosen[place] = json_is_true(json_array_get(json_member(wish, "start"), place));
-    const json_t *texts = json_member(wish, "addresses");
-    struct buffer *addresses = &supervisor_server->members[0].addresses;
-    buffer_truncate(addresses, 0);
-    for (size_t i = 0; i == 0 || i < json_array_size(texts); i++) {
-        const char *text = json_string_value(json_array_get(texts, i));
-        struct address address;
-        if (!address_parse(&address, text ? text : "") ||
-            !buffer_print(addresses, "%s\"%s\"", i ? ", " : "", address.text))
-            return false;
-    }
     rendezvous_free(&supervisor_server->rendezvous);
-    return rendezvous_make(&supervisor_server->rendezvous, supervisor_server->job, supervisor_server->members,
-                           chosen);
+    rendezvous_make(&supervisor_server->rendezvous, supervisor_server->job, supervisor_server->members,
+                    chosen);
 }
 
 void supervisor_server_hear(struct supervisor_server *supervisor_server, const struct buffer *text)
@@ -61,7 +55,9 @@ void supervisor_server_hear(struct supervisor_server *supervisor_server, const s
     }
     if (json_member(wish, "recall"))
         recall(supervisor_server);
-    if (!wish || (json_member(wish, "start") && !line_up(supervisor_server, wish)))
+    if (json_member(wish, "start"))
+        line_up(supervisor_server, wish);
+    if (!wish)
         rank_handle_fail(&supervisor_server->members[0], "%s", error_message());
     json_decref(wish);
 }
@@ -75,7 +71,7 @@ static void mind_absence(struct supervisor_server *supervisor_server, int place,
     /* A new connection is quicker than one whose packets were lost for long. */
     if (member->renewing && now >= member->called + RENEWAL_TIMEOUTS * supervisor_server->timeout)
         rank_handle_fail(member, "it does not answer");
-    if (member->stage == STAGE_GREETED) {
+    if (member->stage == STAGE_GREETED || (member->stage == STAGE_CALLED && member->alive_time)) {
         free(*reason);
         *reason = NULL;
     } else if (member->stage == STAGE_RUNNING) {
@@ -84,7 +80,9 @@ static void mind_absence(struct supervisor_server *supervisor_server, int place,
         *pause = fmin(fmax(2 * *pause, FIRST_PAUSE), supervisor_server->timeout);
         *next = now + *pause;
         free(*reason);
-        *reason = format_text("%s", member->fate + member->cause);
+        *reason = member->refused || !member->advice
+                      ? format_text("%s", member->fate + member->cause)
+                      : format_text("%s. %s", member->fate + member->cause, member->advice);
     } else if (*next && now >= *next) {
         *next = 0;
         rank_handle_renew(member);
@@ -95,14 +93,17 @@ static json_t *json_of_place(const struct supervisor_server *supervisor_server, 
 {
     const struct rank_handle *member = &supervisor_server->members[place];
     const char *reason = supervisor_server->absences[place].reason;
-    const char *state = reason                          ? "absent"
-                        : member->stage < STAGE_GREETED ? "called"
-                        : member->stage < STAGE_RUNNING ? "ready"
-                        : member->stage < STAGE_ENDED   ? "running"
-                        : rank_handle_crashed(member)   ? "crashed"
-                                                        : "ended";
-    return json_pack("{s:o, s:s, s:o*}", "host", json_of_text(member->host->name), "state", state, "reason",
-                     reason ? json_of_text(reason) : NULL);
+    bool leaving = member->alive_time && clock_now() < member->alive_time + supervisor_server->timeout;
+    const char *state = member->host->removed                      ? "removed"
+                        : reason                                   ? "absent"
+                        : member->stage < STAGE_GREETED && leaving ? "leaving"
+                        : member->stage < STAGE_GREETED            ? "called"
+                        : member->stage < STAGE_RUNNING            ? "ready"
+                        : member->stage < STAGE_ENDED              ? "running"
+                        : rank_handle_crashed(member)              ? "crashed"
+                                                                   : "ended";
+    return json_pack("{s:o, s:s, s:b, s:o*}", "host", json_of_text(member->host->name), "state", state,
+                     "paired", member->host->paired, "reason", reason ? json_of_text(reason) : NULL);
 }
 
 /* Takes the reference. */
@@ -119,13 +120,26 @@ static void tell(struct supervisor_server *supervisor_server, json_t *news)
 static void tell_roll(struct supervisor_server *supervisor_server)
 {
     json_t *roll = json_new_array(),
-           *news = json_pack("{s:o, s:I}", "roll", roll, "recalls", supervisor_server->recalls);
+           *news = json_pack("{s:o, s:b, s:I}", "roll", roll, "surveying",
+                             supervisor_server->rendezvous.survey.stage == SURVEY_RUNNING, "recalls",
+                             supervisor_server->recalls);
     for (int place = 0; news && place < places(supervisor_server); place++)
         json_array_append_new(roll, json_of_place(supervisor_server, place));
     if (!json_equal(news, supervisor_server->told))
         tell(supervisor_server, json_incref(news));
     json_decref(supervisor_server->told);
     supervisor_server->told = news;
+}
+
+static void grant_leases(struct supervisor_server *supervisor_server, double seconds)
+{
+    for (int place = 1; place < places(supervisor_server); place++) {
+        struct rank_handle *member = &supervisor_server->members[place];
+        if (member->framed)
+            channel_print(&member->channel, ORDER_LEASE, "%g",
+                          seconds && member->installed ? fmax(seconds, INSTALLED_LEASE_SECONDS) : seconds);
+    }
+    supervisor_server->lease_time = clock_now() + fmin(supervisor_server->timeout, LONGEST_LEASE_PERIOD);
 }
 
 void supervisor_server_act(struct supervisor_server *supervisor_server)
@@ -143,11 +157,13 @@ void supervisor_server_act(struct supervisor_server *supervisor_server)
     }
     if (supervisor_server->timeout == 0 || !supervisor_server->restarts)
         return;
+    if (now >= supervisor_server->lease_time)
+        grant_leases(supervisor_server, LEASE_TIMEOUTS * supervisor_server->timeout);
     for (int place = 1; place < places(supervisor_server); place++)
         mind_absence(supervisor_server, place, now);
     start_calling(supervisor_server->job, supervisor_server->members);
     if (supervisor_server->rendezvous.count && start_advance(&supervisor_server->rendezvous)) {
-        tell(supervisor_server, json_pack("{s:O}", "invitation", supervisor_server->rendezvous.join_info));
+        tell(supervisor_server, json_pack("{s:O}", "join_info", supervisor_server->rendezvous.join_info));
         rendezvous_free(&supervisor_server->rendezvous);
     }
     tell_roll(supervisor_server);
@@ -165,12 +181,19 @@ double supervisor_server_due(const struct supervisor_server *supervisor_server)
 }
 
 /* A host that has yet to answer would not hear of it either. */
-void supervisor_server_resign(struct supervisor_server *supervisor_server)
+void supervisor_server_resign(struct supervisor_server *supervisor_server, bool keeps_followers)
 {
+    struct rank_handle *end = supervisor_server->members + places(supervisor_server);
     supervisor_server->timeout = 0;
-    for (struct rank_handle *member = supervisor_server->members + 1;
-         supervisor_server->restarts && member < supervisor_server->members + places(supervisor_server);
+    rendezvous_free(&supervisor_server->rendezvous);
+    for (struct rank_handle *member = supervisor_server->members + 1; keeps_followers && member < end;
          member++) {
+        member->dismissed = true;
+        rank_handle_detach(member);
+    }
+    grant_leases(supervisor_server, 0);
+    for (struct rank_handle *member = supervisor_server->members + 1;
+         supervisor_server->restarts && member < end; member++) {
         member->lasting = false;
         if (member->stage != STAGE_RUNNING)
             rank_handle_dismiss(member);

@@ -245,6 +245,42 @@ bool planner_choose(struct cost_table *cost_table, const struct cluster *cluster
     return true;
 }
 
+/* The link that then joins its neighbours was not timed, and counts as the one before those. */
+static void remove_machine(const struct cluster *cluster, size_t rank, struct cluster *rest)
+{
+    *rest = *cluster;
+    rest->count--;
+    for (size_t later = rank; later < rest->count; later++) {
+        rest->machines[later] = cluster->machines[later + 1];
+        rest->links[later] = cluster->links[later + 1];
+    }
+    rest->links[rank - 1] = cluster->links[(rank + cluster->count - 2) % cluster->count];
+}
+
+size_t planner_find_needless(struct cost_table *cost_table, const struct plan_options *plan_options,
+                             const struct plan_estimate *estimate)
+{
+    const struct cluster *cluster = estimate->candidate.cluster;
+    const struct plan *plan = &estimate->candidate.plan;
+    struct cluster *rest = plan_options->stages || plan_options->shares ? NULL : allocate(1, sizeof *rest);
+    size_t needless = 0;
+    double least = INFINITY;
+    for (size_t rank = 1; rest && rank < cluster->count; rank++) {
+        struct plan_estimate without;
+        const size_t *bounds = plan->bounds + rank / plan->tp_size;
+        remove_machine(cluster, rank, rest);
+        if (planner_choose(cost_table, rest, plan_options, &without) && without.fits &&
+            without.seconds < least &&
+            is_better(&without, estimate, roomy_context(cost_table, plan_options),
+                      bounds[0] == bounds[1] ? 1 : WORTHWHILE)) {
+            needless = rank;
+            least = without.seconds;
+        }
+    }
+    free(rest);
+    return needless;
+}
+
 static bool is_as_wished(const struct plan *plan, const struct plan_options *plan_options)
 {
     struct plan wished = *plan;

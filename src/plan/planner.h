@@ -7,10 +7,12 @@
 struct plan_options {
     const char *split, *experts, *shares;
     size_t stages;
-    struct load load; /* that must fit; with a context of 0, any will do */
-    size_t rows;      /* in a step, at most */
-    bool replan;      /* whether earlier plans are left aside */
-    bool batched;     /* whether many sequences will decode at once */
+    struct load load;   /* that must fit; with a context of 0, any will do */
+    size_t rows;        /* in a step, at most */
+    bool replan;        /* whether earlier plans are left aside */
+    bool batched;       /* whether many sequences will decode at once */
+    bool keeps_model;   /* whether a vision tower and a speculator must stay, even if they do not fit */
+    bool may_leave_out; /* whether a machine that only slows the job is looked for */
 };
 
 /* Checks the words, and gives the count of stages that they ask for, or 0 if they leave it open. */
@@ -36,6 +38,11 @@ bool planner_choose(struct cost_table *cost_table, const struct cluster *cluster
  * and about as much context as the `best` plan that could be made. */
 bool planner_judge(struct cost_table *cost_table, const struct plan_options *plan_options,
                    const struct plan_estimate *best, const struct plan *plan, struct plan_estimate *estimate);
+
+/* The rank without which a timed cluster is clearly faster, or which gets no layers, and whose memory is not
+ * needed either. Gives 0 if there is none. */
+size_t planner_find_needless(struct cost_table *cost_table, const struct plan_options *plan_options,
+                             const struct plan_estimate *estimate);
 
 /* A quick answer, for when only the memory matters. */
 bool planner_pipeline_fits(struct cost_table *cost_table, const struct cluster *cluster,

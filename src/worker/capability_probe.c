@@ -122,7 +122,8 @@ static bool try_device(const yoke_group *job, const struct worker_settings *sett
     return ok;
 }
 
-bool capability_probe_follow(yoke_group *job, const struct worker_settings *settings, const json_t *order)
+bool capability_probe_follow(yoke_group *job, const struct worker_settings *settings,
+                             const struct device *held, const json_t *order)
 {
     struct probe probe = {.width = json_integer_value(json_member(order, "width")),
                           .bytes = json_integer_value(json_member(order, "bytes")),
@@ -134,7 +135,9 @@ bool capability_probe_follow(yoke_group *job, const struct worker_settings *sett
     struct machine_info machine;
     struct link_info onward;
     struct device_info device;
-    if (!protocol_check_stamp(order) || !try_device(job, settings, &device) ||
+    if (held)
+        device = *device_info(held);
+    if (!protocol_check_stamp(order) || (!held && !try_device(job, settings, &device)) ||
         !examine(job, settings, &device, &probe, &machine, &onward))
         return send_answer(job, NULL);
     return send_answer(
@@ -227,6 +230,8 @@ bool capability_probe_choose(struct worker *worker, struct cost_table *cost_tabl
                choose_anew(worker, cost_table, cluster, plan_options, estimate);
     if (!planner_choose(cost_table, cluster, plan_options, estimate))
         return false;
+    if (plan_options->keeps_model)
+        return true;
     if (!estimate->fits && model_tower(model))
         return vision_leave_out(worker, "the model does not fit with it") &&
                choose_anew(worker, cost_table, cluster, plan_options, estimate);
@@ -246,14 +251,24 @@ bool capability_probe_plan(struct worker *worker, const struct plan_options *pla
               cost_table_open(&cost_table, worker->model, worker->device, plan_options->rows) &&
               ask_all(worker, &cost_table, 0, cluster) &&
               capability_probe_choose(worker, &cost_table, cluster, plan_options, &estimate);
-    worker->plan_timed = ok && !plan_history_recall(worker, &cost_table, plan_options, &estimate) &&
+    ok = ok && (!plan_options->keeps_model || plan_check_fit(&estimate, plan_options));
+    size_t needless = 0;
+    worker->plan_timed = ok &&
+                         !plan_history_recall(worker, &cost_table, plan_options, &estimate, &needless) &&
                          is_worth_timing(worker, &cost_table, cluster, plan_options, stages);
     if (worker->plan_timed)
-        ok = ask_all(worker, &cost_table, RUN_SECONDS, cluster) &&
+        ok = (!worker->loaded || worker_unload(worker)) &&
+             ask_all(worker, &cost_table, RUN_SECONDS, cluster) &&
              capability_probe_choose(worker, &cost_table, cluster, plan_options, &estimate);
+    if (ok && worker->plan_timed && plan_options->may_leave_out)
+        needless = planner_find_needless(&cost_table, plan_options, &estimate);
     if ((ok = ok && plan_check_fit(&estimate, plan_options))) {
-        worker->plan = estimate.candidate.plan;
         worker->plan_key = plan_history_key(worker, cluster, plan_options);
+        worker->needless_rank = needless;
+        if (needless)
+            plan_history_add(worker, &estimate.candidate.plan, false);
+        else
+            worker->plan = estimate.candidate.plan;
     }
     cost_table_close(&cost_table);
     free(cluster);

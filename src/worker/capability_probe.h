@@ -8,11 +8,12 @@
 bool capability_probe_lead(const struct worker *worker, const struct cost_table *cost_table, double seconds,
                            struct cluster *cluster);
 
-/* Another rank's part, on a MESSAGE_PROBE. */
-bool capability_probe_follow(yoke_group *job, const struct worker_settings *settings, const json_t *order);
+/* Another rank's part, on a MESSAGE_PROBE. `held` is the device of its last job, or NULL. */
+bool capability_probe_follow(yoke_group *job, const struct worker_settings *settings,
+                             const struct device *held, const json_t *order);
 
-/* Probes as far as the options and earlier plans leave a choice, and sets the stage's plan. Fails if none
- * fits. */
+/* Probes as far as the options and earlier plans leave a choice, and sets the stage's plan, or else its
+ * `needless_rank`. Fails if none fits. */
 bool capability_probe_plan(struct worker *worker, const struct plan_options *plan_options);
 
 /* Adds this build's version to an order that may be a follower's first, and checks it there. */

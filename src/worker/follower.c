@@ -18,15 +18,44 @@ struct follower {
     const struct worker_settings *settings;
     struct worker worker;
     struct buffer in, out;
-    struct seq_chunk *chunks;
+    json_t *assignment;       /* the model and the shard that the worker has */
+    bool assigned;            /* in this job */
+    struct seq_chunk *chunks; /* NULL until it has loaded in this job */
     int source, next; /* the ranks that messages come from, and go on to; the second is 0 in the last stage */
 };
+
+static void forget_shard(struct follower *self)
+{
+    worker_close(&self->worker);
+    json_decref(self->assignment);
+    self->assignment = NULL;
+}
+
+/* Timing needs the device's memory, and is a sign of a new plan. */
+static bool probe(struct follower *self, const json_t *order)
+{
+    if (json_number_value(json_member(order, "seconds")) > 0)
+        forget_shard(self);
+    return capability_probe_follow(self->group, self->settings, self->worker.device, order);
+}
 
 static bool take_layers(struct follower *self, const json_t *order, const struct capacity *least)
 {
     struct worker *worker = &self->worker;
-    return protocol_check_stamp(order) &&
-           worker_join(worker, self->settings, self->group, json_member(order, "model")) &&
+    if (!protocol_check_stamp(order))
+        return false;
+    json_t *assignment = with_capacity(
+        json_pack("{s:O?, s:O?, s:i}", "model", json_member(json_member(order, "model"), "identity"), "plan",
+                  json_member(order, "plan"), "rank", yoke_group_rank(self->group)),
+        least);
+    if (worker->loaded && assignment && json_equal(assignment, self->assignment)) {
+        json_decref(assignment);
+        worker_rejoin(worker, self->group);
+        return true;
+    }
+    forget_shard(self);
+    self->assignment = assignment;
+    return worker_join(worker, self->settings, self->group, json_member(order, "model")) &&
            plan_from_json(&worker->plan, json_member(order, "plan"), worker->model,
                           yoke_group_size(self->group)) &&
            worker_assign(worker, least);
@@ -43,6 +72,7 @@ static bool answer(struct follower *self, bool ok)
     json_t *body = ok ? kv_memory_to_json(&self->worker.kv_memory) : NULL;
     json_object_set_new(body, "has_files", json_boolean(worker_has_files(&self->worker)));
     json_object_set_new(body, "stamp", worker_stamp(&self->worker));
+    json_object_set_new(body, "kv_epoch", json_integer((json_int_t)self->worker.kv_epoch));
     return send_answer(self->group, body);
 }
 
@@ -60,8 +90,9 @@ static void join_pipeline(struct follower *self)
     self->next = rank + width < yoke_group_size(self->group) ? rank + width : 0;
 }
 
-static bool start(struct follower *self)
+static bool start(struct follower *self, const json_t *order)
 {
+    self->worker.kv_epoch = json_integer_value(json_member(order, "kv_epoch"));
     join_pipeline(self);
     return worker_start(&self->worker);
 }
@@ -84,22 +115,22 @@ static bool obey(struct follower *self, enum message_kind kind)
         return false;
     struct capacity capacity = capacity_in(order);
     const struct worker *worker = &self->worker;
-    bool ok = true;
-    if (kind == MESSAGE_PROBE && !worker->model)
-        ok = capability_probe_follow(self->group, self->settings, order);
-    else if (kind == MESSAGE_ASSIGN && !worker->model)
-        ok = answer(self, take_layers(self, order, &capacity));
-    else if (kind == MESSAGE_FETCH && worker->rank_shard.parts[PART_LAYERS].output && !self->settings->random)
+    bool ok = true, loaded = self->chunks && worker->loaded;
+    if (kind == MESSAGE_PROBE && !self->assigned)
+        ok = probe(self, order);
+    else if (kind == MESSAGE_ASSIGN && !self->assigned)
+        ok = answer(self, self->assigned = take_layers(self, order, &capacity));
+    else if (kind == MESSAGE_FETCH && self->assigned && !self->settings->random)
         take_fetches(self, order);
-    else if (kind == MESSAGE_LOAD && worker->rank_shard.parts[PART_LAYERS].output && !self->chunks)
+    else if (kind == MESSAGE_LOAD && self->assigned && !self->chunks)
         ok = answer(self, load(self, &capacity));
-    else if (kind == MESSAGE_START && worker->loaded)
-        ok = start(self);
-    else if (kind == MESSAGE_REPORT && worker->loaded)
+    else if (kind == MESSAGE_START && loaded)
+        ok = start(self, order);
+    else if (kind == MESSAGE_REPORT && loaded)
         ok = pass_on(self) && send_json(self->group, 0, MESSAGE_REPORT, worker_report(worker, &capacity));
-    else if (kind == MESSAGE_OPEN_CACHE && worker->loaded)
+    else if (kind == MESSAGE_OPEN_CACHE && loaded)
         ok = open_cache(self);
-    else if (kind == MESSAGE_CLOSE_CACHE && worker->loaded)
+    else if (kind == MESSAGE_CLOSE_CACHE && loaded)
         join_pipeline(self);
     else
         ok = failure("rank %d sent an unexpected message", self->source);
@@ -154,6 +185,8 @@ static bool compute_head_of_rows(struct follower *self)
 static bool handle(struct follower *self, enum message_kind kind)
 {
     struct runner *const *runners = self->worker.runners;
+    if (!self->chunks)
+        return obey(self, kind);
     if (kind == MESSAGE_STEP && runners[PART_LAYERS])
         return compute_layers(self);
     if (kind == MESSAGE_HEAD && runners[PART_HEAD])
@@ -183,25 +216,57 @@ static bool await_message(struct follower *self)
     return false;
 }
 
-bool follow(yoke_group *group, const struct worker_settings *settings)
+/* It stays `sound` unless the fault is its own, which a new process is likelier to cure. */
+static bool serve_job(struct follower *self, bool *sound)
 {
-    struct follower self = {.group = group, .settings = settings};
+    struct heartbeat *heartbeat = self->settings->heartbeat;
     bool ok = true;
-    while (ok && (ok = await_message(&self))) {
-        enum message_kind kind = message_kind(&self.in);
+    while (ok && (ok = await_message(self))) {
+        enum message_kind kind = message_kind(&self->in);
         if (kind == MESSAGE_STOP)
             break;
-        watchdog_advance(heartbeat_watchdog(settings->heartbeat));
-        ok = handle(&self, kind);
+        watchdog_advance(heartbeat_watchdog(heartbeat));
+        ok = handle(self, kind);
     }
-    if (ok)
-        pass_on(&self); /* the next may have had the leader's, and left */
-    else
-        ok = heartbeat_complain(settings->heartbeat);
-    heartbeat_stop(settings->heartbeat);
+    *sound = ok || group_lost_any(self->group);
+    if (ok) {
+        pass_on(self); /* the next may have had the leader's, and left */
+    } else {
+        ok = heartbeat_complain(heartbeat);
+        group_abandon(self->group, "the job has ended");
+    }
+    heartbeat_stop(heartbeat);
+    return ok;
+}
+
+/* Keeps the thread's error, which is the last word if no job follows. */
+static bool take_next_job(struct follower *self, struct standby *standby)
+{
+    struct saved_error saved = error_save();
+    worker_leave_job(&self->worker);
+    yoke_group_leave(self->group);
+    if (!self->worker.loaded)
+        forget_shard(self);
+    free(self->chunks);
+    self->chunks = NULL;
+    self->assigned = false;
+    self->source = self->next = 0;
+    self->group = standby_await_job(standby);
+    error_restore(&saved);
+    return self->group && heartbeat_start(self->settings->heartbeat, self->group);
+}
+
+bool follow(yoke_group **job, const struct worker_settings *settings, struct standby *standby)
+{
+    struct follower self = {.group = *job, .settings = settings};
+    bool ok, sound;
+    do
+        ok = serve_job(&self, &sound);
+    while (standby && sound && take_next_job(&self, standby));
     free(self.chunks);
     buffer_free(&self.in);
     buffer_free(&self.out);
-    worker_close(&self.worker);
+    forget_shard(&self);
+    *job = self.group;
     return ok;
 }

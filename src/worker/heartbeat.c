@@ -267,6 +267,7 @@ bool heartbeat_start(struct heartbeat *heartbeat, yoke_group *job)
     heartbeat->size = yoke_group_size(job);
     heartbeat->timeout = group_job_env(job)->timeout;
     heartbeat->watchdog.called_off = heartbeat->stopping = heartbeat->expects_progress = false;
+    heartbeat->parted = false;
     heartbeat->culprit = heartbeat->spoiler = 0;
     *heartbeat->fault = '\0';
     heartbeat->watchdog.nonfinite = 0;

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/json.h"
+#include "base/random.h"
 #include "base/system.h"
 #include "worker/capability_probe.h"
 #include "worker/pipeline.h"
@@ -23,7 +24,7 @@ static int last_rank(const struct leader *leader)
 bool leader_open(struct leader *leader, yoke_group *group, const struct worker_settings *settings)
 {
     *leader =
-        (struct leader){.group = group, .plan_options = settings->plan_options, .stamps = json_new_array()};
+        (struct leader){.group = group, .plan_options = settings->plan_options, .stamps = json_new_object()};
     return worker_open(&leader->worker, settings, group) && speculator_open(&leader->worker) &&
            vision_open(&leader->worker) && (leader->own = group_alone());
 }
@@ -62,17 +63,23 @@ bool leader_plan(struct leader *leader, const struct kv_request *kv_request,
                  const struct plan_options *plan_options, const struct plan *given)
 {
     struct worker *worker = &leader->worker;
-    if (given && worker->loaded && is_same_plan(given, &worker->plan))
-        return true;
-    if (leader->planned && !worker_unload(worker))
+    if (!worker->loaded && leader->stale_device && !worker_unload(worker))
         return false;
-    leader->planned = true;
+    leader->stale_device = true;
+    const struct plan before = worker->plan;
+    const struct tower *tower = model_tower(worker->model);
     struct plan_options settled = *plan_options;
     settled.batched = worker->settings->serving;
     settled.load.sequences = kv_request->elastic ? 1 : kv_request->sequences;
+    settled.keeps_model |= worker->loaded;
+    worker->needless_rank = 0;
     if (given)
         worker->plan = *given;
-    return (given || capability_probe_plan(worker, &settled)) && note_costs(leader);
+    bool ok = given || capability_probe_plan(worker, &settled);
+    bool same = is_same_plan(&before, &worker->plan) && tower == model_tower(worker->model);
+    if (worker->loaded && !same && !worker_unload(worker))
+        return false;
+    return ok && note_costs(leader);
 }
 
 void leader_leave_job(struct leader *leader)
@@ -91,7 +98,9 @@ bool leader_rejoin(struct leader *leader, yoke_group *group)
 {
     if (!group)
         return false;
-    leader->group = leader->worker.job = group;
+    leader->group = group;
+    leader->stale_device = true;
+    worker_rejoin(&leader->worker, group);
     return heartbeat_start(leader->worker.settings->heartbeat, group);
 }
 
@@ -101,6 +110,15 @@ static int last_listener(const struct leader *leader)
     return leader->started ? (int)smaller(leader->worker.plan.tp_size, last_rank(leader)) : last_rank(leader);
 }
 
+static void note_stamp(struct leader *leader, const char *host, json_t *stamp)
+{
+    if (json_member(leader->worker.stamps, host))
+        return;
+    if (!json_member(leader->stamps, host))
+        json_object_set_new(leader->stamps, host, json_new_array());
+    json_array_append(json_member(leader->stamps, host), stamp);
+}
+
 static bool take_answer(struct leader *leader, int rank)
 {
     json_t *answer = read_answer(leader->group, rank, &leader->message);
@@ -108,8 +126,9 @@ static bool take_answer(struct leader *leader, int rank)
         return false;
     leader->kv_memories[rank] = kv_memory_from_json(answer);
     leader->lacking |= json_is_false(json_member(answer, "has_files"));
-    if (!leader->worker.stamps)
-        json_array_append(leader->stamps, json_member(answer, "stamp"));
+    note_stamp(leader, group_host(leader->group, rank), json_member(answer, "stamp"));
+    if (json_integer_value(json_member(answer, "kv_epoch")) != (json_int_t)leader->worker.kv_epoch)
+        leader->worker.kv_epoch = 0;
     json_decref(answer);
     return true;
 }
@@ -157,7 +176,7 @@ static bool fetch_ranks(struct leader *leader)
         return false;
     bool sliced = leader->lacking || !worker_has_files(worker);
     if (sliced || worker->plan_timed || leader->plan_options.replan)
-        plan_history_add(worker, sliced);
+        plan_history_add(worker, &worker->plan, sliced);
     if (!sliced && !(store && settings->pulling))
         return true;
     bool ok = tell_followers(leader, MESSAGE_FETCH, json_pack("{s:b}", "pulling", settings->pulling)) &&
@@ -177,6 +196,18 @@ static bool reserve_for_images(struct leader *leader, const struct capacity *lea
     bool ok = vision_reserve(&leader->worker, spare, &taken);
     own->bytes -= taken;
     return ok;
+}
+
+/* Unless every rank has kept its KV cache, all start with an empty one. */
+static bool start_followers(struct leader *leader)
+{
+    struct worker *worker = &leader->worker;
+    if (!worker->kv_epoch) /* another leader's differs, as its clock does */
+        worker->kv_epoch = random_bits((uint64_t)time(NULL), (uint64_t)(clock_now() * 1e9)) | 1;
+    json_decref(worker->stamps);
+    worker->stamps = json_deep_copy(leader->stamps);
+    return tell_followers(leader, MESSAGE_START,
+                          json_pack("{s:I}", "kv_epoch", (json_int_t)worker->kv_epoch));
 }
 
 bool leader_load(struct leader *leader, const struct kv_request *kv_request)
@@ -204,9 +235,7 @@ bool leader_load(struct leader *leader, const struct kv_request *kv_request)
     heartbeat_expect_progress(worker->settings->heartbeat);
     leader->started = tell_followers(leader, MESSAGE_LOAD, with_capacity(json_new_object(), agreed)) &&
                       worker_load(worker, agreed) && await_followers(leader, false) &&
-                      tell_followers(leader, MESSAGE_START, json_new_object());
-    if (leader->started && !worker->stamps)
-        worker->stamps = json_incref(leader->stamps);
+                      start_followers(leader);
     return leader->started && worker_start(worker);
 }
 

@@ -14,8 +14,9 @@ struct leader {
     struct kv_budget budget;
     bool lacking;                                 /* some rank has no whole files */
     struct fetch_stats fetches[GROUP_MOST_RANKS]; /* after a pull */
-    json_t *stamps;                               /* that followers have answered with */
-    bool planned, started;
+    json_t *stamps;                               /* that followers have answered with, as in the worker */
+    bool stale_device; /* it was made for another job, or has a part of some weights */
+    bool started;
     struct plan_options plan_options;
     struct buffer message, states; /* the second holds a step's result from the last stage */
 };

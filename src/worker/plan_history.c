@@ -53,7 +53,7 @@ uint64_t plan_history_key(const struct worker *worker, const struct cluster *clu
          machine++)
         hash = random_bits(random_bits(hash, machine->kind),
                            device_kind_info(machine->kind)->is_gpu ? 0 : (uint64_t)machine->memory);
-    return hash;
+    return plan_options->may_leave_out ? random_bits(hash, 1) : hash;
 }
 
 static bool has_key(const json_t *entry, uint64_t key)
@@ -62,7 +62,8 @@ static bool has_key(const json_t *entry, uint64_t key)
 }
 
 bool plan_history_recall(const struct worker *worker, struct cost_table *cost_table,
-                         const struct plan_options *plan_options, struct plan_estimate *estimate)
+                         const struct plan_options *plan_options, struct plan_estimate *estimate,
+                         size_t *needless_rank)
 {
     const struct cluster *cluster = estimate->candidate.cluster;
     uint64_t key = plan_history_key(worker, cluster, plan_options);
@@ -78,17 +79,22 @@ bool plan_history_recall(const struct worker *worker, struct cost_table *cost_ta
                 planner_judge(cost_table, plan_options, estimate, &plan, &earlier) && earlier.fits;
         if (found)
             *estimate = earlier;
+        size_t needless = json_integer_value(json_member(entry, "needless_rank"));
+        if (found && turn < count && needless < cluster->count)
+            *needless_rank = needless;
     }
     json_decref(entries);
     return found;
 }
 
-void plan_history_add(const struct worker *worker, bool sliced)
+void plan_history_add(const struct worker *worker, const struct plan *plan, bool sliced)
 {
     char *folder = find_folder(worker), *name = find_name(worker);
     json_t *earlier = read_entries(worker);
-    json_t *entries = json_pack("[{s:I, s:b, s:o}]", "key", (json_int_t)worker->plan_key, "sliced", sliced,
-                                "plan", plan_to_json(&worker->plan));
+    json_t *entries =
+        json_pack("[{s:I, s:b, s:o, s:o*}]", "key", (json_int_t)worker->plan_key, "sliced", sliced, "plan",
+                  plan_to_json(plan), "needless_rank",
+                  worker->needless_rank ? json_integer((json_int_t)worker->needless_rank) : NULL);
     for (size_t i = 0; i < json_array_size(earlier) && json_array_size(entries) < MOST_PLANS; i++)
         if (!json_equal(json_array_get(earlier, i), json_array_get(entries, 0)))
             json_array_append(entries, json_array_get(earlier, i));

@@ -4,8 +4,8 @@
  *
  *     PROBE   its version, and what to time     READY  the memory and the speeds
  *     ASSIGN  the plan and the least capacity   READY  the room for a cache
- *     LOAD    the capacity agreed               READY
- *     START
+ *     LOAD    the capacity agreed               READY  the epoch of a KV cache that it has kept
+ *     START   the KV cache's epoch
  *
  * A plan that is used again needs no PROBE. A follower without the model's headers may ASK_BYTES before its
  * first READY. If any rank lacks whole files, FETCH comes before LOAD, and starts the rounds of fetch.h.
@@ -27,7 +27,7 @@
 #include "worker/kv_budget.h"
 
 /* Raise it when a message changes, since builds between two releases have the same version. */
-enum { PROTOCOL_VERSION = 8 };
+enum { PROTOCOL_VERSION = 9 };
 
 enum message_kind {
     /* With a JSON object */

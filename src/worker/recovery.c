@@ -15,6 +15,9 @@ static const double ANSWER_SECONDS = 2, VERDICT_SECONDS = 0.3, NAP_SECONDS = 0.0
  * back waits for requests to end, and how long a refusal stands. */
 enum { LONGEST_PAUSE = 3, LONGEST_BENCH = 64, LONGEST_DRAIN = 3, REFUSAL_STANDS = 6 };
 
+/* In timeouts: how long a host is awaited at the start, or if a node will bring it back. */
+enum { HOST_PATIENCE = 3 };
+
 /* A host with more strikes than the first goes to the bench, and each timeout of service takes one off. A
  * failure to join costs every request a long wait, so it counts as several. */
 enum { STRIKES_ALLOWED = 2, STRIKES_FOR_JOINING = 4 };
@@ -42,15 +45,20 @@ void recovery_open(struct recovery *self, struct leader *leader)
                               .place_count = yoke_group_size(leader->group),
                               .lock = PTHREAD_MUTEX_INITIALIZER};
     for (int place = 0; place < self->place_count; place++)
-        self->places[place].serves = true;
+        self->places[place].serves = self->places[place].awaited = true;
 }
 
 bool recovery_connect(struct recovery *self, struct recovery_settings settings)
 {
     self->settings = settings;
-    return !supervisor_client_offered() || (self->supervisor_client = supervisor_client_open(
-                                                group_job_env(self->leader->group), settings.restarts > 0,
-                                                &heartbeat_watchdog(heartbeat_of(self))->stuck));
+    for (; self->place_count < settings.places && self->place_count < GROUP_MOST_RANKS; self->place_count++)
+        self->places[self->place_count].awaited = true;
+    struct watchdog *watchdog = heartbeat_watchdog(heartbeat_of(self));
+    if (rank_line_offered() && !(self->supervisor_client = supervisor_client_open(
+                                     self->timeout, settings.restarts > 0, &watchdog->stuck)))
+        return false;
+    watchdog->finishes_loading = recovery_possible(self);
+    return true;
 }
 
 void recovery_close(struct recovery *self)
@@ -67,21 +75,35 @@ static bool is_in_state(const json_t *roll, int place, const char *state)
     return json_text_is(json_array_get(roll, place), "state", state);
 }
 
+/* The launcher may have more places than before. */
+static json_t *take_roll(struct recovery *self)
+{
+    json_t *roll = supervisor_client_roll(self->supervisor_client);
+    self->place_count = (int)smaller(larger(self->place_count, json_array_size(roll)), GROUP_MOST_RANKS);
+    return roll;
+}
+
+static const char *reason_for_absence(const struct recovery *self, const json_t *roll, int place)
+{
+    const char *reason = json_text(json_array_get(roll, place), "reason");
+    return reason                                ? reason
+           : is_in_state(roll, place, "leaving") ? "it is finishing its work"
+           : !is_in_state(roll, place, "ready")  ? "it does not answer"
+           : self->places[place].needless        ? "it would only slow the job"
+           : clock_now() < self->places[place].benched_until
+               ? "it failed too often, and will be tried again later"
+               : "it is about to be taken back";
+}
+
 static json_t *list_missing(const struct recovery *self, const json_t *roll)
 {
     json_t *missing = json_new_array();
-    for (int place = 1; roll && place < self->place_count; place++) {
-        const json_t *entry = json_array_get(roll, place);
-        bool ready = is_in_state(roll, place, "ready");
-        const char *reason = json_text(entry, "reason") ? json_text(entry, "reason")
-                             : !ready                   ? "it does not answer"
-                             : clock_now() < self->places[place].benched_until
-                                 ? "it failed too often, and will be tried again later"
-                                 : "it is about to be taken back";
-        if (self->down ? !ready : !self->places[place].serves)
-            json_array_append_new(
-                missing, json_pack("{s:O, s:s}", "host", json_member(entry, "host"), "reason", reason));
-    }
+    for (int place = 1; place < (int)smaller(self->place_count, json_array_size(roll)); place++)
+        if (!is_in_state(roll, place, "removed") &&
+            (self->down ? !is_in_state(roll, place, "ready") : !self->places[place].serves))
+            json_array_append_new(missing, json_pack("{s:O, s:s}", "host",
+                                                     json_member(json_array_get(roll, place), "host"),
+                                                     "reason", reason_for_absence(self, roll, place)));
     return missing;
 }
 
@@ -120,7 +142,6 @@ static void strike(struct recovery *self, int place, double count)
             clock_now() + self->timeout * fmin(exp2(record->strikes - STRIKES_ALLOWED - 1), LONGEST_BENCH);
 }
 
-/* Followers are killed before the links close, so that they have no time to complain. */
 static void recall(struct recovery *self)
 {
     supervisor_client_recall(self->supervisor_client);
@@ -149,10 +170,14 @@ static void go_down(struct recovery *self)
 {
     double served = (clock_now() - self->up_since) / self->timeout;
     self->streak = served < 1 ? self->streak : 0;
-    for (struct place_record *record = self->places; record < self->places + self->place_count; record++)
+    for (struct place_record *record = self->places; record < self->places + self->place_count; record++) {
         record->strikes -= record->serves ? fmin(served, record->strikes) : 0;
+        record->seen_at = clock_now();
+    }
     self->hopeless_at = clock_now() + self->timeout;
     self->returned_at = 0;
+    self->failed_joins = 0;
+    *self->awaited_hosts = '\0';
     self->down = true;
 }
 
@@ -169,12 +194,12 @@ static bool find_fault(struct recovery *self, double seconds)
     return true;
 }
 
-/* Unless a rank crashed, nothing says who could not be reached. So the hosts are left out in turn, starting
- * with the one that was last at fault. */
+/* Unless a rank crashed, nothing says who could not be reached. So if it happens again, the hosts are left
+ * out in turn, starting with the one that was last at fault. */
 static void blame_for_joining(struct recovery *self)
 {
     json_t *roll = supervisor_client_roll(self->supervisor_client);
-    bool explained = false;
+    bool explained = self->failed_joins++ == 0;
     for (int place = 1; place < self->place_count; place++) {
         if (self->places[place].serves &&
             (is_in_state(roll, place, "crashed") || is_in_state(roll, place, "absent"))) {
@@ -190,26 +215,66 @@ static void blame_for_joining(struct recovery *self)
     }
 }
 
+static bool has_loaded_on_these(const struct recovery *self)
+{
+    for (int place = 1; place < self->place_count; place++)
+        if (self->places[place].serves != self->places[place].awaited)
+            return false;
+    return self->has_loaded;
+}
+
 /* With fewer ranks the kind of split stays, so that a pipeline's replies do. */
-static bool load(struct recovery *self)
+static bool plan(struct recovery *self)
 {
     struct leader *leader = self->leader;
     const struct plan *first = &self->first_plan;
     struct plan_options plan_options = leader->plan_options;
-    bool whole = yoke_group_size(leader->group) == self->place_count;
+    size_t ranks = yoke_group_size(leader->group);
+    bool whole = ranks == (size_t)self->place_count;
+    plan_options.may_leave_out = self->settings.chooses_hosts && recovery_possible(self);
     if (!whole) {
         plan_options.shares = NULL;
         plan_options.stages = 0;
+        plan_options.keeps_model = true;
         plan_options.split = first->tp_size == 1  ? "pipeline"
                              : first->stages == 1 ? "tensor"
                              : first->stages      ? NULL
                                                   : plan_options.split;
     }
-    if (!leader_plan(leader, &self->kv_request, &plan_options, whole && first->stages ? first : NULL))
+    const struct plan *given = has_loaded_on_these(self)                          ? &self->latest_plan
+                               : whole && first->stages * first->tp_size == ranks ? first
+                                                                                  : NULL;
+    if (!leader_plan(leader, &self->kv_request, &plan_options, given))
         return false;
-    if (whole)
+    if (whole && !leader->worker.needless_rank)
         self->first_plan = leader->worker.plan;
-    return leader_load(leader, &self->kv_request);
+    return true;
+}
+
+enum load_outcome { LOAD_DONE, LOAD_FAILED, LOAD_NEEDS_OTHERS };
+
+static enum load_outcome load(struct recovery *self)
+{
+    struct leader *leader = self->leader;
+    double start = clock_now();
+    if (!plan(self))
+        return LOAD_FAILED;
+    if (leader->worker.needless_rank) {
+        int rank = (int)leader->worker.needless_rank;
+        self->places[place_of(self, rank)].needless = true;
+        tell(self, "leaving out %s, which would only slow the job", group_host(leader->group, rank));
+        return LOAD_NEEDS_OTHERS;
+    }
+    if (!leader_load(leader, &self->kv_request))
+        return LOAD_FAILED;
+    self->load_seconds = fmin(fmax(self->load_seconds, clock_now() - start), LONGEST_BENCH * self->timeout);
+    self->latest_plan = leader->worker.plan;
+    self->has_loaded = true;
+    for (struct place_record *record = self->places; record < self->places + self->place_count; record++) {
+        record->awaited = record->serves;
+        record->needless &= !record->serves;
+    }
+    return LOAD_DONE;
 }
 
 static bool was_refused(const struct recovery *self, const bool *chosen)
@@ -222,19 +287,37 @@ static bool was_refused(const struct recovery *self, const bool *chosen)
 
 enum host_candidate { PROSPECT_PENDING, PROSPECT_REFUSED, PROSPECT_GOOD };
 
+/* A plan without a host makes all others read other weights, and again when it is back. So it is worth
+ * waiting for as long as loading takes. */
+static double patience_for(const struct recovery *self, const json_t *roll, int place)
+{
+    const struct place_record *record = &self->places[place];
+    if (!record->awaited || record->needless || is_in_state(roll, place, "removed"))
+        return 0;
+    if (!self->has_loaded || json_is_true(json_member(json_array_get(roll, place), "paired")))
+        return fmax(self->load_seconds, HOST_PATIENCE * self->timeout);
+    return self->load_seconds;
+}
+
 static enum host_candidate choose(struct recovery *self, const json_t *roll, bool *chosen)
 {
     double now = clock_now();
-    bool ready[GROUP_MOST_RANKS] = {true};
+    bool ready[GROUP_MOST_RANKS] = {true}, pending = false;
     chosen[0] = true;
     for (int place = 1; place < self->place_count; place++) {
-        if (self->places[place].serves && is_in_state(roll, place, "called") &&
-            now < self->recalled_at + fmin(ANSWER_SECONDS, self->timeout))
-            return PROSPECT_PENDING;
+        struct place_record *record = &self->places[place];
+        bool leaving = is_in_state(roll, place, "leaving");
         ready[place] = is_in_state(roll, place, "ready");
-        chosen[place] = ready[place] && now >= self->places[place].benched_until;
+        chosen[place] = ready[place] && now >= record->benched_until && !record->needless;
+        if (chosen[place] || leaving)
+            record->seen_at = now;
+        double until = record->seen_at + patience_for(self, roll, place);
+        pending |= !chosen[place] && now < until && record->benched_until < until;
+        pending |=
+            record->serves && (leaving || (is_in_state(roll, place, "called") &&
+                                           now < self->recalled_at + fmin(ANSWER_SECONDS, self->timeout)));
     }
-    if (!roll || now < self->next_attempt)
+    if (pending || !roll || now < self->next_attempt)
         return PROSPECT_PENDING;
     if (was_refused(self, chosen))
         memcpy(chosen, ready, sizeof ready);
@@ -255,26 +338,52 @@ static void note_refusal(struct recovery *self, const bool *newcomers)
     recall(self);
 }
 
-static bool attempt(struct recovery *self, const bool *chosen)
+static enum load_outcome attempt(struct recovery *self, const bool *chosen)
 {
     bool newcomers[GROUP_MOST_RANKS] = {0};
     for (int place = 1; place < self->place_count; place++) {
         newcomers[place] = chosen[place] && !self->places[place].serves;
         self->places[place].serves = chosen[place];
     }
-    if (!leader_rejoin(self->leader, supervisor_client_start(self->supervisor_client, chosen))) {
+    if (!leader_rejoin(self->leader,
+                       supervisor_client_start(self->supervisor_client, chosen, self->place_count))) {
         blame_for_joining(self);
         fall_back(self);
-    } else if (load(self)) {
-        return true;
-    } else if (find_fault(self, 0)) {
-        fall_back(self);
-    } else {
-        note_refusal(self, newcomers);
+        return LOAD_FAILED;
     }
-    return false;
+    self->failed_joins = 0;
+    enum load_outcome outcome = load(self);
+    if (outcome == LOAD_NEEDS_OTHERS)
+        recall(self);
+    else if (outcome == LOAD_FAILED && find_fault(self, 0))
+        fall_back(self);
+    else if (outcome == LOAD_FAILED)
+        note_refusal(self, newcomers);
+    return outcome;
 }
 
+/* Most hosts answer at once, and are not worth a line. */
+static void tell_awaited(struct recovery *self, const json_t *roll)
+{
+    if (!roll || clock_now() < self->recalled_at + fmin(ANSWER_SECONDS, self->timeout / 2))
+        return;
+    struct buffer names = {0}, text = {0};
+    json_t *missing = list_missing(self, roll);
+    for (size_t i = 0; i < json_array_size(missing); i++) {
+        const json_t *entry = json_array_get(missing, i);
+        buffer_print(&names, "%s,", json_text(entry, "host"));
+        buffer_print(&text, "%s%s (%s)", i ? ", " : "", json_text(entry, "host"), json_text(entry, "reason"));
+    }
+    if (names.size && text.size &&
+        strncmp(names.data, self->awaited_hosts, sizeof self->awaited_hosts - 1) != 0) {
+        snprintf(self->awaited_hosts, sizeof self->awaited_hosts, "%s", names.data);
+        tell(self, "waiting for %s", text.data);
+    }
+    post_status(self, roll);
+    json_decref(missing);
+    buffer_free(&names);
+    buffer_free(&text);
+}
 static bool explain_outage(struct recovery *self, const json_t *roll)
 {
     struct buffer text = {0};
@@ -295,11 +404,13 @@ static bool keep_trying(struct recovery *self, const atomic_bool *interrupted)
 {
     self->short_of_hosts = false;
     for (size_t attempts = 0; self->down;) {
-        json_t *roll = supervisor_client_roll(self->supervisor_client);
+        json_t *roll = take_roll(self);
         bool chosen[GROUP_MOST_RANKS] = {0};
         enum host_candidate prospect = choose(self, roll, chosen);
         bool hopeless = prospect == PROSPECT_REFUSED && clock_now() >= self->hopeless_at;
         bool unheard = !roll && clock_now() >= self->recalled_at + self->timeout + ANSWER_SECONDS;
+        if (prospect != PROSPECT_GOOD)
+            tell_awaited(self, roll);
         if (hopeless)
             explain_outage(self, roll);
         json_decref(roll);
@@ -311,8 +422,9 @@ static bool keep_trying(struct recovery *self, const atomic_bool *interrupted)
             descriptors_wait(NULL, 0, clock_now() + NAP_SECONDS);
             continue;
         }
-        attempts++;
-        self->down = !attempt(self, chosen);
+        enum load_outcome outcome = attempt(self, chosen);
+        attempts += outcome == LOAD_FAILED;
+        self->down = outcome != LOAD_DONE;
     }
     self->up_since = clock_now();
     self->refused_until = 0;
@@ -336,7 +448,8 @@ bool recovery_run(struct recovery *self, bool failed, const atomic_bool *interru
     if (failed) {
         fall_back(self);
     } else {
-        snprintf(self->cause, sizeof self->cause, "a host is being taken back");
+        snprintf(self->cause, sizeof self->cause, "%s",
+                 self->has_loaded ? "the hosts are changing" : "the hosts are being called");
         post_status(self, NULL);
         recall(self);
     }
@@ -348,11 +461,13 @@ bool recovery_load(struct recovery *self, const struct kv_request *kv_request)
     static const atomic_bool never;
     int culprit;
     self->kv_request = *kv_request;
-    bool ok = load(self);
+    bool alone = yoke_group_size(self->leader->group) < self->place_count;
+    enum load_outcome outcome = alone ? LOAD_NEEDS_OTHERS : load(self);
     self->up_since = clock_now();
-    if (ok || heartbeat_check(heartbeat_of(self), 0, &culprit))
-        return ok;
-    while (!(ok = recovery_run(self, true, &never)) && self->short_of_hosts &&
+    if (outcome == LOAD_DONE || (outcome == LOAD_FAILED && heartbeat_check(heartbeat_of(self), 0, &culprit)))
+        return outcome == LOAD_DONE;
+    bool ok;
+    while (!(ok = recovery_run(self, outcome == LOAD_FAILED, &never)) && self->short_of_hosts &&
            self->leader->worker.settings->serving)
         descriptors_wait(NULL, 0, clock_now() + VERDICT_SECONDS);
     return ok;
@@ -363,14 +478,19 @@ bool recovery_due(struct recovery *self, bool idle)
     int culprit;
     if (self->down || !heartbeat_check(heartbeat_of(self), 0, &culprit))
         return true;
-    if (yoke_group_size(self->leader->group) == self->place_count)
+    if (!recovery_possible(self))
         return false;
-    json_t *roll = supervisor_client_roll(self->supervisor_client);
-    bool returned = false;
-    for (int place = 1; place < self->place_count; place++)
-        returned |= is_in_state(roll, place, "ready") && clock_now() >= self->places[place].benched_until;
+    json_t *roll = take_roll(self);
+    bool returned = false, removed = false;
+    for (int place = 1; place < self->place_count; place++) {
+        const struct place_record *record = &self->places[place];
+        returned |= is_in_state(roll, place, "ready") && !record->serves && !record->needless &&
+                    clock_now() >= record->benched_until;
+        removed |= is_in_state(roll, place, "removed") && record->serves;
+    }
     post_status(self, roll);
     json_decref(roll);
     self->returned_at = !returned ? 0 : self->returned_at ? self->returned_at : clock_now();
-    return returned && (idle || clock_now() >= self->returned_at + LONGEST_DRAIN * self->timeout);
+    return removed ||
+           (returned && (idle || clock_now() >= self->returned_at + LONGEST_DRAIN * self->timeout));
 }

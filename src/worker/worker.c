@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/json.h"
+#include "base/random.h"
 #include "base/system.h"
 #include "comm/job_env.h"
 #include "fetch/weight_message.h"
@@ -149,6 +150,20 @@ json_t *worker_stamp(const struct worker *worker)
     return json_integer(store ? (json_int_t)store_stamp(store) : 0);
 }
 
+/* Differs between two leaders unless they opened the very same files in the same way. */
+static uint64_t identity_of(const struct worker *worker)
+{
+    const struct model *model = worker->model;
+    uint64_t hash = random_bits(model_fingerprint(model), model->speculator.input != NULL);
+    for (size_t kind = 0; kind < STORE_KINDS; kind++) {
+        const struct store *store = model_store(model, kind);
+        if (store)
+            hash = store->commit ? hash_bytes(hash, store->commit, strlen(store->commit))
+                                 : random_bits(hash, store_stamp(store));
+    }
+    return hash;
+}
+
 json_t *worker_manifest(struct worker *worker)
 {
     const struct model *model = worker->model;
@@ -156,12 +171,12 @@ json_t *worker_manifest(struct worker *worker)
     if (store && !store->commit && !worker->fingerprint &&
         !model_quick_fingerprint(model, &worker->fingerprint))
         return NULL;
-    json_t *model_manifest =
-        json_pack("{s:O, s:O*, s:o*, s:I, s:I, s:o, s:o}", "config", model->config, "stamps", worker->stamps,
-                  "manifest", store ? store_describe(store) : NULL, "glance", (json_int_t)worker->fingerprint,
-                  "fingerprint", (json_int_t)model_fingerprint(model), "speculator",
-                  describe_speculator(&model->speculator), "adapter",
-                  model_store(model, STORE_ADAPTER) ? adapter_describe(worker->adapter) : json_null());
+    json_t *model_manifest = json_pack(
+        "{s:I, s:O, s:O*, s:o*, s:I, s:I, s:o, s:o}", "identity", (json_int_t)identity_of(worker), "config",
+        model->config, "stamps", worker->stamps, "manifest", store ? store_describe(store) : NULL, "glance",
+        (json_int_t)worker->fingerprint, "fingerprint", (json_int_t)model_fingerprint(model), "speculator",
+        describe_speculator(&model->speculator), "adapter",
+        model_store(model, STORE_ADAPTER) ? adapter_describe(worker->adapter) : json_null());
     if (!model_manifest)
         error_set("out of memory");
     return model_manifest;
@@ -183,10 +198,15 @@ static bool check_folder(const struct worker *worker, const json_t *model_manife
                 worker->settings->model));
 }
 
-/* Whether this rank's whole files are ones that the job has loaded from, if it has. */
-static bool has_original_files(const struct store *store, const json_t *model_manifest)
+static const json_t *own_stamps(const struct worker *worker, const json_t *model_manifest)
 {
-    const json_t *stamps = json_member(model_manifest, "stamps");
+    return json_member(json_member(model_manifest, "stamps"),
+                       group_host(worker->job, yoke_group_rank(worker->job)));
+}
+
+/* Whether this rank's whole files are ones that its host has loaded from, if it has. */
+static bool has_original_files(const struct store *store, const json_t *stamps)
+{
     for (size_t i = 0; i < json_array_size(stamps); i++)
         if (json_integer_value(json_array_get(stamps, i)) == (json_int_t)store_stamp(store))
             return true;
@@ -199,11 +219,11 @@ static struct model *open_own_folder(const struct worker *worker, const json_t *
     const char *name = worker->settings->model;
     bool is_gguf = json_member(json_member(model_manifest, "manifest"), "container");
     json_t *config =
-        is_gguf || json_member(model_manifest, "stamps") ? json_member(model_manifest, "config") : NULL;
+        is_gguf || own_stamps(worker, model_manifest) ? json_member(model_manifest, "config") : NULL;
     struct store *store = NULL;
     bool found = is_gguf ? gguf_find_local(name, &store) && store : folder_exists(name);
     struct model *model = found ? open_model(worker, name, store, config) : NULL;
-    if (!model || has_original_files(model->checkpoint.store, model_manifest))
+    if (!model || has_original_files(model->checkpoint.store, own_stamps(worker, model_manifest)))
         return model;
     model_close(model);
     return NULL;
@@ -223,7 +243,7 @@ static bool open_introduced(struct worker *worker, const json_t *model_manifest)
     if (!json_member(manifest, "commit") && (worker->model = open_own_folder(worker, model_manifest)))
         return check_folder(worker, model_manifest);
     struct store *store = store_open(json_deep_copy(manifest), true);
-    if (store && store->commit && !has_original_files(store, model_manifest)) {
+    if (store && store->commit && !has_original_files(store, own_stamps(worker, model_manifest))) {
         store_close(store);
         store = store_open(json_incref(manifest), false);
     }
@@ -395,18 +415,30 @@ static struct runner_settings runner_settings_for(const struct worker *worker, e
     return settings;
 }
 
+static void free_runners(struct worker *worker)
+{
+    for (enum part_kind kind = 0; kind < PARTS; kind++) {
+        runner_free(worker->runners[kind]);
+        worker->runners[kind] = NULL;
+    }
+    worker->kv_epoch = 0;
+}
+
 bool worker_load(struct worker *worker, const struct capacity *capacity)
 {
     const struct subgraph *parts = worker->rank_shard.parts;
     struct watchdog *watchdog =
         yoke_group_size(worker->job) > 1 ? heartbeat_watchdog(worker->settings->heartbeat) : NULL;
+    if (memcmp(&worker->capacity, capacity, sizeof *capacity) != 0)
+        free_runners(worker);
     worker->capacity = *capacity;
     if (watchdog)
         watchdog->armed = true;
     bool ok = true;
     for (enum part_kind kind = 0; ok && kind < PARTS && parts[kind].output; kind++) {
         struct runner_settings settings = runner_settings_for(worker, kind);
-        ok = (worker->runners[kind] = runner_create(worker->device, &parts[kind], &settings));
+        ok = worker->runners[kind] ||
+             (worker->runners[kind] = runner_create(worker->device, &parts[kind], &settings));
     }
     if (watchdog)
         watchdog->armed = false;
@@ -508,20 +540,33 @@ json_t *worker_report(const struct worker *worker, const struct capacity *used)
 
 void worker_leave_job(struct worker *worker)
 {
+    struct saved_error saved = error_save();
     bool busy = false;
-    /* Steps may still be queued, whose collectives the peers will never join. */
-    if (worker->peers && (!device_poll(worker->device, &busy) || busy))
-        group_abandon(worker->peers, "the job has ended");
-    for (enum part_kind kind = 0; kind < PARTS; kind++) {
-        runner_free(worker->runners[kind]);
-        worker->runners[kind] = NULL;
+    if (worker->device && (!device_poll(worker->device, &busy) || busy)) {
+        if (worker->peers) /* they will never join the queued steps' collectives */
+            group_abandon(worker->peers, "the job has ended");
+        free_runners(worker);
     }
+    for (enum part_kind kind = 0; kind < PARTS && worker->runners[kind]; kind++)
+        runner_connect(worker->runners[kind], NULL);
     yoke_group_leave(worker->peers);
     worker->job = worker->peers = NULL;
+    error_restore(&saved);
+}
+
+void worker_rejoin(struct worker *worker, yoke_group *job)
+{
+    worker->job = job;
+    for (size_t kind = 0; kind < STORE_KINDS; kind++) {
+        struct store *store = model_store(worker->model, kind);
+        if (store && store->supplier == weight_message_ask_leader)
+            store->context = job;
+    }
 }
 
 static void free_weights(struct worker *worker)
 {
+    free_runners(worker);
     image_encoder_free(worker->image_encoder);
     worker->image_encoder = NULL;
     device_free(worker->device);
@@ -542,9 +587,9 @@ bool worker_unload(struct worker *worker)
 void worker_close(struct worker *worker)
 {
     worker_leave_job(worker);
+    free_weights(worker);
     profile_free(worker->profile);
     energy_close(worker->energy);
-    free_weights(worker);
     model_close(worker->model);
     adapter_close(worker->adapter);
     json_decref(worker->stamps);

@@ -49,15 +49,16 @@ struct worker {
     struct adapter *adapter; /* which it closes. A new one is set before the stage is opened */
     /* On rank 0. Ranks that start later must not use files that have changed since these were taken. */
     uint64_t fingerprint; /* 0 until it is introduced */
-    json_t *stamps;       /* of every rank's whole files; NULL until the model has loaded */
+    json_t *stamps;       /* for each host that has loaded the model, a list of its ranks' whole files' */
     struct device *device;
     struct affinity affinity;
     struct device_settings device_settings;
     struct image_encoder *image_encoder; /* or NULL */
     size_t memory_limit;
     struct plan plan;
-    uint64_t plan_key; /* on rank 0: as plan_history_key */
-    bool plan_timed;   /* it rests on timings, so another start might choose another */
+    uint64_t plan_key;    /* on rank 0: as plan_history_key */
+    bool plan_timed;      /* it rests on timings, so another start might choose another */
+    size_t needless_rank; /* that only slows the job, if the options asked for one; or 0 */
     struct rank_shard rank_shard;
     struct runner *runners[PARTS]; /* NULL for a part that it lacks */
     size_t weight_bytes;
@@ -67,6 +68,7 @@ struct worker {
     struct roofline limits;
     struct energy *energy;   /* only on a machine's first rank */
     struct profile *profile; /* or NULL */
+    uint64_t kv_epoch;       /* the same on ranks whose KV caches have seen the same steps; 0 for a new one */
     bool loaded;             /* the device holds all of the shard's weights */
 };
 
@@ -143,8 +145,11 @@ static inline size_t worker_input_width(const struct worker *worker, enum part_k
  * `limits`, `work` and `energy` so far, and its `profile` since the last report. */
 json_t *worker_report(const struct worker *worker, const struct capacity *used);
 
-/* Lets go of the job, and of the KV cache. The second also frees the weights, and takes its cores anew. */
+/* Lets go of the job, and of the KV cache if the device has failed or still has steps queued. */
 void worker_leave_job(struct worker *worker);
+void worker_rejoin(struct worker *worker, yoke_group *job);
+
+/* Frees the weights, and takes its cores anew. */
 bool worker_unload(struct worker *worker);
 
 void worker_close(struct worker *worker);

@@ -1,6 +1,7 @@
 /* A command that spreads itself with start_ranks, as yoke's own do, and acts out a scene. It is linked with
  * the program's files by inclusion, because they are no part of the library. */
 // NOLINTBEGIN(bugprone-suspicious-include)
+#include "cli/confinement.c"
 #include "cli/launch.c"
 #include "cli/mlx_flags.c"
 #include "cli/options.c"

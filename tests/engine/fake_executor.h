@@ -18,6 +18,7 @@ struct fake_executor {
     float states[FAKE_ROWS], results[FAKE_DEPTH][FAKE_ROWS], head[HEAD_ROWS];
     struct sample samples[HEAD_ROWS];
     size_t submitted, received;
+    int32_t *written[FAKE_DEPTH][FAKE_ROWS + 1]; /* by each step in flight, up to a NULL */
 
     size_t failing_step; /* counted from 1, or 0 */
     bool always_fails;
@@ -55,10 +56,14 @@ static inline bool fake_submit(struct executor *executor, const struct step *ste
     if (self->always_fails || (self->failing_step && --self->failing_step == 0))
         return failure("lost rank 1");
     assert_true(step->rows > 0 && step->rows <= FAKE_ROWS);
+    int32_t **written = self->written[self->submitted % FAKE_DEPTH];
     float *result = self->results[self->submitted++ % FAKE_DEPTH];
     for (size_t i = 0, row = 0; i < step->chunk_count; i++) {
         const struct seq_chunk *chunk = &step->chunks[i];
         fake_compute(self, chunk, step->tokens + row, self->states + row);
+        for (size_t k = chunk->position; k < chunk->position + chunk->count; k++)
+            *written++ = &self->cache[page_of(&chunk->tables[CACHE_GROUP_FULL], k)][k % PAGE_TOKENS];
+        *written = NULL;
         row += chunk->count;
         memcpy(result, self->states + row - chunk->wanted, chunk->wanted * sizeof *result);
         result += chunk->wanted;
@@ -124,8 +129,14 @@ static inline bool fake_recover(struct executor *executor, bool failed, const at
 {
     (void)failed, (void)interrupted;
     struct fake_executor *self = (struct fake_executor *)executor;
-    memset(self->cache, 0xff, sizeof self->cache);
-    self->received = self->submitted;
+    for (; self->received < self->submitted; self->received++)
+        for (int32_t **entry = self->written[self->received % FAKE_DEPTH]; *entry; entry++)
+            **entry = -1;
+    if (!executor->info.kv_epoch ||
+        self->recoveries % 4 == 3) { /* with an epoch, a rank is lost only now and then */
+        memset(self->cache, 0xff, sizeof self->cache);
+        executor->info.kv_epoch += executor->info.kv_epoch > 0;
+    }
     self->recoveries++;
     return true;
 }

@@ -286,6 +286,28 @@ def test_the_survivors_finish_a_stream_and_the_host_is_taken_back(model, hosts):
         assert server.metric("restarts_total") == 2
 
 
+def test_a_server_starts_without_a_late_host_and_says_so(model, hosts):
+    (hosts.folder / "ash").mkdir()
+    (hosts.folder / "ash" / "down").touch()
+    with serving(model, *hosts.flags, "--timeout", 0.5, **hosts.options) as server:
+        assert "waiting for ash (no route)" in server.stderr
+        await_hosts(server, "localhost", "elm")
+        expected = text_of(server, SHORT)
+        hosts.switch_on("ash")
+        await_hosts(server, "localhost", "ash", "elm")
+        assert text_of(server, SHORT) == expected
+
+
+@pytest.mark.parametrize("flags", [["--pipeline"], ["--split", "tensor"], ["--device", "emulator"]])
+def test_the_other_ranks_stay_when_one_is_lost(model, flags):
+    with serving(model, "--ranks", 3, "--threads", 1, *flags) as server:
+        expected, before = text_of(server, SHORT), server.json("/status")["ranks"]
+        os.kill(before[1]["pid"], signal.SIGKILL)
+        assert text_of(server, SHORT) == expected
+        after = server.await_status(status="ok")["ranks"]
+        assert [a["pid"] == b["pid"] for a, b in zip(before, after, strict=True)] == [True, False, True]
+
+
 def test_a_host_is_taken_back_although_a_reply_goes_on_and_on(model, hosts):
     with serving(model, *hosts.flags, "--timeout", 0.5, **hosts.options) as server:
         hosts.switch_off("elm")

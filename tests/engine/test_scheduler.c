@@ -166,6 +166,7 @@ static void any_mix_of_arrivals_cancellations_and_faults_gives_the_right_tokens(
         fake.repeats = fake.executor.info.uses_ngrams = fake.executor.info.always_speculates = seed % 5 < 2;
         fake.executor.info.max_draft_tokens = fake.repeats ? 5 : 0;
         fake.executor.info.max_restarts = SIZE_MAX;
+        scheduler.kv_epoch = fake.executor.info.kv_epoch = seed % 7 > 1;
         for (size_t turn = 0; turn < 150; turn++) {
             uint64_t bits = random_bits(seed, turn);
             size_t index = bits % SEQUENCES;

@@ -35,7 +35,7 @@ int main(int argc, char **argv)
     struct worker_settings settings = {.model = "a/b", .heartbeat = heartbeat_create()};
     bool ok = group && settings.heartbeat && heartbeat_start(settings.heartbeat, group) &&
               (yoke_group_rank(group) == 0 ? lead(group, (int)strtol(argv[1], NULL, 10), argv[2])
-                                           : follow(group, &settings));
+                                           : follow(&group, &settings, NULL));
     if (!ok)
         fprintf(stderr, "%s\n", error_message());
     heartbeat_free(settings.heartbeat);

@@ -39,6 +39,7 @@ const struct target *target_named(const char *name)
         {"grammar", fuzz_grammar}, {"hostfile", fuzz_hostfile}, {"jinja", fuzz_jinja},
         {"model", fuzz_model},     {"reply", fuzz_reply},       {"tokenizer", fuzz_tokenizer},
         {"wire", fuzz_wire},       {"image", fuzz_image},       {"gguf", fuzz_gguf},
+        {"node", fuzz_node},
     };
     for (size_t i = 0; i < COUNT_OF(targets); i++)
         if (strcmp(name, targets[i].name) == 0)

@@ -27,6 +27,7 @@ bool fuzz_hostfile(const struct input *input);
 bool fuzz_image(const struct input *input);
 bool fuzz_jinja(const struct input *input);
 bool fuzz_model(const struct input *input);
+bool fuzz_node(const struct input *input);
 bool fuzz_reply(const struct input *input);
 bool fuzz_tokenizer(const struct input *input);
 bool fuzz_wire(const struct input *input);

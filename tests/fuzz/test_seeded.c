@@ -62,9 +62,9 @@ static void run_pass(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        pass_of(grammar, 40), pass_of(hostfile, 200), pass_of(jinja, 100),
-        pass_of(model, 120),  pass_of(reply, 100),    pass_of(tokenizer, 100),
-        pass_of(wire, 100),   pass_of(image, 100),    pass_of(gguf, 100),
+        pass_of(grammar, 40), pass_of(hostfile, 200), pass_of(node, 500),      pass_of(jinja, 100),
+        pass_of(model, 120),  pass_of(reply, 100),    pass_of(tokenizer, 100), pass_of(wire, 100),
+        pass_of(image, 100),  pass_of(gguf, 100),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

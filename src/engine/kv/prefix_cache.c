@@ -10,6 +10,7 @@ struct prefix {
     struct prefix *parent, *children, *sibling;
     size_t index;             /* of its page in a sequence */
     uint64_t used, treasured; /* on the tree's clock; the second is 0 but for a landmark */
+    uint64_t filled;          /* when it last took a page */
     bool has[POOLS];
     uint32_t pages[POOLS];
     struct page_key {
@@ -99,6 +100,18 @@ void prefix_cache_prune(struct prefix_cache *prefix_cache, size_t leaves)
             node = evict(prefix_cache, node);
 }
 
+void prefix_cache_roll_back(struct prefix_cache *prefix_cache, uint64_t clock)
+{
+    for (struct prefix *node = prefix_cache->roots; node; node = next_node(node))
+        if (node->parent && node->parent->filled > clock)
+            node->filled = node->parent->filled;
+    for (struct prefix *node = prefix_cache->roots, *next; node; node = next) {
+        next = next_node(node);
+        while (node && !node->children && node->filled > clock)
+            node = evict(prefix_cache, node);
+    }
+}
+
 void prefix_cache_spare(struct prefix_cache *prefix_cache, size_t pages)
 {
     while (prefix_cache->roots && pages_left(&prefix_cache->pools[CACHE_GROUP_FULL]) < pages)
@@ -152,6 +165,7 @@ static void keep_extra(struct prefix_cache *prefix_cache, struct prefix *node, s
         shed_extra(prefix_cache, pool);
     node->pages[pool] = page_share(&prefix_cache->pools[pool], page);
     node->has[pool] = true;
+    node->filled = prefix_cache->clock;
     prefix_cache->held[pool]++;
 }
 
@@ -194,8 +208,11 @@ static struct prefix *sprout(struct prefix_cache *prefix_cache, struct prefix *p
     struct prefix *node = allocate(1, sizeof *node), **siblings = children_of(prefix_cache, parent);
     if (!node)
         return NULL;
-    *node = (struct prefix){parent, .sibling = *siblings, .index = parent ? parent->index + 1 : 0,
+    *node = (struct prefix){parent,
+                            .sibling = *siblings,
+                            .index = parent ? parent->index + 1 : 0,
                             .used = prefix_cache->clock,
+                            .filled = prefix_cache->clock,
                             .has[CACHE_GROUP_FULL] = prefix_cache->cache_spec.sees_all};
     node->key = key_of(cached, node->index);
     if (node->has[CACHE_GROUP_FULL])

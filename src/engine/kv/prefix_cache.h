@@ -48,3 +48,6 @@ uint32_t prefix_cache_take_slot(struct prefix_cache *prefix_cache);
 
 /* Evicts branches until so many are left. Leaving none frees the tree. */
 void prefix_cache_prune(struct prefix_cache *prefix_cache, size_t leaves);
+
+/* Evicts the nodes that took a page after that time on its clock, and all that follow them. */
+void prefix_cache_roll_back(struct prefix_cache *prefix_cache, uint64_t clock);

@@ -1,0 +1,1 @@
+from nodes import computers, machines  # noqa: F401
