@@ -11,8 +11,8 @@ from pathlib import Path
 
 # Modules on one level do not see each other.
 LEVELS = (
-    "base comm text hub image weights graph device models plan launch doctor,fetch node,worker engine train api "
-    "server cli fuzz"
+    "base comm text hub image weights graph device models plan launch doctor,fetch node,worker engine "
+    "train api server cli fuzz"
 )
 # The server stands on the public API, as any other program could.
 ONLY_INCLUDES = {"server": {"public", "base", "server"}}

@@ -8,10 +8,11 @@ import subprocess
 
 import pytest
 from hosts import eventually, two_hosts  # noqa: F401
+from nodes import computers  # noqa: F401
 from support import BUILD, ROOT
 
 GUIDE = ROOT / "docs" / "guide"
-WALK = GUIDE / "two-machines.md"
+WALK, SSH_WALK = GUIDE / "two-machines.md", GUIDE / "ssh.md"
 MANUAL = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
 
 
@@ -37,16 +38,38 @@ def start_shell(script, folder, home, real_model, enter=()):
         )
 
 
-@pytest.mark.parametrize("page", sorted({*GUIDE.glob("*.md")} - {WALK}), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", sorted({*GUIDE.glob("*.md")} - {WALK, SSH_WALK}), ids=lambda page: page.stem)
 def test_a_task(page, real_model, tmp_path):
     shell = start_shell(f'PATH="$BUILD:$PATH"\n{"".join(blocks_of(page))}', tmp_path, tmp_path, real_model)
     assert shell.wait(300) == 0, (tmp_path / "log").read_text()
 
 
-def test_the_walk_from_two_machines_to_a_served_model(two_hosts, real_model, tmp_path):  # noqa: F811
-    install, *rest, call = blocks_of(WALK)
-    script = f"{install}cd\n{''.join(rest)}"
-    shell = start_shell(script, ROOT, tmp_path, real_model, two_hosts.command())
+def test_the_walk_from_two_machines_to_a_served_model(computers, real_model, tmp_path):  # noqa: F811
+    install, node, invite, join, trial, serve, call = blocks_of(WALK)
+    first, second = computers("ash", "elm")
+
+    def type_on(host, script):
+        variables = [f"{name}={host.variables[name]}" for name in ("PATH", "YOKE_HOME", "SUDO_USER")]
+        script = f"PATH=~/.local/bin:$PATH\n{script}"
+        shell = start_shell(
+            f"cd {ROOT}\n{script}", ROOT, tmp_path, real_model, [*host.enter, "env", *variables]
+        )
+        assert shell.wait(300) == 0, (tmp_path / "log").read_text()
+        return (tmp_path / "log").read_text()
+
+    type_on(first, install + node)
+    type_on(second, node)
+    invitation = re.search(r"^yoke1-.*", type_on(first, invite), re.M)[0]
+    assert re.search(r"^ash: .* GB, cpu", type_on(second, join.replace("INVITATION", invitation)), re.M)
+    type_on(first, trial + serve)
+    eventually(lambda: first.shell("curl --fail http://127.0.0.1:8080/health || true"), 300)
+    assert json.loads(first.shell(call))["choices"][0]["message"]["content"].startswith("Hello")
+    assert len(second.processes()) > 1
+
+
+def test_the_walk_over_ssh(two_hosts, real_model, tmp_path):  # noqa: F811
+    script, call = f'PATH="$BUILD:$PATH"\n{"".join(blocks_of(SSH_WALK))}', blocks_of(WALK)[-1]
+    shell = start_shell(script, tmp_path, tmp_path, real_model, two_hosts.command())
 
     def served():
         assert shell.poll() is None, (tmp_path / "log").read_text()

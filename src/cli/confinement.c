@@ -22,6 +22,13 @@ static bool may_be_path(const char *command, const struct flag *flag, const char
            strcmp(flag->names, "--machines") == 0;
 }
 
+bool confine_file(const char *what)
+{
+    return !getenv(CONFINED_VARIABLE) || failure("a node opens only models for another machine, so %s needs "
+                                                 "your own machine first among the hosts",
+                                                 what);
+}
+
 char *confine_value(const char *command, const struct flag *flag, char *value)
 {
     static char nowhere[] = "/dev/null/unused";

@@ -138,6 +138,8 @@ static int examine(struct doctor *self)
     struct topology *topology = self->topology = topology_create(&self->hosts);
     const char *backend = topology ? settle_backend(self) : NULL;
     int signal = 0;
+    if (topology)
+        topology->shares_cables = self->survey;
     if (!topology || !probe_hosts(topology, self->seconds, print_note, &signal))
         return report_failure();
     if (signal)

@@ -1,6 +1,7 @@
 #include "cli/images.h"
 
 #include "base/json_fields.h"
+#include "cli/confinement.h"
 #include "image/decode.h"
 #include "image/source.h"
 
@@ -8,7 +9,8 @@ bool images_add(json_t *images, const char *source)
 {
     struct buffer file = {0};
     struct bitmap bitmap = {0};
-    bool ok = image_source_read(source, &(struct image_access){true, .any_file = true}, &file) &&
+    bool ok = confine_file("an image") &&
+              image_source_read(source, &(struct image_access){true, .any_file = true}, &file) &&
               image_decode((const uint8_t *)file.data, file.size, &bitmap) &&
               list_add(images, json_pack("{s:o}", "source", image_data_url(&file)));
     bitmap_free(&bitmap);

@@ -149,6 +149,8 @@ static enum clue clue_for(const struct pair_test *pair_test, const struct nic *a
         return CLUES;
     if (a->wire && a->wire == b->wire)
         return nics_network(a, b) ? CLUE_WIRE : CLUE_NETWORK;
+    if (pair_test->topology->shares_cables && pair_test->topology->sites[a->host].mac)
+        return CLUES;
     if (is_spoken_for(pair_test, a) || is_spoken_for(pair_test, b))
         return CLUES;
     if (is_claimed(pair_test, a, b))

@@ -64,6 +64,7 @@ struct topology {
     int count;
     struct topology_host sites[GROUP_MOST_RANKS];
     struct host_pair *pairs; /* [count, count], above the diagonal */
+    bool shares_cables;      /* a job may be using them, so nothing is sent over Thunderbolt on a guess */
     int wires;
     json_t *findings;
     bool failed; /* memory ran out; stays set, so that a run of calls needs one check */

@@ -72,6 +72,8 @@ static json_t *list_addresses(const struct address *listening)
     size_t count = only_four || strcmp(listening->ip, "::") == 0
                        ? address_list_ours(addresses, COUNT_OF(addresses), address_port(listening))
                        : 1;
+    if (count == 0) /* only this machine can reach it */
+        count = address_make(addresses, "127.0.0.1", address_port(listening));
     json_t *texts = json_new_array();
     for (size_t i = 0; i < count; i++)
         if (!only_four || addresses[i].any.sa_family == AF_INET)

@@ -9,7 +9,7 @@
 
 /* Zeroed, it has seen no orders. */
 struct order_policy {
-    size_t words, bytes; /* of the command, with the program; and of all that the agent keeps */
+    size_t words, bytes; /* of the command, with the program */
     bool is_doctor, examines, has_rank;
 };
 

@@ -1,16 +1,19 @@
 """Hosts in network namespaces, with a real Avahi and no sshd."""
 
+import json
 import random
 import time
 
 import pytest
+from comm.rdma_shim import Cabling
 from hosts import eventually
 from nodes import Installed, await_hosts
 
 pytestmark = pytest.mark.full
 
 NAMES = ("ash", "elm", "fir", "oak")
-REQUEST = {"prompt": "hello", "max_tokens": 20, "temperature": 1, "seed": 1}
+PROMPT = "hello " * 65
+REQUEST = {"prompt": PROMPT, "max_tokens": 20, "temperature": 1, "seed": 1}
 
 
 def renumber(hosts, network):
@@ -24,6 +27,8 @@ def text_of(server):
 
 
 def test_four_hosts_serve_after_pairing_after_new_addresses_and_after_a_power_cut(computers, tiny_model):
+    """New addresses cost no rank its weights or its KV cache."""
+    model = tiny_model("llama", text=True, max_position_embeddings=4096)
     ash, *others = hosts = computers(*NAMES)
     for host in hosts:
         host.start_avahi()
@@ -34,14 +39,14 @@ def test_four_hosts_serve_after_pairing_after_new_addresses_and_after_a_power_cu
         {"interface": "lan", "addresses": ["10.81.0.4"], "rdma": None}
     ]
     with ash.network.entered():
-        server = Installed(ash, tiny_model("llama", text=True), "--hosts", "all", "--timeout", 2, port=8080)
+        server = Installed(ash, model, "--hosts", "all", "--timeout", 2, port=8080)
         first = await_hosts(server, *NAMES)["ranks"]
         expected = text_of(server)
 
         renumber(hosts, 82)
         eventually(lambda: server.metric("restarts_total"), 60)
         again = await_hosts(server, *NAMES)["ranks"]
-        assert text_of(server) == expected and "10.82.0." in "".join(again[0]["links"])
+        assert text_of(server) == expected and server.metric("prompt_tokens_total") < 1.2 * len(PROMPT)
         assert [rank["pid"] for rank in again] == [rank["pid"] for rank in first]
 
         for host in hosts:
@@ -84,3 +89,27 @@ def test_bonjours_api_finds_a_machine_too(computers, tmp_path):
     ash.stop()  # or elm might tell it the new address
     renumber(hosts, 82)
     eventually(lambda: ash.nodes()["elm"]["address"] == "10.82.0.8:32320", 40)
+
+
+def test_cables_are_found_without_a_hostfile(computers, tiny_model, tmp_path):
+    """They are RDMA cables of the stand-in for Apple's verbs."""
+    ash, *others = hosts = computers("ash", "elm", "oak")
+    cabling = Cabling(tmp_path, len(hosts), 1)
+    for number, host in enumerate(hosts):
+        host.variables |= {key: str(value) for key, value in (cabling.env | {"SHIM_HOST": number}).items()}
+        host.start()
+    for host in others:
+        host.pair(ash)
+    model = tiny_model("llama", text=True)
+    with ash.network.entered():
+        server = Installed(ash, model, "--hosts", "ash,oak,elm", "--timeout", 1, port=8080)
+        assert all(
+            "RDMA" in link for link in await_hosts(server, "ash", "oak", "elm")["ranks"][0]["links"][1:]
+        )
+        others[1].kill()
+        assert "RDMA" in await_hosts(server, "ash", "elm")["ranks"][0]["links"][1]
+    ash.yoke("server", "--uninstall")
+    result = json.loads(
+        others[0].yoke("generate", model, "--hosts", "all", "-p", "a", "-m", 2, "--json").stdout
+    )
+    assert "RDMA" in result["ranks"][0]["links"][1]

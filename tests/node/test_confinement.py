@@ -12,7 +12,18 @@ from support import ROOT, yoke
 
 FRAMES = re.findall(r"^    ((?:ORDER|REPORT)_\w+),", (ROOT / "src/launch/channel.h").read_text(), re.M)
 RANK = [("VARIABLE", "MLX_RANK=0"), ("FILE", "MLX_HOSTFILE="), ("SELF", "")]
-COMMANDS = "generate chat server cache_prompt plan benchmark perplexity lora logits pull".split()
+COMMANDS = [
+    "generate",
+    "chat",
+    "server",
+    "cache_prompt",
+    "plan",
+    "benchmark",
+    "perplexity",
+    "lora",
+    "logits",
+    "pull",
+]
 
 
 def obey(caller, node, orders):
@@ -82,6 +93,12 @@ def test_a_leader_on_a_node_opens_no_file_but_its_model(machines, tmp_path):
     ]:
         reports = obey(ash, elm, [*RANK, *words(command, "m", flag, tmp_path / "file")])
         assert "a node opens only models" in reports["REPORT_STDERR"], flag
+
+
+def test_nor_does_a_chat_there_open_an_image(machines, vision_model, tmp_path):
+    ash, _ = machines("ash", "elm")
+    chat = ash.yoke("chat", vision_model("idefics3"), "--hosts", "elm", stdin="/image a.png\n", status=None)
+    assert "a node opens only models" in chat.stderr
 
 
 def test_every_flag_that_takes_text_has_been_judged():

@@ -14,7 +14,7 @@ FLAGS = ["--name", "ash", "--listen", "[::1]:7", "--no-discovery"]
 
 
 class Installer:
-    """A user, or root. The folders of system services are stand-ins, and the managers only note their calls."""
+    """A user, or root. The folder of system services is a stand-in, and the managers only note calls."""
 
     def __init__(self, folder, who):
         self.folder, self.root = folder, who != "user"
