@@ -37,8 +37,6 @@ char *confine_value(const char *command, const struct flag *flag, char *value)
     const char *rank = getenv(RANK_VARIABLE);
     if ((rank && strtol(rank, NULL, 10) > 0) || strcmp(flag->names, "--hostfile") == 0)
         return nowhere;
-    error_set(
-        "a node opens only models for another machine, so %s needs your own machine first among the hosts",
-        flag->names);
+    confine_file(flag->names);
     return NULL;
 }

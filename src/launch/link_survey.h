@@ -1,5 +1,5 @@
 /* Finds the addresses and cables of hosts that have no hostfile, by running the doctor. That is done again
- * only when a host is new or its addresses have changed, and never while a job uses the cables. */
+ * only when a host is new or its addresses have changed, and only between two jobs. */
 #pragma once
 
 #include "launch/rank_handle.h"

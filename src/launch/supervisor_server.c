@@ -8,7 +8,7 @@
 /* The pause before a host is called again doubles from this, up to the timeout. */
 static const double FIRST_PAUSE = 0.1;
 
-enum { ACTS_PER_TIMEOUT = 8, RENEWAL_TIMEOUTS = 2 };
+enum { ACTS_PER_TIMEOUT = 8, SSH_RENEWAL_TIMEOUTS = 2 };
 
 /* A follower that hears nothing of us gives its memory back after some timeouts. An installed server's waits
  * for as long as this machine may need to start again. */
@@ -68,8 +68,10 @@ static void mind_absence(struct supervisor_server *supervisor_server, int place,
     double *pause = &supervisor_server->absences[place].pause,
            *next = &supervisor_server->absences[place].next;
     char **reason = &supervisor_server->absences[place].reason;
-    /* A new connection is quicker than one whose packets were lost for long. */
-    if (member->renewing && now >= member->called + RENEWAL_TIMEOUTS * supervisor_server->timeout)
+    /* A new connection is quicker than one whose packets were lost for long. Over ssh it costs the follower.
+     */
+    double patience = (member->host->paired ? 1 : SSH_RENEWAL_TIMEOUTS) * supervisor_server->timeout;
+    if (member->renewing && now >= member->called + patience)
         rank_handle_fail(member, "it does not answer");
     if (member->stage == STAGE_GREETED || (member->stage == STAGE_CALLED && member->alive_time)) {
         free(*reason);

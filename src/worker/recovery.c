@@ -146,6 +146,8 @@ static void recall(struct recovery *self)
 {
     supervisor_client_recall(self->supervisor_client);
     self->recalled_at = clock_now();
+    for (struct place_record *record = self->places; record < self->places + self->place_count; record++)
+        record->seen_at = record->serves ? self->recalled_at : record->seen_at;
     json_t *roll;
     while (!(roll = supervisor_client_roll(self->supervisor_client)) &&
            clock_now() < self->recalled_at + ANSWER_SECONDS)
