@@ -40,8 +40,9 @@ def stream(url: str, words: int, kill: bool) -> tuple[list[str], float]:
     pid = json.load(urlopen(f"{url}/status"))["ranks"][-1]["pid"]
     pieces, times = [], []
     for line in urlopen(Request(f"{url}/v1/completions", json.dumps(request).encode())):
-        if line.startswith(b"data: {"):
-            pieces.append(json.loads(line[6:])["choices"][0]["text"])
+        # An empty piece only keeps a silent stream alive.
+        if line.startswith(b"data: {") and (piece := json.loads(line[6:])["choices"][0]["text"]):
+            pieces.append(piece)
             times.append(time.monotonic())
             if kill and len(pieces) == KILLED_AFTER:
                 os.kill(pid, signal.SIGKILL)

@@ -151,7 +151,11 @@ def test_what_stops_a_rank_from_starting_is_named(tmp_path):
     assert "port 65536" in shell("true", "-n", 2, "-p", 65535, status=1).stderr
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-        assert f"cannot listen on 127.0.0.1:{port}" in shell("true", "-n", 2, "-p", port, status=1).stderr
+        error = shell("true", "-n", 2, "-p", port, status=1).stderr
+    # Another test's connection may have the next port, and either rank may be first to fail.
+    assert any(
+        f"rank {rank} on 127.0.0.1: cannot listen on 127.0.0.1:{port + rank}" in error for rank in (0, 1)
+    )
 
 
 @pytest.mark.parametrize(

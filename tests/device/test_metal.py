@@ -51,7 +51,7 @@ def test_the_conformance_suite_with_the_neural_accelerators_and_other_tiles(meta
 
 
 FAMILIES = ["llama", "mistral_old", "qwen2_yarn_old", "qwen3_yarn", "qwen3_moe", "ministral3", "mistral3"]
-FAMILIES += ["qwen3_5", "qwen3_5_moe", "muse_spark", "deepseek_v3"]
+FAMILIES += ["qwen3_5", "qwen3_5_moe", "muse_spark", "deepseek_v3", "idefics3"]
 FAMILIES += [name for name in tiny.LATER if name != "gemma4_moe"]
 
 
