@@ -96,7 +96,18 @@ class Server:
 @contextlib.contextmanager
 def serving(folder: Path, *flags: object, **variables: str) -> Iterator[Server]:
     command = [
-        str(word) for word in (YOKE, "server", "--model", folder, "--random-weights", "--port", 0, *flags)
+        str(word)
+        for word in (
+            YOKE,
+            "server",
+            "--model",
+            folder,
+            "--random-weights",
+            "--port",
+            0,
+            "--no-disk-cache",
+            *flags,
+        )
     ]
     with (
         tempfile.NamedTemporaryFile() as file,

@@ -12,7 +12,7 @@ from typing import Any
 
 from measuring import YOKE
 
-YOKE_SERVER = (YOKE, "server", "--log-level", "ERROR")
+YOKE_SERVER = (YOKE, "server", "--log-level", "ERROR", "--no-disk-cache")
 
 
 @dataclass

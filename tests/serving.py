@@ -23,7 +23,9 @@ def user(text):
 
 
 class Server(Running):
-    def __init__(self, model, flags, folder, **options):
+    def __init__(self, model, flags, folder, disk_cache=False, **options):
+        """Tests share YOKE_CACHE, and most count cached tokens. One with `disk_cache` brings its own."""
+        flags = flags if disk_cache else ["--no-disk-cache", *flags]
         command = [YOKE, "server", "--model", model, "--port", 0, *flags]
         super().__init__(command, folder, stdin=subprocess.DEVNULL, **options)
 

@@ -30,6 +30,8 @@ typedef struct yoke_engine_settings {
     /* Requests bring their images as data URLs. These two let them name others, which is off. */
     bool fetch_image_urls;    /* by http and https, with the access to the network that this process has */
     const char *image_folder; /* by a path or file URL within it. It must stay valid */
+    size_t
+        disk_cache_bytes; /* 32 GB: the most that the prefix cache keeps under YOKE_CACHE. 0 turns that off */
 } yoke_engine_settings;
 
 YOKE_API void yoke_engine_defaults(yoke_engine_settings *settings, size_t size);

@@ -17,7 +17,8 @@ static const char PLAIN_TEMPLATE[] =
 
 void yoke_engine_defaults(yoke_engine_settings *settings, size_t size)
 {
-    const yoke_engine_settings defaults = {size, 32, 8, 128, 32, .prefix_cache_bytes = SIZE_MAX};
+    const yoke_engine_settings defaults = {
+        size, 32, 8, 128, 32, .prefix_cache_bytes = SIZE_MAX, .disk_cache_bytes = USUAL_DISK_CACHE_BYTES};
     memset(settings, 0, size);
     memcpy(settings, &defaults, smaller(size, sizeof defaults));
 }
@@ -73,7 +74,8 @@ bool api_engine_create(yoke_engine *engine, yoke_model *model, const yoke_engine
                                    defaults.max_tokens,
                                    api_sampling(model, &defaults),
                                    parse_variables(settings.template_variables),
-                                   {settings.fetch_image_urls, .folder = settings.image_folder}};
+                                   {settings.fetch_image_urls, .folder = settings.image_folder},
+                                   settings.cached_prompts ? settings.disk_cache_bytes : 0};
     if (!core.template_variables)
         return false;
     engine->kv_request = (struct kv_request){

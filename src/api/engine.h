@@ -5,6 +5,8 @@
 #include "api/model.h"
 #include "engine/engine.h"
 
+static const size_t USUAL_DISK_CACHE_BYTES = 32000000000;
+
 struct yoke_engine {
     struct engine core; /* only on rank 0 */
     yoke_model *model;

@@ -4,6 +4,7 @@
 int command_benchmark(int argc, char **argv);
 int command_cache_prompt(int argc, char **argv);
 int command_chat(int argc, char **argv);
+int command_clear_cache(int argc, char **argv);
 int command_convert(int argc, char **argv);
 int command_doctor(int argc, char **argv);
 int command_fuse(int argc, char **argv);

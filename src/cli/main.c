@@ -20,6 +20,7 @@ static const struct subcommand {
     {"server", "Serve a model to OpenAI's and Anthropic's clients", command_server},
     {"serve", "The same", command_server},
     {"cache_prompt", "Save the KV cache of a long prompt, to go on from it later", command_cache_prompt},
+    {"clear_cache", "Delete the prefix cache that servers keep on disk", command_clear_cache},
     {"plan", "Say whether a model fits and how fast it should run, before downloading it", command_plan},
     {"benchmark", "Measure speed and memory", command_benchmark},
     {"perplexity", "Measure how well a model predicts a text", command_perplexity},

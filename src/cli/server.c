@@ -29,7 +29,8 @@ struct serve {
     const char *image_folder;
     struct server_settings settings;
     struct sampling_flags sampling;
-    int64_t port, sequences, prompts, queue, kept_prompts, kept_bytes;
+    int64_t port, sequences, prompts, queue, kept_prompts, kept_bytes, disk_bytes;
+    bool memory_only;
     double drain_seconds;
     const char *template, *template_arguments, *log_level;
     bool keyless, exposed, install, uninstall;
@@ -92,7 +93,8 @@ static bool create_engine(struct serve *self, yoke_model *model)
                                            self->template_arguments,
                                            &defaults,
                                            self->fetches_images,
-                                           self->image_folder};
+                                           self->image_folder,
+                                           self->memory_only ? 0 : self->disk_bytes};
     ok = ok && api_engine_create(&self->engine, model, &settings);
     buffer_free(&file);
     return ok;
@@ -205,6 +207,7 @@ int command_server(int argc, char **argv)
                          .queue = 128,
                          .kept_prompts = 32,
                          .kept_bytes = INT64_MAX,
+                         .disk_bytes = USUAL_DISK_CACHE_BYTES,
                          .drain_seconds = 30,
                          .template_arguments = "{}",
                          .log_level = "INFO"};
@@ -235,6 +238,10 @@ int command_server(int argc, char **argv)
          .integer = &self.kept_prompts, .most = 0x1p31},
         {"--prompt-cache-bytes", "SIZE", "The most memory for those, on all ranks together",
          .bytes = &self.kept_bytes},
+        {"--disk-cache-bytes", "SIZE",
+         "The most that the prefix cache keeps on disk, for all models (default 32GB)",
+         .bytes = &self.disk_bytes},
+        {"--no-disk-cache", NULL, "Keep the prefix cache only in memory", .on = &self.memory_only},
         {"--chat-template", "JINJA", "Replaces the model's; a file's name will do too",
          .text = &self.template},
         {"--chat-template-args", "JSON",

@@ -6,9 +6,11 @@
 
 #include "base/system.h"
 #include "engine/admission.h"
+#include "engine/disk_cache.h"
 
 static const double RATE_SECONDS = 2;
 static const double WATCH_SECONDS = 0.05; /* how often the ranks are looked at */
+static const double FLUSH_SECONDS = 2;    /* how long an engine that has drained goes on saving pages */
 static const double MASK_SECONDS = 0.05;  /* how long a step waits for all of its masks */
 
 static void meter_add(struct meter *meter, size_t count, double now)
@@ -68,6 +70,8 @@ bool engine_open(struct engine *engine, struct scheduler *scheduler)
 {
     if (!(engine->choices = allocate(scheduler->sequence_capacity, sizeof(struct choice *))))
         return false;
+    if (engine->settings.disk_cache_bytes) /* a failure only makes every lookup a miss */
+        scheduler->disk_cache = disk_cache_open(scheduler, engine->settings.disk_cache_bytes);
     pthread_mutex_lock(&engine->lock);
     engine->scheduler = scheduler;
     note_plan(engine);
@@ -330,6 +334,7 @@ static void note_cache(struct engine *engine)
     stats->kept_tokens = scheduler->prefix_cache.held[CACHE_GROUP_FULL] * PAGE_TOKENS;
     stats->kept_prompts = scheduler->prefix_cache.leaves;
     stats->encoded_images = scheduler->encoded_images;
+    stats->disk_tokens = disk_cache_tokens_read(scheduler->disk_cache);
     stats->used.slots =
         pages_held(&scheduler->pools[POOL_SLOTS]) - scheduler->sequence_count + stats->running;
     for (size_t enter_state = 0; enter_state < CACHE_GROUPS; enter_state++)
@@ -362,19 +367,23 @@ bool engine_run(struct engine *engine)
 {
     bool ok = true;
     pthread_mutex_lock(&engine->lock);
-    for (double due = 0; ok;) {
+    for (double due = 0, flush_end = INFINITY; ok;) {
         sweep(engine);
         note_cache(engine);
         if (!*engine->outage)
             admit(engine);
         bool busy = !*engine->outage && scheduler_busy(engine->scheduler);
+        bool saves = !busy && !*engine->outage && disk_cache_has_work(engine->scheduler->disk_cache);
         if (!busy && !engine->stats.running && !count_waiting(engine) &&
-            engine->stats.state == ENGINE_DRAINING)
-            break;
+            engine->stats.state == ENGINE_DRAINING) {
+            flush_end = fmin(flush_end, clock_now() + FLUSH_SECONDS);
+            if (!saves || clock_now() >= flush_end)
+                break;
+        }
         if (clock_now() >= due) {
             ok = run_step(engine, false);
             due = clock_now() + WATCH_SECONDS;
-        } else if (busy) {
+        } else if (busy || saves) {
             ok = run_step(engine, true);
         } else {
             clock_await(&engine->changed, &engine->lock, due);

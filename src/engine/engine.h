@@ -15,6 +15,7 @@ struct engine_settings {
     json_t *template_variables;
 
     struct image_access image_access;
+    uint64_t disk_cache_bytes;
 };
 
 #define SHUTTING_DOWN "the engine is shutting down"
@@ -33,7 +34,7 @@ struct engine_stats {
     size_t restarts;
     size_t running, waiting;          /* choices, and requests */
     struct meter computed, generated; /* tokens of prompts, and of replies */
-    uint64_t preemptions, cached, drafted, accepted, first_tokens, encoded_images;
+    uint64_t preemptions, cached, drafted, accepted, first_tokens, encoded_images, disk_tokens;
     double first_token_seconds; /* summed */
     struct capacity used;
     size_t kept_tokens, kept_prompts;

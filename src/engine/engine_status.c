@@ -70,14 +70,14 @@ static const char *health_of(const struct engine_stats *stats, const json_t *rec
 static json_t *json_of_counters(const struct engine *engine, const struct engine_stats *stats)
 {
     return json_pack(
-        "{s:I, s:I, s:I, s:I, s:I, s:I, s:I, s:I, s:f, s:I, s:I, s:I}", "prompt_tokens",
+        "{s:I, s:I, s:I, s:I, s:I, s:I, s:I, s:I, s:f, s:I, s:I, s:I, s:I}", "prompt_tokens",
         (json_int_t)stats->computed.total, "cached_tokens", (json_int_t)stats->cached, "generated_tokens",
         (json_int_t)stats->generated.total, "draft_tokens", (json_int_t)stats->drafted, "accepted_tokens",
         (json_int_t)stats->accepted, "preemptions", (json_int_t)stats->preemptions, "restarts",
         (json_int_t)stats->restarts, "first_tokens", (json_int_t)stats->first_tokens, "first_token_seconds",
         stats->first_token_seconds, "request_memory_bytes", (json_int_t)engine->request_memory.reserved,
         "request_memory_limit_bytes", (json_int_t)engine->request_memory.limit, "encoded_images",
-        (json_int_t)stats->encoded_images);
+        (json_int_t)stats->encoded_images, "disk_cached_tokens", (json_int_t)stats->disk_tokens);
 }
 
 json_t *engine_status(struct engine *engine)

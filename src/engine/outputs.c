@@ -1,5 +1,6 @@
 /* Ends the oldest step: gives consumers their logits, and keeps what has proved right. */
 #include "base/system.h"
+#include "engine/disk_cache.h"
 #include "engine/sequences.h"
 #include "engine/speculative/proposer.h"
 #include "engine/speculative/speculation.h"
@@ -29,6 +30,8 @@ static bool deliver(struct scheduler *scheduler, const struct logits_row *row, c
     if (sample ? sample->status == SAMPLE_NONFINITE
                : !all_finite(scheduler->logits, vocabulary_of(scheduler))) {
         prefix_cache_prune(&scheduler->prefix_cache, 0);
+        if (scheduler->disk_cache)
+            disk_cache_forget(scheduler->disk_cache, sequence);
         scheduler->executor->backend->explain_nonfinite(scheduler->executor);
         return sequence_fail(scheduler, sequence, false);
     }

@@ -143,7 +143,7 @@ static bool add_prefills(struct scheduler *scheduler, struct step *step)
     }
     for (size_t i = 0; i < count && step->rows < most; i++) {
         struct sequence *sequence = &scheduler->sequences[scheduler->prefill_turn++ % count];
-        if (waiting_in(sequence) <= 1)
+        if (waiting_in(sequence) <= 1 || (scheduler->disk_cache && sequence->disk_stage != DISK_DONE))
             continue;
         size_t end;
         if (!add_prefill_chunk(scheduler, step, sequence, most - step->rows, &end))
@@ -229,7 +229,8 @@ static bool may_queue_ahead(struct scheduler *scheduler, const struct logits_row
 
 bool schedule_step_ahead(struct scheduler *scheduler, const struct logits_batch *batch)
 {
-    if (!can_queue_ahead(scheduler) || tokens_waiting(scheduler) || atomic_load(&scheduler->interrupted))
+    if (!can_queue_ahead(scheduler) || scheduler->paused || tokens_waiting(scheduler) ||
+        atomic_load(&scheduler->interrupted))
         return true;
     for (const struct logits_row *row = batch->rows; row < batch->rows + batch->count; row++)
         if (goes_on(scheduler, row->sequence) && !may_queue_ahead(scheduler, row))

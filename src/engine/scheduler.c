@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "engine/disk_cache.h"
 #include "engine/sequences.h"
 #include "engine/steps.h"
 
@@ -81,6 +82,7 @@ bool scheduler_create(struct scheduler *scheduler, struct executor *executor)
 
 void scheduler_free(struct scheduler *scheduler)
 {
+    disk_cache_close(scheduler->disk_cache);
     prefix_cache_prune(&scheduler->prefix_cache, 0);
     for (size_t i = 0; i < scheduler->sequence_capacity; i++) {
         tokens_free(&scheduler->sequences[i].tokens);
@@ -188,7 +190,8 @@ bool scheduler_advance(struct scheduler *scheduler)
 {
     size_t before = scheduler->in_flight;
     bool ok =
-        schedule_step(scheduler) &&
+        (!scheduler->disk_cache || disk_cache_tend(scheduler->disk_cache)) &&
+        (scheduler->paused || schedule_step(scheduler)) &&
         (!scheduler->in_flight || process_step_outputs(scheduler, scheduler->in_flight == before, true));
     return ok || (scheduler->broken && scheduler_recover(scheduler));
 }

@@ -54,6 +54,11 @@ struct sequence {
     size_t retries;          /* faults since it last had any */
     logits_consumer *read;   /* or else NULL, and this */
     const struct token_consumer *consumer;
+    enum {
+        DISK_UNASKED,
+        DISK_READING,
+        DISK_DONE
+    } disk_stage; /* with a disk cache, prefill waits for the last */
     bool sequential;
     bool held;              /* its consumer has taken a sample, and will append that token later */
     failure_listener *fail; /* without one, the sequence's failure is that of the run */
@@ -98,6 +103,8 @@ struct scheduler {
     struct eta eta;
     struct block_pool pools[POOLS];
     struct prefix_cache prefix_cache;
+    struct disk_cache *disk_cache;           /* or NULL */
+    bool paused;                             /* it waits for the steps in flight to end */
     struct page_list snapshots;              /* the slots that the prompts of the step being made write */
     struct inflight_batch *inflight_batches; /* [depth], a ring */
     struct seq_chunk *chunks;                /* of all steps in flight, as are their */

@@ -2,11 +2,6 @@
 
 #include "engine/steps.h"
 
-static struct cached_sequence cached_of(struct sequence *sequence, size_t count)
-{
-    return (struct cached_sequence){sequence->tokens.ids, count, sequence->lists, &sequence->images};
-}
-
 void replace_slot(struct scheduler *scheduler, uint32_t *held, uint32_t slot)
 {
     struct block_pool *pool = &scheduler->pools[POOL_SLOTS];
@@ -64,6 +59,16 @@ static void place_proposer(struct scheduler *scheduler, struct sequence *sequenc
     replace_slot(scheduler, &sequence->proposer.restored, snapshot);
 }
 
+void sequence_skip_to(struct scheduler *scheduler, struct sequence *sequence, size_t position,
+                      uint32_t snapshot)
+{
+    sequence->skipped += position - sequence->sent;
+    sequence->sent = position;
+    place_proposer(scheduler, sequence, position, snapshot);
+    replace_slot(scheduler, &sequence->restored, 0);
+    sequence->restored = snapshot;
+}
+
 bool sequence_resume(struct scheduler *scheduler, struct sequence *sequence)
 {
     size_t position = sequence->sent;
@@ -72,13 +77,8 @@ bool sequence_resume(struct scheduler *scheduler, struct sequence *sequence)
         !prefix_cache_resume(&scheduler->prefix_cache, cached_of(sequence, sequence->first_wanted), &position,
                              &snapshot))
         return false;
-    if (position == sequence->sent)
-        return true;
-    sequence->skipped += position - sequence->sent;
-    sequence->sent = position;
-    place_proposer(scheduler, sequence, position, snapshot);
-    replace_slot(scheduler, &sequence->restored, 0);
-    sequence->restored = snapshot;
+    if (position > sequence->sent)
+        sequence_skip_to(scheduler, sequence, position, snapshot);
     return true;
 }
 
@@ -251,6 +251,7 @@ void sequence_forget_cache(struct scheduler *scheduler, struct sequence *sequenc
     for (size_t cache_group = 0; cache_group < CACHE_GROUPS; cache_group++)
         pages_drop(&scheduler->pools[cache_group], &sequence->lists[cache_group]);
     sequence->skipped = 0;
+    sequence->disk_stage = DISK_UNASKED;
 }
 
 void scheduler_release(struct scheduler *scheduler, struct sequence *sequence)

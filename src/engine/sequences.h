@@ -8,6 +8,11 @@ static inline bool has_prefix_cache(const struct scheduler *scheduler)
     return scheduler->prefix_cache.most[CACHE_GROUP_FULL] > 0;
 }
 
+static inline struct cached_sequence cached_of(struct sequence *sequence, size_t count)
+{
+    return (struct cached_sequence){sequence->tokens.ids, count, sequence->lists, &sequence->images};
+}
+
 static inline size_t waiting_in(const struct sequence *sequence)
 {
     return sequence->tokens.count - smaller(sequence->sent, sequence->tokens.count);
@@ -34,6 +39,11 @@ bool sequence_cover(struct scheduler *scheduler, struct sequence *sequence, size
 /* A chunk that takes the snapshots of the state checkpoints. It lasts until the sequence is next covered. */
 struct seq_chunk sequence_chunk(const struct scheduler *scheduler, const struct sequence *sequence,
                                 size_t position, size_t end);
+
+/* For a sequence whose pages hold the tokens up to there. It takes the hold on a snapshot; with 0, the state
+ * is in its own slot. */
+void sequence_skip_to(struct scheduler *scheduler, struct sequence *sequence, size_t position,
+                      uint32_t snapshot);
 
 /* Skips ahead in a prompt, if a prefix of it was kept. */
 bool sequence_resume(struct scheduler *scheduler, struct sequence *sequence);

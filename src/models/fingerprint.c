@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/random.h"
+#include "models/draft_head.h"
 
 /* The tensors share so many pieces, and each has at least one. */
 enum { PIECES = 8192, PIECE_BYTES = 4096 };
@@ -126,4 +127,12 @@ bool model_quick_fingerprint(const struct model *model, uint64_t *hash)
         step++;
     *hash = hash_json(model->config);
     return add_hashes(&model->checkpoint, step, 2, hash);
+}
+
+uint64_t model_hash_configs(const struct model *model)
+{
+    const struct adapter *adapter = model_store(model, STORE_ADAPTER) ? model->root.adapter : NULL;
+    const struct draft_head *head = model->speculator.head;
+    return random_bits(random_bits(hash_json(model->config), adapter ? hash_json(adapter->config) : 0),
+                       head ? hash_json(head->config) : 0);
 }

@@ -18,3 +18,6 @@ bool model_want_sample(const struct model *model, struct byte_regions *wanted);
 
 /* One number from a far smaller sample, with which ranks compare their folders at each start. */
 bool model_quick_fingerprint(const struct model *model, uint64_t *hash);
+
+/* Of the configs alone: the model's, any adapter's and any draft head's. */
+uint64_t model_hash_configs(const struct model *model);

@@ -126,8 +126,9 @@ static bool advance(struct dialler *self, struct dial_attempt *attempt)
     int cause = 0;
     if (!link->ssl && !address_connected(link->socket)) {
         getsockopt(link->socket, SOL_SOCKET, SO_ERROR, &cause, &(socklen_t){sizeof cause});
-        error_set("%s%s", strerror(cause ? cause : ECONNRESET),
-                  cause == EHOSTUNREACH ? SYSTEM_UNREACHABLE_ADVICE : "");
+        error_set("%s", strerror(cause ? cause : ECONNRESET));
+        if (cause == EHOSTUNREACH)
+            error_set("%s" SYSTEM_UNREACHABLE_ADVICE, error_message());
     } else if (link->ssl ||
                node_link_open(link, link->socket, self->roster->private_key, self->destination.key)) {
         progress = node_link_handshake(link);

@@ -30,7 +30,7 @@ struct dns_sd_backend {
 };
 
 const struct dns_sd_backend *avahi_load(void);
-const struct dns_sd_backend *bonjour_load(const char *library);
+const struct dns_sd_backend *bonjour_load(const char *path);
 
 bool dns_sd_is_sought(const struct dns_sd_search *search, const char *instance);
 void dns_sd_report(struct dns_sd_search *search, const char *ip, int port);

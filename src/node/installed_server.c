@@ -23,7 +23,7 @@ static const double FIRST_PAUSE = 0.1, LONGEST_PAUSE = 30, STEADY_SECONDS = 5;
 
 enum { PREDECESSOR_SECONDS = 10, STOP_SECONDS = 60, LARGEST_LOG = 8 << 20 };
 
-extern char **environ;
+extern char **environ; // NOLINT(readability-redundant-declaration): macOS does not declare it
 
 static json_t *collect_variables(void)
 {

@@ -262,7 +262,8 @@ size_t planner_find_needless(struct cost_table *cost_table, const struct plan_op
 {
     const struct cluster *cluster = estimate->candidate.cluster;
     const struct plan *plan = &estimate->candidate.plan;
-    struct cluster *rest = plan_options->stages || plan_options->shares ? NULL : allocate(1, sizeof *rest);
+    struct cluster *rest =
+        plan_options->stages || plan_options->shares || cluster->count < 2 ? NULL : allocate(1, sizeof *rest);
     size_t needless = 0;
     double least = INFINITY;
     for (size_t rank = 1; rest && rank < cluster->count; rank++) {

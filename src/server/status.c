@@ -69,6 +69,8 @@ static void add_engine_metrics(struct buffer *text, const json_t *status)
         {"generated_tokens_total", "generated_tokens", true, "Completion tokens."},
         {"guessed_tokens_total", "draft_tokens", true, "Draft tokens that were verified."},
         {"accepted_tokens_total", "accepted_tokens", true, "Draft tokens that were accepted."},
+        {"disk_cached_tokens_total", "disk_cached_tokens", true,
+         "Cached tokens that were read from the disk."},
         {"encoded_images_total", "encoded_images", true, "Images that the vision tower has encoded."},
         {"preemptions_total", "preemptions", true, "Times that a sequence was preempted."},
         {"request_memory_bytes", "request_memory_bytes", true,

@@ -1,4 +1,4 @@
-/* Reads and writes a rank's shard of the KV cache, for a prompt that the leader saves or restores. */
+/* Reads and writes a rank's shard of the KV cache, for what the leader saves or restores. */
 #pragma once
 
 #include "worker/protocol.h"

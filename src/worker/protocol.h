@@ -97,7 +97,7 @@ const void *read_words(const struct buffer *message, enum message_kind kind, siz
 
 /* For some records of one operation's cache. */
 struct cache_request {
-    size_t place; /* of the operation, in the rank's part */
+    size_t place; /* of the operation, in the rank's layers and then its speculator's */
     struct seq_chunk chunk;
     size_t size;
     const void *records; /* to write, or NULL to read */

@@ -150,11 +150,11 @@ json_t *worker_stamp(const struct worker *worker)
     return json_integer(store ? (json_int_t)store_stamp(store) : 0);
 }
 
-/* Differs between two leaders unless they opened the very same files in the same way. */
-static uint64_t identity_of(const struct worker *worker)
+uint64_t worker_identity(const struct worker *worker)
 {
     const struct model *model = worker->model;
-    uint64_t hash = random_bits(model_fingerprint(model), model->speculator.input != NULL);
+    uint64_t hash = random_bits(random_bits(model_fingerprint(model), model_hash_configs(model)),
+                                model->speculator.input != NULL);
     for (size_t kind = 0; kind < STORE_KINDS; kind++) {
         const struct store *store = model_store(model, kind);
         if (store)
@@ -172,10 +172,10 @@ json_t *worker_manifest(struct worker *worker)
         !model_quick_fingerprint(model, &worker->fingerprint))
         return NULL;
     json_t *model_manifest = json_pack(
-        "{s:I, s:O, s:O*, s:o*, s:I, s:I, s:o, s:o}", "identity", (json_int_t)identity_of(worker), "config",
-        model->config, "stamps", worker->stamps, "manifest", store ? store_describe(store) : NULL, "glance",
-        (json_int_t)worker->fingerprint, "fingerprint", (json_int_t)model_fingerprint(model), "speculator",
-        describe_speculator(&model->speculator), "adapter",
+        "{s:I, s:O, s:O*, s:o*, s:I, s:I, s:o, s:o}", "identity", (json_int_t)worker_identity(worker),
+        "config", model->config, "stamps", worker->stamps, "manifest", store ? store_describe(store) : NULL,
+        "glance", (json_int_t)worker->fingerprint, "fingerprint", (json_int_t)model_fingerprint(model),
+        "speculator", describe_speculator(&model->speculator), "adapter",
         model_store(model, STORE_ADAPTER) ? adapter_describe(worker->adapter) : json_null());
     if (!model_manifest)
         error_set("out of memory");

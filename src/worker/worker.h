@@ -79,6 +79,9 @@ bool worker_open(struct worker *worker, const struct worker_settings *settings, 
 /* Makes what --draft-model names the speculator. Rank 0 fetches all of it. */
 bool worker_add_draft(struct worker *worker);
 
+/* Differs between two leaders unless they opened the very same weights as the same graph. */
+uint64_t worker_identity(const struct worker *worker);
+
 /* What rank 0 tells the others of its model, and how they open it from that. */
 json_t *worker_manifest(struct worker *worker);
 bool worker_join(struct worker *worker, const struct worker_settings *settings, yoke_group *job,

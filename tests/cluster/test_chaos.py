@@ -116,7 +116,8 @@ class Cluster:
             json.dumps({"envs": [f"YOKE_CACHE={folder}/cache"], "hosts": listed})
         )
         environment = os.environ | {"PATH": f"{folder}/bin:{PATH}"}
-        with serving(self.model, *flags, "--hostfile", folder / "hosts.json", env=environment) as server:
+        flags = [*flags, "--hostfile", folder / "hosts.json"]
+        with serving(self.model, *flags, disk_cache=True, env=environment) as server:
             yield server
 
     @contextmanager

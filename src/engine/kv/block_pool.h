@@ -33,6 +33,12 @@ uint32_t page_take(struct block_pool *pool);
 uint32_t page_share(struct block_pool *pool, uint32_t page);
 void page_drop(struct block_pool *pool, uint32_t page);
 
+/* A page, or the slot with the state at that page's end. */
+struct pool_page {
+    size_t pool, index; /* the second is the page's place in its sequence */
+    uint32_t number;
+};
+
 /* The pages of one sequence. A zeroed list is empty. */
 struct page_list {
     size_t first, count, capacity;

@@ -214,14 +214,14 @@ static bool write_whole(const struct safetensors_writer *writer, const struct kv
 }
 
 static bool write_cache(const struct safetensors_writer *writer, const struct kv_file_tensor *entry,
-                        struct kv_transfer *transfer)
+                        struct kv_transfer *transfer, const struct sequence *sequence)
 {
     void *records = allocate(block_of(entry, 0).size, 1);
     bool ok = records;
     for (size_t i = 0; ok && i < block_count(entry); i++) {
         struct kv_file_block block = block_of(entry, i);
         ok = (!atomic_load(&transfer->scheduler->interrupted) || failure("interrupted")) &&
-             kv_transfer_read(transfer, entry->array, entry->position + block.first_row, block.rows,
+             kv_transfer_read(transfer, sequence, entry->array, entry->position + block.first_row, block.rows,
                               records) &&
              write_block(writer, entry, i, records);
     }
@@ -257,7 +257,7 @@ bool kv_file_save(const char *path, const char *note, const struct worker_settin
     struct kv_file_tensors entries = {0};
     struct safetensors_writer writer = {.is_private = true};
     struct kv_transfer transfer;
-    bool ok = kv_transfer_open(&transfer, scheduler, sequence) &&
+    bool ok = kv_transfer_create(&transfer, scheduler) && kv_transfer_open(&transfer) &&
               list_caches(worker, sequence->sent, &entries) &&
               write_metadata(&writer, settings, worker->model, image_count) && declare(&writer, &tokens) &&
               (!image_count || declare(&writer, &images));
@@ -267,9 +267,11 @@ bool kv_file_save(const char *path, const char *note, const struct worker_settin
          write_whole(&writer, &tokens, sequence->tokens.ids) && write_whole(&writer, &text, note) &&
          write_images(&writer, &images, &sequence->images);
     for (size_t i = 0; ok && i < entries.count; i++)
-        ok = write_cache(&writer, &entries.items[i], &transfer);
+        ok = write_cache(&writer, &entries.items[i], &transfer, sequence);
     free(entries.items);
-    return safetensors_close(&writer, kv_transfer_close(&transfer, ok));
+    ok = kv_transfer_close(&transfer, ok);
+    kv_transfer_free(&transfer);
+    return safetensors_close(&writer, ok);
 }
 
 #define damaged(file, format, ...)                                                                           \
@@ -416,15 +418,15 @@ bool kv_file_check(const struct kv_file *file, const struct worker_settings *set
 }
 
 static bool read_cache(const struct kv_file *file, const struct kv_file_tensor *entry,
-                       struct kv_transfer *transfer)
+                       struct kv_transfer *transfer, const struct sequence *sequence)
 {
     void *records = allocate(block_of(entry, 0).size, 1);
     bool ok = records;
     for (size_t i = 0; ok && i < block_count(entry); i++) {
         struct kv_file_block block = block_of(entry, i);
-        ok =
-            read_block(file, entry, i, records) &&
-            kv_transfer_write(transfer, entry->array, entry->position + block.first_row, block.rows, records);
+        ok = read_block(file, entry, i, records) &&
+             kv_transfer_write(transfer, sequence, entry->array, entry->position + block.first_row,
+                               block.rows, records);
     }
     free(records);
     return ok;
@@ -434,15 +436,17 @@ bool kv_file_restore(const struct kv_file *file, struct scheduler *scheduler, st
 {
     struct kv_file_tensors entries = {0};
     struct kv_transfer transfer;
-    bool ok = kv_transfer_open(&transfer, scheduler, sequence) &&
+    bool ok = kv_transfer_create(&transfer, scheduler) && kv_transfer_open(&transfer) &&
               list_caches(&executor_leader(scheduler->executor)->worker, file->token_count, &entries);
     for (size_t i = 0; ok && i < entries.count; i++)
         ok = locate(file, &entries.items[i]);
     ok = ok && scheduler_assume(scheduler, sequence, kv_file_prompt(file));
     for (size_t i = 0; ok && i < entries.count; i++)
-        ok = read_cache(file, &entries.items[i], &transfer);
+        ok = read_cache(file, &entries.items[i], &transfer, sequence);
     if (!ok)
         scheduler_submit(scheduler, sequence, (struct prompt){.tokens = file->tokens}, 0);
     free(entries.items);
-    return kv_transfer_close(&transfer, ok);
+    ok = kv_transfer_close(&transfer, ok);
+    kv_transfer_free(&transfer);
+    return ok;
 }

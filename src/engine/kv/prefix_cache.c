@@ -6,12 +6,15 @@
 
 #include "base/memory.h"
 
+enum { SAVED_EXTRAS_PAGES = 32 };
+
 struct prefix {
     struct prefix *parent, *children, *sibling;
     size_t index;             /* of its page in a sequence */
     uint64_t used, treasured; /* on the tree's clock; the second is 0 but for a landmark */
     uint64_t filled;          /* when it last took a page */
-    bool has[POOLS];
+    struct page_digest digest;
+    bool has[POOLS], saved[POOLS];
     uint32_t pages[POOLS];
     struct page_key {
         int32_t tokens[PAGE_TOKENS];
@@ -34,6 +37,22 @@ static struct page_key key_of(struct cached_sequence cached, size_t page)
                            span->image.digest, sizeof span->image.digest);
     }
     return key;
+}
+
+static struct page_digest digest_of(const struct page_digest *before, const struct page_key *key)
+{
+    struct page_digest digest;
+    crypto_generichash(digest.bytes, sizeof digest.bytes, (const uint8_t *)key, sizeof *key,
+                       before ? before->bytes : NULL, before ? sizeof before->bytes : 0);
+    return digest;
+}
+
+void prefix_digests(struct cached_sequence cached, size_t pages, struct page_digest *digests)
+{
+    for (size_t page = 0; page < pages; page++) {
+        const struct page_key key = key_of(cached, page);
+        digests[page] = digest_of(page ? &digests[page - 1] : NULL, &key);
+    }
 }
 
 static struct prefix **children_of(struct prefix_cache *prefix_cache, struct prefix *parent)
@@ -215,6 +234,7 @@ static struct prefix *sprout(struct prefix_cache *prefix_cache, struct prefix *p
                             .filled = prefix_cache->clock,
                             .has[CACHE_GROUP_FULL] = prefix_cache->cache_spec.sees_all};
     node->key = key_of(cached, node->index);
+    node->digest = digest_of(parent ? &parent->digest : NULL, &node->key);
     if (node->has[CACHE_GROUP_FULL])
         node->pages[CACHE_GROUP_FULL] = page_share(&prefix_cache->pools[CACHE_GROUP_FULL],
                                                    cached.lists[CACHE_GROUP_FULL].pages[node->index]);
@@ -291,4 +311,36 @@ bool prefix_cache_resume(struct prefix_cache *prefix_cache, struct cached_sequen
     if (cache_spec->recurrent)
         *snapshot = page_share(&prefix_cache->pools[POOL_SLOTS], node->pages[POOL_SLOTS]);
     return true;
+}
+
+static bool is_worth_saving(const struct prefix_cache *prefix_cache, const struct prefix *node, size_t pool)
+{
+    size_t end = round_up(node->index + 1, SAVED_EXTRAS_PAGES);
+    size_t first = pool == POOL_SLOTS
+                       ? end - 1
+                       : window_start(end * PAGE_TOKENS, prefix_cache->cache_spec.window) / PAGE_TOKENS;
+    return node->has[pool] && !node->saved[pool] &&
+           (pool == CACHE_GROUP_FULL || node->treasured || node->index >= first);
+}
+
+size_t prefix_cache_take_unsaved(struct prefix_cache *prefix_cache, struct unsaved_page *pages, size_t most,
+                                 bool peeks)
+{
+    size_t count = 0;
+    for (struct prefix *node = prefix_cache->roots; node && count < most; node = next_node(node))
+        for (size_t pool = 0; pool < POOLS && count < most; pool++)
+            if (is_worth_saving(prefix_cache, node, pool)) {
+                pages[count++] = (struct unsaved_page){{pool, node->index, node->pages[pool]}, node->digest};
+                node->saved[pool] = !peeks;
+            }
+    return count;
+}
+
+void prefix_cache_mark_saved(struct prefix_cache *prefix_cache, struct cached_sequence cached,
+                             size_t first_page)
+{
+    struct prefix *node = NULL;
+    for (size_t i = 0; i < cached.count / PAGE_TOKENS && (node = follow(prefix_cache, node, cached)); i++)
+        for (size_t pool = 0; i >= first_page && pool < CACHE_GROUPS; pool++)
+            node->saved[pool] |= node->has[pool];
 }

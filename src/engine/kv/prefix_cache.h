@@ -51,3 +51,24 @@ void prefix_cache_prune(struct prefix_cache *prefix_cache, size_t leaves);
 
 /* Evicts the nodes that took a page after that time on its clock, and all that follow them. */
 void prefix_cache_roll_back(struct prefix_cache *prefix_cache, uint64_t clock);
+
+/* For the disk. A page's digest covers its tokens and images, and all before them. */
+struct page_digest {
+    uint8_t bytes[32];
+};
+
+/* Gives those of a sequence's first pages. */
+void prefix_digests(struct cached_sequence cached, size_t pages, struct page_digest *digests);
+
+struct unsaved_page {
+    struct pool_page page;
+    struct page_digest digest;
+};
+
+/* Gives up to `most` pages that are worth saving, earlier ones first, and their count. Unless `peeks`, they
+ * then count as saved. Extras are large, so only those of landmarks are, and those for every so many pages.
+ */
+size_t prefix_cache_take_unsaved(struct prefix_cache *prefix_cache, struct unsaved_page *pages, size_t most,
+                                 bool peeks);
+void prefix_cache_mark_saved(struct prefix_cache *prefix_cache, struct cached_sequence cached,
+                             size_t first_page);
