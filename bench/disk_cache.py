@@ -1,4 +1,4 @@
-"""Times the first token of a long prompt, cold and after a restart, and decoding with and without the disk cache.
+"""Times a long prompt's first token, cold and after a restart, and decoding with and without the disk cache.
 
 Exits with 1 if a target is missed, or the reply differs.
 """
