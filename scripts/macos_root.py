@@ -22,7 +22,7 @@ LIBRARIES = {
     "libcrypto": ("crypto", "openssl/crypto.h"),
     "libxxhash": ("xxhash", "xxhash.h"),
     "hwloc": ("hwloc", "hwloc.h hwloc/**/*.h"),
-    "libedit": ("edit", "editline/*.h"),
+    "libedit": ("edit", "histedit.h"),
     "libmicrohttpd": ("microhttpd", "microhttpd.h"),
     "yaml-0.1": ("yaml", "yaml.h"),
     "libjpeg": ("jpeg", "jpeglib.h jconfig.h jmorecfg.h jerror.h"),

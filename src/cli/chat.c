@@ -1,4 +1,3 @@
-#include <editline/readline.h>
 #include <locale.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,8 +8,11 @@
 #include "cli/commands.h"
 #include "cli/generate_common.h"
 #include "cli/images.h"
+#include "cli/line_editor.h"
 
-static const char HELP[] = "q quits, r starts afresh, h shows this. Ctrl-C ends a reply.\n";
+static const char HELP[] =
+    "q quits, r starts afresh, h or /help shows this. Ctrl-C ends a reply, or clears the line.\n"
+    "Alt-Enter, or a backslash before Enter, starts another line.\n";
 static const char IMAGE_COMMAND[] = "/image ";
 
 struct chat {
@@ -19,29 +21,6 @@ struct chat {
     json_t *images; /* for the next message */
     bool verbose;
 };
-
-/* A line without its end, or NULL when input ends. Release it with free. */
-static char *read_line(void)
-{
-    char *line = NULL;
-    if (isatty(STDIN_FILENO) && isatty(STDOUT_FILENO)) {
-        if ((line = readline(">> ")) && *line)
-            add_history(line);
-        return line;
-    }
-    size_t capacity = 0;
-    ssize_t size = getline(&line, &capacity, stdin);
-    if (size < 0) {
-        free(line);
-        return NULL;
-    }
-    while (size > 0 && (line[size - 1] == '\n' || line[size - 1] == '\r'))
-        line[--size] = '\0';
-    struct buffer text = {line, size, capacity, false};
-    if (!text_decode("standard input", &text))
-        buffer_free(&text);
-    return text.data;
-}
 
 static bool take_turn(yoke_model *model, const struct chat *self, json_t *request, const char *line)
 {
@@ -94,15 +73,16 @@ static bool converse(yoke_model *model, const struct chat *self, json_t *request
 {
     json_t *messages = json_member(request, "messages");
     size_t opening = json_array_size(messages);
-    bool ok = true;
+    struct line_editor *editor = line_editor_open();
+    bool ok = editor;
     show_help(model);
-    for (char *line; ok && (line = read_line());) {
+    for (char *line; ok && (line = line_editor_read(editor));) {
         size_t before = json_array_size(messages);
         bool quit = strcmp(line, "q") == 0;
         if (strcmp(line, "r") == 0) {
             keep_messages(messages, opening);
             json_clear(self->images);
-        } else if (strcmp(line, "h") == 0) {
+        } else if (strcmp(line, "h") == 0 || strcmp(line, "/help") == 0) {
             show_help(model);
         } else if (model->leader.worker.model->tower_family && text_starts_with(line, IMAGE_COMMAND)) {
             ok = add_image(model, self, line + strlen(IMAGE_COMMAND));
@@ -120,6 +100,7 @@ static bool converse(yoke_model *model, const struct chat *self, json_t *request
             ok = true;
         }
     }
+    line_editor_close(editor);
     return ok;
 }
 
@@ -165,8 +146,8 @@ int command_chat(int argc, char **argv)
                                    model.ranks.table,
                                    NULL};
     const struct usage usage = {"chat", "--model MODEL [flags]",
-                                "Answers line after line, and keeps the KV cache between turns.\n", tables,
-                                NULL};
+                                "Answers message after message, and keeps the KV cache between turns.\n",
+                                tables, NULL};
     setlocale(LC_CTYPE, ""); /* line editing needs it for characters beyond ASCII */
     return run_replying(&usage, &self.reply, &model, argc, argv, chat, &self);
 }

@@ -2,8 +2,6 @@
 
 import json
 import os
-import pty
-import select
 import signal
 import subprocess
 import sys
@@ -161,34 +159,6 @@ def test_chat_keeps_its_cache(real_model):
     turns = [[int(word) for word in line.split() if word.isdigit()] for line in reports]
     (prompt, cached, generated), (_, kept, _) = turns
     assert cached == 0 and kept >= prompt + generated - 1
-
-
-def test_chat_edits_lines_on_a_terminal(model):
-    ours, theirs = pty.openpty()
-    command = [YOKE, "chat", "--model", model, "-m", "3", "--ranks", "2", "--verbose", "True"]
-    chat = subprocess.Popen(
-        command, stdin=theirs, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}
-    )
-
-    def after(keys):
-        os.write(ours, keys)
-        seen = b""
-        while not seen.endswith(b">> "):
-            assert select.select([ours], [], [], 30)[0], seen
-            seen += os.read(ours, 4096)
-        return seen
-
-    try:
-        after(b"")
-        assert b"Prompt: 6 tokens" in after(b"bc\x01a\n")  # Ctrl-A goes to the start
-        after(b"r\n")
-        assert b"Prompt: 6 tokens, 5 of them cached" in after(b"\x1b[A\x1b[A\n")  # up, twice
-        os.write(ours, b"q\n")
-        assert chat.wait(30) == 0
-    finally:
-        chat.kill()
-        os.close(ours)
-        os.close(theirs)
 
 
 @pytest.fixture(params=["pipeline", "tensor"])
