@@ -119,6 +119,20 @@ SCRIPTS = {
     "markup": ["<img src=x", ' onerror="document.title=1">', " **bold** and\n```\n<b>", "code</b>\n```\n"],
     "count": ["one, t", "wo, th", "ree, four"],
 }
+# The tool that those scripts call, and what they then say.
+PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "maxLength": 24},
+        "days": {"type": "integer", "minimum": 0, "maximum": 999},
+    },
+    "required": ["city", "days"],
+    "additionalProperties": False,
+}
+FUNCTION = {"name": "weather", "description": "The forecast", "parameters": PARAMETERS}
+CHAT_TOOLS = [{"type": "function", "function": FUNCTION}]
+ARGUMENTS = {"city": "</tool_call> Zürich", "days": 230}
+SUNNY = "It is sunny 🌞 today."
 
 
 def scripted_model(folder, scripts=SCRIPTS, **config):

@@ -68,8 +68,12 @@ enum { YOKE_MAX_TOOLS = 1024, YOKE_MAX_CHOICES = 128 };
 YOKE_API yoke_request *yoke_submit(yoke_engine *engine, yoke_request_kind kind, const char *json,
                                    size_t size);
 
-/* Counts the tokens of a chat request's prompt, however long it is. */
-YOKE_API bool yoke_count_tokens(yoke_engine *engine, const char *json, size_t size, size_t *count);
+/* The token ids of a request's first prompt, however long it is. Release them with yoke_free. */
+YOKE_API int32_t *yoke_engine_tokenize(yoke_engine *engine, yoke_request_kind kind, const char *json,
+                                       size_t size, size_t *count);
+
+/* Their text, with U+FFFD for bytes that are no UTF-8, and a NUL. Release it with yoke_free. */
+YOKE_API char *yoke_engine_detokenize(yoke_engine *engine, const int32_t *tokens, size_t count, size_t *size);
 
 typedef struct yoke_request_info {
     size_t prompt_count, choice_count; /* each prompt has an equal run of the choices */
@@ -117,10 +121,12 @@ typedef struct yoke_event {
     const yoke_logprob *logprobs; /* if they were asked for: the token's own, and then the likeliest */
     size_t logprob_count;
 
-    const char *finish_reason; /* "stop" or "length" */
-    size_t completion_tokens;  /* with the stop token */
-    size_t reasoning_tokens;   /* among those */
-    size_t cached_tokens;      /* of the prompt */
+    const char *finish_reason;  /* "stop" or "length" */
+    size_t completion_tokens;   /* with the stop token */
+    size_t reasoning_tokens;    /* among those */
+    size_t cached_tokens;       /* of the prompt */
+    double first_token_seconds; /* since it was queued */
+    double decode_seconds;      /* since then */
 
     yoke_code code;
 } yoke_event;

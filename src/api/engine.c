@@ -218,3 +218,20 @@ char *yoke_token_bytes(const yoke_engine *engine, int32_t token, size_t *size)
     *size = bytes.size;
     return bytes.data;
 }
+
+char *yoke_engine_detokenize(yoke_engine *engine, const int32_t *tokens, size_t count, size_t *size)
+{
+    if (!engine->created && !api_leads(engine->model))
+        return NULL;
+    const struct text_processor *text_processor = engine->core.text_processor;
+    struct buffer text = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && i < count; i++)
+        ok = (size_t)tokens[i] < text_processor->vocabulary ||
+             failure_as(YOKE_INVALID, "tokens: item %zu is not a token id below %zu", i,
+                        text_processor->vocabulary);
+    if (!ok || !text_processor_decode(text_processor, tokens, count, &text))
+        buffer_free(&text);
+    *size = text.size;
+    return text.data;
+}

@@ -126,22 +126,28 @@ yoke_request *yoke_submit(yoke_engine *engine, yoke_request_kind kind, const cha
     return NULL;
 }
 
-bool yoke_count_tokens(yoke_engine *engine, const char *json, size_t size, size_t *count)
+int32_t *yoke_engine_tokenize(yoke_engine *engine, yoke_request_kind kind, const char *json, size_t size,
+                              size_t *count)
 {
+    *count = 0;
     struct yoke_request *request = create_request(engine);
     if (!request)
-        return false;
+        return NULL;
+    struct request_params *params = &request->params;
     struct memory_tracker *before = memory_tracker_enter(request->memory);
-    request->params.context = INT32_MAX;
-    bool ok =
-        (parse_body(request, json, size) && params_read_conversation(&request->params, request->engine)) ||
-        blame_request();
+    params->context = INT32_MAX;
+    bool ok = (parse_body(request, json, size) &&
+               (kind == YOKE_CHAT ? params_read_conversation(params, request->engine)
+                                  : params_read_completion(params, request->engine))) ||
+              blame_request();
     memory_tracker_enter(before);
-    *count = ok ? request->params.prompts->count : 0;
-    if (!ok)
+    int32_t *ids = ok ? allocate(params->prompts->count + 1, sizeof *ids) : NULL;
+    if (ids && (*count = params->prompts->count))
+        memcpy(ids, params->prompts->ids, *count * sizeof *ids);
+    if (!ids)
         memory_tracker_explain(request->memory);
     yoke_request_free(request);
-    return ok;
+    return ids;
 }
 
 void yoke_cancel(yoke_request *request)

@@ -17,7 +17,7 @@ static const struct subcommand {
 } commands[] = {
     {"generate", "Answer one prompt", command_generate},
     {"chat", "Talk with a model", command_chat},
-    {"server", "Serve a model to OpenAI's and Anthropic's clients", command_server},
+    {"server", "Serve a model to OpenAI's, Anthropic's and Ollama's clients", command_server},
     {"serve", "The same", command_server},
     {"cache_prompt", "Save the KV cache of a long prompt, to go on from it later", command_cache_prompt},
     {"clear_cache", "Delete the prefix cache that servers keep on disk", command_clear_cache},

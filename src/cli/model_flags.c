@@ -300,11 +300,6 @@ static bool is_ggml(const yoke_rank_report *report)
     return strncmp(report->device, "ggml", 4) == 0;
 }
 
-static bool is_gpu(const yoke_rank_report *report)
-{
-    return strncmp(report->device, "cpu", 3) != 0;
-}
-
 static void print_rank(int rank, const yoke_rank_report *report)
 {
     fprintf(stderr, "Rank %d on %s (%s, %zu thread%s): ", rank, report->host, report->device, report->threads,
@@ -330,12 +325,11 @@ static void print_rank(int rank, const yoke_rank_report *report)
         fprintf(stderr, "  %s\n", report->remark);
 }
 
-void announce_gpus(yoke_model *model)
+void announce_ranks(yoke_model *model)
 {
     const yoke_rank_report *report;
     for (int rank = 0; rank < yoke_rank_count(model) && (report = yoke_report(model, rank)); rank++)
-        if (is_gpu(report) || report->remark)
-            print_rank(rank, report);
+        print_rank(rank, report);
 }
 
 /* To the later ranks, with one line for neighbours that it reaches alike. */

@@ -49,8 +49,8 @@ int run_model(const struct model_flags *flags, int argc, char **argv, model_work
 /* A line on stderr, if there were any. */
 void print_speculation(size_t drafted, size_t accepted);
 
-/* Describes on stderr the ranks of a loaded model that have a GPU, or passed one over. */
-void announce_gpus(yoke_model *model);
+/* Describes on stderr the ranks of a loaded model and their devices. */
+void announce_ranks(yoke_model *model);
 
 /* Adds `ranks`, `peak_memory` and `random_weights` to a result, which may be NULL after a failure. Prints the
  * result as JSON, or else the ranks' figures on stderr. Takes the reference. */

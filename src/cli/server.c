@@ -100,6 +100,20 @@ static bool create_engine(struct serve *self, yoke_model *model)
     return ok;
 }
 
+static void announce_split(yoke_model *model)
+{
+    const struct plan *plan = &model->leader.worker.plan;
+    announce_ranks(model);
+    if (plan->stages * plan->tp_size == 1)
+        fputs("Split: none", stderr);
+    else if (plan->stages == 1 || plan->tp_size == 1)
+        fprintf(stderr, "Split: %s, on %zu ranks", plan->stages == 1 ? "tensor" : "pipeline",
+                plan->stages * plan->tp_size);
+    else
+        fprintf(stderr, "Split: tensor, in %zu stages of %zu ranks", plan->stages, plan->tp_size);
+    fprintf(stderr, ". Context: %zu tokens\n", model->leader.budget.context);
+}
+
 static void announce(const struct serve *self, const yoke_model *model)
 {
     const struct kv_budget *budget = &model->leader.budget;
@@ -127,7 +141,7 @@ static bool serve(yoke_model *model, void *context)
     ok = ok && (self->server = server_create(&self->settings, &self->engine)) &&
          api_engine_load(&self->engine);
     if (ok) {
-        announce_gpus(model);
+        announce_split(model);
         server_open(self->server);
         announce(self, model);
     }
@@ -263,7 +277,7 @@ int command_server(int argc, char **argv)
                                    model.ranks.table,
                                    NULL};
     const struct usage usage = {argv[0], "--model MODEL [flags]",
-                                "Serves OpenAI's and Anthropic's APIs, and a page to chat on.\n"
+                                "Serves OpenAI's, Anthropic's and Ollama's APIs, and a page to chat on.\n"
                                 "The flags for sampling apply to requests that do not say.\n",
                                 tables, NULL};
     int status = parse_flags(&usage, argc, argv);

@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "base/system.h"
+
 static const struct tokens *prompt_of(const struct request_params *params, size_t index)
 {
     return &params->prompts[index / params->copies];
@@ -52,7 +54,9 @@ static bool finish(struct choice *choice)
                         .finish_reason = stop || stopped ? "stop" : "length",
                         .completion_tokens = generation->sampled,
                         .reasoning_tokens = choice->reasoning_tokens,
-                        .cached_tokens = choice->cached_tokens};
+                        .cached_tokens = choice->cached_tokens,
+                        .first_token_seconds = choice->first_token_at - choice->request->queued_at,
+                        .decode_seconds = clock_now() - choice->first_token_at};
     if (stop && choice->request->params.keeps_stop_string &&
         !post_delta(choice, &(struct output_delta){DELTA_ANSWER, event.text, event.text_size, NULL}))
         return false;
@@ -116,8 +120,10 @@ static bool take_sample(struct choice *choice, const struct sample *sample)
 {
     if (choice->unread < choice->prompt_tokens)
         return post_token(choice, sample->scores[0].token, sample->scores, sample->score_count);
-    if (!choice->prompted)
+    if (!choice->prompted) {
         choice->cached_tokens = smaller(choice->sequence->skipped, choice->prompt_tokens - 1);
+        choice->first_token_at = clock_now();
+    }
     choice->prompted = true;
     if (choice->most_tokens == 0)
         return finish(choice);

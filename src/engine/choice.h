@@ -16,6 +16,7 @@ struct choice {
     struct tokens reply;
     struct buffer text; /* of the latest token */
     size_t reasoning_tokens, cached_tokens;
+    double first_token_at;
     size_t concluded; /* tokens of the request's conclusion */
     size_t unread;    /* as the sequence's */
     bool started, prompted, finished;

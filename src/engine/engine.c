@@ -207,7 +207,7 @@ static void count_computed(struct engine_stats *stats, struct choice *choice)
     stats->accepted += sequence->drafts.counts.accepted - choice->counted.drafts.accepted;
     if (choice->prompted && !choice->counted.prompted) {
         stats->first_tokens++;
-        stats->first_token_seconds += now - choice->request->queued_at;
+        stats->first_token_seconds += choice->first_token_at - choice->request->queued_at;
     }
     choice->counted.computed = computed;
     choice->counted.cached = cached;

@@ -3,6 +3,7 @@
 
 #include "base/json_fields.h"
 #include "engine/engine.h"
+#include "text/output_parser/tool_format.h"
 #include "worker/speculator.h"
 
 /* A rank that is loading has yet to tell most of this. */
@@ -86,15 +87,16 @@ json_t *engine_status(struct engine *engine)
     json_t *recovery = recovery_status(engine->recovery), *ranks = json_of_ranks(engine, &stats.used);
     const char *health = health_of(&stats, recovery, ranks);
     json_t *status = json_pack(
-        "{s:s, s:o*, s:b, s:I, s:I, s:I, s:I, s:I, s:I, s:f, s:f, s:I, s:I, s:o, s:o, s:O, s:o}", "status",
-        health, "reason", strcmp(health, "ok") == 0 ? NULL : json_of_text(error_message()), "random_weights",
-        engine->worker_settings->random, "max_image_tokens", (json_int_t)engine->model->most_image_tokens,
-        "context", (json_int_t)stats.context, "stages", (json_int_t)stats.stages, "concurrency",
-        (json_int_t)stats.sequences, "running", (json_int_t)stats.running, "waiting",
-        (json_int_t)stats.waiting, "prompt_tps", round(stats.computed.rate * 10) / 10, "generation_tps",
-        round(stats.generated.rate * 10) / 10, "cached_prompts", (json_int_t)stats.kept_prompts,
-        "cached_tokens", (json_int_t)stats.kept_tokens, "speculation",
-        json_of_speculation(stats.drafted, stats.accepted), "ranks", ranks, "missing",
+        "{s:s, s:o*, s:o, s:b, s:b, s:I, s:I, s:I, s:I, s:I, s:I, s:f, s:f, s:I, s:I, s:o, s:o, s:O, s:o}",
+        "status", health, "reason", strcmp(health, "ok") == 0 ? NULL : json_of_text(error_message()),
+        "model_type", json_of_text(engine->model->type), "reasoning", engine->tool_format->reasons,
+        "random_weights", engine->worker_settings->random, "max_image_tokens",
+        (json_int_t)engine->model->most_image_tokens, "context", (json_int_t)stats.context, "stages",
+        (json_int_t)stats.stages, "concurrency", (json_int_t)stats.sequences, "running",
+        (json_int_t)stats.running, "waiting", (json_int_t)stats.waiting, "prompt_tps",
+        round(stats.computed.rate * 10) / 10, "generation_tps", round(stats.generated.rate * 10) / 10,
+        "cached_prompts", (json_int_t)stats.kept_prompts, "cached_tokens", (json_int_t)stats.kept_tokens,
+        "speculation", json_of_speculation(stats.drafted, stats.accepted), "ranks", ranks, "missing",
         json_member(recovery, "missing"), "counters", json_of_counters(engine, &stats));
     json_decref(recovery);
     return status;

@@ -5,9 +5,12 @@
 static bool read_prompt(struct request_params *params, const json_t *prompt,
                         const struct text_processor *text_processor, struct tokens *tokens)
 {
+    bool adds_special = true;
     if (json_is_string(prompt))
-        return params_encode_prompt(params, text_processor, json_string_value(prompt),
-                                    json_string_length(prompt), TEXT_PLAIN, tokens);
+        return field_truth(params->body, "add_special_tokens", &adds_special) &&
+               params_encode_prompt(params, text_processor, json_string_value(prompt),
+                                    json_string_length(prompt), adds_special ? TEXT_PLAIN : TEXT_FRAGMENT,
+                                    tokens);
     return json_is_array(prompt)
                ? params_read_token_ids(prompt, "prompt", text_processor->vocabulary, tokens)
                : failure("prompt is required, as a string, token ids, or an array of either");
@@ -18,12 +21,8 @@ static json_t *text_of_prompt(json_t *prompt, const struct text_processor *text_
 {
     if (json_is_string(prompt))
         return json_incref(prompt);
-    struct detokenizer detokenizer = {.tokenizer = text_processor->tokenizer};
     struct buffer text = {0};
-    for (size_t i = 0; text_processor->tokenizer && i < tokens->count; i++)
-        detokenizer_push(&detokenizer, tokens->ids[i], &text);
-    if (text_processor->tokenizer)
-        detokenizer_finish(&detokenizer, &text);
+    text_processor_decode(text_processor, tokens->ids, tokens->count, &text);
     json_t *string = text.failed ? NULL : json_of_bytes(text.data, text.size);
     buffer_free(&text);
     return string;

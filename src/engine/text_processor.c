@@ -100,3 +100,15 @@ bool text_processor_encode_prompt(const struct text_processor *text_processor, c
     *whole = true;
     return text_processor_encode(text_processor, text, size, form, tokens);
 }
+
+bool text_processor_decode(const struct text_processor *text_processor, const int32_t *ids, size_t count,
+                           struct buffer *text)
+{
+    struct detokenizer detokenizer = {.tokenizer = text_processor->tokenizer};
+    bool ok = buffer_append(text, "", 0);
+    if (!text_processor->tokenizer)
+        return ok;
+    for (size_t i = 0; ok && i < count; i++)
+        ok = detokenizer_push(&detokenizer, ids[i], text);
+    return ok && detokenizer_finish(&detokenizer, text);
+}

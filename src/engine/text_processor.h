@@ -46,3 +46,7 @@ bool text_processor_encode(const struct text_processor *text_processor, const ch
  * is not `whole`. */
 bool text_processor_encode_prompt(const struct text_processor *text_processor, const char *text, size_t size,
                                   enum text_form form, size_t context, struct tokens *tokens, bool *whole);
+
+/* Appends the tokens' text. Without a tokenizer they have none. */
+bool text_processor_decode(const struct text_processor *text_processor, const int32_t *ids, size_t count,
+                           struct buffer *text);

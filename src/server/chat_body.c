@@ -90,8 +90,7 @@ static void simplify_message(json_t *message, const json_t *tools, bool takes_im
 {
     static const char *const media[] = {"audio", "image", "images", "video", "videos"};
     const json_t *calls = json_member(message, "tool_calls");
-    if (takes_images)
-        adopt_listed_images(message);
+    adopt_listed_images(message);
     simplify_content(message, tools, takes_images);
     for (size_t i = 0; i < COUNT_OF(media); i++)
         json_object_del(message, media[i]);

@@ -10,6 +10,7 @@
 
 #include "base/descriptor.h"
 #include "base/system.h"
+#include "base/text.h"
 #include "server/access.h"
 #include "server/routes.h"
 
@@ -93,7 +94,9 @@ static enum MHD_Result respond(struct MHD_Connection *connection, struct visit *
     const struct output *output = &exchange->response.output;
     bool streams = exchange->response.joined;
     if (streams)
-        exchange->type = "text/event-stream; charset=utf-8";
+        exchange->type = exchange->response.adapter->framing == FRAMING_NDJSON
+                             ? "application/x-ndjson"
+                             : "text/event-stream; charset=utf-8";
     struct MHD_Response *mhd_response =
         streams || output->list_count
             ? MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, 16 << 10, read_output, &exchange->response,
@@ -161,8 +164,9 @@ static enum MHD_Result begin_visit(struct http_server *http, struct MHD_Connecti
     http->visits++;
     system_lower_priority();
     const struct route *route = route_for(path);
-    const struct api_adapter *usual =
-        header(connection, "anthropic-version") ? &MESSAGES_ADAPTER : &CHAT_ADAPTER;
+    const struct api_adapter *usual = text_starts_with(path, "/api/")           ? &OLLAMA_CHAT_ADAPTER
+                                      : header(connection, "anthropic-version") ? &MESSAGES_ADAPTER
+                                                                                : &CHAT_ADAPTER;
     visit->exchange = (struct http_exchange){
         route, strcmp(method, "OPTIONS") == 0,
         .response = {http->server, route && route->adapter ? route->adapter : usual,

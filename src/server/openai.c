@@ -74,17 +74,6 @@ static json_t *json_of_choice(struct response *response, struct choice_output *c
                      content, "logprobs", logprobs, "finish_reason", ended ? finish_reason(choice) : NULL);
 }
 
-static json_t *joined_text(const struct choice_output *choice, yoke_event_kind kind)
-{
-    struct buffer text = {0};
-    for (size_t i = 0; i < choice->block_count; i++)
-        if (choice->blocks[i].kind == kind)
-            buffer_append(&text, choice->blocks[i].text.data, choice->blocks[i].text.size);
-    json_t *string = text.failed ? NULL : json_of_bytes(text.data, text.size);
-    buffer_free(&text);
-    return string;
-}
-
 /* Takes `text`. Unless it `opens` the call, it has only that. */
 static json_t *json_of_call(const struct content_block *block, json_t *text, bool opens)
 {
@@ -173,5 +162,6 @@ static bool rewrite(struct response *response, json_t *body)
     return !is_chat(response) || tools_normalize(body, response->custom_tools);
 }
 
-const struct api_adapter CHAT_ADAPTER = {false, YOKE_CHAT, rewrite, whole, emit, openai_error};
-const struct api_adapter COMPLETION_ADAPTER = {false, YOKE_COMPLETION, rewrite, whole, emit, openai_error};
+const struct api_adapter CHAT_ADAPTER = {FRAMING_SSE, YOKE_CHAT, rewrite, whole, emit, openai_error, NULL};
+const struct api_adapter COMPLETION_ADAPTER = {FRAMING_SSE, YOKE_COMPLETION, rewrite, whole,
+                                               emit,        openai_error,    NULL};

@@ -51,18 +51,20 @@ static bool write_request(struct response *response, json_t *body, struct buffer
     return ok || fail_with(response, YOKE_INVALID);
 }
 
-bool response_count_tokens(struct response *response, json_t *body, size_t *count)
+int32_t *response_tokenize(struct response *response, json_t *body, size_t *count)
 {
     struct buffer text = {0};
+    int32_t *ids = NULL;
     if (!json_member(body, "max_tokens"))
         field_set(body, "max_tokens", json_integer(1));
-    bool ok = write_request(response, body, &text) &&
-              (yoke_count_tokens(response->server->engine, text.data, text.size, count) ||
-               fail_with(response, yoke_error_code()));
+    if (write_request(response, body, &text) &&
+        !(ids = yoke_engine_tokenize(response->server->engine, response->adapter->kind, text.data, text.size,
+                                     count)))
+        fail_with(response, yoke_error_code());
     buffer_free(&text);
-    if (ok)
+    if (ids)
         response->status = 200;
-    return ok;
+    return ids;
 }
 
 bool response_begin(struct response *response, json_t *body)
@@ -187,6 +189,8 @@ static bool take_event(struct response *response, const yoke_event *event)
     choice->finish_info.tokens = event->completion_tokens;
     choice->finish_info.reasoning_tokens = event->reasoning_tokens;
     choice->finish_info.cached_tokens = event->cached_tokens;
+    choice->finish_info.first_token_seconds = event->first_token_seconds;
+    choice->finish_info.decode_seconds = event->decode_seconds;
     choice->ended = true;
     response->ended++;
     if (choice->block_count)
@@ -268,8 +272,9 @@ static void fail_stream(struct response *response)
 static bool break_silence(struct response *response)
 {
     struct choice_output *unended = NULL;
-    buffer_print(&response->output.text, ": keepalive %zu/%zu\n\n", yoke_request_progress(response->request),
-                 response->info->prompt_tokens[0]);
+    if (response->adapter->framing != FRAMING_NDJSON)
+        buffer_print(&response->output.text, ": keepalive %zu/%zu\n\n",
+                     yoke_request_progress(response->request), response->info->prompt_tokens[0]);
     for (size_t i = response->choice_count; i-- > 0;) {
         if (!stream_held_call(response, &response->choices[i]))
             return false;
@@ -320,11 +325,13 @@ void response_free(struct response *response)
 void response_send(struct response *response, json_t *event)
 {
     struct buffer *events = &response->output.text;
-    if (response->adapter->names_events)
+    enum stream_framing framing = response->adapter->framing;
+    if (framing == FRAMING_NAMED_SSE)
         buffer_print(events, "event: %s\n", type_of(event, "error"));
-    buffer_append_text(events, "data: ");
+    if (framing != FRAMING_NDJSON)
+        buffer_append_text(events, "data: ");
     json_append(events, event);
-    buffer_append_text(events, "\n\n");
+    buffer_append_text(events, framing == FRAMING_NDJSON ? "\n" : "\n\n");
     response->event_count++;
     json_decref(event);
 }
@@ -346,6 +353,17 @@ struct usage_counts response_usage(const struct response *response)
         usage.cached += (json_int_t)cached;
     }
     return usage;
+}
+
+json_t *joined_text(const struct choice_output *choice, yoke_event_kind kind)
+{
+    struct buffer text = {0};
+    for (size_t i = 0; i < choice->block_count; i++)
+        if (choice->blocks[i].kind == kind)
+            buffer_append(&text, choice->blocks[i].text.data, choice->blocks[i].text.size);
+    json_t *string = text.failed ? NULL : json_of_bytes(text.data, text.size);
+    buffer_free(&text);
+    return string;
 }
 
 json_t *block_arguments(const struct content_block *block)

@@ -38,6 +38,7 @@ struct choice_output {
         bool cut_off; /* by the limit on its length */
         json_t *stop; /* the stop string, or NULL */
         size_t tokens, reasoning_tokens, cached_tokens;
+        double first_token_seconds, decode_seconds;
     } finish_info;
 };
 
@@ -55,17 +56,24 @@ enum stream_event {
 
 struct response;
 
+/* Of a stream: server-sent events, with or without names, or one JSON object to a line. */
+enum stream_framing { FRAMING_SSE, FRAMING_NAMED_SSE, FRAMING_NDJSON };
+
 struct api_adapter {
-    bool names_events;
+    enum stream_framing framing;
     yoke_request_kind kind;
-    bool (*rewrite)(struct response *response, json_t *body); /* to OpenAI's form, in place */
+    /* To OpenAI's form, in place. It may give the response another API adapter. */
+    bool (*rewrite)(struct response *response, json_t *body);
     json_t *(*whole)(struct response *response);
     void (*emit)(struct response *response, enum stream_event event_kind,
                  struct choice_output *choice);                          /* which may be NULL */
     json_t *(*error)(int status, const char *code, const char *message); /* `code` may be NULL */
+    /* Optional. It gives NULL for a request that needs the model. */
+    json_t *(*answer_without_model)(const struct response *response, const json_t *body);
 };
 
-extern const struct api_adapter CHAT_ADAPTER, COMPLETION_ADAPTER, RESPONSES_ADAPTER, MESSAGES_ADAPTER;
+extern const struct api_adapter CHAT_ADAPTER, COMPLETION_ADAPTER, RESPONSES_ADAPTER, MESSAGES_ADAPTER,
+    OLLAMA_CHAT_ADAPTER, OLLAMA_GENERATE_ADAPTER;
 
 /* Of three API adapters. */
 json_t *openai_error(int status, const char *code, const char *message);
@@ -97,8 +105,8 @@ struct response {
 /* Takes the reference to `body`, and queues what it asks for. */
 bool response_begin(struct response *response, json_t *body);
 
-/* Takes the reference to `body`, and asks nothing of the model. */
-bool response_count_tokens(struct response *response, json_t *body, size_t *count);
+/* Takes the reference to `body`, and asks nothing of the model. Release the prompt's ids with yoke_free. */
+int32_t *response_tokenize(struct response *response, json_t *body, size_t *count);
 
 /* Waits for the whole reply. */
 json_t *response_await(struct response *response);
@@ -125,6 +133,9 @@ static inline struct content_block *last_block(const struct choice_output *choic
 {
     return &choice->blocks[choice->block_count - 1];
 }
+
+/* The text of all blocks of a kind. */
+json_t *joined_text(const struct choice_output *choice, yoke_event_kind kind);
 
 /* A call's, parsed. */
 json_t *block_arguments(const struct content_block *block);

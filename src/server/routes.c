@@ -8,9 +8,13 @@
 #include "base/text.h"
 #include "server/page.h"
 #include "server/status.h"
+#include "server/tokenize.h"
 
 /* A small model is there before a script's first request gives up. */
 static const double LOADING_SECONDS = 60;
+
+/* Apps compare it with the least version of Ollama that they need, so it cannot be our own. */
+static const char OLLAMA_VERSION[] = "0.14.0";
 
 static const char MODEL_PATH[] = "/v1/models/";
 
@@ -46,7 +50,14 @@ static bool answer_with_model(struct http_exchange *exchange, const char *path)
 {
     (void)path;
     struct response *response = &exchange->response;
-    json_t *body = take_body(exchange);
+    const struct api_adapter *adapter = response->adapter;
+    json_t *body = take_body(exchange), *answer = body && adapter->answer_without_model
+                                                      ? adapter->answer_without_model(response, body)
+                                                      : NULL;
+    if (answer) {
+        json_decref(body);
+        return give_json(exchange, answer) && buffer_append_text(&response->output.text, "\n");
+    }
     response->status = 400;
     return body && response_begin(response, body) &&
            (response->info->stream || give_json(exchange, response_await(response)));
@@ -58,8 +69,32 @@ static bool count_tokens(struct http_exchange *exchange, const char *path)
     json_t *body = take_body(exchange);
     size_t count = 0;
     exchange->response.status = 400;
-    return body && response_count_tokens(&exchange->response, body, &count) &&
-           give_json(exchange, json_pack("{s:I}", "input_tokens", (json_int_t)count));
+    int32_t *ids = body ? response_tokenize(&exchange->response, body, &count) : NULL;
+    bool ok = ids && give_json(exchange, json_pack("{s:I}", "input_tokens", (json_int_t)count));
+    yoke_free(ids);
+    return ok;
+}
+
+static bool convert_tokens(struct http_exchange *exchange, const char *path)
+{
+    json_t *body = take_body(exchange);
+    exchange->response.status = 400;
+    exchange->type = "application/json";
+    return body && (text_starts_with(path, "/tokenize") ? tokenize_answer
+                                                        : detokenize_answer)(&exchange->response, body);
+}
+
+static bool give_ollama_version(struct http_exchange *exchange, const char *path)
+{
+    (void)path;
+    return give_json(exchange, json_pack("{s:s}", "version", OLLAMA_VERSION));
+}
+
+static bool give_ollama_models(struct http_exchange *exchange, const char *path)
+{
+    (void)path;
+    json_t *model = status_ollama_model(exchange->response.server);
+    return give_json(exchange, exchange->route->posted ? model : json_pack("{s:[o]}", "models", model));
 }
 
 static bool give_models(struct http_exchange *exchange, const char *path)
@@ -116,6 +151,14 @@ static const struct route ROUTES[] = {
     {"/v1/responses", true, false, &RESPONSES_ADAPTER, answer_with_model},
     {"/v1/messages", true, false, &MESSAGES_ADAPTER, answer_with_model},
     {"/v1/messages/count_tokens", true, false, &MESSAGES_ADAPTER, count_tokens},
+    {"/tokenize", true, false, &CHAT_ADAPTER, convert_tokens},
+    {"/detokenize", true, false, &CHAT_ADAPTER, convert_tokens},
+    {"/api/chat", true, false, &OLLAMA_CHAT_ADAPTER, answer_with_model},
+    {"/api/generate", true, false, &OLLAMA_GENERATE_ADAPTER, answer_with_model},
+    {"/api/version", false, false, NULL, give_ollama_version},
+    {"/api/tags", false, false, NULL, give_ollama_models},
+    {"/api/ps", false, false, NULL, give_ollama_models},
+    {"/api/show", true, false, NULL, give_ollama_models},
     {"/v1/models", false, false, NULL, give_models},
     {"/status", false, false, NULL, give_status},
     {"/metrics", false, false, NULL, give_metrics},
@@ -174,7 +217,7 @@ static void log_exchange(const struct http_exchange *exchange, int status)
     buffer_print(&line, "%s %d", exchange->line, status);
     if (*response->cause) {
         buffer_print(&line, ": %s", response->cause);
-    } else if (status == 200) {
+    } else if (status == 200 && response->request) {
         struct usage_counts usage = response_usage(response);
         buffer_print(&line, ": %lld prompt tokens (%lld cached), %lld generated, %.2f s", usage.prompt,
                      usage.cached, usage.generated, clock_now() - response->submitted_at);

@@ -1,9 +1,11 @@
 #include "server/status.h"
 
+#include <sodium.h>
 #include <string.h>
 #include <time.h>
 
 #include "base/json_fields.h"
+#include "base/text.h"
 
 static json_t *status_of_engine(const struct server *server)
 {
@@ -23,19 +25,87 @@ json_t *status_health(const struct server *server)
     return health;
 }
 
-/* With the members of OpenAI and Anthropic, and vLLM's for the context. */
-json_t *status_model(const struct server *server)
+json_int_t status_context(const struct server *server)
 {
     json_t *status = status_of_engine(server);
     json_int_t context = json_integer_value(json_member(status, "context"));
     json_decref(status);
+    return context;
+}
+
+json_t *status_date(int64_t seconds)
+{
     char date[32];
-    strftime(date, sizeof date, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&(time_t){server->created}, &(struct tm){0}));
-    return json_pack("{s:o, s:s, s:I, s:s, s:s, s:o, s:s, s:s, s:I, s:I}", "id",
+    strftime(date, sizeof date, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&(time_t){seconds}, &(struct tm){0}));
+    return json_of_text(date);
+}
+
+/* With the members of OpenAI and Anthropic, and vLLM's for the context. */
+json_t *status_model(const struct server *server)
+{
+    json_int_t context = status_context(server);
+    return json_pack("{s:o, s:s, s:I, s:s, s:s, s:o, s:o, s:s, s:I, s:I}", "id",
                      json_of_text(server->settings->name), "object", "model", "created",
                      (json_int_t)server->created, "owned_by", "yoke", "type", "model", "display_name",
-                     json_of_text(server->settings->name), "created_at", date, "lifecycle", "active",
-                     "max_input_tokens", context - 1, "max_model_len", context);
+                     json_of_text(server->settings->name), "created_at", status_date(server->created),
+                     "lifecycle", "active", "max_input_tokens", context - 1, "max_model_len", context);
+}
+
+json_t *status_ollama_name(const struct server *server)
+{
+    const char *name = server->settings->name;
+    return json_pack("s+", name, strchr(name, ':') ? "" : ":latest");
+}
+
+/* Apps show the start of a digest, and tell models apart by it. It is the name's, since hashing weights takes
+ * minutes. */
+static json_t *digest_of(const char *name)
+{
+    unsigned char hash[crypto_hash_sha256_BYTES];
+    char text[2 * sizeof hash + 1];
+    crypto_hash_sha256(hash, (const unsigned char *)name, strlen(name));
+    return json_of_text(sodium_bin2hex(text, sizeof text, hash, sizeof hash));
+}
+
+static json_int_t weight_bytes(const json_t *ranks, bool only_on_gpus)
+{
+    json_int_t bytes = 0;
+    for (size_t i = 0; i < json_array_size(ranks); i++) {
+        const json_t *rank = json_array_get(ranks, i);
+        if (!only_on_gpus || !text_starts_with(json_text(rank, "device"), "cpu"))
+            bytes += json_integer_value(json_member(rank, "weights_bytes"));
+    }
+    return bytes;
+}
+
+static json_t *json_of_model_info(const char *name, const char *family, json_t *context)
+{
+    char key[128];
+    const char *slash = strrchr(name, '/');
+    snprintf(key, sizeof key, "%s.context_length", family);
+    return json_pack("{s:s, s:o, s:O}", "general.architecture", family, "general.basename",
+                     json_of_text(slash && slash[1] ? slash + 1 : name), key, context);
+}
+
+/* Every model can call tools, since a template without them is taught a format. The model never expires. */
+json_t *status_ollama_model(const struct server *server)
+{
+    json_t *status = status_of_engine(server), *context = json_member(status, "context");
+    if (!status)
+        return NULL;
+    const json_t *ranks = json_member(status, "ranks");
+    const char *name = server->settings->name, *family = json_text(status, "model_type");
+    json_t *model =
+        json_pack("{s:o, s:o, s:o, s:o, s:o, s:I, s:I, s:O, s:{s:s, s:[s]}, s:o, s:[s, s, s*, s*]}", "name",
+                  status_ollama_name(server), "model", status_ollama_name(server), "modified_at",
+                  status_date(server->created), "expires_at", status_date(UINT32_MAX), "digest",
+                  digest_of(name), "size", weight_bytes(ranks, false), "size_vram", weight_bytes(ranks, true),
+                  "context_length", context, "details", "family", family, "families", family, "model_info",
+                  json_of_model_info(name, family, context), "capabilities", "completion", "tools",
+                  yoke_engine_takes_images(server->engine) ? "vision" : NULL,
+                  json_is_true(json_member(status, "reasoning")) ? "thinking" : NULL);
+    json_decref(status);
+    return model;
 }
 
 json_t *status_whole(const struct server *server)

@@ -10,3 +10,12 @@ json_t *status_whole(const struct server *server);
 
 /* Appends the same in Prometheus' text format. */
 bool status_metrics(const struct server *server, struct buffer *text);
+
+/* Ollama's apps add a tag to a name without one, and then look for that in the list. */
+json_t *status_ollama_name(const struct server *server);
+
+/* One object with the members of /api/tags, /api/ps and /api/show. */
+json_t *status_ollama_model(const struct server *server);
+
+json_int_t status_context(const struct server *server);
+json_t *status_date(int64_t seconds); /* since 1970, as in RFC 3339 */

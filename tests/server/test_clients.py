@@ -7,25 +7,12 @@ import anthropic
 import openai
 import pydantic
 import pytest
-from serving import SPLITS, serving, user
+from serving import ARGUMENTS, CHAT_TOOLS, FUNCTION, PARAMETERS, SPLITS, SUNNY, serving, user
 from support import yoke_json
 
 QUESTION = user("What is the capital of France?")
-PARAMETERS = {
-    "type": "object",
-    "properties": {
-        "city": {"type": "string", "maxLength": 24},
-        "days": {"type": "integer", "minimum": 0, "maximum": 999},
-    },
-    "required": ["city", "days"],
-    "additionalProperties": False,
-}
-FUNCTION = {"name": "weather", "description": "The forecast", "parameters": PARAMETERS}
-CHAT_TOOLS = [{"type": "function", "function": FUNCTION}]
 RESPONSE_TOOLS = [{"type": "function", "strict": False, **FUNCTION}]
 MESSAGE_TOOLS = [{"name": "weather", "description": "The forecast", "input_schema": PARAMETERS}]
-ARGUMENTS = {"city": "</tool_call> Zürich", "days": 230}
-SUNNY = "It is sunny 🌞 today."
 QUANTIZED = ["--quantize", "affine8"]
 
 
