@@ -31,7 +31,7 @@ struct caller {
     double since;
 };
 
-struct node {
+struct node_daemon {
     const struct node_settings *settings;
     char *program;
     int listener, signals;
@@ -48,7 +48,7 @@ struct node {
 };
 
 /* Connections inherit the option, so that the next node can have a port that this one found free. */
-static bool listen_at(struct node *self, const char *text)
+static bool listen_at(struct node_daemon *self, const char *text)
 {
     return address_parse(&self->address, text) && (self->listener = address_bind(&self->address)) >= 0 &&
            setsockopt(self->listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) == 0 &&
@@ -56,7 +56,7 @@ static bool listen_at(struct node *self, const char *text)
 }
 
 /* An IPv6 socket takes IPv4 too, but a system may have none. */
-static bool open_listener(struct node *self)
+static bool open_listener(struct node_daemon *self)
 {
     char any[ADDRESS_TEXT];
     int probe = socket(AF_INET6, SOCK_STREAM, 0);
@@ -93,12 +93,12 @@ static void name_after_host(char name[static LONGEST_NODE_NAME + 1])
 }
 
 /* Loopback is no network to be found on. */
-static bool discovers(const struct node *self)
+static bool discovers(const struct node_daemon *self)
 {
     return self->settings->discovers && !address_is_loopback(&self->address);
 }
 
-static bool choose_name(const struct node *self, struct roster *roster,
+static bool choose_name(const struct node_daemon *self, struct roster *roster,
                         char name[static LONGEST_NODE_NAME + 1])
 {
     const char *given = self->settings->name, *last = roster_name(roster, roster->own);
@@ -112,7 +112,7 @@ static bool choose_name(const struct node *self, struct roster *roster,
            failure("another paired machine is called %s", given);
 }
 
-static bool update_record(struct node *self)
+static bool update_record(struct node_daemon *self)
 {
     struct roster roster;
     char name[LONGEST_NODE_NAME + 1];
@@ -137,7 +137,7 @@ static bool update_record(struct node *self)
     return ok;
 }
 
-static void keep_in_touch(struct node *self)
+static void keep_in_touch(struct node_daemon *self)
 {
     process_reap(&self->sync);
     if (clock_now() < self->check_time)
@@ -156,7 +156,7 @@ static void keep_in_touch(struct node *self)
         (struct process_options){(int[]){STDIN_FILENO, STDERR_FILENO, STDERR_FILENO}, .mortal = true});
 }
 
-static void drop_caller(struct node *self, struct caller *caller)
+static void drop_caller(struct node_daemon *self, struct caller *caller)
 {
     descriptor_close(&caller->socket);
     descriptor_close(&caller->unproven);
@@ -165,7 +165,7 @@ static void drop_caller(struct node *self, struct caller *caller)
     memmove(caller, caller + 1, (size_t)(self->callers + self->caller_count - caller) * sizeof *caller);
 }
 
-static void drop_excess(struct node *self)
+static void drop_excess(struct node_daemon *self)
 {
     size_t silent = 0, unproven = 0;
     for (size_t i = self->caller_count; i-- > 0;) {
@@ -180,7 +180,7 @@ static void drop_excess(struct node *self)
 }
 
 /* What does not start as TLS does is not worth a process. */
-static void answer(const struct node *self, struct caller *caller)
+static void answer(const struct node_daemon *self, struct caller *caller)
 {
     enum { TLS_HANDSHAKE = 22 };
     char first = 0;
@@ -194,7 +194,7 @@ static void answer(const struct node *self, struct caller *caller)
     descriptor_close(&caller->socket);
 }
 
-static void take_turn(struct node *self, double deadline)
+static void take_turn(struct node_daemon *self, double deadline)
 {
     struct pollfd watches[2 + MOST_CALLERS] = {
         {.fd = self->signals, .events = POLLIN},
@@ -221,7 +221,7 @@ static void take_turn(struct node *self, double deadline)
 }
 
 /* The server finishes its requests first, and may need this machine's other ranks for that. */
-static void shut_down(struct node *self)
+static void shut_down(struct node_daemon *self)
 {
     descriptor_close(&self->listener);
     double deadline = clock_now() + STOP_SECONDS;
@@ -252,7 +252,7 @@ static bool fix_home(void)
     return ok;
 }
 
-static void announce(const struct node *self)
+static void announce(const struct node_daemon *self)
 {
     char line[ERROR_CAPACITY];
     snprintf(line, sizeof line, "the node %s listens on %s", self->name, self->address.text);
@@ -261,7 +261,7 @@ static void announce(const struct node *self)
 
 bool node_run(const struct node_settings *settings)
 {
-    struct node *self = allocate(1, sizeof *self);
+    struct node_daemon *self = allocate(1, sizeof *self);
     if (!self)
         return false;
     self->settings = settings;

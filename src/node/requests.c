@@ -8,7 +8,7 @@
 /* Far above passing a new member on to machines that are off, or finding a GPU. */
 enum { ANSWER_SECONDS = 30, SYNC_SECONDS = 5 };
 
-struct inquiry {
+struct node_inquiry {
     const struct roster *roster;
     const char *key;
     json_t *request, *answer;
@@ -61,7 +61,7 @@ bool request_was_granted(const json_t *answer)
 
 static void *inquire(void *argument)
 {
-    struct inquiry *self = argument;
+    struct node_inquiry *self = argument;
     struct node_link link;
     struct address reached;
     if (node_dial(&link, self->roster, destination_of(self->roster, self->key), &reached))
@@ -76,11 +76,11 @@ static void *inquire(void *argument)
 
 json_t *request_of_each(const struct roster *roster, const char *const *keys, size_t count, json_t *request)
 {
-    struct inquiry *inquiries = allocate(count, sizeof *inquiries);
+    struct node_inquiry *inquiries = allocate(count, sizeof *inquiries);
     json_t *answers = inquiries ? json_new_object() : NULL;
     for (size_t i = 0; inquiries && i < count; i++) {
-        struct inquiry *inquiry = &inquiries[i];
-        *inquiry = (struct inquiry){roster, keys[i], .request = json_deep_copy(request)};
+        struct node_inquiry *inquiry = &inquiries[i];
+        *inquiry = (struct node_inquiry){roster, keys[i], .request = json_deep_copy(request)};
         if (!(inquiry->threaded = system_start_thread(&inquiry->thread, inquire, inquiry)))
             inquire(inquiry);
     }

@@ -103,10 +103,11 @@ def test_bad_hosts_hide_nothing_and_hold_up_nobody(site):
     text = hosts.yoke("doctor", *flags, status=1).stdout
     assert time.monotonic() - began < 15
     faults = [line for line in text.splitlines() if line.startswith("Fault")]
+    version = yoke("--version").stdout.split()[1]
     assert faults == [
         "Fault: cannot examine mute: it did not answer within 1 s",
         "Fault: cannot examine bare: sh: yoke: not found",
-        f"Fault: cannot examine old: it has yoke 0.0.1, and this is {yoke('--version').stdout.split()[1]}",
+        f"Fault: cannot examine old: it has yoke 0.0.1, and this is {version} (launch protocol 2)",
         "Fault: cannot examine shut: Connection refused [2J Fault: forged",
         "Fault: cannot examine yew: it did not answer within 1 s",
         "Fault: spare on elm is down, and so is its cable to lan on ash: its port has no link",

@@ -33,9 +33,11 @@ def obey(caller, node, orders):
         assert answer == {}
         while receive(connection, 1) != b"\n":
             pass
+        frames = b""
         for kind, text in [*orders, ("START", "")]:
             body = str(text).encode()
-            connection.sendall(struct.pack("<BI", FRAMES.index(f"ORDER_{kind}"), len(body)) + body)
+            frames += struct.pack("<BI", FRAMES.index(f"ORDER_{kind}"), len(body)) + body
+        connection.sendall(frames)  # at once, since the node hangs up at the first order that it refuses
         reports = {}
         while not {"REPORT_FAILED", "REPORT_ENDED"} & set(reports):
             kind, size = struct.unpack("<BI", receive(connection, 5))
