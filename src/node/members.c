@@ -103,10 +103,15 @@ static json_t *make_record(const char *name, const json_t *addresses, json_int_t
                      "stamp", stamp, "state", STATES[state], "via", via);
 }
 
+static bool describes(const json_t *record, const char *name, json_t *addresses)
+{
+    return json_text_is(record, "name", name) && json_equal(json_member(record, "addresses"), addresses);
+}
+
 void members_describe(json_t *members, const char *key, const char *name, json_t *addresses)
 {
     const json_t *old = json_member(members, key);
-    if (json_text_is(old, "name", name) && json_equal(json_member(old, "addresses"), addresses))
+    if (describes(old, name, addresses))
         return;
     json_int_t stamp = (json_int_t)smaller(larger(stamp_of(old) + 1, time(NULL)), LATEST_STAMP);
     json_object_set_new(members, key, make_record(name, addresses, stamp, STATE_MEMBER, json_new_array()));
@@ -150,13 +155,16 @@ static json_t *join_vias(const json_t *ours, const json_t *theirs, const char *s
     return NULL;
 }
 
-/* A machine's word about itself counts even with an older stamp, as after its clock was wrong. */
+/* A machine's word about itself counts even with an older stamp, as after its clock was wrong, and with the
+ * same one, which its inviter may have given it within that second. */
 static void take_record(json_t *members, const char *key, const json_t *record, const char *sender)
 {
     const json_t *ours = json_member(members, key);
     enum member_state state = state_of(record);
-    bool newer =
-        strcmp(key, sender) == 0 ? stamp_of(record) != stamp_of(ours) : stamp_of(record) > stamp_of(ours);
+    bool newer = strcmp(key, sender) == 0
+                     ? stamp_of(record) != stamp_of(ours) ||
+                           !describes(ours, json_text(record, "name"), json_member(record, "addresses"))
+                     : stamp_of(record) > stamp_of(ours);
     bool is_news = ours
                        ? state > state_of(ours) || (state == STATE_MEMBER && state_of(ours) == state && newer)
                        : json_object_size(members) < MOST_RECORDS;

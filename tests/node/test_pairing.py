@@ -141,6 +141,16 @@ def test_an_unpaired_or_removed_machine_learns_nothing(machines, what):
     assert ash.roster() == before and not (ash.home / "agents").exists()
 
 
+def test_a_new_address_counts_within_the_second_of_pairing(machines):
+    ash, elm = machines("ash", "elm")
+    elm.stop()
+    members = ash.roster()["members"]
+    [key] = [key for key, record in members.items() if record["name"] == "elm"]
+    members[key]["addresses"] = ["127.0.0.1:9"]
+    elm.call(ash, {"do": "sync", "members": members})[0].close()
+    assert ash.roster()["members"][key]["addresses"] == ["127.0.0.1:9"]
+
+
 def test_a_machine_in_the_middle_gets_nothing(machines):
     ash, elm, middle = machines("ash", "elm", "middle", paired=False)
     word, seen = ash.invite(), []
