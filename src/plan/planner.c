@@ -249,7 +249,7 @@ bool planner_choose(struct cost_table *cost_table, const struct cluster *cluster
 static void remove_machine(const struct cluster *cluster, size_t rank, struct cluster *rest)
 {
     *rest = *cluster;
-    rest->count--;
+    rest->count = cluster->count - 1;
     for (size_t later = rank; later < rest->count; later++) {
         rest->machines[later] = cluster->machines[later + 1];
         rest->links[later] = cluster->links[later + 1];

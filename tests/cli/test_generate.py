@@ -155,7 +155,7 @@ def test_chat_answers_as_if_it_kept_no_cache(tiny_model, name):
 def test_chat_keeps_its_cache(real_model):
     lines = "My name is Ada.\nWhat is my name?\n"
     done = yoke("chat", "--model", real_model, "--verbose", "True", "-m", 30, stdin=lines)
-    reports = [line for line in done.stderr.splitlines()[1:] if not line.startswith("Speculation")]
+    reports = [line for line in done.stderr.splitlines() if line.startswith("Prompt:")]
     turns = [[int(word) for word in line.split() if word.isdigit()] for line in reports]
     (prompt, cached, generated), (_, kept, _) = turns
     assert cached == 0 and kept >= prompt + generated - 1

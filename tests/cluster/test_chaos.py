@@ -126,7 +126,8 @@ class Cluster:
             self.nodes.append(Node(self.folder, f"host{number}", host.enter, ["--no-discovery"]).start())
         for node in self.nodes[1:]:
             node.pair(self.nodes[0])
-        server = Installed(self.nodes[0], self.model, *flags, "--hosts", "all")
+        # Reading the disk cache would count as reading weights. The faults over ssh have it.
+        server = Installed(self.nodes[0], self.model, *flags, "--hosts", "all", "--no-disk-cache")
         eventually(lambda: [rank["state"] for rank in ranks_of(server)] == ["ready"] * HOSTS, PATIENCE)
         yield server
         self.nodes[0].yoke("server", "--uninstall")

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import vision
 from gguf_files import convert, needs_llama_cpp_files, rewritten
+from hub.conftest import cache, hub  # noqa: F401
 from hub.machines import Machines
 from support import UNEVEN_TENSOR_SPLIT, assert_same, distance, logits, yoke
 
@@ -95,7 +96,7 @@ def test_the_tower_of_another_model_is_not_taken(converted, question, tmp_path):
     assert "takes no images" in yoke(*asking, status=1).stderr
 
 
-def test_from_the_hub_and_then_offline(converted, question, hub, cache, tmp_path):
+def test_from_the_hub_and_then_offline(converted, question, hub, cache, tmp_path):  # noqa: F811
     path, asked = converted["pixtral"][1], question("pixtral")
     hub.publish(
         {
