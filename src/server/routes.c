@@ -75,13 +75,25 @@ static bool count_tokens(struct http_exchange *exchange, const char *path)
     return ok;
 }
 
-static bool convert_tokens(struct http_exchange *exchange, const char *path)
+static bool convert_body(struct http_exchange *exchange,
+                         bool (*answer)(struct response *response, json_t *body))
 {
     json_t *body = take_body(exchange);
     exchange->response.status = 400;
     exchange->type = "application/json";
-    return body && (text_starts_with(path, "/tokenize") ? tokenize_answer
-                                                        : detokenize_answer)(&exchange->response, body);
+    return body && answer(&exchange->response, body);
+}
+
+static bool tokenize(struct http_exchange *exchange, const char *path)
+{
+    (void)path;
+    return convert_body(exchange, tokenize_answer);
+}
+
+static bool detokenize(struct http_exchange *exchange, const char *path)
+{
+    (void)path;
+    return convert_body(exchange, detokenize_answer);
 }
 
 static bool give_ollama_version(struct http_exchange *exchange, const char *path)
@@ -94,7 +106,13 @@ static bool give_ollama_models(struct http_exchange *exchange, const char *path)
 {
     (void)path;
     json_t *model = status_ollama_model(exchange->response.server);
-    return give_json(exchange, exchange->route->posted ? model : json_pack("{s:[o]}", "models", model));
+    return give_json(exchange, json_pack("{s:[o]}", "models", model));
+}
+
+static bool show_ollama_model(struct http_exchange *exchange, const char *path)
+{
+    (void)path;
+    return give_json(exchange, status_ollama_model(exchange->response.server));
 }
 
 static bool give_models(struct http_exchange *exchange, const char *path)
@@ -151,14 +169,14 @@ static const struct route ROUTES[] = {
     {"/v1/responses", true, false, &RESPONSES_ADAPTER, answer_with_model},
     {"/v1/messages", true, false, &MESSAGES_ADAPTER, answer_with_model},
     {"/v1/messages/count_tokens", true, false, &MESSAGES_ADAPTER, count_tokens},
-    {"/tokenize", true, false, &CHAT_ADAPTER, convert_tokens},
-    {"/detokenize", true, false, &CHAT_ADAPTER, convert_tokens},
+    {"/tokenize", true, false, &CHAT_ADAPTER, tokenize},
+    {"/detokenize", true, false, &CHAT_ADAPTER, detokenize},
     {"/api/chat", true, false, &OLLAMA_CHAT_ADAPTER, answer_with_model},
     {"/api/generate", true, false, &OLLAMA_GENERATE_ADAPTER, answer_with_model},
     {"/api/version", false, false, NULL, give_ollama_version},
     {"/api/tags", false, false, NULL, give_ollama_models},
     {"/api/ps", false, false, NULL, give_ollama_models},
-    {"/api/show", true, false, NULL, give_ollama_models},
+    {"/api/show", true, false, NULL, show_ollama_model},
     {"/v1/models", false, false, NULL, give_models},
     {"/status", false, false, NULL, give_status},
     {"/metrics", false, false, NULL, give_metrics},
