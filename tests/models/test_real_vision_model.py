@@ -37,7 +37,8 @@ def test_greedy_tokens_are_those_of_transformers(model, sign, tmp_path):
     import transformers
 
     parts = [{"type": "image", "image": sign}, {"type": "text", "text": QUESTION}]
-    inputs = transformers.AutoProcessor.from_pretrained(model).apply_chat_template(
+    # Once another test has imported mlx-vlm, AutoProcessor gives mlx-vlm's processor.
+    inputs = transformers.Idefics3Processor.from_pretrained(model).apply_chat_template(
         [{"role": "user", "content": parts}],
         add_generation_prompt=True,
         tokenize=True,
