@@ -59,9 +59,14 @@ YOKE_API char *yoke_engine_status(yoke_engine *engine);
 typedef enum yoke_request_kind {
     YOKE_CHAT,       /* the body of OpenAI's /v1/chat/completions, with text, images and function tools */
     YOKE_COMPLETION, /* the body of its /v1/completions, whose prompt may be token ids */
+    YOKE_EMBEDDING,  /* the body of its /v1/embeddings. Each input is a choice, which ends with its embedding
+                      */
+    /* The body of /v1/rerank. Each document is a choice, which ends with its score. With an embedding model,
+     * the query comes before them, and all end with embeddings of unit length. */
+    YOKE_RERANK,
 } yoke_request_kind;
 
-enum { YOKE_MAX_TOOLS = 1024, YOKE_MAX_CHOICES = 128 };
+enum { YOKE_MAX_TOOLS = 1024, YOKE_MAX_CHOICES = 128, YOKE_MAX_INPUTS = 2048 };
 
 /* Checks and tokenizes a request on the calling thread, and queues it. docs/reference/server.md lists the
  * fields. */
@@ -129,6 +134,9 @@ typedef struct yoke_event {
     double decode_seconds;      /* since then */
 
     yoke_code code;
+
+    const float *values; /* when a choice ends: its embedding, or its score */
+    size_t value_count;
 } yoke_event;
 
 /* Gives the next event, valid until the next call, and waits so many seconds for it at most, which may be 0

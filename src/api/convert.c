@@ -74,7 +74,8 @@ static bool copy_companion(void *context, const char *path, const char *name)
 {
     const struct copying *copying = context;
     const char *within = path + copying->source_length + 1;
-    if (strcmp(within, "additional_chat_templates") == 0)
+    bool is_module = fnmatch("[0-9]_*", within, FNM_PATHNAME) == 0 && folder_exists(path);
+    if (is_module || strcmp(within, "additional_chat_templates") == 0)
         return folder_visit(path, "*", copy_companion, context);
     bool wanted = false;
     for (const char *const *pattern = HUB_COMPANION_FILES; *pattern; pattern++)

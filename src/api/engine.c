@@ -68,6 +68,13 @@ bool api_engine_create(yoke_engine *engine, yoke_model *model, const yoke_engine
         (settings.defaults && !api_adopt(&defaults, sizeof defaults, settings.defaults)) ||
         !load_text_processor(model, settings.chat_template))
         return false;
+    const struct model *described = model->leader.worker.model;
+    if (described->pooling.mode) { /* it only prefills, and seldom the same twice */
+        settings.max_prefills = settings.max_sequences;
+        settings.disk_cache_bytes = 0;
+    }
+    if (described->family->is_encoder)
+        settings.cached_prompts = 0;
     struct engine_settings core = {smaller(settings.max_queue, INT32_MAX),
                                    settings.max_prefills,
                                    smaller(settings.cached_prompts, INT32_MAX),

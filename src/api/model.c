@@ -23,13 +23,17 @@ bool api_adopt(void *defaults, size_t size, const void *given)
     return true;
 }
 
-/* An image whose tokens see each other must fit one step, beside every sequence that decodes. */
-static void fit_steps_to_images(yoke_model *model)
+/* Tokens that see each other must fit one step: an encoder's input, or an image beside every sequence that
+ * decodes. */
+static void widen_steps(yoke_model *model)
 {
-    const struct tower *tower = model_tower(model->leader.worker.model);
+    const struct model *described = model->leader.worker.model;
+    const struct tower *tower = model_tower(described);
     if (tower && tower->bidirectional)
-        model->leader.plan_options.rows = model->step_rows =
-            larger(model->step_rows, tower->most_tokens + MOST_SEQUENCES);
+        model->step_rows = larger(model->step_rows, tower->most_tokens + MOST_SEQUENCES);
+    if (described->family->is_encoder)
+        model->step_rows = larger(model->step_rows, described->decoder.context);
+    model->leader.plan_options.rows = model->step_rows;
 }
 
 yoke_model *api_open(const yoke_load_settings *given, yoke_group *group)
@@ -77,7 +81,7 @@ yoke_model *api_open(const yoke_load_settings *given, yoke_group *group)
         recovery_open(&model->recovery, &model->leader);
     }
     if (ok && yoke_group_rank(group) == 0)
-        fit_steps_to_images(model);
+        widen_steps(model);
     if (ok)
         return model;
     yoke_close(model);
@@ -101,7 +105,8 @@ bool api_load_for(yoke_model *model, const struct kv_request *kv_request)
 
 bool api_load(yoke_model *model, size_t sequences)
 {
-    return api_load_for(model, &(struct kv_request){.rows = model->step_rows, .sequences = sequences});
+    return (model->settings.pulling || model_check_generates(model->leader.worker.model)) &&
+           api_load_for(model, &(struct kv_request){.rows = model->step_rows, .sequences = sequences});
 }
 
 yoke_model *yoke_load(const yoke_load_settings *settings)

@@ -149,6 +149,7 @@ static json_t *describe(struct planning *self, const struct plan_estimate *estim
         estimate->fits ? fewer_machines(self, estimate) : NULL, "remedies",
         estimate->fits ? json_new_array() : suggest_remedies(&self->query, &self->cost_table, estimate),
         "cluster", cluster_to_json(&self->cluster));
+    json_object_set_new(more, "task", json_of_text(pooling_task(&model->pooling)));
     json_object_set_new(more, "vision_tower", json_of_tower(self));
     if (json_object_update_new(result, more) == 0)
         return result;

@@ -20,17 +20,17 @@ static bool parse_body(struct yoke_request *request, const char *json, size_t si
 
 static bool check_prompts(const struct model *model, const struct request_params *params)
 {
-    size_t context = params->context;
+    size_t context = params->context, most = context - !params->pooled_model;
     for (const struct tokens *prompt = params->prompts; prompt < params->prompts + params->prompt_count;
          prompt++) {
         if (prompt->count == 0)
             return failure("the prompt is empty");
         /* Agents know these words, and shorten their history on them. */
-        if (prompt->count >= context)
+        if (prompt->count > most)
             return failure_as(
                 YOKE_CONTEXT_LENGTH,
                 "prompt is too long: %zu tokens > %zu maximum; the maximum context length is %zu tokens%s%s",
-                prompt->count, context - 1, context,
+                prompt->count, most, context,
                 context < model->decoder.context ? ", which is what memory holds" : "",
                 params->cut_short ? "; only the start of the prompt was counted" : "");
         if (!model_check_tokens(model, prompt->ids, prompt->count))
@@ -39,11 +39,15 @@ static bool check_prompts(const struct model *model, const struct request_params
     return true;
 }
 
-/* What the caller needs to keep the logprobs is reserved, so that a request is not refused after it was
- * computed. That is two words for each token beside them, in a buffer that grows to twice its size. */
-static bool reserve_logprobs(const struct yoke_request *request)
+/* What the caller needs to keep the embeddings or logprobs is reserved, so that a request is not refused
+ * after it was computed. Logprobs take two more words for each token, and a buffer grows to twice its size.
+ */
+static bool reserve_results(const struct yoke_request *request)
 {
     const struct request_params *params = &request->params;
+    if (params->pooled_model)
+        return memory_tracker_reserve(request->memory,
+                                      2 * params->prompt_count * params->dimensions * sizeof(float));
     bool limited = params->max_tokens != SIZE_MAX || params->endless;
     size_t tokens = 0;
     for (size_t i = 0; params->scored && i < params->prompt_count; i++) {
@@ -86,29 +90,44 @@ static bool blame_request(void)
     return false;
 }
 
-static void describe(struct yoke_request *request)
+static bool describe(struct yoke_request *request)
 {
     const struct request_params *params = &request->params;
+    if (!(request->prompt_tokens = allocate(params->prompt_count, sizeof *request->prompt_tokens)))
+        return false;
     for (size_t i = 0; i < params->prompt_count; i++)
         request->prompt_tokens[i] = params->prompts[i].count;
     request->info = (yoke_request_info){params->prompt_count, params_choices(params), request->prompt_tokens,
                                         params->streams,      params->scored,         params->alternatives,
                                         request->wakeup[0]};
+    return true;
+}
+
+static bool read_params(struct request_params *params, yoke_request_kind kind, struct engine *engine)
+{
+    const struct pooling *pooling = &engine->model->pooling;
+    if (kind == YOKE_CHAT || kind == YOKE_COMPLETION)
+        return model_check_generates(engine->model) &&
+               (kind == YOKE_CHAT ? params_read_chat(params, engine)
+                                  : params_read_completion(params, engine));
+    if (!pooling->mode)
+        return failure("this model generates text, and is neither an embedding model nor a reranker");
+    if (kind == YOKE_RERANK)
+        return params_read_rerank(params, engine);
+    return pooling->score ? failure("this model is a reranker, which gives no embeddings")
+                          : params_read_embedding(params, engine);
 }
 
 static bool queue_request(struct yoke_request *request, yoke_request_kind kind, const char *json, size_t size)
 {
     struct request_params *params = &request->params;
     struct engine *engine = request->engine;
-    if (!parse_body(request, json, size) ||
-        !(kind == YOKE_CHAT ? params_read_chat(params, engine) : params_read_completion(params, engine)) ||
+    if (!parse_body(request, json, size) || !read_params(params, kind, engine) ||
         !check_prompts(engine->model, params))
         return blame_request();
     memory_tracker_shrink(request->memory);
-    if (!reserve_logprobs(request) || !descriptor_pipe(request->wakeup))
-        return false;
-    describe(request);
-    return engine_join(engine, request);
+    return reserve_results(request) && descriptor_pipe(request->wakeup) && describe(request) &&
+           engine_join(engine, request);
 }
 
 yoke_request *yoke_submit(yoke_engine *engine, yoke_request_kind kind, const char *json, size_t size)

@@ -5,8 +5,9 @@
 
 bool api_prepare_text(yoke_model *model)
 {
-    return api_leads(model) && text_processor_load(&model->text_processor, model->leader.worker.model,
-                                                   model->settings.random, NULL);
+    return api_leads(model) && model_check_generates(model->leader.worker.model) &&
+           text_processor_load(&model->text_processor, model->leader.worker.model, model->settings.random,
+                               NULL);
 }
 
 bool api_encode(yoke_model *model, const char *text, size_t size, enum text_form form)

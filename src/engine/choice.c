@@ -159,6 +159,36 @@ static bool take_token(struct sequence *sequence, size_t position, const struct 
     return true;
 }
 
+static bool finish_pooling(struct choice *choice)
+{
+    const struct request_params *params = &choice->request->params;
+    pooler_finish(&choice->pooler, &params->pooled_model->pooling, choice->prompt_tokens, params->dimensions,
+                  params->normalizes);
+    choice->first_token_at = clock_now();
+    choice->prompted = choice->finished = true;
+    choice->sequence->unread = choice->prompt_tokens;
+    bool ok =
+        request_post(choice->request,
+                     &(yoke_event){YOKE_EVENT_FINISH, choice->index, .finish_reason = "stop",
+                                   .cached_tokens = choice->sequence->skipped,
+                                   .first_token_seconds = choice->first_token_at - choice->request->queued_at,
+                                   .values = choice->pooler.values, .value_count = params->dimensions});
+    pooler_free(&choice->pooler);
+    return ok;
+}
+
+static bool pool_row(struct sequence *sequence, size_t position, float *row)
+{
+    struct choice *choice = sequence->context;
+    const struct model *model = choice->request->params.pooled_model;
+    bool last = position + 1 == pooler_positions(&model->pooling, choice->prompt_tokens).end;
+    choice->unread = position + 1;
+    enter_request(choice);
+    leave_request(choice, choice->request->over || (pooler_add(&choice->pooler, model, position, row) &&
+                                                    (!last || finish_pooling(choice))));
+    return true;
+}
+
 void choice_poll(struct choice *choice)
 {
     if (!choice->awaits_mask || choice->mask.busy || choice->request->over)
@@ -194,6 +224,8 @@ void choice_create(struct choice *choice, struct yoke_request *request, size_t i
                                              .detokenizer.started = params->continues_text},
                               .unread = params->echoes && params->scored ? 0 : prompt_tokens - 1,
                               .mask.generation = &choice->generation};
+    if (params->pooled_model)
+        choice->unread = pooler_positions(&params->pooled_model->pooling, prompt_tokens).first;
 }
 
 void choice_free(struct choice *choice)
@@ -203,6 +235,7 @@ void choice_free(struct choice *choice)
     output_parser_free(choice->parser);
     tokens_free(&choice->reply);
     buffer_free(&choice->text);
+    pooler_free(&choice->pooler);
     choice->generation.matcher = NULL;
     choice->parser = NULL;
     memory_tracker_enter(before);
@@ -210,6 +243,8 @@ void choice_free(struct choice *choice)
 
 bool choice_fit(struct choice *choice, size_t context)
 {
+    if (choice->request->params.pooled_model)
+        return choice->prompt_tokens <= context;
     if (choice->prompt_tokens + choice->reply.count >= context)
         return false;
     choice->most_tokens = smaller(choice->request->params.max_tokens, context - choice->prompt_tokens);
@@ -261,13 +296,15 @@ void choice_run(struct choice *choice, struct scheduler *scheduler, struct seque
     const struct request_params *params = &choice->request->params;
     const struct tokens *prompt = prompt_of(params, choice->index);
     choice->sequence = sequence;
-    sequence->consumer = &consumer;
+    sequence->consumer = params->pooled_model ? NULL : &consumer;
+    sequence->read = params->pooled_model ? pool_row : NULL;
+    sequence->second_segment = params->pooled_model ? params->second_segments[choice->index] : 0;
     sequence->sequential = params->grammar || params->conclusion.count > 0;
     sequence->fail = fail;
     sequence->context = choice;
     enter_request(choice);
     bool ok =
-        (choice->started || start(choice)) &&
+        (choice->started || params->pooled_model || start(choice)) &&
         scheduler_submit(scheduler, sequence, (struct prompt){prompt->ids, prompt->count, &params->images},
                          choice->unread) &&
         tokens_append(&sequence->tokens, choice->reply.ids, choice->reply.count);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "engine/mask_worker.h"
+#include "engine/pooler.h"
 #include "engine/scheduler.h"
 
 struct choice {
@@ -14,7 +15,8 @@ struct choice {
     struct generation generation;
     struct output_parser *parser; /* from its first run until it has finished */
     struct tokens reply;
-    struct buffer text; /* of the latest token */
+    struct pooler pooler; /* in place of the last three, for an input to embed or to score */
+    struct buffer text;   /* of the latest token */
     size_t reasoning_tokens, cached_tokens;
     double first_token_at;
     size_t concluded; /* tokens of the request's conclusion */

@@ -98,6 +98,10 @@ json_t *engine_status(struct engine *engine)
         "cached_prompts", (json_int_t)stats.kept_prompts, "cached_tokens", (json_int_t)stats.kept_tokens,
         "speculation", json_of_speculation(stats.drafted, stats.accepted), "ranks", ranks, "missing",
         json_member(recovery, "missing"), "counters", json_of_counters(engine, &stats));
+    const struct model *model = engine->model;
+    field_set(status, "task", json_of_text(pooling_task(&model->pooling)));
+    if (model->pooling.mode && !model->pooling.score)
+        field_set(status, "dimensions", json_integer((json_int_t)model->decoder.hidden));
     json_decref(recovery);
     return status;
 }

@@ -160,8 +160,22 @@ static bool fill_chunk(struct scheduler *scheduler, const struct seq_chunk *chun
     return true;
 }
 
+static void fill_token_types(struct scheduler *scheduler, struct step *step)
+{
+    struct multimodal_row *row = scheduler->multimodal;
+    for (const struct seq_chunk *chunk = step->chunks; chunk < step->chunks + step->chunk_count; chunk++) {
+        size_t second = scheduler->sequences[chunk->slot].second_segment;
+        for (size_t position = 0; position < chunk->count; position++)
+            *row++ = (struct multimodal_row){
+                .position_ids = {[AXIS_TIME] = position, [AXIS_TOKEN_TYPE] = second && position >= second}};
+    }
+    step->multimodal = scheduler->multimodal;
+}
+
 bool multimodal_fill(struct scheduler *scheduler, struct step *step)
 {
+    if (scheduler->info->model->family->is_encoder)
+        fill_token_types(scheduler, step);
     bool any = false;
     for (size_t i = 0; i < step->chunk_count; i++)
         any |= scheduler->sequences[step->chunks[i].slot].images.count > 0;

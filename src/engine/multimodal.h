@@ -12,5 +12,5 @@ bool multimodal_encode(struct scheduler *scheduler);
 size_t multimodal_chunk_end(struct scheduler *scheduler, struct sequence *sequence, size_t end,
                             size_t furthest);
 
-/* Fills in a whole step's rows, if any of its sequences has images. */
+/* Fills in a whole step's rows, if any of its sequences has images, or with an encoder's token types. */
 bool multimodal_fill(struct scheduler *scheduler, struct step *step);

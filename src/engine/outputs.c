@@ -14,9 +14,9 @@ static bool is_awaited(const struct logits_row *row)
            row->position < sequence->sent;
 }
 
-static size_t vocabulary_of(const struct scheduler *scheduler)
+static size_t logits_width(const struct scheduler *scheduler)
 {
-    return scheduler->info->model->decoder.vocabulary;
+    return scheduler->info->model->decoder.output_width;
 }
 
 /* Gives a row's sample, or if that is NULL the scheduler's logits. The prefix cache may have what caused a
@@ -28,7 +28,7 @@ static bool deliver(struct scheduler *scheduler, const struct logits_row *row, c
     sequence->unread = row->position + 1;
     sequence->retries = 0;
     if (sample ? sample->status == SAMPLE_NONFINITE
-               : !all_finite(scheduler->logits, vocabulary_of(scheduler))) {
+               : !all_finite(scheduler->logits, logits_width(scheduler))) {
         prefix_cache_prune(&scheduler->prefix_cache, 0);
         if (scheduler->disk_cache)
             disk_cache_forget(scheduler->disk_cache, sequence);
@@ -44,14 +44,14 @@ static bool deliver(struct scheduler *scheduler, const struct logits_row *row, c
 
 static bool deliver_logits(struct scheduler *scheduler, const struct logits_batch *batch)
 {
-    size_t vocabulary = vocabulary_of(scheduler);
+    size_t width = logits_width(scheduler);
     if (!await_part(scheduler, PART_HEAD))
         return false;
     const float *logits = scheduler->executor->backend->output(scheduler->executor, PART_HEAD);
     for (size_t i = 0; i < batch->count; i++) {
         if (!batch->rows[i].sequence->read || !is_awaited(&batch->rows[i]))
             continue;
-        memcpy(scheduler->logits, logits + i * vocabulary, vocabulary * sizeof *logits);
+        memcpy(scheduler->logits, logits + i * width, width * sizeof *logits);
         if (!deliver(scheduler, &batch->rows[i], NULL))
             return false;
     }
@@ -71,7 +71,7 @@ static bool describe_rows(const struct scheduler *scheduler, const struct logits
         if (!is_awaited(row) || (sequential && sequence == sequential))
             continue;
         struct sample_request *request = &requests[(*count)++];
-        *request = (struct sample_request){i, vocabulary_of(scheduler), &greedy, sequence->tokens.ids,
+        *request = (struct sample_request){i, logits_width(scheduler), &greedy, sequence->tokens.ids,
                                            .history_count = row->position + 1};
         if (sequence->consumer->describe && !sequence->consumer->describe(sequence, row->position, request))
             return false;

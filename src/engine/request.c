@@ -19,6 +19,7 @@ void request_init(struct yoke_request *request)
 void request_destroy(struct yoke_request *request)
 {
     params_free(&request->params);
+    deallocate(request->prompt_tokens);
     descriptor_close(&request->wakeup[0]);
     descriptor_close(&request->wakeup[1]);
     pthread_mutex_destroy(&request->lock);
@@ -33,17 +34,20 @@ static void wake_caller(struct yoke_request *request)
         request->woken = write(request->wakeup[1], "", 1) == 1;
 }
 
-/* In a buffer, an event is followed by its logprobs, its text and its name. The last two have a NUL each. */
+/* In a buffer, an event is followed by its logprobs, values, text and its name. The last two have a NUL each.
+ */
 static size_t stored_size(const yoke_event *event)
 {
-    size_t tail = event->logprob_count * sizeof *event->logprobs + event->text_size + strlen(event->name) + 2;
+    size_t tail = event->logprob_count * sizeof *event->logprobs +
+                  event->value_count * sizeof *event->values + event->text_size + strlen(event->name) + 2;
     return sizeof *event + round_up(tail, sizeof(size_t));
 }
 
 static void point_to_tail(yoke_event *stored)
 {
     stored->logprobs = (const yoke_logprob *)(stored + 1);
-    stored->text = (const char *)(stored->logprobs + stored->logprob_count);
+    stored->values = (const float *)(stored->logprobs + stored->logprob_count);
+    stored->text = (const char *)(stored->values + stored->value_count);
     stored->name = stored->text + stored->text_size + 1;
 }
 
@@ -57,6 +61,8 @@ static bool store_event(struct buffer *events, const yoke_event *event)
     point_to_tail(stored);
     if (event->logprob_count)
         memcpy(stored + 1, event->logprobs, event->logprob_count * sizeof *event->logprobs);
+    if (event->value_count)
+        memcpy((float *)stored->values, event->values, event->value_count * sizeof *event->values);
     memcpy((char *)stored->text, event->text, event->text_size);
     memcpy((char *)stored->name, event->name, strlen(event->name) + 1);
     return true;

@@ -30,7 +30,7 @@ struct yoke_request {
     size_t taken_offset, finished_choices;
     yoke_event last_event;
     yoke_request_info info;
-    size_t prompt_tokens[YOKE_MAX_CHOICES];
+    size_t *prompt_tokens; /* [prompt_count] */
     struct memory_tracker own_memory;
 
     /* The engine's */

@@ -221,6 +221,7 @@ void params_free(struct request_params *params)
     for (size_t i = 0; i < params->prompt_count; i++)
         tokens_free(&params->prompts[i]);
     deallocate(params->prompts);
+    deallocate(params->second_segments);
     image_spans_free(&params->images);
     deallocate(params->biases);
     tokens_free(&params->sampling.spared);

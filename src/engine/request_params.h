@@ -1,4 +1,4 @@
-/* What a request asks of the model, as read from the body of a chat or a completion. */
+/* What a request asks of the model, as read from its body. */
 #pragma once
 
 #include "engine/text_processor.h"
@@ -35,6 +35,11 @@ struct request_params {
     struct tokens conclusion;
     struct grammar *grammar; /* or NULL */
     const struct token_trie *token_trie;
+
+    const struct model *pooled_model; /* NULL unless the prompts are inputs to embed or to score */
+    size_t *second_segments;          /* [prompt_count], as in struct sequence */
+    size_t dimensions;
+    bool normalizes;
 };
 
 static inline size_t params_choices(const struct request_params *params)
@@ -47,6 +52,10 @@ struct engine;
 /* These fill the params from their body: one with OpenAI's fields for a chat, or for a completion. */
 bool params_read_chat(struct request_params *params, struct engine *engine);
 bool params_read_completion(struct request_params *params, struct engine *engine);
+
+/* The same for an embedding model or a reranker. */
+bool params_read_embedding(struct request_params *params, const struct engine *engine);
+bool params_read_rerank(struct request_params *params, const struct engine *engine);
 
 /* These fill `form` from the tools and the choice among them. The first leaves only functions in the body. */
 bool params_read_tools(struct request_params *params);

@@ -119,8 +119,11 @@ static bool add_prefill_chunk(struct scheduler *scheduler, struct step *step, st
     if (has_prefix_cache(scheduler) &&
         *end<sequence->tokens.count && * end / PAGE_TOKENS> position / PAGE_TOKENS)
         *end -= *end % PAGE_TOKENS;
-    *end = multimodal_chunk_end(scheduler, sequence, *end,
-                                position + scheduler->info->budget.capacity.rows - step->rows);
+    size_t furthest = position + scheduler->info->budget.capacity.rows - step->rows;
+    if (scheduler->info->model->family->is_encoder)
+        *end = sequence->tokens.count <= furthest ? sequence->tokens.count : position;
+    else
+        *end = multimodal_chunk_end(scheduler, sequence, *end, furthest);
     if (*end == position)
         return true;
     struct seq_chunk *seq = add_seq_chunk(scheduler, step, sequence, *end);
@@ -150,7 +153,7 @@ static bool add_prefills(struct scheduler *scheduler, struct step *step)
             return false;
         if (end == sequence->sent && sequence->awaits_image)
             continue;
-        if (end == sequence->sent) /* an image that must be whole comes first in the next step */
+        if (end == sequence->sent) /* what must be whole comes first in the next step */
             scheduler->prefill_turn--;
         if (end < sequence->tokens.count)
             break;

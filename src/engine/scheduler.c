@@ -67,7 +67,7 @@ bool scheduler_create(struct scheduler *scheduler, struct executor *executor)
         .sequences = allocate(info->max_sequences, sizeof *scheduler->sequences),
         .tokens = allocate(rows, sizeof *scheduler->tokens),
         .states = allocate(HEAD_ROWS * model->decoder.state_width, sizeof *scheduler->states),
-        .logits = allocate(model->decoder.vocabulary, sizeof *scheduler->logits),
+        .logits = allocate(model->decoder.output_width, sizeof *scheduler->logits),
         .draft_batch.chunks = allocate(info->max_sequences, sizeof *scheduler->draft_batch.chunks),
         .draft_batch.tokens = allocate(rows, sizeof *scheduler->draft_batch.tokens),
         .multimodal = allocate(rows, sizeof *scheduler->multimodal),

@@ -44,6 +44,7 @@ typedef void progress_listener(void *context, size_t done, size_t total, double 
 struct sequence {
     struct tokens tokens;
     struct image_spans images; /* a copy of the prompt's, none of which ends it */
+    size_t second_segment;     /* for an encoder: where the token type becomes 1, or 0 if it never does */
     size_t awaits_image;       /* its turn at the vision tower, or 0 */
     size_t sent; /* how many of them and its draft tokens are in the KV cache, or on their way there */
     size_t first_wanted;     /* the consumer gets the logits from this position on */
@@ -114,7 +115,7 @@ struct scheduler {
     size_t decode_turn, prefill_turn, slots_touched;
     int32_t *tokens; /* [step rows] */
     float *states;   /* [HEAD_ROWS][hidden] */
-    float *logits;   /* [vocabulary], for a logits_consumer */
+    float *logits;   /* [output_width], for a logits_consumer */
     struct draft_policy draft_policy;
     struct draft_batch draft_batch;
     struct encoder_cache encoder_cache;

@@ -29,9 +29,16 @@ struct seq_chunk {
     bool by_token;               /* the snapshots are listed for tokens instead */
 };
 
-enum position_axis { AXIS_TIME, AXIS_ROW, AXIS_COLUMN, POSITION_AXES };
+enum position_axis {
+    AXIS_TIME,
+    AXIS_ROW,
+    AXIS_COLUMN,
+    POSITION_AXES,
+    AXIS_TOKEN_TYPE = AXIS_ROW /* in an encoder */
+};
 
-/* What a row of a sequence with images has beside its token. It travels between ranks as it is. */
+/* What a row of an encoder, or of a sequence with images, has beside its token. It travels between ranks as
+ * it is. */
 struct multimodal_row {
     uint32_t position_ids[POSITION_AXES]; /* for M-RoPE, and for a vision tower's patches */
     uint32_t embedding;                   /* counts the step's `embeddings` from 1; 0 for text */

@@ -26,7 +26,13 @@ static const char *const text_files[] = {
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+    HUB_MODULES_FILE,
 };
+/* A model with HUB_MODULES_FILE needs these. The patterns repeat the names, which some mirrors cannot list.
+ */
+#define MODULE_FILES                                                                                         \
+    "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json",               \
+        "1_LogitScore/config.json", "[0-9]_*/config.json"
 const char *const HUB_COMPANION_FILES[] = {"generation_config.json",
                                            "tokenizer*.json",
                                            "special_tokens_map.json",
@@ -47,6 +53,8 @@ const char *const HUB_COMPANION_FILES[] = {"generation_config.json",
                                            "*processing_*.py",
                                            "*_processor.py",
                                            "tool_declaration_*.py",
+                                           HUB_MODULES_FILE,
+                                           MODULE_FILES,
                                            "LICENSE*",
                                            "NOTICE*",
                                            NULL};
@@ -303,6 +311,9 @@ static bool complete_snapshot(struct repository *repository, struct resolution *
               select_name(&selection, native ? MISTRAL_CONFIG : "config.json");
     for (size_t i = 0; i < COUNT_OF(text_files); i++)
         ok = ok && select_matches(&selection, text_files[i]);
+    static const char *const module_files[] = {MODULE_FILES};
+    for (size_t i = 0; json_get(selection.names, HUB_MODULES_FILE) && i < COUNT_OF(module_files); i++)
+        ok = ok && select_matches(&selection, module_files[i]);
     /* A copy without these still runs text. */
     ok = ok && (!online || (select_matches(&selection, HUB_PROCESSOR_FILE) &&
                             select_matches(&selection, HUB_IMAGE_PROCESSOR_FILE)));

@@ -24,6 +24,7 @@ enum hub_files {
 /* It keeps a vision tower apart too, with its tensors as they were. */
 #define HUB_VISION_FILE "vision-tower.safetensors"
 
+#define HUB_MODULES_FILE "modules.json" /* of sentence-transformers */
 #define HUB_PROCESSOR_FILE "processor_config.json"
 #define HUB_IMAGE_PROCESSOR_FILE "preprocessor_config.json"
 

@@ -6,7 +6,7 @@
 static void clean(json_t *config, const char *dtype)
 {
     static const char *const outdated[] = {"quantization", "quantization_config", "vision_config",
-                                           "audio_config", "engram_token_map"};
+                                           "audio_config", "engram_token_map",    POOLING_FILES_KEY};
     for (size_t i = 0; i < COUNT_OF(outdated); i++)
         json_object_del(config, outdated[i]);
     if (dtype && json_member(config, "torch_dtype"))

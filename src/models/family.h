@@ -6,7 +6,8 @@
 /* What every family has. It is the first member of a family's struct. */
 struct decoder {
     size_t layers, hidden, vocabulary, context;
-    size_t state_width; /* of the last layer's result, which may be several residual streams */
+    size_t state_width;  /* of the last layer's result, which may be several residual streams */
+    size_t output_width; /* of the head's result, which is the vocabulary unless the model is pooled */
     float epsilon;
     float embedding_scale; /* if the family has one, which a draft head then shares */
     const struct weight *embedding;
@@ -33,9 +34,10 @@ struct family {
     /* Adds to config.json what only the model's other files tell, since the other ranks get none of those. */
     bool (*complete_config)(const char *folder, const json_t *text_config, json_t *config);
     bool mlx_shifts_norms; /* see struct export_settings */
-    bool embeds_images;    /* `embed` calls yoke_input_embeds, since it goes on from the result */
+    bool is_encoder;    /* its tokens all see each other, it has no KV cache, and `head` is its classifier */
+    bool embeds_images; /* `embed` calls yoke_input_embeds, since it goes on from the result */
 };
 
 extern const struct family LLAMA, MISTRAL, MINISTRAL3, MIXTRAL, PHI3, QWEN2, QWEN3, QWEN3_MOE, QWEN3_NEXT,
     QWEN3_5, QWEN3_5_MOE, MUSE_SPARK, MUSE_GLIMMER, DEEPSEEK_V3, DEEPSEEK_V32, DEEPSEEK_V4, GLM4_MOE,
-    GLM_MOE_DSA, GLM5_NEXT, GPT_OSS, GEMMA3, GEMMA4, MINIMAX_M2, MINIMAX_M3, QWEN4_EXP, DEEPSEEK_V41;
+    GLM_MOE_DSA, GLM5_NEXT, GPT_OSS, GEMMA3, GEMMA4, MINIMAX_M2, MINIMAX_M3, QWEN4_EXP, DEEPSEEK_V41, BERT;

@@ -53,6 +53,7 @@ static const struct model_type {
     {"minimax_m3_vl_text", &MINIMAX_M3, "language_model.model.", NULL},
     {"phi3", &PHI3, "model.", NULL},
     {"idefics3", NULL, "language_model.model.", &IDEFICS3_TOWER},
+    {"bert", &BERT, "", NULL},
 };
 
 /* Vision and audio towers, tables that we compute, and the scales and biases of a quantised KV cache or
@@ -203,6 +204,7 @@ static bool record(struct model *model, struct adapter *adapter)
         return false;
     family->configure(root, self);
     root->layers = self->layers;
+    model->pooling = pooling_configure(root, family, self);
     if (!graph_check(graph) ||
         !(model->states = arena_allocate(&graph->arena, self->layers + 1, sizeof *model->states)))
         return false;
@@ -214,8 +216,11 @@ static bool record(struct model *model, struct adapter *adapter)
         model->states[i + 1] = family->layer(&layer, self, i, model->states[i]);
     }
     if (!graph_failed(graph)) {
-        self->state_width = shape_items(&model->states[self->layers]->shape);
-        model->logits = family->head(root, self, model->states[self->layers]);
+        yoke_array *last = model->states[self->layers];
+        self->state_width = shape_items(&last->shape);
+        model->logits = model->pooling.mode ? pooling_head(root, &model->pooling, family, self, last)
+                                            : family->head(root, self, last);
+        self->output_width = model->pooling.mode ? width_of(model->logits) : self->vocabulary;
     }
     model->decoder = *self;
     model->last_weight = model->checkpoint.weights;
@@ -287,6 +292,7 @@ struct model *model_open_with(const struct model_source *source, struct store *s
         take_config(model, source, config) && (model->text_config = text_config(model, source)) &&
         (source->random || !model->family->complete_config ||
          model->family->complete_config(source->folder, model->text_config, model->config)) &&
+        (config || pooling_complete_config(source->folder, model->family, model->config)) &&
         model_open_checkpoint(&model->checkpoint, source, model->text_config, model->config) &&
         (model->graph = graph_create()) && record(model, source->adapter) && warn_of_idle_policy(model) &&
         (config ||
@@ -377,7 +383,7 @@ bool model_add_prediction(struct model *model)
 {
     const struct scope *root = &model->root;
     const struct family *family = model->family;
-    if (!family->predict)
+    if (!family->predict || model->pooling.mode)
         return failure("models of type %s have no MTP layer", model->type);
     yoke_array *state = model_prediction_input(model);
     model->speculator.states = state =
@@ -424,6 +430,14 @@ uint64_t model_fingerprint(const struct model *model)
     for (size_t i = 0; i < model->graph->count; i++)
         hash = array_fingerprint(hash, model->graph->arrays[i]);
     return hash;
+}
+
+bool model_check_generates(const struct model *model)
+{
+    return !model->pooling.mode ||
+           failure_as(YOKE_INVALID, "this is %s, which generates no text; a server runs it for /v1/%s",
+                      model->pooling.score ? "a reranker" : "an embedding model",
+                      model->pooling.score ? "rerank" : "embeddings");
 }
 
 bool model_check_tokens(const struct model *model, const int32_t *tokens, size_t count)

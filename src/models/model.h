@@ -3,6 +3,7 @@
 
 #include <stdatomic.h>
 
+#include "models/pooling.h"
 #include "models/vision/tower.h"
 #include "text/tokens.h"
 
@@ -49,6 +50,7 @@ struct model {
     const struct family *family;
     struct decoder decoder;
     struct decoder *self; /* the family's whole struct */
+    struct pooling pooling;
     struct scope root;
     struct checkpoint checkpoint;
     struct weight *last_weight; /* these two are the latest in its lists that are not the speculator's */
@@ -101,6 +103,9 @@ struct store *model_store(const struct model *model, size_t kind); /* NULL if it
 
 /* Equal on two machines if they would compute the same graph in the same formats. */
 uint64_t model_fingerprint(const struct model *model);
+
+/* Fails for an embedding model or a reranker. */
+bool model_check_generates(const struct model *model);
 
 /* Fails if there are more tokens than the context, or an id is outside the vocabulary. */
 bool model_check_tokens(const struct model *model, const int32_t *tokens, size_t count);

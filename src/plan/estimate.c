@@ -202,7 +202,7 @@ static struct delay passing(const struct plan_candidate *candidate, size_t stage
 static struct delay head_delay(const struct plan_candidate *candidate)
 {
     size_t width = candidate->plan.tp_size,
-           vocabulary = candidate->stage_costs[0]->cost_table->model->decoder.vocabulary;
+           vocabulary = candidate->stage_costs[0]->cost_table->model->decoder.output_width;
     struct layer_cost layer_costs[GROUP_MOST_RANKS] = {0};
     for (size_t rank = 0; rank < width; rank++)
         layer_costs[rank] = *stage_cost_entry(candidate->stage_costs[0], rank, ENTRY_HEAD);

@@ -235,5 +235,5 @@ static void emit(struct response *response, enum stream_event event_kind, struct
     response_send(response, event_of(response, event_kind, choice));
 }
 
-const struct api_adapter MESSAGES_ADAPTER = {FRAMING_NAMED_SSE, YOKE_CHAT, rewrite, whole, emit,
-                                             anthropic_error,   NULL};
+const struct api_adapter MESSAGES_ADAPTER = {FRAMING_NAMED_SSE,       YOKE_CHAT, rewrite, whole, emit,
+                                             .error = anthropic_error};

@@ -9,7 +9,7 @@
 
 static const struct api_adapter RAW_ADAPTER;
 
-static json_t *ollama_error(int status, const char *code, const char *message)
+json_t *ollama_error(int status, const char *code, const char *message)
 {
     (void)status;
     (void)code;
@@ -111,9 +111,10 @@ static json_t *envelope(const struct response *response, json_t *text, json_t *t
                           ? json_pack("{s:{s:s, s:O, s:O*, s:O*}}", "message", "role", "assistant", "content",
                                       text, "thinking", thought, "tool_calls", calls)
                           : json_pack("{s:O, s:O*}", "response", text, "thinking", thought);
-    json_t *reply = content ? json_pack("{s:o, s:o, s:b}", "model", status_ollama_name(response->server),
-                                        "created_at", status_date(time(NULL)), "done", false)
-                            : NULL;
+    json_t *reply =
+        content ? json_pack("{s:o, s:o, s:b}", "model", status_ollama_name(response->server->settings->name),
+                            "created_at", status_date(time(NULL)), "done", false)
+                : NULL;
     json_object_update_new(reply, content);
     json_decref(text);
     json_decref(thinking);
@@ -210,9 +211,19 @@ static void emit(struct response *response, enum stream_event event_kind, struct
         response_send(response, ollama_error(response->status, NULL, error_message()));
 }
 
-const struct api_adapter OLLAMA_CHAT_ADAPTER = {FRAMING_NDJSON, YOKE_CHAT,    rewrite_chat,        whole,
-                                                emit,           ollama_error, answer_without_model};
-const struct api_adapter OLLAMA_GENERATE_ADAPTER = {FRAMING_NDJSON, YOKE_CHAT,    rewrite_generate,    whole,
-                                                    emit,           ollama_error, answer_without_model};
+const struct api_adapter OLLAMA_CHAT_ADAPTER = {FRAMING_NDJSON,
+                                                YOKE_CHAT,
+                                                rewrite_chat,
+                                                whole,
+                                                emit,
+                                                ollama_error,
+                                                .answer_without_model = answer_without_model};
+const struct api_adapter OLLAMA_GENERATE_ADAPTER = {FRAMING_NDJSON,
+                                                    YOKE_CHAT,
+                                                    rewrite_generate,
+                                                    whole,
+                                                    emit,
+                                                    ollama_error,
+                                                    .answer_without_model = answer_without_model};
 static const struct api_adapter RAW_ADAPTER = {FRAMING_NDJSON, YOKE_COMPLETION, .whole = whole, emit,
                                                ollama_error};

@@ -162,6 +162,6 @@ static bool rewrite(struct response *response, json_t *body)
     return !is_chat(response) || tools_normalize(body, response->custom_tools);
 }
 
-const struct api_adapter CHAT_ADAPTER = {FRAMING_SSE, YOKE_CHAT, rewrite, whole, emit, openai_error, NULL};
-const struct api_adapter COMPLETION_ADAPTER = {FRAMING_SSE, YOKE_COMPLETION, rewrite, whole,
-                                               emit,        openai_error,    NULL};
+const struct api_adapter CHAT_ADAPTER = {FRAMING_SSE, YOKE_CHAT, rewrite, whole, emit, .error = openai_error};
+const struct api_adapter COMPLETION_ADAPTER = {FRAMING_SSE, YOKE_COMPLETION,      rewrite, whole,
+                                               emit,        .error = openai_error};

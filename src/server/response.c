@@ -43,9 +43,12 @@ static bool write_request(struct response *response, json_t *body, struct buffer
 {
     size_t body_bytes = response->memory.used;
     response->custom_tools = json_new_object();
-    bool ok = response->adapter->rewrite(response, body) && aliases_rename(body) &&
-              chat_body_simplify(body, yoke_engine_takes_images(response->server->engine)) &&
-              json_append(text, body);
+    bool generates = response->adapter->kind == YOKE_CHAT || response->adapter->kind == YOKE_COMPLETION;
+    bool ok =
+        response->adapter->rewrite(response, body) &&
+        (!generates || (aliases_rename(body) &&
+                        chat_body_simplify(body, yoke_engine_takes_images(response->server->engine)))) &&
+        json_append(text, body);
     json_decref(body);
     memory_unclaim(body_bytes);
     return ok || fail_with(response, YOKE_INVALID);
@@ -184,6 +187,9 @@ static bool take_event(struct response *response, const yoke_event *event)
                logprobs_add(&choice->logprobs, event->logprobs, event->logprob_count);
     if (event->kind != YOKE_EVENT_FINISH)
         return add_delta(response, choice, event);
+    if (event->value_count &&
+        !buffer_append(&choice->values, event->values, event->value_count * sizeof *event->values))
+        return false;
     choice->finish_info.cut_off = strcmp(event->finish_reason, "length") == 0;
     choice->finish_info.stop = event->text_size ? json_of_bytes(event->text, event->text_size) : NULL;
     choice->finish_info.tokens = event->completion_tokens;
@@ -246,13 +252,18 @@ static void leave(struct response *response)
     response->over = true;
 }
 
-json_t *response_await(struct response *response)
+bool response_await(struct response *response)
 {
     bool ok = true;
     while (ok && response->ended < response->choice_count)
         ok = collect(response, INFINITY);
     leave(response);
-    return ok ? response->adapter->whole(response) : NULL;
+    if (!ok || response->adapter->write_whole)
+        return ok && response->adapter->write_whole(response);
+    json_t *reply = response->adapter->whole(response);
+    ok = reply && json_append(&response->output.text, reply);
+    json_decref(reply);
+    return ok;
 }
 
 /* Events that found no memory are dropped, and the error is outside the limit. */
@@ -314,6 +325,7 @@ void response_free(struct response *response)
         deallocate(choice->blocks);
         json_decref(choice->finish_info.stop);
         drop_held_call(choice);
+        buffer_free(&choice->values);
         logprobs_free(&choice->logprobs);
     }
     deallocate(response->choices);

@@ -34,6 +34,7 @@ struct choice_output {
     bool streaming_call, ended;
     struct logprobs logprobs;
     size_t scores_sent;
+    struct buffer values; /* floats: an embedding, or a score */
     struct {
         bool cut_off; /* by the limit on its length */
         json_t *stop; /* the stop string, or NULL */
@@ -70,13 +71,16 @@ struct api_adapter {
     json_t *(*error)(int status, const char *code, const char *message); /* `code` may be NULL */
     /* Optional. It gives NULL for a request that needs the model. */
     json_t *(*answer_without_model)(const struct response *response, const json_t *body);
+    bool (*write_whole)(struct response *response); /* to its output, in place of `whole` */
 };
 
 extern const struct api_adapter CHAT_ADAPTER, COMPLETION_ADAPTER, RESPONSES_ADAPTER, MESSAGES_ADAPTER,
-    OLLAMA_CHAT_ADAPTER, OLLAMA_GENERATE_ADAPTER;
+    OLLAMA_CHAT_ADAPTER, OLLAMA_GENERATE_ADAPTER, EMBEDDINGS_ADAPTER, RERANK_ADAPTER, OLLAMA_EMBED_ADAPTER,
+    OLLAMA_EMBEDDINGS_ADAPTER;
 
-/* Of three API adapters. */
+/* Several API adapters share each. */
 json_t *openai_error(int status, const char *code, const char *message);
+json_t *ollama_error(int status, const char *code, const char *message);
 
 /* Set the first three members and the pool, and zero the rest. */
 struct response {
@@ -108,8 +112,8 @@ bool response_begin(struct response *response, json_t *body);
 /* Takes the reference to `body`, and asks nothing of the model. Release the prompt's ids with yoke_free. */
 int32_t *response_tokenize(struct response *response, json_t *body, size_t *count);
 
-/* Waits for the whole reply. */
-json_t *response_await(struct response *response);
+/* Waits for the whole reply, and writes it to the output. */
+bool response_await(struct response *response);
 
 /* Waits until the output has events, or the stream is `over`. */
 void response_await_events(struct response *response);

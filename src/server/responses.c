@@ -413,5 +413,5 @@ static void emit(struct response *response, enum stream_event event_kind, struct
         emit_block(response, event_kind, choice);
 }
 
-const struct api_adapter RESPONSES_ADAPTER = {FRAMING_NAMED_SSE, YOKE_CHAT, rewrite, whole, emit,
-                                              openai_error,      NULL};
+const struct api_adapter RESPONSES_ADAPTER = {FRAMING_NAMED_SSE,    YOKE_CHAT, rewrite, whole, emit,
+                                              .error = openai_error};

@@ -59,8 +59,8 @@ static bool answer_with_model(struct http_exchange *exchange, const char *path)
         return give_json(exchange, answer) && buffer_append_text(&response->output.text, "\n");
     }
     response->status = 400;
-    return body && response_begin(response, body) &&
-           (response->info->stream || give_json(exchange, response_await(response)));
+    exchange->type = "application/json";
+    return body && response_begin(response, body) && (response->info->stream || response_await(response));
 }
 
 static bool count_tokens(struct http_exchange *exchange, const char *path)
@@ -169,10 +169,15 @@ static const struct route ROUTES[] = {
     {"/v1/responses", true, false, &RESPONSES_ADAPTER, answer_with_model},
     {"/v1/messages", true, false, &MESSAGES_ADAPTER, answer_with_model},
     {"/v1/messages/count_tokens", true, false, &MESSAGES_ADAPTER, count_tokens},
+    {"/v1/embeddings", true, false, &EMBEDDINGS_ADAPTER, answer_with_model},
+    {"/v1/rerank", true, false, &RERANK_ADAPTER, answer_with_model},
+    {"/v2/rerank", true, false, &RERANK_ADAPTER, answer_with_model},
     {"/tokenize", true, false, &CHAT_ADAPTER, tokenize},
     {"/detokenize", true, false, &CHAT_ADAPTER, detokenize},
     {"/api/chat", true, false, &OLLAMA_CHAT_ADAPTER, answer_with_model},
     {"/api/generate", true, false, &OLLAMA_GENERATE_ADAPTER, answer_with_model},
+    {"/api/embed", true, false, &OLLAMA_EMBED_ADAPTER, answer_with_model},
+    {"/api/embeddings", true, false, &OLLAMA_EMBEDDINGS_ADAPTER, answer_with_model},
     {"/api/version", false, false, NULL, give_ollama_version},
     {"/api/tags", false, false, NULL, give_ollama_models},
     {"/api/ps", false, false, NULL, give_ollama_models},

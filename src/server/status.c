@@ -51,9 +51,8 @@ json_t *status_model(const struct server *server)
                      "lifecycle", "active", "max_input_tokens", context - 1, "max_model_len", context);
 }
 
-json_t *status_ollama_name(const struct server *server)
+json_t *status_ollama_name(const char *name)
 {
-    const char *name = server->settings->name;
     return json_pack("s+", name, strchr(name, ':') ? "" : ":latest");
 }
 
@@ -78,16 +77,28 @@ static json_int_t weight_bytes(const json_t *ranks, bool only_on_gpus)
     return bytes;
 }
 
-static json_t *json_of_model_info(const char *name, const char *family, json_t *context)
+static json_t *json_of_model_info(const char *name, const json_t *status)
 {
-    char key[128];
+    char context_key[128], width_key[128];
+    const char *family = json_text(status, "model_type");
     const char *slash = strrchr(name, '/');
-    snprintf(key, sizeof key, "%s.context_length", family);
-    return json_pack("{s:s, s:o, s:O}", "general.architecture", family, "general.basename",
-                     json_of_text(slash && slash[1] ? slash + 1 : name), key, context);
+    snprintf(context_key, sizeof context_key, "%s.context_length", family);
+    snprintf(width_key, sizeof width_key, "%s.embedding_length", family);
+    return json_pack("{s:s, s:o, s:O, s:O*}", "general.architecture", family, "general.basename",
+                     json_of_text(slash && slash[1] ? slash + 1 : name), context_key,
+                     json_member(status, "context"), width_key, json_member(status, "dimensions"));
 }
 
-/* Every model can call tools, since a template without them is taught a format. The model never expires. */
+/* Every model that generates can call tools, since a template without them is taught a format. */
+static json_t *json_of_capabilities(const json_t *status)
+{
+    if (!json_text_is(status, "task", "generate"))
+        return json_pack("[s]", json_text_is(status, "task", "embed") ? "embedding" : "rerank");
+    return json_pack("[s, s, s*, s*]", "completion", "tools",
+                     json_integer_value(json_member(status, "max_image_tokens")) ? "vision" : NULL,
+                     json_is_true(json_member(status, "reasoning")) ? "thinking" : NULL);
+}
+
 json_t *status_ollama_model(const struct server *server)
 {
     json_t *status = status_of_engine(server), *context = json_member(status, "context");
@@ -96,14 +107,12 @@ json_t *status_ollama_model(const struct server *server)
     const json_t *ranks = json_member(status, "ranks");
     const char *name = server->settings->name, *family = json_text(status, "model_type");
     json_t *model =
-        json_pack("{s:o, s:o, s:o, s:o, s:o, s:I, s:I, s:O, s:{s:s, s:[s]}, s:o, s:[s, s, s*, s*]}", "name",
-                  status_ollama_name(server), "model", status_ollama_name(server), "modified_at",
+        json_pack("{s:o, s:o, s:o, s:o, s:o, s:I, s:I, s:O, s:{s:s, s:[s]}, s:o, s:o}", "name",
+                  status_ollama_name(name), "model", status_ollama_name(name), "modified_at",
                   status_date(server->created), "expires_at", status_date(UINT32_MAX), "digest",
                   digest_of(name), "size", weight_bytes(ranks, false), "size_vram", weight_bytes(ranks, true),
                   "context_length", context, "details", "family", family, "families", family, "model_info",
-                  json_of_model_info(name, family, context), "capabilities", "completion", "tools",
-                  yoke_engine_takes_images(server->engine) ? "vision" : NULL,
-                  json_is_true(json_member(status, "reasoning")) ? "thinking" : NULL);
+                  json_of_model_info(name, status), "capabilities", json_of_capabilities(status));
     json_decref(status);
     return model;
 }

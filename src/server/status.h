@@ -12,7 +12,7 @@ json_t *status_whole(const struct server *server);
 bool status_metrics(const struct server *server, struct buffer *text);
 
 /* Ollama's apps add a tag to a name without one, and then look for that in the list. */
-json_t *status_ollama_name(const struct server *server);
+json_t *status_ollama_name(const char *name);
 
 /* One object with the members of /api/tags, /api/ps and /api/show. */
 json_t *status_ollama_model(const struct server *server);

@@ -76,6 +76,13 @@ struct tokenizer *tokenizer_load(const char *folder)
     return NULL;
 }
 
+static void special_tokens_free(struct special_tokens *special)
+{
+    tokens_free(&special->before);
+    tokens_free(&special->between);
+    tokens_free(&special->after);
+}
+
 void tokenizer_free(struct tokenizer *tokenizer)
 {
     if (!tokenizer)
@@ -86,8 +93,8 @@ void tokenizer_free(struct tokenizer *tokenizer)
     added_free(&tokenizer->added_normalized);
     splitter_free(&tokenizer->splitter);
     bpe_free(&tokenizer->bpe);
-    tokens_free(&tokenizer->before);
-    tokens_free(&tokenizer->after);
+    special_tokens_free(&tokenizer->around_text);
+    special_tokens_free(&tokenizer->around_pair);
     vocabulary_free(&tokenizer->added);
     vocabulary_free(&tokenizer->respelled);
     json_decref(tokenizer->description);
@@ -99,7 +106,7 @@ struct encoding {
     const struct tokenizer *tokenizer;
     struct tokens *tokens;
     bool escaped;
-    struct buffer normalized, unescaped;
+    struct buffer normalized, unescaped, spelling;
     struct splitting splitting;
     struct bpe_work work;
 };
@@ -107,7 +114,10 @@ struct encoding {
 static bool encode_word(void *context, struct span word)
 {
     struct encoding *encoding = context;
-    return bpe_encode(&encoding->tokenizer->bpe, &encoding->work, word, encoding->tokens);
+    const struct tokenizer *tokenizer = encoding->tokenizer;
+    return tokenizer->wordpiece.vocabulary
+               ? wordpiece_encode(&tokenizer->wordpiece, &encoding->spelling, word, encoding->tokens)
+               : bpe_encode(&tokenizer->bpe, &encoding->work, word, encoding->tokens);
 }
 
 bool text_unescape(const char *text, size_t size, struct buffer *plain)
@@ -170,14 +180,16 @@ static bool encode(const struct tokenizer *tokenizer, const char *text, size_t s
     struct encoding encoding = {.tokenizer = tokenizer, .tokens = tokens, .escaped = escaped};
     encoding.splitting =
         (struct splitting){&tokenizer->splitter, searcher, encode_word, .context = &encoding};
+    const struct special_tokens *special = &tokenizer->around_text;
     bool ok = searcher &&
-              (!add_special || tokens_append(tokens, tokenizer->before.ids, tokenizer->before.count)) &&
+              (!add_special || tokens_append(tokens, special->before.ids, special->before.count)) &&
               encode_around(&encoding, &tokenizer->added_raw, whole, encode_normalized) &&
-              (!add_special || tokens_append(tokens, tokenizer->after.ids, tokenizer->after.count));
+              (!add_special || tokens_append(tokens, special->after.ids, special->after.count));
     if (!ok)
         tokens->count = count;
     buffer_free(&encoding.normalized);
     buffer_free(&encoding.unescaped);
+    buffer_free(&encoding.spelling);
     splitting_free(&encoding.splitting);
     bpe_work_free(&encoding.work);
     searcher_free(searcher);
@@ -194,6 +206,17 @@ bool tokenizer_encode_escaped(const struct tokenizer *tokenizer, const char *tex
                               struct tokens *tokens)
 {
     return encode(tokenizer, text, size, false, true, tokens);
+}
+
+const struct special_tokens *tokenizer_special_tokens(const struct tokenizer *tokenizer, bool pair)
+{
+    static const struct special_tokens none = {0};
+    if (!tokenizer)
+        return &none;
+    if (!pair || !tokenizer->refuses_pairs)
+        return pair ? &tokenizer->around_pair : &tokenizer->around_text;
+    error_set("the tokenizer's template for a pair of texts is not supported");
+    return NULL;
 }
 
 int32_t tokenizer_find(const struct tokenizer *tokenizer, const char *token)

@@ -18,6 +18,16 @@ void tokenizer_free(struct tokenizer *tokenizer); /* takes NULL too */
 bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_t size, bool add_special,
                       struct tokens *tokens);
 
+/* What the post-processor puts around a text, or around a pair of them. */
+struct special_tokens {
+    struct tokens before, between, after;
+    bool has_types; /* the token type is 1 from the second text on, */
+    size_t untyped; /* and in `between` after so many tokens */
+};
+
+/* A tokenizer that is NULL adds none. */
+const struct special_tokens *tokenizer_special_tokens(const struct tokenizer *tokenizer, bool pair);
+
 /* A noncharacter. In escaped text it stands within what would otherwise be an added token, and two of them
  * stand for one. */
 #define TOKEN_BREAK "\xef\xb7\x90"

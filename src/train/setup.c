@@ -83,6 +83,7 @@ static bool open_model(struct trainer *trainer)
     if (yoke_group_rank(trainer->job) > 0)
         return join(trainer);
     return worker_open(worker, &trainer->worker_settings, trainer->job) &&
+           model_check_generates(worker->model) &&
            (!settings->trains || adapter_check_design(worker->adapter)) && read_data(trainer) &&
            (!settings->trains || trainer_claim_folder(trainer)) && introduce(trainer);
 }

@@ -80,7 +80,7 @@ struct kv_budget budget_make(const struct kv_request *kv_request, const struct c
     }
     size_t nodes =
         page_bytes ? smaller((allowed - extras * extra_bytes) / page_bytes, MOST_NODES) : MOST_NODES;
-    budget.kept[CACHE_GROUP_FULL] = extra_bytes && !extras ? 0 : nodes;
+    budget.kept[CACHE_GROUP_FULL] = !allowed || (extra_bytes && !extras) ? 0 : nodes;
     budget.kept[CACHE_GROUP_WINDOW] = extras * extra.pages[CACHE_GROUP_WINDOW];
     budget.kept[POOL_SLOTS] = extras * extra.slots;
     capacity = plus(capacity, extras, extra);

@@ -56,6 +56,8 @@ static bool compare_tokens(struct tokenizer *const tokenizers[2])
 static bool check_vocabulary(const struct worker_settings *settings, const struct model *model,
                              const struct model *draft_model)
 {
+    if (!model_check_generates(draft_model))
+        return failure_within("the draft model");
     const char *folders[2] = {model->checkpoint.folder, draft_model->checkpoint.folder};
     struct tokenizer *tokenizers[2] = {0};
     bool ok = !tokenizer_present(folders[0]) || !tokenizer_present(folders[1]) ||
@@ -78,7 +80,7 @@ bool speculator_open(struct worker *worker)
     enum speculation_method method = method_of(&settings->speculation);
     if (!speculation_check(&settings->speculation))
         return false;
-    if (method == METHOD_OFF || method == METHOD_LOOKUP)
+    if (method == METHOD_OFF || method == METHOD_LOOKUP || model->pooling.mode)
         return true;
     if (method == METHOD_MTP)
         return model_add_prediction(model);
@@ -93,9 +95,9 @@ bool speculator_open(struct worker *worker)
 size_t speculator_most(const struct worker *worker)
 {
     const struct speculation_settings *settings = &worker->settings->speculation;
-    return method_of(settings) == METHOD_OFF ? 0
-           : settings->most                  ? smaller(settings->most, MOST_DRAFTS)
-                                             : USUAL_DRAFTS;
+    return method_of(settings) == METHOD_OFF || worker->model->pooling.mode ? 0
+           : settings->most ? smaller(settings->most, MOST_DRAFTS)
+                            : USUAL_DRAFTS;
 }
 
 bool speculator_uses_ngrams(const struct worker *worker)

@@ -36,13 +36,18 @@ bool worker_plan_affinity(struct affinity *affinity, struct device_settings *dev
     return ok;
 }
 
-static bool prepare_device(struct worker *worker, const struct worker_settings *settings, yoke_group *job)
+/* An encoder is always precise: it has no KV cache to save on, and F16 keys move a reranker's scores by 1e-3.
+ */
+static bool prepare_device(struct worker *worker)
 {
+    const struct worker_settings *settings = worker->settings;
     struct device_settings *device = &worker->device_settings;
-    worker->settings = settings;
-    worker->job = job;
-    if (!worker_plan_affinity(&worker->affinity, device, settings, job))
+    if (!worker_plan_affinity(&worker->affinity, device, settings, worker->job))
         return false;
+    if (worker->model->family->is_encoder) {
+        device->precise = true;
+        device->kv_bits = 0;
+    }
     device->watchdog = heartbeat_watchdog(settings->heartbeat);
     if (!(worker->device = device_create(device)))
         return false;
@@ -95,9 +100,10 @@ static struct model *open_named(const struct worker *worker, const char *name)
 
 bool worker_open(struct worker *worker, const struct worker_settings *settings, yoke_group *job)
 {
-    return prepare_device(worker, settings, job) &&
-           (!settings->adapter || (worker->adapter = adapter_open(settings->adapter))) &&
-           (worker->model = open_named(worker, settings->model));
+    worker->settings = settings;
+    worker->job = job;
+    return (!settings->adapter || (worker->adapter = adapter_open(settings->adapter))) &&
+           (worker->model = open_named(worker, settings->model)) && prepare_device(worker);
 }
 
 bool worker_add_draft(struct worker *worker)
@@ -258,9 +264,10 @@ bool worker_join(struct worker *worker, const struct worker_settings *settings, 
                  const json_t *model_manifest)
 {
     const json_t *adapter = json_member(model_manifest, "adapter");
-    return prepare_device(worker, settings, job) &&
-           (!adapter || (worker->adapter = adapter_join(adapter, weight_message_ask_leader, job))) &&
-           open_introduced(worker, model_manifest) &&
+    worker->settings = settings;
+    worker->job = job;
+    return (!adapter || (worker->adapter = adapter_join(adapter, weight_message_ask_leader, job))) &&
+           open_introduced(worker, model_manifest) && prepare_device(worker) &&
            join_speculator(worker, json_member(model_manifest, "speculator")) &&
            (is_same(model_manifest, "fingerprint", model_fingerprint(worker->model)) ||
             failure("%s is another model there than on rank 0, or has other formats", settings->model));
@@ -406,7 +413,7 @@ static struct runner_settings runner_settings_for(const struct worker *worker, e
         .stall_seconds = alone ? STALL_TIMEOUTS * group_job_env(worker->job)->timeout : 0,
     };
     if (is_head(kind)) {
-        size_t vocabulary = (draft_model ? draft_model : worker->model)->decoder.vocabulary;
+        size_t vocabulary = (draft_model ? draft_model : worker->model)->decoder.output_width;
         settings.program =
             (struct program_settings){.capacity.rows = HEAD_ROWS,
                                       .vocabulary = yoke_group_rank(worker->job) == 0 ? vocabulary : 0,
@@ -581,7 +588,7 @@ static void free_weights(struct worker *worker)
 bool worker_unload(struct worker *worker)
 {
     free_weights(worker);
-    return prepare_device(worker, worker->settings, worker->job);
+    return prepare_device(worker);
 }
 
 void worker_close(struct worker *worker)

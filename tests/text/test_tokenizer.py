@@ -13,7 +13,7 @@ from collections import Counter
 import pytest
 import tiktoken
 from support import BUILD, run, tool
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processors, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, implementations, models, processors, trainers
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 
@@ -394,6 +394,14 @@ def test_merges_in_any_order_and_repeated(tmp_path, description):
     compare(save(tmp_path, description), corpus(8, 300))
 
 
+@pytest.mark.parametrize("options", [{}, {"lowercase": False}, {"strip_accents": False, "clean_text": False}])
+def test_wordpiece(tmp_path, options):
+    tokenizer = implementations.BertWordPieceTokenizer(**options)
+    tokenizer.train_from_iterator(corpus(11, 600), vocab_size=900, limit_alphabet=300, show_progress=False)
+    texts = [*corpus(12, 400), "a" * 100, "a" * 101, "Isn't it, 'Ça' ? [MASK]\x00\x85\ufffd\u200b"]
+    compare(save(tmp_path, Tokenizer.from_str(tokenizer.to_str())), texts)
+
+
 def test_other_post_processors(tmp_path):
     tokenizer = family("gpt2")
     for kind in (processors.RobertaProcessing, processors.BertProcessing):
@@ -492,7 +500,7 @@ def split_at(regex):
         ("pre_tokenizer", {"type": "Sequence", "pretokenizers": [split_at("a")] * 33}, "more than 32"),
         ("post_processor", {"type": "Other"}, "post_processor: the type Other"),
         ("post_processor", {"type": "BertProcessing", "cls": ["x", 99999]}, "special token's id"),
-        ("decoder", {"type": "WordPiece"}, "decoder: the type WordPiece"),
+        ("decoder", {"type": "CTC"}, "decoder: the type CTC"),
         ("added_tokens", [{"id": 3}], '"content" must be a string'),
     ],
 )

@@ -42,8 +42,7 @@ bool character_append(struct buffer *text, int32_t code)
     return buffer_append(text, bytes, utf8proc_encode_char(code, bytes));
 }
 
-/* Unicode's White_Space. */
-static bool is_space(int32_t code)
+bool character_is_space(int32_t code)
 {
     utf8proc_category_t category = utf8proc_category(code);
     return (code >= '\t' && code <= '\r') || code == 0x85 || category == UTF8PROC_CATEGORY_ZS ||
@@ -52,14 +51,14 @@ static bool is_space(int32_t code)
 
 size_t skip_spaces(struct span text, size_t at)
 {
-    for (size_t next = at; at < text.size && is_space(character_next(text, &next));)
+    for (size_t next = at; at < text.size && character_is_space(character_next(text, &next));)
         at = next;
     return at;
 }
 
 size_t skip_spaces_back(struct span text, size_t at, size_t floor)
 {
-    for (size_t previous = at; at > floor && is_space(character_previous(text, &previous));)
+    for (size_t previous = at; at > floor && character_is_space(character_previous(text, &previous));)
         at = previous;
     return at;
 }

@@ -30,6 +30,7 @@ int32_t character_next(struct span text, size_t *at); /* reads at *at and steps 
 int32_t character_previous(struct span text, size_t *at);
 bool character_append(struct buffer *text, int32_t code);
 
+bool character_is_space(int32_t code); /* Unicode's White_Space */
 size_t skip_spaces(struct span text, size_t at);
 size_t skip_spaces_back(struct span text, size_t at, size_t floor);
 

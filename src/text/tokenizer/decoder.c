@@ -3,6 +3,8 @@
 #include <ctype.h>
 #include <stdlib.h>
 
+#include "base/memory.h"
+
 /* Steps past the next part and returns it, if it has this type. */
 static const json_t *take(const struct parts *parts, size_t *at, const char *type)
 {
@@ -32,6 +34,11 @@ static bool read_parts(struct token_decoder *decoder, const struct parts *parts)
     const json_t *part;
     if (take(parts, &at, "ByteLevel")) {
         decoder->byte_level = true;
+    } else if ((part = take(parts, &at, "WordPiece"))) {
+        decoder->spaced = true;
+        decoder->cleans_up = part_flag(part, "cleanup", true);
+        if (!part_text(part, "prefix", &decoder->joiner))
+            return false;
     } else if ((part = take(parts, &at, "Metaspace"))) {
         enum prepend prepend;
         if (!part_metaspace(part, &decoder->mark, &prepend))
@@ -113,11 +120,22 @@ static bool is_fallback_byte(struct span token)
            isxdigit((uint8_t)token.data[3]) && isxdigit((uint8_t)token.data[4]) && token.data[5] == '>';
 }
 
+static bool follows_no_space(struct span token)
+{
+    static const char *const starts[] = {".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re"};
+    for (size_t i = 0; i < COUNT_OF(starts); i++)
+        if (span_starts_with(token, (struct span){starts[i], strlen(starts[i])}))
+            return true;
+    return false;
+}
+
 static void put_text(const struct token_decoder *decoder, struct detokenizer *stream, struct span token,
                      struct buffer *text)
 {
     size_t space_size = decoder->drop_first_marks && !stream->started ? 0 : decoder->space.size;
-    if (decoder->spaced && stream->started)
+    if (stream->started && decoder->joiner.size && span_starts_with(token, decoder->joiner))
+        token = span_between(token, decoder->joiner.size, token.size);
+    else if (decoder->spaced && stream->started && !(decoder->cleans_up && follows_no_space(token)))
         put_byte(decoder, stream, ' ', text);
     for (size_t at = 0; at < token.size;) {
         if (decoder->mark.size && span_starts_with(span_between(token, at, token.size), decoder->mark)) {

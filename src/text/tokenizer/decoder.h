@@ -6,6 +6,8 @@
 
 struct token_decoder {
     bool spaced;             /* without a decoder, spaces join the tokens */
+    struct span joiner;      /* WordPiece's prefix, which stands for no space, */
+    bool cleans_up;          /* as does punctuation at a token's start */
     bool byte_level;         /* tokens spell bytes */
     bool byte_fallback;      /* <0x41> is a byte */
     struct span mark, space; /* within a token, the one becomes the other */

@@ -11,13 +11,16 @@ struct normalizer {
             NORMALIZE_LOWERCASE,
             NORMALIZE_PREPEND,
             NORMALIZE_REPLACE,
-            NORMALIZE_STRIP
+            NORMALIZE_STRIP,
+            NORMALIZE_CLEAN,
+            NORMALIZE_SPACE_IDEOGRAPHS,
+            NORMALIZE_DROP_MARKS
         } kind;
         bool compose, compatible; /* the form */
         bool left, right;         /* what to strip */
         struct pattern *pattern;  /* what to replace */
         struct span text;         /* what to put in */
-    } steps[MOST_PARTS];
+    } steps[5 * MOST_PARTS];      /* BertNormalizer makes up to five */
     size_t count;
 };
 

@@ -26,7 +26,7 @@ bool part_is(const json_t *part, const char *type)
     return json_text_is(part, "type", type);
 }
 
-bool subgraph_refuse(const json_t *part)
+bool part_refuse(const json_t *part)
 {
     return failure("the type %s is not supported", json_text(part, "type"));
 }

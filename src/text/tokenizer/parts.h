@@ -15,7 +15,7 @@ struct parts {
 /* `section` may be NULL. A Sequence holds its parts under `list_key`. */
 bool parts_collect(struct parts *parts, const json_t *section, const char *list_key);
 bool part_is(const json_t *part, const char *type);
-bool subgraph_refuse(const json_t *part); /* fails, naming its type */
+bool part_refuse(const json_t *part); /* fails, naming its type */
 
 bool part_flag(const json_t *part, const char *key, bool otherwise);
 bool part_text(const json_t *part, const char *key, struct span *text); /* borrows from `part` */

@@ -4,22 +4,15 @@
 #include "text/tokenizer/pipeline.h"
 #include "text/tokenizer/tables.h"
 
-static bool read_model(struct bpe *bpe, const json_t *model, const struct tables *tables)
+static bool read_bpe(struct bpe *bpe, const json_t *model, const struct tables *tables)
 {
     static const char *const affixes[] = {"continuing_subword_prefix", "end_of_word_suffix"};
-    if (!json_is_object(model))
-        return failure("there is no \"model\"");
-    /* Old files name no type. Of the four kinds, only BPE has merges. */
-    const char *type = json_text(model, "type");
-    if (type ? !part_is(model, "BPE") : tables->merges.size == 0)
-        return failure("the model type %s is not supported, only BPE",
-                       type ? type : "without merges (WordPiece, WordLevel or Unigram)");
     if (json_number_value(json_member(model, "dropout")) != 0)
         return failure("BPE with dropout is not supported");
     for (size_t i = 0; i < COUNT_OF(affixes); i++)
         if (json_string_length(json_member(model, affixes[i])))
             return failure("BPE with %s is not supported", affixes[i]);
-    if (!tables_read(tables, bpe))
+    if (!tables_read(tables, true, bpe))
         return false;
     bpe->fuse_unknown = part_flag(model, "fuse_unk", false);
     bpe->byte_fallback = part_flag(model, "byte_fallback", false);
@@ -27,6 +20,36 @@ static bool read_model(struct bpe *bpe, const json_t *model, const struct tables
     struct span unknown;
     bpe->unknown = part_text(model, "unk_token", &unknown) ? vocabulary_find(&bpe->vocabulary, unknown) : -1;
     return true;
+}
+
+static bool read_wordpiece(struct tokenizer *tokenizer, const json_t *model, const struct tables *tables)
+{
+    enum { LONGEST_WORD = 1024 }; /* spelling a word takes cubic time at worst */
+    struct wordpiece *wordpiece = &tokenizer->wordpiece;
+    struct span unknown;
+    if (!tables_read(tables, false, &tokenizer->bpe) || !part_text(model, "unk_token", &unknown) ||
+        !part_text(model, "continuing_subword_prefix", &wordpiece->prefix))
+        return false;
+    wordpiece->vocabulary = &tokenizer->bpe.vocabulary;
+    wordpiece->longest_word = json_integer_value(json_member(model, "max_input_chars_per_word"));
+    if (wordpiece->longest_word < 1 || wordpiece->longest_word > LONGEST_WORD)
+        return failure("max_input_chars_per_word must be from 1 to %d", LONGEST_WORD);
+    wordpiece->unknown = vocabulary_find(wordpiece->vocabulary, unknown);
+    return wordpiece->unknown >= 0 || failure("the unk_token %.80s is not in the vocabulary", unknown.data);
+}
+
+/* Old files name no type, so their members have to tell. */
+static bool read_model(struct tokenizer *tokenizer, const json_t *model, const struct tables *tables)
+{
+    if (!json_is_object(model))
+        return failure("there is no \"model\"");
+    const char *type = json_text(model, "type");
+    if (type ? part_is(model, "BPE") : tables->merges.size > 0)
+        return read_bpe(&tokenizer->bpe, model, tables);
+    if (type ? part_is(model, "WordPiece") : json_member(model, "max_input_chars_per_word") != NULL)
+        return read_wordpiece(tokenizer, model, tables);
+    return failure("the model type %s is not supported, only BPE and WordPiece",
+                   type ? type : "without merges (WordLevel or Unigram)");
 }
 
 static bool add_normalized(struct tokenizer *tokenizer, struct added_token token, struct searcher *searcher)
@@ -84,68 +107,15 @@ static bool read_added_tokens(struct tokenizer *tokenizer, const char *folder, c
     return ok;
 }
 
-static bool append_id(const struct tokenizer *tokenizer, const json_t *value, struct tokens *tokens)
-{
-    json_int_t number = json_is_integer(value) ? json_integer_value(value) : -1;
-    if (number < 0 || (uint64_t)number >= tokenizer_size(tokenizer))
-        return failure("a special token's id is not one of the %zu tokens'", tokenizer_size(tokenizer));
-    return tokens_append(tokens, &(int32_t){number}, 1);
-}
-
-static bool read_template(struct tokenizer *tokenizer, const json_t *part)
-{
-    const json_t *single = json_member(part, "single");
-    size_t texts = 0;
-    for (size_t i = 0; i < json_array_size(single); i++) {
-        const json_t *item = json_array_get(single, i);
-        if (json_text_is(json_member(item, "Sequence"), "id", "A")) {
-            texts++;
-            continue;
-        }
-        const char *name = json_text(json_member(item, "SpecialToken"), "id");
-        const json_t *ids =
-            name ? json_member(json_member(json_member(part, "special_tokens"), name), "ids") : NULL;
-        if (!json_is_array(ids))
-            return failure("item %zu of the template is not one of its special_tokens", i + 1);
-        for (size_t j = 0; j < json_array_size(ids); j++)
-            if (!append_id(tokenizer, json_array_get(ids, j), texts ? &tokenizer->after : &tokenizer->before))
-                return false;
-    }
-    return texts == 1 || failure("the template must hold the text once");
-}
-
-static bool read_processor(struct tokenizer *tokenizer, const json_t *part)
-{
-    if (part_is(part, "ByteLevel")) /* it changes offsets alone */
-        return true;
-    if (tokenizer->before.count || tokenizer->after.count)
-        return failure("%s after a part that adds tokens is not supported", json_text(part, "type"));
-    if (part_is(part, "TemplateProcessing"))
-        return read_template(tokenizer, part);
-    if (part_is(part, "RobertaProcessing") || part_is(part, "BertProcessing"))
-        return append_id(tokenizer, json_array_get(json_member(part, "cls"), 1), &tokenizer->before) &&
-               append_id(tokenizer, json_array_get(json_member(part, "sep"), 1), &tokenizer->after);
-    return subgraph_refuse(part);
-}
-
-static bool read_post_processor(struct tokenizer *tokenizer, const json_t *section)
-{
-    struct parts parts = {0};
-    bool ok = parts_collect(&parts, section, "processors");
-    for (size_t i = 0; ok && i < parts.count; i++)
-        ok = read_processor(tokenizer, parts.items[i]);
-    return ok || failure_within("post_processor");
-}
-
 static bool read_stages(struct tokenizer *tokenizer, const struct tables *tables, const char *folder,
                         const json_t *config)
 {
     const json_t *root = tokenizer->description;
-    return read_model(&tokenizer->bpe, json_member(root, "model"), tables) &&
+    return read_model(tokenizer, json_member(root, "model"), tables) &&
            normalizer_read(&tokenizer->normalizer, json_member(root, "normalizer")) &&
            splitter_read(&tokenizer->splitter, json_member(root, "pre_tokenizer")) &&
            read_added_tokens(tokenizer, folder, config) &&
-           read_post_processor(tokenizer, json_member(root, "post_processor")) &&
+           post_processor_read(tokenizer, json_member(root, "post_processor")) &&
            decoder_read(&tokenizer->decoder, json_member(root, "decoder"));
 }
 

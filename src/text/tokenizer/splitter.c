@@ -105,7 +105,7 @@ static bool read_part(struct splitter *splitter, const json_t *part)
     if (part_is(part, "Digits"))
         return add_split(splitter, pattern_from_regex("\\p{N}"),
                          part_flag(part, "individual_digits", false) ? ISOLATED : CONTIGUOUS, false);
-    return subgraph_refuse(part);
+    return part_refuse(part);
 }
 
 bool splitter_read(struct splitter *splitter, const json_t *section)

@@ -206,8 +206,8 @@ static bool read_table(struct span table, const char *name, const char brackets[
     return scanner.at == table.data + table.size || failure("expected , after \"%s\"", name);
 }
 
-bool tables_read(const struct tables *tables, struct bpe *bpe)
+bool tables_read(const struct tables *tables, bool has_merges, struct bpe *bpe)
 {
     return read_table(tables->vocabulary, "vocab", "{}", read_token, bpe) &&
-           read_table(tables->merges, "merges", "[]", read_merge, bpe);
+           (!has_merges || read_table(tables->merges, "merges", "[]", read_merge, bpe));
 }

@@ -12,4 +12,4 @@ struct tables {
 /* Finds the tables in a file's text, and parses the rest of it. Errors start with `path`. */
 json_t *tables_find(struct tables *tables, const char *path, struct span file);
 
-bool tables_read(const struct tables *tables, struct bpe *bpe);
+bool tables_read(const struct tables *tables, bool has_merges, struct bpe *bpe);
