@@ -24,6 +24,8 @@ foreach(source ${sources})
   endif()
 endforeach()
 
+target_sources(server_test_catalog PRIVATE ../src/server/catalog.c)
+
 # The stand-in for Apple's verbs library, which tests have yoke load.
 if(YOKE_VERBS)
   add_library(verbs_shim MODULE comm/shim/devices.c comm/shim/queues.c)

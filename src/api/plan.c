@@ -9,7 +9,9 @@
 #include "base/json.h"
 #include "base/oom.h"
 #include "device/ggml/footprint.h"
+#include "engine/engine.h"
 #include "hub/gguf_files.h"
+#include "text/output_parser/tool_format.h"
 #include "worker/capability_probe.h"
 #include "worker/plan_history.h"
 
@@ -149,7 +151,9 @@ static json_t *describe(struct planning *self, const struct plan_estimate *estim
         estimate->fits ? fewer_machines(self, estimate) : NULL, "remedies",
         estimate->fits ? json_new_array() : suggest_remedies(&self->query, &self->cost_table, estimate),
         "cluster", cluster_to_json(&self->cluster));
-    json_object_set_new(more, "task", json_of_text(pooling_task(&model->pooling)));
+    struct chat_template *chat = chat_template_load(model->checkpoint.folder);
+    json_object_update_new(more, engine_describe_model(model, chat ? tool_format_of(chat) : NULL));
+    chat_template_free(chat);
     json_object_set_new(more, "vision_tower", json_of_tower(self));
     if (json_object_update_new(result, more) == 0)
         return result;

@@ -233,7 +233,8 @@ static bool connect_recovery(const struct model_flags *flags, yoke_model *model)
     find_place(api_group(model), &places);
     return recovery_connect(&model->recovery,
                             (struct recovery_settings){restarts_of(flags), tell_news, (int)places,
-                                                       names_all_hosts(flags->ranks.hosts)});
+                                                       names_all_hosts(flags->ranks.hosts),
+                                                       flags->serving && !flags->routed});
 }
 
 static bool follow_leader(const struct model_flags *flags, yoke_model *model)
@@ -274,6 +275,7 @@ int run_model(const struct model_flags *flags, int argc, char **argv, model_work
         model->settings.metered = flags->metered;
         model->leader.plan_options.replan = flags->replan;
         model->settings.serving = flags->serving;
+        model->settings.trusts_slices = flags->trusts_slices;
         model->settings.on_warning = print_warning;
         model->settings.speculation.always = flags->always_draft;
         model->settings.profile_events = flags->profile_events / yoke_rank_count(model);

@@ -10,8 +10,9 @@ struct model_flags {
     yoke_load_settings settings;
     int64_t threads, step_tokens, stages, kv_bits, context, restarts, drafts, image_tokens;
     const char *devices, *memory_limits;
-    bool pipeline, replan, always_draft;
-    bool metered, serving;      /* as in worker_settings; a command sets these four itself */
+    bool pipeline, replan, always_draft, trusts_slices;
+    bool metered, serving;      /* as in worker_settings; a command sets these five itself */
+    bool routed;                /* a router has started this server, so requests wait for it to load */
     bool imagined;              /* the memory limits are not for the ranks that run */
     bool speculates_by_default; /* whether --speculate is auto by default */
     size_t profile_events;      /* for all ranks together */

@@ -98,14 +98,14 @@ static int print_help(const struct usage *usage)
 
 bool parse_bytes(const char *text, int64_t *bytes)
 {
-    static const char prefix_cache[] = "KMGTkmgt";
+    static const char prefixes[] = "KMGTkmgt";
     char *unit;
     double value = strtod(text, &unit);
     unit += strspn(unit, " ");
-    const char *prefix = *unit ? strchr(prefix_cache, *unit) : NULL;
+    const char *prefix = *unit ? strchr(prefixes, *unit) : NULL;
     if (prefix) {
         bool binary = unit[1] == 'i';
-        value *= pow(binary ? 1024 : 1000, (double)((prefix - prefix_cache) % 4 + 1));
+        value *= pow(binary ? 1024 : 1000, (double)((prefix - prefixes) % 4 + 1));
         unit += 1 + binary;
     }
     if (!(value >= 1 && value < 0x1p62) || (*unit && strcasecmp(unit, "b") != 0))
@@ -179,14 +179,19 @@ static int parse_mlx_flag(const char *command, const struct mlx_flag *flag, char
     return value ? KEEP_GOING : usage_error(command, "%s needs a value", word);
 }
 
+/* A value may be joined to its flag: --temp=1, -m=5 or -m5. */
+static int name_length(const char *word)
+{
+    return word[1] == '-' ? (int)strcspn(word, "=") : 2;
+}
+
 static int parse_flag(const struct usage *usage, char **argv, int *place, const struct flag **found)
 {
     char *word = argv[*place];
     const struct mlx_flag *foreign = find_mlx_flag(usage->command, word, strcspn(word, "="));
     if (foreign)
         return parse_mlx_flag(usage->command, foreign, argv, place);
-    /* A value may be joined to its flag: --temp=1, -m=5 or -m5. */
-    int length = word[1] == '-' ? (int)strcspn(word, "=") : 2;
+    int length = name_length(word);
     const struct flag *flag = *found = find_flag(usage, word, length);
     if (!flag)
         return usage_error(usage->command, "unknown flag %.*s", length, word);
@@ -240,6 +245,23 @@ int parse_flags(const struct usage *usage, int argc, char **argv)
     if (status == KEEP_GOING && bare && models > 1)
         return usage_error(usage->command, "unexpected argument '%s'", bare);
     return status;
+}
+
+bool copy_flags(const struct usage *usage, char **argv, const struct flag *const *tables, const char *except,
+                struct words *words)
+{
+    for (char **word = argv + 1; *word; word++) {
+        const struct mlx_flag *foreign = find_mlx_flag(usage->command, *word, strcspn(*word, "="));
+        size_t length = foreign ? strcspn(*word, "=") : (size_t)name_length(*word);
+        bool value_follows =
+            !(*word)[length] && (foreign ? foreign->takes_value : !find_flag(usage, *word, length)->on);
+        bool wanted = !foreign && find_flag(&(struct usage){.tables = tables}, *word, length) &&
+                      !listed(except, ", ", *word, length);
+        if (wanted && (!words_append(words, word[0]) || (value_follows && !words_append(words, word[1]))))
+            return false;
+        word += value_follows;
+    }
+    return true;
 }
 
 bool fail_naming_flag(const char *const (*settings_and_flags)[2])

@@ -46,6 +46,11 @@ struct usage {
  * that follows no flag is the model, and is replaced in argv by --model=WORD. */
 int parse_flags(const struct usage *usage, int argc, char **argv);
 
+/* Appends the words of a command line that has been parsed, for the flags that are in `tables` and not among
+ * the names in `except`. No flag may take several words. */
+bool copy_flags(const struct usage *usage, char **argv, const struct flag *const *tables, const char *except,
+                struct words *words);
+
 /* The error says what was expected. */
 bool parse_bytes(const char *text, int64_t *bytes);
 

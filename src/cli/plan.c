@@ -54,7 +54,8 @@ int command_plan(int argc, char **argv)
         {"--json", NULL, "Print one object with the plan, also if it does not fit", .on = &self.json},
         {0},
     };
-    const struct flag *tables[] = {own, model_flags_table(&model), model.ranks.table, NULL};
+    const struct flag *tables[] = {own, model_flags_table(&model), speculation_flags_table(&model, true),
+                                   model.ranks.table, NULL};
     const struct usage usage = {
         "plan", "--model MODEL [--machines LIST | --hosts A,B] [flags]",
         "Says whether a model fits, how the ranks would split it, and how fast it "

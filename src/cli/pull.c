@@ -199,6 +199,8 @@ int command_pull(int argc, char **argv)
     const struct flag own[] = {
         {"--whole", NULL, "Fetch whole files onto this machine, whether or not it could run them",
          .on = &self.whole},
+        {"--no-verify", NULL, "Fetch what is missing, without checking the rest",
+         .on = &self.model.trusts_slices},
         {"--list", NULL, "Show what each rank's caches hold", .on = &self.list},
         {"--remove", NULL, "Delete the model's slices on each rank, and the files that yoke downloaded",
          .on = &self.remove},

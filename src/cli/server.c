@@ -13,6 +13,7 @@
 #include "cli/commands.h"
 #include "cli/generate_common.h"
 #include "cli/output.h"
+#include "cli/router.h"
 #include "launch/hosts.h"
 #include "launch/process.h"
 #include "node/home.h"
@@ -31,8 +32,8 @@ struct serve {
     struct sampling_flags sampling;
     int64_t port, sequences, prompts, queue, kept_prompts, kept_bytes, disk_bytes;
     bool memory_only;
-    double drain_seconds;
-    const char *template, *template_arguments, *log_level;
+    double drain_seconds, idle_seconds;
+    const char *models, *template, *template_arguments, *log_level;
     bool keyless, exposed, install, uninstall;
     yoke_engine engine;
     struct server *server;
@@ -50,7 +51,7 @@ static void *supervise(void *argument)
                          clock_now() + WATCH_SECONDS);
         while (signals_next()) {
             if (isinf(deadline))
-                log_line("Finishing the requests under way; another signal ends them");
+                log_line(DRAINING_LINE);
             deadline = fmin(deadline, clock_now() + (isinf(deadline) ? self->drain_seconds : 0));
             yoke_engine_drain(&self->engine);
         }
@@ -127,7 +128,7 @@ static void announce(const struct serve *self, const yoke_model *model)
                 (size_t)described->most_image_tokens);
     if (model->settings.random)
         fputs("The weights are random.\n", stderr);
-    fprintf(stderr, "Serving %s at %s\n", self->settings.name, server_url(self->server));
+    fprintf(stderr, SERVING_LINE "\n", self->settings.name, server_url(self->server));
 }
 
 static bool serve(yoke_model *model, void *context)
@@ -138,7 +139,7 @@ static bool serve(yoke_model *model, void *context)
     self->settings.temperature = core->settings.sampling.temperature;
     self->settings.top_p = core->settings.sampling.top_p;
     self->settings.memory = &core->request_memory;
-    ok = ok && (self->server = server_create(&self->settings, &self->engine)) &&
+    ok = ok && (self->server = server_create(&self->settings, &self->engine, NULL)) &&
          api_engine_load(&self->engine);
     if (ok) {
         announce_split(model);
@@ -179,7 +180,10 @@ static int settle(struct serve *self, const struct model_flags *model, const cha
     json_decref(variables);
     if (!is_object)
         return usage_error(command, "--chat-template-args must be a JSON object");
-    settings->name = model->settings.model;
+    if (self->models && group_launched())
+        return usage_error(command, "--models starts its own ranks, so it cannot run under a launcher");
+    if (!settings->name)
+        settings->name = model->settings.model;
     settings->port = (int)self->port;
     settings->log =
         strcmp(self->log_level, "DEBUG") == 0 || strcmp(self->log_level, "INFO") == 0 ? log_line : NULL;
@@ -223,11 +227,17 @@ int command_server(int argc, char **argv)
                          .kept_bytes = INT64_MAX,
                          .disk_bytes = USUAL_DISK_CACHE_BYTES,
                          .drain_seconds = 30,
+                         .idle_seconds = 900,
                          .template_arguments = "{}",
                          .log_level = "INFO"};
     struct server_settings *settings = &self.settings;
     struct model_flags model;
     const struct flag own[] = {
+        {"--models", "[NAME=]MODEL,...",
+         "More models, or adapters of --model, that requests may choose by name", .text = &self.models},
+        {"--idle-seconds", "S", "Unload those after so long without a request (default 900; 0 for never)",
+         .real = &self.idle_seconds, .most = 0x1p31},
+        {"--served-model-name", "NAME", "What the APIs call --model", .text = &settings->name},
         {"--host", "ADDRESS", "Where to listen (default 127.0.0.1); any other computer needs the key",
          .text = &settings->host},
         {"--port", "N", "Default 8080; 0 takes a free one", .integer = &self.port, .most = LAST_PORT},
@@ -290,8 +300,13 @@ int command_server(int argc, char **argv)
         status = settle(&self, &model, usage.command);
     if (status == KEEP_GOING && manages && self.install)
         return install(model.ranks, argv);
-    model.serving = true;
     system_bound_heap();
+    if (status == KEEP_GOING && self.models)
+        return run_router(&(struct router_flags){&usage, argv, &model, settings->name, self.models,
+                                                 self.idle_seconds, self.drain_seconds, self.queue},
+                          *settings);
+    model.serving = true;
+    model.routed = getenv(ROUTED_VARIABLE);
     model.ranks.patience = self.drain_seconds + LAST_STEP_SECONDS;
     if (status == KEEP_GOING)
         status = run_model(&model, argc, argv, serve, &self);

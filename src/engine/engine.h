@@ -92,3 +92,6 @@ struct engine_stats engine_stats(struct engine *engine);
 
 /* What yoke_engine_status gives. */
 json_t *engine_status(struct engine *engine);
+
+/* The members of that which need no loaded model. The format may be NULL. */
+json_t *engine_describe_model(const struct model *model, const struct tool_format *tool_format);

@@ -81,27 +81,31 @@ static json_t *json_of_counters(const struct engine *engine, const struct engine
         (json_int_t)stats->encoded_images, "disk_cached_tokens", (json_int_t)stats->disk_tokens);
 }
 
+json_t *engine_describe_model(const struct model *model, const struct tool_format *tool_format)
+{
+    bool embeds = model->pooling.mode && !model->pooling.score;
+    return json_pack("{s:o, s:s, s:b, s:I, s:o*}", "model_type", json_of_text(model->type), "task",
+                     pooling_task(&model->pooling), "reasoning", tool_format && tool_format->reasons,
+                     "max_image_tokens", (json_int_t)model->most_image_tokens, "dimensions",
+                     embeds ? json_integer((json_int_t)model->decoder.hidden) : NULL);
+}
+
 json_t *engine_status(struct engine *engine)
 {
     const struct engine_stats stats = engine_stats(engine);
     json_t *recovery = recovery_status(engine->recovery), *ranks = json_of_ranks(engine, &stats.used);
     const char *health = health_of(&stats, recovery, ranks);
     json_t *status = json_pack(
-        "{s:s, s:o*, s:o, s:b, s:b, s:I, s:I, s:I, s:I, s:I, s:I, s:f, s:f, s:I, s:I, s:o, s:o, s:O, s:o}",
-        "status", health, "reason", strcmp(health, "ok") == 0 ? NULL : json_of_text(error_message()),
-        "model_type", json_of_text(engine->model->type), "reasoning", engine->tool_format->reasons,
-        "random_weights", engine->worker_settings->random, "max_image_tokens",
-        (json_int_t)engine->model->most_image_tokens, "context", (json_int_t)stats.context, "stages",
+        "{s:s, s:o*, s:b, s:I, s:I, s:I, s:I, s:I, s:f, s:f, s:I, s:I, s:o, s:o, s:O, s:o}", "status", health,
+        "reason", strcmp(health, "ok") == 0 ? NULL : json_of_text(error_message()), "random_weights",
+        engine->worker_settings->random, "context", (json_int_t)stats.context, "stages",
         (json_int_t)stats.stages, "concurrency", (json_int_t)stats.sequences, "running",
         (json_int_t)stats.running, "waiting", (json_int_t)stats.waiting, "prompt_tps",
         round(stats.computed.rate * 10) / 10, "generation_tps", round(stats.generated.rate * 10) / 10,
         "cached_prompts", (json_int_t)stats.kept_prompts, "cached_tokens", (json_int_t)stats.kept_tokens,
         "speculation", json_of_speculation(stats.drafted, stats.accepted), "ranks", ranks, "missing",
         json_member(recovery, "missing"), "counters", json_of_counters(engine, &stats));
-    const struct model *model = engine->model;
-    field_set(status, "task", json_of_text(pooling_task(&model->pooling)));
-    if (model->pooling.mode && !model->pooling.score)
-        field_set(status, "dimensions", json_integer((json_int_t)model->decoder.hidden));
+    json_object_update_new(status, engine_describe_model(engine->model, engine->tool_format));
     json_decref(recovery);
     return status;
 }

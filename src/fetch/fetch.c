@@ -169,8 +169,8 @@ static bool list_needs(void *context, struct buffer *result)
     struct fetch *fetch = context;
     struct store *store = fetch->store;
     return visit_rank_shard(fetch->settings, want_array, fetch) && regions_tidy(&fetch->needs) &&
-           (!fetch->pulling || (store_find_missing(store, &fetch->needs, &fetch->missing) &&
-                                io_pool_try(store->count, verify_shard, store)));
+           (!fetch->settings->verifies || (store_find_missing(store, &fetch->needs, &fetch->missing) &&
+                                           io_pool_try(store->count, verify_shard, store)));
 }
 
 static bool take_stock(void *context, struct buffer *result)

@@ -16,7 +16,8 @@ struct fetch_settings {
     struct model *model;
     const struct rank_shard *rank_shard;
     size_t tp_size, threads;
-    bool pulling; /* also verifies the slices that are there, and prepares no loading */
+    bool pulling;  /* prepares no loading */
+    bool verifies; /* the slices that are there */
     hub_progress *progress;
     void *context;
 };

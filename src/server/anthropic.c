@@ -182,10 +182,9 @@ static json_t *whole(struct response *response)
     json_t *content = json_new_array();
     for (size_t i = 0; i < response->choices->block_count; i++)
         list_add(content, json_of_block(&response->choices->blocks[i], true));
-    json_t *message =
-        json_pack("{s:s+, s:s, s:s, s:o, s:o, s:o}", "id", "msg_", response->key, "type", "message", "role",
-                  "assistant", "model", json_of_text(response->server->settings->name), "content", content,
-                  "usage", json_of_usage(response));
+    json_t *message = json_pack("{s:s+, s:s, s:s, s:o, s:o, s:o}", "id", "msg_", response->key, "type",
+                                "message", "role", "assistant", "model", json_of_text(response->model),
+                                "content", content, "usage", json_of_usage(response));
     json_object_update_new(message, json_of_ending(response));
     return message;
 }
@@ -228,12 +227,18 @@ static json_t *event_of(struct response *response, enum stream_event event_kind,
     }
 }
 
+static json_t *ping(const struct response *response)
+{
+    (void)response;
+    return json_pack("{s:s}", "type", "ping");
+}
+
 static void emit(struct response *response, enum stream_event event_kind, struct choice_output *choice)
 {
     if (event_kind == STREAM_EVENT_SILENCE)
-        response_send(response, json_pack("{s:s}", "type", "ping"));
+        response_send(response, ping(response));
     response_send(response, event_of(response, event_kind, choice));
 }
 
-const struct api_adapter MESSAGES_ADAPTER = {FRAMING_NAMED_SSE,       YOKE_CHAT, rewrite, whole, emit,
-                                             .error = anthropic_error};
+const struct api_adapter MESSAGES_ADAPTER = {
+    FRAMING_NAMED_SSE, YOKE_CHAT, rewrite, whole, emit, .error = anthropic_error, .waiting_event = ping};

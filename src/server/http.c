@@ -63,7 +63,7 @@ static void add_headers(struct MHD_Response *mhd_response, struct MHD_Connection
         {"WWW-Authenticate", response->status == 401 ? "Bearer" : NULL},
         {"Allow",
          response->status == 405 && exchange->route ? exchange->route->posted ? "POST" : "GET, HEAD" : NULL},
-        {"X-Accel-Buffering", response->joined ? "no" : NULL},
+        {"X-Accel-Buffering", exchange_continues(exchange) ? "no" : NULL},
         {"Access-Control-Allow-Origin", welcome ? origin : NULL},
         {"Access-Control-Allow-Methods", welcome && exchange->preflight ? "GET, POST" : NULL},
         {"Access-Control-Allow-Headers", welcome && exchange->preflight ? asked : NULL},
@@ -76,10 +76,11 @@ static void add_headers(struct MHD_Response *mhd_response, struct MHD_Connection
 static ssize_t read_output(void *context, uint64_t position, char *bytes, size_t capacity)
 {
     (void)position;
-    struct response *response = context;
+    struct http_exchange *exchange = context;
+    struct response *response = &exchange->response;
     size_t size = output_read(&response->output, bytes, capacity);
-    if (size == 0 && response->joined) {
-        response_await_events(response);
+    if (size == 0 && exchange_continues(exchange)) {
+        exchange_continue(exchange);
         size = output_read(&response->output, bytes, capacity);
     }
     if (size > 0)
@@ -92,15 +93,13 @@ static enum MHD_Result respond(struct MHD_Connection *connection, struct visit *
 {
     struct http_exchange *exchange = &visit->exchange;
     const struct output *output = &exchange->response.output;
-    bool streams = exchange->response.joined;
-    if (streams)
+    if (exchange->response.joined || exchange->forward.streams)
         exchange->type = exchange->response.adapter->framing == FRAMING_NDJSON
                              ? "application/x-ndjson"
                              : "text/event-stream; charset=utf-8";
     struct MHD_Response *mhd_response =
-        streams || output->list_count
-            ? MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, 16 << 10, read_output, &exchange->response,
-                                                NULL)
+        exchange_continues(exchange) || output->list_count
+            ? MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, 16 << 10, read_output, exchange, NULL)
             : MHD_create_response_from_buffer(output->text.size, output->text.data, MHD_RESPMEM_PERSISTENT);
     if (!mhd_response)
         return MHD_NO;
@@ -171,7 +170,8 @@ static enum MHD_Result begin_visit(struct http_server *http, struct MHD_Connecti
         route, strcmp(method, "OPTIONS") == 0,
         .response = {http->server, route && route->adapter ? route->adapter : usual,
                      MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd,
-                     .memory.pool = http->server->settings->memory, .status = STATUS_GONE}};
+                     http->server->settings->name, .memory.pool = http->server->settings->memory,
+                     .status = STATUS_GONE}};
     snprintf(visit->exchange.line, sizeof visit->exchange.line, "%.10s %s", method, path);
     int status = screen(connection, &visit->exchange, path, method);
     if (status == 0 && route && route->posted && !visit->exchange.preflight)

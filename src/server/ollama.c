@@ -111,10 +111,9 @@ static json_t *envelope(const struct response *response, json_t *text, json_t *t
                           ? json_pack("{s:{s:s, s:O, s:O*, s:O*}}", "message", "role", "assistant", "content",
                                       text, "thinking", thought, "tool_calls", calls)
                           : json_pack("{s:O, s:O*}", "response", text, "thinking", thought);
-    json_t *reply =
-        content ? json_pack("{s:o, s:o, s:b}", "model", status_ollama_name(response->server->settings->name),
-                            "created_at", status_date(time(NULL)), "done", false)
-                : NULL;
+    json_t *reply = content ? json_pack("{s:o, s:o, s:b}", "model", status_ollama_name(response->model),
+                                        "created_at", status_date(time(NULL)), "done", false)
+                            : NULL;
     json_object_update_new(reply, content);
     json_decref(text);
     json_decref(thinking);
@@ -217,13 +216,15 @@ const struct api_adapter OLLAMA_CHAT_ADAPTER = {FRAMING_NDJSON,
                                                 whole,
                                                 emit,
                                                 ollama_error,
-                                                .answer_without_model = answer_without_model};
+                                                .answer_without_model = answer_without_model,
+                                                .waiting_event = empty_envelope};
 const struct api_adapter OLLAMA_GENERATE_ADAPTER = {FRAMING_NDJSON,
                                                     YOKE_CHAT,
                                                     rewrite_generate,
                                                     whole,
                                                     emit,
                                                     ollama_error,
-                                                    .answer_without_model = answer_without_model};
+                                                    .answer_without_model = answer_without_model,
+                                                    .waiting_event = empty_envelope};
 static const struct api_adapter RAW_ADAPTER = {FRAMING_NDJSON, YOKE_COMPLETION, .whole = whole, emit,
                                                ollama_error};

@@ -36,8 +36,8 @@ static json_t *envelope(const struct response *response, json_t *choices, json_t
                                                   : "chat.completion";
     return json_pack("{s:s+, s:s, s:I, s:o, s:s, s:o, s:o*}", "id", is_chat(response) ? "chatcmpl-" : "cmpl-",
                      response->key, "object", object, "created", (json_int_t)response->created, "model",
-                     json_of_text(response->server->settings->name), "system_fingerprint",
-                     "yoke-" YOKE_VERSION, "choices", choices, "usage", usage);
+                     json_of_text(response->model), "system_fingerprint", "yoke-" YOKE_VERSION, "choices",
+                     choices, "usage", usage);
 }
 
 static const char *finish_reason(const struct choice_output *choice)

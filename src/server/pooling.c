@@ -58,8 +58,7 @@ static bool write_openai(struct response *response)
     struct buffer *text = &response->output.text;
     bool base64 = json_is_true(json_member(response->settings, "base64"));
     if (!open_object(text, json_pack("{s:s, s:o, s:o}", "object", "list", "model",
-                                     json_of_text(response->server->settings->name), "usage",
-                                     json_of_usage(response))))
+                                     json_of_text(response->model), "usage", json_of_usage(response))))
         return false;
     for (size_t i = 0; i < response->choice_count; i++) {
         buffer_print(text, ",%s{\"object\":\"embedding\",\"index\":%zu,\"embedding\":", i ? "" : "\"data\":[",
@@ -84,18 +83,16 @@ static json_t *answer_ollama_without_model(const struct response *response, cons
     const json_t *input = json_member(body, "input");
     if (json_is_array(input) ? json_array_size(input) : input && !json_text_is(body, "input", ""))
         return NULL;
-    return json_pack("{s:o, s:[]}", "model", status_ollama_name(response->server->settings->name),
-                     "embeddings");
+    return json_pack("{s:o, s:[]}", "model", status_ollama_name(response->model), "embeddings");
 }
 
 static bool write_ollama(struct response *response)
 {
     struct buffer *text = &response->output.text;
     if (!open_object(text,
-                     json_pack("{s:o, s:I, s:i, s:I}", "model",
-                               status_ollama_name(response->server->settings->name), "total_duration",
-                               (json_int_t)((clock_now() - response->submitted_at) * 1e9), "load_duration", 0,
-                               "prompt_eval_count", response_usage(response).prompt)))
+                     json_pack("{s:o, s:I, s:i, s:I}", "model", status_ollama_name(response->model),
+                               "total_duration", (json_int_t)((clock_now() - response->submitted_at) * 1e9),
+                               "load_duration", 0, "prompt_eval_count", response_usage(response).prompt)))
         return false;
     for (size_t i = 0; i < response->choice_count; i++) {
         buffer_append_text(text, i ? "," : ",\"embeddings\":[");
@@ -181,8 +178,7 @@ static json_t *whole_rerank(struct response *response)
         list_add(results, json_of_ranked(response, ranking[i]));
     deallocate(ranking);
     return json_pack("{s:s+, s:s, s:o, s:o, s:o}", "id", "rerank-", response->key, "object", "list", "model",
-                     json_of_text(response->server->settings->name), "usage", json_of_usage(response),
-                     "results", results);
+                     json_of_text(response->model), "usage", json_of_usage(response), "results", results);
 }
 
 const struct api_adapter EMBEDDINGS_ADAPTER = {

@@ -12,8 +12,6 @@
 #include "server/chat_body.h"
 #include "server/tools.h"
 
-static const double KEEP_ALIVE_SECONDS = 1;
-
 static void make_key(char key[static ID_CAPACITY])
 {
     unsigned char bytes[12];
@@ -27,8 +25,7 @@ static void emit(struct response *response, enum stream_event event_kind, struct
         response->adapter->emit(response, event_kind, choice);
 }
 
-/* Takes on the status for one of the library's codes. */
-static bool fail_with(struct response *response, yoke_code code)
+bool response_fail_with(struct response *response, yoke_code code)
 {
     static const int statuses[] = {
         [YOKE_INVALID] = 400, [YOKE_CONTEXT_LENGTH] = 400, [YOKE_TOO_LARGE] = 413,
@@ -51,7 +48,7 @@ static bool write_request(struct response *response, json_t *body, struct buffer
         json_append(text, body);
     json_decref(body);
     memory_unclaim(body_bytes);
-    return ok || fail_with(response, YOKE_INVALID);
+    return ok || response_fail_with(response, YOKE_INVALID);
 }
 
 int32_t *response_tokenize(struct response *response, json_t *body, size_t *count)
@@ -63,7 +60,7 @@ int32_t *response_tokenize(struct response *response, json_t *body, size_t *coun
     if (write_request(response, body, &text) &&
         !(ids = yoke_engine_tokenize(response->server->engine, response->adapter->kind, text.data, text.size,
                                      count)))
-        fail_with(response, yoke_error_code());
+        response_fail_with(response, yoke_error_code());
     buffer_free(&text);
     if (ids)
         response->status = 200;
@@ -76,13 +73,13 @@ bool response_begin(struct response *response, json_t *body)
     struct buffer text = {0};
     bool ok = write_request(response, body, &text) &&
               ((response->request = yoke_submit(engine, response->adapter->kind, text.data, text.size)) ||
-               fail_with(response, yoke_error_code()));
+               response_fail_with(response, yoke_error_code()));
     buffer_free(&text);
     if (!ok)
         return false;
     const yoke_request_info *info = response->info = yoke_request_describe(response->request);
     if (!(response->choices = allocate(info->choice_count, sizeof *response->choices)))
-        return fail_with(response, YOKE_FAILED);
+        return response_fail_with(response, YOKE_FAILED);
     for (size_t i = 0; i < info->choice_count; i++)
         response->choices[response->choice_count++] = (struct choice_output){
             .index = i, .logprobs = {.engine = engine, .alternatives = info->top_logprobs}};
@@ -205,42 +202,45 @@ static bool take_event(struct response *response, const yoke_event *event)
     return true;
 }
 
-/* Waits a second at most, and returns whether the client is still there. One that sends its next request
- * early is only watched for errors. */
-static bool await_event(const struct response *response, double deadline)
+enum client_state response_watch_client(struct response *response)
 {
+    struct pollfd watch = {.fd = response->socket};
     ssize_t ahead = recv(response->socket, &(char){0}, 1, MSG_PEEK | MSG_DONTWAIT);
-    if (ahead == 0 || (ahead < 0 && !descriptor_busy()))
-        return false;
-    struct pollfd watches[] = {{.fd = response->info->descriptor, .events = POLLIN},
-                               {.fd = response->socket, .events = ahead > 0 ? 0 : POLLIN}};
-    descriptors_wait(watches, COUNT_OF(watches), deadline);
-    return !(watches[1].revents & (POLLERR | POLLHUP));
+    if (ahead < 0 && descriptor_busy())
+        return CLIENT_QUIET;
+    if (ahead > 0 && poll(&watch, 1, 0) <= 0)
+        return CLIENT_AHEAD;
+    response->status = STATUS_GONE;
+    error_set("the client left");
+    return CLIENT_GONE;
 }
 
+/* Waits a second at most. */
 static bool collect(struct response *response, double deadline)
 {
-    if (!await_event(response, deadline)) {
-        response->status = STATUS_GONE;
-        return failure("the client left");
-    }
+    enum client_state client = response_watch_client(response);
+    if (client == CLIENT_GONE)
+        return false;
+    struct pollfd watches[] = {{.fd = response->info->descriptor, .events = POLLIN},
+                               {.fd = response->socket, .events = client == CLIENT_QUIET ? POLLIN : 0}};
+    descriptors_wait(watches, COUNT_OF(watches), deadline);
     for (;;) {
         const yoke_event *event = yoke_poll(response->request, 0);
         if (event->kind == YOKE_EVENT_NONE || event->kind == YOKE_EVENT_DONE)
             return true;
         if (event->kind == YOKE_EVENT_ERROR) {
             error_set("%s", event->text);
-            return fail_with(response, event->code);
+            return response_fail_with(response, event->code);
         }
         if (!take_event(response, event))
-            return fail_with(response, YOKE_FAILED);
+            return response_fail_with(response, YOKE_FAILED);
     }
 }
 
 void response_note_failure(struct response *response)
 {
     if (response->status != STATUS_GONE && memory_tracker_explain(&response->memory))
-        fail_with(response, yoke_error_code());
+        response_fail_with(response, yoke_error_code());
     error_copy(response->cause);
 }
 

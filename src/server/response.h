@@ -5,7 +5,7 @@
 #include "server/output.h"
 #include "server/service.h"
 
-enum { ID_CAPACITY = 40 };
+enum { ID_CAPACITY = 40, KEEP_ALIVE_SECONDS = 1 };
 
 /* As nginx logs a client that left. */
 enum { STATUS_GONE = 499 };
@@ -71,7 +71,8 @@ struct api_adapter {
     json_t *(*error)(int status, const char *code, const char *message); /* `code` may be NULL */
     /* Optional. It gives NULL for a request that needs the model. */
     json_t *(*answer_without_model)(const struct response *response, const json_t *body);
-    bool (*write_whole)(struct response *response); /* to its output, in place of `whole` */
+    bool (*write_whole)(struct response *response);            /* to its output, in place of `whole` */
+    json_t *(*waiting_event)(const struct response *response); /* if a stream may have one before it begins */
 };
 
 extern const struct api_adapter CHAT_ADAPTER, COMPLETION_ADAPTER, RESPONSES_ADAPTER, MESSAGES_ADAPTER,
@@ -82,11 +83,12 @@ extern const struct api_adapter CHAT_ADAPTER, COMPLETION_ADAPTER, RESPONSES_ADAP
 json_t *openai_error(int status, const char *code, const char *message);
 json_t *ollama_error(int status, const char *code, const char *message);
 
-/* Set the first three members and the pool, and zero the rest. */
+/* Set the first four members and the pool, and zero the rest. */
 struct response {
     struct server *server;
     const struct api_adapter *adapter;
     int socket;
+    const char *model;            /* the name of the one that answers */
     struct memory_tracker memory; /* which the connection's thread has entered */
 
     yoke_request *request;
@@ -117,6 +119,14 @@ bool response_await(struct response *response);
 
 /* Waits until the output has events, or the stream is `over`. */
 void response_await_events(struct response *response);
+
+/* Takes on the status for one of the library's codes, and returns false. */
+bool response_fail_with(struct response *response, yoke_code code);
+
+/* A client that is gone fails the response. One that is ahead has sent its next request, so its socket stays
+ * readable. */
+enum client_state { CLIENT_QUIET, CLIENT_AHEAD, CLIENT_GONE };
+enum client_state response_watch_client(struct response *response);
 
 /* Keeps the thread's error as the cause. If that was its memory tracker, the status and the message then say
  * so. */

@@ -317,14 +317,13 @@ static json_t *json_of_response(struct response *response, size_t items)
         error = json_pack("{s:s, s:o}", "code", "server_error", "message", json_of_text(error_message()));
     for (size_t i = 0; i < items; i++)
         list_add(output, json_of_item(response, &choice->blocks[i], true));
-    json_t *object =
-        json_pack("{s:s+, s:s, s:I, s:o, s:s, s:o?, s:o?, s:o, s:o?, s:b, s:n}", "id", "resp_", response->key,
-                  "object", "response", "created_at", (json_int_t)response->created, "model",
-                  json_of_text(response->server->settings->name), "status", status_of(response), "error",
-                  error, "incomplete_details",
-                  choice->finish_info.cut_off ? json_pack("{s:s}", "reason", "max_output_tokens") : NULL,
-                  "output", output, "usage", response->ended ? json_of_usage(response) : NULL, "store", false,
-                  "previous_response_id");
+    json_t *object = json_pack(
+        "{s:s+, s:s, s:I, s:o, s:s, s:o?, s:o?, s:o, s:o?, s:b, s:n}", "id", "resp_", response->key, "object",
+        "response", "created_at", (json_int_t)response->created, "model", json_of_text(response->model),
+        "status", status_of(response), "error", error, "incomplete_details",
+        choice->finish_info.cut_off ? json_pack("{s:s}", "reason", "max_output_tokens") : NULL, "output",
+        output, "usage", response->ended ? json_of_usage(response) : NULL, "store", false,
+        "previous_response_id");
     json_object_update(object, response->settings);
     return object;
 }

@@ -27,20 +27,23 @@ static bool give_json(struct http_exchange *exchange, json_t *value)
     return ok;
 }
 
+/* A router keeps the text too, to pass it on. */
 static json_t *take_body(struct http_exchange *exchange)
 {
     struct buffer *text = &exchange->body;
     const char *name = "the request's body";
     json_t *body =
         text_decode(name, text) ? json_parse_within(name, text->data, text->size, DEEPEST_BODY) : NULL;
-    buffer_free(text);
+    bool routes = exchange->response.server->catalog;
+    if (!routes)
+        buffer_free(text);
     if (!body)
         return NULL;
     /* Rewriting it and writing it as text copy it up to twice, and JSON is only counted when it is parsed. */
     struct memory_tracker *memory = &exchange->response.memory;
     if (!json_is_object(body))
         error_set("the request's body must be a JSON object");
-    else if (memory_tracker_reserve(memory, 2 * memory->used))
+    else if (routes || memory_tracker_reserve(memory, 2 * memory->used))
         return body;
     json_decref(body);
     return NULL;
@@ -102,32 +105,83 @@ static bool give_ollama_version(struct http_exchange *exchange, const char *path
     return give_json(exchange, json_pack("{s:s}", "version", OLLAMA_VERSION));
 }
 
+static bool forward_to_model(struct http_exchange *exchange)
+{
+    struct response *response = &exchange->response;
+    size_t before = response->memory.used;
+    json_t *body = take_body(exchange);
+    size_t parsed = response->memory.used - smaller(before, response->memory.used);
+    response->status = 400;
+    exchange->type = "application/json";
+    return body &&
+           forward_begin(&exchange->forward, response, exchange->route->path, &exchange->body, body, parsed);
+}
+
+/* Of the body's `model`. */
+static bool choose_model(struct http_exchange *exchange, size_t *model)
+{
+    struct catalog *catalog = exchange->response.server->catalog;
+    json_t *body = catalog ? take_body(exchange) : NULL;
+    bool ok = body || !catalog;
+    *model = body ? forward_choose(catalog, body, YOKE_CHAT) : 0;
+    exchange->response.status = ok ? 200 : 400;
+    json_decref(body);
+    return ok;
+}
+
+static bool find_model(struct http_exchange *exchange, const char *name, size_t *model)
+{
+    const struct server *server = exchange->response.server;
+    for (*model = 0; *model < status_model_count(server); ++*model)
+        if (strcmp(name, status_model_name(server, *model)) == 0 || strcmp(name, "default_model") == 0)
+            return true;
+    exchange->response.status = 404;
+    exchange->response.code = "model_not_found";
+    return failure("this server has no model %.200s", name);
+}
+
 static bool give_ollama_models(struct http_exchange *exchange, const char *path)
 {
-    (void)path;
-    json_t *model = status_ollama_model(exchange->response.server);
-    return give_json(exchange, json_pack("{s:[o]}", "models", model));
+    return give_json(exchange, status_ollama_models(exchange->response.server, strstr(path, "/ps")));
 }
 
 static bool show_ollama_model(struct http_exchange *exchange, const char *path)
 {
     (void)path;
-    return give_json(exchange, status_ollama_model(exchange->response.server));
+    size_t model;
+    return choose_model(exchange, &model) &&
+           give_json(exchange, status_ollama_model(exchange->response.server, model));
 }
 
 static bool give_models(struct http_exchange *exchange, const char *path)
 {
     struct server *server = exchange->response.server;
-    const char *name = strlen(path) > strlen(MODEL_PATH) ? path + strlen(MODEL_PATH) : NULL;
-    if (name && strcmp(name, server->settings->name) != 0 && strcmp(name, "default_model") != 0) {
-        exchange->response.status = 404;
-        exchange->response.code = "model_not_found";
-        return failure("this server has no model %.200s", name);
-    }
-    json_t *model = status_model(server), *id = json_member(model, "id");
-    return give_json(exchange, name ? model
-                                    : json_pack("{s:s, s:[o], s:b, s:O, s:O}", "object", "list", "data",
-                                                model, "has_more", false, "first_id", id, "last_id", id));
+    size_t model;
+    if (strlen(path) <= strlen(MODEL_PATH))
+        return give_json(exchange, status_models(server));
+    return find_model(exchange, path + strlen(MODEL_PATH), &model) &&
+           give_json(exchange, status_model(server, model));
+}
+
+/* Loading waits for the model, and unloading does not wait for its requests. */
+static bool load_or_unload(struct http_exchange *exchange, const char *path)
+{
+    struct response *response = &exchange->response;
+    struct catalog *catalog = response->server->catalog;
+    json_t *body = take_body(exchange);
+    size_t model = 0;
+    response->status = 400;
+    bool loads = !strstr(path, "unload");
+    bool ok = body && field_needed(body, "model", JSON_STRING) &&
+              find_model(exchange, json_text(body, "model"), &model) &&
+              (catalog || loads || failure("a server without --models keeps its model loaded"));
+    json_decref(body);
+    if (!ok || (catalog && loads && !forward_load(&exchange->forward, response, model)))
+        return false;
+    if (!loads)
+        catalog_dismiss(catalog, model);
+    response->status = 200;
+    return give_json(exchange, json_pack("{s:b}", "success", true));
 }
 
 static bool give_health(struct http_exchange *exchange, const char *path)
@@ -183,6 +237,8 @@ static const struct route ROUTES[] = {
     {"/api/ps", false, false, NULL, give_ollama_models},
     {"/api/show", true, false, NULL, show_ollama_model},
     {"/v1/models", false, false, NULL, give_models},
+    {"/models/load", true, false, NULL, load_or_unload},
+    {"/models/unload", true, false, NULL, load_or_unload},
     {"/status", false, false, NULL, give_status},
     {"/metrics", false, false, NULL, give_metrics},
     {"/health", false, true, NULL, give_health},
@@ -207,6 +263,8 @@ void exchange_refuse(struct http_exchange *exchange, int status)
     struct response *response = &exchange->response;
     response->status = status;
     response_note_failure(response);
+    forward_free(&exchange->forward, response);
+    exchange->forward.streams = false;
     output_free(&response->output);
     struct memory_tracker *tracker = memory_tracker_enter(NULL);
     give_json(exchange, response->adapter->error(response->status, response->code, error_message()));
@@ -228,8 +286,22 @@ void exchange_answer(struct http_exchange *exchange, const char *path)
 {
     struct response *response = &exchange->response;
     response->status = 200;
-    if (!exchange->route->answer(exchange, path))
+    bool forwards = response->server->catalog && exchange->route->adapter;
+    if (!(forwards ? forward_to_model(exchange) : exchange->route->answer(exchange, path)))
         exchange_refuse(exchange, response->status == 200 ? 500 : response->status);
+}
+
+bool exchange_continues(const struct http_exchange *exchange)
+{
+    return exchange->response.joined || exchange->forward.continues;
+}
+
+void exchange_continue(struct http_exchange *exchange)
+{
+    if (exchange->forward.continues)
+        forward_continue(&exchange->forward, &exchange->response);
+    else
+        response_await_events(&exchange->response);
 }
 
 /* A client's text must not start a line of its own, or steer a terminal. */
@@ -255,13 +327,15 @@ static void log_exchange(const struct http_exchange *exchange, int status)
 void exchange_free(struct http_exchange *exchange)
 {
     const struct response *response = &exchange->response;
-    int status = response->joined ? STATUS_GONE : response->status;
+    int status = exchange_continues(exchange) ? STATUS_GONE : response->status;
     bool for_model = exchange->route && exchange->route->answer == answer_with_model && !exchange->preflight;
     response->server->answered[status] += for_model;
     struct memory_tracker *tracker = memory_tracker_enter(NULL);
-    if (response->server->settings->log && (for_model || *response->cause))
+    bool is_logged_elsewhere = response->server->catalog; /* by the model's server */
+    if (response->server->settings->log && ((for_model && !is_logged_elsewhere) || *response->cause))
         log_exchange(exchange, status);
     memory_tracker_enter(tracker);
+    forward_free(&exchange->forward, &exchange->response);
     response_free(&exchange->response);
     buffer_free(&exchange->body);
 }

@@ -1,7 +1,7 @@
 /* What each route answers, apart from how HTTP carries it. */
 #pragma once
 
-#include "server/response.h"
+#include "server/forward.h"
 
 enum { DEEPEST_BODY = 128 };
 
@@ -13,6 +13,7 @@ struct http_exchange {
     char line[128];            /* its method and path, for the log */
     struct buffer body;
     const char *type; /* of the answer, which is the response's output */
+    struct forward forward;
 };
 
 struct route {
@@ -32,6 +33,10 @@ bool exchange_await_model(const struct http_exchange *exchange);
  * gives the thread's error message in the form of the response's API adapter. */
 void exchange_answer(struct http_exchange *exchange, const char *path);
 void exchange_refuse(struct http_exchange *exchange, int status);
+
+/* Whether the output has yet to grow, and waiting until it has. */
+bool exchange_continues(const struct http_exchange *exchange);
+void exchange_continue(struct http_exchange *exchange);
 
 /* Logs it, if it was for the model or was refused. */
 void exchange_free(struct http_exchange *exchange);

@@ -3,15 +3,21 @@
 #include <time.h>
 
 #include "base/system.h"
+#include "server/catalog.h"
 #include "server/http.h"
 #include "server/service.h"
 
-struct server *server_create(const struct server_settings *settings, yoke_engine *engine)
+struct server *server_create(const struct server_settings *settings, yoke_engine *engine,
+                             struct catalog *catalog)
 {
     struct server *server = allocate(1, sizeof *server);
     if (!server)
         return NULL;
-    *server = (struct server){settings, engine, .created = time(NULL), .lock = PTHREAD_MUTEX_INITIALIZER,
+    *server = (struct server){settings,
+                              engine,
+                              catalog,
+                              .created = time(NULL),
+                              .lock = PTHREAD_MUTEX_INITIALIZER,
                               .changed = PTHREAD_COND_INITIALIZER};
     bool ok = (sodium_init() >= 0 || failure("libsodium cannot start")) &&
               address_make(&server->address, settings->host, settings->port) && http_start(server);
@@ -55,7 +61,10 @@ void server_free(struct server *server)
     if (!server)
         return;
     struct saved_error saved = error_save();
-    yoke_engine_abort(server->engine);
+    if (server->catalog)
+        catalog_close(server->catalog);
+    else
+        yoke_engine_abort(server->engine);
     raise_flag(server, &server->closing);
     http_stop(server->http);
     pthread_cond_destroy(&server->changed);

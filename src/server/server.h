@@ -1,5 +1,5 @@
-/* Serves an engine over HTTP. docs/reference/server.md describes the routes, the access checks and the
- * limits.
+/* Serves an engine over HTTP, or routes requests to the servers of a catalog's models.
+ * docs/reference/server.md describes the routes, the access checks and the limits.
  *
  * Each connection has a thread, which reads requests, submits them and writes their responses. So a slow
  * client holds nobody up. */
@@ -18,13 +18,17 @@ struct server_settings {
     void (*log)(const char *line);         /* hears of each request, on any thread; may be NULL */
 };
 
-/* Starts to listen. Requests wait for server_open. The arguments must outlive the server. */
-struct server *server_create(const struct server_settings *settings, yoke_engine *engine);
+struct catalog;
+
+/* Starts to listen, for either an engine or a catalog. Requests wait for server_open. The arguments must
+ * outlive the server. */
+struct server *server_create(const struct server_settings *settings, yoke_engine *engine,
+                             struct catalog *catalog);
 const char *server_url(const struct server *server);
 
 /* Call it once the model is loaded. */
 void server_open(struct server *server);
 
-/* Aborts the engine, and gives responses a few seconds to reach their clients. Takes NULL too, and leaves the
- * error message as it is. */
+/* Aborts the engine or closes the catalog, and gives responses a few seconds to reach their clients. Takes
+ * NULL too, and leaves the error message as it is. */
 void server_free(struct server *server);

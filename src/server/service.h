@@ -9,7 +9,8 @@
 
 struct server {
     const struct server_settings *settings;
-    yoke_engine *engine;
+    yoke_engine *engine; /* one of these two is NULL */
+    struct catalog *catalog;
     struct address address;
     char url[ADDRESS_TEXT + 16];
     int64_t created;

@@ -1,23 +1,95 @@
 #include "server/status.h"
 
+#include <math.h>
 #include <sodium.h>
 #include <string.h>
 #include <time.h>
 
 #include "base/json_fields.h"
-#include "base/text.h"
+#include "base/system.h"
+#include "server/catalog.h"
+#include "server/upstream.h"
 
-static json_t *status_of_engine(const struct server *server)
+size_t status_model_count(const struct server *server)
 {
-    char *text = yoke_engine_status(server->engine);
-    json_t *status = text ? json_parse("the engine's status", text, strlen(text)) : NULL;
-    yoke_free(text);
+    return server->catalog ? server->catalog->count : 1;
+}
+
+const char *status_model_name(const struct server *server, size_t model)
+{
+    return server->catalog ? server->catalog->entries[model].name : server->settings->name;
+}
+
+static json_int_t weight_bytes(const json_t *status, bool only_on_gpus)
+{
+    const json_t *ranks = json_member(status, "ranks");
+    json_int_t bytes = ranks || only_on_gpus ? 0 : json_integer_value(json_member(status, "weights_bytes"));
+    for (size_t i = 0; i < json_array_size(ranks); i++) {
+        const json_t *rank = json_array_get(ranks, i);
+        if (!only_on_gpus || !text_starts_with(json_text(rank, "device"), "cpu"))
+            bytes += json_integer_value(json_member(rank, "weights_bytes"));
+    }
+    return bytes;
+}
+
+/* Of a model that is not loaded, or does not answer, it gives what a plan or an earlier load has told. */
+static json_t *status_of_entry(struct catalog *catalog, size_t model)
+{
+    static const char *const states[] = {"unloaded", "loading", "loaded", "unloading"};
+    struct catalog_entry entry = catalog_look(catalog, model);
+    json_t *live = entry.state == MODEL_LOADED ? upstream_get(entry.port, catalog->key, "/status") : NULL;
+    json_t *status = catalog_status(catalog, model);
+    if (status && json_member(live, "context")) {
+        json_object_set(status, "context", json_member(live, "context"));
+        catalog_note_status(catalog, model, status);
+        json_object_update(status, live);
+    } else if (entry.state == MODEL_LOADED) {
+        json_object_update_new(
+            status, json_pack("{s:s, s:s}", "status", "unhealthy", "reason", "its server does not answer"));
+    }
+    json_decref(live);
+    field_set(status, "state", json_of_text(states[entry.state]));
     return status;
 }
 
-json_t *status_health(const struct server *server)
+json_t *status_of_model(const struct server *server, size_t model)
 {
-    json_t *status = status_of_engine(server), *missing = json_member(status, "missing");
+    char *text = server->catalog ? NULL : yoke_engine_status(server->engine);
+    json_t *status = server->catalog ? status_of_entry(server->catalog, model)
+                     : text          ? json_parse("the engine's status", text, strlen(text))
+                                     : NULL;
+    yoke_free(text);
+    if (!server->catalog)
+        field_set(status, "state", json_of_text("loaded"));
+    field_set(status, "model", json_of_text(status_model_name(server, model)));
+    return status;
+}
+
+/* A router is as well as its worst loaded model. */
+static json_t *status_of_router(struct server *server)
+{
+    if (catalog_is_closed(server->catalog))
+        return json_pack("{s:s, s:s}", "status", "draining", "reason", "the server is shutting down");
+    if (!server_await_open(server, 0))
+        return json_pack("{s:s, s:s}", "status", "loading", "reason", "the model is still loading");
+    json_t *worst = json_pack("{s:s}", "status", "ok");
+    for (size_t model = 0; model < server->catalog->count && json_text_is(worst, "status", "ok"); model++) {
+        json_t *status = status_of_model(server, model);
+        if (json_array_size(json_member(status, "missing")))
+            json_object_set(worst, "missing", json_member(status, "missing"));
+        if (json_text_is(status, "status", "unhealthy"))
+            json_object_update_new(worst, json_pack("{s:s, s:s++}", "status", "unhealthy", "reason",
+                                                    status_model_name(server, model), ": ",
+                                                    json_text(status, "reason")));
+        json_decref(status);
+    }
+    return worst;
+}
+
+json_t *status_health(struct server *server)
+{
+    json_t *status = server->catalog ? status_of_router(server) : status_of_model(server, 0);
+    json_t *missing = json_member(status, "missing");
     json_t *health =
         json_pack("{s:O, s:O*, s:O*}", "status", json_member(status, "status"), "reason",
                   json_member(status, "reason"), "missing", json_array_size(missing) ? missing : NULL);
@@ -25,9 +97,9 @@ json_t *status_health(const struct server *server)
     return health;
 }
 
-json_int_t status_context(const struct server *server)
+json_int_t status_context(const struct server *server, size_t model)
 {
-    json_t *status = status_of_engine(server);
+    json_t *status = status_of_model(server, model);
     json_int_t context = json_integer_value(json_member(status, "context"));
     json_decref(status);
     return context;
@@ -41,14 +113,25 @@ json_t *status_date(int64_t seconds)
 }
 
 /* With the members of OpenAI and Anthropic, and vLLM's for the context. */
-json_t *status_model(const struct server *server)
+json_t *status_model(const struct server *server, size_t model)
 {
-    json_int_t context = status_context(server);
-    return json_pack("{s:o, s:s, s:I, s:s, s:s, s:o, s:o, s:s, s:I, s:I}", "id",
-                     json_of_text(server->settings->name), "object", "model", "created",
-                     (json_int_t)server->created, "owned_by", "yoke", "type", "model", "display_name",
-                     json_of_text(server->settings->name), "created_at", status_date(server->created),
+    json_int_t context = status_context(server, model);
+    const char *name = status_model_name(server, model);
+    return json_pack("{s:o, s:s, s:I, s:s, s:s, s:o, s:o, s:s, s:I, s:I}", "id", json_of_text(name), "object",
+                     "model", "created", (json_int_t)server->created, "owned_by", "yoke", "type", "model",
+                     "display_name", json_of_text(name), "created_at", status_date(server->created),
                      "lifecycle", "active", "max_input_tokens", context - 1, "max_model_len", context);
+}
+
+json_t *status_models(const struct server *server)
+{
+    size_t count = status_model_count(server);
+    json_t *models = json_new_array();
+    for (size_t model = 0; model < count; model++)
+        list_add(models, status_model(server, model));
+    return json_pack("{s:s, s:o, s:b, s:o, s:o}", "object", "list", "data", models, "has_more", false,
+                     "first_id", json_of_text(status_model_name(server, 0)), "last_id",
+                     json_of_text(status_model_name(server, count - 1)));
 }
 
 json_t *status_ollama_name(const char *name)
@@ -64,17 +147,6 @@ static json_t *digest_of(const char *name)
     char text[2 * sizeof hash + 1];
     crypto_hash_sha256(hash, (const unsigned char *)name, strlen(name));
     return json_of_text(sodium_bin2hex(text, sizeof text, hash, sizeof hash));
-}
-
-static json_int_t weight_bytes(const json_t *ranks, bool only_on_gpus)
-{
-    json_int_t bytes = 0;
-    for (size_t i = 0; i < json_array_size(ranks); i++) {
-        const json_t *rank = json_array_get(ranks, i);
-        if (!only_on_gpus || !text_starts_with(json_text(rank, "device"), "cpu"))
-            bytes += json_integer_value(json_member(rank, "weights_bytes"));
-    }
-    return bytes;
 }
 
 static json_t *json_of_model_info(const char *name, const json_t *status)
@@ -99,108 +171,51 @@ static json_t *json_of_capabilities(const json_t *status)
                      json_is_true(json_member(status, "reasoning")) ? "thinking" : NULL);
 }
 
-json_t *status_ollama_model(const struct server *server)
+static int64_t expiry_of(const struct server *server, size_t model)
 {
-    json_t *status = status_of_engine(server), *context = json_member(status, "context");
+    struct catalog_entry entry = server->catalog ? catalog_look(server->catalog, model)
+                                                 : (struct catalog_entry){.expires_at = INFINITY};
+    double left = entry.users ? entry.keep_alive : entry.expires_at - clock_now();
+    return (int64_t)fmin((double)time(NULL) + fmax(left, 0), UINT32_MAX);
+}
+
+json_t *status_ollama_model(const struct server *server, size_t model)
+{
+    json_t *status = status_of_model(server, model);
     if (!status)
         return NULL;
-    const json_t *ranks = json_member(status, "ranks");
-    const char *name = server->settings->name, *family = json_text(status, "model_type");
-    json_t *model =
-        json_pack("{s:o, s:o, s:o, s:o, s:o, s:I, s:I, s:O, s:{s:s, s:[s]}, s:o, s:o}", "name",
-                  status_ollama_name(name), "model", status_ollama_name(name), "modified_at",
-                  status_date(server->created), "expires_at", status_date(UINT32_MAX), "digest",
-                  digest_of(name), "size", weight_bytes(ranks, false), "size_vram", weight_bytes(ranks, true),
-                  "context_length", context, "details", "family", family, "families", family, "model_info",
-                  json_of_model_info(name, status), "capabilities", json_of_capabilities(status));
+    const char *name = status_model_name(server, model), *family = json_text(status, "model_type");
+    json_t *description = json_pack(
+        "{s:o, s:o, s:o, s:o, s:o, s:I, s:I, s:O, s:{s:s, s:[s]}, s:o, s:o}", "name",
+        status_ollama_name(name), "model", status_ollama_name(name), "modified_at",
+        status_date(server->created), "expires_at", status_date(expiry_of(server, model)), "digest",
+        digest_of(name), "size", weight_bytes(status, false), "size_vram", weight_bytes(status, true),
+        "context_length", json_member(status, "context"), "details", "family", family, "families", family,
+        "model_info", json_of_model_info(name, status), "capabilities", json_of_capabilities(status));
     json_decref(status);
-    return model;
+    return description;
+}
+
+json_t *status_ollama_models(const struct server *server, bool only_loaded)
+{
+    json_t *models = json_new_array();
+    for (size_t model = 0; model < status_model_count(server); model++)
+        if (!only_loaded || !server->catalog || catalog_look(server->catalog, model).state == MODEL_LOADED)
+            list_add(models, status_ollama_model(server, model));
+    return json_pack("{s:o}", "models", models);
 }
 
 json_t *status_whole(const struct server *server)
 {
-    json_t *status = status_of_engine(server);
-    json_t *whole = status ? json_pack("{s:s, s:o}", "version", yoke_version(), "model",
-                                       json_of_text(server->settings->name))
-                           : NULL;
-    json_object_del(status, "reason");
-    json_object_del(status, "counters");
-    json_object_update_new(whole, status);
-    return whole;
-}
-
-static void describe(struct buffer *text, const char *name, const char *type, const char *help)
-{
-    buffer_print(text, "# HELP yoke_%s %s\n# TYPE yoke_%s %s\n", name, help, name, type);
-}
-
-static void add_engine_metrics(struct buffer *text, const json_t *status)
-{
-    static const struct {
-        const char *name, *member;
-        bool is_counter; /* the member is among the `counters` */
-        const char *help;
-    } metrics[] = {
-        {"requests_running", "running", false, "Sequences that are being computed."},
-        {"requests_waiting", "waiting", false, "Requests in the queue."},
-        {"prompt_tokens_total", "prompt_tokens", true, "Prompt tokens that were prefilled."},
-        {"cached_tokens_total", "cached_tokens", true, "Prompt tokens that came from the prefix cache."},
-        {"generated_tokens_total", "generated_tokens", true, "Completion tokens."},
-        {"guessed_tokens_total", "draft_tokens", true, "Draft tokens that were verified."},
-        {"accepted_tokens_total", "accepted_tokens", true, "Draft tokens that were accepted."},
-        {"disk_cached_tokens_total", "disk_cached_tokens", true,
-         "Cached tokens that were read from the disk."},
-        {"encoded_images_total", "encoded_images", true, "Images that the vision tower has encoded."},
-        {"preemptions_total", "preemptions", true, "Times that a sequence was preempted."},
-        {"request_memory_bytes", "request_memory_bytes", true,
-         "Memory that requests hold beside the KV cache."},
-        {"request_memory_limit_bytes", "request_memory_limit_bytes", true, "The most that they may hold."},
-        {"restarts_total", "restarts", true, "Times that the ranks were started again."},
-        {"cache_tokens", "cached_tokens", false, "Tokens in the prefix cache."},
-    };
-    const json_t *counters = json_member(status, "counters");
-    for (size_t i = 0; i < COUNT_OF(metrics); i++) {
-        const json_t *value = json_member(metrics[i].is_counter ? counters : status, metrics[i].member);
-        describe(text, metrics[i].name, strstr(metrics[i].name, "_total") ? "counter" : "gauge",
-                 metrics[i].help);
-        buffer_print(text, "yoke_%s %lld\n", metrics[i].name, json_integer_value(value));
-    }
-    describe(text, "time_to_first_token_seconds", "summary", "From joining the queue to the first token.");
-    buffer_print(text,
-                 "yoke_time_to_first_token_seconds_sum %.6f\nyoke_time_to_first_token_seconds_count %lld\n",
-                 json_number_value(json_member(counters, "first_token_seconds")),
-                 json_integer_value(json_member(counters, "first_tokens")));
-}
-
-static void add_rank_metrics(struct buffer *text, const json_t *ranks)
-{
-    static const char *const gauges[][3] = {
-        {"rank_up", "state", "Whether the rank answers."},
-        {"rank_weights_bytes", "weights_bytes", "The weights that the rank holds."},
-        {"rank_cache_bytes", "cache_bytes", "The rank's KV cache that is in use."},
-        {"rank_cache_limit_bytes", "cache_limit_bytes", "What the rank's KV cache can grow to."}};
-    for (size_t i = 0; i < COUNT_OF(gauges); i++) {
-        describe(text, gauges[i][0], "gauge", gauges[i][2]);
-        for (size_t rank = 0; rank < json_array_size(ranks); rank++) {
-            const json_t *figures = json_array_get(ranks, rank);
-            buffer_print(text, "yoke_%s{rank=\"%zu\"} %lld\n", gauges[i][0], rank,
-                         i ? (long long)json_integer_value(json_member(figures, gauges[i][1]))
-                           : json_text_is(figures, "state", "ready"));
-        }
-    }
-}
-
-bool status_metrics(const struct server *server, struct buffer *text)
-{
-    describe(text, "requests_total", "counter", "Requests to the model that have ended, by their status.");
-    for (size_t status = 0; status < COUNT_OF(server->answered); status++)
-        if (server->answered[status] || status == 200)
-            buffer_print(text, "yoke_requests_total{status=\"%zu\"} %zu\n", status,
-                         (size_t)server->answered[status]);
-    json_t *status = status_of_engine(server);
-    add_engine_metrics(text, status);
-    add_rank_metrics(text, json_member(status, "ranks"));
-    bool ok = status && !text->failed;
-    json_decref(status);
-    return ok;
+    json_t *whole = json_pack("{s:s}", "version", yoke_version()), *models = json_new_array();
+    bool ok = true;
+    for (size_t model = 0; ok && model < status_model_count(server); model++)
+        ok = list_add(models, status_of_model(server, model));
+    json_object_update(whole, json_array_get(models, 0));
+    if (server->catalog)
+        json_object_set(whole, "models", models);
+    json_decref(models);
+    if (!ok)
+        json_decref(whole);
+    return ok ? whole : NULL;
 }

@@ -38,7 +38,7 @@ bool tokenize_answer(struct response *response, json_t *body)
         return false;
     struct buffer *text = &response->output.text;
     buffer_print(text, "{\"count\":%zu,\"max_model_len\":%lld,\"tokens\":[", count,
-                 status_context(response->server));
+                 status_context(response->server, 0));
     for (size_t i = 0; i < count; i++)
         buffer_print(text, i ? ",%d" : "%d", ids[i]);
     yoke_free(ids);

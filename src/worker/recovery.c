@@ -470,7 +470,7 @@ bool recovery_load(struct recovery *self, const struct kv_request *kv_request)
         return outcome == LOAD_DONE;
     bool ok;
     while (!(ok = recovery_run(self, outcome == LOAD_FAILED, &never)) && self->short_of_hosts &&
-           self->leader->worker.settings->serving)
+           self->settings.awaits_hosts)
         descriptors_wait(NULL, 0, clock_now() + VERDICT_SECONDS);
     return ok;
 }

@@ -11,6 +11,7 @@ struct recovery_settings {
     void (*tell)(const char *news); /* may be NULL */
     int places;         /* how many the launcher has, if the leader was started without the others */
     bool chooses_hosts; /* hosts may be added, and those that only slow the job are left out */
+    bool awaits_hosts;  /* the first load waits for hosts that it cannot do without */
 };
 
 /* An entry of the job's list of hosts. */
@@ -61,8 +62,7 @@ static inline bool recovery_possible(const struct recovery *self)
            (self->place_count > 1 || self->settings.chooses_hosts);
 }
 
-/* Has the leader plan and load, whatever faults come between. A server waits for hosts that it cannot do
- * without. */
+/* Has the leader plan and load, whatever faults come between. */
 bool recovery_load(struct recovery *self, const struct kv_request *kv_request);
 
 /* Whether there was a fault, which becomes the error, or a host to take back: once the leader is `idle`, or

@@ -281,6 +281,7 @@ bool worker_fetch(struct worker *worker, bool pulling, struct fetch_stats *fetch
                                             .tp_size = worker->plan.tp_size,
                                             .threads = worker->affinity.threads,
                                             .pulling = pulling,
+                                            .verifies = pulling && !worker->settings->trusts_slices,
                                             .progress = worker->settings->progress,
                                             .context = worker->settings->context};
     return fetch_run(&settings, fetches);

@@ -39,7 +39,8 @@ struct worker_settings {
     bool serving;                         /* is sparing with memory */
     size_t profile_events;                /* as in profile_create; 0 for no profile */
     void (*on_warning)(const char *text); /* for what is added to the model's warning; or NULL */
-    bool pulling; /* loading ends when the weights are on the ranks' disks. Rank 0's decides */
+    bool pulling;       /* loading ends when the weights are on the ranks' disks. Rank 0's decides */
+    bool trusts_slices; /* such a pull does not verify those that are there */
 };
 
 struct worker {

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 from hub.machines import Machines, streamed_logits
 from safetensors.numpy import load_file, save
+from serving import serving
 from support import UNEVEN_TENSOR_SPLIT, YOKE, assert_same, logits, needs_root, run, tool, yoke, yoke_json
 
 HIDDEN, VOCABULARY = 256, 512
@@ -521,3 +522,11 @@ def test_a_follower_refuses_another_protocol_and_wrong_names(cache, protocol, fi
 )
 def test_flags_that_make_no_sense_are_refused(flags):
     assert "yoke pull" in yoke("pull", *flags, status=2).stderr
+
+
+def test_a_server_of_several_models_downloads_before_any_request(hub, cache, tiny_model):
+    hub.publish(model_files())
+    with serving(tiny_model("llama", text=True), "--models", hub.model, "--ranks", 2) as server:
+        requests = hub.requests.total()
+        reply = server.json("/v1/completions", {"model": hub.model, "prompt": TOKENS, "max_tokens": 2})
+        assert reply["model"] == hub.model and hub.requests.total() == requests and weights(hub)

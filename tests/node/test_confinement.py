@@ -107,9 +107,9 @@ def test_every_flag_that_takes_text_has_been_judged():
     """A new one that may name a file must say FILE or FOLDER, or be added to confinement.c."""
     judged = """--against --allowed-hosts --allowed-origins --api-key --chat-feature --chat-template
     --chat-template-args --chat-template-config --completion-feature --depth --device --draft-model
-    --extra-eos-token --host --hosts --json-schema --keys --machines --memory-limit --model --mpi-arg
-    --prefill-response --prompt --prompt-feature --quantize-except --shares --system-prompt --text-feature
-    --tokens"""
+    --extra-eos-token --host --hosts --json-schema --keys --machines --memory-limit --model --models
+    --mpi-arg --prefill-response --prompt --prompt-feature --quantize-except --served-model-name --shares
+    --system-prompt --text-feature --tokens"""
     found = set()
     for command in COMMANDS:
         for name, value in re.findall(r"^  (?:-\S+, )*(--\S+) (\S+)", yoke(command, "--help").stdout, re.M):
@@ -128,3 +128,14 @@ def test_a_job_does_not_get_the_nodes_secrets(machines, tiny_model, variable):
     with serving(tiny_model("llama", text=True), "--hosts", "all", **ash.options):
         (rank,) = elm.ranks()
         assert "secret" not in rank.environ().values() and rank.environ()["HF_TOKEN_PATH"] == "/dev/null"
+
+
+def test_several_models_run_on_paired_machines(machines, tiny_model):
+    ash, elm = machines("ash", "elm")
+    model = tiny_model("llama", text=True)
+    with serving(model, "--models", f"other={model}", "--hosts", "all", **ash.options) as server:
+        assert (
+            server.json("/v1/completions", {"model": "other", "prompt": "a", "max_tokens": 2})["model"]
+            == "other"
+        )
+        assert len(elm.ranks()) == 2
