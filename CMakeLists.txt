@@ -51,7 +51,7 @@ endif()
 pkg_check_modules(libraries REQUIRED IMPORTED_TARGET
                   json-c>=0.16 libpcre2-8>=10.40 libutf8proc ${curl_module} libsodium libssl>=3 libcrypto libxxhash>=0.8 hwloc
                   libjpeg libpng>=1.6.31 libwebpdemux libwebp)
-pkg_check_modules(program_libraries REQUIRED IMPORTED_TARGET ${edit_module} libmicrohttpd>=0.9.71 yaml-0.1)
+pkg_check_modules(program_libraries REQUIRED IMPORTED_TARGET ${edit_module} libmicrohttpd>=0.9.71 md4c-html yaml-0.1)
 # Some systems have no pkg-config file for giflib.
 find_package(GIF 5.1 REQUIRED)
 target_link_libraries(PkgConfig::libraries INTERFACE ${system_libraries} GIF::GIF)
@@ -124,8 +124,9 @@ target_link_libraries(yoke PRIVATE yoke_objects)
 target_include_directories(yoke INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 set_target_properties(yoke PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 
-embed(${PROJECT_BINARY_DIR}/page.c server/page.h src/server/page/index.html src/server/page/page.css src/server/page/page.js)
-add_executable(yoke_program ${program_sources} ${PROJECT_BINARY_DIR}/page.c)
+file(GLOB page_files CONFIGURE_DEPENDS src/server/page/*)
+embed(${PROJECT_BINARY_DIR}/page_files.c server/page.h ${page_files})
+add_executable(yoke_program ${program_sources} ${PROJECT_BINARY_DIR}/page_files.c)
 target_link_libraries(yoke_program PRIVATE yoke_internal PkgConfig::program_libraries)
 set_target_properties(yoke_program PROPERTIES OUTPUT_NAME yoke)
 

@@ -15,6 +15,7 @@ class Yoke < Formula
   depends_on "libpng"
   depends_on "libsodium"
   depends_on "libyaml"
+  depends_on "md4c"
   depends_on "openssl@3"
   depends_on "pcre2"
   depends_on "utf8proc"

@@ -24,6 +24,7 @@ LIBRARIES = {
     "hwloc": ("hwloc", "hwloc.h hwloc/**/*.h"),
     "libedit": ("edit", "histedit.h"),
     "libmicrohttpd": ("microhttpd", "microhttpd.h"),
+    "md4c-html": ("md4c-html", "md4c.h md4c-html.h"),
     "yaml-0.1": ("yaml", "yaml.h"),
     "libjpeg": ("jpeg", "jpeglib.h jconfig.h jmorecfg.h jerror.h"),
     "libpng": ("png", "png.h pngconf.h pnglibconf.h"),

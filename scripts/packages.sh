@@ -23,6 +23,8 @@ build    libxxhash.pc          libxxhash-dev         xxhash-devel      xxhash   
 build    hwloc.pc              libhwloc-dev          hwloc-devel       hwloc       hwloc
 build    libedit.pc            libedit-dev           libedit-devel     libedit     -
 build    libmicrohttpd.pc      libmicrohttpd-dev     libmicrohttpd-devel libmicrohttpd libmicrohttpd
+build    md4c.pc               libmd4c-dev           md4c-devel        md4c        md4c
+build    md4c-html.pc          libmd4c-html0-dev     md4c-devel        md4c        md4c
 build    yaml-0.1.pc           libyaml-dev           libyaml-devel     libyaml     libyaml
 build    libjpeg.pc            libjpeg-dev           libjpeg-turbo-devel libjpeg-turbo jpeg-turbo
 build    libpng.pc             libpng-dev            libpng-devel      libpng      libpng

@@ -6,6 +6,7 @@
 #include "base/json_fields.h"
 #include "base/system.h"
 #include "base/text.h"
+#include "server/markdown.h"
 #include "server/page.h"
 #include "server/status.h"
 #include "server/tokenize.h"
@@ -205,15 +206,25 @@ static bool give_metrics(struct http_exchange *exchange, const char *path)
     return status_metrics(exchange->response.server, &exchange->response.output.text);
 }
 
+static bool give_markdown(struct http_exchange *exchange, const char *path)
+{
+    (void)path;
+    json_t *body = take_body(exchange);
+    struct buffer html = {0};
+    bool ok = body && markdown_render(body, &html) &&
+              memory_tracker_reserve(&exchange->response.memory, 3 * html.size) &&
+              give_json(exchange, json_pack("{s:s%}", "html", html.data, html.size));
+    exchange->response.status = ok ? 200 : 400;
+    buffer_free(&html);
+    json_decref(body);
+    return ok;
+}
+
 static bool give_page(struct http_exchange *exchange, const char *path)
 {
-    bool style = strstr(path, ".css"), script = strstr(path, ".js");
-    exchange->type = style    ? "text/css; charset=utf-8"
-                     : script ? "text/javascript; charset=utf-8"
-                              : "text/html; charset=utf-8";
-    return buffer_append_text(&exchange->response.output.text, (const char *)(style    ? page_css
-                                                                              : script ? page_js
-                                                                                       : index_html));
+    const struct page_file *file = page_find(path);
+    exchange->type = file->type;
+    return buffer_append_text(&exchange->response.output.text, (const char *)file->text);
 }
 
 static const struct route ROUTES[] = {
@@ -241,11 +252,11 @@ static const struct route ROUTES[] = {
     {"/models/unload", true, false, NULL, load_or_unload},
     {"/status", false, false, NULL, give_status},
     {"/metrics", false, false, NULL, give_metrics},
+    {"/markdown", true, false, NULL, give_markdown},
     {"/health", false, true, NULL, give_health},
-    {"", false, true, NULL, give_page},
-    {"/page.css", false, true, NULL, give_page},
-    {"/page.js", false, true, NULL, give_page},
 };
+
+static const struct route PAGE_ROUTE = {"/", false, true, NULL, give_page};
 
 const struct route *route_for(const char *path)
 {
@@ -255,7 +266,7 @@ const struct route *route_for(const char *path)
             (!path[size] || (path[size] == '/' && (!path[size + 1] || route->answer == give_models))))
             return route;
     }
-    return NULL;
+    return page_find(path) ? &PAGE_ROUTE : NULL;
 }
 
 void exchange_refuse(struct http_exchange *exchange, int status)
