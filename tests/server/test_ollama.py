@@ -4,12 +4,14 @@ import json
 import random
 import re
 import signal
+import sys
 
 import ollama
 import pydantic
 import pytest
 import vision
 from serving import ARGUMENTS, CHAT, CHAT_TOOLS, SPLITS, SUNNY, serving, user
+from support import run
 
 GREEDY = {"temperature": 0, "num_predict": 12}
 
@@ -208,3 +210,18 @@ def test_a_stream_has_keep_alives_and_ends_with_its_error(endless):
         with pytest.raises(ollama.ResponseError, match="shut down"):
             list(stream)
         running.finish(0)
+
+
+@pytest.mark.full
+def test_the_llm_app_lists_chats_and_embeds(scripted, embedder, tmp_path):
+    with serving(scripted, "--served-model-name", "talker", "--models", f"embedder={embedder}") as running:
+        variables = {"OLLAMA_HOST": running.url, "LLM_USER_PATH": str(tmp_path), "NO_PROXY": "127.0.0.1"}
+
+        def llm(*words):
+            return run(sys.executable, "-m", "llm", *words, env=variables, stdin="").stdout
+
+        chatting, embedding = llm("models"), llm("embed-models")
+        assert "talker" in chatting and "embedder" not in chatting and "embedder" in embedding
+        assert llm("-m", "ollama/talker", "Now count").strip() == "one, two, three, four"
+        expected = running.json("/v1/embeddings", {"input": "Hello"})["data"][0]["embedding"]
+        assert json.loads(llm("embed", "-m", "ollama/embedder", "-c", "Hello")) == pytest.approx(expected)

@@ -5,7 +5,7 @@ import { $, element } from "./dom.js";
 const MACHINE = { width: 64, height: 40, spacing: 132 };
 const speeds = Array(61).fill(0);
 
-export const size = (bytes) => (bytes < 1e9 ? `${Math.round(bytes / 1e6)} MB` : `${(bytes / 1e9).toFixed(1)} GB`);
+export const size = (bytes) => (bytes < 1e9 ? `${Math.round(bytes / 1e6)}\u00a0MB` : `${(bytes / 1e9).toFixed(1)}\u00a0GB`);
 const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const held = (rank) => rank.weights_bytes + rank.cache_bytes;
 const room = (rank) => rank.weights_bytes + rank.cache_limit_bytes;
