@@ -15,13 +15,13 @@ compile = MAKEFLAGS=-s cmake --build
 # The full tests have an environment of their own, unless VENV names one.
 ALL_VENV = $(if $(filter .venv,$(VENV)),.venv-all,$(VENV))
 pytest = -m pytest -n $(JOBS) --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
-sources = $(shell find $(wildcard include src tests examples bench scripts) -name '$(1)')
+sources = $(shell find $(wildcard include src tests examples bench scripts python) -name '$(1)')
 
 # The full tests and the lint take in the build for Arm wherever `make cross` has its tools.
 can_cross := $(shell { [ `uname -m` = x86_64 ] && command -v apt-get && scripts/packages.sh check cross; } \
     >/dev/null 2>&1 && echo yes)
 
-.PHONY: all setup ggml demo checks check-machine carry test-build test test-full test-all lint format sanitize-build sanitize sanitize-server races quick-races races-build fuzz cross macos install package clean python python-all cross-setup
+.PHONY: all setup ggml demo checks check-machine carry test-build test test-full test-all lint format sanitize-build sanitize sanitize-server races quick-races races-build fuzz cross macos install package wheel clean python python-all cross-setup
 .NOTPARALLEL:
 
 all:
@@ -62,7 +62,7 @@ test: python test-build
 	YOKE_BUILD=$(BUILD) $(VENV)/bin/python $(pytest) -m 'not full'
 
 test-full: python-all test-build $(if $(can_cross),cross)
-	@scripts/packages.sh install vulkan metal
+	@scripts/packages.sh install vulkan metal shells
 	YOKE_BUILD=$(BUILD) $(ALL_VENV)/bin/python $(pytest) -m full
 
 test-all: python-all test test-full
@@ -141,7 +141,12 @@ install: all
 	cmake --install $(BUILD) --prefix '$(patsubst ~/%,$(HOME)/%,$(PREFIX))'
 
 package: all
+	@scripts/packages.sh install package
 	cd $(BUILD) && cpack
+
+wheel:
+	@scripts/packages.sh install build rdma python
+	scripts/wheel.sh $(BUILD)/wheel $(WHEEL_FLAGS)
 
 clean:
 	rm -rf $(BUILD)

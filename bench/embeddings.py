@@ -24,8 +24,6 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 TOLERANCE = 1e-3
 QUERY = "What happens when a rank is lost?"
 
-Results = NDArray[np.float32]
-
 
 def passages(words: int, count: int) -> list[str]:
     """Of the manual, from half to one and a half times so many words."""
@@ -41,21 +39,21 @@ def post(url: str, body: dict[str, object]) -> Any:
     return json.load(urlopen(Request(url, json.dumps(body).encode())))
 
 
-def embed(url: str, texts: list[str]) -> Results:
+def embed(url: str, texts: list[str]) -> NDArray[np.float32]:
     reply = post(f"{url}/v1/embeddings", {"input": texts, "encoding_format": "base64"})
     return np.array(
         [np.frombuffer(base64.b64decode(item["embedding"]), np.float32) for item in reply["data"]]
     )
 
 
-def rerank(url: str, texts: list[str]) -> Results:
+def rerank(url: str, texts: list[str]) -> NDArray[np.float32]:
     results = post(f"{url}/v1/rerank", {"query": QUERY, "documents": texts})["results"]
     return np.array([result["relevance_score"] for result in sorted(results, key=lambda r: r["index"])])
 
 
 def compare(
     model: str,
-    ours: Callable[[str, list[str]], Results],
+    ours: Callable[[str, list[str]], NDArray[np.float32]],
     theirs: Callable[[list[str]], Any],
     flags: list[str],
 ) -> bool:

@@ -37,6 +37,10 @@ test     git                   git                   git               git      
 test     openssl               openssl               openssl           openssl     -
 test     ps                    procps                procps-ng         procps-ng   -
 test     ssh                   openssh-client        openssh-clients   openssh     -
+package  file                  file                  -                 -           -
+shells   zsh                   zsh                   zsh               zsh         -
+shells   fish                  fish                  fish              fish        fish
+shells   mandoc                mandoc                mandoc            mandoc      -
 sanitize libasan.so            -                     libasan           -           -
 sanitize libubsan.so           -                     libubsan          -           -
 races    libtsan.so            -                     libtsan           -           -

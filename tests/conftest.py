@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -25,6 +26,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["YOKE_DEVICE"] = "cpu"
 # No host of a test may be taken for a machine that this one is paired with.
 os.environ["YOKE_HOME"] = os.devnull
+os.environ["YOKE_LIBRARY"] = str(BUILD / ("libyoke.dylib" if sys.platform == "darwin" else "libyoke.so"))
 
 # These hold only `full` tests, and cannot even be imported without PyTorch.
 collect_ignore = [] if find_spec("torch") else ["api/test_arrays.py", "weights/test_described.py"]

@@ -1,4 +1,4 @@
-"""The last commit as users get it: built from a git URL, then installed, or packed and unpacked."""
+"""The last commit as users get it: built from a git URL, and then installed, or packed in each way."""
 
 import json
 import os
@@ -6,8 +6,10 @@ import re
 import shlex
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
+from hosts import require_namespaces
 from support import ROOT, run, yoke_json
 from tiny import text_model
 
@@ -25,7 +27,7 @@ target_link_libraries(generate PRIVATE yoke::yoke)
 
 @pytest.fixture(scope="module")
 def outside(tmp_path_factory):
-    """A folder with a model and both prefixes, and no longer the clone that they came from."""
+    """A folder with a model, both prefixes and the packages, and no longer the clone that they came from."""
     folder = tmp_path_factory.mktemp("outside")
     clone = folder / "a clone"
     run("git", "clone", "--quiet", ROOT.as_uri(), clone)
@@ -35,6 +37,18 @@ def outside(tmp_path_factory):
     (package,) = clone.glob("build/yoke-*.tar.gz")
     (folder / "unpacked").mkdir()
     run("tar", "-xf", package, "-C", folder / "unpacked", "--strip-components=1")
+    same_build = "WHEEL_FLAGS=-C build-dir=build -C cmake.build-type=None"
+    run(
+        "make",
+        "wheel",
+        *settings,
+        same_build,
+        cwd=clone,
+        env={"MAKEFLAGS": "", "CMAKE_GENERATOR": "Unix Makefiles"},
+        timeout=900,
+    )
+    for package in [*clone.glob("build/wheel/*.whl"), *clone.glob("build/*.deb")]:
+        shutil.copy(package, folder)
     shutil.rmtree(clone)
     text_model(folder / "model")
     return folder
@@ -85,3 +99,94 @@ def test_the_library_exports_its_headers_and_nothing_else(prefix):
     )
     symbols = run("nm", *flags, next(prefix.rglob(name))).stdout.splitlines()
     assert declared and {line.split()[-1].removeprefix("_") for line in symbols} == declared
+
+
+def test_a_prefix_has_man_pages_and_completions(prefix):
+    for path in "man/man1/yoke-server.1", "bash-completion/completions/yoke", "zsh/site-functions/_yoke":
+        assert "decode" in (prefix / "share" / path).read_text()
+
+
+SCRIPT = """
+from yoke import generate, load
+model, tokenizer = load("/model", quantize="nvfp4", ranks=2, split="tensor")
+prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], add_generation_prompt=True)
+print(generate(model, tokenizer, prompt, max_tokens=8))
+"""
+MAIN_JOB = [
+    "generate",
+    "--quantize",
+    "nvfp4",
+    "--ranks",
+    2,
+    "--split",
+    "tensor",
+    "-p",
+    "Hello",
+    "-m",
+    8,
+    "--temp",
+    0,
+]
+# The words after these run in the root that is given first.
+ENTER = """for place in dev proc; do mkdir -p "$0/$place"; mount --rbind /$place "$0/$place"; done
+exec chroot "$0" /usr/bin/env -i PATH=/venv/bin:/usr/bin:/bin HOME=/tmp "$@"
+"""
+
+
+def minimal_root(folder, *packages):
+    """Debian's packages with all that they depend on, and nothing else. Gives the words that enter it."""
+    require_namespaces(["apt-get", "chroot", "unshare"])
+    root, archives = folder / "root", folder / "archives"
+    for made in root / "tmp", archives / "partial":
+        made.mkdir(parents=True)
+    (folder / "status").touch()
+    settings = [f"Dir::State::status={folder / 'status'}", f"Dir::Cache={folder}", "APT::Sandbox::User=root"]
+    options = [word for setting in settings for word in ("-o", setting)]
+    run(
+        "apt-get",
+        "-qq",
+        *options,
+        "install",
+        "--download-only",
+        "--no-install-recommends",
+        "coreutils",
+        *packages,
+    )
+    for package in [*archives.glob("*.deb"), *(one for one in packages if isinstance(one, Path))]:
+        run("dpkg-deb", "--extract", package, root)
+    return ["unshare", "--mount", "sh", "-ec", ENTER, root]
+
+
+def test_the_wheel_runs_where_there_is_only_python(outside, real_model, tmp_path):
+    enter = minimal_root(tmp_path, "python3-venv")
+    root, (wheel,) = enter[-1], outside.glob("*.whl")
+    assert "py3-none-manylinux" in wheel.name and not list(root.rglob("libcurl*"))
+    shutil.copytree(real_model, root / "model")
+    version = run(*enter, "python3", "-c", "import sys; print('%d.%d' % sys.version_info[:2])").stdout.strip()
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "download",
+        "--only-binary=:all:",
+        "--python-version",
+        version,
+        "-d",
+        root / "wheels",
+        wheel,
+    )
+    run(*enter, "python3", "-m", "venv", "/venv")
+    run(*enter, "pip", "install", "--no-index", "--no-compile", "--find-links", "/wheels", "yoke")
+    expected = yoke_json(*MAIN_JOB, "--model", real_model)["text"]
+    assert (
+        json.loads(run(*enter, "yoke", *MAIN_JOB, "--model", "/model", "--json").stdout)["text"] == expected
+    )
+    assert run(*enter, "python", "-c", SCRIPT).stdout == f"{expected}\n" and "Hello" in expected
+    assert (root / "venv/share/man/man1/yoke.1").exists()
+
+
+def test_the_deb_declares_all_that_it_needs(outside, real_model, tmp_path):
+    enter = minimal_root(tmp_path, *outside.glob("*.deb"))
+    shutil.copytree(real_model, enter[-1] / "model")
+    answer = json.loads(run(*enter, "yoke", *MAIN_JOB, "--model", "/model", "--json").stdout)
+    assert answer["tokens"] == yoke_json(*MAIN_JOB, "--model", real_model)["tokens"]

@@ -64,3 +64,29 @@ jobs:
       - run: brew tap local/yoke "$PWD"
       - run: brew install --HEAD local/yoke/yoke
       - run: brew test local/yoke/yoke
+
+  wheel:
+    strategy:
+      fail-fast: false
+      matrix:
+        # Debian 12's C library is old enough for most systems, and its other libraries are new enough for yoke.
+        include:
+          - { runner: ubuntu-latest, image: "debian:12" }
+          - { runner: ubuntu-24.04-arm, image: "debian:12" }
+          - { runner: macos-26, image: "" }
+    runs-on: ${{ matrix.runner }}
+    container: ${{ matrix.image }}
+    timeout-minutes: 40
+    env:
+      MACOSX_DEPLOYMENT_TARGET: "26.0" # that of Homebrew's libraries, which the wheel holds
+    steps:
+      - if: matrix.image
+        run: apt-get update -qq && apt-get install -y -qq --no-install-recommends ca-certificates make
+      - uses: actions/checkout@v5
+      - run: make ggml wheel
+      - run: python3 -m venv trial && trial/bin/pip install build/wheel/*.whl
+      - run: trial/bin/yoke --version && trial/bin/python -c "import yoke"
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-${{ matrix.runner }}
+          path: build/wheel/*.whl

@@ -56,6 +56,11 @@ YOKE_API void yoke_engine_close(yoke_engine *engine);
  * Release it with yoke_free. */
 YOKE_API char *yoke_engine_status(yoke_engine *engine);
 
+/* A JSON object with the model's `config`, `vocab_size`, `stop_token_ids`, `special_token_ids`, the
+ * `special_tokens` by name, and its `chat_template` and a `warning`, which may be null. Release it with
+ * yoke_free. */
+YOKE_API char *yoke_engine_describe(const yoke_engine *engine);
+
 typedef enum yoke_request_kind {
     YOKE_CHAT,       /* the body of OpenAI's /v1/chat/completions, with text, images and function tools */
     YOKE_COMPLETION, /* the body of its /v1/completions, whose prompt may be token ids */
@@ -64,6 +69,9 @@ typedef enum yoke_request_kind {
     /* The body of /v1/rerank. Each document is a choice, which ends with its score. With an embedding model,
      * the query comes before them, and all end with embeddings of unit length. */
     YOKE_RERANK,
+    /* A completion of one choice, whose caller samples. It gets the logits for each token of the reply, and
+     * answers with yoke_resume. With `echo`, it first gets those that follow the prompt's earlier tokens. */
+    YOKE_LOGITS,
 } yoke_request_kind;
 
 enum { YOKE_MAX_TOOLS = 1024, YOKE_MAX_CHOICES = 128, YOKE_MAX_INPUTS = 2048 };
@@ -77,7 +85,10 @@ YOKE_API yoke_request *yoke_submit(yoke_engine *engine, yoke_request_kind kind, 
 YOKE_API int32_t *yoke_engine_tokenize(yoke_engine *engine, yoke_request_kind kind, const char *json,
                                        size_t size, size_t *count);
 
-/* Their text, with U+FFFD for bytes that are no UTF-8, and a NUL. Release it with yoke_free. */
+/* The text of a chat's prompt, as its template renders it. Release it with yoke_free. */
+YOKE_API char *yoke_engine_render(yoke_engine *engine, const char *json, size_t size, size_t *text_size);
+
+/* The text of token ids, with U+FFFD for bytes that are no UTF-8, and a NUL. Release it with yoke_free. */
 YOKE_API char *yoke_engine_detokenize(yoke_engine *engine, const int32_t *tokens, size_t count, size_t *size);
 
 typedef struct yoke_request_info {
@@ -108,6 +119,7 @@ typedef enum yoke_event_kind {
     YOKE_EVENT_NONE,   /* nothing came in time */
     YOKE_EVENT_DONE,   /* every choice has ended. This and the next repeat */
     YOKE_EVENT_ERROR,  /* the request has failed, with a `code` and the message in `text` */
+    YOKE_EVENT_LOGITS, /* in `values` */
 } yoke_event_kind;
 
 typedef struct yoke_logprob {
@@ -122,7 +134,7 @@ typedef struct yoke_event {
     size_t text_size;
     const char *name;
 
-    int32_t token;
+    int32_t token;                /* at a choice's end, its last, which may be a stop token */
     const yoke_logprob *logprobs; /* if they were asked for: the token's own, and then the likeliest */
     size_t logprob_count;
 
@@ -135,13 +147,23 @@ typedef struct yoke_event {
 
     yoke_code code;
 
-    const float *values; /* when a choice ends: its embedding, or its score */
+    const float *values; /* logits, or when a choice ends, its embedding or score */
     size_t value_count;
 } yoke_event;
 
 /* Gives the next event, valid until the next call, and waits so many seconds for it at most, which may be 0
  * or INFINITY. Unless the request has `"stream": true`, only the end of a choice ends a wait early. */
 YOKE_API const yoke_event *yoke_poll(yoke_request *request, double seconds);
+
+/* For YOKE_LOGITS: gives the token that follows the latest logits. */
+YOKE_API bool yoke_resume(yoke_request *request, int32_t token);
+
+/* The two halves of the request's own sampling, on the calling thread. `tokens` are its prompt and its reply
+ * so far. The first applies its biases and penalties in place, and the second does all the rest. */
+YOKE_API bool yoke_process_logits(const yoke_request *request, float *logits, const int32_t *tokens,
+                                  size_t count);
+YOKE_API bool yoke_sample(const yoke_request *request, float *logits, const int32_t *tokens, size_t count,
+                          int32_t *token);
 
 /* Stops the request within a step. Unless it is done, it fails with YOKE_CANCELLED. */
 YOKE_API void yoke_cancel(yoke_request *request);

@@ -1,7 +1,8 @@
 /* yoke runs language models, on one computer or across several.
  *
- * A program becomes a cluster by being started with `yoke launch`. Every rank calls yoke_load. Rank 0 then
- * uses the model as if it were alone, and the others call yoke_follow. examples/generate.c shows both.
+ * A program becomes a cluster by asking for `ranks` or `hosts`, or by being started with `yoke launch`. Then
+ * every rank calls yoke_load. Rank 0 uses the model as if it were alone, and the others call yoke_follow.
+ * examples/generate.c shows both.
  *
  * A call that fails returns false or NULL, and yoke_error says why. One thread at a time may use a model.
  * Text is UTF-8.
@@ -56,6 +57,12 @@ typedef struct yoke_load_settings {
     /* Rank 0 holds the model's vision tower, unless it is `text_only` or the model does not fit with it. */
     bool text_only;
     size_t max_image_tokens; /* larger images are scaled down. 0 leaves it to the model's processor */
+
+    /* A program that no launcher started may ask for a cluster, of which it is rank 0: so many ranks on this
+     * machine, or `hosts` or a `hostfile` as for the commands, with this machine first. The other ranks run
+     * the program `yoke`, are started again when they are lost, and end with this one. */
+    size_t ranks;
+    const char *hosts, *hostfile;
 } yoke_load_settings;
 
 YOKE_API void yoke_load_defaults(yoke_load_settings *settings, size_t size); /* size is sizeof *settings */

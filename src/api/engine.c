@@ -149,8 +149,7 @@ static bool start_thread(yoke_engine *engine)
 yoke_engine *yoke_engine_open(const yoke_load_settings *model, const yoke_engine_settings *settings)
 {
     yoke_engine *engine = allocate(1, sizeof *engine);
-    if (engine && (engine->model = api_open(model, yoke_group_join(NULL)))) {
-        engine->model->settings.serving = true;
+    if (engine && (engine->model = api_start(model, true))) {
         if (yoke_rank(engine->model) > 0 ||
             (api_engine_create(engine, engine->model, settings) && start_thread(engine)))
             return engine;
@@ -209,6 +208,37 @@ char *yoke_engine_status(yoke_engine *engine)
     json_t *status = engine_status(&engine->core);
     char *text = json_dumps(status, JSON_COMPACT);
     json_decref(status);
+    return text;
+}
+
+static json_t *json_of_ids(const struct tokens *tokens)
+{
+    json_t *ids = json_new_array();
+    for (size_t i = 0; i < tokens->count; i++)
+        json_array_append_new(ids, json_integer(tokens->ids[i]));
+    return ids;
+}
+
+char *yoke_engine_describe(const yoke_engine *engine)
+{
+    if (!engine->created && !api_leads(engine->model))
+        return NULL;
+    const struct text_processor *text_processor = engine->core.text_processor;
+    const struct model *model = engine->core.model;
+    const char *template = chat_template_source(text_processor->chat);
+    struct tokens special = {0};
+    json_t *description =
+        !text_processor->tokenizer || tokenizer_added(text_processor->tokenizer, true, &special)
+            ? json_pack("{s:o, s:I, s:o, s:o, s:o, s:s?, s:s?}", "config", json_deep_copy(model->config),
+                        "vocab_size", (json_int_t)text_processor->vocabulary, "stop_token_ids",
+                        json_of_ids(&text_processor->stops), "special_token_ids", json_of_ids(&special),
+                        "special_tokens", json_deep_copy(chat_template_special_tokens(text_processor->chat)),
+                        "chat_template", template && strcmp(template, PLAIN_TEMPLATE) != 0 ? template : NULL,
+                        "warning", model->warning)
+            : NULL;
+    char *text = json_dumps(description, JSON_COMPACT);
+    json_decref(description);
+    tokens_free(&special);
     return text;
 }
 

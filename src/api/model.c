@@ -111,7 +111,7 @@ bool api_load(yoke_model *model, size_t sequences)
 
 yoke_model *yoke_load(const yoke_load_settings *settings)
 {
-    yoke_model *model = api_open(settings, yoke_group_join(NULL));
+    yoke_model *model = api_start(settings, false);
     /* The tokenizer is read with the weights. A fault in it matters only to the calls that need it. */
     if (model && yoke_rank(model) == 0)
         api_prepare_text(model);
@@ -131,6 +131,7 @@ void yoke_close(yoke_model *model)
     standby_close(model->standby);
     heartbeat_free(model->settings.heartbeat);
     yoke_group_leave(model->followed);
+    embedded_leader_stop(&model->embedded);
     token_trie_free(model->token_trie);
     text_processor_free(&model->text_processor);
     tokens_free(&model->prompt);

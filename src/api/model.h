@@ -4,13 +4,15 @@
 #include "engine/leader_executor.h"
 #include "engine/scheduler.h"
 #include "engine/text_processor.h"
+#include "launch/embedded_leader.h"
 #include "yoke/yoke.h"
 
 struct yoke_model {
     struct worker_settings settings;
     size_t step_rows;
-    yoke_group *followed;    /* NULL on rank 0, where the leader has the group */
-    struct standby *standby; /* of a follower that outlasts its jobs, or NULL */
+    yoke_group *followed;            /* NULL on rank 0, where the leader has the group */
+    struct standby *standby;         /* of a follower that outlasts its jobs, or NULL */
+    struct embedded_leader embedded; /* zeroed unless this process has started the other ranks */
     struct leader leader;
     struct recovery recovery;
     struct leader_executor executor;
@@ -37,6 +39,7 @@ static inline yoke_group *api_group(const yoke_model *model)
 /* yoke_load in two halves, so that a bad prompt can be refused before the weights are read. It takes the
  * group, which may be NULL after a failure. */
 yoke_model *api_open(const yoke_load_settings *given, yoke_group *group);
+yoke_model *api_start(const yoke_load_settings *given, bool serving); /* the same, but it finds the group */
 bool api_load(yoke_model *model, size_t sequences);
 bool api_load_for(yoke_model *model, const struct kv_request *kv_request);
 

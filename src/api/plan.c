@@ -261,14 +261,14 @@ char *yoke_plan(const yoke_load_settings *given_model, const yoke_plan_settings 
     if (!api_adopt(&load, sizeof load, given_model) || !api_adopt(&settings, sizeof settings, given))
         return NULL;
     api_plan_prepare(&load, &settings);
-    yoke_model *model = api_open(&load, settings.machines ? group_alone() : yoke_group_join(NULL));
+    yoke_model *model = settings.machines ? api_open(&load, group_alone()) : api_start(&load, false);
     if (!model)
         return NULL;
     char misfit[ERROR_CAPACITY];
     json_t *plan = yoke_rank(model) == 0 ? api_plan(model, &load, &settings, misfit)
                    : yoke_follow(model)  ? json_new_object()
                                          : NULL;
-    char *text = plan ? json_dumps(plan, JSON_COMPACT) : NULL;
+    char *text = plan ? json_dumps(plan, JSON_ROUNDED) : NULL;
     json_decref(plan);
     yoke_close(model);
     return text;

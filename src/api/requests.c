@@ -106,6 +106,8 @@ static bool describe(struct yoke_request *request)
 static bool read_params(struct request_params *params, yoke_request_kind kind, struct engine *engine)
 {
     const struct pooling *pooling = &engine->model->pooling;
+    if (kind == YOKE_LOGITS)
+        return model_check_generates(engine->model) && params_read_logits(params, engine);
     if (kind == YOKE_CHAT || kind == YOKE_COMPLETION)
         return model_check_generates(engine->model) &&
                (kind == YOKE_CHAT ? params_read_chat(params, engine)
@@ -145,10 +147,10 @@ yoke_request *yoke_submit(yoke_engine *engine, yoke_request_kind kind, const cha
     return NULL;
 }
 
-int32_t *yoke_engine_tokenize(yoke_engine *engine, yoke_request_kind kind, const char *json, size_t size,
-                              size_t *count)
+/* A request with its prompt, however long that is, which is never queued. */
+static struct yoke_request *read_prompt(yoke_engine *engine, yoke_request_kind kind, const char *json,
+                                        size_t size)
 {
-    *count = 0;
     struct yoke_request *request = create_request(engine);
     if (!request)
         return NULL;
@@ -160,13 +162,34 @@ int32_t *yoke_engine_tokenize(yoke_engine *engine, yoke_request_kind kind, const
                                   : params_read_completion(params, request->engine))) ||
               blame_request();
     memory_tracker_enter(before);
-    int32_t *ids = ok ? allocate(params->prompts->count + 1, sizeof *ids) : NULL;
-    if (ids && (*count = params->prompts->count))
-        memcpy(ids, params->prompts->ids, *count * sizeof *ids);
-    if (!ids)
-        memory_tracker_explain(request->memory);
+    if (ok)
+        return request;
+    memory_tracker_explain(request->memory);
+    yoke_request_free(request);
+    return NULL;
+}
+
+int32_t *yoke_engine_tokenize(yoke_engine *engine, yoke_request_kind kind, const char *json, size_t size,
+                              size_t *count)
+{
+    struct yoke_request *request = read_prompt(engine, kind, json, size);
+    const struct tokens *prompt = request ? request->params.prompts : NULL;
+    int32_t *ids = prompt ? allocate(prompt->count + 1, sizeof *ids) : NULL;
+    if ((*count = ids ? prompt->count : 0))
+        memcpy(ids, prompt->ids, *count * sizeof *ids);
     yoke_request_free(request);
     return ids;
+}
+
+char *yoke_engine_render(yoke_engine *engine, const char *json, size_t size, size_t *text_size)
+{
+    struct yoke_request *request = read_prompt(engine, YOKE_CHAT, json, size);
+    struct buffer text = {0};
+    if (request && !text_unescape(request->params.text.data, request->params.text.size, &text))
+        buffer_free(&text);
+    yoke_request_free(request);
+    *text_size = text.size;
+    return text.data;
 }
 
 void yoke_cancel(yoke_request *request)

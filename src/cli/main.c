@@ -5,20 +5,19 @@
 
 #include "base/system.h"
 #include "cli/commands.h"
+#include "cli/help.h"
 #include "cli/mlx_flags.h"
 #include "cli/oom_handler.h"
 #include "cli/options.h"
 #include "comm/rdma.h"
+#include "device/device.h"
 #include "hub/hub.h"
 
-static const struct subcommand {
-    const char *name, *summary;
-    int (*run)(int argc, char **argv);
-} commands[] = {
+const struct subcommand SUBCOMMANDS[] = {
     {"generate", "Answer one prompt", command_generate},
     {"chat", "Talk with a model", command_chat},
     {"server", "Serve a model to OpenAI's, Anthropic's and Ollama's clients", command_server},
-    {"serve", "The same", command_server},
+    {"serve", "The same as server", command_server},
     {"cache_prompt", "Save the KV cache of a long prompt, to go on from it later", command_cache_prompt},
     {"clear_cache", "Delete the prefix cache that servers keep on disk", command_clear_cache},
     {"plan", "Say whether a model fits and how fast it should run, before downloading it", command_plan},
@@ -36,47 +35,60 @@ static const struct subcommand {
     {"nodes", "List the paired machines, or remove one", command_nodes},
     {"doctor", "Check the hosts and cables of a cluster, and write its hostfile", command_doctor},
     {"launch", "Run any program on several ranks, here or over ssh", command_launch},
+    {"follow", "Start the other ranks for a program that uses the library", command_follow},
+    {"help", "Explain a command, or write man pages and shell completions", command_help},
     {0},
 };
 
-static void print_usage(FILE *stream)
+const struct subcommand *find_command(const char *name)
 {
-    fputs("Usage: yoke COMMAND [flags]\n\n"
-          "Runs language models that are too big for one computer on the computers you own.\n\n",
-          stream);
-    for (const struct subcommand *command = commands; command->name; command++)
-        fprintf(stream, "  %-14s%s\n", command->name, command->summary);
-    fputs("\n`yoke COMMAND --help` explains a command, and `yoke --version` prints the version.\n", stream);
+    const char *closest = NULL, *refusal = mlx_command_refusal(name);
+    size_t distance = SIZE_MAX;
+    for (const struct subcommand *command = SUBCOMMANDS; command->name; command++) {
+        if (strcmp(name, command->name) == 0)
+            return command;
+        if (help_is_closer(name, strlen(name), command->name, strlen(command->name), &distance))
+            closest = command->name;
+    }
+    if (refusal)
+        fprintf(stderr, "yoke: mlx-lm's %s is not supported: %s\n", name, refusal);
+    else if (closest)
+        fprintf(stderr, "yoke: unknown command '%s'; did you mean %s?\nSee `yoke --help`.\n", name, closest);
+    else
+        fprintf(stderr, "yoke: unknown command '%s'\nSee `yoke --help`.\n", name);
+    return NULL;
+}
+
+/* The devices go to stderr, since scripts read the version from stdout. */
+static int print_version(void)
+{
+    struct buffer devices = {0};
+    puts("yoke " YOKE_VERSION);
+    fflush(stdout);
+    bool ok = device_list(&devices);
+    if (ok)
+        fprintf(stderr, "Devices:\n%s", devices.data);
+    buffer_free(&devices);
+    return ok ? EXIT_SUCCESS : report_failure();
 }
 
 static int dispatch(int argc, char **argv)
 {
     if (argc < 2) {
-        print_usage(stderr);
+        print_commands(stderr);
         return EXIT_USAGE;
     }
-    for (const struct subcommand *command = commands; command->name; command++)
-        if (strcmp(argv[1], command->name) == 0) {
-            if (command->run != command_node) /* its ranks do that for themselves */
-                system_stay_awake("yoke is running a job");
-            return command->run(argc - 1, argv + 1);
-        }
     if (argc == 3 && strcmp(argv[1], RDMA_PROXY_COMMAND) == 0)
         return rdma_proxy_main(argv[2]);
-    if (strcmp(argv[1], "--version") == 0) {
-        puts("yoke " YOKE_VERSION);
-        return EXIT_SUCCESS;
-    }
-    if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0 || strcmp(argv[1], "help") == 0) {
-        print_usage(stdout);
-        return EXIT_SUCCESS;
-    }
-    const char *refusal = mlx_command_refusal(argv[1]);
-    if (refusal)
-        fprintf(stderr, "yoke: mlx-lm's %s is not supported: %s\n", argv[1], refusal);
-    else
-        fprintf(stderr, "yoke: unknown command '%s'\nSee `yoke --help`.\n", argv[1]);
-    return EXIT_USAGE;
+    if (strcmp(argv[1], "--version") == 0)
+        return print_version();
+    bool asks_help = strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0;
+    const struct subcommand *command = find_command(asks_help ? "help" : argv[1]);
+    if (!command)
+        return EXIT_USAGE;
+    if (command->run != command_node) /* its ranks do that for themselves */
+        system_stay_awake("yoke is running a job");
+    return command->run(argc - 1, argv + 1);
 }
 
 static void announce_rate_limit(double seconds)

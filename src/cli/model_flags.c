@@ -13,7 +13,7 @@ enum { ITEM_BYTES = 64 };
 
 const struct flag *model_flags_table(struct model_flags *flags)
 {
-    *flags = (struct model_flags){.restarts = 5, .drafts = USUAL_DRAFTS};
+    *flags = (struct model_flags){.restarts = USUAL_RESTARTS, .drafts = USUAL_DRAFTS};
     yoke_load_settings *settings = &flags->settings;
     yoke_load_defaults(settings, sizeof *settings);
     settings->on_download = show_download;
@@ -231,7 +231,7 @@ static bool connect_recovery(const struct model_flags *flags, yoke_model *model)
 {
     size_t places;
     find_place(api_group(model), &places);
-    return recovery_connect(&model->recovery,
+    return recovery_connect(&model->recovery, rank_line_descriptor(),
                             (struct recovery_settings){restarts_of(flags), tell_news, (int)places,
                                                        names_all_hosts(flags->ranks.hosts),
                                                        flags->serving && !flags->routed});
@@ -240,7 +240,7 @@ static bool connect_recovery(const struct model_flags *flags, yoke_model *model)
 static bool follow_leader(const struct model_flags *flags, yoke_model *model)
 {
     struct watchdog *watchdog = heartbeat_watchdog(model->settings.heartbeat);
-    watchdog->finishes_loading = restarts_of(flags) && rank_line_offered();
+    watchdog->finishes_loading = restarts_of(flags) && rank_line_descriptor() >= 0;
     if (watchdog->finishes_loading &&
         !(model->standby = standby_open(group_job_env(api_group(model))->timeout, watchdog)))
         return false;

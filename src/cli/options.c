@@ -11,10 +11,9 @@
 
 #include "base/memory.h"
 #include "cli/confinement.h"
+#include "cli/help.h"
 #include "cli/mlx_flags.h"
 #include "comm/job_env.h"
-
-enum { HELP_COLUMN = 34, HELP_WIDTH = 100 };
 
 int usage_error(const char *command, const char *format, ...)
 {
@@ -68,32 +67,6 @@ static const struct flag *find_flag(const struct usage *usage, const char *word,
             if (listed(flag->names, ", ", word, length))
                 return flag;
     return NULL;
-}
-
-static void print_flag(const struct flag *flag)
-{
-    int column = printf("  %s %s", flag->names, flag->value ? flag->value : "");
-    for (const char *word = flag->help; *word;) {
-        int length = (int)strcspn(word, " ");
-        if (word == flag->help ? column >= HELP_COLUMN : column + 1 + length > HELP_WIDTH) {
-            putchar('\n');
-            column = 0;
-        }
-        column += printf("%*s%.*s", column < HELP_COLUMN ? HELP_COLUMN - column : 1, "", length, word);
-        word += length + strspn(word + length, " ");
-    }
-    putchar('\n');
-}
-
-static int print_help(const struct usage *usage)
-{
-    printf("Usage: yoke %s %s\n\n%s", usage->command, usage->synopsis, usage->description);
-    for (const struct flag *const *table = usage->tables; *table; table++) {
-        putchar('\n');
-        for (const struct flag *flag = *table; flag->names; flag++)
-            print_flag(flag);
-    }
-    return EXIT_SUCCESS;
 }
 
 bool parse_bytes(const char *text, int64_t *bytes)
@@ -185,6 +158,21 @@ static int name_length(const char *word)
     return word[1] == '-' ? (int)strcspn(word, "=") : 2;
 }
 
+static int refuse_flag(const struct usage *usage, const char *word, int length)
+{
+    const char *closest = NULL;
+    size_t distance = SIZE_MAX;
+    for (const struct flag *const *table = usage->tables; *table; table++)
+        for (const struct flag *flag = *table; flag->names; flag++)
+            for (const char *name = flag->names; *name; name = next_item(name))
+                if (help_is_closer(word, strcspn(word, "="), name, item_length(name), &distance))
+                    closest = name;
+    if (!closest)
+        return usage_error(usage->command, "unknown flag %.*s", length, word);
+    return usage_error(usage->command, "unknown flag %.*s; did you mean %.*s?", (int)strcspn(word, "="), word,
+                       (int)item_length(closest), closest);
+}
+
 static int parse_flag(const struct usage *usage, char **argv, int *place, const struct flag **found)
 {
     char *word = argv[*place];
@@ -194,7 +182,7 @@ static int parse_flag(const struct usage *usage, char **argv, int *place, const 
     int length = name_length(word);
     const struct flag *flag = *found = find_flag(usage, word, length);
     if (!flag)
-        return usage_error(usage->command, "unknown flag %.*s", length, word);
+        return refuse_flag(usage, word, length);
     if (flag->on && word[length])
         return usage_error(usage->command, "%.*s takes no value", length, word);
     if (flag->on) {
@@ -226,8 +214,10 @@ int parse_flags(const struct usage *usage, int argc, char **argv)
         *usage->rest = argv + argc;
     for (int i = 1; i < argc && status == KEEP_GOING; i++) {
         char *word = argv[i];
-        if (strcmp(word, "-h") == 0 || strcmp(word, "--help") == 0)
-            return print_help(usage);
+        if (strcmp(word, "-h") == 0 || strcmp(word, "--help") == 0) {
+            help_write(usage);
+            return EXIT_SUCCESS;
+        }
         if (usage->rest && (word[0] != '-' || strcmp(word, "--") == 0)) {
             *usage->rest = argv + i + (word[0] == '-');
             break;

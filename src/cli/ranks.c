@@ -123,6 +123,17 @@ int choose_hosts(const char *command, const struct rank_flags *flags, int repeat
                : report_failure();
 }
 
+int choose_hosts_led_here(const char *command, const char *what, const struct rank_flags *flags,
+                          struct hosts *hosts)
+{
+    int status = choose_hosts(command, flags, 1, hosts);
+    if (status == KEEP_GOING && !hosts->items[0].local)
+        return usage_error(command, "%s needs this machine first among the hosts", what);
+    if (status == KEEP_GOING && hosts_use(hosts, "mpi"))
+        return usage_error(command, "%s cannot use the mpi backend", what);
+    return status;
+}
+
 /* Waits for a slow reader, such as a pager, but only a second once a signal has come. That is why each
  * write is small enough never to block. */
 static bool show(int descriptor, const char *data, size_t size)

@@ -37,6 +37,10 @@ struct job;
 /* Fills a zeroed `hosts`, which the caller frees. Returns KEEP_GOING, or the exit status. */
 int choose_hosts(const char *command, const struct rank_flags *flags, int repeats, struct hosts *hosts);
 
+/* The same where rank 0 must be on this machine, for the sake of `what`. */
+int choose_hosts_led_here(const char *command, const char *what, const struct rank_flags *flags,
+                          struct hosts *hosts);
+
 /* Adds those of our variables that a rank needs to get a model. */
 bool share_variables(struct hosts *hosts);
 

@@ -27,7 +27,7 @@ struct model_server {
     double started_at, kill_at;
 };
 
-struct router {
+struct model_router {
     struct router_models models;
     struct model_server servers[MOST_MODELS];
     struct server *server;
@@ -40,7 +40,7 @@ struct router {
 };
 
 /* The servers get our key, and may download nothing, since requests start them. */
-static bool set_environment(struct router *self)
+static bool set_environment(struct model_router *self)
 {
     unsigned char random[sizeof self->key / 2];
     if (sodium_init() < 0)
@@ -52,7 +52,7 @@ static bool set_environment(struct router *self)
            system_failure("cannot set a variable");
 }
 
-static void tell(const struct router *self, size_t model, const char *text)
+static void tell(const struct model_router *self, size_t model, const char *text)
 {
     char *line = format_text("[%s] %s", self->models.catalog.entries[model].name, text);
     if (line)
@@ -61,7 +61,7 @@ static void tell(const struct router *self, size_t model, const char *text)
 }
 
 /* It is detached, so that only we get the terminal's signals. */
-static void start_server(struct router *self, size_t model)
+static void start_server(struct model_router *self, size_t model)
 {
     struct model_server *server = &self->servers[model];
     int nothing = open("/dev/null", O_RDONLY | O_CLOEXEC), ends[2] = {-1, -1};
@@ -90,7 +90,7 @@ static void stop_server(struct model_server *server, double seconds)
     server->kill_at = fmin(server->kill_at, clock_now() + seconds + STOP_SECONDS);
 }
 
-static void take_line(struct router *self, size_t model, const char *line)
+static void take_line(struct model_router *self, size_t model, const char *line)
 {
     struct catalog *catalog = &self->models.catalog;
     struct model_server *server = &self->servers[model];
@@ -107,7 +107,7 @@ static void take_line(struct router *self, size_t model, const char *line)
         tell(self, model, line);
 }
 
-static void read_log(struct router *self, size_t model)
+static void read_log(struct model_router *self, size_t model)
 {
     struct model_server *server = &self->servers[model];
     while (server->log >= 0 && channel_read(&server->log, &server->line)) {
@@ -119,7 +119,7 @@ static void read_log(struct router *self, size_t model)
     }
 }
 
-static void tend(struct router *self, size_t model)
+static void tend(struct model_router *self, size_t model)
 {
     struct model_server *server = &self->servers[model];
     if (clock_now() >= server->kill_at)
@@ -139,7 +139,7 @@ static void tend(struct router *self, size_t model)
 }
 
 /* Each server drains at the first signal, and aborts at the second. */
-static void stop_all(struct router *self)
+static void stop_all(struct model_router *self)
 {
     catalog_close(&self->models.catalog);
     for (size_t i = 0; i < self->models.catalog.count; i++)
@@ -147,7 +147,7 @@ static void stop_all(struct router *self)
     self->stopping = true;
 }
 
-static void obey_catalog(struct router *self)
+static void obey_catalog(struct model_router *self)
 {
     for (struct catalog_order order; (order = catalog_next_order(&self->models.catalog, clock_now())).kind;)
         if (order.kind == CATALOG_LOAD)
@@ -157,7 +157,7 @@ static void obey_catalog(struct router *self)
 }
 
 /* Returns whether any server is left. */
-static bool take_turn(struct router *self)
+static bool take_turn(struct model_router *self)
 {
     struct catalog *catalog = &self->models.catalog;
     struct pollfd watches[2 + MOST_MODELS] = {{self->signals, POLLIN, 0}, {catalog->wakeup[0], POLLIN, 0}};
@@ -179,7 +179,7 @@ static bool take_turn(struct router *self)
 }
 
 /* It fails if the default model cannot be loaded. */
-static bool route(struct router *self)
+static bool route(struct model_router *self)
 {
     struct catalog *catalog = &self->models.catalog;
     bool loaded = false, ok = catalog_request(catalog, &self->first, clock_now());
@@ -202,7 +202,7 @@ static bool route(struct router *self)
 
 int run_router(const struct router_flags *flags, struct server_settings settings)
 {
-    struct router *self = allocate(1, sizeof *self);
+    struct model_router *self = allocate(1, sizeof *self);
     char *key = settings.api_key ? format_text("%s", settings.api_key) : NULL; /* its variable is replaced */
     if (!self || (settings.api_key && !key)) {
         free(self);

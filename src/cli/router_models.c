@@ -100,9 +100,7 @@ static int settle_hosts(struct preparation *self)
     const char *command = self->flags->usage->command;
     struct hosts hosts = {0};
     struct buffer names = {0};
-    int status = choose_hosts(command, ranks, 1, &hosts);
-    if (status == KEEP_GOING && !hosts.items[0].local)
-        status = usage_error(command, "--models needs this machine first among the hosts");
+    int status = choose_hosts_led_here(command, "--models", ranks, &hosts);
     for (int i = 0; i < hosts.count; i++)
         buffer_print(&names, i ? ",%s" : "%s", hosts.items[i].name);
     if (status == KEEP_GOING && ranks->hosts &&

@@ -208,6 +208,24 @@ bool job_env_read(struct job_env *job_env, const struct join_info *join_info)
     return true;
 }
 
+json_t *job_env_describe(void)
+{
+    const char *path = variable(ADDRESSES_VARIABLE, SIDE_VARIABLE), *cables_path = getenv(CABLES_VARIABLE),
+               *rank = getenv(RANK_VARIABLE);
+    json_t *addresses = path ? json_read(path) : NULL, *cables = cables_path ? json_read(cables_path) : NULL;
+    json_t *description =
+        rank && !cables == !cables_path
+            ? json_pack("{s:I, s:s*, s:s*, s:s*, s:O, s:O*}", "rank", strtoll(rank, NULL, 10), "hosts",
+                        getenv(HOSTS_VARIABLE), "secret", getenv(SECRET_VARIABLE), "backend",
+                        getenv("YOKE_BACKEND"), "addresses", addresses, "cables", cables)
+            : NULL;
+    json_decref(addresses);
+    json_decref(cables);
+    if (!description)
+        error_set("the job environment cannot be read");
+    return description;
+}
+
 void job_env_free(struct job_env *job_env)
 {
     json_decref(job_env->cables);

@@ -55,6 +55,9 @@ void job_env_of_one(struct job_env *job_env);
 bool job_env_read(struct job_env *job_env, const struct join_info *join_info);
 void job_env_free(struct job_env *job_env);
 
+/* This rank's variables and their files, as the members of a join_info. */
+json_t *job_env_describe(void);
+
 /* What TIMEOUT_VARIABLE says, or the usual. */
 bool job_env_read_timeout(double *seconds);
 

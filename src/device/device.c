@@ -30,6 +30,31 @@ bool device_check_name(const char *name)
     return parse_wish(name, &(struct gpu_wish){0});
 }
 
+static struct gpu_runtime *open_runtime(int number, size_t local_rank, size_t local_size, bool *present)
+{
+    struct gpu_runtime *runtime = metal_create(number, local_size, present);
+    return *present ? runtime : cuda_create(number, local_rank, local_size, present);
+}
+
+bool device_list(struct buffer *lines)
+{
+    struct device *cpu = device_create(&(struct device_settings){.threads = 1});
+    if (!cpu)
+        return false;
+    buffer_print(lines, "cpu\t%s\n", cpu->info.name);
+    device_free(cpu);
+    int count = 0;
+    bool present = false;
+    for (struct gpu_runtime *runtime; (runtime = open_runtime(count, 0, 1, &present)); count++) {
+        buffer_print(lines, "gpu:%d\t%s\n", count, runtime->name);
+        runtime->calls->free(runtime);
+    }
+    if (present && count == 0)
+        buffer_print(lines, "gpu\tnot with yoke's own kernels: %s\n", error_message());
+    ggml_device_list(lines);
+    return !lines->failed;
+}
+
 /* Tries our own kernels, then ggml, and for "auto" then the CPU. The device's remark says what was passed
  * over. */
 static struct device *create_for_wish(const struct device_settings *settings,
@@ -39,9 +64,7 @@ static struct device *create_for_wish(const struct device_settings *settings,
     bool present = false;
     struct device *device = NULL;
     if (!wish->name)
-        device = gpu_create(metal_create(wish->number, settings->local_size, &present), settings, traits);
-    if (!wish->name && !present)
-        device = gpu_create(cuda_create(wish->number, settings->local_rank, settings->local_size, &present),
+        device = gpu_create(open_runtime(wish->number, settings->local_rank, settings->local_size, &present),
                             settings, traits);
     if (!device && present)
         snprintf(passed_over, sizeof passed_over, "yoke's own kernels are not used: %.600s", error_message());

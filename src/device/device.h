@@ -1,6 +1,7 @@
 /* Holds weights and caches, and runs parts of a graph. The graph must outlive it. */
 #pragma once
 
+#include "base/buffer.h"
 #include "base/watchdog.h"
 #include "device/sampling.h"
 #include "graph/graph.h"
@@ -15,6 +16,9 @@ struct device_settings {
     const char *name;                /* "auto", "gpu", "gpu:N", "emulator", "ggml:NAME", or "cpu" and NULL */
     size_t local_rank, local_size;   /* a machine's ranks take its GPUs in turn */
 };
+
+/* Appends a line for each device that this machine has: its word for --device, a tab, and its name. */
+bool device_list(struct buffer *lines);
 
 bool device_check_name(const char *name);
 

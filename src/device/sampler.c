@@ -366,11 +366,14 @@ bool sampler_choose(struct sampler *sampler, float *logits, const int32_t *histo
 
 size_t score_tokens(const float *logits, size_t count, int32_t token, size_t most, struct score *scores)
 {
-    float largest = logits[likeliest(logits, count)], bar = most ? -INFINITY : INFINITY;
+    float largest = logits[likeliest(logits, count)], bar = -INFINITY;
     double total = 0;
     size_t found = 0;
-    for (size_t i = 0; i < count; i++) {
-        total += logits[i] - largest >= NEGLIGIBLE ? expf(logits[i] - largest) : 0;
+    for (size_t first = 0; first + RUN <= count; first += RUN)
+        weigh_run(logits + first, largest, INFINITY, &(double){0}, &total);
+    for (size_t i = count - count % RUN; i < count; i++)
+        total += weight_of(logits[i], largest);
+    for (size_t i = 0; most && i < count; i++) {
         if (!(logits[i] > bar))
             continue;
         size_t place = found < most ? ++found : most;

@@ -51,6 +51,7 @@ static bool finish(struct choice *choice)
                         choice->index,
                         json_string_value(stop),
                         json_string_length(stop),
+                        .token = generation->token,
                         .finish_reason = stop || stopped ? "stop" : "length",
                         .completion_tokens = generation->sampled,
                         .reasoning_tokens = choice->reasoning_tokens,
@@ -116,15 +117,20 @@ static bool advance(struct choice *choice, const struct sample *sample)
            (!choice->sequence || tokens_append(&choice->sequence->tokens, &generation->token, 1));
 }
 
-static bool take_sample(struct choice *choice, const struct sample *sample)
+static void end_prefill(struct choice *choice)
 {
-    if (choice->unread < choice->prompt_tokens)
-        return post_token(choice, sample->scores[0].token, sample->scores, sample->score_count);
     if (!choice->prompted) {
         choice->cached_tokens = smaller(choice->sequence->skipped, choice->prompt_tokens - 1);
         choice->first_token_at = clock_now();
     }
     choice->prompted = true;
+}
+
+static bool take_sample(struct choice *choice, const struct sample *sample)
+{
+    if (choice->unread < choice->prompt_tokens)
+        return post_token(choice, sample->scores[0].token, sample->scores, sample->score_count);
+    end_prefill(choice);
     if (choice->most_tokens == 0)
         return finish(choice);
     if (!choice->request->masks)
@@ -133,7 +139,7 @@ static bool take_sample(struct choice *choice, const struct sample *sample)
     choice->mask.sample = &choice->sample;
     if (mask_worker_run(choice->request->masks, &choice->mask, choice->mask_seconds))
         return choice->request->over || advance(choice, sample);
-    choice->awaits_mask = choice->sequence->held = true;
+    choice->awaits_sample = choice->sequence->held = true;
     return true;
 }
 
@@ -164,13 +170,13 @@ static bool finish_pooling(struct choice *choice)
     const struct request_params *params = &choice->request->params;
     pooler_finish(&choice->pooler, &params->pooled_model->pooling, choice->prompt_tokens, params->dimensions,
                   params->normalizes);
-    choice->first_token_at = clock_now();
-    choice->prompted = choice->finished = true;
+    end_prefill(choice);
+    choice->finished = true;
     choice->sequence->unread = choice->prompt_tokens;
     bool ok =
         request_post(choice->request,
                      &(yoke_event){YOKE_EVENT_FINISH, choice->index, .finish_reason = "stop",
-                                   .cached_tokens = choice->sequence->skipped,
+                                   .cached_tokens = choice->cached_tokens,
                                    .first_token_seconds = choice->first_token_at - choice->request->queued_at,
                                    .values = choice->pooler.values, .value_count = params->dimensions});
     pooler_free(&choice->pooler);
@@ -189,11 +195,40 @@ static bool pool_row(struct sequence *sequence, size_t position, float *row)
     return true;
 }
 
+static bool post_logits(struct choice *choice, const float *logits)
+{
+    bool is_next = choice->unread >= choice->prompt_tokens;
+    if (is_next)
+        end_prefill(choice);
+    if (is_next && choice->most_tokens > 0) {
+        choice->awaits_sample = choice->sequence->held = true;
+        choice->request->callers_token = TOKEN_AWAITED;
+    }
+    return request_post(choice->request,
+                        &(yoke_event){YOKE_EVENT_LOGITS, .values = logits,
+                                      .value_count = choice->generation.text_processor->vocabulary}) &&
+           (!is_next || choice->most_tokens > 0 || finish(choice));
+}
+
+static bool pass_logits_on(struct sequence *sequence, size_t position, float *logits)
+{
+    struct choice *choice = sequence->context;
+    choice->unread = position + 1;
+    enter_request(choice);
+    leave_request(choice, choice->request->over || post_logits(choice, logits));
+    return true;
+}
+
 void choice_poll(struct choice *choice)
 {
-    if (!choice->awaits_mask || choice->mask.busy || choice->request->over)
+    struct yoke_request *request = choice->request;
+    if (!choice->awaits_sample || choice->mask.busy || request->callers_token == TOKEN_AWAITED ||
+        request->over)
         return;
-    choice->awaits_mask = false;
+    if (request->params.caller_samples)
+        choice->sample =
+            (struct sample){SAMPLE_OK, .token = atomic_exchange(&request->callers_token, TOKEN_UNWANTED)};
+    choice->awaits_sample = false;
     if (choice->sequence)
         choice->sequence->held = false;
     enter_request(choice);
@@ -217,13 +252,14 @@ void choice_create(struct choice *choice, struct yoke_request *request, size_t i
 {
     const struct request_params *params = &request->params;
     size_t prompt_tokens = prompt_of(params, index)->count;
-    *choice = (struct choice){request,
-                              index,
-                              prompt_tokens,
-                              .generation = {text_processor, &params->stops, params->max_tokens,
-                                             .detokenizer.started = params->continues_text},
-                              .unread = params->echoes && params->scored ? 0 : prompt_tokens - 1,
-                              .mask.generation = &choice->generation};
+    *choice = (struct choice){
+        request,
+        index,
+        prompt_tokens,
+        .generation = {text_processor, &params->stops, params->max_tokens,
+                       .detokenizer.started = params->continues_text},
+        .unread = params->echoes && (params->scored || params->caller_samples) ? 0 : prompt_tokens - 1,
+        .mask.generation = &choice->generation};
     if (params->pooled_model)
         choice->unread = pooler_positions(&params->pooled_model->pooling, prompt_tokens).first;
 }
@@ -263,7 +299,7 @@ bool choice_prepare(struct choice *choice)
         choice->mask_ordered = true;
         mask_worker_run(choice->request->masks, &choice->mask, 0);
     }
-    return !choice->mask.busy && !choice->awaits_mask && !choice->request->over;
+    return !choice->mask.busy && !choice->awaits_sample && !choice->request->over;
 }
 
 static bool echo(struct choice *choice)
@@ -296,8 +332,8 @@ void choice_run(struct choice *choice, struct scheduler *scheduler, struct seque
     const struct request_params *params = &choice->request->params;
     const struct tokens *prompt = prompt_of(params, choice->index);
     choice->sequence = sequence;
-    sequence->consumer = params->pooled_model ? NULL : &consumer;
-    sequence->read = params->pooled_model ? pool_row : NULL;
+    sequence->read = params->pooled_model ? pool_row : params->caller_samples ? pass_logits_on : NULL;
+    sequence->consumer = sequence->read ? NULL : &consumer;
     sequence->second_segment = params->pooled_model ? params->second_segments[choice->index] : 0;
     sequence->sequential = params->grammar || params->conclusion.count > 0;
     sequence->fail = fail;

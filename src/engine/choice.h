@@ -24,8 +24,8 @@ struct choice {
     bool started, prompted, finished;
 
     struct mask_job mask;
-    bool mask_ordered; /* the first */
-    bool awaits_mask;  /* the matcher has yet to follow `sample` */
+    bool mask_ordered;  /* the first */
+    bool awaits_sample; /* the matcher has yet to follow `sample`, or the caller to choose it */
     struct sample sample;
     double mask_seconds; /* for which a step may wait */
 
@@ -55,7 +55,8 @@ size_t choice_kv_tokens(const struct choice *choice);
 /* Whether it could run now. If it lacks its first mask, that is ordered. */
 bool choice_prepare(struct choice *choice);
 
-/* Goes on from a sample whose mask came too late for its step, if that is there now. */
+/* Goes on from a sample that is the caller's, or whose mask came too late for its step, if that is there now.
+ */
 void choice_poll(struct choice *choice);
 
 /* Ends it where it is, as its limit on tokens would. */

@@ -61,3 +61,14 @@ bool params_read_completion(struct request_params *params, struct engine *engine
     params->continues_text = !params->grammar;
     return ok;
 }
+
+bool params_read_logits(struct request_params *params, struct engine *engine)
+{
+    if (!params_read_completion(params, engine))
+        return false;
+    params->caller_samples = true;
+    params->drafts = 0;
+    return (params_choices(params) == 1 && !params->scored && !params->grammar && !params->allowed) ||
+           failure("a request for logits has one choice, and no logprobs, schema, min_tokens or "
+                   "allowed_token_ids");
+}

@@ -13,7 +13,8 @@ enum { UNTAKEN_BYTES = 64 << 10 };
 
 void request_init(struct yoke_request *request)
 {
-    *request = (struct yoke_request){.wakeup = {-1, -1}, .lock = PTHREAD_MUTEX_INITIALIZER};
+    *request = (struct yoke_request){
+        .callers_token = TOKEN_UNWANTED, .wakeup = {-1, -1}, .lock = PTHREAD_MUTEX_INITIALIZER};
 }
 
 void request_destroy(struct yoke_request *request)
@@ -75,8 +76,8 @@ bool request_post(struct yoke_request *request, const yoke_event *event)
     whole.name = event->name ? event->name : "";
     if (request->listener)
         return request->listener(request->context, &whole);
-    bool urgent =
-        event->kind == YOKE_EVENT_FINISH || (request->params.streams && event->kind != YOKE_EVENT_TOKEN);
+    bool urgent = event->kind == YOKE_EVENT_FINISH || event->kind == YOKE_EVENT_LOGITS ||
+                  (request->params.streams && event->kind != YOKE_EVENT_TOKEN);
     pthread_mutex_lock(&request->lock);
     bool ok = store_event(&request->posted, &whole);
     if (ok && (urgent || request->posted.size > UNTAKEN_BYTES))

@@ -8,11 +8,15 @@
 #include "base/memory_tracker.h"
 #include "engine/request_params.h"
 
+enum { TOKEN_UNWANTED = -2, TOKEN_AWAITED = -1 };
+
 struct yoke_request {
     struct request_params params;  /* never change once the request is queued */
     struct memory_tracker *memory; /* which any thread enters while it works for the request; or NULL */
     atomic_bool over;              /* it has failed, or was cancelled */
     atomic_size_t progress;        /* tokens of the first prompt that are done */
+    _Atomic int32_t
+        callers_token; /* if the caller samples: its answer to the latest logits, or one of the above */
 
     /* If set, this gets each event at once on the engine's thread, and none is queued. */
     bool (*listener)(void *context, const yoke_event *event);

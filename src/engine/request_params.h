@@ -24,6 +24,7 @@ struct request_params {
     size_t min_tokens;
     uint8_t *allowed, *allowed_early; /* masks or NULL: for all tokens, and for those before `min_tokens` */
     bool streams;
+    bool caller_samples;
     bool continues_text; /* so a space at the start of the first token is kept */
     bool scored;         /* with so many `alternatives` to each token */
     size_t alternatives;
@@ -52,6 +53,8 @@ struct engine;
 /* These fill the params from their body: one with OpenAI's fields for a chat, or for a completion. */
 bool params_read_chat(struct request_params *params, struct engine *engine);
 bool params_read_completion(struct request_params *params, struct engine *engine);
+
+bool params_read_logits(struct request_params *params, struct engine *engine); /* a completion's too */
 
 /* The same for an embedding model or a reranker. */
 bool params_read_embedding(struct request_params *params, const struct engine *engine);

@@ -7,9 +7,10 @@
 
 enum { BEATS_PER_TIMEOUT = 8 };
 
-bool rank_line_offered(void)
+int rank_line_descriptor(void)
 {
-    return getenv(LINE_VARIABLE);
+    const char *number = getenv(LINE_VARIABLE);
+    return number ? (int)strtol(number, NULL, 10) : -1;
 }
 
 void rank_line_send(struct rank_line *line, enum frame_kind kind, const char *text)
@@ -41,10 +42,9 @@ static void *attend(void *argument)
     return NULL;
 }
 
-bool rank_line_open(struct rank_line *line)
+bool rank_line_open(struct rank_line *line, int socket)
 {
-    const char *number = getenv(LINE_VARIABLE);
-    line->socket = number ? (int)strtol(number, NULL, 10) : -1;
+    line->socket = socket;
     if (fcntl(line->socket, F_SETFD, FD_CLOEXEC) != 0 || fcntl(line->socket, F_SETFL, O_NONBLOCK) != 0)
         return system_failure("cannot use the channel to the launcher");
     pthread_mutex_init(&line->lock, NULL);

@@ -21,10 +21,10 @@ struct rank_line {
     bool closed; /* by the agent */
 };
 
-/* Whether this process has a line. */
-bool rank_line_offered(void);
+/* The line that this process was started with, or -1. */
+int rank_line_descriptor(void);
 
-bool rank_line_open(struct rank_line *line);
+bool rank_line_open(struct rank_line *line, int socket); /* takes the socket */
 void rank_line_close(struct rank_line *line);
 
 /* Needs the lock. What the socket cannot take now goes with the next heartbeat. */

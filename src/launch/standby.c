@@ -50,7 +50,7 @@ struct standby *standby_open(double timeout, const struct watchdog *watchdog)
     if (!self)
         return NULL;
     *self = (struct standby){{timeout, take_order, .on_beat = beat}, .watchdog = watchdog};
-    if (rank_line_open(&self->line))
+    if (rank_line_open(&self->line, rank_line_descriptor()))
         return self;
     free(self);
     return NULL;

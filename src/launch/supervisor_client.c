@@ -61,13 +61,14 @@ static void beat(struct rank_line *line)
         say(self, json_pack("{s:f, s:b}", "timeout", line->timeout, "restarts", self->restarts));
 }
 
-struct supervisor_client *supervisor_client_open(double timeout, bool restarts, const atomic_bool *stuck)
+struct supervisor_client *supervisor_client_open(int line, double timeout, bool restarts,
+                                                 const atomic_bool *stuck)
 {
     struct supervisor_client *self = allocate(1, sizeof *self);
     if (!self)
         return NULL;
     *self = (struct supervisor_client){{timeout, take_news, .on_beat = beat}, restarts, .stuck = stuck};
-    if (rank_line_open(&self->line))
+    if (rank_line_open(&self->line, line))
         return self;
     free(self);
     return NULL;

@@ -14,9 +14,10 @@
 
 #include "launch/rank_line.h"
 
-/* Needs a line. With `restarts`, the loss of a follower no longer ends the job. Heartbeats stop while
+/* Takes the line. With `restarts`, the loss of a follower no longer ends the job. Heartbeats stop while
  * `*stuck`, so that the launcher does. */
-struct supervisor_client *supervisor_client_open(double timeout, bool restarts, const atomic_bool *stuck);
+struct supervisor_client *supervisor_client_open(int line, double timeout, bool restarts,
+                                                 const atomic_bool *stuck);
 void supervisor_client_close(struct supervisor_client *self); /* takes NULL too */
 
 void supervisor_client_recall(struct supervisor_client *self);

@@ -10,7 +10,7 @@ enum { MOST_BYTES = 64 << 20 };
 
 static const char *const COMMANDS[] = {"generate", "chat",      "server",     "serve", "cache_prompt",
                                        "plan",     "benchmark", "perplexity", "lora",  "logits",
-                                       "pull",     "doctor",    NULL};
+                                       "pull",     "doctor",    "follow",     NULL};
 
 static const char *const SETTINGS[] = {RANK_VARIABLE,
                                        HOSTS_VARIABLE,

@@ -187,6 +187,16 @@ bool chat_template_present(const struct chat_template *chat)
     return chat->sources[USE_DEFAULT].origin || chat->sources[USE_TOOLS].origin;
 }
 
+const char *chat_template_source(const struct chat_template *chat)
+{
+    return chat->sources[USE_DEFAULT].text;
+}
+
+const json_t *chat_template_special_tokens(const struct chat_template *chat)
+{
+    return chat->tokens;
+}
+
 bool chat_template_mentions(const struct chat_template *chat, const char *word)
 {
     for (size_t i = 0; i < USE_COUNT; i++)

@@ -17,6 +17,8 @@ struct chat_template *chat_template_load(const char *folder);
 struct chat_template *chat_template_load_with(const char *folder, const char *source);
 
 bool chat_template_present(const struct chat_template *chat);
+const char *chat_template_source(const struct chat_template *chat); /* the default one's Jinja, or NULL */
+const json_t *chat_template_special_tokens(const struct chat_template *chat); /* by name, such as bos_token */
 bool chat_template_mentions(const struct chat_template *chat, const char *word); /* in its Jinja */
 
 /* Equal for two templates with the same Jinja and special tokens. */

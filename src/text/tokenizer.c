@@ -236,12 +236,13 @@ size_t tokenizer_size(const struct tokenizer *tokenizer)
     return larger(tokenizer->bpe.vocabulary.size, tokenizer->added.size);
 }
 
-bool tokenizer_added(const struct tokenizer *tokenizer, struct tokens *tokens)
+bool tokenizer_added(const struct tokenizer *tokenizer, bool only_special, struct tokens *tokens)
 {
     const struct added_set *sets[] = {&tokenizer->added_raw, &tokenizer->added_normalized};
     for (size_t s = 0; s < COUNT_OF(sets); s++)
         for (size_t i = 0; i < sets[s]->count; i++)
-            if (!tokens_append(tokens, &sets[s]->tokens[i].id, 1))
+            if ((sets[s]->tokens[i].special || !only_special) &&
+                !tokens_append(tokens, &sets[s]->tokens[i].id, 1))
                 return false;
     return true;
 }

@@ -49,8 +49,8 @@ int32_t tokenizer_end(const struct tokenizer *tokenizer);
 /* The highest id + 1. */
 size_t tokenizer_size(const struct tokenizer *tokenizer);
 
-/* Appends the ids of the added tokens, special or not. */
-bool tokenizer_added(const struct tokenizer *tokenizer, struct tokens *tokens);
+/* Appends the ids of the added tokens. */
+bool tokenizer_added(const struct tokenizer *tokenizer, bool only_special, struct tokens *tokens);
 
 /* Appends the bytes that a token stands for in the middle of a text, which may be part of a character. An id
  * without a token gives nothing. */

@@ -48,14 +48,14 @@ void recovery_open(struct recovery *self, struct leader *leader)
         self->places[place].serves = self->places[place].awaited = true;
 }
 
-bool recovery_connect(struct recovery *self, struct recovery_settings settings)
+bool recovery_connect(struct recovery *self, int line, struct recovery_settings settings)
 {
     self->settings = settings;
     for (; self->place_count < settings.places && self->place_count < GROUP_MOST_RANKS; self->place_count++)
         self->places[self->place_count].awaited = true;
     struct watchdog *watchdog = heartbeat_watchdog(heartbeat_of(self));
-    if (rank_line_offered() && !(self->supervisor_client = supervisor_client_open(
-                                     self->timeout, settings.restarts > 0, &watchdog->stuck)))
+    if (line >= 0 && !(self->supervisor_client = supervisor_client_open(
+                           line, self->timeout, settings.restarts > 0, &watchdog->stuck)))
         return false;
     watchdog->finishes_loading = recovery_possible(self);
     return true;

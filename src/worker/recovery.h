@@ -6,6 +6,8 @@
 #include "launch/supervisor_client.h"
 #include "worker/leader.h"
 
+enum { USUAL_RESTARTS = 5 };
+
 struct recovery_settings {
     size_t restarts;                /* the most in a row for one request; 0 for none at all */
     void (*tell)(const char *news); /* may be NULL */
@@ -53,8 +55,8 @@ struct recovery {
 void recovery_open(struct recovery *self, struct leader *leader);
 void recovery_close(struct recovery *self); /* takes a zeroed one too */
 
-/* Takes up this process's channel to its launcher, if it has one. Without that, every fault is final. */
-bool recovery_connect(struct recovery *self, struct recovery_settings settings);
+/* Takes the line to its launcher. If that is -1, every fault is final. */
+bool recovery_connect(struct recovery *self, int line, struct recovery_settings settings);
 
 static inline bool recovery_possible(const struct recovery *self)
 {

@@ -44,7 +44,7 @@ static bool prepare_device(struct worker *worker)
     struct device_settings *device = &worker->device_settings;
     if (!worker_plan_affinity(&worker->affinity, device, settings, worker->job))
         return false;
-    if (worker->model->family->is_encoder) {
+    if (worker->model && worker->model->family->is_encoder) {
         device->precise = true;
         device->kv_bits = 0;
     }
@@ -102,8 +102,10 @@ bool worker_open(struct worker *worker, const struct worker_settings *settings, 
 {
     worker->settings = settings;
     worker->job = job;
-    return (!settings->adapter || (worker->adapter = adapter_open(settings->adapter))) &&
-           (worker->model = open_named(worker, settings->model)) && prepare_device(worker);
+    return prepare_device(worker) &&
+           (!settings->adapter || (worker->adapter = adapter_open(settings->adapter))) &&
+           (worker->model = open_named(worker, settings->model)) &&
+           (!worker->model->family->is_encoder || worker_unload(worker));
 }
 
 bool worker_add_draft(struct worker *worker)

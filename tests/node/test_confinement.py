@@ -23,6 +23,7 @@ COMMANDS = [
     "lora",
     "logits",
     "pull",
+    "follow",
 ]
 
 

@@ -15,7 +15,8 @@ from support import UNEVEN_TENSOR_SPLIT, yoke
 
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
-WORDS = "how many people live in berlin the city has million museums rivers unaffordable Zürich 東京 , ? 3.5".split()
+WORDS = ["how", "many", "people", "live", "in", "berlin", "the", "city", "has", "million", "museums"]
+WORDS += ["rivers", "unaffordable", "Zürich", "東京", ",", "?", "3.5"]
 QUERY = "How many people live in Berlin?"
 CHANCE = random.Random(1)
 TEXTS = [

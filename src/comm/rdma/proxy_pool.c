@@ -1,6 +1,5 @@
 #include "comm/rdma/proxy_pool.h"
 
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <signal.h>
@@ -15,6 +14,7 @@
 #include <sys/wait.h>
 
 #include "base/descriptor.h"
+#include "base/installation.h"
 #include "base/system.h"
 #include "comm/rdma.h"
 
@@ -26,24 +26,6 @@ enum { NAP_NANOSECONDS = 200000 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct proxy_handle *idle;
-
-/* This code is in the program, or in the library, which lies beside it in a build and in ../lib when
- * installed. */
-static char *find_program(void)
-{
-    const char *given = getenv("YOKE_PROGRAM");
-    Dl_info info;
-    if (given && *given)
-        return format_text("%s", given);
-    const char *name = dladdr(&lock, &info) && info.dli_fname ? strrchr(info.dli_fname, '/') : NULL;
-    if (!name || strncmp(name, "/libyoke", 8) != 0)
-        return system_program_path();
-    char *beside = format_text("%.*s/yoke", (int)(name - info.dli_fname), info.dli_fname);
-    if (!beside || access(beside, X_OK) == 0)
-        return beside;
-    free(beside);
-    return format_text("%.*s/../bin/yoke", (int)(name - info.dli_fname), info.dli_fname);
-}
 
 static int create_memory(void)
 {
@@ -62,7 +44,7 @@ static int create_memory(void)
 
 static bool spawn(struct proxy_handle *handle, int socket, int memory)
 {
-    char *program = find_program();
+    char *program = installation_program();
     if (!program)
         return false;
     posix_spawn_file_actions_t actions;

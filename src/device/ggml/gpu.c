@@ -38,6 +38,15 @@ static size_t list_gpus(ggml_backend_dev_t gpus[MOST_GPUS])
     return count;
 }
 
+void ggml_device_list(struct buffer *lines)
+{
+    ggml_backend_dev_t gpus[MOST_GPUS];
+    for (size_t i = 0, count = ggml_device_is_likely() && library_load() ? list_gpus(gpus) : 0; i < count;
+         i++)
+        buffer_print(lines, "ggml:%s\t%s\n", ggml.backend_dev_name(gpus[i]),
+                     ggml.backend_dev_description(gpus[i]));
+}
+
 /* They are of one back end, as another may list the same cards again. */
 static size_t keep_best(ggml_backend_dev_t *gpus, size_t count, bool real)
 {

@@ -6,6 +6,11 @@ bool ggml_device_is_likely(void)
     return false;
 }
 
+void ggml_device_list(struct buffer *lines)
+{
+    (void)lines;
+}
+
 struct device *ggml_device_create(const struct device_settings *settings, const struct device_traits *traits,
                                   const struct gpu_wish *wish)
 {

@@ -131,7 +131,7 @@ static bool assign_roles(struct token_trie *token_trie, const struct tokenizer *
                          const struct tokens *stops)
 {
     struct tokens added = {0};
-    bool ok = tokenizer_added(tokenizer, &added);
+    bool ok = tokenizer_added(tokenizer, false, &added);
     for (size_t i = 0; i < added.count; i++) {
         size_t token = added.ids[i];
         struct span text =

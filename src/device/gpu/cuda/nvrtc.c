@@ -5,9 +5,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/installation.h"
 #include "base/memory.h"
 #include "base/symbols.h"
-#include "base/system.h"
 #include "device/gpu/embedded.h"
 #include "device/gpu/kernel_cache.h"
 
@@ -66,10 +66,12 @@ static bool open_library(const char *path)
     return true;
 }
 
-/* Below a toolkit's folder or a Python installation's, which may be a pattern or NULL. */
+/* Below a toolkit's folder or a Python installation's, or beside our wheel's. The root may be a pattern or
+ * NULL. */
 static bool open_below(const char *root, int major)
 {
-    static const char *const places[] = {"lib64", "lib", "lib/python3*/*-packages/nvidia/*/lib"};
+    static const char *const places[] = {"lib64", "lib", "lib/python3*/*-packages/nvidia/*/lib",
+                                         "../nvidia/*/lib"};
     bool found = false;
     for (size_t i = 0; root && *root && !found && i < COUNT_OF(places); i++) {
         char *pattern = format_text("%s/%s/libnvrtc.so.%d", root, places[i], major);
@@ -88,8 +90,7 @@ static bool search(int driver_major)
     const char *named = getenv("YOKE_NVRTC_LIBRARY");
     if (named && *named)
         return open_library(named) || failure_within("YOKE_NVRTC_LIBRARY cannot be loaded");
-    char *program = system_program_path(), *slash = program ? strrchr(program, '/') : NULL;
-    char *prefix = slash ? format_text("%.*s/..", (int)(slash - program), program) : NULL;
+    char *folder = installation_folder(), *prefix = folder ? format_text("%s/..", folder) : NULL;
     const char *roots[] = {prefix,
                            getenv("CUDA_HOME"),
                            getenv("CUDA_PATH"),
@@ -109,7 +110,7 @@ static bool search(int driver_major)
         found = found || open_library(name);
     }
     free(prefix);
-    free(program);
+    free(folder);
     return found ||
            failure("NVRTC was not found; install the CUDA toolkit, or `pip install %s`, or name the library "
                    "in YOKE_NVRTC_LIBRARY",

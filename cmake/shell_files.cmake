@@ -1,0 +1,18 @@
+# cmake -DPROGRAM=yoke -DFOLDER=share -P shell_files.cmake: has the program write its man pages and completions.
+function(write path)
+  get_filename_component(parent ${FOLDER}/${path} DIRECTORY)
+  file(MAKE_DIRECTORY ${parent})
+  execute_process(COMMAND ${PROGRAM} help ${ARGN} OUTPUT_FILE ${FOLDER}/${path} COMMAND_ERROR_IS_FATAL ANY)
+endfunction()
+
+file(REMOVE_RECURSE ${FOLDER})
+write(bash-completion/completions/yoke --completions bash)
+write(zsh/site-functions/_yoke --completions zsh)
+write(fish/vendor_completions.d/yoke.fish --completions fish)
+write(man/man1/yoke.1 --man)
+execute_process(COMMAND ${PROGRAM} help OUTPUT_VARIABLE listing COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCHALL "\n  [a-z_]+" commands "${listing}")
+foreach(command ${commands})
+  string(STRIP ${command} command)
+  write(man/man1/yoke-${command}.1 --man ${command})
+endforeach()

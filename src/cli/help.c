@@ -1,0 +1,124 @@
+#include "cli/help.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+
+enum { HELP_COLUMN = 34, HELP_WIDTH = 100, LONGEST_NAME = 64 };
+
+static struct {
+    const struct subcommand *command;
+    void (*writer)(const struct subcommand *command, const struct usage *usage);
+} visit;
+
+static void print_flag(const struct flag *flag)
+{
+    int column = printf("  %s %s", flag->names, flag->value ? flag->value : "");
+    for (const char *word = flag->help; *word;) {
+        int length = (int)strcspn(word, " ");
+        if (word == flag->help ? column >= HELP_COLUMN : column + 1 + length > HELP_WIDTH) {
+            putchar('\n');
+            column = 0;
+        }
+        column += printf("%*s%.*s", column < HELP_COLUMN ? HELP_COLUMN - column : 1, "", length, word);
+        word += length + strspn(word + length, " ");
+    }
+    putchar('\n');
+}
+
+void help_write(const struct usage *usage)
+{
+    if (visit.writer) {
+        visit.writer(visit.command, usage);
+        return;
+    }
+    printf("Usage: yoke %s %s\n\n%s", usage->command, usage->synopsis, usage->description);
+    for (const struct flag *const *table = usage->tables; *table; table++) {
+        putchar('\n');
+        for (const struct flag *flag = *table; flag->names; flag++)
+            print_flag(flag);
+    }
+}
+
+void help_visit(const struct subcommand *command,
+                void (*writer)(const struct subcommand *command, const struct usage *usage))
+{
+    visit.command = command;
+    visit.writer = writer;
+    command->run(2, (char *[]){(char *)command->name, "--help", NULL});
+    visit.writer = NULL;
+}
+
+/* Levenshtein's. */
+static size_t edit_distance(const char *a, size_t a_size, const char *b, size_t b_size)
+{
+    size_t row[LONGEST_NAME + 1];
+    for (size_t j = 0; j <= b_size; j++)
+        row[j] = j;
+    for (size_t i = 1; i <= a_size; i++) {
+        size_t diagonal = row[0]++;
+        for (size_t j = 1; j <= b_size; j++) {
+            size_t replaced = diagonal + (a[i - 1] != b[j - 1]);
+            diagonal = row[j];
+            row[j] = smaller(replaced, smaller(row[j], row[j - 1]) + 1);
+        }
+    }
+    return row[b_size];
+}
+
+/* A word that starts the name or starts with it, as --temperature does with --temp, is as close as two typos.
+ */
+bool help_is_closer(const char *word, size_t word_size, const char *name, size_t name_size, size_t *best)
+{
+    size_t shorter = smaller(word_size, name_size);
+    if (shorter < 4 || name_size > LONGEST_NAME)
+        return false;
+    size_t distance = edit_distance(word, word_size, name, name_size);
+    if (shorter >= 5 && strncmp(word, name, shorter) == 0)
+        distance = smaller(distance, 2);
+    if (distance > 2 || distance >= *best)
+        return false;
+    *best = distance;
+    return true;
+}
+
+void print_commands(FILE *stream)
+{
+    fputs("Usage: yoke COMMAND [flags]\n\n" PROGRAM_SUMMARY ".\n\n", stream);
+    for (const struct subcommand *command = SUBCOMMANDS; command->name; command++)
+        fprintf(stream, "  %-14s%s\n", command->name, command->summary);
+    fputs("\n`yoke help COMMAND` explains a command, and `yoke --version` prints the version and the "
+          "devices.\n",
+          stream);
+}
+
+int command_help(int argc, char **argv)
+{
+    bool as_man_page = false;
+    const char *shell = NULL;
+    char **words;
+    const struct flag table[] = {
+        {"--man", NULL, "Write it as a man page", .on = &as_man_page},
+        {"--completions", "bash|zsh|fish", "Write a script that completes commands and flags in this shell",
+         .text = &shell},
+        {0},
+    };
+    const struct usage usage = {"help", "[flags] [COMMAND]", "Lists the commands, or explains one.\n",
+                                (const struct flag *[]){table, NULL}, &words};
+    int status = parse_flags(&usage, argc, argv);
+    if (status != KEEP_GOING)
+        return status;
+    const struct subcommand *command = *words ? find_command(*words) : NULL;
+    if (*words && !command)
+        return EXIT_USAGE;
+    if (shell)
+        write_completions(shell);
+    else if (as_man_page)
+        write_man_page(command);
+    else if (command)
+        help_visit(command, NULL);
+    else
+        print_commands(stdout);
+    return EXIT_SUCCESS;
+}
