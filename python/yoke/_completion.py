@@ -81,7 +81,7 @@ class Completion(ExitStack):
         self.cache = cache or PromptCache()
         self.first = len(self.cache.tokens)
         self.tokens = self.cache.tokens + prompt
-        self.prompt_tokens = len(prompt)
+        self.prompt_tokens, self.count = len(prompt), 0
         kind = library.LOGITS if options.has_callables() else library.COMPLETION
         body = body | options.fields() | {"prompt": self.tokens, "logprobs": kind == library.COMPLETION}
         self.request = self.enter_context(engine.request(kind, body))
@@ -106,40 +106,40 @@ class Completion(ExitStack):
         return logprobs[0]
 
     def report_progress(self) -> None:
-        if self.options.prompt_progress_callback and len(self.tokens) == self.first + self.prompt_tokens:
+        if self.options.prompt_progress_callback and not self.count:
             with self.engine.handle:
                 done = c.yoke_request_progress(self.request)
             self.options.prompt_progress_callback(max(done - self.first, 0), self.prompt_tokens)
 
-    def add(self, token: int, logprobs: Any) -> Step:
-        if len(self.tokens) == self.first + self.prompt_tokens:
+    def add(self, token: int, logprob: float | None, logprobs: Any) -> Step:
+        if not self.count:
             self.cache.tokens = self.tokens
             if self.options.prompt_progress_callback:
                 self.options.prompt_progress_callback(self.prompt_tokens, self.prompt_tokens)
+        self.count += 1
         self.tokens.append(token)
-        return Step(token, logprobs)
+        return Step(token, logprobs if logprob is None else {token: logprob})
 
     def steps(self) -> Iterator[Step]:
-        """One for each token, the stop token included. Text that comes late goes with the next."""
-        step, text, logprobs, count = None, "", None, 0
+        """One for each token, the stop token included. A token waits for its text, and the last for the end."""
+        logprobs: Any = {}
+        step, text = None, ""
         while True:
-            may_yield = step is not None and count != self.max_tokens
-            event, data = self.engine.poll(self.request, 0) if may_yield else self.engine.poll(self.request)
-            if event.kind == library.EVENT_TEXT:
-                text += data.decode()
-                continue
-            stopped = event.kind == library.EVENT_FINISH and event.completion_tokens > count
-            if step and may_yield and (stopped or event.kind != library.EVENT_FINISH):
+            kind, content = self.engine.poll(self.request)
+            if kind == library.EVENT_TEXT:
+                text += content
+            stopped = kind == library.EVENT_FINISH and content[2] > self.count
+            if step and self.count != self.max_tokens and (stopped or kind != library.EVENT_FINISH):
                 step.text, text = text, ""
                 yield step
                 step = None
-            if event.kind == library.EVENT_NONE:
+            if kind == library.EVENT_TOKEN:
+                step = self.add(content[0], content[1], logprobs)
+            elif kind == library.EVENT_LOGITS:
+                logprobs = self.sample(content)
+            elif kind == library.EVENT_NONE:
                 self.report_progress()
-            elif event.kind == library.EVENT_LOGITS:
-                logprobs = self.sample(data)
-            elif event.kind == library.EVENT_TOKEN or stopped:
-                own = {} if event.logprob is None else {event.token: np.float32(event.logprob)}
-                step, count = self.add(event.token, own if logprobs is None else logprobs), count + 1
-            if event.kind == library.EVENT_FINISH:
-                yield Step(event.token, step.logprobs if step else {}, text, event.finish_reason.decode())
+            elif kind == library.EVENT_FINISH:
+                step = self.add(content[0], None, logprobs) if stopped else step
+                yield Step(content[0], step.logprobs if step else {}, text, content[1])
                 return

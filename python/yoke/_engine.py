@@ -3,9 +3,10 @@
 import ctypes
 import json
 import threading
+import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from . import _library as library
@@ -16,7 +17,8 @@ POLL_SECONDS = 0.1
 
 
 class Handle:
-    """Within `with`, the engine and its requests exist."""
+    """Within `with`, the engine and its requests exist. That is entered for every token, so it takes no lock: a
+    user is listed before it looks at `closed`, and closing sets that before it looks at the list."""
 
     def __init__(self, pointer: int, settings: object) -> None:
         self.pointer = pointer
@@ -24,27 +26,25 @@ class Handle:
         self.requests: set[int] = set()
         self.users: list[int] = []
         self.closed = False
-        self.changed = threading.Condition()
+        self.closing = threading.Lock()
 
     def __enter__(self) -> int:
-        with self.changed:
-            if self.closed:
-                raise YokeError("the model is closed")
-            self.users.append(threading.get_ident())
+        self.users.append(threading.get_ident())
+        if self.closed:
+            self.__exit__()
+            raise YokeError("the model is closed")
         return self.pointer
 
     def __exit__(self, *_: object) -> None:
-        with self.changed:
-            self.users.remove(threading.get_ident())
-            self.changed.notify_all()
+        self.users.remove(threading.get_ident())
 
     def close(self) -> None:
-        with self.changed:
-            if self.closed:
-                return
-            self.closed = True
-            c.yoke_engine_abort(self.pointer)
-            self.changed.wait_for(lambda: set(self.users) <= {threading.get_ident()})
+        if not self.closing.acquire(blocking=False):
+            return
+        self.closed = True
+        c.yoke_engine_abort(self.pointer)
+        while set(self.users) - {threading.get_ident()}:
+            time.sleep(0.001)
         while self.requests:
             c.yoke_request_free(self.requests.pop())
         c.yoke_engine_close(self.pointer)
@@ -96,19 +96,29 @@ class Engine:
         try:
             yield request
         finally:
-            with handle.changed:
-                if not handle.closed:
-                    handle.requests.remove(request)
-                    c.yoke_request_free(request)
+            with suppress(YokeError), handle:
+                handle.requests.remove(request)
+                c.yoke_request_free(request)
 
-    def poll(self, request: int, seconds: float = POLL_SECONDS) -> tuple[Any, bytes]:
-        """A copy of the next event, and its text or the bytes of its logits. A logprob is its `logprob`."""
+    def poll(self, request: int, seconds: float = POLL_SECONDS) -> tuple[int, Any]:
+        """The next event's kind, and what it holds: text, a token with any logprob, the bytes of logits, or the
+        last token with the finish reason, the count of tokens and the seconds of decoding."""
         with self.handle:
-            event = library.Event.from_buffer_copy(c.yoke_poll(request, seconds).contents)
-            data = ctypes.string_at(event.text, event.text_size)
-            if event.kind == library.EVENT_ERROR:
-                raise library.error_of(event.code, data)
-            if event.kind == library.EVENT_LOGITS:
-                data = ctypes.string_at(event.values, event.value_count * ctypes.sizeof(ctypes.c_float))
-            event.logprob = event.logprobs[0].value if event.logprob_count else None
-        return event, data
+            event = c.yoke_poll(request, seconds)[0]
+            kind = event.kind
+            if kind == library.EVENT_TOKEN:
+                return kind, (event.token, event.logprobs[0].value if event.logprob_count else None)
+            if kind == library.EVENT_TEXT:
+                return kind, event.text[: event.text_size].decode()
+            if kind == library.EVENT_LOGITS:
+                return kind, ctypes.string_at(event.values, event.value_count * ctypes.sizeof(ctypes.c_float))
+            if kind == library.EVENT_FINISH:
+                return kind, (
+                    event.token,
+                    event.finish_reason.decode(),
+                    event.completion_tokens,
+                    event.decode_seconds,
+                )
+            if kind == library.EVENT_ERROR:
+                raise library.error_of(event.code, event.text[: event.text_size])
+            return kind, None

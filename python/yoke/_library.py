@@ -72,7 +72,7 @@ Event = struct(
     "yoke_event",
     (c_int, "kind"),
     (c_size, "choice"),
-    (c_void_p, "text"),
+    (POINTER(ctypes.c_char), "text"),
     (c_size, "text_size"),
     (c_char_p, "name"),
     (c_int32, "token"),

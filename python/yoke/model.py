@@ -29,8 +29,8 @@ class Model:
             body = {"prompt": token_ids(ids[index]).tolist(), "echo": True, "max_tokens": 0}
             rows = iter(logits[index])
             with self._engine.request(library.LOGITS, body) as request:
-                while (polled := self._engine.poll(request))[0].kind != library.EVENT_FINISH:
-                    if polled[0].kind == library.EVENT_LOGITS:
+                while (polled := self._engine.poll(request))[0] != library.EVENT_FINISH:
+                    if polled[0] == library.EVENT_LOGITS:
                         next(rows)[:] = np.frombuffer(polled[1], np.float32)
         return logits
 

@@ -83,7 +83,7 @@ def convert(
         warnings.warn(note, stacklevel=2)
     if upload_repo:
         create_repo(upload_repo, exist_ok=True)
-        upload_folder(repo_id=upload_repo, folder_path=mlx_path)
+        upload_folder(repo_id=upload_repo, folder_path=str(mlx_path))
 
 
 def plan(

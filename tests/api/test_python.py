@@ -280,7 +280,7 @@ def test_convert_plan_and_train_do_what_the_commands_do(folder, tmp_path):
         mock.patch("huggingface_hub.upload_folder", autospec=True) as upload,
     ):
         yoke.convert(folder, tmp_path / "ours", dtype="bfloat16", upload_repo="some/name")
-    upload.assert_called_once_with(repo_id="some/name", folder_path=tmp_path / "ours")
+    upload.assert_called_once_with(repo_id="some/name", folder_path=str(tmp_path / "ours"))
     yoke_json("convert", "--model", folder, "--mlx-path", tmp_path / "theirs", "--dtype", "bfloat16")
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("ours", "theirs")}) == 1
     with pytest.raises(ValueError, match="exists"):
