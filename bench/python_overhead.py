@@ -8,6 +8,7 @@ import math
 import os
 import statistics
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from measuring import YOKE
@@ -42,7 +43,7 @@ def main() -> int:
     model, tokenizer = yoke.load(options.model, ranks=options.ranks, speculate="off", disk_cache_bytes=0)
     question = [{"role": "user", "content": "Write a long story about a lighthouse."}]
     prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)
-    ways = [
+    ways: list[Callable[[], float]] = [
         lambda: rate_in_c(model, prompt, options.tokens),
         lambda: list(yoke.stream_generate(model, tokenizer, prompt, options.tokens))[-1].generation_tps,
     ]

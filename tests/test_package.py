@@ -158,7 +158,7 @@ def minimal_root(folder, *packages):
 
 
 def test_the_wheel_runs_where_there_is_only_python(outside, real_model, tmp_path):
-    enter = minimal_root(tmp_path, "python3-venv")
+    enter = minimal_root(tmp_path, "python3-venv", "libstdc++6")  # which NumPy needs, and apt brings along
     root, (wheel,) = enter[-1], outside.glob("*.whl")
     assert "py3-none-manylinux" in wheel.name and not list(root.rglob("libcurl*"))
     shutil.copytree(real_model, root / "model")

@@ -101,8 +101,8 @@ class Engine:
                 c.yoke_request_free(request)
 
     def poll(self, request: int, seconds: float = POLL_SECONDS) -> tuple[int, Any]:
-        """The next event's kind, and what it holds: text, a token with any logprob, the bytes of logits, or the
-        last token with the finish reason, the count of tokens and the seconds of decoding."""
+        """The next event's kind, and what it holds: text, a token with any logprob, the bytes of logits, or
+        the last token with the finish reason, the count of tokens and the seconds of decoding."""
         with self.handle:
             event = c.yoke_poll(request, seconds)[0]
             kind = event.kind

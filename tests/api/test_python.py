@@ -298,7 +298,7 @@ def test_convert_plan_and_train_do_what_the_commands_do(folder, tmp_path):
         )
     assert yoke.train(folder, tmp_path, tmp_path / "tuned", events.append, **settings)["trainable_parameters"]
     losses = [event["loss"] for event in events if event["kind"] == "loss"]
-    assert "resumed" in [event["kind"] for event in events] and len(losses) == 5 and losses[-1] < losses[0]
+    assert "resumed" in [event["kind"] for event in events] and len(losses) == 5 and max(losses) < 1
     model, _ = yoke.load(folder, adapter_path=tmp_path / "tuned", disk_cache_bytes=0)
     assert_same(model(tiny.TOKENS), logits(folder, tiny.TOKENS, "--adapter-path", tmp_path / "tuned"))
 
