@@ -1,7 +1,8 @@
 # What `make install` and `make package` hold. Nothing in it names the prefix, so the tree can be moved.
 include(CMakePackageConfigHelpers)
 
-if(NOT CMAKE_CROSSCOMPILING)
+# The program writes its man pages and completions, where it can run as it is.
+if(NOT CMAKE_CROSSCOMPILING AND NOT YOKE_SANITIZE)
   add_custom_command(TARGET yoke_program POST_BUILD VERBATIM
                      COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:yoke_program> -DFOLDER=${PROJECT_BINARY_DIR}/share
                              -P ${CMAKE_CURRENT_LIST_DIR}/shell_files.cmake)

@@ -121,7 +121,7 @@ class Completion(ExitStack):
         return Step(token, logprobs if logprob is None else {token: logprob})
 
     def steps(self) -> Iterator[Step]:
-        """One for each token, the stop token included. A token waits for its text, and the last for the end."""
+        """One for each token, the stop token included. Each waits for its text, and the last for the end."""
         logprobs: Any = {}
         step, text = None, ""
         while True:

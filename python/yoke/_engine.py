@@ -17,8 +17,8 @@ POLL_SECONDS = 0.1
 
 
 class Handle:
-    """Within `with`, the engine and its requests exist. That is entered for every token, so it takes no lock: a
-    user is listed before it looks at `closed`, and closing sets that before it looks at the list."""
+    """Within `with`, the engine and its requests exist. That is entered for every token, so it takes no lock.
+    A user is listed before it looks at `closed`, which is set before the list is looked at."""
 
     def __init__(self, pointer: int, settings: object) -> None:
         self.pointer = pointer

@@ -3,9 +3,10 @@
 
 #include "cli/help.h"
 
-#define FOR_EACH_FLAG(flag, usage)                                                                           \
+/* Declares `flag`. */
+#define FOR_EACH_FLAG(usage)                                                                                 \
     for (const struct flag *const *table = (usage)->tables; *table; table++)                                 \
-        for (const struct flag *flag = *table; (flag)->names; (flag)++)
+        for (const struct flag *flag = *table; flag->names; flag++)
 
 /* The words that a flag's value must be one of, or NULL. */
 static const char *choices_of(const struct flag *flag)
@@ -32,7 +33,7 @@ static void write_quoted(const char *text, const char *escaped)
 static void write_bash_command(const struct subcommand *command, const struct usage *usage)
 {
     printf("    %s)\n        case $3 in\n", command->name);
-    FOR_EACH_FLAG(flag, usage)
+    FOR_EACH_FLAG(usage)
     {
         if (!flag->value)
             continue;
@@ -43,7 +44,7 @@ static void write_bash_command(const struct subcommand *command, const struct us
         puts("' ;;");
     }
     fputs("        *) [[ $2 == -* ]] && words='", stdout);
-    FOR_EACH_FLAG(flag, usage)
+    FOR_EACH_FLAG(usage)
     {
         write_items(flag->names, " ");
         putchar(' ');
@@ -69,7 +70,7 @@ static void write_bash(void)
 static void write_zsh_command(const struct subcommand *command, const struct usage *usage)
 {
     printf("%s) _arguments", command->name);
-    FOR_EACH_FLAG(flag, usage)
+    FOR_EACH_FLAG(usage)
     {
         for (const char *name = flag->names; *name; name = next_item(name)) {
             printf(" \\\n    '%s%.*s[", flag->list ? "*" : "", (int)item_length(name), name);
@@ -104,7 +105,7 @@ static void write_fish_command(const struct subcommand *command, const struct us
            command->name);
     write_quoted(command->summary, "\\");
     puts("'");
-    FOR_EACH_FLAG(flag, usage)
+    FOR_EACH_FLAG(usage)
     {
         printf("complete -c yoke -n '__fish_seen_subcommand_from %s'", command->name);
         for (const char *name = flag->names; *name; name = next_item(name)) {

@@ -54,7 +54,7 @@ static bool is_path(const char *name)
 static bool add_model(struct preparation *self, const char *name, struct listed_model model)
 {
     struct catalog *catalog = &self->models->catalog;
-    for (size_t i = 0; i < catalog->count; i++)
+    for (size_t i = 0; i < catalog->count && self->listed[i].model; i++)
         if (strcmp(name, catalog->entries[i].name) == 0)
             return strcmp(model.model, self->listed[i].model) == 0 ||
                    failure("two models are named %s", name);

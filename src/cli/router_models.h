@@ -24,5 +24,5 @@ struct router_models {
 };
 
 /* Returns KEEP_GOING, or the exit status. */
-int router_models_prepare(struct router_models *self, const struct router_flags *flags);
+int router_models_prepare(struct router_models *models, const struct router_flags *flags);
 void router_models_free(struct router_models *self);

@@ -128,11 +128,11 @@ bool forward_begin(struct forward *forward, struct response *response, const cha
 {
     const struct api_adapter *adapter = response->adapter;
     const json_t *stream = json_member(body, "stream");
-    *forward =
-        (struct forward){.ticket = {forward_choose(response->server->catalog, body, adapter->kind), NAN},
-                         .path = path,
-                         .text = text,
-                         .streams = adapter->emit && (stream ? json_is_true(stream) : is_ollamas(response))};
+    *forward = (struct forward){
+        .ticket = {forward_choose(response->server->catalog, body, adapter->kind), .keep_alive = NAN},
+        .path = path,
+        .text = text,
+        .streams = adapter->emit && (stream ? json_is_true(stream) : is_ollamas(response))};
     response->model = response->server->catalog->entries[forward->ticket.model].name;
     bool ok = !is_ollamas(response) || read_keep_alive(body, &forward->ticket.keep_alive);
     json_t *answer = forward->ticket.keep_alive == 0 && adapter->answer_without_model
@@ -205,7 +205,7 @@ void forward_continue(struct forward *forward, struct response *response)
 
 bool forward_load(struct forward *forward, struct response *response, size_t model)
 {
-    *forward = (struct forward){.ticket = {model, NAN}};
+    *forward = (struct forward){.ticket = {model, .keep_alive = NAN}};
     bool ok = claim(forward, response) && await_model(forward, response, INFINITY, &(bool){false});
     forward_free(forward, response);
     return ok;

@@ -2,6 +2,7 @@
  * the program's files by inclusion, because they are no part of the library. */
 // NOLINTBEGIN(bugprone-suspicious-include)
 #include "cli/confinement.c"
+#include "cli/help.c"
 #include "cli/launch.c"
 #include "cli/mlx_flags.c"
 #include "cli/options.c"
