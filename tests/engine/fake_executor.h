@@ -159,9 +159,12 @@ static inline void fake_executor_open(struct fake_executor *self, size_t stages,
                                                     .recovery_due = fake_recovery_due,
                                                     .recover = fake_recover,
                                                     .last_fault = fake_last_fault};
-    *self = (struct fake_executor){
-        .model.decoder = {
-            .hidden = 1, .state_width = 1, .vocabulary = FAKE_VOCABULARY, .context = FAKE_CONTEXT}};
+    *self = (struct fake_executor){.model.family = &LLAMA,
+                                   .model.decoder = {.hidden = 1,
+                                                     .state_width = 1,
+                                                     .output_width = FAKE_VOCABULARY,
+                                                     .vocabulary = FAKE_VOCABULARY,
+                                                     .context = FAKE_CONTEXT}};
     self->executor = (struct executor){
         &backend,
         {&self->model, sequences, .max_restarts = 2, .plan = {.stages = stages, .tp_size = 1},
