@@ -4,6 +4,8 @@
 #include "graph/boundary.h"
 #include "graph/tensor_parallel.h"
 
+#include <poll.h>
+
 enum { HIDDEN = 96, HEADS = 6, HEAD_DIM = 16, LAYERS = 3, RANKS = 3, STEPS = 4, FIRST_ROWS = 13 };
 
 static const double PRECISE_ERROR = 5e-5;
@@ -102,6 +104,7 @@ static struct {
     pthread_cond_t changed;
     const struct collective *waiting[RANKS];
     size_t arrived, done, failing; /* the last is the number of the collective that fails, or 0 */
+    int delay_milliseconds;        /* before a rank joins a collective */
 } meeting = {PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
 
 struct rank {
@@ -130,6 +133,7 @@ static void carry_out(const struct collective *const *all)
 
 static bool meet(void *context, const struct collective *collective)
 {
+    poll(NULL, 0, meeting.delay_milliseconds);
     pthread_mutex_lock(&meeting.lock);
     size_t number = meeting.done + 1;
     meeting.waiting[((struct rank *)context)->number] = collective;
@@ -237,6 +241,8 @@ static void collectives_survive_a_failure_and_waits_that_expire(void **state)
     (void)state;
     static float patient[(FIRST_ROWS + STEPS) * HIDDEN], impatient[COUNT_OF(patient)];
     check_tensor_split("2000", patient);
+    /* A wait expires only if the device looks before the collective is done. */
+    meeting.delay_milliseconds = 20;
     check_tensor_split("0", impatient);
     assert_memory_equal(patient, impatient, sizeof patient);
 }
