@@ -215,17 +215,22 @@ enum client_state response_watch_client(struct response *response)
     return CLIENT_GONE;
 }
 
-/* Waits a second at most. */
+/* Waits a second at most. A stream stops at a batch's size, or an engine that is ahead would keep its events
+ * from ever being sent. */
 static bool collect(struct response *response, double deadline)
 {
+    enum { BATCH_BYTES = 16 << 10 };
     enum client_state client = response_watch_client(response);
     if (client == CLIENT_GONE)
         return false;
     struct pollfd watches[] = {{.fd = response->info->descriptor, .events = POLLIN},
                                {.fd = response->socket, .events = client == CLIENT_QUIET ? POLLIN : 0}};
-    descriptors_wait(watches, COUNT_OF(watches), deadline);
-    for (;;) {
+    for (bool first = true; first || response->output.text.size < BATCH_BYTES; first = false) {
         const yoke_event *event = yoke_poll(response->request, 0);
+        if (first && event->kind == YOKE_EVENT_NONE) {
+            descriptors_wait(watches, COUNT_OF(watches), deadline);
+            continue;
+        }
         if (event->kind == YOKE_EVENT_NONE || event->kind == YOKE_EVENT_DONE)
             return true;
         if (event->kind == YOKE_EVENT_ERROR) {
@@ -235,6 +240,7 @@ static bool collect(struct response *response, double deadline)
         if (!take_event(response, event))
             return response_fail_with(response, YOKE_FAILED);
     }
+    return true;
 }
 
 void response_note_failure(struct response *response)
