@@ -80,7 +80,11 @@ def rank_memory(server):
     limits, resident = [0, 0], [router.memory_info().rss, 0]
     for process in router.children(recursive=True):
         with contextlib.suppress(psutil.Error, KeyError, ValueError):
-            rank, words = int(process.environ()["MLX_RANK"]), process.cmdline()
+            environment, words = process.environ(), process.cmdline()
+            rank = int(environment["MLX_RANK"])
+            # A clone that has not called exec, such as LeakSanitizer's tracer, has its parent's memory.
+            if environment == psutil.Process(process.ppid()).environ():
+                continue
             limits[rank] += int(words[words.index("--memory-limit") + 1].split(",")[rank])
             resident[rank] += process.memory_info().rss
     return limits, resident
