@@ -161,3 +161,7 @@ if(YOKE_TESTS)
 endif()
 
 include(cmake/install.cmake)
+
+# What a wheel builds. To Ninja, the name `yoke` alone is the program's file and not the library's target.
+add_custom_target(yoke_installed)
+add_dependencies(yoke_installed yoke yoke_program)
