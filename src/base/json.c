@@ -369,6 +369,11 @@ json_t *json_member(const json_t *object, const char *key)
     return json_is_null(value) ? NULL : value;
 }
 
+double json_number(const json_t *object, const char *key)
+{
+    return json_number_value(json_member(object, key));
+}
+
 const char *json_text(const json_t *object, const char *key)
 {
     return json_string_value(json_get(object, key));

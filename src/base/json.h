@@ -96,6 +96,7 @@ int json_object_update_new(json_t *object, json_t *members);
 
 /* As json_get, but null and (for text) other types give NULL too. */
 json_t *json_member(const json_t *object, const char *key);
+double json_number(const json_t *object, const char *key); /* 0 unless the member is a number */
 const char *json_text(const json_t *object, const char *key);
 bool json_text_is(const json_t *object, const char *key, const char *text);
 

@@ -5,11 +5,6 @@
 
 #include "base/json.h"
 
-static double number(const json_t *object, const char *key)
-{
-    return json_number_value(json_member(object, key));
-}
-
 static double amount(const struct readings *readings, size_t rank, const char *key, enum resource resource)
 {
     return json_number_value(json_array_get(reading_of(readings, rank, key), resource));
@@ -18,8 +13,8 @@ static double amount(const struct readings *readings, size_t rank, const char *k
 static bool add_time(json_t *times, const char *name, double seconds, double calls)
 {
     const json_t *earlier = name ? json_member(times, name) : NULL;
-    json_t *sum = json_pack("{s:f, s:I}", "seconds", number(earlier, "seconds") + fmax(seconds, 0), "calls",
-                            (json_int_t)(number(earlier, "calls") + calls));
+    json_t *sum = json_pack("{s:f, s:I}", "seconds", json_number(earlier, "seconds") + fmax(seconds, 0),
+                            "calls", (json_int_t)(json_number(earlier, "calls") + calls));
     return json_object_set_new(times, name, sum) == 0 || failure("cannot add up a rank's profile");
 }
 
@@ -27,18 +22,19 @@ static bool add_time(json_t *times, const char *name, double seconds, double cal
 static bool add_times(json_t *times, const json_t *kinds, double seconds, const char *idle)
 {
     const json_t *layers = json_array_get(kinds, ACTIVITY_LAYERS);
-    double unexplained = number(layers, "seconds");
+    double unexplained = json_number(layers, "seconds");
     seconds -= unexplained;
     for (size_t i = 0; i < json_array_size(kinds); i++) {
         const json_t *kind = json_array_get(kinds, i);
-        if (i == ACTIVITY_LAYERS || i == ACTIVITY_CARRYING || !number(kind, "calls"))
+        if (i == ACTIVITY_LAYERS || i == ACTIVITY_CARRYING || !json_number(kind, "calls"))
             continue;
-        *(i < ACTIVITY_EXCHANGE ? &seconds : &unexplained) -= number(kind, "seconds");
-        if (!add_time(times, json_text(kind, "name"), number(kind, "seconds"), number(kind, "calls")))
+        *(i < ACTIVITY_EXCHANGE ? &seconds : &unexplained) -= json_number(kind, "seconds");
+        if (!add_time(times, json_text(kind, "name"), json_number(kind, "seconds"),
+                      json_number(kind, "calls")))
             return false;
     }
-    return add_time(times, "between operations", unexplained, number(layers, "calls")) &&
-           add_time(times, idle, seconds, number(layers, "calls"));
+    return add_time(times, "between operations", unexplained, json_number(layers, "calls")) &&
+           add_time(times, idle, seconds, json_number(layers, "calls"));
 }
 
 bool bench_stats_add(struct bench_stats *account, const struct bench_phase *phase, size_t tokens)
@@ -51,8 +47,8 @@ bool bench_stats_add(struct bench_stats *account, const struct bench_phase *phas
         for (enum resource resource = 0; resource < RESOURCES; resource++)
             account->of[rank].work[resource] +=
                 amount(after, rank, "effort", resource) - amount(before, rank, "effort", resource);
-        account->of[rank].joules += number(reading_of(after, rank, "energy"), "joules") -
-                                    number(reading_of(before, rank, "energy"), "joules");
+        account->of[rank].joules += json_number(reading_of(after, rank, "energy"), "joules") -
+                                    json_number(reading_of(before, rank, "energy"), "joules");
         account->of[rank].metered_seconds += json_number_value(reading_of(after, rank, "clock")) -
                                              json_number_value(reading_of(before, rank, "clock"));
         const json_t *kinds = json_member(reading_of(after, rank, "profile"), "kinds");
@@ -114,11 +110,11 @@ static void print_longest(const struct bench_stats *account, json_t *times)
     json_t *time;
     json_object_foreach(times, name, time)
     {
-        if (!longest || number(time, "seconds") > number(json_member(times, longest), "seconds"))
+        if (!longest || json_number(time, "seconds") > json_number(json_member(times, longest), "seconds"))
             longest = name;
     }
     time = json_member(times, longest);
-    double seconds = number(time, "seconds"), calls = number(time, "calls");
+    double seconds = json_number(time, "seconds"), calls = json_number(time, "calls");
     fprintf(stderr, "  %-40s %6.1f%% %12.2f %9.0f %12.2f\n", longest, 100 * seconds / account->seconds,
             1e6 * seconds / account->tokens, calls, 1e6 * seconds / fmax(calls, 1));
     json_object_del(times, longest);

@@ -27,11 +27,6 @@ static const char *text_of(const json_t *object, const char *key)
     return text ? text : "";
 }
 
-static double number_of(const json_t *object, const char *key)
-{
-    return json_number_value(json_member(object, key));
-}
-
 static void print_nic(const json_t *nic)
 {
     const json_t *addresses = json_member(nic, "addresses");
@@ -42,13 +37,13 @@ static void print_nic(const json_t *nic)
         json_is_true(json_member(nic, rdma ? "active" : "carrier")) ? "up" : "down");
     for (size_t i = 0; i < json_array_size(addresses); i++)
         say(" %s/%.0f", text_of(json_array_get(addresses, i), "ip"),
-            number_of(json_array_get(addresses, i), "prefix"));
+            json_number(json_array_get(addresses, i), "prefix"));
     if (rdma)
         say(" (%s%s, MTU %.0f)",
             json_member(nic, "gid")                        ? "GID "
             : json_is_true(json_member(nic, "infiniband")) ? "InfiniBand"
                                                            : "no IPv4 GID",
-            text_of(nic, "gid"), number_of(nic, "mtu"));
+            text_of(nic, "gid"), json_number(nic, "mtu"));
     putchar('\n');
 }
 
@@ -61,9 +56,9 @@ static void print_host(const json_t *host)
     }
     say("%s: yoke %s, %s %s on %s, %.0f cores, %.1f GB", text_of(host, "ssh"), text_of(host, "version"),
         text_of(host, "system"), text_of(host, "release"), text_of(host, "processor"),
-        number_of(host, "cores"), number_of(host, "memory_bytes") / 1e9);
+        json_number(host, "cores"), json_number(host, "memory_bytes") / 1e9);
     if (json_member(host, "lockable_bytes"))
-        say(", may lock %.0f KiB", number_of(host, "lockable_bytes") / 1024);
+        say(", may lock %.0f KiB", json_number(host, "lockable_bytes") / 1024);
     putchar('\n');
     const json_t *nics = json_member(host, "outlets");
     for (size_t i = 0; i < json_array_size(nics); i++)
@@ -84,7 +79,7 @@ static void print_links(const json_t *links)
                      text_of(end, json_member(end, "device") ? "device" : "ip"));
             say(" %-30s", place);
         }
-        printf(" %11.1f %8.3g\n", number_of(link, "latency_us"), number_of(link, "gbit_s"));
+        printf(" %11.1f %8.3g\n", json_number(link, "latency_us"), json_number(link, "gbit_s"));
     }
 }
 
@@ -123,10 +118,10 @@ static void print_verification(const json_t *figures)
     putchar('\n');
     say("%s on %.0f ranks: the logits of pipeline and tensor parallelism differ by at most %.3g, where %.3g "
         "is allowed.",
-        text_of(figures, "model"), number_of(figures, "ranks"), number_of(figures, "largest_difference"),
-        number_of(figures, "tolerance"));
+        text_of(figures, "model"), json_number(figures, "ranks"), json_number(figures, "largest_difference"),
+        json_number(figures, "tolerance"));
     printf("\nThey rank the same token first at %.0f of %.0f positions.\n",
-           number_of(figures, "same_top_tokens"), number_of(figures, "tokens"));
+           json_number(figures, "same_top_tokens"), json_number(figures, "tokens"));
 }
 
 void print_report(const json_t *report)

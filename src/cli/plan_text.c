@@ -10,11 +10,6 @@ struct phrase {
     char text[64];
 };
 
-static double number(const json_t *object, const char *key)
-{
-    return json_number_value(json_member(object, key));
-}
-
 /* To three digits, but never with an exponent. */
 static struct phrase figure(double value, const char *unit)
 {
@@ -26,16 +21,17 @@ static struct phrase figure(double value, const char *unit)
 
 static struct phrase gigabytes(const json_t *object, const char *key)
 {
-    return figure(number(object, key) / 1e9, " GB");
+    return figure(json_number(object, key) / 1e9, " GB");
 }
 
 static struct phrase split_of(const json_t *plan)
 {
     struct phrase phrase;
     const char *experts = json_text(plan, "experts");
-    int size = json_text_is(plan, "split", "tensor") && number(plan, "stages") > 1
-                   ? snprintf(phrase.text, sizeof phrase.text, "%.0f tensor stages", number(plan, "stages"))
-                   : snprintf(phrase.text, sizeof phrase.text, "%s", json_text(plan, "split"));
+    int size =
+        json_text_is(plan, "split", "tensor") && json_number(plan, "stages") > 1
+            ? snprintf(phrase.text, sizeof phrase.text, "%.0f tensor stages", json_number(plan, "stages"))
+            : snprintf(phrase.text, sizeof phrase.text, "%s", json_text(plan, "split"));
     if (experts)
         snprintf(phrase.text + size, sizeof phrase.text - size, ", %s experts", experts);
     return phrase;
@@ -59,14 +55,14 @@ static void print_ranks(const json_t *ranks)
     for (size_t i = 0; i < json_array_size(ranks); i++) {
         const json_t *rank = json_array_get(ranks, i);
         char index[24], layers[48] = "none", share[24];
-        double first = number(rank, "first_layer"), count = number(rank, "layers");
+        double first = json_number(rank, "first_layer"), count = json_number(rank, "layers");
         snprintf(index, sizeof index, "%zu", i);
-        snprintf(share, sizeof share, "%.0f%%", 100 * number(rank, "share"));
+        snprintf(share, sizeof share, "%.0f%%", 100 * json_number(rank, "share"));
         if (count)
             snprintf(layers, sizeof layers, "%.0f-%.0f", first, first + count - 1);
-        double parts[] = {number(rank, "weights_bytes"), number(rank, "cache_bytes"),
-                          number(rank, "scratch_bytes"),
-                          number(rank, "device_memory_bytes") - number(rank, "memory_bytes")},
+        double parts[] = {json_number(rank, "weights_bytes"), json_number(rank, "cache_bytes"),
+                          json_number(rank, "scratch_bytes"),
+                          json_number(rank, "device_memory_bytes") - json_number(rank, "memory_bytes")},
                sum = 0;
         struct phrase cells[COUNT_OF(parts)];
         for (size_t part = 0; part < COUNT_OF(parts); part++) {
@@ -75,14 +71,14 @@ static void print_ranks(const json_t *ranks)
         }
         printf(row, index, json_text(rank, "host"), layers, share, cells[0].text, cells[1].text,
                cells[2].text, cells[3].text, memory_cell(sum).text,
-               memory_cell(number(rank, "limit_bytes")).text);
+               memory_cell(json_number(rank, "limit_bytes")).text);
     }
     double added = 0, error = 0, waits = 0;
     for (size_t i = 0; i < json_array_size(ranks); i++) {
         const json_t *rank = json_array_get(ranks, i);
-        added += number(rank, "device_memory_bytes") - number(rank, "memory_bytes");
-        error = fmax(error, number(rank, "weight_error"));
-        waits = fmax(waits, number(rank, "synchronisations"));
+        added += json_number(rank, "device_memory_bytes") - json_number(rank, "memory_bytes");
+        error = fmax(error, json_number(rank, "weight_error"));
+        waits = fmax(waits, json_number(rank, "synchronisations"));
     }
     if (added)
         printf("\nPadding is what the GPUs' layouts and types add to the weights.\n");
@@ -97,14 +93,14 @@ static const char SPLIT_ROW[] = "%-2s%-34s %12s %9s %9s %16s  %s\n";
 static void print_split(const char *mark, const json_t *plan)
 {
     char longest[24];
-    snprintf(longest, sizeof longest, "%.0f", number(plan, "longest_context"));
+    snprintf(longest, sizeof longest, "%.0f", json_number(plan, "longest_context"));
     if (!json_is_true(json_member(plan, "fits")))
         printf("%-2s%-34s %s too large\n", mark, split_of(plan).text, gigabytes(plan, "missing_bytes").text);
     else
-        printf(SPLIT_ROW, mark, split_of(plan).text, figure(number(plan, "ttft_s"), " s").text,
-               figure(number(plan, "generation_tps"), "").text,
+        printf(SPLIT_ROW, mark, split_of(plan).text, figure(json_number(plan, "ttft_s"), " s").text,
+               figure(json_number(plan, "generation_tps"), "").text,
                json_member(plan, "generation_joules_per_token")
-                   ? figure(number(plan, "generation_joules_per_token"), "").text
+                   ? figure(json_number(plan, "generation_joules_per_token"), "").text
                    : "unknown",
                longest, json_text(plan, "bottleneck"));
 }
@@ -116,7 +112,8 @@ static void print_fewer(const json_t *fewer)
     for (size_t i = 0; i < json_array_size(ranks); i++)
         printf("%s %.0f", i ? "," : "", json_number_value(json_array_get(ranks, i)));
     printf(" alone should give %s tokens/s, and the first token after %s.\n",
-           figure(number(fewer, "generation_tps"), "").text, figure(number(fewer, "ttft_s"), " s").text);
+           figure(json_number(fewer, "generation_tps"), "").text,
+           figure(json_number(fewer, "ttft_s"), " s").text);
 }
 
 static void print_remedies(const json_t *plan)
@@ -134,14 +131,14 @@ void print_plan(const json_t *plan)
     printf("%s of weights, by the %s, with a context of %.0f tokens:\n\n",
            gigabytes(plan, "weights_bytes").text,
            json_is_true(json_member(plan, "from_headers")) ? "tensors' headers" : "config alone",
-           number(plan, "context"));
+           json_number(plan, "context"));
     print_ranks(json_member(plan, "ranks"));
     if (json_member(plan, "vision_tower"))
         printf(
             "\nRank 0 holds the vision tower, of %s, and keeps %s free for it. --text-only leaves it out.\n",
             gigabytes(json_member(plan, "vision_tower"), "weights_bytes").text,
             gigabytes(json_member(plan, "vision_tower"), "reserved_bytes").text);
-    if (number(plan, "table_bytes"))
+    if (json_number(plan, "table_bytes"))
         printf("\nAnother %s of n-gram tables stay on disk.\n", gigabytes(plan, "table_bytes").text);
     if (!json_is_true(json_member(plan, "fits"))) {
         print_remedies(plan);

@@ -157,22 +157,17 @@ static json_t *run_command(struct words *words)
     return result;
 }
 
-static double figure(const json_t *object, const char *key)
-{
-    return json_number_value(json_member(object, key));
-}
-
 static double wanted_context(const struct preparation *self, size_t index)
 {
     const json_t *plan = self->listed[index].plan;
     bool given = self->listed[index].is_default && self->flags->model->context;
-    return given ? figure(plan, "context") : fmin(WANTED_CONTEXT, figure(plan, "longest_context"));
+    return given ? json_number(plan, "context") : fmin(WANTED_CONTEXT, json_number(plan, "longest_context"));
 }
 
 /* What the models of a rank share. */
 static double shared_bytes(const struct preparation *self, const json_t *plan, size_t rank)
 {
-    double limit = figure(json_array_get(json_member(plan, "ranks"), rank), "limit_bytes");
+    double limit = json_number(json_array_get(json_member(plan, "ranks"), rank), "limit_bytes");
     bool holds_router = rank == 0 && self->flags->model->memory_limits;
     return fmax(limit - (holds_router ? (double)self->models->request_bytes : 0), 1);
 }
@@ -184,9 +179,10 @@ static size_t parts_needed(const struct preparation *self, size_t index)
     double most = 0;
     for (size_t i = 0; i < json_array_size(ranks); i++) {
         const json_t *rank = json_array_get(ranks, i);
-        double planned = figure(rank, "cache_bytes"),
-               cache = planned * wanted_context(self, index) / figure(plan, "context");
-        double fixed = figure(rank, "device_memory_bytes") + figure(rank, "reserved_bytes") - planned;
+        double planned = json_number(rank, "cache_bytes"),
+               cache = planned * wanted_context(self, index) / json_number(plan, "context");
+        double fixed =
+            json_number(rank, "device_memory_bytes") + json_number(rank, "reserved_bytes") - planned;
         double requests = i == 0 ? fmax(cache / 2, 3 * LEAST_REQUEST_BYTES - cache) : 0;
         most = fmax(most, (fixed + cache + requests) / shared_bytes(self, plan, i));
     }
@@ -218,7 +214,7 @@ static bool plan_model(struct preparation *self, size_t index)
         return false;
     if (index == 0) {
         double memory = self->flags->model->memory_limits
-                            ? figure(json_array_get(json_member(plan, "ranks"), 0), "limit_bytes")
+                            ? json_number(json_array_get(json_member(plan, "ranks"), 0), "limit_bytes")
                             : (double)system_memory();
         self->models->request_bytes =
             (size_t)fmin(fmax(memory / 32, LEAST_REQUEST_BYTES), MOST_REQUEST_BYTES);
