@@ -162,6 +162,6 @@ endif()
 
 include(cmake/install.cmake)
 
-# What a wheel builds. To Ninja, the name `yoke` alone is the program's file and not the library's target.
+# What `make` and a wheel build. To Ninja, the name `yoke` alone is the program's file and not the library's target.
 add_custom_target(yoke_installed)
 add_dependencies(yoke_installed yoke yoke_program)

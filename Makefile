@@ -27,7 +27,7 @@ can_cross := $(shell { [ `uname -m` = x86_64 ] && command -v apt-get && scripts/
 all:
 	@scripts/packages.sh check build
 	$(configure) $(BUILD)
-	$(compile) $(BUILD) -j $(JOBS) --target yoke_program yoke
+	$(compile) $(BUILD) -j $(JOBS) --target yoke_installed
 
 setup:
 	@scripts/packages.sh install build rdma gpu
@@ -118,7 +118,7 @@ macos: ggml $(if $(has_zig),,python-all)
 	@scripts/packages.sh install build rdma python
 	$(if $(has_zig),python3,$(ALL_VENV)/bin/python) scripts/macos_root.py $(BUILD)/macos/root
 	$(configure) $(BUILD)/macos -DCMAKE_TOOLCHAIN_FILE=cmake/macos.cmake -DCMAKE_BUILD_TYPE=None
-	$(compile) $(BUILD)/macos -j $(JOBS) --target yoke_program yoke
+	$(compile) $(BUILD)/macos -j $(JOBS) --target yoke_installed
 
 lint: python ggml $(if $(can_cross),cross-setup)
 	@scripts/packages.sh install build test lint
