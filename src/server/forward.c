@@ -85,6 +85,20 @@ static bool await_model(struct forward *forward, struct response *response, doub
     return true;
 }
 
+/* A client may leave at a stream's last event, just before the model's server ends the body. */
+static bool had_whole_reply(struct forward *forward, struct response *response)
+{
+    struct upstream *upstream = &forward->upstream;
+    struct saved_error saved = error_save();
+    bool ok = upstream->status == 200;
+    for (size_t turn = 0; ok && turn < 2 && !upstream->ended; turn++)
+        ok = upstream_advance(upstream, -1) && upstream->reply->size == 0;
+    error_restore(&saved);
+    if (ok && upstream->ended)
+        response->status = 200;
+    return ok && upstream->ended;
+}
+
 /* Waits until `deadline` at most for the model, and after that a moment for its server. */
 static bool advance(struct forward *forward, struct response *response, double deadline)
 {
@@ -101,9 +115,10 @@ static bool advance(struct forward *forward, struct response *response, double d
             return response_fail_with(response, YOKE_FAILED);
     }
     enum client_state client = response_watch_client(response);
-    return client != CLIENT_GONE &&
-           (upstream_advance(upstream, client == CLIENT_QUIET ? response->socket : -1) ||
-            response_fail_with(response, yoke_error_code()));
+    if (client == CLIENT_GONE)
+        return had_whole_reply(forward, response);
+    return upstream_advance(upstream, client == CLIENT_QUIET ? response->socket : -1) ||
+           response_fail_with(response, yoke_error_code());
 }
 
 static bool is_ollamas(const struct response *response)

@@ -93,6 +93,7 @@ static enum MHD_Result respond(struct MHD_Connection *connection, struct visit *
 {
     struct http_exchange *exchange = &visit->exchange;
     const struct output *output = &exchange->response.output;
+    exchange_record_if_complete(exchange);
     if (exchange->response.joined || exchange->forward.streams)
         exchange->type = exchange->response.adapter->framing == FRAMING_NDJSON
                              ? "application/x-ndjson"

@@ -307,14 +307,6 @@ bool exchange_continues(const struct http_exchange *exchange)
     return exchange->response.joined || exchange->forward.continues;
 }
 
-void exchange_continue(struct http_exchange *exchange)
-{
-    if (exchange->forward.continues)
-        forward_continue(&exchange->forward, &exchange->response);
-    else
-        response_await_events(&exchange->response);
-}
-
 /* A client's text must not start a line of its own, or steer a terminal. */
 static void log_exchange(const struct http_exchange *exchange, int status)
 {
@@ -335,10 +327,12 @@ static void log_exchange(const struct http_exchange *exchange, int status)
     buffer_free(&line);
 }
 
-void exchange_free(struct http_exchange *exchange)
+static void record_exchange(struct http_exchange *exchange, int status)
 {
     const struct response *response = &exchange->response;
-    int status = exchange_continues(exchange) ? STATUS_GONE : response->status;
+    if (exchange->recorded)
+        return;
+    exchange->recorded = true;
     bool for_model = exchange->route && exchange->route->answer == answer_with_model && !exchange->preflight;
     response->server->answered[status] += for_model;
     struct memory_tracker *tracker = memory_tracker_enter(NULL);
@@ -346,6 +340,26 @@ void exchange_free(struct http_exchange *exchange)
     if (response->server->settings->log && ((for_model && !is_logged_elsewhere) || *response->cause))
         log_exchange(exchange, status);
     memory_tracker_enter(tracker);
+}
+
+void exchange_record_if_complete(struct http_exchange *exchange)
+{
+    if (!exchange_continues(exchange))
+        record_exchange(exchange, exchange->response.status);
+}
+
+void exchange_continue(struct http_exchange *exchange)
+{
+    if (exchange->forward.continues)
+        forward_continue(&exchange->forward, &exchange->response);
+    else
+        response_await_events(&exchange->response);
+    exchange_record_if_complete(exchange);
+}
+
+void exchange_free(struct http_exchange *exchange)
+{
+    record_exchange(exchange, exchange_continues(exchange) ? STATUS_GONE : exchange->response.status);
     forward_free(&exchange->forward, &exchange->response);
     response_free(&exchange->response);
     buffer_free(&exchange->body);

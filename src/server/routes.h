@@ -14,6 +14,7 @@ struct http_exchange {
     struct buffer body;
     const char *type; /* of the answer, which is the response's output */
     struct forward forward;
+    bool recorded;
 };
 
 struct route {
@@ -38,5 +39,8 @@ void exchange_refuse(struct http_exchange *exchange, int status);
 bool exchange_continues(const struct http_exchange *exchange);
 void exchange_continue(struct http_exchange *exchange);
 
-/* Logs it, if it was for the model or was refused. */
+/* Counts and logs it, if it was for the model or was refused. That comes before the last bytes are sent, so
+ * that a client that has its reply finds it in the metrics. One that never completes is recorded when it is
+ * freed. */
+void exchange_record_if_complete(struct http_exchange *exchange);
 void exchange_free(struct http_exchange *exchange);

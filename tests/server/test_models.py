@@ -171,6 +171,21 @@ def test_adapters_and_embedding_models_beside_it_leave_when_idle(models, embedde
         eventually(lambda: loaded(server) == {"a"})
 
 
+@pytest.mark.parametrize("routed", [False, True], ids=["one model", "several"])
+def test_a_client_that_has_its_reply_finds_it_counted(models, routed):
+    counted = 'requests_total{status="200"}'
+    with several(models) if routed else serving(models / "a") as server:
+        for number, api in enumerate(["chat", "stream", "messages", "ollama"] * 25):
+            say(server, "a", api=api)
+            assert server.metric(counted) == number + 1
+            assert routed or server.stderr.count(" generated, ") == number + 1
+        for _ in range(100):  # as OpenAI's clients do, these leave at the last event
+            connection = server.send(CHAT, {"messages": user("Hello"), "stream": True} | GREEDY)
+            with contextlib.closing(connection), connection.getresponse() as response:
+                assert b"data: [DONE]\n" in iter(response.readline, b"")
+        eventually(lambda: server.metric(counted) == 200)
+
+
 def hold(server, name):
     """A stream that does not end."""
     connection = server.send(
