@@ -50,7 +50,7 @@ static void each_planted_fault_is_found(void **state)
     static const struct fault faults[] = {
         {"none", "", "", "no fault"},
         {"split_k", "sums[i];\n    barrier();", "sums[i];", "no thread has written"},
-        {"tiled", "next[i];\n        barrier();", "next[i];", "barrier"},
+        {"tiled", "&next);\n            barrier();", "&next);", "barrier"},
         /* Before an overwrite. The threads' order here would still give right results. */
         {"split_k", "        store_sum(task, a, task.first_panel, i, lane, total);",
          "partial_sums[lane] = total;", "with no barrier between them"},

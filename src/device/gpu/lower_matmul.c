@@ -46,17 +46,20 @@ static size_t picks_of(const yoke_array *matmul)
     return matmul->inputs[1] ? input_width(matmul, 1) : 0;
 }
 
-static size_t panels_for_warp(const struct lowering *l, const yoke_array *matmul, size_t variant)
-{
-    size_t tuned = variant == NARROW ? l->tuning.decode_panels
-                   : variant == WIDE ? 0
-                                     : l->tuning.prefill_panels;
-    return terms_of(l, matmul) > 1 ? 1 : variant == MATVEC ? 4 : tuned ? tuned : 2;
-}
-
 static bool is_tiled(size_t variant)
 {
     return variant == TILED || variant == ACCELERATED;
+}
+
+/* Three terms, and superblocks in prefill, leave registers for only one. */
+static size_t panels_for_warp(const struct lowering *l, const yoke_array *matmul, size_t variant)
+{
+    if (terms_of(l, matmul) > 1 || (is_tiled(variant) && matmul->weight->format.superblocks))
+        return 1;
+    size_t tuned = variant == NARROW ? l->tuning.decode_panels
+                   : variant == WIDE ? 0
+                                     : l->tuning.prefill_panels;
+    return variant == MATVEC ? 4 : tuned ? tuned : 2;
 }
 
 static bool takes_matvec(const struct lowering *l, const yoke_array *matmul)

@@ -11,7 +11,8 @@ struct packed {
     uint scales[2], offsets[2];
 };
 
-/* Two neighbouring numbers of so many bytes each. */
+/* Two neighbouring numbers of so many bytes each. They stay as they were read, since a warp waits for a load
+ * at the first instruction that uses it. */
 INLINE void load_two(DEVICE const uchar *from, uint index, uint bytes, THREAD uint *two)
 {
     if (bytes == 4) {
@@ -19,10 +20,13 @@ INLINE void load_two(DEVICE const uchar *from, uint index, uint bytes, THREAD ui
         two[0] = words.x;
         two[1] = words.y;
     } else {
-        uint both = bytes == 2 ? ((DEVICE const uint *)from)[index] : ((DEVICE const ushort *)from)[index];
-        two[0] = both & (bytes == 2 ? 0xffff : 0xff);
-        two[1] = both >> (bytes == 2 ? 16 : 8);
+        two[0] = bytes == 2 ? ((DEVICE const uint *)from)[index] : ((DEVICE const ushort *)from)[index];
     }
+}
+
+INLINE uint one_of_two(THREAD const uint *two, uint bytes, uint which)
+{
+    return bytes == 4 ? two[which] : two[0] >> 8 * bytes * which & (bytes == 2 ? 0xffff : 0xff);
 }
 
 #ifdef SUPERBLOCK_TYPE
@@ -147,13 +151,13 @@ INLINE void weight_floats(THREAD const struct packed *w, uint pair, THREAD float
     *high = code_float(codes >> 16);
 #endif
 #if GROUP
-    float scale = scale_float(w->scales[pair / 8]), offset = 0.0f;
+    float scale = scale_float(one_of_two(w->scales, SCALE_BYTES, pair / 8)), offset = 0.0f;
 #if defined(OFFSET_BIAS)
-    offset = scale_float(w->offsets[pair / 8]);
+    offset = scale_float(one_of_two(w->offsets, SCALE_BYTES, pair / 8));
 #elif defined(OFFSET_MIDDLE)
     offset = -scale * (float)(1 << (BITS - 1));
 #elif defined(OFFSET_POINT)
-    offset = -scale * (float)w->offsets[pair / 8];
+    offset = -scale * (float)one_of_two(w->offsets, 1, pair / 8);
 #endif
     *low = fmaf(*low, scale, offset);
     *high = fmaf(*high, scale, offset);
@@ -164,28 +168,62 @@ INLINE void weight_floats(THREAD const struct packed *w, uint pair, THREAD float
 #if TERMS == 1 && (defined(CODE_E2M1) || defined(CODE_E4M3)) &&                                              \
     (!GROUP || defined(SCALE_E8M0) || (defined(CODE_E2M1) && defined(SCALE_E4M3)))
 #define EXACT_IN_BF16
+#ifdef FLUSHES_SUBNORMALS
 INLINE uint weight_pair(THREAD const struct packed *w, uint pair)
 {
-#ifdef FLUSHES_SUBNORMALS
     float low, high;
     weight_floats(w, pair, &low, &high);
     return float_bits(low) >> 16 | (float_bits(high) & 0xffff0000);
+}
 #else
-    uint codes = code_pair(w, pair);
+#define TWICE_POWER_OF_2(exponent) (((127 + (exponent)) << 7) * 0x10001u) /* as BF16s */
+
+INLINE uint e4m3_pair(uint codes)
+{
+    return bf16x2_multiply((codes & 0x800080) << 8 | (codes & 0x7f007f) << 4, TWICE_POWER_OF_2(120));
+}
+
+/* The values over 2^126. One multiplication copies each code to where its sign and its other bits belong. */
+INLINE uint e2m1_pair(THREAD const struct packed *w, uint pair)
+{
+    uint word = w->words[pair / 4] >> pair % 4 / 2 * 8, shift = pair % 2 * 4;
+    return (word & 0xf000fu << shift) * (0x1040u >> shift) & 0x81c081c0;
+}
+
+#ifdef SCALE_E4M3
+/* NVFP4 needs one multiplication if its scale has the 2^126 in it. Only 2^118 fits, and the sums get the
+ * rest. */
+#define SUM_FACTOR 256.0f
+INLINE uint weight_pair(THREAD const struct packed *w, uint pair)
+{
+    uint scales = e4m3_pair(one_of_two(w->scales, 1, 0) | one_of_two(w->scales, 1, 1) << 16);
+    scales = bf16x2_multiply(scales, TWICE_POWER_OF_2(118));
+    return bf16x2_multiply(e2m1_pair(w, pair), one_of_two(&scales, 2, pair / 8) * 0x10001);
+}
+#else
+INLINE uint weight_pair(THREAD const struct packed *w, uint pair)
+{
 #ifdef CODE_E2M1
-    uint values = bf16x2_multiply((codes & 0x80008) << 12 | (codes & 0x70007) << 6, 0x7e807e80); /* 2^126 */
+    uint values = bf16x2_multiply(e2m1_pair(w, pair), TWICE_POWER_OF_2(126));
 #else
-    uint values = bf16x2_multiply((codes & 0x800080) << 8 | (codes & 0x7f007f) << 4, 0x7b807b80); /* 2^120 */
+    uint values = e4m3_pair(code_pair(w, pair));
 #endif
 #if GROUP
-    values = bf16x2_multiply(values, (float_bits(scale_float(w->scales[pair / 8])) >> 16) * 0x10001);
+    float scale = scale_float(one_of_two(w->scales, SCALE_BYTES, pair / 8));
+    values = bf16x2_multiply(values, (float_bits(scale) >> 16) * 0x10001);
 #endif
     return values;
-#endif
 }
+#endif
+#endif
 #elif TERMS == 1 && defined(CODE_BF16)
 #define EXACT_IN_BF16
 #define weight_pair code_pair
+#endif
+
+/* For the sums of what `unpack` gives. */
+#ifndef SUM_FACTOR
+#define SUM_FACTOR 1.0f
 #endif
 
 /* As the matrix instructions would get them, for one term. */

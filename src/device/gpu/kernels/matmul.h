@@ -91,13 +91,33 @@ INLINE void store_sum(struct block_work task, struct matmul_arguments a, uint fi
     uint token = index / 4 % TOKEN_TILES * TILE_TOKENS + 2 * fragment_column(lane) + index % 2;
     if (token < task.count && panel * TILE_ROWS + row < task.rows)
         task.out[(ulong)line_of(task, a, token) * task.rows + panel * TILE_ROWS + row] =
-            task.matrix ? sum * factor_of(panel_at(task, a, panel), a.panel, row) : 0.0f;
+            task.matrix ? sum * SUM_FACTOR * factor_of(panel_at(task, a, panel), a.panel, row) : 0.0f;
 }
 
 #if defined(ENTRY_matmul_split_k)
 
-/* Enough chunks are asked for at once to keep the memory busy. */
-#define DEPTH (BITS * TERMS <= 4 ? 4 : BITS * TERMS <= 8 ? 2 : 1)
+/* So many chunks are in flight, to keep the memory busy. Each is loaded a round before its use: within one
+ * round, NVIDIA's compiler would move the loads down to their uses. */
+#define DEPTH (BITS * TERMS <= 4 && TOKEN_TILES == 1 ? 4 : BITS * TERMS <= 8 ? 2 : 1)
+
+/* What a lane reads for one chunk. */
+struct prefetched {
+    struct packed panels[PANELS];
+    struct input_fragments inputs[TOKEN_TILES];
+};
+
+INLINE void prefetch_chunk(struct block_work task, struct matmul_arguments a,
+                           DEVICE const ushort *THREAD const *lines, uint chunk, uint lane,
+                           THREAD struct prefetched *slot)
+{
+    uint g = fragment_row(lane), c = fragment_column(lane);
+    UNROLL
+    for (uint p = 0; p < PANELS; p++)
+        load_packed(panel_at(task, a, task.first_panel + p), a.panel, chunk, g, c, &slot->panels[p]);
+    UNROLL
+    for (uint t = 0; t < TOKEN_TILES; t++)
+        load_input(lines[t], a.panel.chunks, chunk, c, &slot->inputs[t]);
+}
 
 /* For decoding, which reads each weight once: the block's warps take a segment each. */
 KERNEL(matmul_split_k, MATMUL_WARPS *WARP_LANES)
@@ -111,38 +131,38 @@ KERNEL(matmul_split_k, MATMUL_WARPS *WARP_LANES)
         return;
     uint warp = thread_index / WARP_LANES, warps = thread_count / WARP_LANES,
          lane = thread_index % WARP_LANES;
-    uint g = fragment_row(lane), c = fragment_column(lane);
     DEVICE const ushort *lines[TOKEN_TILES];
     UNROLL
     for (uint t = 0; t < TOKEN_TILES; t++)
-        lines[t] = input_line(input, task, a, t * TILE_TOKENS + g);
+        lines[t] = input_line(input, task, a, t * TILE_TOKENS + fragment_row(lane));
 
     float sums[SUMS] = {0.0f};
-    uint end = task.matrix ? lesser((warp + 1) * a.segment, a.panel.chunks) : 0;
-    for (uint chunk = warp * a.segment; chunk < end; chunk += DEPTH) {
-        struct packed packed[DEPTH][PANELS];
+    uint first = warp * a.segment, end = task.matrix ? lesser(first + a.segment, a.panel.chunks) : 0;
+    struct prefetched slots[DEPTH];
+    UNROLL
+    for (uint i = 0; i < DEPTH; i++)
+        if (first + i < end)
+            prefetch_chunk(task, a, lines, first + i, lane, &slots[i]);
+    for (uint chunk = first; chunk < end; chunk += DEPTH) {
         UNROLL
-        for (uint i = 0; i < DEPTH * PANELS; i++)
-            load_packed(panel_at(task, a, task.first_panel + i % PANELS), a.panel,
-                        lesser(chunk + i / PANELS, end - 1), g, c, &packed[i / PANELS][i % PANELS]);
-        UNROLL
-        for (uint ahead = 0; ahead < DEPTH; ahead++) {
-            if (chunk + ahead >= end)
+        for (uint i = 0; i < DEPTH; i++) {
+            if (chunk + i >= end)
                 break;
             struct weight_fragments fragments[PANELS];
             UNROLL
             for (uint p = 0; p < PANELS; p++)
-                unpack(&packed[ahead][p], &fragments[p]);
+                unpack(&slots[i].panels[p], &fragments[p]);
             UNROLL
             for (uint t = 0; t < TOKEN_TILES; t++) {
-                if (t * TILE_TOKENS >= task.count)
+                if (t > 0 && t * TILE_TOKENS >= task.count)
                     break;
-                struct input_fragments x;
-                load_input(lines[t], a.panel.chunks, chunk + ahead, c, &x);
                 UNROLL
                 for (uint p = 0; p < PANELS; p++)
-                    multiply_chunk(sums + (p * TOKEN_TILES + t) * 4, &fragments[p], &x, lane);
+                    multiply_chunk(sums + (p * TOKEN_TILES + t) * 4, &fragments[p], &slots[i].inputs[t],
+                                   lane);
             }
+            if (chunk + i + DEPTH < end)
+                prefetch_chunk(task, a, lines, chunk + i + DEPTH, lane, &slots[i]);
         }
     }
 
@@ -172,14 +192,15 @@ INLINE void load_staged(THREADGROUP const words4 *tokens, uint token, uint c,
     *x = loaded;
 }
 
-/* Adds a chunk's products with the first `count` of the tokens in shared memory. */
+/* Adds a chunk's products with the first `count` of the tokens in shared memory, two tiles at a time. The
+ * compiler overlaps all that lies between two branches, and spills registers if that is more. */
 INLINE void multiply_staged(THREAD float *sums, THREAD const struct weight_fragments *fragments,
                             THREADGROUP const words4 *tokens, uint count, uint lane)
 {
     uint g = fragment_row(lane), c = fragment_column(lane);
     UNROLL
     for (uint t = 0; t < TOKEN_TILES; t += WIDE_MMA ? 4 : 1) {
-        if (t * TILE_TOKENS >= count)
+        if (t > 0 && t % 2 == 0 && t * TILE_TOKENS >= count)
             break;
 #if WIDE_MMA
         struct input_fragments x[4];
@@ -206,6 +227,24 @@ INLINE void multiply_staged(THREAD float *sums, THREAD const struct weight_fragm
     }
 }
 
+/* What a thread reads for one chunk. */
+struct tiled_chunk {
+    struct packed panels[PANELS];
+    words4 input[THREAD_VECTORS];
+};
+
+INLINE void fetch_tiled(struct block_work task, struct matmul_arguments a, uint first_panel,
+                        DEVICE const words4 *line, uint chunk, uint lane, THREAD struct tiled_chunk *next)
+{
+    UNROLL
+    for (uint p = 0; p < PANELS; p++)
+        load_packed(panel_at(task, a, first_panel + p), a.panel, chunk, fragment_row(lane),
+                    fragment_column(lane), &next->panels[p]);
+    UNROLL
+    for (uint i = 0; i < THREAD_VECTORS; i++)
+        next->input[i] = line[chunk * (CHUNK / 8) + i];
+}
+
 /* For prefill: the warps take other panels and share a chunk of the input, while the next is on its way. */
 KERNEL(matmul_tiled, THREADS)
 {
@@ -217,46 +256,36 @@ KERNEL(matmul_tiled, THREADS)
         find_task(a, outs, weights, routing, PREFILL_WARPS * PANELS, block_x, block_y, block_z);
     if (task.count == 0)
         return;
-    uint lane = thread_index % WARP_LANES, g = fragment_row(lane), c = fragment_column(lane);
+    uint lane = thread_index % WARP_LANES;
     uint first_panel = task.first_panel + thread_index / WARP_LANES * PANELS,
          chunks = task.matrix ? a.panel.chunks : 0;
     uint own_token = thread_index / (THREADS / BLOCK_TOKENS),
          own_vector = thread_index % (THREADS / BLOCK_TOKENS) * THREAD_VECTORS;
     DEVICE const words4 *line = (DEVICE const words4 *)input_line(input, task, a, own_token) + own_vector;
+    THREADGROUP words4 *own_place = staged + own_token * LINE_VECTORS + own_vector;
 
-    float sums[SUMS] = {0.0f}, totals[SUMS] = {0.0f};
-    struct packed packed[PANELS];
-    words4 next[THREAD_VECTORS];
-    /* Each round multiplies the chunk before, and fetches its own. */
-    for (uint round = 0, left = a.segment; round <= chunks; round++) {
-        struct weight_fragments fragments[PANELS];
-        UNROLL
-        for (uint p = 0; p < PANELS; p++) {
-            if (round > 0)
-                unpack(&packed[p], &fragments[p]);
-            if (round < chunks)
-                load_packed(panel_at(task, a, first_panel + p), a.panel, round, g, c, &packed[p]);
-        }
-        UNROLL
-        for (uint i = 0; i < THREAD_VECTORS; i++)
-            if (round < chunks)
-                next[i] = line[round * (CHUNK / 8) + i];
-        if (round > 0)
-            multiply_staged(sums, fragments, staged + (round - 1) % 2 * BLOCK_TOKENS * LINE_VECTORS,
-                            task.count, lane);
-        if (round > 0 && (--left == 0 || round == chunks)) {
-            left = a.segment;
+    struct tiled_chunk next;
+    if (chunks > 0)
+        fetch_tiled(task, a, first_panel, line, 0, lane, &next);
+    float totals[SUMS] = {0.0f};
+    for (uint first = 0; first < chunks; first += a.segment) {
+        float sums[SUMS] = {0.0f};
+        for (uint chunk = first, end = lesser(first + a.segment, chunks); chunk < end; chunk++) {
+            uint half_start = chunk % 2 * BLOCK_TOKENS * LINE_VECTORS;
+            struct weight_fragments fragments[PANELS];
             UNROLL
-            for (uint i = 0; i < SUMS; i++) {
-                totals[i] += sums[i];
-                sums[i] = 0.0f;
-            }
+            for (uint i = 0; i < THREAD_VECTORS; i++)
+                own_place[half_start + i] = next.input[i];
+            UNROLL
+            for (uint p = 0; p < PANELS; p++)
+                unpack(&next.panels[p], &fragments[p]);
+            fetch_tiled(task, a, first_panel, line, lesser(chunk + 1, chunks - 1), lane, &next);
+            barrier();
+            multiply_staged(sums, fragments, staged + half_start, task.count, lane);
         }
         UNROLL
-        for (uint i = 0; i < THREAD_VECTORS; i++)
-            if (round < chunks)
-                staged[(round % 2 * BLOCK_TOKENS + own_token) * LINE_VECTORS + own_vector + i] = next[i];
-        barrier();
+        for (uint i = 0; i < SUMS; i++)
+            totals[i] += sums[i];
     }
     UNROLL
     for (uint i = 0; i < SUMS; i++)
