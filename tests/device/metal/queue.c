@@ -315,7 +315,7 @@ static void run_commands(struct multiprocessor *multiprocessor, struct shim_comm
 static void *serve_queue(void *argument)
 {
     struct shim_queue *queue = argument;
-    struct multiprocessor *multiprocessor = multiprocessor_create();
+    struct multiprocessor *multiprocessor = multiprocessor_create(NULL);
     require(multiprocessor, "out of memory");
     _mm_setcsr(_mm_getcsr() | FLUSH_SUBNORMALS);
     pthread_mutex_lock(&queue->lock);

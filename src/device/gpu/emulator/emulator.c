@@ -8,6 +8,7 @@
 #include "base/system.h"
 #include "device/gpu/emulator/fiber.h"
 #include "device/gpu/emulator/host_compiler.h"
+#include "device/gpu/emulator/launch_log.h"
 
 /* More than this is left as it is, so that a test can use a page far into a large buffer. */
 enum { MOST_POISONED_BYTES = 64 << 20 };
@@ -29,6 +30,7 @@ struct gpu_graph {
 struct emulator {
     struct gpu_runtime runtime;
     bool checks;
+    struct launch_log log; /* without a file if there is none */
     struct watchdog *watchdog;
     struct pool *pool;
     pthread_t thread;
@@ -69,7 +71,10 @@ static bool execute(struct emulator *self, const struct emulator_command *comman
         return true;
     for (size_t i = 0; i < self->multiprocessor_count; i++)
         multiprocessor_begin(self->multiprocessors[i], launch);
-    return pool_try(self->pool, (size_t)launch->grid[0] * launch->grid[1] * launch->grid[2], run_block, self);
+    bool ok =
+        (!self->log.file || launch_log_begin(&self->log, launch)) &&
+        pool_try(self->pool, (size_t)launch->grid[0] * launch->grid[1] * launch->grid[2], run_block, self);
+    return (!self->log.file || launch_log_end(&self->log, launch->kernel->name)) && ok;
 }
 
 static void *serve_queue(void *argument)
@@ -269,18 +274,22 @@ static void free_emulator(struct gpu_runtime *runtime)
     for (size_t i = 0; i < self->multiprocessor_count; i++)
         multiprocessor_free(self->multiprocessors[i]);
     pool_free(self->pool);
+    if (self->log.file)
+        fclose(self->log.file);
     pthread_cond_destroy(&self->changed);
     pthread_mutex_destroy(&self->lock);
     free(self->timestamps);
     free(self);
 }
 
-static bool start(struct emulator *self)
+static bool start(struct emulator *self, const char *log)
 {
     if (!fibers_supported())
         return failure("the emulator runs only on x86-64 and 64-bit Arm");
+    if (log && !(self->log.file = fopen(log, "ae")))
+        return system_failure("cannot open YOKE_EMULATOR_LOG, %s", log);
     for (size_t i = 0; i < self->multiprocessor_count; i++)
-        if (!(self->multiprocessors[i] = multiprocessor_create()))
+        if (!(self->multiprocessors[i] = multiprocessor_create(log ? &self->log : NULL)))
             return false;
     self->pool = pool_create(self->multiprocessor_count);
     self->started = self->pool && system_start_thread(&self->thread, serve_queue, self);
@@ -292,8 +301,9 @@ struct gpu_runtime *emulator_create(size_t threads, struct watchdog *watchdog)
     static const struct gpu_runtime_backend calls = {
         free_emulator, allocate_buffer, commit, release, write_buffer, read_buffer, compile,           record,
         free_graph,    launch_kernel,   replay, gate,    timestamp,    query,       .elapsed = elapsed};
-    const char *setting = getenv("YOKE_EMULATOR_CHECKS");
-    bool checks = setting && strcmp(setting, "1") == 0;
+    const char *setting = getenv("YOKE_EMULATOR_CHECKS"), *log = getenv("YOKE_EMULATOR_LOG");
+    log = log && *log ? log : NULL;
+    bool checks = log || (setting && strcmp(setting, "1") == 0);
     threads = checks ? 1 : larger(threads, 1); /* races between blocks are found within one thread */
     struct emulator *self = allocate(1, sizeof *self + threads * sizeof(struct multiprocessor *));
     if (!self)
@@ -306,7 +316,7 @@ struct gpu_runtime *emulator_create(size_t threads, struct watchdog *watchdog)
     self->multiprocessor_count = threads;
     pthread_mutex_init(&self->lock, NULL);
     pthread_cond_init(&self->changed, NULL);
-    if (start(self))
+    if (start(self, log))
         return &self->runtime;
     free_emulator(&self->runtime);
     return NULL;

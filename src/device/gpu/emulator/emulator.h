@@ -2,7 +2,7 @@
  * on a queue that goes on beside the host. It proves their logic, and says nothing of their speed.
  *
  * With YOKE_EMULATOR_CHECKS=1, a kernel fails on any access out of bounds and on any race, and new memory is
- * filled with NaNs. */
+ * filled with NaNs. YOKE_EMULATOR_LOG=FILE implies that, and appends the lines of launch_log.h. */
 #pragma once
 
 #include "base/watchdog.h"

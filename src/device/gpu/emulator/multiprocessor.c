@@ -8,6 +8,7 @@
 #include "base/memory.h"
 #include "device/gpu/emulator/emulator.h"
 #include "device/gpu/emulator/fiber.h"
+#include "device/gpu/emulator/launch_log.h"
 #include "device/gpu/emulator/race_check.h"
 
 /* The odd part keeps the lanes' stacks out of one another's cache sets. */
@@ -26,6 +27,7 @@ struct multiprocessor {
     size_t prepared; /* how many of the fibers are at the start of their loop */
     enum emulator_stop reason;
     struct race_check races;
+    struct launch_log *log;
     struct shared_array arrays[MOST_SHARED_ARRAYS]; /* by declaration */
     size_t shared_bytes, shared_end;
     alignas(16) char shared[MOST_SHARED_BYTES + MOST_SHARED_ARRAYS * SHARED_GAP];
@@ -104,9 +106,12 @@ static bool is_allowed(struct multiprocessor *self, uintptr_t address, size_t si
             return check_races(self, address, size, true, writes);
     for (size_t i = 0; i < (writes ? launch->outputs : MOST_KERNEL_BUFFERS); i++) {
         struct gpu_view view = launch->buffers[i];
-        if (view.buffer && lies_in(address, size, view_address(view), view.size) &&
-            lies_in(address, size, view.buffer->address, view.buffer->committed))
-            return i >= launch->outputs || check_races(self, address, size, false, writes);
+        if (!view.buffer || !lies_in(address, size, view_address(view), view.size) ||
+            !lies_in(address, size, view.buffer->address, view.buffer->committed))
+            continue;
+        if (self->log)
+            launch_log_access(self->log, i, address, size, writes);
+        return i >= launch->outputs || check_races(self, address, size, false, writes);
     }
     return failure("it %s %zu bytes out of bounds", writes ? "writes" : "reads", size);
 }
@@ -125,13 +130,14 @@ void emulator_pause(void)
     nanosleep(&(struct timespec){.tv_nsec = EMULATOR_PAUSE_NANOSECONDS}, NULL);
 }
 
-struct multiprocessor *multiprocessor_create(void)
+struct multiprocessor *multiprocessor_create(struct launch_log *log)
 {
     struct multiprocessor *self = allocate(1, sizeof *self);
     if (!self || !region_map(&self->stacks, (size_t)MOST_BLOCK_THREADS * STACK_BYTES, false)) {
         free(self);
         return NULL;
     }
+    self->log = log;
     self->block = (struct emulator_block){
         .stop = stop, .shared = find_shared, .access = check_access, .pause = emulator_pause};
     return self;

@@ -14,7 +14,9 @@ struct gpu_kernel {
     struct gpu_kernel *next;
 };
 
-struct multiprocessor *multiprocessor_create(void);
+/* The log hears of the accesses of kernels that were compiled with checks, and may be NULL. */
+struct launch_log;
+struct multiprocessor *multiprocessor_create(struct launch_log *log);
 void multiprocessor_free(struct multiprocessor *self); /* takes NULL too */
 
 /* The launch must last until its blocks have run. */
