@@ -149,8 +149,7 @@ static json_t *run_command(struct words *words)
     descriptor_close(&ends[1]);
     while (ends[0] >= 0)
         channel_read(&ends[0], &output);
-    while (ok && !process_reap(&process))
-        poll(NULL, 0, 5);
+    process_finish(&process, INFINITY);
     ok = ok && (process.ending == 0 || failure("`yoke %s` has failed", words->items[1]));
     json_t *result = ok ? json_parse(words->items[1], output.data, output.size) : NULL;
     buffer_free(&output);

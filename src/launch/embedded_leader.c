@@ -44,19 +44,11 @@ bool embedded_leader_hand_over(void)
     return ok;
 }
 
-static void await_launcher(struct embedded_leader *self)
-{
-    for (double deadline = clock_now() + END_SECONDS;
-         self->launcher.id && !process_reap(&self->launcher) && clock_now() < deadline;)
-        poll(NULL, 0, 2);
-    process_free(&self->launcher);
-}
-
 /* With the launcher's words, up to its advice on flags. */
 static bool fail_as_launcher(struct embedded_leader *self)
 {
     char text[ERROR_CAPACITY] = "";
-    await_launcher(self);
+    process_finish(&self->launcher, clock_now() + END_SECONDS);
     if (pread(fileno(self->errors), text, sizeof text - 1, 0) <= 0)
         return failure("the other ranks cannot be started");
     char *end = strstr(text, "\nSee `yoke"), *cause = strstr(text, ": ");
@@ -130,7 +122,7 @@ void embedded_leader_stop(struct embedded_leader *self)
     shutdown(self->socket, SHUT_RDWR); /* a fork of the program may hold it too */
     descriptor_close(&self->socket);
     descriptor_close(&self->line);
-    await_launcher(self);
+    process_finish(&self->launcher, clock_now() + END_SECONDS);
     fclose(self->errors);
     self->errors = NULL;
     error_restore(&saved);

@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/descriptor.h"
 #include "base/memory.h"
 #include "base/system.h"
 #include "comm/stream.h"
@@ -121,6 +122,13 @@ void process_free(struct process *process)
         kill_and_wait(process);
     for (int i = 0; i < 3; i++)
         descriptor_close(&process->pipes[i]);
+}
+
+void process_finish(struct process *process, double deadline)
+{
+    while (process->id > 0 && !process_reap(process) && clock_now() < deadline)
+        descriptors_wait(NULL, 0, clock_now() + 0.002);
+    process_free(process);
 }
 
 static void note_signal(int number)

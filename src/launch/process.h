@@ -27,6 +27,9 @@ void process_signal(const struct process *process, int number);
 /* Returns true once, when the process has ended. What is left of a detached one's group is killed. */
 bool process_reap(struct process *process);
 
+/* Waits until it has ended, and frees it. At the deadline it is killed. */
+void process_finish(struct process *process, double deadline);
+
 /* Kills it if it still runs, and closes the pipes. */
 void process_free(struct process *process);
 

@@ -6,7 +6,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/descriptor.h"
 #include "base/file.h"
 #include "base/folder.h"
 #include "base/memory.h"
@@ -38,9 +37,7 @@ static bool run(const char *const *command)
     int standard[] = {STDIN_FILENO, STDERR_FILENO, STDERR_FILENO};
     if (!process_start(&process, command, (struct process_options){.standard = standard}))
         return false;
-    for (double deadline = clock_now() + COMMAND_SECONDS; !process_reap(&process) && clock_now() < deadline;)
-        descriptors_wait(NULL, 0, clock_now() + 0.01);
-    process_free(&process);
+    process_finish(&process, clock_now() + COMMAND_SECONDS);
     return process.ending == 0 || failure("%s failed", command[0]);
 }
 
