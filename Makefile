@@ -62,7 +62,7 @@ test: python test-build
 	YOKE_BUILD=$(BUILD) $(VENV)/bin/python $(pytest) -m 'not full'
 
 test-full: python-all test-build $(if $(can_cross),cross)
-	@scripts/packages.sh install vulkan metal shells
+	@scripts/packages.sh install vulkan metal shells ninja
 	YOKE_BUILD=$(BUILD) $(ALL_VENV)/bin/python $(pytest) -m full
 
 test-all: python-all test test-full

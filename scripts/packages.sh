@@ -38,6 +38,7 @@ test     openssl               openssl               openssl           openssl  
 test     ps                    procps                procps-ng         procps-ng   -
 test     ssh                   openssh-client        openssh-clients   openssh     -
 package  file                  file                  -                 -           -
+ninja    ninja                 ninja-build           ninja-build       ninja       ninja
 shells   zsh                   zsh                   zsh               zsh         -
 shells   fish                  fish                  fish              fish        fish
 shells   mandoc                mandoc                mandoc            mandoc      -

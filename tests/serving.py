@@ -12,7 +12,7 @@ from pathlib import Path
 import tiny
 from hosts import eventually
 from running import Running
-from support import YOKE
+from support import SANITIZED, YOKE
 
 SPLITS = {"one": [], "pipeline": ["--ranks", 2], "tensor": ["--ranks", 2, "--split", "tensor"]}
 CHAT = "/v1/chat/completions"
@@ -38,7 +38,7 @@ class Server(Running):
 
     def send(self, path, body=None, headers=None, method=None):
         """Gives the connection, with the request sent."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=600 if SANITIZED else 120)
         data = json.dumps(body) if isinstance(body, dict) else body
         connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
         return connection

@@ -33,20 +33,14 @@ def outside(tmp_path_factory):
     run("git", "clone", "--quiet", ROOT.as_uri(), clone)
     settings = ["BUILD=build", "DESTDIR=", f"PREFIX={folder / 'installed'}"]
     settings += ["CMAKE_FLAGS=-DCMAKE_BUILD_TYPE=None"]  # optimising would take most of the time
-    run("make", "install", "package", *settings, cwd=clone, env={"MAKEFLAGS": ""}, timeout=900)
+    # pip builds with Ninja, and all other tests with make.
+    with_ninja = {"MAKEFLAGS": "", "CMAKE_GENERATOR": "Ninja"}
+    run("make", "install", "package", *settings, cwd=clone, env=with_ninja, timeout=900)
     (package,) = clone.glob("build/yoke-*.tar.gz")
     (folder / "unpacked").mkdir()
     run("tar", "-xf", package, "-C", folder / "unpacked", "--strip-components=1")
     same_build = "WHEEL_FLAGS=-C build-dir=build -C cmake.build-type=None"
-    run(
-        "make",
-        "wheel",
-        *settings,
-        same_build,
-        cwd=clone,
-        env={"MAKEFLAGS": "", "CMAKE_GENERATOR": "Unix Makefiles"},
-        timeout=900,
-    )
+    run("make", "wheel", *settings, same_build, cwd=clone, env=with_ninja, timeout=900)
     for package in [*clone.glob("build/wheel/*.whl"), *clone.glob("build/*.deb")]:
         shutil.copy(package, folder)
     shutil.rmtree(clone)
