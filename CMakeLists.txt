@@ -149,7 +149,7 @@ if(YOKE_TESTS)
   list(FILTER units INCLUDE REGEX "_test_")
   add_custom_target(unit_tests DEPENDS ${units})
   list(FILTER units INCLUDE REGEX "^device_test_(kernels|ggml|gpu_)")
-  add_custom_target(machine_checks DEPENDS yoke_program ${units})
+  add_custom_target(machine_checks DEPENDS yoke_program device_tool_collective_latency ${units})
 
   file(GLOB examples CONFIGURE_DEPENDS examples/*.c)
   foreach(source ${examples})
@@ -162,6 +162,6 @@ endif()
 
 include(cmake/install.cmake)
 
-# What `make` and a wheel build. To Ninja, the name `yoke` alone is the program's file and not the library's target.
+# What `make` and a wheel build. To Ninja, `yoke` alone names the program's file, not the library's target.
 add_custom_target(yoke_installed)
 add_dependencies(yoke_installed yoke yoke_program)

@@ -15,19 +15,10 @@ from pathlib import Path
 
 import family_shapes
 from chart import draw_ratios
+from llama_bench import Work, run_llama_bench
 from measuring import RATIO_COLUMNS, YOKE, Comparison, ask, print_heading
 from random_gguf import write_gguf
 from shapes import SHAPES, write_config
-
-
-@dataclass(frozen=True)
-class Work:
-    name: str
-    prompt: int = 0
-    generated: int = 0
-    depth: int = 0
-    sequences: int = 1
-
 
 PROMPT = Work("prompt", prompt=512)
 SHORT_PROMPT = Work("prompt of 128", prompt=128)
@@ -89,26 +80,13 @@ def list_ggml_rows(device: str) -> list[Row]:
 def run_yoke(row: Row, folder: Path, threads: int) -> tuple[float, float]:
     """The speed, and its share of the machine's limit."""
     work = row.work
-    flags = ["-p", work.prompt, "-g", work.generated, "--depth", work.depth, "-b", work.sequences, "-n", 1]
-    flags += ["--device", row.device]
+    flags = [*work.flags, "--device", row.device]
     flags += [] if row.ours == "bf16" else ["--quantize", row.ours]
     result = ask(
         YOKE, "benchmark", "--model", folder, "--random-weights", "--threads", threads, "--json", *flags
     )
     phase = "prompt" if work.prompt else "generation"
     return result[f"{phase}_tps"], result.get(f"{phase}_share") or 0
-
-
-def run_peer(programs: Path, work: Work, model: Path, flags: tuple[object, ...]) -> float:
-    if work.sequences > 1:
-        sizes = ["-npp", work.depth, "-ntg", work.generated, "-npl", work.sequences, "-c", 2048]
-        result = ask(
-            programs / "llama-batched-bench", "-m", model, *sizes, *flags, "--output-format", "jsonl"
-        )
-        return float(result["speed_tg"])
-    sizes = ["-p", work.prompt, "-n", work.generated, "-r", 1, *(["-d", work.depth] if work.depth else [])]
-    (result,) = ask(programs / "llama-bench", "-m", model, *sizes, *flags, "-o", "json")
-    return float(result["avg_ts"])
 
 
 def write_models(row: Row, options: argparse.Namespace) -> tuple[Path, Path]:
@@ -133,7 +111,8 @@ def measure(rows: list[Row], options: argparse.Namespace) -> Iterator[tuple[Row,
     ours, theirs = [], []
     for _ in range(min(options.rounds, options.slow_rounds) if first.is_slow else options.rounds):
         speeds = {
-            flags: run_peer(programs, first.work, model, (*flags, "-t", options.threads)) for flags in choices
+            flags: run_llama_bench(programs, first.work, model, (*flags, "-t", options.threads))
+            for flags in choices
         }
         choices = [max(speeds, key=speeds.__getitem__)]
         theirs.append(speeds[choices[0]])

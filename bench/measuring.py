@@ -4,7 +4,6 @@ import json
 import os
 import statistics
 import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,15 @@ RATIO_COLUMNS = ("Ratio: median (range)", "Target")
 YOKE = Path(os.environ.get("YOKE_BUILD", Path(__file__).resolve().parent.parent / "build")) / "yoke"
 
 
+class CommandError(SystemExit):
+    """It ends a script with its message, unless the script can go on."""
+
+
 def ask(*command: object) -> Any:
     """The JSON that a command prints."""
     done = subprocess.run([str(word) for word in command], capture_output=True, text=True)
     if done.returncode != 0:
-        sys.exit(f"{command[0]} failed: {done.stderr}")
+        raise CommandError(f"{command[0]} failed: {done.stderr}")
     return json.loads(done.stdout)
 
 

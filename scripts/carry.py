@@ -15,6 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ["yoke", "tests/device/test_kernels", "tests/device/test_ggml", "tests/device/test_gpu_*"]
+PROGRAMS += ["tests/device/tool_collective_latency"]
 # A GPU's driver needs the machine's own.
 SYSTEM_LIBRARY = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|util|cuda))\.so")
 UNUSED_PYTHON = ["site-packages", "dist-packages", "lib-dynload", "config-*", "__pycache__"]
@@ -28,6 +29,15 @@ here=$(cd "$(dirname "$0")" && pwd)
 export LD_LIBRARY_PATH="$here/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" YOKE_BUILD="$here/bin"
 export PYTHONHOME="$here" PYTHONPLATLIBDIR=lib
 exec "$here/bin/python" -BSu "$here/bench/check_machine.py" "$@"
+"""
+# The peers need the machine's own Python and libraries, so only our programs get the carried ones.
+TARGETS_LAUNCHER = """#!/bin/sh
+export YOKE_CARRIED="$(cd "$(dirname "$0")" && pwd)"
+YOKE_BUILD="$YOKE_CARRIED/wrapped" exec python3 -Bu "$YOKE_CARRIED/bench/gpu_targets.py" "$@"
+"""
+WRAPPER = """#!/bin/sh
+export LD_LIBRARY_PATH="$YOKE_CARRIED/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+exec "$YOKE_CARRIED/bin/%s" "$@"
 """
 
 
@@ -59,16 +69,23 @@ def copy_python(folder: Path) -> None:
         copy_binary(extension, copy / "lib-dynload" / extension.name, folder)
 
 
+def write_script(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(0o755)
+
+
 def fill(folder: Path, build: Path, libraries: list[Path]) -> None:
     copy_python(folder)
     for program in (path for pattern in PROGRAMS for path in build.glob(pattern)):
         copy_binary(program, folder / "bin" / program.relative_to(build), folder)
+        write_script(folder / "wrapped" / program.relative_to(build), WRAPPER % program.relative_to(build))
     for library in libraries:
         copy_binary(library.resolve(), folder / "lib" / library.name, folder)
     for name in ("bench", "docs"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    (folder / "check-machine").write_text(LAUNCHER)
-    (folder / "check-machine").chmod(0o755)
+    write_script(folder / "check-machine", LAUNCHER)
+    write_script(folder / "gpu-targets", TARGETS_LAUNCHER)
 
 
 def main() -> None:

@@ -32,7 +32,7 @@ def test_the_big_models_compile_without_spills(tmp_path, architecture):
     words += [write_llama(tmp_path / "model.gguf", ["Q4_K", "IQ3_S"], 1), 1, "", "", 16]
     wheel = importlib.metadata.distribution("nvidia-cuda-nvrtc").locate_file("nvidia/cu13/lib/libnvrtc.so.13")
     report = run(
-        tool("plan/tool_kernels"), architecture, *words, env={"YOKE_NVRTC_LIBRARY": str(wheel)}
+        tool("plan/tool_kernels"), architecture, tmp_path, *words, env={"YOKE_NVRTC_LIBRARY": str(wheel)}
     ).stdout
     pattern = r"^kernel (\w+)\n.*?(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads"
     kernels = re.findall(pattern, report, re.MULTILINE | re.DOTALL)

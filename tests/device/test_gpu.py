@@ -23,6 +23,8 @@ def test_check_machine_passes_from_a_carried_folder(native_gpu, real_model, tmp_
     done = run(folder / "check-machine", *flags, status=None, cwd=tmp_path, timeout=1200)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
     assert done.stdout.count("| passed |") == 18
+    done = run(folder / "gpu-targets", "--device", native_gpu, "--rehearsal", "--only", "wire", status=None)
+    assert " us (at most 10.0 us" in done.stdout, done.stdout + done.stderr
 
     found = run("ldd", folder / "bin/yoke", env={"LD_LIBRARY_PATH": str(folder / "lib")}).stdout.splitlines()
     outside = {line.split(".so")[0].strip() for line in found if "=>" in line and str(folder) not in line}

@@ -49,7 +49,7 @@ def sources(tmp_path_factory, tiny_model):
     models += [(tiny_model(name), 1, "", "", 16) for name in ("qwen3_moe", "llama_llama3")]
     models += [(model, 1, "", "", 16) for model in draft_heads.configs_of_later_kernels(tiny_model, folder)]
     models += [(write_llama(folder / "model.gguf", ["Q4_K", "IQ2_XS"], 1), 1, "", "", 16)]
-    run(tool("plan/tool_kernels"), f"{folder}/", *(word for model in models for word in model))
+    run(tool("plan/tool_kernels"), "metal", folder, *(word for model in models for word in model))
     paths = sorted(folder.glob("*.metal"))
     files = (ROOT / "src/device/gpu/kernels").glob("*.h")
     written = {name for file in files for name in re.findall(r"^KERNEL\((\w+)", file.read_text(), re.M)}

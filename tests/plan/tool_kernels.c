@@ -1,9 +1,10 @@
-/* tool_kernels TARGET [FOLDER RANKS QUANTIZE EXCEPTIONS KV_BITS]...: makes every kernel that these models
- * need on so many tensor ranks. It reads only config.json, and a draft head's draft.json. KV_BITS is 32 for
- * --precise.
+/* tool_kernels TARGET OUTPUT [FOLDER RANKS QUANTIZE EXCEPTIONS KV_BITS]...: makes every kernel that these
+ * models need on so many tensor ranks, in the folder OUTPUT. It reads only config.json, and a draft head's
+ * draft.json. KV_BITS is 32 for --precise.
  *
- * For one of CUDA's architectures, it prints each kernel's name with the assembler's report. A TARGET with a
- * slash is a folder, which gets the Metal source of each, in every tuning, as NUMBER-NAME.VERSION.metal. */
+ * For one of CUDA's architectures, it writes NUMBER-NAME.cubin and the source NUMBER-NAME.cu, and prints each
+ * kernel's name with the assembler's report. For `metal`, it writes the source of each, in every tuning, as
+ * NUMBER-NAME.VERSION.metal. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -19,19 +20,25 @@
 
 enum { MODEL_WORDS = 5, STEP_ROWS = 512, NEWEST_MAJOR = 13 };
 
-static const char *target;
+static const char *target, *output;
+static atomic_uint count;
+
+static bool write_file(unsigned number, const char *name, const char *suffix, const void *data, size_t size)
+{
+    char *path = format_text("%s/%u-%s.%s", output, number, name, suffix);
+    bool ok = path && file_write(path, data, size);
+    free(path);
+    return ok;
+}
 
 /* The kernels that talk to the host also have a form without system coherence. */
 static struct gpu_kernel *write_metal(struct gpu_runtime *runtime, const char *name, const char *text)
 {
-    static atomic_uint count;
     bool ok = true;
     for (int form = 0; ok && form <= (strstr(text, "BUFFER(COHERENT") != NULL); form++) {
         struct metal_source source = metal_source_of(name, text, form == 0);
-        char *path =
-            format_text("%s/%u-%s.%s.metal", target, count++, name, source.uses_tensors ? "4.0" : "3.2");
-        ok = path && source.text && file_write(path, source.text, strlen(source.text));
-        free(path);
+        ok = source.text && write_file(count++, name, source.uses_tensors ? "4.0.metal" : "3.2.metal",
+                                       source.text, strlen(source.text));
         free(source.text);
     }
     return ok ? (struct gpu_kernel *)runtime : NULL;
@@ -40,7 +47,10 @@ static struct gpu_kernel *write_metal(struct gpu_runtime *runtime, const char *n
 static struct gpu_kernel *compile(struct gpu_runtime *runtime, const char *name, const char *text)
 {
     struct buffer cubin = {0}, log = {0};
-    bool ok = nvrtc_compile(name, text, target, &cubin, &log);
+    unsigned number = count++;
+    bool ok = nvrtc_compile(name, text, target, &cubin, &log) &&
+              write_file(number, name, "cu", text, strlen(text)) &&
+              write_file(number, name, "cubin", cubin.data, cubin.size);
     if (ok)
         printf("kernel %s\n%s\n", name, log.data);
     buffer_free(&cubin);
@@ -105,16 +115,17 @@ int main(int argc, char **argv)
                         {"multiply_only", roofline_h}};
     struct kernel_table table = {0};
     struct pool *pool = pool_create(2);
-    bool ok = pool && (argc % MODEL_WORDS == 2 || failure("wrong arguments"));
+    bool ok = pool && (argc % MODEL_WORDS == 3 || failure("wrong arguments"));
     target = argv[1];
-    bool is_metal = ok && strchr(target, '/');
+    output = ok ? argv[2] : NULL;
+    bool is_metal = ok && strcmp(target, "metal") == 0;
     const struct gpu_runtime_backend calls = {.compile = is_metal ? write_metal : compile};
     ok = ok && (is_metal || nvrtc_load(NEWEST_MAJOR));
     for (size_t i = 0; ok && i < COUNT_OF(of_any_model); i++)
         ok = kernel_table_add(&table, of_any_model[i].name, NULL, KERNEL_FILES(of_any_model[i].file));
     for (size_t tuning = 0; tuning < (is_metal ? COUNT_OF(tunings) : 1); tuning++) {
         table.tuning = tunings[tuning];
-        for (int i = 2; ok && i < argc; i += MODEL_WORDS)
+        for (int i = 3; ok && i < argc; i += MODEL_WORDS)
             ok = add_model(&table, argv + i);
     }
     ok = ok && kernel_table_compile(&table, &(struct gpu_runtime){.calls = &calls}, pool, NULL);
