@@ -1,4 +1,7 @@
-"""The engines that gpu_targets.py compares with. Each keeps only one model's files at a time."""
+"""The engines that gpu_targets.py compares with. Each keeps only one model's files at a time.
+
+With `on_gpu`, a peer that was built without CUDA fails, where it would otherwise take the CPU.
+"""
 
 import json
 from dataclasses import asdict, dataclass
@@ -9,17 +12,17 @@ from gpu_models import Model
 from llama_bench import Work, run_llama_bench
 from measuring import CommandError, ask
 
-LLAMA_FLAGS = ("-ngl", 999, "-fa", "on")
-
 
 @dataclass
 class MlxLm:
     python: Path
     scratch: Path
+    on_gpu: bool
     name = "mlx-lm"
 
     def call(self, function: str, *arguments: object) -> Any:
-        return ask(self.python, Path(__file__).with_name("mlx_runs.py"), function, json.dumps(arguments))
+        script, device = Path(__file__).with_name("mlx_runs.py"), "gpu" if self.on_gpu else "cpu"
+        return ask(self.python, script, device, function, json.dumps(arguments))
 
     def speed(self, model: Model, work: Work) -> float:
         if model.mlx_mode is None:
@@ -38,11 +41,16 @@ class MlxLm:
 class LlamaCpp:
     programs: Path
     scratch: Path
+    on_gpu: bool
     written: Model | None = None
     name = "llama.cpp"
 
+    @property
+    def flags(self) -> tuple[object, ...]:
+        return "-ngl", 999, "-fa", "on", "-dev", "CUDA0" if self.on_gpu else "none"
+
     def speed(self, model: Model, work: Work) -> float:
-        return run_llama_bench(self.programs, work, self.checkpoint(model), LLAMA_FLAGS)
+        return run_llama_bench(self.programs, work, self.checkpoint(model), self.flags)
 
     def checkpoint(self, model: Model) -> Path:
         from random_gguf import write_gguf  # only this peer needs NumPy and gguf
@@ -56,7 +64,7 @@ class LlamaCpp:
         return path
 
     def start(self, checkpoint: Path) -> None:
-        run_llama_bench(self.programs, Work("start", generated=1), checkpoint, (*LLAMA_FLAGS, "--no-warmup"))
+        run_llama_bench(self.programs, Work("start", generated=1), checkpoint, (*self.flags, "--no-warmup"))
 
 
 Peer = MlxLm | LlamaCpp

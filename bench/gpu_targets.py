@@ -284,8 +284,9 @@ def main() -> int:
     )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(options, Path(folder), [MlxLm(options.python, Path(folder))], {})
-        bench.peers += [LlamaCpp(options.llama.resolve(), Path(folder))] if options.llama else []
+        scratch, on_gpu = Path(folder), not options.rehearsal
+        bench = Bench(options, scratch, [MlxLm(options.python, scratch, on_gpu)], {})
+        bench.peers += [LlamaCpp(options.llama.resolve(), scratch, on_gpu)] if options.llama else []
         measure_limits(bench)
         columns = [
             "Work",

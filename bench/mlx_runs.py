@@ -82,7 +82,8 @@ def start(folder: str) -> None:
 
 
 def main() -> None:
-    name, arguments = sys.argv[1], json.loads(sys.argv[2])
+    device, name, arguments = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
+    mx.set_default_device(getattr(mx, device))
     with contextlib.redirect_stdout(sys.stderr):
         result = globals()[name](*arguments)
     print(json.dumps(result))
