@@ -50,10 +50,16 @@ struct agent {
     struct process rank, former; /* the second was killed, and may take long to give its memory back */
     struct agent_line line;
     struct backlog input;
-    bool input_ended, finished;
+    bool input_ended, failed;
     int shared_interrupts; /* reached an attached rank without our help */
     double kill_time, heartbeat_time, order_time, lease_time, lease_seconds;
 };
+
+/* All that is left is to send the last reports. */
+static bool is_finished(const struct agent *agent)
+{
+    return agent->failed || (agent->kill_time < INFINITY && !agent->rank.id);
+}
 
 static bool add_word(struct agent *agent, const char *text)
 {
@@ -231,7 +237,6 @@ static void stop(struct agent *agent)
     agent->kill_time = clock_now() + TERM_SECONDS;
     agent_socket_close(&agent->socket);
     process_signal(&agent->rank, SIGTERM);
-    agent->finished = agent->finished || !agent->rank.id;
 }
 
 /* An attached rank shares a process group with us and the launcher. Ctrl-C reaches all three, and then
@@ -322,6 +327,7 @@ static bool outlives_connection(const struct agent *agent)
 {
     return agent->socket.listener >= 0 && agent->line.alive_until;
 }
+
 /* Signals are looked at after the read, so that a shared interrupt is counted before its order is obeyed. */
 static void take_orders(struct agent *agent)
 {
@@ -337,9 +343,9 @@ static void take_orders(struct agent *agent)
             stop(agent);
     }
     for (const struct frame *order; (order = channel_next(&agent->channel));) {
-        if (!agent->finished && !obey(agent, order)) {
+        if (!is_finished(agent) && !obey(agent, order)) {
             channel_print(&agent->channel, REPORT_FAILED, "%s", error_message());
-            agent->finished = true;
+            agent->failed = true;
         }
     }
     if (agent->channel.failed || ((agent->orders < 0 || agent->reports < 0) && !outlives_connection(agent)))
@@ -378,7 +384,7 @@ static void carry_output(struct agent *agent, int pieces)
 
 static bool can_take_output(const struct agent *agent)
 {
-    return !agent->finished && agent->channel.outgoing.size < OUTPUT_WINDOW;
+    return !is_finished(agent) && agent->channel.outgoing.size < OUTPUT_WINDOW;
 }
 
 static void tend_standby(struct agent *agent)
@@ -411,7 +417,6 @@ static void tend_rank(struct agent *agent)
                       strsignal(-ending));
     process_free(&agent->rank);
     agent_line_close(&agent->line);
-    agent->finished = agent->kill_time < INFINITY;
 }
 
 static void wait_for_news(const struct agent *agent)
@@ -421,10 +426,10 @@ static void wait_for_news(const struct agent *agent)
         {.fd = agent->signals, .events = POLLIN},
         {.fd = agent->orders, .events = POLLIN},
         {.fd = agent->channel.outgoing.size ? agent->reports : -1, .events = POLLOUT},
-        {.fd = agent->input.size && !agent->finished ? pipes[STDIN_FILENO] : -1, .events = POLLOUT},
+        {.fd = agent->input.size && !is_finished(agent) ? pipes[STDIN_FILENO] : -1, .events = POLLOUT},
         {.fd = can_take_output(agent) ? pipes[STDOUT_FILENO] : -1, .events = POLLIN},
         {.fd = can_take_output(agent) ? pipes[STDERR_FILENO] : -1, .events = POLLIN},
-        {.fd = agent->finished ? -1 : agent->line.ends[0],
+        {.fd = is_finished(agent) ? -1 : agent->line.ends[0],
          .events = agent->line.channel.outgoing.size ? POLLIN | POLLOUT : POLLIN},
         {.fd = agent->socket.listener, .events = POLLIN},
     };
@@ -462,10 +467,10 @@ bool agent_serve(bool listens)
     if (!listens)
         use_standard_streams(&agent);
     struct backlog *outgoing = &agent.channel.outgoing;
-    while (!agent.finished || (outgoing->size && clock_now() < agent.kill_time + FAREWELL_SECONDS)) {
+    while (!is_finished(&agent) || (outgoing->size && clock_now() < agent.kill_time + FAREWELL_SECONDS)) {
         wait_for_news(&agent);
         take_orders(&agent);
-        if (!agent.finished)
+        if (!is_finished(&agent))
             tend_rank(&agent);
         if (agent.renewing)
             advance_renewal(&agent);

@@ -27,16 +27,15 @@ enum frame_kind {
     ORDER_FOLDER_IF_ANY,  /* the same, if it exists there */
     ORDER_SELF,           /* adds the agent's own program to the command */
     ORDER_WORD,           /* adds a word to the command */
-    ORDER_ATTACH,
-    /* three inherited descriptors, which the rank gets in place of pipes */
-    ORDER_LINE,   /* gives the rank a line, over which the agent passes ORDER_NEWS and REPORT_WISH */
-    ORDER_START,  /* releases the ports, and starts the rank unless it runs */
-    ORDER_INPUT,  /* bytes for stdin; none means its end */
-    ORDER_SIGNAL, /* SIGINT or SIGTERM, whose numbers are the same on every system */
-    ORDER_NEWS,
-    /* JSON, as in supervisor_client.h */ /* Ends the rank's job, and begins again at REPORT_ADDRESS. A
-                                           * follower that answers stays, in standby. Any text is the address
-                                           * to report from now on. */
+    ORDER_ATTACH,         /* three inherited descriptors, which the rank gets in place of pipes */
+    ORDER_LINE,           /* gives the rank a line, over which the agent passes ORDER_NEWS and REPORT_WISH */
+    ORDER_START,          /* releases the ports, and starts the rank unless it runs */
+    ORDER_INPUT,          /* bytes for stdin; none means its end */
+    ORDER_SIGNAL,         /* SIGINT or SIGTERM, whose numbers are the same on every system */
+    ORDER_NEWS,           /* JSON, as in supervisor_client.h */
+
+    /* Ends the rank's job, and begins again at REPORT_ADDRESS. A follower that answers stays, in standby.
+     * Any text is the address to report from now on. */
     ORDER_RENEW,
     ORDER_LEASE, /* for how many more seconds a follower may stay in standby */
     ORDER_STOP,

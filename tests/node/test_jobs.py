@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import time
 
 import psutil
 import pytest
@@ -192,6 +193,19 @@ def test_a_killed_launcher_leaves_no_rank_and_a_stopped_node_none_of_its_own(mac
         server.process.kill()
         server.process.wait()
     assert_idle(ash, elm)
+
+
+def test_a_launcher_killed_while_a_frozen_follower_is_recalled_leaves_no_process(machines, model):
+    ash, elm, oak = machines("ash", "elm", "oak")
+    with serving(model, "--hosts", "all", *QUICK, **ash.options) as server:
+        (frozen,), (lost,) = elm.ranks(), oak.ranks()
+        frozen.suspend()
+        lost.kill()
+        eventually(lambda: "starting the ranks again" in server.stderr)
+        time.sleep(0.2)  # The recall arrives, and the follower's timeout has yet to end.
+        server.process.kill()
+        server.process.wait()
+    assert_idle(ash, elm, oak)
 
 
 @pytest.mark.full
