@@ -12,6 +12,7 @@
 #include "base/system.h"
 #include "hub/hub.h"
 #include "models/export_config.h"
+#include "models/mtp.h"
 #include "weights/export.h"
 #include "weights/export_verbatim.h"
 
@@ -115,13 +116,6 @@ static bool copy_any_tower(const struct model *model, const char *folder)
     return ok;
 }
 
-/* Most models have none, but a lack of memory must not pass for that. */
-static bool add_any_mtp_layer(struct model *model)
-{
-    size_t ooms = oom_count();
-    return model_add_prediction(model) || oom_count() == ooms;
-}
-
 /* The folder is made under another name, and its config last, so that not even a crash leaves a seeming
  * model. */
 static bool write_model(const yoke_convert_settings *self, struct model *model, const char *target)
@@ -147,7 +141,7 @@ static bool write_model(const yoke_convert_settings *self, struct model *model, 
         .progress = report_progress,
         .context = &progress,
     };
-    bool ok = settings.pool && add_any_mtp_layer(model) &&
+    bool ok = settings.pool && model_add_any_mtp(model) &&
               folder_visit(source, "*", copy_companion, &(struct copying){folder.path, strlen(source)}) &&
               export_checkpoint(&model->checkpoint, &settings, quantization) &&
               copy_any_tower(model, folder.path) &&

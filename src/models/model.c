@@ -379,23 +379,6 @@ void model_tap_layers(struct model *model, const size_t *layers, size_t count)
     model->decoder.state_width = shape_items(&all->shape);
 }
 
-bool model_add_prediction(struct model *model)
-{
-    const struct scope *root = &model->root;
-    const struct family *family = model->family;
-    if (!family->predict || model->pooling.mode)
-        return failure("models of type %s have no MTP layer", model->type);
-    yoke_array *state = model_prediction_input(model);
-    model->speculator.states = state =
-        family->predict(root, model->self, state, yoke_embed(model->graph, model->decoder.embedding));
-    model->speculator.logits = yoke_matmul(
-        family->predict_head ? family->predict_head(root, model->self, state) : state, model_lm_head(model));
-    if (graph_check(model->graph))
-        return true;
-    model_drop_speculator(model);
-    return failure_within("%s has no MTP layer that can be used", model->checkpoint.folder);
-}
-
 bool model_add_draft(struct model *model, struct model *draft_model)
 {
     if (draft_model)

@@ -79,10 +79,7 @@ void model_close(struct model *model); /* takes NULL too */
 /* Adds to its warning, and gives the part that was added. The text is NULL after a failure. */
 const char *model_warn(struct model *model, const char *text);
 
-/* Makes the checkpoint's MTP layer the model's speculator. After a failure the model is as it was. */
-bool model_add_prediction(struct model *model);
-
-/* For speculators. The first records such a layer's input, and gives the state that it goes on from. */
+/* For speculators. The first records an MTP layer's input, and gives the state that it goes on from. */
 yoke_array *model_prediction_input(struct model *model);
 const struct weight *model_lm_head(const struct model *model);
 

@@ -1,5 +1,6 @@
 #include "worker/speculator.h"
 
+#include "models/mtp.h"
 #include "text/tokenizer.h"
 
 enum speculation_method { METHOD_AUTO, METHOD_OFF, METHOD_LOOKUP, METHOD_DRAFT, METHOD_MTP, METHODS };
@@ -83,10 +84,11 @@ bool speculator_open(struct worker *worker)
     if (method == METHOD_OFF || method == METHOD_LOOKUP || model->pooling.mode)
         return true;
     if (method == METHOD_MTP)
-        return model_add_prediction(model);
+        return model_add_mtp(model);
     if (!settings->speculation.draft_model) {
-        model->speculator.optional = !settings->random && model_add_prediction(model);
-        return true;
+        bool ok = settings->random || model_add_any_mtp(model);
+        model->speculator.optional = model->speculator.logits != NULL;
+        return ok;
     }
     return worker_add_draft(worker) && (!model->speculator.draft_model ||
                                         check_vocabulary(settings, model, model->speculator.draft_model));

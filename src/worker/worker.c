@@ -12,6 +12,7 @@
 #include "models/draft_head.h"
 #include "models/fingerprint.h"
 #include "models/locate.h"
+#include "models/mtp.h"
 #include "worker/protocol.h"
 #include "worker/vision_setup.h"
 
@@ -143,7 +144,7 @@ static json_t *describe_speculator(const struct speculator *speculator)
 static bool join_speculator(struct worker *worker, const json_t *description)
 {
     if (!json_text(description, "folder"))
-        return !json_is_true(description) || model_add_prediction(worker->model);
+        return !json_is_true(description) || model_add_mtp(worker->model);
     struct model_source source = source_of(worker, json_text(description, "folder"), true);
     json_t *manifest = json_member(description, "manifest");
     struct store *store = manifest ? store_join(manifest, weight_message_ask_leader, worker->job) : NULL;

@@ -1,5 +1,7 @@
 import json
+import re
 import resource
+import shutil
 import signal
 import subprocess
 
@@ -100,6 +102,22 @@ def test_the_mtp_layer_is_kept(tiny_model, convert, tmp_path, name):
     folder = convert(source)
     trials = [decode(model, "nyy" * 6, speculate="mtp", most=2, precise=True) for model in (source, folder)]
     assert trials[0].guesses == trials[1].guesses and trials[0].accepted
+
+
+@pytest.mark.parametrize(("name", "lost"), [("qwen3_5_text", "mtp.fc"), ("deepseek_v3", "eh_proj")])
+def test_an_mtp_layer_that_cannot_be_used_is_named(tiny_model, tmp_path, name, lost):
+    from safetensors.numpy import load_file, save_file
+
+    source = shutil.copytree(tiny_model(name, text=True, predicts=True), tmp_path / "source")
+    weights = load_file(source / "model.safetensors")
+    save_file({key: weights[key] for key in weights if lost not in key}, source / "model.safetensors")
+
+    def messages(model, output):
+        converted = yoke("convert", "--hf-path", model, "--mlx-path", tmp_path / output)
+        return converted.stderr, yoke("generate", "--model", model, "--prompt", "a", "--max-tokens", 2).stderr
+
+    assert all(re.search(f"the MTP layer is left out: .*{lost}", text) for text in messages(source, "first"))
+    assert not any("MTP" in text for text in messages(tmp_path / "first", "second"))
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", "deepseek_v3"])

@@ -16,6 +16,7 @@
 #include "device/gpu/metal/compiler.h"
 #include "models/draft_head.h"
 #include "models/locate.h"
+#include "models/mtp.h"
 #include "plan/plan.h"
 
 enum { MODEL_WORDS = 5, STEP_ROWS = 512, NEWEST_MAJOR = 13 };
@@ -93,7 +94,7 @@ static bool add_model(struct kernel_table *table, char *const *words)
              model_add_draft_head(model, &(struct model_source){words[0], .random = true}, NULL, config);
         json_decref(config);
     } else if (ok) {
-        model_add_prediction(model); /* where it has such a layer */
+        model_add_mtp(model); /* where it has such a layer */
     }
     for (size_t rank = 0; ok && rank < ranks; rank++)
         ok = add_rank(table, model, &(struct shard_spec){rank, ranks, equal, false},
