@@ -104,8 +104,9 @@ def test_a_benchmark_gives_shares_of_the_limits_and_time_by_kernel(native_gpu, t
     result = yoke_json("benchmark", *flags, "--trace", tmp_path / "trace")
     assert result["read_bandwidth"] > 0 and result["float_multiply_adds"] > 0
     assert result["prompt_share"] > 0 and result["generation_share"] > 0
-    rows = json.dumps(result["profile"]["generation"])
-    assert all(kernel in rows for kernel in ("matmul", "attention", "kv_write", "moe_sort"))
+    prefill, decode = (json.dumps(result["profile"][phase]) for phase in ("prompt", "generation"))
+    assert all(kernel in prefill and kernel in decode for kernel in ("matmul", "attention", "kv_write"))
+    assert "moe_sort" in prefill and "moe_sort" not in decode
 
 
 def test_plan_knows_the_memory_and_the_host_waits(native_gpu, tame_model):

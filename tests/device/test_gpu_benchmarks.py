@@ -46,6 +46,16 @@ def test_the_emulator_counts_what_a_token_moves(tmp_path):
     ]
 
 
+@pytest.mark.full
+def test_a_layer_of_experts_decodes_in_13_launches(tmp_path):
+    from gpu_models import QWEN_MOE
+    from gpu_traffic import decode_launches
+
+    small = QWEN_MOE.changed(hidden_size=128, moe_intermediate_size=64, num_experts=16, vocab_size=512)
+    two, three = (len(decode_launches(small.first_layers(n), n, tmp_path / str(n))) for n in (2, 3))
+    assert three - two == 13
+
+
 @needs_linux
 @pytest.mark.full
 def test_a_rehearsal_of_the_targets_prints_figures_misses_and_profiles(tmp_path):

@@ -3,6 +3,7 @@
 
 /* Queries, keys, values and weights are rounded to F16. With --precise they are whole F32s. */
 static const double ROUNDED_ERROR = 0.002, PRECISE_ERROR = 2e-5;
+static const double BF16_ERROR = 0.005; /* a matmul rounds its input to BF16 */
 
 static const struct example {
     const char *name;
@@ -106,6 +107,49 @@ static void each_kind_of_attention(void **state)
             if (!e->cache.transient && e->key_dim % 2 == 0)
                 assert_same_records(&pair, cache_in(&pair, OP_KV_WRITE), chunks);
         }
+        close_pair(&pair);
+    }
+}
+
+/* Attention may write a matmul's operand itself. Its twin gets the same scores from other queries, and has
+ * operations before the matmul. The third has the same queries with another scale. */
+static void a_projection_of_attention_has_the_same_bits_fused_or_not(void **state)
+{
+    (void)state;
+    enum { HEADS = 4, OUTPUTS = 20 };
+    static const struct {
+        size_t head_dim, kv_bits;
+        bool precise, by_head;
+    } cases[] = {{48, .kv_bits = 16},
+                 {80, 4, .precise = true},
+                 {128, 8, .by_head = true},
+                 {20, .kv_bits = 16},
+                 {48, 16, .by_head = true}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        size_t head_dim = cases[i].head_dim, stack = cases[i].by_head ? HEADS : 0;
+        struct pair pair = pair_of(tested_device(cases[i].precise, cases[i].kv_bits), cases[i].kv_bits);
+        yoke_array *x = input_of(pair.graph, (HEADS + 2) * head_dim), *q = heads_of(x, 0, HEADS, head_dim);
+        yoke_array *cache =
+            yoke_kv_write(heads_of(x, HEADS * head_dim, 1, head_dim),
+                          heads_of(x, (HEADS + 1) * head_dim, 1, head_dim), (struct kv_cache){0});
+        const struct weight *weight = random_weight(pair.graph, format_of_floats(DTYPE_BF16), stack, OUTPUTS,
+                                                    stack ? head_dim : HEADS * head_dim);
+        yoke_array *twin =
+            yoke_attend(yoke_scale(q, -2), cache, NULL, NULL, (struct attention){.scale = -0.25f});
+        yoke_array *results[] = {yoke_attend(q, cache, NULL, NULL, (struct attention){.scale = 0.5f}),
+                                 yoke_scale(yoke_scale(twin, -1), -1),
+                                 yoke_attend(q, cache, NULL, NULL, (struct attention){.scale = 0.1f})};
+        for (size_t j = 0; j < COUNT_OF(results); j++)
+            results[j] = yoke_matmul(stack ? results[j] : yoke_flatten(results[j]), weight);
+        load_pair(&pair, x, side_by_side(results, COUNT_OF(results)), (struct program_settings){0});
+        struct traffic t = {0};
+        struct seq_chunk chunk = next_run(&t, 0, 5);
+        assert_below(error_of(&pair, &(struct step){chunk.count, NULL, 1, .chunks = &chunk}, i),
+                     cases[i].precise ? PRECISE_ERROR : BF16_ERROR, "projected");
+        size_t items = shape_items(&results[0]->shape);
+        const float *row = program_output(pair.programs[TESTED]);
+        for (size_t j = 0; j < chunk.count; j++, row += COUNT_OF(results) * items)
+            assert_memory_equal(row, row + items, items * sizeof *row);
         close_pair(&pair);
     }
 }
@@ -234,6 +278,7 @@ int main(int argc, char **argv)
         cmocka_set_test_filter(argv[1]);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_kind_of_attention),
+        cmocka_unit_test(a_projection_of_attention_has_the_same_bits_fused_or_not),
         cmocka_unit_test(a_long_context_gives_the_same_bits_split_or_not),
         cmocka_unit_test(pages_beyond_4_gib_are_found),
         cmocka_unit_test(sequences_share_steps_pages_and_snapshots),

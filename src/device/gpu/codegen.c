@@ -299,26 +299,35 @@ static void emit_reductions(const struct generator *g, const yoke_array *array, 
     }
 }
 
-static void emit_store(const struct generator *g, size_t index)
+/* A warp stores a chunk at a time, with two neighbouring items in each lane. */
+static void emit_operand_store(const struct generator *g, size_t index)
 {
     const struct fused_chain *chain = g->chain;
     const yoke_array *array = chain->outputs[index].array;
     const struct operand *operand = chain->outputs[index].operand;
-    size_t items = shape_items(&array->shape), padded = operand ? round_up(operand->width, CHUNK) : 0;
-    size_t count = operand ? items / operand->width * padded : items;
-    EMIT(g, "    for (uint i = block_y * %zu + thread_index; i < %zuu; i += %zu)\n", chain->threads, count,
+    size_t width = operand->width, line_words = round_up(width, CHUNK) / 2;
+    size_t words = shape_items(&array->shape) / width * line_words;
+    EMIT(g, "    for (uint i = block_y * %zu + thread_index; i < %zuu; i += %zu) {\n", chain->threads, words,
          chain->blocks * chain->threads);
-    if (!operand) {
-        EMIT(g, "        output%zu[(ulong)block_x * %zuu + i] = %s;\n", index, items,
-             item(g, array, "i").text);
-        return;
-    }
-    EMIT(g,
-         "        store_operand(output%zu + ((ulong)block_x * %zuu + i - i %% %zuu) * %zu, %zu, %zuu, i %% "
-         "%zuu,\n",
-         index, count, padded, operand->terms, operand->terms, padded, padded);
-    EMIT(g, "                      i %% %zuu < %zuu ? %s : 0.0f);\n", padded, operand->width,
-         item(g, array, "i / %zuu * %zuu + i %% %zuu", padded, operand->width, padded).text);
+    EMIT(g, "        float x[2];\n        UNROLL\n        for (uint j = 0; j < 2; j++) {\n");
+    EMIT(g, "            uint column = i %% %zuu * 2 + j;\n", line_words);
+    EMIT(g, "            x[j] = column < %zuu ? %s : 0.0f;\n", width,
+         item(g, array, "i / %zuu * %zuu + column", line_words, width).text);
+    if (operand->is_query)
+        EMIT(g, "            x[j] *= bits_float(0x%08xu);\n", float_bits(operand->scale));
+    EMIT(g, "        }\n        hadamard(x, %zu, thread_index %% WARP_LANES);\n", operand->hadamard);
+    EMIT(g, "        store_operand(output%zu + (ulong)block_x * %zuu, i, %zuu, %zu, %d, x);\n    }\n", index,
+         words * operand->terms, line_words, operand->terms, operand->is_query && operand->terms == 1);
+}
+
+static void emit_store(const struct generator *g, size_t index)
+{
+    const struct fused_chain *chain = g->chain;
+    const yoke_array *array = chain->outputs[index].array;
+    size_t items = shape_items(&array->shape);
+    EMIT(g, "    for (uint i = block_y * %zu + thread_index; i < %zuu; i += %zu)\n", chain->threads, items,
+         chain->blocks * chain->threads);
+    EMIT(g, "        output%zu[(ulong)block_x * %zuu + i] = %s;\n", index, items, item(g, array, "i").text);
 }
 
 static void emit_context(const struct generator *g, size_t words)
@@ -326,7 +335,7 @@ static void emit_context(const struct generator *g, size_t words)
     const struct fused_chain *chain = g->chain;
     for (size_t i = 0; i < chain->output_count; i++)
         EMIT(g, "    BUFFER(DEVICE %s, output%zu, %zu);\n",
-             chain->outputs[i].operand ? "ushort" : type_of(chain->outputs[i].array), i, i);
+             chain->outputs[i].operand ? "uint" : type_of(chain->outputs[i].array), i, i);
     EMIT(g, "    SHARED(float, shared, %zu);\n    SHARED(float, scratch, WARP_LANES);\n", larger(words, 1));
     EMIT(g, "    BUFFER(DEVICE const struct step_row, rows, %zu);\n",
          chain->output_count + chain->input_count);
@@ -343,7 +352,7 @@ static void emit_context(const struct generator *g, size_t words)
 /* Such as "fused_add_rms_norm", with each operation once and as far as they fit. */
 static void name_chain(const struct fused_chain *chain, char name[static 64])
 {
-    snprintf(name, 64, chain->member_count ? "fused" : "to_bf16");
+    snprintf(name, 64, chain->member_count ? "fused" : "to_operand");
     for (size_t i = 0; i < chain->member_count; i++) {
         const char *own = operation_of(chain->members[i])->name;
         size_t used = strlen(name);
@@ -372,6 +381,6 @@ bool generate_chain(const struct fused_chain *chain, char name[static 64], struc
         if (reduction_words(chain->members[i]))
             emit_reductions(g, chain->members[i], g->shared[i]);
     for (size_t i = 0; i < chain->output_count; i++)
-        emit_store(g, i);
+        (chain->outputs[i].operand ? emit_operand_store : emit_store)(g, i);
     return EMIT(g, "}\n");
 }

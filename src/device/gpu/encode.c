@@ -82,8 +82,10 @@ void encode_nodes(const struct gpu_program *self, const struct step_shape *shape
             continue;
         }
         struct gpu_command command = {.launch = node->launch};
-        const struct kernel_entry *entry =
-            node->variants[node->configure(&self->lowering, node, shape, &command.launch)];
+        size_t variant = node->configure(&self->lowering, node, shape, &command.launch);
+        if (variant == NO_LAUNCH)
+            continue;
+        const struct kernel_entry *entry = node->variants[variant];
         command.launch.kernel = entry->kernel;
         command.event = (struct program_event){EVENT_OPERATION, node->array, .kernel = entry->name};
         for (size_t i = 0; i < MOST_KERNEL_BUFFERS; i++)

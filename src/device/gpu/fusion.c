@@ -92,13 +92,6 @@ static size_t configure_chain(const struct lowering *l, const struct gpu_node *n
     return 0;
 }
 
-static struct gpu_value *add_operand(struct lowering *l, const yoke_array *array, struct operand *operand)
-{
-    size_t lines = shape_items(&array->shape) / operand->width;
-    size_t bytes = lines * operand->terms * round_up(operand->width, CHUNK) * sizeof(uint16_t);
-    return operand->value = add_value(l, (struct gpu_value){VALUE_SCRATCH, .row_bytes = bytes});
-}
-
 static void add_chain(struct lowering *l, struct fused_chain *chain, const yoke_array *reported)
 {
     choose_threads(chain);
@@ -155,11 +148,15 @@ size_t lower_chain(struct lowering *l, size_t place)
     return place;
 }
 
-void lower_operand(struct lowering *l, const yoke_array *matmul, struct operand *operand)
+struct gpu_value *lower_operand(struct lowering *l, const yoke_array *user)
 {
+    struct operand *operand = operand_of(l, user);
+    if (operand->value)
+        return operand->value;
     struct fused_chain chain = {.l = l};
-    const yoke_array *input = storage_of(l, matmul->inputs[0]);
+    const yoke_array *input = storage_of(l, user->inputs[0]);
     add_output(&chain, input, operand);
     add_input(&chain, input);
-    add_chain(l, &chain, input == l->part->input ? matmul : input);
+    add_chain(l, &chain, input == l->part->input ? user : input);
+    return operand->value;
 }

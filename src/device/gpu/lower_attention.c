@@ -92,7 +92,7 @@ static struct attention_arguments arguments_of(const struct lowering *l, const y
     size_t stride =
         cache->kv_cache.transient ? page_bytes(l, cache) : l->footprint.page[cache_group_of(cache)];
     struct attention_arguments a = {stride / CACHE_UNIT, shape->rows * heads, heads,
-                                    .window = cache->kv_cache.window, .scale = 1};
+                                    .window = cache->kv_cache.window};
     if (!attends)
         return a;
     size_t spans = spans_for(array, shape->spans);
@@ -105,7 +105,6 @@ static struct attention_arguments arguments_of(const struct lowering *l, const y
     a.list_heads = array->attention.list_heads;
     a.first_head = array->first_head;
     a.lists = a.index_count ? array->inputs[ATTENTION_INDICES]->shape.sizes[1] : 0;
-    a.scale = array->attention.scale;
     return a;
 }
 
@@ -171,6 +170,16 @@ void lower_paged_kv_write(struct lowering *l, const yoke_array *array)
                                .launch = launch_for_chunks(layout_of_cache(l, array).chunks)});
 }
 
+/* The merge writes a matmul's operand itself, if nothing else reads the result and no line needs padding. */
+static struct operand *merged_operand(const struct lowering *l, const yoke_array *attention)
+{
+    const struct lowered *result = lowered_of(l, attention);
+    struct operand *operand = result->operands;
+    bool is_only_use = operand && !operand->next && !operand->is_query && !result->last_plain_use;
+    bool is_in_pairs = kv_cache_of(attention)->value_dim % 2 == 0 && !attention->attention.with_lse;
+    return is_only_use && is_in_pairs && operand->width % CHUNK == 0 ? operand : NULL;
+}
+
 static struct kernel_entry *add_attention_kernel(struct lowering *l, const yoke_array *array,
                                                  const char *name, bool splits)
 {
@@ -185,30 +194,23 @@ static struct kernel_entry *add_attention_kernel(struct lowering *l, const yoke_
     define(&defines, "SLICE_CHUNKS", slice_chunks(l, array));
     define(&defines, "UNIFORM_SPAN", uniform_span(array));
     define(&defines, "SPLIT_KV", splits);
+    const struct operand *operand = merged_operand(l, array);
+    define(&defines, "OPERAND_WIDTH", operand ? operand->width : 0);
+    define(&defines, "OPERAND_TERMS", operand ? operand->terms : 0);
     return add_kernel(l, name, &defines, KERNEL_FILES(kv_page_h, attention_scores_h, attention_h));
 }
 
-/* The queries as operands. */
-static struct gpu_value *add_queries(struct lowering *l, const yoke_array *array)
+struct operand query_operand(const struct lowering *l, const yoke_array *array)
 {
-    const yoke_array *q = array->inputs[ATTENTION_QUERIES];
-    size_t key_chunks = divide_up(input_width(array, ATTENTION_QUERIES), CHUNK);
-    size_t query_bytes = q->shape.sizes[1] * terms_of(l) * key_chunks * CHUNK * sizeof(uint16_t);
-    struct gpu_value *queries = add_value(l, (struct gpu_value){VALUE_SCRATCH, .row_bytes = query_bytes});
-    struct buffer defines = defines_for(l, array->inputs[ATTENTION_CACHE]);
-    add_node(l, (struct gpu_node){array,
-                                  configure_chunks,
-                                  {add_kernel(l, "attention_queries", &defines,
-                                              KERNEL_FILES(kv_page_h, attention_scores_h))},
-                                  {queries, value_of(l, q)},
-                                  .launch = launch_for_chunks(key_chunks)});
-    return queries;
+    return (struct operand){input_width(array, ATTENTION_QUERIES), terms_of(l), .is_query = true,
+                            .scale = array->operation == OP_ATTENTION ? array->attention.scale : 1,
+                            .hadamard = layout_of_cache(l, array->inputs[ATTENTION_CACHE]).hadamard};
 }
 
 void lower_paged_attention(struct lowering *l, const yoke_array *array)
 {
     yoke_array *const *inputs = array->inputs;
-    struct gpu_value *queries = add_queries(l, array);
+    struct gpu_value *queries = lower_operand(l, array);
     struct gpu_value *partials =
         add_value(l, (struct gpu_value){VALUE_SCRATCH, .row_bytes = partial_row_bytes(array),
                                         .least_bytes = split_bytes(l, array)});
@@ -220,12 +222,13 @@ void lower_paged_attention(struct lowering *l, const yoke_array *array)
                                    value_of(l, inputs[ATTENTION_INDICES])},
                                   .launch = {.threads = THREADS, .outputs = 1}});
 
-    add_node(
-        l, (struct gpu_node){array,
-                             configure_chunks,
-                             {add_attention_kernel(l, array, "attention_merge", false)},
-                             {add_result(l, array), partials, l->step, value_of(l, inputs[ATTENTION_SINKS])},
-                             .launch = launch_for_chunks(value_chunks(array))});
+    struct operand *operand = merged_operand(l, array);
+    struct gpu_value *result = operand ? add_operand(l, array, operand) : add_result(l, array);
+    add_node(l, (struct gpu_node){array,
+                                  configure_chunks,
+                                  {add_attention_kernel(l, array, "attention_merge", false)},
+                                  {result, partials, l->step, value_of(l, inputs[ATTENTION_SINKS])},
+                                  .launch = launch_for_chunks(value_chunks(array))});
 }
 
 static size_t indexer_parts(size_t rows)
@@ -269,7 +272,7 @@ void lower_indexer(struct lowering *l, const yoke_array *array)
     yoke_array *const *inputs = array->inputs;
     size_t row_bytes =
         settings->lists * (settings->count + INDEXER_BATCH / settings->block) * 2 * sizeof(uint32_t);
-    struct gpu_value *queries = add_queries(l, array);
+    struct gpu_value *queries = lower_operand(l, array);
     struct gpu_value *picks = add_value(
         l, (struct gpu_value){VALUE_SCRATCH, .row_bytes = row_bytes,
                               .least_bytes = smaller(l->rows, MOST_SPLIT_ROWS) * INDEXER_PARTS * row_bytes});

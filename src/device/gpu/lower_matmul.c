@@ -17,23 +17,16 @@ enum {
     EMBED_THREADS = 128,
     EMBED_THREAD_COLUMNS = 16
 };
-enum { FIRST_WEIGHT = MOST_FUSED_MATRICES, INPUT = 2 * MOST_FUSED_MATRICES, ROUTING };
+enum { FIRST_WEIGHT = MOST_FUSED_MATRICES, INPUT = 2 * MOST_FUSED_MATRICES, ROUTING, PICKS };
 
 static size_t terms_of(const struct lowering *l, const yoke_array *matmul)
 {
     return l->traits.precise || matmul->weight->sensitive ? 3 : 1;
 }
 
-struct operand *operand_of(struct lowering *l, const yoke_array *matmul)
+struct operand matmul_operand(const struct lowering *l, const yoke_array *matmul)
 {
-    struct operand **place = &lowered_of(l, matmul->inputs[0])->operands;
-    struct operand wanted = {input_width(matmul, 0), .terms = terms_of(l, matmul)};
-    while (*place && ((*place)->width != wanted.width || (*place)->terms != wanted.terms))
-        place = &(*place)->next;
-    if (!*place && (*place = arena_allocate(&l->arena, 1, sizeof **place)))
-        **place = wanted;
-    l->failed |= !*place;
-    return *place;
+    return (struct operand){input_width(matmul, 0), .terms = terms_of(l, matmul)};
 }
 
 static struct gpu_value *add_weight(struct lowering *l, const yoke_array *array)
@@ -79,9 +72,17 @@ static size_t variant_for(const struct lowering *l, const yoke_array *matmul, si
     return variant;
 }
 
+/* One token's picks share no expert, so each is a tile as it stands. */
+static bool sorts_picks(const yoke_array *matmul, size_t rows)
+{
+    return picks_of(matmul) > 0 && rows > 1;
+}
+
 static size_t most_tiles(const yoke_array *matmul, size_t rows, size_t variant)
 {
     size_t lines = rows * picks_of(matmul);
+    if (!sorts_picks(matmul, rows))
+        return lines;
     return smaller(lines, lines / (TOKEN_TILES[variant] * TILE_TOKENS) + matmul->weight->stack + 1);
 }
 
@@ -93,7 +94,7 @@ static size_t configure_sort(const struct lowering *l, const struct gpu_node *no
     SET_ARGUMENTS(launch, struct moe_sort_arguments, shape->rows * picks_of(matmul),
                   matmul->weight->origin.matrix, matmul->weight->stack, TOKEN_TILES[variant] * TILE_TOKENS,
                   most_tiles(matmul, shape->rows, variant));
-    return 0;
+    return sorts_picks(matmul, shape->rows) ? 0 : NO_LAUNCH;
 }
 
 /* The projections of one set of experts share it, if they cut the picks into the same tiles. */
@@ -134,7 +135,8 @@ static struct matmul_arguments arguments_of(const yoke_array *matmul)
         .columns = weight->columns,
         .segment = larger(divide_up(panel.chunks, MATMUL_WARPS), LEAST_SEGMENT),
         .tokens = picks_of(matmul) ? 0 : lines / weight_matrices(weight), /* for each row of a step */
-        .stack = picks_of(matmul) ? 1 : weight_matrices(weight),
+        .stack = picks_of(matmul) ? weight->stack : weight_matrices(weight),
+        .first_expert = weight->origin.matrix,
         .repeats = lines / (shape_items(&matmul->inputs[0]->shape) / input_width(matmul, 0)),
     };
 }
@@ -153,11 +155,11 @@ static size_t configure_matmul(const struct lowering *l, const struct gpu_node *
     size_t block_rows =
         panels_for_warp(l, matmul, variant) * TILE_ROWS * (is_tiled(variant) ? PREFILL_WARPS : 1);
     a.tokens *= shape->rows;
-    a.order = tiles * sizeof(struct expert_tile) / sizeof(uint32_t);
+    a.order = sorts_picks(matmul, shape->rows) ? tiles * sizeof(struct expert_tile) / sizeof(uint32_t) : 0;
     launch->grid[0] = picks_of(matmul) ? tiles : divide_up(a.tokens, TOKEN_TILES[variant] * TILE_TOKENS);
     for (size_t i = 0; i < MOST_FUSED_MATRICES; i++)
         launch->grid[1] += divide_up(a.rows[i], block_rows);
-    launch->grid[2] = a.stack;
+    launch->grid[2] = picks_of(matmul) ? 1 : a.stack;
     launch->threads = WARP_LANES * (is_tiled(variant) ? PREFILL_WARPS : divide_up(a.panel.chunks, a.segment));
     memcpy(launch->arguments, &a, sizeof a);
     return variant;
@@ -219,17 +221,16 @@ static bool can_fuse(struct lowering *l, const yoke_array *first, const yoke_arr
 size_t lower_matmuls(struct lowering *l, size_t place)
 {
     const yoke_array *first = l->part->arrays[place];
-    struct operand *operand = operand_of(l, first);
-    if (!operand->value)
-        lower_operand(l, first, operand);
+    struct gpu_value *input = lower_operand(l, first);
     if (first->transposed) {
-        lower_transposed(l, first, operand->value);
+        lower_transposed(l, first, input);
         return place + 1;
     }
     struct gpu_node node = {first, configure_matmul, .launch.outputs = MOST_FUSED_MATRICES};
     struct matmul_arguments a = arguments_of(first);
-    node.buffers[INPUT] = operand->value;
+    node.buffers[INPUT] = input;
     node.buffers[ROUTING] = picks_of(first) ? routing_of(l, first) : NULL;
+    node.buffers[PICKS] = value_of(l, first->inputs[1]);
     for (size_t count = 0; place < l->part->count && count < MOST_FUSED_MATRICES; place++) {
         const yoke_array *array = l->part->arrays[place];
         if (array->operation == OP_RESHAPE || !shape_varies(&array->shape))

@@ -55,6 +55,31 @@ struct gpu_value *add_result(struct lowering *l, const yoke_array *array)
                add_value(l, (struct gpu_value){VALUE_SCRATCH, .row_bytes = item_bytes(array)});
 }
 
+static bool is_same_operand(const struct operand *a, const struct operand *b)
+{
+    return a->width == b->width && a->terms == b->terms && a->is_query == b->is_query &&
+           float_bits(a->scale) == float_bits(b->scale) && a->hadamard == b->hadamard;
+}
+
+struct operand *operand_of(struct lowering *l, const yoke_array *user)
+{
+    struct operand **place = &lowered_of(l, user->inputs[0])->operands;
+    struct operand wanted = reads_kv_cache(user) ? query_operand(l, user) : matmul_operand(l, user);
+    while (*place && !is_same_operand(*place, &wanted))
+        place = &(*place)->next;
+    if (!*place && (*place = arena_allocate(&l->arena, 1, sizeof **place)))
+        **place = wanted;
+    l->failed |= !*place;
+    return *place;
+}
+
+struct gpu_value *add_operand(struct lowering *l, const yoke_array *array, struct operand *operand)
+{
+    size_t lines = shape_items(&array->shape) / operand->width;
+    size_t bytes = lines * operand->terms * round_up(operand->width, CHUNK) * sizeof(uint16_t);
+    return operand->value = add_value(l, (struct gpu_value){VALUE_SCRATCH, .row_bytes = bytes});
+}
+
 struct gpu_value *add_cache(struct lowering *l, enum cache_pool pool, size_t bytes)
 {
     size_t *stride = pool == POOL_STATES ? &l->footprint.slot : &l->footprint.page[pool];
@@ -178,12 +203,12 @@ static void find_uses(struct lowering *l)
         const yoke_array *array = part->arrays[place];
         if (array == part->input || array->operation == OP_RESHAPE)
             continue;
-        bool multiplies = array->operation == OP_MATMUL;
-        if (multiplies)
+        bool takes_operand = array->operation == OP_MATMUL || reads_kv_cache(array);
+        if (takes_operand)
             operand_of(l, array);
         if (array->weight)
             l->footprint.padding += growth_of(array->weight, gpu_weight_bytes(array->weight));
-        for (size_t i = multiplies; i < MOST_INPUTS; i++)
+        for (size_t i = takes_operand; i < MOST_INPUTS; i++)
             if (array->inputs[i])
                 lowered_of(l, array->inputs[i])->last_plain_use = array->index;
     }

@@ -29,14 +29,14 @@ struct step_shape {
     size_t is_prefill; /* a chunk is longer than any that verifies draft tokens */
 };
 
-enum { MOST_VARIANTS = 5, MOST_DECODE_CHUNK = 32 };
+enum { MOST_VARIANTS = 5, NO_LAUNCH = MOST_VARIANTS, MOST_DECODE_CHUNK = 32 };
 
 struct lowering;
 
 struct gpu_node {
     const yoke_array *array;
-    /* Completes a launch that starts as a copy of this node's, and returns its variant. NULL for a
-     * collective. */
+    /* Completes a launch that starts as a copy of this node's, and returns its variant, or NO_LAUNCH if
+     * such a step needs none. NULL for a collective. */
     size_t (*configure)(const struct lowering *l, const struct gpu_node *node, const struct step_shape *shape,
                         struct gpu_launch *launch);
     struct kernel_entry *variants[MOST_VARIANTS];
@@ -45,9 +45,13 @@ struct gpu_node {
     struct gpu_node *next;
 };
 
-/* An array as a matmul's input: lines of `width`, padded to whole chunks, as so many BF16 terms. */
+/* An array as matrix instructions take it: lines of `width`, padded to whole chunks, as so many BF16 terms.
+ */
 struct operand {
     size_t width, terms;
+    bool is_query; /* it is scaled and then transformed, and a lone term is F16 */
+    float scale;
+    size_t hadamard;
     struct gpu_value *value; /* NULL until a node writes it */
     struct operand *next;
 };
@@ -108,8 +112,16 @@ struct kernel_entry *add_kernel(struct lowering *l, const char *name, struct buf
 size_t lower_chain(struct lowering *l, size_t place);
 size_t lower_matmuls(struct lowering *l, size_t place);
 
-void lower_operand(struct lowering *l, const yoke_array *matmul, struct operand *operand);
-struct operand *operand_of(struct lowering *l, const yoke_array *matmul); /* NULL after a failure */
+/* A matmul, attention and the indexer take their first input as an operand. These describe that. */
+struct operand matmul_operand(const struct lowering *l, const yoke_array *matmul);
+struct operand query_operand(const struct lowering *l, const yoke_array *array);
+
+struct operand *operand_of(struct lowering *l, const yoke_array *user); /* NULL after a failure */
+struct gpu_value *add_operand(struct lowering *l, const yoke_array *array, struct operand *operand);
+
+/* Adds a node that writes it, unless one has. */
+struct gpu_value *lower_operand(struct lowering *l, const yoke_array *user);
+
 void lower_embed(struct lowering *l, const yoke_array *array);
 void lower_token_ids(struct lowering *l, const yoke_array *array);
 void lower_paged_kv_write(struct lowering *l, const yoke_array *array);

@@ -38,10 +38,11 @@ struct matmul_arguments {
     unsigned rows[MOST_FUSED_MATRICES]; /* 0 for a matrix that is not there */
     unsigned columns;
     unsigned segment; /* the chunks that are summed before they are added to the rest */
-    unsigned tokens;
-    unsigned stack;   /* matrices that each token meets, one for each head; 1 for a lone matrix */
+    unsigned tokens;  /* 0 for experts */
+    unsigned stack;   /* of matrices: one for each head, or this rank's experts; 1 for a lone matrix */
     unsigned repeats; /* lines of the output for each of the input */
-    unsigned order;   /* for experts: the word at which the sorted lines follow the tiles; else 0 */
+    unsigned first_expert;
+    unsigned order; /* the word at which the sorted lines follow the tiles; 0 if each pick is a tile */
 };
 
 /* Some lines that chose one expert, as places in the sorted order. */
@@ -69,7 +70,6 @@ struct attention_arguments {
     unsigned window;
     unsigned spans; /* for each query in the partial results; 1 where a warp takes all spans */
     unsigned index_count, lists, list_heads, first_head;
-    float scale;
 };
 
 /* A block of threads scores so many entries at most, and then drops all but the best. */

@@ -1,11 +1,13 @@
-/* Paged attention in three kernels: one readies the queries, one takes them past the keys with a running
- * softmax, and one merges its partial results.
+/* Paged attention in two kernels: one takes the queries past the keys with a running softmax, and one merges
+ * its partial results.
  *
  * The keys are cut into spans at fixed positions. Each span starts afresh, and they are merged in order,
  * whether one warp takes them all or each has a warp of its own. So a query's bits depend on no other query.
  *
  * The host also defines GROUP (query heads for each KV head), CAUSAL, LOOKS_AHEAD, HAS_SINKS, HAS_INDICES,
- * INDEX_BLOCK, WITH_LSE, SLICE_CHUNKS (of the value, that one warp takes), SPLIT_KV, and UNIFORM_SPAN. */
+ * INDEX_BLOCK, WITH_LSE, SLICE_CHUNKS (of the value, that one warp takes), SPLIT_KV, and UNIFORM_SPAN.
+ * OPERAND_WIDTH and OPERAND_TERMS describe the matmul's operand that the merge writes, or are 0 for floats.
+ */
 
 #define TILE_HEADS (GROUP < TILE_ROWS ? GROUP : TILE_ROWS)
 #define HEAD_TILES ((GROUP + TILE_ROWS - 1) / TILE_ROWS)
@@ -109,7 +111,12 @@ KERNEL(attention_merge, ATTENTION_WARPS *WARP_LANES)
         whole.total += expf(sinks[line % a.heads] - whole.largest);
     x[0] = whole.total == 0.0f ? 0.0f : x[0] / whole.total;
     x[1] = whole.total == 0.0f ? 0.0f : x[1] / whole.total;
-    hadamard(x, lane);
+    hadamard(x, HADAMARD, lane);
+#if OPERAND_TERMS
+    if (index < VALUE_DIM)
+        store_operand((DEVICE uint *)out, line * (VALUE_DIM / 2) + index / 2, OPERAND_WIDTH / 2,
+                      OPERAND_TERMS, false, x);
+#else
     UNROLL
     for (uint i = 0; i < 2; i++)
         if (index + i < VALUE_DIM)
@@ -117,6 +124,7 @@ KERNEL(attention_merge, ATTENTION_WARPS *WARP_LANES)
     if (WITH_LSE && index == 0)
         out[(ulong)line * (VALUE_DIM + 1) + VALUE_DIM] =
             whole.total == 0.0f ? -1e30f : whole.largest + logf(whole.total);
+#endif
 }
 
 #elif defined(ENTRY_attention)
@@ -213,7 +221,7 @@ INLINE void add_values(THREAD const struct warp_tile *tile, uint start, THREAD f
         entries[i] = entry_at(tile, start + i / 2 * 8 + 2 * tile->c + i % 2);
         UNROLL
         for (uint term = 0; term < TERMS; term++)
-            a[term][i] = next_operand(&weights[i / 2][i % 2 * 2]);
+            a[term][i] = next_operand(&weights[i / 2][i % 2 * 2], TERMS == 1);
     }
     UNROLL
     for (uint chunk = 0; chunk < SLICE_CHUNKS; chunk++) {

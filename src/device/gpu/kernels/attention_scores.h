@@ -1,5 +1,5 @@
-/* The scores of 16 queries against 16 entries of a KV cache, for attention and the indexer. One kernel turns
- * the queries into operands first. */
+/* The scores of 16 queries against 16 entries of a KV cache, for attention and the indexer. Their operands
+ * are F16, or three BF16 terms. The queries come scaled, and transformed as the keys are. */
 
 #define QUERY_WORDS (KEY_CHUNKS * CHUNK / 2) /* for each term */
 #define KEYS 16                              /* in a round */
@@ -8,30 +8,6 @@
 #define mma_operands mma_f16
 #else
 #define mma_operands mma_bf16
-#endif
-
-#if defined(ENTRY_attention_queries)
-
-KERNEL(attention_queries, ATTENTION_WARPS *WARP_LANES)
-{
-    BEGIN_KERNEL;
-    BUFFER(DEVICE uint, out, 0);
-    BUFFER(DEVICE const float, queries, 1);
-    ARGUMENTS(struct attention_arguments, a);
-    uint lane = thread_index % WARP_LANES, item = block_x * ATTENTION_WARPS + thread_index / WARP_LANES;
-    uint line = item / KEY_CHUNKS, word = item % KEY_CHUNKS * WARP_LANES + lane;
-    if (line >= a.lines)
-        return;
-    float x[2];
-    load_pair(queries + (ulong)line * KEY_DIM, KEY_DIM, 2 * word, x);
-    x[0] *= a.scale;
-    x[1] *= a.scale;
-    hadamard(x, lane);
-    UNROLL
-    for (uint term = 0; term < TERMS; term++)
-        out[((ulong)line * TERMS + term) * QUERY_WORDS + word] = next_operand(x);
-}
-
 #endif
 
 /* Eight neighbouring numbers of an entry, as operands. */
@@ -76,7 +52,7 @@ INLINE void load_octet(DEVICE const uchar *entry, uint index, THREAD struct octe
         }
         UNROLL
         for (uint term = 0; term < TERMS; term++)
-            octet->pairs[term][pair] = next_operand(x);
+            octet->pairs[term][pair] = next_operand(x, TERMS == 1);
     }
 #endif
 }

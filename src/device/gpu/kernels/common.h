@@ -95,6 +95,46 @@ INLINE uint next_term(THREAD float *low, THREAD float *high)
     return pair;
 }
 
+/* A NaN stays one. */
+INLINE float f16_saturated(float x)
+{
+    return x > 65504.0f ? 65504.0f : x < -65504.0f ? -65504.0f : x;
+}
+
+/* Two numbers for a matrix instruction: as F16s, or as their next BF16 term. */
+INLINE uint next_operand(THREAD float *x, bool is_f16)
+{
+    return is_f16 ? f16x2_from_floats(f16_saturated(x[0]), f16_saturated(x[1])) : next_term(&x[0], &x[1]);
+}
+
+/* An operand's lines are [terms][line_words] words of two numbers. `word` counts those of one term. */
+INLINE void store_operand(DEVICE uint *operand, uint word, uint line_words, uint terms, bool is_f16,
+                          THREAD float *x)
+{
+    DEVICE uint *line = operand + (ulong)(word / line_words) * terms * line_words;
+    UNROLL
+    for (uint term = 0; term < terms; term++)
+        line[term * line_words + word % line_words] = next_operand(x, is_f16);
+}
+
+/* Hadamard's transform over each `size` numbers of a chunk, of which each lane has two neighbours. */
+INLINE void hadamard(THREAD float *x, uint size, uint lane)
+{
+    if (size < 2)
+        return;
+    float sum = x[0] + x[1];
+    x[1] = x[0] - x[1];
+    x[0] = sum;
+    UNROLL
+    for (uint mask = 1; 2 * mask < size; mask *= 2) {
+        UNROLL
+        for (uint i = 0; i < 2; i++) {
+            float other = shuffle_xor(x[i], mask);
+            x[i] = lane & mask ? other - x[i] : x[i] + other;
+        }
+    }
+}
+
 INLINE void load_four(DEVICE const void *from, THREAD uint *words)
 {
     words4 four = *(DEVICE const words4 *)from;

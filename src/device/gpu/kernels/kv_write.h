@@ -1,5 +1,12 @@
 /* Stores a step's keys and values. A warp takes one chunk of one entry. */
 
+/* A warp holds a chunk as two neighbouring numbers in each lane. */
+INLINE void load_pair(DEVICE const float *line, uint width, uint index, THREAD float *x)
+{
+    x[0] = index < width ? line[index] : 0.0f;
+    x[1] = index + 1 < width ? line[index + 1] : 0.0f;
+}
+
 /* A masked key still meets a weight of zero, so the cache holds only finite numbers. */
 INLINE float bounded(float x, float limit)
 {
@@ -10,7 +17,7 @@ INLINE float bounded(float x, float limit)
 /* The first of the numbers that are furthest from zero gets the lowest code. */
 INLINE void store_quantized(DEVICE uchar *entry, uint chunk, uint lane, THREAD float *x)
 {
-    hadamard(x, lane);
+    hadamard(x, HADAMARD, lane);
     float largest = warp_reduce(maximum(fabsf(x[0]), fabsf(x[1])), true),
           middle = (float)(1 << (KV_BITS - 1));
     float own = fabsf(x[0]) == largest ? x[0] : x[1];

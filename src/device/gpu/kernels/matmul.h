@@ -11,7 +11,7 @@
 struct block_work {
     DEVICE float *out;
     DEVICE const uchar *matrix; /* NULL for an expert that another rank has, whose results are zeros */
-    DEVICE const uint *order;   /* for experts: the lines of its tokens */
+    DEVICE const uint *order;   /* for sorted picks: the lines of its tokens */
     uint rows, first_panel;
     uint first_line, count;
 };
@@ -26,7 +26,8 @@ struct block_work {
     BUFFER(DEVICE const uchar, weights2, 6);                                                                 \
     BUFFER(DEVICE const uchar, weights3, 7);                                                                 \
     BUFFER(DEVICE const ushort, input, 8);                                                                   \
-    BUFFER(DEVICE const uint, routing, 9);                                                                   \
+    BUFFER(DEVICE const uint, sorted, 9);                                                                    \
+    BUFFER(DEVICE const uint, picks, 10);                                                                    \
     DEVICE float *const outs[] = {out0, out1, out2, out3};                                                   \
     DEVICE const uchar *const weights[] = {weights0, weights1, weights2, weights3}
 
@@ -37,8 +38,9 @@ INLINE uint panels_of(uint rows)
 
 /* block_x counts tiles of tokens, block_y groups of panels through all matrices, and block_z heads. */
 INLINE struct block_work find_task(struct matmul_arguments a, DEVICE float *THREAD const *outs,
-                                   DEVICE const uchar *THREAD const *weights, DEVICE const uint *routing,
-                                   uint block_panels, uint block_x, uint block_y, uint block_z)
+                                   DEVICE const uchar *THREAD const *weights, DEVICE const uint *sorted,
+                                   DEVICE const uint *picks, uint block_panels, uint block_x, uint block_y,
+                                   uint block_z)
 {
     struct block_work task = {outs[0], weights[0], 0, a.rows[0], block_y * block_panels, 0, 0};
     UNROLL
@@ -53,10 +55,14 @@ INLINE struct block_work find_task(struct matmul_arguments a, DEVICE float *THRE
     }
     uint matrix = block_z;
     if (a.order) {
-        DEVICE const struct expert_tile *tile = (DEVICE const struct expert_tile *)routing + block_x;
+        DEVICE const struct expert_tile *tile = (DEVICE const struct expert_tile *)sorted + block_x;
         matrix = tile->expert;
-        task.order = routing + a.order + tile->first;
+        task.order = sorted + a.order + tile->first;
         task.count = tile->count;
+    } else if (a.tokens == 0) {
+        matrix = picks[block_x] - a.first_expert < a.stack ? picks[block_x] - a.first_expert : ~0u;
+        task.first_line = block_x;
+        task.count = 1;
     } else {
         task.first_line = block_x * BLOCK_TOKENS * a.stack + block_z;
         task.count = lesser(a.tokens - block_x * BLOCK_TOKENS, BLOCK_TOKENS);
@@ -126,7 +132,7 @@ KERNEL(matmul_split_k, MATMUL_WARPS *WARP_LANES)
     DECLARE_MATMUL_BUFFERS;
     ARGUMENTS(struct matmul_arguments, a);
     SHARED(float, partial_sums, MATMUL_WARPS *SUMS *WARP_LANES);
-    struct block_work task = find_task(a, outs, weights, routing, PANELS, block_x, block_y, block_z);
+    struct block_work task = find_task(a, outs, weights, sorted, picks, PANELS, block_x, block_y, block_z);
     if (task.count == 0)
         return;
     uint warp = thread_index / WARP_LANES, warps = thread_count / WARP_LANES,
@@ -253,7 +259,7 @@ KERNEL(matmul_tiled, THREADS)
     ARGUMENTS(struct matmul_arguments, a);
     SHARED(words4, staged, 2 * BLOCK_TOKENS * LINE_VECTORS);
     struct block_work task =
-        find_task(a, outs, weights, routing, PREFILL_WARPS * PANELS, block_x, block_y, block_z);
+        find_task(a, outs, weights, sorted, picks, PREFILL_WARPS * PANELS, block_x, block_y, block_z);
     if (task.count == 0)
         return;
     uint lane = thread_index % WARP_LANES;

@@ -10,7 +10,7 @@ KERNEL(matvec, MATMUL_WARPS *WARP_LANES)
     DECLARE_MATMUL_BUFFERS;
     ARGUMENTS(struct matmul_arguments, a);
     SHARED(float, partial_sums, MATMUL_WARPS * 2 * WARP_LANES);
-    struct block_work task = find_task(a, outs, weights, routing, PANELS, block_x, block_y, block_z);
+    struct block_work task = find_task(a, outs, weights, sorted, picks, PANELS, block_x, block_y, block_z);
     uint warp = thread_index / WARP_LANES, lane = thread_index % WARP_LANES, g = lane % 8;
     DEVICE const uchar *panel = task.matrix ? panel_at(task, a, task.first_panel + lane / 8) : task.matrix;
     uint end = task.matrix ? lesser((warp + 1) * a.segment, a.panel.chunks) : 0;

@@ -20,15 +20,6 @@ INLINE int index_below(float x, uint limit)
     return x > 0.0f ? (x < (float)limit ? (int)x : (int)limit - 1) : 0;
 }
 
-/* One item of a matmul's input, whose lines are [terms][padded] BF16s. */
-INLINE void store_operand(DEVICE ushort *line, uint terms, uint padded, uint column, float x)
-{
-    float unused = 0.0f;
-    UNROLL
-    for (uint term = 0; term < terms; term++)
-        line[term * padded + column] = (ushort)next_term(&x, &unused);
-}
-
 /* Larger for a larger number. A NaN is below all numbers, and only 0 is below that. */
 INLINE uint sort_key(float x)
 {
