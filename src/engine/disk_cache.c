@@ -9,6 +9,7 @@
 #include "engine/kv/disk_io.h"
 #include "engine/kv/kv_transfer.h"
 #include "engine/sequences.h"
+#include "worker/model_setup.h"
 
 /* While there are requests, saving takes at most this part of the time. */
 static const double SAVING_SHARE = 0.015;

@@ -8,6 +8,7 @@
 #include "fetch/fetch.h"
 #include "train/trainer.h"
 #include "worker/capability_probe.h"
+#include "worker/model_setup.h"
 #include "worker/protocol.h"
 
 /* Steps of fewer tokens would read the weights too often. */

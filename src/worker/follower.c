@@ -8,8 +8,10 @@
 #include "graph/validate.h"
 #include "worker/capability_probe.h"
 #include "worker/kv_access.h"
+#include "worker/model_setup.h"
 #include "worker/pipeline.h"
 #include "worker/protocol.h"
+#include "worker/report.h"
 
 static const double POLL_SECONDS = 0.1;
 

@@ -7,8 +7,10 @@
 #include "base/random.h"
 #include "base/system.h"
 #include "worker/capability_probe.h"
+#include "worker/model_setup.h"
 #include "worker/pipeline.h"
 #include "worker/plan_history.h"
+#include "worker/report.h"
 #include "worker/speculator.h"
 #include "worker/vision_setup.h"
 

@@ -2,6 +2,7 @@
 
 #include "models/mtp.h"
 #include "text/tokenizer.h"
+#include "worker/model_setup.h"
 
 enum speculation_method { METHOD_AUTO, METHOD_OFF, METHOD_LOOKUP, METHOD_DRAFT, METHOD_MTP, METHODS };
 

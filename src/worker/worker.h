@@ -73,44 +73,15 @@ struct worker {
     bool loaded;             /* the device holds all of the shard's weights */
 };
 
-/* Reads the model's description, and fetches that if need be, but no weights. The settings must outlive the
- * stage. */
-bool worker_open(struct worker *worker, const struct worker_settings *settings, yoke_group *job);
-
-/* Makes what --draft-model names the speculator. Rank 0 fetches all of it. */
-bool worker_add_draft(struct worker *worker);
-
-/* Differs between two leaders unless they opened the very same weights as the same graph. */
-uint64_t worker_identity(const struct worker *worker);
-
-/* What rank 0 tells the others of its model, and how they open it from that. */
-json_t *worker_manifest(struct worker *worker);
-bool worker_join(struct worker *worker, const struct worker_settings *settings, yoke_group *job,
-                 const json_t *model_manifest);
-
-/* Rank 0 receives another's next message, by a time on clock_now. One that is joining may first ask for
- * headers, and gets them. */
-bool worker_await_answer(const struct worker *worker, int rank, struct buffer *message, double deadline);
-
-/* A lone rank needs everything, so unless it has slices it fetches whole files, which other programs can use.
- * `fetched` gets their bytes. */
-bool worker_complete_files(const struct worker *worker, uint64_t *fetched);
-
-/* As store_stamp, of the model's files. */
-json_t *worker_stamp(const struct worker *worker);
-
-/* Whether all weight files are whole on this machine. */
-bool worker_has_files(const struct worker *worker);
-
 /* The cores for this rank, and the settings for its device. Free the affinity after a failure too. */
 bool worker_plan_affinity(struct affinity *affinity, struct device_settings *device,
                           const struct worker_settings *settings, const yoke_group *job);
 
+/* Takes this rank's cores, creates its device, and sets its memory limit. */
+bool worker_prepare_device(struct worker *worker);
+
 /* Takes on this rank's shard of `worker->plan`, and works out the room beside it. */
 bool worker_assign(struct worker *worker, const struct capacity *least);
-
-/* Gets the bytes of weights that this rank lacks. The whole job calls it together, with assigned stages. */
-bool worker_fetch(struct worker *worker, bool pulling, struct fetch_stats *fetches);
 
 /* Reads the weights, unless they are loaded, and tells the heartbeat the stage's figures. */
 bool worker_load(struct worker *worker, const struct capacity *capacity);
@@ -145,13 +116,8 @@ static inline size_t worker_input_width(const struct worker *worker, enum part_k
     return input ? shape_items(&input->shape) : 0;
 }
 
-/* Figures for people, once `used` pages and slots were touched. A metered stage adds readings: its `clock`,
- * `limits`, `work` and `energy` so far, and its `profile` since the last report. */
-json_t *worker_report(const struct worker *worker, const struct capacity *used);
-
 /* Lets go of the job, and of the KV cache if the device has failed or still has steps queued. */
 void worker_leave_job(struct worker *worker);
-void worker_rejoin(struct worker *worker, yoke_group *job);
 
 /* Frees the weights, and takes its cores anew. */
 bool worker_unload(struct worker *worker);
