@@ -98,6 +98,12 @@ static bool open_transfer(struct disk_cache *self)
     return self->plans && kv_transfer_open(&self->transfer);
 }
 
+static struct disk_user user_of(const struct disk_cache *self)
+{
+    const struct executor_info *info = self->scheduler->info;
+    return (struct disk_user){plan_rounding(&info->plan), info->degraded};
+}
+
 static struct page_digest *digests_of(struct sequence *sequence, size_t pages)
 {
     struct page_digest *digests = allocate(pages, sizeof *digests);
@@ -112,6 +118,7 @@ static void act_on_prefix(struct disk_cache *self, struct sequence *sequence, si
         pages && (removes || disk_io_can_write(self->io)) ? allocate(1, sizeof *item) : NULL;
     if (!item)
         return;
+    item->key.user = user_of(self);
     item->action = removes ? DISK_REMOVE : DISK_TOUCH;
     item->digests = digests_of(sequence, pages);
     item->count = item->digests ? pages : 0;
@@ -141,7 +148,7 @@ static void consider(struct disk_cache *self, struct sequence *sequence)
     self->first = self->next = sequence->sent / PAGE_TOKENS;
     self->overwritten = false;
     self->heard_time = clock_now();
-    disk_io_search(self->io, digests, self->first, pages, self->scheduler->info->cache_spec);
+    disk_io_search(self->io, digests, self->first, pages, self->scheduler->info->cache_spec, user_of(self));
 }
 
 /* Gives the reader the page for an item. */
@@ -269,7 +276,8 @@ static bool save_page(struct disk_cache *self, const struct unsaved_page *unsave
     struct disk_item *item = allocate(1, sizeof *item);
     if (item && buffer_extend(&item->records, kv_transfer_page_bytes(&self->transfer, unsaved->page)) &&
         kv_transfer_page(&self->transfer, unsaved->page, item->records.data, false)) {
-        item->key = (struct disk_key){unsaved->digest, unsaved->page.pool, unsaved->page.index};
+        item->key =
+            (struct disk_key){unsaved->digest, unsaved->page.pool, unsaved->page.index, user_of(self)};
         disk_io_write(self->io, item);
         return true;
     }

@@ -25,6 +25,7 @@ struct executor_info {
     const struct model *model;
     size_t max_sequences, max_restarts;
     struct plan plan;
+    bool degraded; /* the plan makes do without a host */
     struct kv_budget budget;
     struct cache_spec cache_spec;
     uint64_t kv_epoch; /* stays while the ranks keep all that completed steps wrote; 0 if they never do */

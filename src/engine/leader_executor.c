@@ -101,6 +101,7 @@ static void read_info(struct executor *executor)
         .max_sequences = recovery_of(executor)->kv_request.sequences,
         .max_restarts = recovery_of(executor)->settings.restarts,
         .plan = worker->plan,
+        .degraded = recovery_is_degraded(recovery_of(executor)),
         .budget = leader->budget,
         .cache_spec = leader->cache_spec,
         .kv_epoch = worker->kv_epoch,

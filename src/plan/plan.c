@@ -1,6 +1,7 @@
 #include "plan/plan.h"
 
 #include <stdlib.h>
+#include <xxhash.h>
 
 #include "base/json.h"
 #include "device/host_queue.h"
@@ -143,6 +144,15 @@ static bool is_share(double share)
 }
 
 /* Read as JSON, which no locale changes. */
+uint64_t plan_rounding(const struct plan *plan)
+{
+    if (plan->tp_size == 1)
+        return 0;
+    uint64_t hash =
+        XXH3_64bits_withSeed(plan->bounds, (plan->stages + 1) * sizeof *plan->bounds, plan->whole_experts);
+    return XXH3_64bits_withSeed(plan->shares, plan->stages * plan->tp_size * sizeof *plan->shares, hash);
+}
+
 bool plan_read_shares(struct plan *plan, const char *text)
 {
     size_t ranks = plan->stages * plan->tp_size;

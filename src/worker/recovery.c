@@ -125,6 +125,14 @@ json_t *recovery_status(struct recovery *self)
     return status;
 }
 
+bool recovery_is_degraded(const struct recovery *self)
+{
+    for (int place = 1; place < self->place_count; place++)
+        if (!self->places[place].serves && !self->places[place].needless)
+            return true;
+    return false;
+}
+
 static int place_of(const struct recovery *self, int rank)
 {
     int place = 0;
@@ -386,6 +394,7 @@ static void tell_awaited(struct recovery *self, const json_t *roll)
     buffer_free(&names);
     buffer_free(&text);
 }
+
 static bool explain_outage(struct recovery *self, const json_t *roll)
 {
     struct buffer text = {0};

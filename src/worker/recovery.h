@@ -64,6 +64,9 @@ static inline bool recovery_possible(const struct recovery *self)
            (self->place_count > 1 || self->settings.chooses_hosts);
 }
 
+/* Whether the plan makes do without a host that it would use. */
+bool recovery_is_degraded(const struct recovery *self);
+
 /* Has the leader plan and load, whatever faults come between. */
 bool recovery_load(struct recovery *self, const struct kv_request *kv_request);
 

@@ -286,6 +286,47 @@ def test_the_survivors_finish_a_stream_and_the_host_is_taken_back(model, hosts):
         assert server.metric("restarts_total") == 2
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("split", ["pipeline", "tensor"])
+def test_what_fewer_hosts_saved_on_disk_never_changes_a_reply_once_all_are_back(
+    tiny_model, hosts, family, split
+):
+    """Fewer tensor-parallel ranks round differently, and a shorter pipeline does not."""
+    model, cache = tiny_model(family, text=True, max_position_embeddings=4096), hosts.folder / "cache"
+    flags = [*hosts.flags, "--split", split, "--prompt-cache-size", 1]
+    hosts.options["env"]["YOKE_CACHE"] = str(cache)
+
+    def ask(server, letter, length=200):
+        reply = server.json(
+            PATH, {"prompt": letter * length, "max_tokens": 8, "temperature": 0, "logprobs": 1}
+        )
+        cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return reply["choices"][0]["logprobs"]["token_logprobs"], cached
+
+    def save(server, letter):
+        """Asks until the prompt has left memory and comes from the disk."""
+
+        def is_on_disk():
+            ask(server, letter)
+            time.sleep(0.05)
+            ask(server, "z", 400)
+            return ask(server, letter)[1] == 192
+
+        eventually(is_on_disk)
+
+    with serving(model, *flags, **hosts.options) as server:
+        expected, _ = ask(server, "b")
+    with serving(model, *flags, disk_cache=True, **hosts.options) as server:
+        save(server, "a")
+        hosts.switch_off("ash")
+        await_hosts(server, "localhost", "elm")
+        assert ask(server, "a")[1] == 192
+        save(server, "b")
+        hosts.switch_on("ash")
+        await_hosts(server, "localhost", "ash", "elm")
+        assert ask(server, "b") == (expected, 192 if split == "pipeline" else 0)
+
+
 def test_a_server_starts_without_a_late_host_and_says_so(model, hosts):
     (hosts.folder / "ash").mkdir()
     (hosts.folder / "ash" / "down").touch()

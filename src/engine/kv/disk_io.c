@@ -16,6 +16,7 @@ struct disk_search {
     struct page_digest *digests;
     size_t first, count;
     struct cache_spec cache_spec;
+    struct disk_user user;
     uint64_t number;
 };
 
@@ -106,7 +107,7 @@ static void carry_out(struct disk_store *store, const struct disk_item *item)
     for (size_t index = 0; index < item->count; index++)
         for (size_t pool = 0; pool < POOLS; pool++)
             (item->action == DISK_TOUCH ? disk_store_touch : disk_store_remove)(
-                store, &(struct disk_key){item->digests[index], pool, index});
+                store, &(struct disk_key){item->digests[index], pool, index, item->key.user});
 }
 
 /* An item stays in the queue until it is written, so that it counts against the buffer. */
@@ -142,7 +143,7 @@ static size_t first_needed(const struct disk_search *search, size_t pool, size_t
 
 static bool has_page(const struct disk_io *io, const struct disk_search *search, size_t pool, size_t index)
 {
-    return disk_store_has(&io->store, &(struct disk_key){search->digests[index], pool, index});
+    return disk_store_has(&io->store, &(struct disk_key){search->digests[index], pool, index, search->user});
 }
 
 static bool has_extras(const struct disk_io *io, const struct disk_search *search, size_t end)
@@ -180,7 +181,7 @@ static bool read_page(struct disk_io *io, const struct disk_search *search, size
     pthread_mutex_unlock(&io->lock);
     struct disk_item *item = allocate(1, sizeof *item);
     if (item)
-        item->key = (struct disk_key){search->digests[index], pool, index};
+        item->key = (struct disk_key){search->digests[index], pool, index, search->user};
     bool ok = item && disk_store_read(&io->store, &item->key, &item->records);
     pthread_mutex_lock(&io->lock);
     if ((ok = ok && is_wanted(io, search)))
@@ -284,11 +285,11 @@ void disk_io_write(struct disk_io *io, struct disk_item *item)
 }
 
 void disk_io_search(struct disk_io *io, struct page_digest *digests, size_t first, size_t count,
-                    struct cache_spec cache_spec)
+                    struct cache_spec cache_spec, struct disk_user user)
 {
     pthread_mutex_lock(&io->lock);
     free(io->search.digests);
-    io->search = (struct disk_search){digests, first, count, cache_spec, io->search.number + 1};
+    io->search = (struct disk_search){digests, first, count, cache_spec, user, io->search.number + 1};
     io->progress = (struct disk_progress){0};
     clear(&io->incoming);
     unlock_changed(io);
@@ -296,7 +297,7 @@ void disk_io_search(struct disk_io *io, struct page_digest *digests, size_t firs
 
 void disk_io_cancel(struct disk_io *io)
 {
-    disk_io_search(io, NULL, 0, 0, (struct cache_spec){0});
+    disk_io_search(io, NULL, 0, 0, (struct cache_spec){0}, (struct disk_user){0});
 }
 
 struct disk_progress disk_io_await(struct disk_io *io, double deadline)

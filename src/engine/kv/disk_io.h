@@ -11,7 +11,7 @@ struct disk_item {
     struct disk_key key;
     struct buffer records;
 
-    /* For the writer, in place of those: the pages of a prefix, which it frees */
+    /* For the writer, in place of those but the key's user: the pages of a prefix, which it frees */
     enum { DISK_WRITE, DISK_TOUCH, DISK_REMOVE } action;
     struct page_digest *digests;
     size_t count;
@@ -32,7 +32,7 @@ void disk_io_write(struct disk_io *io, struct disk_item *item); /* takes it */
  * takes: the pages that see all tokens, then the window's, then the state. It replaces any earlier search,
  * and takes the digests. */
 void disk_io_search(struct disk_io *io, struct page_digest *digests, size_t first, size_t count,
-                    struct cache_spec cache_spec);
+                    struct cache_spec cache_spec, struct disk_user user);
 void disk_io_cancel(struct disk_io *io);
 
 struct disk_progress {

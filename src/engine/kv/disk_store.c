@@ -55,17 +55,29 @@ char *disk_store_folder(void)
     return folder;
 }
 
-static struct disk_file file_of(const struct disk_store *store, const struct disk_key *key)
+static struct disk_file name_file(const struct disk_store *store, const struct disk_key *key, bool shared)
 {
+    enum { SHARED_BYTES = sizeof key->digest + 1 };
     struct disk_file file;
-    uint8_t bytes[sizeof key->digest + 1] = {[sizeof key->digest] = (uint8_t)key->pool};
+    uint8_t bytes[SHARED_BYTES + sizeof key->user.rounding] = {[sizeof key->digest] = (uint8_t)key->pool};
     char text[2 * sizeof file.name + 1];
     memcpy(bytes, &key->digest, sizeof key->digest);
-    crypto_generichash(file.name.bytes, sizeof file.name, bytes, sizeof bytes, store->model.bytes,
-                       sizeof store->model);
+    memcpy(bytes + SHARED_BYTES, &key->user.rounding, sizeof key->user.rounding);
+    crypto_generichash(file.name.bytes, sizeof file.name, bytes, shared ? SHARED_BYTES : sizeof bytes,
+                       store->model.bytes, sizeof store->model);
     snprintf(file.path, sizeof file.path, "%s/%s" SUFFIX, store->folder,
              sodium_bin2hex(text, sizeof text, file.name.bytes, sizeof file.name));
     return file;
+}
+
+/* The kind of file that the user writes, unless only the other kind exists. */
+static struct disk_file file_of(const struct disk_store *store, const struct disk_key *key)
+{
+    struct disk_file usual = name_file(store, key, !key->user.degraded);
+    if (file_exists(usual.path))
+        return usual;
+    struct disk_file other = name_file(store, key, key->user.degraded);
+    return file_exists(other.path) ? other : usual;
 }
 
 static struct disk_header header_of(const struct disk_file *file, const struct buffer *records)
@@ -84,8 +96,9 @@ bool disk_store_has(const struct disk_store *store, const struct disk_key *key)
 
 void disk_store_remove(const struct disk_store *store, const struct disk_key *key)
 {
-    struct disk_file file = file_of(store, key);
-    unlink(file.path);
+    struct disk_file shared = name_file(store, key, true), own = name_file(store, key, false);
+    unlink(shared.path);
+    unlink(own.path);
 }
 
 /* A page is of no use without those before it. So each counts as a second older, and goes first. */
@@ -202,11 +215,11 @@ static bool write_file(const struct disk_store *store, const struct disk_file *f
 
 bool disk_store_write(struct disk_store *store, const struct disk_key *key, const struct buffer *records)
 {
-    struct disk_file file = file_of(store, key);
     uint64_t size = sizeof(struct disk_header) + records->size;
     if (clock_now() < store->retry_time)
         return false;
-    if (!file_exists(file.path)) {
+    if (!disk_store_has(store, key)) {
+        struct disk_file file = name_file(store, key, !key->user.degraded);
         if (!((size <= store->room && store->files_left) || make_room(store, size)) ||
             !write_file(store, &file, records)) {
             store->room = 0;

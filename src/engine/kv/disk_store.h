@@ -14,9 +14,17 @@ struct disk_store {
     double retry_time;
 };
 
+/* The plan that reads or writes. Any plan uses the shared files. A degraded one writes files for its own
+ * rounding instead, so that a host's absence cannot change the replies after its return. */
+struct disk_user {
+    uint64_t rounding; /* as plan_rounding gives it */
+    bool degraded;
+};
+
 struct disk_key {
     struct page_digest digest;
     size_t pool, index;
+    struct disk_user user;
 };
 
 /* It may not exist yet. Release it with free. */
