@@ -101,6 +101,14 @@ def serving(model, *flags, **options):
             server.process.wait()
 
 
+def ask(server, prompt, **fields):
+    """A greedy completion's logprobs, and how many tokens were cached."""
+    request = {"prompt": prompt, "max_tokens": 8, "temperature": 0, "logprobs": 1}
+    reply = server.json("/v1/completions", request | fields)
+    cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+    return reply["choices"][0]["logprobs"]["token_logprobs"], cached
+
+
 # The last words of a conversation, and the tokens that follow them. No token may come twice.
 SCRIPTS = {
     "weather?": [

@@ -143,7 +143,6 @@ static bool is_share(double share)
     return share >= LEAST_SHARE && share <= 1e15;
 }
 
-/* Read as JSON, which no locale changes. */
 uint64_t plan_rounding(const struct plan *plan)
 {
     if (plan->tp_size == 1)
@@ -153,6 +152,7 @@ uint64_t plan_rounding(const struct plan *plan)
     return XXH3_64bits_withSeed(plan->shares, plan->stages * plan->tp_size * sizeof *plan->shares, hash);
 }
 
+/* Read as JSON, which no locale changes. */
 bool plan_read_shares(struct plan *plan, const char *text)
 {
     size_t ranks = plan->stages * plan->tp_size;

@@ -30,7 +30,7 @@ bool plan_read_shares(struct plan *plan, const char *text);
 json_t *plan_to_json(const struct plan *plan);
 bool plan_from_json(struct plan *plan, const json_t *json, const struct model *model, size_t ranks);
 
-/* The same for plans that sum in the same order, as all without tensor parallelism do. */
+/* A hash of what fixes the order of summation: equal values mean equal bits. It is 0 for any pipeline. */
 uint64_t plan_rounding(const struct plan *plan);
 
 /* How many steps may be in flight. */

@@ -17,7 +17,7 @@ import tiny
 from hosts import eventually, require_namespaces
 from running import Running
 from safetensors.numpy import load_file
-from serving import serving
+from serving import ask, serving
 from support import MPI_ON_LOOPBACK, YOKE, tool, yoke
 
 pytestmark = pytest.mark.races
@@ -295,36 +295,30 @@ def test_what_fewer_hosts_saved_on_disk_never_changes_a_reply_once_all_are_back(
     model, cache = tiny_model(family, text=True, max_position_embeddings=4096), hosts.folder / "cache"
     flags = [*hosts.flags, "--split", split, "--prompt-cache-size", 1]
     hosts.options["env"]["YOKE_CACHE"] = str(cache)
+    before, during = "a" * 200, "b" * 200
 
-    def ask(server, letter, length=200):
-        reply = server.json(
-            PATH, {"prompt": letter * length, "max_tokens": 8, "temperature": 0, "logprobs": 1}
-        )
-        cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-        return reply["choices"][0]["logprobs"]["token_logprobs"], cached
-
-    def save(server, letter):
+    def save(server, prompt):
         """Asks until the prompt has left memory and comes from the disk."""
 
         def is_on_disk():
-            ask(server, letter)
+            ask(server, prompt)
             time.sleep(0.05)
-            ask(server, "z", 400)
-            return ask(server, letter)[1] == 192
+            ask(server, "z" * 400)
+            return ask(server, prompt)[1] == 192
 
         eventually(is_on_disk)
 
     with serving(model, *flags, **hosts.options) as server:
-        expected, _ = ask(server, "b")
+        expected, _ = ask(server, during)
     with serving(model, *flags, disk_cache=True, **hosts.options) as server:
-        save(server, "a")
+        save(server, before)
         hosts.switch_off("ash")
         await_hosts(server, "localhost", "elm")
-        assert ask(server, "a")[1] == 192
-        save(server, "b")
+        assert ask(server, before)[1] == 192
+        save(server, during)
         hosts.switch_on("ash")
         await_hosts(server, "localhost", "ash", "elm")
-        assert ask(server, "b") == (expected, 192 if split == "pipeline" else 0)
+        assert ask(server, during) == (expected, 192 if split == "pipeline" else 0)
 
 
 def test_a_server_starts_without_a_late_host_and_says_so(model, hosts):

@@ -14,7 +14,7 @@ import pytest
 import tiny
 from hosts import eventually
 from safetensors.numpy import load_file, save_file
-from serving import serving
+from serving import ask, serving
 from support import yoke
 
 PATH, PAGE = "/v1/completions", 64
@@ -39,14 +39,6 @@ def cached_server(model, *flags, **options):
 def prompt_of(seed, length):
     chance = random.Random(seed)
     return [chance.randrange(100) for _ in range(length)]
-
-
-def ask(server, prompt, **fields):
-    """The reply with its logprobs, and how many tokens were cached."""
-    reply = server.json(PATH, {"prompt": prompt, "max_tokens": 8, "temperature": 0, "logprobs": 1} | fields)
-    return reply["choices"][0]["logprobs"]["token_logprobs"], reply["usage"]["prompt_tokens_details"][
-        "cached_tokens"
-    ]
 
 
 def files_in(cache):

@@ -11,7 +11,7 @@ struct disk_item {
     struct disk_key key;
     struct buffer records;
 
-    /* For the writer, in place of those but the key's user: the pages of a prefix, which it frees */
+    /* To touch or remove, the writer takes a prefix's digests, and of the key only its user. */
     enum { DISK_WRITE, DISK_TOUCH, DISK_REMOVE } action;
     struct page_digest *digests;
     size_t count;

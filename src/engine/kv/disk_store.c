@@ -70,14 +70,14 @@ static struct disk_file name_file(const struct disk_store *store, const struct d
     return file;
 }
 
-/* The kind of file that the user writes, unless only the other kind exists. */
-static struct disk_file file_of(const struct disk_store *store, const struct disk_key *key)
+/* Prefers the kind of file that the user writes. */
+static bool find_file(const struct disk_store *store, const struct disk_key *key, struct disk_file *file)
 {
-    struct disk_file usual = name_file(store, key, !key->user.degraded);
-    if (file_exists(usual.path))
-        return usual;
-    struct disk_file other = name_file(store, key, key->user.degraded);
-    return file_exists(other.path) ? other : usual;
+    *file = name_file(store, key, !key->user.degraded);
+    if (file_exists(file->path))
+        return true;
+    *file = name_file(store, key, key->user.degraded);
+    return file_exists(file->path);
 }
 
 static struct disk_header header_of(const struct disk_file *file, const struct buffer *records)
@@ -90,8 +90,8 @@ static struct disk_header header_of(const struct disk_file *file, const struct b
 
 bool disk_store_has(const struct disk_store *store, const struct disk_key *key)
 {
-    struct disk_file file = file_of(store, key);
-    return file_exists(file.path);
+    struct disk_file file;
+    return find_file(store, key, &file);
 }
 
 void disk_store_remove(const struct disk_store *store, const struct disk_key *key)
@@ -104,17 +104,18 @@ void disk_store_remove(const struct disk_store *store, const struct disk_key *ke
 /* A page is of no use without those before it. So each counts as a second older, and goes first. */
 void disk_store_touch(const struct disk_store *store, const struct disk_key *key)
 {
-    struct disk_file file = file_of(store, key);
+    struct disk_file file;
     struct timespec used = {.tv_sec = time(NULL) - (time_t)key->index};
-    utimensat(AT_FDCWD, file.path, (struct timespec[]){used, used}, 0);
+    if (find_file(store, key, &file))
+        utimensat(AT_FDCWD, file.path, (struct timespec[]){used, used}, 0);
 }
 
 bool disk_store_read(const struct disk_store *store, const struct disk_key *key, struct buffer *records)
 {
-    struct disk_file file = file_of(store, key);
+    struct disk_file file;
     struct disk_header stored;
     struct stat status;
-    int descriptor = open(file.path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    int descriptor = find_file(store, key, &file) ? open(file.path, O_RDONLY | O_CLOEXEC | O_NONBLOCK) : -1;
     if (descriptor < 0)
         return false;
     bool sound = fstat(descriptor, &status) == 0 &&
